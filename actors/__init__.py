@@ -1,0 +1,1 @@
+"""Everything with a socket or a process."""

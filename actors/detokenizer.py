@@ -1,0 +1,48 @@
+"""The detokenizer actor: turns each step's tokens into text, and stops requests at their stop strings."""
+
+from pathlib import Path
+
+from chairlift.actors.child import Joiner, Log, Orders
+from chairlift.actors.transport import Post
+from chairlift.engine.messages import Abort, AnyMessage, Encoded, Failed, Generated, Texts
+from chairlift.engine.text.streams import TextStream
+from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
+
+
+def load(orders: Orders, log: Log) -> Joiner:
+    vocabulary = Vocabulary(load_tokenizer(Path(orders.checkpoint.folder)))
+    return lambda post: DetokenizerActor(post, vocabulary, log)
+
+
+class DetokenizerActor:
+    def __init__(self, post: Post, vocabulary: Vocabulary, log: Log) -> None:
+        self._post, self._vocabulary, self._log = post, vocabulary, log
+        self._streams: dict[int, TextStream] = {}
+        post.connect("scheduler")
+        post.listen(self._handle)
+
+    def _handle(self, message: AnyMessage) -> None:
+        match message:
+            case Generated():
+                self._decode(message)
+            case Encoded(request):
+                self._streams[request] = TextStream(message, self._vocabulary)
+                self._post.send("frontend", message)
+            case Failed(request):
+                if self._streams.pop(request, None):
+                    self._post.send("frontend", message)
+            case Abort(request):
+                self._streams.pop(request, None)
+
+    def _decode(self, generated: Generated) -> None:
+        pieces = []
+        for request, tokens in zip(generated.requests, generated.tokens, strict=True):
+            if stream := self._streams.get(request):
+                piece = stream.push(tokens, generated.logprobs.get(request), generated.finished.get(request))
+                pieces.append(piece)
+                if piece.finish_reason:
+                    del self._streams[request]
+                    self._log("request_decoded", request=request)
+                    if request not in generated.finished:
+                        self._post.send("scheduler", Abort(request, "stop"))
+        self._post.send("frontend", Texts(pieces, generated.cached_tokens))

@@ -1,0 +1,73 @@
+"""Finds a model's folder: the one given, or its download from Hugging Face."""
+
+import json
+import os
+from pathlib import Path
+from urllib.parse import quote
+
+from chairlift.engine.errors import StartError
+from chairlift.engine.model.checkpoint import WEIGHT_INDEX, WEIGHTS, read_json, weight_files
+from chairlift.engine.model.config import read_config
+
+DESCRIPTIONS = (
+    "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja", WEIGHT_INDEX,
+)  # fmt: skip
+
+
+def find_model(model: str, revision: str | None) -> Path:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists():
+        raise StartError(f"{model} is a file. Give the folder that holds config.json and the safetensors weights.")
+    if model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise StartError(f"There is no folder {model}.")
+
+    from huggingface_hub import constants
+
+    # The hub's cache cannot tell a file that was never fetched from one that does not exist. A receipt can.
+    receipt = Path(constants.HF_ASSETS_CACHE, "chairlift", quote(f"{model}@{revision or 'main'}", safe=""))
+    files = read_json(receipt).get("files")
+    if not files or not all(map(os.path.exists, files)):
+        files = download(model, revision, receipt)
+    return Path(files[0]).parent
+
+
+def download(model: str, revision: str | None, receipt: Path) -> list[str]:
+    import huggingface_hub as hub
+
+    try:
+        listing = hub.model_info(model, revision=revision, timeout=20)
+    except Exception as error:  # Which ones the HTTP library raises differs between the hub's versions.
+        cached = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+        if isinstance(cached, str):
+            return [cached]
+        raise explain(model, error) from None
+
+    names = {file.rfilename for file in listing.siblings or ()}
+    if "config.json" not in names or not names & {WEIGHTS, WEIGHT_INDEX}:
+        raise StartError(f"{model} has no config.json with safetensors weights, which is the only format served.")
+
+    def fetch(name: str) -> str:
+        try:
+            return str(hub.hf_hub_download(model, name, revision=revision))
+        except Exception as error:
+            raise explain(model, error) from None
+
+    files = [fetch("config.json")]
+    read_config(read_json(Path(files[0])))  # Refuse an unsupported model before fetching its weights.
+    files += [fetch(name) for name in DESCRIPTIONS if name in names]
+    files += [fetch(name) for name in weight_files(Path(files[0]).parent)]
+    receipt.parent.mkdir(parents=True, exist_ok=True)
+    draft = receipt.with_name(f"{receipt.name}.{os.getpid()}")
+    draft.write_text(json.dumps({"files": files}))
+    draft.replace(receipt)
+    return files
+
+
+def explain(model: str, error: Exception) -> StartError:
+    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+        advice = "Check its name and revision. A gated or private model also needs `hf auth login`."
+        return StartError(f"{model} is not a folder, and Hugging Face does not offer it. {advice}")
+    return StartError(f"{model} is not a folder, and cannot be downloaded: {str(error).strip().splitlines()[0]}")

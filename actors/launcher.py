@@ -1,0 +1,53 @@
+"""`launch`: an engine in processes of its own, with a client for it."""
+
+import os
+import subprocess
+import weakref
+from typing import IO, Any, cast
+
+import msgspec
+
+from chairlift.actors.client import Client
+from chairlift.engine.errors import StartError
+from chairlift.engine.settings import DEFAULT_MODEL, Settings
+
+
+class LaunchedClient(Client):
+    """A client that owns its engine. Other clients can connect to `endpoint` until this one is closed."""
+
+    def __init__(self, endpoint: str, process: subprocess.Popen[bytes]) -> None:
+        super().__init__(endpoint)
+        self.pid = process.pid
+        self._stop_engine = weakref.finalize(self, stop, process)
+
+    def close(self) -> None:
+        super().close()
+        self._stop_engine()
+
+
+def launch(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> LaunchedClient:
+    """Start an engine, and return when it is ready. The keywords are `chairlift serve`'s flags."""
+    from chairlift.actors.supervisor import describe_exit, python_module
+
+    line = msgspec.json.encode(Settings.checked(model=model, **settings)) + b"\n"
+    command = python_module("chairlift.actors.launched")
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True)
+    try:
+        cast(IO[bytes], process.stdin).write(line)
+        with cast(IO[bytes], process.stdout) as output:
+            reply = output.readline()
+        if not reply:
+            raise StartError(f"The engine {describe_exit(process.wait())} while starting.")
+        outcome = msgspec.json.decode(reply)
+        if "error" in outcome:
+            raise StartError(outcome["error"])
+    except BaseException:
+        stop(process)
+        raise
+    return LaunchedClient(outcome["endpoint"], process)
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()
+    cast(IO[bytes], process.stdin).close()
+    process.wait()

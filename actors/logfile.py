@@ -1,0 +1,81 @@
+"""The log that all actors append to. It is also the trace: `docs/tracing.md` gives its format."""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from chairlift.engine.errors import StartError
+
+ROTATE_BYTES = 256 << 20
+KEPT_LOGS = 10
+FLUSH_SECONDS = 0.25
+MOST_UNWRITTEN = 100_000
+
+
+def prepare_log(given: str | None) -> str:
+    """Check that the log can be written. Without a name it goes in the user's state folder, among the last few."""
+    folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "chairlift"
+    path = Path(given).absolute() if given else folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"
+    try:
+        if not given:
+            folder.mkdir(parents=True, exist_ok=True)
+            for old in sorted(folder.glob("[0-9]*-*.jsonl*"), key=os.path.getmtime)[:-KEPT_LOGS]:
+                old.unlink(missing_ok=True)
+        with path.open("ab") as file:
+            if path.is_file() and file.tell():  # A killed run may have left half a line.
+                file.write(b"\n" * (not ends_with_newline(path)))
+    except OSError as error:
+        raise StartError(f"Cannot write the log {path}: {error.strerror}. Choose another with --log.") from None
+    return str(path)
+
+
+def ends_with_newline(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read() == b"\n"
+
+
+class LogFile:
+    """Lines are written in batches by a thread, so a slow or full disk loses lines and holds up no stream."""
+
+    def __init__(self, path: str, actor: str) -> None:
+        self._path = Path(path)
+        self._lines: deque[bytes] = deque(maxlen=MOST_UNWRITTEN)
+        self._pending, self._writing = threading.Event(), threading.Lock()
+        processors = [structlog.processors.TimeStamper(key="ts"), lambda _, __, event: msgspec.json.encode(event)]
+        wrapper = structlog.make_filtering_bound_logger(0)
+        self.log: Callable[..., object] = structlog.wrap_logger(self, processors, wrapper).bind(actor=actor).info
+        threading.Thread(target=self._write_forever, daemon=True).start()
+
+    def info(self, line: bytes) -> None:
+        """Called by structlog with each rendered event."""
+        self._lines.append(line)
+        if not self._pending.is_set():
+            self._pending.set()
+
+    def flush(self) -> None:
+        with self._writing, contextlib.suppress(OSError):
+            if lines := [self._lines.popleft() for _ in range(len(self._lines))]:
+                self._append(b"\n".join(lines) + b"\n")
+
+    def _append(self, data: bytes) -> None:
+        with self._path.open("ab", buffering=0) as file:
+            file.write(data)
+            if self._path.is_file() and file.tell() > ROTATE_BYTES:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                if os.path.samestat(os.fstat(file.fileno()), self._path.stat()):  # No other actor has just done it.
+                    self._path.replace(f"{self._path}.1")
+
+    def _write_forever(self) -> None:
+        while self._pending.wait():
+            time.sleep(FLUSH_SECONDS)
+            self._pending.clear()
+            self.flush()

@@ -1,0 +1,60 @@
+"""The scheduler actor: feeds the scheduler messages and the time, and sends out what it decides."""
+
+import asyncio
+import math
+import time
+
+from chairlift.actors.child import Joiner, Log, Orders
+from chairlift.actors.transport import Post
+from chairlift.engine.errors import RequestError
+from chairlift.engine.messages import Abort, AnyMessage, Capacity, Encoded, Failed, StepResult
+from chairlift.engine.scheduling.scheduler import Scheduler
+from chairlift.engine.settings import Settings
+
+NOT_FINITE = RequestError("The model's logits for this request were not finite.", "internal")
+
+
+def load(orders: Orders, log: Log) -> Joiner:
+    return lambda post: SchedulerActor(post, orders.settings, log)
+
+
+class SchedulerActor:
+    _scheduler: Scheduler  # Made when the executor's capacity is known. No request comes before that.
+
+    def __init__(self, post: Post, settings: Settings, log: Log) -> None:
+        self._post, self._settings, self._log = post, settings, log
+        self._timer: asyncio.TimerHandle | None = None
+        post.connect("executor", "detokenizer")
+        post.listen(self._handle, self._send_steps)
+
+    def _handle(self, message: AnyMessage) -> None:
+        match message:
+            case StepResult():
+                generated, failed = self._scheduler.commit(message, time.monotonic())
+                for request in failed:
+                    self._post.send("detokenizer", Failed(request, NOT_FINITE.as_event(None)))
+                if generated.requests:
+                    self._post.send("detokenizer", generated)
+            case Encoded():
+                try:
+                    self._scheduler.add(message, time.monotonic())
+                    self._post.send("detokenizer", message)
+                except RequestError as error:
+                    self._post.send("frontend", Failed(message.request, error.as_event(None)))
+            case Abort(request, reason):
+                if self._scheduler.abort(request, reason) and reason == "abort":
+                    self._post.send("detokenizer", message)
+            case Capacity():
+                self._scheduler = Scheduler.configured(message, self._settings, self._log)
+                self._post.send("frontend", message)
+
+    def _send_steps(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._post.closed:
+            return
+        now = time.monotonic()
+        while step := self._scheduler.schedule(now):
+            self._post.send("executor", step)
+        if now < self._scheduler.due < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(self._scheduler.due - now, self._send_steps)

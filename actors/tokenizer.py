@@ -1,0 +1,48 @@
+"""The tokenizer actor: checks and encodes each request, and keeps nothing."""
+
+import asyncio
+from pathlib import Path
+
+from chairlift.actors.child import Joiner, Log, Orders
+from chairlift.actors.transport import Post
+from chairlift.engine.errors import RequestError
+from chairlift.engine.messages import AnyMessage, Encoded, Failed, Submit
+from chairlift.engine.text.prompts import PromptEncoder
+from chairlift.engine.text.templates import ChatTemplate
+from chairlift.engine.text.vocabulary import load_tokenizer
+
+INLINE_BYTES = 32 << 10  # A larger prompt is encoded on a thread, so that others can pass it.
+
+
+def load(orders: Orders, log: Log) -> Joiner:
+    folder = Path(orders.checkpoint.folder)
+    template = ChatTemplate.load(folder, orders.settings.chat_template)
+    encoder = PromptEncoder(orders.checkpoint, load_tokenizer(folder), template)
+    return lambda post: TokenizerActor(post, encoder, log)
+
+
+class TokenizerActor:
+    def __init__(self, post: Post, encoder: PromptEncoder, log: Log) -> None:
+        self._post, self._encoder, self._log = post, encoder, log
+        post.connect("scheduler")
+        post.listen(self._handle)
+
+    def _handle(self, message: AnyMessage) -> None:
+        match message:
+            case Submit(prompt=prompt) if len(prompt) <= INLINE_BYTES:
+                self._pass_on(self._encode(message))
+            case Submit():
+                encoding = asyncio.get_running_loop().run_in_executor(None, self._encode, message)
+                encoding.add_done_callback(lambda done: self._pass_on(done.result()))
+
+    def _encode(self, submit: Submit) -> Encoded | Failed:
+        try:
+            return self._encoder.encode(submit)
+        except RequestError as error:
+            return Failed(submit.request, error.as_event(None))
+
+    def _pass_on(self, message: Encoded | Failed) -> None:
+        if isinstance(message, Encoded):
+            counts = {"prompt_tokens": len(message.prompt), "max_tokens": message.options.max_tokens}
+            self._log("request_encoded", request=message.request, priority=message.options.priority, **counts)
+        self._post.send("scheduler" if isinstance(message, Encoded) else "frontend", message)

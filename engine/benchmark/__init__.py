@@ -1,0 +1,1 @@
+"""Workloads, and the statistics of running them."""

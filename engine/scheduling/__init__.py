@@ -1,0 +1,1 @@
+"""Every decision about who runs, and in which blocks."""

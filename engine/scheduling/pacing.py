@@ -1,0 +1,44 @@
+"""Turns the latency target into decisions: how large a chunk, how full a batch, and when to send the next step."""
+
+import bisect
+import math
+
+from chairlift.engine.scheduling.costs import CostModel, Work
+
+DEFAULT_GAP_SECONDS = 0.1
+DECODE_MULTIPLE = 2.5  # Where decoding alone is slow, the default gap is this many decode-only steps.
+MARGIN = 0.9  # Aim below the target, since a step's time is not known exactly.
+LEAST_CHUNK = 8  # Prompts advance, whatever the target.
+TRUSTED_TOKENS = 32  # A step beside streams holds this many tokens, or twice the most so far, at most.
+LEAD_SECONDS, LEAD_SHARE = 0.01, 0.15
+
+
+class Pacer:
+    def __init__(self, token_budget: int, target_seconds: float | None = None, run_ahead: bool = True) -> None:
+        self.model = CostModel()
+        self._token_budget, self._target, self._run_ahead = token_budget, target_seconds, run_ahead
+
+    def seconds(self, work: Work) -> float:
+        return self.model.costs.seconds(work)
+
+    def chunk(self, decodes: Work, planned: Work, start: int, wanted: int) -> int:
+        """How many of the wanted prompt tokens to add to a step that has `planned` in it, decodes included."""
+        most = min(wanted, self._token_budget - planned.tokens)
+        if not decodes.rows:
+            return most
+        allowed = MARGIN * (self._target or max(DEFAULT_GAP_SECONDS, DECODE_MULTIPLE * self.seconds(decodes)))
+        trusted = max(TRUSTED_TOKENS, 2 * self.model.most_tokens) - planned.tokens
+        counts = range(1, min(most, trusted) + 1)
+        fitting = bisect.bisect(counts, allowed, key=lambda count: self.seconds(planned.with_chunk(start, count)))
+        return max(fitting, min(most, LEAST_CHUNK)) if planned == decodes else fitting
+
+    def allows(self, rows: int, context: int) -> bool:
+        """Whether this many could decode together inside an explicit target. One always may."""
+        return self._target is None or rows == 1 or self.seconds(Work(rows, rows, context)) <= MARGIN * self._target
+
+    def hold(self, running: Work) -> float:
+        """How long after this step starts to wait before deciding the next, so that a late arrival can join."""
+        if not self._run_ahead:
+            return math.inf
+        seconds = self.seconds(running)
+        return max(0.0, seconds - max(LEAD_SECONDS, LEAD_SHARE * seconds))

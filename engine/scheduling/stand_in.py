@@ -1,0 +1,20 @@
+"""An executor without a model, for measuring and simulating everything else."""
+
+from chairlift.engine.messages import Step, StepResult
+
+
+class StandIn:
+    """Answers each step at once, with the same token for every row that samples."""
+
+    def __init__(self, token: int) -> None:
+        self._sampled = [token]
+        self._prompt_left: dict[int, int] = {}
+
+    def run(self, step: Step, seconds: float, idle_seconds: float, ended: float) -> StepResult:
+        for admission in step.admissions:
+            self._prompt_left[admission.row] = len(admission.tokens)
+        tokens = [self._sampled] * len(step.decodes)
+        for row, count in step.chunks:
+            self._prompt_left[row] -= count
+            tokens.append([] if self._prompt_left[row] else self._sampled)
+        return StepResult(step.number, tokens, {}, [], seconds, idle_seconds, ended)

@@ -1,0 +1,50 @@
+"""What an operator can set. The names are those of `launch`'s keywords and, with dashes, of the flags."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from chairlift.engine.errors import StartError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_ENDPOINT = "tcp://127.0.0.1:5555"
+
+Count = Annotated[int, Meta(ge=1, le=1 << 40)]
+DeviceName = Literal["auto", "cpu", "cuda", "interpreter", "none"]
+DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+PolicyName = Literal["fair", "fcfs", "static"]
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    model: Annotated[str, Meta(min_length=1)]
+    revision: str | None = None
+    served_model_name: str | None = None
+    chat_template: str | None = None
+    bind: str | None = None
+    log: str | None = None
+    device: DeviceName = "auto"
+    dtype: DtypeName = "auto"
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.9
+    max_model_len: Annotated[int, Meta(ge=2)] | None = None
+    max_num_seqs: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    max_num_batched_tokens: Annotated[int, Meta(ge=1, le=65_536)] | None = None
+    kv_cache_tokens: Count | None = None
+    prefix_cache: bool = True
+    policy: PolicyName = "fair"
+    target_gap_ms: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+
+    @classmethod
+    def checked(cls, **values: Any) -> "Settings":
+        try:
+            return msgspec.convert(msgspec.to_builtins(values, enc_hook=str), cls)
+        except msgspec.ValidationError as error:
+            raise StartError(f"Bad setting: {error}") from None
+
+    def batch_limits(self, on_cpu: bool) -> tuple[int, int]:
+        """Sequences and tokens in a step. A CPU is saturated by far fewer than a GPU."""
+        default_seqs, default_tokens = (64, 512) if on_cpu else (256, 4096)
+        seqs = self.max_num_seqs or default_seqs
+        tokens = self.max_num_batched_tokens or max(default_tokens, 2 * seqs)
+        return min(seqs, tokens), tokens

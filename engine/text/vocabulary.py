@@ -1,0 +1,69 @@
+"""Loads the tokenizer, and gives the bytes that each token stands for."""
+
+import json
+import re
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from chairlift.engine.errors import StartError
+
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # The library raises nothing narrower.
+        raise StartError(f"Cannot read {folder / 'tokenizer.json'}: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def byte_level_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    alphabet = {chr(byte): bytes([byte]) for byte in printable}
+    return alphabet | {chr(256 + index): bytes([byte]) for index, byte in enumerate(others)}
+
+
+class Vocabulary(dict[int, bytes]):
+    """Maps token ids to bytes, as the tokenizer's decoder would in the middle of a text. Filled as it is used."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self._alphabet: dict[str, bytes] = {}
+        self._replacements: list[tuple[str, str]] = []
+        self._byte_fallback = False
+        decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else None
+        self._separator = b"" if decoder else b" "  # Without a decoder, tokens are words.
+        for stage in decoder.get("decoders", [decoder]) if decoder else ():
+            match stage:
+                case {"type": "ByteLevel"}:
+                    self._alphabet = byte_level_alphabet()
+                case {"type": "Metaspace", "replacement": mark}:
+                    self._replacements.append((mark, " "))
+                case {"type": "Replace", "pattern": {"String": old}, "content": new}:
+                    self._replacements.append((old, new))
+                case {"type": "ByteFallback"}:
+                    self._byte_fallback = True
+                case {"type": "Fuse"} | {"type": "Strip", "stop": 0}:
+                    pass  # These act on the start of a whole text, and output always follows a prompt.
+                case _:
+                    raise StartError(f"The tokenizer's {stage['type']} decoder is not supported.")
+
+    def __missing__(self, token: int) -> bytes:
+        piece = self._tokenizer.id_to_token(token) or ""  # A model's vocabulary can be padded past the tokenizer's.
+        for old, new in self._replacements:
+            piece = piece.replace(old, new)
+        if self._byte_fallback and (byte := BYTE_TOKEN.fullmatch(piece)):
+            self[token] = bytes.fromhex(byte[1])
+        elif all(character in self._alphabet for character in piece):
+            self[token] = b"".join(self._alphabet[character] for character in piece)
+        else:
+            self[token] = self._separator + piece.encode()
+        return self[token]

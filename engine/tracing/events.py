@@ -1,0 +1,3 @@
+"""The log's events."""
+
+LOG_FORMAT = 1

@@ -1,0 +1,1 @@
+"""The kernel set for CPUs, in Numba."""

@@ -1,0 +1,123 @@
+"""Paged attention, for decodes and prompt chunks alike.
+
+A task is one span's queries for one KV head. It walks the context in stretches that are fixed by absolute position,
+with a running softmax. A key that a query cannot see adds an exact zero, so the query's result does not depend on
+which span it came in.
+"""
+
+import math
+
+from numpy import float32
+
+from chairlift.kernels.cpu.compiler import Floats, Halves, Ints, subroutine
+from chairlift.kernels.cpu.tile import STRIP, multiply_cache
+from chairlift.kernels.cpu.vectors import LANES, exp, lane_max, lane_sum, load, mask_outside, maximum, splat, store
+from chairlift.kernels.interface import BLOCK_SIZE, Heads
+
+STRETCH = 8 * BLOCK_SIZE
+SCORE_STRIDE = STRETCH + LANES  # Not a power of two, so that rows fall in different cache sets.
+SPAN_QUERIES = 48
+NO_SCORE = -1e30  # Finite, so that the difference of two is zero.
+HALF_BYTES = 2
+
+
+def padded_size(heads: Heads) -> int:
+    return -(-heads.size // STRIP) * STRIP
+
+
+def span_tokens(heads: Heads) -> int:
+    return max(1, SPAN_QUERIES // heads.group)
+
+
+def scratch_floats(heads: Heads) -> int:
+    return span_tokens(heads) * heads.group * (2 * padded_size(heads) + SCORE_STRIDE + 2)
+
+
+@subroutine
+def soften(scores: Floats, begin: int, end: int, seen_begin: int, seen_end: int, state: Floats) -> float:
+    """Turn scores[begin:end] into weights, with zeros outside the seen range.
+
+    `state` is the query's largest score and its total weight so far. Returns the factor for its earlier sums.
+    """
+    peaks = splat(state[0])
+    for k in range(begin, end, LANES):
+        if k < seen_begin or k + LANES > seen_end:
+            store(scores + k, mask_outside(load(scores + k), seen_begin - k, seen_end - k))
+        peaks = maximum(load(scores + k), peaks)
+    peak = lane_max(peaks)
+    totals = splat(0)
+    for k in range(begin, end, LANES):
+        weights = exp(load(scores + k) - peak)
+        store(scores + k, weights)
+        totals += weights
+    factor: float = lane_max(exp(splat(state[0] - peak)))
+    state[0] = peak
+    state[1] = state[1] * factor + lane_sum(totals)
+    return factor
+
+
+def attend(
+    begin: int, end: int, kv_head: int, scratch: Floats,
+    qkv: Floats, qkv_stride: int, kv_heads: int, group: int, size: int, padded: int, window: int,
+    spans: Ints, span_count: Ints, rows: Ints, positions: Ints, block_table: Ints, table_stride: int,
+    cache: Halves, out: Floats, out_stride: int,
+) -> None:  # fmt: skip
+    span = span_count[0] - 1 - begin  # The last spans are the longest, so start them first.
+    token, tokens = spans[2 * span], spans[2 * span + 1]
+    first, blocks = positions[token], block_table + rows[token] * table_stride
+    count = tokens * group
+    queries = scratch  # [count, padded]
+    sums = queries + count * padded  # [count, padded]
+    scores = sums + count * padded  # [count, SCORE_STRIDE]
+    states = scores + count * SCORE_STRIDE  # [count, 2]
+
+    scale = float32(1 / math.sqrt(size))
+    for query in range(count):
+        source = qkv + ((token + query // group) * qkv_stride + (kv_head * group + query % group) * size)
+        for k in range(0, padded, LANES):
+            store(queries + (query * padded + k), load(source + k) * scale)
+            store(sums + (query * padded + k), splat(0))
+        states[2 * query], states[2 * query + 1] = NO_SCORE, 0
+
+    half_block = BLOCK_SIZE * padded
+    head, block_stride = cache + kv_head * 2 * half_block, kv_heads * 2 * half_block
+    oldest, context = max(0, first + 1 - window), first + tokens
+    for base in range(oldest - oldest % STRETCH, context, STRETCH):
+        low, high = max(base, oldest), min(base + STRETCH, context)
+        first_block, end_block = low // BLOCK_SIZE, (high + BLOCK_SIZE - 1) // BLOCK_SIZE
+
+        # Each product fetches what the next will read: the next keys, and after the last keys the first values.
+        for index in range(first_block, end_block):
+            here = blocks[index] * block_stride
+            after = blocks[index + 1] * block_stride
+            if index + 1 == end_block:
+                after = blocks[first_block] * block_stride + half_block
+            multiply_cache(
+                count, queries, padded, head + here, 0, BLOCK_SIZE * HALF_BYTES, size, (after - here) * HALF_BYTES,
+                scores + (index * BLOCK_SIZE - base), SCORE_STRIDE, False,
+            )  # fmt: skip
+
+        for query in range(count):
+            seen_end = first + query // group + 1 - base
+            factor = soften(
+                scores + query * SCORE_STRIDE, first_block * BLOCK_SIZE - base, end_block * BLOCK_SIZE - base,
+                max(0, seen_end - window), seen_end, states + 2 * query,
+            )  # fmt: skip
+            for k in range(query * padded, (query + 1) * padded, LANES):
+                store(sums + k, load(sums + k) * factor)
+
+        for index in range(first_block, end_block):
+            here = blocks[index] * block_stride + half_block
+            after = blocks[index + 1] * block_stride + (half_block if index + 1 < end_block else 0)
+            start, stop = max(low, index * BLOCK_SIZE), min(high, (index + 1) * BLOCK_SIZE)
+            for k in range(0, padded, STRIP):
+                multiply_cache(
+                    count, scores + (start - base), SCORE_STRIDE, head + (here + start % BLOCK_SIZE * padded + k),
+                    0, padded * HALF_BYTES, stop - start, (after - here) * HALF_BYTES, sums + k, padded, True,
+                )  # fmt: skip
+
+    for query in range(count):
+        target = out + ((token + query // group) * out_stride + (kv_head * group + query % group) * size)
+        inverse = float32(1) / states[2 * query + 1]
+        for k in range(size):
+            target[k] = sums[query * padded + k] * inverse
