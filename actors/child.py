@@ -35,6 +35,7 @@ class Orders(msgspec.Struct, frozen=True):
     settings: Settings
     checkpoint: Checkpoint
     log: str
+    run: str
 
 
 class Child:
@@ -48,7 +49,7 @@ class Child:
         threading.Thread(target=self._read_orders, daemon=True).start()
         module = importlib.import_module(f"chairlift.actors.{self._name}")  # While the frontend finds the model.
         orders = self._orders.get()
-        self._logfile = LogFile(orders.log, self._name)
+        self._logfile = LogFile(orders.log, orders.run, self._name)
         log = self._logfile.log
         log("actor_started", pid=os.getpid())
         self._logfile.flush()

@@ -50,8 +50,8 @@ async def serve(settings: Settings, on_ready: Callable[[str, EngineInfo], None])
 class Frontend:
     def __init__(self, settings: Settings, directory: str, on_ready: Callable[[str, EngineInfo], None]) -> None:
         self._settings, self._directory, self._on_ready = settings, directory, on_ready
-        self._log_path = prepare_log(settings.log)
-        self._logfile = LogFile(self._log_path, "frontend")
+        self._log_path, self._run = prepare_log(settings.log), secrets.token_hex(4)
+        self._logfile = LogFile(self._log_path, self._run, "frontend")
         self._log = self._logfile.log
         self._ledger = Ledger(self._log)
         endpoint = settings.bind or f"ipc://{directory}/public"
@@ -95,7 +95,7 @@ class Frontend:
             self._post.connect("tokenizer", "scheduler")
             self._post.listen(self._handle_message, self._public.flush)
             self._awaited = {*ACTORS, "capacity"}
-            self._supervisor.order(Orders(epoch, self._settings, self._checkpoint, self._log_path))
+            self._supervisor.order(Orders(epoch, self._settings, self._checkpoint, self._log_path, self._run))
 
             death = await self._deaths.get()
             self._restarts += 1

@@ -13,6 +13,7 @@ import msgspec
 import structlog
 
 from chairlift.engine.errors import StartError
+from chairlift.engine.tracing.events import LOG_FORMAT
 
 ROTATE_BYTES = 256 << 20
 KEPT_LOGS = 10
@@ -46,13 +47,14 @@ def ends_with_newline(path: Path) -> bool:
 class LogFile:
     """Lines are written in batches by a thread, so a slow or full disk loses lines and holds up no stream."""
 
-    def __init__(self, path: str, actor: str) -> None:
+    def __init__(self, path: str, run: str, actor: str) -> None:
         self._path = Path(path)
         self._lines: deque[bytes] = deque(maxlen=MOST_UNWRITTEN)
         self._pending, self._writing = threading.Event(), threading.Lock()
         processors = [structlog.processors.TimeStamper(key="ts"), lambda _, __, event: msgspec.json.encode(event)]
         wrapper = structlog.make_filtering_bound_logger(0)
-        self.log: Callable[..., object] = structlog.wrap_logger(self, processors, wrapper).bind(actor=actor).info
+        logger = structlog.wrap_logger(self, processors, wrapper).bind(run=run, actor=actor)
+        self.log: Callable[..., object] = logger.info
         threading.Thread(target=self._write_forever, daemon=True).start()
 
     def info(self, line: bytes) -> None:
@@ -73,6 +75,7 @@ class LogFile:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 if os.path.samestat(os.fstat(file.fileno()), self._path.stat()):  # No other actor has just done it.
                     self._path.replace(f"{self._path}.1")
+                    self.log("log_rotated", format=LOG_FORMAT)
 
     def _write_forever(self) -> None:
         while self._pending.wait():

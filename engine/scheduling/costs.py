@@ -59,7 +59,7 @@ class CostModel:
     """Keeps the latest steps of each size, so that an hour of decoding does not erase what prompts cost."""
 
     STEPS_PER_SIZE = 16
-    REFIT_SECONDS = 0.25
+    REFIT_SECONDS = 0.02  # Of errors since the last fit.
     FIRST_GUESS = Costs(step=0.005, token=0.001)
 
     def __init__(self) -> None:
@@ -68,13 +68,13 @@ class CostModel:
         self._steps: defaultdict[int, deque[tuple[Work, float]]] = defaultdict(
             lambda: deque(maxlen=self.STEPS_PER_SIZE)
         )
-        self._unfitted_seconds = 0.0
+        self._errors = 0.0
 
     def observe(self, work: Work, seconds: float) -> None:
         peers = self._steps[work.tokens.bit_length() * (1 if work.pairs else -1)]
         peers.append((work, seconds))
         self.most_tokens = max(self.most_tokens, work.tokens)
-        self._unfitted_seconds += seconds
-        if len(peers) <= 2 or self._unfitted_seconds >= self.REFIT_SECONDS:
+        self._errors += abs(seconds - self.costs.seconds(work))
+        if len(peers) <= 2 or self._errors >= self.REFIT_SECONDS:
             self.costs = Costs.fit(step for steps in self._steps.values() for step in steps)
-            self._unfitted_seconds = 0.0
+            self._errors = 0.0

@@ -43,23 +43,26 @@ class Scheduler:
         self._prefilling: list[Sequence] = []
         self._decoding: list[Sequence] = []  # Oldest first.
         self._preempted: deque[Sequence] = deque()
-        self._in_flight: deque[Plan] = deque()
+        self.in_flight: deque[Plan] = deque()
         self._steps = 0
         self._last_preemption = 0  # The last step that can hold a preempted sequence's token.
         self._next_due = 0.0
 
     @classmethod
-    def configured(cls, capacity: Capacity, settings: Settings, log: Callable[..., object]) -> "Scheduler":
+    def configured(
+        cls, capacity: Capacity, settings: Settings, log: Callable[..., object], run_ahead: bool = True
+    ) -> "Scheduler":
         cache = BlockCache(capacity.blocks, capacity.block_size, settings.prefix_cache)
-        pacer = Pacer(capacity.max_num_batched_tokens, settings.target_gap_ms and settings.target_gap_ms / 1e3)
+        target = settings.target_gap_ms and settings.target_gap_ms / 1e3
+        pacer = Pacer(capacity.max_num_batched_tokens, target, run_ahead)
         return cls(capacity, cache, make_policy(settings.policy, capacity.max_num_seqs), pacer, log)
 
     @property
     def due(self) -> float:
         """The time from which `schedule` may have a step to give."""
-        if len(self._in_flight) == STEPS_IN_FLIGHT or not self._live:
+        if len(self.in_flight) == STEPS_IN_FLIGHT or not self._live:
             return math.inf
-        return self._next_due if self._in_flight else -math.inf
+        return self._next_due if self.in_flight else -math.inf
 
     def add(self, request: Encoded, now: float) -> None:
         tokens = request.prompt + request.output
@@ -101,23 +104,22 @@ class Scheduler:
         running = self._decoding + self._prefilling
         plan.state = {
             "waiting": max(0, len(self._live) - len(running)),
-            "held_blocks": self.cache.held,
-            "cached_blocks": self.cache.cached,
+            "held_slots": self.cache.held * self.cache.block_size,
+            "cached_slots": self.cache.cached * self.cache.block_size,
             "empty_slots": sum([sequence.room - sequence.computed for sequence in running]),
         }
         # A sequence that this step takes to its limit needs nothing more, so it leaves without waiting for the result.
         for sequence in [sequence for sequence in self._decoding if sequence.computed + 1 == sequence.limit]:
             self._vacate(sequence)
         self._steps += 1
-        self._in_flight.append(plan)
-        if len(self._in_flight) == 1:
+        self.in_flight.append(plan)
+        if len(self.in_flight) == 1:
             self._next_due = now + self._pacer.hold(plan.work)
         return plan.step
 
     def commit(self, result: StepResult, now: float) -> tuple[Generated, list[int]]:
         """Take in the oldest step's result. Returns its tokens, and the requests whose logits were not finite."""
-        plan = self._in_flight.popleft()
-        self._record(plan, result, now)
+        plan = self.in_flight.popleft()
         failed = [plan.sequences[index].request for index in result.broken]
         failed = [request for request in failed if self.abort(request, "error")]
         generated = Generated([], [], {}, {}, {})
@@ -136,6 +138,7 @@ class Scheduler:
         for sequence in plan.sequences[len(plan.step.decodes) :]:
             if sequence.cached_tokens:
                 generated.cached_tokens[sequence.request] = sequence.cached_tokens
+        self._record(plan, result, sum(map(len, generated.tokens)), now)
         return generated, failed
 
     def _plan_decodes(self, plan: Plan) -> None:
@@ -205,7 +208,7 @@ class Scheduler:
     def _next_waiting(self) -> Sequence | None:
         if not self._preempted:
             return self._policy.peek(len(self._decoding) + len(self._prefilling))
-        token_pending = self._in_flight and self._in_flight[0].step.number <= self._last_preemption
+        token_pending = self.in_flight and self.in_flight[0].step.number <= self._last_preemption
         return None if token_pending else self._preempted[0]
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -230,10 +233,10 @@ class Scheduler:
             self._preempted.remove(sequence)
         self._log("request_finished", request=sequence.request, reason=reason, output_tokens=sequence.output_length)
 
-    def _record(self, plan: Plan, result: StepResult, now: float) -> None:
+    def _record(self, plan: Plan, result: StepResult, generated: int, now: float) -> None:
         self._pacer.model.observe(plan.work, result.seconds)
-        if self._in_flight:
-            self._next_due = now + self._pacer.hold(self._in_flight[0].work)
+        if self.in_flight:
+            self._next_due = now + self._pacer.hold(self.in_flight[0].work)
         decodes = len(plan.step.decodes)
         chunks = zip(plan.sequences[decodes:], plan.step.chunks, result.tokens[decodes:], strict=True)
         self._log(
@@ -244,6 +247,8 @@ class Scheduler:
             idle_seconds=result.idle_seconds,
             decodes=decodes,
             chunks=[(sequence.request, count, len(tokens)) for sequence, (_, count), tokens in chunks],
+            generated=generated,
+            tokens=plan.work.tokens,
             context=plan.work.context,
             pairs=plan.work.pairs,
             **plan.state,

@@ -1,3 +1,65 @@
-"""The log's events."""
+"""A line of the log, as its readers see it. `docs/tracing.md` says which event has which fields."""
+
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from chairlift.engine.errors import ChairliftError
 
 LOG_FORMAT = 1
+
+
+class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
+    ts: float
+    actor: str
+    event: str
+    run: str = ""
+    format: int = 0
+    # The engine
+    model: str = ""
+    policy: str = ""
+    device: str = ""
+    blocks: int = 0
+    block_size: int = 0
+    max_num_seqs: int = 0
+    max_num_batched_tokens: int = 0
+    # A request
+    request: int = 0
+    tenant: int = 0
+    priority: int = 0
+    prompt_tokens: int = 0
+    max_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    row: int = 0
+    reason: str = ""
+    # A step
+    step: int = 0
+    ended: float = 0.0
+    seconds: float = 0.0
+    idle_seconds: float = 0.0
+    decodes: int = 0
+    chunks: list[tuple[int, int, int]] = []  # request, tokens, and 1 if they end its prompt
+    generated: int = 0
+    tokens: int = 0
+    context: int = 0
+    pairs: int = 0
+    waiting: int = 0
+    held_slots: int = 0
+    cached_slots: int = 0
+    empty_slots: int = 0
+
+
+def parse_events(lines: Iterable[bytes]) -> Iterator[LogEvent | None]:
+    """None stands for a line that is not an event, such as the half line that ends a growing or truncated log."""
+    decode = msgspec.json.Decoder(LogEvent).decode
+    for line in lines:
+        try:
+            event = decode(line.removeprefix(b"\xef\xbb\xbf"))
+        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+            if line.strip():
+                yield None
+            continue
+        if event.format > LOG_FORMAT:
+            raise ChairliftError(f"This log has format {event.format}, and needs a newer Chairlift.")
+        yield event

@@ -1,0 +1,36 @@
+"""`chairlift generate`"""
+
+import sys
+from typing import Annotated
+
+import msgspec
+import typer
+
+from chairlift.bin.flags import Connect, Flags, Json, Model, engine_flags, open_client, sampling_flags
+from chairlift.bin.terminal import print_json, print_stream
+from chairlift.engine.errors import ChairliftError
+
+
+@engine_flags
+@sampling_flags
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it.", show_default=False)],
+    chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
+    connect: Connect = None,
+    model: Model = None,
+    json: Json = False,
+    *,
+    sampling: Flags,
+    engine: Flags,
+) -> None:
+    """Stream the answer to one prompt."""
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
+    except UnicodeDecodeError:
+        raise ChairliftError("The prompt on standard input is not UTF-8 text.") from None
+    request = [{"role": "user", "content": text}] if chat else text
+    with open_client(connect, model, engine) as client:
+        if json:
+            print_json(msgspec.to_builtins(client.generate(request, **sampling)))
+        else:
+            print_stream(client.stream(request, **sampling))

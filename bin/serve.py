@@ -1,0 +1,33 @@
+"""`chairlift serve`"""
+
+from typing import Annotated
+
+import typer
+import uvloop
+
+from chairlift.actors import frontend
+from chairlift.bin.flags import Flags, engine_flags
+from chairlift.bin.terminal import printable
+from chairlift.engine.protocol import EngineInfo
+from chairlift.engine.settings import DEFAULT_ENDPOINT, Settings
+
+
+@engine_flags
+def serve(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.", show_default=False)],
+    bind: Annotated[str, typer.Option(help="The ZeroMQ address to listen on.")] = DEFAULT_ENDPOINT,
+    *,
+    engine: Flags,
+) -> None:
+    """Run an engine until Ctrl-C."""
+    uvloop.run(frontend.serve(Settings.checked(model=model, bind=bind, **engine), announce))
+
+
+def announce(endpoint: str, info: EngineInfo) -> None:
+    lines = [
+        f"Ready on {endpoint}",
+        f"  model    {info.model}, on {info.device}",
+        f"  context  {info.max_model_len:,} tokens a request, {info.kv_cache_tokens:,} in the KV cache",
+        f"  log      {info.log}",
+    ]
+    print(printable("\n".join(lines)), flush=True)

@@ -1,0 +1,122 @@
+"""The kernel interface on a GPU: each call launches kernels, and a recording is a CUDA graph of them."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from chairlift.kernels.devices import Device
+from chairlift.kernels.gpu import attention, products, rowwise, sampling
+from chairlift.kernels.gpu.tiles import Chip, Tiles, decode_tiles, prompt_tiles
+from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Linear, Norm, Rotation, Rows
+
+INTERPRETED_CHIP = Chip(capability=90, multiprocessors=3)  # Few programs, and yet long decodes are split.
+
+
+class GpuKernels:
+    """Weights, activations and the cache share one format. Sums, the residual stream and logits are float32."""
+
+    def __init__(self, device: Device, dtype: torch.dtype, chip: Chip | None = None, graphs: bool = True) -> None:
+        self.device, self.dtype = device, dtype
+        on_gpu = device.where.type == "cuda"
+        self.chip = chip or (Chip.current() if on_gpu else INTERPRETED_CHIP)
+        self._graphs = GraphRecorder() if on_gpu and graphs else None
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+    def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        return self.device.zeros((rows, width), dtype)
+
+    def pack(self, weights: Sequence[Tensor], biases: Sequence[Tensor], gated: bool = False) -> Linear:
+        weight = self._join(weights)
+        outputs = len(weight) // 2 if gated else len(weight)
+        return Linear(weight, self._join(biases) if biases else None, weight.shape[1], outputs, gated)
+
+    def cache(self, blocks: int, heads: Heads) -> Tensor:
+        return self.device.zeros((blocks, heads.kv, 2, BLOCK_SIZE, heads.size), self.dtype)
+
+    def span_tokens(self, heads: Heads) -> int:
+        return self.prompt_tiles(heads).queries // heads.group
+
+    def buckets(self, most_tokens: int) -> list[int]:
+        """Doubling while rows are nearly free, then in steps of an eighth, which bounds the padding's cost."""
+        sizes = [1]
+        while sizes[-1] < most_tokens:
+            size = sizes[-1]
+            sizes.append(size + max(min(size, 32), 1 << max(0, size.bit_length() - 4)))
+        return [*sizes[:-1], most_tokens]
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        return self._graphs.record(operations) if self._graphs else operations
+
+    def embed(self, table: Linear, batch: Batch, out: Rows) -> None:
+        rowwise.embed(table.weight, batch, out)
+
+    def gather(self, x: Rows, index: Tensor, out: Rows) -> None:
+        rowwise.gather(x, index, out)
+
+    def project(self, x: Rows, linear: Linear, out: Rows) -> None:
+        (products.project_row if len(out.data) == 1 else products.project_rows)(x, linear, out)
+
+    def add_norm_project(
+        self, residual: Rows, update: Rows, total: Rows, norm: Norm, linear: Linear, out: Rows
+    ) -> None:
+        if len(out.data) == 1:
+            products.project_row(update, linear, out, (residual, total, norm))
+        else:
+            rowwise.add_norm(residual, update, total, norm)
+            products.project_rows(update, linear, out)
+
+    def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
+        rowwise.rotate_and_store(qkv, heads, rotation, batch, cache)
+
+    def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
+        return attention.plan_decodes(heads, batch, self.decode_tiles(heads))
+
+    def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
+        if batch.has_prompts:
+            attention.attend_prompts(qkv, heads, batch, cache, out, self.prompt_tiles(heads))
+        attention.attend_decodes(qkv, heads, batch, plan, cache, out, self.decode_tiles(heads), self.chip)
+
+    def sample(self, logits: Rows, batch: Batch, tokens: Tensor, logprobs: Tensor) -> None:
+        sampling.sample(logits, batch, tokens, logprobs)
+
+    def prompt_tiles(self, heads: Heads) -> Tiles:
+        return prompt_tiles(self.chip, attention.padded_size(heads) * self.dtype.itemsize, heads.group)
+
+    def decode_tiles(self, heads: Heads) -> Tiles:
+        return decode_tiles(self.chip, attention.padded_size(heads) * self.dtype.itemsize, heads.group)
+
+    def _join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Each part goes from the mapped file straight to its place on the device."""
+        joined = self.device.zeros((sum(map(len, parts)), *parts[0].shape[1:]), self.dtype)
+        for place, part in zip(joined.split([len(part) for part in parts]), parts, strict=True):
+            place.copy_(part)
+        return joined
+
+
+class GraphRecorder:
+    """Graphs replay one at a time and keep no temporary between replays, so they share one pool of memory."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        """A plain run comes first, since kernels cannot be compiled or loaded during a capture."""
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            operations()
+            graph.capture_begin(self._pool)
+            try:
+                operations()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return functools.partial(self._replay, graph, operations)
+
+    @staticmethod
+    def _replay(graph: torch.cuda.CUDAGraph, _holds_the_tensors: Callable[[], None]) -> None:
+        graph.replay()

@@ -1,0 +1,82 @@
+"""Projections. Many rows go to torch's matrix product; one row is a single kernel with all that surrounds it."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from chairlift.kernels.gpu import rowwise
+from chairlift.kernels.gpu.tiles import power_of_two
+from chairlift.kernels.interface import Linear, Norm, Rows
+
+TILE_WEIGHTS = 8192  # Loaded by a program at once: enough in flight, over all programs, to saturate memory.
+
+
+@triton.jit
+def _project_row(
+    x: Any, residual: Any, total: Any, norm: Any, epsilon: Any, weight: Any, bias: Any, out: Any,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The norm's scale is a factor of every output, so each program finds it on the way and applies it last."""
+    output = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    weights = weight + tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS
+    sums = tl.zeros((COLUMNS, DEPTH), tl.float32)
+    up_sums = tl.zeros((COLUMNS, DEPTH), tl.float32)
+    squares = tl.zeros((1, DEPTH), tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        k = start + tl.arange(0, DEPTH)[None, :]
+        inside = k < INPUTS
+        values = tl.load(x + k, inside, 0.0).to(tl.float32)
+        if norm is not None:
+            values += tl.load(residual + k, inside, 0.0)
+            tl.store(total + k, values, inside & (tl.program_id(0) == 0))
+            squares += values * values
+            values *= tl.load(norm + k, inside, 0.0)
+        sums += values * tl.load(weights + k, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+        if GATED:
+            ups = tl.load(weights + OUTPUTS * INPUTS + k, inside, 0.0, eviction_policy="evict_first")
+            up_sums += values * ups.to(tl.float32)
+
+    scale = 1.0
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(squares) / INPUTS + epsilon)
+    result = tl.sum(sums, 1) * scale
+    if bias is not None:
+        result += tl.load(bias + output, output < OUTPUTS, 0.0).to(tl.float32)
+    if GATED:
+        up = tl.sum(up_sums, 1) * scale
+        if bias is not None:
+            up += tl.load(bias + OUTPUTS + output, output < OUTPUTS, 0.0).to(tl.float32)
+        result *= tl.sigmoid(result) * up
+    tl.store(out + output, result, output < OUTPUTS)
+
+
+def project_row(x: Rows, linear: Linear, out: Rows, add_norm: tuple[Rows, Rows, Norm] | None = None) -> None:
+    """out = linear(x), or with (residual, total, norm): total = residual + x; out = linear(norm(total))"""
+    before: tuple[Any, ...] = (None, None, None, 0.0)
+    if add_norm:
+        residual, total, norm = add_norm
+        before = (residual.data, total.data, norm.weight, norm.epsilon)
+    depth = min(1024, power_of_two(linear.inputs))
+    columns = min(TILE_WEIGHTS // depth // (2 if linear.gated else 1), power_of_two(linear.outputs))
+    _project_row[(triton.cdiv(linear.outputs, columns),)](
+        x.data, *before, linear.weight, linear.bias, out.data,
+        linear.inputs, linear.outputs, linear.gated, depth, columns,
+        num_warps=8 if linear.weight.itemsize == 4 else 4,
+    )  # fmt: skip
+
+
+def project_rows(x: Rows, linear: Linear, out: Rows) -> None:
+    weight = linear.weight.T
+    result = x.data.new_empty(len(x.data), weight.shape[1]) if linear.gated else out.data
+    if linear.bias is not None:
+        torch.addmm(linear.bias, x.data, weight, out=result)
+    elif result.dtype == weight.dtype:
+        torch.mm(x.data, weight, out=result)
+    elif result.is_cpu:  # Under the interpreter. Only CUDA has products with a wider result.
+        torch.mm(x.data.float(), weight.float(), out=result)
+    else:
+        torch.mm(x.data, weight, out_dtype=result.dtype, out=result)
+    if linear.gated:
+        rowwise.gate(result, out)
