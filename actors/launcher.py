@@ -31,7 +31,9 @@ def launch(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> La
 
     line = msgspec.json.encode(Settings.checked(model=model, **settings)) + b"\n"
     command = python_module("chairlift.actors.launched")
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True)
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True
+    )
     try:
         cast(IO[bytes], process.stdin).write(line)
         with cast(IO[bytes], process.stdout) as output:

@@ -47,7 +47,7 @@ class PublicSocket:
             self._socket.bind(checked_endpoint(endpoint))
         except zmq.ZMQError as error:
             self._socket.close()
-            known = {zmq.EADDRINUSE: "the address is in use", zmq.EINVAL: ENDPOINT_FORMS}
+            known: dict[int, str] = {zmq.EADDRINUSE: "the address is in use", zmq.EINVAL: ENDPOINT_FORMS}
             problem = known.get(error.errno or 0) or error
             raise StartError(f"Cannot listen on {endpoint}: {problem}. Choose another with --bind.") from None
         self.endpoint = self._socket.get_string(zmq.LAST_ENDPOINT)

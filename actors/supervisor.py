@@ -13,8 +13,11 @@ from chairlift.actors.child import Orders
 
 ACTORS = ("executor", "tokenizer", "scheduler", "detokenizer")  # The slowest to start goes first.
 EXIT_SECONDS = 3.0
-# Libraries' own thread pools would compete with the kernels for cores.
-ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",  # Libraries' own thread pools would compete with the kernels for cores.
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRITON_DEFAULT_FP_FUSION": "1",  # Its default differs between Triton's versions.
+}
 
 
 def python_module(name: str) -> list[str]:

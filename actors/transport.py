@@ -31,9 +31,7 @@ class Reader:
     ZeroMQ signals only changes, and a send can swallow the signal. So call `poke` after sending on the same socket.
     """
 
-    def __init__(
-        self, socket: Socket, receive: Callable[[], None], drained: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, socket: Socket, receive: Callable[[], None], drained: Callable[[], None] = lambda: None) -> None:
         self._socket, self._receive, self._drained = socket, receive, drained
         self._loop, self._descriptor = asyncio.get_running_loop(), socket.fileno()
         self._loop.add_reader(self._descriptor, self.drain)

@@ -112,7 +112,7 @@ def print_results(runs: dict[str, list[Result]]) -> None:
     for workload in dict.fromkeys(result["workload"] for results in runs.values() for result in results):
         for name, results in runs.items():
             for result in (result for result in results if result["workload"] == workload):
-                title = [workload, result["rate"] and f"at {result['rate']:g}/s", len(runs) > 1 and f"({name})"]
+                title = [workload, result["rate"] and f"at {result['rate']:g}/s", f"({name})" * (len(runs) > 1)]
                 figures = [result["output_tokens_per_s"], *((result[key] or {}).get(part) for key, part in LATENCIES)]
                 rows.append([show("", " ".join(filter(None, title))), *(show("", figure) for figure in figures)])
     print_table(["workload", "tokens/s", "first token ms: p50", "p99", "max", "gap ms: p50", "p99", "max"], rows)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, cast, get_args
+from typing import Annotated, Any, get_args
 
 import msgspec
 import typer
@@ -67,13 +67,13 @@ def simulate(
         raise ChairliftError("Step costs come from --costs or from flags, not from both.")
     cost, source = choose_cost(trace, model_log, *flags)
     logged = trace.runs[-1].capacity if trace and trace.runs else LogEvent(0, "", "")
-    choices = {
+    choices: dict[str, Any] = {
         "policy": policy or ["fair"],
         "max_num_seqs": max_num_seqs or [logged.max_num_seqs or 256],
         "kv_cache_tokens": kv_cache_tokens or [logged.blocks * logged.block_size or None],
         "replicas": replicas or [1],
     }
-    variants = [dict(zip(choices, each, strict=True)) for each in itertools.product(*cast(Any, choices.values()))]
+    variants = [dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())]
     if log and len(variants) > 1:
         raise ChairliftError("--log holds one simulation, so give each engine flag once.")
     targets = {"first_token_ms": p99_first_token_ms, "gap_ms": p99_gap_ms}

@@ -20,7 +20,8 @@ class Timing:
 def percentiles_ms(seconds: ArrayLike, weights: ArrayLike | None = None) -> dict[str, float] | None:
     if not np.size(seconds):
         return None
-    values = np.percentile(np.asarray(seconds, float), [50, 90, 99, 100], method="inverted_cdf", weights=weights)  # type: ignore[arg-type]
+    counts = np.ones(np.size(seconds)) if weights is None else np.asarray(weights, float)
+    values = np.percentile(np.asarray(seconds, float), [50, 90, 99, 100], method="inverted_cdf", weights=counts)
     return dict(zip(("p50", "p90", "p99", "max"), (1e3 * values).tolist(), strict=True))
 
 

@@ -87,7 +87,9 @@ def find_columns(names: list[str], line: int) -> list[int]:
     found = []
     for column, matches in candidates(names).items():
         if len(matches) != 1:
-            problem = f"both {names[matches[0]]!r} and {names[matches[1]]!r} could be" if matches else "nothing is named"
+            problem = (
+                f"both {names[matches[0]]!r} and {names[matches[1]]!r} could be" if matches else "nothing is named"
+            )
             raise ValueError(f"line {line}: {problem} {column}. The columns needed are {', '.join(COLUMNS)}.")
         found += matches
     return found
@@ -99,7 +101,9 @@ def json_rows(text: str) -> Iterator[list[Cell]]:
             try:
                 names, values = zip(*json.loads(source, parse_float=str).items(), strict=True)
             except (ValueError, AttributeError, RecursionError):
-                raise ValueError(f"line {line} is not a JSON object with fields. Each request takes one line.") from None
+                raise ValueError(
+                    f"line {line} is not a JSON object with fields. Each request takes one line."
+                ) from None
             yield [Cell(line, names[index], str(values[index]).strip()) for index in find_columns(list(names), line)]
 
 

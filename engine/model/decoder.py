@@ -50,7 +50,9 @@ class Decoder:
         shapes += [(width, dtype) for width in (hidden, layer.qkv.outputs, layer.output.inputs, layer.down.inputs)]
         return Activations(*(Rows(self.kernels.matrix(rows, *shape), live) for shape in shapes))
 
-    def forward(self, batch: Batch, caches: list[Tensor], every: Activations, sampled: Activations, logits: Rows) -> None:
+    def forward(
+        self, batch: Batch, caches: list[Tensor], every: Activations, sampled: Activations, logits: Rows
+    ) -> None:
         """Run the batch's tokens, which have a row each in `every`, and give the logits of those that sample."""
         kernels, x = self.kernels, every
         plans = {heads: kernels.plan_attention(heads, batch) for heads in dict.fromkeys(self.heads)}

@@ -91,7 +91,11 @@ class Runner:
 
     def _record_forward(self, caches: list[Tensor], tokens: int, has_prompts: bool) -> None:
         batch = self._buffers.batch(tokens, has_prompts)
-        buffers = self._every.first(tokens), self._sampled.first(tokens), Rows(self._logits[:tokens], batch.sample_count)
+        buffers = (
+            self._every.first(tokens),
+            self._sampled.first(tokens),
+            Rows(self._logits[:tokens], batch.sample_count),
+        )
         forward = functools.partial(self._decoder.forward, batch, caches, *buffers)
         self._forwards[tokens, has_prompts] = self._kernels.record(forward)
 

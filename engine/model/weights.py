@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,11 +19,11 @@ class Weights:
     """The files are mapped, not read, so there is never a second whole copy of the model."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._files = {}
+        self._files: dict[str, Any] = {}
         for name in checkpoint.weight_files:
             path = Path(checkpoint.folder, name)
             try:
-                file = safe_open(path, framework="pt")
+                file: Any = safe_open(path, framework="pt")
             except (SafetensorError, OSError) as error:
                 raise StartError(f"Cannot read {path}: {error}") from None
             self._files |= {key: file for key in file.keys() if not key.endswith(SKIPPED)}  # noqa: SIM118

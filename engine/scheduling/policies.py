@@ -16,7 +16,7 @@ class Policy(Protocol):
     def peek(self, running: int) -> Sequence | None:
         """The request to admit next, if any may be, while `running` are in the batch."""
 
-    def admit(self, sequence: Sequence) -> None:
+    def admit(self, sequence: Sequence, now: float) -> None:
         """The request that `peek` gave has been admitted."""
 
     def discard(self, sequence: Sequence) -> None:
@@ -38,7 +38,7 @@ class FirstCome:
     def peek(self, running: int) -> Sequence | None:
         return next(iter(self._queue), None)
 
-    def admit(self, sequence: Sequence) -> None:
+    def admit(self, sequence: Sequence, now: float) -> None:
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
@@ -65,7 +65,7 @@ class Static(FirstCome):
 
 @dataclass(slots=True, eq=False)
 class Tenant:
-    served: float  # On the policy's clock.
+    since: float  # When it began to wait for its next turn.
     queue: list[tuple[float, int, Sequence]] = field(default_factory=list)
     waiting: int = 0
     entry: int = 0  # The number of its one valid entry in the heap of turns.
@@ -75,22 +75,20 @@ class Fair:
     """Tenants take turns, and each one's requests go in order of arrival plus a handicap.
 
     The handicap is for a long prompt or a low priority. It is a fixed time, so whoever has waited that long is ahead
-    of all newcomers, and nothing starves. Turns are weighted fair queueing: a tenant is charged for each prompt, and
-    the clock, at which a new tenant starts, advances by each one's share.
+    of all newcomers, and nothing starves. A tenant waits for its turn in the same way, with its next request's
+    handicap, from the end of its last turn.
     """
 
     PROMPT_WEIGHT = 4  # A prompt can be overtaken for this many times its own cost,
     PRIORITY_SECONDS = 5.0  # and for this long for each level of priority.
-    TURN_SECONDS = 0.05  # Charged for any request, since each also takes a slot.
 
     def __init__(self) -> None:
         self._tenants: dict[int, Tenant] = {}
         self._turns: list[tuple[float, int, Tenant]] = []
         self._entries = itertools.count(1)
-        self._clock = 0.0
 
     def add(self, sequence: Sequence) -> None:
-        tenant = self._tenants.setdefault(sequence.tenant, Tenant(self._clock))
+        tenant = self._tenants.setdefault(sequence.tenant, Tenant(sequence.arrived))
         heapq.heappush(tenant.queue, (self.rank(sequence, sequence.arrived), sequence.request, sequence))
         tenant.waiting += 1
         if tenant.queue[0][2] is sequence:
@@ -104,11 +102,10 @@ class Fair:
             heapq.heappop(self._turns)
         return None
 
-    def admit(self, sequence: Sequence) -> None:
-        tenant, charge = self._tenants[sequence.tenant], sequence.prompt_seconds + self.TURN_SECONDS
+    def admit(self, sequence: Sequence, now: float) -> None:
+        tenant = self._tenants[sequence.tenant]
         heapq.heappop(tenant.queue)
-        tenant.served += charge
-        self._clock += charge / len(self._tenants)
+        tenant.since = now + sequence.prompt_seconds
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
@@ -127,7 +124,7 @@ class Fair:
 
     def _take_place(self, tenant: Tenant) -> None:
         tenant.entry = next(self._entries)
-        heapq.heappush(self._turns, (self.rank(tenant.queue[0][2], tenant.served), tenant.entry, tenant))
+        heapq.heappush(self._turns, (self.rank(tenant.queue[0][2], tenant.since), tenant.entry, tenant))
         if len(self._turns) > 2 * len(self._tenants) + 64:
             self._turns = sorted(turn for turn in self._turns if turn[1] == turn[2].entry)
 

@@ -192,7 +192,7 @@ class Scheduler:
         if self._preempted:
             self._preempted.popleft()
         else:
-            self._policy.admit(sequence)
+            self._policy.admit(sequence, now)
         self.cache.admit(sequence, prefix)
         sequence.row, sequence.rank = self._free_rows.pop(), rank
         if sequence.cached_tokens is None:

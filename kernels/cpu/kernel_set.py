@@ -60,8 +60,8 @@ class CpuKernels:
         return [most_tokens]
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        self._operations = recorded = []
         operations()
+        recorded, self._operations = self._operations, []
         words = np.zeros((len(recorded), program.WORDS), np.int64)
         for row, operation in zip(words, recorded, strict=True):
             row[: len(operation)] = [word.data_ptr() if isinstance(word, Tensor) else word or 0 for word in operation]

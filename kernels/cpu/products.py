@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from chairlift.kernels.cpu.compiler import Bytes, Floats, Ints, subroutine
-from chairlift.kernels.cpu.tile import CACHE_LINE, HALF, PLANES, STRIP, multiply_bfloat16, multiply_float16, multiply_float32
+from chairlift.kernels.cpu.tile import (
+    CACHE_LINE,
+    HALF,
+    PLANES,
+    STRIP,
+    multiply_bfloat16,
+    multiply_float16,
+    multiply_float32,
+)
 from chairlift.kernels.cpu.vectors import (
     LANES,
     as_floats,
@@ -39,7 +47,9 @@ def pad_to(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
 def join(parts: Sequence[Tensor], gated: bool) -> Tensor:
     """Put [outputs, n] matrices into strip order."""
     if gated:
-        return torch.stack([pad_to(part, LANES).unflatten(0, (-1, LANES)) for part in parts], dim=1).flatten(0, 2)
+        return torch.stack([torch.unflatten(pad_to(part, LANES), 0, (-1, LANES)) for part in parts], dim=1).flatten(
+            0, 2
+        )
     return pad_to(torch.cat(list(parts)) if len(parts) > 1 else parts[0], STRIP)
 
 

@@ -7,10 +7,10 @@ import math
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from chairlift.kernels.gpu.compiler import MOST_REGISTERS, jit
 from chairlift.kernels.gpu.tiles import Chip, Tiles, power_of_two
 from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Rows
 
@@ -18,13 +18,14 @@ NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is zero.
 MERGED_AT_ONCE = 16
 
 
-@triton.jit
+@jit
 def _accumulate(
-    queries: Any, query_positions: Any, sums: Any, peaks: Any, totals: Any,
-    head: Any, blocks: Any, begin: Any, end: Any, oldest: Any, context: Any, scale: Any,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, WINDOW: tl.constexpr,
-    BLOCK: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
-) -> Any:  # fmt: skip
+    queries: tl.tensor, query_positions: tl.tensor, sums: tl.tensor, peaks: tl.tensor, totals: tl.tensor,
+    head: tl.tensor, blocks: tl.tensor, begin: tl.tensor, end: tl.tensor, oldest: tl.tensor, context: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, WINDOW: tl.constexpr, BLOCK: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Fold positions [begin, end) into a running softmax, in base 2. Unless MASKED, every query sees them all."""
     k = tl.arange(0, PADDED_SIZE)[None, :]
     for start in range(begin, end, KEYS):
@@ -47,15 +48,15 @@ def _accumulate(
     return sums, peaks, totals
 
 
-@triton.jit
-def _oldest_seen(position: Any, WINDOW: tl.constexpr) -> Any:
+@jit
+def _oldest_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     return position * 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
 
 
-@triton.jit
+@jit
 def _attend_prompts(
-    qkv: Any, cache: Any, out: Any, scale: Any, rows: Any, positions: Any, block_table: Any, table_stride: Any,
-    decode_count: Any, span_count: Any, spans: Any,
+    qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, scale: tl.tensor, rows: tl.tensor, positions: tl.tensor,
+    block_table: tl.tensor, table_stride: tl.tensor, decode_count: tl.tensor, span_count: tl.tensor, spans: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, WINDOW: tl.constexpr,
     BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -85,10 +86,11 @@ def _attend_prompts(
         tl.store(out + (token + offset)[:, None] * (KV_HEADS * GROUP * SIZE) + column, sums / totals[:, None], inside)
 
 
-@triton.jit
+@jit
 def _plan_decodes(
-    positions: Any, decode_count: Any, plan: Any, WINDOW: tl.constexpr, KEYS: tl.constexpr, SEQUENCES: tl.constexpr
-) -> None:
+    positions: tl.tensor, decode_count: tl.tensor, plan: tl.tensor,
+    WINDOW: tl.constexpr, KEYS: tl.constexpr, SEQUENCES: tl.constexpr,
+) -> None:  # fmt: skip
     """The work list: lay all sequences' key tiles end to end. Sequence s has [plan[s], plan[s + 1]) of them."""
     sequence = tl.arange(0, SEQUENCES)
     live = sequence < tl.load(decode_count)
@@ -98,10 +100,11 @@ def _plan_decodes(
     tl.store(plan + 1 + sequence, tl.cumsum(tiles, 0))
 
 
-@triton.jit
+@jit
 def _attend_decodes(
-    qkv: Any, cache: Any, out: Any, scale: Any, rows: Any, positions: Any, block_table: Any, table_stride: Any,
-    plan: Any, partial_values: Any, partial_scores: Any,
+    qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, scale: tl.tensor, rows: tl.tensor, positions: tl.tensor,
+    block_table: tl.tensor, table_stride: tl.tensor, plan: tl.tensor, partial_values: tl.tensor,
+    partial_scores: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, WINDOW: tl.constexpr,
     BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, SEQUENCES: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -138,11 +141,11 @@ def _attend_decodes(
             tl.store(partial_scores + part + query_head, peaks + tl.log2(totals), member < GROUP)
 
 
-@triton.jit
+@jit
 def _merge_decodes(
-    out: Any, plan: Any, partial_values: Any, partial_scores: Any,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
-    SEQUENCES: tl.constexpr, LANES: tl.constexpr, AT_ONCE: tl.constexpr,
+    out: tl.tensor, plan: tl.tensor, partial_values: tl.tensor, partial_scores: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, SEQUENCES: tl.constexpr, LANES: tl.constexpr,
+    AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence, head = tl.program_id(0), tl.program_id(1)
     begin, end = tl.load(plan + sequence), tl.load(plan + sequence + 1)
@@ -178,7 +181,8 @@ def common_arguments(qkv: Rows, heads: Heads, batch: Batch, cache: Tensor, out: 
 
 
 def tile_arguments(tiles: Tiles) -> dict[str, int]:
-    return {"QUERIES": tiles.queries, "KEYS": tiles.keys, "num_warps": tiles.warps, "num_stages": tiles.stages}
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": MOST_REGISTERS}
+    return {"QUERIES": tiles.queries, "KEYS": tiles.keys, **options}
 
 
 def attend_prompts(qkv: Rows, heads: Heads, batch: Batch, cache: Tensor, out: Rows, tiles: Tiles) -> None:

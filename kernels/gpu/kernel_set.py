@@ -17,11 +17,11 @@ INTERPRETED_CHIP = Chip(capability=90, multiprocessors=3)  # Few programs, and y
 class GpuKernels:
     """Weights, activations and the cache share one format. Sums, the residual stream and logits are float32."""
 
-    def __init__(self, device: Device, dtype: torch.dtype, chip: Chip | None = None, graphs: bool = True) -> None:
+    def __init__(self, device: Device, dtype: torch.dtype, chip: Chip | None = None) -> None:
         self.device, self.dtype = device, dtype
         on_gpu = device.where.type == "cuda"
         self.chip = chip or (Chip.current() if on_gpu else INTERPRETED_CHIP)
-        self._graphs = GraphRecorder() if on_gpu and graphs else None
+        self._graphs = GraphRecorder() if on_gpu else None
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
@@ -91,7 +91,7 @@ class GpuKernels:
     def _join(self, parts: Sequence[Tensor]) -> Tensor:
         """Each part goes from the mapped file straight to its place on the device."""
         joined = self.device.zeros((sum(map(len, parts)), *parts[0].shape[1:]), self.dtype)
-        for place, part in zip(joined.split([len(part) for part in parts]), parts, strict=True):
+        for place, part in zip(torch.split(joined, [len(part) for part in parts]), parts, strict=True):
             place.copy_(part)
         return joined
 
@@ -101,6 +101,7 @@ class GraphRecorder:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
+        self._last: torch.cuda.CUDAGraph | None = None  # A pool that loses its last graph cannot be used again.
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
@@ -115,6 +116,7 @@ class GraphRecorder:
             finally:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
+        self._last = graph
         return functools.partial(self._replay, graph, operations)
 
     @staticmethod

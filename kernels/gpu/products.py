@@ -7,15 +7,17 @@ import triton
 import triton.language as tl
 
 from chairlift.kernels.gpu import rowwise
+from chairlift.kernels.gpu.compiler import jit
 from chairlift.kernels.gpu.tiles import power_of_two
 from chairlift.kernels.interface import Linear, Norm, Rows
 
 TILE_WEIGHTS = 8192  # Loaded by a program at once: enough in flight, over all programs, to saturate memory.
 
 
-@triton.jit
+@jit
 def _project_row(
-    x: Any, residual: Any, total: Any, norm: Any, epsilon: Any, weight: Any, bias: Any, out: Any,
+    x: tl.tensor, residual: tl.tensor, total: tl.tensor, norm: tl.tensor, epsilon: tl.tensor, weight: tl.tensor,
+    bias: tl.tensor, out: tl.tensor,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The norm's scale is a factor of every output, so each program finds it on the way and applies it last."""
@@ -27,16 +29,18 @@ def _project_row(
     for start in range(0, INPUTS, DEPTH):
         k = start + tl.arange(0, DEPTH)[None, :]
         inside = k < INPUTS
+        tile = tl.load(weights + k, inside, 0.0, eviction_policy="evict_first")  # The slowest loads go first.
+        if GATED:
+            up_tile = tl.load(weights + OUTPUTS * INPUTS + k, inside, 0.0, eviction_policy="evict_first")
         values = tl.load(x + k, inside, 0.0).to(tl.float32)
         if norm is not None:
             values += tl.load(residual + k, inside, 0.0)
-            tl.store(total + k, values, inside & (tl.program_id(0) == 0))
+            tl.store(total + k, values, k < tl.where(tl.program_id(0) == 0, INPUTS, 0))
             squares += values * values
             values *= tl.load(norm + k, inside, 0.0)
-        sums += values * tl.load(weights + k, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+        sums += values * tile.to(tl.float32)
         if GATED:
-            ups = tl.load(weights + OUTPUTS * INPUTS + k, inside, 0.0, eviction_policy="evict_first")
-            up_sums += values * ups.to(tl.float32)
+            up_sums += values * up_tile.to(tl.float32)
 
     scale = 1.0
     if norm is not None:

@@ -1,21 +1,20 @@
 """Operations that take each row by itself. A program whose row is padding does nothing."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from chairlift.kernels.gpu.compiler import MOST_REGISTERS, jit
 from chairlift.kernels.gpu.tiles import power_of_two
 from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Norm, Rotation, Rows
 
 COLUMNS = 1024
 
 
-@triton.jit
+@jit
 def _embed(
-    table: Any, token_table: Any, table_stride: Any, rows: Any, positions: Any, live: Any, out: Any,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+    table: tl.tensor, token_table: tl.tensor, table_stride: tl.tensor, rows: tl.tensor, positions: tl.tensor,
+    live: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0)
     if index < tl.load(live):
@@ -33,8 +32,10 @@ def embed(table: Tensor, batch: Batch, out: Rows) -> None:
     )  # fmt: skip
 
 
-@triton.jit
-def _gather(x: Any, index: Any, live: Any, out: Any, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+@jit
+def _gather(
+    x: tl.tensor, index: tl.tensor, live: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     row = tl.program_id(0)
     if row < tl.load(live):
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -47,9 +48,9 @@ def gather(x: Rows, index: Tensor, out: Rows) -> None:
     _gather[rows, triton.cdiv(width, COLUMNS)](x.data, index, out.live, out.data, width, COLUMNS)
 
 
-@triton.jit
+@jit
 def _add_norm(
-    residual: Any, update: Any, total: Any, weight: Any, epsilon: Any, live: Any,
+    residual: tl.tensor, update: tl.tensor, total: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, live: tl.tensor,
     WIDTH: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
     if tl.program_id(0) < tl.load(live):
@@ -66,12 +67,12 @@ def add_norm(residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
     rows, width = total.data.shape
     _add_norm[(rows,)](
         residual.data, update.data, total.data, norm.weight, norm.epsilon, total.live, width, power_of_two(width),
-        num_warps=4 if width <= 2048 else 8,
+        num_warps=4 if width <= 2048 else 8, maxnreg=MOST_REGISTERS,
     )  # fmt: skip
 
 
-@triton.jit
-def _gate(gate_up: Any, live: Any, out: Any, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+@jit
+def _gate(gate_up: tl.tensor, live: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -86,9 +87,9 @@ def gate(gate_up: Tensor, out: Rows) -> None:
     _gate[rows, triton.cdiv(width, COLUMNS)](gate_up, out.live, out.data, width, COLUMNS)
 
 
-@triton.jit
+@jit
 def _rotate(
-    source: Any, target: Any, inside: Any, angles: Any, norm: Any, epsilon: Any,
+    source: tl.tensor, target: tl.tensor, inside: tl.tensor, angles: tl.tensor, norm: tl.tensor, epsilon: tl.tensor,
     HALF: tl.constexpr, PADDED_HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     """`source`, `target` and `inside` are [heads, 1]."""
@@ -106,12 +107,12 @@ def _rotate(
     tl.store(target + HALF + k, second * cos + first * sin, inside)
 
 
-@triton.jit
+@jit
 def _rotate_and_store(
-    qkv: Any, table: Any, query_norm: Any, key_norm: Any, epsilon: Any,
-    rows: Any, positions: Any, block_table: Any, table_stride: Any, live: Any, cache: Any,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
-    SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    qkv: tl.tensor, table: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, epsilon: tl.tensor, rows: tl.tensor,
+    positions: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor, live: tl.tensor, cache: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr, SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     token, kv_head = tl.program_id(0), tl.program_id(1)
     if token < tl.load(live):

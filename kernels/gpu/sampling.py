@@ -5,13 +5,13 @@ summaries and one chunk, unless a filter makes it search the row for the lowest 
 """
 
 import math
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from chairlift.kernels.gpu.compiler import MOST_REGISTERS, jit
 from chairlift.kernels.gpu.tiles import power_of_two
 from chairlift.kernels.interface import SAMPLING_FIELDS, Batch, Rows
 
@@ -19,24 +19,24 @@ CHUNK = 2048
 FIELDS = tl.constexpr(len(SAMPLING_FIELDS))
 BITS_OF_ONE = tl.constexpr(0x3F800000)
 PIVOTS = tl.constexpr(4)
-LOWEST = tl.constexpr(-3e38)  # Stands in for the peak of a chunk that is all -infinity.
+LOWEST = tl.constexpr(-1e30)  # Stands in for the peak of a chunk that is all -infinity.
 
 
-@triton.jit
-def _load_chunk(logits: Any, chunk: Any, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr) -> Any:
+@jit
+def _load_chunk(logits: tl.tensor, chunk: tl.tensor, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     token = chunk * CHUNK + tl.arange(0, CHUNK)
     return tl.load(logits + token, token < VOCABULARY, -math.inf)
 
 
-@triton.jit
-def _inverse_temperature(fields: Any) -> Any:
+@jit
+def _inverse_temperature(fields: tl.tensor) -> tl.tensor:
     temperature = tl.load(fields)
     return 1 / tl.where(temperature > 0, temperature, 1.0)
 
 
-@triton.jit
+@jit
 def _summarise(
-    all_logits: Any, sampling: Any, live: Any, summaries: Any,
+    all_logits: tl.tensor, sampling: tl.tensor, live: tl.tensor, summaries: tl.tensor,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """summaries[row, :, chunk] = the chunk's peak, and its mass below that peak without and with the temperature"""
@@ -49,11 +49,11 @@ def _summarise(
         tl.store(summary + 2 * CHUNKS, tl.sum(tl.exp((logits - peak) * _inverse_temperature(sampling + row * FIELDS))))
 
 
-@triton.jit
+@jit
 def _highest_floor(
-    logits: Any, peak: Any, inverse: Any, low: Any, low_count: Any, low_mass: Any, count: Any, mass: Any,
-    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr,
-) -> Any:  # fmt: skip
+    logits: tl.tensor, peak: tl.tensor, inverse: tl.tensor, low: tl.tensor, low_count: tl.tensor, low_mass: tl.tensor,
+    count: tl.tensor, mass: tl.tensor, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Raise the floor `low` to keep the fewest weights that reach the count and the mass. Returns it and what it keeps.
 
     Positive floats are ordered as their bits are, so floors are bits. Each pass over the row tries several.
@@ -75,8 +75,8 @@ def _highest_floor(
     return low, low_count, low_mass
 
 
-@triton.jit
-def _pick(masses: Any, target: Any, SIZE: tl.constexpr) -> Any:
+@jit
+def _pick(masses: tl.tensor, target: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The entry at which the running sum passes the target, or the last with any mass, and what is left of it there."""
     index = tl.arange(0, SIZE)
     passed = tl.min(tl.where((tl.cumsum(masses, 0) > target) & (masses > 0), index, SIZE))
@@ -84,11 +84,11 @@ def _pick(masses: Any, target: Any, SIZE: tl.constexpr) -> Any:
     return chosen, target - tl.sum(tl.where(index < chosen, masses, 0.0))
 
 
-@triton.jit
+@jit
 def _sample(
-    all_logits: Any, sampling: Any, live: Any, summaries: Any,
-    sample_at: Any, rows: Any, positions: Any, token_table: Any, table_stride: Any, tokens: Any, logprobs: Any,
-    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
+    all_logits: tl.tensor, sampling: tl.tensor, live: tl.tensor, summaries: tl.tensor, sample_at: tl.tensor,
+    rows: tl.tensor, positions: tl.tensor, token_table: tl.tensor, table_stride: tl.tensor, tokens: tl.tensor,
+    logprobs: tl.tensor, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0)
     if row < tl.load(live):
@@ -133,5 +133,5 @@ def sample(logits: Rows, batch: Batch, tokens: Tensor, logprobs: Tensor) -> None
     _summarise[rows, chunks](*inputs, *sizes)
     _sample[(rows,)](
         *inputs, batch.sample_at, batch.rows, batch.positions, batch.token_table, batch.token_table.stride(0),
-        tokens, logprobs, *sizes, num_warps=8,
+        tokens, logprobs, *sizes, num_warps=8, maxnreg=MOST_REGISTERS,
     )  # fmt: skip

@@ -1,0 +1,101 @@
+import json
+import re
+
+import pytest
+
+from tests.support.processes import chairlift, eventually, logged
+
+
+def output(*arguments, stdin=None):
+    result = chairlift(*arguments, stdin=stdin)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_demo_shows_a_dozen_requests_joining_and_leaving():
+    text = output("demo")
+    assert (text.count(" joins "), text.count(" leaves ")) == (12, 12)
+    assert max(map(int, re.findall(r"batch of +(\d+)", text))) > 1
+    assert "output tokens/s" in text
+    assert "\x1b" not in text
+
+
+def test_generate_prints_what_the_client_returns(real_client):
+    flags = "--connect", real_client.endpoint, "--max-tokens", 12, "--seed", 1, "--stop", "zzz"
+    expected = real_client.generate("Snow is", max_tokens=12, seed=1)
+    assert output("generate", "Snow is", *flags) == expected.text + "\n"
+    assert json.loads(output("generate", "-", "--json", *flags, stdin="Snow is"))["token_ids"] == expected.token_ids
+
+
+def test_chat_sends_the_conversation_so_far(real_client):
+    history = []
+    for line in ("I am Ada.", "Who am I?"):
+        history.append({"role": "user", "content": line})
+        history.append({"role": "assistant", "content": real_client.generate(history, max_tokens=9, seed=1).text})
+    text = output(
+        "chat", "--connect", real_client.endpoint, "--max-tokens", 9, "--seed", 1, stdin="I am Ada.\nWho am I?\n"
+    )
+    assert text == f"{history[1]['content']}\n{history[3]['content']}\n"
+
+
+@pytest.fixture
+def traffic(tmp_path):
+    rows = [f"{index / 50},{10 + index},{5 + index % 7 * 10}\n" for index in range(40)]
+    (tmp_path / "traffic.csv").write_text("time,prompt_tokens,output_tokens\n" + "".join(rows))
+    return tmp_path / "traffic.csv"
+
+
+def test_bench_sweeps_a_traffic_file_and_compares_saved_runs(client, traffic, tmp_path):
+    flags = "--connect", client.endpoint, "--rate", 100, "--rate", 1000, "--plot", tmp_path / "sweep.svg"
+    (tmp_path / "saved.json").write_text(saved := output("bench", traffic, *flags, "--json"))
+    assert [(each["rate"], each["output_tokens"]) for each in json.loads(saved)["results"]] == [
+        (100, 1350),
+        (1000, 1350),
+    ]
+    assert "<svg" in (tmp_path / "sweep.svg").read_text()
+    assert "traffic.csv at 1000/s" in output("bench", "--compare", tmp_path / "saved.json")
+
+
+def test_bench_can_measure_everything_but_the_model(tiny):
+    (result,) = json.loads(output("bench", "streams", "--model", tiny, "--device", "none", "--json"))["results"]
+    assert (result["output_tokens"], result["failed"]) == (256_000, 0)
+
+
+def test_trace_explains_a_request_of_a_running_engine_and_simulate_replays_its_log(client):
+    request, log = client.generate("Hello", max_tokens=50, ignore_eos=True).request, client.info().log
+    eventually(lambda: all(logged(log, f"request_{e}", request=request) for e in ("ended", "finished", "decoded")))
+    explained = json.loads(output("trace", log, "--request", request, "--json"))
+    assert (explained["prompt_tokens"], explained["output_tokens"]) == (6, 50)
+    assert sum(explained["phases_ms"].values()) == pytest.approx(explained["total_ms"])
+    assert {"tokenizer", "scheduler", "executor", "frontend"} <= {name.split(":")[0] for name in explained["phases_ms"]}
+    assert json.loads(output("simulate", log, "--limit", 1, "--json"))["costs"] == f"fitted to {log}"
+
+
+def test_a_simulated_log_is_drawn_and_summarised_like_a_real_one(traffic, tmp_path):
+    log, page, chrome = tmp_path / "log", tmp_path / "page.html", tmp_path / "chrome.json"
+    simulated = json.loads(output("simulate", traffic, "--step-ms", 10, "--replicas", 2, "--log", log, "--json"))
+    summary = json.loads(output("trace", log, "--html", page, "--perfetto", chrome, "--json"))
+    assert summary.items() <= simulated.items()
+    assert summary["useful_slot_steps"] == 1350
+    assert not re.search(r"src=|href=|https?:", page.read_text())
+    assert json.loads(chrome.read_text())["traceEvents"]
+
+
+def test_simulate_compares_deployments_and_finds_the_highest_rate(traffic):
+    flags = "--step-ms", 10, "--max-num-seqs", 2, "--max-num-seqs", 8, "--p99-first-token-ms", 500, "--json"
+    few, many = json.loads(output("simulate", traffic, *flags))
+    assert 2 * few["highest_requests_per_s"] < many["highest_requests_per_s"]
+    assert max(each["first_token_ms"]["p99"] for each in (few, many)) <= 500
+
+
+@pytest.mark.parametrize(("arguments", "message"), [
+    (["generate", "Hi", "--connect", "localhost:5555"], "an address looks like"),
+    (["generate", "Hi", "--device", "cpu"], "needs --model"),
+    (["bench", "caht"], "neither a file nor one of the workloads"),
+    (["trace", "missing.jsonl"], "Cannot read missing.jsonl"),
+    (["simulate", "missing.csv"], "Cannot read missing.csv"),
+])  # fmt: skip
+def test_a_likely_mistake_gets_a_plain_message(arguments, message):
+    result = chairlift(*arguments)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert message in result.stderr

@@ -1,0 +1,191 @@
+"""The scheduler against an executor that checks every step that it is sent."""
+
+import random
+from collections import Counter, defaultdict, deque
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from chairlift import RequestError
+from chairlift.engine.messages import Capacity, Encoded, StepResult
+from chairlift.engine.protocol import Options
+from chairlift.engine.scheduling.scheduler import Scheduler
+from chairlift.engine.settings import Settings
+
+B = 4
+END = 2
+
+
+def next_token(history):
+    """Mostly 0 or 1, so that sequences share prefixes, and decided by the whole history."""
+    value = hash(tuple(history)) % 23
+    return END if value == 0 else value % 2
+
+
+def expected_output(prompt, most):
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + most and END not in tokens:
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class CheckingExecutor:
+    """A slot holds the whole history that it was computed from, so a block that was lost or given twice shows."""
+
+    def __init__(self):
+        self.slots, self.tables, self.tokens, self.computed = {}, defaultdict(dict), {}, {}
+        self.computed_tokens = 0
+
+    def run(self, step):
+        for row, index, block in step.blocks:
+            self.tables[row][index] = block
+        for admission in step.admissions:
+            self.tokens[admission.row] = [None] * admission.computed + admission.tokens
+            self.computed[admission.row] = admission.computed
+        entries = [(row, 1) for row in step.decodes] + step.chunks
+        assert len({row for row, _ in entries}) == len(entries)
+        sampled = [self._advance(row, count) for row, count in entries]
+        return StepResult(step.number, sampled, {}, [], 0.01, 0.0, 0.0)
+
+    def _advance(self, row, count):
+        start, tokens = self.computed[row], self.tokens[row]
+        history = self.slots[self._slot(row, start - 1)] if start else ()
+        assert [self.slots[self._slot(row, position)] for position in range(start)] == [
+            history[: position + 1] for position in range(start)
+        ]
+        for position in range(start, start + count):
+            history = self.slots[self._slot(row, position)] = (*history, tokens[position])
+        self.computed[row] += count
+        self.computed_tokens += count
+        if self.computed[row] < len(tokens):
+            return []
+        tokens.append(next_token(history))
+        return tokens[-1:]
+
+    def _slot(self, row, position):
+        return self.tables[row][position // B], position % B
+
+
+class Harness:
+    def __init__(self, blocks=64, rows=4, budget=16, **chosen):
+        self.log, self.capacity = [], Capacity("none", blocks, B, 10_000, rows, budget)
+        chosen = Settings("-", **chosen)
+        self.scheduler = Scheduler.configured(self.capacity, chosen, lambda event, **f: self.log.append((event, f)))
+        self.executor, self.results = CheckingExecutor(), deque()
+        self.outputs, self.endings, self.now = defaultdict(list), Counter(), 0.0
+
+    def add(self, request, prompt, most, tenant=0, ends=(END,)):
+        self.scheduler.add(Encoded(request, tenant, list(prompt), Options(max_tokens=most), list(ends)), self.now)
+
+    def abort(self, request):
+        self.endings[request] += self.scheduler.abort(request)
+
+    def send(self):
+        self.now += 1
+        if step := self.scheduler.schedule(self.now):
+            assert len(step.decodes) + sum(count for _, count in step.chunks) <= self.capacity.max_num_batched_tokens
+            self.results.append(self.executor.run(step))
+        return step
+
+    def receive(self):
+        if self.results:
+            generated, _ = self.scheduler.commit(self.results.popleft(), self.now)
+            for request, tokens in zip(generated.requests, generated.tokens, strict=True):
+                assert not self.endings[request]
+                self.outputs[request] += tokens
+            self.endings.update(generated.finished.keys())
+
+    def finish(self):
+        for _ in range(20_000):
+            self.send()
+            self.send()
+            if not self.results:
+                break
+            self.receive()
+        assert not self.results
+        assert self.scheduler.cache.available == self.capacity.blocks
+
+    def count(self, name):
+        return sum(event == name for event, _ in self.log)
+
+
+@settings(max_examples=300)
+@given(
+    seed=st.integers(0, 2**32), blocks=st.integers(1, 16), rows=st.integers(1, 6), spare_budget=st.integers(0, 20),
+    policy=st.sampled_from(["fair", "fcfs", "static"]), prefix_cache=st.booleans(),
+    target_gap_ms=st.sampled_from([None, 1.0, 30.0]),
+)  # fmt: skip
+def test_under_random_arrivals_and_aborts_no_block_is_lost_and_each_request_ends_once(
+    seed, blocks, rows, spare_budget, **chosen
+):
+    dice, harness = random.Random(seed), Harness(blocks, rows, rows + spare_budget, **chosen)
+    expected, aborted = {}, set()
+    for request in range(1, 150):
+        action = dice.choices(["add", "abort", "send", "receive"], [2, 1, 5, 4])[0]
+        if action == "add":
+            prompt, most = dice.choices([0, 1], [6, 1], k=dice.randint(1, 4 * B)), dice.randint(1, 5 * B)
+            if len(prompt) > blocks * B:
+                with pytest.raises(RequestError):
+                    harness.add(request, prompt, most)
+            else:
+                harness.add(request, prompt, most, tenant=dice.randrange(3))
+                expected[request] = expected_output(prompt, min(most, blocks * B + 1 - len(prompt)))
+        elif action == "abort" and expected:
+            aborted.add(victim := dice.choice(list(expected)))
+            harness.abort(victim)
+        elif action != "abort":
+            getattr(harness, action)()
+    harness.finish()
+
+    assert harness.endings == dict.fromkeys(expected, 1)
+    assert harness.count("request_finished") == len(expected)
+    for request, tokens in expected.items():
+        assert harness.outputs[request] == (tokens[: len(harness.outputs[request])] if request in aborted else tokens)
+
+
+def test_the_next_step_is_sent_before_the_last_result_and_a_finished_row_is_reused_at_once():
+    harness = Harness(rows=1)
+    harness.add(1, [0], most=2, ends=())
+    harness.add(2, [1], most=1, ends=())
+    first, second, third = harness.send(), harness.send(), harness.send()
+    assert (first.chunks, second.decodes, third) == ([(0, 1)], [0], None)
+    harness.receive()
+    assert [admission.tokens for admission in harness.send().admissions] == [[1]]
+
+
+@pytest.mark.parametrize("moves", range(12))
+def test_an_abort_in_any_state_ends_the_request_once(moves):
+    harness = Harness(budget=4)
+    harness.add(1, [0] * 9, most=2, ends=())
+    for move in ([harness.send, harness.receive] * 6)[:moves]:
+        move()
+    harness.abort(1)
+    harness.abort(1)
+    harness.finish()
+    assert (harness.endings, harness.count("request_finished")) == ({1: 1}, 1)
+
+
+def test_two_prompts_of_three_fifths_of_the_pool_finish_without_recomputation():
+    harness = Harness(blocks=20)
+    harness.add(1, [0] * 48, most=8, ends=())
+    harness.add(2, [1] * 48, most=8, ends=())
+    harness.finish()
+    assert harness.executor.computed_tokens == 2 * (48 + 7)
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    harness = Harness(rows=8, budget=10)
+    for request in range(1, 7):
+        harness.add(request, [0] * 40 + [request], most=1)
+    harness.finish()
+    assert harness.executor.computed_tokens == 40 + 6
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    harness = Harness(blocks=5)
+    for request, first in enumerate([3, 4, 3, 5, 3, 4], 1):
+        harness.add(request, [first] * (2 * B + 1), most=1)
+        harness.finish()
+    hits = [fields["cached_tokens"] for event, fields in harness.log if event == "request_admitted"]
+    assert hits == [0, 0, 2 * B, 0, 2 * B, 0]

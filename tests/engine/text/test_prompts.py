@@ -1,0 +1,100 @@
+import shutil
+
+import msgspec
+import pytest
+import transformers
+from msgspec import Raw
+from tokenizers import Tokenizer
+
+from chairlift import RequestError, StartError
+from chairlift.actors.hub import find_model
+from chairlift.engine.messages import Submit
+from chairlift.engine.model.checkpoint import read_checkpoint
+from chairlift.engine.settings import DEFAULT_MODEL
+from chairlift.engine.text.prompts import PromptEncoder
+from chairlift.engine.text.templates import ChatTemplate
+from chairlift.engine.text.vocabulary import load_tokenizer
+from tests.support.checkpoints import END, START, edit_json
+
+CHAT = [{"role": "system", "content": "Be <brief> & kind."}, {"role": "user", "content": "山 🚡?"}]
+DEMANDING_TEMPLATE = """{{ bos_token }}
+{% for message in messages %}
+    {% if message.role == "tool" %}{{ raise_exception("no tools here") }}{% endif %}
+    {% if loop.index > 5 %}{% break %}{% endif %}
+    {% generation %}{{ message | tojson }}{% endgeneration %}{{ strftime_now("%Y") }}
+{% endfor %}
+"""
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def encode(folder, prompt, template=None, **options):
+    encoder = PromptEncoder(read_checkpoint(folder), load_tokenizer(folder), ChatTemplate.load(folder, template))
+    return encoder.encode(Submit(1, 0, *(Raw(msgspec.msgpack.encode(each)) for each in (prompt, options)), seed=5))
+
+
+def by_transformers(folder, messages):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+def test_the_real_template_gives_the_ids_that_transformers_gives():
+    folder = find_model(DEFAULT_MODEL, None)
+    assert encode(folder, CHAT).prompt == by_transformers(folder, CHAT)
+
+
+def test_a_template_file_overrides_the_config_and_has_every_helper(folder):
+    (folder / "chat_template.jinja").write_text(DEMANDING_TEMPLATE)
+    assert encode(folder, CHAT).prompt == by_transformers(folder, CHAT)
+    with pytest.raises(RequestError, match=r"prompt: .*no tools here"):
+        encode(folder, [{"role": "tool", "content": ""}])
+
+
+def test_a_template_saved_on_windows_renders_the_same(folder, tmp_path):
+    (tmp_path / "clean").write_text(DEMANDING_TEMPLATE)
+    (tmp_path / "windows").write_text(DEMANDING_TEMPLATE, encoding="utf-8-sig", newline="\r\n")
+    assert encode(folder, CHAT, str(tmp_path / "windows")) == encode(folder, CHAT, str(tmp_path / "clean"))
+
+
+def test_a_template_cannot_leave_its_sandbox_and_a_broken_one_stops_the_start(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
+    with pytest.raises(RequestError, match="unsafe"):
+        encode(folder, CHAT)
+    (folder / "chat_template.jinja").write_text("\n{% if %}")
+    with pytest.raises(StartError, match="line 2"):
+        encode(folder, CHAT)
+
+
+def test_the_default_of_several_named_templates_is_used(folder):
+    named = [{"name": "tool_use", "template": "T"}, {"name": "default", "template": "D"}]
+    edit_json(folder / "tokenizer_config.json", chat_template=named)
+    assert encode(folder, CHAT).prompt == [ord("D")]
+
+
+@pytest.mark.parametrize("prompt", ["Hi", "<s>Hi", CHAT])
+def test_there_is_exactly_one_start_token(tiny, prompt):
+    ids = encode(tiny, prompt).prompt
+    assert (ids[0], ids.count(START)) == (START, 1)
+
+
+def test_truncation_and_padding_in_the_tokenizer_file_are_ignored(folder):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_truncation(3)
+    tokenizer.enable_padding(length=50)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert encode(folder, "abcdef").prompt == [START, *b"abcdef"]
+
+
+def test_every_end_token_counts_and_ignoring_them_keeps_the_users_own(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[END, 7])
+    assert set(encode(folder, "a", stop_token_ids=[9]).end_tokens) == {END, 7, 9}
+    assert encode(folder, "a", stop_token_ids=[9], ignore_eos=True).end_tokens == [9]
+
+
+def test_unset_options_come_from_the_generation_config(folder):
+    edit_json(folder / "generation_config.json", do_sample=True, temperature=0.6, top_p=0.9)
+    options = encode(folder, "a", top_p=0.5, temperature=None).options
+    assert (options.temperature, options.top_p, options.seed, options.max_tokens) == (0.6, 0.5, 5, 32_768 - 2)

@@ -1,0 +1,140 @@
+"""The whole engine, through its actors and its client, with random weights at published shapes."""
+
+import contextlib
+import functools
+import gc
+import math
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+import uvloop
+from safetensors import safe_open
+
+from chairlift import launch
+from chairlift.actors.load import measure, over_zeromq
+from chairlift.engine.benchmark.workloads import WORKLOADS, Dice, Job, poisson
+from chairlift.engine.tracing.summary import summarise
+from chairlift.engine.tracing.trace import Trace
+from tests.gpu_check.card import Figure
+from tests.support.engines import ON_GPU, TRITON
+from tests.support.shapes import SHAPES, save_random
+
+DEFAULT_CASES = {"qwen3-0.6b": ["start", "offline", "long", "poisson"], "llama-3.2-1b": ["single"]}
+ALL_CASES = ["start", "offline", "single", "long", "poisson"]
+TOY_SETTINGS = {"dtype": "float16", "max_num_seqs": 4, "max_num_batched_tokens": 32, "kv_cache_tokens": 512}
+
+
+def cases(card, options):
+    chosen = dict.fromkeys(["qwen3-0.6b", "llama-3.2-1b", "llama-3.1-8b"], ALL_CASES) if options.full else DEFAULT_CASES
+    for shape, names in (chosen if ON_GPU else {"toy": ALL_CASES}).items():
+        with contextlib.ExitStack() as cleanup:
+            bench = Bench(card, shape, cleanup)
+            for name in names:
+                yield f"{shape} {name}", bench.start if name == "start" else functools.partial(bench.serve, name)
+            for name in ["single", *["offline"] * (options.full or not ON_GPU)]:
+                if name in names:
+                    yield f"{shape} {name} beside transformers", functools.partial(bench.beside_transformers, name)
+
+
+def workload(name, vocab_size):
+    dice = Dice.of(name, 0, vocab_size)
+    if not ON_GPU:
+        return [Job(dice.prompt(5), 2, at=0.1 * index * (name == "poisson")) for index in range(2)]
+    if name == "long":
+        return [Job(dice.prompt(8192), 64) for _ in range(8)]
+    if name == "poisson":
+        return poisson([Job(dice.prompt(500), 200, temperature=0.7) for _ in range(200)], 50, dice)
+    return WORKLOADS[name](dice)
+
+
+class Bench:
+    """The files and the engine are made when a case first needs them."""
+
+    def __init__(self, card, shape, cleanup):
+        self._card, self._name, self._shape, self._cleanup = card, shape, SHAPES[shape], cleanup
+        self._client, self._speeds = None, {}
+        cleanup.callback(self._stop)
+
+    @functools.cached_property
+    def _folder(self):
+        folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
+        return save_random(folder, self._name, self._card.device.where)
+
+    def start(self):
+        for case in ("first", "with kernels cached"):
+            yield Figure(case, self._launch(), "s")
+
+    def serve(self, name):
+        jobs = workload(name, self._shape["vocab_size"])
+        if not self._client:
+            self._launch()
+        log = Path(self._client.info().log)
+        log.unlink(missing_ok=True)  # So that it holds this workload alone.
+        result = uvloop.run(self._measure(jobs))
+        if result["failed"]:
+            raise RuntimeError(result["first_error"])
+        self._speeds[name] = result["output_tokens_per_s"]
+        share = None if name == "poisson" else self._limit_seconds(jobs) / result["seconds"]
+        yield Figure("", result["output_tokens_per_s"], "tokens/s", share)
+        if name in ("long", "poisson"):
+            yield Figure("first token p99", result["first_token_ms"]["p99"], "ms")
+            yield Figure("gap p99", result["gap_ms"]["p99"], "ms")
+        time.sleep(0.6)  # The log is written in batches.
+        yield Figure("device idle", 100 * summarise(Trace.read(log))["idle_while_streaming_share"], "%")
+
+    def beside_transformers(self, name):
+        """`generate_batch` has one length for all requests, so it gets the mean, and runs after a warm-up."""
+        if name not in self._speeds:
+            yield from self.serve(name)
+        self._stop()
+        jobs, where = workload(name, self._shape["vocab_size"]), self._card.device.where
+        model = transformers.AutoModelForCausalLM.from_pretrained(self._folder, dtype=self._card.dtype).to(where)
+        sampling = {"do_sample": True, "temperature": jobs[0].temperature, "top_k": 0} if jobs[0].temperature else {}
+        small = {"continuous_batching_config": transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)}
+        for prompts, length in (
+            ([[1, 2]], 2),
+            ([j.prompt for j in jobs], sum(j.max_tokens for j in jobs) // len(jobs)),
+        ):
+            config = transformers.GenerationConfig(max_new_tokens=length, eos_token_id=-1, pad_token_id=0, **sampling)
+            results = model.generate_batch(prompts, config, **{} if ON_GPU else small).values()
+        seconds = max(each.lifespan[1] for each in results) - min(each.lifespan[0] for each in results)
+        speed = sum(len(each.generated_tokens) for each in results) / seconds
+        yield Figure("", self._speeds[name], "tokens/s", None, self._speeds[name] / speed, "generate_batch")
+
+    def _launch(self):
+        self._stop()
+        folder, _ = self._folder, (self._card.flops, self._card.bytes_per_s)  # Measured while the memory is free.
+        gc.collect()
+        torch.cuda.empty_cache()
+        began = time.perf_counter()
+        self._client = launch(folder, device=TRITON, log=folder / "log", **{} if ON_GPU else TOY_SETTINGS)
+        return time.perf_counter() - began
+
+    def _stop(self):
+        if self._client:
+            self._client.close()
+        self._client = None
+
+    async def _measure(self, jobs):
+        async with over_zeromq(self._client.endpoint, {}) as (send, _):
+            return await measure(jobs, send)
+
+    def _limit_seconds(self, jobs):
+        """The prompts' arithmetic, then the longer of the bytes and the arithmetic that decoding needs."""
+        shape, card, sizes = self._shape, self._card, {}
+        for path in self._folder.glob("*.safetensors"):
+            with safe_open(path, "pt") as file:
+                sizes |= {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        body, head = sum(size for name, size in sizes.items() if ".layers." in name), sizes["model.embed_tokens.weight"]
+        per_head = shape["num_hidden_layers"] * shape["head_dim"]
+        prompts = sum(
+            2 * body * len(j.prompt) + 2 * per_head * shape["num_attention_heads"] * len(j.prompt) ** 2 for j in jobs
+        )
+        context = sum(job.max_tokens * (len(job.prompt) + job.max_tokens / 2) for job in jobs)
+        weights = (body + head) * max(job.max_tokens for job in jobs)
+        read = card.dtype.itemsize * (weights + context * 2 * per_head * shape["num_key_value_heads"])
+        products = 2 * (body + head) * sum(job.max_tokens for job in jobs)
+        return prompts / card.flops + max(read / card.bytes_per_s, products / card.flops)

@@ -1,0 +1,39 @@
+import functools
+
+import pytest
+import torch
+
+from chairlift.kernels.cpu.kernel_set import CpuKernels
+from chairlift.kernels.devices import Cuda, Host
+from chairlift.kernels.gpu.kernel_set import GpuKernels
+from tests.support.engines import ON_GPU
+
+TRITON_FORMATS = ["float16", "bfloat16" if ON_GPU else "float32"]  # The interpreter's bfloat16 is wrong.
+
+
+@functools.cache
+def kernel_set(name):
+    return CpuKernels() if name == "cpu" else GpuKernels(Cuda() if ON_GPU else Host(), getattr(torch, name))
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.triton) for name in TRITON_FORMATS)])
+def kernels(request):
+    torch.manual_seed(0)
+    return kernel_set(request.param)
+
+
+@pytest.fixture
+def cpu():
+    torch.manual_seed(0)
+    return kernel_set("cpu")
+
+
+@pytest.fixture
+def assert_near(kernels):
+    """Within a few roundings of the kernel set's format, or of `dtype` if that is coarser."""
+
+    def check(actual, expected, dtype=torch.float32):
+        tolerance = max(4 * torch.finfo(kernels.dtype).eps, 4 * torch.finfo(dtype).eps, 1e-5)
+        torch.testing.assert_close(actual.cpu().double(), expected.double(), atol=tolerance, rtol=tolerance)
+
+    return check

@@ -1,0 +1,79 @@
+"""The real scheduler and the real runner in one process, with a step always in flight."""
+
+import math
+import random
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from chairlift.engine.messages import Encoded
+from chairlift.engine.model.checkpoint import read_checkpoint
+from chairlift.engine.model.startup import start_runner
+from chairlift.engine.protocol import Options
+from chairlift.engine.scheduling.scheduler import Scheduler
+from chairlift.engine.settings import Settings
+
+ON_GPU = torch.cuda.is_available()
+TRITON = "cuda" if ON_GPU else "interpreter"
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    reason: str | None = None
+    cached_tokens: int = field(default=0, compare=False)
+
+
+def random_prompt(length, seed=0, vocabulary=256):
+    return random.Random(seed).choices(range(vocabulary), k=length)
+
+
+class LocalEngine:
+    def __init__(self, folder, **settings):
+        defaults = {"device": "cpu", "max_num_seqs": 32, "kv_cache_tokens": 8192, "target_gap_ms": 1e9}
+        settings = Settings.checked(model=folder, **defaults | settings)
+        self.runner, capacity = start_runner(read_checkpoint(folder, settings.max_model_len), settings)
+        self.events = []
+        self.scheduler = Scheduler.configured(capacity, settings, lambda event, **_: self.events.append(event))
+        self.answers = defaultdict(Answer)
+        self._launched, self._requests, self._clock = [], 0, 0.0
+
+    def add(self, prompt, **options):
+        self._requests += 1
+        options = Options(**{"max_tokens": 8, "temperature": 0, "logprobs": True} | options)
+        self.scheduler.add(Encoded(self._requests, 0, prompt, options, list(options.stop_token_ids)), self._clock)
+        return self._requests
+
+    def step(self):
+        """Send what can be sent, then take in one result. False if there was nothing to do."""
+        while step := self.scheduler.schedule(self._tick()):
+            self._launched.append(self.runner.launch(step))
+        if not self._launched:
+            return False
+        while not self._launched[0].done():
+            pass
+        generated, failed = self.scheduler.commit(self._launched.pop(0).result(), self._tick())
+        for request, tokens in zip(generated.requests, generated.tokens, strict=True):
+            self.answers[request].tokens += tokens
+            self.answers[request].logprobs += generated.logprobs.get(request, [])
+        for request, reason in (generated.finished | dict.fromkeys(failed, "error")).items():
+            self.answers[request].reason = reason
+        for request, count in generated.cached_tokens.items():
+            self.answers[request].cached_tokens = count
+        return True
+
+    def finish(self, *requests):
+        while self.step():
+            pass
+        assert self.scheduler.due == math.inf
+        assert self.scheduler.cache.held == 0
+        return [self.answers[request] for request in requests]
+
+    def generate(self, prompts, **options):
+        return self.finish(*[self.add(prompt, **options) for prompt in prompts])
+
+    def _tick(self):
+        self._clock += 1e6
+        return self._clock

@@ -1,0 +1,52 @@
+"""Engines as users run them, and what their logs and the system say about them."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+CHAIRLIFT = [sys.executable, "-P", "-m", "chairlift.bin.main"]
+
+
+def chairlift(*arguments, stdin=None, timeout=180):
+    command = [*CHAIRLIFT, *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=timeout, check=False)
+
+
+@contextlib.contextmanager
+def serving(*arguments, wait=True, **popen):
+    """Gives the process, and its address once it is ready."""
+    command = [*CHAIRLIFT, "serve", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **popen) as process:
+        try:
+            yield process, process.stdout.readline().split()[2] if wait else None
+        finally:
+            process.kill()
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def logged(log, event, **fields):
+    events = map(json.loads, Path(log).read_bytes().split(b"\n")[:-1])
+    return [each for each in events if each["event"] == event and fields.items() <= each.items()]
+
+
+def pid_of(log, actor):
+    return eventually(lambda: logged(log, "actor_started", actor=actor))[-1]["pid"]
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
