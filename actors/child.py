@@ -1,9 +1,11 @@
 """The process around each of the four actors: `python -m chairlift.actors.child NAME DIRECTORY`.
 
-Orders come from the supervisor as lines on standard input. When that closes, for whatever reason, the process ends.
+Orders come from the supervisor as lines on standard input. An empty line asks for a sign of life, which is a line on
+standard output. When the input closes, for whatever reason, the process ends.
 """
 
 import asyncio
+import contextlib
 import gc
 import importlib
 import os
@@ -13,7 +15,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 import msgspec
 import uvloop
@@ -26,8 +28,6 @@ from chairlift.engine.model.checkpoint import Checkpoint
 from chairlift.engine.settings import Settings
 
 Log = Callable[..., object]
-Joiner = Callable[[Post], object]
-"""What an actor's module returns from `load(orders, log)`. Given each epoch's post, it starts afresh on it."""
 
 
 class Orders(msgspec.Struct, frozen=True):
@@ -36,6 +36,16 @@ class Orders(msgspec.Struct, frozen=True):
     checkpoint: Checkpoint
     log: str
     run: str
+    private_endpoint: str
+    http_socket: int | None
+
+
+class Actor(NamedTuple):
+    """What an actor's module returns from `load(orders, log)`."""
+
+    join: Callable[[Post], object]  # Given each epoch's post, it starts afresh on it.
+    progress: Callable[[], int] = int  # Changes while it is busy with something that holds up its loop.
+    wind_down: Callable[[], None] = lambda: None  # Called from another thread, just before the end.
 
 
 class Child:
@@ -43,50 +53,61 @@ class Child:
         self._name, self._directory = name, directory
         self._orders: SimpleQueue[Orders] = SimpleQueue()
         self._logfile: LogFile | None = None
+        self._actor, self._turns = Actor(id), 0
+        self._signs = os.dup(sys.stdout.fileno())
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A library may print.
 
     async def run(self) -> None:
-        asyncio.get_running_loop().set_exception_handler(self._crash)
-        threading.Thread(target=self._read_orders, daemon=True).start()
+        loop = asyncio.get_running_loop()
+        loop.set_exception_handler(lambda _, context: self.crash(context.get("exception")))
+        threading.Thread(target=self._read_orders, args=[loop], daemon=True).start()
         module = importlib.import_module(f"chairlift.actors.{self._name}")  # While the frontend finds the model.
         orders = self._orders.get()
         self._logfile = LogFile(orders.log, orders.run, self._name)
-        log = self._logfile.log
+        log, refusal = self._logfile.log, None
         log("actor_started", pid=os.getpid())
         self._logfile.flush()
-        join: Joiner | StartError
         try:
-            join = module.load(orders, log)
+            self._actor = module.load(orders, log)
         except StartError as error:
-            join = error
+            refusal = CannotStart(str(error))
         gc.freeze()  # What was loaded stays for good, so the collector need not look at it again.
         gc.enable()
         while True:
             post = Post(self._directory, orders.epoch, self._name)
             post.connect("frontend")
-            if isinstance(join, StartError):
-                post.send("frontend", CannotStart(str(join)))
-            else:
-                join(post)
-                post.send("frontend", Ready(self._name))
-                log("actor_ready", epoch=orders.epoch)
+            self._actor.join(post)
+            post.send("frontend", refusal or Ready(self._name))
+            log("actor_ready", epoch=orders.epoch)
             orders = await asyncio.to_thread(self._orders.get)
             post.close()
 
-    def exit(self, status: int) -> NoReturn:
+    def crash(self, error: BaseException | None) -> NoReturn:
+        """The state is no longer to be trusted, and a new epoch rebuilds it. The message could quote a prompt."""
+        frames = traceback.format_tb(error.__traceback__ if error else None)
+        detail = f": {error}" if self._actor.join is id else ""  # It was still loading.
+        print(f"The {self._name} failed:\n{''.join(frames)}{type(error).__name__}{detail}", file=sys.stderr, flush=True)
+        self._exit(1)
+
+    def _exit(self, status: int) -> NoReturn:
         if self._logfile:
             self._logfile.flush()
         os._exit(status)
 
-    def _read_orders(self) -> None:
-        for line in sys.stdin.buffer:
-            self._orders.put(msgspec.json.decode(line, type=Orders))
+    def _read_orders(self, loop: asyncio.AbstractEventLoop) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            for line in sys.stdin.buffer:
+                if line.strip():
+                    self._orders.put(msgspec.json.decode(line, type=Orders))
+                else:
+                    loop.call_soon_threadsafe(self._take_turn)
+                    os.write(self._signs, f"{self._turns} {self._actor.progress()}\n".encode())
+        self._actor.wind_down()
         shutil.rmtree(self._directory, ignore_errors=True)  # The frontend may have been killed before it could.
-        self.exit(0)
+        self._exit(0)
 
-    def _crash(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """After an unexpected error the state is not to be trusted. A new epoch rebuilds it."""
-        traceback.print_exception(context.get("exception") or RuntimeError(context["message"]))
-        self.exit(1)
+    def _take_turn(self) -> None:
+        self._turns += 1
 
 
 if __name__ == "__main__":
@@ -94,6 +115,5 @@ if __name__ == "__main__":
     child = Child(*sys.argv[1:])
     try:
         uvloop.new_event_loop().run_until_complete(child.run())
-    except Exception:
-        traceback.print_exc()
-        child.exit(1)
+    except Exception as error:
+        child.crash(error)

@@ -1,20 +1,37 @@
 """The clients: `AsyncClient`, and `Client`, which runs one on a thread of its own."""
 
 import asyncio
+import contextlib
+import copy
+import os
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Self, TypeVar, Unpack, cast
 
 import uvloop
 
-from chairlift.actors.connection import Connection
+from chairlift.actors.connection import Connection, encode_request
+from chairlift.actors.inbox import Inbox
+from chairlift.engine.answers import Answer, Completion, GivenOptions
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failure, FinishReason, Options, Usage
+from chairlift.engine.protocol import (
+    Accepted,
+    Check,
+    Command,
+    Delta,
+    Describe,
+    EngineInfo,
+    Event,
+    Failure,
+    Generate,
+    Health,
+    Tokenize,
+    Tokens,
+)
 from chairlift.engine.settings import DEFAULT_ENDPOINT
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 10.0
@@ -22,50 +39,26 @@ MANY_AT_ONCE = 1024
 OVERLOADED_PAUSE_SECONDS = 0.25
 
 
-class GivenOptions(TypedDict, total=False):
-    """The keywords of a request. `docs/usage.md` explains each."""
-
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    seed: int | None
-    logprobs: bool | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    ignore_eos: bool | None
-    skip_special_tokens: bool | None
-    priority: int | None
-    cache_salt: str | None
-
-
-@dataclass(frozen=True)
-class Completion:
-    """A whole answer."""
-
-    text: str
-    token_ids: list[int]
-    logprobs: list[float] | None
-    finish_reason: FinishReason
-    usage: Usage
-    options: Options  # As they were used, the seed included.
-    prompt_token_ids: list[int]
-    request: int  # Its number in the engine's log.
-
-
-def checked(event: Event) -> Event:
-    if type(event) is Failure:
-        raise RequestError(event.message, event.code, event.field)
-    return event
-
-
 class AsyncClient:
-    """Any number of streams share one socket. A request fails if the engine is silent for `timeout` seconds."""
+    """Any number of streams share one socket. A request fails if the engine is silent for `timeout` seconds.
 
-    def __init__(self, endpoint: str = DEFAULT_ENDPOINT, timeout: float = TIMEOUT_SECONDS) -> None:
+    The key, for an engine that needs one, comes from CHAIRLIFT_KEY unless it is given.
+    """
+
+    def __init__(
+        self, endpoint: str = DEFAULT_ENDPOINT, timeout: float = TIMEOUT_SECONDS, key: str | None = None
+    ) -> None:
         self.endpoint = endpoint
-        self._connection = Connection(endpoint, timeout)
+        if key is None and endpoint.startswith("tcp://"):
+            key = os.environ.get("CHAIRLIFT_KEY")
+        self._connection = Connection(endpoint, timeout, key)
+        self._behalf = ("", "")
+
+    def on_behalf_of(self, tenant: str = "", key: str = "") -> Self:
+        """A view of this client for a gateway, whose requests count as those of its own caller."""
+        view = copy.copy(self)
+        view._behalf = tenant, key
+        return view
 
     async def __aenter__(self) -> Self:
         return self
@@ -78,46 +71,36 @@ class AsyncClient:
 
     async def info(self) -> EngineInfo:
         """The model and the limits. It waits until the engine is ready."""
-        events: asyncio.Queue[Event] = asyncio.Queue()
-        self._connection.send(self._connection.describe(), events.put_nowait)
-        return cast(EngineInfo, checked(await events.get()))
+        return cast(EngineInfo, await self._ask(Describe(next(self._connection.ids))))
+
+    async def health(self, metrics: bool = False) -> Health:
+        """Whether the engine can serve right now."""
+        return cast(Health, await self._ask(Check(next(self._connection.ids), metrics)))
+
+    async def tokenize(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Tokens:
+        """The ids that the prompt would be run as, and the bytes that each stands for."""
+        return cast(Tokens, await self._ask(self._command(Tokenize, prompt, options)))
+
+    async def events(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> AsyncGenerator[Accepted | Delta]:
+        """Like `stream`, but first comes the engine's acceptance, with the options and the prompt's ids."""
+        command, inbox, answer = self._command(Generate, prompt, options), Inbox(), Answer(options)
+        self._connection.send(command, inbox.put)
+        try:
+            while not answer.ended:
+                yield answer.follow(inbox.events.popleft() if inbox.events else await inbox.get())
+        finally:
+            self._connection.abort(command.id)
 
     async def stream(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> AsyncGenerator[Delta]:
         """The answer as it is generated. Leaving early aborts the request."""
-        events: asyncio.Queue[Event] = asyncio.Queue()
-        command = self._connection.generate(prompt, options)
-        self._connection.send(command, events.put_nowait)
-        try:
-            while True:
-                if type(event := checked(await events.get())) is Delta:
+        async with contextlib.aclosing(self.events(prompt, **options)) as events:
+            async for event in events:
+                if type(event) is Delta:
                     yield event
-                    if event.finish_reason:
-                        return
-        finally:
-            self._connection.abort(command.id)
 
     async def generate(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Completion:
-        command = self._connection.generate(prompt, options)
-        whole, others, ended = Delta(command.id, "", []), [], asyncio.Event()
-
-        def collect(event: Event) -> None:
-            if type(event) is Delta:
-                whole.extend(event)
-            else:
-                others.append(event)
-            if whole.finish_reason or type(event) is Failure:
-                ended.set()
-
-        self._connection.send(command, collect)
-        try:
-            await ended.wait()
-        finally:
-            self._connection.abort(command.id)
-        accepted = cast(Accepted, checked(others[-1]))
-        return Completion(
-            whole.text, whole.token_ids, whole.logprobs, cast(FinishReason, whole.finish_reason),
-            cast(Usage, whole.usage), accepted.options, accepted.prompt_token_ids, accepted.request,
-        )  # fmt: skip
+        async with contextlib.aclosing(self.events(prompt, **options)) as events:
+            return await Completion.gather(events)
 
     async def generate_many(
         self,
@@ -153,6 +136,16 @@ class AsyncClient:
             await asyncio.gather(*(work() for _ in range(min(MANY_AT_ONCE, len(prompts)))))
         return [results[index] for index in range(len(prompts))]
 
+    def _command(self, kind: type[Tokenize], prompt: Prompt, options: GivenOptions) -> Tokenize:
+        return kind(next(self._connection.ids), *encode_request(prompt, options), *self._behalf)
+
+    async def _ask(self, command: Command) -> Event:
+        inbox = Inbox()
+        self._connection.send(command, inbox.put)
+        if type(event := await inbox.get()) is Failure:
+            raise RequestError(event.message, event.code, event.field)
+        return event
+
     async def _generate_patiently(self, prompt: Prompt, options: GivenOptions) -> Completion | RequestError:
         while True:
             try:
@@ -166,9 +159,11 @@ class AsyncClient:
 class Client:
     """The calls of `AsyncClient`, blocking. Threads may share one."""
 
-    def __init__(self, endpoint: str = DEFAULT_ENDPOINT, timeout: float = TIMEOUT_SECONDS) -> None:
+    def __init__(
+        self, endpoint: str = DEFAULT_ENDPOINT, timeout: float = TIMEOUT_SECONDS, key: str | None = None
+    ) -> None:
         self.endpoint = endpoint
-        self._client = AsyncClient(endpoint, timeout)
+        self._client = AsyncClient(endpoint, timeout, key)
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -191,18 +186,22 @@ class Client:
     def info(self) -> EngineInfo:
         return self._wait(self._client.info())
 
+    def health(self, metrics: bool = False) -> Health:
+        return self._wait(self._client.health(metrics))
+
+    def tokenize(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Tokens:
+        return self._wait(self._client.tokenize(prompt, **options))
+
     def stream(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Generator[Delta]:
         self._check_open()
         events: SimpleQueue[Event] = SimpleQueue()
+        command, answer = self._client._command(Generate, prompt, options), Answer(options)
         connection = self._client._connection
-        command = connection.generate(prompt, options)
         self._loop.call_soon_threadsafe(connection.send, command, events.put)
         try:
-            while True:
-                if type(event := checked(events.get())) is Delta:
+            while not answer.ended:
+                if type(event := answer.follow(events.get())) is Delta:
                     yield event
-                    if event.finish_reason:
-                        return
         finally:
             if not self._closed:
                 self._loop.call_soon_threadsafe(connection.abort, command.id)

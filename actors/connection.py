@@ -10,23 +10,16 @@ from typing import Any
 import msgspec
 import zmq
 from msgspec import Raw
+from zmq.utils.monitor import parse_monitor_message
 
+from chairlift.actors.keys import split_key
 from chairlift.actors.transport import ENDPOINT_FORMS, NOBLOCK, Reader, Socket, open_socket
 from chairlift.engine.errors import ChairliftError, RequestError
-from chairlift.engine.protocol import (
-    MAX_MESSAGE_BYTES,
-    Accepted,
-    Cancel,
-    Command,
-    Delta,
-    Describe,
-    Event,
-    Generate,
-    RequestId,
-)
+from chairlift.engine.protocol import MAX_MESSAGE_BYTES, Cancel, Command, ErrorCode, Event, Failure, RequestId, is_final
 
 Sink = Callable[[Event], None]
-ENVELOPE_BYTES = 64
+ENVELOPE_BYTES = 4096
+REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 FAREWELL_MS = 200
 
 
@@ -43,32 +36,34 @@ def plain_value(value: Any) -> Any:
     return value.tolist()
 
 
-class Connection:
-    """Only `generate` and `describe` may be called outside the event loop. It connects on the first `send`."""
+def encode_request(prompt: Any, options: Mapping[str, Any]) -> tuple[Raw, Raw]:
+    """Each field by itself, so that an error can name it."""
+    fields = {name: encode_field(name, value) for name, value in options.items()}
+    encoded = encode_field("prompt", prompt), encode_field("options", fields)
+    if sum(map(len, encoded)) + ENVELOPE_BYTES > MAX_MESSAGE_BYTES:
+        problem = f"the request is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB"
+        raise RequestError.invalid("prompt", problem, "too_large")
+    return encoded
 
-    def __init__(self, endpoint: str, timeout: float) -> None:
+
+class Connection:
+    """Only `ids` may be used outside the event loop. It connects on the first `send`."""
+
+    def __init__(self, endpoint: str, timeout: float, key: str | None) -> None:
         if not endpoint.startswith(("tcp://", "ipc://")):
             raise ChairliftError(f"Cannot connect to {endpoint}: {ENDPOINT_FORMS}.")
         self._endpoint, self._timeout = endpoint, timeout
+        names = ("curve_serverkey", "curve_publickey", "curve_secretkey")
+        self._security = dict(zip(names, split_key(key), strict=True)) if key else {}
         self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(list[Event])
-        self._ids = itertools.count()
+        self.ids = itertools.count()
         self._sinks: dict[RequestId | None, Sink] = {}
         self._link: tuple[Socket, Reader, Reader] | None = None  # The socket, its reader and its monitor's.
         self._watchdog: asyncio.TimerHandle | None = None
         self._last_heard = 0.0
-        self._closed = False
+        self._greeted = self._closed = False
 
-    def generate(self, prompt: Any, options: Mapping[str, Any]) -> Generate:
-        fields = {name: encode_field(name, value) for name, value in options.items()}
-        command = Generate(next(self._ids), encode_field("prompt", prompt), encode_field("options", fields))
-        if len(command.prompt) + len(command.options) + ENVELOPE_BYTES > MAX_MESSAGE_BYTES:
-            raise RequestError.invalid("prompt", f"the request is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB")
-        return command
-
-    def describe(self) -> Describe:
-        return Describe(next(self._ids))
-
-    def send(self, command: Generate | Describe, sink: Sink) -> None:
+    def send(self, command: Command, sink: Sink) -> None:
         """The sink gets the command's events, up to and including a final one."""
         if not self._sinks:
             self._last_heard = time.monotonic()
@@ -100,14 +95,15 @@ class Connection:
         reader.poke()
 
     def _connect(self) -> tuple[Socket, Reader, Reader]:
-        socket = open_socket(zmq.DEALER)
-        monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://chairlift-{uuid.uuid4()}")
-        gone = f"The engine at {self._endpoint} has gone."
+        socket = open_socket(zmq.DEALER, None, ipv6=self._endpoint.startswith("tcp://["), **self._security)
+        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | REFUSED
+        monitor = socket.get_monitor_socket(events, f"inproc://chairlift-{uuid.uuid4()}")
         self._link = (
             socket,
             Reader(socket, lambda: self._receive(socket)),
-            Reader(monitor, lambda: self._notice_departure(gone)),
+            Reader(monitor, lambda: self._watch(monitor)),
         )
+        self._greeted = False
         socket.connect(self._endpoint)
         return self._link
 
@@ -115,14 +111,24 @@ class Connection:
         self._last_heard = time.monotonic()
         for event in self._decoder.decode(socket.recv(NOBLOCK)):
             if sink := self._sinks.get(event.id):
-                if event.finish_reason if type(event) is Delta else type(event) is not Accepted:
+                if is_final(event):
                     del self._sinks[event.id]
                 sink(event)
+            elif type(event) is Failure and event.id is None:
+                return self._fail_all(event.message, code=event.code)
+        return None
 
-    def _notice_departure(self, message: str) -> None:
-        while self._link and self._link[0].poll(0):  # Its last words come first.
-            self._receive(self._link[0])
-        self._fail_all(message)
+    def _watch(self, monitor: Socket) -> None:
+        event = parse_monitor_message(monitor.recv_multipart(NOBLOCK))["event"]
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._greeted = True
+        elif self._greeted:
+            while self._link and self._link[0].poll(0):  # Its last words come first.
+                self._receive(self._link[0])
+            self._fail_all(f"The engine at {self._endpoint} has gone.")
+        else:
+            cause = "does not know this key" if self._security else "needs a key (set CHAIRLIFT_KEY)"
+            self._fail_all(f"The server at {self._endpoint} {cause}, or is not a Chairlift engine.", code="denied")
 
     def _check_silence(self) -> None:
         """The engine sends something every second while a request is live."""
@@ -134,7 +140,7 @@ class Connection:
         elif self._sinks:
             self._fail_all(f"No engine answers at {self._endpoint}. Is `chairlift serve` running there?")
 
-    def _fail_all(self, message: str, linger_ms: int = 0) -> None:
+    def _fail_all(self, message: str, linger_ms: int = 0, code: ErrorCode = "unavailable") -> None:
         """The socket goes too, or it would replay its queue to the next engine at this address."""
         if self._watchdog:
             self._watchdog.cancel()
@@ -145,4 +151,4 @@ class Connection:
             reader.close(linger_ms)
         sinks, self._sinks, self._link, self._watchdog = self._sinks, {}, None, None
         for id, sink in sinks.items():
-            sink(RequestError(message, "unavailable").as_event(id))
+            sink(RequestError(message, code).as_event(id))

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from chairlift.actors.child import Joiner, Log, Orders
+from chairlift.actors.child import Actor, Log, Orders
 from chairlift.actors.transport import Post
 from chairlift.engine.messages import Abort, AnyMessage, Encoded, Failed, Generated, Texts
 from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
 
 
-def load(orders: Orders, log: Log) -> Joiner:
+def load(orders: Orders, log: Log) -> Actor:
     vocabulary = Vocabulary(load_tokenizer(Path(orders.checkpoint.folder)))
-    return lambda post: DetokenizerActor(post, vocabulary, log)
+    return Actor(lambda post: DetokenizerActor(post, vocabulary, log))
 
 
 class DetokenizerActor:
@@ -26,7 +26,8 @@ class DetokenizerActor:
             case Generated():
                 self._decode(message)
             case Encoded(request):
-                self._streams[request] = TextStream(message, self._vocabulary)
+                for choice in message.outputs:
+                    self._streams[request + choice] = TextStream(message, choice, self._vocabulary)
                 self._post.send("frontend", message)
             case Failed(request):
                 if self._streams.pop(request, None):
@@ -35,14 +36,19 @@ class DetokenizerActor:
                 self._streams.pop(request, None)
 
     def _decode(self, generated: Generated) -> None:
-        pieces = []
+        deltas = []
         for request, tokens in zip(generated.requests, generated.tokens, strict=True):
             if stream := self._streams.get(request):
-                piece = stream.push(tokens, generated.logprobs.get(request), generated.finished.get(request))
-                pieces.append(piece)
-                if piece.finish_reason:
+                deltas.append(delta := stream.push(tokens, generated.finished.get(request)))
+                if request in generated.scores:
+                    delta.logprobs, delta.top_logprobs = stream.unpack(
+                        generated.scores[request][: len(delta.token_ids)]
+                    )
+                if request in generated.prompt_scores:
+                    delta.prompt_logprobs, delta.prompt_top_logprobs = stream.unpack(generated.prompt_scores[request])
+                if delta.finish_reason:
                     del self._streams[request]
                     self._log("request_decoded", request=request)
                     if request not in generated.finished:
                         self._post.send("scheduler", Abort(request, "stop"))
-        self._post.send("frontend", Texts(pieces, generated.cached_tokens))
+        self._post.send("frontend", Texts(deltas, generated.cached_tokens))

@@ -2,48 +2,72 @@
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import Callable
 
 import torch
 
-from chairlift.actors.child import Joiner, Log, Orders
+from chairlift.actors.child import Actor, Log, Orders
 from chairlift.actors.transport import Post
-from chairlift.engine.messages import AnyMessage, Capacity, Step
-from chairlift.engine.model.runner import Launched
+from chairlift.engine.errors import RequestError
+from chairlift.engine.messages import AnyMessage, Capacity, Encoded, Failed, Message, Step
+from chairlift.engine.model.runner import Runner
 from chairlift.engine.model.startup import start_runner
 from chairlift.engine.scheduling.stand_in import StandIn
 from chairlift.kernels.interface import BLOCK_SIZE
 
+STUCK_FACTOR = 6  # A GPU gives no sign of progress within a step, so it gets this many times `hang_seconds`.
 
-def load(orders: Orders, log: Log) -> Joiner:
+
+def load(orders: Orders, log: Log) -> Actor:
     if orders.settings.device == "none":
-        return lambda post: answer_at_once(post, orders)
+        return Actor(lambda post: answer_at_once(post, orders))
     runner, capacity = start_runner(orders.checkpoint, orders.settings)
     torch.set_num_threads(1)  # From here on, its pool would only take cores from the kernels' own.
-    return lambda post: ExecutorActor(post, runner.launch, capacity)
+    patience = STUCK_FACTOR * orders.settings.hang_seconds
+    return Actor(lambda post: ExecutorActor(post, runner, capacity, patience), runner.kernels.progress)
 
 
 class ExecutorActor:
-    def __init__(self, post: Post, launch: Callable[[Step], Launched], capacity: Capacity) -> None:
-        self._post, self._launch = post, launch
-        self._launched: deque[Launched] = deque()
+    def __init__(self, post: Post, runner: Runner, capacity: Capacity, patience: float) -> None:
+        self._post, self._runner, self._patience = post, runner, patience
+        self._loop = asyncio.get_running_loop()
+        self._polling: asyncio.Handle | None = None
+        self._stuck_at = 0.0
+        runner.collect(wait=True)  # The last epoch's.
         post.connect("scheduler")
         post.send("scheduler", capacity)
         post.listen(self._handle)
 
     def _handle(self, message: AnyMessage) -> None:
-        if isinstance(message, Step):
-            self._launched.append(self._launch(message))
-            if len(self._launched) == 1:
+        match message:
+            case Step():
+                self._runner.launch(message)
+                self._stuck_at = time.monotonic() + self._patience
                 self._report()
+            case Encoded():
+                self._loop.run_in_executor(None, self._prepare, message).add_done_callback(
+                    lambda done: self._post.send(*done.result())
+                )
+
+    def _prepare(self, request: Encoded) -> tuple[str, Message]:
+        """Compiles its grammar, on a thread, so that streams go on meanwhile."""
+        try:
+            self._runner.grammars.prepare(request)
+        except RequestError as error:
+            return "frontend", Failed(request.request, error.as_event(None))
+        return "scheduler", request
 
     def _report(self) -> None:
         """While a GPU is busy this polls through the loop, so that the next step is launched the moment it comes."""
-        while self._launched and self._launched[0].done():
-            self._post.send("scheduler", self._launched.popleft().result())
-        if self._launched:
-            asyncio.get_running_loop().call_soon(self._report)
+        if self._polling:
+            self._polling.cancel()
+        if self._post.closed:
+            return
+        for result in self._runner.collect():
+            self._post.send("scheduler", result)
+        if self._runner.busy:
+            if time.monotonic() > self._stuck_at:
+                raise TimeoutError
+            self._polling = self._loop.call_soon(self._report)
 
 
 def answer_at_once(post: Post, orders: Orders) -> None:
@@ -55,6 +79,8 @@ def answer_at_once(post: Post, orders: Orders) -> None:
     def handle(message: AnyMessage) -> None:
         if isinstance(message, Step):
             post.send("scheduler", stand_in.run(message, 0.0, 0.0, time.time()))
+        else:
+            post.send("scheduler", message)
 
     post.connect("scheduler")
     post.send("scheduler", Capacity("none", blocks, BLOCK_SIZE, checkpoint.max_model_len, rows, tokens))

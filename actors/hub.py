@@ -1,7 +1,10 @@
 """Finds a model's folder: the one given, or its download from Hugging Face."""
 
+import asyncio
 import json
 import os
+import threading
+from concurrent.futures import Future
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,6 +16,21 @@ DESCRIPTIONS = (
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja", WEIGHT_INDEX,
 )  # fmt: skip
+
+
+async def find_model_in_background(model: str, revision: str | None) -> Path:
+    """On a daemon thread, so that Ctrl-C need not wait for a download."""
+    found: Future[Path] = Future()
+    found.set_running_or_notify_cancel()
+
+    def find() -> None:
+        try:
+            found.set_result(find_model(model, revision))
+        except Exception as error:
+            found.set_exception(error)
+
+    threading.Thread(target=find, daemon=True).start()
+    return await asyncio.wrap_future(found)
 
 
 def find_model(model: str, revision: str | None) -> Path:

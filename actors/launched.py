@@ -13,7 +13,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.settings import Settings
 
 
-def reply(**fields: str) -> None:
+def reply(**fields: str | None) -> None:
     try:
         os.write(sys.stdout.fileno(), msgspec.json.encode(fields) + b"\n")
     except BrokenPipeError:  # The launcher has had its reply, so this is a later failure.
@@ -23,14 +23,14 @@ def reply(**fields: str) -> None:
 def end_with_the_launcher() -> None:
     while os.read(sys.stdin.fileno(), 1):
         pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGINT)
 
 
 if __name__ == "__main__":
     settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
     threading.Thread(target=end_with_the_launcher, daemon=True).start()
     try:
-        uvloop.run(serve(settings, lambda endpoint, _: reply(endpoint=endpoint)))
+        uvloop.run(serve(settings, lambda addresses, _: reply(**addresses._asdict())))
     except StartError as error:
         reply(error=str(error))
         sys.exit(1)

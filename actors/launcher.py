@@ -1,6 +1,7 @@
 """`launch`: an engine in processes of its own, with a client for it."""
 
 import os
+import signal
 import subprocess
 import weakref
 from typing import IO, Any, cast
@@ -13,11 +14,11 @@ from chairlift.engine.settings import DEFAULT_MODEL, Settings
 
 
 class LaunchedClient(Client):
-    """A client that owns its engine. Other clients can connect to `endpoint` until this one is closed."""
+    """A client that owns its engine. Other clients can connect to `endpoint`, or `url`, until this one is closed."""
 
-    def __init__(self, endpoint: str, process: subprocess.Popen[bytes]) -> None:
-        super().__init__(endpoint)
-        self.pid = process.pid
+    def __init__(self, process: subprocess.Popen[bytes], private: str, public: str, url: str | None) -> None:
+        super().__init__(private, key="")
+        self.endpoint, self.url, self.pid = public, url, process.pid
         self._stop_engine = weakref.finalize(self, stop, process)
 
     def close(self) -> None:
@@ -46,10 +47,10 @@ def launch(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> La
     except BaseException:
         stop(process)
         raise
-    return LaunchedClient(outcome["endpoint"], process)
+    return LaunchedClient(process, **outcome)
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
+    process.send_signal(signal.SIGINT)
     cast(IO[bytes], process.stdin).close()
     process.wait()

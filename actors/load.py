@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -74,8 +75,11 @@ async def over_http(url: str, options: dict[str, Any]) -> AsyncIterator[tuple[Se
         except aiohttp.ClientError as error:
             raise RequestError(str(error), "unavailable") from None
 
+    headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("CHAIRLIFT_KEY")) else {}
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(sock_connect=10)) as session:
+    async with aiohttp.ClientSession(
+        connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(sock_connect=10)
+    ) as session:
         try:
             async with session.get(f"{base}/v1/models", raise_for_status=True) as response:
                 model = (await response.json())["data"][0]["id"]

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import structlog
@@ -18,7 +19,8 @@ from chairlift.engine.tracing.events import LOG_FORMAT
 ROTATE_BYTES = 256 << 20
 KEPT_LOGS = 10
 FLUSH_SECONDS = 0.25
-MOST_UNWRITTEN = 100_000
+MOST_UNWRITTEN = 50_000
+PATIENCE_SECONDS = 0.5
 
 
 def prepare_log(given: str | None) -> str:
@@ -30,18 +32,14 @@ def prepare_log(given: str | None) -> str:
             folder.mkdir(parents=True, exist_ok=True)
             for old in sorted(folder.glob("[0-9]*-*.jsonl*"), key=os.path.getmtime)[:-KEPT_LOGS]:
                 old.unlink(missing_ok=True)
-        with path.open("ab") as file:
-            if path.is_file() and file.tell():  # A killed run may have left half a line.
-                file.write(b"\n" * (not ends_with_newline(path)))
+        if not path.exists() or path.is_file() or path.is_dir():  # Opening a pipe would wait for its reader.
+            with path.open("a+b") as file:
+                file.seek(max(0, file.tell() - 1))
+                if file.read() not in (b"", b"\n"):  # A killed run left half a line.
+                    file.write(b"\n")
     except OSError as error:
         raise StartError(f"Cannot write the log {path}: {error.strerror}. Choose another with --log.") from None
     return str(path)
-
-
-def ends_with_newline(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(-1, os.SEEK_END)
-        return file.read() == b"\n"
 
 
 class LogFile:
@@ -51,7 +49,10 @@ class LogFile:
         self._path = Path(path)
         self._lines: deque[bytes] = deque(maxlen=MOST_UNWRITTEN)
         self._pending, self._writing = threading.Event(), threading.Lock()
-        processors = [structlog.processors.TimeStamper(key="ts"), lambda _, __, event: msgspec.json.encode(event)]
+        processors: list[Any] = [
+            structlog.processors.TimeStamper(key="ts"),
+            lambda _, __, event: msgspec.json.encode(event),
+        ]
         wrapper = structlog.make_filtering_bound_logger(0)
         logger = structlog.wrap_logger(self, processors, wrapper).bind(run=run, actor=actor)
         self.log: Callable[..., object] = logger.info
@@ -64,6 +65,12 @@ class LogFile:
             self._pending.set()
 
     def flush(self) -> None:
+        """Write now, and wait for it unless the log is blocked."""
+        writer = threading.Thread(target=self._write, daemon=True)
+        writer.start()
+        writer.join(PATIENCE_SECONDS)
+
+    def _write(self) -> None:
         with self._writing, contextlib.suppress(OSError):
             if lines := [self._lines.popleft() for _ in range(len(self._lines))]:
                 self._append(b"\n".join(lines) + b"\n")
@@ -81,4 +88,4 @@ class LogFile:
         while self._pending.wait():
             time.sleep(FLUSH_SECONDS)
             self._pending.clear()
-            self.flush()
+            self._write()

@@ -3,26 +3,30 @@
 import asyncio
 import math
 import time
+from typing import Any
 
-from chairlift.actors.child import Joiner, Log, Orders
+from chairlift.actors.child import Actor, Log, Orders
 from chairlift.actors.transport import Post
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Abort, AnyMessage, Capacity, Encoded, Failed, StepResult
+from chairlift.engine.messages import Abort, AnyMessage, Capacity, Encoded, Failed, Report, StepResult
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
 
-NOT_FINITE = RequestError("The model's logits for this request were not finite.", "internal")
+REPORT_SECONDS = 0.25
+REPORTED = ("step", "request_admitted", "request_preempted", "load")
+NO_TOKEN = RequestError("No token could be drawn: the logits were not finite, or the grammar allowed none.", "internal")
 
 
-def load(orders: Orders, log: Log) -> Joiner:
-    return lambda post: SchedulerActor(post, orders.settings, log)
+def load(orders: Orders, log: Log) -> Actor:
+    return Actor(lambda post: SchedulerActor(post, orders.settings, log))
 
 
 class SchedulerActor:
     _scheduler: Scheduler  # Made when the executor's capacity is known. No request comes before that.
 
     def __init__(self, post: Post, settings: Settings, log: Log) -> None:
-        self._post, self._settings, self._log = post, settings, log
+        self._post, self._settings, self._write_log = post, settings, log
+        self._report: Report | None = None
         self._timer: asyncio.TimerHandle | None = None
         post.connect("executor", "detokenizer")
         post.listen(self._handle, self._send_steps)
@@ -32,7 +36,7 @@ class SchedulerActor:
             case StepResult():
                 generated, failed = self._scheduler.commit(message, time.monotonic())
                 for request in failed:
-                    self._post.send("detokenizer", Failed(request, NOT_FINITE.as_event(None)))
+                    self._post.send("detokenizer", Failed(request, NO_TOKEN.as_event(None)))
                 if generated.requests:
                     self._post.send("detokenizer", generated)
             case Encoded():
@@ -58,3 +62,17 @@ class SchedulerActor:
             self._post.send("executor", step)
         if now < self._scheduler.due < math.inf:
             self._timer = asyncio.get_running_loop().call_later(self._scheduler.due - now, self._send_steps)
+
+    def _log(self, event: str, **fields: Any) -> None:
+        """The frontend keeps the metrics, so it is sent the events too, a few times a second."""
+        self._write_log(event, **fields)
+        if self._report is None:
+            self._report = Report([])
+            asyncio.get_running_loop().call_later(REPORT_SECONDS, self._send_report, self._report)
+        if event in REPORTED:
+            self._report.events.append((event, fields))
+
+    def _send_report(self, report: Report) -> None:
+        self._log("load", **self._scheduler.load)
+        self._post.send("frontend", report)
+        self._report = None

@@ -3,10 +3,10 @@
 import asyncio
 from pathlib import Path
 
-from chairlift.actors.child import Joiner, Log, Orders
+from chairlift.actors.child import Actor, Log, Orders
 from chairlift.actors.transport import Post
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import AnyMessage, Encoded, Failed, Submit
+from chairlift.engine.messages import AnyMessage, Encoded, Failed, Submit, Tokenized
 from chairlift.engine.text.prompts import PromptEncoder
 from chairlift.engine.text.templates import ChatTemplate
 from chairlift.engine.text.vocabulary import load_tokenizer
@@ -14,35 +14,38 @@ from chairlift.engine.text.vocabulary import load_tokenizer
 INLINE_BYTES = 32 << 10  # A larger prompt is encoded on a thread, so that others can pass it.
 
 
-def load(orders: Orders, log: Log) -> Joiner:
+def load(orders: Orders, log: Log) -> Actor:
     folder = Path(orders.checkpoint.folder)
     template = ChatTemplate.load(folder, orders.settings.chat_template)
     encoder = PromptEncoder(orders.checkpoint, load_tokenizer(folder), template)
-    return lambda post: TokenizerActor(post, encoder, log)
+    return Actor(lambda post: TokenizerActor(post, encoder, log))
 
 
 class TokenizerActor:
     def __init__(self, post: Post, encoder: PromptEncoder, log: Log) -> None:
         self._post, self._encoder, self._log = post, encoder, log
-        post.connect("scheduler")
+        post.connect("scheduler", "executor")
         post.listen(self._handle)
 
     def _handle(self, message: AnyMessage) -> None:
         match message:
-            case Submit(prompt=prompt) if len(prompt) <= INLINE_BYTES:
+            case Submit() if len(message.prompt) + len(message.options) <= INLINE_BYTES:
                 self._pass_on(self._encode(message))
             case Submit():
                 encoding = asyncio.get_running_loop().run_in_executor(None, self._encode, message)
                 encoding.add_done_callback(lambda done: self._pass_on(done.result()))
 
-    def _encode(self, submit: Submit) -> Encoded | Failed:
+    def _encode(self, submit: Submit) -> Encoded | Tokenized | Failed:
         try:
-            return self._encoder.encode(submit)
+            return self._encoder.tokenize(submit) if submit.seed is None else self._encoder.encode(submit)
         except RequestError as error:
             return Failed(submit.request, error.as_event(None))
 
-    def _pass_on(self, message: Encoded | Failed) -> None:
+    def _pass_on(self, message: Encoded | Tokenized | Failed) -> None:
         if isinstance(message, Encoded):
             counts = {"prompt_tokens": len(message.prompt), "max_tokens": message.options.max_tokens}
-            self._log("request_encoded", request=message.request, priority=message.options.priority, **counts)
-        self._post.send("scheduler" if isinstance(message, Encoded) else "frontend", message)
+            for choice in message.outputs:
+                self._log(
+                    "request_encoded", request=message.request + choice, priority=message.options.priority, **counts
+                )
+        self._post.send(message.next_stop if isinstance(message, Encoded) else "frontend", message)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -68,6 +69,7 @@ class Post:
         self._outboxes: dict[str, Socket] = {}
         self._reader: Reader | None = None
         self._inbox = open_socket(zmq.PULL)
+        self._path = f"{directory}/{epoch}-{name}"
         self._inbox.bind(self._prefix + name)
         self.closed = False
 
@@ -85,7 +87,10 @@ class Post:
             self._outboxes[name].send(self._encoder.encode(message), NOBLOCK)
 
     def close(self) -> None:
+        if self.closed:
+            return
         self.closed = True
         (self._reader or self._inbox).close()
+        Path(self._path).unlink(missing_ok=True)
         for socket in self._outboxes.values():
             socket.close()

@@ -29,6 +29,7 @@ ENGINE_HELP = {
     "log": "Append the JSON log to this file. Default: a new one in ~/.local/state/chairlift.",
     "device": "Default: cuda if there is a GPU, else cpu. The last two are for tests and benchmarks.",
     "dtype": "The weights' format. Default: the checkpoint's.",
+    "quantize": "Keep the weights in 8 bits. Default: off.",
     "threads": "Threads for the CPU kernels. Default: the usable physical cores.",
     "gpu_memory_utilization": "The share of the GPU's memory to fill. Default: 0.9.",
     "max_model_len": "The most tokens in a prompt and its answer. Default: the model's limit.",
@@ -38,6 +39,11 @@ ENGINE_HELP = {
     "prefix_cache": "Reuse the cache for prompts that start alike. Default: on.",
     "policy": "Which waiting request goes next. Default: fair.",
     "target_gap_ms": "The longest step while streams run. Default: 100, or 2.5 decode-only steps if that is longer.",
+    "speculate": "Draft tokens from each request's own text. It never changes an answer. Default: on.",
+    "max_queued_requests": "Live requests, past which more are refused. A tenant gets half. Default: 16384.",
+    "max_queued_tokens": "The same for their prompt tokens. Default: 8000000.",
+    "hang_seconds": "Replace an actor that gives no sign of life for this long. Default: 10.",
+    "drain_seconds": "How long live requests may go on after SIGTERM. Default: 30.",
 }
 SAMPLING_HELP = {
     "max_tokens": "Default: until the end token or the context limit.",
@@ -45,6 +51,7 @@ SAMPLING_HELP = {
     "top_k": "Keep this many of the likeliest tokens.",
     "top_p": "Keep the likeliest tokens up to this total probability.",
     "min_p": "Keep the tokens with at least this share of the best one's probability.",
+    "repetition_penalty": "Above 1, tokens that have occurred become less likely.",
     "seed": "Default: a random one.",
     "stop": "End at this text. Can be repeated.",
     "ignore_eos": "Go on past the model's end token.",

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from chairlift.bin import bench, chat, demo, generate, serve, simulate, trace
+from chairlift.bin import batch, bench, chat, demo, generate, keys, serve, simulate, trace
 from chairlift.bin.terminal import printable
 from chairlift.engine.errors import ChairliftError
 
@@ -14,8 +14,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, serve.serve, generate.generate, chat.chat, bench.bench, trace.trace, simulate.simulate):
-    app.command()(command)
+for module in (demo, serve, generate, chat, batch, keys, bench, trace, simulate):
+    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 
 
 def main() -> None:

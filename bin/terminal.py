@@ -22,10 +22,11 @@ def printable(text: str) -> str:
 
 
 def print_stream(deltas: Iterable[Delta]) -> str:
-    """Print an answer as it comes, and return it. A pipe or a file gets the text unchanged."""
+    """Print an answer as it comes, and return it. A pipe or a file gets it unchanged, and no thinking."""
     whole = ""
     for delta in deltas:
         whole += delta.text
+        print(printable(delta.reasoning), end="", file=sys.stderr, flush=True)
         print(printable(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
     print()
     return whole
@@ -53,11 +54,11 @@ def label(name: str) -> str:
 
 
 def print_table(header: list[str] | None, rows: Iterable[Iterable[str]], justify: Any = "right") -> None:
-    rows = [[Text(cell) for cell in row] for row in rows]
-    titles = header or [""] * len(rows[0])
+    cells = [[Text(cell) for cell in row] for row in rows]
+    titles = header or [""] * len(cells[0])
     columns = [Column(Text(title), justify=justify if i else "left", overflow="fold") for i, title in enumerate(titles)]
     table = Table(*columns, box=None, pad_edge=False, show_header=bool(header))
-    for row in rows:
+    for row in cells:
         table.add_row(*row)
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 

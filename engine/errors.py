@@ -1,5 +1,7 @@
 """The errors that users see."""
 
+from typing import Any
+
 from chairlift.engine.protocol import ErrorCode, Failure, RequestId
 
 
@@ -17,10 +19,11 @@ class RequestError(ChairliftError):
     def __init__(self, message: str, code: ErrorCode = "invalid_request", field: str | None = None) -> None:
         super().__init__(message)
         self.code, self.field = code, field
+        self.resume: dict[str, Any] | None = None  # For a stream that broke: options that take it up where it stopped.
 
     @classmethod
-    def invalid(cls, field: str, problem: object) -> "RequestError":
-        return cls(f"{field}: {problem}", field=field)
+    def invalid(cls, field: str, problem: object, code: ErrorCode = "invalid_request") -> "RequestError":
+        return cls(f"{field}: {problem}", code, field)
 
     @property
     def retry(self) -> bool:

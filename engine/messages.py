@@ -4,12 +4,18 @@ frontend -Submit-> tokenizer -Encoded-> scheduler -Generated-> detokenizer -Text
                                  Step |   ^ StepResult
                                       executor
 
-`Encoded` travels on round the whole ring, so each actor hears of a request before any of its tokens.
+`Encoded` travels on round the whole ring, so each actor hears of a request before any of its tokens. One with a
+grammar goes by way of the executor, which compiles it. Each choice has a number of its own, counted on from its
+request's, and past the frontend it is a request like any other.
 """
 
-from msgspec import Raw, Struct
+from typing import Any, Literal
 
-from chairlift.engine.protocol import Failure, FinishReason, Options
+from msgspec import Raw, Struct, field
+
+from chairlift.engine.protocol import Delta, Failure, FinishReason, Likeliest, Options, Tokens
+
+Score = tuple[float, Likeliest]  # A token's log-probability, and the likeliest in its place.
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
@@ -21,7 +27,23 @@ class Submit(Message):
     tenant: int
     prompt: Raw
     options: Raw
-    seed: int  # For a request that gives none.
+    seed: int | None  # For a request that gives none. Without one, this only asks for the tokens.
+    key: str = ""
+
+
+class Thinking(Struct, frozen=True, array_like=True):
+    start: int  # Token ids.
+    end: int
+    state: Literal["open", "possible"]  # At the end of the prompt.
+
+
+class Rules(Struct, frozen=True, array_like=True):
+    """What the tokenizer has worked out about the form of the output."""
+
+    end_tokens: list[int] = []
+    grammar: str | None = None  # In llguidance's Lark syntax.
+    thinking: Thinking | None = None
+    tool_format: str | None = None
 
 
 class Encoded(Message):
@@ -31,8 +53,19 @@ class Encoded(Message):
     tenant: int
     prompt: list[int]
     options: Options
-    end_tokens: list[int]
-    output: list[int] = []
+    rules: Rules = Rules()
+    outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []})  # For each choice that is unfinished.
+    key: str = ""
+    recovered: bool = False
+
+    @property
+    def next_stop(self) -> str:
+        return "executor" if self.rules.grammar else "scheduler"
+
+
+class Tokenized(Message):
+    request: int
+    tokens: Tokens
 
 
 class Failed(Message):
@@ -49,9 +82,13 @@ class Admission(Struct, array_like=True, gc=False):
     """A sequence takes a row."""
 
     row: int
-    tokens: list[int]  # Those that are not yet in the cache.
-    computed: int  # Those before them, which are.
+    tokens: list[int]
+    computed: int  # Those that are already in the cache.
     options: Options
+    rules: Rules = Rules()
+    generated: int = 0  # The last of the tokens that are output, not prompt.
+    choice: int = 0
+    score_from: int | None = None  # The first position whose logits are wanted, to score the prompt.
 
 
 class Step(Message):
@@ -60,41 +97,44 @@ class Step(Message):
     number: int
     admissions: list[Admission]
     blocks: list[tuple[int, int, int]]  # row, index in its block table, block
-    decodes: list[int]  # Rows that compute one token.
+    decodes: list[int]  # Rows that compute their last token.
     chunks: list[tuple[int, int]]  # row, tokens
+    grants: dict[int, int] = {}  # Decoding rows that may also check this many drafted tokens,
+    draft_floors: list[float] = []  # and the chance of acceptance that makes each of those worth its cost.
 
 
 class StepResult(Message):
     number: int
     tokens: list[list[int]]  # For each decode, then each chunk.
-    logprobs: dict[int, list[float]]  # By index into `tokens`, where they were asked for.
-    broken: list[int]  # Indices of rows whose logits were not finite.
     seconds: float  # The device's time in this step,
     idle_seconds: float  # and between the last step and this one.
     ended: float  # When the executor saw it end, in Unix time.
+    scores: dict[int, list[Score]] = {}  # By index into `tokens`, where they were asked for.
+    prompt_scores: dict[int, list[Score]] = {}
+    broken: list[int] = []  # Indices of rows from which nothing could be drawn.
+    drafted: int = 0
 
 
 class Generated(Message):
-    """One step's tokens."""
+    """One step's tokens. The maps are by request."""
 
-    requests: list[int]
-    tokens: list[list[int]]
-    logprobs: dict[int, list[float]]  # By request, as are the next two.
-    finished: dict[int, FinishReason]
-    cached_tokens: dict[int, int]
-
-
-class Piece(Struct, array_like=True, gc=False):
-    request: int
-    text: str
-    tokens: list[int]
-    logprobs: list[float] | None
-    finish_reason: FinishReason | None
+    requests: list[int] = []
+    tokens: list[list[int]] = []
+    finished: dict[int, FinishReason] = {}
+    scores: dict[int, list[Score]] = {}
+    prompt_scores: dict[int, list[Score]] = {}
+    cached_tokens: dict[int, int] = {}
 
 
 class Texts(Message):
-    pieces: list[Piece]
+    deltas: list[Delta]  # Their ids are still the engine's numbers.
     cached_tokens: dict[int, int]
+
+
+class Report(Message):
+    """The scheduler's latest log events, for the metrics."""
+
+    events: list[tuple[str, dict[str, Any]]]
 
 
 class Capacity(Message):
@@ -106,6 +146,12 @@ class Capacity(Message):
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    can_draft: bool = False
+
+    @property
+    def max_samples(self) -> int:
+        """Rows of logits in a step. Drafts and scored prompts need more than one for a sequence."""
+        return min(self.max_num_batched_tokens, max(self.max_num_seqs, 64))
 
     @property
     def longest_sequence(self) -> int:
@@ -124,5 +170,6 @@ class CannotStart(Message):
 
 
 AnyMessage = (
-    Submit | Encoded | Failed | Abort | Step | StepResult | Generated | Texts | Capacity | Ready | CannotStart
+    Submit | Encoded | Tokenized | Failed | Abort | Step | StepResult | Generated | Texts | Report | Capacity | Ready
+    | CannotStart
 )  # fmt: skip

@@ -1,43 +1,60 @@
 """What clients and the engine say to each other. `docs/protocol.md` describes the same in words."""
 
 import sys
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, MsgspecError, Raw, Struct
 
 MAX_MESSAGE_BYTES = 16 << 20
-MAX_LIVE_REQUESTS = 16_384
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
+MAX_LISTED_TOKENS = 1024  # In `logit_bias`, and in `stop_token_ids`.
 KEEP_ALIVE_SECONDS = 1.0
 UNREADABLE = (MsgspecError, UnicodeDecodeError, RecursionError, TypeError)  # What decoding a client's bytes can raise.
 
 RequestId = int | Annotated[str, Meta(max_length=256)]
-FinishReason = Literal["stop", "length", "abort"]
-ErrorCode = Literal["invalid_request", "overloaded", "unavailable", "internal"]
+FinishReason = Literal["stop", "length", "tool_calls", "abort"]
+ErrorCode = Literal["invalid_request", "too_large", "overloaded", "deadline", "unavailable", "denied", "internal"]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+Name = Annotated[str, Meta(max_length=1024)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
+Deadline = Annotated[float, Meta(gt=0, le=1e6)]
+Likeliest = list[tuple[int, float]]  # Tokens and their log-probabilities.
 
 
 class Options(Struct, frozen=True, forbid_unknown_fields=True):
     """How to generate. A request gives any of these, and is told all of them as they were used."""
 
     max_tokens: Annotated[int, Meta(ge=1)] = sys.maxsize
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    n: Choices = 1
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: int = 0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] = 1.0
+    logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_LISTED_TOKENS)] = {}
     logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    prompt_logprobs: bool = False
     stop: Annotated[tuple[StopString, ...], Meta(max_length=64)] = ()
-    stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=1024)] = ()
+    stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=MAX_LISTED_TOKENS)] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=256)] = []
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    thinking_token_budget: Annotated[int, Meta(ge=0)] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     priority: Annotated[int, Meta(ge=-100, le=100)] = 0
-    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
-
-
-class ChatMessage(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    role: str
-    content: str
-    name: str | None = None
+    deadline_seconds: Deadline | None = None
+    cache_salt: Name = ""
 
 
 class Usage(Struct, frozen=True):
@@ -46,13 +63,28 @@ class Usage(Struct, frozen=True):
     cached_tokens: int = 0
 
 
+class ToolCall(Struct, omit_defaults=True):
+    """In a stream, the first piece of a call has its id and name, and later ones only add to its arguments."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
 # From a client: one in each frame.
 
 
-class Generate(Struct, tag="generate", frozen=True, forbid_unknown_fields=True):
+class Tokenize(Struct, tag="tokenize", frozen=True, forbid_unknown_fields=True):
     id: RequestId
     prompt: Raw  # A string, token ids or chat messages. Only the tokenizer opens it.
-    options: Raw = Raw(b"\x80")  # A map of some of the Options, here the empty one.
+    options: Raw = Raw(b"\x80")  # A map of some of the Options, and `resume`. This is the empty one.
+    tenant: Name = ""  # Whose request this is, and under which key. Both are ignored on a connection that has a key.
+    key: Name = ""
+
+
+class Generate(Tokenize, tag="generate", frozen=True):
+    pass
 
 
 class Cancel(Struct, tag="abort", frozen=True, forbid_unknown_fields=True):
@@ -63,7 +95,12 @@ class Describe(Struct, tag="describe", frozen=True, forbid_unknown_fields=True):
     id: RequestId
 
 
-Command = Generate | Cancel | Describe
+class Check(Struct, tag="check", frozen=True, forbid_unknown_fields=True):
+    id: RequestId
+    metrics: bool = False
+
+
+Command = Generate | Tokenize | Cancel | Describe | Check
 
 
 # To a client: a list in each frame. An empty list is a keep-alive.
@@ -77,21 +114,35 @@ class Accepted(Struct, tag="accepted", frozen=True):
 
 
 class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
-    """The next piece of an answer. The last one has a finish reason and the usage."""
+    """The next piece of one choice. Each choice's last has a finish reason, and the request's last has the usage."""
 
     id: RequestId
     text: str
     token_ids: list[int]
+    index: int = 0
     logprobs: list[float] | None = None
+    top_logprobs: list[Likeliest] | None = None
+    prompt_logprobs: list[float] | None = None  # From the prompt's second token on.
+    prompt_top_logprobs: list[Likeliest] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] | None = None
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
 
     def extend(self, later: "Delta") -> None:
+        """Take over the content of a later delta of the same choice."""
         self.text += later.text
+        self.reasoning += later.reasoning
         self.token_ids += later.token_ids
-        if later.logprobs:
-            self.logprobs = self.logprobs or []
-            self.logprobs += later.logprobs
+        for name in ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"):
+            if (more := getattr(later, name)) is not None:
+                setattr(self, name, joined := getattr(self, name) or [])
+                joined.extend(more)
+        for call in later.tool_calls or ():
+            if self.tool_calls and self.tool_calls[-1].index == call.index:
+                self.tool_calls[-1].arguments += call.arguments
+            else:
+                self.tool_calls = [*(self.tool_calls or ()), call]
         self.finish_reason, self.usage = later.finish_reason, later.usage
 
 
@@ -114,4 +165,20 @@ class EngineInfo(Struct, tag="info", frozen=True):
     log: str
 
 
-Event = Accepted | Delta | Failure | EngineInfo
+class Tokens(Struct, tag="tokens", frozen=True):
+    id: RequestId
+    token_ids: list[int]
+    pieces: list[bytes]  # What each token stands for.
+
+
+class Health(Struct, tag="health", frozen=True):
+    id: RequestId
+    healthy: bool
+    metrics: str  # In Prometheus's text format, if they were asked for.
+
+
+Event = Accepted | Delta | Failure | EngineInfo | Tokens | Health
+
+
+def is_final(event: Event) -> bool:
+    return event.usage is not None if type(event) is Delta else type(event) is not Accepted

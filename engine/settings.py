@@ -22,9 +22,12 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     served_model_name: str | None = None
     chat_template: str | None = None
     bind: str | None = None
+    http: str | None = None
+    keys: str | None = None
     log: str | None = None
     device: DeviceName = "auto"
     dtype: DtypeName = "auto"
+    quantize: Literal["int8"] | None = None
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.9
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
@@ -34,6 +37,11 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     prefix_cache: bool = True
     policy: PolicyName = "fair"
     target_gap_ms: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    speculate: bool = True
+    max_queued_requests: Count = 16_384
+    max_queued_tokens: Count = 8_000_000
+    hang_seconds: Annotated[float, Meta(ge=1, le=1e6)] = 10.0
+    drain_seconds: Annotated[float, Meta(ge=0, le=1e6)] = 30.0
 
     @classmethod
     def checked(cls, **values: Any) -> "Settings":

@@ -19,6 +19,9 @@ class Mark(Protocol):
     def query(self) -> bool:
         """Whether the device has passed it."""
 
+    def synchronize(self) -> None:
+        """Wait until it has."""
+
     def elapsed_time(self, end_event: Any) -> float:
         """Milliseconds from here to a later mark."""
 
@@ -51,6 +54,9 @@ class HostMark:
 
     def query(self) -> bool:
         return True
+
+    def synchronize(self) -> None:
+        return
 
     def elapsed_time(self, end_event: "HostMark") -> float:
         return 1e3 * (end_event.time - self.time)

@@ -16,8 +16,10 @@ from chairlift.kernels.devices import Device
 BLOCK_SIZE = 32
 """Positions in one block of the KV cache."""
 
-SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "draw", "wants_logprob")
-"""The columns of `Batch.sampling`. `draw` is uniform in [0, 1): it picks the token, by the CDF in id order."""
+
+class Replay(Protocol):
+    def __call__(self, meanwhile: Callable[[], None] | None = None) -> None:
+        """Run the recorded operations. `meanwhile` is called once they have been started."""
 
 
 @dataclass(frozen=True)
@@ -78,13 +80,16 @@ class Batch:
     decode_count: Tensor  # [1]
     span_count: Tensor  # [1]
     sample_count: Tensor  # [1]
-    rows: Tensor  # [tokens]: each token's row in the two tables below
+    rows: Tensor  # [tokens]: each token's row in the tables below
     positions: Tensor  # [tokens]
     spans: Tensor  # [spans, 2]: first token and token count. One for each decode, then the prompt chunks, cut up.
     sample_at: Tensor  # [samples]: the tokens whose logits are sampled
-    sampling: Tensor  # [samples, SAMPLING_FIELDS] float32
+    sampling: Tensor  # [samples, fields.INPUTS] float32
+    masks: Tensor  # [samples, vocabulary / 32]: a bit for each token that is allowed
     token_table: Tensor  # [rows, positions]
     block_table: Tensor  # [rows, blocks]
+    bias_table: Tensor  # [rows, 2 * entries]: pairs of a token and the bits of a float32
+    most_decodes: int  # In any step. A row that checks drafted tokens has a decode for each.
     has_prompts: bool  # If false, no span is longer than one token in any step that replays this recording.
 
 
@@ -109,8 +114,11 @@ class Kernels(Protocol):
     def buckets(self, most_tokens: int) -> list[int]:
         """The ascending token counts that are worth a recording of their own."""
 
-    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        """Capture the operations that the function calls, and return what replays them."""
+    def record(self, operations: Callable[[], None]) -> Replay:
+        """Capture the operations that the function calls."""
+
+    def progress(self) -> int:
+        """A number that keeps changing while a replay gets on with its work. Any thread may ask."""
 
     def embed(self, table: Linear, batch: Batch, out: Rows) -> None:
         """out[t] = table[the batch's t-th token]"""
@@ -135,9 +143,10 @@ class Kernels(Protocol):
     def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
         """Causal attention of each query over its own sequence in the cache."""
 
-    def sample(self, logits: Rows, batch: Batch, tokens: Tensor, logprobs: Tensor) -> None:
-        """Draw a token for each row of logits, and append it to its row of the token table too.
+    def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
+        """Draw a token for each row of logits, into `out` and into the token table. `fields` names the columns.
 
-        The filters apply in the order top-k, top-p, min-p, and keep ties. The log-probability is that of the
-        unfiltered logits, where it is wanted. It is NaN, wanted or not, if the logits hold NaN or +infinity.
+        Penalties, biases and the mask come first, then temperature, top-k, top-p and min-p, which keep ties.
+        Log-probabilities are those of the logits as they came. The token's is NaN, wanted or not, if nothing could
+        be drawn: the logits hold NaN or +infinity, or the mask leaves none.
         """

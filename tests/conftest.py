@@ -25,11 +25,11 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def client(tiny):
     """An engine on the tiny model that tests share, so none may break it."""
-    with launch(tiny, device="cpu", bind="tcp://127.0.0.1:*") as client:
+    with launch(tiny, device="cpu", bind="tcp://127.0.0.1:*", http="127.0.0.1:0", served_model_name="tiny") as client:
         yield client
 
 
 @pytest.fixture(scope="session")
 def real_client():
-    with launch(DEFAULT_MODEL, device="cpu") as client:
+    with launch(DEFAULT_MODEL, device="cpu", http="127.0.0.1:0") as client:
         yield client

@@ -59,7 +59,7 @@ def read_checkpoint(folder: Path, max_model_len: int | None = None) -> Checkpoin
     if max_model_len and max_model_len > config.max_position_embeddings:
         raise StartError(f"--max-model-len is above this model's limit of {config.max_position_embeddings} tokens.")
 
-    names = ("temperature", "top_k", "top_p", "min_p")
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     defaults = {name: generation[name] for name in names if generation.get(name) is not None}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0

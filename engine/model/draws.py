@@ -14,9 +14,9 @@ def scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(31))
 
 
-def stream_key(seed: int) -> np.uint64:
-    """Scrambled, so that no two seeds walk the same path a few positions apart."""
-    key: np.uint64 = scramble(np.array([seed & MASK], np.uint64))[0]
+def stream_key(seed: int, choice: int = 0) -> np.uint64:
+    """Scrambled, so that no two seeds or choices walk the same path a few positions apart."""
+    key: np.uint64 = scramble(scramble(np.array([seed & MASK], np.uint64)) + np.uint64(choice))[0]
     return key
 
 

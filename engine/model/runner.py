@@ -2,68 +2,44 @@
 
 import bisect
 import functools
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import deque
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from chairlift.engine.messages import Step, StepResult
+from chairlift.engine.messages import Admission, Capacity, Step, StepResult
 from chairlift.engine.model.batches import BatchBuffers, Loaded
+from chairlift.engine.model.constraints import Constraint, Grammars
 from chairlift.engine.model.decoder import Decoder
-from chairlift.kernels.devices import Mark
-from chairlift.kernels.interface import Rows
+from chairlift.engine.model.drafting import Lookup
+from chairlift.engine.model.results import Launched, Occupant
+from chairlift.kernels import fields
+from chairlift.kernels.interface import Replay, Rows
 
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
-
-
-@dataclass(frozen=True)
-class Launched:
-    """A step that the device has been given."""
-
-    number: int
-    loaded: Loaded
-    tokens: NDArray[np.int32]
-    logprobs: NDArray[np.float32]
-    marks: tuple[Mark, Mark, Mark]  # The end of the step before, and this one's start and end.
-
-    def done(self) -> bool:
-        return self.marks[-1].query()
-
-    def result(self) -> StepResult:
-        _, samples, silent, wants_logprob = self.loaded
-        tokens, values = self.tokens[:samples, None].tolist(), self.logprobs[:samples]
-        entries: range | list[int] = range(samples)
-        if silent:
-            entries = [entry for entry in range(samples + len(silent)) if entry not in silent]
-            for entry in silent:
-                tokens.insert(entry, [])
-        logprobs = {entries[i]: [max(LOWEST_LOGPROB, values.item(i))] for i in wants_logprob.nonzero()[0].tolist()}
-        broken = [entries[i] for i in np.isnan(values).nonzero()[0].tolist()]
-        before, start, end = self.marks
-        seconds, idle_seconds = start.elapsed_time(end) / 1e3, before.elapsed_time(start) / 1e3
-        return StepResult(self.number, tokens, logprobs, broken, seconds, idle_seconds, time.time())
+WORTH_A_WAIT = (0.5, 0.5)  # Floors for a draft that is good enough to let a GPU stand idle for.
 
 
 class Runner:
-    """Owns every buffer that a step touches. No step allocates, and `launch` does not wait for a GPU."""
+    """Owns every buffer that a step touches. Only a step with drafts or constrained rows waits for the one before."""
 
-    def __init__(self, decoder: Decoder, rows: int, tokens: int, positions: int) -> None:
-        kernels, device = decoder.kernels, decoder.kernels.device
-        self._decoder, self._kernels, self._device = decoder, kernels, device
-        self._buffers = BatchBuffers(device, rows, tokens, positions, min(map(kernels.span_tokens, decoder.heads)))
-        batch = self._buffers.batch(tokens, has_prompts=True)
-        self._every = decoder.allocate(tokens, batch.token_count)
-        self._sampled = decoder.allocate(rows, batch.sample_count)
-        self._logits = kernels.matrix(rows, decoder.head.outputs, torch.float32)
-        self._output = device.zeros((2, rows + -rows % 4), torch.int32)  # Tokens, and log-probabilities as their bits.
-        self._hybrid_buckets, self._decode_buckets = kernels.buckets(tokens), kernels.buckets(rows)
-        self._forwards: dict[tuple[int, bool], Callable[[], None]] = {}
-        self._samplers: dict[int, Callable[[], None]] = {}
-        self._last_end = device.mark()
+    def __init__(self, decoder: Decoder, capacity: Capacity, grammars: Grammars) -> None:
+        self.kernels, self.grammars = decoder.kernels, grammars
+        self._decoder, self._device = decoder, decoder.kernels.device
+        tokens, samples, vocabulary = capacity.max_num_batched_tokens, capacity.max_samples, decoder.head.outputs
+        span_tokens = min(map(self.kernels.span_tokens, decoder.heads))
+        self._buffers = BatchBuffers(self._device, capacity, vocabulary, span_tokens)
+        self._whole = self._buffers.batch(tokens, has_prompts=True)
+        self._every = decoder.allocate(tokens, self._whole.token_count)
+        self._sampled = decoder.allocate(samples, self._whole.sample_count)
+        self._logits = self.kernels.matrix(samples, vocabulary, torch.float32)
+        self._output = self._device.zeros((samples, fields.OUTPUTS), torch.float32)
+        self._hybrid_buckets, self._decode_buckets = self.kernels.buckets(tokens), self.kernels.buckets(samples)
+        self._forwards: dict[tuple[int, bool], Replay] = {}
+        self._samplers: dict[int, Replay] = {}
+        self._occupants: dict[int, Occupant] = {}
+        self._launched: deque[Launched] = deque()
+        self._results: list[StepResult] = []
+        self._last_end = self._device.mark()
 
     def rehearse(self, caches: list[Tensor]) -> None:
         """Record only the largest step. Whatever memory recordings need is then taken, and the rest can be measured."""
@@ -78,32 +54,79 @@ class Runner:
             self._record_forward(caches, bucket, has_prompts=False)
             self._record_sampler(bucket)
 
-    def launch(self, step: Step) -> Launched:
+    @property
+    def busy(self) -> bool:
+        return bool(self._launched)
+
+    def launch(self, step: Step) -> None:
+        drafts = self._draft(step)
         before, start = self._last_end, self._device.mark()
-        loaded = self._buffers.load(step)
+        for admission in step.admissions:
+            self._occupants[admission.row] = self._occupant(admission)
+        occupants = [self._occupants[row] for row in (*step.decodes, *(row for row, _ in step.chunks))]
+        loaded = self._buffers.load(step, drafts)
+        samples, constrained = len(loaded.sampling), loaded.sampling[:, fields.MASKED].any()
         buckets = self._hybrid_buckets if step.chunks else self._decode_buckets
-        self._forwards[fitting(buckets, loaded.tokens), bool(step.chunks)]()
-        if loaded.samples:
-            self._samplers[fitting(self._decode_buckets, loaded.samples)]()
-        output = self._device.read_back(self._output)
+        forward = self._forwards[fitting(buckets, loaded.tokens), bool(step.chunks)]
+        forward(functools.partial(self._fill_masks, loaded) if constrained else None)
+        if samples:
+            self._samplers[fitting(self._decode_buckets, samples)]()
+        output = self._device.read_back(self._output[:samples])
         self._last_end = self._device.mark()
-        return Launched(step.number, loaded, output[0], output[1].view(np.float32), (before, start, self._last_end))
+        self._launched.append(Launched(step, occupants, drafts, loaded, output, (before, start, self._last_end)))
+
+    def collect(self, wait: bool = False) -> list[StepResult]:
+        """The results that are ready, in order."""
+        self._settle(wait)
+        results, self._results = self._results, []
+        return results
+
+    def _settle(self, wait: bool) -> None:
+        """Bring the host's copy of each sequence up to date."""
+        while self._launched and (wait or self._launched[0].marks[-1].query()):
+            launched = self._launched.popleft()
+            launched.marks[-1].synchronize()
+            self._results.append(result := launched.read())
+            for occupant, tokens in zip(launched.occupants, result.tokens, strict=True):
+                occupant.tokens += tokens
+            for row in launched.drafts:
+                self._buffers.computed[row] = len(self._occupants[row].tokens) - 1
+
+    def _draft(self, step: Step) -> dict[int, list[int]]:
+        """Drafting needs the last tokens, and the step after a draft needs to know how much of it stood."""
+        granted = [(row, self._occupants[row], grant) for row, grant in step.grants.items()]
+        if self._launched:
+            promising = (each.drafter and each.drafter.draft(each.tokens, WORTH_A_WAIT) for _, each, _ in granted)
+            self._settle(wait=bool(self._launched[-1].drafts) or any(promising))
+        return {
+            row: drafted
+            for row, each, grant in ([] if self._launched else granted)
+            if each.drafter and (drafted := each.drafter.draft(each.tokens, step.draft_floors[:grant]))
+        }
+
+    def _occupant(self, admission: Admission) -> Occupant:
+        constraint = Constraint(admission, self.grammars) if Constraint.needed(admission) else None
+        return Occupant(
+            admission.tokens.copy(), admission.rules.end_tokens, constraint, None if constraint else Lookup()
+        )
+
+    def _fill_masks(self, loaded: Loaded) -> None:
+        self._settle(wait=True)
+        for sample in (loaded.sampling[:, fields.MASKED] * loaded.sampling[:, fields.ADJUSTED]).nonzero()[0].tolist():
+            occupant = self._occupants[loaded.rows.item(sample)]
+            if occupant.constraint:
+                occupant.constraint.fill(occupant.tokens, self._buffers.masks[sample])
+        self._buffers.send_masks(len(loaded.sampling))
 
     def _record_forward(self, caches: list[Tensor], tokens: int, has_prompts: bool) -> None:
-        batch = self._buffers.batch(tokens, has_prompts)
-        buffers = (
-            self._every.first(tokens),
-            self._sampled.first(tokens),
-            Rows(self._logits[:tokens], batch.sample_count),
-        )
+        batch, logits = self._buffers.batch(tokens, has_prompts), Rows(self._logits[:tokens], self._whole.sample_count)
+        buffers = self._every.first(tokens), self._sampled.first(tokens), logits
         forward = functools.partial(self._decoder.forward, batch, caches, *buffers)
-        self._forwards[tokens, has_prompts] = self._kernels.record(forward)
+        self._forwards[tokens, has_prompts] = self.kernels.record(forward)
 
     def _record_sampler(self, samples: int) -> None:
-        batch = self._buffers.batch(len(self._every.update.data), has_prompts=True)
-        logits, logprobs = Rows(self._logits[:samples], batch.sample_count), self._output[1].view(torch.float32)
-        sample = functools.partial(self._kernels.sample, logits, batch, self._output[0], logprobs)
-        self._samplers[samples] = self._kernels.record(sample)
+        logits = Rows(self._logits[:samples], self._whole.sample_count)
+        self._samplers[samples] = self.kernels.record(lambda: self.kernels.sample(logits, self._whole, self._output))
 
 
 def fitting(buckets: list[int], count: int) -> int:

@@ -3,10 +3,12 @@
 import os
 
 import torch
+from msgspec import structs
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import Capacity
 from chairlift.engine.model.checkpoint import Checkpoint
+from chairlift.engine.model.constraints import Grammars
 from chairlift.engine.model.decoder import Decoder
 from chairlift.engine.model.loading import load_decoder
 from chairlift.engine.model.runner import Runner
@@ -25,16 +27,17 @@ def start_runner(checkpoint: Checkpoint, settings: Settings) -> tuple[Runner, Ca
     check_memory("The weights need", weights.size(dtype), kernels)
     rows, tokens = settings.batch_limits(on_cpu=device != "cuda")
     positions = checkpoint.max_model_len
+    capacity = Capacity(device, 0, BLOCK_SIZE, positions, rows, tokens, settings.speculate)
     try:
         decoder = load_decoder(checkpoint.config, positions, weights, kernels, dtype)
         del weights  # Unmaps the files.
-        runner = Runner(decoder, rows, tokens, positions)
+        runner = Runner(decoder, capacity, Grammars(checkpoint))
         blocks = count_blocks(decoder, runner, settings.kv_cache_tokens, rows * -(-positions // BLOCK_SIZE))
         runner.record([kernels.cache(blocks, heads) for heads in decoder.heads])
     except (torch.OutOfMemoryError, MemoryError, OSError) as error:
         advice = "Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
         raise StartError(f"Too little memory for this model's buffers. {advice} ({error})") from None
-    return runner, Capacity(device, blocks, BLOCK_SIZE, positions, rows, tokens)
+    return runner, structs.replace(capacity, blocks=blocks)
 
 
 def make_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> Kernels:

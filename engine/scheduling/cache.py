@@ -51,10 +51,10 @@ class BlockCache:
         return self.total - self.held
 
     def find_prefix(self, sequence: Sequence) -> Prefix:
-        """How much of the sequence can be resumed. Its last token is left out, because its logits are needed."""
+        """How much of the sequence can be resumed."""
         blocks: list[int] = []
-        lineage: Hashable = sequence.options.cache_salt
-        for index in range((len(sequence.tokens) - 1) // self.block_size):
+        lineage: Hashable = (sequence.source.key, sequence.source.options.cache_salt)
+        for index in range(sequence.skippable // self.block_size):
             content = self._contents.get(self._key(sequence, index, lineage))
             if content is None:
                 break
@@ -68,7 +68,7 @@ class BlockCache:
         return (
             self._share_prefixes
             and other.lineage == prefix.lineage
-            and (index + 1) * self.block_size < len(sequence.tokens)
+            and (index + 1) * self.block_size <= sequence.skippable
             and self._key(other, index, None) == self._key(sequence, index, None)
         )
 

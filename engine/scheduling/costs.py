@@ -19,6 +19,12 @@ class Work(NamedTuple):
         pairs = count * start + count * (count + 1) // 2
         return Work(self.tokens + count, self.rows + 1, self.context + start + count, self.pairs + pairs)
 
+    def with_drafts(self, count: int) -> "Work":
+        """Each drafted token is computed as one more decode."""
+        return Work(
+            self.tokens + count, self.rows + count, self.context + self.context * count // self.rows, self.pairs
+        )
+
     def terms(self) -> tuple[int, ...]:
         """The first tokens ride on the reading of the weights: a few on a CPU, and over a hundred on a GPU."""
         tokens, rows, context, pairs = self

@@ -11,6 +11,9 @@ MARGIN = 0.9  # Aim below the target, since a step's time is not known exactly.
 LEAST_CHUNK = 8  # Prompts advance, whatever the target.
 TRUSTED_TOKENS = 32  # A step beside streams holds this many tokens, or twice the most so far, at most.
 LEAD_SECONDS, LEAD_SHARE = 0.01, 0.15
+MOST_DRAFTS = 7
+DRAFT_PREMIUM = 1.3  # A token is worth less than plain decoding says, since drafts make the others cheaper too.
+HIGHEST_FLOOR = 0.9
 
 
 class Pacer:
@@ -26,7 +29,7 @@ class Pacer:
         most = min(wanted, self._token_budget - planned.tokens)
         if not decodes.rows:
             return most
-        allowed = MARGIN * (self._target or max(DEFAULT_GAP_SECONDS, DECODE_MULTIPLE * self.seconds(decodes)))
+        allowed = self._allowed_seconds(decodes)
         trusted = max(TRUSTED_TOKENS, 2 * self.model.most_tokens) - planned.tokens
         counts = range(1, min(most, trusted) + 1)
         fitting = bisect.bisect(counts, allowed, key=lambda count: self.seconds(planned.with_chunk(start, count)))
@@ -36,9 +39,24 @@ class Pacer:
         """Whether this many could decode together inside an explicit target. One always may."""
         return self._target is None or rows == 1 or self.seconds(Work(rows, rows, context)) <= MARGIN * self._target
 
+    def draft_floors(self, decodes: Work, spare_samples: int) -> list[float]:
+        """For a row's first, second, ... drafted token, the chance of acceptance at which it pays for itself."""
+        floors, plain = [], self.seconds(decodes)
+        before, allowed = plain, self._allowed_seconds(decodes)
+        for count in range(1, min(MOST_DRAFTS, spare_samples // decodes.rows) + 1):
+            after = self.seconds(decodes.with_drafts(count * decodes.rows))
+            if after > allowed or DRAFT_PREMIUM * (after - before) >= HIGHEST_FLOOR * plain:
+                break
+            floors.append(DRAFT_PREMIUM * (after - before) / plain)
+            before = after
+        return floors
+
     def hold(self, running: Work) -> float:
         """How long after this step starts to wait before deciding the next, so that a late arrival can join."""
         if not self._run_ahead:
             return math.inf
         seconds = self.seconds(running)
         return max(0.0, seconds - max(LEAD_SECONDS, LEAD_SHARE * seconds))
+
+    def _allowed_seconds(self, decodes: Work) -> float:
+        return MARGIN * (self._target or max(DEFAULT_GAP_SECONDS, DECODE_MULTIPLE * self.seconds(decodes)))

@@ -88,7 +88,7 @@ class Fair:
         self._entries = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
-        tenant = self._tenants.setdefault(sequence.tenant, Tenant(sequence.arrived))
+        tenant = self._tenants.setdefault(sequence.source.tenant, Tenant(sequence.arrived))
         heapq.heappush(tenant.queue, (self.rank(sequence, sequence.arrived), sequence.request, sequence))
         tenant.waiting += 1
         if tenant.queue[0][2] is sequence:
@@ -103,13 +103,13 @@ class Fair:
         return None
 
     def admit(self, sequence: Sequence, now: float) -> None:
-        tenant = self._tenants[sequence.tenant]
+        tenant = self._tenants[sequence.source.tenant]
         heapq.heappop(tenant.queue)
         tenant.since = now + sequence.prompt_seconds
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
-        tenant = self._tenants[sequence.tenant]
+        tenant = self._tenants[sequence.source.tenant]
         tenant.waiting -= 1
         if tenant.waiting:
             while tenant.queue[0][2].ended:
@@ -117,10 +117,11 @@ class Fair:
             self._take_place(tenant)
         else:
             tenant.entry, tenant.queue = 0, []
-            del self._tenants[sequence.tenant]
+            del self._tenants[sequence.source.tenant]
 
     def rank(self, sequence: Sequence, now: float) -> float:
-        return now + self.PROMPT_WEIGHT * sequence.prompt_seconds + self.PRIORITY_SECONDS * sequence.options.priority
+        priority = sequence.source.options.priority
+        return now + self.PROMPT_WEIGHT * sequence.prompt_seconds + self.PRIORITY_SECONDS * priority
 
     def _take_place(self, tenant: Tenant) -> None:
         tenant.entry = next(self._entries)

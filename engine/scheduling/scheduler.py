@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Admission, Capacity, Encoded, Generated, Step, StepResult
+from chairlift.engine.messages import Capacity, Encoded, Generated, Step, StepResult
 from chairlift.engine.protocol import FinishReason
 from chairlift.engine.scheduling.cache import BlockCache
 from chairlift.engine.scheduling.costs import Work
@@ -29,6 +29,7 @@ class Plan:
     step: Step
     sequences: list[Sequence] = field(default_factory=list)  # The decodes, then the chunks.
     work: Work = field(default_factory=Work)
+    samples: int = 0
     state: dict[str, int] = field(default_factory=dict)  # For the log.
 
 
@@ -37,7 +38,7 @@ class Scheduler:
         self, capacity: Capacity, cache: BlockCache, policy: Policy, pacer: Pacer, log: Callable[..., object]
     ) -> None:
         self.cache, self._policy, self._pacer, self._log = cache, policy, pacer, log
-        self._longest = capacity.longest_sequence
+        self._capacity = capacity
         self._free_rows = list(reversed(range(capacity.max_num_seqs)))
         self._live: dict[int, Sequence] = {}
         self._prefilling: list[Sequence] = []
@@ -64,28 +65,40 @@ class Scheduler:
             return math.inf
         return self._next_due if self.in_flight else -math.inf
 
+    @property
+    def load(self) -> dict[str, int]:
+        """The state of the queue and the cache, for the log."""
+        running, size = self._decoding + self._prefilling, self.cache.block_size
+        return {
+            "waiting": len(self._live) - len(running),
+            "running": len(running),
+            "held_slots": self.cache.held * size,
+            "cached_slots": self.cache.cached * size,
+            "empty_slots": sum([sequence.room - sequence.computed for sequence in running]),
+        }
+
     def add(self, request: Encoded, now: float) -> None:
-        tokens = request.prompt + request.output
-        if len(tokens) >= self._longest:
-            problem = f"its {len(tokens)} tokens do not fit in the KV cache, which holds {self._longest - 1}"
+        longest, prompt = self._capacity.longest_sequence, request.prompt
+        if (length := len(prompt) + max(map(len, request.outputs.values()))) >= longest:
+            problem = f"its {length} tokens do not fit in the KV cache, which holds {longest - 1}"
             raise RequestError.invalid("prompt", problem)
-        sequence = self._live[request.request] = Sequence(
-            request.request,
-            request.tenant,
-            request.options,
-            frozenset(request.end_tokens),
-            prompt_length=len(request.prompt),
-            limit=min(len(request.prompt) + request.options.max_tokens, self._longest),
-            tokens=tokens,
-            arrived=now,
-            prompt_seconds=self._pacer.seconds(Work().with_chunk(0, len(tokens))),
-        )
-        if request.output:  # It was running before a restart, so it goes ahead of new work.
-            sequence.cached_tokens = 0
-            self._preempted.append(sequence)
-        else:
-            self._policy.add(sequence)
-        self._log("request_queued", request=request.request)
+        for choice, output in request.outputs.items():
+            sequence = self._live[request.request + choice] = Sequence(
+                request.request + choice,
+                request,
+                frozenset(request.rules.end_tokens),
+                limit=min(len(prompt) + request.options.max_tokens, longest),
+                tokens=prompt + output,
+                arrived=now,
+                prompt_seconds=self._pacer.seconds(Work().with_chunk(0, length)),
+                prompt_scores=[] if request.options.prompt_logprobs and not choice and not output else None,
+            )
+            if request.recovered:  # It was running before a restart, so it goes ahead of new work.
+                sequence.cached_tokens = 0
+                self._preempted.append(sequence)
+            else:
+                self._policy.add(sequence)
+            self._log("request_queued", request=sequence.request)
 
     def abort(self, request: int, reason: str = "abort") -> bool:
         """End the request, in whatever state it is. False if it had already ended."""
@@ -101,13 +114,9 @@ class Scheduler:
         self._plan_chunks(plan, now)
         if not plan.sequences:
             return None
-        running = self._decoding + self._prefilling
-        plan.state = {
-            "waiting": max(0, len(self._live) - len(running)),
-            "held_slots": self.cache.held * self.cache.block_size,
-            "cached_slots": self.cache.cached * self.cache.block_size,
-            "empty_slots": sum([sequence.room - sequence.computed for sequence in running]),
-        }
+        if self._capacity.can_draft and not plan.step.chunks:
+            self._grant_drafts(plan)
+        plan.state = self.load
         # A sequence that this step takes to its limit needs nothing more, so it leaves without waiting for the result.
         for sequence in [sequence for sequence in self._decoding if sequence.computed + 1 == sequence.limit]:
             self._vacate(sequence)
@@ -122,7 +131,9 @@ class Scheduler:
         plan = self.in_flight.popleft()
         failed = [plan.sequences[index].request for index in result.broken]
         failed = [request for request in failed if self.abort(request, "error")]
-        generated = Generated([], [], {}, {}, {})
+        if plan.step.grants:
+            self._return_grants(plan, result)
+        generated = Generated()
         for sequence, tokens in zip(plan.sequences, result.tokens, strict=True):
             if sequence.ended or not tokens:
                 continue
@@ -133,11 +144,15 @@ class Scheduler:
                 reason: FinishReason = "stop" if tokens[-1] in sequence.end_tokens else "length"
                 generated.finished[sequence.request] = reason
                 self._end(sequence, reason)
-        for index, logprobs in result.logprobs.items():
-            generated.logprobs[plan.sequences[index].request] = logprobs
-        for sequence in plan.sequences[len(plan.step.decodes) :]:
-            if sequence.cached_tokens:
-                generated.cached_tokens[sequence.request] = sequence.cached_tokens
+        generated.scores = {plan.sequences[index].request: scores for index, scores in result.scores.items()}
+        for index in range(len(plan.step.decodes), len(plan.sequences)):
+            sequence = plan.sequences[index]
+            if sequence.prompt_scores is not None:
+                sequence.prompt_scores += result.prompt_scores.get(index, ())
+            if result.tokens[index]:  # What was learnt of the prompt goes out with the first token.
+                generated.cached_tokens[sequence.request] = sequence.cached_tokens or 0
+                if sequence.prompt_scores is not None:
+                    generated.prompt_scores[sequence.request], sequence.prompt_scores = sequence.prompt_scores, None
         self._record(plan, result, sum(map(len, generated.tokens)), now)
         return generated, failed
 
@@ -147,9 +162,7 @@ class Scheduler:
             while sequence.blocks and not self.cache.available:
                 self._preempt((self._prefilling or self._decoding)[-1])
             if sequence.blocks:
-                self.cache.publish(sequence)
-                self.cache.grow(sequence)
-                plan.step.blocks.append((sequence.row, len(sequence.blocks) - 1, sequence.blocks[-1]))
+                self._grow(plan, sequence)
         context = 0
         for sequence in self._decoding:
             sequence.computed += 1
@@ -157,6 +170,29 @@ class Scheduler:
         plan.sequences = self._decoding.copy()
         plan.step.decodes = [sequence.row for sequence in self._decoding]
         plan.work = Work(len(self._decoding), len(self._decoding), context)
+        plan.samples = len(self._decoding)
+
+    def _grow(self, plan: Plan, sequence: Sequence) -> None:
+        self.cache.publish(sequence)
+        self.cache.grow(sequence)
+        plan.step.blocks.append((sequence.row, len(sequence.blocks) - 1, sequence.blocks[-1]))
+
+    def _grant_drafts(self, plan: Plan) -> None:
+        """A grant stops two short of the limit, so that no step is thought to be the last while a count is unsure."""
+        floors = plan.step.draft_floors = self._pacer.draft_floors(plan.work, self._capacity.max_samples - plan.samples)
+        for sequence in plan.sequences if floors else ():
+            wanted = min(len(floors), sequence.limit - sequence.computed - 3)
+            if sequence.computed + wanted > sequence.room and self.cache.available > len(plan.sequences):
+                self._grow(plan, sequence)
+            if (grant := min(wanted, sequence.room - sequence.computed)) > 0:
+                plan.step.grants[sequence.row] = grant
+                sequence.computed += grant
+
+    def _return_grants(self, plan: Plan, result: StepResult) -> None:
+        for sequence, row, tokens in zip(plan.sequences, plan.step.decodes, result.tokens, strict=True):
+            if sequence.blocks:
+                sequence.computed -= plan.step.grants.get(row, 0) + 1 - len(tokens)
+        plan.work = plan.work.with_drafts(result.drafted)
 
     def _plan_chunks(self, plan: Plan, now: float) -> None:
         """Fill the rest of the step with prompts, started or waiting, in the policy's order."""
@@ -164,7 +200,10 @@ class Scheduler:
         while (admitted := self._admit(plan, started[0].rank if started else math.inf, now)) or started:
             sequence = admitted or started.popleft()
             wanted = len(sequence.tokens) - sequence.computed
-            if count := self._pacer.chunk(decodes, plan.work, sequence.computed, wanted):
+            scored, spare = sequence.prompt_scores is not None, self._capacity.max_samples - plan.samples
+            most = min(wanted, spare) if scored or not spare else wanted
+            if count := self._pacer.chunk(decodes, plan.work, sequence.computed, most):
+                plan.samples += count if scored else 1
                 plan.sequences.append(sequence)
                 plan.step.chunks.append((sequence.row, count))
                 plan.work = plan.work.with_chunk(sequence.computed, count)
@@ -200,7 +239,7 @@ class Scheduler:
         self._prefilling.append(sequence)
         self._prefilling.sort(key=lambda other: other.rank)
         row, resumed = sequence.row, sequence.computed
-        plan.step.admissions.append(Admission(row, sequence.tokens[resumed:], resumed, sequence.options))
+        plan.step.admissions.append(sequence.admission())
         plan.step.blocks += [(row, index, block) for index, block in enumerate(sequence.blocks)]
         self._log("request_admitted", request=sequence.request, step=plan.step.number, row=row, cached_tokens=resumed)
         return sequence
@@ -248,6 +287,7 @@ class Scheduler:
             decodes=decodes,
             chunks=[(sequence.request, count, len(tokens)) for sequence, (_, count), tokens in chunks],
             generated=generated,
+            drafted=result.drafted,
             tokens=plan.work.tokens,
             context=plan.work.context,
             pairs=plan.work.pairs,

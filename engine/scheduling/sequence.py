@@ -3,27 +3,26 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from chairlift.engine.protocol import Options
+from chairlift.engine.messages import Admission, Encoded, Score
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
     request: int
-    tenant: int
-    options: Options
+    source: Encoded  # Shared by all choices of a request.
     end_tokens: frozenset[int]
-    prompt_length: int
     limit: int  # The length at which it ends.
     tokens: list[int]  # The prompt, then the output whose results are in.
     arrived: float
     prompt_seconds: float  # What its prompt was expected to cost when it arrived.
+    prompt_scores: list[Score] | None  # Those so far, while its prompt is being scored.
     ended: bool = False
     cached_tokens: int | None = None  # Found in the cache when it was first admitted.
 
     # While it runs:
     row: int = 0
     rank: float = 0.0  # The prompt with the lowest gets its chunk first.
-    computed: int = 0  # Tokens in steps that have been sent. Under run-ahead it can pass len(tokens).
+    computed: int = 0  # Tokens in steps that have been sent. It counts every granted draft until its result is in.
     blocks: list[int] = field(default_factory=list)
     room: int = 0  # Positions in those blocks.
     published: int = 0  # Leading blocks that others can find,
@@ -31,4 +30,16 @@ class Sequence:
 
     @property
     def output_length(self) -> int:
-        return len(self.tokens) - self.prompt_length
+        return len(self.tokens) - len(self.source.prompt)
+
+    @property
+    def skippable(self) -> int:
+        """The leading tokens whose logits nobody needs."""
+        return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+
+    def admission(self) -> Admission:
+        source, score_from = self.source, None if self.prompt_scores is None else len(self.prompt_scores)
+        return Admission(
+            self.row, self.tokens.copy(), self.computed, source.options, source.rules, self.output_length,
+            self.request - source.request, score_from,
+        )  # fmt: skip

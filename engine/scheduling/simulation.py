@@ -64,7 +64,7 @@ class Simulation:
         self._log("request_encoded", "tokenizer", request=request, priority=priority, **sizes)
         options = Options(max_tokens=output, priority=priority)
         try:
-            self._scheduler.add(Encoded(request, tenant, [request] * prompt, options, []), self._now)
+            self._scheduler.add(Encoded(request, tenant, [request] * prompt, options), self._now)
         except RequestError as error:
             self._log("request_ended", "frontend", request=request, reason=error.code)
         else:

@@ -12,9 +12,9 @@ class StandIn:
 
     def run(self, step: Step, seconds: float, idle_seconds: float, ended: float) -> StepResult:
         for admission in step.admissions:
-            self._prompt_left[admission.row] = len(admission.tokens)
+            self._prompt_left[admission.row] = len(admission.tokens) - admission.computed
         tokens = [self._sampled] * len(step.decodes)
         for row, count in step.chunks:
             self._prompt_left[row] -= count
             tokens.append([] if self._prompt_left[row] else self._sampled)
-        return StepResult(step.number, tokens, {}, [], seconds, idle_seconds, ended)
+        return StepResult(step.number, tokens, seconds, idle_seconds, ended)

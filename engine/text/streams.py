@@ -1,9 +1,11 @@
-"""Turns each request's tokens into text as they come, and watches for its stop strings."""
+"""Turns each choice's tokens into text as they come, and watches for its stop strings."""
 
 import codecs
 
-from chairlift.engine.messages import Encoded, Piece
-from chairlift.engine.protocol import FinishReason
+from chairlift.engine.messages import Encoded, Score
+from chairlift.engine.protocol import Delta, FinishReason, Likeliest
+from chairlift.engine.text.parsers import MARKERS, OutputParser
+from chairlift.engine.text.scanner import possible_start
 from chairlift.engine.text.vocabulary import Vocabulary
 
 LONGEST_CHARACTER = 4  # in bytes, so also in tokens
@@ -12,36 +14,47 @@ LONGEST_CHARACTER = 4  # in bytes, so also in tokens
 class TextStream:
     """Holds back the bytes of an unfinished character, and text that may turn out to begin a stop string."""
 
-    def __init__(self, request: Encoded, vocabulary: Vocabulary) -> None:
-        self._request, self._vocabulary, self._stops = request.request, vocabulary, request.options.stop
-        self._end_tokens = frozenset(request.end_tokens)
-        self._special = vocabulary.special if request.options.skip_special_tokens else frozenset()
-        self._held = ""
+    def __init__(self, request: Encoded, choice: int, vocabulary: Vocabulary) -> None:
+        options, rules = request.options, request.rules
+        self._number, self._vocabulary, self._options = request.request + choice, vocabulary, options
+        self._parser = OutputParser(request, choice) if rules.thinking or rules.tool_format else None
+        self._silent = frozenset(rules.end_tokens)
+        self._special = vocabulary.special if options.skip_special_tokens else frozenset()
+        if self._parser:
+            self._special -= set(map(vocabulary.token_id, MARKERS))
+        self._held, self._count = "", 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._decoder.decode(b"".join(vocabulary[token] for token in request.prompt[-LONGEST_CHARACTER:]))
-        if request.output:  # The same tokens always release the same text, so this skips just what was sent.
-            self.push(request.output, None, None)
+        if output := request.outputs[choice]:  # The same tokens release the same text, so this skips what was sent.
+            self.push(output, None)
 
-    def push(self, tokens: list[int], logprobs: list[float] | None, finish_reason: FinishReason | None) -> Piece:
-        text = ""
+    def push(self, tokens: list[int], finish_reason: FinishReason | None) -> Delta:
+        delta = Delta(self._number, "", tokens, finish_reason=finish_reason)
         for count, token in enumerate(tokens, 1):
-            if token not in self._special and token not in self._end_tokens:
+            if token not in self._special and token not in self._silent:
                 self._held += self._decoder.decode(self._vocabulary[token])
-            if self._stops:
-                if found := [place for stop in self._stops if (place := self._held.find(stop)) >= 0]:
-                    text += self._held[: min(found)]
-                    return Piece(self._request, text, tokens[:count], logprobs and logprobs[:count], "stop")
-                safe = min(map(self._possible_start, self._stops))
-                text, self._held = text + self._held[:safe], self._held[safe:]
-            else:
-                text, self._held = text + self._held, ""
-        if finish_reason:
-            text += self._held + self._decoder.decode(b"", final=True)
-        return Piece(self._request, text, tokens, logprobs, finish_reason)
+            self._count += 1
+            if not self._options.stop:
+                delta.text, self._held = delta.text + self._held, ""
+            elif self._release(delta):
+                delta.token_ids, delta.finish_reason = tokens[:count], "stop"
+                break
+        else:
+            if finish_reason:
+                delta.text += self._held + self._decoder.decode(b"", final=True)
+        if self._parser:
+            self._parser.split(delta)
+        return delta
 
-    def _possible_start(self, stop: str) -> int:
-        """Where in the held text this stop string could still begin."""
-        place = self._held.find(stop[0], max(0, len(self._held) - len(stop)))
-        while place >= 0 and not stop.startswith(self._held[place:]):
-            place = self._held.find(stop[0], place + 1)
-        return place if place >= 0 else len(self._held)
+    def unpack(self, scores: list[Score]) -> tuple[list[float], list[Likeliest] | None]:
+        return [score[0] for score in scores], [score[1] for score in scores] if self._options.top_logprobs else None
+
+    def _release(self, delta: Delta) -> bool:
+        """Move what is safe from the held text to the delta. True if a stop string has come."""
+        stops = self._options.stop if self._count > self._options.min_tokens else ()
+        found = [place for stop in stops if (place := self._held.find(stop)) >= 0]
+        safe = min(found or [possible_start(self._held, stop) for stop in self._options.stop])
+        if not stops and self._held[safe:] in self._options.stop:  # Too early to count.
+            safe = len(self._held)
+        delta.text, self._held = delta.text + self._held[:safe], self._held[safe:]
+        return bool(found)

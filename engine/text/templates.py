@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
-import msgspec
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chairlift.engine.errors import RequestError, StartError
 from chairlift.engine.model.checkpoint import read_json, read_text
-from chairlift.engine.protocol import ChatMessage
+from chairlift.engine.protocol import Options
+from chairlift.engine.text.chat import ChatMessage
 
 
 class GenerationTag(Extension):
@@ -37,7 +37,7 @@ def to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str | None, special_tokens: dict[str, str]) -> None:
-        self.special_tokens = special_tokens
+        self.source, self.special_tokens = source or "", special_tokens
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, "jinja2.ext.loopcontrols"]
         )
@@ -61,12 +61,16 @@ class ChatTemplate:
             source = {named["name"]: named["template"] for named in source}.get("default")
         return cls(source, {name: value for name, value in tokens.items() if isinstance(value, str)})
 
-    def render(self, messages: list[ChatMessage]) -> str:
+    def render(self, messages: list[ChatMessage], options: Options) -> str:
         if self._template is None:
             problem = "this model has no chat template; send a string, or start the engine with --chat-template"
             raise RequestError.invalid("prompt", problem)
-        variables = {"add_generation_prompt": True, "tools": None, "documents": None, **self.special_tokens}
+        variables: dict[str, Any] = {"add_generation_prompt": True, "documents": None, **self.special_tokens}
+        variables |= options.chat_template_kwargs
+        variables |= {"messages": [message.for_template() for message in messages], "tools": options.tools or None}
         try:
-            return self._template.render(messages=msgspec.to_builtins(messages), **variables)
+            text = self._template.render(variables)
+            text.encode()  # JSON inside a message can spell a lone surrogate.
         except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError.invalid("prompt", f"the chat template refused these messages: {error}") from None
+        return text

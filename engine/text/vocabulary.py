@@ -33,7 +33,7 @@ class Vocabulary(dict[int, bytes]):
     """Maps token ids to bytes, as the tokenizer's decoder would in the middle of a text. Filled as it is used."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self.token_id = tokenizer, tokenizer.token_to_id
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self._alphabet: dict[str, bytes] = {}

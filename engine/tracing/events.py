@@ -41,10 +41,12 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     decodes: int = 0
     chunks: list[tuple[int, int, int]] = []  # request, tokens, and 1 if they end its prompt
     generated: int = 0
+    drafted: int = 0
     tokens: int = 0
     context: int = 0
     pairs: int = 0
     waiting: int = 0
+    running: int = 0
     held_slots: int = 0
     cached_slots: int = 0
     empty_slots: int = 0

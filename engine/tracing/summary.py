@@ -61,6 +61,7 @@ def summarise(trace: Trace) -> dict[str, Any]:
         "empty_cache_share": share(steps["empty_slots"].sum(), steps["held_slots"].sum()),
         "cached_tokens": cached,
         "cache_hit_share": share(cached, sum(request.prompt_tokens for request in admitted)),
+        "drafted_tokens": int(steps["drafted"].sum()),
         "preemptions": sum(request.preemptions for request in requests),
         "restarts": sum(len(run.deaths) for run in runs),
         "executor_idle_share": max(0.0, 1 - share(steps["seconds"].sum(), sum(b - a for a, b in intervals))),
@@ -96,7 +97,8 @@ def fit_costs(trace: Trace) -> Costs:
     steps = steps[:: -(-len(steps) // MOST_FITTED_STEPS)]
     pauses = np.where(steps["decodes"] > 0, np.minimum(steps["idle_seconds"], steps["seconds"]), 0)
     times = (steps["seconds"] + pauses).tolist()
-    works = [Work(*map(int, sizes)) for sizes in steps[list(Work._fields)].tolist()]
+    sizes = [steps["tokens"], steps["rows"] + steps["drafted"], steps["context"], steps["pairs"]]
+    works = [Work(*each) for each in np.array(sizes, int).T.tolist()]
     costs = Costs.fit(zip(works, times, strict=True))
     scale = share(sum(times), sum(map(costs.seconds, works)))
     return Costs(*(cost * scale for cost in costs))

@@ -21,7 +21,7 @@ from chairlift.engine.tracing.events import LogEvent, parse_events
 
 STEP_FIELDS = (
     "ended", "seconds", "idle_seconds", "decodes", "generated", "tokens", "context", "pairs", "waiting",
-    "held_slots", "cached_slots", "empty_slots",
+    "held_slots", "cached_slots", "empty_slots", "drafted",
 )  # fmt: skip
 STEP = np.dtype([(name, np.float64) for name in (*STEP_FIELDS, "rows")])
 step_values = attrgetter(*STEP_FIELDS)

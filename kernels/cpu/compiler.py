@@ -43,6 +43,6 @@ class Entry:
 
 def choose_cache_folder() -> None:
     """Numba notices a change to a function's own file only, so name the cache for all the files that it may call."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     numba.config.CACHE_DIR = str(home / "chairlift" / "numba" / hashlib.sha256(sources).hexdigest()[:16])

@@ -11,7 +11,7 @@ from chairlift.kernels.cpu import attention, products, program, rowwise, samplin
 from chairlift.kernels.cpu.compiler import Entry, choose_cache_folder
 from chairlift.kernels.cpu.tile import STRIP
 from chairlift.kernels.devices import Device, Host
-from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Linear, Norm, Rotation, Rows
+from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Linear, Norm, Replay, Rotation, Rows
 
 PRODUCT_ROWS = 96  # Rows that share one pass over a strip: they stay in the second-level cache.
 PART_BYTES = 1 << 18  # Weights in one task: enough to amortise starting a new stream from memory.
@@ -59,14 +59,17 @@ class CpuKernels:
         """Padding costs nothing here, so one recording serves every step."""
         return [most_tokens]
 
-    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+    def record(self, operations: Callable[[], None]) -> Replay:
         operations()
         recorded, self._operations = self._operations, []
         words = np.zeros((len(recorded), program.WORDS), np.int64)
         for row, operation in zip(words, recorded, strict=True):
             row[: len(operation)] = [word.data_ptr() if isinstance(word, Tensor) else word or 0 for word in operation]
         scratch = self.matrix(self._team.threads, self._scratch_floats, torch.float32).numpy()
-        return lambda _keep_alive=recorded: self._team.run(words, scratch)  # type: ignore[misc]
+        return program.Program(self._team, words, scratch, recorded)
+
+    def progress(self) -> int:
+        return self._team.progress()
 
     def embed(self, table: Linear, batch: Batch, out: Rows) -> None:
         self._add(
@@ -120,12 +123,12 @@ class CpuKernels:
             *strided(batch.block_table), cache, *strided(out.data),
         )  # fmt: skip
 
-    def sample(self, logits: Rows, batch: Batch, tokens: Tensor, logprobs: Tensor) -> None:
-        self._scratch_floats = max(self._scratch_floats, logits.data.stride(0))
+    def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
+        self._scratch_floats = max(self._scratch_floats, 2 * logits.data.stride(0))
         self._add(
             sampling.sample, logits.live, 1, 1,
-            *strided(logits.data), logits.data.shape[1], batch.sampling, batch.sample_at,
-            batch.rows, batch.positions, *strided(batch.token_table), tokens, logprobs,
+            *strided(logits.data), logits.data.shape[1], batch.sampling, *strided(batch.masks), batch.sample_at,
+            batch.rows, batch.positions, batch.token_table, *strided(batch.bias_table), out,
         )  # fmt: skip
 
     def _add(

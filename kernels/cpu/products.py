@@ -47,9 +47,8 @@ def pad_to(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
 def join(parts: Sequence[Tensor], gated: bool) -> Tensor:
     """Put [outputs, n] matrices into strip order."""
     if gated:
-        return torch.stack([torch.unflatten(pad_to(part, LANES), 0, (-1, LANES)) for part in parts], dim=1).flatten(
-            0, 2
-        )
+        halves = [torch.unflatten(pad_to(part, LANES), 0, (-1, LANES)) for part in parts]
+        return torch.stack(halves, dim=1).flatten(0, 2)
     return pad_to(torch.cat(list(parts)) if len(parts) > 1 else parts[0], STRIP)
 
 

@@ -10,6 +10,7 @@ import math
 import os
 import platform
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -101,21 +102,37 @@ class Team:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._number_tasks, self._work = Entry(number_tasks), Entry(work)
-        self._runs: SimpleQueue[tuple[tuple[int, ...], NDArray[np.int64]]] = SimpleQueue()
+        self._calls: SimpleQueue[tuple[tuple[int, ...], NDArray[np.int64]]] = SimpleQueue()
+        self._run = np.zeros(ENDS, np.int64)
         for _ in range(threads - 1):
             threading.Thread(target=self._help, daemon=True).start()
 
-    def run(self, program: NDArray[np.int64], scratch: NDArray[np.float32]) -> None:
-        """Run a program of [operations, WORDS], with a row of scratch for each thread."""
-        run = np.zeros(ENDS + len(program), np.int64)  # New each time: a helper may wake after its run is over.
-        arguments = program.ctypes.data, len(program), run.ctypes.data
+    def run(self, program: "Program", meanwhile: Callable[[], None] | None) -> None:
+        self._run = run = np.zeros(ENDS + program.length, np.int64)  # New, since a helper may wake after its run.
+        arguments = program.address, program.length, run.ctypes.data
         self._number_tasks.call(*arguments)
-        address = scratch.ctypes.data
-        for helper in range(1, min(self.threads, run[-1])):
-            self._runs.put(((*arguments, address + helper * scratch.strides[0], False), run))
-        self._work.call(*arguments, address, True)
+        for scratch in program.scratches[1 : run.item(-1)]:
+            self._calls.put(((*arguments, scratch, False), run))
+        if meanwhile:
+            meanwhile()
+        self._work.call(*arguments, program.scratches[0], True)
+
+    def progress(self) -> int:
+        return self._run.item(DONE)
 
     def _help(self) -> None:
         while True:
-            arguments, _keep_alive = self._runs.get()
+            arguments, _keep_alive = self._calls.get()
             self._work.call(*arguments)
+
+
+class Program:
+    """Operations as [operations, WORDS], and a row of scratch for each thread."""
+
+    def __init__(self, team: Team, words: NDArray[np.int64], scratch: NDArray[np.float32], operands: object) -> None:
+        self._team, self._keep_alive = team, (words, scratch, operands)
+        self.address, self.length = words.ctypes.data, len(words)
+        self.scratches = [row.ctypes.data for row in scratch]
+
+    def __call__(self, meanwhile: Callable[[], None] | None = None) -> None:
+        self._team.run(self, meanwhile)

@@ -2,6 +2,7 @@
 
 import math
 
+from chairlift.kernels import fields
 from chairlift.kernels.cpu.compiler import Floats, Ints, subroutine
 from chairlift.kernels.cpu.vectors import (
     LANES,
@@ -10,14 +11,13 @@ from chairlift.kernels.cpu.vectors import (
     lane_max,
     lane_sum,
     load,
+    mask_by_bits,
     maximum,
     splat,
     store,
     where_at_least,
 )
-from chairlift.kernels.interface import SAMPLING_FIELDS
 
-FIELDS = len(SAMPLING_FIELDS)
 BITS_OF_ONE = 0x3F800000
 RUN = 16 * LANES  # Weights are summed in float32 within a run, and in float64 across runs.
 
@@ -100,30 +100,86 @@ def find_peak(logits: Floats, width: int) -> tuple[int, bool]:
     return 0, False
 
 
+@subroutine
+def adjust(
+    logits: Floats, width: int, options: Floats, history: Ints, length: int, biases: Ints, mask: Ints, out: Floats
+) -> None:
+    """A penalty that applies once for each distinct token is a write that can be repeated, so no counts are kept."""
+    for k in range(0, width, LANES):
+        allowed = mask[k // 32] >> k % 32 if options[fields.MASKED] else -1
+        store(out + k, mask_by_bits(load(logits + k), allowed))
+    repetition, prompt_length = options[fields.REPETITION], int(options[fields.PROMPT_LENGTH])
+    for position in range(prompt_length if repetition == 1 else 0, length):
+        token = history[position]
+        if out[token] > -math.inf:
+            logit = logits[token] / repetition if logits[token] > 0 else logits[token] * repetition
+            out[token] = logit - options[fields.PRESENCE] if position >= prompt_length else logit
+    for position in range(prompt_length, length):
+        out[history[position]] -= options[fields.FREQUENCY]
+    for entry in range(int(options[fields.BIASES])):
+        out[biases[2 * entry]] += float_of_bits(biases[2 * entry + 1])
+
+
+@subroutine
+def draw_token(logits: Floats, width: int, peak: float, options: Floats, weights: Floats) -> int:
+    top_k, top_p = options[fields.TOP_K], options[fields.TOP_P]
+    weigh(logits, width, peak, options[fields.TEMPERATURE], weights)
+    floor = highest_floor(weights, width, top_k, 0.0) if 0 < top_k < width else 0.0
+    if top_p < 1:
+        floor = max(floor, highest_floor(weights, width, 1.0, top_p * measure(weights, 0, width, floor)[1]))
+    return pick(weights, width, max(floor, options[fields.MIN_P]), options[fields.DRAW])
+
+
+@subroutine
+def list_likeliest(logits: Floats, width: int, count: int, log_total: float, pairs: Floats) -> None:
+    """An insertion sort that few vectors get into."""
+    for place in range(count):
+        pairs[2 * place], pairs[2 * place + 1] = 0, -math.inf
+    for k in range(0, width, LANES):
+        if lane_max(load(logits + k)) > pairs[2 * count - 1]:
+            for token in range(k, k + LANES):
+                place = count
+                while place and logits[token] > pairs[2 * place - 1]:
+                    place -= 1
+                    if place + 1 < count:
+                        pairs[2 * place + 2], pairs[2 * place + 3] = pairs[2 * place], pairs[2 * place + 1]
+                    pairs[2 * place], pairs[2 * place + 1] = token, logits[token]
+    for place in range(count):
+        pairs[2 * place + 1] -= log_total
+
+
 def sample(
-    begin: int, end: int, part: int, weights: Floats,
-    all_logits: Floats, stride: int, vocabulary: int, sampling: Floats, sample_at: Ints,
-    rows: Ints, positions: Ints, token_table: Ints, table_stride: int, tokens: Ints, logprobs: Floats,
+    begin: int, end: int, part: int, scratch: Floats,
+    all_logits: Floats, stride: int, vocabulary: int, sampling: Floats, masks: Ints, mask_stride: int, sample_at: Ints,
+    rows: Ints, positions: Ints, token_table: Ints, bias_table: Ints, table_stride: int, outputs: Floats,
 ) -> None:  # fmt: skip
-    logits, fields = all_logits + begin * stride, sampling + begin * FIELDS
-    temperature, top_k, top_p, min_p = fields[0], fields[1], fields[2], fields[3]
-    draw, wants_logprob = fields[4], fields[5]
-    width = (vocabulary + LANES - 1) // LANES * LANES
+    logits, options, out = (
+        all_logits + begin * stride,
+        sampling + begin * fields.INPUTS,
+        outputs + begin * fields.OUTPUTS,
+    )
+    row, length = rows[sample_at[begin]] * table_stride, positions[sample_at[begin]] + 1
+    history, width = token_table + row, (vocabulary + LANES - 1) // LANES * LANES
     for k in range(vocabulary, width):
         logits[k] = -math.inf
 
     token, valid = find_peak(logits, width)
-    peak = logits[token]
-    if valid and temperature > 0:
-        weigh(logits, width, peak, temperature, weights)
-        floor = highest_floor(weights, width, top_k, 0.0) if 0 < top_k < vocabulary else 0.0
-        if top_p < 1:
-            floor = max(floor, highest_floor(weights, width, 1.0, top_p * measure(weights, 0, width, floor)[1]))
-        token = pick(weights, width, max(floor, min_p), draw)
+    peak, source = logits[token], logits
+    if options[fields.GIVEN]:
+        token = history[length]
+    else:
+        if valid and options[fields.ADJUSTED]:
+            source = scratch + stride
+            adjust(logits, width, options, history, length, bias_table + row, masks + begin * mask_stride, source)
+            token, valid = find_peak(source, width)
+        if valid and options[fields.TEMPERATURE] > 0:
+            token = draw_token(source, width, source[token], options, scratch)
+        history[length] = token
 
-    logprobs[begin] = 0.0 if valid else math.nan
-    if valid and wants_logprob:
-        weigh(logits, width, peak, 1.0, weights)
-        logprobs[begin] = logits[token] - peak - math.log(measure(weights, 0, width, 0.0)[1])
-    at = sample_at[begin]
-    tokens[begin] = token_table[rows[at] * table_stride + positions[at] + 1] = token
+    out[fields.TOKEN], out[fields.LOGPROB] = token, 0.0 if valid else math.nan
+    if valid and options[fields.WANTS_LOGPROB]:
+        weigh(logits, width, peak, 1.0, scratch)
+        log_total = peak + math.log(measure(scratch, 0, width, 0.0)[1])
+        out[fields.LOGPROB] = logits[token] - log_total
+        if options[fields.TOP_LOGPROBS]:
+            list_likeliest(logits, width, int(options[fields.TOP_LOGPROBS]), log_total, out + fields.TOP)

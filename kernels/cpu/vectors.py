@@ -135,6 +135,13 @@ def mask_outside(builder: Any, vector: Any, begin: Any, end: Any) -> Any:
     return builder.select(builder.and_(after, before), vector, constant(-math.inf))
 
 
+@instruction(VECTOR, VECTOR, types.int32)
+def mask_by_bits(builder: Any, vector: Any, bits: Any) -> Any:
+    """Put -infinity in the lanes whose bit is clear."""
+    own = builder.and_(broadcast(builder, bits, LANES), INTS([1 << lane for lane in range(LANES)]))
+    return builder.select(builder.icmp_signed("!=", own, INTS([0] * LANES)), vector, constant(-math.inf))
+
+
 @instruction(VECTOR, VECTOR)
 def exp(builder: Any, x: Any) -> Any:
     """e^x for x below 88, to a few units in the last place. It is exactly 1 at 0, and 0 below -60.

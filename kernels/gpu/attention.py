@@ -193,7 +193,7 @@ def attend_prompts(qkv: Rows, heads: Heads, batch: Batch, cache: Tensor, out: Ro
 
 
 def plan_decodes(heads: Heads, batch: Batch, tiles: Tiles) -> Tensor:
-    sequences = power_of_two(len(batch.block_table))
+    sequences = power_of_two(batch.most_decodes)
     plan = batch.rows.new_empty(1 + sequences)
     _plan_decodes[(1,)](batch.positions, batch.decode_count, plan, heads.window, tiles.keys, sequences)
     return plan
@@ -202,7 +202,7 @@ def plan_decodes(heads: Heads, batch: Batch, tiles: Tiles) -> Tensor:
 def attend_decodes(
     qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows, tiles: Tiles, chip: Chip
 ) -> None:
-    lanes, most = max(1, tiles.programs * chip.multiprocessors // heads.kv), min(len(qkv.data), len(batch.block_table))
+    lanes, most = max(1, tiles.programs * chip.multiprocessors // heads.kv), min(len(qkv.data), batch.most_decodes)
     scores = plan.new_empty((lanes + most, heads.queries), dtype=torch.float32)
     shared = {
         "plan": plan, "partial_scores": scores, "partial_values": scores.new_empty((*scores.shape, heads.size)),

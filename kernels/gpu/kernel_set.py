@@ -1,6 +1,7 @@
 """The kernel interface on a GPU: each call launches kernels, and a recording is a CUDA graph of them."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from chairlift.kernels.devices import Device
 from chairlift.kernels.gpu import attention, products, rowwise, sampling
 from chairlift.kernels.gpu.tiles import Chip, Tiles, decode_tiles, prompt_tiles
-from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Linear, Norm, Rotation, Rows
+from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Linear, Norm, Replay, Rotation, Rows
 
 INTERPRETED_CHIP = Chip(capability=90, multiprocessors=3)  # Few programs, and yet long decodes are split.
 
@@ -47,8 +48,19 @@ class GpuKernels:
             sizes.append(size + max(min(size, 32), 1 << max(0, size.bit_length() - 4)))
         return [*sizes[:-1], most_tokens]
 
-    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        return self._graphs.record(operations) if self._graphs else operations
+    def record(self, operations: Callable[[], None]) -> Replay:
+        launch = self._graphs.record(operations) if self._graphs else operations
+
+        def replay(meanwhile: Callable[[], None] | None = None) -> None:
+            launch()
+            if meanwhile:
+                meanwhile()
+
+        return replay
+
+    def progress(self) -> int:
+        """The interpreter works on this thread. A GPU's replay returns at once, and has nothing to report."""
+        return 0 if self._graphs else time.process_time_ns() // 10**8
 
     def embed(self, table: Linear, batch: Batch, out: Rows) -> None:
         rowwise.embed(table.weight, batch, out)
@@ -79,8 +91,8 @@ class GpuKernels:
             attention.attend_prompts(qkv, heads, batch, cache, out, self.prompt_tiles(heads))
         attention.attend_decodes(qkv, heads, batch, plan, cache, out, self.decode_tiles(heads), self.chip)
 
-    def sample(self, logits: Rows, batch: Batch, tokens: Tensor, logprobs: Tensor) -> None:
-        sampling.sample(logits, batch, tokens, logprobs)
+    def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
+        sampling.sample(logits, batch, out)
 
     def prompt_tiles(self, heads: Heads) -> Tiles:
         return prompt_tiles(self.chip, attention.padded_size(heads) * self.dtype.itemsize, heads.group)

@@ -6,17 +6,18 @@ summaries and one chunk, unless a filter makes it search the row for the lowest 
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from chairlift.kernels import fields
+from chairlift.kernels.gpu.adjusting import adjust
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, jit
 from chairlift.kernels.gpu.tiles import power_of_two
-from chairlift.kernels.interface import SAMPLING_FIELDS, Batch, Rows
+from chairlift.kernels.interface import Batch, Rows
 
 CHUNK = 2048
-FIELDS = tl.constexpr(len(SAMPLING_FIELDS))
+SUMMARIES = tl.constexpr(4)
 BITS_OF_ONE = tl.constexpr(0x3F800000)
 PIVOTS = tl.constexpr(4)
 LOWEST = tl.constexpr(-1e30)  # Stands in for the peak of a chunk that is all -infinity.
@@ -29,24 +30,29 @@ def _load_chunk(logits: tl.tensor, chunk: tl.tensor, VOCABULARY: tl.constexpr, C
 
 
 @jit
-def _inverse_temperature(fields: tl.tensor) -> tl.tensor:
-    temperature = tl.load(fields)
+def _inverse_temperature(options: tl.tensor) -> tl.tensor:
+    temperature = tl.load(options + fields.TEMPERATURE)
     return 1 / tl.where(temperature > 0, temperature, 1.0)
 
 
 @jit
 def _summarise(
-    all_logits: tl.tensor, sampling: tl.tensor, live: tl.tensor, summaries: tl.tensor,
+    all_logits: tl.tensor, all_adjusted: tl.tensor, sampling: tl.tensor, live: tl.tensor, summaries: tl.tensor,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """summaries[row, :, chunk] = the chunk's peak, and its mass below that peak without and with the temperature"""
-    row, chunk = tl.program_id(0), tl.program_id(1)
+    """summaries[row, :, chunk] = a peak and the mass below it: of the logits, then of those that are drawn from"""
+    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if row < tl.load(live):
-        logits = _load_chunk(all_logits + row.to(tl.int64) * VOCABULARY, chunk, VOCABULARY, CHUNK)
-        peak, summary = tl.maximum(tl.max(logits), LOWEST), summaries + row * 3 * CHUNKS + chunk
+        options, summary = sampling + row * fields.INPUTS, summaries + row * SUMMARIES * CHUNKS + chunk
+        logits = _load_chunk(all_logits + row * VOCABULARY, chunk, VOCABULARY, CHUNK)
+        peak = tl.maximum(tl.max(logits), LOWEST)
         tl.store(summary, peak)
         tl.store(summary + CHUNKS, tl.sum(tl.exp(logits - peak)))
-        tl.store(summary + 2 * CHUNKS, tl.sum(tl.exp((logits - peak) * _inverse_temperature(sampling + row * FIELDS))))
+        if tl.load(options + fields.ADJUSTED) != 0:
+            logits = _load_chunk(all_adjusted + row * VOCABULARY, chunk, VOCABULARY, CHUNK)
+            peak = tl.maximum(tl.max(logits), LOWEST)
+        tl.store(summary + 2 * CHUNKS, peak)
+        tl.store(summary + 3 * CHUNKS, tl.sum(tl.exp((logits - peak) * _inverse_temperature(options))))
 
 
 @jit
@@ -85,53 +91,98 @@ def _pick(masses: tl.tensor, target: tl.tensor, SIZE: tl.constexpr) -> tl.tensor
 
 
 @jit
-def _sample(
-    all_logits: tl.tensor, sampling: tl.tensor, live: tl.tensor, summaries: tl.tensor, sample_at: tl.tensor,
-    rows: tl.tensor, positions: tl.tensor, token_table: tl.tensor, table_stride: tl.tensor, tokens: tl.tensor,
-    logprobs: tl.tensor, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
+def _draw(
+    logits: tl.tensor, options: tl.tensor, peak: tl.tensor, masses: tl.tensor,
+    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    top_k, top_p, inverse = (
+        tl.load(options + fields.TOP_K),
+        tl.load(options + fields.TOP_P),
+        _inverse_temperature(options),
+    )
+    low, kept, mass = tl.zeros((), tl.int32), tl.full((), VOCABULARY, tl.float32), tl.sum(masses)
+    if (top_k > 0) & (top_k < VOCABULARY):
+        low, kept, mass = _highest_floor(logits, peak, inverse, low, kept, mass, top_k, 0.0, VOCABULARY, CHUNK)
+    if top_p < 1:
+        low = _highest_floor(logits, peak, inverse, low, kept, mass, 1.0, top_p * mass, VOCABULARY, CHUNK)[0]
+    floor = tl.maximum(low.to(tl.float32, bitcast=True), tl.load(options + fields.MIN_P))
+    if floor > 0:
+        for each in tl.range(tl.cdiv(VOCABULARY, CHUNK), num_stages=3):
+            part = tl.exp((_load_chunk(logits, each, VOCABULARY, CHUNK) - peak) * inverse)
+            masses = tl.where(tl.arange(0, CHUNKS) == each, tl.sum(tl.where(part >= floor, part, 0.0)), masses)
+    chunk, left = _pick(masses, tl.load(options + fields.DRAW) * tl.sum(masses), CHUNKS)
+    weights = tl.exp((_load_chunk(logits, chunk, VOCABULARY, CHUNK) - peak) * inverse)
+    return chunk * CHUNK + _pick(tl.where(weights >= floor, weights, 0.0), left, CHUNK)[0]
+
+
+@jit
+def _list_likeliest(
+    logits: tl.tensor, peaks: tl.tensor, count: tl.tensor, log_total: tl.tensor, pairs: tl.tensor,
+    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0)
+    """`peaks` holds each chunk's best that is not yet listed, so each entry costs the reading of one chunk."""
+    last, last_token = tl.full((), math.inf, tl.float32), tl.zeros((), tl.int32)
+    for place in range(count):
+        chunk = tl.argmax(peaks, 0)
+        values, tokens = _load_chunk(logits, chunk, VOCABULARY, CHUNK), chunk * CHUNK + tl.arange(0, CHUNK)
+        values = tl.where((values < last) | ((values == last) & (tokens > last_token)), values, -math.inf)
+        last, offset = tl.max(values, 0, return_indices=True)
+        last_token = chunk * CHUNK + offset
+        peaks = tl.where(
+            tl.arange(0, CHUNKS) == chunk, tl.max(tl.where(tokens == last_token, -math.inf, values)), peaks
+        )
+        tl.store(pairs + 2 * place, last_token)
+        tl.store(pairs + 2 * place + 1, last - log_total)
+
+
+@jit
+def _sample(
+    all_logits: tl.tensor, all_adjusted: tl.tensor, sampling: tl.tensor, live: tl.tensor, summaries: tl.tensor,
+    sample_at: tl.tensor, rows: tl.tensor, positions: tl.tensor, token_table: tl.tensor, table_stride: tl.tensor,
+    outputs: tl.tensor, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
-        logits, fields = all_logits + row.to(tl.int64) * VOCABULARY, sampling + row * FIELDS
-        top_k, top_p, min_p, draw = tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3), tl.load(fields + 4)
-        chunks, inverse = tl.arange(0, CHUNKS), _inverse_temperature(fields)
-        summary, present = summaries + row * 3 * CHUNKS + chunks, chunks < tl.cdiv(VOCABULARY, CHUNK)
-        peaks = tl.load(summary, present, LOWEST)
+        logits, options, out = (
+            all_logits + row * VOCABULARY,
+            sampling + row * fields.INPUTS,
+            outputs + row * fields.OUTPUTS,
+        )
+        source = tl.where(tl.load(options + fields.ADJUSTED) != 0, all_adjusted + row * VOCABULARY, logits)
+        chunks, at = tl.arange(0, CHUNKS), tl.load(sample_at + row)
+        following = token_table + tl.load(rows + at).to(tl.int64) * table_stride + tl.load(positions + at) + 1
+        summary, present = summaries + row * SUMMARIES * CHUNKS + chunks, chunks < tl.cdiv(VOCABULARY, CHUNK)
+        plain_peaks, peaks = tl.load(summary, present, LOWEST), tl.load(summary + 2 * CHUNKS, present, LOWEST)
+        plain_peak = tl.max(plain_peaks)
+        total = tl.sum(tl.load(summary + CHUNKS, present, 0.0) * tl.exp(plain_peaks - plain_peak))
         peak, chunk = tl.max(peaks, 0, return_indices=True)
-        total = tl.sum(tl.load(summary + CHUNKS, present, 0.0) * tl.exp(peaks - peak))
-        valid = total > 0  # It is NaN if any logit is NaN or +infinity.
+        masses = tl.load(summary + 3 * CHUNKS, present, 0.0) * tl.exp((peaks - peak) * _inverse_temperature(options))
+        valid = (total > 0) & (tl.sum(masses) > 0)  # They are NaN if any logit is NaN or +infinity.
 
-        if valid & (tl.load(fields) > 0):
-            masses = tl.load(summary + 2 * CHUNKS, present, 0.0) * tl.exp((peaks - peak) * inverse)
-            low, kept, mass = tl.zeros((), tl.int32), tl.full((), VOCABULARY, tl.float32), tl.sum(masses)
-            if (top_k > 0) & (top_k < VOCABULARY):
-                low, kept, mass = _highest_floor(logits, peak, inverse, low, kept, mass, top_k, 0.0, VOCABULARY, CHUNK)
-            if top_p < 1:
-                low = _highest_floor(logits, peak, inverse, low, kept, mass, 1.0, top_p * mass, VOCABULARY, CHUNK)[0]
-            floor = tl.maximum(low.to(tl.float32, bitcast=True), min_p)
-            if floor > 0:
-                for each in tl.range(tl.cdiv(VOCABULARY, CHUNK), num_stages=3):
-                    part = tl.exp((_load_chunk(logits, each, VOCABULARY, CHUNK) - peak) * inverse)
-                    masses = tl.where(chunks == each, tl.sum(tl.where(part >= floor, part, 0.0)), masses)
-            chunk, left = _pick(masses, draw * tl.sum(masses), CHUNKS)
-            weights = tl.exp((_load_chunk(logits, chunk, VOCABULARY, CHUNK) - peak) * inverse)
-            offset = _pick(tl.where(weights >= floor, weights, 0.0), left, CHUNK)[0]
+        if tl.load(options + fields.GIVEN) != 0:
+            token = tl.load(following)
         else:
-            offset = tl.argmax(_load_chunk(logits, chunk, VOCABULARY, CHUNK), 0)
+            if valid & (tl.load(options + fields.TEMPERATURE) > 0):
+                token = _draw(source, options, peak, masses, VOCABULARY, CHUNK, CHUNKS)
+            else:
+                token = tl.where(valid, chunk * CHUNK + tl.argmax(_load_chunk(source, chunk, VOCABULARY, CHUNK), 0), 0)
+            tl.store(following, token)
+        log_total, listed = plain_peak + tl.log(total), tl.where(valid, tl.load(options + fields.TOP_LOGPROBS), 0)
+        tl.store(out + fields.TOKEN, token)
+        tl.store(out + fields.LOGPROB, tl.where(valid, tl.load(logits + token) - log_total, math.nan))
+        _list_likeliest(
+            logits, plain_peaks, listed.to(tl.int32), log_total, out + fields.TOP, VOCABULARY, CHUNK, CHUNKS
+        )
 
-        token, at = tl.where(valid, chunk * CHUNK + offset, 0), tl.load(sample_at + row)
-        tl.store(tokens + row, token)
-        tl.store(logprobs + row, tl.where(valid, tl.load(logits + token) - peak - tl.log(total), math.nan))
-        tl.store(token_table + tl.load(rows + at).to(tl.int64) * table_stride + tl.load(positions + at) + 1, token)
 
-
-def sample(logits: Rows, batch: Batch, tokens: Tensor, logprobs: Tensor) -> None:
+def sample(logits: Rows, batch: Batch, out: Tensor) -> None:
     rows, vocabulary = logits.data.shape
     chunks = triton.cdiv(vocabulary, CHUNK)
-    summaries = torch.empty((rows, 3, power_of_two(chunks)), dtype=torch.float32, device=tokens.device)
-    inputs, sizes = (logits.data, batch.sampling, logits.live, summaries), (vocabulary, CHUNK, summaries.shape[2])
+    summaries = logits.data.new_empty((rows, SUMMARIES.value, power_of_two(chunks)))
+    inputs = logits.data, adjust(logits, batch), batch.sampling, logits.live, summaries
+    sizes = vocabulary, CHUNK, summaries.shape[2]
     _summarise[rows, chunks](*inputs, *sizes)
     _sample[(rows,)](
-        *inputs, batch.sample_at, batch.rows, batch.positions, batch.token_table, batch.token_table.stride(0),
-        tokens, logprobs, *sizes, num_warps=8, maxnreg=MOST_REGISTERS,
+        *inputs, batch.sample_at, batch.rows, batch.positions, batch.token_table, batch.token_table.stride(0), out,
+        *sizes, num_warps=8, maxnreg=MOST_REGISTERS,
     )  # fmt: skip

@@ -1,9 +1,10 @@
 """Chairlift: a continuous-batching LLM serving engine. These names are its whole public interface."""
 
-from chairlift.actors.client import AsyncClient, Client, Completion
+from chairlift.actors.client import AsyncClient, Client
 from chairlift.actors.launcher import launch
+from chairlift.engine.answers import Choice, Completion
 from chairlift.engine.errors import ChairliftError, RequestError, StartError
-from chairlift.engine.protocol import Delta, EngineInfo, Options, Usage
+from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Health, Options, Tokens, ToolCall, Usage
 
 __all__ = [
     "AsyncClient",
@@ -16,5 +17,10 @@ __all__ = [
     "RequestError",
     "StartError",
     "Usage",
+    "Accepted",
+    "Choice",
+    "Health",
+    "Tokens",
+    "ToolCall",
     "launch",
 ]

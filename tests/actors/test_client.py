@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import math
 import subprocess
 import sys
@@ -49,14 +50,25 @@ def test_an_end_token_a_stop_id_and_a_stop_string_each_end_a_request(client):
     ("stop", "\ud800"), ("stop_token_ids", [-1]), ("stop_token_ids", [300]), ("temprature", 1), ("priority", object()),
     ("prompt", ""), ("prompt", []), ("prompt", "\ud800"), ("prompt", [-1]), ("prompt", [300]), ("prompt", None),
     ("prompt", [1, {"role": "user", "content": "a"}]), ("prompt", [{"role": "user"}]), ("prompt", [1] * 32_768),
-    ("prompt", "a" * (17 << 20)),
+    ("prompt", "a" * (17 << 20)), ("prompt", "a" * (9 << 20)), ("repetition_penalty", 0), ("n", 129), ("n", "2"),
+    ("presence_penalty", math.nan), ("logit_bias", {300: 1}), ("logit_bias", {1: math.inf}), ("top_logprobs", 2),
+    ("min_tokens", 10**6), ("deadline_seconds", -1), ("resume", [300]), ("tools", [{"name": "f"}]),
+    ("tool_choice", "required"), ("response_format", {"type": "yaml"}), ("structured_outputs", {"regex": "("}),
+    ("structured_outputs", {"json": {"type": "wrong"}}), ("structured_outputs", {"json": {"enum": list(range(10**5))}}),
+    ("chat_template_kwargs", functools.reduce(lambda inner, _: {"a": inner}, range(70), {})),
+    ("prompt", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
 ], ids=lambda value: ascii(value)[:20])  # fmt: skip
 def test_an_invalid_request_names_its_field_and_its_neighbour_is_unchanged(client, field, value):
     expected, stream = client.generate("Hello", **SEEDED), client.stream("Hello", **SEEDED)
     first = next(stream)
     with pytest.raises(RequestError, match=f"^{field}: ") as caught:
         client.generate(**{"prompt": "Hi", field: value})
-    assert (caught.value.field, caught.value.code, caught.value.retry) == (field, "invalid_request", False)
+    code = (
+        "too_large"
+        if (field != "prompt" and len(ascii(value)) > 1 << 18) or len(ascii(value)) > 1 << 20
+        else "invalid_request"
+    )
+    assert (caught.value.field, caught.value.code, caught.value.retry) == (field, code, False)
     assert [token for delta in (first, *stream) for token in delta.token_ids] == expected.token_ids
 
 

@@ -17,7 +17,7 @@ from chairlift.engine.settings import DEFAULT_MODEL
 from tests.support.checkpoints import edit_json
 from tests.support.processes import chairlift, eventually, is_gone, logged, serving
 
-ACTORS = {"frontend", "tokenizer", "scheduler", "executor", "detokenizer"}
+ACTORS = {"frontend", "tokenizer", "scheduler", "executor", "detokenizer", "gateway"}
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_a_signal_leaves_no_process_and_no_socket_file(tiny, temp, number, momen
 
 def test_each_actor_is_a_process_of_its_own_and_only_the_executor_loads_torch(client):
     started = {event["actor"]: event["pid"] for event in logged(client.info().log, "actor_started")}
-    assert (set(started), len(set(started.values()))) == (ACTORS, 5)
+    assert (set(started), len(set(started.values()))) == (ACTORS, 6)
     maps = {actor: psutil.Process(pid).memory_maps() for actor, pid in started.items()}
     assert [actor for actor in maps if any("libtorch" in each.path for each in maps[actor])] == ["executor"]
 

@@ -12,14 +12,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from triton.runtime.errors import OutOfResources
 
 from chairlift.engine.messages import Admission, Step
-from chairlift.engine.model.batches import BatchBuffers
 from chairlift.engine.protocol import Options
+from chairlift.kernels import fields
 from chairlift.kernels.gpu import attention, rowwise
 from chairlift.kernels.interface import BLOCK_SIZE, Heads
 from tests.gpu_check.card import Figure
 from tests.support.engines import ON_GPU
 from tests.support.shapes import SHAPES
-from tests.support.steps import AttentionLayer, random_norm, rows_of
+from tests.support.steps import AttentionLayer, buffers_for, random_norm, rows_of
 
 BEYOND_CACHE = 200 << 20 if ON_GPU else 1
 
@@ -51,7 +51,7 @@ def filled_layer(card, heads, lengths, decoding, kernels=None):
     layer.cache.normal_()
     layer.qkv.data.normal_()
     if decoding:
-        admissions = [Admission(row, [0], length - 1, Options()) for row, length in enumerate(lengths)]
+        admissions = [Admission(row, [0] * length, length - 1, Options()) for row, length in enumerate(lengths)]
         layer.buffers.load(Step(0, admissions, [], list(range(len(lengths))), []))
     else:
         layer.buffers.load(Step(0, [], [], [], [(0, lengths[0])]))
@@ -190,11 +190,12 @@ def rowwise_kernels(card, shape, heads):
 
 def sample(card, vocabulary):
     kernels, filters = card.kernels(), {"plain": {}, "top-k and top-p": {"top_k": 20, "top_p": 0.95}}
+    filters["penalty and logprobs"] = {"repetition_penalty": 1.1, "logprobs": True, "top_logprobs": 5}
     for rows, (case, options) in itertools.product([1, 256] if ON_GPU else [1], filters.items()):
-        buffers = BatchBuffers(card.device, rows, rows, positions=2, span_tokens=1)
+        buffers = buffers_for(kernels, rows, rows, positions=2, vocabulary=vocabulary)
         admissions = [Admission(row, [0], 0, Options(seed=row, **options)) for row in range(rows)]
         buffers.load(Step(0, admissions, [], list(range(rows)), []))
         logits = rows_of(kernels, 3 * card.random(rows, vocabulary).float().normal_(), dtype=torch.float32)
-        outputs = card.device.zeros((rows,), torch.int32), card.device.zeros((rows,), torch.float32)
-        seconds = card.seconds(functools.partial(kernels.sample, logits, buffers.batch(rows, False), *outputs))
+        outputs = card.device.zeros((rows, fields.OUTPUTS), torch.float32)
+        seconds = card.seconds(functools.partial(kernels.sample, logits, buffers.batch(rows, False), outputs))
         yield Figure(f"{rows} rows, {case}", seconds * 1e6, "µs", logits.data.nbytes / seconds / card.bytes_per_s)

@@ -2,11 +2,10 @@ import pytest
 import torch
 
 from chairlift.engine.messages import Admission, Step
-from chairlift.engine.model.batches import BatchBuffers
 from chairlift.engine.protocol import Options
 from chairlift.kernels.interface import Rows
 from tests.support import oracle
-from tests.support.steps import random_norm, rows_of, run
+from tests.support.steps import buffers_for, random_norm, rows_of, run
 
 FORMATS = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -58,7 +57,7 @@ def test_on_the_cpu_a_row_gives_the_same_bits_at_every_row_count(cpu, dtype):
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_embedding_and_gathering_pick_the_right_rows(kernels, dtype):
     table, tokens = torch.randn(101, 70).to(dtype), [100, 0, 17, 48, 17]
-    buffers = BatchBuffers(kernels.device, rows=2, tokens=8, positions=8, span_tokens=4)
+    buffers = buffers_for(kernels, rows=2, tokens=8, positions=8)
     admissions = [Admission(1, tokens[:3], 0, Options()), Admission(0, tokens[3:], 0, Options())]
     buffers.load(Step(1, admissions, [], [], [(1, 3), (0, 2)]))
     batch = buffers.batch(8, has_prompts=True)

@@ -5,41 +5,76 @@ import numpy as np
 import pytest
 import torch
 
-from chairlift.engine.messages import Admission, Step
-from chairlift.engine.model.batches import DRAW, BatchBuffers
+from chairlift.engine.messages import Admission, Rules, Step
 from chairlift.engine.model.draws import draws, stream_key
 from chairlift.engine.protocol import Options
+from chairlift.kernels import fields
 from chairlift.kernels.interface import Rows
 from tests.support import oracle
-from tests.support.steps import run
+from tests.support.steps import buffers_for, run
 
 VOCABULARY = 5003
 
 
-def sample(kernels, logits, settings):
-    """Tokens, log-probabilities, and the draws that chose them."""
-    rows = len(settings)
-    buffers = BatchBuffers(kernels.device, rows, rows, positions=2, span_tokens=1)
+def sample(kernels, logits, settings, history=(0,), generated=0, masks=None):
+    """Tokens, log-probabilities, and the draws that chose them, then all of the output."""
+    rows, length = len(settings), len(history)
+    buffers = buffers_for(kernels, rows, rows, length + 1, VOCABULARY)
+    rules = Rules(grammar=None if masks is None else "a grammar")
     options = [Options(seed=row, logprobs=True, **each) for row, each in enumerate(settings)]
-    admissions = [Admission(row, [0], 0, each) for row, each in enumerate(options)]
+    admissions = [Admission(row, list(history), length - 1, each, rules, generated) for row, each in enumerate(options)]
     buffers.load(Step(1, admissions, [], [], [(row, 1) for row in range(rows)]))
-    batch = buffers.batch(rows, has_prompts=True)
+    if masks is not None:
+        buffers.masks[:] = np.packbits(np.pad(masks, [(0, 0), (0, -VOCABULARY % 32)]), 1, "little").view(np.uint32)
+        buffers.send_masks(rows)
+    batch, out = buffers.batch(rows, has_prompts=True), kernels.device.zeros((rows, fields.OUTPUTS), torch.float32)
     on_device = Rows(kernels.matrix(*logits.shape, torch.float32).copy_(logits), batch.sample_count)
-    tokens, logprobs = kernels.device.zeros((rows,), torch.int32), kernels.device.zeros((rows,), torch.float32)
-    run(kernels, kernels.sample, on_device, batch, tokens, logprobs)
-    assert torch.equal(batch.token_table[:, 1], tokens)
-    return tokens.tolist(), logprobs.tolist(), batch.sampling[:, DRAW].tolist()
+    run(kernels, kernels.sample, on_device, batch, out)
+    tokens = out[:, fields.TOKEN].int().tolist()
+    assert batch.token_table[:, length].tolist() == tokens
+    return tokens, out[:, fields.LOGPROB].tolist(), batch.sampling[:, fields.DRAW].tolist(), out.cpu()
+
+
+def assert_drawn_from(distribution, token, draw):
+    assert distribution[token] > 0
+    assert distribution[:token].sum() - 1e-5 <= draw <= distribution[: token + 1].sum() + 1e-5
 
 
 def test_each_row_draws_from_the_distribution_that_transformers_would_leave(kernels):
     choices = {"temperature": [0, 0.6, 1.5], "top_k": [0, 5, 400], "top_p": [1, 0.8], "min_p": [0, 0.05]}
     settings = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
     logits = 2 * torch.randn(len(settings), VOCABULARY)
-    for row, each, token, logprob, draw in zip(logits, settings, *sample(kernels, logits, settings), strict=True):
-        distribution = oracle.sampling_distribution(row, **each)
-        assert distribution[token] > 0
-        assert distribution[:token].sum() - 1e-5 <= draw <= distribution[: token + 1].sum() + 1e-5
+    for row, each, token, logprob, draw in zip(logits, settings, *sample(kernels, logits, settings)[:3], strict=True):
+        assert_drawn_from(oracle.sampling_distribution(row, **each), token, draw)
         assert logprob == pytest.approx(float(row.log_softmax(0)[token]), abs=1e-4)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_penalties_biases_and_masks_change_the_draw_and_not_the_log_probabilities(kernels, masked):
+    history, prompt_length = torch.randint(0, 12, (40,)).tolist(), 30
+    settings = [
+        {"repetition_penalty": 1.7}, {"presence_penalty": 1.5}, {"frequency_penalty": 0.7}, {"logit_bias": {3: 2.0, 4999: 12}},
+        {"repetition_penalty": 0.8, "presence_penalty": -1, "frequency_penalty": 1, "logit_bias": {5: -100}}, {},
+    ] * 2  # fmt: skip
+    logits, masks = (
+        torch.randn(len(settings), VOCABULARY),
+        torch.rand(len(settings), VOCABULARY) < (0.7 if masked else 2),
+    )
+    logits[:, 12:] -= 12
+    results = sample(kernels, logits, settings, history, 40 - prompt_length, masks.numpy() if masked else None)
+    for row, mask, each, token, logprob, draw in zip(logits, masks, settings, *results[:3], strict=True):
+        adjusted = oracle.adjust(row, history, prompt_length, **each).masked_fill(~mask, -math.inf)
+        assert_drawn_from(adjusted.softmax(0), token, draw)
+        assert logprob == pytest.approx(float(row.log_softmax(0)[token]), abs=1e-4)
+
+
+def test_the_likeliest_tokens_are_listed_in_order_with_ties_by_id(kernels):
+    logits = (4 * torch.randn(2, VOCABULARY)).round()
+    out = sample(kernels, logits, [{"top_logprobs": 20}, {"top_logprobs": 1}])[3]
+    for row, pairs, count in zip(logits, out[:, fields.TOP :], (20, 1), strict=True):
+        values, tokens = row.log_softmax(0).sort(descending=True, stable=True)
+        assert pairs[0 : 2 * count : 2].tolist() == tokens[:count].tolist()
+        assert pairs[1 : 2 * count : 2].tolist() == pytest.approx(values[:count].tolist(), abs=1e-4)
 
 
 def test_extreme_settings_have_their_plain_meaning(kernels):
@@ -55,7 +90,7 @@ def test_extreme_settings_have_their_plain_meaning(kernels):
 def test_logits_that_are_no_distribution_mark_only_their_own_row(kernels, settings):
     logits = torch.randn(4, VOCABULARY)
     logits[0, 4500], logits[1, 3], logits[2], logits[3, :-1] = math.nan, math.inf, -math.inf, -math.inf
-    tokens, logprobs, _ = sample(kernels, logits, [settings] * 4)
+    tokens, logprobs, *_ = sample(kernels, logits, [settings] * 4)
     assert all(0 <= token < VOCABULARY for token in tokens)
     assert list(map(math.isnan, logprobs)) == [True, True, True, False]
     assert tokens[3] == VOCABULARY - 1

@@ -16,6 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from chairlift.engine.messages import Capacity
 from chairlift.engine.model.config import read_config
 from chairlift.engine.model.loading import load_decoder
 from chairlift.engine.model.runner import Runner
@@ -72,7 +73,9 @@ def variants(chip):
         kernels = GpuKernels(Nowhere(), dtype, chip)
         kernels.record = lambda operations: operations()
         decoder = load_decoder(read_config(shape | {"num_hidden_layers": 1}), 8192, AnyWeights(), kernels, dtype)
-        Runner(decoder, 256, 4096, 8192).record([kernels.cache(8, heads) for heads in decoder.heads])
+        Runner(decoder, Capacity("cuda", 8, 32, 8192, 256, 4096), grammars=None).record(
+            [kernels.cache(8, heads) for heads in decoder.heads]
+        )
     return compiled.values()
 
 

@@ -6,13 +6,15 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
+from msgspec import structs
 
-from chairlift.engine.messages import Encoded
+from chairlift.engine.messages import Encoded, Rules
 from chairlift.engine.model.checkpoint import read_checkpoint
 from chairlift.engine.model.startup import start_runner
 from chairlift.engine.protocol import Options
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
+from tests.support.checkpoints import END
 
 ON_GPU = torch.cuda.is_available()
 TRITON = "cuda" if ON_GPU else "interpreter"
@@ -23,6 +25,8 @@ class Answer:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     reason: str | None = None
+    likeliest: list = field(default_factory=list)
+    prompt_scores: list | None = None
     cached_tokens: int = field(default=0, compare=False)
 
 
@@ -37,27 +41,34 @@ class LocalEngine:
         self.runner, capacity = start_runner(read_checkpoint(folder, settings.max_model_len), settings)
         self.events = []
         self.scheduler = Scheduler.configured(capacity, settings, lambda event, **_: self.events.append(event))
+        self.drafted = 0
         self.answers = defaultdict(Answer)
-        self._launched, self._requests, self._clock = [], 0, 0.0
+        self._results, self._requests, self._clock = [], 0, 0.0
 
-    def add(self, prompt, **options):
+    def add(self, prompt, grammar=None, **options):
         self._requests += 1
         options = Options(**{"max_tokens": 8, "temperature": 0, "logprobs": True} | options)
-        self.scheduler.add(Encoded(self._requests, 0, prompt, options, list(options.stop_token_ids)), self._clock)
+        rules = Rules([*options.stop_token_ids, *[END] * bool(grammar)], grammar)
+        self.scheduler.add(Encoded(self._requests, 0, prompt, options, rules), self._clock)
         return self._requests
 
     def step(self):
         """Send what can be sent, then take in one result. False if there was nothing to do."""
         while step := self.scheduler.schedule(self._tick()):
-            self._launched.append(self.runner.launch(step))
-        if not self._launched:
+            self.runner.launch(step)
+        if not self.scheduler.in_flight:
             return False
-        while not self._launched[0].done():
-            pass
-        generated, failed = self.scheduler.commit(self._launched.pop(0).result(), self._tick())
+        while not self._results:
+            self._results += self.runner.collect()
+        self.drafted += self._results[0].drafted
+        result = structs.replace(self._results.pop(0), seconds=0.01)  # All steps cost the same, so drafts always pay.
+        generated, failed = self.scheduler.commit(result, self._tick())
         for request, tokens in zip(generated.requests, generated.tokens, strict=True):
-            self.answers[request].tokens += tokens
-            self.answers[request].logprobs += generated.logprobs.get(request, [])
+            answer, scores = self.answers[request], generated.scores.get(request, [])
+            answer.tokens += tokens
+            answer.logprobs += [score[0] for score in scores]
+            answer.likeliest += [score[1] for score in scores]
+            answer.prompt_scores = generated.prompt_scores.get(request, answer.prompt_scores)
         for request, reason in (generated.finished | dict.fromkeys(failed, "error")).items():
             self.answers[request].reason = reason
         for request, count in generated.cached_tokens.items():

@@ -1,6 +1,7 @@
 """The kernels' operations in plain torch, in float64."""
 
 import torch
+import transformers
 
 
 def norm(x, weight, epsilon):
@@ -36,8 +37,6 @@ def attention(qkv, heads, rotation):
 
 def sampling_distribution(logits, temperature, top_k, top_p, min_p):
     """By transformers' own filters."""
-    import transformers
-
     scores = logits.double()[None]
     if not temperature:
         return torch.nn.functional.one_hot(scores[0].argmax(), len(logits)).double()
@@ -49,3 +48,14 @@ def sampling_distribution(logits, temperature, top_k, top_p, min_p):
     if min_p:
         scores = transformers.MinPLogitsWarper(min_p)(None, scores)
     return scores[0].softmax(-1)
+
+
+def adjust(logits, tokens, prompt_length, repetition_penalty=1, presence_penalty=0, frequency_penalty=0, logit_bias=()):
+    """The repetition penalty as transformers defines it, and the others as OpenAI does."""
+    penalise = transformers.RepetitionPenaltyLogitsProcessor(float(repetition_penalty))
+    scores = penalise(torch.tensor([tokens]), logits.double()[None])[0]
+    counts = torch.bincount(torch.tensor(tokens[prompt_length:], dtype=torch.long), minlength=len(logits))
+    scores = scores - frequency_penalty * counts - presence_penalty * (counts > 0)
+    for token in logit_bias:
+        scores[token] += logit_bias[token]
+    return scores

@@ -2,12 +2,16 @@
 
 import torch
 
-from chairlift.engine.messages import Admission, Step
+from chairlift.engine.messages import Admission, Capacity, Step
 from chairlift.engine.model.batches import BatchBuffers
 from chairlift.engine.model.config import Rope
 from chairlift.engine.model.rope import rope_table
 from chairlift.engine.protocol import Options
 from chairlift.kernels.interface import BLOCK_SIZE, Norm, Rotation, Rows
+
+
+def buffers_for(kernels, rows, tokens, positions, vocabulary=32, span_tokens=1):
+    return BatchBuffers(kernels.device, Capacity("", 0, BLOCK_SIZE, positions, rows, tokens), vocabulary, span_tokens)
 
 
 def count(kernels, value):
@@ -38,7 +42,9 @@ class AttentionLayer:
         self.cache[first_block:] = torch.nan
         table = rope_table(Rope("default", 1e4), heads.size, max(lengths) + 1).to(kernels.device.where)
         self.rotation = Rotation(table, *(random_norm(kernels, heads.size) for _ in range(2 * head_norms)))
-        self.buffers = BatchBuffers(kernels.device, len(lengths), bucket, max(lengths) + 1, kernels.span_tokens(heads))
+        self.buffers = buffers_for(
+            kernels, len(lengths), bucket, max(lengths) + 1, span_tokens=kernels.span_tokens(heads)
+        )
         self.batch = self.buffers.batch(bucket, has_prompts=True)
         widths = (heads.queries + 2 * heads.kv) * heads.size, heads.queries * heads.size
         self.qkv, self.out = (Rows(kernels.matrix(bucket, w, kernels.dtype), self.batch.token_count) for w in widths)

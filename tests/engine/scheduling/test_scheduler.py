@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chairlift import RequestError
-from chairlift.engine.messages import Capacity, Encoded, StepResult
+from chairlift.engine.messages import Capacity, Encoded, Rules, StepResult
 from chairlift.engine.protocol import Options
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
@@ -41,12 +41,23 @@ class CheckingExecutor:
         for row, index, block in step.blocks:
             self.tables[row][index] = block
         for admission in step.admissions:
-            self.tokens[admission.row] = [None] * admission.computed + admission.tokens
+            self.tokens[admission.row] = list(admission.tokens)
             self.computed[admission.row] = admission.computed
         entries = [(row, 1) for row in step.decodes] + step.chunks
         assert len({row for row, _ in entries}) == len(entries)
         sampled = [self._advance(row, count) for row, count in entries]
-        return StepResult(step.number, sampled, {}, [], 0.01, 0.0, 0.0)
+        for row, tokens in zip(step.decodes, sampled, strict=False):
+            self._check_drafts(row, tokens, step.grants.get(row, 0))
+        return StepResult(step.number, sampled, 0.01, 0.0, 0.0)
+
+    def _check_drafts(self, row, tokens, grant):
+        """Some drafts are right. The others leave rubbish in their slots."""
+        right = hash(tuple(self.tokens[row])) % (grant + 1)
+        for offset in range(grant):
+            if offset < right and tokens[-1] != END:
+                tokens += self._advance(row, 1)
+            else:
+                self.slots[self._slot(row, self.computed[row] + offset - len(tokens) + 1)] = "rejected"
 
     def _advance(self, row, count):
         start, tokens = self.computed[row], self.tokens[row]
@@ -69,14 +80,19 @@ class CheckingExecutor:
 
 class Harness:
     def __init__(self, blocks=64, rows=4, budget=16, **chosen):
-        self.log, self.capacity = [], Capacity("none", blocks, B, 10_000, rows, budget)
+        self.log, self.capacity = (
+            [],
+            Capacity("none", blocks, B, 10_000, rows, budget, can_draft=chosen.pop("drafts", False)),
+        )
         chosen = Settings("-", **chosen)
         self.scheduler = Scheduler.configured(self.capacity, chosen, lambda event, **f: self.log.append((event, f)))
         self.executor, self.results = CheckingExecutor(), deque()
         self.outputs, self.endings, self.now = defaultdict(list), Counter(), 0.0
 
     def add(self, request, prompt, most, tenant=0, ends=(END,)):
-        self.scheduler.add(Encoded(request, tenant, list(prompt), Options(max_tokens=most), list(ends)), self.now)
+        self.scheduler.add(
+            Encoded(request, tenant, list(prompt), Options(max_tokens=most), Rules(list(ends))), self.now
+        )
 
     def abort(self, request):
         self.endings[request] += self.scheduler.abort(request)
@@ -114,7 +130,7 @@ class Harness:
 @given(
     seed=st.integers(0, 2**32), blocks=st.integers(1, 16), rows=st.integers(1, 6), spare_budget=st.integers(0, 20),
     policy=st.sampled_from(["fair", "fcfs", "static"]), prefix_cache=st.booleans(),
-    target_gap_ms=st.sampled_from([None, 1.0, 30.0]),
+    target_gap_ms=st.sampled_from([None, 1.0, 30.0]), drafts=st.booleans(),
 )  # fmt: skip
 def test_under_random_arrivals_and_aborts_no_block_is_lost_and_each_request_ends_once(
     seed, blocks, rows, spare_budget, **chosen

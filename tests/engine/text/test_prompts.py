@@ -90,8 +90,8 @@ def test_truncation_and_padding_in_the_tokenizer_file_are_ignored(folder):
 
 def test_every_end_token_counts_and_ignoring_them_keeps_the_users_own(folder):
     edit_json(folder / "generation_config.json", eos_token_id=[END, 7])
-    assert set(encode(folder, "a", stop_token_ids=[9]).end_tokens) == {END, 7, 9}
-    assert encode(folder, "a", stop_token_ids=[9], ignore_eos=True).end_tokens == [9]
+    assert set(encode(folder, "a", stop_token_ids=[9]).rules.end_tokens) == {END, 7, 9}
+    assert encode(folder, "a", stop_token_ids=[9], ignore_eos=True).rules.end_tokens == [9]
 
 
 def test_unset_options_come_from_the_generation_config(folder):

@@ -32,9 +32,9 @@ def ids(*pieces):
 
 def deltas(tokens, prompt=(65,), words=VOCABULARY, sent=(), **options):
     """The request ends by length at its last token, unless a stop string ends it sooner."""
-    stream, texts = TextStream(Encoded(1, 0, list(prompt), Options(**options), [], list(sent)), words), []
+    stream, texts = TextStream(Encoded(1, 0, list(prompt), Options(**options), outputs={0: list(sent)}), 0, words), []
     for count, token in enumerate(tokens, 1):
-        piece = stream.push([token], None, "length" if count == len(tokens) else None)
+        piece = stream.push([token], "length" if count == len(tokens) else None)
         texts.append(piece.text)
         if piece.finish_reason:
             break
@@ -72,6 +72,10 @@ def test_text_that_may_begin_a_stop_string_is_held_and_released_if_it_does_not()
 
 def test_a_stop_string_inside_one_piece_cuts_it():
     assert deltas(ids("aENDb", "x"), stop=("END",)) == ["a"]
+
+
+def test_a_stop_string_does_not_count_before_the_minimum_length():
+    assert "".join(deltas(ids("EN", "D", "x", "aENDb"), stop=("END",), min_tokens=2)) == "ENDxa"
 
 
 def test_special_tokens_are_skipped_unless_asked_for_and_unknown_ids_are_silent():

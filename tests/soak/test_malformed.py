@@ -1,0 +1,110 @@
+"""Valid requests, spoilt at random: in their values, and in their bytes."""
+
+import copy
+import json
+import math
+import random
+from collections import Counter
+
+import msgpack
+import pytest
+import zmq
+
+from chairlift import Options, launch
+from tests.support.http import connect, fetch
+from tests.support.processes import logged
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "enum": ["x"]}}, "required": ["a"]}
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+MESSAGES = [
+    {"role": "user", "content": [{"type": "text", "text": "Hi"}]}, {"role": "assistant", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "c", "content": "ok"},
+]  # fmt: skip
+OPTIONS = [
+    {"temperature": 0.5, "top_k": 3, "seed": 1, "stop": ["a"], "logit_bias": {"3": 1}, "n": 2, "stop_token_ids": [1]},
+    {"tools": [{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}], "tool_choice": "required"},
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}}, "logprobs": True},
+    {"structured_outputs": {"choice": ["a", "b"]}, "chat_template_kwargs": {"a": 1}, "resume": [97]},
+    {"structured_outputs": {"regex": "a+"}, "deadline_seconds": 5, "cache_salt": "s", "repetition_penalty": 1.1},
+]
+ODD = [None, True, 0, -1, 1, 300, 2**31, 2**63, 2**64 - 1, 1e-300, 1e308, math.nan, -math.inf, "", "\0", "山" * 300, [], {},
+       [[]], [None], {"": None}, [1, "a"], {"$ref": "#"}, "null"]  # fmt: skip
+NAMES = [*Options.__struct_fields__, "resume", "echo", "stream", "type", "id", "prompt", "content", "tenant"]
+
+
+def spoil(value, dice):
+    """Change, add or drop something, at any depth."""
+    value = node = copy.deepcopy(value)
+    while True:
+        key = dice.choice(list(node) if isinstance(node, dict) else range(len(node)))
+        if not (isinstance(node[key], dict | list) and node[key] and dice.random() < 0.8):
+            break
+        node = node[key]
+    action = dice.random()
+    if action < 0.15:
+        del node[key]
+    else:
+        node[dice.choice(NAMES) if action < 0.4 and isinstance(node, dict) else key] = dice.choice(ODD)
+    return value
+
+
+def spoil_bytes(data, dice):
+    if dice.random() < 0.7:
+        return data
+    place = dice.randrange(len(data))
+    return data[:place] + dice.choice([b"", dice.randbytes(dice.randint(1, 3)) + data[place + 1 :], b"[\x91" * 3000])
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    with launch(tiny, device="cpu", http="127.0.0.1:0", max_model_len=64) as client:
+        yield client
+        assert len(client.generate("Hi", max_tokens=2, ignore_eos=True).token_ids) == 2
+        log = client.info().log
+    assert logged(log, "actor_died") + logged(log, "gateway_died") == []
+
+
+def test_each_malformed_message_gets_one_final_event(engine, size):
+    dice, outcomes = random.Random(0), Counter()
+    with zmq.Context.instance().socket(zmq.DEALER) as socket:
+        socket.rcvtimeo, socket.linger = 20_000, 0
+        socket.connect(engine.endpoint)
+        for id in range(size(1500, 50_000)):
+            command = {
+                "type": dice.choice(["generate"] * 9 + ["tokenize"]),
+                "id": id,
+                "prompt": dice.choice(["Hi", [1], MESSAGES]),
+            }
+            command["options"] = dice.choice(OPTIONS) | {"max_tokens": 2}
+            socket.send(spoil_bytes(msgpack.packb(spoil(command, dice)), dice))
+            finals = []
+            while not finals:
+                events = msgpack.unpackb(socket.recv(), strict_map_key=False)
+                finals = [event for event in events if event["type"] in ("error", "tokens") or "usage" in event]
+            (final,) = finals
+            outcomes[final.get("code", "served")] += 1
+    print(f"\nZeroMQ messages: {dict(outcomes)}")
+    assert set(outcomes) - {"deadline", "too_large"} == {"served", "invalid_request"}
+
+
+def test_no_malformed_body_gets_a_server_error(engine, size):
+    dice, statuses, connection = random.Random(0), Counter(), connect(engine)
+    routes = {
+        "/v1/chat/completions": {"messages": MESSAGES, "stream": True, "stream_options": {"include_usage": True}},
+        "/v1/completions": {"prompt": [[1, 2], [3]], "echo": True, "logprobs": 1},
+    }
+    for _ in range(size(1500, 50_000)):
+        path, body = dice.choice(list(routes.items()))
+        body = body | dice.choice(OPTIONS) | {"max_tokens": 2}
+        if dice.random() < 0.1:
+            path, body = dice.choice(
+                [("/tokenize", {"messages": MESSAGES, "tools": OPTIONS[1]["tools"]}), ("/detokenize", {"tokens": [1]})]
+            )
+        connection.request("POST", path, data := spoil_bytes(json.dumps(spoil(body, dice)).encode(), dice))
+        response = connection.getresponse()
+        assert (response.status < 500, b'"server_error"' in response.read()) == (True, False), data
+        statuses[response.status] += 1
+    connection.close()
+    print(f"\nHTTP bodies: {dict(statuses)}")
+    assert statuses[200] > 0 < statuses[400]
+    assert fetch(engine, "/health")[0] == 200
