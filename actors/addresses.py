@@ -34,7 +34,7 @@ def bind_zeromq(router: Socket, endpoint: str, keys: Keys | None) -> str:
 
 
 def listen_http(address: str, keys: Keys | None) -> tuple[int, str]:
-    """The socket's descriptor and its URL. The frontend keeps it open, so connections wait while the gateway restarts."""
+    """A socket's descriptor and its URL. The frontend keeps it open, so connections wait if the gateway restarts."""
     host, _, port = address.removeprefix("http://").rstrip("/").rpartition(":")
     host = host or "127.0.0.1"
     if not (port.isdecimal() and int(port) < 1 << 16):

@@ -55,7 +55,8 @@ class Frontend:
         keys = Keys.read(Path(settings.keys)) if settings.keys else None
         self._log_path, self._run = prepare_log(settings.log), secrets.token_hex(4)
         self._logfile = LogFile(self._log_path, self._run, "frontend")
-        self._http, url = listen_http(settings.http, keys) if settings.http else (None, None)
+        listening: tuple[int | None, str | None] = listen_http(settings.http, keys) if settings.http else (None, None)
+        self._http, url = listening
         self._supervisor = Supervisor(directory, self._http, self._notice_death)
         self._desk = Desk(settings, self._logfile.log, self._check_health)
         self._desk.on_request = self._supervisor.keep_watch

@@ -14,7 +14,6 @@ from chairlift.engine.settings import Settings
 
 REPORT_SECONDS = 0.25
 REPORTED = ("step", "request_admitted", "request_preempted", "load")
-NO_TOKEN = RequestError("No token could be drawn: the logits were not finite, or the grammar allowed none.", "internal")
 
 
 def load(orders: Orders, log: Log) -> Actor:
@@ -35,8 +34,8 @@ class SchedulerActor:
         match message:
             case StepResult():
                 generated, failed = self._scheduler.commit(message, time.monotonic())
-                for request in failed:
-                    self._post.send("detokenizer", Failed(request, NO_TOKEN.as_event(None)))
+                for failure in failed:
+                    self._post.send("detokenizer", failure)
                 if generated.requests:
                     self._post.send("detokenizer", generated)
             case Encoded():

@@ -31,6 +31,22 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Scaled:
+    """An 8-bit matrix: each value is to be multiplied by the scale of its group of inputs."""
+
+    values: Tensor  # [outputs, inputs] int8 or float8_e4m3fn
+    scales: Tensor  # [outputs, groups]
+    group: int  # A multiple of 32. The last group may be short.
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+
+Matrix = Tensor | Scaled
+
+
+@dataclass(frozen=True)
 class Linear:
     """A projection, in the layout of the kernel set that packed it."""
 
@@ -39,6 +55,8 @@ class Linear:
     inputs: int
     outputs: int
     gated: bool  # The weight holds a gate and an up projection, and the result is silu(gate) * up.
+    scales: Tensor | None = None
+    group: int = 0
 
 
 @dataclass(frozen=True)
@@ -93,6 +111,13 @@ class Batch:
     has_prompts: bool  # If false, no span is longer than one token in any step that replays this recording.
 
 
+def split_scales(matrices: Sequence[Matrix]) -> tuple[list[Tensor], list[Tensor], int]:
+    """The values, the scales if there are any, and their group."""
+    scaled = [matrix for matrix in matrices if isinstance(matrix, Scaled)]
+    values = [matrix.values if isinstance(matrix, Scaled) else matrix for matrix in matrices]
+    return values, [matrix.scales for matrix in scaled], scaled[0].group if scaled else 0
+
+
 class Kernels(Protocol):
     """One implementation of the operations."""
 
@@ -102,8 +127,8 @@ class Kernels(Protocol):
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """A zeroed buffer for activations."""
 
-    def pack(self, weights: Sequence[Tensor], biases: Sequence[Tensor], gated: bool = False) -> Linear:
-        """Join [outputs, inputs] matrices that read the same input. There is a bias for each, or for none."""
+    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: bool = False) -> Linear:
+        """Join [outputs, inputs] matrices of one format that read the same input. Each has a bias, or none."""
 
     def cache(self, blocks: int, heads: Heads) -> Tensor:
         """One layer's keys and values, [blocks, ...]. The other dimensions are the kernel set's own."""

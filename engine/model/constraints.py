@@ -33,6 +33,11 @@ class Grammars:
             given = [name for name in ("response_format", "structured_outputs") if getattr(options, name)]
             field = given[0] if given and options.tool_choice in ("auto", "none") else "tools"
             raise RequestError.invalid(field, error.strip().split("\n")[0][:500])
+        for output in filter(None, request.outputs.values()):
+            mask = np.zeros(-(-self._checkpoint.config.vocab_size // 32), np.uint32)
+            Constraint(Admission(0, output, 0, options, request.rules, len(output)), self).fill(output, mask)
+            if not mask.any():
+                raise RequestError.invalid("resume", "these tokens do not fit the grammar")
 
     def _compile(self, grammar: str) -> llguidance.LLMatcher:
         with self._lock:

@@ -1,22 +1,24 @@
 """Builds a decoder from a checkpoint's tensors, by their names in transformers."""
 
 import functools
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.decoder import Decoder, Layer
 from chairlift.engine.model.rope import rope_table
 from chairlift.engine.model.weights import Weights
-from chairlift.kernels.interface import Heads, Kernels, Linear, Norm, Rotation
+from chairlift.kernels.interface import Heads, Kernels, Linear, Matrix, Norm, Rotation
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
 def load_decoder(
-    config: ModelConfig, positions: int, weights: Weights, kernels: Kernels, dtype: torch.dtype | None = None
+    config: ModelConfig, positions: int, weights: Weights, kernels: Kernels, convert: Callable[[Tensor], Matrix]
 ) -> Decoder:
-    """Matrices are converted to `dtype`, or keep the format that they are stored in."""
+    """`convert` gives each matrix its format."""
     hidden, inner, where = config.hidden_size, config.intermediate_size, kernels.device.where
 
     def norm(name: str, width: int = hidden) -> Norm:
@@ -25,7 +27,7 @@ def load_decoder(
     def linear(inputs: int, outputs: dict[str, int], bias: bool = False, gated: bool = False) -> Linear:
         matrices = [weights.take(f"{name}.weight", count, inputs) for name, count in outputs.items()]
         biases = [weights.take(f"{name}.bias", count) for name, count in outputs.items() if bias]
-        return kernels.pack([matrix.to(dtype or matrix.dtype) for matrix in matrices], biases, gated)
+        return kernels.pack(list(map(convert, matrices)), biases, gated)
 
     angles = functools.cache(lambda size: rope_table(config.rope, size, positions).to(where))
 

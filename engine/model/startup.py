@@ -4,6 +4,7 @@ import os
 
 import torch
 from msgspec import structs
+from torch import Tensor
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import Capacity
@@ -11,11 +12,12 @@ from chairlift.engine.model.checkpoint import Checkpoint
 from chairlift.engine.model.constraints import Grammars
 from chairlift.engine.model.decoder import Decoder
 from chairlift.engine.model.loading import load_decoder
+from chairlift.engine.model.quantize import to_int8
 from chairlift.engine.model.runner import Runner
 from chairlift.engine.model.weights import Weights
 from chairlift.engine.settings import Settings
 from chairlift.kernels.devices import Cuda, Host
-from chairlift.kernels.interface import BLOCK_SIZE, Kernels
+from chairlift.kernels.interface import BLOCK_SIZE, Kernels, Matrix
 
 
 def start_runner(checkpoint: Checkpoint, settings: Settings) -> tuple[Runner, Capacity]:
@@ -24,12 +26,16 @@ def start_runner(checkpoint: Checkpoint, settings: Settings) -> tuple[Runner, Ca
     if device != "cpu":  # These kernels compute in one format, so every weight is converted to it.
         dtype = dtype or getattr(torch, checkpoint.config.dtype or "float32")
     kernels, weights = make_kernels(device, dtype, settings), Weights(checkpoint)
-    check_memory("The weights need", weights.size(dtype), kernels)
+    check_memory("The weights need", weights.size(torch.int8 if settings.quantize else dtype), kernels)
     rows, tokens = settings.batch_limits(on_cpu=device != "cuda")
     positions = checkpoint.max_model_len
     capacity = Capacity(device, 0, BLOCK_SIZE, positions, rows, tokens, settings.speculate)
+
+    def convert(matrix: Tensor) -> Matrix:
+        return to_int8(matrix.to(kernels.device.where)) if settings.quantize else matrix.to(dtype or matrix.dtype)
+
     try:
-        decoder = load_decoder(checkpoint.config, positions, weights, kernels, dtype)
+        decoder = load_decoder(checkpoint.config, positions, weights, kernels, convert)
         del weights  # Unmaps the files.
         runner = Runner(decoder, capacity, Grammars(checkpoint))
         blocks = count_blocks(decoder, runner, settings.kv_cache_tokens, rows * -(-positions // BLOCK_SIZE))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Capacity, Encoded, Generated, Step, StepResult
+from chairlift.engine.messages import Capacity, Encoded, Failed, Generated, Step, StepResult
 from chairlift.engine.protocol import FinishReason
 from chairlift.engine.scheduling.cache import BlockCache
 from chairlift.engine.scheduling.costs import Work
@@ -126,11 +126,11 @@ class Scheduler:
             self._next_due = now + self._pacer.hold(plan.work)
         return plan.step
 
-    def commit(self, result: StepResult, now: float) -> tuple[Generated, list[int]]:
-        """Take in the oldest step's result. Returns its tokens, and the requests whose logits were not finite."""
+    def commit(self, result: StepResult, now: float) -> tuple[Generated, list[Failed]]:
+        """Take in the oldest step's result. Returns its tokens, and the requests for which none could be drawn."""
         plan = self.in_flight.popleft()
-        failed = [plan.sequences[index].request for index in result.broken]
-        failed = [request for request in failed if self.abort(request, "error")]
+        broken = [plan.sequences[index] for index in result.broken]
+        failed = [sequence.failure() for sequence in broken if self.abort(sequence.request, "error")]
         if plan.step.grants:
             self._return_grants(plan, result)
         generated = Generated()

@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from chairlift.engine.messages import Admission, Encoded, Score
+from chairlift.engine.errors import RequestError
+from chairlift.engine.messages import Admission, Encoded, Failed, Score
 
 
 @dataclass(slots=True, eq=False)
@@ -43,3 +44,10 @@ class Sequence:
             self.row, self.tokens.copy(), self.computed, source.options, source.rules, self.output_length,
             self.request - source.request, score_from,
         )  # fmt: skip
+
+    def failure(self) -> Failed:
+        """For when no token could be drawn."""
+        error = RequestError("The model's logits for this request were not finite.", "internal")
+        if self.source.rules.grammar:
+            error = RequestError("The grammar allows no next token, or has become too complex to follow.")
+        return Failed(self.request, error.as_event(None))

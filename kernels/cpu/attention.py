@@ -10,7 +10,8 @@ import math
 from numpy import float32
 
 from chairlift.kernels.cpu.compiler import Floats, Halves, Ints, subroutine
-from chairlift.kernels.cpu.tile import STRIP, multiply_cache
+from chairlift.kernels.cpu.storage import CACHE, STRIP
+from chairlift.kernels.cpu.tile import strip_product
 from chairlift.kernels.cpu.vectors import LANES, exp, lane_max, lane_sum, load, mask_outside, maximum, splat, store
 from chairlift.kernels.interface import BLOCK_SIZE, Heads
 
@@ -19,6 +20,8 @@ SCORE_STRIDE = STRETCH + LANES  # Not a power of two, so that rows fall in diffe
 SPAN_QUERIES = 48
 NO_SCORE = -1e30  # Finite, so that the difference of two is zero.
 HALF_BYTES = 2
+
+multiply_cache = strip_product(CACHE)
 
 
 def padded_size(heads: Heads) -> int:
@@ -94,7 +97,7 @@ def attend(
                 after = blocks[first_block] * block_stride + half_block
             multiply_cache(
                 count, queries, padded, head + here, 0, BLOCK_SIZE * HALF_BYTES, size, (after - here) * HALF_BYTES,
-                scores + (index * BLOCK_SIZE - base), SCORE_STRIDE, False,
+                head, 0, scores + (index * BLOCK_SIZE - base), SCORE_STRIDE, False,
             )  # fmt: skip
 
         for query in range(count):
@@ -113,7 +116,7 @@ def attend(
             for k in range(0, padded, STRIP):
                 multiply_cache(
                     count, scores + (start - base), SCORE_STRIDE, head + (here + start % BLOCK_SIZE * padded + k),
-                    0, padded * HALF_BYTES, stop - start, (after - here) * HALF_BYTES, sums + k, padded, True,
+                    0, padded * HALF_BYTES, stop - start, (after - here) * HALF_BYTES, head, 0, sums + k, padded, True,
                 )  # fmt: skip
 
     for query in range(count):

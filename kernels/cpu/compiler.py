@@ -11,12 +11,13 @@ from typing import Annotated, Any, TypeVar, cast
 
 import numba
 from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Halves = Annotated[Any, types.CPointer(types.uint16)]
 Ints = Annotated[Any, types.CPointer(types.int32)]
 Words = Annotated[Any, types.CPointer(types.int64)]
-Bytes = Annotated[Any, types.CPointer(types.uint8)]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,6 +30,19 @@ def subroutine(function: Function) -> Function:
     return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function))
 
 
+def named_for(variant: object, function: Function) -> Function:
+    """Numba names cache files and machine code after the function, so each variant needs a name of its own."""
+    function.__qualname__ = f"{function.__name__}_{str(variant).rpartition('.')[2]}"
+    return function
+
+
+class CacheByName(FunctionCache):  # type: ignore[misc]
+    """Numba's own key holds a closure's pickled values, which differ between runs. Here the name says it all."""
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        return signature, codegen.magic_tuple()
+
+
 class Entry:
     """A function of integers and pointers, compiled to a C function or loaded from the cache."""
 
@@ -36,7 +50,9 @@ class Entry:
         hints = typing.get_type_hints(function, include_extras=True)
         parameters = [hints[name] for name in inspect.signature(function).parameters]
         signature = types.void(*(types.int64 if hint is int else hint.__metadata__[0] for hint in parameters))
-        self._code = numba.cfunc(signature, cache=True, **OPTIONS)(function)
+        self._code = CFunc(function, (signature.args, signature.return_type), locals={}, options=dict(OPTIONS))
+        self._code._cache = CacheByName(function)
+        self._code.compile()
         self.address: int = self._code.address
         self.call = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(parameters))(self.address)  # Releases the GIL.
 

@@ -1,22 +1,23 @@
 """The kernel interface on a CPU: each call adds an operation to the program that is being recorded."""
 
-import mmap
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from chairlift.kernels.cpu import attention, products, program, rowwise, sampling
+from chairlift.kernels.cpu import attention, embedding, products, program, rowwise, sampling
 from chairlift.kernels.cpu.compiler import Entry, choose_cache_folder
-from chairlift.kernels.cpu.tile import STRIP
+from chairlift.kernels.cpu.packing import Packer
+from chairlift.kernels.cpu.storage import STRIP
 from chairlift.kernels.devices import Device, Host
-from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Linear, Norm, Replay, Rotation, Rows
+from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Linear, Matrix, Norm, Replay, Rotation, Rows
 
 PRODUCT_ROWS = 96  # Rows that share one pass over a strip: they stay in the second-level cache.
 PART_BYTES = 1 << 18  # Weights in one task: enough to amortise starting a new stream from memory.
 ROWWISE_ROWS = 8
-ARENA_BYTES = 1 << 26
+LONGEST_GROUP = 128
 NO_WINDOW = 1 << 30
 
 
@@ -34,20 +35,18 @@ class CpuKernels:
         self.device: Device = Host()
         self._team = program.Team(threads or program.usable_cores())
         self._entries: dict[Callable[..., None], Entry] = {}
-        self._arena = torch.empty(0, dtype=torch.uint8)
+        self._packer = Packer()
+        self._temporary = functools.cache(self.matrix)  # For what no operation needs after the next.
         self._operations: list[tuple[int | Tensor | None, ...]] = []
         self._scratch_floats = PRODUCT_ROWS * STRIP
 
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        """Rows are padded, so that kernels can read and write whole strips."""
-        stride = (-(-width // STRIP) + 1) * STRIP
+        """Rows are padded, so that kernels can read and write whole strips and groups."""
+        stride = width + -width % LONGEST_GROUP + STRIP
         return self.device.zeros((rows, stride), dtype)[:, :width]
 
-    def pack(self, weights: Sequence[Tensor], biases: Sequence[Tensor], gated: bool = False) -> Linear:
-        packed = products.pack_strips(products.join(weights, gated), self._allocate_weight)
-        bias = products.join([bias[:, None].float() for bias in biases], gated).clone() if biases else None
-        outputs = len(weights[0]) if gated else sum(map(len, weights))
-        return Linear(packed, bias, weights[0].shape[1], outputs, gated)
+    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: bool = False) -> Linear:
+        return self._packer.pack(weights, biases, gated)
 
     def cache(self, blocks: int, heads: Heads) -> Tensor:
         return self.device.zeros((blocks, heads.kv, 2, BLOCK_SIZE * attention.padded_size(heads)), torch.float16)
@@ -73,8 +72,8 @@ class CpuKernels:
 
     def embed(self, table: Linear, batch: Batch, out: Rows) -> None:
         self._add(
-            products.embed, out.live, ROWWISE_ROWS, 1,
-            table.weight, products.FORMATS.index(table.weight.dtype), *table.weight.shape[1:3],
+            embedding.embed, out.live, ROWWISE_ROWS, 1,
+            products.describe(table), embedding.FORMATS.index(table.weight.dtype),
             batch.rows, batch.positions, *strided(batch.token_table), *strided(out.data),
         )  # fmt: skip
 
@@ -83,12 +82,10 @@ class CpuKernels:
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
         weight, threads = linear.weight, self._team.threads
-        strips, lines = weight.shape[1:3]
-        parts = min(strips, threads * -(-weight.nbytes // (PART_BYTES * threads)))
+        parts = min(weight.shape[1], threads * -(-weight.nbytes // (PART_BYTES * threads)))
         self._add(
-            products.project, out.live, PRODUCT_ROWS, parts,
-            *strided(x.data), weight, products.FORMATS.index(weight.dtype), strips, lines, parts,
-            linear.bias, linear.gated, *strided(out.data),
+            products.project_kernel(weight.dtype), out.live, PRODUCT_ROWS, parts,
+            *strided(self._operand(x, linear)), products.describe(linear), parts, *strided(out.data),
         )  # fmt: skip
 
     def add_norm_project(
@@ -138,15 +135,12 @@ class CpuKernels:
             self._entries[kernel] = Entry(kernel)
         self._operations.append((self._entries[kernel].address, live, task_rows, parts, *arguments))
 
-    def _allocate_weight(self, size: int) -> Tensor:
-        """Weights lie end to end on huge pages, because every step streams through all of them."""
-        if size > len(self._arena):
-            pages = mmap.mmap(-1, max(size, ARENA_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            if hasattr(mmap, "MADV_HUGEPAGE"):
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            self._arena = torch.frombuffer(pages, dtype=torch.uint8)
-        taken, self._arena = self._arena[:size], self._arena[size:]
-        return taken
+    def _operand(self, x: Rows, linear: Linear) -> Tensor:
+        if linear.weight.dtype != torch.int8:
+            return x.data
+        rounded = self._temporary(len(x.data), linear.inputs // 2, torch.int32)
+        self._add(products.round_rows, x.live, ROWWISE_ROWS, 1, *strided(x.data), linear.inputs, *strided(rounded))
+        return rounded
 
 
 def strided(matrix: Tensor) -> tuple[Tensor, int]:

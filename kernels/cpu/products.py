@@ -1,66 +1,50 @@
-"""Projections and embedding look-ups, on weights that are packed into strips of 32 outputs.
+"""Projections of packed weights. Each weight format has a kernel of its own, compiled when it is first used."""
 
-A packed weight keeps the checkpoint's own number format, and a product reads each of its planes front to back. A
-gated strip holds 16 gate outputs and then the 16 up outputs that they multiply.
-"""
-
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 
 import torch
+from numpy import float32
 from torch import Tensor
 
-from chairlift.kernels.cpu.compiler import Bytes, Floats, Ints, subroutine
-from chairlift.kernels.cpu.tile import (
-    CACHE_LINE,
-    HALF,
-    PLANES,
-    STRIP,
-    multiply_bfloat16,
-    multiply_float16,
-    multiply_float32,
-)
+from chairlift.kernels.cpu import storage
+from chairlift.kernels.cpu.compiler import Floats, Words, named_for, subroutine
+from chairlift.kernels.cpu.storage import CACHE_LINE, STRIP
+from chairlift.kernels.cpu.tile import strip_product
 from chairlift.kernels.cpu.vectors import (
     LANES,
+    as_bytes,
     as_floats,
     as_halves,
     exp,
-    float_of_bits,
-    float_of_half,
     is_null,
+    lane_max,
+    lane_sum,
     load,
     maximum,
     splat,
     store,
+    store_int16,
 )
+from chairlift.kernels.interface import Linear
 
-FORMATS = (torch.bfloat16, torch.float16, torch.float32)
-BFLOAT16, FLOAT16, FLOAT32 = range(len(FORMATS))
+STORAGES = {
+    torch.bfloat16: storage.BFLOAT16, torch.float16: storage.FLOAT16, torch.float32: storage.FLOAT32,
+    torch.float8_e4m3fn: storage.FLOAT8, torch.int8: storage.INTEGER8,
+}  # fmt: skip
 PREFETCH_BYTES = 512
+LARGEST_INT16 = 32767
+INPUTS_PER_8_BIT_LINE = 8
+# The words that describe a packed weight to a kernel.
+WEIGHT, STRIPS, LINES, SCALES, SCALE_BYTES, GROUP_LINES, BIAS, GATED = range(8)
 
 
-def pad_to(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
-    """Pad a matrix with zeros, up to multiples of the two counts."""
-    padding = (0, -tensor.shape[1] % columns, 0, -tensor.shape[0] % rows)
-    return torch.nn.functional.pad(tensor, padding) if any(padding) else tensor
-
-
-def join(parts: Sequence[Tensor], gated: bool) -> Tensor:
-    """Put [outputs, n] matrices into strip order."""
-    if gated:
-        halves = [torch.unflatten(pad_to(part, LANES), 0, (-1, LANES)) for part in parts]
-        return torch.stack(halves, dim=1).flatten(0, 2)
-    return pad_to(torch.cat(list(parts)) if len(parts) > 1 else parts[0], STRIP)
-
-
-def pack_strips(weight: Tensor, allocate: Callable[[int], Tensor]) -> Tensor:
-    """[outputs, inputs] -> [planes, strips, lines, one cache line], as `tile.Storage` locates them."""
-    dtype, pair = weight.dtype, 4 // weight.itemsize
-    weight = pad_to(weight, 1, pair * PLANES // 2)
-    if dtype == torch.bfloat16:
-        weight, pair = weight.view(torch.int32), 1
-    pieces = weight.reshape(len(weight) // STRIP, 2, HALF, -1, PLANES // 2, pair).permute(4, 1, 0, 3, 5, 2)
-    packed = allocate(weight.nbytes).view(weight.dtype).view(pieces.shape).copy_(pieces)
-    return packed.view(dtype).flatten(4).flatten(0, 1)
+def describe(linear: Linear) -> Tensor:
+    _, strips, lines, _ = linear.weight.shape
+    scales = (0, 0) if linear.scales is None else (linear.scales.data_ptr(), linear.scales[0].nbytes)
+    bias = 0 if linear.bias is None else linear.bias.data_ptr()
+    group_lines = linear.group // INPUTS_PER_8_BIT_LINE
+    return torch.tensor([linear.weight.data_ptr(), strips, lines, *scales, group_lines, bias, linear.gated])
 
 
 @subroutine
@@ -70,50 +54,62 @@ def gate(sums: Floats, out: Floats) -> None:
     store(out, x / (exp(splat(0) - maximum(-80, x)) + 1) * load(sums + LANES))
 
 
-def project(
-    begin: int, end: int, part: int, scratch: Floats,
-    x: Floats, x_stride: int, weight: Bytes, number_format: int, strips: int, lines: int, parts: int,
-    bias: Floats, gated: int, out: Floats, out_stride: int,
-) -> None:  # fmt: skip
-    """Rows [begin, end) times one part's strips."""
-    rows, left = end - begin, x + begin * x_stride
-    plane = strips * lines * CACHE_LINE
-    for strip in range(part * strips // parts, (part + 1) * strips // parts):
-        right = weight + strip * lines * CACHE_LINE
-        sums, stride = (scratch, STRIP) if gated else (out + (begin * out_stride + strip * STRIP), out_stride)
-        operands = rows, left, x_stride, right, plane, CACHE_LINE, lines, PREFETCH_BYTES, sums, stride, False
-        if number_format == BFLOAT16:
-            multiply_bfloat16(*operands)
-        elif number_format == FLOAT16:
-            multiply_float16(*operands)
-        else:
-            multiply_float32(*operands)
-        for row in range(rows):
-            if not is_null(bias):
+def round_rows(
+    begin: int, end: int, part: int, scratch: Floats, x: Floats, x_stride: int, width: int, out: Floats, out_stride: int
+) -> None:
+    """For int8 weights: each row as 16-bit integers, with their scale in its last word. 16 bits need no groups."""
+    for row in range(begin, end):
+        source, target, peaks, poison = x + row * x_stride, out + row * out_stride, splat(0), splat(0)
+        for k in range(0, width, LANES):
+            peaks = maximum(maximum(load(source + k), splat(0) - load(source + k)), peaks)
+            poison += load(source + k) * 0
+        scale = max(lane_max(peaks), float32(1e-30)) / float32(LARGEST_INT16)
+        target[out_stride - 1] = scale + lane_sum(poison)
+        for k in range(0, width, LANES):
+            store_int16(as_halves(target) + k, load(source + k) * (float32(1) / scale))
+
+
+@functools.cache
+def strips_product(dtype: torch.dtype) -> Callable[..., None]:
+    multiply, rounded = strip_product(STORAGES[dtype]), STORAGES[dtype].integer
+
+    def multiply_strips(
+        rows: int, x: Floats, x_stride: int, linear: Words, begin: int, end: int, first: int, scratch: Floats,
+        out: Floats, out_stride: int,
+    ) -> None:  # fmt: skip
+        """Strips [begin, end) of the weight. The output's columns count from strip `first`."""
+        lines, bias, gated = linear[LINES], as_floats(linear[BIAS]), linear[GATED]
+        for strip in range(begin, end):
+            sums, stride = (scratch, STRIP) if gated else (out + (strip - first) * STRIP, out_stride)
+            multiply(
+                rows, x, x_stride, as_bytes(linear[WEIGHT] + strip * lines * CACHE_LINE),
+                linear[STRIPS] * lines * CACHE_LINE, CACHE_LINE, lines, PREFETCH_BYTES,
+                as_bytes(linear[SCALES] + strip * linear[SCALE_BYTES]), linear[GROUP_LINES], sums, stride, False,
+            )  # fmt: skip
+            for row in range(rows):
                 for column in range(0, STRIP, LANES):
                     place = sums + (row * stride + column)
-                    store(place, load(place) + load(bias + (strip * STRIP + column)))
-            if gated:
-                gate(sums + row * stride, out + ((begin + row) * out_stride + strip * LANES))
+                    if rounded:
+                        store(place, load(place) * x[(row + 1) * x_stride - 1])
+                    if not is_null(bias):
+                        store(place, load(place) + load(bias + (strip * STRIP + column)))
+                if gated:
+                    gate(sums + row * stride, out + (row * out_stride + (strip - first) * LANES))
+
+    return subroutine(named_for(dtype, multiply_strips))
 
 
-def embed(
-    begin: int, end: int, part: int, scratch: Floats,
-    weight: Bytes, number_format: int, strips: int, lines: int,
-    rows: Ints, positions: Ints, token_table: Ints, table_stride: int, out: Floats, out_stride: int,
-) -> None:  # fmt: skip
-    """Read embeddings from a packed weight, so that a tied head is stored once."""
-    for index in range(begin, end):
-        token = token_table[rows[index] * table_stride + positions[index]]
-        column = token % HALF
-        for k in range(lines * PLANES // (2 if number_format == FLOAT32 else 1)):
-            piece = k if number_format == FLOAT32 else k // 2
-            plane = piece % (PLANES // 2) * 2 + token % STRIP // HALF
-            line = weight + ((plane * strips + token // STRIP) * lines + piece // (PLANES // 2)) * CACHE_LINE
-            if number_format == BFLOAT16:
-                value = float_of_bits(as_halves(line)[2 * column + k % 2] << 16)
-            elif number_format == FLOAT16:
-                value = float_of_half(as_halves(line)[k % 2 * HALF + column])
-            else:
-                value = as_floats(line)[column]
-            out[index * out_stride + k] = value
+@functools.cache
+def project_kernel(dtype: torch.dtype) -> Callable[..., None]:
+    multiply_strips = strips_product(dtype)
+
+    def project(
+        begin: int, end: int, part: int, scratch: Floats,
+        x: Floats, x_stride: int, linear: Words, parts: int, out: Floats, out_stride: int,
+    ) -> None:  # fmt: skip
+        """Rows [begin, end) times one part's strips."""
+        first, last = part * linear[STRIPS] // parts, (part + 1) * linear[STRIPS] // parts
+        left, right = x + begin * x_stride, out + begin * out_stride
+        multiply_strips(end - begin, left, x_stride, linear, first, last, 0, scratch, right, out_stride)
+
+    return named_for(dtype, project)

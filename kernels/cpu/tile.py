@@ -1,18 +1,19 @@
 """The one inner loop of every matrix product: a few rows times a strip of 32 columns, summed in registers.
 
-Each output is one chain of fused multiply-adds in depth order. The tile's shape only decides which chains advance
-together, so a row's result is the same bits at any row count and any vector width.
+Each output is one chain of multiply-adds in depth order. The tile's shape only decides which chains advance together,
+so a row's result is the same bits at any row count and any vector width.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
 
-from chairlift.kernels.cpu.compiler import Floats, subroutine
+from chairlift.kernels.cpu.compiler import Floats, named_for, subroutine
+from chairlift.kernels.cpu.storage import HALF, INT8, INT16, STRIP, Storage
 from chairlift.kernels.cpu.vectors import (
     FLOAT,
     INT32,
@@ -25,10 +26,7 @@ from chairlift.kernels.cpu.vectors import (
     instruction,
 )
 
-STRIP = 32
-HALF = STRIP // 2
-PLANES = 4
-CACHE_LINE = 64
+Cell = tuple[int, int]  # A row, and the first column of a register.
 
 
 @dataclass(frozen=True)
@@ -36,128 +34,159 @@ class Registers:
     lanes: int
     accumulators: int  # Registers left for sums, once the operands have theirs.
     most_rows: int
+    pair_product: str | None = None  # The instruction that multiplies 16-bit integers and adds neighbours.
 
     @classmethod
     def of(cls, features: str) -> "Registers":
-        if "+avx512f" in features:
-            return cls(lanes=16, accumulators=24, most_rows=12)
+        if "+avx512bw" in features:
+            return cls(16, 24, 12, "llvm.x86.avx512.pmaddw.d.512")
         if "+neon" in features:
-            return cls(lanes=4, accumulators=24, most_rows=6)
-        return cls(lanes=8, accumulators=12, most_rows=6)
+            return cls(4, 24, 6)
+        return cls(8, 12, 6, "llvm.x86.avx2.pmadd.wd" if "+avx2" in features else None)
 
 
 HOST = Registers.of(config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
 
 
-@dataclass(frozen=True)
-class Storage:
-    """How a strip's numbers are stored. The loop takes one line at a time: `depth` numbers of every column."""
+class Operands(NamedTuple):
+    """c = a @ b. Strides are in elements, and the layout of b in bytes."""
 
-    name: str
-    depth: int
-    locate: Callable[[int, int], tuple[int, int]]  # (k within the line, column) -> (plane, byte within the line)
-    widen: Callable[[Any, Any, int, int], Any]  # (builder, address, lanes, k) -> floats
-
-
-def widen_bfloat16(builder: Any, address: Any, lanes: int, k: int) -> Any:
-    """A bfloat16 is the high half of a float32, so a shift or a mask widens either half of a pair."""
-    words = ir.VectorType(INT32, lanes)
-    pairs = emit_load(builder, address, words)
-    wide = builder.and_(pairs, words([-(1 << 16)] * lanes)) if k % 2 else builder.shl(pairs, words([16] * lanes))
-    return builder.bitcast(wide, ir.VectorType(FLOAT, lanes))
-
-
-def widen_float16(builder: Any, address: Any, lanes: int, k: int) -> Any:
-    return builder.fpext(emit_load(builder, address, ir.VectorType(ir.HalfType(), lanes)), ir.VectorType(FLOAT, lanes))
+    a: Any
+    a_stride: Any
+    b: Any
+    plane_bytes: Any
+    line_bytes: Any
+    lines: Any
+    ahead: Any  # Memory this far past each line is fetched meanwhile.
+    scales: Any  # [groups, 32], for a format that has them,
+    group_lines: Any  # and the lines in each group.
+    c: Any
+    c_stride: Any
+    accumulate: Any  # Add to c.
 
 
-def widen_float32(builder: Any, address: Any, lanes: int, k: int) -> Any:
-    return emit_load(builder, address, ir.VectorType(FLOAT, lanes))
+class Tile:
+    """Emits the code for one count of rows and one range of columns."""
+
+    def __init__(self, builder: Any, storage: Storage, registers: Registers, rows: int, columns: range) -> None:
+        self._builder, self._storage, self._registers, self._columns = builder, storage, registers, columns
+        cells = [(row, column) for row in range(rows) for column in columns]
+        # The shorter side's operands stay in registers while the longer side's pass through one.
+        self._cells = cells if rows >= len(columns) else sorted(cells, key=lambda cell: cell[::-1])
+        self._floats = ir.VectorType(FLOAT, registers.lanes)
+
+    def emit(self, operands: Operands) -> None:
+        builder, totals = self._builder, self._zeros(self._floats)
+        places = {cell: self._element(operands.c, operands.c_stride, cell[0], INT64(cell[1])) for cell in self._cells}
+        with builder.if_then(operands.accumulate):
+            for cell, place in places.items():
+                builder.store(emit_load(builder, place, self._floats), totals[cell])
+        if self._storage.scale:
+            with cgutils.for_range(builder, builder.sdiv(operands.lines, operands.group_lines)) as loop:
+                self._add_group(operands, loop.index, totals)
+        else:
+            self._add_lines(operands, INT64(0), operands.lines, totals)
+        for cell, place in places.items():
+            emit_store(builder, place, builder.load(totals[cell]))
+
+    def _add_group(self, operands: Operands, group: Any, totals: dict[Cell, Any]) -> None:
+        builder, storage, lanes = self._builder, self._storage, self._registers.lanes
+        sums = self._zeros(ir.VectorType(INT32, lanes) if storage.integer else self._floats)
+        self._add_lines(operands, builder.mul(group, operands.group_lines), operands.group_lines, sums)
+        first = builder.gep(
+            builder.bitcast(operands.scales, storage.scale.as_pointer()), [builder.mul(group, INT64(STRIP))]
+        )
+        for cell in self._cells:
+            scale = emit_load(builder, builder.gep(first, [INT64(cell[1])]), ir.VectorType(storage.scale, lanes))
+            total = (
+                builder.sitofp(builder.load(sums[cell]), self._floats) if storage.integer else builder.load(sums[cell])
+            )
+            total = emit_fma(builder, total, builder.fpext(scale, self._floats), builder.load(totals[cell]))
+            builder.store(total, totals[cell])
+
+    def _add_lines(self, operands: Operands, first: Any, count: Any, sums: dict[Cell, Any]) -> None:
+        builder, storage, lanes = self._builder, self._storage, self._registers.lanes
+        planes = sorted({storage.locate(step, column)[0] for step in range(storage.depth) for column in self._columns})
+        with cgutils.for_range(builder, count) as loop:
+            index = builder.add(first, loop.index)
+            line = builder.gep(
+                builder.bitcast(operands.b, INT8.as_pointer()), [builder.mul(index, operands.line_bytes)]
+            )
+            starts = {plane: builder.gep(line, [builder.mul(operands.plane_bytes, INT64(plane))]) for plane in planes}
+            for start in starts.values():  # To read, to keep, and as data.
+                call(
+                    builder,
+                    "llvm.prefetch.p0",
+                    ir.VoidType(),
+                    builder.gep(start, [operands.ahead]),
+                    *map(INT32, (0, 3, 1)),
+                )
+            for step in range(storage.depth):
+                depth = builder.add(builder.mul(index, INT64(storage.depth)), INT64(step))
+                left: dict[int, Any] = {}
+                right: dict[int, Any] = {}
+                for row, column in self._cells:
+                    if column not in right:
+                        plane, byte = storage.locate(step, column)
+                        right[column] = storage.widen(builder, builder.gep(starts[plane], [INT64(byte)]), lanes, step)
+                    if row not in left:
+                        place = self._element(operands.a, operands.a_stride, row, depth)
+                        left[row] = broadcast(
+                            builder, emit_load(builder, place, INT32 if storage.integer else FLOAT), lanes
+                        )
+                    self._multiply_add(left[row], right[column], sums[row, column])
+                # Without this fence LLVM keeps a line's words for their second use, and spills sums to make room.
+                builder.fence("seq_cst", "singlethread")
+
+    def _multiply_add(self, left: Any, right: Any, total: Any) -> None:
+        builder, lanes = self._builder, self._registers.lanes
+        if not self._storage.integer:
+            builder.store(emit_fma(builder, left, right, builder.load(total)), total)
+            return
+        pairs = builder.bitcast(left, ir.VectorType(INT16, 2 * lanes))
+        if self._registers.pair_product:
+            product = call(builder, self._registers.pair_product, left.type, pairs, right)
+        else:
+            wide = builder.mul(*(builder.sext(each, ir.VectorType(INT32, 2 * lanes)) for each in (pairs, right)))
+            even, odd = (ir.VectorType(INT32, lanes)(list(range(start, 2 * lanes, 2))) for start in (0, 1))
+            product = builder.add(builder.shuffle_vector(wide, wide, even), builder.shuffle_vector(wide, wide, odd))
+        builder.store(builder.add(builder.load(total), product), total)
+
+    def _zeros(self, kind: Any) -> dict[Cell, Any]:
+        return {cell: cgutils.alloca_once_value(self._builder, kind(None)) for cell in self._cells}
+
+    def _element(self, base: Any, stride: Any, row: int, column: Any) -> Any:
+        return self._builder.gep(self._builder.gep(base, [self._builder.mul(stride, INT64(row))]), [column])
 
 
-# A line of weights is one cache line in each of several planes, which lie far apart: a core draws a third more from
-# memory through four streams than through one. Each cache line holds 16 columns, of two depths if they are 16-bit.
-BFLOAT16 = Storage("bfloat16", PLANES, lambda k, c: (k // 2 * 2 + c // HALF, c % HALF * 4), widen_bfloat16)
-FLOAT16 = Storage("float16", PLANES, lambda k, c: (k // 2 * 2 + c // HALF, k % 2 * 32 + c % HALF * 2), widen_float16)
-FLOAT32 = Storage("float32", PLANES // 2, lambda k, c: (k * 2 + c // HALF, c % HALF * 4), widen_float32)
-CACHE = Storage("cache", 1, lambda k, c: (0, c * 2), widen_float16)
-
-
-def emit_tile(builder: Any, storage: Storage, lanes: int, rows: int, columns: range, operands: tuple[Any, ...]) -> None:
-    """c[rows, columns] = a[rows, :] @ b[:, columns], or += if `accumulate`. `columns` steps by one register."""
-    a, a_stride, b, plane_bytes, line_bytes, lines, ahead, c, c_stride, accumulate = operands
-    floats = ir.VectorType(FLOAT, lanes)
-
-    def element(base: Any, stride: Any, row: int, column: Any) -> Any:
-        return builder.gep(builder.gep(base, [builder.mul(stride, INT64(row))]), [column])
-
-    places = {(row, column): element(c, c_stride, row, INT64(column)) for row in range(rows) for column in columns}
-    sums = {key: cgutils.alloca_once_value(builder, floats([0.0] * lanes)) for key in places}
-    with builder.if_then(accumulate):
-        for key, place in places.items():
-            builder.store(emit_load(builder, place, floats), sums[key])
-
-    strip = builder.bitcast(b, ir.IntType(8).as_pointer())
-    with cgutils.for_range(builder, lines) as loop:
-        line = builder.gep(strip, [builder.mul(loop.index, line_bytes)])
-        planes = {storage.locate(k, column)[0] for k in range(storage.depth) for column in columns}
-        starts = {plane: builder.gep(line, [builder.mul(plane_bytes, INT64(plane))]) for plane in sorted(planes)}
-        for start in starts.values():
-            later = builder.gep(start, [ahead])
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), later, INT32(0), INT32(3), INT32(1))  # read, keep, data
-        for k in range(storage.depth):
-            depth = builder.add(builder.mul(loop.index, INT64(storage.depth)), INT64(k))
-            left: dict[int, Any] = {}
-            right: dict[int, Any] = {}
-            # The shorter side's operands stay in registers while the longer side's pass through one.
-            for row, column in sorted(places, key=lambda key: key if rows >= len(columns) else key[::-1]):
-                if column not in right:
-                    plane, byte = storage.locate(k, column)
-                    right[column] = storage.widen(builder, builder.gep(starts[plane], [INT64(byte)]), lanes, k)
-                if row not in left:
-                    left[row] = broadcast(builder, builder.load(element(a, a_stride, row, depth)), lanes)
-                total = sums[row, column]
-                builder.store(emit_fma(builder, left[row], right[column], builder.load(total)), total)
-            # Without this fence LLVM keeps a line's words for their second use, and spills sums to make room.
-            builder.fence("seq_cst", "singlethread")
-
-    for key, place in places.items():
-        emit_store(builder, place, builder.load(sums[key]))
-
-
-def emit_tiles(builder: Any, storage: Storage, registers: Registers, rows: Any, *operands: Any) -> None:
+def emit_tiles(builder: Any, storage: Storage, registers: Registers, rows: Any, operands: Operands) -> None:
     """Branch to the tile for this row count. One too tall for the registers takes the strip in two halves."""
     for count in range(1, registers.most_rows + 1):
         width = STRIP if count * STRIP <= registers.accumulators * registers.lanes else HALF
         with builder.if_then(builder.icmp_signed("==", rows, INT64(count))):
             for start in range(0, STRIP, width):
-                columns = range(start, start + width, registers.lanes)
-                emit_tile(builder, storage, registers.lanes, count, columns, operands)
+                Tile(builder, storage, registers, count, range(start, start + width, registers.lanes)).emit(operands)
 
 
 def strip_product(storage: Storage) -> Callable[..., None]:
-    integer, most_rows = types.int64, HOST.most_rows
-    parameters = (integer, None, integer, None, integer, integer, integer, integer, None, integer, types.boolean)
-    tile = instruction(types.void, *parameters)(lambda builder, *values: emit_tiles(builder, storage, HOST, *values))
+    word, most_rows = types.int64, HOST.most_rows
+    parameters = Operands(None, word, None, word, word, word, word, None, word, None, word, types.boolean)
+    tile = instruction(types.void, word, *parameters)(
+        lambda builder, rows, *values: emit_tiles(builder, storage, HOST, rows, Operands(*values))
+    )
 
     def multiply(
         rows: int, a: Floats, a_stride: int, b: Any, plane_bytes: int, line_bytes: int, lines: int, ahead: int,
-        c: Floats, c_stride: int, accumulate: bool,
+        scales: Any, group_lines: int, c: Floats, c_stride: int, accumulate: bool,
     ) -> None:  # fmt: skip
-        """c[rows, 32] = a[rows, :] @ b, or +=. Memory `ahead` bytes past each line of b is fetched meanwhile."""
+        """Any number of rows, in tiles of about equal height. `Operands` describes the rest."""
         row = 0
         for tiles_left in range((rows + most_rows - 1) // most_rows, 0, -1):
             count = (rows - row + tiles_left - 1) // tiles_left
-            left, out = a + row * a_stride, c + row * c_stride
-            tile(count, left, a_stride, b, plane_bytes, line_bytes, lines, ahead, out, c_stride, accumulate)
+            tile(
+                count, a + row * a_stride, a_stride, b, plane_bytes, line_bytes, lines, ahead, scales, group_lines,
+                c + row * c_stride, c_stride, accumulate,
+            )  # fmt: skip
             row += count
 
-    # Numba names machine code after the function, and code loaded from its cache is linked by those names.
-    multiply.__qualname__ += storage.name
-    return subroutine(multiply)
-
-
-multiply_bfloat16 = strip_product(BFLOAT16)
-multiply_float16 = strip_product(FLOAT16)
-multiply_float32 = strip_product(FLOAT32)
-multiply_cache = strip_product(CACHE)
+    return subroutine(named_for(storage.name, multiply))

@@ -18,6 +18,7 @@ LANES = 16
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
 LARGEST_HALF = 65504.0
+ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -86,6 +87,13 @@ def emit_fold(builder: Any, combine: Callable[[Any, Any], Any], vector: Any) -> 
     return builder.extract_element(vector, INT32(0))
 
 
+def pointer_to(element: Any, kind: Any) -> Any:
+    """Converts an address, or another pointer."""
+    return instruction(types.CPointer(element), None)(
+        lambda builder, value: (builder.inttoptr if value.type == INT64 else builder.bitcast)(value, kind.as_pointer())
+    )
+
+
 def constant(value: float) -> Any:
     return FLOATS([value] * LANES)
 
@@ -103,12 +111,9 @@ float_of_bits = instruction(types.float32, types.int32)(lambda builder, bits: bu
 float_of_half = instruction(types.float32, types.uint16)(
     lambda builder, bits: builder.fpext(builder.bitcast(bits, ir.HalfType()), FLOAT)
 )
-as_halves = instruction(types.CPointer(types.uint16), None)(
-    lambda builder, pointer: builder.bitcast(pointer, ir.IntType(16).as_pointer())
-)
-as_floats = instruction(types.CPointer(types.float32), None)(
-    lambda builder, pointer: builder.bitcast(pointer, FLOAT.as_pointer())
-)
+as_bytes, as_halves, as_floats = (
+    pointer_to(types.int8, ir.IntType(8)), pointer_to(types.uint16, ir.IntType(16)), pointer_to(types.float32, FLOAT)
+)  # fmt: skip
 is_null = instruction(types.boolean, None)(cgutils.is_null)
 
 
@@ -118,6 +123,13 @@ def store_halves(builder: Any, pointer: Any, vector: Any) -> None:
     vector = emit_maximum(builder, constant(-LARGEST_HALF), vector)
     vector = builder.select(builder.fcmp_ordered(">", vector, constant(LARGEST_HALF)), constant(LARGEST_HALF), vector)
     emit_store(builder, pointer, builder.fptrunc(vector, ir.VectorType(ir.HalfType(), LANES)))
+
+
+@instruction(types.void, None, VECTOR)
+def store_int16(builder: Any, pointer: Any, vector: Any) -> None:
+    """Round to the nearest 16-bit integer, which must exist."""
+    rounded = builder.bitcast(builder.fadd(vector, constant(ROUNDER)), INTS)
+    emit_store(builder, pointer, builder.trunc(rounded, ir.VectorType(ir.IntType(16), LANES)))
 
 
 @instruction(VECTOR, VECTOR, VECTOR, VECTOR)
@@ -148,7 +160,7 @@ def exp(builder: Any, x: Any) -> Any:
 
     The cut at -60 keeps later products clear of subnormal numbers, which are slow.
     """
-    rounder = constant(1.5 * 2**23)  # Adding it leaves the nearest integer in the low bits.
+    rounder = constant(ROUNDER)
     shifted = emit_fma(builder, x, constant(1 / math.log(2)), rounder)
     power = builder.fsub(shifted, rounder)
     coarse_ln2 = 355 / 512  # Few bits, so that its product with `power` is exact.

@@ -10,7 +10,18 @@ from torch import Tensor
 from chairlift.kernels.devices import Device
 from chairlift.kernels.gpu import attention, products, rowwise, sampling
 from chairlift.kernels.gpu.tiles import Chip, Tiles, decode_tiles, prompt_tiles
-from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Linear, Norm, Replay, Rotation, Rows
+from chairlift.kernels.interface import (
+    BLOCK_SIZE,
+    Batch,
+    Heads,
+    Linear,
+    Matrix,
+    Norm,
+    Replay,
+    Rotation,
+    Rows,
+    split_scales,
+)
 
 INTERPRETED_CHIP = Chip(capability=90, multiprocessors=3)  # Few programs, and yet long decodes are split.
 
@@ -29,10 +40,14 @@ class GpuKernels:
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return self.device.zeros((rows, width), dtype)
 
-    def pack(self, weights: Sequence[Tensor], biases: Sequence[Tensor], gated: bool = False) -> Linear:
-        weight = self._join(weights)
-        outputs = len(weight) // 2 if gated else len(weight)
-        return Linear(weight, self._join(biases) if biases else None, weight.shape[1], outputs, gated)
+    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: bool = False) -> Linear:
+        values, scales, group = split_scales(weights)
+        if values[0].dtype == torch.float8_e4m3fn:  # Kernels widen the bits themselves, since Ampere cannot.
+            values = [part.view(torch.uint8) for part in values]
+        weight = self._join(values, values[0].dtype if group else self.dtype)
+        bias = self._join(biases, self.dtype) if biases else None
+        factors = self._join(scales, torch.float16 if weight.dtype == torch.int8 else torch.float32) if group else None
+        return Linear(weight, bias, weight.shape[1], len(weight) // 2 if gated else len(weight), gated, factors, group)
 
     def cache(self, blocks: int, heads: Heads) -> Tensor:
         return self.device.zeros((blocks, heads.kv, 2, BLOCK_SIZE, heads.size), self.dtype)
@@ -63,7 +78,7 @@ class GpuKernels:
         return 0 if self._graphs else time.process_time_ns() // 10**8
 
     def embed(self, table: Linear, batch: Batch, out: Rows) -> None:
-        rowwise.embed(table.weight, batch, out)
+        rowwise.embed(table, batch, out)
 
     def gather(self, x: Rows, index: Tensor, out: Rows) -> None:
         rowwise.gather(x, index, out)
@@ -100,9 +115,9 @@ class GpuKernels:
     def decode_tiles(self, heads: Heads) -> Tiles:
         return decode_tiles(self.chip, attention.padded_size(heads) * self.dtype.itemsize, heads.group)
 
-    def _join(self, parts: Sequence[Tensor]) -> Tensor:
+    def _join(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """Each part goes from the mapped file straight to its place on the device."""
-        joined = self.device.zeros((sum(map(len, parts)), *parts[0].shape[1:]), self.dtype)
+        joined = self.device.zeros((sum(map(len, parts)), *parts[0].shape[1:]), dtype)
         for place, part in zip(torch.split(joined, [len(part) for part in parts]), parts, strict=True):
             place.copy_(part)
         return joined

@@ -1,13 +1,15 @@
-"""Projections. Many rows go to torch's matrix product; one row is a single kernel with all that surrounds it."""
+"""Projections. One row is a single kernel with all that surrounds it. More go to torch, unless the weights are 8-bit."""
 
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from chairlift.kernels.gpu import rowwise
-from chairlift.kernels.gpu.compiler import jit
+from chairlift.kernels.gpu.compiler import MOST_REGISTERS, jit
+from chairlift.kernels.gpu.formats import load_weights
 from chairlift.kernels.gpu.tiles import power_of_two
 from chairlift.kernels.interface import Linear, Norm, Rows
 
@@ -16,22 +18,22 @@ TILE_WEIGHTS = 8192  # Loaded by a program at once: enough in flight, over all p
 
 @jit
 def _project_row(
-    x: tl.tensor, residual: tl.tensor, total: tl.tensor, norm: tl.tensor, epsilon: tl.tensor, weight: tl.tensor,
-    bias: tl.tensor, out: tl.tensor,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
+    x: tl.tensor, residual: tl.tensor, total: tl.tensor, norm: tl.tensor, epsilon: tl.tensor,
+    weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    GROUP: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The norm's scale is a factor of every output, so each program finds it on the way and applies it last."""
     output = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    weights = weight + tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None] * INPUTS
+    line = tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None]
     sums = tl.zeros((COLUMNS, DEPTH), tl.float32)
     up_sums = tl.zeros((COLUMNS, DEPTH), tl.float32)
     squares = tl.zeros((1, DEPTH), tl.float32)
     for start in range(0, INPUTS, DEPTH):
         k = start + tl.arange(0, DEPTH)[None, :]
         inside = k < INPUTS
-        tile = tl.load(weights + k, inside, 0.0, eviction_policy="evict_first")  # The slowest loads go first.
+        tile = load_weights(weight, scales, line, k, inside, INPUTS, GROUP)  # The slowest loads go first.
         if GATED:
-            up_tile = tl.load(weights + OUTPUTS * INPUTS + k, inside, 0.0, eviction_policy="evict_first")
+            up_tile = load_weights(weight, scales, OUTPUTS + line, k, inside, INPUTS, GROUP)
         values = tl.load(x + k, inside, 0.0).to(tl.float32)
         if norm is not None:
             values += tl.load(residual + k, inside, 0.0)
@@ -65,16 +67,60 @@ def project_row(x: Rows, linear: Linear, out: Rows, add_norm: tuple[Rows, Rows, 
     depth = min(1024, power_of_two(linear.inputs))
     columns = min(TILE_WEIGHTS // depth // (2 if linear.gated else 1), power_of_two(linear.outputs))
     _project_row[(triton.cdiv(linear.outputs, columns),)](
-        x.data, *before, linear.weight, linear.bias, out.data,
-        linear.inputs, linear.outputs, linear.gated, depth, columns,
-        num_warps=8 if linear.weight.itemsize == 4 else 4,
+        x.data, *before, linear.weight, linear.scales, linear.bias, out.data,
+        linear.inputs, linear.outputs, linear.group, linear.gated, depth, columns,
+        num_warps=4 if linear.weight.itemsize == 2 else 8, maxnreg=MOST_REGISTERS,
+    )  # fmt: skip
+
+
+@jit
+def multiply_tile(
+    rows: tl.tensor, present: tl.tensor, weight: tl.tensor, scales: tl.tensor, output: tl.tensor,
+    INPUTS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`rows` points at each row of activations, and `output` holds the rows of the weight. Returns [outputs, rows]."""
+    sums = tl.zeros((output.shape[0], rows.shape[0]), tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        k = start + tl.arange(0, DEPTH)[None, :]
+        x = tl.load(rows[:, None] + k, present[:, None] & (k < INPUTS), 0.0)
+        tile = load_weights(weight, scales, output[:, None], k, k < INPUTS, INPUTS, GROUP)
+        sums = tl.dot(
+            tile.to(x.dtype), tl.trans(x), sums, input_precision="ieee"
+        )  # Only the left is read from registers.
+    return sums
+
+
+@jit
+def _project_scaled(
+    x: tl.tensor, live: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    output = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    line, present = tl.minimum(output, OUTPUTS - 1).to(tl.int64), row < tl.load(live)
+    sums = multiply_tile(x + row * INPUTS, present, weight, scales, line, INPUTS, GROUP, DEPTH)
+    if bias is not None:
+        sums += tl.load(bias + line).to(tl.float32)[:, None]
+    tl.store(out + row[None, :] * OUTPUTS + output[:, None], sums, present[None, :] & (output < OUTPUTS)[:, None])
+
+
+def project_scaled(x: Rows, linear: Linear, out: Tensor) -> None:
+    """Few rows take narrow tiles, so that enough programs draw on memory."""
+    count, outputs = out.shape
+    rows, columns, depth = (16, 32, 128) if count <= 16 else (64, 64, 64) if count <= 256 else (128, 64, 64)
+    _project_scaled[triton.cdiv(count, rows), triton.cdiv(outputs, columns)](
+        x.data, x.live, linear.weight, linear.scales, linear.bias, out, linear.inputs, outputs, linear.group,
+        rows, columns, depth * 2 // x.data.itemsize, num_warps=4, num_stages=3, maxnreg=MOST_REGISTERS,
     )  # fmt: skip
 
 
 def project_rows(x: Rows, linear: Linear, out: Rows) -> None:
     weight = linear.weight.T
     result = x.data.new_empty(len(x.data), weight.shape[1]) if linear.gated else out.data
-    if linear.bias is not None:
+    if linear.scales is not None:
+        project_scaled(x, linear, result)
+    elif linear.bias is not None:
         torch.addmm(linear.bias, x.data, weight, out=result)
     elif result.dtype == weight.dtype:
         torch.mm(x.data, weight, out=result)

@@ -5,30 +5,32 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, jit
+from chairlift.kernels.gpu.formats import load_weights
 from chairlift.kernels.gpu.tiles import power_of_two
-from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Norm, Rotation, Rows
+from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Linear, Norm, Rotation, Rows
 
 COLUMNS = 1024
 
 
 @jit
 def _embed(
-    table: tl.tensor, token_table: tl.tensor, table_stride: tl.tensor, rows: tl.tensor, positions: tl.tensor,
+    table: tl.tensor, scales: tl.tensor, GROUP: tl.constexpr,
+    token_table: tl.tensor, table_stride: tl.tensor, rows: tl.tensor, positions: tl.tensor,
     live: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0)
     if index < tl.load(live):
         token = tl.load(token_table + tl.load(rows + index).to(tl.int64) * table_stride + tl.load(positions + index))
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        values = tl.load(table + token.to(tl.int64) * WIDTH + column, column < WIDTH)
+        values = load_weights(table, scales, token.to(tl.int64), column, column < WIDTH, WIDTH, GROUP)
         tl.store(out + index * WIDTH + column, values, column < WIDTH)
 
 
-def embed(table: Tensor, batch: Batch, out: Rows) -> None:
+def embed(table: Linear, batch: Batch, out: Rows) -> None:
     rows, width = out.data.shape
     _embed[rows, triton.cdiv(width, COLUMNS)](
-        table, batch.token_table, batch.token_table.stride(0), batch.rows, batch.positions, out.live, out.data,
-        width, COLUMNS,
+        table.weight, table.scales, table.group, batch.token_table, batch.token_table.stride(0), batch.rows,
+        batch.positions, out.live, out.data, width, COLUMNS,
     )  # fmt: skip
 
 

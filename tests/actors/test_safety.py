@@ -1,5 +1,6 @@
 """Keys, limits, and what must not get in the way of serving."""
 
+import contextlib
 import os
 import socket
 import stat
@@ -86,7 +87,11 @@ def test_a_page_cannot_reach_the_zeromq_port_by_its_oldest_protocol(client):
     command = msgpack.packb({"type": "describe", "id": 1})
     with socket.create_connection(("127.0.0.1", int(client.endpoint.rpartition(":")[2])), timeout=5) as connection:
         connection.sendall(b"POST /".ljust(1 + ord("P"), b"x") + bytes([len(command) + 1, 0]) + command)
-        assert len(connection.makefile("rb").read()) <= 10  # Only its own greeting, and then it hangs up.
+        received = b""
+        with contextlib.suppress(ConnectionResetError):
+            while more := connection.recv(1000):
+                received += more
+    assert len(received) <= 10  # Only its own greeting, and then it hangs up.
 
 
 def test_inner_sockets_are_private_to_the_user(client):

@@ -64,7 +64,10 @@ def test_a_regex_and_a_choice_are_obeyed_by_each_of_several_choices(client):
         ({"regex": r"\d{3}/[a-f]"}, r"[0-9]{3}/[a-f]"),
         ({"choice": ['a"b', "山 🚡"]}, 'a"b|山 🚡'),
     ):
-        texts = [choice.text for choice in client.generate("Hi", structured_outputs=wanted, n=12, seed=0).choices]
+        texts = [
+            choice.text
+            for choice in client.generate("Hi", structured_outputs=wanted, n=12, seed=0, temperature=9).choices
+        ]
         assert all(re.fullmatch(pattern, text) for text in texts)
         assert len(set(texts)) > 1
 

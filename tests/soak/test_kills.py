@@ -1,5 +1,4 @@
 import asyncio
-import itertools
 import os
 import random
 import signal
@@ -30,10 +29,11 @@ async def test_streams_equal_their_undisturbed_twins_while_actors_are_killed(tin
         return choices
 
     async def keep_asking(ask, case, expected):
-        for count in itertools.count(1):
+        count = 0
+        while not killing.done():
             assert await ask(*case) == expected
-            if killing.done():
-                return count
+            count += 1
+        return count
 
     async def kill():
         dice = random.Random(0)

@@ -69,7 +69,7 @@ class LocalEngine:
             answer.logprobs += [score[0] for score in scores]
             answer.likeliest += [score[1] for score in scores]
             answer.prompt_scores = generated.prompt_scores.get(request, answer.prompt_scores)
-        for request, reason in (generated.finished | dict.fromkeys(failed, "error")).items():
+        for request, reason in (generated.finished | {each.request: "error" for each in failed}).items():
             self.answers[request].reason = reason
         for request, count in generated.cached_tokens.items():
             self.answers[request].cached_tokens = count
