@@ -15,7 +15,6 @@ from chairlift.kernels.devices import Device, Host
 from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Linear, Matrix, Norm, Replay, Rotation, Rows
 
 PRODUCT_ROWS = 96  # Rows that share one pass over a strip: they stay in the second-level cache.
-PART_BYTES = 1 << 18  # Weights in one task: enough to amortise starting a new stream from memory.
 ROWWISE_ROWS = 8
 LONGEST_GROUP = 128
 NO_WINDOW = 1 << 30
@@ -81,11 +80,10 @@ class CpuKernels:
         self._add(rowwise.gather, out.live, ROWWISE_ROWS, 1, x.data, index, *strided(out.data))
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
-        weight, threads = linear.weight, self._team.threads
-        parts = min(weight.shape[1], threads * -(-weight.nbytes // (PART_BYTES * threads)))
+        bounds = products.cut_into_parts(linear.weight.shape[1], self._team.threads)
         self._add(
-            products.project_kernel(weight.dtype), out.live, PRODUCT_ROWS, parts,
-            *strided(self._operand(x, linear)), products.describe(linear), parts, *strided(out.data),
+            products.project_kernel(linear.weight.dtype), out.live, PRODUCT_ROWS, len(bounds) - 1,
+            *strided(self._operand(x, linear)), products.describe(linear), bounds, *strided(out.data),
         )  # fmt: skip
 
     def add_norm_project(

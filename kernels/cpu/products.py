@@ -47,6 +47,14 @@ def describe(linear: Linear) -> Tensor:
     return torch.tensor([linear.weight.data_ptr(), strips, lines, *scales, group_lines, bias, linear.gated])
 
 
+def cut_into_parts(strips: int, threads: int) -> Tensor:
+    """The parts' bounds. Long runs stream well, so they come first, and short ones then let threads end together."""
+    bounds = [0]
+    while bounds[-1] < strips:
+        bounds.append(bounds[-1] + max(1, 2 * (strips - bounds[-1]) // (3 * threads)))
+    return torch.tensor(bounds)
+
+
 @subroutine
 def gate(sums: Floats, out: Floats) -> None:
     """out = silu(the strip's first half) * its second half"""
@@ -105,11 +113,10 @@ def project_kernel(dtype: torch.dtype) -> Callable[..., None]:
 
     def project(
         begin: int, end: int, part: int, scratch: Floats,
-        x: Floats, x_stride: int, linear: Words, parts: int, out: Floats, out_stride: int,
+        x: Floats, x_stride: int, linear: Words, bounds: Words, out: Floats, out_stride: int,
     ) -> None:  # fmt: skip
         """Rows [begin, end) times one part's strips."""
-        first, last = part * linear[STRIPS] // parts, (part + 1) * linear[STRIPS] // parts
         left, right = x + begin * x_stride, out + begin * out_stride
-        multiply_strips(end - begin, left, x_stride, linear, first, last, 0, scratch, right, out_stride)
+        multiply_strips(end - begin, left, x_stride, linear, bounds[part], bounds[part + 1], 0, scratch, right, out_stride)
 
     return named_for(dtype, project)

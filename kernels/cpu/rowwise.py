@@ -58,10 +58,14 @@ def rotate(head: Floats, size: int, angles: Floats, norm: Floats, epsilon_bits: 
     if not is_null(norm):
         normalise(head, size, norm, epsilon_bits, head)
     half = size // 2
-    for k in range(half):
-        first, second, cos, sin = head[k], head[half + k], angles[k], angles[half + k]
-        head[k] = first * cos - second * sin
-        head[half + k] = second * cos + first * sin
+    whole = half - half % LANES
+    for k in range(0, whole, LANES):
+        first, second, cos, sin = load(head + k), load(head + (half + k)), load(angles + k), load(angles + (half + k))
+        store(head + k, first * cos - second * sin)
+        store(head + (half + k), second * cos + first * sin)
+    for k in range(whole, half):
+        x, y = head[k], head[half + k]
+        head[k], head[half + k] = x * angles[k] - y * angles[half + k], y * angles[k] + x * angles[half + k]
 
 
 def rotate_and_store(

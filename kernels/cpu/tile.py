@@ -34,15 +34,16 @@ class Registers:
     lanes: int
     accumulators: int  # Registers left for sums, once the operands have theirs.
     most_rows: int
+    constraint: str  # How inline assembly asks for one.
     pair_product: str | None = None  # The instruction that multiplies 16-bit integers and adds neighbours.
 
     @classmethod
     def of(cls, features: str) -> "Registers":
         if "+avx512bw" in features:
-            return cls(16, 24, 12, "llvm.x86.avx512.pmaddw.d.512")
+            return cls(16, 24, 12, "v", "llvm.x86.avx512.pmaddw.d.512")
         if "+neon" in features:
-            return cls(4, 24, 6)
-        return cls(8, 12, 6, "llvm.x86.avx2.pmadd.wd" if "+avx2" in features else None)
+            return cls(4, 24, 6, "w")
+        return cls(8, 12, 6, "x", "llvm.x86.avx2.pmadd.wd") if "+avx2" in features else cls(4, 8, 2, "x")
 
 
 HOST = Registers.of(config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
@@ -150,7 +151,9 @@ class Tile:
             wide = builder.mul(*(builder.sext(each, ir.VectorType(INT32, 2 * lanes)) for each in (pairs, right)))
             even, odd = (ir.VectorType(INT32, lanes)(list(range(start, 2 * lanes, 2))) for start in (0, 1))
             product = builder.add(builder.shuffle_vector(wide, wide, even), builder.shuffle_vector(wide, wide, odd))
-        builder.store(builder.add(builder.load(total), product), total)
+        # An empty instruction pins the sum to a register. LLVM would reorder integer additions, and then spill.
+        pin = ir.FunctionType(left.type, [left.type]), "", f"={self._registers.constraint},0"
+        builder.store(builder.asm(*pin, [builder.add(builder.load(total), product)], side_effect=True), total)
 
     def _zeros(self, kind: Any) -> dict[Cell, Any]:
         return {cell: cgutils.alloca_once_value(self._builder, kind(None)) for cell in self._cells}

@@ -1,4 +1,4 @@
-"""Projections. One row is a single kernel with all that surrounds it. More go to torch, unless the weights are 8-bit."""
+"""Projections. One row is one kernel, with all that surrounds it. More go to torch, unless the weights are 8-bit."""
 
 from typing import Any
 
