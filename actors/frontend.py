@@ -15,6 +15,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import structs
 
 from chairlift.actors.addresses import listen_http
@@ -167,7 +168,7 @@ class Frontend:
             self._checkpoint.config.vocab_size, capacity.longest_sequence, capacity.max_num_seqs,
             capacity.blocks * capacity.block_size, self._log_path,
         )  # fmt: skip
-        self._desk.log("engine_ready", **structs.asdict(capacity))
+        self._desk.log("engine_ready", **structs.asdict(capacity) | {"groups": msgspec.to_builtins(capacity.groups)})
         self._desk.open(self._post, info)
         if not self._started:
             self._started = True

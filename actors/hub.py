@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.checkpoint import WEIGHT_INDEX, WEIGHTS, read_json, weight_files
-from chairlift.engine.model.config import read_config
+from chairlift.engine.model.families import read_config
 
 DESCRIPTIONS = (
     "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",

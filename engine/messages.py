@@ -16,6 +16,7 @@ from msgspec import Raw, Struct, field
 from chairlift.engine.protocol import Delta, Failure, FinishReason, Likeliest, Options, Tokens
 
 Score = tuple[float, Likeliest]  # A token's log-probability, and the likeliest in its place.
+UNSURE_TOKENS = 16  # Two steps of drafts can put a sequence this far ahead of what is known of it.
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
@@ -96,7 +97,7 @@ class Step(Message):
 
     number: int
     admissions: list[Admission]
-    blocks: list[tuple[int, int, int]]  # row, index in its block table, block
+    blocks: list[tuple[int, int, int, int]]  # row, cache group, index in its block table, block
     decodes: list[int]  # Rows that compute their last token.
     chunks: list[tuple[int, int]]  # row, tokens
     grants: dict[int, int] = {}  # Decoding rows that may also check this many drafted tokens,
@@ -137,6 +138,24 @@ class Report(Message):
     events: list[tuple[str, dict[str, Any]]]
 
 
+class CacheGroup(Struct, frozen=True):
+    """The layers that keep one kind of cache. They share a block table."""
+
+    kind: Literal["full", "window", "state"]
+    window: int | None = None
+    blocks: int = 0
+
+    def quota(self, length: int, block_size: int) -> int:
+        """The most blocks that a sequence of up to this length holds, apart from those of a long chunk."""
+        if self.window is None:
+            return 3  # A snapshot that waits for its last token, the state that is read, and the one that is written.
+        return min(-(-length // block_size), -(-(self.window + UNSURE_TOKENS) // block_size) + 2)
+
+    def headroom(self, capacity: "Capacity") -> int:
+        """The blocks that all of a step's chunks can take beyond that."""
+        return capacity.max_num_batched_tokens // capacity.block_size if self.window else 0
+
+
 class Capacity(Message):
     """What the executor has room for. It goes to the scheduler, and from there to the frontend."""
 
@@ -147,6 +166,11 @@ class Capacity(Message):
     max_num_seqs: int
     max_num_batched_tokens: int
     can_draft: bool = False
+    groups: list[CacheGroup] = []  # Beside full attention, which `blocks` is for.
+
+    @property
+    def blocks_by_group(self) -> list[int]:
+        return [self.blocks, *(group.blocks for group in self.groups)]
 
     @property
     def max_samples(self) -> int:

@@ -28,6 +28,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     device: DeviceName = "auto"
     dtype: DtypeName = "auto"
     quantize: Literal["int8"] | None = None
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.9
     max_model_len: Annotated[int, Meta(ge=2)] | None = None

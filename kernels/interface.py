@@ -4,6 +4,7 @@ Operations write into buffers that the caller owns, and run only inside `Kernels
 every step, so whatever changes between steps, row counts included, is read from a tensor.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,6 +16,12 @@ from chairlift.kernels.devices import Device
 
 BLOCK_SIZE = 32
 """Positions in one block of the KV cache."""
+
+EXPERT_ALIGNMENT = 32
+"""Each expert's outputs are padded to a multiple of this."""
+
+SILU, GELU, SIGMOID = 1, 2, 3
+"""Activations. GELU is its tanh form."""
 
 
 class Replay(Protocol):
@@ -29,6 +36,9 @@ class Rows:
     data: Tensor  # [bucket, width]
     live: Tensor  # [1] int32: the rows that count. Later rows hold anything, and change no result.
 
+    def last(self, columns: int) -> "Rows":
+        return Rows(self.data[:, -columns:], self.live)
+
 
 @dataclass(frozen=True)
 class Scaled:
@@ -36,7 +46,7 @@ class Scaled:
 
     values: Tensor  # [outputs, inputs] int8 or float8_e4m3fn
     scales: Tensor  # [outputs, groups]
-    group: int  # A multiple of 32. The last group may be short.
+    group: int  # It divides 128. The last group may be short.
 
     @property
     def shape(self) -> torch.Size:
@@ -54,7 +64,7 @@ class Linear:
     bias: Tensor | None
     inputs: int
     outputs: int
-    gated: bool  # The weight holds a gate and an up projection, and the result is silu(gate) * up.
+    gated: int  # If not zero, the weight holds a gate and an up projection: this activation of the one times the other.
     scales: Tensor | None = None
     group: int = 0
 
@@ -65,6 +75,12 @@ class Norm:
 
     weight: Tensor  # [width] float32
     epsilon: float
+    carry: float = 1.0  # A factor for the residual stream, which `add_norm` applies before the norm.
+
+    @classmethod
+    def identity(cls, ones: Tensor) -> "Norm":
+        """An epsilon that swallows any mean square, and a weight that undoes it exactly."""
+        return cls(ones * 2.0**30, 2.0**60)
 
 
 @dataclass(frozen=True)
@@ -75,6 +91,11 @@ class Heads:
     kv: int
     size: int
     window: int | None = None  # Keys that a query sees, counting its own.
+    scale: float | None = None
+
+    @property
+    def score_scale(self) -> float:
+        return self.scale or math.sqrt(1 / self.size)
 
     @property
     def group(self) -> int:
@@ -83,11 +104,43 @@ class Heads:
 
 @dataclass(frozen=True)
 class Rotation:
-    """What is done to queries and keys before they meet: an optional norm of each head, then RoPE."""
+    """What is done to each head before attention: an optional norm, then RoPE for queries and keys."""
 
-    table: Tensor  # [positions, head size] float32: the cosines, then the sines
+    table: Tensor  # [positions, 2 * pairs] float32: cosines, then sines. Pair i is elements i and i + size / 2.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    stores: bool = True  # If false there are only queries, and the cache is another layer's.
+
+    @property
+    def norm_arguments(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, float]:
+        query, key, value = (
+            norm.weight if norm else None for norm in (self.query_norm, self.key_norm, self.value_norm)
+        )
+        return query, key, value, self.query_norm.epsilon if self.query_norm else 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """A gated delta rule, behind a causal convolution of its queries, keys and values."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: Tensor  # [taps, channels] float32, oldest first
+    decay: Tensor  # [value heads]: the state shrinks by exp(decay * softplus(rate + rate_bias))
+    rate_bias: Tensor
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate_up: Linear  # The outputs of all experts, end to end, as in `down`.
+    down: Linear
+    count: int
+    chosen: int
+    shared: int  # More experts after those, which every row takes. The sigmoid of its last score weighs them.
+    normalised: bool  # The chosen ones' weights add up to one.
 
 
 @dataclass(frozen=True)
@@ -97,15 +150,18 @@ class Batch:
     token_count: Tensor  # [1]
     decode_count: Tensor  # [1]
     span_count: Tensor  # [1]
+    run_count: Tensor  # [1]
     sample_count: Tensor  # [1]
     rows: Tensor  # [tokens]: each token's row in the tables below
     positions: Tensor  # [tokens]
     spans: Tensor  # [spans, 2]: first token and token count. One for each decode, then the prompt chunks, cut up.
+    runs: Tensor  # [runs, 2]: the same, with each chunk whole. Only filled for a model with recurrent layers.
     sample_at: Tensor  # [samples]: the tokens whose logits are sampled
     sampling: Tensor  # [samples, fields.INPUTS] float32
     masks: Tensor  # [samples, vocabulary / 32]: a bit for each token that is allowed
     token_table: Tensor  # [rows, positions]
-    block_table: Tensor  # [rows, blocks]
+    block_tables: Sequence[Tensor]  # [rows, blocks] for each group of caches,
+    block_table: Tensor  # and the one that kernels read.
     bias_table: Tensor  # [rows, 2 * entries]: pairs of a token and the bits of a float32
     most_decodes: int  # In any step. A row that checks drafted tokens has a decode for each.
     has_prompts: bool  # If false, no span is longer than one token in any step that replays this recording.
@@ -127,11 +183,11 @@ class Kernels(Protocol):
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """A zeroed buffer for activations."""
 
-    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: bool = False) -> Linear:
+    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: int = 0) -> Linear:
         """Join [outputs, inputs] matrices of one format that read the same input. Each has a bias, or none."""
 
-    def cache(self, blocks: int, heads: Heads) -> Tensor:
-        """One layer's keys and values, [blocks, ...]. The other dimensions are the kernel set's own."""
+    def cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
+        """One layer's keys and values, or states: [blocks, ...]. The other dimensions are the kernel set's own."""
 
     def span_tokens(self, heads: Heads) -> int:
         """The most tokens that one span may hold."""
@@ -154,10 +210,34 @@ class Kernels(Protocol):
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
         """out = linear(x)"""
 
+    def add_norm(self, residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
+        """total = (residual + update) * norm.carry; update = norm(total)"""
+
+    def normalise(self, x: Rows, norm: Norm) -> None:
+        """In place. If the norm is narrower than a row, each stretch of its width is taken by itself."""
+
+    def modulate(self, x: Rows, by: Rows, activation: int, plus: Rows | None = None) -> None:
+        """x = (x + plus) * activation(by)"""
+
+    def cap(self, x: Rows, limit: float) -> None:
+        """x = limit * tanh(x / limit)"""
+
+    def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows) -> None:
+        """Each row goes through the experts with its highest scores, weighed by their softmax. `out` may be `x`."""
+
+    def recur(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
+        """`rates` is [rows, 2 * value heads]: how much to write, then how much to forget.
+
+        A run starts from the state in the block of the position before it, and leaves it in that of its last.
+        """
+
+    def call(self, function: Callable[[], object]) -> None:
+        """Run other work on the device at this point of every replay, such as an exchange between ranks."""
+
     def add_norm_project(
         self, residual: Rows, update: Rows, total: Rows, norm: Norm, linear: Linear, out: Rows
     ) -> None:
-        """total = residual + update; out = linear(norm(total)). `update` may be overwritten."""
+        """`add_norm`, then out = linear(the norm). What `update` then holds is not defined."""
 
     def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to the cache."""

@@ -41,7 +41,8 @@ class BatchBuffers:
         rows, tokens, samples = capacity.max_num_seqs, capacity.max_num_batched_tokens, capacity.max_samples
         self._device, self._span_tokens = device, span_tokens
         self._blocks_at = capacity.max_model_len
-        self._biases_at = self._blocks_at + -(-capacity.max_model_len // BLOCK_SIZE)
+        self._group_width = -(-capacity.max_model_len // BLOCK_SIZE)
+        self._biases_at = self._blocks_at + (1 + len(capacity.groups)) * self._group_width
         self._tables = device.zeros((rows, self._biases_at + 2 * BIAS_ENTRIES), torch.int32)
         self._masks = device.zeros((samples, -(-vocabulary // 32)), torch.int32)
         self.masks = np.zeros(self._masks.shape, np.uint32)
@@ -53,24 +54,28 @@ class BatchBuffers:
         self._counting = np.arange(max(tokens, capacity.max_model_len), dtype=np.int32)
 
         # One array holds all the inputs, so that one copy brings them to the device. Each starts on 16 bytes.
-        sizes = [4, 4, 4, 4, tokens, tokens, 2 * (samples + tokens // span_tokens), samples, samples * fields.INPUTS]
+        sizes = [4, 4, 4, 4, 4, tokens, tokens, 2 * (samples + tokens // span_tokens), 2 * samples, samples]
+        sizes.append(samples * fields.INPUTS)
         starts = list(itertools.accumulate((size + -size % 4 for size in sizes), initial=0))
         self._host, self._inputs = np.zeros(starts[-1], np.int32), device.zeros((starts[-1],), torch.int32)
         self._parts = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
-        self._counts = self._host[:16:4]
-        self._rows, self._positions, spans, self._sample_at, sampling = (self._host[part] for part in self._parts[4:])
-        self._spans, self._sampling = spans.reshape(-1, 2), sampling.view(np.float32).reshape(samples, -1)
+        self._counts = self._host[:20:4]
+        self._rows, self._positions, spans, runs, self._sample_at, sampling = (self._host[p] for p in self._parts[5:])
+        self._spans, self._runs = spans.reshape(-1, 2), runs.reshape(-1, 2)
+        self._runs_needed = any(group.kind == "state" for group in capacity.groups)
+        self._sampling = sampling.view(np.float32).reshape(samples, -1)
 
     def batch(self, tokens: int, has_prompts: bool) -> Batch:
         """The device's view of the inputs, for steps of up to this many tokens."""
-        *counts, rows, positions, spans, sample_at, sampling = (self._inputs[part] for part in self._parts)
-        token_count, decode_count, span_count, sample_count = (count[:1] for count in counts)
+        *counts, rows, positions, spans, runs, sample_at, sampling = (self._inputs[part] for part in self._parts)
+        token_count, decode_count, span_count, run_count, sample_count = (count[:1] for count in counts)
         samples, tables = len(sample_at), self._tables
+        block_tables = torch.split(tables[:, self._blocks_at : self._biases_at], self._group_width, dim=1)
         return Batch(
-            token_count, decode_count, span_count, sample_count,
-            rows[:tokens], positions[:tokens], spans.view(-1, 2)[: min(tokens, samples + tokens // self._span_tokens)],
+            token_count, decode_count, span_count, run_count, sample_count, rows[:tokens], positions[:tokens],
+            spans.view(-1, 2)[: min(tokens, samples + tokens // self._span_tokens)], runs.view(-1, 2)[:tokens],
             sample_at[:tokens], sampling.view(torch.float32).view(samples, -1), self._masks,
-            tables[:, : self._blocks_at], tables[:, self._blocks_at : self._biases_at], tables[:, self._biases_at :],
+            tables[:, : self._blocks_at], block_tables, block_tables[0], tables[:, self._biases_at :],
             samples, has_prompts,
         )  # fmt: skip
 
@@ -95,7 +100,10 @@ class BatchBuffers:
         if step.chunks:
             rows, positions = self._rows[self._sample_at[:samples]], self._positions[self._sample_at[:samples]]
         sampling = self._sampling[:samples] = self._sampling_inputs(rows, positions, chunk_samples, decodes)
-        self._counts[:] = tokens, decodes, spans, samples
+        if self._runs_needed:
+            lengths = np.array([1] * decodes + [count for _, count in step.chunks], np.int32)
+            self._runs[: len(lengths), 0], self._runs[: len(lengths), 1] = lengths.cumsum() - lengths, lengths
+        self._counts[:] = tokens, decodes, spans, decodes + len(step.chunks), samples
         self._inputs.copy_(self._device.stage(self._host), non_blocking=True)
         return Loaded(tokens, rows, sampling, chunk_samples)
 
@@ -138,7 +146,10 @@ class BatchBuffers:
 
     def _update_tables(self, step: Step, drafts: Mapping[int, list[int]]) -> None:
         width = self._tables.shape[1]
-        changes = {row * width + self._blocks_at + index: block for row, index, block in step.blocks}
+        changes = {
+            row * width + self._blocks_at + group * self._group_width + index: block
+            for row, group, index, block in step.blocks
+        }
         for row, drafted in drafts.items():
             changes.update(enumerate(drafted, row * width + self.computed.item(row) + 1))
         for admission in step.admissions:

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from chairlift.engine.errors import StartError
-from chairlift.engine.model.config import ModelConfig, read_config
+from chairlift.engine.model.config import ModelConfig
+from chairlift.engine.model.families import read_config
 from chairlift.engine.protocol import Options
 
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -56,21 +57,21 @@ def read_checkpoint(folder: Path, max_model_len: int | None = None) -> Checkpoin
     for name in ("tokenizer.json", *weights):
         if not (folder / name).is_file():
             raise StartError(f"{folder} has no {name}. Only safetensors weights with a tokenizer.json can be served.")
-    if max_model_len and max_model_len > config.max_position_embeddings:
-        raise StartError(f"--max-model-len is above this model's limit of {config.max_position_embeddings} tokens.")
+    if max_model_len and max_model_len > config.context:
+        raise StartError(f"--max-model-len is above this model's limit of {config.context} tokens.")
 
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     defaults = {name: generation[name] for name in names if generation.get(name) is not None}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0
     ends = generation.get("eos_token_id")
-    ends = fields.get("eos_token_id") if ends is None else ends
+    ends = ((fields.get("text_config") or {}) | fields).get("eos_token_id") if ends is None else ends
     try:
         msgspec.convert(defaults, Options)
         ends = msgspec.convert([ends] if isinstance(ends, int) else ends or [], list[int])
     except msgspec.ValidationError as error:
         raise StartError(f"generation_config.json is not valid: {error}") from None
-    return Checkpoint(str(folder), config, max_model_len or config.max_position_embeddings, ends, defaults, weights)
+    return Checkpoint(str(folder), config, max_model_len or config.context, ends, defaults, weights)
 
 
 def fingerprint(checkpoint: Checkpoint) -> list[tuple[int, int] | None]:

@@ -1,78 +1,54 @@
-"""The decoder, written once against the kernel interface."""
+"""The decoder, written once against the kernel interface. `blocks` has its parts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from chairlift.kernels.interface import Batch, Heads, Kernels, Linear, Norm, Rotation, Rows
+from chairlift.engine.messages import CacheGroup
+from chairlift.engine.model.blocks import Allocator, Attention, Block, Mixture, Mlp, Pass
+from chairlift.kernels.interface import Batch, DeltaRule, Heads, Kernels, Linear, Norm, Rows
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Linear
-    heads: Heads
-    rotation: Rotation
-    output: Linear
-    mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
-
-
-@dataclass(frozen=True)
-class Activations:
-    """The buffers between operations, for one set of rows."""
-
-    zero: Rows  # [rows, hidden] float32, never written
-    before_attention: Rows  # [rows, hidden] float32: the residual stream
-    before_mlp: Rows  # [rows, hidden] float32: the same, half a layer later
-    update: Rows  # [rows, hidden]: what is next added to the stream
-    qkv: Rows  # [rows, (heads + 2 * KV heads) * head size]
-    attended: Rows  # [rows, heads * head size]
-    inner: Rows  # [rows, intermediate]
-
-    def first(self, rows: int) -> "Activations":
-        return Activations(*(Rows(buffer.data[:rows], buffer.live) for buffer in vars(self).values()))
+class Stage(NamedTuple):
+    block: Block
+    update_norm: Norm | None
 
 
 @dataclass(frozen=True)
 class Decoder:
     kernels: Kernels
     embedding: Linear
-    layers: list[Layer]
+    stages: list[Stage]
     final_norm: Norm
-    head: Linear
+    head: Linear | None  # None on a rank that does not sample.
+    logit_cap: float | None
+    groups: list[CacheGroup]  # The kinds of cache, without their sizes. The first is full attention, used or not.
+    caches: list[tuple[int, Heads | DeltaRule]]  # Each one's group and shape.
+    sum_ranks: Callable[[Block, Rows], None] = lambda block, update: None
 
-    def allocate(self, rows: int, live: Tensor) -> Activations:
-        layer, hidden, dtype = self.layers[0], self.embedding.inputs, self.kernels.dtype
-        shapes = [(hidden, torch.float32)] * 3
-        shapes += [(width, dtype) for width in (hidden, layer.qkv.outputs, layer.output.inputs, layer.down.inputs)]
-        return Activations(*(Rows(self.kernels.matrix(rows, *shape), live) for shape in shapes))
+    def forward(self, batch: Batch, caches: list[Tensor], every: Allocator, sampled: Allocator, logits: Rows) -> None:
+        """Run the batch's tokens, and give the logits of those that sample."""
+        x = Pass(self.kernels, batch, caches, every, self.embedding.inputs)
+        last_for_all = [block for block, _ in self.stages if not isinstance(block, Mlp | Mixture)][-1]
+        self.kernels.embed(self.embedding, batch, x.update)
+        for block, update_norm in self.stages:
+            block.run(x)
+            self.sum_ranks(block, x.update)
+            if update_norm:
+                self.kernels.normalise(x.update, update_norm)
+            if block is last_for_all and batch.has_prompts:  # The other tokens have left all that they will.
+                x.keep_samples(sampled)
+        if self.head:
+            x.read(self.final_norm, self.head, logits)
+            if self.logit_cap:
+                self.kernels.cap(logits, self.logit_cap)
 
-    def forward(
-        self, batch: Batch, caches: list[Tensor], every: Activations, sampled: Activations, logits: Rows
-    ) -> None:
-        """Run the batch's tokens, which have a row each in `every`, and give the logits of those that sample."""
-        kernels, x = self.kernels, every
-        plans = {heads: kernels.plan_attention(heads, batch) for heads in dict.fromkeys(self.heads)}
-        kernels.embed(self.embedding, batch, x.update)
-        stream = x.zero
-        for layer, cache in zip(self.layers, caches, strict=True):
-            kernels.add_norm_project(stream, x.update, x.before_attention, layer.attention_norm, layer.qkv, x.qkv)
-            kernels.rotate_and_store(x.qkv, layer.heads, layer.rotation, batch, cache)
-            kernels.attend(x.qkv, layer.heads, batch, plans[layer.heads], cache, x.attended)
-            if layer is self.layers[-1] and batch.has_prompts:
-                # The other tokens have left their keys and values, and nothing else of them is needed.
-                kernels.gather(x.attended, batch.sample_at, sampled.attended)
-                kernels.gather(x.before_attention, batch.sample_at, sampled.before_attention)
-                x = sampled
-            kernels.project(x.attended, layer.output, x.update)
-            kernels.add_norm_project(x.before_attention, x.update, x.before_mlp, layer.mlp_norm, layer.gate_up, x.inner)
-            kernels.project(x.inner, layer.down, x.update)
-            stream = x.before_mlp
-        kernels.add_norm_project(stream, x.update, x.before_attention, self.final_norm, self.head, logits)
+    def allocate_caches(self, blocks: list[int]) -> list[Tensor]:
+        return [self.kernels.cache(blocks[group], shape) for group, shape in self.caches]
 
     @property
-    def heads(self) -> list[Heads]:
-        return [layer.heads for layer in self.layers]
+    def span_tokens(self) -> int:
+        heads = [block.heads for block, _ in self.stages if isinstance(block, Attention)]
+        return min(map(self.kernels.span_tokens, heads), default=1)

@@ -1,17 +1,16 @@
 """`--quantize int8`: rounds a matrix as it is loaded."""
 
 import torch
+from torch import Tensor
 
-from chairlift.kernels.interface import Matrix, Scaled
+from chairlift.kernels.interface import Scaled
 
 GROUP = 32
 ROWS_AT_ONCE = 512  # Few enough to stay in the processor's cache.
 
 
-def to_int8(matrix: Matrix) -> Matrix:
-    """Each group's largest value gets -128, whatever its sign, so that no level goes unused. FP8 stays as it is."""
-    if isinstance(matrix, Scaled):
-        return matrix
+def to_int8(matrix: Tensor) -> Scaled:
+    """Each group's largest value gets -128, whatever its sign, so that no level goes unused."""
     outputs, inputs = matrix.shape
     values = torch.empty((outputs, -(-inputs // GROUP), GROUP), dtype=torch.int8, device=matrix.device)
     scales = torch.empty(values.shape[:2], dtype=torch.float16, device=matrix.device)

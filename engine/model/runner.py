@@ -22,15 +22,14 @@ WORTH_A_WAIT = (0.5, 0.5)  # Floors for a draft that is good enough to let a GPU
 class Runner:
     """Owns every buffer that a step touches. Only a step with drafts or constrained rows waits for the one before."""
 
-    def __init__(self, decoder: Decoder, capacity: Capacity, grammars: Grammars) -> None:
+    def __init__(self, decoder: Decoder, capacity: Capacity, vocabulary: int, grammars: Grammars) -> None:
         self.kernels, self.grammars = decoder.kernels, grammars
         self._decoder, self._device = decoder, decoder.kernels.device
-        tokens, samples, vocabulary = capacity.max_num_batched_tokens, capacity.max_samples, decoder.head.outputs
-        span_tokens = min(map(self.kernels.span_tokens, decoder.heads))
-        self._buffers = BatchBuffers(self._device, capacity, vocabulary, span_tokens)
+        tokens, samples = capacity.max_num_batched_tokens, capacity.max_samples
+        self._buffers = BatchBuffers(self._device, capacity, vocabulary, decoder.span_tokens)
         self._whole = self._buffers.batch(tokens, has_prompts=True)
-        self._every = decoder.allocate(tokens, self._whole.token_count)
-        self._sampled = decoder.allocate(samples, self._whole.sample_count)
+        self._every = functools.cache(lambda _, width, dtype: self.kernels.matrix(tokens, width, dtype))
+        self._sampled = functools.cache(lambda _, width, dtype: self.kernels.matrix(samples, width, dtype))
         self._logits = self.kernels.matrix(samples, vocabulary, torch.float32)
         self._output = self._device.zeros((samples, fields.OUTPUTS), torch.float32)
         self._hybrid_buckets, self._decode_buckets = self.kernels.buckets(tokens), self.kernels.buckets(samples)
@@ -120,8 +119,7 @@ class Runner:
 
     def _record_forward(self, caches: list[Tensor], tokens: int, has_prompts: bool) -> None:
         batch, logits = self._buffers.batch(tokens, has_prompts), Rows(self._logits[:tokens], self._whole.sample_count)
-        buffers = self._every.first(tokens), self._sampled.first(tokens), logits
-        forward = functools.partial(self._decoder.forward, batch, caches, *buffers)
+        forward = functools.partial(self._decoder.forward, batch, caches, self._every, self._sampled, logits)
         self._forwards[tokens, has_prompts] = self.kernels.record(forward)
 
     def _record_sampler(self, samples: int) -> None:

@@ -3,21 +3,20 @@
 import os
 
 import torch
-from msgspec import structs
-from torch import Tensor
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import Capacity
 from chairlift.engine.model.checkpoint import Checkpoint
 from chairlift.engine.model.constraints import Grammars
 from chairlift.engine.model.decoder import Decoder
-from chairlift.engine.model.loading import load_decoder
+from chairlift.engine.model.loading import Loader
 from chairlift.engine.model.quantize import to_int8
 from chairlift.engine.model.runner import Runner
+from chairlift.engine.model.sizing import size_caches
 from chairlift.engine.model.weights import Weights
 from chairlift.engine.settings import Settings
 from chairlift.kernels.devices import Cuda, Host
-from chairlift.kernels.interface import BLOCK_SIZE, Kernels, Matrix
+from chairlift.kernels.interface import BLOCK_SIZE, Kernels, Matrix, Scaled
 
 
 def start_runner(checkpoint: Checkpoint, settings: Settings) -> tuple[Runner, Capacity]:
@@ -26,29 +25,35 @@ def start_runner(checkpoint: Checkpoint, settings: Settings) -> tuple[Runner, Ca
     if device != "cpu":  # These kernels compute in one format, so every weight is converted to it.
         dtype = dtype or getattr(torch, checkpoint.config.dtype or "float32")
     kernels, weights = make_kernels(device, dtype, settings), Weights(checkpoint)
-    check_memory("The weights need", weights.size(torch.int8 if settings.quantize else dtype), kernels)
+    check_memory(
+        "The weights need", weights.size(1 if settings.quantize else (dtype or torch.float32).itemsize), kernels
+    )
     rows, tokens = settings.batch_limits(on_cpu=device != "cuda")
-    positions = checkpoint.max_model_len
-    capacity = Capacity(device, 0, BLOCK_SIZE, positions, rows, tokens, settings.speculate)
+    capacity = Capacity(device, 0, BLOCK_SIZE, checkpoint.max_model_len, rows, tokens, settings.speculate)
 
-    def convert(matrix: Tensor) -> Matrix:
+    def convert(matrix: Matrix) -> Matrix:
+        if isinstance(matrix, Scaled):
+            return matrix
         return to_int8(matrix.to(kernels.device.where)) if settings.quantize else matrix.to(dtype or matrix.dtype)
 
     try:
-        decoder = load_decoder(checkpoint.config, positions, weights, kernels, convert)
+        decoder = Loader(checkpoint.config, capacity.max_model_len, weights, kernels, convert).load()
         del weights  # Unmaps the files.
-        runner = Runner(decoder, capacity, Grammars(checkpoint))
-        blocks = count_blocks(decoder, runner, settings.kv_cache_tokens, rows * -(-positions // BLOCK_SIZE))
-        runner.record([kernels.cache(blocks, heads) for heads in decoder.heads])
+        capacity.groups = decoder.groups[1:]
+        runner = Runner(decoder, capacity, checkpoint.config.vocab_size, Grammars(checkpoint))
+        capacity = fit_caches(decoder, runner, capacity, settings.kv_cache_tokens)
+        runner.record(decoder.allocate_caches(capacity.blocks_by_group))
     except (torch.OutOfMemoryError, MemoryError, OSError) as error:
         advice = "Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
         raise StartError(f"Too little memory for this model's buffers. {advice} ({error})") from None
-    return runner, structs.replace(capacity, blocks=blocks)
+    return runner, capacity
 
 
 def make_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> Kernels:
     """Each kernel set is imported only if it is used, since its compiler takes time to load."""
     if device == "cpu":
+        if settings.kv_cache_dtype == "fp8":
+            raise StartError("--kv-cache-dtype fp8 is for GPUs. On a CPU the cache is float16.")
         from chairlift.kernels.cpu.kernel_set import CpuKernels
 
         return CpuKernels(settings.threads)
@@ -62,21 +67,21 @@ def make_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> 
         raise StartError(f"The {torch.cuda.get_device_name()} is older than Ampere. Use --device cpu.")
     from chairlift.kernels.gpu.kernel_set import GpuKernels
 
-    return GpuKernels(Cuda(settings.gpu_memory_utilization) if device == "cuda" else Host(), dtype or torch.float32)
+    where = Cuda(settings.gpu_memory_utilization) if device == "cuda" else Host()
+    return GpuKernels(where, dtype or torch.float32, float8_cache=settings.kv_cache_dtype == "fp8")
 
 
-def count_blocks(decoder: Decoder, runner: Runner, wanted_tokens: int | None, most_useful: int) -> int:
-    kernels = decoder.kernels
-    one_block = [kernels.cache(1, heads) for heads in decoder.heads]
-    block_bytes = sum(cache.nbytes for cache in one_block)
+def fit_caches(decoder: Decoder, runner: Runner, capacity: Capacity, wanted_tokens: int | None) -> Capacity:
+    """Memory is measured after the largest step has been recorded, so that no step can run out of it."""
+    one_block, block_bytes = decoder.allocate_caches([1] * len(decoder.groups)), [0] * len(decoder.groups)
+    for (group, _), cache in zip(decoder.caches, one_block, strict=True):
+        block_bytes[group] += cache.nbytes
     runner.rehearse(one_block)
+    capacity = size_caches(capacity, decoder.groups, block_bytes, decoder.kernels.device.spare_bytes(), wanted_tokens)
     if wanted_tokens:
-        blocks = -(-wanted_tokens // BLOCK_SIZE)
-        check_memory(f"--kv-cache-tokens {wanted_tokens} needs", blocks * block_bytes, kernels)
-        return blocks
-    if (blocks := kernels.device.spare_bytes() // block_bytes) < 1:
-        raise StartError("Too little memory: the model fits, but leaves none for the KV cache.")
-    return min(blocks, most_useful)
+        size = sum(map(int.__mul__, capacity.blocks_by_group, block_bytes))
+        check_memory(f"--kv-cache-tokens {wanted_tokens} needs", size, decoder.kernels)
+    return capacity
 
 
 def check_memory(subject: str, size: int, kernels: Kernels) -> None:

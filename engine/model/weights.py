@@ -1,8 +1,10 @@
 """Hands out a checkpoint's tensors one at a time, and accounts for every one of them."""
 
 import math
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -10,50 +12,118 @@ from torch import Tensor
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.checkpoint import Checkpoint
+from chairlift.kernels.interface import Matrix, Scaled
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-SKIPPED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")  # Derived from the config.
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
+SKIPPED = re.compile(
+    r"(model\.)?(mtp|visual|vision_tower|audio_tower|embed_vision|embed_audio)\..*"  # Draft heads, images and sound.
+    r"|.*rotary_emb\.(inv_freq|cos_cached|sin_cached)"  # Derived from the config.
+    r"|.*\.(input|activation|k|v|kv)_scale"  # For rounding what stays wide here.
+)
+LONGEST_GROUP = 128
+Stored = TypeVar("Stored", bound=Matrix)
+
+
+def by_rows(change: Callable[..., Tensor], *matrices: Matrix) -> Matrix:
+    """Apply something that only moves rows, to values and scales alike."""
+    scaled = [matrix for matrix in matrices if isinstance(matrix, Scaled)]
+    if not scaled:
+        return change(*matrices)
+    values = change(*(matrix.values.view(torch.int8) for matrix in scaled)).view(scaled[0].values.dtype)
+    return Scaled(values, change(*(matrix.scales for matrix in scaled)), scaled[0].group)
+
+
+def columns(matrix: Matrix, start: int, count: int) -> Matrix:
+    """Those past the matrix's end are zeros."""
+
+    def cut(tensor: Tensor, start: int, count: int) -> Tensor:
+        part = tensor[:, start : start + count]
+        return part if part.shape[1] == count else torch.nn.functional.pad(part, (0, count - part.shape[1]))
+
+    if not isinstance(matrix, Scaled):
+        return cut(matrix, start, count)
+    group = math.gcd(matrix.group, start, count if start + count < matrix.shape[1] or start else 0)
+    if group % 8:
+        raise StartError(f"FP8 weights cannot be cut into parts of {count} inputs.")
+    scales = cut(matrix.scales.repeat_interleave(matrix.group // group, 1), start // group, -(-count // group))
+    return Scaled(cut(matrix.values.view(torch.int8), start, count).view(matrix.values.dtype), scales, group)
 
 
 class Weights:
     """The files are mapped, not read, so there is never a second whole copy of the model."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._files: dict[str, Any] = {}
+        self._block = checkpoint.config.float8_block
+        self._places: dict[str, tuple[Any, str]] = {}
         for name in checkpoint.weight_files:
             path = Path(checkpoint.folder, name)
             try:
                 file: Any = safe_open(path, framework="pt")
             except (SafetensorError, OSError) as error:
                 raise StartError(f"Cannot read {path}: {error}") from None
-            self._files |= {key: file for key in file.keys() if not key.endswith(SKIPPED)}  # noqa: SIM118
-        self._unused = set(self._files)
+            for key in filter(lambda key: not SKIPPED.fullmatch(key), file.keys()):
+                self._places[key.replace("model.language_model.", "model.")] = file, key
+        self._unused = set(self._places)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._places
 
-    def size(self, dtype: torch.dtype | None) -> int:
-        """The bytes that all tensors take in this format, or as they are stored."""
-        shapes = {name: file.get_slice(name).get_shape() for name, file in self._files.items()}
-        return sum(math.prod(shape) * (dtype or self.dtype(name)).itemsize for name, shape in shapes.items())
+    def size(self, most_bytes: int) -> int:
+        """The bytes that all tensors take, if each number takes at most this many."""
+        slices = {name: file.get_slice(key) for name, (file, key) in self._places.items()}
+        return sum(
+            math.prod(each.get_shape()) * min(most_bytes, self._dtype(name).itemsize) for name, each in slices.items()
+        )
 
-    def dtype(self, name: str) -> torch.dtype:
-        stored = self._files[name].get_slice(name).get_dtype()
-        if stored not in DTYPES:
-            raise StartError(f"The tensor {name} is stored as {stored}, which is not supported.")
-        return DTYPES[stored]
+    def vector(self, name: str, *shape: int, parts: Sequence[int] = ()) -> Tensor:
+        """`parts` are the lengths of different things that lie end to end in its first dimension."""
+        return self._checked(name, self._read(name), shape)
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self._files:
-            raise StartError(f"The checkpoint lacks the tensor {name}.")
-        self.dtype(name)
-        tensor: Tensor = self._files[name].get_tensor(name)
-        if tensor.shape != shape:
-            raise StartError(f"The tensor {name} has shape {list(tensor.shape)}; config.json implies {list(shape)}.")
-        self._unused.discard(name)
-        return tensor
+    def matrix(self, name: str, rows: int, inputs: int, parts: Sequence[int] = ()) -> Matrix:
+        """Leading dimensions, such as that of experts, count as rows."""
+        return self._checked(name, self._read_matrix(name), (rows, inputs))
+
+    def skip(self, prefix: str) -> None:
+        self._unused -= {name for name in self._unused if name.startswith(prefix)}
 
     def check_all_used(self) -> None:
         if self._unused:
             names = ", ".join(sorted(self._unused)[:3]) + (", ..." if len(self._unused) > 3 else "")
             raise StartError(f"The checkpoint has tensors that this architecture does not use: {names}")
+
+    def _read_matrix(self, name: str) -> Matrix:
+        values = self._read(name)
+        if values.dim() < 2 or values.dtype != torch.float8_e4m3fn:
+            return values.flatten(0, max(0, values.dim() - 2))
+        *stack, rows, inputs = values.shape
+        scales = self._read(f"{name}_scale_inv" if f"{name}_scale_inv" in self else f"{name}_scale").float()
+        tall, wide = self._block or (
+            rows if scales.numel() == math.prod(stack) else 1,
+            inputs + -inputs % LONGEST_GROUP,
+        )
+        shape, group = (*stack, -(-rows // tall), -(-inputs // wide)), math.gcd(wide, LONGEST_GROUP)
+        if scales.numel() != math.prod(shape) or group % 8:
+            raise StartError(f"The scales of {name} have shape {list(scales.shape)}, which is not supported.")
+        scales = scales.view(shape).repeat_interleave(tall, -2).repeat_interleave(wide // group, -1)
+        return Scaled(values.flatten(0, -2), scales[..., :rows, : -(-inputs // group)].flatten(0, -2), group)
+
+    def _read(self, name: str) -> Tensor:
+        if name not in self._places:
+            raise StartError(f"The checkpoint lacks the tensor {name}.")
+        self._dtype(name)
+        self._unused.discard(name)
+        file, key = self._places[name]
+        tensor: Tensor = file.get_tensor(key)
+        return tensor
+
+    def _dtype(self, name: str) -> torch.dtype:
+        file, key = self._places[name]
+        if (stored := file.get_slice(key).get_dtype()) not in DTYPES:
+            raise StartError(f"The tensor {name} is stored as {stored}, which is not supported.")
+        return DTYPES[stored]
+
+    @staticmethod
+    def _checked(name: str, tensor: Stored, shape: tuple[int, ...]) -> Stored:
+        if tensor.shape != shape:
+            raise StartError(f"The tensor {name} has shape {list(tensor.shape)}; config.json implies {list(shape)}.")
+        return tensor

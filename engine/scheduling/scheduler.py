@@ -53,7 +53,7 @@ class Scheduler:
     def configured(
         cls, capacity: Capacity, settings: Settings, log: Callable[..., object], run_ahead: bool = True
     ) -> "Scheduler":
-        cache = BlockCache(capacity.blocks, capacity.block_size, settings.prefix_cache)
+        cache = BlockCache(capacity, settings.prefix_cache)
         target = settings.target_gap_ms and settings.target_gap_ms / 1e3
         pacer = Pacer(capacity.max_num_batched_tokens, target, run_ahead)
         return cls(capacity, cache, make_policy(settings.policy, capacity.max_num_seqs), pacer, log)
@@ -72,8 +72,8 @@ class Scheduler:
         return {
             "waiting": len(self._live) - len(running),
             "running": len(running),
-            "held_slots": self.cache.held * size,
-            "cached_slots": self.cache.cached * size,
+            "held_slots": self.cache.pool.held * size,
+            "cached_slots": len(self.cache.pool.cached) * size,
             "empty_slots": sum([sequence.room - sequence.computed for sequence in running]),
         }
 
@@ -110,12 +110,14 @@ class Scheduler:
         if now < self.due:
             return None
         plan = Plan(Step(self._steps + 1, [], [], [], []))
+        self.cache.trim()
         self._plan_decodes(plan)
         self._plan_chunks(plan, now)
         if not plan.sequences:
             return None
         if self._capacity.can_draft and not plan.step.chunks:
             self._grant_drafts(plan)
+        plan.step.blocks += self.cache.cover(plan.sequences[: len(plan.step.decodes)])
         plan.state = self.load
         # A sequence that this step takes to its limit needs nothing more, so it leaves without waiting for the result.
         for sequence in [sequence for sequence in self._decoding if sequence.computed + 1 == sequence.limit]:
@@ -162,7 +164,7 @@ class Scheduler:
             while sequence.blocks and not self.cache.available:
                 self._preempt((self._prefilling or self._decoding)[-1])
             if sequence.blocks:
-                self._grow(plan, sequence)
+                plan.step.blocks.append(self.cache.grow(sequence))
         context = 0
         for sequence in self._decoding:
             sequence.computed += 1
@@ -172,18 +174,13 @@ class Scheduler:
         plan.work = Work(len(self._decoding), len(self._decoding), context)
         plan.samples = len(self._decoding)
 
-    def _grow(self, plan: Plan, sequence: Sequence) -> None:
-        self.cache.publish(sequence)
-        self.cache.grow(sequence)
-        plan.step.blocks.append((sequence.row, len(sequence.blocks) - 1, sequence.blocks[-1]))
-
     def _grant_drafts(self, plan: Plan) -> None:
         """A grant stops two short of the limit, so that no step is thought to be the last while a count is unsure."""
         floors = plan.step.draft_floors = self._pacer.draft_floors(plan.work, self._capacity.max_samples - plan.samples)
         for sequence in plan.sequences if floors else ():
             wanted = min(len(floors), sequence.limit - sequence.computed - 3)
             if sequence.computed + wanted > sequence.room and self.cache.available > len(plan.sequences):
-                self._grow(plan, sequence)
+                plan.step.blocks.append(self.cache.grow(sequence))
             if (grant := min(wanted, sequence.room - sequence.computed)) > 0:
                 plan.step.grants[sequence.row] = grant
                 sequence.computed += grant
@@ -199,7 +196,7 @@ class Scheduler:
         decodes, started = plan.work, deque(self._prefilling)
         while (admitted := self._admit(plan, started[0].rank if started else math.inf, now)) or started:
             sequence = admitted or started.popleft()
-            wanted = len(sequence.tokens) - sequence.computed
+            wanted = self.cache.longest_chunk(sequence)
             scored, spare = sequence.prompt_scores is not None, self._capacity.max_samples - plan.samples
             most = min(wanted, spare) if scored or not spare else wanted
             if count := self._pacer.chunk(decodes, plan.work, sequence.computed, most):
@@ -208,11 +205,13 @@ class Scheduler:
                 plan.step.chunks.append((sequence.row, count))
                 plan.work = plan.work.with_chunk(sequence.computed, count)
                 sequence.computed += count
+                plan.step.blocks += self.cache.cover([sequence])
                 self.cache.publish(sequence)
             if count < wanted:
                 return
-            self._prefilling.remove(sequence)
-            self._decoding.append(sequence)
+            if sequence.computed == len(sequence.tokens):
+                self._prefilling.remove(sequence)
+                self._decoding.append(sequence)
 
     def _admit(self, plan: Plan, rank_to_beat: float, now: float) -> Sequence | None:
         """Give the next waiting sequence a row and blocks, if it is its turn and there is room."""
@@ -223,7 +222,7 @@ class Scheduler:
         if rank >= rank_to_beat or not self._pacer.allows(len(running) + 1, context):
             return None
         prefix = self.cache.find_prefix(sequence)
-        if any(self.cache.will_extend(other, sequence, prefix) for other in self._prefilling):
+        if self.cache.will_extend(self._prefilling, sequence, prefix):
             return None
         if not self.cache.has_room(sequence, prefix, spare=len(running)):  # So that nobody is preempted at once.
             return None
@@ -232,15 +231,14 @@ class Scheduler:
             self._preempted.popleft()
         else:
             self._policy.admit(sequence, now)
-        self.cache.admit(sequence, prefix)
         sequence.row, sequence.rank = self._free_rows.pop(), rank
+        plan.step.blocks += self.cache.admit(sequence, prefix)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         self._prefilling.append(sequence)
         self._prefilling.sort(key=lambda other: other.rank)
         row, resumed = sequence.row, sequence.computed
         plan.step.admissions.append(sequence.admission())
-        plan.step.blocks += [(row, index, block) for index, block in enumerate(sequence.blocks)]
         self._log("request_admitted", request=sequence.request, step=plan.step.number, row=row, cached_tokens=resumed)
         return sequence
 

@@ -26,8 +26,7 @@ class Sequence:
     computed: int = 0  # Tokens in steps that have been sent. It counts every granted draft until its result is in.
     blocks: list[int] = field(default_factory=list)
     room: int = 0  # Positions in those blocks.
-    published: int = 0  # Leading blocks that others can find,
-    lineage: Hashable = None  # and the cache's name for all the tokens in them.
+    lineages: list[Hashable] = field(default_factory=list)  # The cache's names for its first 0, 1, ... full blocks.
 
     @property
     def output_length(self) -> int:

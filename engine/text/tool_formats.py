@@ -166,5 +166,5 @@ TOOL_FORMATS = {  # The first whose sign is in the template applies.
     "hermes": ToolFormat(
         OPEN, parse_hermes, lambda each, lark: in_tags(json_call(each, lark, "arguments"), lark), "\n"
     ),
-    "llama": ToolFormat('"parameters"', parse_llama, lambda each, lark: json_call(each, lark, "parameters"), None),
+    "llama": ToolFormat('"parameters": ', parse_llama, lambda each, lark: json_call(each, lark, "parameters"), None),
 }

@@ -5,14 +5,23 @@ with a running softmax. A key that a query cannot see adds an exact zero, so the
 which span it came in.
 """
 
-import math
-
 from numpy import float32
 
 from chairlift.kernels.cpu.compiler import Floats, Halves, Ints, subroutine
 from chairlift.kernels.cpu.storage import CACHE, STRIP
 from chairlift.kernels.cpu.tile import strip_product
-from chairlift.kernels.cpu.vectors import LANES, exp, lane_max, lane_sum, load, mask_outside, maximum, splat, store
+from chairlift.kernels.cpu.vectors import (
+    LANES,
+    exp,
+    float_of_bits,
+    lane_max,
+    lane_sum,
+    load,
+    mask_outside,
+    maximum,
+    splat,
+    store,
+)
 from chairlift.kernels.interface import BLOCK_SIZE, Heads
 
 STRETCH = 8 * BLOCK_SIZE
@@ -61,7 +70,7 @@ def soften(scores: Floats, begin: int, end: int, seen_begin: int, seen_end: int,
 
 def attend(
     begin: int, end: int, kv_head: int, scratch: Floats,
-    qkv: Floats, qkv_stride: int, kv_heads: int, group: int, size: int, padded: int, window: int,
+    qkv: Floats, qkv_stride: int, kv_heads: int, group: int, size: int, padded: int, window: int, scale_bits: int,
     spans: Ints, span_count: Ints, rows: Ints, positions: Ints, block_table: Ints, table_stride: int,
     cache: Halves, out: Floats, out_stride: int,
 ) -> None:  # fmt: skip
@@ -74,7 +83,7 @@ def attend(
     scores = sums + count * padded  # [count, SCORE_STRIDE]
     states = scores + count * SCORE_STRIDE  # [count, 2]
 
-    scale = float32(1 / math.sqrt(size))
+    scale = float_of_bits(scale_bits)
     for query in range(count):
         source = qkv + ((token + query // group) * qkv_stride + (kv_head * group + query % group) * size)
         for k in range(0, padded, LANES):

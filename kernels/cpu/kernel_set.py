@@ -2,22 +2,36 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from chairlift.kernels.cpu import attention, embedding, products, program, rowwise, sampling
+from chairlift.kernels.cpu import attention, embedding, products, program, recurrence, routing, rowwise, sampling
 from chairlift.kernels.cpu.compiler import Entry, choose_cache_folder
 from chairlift.kernels.cpu.packing import Packer
 from chairlift.kernels.cpu.storage import STRIP
 from chairlift.kernels.devices import Device, Host
-from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Linear, Matrix, Norm, Replay, Rotation, Rows
+from chairlift.kernels.interface import (
+    BLOCK_SIZE,
+    Batch,
+    DeltaRule,
+    Experts,
+    Heads,
+    Linear,
+    Matrix,
+    Norm,
+    Replay,
+    Rotation,
+    Rows,
+)
 
 PRODUCT_ROWS = 96  # Rows that share one pass over a strip: they stay in the second-level cache.
 ROWWISE_ROWS = 8
 LONGEST_GROUP = 128
-NO_WINDOW = 1 << 30
+NO_WINDOW = ALL_ROWS = 1 << 30
+EXPERT_SHARES = 64  # For each thread: the finest cut of the experts' work.
 
 
 def bits(value: float) -> int:
@@ -35,7 +49,8 @@ class CpuKernels:
         self._team = program.Team(threads or program.usable_cores())
         self._entries: dict[Callable[..., None], Entry] = {}
         self._packer = Packer()
-        self._temporary = functools.cache(self.matrix)  # For what no operation needs after the next.
+        self._temporary = functools.cache(lambda name, *shape: self.matrix(*shape))  # For use within one operation.
+        self._segments: list[Any] = []
         self._operations: list[tuple[int | Tensor | None, ...]] = []
         self._scratch_floats = PRODUCT_ROWS * STRIP
 
@@ -44,11 +59,13 @@ class CpuKernels:
         stride = width + -width % LONGEST_GROUP + STRIP
         return self.device.zeros((rows, stride), dtype)[:, :width]
 
-    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: bool = False) -> Linear:
+    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: int = 0) -> Linear:
         return self._packer.pack(weights, biases, gated)
 
-    def cache(self, blocks: int, heads: Heads) -> Tensor:
-        return self.device.zeros((blocks, heads.kv, 2, BLOCK_SIZE * attention.padded_size(heads)), torch.float16)
+    def cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
+        if isinstance(shape, DeltaRule):
+            return self.device.zeros((blocks, recurrence.slot_floats(shape)), torch.float32)
+        return self.device.zeros((blocks, shape.kv, 2, BLOCK_SIZE * attention.padded_size(shape)), torch.float16)
 
     def span_tokens(self, heads: Heads) -> int:
         return attention.span_tokens(heads)
@@ -59,12 +76,19 @@ class CpuKernels:
 
     def record(self, operations: Callable[[], None]) -> Replay:
         operations()
-        recorded, self._operations = self._operations, []
-        words = np.zeros((len(recorded), program.WORDS), np.int64)
-        for row, operation in zip(words, recorded, strict=True):
-            row[: len(operation)] = [word.data_ptr() if isinstance(word, Tensor) else word or 0 for word in operation]
-        scratch = self.matrix(self._team.threads, self._scratch_floats, torch.float32).numpy()
-        return program.Program(self._team, words, scratch, recorded)
+        self._end_program()
+        (first, *rest), self._segments = self._segments, []
+
+        def replay(meanwhile: Callable[[], None] | None = None) -> None:
+            first(meanwhile)
+            for segment in rest:
+                segment()
+
+        return replay if rest else first
+
+    def call(self, function: Callable[[], object]) -> None:
+        self._end_program()
+        self._segments.append(function)
 
     def progress(self) -> int:
         return self._team.progress()
@@ -86,23 +110,77 @@ class CpuKernels:
             *strided(self._operand(x, linear)), products.describe(linear), bounds, *strided(out.data),
         )  # fmt: skip
 
+    def add_norm(self, residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
+        self._add(
+            rowwise.add_norm, total.live, ROWWISE_ROWS, 1, residual.data, update.data, *strided(total.data),
+            len(norm.weight), norm.weight, bits(norm.epsilon), bits(norm.carry),
+        )  # fmt: skip
+
     def add_norm_project(
         self, residual: Rows, update: Rows, total: Rows, norm: Norm, linear: Linear, out: Rows
     ) -> None:
-        self._add(
-            rowwise.add_norm, out.live, ROWWISE_ROWS, 1,
-            residual.data, update.data, *strided(total.data), linear.inputs, norm.weight, bits(norm.epsilon),
-        )  # fmt: skip
+        self.add_norm(residual, update, total, norm)
         self.project(update, linear, out)
 
+    def normalise(self, x: Rows, norm: Norm) -> None:
+        arguments = *sized(x.data), len(norm.weight), norm.weight, bits(norm.epsilon)
+        self._add(rowwise.normalise_stretches, x.live, ROWWISE_ROWS, 1, *arguments)
+
+    def modulate(self, x: Rows, by: Rows, activation: int, plus: Rows | None = None) -> None:
+        arguments = *sized(x.data), *strided(by.data), activation, plus.data if plus else None
+        self._add(rowwise.modulate, x.live, ROWWISE_ROWS, 1, *arguments)
+
+    def cap(self, x: Rows, limit: float) -> None:
+        self._add(rowwise.cap, x.live, 1, 1, *sized(x.data), bits(limit))
+
+    def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows) -> None:
+        each, count, live = experts.chosen + experts.shared, experts.count + experts.shared, x.live
+        pairs, bounds = (
+            len(x.data) * each,
+            products.cut_into_parts(EXPERT_SHARES * self._team.threads, self._team.threads),
+        )
+        choices, weights, slots, next_slot, tiles = self._temporary("routes", 5, 3 * (pairs + count), torch.int32)
+        self._scratch_floats = max(self._scratch_floats, count)
+        self._add(
+            routing.route, live, ROWWISE_ROWS, 1,
+            *strided(scores.data), experts.count, experts.chosen, experts.shared, experts.normalised, choices, weights,
+        )  # fmt: skip
+        self._add(routing.sort_pairs, live, ALL_ROWS, 1, choices, each, count, next_slot, slots, tiles)
+        rows = self._temporary("sorted", pairs, x.data.shape[1], self.dtype)
+        self._add(routing.scatter, live, ROWWISE_ROWS, 1, *strided(x.data), each, slots, rows)
+        inner = self._temporary("inner", pairs, experts.down.inputs, self.dtype)
+        for source, linear, target in ((rows, experts.gate_up, inner), (inner, experts.down, rows)):
+            self._add(
+                routing.project_kernel(linear.weight.dtype), live, ALL_ROWS, len(bounds) - 1,
+                *strided(self._operand(Rows(source, live), linear, each)), products.describe(linear), count, tiles,
+                bounds, int(bounds[-1]), *strided(target),
+            )  # fmt: skip
+        self._add(routing.combine, live, ROWWISE_ROWS, 1, rows, each, slots, weights, *sized(out.data))
+
+    def recur(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
+        (taps, channels), where = (
+            rule.taps.shape,
+            (batch.runs, batch.rows, batch.positions, *strided(batch.block_table)),
+        )
+        convolved = self._temporary("convolved", len(qkv.data), channels, self.dtype)
+        self._add(
+            recurrence.convolve, batch.run_count, 1, -(-channels // recurrence.CHANNELS_IN_A_TASK),
+            *strided(qkv.data), rule.taps, taps, convolved.stride(0), channels, *where,
+            *strided(cache[:, recurrence.state_floats(rule) :]), convolved,
+        )  # fmt: skip
+        self._add(
+            recurrence.recur, batch.run_count, 1, rule.value_heads,
+            *strided(convolved), *strided(rates.data), rule.key_heads, rule.value_heads, rule.key_size, rule.value_size,
+            rule.decay, rule.rate_bias, *where, *strided(cache), *strided(out.data),
+        )  # fmt: skip
+
     def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
-        norms: tuple[Tensor | None, Tensor | None, int] = (None, None, 0)
-        if rotation.query_norm and rotation.key_norm:
-            norms = (rotation.query_norm.weight, rotation.key_norm.weight, bits(rotation.key_norm.epsilon))
+        *norms, epsilon = rotation.norm_arguments
         self._add(
             rowwise.rotate_and_store, qkv.live, BLOCK_SIZE, heads.kv,
             *strided(qkv.data), heads.kv, heads.group, heads.size, attention.padded_size(heads),
-            rotation.table, *norms, batch.rows, batch.positions, *strided(batch.block_table), cache,
+            rotation.table, rotation.table.shape[1] // 2, *norms, bits(epsilon),
+            batch.rows, batch.positions, *strided(batch.block_table), cache if rotation.stores else None,
         )  # fmt: skip
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
@@ -114,7 +192,7 @@ class CpuKernels:
         self._add(
             attention.attend, batch.span_count, 1, heads.kv,
             *strided(qkv.data), heads.kv, heads.group, heads.size, attention.padded_size(heads),
-            heads.window or NO_WINDOW, plan, batch.span_count, batch.rows, batch.positions,
+            heads.window or NO_WINDOW, bits(heads.score_scale), plan, batch.span_count, batch.rows, batch.positions,
             *strided(batch.block_table), cache, *strided(out.data),
         )  # fmt: skip
 
@@ -133,13 +211,26 @@ class CpuKernels:
             self._entries[kernel] = Entry(kernel)
         self._operations.append((self._entries[kernel].address, live, task_rows, parts, *arguments))
 
-    def _operand(self, x: Rows, linear: Linear) -> Tensor:
+    def _end_program(self) -> None:
+        recorded, self._operations = self._operations, []
+        words = np.zeros((len(recorded), program.WORDS), np.int64)
+        for row, operation in zip(words, recorded, strict=True):
+            row[: len(operation)] = [word.data_ptr() if isinstance(word, Tensor) else word or 0 for word in operation]
+        scratch = self._temporary("scratch", self._team.threads, self._scratch_floats, torch.float32).numpy()
+        self._segments.append(program.Program(self._team, words, scratch, recorded))
+
+    def _operand(self, x: Rows, linear: Linear, repeats: int = 1) -> Tensor:
+        """`x` has `repeats` rows for each live one."""
         if linear.weight.dtype != torch.int8:
             return x.data
-        rounded = self._temporary(len(x.data), linear.inputs // 2, torch.int32)
-        self._add(products.round_rows, x.live, ROWWISE_ROWS, 1, *strided(x.data), linear.inputs, *strided(rounded))
+        rounded = self._temporary("rounded", len(x.data), linear.inputs // 2, torch.int32)
+        self._add(products.round_rows, x.live, ROWWISE_ROWS, 1, *sized(x.data), repeats, *strided(rounded))
         return rounded
 
 
 def strided(matrix: Tensor) -> tuple[Tensor, int]:
     return matrix, matrix.stride(0)
+
+
+def sized(matrix: Tensor) -> tuple[Tensor, int, int]:
+    return matrix, matrix.stride(0), matrix.shape[1]

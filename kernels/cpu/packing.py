@@ -23,7 +23,7 @@ def pad_to(tensor: Tensor, rows: int, columns: int = 1) -> Tensor:
     return torch.nn.functional.pad(tensor, padding) if any(padding) else tensor
 
 
-def join(parts: Sequence[Tensor], gated: bool) -> Tensor:
+def join(parts: Sequence[Tensor], gated: int) -> Tensor:
     """Put [outputs, n] matrices into strip order. A gated strip holds 16 gates, then the 16 outputs that they gate."""
     if gated:
         halves = [torch.unflatten(pad_to(part, HALF), 0, (-1, HALF)) for part in parts]
@@ -37,7 +37,7 @@ class Packer:
     def __init__(self) -> None:
         self._arena = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, matrices: Sequence[Matrix], biases: Sequence[Tensor], gated: bool) -> Linear:
+    def pack(self, matrices: Sequence[Matrix], biases: Sequence[Tensor], gated: int) -> Linear:
         values, scales, group = split_scales(matrices)
         dtype, inputs = values[0].dtype, values[0].shape[1]
         weight = join([part.view(torch.int8) if group else part for part in values], gated)

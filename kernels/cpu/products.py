@@ -9,6 +9,7 @@ from torch import Tensor
 
 from chairlift.kernels.cpu import storage
 from chairlift.kernels.cpu.compiler import Floats, Words, named_for, subroutine
+from chairlift.kernels.cpu.rowwise import activate
 from chairlift.kernels.cpu.storage import CACHE_LINE, STRIP
 from chairlift.kernels.cpu.tile import strip_product
 from chairlift.kernels.cpu.vectors import (
@@ -16,7 +17,6 @@ from chairlift.kernels.cpu.vectors import (
     as_bytes,
     as_floats,
     as_halves,
-    exp,
     is_null,
     lane_max,
     lane_sum,
@@ -55,18 +55,12 @@ def cut_into_parts(strips: int, threads: int) -> Tensor:
     return torch.tensor(bounds)
 
 
-@subroutine
-def gate(sums: Floats, out: Floats) -> None:
-    """out = silu(the strip's first half) * its second half"""
-    x = load(sums)
-    store(out, x / (exp(splat(0) - maximum(-80, x)) + 1) * load(sums + LANES))
-
-
 def round_rows(
-    begin: int, end: int, part: int, scratch: Floats, x: Floats, x_stride: int, width: int, out: Floats, out_stride: int
-) -> None:
+    begin: int, end: int, part: int, scratch: Floats,
+    x: Floats, x_stride: int, width: int, repeats: int, out: Floats, out_stride: int,
+) -> None:  # fmt: skip
     """For int8 weights: each row as 16-bit integers, with their scale in its last word. 16 bits need no groups."""
-    for row in range(begin, end):
+    for row in range(begin * repeats, end * repeats):
         source, target, peaks, poison = x + row * x_stride, out + row * out_stride, splat(0), splat(0)
         for k in range(0, width, LANES):
             peaks = maximum(maximum(load(source + k), splat(0) - load(source + k)), peaks)
@@ -102,7 +96,8 @@ def strips_product(dtype: torch.dtype) -> Callable[..., None]:
                     if not is_null(bias):
                         store(place, load(place) + load(bias + (strip * STRIP + column)))
                 if gated:
-                    gate(sums + row * stride, out + (row * out_stride + (strip - first) * LANES))
+                    gates, ups = load(sums + row * stride), load(sums + (row * stride + LANES))
+                    store(out + (row * out_stride + (strip - first) * LANES), activate(gates, gated) * ups)
 
     return subroutine(named_for(dtype, multiply_strips))
 
@@ -117,6 +112,8 @@ def project_kernel(dtype: torch.dtype) -> Callable[..., None]:
     ) -> None:  # fmt: skip
         """Rows [begin, end) times one part's strips."""
         left, right = x + begin * x_stride, out + begin * out_stride
-        multiply_strips(end - begin, left, x_stride, linear, bounds[part], bounds[part + 1], 0, scratch, right, out_stride)
+        multiply_strips(
+            end - begin, left, x_stride, linear, bounds[part], bounds[part + 1], 0, scratch, right, out_stride
+        )
 
     return named_for(dtype, project)

@@ -27,7 +27,7 @@ from chairlift.kernels.cpu.vectors import INT32, INT64, call, instruction
 # An operation's words: its C function, the address of its live row count, the rows of a task, the parts that each
 # group of rows is cut into, then its arguments. The function is called with (begin, end, part, scratch, *arguments).
 FUNCTION, LIVE, TASK_ROWS, PARTS, ARGUMENTS = range(5)
-WORDS = 24
+WORDS = 26
 # A run's words: two counters, each on a cache line of its own, then the task number at which each operation ends.
 TAKEN, DONE, ENDS = 0, 16, 32
 SPINS_BEFORE_YIELD = 1000

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, jit
+from chairlift.kernels.gpu.formats import load_cached
 from chairlift.kernels.gpu.tiles import Chip, Tiles, power_of_two
 from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Rows
 
@@ -34,7 +35,7 @@ def _accumulate(
         block = tl.load(blocks + position // BLOCK, written, 0).to(tl.int64)
         slots = head + (block * (KV_HEADS * 2 * BLOCK * SIZE) + position % BLOCK * SIZE)[:, None] + k
         inside = written[:, None] & (k < SIZE)  # Unwritten slots can hold NaN, which a weight of zero would not hide.
-        scores = tl.dot(queries, tl.trans(tl.load(slots, inside, 0.0)), input_precision="ieee") * scale
+        scores = tl.dot(queries, tl.trans(load_cached(slots, inside, queries)), input_precision="ieee") * scale
         if MASKED:
             seen = position[None, :] <= query_positions[:, None]
             if WINDOW is not None:
@@ -42,7 +43,7 @@ def _accumulate(
             scores = tl.where(seen, scores, -math.inf)
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peaks[:, None]), tl.exp2(peaks - new_peaks)
-        values = tl.load(slots + BLOCK * SIZE, inside, 0.0)
+        values = load_cached(slots + BLOCK * SIZE, inside, queries)
         sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
         peaks, totals = new_peaks, totals * decay + tl.sum(weights, 1)
     return sums, peaks, totals
@@ -57,6 +58,7 @@ def _oldest_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 def _attend_prompts(
     qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, scale: tl.tensor, rows: tl.tensor, positions: tl.tensor,
     block_table: tl.tensor, table_stride: tl.tensor, decode_count: tl.tensor, span_count: tl.tensor, spans: tl.tensor,
+    STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, WINDOW: tl.constexpr,
     BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -67,7 +69,7 @@ def _attend_prompts(
         query, k = tl.arange(0, QUERIES), tl.arange(0, PADDED_SIZE)[None, :]
         offset, column = query // GROUP, (kv_head * GROUP + query % GROUP)[:, None] * SIZE + k
         inside = (offset < tokens)[:, None] & (k < SIZE)
-        queries = tl.load(qkv + (token + offset)[:, None] * (KV_HEADS * (GROUP + 2) * SIZE) + column, inside, 0.0)
+        queries = tl.load(qkv + (token + offset)[:, None] * STRIDE + column, inside, 0.0)
 
         sums = tl.zeros((QUERIES, PADDED_SIZE), tl.float32)
         peaks, totals = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
@@ -105,6 +107,7 @@ def _attend_decodes(
     qkv: tl.tensor, cache: tl.tensor, out: tl.tensor, scale: tl.tensor, rows: tl.tensor, positions: tl.tensor,
     block_table: tl.tensor, table_stride: tl.tensor, plan: tl.tensor, partial_values: tl.tensor,
     partial_scores: tl.tensor,
+    STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, WINDOW: tl.constexpr,
     BLOCK: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, SEQUENCES: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -126,7 +129,7 @@ def _attend_decodes(
         oldest = _oldest_seen(position, WINDOW)
         shift = oldest // KEYS - begin  # From the work list's tiles to the sequence's own.
         sums, peaks, totals = _accumulate(
-            tl.load(qkv + sequence * (KV_HEADS * (GROUP + 2) * SIZE) + column, inside, 0.0),
+            tl.load(qkv + sequence * STRIDE + column, inside, 0.0),
             position + tl.zeros((QUERIES,), tl.int32), tl.zeros((QUERIES, PADDED_SIZE), tl.float32),
             tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32),
             head, blocks, (tl.maximum(begin, lane_begin) + shift) * KEYS, (tl.minimum(end, lane_end) + shift) * KEYS,
@@ -172,11 +175,11 @@ def padded_size(heads: Heads) -> int:
 
 def common_arguments(qkv: Rows, heads: Heads, batch: Batch, cache: Tensor, out: Rows) -> dict[str, Any]:
     return {
-        "qkv": qkv.data, "cache": cache, "out": out.data, "scale": math.log2(math.e) / math.sqrt(heads.size),
+        "qkv": qkv.data, "cache": cache, "out": out.data, "scale": math.log2(math.e) * heads.score_scale,
         "rows": batch.rows, "positions": batch.positions,
         "block_table": batch.block_table, "table_stride": batch.block_table.stride(0),
         "KV_HEADS": heads.kv, "GROUP": heads.group, "SIZE": heads.size, "PADDED_SIZE": padded_size(heads),
-        "WINDOW": heads.window, "BLOCK": BLOCK_SIZE,
+        "STRIDE": qkv.data.stride(0), "WINDOW": heads.window, "BLOCK": BLOCK_SIZE,
     }  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Reads weights in any of their formats. int8 is stored as it is, and FP8 as its bits in uint8."""
+"""Reads and writes the formats of weights and of the cache. int8 is stored as it is, and FP8 as its bits in uint8."""
 
 import triton.language as tl
 
@@ -10,6 +10,23 @@ def widen_float8(bits: tl.tensor) -> tl.tensor:
     """Its sign, exponent and mantissa are moved to their places in a float16, whose exponent has one bit more."""
     wide = bits.to(tl.uint16)
     return (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+
+
+@jit
+def narrow_to(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
+    """float32 values as the pointer stores them. FP8 rounds to the nearest even, and saturates."""
+    if pointer.dtype.element_ty == tl.uint8:
+        bits = (tl.minimum(tl.abs(values), 448.0) / 256).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
+        result = (((bits + 0x3F + ((bits >> 7) & 1)) >> 7) | tl.where(values < 0, 0x80, 0)).to(tl.uint8)
+    else:
+        result = values.to(pointer.dtype.element_ty)
+    return result
+
+
+@jit
+def load_cached(slots: tl.tensor, inside: tl.tensor, like: tl.tensor) -> tl.tensor:
+    stored = tl.load(slots, inside, 0)
+    return widen_float8(stored).to(like.dtype) if stored.dtype == tl.uint8 else stored
 
 
 @jit

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from chairlift.kernels.devices import Device
-from chairlift.kernels.gpu import attention, products, rowwise, sampling
+from chairlift.kernels.gpu import attention, products, recurrence, routing, rowwise, sampling
+from chairlift.kernels.gpu.rotation import rotate_and_store
 from chairlift.kernels.gpu.tiles import Chip, Tiles, decode_tiles, prompt_tiles
 from chairlift.kernels.interface import (
     BLOCK_SIZE,
     Batch,
+    DeltaRule,
+    Experts,
     Heads,
     Linear,
     Matrix,
@@ -29,8 +32,10 @@ INTERPRETED_CHIP = Chip(capability=90, multiprocessors=3)  # Few programs, and y
 class GpuKernels:
     """Weights, activations and the cache share one format. Sums, the residual stream and logits are float32."""
 
-    def __init__(self, device: Device, dtype: torch.dtype, chip: Chip | None = None) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(
+        self, device: Device, dtype: torch.dtype, chip: Chip | None = None, float8_cache: bool = False
+    ) -> None:
+        self.device, self.dtype, self._cache_dtype = device, dtype, torch.uint8 if float8_cache else dtype
         on_gpu = device.where.type == "cuda"
         self.chip = chip or (Chip.current() if on_gpu else INTERPRETED_CHIP)
         self._graphs = GraphRecorder() if on_gpu else None
@@ -40,7 +45,7 @@ class GpuKernels:
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return self.device.zeros((rows, width), dtype)
 
-    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: bool = False) -> Linear:
+    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: int = 0) -> Linear:
         values, scales, group = split_scales(weights)
         if values[0].dtype == torch.float8_e4m3fn:  # Kernels widen the bits themselves, since Ampere cannot.
             values = [part.view(torch.uint8) for part in values]
@@ -49,8 +54,10 @@ class GpuKernels:
         factors = self._join(scales, torch.float16 if weight.dtype == torch.int8 else torch.float32) if group else None
         return Linear(weight, bias, weight.shape[1], len(weight) // 2 if gated else len(weight), gated, factors, group)
 
-    def cache(self, blocks: int, heads: Heads) -> Tensor:
-        return self.device.zeros((blocks, heads.kv, 2, BLOCK_SIZE, heads.size), self.dtype)
+    def cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
+        if isinstance(shape, DeltaRule):
+            return self.device.zeros((blocks, recurrence.slot_floats(shape)), torch.float32)
+        return self.device.zeros((blocks, shape.kv, 2, BLOCK_SIZE, shape.size), self._cache_dtype)
 
     def span_tokens(self, heads: Heads) -> int:
         return self.prompt_tiles(heads).queries // heads.group
@@ -86,6 +93,27 @@ class GpuKernels:
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
         (products.project_row if len(out.data) == 1 else products.project_rows)(x, linear, out)
 
+    def add_norm(self, residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
+        rowwise.add_norm(residual, update, total, norm)
+
+    def normalise(self, x: Rows, norm: Norm) -> None:
+        rowwise.add_norm(None, x, None, norm)
+
+    def modulate(self, x: Rows, by: Rows, activation: int, plus: Rows | None = None) -> None:
+        rowwise.modulate(x.data, by.data, activation, x, plus.data if plus else None)
+
+    def cap(self, x: Rows, limit: float) -> None:
+        rowwise.cap(x, limit)
+
+    def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows) -> None:
+        routing.mix_experts(x, scores, experts, out)
+
+    def recur(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
+        recurrence.recur(qkv, rates, rule, batch, cache, out)
+
+    def call(self, function: Callable[[], object]) -> None:
+        function()
+
     def add_norm_project(
         self, residual: Rows, update: Rows, total: Rows, norm: Norm, linear: Linear, out: Rows
     ) -> None:
@@ -96,7 +124,7 @@ class GpuKernels:
             products.project_rows(update, linear, out)
 
     def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
-        rowwise.rotate_and_store(qkv, heads, rotation, batch, cache)
+        rotate_and_store(qkv, heads, rotation, batch, cache)
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
         return attention.plan_decodes(heads, batch, self.decode_tiles(heads))

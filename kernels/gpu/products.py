@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chairlift.kernels.gpu import rowwise
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, jit
 from chairlift.kernels.gpu.formats import load_weights
+from chairlift.kernels.gpu.rowwise import activate, modulate
 from chairlift.kernels.gpu.tiles import power_of_two
 from chairlift.kernels.interface import Linear, Norm, Rows
 
@@ -18,7 +18,7 @@ TILE_WEIGHTS = 8192  # Loaded by a program at once: enough in flight, over all p
 
 @jit
 def _project_row(
-    x: tl.tensor, residual: tl.tensor, total: tl.tensor, norm: tl.tensor, epsilon: tl.tensor,
+    x: tl.tensor, residual: tl.tensor, total: tl.tensor, norm: tl.tensor, epsilon: tl.tensor, carry: tl.tensor,
     weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     GROUP: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -36,7 +36,7 @@ def _project_row(
             up_tile = load_weights(weight, scales, OUTPUTS + line, k, inside, INPUTS, GROUP)
         values = tl.load(x + k, inside, 0.0).to(tl.float32)
         if norm is not None:
-            values += tl.load(residual + k, inside, 0.0)
+            values = (values + tl.load(residual + k, inside, 0.0)) * carry
             tl.store(total + k, values, k < tl.where(tl.program_id(0) == 0, INPUTS, 0))
             squares += values * values
             values *= tl.load(norm + k, inside, 0.0)
@@ -54,21 +54,21 @@ def _project_row(
         up = tl.sum(up_sums, 1) * scale
         if bias is not None:
             up += tl.load(bias + OUTPUTS + output, output < OUTPUTS, 0.0).to(tl.float32)
-        result *= tl.sigmoid(result) * up
+        result = activate(result, GATED) * up
     tl.store(out + output, result, output < OUTPUTS)
 
 
 def project_row(x: Rows, linear: Linear, out: Rows, add_norm: tuple[Rows, Rows, Norm] | None = None) -> None:
-    """out = linear(x), or with (residual, total, norm): total = residual + x; out = linear(norm(total))"""
-    before: tuple[Any, ...] = (None, None, None, 0.0)
+    """out = linear(x), or with (residual, total, norm): `Kernels.add_norm_project`"""
+    before: tuple[Any, ...] = (None, None, None, 0.0, 1.0)
     if add_norm:
         residual, total, norm = add_norm
-        before = (residual.data, total.data, norm.weight, norm.epsilon)
+        before = (residual.data, total.data, norm.weight, norm.epsilon, norm.carry)
     depth = min(1024, power_of_two(linear.inputs))
     columns = min(TILE_WEIGHTS // depth // (2 if linear.gated else 1), power_of_two(linear.outputs))
     _project_row[(triton.cdiv(linear.outputs, columns),)](
         x.data, *before, linear.weight, linear.scales, linear.bias, out.data,
-        linear.inputs, linear.outputs, linear.group, linear.gated, depth, columns,
+        linear.inputs, linear.outputs, linear.group, int(linear.gated), depth, columns,
         num_warps=4 if linear.weight.itemsize == 2 else 8, maxnreg=MOST_REGISTERS,
     )  # fmt: skip
 
@@ -129,4 +129,5 @@ def project_rows(x: Rows, linear: Linear, out: Rows) -> None:
     else:
         torch.mm(x.data, weight, out_dtype=result.dtype, out=result)
     if linear.gated:
-        rowwise.gate(result, out)
+        gates, ups = result.chunk(2, dim=1)
+        modulate(ups, gates, linear.gated, out)

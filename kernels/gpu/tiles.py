@@ -35,7 +35,7 @@ def prompt_tiles(chip: Chip, head_bytes: int, group: int) -> Tiles:
     elif head_bytes <= 256:
         tiles = {90: Tiles(128, 64, 8, 5), 80: Tiles(128, 32, 8, 5)}.get(chip.capability, Tiles(64, 32, 4, 5))
     else:
-        tiles = Tiles(32, 32, 8, 3) if head_bytes <= 512 else Tiles(16, 16, 8, 1)
+        tiles = Tiles(32, 32, 8, 3) if head_bytes <= 512 else Tiles(16, 16, 8, 3)
     return tiles._replace(queries=max(tiles.queries, power_of_two(group)))
 
 

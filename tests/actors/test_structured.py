@@ -31,7 +31,7 @@ PARAMETERS = {
 TOOLS = [
     {"type": "function", "function": each} for each in ({"name": "weather", "parameters": PARAMETERS}, {"name": "time"})
 ]
-SIGNS = {"hermes": "<tool_call>", "llama": '"parameters"', "xml": "<tool_call><function="}
+SIGNS = {"hermes": "<tool_call>", "llama": '"parameters": ', "xml": "<tool_call><function="}
 HISTORY = (
     "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ c.function.arguments.city }}{% endfor %}{% endfor %}"
 )

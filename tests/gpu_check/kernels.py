@@ -15,7 +15,7 @@ from chairlift.engine.messages import Admission, Step
 from chairlift.engine.protocol import Options
 from chairlift.kernels import fields
 from chairlift.kernels.gpu import attention, rowwise
-from chairlift.kernels.interface import BLOCK_SIZE, Heads
+from chairlift.kernels.interface import BLOCK_SIZE, SILU, Heads
 from tests.gpu_check.card import Figure
 from tests.support.engines import ON_GPU
 from tests.support.shapes import SHAPES
@@ -180,7 +180,7 @@ def rowwise_kernels(card, shape, heads):
     for case, moved, call in [
         ("add and norm", 2 * (update.data.nbytes + total.data.nbytes),
          lambda: rowwise.add_norm(residual, update, total, norm)),
-        ("gate", 3 * inner.data.nbytes, lambda: rowwise.gate(gate_up, inner)),
+        ("gate", 3 * inner.data.nbytes, lambda: rowwise.modulate(*gate_up.chunk(2, 1), SILU, inner)),
         ("rotate and store", 2 * layer.qkv.data.nbytes,
          lambda: kernels.rotate_and_store(layer.qkv, heads, layer.rotation, layer.batch, layer.cache)),
     ]:  # fmt: skip

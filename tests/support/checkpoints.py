@@ -16,6 +16,27 @@ SHAPE = {
     "num_key_value_heads": 2, "max_position_embeddings": 1024, "bos_token_id": START, "eos_token_id": END,
 }  # fmt: skip
 
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "head_dim": 32}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 24,
+}  # fmt: skip
+GEMMA = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 20, "final_logit_softcapping": 3.0}
+NEWER = {
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
+    "qwen3-moe-normalised": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "dtype": torch.bfloat16}),
+    "qwen3.5": ("qwen3_5_text", DELTA_NET | {"head_dim": 256}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 96}),
+    "gemma4-large": ("gemma4_text", GEMMA | {
+        "hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1,
+    }),
+    "gemma4-small": ("gemma4_text", GEMMA | {
+        "hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 300, "num_hidden_layers": 3,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"], "num_kv_shared_layers": 1,
+        "use_double_wide_mlp": True,
+    }),
+}  # fmt: skip
+
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
@@ -27,8 +48,13 @@ def save_checkpoint(folder, family, dtype=torch.float32, shard=None, **fields):
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             parameter.data.normal_(float("norm" in name) * float(parameter.data.mean()), 0.3)
+            if "A_log" in name:  # A memory of some tens of tokens.
+                parameter.data -= 3
         else:
             parameter.data.normal_(0, 1.5 / parameter.shape[-1] ** 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard or "1GB")
     save_tokenizer(folder)
     return folder

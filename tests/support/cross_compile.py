@@ -6,6 +6,7 @@ It prints a JSON line for each variant. The real runner records
 the real decoder on tensors without storage, and a stand-in for the driver turns each launch into a compilation.
 """
 
+import functools
 import json
 import re
 import subprocess
@@ -13,27 +14,30 @@ import sys
 import tempfile
 
 import torch
+import transformers
 import triton
 from triton.backends.compiler import GPUTarget
 
 from chairlift.engine.messages import Capacity
-from chairlift.engine.model.config import read_config
-from chairlift.engine.model.loading import load_decoder
+from chairlift.engine.model.families import read_config
+from chairlift.engine.model.loading import Loader
 from chairlift.engine.model.runner import Runner
 from chairlift.kernels.devices import Host
 from chairlift.kernels.gpu.kernel_set import GpuKernels
 from chairlift.kernels.gpu.tiles import Chip
+from chairlift.kernels.interface import Scaled
 from tests.support.shapes import SHAPES
 
 MULTIPROCESSORS = {80: 108, 89: 128, 90: 132}
-MODELS = [
-    (SHAPES["qwen3-0.6b"], torch.bfloat16),
-    (SHAPES["llama-3.2-1b"], torch.float16),
-    (SHAPES["llama-3.1-8b"], torch.bfloat16),
-    # Biases, a window, a group of 7 and the largest head.
-    (SHAPES["llama-3.2-1b"] | {"model_type": "qwen2", "num_attention_heads": 14, "num_key_value_heads": 2,
-     "head_dim": 256, "use_sliding_window": True, "max_window_layers": 0}, torch.bfloat16),
-]  # fmt: skip
+ONE, TWO = {"num_hidden_layers": 1}, {"num_hidden_layers": 2}
+MODELS = [  # The shape, the format of activations, that of weights if it is 8-bit, and whether the cache is FP8.
+    (SHAPES["qwen3-0.6b"] | ONE, torch.bfloat16, None, False),
+    (SHAPES["llama-3.2-1b"] | ONE, torch.float16, torch.int8, False),
+    (SHAPES["llama-3.1-8b"] | ONE, torch.bfloat16, None, True),
+    (SHAPES["qwen3.5-moe-small"] | TWO | {"full_attention_interval": 2}, torch.bfloat16, torch.float8_e4m3fn, False),
+    (SHAPES["qwen3-moe-small"] | ONE, torch.bfloat16, None, False),
+    (SHAPES["gemma4-small"] | TWO | {"hidden_size_per_layer_input": 256}, torch.bfloat16, None, False),
+]
 
 
 class Nowhere(Host):
@@ -47,8 +51,11 @@ class AnyWeights:
     def __contains__(self, name):
         return "lm_head" not in name
 
-    def take(self, name, *shape):
-        return torch.empty(shape, device="meta")
+    def matrix(self, name, *shape, parts=()):
+        return torch.empty(shape[:2], device="meta")
+
+    def vector(self, name, *shape, parts=()):
+        return torch.ones(shape)
 
     def check_all_used(self):
         pass
@@ -60,6 +67,11 @@ class Driver:
         self.get_current_device = self.get_current_stream = lambda *_: 0
 
 
+def in_format(dtype, matrix):
+    group = 32 if dtype == torch.int8 else 128
+    return Scaled(matrix.to(dtype), matrix[:, ::group], group) if dtype else matrix
+
+
 def variants(chip):
     compiled, launch = {}, triton.JITFunction.run
 
@@ -69,13 +81,15 @@ def variants(chip):
 
     triton.runtime.driver.set_active(Driver(chip.capability))
     triton.JITFunction.run = compile_only
-    for shape, dtype in MODELS:
-        kernels = GpuKernels(Nowhere(), dtype, chip)
-        kernels.record = lambda operations: operations()
-        decoder = load_decoder(read_config(shape | {"num_hidden_layers": 1}), 8192, AnyWeights(), kernels, dtype)
-        Runner(decoder, Capacity("cuda", 8, 32, 8192, 256, 4096), grammars=None).record(
-            [kernels.cache(8, heads) for heads in decoder.heads]
+    for shape, dtype, stored, float8_cache in MODELS:
+        kernels, config = (
+            GpuKernels(Nowhere(), dtype, chip, float8_cache),
+            read_config(transformers.AutoConfig.for_model(**shape).to_dict()),
         )
+        kernels.record = lambda operations: operations()
+        decoder = Loader(config, 8192, AnyWeights(), kernels, functools.partial(in_format, stored)).load()
+        capacity = Capacity("cuda", 8, 32, 8192, 256, 4096, groups=decoder.groups[1:])
+        Runner(decoder, capacity, config.vocab_size, grammars=None).record(decoder.allocate_caches([8, 8]))
     return compiled.values()
 
 

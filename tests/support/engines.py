@@ -79,7 +79,7 @@ class LocalEngine:
         while self.step():
             pass
         assert self.scheduler.due == math.inf
-        assert self.scheduler.cache.held == 0
+        assert not any(each.pool.held for each in (self.scheduler.cache, *self.scheduler.cache.bounded))
         return [self.answers[request] for request in requests]
 
     def generate(self, prompts, **options):

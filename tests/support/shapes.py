@@ -21,6 +21,29 @@ SHAPES = {
         "toy": ("qwen3", 2, 64, 4, 2, 32, 128, 512, True),
     }.items()
 }
+DELTA_NET = {
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+SMALL = {"hidden_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 8, "tie_word_embeddings": True}
+EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 384}
+SHAPES["qwen3.5-0.8b"] = SMALL | DELTA_NET | {
+    "model_type": "qwen3_5_text", "num_hidden_layers": 24, "num_key_value_heads": 2, "head_dim": 256,
+    "intermediate_size": 3584, "vocab_size": 248_320, "linear_num_value_heads": 16,
+}  # fmt: skip
+# These are not published shapes, but have the proportions of their families.
+SHAPES["qwen3-moe-small"] = (
+    SHAPES["qwen3-0.6b"] | SMALL | EXPERTS | {"model_type": "qwen3_moe", "num_key_value_heads": 2}
+)
+SHAPES["qwen3.5-moe-small"] = SHAPES["qwen3.5-0.8b"] | SMALL | EXPERTS | {
+    "model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 384,
+}  # fmt: skip
+SHAPES["gemma4-small"] = SMALL | {
+    "model_type": "gemma4_text", "num_key_value_heads": 1, "head_dim": 256, "intermediate_size": 4096,
+    "vocab_size": 262_144, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0,
+}  # fmt: skip
 SHARD_BYTES = 1 << 30
 
 
@@ -35,7 +58,8 @@ def save_random(folder, shape, device="cpu", **fields):
     save_tokenizer(folder, config.vocab_size)
 
     torch.manual_seed(0)
-    parameters, shard, files = list(model.named_parameters()), {}, {}
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    parameters, shard, files = [*model.named_parameters(), *scalars], {}, {}
     for index, (name, meta) in enumerate(parameters, 1):
         values = torch.randn(meta.shape, dtype=torch.bfloat16, device=device)
         shard[name] = (values * meta.shape[-1] ** -0.5 if meta.dim() > 1 else 1 + 0.1 * values).cpu()

@@ -50,7 +50,7 @@ class AttentionLayer:
         self.qkv, self.out = (Rows(kernels.matrix(bucket, w, kernels.dtype), self.batch.token_count) for w in widths)
         self._replay = kernels.record(self._operations)
         blocks = [
-            (row, index, block) for row, part in enumerate(order[:-1]) for index, block in enumerate(part.tolist())
+            (row, 0, index, block) for row, part in enumerate(order[:-1]) for index, block in enumerate(part.tolist())
         ]
         admissions = [Admission(row, [0] * length, 0, Options()) for row, length in enumerate(lengths)]
         self.buffers.load(Step(0, admissions, blocks, [], []))

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from chairlift import StartError, launch
 from chairlift.engine.settings import DEFAULT_MODEL
-from tests.support.checkpoints import edit_json, errors, load_reference, reference_logprobs, save_checkpoint
+from tests.support.checkpoints import NEWER, edit_json, errors, load_reference, reference_logprobs, save_checkpoint
 from tests.support.engines import ON_GPU, TRITON, LocalEngine, random_prompt
 
 TOLERANCE = 0.05
@@ -17,6 +17,7 @@ LLAMA3_ROPE = {
     "rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }  # fmt: skip
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 64}
 MODELS = {
     "llama-tied-bf16": ("llama", {"tie_word_embeddings": True, "dtype": torch.bfloat16}),
     "llama-3-sharded": ("llama", {"rope_parameters": LLAMA3_ROPE, "shard": "100KB"}),
@@ -30,6 +31,8 @@ MODELS = {
     "qwen2-groups-of-7": ("qwen2", {"hidden_size": 112, "num_attention_heads": 7, "num_key_value_heads": 1}),
     "qwen2-window-in-one-layer": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3-wide-heads": ("qwen3", {"head_dim": 48}),
+    "qwen3-yarn": ("qwen3", {"head_dim": 32, "rope_parameters": YARN}),
+    **NEWER,
 }  # fmt: skip
 
 
@@ -50,7 +53,7 @@ def test_each_model_matches_transformers(name, tmp_path):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("name", ["llama-linear-rope-biases", "qwen2-window-in-one-layer", "qwen3-wide-heads"])
+@pytest.mark.parametrize("name", ["llama-linear-rope-biases", "qwen3-moe", "qwen3.5-moe", "gemma4-small"])
 def test_the_triton_kernels_match_transformers(name, tmp_path):
     assert worst_error(save(name, tmp_path), load_reference(tmp_path), device=TRITON, max_num_seqs=4) < TOLERANCE
 

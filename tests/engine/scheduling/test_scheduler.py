@@ -6,15 +6,18 @@ from collections import Counter, defaultdict, deque
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from chairlift import RequestError
-from chairlift.engine.messages import Capacity, Encoded, Rules, StepResult
+from chairlift.engine.messages import CacheGroup, Capacity, Encoded, Rules, StepResult
+from chairlift.engine.model.sizing import size_caches
 from chairlift.engine.protocol import Options
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
 
 B = 4
 END = 2
+WINDOW, STATE = CacheGroup("window", 6), CacheGroup("state")
 
 
 def next_token(history):
@@ -33,18 +36,20 @@ def expected_output(prompt, most):
 class CheckingExecutor:
     """A slot holds the whole history that it was computed from, so a block that was lost or given twice shows."""
 
-    def __init__(self):
+    def __init__(self, groups):
+        self.groups, self.states_written = dict(enumerate(groups, 1)), set()
         self.slots, self.tables, self.tokens, self.computed = {}, defaultdict(dict), {}, {}
         self.computed_tokens = 0
 
     def run(self, step):
-        for row, index, block in step.blocks:
-            self.tables[row][index] = block
+        for row, group, index, block in step.blocks:
+            self.tables[row, group][index] = block
         for admission in step.admissions:
             self.tokens[admission.row] = list(admission.tokens)
             self.computed[admission.row] = admission.computed
         entries = [(row, 1) for row in step.decodes] + step.chunks
         assert len({row for row, _ in entries}) == len(entries)
+        self.states_written = set()
         sampled = [self._advance(row, count) for row, count in entries]
         for row, tokens in zip(step.decodes, sampled, strict=False):
             self._check_drafts(row, tokens, step.grants.get(row, 0))
@@ -57,7 +62,8 @@ class CheckingExecutor:
             if offset < right and tokens[-1] != END:
                 tokens += self._advance(row, 1)
             else:
-                self.slots[self._slot(row, self.computed[row] + offset - len(tokens) + 1)] = "rejected"
+                for group in (0, *self.groups):
+                    self.slots[self._slot(row, self.computed[row] + offset - len(tokens) + 1, group)] = "rejected"
 
     def _advance(self, row, count):
         start, tokens = self.computed[row], self.tokens[row]
@@ -65,8 +71,16 @@ class CheckingExecutor:
         assert [self.slots[self._slot(row, position)] for position in range(start)] == [
             history[: position + 1] for position in range(start)
         ]
+        for group, spec in self.groups.items():
+            for position in range(max(0, start + 1 - (spec.window or 2)), start):
+                assert self.slots[self._slot(row, position, group)] == history[: position + 1]
+                assert self._slot(row, position, group) not in self.states_written
         for position in range(start, start + count):
-            history = self.slots[self._slot(row, position)] = (*history, tokens[position])
+            history = (*history, tokens[position])
+            for group in (0, *self.groups):
+                if not self._is_state(group) or position == start + count - 1:
+                    self.slots[self._slot(row, position, group)] = history
+        self.states_written |= {self._slot(row, start + count - 1, g) for g in self.groups if self._is_state(g)}
         self.computed[row] += count
         self.computed_tokens += count
         if self.computed[row] < len(tokens):
@@ -74,19 +88,24 @@ class CheckingExecutor:
         tokens.append(next_token(history))
         return tokens[-1:]
 
-    def _slot(self, row, position):
-        return self.tables[row][position // B], position % B
+    def _is_state(self, group):
+        return group and self.groups[group].kind == "state"
+
+    def _slot(self, row, position, group=0):
+        return group, self.tables[row, group][position // B], 0 if self._is_state(group) else position % B
 
 
 class Harness:
-    def __init__(self, blocks=64, rows=4, budget=16, **chosen):
-        self.log, self.capacity = (
-            [],
-            Capacity("none", blocks, B, 10_000, rows, budget, can_draft=chosen.pop("drafts", False)),
-        )
+    def __init__(self, blocks=64, rows=4, budget=16, drafts=False, groups=(), spare_blocks=0, **chosen):
+        capacity = Capacity("none", 0, B, 10_000, rows, budget, drafts)
+        costs = [1] * (1 + len(groups))
+        self.log, self.capacity = [], size_caches(capacity, [CacheGroup("full"), *groups], costs, 0, blocks * B)
+        self.capacity.groups = [  # From the least that a group is ever given.
+            replace(group, blocks=group.quota(10_000, B) + group.headroom(capacity) + spare_blocks) for group in groups
+        ]
         chosen = Settings("-", **chosen)
         self.scheduler = Scheduler.configured(self.capacity, chosen, lambda event, **f: self.log.append((event, f)))
-        self.executor, self.results = CheckingExecutor(), deque()
+        self.executor, self.results = CheckingExecutor(groups), deque()
         self.outputs, self.endings, self.now = defaultdict(list), Counter(), 0.0
 
     def add(self, request, prompt, most, tenant=0, ends=(END,)):
@@ -121,16 +140,18 @@ class Harness:
             self.receive()
         assert not self.results
         assert self.scheduler.cache.available == self.capacity.blocks
+        assert not any(cache.pool.held for cache in self.scheduler.cache.bounded)
 
     def count(self, name):
         return sum(event == name for event, _ in self.log)
 
 
-@settings(max_examples=300)
+@settings(max_examples=1000)
 @given(
     seed=st.integers(0, 2**32), blocks=st.integers(1, 16), rows=st.integers(1, 6), spare_budget=st.integers(0, 20),
     policy=st.sampled_from(["fair", "fcfs", "static"]), prefix_cache=st.booleans(),
-    target_gap_ms=st.sampled_from([None, 1.0, 30.0]), drafts=st.booleans(),
+    target_gap_ms=st.sampled_from([None, 1.0, 30.0]), drafts=st.booleans(), spare_blocks=st.integers(0, 30),
+    groups=st.sampled_from([(), (WINDOW,), (STATE,), (WINDOW, STATE)]),
 )  # fmt: skip
 def test_under_random_arrivals_and_aborts_no_block_is_lost_and_each_request_ends_once(
     seed, blocks, rows, spare_budget, **chosen
@@ -196,6 +217,16 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
         harness.add(request, [0] * 40 + [request], most=1)
     harness.finish()
     assert harness.executor.computed_tokens == 40 + 6
+
+
+@pytest.mark.parametrize(("group", "times"), [(WINDOW, 1), (STATE, 2)])
+def test_a_shared_prefix_is_also_found_under_a_window_or_a_recurrent_state(group, times):
+    """Where the prompts part is only known from the second, which leaves a snapshot there."""
+    harness = Harness(blocks=200, rows=8, budget=11, groups=[group], spare_blocks=60)
+    for request in range(1, 7):
+        harness.add(request, [0] * 40 + [request] * 9, most=1)
+    harness.finish()
+    assert harness.executor.computed_tokens == times * 40 + 6 * 9
 
 
 def test_the_least_recently_used_prefix_is_evicted_first():
