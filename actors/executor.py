@@ -6,11 +6,12 @@ import time
 import torch
 
 from chairlift.actors.child import Actor, Log, Orders
+from chairlift.actors.ranks import ProcessGroup
 from chairlift.actors.transport import Post
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import AnyMessage, Capacity, Encoded, Failed, Message, Step
 from chairlift.engine.model.runner import Runner
-from chairlift.engine.model.startup import start_runner
+from chairlift.engine.model.startup import choose_device, start_runner
 from chairlift.engine.scheduling.stand_in import StandIn
 from chairlift.kernels.interface import BLOCK_SIZE
 
@@ -20,21 +21,28 @@ STUCK_FACTOR = 6  # A GPU gives no sign of progress within a step, so it gets th
 def load(orders: Orders, log: Log) -> Actor:
     if orders.settings.device == "none":
         return Actor(lambda post: answer_at_once(post, orders))
-    runner, capacity = start_runner(orders.checkpoint, orders.settings)
+    size, on_gpu = orders.settings.tensor_parallel_size, choose_device(orders.settings) == "cuda"
+    ranks = ProcessGroup(orders.rank, size, f"{orders.directory}/{orders.epoch}-ranks", on_gpu) if size > 1 else None
+    runner, capacity = start_runner(orders.checkpoint, orders.settings, ranks)
     torch.set_num_threads(1)  # From here on, its pool would only take cores from the kernels' own.
     patience = STUCK_FACTOR * orders.settings.hang_seconds
-    return Actor(lambda post: ExecutorActor(post, runner, capacity, patience), runner.kernels.progress)
+    return Actor(
+        lambda post: ExecutorActor(post, runner, None if orders.rank else capacity, patience), runner.kernels.progress
+    )
 
 
 class ExecutorActor:
-    def __init__(self, post: Post, runner: Runner, capacity: Capacity, patience: float) -> None:
+    def __init__(self, post: Post, runner: Runner, capacity: Capacity | None, patience: float) -> None:
+        """Only the first rank has the capacity to announce, and only it answers."""
+        self._answers = capacity is not None
         self._post, self._runner, self._patience = post, runner, patience
         self._loop = asyncio.get_running_loop()
         self._polling: asyncio.Handle | None = None
         self._stuck_at = 0.0
         runner.collect(wait=True)  # The last epoch's.
         post.connect("scheduler")
-        post.send("scheduler", capacity)
+        if capacity:
+            post.send("scheduler", capacity)
         post.listen(self._handle)
 
     def _handle(self, message: AnyMessage) -> None:
@@ -63,7 +71,8 @@ class ExecutorActor:
         if self._post.closed:
             return
         for result in self._runner.collect():
-            self._post.send("scheduler", result)
+            if self._answers:
+                self._post.send("scheduler", result)
         if self._runner.busy:
             if time.monotonic() > self._stuck_at:
                 raise TimeoutError

@@ -29,6 +29,7 @@ from chairlift.actors.transport import Post
 from chairlift.engine.errors import RequestError, StartError
 from chairlift.engine.messages import AnyMessage, CannotStart, Capacity, Ready, Texts
 from chairlift.engine.model.checkpoint import fingerprint, read_checkpoint
+from chairlift.engine.model.splitting import split_config
 from chairlift.engine.protocol import EngineInfo
 from chairlift.engine.settings import Settings
 from chairlift.engine.tracing.events import LOG_FORMAT
@@ -98,10 +99,13 @@ class Frontend:
         await self._supervisor.start_missing()
         folder = await find_model_in_background(self._settings.model, self._settings.revision)
         self._checkpoint = read_checkpoint(folder, self._settings.max_model_len)
-        self._files = fingerprint(self._checkpoint)
+        self._files, executors = fingerprint(self._checkpoint), self._settings.executors
+        split_config(self._checkpoint.config, len(executors))
+        self._supervisor.sockets |= dict.fromkeys(executors, ())
+        await self._supervisor.start_missing()
         orders = Orders(
             0, self._settings, self._checkpoint, self._log_path, self._run, self._addresses.private,
-            self._http,
+            self._http, self._directory,
         )  # fmt: skip
         dead: set[str] = set()
         while True:
@@ -116,7 +120,10 @@ class Frontend:
                 self._awaited = {*self._supervisor.sockets, "capacity"}
                 self._supervisor.order(orders)
             self._supervisor.keep_watch()
-            deaths = dict([await self._deaths.get(), *(self._deaths.get_nowait() for _ in range(self._deaths.qsize()))])
+            deaths = dict([await self._deaths.get()])
+            if len(executors) > 1 and self._post.closed:  # Ranks that outlive an epoch could be a step apart.
+                await self._supervisor.discard(executors)
+            deaths |= [self._deaths.get_nowait() for _ in range(self._deaths.qsize())]
             self._check_restart("The " + ", and the ".join(deaths.values()))
             dead = set(deaths)
             await self._supervisor.start_missing()

@@ -87,17 +87,14 @@ class Gateway:
         return await self._app(scope, receive, send)
 
     def _check_caller(self, request: Request) -> Response | None:
-        """A web page can reach loopback, but it cannot hide its origin or choose the host's name."""
-        headers, key = request.headers, None
+        key = None
         if request.scope["path"] == "/health":
             return None
         if self._keys:
-            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not (key := self._keys.name_of_bearer(bearer)):
                 return refusal(RequestError("A valid key is needed, as `Authorization: Bearer KEY`.", "denied"))
-        elif (
-            "origin" in headers or headers.get("sec-fetch-site", "none") != "none" or not is_local(headers.get("host"))
-        ):
+        elif not is_local_program(request):
             return json_response(error_response(RequestError(NO_BROWSERS, "denied"))[1], 403)
         request.scope["engine"] = self._translator.engine.on_behalf_of(str(request.scope.get("client")), key or "")
         return None
@@ -159,11 +156,15 @@ class Gateway:
         return PlainTextResponse(text, media_type="text/plain; version=0.0.4")
 
 
-def is_local(host: str | None) -> bool:
+def is_local_program(request: Request) -> bool:
+    """A web page can reach loopback, but it cannot hide its origin or choose the host's name."""
+    headers, peer = request.headers, request.client.host if request.client else ""
     try:
-        return is_loopback(urlsplit(f"//{host or 'localhost'}").hostname or "")
+        host = urlsplit(f"//{headers.get('host') or 'localhost'}").hostname or ""
     except ValueError:
         return False
+    from_a_page = "origin" in headers or headers.get("sec-fetch-site", "none") != "none"
+    return is_loopback(peer) and is_loopback(host) and not from_a_page
 
 
 async def stream(exchange: Exchange, send: Send) -> None:

@@ -27,7 +27,8 @@ class SchedulerActor:
         self._post, self._settings, self._write_log = post, settings, log
         self._report: Report | None = None
         self._timer: asyncio.TimerHandle | None = None
-        post.connect("executor", "detokenizer")
+        self._executors = settings.executors
+        post.connect(*self._executors, "detokenizer")
         post.listen(self._handle, self._send_steps)
 
     def _handle(self, message: AnyMessage) -> None:
@@ -58,7 +59,8 @@ class SchedulerActor:
             return
         now = time.monotonic()
         while step := self._scheduler.schedule(now):
-            self._post.send("executor", step)
+            for executor in self._executors:
+                self._post.send(executor, step)
         if now < self._scheduler.due < math.inf:
             self._timer = asyncio.get_running_loop().call_later(self._scheduler.due - now, self._send_steps)
 

@@ -55,7 +55,9 @@ class Supervised:
 
 class Supervisor:
     def __init__(self, directory: str, http_socket: int | None, on_death: Callable[[str, Supervised], None]) -> None:
-        self.sockets = dict.fromkeys(ACTORS, ()) | ({} if http_socket is None else {"gateway": (http_socket,)})
+        self.sockets: dict[str, tuple[int, ...]] = dict.fromkeys(ACTORS, ()) | (
+            {} if http_socket is None else {"gateway": (http_socket,)}
+        )
         self.children: dict[str, Supervised] = {}
         self._directory, self._on_death = directory, on_death
         self._watchers: dict[str, asyncio.Task[None]] = {}
@@ -76,10 +78,17 @@ class Supervisor:
             self.children[name] = Supervised(process)
             self._watchers[name] = asyncio.create_task(self._watch(name, self.children[name]))
 
+    async def discard(self, names: list[str]) -> None:
+        """Kill these, without calling that a death."""
+        for name in filter(self.children.__contains__, names):
+            self._watchers[name].cancel()
+            (child := self.children.pop(name)).kill()
+            await child.process.wait()
+
     def order(self, orders: Orders, only: str | None = None) -> None:
         for name, child in self.children.items():
             if only in (None, name):
-                child.tell(msgspec.json.encode(orders))
+                child.tell(msgspec.json.encode(msgspec.structs.replace(orders, rank=int(name.partition("-")[2] or 0))))
 
     def keep_watch(self) -> None:
         """Look for hangs for a while from now. An idle engine does not, so that it uses no CPU."""

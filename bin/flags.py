@@ -31,6 +31,7 @@ ENGINE_HELP = {
     "dtype": "The weights' format. Default: the checkpoint's.",
     "quantize": "Keep the weights in 8 bits. Default: off.",
     "kv_cache_dtype": "fp8 halves the KV cache on a GPU, and costs some accuracy. Default: auto.",
+    "tensor_parallel_size": "Split the model over this many GPUs, or CPU processes. Default: 1.",
     "threads": "Threads for the CPU kernels. Default: the usable physical cores.",
     "gpu_memory_utilization": "The share of the GPU's memory to fill. Default: 0.9.",
     "max_model_len": "The most tokens in a prompt and its answer. Default: the model's limit.",

@@ -51,13 +51,19 @@ class Answer:
         self._outputs: list[Any] = []
         self.ended = False
 
+    @property
+    def resume(self) -> dict[str, Any]:
+        """The options that would take it up from here."""
+        outputs = [ids and ids.copy() for ids in self._outputs]
+        return self._options | ({"resume": outputs} if outputs else {})
+
     def follow(self, event: Event) -> Accepted | Delta:
         if type(event) is Delta:
             if event.finish_reason:
                 self._outputs[event.index], self.ended = None, event.usage is not None
             else:
                 self._outputs[event.index] += event.token_ids
-        elif type(event) is Accepted:
+        elif type(event) is Accepted and not self._outputs:
             had = list(self._options.get("resume") or [()] * event.options.n)
             had = [had] if all(isinstance(each, int) for each in had) else had
             self._outputs, self._options["seed"] = (
@@ -66,7 +72,7 @@ class Answer:
             )
         elif type(event) is Failure:
             error = RequestError(event.message, event.code, event.field)
-            error.resume = self._options | ({"resume": self._outputs} if self._outputs else {})
+            error.resume = self.resume
             raise error
         return cast("Accepted | Delta", event)
 

@@ -29,6 +29,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     dtype: DtypeName = "auto"
     quantize: Literal["int8"] | None = None
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    tensor_parallel_size: Annotated[int, Meta(ge=1, le=64)] = 1
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.9
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
@@ -47,9 +48,16 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def checked(cls, **values: Any) -> "Settings":
         try:
-            return msgspec.convert(msgspec.to_builtins(values, enc_hook=str), cls)
+            settings = msgspec.convert(msgspec.to_builtins(values, enc_hook=str), cls)
         except msgspec.ValidationError as error:
             raise StartError(f"Bad setting: {error}") from None
+        if settings.device == "none" and settings.tensor_parallel_size > 1:
+            raise StartError("With --device none there is no model to split.")
+        return settings
+
+    @property
+    def executors(self) -> list[str]:
+        return ["executor", *(f"executor-{rank}" for rank in range(1, self.tensor_parallel_size))]
 
     def batch_limits(self, on_cpu: bool) -> tuple[int, int]:
         """Sequences and tokens in a step. A CPU is saturated by far fewer than a GPU."""

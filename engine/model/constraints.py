@@ -60,11 +60,15 @@ class Constraint:
 
     def __init__(self, admission: Admission, grammars: Grammars) -> None:
         rules = admission.rules
-        self._matcher = grammars.matcher(rules.grammar) if rules.grammar else None
+        self._grammar, self._grammars = rules.grammar, grammars
         self._thinking, self._end_tokens = rules.thinking, rules.end_tokens
         self._state: str | None = rules.thinking.state if rules.thinking else None
         self._budget, self._seen = admission.options.thinking_token_budget, len(admission.tokens) - admission.generated
         self._thought = 0
+
+    @functools.cached_property
+    def _matcher(self) -> llguidance.LLMatcher | None:
+        return self._grammars.matcher(self._grammar) if self._grammar else None
 
     @staticmethod
     def needed(admission: Admission) -> bool:

@@ -75,7 +75,9 @@ class Loader:
         self._weights.check_all_used()
         caches = list(self._caches.values())
         sampling_head = head if with_head else None
-        return Decoder(self._kernels, embedding, stages, final_norm, sampling_head, config.logit_cap, self._groups, caches)
+        return Decoder(
+            self._kernels, embedding, stages, final_norm, sampling_head, config.logit_cap, self._groups, caches
+        )
 
     def _vocabulary_tables(self, with_head: bool) -> list[Linear]:
         """The embedding, and the head unless it is tied. Like transformers, untie two that differ."""

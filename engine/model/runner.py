@@ -69,7 +69,7 @@ class Runner:
         forward = self._forwards[fitting(buckets, loaded.tokens), bool(step.chunks)]
         forward(functools.partial(self._fill_masks, loaded) if constrained else None)
         if samples:
-            self._samplers[fitting(self._decode_buckets, samples)]()
+            self._sample(loaded)
         output = self._device.read_back(self._output[:samples])
         self._last_end = self._device.mark()
         self._launched.append(Launched(step, occupants, drafts, loaded, output, (before, start, self._last_end)))
@@ -79,6 +79,9 @@ class Runner:
         self._settle(wait)
         results, self._results = self._results, []
         return results
+
+    def _sample(self, loaded: Loaded) -> None:
+        self._samplers[fitting(self._decode_buckets, len(loaded.sampling))]()
 
     def _settle(self, wait: bool) -> None:
         """Bring the host's copy of each sequence up to date."""

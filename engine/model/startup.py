@@ -1,5 +1,7 @@
 """From settings to a runner: choose the kernels, load the weights, and size the KV cache from what memory is left."""
 
+import dataclasses
+import functools
 import os
 
 import torch
@@ -12,41 +14,57 @@ from chairlift.engine.model.decoder import Decoder
 from chairlift.engine.model.loading import Loader
 from chairlift.engine.model.quantize import to_int8
 from chairlift.engine.model.runner import Runner
+from chairlift.engine.model.sharding import Ranks, ShardedRunner, ShardedWeights, sum_ranks
 from chairlift.engine.model.sizing import size_caches
+from chairlift.engine.model.splitting import split_config
 from chairlift.engine.model.weights import Weights
 from chairlift.engine.settings import Settings
 from chairlift.kernels.devices import Cuda, Host
 from chairlift.kernels.interface import BLOCK_SIZE, Kernels, Matrix, Scaled
 
 
-def start_runner(checkpoint: Checkpoint, settings: Settings) -> tuple[Runner, Capacity]:
-    device = settings.device if settings.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+def choose_device(settings: Settings) -> str:
+    return settings.device if settings.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def start_runner(checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None = None) -> tuple[Runner, Capacity]:
+    device, dtype = choose_device(settings), None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if device != "cpu":  # These kernels compute in one format, so every weight is converted to it.
         dtype = dtype or getattr(torch, checkpoint.config.dtype or "float32")
-    kernels, weights = make_kernels(device, dtype, settings), Weights(checkpoint)
-    check_memory(
-        "The weights need", weights.size(1 if settings.quantize else (dtype or torch.float32).itemsize), kernels
-    )
+    kernels = make_kernels(device, dtype, settings)
     rows, tokens = settings.batch_limits(on_cpu=device != "cuda")
-    capacity = Capacity(device, 0, BLOCK_SIZE, checkpoint.max_model_len, rows, tokens, settings.speculate)
-
-    def convert(matrix: Matrix) -> Matrix:
-        if isinstance(matrix, Scaled):
-            return matrix
-        return to_int8(matrix.to(kernels.device.where)) if settings.quantize else matrix.to(dtype or matrix.dtype)
-
+    can_draft = settings.speculate and not (
+        ranks and device == "cuda"
+    )  # There, timing decides, and ranks would differ.
+    capacity = Capacity(device, 0, BLOCK_SIZE, checkpoint.max_model_len, rows, tokens, can_draft)
     try:
-        decoder = Loader(checkpoint.config, capacity.max_model_len, weights, kernels, convert).load()
-        del weights  # Unmaps the files.
+        decoder = load_decoder(checkpoint, settings, kernels, dtype, ranks)
         capacity.groups = decoder.groups[1:]
-        runner = Runner(decoder, capacity, checkpoint.config.vocab_size, Grammars(checkpoint))
-        capacity = fit_caches(decoder, runner, capacity, settings.kv_cache_tokens)
+        arguments = decoder, capacity, checkpoint.config.vocab_size, Grammars(checkpoint)
+        runner = ShardedRunner(ranks, *arguments) if ranks else Runner(*arguments)
+        capacity = fit_caches(decoder, runner, capacity, settings.kv_cache_tokens, ranks)
         runner.record(decoder.allocate_caches(capacity.blocks_by_group))
     except (torch.OutOfMemoryError, MemoryError, OSError) as error:
         advice = "Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
         raise StartError(f"Too little memory for this model's buffers. {advice} ({error})") from None
     return runner, capacity
+
+
+def load_decoder(
+    checkpoint: Checkpoint, settings: Settings, kernels: Kernels, dtype: torch.dtype | None, ranks: Ranks | None
+) -> Decoder:
+    def convert(matrix: Matrix) -> Matrix:
+        if isinstance(matrix, Scaled):
+            return matrix
+        return to_int8(matrix.to(kernels.device.where)) if settings.quantize else matrix.to(dtype or matrix.dtype)
+
+    weights = ShardedWeights(checkpoint, ranks) if ranks else Weights(checkpoint)
+    check_memory(
+        "The weights need", weights.size(1 if settings.quantize else (dtype or torch.float32).itemsize), kernels
+    )
+    config = split_config(checkpoint.config, settings.tensor_parallel_size)
+    decoder = Loader(config, checkpoint.max_model_len, weights, kernels, convert).load(not (ranks and ranks.rank))
+    return dataclasses.replace(decoder, sum_ranks=functools.partial(sum_ranks, kernels, ranks)) if ranks else decoder
 
 
 def make_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> Kernels:
@@ -55,8 +73,9 @@ def make_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> 
         if settings.kv_cache_dtype == "fp8":
             raise StartError("--kv-cache-dtype fp8 is for GPUs. On a CPU the cache is float16.")
         from chairlift.kernels.cpu.kernel_set import CpuKernels
+        from chairlift.kernels.cpu.program import usable_cores
 
-        return CpuKernels(settings.threads)
+        return CpuKernels(settings.threads or max(1, usable_cores() // settings.tensor_parallel_size))
     if device == "interpreter":
         if dtype == torch.bfloat16:
             raise StartError("Triton's interpreter cannot compute in bfloat16. Choose another --dtype.")
@@ -71,13 +90,18 @@ def make_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> 
     return GpuKernels(where, dtype or torch.float32, float8_cache=settings.kv_cache_dtype == "fp8")
 
 
-def fit_caches(decoder: Decoder, runner: Runner, capacity: Capacity, wanted_tokens: int | None) -> Capacity:
+def fit_caches(
+    decoder: Decoder, runner: Runner, capacity: Capacity, wanted_tokens: int | None, ranks: Ranks | None
+) -> Capacity:
     """Memory is measured after the largest step has been recorded, so that no step can run out of it."""
     one_block, block_bytes = decoder.allocate_caches([1] * len(decoder.groups)), [0] * len(decoder.groups)
     for (group, _), cache in zip(decoder.caches, one_block, strict=True):
         block_bytes[group] += cache.nbytes
     runner.rehearse(one_block)
-    capacity = size_caches(capacity, decoder.groups, block_bytes, decoder.kernels.device.spare_bytes(), wanted_tokens)
+    spare_bytes = decoder.kernels.device.spare_bytes()
+    if ranks:
+        spare_bytes = ranks.least(spare_bytes if capacity.device == "cuda" else spare_bytes // ranks.size)
+    capacity = size_caches(capacity, decoder.groups, block_bytes, spare_bytes, wanted_tokens)
     if wanted_tokens:
         size = sum(map(int.__mul__, capacity.blocks_by_group, block_bytes))
         check_memory(f"--kv-cache-tokens {wanted_tokens} needs", size, decoder.kernels)

@@ -1,0 +1,37 @@
+"""The executors of one engine, joined by torch.distributed: NCCL between GPUs, and gloo between CPU processes."""
+
+import os
+import socket
+
+import torch
+from torch import Tensor, distributed
+
+from chairlift.engine.errors import StartError
+
+
+class ProcessGroup:
+    """They meet through a file in the engine's private folder, and talk only over loopback."""
+
+    def __init__(self, rank: int, size: int, meeting_file: str, on_gpu: bool) -> None:
+        self.rank, self.size, self._device = rank, size, "cuda" if on_gpu else "cpu"
+        if on_gpu and torch.cuda.device_count() < size:
+            raise StartError(
+                f"--tensor-parallel-size {size} needs as many GPUs, and there are {torch.cuda.device_count()}."
+            )
+        if on_gpu:
+            torch.cuda.set_device(rank)
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        store = distributed.FileStore(meeting_file, size)  # type: ignore[attr-defined]
+        distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size)
+
+    def add_up(self, tensor: Tensor) -> None:
+        if len(tensor):
+            distributed.all_reduce(tensor)
+
+    def copy_from_first(self, tensor: Tensor) -> None:
+        distributed.broadcast(tensor, 0)
+
+    def least(self, number: int) -> int:
+        distributed.all_reduce(tensor := torch.tensor([number], device=self._device), distributed.ReduceOp.MIN)
+        return int(tensor)
