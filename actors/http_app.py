@@ -88,7 +88,7 @@ class Gateway:
 
     def _check_caller(self, request: Request) -> Response | None:
         key = None
-        if request.scope["path"] == "/health":
+        if request.scope["path"].removeprefix(request.scope.get("root_path", "")) == "/health":
             return None
         if self._keys:
             scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
