@@ -3,19 +3,25 @@
 import contextlib
 import json as jsonlib
 import secrets
+import subprocess
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 import uvloop
 
+from chairlift.actors.hub import find_model
 from chairlift.actors.load import Send, measure, over_http, over_zeromq
+from chairlift.actors.supervisor import python_module
 from chairlift.bin.flags import Connect, Flags, Json, Model, engine_flags, open_client
 from chairlift.bin.terminal import print_json, print_table, show
+from chairlift.engine.benchmark.limits import Rates, least_seconds
 from chairlift.engine.benchmark.traffic import Arrival, at_rate, read_traffic
 from chairlift.engine.benchmark.workloads import WORKLOADS, Dice, Job, poisson, replay
 from chairlift.engine.errors import ChairliftError
-from chairlift.engine.model.checkpoint import read_json
+from chairlift.engine.model.checkpoint import read_checkpoint, read_json
 
 Result = dict[str, Any]
 NAMES = "; ".join(f"{name} ({make.__doc__})" for name, make in WORKLOADS.items())
@@ -34,6 +40,7 @@ def bench(
     limit: Annotated[int | None, typer.Option(min=1, help="Send only the first requests.")] = None,
     options: Annotated[str, typer.Option(help='JSON to add to each request, such as {"top_p": 0.9}.')] = "{}",
     seed: Annotated[int | None, typer.Option(help="For the tokens. Default: new ones, which no cache holds.")] = None,
+    share: Annotated[bool, typer.Option("--share", help="With --model, show the share of this CPU's limit.")] = False,
     compare: Annotated[list[Path] | None, typer.Option(help="Show a run saved from --json too. Repeatable.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
     json: Json = False,
@@ -48,10 +55,10 @@ def bench(
     runs = {path.stem: saved_results(path) for path in compare or ()}
     if workloads or connect or model or url or not compare:
         sources = {name: source(name) for name in workloads or ("single", "chat")}
-        added = parse_options(options)
+        added, least = parse_options(options), measure_limit(model, engine) if share else None
         with contextlib.nullcontext() if url else open_client(connect, model, engine) as client:
             server = over_zeromq(client.endpoint, added) if client else over_http(url or "", added)
-            runs["this run"] = uvloop.run(run_all(server, sources, rate or [None], limit, seed))
+            runs["this run"] = uvloop.run(run_all(server, sources, rate or [None], limit, seed, least))
     if json:
         print_json({"results": runs["this run"]} if "this run" in runs else runs)
     else:
@@ -78,6 +85,16 @@ def parse_options(text: str) -> dict[str, Any]:
     raise ChairliftError("--options must be a JSON object.")
 
 
+def measure_limit(model: str | None, engine: Flags) -> Callable[[list[Job]], float]:
+    if not model or engine.get("device", "cpu") != "cpu":
+        raise ChairliftError("--share needs --model, on a CPU. For a GPU, bin/gpu-check gives the shares.")
+    config = read_checkpoint(find_model(model, engine.get("revision"))).config
+    rates = Rates(*map(float, subprocess.check_output(python_module("chairlift.actors.cpu_rates")).split()))
+    print(f"This CPU: {rates.flops / 1e9:.0f} GFLOP/s, {rates.bytes_per_s / 1e9:.1f} GB/s.", file=sys.stderr)
+    weight_bytes = 1 if engine.get("quantize") else 4 if engine.get("dtype", config.dtype) == "float32" else 2
+    return lambda jobs: least_seconds(jobs, config, weight_bytes, rates)
+
+
 def saved_results(path: Path) -> list[Result]:
     results = read_json(path).get("results")
     if not isinstance(results, list):
@@ -91,6 +108,7 @@ async def run_all(
     rates: list[float] | list[None],
     limit: int | None,
     seed: int | None,
+    least: Callable[[list[Job]], float] | None,
 ) -> list[Result]:
     results, seed = [], secrets.randbits(32) if seed is None else seed
     async with server as (send, vocab_size):
@@ -104,6 +122,8 @@ async def run_all(
                     jobs = WORKLOADS[name](dice)[:limit]
                     jobs = poisson(jobs, rate, dice) if rate else jobs
                 results.append({"workload": Path(name).name, "rate": rate, **await measure(jobs, send)})
+                if least and not any(job.at for job in jobs):
+                    results[-1]["limit_share"] = least(jobs) / results[-1]["seconds"]
     return results
 
 
@@ -115,4 +135,7 @@ def print_results(runs: dict[str, list[Result]]) -> None:
                 title = [workload, result["rate"] and f"at {result['rate']:g}/s", f"({name})" * (len(runs) > 1)]
                 figures = [result["output_tokens_per_s"], *((result[key] or {}).get(part) for key, part in LATENCIES)]
                 rows.append([show("", " ".join(filter(None, title))), *(show("", figure) for figure in figures)])
-    print_table(["workload", "tokens/s", "first token ms: p50", "p99", "max", "gap ms: p50", "p99", "max"], rows)
+                rows[-1].insert(2, show("_share", result.get("limit_share")))
+    print_table(
+        ["workload", "tokens/s", "of limit", "first token ms: p50", "p99", "max", "gap ms: p50", "p99", "max"], rows
+    )

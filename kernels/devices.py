@@ -48,6 +48,16 @@ class Device(Protocol):
         """What the KV cache takes, unless it is given a size."""
 
 
+def untouched(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
+    """Zeros that take address space only: a page becomes memory when it is first written."""
+    count = math.prod(shape)
+    pages = mmap.mmap(-1, max(1, count) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if huge_pages:
+        with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype)[:count].view(shape)
+
+
 class HostMark:
     def __init__(self) -> None:
         self.time = time.perf_counter()
@@ -68,10 +78,7 @@ class Host:
     where = torch.device("cpu")
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Takes address space only: a page becomes memory when it is first written."""
-        count = math.prod(shape)
-        pages = mmap.mmap(-1, max(1, count) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        return torch.frombuffer(pages, dtype=dtype)[:count].view(shape)
+        return untouched(shape, dtype)
 
     def stage(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array)

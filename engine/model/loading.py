@@ -45,7 +45,7 @@ class Loader:
     ) -> None:
         self._config, self._weights, self._kernels, self._convert = config, weights, kernels, convert
         self._hidden, self._activation = config.hidden_size, GELU if config.gelu else SILU
-        self._angles = functools.cache(lambda rope, size: self._on_device(rope_table(rope, size, positions)))
+        self._angles = functools.cache(lambda rope, size: rope_table(rope, size, positions).to(kernels.device.where))
         self._groups = [CacheGroup("full")]
         self._caches: dict[int, tuple[int, Heads | DeltaRule]] = {}  # By layer.
 

@@ -1,5 +1,6 @@
 """Hands out a checkpoint's tensors one at a time, and accounts for every one of them."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ SKIPPED = re.compile(
     r"|.*\.(input|activation|k|v|kv)_scale"  # For rounding what stays wide here.
 )
 LONGEST_GROUP = 128
+MAPPED_BYTES = 32 << 20
 Stored = TypeVar("Stored", bound=Matrix)
 
 
@@ -49,20 +51,23 @@ def columns(matrix: Matrix, start: int, count: int) -> Matrix:
     return Scaled(cut(matrix.values.view(torch.int8), start, count).view(matrix.values.dtype), scales, group)
 
 
+def open_file(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise StartError(f"Cannot read {path}: {error}") from None
+
+
 class Weights:
-    """The files are mapped, not read, so there is never a second whole copy of the model."""
+    """The files are mapped, and mapped afresh every so often, so there is never a second whole copy of the model."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._block = checkpoint.config.float8_block
-        self._places: dict[str, tuple[Any, str]] = {}
-        for name in checkpoint.weight_files:
-            path = Path(checkpoint.folder, name)
-            try:
-                file: Any = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise StartError(f"Cannot read {path}: {error}") from None
-            for key in filter(lambda key: not SKIPPED.fullmatch(key), file.keys()):
-                self._places[key.replace("model.language_model.", "model.")] = file, key
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._open, self._bytes_read = functools.cache(open_file), 0
+        for path in (Path(checkpoint.folder, name) for name in checkpoint.weight_files):
+            for key in filter(lambda key: not SKIPPED.fullmatch(key), self._open(path).keys()):
+                self._places[key.replace("model.language_model.", "model.")] = path, key
         self._unused = set(self._places)
 
     def __contains__(self, name: str) -> bool:
@@ -70,7 +75,7 @@ class Weights:
 
     def size(self, most_bytes: int) -> int:
         """The bytes that all tensors take, if each number takes at most this many."""
-        slices = {name: file.get_slice(key) for name, (file, key) in self._places.items()}
+        slices = {name: self._open(path).get_slice(key) for name, (path, key) in self._places.items()}
         return sum(
             math.prod(each.get_shape()) * min(most_bytes, self._dtype(name).itemsize) for name, each in slices.items()
         )
@@ -112,13 +117,17 @@ class Weights:
             raise StartError(f"The checkpoint lacks the tensor {name}.")
         self._dtype(name)
         self._unused.discard(name)
-        file, key = self._places[name]
-        tensor: Tensor = file.get_tensor(key)
+        path, key = self._places[name]
+        tensor: Tensor = self._open(path).get_tensor(key)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > MAPPED_BYTES or not self._unused:
+            self._open.cache_clear()
+            self._bytes_read = 0
         return tensor
 
     def _dtype(self, name: str) -> torch.dtype:
-        file, key = self._places[name]
-        if (stored := file.get_slice(key).get_dtype()) not in DTYPES:
+        path, key = self._places[name]
+        if (stored := self._open(path).get_slice(key).get_dtype()) not in DTYPES:
             raise StartError(f"The tensor {name} is stored as {stored}, which is not supported.")
         return DTYPES[stored]
 

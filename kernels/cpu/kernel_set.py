@@ -12,7 +12,7 @@ from chairlift.kernels.cpu import attention, embedding, products, program, recur
 from chairlift.kernels.cpu.compiler import Entry, choose_cache_folder
 from chairlift.kernels.cpu.packing import Packer
 from chairlift.kernels.cpu.storage import STRIP
-from chairlift.kernels.devices import Device, Host
+from chairlift.kernels.devices import Device, Host, untouched
 from chairlift.kernels.interface import (
     BLOCK_SIZE,
     Batch,
@@ -64,8 +64,10 @@ class CpuKernels:
 
     def cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
         if isinstance(shape, DeltaRule):
-            return self.device.zeros((blocks, recurrence.slot_floats(shape)), torch.float32)
-        return self.device.zeros((blocks, shape.kv, 2, BLOCK_SIZE * attention.padded_size(shape)), torch.float16)
+            return untouched((blocks, recurrence.slot_floats(shape)), torch.float32, huge_pages=True)
+        return untouched(
+            (blocks, shape.kv, 2, BLOCK_SIZE * attention.padded_size(shape)), torch.float16, huge_pages=True
+        )
 
     def span_tokens(self, heads: Heads) -> int:
         return attention.span_tokens(heads)

@@ -1,12 +1,12 @@
 """Puts matrices into the layouts of `storage`, once, as they are loaded."""
 
-import mmap
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from chairlift.kernels.cpu.storage import FLOAT8_FACTOR, HALF, PLANES, STRIP
+from chairlift.kernels.devices import untouched
 from chairlift.kernels.interface import Linear, Matrix, split_scales
 
 ARENA_BYTES = 1 << 26
@@ -55,9 +55,6 @@ class Packer:
 
     def _store(self, tensor: Tensor) -> Tensor:
         if tensor.nbytes > len(self._arena):
-            pages = mmap.mmap(-1, max(tensor.nbytes, ARENA_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            if hasattr(mmap, "MADV_HUGEPAGE"):
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            self._arena = torch.frombuffer(pages, dtype=torch.uint8)
+            self._arena = untouched((max(tensor.nbytes, ARENA_BYTES),), torch.uint8, huge_pages=True)
         taken, self._arena = self._arena[: tensor.nbytes], self._arena[tensor.nbytes :]
         return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)

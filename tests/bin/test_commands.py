@@ -56,6 +56,11 @@ def test_bench_sweeps_a_traffic_file_and_compares_saved_runs(client, traffic, tm
     assert "traffic.csv at 1000/s" in output("bench", "--compare", tmp_path / "saved.json")
 
 
+def test_bench_gives_the_share_of_the_limit(tiny):
+    (result,) = json.loads(output("bench", "single", "--model", tiny, "--share", "--json"))["results"]
+    assert 0 < result["limit_share"] < 1
+
+
 def test_bench_can_measure_everything_but_the_model(tiny):
     (result,) = json.loads(output("bench", "streams", "--model", tiny, "--device", "none", "--json"))["results"]
     assert (result["output_tokens"], result["failed"]) == (256_000, 0)

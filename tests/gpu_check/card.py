@@ -10,6 +10,8 @@ from chairlift.kernels.devices import Cuda, Host
 from chairlift.kernels.gpu.kernel_set import GpuKernels
 from tests.support.engines import ON_GPU
 
+BEYOND_CACHE = 200 << 20 if ON_GPU else 1  # bytes
+
 
 class Figure(NamedTuple):
     case: str = ""
@@ -26,8 +28,8 @@ class Card:
     dtype = torch.bfloat16 if ON_GPU else torch.float16
     device = Cuda() if ON_GPU else Host()
 
-    def kernels(self):
-        return GpuKernels(self.device, self.dtype)
+    def kernels(self, float8_cache=False):
+        return GpuKernels(self.device, self.dtype, float8_cache=float8_cache)
 
     def random(self, *shape):
         return torch.randn(shape, dtype=self.dtype, device=self.device.where)
@@ -55,3 +57,6 @@ class Card:
         size = 8192 if ON_GPU else 64
         a, b, out = self.random(3, size, size)
         return 2 * size**3 / self.seconds(lambda: torch.mm(a, b.T, out=out))
+
+    def figure(self, case, seconds, moved_bytes, flops=0):
+        return Figure(case, seconds * 1e6, "µs", max(moved_bytes / self.bytes_per_s, flops / self.flops) / seconds)

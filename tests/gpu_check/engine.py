@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import math
 import tempfile
 import time
 from pathlib import Path
@@ -11,11 +10,12 @@ from pathlib import Path
 import torch
 import transformers
 import uvloop
-from safetensors import safe_open
 
 from chairlift import launch
 from chairlift.actors.load import measure, over_zeromq
+from chairlift.engine.benchmark.limits import Rates, least_seconds
 from chairlift.engine.benchmark.workloads import WORKLOADS, Dice, Job, poisson
+from chairlift.engine.model.checkpoint import read_checkpoint
 from chairlift.engine.tracing.summary import summarise
 from chairlift.engine.tracing.trace import Trace
 from tests.gpu_check.card import Figure
@@ -24,6 +24,8 @@ from tests.support.shapes import SHAPES, save_random
 
 DEFAULT_CASES = {"qwen3-0.6b": ["start", "offline", "long", "poisson"], "llama-3.2-1b": ["single"]}
 ALL_CASES = ["start", "offline", "single", "long", "poisson"]
+PLAIN = {"speculate": False}  # Random weights repeat themselves, which would flatter speculation.
+VARIANTS = {"int8": PLAIN | {"quantize": "int8"}, "speculation at its best": {"speculate": True}}
 TOY_SETTINGS = {"dtype": "float16", "max_num_seqs": 4, "max_num_batched_tokens": 32, "kv_cache_tokens": 512}
 
 
@@ -34,6 +36,8 @@ def cases(card, options):
             bench = Bench(card, shape, cleanup)
             for name in names:
                 yield f"{shape} {name}", bench.start if name == "start" else functools.partial(bench.serve, name)
+            for variant in VARIANTS if "single" in names and (options.full or not ON_GPU) else ():
+                yield f"{shape} single with {variant}", functools.partial(bench.vary, variant)
             for name in ["single", *["offline"] * (options.full or not ON_GPU)]:
                 if name in names:
                     yield f"{shape} {name} beside transformers", functools.partial(bench.beside_transformers, name)
@@ -55,7 +59,7 @@ class Bench:
 
     def __init__(self, card, shape, cleanup):
         self._card, self._name, self._shape, self._cleanup = card, shape, SHAPES[shape], cleanup
-        self._client, self._speeds = None, {}
+        self._client, self._speeds, self._settings = None, {}, PLAIN
         cleanup.callback(self._stop)
 
     @functools.cached_property
@@ -85,6 +89,16 @@ class Bench:
         time.sleep(0.6)  # The log is written in batches.
         yield Figure("device idle", 100 * summarise(Trace.read(log))["idle_while_streaming_share"], "%")
 
+    def vary(self, variant):
+        plain, self._settings = dict(self._speeds), VARIANTS[variant]
+        self._stop()
+        try:
+            figure = next(self.serve("single"))
+        finally:
+            self._stop()
+            self._speeds, self._settings = plain, PLAIN
+        yield figure._replace(times_peer=plain.get("single") and figure.value / plain["single"], peer="plain")
+
     def beside_transformers(self, name):
         """`generate_batch` has one length for all requests, so it gets the mean, and runs after a warm-up."""
         if name not in self._speeds:
@@ -110,7 +124,9 @@ class Bench:
         gc.collect()
         torch.cuda.empty_cache()
         began = time.perf_counter()
-        self._client = launch(folder, device=TRITON, log=folder / "log", **{} if ON_GPU else TOY_SETTINGS)
+        self._client = launch(
+            folder, device=TRITON, log=folder / "log", **self._settings | ({} if ON_GPU else TOY_SETTINGS)
+        )
         return time.perf_counter() - began
 
     def _stop(self):
@@ -123,18 +139,5 @@ class Bench:
             return await measure(jobs, send)
 
     def _limit_seconds(self, jobs):
-        """The prompts' arithmetic, then the longer of the bytes and the arithmetic that decoding needs."""
-        shape, card, sizes = self._shape, self._card, {}
-        for path in self._folder.glob("*.safetensors"):
-            with safe_open(path, "pt") as file:
-                sizes |= {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        body, head = sum(size for name, size in sizes.items() if ".layers." in name), sizes["model.embed_tokens.weight"]
-        per_head = shape["num_hidden_layers"] * shape["head_dim"]
-        prompts = sum(
-            2 * body * len(j.prompt) + 2 * per_head * shape["num_attention_heads"] * len(j.prompt) ** 2 for j in jobs
-        )
-        context = sum(job.max_tokens * (len(job.prompt) + job.max_tokens / 2) for job in jobs)
-        weights = (body + head) * max(job.max_tokens for job in jobs)
-        read = card.dtype.itemsize * (weights + context * 2 * per_head * shape["num_key_value_heads"])
-        products = 2 * (body + head) * sum(job.max_tokens for job in jobs)
-        return prompts / card.flops + max(read / card.bytes_per_s, products / card.flops)
+        config, rates = read_checkpoint(self._folder).config, Rates(self._card.flops, self._card.bytes_per_s)
+        return least_seconds(jobs, config, 1 if self._settings.get("quantize") else 2, rates)

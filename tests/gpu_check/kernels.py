@@ -16,12 +16,11 @@ from chairlift.engine.protocol import Options
 from chairlift.kernels import fields
 from chairlift.kernels.gpu import attention, rowwise
 from chairlift.kernels.interface import BLOCK_SIZE, SILU, Heads
-from tests.gpu_check.card import Figure
+from tests.gpu_check import newer
+from tests.gpu_check.card import BEYOND_CACHE, Figure
 from tests.support.engines import ON_GPU
 from tests.support.shapes import SHAPES
 from tests.support.steps import AttentionLayer, buffers_for, random_norm, rows_of
-
-BEYOND_CACHE = 200 << 20 if ON_GPU else 1
 
 
 def cases(card, options):
@@ -43,12 +42,21 @@ def cases(card, options):
         yield f"{name} one row", functools.partial(one_row, card, shape)
         yield f"{name} rowwise", functools.partial(rowwise_kernels, card, shape, heads)
         yield f"{name} sample", functools.partial(sample, card, shape["vocab_size"])
+    for rows in [1, 16, 256] if ON_GPU else [1, 2]:
+        yield f"8-bit products of {rows} rows", functools.partial(newer.scaled_products, card, rows)
+        yield f"experts for {rows} rows", functools.partial(newer.experts, card, rows)
+    for runs, tokens in [(256, 1), (1, 2048)] if ON_GPU else [(2, 2)]:
+        yield f"delta rule {runs}x{tokens}", functools.partial(newer.delta_rule, card, runs, tokens)
+    yield (
+        "fp8 cache decode",
+        functools.partial(decode, card, heads, *decodes[len(decodes) // 2], False, float8_cache=True),
+    )
 
 
 def filled_layer(card, heads, lengths, decoding, kernels=None):
     """A layer whose next step decodes each sequence's last token, or computes all of the only one."""
     layer = AttentionLayer(kernels or card.kernels(), heads, lengths, bucket=len(lengths) if decoding else lengths[0])
-    layer.cache.normal_()
+    layer.cache.normal_() if layer.cache.is_floating_point() else layer.cache.random_(64)
     layer.qkv.data.normal_()
     if decoding:
         admissions = [Admission(row, [0] * length, length - 1, Options()) for row, length in enumerate(lengths)]
@@ -84,12 +92,12 @@ def torch_attention_seconds(card, heads, batch, queries, context):
     return min(times)
 
 
-def decode(card, heads, count, context, sweep):
+def decode(card, heads, count, context, sweep, float8_cache=False):
     lengths = (
         [context] if count == 1 else [context + offset * sign for offset in spread(count, context) for sign in (1, -1)]
     )
-    size, kernels = sum(lengths) * 2 * heads.kv * heads.size * card.dtype.itemsize, card.kernels()
-    layer = filled_layer(card, heads, lengths, decoding=True)
+    size, kernels = sum(lengths) * 2 * heads.kv * heads.size * (1 if float8_cache else 2), card.kernels(float8_cache)
+    layer = filled_layer(card, heads, lengths, decoding=True, kernels=kernels)
     caches = [layer.cache.clone() for _ in range(-(-BEYOND_CACHE // size))]
 
     def measure(tiles):
@@ -104,7 +112,7 @@ def decode(card, heads, count, context, sweep):
     times = dict(swept(measure, kernels.decode_tiles(heads), sweep, **choices, stages=[3, 5, 7]))
     for case, seconds in times.items():
         yield Figure(case, seconds * 1e6, "µs", size / seconds / card.bytes_per_s, peer / seconds, "torch")
-    if ON_GPU and importlib.util.find_spec("flashinfer"):
+    if ON_GPU and importlib.util.find_spec("flashinfer") and not float8_cache:
         peer = flashinfer_decode_seconds(card, heads, lengths, layer.batch.block_table, caches)
         yield Figure("", times[""] * 1e6, "µs", None, peer / times[""], "FlashInfer")
 
@@ -180,6 +188,7 @@ def rowwise_kernels(card, shape, heads):
     for case, moved, call in [
         ("add and norm", 2 * (update.data.nbytes + total.data.nbytes),
          lambda: rowwise.add_norm(residual, update, total, norm)),
+        ("cap", 2 * total.data.nbytes, lambda: kernels.cap(total, 30.0)),
         ("gate", 3 * inner.data.nbytes, lambda: rowwise.modulate(*gate_up.chunk(2, 1), SILU, inner)),
         ("rotate and store", 2 * layer.qkv.data.nbytes,
          lambda: kernels.rotate_and_store(layer.qkv, heads, layer.rotation, layer.batch, layer.cache)),

@@ -10,8 +10,10 @@ from chairlift.engine.protocol import Options
 from chairlift.kernels.interface import BLOCK_SIZE, Norm, Rotation, Rows
 
 
-def buffers_for(kernels, rows, tokens, positions, vocabulary=32, span_tokens=1):
-    return BatchBuffers(kernels.device, Capacity("", 0, BLOCK_SIZE, positions, rows, tokens), vocabulary, span_tokens)
+def buffers_for(kernels, rows, tokens, positions, vocabulary=32, span_tokens=1, groups=()):
+    return BatchBuffers(
+        kernels.device, Capacity("", 0, BLOCK_SIZE, positions, rows, tokens, groups=groups), vocabulary, span_tokens
+    )
 
 
 def count(kernels, value):
@@ -39,7 +41,7 @@ class AttentionLayer:
         needs = [-(-length // BLOCK_SIZE) for length in lengths]
         order = (first_block + torch.randperm(sum(needs) + 2)).split([*needs, 2])
         self.cache = kernels.cache(first_block + sum(needs) + 2, heads)
-        self.cache[first_block:] = torch.nan
+        self.cache[first_block:] = torch.nan if self.cache.is_floating_point() else 0x7F
         table = rope_table(Rope("default", 1e4), heads.size, max(lengths) + 1).to(kernels.device.where)
         self.rotation = Rotation(table, *(random_norm(kernels, heads.size) for _ in range(2 * head_norms)))
         self.buffers = buffers_for(

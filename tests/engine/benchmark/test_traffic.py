@@ -1,8 +1,12 @@
 import pytest
 
 from chairlift import ChairliftError
+from chairlift.actors.hub import find_model
+from chairlift.engine.benchmark.limits import Rates, least_seconds
 from chairlift.engine.benchmark.traffic import Arrival, read_traffic
-from chairlift.engine.benchmark.workloads import WORKLOADS, Dice
+from chairlift.engine.benchmark.workloads import WORKLOADS, Dice, Job
+from chairlift.engine.model.checkpoint import read_checkpoint
+from chairlift.engine.settings import DEFAULT_MODEL
 
 EXPECTED = [Arrival(0, 374, 44), Arrival(1.5, 1313, 9)]
 HEADER = "timestamp,prompt_tokens,output_tokens\n"
@@ -62,3 +66,9 @@ def test_a_seed_changes_the_tokens_and_not_the_work():
     one, other = (WORKLOADS["chat"](Dice.of("chat", seed, 50_000)) for seed in (1, 2))
     assert one != other
     assert sorted((len(j.prompt), j.max_tokens) for j in one) == sorted((len(j.prompt), j.max_tokens) for j in other)
+
+
+def test_the_limit_of_one_stream_is_the_reading_of_the_weights_for_each_token():
+    config = read_checkpoint(find_model(DEFAULT_MODEL, None)).config
+    seconds = least_seconds([Job([1], 11)], config, weight_bytes=2, rates=Rates(flops=1e30, bytes_per_s=1e9))
+    assert seconds == pytest.approx(10 * 2 * 134.5e6 / 1e9, rel=0.002)
