@@ -19,13 +19,17 @@ from chairlift.engine.protocol import MAX_MESSAGE_BYTES, Cancel, Command, ErrorC
 
 Sink = Callable[[Event], None]
 ENVELOPE_BYTES = 4096
+NESTING_MARGIN = b"\x91" * 100  # As many lists, each around the next.
 REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 FAREWELL_MS = 200
 
 
 def encode_field(name: str, value: Any) -> Raw:
     try:
-        return Raw(msgspec.msgpack.encode(value, enc_hook=plain_value))
+        encoded = msgspec.msgpack.encode(value, enc_hook=plain_value)
+        # What is too deep for the engine to skip over would lose it the id, and fail every stream of this connection.
+        msgspec.msgpack.decode(NESTING_MARGIN + encoded, type=Raw)
+        return Raw(encoded)
     except (TypeError, OverflowError, UnicodeEncodeError, RecursionError) as error:
         raise RequestError.invalid(name, error) from None
 

@@ -30,7 +30,7 @@ def prepare_log(given: str | None) -> str:
     try:
         if not given:
             folder.mkdir(parents=True, exist_ok=True)
-            for old in sorted(folder.glob("[0-9]*-*.jsonl*"), key=os.path.getmtime)[:-KEPT_LOGS]:
+            for old in sorted(folder.glob("[0-9]*-*.jsonl*"))[:-KEPT_LOGS]:
                 old.unlink(missing_ok=True)
         if not path.exists() or path.is_file() or path.is_dir():  # Opening a pipe would wait for its reader.
             with path.open("a+b") as file:

@@ -65,7 +65,7 @@ class Ledger:
         tenant = ("key", key) if key else command.tenant or caller.address
         tokens = choices * (len(command.prompt) + len(command.options)) // BYTES_PER_TOKEN
         number = self._quotas.take(tenant, choices, tokens)
-        submit = Submit(self._next, number, command.prompt, command.options, seed, key)
+        submit = Submit(self._next, number, command.prompt, command.options, seed, key, choices)
         entry = self.entries[submit.request] = Entry(caller, command.id, tenant, submit, choices, tokens)
         self.by_id.setdefault(caller, {})[command.id] = entry
         self._next += choices

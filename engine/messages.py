@@ -30,6 +30,7 @@ class Submit(Message):
     options: Raw
     seed: int | None  # For a request that gives none. Without one, this only asks for the tokens.
     key: str = ""
+    choices: int = 1  # The numbers that have been set aside for it.
 
 
 class Thinking(Struct, frozen=True, array_like=True):

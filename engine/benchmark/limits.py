@@ -1,6 +1,6 @@
 """The least time that a workload can take, from the arithmetic and the bytes that it needs and nothing else."""
 
-import os
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,8 @@ class Rates(NamedTuple):
 def least_seconds(jobs: list[Job], config: ModelConfig, weight_bytes: float, rates: Rates) -> float:
     """The prompts' arithmetic, then the longer of decoding's arithmetic and its bytes. A common prefix counts once."""
     prompts, outputs = np.array([(len(job.prompt), job.max_tokens - 1) for job in jobs]).T
-    common = len(os.path.commonprefix([job.prompt for job in jobs]))
+    columns = zip(*(job.prompt for job in jobs), strict=False)
+    common = sum(1 for _ in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, columns))
     prefill = np.concatenate([np.arange(common), *(np.arange(common, length) for length in prompts)])  # Positions.
     decode = np.concatenate([np.arange(start, start + count) for start, count in zip(prompts, outputs, strict=True)])
     rows = (outputs[:, None] > np.arange(outputs.max())).sum(axis=0)  # In each step.

@@ -74,6 +74,8 @@ class PromptEncoder:
         context, given = self._checkpoint.max_model_len, read_options(submit.options)
         resume = given.pop("resume", [])
         options = Options(**{**self._checkpoint.default_options, "seed": submit.seed, **given})
+        if options.n != submit.choices:
+            raise RequestError.invalid("options", "a name is given twice")
         self._check_ids("stop_token_ids", options.stop_token_ids)
         self._check_ids("logit_bias", options.logit_bias)
         if options.top_logprobs and not (options.logprobs or options.prompt_logprobs):

@@ -120,9 +120,11 @@ def test_a_stream_ends_with_done(client):
 
 
 @pytest.mark.parametrize(("fields", "status", "param"), [
-    ({"temperature": math.nan}, 400, "temperature"), ({"seed": 2**64}, 400, "seed"), ({"messages": []}, 400, "messages"),
+    ({"temperature": math.nan}, 400, "temperature"), ({"seed": 2**64}, 400, "seed"),
+    ({"messages": []}, 400, "messages"),
     ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "messages"), ({"best_of": 2}, 400, "best_of"),
-    ({"reasoning_effort": "high"}, 400, "reasoning_effort"), ({"\ud800": 1}, 400, "\ud800"), ({"model": "x"}, 404, "model"),
+    ({"reasoning_effort": "high"}, 400, "reasoning_effort"), ({"\ud800": 1}, 400, "\ud800"),
+    ({"model": "x"}, 404, "model"),
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, 400, "response_format"),
     ({"messages": [{"role": "user", "content": "a" * (3 << 20)}]}, 413, "messages"),
 ], ids=lambda value: ascii(value)[:30])  # fmt: skip

@@ -15,7 +15,8 @@ CHAT = [{"role": "user", "content": "Hi"}]
 THINK, END_THINK = 258, 259
 SHORT = {"type": "string", "maxLength": 6}
 SCHEMAS = [
-    {"type": "object", "properties": {"a": SHORT, "b": {"type": "boolean"}}, "required": ["a"], "additionalProperties": False},
+    {"type": "object", "properties": {"a": SHORT, "b": {"type": "boolean"}}, "required": ["a"],
+     "additionalProperties": False},
     {"type": "array", "items": {"type": "integer", "minimum": -5, "maximum": 120}, "minItems": 2, "maxItems": 4},
     {"enum": ["山", None, 3.5, {"x": [1]}]},
     {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
@@ -26,7 +27,8 @@ SCHEMAS = [
 ]  # fmt: skip
 PARAMETERS = {
     "type": "object", "$defs": {"unit": {"enum": [1, 2]}}, "required": ["city", "sky", "unit"],
-    "properties": {"city": SHORT, "sky": {"type": "string", "enum": ["clear", "grey"]}, "unit": {"$ref": "#/$defs/unit"}},
+    "properties": {"city": SHORT, "sky": {"type": "string", "enum": ["clear", "grey"]},
+                   "unit": {"$ref": "#/$defs/unit"}},
 }  # fmt: skip
 TOOLS = [
     {"type": "function", "function": each} for each in ({"name": "weather", "parameters": PARAMETERS}, {"name": "time"})
@@ -96,7 +98,8 @@ def test_required_and_named_calls_fit_their_schemas_and_stream_in_pieces(agent):
 
         answered = [*CHAT, message, {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
         reply = api.chat.completions.create(
-            model="m", messages=answered, tools=TOOLS, tool_choice="none", max_tokens=1, extra_body={"return_token_ids": True}
+            model="m", messages=answered, tools=TOOLS, tool_choice="none", max_tokens=1,
+            extra_body={"return_token_ids": True}
         )  # fmt: skip
     prompt = b"".join(agent.tokenize(reply.prompt_token_ids).pieces).decode()
     assert prompt.startswith(f"2{json.loads(call.function.arguments)['city']}<s>")

@@ -53,7 +53,8 @@ def test_each_row_draws_from_the_distribution_that_transformers_would_leave(kern
 def test_penalties_biases_and_masks_change_the_draw_and_not_the_log_probabilities(kernels, masked):
     history, prompt_length = torch.randint(0, 12, (40,)).tolist(), 30
     settings = [
-        {"repetition_penalty": 1.7}, {"presence_penalty": 1.5}, {"frequency_penalty": 0.7}, {"logit_bias": {3: 2.0, 4999: 12}},
+        {"repetition_penalty": 1.7}, {"presence_penalty": 1.5}, {"frequency_penalty": 0.7},
+        {"logit_bias": {3: 2.0, 4999: 12}},
         {"repetition_penalty": 0.8, "presence_penalty": -1, "frequency_penalty": 1, "logit_bias": {5: -100}}, {},
     ] * 2  # fmt: skip
     logits, masks = (

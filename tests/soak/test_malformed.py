@@ -27,7 +27,8 @@ OPTIONS = [
     {"structured_outputs": {"choice": ["a", "b"]}, "chat_template_kwargs": {"a": 1}, "resume": [97]},
     {"structured_outputs": {"regex": "a+"}, "deadline_seconds": 5, "cache_salt": "s", "repetition_penalty": 1.1},
 ]
-ODD = [None, True, 0, -1, 1, 300, 2**31, 2**63, 2**64 - 1, 1e-300, 1e308, math.nan, -math.inf, "", "\0", "山" * 300, [], {},
+ODD = [None, True, 0, -1, 1, 300, 2**31, 2**63, 2**64 - 1, 1e-300, 1e308, math.nan, -math.inf, "", "\0",
+       "山" * 300, [], {},
        [[]], [None], {"": None}, [1, "a"], {"$ref": "#"}, "null"]  # fmt: skip
 NAMES = [*Options.__struct_fields__, "resume", "echo", "stream", "type", "id", "prompt", "content", "tenant"]
 

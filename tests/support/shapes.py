@@ -1,6 +1,8 @@
 """Published models' shapes, and checkpoints of random weights in them."""
 
 import json
+import sys
+from pathlib import Path
 
 import torch
 import transformers
@@ -68,3 +70,7 @@ def save_random(folder, shape, device="cpu", **fields):
             files, shard = files | dict.fromkeys(shard, f"part-{index}.safetensors"), {}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder
+
+
+if __name__ == "__main__":  # python -m tests.support.shapes SHAPE FOLDER
+    save_random(Path(sys.argv[2]), sys.argv[1])

@@ -10,7 +10,8 @@ PARAMETERS = {"properties": {"city": {"type": "string"}, "days": {"type": "integ
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
 TRICKY = {"city": 'a "}" \\ 山', "days": 2}
 CALL = json.dumps({"name": "weather", "arguments": TRICKY}, ensure_ascii=False)
-XML = f"<function=weather>\n<parameter=city>\n{TRICKY['city']}\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>"
+XML = f"<function=weather>\n<parameter=city>\n{TRICKY['city']}\n</parameter>\n"
+XML += "<parameter=days>\n2\n</parameter>\n</function>"
 
 
 def parse(text, piece, tool_format, thinking, **options):
@@ -33,14 +34,17 @@ def parse(text, piece, tool_format, thinking, **options):
     (None, "open", "Cut off </thi", ("Cut off </thi", "", [])),
     ("hermes", "open", f"Ask.</think>Wait.<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>",
      ("Ask.", "Wait.", [TRICKY] * 2)),
-    ("hermes", None, '<tool_call>\n{"arguments": {"days": 1}, "name": "weather"}\n</tool_call>', ("", "", [{"days": 1}])),
+    ("hermes", None, '<tool_call>\n{"arguments": {"days": 1}, "name": "weather"}\n</tool_call>',
+     ("", "", [{"days": 1}])),
     ("hermes", None, "Write <tool_call> to call.", ("", "Write <tool_call> to call.", [])),
     ("hermes", None, "<tool_call>\n{oops}\n</tool_call>", ("", "<tool_call>\n{oops}\n</tool_call>", [])),
     ("llama", None, CALL.replace("arguments", "parameters"), ("", "", [TRICKY])),
-    ("llama", None, '{"name": "Ada", "age": {"years": 36}} is JSON', ("", '{"name": "Ada", "age": {"years": 36}} is JSON', [])),
+    ("llama", None, '{"name": "Ada", "age": {"years": 36}} is JSON',
+     ("", '{"name": "Ada", "age": {"years": 36}} is JSON', [])),
     ("llama", None, f"Use {CALL}", ("", f"Use {CALL}", [])),
     ("xml", None, f"Sure.<tool_call>\n{XML}\n</tool_call>", ("", "Sure.", [TRICKY])),
-    ("xml", None, "<tool_call><function=weather><parameter=city>\n42\n</parameter></function>", ("", "", [{"city": "42"}])),
+    ("xml", None, "<tool_call><function=weather><parameter=city>\n42\n</parameter></function>",
+     ("", "", [{"city": "42"}])),
 ])  # fmt: skip
 def test_output_is_split_the_same_however_it_arrives(piece, tool_format, thinking, text, expected):
     assert parse(text, piece, tool_format, thinking) == expected
