@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import threading
 import time
 from collections import deque
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
 import structlog
 
 from chairlift.engine.errors import StartError
@@ -18,6 +20,7 @@ from chairlift.engine.tracing.events import LOG_FORMAT
 
 ROTATE_BYTES = 256 << 20
 KEPT_LOGS = 10
+DEFAULT_NAME = re.compile(r"\d{8}-\d{6}-(?P<pid>\d+)\.jsonl(\.1)?")
 FLUSH_SECONDS = 0.25
 MOST_UNWRITTEN = 50_000
 PATIENCE_SECONDS = 0.5
@@ -31,7 +34,9 @@ def prepare_log(given: str | None) -> str:
         if not given:
             folder.mkdir(parents=True, exist_ok=True)
             for old in sorted(folder.glob("[0-9]*-*.jsonl*"))[:-KEPT_LOGS]:
-                old.unlink(missing_ok=True)
+                name = DEFAULT_NAME.fullmatch(old.name)
+                if name and not psutil.pid_exists(int(name["pid"])):  # A running engine keeps its log.
+                    old.unlink(missing_ok=True)
         if not path.exists() or path.is_file() or path.is_dir():  # Opening a pipe would wait for its reader.
             with path.open("a+b") as file:
                 file.seek(max(0, file.tell() - 1))
