@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -133,3 +134,14 @@ def test_in_a_browser_the_page_zooms_and_hovers_and_names_stay_text(read, crowde
     page = subprocess.check_output(["chromium", *flags, "--dump-dom", tmp_path / "page.html"], text=True, timeout=60)
     assert "<title>Chairlift trace zoomed true</title>" in page
     assert "slot 0: request 1, prompt chunk for 40 ms" in page
+
+
+def test_old_default_logs_are_removed_but_not_those_of_running_engines_nor_other_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "chairlift").mkdir()
+    kept = [f"20200101-000000-{os.getpid()}.jsonl", "1-mine.jsonl"]
+    ended = [f"20200102-0000{second}-99999999.jsonl" for second in range(10, 25)]
+    for name in kept + ended:
+        (tmp_path / "chairlift" / name).touch()
+    new = Path(logfile.prepare_log(None))
+    assert {path.name for path in new.parent.iterdir()} == {*kept, *ended[-logfile.KEPT_LOGS :], new.name}
