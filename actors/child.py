@@ -63,9 +63,8 @@ class Child:
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(lambda _, context: self.crash(context.get("exception")))
         threading.Thread(target=self._read_orders, args=[loop], daemon=True).start()
-        module = importlib.import_module(
-            f"chairlift.actors.{self._name.partition('-')[0]}"
-        )  # While the frontend finds the model.
+        # The import runs while the frontend finds the model.
+        module = importlib.import_module(f"chairlift.actors.{self._name.partition('-')[0]}")
         orders = self._orders.get()
         self._logfile = LogFile(orders.log, orders.run, self._name)
         log, refusal = self._logfile.log, None

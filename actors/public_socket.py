@@ -59,11 +59,9 @@ class PublicSocket:
     def bind(self, endpoint: str, keys: Keys | None = None) -> str:
         """Keys apply to this address and to later ones."""
         if keys:
-            self._keys, self._socket.curve_secretkey, self._socket.curve_server = (
-                keys,
-                keys.server_secret.encode(),
-                True,
-            )
+            self._keys = keys
+            self._socket.curve_secretkey = keys.server_secret.encode()
+            self._socket.curve_server = True
         self._endpoints.append(bind_zeromq(self._socket, endpoint, keys))
         self._readers[0].poke()
         return self._endpoints[-1]

@@ -15,7 +15,7 @@ from chairlift.actors.batch_run import BatchRun
 from chairlift.actors.client import AsyncClient
 from chairlift.bin.flags import Connect, Flags, Model, engine_flags, open_client, sampling_flags
 from chairlift.bin.terminal import printable
-from chairlift.engine.batch_files import Line, finished_part, holds_requests, read_lines
+from chairlift.engine.batch_files import Line, finished_part, holds_requests, is_error, read_lines
 from chairlift.engine.errors import ChairliftError
 
 
@@ -45,7 +45,7 @@ def batch(
             nonlocal failed
             results.write(result)
             results.flush()
-            failed += not result.endswith(b'"error": null}\n')
+            failed += is_error(result)
             advance()
 
         async def run(lines: Iterator[Line]) -> None:

@@ -41,7 +41,7 @@ ENGINE_HELP = {
     "prefix_cache": "Reuse the cache for prompts that start alike. Default: on.",
     "policy": "Which waiting request goes next. Default: fair.",
     "target_gap_ms": "The longest step while streams run. Default: 100, or 2.5 decode-only steps if that is longer.",
-    "speculate": "Draft tokens from each request's own text. It never changes an answer. Default: on.",
+    "speculate": "Draft tokens from each request's own text. On a CPU it never changes an answer. Default: on.",
     "max_queued_requests": "Live requests, past which more are refused. A tenant gets half. Default: 16384.",
     "max_queued_tokens": "The same for their prompt tokens. Default: 8000000.",
     "hang_seconds": "Replace an actor that gives no sign of life for this long. Default: 10.",

@@ -55,6 +55,10 @@ def result_line(line: Line, custom_id: Any, status: int, body: dict[str, Any]) -
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
+def is_error(result: bytes) -> bool:
+    return not result.endswith(b'"error": null}\n')
+
+
 def finished_part(results: Iterable[bytes], lines: Iterator[Line], name: str) -> tuple[int, int, int]:
     """How many results are there, how many of them are errors, and their size. A torn last line does not count."""
     count = failed = size = 0
@@ -68,5 +72,5 @@ def finished_part(results: Iterable[bytes], lines: Iterator[Line], name: str) ->
                 f"Line {count + 1} of {name} is not a result of this input with these flags and this model, "
                 "so the file is left as it is. Choose another output, or remove it."
             )
-        count, failed, size = count + 1, failed + (not result.endswith(b'"error": null}\n')), size + len(result)
+        count, failed, size = count + 1, failed + is_error(result), size + len(result)
     return count, failed, size

@@ -71,7 +71,7 @@ def logged_arrivals(trace: Trace) -> list[Arrival]:
 
 def tabled_arrivals(path: Path, text: str) -> list[Arrival]:
     try:
-        rows = list(json_rows(text) if text.lstrip().startswith("{") else csv_rows(text))
+        rows = list(json_rows(text) if re.match(r"\s*\[?\s*\{", text) else csv_rows(text))
         times = read_times([row[0] for row in rows])
         return [Arrival(time, read_count(row[1]), read_count(row[2])) for time, row in zip(times, rows, strict=True)]
     except (ValueError, csv.Error) as error:

@@ -16,10 +16,8 @@ def stack_experts(
 
     A shared expert is cut to the size of the others, and its gate is the router's last output.
     """
-    inner, router = (
-        spec.inner + -spec.inner % EXPERT_ALIGNMENT,
-        [weights.matrix(f"{name}.gate.weight", spec.count, hidden)],
-    )
+    inner = spec.inner + -spec.inner % EXPERT_ALIGNMENT
+    router = [weights.matrix(f"{name}.gate.weight", spec.count, hidden)]
     pieces = [(expert, 0) for expert in read_experts(weights, f"{name}.experts", spec, hidden)]
     if spec.shared_inner:
         shared = read_expert(weights, f"{name}.shared_expert", spec.shared_inner, hidden)

@@ -24,10 +24,8 @@ def attention(fields: Fields, **own: Any) -> Fields:
         rope.setdefault("factor", fields["max_position_embeddings"] / rope["original_max_position_embeddings"])
     if not own.get("output_gate") and rope["rope_type"] != "proportional":  # The other families would ignore it.
         require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
-    kv_heads, size = (
-        fields.get("num_key_value_heads") or heads,
-        fields.get("head_dim") or fields["hidden_size"] // heads,
-    )
+    kv_heads = fields.get("num_key_value_heads") or heads
+    size = fields.get("head_dim") or fields["hidden_size"] // heads
     if heads % kv_heads:
         raise ValueError("the KV heads must divide the heads")
     shape = {"heads": heads, "kv_heads": kv_heads, "head_size": size, "qkv_bias": bias, "output_bias": bias}

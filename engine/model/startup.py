@@ -33,9 +33,8 @@ def start_runner(checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None
         dtype = dtype or getattr(torch, checkpoint.config.dtype or "float32")
     kernels = make_kernels(device, dtype, settings)
     rows, tokens = settings.batch_limits(on_cpu=device != "cuda")
-    can_draft = settings.speculate and not (
-        ranks and device == "cuda"
-    )  # There, timing decides, and ranks would differ.
+    # On a GPU, timing decides whether to draft, so ranks would differ.
+    can_draft = settings.speculate and not (ranks and device == "cuda")
     capacity = Capacity(device, 0, BLOCK_SIZE, checkpoint.max_model_len, rows, tokens, can_draft)
     try:
         decoder = load_decoder(checkpoint, settings, kernels, dtype, ranks)
