@@ -1,17 +1,19 @@
 """The executor actor: runs every step that it is sent, in order, and reports each result as soon as it is there."""
 
 import asyncio
+import contextlib
 import time
 
 import torch
 
 from chairlift.actors.child import Actor, Log, Orders
+from chairlift.actors.progress import show_progress
 from chairlift.actors.ranks import ProcessGroup
 from chairlift.actors.transport import Post
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import AnyMessage, Capacity, Encoded, Failed, Message, Step
 from chairlift.engine.model.runner import Runner
-from chairlift.engine.model.startup import choose_device, start_runner
+from chairlift.engine.model.startup import choose_device, ignore, start_runner
 from chairlift.engine.scheduling.stand_in import StandIn
 from chairlift.kernels.interface import BLOCK_SIZE
 
@@ -23,8 +25,11 @@ def load(orders: Orders, log: Log) -> Actor:
         return Actor(lambda post: answer_at_once(post, orders))
     size, on_gpu = orders.settings.tensor_parallel_size, choose_device(orders.settings) == "cuda"
     ranks = ProcessGroup(orders.rank, size, f"{orders.directory}/{orders.epoch}-ranks", on_gpu) if size > 1 else None
-    runner, capacity = start_runner(orders.checkpoint, orders.settings, ranks)
-    torch.set_num_threads(1)  # From here on, its pool would only take cores from the kernels' own.
+    if not on_gpu:
+        torch.set_num_threads(1)  # Its pool would only take cores from the kernels' own.
+    with contextlib.nullcontext(ignore) if orders.rank else show_progress() as report:
+        runner, capacity = start_runner(orders.checkpoint, orders.settings, ranks, report)
+    torch.set_num_threads(1)
     patience = STUCK_FACTOR * orders.settings.hang_seconds
     return Actor(
         lambda post: ExecutorActor(post, runner, None if orders.rank else capacity, patience), runner.kernels.progress

@@ -173,7 +173,7 @@ class Frontend:
         info = EngineInfo(
             0, self._settings.served_model_name or self._settings.model, capacity.device,
             self._checkpoint.config.vocab_size, capacity.longest_sequence, capacity.max_num_seqs,
-            capacity.blocks * capacity.block_size, self._log_path,
+            capacity.blocks * capacity.block_size, self._log_path, capacity.kernels,
         )  # fmt: skip
         self._desk.log("engine_ready", **structs.asdict(capacity) | {"groups": msgspec.to_builtins(capacity.groups)})
         self._desk.open(self._post, info)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 import typer
 import uvloop
 
@@ -89,10 +90,16 @@ def measure_limit(model: str | None, engine: Flags) -> Callable[[list[Job]], flo
     if not model or engine.get("device", "cpu") != "cpu":
         raise ChairliftError("--share needs --model, on a CPU. For a GPU, bin/gpu-check gives the shares.")
     config = read_checkpoint(find_model(model, engine.get("revision"))).config
-    rates = Rates(*map(float, subprocess.check_output(python_module("chairlift.actors.cpu_rates")).split()))
-    print(f"This CPU: {rates.flops / 1e9:.0f} GFLOP/s, {rates.bytes_per_s / 1e9:.1f} GB/s.", file=sys.stderr)
-    weight_bytes = 1 if engine.get("quantize") else 4 if engine.get("dtype", config.dtype) == "float32" else 2
-    return lambda jobs: least_seconds(jobs, config, weight_bytes, rates)
+    dtype = engine.get("dtype", "auto")
+    stored = engine.get("quantize") or (config.dtype or "float32" if dtype in ("auto", "float32") else dtype)
+    output = subprocess.check_output([*python_module("chairlift.actors.cpu_rates"), stored, dtype])
+    rates = msgspec.json.decode(output, type=Rates)
+    print(
+        f"This CPU: {rates.product_flops / 1e9:.0f} GFLOP/s in {rates.arithmetic} products, "
+        f"{rates.float32_flops / 1e9:.0f} in float32, and {rates.bytes_per_s / 1e9:.1f} GB/s.",
+        file=sys.stderr,
+    )
+    return lambda jobs: least_seconds(jobs, config, rates)
 
 
 def saved_results(path: Path) -> list[Result]:

@@ -55,7 +55,10 @@ def demo(
     began = time.perf_counter()
     with launch(model, **engine) as client:
         info = client.info()
-        print(f"Ready on {info.device} after {time.perf_counter() - began:.1f} s.\n", flush=True)
+        print(
+            f"Ready on {info.device} after {time.perf_counter() - began:.1f} s. Kernels: {info.kernels or 'none'}.\n",
+            flush=True,
+        )
         riders = [Rider(number, text, most, Timing(at)) for number, (at, most, text) in enumerate(QUESTIONS, 1)]
         seconds = uvloop.run(Ride(riders).run(client.endpoint))
     figures = summarise_timings([rider.timing for rider in riders], seconds)

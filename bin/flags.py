@@ -28,7 +28,7 @@ ENGINE_HELP = {
     "chat_template": "A Jinja file to use instead of the model's template.",
     "log": "Append the JSON log to this file. Default: a new one in ~/.local/state/chairlift.",
     "device": "Default: cuda if there is a GPU, else cpu. The last two are for tests and benchmarks.",
-    "dtype": "The weights' format. Default: the checkpoint's.",
+    "dtype": "The weights' format. On a CPU, float32 makes every product float32. Default: the checkpoint's.",
     "quantize": "Keep the weights in 8 bits. Default: off.",
     "kv_cache_dtype": "fp8 halves the KV cache on a GPU, and costs some accuracy. Default: auto.",
     "tensor_parallel_size": "Split the model over this many GPUs, or CPU processes. Default: 1.",

@@ -29,6 +29,7 @@ def announce(addresses: frontend.Addresses, info: EngineInfo) -> None:
     lines = [
         f"Ready on {addresses.public}" + (f" and {addresses.url}/v1" if addresses.url else ""),
         f"  model    {info.model}, on {info.device}",
+        f"  kernels  {info.kernels or 'none'}",
         f"  context  {info.max_model_len:,} tokens a request, {info.kv_cache_tokens:,} in the KV cache",
         f"  log      {info.log}",
     ]

@@ -168,6 +168,7 @@ class Capacity(Message):
     max_num_batched_tokens: int
     can_draft: bool = False
     groups: list[CacheGroup] = []  # Beside full attention, which `blocks` is for.
+    kernels: str = ""  # For people: which were chosen.
 
     @property
     def blocks_by_group(self) -> list[int]:

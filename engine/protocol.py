@@ -163,6 +163,7 @@ class EngineInfo(Struct, tag="info", frozen=True):
     max_num_seqs: int
     kv_cache_tokens: int
     log: str
+    kernels: str = ""  # For people: which were chosen.
 
 
 class Tokens(Struct, tag="tokens", frozen=True):

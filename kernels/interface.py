@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from chairlift.kernels.devices import Device
+from chairlift.kernels.formats import Weight, WeightFormat
 
 BLOCK_SIZE = 32
 """Positions in one block of the KV cache."""
@@ -41,32 +42,16 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Scaled:
-    """An 8-bit matrix: each value is to be multiplied by the scale of its group of inputs."""
-
-    values: Tensor  # [outputs, inputs] int8 or float8_e4m3fn
-    scales: Tensor  # [outputs, groups]
-    group: int  # It divides 128. The last group may be short.
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.values.shape
-
-
-Matrix = Tensor | Scaled
-
-
-@dataclass(frozen=True)
 class Linear:
     """A projection, in the layout of the kernel set that packed it."""
 
+    format: WeightFormat
     weight: Tensor
+    scales: Tensor | None
     bias: Tensor | None
     inputs: int
     outputs: int
     gated: int  # If not zero, the weight holds a gate and an up projection: this activation of the one times the other.
-    scales: Tensor | None = None
-    group: int = 0
 
 
 @dataclass(frozen=True)
@@ -167,13 +152,6 @@ class Batch:
     has_prompts: bool  # If false, no span is longer than one token in any step that replays this recording.
 
 
-def split_scales(matrices: Sequence[Matrix]) -> tuple[list[Tensor], list[Tensor], int]:
-    """The values, the scales if there are any, and their group."""
-    scaled = [matrix for matrix in matrices if isinstance(matrix, Scaled)]
-    values = [matrix.values if isinstance(matrix, Scaled) else matrix for matrix in matrices]
-    return values, [matrix.scales for matrix in scaled], scaled[0].group if scaled else 0
-
-
 class Kernels(Protocol):
     """One implementation of the operations."""
 
@@ -183,8 +161,13 @@ class Kernels(Protocol):
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """A zeroed buffer for activations."""
 
-    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: int = 0) -> Linear:
-        """Join [outputs, inputs] matrices of one format that read the same input. Each has a bias, or none."""
+    def pack(
+        self, weights: Sequence[Weight], biases: Sequence[Tensor], gated: int = 0, to: WeightFormat | None = None
+    ) -> Linear:
+        """Join matrices that read the same input, converted to a format if one is given. Each has a bias, or none."""
+
+    def describe(self) -> str:
+        """For people: which kernels multiply the weights that have been packed."""
 
     def cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
         """One layer's keys and values, or states: [blocks, ...]. The other dimensions are the kernel set's own."""

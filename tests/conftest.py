@@ -11,6 +11,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slower checks instead of the others")
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = {item: bool(item.get_closest_marker("slow")) == config.getoption("--slow") for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+    items[:] = [item for item in items if wanted[item]]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def logs_stay_in_the_test_folder(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))

@@ -1,9 +1,9 @@
 """The least time that a workload can take, from the arithmetic and the bytes that it needs and nothing else."""
 
 import itertools
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from chairlift.engine.benchmark.workloads import Job
 from chairlift.engine.model.config import AttentionSpec, ExpertsSpec, ModelConfig
@@ -11,12 +11,17 @@ from chairlift.engine.model.config import AttentionSpec, ExpertsSpec, ModelConfi
 CACHE_BYTES, STATE_BYTES = 2, 4
 
 
-class Rates(NamedTuple):
-    flops: float
+class Rates(Struct, frozen=True):
+    """A CPU's limits, for one format of weights."""
+
+    arithmetic: str  # That of the products with weights,
+    product_flops: float  # and its rate.
+    float32_flops: float  # For attention and recurrent layers.
     bytes_per_s: float
+    weight_bytes: float  # Of one weight, with its share of a scale.
 
 
-def least_seconds(jobs: list[Job], config: ModelConfig, weight_bytes: float, rates: Rates) -> float:
+def least_seconds(jobs: list[Job], config: ModelConfig, rates: Rates) -> float:
     """The prompts' arithmetic, then the longer of decoding's arithmetic and its bytes. A common prefix counts once."""
     prompts, outputs = np.array([(len(job.prompt), job.max_tokens - 1) for job in jobs]).T
     columns = zip(*(job.prompt for job in jobs), strict=False)
@@ -52,7 +57,8 @@ def least_seconds(jobs: list[Job], config: ModelConfig, weight_bytes: float, rat
         else:
             weights += 3 * hidden * feed_forward.inner
         used, read = used + weights, read + weights * len(rows)
-    prefill_flops += 2 * (used * len(prefill) + head * len(jobs))
-    decode_flops += 2 * (used + head) * len(decode)
-    decode_bytes = read * weight_bytes + state_bytes
-    return prefill_flops / rates.flops + max(decode_flops / rates.flops, decode_bytes / rates.bytes_per_s)
+    prefill_products = 2 * (used * len(prefill) + head * len(jobs))
+    decode_products = 2 * (used + head) * len(decode)
+    prefill_seconds = prefill_products / rates.product_flops + prefill_flops / rates.float32_flops
+    decode_seconds = decode_products / rates.product_flops + decode_flops / rates.float32_flops
+    return prefill_seconds + max(decode_seconds, (read * rates.weight_bytes + state_bytes) / rates.bytes_per_s)

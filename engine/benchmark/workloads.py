@@ -43,10 +43,20 @@ def chat(dice: Dice) -> list[Job]:
     """48 uneven requests at once"""
     jobs = []
     for _ in range(48):
-        prompt = dice.prompt(dice.lengths.randint(16, 160))
+        tokens = dice.prompt(dice.lengths.randint(16, 160))
         output = round(dice.lengths.lognormvariate(mu=4.0, sigma=0.9))
-        jobs.append(Job(prompt, max(4, min(output, 320)), temperature=0.7))
+        jobs.append(Job(tokens, max(4, min(output, 320)), temperature=0.7))
     return dice.content.sample(jobs, k=len(jobs))
+
+
+def few(dice: Dice) -> list[Job]:
+    """8 requests at once, of 64 tokens each"""
+    return [Job(dice.prompt(dice.lengths.randint(16, 160)), 64, temperature=0.7) for _ in range(8)]
+
+
+def prompt(dice: Dice) -> list[Job]:
+    """one prompt of 1,024 tokens, for the time to its first token"""
+    return [Job(dice.prompt(1024), 2)]
 
 
 def long(dice: Dice) -> list[Job]:
@@ -75,13 +85,13 @@ def offline(dice: Dice) -> list[Job]:
     fixed = random.Random(0)
     prompts = [[fixed.randint(0, 10_000) for _ in range(fixed.randint(100, 1024))] for _ in range(256)]
     return [
-        Job([token % dice.vocab_size for token in prompt], fixed.randint(100, 1024), temperature=0.6)
-        for prompt in prompts
+        Job([token % dice.vocab_size for token in tokens], fixed.randint(100, 1024), temperature=0.6)
+        for tokens in prompts
     ]
 
 
 WORKLOADS: dict[str, Callable[[Dice], list[Job]]] = {
-    make.__name__: make for make in (single, chat, long, prefix, stall, streams, offline)
+    make.__name__: make for make in (single, few, chat, prompt, long, prefix, stall, streams, offline)
 }
 
 

@@ -1,17 +1,22 @@
 """Stacks a layer's experts into one matrix for each projection."""
 
-import torch
+from typing import NamedTuple
 
 from chairlift.engine.model.config import ExpertsSpec
-from chairlift.engine.model.weights import Weights, by_rows, columns
-from chairlift.kernels.interface import EXPERT_ALIGNMENT, Matrix
+from chairlift.engine.model.weights import Weights
+from chairlift.kernels.formats import Weight, concatenate
+from chairlift.kernels.interface import EXPERT_ALIGNMENT
 
-Expert = tuple[Matrix, Matrix, Matrix]  # gate, up, down
+
+class Expert(NamedTuple):
+    gate: Weight
+    up: Weight
+    down: Weight
 
 
 def stack_experts(
     weights: Weights, name: str, spec: ExpertsSpec, hidden: int
-) -> tuple[list[Matrix], Matrix, Matrix, Matrix, int]:
+) -> tuple[list[Weight], Weight, Weight, Weight, int]:
     """The router's parts, the gates, the ups, the downs, and how many of the experts at the end are always chosen.
 
     A shared expert is cut to the size of the others, and its gate is the router's last output.
@@ -23,15 +28,16 @@ def stack_experts(
         shared = read_expert(weights, f"{name}.shared_expert", spec.shared_inner, hidden)
         pieces += [(shared, start) for start in range(0, spec.shared_inner, inner)]
         router.append(weights.matrix(f"{name}.shared_expert_gate.weight", 1, hidden))
-    gates, ups = (stack([rows(expert[part], start, inner) for expert, start in pieces]) for part in (0, 1))
+    gates = concatenate([expert.gate.rows(start, inner) for expert, start in pieces])
+    ups = concatenate([expert.up.rows(start, inner) for expert, start in pieces])
     padded_hidden = hidden + -hidden % EXPERT_ALIGNMENT
-    downs = stack([rows(columns(expert[2], start, inner), 0, padded_hidden) for expert, start in pieces])
+    downs = concatenate([expert.down.columns(start, inner).rows(0, padded_hidden) for expert, start in pieces])
     return router, gates, ups, downs, len(pieces) - spec.count
 
 
 def read_expert(weights: Weights, name: str, inner: int, hidden: int) -> Expert:
     gate, up = (weights.matrix(f"{name}.{part}_proj.weight", inner, hidden) for part in ("gate", "up"))
-    return gate, up, weights.matrix(f"{name}.down_proj.weight", hidden, inner)
+    return Expert(gate, up, weights.matrix(f"{name}.down_proj.weight", hidden, inner))
 
 
 def read_experts(weights: Weights, name: str, spec: ExpertsSpec, hidden: int) -> list[Expert]:
@@ -42,17 +48,8 @@ def read_experts(weights: Weights, name: str, spec: ExpertsSpec, hidden: int) ->
     gate_up = weights.matrix(f"{name}.gate_up_proj", 2 * count * inner, hidden, parts=[inner] * (2 * count))
     down = weights.matrix(f"{name}.down_proj", count * hidden, inner)
     return [
-        (rows(gate_up, 2 * i * inner, inner), rows(gate_up, (2 * i + 1) * inner, inner), rows(down, i * hidden, hidden))
+        Expert(
+            gate_up.rows(2 * i * inner, inner), gate_up.rows((2 * i + 1) * inner, inner), down.rows(i * hidden, hidden)
+        )
         for i in range(count)
     ]
-
-
-def rows(matrix: Matrix, start: int, count: int) -> Matrix:
-    """Those past the matrix's end are zeros."""
-    missing = max(0, start + count - matrix.shape[0])
-    part = by_rows(lambda tensor: tensor[start : start + count], matrix)
-    return by_rows(lambda tensor: torch.nn.functional.pad(tensor, (0, 0, 0, missing)), part) if missing else part
-
-
-def stack(matrices: list[Matrix]) -> Matrix:
-    return by_rows(lambda *tensors: torch.cat(tensors), *matrices)

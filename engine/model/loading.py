@@ -7,14 +7,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from chairlift.engine.errors import StartError
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.blocks import Attention, DeltaNet, LayerInput, Mixture, Mlp
 from chairlift.engine.model.config import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, ModelConfig
 from chairlift.engine.model.decoder import Decoder, Stage
 from chairlift.engine.model.expert_weights import stack_experts
 from chairlift.engine.model.rope import rope_table, rotated_pairs
-from chairlift.engine.model.weights import Weights, by_rows, columns
+from chairlift.engine.model.weights import Weights
+from chairlift.kernels.formats import Weight, WeightFormat, common_format
 from chairlift.kernels.interface import (
     GELU,
     SILU,
@@ -23,17 +23,15 @@ from chairlift.kernels.interface import (
     Heads,
     Kernels,
     Linear,
-    Matrix,
     Norm,
     Rotation,
-    Scaled,
 )
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Loader:
-    """`convert` gives each large matrix its format."""
+    """The large matrices are converted to `dense_format` if it is given, unless they come quantized."""
 
     def __init__(
         self,
@@ -41,9 +39,12 @@ class Loader:
         positions: int,
         weights: Weights,
         kernels: Kernels,
-        convert: Callable[[Matrix], Matrix],
+        dense_format: WeightFormat | None,
     ) -> None:
-        self._config, self._weights, self._kernels, self._convert = config, weights, kernels, convert
+        self._config = config
+        self._weights = weights
+        self._kernels = kernels
+        self._dense_format = dense_format
         self._hidden, self._activation = config.hidden_size, GELU if config.gelu else SILU
         self._angles = functools.cache(lambda rope, size: rope_table(rope, size, positions).to(kernels.device.where))
         self._groups = [CacheGroup("full")]
@@ -84,9 +85,7 @@ class Loader:
         tied = self._config.tie_word_embeddings
         names = [name for name in (EMBEDDING, HEAD) if not tied or name in self._weights] or [EMBEDDING]
         tables = [self._weights.matrix(name, self._config.vocab_size, self._hidden) for name in names]
-        if isinstance(tables[0], Scaled):
-            raise StartError("An FP8 embedding table is not supported.")
-        same = tied and isinstance(tables[-1], Tensor) and (len(tables) == 1 or torch.equal(tables[0], tables[-1]))
+        same = tied and (len(tables) == 1 or torch.equal(tables[0].dequantize(), tables[1].dequantize()))
         return [self._pack([table]) for table in (tables[:1] if same or not with_head else tables)]
 
     def _attention(self, name: str, layer: int, spec: AttentionSpec, norm: Norm) -> Attention:
@@ -94,7 +93,7 @@ class Loader:
         heads = Heads(spec.heads, spec.kv_heads, size, spec.window, spec.scale)
         order = rotation_order(spec)
 
-        def load(part: str, count: int, pick: Callable[[Tensor], Tensor]) -> tuple[Matrix, list[Tensor]]:
+        def load(part: str, count: int, pick: Callable[[Tensor], Tensor]) -> tuple[Weight, list[Tensor]]:
             """`pick` takes rows as [heads, rows of a head, ...]."""
 
             def arranged(rows: Tensor) -> Tensor:
@@ -102,7 +101,7 @@ class Loader:
 
             rows = count * size * (2 if part == "q" and spec.output_gate else 1)
             bias = [arranged(self._weights.vector(f"{name}.{part}_proj.bias", rows))] if spec.qkv_bias else []
-            return by_rows(arranged, self._weights.matrix(f"{name}.{part}_proj.weight", rows, self._hidden)), bias
+            return self._weights.matrix(f"{name}.{part}_proj.weight", rows, self._hidden).map_rows(arranged), bias
 
         def head_norm(part: str) -> Norm | None:
             loaded = self._norm(f"{name}.{part}_norm", size) if spec.head_norms else None
@@ -176,7 +175,7 @@ class Loader:
         A norm follows, so those factors are moved into the norms on either side, and no kernel applies them.
         """
         config, size = self._config, self._config.layer_input_size
-        all_layers, own = size * len(config.layers), slice(index * size, (index + 1) * size)
+        all_layers = size * len(config.layers)
         table = self._weights.matrix("model.embed_tokens_per_layer.weight", config.vocab_size, all_layers)
         projection = self._weights.matrix("model.per_layer_model_projection.weight", all_layers, self._hidden)
         before, after = (
@@ -186,8 +185,8 @@ class Loader:
         block = LayerInput(
             Norm.identity(self._on_device(torch.ones(self._hidden))),
             self._linear(self._hidden, {f"{name}.per_layer_input_gate": size}),
-            self._pack([columns(table, own.start, size)]),
-            self._pack([by_rows(lambda rows: rows[own], projection)]),
+            self._pack([table.columns(index * size, size)]),
+            self._pack([projection.rows(index * size, size)]),
             replace(before, weight=before.weight / size**0.5),
             self._linear(size, {f"{name}.per_layer_projection": self._hidden}),
             embedding,
@@ -211,10 +210,9 @@ class Loader:
         biases = [self._weights.vector(f"{name}.bias", count) for name, count in outputs.items() if bias]
         return self._pack(matrices, biases, gated)
 
-    def _pack(self, matrices: Sequence[Matrix], biases: Sequence[Tensor] = (), gated: int = 0) -> Linear:
-        if len(set(map(type, matrices))) > 1:
-            raise StartError("Projections that read the same input must all be FP8, or none of them.")
-        return self._kernels.pack(list(map(self._convert, matrices)), biases, gated)
+    def _pack(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = (), gated: int = 0) -> Linear:
+        quantized = common_format(matrices).group
+        return self._kernels.pack(matrices, biases, gated, to=None if quantized else self._dense_format)
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._kernels.device.where, torch.float32, copy=True)

@@ -12,9 +12,10 @@ from chairlift.engine.model.batches import Loaded
 from chairlift.engine.model.blocks import Block, LayerInput
 from chairlift.engine.model.checkpoint import Checkpoint
 from chairlift.engine.model.runner import Runner
-from chairlift.engine.model.weights import Weights, by_rows, columns
+from chairlift.engine.model.weights import Weights
 from chairlift.kernels import fields
-from chairlift.kernels.interface import Kernels, Matrix, Rows
+from chairlift.kernels.formats import Weight
+from chairlift.kernels.interface import Kernels, Rows
 
 
 class Ranks(Protocol):
@@ -45,10 +46,10 @@ class ShardedWeights(Weights):
         added_once = name.endswith(("o_proj.bias", "down_proj.bias"))
         return torch.zeros_like(tensor) if added_once and self._ranks.rank else tensor
 
-    def matrix(self, name: str, rows: int, inputs: int, parts: Sequence[int] = ()) -> Matrix:
-        matrix = by_rows(functools.partial(self._own_rows, parts=parts or [rows]), self._read_matrix(name))
+    def matrix(self, name: str, rows: int, inputs: int, parts: Sequence[int] = ()) -> Weight:
+        matrix = self._read_matrix(name).map_rows(functools.partial(self._own_rows, parts=parts or [rows]))
         if (cuts := self._cuts(matrix.shape[-1], inputs)) > 1:
-            matrix = columns(matrix, self._ranks.rank * cuts // self._ranks.size * inputs, inputs)
+            matrix = matrix.columns(self._ranks.rank * cuts // self._ranks.size * inputs, inputs)
         return self._checked(name, matrix, (rows, inputs))
 
     def _own_rows(self, tensor: Tensor, parts: Sequence[int]) -> Tensor:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Callable
 
 import torch
 
@@ -12,7 +13,6 @@ from chairlift.engine.model.checkpoint import Checkpoint
 from chairlift.engine.model.constraints import Grammars
 from chairlift.engine.model.decoder import Decoder
 from chairlift.engine.model.loading import Loader
-from chairlift.engine.model.quantize import to_int8
 from chairlift.engine.model.runner import Runner
 from chairlift.engine.model.sharding import Ranks, ShardedRunner, ShardedWeights, sum_ranks
 from chairlift.engine.model.sizing import size_caches
@@ -20,24 +20,36 @@ from chairlift.engine.model.splitting import split_config
 from chairlift.engine.model.weights import Weights
 from chairlift.engine.settings import Settings
 from chairlift.kernels.devices import Cuda, Host
-from chairlift.kernels.interface import BLOCK_SIZE, Kernels, Matrix, Scaled
+from chairlift.kernels.formats import FLOAT32, INT8, WeightFormat
+from chairlift.kernels.interface import BLOCK_SIZE, Kernels
 
 
 def choose_device(settings: Settings) -> str:
     return settings.device if settings.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def start_runner(checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None = None) -> tuple[Runner, Capacity]:
+def ignore(stage: str) -> None:
+    pass
+
+
+def start_runner(
+    checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None = None, report: Callable[[str], None] = ignore
+) -> tuple[Runner, Capacity]:
+    """`report` is told each stage of the work, in words for people."""
     device, dtype = choose_device(settings), None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if device != "cpu":  # These kernels compute in one format, so every weight is converted to it.
         dtype = dtype or getattr(torch, checkpoint.config.dtype or "float32")
+    elif dtype == torch.float32:  # These widen each weight exactly as they read it, so it can stay as it is stored.
+        dtype = None
     kernels = make_kernels(device, dtype, settings)
     rows, tokens = settings.batch_limits(on_cpu=device != "cuda")
     # On a GPU, timing decides whether to draft, so ranks would differ.
     can_draft = settings.speculate and not (ranks and device == "cuda")
     capacity = Capacity(device, 0, BLOCK_SIZE, checkpoint.max_model_len, rows, tokens, can_draft)
     try:
-        decoder = load_decoder(checkpoint, settings, kernels, dtype, ranks)
+        decoder = load_decoder(checkpoint, settings, kernels, dtype, ranks, report)
+        report("Preparing kernels, which a first start must compile")
+        capacity.kernels = kernels.describe()
         capacity.groups = decoder.groups[1:]
         arguments = decoder, capacity, checkpoint.config.vocab_size, Grammars(checkpoint)
         runner = ShardedRunner(ranks, *arguments) if ranks else Runner(*arguments)
@@ -50,19 +62,20 @@ def start_runner(checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None
 
 
 def load_decoder(
-    checkpoint: Checkpoint, settings: Settings, kernels: Kernels, dtype: torch.dtype | None, ranks: Ranks | None
+    checkpoint: Checkpoint,
+    settings: Settings,
+    kernels: Kernels,
+    dtype: torch.dtype | None,
+    ranks: Ranks | None,
+    report: Callable[[str], None],
 ) -> Decoder:
-    def convert(matrix: Matrix) -> Matrix:
-        if isinstance(matrix, Scaled):
-            return matrix
-        return to_int8(matrix.to(kernels.device.where)) if settings.quantize else matrix.to(dtype or matrix.dtype)
-
+    dense_format = INT8 if settings.quantize else dtype and WeightFormat.of(dtype)
     weights = ShardedWeights(checkpoint, ranks) if ranks else Weights(checkpoint)
-    check_memory(
-        "The weights need", weights.size(1 if settings.quantize else (dtype or torch.float32).itemsize), kernels
-    )
+    weights.on_read = lambda share: report(f"Loading weights: {share:.0%}")
+    check_memory("The weights need", weights.size((dense_format or FLOAT32).bits // 8), kernels)
     config = split_config(checkpoint.config, settings.tensor_parallel_size)
-    decoder = Loader(config, checkpoint.max_model_len, weights, kernels, convert).load(not (ranks and ranks.rank))
+    loader = Loader(config, checkpoint.max_model_len, weights, kernels, dense_format)
+    decoder = loader.load(with_head=not (ranks and ranks.rank))
     return dataclasses.replace(decoder, sum_ranks=functools.partial(sum_ranks, kernels, ranks)) if ranks else decoder
 
 
@@ -74,7 +87,8 @@ def make_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> 
         from chairlift.kernels.cpu.kernel_set import CpuKernels
         from chairlift.kernels.cpu.program import usable_cores
 
-        return CpuKernels(settings.threads or max(1, usable_cores() // settings.tensor_parallel_size))
+        threads = settings.threads or max(1, usable_cores() // settings.tensor_parallel_size)
+        return CpuKernels(threads, exact=settings.dtype == "float32")
     if device == "interpreter":
         if dtype == torch.bfloat16:
             raise StartError("Triton's interpreter cannot compute in bfloat16. Choose another --dtype.")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.checkpoint import Checkpoint
-from chairlift.kernels.interface import Matrix, Scaled
+from chairlift.kernels.formats import LONGEST_GROUP, Weight, WeightFormat
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
 SKIPPED = re.compile(
@@ -21,34 +21,8 @@ SKIPPED = re.compile(
     r"|.*rotary_emb\.(inv_freq|cos_cached|sin_cached)"  # Derived from the config.
     r"|.*\.(input|activation|k|v|kv)_scale"  # For rounding what stays wide here.
 )
-LONGEST_GROUP = 128
 MAPPED_BYTES = 32 << 20
-Stored = TypeVar("Stored", bound=Matrix)
-
-
-def by_rows(change: Callable[..., Tensor], *matrices: Matrix) -> Matrix:
-    """Apply something that only moves rows, to values and scales alike."""
-    scaled = [matrix for matrix in matrices if isinstance(matrix, Scaled)]
-    if not scaled:
-        return change(*matrices)
-    values = change(*(matrix.values.view(torch.int8) for matrix in scaled)).view(scaled[0].values.dtype)
-    return Scaled(values, change(*(matrix.scales for matrix in scaled)), scaled[0].group)
-
-
-def columns(matrix: Matrix, start: int, count: int) -> Matrix:
-    """Those past the matrix's end are zeros."""
-
-    def cut(tensor: Tensor, start: int, count: int) -> Tensor:
-        part = tensor[:, start : start + count]
-        return part if part.shape[1] == count else torch.nn.functional.pad(part, (0, count - part.shape[1]))
-
-    if not isinstance(matrix, Scaled):
-        return cut(matrix, start, count)
-    group = math.gcd(matrix.group, start, count if start + count < matrix.shape[1] or start else 0)
-    if group % 8:
-        raise StartError(f"FP8 weights cannot be cut into parts of {count} inputs.")
-    scales = cut(matrix.scales.repeat_interleave(matrix.group // group, 1), start // group, -(-count // group))
-    return Scaled(cut(matrix.values.view(torch.int8), start, count).view(matrix.values.dtype), scales, group)
+Stored = TypeVar("Stored", bound=Tensor | Weight)
 
 
 def open_file(path: Path) -> Any:
@@ -69,6 +43,7 @@ class Weights:
             for key in filter(lambda key: not SKIPPED.fullmatch(key), self._open(path).keys()):
                 self._places[key.replace("model.language_model.", "model.")] = path, key
         self._unused = set(self._places)
+        self.on_read: Callable[[float], None] = lambda share: None  # Told the share of tensors that have been read.
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -84,7 +59,7 @@ class Weights:
         """`parts` are the lengths of different things that lie end to end in its first dimension."""
         return self._checked(name, self._read(name), shape)
 
-    def matrix(self, name: str, rows: int, inputs: int, parts: Sequence[int] = ()) -> Matrix:
+    def matrix(self, name: str, rows: int, inputs: int, parts: Sequence[int] = ()) -> Weight:
         """Leading dimensions, such as that of experts, count as rows."""
         return self._checked(name, self._read_matrix(name), (rows, inputs))
 
@@ -96,10 +71,10 @@ class Weights:
             names = ", ".join(sorted(self._unused)[:3]) + (", ..." if len(self._unused) > 3 else "")
             raise StartError(f"The checkpoint has tensors that this architecture does not use: {names}")
 
-    def _read_matrix(self, name: str) -> Matrix:
+    def _read_matrix(self, name: str) -> Weight:
         values = self._read(name)
         if values.dim() < 2 or values.dtype != torch.float8_e4m3fn:
-            return values.flatten(0, max(0, values.dim() - 2))
+            return Weight.dense(values.flatten(0, max(0, values.dim() - 2)))
         *stack, rows, inputs = values.shape
         scales = self._read(f"{name}_scale_inv" if f"{name}_scale_inv" in self else f"{name}_scale").float()
         tall, wide = self._block or (
@@ -110,13 +85,15 @@ class Weights:
         if scales.numel() != math.prod(shape) or group % 8:
             raise StartError(f"The scales of {name} have shape {list(scales.shape)}, which is not supported.")
         scales = scales.view(shape).repeat_interleave(tall, -2).repeat_interleave(wide // group, -1)
-        return Scaled(values.flatten(0, -2), scales[..., :rows, : -(-inputs // group)].flatten(0, -2), group)
+        scales = scales[..., :rows, : -(-inputs // group)].flatten(0, -2)
+        return Weight(WeightFormat.of(values.dtype, group), values.flatten(0, -2), scales)
 
     def _read(self, name: str) -> Tensor:
         if name not in self._places:
             raise StartError(f"The checkpoint lacks the tensor {name}.")
         self._dtype(name)
         self._unused.discard(name)
+        self.on_read(1 - len(self._unused) / len(self._places))
         path, key = self._places[name]
         tensor: Tensor = self._open(path).get_tensor(key)
         self._bytes_read += tensor.nbytes

@@ -5,11 +5,15 @@ with a running softmax. A key that a query cannot see adds an exact zero, so the
 which span it came in.
 """
 
+import functools
+from collections.abc import Callable
+
 from numpy import float32
 
-from chairlift.kernels.cpu.compiler import Floats, Halves, Ints, subroutine
-from chairlift.kernels.cpu.storage import CACHE, STRIP
-from chairlift.kernels.cpu.tile import strip_product
+from chairlift.kernels.cpu.compiler import Floats, Halves, Ints, named_for, subroutine
+from chairlift.kernels.cpu.instructions import InstructionSet
+from chairlift.kernels.cpu.layouts import STRIP, cache_layout
+from chairlift.kernels.cpu.tile import Product, strip_product
 from chairlift.kernels.cpu.vectors import (
     LANES,
     exp,
@@ -28,9 +32,7 @@ STRETCH = 8 * BLOCK_SIZE
 SCORE_STRIDE = STRETCH + LANES  # Not a power of two, so that rows fall in different cache sets.
 SPAN_QUERIES = 48
 NO_SCORE = -1e30  # Finite, so that the difference of two is zero.
-HALF_BYTES = 2
-
-multiply_cache = strip_product(CACHE)
+QUERY_STRIDE = 512 + LANES  # Room for the largest head.
 
 
 def padded_size(heads: Heads) -> int:
@@ -42,7 +44,7 @@ def span_tokens(heads: Heads) -> int:
 
 
 def scratch_floats(heads: Heads) -> int:
-    return span_tokens(heads) * heads.group * (2 * padded_size(heads) + SCORE_STRIDE + 2)
+    return span_tokens(heads) * heads.group * (QUERY_STRIDE + padded_size(heads) + SCORE_STRIDE + 2)
 
 
 @subroutine
@@ -68,68 +70,90 @@ def soften(scores: Floats, begin: int, end: int, seen_begin: int, seen_end: int,
     return factor
 
 
-def attend(
-    begin: int, end: int, kv_head: int, scratch: Floats,
-    qkv: Floats, qkv_stride: int, kv_heads: int, group: int, size: int, padded: int, window: int, scale_bits: int,
-    spans: Ints, span_count: Ints, rows: Ints, positions: Ints, block_table: Ints, table_stride: int,
-    cache: Halves, out: Floats, out_stride: int,
-) -> None:  # fmt: skip
-    span = span_count[0] - 1 - begin  # The last spans are the longest, so start them first.
-    token, tokens = spans[2 * span], spans[2 * span + 1]
-    first, blocks = positions[token], block_table + rows[token] * table_stride
-    count = tokens * group
-    queries = scratch  # [count, padded]
-    sums = queries + count * padded  # [count, padded]
-    scores = sums + count * padded  # [count, SCORE_STRIDE]
-    states = scores + count * SCORE_STRIDE  # [count, 2]
+def cache_products(instructions: InstructionSet) -> tuple[Product, Product]:
+    """Queries times keys, and weights times values."""
+    layout = cache_layout(instructions)
+    return (
+        Product(instructions, layout, 4 * QUERY_STRIDE, SCORE_STRIDE, accumulates=False),
+        Product(instructions, layout, 4 * SCORE_STRIDE, STRIP),
+    )
 
-    scale = float_of_bits(scale_bits)
-    for query in range(count):
-        source = qkv + ((token + query // group) * qkv_stride + (kv_head * group + query % group) * size)
-        for k in range(0, padded, LANES):
-            store(queries + (query * padded + k), load(source + k) * scale)
-            store(sums + (query * padded + k), splat(0))
-        states[2 * query], states[2 * query + 1] = NO_SCORE, 0
 
-    half_block = BLOCK_SIZE * padded
-    head, block_stride = cache + kv_head * 2 * half_block, kv_heads * 2 * half_block
-    oldest, context = max(0, first + 1 - window), first + tokens
-    for base in range(oldest - oldest % STRETCH, context, STRETCH):
-        low, high = max(base, oldest), min(base + STRETCH, context)
-        first_block, end_block = low // BLOCK_SIZE, (high + BLOCK_SIZE - 1) // BLOCK_SIZE
+@functools.cache
+def attend_kernel(instructions: InstructionSet) -> Callable[..., None]:
+    multiply_keys, multiply_values = map(strip_product, cache_products(instructions))
 
-        # Each product fetches what the next will read: the next keys, and after the last keys the first values.
-        for index in range(first_block, end_block):
-            here = blocks[index] * block_stride
-            after = blocks[index + 1] * block_stride
-            if index + 1 == end_block:
-                after = blocks[first_block] * block_stride + half_block
-            multiply_cache(
-                count, queries, padded, head + here, 0, BLOCK_SIZE * HALF_BYTES, size, (after - here) * HALF_BYTES,
-                head, 0, scores + (index * BLOCK_SIZE - base), SCORE_STRIDE, False,
-            )  # fmt: skip
+    def attend(
+        begin: int, end: int, kv_head: int, scratch: Floats,
+        qkv: Floats, qkv_stride: int, kv_heads: int, group: int, size: int, padded: int, window: int, scale_bits: int,
+        spans: Ints, span_count: Ints, rows: Ints, positions: Ints, block_table: Ints, table_stride: int,
+        cache: Halves, out: Floats, out_stride: int,
+    ) -> None:  # fmt: skip
+        span = span_count[0] - 1 - begin  # The last spans are the longest, so start them first.
+        token, tokens = spans[2 * span], spans[2 * span + 1]
+        first, blocks = positions[token], block_table + rows[token] * table_stride
+        count = tokens * group
+        queries = scratch  # [count, QUERY_STRIDE]
+        sums = queries + count * QUERY_STRIDE  # [padded / 32, count, 32]
+        scores = sums + count * padded  # [count, SCORE_STRIDE]
+        states = scores + count * SCORE_STRIDE  # [count, 2]
+
+        scale = float_of_bits(scale_bits)
+        for query in range(count):
+            source = qkv + ((token + query // group) * qkv_stride + (kv_head * group + query % group) * size)
+            for k in range(0, padded, LANES):
+                store(queries + (query * QUERY_STRIDE + k), load(source + k) * scale)
+                store(sums + (query * padded + k), splat(0))
+            states[2 * query], states[2 * query + 1] = NO_SCORE, 0
+
+        half_block = BLOCK_SIZE * padded
+        head, block_stride = cache + kv_head * 2 * half_block, kv_heads * 2 * half_block
+        oldest, context = max(0, first + 1 - window), first + tokens
+        for base in range(oldest - oldest % STRETCH, context, STRETCH):
+            low, high = max(base, oldest), min(base + STRETCH, context)
+            first_block, end_block = low // BLOCK_SIZE, (high + BLOCK_SIZE - 1) // BLOCK_SIZE
+
+            # Each product fetches what the next will read: the next keys, and after the last keys the first values.
+            for index in range(first_block, end_block):
+                here = blocks[index] * block_stride
+                after = blocks[index + 1] * block_stride
+                if index + 1 == end_block:
+                    after = blocks[first_block] * block_stride + half_block
+                multiply_keys(
+                    count, queries, head + here, 0, size, head, scores + (index * BLOCK_SIZE - base), head + after
+                )
+
+            for query in range(count):
+                seen_end = first + query // group + 1 - base
+                factor = soften(
+                    scores + query * SCORE_STRIDE, first_block * BLOCK_SIZE - base, end_block * BLOCK_SIZE - base,
+                    max(0, seen_end - window), seen_end, states + 2 * query,
+                )  # fmt: skip
+                for k in range(query * STRIP, count * padded, count * STRIP):
+                    store(sums + k, load(sums + k) * factor)
+                    store(sums + (k + LANES), load(sums + (k + LANES)) * factor)
+
+            for index in range(first_block, end_block):
+                here = blocks[index] * block_stride + half_block
+                after = blocks[index + 1] * block_stride + (half_block if index + 1 < end_block else 0)
+                start, stop = max(low, index * BLOCK_SIZE), min(high, (index + 1) * BLOCK_SIZE)
+                for k in range(0, padded, STRIP):
+                    values = head + (here + k * BLOCK_SIZE + start % BLOCK_SIZE * STRIP)
+                    multiply_values(
+                        count,
+                        scores + (start - base),
+                        values,
+                        0,
+                        stop - start,
+                        head,
+                        sums + k * count,
+                        head + (after + k * BLOCK_SIZE),
+                    )
 
         for query in range(count):
-            seen_end = first + query // group + 1 - base
-            factor = soften(
-                scores + query * SCORE_STRIDE, first_block * BLOCK_SIZE - base, end_block * BLOCK_SIZE - base,
-                max(0, seen_end - window), seen_end, states + 2 * query,
-            )  # fmt: skip
-            for k in range(query * padded, (query + 1) * padded, LANES):
-                store(sums + k, load(sums + k) * factor)
+            target = out + ((token + query // group) * out_stride + (kv_head * group + query % group) * size)
+            inverse = float32(1) / states[2 * query + 1]
+            for k in range(size):
+                target[k] = sums[(k // STRIP * count + query) * STRIP + k % STRIP] * inverse
 
-        for index in range(first_block, end_block):
-            here = blocks[index] * block_stride + half_block
-            after = blocks[index + 1] * block_stride + (half_block if index + 1 < end_block else 0)
-            start, stop = max(low, index * BLOCK_SIZE), min(high, (index + 1) * BLOCK_SIZE)
-            for k in range(0, padded, STRIP):
-                multiply_cache(
-                    count, scores + (start - base), SCORE_STRIDE, head + (here + start % BLOCK_SIZE * padded + k),
-                    0, padded * HALF_BYTES, stop - start, (after - here) * HALF_BYTES, head, 0, sums + k, padded, True,
-                )  # fmt: skip
-
-    for query in range(count):
-        target = out + ((token + query // group) * out_stride + (kv_head * group + query % group) * size)
-        inverse = float32(1) / states[2 * query + 1]
-        for k in range(size):
-            target[k] = sums[query * padded + k] * inverse
+    return named_for(instructions.name, attend)

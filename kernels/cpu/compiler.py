@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import inspect
 import os
+import re
 import typing
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from numba import types
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 
+Bytes = Annotated[Any, types.CPointer(types.int8)]
 Floats = Annotated[Any, types.CPointer(types.float32)]
 Halves = Annotated[Any, types.CPointer(types.uint16)]
 Ints = Annotated[Any, types.CPointer(types.int32)]
@@ -30,9 +32,9 @@ def subroutine(function: Function) -> Function:
     return cast(Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function))
 
 
-def named_for(variant: object, function: Function) -> Function:
+def named_for(variant: str, function: Function) -> Function:
     """Numba names cache files and machine code after the function, so each variant needs a name of its own."""
-    function.__qualname__ = f"{function.__name__}_{str(variant).rpartition('.')[2]}"
+    function.__qualname__ = re.sub(r"\W", "_", f"{function.__name__}_{variant}")
     return function
 
 

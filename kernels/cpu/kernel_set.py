@@ -8,11 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chairlift.kernels.cpu import attention, embedding, products, program, recurrence, routing, rowwise, sampling
+from chairlift.kernels.cpu import (
+    attention,
+    embedding,
+    matmul,
+    program,
+    recurrence,
+    rounding,
+    routing,
+    rowwise,
+    sampling,
+)
 from chairlift.kernels.cpu.compiler import Entry, choose_cache_folder
+from chairlift.kernels.cpu.instructions import InstructionSet, host_instructions
+from chairlift.kernels.cpu.layouts import CACHE_LINE, CHUNK, STRIP, Layout, choose_layout
 from chairlift.kernels.cpu.packing import Packer
-from chairlift.kernels.cpu.storage import STRIP
 from chairlift.kernels.devices import Device, Host, untouched
+from chairlift.kernels.formats import LONGEST_GROUP, Weight, WeightFormat, common_format
 from chairlift.kernels.interface import (
     BLOCK_SIZE,
     Batch,
@@ -20,7 +32,6 @@ from chairlift.kernels.interface import (
     Experts,
     Heads,
     Linear,
-    Matrix,
     Norm,
     Replay,
     Rotation,
@@ -29,9 +40,11 @@ from chairlift.kernels.interface import (
 
 PRODUCT_ROWS = 96  # Rows that share one pass over a strip: they stay in the second-level cache.
 ROWWISE_ROWS = 8
-LONGEST_GROUP = 128
+PACKED_STRIPS = 4
 NO_WINDOW = ALL_ROWS = 1 << 30
 EXPERT_SHARES = 64  # For each thread: the finest cut of the experts' work.
+
+Word = int | Tensor | None
 
 
 def bits(value: float) -> int:
@@ -39,28 +52,45 @@ def bits(value: float) -> int:
 
 
 class CpuKernels:
-    """Activations are float32 and the cache is float16. Weights stay in the format that they come in."""
+    """Activations are float32 and the cache is float16. Products round their operands to the fastest instruction's."""
 
     dtype = torch.float32
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, exact: bool = False, instructions: InstructionSet | None = None
+    ) -> None:
+        """If `exact`, products are float32 whatever the weights' format."""
         choose_cache_folder()
+        self._exact = exact
+        self._instructions = instructions or host_instructions()
+        self._layouts: dict[WeightFormat, Layout] = {}  # Of the weights that have been packed.
         self.device: Device = Host()
         self._team = program.Team(threads or program.usable_cores())
-        self._entries: dict[Callable[..., None], Entry] = {}
-        self._packer = Packer()
+        self._entry = functools.cache(Entry)
+        self._packer = Packer(self.run_now)
         self._temporary = functools.cache(lambda name, *shape: self.matrix(*shape))  # For use within one operation.
         self._segments: list[Any] = []
-        self._operations: list[tuple[int | Tensor | None, ...]] = []
+        self._operations: list[tuple[Word, ...]] = []
         self._scratch_floats = PRODUCT_ROWS * STRIP
 
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """Rows are padded, so that kernels can read and write whole strips and groups."""
-        stride = width + -width % LONGEST_GROUP + STRIP
+        stride = width + -width % LONGEST_GROUP + 2 * CACHE_LINE // dtype.itemsize
         return self.device.zeros((rows, stride), dtype)[:, :width]
 
-    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: int = 0) -> Linear:
-        return self._packer.pack(weights, biases, gated)
+    def pack(
+        self, weights: Sequence[Weight], biases: Sequence[Tensor], gated: int = 0, to: WeightFormat | None = None
+    ) -> Linear:
+        given = common_format(weights)
+        to = to or given
+        layout = choose_layout(to, self._instructions, self._exact)
+        self._layouts[layout.format] = layout
+        source = given if to.group and not given.group else to  # The packer quantizes faster than torch.
+        return self._packer.pack([weight.convert(source) for weight in weights], biases, gated, layout)
+
+    def describe(self) -> str:
+        products = ", ".join(f"{layout.arithmetic.name} ({layout.dot.mnemonic})" for layout in self._layouts.values())
+        return f"{self._instructions.name} on {self._team.threads} threads, products in {products}"
 
     def cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
         if isinstance(shape, DeltaRule):
@@ -92,13 +122,18 @@ class CpuKernels:
         self._end_program()
         self._segments.append(function)
 
+    def run_now(self, kernel: Callable[..., None], count: int, scratch_floats: int, *arguments: Word) -> None:
+        """Outside any recording: call a kernel for the range up to `count`, on all threads."""
+        live = torch.tensor([count], dtype=torch.int32)
+        self._program([(self._entry(kernel).address, live, PACKED_STRIPS, 1, *arguments)], scratch_floats)()
+
     def progress(self) -> int:
         return self._team.progress()
 
     def embed(self, table: Linear, batch: Batch, out: Rows) -> None:
+        self._scratch_floats = max(self._scratch_floats, out.data.stride(0))
         self._add(
-            embedding.embed, out.live, ROWWISE_ROWS, 1,
-            products.describe(table), embedding.FORMATS.index(table.weight.dtype),
+            embedding.embed_kernel(self._layouts[table.format]), out.live, ROWWISE_ROWS, 1, matmul.describe(table),
             batch.rows, batch.positions, *strided(batch.token_table), *strided(out.data),
         )  # fmt: skip
 
@@ -106,10 +141,11 @@ class CpuKernels:
         self._add(rowwise.gather, out.live, ROWWISE_ROWS, 1, x.data, index, *strided(out.data))
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
-        bounds = products.cut_into_parts(linear.weight.shape[1], self._team.threads)
+        bounds = matmul.cut_into_parts(linear.weight.shape[1], self._team.threads)
         self._add(
-            products.project_kernel(linear.weight.dtype), out.live, PRODUCT_ROWS, len(bounds) - 1,
-            *strided(self._operand(x, linear)), products.describe(linear), bounds, *strided(out.data),
+            matmul.project_kernel(self._instructions, self._layouts[linear.format]),
+            out.live, PRODUCT_ROWS, len(bounds) - 1,
+            *strided(self._operand(x, linear)), matmul.describe(linear), bounds, *strided(out.data),
         )  # fmt: skip
 
     def add_norm(self, residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
@@ -139,7 +175,7 @@ class CpuKernels:
         each, count, live = experts.chosen + experts.shared, experts.count + experts.shared, x.live
         pairs, bounds = (
             len(x.data) * each,
-            products.cut_into_parts(EXPERT_SHARES * self._team.threads, self._team.threads),
+            matmul.cut_into_parts(EXPERT_SHARES * self._team.threads, self._team.threads),
         )
         choices, weights, slots, next_slot, tiles = self._temporary("routes", 5, 3 * (pairs + count), torch.int32)
         self._scratch_floats = max(self._scratch_floats, count)
@@ -153,8 +189,8 @@ class CpuKernels:
         inner = self._temporary("inner", pairs, experts.down.inputs, self.dtype)
         for source, linear, target in ((rows, experts.gate_up, inner), (inner, experts.down, rows)):
             self._add(
-                routing.project_kernel(linear.weight.dtype), live, ALL_ROWS, len(bounds) - 1,
-                *strided(self._operand(Rows(source, live), linear, each)), products.describe(linear), count, tiles,
+                routing.project_kernel(self._instructions, self._layouts[linear.format]), live, ALL_ROWS, len(bounds) - 1,
+                *strided(self._operand(Rows(source, live), linear, each)), matmul.describe(linear), count, tiles,
                 bounds, int(bounds[-1]), *strided(target),
             )  # fmt: skip
         self._add(routing.combine, live, ROWWISE_ROWS, 1, rows, each, slots, weights, *sized(out.data))
@@ -192,7 +228,7 @@ class CpuKernels:
     def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
         self._scratch_floats = max(self._scratch_floats, attention.scratch_floats(heads))
         self._add(
-            attention.attend, batch.span_count, 1, heads.kv,
+            attention.attend_kernel(self._instructions), batch.span_count, 1, heads.kv,
             *strided(qkv.data), heads.kv, heads.group, heads.size, attention.padded_size(heads),
             heads.window or NO_WINDOW, bits(heads.score_scale), plan, batch.span_count, batch.rows, batch.positions,
             *strided(batch.block_table), cache, *strided(out.data),
@@ -206,28 +242,26 @@ class CpuKernels:
             batch.rows, batch.positions, batch.token_table, *strided(batch.bias_table), out,
         )  # fmt: skip
 
-    def _add(
-        self, kernel: Callable[..., None], live: Tensor, task_rows: int, parts: int, *arguments: int | Tensor | None
-    ) -> None:
-        if kernel not in self._entries:
-            self._entries[kernel] = Entry(kernel)
-        self._operations.append((self._entries[kernel].address, live, task_rows, parts, *arguments))
+    def _add(self, kernel: Callable[..., None], live: Tensor, task_rows: int, parts: int, *arguments: Word) -> None:
+        self._operations.append((self._entry(kernel).address, live, task_rows, parts, *arguments))
 
     def _end_program(self) -> None:
-        recorded, self._operations = self._operations, []
-        words = np.zeros((len(recorded), program.WORDS), np.int64)
-        for row, operation in zip(words, recorded, strict=True):
+        self._segments.append(self._program(self._operations, self._scratch_floats))
+        self._operations = []
+
+    def _program(self, operations: list[tuple[Word, ...]], scratch_floats: int) -> program.Program:
+        words = np.zeros((len(operations), program.WORDS), np.int64)
+        for row, operation in zip(words, operations, strict=True):
             row[: len(operation)] = [word.data_ptr() if isinstance(word, Tensor) else word or 0 for word in operation]
-        scratch = self._temporary("scratch", self._team.threads, self._scratch_floats, torch.float32).numpy()
-        self._segments.append(program.Program(self._team, words, scratch, recorded))
+        scratch = self._temporary("scratch", self._team.threads, scratch_floats, torch.float32).numpy()
+        return program.Program(self._team, words, scratch, operations)
 
     def _operand(self, x: Rows, linear: Linear, repeats: int = 1) -> Tensor:
-        """`x` has `repeats` rows for each live one."""
-        if linear.weight.dtype != torch.int8:
-            return x.data
-        rounded = self._temporary("rounded", len(x.data), linear.inputs // 2, torch.int32)
-        self._add(products.round_rows, x.live, ROWWISE_ROWS, 1, *sized(x.data), repeats, *strided(rounded))
-        return rounded
+        """The rows as records, in the type that the product takes. `x` has `repeats` rows for each live one."""
+        layout = self._layouts[linear.format]
+        records = self._temporary("records", -(-linear.inputs // CHUNK), len(x.data) * layout.record_bytes, torch.int8)
+        self._add(rounding.round_kernel(layout), x.live, ROWWISE_ROWS, 1, *sized(x.data), repeats, *strided(records))
+        return records
 
 
 def strided(matrix: Tensor) -> tuple[Tensor, int]:

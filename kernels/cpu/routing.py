@@ -7,10 +7,10 @@ import functools
 import math
 from collections.abc import Callable
 
-import torch
-
-from chairlift.kernels.cpu.compiler import Floats, Ints, Words, named_for
-from chairlift.kernels.cpu.products import STRIPS, strips_product
+from chairlift.kernels.cpu.compiler import Bytes, Floats, Ints, Words, named_for
+from chairlift.kernels.cpu.instructions import InstructionSet
+from chairlift.kernels.cpu.layouts import Layout
+from chairlift.kernels.cpu.matmul import STRIPS, strips_product
 from chairlift.kernels.cpu.vectors import LANES, fma, load, splat, store
 
 TILE_ROWS = 96
@@ -74,12 +74,12 @@ def scatter(
 
 
 @functools.cache
-def project_kernel(dtype: torch.dtype) -> Callable[..., None]:
-    multiply_strips = strips_product(dtype)
+def project_kernel(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
+    multiply_strips, record_bytes = strips_product(instructions, layout), layout.record_bytes
 
     def project_experts(
         begin: int, end: int, part: int, scratch: Floats,
-        x: Floats, x_stride: int, linear: Words, experts: int, tiles: Ints, bounds: Words, whole: int,
+        records: Bytes, chunk_bytes: int, linear: Words, experts: int, tiles: Ints, bounds: Words, whole: int,
         out: Floats, out_stride: int,
     ) -> None:  # fmt: skip
         """The work is only known now, so a task is a share of it: of all the tiles' strips, end to end."""
@@ -87,12 +87,12 @@ def project_kernel(dtype: torch.dtype) -> Callable[..., None]:
         at, stop = tiles[0] * strips * bounds[part] // whole, tiles[0] * strips * bounds[part + 1] // whole
         while at < stop:
             tile, count = tiles + (1 + 3 * (at // strips)), min(stop - at, strips - at % strips)
-            first, left, right = tile[0] * strips, x + tile[1] * x_stride, out + tile[1] * out_stride
+            first, left, right = tile[0] * strips, records + tile[1] * record_bytes, out + tile[1] * out_stride
             start = first + at % strips
-            multiply_strips(tile[2], left, x_stride, linear, start, start + count, first, scratch, right, out_stride)
+            multiply_strips(tile[2], left, chunk_bytes, linear, start, start + count, first, scratch, right, out_stride)
             at += count
 
-    return named_for(dtype, project_experts)
+    return named_for(f"{instructions.name}_{layout.name}", project_experts)
 
 
 def combine(

@@ -6,6 +6,7 @@ from typing import Any
 from numpy import float32
 
 from chairlift.kernels.cpu.compiler import Floats, Halves, Ints, subroutine
+from chairlift.kernels.cpu.layouts import STRIP
 from chairlift.kernels.cpu.vectors import (
     LANES,
     as_halves,
@@ -113,7 +114,10 @@ def rotate_and_store(
     table: Floats, pairs: int, query_norm: Floats, key_norm: Floats, value_norm: Floats, epsilon_bits: int,
     rows: Ints, positions: Ints, block_table: Ints, table_stride: int, cache: Halves,
 ) -> None:  # fmt: skip
-    """The cache is [blocks, KV heads, 2, 32 * padded size]: keys as [size, 32], then values as [32, padded size]."""
+    """The cache is [blocks, KV heads, 2, 32 * padded size]: first the keys, and then the values.
+
+    Keys lie as [size, 32 positions], and values as [padded size / 32, 32 positions, 32].
+    """
     rounded = as_halves(scratch)
     for token in range(begin, end):
         position = positions[token]
@@ -130,9 +134,9 @@ def rotate_and_store(
         block = block_table[rows[token] * table_stride + position // BLOCK_SIZE]
         keys = cache + (block * kv_heads + kv_head) * 2 * BLOCK_SIZE * padded_size
         slot = position % BLOCK_SIZE
-        values = keys + (BLOCK_SIZE + slot) * padded_size
+        values = keys + (BLOCK_SIZE * padded_size + slot * STRIP)
         for k in range(0, size, LANES):
             store_halves(rounded + k, load(key + k))
-            store_halves(values + k, load(value + k))
+            store_halves(values + (k // STRIP * STRIP * BLOCK_SIZE + k % STRIP), load(value + k))
         for k in range(size):
             keys[k * BLOCK_SIZE + slot] = rounded[k]

@@ -1,195 +1,308 @@
 """The one inner loop of every matrix product: a few rows times a strip of 32 columns, summed in registers.
 
-Each output is one chain of multiply-adds in depth order. The tile's shape only decides which chains advance together,
-so a row's result is the same bits at any row count and any vector width.
+It is generated as LLVM IR, for a layout and an instruction set. Each output is one chain of multiply-adds in input
+order. The tile's shape only decides which chains advance together, so a row gets the same bits at any row count.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llvmlite import binding, ir
-from numba import config, types
+from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 
 from chairlift.kernels.cpu.compiler import Floats, named_for, subroutine
-from chairlift.kernels.cpu.storage import HALF, INT8, INT16, STRIP, Storage
+from chairlift.kernels.cpu.instructions import FLOAT32_DOT, InstructionSet
+from chairlift.kernels.cpu.layouts import CACHE_LINE, FIELD_BYTES, HALF, INPUT_ALIGNMENT, STRIP, Layout, emit_decode
 from chairlift.kernels.cpu.vectors import (
     FLOAT,
+    INT8,
+    INT16,
     INT32,
     INT64,
+    as_bytes,
     broadcast,
-    call,
     emit_fma,
     emit_load,
+    emit_prefetch,
     emit_store,
+    emit_unpack_bfloat16,
     instruction,
 )
+from chairlift.kernels.formats import BFLOAT16, WeightFormat
 
 Cell = tuple[int, int]  # A row, and the first column of a register.
 
 
 @dataclass(frozen=True)
-class Registers:
-    lanes: int
-    accumulators: int  # Registers left for sums, once the operands have theirs.
-    most_rows: int
-    constraint: str  # How inline assembly asks for one.
-    pair_product: str | None = None  # The instruction that multiplies 16-bit integers and adds neighbours.
+class Product:
+    """out = x @ weights, or out += x @ weights: all that is known of it when it is compiled."""
 
-    @classmethod
-    def of(cls, features: str) -> "Registers":
-        if "+avx512bw" in features:
-            return cls(16, 24, 12, "v", "llvm.x86.avx512.pmaddw.d.512")
-        if "+neon" in features:
-            return cls(4, 24, 6, "w")
-        return cls(8, 12, 6, "x", "llvm.x86.avx2.pmadd.wd") if "+avx2" in features else cls(4, 8, 2, "x")
+    instructions: InstructionSet
+    layout: Layout
+    x_row_bytes: int
+    out_stride: int
+    accumulates: bool = True
 
-
-HOST = Registers.of(config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
+    @property
+    def name(self) -> str:
+        return f"{self.instructions.name}_{self.layout.name}_{self.x_row_bytes}_{self.out_stride}"
 
 
 class Operands(NamedTuple):
-    """c = a @ b. Strides are in elements, and the layout of b in bytes."""
-
-    a: Any
-    a_stride: Any
-    b: Any
+    x: Any
+    weights: Any
     plane_bytes: Any
-    line_bytes: Any
     lines: Any
-    ahead: Any  # Memory this far past each line is fetched meanwhile.
-    scales: Any  # [groups, 32], for a format that has them,
-    group_lines: Any  # and the lines in each group.
-    c: Any
-    c_stride: Any
-    accumulate: Any  # Add to c.
+    scales: Any  # [groups, 32], for a format that has them.
+    out: Any
+    prefetch: Any  # Memory from here on is fetched meanwhile, in each plane,
+    prefetch_step: Any  # and this many bytes of it for each line.
+
+
+OPERAND_TYPES = Operands(None, None, types.int64, types.int64, None, None, None, types.int64)
+
+
+@contextlib.contextmanager
+def count_down(builder: Any, count: Any, step: Any) -> Iterator[Any]:
+    """A loop that gives what is left of the count.
+
+    It runs at least once, because a path round it would make LLVM keep a second copy of every sum.
+    """
+    before, body = builder.block, builder.append_basic_block("loop")
+    builder.branch(body)
+    builder.position_at_end(body)
+    left = builder.phi(INT64)
+    left.add_incoming(count, before)
+    yield left
+    following, after = builder.sub(left, step), builder.append_basic_block("after")
+    left.add_incoming(following, builder.block)
+    builder.cbranch(builder.icmp_signed(">", following, INT64(0)), body, after)
+    builder.position_at_end(after)
+
+
+class Cursor:
+    """A byte address that moves on as the loops run. LLVM cannot see how, so it keeps one register for it."""
+
+    def __init__(self, builder: Any, start: Any) -> None:
+        self._builder = builder
+        self._slot = cgutils.alloca_once_value(builder, builder.bitcast(start, INT8.as_pointer()))
+
+    def at(self, offset: int, more: Any = None) -> Any:
+        address = self._builder.load(self._slot)
+        return self._builder.gep(self._builder.gep(address, [more]) if more else address, [INT64(offset)])
+
+    def advance(self, step: Any) -> None:
+        self._builder.store(pin(self._builder, self.at(0, step), "r"), self._slot)
+
+
+def pin(builder: Any, value: Any, constraint: str) -> Any:
+    """An empty instruction that holds a value in a register, and keeps its place among the loads and other such.
+
+    Left to itself, LLVM hoists loads and reorders integer additions, and then spills sums to make room.
+    """
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={constraint},0", [value], side_effect=True)
 
 
 class Tile:
     """Emits the code for one count of rows and one range of columns."""
 
-    def __init__(self, builder: Any, storage: Storage, registers: Registers, rows: int, columns: range) -> None:
-        self._builder, self._storage, self._registers, self._columns = builder, storage, registers, columns
+    def __init__(self, builder: Any, product: Product, operands: Operands, rows: int, columns: range) -> None:
+        self._builder = builder
+        self._product = product
+        self._layout = product.layout
+        self._operands = operands
+        self._columns = columns
+        self._lanes = product.instructions.lanes
+        self._floats = ir.VectorType(FLOAT, self._lanes)
+        self._words = ir.VectorType(INT32, self._lanes)
+        self._sum_type = self._words if self._layout.arithmetic.integer else self._floats
         cells = [(row, column) for row in range(rows) for column in columns]
         # The shorter side's operands stay in registers while the longer side's pass through one.
         self._cells = cells if rows >= len(columns) else sorted(cells, key=lambda cell: cell[::-1])
-        self._floats = ir.VectorType(FLOAT, registers.lanes)
+        self._sums = {cell: cgutils.alloca_once(builder, self._sum_type) for cell in self._cells}
+        self._planes = [builder.mul(operands.plane_bytes, INT64(plane)) for plane in range(self._layout.planes)]
+        self._x = Cursor(builder, operands.x)
+        self._weights = Cursor(builder, operands.weights)
+        self._prefetch = Cursor(builder, operands.prefetch)
 
-    def emit(self, operands: Operands) -> None:
-        builder, totals = self._builder, self._zeros(self._floats)
-        places = {cell: self._element(operands.c, operands.c_stride, cell[0], INT64(cell[1])) for cell in self._cells}
-        with builder.if_then(operands.accumulate):
-            for cell, place in places.items():
-                builder.store(emit_load(builder, place, self._floats), totals[cell])
-        if self._storage.scale:
-            with cgutils.for_range(builder, builder.sdiv(operands.lines, operands.group_lines)) as loop:
-                self._add_group(operands, loop.index, totals)
-        else:
-            self._add_lines(operands, INT64(0), operands.lines, totals)
-        for cell, place in places.items():
-            emit_store(builder, place, builder.load(totals[cell]))
-
-    def _add_group(self, operands: Operands, group: Any, totals: dict[Cell, Any]) -> None:
-        builder, storage, lanes = self._builder, self._storage, self._registers.lanes
-        sums = self._zeros(ir.VectorType(INT32, lanes) if storage.integer else self._floats)
-        self._add_lines(operands, builder.mul(group, operands.group_lines), operands.group_lines, sums)
-        first = builder.gep(
-            builder.bitcast(operands.scales, storage.scale.as_pointer()), [builder.mul(group, INT64(STRIP))]
-        )
-        for cell in self._cells:
-            scale = emit_load(builder, builder.gep(first, [INT64(cell[1])]), ir.VectorType(storage.scale, lanes))
-            total = (
-                builder.sitofp(builder.load(sums[cell]), self._floats) if storage.integer else builder.load(sums[cell])
-            )
-            total = emit_fma(builder, total, builder.fpext(scale, self._floats), builder.load(totals[cell]))
-            builder.store(total, totals[cell])
-
-    def _add_lines(self, operands: Operands, first: Any, count: Any, sums: dict[Cell, Any]) -> None:
-        builder, storage, lanes = self._builder, self._storage, self._registers.lanes
-        planes = sorted({storage.locate(step, column)[0] for step in range(storage.depth) for column in self._columns})
-        with cgutils.for_range(builder, count) as loop:
-            index = builder.add(first, loop.index)
-            line = builder.gep(
-                builder.bitcast(operands.b, INT8.as_pointer()), [builder.mul(index, operands.line_bytes)]
-            )
-            starts = {plane: builder.gep(line, [builder.mul(operands.plane_bytes, INT64(plane))]) for plane in planes}
-            for start in starts.values():  # To read, to keep, and as data.
-                call(
-                    builder,
-                    "llvm.prefetch.p0",
-                    ir.VoidType(),
-                    builder.gep(start, [operands.ahead]),
-                    *map(INT32, (0, 3, 1)),
-                )
-            for step in range(storage.depth):
-                depth = builder.add(builder.mul(index, INT64(storage.depth)), INT64(step))
-                left: dict[int, Any] = {}
-                right: dict[int, Any] = {}
-                for row, column in self._cells:
-                    if column not in right:
-                        plane, byte = storage.locate(step, column)
-                        right[column] = storage.widen(builder, builder.gep(starts[plane], [INT64(byte)]), lanes, step)
-                    if row not in left:
-                        place = self._element(operands.a, operands.a_stride, row, depth)
-                        left[row] = broadcast(
-                            builder, emit_load(builder, place, INT32 if storage.integer else FLOAT), lanes
-                        )
-                    self._multiply_add(left[row], right[column], sums[row, column])
-                # Without this fence LLVM keeps a line's words for their second use, and spills sums to make room.
-                builder.fence("seq_cst", "singlethread")
-
-    def _multiply_add(self, left: Any, right: Any, total: Any) -> None:
-        builder, lanes = self._builder, self._registers.lanes
-        if not self._storage.integer:
-            builder.store(emit_fma(builder, left, right, builder.load(total)), total)
+    def emit(self) -> None:
+        if self._layout.format.group:
+            self._emit_groups()
             return
-        pairs = builder.bitcast(left, ir.VectorType(INT16, 2 * lanes))
-        if self._registers.pair_product:
-            product = call(builder, self._registers.pair_product, left.type, pairs, right)
+        builder = self._builder
+        for cell, total in self._sums.items():
+            builder.store(self._load_out(cell) if self._product.accumulates else self._floats(None), total)
+        self._add_lines(self._operands.lines)
+        for cell, total in self._sums.items():
+            emit_store(builder, self._out(cell), builder.load(total))
+
+    def _emit_groups(self) -> None:
+        """Each group is summed by itself, then scaled and added to the output."""
+        builder, layout = self._builder, self._layout
+        scales, fields = Cursor(builder, self._operands.scales), Cursor(builder, self._x.at(layout.fields_at))
+        group_lines = INT64(layout.format.group // layout.line_inputs)
+        with count_down(builder, self._operands.lines, group_lines) as left:
+            self._start_group(fields)
+            if layout.format.group > INPUT_ALIGNMENT:  # Only then can the last group be short.
+                self._add_lines(builder.select(builder.icmp_signed("<", left, group_lines), left, group_lines))
+            else:
+                self._add_lines(group_lines)
+            self._finish_group(scales, fields)
+            scales.advance(INT64(STRIP * layout.format.scale_dtype.itemsize))
+            fields.advance(INT64(FIELD_BYTES))
+
+    def _start_group(self, fields: Cursor) -> None:
+        for (row, _), total in self._sums.items():
+            start = self._sum_type(None)
+            if self._layout.dot.weight_offset:
+                start = self._broadcast(fields.at(row * self._product.x_row_bytes + 4), INT32)
+            self._builder.store(self._pin(start), total)
+
+    def _finish_group(self, scales: Cursor, fields: Cursor) -> None:
+        builder = self._builder
+        scale_format = WeightFormat.of(self._layout.format.scale_dtype)
+        weight_scales: dict[int, Any] = {}
+        x_scales: dict[int, Any] = {}
+        for row, column in self._cells:
+            if column not in weight_scales:
+                address = scales.at(column * scale_format.bits // 8)
+                weight_scales[column] = emit_decode(builder, scale_format, address, self._lanes)
+            total, scale = builder.load(self._sums[row, column]), weight_scales[column]
+            if self._layout.arithmetic.integer:
+                if row not in x_scales:
+                    x_scales[row] = self._broadcast(fields.at(row * self._product.x_row_bytes), FLOAT)
+                total = builder.fmul(builder.sitofp(total, self._floats), scale)
+                scale = x_scales[row]
+            total = emit_fma(builder, total, scale, self._load_out((row, column)))
+            emit_store(builder, self._out((row, column)), self._pin(total))
+
+    def _add_lines(self, count: Any) -> None:
+        layout = self._layout
+        unroll = layout.lines_at_once
+        with count_down(self._builder, count, INT64(unroll)):
+            for line in range(unroll):
+                self._prefetch_line()
+                for index in range(0, layout.line_inputs, layout.arithmetic.depth):
+                    self._multiply(line, index)
+            self._weights.advance(INT64(unroll * CACHE_LINE))
+            self._x.advance(INT64(unroll * layout.line_inputs * layout.arithmetic.bits // 8))
+
+    def _prefetch_line(self) -> None:
+        """Only in the planes that this tile reads."""
+        inputs = range(self._layout.line_inputs)
+        for plane in sorted({self._layout.locate(index, column)[0] for index in inputs for column in self._columns}):
+            emit_prefetch(self._builder, self._prefetch.at(0, self._planes[plane]))
+        self._prefetch.advance(self._operands.prefetch_step)
+
+    def _multiply(self, line: int, index: int) -> None:
+        """One instruction for each sum."""
+        activations: dict[int, Any] = {}
+        weights: dict[int, Any] = {}
+        for row, column in self._cells:
+            if column not in weights:
+                weights[column] = self._pin(self._load_weights(line, index, column))
+            if row not in activations:
+                activations[row] = self._load_activations(row, line * self._layout.line_inputs + index)
+            total = self._sums[row, column]
+            result = self._layout.dot.emit(self._builder, self._builder.load(total), weights[column], activations[row])
+            self._builder.store(self._pin(result), total)
+
+    def _load_weights(self, line: int, index: int, column: int) -> Any:
+        builder, layout = self._builder, self._layout
+        plane, byte = layout.locate(index, column)
+        address = self._weights.at(line * CACHE_LINE + byte, self._planes[plane])
+        if layout.format.bits == layout.arithmetic.bits:
+            return emit_load(builder, address, self._words)
+        if layout.arithmetic != FLOAT32_DOT:
+            narrow = emit_load(builder, address, ir.VectorType(INT8, 2 * self._lanes))
+            wide = builder.sext(narrow, ir.VectorType(INT16, 2 * self._lanes))
+        elif layout.format == BFLOAT16:
+            wide = emit_unpack_bfloat16(builder, emit_load(builder, address, self._words), index % 2)
         else:
-            wide = builder.mul(*(builder.sext(each, ir.VectorType(INT32, 2 * lanes)) for each in (pairs, right)))
-            even, odd = (ir.VectorType(INT32, lanes)(list(range(start, 2 * lanes, 2))) for start in (0, 1))
-            product = builder.add(builder.shuffle_vector(wide, wide, even), builder.shuffle_vector(wide, wide, odd))
-        # An empty instruction pins the sum to a register. LLVM would reorder integer additions, and then spill.
-        pin = ir.FunctionType(left.type, [left.type]), "", f"={self._registers.constraint},0"
-        builder.store(builder.asm(*pin, [builder.add(builder.load(total), product)], side_effect=True), total)
+            wide = emit_decode(builder, layout.format, address, self._lanes)
+        return builder.bitcast(wide, self._words)
 
-    def _zeros(self, kind: Any) -> dict[Cell, Any]:
-        return {cell: cgutils.alloca_once_value(self._builder, kind(None)) for cell in self._cells}
+    def _load_activations(self, row: int, index: int) -> Any:
+        builder, lane_type = self._builder, self._sum_type.element
+        address = self._x.at(row * self._product.x_row_bytes + index * self._layout.arithmetic.bits // 8)
+        if not self._product.instructions.by_element:
+            return self._broadcast(address, lane_type)
+        lanes = builder.insert_element(self._sum_type(ir.Undefined), emit_load(builder, address, lane_type), INT32(0))
+        lanes = self._pin(lanes)
+        return builder.shuffle_vector(lanes, lanes, self._words([0] * self._lanes))
 
-    def _element(self, base: Any, stride: Any, row: int, column: Any) -> Any:
-        return self._builder.gep(self._builder.gep(base, [self._builder.mul(stride, INT64(row))]), [column])
+    def _out(self, cell: Cell) -> Any:
+        row, column = cell
+        return self._builder.gep(self._operands.out, [INT64(row * self._product.out_stride + column)])
+
+    def _load_out(self, cell: Cell) -> Any:
+        return emit_load(self._builder, self._out(cell), self._floats)
+
+    def _broadcast(self, address: Any, kind: Any) -> Any:
+        return broadcast(self._builder, emit_load(self._builder, address, kind), self._lanes)
+
+    def _pin(self, vector: Any) -> Any:
+        constraint = self._product.instructions.constraint
+        return pin(self._builder, vector, constraint) if constraint else vector
 
 
-def emit_tiles(builder: Any, storage: Storage, registers: Registers, rows: Any, operands: Operands) -> None:
-    """Branch to the tile for this row count. One too tall for the registers takes the strip in two halves."""
-    for count in range(1, registers.most_rows + 1):
-        width = STRIP if count * STRIP <= registers.accumulators * registers.lanes else HALF
-        with builder.if_then(builder.icmp_signed("==", rows, INT64(count))):
-            for start in range(0, STRIP, width):
-                Tile(builder, storage, registers, count, range(start, start + width, registers.lanes)).emit(operands)
+def tile_width(product: Product, rows: int) -> int:
+    """A tile that is too tall for the registers takes the strip in two halves."""
+    instructions = product.instructions
+    across = STRIP // instructions.lanes
+    needed = rows * across + min(rows, across) + 1 + product.layout.dot.spare_registers
+    return STRIP if needed <= instructions.registers else HALF
 
 
-def strip_product(storage: Storage) -> Callable[..., None]:
-    word, most_rows = types.int64, HOST.most_rows
-    parameters = Operands(None, word, None, word, word, word, word, None, word, None, word, types.boolean)
-    tile = instruction(types.void, word, *parameters)(
-        lambda builder, rows, *values: emit_tiles(builder, storage, HOST, rows, Operands(*values))
+def emit_tiles(builder: Any, product: Product, rows: Any, operands: Operands) -> None:
+    """Branch to the tile for this row count."""
+    done = builder.append_basic_block("done")
+    switch = builder.switch(rows, done)
+    for count in range(1, product.instructions.tile_rows + 1):
+        switch.add_case(INT64(count), block := builder.append_basic_block(f"rows_{count}"))
+        builder.position_at_end(block)
+        width = tile_width(product, count)
+        for start in range(0, STRIP, width):
+            Tile(builder, product, operands, count, range(start, start + width, product.instructions.lanes)).emit()
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def strip_product(product: Product) -> Callable[..., None]:
+    tile_rows, x_row_bytes, out_stride = product.instructions.tile_rows, product.x_row_bytes, product.out_stride
+    tile = instruction(types.void, types.int64, *OPERAND_TYPES)(
+        lambda builder, rows, *values: emit_tiles(builder, product, rows, Operands(*values))
     )
 
     def multiply(
-        rows: int, a: Floats, a_stride: int, b: Any, plane_bytes: int, line_bytes: int, lines: int, ahead: int,
-        scales: Any, group_lines: int, c: Floats, c_stride: int, accumulate: bool,
-    ) -> None:  # fmt: skip
-        """Any number of rows, in tiles of about equal height. `Operands` describes the rest."""
+        rows: int, x: Any, weights: Any, plane_bytes: int, lines: int, scales: Any, out: Floats, upcoming: Any
+    ) -> None:
+        """Any number of rows, in tiles of about equal height.
+
+        Between them the tiles fetch as many lines from `upcoming` on, so memory stays busy while they all compute.
+        """
+        tiles = (rows + tile_rows - 1) // tile_rows
+        height = rows // tiles
+        taller = rows - height * tiles
+        step = (CACHE_LINE + tiles - 1) // tiles
         row = 0
-        for tiles_left in range((rows + most_rows - 1) // most_rows, 0, -1):
-            count = (rows - row + tiles_left - 1) // tiles_left
+        for index in range(tiles):
+            count = height + 1 if index < taller else height
+            prefetch = as_bytes(upcoming) + index * lines * step
             tile(
-                count, a + row * a_stride, a_stride, b, plane_bytes, line_bytes, lines, ahead, scales, group_lines,
-                c + row * c_stride, c_stride, accumulate,
-            )  # fmt: skip
+                count,
+                as_bytes(x) + row * x_row_bytes,
+                weights,
+                plane_bytes,
+                lines,
+                scales,
+                out + row * out_stride,
+                prefetch,
+                step,
+            )
             row += count
 
-    return subroutine(named_for(storage.name, multiply))
+    return subroutine(named_for(product.name, multiply))

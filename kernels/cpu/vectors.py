@@ -15,7 +15,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
-FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+FLOAT, HALF_FLOAT = ir.FloatType(), ir.HalfType()
+INT8, INT16, INT32, INT64 = map(ir.IntType, (8, 16, 32, 64))
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT32, LANES)
 LARGEST_HALF = 65504.0
 ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
@@ -73,6 +74,20 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
 
 
+def emit_unpack_bfloat16(builder: Any, pairs: Any, index: int) -> Any:
+    """A bfloat16 is the high half of a float32, so a shift or a mask widens either half of a 32-bit lane."""
+    lanes = pairs.type.count
+    wide = (
+        builder.and_(pairs, pairs.type([-(1 << 16)] * lanes)) if index else builder.shl(pairs, pairs.type([16] * lanes))
+    )
+    return builder.bitcast(wide, ir.VectorType(FLOAT, lanes))
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    for_reading, to_keep, as_data = INT32(0), INT32(3), INT32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, to_keep, as_data)
+
+
 def emit_maximum(builder: Any, a: Any, b: Any) -> Any:
     """The larger of each pair, or `b` where either is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
@@ -87,8 +102,9 @@ def emit_fold(builder: Any, combine: Callable[[Any, Any], Any], vector: Any) -> 
     return builder.extract_element(vector, INT32(0))
 
 
-def pointer_to(element: Any, kind: Any) -> Any:
+def pointer_to(element: Any) -> Any:
     """Converts an address, or another pointer."""
+    kind = FLOAT if element == types.float32 else ir.IntType(element.bitwidth)
     return instruction(types.CPointer(element), None)(
         lambda builder, value: (builder.inttoptr if value.type == INT64 else builder.bitcast)(value, kind.as_pointer())
     )
@@ -103,17 +119,32 @@ load = instruction(VECTOR, None)(lambda builder, pointer: emit_load(builder, poi
 store = instruction(types.void, None, VECTOR)(emit_store)
 fma = instruction(VECTOR, VECTOR, VECTOR, VECTOR)(emit_fma)
 maximum = instruction(VECTOR, VECTOR, VECTOR)(emit_maximum)
+minimum = instruction(VECTOR, VECTOR, VECTOR)(
+    lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b)
+)
 lane_sum = instruction(types.float32, VECTOR)(lambda builder, v: emit_fold(builder, builder.fadd, v))
 lane_max = instruction(types.float32, VECTOR)(
     lambda builder, v: emit_fold(builder, lambda a, b: emit_maximum(builder, a, b), v)
 )
 float_of_bits = instruction(types.float32, types.int32)(lambda builder, bits: builder.bitcast(bits, FLOAT))
 float_of_half = instruction(types.float32, types.uint16)(
-    lambda builder, bits: builder.fpext(builder.bitcast(bits, ir.HalfType()), FLOAT)
+    lambda builder, bits: builder.fpext(builder.bitcast(bits, HALF_FLOAT), FLOAT)
 )
-as_bytes, as_halves, as_floats = (
-    pointer_to(types.int8, ir.IntType(8)), pointer_to(types.uint16, ir.IntType(16)), pointer_to(types.float32, FLOAT)
-)  # fmt: skip
+bits_of_float = instruction(types.int32, types.float32)(lambda builder, value: builder.bitcast(value, INT32))
+half_of_float = instruction(types.uint16, types.float32)(
+    lambda builder, value: builder.bitcast(builder.fptrunc(value, HALF_FLOAT), INT16)
+)
+nearest_integer = instruction(VECTOR, VECTOR)(
+    lambda builder, vector: builder.fsub(builder.fadd(vector, constant(ROUNDER)), constant(ROUNDER))
+)
+as_bytes, as_halves, as_ints, as_floats = map(pointer_to, (types.int8, types.uint16, types.int32, types.float32))
+copy_bytes = instruction(types.void, None, None, types.int64)(
+    lambda builder, target, source, count: cgutils.raw_memcpy(builder, target, source, count, 1)
+)
+zero_bytes = instruction(types.void, None, types.int64)(
+    lambda builder, target, count: cgutils.memset(builder, target, count, 0)
+)
+prefetch = instruction(types.void, None)(emit_prefetch)
 is_null = instruction(types.boolean, None)(cgutils.is_null)
 
 
@@ -122,14 +153,30 @@ def store_halves(builder: Any, pointer: Any, vector: Any) -> None:
     """Round to float16. Values beyond its range saturate."""
     vector = emit_maximum(builder, constant(-LARGEST_HALF), vector)
     vector = builder.select(builder.fcmp_ordered(">", vector, constant(LARGEST_HALF)), constant(LARGEST_HALF), vector)
-    emit_store(builder, pointer, builder.fptrunc(vector, ir.VectorType(ir.HalfType(), LANES)))
+    emit_store(builder, pointer, builder.fptrunc(vector, ir.VectorType(HALF_FLOAT, LANES)))
 
 
 @instruction(types.void, None, VECTOR)
-def store_int16(builder: Any, pointer: Any, vector: Any) -> None:
-    """Round to the nearest 16-bit integer, which must exist."""
-    rounded = builder.bitcast(builder.fadd(vector, constant(ROUNDER)), INTS)
-    emit_store(builder, pointer, builder.trunc(rounded, ir.VectorType(ir.IntType(16), LANES)))
+def store_bfloat16(builder: Any, pointer: Any, vector: Any) -> None:
+    """Round to the nearest bfloat16, and a tie to the even one. NaN stays NaN."""
+    bits, sixteen = builder.bitcast(vector, INTS), INTS([16] * LANES)
+    odd = builder.and_(builder.lshr(bits, sixteen), INTS([1] * LANES))
+    rounded = builder.lshr(builder.add(builder.add(bits, INTS([0x7FFF] * LANES)), odd), sixteen)
+    rounded = builder.select(builder.fcmp_unordered("uno", vector, vector), INTS([0x7FC0] * LANES), rounded)
+    emit_store(builder, pointer, builder.trunc(rounded, ir.VectorType(INT16, LANES)))
+
+
+def integer_store(element: Any) -> Any:
+    """Round to the nearest integer of this type, which must exist."""
+
+    def emit(builder: Any, pointer: Any, vector: Any) -> None:
+        rounded = builder.bitcast(builder.fadd(vector, constant(ROUNDER)), INTS)
+        emit_store(builder, pointer, builder.trunc(rounded, ir.VectorType(element, LANES)))
+
+    return instruction(types.void, None, VECTOR)(emit)
+
+
+store_int8, store_int16 = integer_store(INT8), integer_store(INT16)
 
 
 @instruction(VECTOR, VECTOR, VECTOR, VECTOR)

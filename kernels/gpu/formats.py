@@ -32,11 +32,11 @@ def load_cached(slots: tl.tensor, inside: tl.tensor, like: tl.tensor) -> tl.tens
 @jit
 def load_weights(
     weight: tl.tensor, scales: tl.tensor, output: tl.tensor, k: tl.tensor, inside: tl.tensor,
-    INPUTS: tl.constexpr, GROUP: tl.constexpr,
+    INPUTS: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """weight[output, k], in float32 if it was scaled."""
+    """weight[output, k], in float32 if it was scaled. `KIND` and `GROUP` are those of its `WeightFormat`."""
     values = tl.load(weight + output * INPUTS + k, inside, 0)
     if scales is not None:
         factors = tl.load(scales + output * ((INPUTS + GROUP - 1) // GROUP) + k // GROUP, inside, 0.0).to(tl.float32)
-        values = (widen_float8(values) if values.dtype == tl.uint8 else values.to(tl.float32)) * factors
+        values = (widen_float8(values) if KIND == "float" else values.to(tl.float32)) * factors
     return values

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from chairlift.kernels.devices import Device
+from chairlift.kernels.formats import Weight, WeightFormat, common_format
 from chairlift.kernels.gpu import attention, products, recurrence, routing, rowwise, sampling
 from chairlift.kernels.gpu.rotation import rotate_and_store
 from chairlift.kernels.gpu.tiles import Chip, Tiles, decode_tiles, prompt_tiles
@@ -18,12 +19,10 @@ from chairlift.kernels.interface import (
     Experts,
     Heads,
     Linear,
-    Matrix,
     Norm,
     Replay,
     Rotation,
     Rows,
-    split_scales,
 )
 
 INTERPRETED_CHIP = Chip(capability=90, multiprocessors=3)  # Few programs, and yet long decodes are split.
@@ -45,14 +44,29 @@ class GpuKernels:
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return self.device.zeros((rows, width), dtype)
 
-    def pack(self, weights: Sequence[Matrix], biases: Sequence[Tensor], gated: int = 0) -> Linear:
-        values, scales, group = split_scales(weights)
-        if values[0].dtype == torch.float8_e4m3fn:  # Kernels widen the bits themselves, since Ampere cannot.
-            values = [part.view(torch.uint8) for part in values]
-        weight = self._join(values, values[0].dtype if group else self.dtype)
-        bias = self._join(biases, self.dtype) if biases else None
-        factors = self._join(scales, torch.float16 if weight.dtype == torch.int8 else torch.float32) if group else None
-        return Linear(weight, bias, weight.shape[1], len(weight) // 2 if gated else len(weight), gated, factors, group)
+    def pack(
+        self, weights: Sequence[Weight], biases: Sequence[Tensor], gated: int = 0, to: WeightFormat | None = None
+    ) -> Linear:
+        to = to or common_format(weights)
+        if not to.group:
+            to = WeightFormat.of(self.dtype)
+        parts = [weight.to(self.device.where).convert(to) for weight in weights]
+        # Kernels widen FP8 from its bits, since Ampere has no such type.
+        stored = torch.uint8 if to.dtype == torch.float8_e4m3fn else to.dtype
+        weight = self._join([part.values.view(stored) for part in parts], stored)
+        scales = [part.scales for part in parts if part.scales is not None]
+        return Linear(
+            format=to,
+            weight=weight,
+            scales=self._join(scales, to.scale_dtype) if scales else None,
+            bias=self._join(biases, self.dtype) if biases else None,
+            inputs=weight.shape[1],
+            outputs=len(weight) // 2 if gated else len(weight),
+            gated=gated,
+        )
+
+    def describe(self) -> str:
+        return f"Triton for sm_{self.chip.capability}, {WeightFormat.of(self.dtype).name} products"
 
     def cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
         if isinstance(shape, DeltaRule):
@@ -144,7 +158,6 @@ class GpuKernels:
         return decode_tiles(self.chip, attention.padded_size(heads) * self.dtype.itemsize, heads.group)
 
     def _join(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """Each part goes from the mapped file straight to its place on the device."""
         joined = self.device.zeros((sum(map(len, parts)), *parts[0].shape[1:]), dtype)
         for place, part in zip(torch.split(joined, [len(part) for part in parts]), parts, strict=True):
             place.copy_(part)

@@ -73,7 +73,8 @@ def _sort_pairs(
 def _project_experts(
     x: tl.tensor, order: tl.tensor, tiles: tl.tensor, weight: tl.tensor, scales: tl.tensor, out: tl.tensor,
     PAIRS_PER_ROW: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ALL_OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    KIND: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, output = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     if tile < tl.load(tiles):
@@ -81,9 +82,9 @@ def _project_experts(
         pair = tl.load(order + tile * ROWS + tl.arange(0, ROWS), present, 0).to(tl.int64)
         rows = x + pair // PAIRS_PER_ROW * INPUTS
         line = tl.load(tiles + 1 + 2 * tile).to(tl.int64) * OUTPUTS + tl.minimum(output, OUTPUTS - 1)
-        sums = multiply_tile(rows, present, weight, scales, line, INPUTS, GROUP, DEPTH)
+        sums = multiply_tile(rows, present, weight, scales, line, INPUTS, KIND, GROUP, DEPTH)
         if GATED:
-            ups = multiply_tile(rows, present, weight, scales, ALL_OUTPUTS + line, INPUTS, GROUP, DEPTH)
+            ups = multiply_tile(rows, present, weight, scales, ALL_OUTPUTS + line, INPUTS, KIND, GROUP, DEPTH)
             sums = activate(sums, GATED) * ups
         tl.store(out + pair[None, :] * OUTPUTS + output[:, None], sums, present[None, :] & (output < OUTPUTS)[:, None])
 
@@ -114,7 +115,8 @@ def mix_experts(x: Rows, scores: Rows, experts: Experts, out: Rows) -> None:
         result = x.data.new_empty(pairs, outputs := linear.outputs // count)
         _project_experts[triton.cdiv(outputs, columns), most_tiles](
             source, order, tiles, linear.weight, linear.scales, result, pairs_per_row, linear.inputs, outputs,
-            linear.outputs, linear.group, linear.gated, tile_rows, columns, 4096 // columns * 2 // x.data.itemsize,
+            linear.outputs, linear.format.kind, linear.format.group, linear.gated,
+            tile_rows, columns, 4096 // columns * 2 // x.data.itemsize,
             num_warps=4, num_stages=4, maxnreg=MOST_REGISTERS,
         )  # fmt: skip
         return result

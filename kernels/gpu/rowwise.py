@@ -18,7 +18,7 @@ GELU_SLOPE, GELU_CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi)), tl.constexpr(
 
 @jit
 def _embed(
-    table: tl.tensor, scales: tl.tensor, GROUP: tl.constexpr,
+    table: tl.tensor, scales: tl.tensor, KIND: tl.constexpr, GROUP: tl.constexpr,
     token_table: tl.tensor, table_stride: tl.tensor, rows: tl.tensor, positions: tl.tensor,
     live: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -26,15 +26,15 @@ def _embed(
     if index < tl.load(live):
         token = tl.load(token_table + tl.load(rows + index).to(tl.int64) * table_stride + tl.load(positions + index))
         column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        values = load_weights(table, scales, token.to(tl.int64), column, column < WIDTH, WIDTH, GROUP)
+        values = load_weights(table, scales, token.to(tl.int64), column, column < WIDTH, WIDTH, KIND, GROUP)
         tl.store(out + index * WIDTH + column, values, column < WIDTH)
 
 
 def embed(table: Linear, batch: Batch, out: Rows) -> None:
     rows, width = out.data.shape
     _embed[rows, triton.cdiv(width, COLUMNS)](
-        table.weight, table.scales, table.group, batch.token_table, batch.token_table.stride(0), batch.rows,
-        batch.positions, out.live, out.data, width, COLUMNS,
+        table.weight, table.scales, table.format.kind, table.format.group,
+        batch.token_table, batch.token_table.stride(0), batch.rows, batch.positions, out.live, out.data, width, COLUMNS,
     )  # fmt: skip
 
 

@@ -14,6 +14,7 @@ from triton.runtime.errors import OutOfResources
 from chairlift.engine.messages import Admission, Step
 from chairlift.engine.protocol import Options
 from chairlift.kernels import fields
+from chairlift.kernels.formats import Weight
 from chairlift.kernels.gpu import attention, rowwise
 from chairlift.kernels.interface import BLOCK_SIZE, SILU, Heads
 from tests.gpu_check import newer
@@ -167,7 +168,7 @@ def one_row(card, shape):
     for case, (inputs, outputs) in (sizes | {"head": (hidden, [shape["vocab_size"]])}).items():
         size = inputs * sum(outputs) * card.dtype.itemsize
         linears = [
-            kernels.pack([card.random(count, inputs) for count in outputs], [], gated=len(outputs) == 2)
+            kernels.pack([Weight.dense(card.random(count, inputs)) for count in outputs], [], gated=len(outputs) == 2)
             for _ in range(-(-BEYOND_CACHE // size))
         ]
         x, out = rows_of(kernels, card.random(1, inputs)), rows_of(kernels, card.random(1, outputs[0]))

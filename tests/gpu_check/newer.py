@@ -5,9 +5,9 @@ import functools
 import torch
 
 from chairlift.engine.messages import Admission, CacheGroup, Step
-from chairlift.engine.model.quantize import to_int8
 from chairlift.engine.protocol import Options
-from chairlift.kernels.interface import SILU, DeltaRule, Experts, Scaled
+from chairlift.kernels.formats import INT8, Weight, WeightFormat
+from chairlift.kernels.interface import SILU, DeltaRule, Experts
 from tests.gpu_check.card import BEYOND_CACHE
 from tests.support.engines import ON_GPU
 from tests.support.steps import buffers_for, rows_of
@@ -18,8 +18,8 @@ def scaled_products(card, rows):
     weight = card.random(outputs, inputs)
     x, out = rows_of(kernels, card.random(rows, inputs)), rows_of(kernels, card.random(rows, outputs))
     for case, matrix in (
-        ("int8", to_int8(weight)),
-        ("fp8", Scaled(weight.to(torch.float8_e4m3fn), weight[:, ::128], 128)),
+        ("int8", Weight.dense(weight).convert(INT8)),
+        ("fp8", Weight(WeightFormat.of(torch.float8_e4m3fn, 128), weight.to(torch.float8_e4m3fn), weight[:, ::128])),
     ):
         linears = [kernels.pack([matrix], []) for _ in range(-(-BEYOND_CACHE // weight.numel()))]
         seconds = card.seconds(*(functools.partial(kernels.project, x, linear, out) for linear in linears))
@@ -28,8 +28,10 @@ def scaled_products(card, rows):
 
 def experts(card, rows):
     kernels, (count, chosen, hidden, inner) = card.kernels(), (128, 8, 2048, 768) if ON_GPU else (4, 2, 32, 32)
-    gate_up = kernels.pack([card.random(count * inner, hidden) / hidden for _ in range(2)], [], SILU)
-    mixture = Experts(gate_up, kernels.pack([card.random(count * hidden, inner)], []), count, chosen, 0, True)
+    gate_up = kernels.pack([Weight.dense(card.random(count * inner, hidden) / hidden) for _ in range(2)], [], SILU)
+    mixture = Experts(
+        gate_up, kernels.pack([Weight.dense(card.random(count * hidden, inner))], []), count, chosen, 0, True
+    )
     x, out = (rows_of(kernels, card.random(rows, hidden)) for _ in range(2))
     routes = [rows_of(kernels, card.random(rows, count), dtype=torch.float32) for _ in range(10 if ON_GPU else 1)]
     seconds = card.seconds(*(functools.partial(kernels.mix_experts, x, scores, mixture, out) for scores in routes))

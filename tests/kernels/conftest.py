@@ -13,7 +13,7 @@ TRITON_FORMATS = ["float16", "bfloat16" if ON_GPU else "float32"]  # The interpr
 
 @functools.cache
 def kernel_set(name):
-    return CpuKernels() if name == "cpu" else GpuKernels(Cuda() if ON_GPU else Host(), getattr(torch, name))
+    return CpuKernels(exact=True) if name == "cpu" else GpuKernels(Cuda() if ON_GPU else Host(), getattr(torch, name))
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.triton) for name in TRITON_FORMATS)])

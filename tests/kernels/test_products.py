@@ -3,6 +3,7 @@ import torch
 
 from chairlift.engine.messages import Admission, Step
 from chairlift.engine.protocol import Options
+from chairlift.kernels.formats import Weight
 from chairlift.kernels.interface import Rows
 from tests.support import oracle
 from tests.support.steps import buffers_for, random_norm, rows_of, run
@@ -22,7 +23,7 @@ def random_weights(inputs, outputs, dtype, bias):
 ])  # fmt: skip
 def test_a_projection_matches_torch_with_and_without_its_norm(kernels, assert_near, rows, inputs, outputs, bias, gated):
     weights, biases = random_weights(inputs, outputs, kernels.dtype, bias)
-    linear, norm = kernels.pack(weights, biases, gated), random_norm(kernels, inputs)
+    linear, norm = kernels.pack(list(map(Weight.dense, weights)), biases, gated), random_norm(kernels, inputs)
     x, stream = torch.randn(rows, inputs).to(kernels.dtype), torch.randn(rows, inputs)
     out, total = rows_of(kernels, torch.zeros(rows, linear.outputs)), rows_of(kernels, stream * 0, dtype=torch.float32)
 
@@ -40,7 +41,7 @@ def test_a_projection_matches_torch_with_and_without_its_norm(kernels, assert_ne
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_on_the_cpu_a_row_gives_the_same_bits_at_every_row_count(cpu, dtype):
     weights, _ = random_weights(203, [100], dtype, bias=False)
-    linear, x = cpu.pack(weights, []), torch.randn(200, 203)
+    linear, x = cpu.pack(list(map(Weight.dense, weights)), []), torch.randn(200, 203)
 
     def product(rows):
         out = rows_of(cpu, torch.full((len(rows) + 1, 100), 7.0), live=len(rows))
@@ -64,7 +65,7 @@ def test_embedding_and_gathering_pick_the_right_rows(kernels, dtype):
     embedded = Rows(kernels.matrix(8, 70, kernels.dtype), batch.token_count)
     gathered = Rows(kernels.matrix(2, 70, kernels.dtype), batch.sample_count)
 
-    run(kernels, kernels.embed, kernels.pack([table], []), batch, embedded)
+    run(kernels, kernels.embed, kernels.pack([Weight.dense(table)], []), batch, embedded)
     run(kernels, kernels.gather, embedded, batch.sample_at, gathered)
     assert torch.equal(embedded.data[:5].cpu(), table[tokens].to(kernels.dtype))
     assert torch.equal(gathered.data.cpu(), table[[17, 17]].to(kernels.dtype))

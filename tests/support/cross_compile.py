@@ -6,7 +6,6 @@ It prints a JSON line for each variant. The real runner records
 the real decoder on tensors without storage, and a stand-in for the driver turns each launch into a compilation.
 """
 
-import functools
 import json
 import re
 import subprocess
@@ -23,18 +22,19 @@ from chairlift.engine.model.families import read_config
 from chairlift.engine.model.loading import Loader
 from chairlift.engine.model.runner import Runner
 from chairlift.kernels.devices import Host
+from chairlift.kernels.formats import INT8, Weight, WeightFormat
 from chairlift.kernels.gpu.kernel_set import GpuKernels
 from chairlift.kernels.gpu.tiles import Chip
-from chairlift.kernels.interface import Scaled
 from tests.support.shapes import SHAPES
 
 MULTIPROCESSORS = {80: 108, 89: 128, 90: 132}
+FLOAT8 = WeightFormat.of(torch.float8_e4m3fn, group=128)
 ONE, TWO = {"num_hidden_layers": 1}, {"num_hidden_layers": 2}
 MODELS = [  # The shape, the format of activations, that of weights if it is 8-bit, and whether the cache is FP8.
     (SHAPES["qwen3-0.6b"] | ONE, torch.bfloat16, None, False),
-    (SHAPES["llama-3.2-1b"] | ONE, torch.float16, torch.int8, False),
+    (SHAPES["llama-3.2-1b"] | ONE, torch.float16, INT8, False),
     (SHAPES["llama-3.1-8b"] | ONE, torch.bfloat16, None, True),
-    (SHAPES["qwen3.5-moe-small"] | TWO | {"full_attention_interval": 2}, torch.bfloat16, torch.float8_e4m3fn, False),
+    (SHAPES["qwen3.5-moe-small"] | TWO | {"full_attention_interval": 2}, torch.bfloat16, FLOAT8, False),
     (SHAPES["qwen3-moe-small"] | ONE, torch.bfloat16, None, False),
     (SHAPES["gemma4-small"] | TWO | {"hidden_size_per_layer_input": 256}, torch.bfloat16, None, False),
 ]
@@ -48,11 +48,17 @@ class Nowhere(Host):
 
 
 class AnyWeights:
+    def __init__(self, stored):
+        self.stored = stored
+
     def __contains__(self, name):
         return "lm_head" not in name
 
     def matrix(self, name, *shape, parts=()):
-        return torch.empty(shape[:2], device="meta")
+        values = torch.empty(shape[:2], device="meta")
+        if not self.stored or name.endswith(("mlp.gate.weight", "expert_gate.weight", "_a.weight", "_b.weight")):
+            return Weight.dense(values)
+        return Weight(self.stored, values.to(self.stored.dtype), values[:, :: self.stored.group])
 
     def vector(self, name, *shape, parts=()):
         return torch.ones(shape)
@@ -65,11 +71,6 @@ class Driver:
     def __init__(self, capability):
         self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
         self.get_current_device = self.get_current_stream = lambda *_: 0
-
-
-def in_format(dtype, matrix):
-    group = 32 if dtype == torch.int8 else 128
-    return Scaled(matrix.to(dtype), matrix[:, ::group], group) if dtype else matrix
 
 
 def variants(chip):
@@ -87,7 +88,7 @@ def variants(chip):
             read_config(transformers.AutoConfig.for_model(**shape).to_dict()),
         )
         kernels.record = lambda operations: operations()
-        decoder = Loader(config, 8192, AnyWeights(), kernels, functools.partial(in_format, stored)).load()
+        decoder = Loader(config, 8192, AnyWeights(stored), kernels, None).load()
         capacity = Capacity("cuda", 8, 32, 8192, 256, 4096, groups=decoder.groups[1:])
         Runner(decoder, capacity, config.vocab_size, grammars=None).record(decoder.allocate_caches([8, 8]))
     return compiled.values()

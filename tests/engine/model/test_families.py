@@ -112,7 +112,7 @@ def test_int8_gives_what_transformers_gives_on_the_same_rounded_weights(device, 
         groups = weight.view(len(weight), -1, 32)
         scales = (groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -128).half().float()
         groups.copy_((groups / scales).round().clamp(-128, 127) * scales)
-    engine = LocalEngine(tmp_path, device=device, quantize="int8", max_num_batched_tokens=32)
+    engine = LocalEngine(tmp_path, device=device, quantize="int8", dtype="float32", max_num_batched_tokens=32)
     (answer,) = engine.generate([PROMPT[:20]], max_tokens=3)
     assert max(errors(reference, PROMPT[:20], answer.tokens, answer.logprobs)) < 0.01
 

@@ -1,0 +1,46 @@
+"""Tells the operator, on standard error, what a long start is doing."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+QUIET_SECONDS = 2.0  # A shorter load says nothing.
+TERMINAL_SECONDS, LOG_SECONDS = 0.2, 5.0  # Between two reports.
+CLEAR_LINE = "\r\x1b[K"
+
+
+@contextlib.contextmanager
+def show_progress() -> Iterator[Callable[[str], None]]:
+    """Gives a function that names the present stage. A terminal gets one line that changes, and a log plain lines."""
+    began, on_terminal = time.monotonic(), sys.stderr.isatty()
+    finished = threading.Event()
+    stage = "Starting"
+
+    def set_stage(text: str) -> None:
+        nonlocal stage
+        stage = text
+
+    def report() -> None:
+        if finished.wait(QUIET_SECONDS):
+            return
+        while not finished.is_set():
+            line = f"{stage} ({time.monotonic() - began:.0f} s)"
+            write(CLEAR_LINE + line if on_terminal else line + "\n")
+            finished.wait(TERMINAL_SECONDS if on_terminal else LOG_SECONDS)
+        if on_terminal:
+            write(CLEAR_LINE)
+
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        yield set_stage
+    finally:
+        finished.set()
+        reporter.join()
+
+
+def write(text: str) -> None:
+    with contextlib.suppress(OSError):  # Nobody may be reading any more.
+        print(text, end="", file=sys.stderr, flush=True)

@@ -1,0 +1,168 @@
+"""What each kind of processor offers a matrix product: its vector registers, and its dot-product instructions.
+
+All is chosen by the processor's features and never by timing, so one kind of processor always gives the same bits.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import config
+
+from chairlift.kernels.cpu.vectors import INT8, call, emit_fma, emit_unpack_bfloat16
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The type of both operands of a product. Sums are float32, or int32 for integers."""
+
+    name: str
+    bits: int
+    integer: bool = False
+
+    @property
+    def depth(self) -> int:
+        """The inputs in a 32-bit lane, all of which one instruction takes."""
+        return 32 // self.bits
+
+
+FLOAT32_DOT = Arithmetic("float32", 32)
+BFLOAT16_DOT = Arithmetic("bfloat16", 16)
+INT16_DOT = Arithmetic("int16", 16, integer=True)
+INT8_DOT = Arithmetic("int8", 8, integer=True)
+
+
+@dataclass(frozen=True)
+class Dot:
+    """An instruction that multiplies weights by activations, and adds each lane's products to that lane's sum.
+
+    On x86 it is given as assembly, because LLVM would split `vpdpwssd` in two. On Arm it is an intrinsic, because
+    llvmlite can only assemble for its host. With neither it is spelled out in plain LLVM, which runs anywhere.
+    """
+
+    arithmetic: Arithmetic
+    mnemonic: str
+    assembly: str = ""  # The sums are $0, the weights $1, the activations $2, and a spare register is $3.
+    intrinsic: str = ""
+    weight_offset: int = 0  # Added to each weight, for an instruction that takes only unsigned ones.
+
+    @property
+    def spare_registers(self) -> int:
+        return int("$3" in self.assembly)
+
+    def emit(self, builder: Any, sums: Any, weights: Any, activations: Any) -> Any:
+        """Both factors come as vectors of 32-bit lanes."""
+        if self.assembly:
+            return self._emit_assembly(builder, sums, weights, activations)
+        if self.intrinsic:
+            element = INT8 if self.arithmetic.integer else BFloatType()
+            factors = ir.VectorType(element, sums.type.count * self.arithmetic.depth)
+            operands = [builder.bitcast(each, factors) for each in (weights, activations)]
+            return call(builder, self.intrinsic, sums.type, sums, *operands)
+        return self._emit_portable(builder, sums, weights, activations)
+
+    def _emit_assembly(self, builder: Any, sums: Any, weights: Any, activations: Any) -> Any:
+        # LLVM numbers the outputs first, and a spare register is an output that nobody reads.
+        outputs = ["=v", *["=&v"] * self.spare_registers]
+        numbers = {"0": 0, "3": 1, "1": len(outputs), "2": len(outputs) + 1}
+        text = re.sub(r"(?<=\$)\d", lambda match: str(numbers[match[0]]), self.assembly)
+        result = ir.LiteralStructType([sums.type] * 2) if self.spare_registers else sums.type
+        signature = ir.FunctionType(result, [weights.type, activations.type, sums.type])
+        constraints = ",".join([*outputs, "v", "v", "0"])
+        value = builder.asm(signature, text, constraints, [weights, activations, sums], side_effect=True)
+        return builder.extract_value(value, 0) if self.spare_registers else value
+
+    def _emit_portable(self, builder: Any, sums: Any, weights: Any, activations: Any) -> Any:
+        activations = builder.bitcast(activations, weights.type)
+        if self.arithmetic == FLOAT32_DOT:
+            return emit_fma(builder, builder.bitcast(activations, sums.type), builder.bitcast(weights, sums.type), sums)
+        for index in reversed(range(self.arithmetic.depth)):
+            if self.arithmetic == BFLOAT16_DOT:
+                left, right = (emit_unpack_bfloat16(builder, each, index) for each in (activations, weights))
+                sums = emit_fma(builder, left, right, sums)
+            else:
+                left = self._unpack_integer(builder, activations, index, signed=True)
+                right = self._unpack_integer(builder, weights, index, signed=not self.weight_offset)
+                sums = builder.add(sums, builder.mul(left, right))
+        return sums
+
+    def _unpack_integer(self, builder: Any, lanes: Any, index: int, signed: bool) -> Any:
+        bits, count = self.arithmetic.bits, lanes.type.count
+        on_top = builder.shl(lanes, lanes.type([32 - bits * (index + 1)] * count))
+        return (builder.ashr if signed else builder.lshr)(on_top, lanes.type([32 - bits] * count))
+
+
+class BFloatType(ir.Type):  # type: ignore[misc]
+    """LLVM has this type, and llvmlite does not."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BFloatType)
+
+    def __hash__(self) -> int:
+        return hash(BFloatType)
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    features: str  # LLVM's names for what it needs.
+    lanes: int  # Of 32 bits, in a register.
+    registers: int
+    tile_rows: int
+    constraint: str | None  # How inline assembly asks for a vector register.
+    dots: tuple[Dot, ...]
+
+    @property
+    def by_element(self) -> bool:
+        """Arm's instructions can take one lane of a register for all, so it need not be broadcast first."""
+        return self.constraint == "w"
+
+    def dot(self, arithmetic: Arithmetic) -> Dot | None:
+        return next((dot for dot in self.dots if dot.arithmetic == arithmetic), None)
+
+    def portable(self) -> "InstructionSet":
+        """The same layouts, tiles and arithmetic in plain LLVM, so that any host can test them."""
+        dots = tuple(replace(dot, assembly="", intrinsic="") for dot in self.dots)
+        return replace(self, name=f"portable {self.name}", features="", constraint=None, dots=dots)
+
+
+FMA = Dot(FLOAT32_DOT, "vfmadd231ps", "vfmadd231ps $2, $1, $0")
+DPBF16 = Dot(BFLOAT16_DOT, "vdpbf16ps", "vdpbf16ps $2, $1, $0")
+# Without VNNI the one 8-bit instruction saturates, and working round that costs more than 16-bit operands do.
+MADD = Dot(INT16_DOT, "vpmaddwd", "vpmaddwd $2, $1, $3; vpaddd $3, $0, $0")
+VNNI = (
+    Dot(INT16_DOT, "vpdpwssd", "vpdpwssd $2, $1, $0"),
+    Dot(INT8_DOT, "vpdpbusd", "vpdpbusd $2, $1, $0", weight_offset=128),
+)
+VEX_VNNI = tuple(replace(dot, assembly=f"{{vex}} {dot.assembly}") for dot in VNNI)  # Their encoding without AVX-512.
+FMLA = Dot(FLOAT32_DOT, "fmla")
+SDOT = Dot(INT8_DOT, "sdot", intrinsic="llvm.aarch64.neon.sdot.v4i32.v16i8")
+BFDOT = Dot(BFLOAT16_DOT, "bfdot", intrinsic="llvm.aarch64.neon.bfdot.v4f32.v8bf16")
+binding.initialize_native_asmparser()
+
+# The first whose features a processor has is used. Only AMD has SSE4a: Intel's `vdpbf16ps` is no faster than float32.
+INSTRUCTION_SETS = (
+    InstructionSet("AVX-512 BF16", "avx512bw avx512vnni avx512bf16 sse4a", 16, 32, 12, "v", (FMA, *VNNI, DPBF16)),
+    InstructionSet("AVX-512 VNNI", "avx512bw avx512vnni", 16, 32, 12, "v", (FMA, *VNNI)),
+    InstructionSet("AVX-512", "avx512bw", 16, 32, 12, "v", (FMA, MADD)),
+    InstructionSet("AVX-VNNI", "avx2 fma avxvnni", 8, 16, 6, "x", (FMA, *VEX_VNNI)),
+    InstructionSet("AVX2", "avx2 fma", 8, 16, 6, "x", (FMA, MADD)),
+    InstructionSet("NEON BF16", "neon dotprod bf16", 4, 32, 6, "w", (FMLA, SDOT, BFDOT)),
+    InstructionSet("NEON DotProd", "neon dotprod", 4, 32, 6, "w", (FMLA, SDOT)),
+    InstructionSet("NEON", "neon", 4, 32, 6, "w", (FMLA,)),
+    InstructionSet("Plain LLVM", "", 4, 16, 2, None, (Dot(FLOAT32_DOT, "fma"),)),
+)
+
+
+def instructions_for(features: str) -> InstructionSet:
+    """`features` is in LLVM's form: "+avx2,-avx512f"."""
+    present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    return next(each for each in INSTRUCTION_SETS if present.issuperset(each.features.split()))
+
+
+def host_instructions() -> InstructionSet:
+    return instructions_for(config.CPU_FEATURES or binding.get_host_cpu_features().flatten())

@@ -1,0 +1,37 @@
+"""A dot-product instruction on registers alone. Its rate is the limit of every product that is built on it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from chairlift.kernels.cpu.compiler import Floats, named_for
+from chairlift.kernels.cpu.instructions import Dot, InstructionSet
+from chairlift.kernels.cpu.tile import count_down, pin
+from chairlift.kernels.cpu.vectors import FLOAT, INT32, INT64, instruction
+
+
+def independent_sums(instructions: InstructionSet) -> int:
+    """Enough to hide the instruction's latency."""
+    return instructions.registers * 3 // 4
+
+
+def peak_kernel(instructions: InstructionSet, dot: Dot) -> Callable[..., None]:
+    words = ir.VectorType(INT32, instructions.lanes)
+    sum_type = words if dot.arithmetic.integer else ir.VectorType(FLOAT, instructions.lanes)
+    constraint = instructions.constraint or "x"
+
+    @instruction(types.void, types.int64)
+    def repeat(builder: Any, turns: Any) -> None:
+        factor = pin(builder, words(None), constraint)
+        sums = [cgutils.alloca_once_value(builder, sum_type(None)) for _ in range(independent_sums(instructions))]
+        with count_down(builder, turns, INT64(1)):
+            for total in sums:
+                builder.store(pin(builder, dot.emit(builder, builder.load(total), factor, factor), constraint), total)
+
+    def peak(begin: int, end: int, part: int, scratch: Floats, turns: int) -> None:
+        repeat((end - begin) * turns)
+
+    return named_for(f"{instructions.name}_{dot.mnemonic}", peak)

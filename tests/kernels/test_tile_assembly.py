@@ -1,0 +1,45 @@
+"""The machine code of the CPU's inner loops, for processors that need not be here."""
+
+import re
+
+import pytest
+
+from chairlift.kernels.cpu.layouts import HALF, choose_layout
+from chairlift.kernels.cpu.matmul import weight_product
+from chairlift.kernels.formats import BFLOAT16, FLOAT16, INT8
+from tests.support.assembly import PROCESSORS, compile_tiles, every_product, inner_loops, instructions_of
+
+WIDEST_REGISTER = {16: "zmm", 8: "ymm", 4: r"\.4s"}
+
+
+@pytest.mark.parametrize(("processor", "expected"), [
+    ("znver3", ["vpmaddwd", "vpmaddwd", "vpmaddwd"]),
+    ("znver5", ["vdpbf16ps", "vpdpwssd", "vpdpbusd"]),
+    ("sapphirerapids", ["vpdpwssd", "vpdpwssd", "vpdpbusd"]),
+    ("alderlake", ["vpdpwssd", "vpdpwssd", "vpdpbusd"]),
+    ("neoverse-v1", ["bfdot", "fmla", "sdot"]),
+    ("neoverse-n1", ["fmla", "fmla", "sdot"]),
+])  # fmt: skip
+def test_each_processor_gets_its_fastest_instruction_unless_float32_is_asked_for(processor, expected):
+    instructions, formats = instructions_of(processor), (BFLOAT16, FLOAT16, INT8)
+    assert [choose_layout(each, instructions).dot.mnemonic for each in formats] == expected
+    assert {choose_layout(each, instructions, exact=True).arithmetic.name for each in formats} == {"float32"}
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_every_inner_loop_has_its_dot_instruction_at_full_width_and_does_not_spill(processor):
+    instructions = instructions_of(processor)
+    for product in every_product(instructions):
+        assembly = compile_tiles(processor, product)
+        loops, dot = inner_loops(assembly), f"{product.layout.dot.mnemonic}.*{WIDEST_REGISTER[instructions.lanes]}"
+        assert len(loops) >= instructions.tile_rows, product.name
+        assert max(loop.count(dot) for loop in loops) >= instructions.tile_rows * HALF // instructions.lanes
+        assert all(loop.count(dot) for loop in loops), product.name
+        assert not any(loop.spills for loop in loops), product.name
+        assert not re.search(r"vfmadd\w+ss|fmadd\s+s\d|\t(call|bl\t)", assembly), product.name
+
+
+def test_the_check_notices_the_spills_of_a_twelve_row_tile_whose_order_is_left_to_llvm():
+    unpinned = instructions_of("znver5").portable()
+    product = weight_product(unpinned, choose_layout(BFLOAT16, unpinned, exact=True))
+    assert any(loop.spills for loop in inner_loops(compile_tiles("znver5", product, rows=12)))
