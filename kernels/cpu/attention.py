@@ -1,8 +1,10 @@
 """Paged attention, for decodes and prompt chunks alike.
 
-A task is one span's queries for one KV head. It walks the context in stretches that are fixed by absolute position,
-with a running softmax. A key that a query cannot see adds an exact zero, so the query's result does not depend on
-which span it came in.
+A task is one span's queries for some of the KV heads. It walks each head's context in stretches that are fixed by
+absolute position, with a running softmax. A key that a query cannot see adds an exact zero, so the query's result does
+not depend on which span it came in.
+
+While a stretch's keys are multiplied its values are prefetched, and while those are, the next stretch's keys.
 """
 
 import functools
@@ -10,12 +12,13 @@ from collections.abc import Callable
 
 from numpy import float32
 
-from chairlift.kernels.cpu.compiler import Floats, Halves, Ints, named_for, subroutine
+from chairlift.kernels.cpu.compiler import Floats, Halves, Ints, Words, named_for, subroutine
 from chairlift.kernels.cpu.instructions import InstructionSet
-from chairlift.kernels.cpu.layouts import STRIP, cache_layout
+from chairlift.kernels.cpu.layouts import STREAMS, STRIP, cache_layout
 from chairlift.kernels.cpu.tile import Product, strip_product
 from chairlift.kernels.cpu.vectors import (
     LANES,
+    as_words,
     exp,
     float_of_bits,
     lane_max,
@@ -29,10 +32,13 @@ from chairlift.kernels.cpu.vectors import (
 from chairlift.kernels.interface import BLOCK_SIZE, Heads
 
 STRETCH = 8 * BLOCK_SIZE
-SCORE_STRIDE = STRETCH + LANES  # Not a power of two, so that rows fall in different cache sets.
-SPAN_QUERIES = 48
-NO_SCORE = -1e30  # Finite, so that the difference of two is zero.
+# Neither stride is a power of two, so that rows fall in different cache sets.
+SCORE_STRIDE = STRETCH + LANES
 QUERY_STRIDE = 512 + LANES  # Room for the largest head.
+SPAN_QUERIES = 48
+SHORT_CONTEXT = 1024
+NO_SCORE = -1e30  # Finite, so that the difference of two is zero.
+HALF_BYTES = 2
 
 
 def padded_size(heads: Heads) -> int:
@@ -43,31 +49,13 @@ def span_tokens(heads: Heads) -> int:
     return max(1, SPAN_QUERIES // heads.group)
 
 
+def heads_in_a_task(heads: Heads, threads: int) -> int:
+    """Neighbouring heads lie together and stream well, so as many as leave each thread an equal task."""
+    return max(count for count in range(1, max(1, heads.kv // threads) + 1) if heads.kv % count == 0)
+
+
 def scratch_floats(heads: Heads) -> int:
-    return span_tokens(heads) * heads.group * (QUERY_STRIDE + padded_size(heads) + SCORE_STRIDE + 2)
-
-
-@subroutine
-def soften(scores: Floats, begin: int, end: int, seen_begin: int, seen_end: int, state: Floats) -> float:
-    """Turn scores[begin:end] into weights, with zeros outside the seen range.
-
-    `state` is the query's largest score and its total weight so far. Returns the factor for its earlier sums.
-    """
-    peaks = splat(state[0])
-    for k in range(begin, end, LANES):
-        if k < seen_begin or k + LANES > seen_end:
-            store(scores + k, mask_outside(load(scores + k), seen_begin - k, seen_end - k))
-        peaks = maximum(load(scores + k), peaks)
-    peak = lane_max(peaks)
-    totals = splat(0)
-    for k in range(begin, end, LANES):
-        weights = exp(load(scores + k) - peak)
-        store(scores + k, weights)
-        totals += weights
-    factor: float = lane_max(exp(splat(state[0] - peak)))
-    state[0] = peak
-    state[1] = state[1] * factor + lane_sum(totals)
-    return factor
+    return LANES + span_tokens(heads) * heads.group * (QUERY_STRIDE + padded_size(heads) + SCORE_STRIDE + 2)
 
 
 def cache_products(instructions: InstructionSet) -> tuple[Product, Product]:
@@ -79,81 +67,148 @@ def cache_products(instructions: InstructionSet) -> tuple[Product, Product]:
     )
 
 
+@subroutine
+def soften(scores: Floats, begin: int, end: int, seen_begin: int, seen_end: int, state: Floats) -> float:
+    """Turn scores[begin:end] into weights, with zeros outside the seen range.
+
+    `state` is the query's largest score and its total weight so far. Returns the factor for its earlier sums.
+    """
+    if seen_begin > begin or seen_end < end:
+        for k in range(begin, end, LANES):
+            if k < seen_begin or k + LANES > seen_end:
+                store(scores + k, mask_outside(load(scores + k), seen_begin - k, seen_end - k))
+    peaks = splat(state[0])
+    for k in range(begin, end, 2 * LANES):
+        peaks = maximum(load(scores + (k + LANES)), maximum(load(scores + k), peaks))
+    peak = lane_max(peaks)
+    totals = splat(0)
+    for k in range(begin, end, 2 * LANES):
+        first, second = exp(load(scores + k) - peak), exp(load(scores + (k + LANES)) - peak)
+        store(scores + k, first)
+        store(scores + (k + LANES), second)
+        totals = totals + first + second
+    factor: float = float32(1) if peak == state[0] else lane_max(exp(splat(state[0] - peak)))
+    state[0] = peak
+    state[1] = state[1] * factor + lane_sum(totals)
+    return factor
+
+
+@subroutine
+def plan_prefetch(streams: Words, blocks: Ints, count: int, turn: int, block_stride: int, half_block: int) -> None:
+    """Cut the keys or values of `count` blocks into equal streams, and give each one's byte offset for this turn."""
+    for stream in range(STREAMS):
+        piece = stream * count + min(turn, count - 1)
+        offset = blocks[piece // STREAMS] * block_stride + piece % STREAMS * (half_block // STREAMS)
+        streams[stream] = offset * HALF_BYTES
+
+
+@subroutine
+def blocks_of_stretch(base: int, oldest: int, context: int) -> tuple[int, int]:
+    """The index of the first block that is seen, and their count."""
+    first = max(base, oldest) // BLOCK_SIZE
+    return first, (min(base + STRETCH, context) + BLOCK_SIZE - 1) // BLOCK_SIZE - first
+
+
 @functools.cache
-def attend_kernel(instructions: InstructionSet) -> Callable[..., None]:
+def head_attention(instructions: InstructionSet) -> Callable[..., None]:
     multiply_keys, multiply_values = map(strip_product, cache_products(instructions))
 
-    def attend(
-        begin: int, end: int, kv_head: int, scratch: Floats,
-        qkv: Floats, qkv_stride: int, kv_heads: int, group: int, size: int, padded: int, window: int, scale_bits: int,
-        spans: Ints, span_count: Ints, rows: Ints, positions: Ints, block_table: Ints, table_stride: int,
-        cache: Halves, out: Floats, out_stride: int,
+    def attend_head(
+        queries: Floats, sums: Floats, scratch: Floats, streams: Words, position: int, tokens: int, group: int,
+        size: int, padded: int, window: int, blocks: Ints, block_stride: int, keys: Halves, next_head: Halves,
     ) -> None:  # fmt: skip
-        span = span_count[0] - 1 - begin  # The last spans are the longest, so start them first.
-        token, tokens = spans[2 * span], spans[2 * span + 1]
-        first, blocks = positions[token], block_table + rows[token] * table_stride
-        count = tokens * group
-        queries = scratch  # [count, QUERY_STRIDE]
-        sums = queries + count * QUERY_STRIDE  # [padded / 32, count, 32]
-        scores = sums + count * padded  # [count, SCORE_STRIDE]
+        """Attention for one KV head, whose first query is at `position`. `keys` is that head's part of block 0."""
+        count, half_block = tokens * group, BLOCK_SIZE * padded
+        scores = scratch  # [count, SCORE_STRIDE]
         states = scores + count * SCORE_STRIDE  # [count, 2]
-
-        scale = float_of_bits(scale_bits)
+        for k in range(0, count * padded, LANES):
+            store(sums + k, splat(0))
         for query in range(count):
-            source = qkv + ((token + query // group) * qkv_stride + (kv_head * group + query % group) * size)
-            for k in range(0, padded, LANES):
-                store(queries + (query * QUERY_STRIDE + k), load(source + k) * scale)
-                store(sums + (query * padded + k), splat(0))
             states[2 * query], states[2 * query + 1] = NO_SCORE, 0
 
-        half_block = BLOCK_SIZE * padded
-        head, block_stride = cache + kv_head * 2 * half_block, kv_heads * 2 * half_block
-        oldest, context = max(0, first + 1 - window), first + tokens
-        for base in range(oldest - oldest % STRETCH, context, STRETCH):
-            low, high = max(base, oldest), min(base + STRETCH, context)
-            first_block, end_block = low // BLOCK_SIZE, (high + BLOCK_SIZE - 1) // BLOCK_SIZE
+        values = keys + half_block
+        oldest, context = max(0, position + 1 - window), position + tokens
+        first_base = oldest - oldest % STRETCH
+        for base in range(first_base, context, STRETCH):
+            first, length = blocks_of_stretch(base, oldest, context)
+            for turn in range(length):
+                plan_prefetch(streams, blocks + first, length, turn, block_stride, half_block)
+                block, target = blocks[first + turn] * block_stride, scores + ((first + turn) * BLOCK_SIZE - base)
+                multiply_keys(count, queries, keys + block, 0, size, keys, target, values, streams)
 
-            # Each product fetches what the next will read: the next keys, and after the last keys the first values.
-            for index in range(first_block, end_block):
-                here = blocks[index] * block_stride
-                after = blocks[index + 1] * block_stride
-                if index + 1 == end_block:
-                    after = blocks[first_block] * block_stride + half_block
-                multiply_keys(
-                    count, queries, head + here, 0, size, head, scores + (index * BLOCK_SIZE - base), head + after
-                )
+            for token in range(tokens):
+                begin, seen_end = first * BLOCK_SIZE - base, position + token + 1 - base
+                for query in range(token * group, (token + 1) * group):
+                    row, state = scores + query * SCORE_STRIDE, states + 2 * query
+                    factor = soften(row, begin, begin + length * BLOCK_SIZE, seen_end - window, seen_end, state)
+                    if factor != 1:
+                        scale_sums(sums, query, count, padded, factor)
 
-            for query in range(count):
-                seen_end = first + query // group + 1 - base
-                factor = soften(
-                    scores + query * SCORE_STRIDE, first_block * BLOCK_SIZE - base, end_block * BLOCK_SIZE - base,
-                    max(0, seen_end - window), seen_end, states + 2 * query,
-                )  # fmt: skip
-                for k in range(query * STRIP, count * padded, count * STRIP):
-                    store(sums + k, load(sums + k) * factor)
-                    store(sums + (k + LANES), load(sums + (k + LANES)) * factor)
-
-            for index in range(first_block, end_block):
-                here = blocks[index] * block_stride + half_block
-                after = blocks[index + 1] * block_stride + (half_block if index + 1 < end_block else 0)
-                start, stop = max(low, index * BLOCK_SIZE), min(high, (index + 1) * BLOCK_SIZE)
+            is_last = base + STRETCH >= context
+            next_first, next_length = blocks_of_stretch(first_base if is_last else base + STRETCH, oldest, context)
+            for turn in range(length):
+                plan_prefetch(streams, blocks + next_first, next_length, turn, block_stride, half_block)
+                start, stop = max(oldest, (first + turn) * BLOCK_SIZE), min(context, (first + turn + 1) * BLOCK_SIZE)
+                block = values + (blocks[first + turn] * block_stride + start % BLOCK_SIZE * STRIP)
                 for k in range(0, padded, STRIP):
-                    values = head + (here + k * BLOCK_SIZE + start % BLOCK_SIZE * STRIP)
+                    upcoming = (next_head if is_last else keys) + k * BLOCK_SIZE // STREAMS
                     multiply_values(
-                        count,
-                        scores + (start - base),
-                        values,
-                        0,
-                        stop - start,
-                        head,
-                        sums + k * count,
-                        head + (after + k * BLOCK_SIZE),
-                    )
-
+                        count, scores + (start - base), block + k * BLOCK_SIZE, 0, stop - start, keys,
+                        sums + k * count, upcoming, streams,
+                    )  # fmt: skip
         for query in range(count):
-            target = out + ((token + query // group) * out_stride + (kv_head * group + query % group) * size)
-            inverse = float32(1) / states[2 * query + 1]
-            for k in range(size):
-                target[k] = sums[(k // STRIP * count + query) * STRIP + k % STRIP] * inverse
+            scale_sums(sums, query, count, padded, float32(1) / states[2 * query + 1])
+
+    return subroutine(named_for(instructions.name, attend_head))
+
+
+@subroutine
+def scale_sums(sums: Floats, query: int, count: int, padded: int, factor: float32) -> None:
+    for k in range(query * STRIP, count * padded, count * STRIP):
+        store(sums + k, load(sums + k) * factor)
+        store(sums + (k + LANES), load(sums + (k + LANES)) * factor)
+
+
+@functools.cache
+def attend_kernel(instructions: InstructionSet) -> Callable[..., None]:
+    attend_head = head_attention(instructions)
+
+    def attend(
+        begin: int, end: int, part: int, scratch: Floats,
+        qkv: Floats, qkv_stride: int, kv_heads: int, task_heads: int, group: int, size: int, padded: int, window: int,
+        scale_bits: int, spans: Ints, span_count: Ints, rows: Ints, positions: Ints, block_table: Ints,
+        table_stride: int, many_spans: int, cache: Halves, out: Floats, out_stride: int,
+    ) -> None:  # fmt: skip
+        span = span_count[0] - 1 - begin  # The last spans are the longest, so start them first.
+        first, tokens = spans[2 * span], spans[2 * span + 1]
+        blocks = block_table + rows[first] * table_stride
+        count, head_stride, whole = tokens * group, 2 * BLOCK_SIZE * padded, size - size % LANES
+        streams = as_words(scratch)
+        queries = scratch + LANES  # [count, QUERY_STRIDE]
+        sums = queries + count * QUERY_STRIDE  # [padded / 32, count, 32]
+        if tokens == 1 and positions[first] < SHORT_CONTEXT and span_count[0] >= many_spans:
+            task_heads = kv_heads  # There is work for every thread, and a task this small is not worth splitting.
+
+        for kv_head in range(part * task_heads, min(kv_heads, (part + 1) * task_heads)):
+            for token in range(tokens):
+                for member in range(group):
+                    source = qkv + ((first + token) * qkv_stride + (kv_head * group + member) * size)
+                    target = queries + (token * group + member) * QUERY_STRIDE
+                    for k in range(0, padded, LANES):
+                        store(target + k, load(source + k) * float_of_bits(scale_bits))
+            keys = cache + kv_head * head_stride
+            next_head = keys + head_stride if (kv_head + 1) % task_heads else keys
+            attend_head(
+                queries, sums, sums + count * padded, streams, positions[first], tokens, group, size, padded, window,
+                blocks, kv_heads * head_stride, keys, next_head,
+            )  # fmt: skip
+            for token in range(tokens):
+                for member in range(group):
+                    source = sums + (token * group + member) * STRIP
+                    target = out + ((first + token) * out_stride + (kv_head * group + member) * size)
+                    for k in range(0, whole, LANES):
+                        store(target + k, load(source + (k // STRIP * count * STRIP + k % STRIP)))
+                    for k in range(whole, size):
+                        target[k] = source[k // STRIP * count * STRIP + k % STRIP]
 
     return named_for(instructions.name, attend)

@@ -3,9 +3,8 @@
 All is chosen by the processor's features and never by timing, so one kind of processor always gives the same bits.
 """
 
-import re
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
 from numba import config
@@ -33,6 +32,20 @@ INT16_DOT = Arithmetic("int16", 16, integer=True)
 INT8_DOT = Arithmetic("int8", 8, integer=True)
 
 
+class Term(NamedTuple):
+    """Three vectors of 32-bit lanes."""
+
+    sums: Any
+    weights: Any
+    activations: Any
+
+
+def emit_assembly(builder: Any, text: str, constraints: str, *operands: Any) -> Any:
+    """The result has the last operand's type. LLVM keeps these in order, among themselves and with the loads."""
+    signature = ir.FunctionType(operands[-1].type, [operand.type for operand in operands])
+    return builder.asm(signature, text, constraints, operands, side_effect=True)
+
+
 @dataclass(frozen=True)
 class Dot:
     """An instruction that multiplies weights by activations, and adds each lane's products to that lane's sum.
@@ -43,35 +56,29 @@ class Dot:
 
     arithmetic: Arithmetic
     mnemonic: str
-    assembly: str = ""  # The sums are $0, the weights $1, the activations $2, and a spare register is $3.
+    assembly: str = ""  # The result is $0, the weights are $1, and the activations $2.
     intrinsic: str = ""
+    accumulates: bool = True  # If not, an addition follows, and the product needs a register until then.
     weight_offset: int = 0  # Added to each weight, for an instruction that takes only unsigned ones.
 
-    @property
-    def spare_registers(self) -> int:
-        return int("$3" in self.assembly)
+    def emit(self, builder: Any, terms: list[Term]) -> list[Any]:
+        """The new sums."""
+        if not self.assembly:
+            return [(self._emit_intrinsic if self.intrinsic else self._emit_portable)(builder, *term) for term in terms]
+        if self.accumulates:
+            return [emit_assembly(builder, self.assembly, "=v,v,v,0", w, x, sums) for sums, w, x in terms]
+        # On Zen 3, two products and then two additions are 5% faster than taking turns.
+        products = [emit_assembly(builder, self.assembly, "=v,v,v", w, x) for _, w, x in terms]
+        return [
+            emit_assembly(builder, "vpaddd $1, $0, $0", "=v,v,0", product, term.sums)
+            for product, term in zip(products, terms, strict=True)
+        ]
 
-    def emit(self, builder: Any, sums: Any, weights: Any, activations: Any) -> Any:
-        """Both factors come as vectors of 32-bit lanes."""
-        if self.assembly:
-            return self._emit_assembly(builder, sums, weights, activations)
-        if self.intrinsic:
-            element = INT8 if self.arithmetic.integer else BFloatType()
-            factors = ir.VectorType(element, sums.type.count * self.arithmetic.depth)
-            operands = [builder.bitcast(each, factors) for each in (weights, activations)]
-            return call(builder, self.intrinsic, sums.type, sums, *operands)
-        return self._emit_portable(builder, sums, weights, activations)
-
-    def _emit_assembly(self, builder: Any, sums: Any, weights: Any, activations: Any) -> Any:
-        # LLVM numbers the outputs first, and a spare register is an output that nobody reads.
-        outputs = ["=v", *["=&v"] * self.spare_registers]
-        numbers = {"0": 0, "3": 1, "1": len(outputs), "2": len(outputs) + 1}
-        text = re.sub(r"(?<=\$)\d", lambda match: str(numbers[match[0]]), self.assembly)
-        result = ir.LiteralStructType([sums.type] * 2) if self.spare_registers else sums.type
-        signature = ir.FunctionType(result, [weights.type, activations.type, sums.type])
-        constraints = ",".join([*outputs, "v", "v", "0"])
-        value = builder.asm(signature, text, constraints, [weights, activations, sums], side_effect=True)
-        return builder.extract_value(value, 0) if self.spare_registers else value
+    def _emit_intrinsic(self, builder: Any, sums: Any, weights: Any, activations: Any) -> Any:
+        element = INT8 if self.arithmetic.integer else BFloatType()
+        factors = ir.VectorType(element, sums.type.count * self.arithmetic.depth)
+        operands = [builder.bitcast(each, factors) for each in (weights, activations)]
+        return call(builder, self.intrinsic, sums.type, sums, *operands)
 
     def _emit_portable(self, builder: Any, sums: Any, weights: Any, activations: Any) -> Any:
         activations = builder.bitcast(activations, weights.type)
@@ -133,7 +140,7 @@ class InstructionSet:
 FMA = Dot(FLOAT32_DOT, "vfmadd231ps", "vfmadd231ps $2, $1, $0")
 DPBF16 = Dot(BFLOAT16_DOT, "vdpbf16ps", "vdpbf16ps $2, $1, $0")
 # Without VNNI the one 8-bit instruction saturates, and working round that costs more than 16-bit operands do.
-MADD = Dot(INT16_DOT, "vpmaddwd", "vpmaddwd $2, $1, $3; vpaddd $3, $0, $0")
+MADD = Dot(INT16_DOT, "vpmaddwd", "vpmaddwd $2, $1, $0", accumulates=False)
 VNNI = (
     Dot(INT16_DOT, "vpdpwssd", "vpdpwssd $2, $1, $0"),
     Dot(INT8_DOT, "vpdpbusd", "vpdpbusd $2, $1, $0", weight_offset=128),

@@ -227,11 +227,12 @@ class CpuKernels:
 
     def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
         self._scratch_floats = max(self._scratch_floats, attention.scratch_floats(heads))
+        task_heads = attention.heads_in_a_task(heads, self._team.threads)
         self._add(
-            attention.attend_kernel(self._instructions), batch.span_count, 1, heads.kv,
-            *strided(qkv.data), heads.kv, heads.group, heads.size, attention.padded_size(heads),
+            attention.attend_kernel(self._instructions), batch.span_count, 1, heads.kv // task_heads,
+            *strided(qkv.data), heads.kv, task_heads, heads.group, heads.size, attention.padded_size(heads),
             heads.window or NO_WINDOW, bits(heads.score_scale), plan, batch.span_count, batch.rows, batch.positions,
-            *strided(batch.block_table), cache, *strided(out.data),
+            *strided(batch.block_table), 4 * self._team.threads, cache, *strided(out.data),
         )  # fmt: skip
 
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:

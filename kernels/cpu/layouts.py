@@ -27,10 +27,11 @@ from chairlift.kernels.formats import BFLOAT16, FLOAT16, WeightFormat
 STRIP = 32
 HALF = STRIP // 2
 PLANES = 4
+STREAMS = 4  # Through which keys and values are prefetched, for the same reason.
 CACHE_LINE = 64
-CHUNK = int(__import__("os").environ.get("CHUNK", 512))  # Every group divides it.
+CHUNK = 1024  # Every group divides it.
 INPUT_ALIGNMENT = 32  # A matrix's inputs are padded to a multiple of this.
-UNROLL = int(__import__("os").environ.get("UNROLL", 4))
+UNROLL = 4  # Instructions for each sum, in one turn of the inner loop.
 FIELD_BYTES = 8  # For each group of integer activations: a float32 scale, and the int32 from which its sums start.
 FLOAT8_FACTOR = 256  # `emit_decode` gives FP8 values that are this many times too small.
 

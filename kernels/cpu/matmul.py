@@ -11,11 +11,11 @@ from chairlift.kernels.cpu.compiler import Bytes, Floats, Words, named_for, subr
 from chairlift.kernels.cpu.instructions import InstructionSet
 from chairlift.kernels.cpu.layouts import CACHE_LINE, CHUNK, STRIP, Layout
 from chairlift.kernels.cpu.rowwise import activate
-from chairlift.kernels.cpu.tile import Product, strip_product
+from chairlift.kernels.cpu.tile import Product, strip_product, tile_width
 from chairlift.kernels.cpu.vectors import LANES, as_bytes, as_floats, is_null, load, splat, store
 from chairlift.kernels.interface import Linear
 
-PREFETCH_BYTES = int(__import__("os").environ.get("AHEAD", 512))
+PREFETCH_BYTES = 512  # How far ahead a single tile fetches.
 # The words that describe a packed weight to a kernel.
 WEIGHT, STRIPS, LINES, SCALES, SCALE_BYTES, BIAS, GATED = range(7)
 
@@ -56,7 +56,8 @@ def weight_product(instructions: InstructionSet, layout: Layout) -> Product:
 @functools.cache
 def strips_product(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
     product = weight_product(instructions, layout)
-    multiply, tile_rows = strip_product(product), instructions.tile_rows
+    multiply = strip_product(product)
+    one_pass_rows = max(rows for rows in range(1, instructions.tile_rows + 1) if tile_width(product, rows) == STRIP)
     chunk_lines = CHUNK // layout.line_inputs
     chunk_scale_bytes = (
         layout.format.group and CHUNK // layout.format.group * STRIP * layout.format.scale_dtype.itemsize
@@ -72,7 +73,7 @@ def strips_product(instructions: InstructionSet, layout: Layout) -> Callable[...
         """
         lines, gated = linear[LINES], linear[GATED]
         plane_bytes = linear[STRIPS] * lines * CACHE_LINE
-        ahead = PREFETCH_BYTES if rows <= tile_rows else chunk_lines * CACHE_LINE
+        ahead = PREFETCH_BYTES if rows <= one_pass_rows else chunk_lines * CACHE_LINE
         for strip in range(begin, end):
             for k in range(0, rows * STRIP, LANES):
                 store(sums + k, splat(0))
@@ -81,7 +82,7 @@ def strips_product(instructions: InstructionSet, layout: Layout) -> Callable[...
                 weights = as_bytes(linear[WEIGHT] + (strip * lines + line) * CACHE_LINE)
                 scales = as_bytes(linear[SCALES] + strip * linear[SCALE_BYTES] + chunk * chunk_scale_bytes)
                 count = min(chunk_lines, lines - line)
-                multiply(rows, x + chunk * chunk_bytes, weights, plane_bytes, count, scales, sums, weights + ahead)
+                multiply(rows, x + chunk * chunk_bytes, weights, plane_bytes, count, scales, sums, weights + ahead, linear)
             bias = as_floats(linear[BIAS] and linear[BIAS] + 4 * strip * STRIP)
             finish_strip(rows, sums, bias, gated, out + (strip - first) * (LANES if gated else STRIP), out_stride)
 

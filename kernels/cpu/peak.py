@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from chairlift.kernels.cpu.compiler import Floats, named_for
-from chairlift.kernels.cpu.instructions import Dot, InstructionSet
+from chairlift.kernels.cpu.instructions import Dot, InstructionSet, Term
 from chairlift.kernels.cpu.tile import count_down, pin
 from chairlift.kernels.cpu.vectors import FLOAT, INT32, INT64, instruction
 
@@ -28,8 +28,10 @@ def peak_kernel(instructions: InstructionSet, dot: Dot) -> Callable[..., None]:
         factor = pin(builder, words(None), constraint)
         sums = [cgutils.alloca_once_value(builder, sum_type(None)) for _ in range(independent_sums(instructions))]
         with count_down(builder, turns, INT64(1)):
-            for total in sums:
-                builder.store(pin(builder, dot.emit(builder, builder.load(total), factor, factor), constraint), total)
+            for pair in zip(sums[::2], sums[1::2], strict=True):
+                results = dot.emit(builder, [Term(builder.load(total), factor, factor) for total in pair])
+                for total, result in zip(pair, results, strict=True):
+                    builder.store(pin(builder, result, constraint), total)
 
     def peak(begin: int, end: int, part: int, scratch: Floats, turns: int) -> None:
         repeat((end - begin) * turns)

@@ -5,6 +5,7 @@ order. The tile's shape only decides which chains advance together, so a row get
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,8 +15,8 @@ from numba import types
 from numba.core import cgutils
 
 from chairlift.kernels.cpu.compiler import Floats, named_for, subroutine
-from chairlift.kernels.cpu.instructions import FLOAT32_DOT, InstructionSet
-from chairlift.kernels.cpu.layouts import CACHE_LINE, FIELD_BYTES, HALF, INPUT_ALIGNMENT, STRIP, Layout, emit_decode
+from chairlift.kernels.cpu.instructions import FLOAT32_DOT, InstructionSet, Term, emit_assembly
+from chairlift.kernels.cpu.layouts import CACHE_LINE, FIELD_BYTES, HALF, INPUT_ALIGNMENT, STREAMS, STRIP, Layout, emit_decode
 from chairlift.kernels.cpu.vectors import (
     FLOAT,
     INT8,
@@ -60,9 +61,10 @@ class Operands(NamedTuple):
     out: Any
     prefetch: Any  # Memory from here on is fetched meanwhile, in each plane,
     prefetch_step: Any  # and this many bytes of it for each line.
+    streams: Any
 
 
-OPERAND_TYPES = Operands(None, None, types.int64, types.int64, None, None, None, types.int64)
+OPERAND_TYPES = Operands(None, None, types.int64, types.int64, None, None, None, types.int64, None)
 
 
 @contextlib.contextmanager
@@ -103,7 +105,7 @@ def pin(builder: Any, value: Any, constraint: str) -> Any:
 
     Left to itself, LLVM hoists loads and reorders integer additions, and then spills sums to make room.
     """
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={constraint},0", [value], side_effect=True)
+    return emit_assembly(builder, "", f"={constraint},0", value)
 
 
 class Tile:
@@ -119,14 +121,24 @@ class Tile:
         self._floats = ir.VectorType(FLOAT, self._lanes)
         self._words = ir.VectorType(INT32, self._lanes)
         self._sum_type = self._words if self._layout.arithmetic.integer else self._floats
-        cells = [(row, column) for row in range(rows) for column in columns]
-        # The shorter side's operands stay in registers while the longer side's pass through one.
-        self._cells = cells if rows >= len(columns) else sorted(cells, key=lambda cell: cell[::-1])
+        # The shorter side's operands stay in registers, while each of the longer side's serves one batch of cells.
+        if rows >= len(columns):
+            self._batches = [[(row, column) for column in columns] for row in range(rows)]
+        else:
+            self._batches = [[(row, column) for row in range(rows)] for column in columns]
+        self._cells = [cell for cells in self._batches for cell in cells]
         self._sums = {cell: cgutils.alloca_once(builder, self._sum_type) for cell in self._cells}
         self._planes = [builder.mul(operands.plane_bytes, INT64(plane)) for plane in range(self._layout.planes)]
         self._x = Cursor(builder, operands.x)
         self._weights = Cursor(builder, operands.weights)
         self._prefetch = Cursor(builder, operands.prefetch)
+        self._share = STRIP // (columns.stop - columns.start)
+        self._step = operands.prefetch_step
+        if self._share == 2:
+            if self._layout.lines_at_once == 1:
+                self._step = builder.lshr(self._step, INT64(1))
+            if columns.start:
+                self._prefetch.advance(builder.lshr(builder.mul(operands.lines, operands.prefetch_step), INT64(1)))
 
     def emit(self) -> None:
         if self._layout.format.group:
@@ -164,51 +176,51 @@ class Tile:
     def _finish_group(self, scales: Cursor, fields: Cursor) -> None:
         builder = self._builder
         scale_format = WeightFormat.of(self._layout.format.scale_dtype)
-        weight_scales: dict[int, Any] = {}
-        x_scales: dict[int, Any] = {}
+        weight_scale = functools.cache(
+            lambda column: emit_decode(builder, scale_format, scales.at(column * scale_format.bits // 8), self._lanes)
+        )
+        x_scale = functools.cache(lambda row: self._broadcast(fields.at(row * self._product.x_row_bytes), FLOAT))
         for row, column in self._cells:
-            if column not in weight_scales:
-                address = scales.at(column * scale_format.bits // 8)
-                weight_scales[column] = emit_decode(builder, scale_format, address, self._lanes)
-            total, scale = builder.load(self._sums[row, column]), weight_scales[column]
+            total, scale = builder.load(self._sums[row, column]), weight_scale(column)
             if self._layout.arithmetic.integer:
-                if row not in x_scales:
-                    x_scales[row] = self._broadcast(fields.at(row * self._product.x_row_bytes), FLOAT)
                 total = builder.fmul(builder.sitofp(total, self._floats), scale)
-                scale = x_scales[row]
+                scale = x_scale(row)
             total = emit_fma(builder, total, scale, self._load_out((row, column)))
             emit_store(builder, self._out((row, column)), self._pin(total))
 
     def _add_lines(self, count: Any) -> None:
         layout = self._layout
         unroll = layout.lines_at_once
-        with count_down(self._builder, count, INT64(unroll)):
+        with count_down(self._builder, count, INT64(unroll)) as left:
             for line in range(unroll):
-                self._prefetch_line()
+                self._prefetch_line(line, left)
                 for index in range(0, layout.line_inputs, layout.arithmetic.depth):
                     self._multiply(line, index)
             self._weights.advance(INT64(unroll * CACHE_LINE))
             self._x.advance(INT64(unroll * layout.line_inputs * layout.arithmetic.bits // 8))
 
-    def _prefetch_line(self) -> None:
-        """Only in the planes that this tile reads."""
-        inputs = range(self._layout.line_inputs)
-        for plane in sorted({self._layout.locate(index, column)[0] for index in inputs for column in self._columns}):
-            emit_prefetch(self._builder, self._prefetch.at(0, self._planes[plane]))
-        self._prefetch.advance(self._operands.prefetch_step)
+    def _prefetch_line(self, line: int, left: Any) -> None:
+        builder = self._builder
+        if self._layout.planes == 1:  # The streams take turns.
+            streams = builder.bitcast(self._operands.streams, INT64.as_pointer())
+            offsets = [builder.load(builder.gep(streams, [builder.and_(left, INT64(STREAMS - 1))]))]
+        elif self._share == 2 and line % 2:
+            return
+        else:
+            offsets = self._planes
+        for offset in offsets:
+            emit_prefetch(builder, self._prefetch.at(0, offset))
+        self._prefetch.advance(self._step)
 
     def _multiply(self, line: int, index: int) -> None:
         """One instruction for each sum."""
-        activations: dict[int, Any] = {}
-        weights: dict[int, Any] = {}
-        for row, column in self._cells:
-            if column not in weights:
-                weights[column] = self._pin(self._load_weights(line, index, column))
-            if row not in activations:
-                activations[row] = self._load_activations(row, line * self._layout.line_inputs + index)
-            total = self._sums[row, column]
-            result = self._layout.dot.emit(self._builder, self._builder.load(total), weights[column], activations[row])
-            self._builder.store(self._pin(result), total)
+        builder = self._builder
+        weights = functools.cache(lambda column: self._pin(self._load_weights(line, index, column)))
+        activations = functools.cache(lambda row: self._load_activations(row, line * self._layout.line_inputs + index))
+        for cells in self._batches:
+            terms = [Term(builder.load(self._sums[row, column]), weights(column), activations(row)) for row, column in cells]
+            for cell, result in zip(cells, self._layout.dot.emit(builder, terms), strict=True):
+                builder.store(self._pin(result), self._sums[cell])
 
     def _load_weights(self, line: int, index: int, column: int) -> Any:
         builder, layout = self._builder, self._layout
@@ -253,8 +265,9 @@ def tile_width(product: Product, rows: int) -> int:
     """A tile that is too tall for the registers takes the strip in two halves."""
     instructions = product.instructions
     across = STRIP // instructions.lanes
-    needed = rows * across + min(rows, across) + 1 + product.layout.dot.spare_registers
-    return STRIP if needed <= instructions.registers else HALF
+    held = min(rows, across)
+    passing = 1 if product.layout.dot.accumulates else max(2, held)
+    return STRIP if rows * across + held + passing <= instructions.registers else HALF
 
 
 def emit_tiles(builder: Any, product: Product, rows: Any, operands: Operands) -> None:
@@ -273,12 +286,13 @@ def emit_tiles(builder: Any, product: Product, rows: Any, operands: Operands) ->
 
 def strip_product(product: Product) -> Callable[..., None]:
     tile_rows, x_row_bytes, out_stride = product.instructions.tile_rows, product.x_row_bytes, product.out_stride
+    line_step = CACHE_LINE // STREAMS if product.layout.planes == 1 else CACHE_LINE
     tile = instruction(types.void, types.int64, *OPERAND_TYPES)(
         lambda builder, rows, *values: emit_tiles(builder, product, rows, Operands(*values))
     )
 
     def multiply(
-        rows: int, x: Any, weights: Any, plane_bytes: int, lines: int, scales: Any, out: Floats, upcoming: Any
+        rows: int, x: Any, weights: Any, plane_bytes: int, lines: int, scales: Any, out: Floats, upcoming: Any, streams: Any
     ) -> None:
         """Any number of rows, in tiles of about equal height.
 
@@ -287,22 +301,12 @@ def strip_product(product: Product) -> Callable[..., None]:
         tiles = (rows + tile_rows - 1) // tile_rows
         height = rows // tiles
         taller = rows - height * tiles
-        step = (CACHE_LINE + tiles - 1) // tiles
+        step = (line_step + tiles - 1) // tiles
         row = 0
         for index in range(tiles):
             count = height + 1 if index < taller else height
             prefetch = as_bytes(upcoming) + index * lines * step
-            tile(
-                count,
-                as_bytes(x) + row * x_row_bytes,
-                weights,
-                plane_bytes,
-                lines,
-                scales,
-                out + row * out_stride,
-                prefetch,
-                step,
-            )
+            tile(count, as_bytes(x) + row * x_row_bytes, weights, plane_bytes, lines, scales, out + row * out_stride, prefetch, step, streams)
             row += count
 
     return subroutine(named_for(product.name, multiply))

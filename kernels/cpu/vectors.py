@@ -138,13 +138,13 @@ nearest_integer = instruction(VECTOR, VECTOR)(
     lambda builder, vector: builder.fsub(builder.fadd(vector, constant(ROUNDER)), constant(ROUNDER))
 )
 as_bytes, as_halves, as_ints, as_floats = map(pointer_to, (types.int8, types.uint16, types.int32, types.float32))
+as_words = pointer_to(types.int64)
 copy_bytes = instruction(types.void, None, None, types.int64)(
     lambda builder, target, source, count: cgutils.raw_memcpy(builder, target, source, count, 1)
 )
 zero_bytes = instruction(types.void, None, types.int64)(
     lambda builder, target, count: cgutils.memset(builder, target, count, 0)
 )
-prefetch = instruction(types.void, None)(emit_prefetch)
 is_null = instruction(types.boolean, None)(cgutils.is_null)
 
 
