@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+KNEES = (3, 7, 15, 31, 128)  # Token counts past which each further token may cost more.
+
 
 class Work(NamedTuple):
     """The sizes that a step's time depends on."""
@@ -26,9 +28,9 @@ class Work(NamedTuple):
         )
 
     def terms(self) -> tuple[int, ...]:
-        """The first tokens ride on the reading of the weights: a few on a CPU, and over a hundred on a GPU."""
+        """The first tokens ride on the reading of the weights: 3 to 30 on a CPU, and over a hundred on a GPU."""
         tokens, rows, context, pairs = self
-        return 1, tokens, max(0, tokens - 3), max(0, tokens - 128), rows, context, pairs
+        return 1, tokens, *[max(0, tokens - knee) for knee in KNEES], rows, context, pairs
 
 
 class Costs(NamedTuple):
@@ -37,6 +39,9 @@ class Costs(NamedTuple):
     step: float = 0.0
     token: float = 0.0
     token_past_3: float = 0.0
+    token_past_7: float = 0.0
+    token_past_15: float = 0.0
+    token_past_31: float = 0.0
     token_past_128: float = 0.0
     row: float = 0.0
     context: float = 0.0

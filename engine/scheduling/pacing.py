@@ -11,6 +11,7 @@ MARGIN = 0.9  # Aim below the target, since a step's time is not known exactly.
 LEAST_CHUNK = 8  # Prompts advance, whatever the target.
 TRUSTED_TOKENS = 32  # A step beside streams holds this many tokens, or twice the most so far, at most.
 LEAD_SECONDS, LEAD_SHARE = 0.01, 0.15
+GATHER_SHARE, LEAST_GATHER_SECONDS, MOST_GATHER_SECONDS = 0.03, 0.002, 0.025
 MOST_DRAFTS = 7
 DRAFT_PREMIUM = 1.3  # A token is worth less than plain decoding says, since drafts make the others cheaper too.
 HIGHEST_FLOOR = 0.9
@@ -50,6 +51,16 @@ class Pacer:
             floors.append(DRAFT_PREMIUM * (after - before) / plain)
             before = after
         return floors
+
+    def gather(self, prompt_tokens: int) -> float:
+        """How long an idle engine waits for the rest of a burst, which can then share its first step.
+
+        Once one request streams, the target holds every later prompt to small chunks, and the batch stays ragged.
+        """
+        if not self._run_ahead or prompt_tokens >= self._token_budget or not self.model.most_tokens:
+            return 0.0
+        seconds = GATHER_SHARE * self.seconds(Work().with_chunk(0, prompt_tokens))
+        return min(seconds, MOST_GATHER_SECONDS) if seconds >= LEAST_GATHER_SECONDS else 0.0
 
     def hold(self, running: Work) -> float:
         """How long after this step starts to wait before deciding the next, so that a late arrival can join."""

@@ -48,6 +48,7 @@ class Scheduler:
         self._steps = 0
         self._last_preemption = 0  # The last step that can hold a preempted sequence's token.
         self._next_due = 0.0
+        self._gathered_at = -math.inf  # Until then, an idle engine waits for more of a burst.
 
     @classmethod
     def configured(
@@ -63,7 +64,7 @@ class Scheduler:
         """The time from which `schedule` may have a step to give."""
         if len(self.in_flight) == STEPS_IN_FLIGHT or not self._live:
             return math.inf
-        return self._next_due if self.in_flight else -math.inf
+        return self._next_due if self.in_flight else self._gathered_at
 
     @property
     def load(self) -> dict[str, int]:
@@ -82,6 +83,8 @@ class Scheduler:
         if (length := len(prompt) + max(map(len, request.outputs.values()))) >= longest:
             problem = f"its {length} tokens do not fit in the KV cache, which holds {longest - 1}"
             raise RequestError.invalid("prompt", problem)
+        if not self._live and not self.in_flight:
+            self._gathered_at = now + self._pacer.gather(length)
         for choice, output in request.outputs.items():
             sequence = self._live[request.request + choice] = Sequence(
                 request.request + choice,

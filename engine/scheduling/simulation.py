@@ -41,7 +41,7 @@ class Simulation:
 
     def run(self, arrivals: list[Arrival]) -> None:
         coming = deque(enumerate(arrivals, 1))
-        while coming or self._results:
+        while coming or self._results or self._now < self._scheduler.due < math.inf:
             due = self._scheduler.due
             self._now = min(
                 coming[0][1].time if coming else math.inf,

@@ -44,6 +44,10 @@ class CacheByName(FunctionCache):  # type: ignore[misc]
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         return signature, codegen.magic_tuple()
 
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        """Numba would first import all that it can compile, which takes longer than loading every kernel."""
+        return self._load_overload(signature, target_context)
+
 
 class Entry:
     """A function of integers and pointers, compiled to a C function or loaded from the cache."""

@@ -1,6 +1,8 @@
 """The kernel interface on a CPU: each call adds an operation to the program that is being recorded."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,6 +43,8 @@ from chairlift.kernels.interface import (
 PRODUCT_ROWS = 96  # Rows that share one pass over a strip: they stay in the second-level cache.
 ROWWISE_ROWS = 8
 PACKED_STRIPS = 4
+HUGE_PAGE = 2 << 20
+CACHE_STAGGER = 317 * 4096  # The golden section of a huge page, so that any number of caches spread evenly.
 NO_WINDOW = ALL_ROWS = 1 << 30
 EXPERT_SHARES = 64  # For each thread: the finest cut of the experts' work.
 
@@ -67,6 +71,7 @@ class CpuKernels:
         self.device: Device = Host()
         self._team = program.Team(threads or program.usable_cores())
         self._entry = functools.cache(Entry)
+        self._cache_offsets = itertools.count(step=CACHE_STAGGER)
         self._packer = Packer(self.run_now)
         self._temporary = functools.cache(lambda name, *shape: self.matrix(*shape))  # For use within one operation.
         self._segments: list[Any] = []
@@ -93,11 +98,13 @@ class CpuKernels:
         return f"{self._instructions.name} on {self._team.threads} threads, products in {products}"
 
     def cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
+        """Each starts at another place in its huge page. Otherwise one step would clear a new page for every layer."""
         if isinstance(shape, DeltaRule):
-            return untouched((blocks, recurrence.slot_floats(shape)), torch.float32, huge_pages=True)
-        return untouched(
-            (blocks, shape.kv, 2, BLOCK_SIZE * attention.padded_size(shape)), torch.float16, huge_pages=True
-        )
+            sizes, dtype = [blocks, recurrence.slot_floats(shape)], torch.float32
+        else:
+            sizes, dtype = [blocks, shape.kv, 2, BLOCK_SIZE * attention.padded_size(shape)], torch.float16
+        skipped = next(self._cache_offsets) % HUGE_PAGE // dtype.itemsize
+        return untouched((skipped + math.prod(sizes),), dtype, huge_pages=True)[skipped:].view(sizes)
 
     def span_tokens(self, heads: Heads) -> int:
         return attention.span_tokens(heads)

@@ -12,7 +12,7 @@ from chairlift.kernels.cpu.instructions import InstructionSet
 from chairlift.kernels.cpu.layouts import CACHE_LINE, CHUNK, STRIP, Layout
 from chairlift.kernels.cpu.rowwise import activate
 from chairlift.kernels.cpu.tile import Product, strip_product, tile_width
-from chairlift.kernels.cpu.vectors import LANES, as_bytes, as_floats, is_null, load, splat, store
+from chairlift.kernels.cpu.vectors import LANES, as_bytes, as_floats, as_words, is_null, load, splat, store
 from chairlift.kernels.interface import Linear
 
 PREFETCH_BYTES = 512  # How far ahead a single tile fetches.
@@ -82,7 +82,17 @@ def strips_product(instructions: InstructionSet, layout: Layout) -> Callable[...
                 weights = as_bytes(linear[WEIGHT] + (strip * lines + line) * CACHE_LINE)
                 scales = as_bytes(linear[SCALES] + strip * linear[SCALE_BYTES] + chunk * chunk_scale_bytes)
                 count = min(chunk_lines, lines - line)
-                multiply(rows, x + chunk * chunk_bytes, weights, plane_bytes, count, scales, sums, weights + ahead, linear)
+                multiply(
+                    rows,
+                    x + chunk * chunk_bytes,
+                    weights,
+                    plane_bytes,
+                    count,
+                    scales,
+                    sums,
+                    weights + ahead,
+                    as_words(0),
+                )
             bias = as_floats(linear[BIAS] and linear[BIAS] + 4 * strip * STRIP)
             finish_strip(rows, sums, bias, gated, out + (strip - first) * (LANES if gated else STRIP), out_stride)
 

@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 from chairlift.kernels.cpu.compiler import Floats, named_for
 from chairlift.kernels.cpu.instructions import Dot, InstructionSet, Term
-from chairlift.kernels.cpu.tile import count_down, pin
+from chairlift.kernels.cpu.loops import count_down, pin
 from chairlift.kernels.cpu.vectors import FLOAT, INT32, INT64, instruction
 
 

@@ -4,9 +4,8 @@ It is generated as LLVM IR, for a layout and an instruction set. Each output is 
 order. The tile's shape only decides which chains advance together, so a row gets the same bits at any row count.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +13,19 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from chairlift.kernels.cpu.compiler import Floats, named_for, subroutine
-from chairlift.kernels.cpu.instructions import FLOAT32_DOT, InstructionSet, Term, emit_assembly
-from chairlift.kernels.cpu.layouts import CACHE_LINE, FIELD_BYTES, HALF, INPUT_ALIGNMENT, STREAMS, STRIP, Layout, emit_decode
+from chairlift.kernels.cpu.compiler import Floats, Words, named_for, subroutine
+from chairlift.kernels.cpu.instructions import FLOAT32_DOT, InstructionSet, Term
+from chairlift.kernels.cpu.layouts import (
+    CACHE_LINE,
+    FIELD_BYTES,
+    HALF,
+    INPUT_ALIGNMENT,
+    STREAMS,
+    STRIP,
+    Layout,
+    emit_decode,
+)
+from chairlift.kernels.cpu.loops import Cursor, count_down, pin
 from chairlift.kernels.cpu.vectors import (
     FLOAT,
     INT8,
@@ -59,53 +68,40 @@ class Operands(NamedTuple):
     lines: Any
     scales: Any  # [groups, 32], for a format that has them.
     out: Any
-    prefetch: Any  # Memory from here on is fetched meanwhile, in each plane,
+    prefetch: Any  # Memory from here on is fetched meanwhile, in each plane or stream,
     prefetch_step: Any  # and this many bytes of it for each line.
-    streams: Any
+    streams: Any  # For a layout without planes: the streams' offsets from `prefetch`. They take turns.
 
 
 OPERAND_TYPES = Operands(None, None, types.int64, types.int64, None, None, None, types.int64, None)
 
 
-@contextlib.contextmanager
-def count_down(builder: Any, count: Any, step: Any) -> Iterator[Any]:
-    """A loop that gives what is left of the count.
+class Prefetcher:
+    """Fetches what a later tile will read, a little in each turn of the inner loop."""
 
-    It runs at least once, because a path round it would make LLVM keep a second copy of every sum.
-    """
-    before, body = builder.block, builder.append_basic_block("loop")
-    builder.branch(body)
-    builder.position_at_end(body)
-    left = builder.phi(INT64)
-    left.add_incoming(count, before)
-    yield left
-    following, after = builder.sub(left, step), builder.append_basic_block("after")
-    left.add_incoming(following, builder.block)
-    builder.cbranch(builder.icmp_signed(">", following, INT64(0)), body, after)
-    builder.position_at_end(after)
-
-
-class Cursor:
-    """A byte address that moves on as the loops run. LLVM cannot see how, so it keeps one register for it."""
-
-    def __init__(self, builder: Any, start: Any) -> None:
+    def __init__(self, builder: Any, layout: Layout, operands: Operands, columns: range) -> None:
         self._builder = builder
-        self._slot = cgutils.alloca_once_value(builder, builder.bitcast(start, INT8.as_pointer()))
+        self._layout = layout
+        self._operands = operands
+        self._cursor = Cursor(builder, operands.prefetch)
+        # The two halves of a strip share the work, and each keeps all streams going.
+        self._halves = STRIP // (columns.stop - columns.start)
+        if columns.start:
+            self._cursor.advance(builder.udiv(builder.mul(operands.lines, operands.prefetch_step), INT64(2)))
 
-    def at(self, offset: int, more: Any = None) -> Any:
-        address = self._builder.load(self._slot)
-        return self._builder.gep(self._builder.gep(address, [more]) if more else address, [INT64(offset)])
-
-    def advance(self, step: Any) -> None:
-        self._builder.store(pin(self._builder, self.at(0, step), "r"), self._slot)
-
-
-def pin(builder: Any, value: Any, constraint: str) -> Any:
-    """An empty instruction that holds a value in a register, and keeps its place among the loads and other such.
-
-    Left to itself, LLVM hoists loads and reorders integer additions, and then spills sums to make room.
-    """
-    return emit_assembly(builder, "", f"={constraint},0", value)
+    def emit_turn(self, lines_left: Any) -> None:
+        builder, operands, lines = self._builder, self._operands, self._layout.lines_at_once
+        if self._layout.planes == 1:
+            stream = builder.and_(lines_left, INT64(STREAMS - 1))
+            offsets = [builder.load(builder.gep(builder.bitcast(operands.streams, INT64.as_pointer()), [stream]))]
+        else:
+            offsets = [builder.mul(operands.plane_bytes, INT64(plane)) for plane in range(self._layout.planes)]
+        rounds = max(1, lines // self._halves)
+        step = builder.udiv(builder.mul(operands.prefetch_step, INT64(lines)), INT64(self._halves * rounds))
+        for _ in range(rounds):
+            for offset in offsets:
+                emit_prefetch(builder, self._cursor.at(0, offset))
+            self._cursor.advance(step)
 
 
 class Tile:
@@ -131,14 +127,7 @@ class Tile:
         self._planes = [builder.mul(operands.plane_bytes, INT64(plane)) for plane in range(self._layout.planes)]
         self._x = Cursor(builder, operands.x)
         self._weights = Cursor(builder, operands.weights)
-        self._prefetch = Cursor(builder, operands.prefetch)
-        self._share = STRIP // (columns.stop - columns.start)
-        self._step = operands.prefetch_step
-        if self._share == 2:
-            if self._layout.lines_at_once == 1:
-                self._step = builder.lshr(self._step, INT64(1))
-            if columns.start:
-                self._prefetch.advance(builder.lshr(builder.mul(operands.lines, operands.prefetch_step), INT64(1)))
+        self._prefetch = Prefetcher(builder, self._layout, operands, columns)
 
     def emit(self) -> None:
         if self._layout.format.group:
@@ -192,25 +181,12 @@ class Tile:
         layout = self._layout
         unroll = layout.lines_at_once
         with count_down(self._builder, count, INT64(unroll)) as left:
+            self._prefetch.emit_turn(left)
             for line in range(unroll):
-                self._prefetch_line(line, left)
                 for index in range(0, layout.line_inputs, layout.arithmetic.depth):
                     self._multiply(line, index)
             self._weights.advance(INT64(unroll * CACHE_LINE))
             self._x.advance(INT64(unroll * layout.line_inputs * layout.arithmetic.bits // 8))
-
-    def _prefetch_line(self, line: int, left: Any) -> None:
-        builder = self._builder
-        if self._layout.planes == 1:  # The streams take turns.
-            streams = builder.bitcast(self._operands.streams, INT64.as_pointer())
-            offsets = [builder.load(builder.gep(streams, [builder.and_(left, INT64(STREAMS - 1))]))]
-        elif self._share == 2 and line % 2:
-            return
-        else:
-            offsets = self._planes
-        for offset in offsets:
-            emit_prefetch(builder, self._prefetch.at(0, offset))
-        self._prefetch.advance(self._step)
 
     def _multiply(self, line: int, index: int) -> None:
         """One instruction for each sum."""
@@ -218,7 +194,9 @@ class Tile:
         weights = functools.cache(lambda column: self._pin(self._load_weights(line, index, column)))
         activations = functools.cache(lambda row: self._load_activations(row, line * self._layout.line_inputs + index))
         for cells in self._batches:
-            terms = [Term(builder.load(self._sums[row, column]), weights(column), activations(row)) for row, column in cells]
+            terms = [
+                Term(builder.load(self._sums[row, column]), weights(column), activations(row)) for row, column in cells
+            ]
             for cell, result in zip(cells, self._layout.dot.emit(builder, terms), strict=True):
                 builder.store(self._pin(result), self._sums[cell])
 
@@ -292,8 +270,9 @@ def strip_product(product: Product) -> Callable[..., None]:
     )
 
     def multiply(
-        rows: int, x: Any, weights: Any, plane_bytes: int, lines: int, scales: Any, out: Floats, upcoming: Any, streams: Any
-    ) -> None:
+        rows: int, x: Any, weights: Any, plane_bytes: int, lines: int, scales: Any, out: Floats,
+        upcoming: Any, streams: Words,
+    ) -> None:  # fmt: skip
         """Any number of rows, in tiles of about equal height.
 
         Between them the tiles fetch as many lines from `upcoming` on, so memory stays busy while they all compute.
@@ -306,7 +285,8 @@ def strip_product(product: Product) -> Callable[..., None]:
         for index in range(tiles):
             count = height + 1 if index < taller else height
             prefetch = as_bytes(upcoming) + index * lines * step
-            tile(count, as_bytes(x) + row * x_row_bytes, weights, plane_bytes, lines, scales, out + row * out_stride, prefetch, step, streams)
+            own_x, own_out = as_bytes(x) + row * x_row_bytes, out + row * out_stride
+            tile(count, own_x, weights, plane_bytes, lines, scales, own_out, prefetch, step, streams)
             row += count
 
     return subroutine(named_for(product.name, multiply))

@@ -44,7 +44,7 @@ def every_product(instructions):
 def compile_tiles(processor, product, rows=None):
     """The assembly for one row count, or for all."""
     word, pointer = ir.IntType(64), ir.FloatType().as_pointer()
-    types = Operands(pointer, pointer, word, word, pointer, pointer, pointer, word)
+    types = Operands(pointer, pointer, word, word, pointer, pointer, pointer, word, pointer)
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [word, *types]), "tiles")
     builder = ir.IRBuilder(function.append_basic_block())
     emit_tiles(builder, product, word(rows) if rows else function.args[0], Operands(*function.args[1:]))
