@@ -69,7 +69,7 @@ def load_decoder(
     ranks: Ranks | None,
     report: Callable[[str], None],
 ) -> Decoder:
-    dense_format = INT8 if settings.quantize else dtype and WeightFormat.of(dtype)
+    dense_format = INT8 if settings.quantize else WeightFormat.of(dtype) if dtype else None
     weights = ShardedWeights(checkpoint, ranks) if ranks else Weights(checkpoint)
     weights.on_read = lambda share: report(f"Loading weights: {share:.0%}")
     check_memory("The weights need", weights.size((dense_format or FLOAT32).bits // 8), kernels)

@@ -68,7 +68,7 @@ def cache_products(instructions: InstructionSet) -> tuple[Product, Product]:
 
 
 @subroutine
-def soften(scores: Floats, begin: int, end: int, seen_begin: int, seen_end: int, state: Floats) -> float:
+def soften(scores: Floats, begin: int, end: int, seen_begin: int, seen_end: int, state: Floats) -> float32:
     """Turn scores[begin:end] into weights, with zeros outside the seen range.
 
     `state` is the query's largest score and its total weight so far. Returns the factor for its earlier sums.
@@ -87,7 +87,7 @@ def soften(scores: Floats, begin: int, end: int, seen_begin: int, seen_end: int,
         store(scores + k, first)
         store(scores + (k + LANES), second)
         totals = totals + first + second
-    factor: float = float32(1) if peak == state[0] else lane_max(exp(splat(state[0] - peak)))
+    factor: float32 = float32(1) if peak == state[0] else lane_max(exp(splat(state[0] - peak)))
     state[0] = peak
     state[1] = state[1] * factor + lane_sum(totals)
     return factor

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
 import numba
+from llvmlite import binding
 from numba import types
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
@@ -25,6 +26,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels work on bare pointers, so they need no reference counts, and they cannot raise.
 OPTIONS = {"error_model": "numpy", "_nrt": False}
+ARM_FEATURES = {"asimddp": "dotprod", "bf16": "bf16"}  # Linux's names, and LLVM's.
+
+
+def host_features() -> str:
+    """In LLVM's form. LLVM does not look for Arm's dot products itself."""
+    features: str = binding.get_host_cpu_features().flatten()
+    if "+neon" not in features:
+        return features
+    flags = Path("/proc/cpuinfo").read_text().split()
+    return ",".join([features, *(f"+{name}" for flag, name in ARM_FEATURES.items() if flag in flags)])
+
+
+# Numba reads this when the first function is handed to it.
+HOST_FEATURES = numba.config.CPU_FEATURES = numba.config.CPU_FEATURES or host_features()
 
 
 def subroutine(function: Function) -> Function:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
-from numba import config
 
+from chairlift.kernels.cpu.compiler import HOST_FEATURES
 from chairlift.kernels.cpu.vectors import INT8, call, emit_fma, emit_unpack_bfloat16
 
 
@@ -172,4 +172,4 @@ def instructions_for(features: str) -> InstructionSet:
 
 
 def host_instructions() -> InstructionSet:
-    return instructions_for(config.CPU_FEATURES or binding.get_host_cpu_features().flatten())
+    return instructions_for(HOST_FEATURES)

@@ -195,8 +195,9 @@ class CpuKernels:
         self._add(routing.scatter, live, ROWWISE_ROWS, 1, *strided(x.data), each, slots, rows)
         inner = self._temporary("inner", pairs, experts.down.inputs, self.dtype)
         for source, linear, target in ((rows, experts.gate_up, inner), (inner, experts.down, rows)):
+            kernel = routing.project_kernel(self._instructions, self._layouts[linear.format])
             self._add(
-                routing.project_kernel(self._instructions, self._layouts[linear.format]), live, ALL_ROWS, len(bounds) - 1,
+                kernel, live, ALL_ROWS, len(bounds) - 1,
                 *strided(self._operand(Rows(source, live), linear, each)), matmul.describe(linear), count, tiles,
                 bounds, int(bounds[-1]), *strided(target),
             )  # fmt: skip

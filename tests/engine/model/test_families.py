@@ -10,7 +10,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from chairlift import RequestError, StartError, launch
-from chairlift.engine.settings import DEFAULT_MODEL
 from chairlift.kernels.interface import BLOCK_SIZE
 from tests.support.checkpoints import NEWER, SHAPE, edit_json, errors, load_reference, save_checkpoint
 from tests.support.engines import TRITON, LocalEngine, random_prompt
@@ -18,9 +17,10 @@ from tests.support.processes import pid_of
 
 PROMPT = random_prompt(150)
 SEEDED = {"max_tokens": 60, "temperature": 0.9, "seed": 7}
-KINDS = {name: (name, None, None) for name in ("qwen3-moe", "qwen3.5", "qwen3.5-moe", "gemma4-large", "gemma4-small")}
-KINDS |= {"fp8-blocks": ("qwen3.5-moe", "block", None), "fp8-channels": ("gemma4-large", "channel", None)}
-KINDS |= {"int8": ("qwen3.5-moe", None, "int8")}
+KINDS = {name: (name, None, {}) for name in ("qwen3-moe", "qwen3.5", "qwen3.5-moe", "gemma4-large", "gemma4-small")}
+KINDS |= {"fp8-blocks": ("qwen3.5-moe", "block", {}), "fp8-channels": ("gemma4-large", "channel", {})}
+KINDS |= {"int8": ("qwen3.5-moe", None, {"quantize": "int8"})}
+KINDS |= {"bfloat16": ("qwen3.5-moe", None, {"dtype": "bfloat16"})}
 DEVICES = ["cpu", pytest.param(TRITON, marks=pytest.mark.triton)]
 
 
@@ -61,9 +61,9 @@ def round_to_fp8(folder, strategy):
 
 @pytest.fixture(scope="module", params=KINDS)
 def model(request, tmp_path_factory):
-    name, strategy, quantize = KINDS[request.param]
+    name, strategy, settings = KINDS[request.param]
     folder = save(name, tmp_path_factory.mktemp("model"))
-    return folder, round_to_fp8(folder, strategy) if strategy else load_reference(folder), {"quantize": quantize}
+    return folder, round_to_fp8(folder, strategy) if strategy else load_reference(folder), settings
 
 
 def test_through_the_actors_it_matches_transformers_and_survives_a_killed_executor(model):
@@ -76,7 +76,7 @@ def test_through_the_actors_it_matches_transformers_and_survives_a_killed_execut
         for delta in stream:
             whole.extend(delta)
     assert (whole.token_ids, whole.logprobs) == (expected.token_ids, expected.logprobs)
-    if not settings["quantize"]:
+    if not settings:  # The others round the weights.
         assert errors(reference, PROMPT, whole.token_ids[:40], whole.logprobs[:40])[0] < 0.05
 
 
@@ -115,15 +115,6 @@ def test_int8_gives_what_transformers_gives_on_the_same_rounded_weights(device, 
     engine = LocalEngine(tmp_path, device=device, quantize="int8", dtype="float32", max_num_batched_tokens=32)
     (answer,) = engine.generate([PROMPT[:20]], max_tokens=3)
     assert max(errors(reference, PROMPT[:20], answer.tokens, answer.logprobs)) < 0.01
-
-
-def test_int8_keeps_the_real_models_perplexity_within_one_percent(real_client):
-    with open("LICENSE") as licence, open("docs/architecture.md") as page:  # noqa: PTH123
-        texts = [licence.read(), page.read()[:3000]]
-    with launch(DEFAULT_MODEL, device="cpu", quantize="int8") as rounded:
-        results = [client.generate_many(texts, max_tokens=1, prompt_logprobs=True) for client in (real_client, rounded)]
-    plain, int8 = (torch.tensor([value for one in each for value in one.prompt_logprobs]) for each in results)
-    assert (plain - int8).mean().exp() < 1.01
 
 
 @pytest.mark.triton

@@ -43,7 +43,7 @@ def save(name, folder):
 
 def worst_error(folder, reference, **settings):
     """The larger of the error in a log-probability, and of a greedy token's distance from the best."""
-    answers = LocalEngine(folder, max_num_batched_tokens=48, **settings).generate(PROMPTS)
+    answers = LocalEngine(folder, max_num_batched_tokens=48, dtype="float32", **settings).generate(PROMPTS)
     return max(max(errors(reference, prompt, a.tokens, a.logprobs)) for prompt, a in zip(PROMPTS, answers, strict=True))
 
 
@@ -74,14 +74,16 @@ def test_through_the_actors_our_16_bit_error_is_at_most_twice_that_of_transforme
     assert torch.cat(ours).norm() <= 2 * torch.cat(theirs).norm()
 
 
-def test_the_real_model_matches_transformers(real_client):
+def test_the_real_model_matches_transformers():
     reference = load_reference(DEFAULT_MODEL)
     prompts = [
         [{"role": "user", "content": "Explain how a chairlift works."}],
         "def fibonacci(n):",
         "The lift climbs 400 metres in six minutes. " * 40 + "How far does it climb in an hour?",
     ]
-    for result in real_client.generate_many(prompts, max_tokens=48, temperature=0, logprobs=True):
+    with launch(DEFAULT_MODEL, device="cpu", dtype="float32") as client:
+        results = client.generate_many(prompts, max_tokens=48, temperature=0, logprobs=True)
+    for result in results:
         assert max(errors(reference, result.prompt_token_ids, result.token_ids, result.logprobs)) < TOLERANCE
 
 

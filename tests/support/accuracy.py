@@ -1,0 +1,45 @@
+"""The log-probability of each token of a text, by our CPU kernels and by transformers.
+
+As llama.cpp's perplexity tool does, it scores the second half of each chunk of 512 tokens.
+"""
+
+from unittest import mock
+
+import torch
+from tokenizers import Tokenizer
+
+from chairlift.kernels.cpu import kernel_set
+from tests.support.assembly import instructions_of
+from tests.support.checkpoints import load_reference, reference_logprobs
+from tests.support.engines import LocalEngine
+
+CHUNK = 512
+HALF = CHUNK // 2
+
+
+def chunks_of(folder, text, count):
+    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    assert len(ids) >= count * CHUNK
+    return [ids[start : start + CHUNK] for start in range(0, count * CHUNK, CHUNK)]
+
+
+def ours(folder, chunks, processor="host", **settings):
+    """Another processor's arithmetic is done by the portable form of its kernels."""
+    instructions = kernel_set.host_instructions() if processor == "host" else instructions_of(processor).portable()
+    with mock.patch.object(kernel_set, "host_instructions", return_value=instructions):
+        engine = LocalEngine(folder, **settings)
+    answers = engine.generate(chunks, max_tokens=1, prompt_logprobs=True)
+    return torch.tensor([score[0] for answer in answers for score in answer.prompt_scores[-HALF:]])
+
+
+def theirs(folder, chunks, dtype):
+    reference = load_reference(folder, dtype)
+    return torch.cat([reference_logprobs(reference, c[:HALF], c[HALF:])[range(HALF), c[HALF:]] for c in chunks])
+
+
+def mean_error(logprobs, exact):
+    return float((logprobs - exact).abs().mean())
+
+
+def perplexity(logprobs):
+    return float((-logprobs.mean()).exp())
