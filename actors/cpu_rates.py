@@ -43,7 +43,7 @@ def measure(weights: WeightFormat, exact: bool) -> Rates:
     return Rates(
         arithmetic=layout.arithmetic.name,
         product_flops=flops(kernels, instructions, layout.dot),
-        float32_flops=flops(kernels, instructions, cache_layout(instructions).dot),
+        attention_flops=flops(kernels, instructions, cache_layout(instructions).dot),
         bytes_per_s=bytes_per_second(kernels),
         weight_bytes=weights.bytes_per_weight,
     )

@@ -27,6 +27,7 @@ def end_with_the_launcher() -> None:
 
 
 if __name__ == "__main__":
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # A launcher may have blocked SIGINT, and that is inherited.
     settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
     threading.Thread(target=end_with_the_launcher, daemon=True).start()
     try:

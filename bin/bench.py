@@ -96,7 +96,7 @@ def measure_limit(model: str | None, engine: Flags) -> Callable[[list[Job]], flo
     rates = msgspec.json.decode(output, type=Rates)
     print(
         f"This CPU: {rates.product_flops / 1e9:.0f} GFLOP/s in {rates.arithmetic} products, "
-        f"{rates.float32_flops / 1e9:.0f} in float32, and {rates.bytes_per_s / 1e9:.1f} GB/s.",
+        f"{rates.attention_flops / 1e9:.0f} in float32, and {rates.bytes_per_s / 1e9:.1f} GB/s.",
         file=sys.stderr,
     )
     return lambda jobs: least_seconds(jobs, config, rates)

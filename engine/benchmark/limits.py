@@ -12,11 +12,11 @@ CACHE_BYTES, STATE_BYTES = 2, 4
 
 
 class Rates(Struct, frozen=True):
-    """A CPU's limits, for one format of weights."""
+    """A device's limits, for one format of weights."""
 
     arithmetic: str  # That of the products with weights,
     product_flops: float  # and its rate.
-    float32_flops: float  # For attention and recurrent layers.
+    attention_flops: float  # Also that of recurrent layers. On a CPU both are float32.
     bytes_per_s: float
     weight_bytes: float  # Of one weight, with its share of a scale.
 
@@ -59,6 +59,6 @@ def least_seconds(jobs: list[Job], config: ModelConfig, rates: Rates) -> float:
         used, read = used + weights, read + weights * len(rows)
     prefill_products = 2 * (used * len(prefill) + head * len(jobs))
     decode_products = 2 * (used + head) * len(decode)
-    prefill_seconds = prefill_products / rates.product_flops + prefill_flops / rates.float32_flops
-    decode_seconds = decode_products / rates.product_flops + decode_flops / rates.float32_flops
+    prefill_seconds = prefill_products / rates.product_flops + prefill_flops / rates.attention_flops
+    decode_seconds = decode_products / rates.product_flops + decode_flops / rates.attention_flops
     return prefill_seconds + max(decode_seconds, (read * rates.weight_bytes + state_bytes) / rates.bytes_per_s)

@@ -245,7 +245,8 @@ def tile_width(product: Product, rows: int) -> int:
     across = STRIP // instructions.lanes
     held = min(rows, across)
     passing = 1 if product.layout.dot.accumulates else max(2, held)
-    return STRIP if rows * across + held + passing <= instructions.registers else HALF
+    masks = 1 if product.layout.format.name == "float8" else 0
+    return STRIP if rows * across + held + passing + masks <= instructions.registers else HALF
 
 
 def emit_tiles(builder: Any, product: Product, rows: Any, operands: Operands) -> None:

@@ -131,7 +131,7 @@ def test_the_key_rules_and_the_errors_are_those_of_one_server(cluster):
 def test_streams_survive_a_killed_replica(cluster):
     def open_stream(seed):
         options = {
-            "max_tokens": 1500,
+            "max_tokens": 4000,
             "seed": seed,
             "n": 2,
             "extra_body": {"ignore_eos": True, "return_token_ids": True},
@@ -144,8 +144,10 @@ def test_streams_survive_a_killed_replica(cluster):
 
     with ThreadPoolExecutor(6) as pool:
         expected = list(pool.map(read, map(open_stream, range(6))))
-        replica = psutil.Process(logged(cluster.log, "actor_started", actor="frontend")[0]["pid"]).parent()
         streams = list(map(open_stream, range(6)))
-        replica.kill()
+        eventually(lambda: len(logged(cluster.log, "request_encoded", max_tokens=4000)) == 24)
+        busy = logged(cluster.log, "request_encoded", max_tokens=4000)[-1]["run"]
+        (frontend,) = logged(cluster.log, "actor_started", actor="frontend", run=busy)
+        psutil.Process(frontend["pid"]).parent().kill()
         assert list(pool.map(read, streams)) == expected
     assert eventually(lambda: logged(cluster.log, "request_ended", reason="unavailable"))  # Some were running there.

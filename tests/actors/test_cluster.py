@@ -10,6 +10,7 @@ from chairlift.engine.affinity import Affinity
 ISOLATE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
+@pytest.mark.slow
 def test_two_ray_nodes_serve_route_by_prefix_and_survive_a_killed_replica():
     """Ray's replicas listen on every interface whatever they are told, so they get a network with only loopback."""
     if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"], check=False).returncode:

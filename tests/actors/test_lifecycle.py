@@ -105,3 +105,13 @@ def test_a_model_that_is_cached_is_found_without_asking_the_hub(real_client, mon
 
     monkeypatch.setattr(hub, "download", lambda *_: pytest.fail("it went online"))
     assert (hub.find_model(DEFAULT_MODEL, None) / "model.safetensors").is_file()
+
+
+def test_an_engine_ends_with_a_launcher_that_had_sigint_blocked(tiny):
+    code = (
+        "import os, signal, sys, chairlift; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]);"
+        "client = chairlift.launch(sys.argv[1], device='none'); print(client.pid, flush=True); os._exit(0)"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, tiny], stdout=subprocess.PIPE) as launcher:
+        engine = psutil.Process(int(launcher.stdout.readline()))
+    assert eventually(lambda: is_gone(engine))

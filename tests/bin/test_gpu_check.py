@@ -7,6 +7,7 @@ import pytest
 from tests.support.engines import ON_GPU
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="with a GPU, run bin/gpu-check itself")
 @pytest.mark.parametrize(("arguments", "case"), [
     (["correct", "-k", "extreme_settings"], "tests"),

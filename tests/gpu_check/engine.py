@@ -139,5 +139,6 @@ class Bench:
             return await measure(jobs, send)
 
     def _limit_seconds(self, jobs):
-        config, rates = read_checkpoint(self._folder).config, Rates(self._card.flops, self._card.bytes_per_s)
-        return least_seconds(jobs, config, 1 if self._settings.get("quantize") else 2, rates)
+        card, weight_bytes = self._card, 1 if self._settings.get("quantize") else 2
+        rates = Rates("bfloat16", card.flops, card.flops, card.bytes_per_s, weight_bytes)
+        return least_seconds(jobs, read_checkpoint(self._folder).config, rates)

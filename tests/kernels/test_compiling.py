@@ -12,6 +12,7 @@ import pytest
 
 from chairlift.kernels import gpu
 
+pytestmark = pytest.mark.slow
 SHARED_KB = {80: 163, 89: 99, 90: 227}
 
 

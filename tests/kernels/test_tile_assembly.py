@@ -1,6 +1,7 @@
 """The machine code of the CPU's inner loops, for processors that need not be here."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -26,6 +27,7 @@ def test_each_processor_gets_its_fastest_instruction_unless_float32_is_asked_for
     assert {choose_layout(each, instructions, exact=True).arithmetic.name for each in formats} == {"float32"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processor", PROCESSORS)
 def test_every_inner_loop_has_its_dot_instruction_at_full_width_and_does_not_spill(processor):
     instructions = instructions_of(processor)
@@ -39,7 +41,7 @@ def test_every_inner_loop_has_its_dot_instruction_at_full_width_and_does_not_spi
         assert not re.search(r"vfmadd\w+ss|fmadd\s+s\d|\t(call|bl\t)", assembly), product.name
 
 
-def test_the_check_notices_the_spills_of_a_twelve_row_tile_whose_order_is_left_to_llvm():
-    unpinned = instructions_of("znver5").portable()
-    product = weight_product(unpinned, choose_layout(BFLOAT16, unpinned, exact=True))
-    assert any(loop.spills for loop in inner_loops(compile_tiles("znver5", product, rows=12)))
+def test_the_check_notices_a_tile_that_spills():
+    too_tall = replace(instructions_of("znver3"), tile_rows=7)
+    product = weight_product(too_tall, choose_layout(BFLOAT16, too_tall))
+    assert any(loop.spills for loop in inner_loops(compile_tiles("znver3", product, rows=7)))

@@ -70,5 +70,13 @@ def test_a_seed_changes_the_tokens_and_not_the_work():
 
 def test_the_limit_of_one_stream_is_the_reading_of_the_weights_for_each_token():
     config = read_checkpoint(find_model(DEFAULT_MODEL, None)).config
-    seconds = least_seconds([Job([1], 11)], config, weight_bytes=2, rates=Rates(flops=1e30, bytes_per_s=1e9))
-    assert seconds == pytest.approx(10 * 2 * 134.5e6 / 1e9, rel=0.002)
+    rates = Rates("int16", product_flops=1e30, attention_flops=1e30, bytes_per_s=1e9, weight_bytes=2)
+    assert least_seconds([Job([1], 11)], config, rates) == pytest.approx(10 * 2 * 134.5e6 / 1e9, rel=0.002)
+
+
+def test_a_prompts_products_and_its_attention_each_count_at_the_rate_of_their_own_arithmetic():
+    config, jobs = read_checkpoint(find_model(DEFAULT_MODEL, None)).config, [Job([1] * 1000, 1)]
+    products = least_seconds(jobs, config, Rates("int8", 1e9, 1e30, bytes_per_s=1e30, weight_bytes=1))
+    attention = least_seconds(jobs, config, Rates("int8", 1e30, 1e9, bytes_per_s=1e30, weight_bytes=1))
+    assert products == pytest.approx(1000 * 2 * 106.2e6 / 1e9, rel=0.002)
+    assert attention == pytest.approx(30 * 4 * 576 * 1000 * 1001 / 2 / 1e9)
