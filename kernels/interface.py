@@ -169,8 +169,8 @@ class Kernels(Protocol):
     def describe(self) -> str:
         """For people: which kernels multiply the weights that have been packed."""
 
-    def cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
-        """One layer's keys and values, or states: [blocks, ...]. The other dimensions are the kernel set's own."""
+    def caches(self, blocks: int, shapes: Sequence[Heads | DeltaRule]) -> list[Tensor]:
+        """Keys and values, or states, for layers that share a block table: [blocks, ...] for each."""
 
     def span_tokens(self, heads: Heads) -> int:
         """The most tokens that one span may hold."""

@@ -46,7 +46,11 @@ class Decoder:
                 self.kernels.cap(logits, self.logit_cap)
 
     def allocate_caches(self, blocks: list[int]) -> list[Tensor]:
-        return [self.kernels.cache(blocks[group], shape) for group, shape in self.caches]
+        by_group = {}
+        for group in {group for group, _ in self.caches}:
+            shapes = [shape for own, shape in self.caches if own == group]
+            by_group[group] = iter(self.kernels.caches(blocks[group], shapes))
+        return [next(by_group[group]) for group, _ in self.caches]
 
     @property
     def span_tokens(self) -> int:

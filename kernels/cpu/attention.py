@@ -45,6 +45,11 @@ def padded_size(heads: Heads) -> int:
     return -(-heads.size // STRIP) * STRIP
 
 
+def block_halves(heads: Heads) -> int:
+    """The size of one layer's block. `rotate_and_store` gives its layout."""
+    return heads.kv * 2 * BLOCK_SIZE * padded_size(heads)
+
+
 def span_tokens(heads: Heads) -> int:
     return max(1, SPAN_QUERIES // heads.group)
 
@@ -177,7 +182,7 @@ def attend_kernel(instructions: InstructionSet) -> Callable[..., None]:
         begin: int, end: int, part: int, scratch: Floats,
         qkv: Floats, qkv_stride: int, kv_heads: int, task_heads: int, group: int, size: int, padded: int, window: int,
         scale_bits: int, spans: Ints, span_count: Ints, rows: Ints, positions: Ints, block_table: Ints,
-        table_stride: int, many_spans: int, cache: Halves, out: Floats, out_stride: int,
+        table_stride: int, many_spans: int, cache: Halves, block_stride: int, out: Floats, out_stride: int,
     ) -> None:  # fmt: skip
         span = span_count[0] - 1 - begin  # The last spans are the longest, so start them first.
         first, tokens = spans[2 * span], spans[2 * span + 1]
@@ -200,7 +205,7 @@ def attend_kernel(instructions: InstructionSet) -> Callable[..., None]:
             next_head = keys + head_stride if (kv_head + 1) % task_heads else keys
             attend_head(
                 queries, sums, sums + count * padded, streams, positions[first], tokens, group, size, padded, window,
-                blocks, kv_heads * head_stride, keys, next_head,
+                blocks, block_stride, keys, next_head,
             )  # fmt: skip
             for token in range(tokens):
                 for member in range(group):

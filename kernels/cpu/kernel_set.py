@@ -1,8 +1,6 @@
 """The kernel interface on a CPU: each call adds an operation to the program that is being recorded."""
 
 import functools
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,8 +41,6 @@ from chairlift.kernels.interface import (
 PRODUCT_ROWS = 96  # Rows that share one pass over a strip: they stay in the second-level cache.
 ROWWISE_ROWS = 8
 PACKED_STRIPS = 4
-HUGE_PAGE = 2 << 20
-CACHE_STAGGER = 317 * 4096  # The golden section of a huge page, so that any number of caches spread evenly.
 NO_WINDOW = ALL_ROWS = 1 << 30
 EXPERT_SHARES = 64  # For each thread: the finest cut of the experts' work.
 
@@ -71,7 +67,6 @@ class CpuKernels:
         self.device: Device = Host()
         self._team = program.Team(threads or program.usable_cores())
         self._entry = functools.cache(Entry)
-        self._cache_offsets = itertools.count(step=CACHE_STAGGER)
         self._packer = Packer(self.run_now)
         self._temporary = functools.cache(lambda name, *shape: self.matrix(*shape))  # For use within one operation.
         self._segments: list[Any] = []
@@ -97,14 +92,11 @@ class CpuKernels:
         products = ", ".join(f"{layout.arithmetic.name} ({layout.dot.mnemonic})" for layout in self._layouts.values())
         return f"{self._instructions.name} on {self._team.threads} threads, products in {products}"
 
-    def cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
-        """Each starts at another place in its huge page. Otherwise one step would clear a new page for every layer."""
-        if isinstance(shape, DeltaRule):
-            sizes, dtype = [blocks, recurrence.slot_floats(shape)], torch.float32
-        else:
-            sizes, dtype = [blocks, shape.kv, 2, BLOCK_SIZE * attention.padded_size(shape)], torch.float16
-        skipped = next(self._cache_offsets) % HUGE_PAGE // dtype.itemsize
-        return untouched((skipped + math.prod(sizes),), dtype, huge_pages=True)[skipped:].view(sizes)
+    def caches(self, blocks: int, shapes: Sequence[Heads | DeltaRule]) -> list[Tensor]:
+        """A block lies together for all layers. Apart, one new block could have a huge page cleared for each layer."""
+        dtype = torch.float32 if isinstance(shapes[0], DeltaRule) else torch.float16
+        sizes = [recurrence.slot_floats(each) if isinstance(each, DeltaRule) else attention.block_halves(each) for each in shapes]
+        return list(torch.split(untouched((blocks, sum(sizes)), dtype, huge_pages=True), sizes, dim=1))
 
     def span_tokens(self, heads: Heads) -> int:
         return attention.span_tokens(heads)
@@ -227,6 +219,7 @@ class CpuKernels:
             *strided(qkv.data), heads.kv, heads.group, heads.size, attention.padded_size(heads),
             rotation.table, rotation.table.shape[1] // 2, *norms, bits(epsilon),
             batch.rows, batch.positions, *strided(batch.block_table), cache if rotation.stores else None,
+            cache.stride(0),
         )  # fmt: skip
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
@@ -240,7 +233,7 @@ class CpuKernels:
             attention.attend_kernel(self._instructions), batch.span_count, 1, heads.kv // task_heads,
             *strided(qkv.data), heads.kv, task_heads, heads.group, heads.size, attention.padded_size(heads),
             heads.window or NO_WINDOW, bits(heads.score_scale), plan, batch.span_count, batch.rows, batch.positions,
-            *strided(batch.block_table), 4 * self._team.threads, cache, *strided(out.data),
+            *strided(batch.block_table), 4 * self._team.threads, *strided(cache), *strided(out.data),
         )  # fmt: skip
 
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:

@@ -112,7 +112,7 @@ def rotate_and_store(
     begin: int, end: int, kv_head: int, scratch: Floats,
     qkv: Floats, stride: int, kv_heads: int, group: int, size: int, padded_size: int,
     table: Floats, pairs: int, query_norm: Floats, key_norm: Floats, value_norm: Floats, epsilon_bits: int,
-    rows: Ints, positions: Ints, block_table: Ints, table_stride: int, cache: Halves,
+    rows: Ints, positions: Ints, block_table: Ints, table_stride: int, cache: Halves, block_stride: int,
 ) -> None:  # fmt: skip
     """The cache is [blocks, KV heads, 2, 32 * padded size]: first the keys, and then the values.
 
@@ -132,7 +132,7 @@ def rotate_and_store(
         rotate(value, size, angles, 0, value_norm, epsilon_bits)
 
         block = block_table[rows[token] * table_stride + position // BLOCK_SIZE]
-        keys = cache + (block * kv_heads + kv_head) * 2 * BLOCK_SIZE * padded_size
+        keys = cache + (block * block_stride + kv_head * 2 * BLOCK_SIZE * padded_size)
         slot = position % BLOCK_SIZE
         values = keys + (BLOCK_SIZE * padded_size + slot * STRIP)
         for k in range(0, size, LANES):

@@ -68,10 +68,8 @@ class GpuKernels:
     def describe(self) -> str:
         return f"Triton for sm_{self.chip.capability}, {WeightFormat.of(self.dtype).name} products"
 
-    def cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
-        if isinstance(shape, DeltaRule):
-            return self.device.zeros((blocks, recurrence.slot_floats(shape)), torch.float32)
-        return self.device.zeros((blocks, shape.kv, 2, BLOCK_SIZE, shape.size), self._cache_dtype)
+    def caches(self, blocks: int, shapes: Sequence[Heads | DeltaRule]) -> list[Tensor]:
+        return [self._cache(blocks, shape) for shape in shapes]
 
     def span_tokens(self, heads: Heads) -> int:
         return self.prompt_tiles(heads).queries // heads.group
@@ -156,6 +154,11 @@ class GpuKernels:
 
     def decode_tiles(self, heads: Heads) -> Tiles:
         return decode_tiles(self.chip, attention.padded_size(heads) * self.dtype.itemsize, heads.group)
+
+    def _cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
+        if isinstance(shape, DeltaRule):
+            return self.device.zeros((blocks, recurrence.slot_floats(shape)), torch.float32)
+        return self.device.zeros((blocks, shape.kv, 2, BLOCK_SIZE, shape.size), self._cache_dtype)
 
     def _join(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         joined = self.device.zeros((sum(map(len, parts)), *parts[0].shape[1:]), dtype)

@@ -50,6 +50,6 @@ def delta_rule(card, runs, tokens):
     qkv, rates, out = (
         rows_of(kernels, card.random(runs * tokens, width)) for width in (channels, 2 * heads, heads * size)
     )
-    cache, batch = kernels.cache(runs, rule), buffers.batch(runs * tokens, has_prompts=True)
+    cache, batch = kernels.caches(runs, [rule])[0], buffers.batch(runs * tokens, has_prompts=True)
     seconds = card.seconds(lambda: kernels.recur(qkv, rates, rule, batch, cache, out))
     yield card.figure("", seconds, 2 * cache.nbytes + qkv.data.nbytes + out.data.nbytes)

@@ -43,7 +43,7 @@ def test_hybrid_steps_match_torch_in_a_pool_of_nan(kernels, assert_near, heads, 
 
 def test_a_block_past_two_to_the_31_elements_is_addressed_rightly(kernels, assert_near):
     heads = Heads(2, 1, 64)
-    layer = AttentionLayer(kernels, heads, [40], bucket=40, first_block=2**31 // kernels.cache(1, heads).numel())
+    layer = AttentionLayer(kernels, heads, [40], bucket=40, first_block=2**31 // kernels.caches(1, [heads])[0].numel())
     (sequence,) = random_inputs(layer, [40])
     (actual,) = play(layer, [sequence], [([], [(0, 39)]), ([0], [])])
     assert_near(actual, oracle.attention(sequence, heads, layer.rotation), torch.float16)

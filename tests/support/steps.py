@@ -40,7 +40,7 @@ class AttentionLayer:
         self.kernels, self.heads = kernels, heads
         needs = [-(-length // BLOCK_SIZE) for length in lengths]
         order = (first_block + torch.randperm(sum(needs) + 2)).split([*needs, 2])
-        self.cache = kernels.cache(first_block + sum(needs) + 2, heads)
+        self.cache = kernels.caches(first_block + sum(needs) + 2, [heads])[0]
         self.cache[first_block:] = torch.nan if self.cache.is_floating_point() else 0x7F
         table = rope_table(Rope("default", 1e4), heads.size, max(lengths) + 1).to(kernels.device.where)
         self.rotation = Rotation(table, *(random_norm(kernels, heads.size) for _ in range(2 * head_norms)))
