@@ -95,7 +95,10 @@ class CpuKernels:
     def caches(self, blocks: int, shapes: Sequence[Heads | DeltaRule]) -> list[Tensor]:
         """A block lies together for all layers. Apart, one new block could have a huge page cleared for each layer."""
         dtype = torch.float32 if isinstance(shapes[0], DeltaRule) else torch.float16
-        sizes = [recurrence.slot_floats(each) if isinstance(each, DeltaRule) else attention.block_halves(each) for each in shapes]
+        sizes = [
+            recurrence.slot_floats(each) if isinstance(each, DeltaRule) else attention.block_halves(each)
+            for each in shapes
+        ]
         return list(torch.split(untouched((blocks, sum(sizes)), dtype, huge_pages=True), sizes, dim=1))
 
     def span_tokens(self, heads: Heads) -> int:
@@ -124,7 +127,7 @@ class CpuKernels:
     def run_now(self, kernel: Callable[..., None], count: int, scratch_floats: int, *arguments: Word) -> None:
         """Outside any recording: call a kernel for the range up to `count`, on all threads."""
         live = torch.tensor([count], dtype=torch.int32)
-        self._program([(self._entry(kernel).address, live, PACKED_STRIPS, 1, *arguments)], scratch_floats)()
+        self._program([(self._entry(kernel).address, live, PACKED_STRIPS, 1, 0, *arguments)], scratch_floats)()
 
     def progress(self) -> int:
         return self._team.progress()
@@ -140,11 +143,13 @@ class CpuKernels:
         self._add(rowwise.gather, out.live, ROWWISE_ROWS, 1, x.data, index, *strided(out.data))
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
-        bounds = matmul.cut_into_parts(linear.weight.shape[1], self._team.threads)
+        layout, bounds = self._layouts[linear.format], matmul.cut_into_parts(linear.weight.shape[1], self._team.threads)
+        records = self._round(x, linear, skip_up_to=matmul.FEW_ROWS)
+        own_records = len(records) * matmul.FEW_ROWS * layout.record_bytes // 4
+        self._scratch_floats = max(self._scratch_floats, matmul.FEW_ROWS * STRIP + own_records)
         self._add(
-            matmul.project_kernel(self._instructions, self._layouts[linear.format]),
-            out.live, PRODUCT_ROWS, len(bounds) - 1,
-            *strided(self._operand(x, linear)), matmul.describe(linear), bounds, *strided(out.data),
+            matmul.project_kernel(self._instructions, layout), out.live, PRODUCT_ROWS, len(bounds) - 1,
+            *sized(x.data), *strided(records), matmul.describe(linear), bounds, *strided(out.data),
         )  # fmt: skip
 
     def add_norm(self, residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
@@ -190,7 +195,7 @@ class CpuKernels:
             kernel = routing.project_kernel(self._instructions, self._layouts[linear.format])
             self._add(
                 kernel, live, ALL_ROWS, len(bounds) - 1,
-                *strided(self._operand(Rows(source, live), linear, each)), matmul.describe(linear), count, tiles,
+                *strided(self._round(Rows(source, live), linear, each)), matmul.describe(linear), count, tiles,
                 bounds, int(bounds[-1]), *strided(target),
             )  # fmt: skip
         self._add(routing.combine, live, ROWWISE_ROWS, 1, rows, each, slots, weights, *sized(out.data))
@@ -244,8 +249,16 @@ class CpuKernels:
             batch.rows, batch.positions, batch.token_table, *strided(batch.bias_table), out,
         )  # fmt: skip
 
-    def _add(self, kernel: Callable[..., None], live: Tensor, task_rows: int, parts: int, *arguments: Word) -> None:
-        self._operations.append((self._entry(kernel).address, live, task_rows, parts, *arguments))
+    def _add(
+        self,
+        kernel: Callable[..., None],
+        live: Tensor,
+        task_rows: int,
+        parts: int,
+        *arguments: Word,
+        skip_up_to: int = 0,
+    ) -> None:
+        self._operations.append((self._entry(kernel).address, live, task_rows, parts, skip_up_to, *arguments))
 
     def _end_program(self) -> None:
         self._segments.append(self._program(self._operations, self._scratch_floats))
@@ -258,11 +271,20 @@ class CpuKernels:
         scratch = self._temporary("scratch", self._team.threads, scratch_floats, torch.float32).numpy()
         return program.Program(self._team, words, scratch, operations)
 
-    def _operand(self, x: Rows, linear: Linear, repeats: int = 1) -> Tensor:
+    def _round(self, x: Rows, linear: Linear, repeats: int = 1, skip_up_to: int = 0) -> Tensor:
         """The rows as records, in the type that the product takes. `x` has `repeats` rows for each live one."""
         layout = self._layouts[linear.format]
         records = self._temporary("records", -(-linear.inputs // CHUNK), len(x.data) * layout.record_bytes, torch.int8)
-        self._add(rounding.round_kernel(layout), x.live, ROWWISE_ROWS, 1, *sized(x.data), repeats, *strided(records))
+        self._add(
+            rounding.round_kernel(layout),
+            x.live,
+            ROWWISE_ROWS,
+            1,
+            *sized(x.data),
+            repeats,
+            *strided(records),
+            skip_up_to=skip_up_to,
+        )
         return records
 
 

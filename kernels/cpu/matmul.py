@@ -1,6 +1,7 @@
 """Products of activations and packed weights. Each layout has a kernel of its own, compiled when it is first used."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,15 @@ from torch import Tensor
 from chairlift.kernels.cpu.compiler import Bytes, Floats, Words, named_for, subroutine
 from chairlift.kernels.cpu.instructions import InstructionSet
 from chairlift.kernels.cpu.layouts import CACHE_LINE, CHUNK, STRIP, Layout
+from chairlift.kernels.cpu.rounding import row_rounder
 from chairlift.kernels.cpu.rowwise import activate
 from chairlift.kernels.cpu.tile import Product, strip_product, tile_width
 from chairlift.kernels.cpu.vectors import LANES, as_bytes, as_floats, as_words, is_null, load, splat, store
 from chairlift.kernels.interface import Linear
 
 PREFETCH_BYTES = 512  # How far ahead a single tile fetches.
+FEW_ROWS = 4  # Each task rounds this many for itself, which is quicker than waiting for one thread to.
+ROUND_SHARE = 0.75  # Of the strips that are left, for each round of one part for every thread.
 # The words that describe a packed weight to a kernel.
 WEIGHT, STRIPS, LINES, SCALES, SCALE_BYTES, BIAS, GATED = range(7)
 
@@ -31,8 +35,9 @@ def cut_into_parts(strips: int, threads: int) -> Tensor:
     """The parts' bounds. Long runs stream well, so they come first, and short ones then let threads end together."""
     bounds = [0]
     while bounds[-1] < strips:
-        bounds.append(bounds[-1] + max(1, 2 * (strips - bounds[-1]) // (3 * threads)))
-    return torch.tensor(bounds)
+        length = max(1, math.ceil(ROUND_SHARE * (strips - bounds[-1]) / threads))
+        bounds += [min(strips, bounds[-1] + length * turn) for turn in range(1, threads + 1)]
+    return torch.tensor(list(dict.fromkeys(bounds)))
 
 
 @subroutine
@@ -102,13 +107,19 @@ def strips_product(instructions: InstructionSet, layout: Layout) -> Callable[...
 @functools.cache
 def project_kernel(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
     multiply_strips, record_bytes = strips_product(instructions, layout), layout.record_bytes
+    round_row = row_rounder(layout)
 
     def project(
         begin: int, end: int, part: int, scratch: Floats,
-        records: Bytes, chunk_bytes: int, linear: Words, bounds: Words, out: Floats, out_stride: int,
+        rows: Floats, row_stride: int, width: int, records: Bytes, chunk_bytes: int, linear: Words, bounds: Words,
+        out: Floats, out_stride: int,
     ) -> None:  # fmt: skip
-        """Rows [begin, end) times one part's strips."""
+        """Rows [begin, end) times one part's strips. `records` has them rounded, unless there are only a few."""
         x, target = records + begin * record_bytes, out + begin * out_stride
+        if end <= FEW_ROWS:
+            x, chunk_bytes = as_bytes(scratch + FEW_ROWS * STRIP), FEW_ROWS * record_bytes
+            for row in range(end):
+                round_row(rows + row * row_stride, width, x + row * record_bytes, chunk_bytes)
         multiply_strips(
             end - begin, x, chunk_bytes, linear, bounds[part], bounds[part + 1], 0, scratch, target, out_stride
         )

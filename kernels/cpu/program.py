@@ -25,9 +25,10 @@ from chairlift.kernels.cpu.compiler import Entry, Floats, Words
 from chairlift.kernels.cpu.vectors import INT32, INT64, call, instruction
 
 # An operation's words: its C function, the address of its live row count, the rows of a task, the parts that each
-# group of rows is cut into, then its arguments. The function is called with (begin, end, part, scratch, *arguments).
-FUNCTION, LIVE, TASK_ROWS, PARTS, ARGUMENTS = range(5)
-WORDS = 26
+# group of rows is cut into, the row count up to which it is skipped, then its arguments. The function is called with
+# (begin, end, part, scratch, *arguments).
+FUNCTION, LIVE, TASK_ROWS, PARTS, SKIP_UP_TO, ARGUMENTS = range(6)
+WORDS = 27
 # A run's words: two counters, each on a cache line of its own, then the task number at which each operation ends.
 TAKEN, DONE, ENDS = 0, 16, 32
 SPINS_BEFORE_YIELD = 1000
@@ -57,7 +58,9 @@ def number_tasks(program: Words, length: int, run: Words) -> None:
     total = 0
     for index in range(length):
         operation = program + index * WORDS
-        total += (read_count(operation[LIVE]) + operation[TASK_ROWS] - 1) // operation[TASK_ROWS] * operation[PARTS]
+        rows = read_count(operation[LIVE])
+        if rows > operation[SKIP_UP_TO]:
+            total += (rows + operation[TASK_ROWS] - 1) // operation[TASK_ROWS] * operation[PARTS]
         run[ENDS + index] = total
 
 

@@ -12,12 +12,11 @@ from typing import Any
 
 from numpy import float32, int32
 
-from chairlift.kernels.cpu.compiler import Floats, named_for, subroutine
+from chairlift.kernels.cpu.compiler import Bytes, Floats, named_for, subroutine
 from chairlift.kernels.cpu.instructions import BFLOAT16_DOT, INT8_DOT
 from chairlift.kernels.cpu.layouts import CHUNK, FIELD_BYTES, INPUT_ALIGNMENT, Layout
 from chairlift.kernels.cpu.vectors import (
     LANES,
-    as_bytes,
     as_floats,
     as_halves,
     as_ints,
@@ -111,36 +110,46 @@ def weights_to_int8(x: Floats, count: int, out: Any, scale_at: Any) -> None:
 
 
 @functools.cache
-def round_kernel(layout: Layout) -> Callable[..., None]:
+def row_rounder(layout: Layout) -> Callable[..., None]:
     arithmetic = layout.arithmetic
     to_int8, to_bfloat16, integer = arithmetic == INT8_DOT, arithmetic == BFLOAT16_DOT, arithmetic.integer
     group = layout.format.group if integer else CHUNK
-    input_bytes, record_bytes, fields_at = arithmetic.bits // 8, layout.record_bytes, layout.fields_at
+    input_bytes, fields_at = arithmetic.bits // 8, layout.fields_at
     weight_offset = layout.dot.weight_offset
+
+    def round_row(x: Floats, width: int, first_record: Any, chunk_bytes: int) -> None:
+        padded = width + -width % INPUT_ALIGNMENT
+        for k in range(width, padded):  # What an earlier row left there must not move a scale.
+            x[k] = 0
+        for start in range(0, padded, group):
+            source, count = x + start, min(group, padded - start)
+            record = first_record + start // CHUNK * chunk_bytes
+            target = record + start % CHUNK * input_bytes
+            fields = as_floats(record + (fields_at + start % CHUNK // group * FIELD_BYTES))
+            if to_int8:
+                activations_to_int8(source, count, target, fields, weight_offset)
+            elif integer:
+                activations_to_int16(source, count, target, fields)
+            elif to_bfloat16:
+                for k in range(0, count, LANES):
+                    store_bfloat16(as_halves(target) + k, load(source + k))
+            else:
+                for k in range(0, count, LANES):
+                    store(as_floats(target) + k, load(source + k))
+
+    return subroutine(named_for(layout.name, round_row))
+
+
+@functools.cache
+def round_kernel(layout: Layout) -> Callable[..., None]:
+    round_row, record_bytes = row_rounder(layout), layout.record_bytes
 
     def round_rows(
         begin: int, end: int, part: int, scratch: Floats,
-        x: Floats, x_stride: int, width: int, repeats: int, records: Floats, chunk_bytes: int,
+        x: Floats, x_stride: int, width: int, repeats: int, records: Bytes, chunk_bytes: int,
     ) -> None:  # fmt: skip
         """Write rows as records. `x` has `repeats` rows for each live one."""
-        padded = width + -width % INPUT_ALIGNMENT
         for row in range(begin * repeats, end * repeats):
-            for k in range(width, padded):  # What an earlier row left there must not move a scale.
-                x[row * x_stride + k] = 0
-            for start in range(0, padded, group):
-                source, count = x + (row * x_stride + start), min(group, padded - start)
-                record = as_bytes(records) + (start // CHUNK * chunk_bytes + row * record_bytes)
-                target = record + start % CHUNK * input_bytes
-                fields = as_floats(record + (fields_at + start % CHUNK // group * FIELD_BYTES))
-                if to_int8:
-                    activations_to_int8(source, count, target, fields, weight_offset)
-                elif integer:
-                    activations_to_int16(source, count, target, fields)
-                elif to_bfloat16:
-                    for k in range(0, count, LANES):
-                        store_bfloat16(as_halves(target) + k, load(source + k))
-                else:
-                    for k in range(0, count, LANES):
-                        store(as_floats(target) + k, load(source + k))
+            round_row(x + row * x_stride, width, records + row * record_bytes, chunk_bytes)
 
     return named_for(layout.name, round_rows)
