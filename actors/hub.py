@@ -5,6 +5,7 @@ import json
 import os
 import threading
 from concurrent.futures import Future
+from glob import escape
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,8 +14,8 @@ from chairlift.engine.model.checkpoint import WEIGHT_INDEX, WEIGHTS, read_json, 
 from chairlift.engine.model.families import read_config
 
 DESCRIPTIONS = (
-    "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja", WEIGHT_INDEX,
+    "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+    "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja",
 )  # fmt: skip
 
 
@@ -47,9 +48,14 @@ def find_model(model: str, revision: str | None) -> Path:
     # The hub's cache cannot tell a file that was never fetched from one that does not exist. A receipt can.
     receipt = Path(constants.HF_ASSETS_CACHE, "chairlift", quote(f"{model}@{revision or 'main'}", safe=""))
     files = read_json(receipt).get("files")
-    if not files or not all(map(os.path.exists, files)):
+    if not files or not is_whole(list(map(Path, files))):
         files = download(model, revision, receipt)
     return Path(files[0]).parent
+
+
+def is_whole(files: list[Path]) -> bool:
+    """Whether they are all there, and all from the first one's commit."""
+    return all(file.exists() and file.is_relative_to(files[0].parent) for file in files)
 
 
 def download(model: str, revision: str | None, receipt: Path) -> list[str]:
@@ -67,16 +73,21 @@ def download(model: str, revision: str | None, receipt: Path) -> list[str]:
     if "config.json" not in names or not names & {WEIGHTS, WEIGHT_INDEX}:
         raise StartError(f"{model} has no config.json with safetensors weights, which is the only format served.")
 
-    def fetch(name: str) -> str:
+    def fetch(wanted: list[str]) -> Path:
+        """From the commit that was listed, whatever happens to the repository meanwhile."""
         try:
-            return str(hub.hf_hub_download(model, name, revision=revision))
+            return Path(
+                str(hub.snapshot_download(model, revision=listing.sha, allow_patterns=list(map(escape, wanted))))
+            )
         except Exception as error:
             raise explain(model, error) from None
 
-    files = [fetch("config.json")]
-    read_config(read_json(Path(files[0])))  # Refuse an unsupported model before fetching its weights.
-    files += [fetch(name) for name in DESCRIPTIONS if name in names]
-    files += [fetch(name) for name in weight_files(Path(files[0]).parent)]
+    descriptions = [name for name in DESCRIPTIONS if name in names]
+    folder = fetch(descriptions if WEIGHTS in names else [*descriptions, WEIGHT_INDEX])
+    read_config(read_json(folder / "config.json"))  # Refuse an unsupported model before fetching its weights.
+    weights = [WEIGHTS] if WEIGHTS in names else weight_files(folder)
+    fetch(weights)
+    files = [str(folder / name) for name in (*descriptions, *weights)]
     receipt.parent.mkdir(parents=True, exist_ok=True)
     draft = receipt.with_name(f"{receipt.name}.{os.getpid()}")
     draft.write_text(json.dumps({"files": files}))

@@ -205,8 +205,11 @@ class Kernels(Protocol):
     def cap(self, x: Rows, limit: float) -> None:
         """x = limit * tanh(x / limit)"""
 
-    def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows) -> None:
-        """Each row goes through the experts with its highest scores, weighed by their softmax. `out` may be `x`."""
+    def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
+        """Each row goes through the experts with its highest scores, weighed by their softmax.
+
+        `plus` is added to the result. `out` may be `x`.
+        """
 
     def recur(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
         """`rates` is [rows, 2 * value heads]: how much to write, then how much to forget.

@@ -132,15 +132,36 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class SharedExpert:
+    """One that every row takes. It runs by itself only if its format keeps it from being stacked with the others."""
+
+    gate_up: Linear
+    weight: Linear  # Its one score, once for each of its inner values.
+    down: Linear
+
+    def run(self, x: Pass, normed: Rows) -> Rows:
+        inner, scores = x.buffer("projected", self.down.inputs), x.buffer("mixed", self.down.inputs)
+        out = x.buffer("shared", self.down.outputs)
+        x.kernels.project(normed, self.gate_up, inner)
+        x.kernels.project(normed, self.weight, scores)
+        x.kernels.modulate(inner, scores, SIGMOID)
+        x.kernels.project(inner, self.down, out)
+        return out
+
+
+@dataclass(frozen=True)
 class Mixture:
     norm: Norm
     router: Linear
     experts: Experts
+    shared: SharedExpert | None = None
 
     def run(self, x: Pass) -> None:
         normed, scores = x.read_plain(self.norm), x.buffer("scores", self.router.outputs, torch.float32)
         x.kernels.project(normed, self.router, scores)
-        x.kernels.mix_experts(normed, scores, self.experts, x.update)
+        x.kernels.mix_experts(
+            normed, scores, self.experts, x.update, self.shared.run(x, normed) if self.shared else None
+        )
 
 
 @dataclass(frozen=True)

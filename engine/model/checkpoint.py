@@ -44,6 +44,37 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
+def read_special_tokens(folder: Path) -> dict[str, str]:
+    """Their texts, by names such as `eos_token`."""
+    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    tokens = {name: value for name, value in config.items() if name.endswith("_token")}
+    texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in tokens.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+class AddedToken(Struct):
+    id: int
+    content: str
+
+
+class TokenizerFile(Struct):
+    added_tokens: list[AddedToken] = []
+
+
+def tokenizer_end_token(folder: Path) -> list[int]:
+    """Some configs name only the end of a document, and leave the end of a turn to the tokenizer."""
+    text, path = read_special_tokens(folder).get("eos_token"), folder / "tokenizer.json"
+    try:
+        added = msgspec.json.decode(path.read_bytes(), type=TokenizerFile).added_tokens
+    except (OSError, msgspec.MsgspecError) as error:
+        raise StartError(f"Cannot read {path}: {error}") from None
+    return [token.id for token in added if token.content == text]
+
+
+def as_list(tokens: Any) -> list[Any]:
+    return tokens if isinstance(tokens, list) else [] if tokens is None else [tokens]
+
+
 def weight_files(folder: Path) -> list[str]:
     shards = read_json(folder / WEIGHT_INDEX).get("weight_map")
     return sorted(set(shards.values())) if shards and not (folder / WEIGHTS).exists() else [WEIGHTS]
@@ -65,12 +96,14 @@ def read_checkpoint(folder: Path, max_model_len: int | None = None) -> Checkpoin
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0
     ends = generation.get("eos_token_id")
-    ends = ((fields.get("text_config") or {}) | fields).get("eos_token_id") if ends is None else ends
+    if ends is None:
+        ends = [*as_list(fields.get("eos_token_id")), *as_list((fields.get("text_config") or {}).get("eos_token_id"))]
     try:
         msgspec.convert(defaults, Options)
-        ends = msgspec.convert([ends] if isinstance(ends, int) else ends or [], list[int])
+        ends = msgspec.convert(as_list(ends), list[int])
     except msgspec.ValidationError as error:
         raise StartError(f"generation_config.json is not valid: {error}") from None
+    ends = [token for token in dict.fromkeys([*ends, *tokenizer_end_token(folder)]) if 0 <= token < config.vocab_size]
     return Checkpoint(str(folder), config, max_model_len or config.context, ends, defaults, weights)
 
 

@@ -14,25 +14,32 @@ class Expert(NamedTuple):
     down: Weight
 
 
-def stack_experts(
-    weights: Weights, name: str, spec: ExpertsSpec, hidden: int
-) -> tuple[list[Weight], Weight, Weight, Weight, int]:
-    """The router's parts, the gates, the ups, the downs, and how many of the experts at the end are always chosen.
+class Stacked(NamedTuple):
+    router: list[Weight]
+    experts: Expert
+    shared: int  # How many of the experts at the end are always chosen.
+    apart: tuple[Expert, Weight] | None  # A shared expert in another format than the others, and its score.
 
-    A shared expert is cut to the size of the others, and its gate is the router's last output.
-    """
+
+def stack_experts(weights: Weights, name: str, spec: ExpertsSpec, hidden: int) -> Stacked:
+    """A shared expert is cut to the size of the others, and its score is the router's last output."""
     inner = spec.inner + -spec.inner % EXPERT_ALIGNMENT
     router = [weights.matrix(f"{name}.gate.weight", spec.count, hidden)]
     pieces = [(expert, 0) for expert in read_experts(weights, f"{name}.experts", spec, hidden)]
+    apart = None
     if spec.shared_inner:
         shared = read_expert(weights, f"{name}.shared_expert", spec.shared_inner, hidden)
-        pieces += [(shared, start) for start in range(0, spec.shared_inner, inner)]
-        router.append(weights.matrix(f"{name}.shared_expert_gate.weight", 1, hidden))
+        score = weights.matrix(f"{name}.shared_expert_gate.weight", 1, hidden)
+        if [each.format.dtype for each in shared] == [each.format.dtype for each in pieces[0][0]]:
+            pieces += [(shared, start) for start in range(0, spec.shared_inner, inner)]
+            router.append(score)
+        else:
+            apart = shared, score
     gates = concatenate([expert.gate.rows(start, inner) for expert, start in pieces])
     ups = concatenate([expert.up.rows(start, inner) for expert, start in pieces])
     padded_hidden = hidden + -hidden % EXPERT_ALIGNMENT
     downs = concatenate([expert.down.columns(start, inner).rows(0, padded_hidden) for expert, start in pieces])
-    return router, gates, ups, downs, len(pieces) - spec.count
+    return Stacked(router, Expert(gates, ups, downs), len(pieces) - spec.count, apart)
 
 
 def read_expert(weights: Weights, name: str, inner: int, hidden: int) -> Expert:

@@ -48,7 +48,9 @@ def llama(fields: Fields, index: int) -> tuple[Fields, Fields]:
 
 
 def mistral(fields: Fields, index: int) -> tuple[Fields, Fields]:
-    return attention(fields, window=fields["sliding_window"], qkv_bias=False, output_bias=False), mlp(fields)
+    kinds = fields.get("layer_types")
+    window = fields["sliding_window"] if not kinds or kinds[index] == "sliding_attention" else None
+    return attention(fields, window=window, qkv_bias=False, output_bias=False), mlp(fields)
 
 
 def qwen_window(fields: Fields, index: int) -> Any:
@@ -74,8 +76,11 @@ def qwen3_moe(fields: Fields, index: int) -> tuple[Fields, Fields]:
 
 
 def qwen3_5(fields: Fields, index: int) -> tuple[Fields, Fields]:
-    kinds, shared = fields.get("layer_types"), fields.get("shared_expert_intermediate_size")
-    feed_forward = mlp(fields) if shared is None else experts(fields, normalised=True, shared_inner=shared)
+    kinds = fields.get("layer_types")
+    if "num_experts" in fields or "moe_intermediate_size" in fields:
+        feed_forward = experts(fields, normalised=True, shared_inner=fields["shared_expert_intermediate_size"])
+    else:
+        feed_forward = mlp(fields)
     if kinds[index] == "full_attention" if kinds else (index + 1) % fields.get("full_attention_interval", 4) == 0:
         return attention(fields, head_norms=True, output_gate=True), feed_forward
     mixer = {"type": "DeltaNetSpec", "taps": fields["linear_conv_kernel_dim"]}

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from chairlift.engine.messages import CacheGroup
-from chairlift.engine.model.blocks import Attention, DeltaNet, LayerInput, Mixture, Mlp
+from chairlift.engine.model.blocks import Attention, DeltaNet, LayerInput, Mixture, Mlp, SharedExpert
 from chairlift.engine.model.config import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, ModelConfig
 from chairlift.engine.model.decoder import Decoder, Stage
-from chairlift.engine.model.expert_weights import stack_experts
+from chairlift.engine.model.expert_weights import Expert, stack_experts
 from chairlift.engine.model.rope import rope_table, rotated_pairs
 from chairlift.engine.model.weights import Weights
 from chairlift.kernels.formats import Weight, WeightFormat, common_format
@@ -164,10 +164,18 @@ class Loader:
             outputs = {f"{name}.gate_proj": spec.inner, f"{name}.up_proj": spec.inner}
             gate_up = self._linear(hidden, outputs, spec.bias, self._activation)
             return Mlp(norm, gate_up, self._linear(spec.inner, {f"{name}.down_proj": hidden}, spec.bias))
-        router, gates, ups, downs, shared = stack_experts(self._weights, name, spec, hidden)
-        gate_up, down = self._pack([gates, ups], gated=self._activation), self._pack([downs])
-        experts = Experts(gate_up, down, spec.count, spec.chosen, shared, spec.normalised)
-        return Mixture(norm, self._kernels.pack(router, []), experts)
+        stacked = stack_experts(self._weights, name, spec, hidden)
+        experts = Experts(*self._pack_expert(stacked.experts), spec.count, spec.chosen, stacked.shared, spec.normalised)
+        shared = None
+        if stacked.apart:
+            expert, score = stacked.apart
+            gate_up, down = self._pack_expert(expert)
+            scores = score.map_rows(lambda row: row.expand(spec.shared_inner, -1))
+            shared = SharedExpert(gate_up, self._kernels.pack([scores], []), down)
+        return Mixture(norm, self._kernels.pack(stacked.router, []), experts, shared)
+
+    def _pack_expert(self, expert: Expert) -> tuple[Linear, Linear]:
+        return self._pack([expert.gate, expert.up], gated=self._activation), self._pack([expert.down])
 
     def _layer_input(self, name: str, index: int, embedding: Linear) -> Stage:
         """The table's entries are to be scaled by the root of their size, and the sum by the root of a half.

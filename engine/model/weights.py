@@ -17,12 +17,19 @@ from chairlift.kernels.formats import LONGEST_GROUP, Weight, WeightFormat
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
 SKIPPED = re.compile(
-    r"(model\.)?(mtp|visual|vision_tower|audio_tower|embed_vision|embed_audio)\..*"  # Draft heads, images and sound.
+    # Draft heads, images and sound.
+    r"(model\.)?(mtp|visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector)\..*"
     r"|.*rotary_emb\.(inv_freq|cos_cached|sin_cached)"  # Derived from the config.
     r"|.*\.(input|activation|k|v|kv)_scale"  # For rounding what stays wide here.
 )
+# Multimodal checkpoints nest the text model, and some exports nest it more than once.
+NESTING = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
 MAPPED_BYTES = 32 << 20
 Stored = TypeVar("Stored", bound=Tensor | Weight)
+
+
+def without_ones(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def open_file(path: Path) -> Any:
@@ -39,9 +46,13 @@ class Weights:
         self._block = checkpoint.config.float8_block
         self._places: dict[str, tuple[Path, str]] = {}
         self._open, self._bytes_read = functools.cache(open_file), 0
-        for path in (Path(checkpoint.folder, name) for name in checkpoint.weight_files):
-            for key in filter(lambda key: not SKIPPED.fullmatch(key), self._open(path).keys()):
-                self._places[key.replace("model.language_model.", "model.")] = path, key
+        for path in (Path(checkpoint.folder, file) for file in checkpoint.weight_files):
+            for key in self._open(path).keys():  # noqa: SIM118
+                name = NESTING.sub("model.", key).replace("model.lm_head.", "lm_head.")
+                if name in self._places:
+                    raise StartError(f"The checkpoint has the tensor {name} twice.")
+                if not SKIPPED.fullmatch(name):
+                    self._places[name] = path, key
         self._unused = set(self._places)
         self.on_read: Callable[[float], None] = lambda share: None  # Told the share of tensors that have been read.
 
@@ -82,7 +93,7 @@ class Weights:
             inputs + -inputs % LONGEST_GROUP,
         )
         shape, group = (*stack, -(-rows // tall), -(-inputs // wide)), math.gcd(wide, LONGEST_GROUP)
-        if scales.numel() != math.prod(shape) or group % 8:
+        if without_ones(scales.shape) != without_ones(shape) or group % 8:
             raise StartError(f"The scales of {name} have shape {list(scales.shape)}, which is not supported.")
         scales = scales.view(shape).repeat_interleave(tall, -2).repeat_interleave(wide // group, -1)
         scales = scales[..., :rows, : -(-inputs // group)].flatten(0, -2)

@@ -175,7 +175,7 @@ class CpuKernels:
     def cap(self, x: Rows, limit: float) -> None:
         self._add(rowwise.cap, x.live, 1, 1, *sized(x.data), bits(limit))
 
-    def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows) -> None:
+    def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
         each, count, live = experts.chosen + experts.shared, experts.count + experts.shared, x.live
         pairs, bounds = (
             len(x.data) * each,
@@ -198,7 +198,8 @@ class CpuKernels:
                 *strided(self._round(Rows(source, live), linear, each)), matmul.describe(linear), count, tiles,
                 bounds, int(bounds[-1]), *strided(target),
             )  # fmt: skip
-        self._add(routing.combine, live, ROWWISE_ROWS, 1, rows, each, slots, weights, *sized(out.data))
+        added = plus.data if plus else None
+        self._add(routing.combine, live, ROWWISE_ROWS, 1, rows, each, slots, weights, added, *sized(out.data))
 
     def recur(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
         (taps, channels), where = (

@@ -11,7 +11,7 @@ from chairlift.kernels.cpu.compiler import Bytes, Floats, Ints, Words, named_for
 from chairlift.kernels.cpu.instructions import InstructionSet
 from chairlift.kernels.cpu.layouts import Layout
 from chairlift.kernels.cpu.matmul import STRIPS, strips_product
-from chairlift.kernels.cpu.vectors import LANES, fma, load, splat, store
+from chairlift.kernels.cpu.vectors import LANES, fma, is_null, load, splat, store
 
 TILE_ROWS = 96
 
@@ -97,11 +97,11 @@ def project_kernel(instructions: InstructionSet, layout: Layout) -> Callable[...
 
 def combine(
     begin: int, end: int, part: int, scratch: Floats,
-    results: Floats, each: int, slots: Ints, weights: Floats, out: Floats, stride: int, width: int,
+    results: Floats, each: int, slots: Ints, weights: Floats, plus: Floats, out: Floats, stride: int, width: int,
 ) -> None:  # fmt: skip
     for row in range(begin, end):
         for k in range(0, width, LANES):
-            total = splat(0)
+            total = splat(0) if is_null(plus) else load(plus + (row * stride + k))
             for pair in range(row * each, (row + 1) * each):
                 total = fma(weights[pair], load(results + (slots[pair] * stride + k)), total)
             store(out + (row * stride + k), total)

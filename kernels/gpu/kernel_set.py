@@ -117,8 +117,8 @@ class GpuKernels:
     def cap(self, x: Rows, limit: float) -> None:
         rowwise.cap(x, limit)
 
-    def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows) -> None:
-        routing.mix_experts(x, scores, experts, out)
+    def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
+        routing.mix_experts(x, scores, experts, out, plus)
 
     def recur(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
         recurrence.recur(qkv, rates, rule, batch, cache, out)

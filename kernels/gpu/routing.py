@@ -91,19 +91,21 @@ def _project_experts(
 
 @jit
 def _combine(
-    results: tl.tensor, weights: tl.tensor, live: tl.tensor, out: tl.tensor,
+    results: tl.tensor, weights: tl.tensor, plus: tl.tensor, live: tl.tensor, out: tl.tensor,
     EACH: tl.constexpr, STRIDE: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     if row < tl.load(live):
         total = tl.zeros((COLUMNS,), tl.float32)
+        if plus is not None:
+            total += tl.load(plus + row * WIDTH + column, column < WIDTH, 0.0)
         for choice in tl.static_range(EACH):
             result = tl.load(results + (row * EACH + choice) * STRIDE + column, column < WIDTH, 0.0)
             total += tl.load(weights + row * EACH + choice) * result
         tl.store(out + row * WIDTH + column, total, column < WIDTH)
 
 
-def mix_experts(x: Rows, scores: Rows, experts: Experts, out: Rows) -> None:
+def mix_experts(x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None) -> None:
     (rows, width), each, count = x.data.shape, experts.chosen + experts.shared, experts.count + experts.shared
     pairs = rows * each
     tile_rows, columns = (16, 32) if pairs <= 16 * count else (64, 64)
@@ -129,5 +131,5 @@ def mix_experts(x: Rows, scores: Rows, experts: Experts, out: Rows) -> None:
     _sort_pairs[(count,)](choices, x.live, order, tiles, each, bins, tile_rows, at_once, maxnreg=MOST_REGISTERS)
     results = project(project(x.data, each, experts.gate_up), 1, experts.down)
     _combine[rows, triton.cdiv(width, COLUMNS)](
-        results, weights, x.live, out.data, each, results.shape[1], width, COLUMNS
+        results, weights, plus.data if plus else None, x.live, out.data, each, results.shape[1], width, COLUMNS
     )

@@ -29,11 +29,15 @@ def save(name, folder):
     return save_checkpoint(folder, family, **fields)
 
 
-def round_to_fp8(folder, strategy):
+def round_to_fp8(folder, strategy, kept=()):
     """Rewrite the checkpoint as a publisher would. Returns transformers' model of exactly those rounded weights."""
     stored, exact = load_file(folder / "model.safetensors"), {}
     for name, weight in list(stored.items()):
-        if weight.dim() >= 2 and "proj" in name and not name.endswith(("in_proj_a.weight", "in_proj_b.weight")):
+        if (
+            weight.dim() >= 2
+            and "proj" in name
+            and not any(part in name for part in ("in_proj_a.", "in_proj_b.", *kept))
+        ):
             tall, wide = (16, 8) if strategy == "block" else (1, weight.shape[-1])
             blocks = -(-weight.shape[-2] // tall), -(-weight.shape[-1] // wide)
             scales = weight.abs().max() / 448 * (1 + 3 * torch.rand(*weight.shape[:-2], *blocks))
@@ -190,4 +194,25 @@ def test_the_comparison_notices_a_wrong_route_window_or_rotation(name, fields, t
 def test_what_is_not_supported_is_refused_by_name(fields, named, tmp_path):
     edit_json(save("gemma4-large", tmp_path) / "config.json", **fields)
     with pytest.raises(StartError, match=named):
+        LocalEngine(tmp_path)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "kept", [["shared_expert"], ["experts.1.", "k_proj", "in_proj_z", "shared_expert.up"]], ids=str
+)
+def test_formats_may_differ_between_any_two_matrices(kept, device, tmp_path):
+    reference = round_to_fp8(save("qwen3.5-moe", tmp_path), "block", kept)
+    (answer,) = LocalEngine(tmp_path, device=device, max_num_batched_tokens=8).generate([PROMPT[:6]], max_tokens=2)
+    assert max(errors(reference, PROMPT[:6], answer.tokens, answer.logprobs)) < 0.05
+
+
+def test_scales_that_are_stored_the_other_way_round_are_refused(tmp_path):
+    round_to_fp8(save("qwen3-moe", tmp_path), "block")
+    tensors, name = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp.up_proj.weight_scale_inv"
+    save_file(
+        {key: (each.T if key == name else each).contiguous().clone() for key, each in tensors.items()},
+        tmp_path / "model.safetensors",
+    )
+    with pytest.raises(StartError, match=r"The scales of .*up_proj"):
         LocalEngine(tmp_path)

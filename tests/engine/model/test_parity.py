@@ -27,6 +27,9 @@ MODELS = {
     }),
     "llama-groups-of-3-fp16": ("llama", {"hidden_size": 72, "num_attention_heads": 6, "dtype": torch.float16}),
     "mistral-window": ("mistral", {"sliding_window": 20}),
+    "mistral-window-in-one-layer": ("mistral", {
+        "sliding_window": 20, "head_dim": 16, "layer_types": ["full_attention", "sliding_attention"],
+    }),
     "mistral-no-window": ("mistral", {"sliding_window": None}),
     "qwen2-groups-of-7": ("qwen2", {"hidden_size": 112, "num_attention_heads": 7, "num_key_value_heads": 1}),
     "qwen2-window-in-one-layer": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
@@ -127,6 +130,7 @@ def test_a_tied_head_and_derived_tensors_may_be_stored(tmp_path):
 @pytest.mark.parametrize(("edit", "named"), [
     (lambda old: {name: each for name, each in old.items() if name != "lm_head.weight"}, "lacks the tensor lm_head"),
     (lambda old: old | {"model.layers.0.mlp.up_proj.bias": torch.ones(104)}, "does not use: model.layers.0.mlp.up"),
+    (lambda old: old | {"model.language_model.norm.weight": torch.ones(64)}, "model.norm.weight twice"),
     (lambda old: old | {"model.norm.weight": torch.ones(65)}, "model.norm.weight has shape"),
     (lambda old: old | {"model.norm.weight": torch.ones(64, dtype=torch.int8)}, "stored as I8"),
 ])  # fmt: skip
@@ -151,3 +155,13 @@ def test_a_config_that_cannot_be_run_exactly_is_refused_by_name(fields, named, t
     edit_json(shutil.copytree(tiny, tmp_path / "model") / "config.json", **fields)
     with pytest.raises(StartError, match=named):
         LocalEngine(tmp_path / "model")
+
+
+@pytest.mark.parametrize("prefix", ["model.language_model.", "model." + "language_model." * 3, "language_model.model."])
+def test_a_nested_text_model_loads_the_same_and_its_vision_tensors_are_skipped(prefix, tiny, tmp_path):
+    folder, vision = (
+        shutil.copytree(tiny, tmp_path / "model"),
+        {"model.language_model.visual.norm.weight": torch.ones(3)},
+    )
+    edit_tensors(folder, lambda old: {name.replace("model.", prefix): each for name, each in old.items()} | vision)
+    assert LocalEngine(folder).generate(PROMPTS) == LocalEngine(tiny).generate(PROMPTS)

@@ -1,0 +1,142 @@
+"""Configs in the forms that are published, and defaults, against what transformers makes of them."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+from msgspec import structs
+from safetensors.torch import load_file, save_file
+
+from chairlift import StartError
+from chairlift.engine.model.checkpoint import read_checkpoint
+from chairlift.engine.model.families import read_config
+from tests.support.checkpoints import END, errors, load_reference, save_tokenizer
+from tests.support.engines import LocalEngine, random_prompt
+
+# Each has the keys and the kinds of values of a much-used checkpoint, at small sizes.
+SIZES = {
+    "vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
+}  # fmt: skip
+OLDER = SIZES | {"hidden_act": "silu", "torch_dtype": "bfloat16", "eos_token_id": END, "tie_word_embeddings": False}
+QWEN = OLDER | {"rope_theta": 1000000, "rope_scaling": None, "use_sliding_window": False, "max_window_layers": 2}
+QWEN3 = QWEN | {"head_dim": 32, "attention_bias": False, "sliding_window": None}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": []}
+QWEN3_5 = SIZES | {
+    "dtype": "bfloat16", "eos_token_id": 7, "head_dim": 32, "attn_output_gate": True, "full_attention_interval": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"], "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "mlp_only_layers": [], "mtp_num_hidden_layers": 1, "mamba_ssm_dtype": "float32",
+    "rope_parameters": {
+        "rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25, "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+    },
+}  # fmt: skip
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+GEMMA = SIZES | {
+    "model_type": "gemma4_text", "dtype": "bfloat16", "eos_token_id": 1, "head_dim": 16, "global_head_dim": 32,
+    "num_key_value_heads": 1, "num_global_key_value_heads": None, "num_kv_shared_layers": 2, "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"] * 2, "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 300, "final_logit_softcapping": 30.0, "attention_k_eq_v": False,
+    "use_double_wide_mlp": True, "enable_moe_block": False, "num_experts": None, "tie_word_embeddings": True,
+    "hidden_activation": "gelu_pytorch_tanh", "use_bidirectional_attention": None,
+    "rope_parameters": {
+        "full_attention": {"partial_rotary_factor": 0.25, "rope_theta": 1e6, "rope_type": "proportional"},
+        "sliding_attention": {"rope_theta": 1e4, "rope_type": "default"},
+    },
+}  # fmt: skip
+
+
+def named(architecture, model_type, fields):
+    return {"architectures": [architecture], "model_type": model_type} | fields
+
+
+PUBLISHED = {
+    "llama-3.2": named("LlamaForCausalLM", "llama", OLDER | {
+        "head_dim": 16, "rope_theta": 500000.0, "tie_word_embeddings": True, "pretraining_tp": 1, "mlp_bias": False,
+        "rope_scaling": {
+            "rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    }),
+    "mistral-0.3": named("MistralForCausalLM", "mistral", OLDER | {"rope_theta": 1e6, "sliding_window": None}),
+    "qwen2.5": named("Qwen2ForCausalLM", "qwen2", QWEN | {"sliding_window": 8}),
+    "qwen3": named("Qwen3ForCausalLM", "qwen3", QWEN3 | {"tie_word_embeddings": True}),
+    "qwen3-moe": named("Qwen3MoeForCausalLM", "qwen3_moe", QWEN3 | EXPERTS | {
+        "norm_topk_prob": True, "decoder_sparse_step": 1,
+    }),
+    "qwen3.5": named("Qwen3_5ForConditionalGeneration", "qwen3_5", {
+        "text_config": QWEN3_5 | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
+        "vision_config": QWEN_VISION, "tie_word_embeddings": True,
+    }),
+    "qwen3.5-moe": named("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe", {
+        "text_config": QWEN3_5 | EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 32},
+        "vision_config": QWEN_VISION, "tie_word_embeddings": False,
+    }),
+    "gemma-4-e2b": named("Gemma4ForConditionalGeneration", "gemma4", {
+        "text_config": GEMMA, "eos_token_id": [1, 106], "tie_word_embeddings": True, "audio_config": None,
+        "vision_config": {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "head_dim": 8},
+    }),
+}  # fmt: skip
+
+
+def by_transformers(fields, folder):
+    (folder / "config.json").write_text(json.dumps(fields))
+    return transformers.AutoConfig.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_checkpoint_in_its_published_form_matches_transformers_and_ends_its_turn(name, tmp_path):
+    torch.manual_seed(0)
+    config = by_transformers(PUBLISHED[name], tmp_path)
+    model = getattr(transformers, config.architectures[0])(config)
+    for parameter in (each for each in model.parameters() if each.dim() > 1):
+        parameter.data.normal_(0, parameter.shape[-1] ** -0.5)
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    wide = ("A_log", "linear_attn.norm.weight")  # Qwen3.5 keeps these in float32.
+    save_file(
+        {key: each.clone() if key.endswith(wide) else each.bfloat16() for key, each in tensors.items()},
+        tmp_path / "model.safetensors",
+        {"format": "pt"},
+    )
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+    (tmp_path / "generation_config.json").unlink()
+    save_tokenizer(tmp_path)
+
+    prompt = random_prompt(80)
+    (answer,) = LocalEngine(tmp_path, dtype="float32").generate([prompt])
+    assert max(errors(load_reference(tmp_path), prompt, answer.tokens, answer.logprobs)) < 0.05
+    assert END in read_checkpoint(tmp_path).end_tokens
+
+
+def without_each_key(fields):
+    """Copies that lack one key, at any depth."""
+    for key, value in fields.items():
+        if key not in ("architectures", "model_type", "vision_config", "text_config"):
+            yield key, {name: each for name, each in fields.items() if name != key}
+        for inner, shorter in without_each_key(value) if isinstance(value, dict) and key != "vision_config" else ():
+            yield f"{key}.{inner}", fields | {key: shorter}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_key_that_is_left_out_gets_transformers_default_or_is_asked_for(name, tmp_path):
+    compared, different = 0, []
+    for key, fields in without_each_key(PUBLISHED[name]):
+        try:
+            ours = read_config(copy.deepcopy(fields))
+        except StartError:
+            continue
+        try:
+            completed = json.loads(by_transformers(fields, tmp_path).to_json_string(use_diff=False))
+        except Exception:  # It refuses the config, so there is nothing to differ from.
+            continue
+        compared += 1
+        theirs = read_config(completed)
+        if key == "tie_word_embeddings" and "text_config" in fields:
+            # transformers then leaves a missing head random. We tie it, and use a stored one either way.
+            theirs = structs.replace(theirs, tie_word_embeddings=ours.tie_word_embeddings)
+        different += [key] if ours != theirs else []
+    assert (different, compared > 5) == ([], True)
