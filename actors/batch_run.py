@@ -7,7 +7,8 @@ from typing import Any
 
 from chairlift.actors.client import OVERLOADED_PAUSE_SECONDS
 from chairlift.actors.openai_calls import Engine, Translator
-from chairlift.engine.batch_files import ROUTES, Line, read_request, result_line
+from chairlift.engine.batch_files import ROUTES, Line, read_request, route_and_body
+from chairlift.engine.batch_results import result_line
 from chairlift.engine.errors import RequestError
 from chairlift.engine.openai.requests import read_call
 from chairlift.engine.openai.responses import Json, error_response
@@ -20,22 +21,22 @@ class BatchRun:
         """Lines are prompts for `plain_route`, or else whole requests. `defaults` fill in what a body leaves out."""
         self._translator, self._plain_route, self._defaults = Translator(engine), plain_route, defaults
 
-    async def run(self, lines: Iterable[Line], write: Callable[[bytes], None]) -> None:
+    async def run(self, lines: Iterable[Line], write: Callable[[Line, bytes], None]) -> None:
         """Raises RequestError if the engine goes away: that is no result, and the next run will try again."""
         slots = asyncio.Semaphore(2 * (await self._translator.info()).max_num_seqs)
-        window: deque[tuple[asyncio.Task[bytes], int]] = deque()
+        window: deque[tuple[asyncio.Task[bytes], Line]] = deque()
         characters = 0
         try:
             for line in lines:
                 await slots.acquire()
-                window.append((asyncio.create_task(self._result(line)), len(line.text)))
+                window.append((asyncio.create_task(self._result(line)), line))
                 window[-1][0].add_done_callback(lambda _: slots.release())
                 characters += len(line.text)
                 while window and (window[0][0].done() or len(window) > WINDOW_LINES or characters > WINDOW_CHARACTERS):
-                    write(await window[0][0])
-                    characters -= window.popleft()[1]
+                    write(window[0][1], await window[0][0])
+                    characters -= len(window.popleft()[1].text)
             while window:
-                write(await window[0][0])
+                write(window[0][1], await window[0][0])
                 window.popleft()
         finally:
             for task, _ in window:
@@ -43,18 +44,16 @@ class BatchRun:
             await asyncio.gather(*(task for task, _ in window), return_exceptions=True)
 
     async def _result(self, line: Line) -> bytes:
-        custom_id, chat = f"line-{line.number}", False
+        custom_id: Any = f"line-{line.number}"
+        chat = False
         try:
             if route := self._plain_route:
-                body = (
-                    {"messages": [{"role": "user", "content": line.text}]} if ROUTES[route] else {"prompt": line.text}
-                )
+                message = {"role": "user", "content": line.text}
+                body: Json = {"messages": [message]} if ROUTES[route] else {"prompt": line.text}
             else:
-                custom_id, route, body = read_request(line)
-            if not isinstance(route, str) or route not in ROUTES:
-                raise RequestError.invalid("url", f"it must be one of {', '.join(ROUTES)}")
-            if not isinstance(body, dict):
-                raise RequestError.invalid("body", "it must be a JSON object")
+                request = read_request(line)
+                custom_id = request.get("custom_id")
+                route, body = route_and_body(request)
             chat = ROUTES[route]
             return result_line(line, custom_id, 200, await self._answer(self._defaults | body, chat))
         except RequestError as error:

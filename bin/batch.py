@@ -15,7 +15,8 @@ from chairlift.actors.batch_run import BatchRun
 from chairlift.actors.client import AsyncClient
 from chairlift.bin.flags import Connect, Flags, Model, engine_flags, open_client, sampling_flags
 from chairlift.bin.terminal import printable
-from chairlift.engine.batch_files import Line, finished_part, holds_requests, is_error, read_lines
+from chairlift.engine.batch_files import Line, check_layout, holds_requests, read_lines
+from chairlift.engine.batch_results import Results
 from chairlift.engine.errors import ChairliftError
 
 
@@ -23,7 +24,9 @@ from chairlift.engine.errors import ChairliftError
 @sampling_flags
 def batch(
     source: Annotated[Path, typer.Argument(metavar="IN", help="OpenAI batch JSON Lines, or one prompt a line.")],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help="Results, in order. A rerun goes on where it stopped.")],
+    target: Annotated[
+        Path, typer.Argument(metavar="OUT", help="Results, in order. A rerun does only what is missing.")
+    ],
     chat: Annotated[bool, typer.Option("--chat", help="Send each plain prompt as a user's message.")] = False,
     connect: Connect = None,
     model: Model = None,
@@ -33,29 +36,36 @@ def batch(
 ) -> None:
     """Answer every line of a file."""
     first, total = survey(source)
+    check_layout(source.name, first)
     route = None if holds_requests(source.name, first) else "/v1/chat/completions" if chat else "/v1/completions"
     defaults = ({"max_tokens": sys.maxsize} if route else {}) | sampling
-    with open_client(connect, model, engine) as client, open_results(target) as results:
+    with open_client(connect, model, engine) as client, open_results(target) as file:
         settings = client.info().model, route, sorted(sampling.items())
-        with open_source(source) as file:
-            done, failed, size = finished_part(results, read_lines(file, settings), str(target))
-        results.truncate(size)
 
-        def write(result: bytes) -> None:
-            nonlocal failed
-            results.write(result)
-            results.flush()
-            failed += is_error(result)
+        def lines() -> Iterator[Line]:
+            with open_source(source) as text:
+                yield from read_lines(text, settings)
+
+        def write(line: Line, result: bytes) -> None:
+            results.append(line, result)
             advance()
 
-        async def run(lines: Iterator[Line]) -> None:
+        async def run() -> None:
             async with AsyncClient(client.endpoint) as engine:
-                await BatchRun(engine, route, defaults).run(lines, write)  # type: ignore[arg-type]
+                await BatchRun(engine, route, defaults).run(results.to_run(lines()), write)  # type: ignore[arg-type]
 
-        with open_source(source) as file, progress_bar(done, total) as advance:
-            uvloop.run(run(itertools.islice(read_lines(file, settings), done, None)))
+        results = Results(file, target, lines())
+        done = results.done
+        with progress_bar(done, total) as advance:
+            uvloop.run(run())
+        results.finish(lines())
     earlier = f" ({done:,} from an earlier run)" if done else ""
-    print(printable(f"{total:,} results are in {target}{earlier}. {failed:,} of them are errors."), file=sys.stderr)
+    report = f"{total:,} results are in {target}{earlier}. {results.failed:,} of them are errors."
+    if results.superseded:
+        report += (
+            f" {results.superseded:,} earlier results of lines that have changed are in {results.superseded_path}."
+        )
+    print(printable(report), file=sys.stderr)
 
 
 def open_source(path: Path) -> IO[str]:

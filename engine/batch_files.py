@@ -1,8 +1,8 @@
-"""The lines of a batch's input and output. Each result's id names its input line, which is what lets a run resume."""
+"""The lines of a batch's input."""
 
 import hashlib
-import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from chairlift.engine.errors import ChairliftError, RequestError
@@ -15,7 +15,11 @@ ROUTES = {"/v1/chat/completions": True, "/v1/completions": False}  # Whether eac
 class Line(NamedTuple):
     number: int
     text: str
-    id: str
+    digest: str  # Of the text, and of all else that decides its result.
+
+    @property
+    def id(self) -> str:
+        return f"batch_req_{self.number}_{self.digest}"
 
 
 def read_lines(file: IO[str], settings: object) -> Iterator[Line]:
@@ -28,49 +32,44 @@ def read_lines(file: IO[str], settings: object) -> Iterator[Line]:
         if text.strip():
             text = text.removesuffix("\n")
             digest = hashlib.sha256(ascii((settings, text)).encode()).hexdigest()[:16]
-            yield Line(number, text, f"batch_req_{number}_{digest}")
+            yield Line(number, text, digest)
 
 
 def holds_requests(name: str, first_line: str) -> bool:
     """Whether the file is OpenAI's JSON Lines, and not one prompt on each line."""
     looks_so = first_line.lstrip().startswith("{") and ('"custom_id"' in first_line or '"body"' in first_line)
-    return looks_so or name.lower().endswith((".jsonl", ".ndjson", ".json"))
+    return looks_so or is_json_name(name)
 
 
-def read_request(line: Line) -> tuple[Any, str | None, Any]:
-    """A line's custom id, route and body, as far as it has them."""
-    request = read_body(line.text.encode(errors="surrogateescape"))
-    if request.get("method", "POST") != "POST":
+def is_json_name(name: str) -> bool:
+    return name.lower().endswith((".jsonl", ".ndjson", ".json"))
+
+
+def check_layout(name: str, first_line: str) -> None:
+    """Refuse a file whose lines are not its requests."""
+    if name.lower().endswith((".csv", ".tsv")):
+        problem = "is a table, and which column holds the prompts cannot be told"
+    elif re.fullmatch(r'\s*\[\s*(\{\s*(".*)?)?', first_line) or (is_json_name(name) and first_line.lstrip()[0] == "["):
+        problem = "is a JSON array"
+    elif first_line.strip() == "{":
+        problem = "has its JSON spread over several lines"
+    else:
+        return
+    raise ChairliftError(
+        f"{name} {problem}. Give one prompt, or one JSON request, on each line of a .txt or .jsonl file."
+    )
+
+
+def read_request(line: Line) -> dict[str, Any]:
+    return read_body(line.text.encode(errors="surrogateescape"))
+
+
+def route_and_body(request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    route, body = request.get("url"), request.get("body")
+    if str(request.get("method") or "POST").upper() != "POST":
         raise RequestError.invalid("method", "it must be POST")
-    return request.get("custom_id"), request.get("url"), request.get("body")
-
-
-def result_line(line: Line, custom_id: Any, status: int, body: dict[str, Any]) -> bytes:
-    error = body.get("error") and {
-        "code": body["error"]["code"],
-        "message": f"Line {line.number}: {body['error']['message']}",
-    }
-    response = {"status_code": status, "request_id": body.get("id", line.id), "body": body}
-    record = {"id": line.id, "custom_id": custom_id, "response": response, "error": error}
-    return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
-
-
-def is_error(result: bytes) -> bool:
-    return not result.endswith(b'"error": null}\n')
-
-
-def finished_part(results: Iterable[bytes], lines: Iterator[Line], name: str) -> tuple[int, int, int]:
-    """How many results are there, how many of them are errors, and their size. A torn last line does not count."""
-    count = failed = size = 0
-    for result in results:
-        line = next(lines, None)
-        start = f'{{"id": "{line.id}", '.encode() if line else b"\0"
-        if not result.endswith(b"\n") and (result.startswith(start) or start.startswith(result)):
-            break
-        if not result.startswith(start):
-            raise ChairliftError(
-                f"Line {count + 1} of {name} is not a result of this input with these flags and this model, "
-                "so the file is left as it is. Choose another output, or remove it."
-            )
-        count, failed, size = count + 1, failed + is_error(result), size + len(result)
-    return count, failed, size
+    if not isinstance(route, str) or route not in ROUTES:
+        raise RequestError.invalid("url", f"it must be one of {', '.join(ROUTES)}")
+    if not isinstance(body, dict):
+        raise RequestError.invalid("body", "it must be a JSON object")
+    return route, body

@@ -113,11 +113,16 @@ def csv_rows(text: str) -> Iterator[list[Cell]]:
     columns = find_columns(header, start)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     for row in reader:
-        if any(cell.strip() for cell in row) and row != header and not row[0].startswith("#"):
+        if any(cell.strip() for cell in row) and row != header and not is_comment(row, columns):
             line = start + reader.line_num
             if len(row) <= max(columns) or any(cell.strip() for cell in row[len(header) :]):
                 raise ValueError(f"line {line} has {len(row)} fields, and the header has {len(header)}.")
             yield [Cell(line, header[index], row[index].strip()) for index in columns]
+
+
+def is_comment(row: list[str], columns: list[int]) -> bool:
+    """A spreadsheet's errors, such as #DIV/0!, start with the same mark, and so can an id."""
+    return row[0].startswith("# ") or (row[0].startswith("#") and len(row) <= max(columns))
 
 
 def find_header(lines: list[str]) -> tuple[int, str, list[str]]:

@@ -74,7 +74,7 @@ def test_a_run_that_is_killed_goes_on_with_no_line_lost_or_doubled(batch, client
 def test_unrelated_output_is_never_touched(batch, tmp_path):
     batch("in.txt", b"one\ntwo\n", "--max-tokens", 1)
     for content, source, flags in [
-        ((tmp_path / "out").read_bytes(), b"one\nthree\n", ["--max-tokens", 1]),
+        ((tmp_path / "out").read_bytes(), b"three\nfour\n", ["--max-tokens", 1]),
         ((tmp_path / "out").read_bytes(), b"one\ntwo\n", ["--max-tokens", 2]),
         (b"my notes, with no newline", b"one\n", []),
     ]:
@@ -82,3 +82,54 @@ def test_unrelated_output_is_never_touched(batch, tmp_path):
         run = batch("in.txt", source, *flags)
         assert (run.returncode, (tmp_path / "out").read_bytes()) == (1, content)
         assert "left as it is" in run.stderr
+
+
+def test_only_failed_and_changed_lines_run_again_and_no_finished_result_is_lost(batch, tmp_path):
+    kept, changed = request("kept", prompt="a"), request("changed", prompt="b")
+    batch("in.jsonl", b"\n".join([kept, request("mended", prompt="c", top_p=7), changed, kept]))
+    before = results(tmp_path)
+    lines = [kept, request("new", prompt="d"), request("mended", prompt="c"), request("changed", prompt="e"), kept]
+    run = batch("in.jsonl", b"\n".join(lines))
+    after = results(tmp_path)
+    assert "(2 from an earlier run). 0 of them are errors" in run.stderr
+    assert [result["custom_id"] for result in after] == ["kept", "new", "mended", "changed", "kept"]
+    assert [result["id"].split("_")[2] for result in after] == list("12345")
+    assert [after[0]["response"], after[4]["response"]] == [before[0]["response"], before[3]["response"]]
+    assert json.loads((tmp_path / "out.superseded").read_text()) == before[2]
+    assert "(5 from an earlier run)" in batch("in.jsonl", None).stderr
+    assert results(tmp_path) == after
+
+
+def test_results_that_a_killed_rerun_left_out_of_order_are_put_in_order(batch, tmp_path):
+    batch("in.txt", b"one\ntwo\nthree\n", "--max-tokens", 2)
+    one, two, three = (tmp_path / "out").read_bytes().splitlines(keepends=True)
+    (tmp_path / "out").write_bytes(one + three + two)
+    assert "(3 from an earlier run)" in batch("in.txt", None, "--max-tokens", 2).stderr
+    assert (tmp_path / "out").read_bytes() == one + two + three
+
+
+@pytest.mark.parametrize("torn", [0, 30])
+def test_an_output_that_ends_in_nul_bytes_goes_on(batch, tmp_path, torn):
+    batch("in.txt", b"one\ntwo\n", "--max-tokens", 2, "--seed", 1)
+    expected, (one, two) = texts(tmp_path), (tmp_path / "out").read_bytes().splitlines(keepends=True)
+    (tmp_path / "out").write_bytes(one + two[:torn] + bytes(100))
+    assert "(1 from an earlier run)" in batch("in.txt", None, "--max-tokens", 2, "--seed", 1).stderr
+    assert texts(tmp_path) == expected
+
+
+def test_the_method_has_any_case_and_an_error_keeps_its_custom_id(batch, tmp_path):
+    batch("in.jsonl", b"\n".join(request(name, prompt="a").replace(b"POST", name.encode()) for name in ("post", "GET")))
+    assert [(result["custom_id"], bool(result["error"])) for result in results(tmp_path)] == [
+        ("post", False),
+        ("GET", True),
+    ]
+
+
+@pytest.mark.parametrize(("name", "content", "cause"), [
+    ("in.csv", b"id,prompt\n1,Hi\n", "is a table"), ("in.json", b'[\n {"custom_id": "a"}\n]', "JSON array"),
+    ("in.txt", b'[{"custom_id": "a"},\n{"custom_id": "b"}]', "JSON array"), ("in.jsonl", b'["a", "b"]', "JSON array"),
+    ("in.jsonl", b'{\n "custom_id": "a"\n}', "several lines"),
+])  # fmt: skip
+def test_a_file_whose_lines_are_not_its_requests_gets_one_message(batch, tmp_path, name, content, cause):
+    run = batch(name, content)
+    assert (run.returncode, cause in run.stderr, (tmp_path / "out").exists()) == (1, True, False)

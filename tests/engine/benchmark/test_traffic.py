@@ -29,6 +29,7 @@ def read(tmp_path):
     HEADER + "01.02.2024 10:00:00,374,44\n01.02.2024 10:00:01.5,1313,9\n",
     HEADER + "2024-02-01T10:00:00Z,374,44\n2024-02-01T11:00:01.5+01:00,1313,9\n",
     HEADER + '"Feb 1, 2024 10:00:00",374,44\n1 February 2024 10:00:01.5,1313,9\n',
+    "id," + HEADER + "# Warm-up, left out, as always, by us\n#1,0,374,44\n#note\n#2,1.5,1313,9\n",
     HEADER + "1700000000000,374,44\n1700000001500,1313,9\n",
     '{"time": 7.5, "input_tokens": 1313, "output_tokens": 9}\n\n{"Output_Tokens": "44", "ts": 6, "prompt_len": 374}\n',
 ])  # fmt: skip
@@ -42,6 +43,7 @@ def test_files_as_people_save_them_give_the_same_traffic(read, text):
     ("time,tokens\n0,5\n", "line 1: nothing is named prompt_tokens"),
     ("time,ts,prompt_tokens,output_tokens\n", "both 'time' and 'ts'"),
     (HEADER + "0,5,5\n\n1,many,5\n", "line 4, column 'prompt_tokens': 'many' is not a whole number"),
+    (HEADER + "0,5,5\n#DIV/0!,5,5\n", "line 3, column 'timestamp': '#DIV/0!'"),
     (HEADER + "0,5,-1\n", "line 2, column 'output_tokens'"),
     (HEADER + "0,1.000,1\n", "thousands"),
     (HEADER + "0,1,313,9\n", "line 2 has 4 fields"),
