@@ -143,7 +143,7 @@ class AsyncClient:
         inbox = Inbox()
         self._connection.send(command, inbox.put)
         if type(event := await inbox.get()) is Failure:
-            raise RequestError(event.message, event.code, event.field)
+            raise RequestError.from_event(event)
         return event
 
     async def _generate_patiently(self, prompt: Prompt, options: GivenOptions) -> Completion | RequestError:

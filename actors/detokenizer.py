@@ -4,7 +4,9 @@ from pathlib import Path
 
 from chairlift.actors.child import Actor, Log, Orders
 from chairlift.actors.transport import Post
+from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Abort, AnyMessage, Encoded, Failed, Generated, Texts
+from chairlift.engine.protocol import Delta
 from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
 
@@ -36,19 +38,27 @@ class DetokenizerActor:
                 self._streams.pop(request, None)
 
     def _decode(self, generated: Generated) -> None:
-        deltas = []
+        deltas, misfits = [], []
         for request, tokens in zip(generated.requests, generated.tokens, strict=True):
             if stream := self._streams.get(request):
-                deltas.append(delta := stream.push(tokens, generated.finished.get(request)))
-                if request in generated.scores:
-                    delta.logprobs, delta.top_logprobs = stream.unpack(
-                        generated.scores[request][: len(delta.token_ids)]
-                    )
-                if request in generated.prompt_scores:
-                    delta.prompt_logprobs, delta.prompt_top_logprobs = stream.unpack(generated.prompt_scores[request])
-                if delta.finish_reason:
-                    del self._streams[request]
-                    self._log("request_decoded", request=request)
-                    if request not in generated.finished:
-                        self._post.send("scheduler", Abort(request, "stop"))
+                try:
+                    deltas.append(self._next_delta(stream, request, tokens, generated))
+                except RequestError as error:
+                    misfits.append(Failed(request, error.as_event(None)))
         self._post.send("frontend", Texts(deltas, generated.cached_tokens))
+        for failure in misfits:
+            self._post.send("frontend", failure)
+
+    def _next_delta(self, stream: TextStream, request: int, tokens: list[int], generated: Generated) -> Delta:
+        delta = stream.push(tokens, generated.finished.get(request))
+        if request in generated.scores:
+            delta.logprobs, delta.top_logprobs = stream.unpack(generated.scores[request][: len(delta.token_ids)])
+        if request in generated.prompt_scores:
+            delta.prompt_logprobs, delta.prompt_top_logprobs = stream.unpack(generated.prompt_scores[request])
+        if delta.finish_reason:
+            del self._streams[request]
+            self._log("request_decoded", request=request)
+            if request not in generated.finished:
+                self._post.send("scheduler", Abort(request, "stop"))
+            stream.check(delta.finish_reason)
+        return delta

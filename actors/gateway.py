@@ -13,6 +13,7 @@ import uvicorn
 from chairlift.actors.child import Actor, Log, Orders
 from chairlift.actors.client import AsyncClient
 from chairlift.actors.http_app import Gateway
+from chairlift.actors.http_protocol import NoUpgradeProtocol
 from chairlift.actors.keys import Keys
 
 LAST_WORDS_SECONDS = 2.0
@@ -37,7 +38,7 @@ def load(orders: Orders, log: Log) -> Actor:
     app = Gateway(AsyncClient(orders.private_endpoint, timeout=60), keys)  # type: ignore[arg-type]
     config = uvicorn.Config(
         app, lifespan="off", ws="none", log_level="error", access_log=False, proxy_headers=False, backlog=4096,
-        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+        timeout_keep_alive=IDLE_CONNECTION_SECONDS, http=NoUpgradeProtocol,
     )  # fmt: skip
     server = Server(config)
     serving = asyncio.create_task(server.serve([socket.socket(fileno=orders.http_socket)]))

@@ -22,6 +22,11 @@ from chairlift.engine.openai.responses import Json, error_response
 from chairlift.engine.protocol import MAX_MESSAGE_BYTES
 
 EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+COMMENT_SECONDS = 3.0
+PROMPT_OPTIONS = {
+    "tools", "tool_choice", "reasoning_effort", "chat_template_kwargs", "add_generation_prompt",
+    "continue_final_message", "add_special_tokens", "truncate_prompt_tokens", "truncation_side",
+}  # fmt: skip
 TOO_LARGE = f"The body is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB."
 NO_BROWSERS = "Without keys, the gateway serves only programs on this machine, at a loopback address, and no web page."
 
@@ -130,9 +135,9 @@ class Gateway:
         messages = body.pop("messages", None)
         if not isinstance(text, str) and not isinstance(messages, list):
             raise RequestError.invalid("prompt", "give a string, or a list of messages as `messages`")
-        for name in body.keys() - {"tools", "chat_template_kwargs"}:
-            if name not in ("add_special_tokens", "add_generation_prompt") or body.pop(name) not in (True, None):
-                raise RequestError.invalid(name[:64], "this field is not supported")
+        if unknown := [name for name in body.keys() - PROMPT_OPTIONS if body[name] is not None]:
+            raise RequestError.invalid(unknown[0][:64], "this field is not supported")
+        body = {name: value for name, value in body.items() if value is not None}
         tokens = await request.scope["engine"].tokenize(
             text if isinstance(text, str) else read_messages(messages), **body
         )
@@ -168,12 +173,28 @@ def is_local_program(request: Request) -> bool:
 
 
 async def stream(exchange: Exchange, send: Send) -> None:
+    sent_lately = False
+
+    def write(line: bytes) -> Awaitable[None]:
+        return send({"type": "http.response.body", "body": line, "more_body": True})
+
+    async def keep_alive() -> None:
+        """Proxies cut a response that stays silent, as one that waits in the queue would."""
+        nonlocal sent_lately
+        while True:
+            await asyncio.sleep(COMMENT_SECONDS)
+            if not sent_lately:
+                await write(b": waiting\n\n")
+            sent_lately = False
+
     await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
-    last = b"data: [DONE]\n\n"
+    comments, last = asyncio.create_task(keep_alive()), b"data: [DONE]\n\n"
     try:
         async for chunk in exchange.chunks():
-            line = b"data: " + msgspec.json.encode(chunk) + b"\n\n"
-            await send({"type": "http.response.body", "body": line, "more_body": True})
+            sent_lately = True
+            await write(b"data: " + msgspec.json.encode(chunk) + b"\n\n")
     except RequestError as error:
         last = f"data: {json.dumps(error_response(error)[1])}\n\n".encode() + last
+    finally:
+        comments.cancel()
     await send({"type": "http.response.body", "body": last})

@@ -77,7 +77,8 @@ class Translator:
     async def check_model(self, name: object) -> EngineInfo:
         info = await self.info()
         if name and name != info.model:
-            raise RequestError.invalid("model", f"{str(name)[:200]!r} is not served here. The model is {info.model!r}.")
+            message = f"model: {str(name)[:200]!r} is not served here. The model is {info.model!r}."
+            raise RequestError(message, field="model", reason="model_not_found")
         return info
 
     @contextlib.asynccontextmanager

@@ -8,16 +8,14 @@ from chairlift.actors.transport import Post
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import AnyMessage, Encoded, Failed, Submit, Tokenized
 from chairlift.engine.text.prompts import PromptEncoder
-from chairlift.engine.text.templates import ChatTemplate
 from chairlift.engine.text.vocabulary import load_tokenizer
 
 INLINE_BYTES = 32 << 10  # A larger prompt is encoded on a thread, so that others can pass it.
 
 
 def load(orders: Orders, log: Log) -> Actor:
-    folder = Path(orders.checkpoint.folder)
-    template = ChatTemplate.load(folder, orders.settings.chat_template)
-    encoder = PromptEncoder(orders.checkpoint, load_tokenizer(folder), template)
+    tokenizer = load_tokenizer(Path(orders.checkpoint.folder))
+    encoder = PromptEncoder(orders.checkpoint, tokenizer, orders.settings)
     return Actor(lambda post: TokenizerActor(post, encoder, log))
 
 

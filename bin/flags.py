@@ -26,6 +26,8 @@ ENGINE_HELP = {
     "revision": "A branch, tag or commit of the model.",
     "served_model_name": "The name that clients are told.",
     "chat_template": "A Jinja file to use instead of the model's template.",
+    "tool_call_parser": "The syntax of tool calls. Default: the one that the chat template writes, else hermes.",
+    "reasoning_parser": "The markers around thinking. Default: the ones that the chat template has.",
     "log": "Append the JSON log to this file. Default: a new one in ~/.local/state/chairlift.",
     "device": "Default: cuda if there is a GPU, else cpu. The last two are for tests and benchmarks.",
     "dtype": "The weights' format. On a CPU, float32 makes every product float32. Default: the checkpoint's.",

@@ -28,6 +28,7 @@ class GivenOptions(TypedDict, total=False):
     prompt_logprobs: bool | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
     ignore_eos: bool | None
     skip_special_tokens: bool | None
     response_format: Mapping[str, Any] | None
@@ -36,7 +37,13 @@ class GivenOptions(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     thinking_token_budget: int | None
+    reasoning_effort: str | None
     chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    truncation_side: str | None
     priority: int | None
     deadline_seconds: float | None
     cache_salt: str | None
@@ -71,7 +78,7 @@ class Answer:
                 event.options.seed,
             )
         elif type(event) is Failure:
-            error = RequestError(event.message, event.code, event.field)
+            error = RequestError.from_event(event)
             error.resume = self.resume
             raise error
         return cast("Accepted | Delta", event)

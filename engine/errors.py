@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from chairlift.engine.protocol import ErrorCode, Failure, RequestId
+from chairlift.engine.protocol import ErrorCode, ErrorReason, Failure, RequestId
 
 
 class ChairliftError(Exception):
@@ -16,14 +16,33 @@ class StartError(ChairliftError):
 class RequestError(ChairliftError):
     """One request failed. `code` says whose fault that was, and `field` which part of the request."""
 
-    def __init__(self, message: str, code: ErrorCode = "invalid_request", field: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        code: ErrorCode = "invalid_request",
+        field: str | None = None,
+        reason: ErrorReason | None = None,
+    ) -> None:
         super().__init__(message)
-        self.code, self.field = code, field
+        self.code = code
+        self.field = field
+        self.reason = reason
         self.resume: dict[str, Any] | None = None  # For a stream that broke: options that take it up where it stopped.
 
     @classmethod
     def invalid(cls, field: str, problem: object, code: ErrorCode = "invalid_request") -> "RequestError":
         return cls(f"{field}: {problem}", code, field)
+
+    @classmethod
+    def too_long(cls, length: str, context: int) -> "RequestError":
+        """In the words that agents look for when they decide to shorten a conversation."""
+        limit = f"This model's maximum context length is {context} tokens, and {length} leave no room in it."
+        message = f"prompt: the prompt is too long. {limit}"
+        return cls(message, "invalid_request", "prompt", "context_length_exceeded")
+
+    @classmethod
+    def from_event(cls, failure: Failure) -> "RequestError":
+        return cls(failure.message, failure.code, failure.field, failure.reason)
 
     @property
     def retry(self) -> bool:
@@ -31,4 +50,4 @@ class RequestError(ChairliftError):
         return self.code in ("overloaded", "unavailable")
 
     def as_event(self, id: RequestId | None) -> Failure:
-        return Failure(id, self.code, str(self), self.field, self.retry)
+        return Failure(id, self.code, str(self), self.field, self.retry, self.reason)

@@ -37,6 +37,8 @@ class Thinking(Struct, frozen=True, array_like=True):
     start: int  # Token ids.
     end: int
     state: Literal["open", "possible"]  # At the end of the prompt.
+    syntax: str = "think"
+    line_breaks: list[int] = []  # The tokens of the blank line that templates write after the end.
 
 
 class Rules(Struct, frozen=True, array_like=True):
@@ -46,6 +48,8 @@ class Rules(Struct, frozen=True, array_like=True):
     grammar: str | None = None  # In llguidance's Lark syntax.
     thinking: Thinking | None = None
     tool_format: str | None = None
+    checked_tools: list[str] = []  # Those whose calls are checked against their schemas at the end.
+    checked_answer: dict[str, Any] | None = None  # The answer's schema, if the grammar holds only a part of it.
 
 
 class Encoded(Message):

@@ -3,7 +3,7 @@
 import sys
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, MsgspecError, Raw, Struct
+from msgspec import UNSET, Meta, MsgspecError, Raw, Struct, UnsetType
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_CHOICES = 128
@@ -15,7 +15,8 @@ UNREADABLE = (MsgspecError, UnicodeDecodeError, RecursionError, TypeError)  # Wh
 RequestId = int | Annotated[str, Meta(max_length=256)]
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 ErrorCode = Literal["invalid_request", "too_large", "overloaded", "deadline", "unavailable", "denied", "internal"]
-StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+ErrorReason = Literal["context_length_exceeded", "model_not_found"]
+StopString = Annotated[str, Meta(max_length=1024)]
 Name = Annotated[str, Meta(max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
@@ -23,15 +24,15 @@ Deadline = Annotated[float, Meta(gt=0, le=1e6)]
 Likeliest = list[tuple[int, float]]  # Tokens and their log-probabilities.
 
 
-class Options(Struct, frozen=True, forbid_unknown_fields=True):
-    """How to generate. A request gives any of these, and is told all of them as they were used."""
+class Options(Struct, frozen=True):
+    """How to generate. A request gives any of these, and is told all that are set, as they were used."""
 
     max_tokens: Annotated[int, Meta(ge=1)] = sys.maxsize
     min_tokens: Annotated[int, Meta(ge=0)] = 0
     n: Choices = 1
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = 0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: int = 0
     presence_penalty: Penalty = 0.0
@@ -43,6 +44,7 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     prompt_logprobs: bool = False
     stop: Annotated[tuple[StopString, ...], Meta(max_length=64)] = ()
     stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=MAX_LISTED_TOKENS)] = ()
+    include_stop_str_in_output: bool | UnsetType = UNSET
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     response_format: dict[str, Any] | None = None
@@ -51,10 +53,21 @@ class Options(Struct, frozen=True, forbid_unknown_fields=True):
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     thinking_token_budget: Annotated[int, Meta(ge=0)] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | UnsetType = UNSET
     chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | UnsetType = UNSET
+    continue_final_message: bool | UnsetType = UNSET
+    add_special_tokens: bool | UnsetType = UNSET
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | UnsetType = UNSET
+    truncation_side: Literal["left", "right"] | UnsetType = UNSET
     priority: Annotated[int, Meta(ge=-100, le=100)] = 0
     deadline_seconds: Deadline | None = None
     cache_salt: Name = ""
+
+    @property
+    def answer_field(self) -> str:
+        """The option to blame for a fault in the answer's form."""
+        return "structured_outputs" if self.structured_outputs else "response_format"
 
 
 class Usage(Struct, frozen=True):
@@ -152,6 +165,7 @@ class Failure(Struct, tag="error", frozen=True):
     message: str
     field: str | None = None
     retry: bool = False
+    reason: ErrorReason | None = None  # For the faults that a client may act on.
 
 
 class EngineInfo(Struct, tag="info", frozen=True):

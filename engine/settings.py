@@ -13,6 +13,8 @@ DEFAULT_ENDPOINT = "tcp://127.0.0.1:5555"
 Count = Annotated[int, Meta(ge=1, le=1 << 40)]
 DeviceName = Literal["auto", "cpu", "cuda", "interpreter", "none"]
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+ToolCallParser = Literal["hermes", "qwen3_xml", "qwen3_coder", "gemma4", "mistral", "functionary", "llama3_json"]
+ReasoningParser = Literal["qwen3", "deepseek_r1", "gemma4", "mistral", "none"]
 PolicyName = Literal["fair", "fcfs", "static"]
 
 
@@ -21,6 +23,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     revision: str | None = None
     served_model_name: str | None = None
     chat_template: str | None = None
+    tool_call_parser: ToolCallParser | None = None
+    reasoning_parser: ReasoningParser | None = None
     bind: str | None = None
     http: str | None = None
     keys: str | None = None

@@ -72,5 +72,5 @@ class RemoteEngine:
         except (RayError, RayServeException, TimeoutError):
             raise RequestError(NO_REPLICA, "unavailable") from None
         if isinstance(event, Failure):
-            raise RequestError(event.message, event.code, event.field)
+            raise RequestError.from_event(event)
         return event

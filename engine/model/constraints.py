@@ -13,6 +13,7 @@ from chairlift.engine.messages import Admission, Encoded
 from chairlift.engine.model.checkpoint import Checkpoint
 
 KEPT_GRAMMARS = 256
+MOST_LINE_BREAKS = 2  # Tokens between the end of thinking and the start of the grammar.
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
@@ -30,8 +31,8 @@ class Grammars:
     def prepare(self, request: Encoded) -> None:
         options = request.options
         if request.rules.grammar and (error := self._compiled(request.rules.grammar).get_error()):
-            given = [name for name in ("response_format", "structured_outputs") if getattr(options, name)]
-            field = given[0] if given and options.tool_choice in ("auto", "none") else "tools"
+            has_form = options.response_format or options.structured_outputs
+            field = options.answer_field if has_form and options.tool_choice in ("auto", "none") else "tools"
             raise RequestError.invalid(field, error.strip().split("\n")[0][:500])
         for output in filter(None, request.outputs.values()):
             mask = np.zeros(-(-self._checkpoint.config.vocab_size // 32), np.uint32)
@@ -65,6 +66,7 @@ class Constraint:
         self._state: str | None = rules.thinking.state if rules.thinking else None
         self._budget, self._seen = admission.options.thinking_token_budget, len(admission.tokens) - admission.generated
         self._thought = 0
+        self._line_breaks_left = 0
 
     @functools.cached_property
     def _matcher(self) -> llguidance.LLMatcher | None:
@@ -83,7 +85,8 @@ class Constraint:
         if self._thinking and self._state == "open":
             spent = self._budget is not None and self._thought >= self._budget
             mask[:] = 0 if spent else ~np.uint32(0)
-            for token in self._end_tokens if self._matcher else ():  # An answer is owed.
+            owes_an_answer = self._matcher and not self._matcher.is_accepting()
+            for token in self._end_tokens if owes_an_answer else ():
                 mask[token // 32] &= ~np.uint32(1 << token % 32)
             allow(mask, self._thinking.end)
         elif self._matcher is None:
@@ -94,14 +97,23 @@ class Constraint:
                 mask[:] = 0
             elif self._thinking and self._state == "possible":
                 allow(mask, self._thinking.start)
+            elif self._thinking and self._line_breaks_left:
+                for token in self._thinking.line_breaks:
+                    allow(mask, token)
 
     def _follow(self, token: int) -> None:
         if self._thinking and self._state == "open":
-            self._state, self._thought = None if token == self._thinking.end else "open", self._thought + 1
+            self._thought += 1
+            if token == self._thinking.end:
+                self._state = None
+                self._line_breaks_left = MOST_LINE_BREAKS
         elif self._thinking and self._state == "possible" and token == self._thinking.start:
             self._state = "open"
+        elif self._thinking and self._line_breaks_left and token in self._thinking.line_breaks:
+            self._line_breaks_left -= 1
         else:
             self._state = None
+            self._line_breaks_left = 0
             if self._matcher:
                 self._matcher.consume_token(token)
 

@@ -10,19 +10,20 @@ from chairlift.engine.protocol import MAX_TOP_LOGPROBS, Options
 MAX_PROMPTS = 2048
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions.
 PASSED_ON = {*Options.__struct_fields__, "resume"} - {"prompt_logprobs"}
-IGNORED = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-}
-NEUTRAL = {  # Accepted only with the value that changes nothing.
-    "best_of": 1, "suffix": "", "modalities": ["text"], "add_generation_prompt": True, "use_beam_search": False,
-    "continue_final_message": False, "include_stop_str_in_output": False, "echo": False,
+IGNORED = {  # Hints, and bookkeeping. None can change the answer here.
+    "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity", "prompt_cache_key",
+    "prompt_cache_retention", "prompt_cache_options",  # OpenAI's
+    "request_id", "session_id", "stream_interval", "media_io_kwargs", "mm_processor_kwargs",  # vLLM's
+    "cache_prompt", "id_slot", "timings_per_token", "return_progress", "reasoning_format",  # llama.cpp's
+    "keep_alive", "ttl", "usage", "provider", "route", "transforms", "litellm_metadata",  # Ollama's, and routers'
 }  # fmt: skip
+NEUTRAL = {  # Accepted only with the value that changes nothing.
+    "best_of": 1, "suffix": "", "modalities": ["text"], "echo": False, "functions": [], "function_call": "none",
+    "use_beam_search": False, "length_penalty": 1, "early_stopping": False, "spaces_between_special_tokens": True,
+    "include_reasoning": True, "bad_words": [], "logprob_token_ids": [], "return_tokens_as_token_ids": False,
+    "return_token_offsets": False, "return_prompt_text": False, "vllm_xargs": {}, "typical_p": 1, "mirostat": 0,
+}  # fmt: skip
+RENAMED = {"max_completion_tokens": "max_tokens", "repeat_penalty": "repetition_penalty"}
 GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}  # vLLM's older names.
 
 
@@ -62,15 +63,17 @@ def read_call(body: dict[str, Any], chat: bool) -> Call:
     model, stream, ids = take("model", str), take("stream", bool, False), take("return_token_ids", bool, False)
     include_usage = take("stream_options", dict, {}).get("include_usage") is True
     prompts = [read_messages(take("messages", list))] if chat else read_prompts(fields.pop("prompt", None))
-    echo, options = False, {}
-    if "max_completion_tokens" in fields:
-        fields["max_tokens"] = fields.pop("max_completion_tokens")
+    echo = False
+    options: dict[str, Any] = {}
+    fields.update({RENAMED[name]: fields.pop(name) for name in RENAMED if name in fields})
+    if documents := take("documents", list):
+        options["chat_template_kwargs"] = {"documents": documents} | take("chat_template_kwargs", dict, {})
     if not chat:
         echo, listed = take("echo", bool, False), fields.pop("logprobs", False)
         if listed is not False:
             if not isinstance(listed, int) or not 0 <= listed <= MAX_TOP_LOGPROBS:
                 raise RequestError.invalid("logprobs", f"it must be a whole number from 0 to {MAX_TOP_LOGPROBS}")
-            options = {"logprobs": True, "top_logprobs": int(listed), "prompt_logprobs": echo}
+            options |= {"logprobs": True, "top_logprobs": int(listed), "prompt_logprobs": echo}
         fields.setdefault("max_tokens", COMPLETION_MAX_TOKENS)
     if echo_only := echo and fields["max_tokens"] == 0:
         fields["max_tokens"] = 1

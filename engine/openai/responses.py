@@ -25,8 +25,8 @@ def error_response(error: RequestError, chat: bool = False) -> tuple[int, Json]:
     (status, kind), message, field = STATUSES[error.code], str(error), error.field
     if chat and field == "prompt":
         message, field = message.replace("prompt", "messages", 1), "messages"
-    status, code = (404, "model_not_found") if field == "model" and "served" in message else (status, error.code)
-    return status, {"error": {"message": message, "type": kind, "param": field, "code": code}}
+    body = {"error": {"message": message, "type": kind, "param": field, "code": error.reason or error.code}}
+    return 404 if error.reason == "model_not_found" else status, body
 
 
 class Responder:

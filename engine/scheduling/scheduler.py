@@ -81,8 +81,7 @@ class Scheduler:
     def add(self, request: Encoded, now: float) -> None:
         longest, prompt = self._capacity.longest_sequence, request.prompt
         if (length := len(prompt) + max(map(len, request.outputs.values()))) >= longest:
-            problem = f"its {length} tokens do not fit in the KV cache, which holds {longest - 1}"
-            raise RequestError.invalid("prompt", problem)
+            raise RequestError.too_long(f"its {length} tokens", longest)
         if not self._live and not self.in_flight:
             self._gathered_at = now + self._pacer.gather(length)
         for choice, output in request.outputs.items():

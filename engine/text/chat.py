@@ -1,82 +1,94 @@
-"""Chat messages and tools, from the forms that clients send to the one that templates expect."""
+"""Chat messages, from the forms that clients send to the one that the rest works with."""
 
 import json
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from chairlift.engine.errors import RequestError
+from chairlift.engine.text.calls.interface import Call
+
+TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+@dataclass
+class Turn:
+    role: str
+    content: str | list[str] | None  # A list if it came in parts.
+    calls: list[Call] = field(default_factory=list)
+    extras: dict[str, str] = field(default_factory=dict)  # Further fields that a template may read.
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.content) if isinstance(self.content, list) else self.content or ""
+
+
+def joined(first: Turn, second: Turn, separator: str = "\n\n") -> Turn:
+    return replace(second, content=separator.join(filter(None, [first.text, second.text])))
 
 
 class Part(Struct):
     type: str
     text: str | None = None
+    refusal: str | None = None
+
+    def read(self) -> str:
+        text = self.refusal if self.type == "refusal" else self.text if self.type in TEXT_PARTS else None
+        if text is None:
+            raise RequestError.invalid("prompt", f"only text is supported, and it has a part of type {self.type[:40]}")
+        return text
 
 
-class Call(Struct):
+class PastFunction(Struct):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | dict[str, Any] | None = None
 
 
 class PastCall(Struct):
-    function: Call
-    id: str = ""
+    function: PastFunction
+    id: str | None = None
+
+    def read(self) -> Call:
+        """A call that was cut short comes back with the history. Templates need an object, so it gets an empty one."""
+        arguments: Any = self.function.arguments
+        try:
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError):
+            arguments = None
+        return Call(self.id or "", self.function.name, arguments if isinstance(arguments, dict) else {})
 
 
-class ChatMessage(Struct, forbid_unknown_fields=True):
+class ChatMessage(Struct):
+    """Clients send back the whole of a message that they were given, and add keys of their own. Those are ignored."""
+
     role: str
-    content: str | list[Part] | None = None
+    content: str | list[Part | str] | None = None
     name: str | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    # Clients send back the whole of a message that they were given.
     refusal: str | None = None
-    annotations: list[Any] | None = None
-    parsed: Any = None
-    audio: None = None
+    audio: None = None  # These two would change the answer, so any other value is refused.
     function_call: None = None
 
-    def for_template(self) -> dict[str, Any]:
-        if self.content is None and self.role != "assistant":
+    def read(self) -> Turn:
+        content: str | list[str] | None
+        if isinstance(self.content, list):
+            content = [part if isinstance(part, str) else part.read() for part in self.content] or ""
+        else:
+            content = self.refusal if self.content is None else self.content
+        if content is None and self.role not in ("assistant", "tool"):
             raise RequestError.invalid("prompt", f"a {self.role[:20]} message has no content")
-        optional = {
+        extras = {
             "name": self.name,
             "tool_call_id": self.tool_call_id,
             "reasoning_content": self.reasoning or self.reasoning_content,
-            "tool_calls": [for_template(call) for call in self.tool_calls or ()],
         }
-        message = {"role": "system" if self.role == "developer" else self.role, "content": self._text()}
-        return message | {name: value for name, value in optional.items() if value}
-
-    def _text(self) -> str:
-        if not isinstance(self.content, list):
-            return self.content or ""
-        for part in self.content:
-            if part.type != "text" or part.text is None:
-                raise RequestError.invalid(
-                    "prompt", f"only text is supported, and it has a part of type {part.type[:40]}"
-                )
-        return "\n".join(part.text or "" for part in self.content)
-
-
-def for_template(call: PastCall) -> dict[str, Any]:
-    arguments = call.function.arguments
-    try:
-        arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        raise RequestError.invalid("prompt", "the arguments of a tool call in it are not JSON") from None
-    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}
-
-
-class Function(Struct):
-    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
-    parameters: dict[str, Any] | None = None
-
-
-class Tool(Struct):
-    """Also the form of a `tool_choice` that names one."""
-
-    function: Function
-    type: Literal["function"] = "function"
+        return Turn(
+            role="system" if self.role == "developer" else self.role,
+            content=content,
+            calls=[call.read() for call in self.tool_calls or ()],
+            extras={name: value for name, value in extras.items() if value},
+        )

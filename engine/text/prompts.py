@@ -2,25 +2,28 @@
 
 import difflib
 from collections.abc import Collection
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Raw, structs
+from msgspec import UNSET, Raw, structs
 from tokenizers import Tokenizer
 
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Encoded, Submit, Tokenized
 from chairlift.engine.model.checkpoint import Checkpoint
 from chairlift.engine.protocol import UNREADABLE, Options, Tokens
+from chairlift.engine.settings import Settings
 from chairlift.engine.text.chat import ChatMessage
 from chairlift.engine.text.rules import RuleMaker
-from chairlift.engine.text.templates import ChatTemplate
+from chairlift.engine.text.templates import Chat, ChatTemplates
 from chairlift.engine.text.vocabulary import Vocabulary
 
 OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)} | {"resume": list[int | list[int] | None]}
 MAX_NESTING = 64
 MAX_TOKENIZED = 1 << 20  # Characters or ids in a `tokenize` command.
 CHARACTERS_PER_TOKEN = 64  # Text that is denser than this in the mean is refused without being encoded.
+Sliced = TypeVar("Sliced", str, list[int])
 
 
 def read_field(name: str, raw: Raw, kind: Any) -> Any:
@@ -40,12 +43,16 @@ def read_options(raw: Raw) -> dict[str, Any]:
         if value is None:
             continue
         check_nesting(name, value)
-        if name == "stop" and isinstance(value, str):
-            value = [value]
+        if name == "stop" and isinstance(value, str | list):
+            value = [each for each in ([value] if isinstance(value, str) else value) if each != ""]
         try:
             given[name] = msgspec.convert(value, OPTION_TYPES[name], str_keys=name == "logit_bias")
         except msgspec.ValidationError as error:
             raise RequestError.invalid(name, error) from None
+    if given.get("top_p") == 0:  # The likeliest token is always kept.
+        given |= {"top_p": 1.0, "top_k": 1}
+    if given.get("truncate_prompt_tokens") == 0:
+        raise RequestError.invalid("truncate_prompt_tokens", "it must be a count of tokens, or -1 for all that fit")
     return given
 
 
@@ -58,16 +65,27 @@ def check_nesting(name: str, value: Any) -> None:
     raise RequestError.invalid(name, f"it is nested more than {MAX_NESTING} deep")
 
 
+def keep(prompt: Sliced, count: int, options: Options) -> Sliced:
+    return prompt[:count] if options.truncation_side == "right" else prompt[-count:]
+
+
 class PromptEncoder:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self._checkpoint, self._tokenizer, self._template = checkpoint, tokenizer, template
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings) -> None:
+        self._checkpoint = checkpoint
+        self._tokenizer = tokenizer
+        added = {entry.content for entry in tokenizer.get_added_tokens_decoder().values()}
+        self._templates = ChatTemplates(Path(checkpoint.folder), added, settings)
         self._vocabulary = Vocabulary(tokenizer)
-        self._rules = RuleMaker(tokenizer, template.source, checkpoint.end_tokens)
+        self._rules = RuleMaker(tokenizer, checkpoint.end_tokens)
 
     def tokenize(self, submit: Submit) -> Tokenized:
         given = read_options(submit.options)
         given.pop("resume", None)
-        ids, _ = self._token_ids(submit.prompt, Options(**given), MAX_TOKENIZED)
+        options = Options(**given)
+        prompt, chat = self._read_prompt(submit.prompt, options)
+        if len(prompt) > MAX_TOKENIZED:
+            raise RequestError.invalid("prompt", f"at a length of {len(prompt):,} it is far too long", "too_large")
+        ids = self._token_ids(prompt, options, is_chat=chat is not None)
         return Tokenized(submit.request, Tokens(0, ids, [self._vocabulary[token] for token in ids]))
 
     def encode(self, submit: Submit) -> Encoded:
@@ -80,15 +98,20 @@ class PromptEncoder:
         self._check_ids("logit_bias", options.logit_bias)
         if options.top_logprobs and not (options.logprobs or options.prompt_logprobs):
             raise RequestError.invalid("top_logprobs", "it needs logprobs")
-        prompt, chat_text = self._token_ids(submit.prompt, options, CHARACTERS_PER_TOKEN * context)
+        text, chat = self._read_prompt(submit.prompt, options)
+        if isinstance(text, str) and len(text) > (longest := CHARACTERS_PER_TOKEN * context):
+            if not options.truncate_prompt_tokens:
+                raise RequestError.too_long(f"its {len(text):,} characters", context)
+            text = keep(text, longest, options)
+        prompt = self._token_ids(text, options, is_chat=chat is not None)
         if not prompt:
             raise RequestError.invalid("prompt", "it is empty")
         if len(prompt) >= context:
-            raise RequestError.invalid("prompt", f"its {len(prompt)} tokens leave no room in the context of {context}")
+            raise RequestError.too_long(f"its {len(prompt)} tokens", context)
         options = structs.replace(options, max_tokens=min(options.max_tokens, context - len(prompt)))
         if options.min_tokens > options.max_tokens:
             raise RequestError.invalid("min_tokens", f"it is above max_tokens, which is {options.max_tokens}")
-        rules = self._rules.make(options, chat_text)
+        rules = self._rules.make(options, chat)
         outputs = self._outputs(resume, options, rules.end_tokens)
         return Encoded(submit.request, submit.tenant, prompt, options, rules, outputs, submit.key)
 
@@ -107,23 +130,34 @@ class PromptEncoder:
                 raise RequestError.invalid("resume", "that answer has already ended")
         return outputs
 
-    def _token_ids(self, raw: Raw, options: Options, longest: int) -> tuple[list[int], str | None]:
-        """The ids, and the text too if it was rendered from chat messages."""
+    def _read_prompt(self, raw: Raw, options: Options) -> tuple[str | list[int], Chat | None]:
+        """Text or ids, and the chat if that is what the text was rendered from."""
         prompt = read_field("prompt", raw, str | list[int | ChatMessage])
         kinds = {str} if isinstance(prompt, str) else set(map(type, prompt))
         if len(kinds) > 1:
             raise RequestError.invalid("prompt", "it mixes token ids and chat messages")
-        chat_text = self._template.render(prompt, options) if ChatMessage in kinds else None
-        prompt = prompt if chat_text is None else chat_text
-        if len(prompt) > longest:
-            raise RequestError.invalid("prompt", f"at a length of {len(prompt):,} it is far too long", "too_large")
-        if prompt and isinstance(prompt, str):
-            start = self._template.special_tokens.get("bos_token")
-            add_start = chat_text is None and not (start and prompt.startswith(start))
+        if ChatMessage not in kinds:
+            return prompt, None
+        chat = self._templates.render(prompt, options)
+        return chat.text, chat
+
+    def _token_ids(self, prompt: str | list[int], options: Options, is_chat: bool) -> list[int]:
+        if isinstance(prompt, list):
+            ids = prompt
+        elif prompt:
+            start = self._templates.special_tokens.get("bos_token")
+            wanted = not is_chat if options.add_special_tokens is UNSET else options.add_special_tokens
+            add_start = wanted and not (start and prompt.startswith(start))
             # The batch form releases the GIL, and skips the offsets.
-            prompt = self._tokenizer.encode_batch_fast([prompt], add_special_tokens=add_start)[0].ids
-        self._check_ids("prompt", prompt)
-        return prompt or [], chat_text
+            ids = self._tokenizer.encode_batch_fast([prompt], add_special_tokens=add_start)[0].ids
+        else:
+            ids = []
+        self._check_ids("prompt", ids)
+        if most := options.truncate_prompt_tokens:
+            context = self._checkpoint.max_model_len
+            fitting = context - options.max_tokens if options.max_tokens < context else context - 1
+            ids = keep(ids, fitting if most < 0 else most, options)
+        return ids
 
     def _check_ids(self, field: str, ids: Collection[int]) -> None:
         size = self._checkpoint.config.vocab_size

@@ -1,60 +1,107 @@
-"""Turns each choice's tokens into text as they come, and watches for its stop strings."""
+"""Turns each choice's tokens into text as they come. Stop strings apply to the answer, not to thinking or calls."""
 
 import codecs
 
 from chairlift.engine.messages import Encoded, Score
 from chairlift.engine.protocol import Delta, FinishReason, Likeliest
-from chairlift.engine.text.parsers import MARKERS, OutputParser
-from chairlift.engine.text.scanner import possible_start
+from chairlift.engine.text.lark import MARKER
+from chairlift.engine.text.parsers import OutputParser
+from chairlift.engine.text.stops import StopMatcher
+from chairlift.engine.text.validation import check_output
 from chairlift.engine.text.vocabulary import Vocabulary
 
 LONGEST_CHARACTER = 4  # in bytes, so also in tokens
 
 
 class TextStream:
-    """Holds back the bytes of an unfinished character, and text that may turn out to begin a stop string."""
+    """Holds back the bytes of an unfinished character, and whatever its parser and its stop strings are unsure of."""
 
     def __init__(self, request: Encoded, choice: int, vocabulary: Vocabulary) -> None:
         options, rules = request.options, request.rules
-        self._number, self._vocabulary, self._options = request.request + choice, vocabulary, options
+        self._number = request.request + choice
+        self._vocabulary = vocabulary
+        self._options = options
+        self._rules = rules
         self._parser = OutputParser(request, choice) if rules.thinking or rules.tool_format else None
-        self._silent = frozenset(rules.end_tokens)
-        self._special = vocabulary.special if options.skip_special_tokens else frozenset()
-        if self._parser:
-            self._special -= set(map(vocabulary.token_id, MARKERS))
-        self._held, self._count = "", 0
+        self._stops = StopMatcher(options) if options.stop else None
+        markers = vocabulary.ids_of(self._parser.markers if self._parser else ())
+        # A stop that is the text of a special token or a marker fires on that token, wherever it comes.
+        self._stop_tokens = {
+            token for token in vocabulary.ids_of(options.stop) if token in vocabulary.special or token in markers
+        }
+        self._silent = vocabulary.special if options.skip_special_tokens else frozenset()
+        # A longer stop that holds such text must see it, and it is taken out afterwards.
+        in_stops = vocabulary.ids_of(text for stop in options.stop for text in MARKER.findall(stop)) & self._silent
+        self._hidden_texts = list(map(self._text_of, in_stops - markers))
+        if markers or in_stops:
+            self._silent -= markers | in_stops
+        self._end_tokens = frozenset(rules.end_tokens)
+        self._count = 0
+        self._answer: list[str] = []  # Kept only if it is to be checked.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._decoder.decode(b"".join(vocabulary[token] for token in request.prompt[-LONGEST_CHARACTER:]))
         if output := request.outputs[choice]:  # The same tokens release the same text, so this skips what was sent.
             self.push(output, None)
 
     def push(self, tokens: list[int], finish_reason: FinishReason | None) -> Delta:
-        delta = Delta(self._number, "", tokens, finish_reason=finish_reason)
-        for count, token in enumerate(tokens, 1):
-            if token not in self._special and token not in self._silent:
-                self._held += self._decoder.decode(self._vocabulary[token])
-            self._count += 1
-            if not self._options.stop:
-                delta.text, self._held = delta.text + self._held, ""
-            elif self._release(delta):
-                delta.token_ids, delta.finish_reason = tokens[:count], "stop"
-                break
+        if self._stops:
+            delta = self._push_watching(tokens, finish_reason, self._stops)
         else:
-            if finish_reason:
-                delta.text += self._held + self._decoder.decode(b"", final=True)
-        if self._parser:
-            self._parser.split(delta)
+            delta = self._decode(tokens, finish_reason)
+        if self._rules.checked_answer:
+            self._answer.append(delta.text)
         return delta
+
+    def check(self, finish_reason: FinishReason) -> None:
+        """Raises RequestError if an output that ended by itself does not fit its schema."""
+        if finish_reason == "tool_calls" and self._parser:
+            for call in self._parser.calls:
+                if call.name in self._rules.checked_tools:
+                    schema = self._parser.tools[call.name].root
+                    check_output(call.arguments, schema, f"the model's call of {call.name}", "tools")
+        elif finish_reason == "stop" and self._rules.checked_answer and not (self._stops and self._stops.found):
+            answer = "".join(self._answer)
+            check_output(answer, self._rules.checked_answer, "the model's answer", self._options.answer_field)
 
     def unpack(self, scores: list[Score]) -> tuple[list[float], list[Likeliest] | None]:
         return [score[0] for score in scores], [score[1] for score in scores] if self._options.top_logprobs else None
 
-    def _release(self, delta: Delta) -> bool:
-        """Move what is safe from the held text to the delta. True if a stop string has come."""
-        stops = self._options.stop if self._count > self._options.min_tokens else ()
-        found = [place for stop in stops if (place := self._held.find(stop)) >= 0]
-        safe = min(found or [possible_start(self._held, stop) for stop in self._options.stop])
-        if not stops and self._held[safe:] in self._options.stop:  # Too early to count.
-            safe = len(self._held)
-        delta.text, self._held = delta.text + self._held[:safe], self._held[safe:]
-        return bool(found)
+    def _decode(self, tokens: list[int], finish_reason: FinishReason | None, ending: str = "") -> Delta:
+        text = ""
+        for token in tokens:
+            if token not in self._silent and token not in self._end_tokens:
+                text += self._decoder.decode(self._vocabulary[token])
+        if finish_reason:
+            text += self._decoder.decode(b"", final=True) + ending
+        delta = Delta(self._number, text, tokens, finish_reason=finish_reason)
+        if self._parser:
+            self._parser.split(delta)
+        return delta
+
+    def _push_watching(self, tokens: list[int], finish_reason: FinishReason | None, stops: StopMatcher) -> Delta:
+        """One token at a time, so that none past a stop is kept."""
+        delta = Delta(self._number, "", [])
+        for count, token in enumerate(tokens, 1):
+            self._count += 1
+            may_stop = self._count > self._options.min_tokens
+            if may_stop and token in self._stop_tokens:
+                piece = self._decode(
+                    [], "stop", self._text_of(token) if self._options.include_stop_str_in_output else ""
+                )
+                piece.token_ids = [token]
+            else:
+                piece = self._decode([token], finish_reason if count == len(tokens) else None)
+            piece.text = stops.release(piece.text, may_stop)
+            if stops.found:
+                piece.finish_reason = "stop"
+            else:
+                piece.text += stops.held if piece.finish_reason else ""
+                for hidden in self._hidden_texts:
+                    piece.text = piece.text.replace(hidden, "")
+            delta.extend(piece)
+            if delta.finish_reason:
+                break
+        return delta
+
+    def _text_of(self, token: int) -> str:
+        return self._vocabulary[token].decode(errors="replace")

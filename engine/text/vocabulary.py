@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -33,7 +34,7 @@ class Vocabulary(dict[int, bytes]):
     """Maps token ids to bytes, as the tokenizer's decoder would in the middle of a text. Filled as it is used."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.token_id = tokenizer, tokenizer.token_to_id
+        self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self._alphabet: dict[str, bytes] = {}
@@ -55,6 +56,10 @@ class Vocabulary(dict[int, bytes]):
                     pass  # These act on the start of a whole text, and output always follows a prompt.
                 case _:
                     raise StartError(f"The tokenizer's {stage['type']} decoder is not supported.")
+
+    def ids_of(self, texts: Iterable[str]) -> set[int]:
+        """Of those that are one token each."""
+        return {token for text in texts if (token := self._tokenizer.token_to_id(text)) is not None}
 
     def __missing__(self, token: int) -> bytes:
         piece = self._tokenizer.id_to_token(token) or ""  # A model's vocabulary can be padded past the tokenizer's.

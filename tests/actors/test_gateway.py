@@ -1,8 +1,12 @@
 """The OpenAI API, mostly through the real `openai` package."""
 
 import asyncio
+import http.client
 import json
 import math
+import os
+import signal
+import socket
 from typing import Literal
 
 import openai
@@ -10,9 +14,10 @@ import pydantic
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from chairlift import launch
 from chairlift.engine.settings import DEFAULT_MODEL
 from tests.support.http import connect, fetch
-from tests.support.processes import eventually, logged
+from tests.support.processes import eventually, logged, pid_of
 
 CHAT = [{"role": "user", "content": "Hi"}]
 SEEDED = {"max_tokens": 20, "seed": 1}
@@ -123,10 +128,11 @@ def test_a_stream_ends_with_done(client):
     ({"temperature": math.nan}, 400, "temperature"), ({"seed": 2**64}, 400, "seed"),
     ({"messages": []}, 400, "messages"),
     ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "messages"), ({"best_of": 2}, 400, "best_of"),
-    ({"reasoning_effort": "high"}, 400, "reasoning_effort"), ({"\ud800": 1}, 400, "\ud800"),
+    ({"reasoning_effort": "vast"}, 400, "reasoning_effort"), ({"bad_words": ["a"]}, 400, "bad_words"),
+    ({"\ud800": 1}, 400, "\ud800"),
     ({"model": "x"}, 404, "model"),
-    ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, 400, "response_format"),
-    ({"messages": [{"role": "user", "content": "a" * (3 << 20)}]}, 413, "messages"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "dict"}}}}, 400, "response_format"),
+    ({"messages": [{"role": "user", "content": "a" * (3 << 20)}]}, 400, "messages"),
 ], ids=lambda value: ascii(value)[:30])  # fmt: skip
 def test_an_invalid_streamed_request_gets_an_error_status_that_names_the_field(client, fields, status, param):
     actual, body = fetch(client, "/v1/chat/completions", {"messages": CHAT, "stream": True} | fields)
@@ -178,3 +184,49 @@ def test_health_and_metrics_report_on_the_engine(client):
     assert metrics()["chairlift_first_token_seconds_count"] == before["chairlift_first_token_seconds_count"] + 1
     eventually(lambda: metrics()["chairlift_generated_tokens_total"] >= before["chairlift_generated_tokens_total"] + 7)
     eventually(lambda: metrics()["chairlift_kv_cache_held_tokens"] == metrics()["chairlift_requests_running"] == 0)
+
+
+def test_hints_that_cannot_change_the_answer_are_ignored(client):
+    hints = {
+        "request_id": "r", "keep_alive": "5m", "cache_prompt": True, "verbosity": "low", "length_penalty": 1.0,
+        "prediction": {"type": "content", "content": "Hi"}, "bad_words": [], "reasoning_effort": "low", "stop": "",
+    }  # fmt: skip
+    status, body = fetch(client, "/v1/chat/completions", {"messages": CHAT} | SEEDED | hints)
+    assert (status, body["choices"][0]["message"]["content"]) == (200, client.generate(CHAT, **SEEDED).text)
+
+
+def test_a_prompt_past_the_context_has_openais_error_code(api):
+    with pytest.raises(openai.BadRequestError, match=r"prompt is too long.*maximum context length is") as caught:
+        api.chat.completions.create(model="tiny", messages=[{"role": "user", "content": "a" * 40_000}])
+    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("piece", [7, 10_000])
+def test_an_offer_to_upgrade_to_http2_is_declined_and_the_request_answered(client, chunked, piece):
+    body = json.dumps({"prompt": "Hi"})
+    head = "POST /tokenize HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"
+    if chunked:
+        request = f"{head}Transfer-Encoding: chunked\r\n\r\n{len(body):x}\r\n{body}\r\n0\r\n\r\n".encode()
+    else:
+        request = f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
+    host, port = client.url.removeprefix("http://").split(":")
+    with socket.create_connection((host, int(port)), timeout=30) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        for _ in range(2):
+            for start in range(0, len(request), piece):
+                connection.sendall(request[start : start + piece])
+            (response := http.client.HTTPResponse(connection)).begin()
+            assert (response.status, json.loads(response.read())["count"]) == (200, 3)
+
+
+def test_a_stream_that_waits_is_sent_comments(tiny):
+    with launch(tiny, device="cpu", http="127.0.0.1:0") as client:
+        executor, connection = pid_of(client.info().log, "executor"), connect(client)
+        os.kill(executor, signal.SIGSTOP)
+        connection.request("POST", "/v1/completions", json.dumps({"prompt": "Hi", "stream": True}))
+        response = connection.getresponse()
+        first = response.readline()
+        os.kill(executor, signal.SIGCONT)
+        assert (first, response.read().endswith(b"data: [DONE]\n\n")) == (b": waiting\n", True)
+        connection.close()

@@ -8,8 +8,9 @@ import jsonschema
 import openai
 import pytest
 
-from chairlift import RequestError, launch
-from tests.support.checkpoints import TEMPLATE, teach_markers
+from chairlift import launch
+from tests.support.chats import DIALECTS, teach_markers
+from tests.support.checkpoints import END
 
 CHAT = [{"role": "user", "content": "Hi"}]
 THINK, END_THINK = 258, 259
@@ -33,17 +34,11 @@ PARAMETERS = {
 TOOLS = [
     {"type": "function", "function": each} for each in ({"name": "weather", "parameters": PARAMETERS}, {"name": "time"})
 ]
-SIGNS = {"hermes": "<tool_call>", "llama": '"parameters": ', "xml": "<tool_call><function="}
-HISTORY = (
-    "{% for m in messages %}{% for c in m.tool_calls or [] %}{{ c.function.arguments.city }}{% endfor %}{% endfor %}"
-)
 
 
-@pytest.fixture(scope="module", params=SIGNS)
+@pytest.fixture(scope="module", params=["hermes", "llama", "xml", "gemma4", "mistral_ids"])
 def agent(request, tiny, tmp_path_factory):
-    template = (
-        f"{{# {SIGNS[request.param]} </think> #}}{{{{ tools | length if tools }}}}{HISTORY}{TEMPLATE}{{{{ opening }}}}"
-    )
+    template = DIALECTS[request.param].template.replace("{{ bos_token }}", "{# </think> #}{{ bos_token }}")
     folder = teach_markers(shutil.copytree(tiny, tmp_path_factory.mktemp("agent") / "model"), template)
     with launch(folder, device="cpu", http="127.0.0.1:0", served_model_name="m") as client:
         yield client
@@ -74,9 +69,22 @@ def test_a_regex_and_a_choice_are_obeyed_by_each_of_several_choices(client):
         assert len(set(texts)) > 1
 
 
-def test_tools_that_the_model_was_never_taught_cannot_be_left_to_its_choice(client):
-    with pytest.raises(RequestError, match=r"^tool_choice: .*no known format"):
-        client.generate(CHAT, tools=TOOLS)
+def test_an_answer_that_breaks_a_rule_beyond_the_grammar_fails_alone(client):
+    twice = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
+    each = [{"structured_outputs": {"json": twice | {"uniqueItems": unique}}} for unique in (True, False)]
+    broken, whole = client.generate_many(["a", "b"], each)
+    assert (broken.field, "does not fit its schema" in str(broken), whole.text) == (
+        "structured_outputs",
+        True,
+        "[1, 1]",
+    )
+
+
+def test_under_auto_the_model_is_free_until_it_begins_a_call(real_client):
+    options = {"tools": TOOLS, "max_tokens": 40, "seed": 1}
+    offered = real_client.generate(CHAT, logit_bias={real_client.tokenize("<").token_ids[0]: -100}, **options)
+    plain = real_client.generate(offered.prompt_token_ids, logit_bias=offered.options.logit_bias, max_tokens=40, seed=1)
+    assert (offered.token_ids, offered.text) == (plain.token_ids, plain.text)
 
 
 def test_required_and_named_calls_fit_their_schemas_and_stream_in_pieces(agent):
@@ -102,8 +110,8 @@ def test_required_and_named_calls_fit_their_schemas_and_stream_in_pieces(agent):
             extra_body={"return_token_ids": True}
         )  # fmt: skip
     prompt = b"".join(agent.tokenize(reply.prompt_token_ids).pieces).decode()
-    assert prompt.startswith(f"2{json.loads(call.function.arguments)['city']}<s>")
-    assert "tool: Sunny" in prompt
+    assert json.loads(call.function.arguments)["sky"] in prompt.partition("user: Hi")[2]
+    assert f"tool:{call.id} Sunny" in prompt
 
 
 def test_thinking_arrives_apart_ends_at_its_budget_and_only_then_does_the_schema_apply(agent):
@@ -116,3 +124,14 @@ def test_thinking_arrives_apart_ends_at_its_budget_and_only_then_does_the_schema
         CHAT, chat_template_kwargs={"opening": "<think></think>"}, logit_bias={THINK: 50}, **options
     )
     assert (closed.reasoning, closed.text) == ("", "yes")
+
+
+def test_the_blank_line_after_thinking_may_come_before_a_grammar(agent):
+    options = {"structured_outputs": {"choice": ["yes"]}, "chat_template_kwargs": {"opening": "<think>"}}
+    answer = agent.generate(CHAT, logit_bias={END_THINK: 100, 10: 50}, **options)
+    assert (answer.text, answer.token_ids[:4]) == ("yes", [END_THINK, 10, 10, ord("y")])
+
+
+def test_under_auto_an_output_may_end_inside_its_thinking(agent):
+    answer = agent.generate(CHAT, tools=TOOLS, chat_template_kwargs={"opening": "<think>"}, logit_bias={END: 100})
+    assert answer.token_ids == [END]

@@ -75,15 +75,6 @@ def save_tokenizer(folder, vocab_size=0):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def teach_markers(folder, template):
-    """Give the tokenizer a reasoning model's tags, as ids 258 to 261, and a template that speaks of them."""
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(template)
-    return folder
-
-
 def edit_json(path, remove=(), **fields):
     old = json.loads(path.read_text())
     path.write_text(json.dumps({name: value for name, value in old.items() if name not in remove} | fields))

@@ -105,7 +105,7 @@ def test_a_prompt_that_was_aborted_part_way_gives_the_cold_answer(tiny, alone, c
 
 def test_a_prompt_larger_than_the_pool_is_refused_and_an_output_larger_than_it_ends_by_length(tiny):
     engine = LocalEngine(tiny, kv_cache_tokens=2 * B)
-    with pytest.raises(RequestError, match="prompt: its 300 tokens do not fit"):
+    with pytest.raises(RequestError, match="maximum context length is 65 tokens, and its 300 tokens leave no room"):
         engine.add(PROMPT)
     (answer,) = engine.generate([PROMPT[:40]], max_tokens=1000)
     assert (len(answer.tokens), answer.reason) == (2 * B + 1 - 40, "length")

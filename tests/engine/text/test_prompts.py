@@ -1,25 +1,20 @@
+import json
 import shutil
 
-import msgspec
 import pytest
 import transformers
-from msgspec import Raw
 from tokenizers import Tokenizer
 
 from chairlift import RequestError, StartError
 from chairlift.actors.hub import find_model
-from chairlift.engine.messages import Submit
-from chairlift.engine.model.checkpoint import read_checkpoint
 from chairlift.engine.settings import DEFAULT_MODEL
-from chairlift.engine.text.prompts import PromptEncoder
-from chairlift.engine.text.templates import ChatTemplate
-from chairlift.engine.text.vocabulary import load_tokenizer
+from tests.support.chats import TextSide, tool
 from tests.support.checkpoints import END, START, edit_json
 
 CHAT = [{"role": "system", "content": "Be <brief> & kind."}, {"role": "user", "content": "山 🚡?"}]
 DEMANDING_TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
-    {% if message.role == "tool" %}{{ raise_exception("no tools here") }}{% endif %}
+    {% if message.role == "judge" %}{{ raise_exception("no judges here") }}{% endif %}
     {% if loop.index > 5 %}{% break %}{% endif %}
     {% generation %}{{ message | tojson }}{% endgeneration %}{{ strftime_now("%Y") }}
 {% endfor %}
@@ -32,8 +27,7 @@ def folder(tiny, tmp_path):
 
 
 def encode(folder, prompt, template=None, **options):
-    encoder = PromptEncoder(read_checkpoint(folder), load_tokenizer(folder), ChatTemplate.load(folder, template))
-    return encoder.encode(Submit(1, 0, *(Raw(msgspec.msgpack.encode(each)) for each in (prompt, options)), seed=5))
+    return TextSide(folder, chat_template=template).encode(prompt, **options)
 
 
 def by_transformers(folder, messages):
@@ -49,8 +43,8 @@ def test_the_real_template_gives_the_ids_that_transformers_gives():
 def test_a_template_file_overrides_the_config_and_has_every_helper(folder):
     (folder / "chat_template.jinja").write_text(DEMANDING_TEMPLATE)
     assert encode(folder, CHAT).prompt == by_transformers(folder, CHAT)
-    with pytest.raises(RequestError, match=r"prompt: .*no tools here"):
-        encode(folder, [{"role": "tool", "content": ""}])
+    with pytest.raises(RequestError, match=r"prompt: .*no judges here"):
+        encode(folder, [{"role": "judge", "content": ""}])
 
 
 def test_a_template_saved_on_windows_renders_the_same(folder, tmp_path):
@@ -68,10 +62,15 @@ def test_a_template_cannot_leave_its_sandbox_and_a_broken_one_stops_the_start(fo
         encode(folder, CHAT)
 
 
-def test_the_default_of_several_named_templates_is_used(folder):
+def test_of_several_named_templates_the_one_for_tools_is_used_when_there_are_tools(folder):
     named = [{"name": "tool_use", "template": "T"}, {"name": "default", "template": "D"}]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
     assert encode(folder, CHAT).prompt == [ord("D")]
+    assert encode(folder, CHAT, tools=[tool("f")]).prompt == [ord("T")]
+
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    assert (folder / "additional_chat_templates").is_dir()
+    assert [encode(folder, CHAT, tools=tools).prompt for tools in ([], [tool("f")])] == [[ord("D")], [ord("T")]]
 
 
 @pytest.mark.parametrize("prompt", ["Hi", "<s>Hi", CHAT])
@@ -98,3 +97,34 @@ def test_unset_options_come_from_the_generation_config(folder):
     edit_json(folder / "generation_config.json", do_sample=True, temperature=0.6, top_p=0.9)
     options = encode(folder, "a", top_p=0.5, temperature=None).options
     assert (options.temperature, options.top_p, options.seed, options.max_tokens) == (0.6, 0.5, 5, 32_768 - 2)
+
+
+@pytest.mark.parametrize("generation_config", [None, {"eos_token_id": 7}])
+def test_the_tokenizers_end_token_counts_beside_the_configs(folder, generation_config):
+    (folder / "generation_config.json").unlink()
+    if generation_config:
+        (folder / "generation_config.json").write_text(json.dumps(generation_config))
+    edit_json(folder / "config.json", eos_token_id=7)
+    assert encode(folder, "a").rules.end_tokens == [7, END]
+
+
+def test_the_start_token_can_be_left_out(tiny):
+    assert encode(tiny, "ab", add_special_tokens=False).prompt == [*b"ab"]
+
+
+def test_a_prompt_is_truncated_only_when_asked_and_keeps_its_end(tiny):
+    assert encode(tiny, "abcdef", truncate_prompt_tokens=2).prompt == [*b"ef"]
+    assert encode(tiny, [1, 2, 3], truncate_prompt_tokens=2, truncation_side="right").prompt == [1, 2]
+    assert len(encode(tiny, "a" * (3 << 20), truncate_prompt_tokens=-1, max_tokens=68).prompt) == 32_700
+
+
+@pytest.mark.parametrize("length", [32_768, 3 << 20])
+def test_a_prompt_that_is_too_long_says_so_in_the_words_that_agents_look_for(tiny, length):
+    with pytest.raises(RequestError, match="This model's maximum context length is 32768 tokens") as caught:
+        encode(tiny, "a" * length)
+    assert (caught.value.code, caught.value.reason) == ("invalid_request", "context_length_exceeded")
+
+
+def test_a_top_p_of_zero_keeps_the_likeliest_token_and_an_empty_stop_is_none(tiny):
+    options = encode(tiny, "a", top_p=0, stop=["", "b"]).options
+    assert (options.top_k, options.stop, encode(tiny, "a", stop="").options.stop) == (1, ("b",), ())

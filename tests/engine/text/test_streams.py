@@ -102,3 +102,13 @@ def test_the_text_ends_where_a_stop_string_first_completes_also_after_a_replay(t
     assert "".join(whole) == seen[: min([seen.find(stop) for stop in stops if stop in seen], default=None)]
     cut %= len(whole)
     assert deltas(text.encode()[cut:], sent=text.encode()[:cut], stop=tuple(stops)) == whole[cut:]
+
+
+def test_a_stop_string_can_be_kept_in_the_output():
+    assert deltas(ids("aENDb", "x"), stop=("END",), include_stop_str_in_output=True) == ["aEND"]
+
+
+def test_a_stop_string_that_is_or_holds_a_special_tokens_text_fires():
+    assert deltas(ids("x", "</s>", "x"), stop=("</s>",)) == ["x", ""]
+    assert deltas(ids("x", "</s>", "x"), stop=("</s>",), include_stop_str_in_output=True) == ["x", "</s>"]
+    assert deltas(ids("</s>", "x", "</s>", "D", "x"), stop=("</s>D",)) == ["", "x", "", ""]

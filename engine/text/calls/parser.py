@@ -1,0 +1,31 @@
+"""Finds the tool calls in an answer, as it comes, for any syntax. What only looks like a call stays text."""
+
+from chairlift.engine.text.calls.interface import Sink
+from chairlift.engine.text.calls.syntaxes import CallSyntax
+from chairlift.engine.text.scanner import Scan, Scanner
+
+
+def parse_answer(syntax: CallSyntax, scanner: Scanner, sink: Sink) -> Scan[None]:
+    if syntax.whole_answer:
+        while (yield from parse_calls(syntax, scanner, sink)):
+            yield from scanner.accept(";")
+    else:
+        while (yield from scanner.until(syntax.triggers, sink.text)):
+            yield from parse_calls(syntax, scanner, sink)
+    yield from scanner.rest(sink.text)
+
+
+def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: Sink) -> Scan[bool]:
+    """One pair of markers, with the call or the list of calls in it. False if it held none."""
+    scanner.recall()
+    yield from scanner.accept(syntax.start)
+    listed = "list" in syntax.forms and (yield from scanner.accept("["))
+    while (yield from syntax.body.parse(scanner, sink)):
+        scanner.recall()
+        if not (listed and (yield from scanner.accept(","))):
+            yield from scanner.accept("]" if listed else "")
+            yield from scanner.accept(syntax.end)
+            yield from scanner.skip_space()
+            return True
+    sink.text(scanner.recall())
+    return False
