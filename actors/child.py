@@ -22,8 +22,8 @@ import uvloop
 
 from chairlift.actors.logfile import LogFile
 from chairlift.actors.transport import Post
-from chairlift.engine.errors import StartError
-from chairlift.engine.messages import CannotStart, Ready
+from chairlift.engine.errors import RequestError, StartError
+from chairlift.engine.messages import CannotStart, Failed, Ready
 from chairlift.engine.model.checkpoint import Checkpoint
 from chairlift.engine.settings import Settings
 
@@ -48,6 +48,19 @@ class Actor(NamedTuple):
     join: Callable[[Post], object]  # Given each epoch's post, it starts afresh on it.
     progress: Callable[[], int] = int  # Changes while it is busy with something that holds up its loop.
     wind_down: Callable[[], None] = lambda: None  # Called from another thread, just before the end.
+
+
+def print_failure(heading: str, error: BaseException | None, detail: str = "") -> None:
+    """Without the error's own message, which could quote a prompt."""
+    frames = "".join(traceback.format_tb(error.__traceback__ if error else None))
+    print(f"{heading}:\n{frames}{type(error).__name__}{detail}", file=sys.stderr, flush=True)
+
+
+def unforeseen_failure(request: int, actor: str, error: Exception) -> Failed:
+    """A fault of ours in handling one request ends that request, and no other."""
+    print_failure(f"The {actor} failed on request {request}", error)
+    failure = RequestError(f"The {actor} failed on this request, with a {type(error).__name__}.", "internal")
+    return Failed(request, failure.as_event(None))
 
 
 class Child:
@@ -86,10 +99,9 @@ class Child:
             post.close()
 
     def crash(self, error: BaseException | None) -> NoReturn:
-        """The state is no longer to be trusted, and a new epoch rebuilds it. The message could quote a prompt."""
-        frames = traceback.format_tb(error.__traceback__ if error else None)
+        """The state is no longer to be trusted, and a new epoch rebuilds it."""
         detail = f": {error}" if self._actor.join is id else ""  # It was still loading.
-        print(f"The {self._name} failed:\n{''.join(frames)}{type(error).__name__}{detail}", file=sys.stderr, flush=True)
+        print_failure(f"The {self._name} failed", error, detail)
         self._exit(1)
 
     def _exit(self, status: int) -> NoReturn:

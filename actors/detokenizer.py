@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from chairlift.actors.child import Actor, Log, Orders
+from chairlift.actors.child import Actor, Log, Orders, unforeseen_failure
 from chairlift.actors.transport import Post
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Abort, AnyMessage, Encoded, Failed, Generated, Texts
@@ -38,15 +38,18 @@ class DetokenizerActor:
                 self._streams.pop(request, None)
 
     def _decode(self, generated: Generated) -> None:
-        deltas, misfits = [], []
+        deltas, failures = [], []
         for request, tokens in zip(generated.requests, generated.tokens, strict=True):
             if stream := self._streams.get(request):
                 try:
                     deltas.append(self._next_delta(stream, request, tokens, generated))
                 except RequestError as error:
-                    misfits.append(Failed(request, error.as_event(None)))
+                    failures.append(Failed(request, error.as_event(None)))
+                except Exception as error:
+                    self._streams.pop(request, None)
+                    failures.append(unforeseen_failure(request, "detokenizer", error))
         self._post.send("frontend", Texts(deltas, generated.cached_tokens))
-        for failure in misfits:
+        for failure in failures:
             self._post.send("frontend", failure)
 
     def _next_delta(self, stream: TextStream, request: int, tokens: list[int], generated: Generated) -> Delta:

@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from chairlift.actors.child import Actor, Log, Orders
+from chairlift.actors.child import Actor, Log, Orders, unforeseen_failure
 from chairlift.actors.transport import Post
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import AnyMessage, Encoded, Failed, Submit, Tokenized
@@ -38,6 +38,8 @@ class TokenizerActor:
             return self._encoder.tokenize(submit) if submit.seed is None else self._encoder.encode(submit)
         except RequestError as error:
             return Failed(submit.request, error.as_event(None))
+        except Exception as error:
+            return unforeseen_failure(submit.request, "tokenizer", error)
 
     def _pass_on(self, message: Encoded | Tokenized | Failed) -> None:
         if isinstance(message, Encoded):

@@ -49,7 +49,7 @@ class Rules(Struct, frozen=True, array_like=True):
     thinking: Thinking | None = None
     tool_format: str | None = None
     checked_tools: list[str] = []  # Those whose calls are checked against their schemas at the end.
-    checked_answer: dict[str, Any] | None = None  # The answer's schema, if the grammar holds only a part of it.
+    checked_answer: str | None = None  # The answer's schema as JSON, if the grammar holds only a part of it.
 
 
 class Encoded(Message):

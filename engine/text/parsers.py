@@ -31,7 +31,10 @@ class OutputParser:
     def __init__(self, request: Encoded, choice: int) -> None:
         rules, options = request.rules, request.options
         self._syntax = CALL_SYNTAXES[rules.tool_format] if rules.tool_format else None
-        self.tools = {tool.name: tool.schema for tool in read_tools(options.tools)} if self._syntax else {}
+        self.tools = {
+            tool.name: tool.schema if tool.name in rules.checked_tools else Schema({})  # Its own may be faulty.
+            for tool in (read_tools(options.tools) if self._syntax else ())
+        }
         self.markers = self._syntax.markers if self._syntax else []  # They must reach it, even as special tokens.
         if rules.thinking:
             syntax = THINKING_SYNTAXES[rules.thinking.syntax]

@@ -46,7 +46,7 @@ class RuleMaker:
         self._end_tokens = end_tokens
         blank_lines = [tokenizer.encode(text, add_special_tokens=False).ids for text in ("\n", "\n\n")]
         self._line_breaks = sorted({ids[-1] for ids in blank_lines if ids})
-        self._fault_in_tool = functools.lru_cache(1024)(self._find_fault_in_tool)
+        self._fault_in_tool = functools.lru_cache(256)(self._find_fault_in_tool)
 
     def make(self, options: Options, chat: Chat | None) -> Rules:
         choice, lark = read_tool_choice(options), LarkWriter(self._added)
@@ -89,7 +89,10 @@ class RuleMaker:
         """Other servers never read the schema of a tool that is only offered, so a faulty one allows any arguments."""
         schemas = {}
         for function in choice.functions:
-            fault = self._fault_in_tool(json.dumps(function.schema.root, default=str), syntax)
+            try:
+                fault = self._fault_in_tool(json.dumps(function.schema.root), syntax)
+            except BAD_SCHEMA as error:
+                fault = first_line(error)
             if fault and (choice.required or function.strict):
                 raise RequestError.invalid("tools", f"the schema of {function.name} is not valid: {fault}")
             schemas[function.name] = Schema(ANY_OBJECT) if fault else function.schema
@@ -98,11 +101,8 @@ class RuleMaker:
     def _find_fault_in_tool(self, schema_json: str, syntax: str) -> str | None:
         """An agent sends the same tools at every turn, so the answers are kept."""
         schema, lark = Schema(json.loads(schema_json)), LarkWriter({})
-        try:
-            make_validator(schema.root)
-            grammar = lark.grammar(CALL_SYNTAXES[syntax].body.grammar("name", schema, lark))
-        except BAD_SCHEMA as error:
-            return first_line(error)
+        make_validator(schema.root)
+        grammar = lark.grammar(CALL_SYNTAXES[syntax].body.grammar("name", schema, lark))
         return first_line(llguidance.LLMatcher.validate_grammar(grammar)) or None
 
     def _thinking(self, chat: Chat | None) -> Thinking | None:
@@ -117,7 +117,7 @@ def first_line(error: object) -> str:
     return str(error).strip().partition("\n")[0][:500]
 
 
-def answer_grammar(options: Options, lark: LarkWriter) -> tuple[str | None, dict[str, Any] | None]:
+def answer_grammar(options: Options, lark: LarkWriter) -> tuple[str | None, str | None]:
     """The expression for the answer if it has a form, and its schema if the grammar holds only a part of that."""
     wanted = read_option("structured_outputs", options.structured_outputs or {}, StructuredOutputs)
     form = read_option("response_format", options.response_format or {"type": "text"}, ResponseFormat)
@@ -140,6 +140,6 @@ def answer_grammar(options: Options, lark: LarkWriter) -> tuple[str | None, dict
         if schema.fully_held:
             return expression, None
         make_validator(schema.root)
-        return expression, schema.root
+        return expression, json.dumps(schema.root)
     except BAD_SCHEMA as error:
         raise RequestError.invalid(options.answer_field, f"its schema is not valid: {first_line(error)}") from None

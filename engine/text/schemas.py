@@ -22,6 +22,7 @@ NEVER_HELD = {
 COMBINERS = ("allOf", "anyOf", "oneOf")
 DEEPEST_REFERENCE = 32
 MOST_BRANCHES = 1024
+MOST_NODES = 100_000  # Combined references are copied, so a small schema could otherwise grow without bound.
 TYPE_HINTS = {"properties": "object", "items": "array", "pattern": "string"}
 
 
@@ -50,6 +51,7 @@ class Schema:
     def __init__(self, root: Node) -> None:
         self.root = root
         self.fully_held = True  # Until `for_grammar` has had to leave something out.
+        self._nodes = 0
 
     def resolve(self, schema: Any) -> Node:
         """With its reference, or its `allOf` of one, replaced by what that stands for."""
@@ -58,7 +60,7 @@ class Schema:
         node = as_node(schema)
         for _ in range(DEEPEST_REFERENCE):
             if "$ref" in node:
-                keyword, target = "$ref", self._look_up(node["$ref"])
+                keyword, target = "$ref", self.look_up(node["$ref"])
             elif len(node.get("allOf", ())) == 1:
                 keyword, target = "allOf", node["allOf"][0]
             else:
@@ -99,10 +101,10 @@ class Schema:
         reduced = as_node(self._reduce(schema, references))
         definitions = {}
         for number, reference in enumerate(references):  # The list grows meanwhile.
-            definitions[str(number)] = self._reduce(self._look_up(reference), references)
+            definitions[str(number)] = self._reduce(self.look_up(reference), references)
         return reduced | {"$defs": definitions} if definitions else reduced
 
-    def _look_up(self, reference: str) -> Any:
+    def look_up(self, reference: str) -> Any:
         if reference == "#" or reference.startswith("#/"):
             target: Any = self.root
             try:
@@ -121,6 +123,9 @@ class Schema:
         """`is_part` says that other schemas describe the same value, so this one does not know all of its keys."""
         if isinstance(schema, bool):
             return schema
+        self._nodes += 1
+        if self._nodes > MOST_NODES:
+            raise ValueError(f"it has more than {MOST_NODES:,} parts")
         self.resolve(schema)  # Refuses what is no schema, and references that lead nowhere.
         if "$ref" in schema and (is_part or "properties" in schema):
             schema = self._inline(schema)
@@ -152,7 +157,7 @@ class Schema:
 
     def _inline(self, schema: Node) -> Node:
         rest = {name: value for name, value in schema.items() if name != "$ref"}
-        return rest | {"allOf": [self._look_up(schema["$ref"]), *rest.get("allOf", [True])]}
+        return rest | {"allOf": [self.look_up(schema["$ref"]), *rest.get("allOf", [True])]}
 
     @staticmethod
     def _is_held(keyword: str, schema: Node) -> bool:

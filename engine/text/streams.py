@@ -1,6 +1,7 @@
 """Turns each choice's tokens into text as they come. Stop strings apply to the answer, not to thinking or calls."""
 
 import codecs
+import json
 
 from chairlift.engine.messages import Encoded, Score
 from chairlift.engine.protocol import Delta, FinishReason, Likeliest
@@ -26,9 +27,8 @@ class TextStream:
         self._stops = StopMatcher(options) if options.stop else None
         markers = vocabulary.ids_of(self._parser.markers if self._parser else ())
         # A stop that is the text of a special token or a marker fires on that token, wherever it comes.
-        self._stop_tokens = {
-            token for token in vocabulary.ids_of(options.stop) if token in vocabulary.special or token in markers
-        }
+        stop_ids = vocabulary.ids_of(options.stop)
+        self._stop_tokens = (stop_ids & vocabulary.special) | (stop_ids & markers)
         self._silent = vocabulary.special if options.skip_special_tokens else frozenset()
         # A longer stop that holds such text must see it, and it is taken out afterwards.
         in_stops = vocabulary.ids_of(text for stop in options.stop for text in MARKER.findall(stop)) & self._silent
@@ -60,8 +60,8 @@ class TextStream:
                     schema = self._parser.tools[call.name].root
                     check_output(call.arguments, schema, f"the model's call of {call.name}", "tools")
         elif finish_reason == "stop" and self._rules.checked_answer and not (self._stops and self._stops.found):
-            answer = "".join(self._answer)
-            check_output(answer, self._rules.checked_answer, "the model's answer", self._options.answer_field)
+            schema = json.loads(self._rules.checked_answer)
+            check_output("".join(self._answer), schema, "the model's answer", self._options.answer_field)
 
     def unpack(self, scores: list[Score]) -> tuple[list[float], list[Likeliest] | None]:
         return [score[0] for score in scores], [score[1] for score in scores] if self._options.top_logprobs else None

@@ -45,8 +45,8 @@ def test_an_end_token_a_stop_id_and_a_stop_string_each_end_a_request(client):
 
 
 @pytest.mark.parametrize(("field", "value"), [
-    ("seed", 2**64), ("temperature", math.nan), ("temperature", math.inf), ("temperature", -1), ("top_p", 0),
-    ("top_p", math.nan), ("min_p", 2), ("top_k", 1.5), ("max_tokens", 0), ("max_tokens", "5"), ("stop", [""]),
+    ("seed", 2**64), ("temperature", math.nan), ("temperature", math.inf), ("temperature", -1), ("top_p", -0.1),
+    ("top_p", math.nan), ("min_p", 2), ("top_k", 1.5), ("max_tokens", 0), ("max_tokens", "5"), ("stop", [1]),
     ("stop", "\ud800"), ("stop_token_ids", [-1]), ("stop_token_ids", [300]), ("temprature", 1), ("priority", object()),
     ("prompt", ""), ("prompt", []), ("prompt", "\ud800"), ("prompt", [-1]), ("prompt", [300]), ("prompt", None),
     ("prompt", [1, {"role": "user", "content": "a"}]), ("prompt", [{"role": "user"}]), ("prompt", [1] * 32_768),
@@ -65,7 +65,7 @@ def test_an_invalid_request_names_its_field_and_its_neighbour_is_unchanged(clien
         client.generate(**{"prompt": "Hi", field: value})
     code = (
         "too_large"
-        if (field != "prompt" and len(ascii(value)) > 1 << 18) or len(ascii(value)) > 1 << 20
+        if (field != "prompt" and len(ascii(value)) > 1 << 18) or len(ascii(value)) > 16 << 20
         else "invalid_request"
     )
     assert (caught.value.field, caught.value.code, caught.value.retry) == (field, code, False)

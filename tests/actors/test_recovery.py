@@ -72,6 +72,16 @@ def test_a_request_that_always_kills_the_executor_fails_alone(tiny, monkeypatch)
         assert (poison.code, poison.retry) == ("internal", False)
 
 
+def test_an_exception_in_a_text_actor_fails_only_its_request_and_restarts_nothing(tiny, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support" / "faults"), prepend=os.pathsep)
+    with launch(tiny, device="cpu") as client:
+        each = [{}, {}, {"cache_salt": "IN THE DETOKENIZER"}]
+        healthy, *failed = client.generate_many(["Hello", "IN THE TOKENIZER", "Hello"], each, **LONG)
+        assert healthy.token_ids == client.generate("Hello", **LONG).token_ids
+        assert [error.code for error in failed] == ["internal"] * 2
+        assert not logged(client.info().log, "actor_died")
+
+
 def test_no_stream_goes_on_with_other_weights_and_it_can_resume_on_another_engine(tiny, tmp_path, engine):
     folder, log = shutil.copytree(tiny, tmp_path / "model"), tmp_path / "log"
     options = LONG | {"seed": None, "n": 2}

@@ -115,3 +115,28 @@ def test_allowed_tools_narrow_the_choice(with_template, allows):
     request = side.encode(USER, tools=tools, tool_choice=choice)
     calls = [f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>' for name in "fg"]
     assert [allows(side, request, text) for text in (*calls, "Hi")] == [False, True, False]
+
+
+def test_a_misfit_is_found_deep_in_an_answer_and_quickly_in_a_schema_that_branches_at_every_level(with_template):
+    side, unique = with_template("hermes"), {"type": "array", "uniqueItems": True}
+    nested = {"properties": {"a/b": {"items": {"$ref": "#/$defs/d"}}}, "$defs": {"d": {"properties": {"c": unique}}}}
+    with pytest.raises(RequestError, match=r"at a/b\.1\.c: \[1, 1\]"):
+        side.parse(answering(side, nested), '{"a/b": [{"c": [1]}, {"c": [1, 1]}]}')
+    branching = {"anyOf": [unique | {"items": {"$ref": "#"}, "minItems": least} for least in (0, 1)]}
+    with pytest.raises(RequestError, match="at the top level"):
+        side.parse(answering(side, branching), "[" * 50 + "1" + "]" * 50)
+
+
+def test_a_schema_that_doubles_at_every_reference_is_refused(with_template):
+    doubling = {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(30)} | {"30": OBJECT}
+    with pytest.raises(RequestError, match="more than 100,000 parts"):
+        answering(with_template("hermes"), {"$ref": "#/$defs/0", "$defs": doubling})
+
+
+def test_a_call_of_a_tool_with_a_faulty_schema_is_still_parsed(with_template):
+    side = with_template("xml")
+    request = side.encode(USER, tools=[tool("f", {"a": {"$ref": "#/nowhere"}})])
+    assert (
+        side.parse(request, "<function=f>\n<parameter=a>\nx\n</parameter>\n</function>").tool_calls[0].arguments
+        == '{"a": "x"}'
+    )

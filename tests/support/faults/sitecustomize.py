@@ -1,4 +1,7 @@
-"""With this folder on PYTHONPATH, an executor dies when it is given a prompt that starts with `POISON`."""
+"""With this folder on PYTHONPATH, an executor dies on a prompt that starts with `POISON`.
+
+The text actors raise on a request that names them.
+"""
 
 import os
 import sys
@@ -12,3 +15,20 @@ if sys.orig_argv[-2:-1] == ["executor"]:
         return original(self, step)
 
     Runner.launch = launch
+
+if sys.orig_argv[-2:-1] in (["tokenizer"], ["detokenizer"]):
+    from chairlift.engine.text.prompts import PromptEncoder
+    from chairlift.engine.text.streams import TextStream
+
+    def encode(self, submit, original=PromptEncoder.encode):
+        if b"IN THE TOKENIZER" in bytes(submit.prompt):
+            raise IndexError
+        return original(self, submit)
+
+    def push(self, *arguments, original=TextStream.push):
+        if self._options.cache_salt == "IN THE DETOKENIZER":
+            raise IndexError
+        return original(self, *arguments)
+
+    PromptEncoder.encode = encode
+    TextStream.push = push
