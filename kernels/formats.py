@@ -11,6 +11,7 @@ from torch import Tensor
 Kind = Literal["float", "bfloat", "int"]
 
 LONGEST_GROUP = 128  # In a checkpoint. Every group there divides it.
+SHORTEST_GROUP = 8
 ROWS_AT_ONCE = 4096  # Bounds the float32 copy that quantizing makes.
 DTYPES: dict[tuple[Kind, int], torch.dtype] = {
     ("float", 32): torch.float32,
@@ -81,12 +82,14 @@ class Weight:
         return self.map_rows(lambda tensor: cut_columns(tensor.T, start, count).T)
 
     def columns(self, start: int, count: int) -> "Weight":
-        """Those past the matrix's end are zeros. Groups shrink as far as the cut needs."""
+        """Those past the matrix's end are zeros. Groups shrink as the cut needs, and if they cannot it is widened."""
         values = cut_columns(self._bits, start, count).view(self.format.dtype)
         if self.scales is None:
             return Weight(self.format, values)
         keeps_every_input = start == 0 and count >= self.shape[1]
         group = self.format.group if keeps_every_input else math.gcd(self.format.group, start, count)
+        if group % SHORTEST_GROUP:
+            return self.convert(FLOAT32).columns(start, count)
         scales = cut_columns(self._scales_for(group), start // group, -(-count // group))
         return Weight(replace(self.format, group=group), values, scales)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.checkpoint import Checkpoint
-from chairlift.kernels.formats import LONGEST_GROUP, Weight, WeightFormat
+from chairlift.kernels.formats import LONGEST_GROUP, SHORTEST_GROUP, Weight, WeightFormat
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
 SKIPPED = re.compile(
@@ -93,7 +93,7 @@ class Weights:
             inputs + -inputs % LONGEST_GROUP,
         )
         shape, group = (*stack, -(-rows // tall), -(-inputs // wide)), math.gcd(wide, LONGEST_GROUP)
-        if without_ones(scales.shape) != without_ones(shape) or group % 8:
+        if without_ones(scales.shape) != without_ones(shape) or group % SHORTEST_GROUP:
             raise StartError(f"The scales of {name} have shape {list(scales.shape)}, which is not supported.")
         scales = scales.view(shape).repeat_interleave(tall, -2).repeat_interleave(wide // group, -1)
         scales = scales[..., :rows, : -(-inputs // group)].flatten(0, -2)

@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import math
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -136,3 +137,7 @@ def test_the_log_holds_no_text(client):
 def test_the_client_and_the_command_line_import_no_torch():
     code = "import sys, chairlift.bin.main; print({'torch', 'numba', 'tokenizers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-P", "-c", code], text=True) == "set()\n"
+
+
+def test_the_engine_says_which_kernels_it_chose(client):
+    assert re.fullmatch(r".+ on \d+ threads, products in float32 \(\w+\)", client.info().kernels)

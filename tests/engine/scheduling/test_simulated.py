@@ -91,6 +91,14 @@ def test_a_request_that_arrives_during_a_long_step_joins_the_next_and_the_device
     assert all(step.idle_seconds == 0 for step in outcome.steps)
 
 
+def test_an_idle_engine_lets_a_burst_share_its_first_step_and_delays_a_lone_request_little():
+    warm_up = Arrival(0, 200, 4)
+    burst = Outcome([warm_up, *(Arrival(5 + index / 1000, 150, 4) for index in range(3))])
+    assert len({burst.of("request_admitted", request).step for request in (2, 3, 4)}) == 1
+    alone = Outcome([warm_up, Arrival(5, 150, 4)])
+    assert alone.first_token(2) < 1.04 * CPU_LIKE(Work().with_chunk(0, 150))
+
+
 def test_a_short_prompt_passes_a_long_one_unless_the_policy_is_arrival_order():
     arrivals = [Arrival(0, 16, 900), Arrival(1, 4000, 1), Arrival(2, 16, 1)]
     assert Outcome(arrivals).first_token(3) < 0.3 < 5 < Outcome(arrivals, "fcfs").first_token(3)
