@@ -51,8 +51,13 @@ def read_body(data: bytes) -> dict[str, Any]:
     return body
 
 
+def as_whole(value: Any) -> Any:
+    """Some languages write every number with a point."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 def read_call(body: dict[str, Any], chat: bool) -> Call:
-    fields = {name: value for name, value in body.items() if value is not None and name not in IGNORED}
+    fields = {name: as_whole(value) for name, value in body.items() if value is not None and name not in IGNORED}
 
     def take(name: str, kind: type, default: Any = None) -> Any:
         value = fields.pop(name, default)

@@ -1,5 +1,6 @@
 """Renders chat messages with the model's own template, and says how the model will write its answer."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -94,7 +95,9 @@ class ChatTemplates:
     def __init__(self, folder: Path, added_tokens: Collection[str], settings: Settings) -> None:
         self.special_tokens = read_special_tokens(folder)
         sources = (
-            {"default": read_text(Path(settings.chat_template))} if settings.chat_template else find_sources(folder)
+            {"default": read_own_template(Path(settings.chat_template))}
+            if settings.chat_template
+            else find_sources(folder)
         )
         parsers = settings.tool_call_parser, settings.reasoning_parser
         self._templates = {
@@ -109,6 +112,11 @@ class ChatTemplates:
             problem = "this model has no chat template; send a string, or start the engine with --chat-template"
             raise RequestError.invalid("prompt", problem)
         return self._templates[name].render(messages, options)
+
+
+def read_own_template(path: Path) -> str:
+    """An editor can leave white space after a tag, at the end of a line or of the file. It would enter every prompt."""
+    return re.sub(r"(?<=%\})(\s+\Z|[ \t]+$)", "", read_text(path), flags=re.MULTILINE)
 
 
 def find_sources(folder: Path) -> dict[str, str]:

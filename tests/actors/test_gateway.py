@@ -189,6 +189,7 @@ def test_health_and_metrics_report_on_the_engine(client):
 def test_hints_that_cannot_change_the_answer_are_ignored(client):
     hints = {
         "request_id": "r", "keep_alive": "5m", "cache_prompt": True, "verbosity": "low", "length_penalty": 1.0,
+        "n": 1.0,
         "prediction": {"type": "content", "content": "Hi"}, "bad_words": [], "reasoning_effort": "low", "stop": "",
     }  # fmt: skip
     status, body = fetch(client, "/v1/chat/completions", {"messages": CHAT} | SEEDED | hints)

@@ -1,6 +1,6 @@
 """How far each arithmetic is from transformers in float32.
 
-Usage: python -m tests.measure.accuracy MODEL TEXT_FILE CHUNKS
+Usage: python -m tests.measure.accuracy MODEL TEXT_FILE CHUNKS [PART OF THE NAMES TO RUN]
 """
 
 import sys
@@ -24,6 +24,8 @@ if __name__ == "__main__":
         "int8, this host": lambda: ours(folder, chunks, quantize="int8"),
         "int8, as on Zen 5": lambda: ours(folder, chunks, "znver5", quantize="int8"),
     }.items():
+        if "".join(sys.argv[4:]) not in name:
+            continue
         logprobs = score()
         change = perplexity(logprobs) / perplexity(exact) - 1
         print(f"{name}: mean error {mean_error(logprobs, exact):.4f}, perplexity {change:+.2%}", flush=True)

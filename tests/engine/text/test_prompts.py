@@ -47,9 +47,11 @@ def test_a_template_file_overrides_the_config_and_has_every_helper(folder):
         encode(folder, [{"role": "judge", "content": ""}])
 
 
-def test_a_template_saved_on_windows_renders_the_same(folder, tmp_path):
+def test_a_template_saved_on_windows_or_with_stray_spaces_renders_the_same(folder, tmp_path):
     (tmp_path / "clean").write_text(DEMANDING_TEMPLATE)
     (tmp_path / "windows").write_text(DEMANDING_TEMPLATE, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "spaced").write_text(DEMANDING_TEMPLATE.replace("%}\n", "%}  \n") + "\n \n")
+    assert encode(folder, CHAT, str(tmp_path / "spaced")) == encode(folder, CHAT, str(tmp_path / "clean"))
     assert encode(folder, CHAT, str(tmp_path / "windows")) == encode(folder, CHAT, str(tmp_path / "clean"))
 
 
