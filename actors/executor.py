@@ -29,7 +29,7 @@ def load(orders: Orders, log: Log) -> Actor:
         torch.set_num_threads(1)  # Its pool would only take cores from the kernels' own.
     with contextlib.nullcontext(ignore) if orders.rank else show_progress() as report:
         runner, capacity = start_runner(orders.checkpoint, orders.settings, ranks, report)
-    torch.set_num_threads(1)
+    torch.set_num_threads(1)  # On a GPU, only loading had a use for the pool.
     patience = STUCK_FACTOR * orders.settings.hang_seconds
     return Actor(
         lambda post: ExecutorActor(post, runner, None if orders.rank else capacity, patience), runner.kernels.progress

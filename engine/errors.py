@@ -51,3 +51,8 @@ class RequestError(ChairliftError):
 
     def as_event(self, id: RequestId | None) -> Failure:
         return Failure(id, self.code, str(self), self.field, self.retry, self.reason)
+
+
+def first_line(error: object) -> str:
+    """The start of a library's error, short enough to quote in ours."""
+    return str(error).strip().partition("\n")[0][:500]

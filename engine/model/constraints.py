@@ -8,7 +8,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.errors import RequestError
+from chairlift.engine.errors import RequestError, first_line
 from chairlift.engine.messages import Admission, Encoded
 from chairlift.engine.model.checkpoint import Checkpoint
 
@@ -33,7 +33,7 @@ class Grammars:
         if request.rules.grammar and (error := self._compiled(request.rules.grammar).get_error()):
             has_form = options.response_format or options.structured_outputs
             field = options.answer_field if has_form and options.tool_choice in ("auto", "none") else "tools"
-            raise RequestError.invalid(field, error.strip().split("\n")[0][:500])
+            raise RequestError.invalid(field, first_line(error))
         for output in filter(None, request.outputs.values()):
             mask = np.zeros(-(-self._checkpoint.config.vocab_size // 32), np.uint32)
             Constraint(Admission(0, output, 0, options, request.rules, len(output)), self).fill(output, mask)

@@ -8,7 +8,7 @@ import llguidance
 from msgspec import Meta, Struct
 from tokenizers import Tokenizer
 
-from chairlift.engine.errors import RequestError
+from chairlift.engine.errors import RequestError, first_line
 from chairlift.engine.messages import Rules, Thinking
 from chairlift.engine.protocol import Options
 from chairlift.engine.text.calls.grammar import CallGrammar
@@ -111,10 +111,6 @@ class RuleMaker:
         syntax = THINKING_SYNTAXES[chat.thinking_syntax]
         start, end = self._added[syntax.start], self._added[syntax.end]
         return Thinking(start, end, chat.thinking_state, chat.thinking_syntax, self._line_breaks)
-
-
-def first_line(error: object) -> str:
-    return str(error).strip().partition("\n")[0][:500]
 
 
 def answer_grammar(options: Options, lark: LarkWriter) -> tuple[str | None, str | None]:
