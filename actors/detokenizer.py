@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from chairlift.actors.child import Actor, Log, Orders, unforeseen_failure
-from chairlift.actors.transport import Post
+from chairlift.actors.runtime.process import Actor, Log, Orders, unforeseen_failure
+from chairlift.actors.runtime.transport import Post
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Abort, AnyMessage, Encoded, Failed, Generated, Texts
 from chairlift.engine.protocol import Delta

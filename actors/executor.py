@@ -6,15 +6,15 @@ import time
 
 import torch
 
-from chairlift.actors.child import Actor, Log, Orders
-from chairlift.actors.progress import show_progress
-from chairlift.actors.ranks import ProcessGroup
-from chairlift.actors.transport import Post
+from chairlift.actors.runtime.process import Actor, Log, Orders
+from chairlift.actors.runtime.process_group import ProcessGroup
+from chairlift.actors.runtime.progress import show_progress
+from chairlift.actors.runtime.transport import Post
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import AnyMessage, Capacity, Encoded, Failed, Message, Step
-from chairlift.engine.model.runner import Runner
-from chairlift.engine.model.startup import choose_device, ignore, start_runner
-from chairlift.engine.scheduling.stand_in import StandIn
+from chairlift.engine.runner.model_runner import Runner
+from chairlift.engine.runner.startup import choose_device, ignore, start_runner
+from chairlift.engine.scheduling.fake_executor import StandIn
 from chairlift.kernels.interface import BLOCK_SIZE
 
 STUCK_FACTOR = 6  # A GPU gives no sign of progress within a step, so it gets this many times `hang_seconds`.

@@ -5,8 +5,8 @@ import math
 import time
 from typing import Any
 
-from chairlift.actors.child import Actor, Log, Orders
-from chairlift.actors.transport import Post
+from chairlift.actors.runtime.process import Actor, Log, Orders
+from chairlift.actors.runtime.transport import Post
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Abort, AnyMessage, Capacity, Encoded, Failed, Report, StepResult
 from chairlift.engine.scheduling.scheduler import Scheduler

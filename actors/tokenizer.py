@@ -3,8 +3,8 @@
 import asyncio
 from pathlib import Path
 
-from chairlift.actors.child import Actor, Log, Orders, unforeseen_failure
-from chairlift.actors.transport import Post
+from chairlift.actors.runtime.process import Actor, Log, Orders, unforeseen_failure
+from chairlift.actors.runtime.transport import Post
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import AnyMessage, Encoded, Failed, Submit, Tokenized
 from chairlift.engine.text.prompts import PromptEncoder

@@ -11,12 +11,12 @@ from typing import IO, Annotated
 import typer
 import uvloop
 
-from chairlift.actors.batch_run import BatchRun
-from chairlift.actors.client import AsyncClient
+from chairlift.actors.client.clients import AsyncClient
+from chairlift.bin.batch_runner import BatchRun
 from chairlift.bin.flags import Connect, Flags, Model, engine_flags, open_client, sampling_flags
 from chairlift.bin.terminal import printable
-from chairlift.engine.batch_files import Line, check_layout, holds_requests, read_lines
-from chairlift.engine.batch_results import Results
+from chairlift.engine.api.batch_files import Line, check_layout, holds_requests, read_lines
+from chairlift.engine.api.batch_results import Results
 from chairlift.engine.errors import ChairliftError
 
 

@@ -13,16 +13,16 @@ import msgspec
 import typer
 import uvloop
 
-from chairlift.actors.hub import find_model
-from chairlift.actors.load import Send, measure, over_http, over_zeromq
-from chairlift.actors.supervisor import python_module
+from chairlift.actors.runtime.downloads import find_model
+from chairlift.actors.runtime.subprocesses import python_module
 from chairlift.bin.flags import Connect, Flags, Json, Model, engine_flags, open_client
+from chairlift.bin.load_generator import Send, measure, over_http, over_zeromq
 from chairlift.bin.terminal import print_json, print_table, show
 from chairlift.engine.benchmark.limits import Rates, least_seconds
 from chairlift.engine.benchmark.traffic import Arrival, at_rate, read_traffic
 from chairlift.engine.benchmark.workloads import WORKLOADS, Dice, Job, poisson, replay
 from chairlift.engine.errors import ChairliftError
-from chairlift.engine.model.checkpoint import read_checkpoint, read_json
+from chairlift.engine.weights.checkpoint import read_checkpoint, read_json
 
 Result = dict[str, Any]
 NAMES = "; ".join(f"{name} ({make.__doc__})" for name, make in WORKLOADS.items())
@@ -92,7 +92,7 @@ def measure_limit(model: str | None, engine: Flags) -> Callable[[list[Job]], flo
     config = read_checkpoint(find_model(model, engine.get("revision"))).config
     dtype = engine.get("dtype", "auto")
     stored = engine.get("quantize") or (config.dtype or "float32" if dtype in ("auto", "float32") else dtype)
-    output = subprocess.check_output([*python_module("chairlift.actors.cpu_rates"), stored, dtype])
+    output = subprocess.check_output([*python_module("chairlift.bin.cpu_rates"), stored, dtype])
     rates = msgspec.json.decode(output, type=Rates)
     print(
         f"This CPU: {rates.product_flops / 1e9:.0f} GFLOP/s in {rates.arithmetic} products, "

@@ -13,12 +13,12 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
-from chairlift.actors.client import AsyncClient
-from chairlift.actors.launcher import launch
+from chairlift.actors.client.clients import AsyncClient
+from chairlift.actors.client.launch import launch
 from chairlift.bin.flags import Flags, engine_flags
 from chairlift.bin.terminal import print_figures, printable
-from chairlift.engine.benchmark.statistics import Timing, summarise_timings
 from chairlift.engine.settings import DEFAULT_MODEL
+from chairlift.engine.tracing.statistics import Timing, summarise_timings
 
 QUESTIONS = [  # Seconds after the start, the most tokens, and the question.
     (0.0, 260, "Write a story about a mountain goat who learns to ski."),

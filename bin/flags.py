@@ -9,8 +9,8 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import typer
 
-from chairlift.actors.client import Client
-from chairlift.actors.launcher import launch
+from chairlift.actors.client.clients import Client
+from chairlift.actors.client.launch import launch
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.protocol import Options
 from chairlift.engine.settings import DEFAULT_ENDPOINT, Settings

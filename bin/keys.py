@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from chairlift.actors.keys import add_key
+from chairlift.actors.runtime.keys import add_key
 from chairlift.bin.terminal import printable
 
 

@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from chairlift.actors.cluster.remote import RemoteEngine
 from chairlift.actors.cluster.replica import Replica
-from chairlift.actors.http_app import Gateway
-from chairlift.actors.keys import Keys
+from chairlift.actors.gateway.app import Gateway
+from chairlift.actors.runtime.keys import Keys
 from chairlift.engine.settings import Settings
 
 ONGOING_REQUESTS = 16_384  # Engines keep their own queues and limits.

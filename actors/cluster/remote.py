@@ -10,11 +10,11 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from chairlift.actors.connection import encode_request
-from chairlift.engine.affinity import prefix_marks
-from chairlift.engine.answers import Answer
+from chairlift.actors.client.connection import encode_request
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failure, Health, Tokens
+from chairlift.engine.requests.affinity import prefix_marks
+from chairlift.engine.requests.answers import Answer
 
 MOST_ATTEMPTS = 5  # In a row, with no token in between.
 PAUSE_SECONDS = 0.5

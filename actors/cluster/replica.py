@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import psutil
 
-from chairlift.actors.client import AsyncClient
-from chairlift.actors.launcher import launch
+from chairlift.actors.client.clients import AsyncClient
+from chairlift.actors.client.launch import launch
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Event, is_final
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from chairlift.engine.affinity import Affinity
+from chairlift.engine.requests.affinity import Affinity
 
 
 class PrefixRouter(RequestRouter):

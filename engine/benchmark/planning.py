@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from chairlift.engine.benchmark.simulation import Simulation
 from chairlift.engine.benchmark.traffic import Arrival, at_rate, mean_rate
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.messages import Capacity
 from chairlift.engine.scheduling.costs import Work
-from chairlift.engine.scheduling.simulation import Simulation
 from chairlift.engine.settings import PolicyName, Settings
 from chairlift.engine.tracing.events import LogEvent
 from chairlift.engine.tracing.summary import summarise

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from chairlift.engine.benchmark.cells import Cell, read_count, read_times
 from chairlift.engine.errors import ChairliftError
-from chairlift.engine.model.checkpoint import read_text
 from chairlift.engine.tracing.events import parse_events
 from chairlift.engine.tracing.trace import Trace
+from chairlift.engine.weights.checkpoint import read_text
 
 # Names are compared without case, spaces or punctuation.
 COLUMNS = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from chairlift.engine.messages import CacheGroup
-from chairlift.engine.model.blocks import Allocator, Attention, Block, Mixture, Mlp, Pass
+from chairlift.engine.model.layers import Allocator, Attention, Block, Mixture, Mlp, Pass
 from chairlift.kernels.interface import Batch, DeltaRule, Heads, Kernels, Linear, Norm, Rows
 
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Capacity, Encoded, Failed, Generated, Step, StepResult
 from chairlift.engine.protocol import FinishReason
-from chairlift.engine.scheduling.cache import BlockCache
 from chairlift.engine.scheduling.costs import Work
+from chairlift.engine.scheduling.kv_cache.paged_cache import BlockCache
 from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.policies import Policy, make_policy
 from chairlift.engine.scheduling.sequence import Sequence

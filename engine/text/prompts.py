@@ -11,13 +11,13 @@ from tokenizers import Tokenizer
 
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Encoded, Submit, Tokenized
-from chairlift.engine.model.checkpoint import Checkpoint
 from chairlift.engine.protocol import UNREADABLE, Options, Tokens
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.chat import ChatMessage
 from chairlift.engine.text.rules import RuleMaker
 from chairlift.engine.text.templates import Chat, ChatTemplates
 from chairlift.engine.text.vocabulary import Vocabulary
+from chairlift.engine.weights.checkpoint import Checkpoint
 
 OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)} | {"resume": list[int | list[int] | None]}
 MAX_NESTING = 64

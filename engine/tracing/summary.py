@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.benchmark.statistics import percentiles_ms
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.scheduling.costs import Costs, Work
+from chairlift.engine.tracing.statistics import percentiles_ms
 from chairlift.engine.tracing.trace import STEP, Request, Run, Trace
 
 MOST_FITTED_STEPS = 20_000

@@ -12,11 +12,10 @@ from collections.abc import Callable
 
 from numpy import float32
 
-from chairlift.kernels.cpu.compiler import Floats, Halves, Ints, Words, named_for, subroutine
-from chairlift.kernels.cpu.instructions import InstructionSet
-from chairlift.kernels.cpu.layouts import STREAMS, STRIP, cache_layout
-from chairlift.kernels.cpu.tile import Product, strip_product
-from chairlift.kernels.cpu.vectors import (
+from chairlift.kernels.cpu.codegen.compiler import Floats, Halves, Ints, Words, named_for, subroutine
+from chairlift.kernels.cpu.codegen.instructions import InstructionSet
+from chairlift.kernels.cpu.codegen.tile import Product, strip_product
+from chairlift.kernels.cpu.codegen.vectors import (
     LANES,
     as_words,
     exp,
@@ -29,6 +28,7 @@ from chairlift.kernels.cpu.vectors import (
     splat,
     store,
 )
+from chairlift.kernels.cpu.layouts import STREAMS, STRIP, cache_layout
 from chairlift.kernels.interface import BLOCK_SIZE, Heads
 
 STRETCH = 8 * BLOCK_SIZE

@@ -3,10 +3,10 @@
 import functools
 from collections.abc import Callable
 
-from chairlift.kernels.cpu.compiler import Floats, Ints, Words, named_for
+from chairlift.kernels.cpu.codegen.compiler import Floats, Ints, Words, named_for
+from chairlift.kernels.cpu.codegen.vectors import LANES, as_bytes, as_floats, as_halves, float_of_half, store
 from chairlift.kernels.cpu.layouts import CACHE_LINE, HALF, STRIP, Layout, decoder_for
 from chairlift.kernels.cpu.matmul import LINES, SCALE_BYTES, SCALES, STRIPS, WEIGHT
-from chairlift.kernels.cpu.vectors import LANES, as_bytes, as_floats, as_halves, float_of_half, store
 
 
 @functools.cache

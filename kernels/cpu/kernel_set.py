@@ -11,16 +11,16 @@ from torch import Tensor
 from chairlift.kernels.cpu import (
     attention,
     embedding,
+    gated_delta_rule,
     matmul,
+    moe,
     program,
-    recurrence,
     rounding,
-    routing,
     rowwise,
     sampling,
 )
-from chairlift.kernels.cpu.compiler import Entry, choose_cache_folder
-from chairlift.kernels.cpu.instructions import InstructionSet, host_instructions
+from chairlift.kernels.cpu.codegen.compiler import Entry, choose_cache_folder
+from chairlift.kernels.cpu.codegen.instructions import InstructionSet, host_instructions
 from chairlift.kernels.cpu.layouts import CACHE_LINE, CHUNK, STRIP, Layout, choose_layout
 from chairlift.kernels.cpu.packing import Packer
 from chairlift.kernels.devices import Device, Host, untouched
@@ -96,7 +96,7 @@ class CpuKernels:
         """A block lies together for all layers. Apart, one new block could have a huge page cleared for each layer."""
         dtype = torch.float32 if isinstance(shapes[0], DeltaRule) else torch.float16
         sizes = [
-            recurrence.slot_floats(each) if isinstance(each, DeltaRule) else attention.block_halves(each)
+            gated_delta_rule.slot_floats(each) if isinstance(each, DeltaRule) else attention.block_halves(each)
             for each in shapes
         ]
         return list(torch.split(untouched((blocks, sum(sizes)), dtype, huge_pages=True), sizes, dim=1))
@@ -184,22 +184,22 @@ class CpuKernels:
         choices, weights, slots, next_slot, tiles = self._temporary("routes", 5, 3 * (pairs + count), torch.int32)
         self._scratch_floats = max(self._scratch_floats, count)
         self._add(
-            routing.route, live, ROWWISE_ROWS, 1,
+            moe.route, live, ROWWISE_ROWS, 1,
             *strided(scores.data), experts.count, experts.chosen, experts.shared, experts.normalised, choices, weights,
         )  # fmt: skip
-        self._add(routing.sort_pairs, live, ALL_ROWS, 1, choices, each, count, next_slot, slots, tiles)
+        self._add(moe.sort_pairs, live, ALL_ROWS, 1, choices, each, count, next_slot, slots, tiles)
         rows = self._temporary("sorted", pairs, x.data.shape[1], self.dtype)
-        self._add(routing.scatter, live, ROWWISE_ROWS, 1, *strided(x.data), each, slots, rows)
+        self._add(moe.scatter, live, ROWWISE_ROWS, 1, *strided(x.data), each, slots, rows)
         inner = self._temporary("inner", pairs, experts.down.inputs, self.dtype)
         for source, linear, target in ((rows, experts.gate_up, inner), (inner, experts.down, rows)):
-            kernel = routing.project_kernel(self._instructions, self._layouts[linear.format])
+            kernel = moe.project_kernel(self._instructions, self._layouts[linear.format])
             self._add(
                 kernel, live, ALL_ROWS, len(bounds) - 1,
                 *strided(self._round(Rows(source, live), linear, each)), matmul.describe(linear), count, tiles,
                 bounds, int(bounds[-1]), *strided(target),
             )  # fmt: skip
         added = plus.data if plus else None
-        self._add(routing.combine, live, ROWWISE_ROWS, 1, rows, each, slots, weights, added, *sized(out.data))
+        self._add(moe.combine, live, ROWWISE_ROWS, 1, rows, each, slots, weights, added, *sized(out.data))
 
     def recur(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
         (taps, channels), where = (
@@ -208,12 +208,12 @@ class CpuKernels:
         )
         convolved = self._temporary("convolved", len(qkv.data), channels, self.dtype)
         self._add(
-            recurrence.convolve, batch.run_count, 1, -(-channels // recurrence.CHANNELS_IN_A_TASK),
+            gated_delta_rule.convolve, batch.run_count, 1, -(-channels // gated_delta_rule.CHANNELS_IN_A_TASK),
             *strided(qkv.data), rule.taps, taps, convolved.stride(0), channels, *where,
-            *strided(cache[:, recurrence.state_floats(rule) :]), convolved,
+            *strided(cache[:, gated_delta_rule.state_floats(rule) :]), convolved,
         )  # fmt: skip
         self._add(
-            recurrence.recur, batch.run_count, 1, rule.value_heads,
+            gated_delta_rule.recur, batch.run_count, 1, rule.value_heads,
             *strided(convolved), *strided(rates.data), rule.key_heads, rule.value_heads, rule.key_size, rule.value_size,
             rule.decay, rule.rate_bias, *where, *strided(cache), *strided(out.data),
         )  # fmt: skip

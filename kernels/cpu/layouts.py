@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from chairlift.kernels.cpu.instructions import (
+from chairlift.kernels.cpu.codegen.instructions import (
     BFLOAT16_DOT,
     FLOAT32_DOT,
     INT8_DOT,
@@ -21,7 +21,7 @@ from chairlift.kernels.cpu.instructions import (
     Dot,
     InstructionSet,
 )
-from chairlift.kernels.cpu.vectors import FLOAT, HALF_FLOAT, INT16, INT32, LANES, VECTOR, emit_load, instruction
+from chairlift.kernels.cpu.codegen.vectors import FLOAT, HALF_FLOAT, INT16, INT32, LANES, VECTOR, emit_load, instruction
 from chairlift.kernels.formats import BFLOAT16, FLOAT16, WeightFormat
 
 STRIP = 32

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from chairlift.kernels.cpu.compiler import Bytes, Floats, Words, named_for, subroutine
-from chairlift.kernels.cpu.instructions import InstructionSet
+from chairlift.kernels.cpu.codegen.compiler import Bytes, Floats, Words, named_for, subroutine
+from chairlift.kernels.cpu.codegen.instructions import InstructionSet
+from chairlift.kernels.cpu.codegen.tile import Product, strip_product, tile_width
+from chairlift.kernels.cpu.codegen.vectors import LANES, as_bytes, as_floats, as_words, is_null, load, splat, store
 from chairlift.kernels.cpu.layouts import CACHE_LINE, CHUNK, STRIP, Layout
 from chairlift.kernels.cpu.rounding import row_rounder
 from chairlift.kernels.cpu.rowwise import activate
-from chairlift.kernels.cpu.tile import Product, strip_product, tile_width
-from chairlift.kernels.cpu.vectors import LANES, as_bytes, as_floats, as_words, is_null, load, splat, store
 from chairlift.kernels.interface import Linear
 
 PREFETCH_BYTES = 512  # How far ahead a single tile fetches.

@@ -8,7 +8,8 @@ import torch
 from numba import types
 from torch import Tensor
 
-from chairlift.kernels.cpu.compiler import Floats, Words, named_for, subroutine
+from chairlift.kernels.cpu.codegen.compiler import Floats, Words, named_for, subroutine
+from chairlift.kernels.cpu.codegen.vectors import LANES, as_bytes, copy_bytes, pointer_to, store, zero_bytes
 from chairlift.kernels.cpu.layouts import (
     CACHE_LINE,
     FLOAT8_FACTOR,
@@ -21,7 +22,6 @@ from chairlift.kernels.cpu.layouts import (
 )
 from chairlift.kernels.cpu.matmul import LINES, SCALE_BYTES, SCALES, STRIPS, WEIGHT, describe
 from chairlift.kernels.cpu.rounding import weights_to_int8, weights_to_int16
-from chairlift.kernels.cpu.vectors import LANES, as_bytes, copy_bytes, pointer_to, store, zero_bytes
 from chairlift.kernels.devices import untouched
 from chairlift.kernels.formats import Weight, WeightFormat
 from chairlift.kernels.interface import Linear

@@ -7,10 +7,10 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from chairlift.kernels.cpu.compiler import Floats, named_for
-from chairlift.kernels.cpu.instructions import Dot, InstructionSet, Term
-from chairlift.kernels.cpu.loops import count_down, pin
-from chairlift.kernels.cpu.vectors import FLOAT, INT32, INT64, instruction
+from chairlift.kernels.cpu.codegen.compiler import Floats, named_for
+from chairlift.kernels.cpu.codegen.instructions import Dot, InstructionSet, Term
+from chairlift.kernels.cpu.codegen.loops import count_down, pin
+from chairlift.kernels.cpu.codegen.vectors import FLOAT, INT32, INT64, instruction
 
 
 def independent_sums(instructions: InstructionSet) -> int:

@@ -21,8 +21,8 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from chairlift.kernels.cpu.compiler import Entry, Floats, Words
-from chairlift.kernels.cpu.vectors import INT32, INT64, call, instruction
+from chairlift.kernels.cpu.codegen.compiler import Entry, Floats, Words
+from chairlift.kernels.cpu.codegen.vectors import INT32, INT64, call, instruction
 
 # An operation's words: its C function, the address of its live row count, the rows of a task, the parts that each
 # group of rows is cut into, the row count up to which it is skipped, then its arguments. The function is called with

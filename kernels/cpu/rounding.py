@@ -12,10 +12,9 @@ from typing import Any
 
 from numpy import float32, int32
 
-from chairlift.kernels.cpu.compiler import Bytes, Floats, named_for, subroutine
-from chairlift.kernels.cpu.instructions import BFLOAT16_DOT, INT8_DOT
-from chairlift.kernels.cpu.layouts import CHUNK, FIELD_BYTES, INPUT_ALIGNMENT, Layout
-from chairlift.kernels.cpu.vectors import (
+from chairlift.kernels.cpu.codegen.compiler import Bytes, Floats, named_for, subroutine
+from chairlift.kernels.cpu.codegen.instructions import BFLOAT16_DOT, INT8_DOT
+from chairlift.kernels.cpu.codegen.vectors import (
     LANES,
     as_floats,
     as_halves,
@@ -37,6 +36,7 @@ from chairlift.kernels.cpu.vectors import (
     store_int8,
     store_int16,
 )
+from chairlift.kernels.cpu.layouts import CHUNK, FIELD_BYTES, INPUT_ALIGNMENT, Layout
 
 # Rounding adds at most 8 to the length of 256 numbers, and the product of the two then stays below 2**31.
 LONGEST_WEIGHTS = 2**15 - 16

@@ -5,9 +5,8 @@ from typing import Any
 
 from numpy import float32
 
-from chairlift.kernels.cpu.compiler import Floats, Halves, Ints, subroutine
-from chairlift.kernels.cpu.layouts import STRIP
-from chairlift.kernels.cpu.vectors import (
+from chairlift.kernels.cpu.codegen.compiler import Floats, Halves, Ints, subroutine
+from chairlift.kernels.cpu.codegen.vectors import (
     LANES,
     as_halves,
     exp,
@@ -21,6 +20,7 @@ from chairlift.kernels.cpu.vectors import (
     store,
     store_halves,
 )
+from chairlift.kernels.cpu.layouts import STRIP
 from chairlift.kernels.interface import BLOCK_SIZE, GELU, SIGMOID
 
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715

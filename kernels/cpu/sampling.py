@@ -3,8 +3,8 @@
 import math
 
 from chairlift.kernels import fields
-from chairlift.kernels.cpu.compiler import Floats, Ints, subroutine
-from chairlift.kernels.cpu.vectors import (
+from chairlift.kernels.cpu.codegen.compiler import Floats, Ints, subroutine
+from chairlift.kernels.cpu.codegen.vectors import (
     LANES,
     exp,
     float_of_bits,

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from chairlift.kernels.devices import Device
 from chairlift.kernels.formats import Weight, WeightFormat, common_format
-from chairlift.kernels.gpu import attention, products, recurrence, routing, rowwise, sampling
-from chairlift.kernels.gpu.rotation import rotate_and_store
+from chairlift.kernels.gpu import attention, gated_delta_rule, matmul, moe, rowwise, sampling
+from chairlift.kernels.gpu.rope import rotate_and_store
 from chairlift.kernels.gpu.tiles import Chip, Tiles, decode_tiles, prompt_tiles
 from chairlift.kernels.interface import (
     BLOCK_SIZE,
@@ -103,7 +103,7 @@ class GpuKernels:
         rowwise.gather(x, index, out)
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
-        (products.project_row if len(out.data) == 1 else products.project_rows)(x, linear, out)
+        (matmul.project_row if len(out.data) == 1 else matmul.project_rows)(x, linear, out)
 
     def add_norm(self, residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
         rowwise.add_norm(residual, update, total, norm)
@@ -118,10 +118,10 @@ class GpuKernels:
         rowwise.cap(x, limit)
 
     def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
-        routing.mix_experts(x, scores, experts, out, plus)
+        moe.mix_experts(x, scores, experts, out, plus)
 
     def recur(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
-        recurrence.recur(qkv, rates, rule, batch, cache, out)
+        gated_delta_rule.recur(qkv, rates, rule, batch, cache, out)
 
     def call(self, function: Callable[[], object]) -> None:
         function()
@@ -130,10 +130,10 @@ class GpuKernels:
         self, residual: Rows, update: Rows, total: Rows, norm: Norm, linear: Linear, out: Rows
     ) -> None:
         if len(out.data) == 1:
-            products.project_row(update, linear, out, (residual, total, norm))
+            matmul.project_row(update, linear, out, (residual, total, norm))
         else:
             rowwise.add_norm(residual, update, total, norm)
-            products.project_rows(update, linear, out)
+            matmul.project_rows(update, linear, out)
 
     def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
         rotate_and_store(qkv, heads, rotation, batch, cache)
@@ -157,7 +157,7 @@ class GpuKernels:
 
     def _cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
         if isinstance(shape, DeltaRule):
-            return self.device.zeros((blocks, recurrence.slot_floats(shape)), torch.float32)
+            return self.device.zeros((blocks, gated_delta_rule.slot_floats(shape)), torch.float32)
         return self.device.zeros((blocks, shape.kv, 2, BLOCK_SIZE, shape.size), self._cache_dtype)
 
     def _join(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

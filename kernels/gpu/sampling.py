@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels import fields
-from chairlift.kernels.gpu.adjusting import adjust
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, jit
+from chairlift.kernels.gpu.penalties import adjust
 from chairlift.kernels.gpu.tiles import power_of_two
 from chairlift.kernels.interface import Batch, Rows
 

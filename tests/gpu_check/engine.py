@@ -12,12 +12,12 @@ import transformers
 import uvloop
 
 from chairlift import launch
-from chairlift.actors.load import measure, over_zeromq
+from chairlift.bin.load_generator import measure, over_zeromq
 from chairlift.engine.benchmark.limits import Rates, least_seconds
 from chairlift.engine.benchmark.workloads import WORKLOADS, Dice, Job, poisson
-from chairlift.engine.model.checkpoint import read_checkpoint
 from chairlift.engine.tracing.summary import summarise
 from chairlift.engine.tracing.trace import Trace
+from chairlift.engine.weights.checkpoint import read_checkpoint
 from tests.gpu_check.card import Figure
 from tests.support.engines import ON_GPU, TRITON
 from tests.support.shapes import SHAPES, save_random

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from chairlift.engine.messages import Admission, Rules, Step
-from chairlift.engine.model.draws import draws, stream_key
 from chairlift.engine.protocol import Options
+from chairlift.engine.runner.rng import draws, stream_key
 from chairlift.kernels import fields
 from chairlift.kernels.interface import Rows
 from tests.support import oracle

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from chairlift.actors.hub import find_model
+from chairlift.actors.runtime.downloads import find_model
 from tests.support.accuracy import chunks_of, mean_error, ours, perplexity, theirs
 
 if __name__ == "__main__":

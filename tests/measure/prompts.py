@@ -13,7 +13,12 @@ from pathlib import Path
 import openai
 
 OWN_CATEGORIES = ("summarization", "rag", "translation", "qa", "math_reasoning")  # The rest are MT-Bench.
-EDITED = ("engine/quotas.py", "engine/scheduling/pool.py", "actors/inbox.py", "engine/errors.py")
+EDITED = (
+    "engine/requests/quotas.py",
+    "engine/scheduling/kv_cache/block_pool.py",
+    "actors/client/inbox.py",
+    "engine/errors.py",
+)
 
 
 def decode_speed(api, prompts):

@@ -3,11 +3,11 @@
 import statistics
 import time
 
-from chairlift.actors.logfile import LogFile
+from chairlift.actors.runtime.logfile import LogFile
 from chairlift.engine.messages import Capacity, Encoded
 from chairlift.engine.protocol import Options
+from chairlift.engine.scheduling.fake_executor import StandIn
 from chairlift.engine.scheduling.scheduler import Scheduler
-from chairlift.engine.scheduling.stand_in import StandIn
 from chairlift.engine.settings import Settings
 
 

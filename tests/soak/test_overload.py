@@ -1,5 +1,5 @@
 from chairlift import launch
-from chairlift.actors.load import measure, over_zeromq
+from chairlift.bin.load_generator import measure, over_zeromq
 from chairlift.engine.benchmark.workloads import Dice, Job, poisson
 
 

@@ -9,11 +9,11 @@ from tokenizers import Tokenizer
 
 from chairlift import Delta
 from chairlift.engine.messages import Submit
-from chairlift.engine.model.checkpoint import read_checkpoint
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.prompts import PromptEncoder
 from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
+from chairlift.engine.weights.checkpoint import read_checkpoint
 from tests.support.checkpoints import END
 
 PLAIN_MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]  # Ids 258 to 261.

@@ -19,8 +19,8 @@ from triton.backends.compiler import GPUTarget
 
 from chairlift.engine.messages import Capacity
 from chairlift.engine.model.families import read_config
-from chairlift.engine.model.loading import Loader
-from chairlift.engine.model.runner import Runner
+from chairlift.engine.runner.model_runner import Runner
+from chairlift.engine.weights.loader import Loader
 from chairlift.kernels.devices import Host
 from chairlift.kernels.formats import INT8, Weight, WeightFormat
 from chairlift.kernels.gpu.kernel_set import GpuKernels

@@ -9,11 +9,11 @@ import torch
 from msgspec import structs
 
 from chairlift.engine.messages import Encoded, Rules
-from chairlift.engine.model.checkpoint import read_checkpoint
-from chairlift.engine.model.startup import start_runner
 from chairlift.engine.protocol import Options
+from chairlift.engine.runner.startup import start_runner
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
+from chairlift.engine.weights.checkpoint import read_checkpoint
 from tests.support.checkpoints import END
 
 ON_GPU = torch.cuda.is_available()

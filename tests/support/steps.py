@@ -3,10 +3,10 @@
 import torch
 
 from chairlift.engine.messages import Admission, Capacity, Step
-from chairlift.engine.model.batches import BatchBuffers
 from chairlift.engine.model.config import Rope
 from chairlift.engine.model.rope import rope_table
 from chairlift.engine.protocol import Options
+from chairlift.engine.runner.input_batch import BatchBuffers
 from chairlift.kernels.interface import BLOCK_SIZE, Norm, Rotation, Rows
 
 

@@ -1,12 +1,12 @@
 import pytest
 
 from chairlift import ChairliftError
-from chairlift.actors.hub import find_model
+from chairlift.actors.runtime.downloads import find_model
 from chairlift.engine.benchmark.limits import Rates, least_seconds
 from chairlift.engine.benchmark.traffic import Arrival, read_traffic
 from chairlift.engine.benchmark.workloads import WORKLOADS, Dice, Job
-from chairlift.engine.model.checkpoint import read_checkpoint
 from chairlift.engine.settings import DEFAULT_MODEL
+from chairlift.engine.weights.checkpoint import read_checkpoint
 
 EXPECTED = [Arrival(0, 374, 44), Arrival(1.5, 1313, 9)]
 HEADER = "timestamp,prompt_tokens,output_tokens\n"

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
-from chairlift.actors.hub import find_model
+from chairlift.actors.runtime.downloads import find_model
 from chairlift.engine.settings import DEFAULT_MODEL
 from tests.support.accuracy import chunks_of, mean_error, ours, perplexity, theirs
 

@@ -10,8 +10,8 @@ from msgspec import structs
 from safetensors.torch import load_file, save_file
 
 from chairlift import StartError
-from chairlift.engine.model.checkpoint import read_checkpoint
 from chairlift.engine.model.families import read_config
+from chairlift.engine.weights.checkpoint import read_checkpoint
 from tests.support.checkpoints import END, errors, load_reference, save_tokenizer
 from tests.support.engines import LocalEngine, random_prompt
 

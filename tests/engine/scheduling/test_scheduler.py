@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from chairlift import RequestError
 from chairlift.engine.messages import CacheGroup, Capacity, Encoded, Rules, StepResult
-from chairlift.engine.model.sizing import size_caches
 from chairlift.engine.protocol import Options
+from chairlift.engine.runner.cache_sizing import size_caches
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from chairlift.engine.model.constraints import Grammars
+from chairlift.engine.runner.grammars import Grammars
 from tests.support.chats import DIALECTS, TextSide, teach_markers
 from tests.support.checkpoints import END
 

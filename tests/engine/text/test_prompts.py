@@ -6,7 +6,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from chairlift import RequestError, StartError
-from chairlift.actors.hub import find_model
+from chairlift.actors.runtime.downloads import find_model
 from chairlift.engine.settings import DEFAULT_MODEL
 from tests.support.chats import TextSide, tool
 from tests.support.checkpoints import END, START, edit_json

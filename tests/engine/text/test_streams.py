@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from chairlift import Options, StartError
-from chairlift.actors.hub import find_model
+from chairlift.actors.runtime.downloads import find_model
 from chairlift.engine.messages import Encoded
 from chairlift.engine.settings import DEFAULT_MODEL
 from chairlift.engine.text.streams import TextStream

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from chairlift import ChairliftError
-from chairlift.actors import logfile
+from chairlift.actors.runtime import logfile
 from chairlift.engine.benchmark.planning import Deployment
 from chairlift.engine.benchmark.traffic import Arrival
 from chairlift.engine.scheduling.costs import Costs, Work

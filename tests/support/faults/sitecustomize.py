@@ -7,7 +7,7 @@ import os
 import sys
 
 if sys.orig_argv[-2:-1] == ["executor"]:
-    from chairlift.engine.model.runner import Runner
+    from chairlift.engine.runner.model_runner import Runner
 
     def launch(self, step, original=Runner.launch):
         if any(admission.tokens[1:7] == list(b"POISON") for admission in step.admissions):

@@ -1,0 +1,55 @@
+"""`launch`: an engine in processes of its own, with a client for it."""
+
+import os
+import signal
+import subprocess
+import weakref
+from typing import IO, Any, cast
+
+import msgspec
+
+from chairlift.actors.client.clients import Client
+from chairlift.actors.runtime.subprocesses import describe_exit, python_module
+from chairlift.engine.errors import StartError
+from chairlift.engine.settings import DEFAULT_MODEL, Settings
+
+
+class LaunchedClient(Client):
+    """A client that owns its engine. Other clients can connect to `endpoint`, or `url`, until this one is closed."""
+
+    def __init__(self, process: subprocess.Popen[bytes], private: str, public: str, url: str | None) -> None:
+        super().__init__(private, key="")
+        self.endpoint, self.url, self.pid = public, url, process.pid
+        self._stop_engine = weakref.finalize(self, stop, process)
+
+    def close(self) -> None:
+        super().close()
+        self._stop_engine()
+
+
+def launch(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> LaunchedClient:
+    """Start an engine, and return when it is ready. The keywords are `chairlift serve`'s flags."""
+    line = msgspec.json.encode(Settings.checked(model=model, **settings)) + b"\n"
+    command = python_module("chairlift.actors.frontend")
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True
+    )
+    try:
+        cast(IO[bytes], process.stdin).write(line)
+        with cast(IO[bytes], process.stdout) as output:
+            reply = output.readline()
+        if not reply:
+            raise StartError(f"The engine {describe_exit(process.wait())} while starting.")
+        outcome = msgspec.json.decode(reply)
+        if "error" in outcome:
+            raise StartError(outcome["error"])
+    except BaseException:
+        stop(process)
+        raise
+    return LaunchedClient(process, **outcome)
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    process.send_signal(signal.SIGINT)
+    cast(IO[bytes], process.stdin).close()
+    process.wait()

@@ -1,0 +1,37 @@
+"""The frontend's process, as `launch` starts it: settings come on standard input, and one line of reply goes out."""
+
+import os
+import signal
+import sys
+import threading
+
+import msgspec
+import uvloop
+
+from chairlift.actors.frontend.actor import serve
+from chairlift.engine.errors import StartError
+from chairlift.engine.settings import Settings
+
+
+def reply(**fields: str | None) -> None:
+    try:
+        os.write(sys.stdout.fileno(), msgspec.json.encode(fields) + b"\n")
+    except BrokenPipeError:  # The launcher has had its reply, so this is a later failure.
+        print(*fields.values(), file=sys.stderr)
+
+
+def end_with_the_launcher() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+if __name__ == "__main__":
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # A launcher may have blocked SIGINT, and that is inherited.
+    settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
+    threading.Thread(target=end_with_the_launcher, daemon=True).start()
+    try:
+        uvloop.run(serve(settings, lambda addresses, _: reply(**addresses._asdict())))
+    except StartError as error:
+        reply(error=str(error))
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""What every actor stands on: its process, its sockets, the log, keys and downloads."""

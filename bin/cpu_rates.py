@@ -1,0 +1,56 @@
+"""Measures this CPU's limits for a weight format, and prints them as JSON.
+
+Usage: python -m chairlift.bin.cpu_rates FORMAT DTYPE, where the second is the value of `--dtype`.
+It is a process of its own, because only executors load torch.
+"""
+
+import sys
+import timeit
+
+import msgspec
+import torch
+
+from chairlift.engine.benchmark.limits import Rates
+from chairlift.kernels.cpu.codegen.instructions import Dot, InstructionSet, host_instructions
+from chairlift.kernels.cpu.kernel_set import CpuKernels
+from chairlift.kernels.cpu.layouts import cache_layout, choose_layout
+from chairlift.kernels.cpu.peak import independent_sums, peak_kernel
+from chairlift.kernels.formats import INT8, Weight, WeightFormat
+from chairlift.kernels.interface import Rows
+
+TASKS, TURNS = 1024, 10_000
+INPUTS, OUTPUTS = 2048, 1 << 17  # A gigabyte of float32, which no cache holds.
+
+
+def flops(kernels: CpuKernels, instructions: InstructionSet, dot: Dot) -> float:
+    kernel = peak_kernel(instructions, dot)
+    seconds = min(timeit.repeat(lambda: kernels.run_now(kernel, TASKS, 0, TURNS), number=1, repeat=15))
+    return 2 * TASKS * TURNS * independent_sums(instructions) * instructions.lanes * dot.arithmetic.depth / seconds
+
+
+def bytes_per_second(kernels: CpuKernels) -> float:
+    """The best that one row times a float32 matrix reaches, which is next to no arithmetic."""
+    linear = kernels.pack([Weight.dense(torch.ones(1, INPUTS).expand(OUTPUTS, INPUTS))], [])
+    live = torch.ones(1, dtype=torch.int32)
+    x, out = (Rows(kernels.matrix(1, width, torch.float32).fill_(1), live) for width in (INPUTS, OUTPUTS))
+    replay = kernels.record(lambda: kernels.project(x, linear, out))
+    return linear.weight.nbytes / min(timeit.repeat(replay, number=1, repeat=20))
+
+
+def measure(weights: WeightFormat, exact: bool) -> Rates:
+    kernels, instructions = CpuKernels(), host_instructions()
+    layout = choose_layout(weights, instructions, exact)
+    return Rates(
+        arithmetic=layout.arithmetic.name,
+        product_flops=flops(kernels, instructions, layout.dot),
+        attention_flops=flops(kernels, instructions, cache_layout(instructions).dot),
+        bytes_per_s=bytes_per_second(kernels),
+        weight_bytes=weights.bytes_per_weight,
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    stored, dtype = sys.argv[1:]
+    weight_format = INT8 if stored == "int8" else WeightFormat.of(getattr(torch, stored))
+    sys.stdout.buffer.write(msgspec.json.encode(measure(weight_format, exact=dtype == "float32")))

@@ -1,0 +1,29 @@
+"""The model runner of one rank, under tensor parallelism."""
+
+from typing import Any
+
+from chairlift.engine.runner.input_batch import Loaded
+from chairlift.engine.runner.model_runner import Runner
+from chairlift.engine.weights.tensor_parallel import Ranks
+from chairlift.kernels import fields
+
+
+class ShardedRunner(Runner):
+    """The first rank samples, and the others take its tokens."""
+
+    def __init__(self, ranks: Ranks, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ranks = ranks
+
+    def _sample(self, loaded: Loaded) -> None:
+        batch, output = self._whole, self._output[: len(loaded.sampling)]
+        if self._decoder.head:
+            super()._sample(loaded)
+        self._ranks.copy_from_first(output)
+        if not self._decoder.head:
+            at = batch.sample_at[: len(output)]
+            batch.token_table[batch.rows[at], batch.positions[at] + 1] = output[:, fields.TOKEN].int()
+
+    def _fill_masks(self, loaded: Loaded) -> None:
+        if self._decoder.head:
+            super()._fill_masks(loaded)

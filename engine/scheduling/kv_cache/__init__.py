@@ -1,0 +1,1 @@
+"""Block tables for PagedAttention, and prefix caching over them."""

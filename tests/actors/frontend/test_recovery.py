@@ -1,0 +1,139 @@
+import os
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from chairlift import Client, RequestError, launch
+from tests.support.http import fetch
+from tests.support.processes import eventually, logged, pid_of, serving
+
+LONG = {"max_tokens": 1500, "seed": 1, "ignore_eos": True, "logprobs": True, "presence_penalty": 0.5, "stop": "zzzz"}
+ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    with launch(tiny, device="cpu", http="127.0.0.1:0", hang_seconds=3) as client:
+        yield client
+
+
+def signal_actor(client, actor, number=signal.SIGKILL):
+    os.kill(pid_of(client.info().log, actor), number)
+
+
+def joined(first, rest):
+    for delta in rest:
+        first.extend(delta)
+    return first.text, first.token_ids, first.logprobs, first.usage.completion_tokens
+
+
+@pytest.mark.parametrize(("actor", "number"), [
+    *((actor, signal.SIGKILL) for actor in ("tokenizer", "scheduler", "executor", "detokenizer")),
+    ("scheduler", signal.SIGSTOP), ("executor", signal.SIGSTOP),
+])  # fmt: skip
+def test_a_stream_goes_on_unchanged_when_an_actor_dies_or_hangs(engine, actor, number):
+    expected, stream = engine.generate("Hello", **LONG), engine.stream("Hello", **LONG)
+    pid, first = pid_of(engine.info().log, actor), next(stream)
+    os.kill(pid, number)
+    assert fetch(engine, "/health")[0] == 503 or number == signal.SIGKILL
+    assert joined(first, stream) == (expected.text, expected.token_ids, expected.logprobs, 1500)
+    assert engine.generate("Hello", **LONG).token_ids == expected.token_ids
+    assert pid_of(engine.info().log, actor) != pid
+    assert fetch(engine, "/health")[0] == 200
+
+
+def test_the_gateway_is_restarted_and_other_streams_do_not_notice(engine):
+    epochs = len(logged(engine.info().log, "engine_ready"))
+    signal_actor(engine, "gateway")
+    assert eventually(lambda: logged(engine.info().log, "gateway_died"))
+    assert fetch(engine, "/v1/completions", {"prompt": "Hi"})[0] == 200
+    assert len(logged(engine.info().log, "engine_ready")) == epochs
+
+
+def test_a_step_that_is_merely_long_is_not_taken_for_a_hang():
+    with launch(device="cpu", hang_seconds=1, max_num_batched_tokens=2048, threads=1) as client:
+        client.generate([100] * 1200, max_tokens=1)
+        (step,) = eventually(lambda: logged(client.info().log, "step"))
+        assert logged(client.info().log, "actor_died") == []
+        assert step["tokens"] == 1200
+
+
+def test_a_request_that_always_kills_the_executor_fails_alone(tiny, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "support" / "faults"), prepend=os.pathsep)
+    with launch(tiny, device="cpu") as client:
+        expected = client.generate("Hello", **LONG)
+        before, poison, after = client.generate_many(["Hello", "POISON", "Hello"], **LONG)
+        assert before.token_ids == after.token_ids == expected.token_ids
+        assert (poison.code, poison.retry) == ("internal", False)
+
+
+def test_an_exception_in_a_text_actor_fails_only_its_request_and_restarts_nothing(tiny, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "support" / "faults"), prepend=os.pathsep)
+    with launch(tiny, device="cpu") as client:
+        each = [{}, {}, {"cache_salt": "IN THE DETOKENIZER"}]
+        healthy, *failed = client.generate_many(["Hello", "IN THE TOKENIZER", "Hello"], each, **LONG)
+        assert healthy.token_ids == client.generate("Hello", **LONG).token_ids
+        assert [error.code for error in failed] == ["internal"] * 2
+        assert not logged(client.info().log, "actor_died")
+
+
+def test_no_stream_goes_on_with_other_weights_and_it_can_resume_on_another_engine(tiny, tmp_path, engine):
+    folder, log = shutil.copytree(tiny, tmp_path / "model"), tmp_path / "log"
+    options = LONG | {"seed": None, "n": 2}
+    with (
+        serving(folder, "--bind", "tcp://127.0.0.1:*", "--log", log) as (process, endpoint),
+        Client(endpoint) as client,
+    ):
+        stream = client.stream("Hello", **options)
+        deltas = [next(stream)]
+        (folder / "model.safetensors").touch()
+        os.kill(pid_of(log, "executor"), signal.SIGKILL)
+        with pytest.raises(RequestError, match="files have changed") as caught:
+            deltas.extend(stream)
+        assert process.wait(20) == 1
+        assert "files have changed" in process.stderr.read()
+    deltas += engine.stream("Hello", **caught.value.resume)
+    expected = engine.generate("Hello", **options | {"seed": caught.value.resume["seed"]})
+    for index, choice in enumerate(expected.choices):
+        assert "".join(delta.text for delta in deltas if delta.index == index) == choice.text
+    assert deltas[-1].usage.completion_tokens == 3000
+
+
+def test_if_restarts_keep_failing_every_client_is_told_and_the_server_exits(tiny, tmp_path):
+    with serving(tiny, "--bind", "tcp://127.0.0.1:*", "--log", tmp_path / "log") as (process, endpoint):
+        parent, others = (
+            psutil.Process(process.pid),
+            {pid_of(tmp_path / "log", name) for name in ("tokenizer", "scheduler", "detokenizer")},
+        )
+        with Client(endpoint) as client, ThreadPoolExecutor() as pool:
+            stream = client.stream("Hi", **ENDLESS)
+            next(stream)
+            reading = pool.submit(list, stream)
+            while not reading.done():
+                for child in [child for child in parent.children() if child.pid not in others]:
+                    child.kill()
+                time.sleep(0.1)
+            with pytest.raises(RequestError, match="restarts in a row"):
+                reading.result()
+        assert process.wait(20) == 1
+
+
+@pytest.mark.parametrize("signals", [1, 2])
+def test_sigterm_lets_live_requests_finish_and_a_second_does_not_wait(tiny, signals):
+    with launch(tiny, device="cpu", http="127.0.0.1:0") as client:
+        stream = client.stream("Hello", **LONG | {"max_tokens": 3000 * signals**3})
+        first = next(stream)
+        os.kill(client.pid, signal.SIGTERM)
+        eventually(lambda: not client.health().healthy)
+        assert fetch(client, "/v1/completions", {"prompt": "Hi"})[0] == 503
+        if signals == 1:
+            assert joined(first, stream)[-1] == 3000
+        else:
+            os.kill(client.pid, signal.SIGTERM)
+            with pytest.raises(RequestError, match="has stopped"):
+                list(stream)

@@ -1,0 +1,50 @@
+"""Downloads, from a stand-in for the hub's two calls."""
+
+import fnmatch
+import json
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+
+from chairlift.actors.runtime.downloads import find_model
+from chairlift.engine.weights.checkpoint import WEIGHT_INDEX, read_checkpoint
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    """A repository whose main branch moves on after every call."""
+    repository, calls = shutil.copytree(tiny, tmp_path / "repository"), []
+    (repository / WEIGHT_INDEX).write_text(json.dumps({"weight_map": {"a": "gone.safetensors"}}))
+
+    def model_info(model, **_):
+        calls.append("list")
+        files = [SimpleNamespace(rfilename=path.name) for path in repository.iterdir()]
+        return SimpleNamespace(sha=f"commit-{len(calls)}", siblings=files)
+
+    def snapshot_download(model, revision, allow_patterns):
+        calls.append("fetch")
+        (folder := tmp_path / (revision or f"commit-{len(calls)}")).mkdir(exist_ok=True)
+        for path in repository.iterdir():
+            if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, folder)
+        return str(folder)
+
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", tmp_path / "assets")
+    return calls
+
+
+def test_one_commit_is_fetched_and_a_stale_index_in_it_is_ignored(hub, tmp_path):
+    assert find_model("a/b", None) == tmp_path / "commit-1"
+    assert read_checkpoint(find_model("a/b", None)).weight_files == ["model.safetensors"]
+    assert hub.count("list") == 1
+
+
+def test_a_download_that_was_spread_over_two_commits_is_made_again(hub, tiny, tmp_path):
+    find_model("a/b", None)
+    (receipt,) = (tmp_path / "assets" / "chairlift").iterdir()
+    receipt.write_text(json.dumps({"files": [str(tmp_path / "commit-1/config.json"), str(tiny / "model.safetensors")]}))
+    assert find_model("a/b", None) == tmp_path / "commit-4"

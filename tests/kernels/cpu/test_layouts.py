@@ -1,0 +1,138 @@
+"""Every layout and tile of the CPU's products: this host's own, and other processors' through their portable forms."""
+
+import functools
+
+import pytest
+import torch
+
+from chairlift.engine.messages import Admission, Step
+from chairlift.engine.protocol import Options
+from chairlift.kernels.cpu.codegen.instructions import host_instructions
+from chairlift.kernels.cpu.kernel_set import CpuKernels
+from chairlift.kernels.cpu.layouts import choose_layout
+from chairlift.kernels.formats import BFLOAT16, FLOAT16, INT8, Weight, WeightFormat
+from chairlift.kernels.interface import SILU, Rows
+from tests.support import oracle
+from tests.support.assembly import instructions_of
+from tests.support.steps import buffers_for, rows_of, run
+
+FLOAT8 = WeightFormat.of(torch.float8_e4m3fn, group=128)
+INPUTS = 1100  # More than one chunk, with a short last group.
+OTHERS = [
+    ("znver3", BFLOAT16), ("znver3", INT8), ("znver5", BFLOAT16), ("znver5", FLOAT16), ("znver5", INT8),
+    ("znver5", FLOAT8), ("skylake-avx512", INT8), ("alderlake", INT8), ("neoverse-v1", BFLOAT16), ("neoverse-v1", INT8),
+    ("neoverse-n1", BFLOAT16),
+]  # fmt: skip
+CASES = [
+    *(pytest.param(("host", each), id=f"host-{each.name}") for each in (BFLOAT16, FLOAT16, INT8, FLOAT8)),
+    *(pytest.param(case, id=f"{case[0]}-{case[1].name}", marks=pytest.mark.slow) for case in OTHERS),
+]
+
+
+class Case:
+    def __init__(self, instructions, stored):
+        self.kernels, self.stored = kernel_set(instructions), stored
+        self.arithmetic = choose_layout(stored, instructions).arithmetic.name
+
+    def weight(self, matrix):
+        if self.stored == FLOAT8:
+            scales = 0.5 + torch.rand(len(matrix), -(-matrix.shape[1] // FLOAT8.group))
+            return Weight(FLOAT8, (30 * matrix).to(FLOAT8.dtype), scales / 30)
+        return Weight.dense(matrix).convert(self.stored)
+
+    def rounded(self, x):
+        """What the arithmetic makes of the activations, unless that is within the tolerance."""
+        if self.arithmetic == "int8":
+            groups = torch.nn.functional.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+            scales = groups.abs().amax(-1, keepdim=True) * torch.tensor(1 / 127)
+            return ((groups * (1 / scales)).round() * scales).flatten(1)[:, : x.shape[1]]
+        return x.bfloat16() if self.arithmetic == "bfloat16" else x
+
+    @property
+    def tolerance(self):
+        """For outputs near 1. Fixed point errs by 2e-4 on average, where bfloat16 activations would by 2e-3."""
+        return 1e-3 if self.arithmetic == "int16" else 2e-5
+
+    def project(self, x, linear):
+        out = rows_of(self.kernels, torch.full((len(x) + 1, linear.outputs), 7.0), live=len(x))
+        run(self.kernels, self.kernels.project, rows_of(self.kernels, x), linear, out)
+        assert (out.data[-1] == 7).all()
+        return out.data[:-1]
+
+
+@functools.cache
+def kernel_set(instructions):
+    return CpuKernels(instructions=instructions)
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    torch.manual_seed(0)
+    processor, stored = request.param
+    return Case(host_instructions() if processor == "host" else instructions_of(processor).portable(), stored)
+
+
+def test_a_product_matches_torch_and_gives_a_row_the_same_bits_at_every_row_count(case):
+    weights = [case.weight(torch.randn(count, INPUTS) / INPUTS**0.5) for count in (70, 30)]
+    linear, x = case.kernels.pack(weights, []), torch.randn(200, INPUTS)
+    whole = case.project(x, linear)
+    expected = oracle.linear(case.rounded(x), [each.dequantize() for each in weights], [], gated=False)
+    torch.testing.assert_close(whole.double(), expected, atol=case.tolerance, rtol=0)
+    for count in [*range(1, 15), 25, 97]:
+        assert torch.equal(case.project(x[-count:], linear), whole[-count:])
+
+
+def test_a_gated_product_with_biases_matches_torch(case):
+    weights, biases = [case.weight(torch.randn(50, 70) / 9) for _ in range(2)], list(torch.randn(2, 50))
+    x = torch.randn(7, 70)
+    expected = oracle.linear(case.rounded(x), [each.dequantize() for each in weights], biases, gated=True)
+    actual = case.project(x, case.kernels.pack(weights, biases, SILU))
+    torch.testing.assert_close(actual.double(), expected, atol=4 * case.tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1, 1e6])
+def test_integer_sums_cannot_overflow_when_a_row_is_parallel_to_a_column(case, size):
+    directions = [torch.ones(512), -torch.ones(512), torch.eye(512)[3], torch.arange(512) % 256 < 4, torch.randn(512)]
+    weight = case.weight(torch.stack(directions) * 0.999)
+    x = size * weight.dequantize().float()
+    expected = x.double() @ weight.dequantize().double().T
+    actual = case.project(x, case.kernels.pack([weight], []))
+    torch.testing.assert_close(actual.diagonal().double(), expected.diagonal(), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_number_that_is_not_finite_spoils_its_own_row_and_no_other(case, poison):
+    linear, x = case.kernels.pack([case.weight(torch.randn(40, 70))], []), torch.randn(3, 70)
+    x[2] = 0
+    before = case.project(x, linear)
+    x[1, 69] = poison
+    after = case.project(x, linear)
+    assert not after[1].isfinite().any()
+    assert torch.equal(after[0], before[0])
+    assert not after[2].any()
+
+
+def embed_all(kernels, linear):
+    count = linear.outputs
+    buffers = buffers_for(kernels, rows=1, tokens=count, positions=count + 1)
+    buffers.load(Step(1, [Admission(0, list(range(count)), 0, Options())], [], [], [(0, count)]))
+    batch = buffers.batch(count, has_prompts=True)
+    out = Rows(kernels.matrix(count, linear.inputs, torch.float32), batch.token_count)
+    run(kernels, kernels.embed, linear, batch, out)
+    return out.data
+
+
+def test_embeddings_come_back_out_of_a_packed_weight(case):
+    weight = case.weight(torch.randn(70, 300))
+    actual, expected = embed_all(case.kernels, case.kernels.pack([weight], [])), weight.dequantize().float()
+    torch.testing.assert_close(actual, expected, atol=case.tolerance, rtol=0)
+    if case.stored == BFLOAT16:
+        assert (actual == expected).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_packer_quantizes_exactly_as_torch_does(cpu, dtype):
+    matrix = (torch.randn(70, 300) * torch.logspace(-9, 3, 70)[:, None]).to(dtype)
+    matrix[5, :64] = 0
+    weight = Weight.dense(matrix)
+    assert torch.equal(embed_all(cpu, cpu.pack([weight], [], to=INT8)), weight.convert(INT8).dequantize())
