@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from chairlift.actors.runtime.process import Actor, Log, Orders, unforeseen_failure
-from chairlift.actors.runtime.transport import Post
+from chairlift.actors.runtime.process import Actor, ActorConfig, Log, unforeseen_failure
+from chairlift.actors.runtime.transport import Mailbox
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Abort, AnyMessage, Encoded, Failed, Generated, Texts
 from chairlift.engine.protocol import Delta
@@ -11,13 +11,13 @@ from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
 
 
-def load(orders: Orders, log: Log) -> Actor:
+def load(orders: ActorConfig, log: Log) -> Actor:
     vocabulary = Vocabulary(load_tokenizer(Path(orders.checkpoint.folder)))
     return Actor(lambda post: DetokenizerActor(post, vocabulary, log))
 
 
 class DetokenizerActor:
-    def __init__(self, post: Post, vocabulary: Vocabulary, log: Log) -> None:
+    def __init__(self, post: Mailbox, vocabulary: Vocabulary, log: Log) -> None:
         self._post, self._vocabulary, self._log = post, vocabulary, log
         self._streams: dict[int, TextStream] = {}
         post.connect("scheduler")

@@ -6,21 +6,21 @@ import time
 
 import torch
 
-from chairlift.actors.runtime.process import Actor, Log, Orders
+from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 from chairlift.actors.runtime.process_group import ProcessGroup
 from chairlift.actors.runtime.progress import show_progress
-from chairlift.actors.runtime.transport import Post
+from chairlift.actors.runtime.transport import Mailbox
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import AnyMessage, Capacity, Encoded, Failed, Message, Step
-from chairlift.engine.runner.model_runner import Runner
+from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.runner.startup import choose_device, ignore, start_runner
-from chairlift.engine.scheduling.fake_executor import StandIn
+from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.kernels.interface import BLOCK_SIZE
 
 STUCK_FACTOR = 6  # A GPU gives no sign of progress within a step, so it gets this many times `hang_seconds`.
 
 
-def load(orders: Orders, log: Log) -> Actor:
+def load(orders: ActorConfig, log: Log) -> Actor:
     if orders.settings.device == "none":
         return Actor(lambda post: answer_at_once(post, orders))
     size, on_gpu = orders.settings.tensor_parallel_size, choose_device(orders.settings) == "cuda"
@@ -37,7 +37,7 @@ def load(orders: Orders, log: Log) -> Actor:
 
 
 class ExecutorActor:
-    def __init__(self, post: Post, runner: Runner, capacity: Capacity | None, patience: float) -> None:
+    def __init__(self, post: Mailbox, runner: ModelRunner, capacity: Capacity | None, patience: float) -> None:
         """Only the first rank has the capacity to announce, and only it answers."""
         self._answers = capacity is not None
         self._post, self._runner, self._patience = post, runner, patience
@@ -84,11 +84,11 @@ class ExecutorActor:
             self._polling = self._loop.call_soon(self._report)
 
 
-def answer_at_once(post: Post, orders: Orders) -> None:
+def answer_at_once(post: Mailbox, orders: ActorConfig) -> None:
     """`--device none`: no model runs, so a benchmark measures everything else."""
     checkpoint, (rows, tokens) = orders.checkpoint, orders.settings.batch_limits(on_cpu=False)
     blocks = -(-(orders.settings.kv_cache_tokens or 1 << 20) // BLOCK_SIZE)
-    stand_in = StandIn(checkpoint.config.vocab_size // 2)
+    stand_in = FakeExecutor(checkpoint.config.vocab_size // 2)
 
     def handle(message: AnyMessage) -> None:
         if isinstance(message, Step):

@@ -5,8 +5,8 @@ import math
 import time
 from typing import Any
 
-from chairlift.actors.runtime.process import Actor, Log, Orders
-from chairlift.actors.runtime.transport import Post
+from chairlift.actors.runtime.process import Actor, ActorConfig, Log
+from chairlift.actors.runtime.transport import Mailbox
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Abort, AnyMessage, Capacity, Encoded, Failed, Report, StepResult
 from chairlift.engine.scheduling.scheduler import Scheduler
@@ -16,14 +16,14 @@ REPORT_SECONDS = 0.25
 REPORTED = ("step", "request_admitted", "request_preempted", "load")
 
 
-def load(orders: Orders, log: Log) -> Actor:
+def load(orders: ActorConfig, log: Log) -> Actor:
     return Actor(lambda post: SchedulerActor(post, orders.settings, log))
 
 
 class SchedulerActor:
     _scheduler: Scheduler  # Made when the executor's capacity is known. No request comes before that.
 
-    def __init__(self, post: Post, settings: Settings, log: Log) -> None:
+    def __init__(self, post: Mailbox, settings: Settings, log: Log) -> None:
         self._post, self._settings, self._write_log = post, settings, log
         self._report: Report | None = None
         self._timer: asyncio.TimerHandle | None = None

@@ -3,8 +3,8 @@
 import asyncio
 from pathlib import Path
 
-from chairlift.actors.runtime.process import Actor, Log, Orders, unforeseen_failure
-from chairlift.actors.runtime.transport import Post
+from chairlift.actors.runtime.process import Actor, ActorConfig, Log, unforeseen_failure
+from chairlift.actors.runtime.transport import Mailbox
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import AnyMessage, Encoded, Failed, Submit, Tokenized
 from chairlift.engine.text.prompts import PromptEncoder
@@ -13,14 +13,14 @@ from chairlift.engine.text.vocabulary import load_tokenizer
 INLINE_BYTES = 32 << 10  # A larger prompt is encoded on a thread, so that others can pass it.
 
 
-def load(orders: Orders, log: Log) -> Actor:
+def load(orders: ActorConfig, log: Log) -> Actor:
     tokenizer = load_tokenizer(Path(orders.checkpoint.folder))
     encoder = PromptEncoder(orders.checkpoint, tokenizer, orders.settings)
     return Actor(lambda post: TokenizerActor(post, encoder, log))
 
 
 class TokenizerActor:
-    def __init__(self, post: Post, encoder: PromptEncoder, log: Log) -> None:
+    def __init__(self, post: Mailbox, encoder: PromptEncoder, log: Log) -> None:
         self._post, self._encoder, self._log = post, encoder, log
         post.connect("scheduler", "executor")
         post.listen(self._handle)

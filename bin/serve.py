@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 import uvloop
 
-from chairlift.actors import frontend
+from chairlift.actors.frontend import actor as frontend
 from chairlift.bin.flags import Flags, engine_flags
 from chairlift.bin.terminal import printable
 from chairlift.engine.protocol import EngineInfo

@@ -13,9 +13,9 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct, field
 
-from chairlift.engine.protocol import Delta, Failure, FinishReason, Likeliest, Options, Tokens
+from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, Tokens, TopLogprobs
 
-Score = tuple[float, Likeliest]  # A token's log-probability, and the likeliest in its place.
+Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest in its place.
 UNSURE_TOKENS = 16  # Two steps of drafts can put a sequence this far ahead of what is known of it.
 
 
@@ -44,7 +44,7 @@ class Thinking(Struct, frozen=True, array_like=True):
 class Rules(Struct, frozen=True, array_like=True):
     """What the tokenizer has worked out about the form of the output."""
 
-    end_tokens: list[int] = []
+    eos_token_ids: list[int] = []
     grammar: str | None = None  # In llguidance's Lark syntax.
     thinking: Thinking | None = None
     tool_format: str | None = None
@@ -84,7 +84,7 @@ class Abort(Message):
     reason: FinishReason
 
 
-class Admission(Struct, array_like=True, gc=False):
+class NewRequest(Struct, array_like=True, gc=False):
     """A sequence takes a row."""
 
     row: int
@@ -101,12 +101,12 @@ class Step(Message):
     """What has changed, then what to compute. A row samples when its last token is computed."""
 
     number: int
-    admissions: list[Admission]
+    new_requests: list[NewRequest]
     blocks: list[tuple[int, int, int, int]]  # row, cache group, index in its block table, block
     decodes: list[int]  # Rows that compute their last token.
     chunks: list[tuple[int, int]]  # row, tokens
-    grants: dict[int, int] = {}  # Decoding rows that may also check this many drafted tokens,
-    draft_floors: list[float] = []  # and the chance of acceptance that makes each of those worth its cost.
+    draft_budget: dict[int, int] = {}  # Decoding rows that may also check this many drafted tokens,
+    min_acceptance: list[float] = []  # and the chance of acceptance that makes each of those worth its cost.
 
 
 class StepResult(Message):
@@ -115,8 +115,8 @@ class StepResult(Message):
     seconds: float  # The device's time in this step,
     idle_seconds: float  # and between the last step and this one.
     ended: float  # When the executor saw it end, in Unix time.
-    scores: dict[int, list[Score]] = {}  # By index into `tokens`, where they were asked for.
-    prompt_scores: dict[int, list[Score]] = {}
+    scores: dict[int, list[Logprob]] = {}  # By index into `tokens`, where they were asked for.
+    prompt_scores: dict[int, list[Logprob]] = {}
     broken: list[int] = []  # Indices of rows from which nothing could be drawn.
     drafted: int = 0
 
@@ -127,8 +127,8 @@ class Generated(Message):
     requests: list[int] = []
     tokens: list[list[int]] = []
     finished: dict[int, FinishReason] = {}
-    scores: dict[int, list[Score]] = {}
-    prompt_scores: dict[int, list[Score]] = {}
+    scores: dict[int, list[Logprob]] = {}
+    prompt_scores: dict[int, list[Logprob]] = {}
     cached_tokens: dict[int, int] = {}
 
 

@@ -21,7 +21,7 @@ Name = Annotated[str, Meta(max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 Deadline = Annotated[float, Meta(gt=0, le=1e6)]
-Likeliest = list[tuple[int, float]]  # Tokens and their log-probabilities.
+TopLogprobs = list[tuple[int, float]]  # Tokens and their log-probabilities.
 
 
 class Options(Struct, frozen=True):
@@ -134,9 +134,9 @@ class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
     token_ids: list[int]
     index: int = 0
     logprobs: list[float] | None = None
-    top_logprobs: list[Likeliest] | None = None
+    top_logprobs: list[TopLogprobs] | None = None
     prompt_logprobs: list[float] | None = None  # From the prompt's second token on.
-    prompt_top_logprobs: list[Likeliest] | None = None
+    prompt_top_logprobs: list[TopLogprobs] | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] | None = None
     finish_reason: FinishReason | None = None

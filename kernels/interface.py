@@ -211,7 +211,7 @@ class Kernels(Protocol):
         `plus` is added to the result. `out` may be `x`.
         """
 
-    def recur(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
+    def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
         """`rates` is [rows, 2 * value heads]: how much to write, then how much to forget.
 
         A run starts from the state in the block of the position before it, and leaves it in that of its last.

@@ -1,4 +1,4 @@
-"""The frontend actor, and the engine's parent process. `Desk` deals with requests, and this with epochs.
+"""The frontend actor, and the engine's parent process. `RequestHandler` deals with requests, and this with epochs.
 
 When an actor dies, a new epoch starts. Every actor drops its requests and joins fresh sockets, and then the ledger is
 submitted again. The first start is the same thing with an empty ledger.
@@ -19,14 +19,14 @@ import msgspec
 from msgspec import structs
 
 from chairlift.actors.frontend.addresses import listen_http
-from chairlift.actors.frontend.request_handler import Desk
+from chairlift.actors.frontend.request_handler import RequestHandler
 from chairlift.actors.frontend.supervisor import Supervised, Supervisor
 from chairlift.actors.runtime.downloads import find_model_in_background
 from chairlift.actors.runtime.keys import Keys
 from chairlift.actors.runtime.logfile import LogFile, prepare_log
-from chairlift.actors.runtime.process import Orders
+from chairlift.actors.runtime.process import ActorConfig
 from chairlift.actors.runtime.subprocesses import describe_exit
-from chairlift.actors.runtime.transport import Post
+from chairlift.actors.runtime.transport import Mailbox
 from chairlift.engine.errors import RequestError, StartError
 from chairlift.engine.messages import AnyMessage, CannotStart, Capacity, Ready, Texts
 from chairlift.engine.model.splitting import split_config
@@ -61,7 +61,7 @@ class Frontend:
         listening: tuple[int | None, str | None] = listen_http(settings.http, keys) if settings.http else (None, None)
         self._http, url = listening
         self._supervisor = Supervisor(directory, self._http, self._notice_death)
-        self._desk = Desk(settings, self._logfile.log, self._check_health)
+        self._desk = RequestHandler(settings, self._logfile.log, self._check_health)
         self._desk.on_request = self._supervisor.keep_watch
         private = self._desk.public.bind(f"ipc://{directory}/public")
         self._addresses = Addresses(
@@ -70,7 +70,7 @@ class Frontend:
         self._deaths: asyncio.Queue[tuple[str, str]] = asyncio.Queue()
         self._outcome: asyncio.Future[BaseException | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
-        self._post = Post(directory, 0, "frontend")
+        self._post = Mailbox(directory, 0, "frontend")
         self._awaited = {"capacity"}  # What this epoch still lacks.
         self._started, self._restarts = False, 0
 
@@ -104,7 +104,7 @@ class Frontend:
         split_config(self._checkpoint.config, len(executors))
         self._supervisor.sockets |= dict.fromkeys(executors, ())
         await self._supervisor.start_missing()
-        orders = Orders(
+        orders = ActorConfig(
             0, self._settings, self._checkpoint, self._log_path, self._run, self._addresses.private,
             self._http, self._directory,
         )  # fmt: skip
@@ -115,7 +115,7 @@ class Frontend:
             else:
                 orders = structs.replace(orders, epoch=orders.epoch + 1)
                 self._post.close()
-                self._post = Post(self._directory, orders.epoch, "frontend")
+                self._post = Mailbox(self._directory, orders.epoch, "frontend")
                 self._post.connect("tokenizer", "scheduler", "executor")
                 self._post.listen(self._handle_message, self._desk.flush)
                 self._awaited = {*self._supervisor.sockets, "capacity"}

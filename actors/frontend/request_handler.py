@@ -11,7 +11,7 @@ import msgspec
 from msgspec import structs
 
 from chairlift.actors.frontend.public_socket import PublicSocket
-from chairlift.actors.runtime.transport import Post
+from chairlift.actors.runtime.transport import Mailbox
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Abort, AnyMessage, Encoded, Failed, Report, Texts, Tokenized
 from chairlift.engine.protocol import (
@@ -45,13 +45,13 @@ class OwnOptions(msgspec.Struct):
     deadline_seconds: Deadline | None = None
 
 
-class Desk:
+class RequestHandler:
     def __init__(self, settings: Settings, write_log: Callable[..., object], healthy: Callable[[], bool]) -> None:
         self._write_log, self._healthy, self._metrics = write_log, healthy, Metrics()
         self.ledger = Ledger(Quotas(settings.max_queued_requests, settings.max_queued_tokens), self.log)
         self.public = PublicSocket(self.ledger, self._handle_command, self._fail_all_of)
         self._recovery = Recovery(self.ledger.entries)
-        self._post: Post | None = None  # While an epoch is ready.
+        self._post: Mailbox | None = None  # While an epoch is ready.
         self._info: EngineInfo | None = None
         self.draining = False
         self.on_request: Callable[[], None] = lambda: None
@@ -60,7 +60,7 @@ class Desk:
         self._write_log(event, **fields)
         self._metrics.observe(event, fields, time.monotonic())
 
-    def open(self, post: Post, info: EngineInfo) -> None:
+    def open(self, post: Mailbox, info: EngineInfo) -> None:
         self._post, self._info = post, info
         self._recovery.resume()
         for caller in self.public.callers.values():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import msgspec
 import psutil
 
-from chairlift.actors.runtime.process import Orders
+from chairlift.actors.runtime.process import ActorConfig
 from chairlift.actors.runtime.subprocesses import python_module
 
 ACTORS = ("executor", "tokenizer", "scheduler", "detokenizer")  # The slowest to start goes first.
@@ -75,7 +75,7 @@ class Supervisor:
             (child := self.children.pop(name)).kill()
             await child.process.wait()
 
-    def order(self, orders: Orders, only: str | None = None) -> None:
+    def order(self, orders: ActorConfig, only: str | None = None) -> None:
         for name, child in self.children.items():
             if only in (None, name):
                 child.tell(msgspec.json.encode(msgspec.structs.replace(orders, rank=int(name.partition("-")[2] or 0))))

@@ -14,7 +14,7 @@ from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.gateway.app import Gateway
 from chairlift.actors.gateway.http_protocol import NoUpgradeProtocol
 from chairlift.actors.runtime.keys import Keys
-from chairlift.actors.runtime.process import Actor, Log, Orders
+from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 
 LAST_WORDS_SECONDS = 2.0
 IDLE_CONNECTION_SECONDS = 75  # Longer than clients keep theirs, so that none is closed under a new request.
@@ -31,7 +31,7 @@ class Server(uvicorn.Server):
         await asyncio.Event().wait()
 
 
-def load(orders: Orders, log: Log) -> Actor:
+def load(orders: ActorConfig, log: Log) -> Actor:
     with contextlib.suppress(ValueError, OSError):  # Each stream is a descriptor.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     keys = Keys.read(Path(orders.settings.keys)) if orders.settings.keys else None

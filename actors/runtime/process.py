@@ -21,7 +21,7 @@ import msgspec
 import uvloop
 
 from chairlift.actors.runtime.logfile import LogFile
-from chairlift.actors.runtime.transport import Post
+from chairlift.actors.runtime.transport import Mailbox
 from chairlift.engine.errors import RequestError, StartError
 from chairlift.engine.messages import CannotStart, Failed, Ready
 from chairlift.engine.settings import Settings
@@ -31,7 +31,7 @@ Log = Callable[..., object]
 MODULES = {"gateway": "gateway.actor"}
 
 
-class Orders(msgspec.Struct, frozen=True):
+class ActorConfig(msgspec.Struct, frozen=True):
     epoch: int
     settings: Settings
     checkpoint: Checkpoint
@@ -46,7 +46,7 @@ class Orders(msgspec.Struct, frozen=True):
 class Actor(NamedTuple):
     """What an actor's module returns from `load(orders, log)`."""
 
-    join: Callable[[Post], object]  # Given each epoch's post, it starts afresh on it.
+    join: Callable[[Mailbox], object]  # Given each epoch's post, it starts afresh on it.
     progress: Callable[[], int] = int  # Changes while it is busy with something that holds up its loop.
     wind_down: Callable[[], None] = lambda: None  # Called from another thread, just before the end.
 
@@ -64,10 +64,10 @@ def unforeseen_failure(request: int, actor: str, error: Exception) -> Failed:
     return Failed(request, failure.as_event(None))
 
 
-class Child:
+class ActorProcess:
     def __init__(self, name: str, directory: str) -> None:
         self._name, self._directory = name, directory
-        self._orders: SimpleQueue[Orders] = SimpleQueue()
+        self._orders: SimpleQueue[ActorConfig] = SimpleQueue()
         self._logfile: LogFile | None = None
         self._actor, self._turns = Actor(id), 0
         self._signs = os.dup(sys.stdout.fileno())
@@ -92,7 +92,7 @@ class Child:
         gc.freeze()  # What was loaded stays for good, so the collector need not look at it again.
         gc.enable()
         while True:
-            post = Post(self._directory, orders.epoch, self._name)
+            post = Mailbox(self._directory, orders.epoch, self._name)
             post.connect("frontend")
             self._actor.join(post)
             post.send("frontend", refusal or Ready(self._name))
@@ -115,7 +115,7 @@ class Child:
         with contextlib.suppress(BrokenPipeError):
             for line in sys.stdin.buffer:
                 if line.strip():
-                    self._orders.put(msgspec.json.decode(line, type=Orders))
+                    self._orders.put(msgspec.json.decode(line, type=ActorConfig))
                 else:
                     loop.call_soon_threadsafe(self._take_turn)
                     os.write(self._signs, f"{self._turns} {self._actor.progress()}\n".encode())
@@ -129,7 +129,7 @@ class Child:
 
 if __name__ == "__main__":
     gc.disable()
-    child = Child(*sys.argv[1:])
+    child = ActorProcess(*sys.argv[1:])
     try:
         uvloop.new_event_loop().run_until_complete(child.run())
     except Exception as error:

@@ -60,7 +60,7 @@ class Reader:
         return not self._socket.closed and bool(self._socket.get(EVENTS) & POLLIN)  # type: ignore[operator]
 
 
-class Post:
+class Mailbox:
     """One actor's inbox, and its way to the others'. Each epoch has its own, so no old message can arrive."""
 
     def __init__(self, directory: str, epoch: int, name: str) -> None:

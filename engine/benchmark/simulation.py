@@ -9,7 +9,7 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Capacity, Encoded, StepResult
 from chairlift.engine.protocol import Options
 from chairlift.engine.scheduling.costs import Work
-from chairlift.engine.scheduling.fake_executor import StandIn
+from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
 from chairlift.engine.tracing.events import LOG_FORMAT, LogEvent
@@ -30,7 +30,7 @@ class Simulation:
         self._name, self._cost, self._record = name, cost, record
         self._now = self._device_free = 0.0
         self._scheduler = Scheduler.configured(capacity, settings, self._log, run_ahead)
-        self._executor = StandIn(token=0)
+        self._executor = FakeExecutor(token=0)
         self._results: deque[StepResult] = deque()
         self._limits: dict[int, int] = {}  # The output that each live request will have,
         self._silent: set[int] = set()  # and those that have none yet.

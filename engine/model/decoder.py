@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from chairlift.engine.messages import CacheGroup
-from chairlift.engine.model.layers import Allocator, Attention, Block, Mixture, Mlp, Pass
+from chairlift.engine.model.layers import Allocator, Attention, Block, ForwardContext, Mlp, MoE
 from chairlift.kernels.interface import Batch, DeltaRule, Heads, Kernels, Linear, Norm, Rows
 
 
@@ -30,8 +30,8 @@ class Decoder:
 
     def forward(self, batch: Batch, caches: list[Tensor], every: Allocator, sampled: Allocator, logits: Rows) -> None:
         """Run the batch's tokens, and give the logits of those that sample."""
-        x = Pass(self.kernels, batch, caches, every, self.embedding.inputs)
-        last_for_all = [block for block, _ in self.stages if not isinstance(block, Mlp | Mixture)][-1]
+        x = ForwardContext(self.kernels, batch, caches, every, self.embedding.inputs)
+        last_for_all = [block for block, _ in self.stages if not isinstance(block, Mlp | MoE)][-1]
         self.kernels.embed(self.embedding, batch, x.update)
         for block, update_norm in self.stages:
             block.run(x)

@@ -25,7 +25,7 @@ from chairlift.kernels.interface import (
 Allocator = Callable[[str, int, torch.dtype], Tensor]  # Gives the same buffer for the same name, width and format.
 
 
-class Pass:
+class ForwardContext:
     """One set of rows on its way through the blocks, while it is being recorded."""
 
     update: Rows  # What is next added to the residual stream.
@@ -86,7 +86,7 @@ class Attention:
     cache: int
     group: int
 
-    def run(self, x: Pass) -> None:
+    def run(self, x: ForwardContext) -> None:
         kernels, batch, cache = x.kernels, x.in_group(self.group), x.caches[self.cache]
         qkv, attended = x.read(self.norm, self.qkv), x.buffer("mixed", self.output.inputs)
         kernels.rotate_and_store(qkv, self.heads, self.rotation, batch, cache)
@@ -109,13 +109,13 @@ class DeltaNet:
     cache: int
     group: int
 
-    def run(self, x: Pass) -> None:
+    def run(self, x: ForwardContext) -> None:
         kernels, normed, width = x.kernels, x.read_plain(self.norm), self.output.inputs
         projected, rates = x.buffer("projected", self.qkv_gate.outputs), x.buffer("rates", self.rates.outputs)
         mixed = x.buffer("mixed", width)
         kernels.project(normed, self.qkv_gate, projected)
         kernels.project(normed, self.rates, rates)
-        kernels.recur(projected, rates, self.rule, x.in_group(self.group), x.caches[self.cache], mixed)
+        kernels.gated_delta_rule(projected, rates, self.rule, x.in_group(self.group), x.caches[self.cache], mixed)
         kernels.normalise(mixed, self.head_norm)
         kernels.modulate(mixed, projected.last(width), SILU)
         kernels.project(mixed, self.output, x.update)
@@ -127,7 +127,7 @@ class Mlp:
     gate_up: Linear
     down: Linear
 
-    def run(self, x: Pass) -> None:
+    def run(self, x: ForwardContext) -> None:
         x.kernels.project(x.read(self.norm, self.gate_up), self.down, x.update)
 
 
@@ -139,7 +139,7 @@ class SharedExpert:
     weight: Linear  # Its one score, once for each of its inner values.
     down: Linear
 
-    def run(self, x: Pass, normed: Rows) -> Rows:
+    def run(self, x: ForwardContext, normed: Rows) -> Rows:
         inner, scores = x.buffer("projected", self.down.inputs), x.buffer("mixed", self.down.inputs)
         out = x.buffer("shared", self.down.outputs)
         x.kernels.project(normed, self.gate_up, inner)
@@ -150,13 +150,13 @@ class SharedExpert:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoE:
     norm: Norm
     router: Linear
     experts: Experts
     shared: SharedExpert | None = None
 
-    def run(self, x: Pass) -> None:
+    def run(self, x: ForwardContext) -> None:
         normed, scores = x.read_plain(self.norm), x.buffer("scores", self.router.outputs, torch.float32)
         x.kernels.project(normed, self.router, scores)
         x.kernels.mix_experts(
@@ -176,7 +176,7 @@ class LayerInput:
     output: Linear
     embedding: Linear
 
-    def run(self, x: Pass) -> None:
+    def run(self, x: ForwardContext) -> None:
         kernels, gates, size = x.kernels, x.read(self.norm, self.gate), self.gate.outputs
         projected, looked_up = x.buffer("mixed", size), x.buffer("looked up", size)
         kernels.embed(self.embedding, x.batch, x.update)
@@ -187,4 +187,4 @@ class LayerInput:
         kernels.project(projected, self.output, x.update)
 
 
-Block = Attention | DeltaNet | Mlp | Mixture | LayerInput
+Block = Attention | DeltaNet | Mlp | MoE | LayerInput

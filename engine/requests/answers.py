@@ -5,7 +5,17 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import Accepted, Delta, Event, Failure, FinishReason, Likeliest, Options, ToolCall, Usage
+from chairlift.engine.protocol import (
+    Accepted,
+    Delta,
+    Event,
+    Failure,
+    FinishReason,
+    Options,
+    ToolCall,
+    TopLogprobs,
+    Usage,
+)
 
 
 class GivenOptions(TypedDict, total=False):
@@ -89,7 +99,7 @@ class Choice:
     text: str
     token_ids: list[int]
     logprobs: list[float] | None
-    top_logprobs: list[Likeliest] | None
+    top_logprobs: list[TopLogprobs] | None
     reasoning: str
     tool_calls: list[ToolCall] | None
     finish_reason: FinishReason
@@ -104,7 +114,7 @@ class Completion(Choice):
     options: Options  # As they were used, the seed included.
     prompt_token_ids: list[int]
     prompt_logprobs: list[float] | None
-    prompt_top_logprobs: list[Likeliest] | None
+    prompt_top_logprobs: list[TopLogprobs] | None
     request: int  # Its number in the engine's log.
 
     @classmethod

@@ -17,7 +17,7 @@ class Drafter(Protocol):
         """
 
 
-class Lookup:
+class NgramDrafter:
     """Finds the latest place where the sequence's end occurred before, and guesses that it goes on the same way.
 
     How often matches of each length go on is learnt from the sequence itself, whether or not they were drafted.

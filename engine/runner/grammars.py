@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.engine.errors import RequestError, first_line
-from chairlift.engine.messages import Admission, Encoded
+from chairlift.engine.messages import Encoded, NewRequest
 from chairlift.engine.weights.checkpoint import Checkpoint
 
 KEPT_GRAMMARS = 256
@@ -36,7 +36,7 @@ class Grammars:
             raise RequestError.invalid(field, first_line(error))
         for output in filter(None, request.outputs.values()):
             mask = np.zeros(-(-self._checkpoint.config.vocab_size // 32), np.uint32)
-            Constraint(Admission(0, output, 0, options, request.rules, len(output)), self).fill(output, mask)
+            Constraint(NewRequest(0, output, 0, options, request.rules, len(output)), self).fill(output, mask)
             if not mask.any():
                 raise RequestError.invalid("resume", "these tokens do not fit the grammar")
 
@@ -51,7 +51,7 @@ class Grammars:
     def _load_tokenizer(self) -> llguidance.LLTokenizer:
         source = Path(self._checkpoint.folder, "tokenizer.json").read_text(encoding="utf-8")
         try:
-            return llguidance.LLTokenizer(source, self._checkpoint.config.vocab_size, self._checkpoint.end_tokens)
+            return llguidance.LLTokenizer(source, self._checkpoint.config.vocab_size, self._checkpoint.eos_token_ids)
         except ValueError as error:
             raise RequestError(f"This model's tokenizer cannot be used with a grammar: {error}") from None
 
@@ -59,10 +59,10 @@ class Grammars:
 class Constraint:
     """Follows one choice's output. Thinking is free, up to its budget, and the grammar starts after it."""
 
-    def __init__(self, admission: Admission, grammars: Grammars) -> None:
+    def __init__(self, admission: NewRequest, grammars: Grammars) -> None:
         rules = admission.rules
         self._grammar, self._grammars = rules.grammar, grammars
-        self._thinking, self._end_tokens = rules.thinking, rules.end_tokens
+        self._thinking, self._eos_token_ids = rules.thinking, rules.eos_token_ids
         self._state: str | None = rules.thinking.state if rules.thinking else None
         self._budget, self._seen = admission.options.thinking_token_budget, len(admission.tokens) - admission.generated
         self._thought = 0
@@ -73,7 +73,7 @@ class Constraint:
         return self._grammars.matcher(self._grammar) if self._grammar else None
 
     @staticmethod
-    def needed(admission: Admission) -> bool:
+    def needed(admission: NewRequest) -> bool:
         rules = admission.rules
         return bool(rules.grammar or (rules.thinking and admission.options.thinking_token_budget is not None))
 
@@ -86,7 +86,7 @@ class Constraint:
             spent = self._budget is not None and self._thought >= self._budget
             mask[:] = 0 if spent else ~np.uint32(0)
             owes_an_answer = self._matcher and not self._matcher.is_accepting()
-            for token in self._end_tokens if owes_an_answer else ():
+            for token in self._eos_token_ids if owes_an_answer else ():
                 mask[token // 32] &= ~np.uint32(1 << token % 32)
             allow(mask, self._thinking.end)
         elif self._matcher is None:

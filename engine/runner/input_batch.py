@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from chairlift.engine.messages import Admission, Capacity, Step
+from chairlift.engine.messages import Capacity, NewRequest, Step
 from chairlift.engine.protocol import MAX_LISTED_TOKENS
 from chairlift.engine.runner.grammars import Constraint
 from chairlift.engine.runner.rng import draws, stream_key
@@ -22,7 +22,7 @@ BIAS_ENTRIES = 3 * MAX_LISTED_TOKENS  # Biases, stop tokens, and the model's own
 NO_DRAFTS: Mapping[int, list[int]] = {}
 
 
-class Loaded(NamedTuple):
+class PreparedInputs(NamedTuple):
     """What the host remembers of a step, to run it and to read its result."""
 
     tokens: int
@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
     chunk_samples: list[tuple[int, int]]  # For each chunk: samples that score its prompt, and samples that draw.
 
 
-class BatchBuffers:
+class InputBatch:
     """Each sequence has a row, with its tokens, blocks and biases on the device, and its length and options here.
 
     The sampler appends to the tokens on the device, so a step can be loaded before the last one's result is known.
@@ -47,7 +47,7 @@ class BatchBuffers:
         self._masks = device.zeros((samples, -(-vocabulary // 32)), torch.int32)
         self.masks = np.zeros(self._masks.shape, np.uint32)
         self.computed = np.zeros(rows, np.int32)
-        self._admissions: dict[int, Admission] = {}
+        self._admissions: dict[int, NewRequest] = {}
         self._keys = np.zeros(rows, np.uint64)
         self._options = np.zeros((rows, fields.INPUTS), np.float32)
         self._too_short: set[int] = set()  # Rows that have a minimum length.
@@ -79,9 +79,9 @@ class BatchBuffers:
             samples, has_prompts,
         )  # fmt: skip
 
-    def load(self, step: Step, drafts: Mapping[int, list[int]] = NO_DRAFTS) -> Loaded:
+    def load(self, step: Step, drafts: Mapping[int, list[int]] = NO_DRAFTS) -> PreparedInputs:
         """Each drafted token is laid out as one more decode of its row, and counts as computed."""
-        if step.admissions or step.blocks or drafts:
+        if step.new_requests or step.blocks or drafts:
             self._update_tables(step, drafts)
         rows: NDArray[np.integer] = np.array(step.decodes, np.intp)
         positions = self.computed[rows]
@@ -105,7 +105,7 @@ class BatchBuffers:
             self._runs[: len(lengths), 0], self._runs[: len(lengths), 1] = lengths.cumsum() - lengths, lengths
         self._counts[:] = tokens, decodes, spans, decodes + len(step.chunks), samples
         self._inputs.copy_(self._device.stage(self._host), non_blocking=True)
-        return Loaded(tokens, rows, sampling, chunk_samples)
+        return PreparedInputs(tokens, rows, sampling, chunk_samples)
 
     def send_masks(self, samples: int) -> None:
         self._masks[:samples].copy_(self._device.stage(self.masks[:samples].view(np.int32)), non_blocking=True)
@@ -141,7 +141,7 @@ class BatchBuffers:
         for row in self._too_short:  # The end tokens follow the biases in the table, and count until then.
             admission = self._admissions[row]
             shortest = len(admission.tokens) - admission.generated + admission.options.min_tokens
-            sampling[(rows == row) & (positions + 1 < shortest), fields.BIASES] += len(admission.rules.end_tokens)
+            sampling[(rows == row) & (positions + 1 < shortest), fields.BIASES] += len(admission.rules.eos_token_ids)
         return sampling
 
     def _update_tables(self, step: Step, drafts: Mapping[int, list[int]]) -> None:
@@ -152,7 +152,7 @@ class BatchBuffers:
         }
         for row, drafted in drafts.items():
             changes.update(enumerate(drafted, row * width + self.computed.item(row) + 1))
-        for admission in step.admissions:
+        for admission in step.new_requests:
             biases, start = self._admit(admission), admission.row * width
             first = 0 if self._options[admission.row, fields.ADJUSTED] else admission.computed  # Penalties read all.
             changes.update(enumerate(admission.tokens[first:], start + first))
@@ -161,7 +161,7 @@ class BatchBuffers:
         places, values = staged.to(self._device.where, non_blocking=True)
         self._tables.view(-1).index_copy_(0, places, values.int())
 
-    def _admit(self, admission: Admission) -> list[int]:
+    def _admit(self, admission: NewRequest) -> list[int]:
         """Returns the row's bias table."""
         row, options = admission.row, admission.options
         self._admissions[row], self.computed[row] = admission, admission.computed
@@ -170,7 +170,7 @@ class BatchBuffers:
         self._too_short.discard(row)
         if options.min_tokens > admission.generated:
             self._too_short.add(row)
-            biases += [(token, -math.inf) for token in admission.rules.end_tokens]
+            biases += [(token, -math.inf) for token in admission.rules.eos_token_ids]
         masked = Constraint.needed(admission)
         penalties = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
         values = {

@@ -7,26 +7,26 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from chairlift.engine.messages import Admission, Capacity, Step, StepResult
+from chairlift.engine.messages import Capacity, NewRequest, Step, StepResult
 from chairlift.engine.model.decoder import Decoder
-from chairlift.engine.runner.drafters import Lookup
+from chairlift.engine.runner.drafters import NgramDrafter
 from chairlift.engine.runner.grammars import Constraint, Grammars
-from chairlift.engine.runner.input_batch import BatchBuffers, Loaded
-from chairlift.engine.runner.results import Launched, Occupant
+from chairlift.engine.runner.input_batch import InputBatch, PreparedInputs
+from chairlift.engine.runner.results import InFlightStep, RequestState
 from chairlift.kernels import fields
 from chairlift.kernels.interface import Replay, Rows
 
 WORTH_A_WAIT = (0.5, 0.5)  # Floors for a draft that is good enough to let a GPU stand idle for.
 
 
-class Runner:
+class ModelRunner:
     """Owns every buffer that a step touches. Only a step with drafts or constrained rows waits for the one before."""
 
     def __init__(self, decoder: Decoder, capacity: Capacity, vocabulary: int, grammars: Grammars) -> None:
         self.kernels, self.grammars = decoder.kernels, grammars
         self._decoder, self._device = decoder, decoder.kernels.device
         tokens, samples = capacity.max_num_batched_tokens, capacity.max_samples
-        self._buffers = BatchBuffers(self._device, capacity, vocabulary, decoder.span_tokens)
+        self._buffers = InputBatch(self._device, capacity, vocabulary, decoder.span_tokens)
         self._whole = self._buffers.batch(tokens, has_prompts=True)
         self._every = functools.cache(lambda _, width, dtype: self.kernels.matrix(tokens, width, dtype))
         self._sampled = functools.cache(lambda _, width, dtype: self.kernels.matrix(samples, width, dtype))
@@ -35,8 +35,8 @@ class Runner:
         self._hybrid_buckets, self._decode_buckets = self.kernels.buckets(tokens), self.kernels.buckets(samples)
         self._forwards: dict[tuple[int, bool], Replay] = {}
         self._samplers: dict[int, Replay] = {}
-        self._occupants: dict[int, Occupant] = {}
-        self._launched: deque[Launched] = deque()
+        self._occupants: dict[int, RequestState] = {}
+        self._launched: deque[InFlightStep] = deque()
         self._results: list[StepResult] = []
         self._last_end = self._device.mark()
 
@@ -60,7 +60,7 @@ class Runner:
     def launch(self, step: Step) -> None:
         drafts = self._draft(step)
         before, start = self._last_end, self._device.mark()
-        for admission in step.admissions:
+        for admission in step.new_requests:
             self._occupants[admission.row] = self._occupant(admission)
         occupants = [self._occupants[row] for row in (*step.decodes, *(row for row, _ in step.chunks))]
         loaded = self._buffers.load(step, drafts)
@@ -72,7 +72,7 @@ class Runner:
             self._sample(loaded)
         output = self._device.read_back(self._output[:samples])
         self._last_end = self._device.mark()
-        self._launched.append(Launched(step, occupants, drafts, loaded, output, (before, start, self._last_end)))
+        self._launched.append(InFlightStep(step, occupants, drafts, loaded, output, (before, start, self._last_end)))
 
     def collect(self, wait: bool = False) -> list[StepResult]:
         """The results that are ready, in order."""
@@ -80,7 +80,7 @@ class Runner:
         results, self._results = self._results, []
         return results
 
-    def _sample(self, loaded: Loaded) -> None:
+    def _sample(self, loaded: PreparedInputs) -> None:
         self._samplers[fitting(self._decode_buckets, len(loaded.sampling))]()
 
     def _settle(self, wait: bool) -> None:
@@ -96,23 +96,23 @@ class Runner:
 
     def _draft(self, step: Step) -> dict[int, list[int]]:
         """Drafting needs the last tokens, and the step after a draft needs to know how much of it stood."""
-        granted = [(row, self._occupants[row], grant) for row, grant in step.grants.items()]
+        granted = [(row, self._occupants[row], grant) for row, grant in step.draft_budget.items()]
         if self._launched:
             promising = (each.drafter and each.drafter.draft(each.tokens, WORTH_A_WAIT) for _, each, _ in granted)
             self._settle(wait=bool(self._launched[-1].drafts) or any(promising))
         return {
             row: drafted
             for row, each, grant in ([] if self._launched else granted)
-            if each.drafter and (drafted := each.drafter.draft(each.tokens, step.draft_floors[:grant]))
+            if each.drafter and (drafted := each.drafter.draft(each.tokens, step.min_acceptance[:grant]))
         }
 
-    def _occupant(self, admission: Admission) -> Occupant:
+    def _occupant(self, admission: NewRequest) -> RequestState:
         constraint = Constraint(admission, self.grammars) if Constraint.needed(admission) else None
-        return Occupant(
-            admission.tokens.copy(), admission.rules.end_tokens, constraint, None if constraint else Lookup()
+        return RequestState(
+            admission.tokens.copy(), admission.rules.eos_token_ids, constraint, None if constraint else NgramDrafter()
         )
 
-    def _fill_masks(self, loaded: Loaded) -> None:
+    def _fill_masks(self, loaded: PreparedInputs) -> None:
         self._settle(wait=True)
         for sample in (loaded.sampling[:, fields.MASKED] * loaded.sampling[:, fields.ADJUSTED]).nonzero()[0].tolist():
             occupant = self._occupants[loaded.rows.item(sample)]

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.messages import Score, Step, StepResult
+from chairlift.engine.messages import Logprob, Step, StepResult
 from chairlift.engine.runner.drafters import Drafter
 from chairlift.engine.runner.grammars import Constraint
-from chairlift.engine.runner.input_batch import Loaded
+from chairlift.engine.runner.input_batch import PreparedInputs
 from chairlift.kernels import fields
 from chairlift.kernels.devices import Mark
 
@@ -18,23 +18,23 @@ LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 @dataclass(slots=True)
-class Occupant:
+class RequestState:
     """A row's sequence, as far as results have shown it to the host."""
 
     tokens: list[int]
-    end_tokens: list[int]
+    eos_token_ids: list[int]
     constraint: Constraint | None
     drafter: Drafter | None
 
 
 @dataclass(frozen=True)
-class Launched:
+class InFlightStep:
     """A step that the device has been given."""
 
     step: Step
-    occupants: list[Occupant]  # For each decode, then each chunk.
+    occupants: list[RequestState]  # For each decode, then each chunk.
     drafts: Mapping[int, list[int]]
-    loaded: Loaded
+    loaded: PreparedInputs
     output: NDArray[np.float32]  # [samples, fields.OUTPUTS]
     marks: tuple[Mark, Mark, Mark]  # The end of the step before, and this one's start and end.
 
@@ -66,7 +66,7 @@ class Launched:
         for row, occupant in zip(self.step.decodes, self.occupants, strict=False):
             drafted, kept = self.drafts.get(row, ()), 1
             for guess in drafted:  # A sample counts if the tokens before it are what was drawn there.
-                if guess != drawn[sample + kept - 1] or guess in occupant.end_tokens:
+                if guess != drawn[sample + kept - 1] or guess in occupant.eos_token_ids:
                     break
                 kept += 1
             entries.append((range(sample, sample), range(sample, sample + kept)))
@@ -76,7 +76,7 @@ class Launched:
             sample += scored + draws
         return entries
 
-    def _score(self, sample: int) -> Score:
+    def _score(self, sample: int) -> Logprob:
         end = fields.TOP + 2 * int(self.loaded.sampling.item(sample, fields.TOP_LOGPROBS))
         logprob, *pairs = np.fmax(self.output[sample, fields.LOGPROB : end], LOWEST_LOGPROB).tolist()
         return logprob, list(zip(map(int, pairs[::2]), pairs[1::2], strict=True))

@@ -13,7 +13,7 @@ from chairlift.engine.model.decoder import Decoder
 from chairlift.engine.model.splitting import split_config
 from chairlift.engine.runner.cache_sizing import size_caches
 from chairlift.engine.runner.grammars import Grammars
-from chairlift.engine.runner.model_runner import Runner
+from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.runner.sharded_runner import ShardedRunner
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.checkpoint import Checkpoint
@@ -35,7 +35,7 @@ def ignore(stage: str) -> None:
 
 def start_runner(
     checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None = None, report: Callable[[str], None] = ignore
-) -> tuple[Runner, Capacity]:
+) -> tuple[ModelRunner, Capacity]:
     """`report` is told each stage of the work, in words for people."""
     device, dtype = choose_device(settings), None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if device != "cpu":  # These kernels compute in one format, so every weight is converted to it.
@@ -53,7 +53,7 @@ def start_runner(
         capacity.kernels = kernels.describe()
         capacity.groups = decoder.groups[1:]
         arguments = decoder, capacity, checkpoint.config.vocab_size, Grammars(checkpoint)
-        runner = ShardedRunner(ranks, *arguments) if ranks else Runner(*arguments)
+        runner = ShardedRunner(ranks, *arguments) if ranks else ModelRunner(*arguments)
         capacity = fit_caches(decoder, runner, capacity, settings.kv_cache_tokens, ranks)
         runner.record(decoder.allocate_caches(capacity.blocks_by_group))
     except (torch.OutOfMemoryError, MemoryError, OSError) as error:
@@ -105,7 +105,7 @@ def make_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> 
 
 
 def fit_caches(
-    decoder: Decoder, runner: Runner, capacity: Capacity, wanted_tokens: int | None, ranks: Ranks | None
+    decoder: Decoder, runner: ModelRunner, capacity: Capacity, wanted_tokens: int | None, ranks: Ranks | None
 ) -> Capacity:
     """Memory is measured after the largest step has been recorded, so that no step can run out of it."""
     one_block, block_bytes = decoder.allocate_caches([1] * len(decoder.groups)), [0] * len(decoder.groups)

@@ -3,7 +3,7 @@
 from chairlift.engine.messages import Step, StepResult
 
 
-class StandIn:
+class FakeExecutor:
     """Answers each step at once, with the same token for every row that samples."""
 
     def __init__(self, token: int) -> None:
@@ -11,7 +11,7 @@ class StandIn:
         self._prompt_left: dict[int, int] = {}
 
     def run(self, step: Step, seconds: float, idle_seconds: float, ended: float) -> StepResult:
-        for admission in step.admissions:
+        for admission in step.new_requests:
             self._prompt_left[admission.row] = len(admission.tokens) - admission.computed
         tokens = [self._sampled] * len(step.decodes)
         for row, count in step.chunks:

@@ -40,7 +40,7 @@ class Pacer:
         """Whether this many could decode together inside an explicit target. One always may."""
         return self._target is None or rows == 1 or self.seconds(Work(rows, rows, context)) <= MARGIN * self._target
 
-    def draft_floors(self, decodes: Work, spare_samples: int) -> list[float]:
+    def min_acceptance(self, decodes: Work, spare_samples: int) -> list[float]:
         """For a row's first, second, ... drafted token, the chance of acceptance at which it pays for itself."""
         floors, plain = [], self.seconds(decodes)
         before, allowed = plain, self._allowed_seconds(decodes)

@@ -13,7 +13,7 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Capacity, Encoded, Failed, Generated, Step, StepResult
 from chairlift.engine.protocol import FinishReason
 from chairlift.engine.scheduling.costs import Work
-from chairlift.engine.scheduling.kv_cache.paged_cache import BlockCache
+from chairlift.engine.scheduling.kv_cache.paged_cache import PagedCache
 from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.policies import Policy, make_policy
 from chairlift.engine.scheduling.sequence import Sequence
@@ -35,7 +35,7 @@ class Plan:
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, cache: BlockCache, policy: Policy, pacer: Pacer, log: Callable[..., object]
+        self, capacity: Capacity, cache: PagedCache, policy: Policy, pacer: Pacer, log: Callable[..., object]
     ) -> None:
         self.cache, self._policy, self._pacer, self._log = cache, policy, pacer, log
         self._capacity = capacity
@@ -54,7 +54,7 @@ class Scheduler:
     def configured(
         cls, capacity: Capacity, settings: Settings, log: Callable[..., object], run_ahead: bool = True
     ) -> "Scheduler":
-        cache = BlockCache(capacity, settings.prefix_cache)
+        cache = PagedCache(capacity, settings.prefix_cache)
         target = settings.target_gap_ms and settings.target_gap_ms / 1e3
         pacer = Pacer(capacity.max_num_batched_tokens, target, run_ahead)
         return cls(capacity, cache, make_policy(settings.policy, capacity.max_num_seqs), pacer, log)
@@ -88,7 +88,7 @@ class Scheduler:
             sequence = self._live[request.request + choice] = Sequence(
                 request.request + choice,
                 request,
-                frozenset(request.rules.end_tokens),
+                frozenset(request.rules.eos_token_ids),
                 limit=min(len(prompt) + request.options.max_tokens, longest),
                 tokens=prompt + output,
                 arrived=now,
@@ -119,7 +119,7 @@ class Scheduler:
             return None
         if self._capacity.can_draft and not plan.step.chunks:
             self._grant_drafts(plan)
-        plan.step.blocks += self.cache.cover(plan.sequences[: len(plan.step.decodes)])
+        plan.step.blocks += self.cache.allocate_slots(plan.sequences[: len(plan.step.decodes)])
         plan.state = self.load
         # A sequence that this step takes to its limit needs nothing more, so it leaves without waiting for the result.
         for sequence in [sequence for sequence in self._decoding if sequence.computed + 1 == sequence.limit]:
@@ -135,7 +135,7 @@ class Scheduler:
         plan = self.in_flight.popleft()
         broken = [plan.sequences[index] for index in result.broken]
         failed = [sequence.failure() for sequence in broken if self.abort(sequence.request, "error")]
-        if plan.step.grants:
+        if plan.step.draft_budget:
             self._return_grants(plan, result)
         generated = Generated()
         for sequence, tokens in zip(plan.sequences, result.tokens, strict=True):
@@ -144,8 +144,8 @@ class Scheduler:
             sequence.tokens += tokens
             generated.requests.append(sequence.request)
             generated.tokens.append(tokens)
-            if tokens[-1] in sequence.end_tokens or len(sequence.tokens) == sequence.limit:
-                reason: FinishReason = "stop" if tokens[-1] in sequence.end_tokens else "length"
+            if tokens[-1] in sequence.eos_token_ids or len(sequence.tokens) == sequence.limit:
+                reason: FinishReason = "stop" if tokens[-1] in sequence.eos_token_ids else "length"
                 generated.finished[sequence.request] = reason
                 self._end(sequence, reason)
         generated.scores = {plan.sequences[index].request: scores for index, scores in result.scores.items()}
@@ -178,19 +178,21 @@ class Scheduler:
 
     def _grant_drafts(self, plan: Plan) -> None:
         """A grant stops two short of the limit, so that no step is thought to be the last while a count is unsure."""
-        floors = plan.step.draft_floors = self._pacer.draft_floors(plan.work, self._capacity.max_samples - plan.samples)
+        floors = plan.step.min_acceptance = self._pacer.min_acceptance(
+            plan.work, self._capacity.max_samples - plan.samples
+        )
         for sequence in plan.sequences if floors else ():
             wanted = min(len(floors), sequence.limit - sequence.computed - 3)
             if sequence.computed + wanted > sequence.room and self.cache.available > len(plan.sequences):
                 plan.step.blocks.append(self.cache.grow(sequence))
             if (grant := min(wanted, sequence.room - sequence.computed)) > 0:
-                plan.step.grants[sequence.row] = grant
+                plan.step.draft_budget[sequence.row] = grant
                 sequence.computed += grant
 
     def _return_grants(self, plan: Plan, result: StepResult) -> None:
         for sequence, row, tokens in zip(plan.sequences, plan.step.decodes, result.tokens, strict=True):
             if sequence.blocks:
-                sequence.computed -= plan.step.grants.get(row, 0) + 1 - len(tokens)
+                sequence.computed -= plan.step.draft_budget.get(row, 0) + 1 - len(tokens)
         plan.work = plan.work.with_drafts(result.drafted)
 
     def _plan_chunks(self, plan: Plan, now: float) -> None:
@@ -207,7 +209,7 @@ class Scheduler:
                 plan.step.chunks.append((sequence.row, count))
                 plan.work = plan.work.with_chunk(sequence.computed, count)
                 sequence.computed += count
-                plan.step.blocks += self.cache.cover([sequence])
+                plan.step.blocks += self.cache.allocate_slots([sequence])
                 self.cache.publish(sequence)
             if count < wanted:
                 return
@@ -240,7 +242,7 @@ class Scheduler:
         self._prefilling.append(sequence)
         self._prefilling.sort(key=lambda other: other.rank)
         row, resumed = sequence.row, sequence.computed
-        plan.step.admissions.append(sequence.admission())
+        plan.step.new_requests.append(sequence.admission())
         self._log("request_admitted", request=sequence.request, step=plan.step.number, row=row, cached_tokens=resumed)
         return sequence
 

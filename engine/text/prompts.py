@@ -76,7 +76,7 @@ class PromptEncoder:
         added = {entry.content for entry in tokenizer.get_added_tokens_decoder().values()}
         self._templates = ChatTemplates(Path(checkpoint.folder), added, settings)
         self._vocabulary = Vocabulary(tokenizer)
-        self._rules = RuleMaker(tokenizer, checkpoint.end_tokens)
+        self._rules = RuleMaker(tokenizer, checkpoint.eos_token_ids)
 
     def tokenize(self, submit: Submit) -> Tokenized:
         given = read_options(submit.options)
@@ -112,10 +112,10 @@ class PromptEncoder:
         if options.min_tokens > options.max_tokens:
             raise RequestError.invalid("min_tokens", f"it is above max_tokens, which is {options.max_tokens}")
         rules = self._rules.make(options, chat)
-        outputs = self._outputs(resume, options, rules.end_tokens)
+        outputs = self._outputs(resume, options, rules.eos_token_ids)
         return Encoded(submit.request, submit.tenant, prompt, options, rules, outputs, submit.key)
 
-    def _outputs(self, resume: list[Any], options: Options, end_tokens: list[int]) -> dict[int, list[int]]:
+    def _outputs(self, resume: list[Any], options: Options, eos_token_ids: list[int]) -> dict[int, list[int]]:
         """`resume` holds the ids that the client has: for each choice, or null if that is finished, or for the one."""
         choices = [resume] if all(type(each) is int for each in resume) else resume
         choices = choices if resume else [[] for _ in range(options.n)]
@@ -126,7 +126,7 @@ class PromptEncoder:
             )
         for ids in outputs.values():
             self._check_ids("resume", ids)
-            if len(ids) >= options.max_tokens or set(ids) & set(end_tokens):
+            if len(ids) >= options.max_tokens or set(ids) & set(eos_token_ids):
                 raise RequestError.invalid("resume", "that answer has already ended")
         return outputs
 

@@ -41,9 +41,9 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
 
 
 class RuleMaker:
-    def __init__(self, tokenizer: Tokenizer, end_tokens: list[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, eos_token_ids: list[int]) -> None:
         self._added = {entry.content: token for token, entry in tokenizer.get_added_tokens_decoder().items()}
-        self._end_tokens = end_tokens
+        self._eos_token_ids = eos_token_ids
         blank_lines = [tokenizer.encode(text, add_special_tokens=False).ids for text in ("\n", "\n\n")]
         self._line_breaks = sorted({ids[-1] for ids in blank_lines if ids})
         self._fault_in_tool = functools.lru_cache(256)(self._find_fault_in_tool)
@@ -68,9 +68,9 @@ class RuleMaker:
             grammar = None  # Calls are then only checked at the end.
         if options.ignore_eos and not (must_call or answer):
             grammar = None  # It could not end.
-        ends = [*options.stop_token_ids, *(() if options.ignore_eos and not grammar else self._end_tokens)]
+        ends = [*options.stop_token_ids, *(() if options.ignore_eos and not grammar else self._eos_token_ids)]
         return Rules(
-            end_tokens=ends,
+            eos_token_ids=ends,
             grammar=grammar,
             thinking=self._thinking(chat),
             tool_format=chat.call_syntax if choice and chat else None,
@@ -81,7 +81,7 @@ class RuleMaker:
     def _refuse_grammar(self, grammar: str, options: Options, field: str) -> RequestError | None:
         if len(grammar) > MAX_GRAMMAR_BYTES:
             return RequestError.invalid(field, f"it is over the limit of {MAX_GRAMMAR_BYTES >> 10} KiB", "too_large")
-        if options.min_tokens or not self._end_tokens:
+        if options.min_tokens or not self._eos_token_ids:
             return RequestError.invalid(field, "a grammar needs a model with an end token, and no min_tokens")
         return None
 

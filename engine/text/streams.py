@@ -3,8 +3,8 @@
 import codecs
 import json
 
-from chairlift.engine.messages import Encoded, Score
-from chairlift.engine.protocol import Delta, FinishReason, Likeliest
+from chairlift.engine.messages import Encoded, Logprob
+from chairlift.engine.protocol import Delta, FinishReason, TopLogprobs
 from chairlift.engine.text.lark import MARKER
 from chairlift.engine.text.parsers import OutputParser
 from chairlift.engine.text.stops import StopMatcher
@@ -35,7 +35,7 @@ class TextStream:
         self._hidden_texts = list(map(self._text_of, in_stops - markers))
         if markers or in_stops:
             self._silent -= markers | in_stops
-        self._end_tokens = frozenset(rules.end_tokens)
+        self._eos_token_ids = frozenset(rules.eos_token_ids)
         self._count = 0
         self._answer: list[str] = []  # Kept only if it is to be checked.
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -63,13 +63,13 @@ class TextStream:
             schema = json.loads(self._rules.checked_answer)
             check_output("".join(self._answer), schema, "the model's answer", self._options.answer_field)
 
-    def unpack(self, scores: list[Score]) -> tuple[list[float], list[Likeliest] | None]:
+    def unpack(self, scores: list[Logprob]) -> tuple[list[float], list[TopLogprobs] | None]:
         return [score[0] for score in scores], [score[1] for score in scores] if self._options.top_logprobs else None
 
     def _decode(self, tokens: list[int], finish_reason: FinishReason | None, ending: str = "") -> Delta:
         text = ""
         for token in tokens:
-            if token not in self._silent and token not in self._end_tokens:
+            if token not in self._silent and token not in self._eos_token_ids:
                 text += self._decoder.decode(self._vocabulary[token])
         if finish_reason:
             text += self._decoder.decode(b"", final=True) + ending

@@ -19,7 +19,7 @@ class Checkpoint(Struct, frozen=True):
     folder: str
     config: ModelConfig
     max_model_len: int
-    end_tokens: list[int]
+    eos_token_ids: list[int]
     default_options: dict[str, Any]
     weight_files: list[str]
 

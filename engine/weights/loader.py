@@ -10,7 +10,7 @@ from torch import Tensor
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.config import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, ModelConfig
 from chairlift.engine.model.decoder import Decoder, Stage
-from chairlift.engine.model.layers import Attention, DeltaNet, LayerInput, Mixture, Mlp, SharedExpert
+from chairlift.engine.model.layers import Attention, DeltaNet, LayerInput, Mlp, MoE, SharedExpert
 from chairlift.engine.model.rope import rope_table, rotated_pairs
 from chairlift.engine.weights.experts import Expert, stack_experts
 from chairlift.engine.weights.reader import Weights
@@ -158,7 +158,7 @@ class Loader:
             *self._cache_of(layer),
         )
 
-    def _feed_forward(self, layer: str, spec: MlpSpec | ExpertsSpec, norm: Norm) -> Mlp | Mixture:
+    def _feed_forward(self, layer: str, spec: MlpSpec | ExpertsSpec, norm: Norm) -> Mlp | MoE:
         name, hidden = f"{layer}.mlp", self._hidden
         if isinstance(spec, MlpSpec):
             outputs = {f"{name}.gate_proj": spec.inner, f"{name}.up_proj": spec.inner}
@@ -172,7 +172,7 @@ class Loader:
             gate_up, down = self._pack_expert(expert)
             scores = score.map_rows(lambda row: row.expand(spec.shared_inner, -1))
             shared = SharedExpert(gate_up, self._kernels.pack([scores], []), down)
-        return Mixture(norm, self._kernels.pack(stacked.router, []), experts, shared)
+        return MoE(norm, self._kernels.pack(stacked.router, []), experts, shared)
 
     def _pack_expert(self, expert: Expert) -> tuple[Linear, Linear]:
         return self._pack([expert.gate, expert.up], gated=self._activation), self._pack([expert.down])

@@ -201,7 +201,7 @@ class CpuKernels:
         added = plus.data if plus else None
         self._add(moe.combine, live, ROWWISE_ROWS, 1, rows, each, slots, weights, added, *sized(out.data))
 
-    def recur(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
+    def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
         (taps, channels), where = (
             rule.taps.shape,
             (batch.runs, batch.rows, batch.positions, *strided(batch.block_table)),

@@ -120,7 +120,7 @@ class GpuKernels:
     def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
         moe.mix_experts(x, scores, experts, out, plus)
 
-    def recur(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
+    def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
         gated_delta_rule.recur(qkv, rates, rule, batch, cache, out)
 
     def call(self, function: Callable[[], object]) -> None:

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from triton.runtime.errors import OutOfResources
 
-from chairlift.engine.messages import Admission, Step
+from chairlift.engine.messages import NewRequest, Step
 from chairlift.engine.protocol import Options
 from chairlift.kernels import fields
 from chairlift.kernels.formats import Weight
@@ -60,7 +60,7 @@ def filled_layer(card, heads, lengths, decoding, kernels=None):
     layer.cache.normal_() if layer.cache.is_floating_point() else layer.cache.random_(64)
     layer.qkv.data.normal_()
     if decoding:
-        admissions = [Admission(row, [0] * length, length - 1, Options()) for row, length in enumerate(lengths)]
+        admissions = [NewRequest(row, [0] * length, length - 1, Options()) for row, length in enumerate(lengths)]
         layer.buffers.load(Step(0, admissions, [], list(range(len(lengths))), []))
     else:
         layer.buffers.load(Step(0, [], [], [], [(0, lengths[0])]))
@@ -203,7 +203,7 @@ def sample(card, vocabulary):
     filters["penalty and logprobs"] = {"repetition_penalty": 1.1, "logprobs": True, "top_logprobs": 5}
     for rows, (case, options) in itertools.product([1, 256] if ON_GPU else [1], filters.items()):
         buffers = buffers_for(kernels, rows, rows, positions=2, vocabulary=vocabulary)
-        admissions = [Admission(row, [0], 0, Options(seed=row, **options)) for row in range(rows)]
+        admissions = [NewRequest(row, [0], 0, Options(seed=row, **options)) for row in range(rows)]
         buffers.load(Step(0, admissions, [], list(range(rows)), []))
         logits = rows_of(kernels, 3 * card.random(rows, vocabulary).float().normal_(), dtype=torch.float32)
         outputs = card.device.zeros((rows, fields.OUTPUTS), torch.float32)

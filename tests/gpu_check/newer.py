@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from chairlift.engine.messages import Admission, CacheGroup, Step
+from chairlift.engine.messages import CacheGroup, NewRequest, Step
 from chairlift.engine.protocol import Options
 from chairlift.kernels.formats import INT8, Weight, WeightFormat
 from chairlift.kernels.interface import SILU, DeltaRule, Experts
@@ -44,12 +44,12 @@ def delta_rule(card, runs, tokens):
     channels, zeros = (2 * key_heads + heads) * size, card.device.zeros((heads,), torch.float32)
     rule = DeltaRule(key_heads, heads, size, size, card.random(4, channels).float(), zeros - 0.1, zeros)
     buffers = buffers_for(kernels, runs, runs * tokens, tokens + 2, groups=[CacheGroup("state")])
-    admissions = [Admission(row, [0] * (tokens + 1), 1, Options()) for row in range(runs)]
+    admissions = [NewRequest(row, [0] * (tokens + 1), 1, Options()) for row in range(runs)]
     slots = [(row, 0, index, row) for row in range(runs) for index in {0, tokens // 32}]
     buffers.load(Step(0, admissions, slots, [], [(row, tokens) for row in range(runs)]))
     qkv, rates, out = (
         rows_of(kernels, card.random(runs * tokens, width)) for width in (channels, 2 * heads, heads * size)
     )
     cache, batch = kernels.caches(runs, [rule])[0], buffers.batch(runs * tokens, has_prompts=True)
-    seconds = card.seconds(lambda: kernels.recur(qkv, rates, rule, batch, cache, out))
+    seconds = card.seconds(lambda: kernels.gated_delta_rule(qkv, rates, rule, batch, cache, out))
     yield card.figure("", seconds, 2 * cache.nbytes + qkv.data.nbytes + out.data.nbytes)

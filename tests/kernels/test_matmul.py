@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from chairlift.engine.messages import Admission, Step
+from chairlift.engine.messages import NewRequest, Step
 from chairlift.engine.protocol import Options
 from chairlift.kernels.formats import Weight
 from chairlift.kernels.interface import Rows
@@ -59,7 +59,7 @@ def test_on_the_cpu_a_row_gives_the_same_bits_at_every_row_count(cpu, dtype):
 def test_embedding_and_gathering_pick_the_right_rows(kernels, dtype):
     table, tokens = torch.randn(101, 70).to(dtype), [100, 0, 17, 48, 17]
     buffers = buffers_for(kernels, rows=2, tokens=8, positions=8)
-    admissions = [Admission(1, tokens[:3], 0, Options()), Admission(0, tokens[3:], 0, Options())]
+    admissions = [NewRequest(1, tokens[:3], 0, Options()), NewRequest(0, tokens[3:], 0, Options())]
     buffers.load(Step(1, admissions, [], [], [(1, 3), (0, 2)]))
     batch = buffers.batch(8, has_prompts=True)
     embedded = Rows(kernels.matrix(8, 70, kernels.dtype), batch.token_count)

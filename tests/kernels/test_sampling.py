@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from chairlift.engine.messages import Admission, Rules, Step
+from chairlift.engine.messages import NewRequest, Rules, Step
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.rng import draws, stream_key
 from chairlift.kernels import fields
@@ -22,7 +22,9 @@ def sample(kernels, logits, settings, history=(0,), generated=0, masks=None):
     buffers = buffers_for(kernels, rows, rows, length + 1, VOCABULARY)
     rules = Rules(grammar=None if masks is None else "a grammar")
     options = [Options(seed=row, logprobs=True, **each) for row, each in enumerate(settings)]
-    admissions = [Admission(row, list(history), length - 1, each, rules, generated) for row, each in enumerate(options)]
+    admissions = [
+        NewRequest(row, list(history), length - 1, each, rules, generated) for row, each in enumerate(options)
+    ]
     buffers.load(Step(1, admissions, [], [], [(row, 1) for row in range(rows)]))
     if masks is not None:
         buffers.masks[:] = np.packbits(np.pad(masks, [(0, 0), (0, -VOCABULARY % 32)]), 1, "little").view(np.uint32)

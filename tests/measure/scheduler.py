@@ -6,14 +6,14 @@ import time
 from chairlift.actors.runtime.logfile import LogFile
 from chairlift.engine.messages import Capacity, Encoded
 from chairlift.engine.protocol import Options
-from chairlift.engine.scheduling.fake_executor import StandIn
+from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
 
 
 def microseconds(waiting, log):
     scheduler = Scheduler.configured(Capacity("none", 1 << 15, 32, 8192, 256, 4096, True), Settings("-"), log)
-    executor, times = StandIn(7), []
+    executor, times = FakeExecutor(7), []
     for request in range(256 + waiting):
         scheduler.add(Encoded(request, request % 50, [request] * (16 + request % 32), Options(max_tokens=3000)), 0)
     for now in range(2000):

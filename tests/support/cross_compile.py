@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from chairlift.engine.messages import Capacity
 from chairlift.engine.model.families import read_config
-from chairlift.engine.runner.model_runner import Runner
+from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.weights.loader import Loader
 from chairlift.kernels.devices import Host
 from chairlift.kernels.formats import INT8, Weight, WeightFormat
@@ -90,7 +90,7 @@ def variants(chip):
         kernels.record = lambda operations: operations()
         decoder = Loader(config, 8192, AnyWeights(stored), kernels, None).load()
         capacity = Capacity("cuda", 8, 32, 8192, 256, 4096, groups=decoder.groups[1:])
-        Runner(decoder, capacity, config.vocab_size, grammars=None).record(decoder.allocate_caches([8, 8]))
+        ModelRunner(decoder, capacity, config.vocab_size, grammars=None).record(decoder.allocate_caches([8, 8]))
     return compiled.values()
 
 

@@ -2,16 +2,16 @@
 
 import torch
 
-from chairlift.engine.messages import Admission, Capacity, Step
+from chairlift.engine.messages import Capacity, NewRequest, Step
 from chairlift.engine.model.config import Rope
 from chairlift.engine.model.rope import rope_table
 from chairlift.engine.protocol import Options
-from chairlift.engine.runner.input_batch import BatchBuffers
+from chairlift.engine.runner.input_batch import InputBatch
 from chairlift.kernels.interface import BLOCK_SIZE, Norm, Rotation, Rows
 
 
 def buffers_for(kernels, rows, tokens, positions, vocabulary=32, span_tokens=1, groups=()):
-    return BatchBuffers(
+    return InputBatch(
         kernels.device, Capacity("", 0, BLOCK_SIZE, positions, rows, tokens, groups=groups), vocabulary, span_tokens
     )
 
@@ -54,7 +54,7 @@ class AttentionLayer:
         blocks = [
             (row, 0, index, block) for row, part in enumerate(order[:-1]) for index, block in enumerate(part.tolist())
         ]
-        admissions = [Admission(row, [0] * length, 0, Options()) for row, length in enumerate(lengths)]
+        admissions = [NewRequest(row, [0] * length, 0, Options()) for row, length in enumerate(lengths)]
         self.buffers.load(Step(0, admissions, blocks, [], []))
 
     def step(self, decodes, chunks, qkv):

@@ -6,7 +6,7 @@ from typing import Any
 
 from chairlift.engine.api.openai.requests import Call
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import Accepted, Delta, ErrorCode, Likeliest, ToolCall
+from chairlift.engine.protocol import Accepted, Delta, ErrorCode, ToolCall, TopLogprobs
 
 Json = dict[str, Any]
 
@@ -112,7 +112,7 @@ class Responder:
     def _text_fields(self, prompt: int, index: int, delta: Delta, first: bool) -> Json:
         text, tokens = delta.text, delta.token_ids
         logprobs: list[float | None] = [*(delta.logprobs or ())]
-        likeliest: list[Likeliest] = delta.top_logprobs or [[]] * len(logprobs)
+        likeliest: list[TopLogprobs] = delta.top_logprobs or [[]] * len(logprobs)
         if first and self._call.echo:
             given, ids = self._call.prompts[prompt], self._accepted[prompt].prompt_token_ids
             echoed = (

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 
 
-class Pool:
+class BlockPool:
     """A block is free, held by one or more sequences, or cached: held by none, and still there to be found."""
 
     def __init__(self, total: int) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from chairlift.engine.messages import Capacity
-from chairlift.engine.scheduling.kv_cache.block_pool import Pool
-from chairlift.engine.scheduling.kv_cache.sliding_window import Bounded, States
+from chairlift.engine.scheduling.kv_cache.block_pool import BlockPool
+from chairlift.engine.scheduling.kv_cache.sliding_window import RecurrentStateCache, SlidingWindowCache
 from chairlift.engine.scheduling.sequence import Sequence
 
 Placement = tuple[int, int, int, int]  # As in `Step.blocks`.
@@ -15,21 +15,28 @@ Placement = tuple[int, int, int, int]  # As in `Step.blocks`.
 
 class Prefix(NamedTuple):
     blocks: list[int]  # Those that every kind of cache can resume after.
-    lineages: list[Hashable]  # For no blocks, one, and so on, as far as full attention has them.
+    prefix_ids: list[Hashable]  # For no blocks, one, and so on, as far as full attention has them.
 
 
-class BlockCache:
+class PagedCache:
     """Keeps the blocks of full attention, and through them the names of prefixes. Other kinds are in `bounded`.
 
-    A full block is found by its own tokens and its predecessor's lineage: a number that is never reused, and so stands
+    A full block is found by its tokens and its predecessor's prefix id: a number that is never reused, and so stands
     for exactly the tokens before. Keys are compared whole, so there is no hash whose collision could serve another
     prompt's cache.
     """
 
     def __init__(self, capacity: Capacity, share_prefixes: bool = True) -> None:
-        self.pool, self.block_size, self._share_prefixes = Pool(capacity.blocks), capacity.block_size, share_prefixes
-        self.bounded = [(States if group.kind == "state" else Bounded)(group, capacity) for group in capacity.groups]
-        self._lineages: dict[int, int] = {}  # By block.
+        self.pool, self.block_size, self._share_prefixes = (
+            BlockPool(capacity.blocks),
+            capacity.block_size,
+            share_prefixes,
+        )
+        self.bounded = [
+            (RecurrentStateCache if group.kind == "state" else SlidingWindowCache)(group, capacity)
+            for group in capacity.groups
+        ]
+        self._prefix_ids: dict[int, int] = {}  # By block.
         self._numbers = itertools.count()
 
     @property
@@ -38,23 +45,23 @@ class BlockCache:
 
     def find_prefix(self, sequence: Sequence) -> Prefix:
         blocks: list[int] = []
-        lineages: list[Hashable] = [(sequence.source.key, sequence.source.options.cache_salt)]
+        prefix_ids: list[Hashable] = [(sequence.source.key, sequence.source.options.cache_salt)]
         for index in range(sequence.skippable // self.block_size):
-            if (block := self.pool.found.get(self._key(sequence, index, lineages[-1]))) is None:
+            if (block := self.pool.found.get(self._key(sequence, index, prefix_ids[-1]))) is None:
                 break
             blocks.append(block)
-            lineages.append(self._lineages[block])
-        while not all(cache.can_resume(lineages, len(blocks)) for cache in self.bounded):
+            prefix_ids.append(self._prefix_ids[block])
+        while not all(cache.can_resume(prefix_ids, len(blocks)) for cache in self.bounded):
             blocks.pop()
-        return Prefix(blocks, lineages)
+        return Prefix(blocks, prefix_ids)
 
     def will_extend(self, others: list[Sequence], sequence: Sequence, prefix: Prefix) -> bool:
         """Whether what these prompts are about to compute would lengthen this prefix of `sequence`."""
-        index, lineage = len(prefix.lineages) - 1, prefix.lineages[-1]
-        if any(cache.is_making(lineage) for cache in self.bounded):
+        index, prefix_id = len(prefix.prefix_ids) - 1, prefix.prefix_ids[-1]
+        if any(cache.is_making(prefix_id) for cache in self.bounded):
             return True
         return (self._share_prefixes and (index + 1) * self.block_size <= sequence.skippable) and any(
-            other.lineages[-1] == lineage and self._key(other, index, None) == self._key(sequence, index, None)
+            other.prefix_ids[-1] == prefix_id and self._key(other, index, None) == self._key(sequence, index, None)
             for other in others
         )
 
@@ -71,9 +78,9 @@ class BlockCache:
         sequence.blocks = prefix.blocks + [
             self.pool.take() for _ in range(self._blocks_for(sequence) - len(prefix.blocks))
         ]
-        sequence.lineages = prefix.lineages[: len(prefix.blocks) + 1]
+        sequence.prefix_ids = prefix.prefix_ids[: len(prefix.blocks) + 1]
         sequence.computed, sequence.room = len(prefix.blocks) * self.block_size, len(sequence.blocks) * self.block_size
-        common = prefix.lineages if self._share_prefixes else []
+        common = prefix.prefix_ids if self._share_prefixes else []
         tables = [dict(enumerate(sequence.blocks)), *(cache.admit(sequence, common) for cache in self.bounded)]
         return [(sequence.row, group, *entry) for group, table in enumerate(tables) for entry in table.items()]
 
@@ -89,13 +96,13 @@ class BlockCache:
             min((cache.chunk_end(sequence) for cache in self.bounded), default=len(sequence.tokens)) - sequence.computed
         )
 
-    def cover(self, sequences: list[Sequence]) -> list[Placement]:
+    def allocate_slots(self, sequences: list[Sequence]) -> list[Placement]:
         """The bounded caches' new blocks, for what these sequences have just been given to compute."""
         return [
             (sequence.row, group, *entry)
             for group, cache in enumerate(self.bounded, 1)
             for sequence in sequences
-            for entry in cache.cover(sequence).items()
+            for entry in cache.allocate_slots(sequence).items()
         ]
 
     def trim(self) -> None:
@@ -108,11 +115,11 @@ class BlockCache:
     def publish(self, sequence: Sequence) -> None:
         """Let others find each block whose tokens are both known and in a step that has been sent."""
         full = min(sequence.computed, len(sequence.tokens)) // self.block_size if self._share_prefixes else 0
-        for index in range(len(sequence.lineages) - 1, full):
-            block = self.pool.name(sequence.blocks[index], self._key(sequence, index, sequence.lineages[-1]))
+        for index in range(len(sequence.prefix_ids) - 1, full):
+            block = self.pool.name(sequence.blocks[index], self._key(sequence, index, sequence.prefix_ids[-1]))
             if block == sequence.blocks[index]:
-                self._lineages[block] = next(self._numbers)
-            sequence.lineages.append(self._lineages[block])
+                self._prefix_ids[block] = next(self._numbers)
+            sequence.prefix_ids.append(self._prefix_ids[block])
             for cache in self.bounded:
                 cache.publish(sequence, index)
 
@@ -124,12 +131,12 @@ class BlockCache:
             cache.release(sequence)
         for block in reversed(sequence.blocks):
             self.pool.release(block)
-        sequence.blocks, sequence.lineages = [], []
+        sequence.blocks, sequence.prefix_ids = [], []
         sequence.computed = sequence.room = 0
 
     def _blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self.block_size)
 
-    def _key(self, sequence: Sequence, index: int, lineage: Hashable) -> Hashable:
+    def _key(self, sequence: Sequence, index: int, prefix_id: Hashable) -> Hashable:
         start = index * self.block_size
-        return lineage, array("i", sequence.tokens[start : start + self.block_size]).tobytes()
+        return prefix_id, array("i", sequence.tokens[start : start + self.block_size]).tobytes()

@@ -109,7 +109,7 @@ def test_a_checkpoint_in_its_published_form_matches_transformers_and_ends_its_tu
     prompt = random_prompt(80)
     (answer,) = LocalEngine(tmp_path, dtype="float32").generate([prompt])
     assert max(errors(load_reference(tmp_path), prompt, answer.tokens, answer.logprobs)) < 0.05
-    assert END in read_checkpoint(tmp_path).end_tokens
+    assert END in read_checkpoint(tmp_path).eos_token_ids
 
 
 def without_each_key(fields):

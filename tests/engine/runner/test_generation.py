@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from chairlift.engine.runner.drafters import Lookup
+from chairlift.engine.runner.drafters import NgramDrafter
 from chairlift.kernels.interface import BLOCK_SIZE
 from tests.support import oracle
 from tests.support.checkpoints import END, load_reference, reference_logprobs
@@ -88,7 +88,7 @@ def test_accepted_drafts_save_steps_and_are_scored_rightly(tiny, device):
 
 def test_the_drafter_copies_what_followed_and_learns_to_give_up():
     text = list(b"the lift climbs slowly; the lift cl")
-    assert bytes(Lookup().draft(text, [0.1] * 4)) == b"imbs"
-    assert Lookup().draft(text, [0.95]) == []
-    drafter, noise = Lookup(), random_prompt(2000, vocabulary=8)
+    assert bytes(NgramDrafter().draft(text, [0.1] * 4)) == b"imbs"
+    assert NgramDrafter().draft(text, [0.95]) == []
+    drafter, noise = NgramDrafter(), random_prompt(2000, vocabulary=8)
     assert sum(len(drafter.draft(noise[:end], [0.4])) for end in range(1, 2000)) < 100

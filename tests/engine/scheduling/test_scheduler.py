@@ -44,7 +44,7 @@ class CheckingExecutor:
     def run(self, step):
         for row, group, index, block in step.blocks:
             self.tables[row, group][index] = block
-        for admission in step.admissions:
+        for admission in step.new_requests:
             self.tokens[admission.row] = list(admission.tokens)
             self.computed[admission.row] = admission.computed
         entries = [(row, 1) for row in step.decodes] + step.chunks
@@ -52,7 +52,7 @@ class CheckingExecutor:
         self.states_written = set()
         sampled = [self._advance(row, count) for row, count in entries]
         for row, tokens in zip(step.decodes, sampled, strict=False):
-            self._check_drafts(row, tokens, step.grants.get(row, 0))
+            self._check_drafts(row, tokens, step.draft_budget.get(row, 0))
         return StepResult(step.number, sampled, 0.01, 0.0, 0.0)
 
     def _check_drafts(self, row, tokens, grant):
@@ -188,7 +188,7 @@ def test_the_next_step_is_sent_before_the_last_result_and_a_finished_row_is_reus
     first, second, third = harness.send(), harness.send(), harness.send()
     assert (first.chunks, second.decodes, third) == ([(0, 1)], [0], None)
     harness.receive()
-    assert [admission.tokens for admission in harness.send().admissions] == [[1]]
+    assert [admission.tokens for admission in harness.send().new_requests] == [[1]]
 
 
 @pytest.mark.parametrize("moves", range(12))

@@ -91,8 +91,8 @@ def test_truncation_and_padding_in_the_tokenizer_file_are_ignored(folder):
 
 def test_every_end_token_counts_and_ignoring_them_keeps_the_users_own(folder):
     edit_json(folder / "generation_config.json", eos_token_id=[END, 7])
-    assert set(encode(folder, "a", stop_token_ids=[9]).rules.end_tokens) == {END, 7, 9}
-    assert encode(folder, "a", stop_token_ids=[9], ignore_eos=True).rules.end_tokens == [9]
+    assert set(encode(folder, "a", stop_token_ids=[9]).rules.eos_token_ids) == {END, 7, 9}
+    assert encode(folder, "a", stop_token_ids=[9], ignore_eos=True).rules.eos_token_ids == [9]
 
 
 def test_unset_options_come_from_the_generation_config(folder):
@@ -107,7 +107,7 @@ def test_the_tokenizers_end_token_counts_beside_the_configs(folder, generation_c
     if generation_config:
         (folder / "generation_config.json").write_text(json.dumps(generation_config))
     edit_json(folder / "config.json", eos_token_id=7)
-    assert encode(folder, "a").rules.end_tokens == [7, END]
+    assert encode(folder, "a").rules.eos_token_ids == [7, END]
 
 
 def test_the_start_token_can_be_left_out(tiny):

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from chairlift.engine.messages import Admission, Step
+from chairlift.engine.messages import NewRequest, Step
 from chairlift.engine.protocol import Options
 from chairlift.kernels.cpu.codegen.instructions import host_instructions
 from chairlift.kernels.cpu.kernel_set import CpuKernels
@@ -115,7 +115,7 @@ def test_a_number_that_is_not_finite_spoils_its_own_row_and_no_other(case, poiso
 def embed_all(kernels, linear):
     count = linear.outputs
     buffers = buffers_for(kernels, rows=1, tokens=count, positions=count + 1)
-    buffers.load(Step(1, [Admission(0, list(range(count)), 0, Options())], [], [], [(0, count)]))
+    buffers.load(Step(1, [NewRequest(0, list(range(count)), 0, Options())], [], [], [(0, count)]))
     batch = buffers.batch(count, has_prompts=True)
     out = Rows(kernels.matrix(count, linear.inputs, torch.float32), batch.token_count)
     run(kernels, kernels.embed, linear, batch, out)

@@ -7,14 +7,14 @@ import os
 import sys
 
 if sys.orig_argv[-2:-1] == ["executor"]:
-    from chairlift.engine.runner.model_runner import Runner
+    from chairlift.engine.runner.model_runner import ModelRunner
 
-    def launch(self, step, original=Runner.launch):
-        if any(admission.tokens[1:7] == list(b"POISON") for admission in step.admissions):
+    def launch(self, step, original=ModelRunner.launch):
+        if any(admission.tokens[1:7] == list(b"POISON") for admission in step.new_requests):
             os._exit(9)
         return original(self, step)
 
-    Runner.launch = launch
+    ModelRunner.launch = launch
 
 if sys.orig_argv[-2:-1] in (["tokenizer"], ["detokenizer"]):
     from chairlift.engine.text.prompts import PromptEncoder
