@@ -6,7 +6,7 @@ from pathlib import Path
 from chairlift.actors.runtime.process import Actor, ActorConfig, Log, unforeseen_failure
 from chairlift.actors.runtime.transport import Mailbox
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import AnyMessage, Encoded, Failed, Submit, Tokenized
+from chairlift.engine.messages import AnyMessage, Encoded, Failed, GenerateTask, Task, Tokenized, TokenizeTask
 from chairlift.engine.text.prompts import PromptEncoder
 from chairlift.engine.text.vocabulary import load_tokenizer
 
@@ -27,15 +27,15 @@ class TokenizerActor:
 
     def _handle(self, message: AnyMessage) -> None:
         match message:
-            case Submit() if len(message.prompt) + len(message.options) <= INLINE_BYTES:
+            case TokenizeTask() | GenerateTask() if len(message.prompt) + len(message.options) <= INLINE_BYTES:
                 self._pass_on(self._encode(message))
-            case Submit():
+            case TokenizeTask() | GenerateTask():
                 encoding = asyncio.get_running_loop().run_in_executor(None, self._encode, message)
                 encoding.add_done_callback(lambda done: self._pass_on(done.result()))
 
-    def _encode(self, submit: Submit) -> Encoded | Tokenized | Failed:
+    def _encode(self, submit: Task) -> Encoded | Tokenized | Failed:
         try:
-            return self._encoder.tokenize(submit) if submit.seed is None else self._encoder.encode(submit)
+            return self._encoder.tokenize(submit) if isinstance(submit, TokenizeTask) else self._encoder.encode(submit)
         except RequestError as error:
             return Failed(submit.request, error.as_event(None))
         except Exception as error:

@@ -9,6 +9,7 @@ grammar goes by way of the executor, which compiles it. Each choice has a number
 request's, and past the frontend it is a request like any other.
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Raw, Struct, field
@@ -23,14 +24,25 @@ class Message(Struct, tag=True, array_like=True, gc=False):
     pass
 
 
-class Submit(Message):
+class TokenizeTask(Message):
+    """Asks only for a prompt's tokens."""
+
     request: int
-    tenant: int
     prompt: Raw
     options: Raw
-    seed: int | None  # For a request that gives none. Without one, this only asks for the tokens.
+
+
+class GenerateTask(Message):
+    request: int
+    prompt: Raw
+    options: Raw
+    seed: int  # For a request that gives none.
+    choices: int = 1  # The request numbers that have been set aside for it.
+    tenant: int = 0
     key: str = ""
-    choices: int = 1  # The numbers that have been set aside for it.
+
+
+Task = TokenizeTask | GenerateTask
 
 
 class Thinking(Struct, frozen=True, array_like=True):
@@ -57,12 +69,13 @@ class Encoded(Message):
 
     request: int
     tenant: int
-    prompt: list[int]
+    prompt: Sequence[int]
     options: Options
     rules: Rules = Rules()
     outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []})  # For each choice that is unfinished.
     key: str = ""
     recovered: bool = False
+    finished_tokens: int = 0  # The output of choices that had finished before the client resumed.
 
     @property
     def next_stop(self) -> str:
@@ -200,6 +213,6 @@ class CannotStart(Message):
 
 
 AnyMessage = (
-    Submit | Encoded | Tokenized | Failed | Abort | Step | StepResult | Generated | Texts | Report | Capacity | Ready
+    Task | Encoded | Tokenized | Failed | Abort | Step | StepResult | Generated | Texts | Report | Capacity | Ready
     | CannotStart
 )  # fmt: skip

@@ -1,6 +1,7 @@
 """What clients and the engine say to each other. `docs/protocol.md` describes the same in words."""
 
 import sys
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, MsgspecError, Raw, Struct, UnsetType
@@ -20,6 +21,7 @@ StopString = Annotated[str, Meta(max_length=1024)]
 Name = Annotated[str, Meta(max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
+Priority = Annotated[int, Meta(ge=-100, le=100)]  # The lowest goes first.
 Deadline = Annotated[float, Meta(gt=0, le=1e6)]
 TopLogprobs = list[tuple[int, float]]  # Tokens and their log-probabilities.
 
@@ -60,7 +62,7 @@ class Options(Struct, frozen=True):
     add_special_tokens: bool | UnsetType = UNSET
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | UnsetType = UNSET
     truncation_side: Literal["left", "right"] | UnsetType = UNSET
-    priority: Annotated[int, Meta(ge=-100, le=100)] = 0
+    priority: Priority = 0
     deadline_seconds: Deadline | None = None
     cache_salt: Name = ""
 
@@ -68,6 +70,22 @@ class Options(Struct, frozen=True):
     def answer_field(self) -> str:
         """The option to blame for a fault in the answer's form."""
         return "structured_outputs" if self.structured_outputs else "response_format"
+
+
+Resume = list[int | list[int] | None]
+"""The option `resume`: the ids of the only choice, or an entry for each choice.
+
+An entry is the ids that the client has. For a choice that has finished, it is their count, or null.
+"""
+
+
+def resumed_choices(resume: Sequence[Any] | None, n: int) -> list[list[int] | int]:
+    """For each choice, the ids that it goes on from, or its count of tokens if it has finished."""
+    if not resume:
+        return [[] for _ in range(n)]
+    if all(isinstance(each, int) for each in resume):
+        return [list(resume)]
+    return [each or 0 if isinstance(each, int | None) else list(each) for each in resume]
 
 
 class Usage(Struct, frozen=True):
@@ -178,6 +196,8 @@ class EngineInfo(Struct, tag="info", frozen=True):
     kv_cache_tokens: int
     log: str
     kernels: str = ""  # For people: which were chosen.
+    max_tenant_requests: int = sys.maxsize  # What one tenant may have live at once: choices, and prompt tokens.
+    max_tenant_tokens: int = sys.maxsize
 
 
 class Tokens(Struct, tag="tokens", frozen=True):

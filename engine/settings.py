@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from chairlift.engine.errors import StartError
+from chairlift.engine.protocol import Priority
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5555"
@@ -42,6 +43,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     kv_cache_tokens: Count | None = None
     prefix_cache: bool = True
     policy: PolicyName = "fair"
+    key_priorities: dict[str, Priority] = {}
     target_gap_ms: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     speculate: bool = True
     max_queued_requests: Count = 16_384

@@ -7,7 +7,7 @@ from typing import Protocol
 from msgspec import structs
 
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Encoded, Submit, Texts, Tokenized
+from chairlift.engine.messages import Encoded, GenerateTask, Task, Texts, Tokenized, TokenizeTask
 from chairlift.engine.protocol import Accepted, Delta, Event, Failure, RequestId, Tokenize, Usage
 from chairlift.engine.requests.backlog import Caller
 from chairlift.engine.requests.quotas import BYTES_PER_TOKEN, Quotas
@@ -22,7 +22,7 @@ class Entry:
     caller: Caller
     id: RequestId
     tenant: Hashable
-    message: Submit | Encoded
+    message: Task | Encoded
     choices: int
     tokens: int  # What it counts for against the quotas.
     outputs: dict[int, list[int]] = field(default_factory=dict)  # For each unfinished choice, once it is accepted.
@@ -35,9 +35,9 @@ class Entry:
         """Of its unfinished choices."""
         return [self.message.request + choice for choice in self.outputs or range(self.choices)]
 
-    def submission(self) -> Submit | Encoded:
+    def submission(self) -> Task | Encoded:
         """The request from where its client last heard of it."""
-        if isinstance(self.message, Submit):
+        if isinstance(self.message, Task):
             return self.message
         return structs.replace(self.message, outputs=self.outputs, recovered=True)
 
@@ -65,7 +65,11 @@ class Ledger:
         tenant = ("key", key) if key else command.tenant or caller.address
         tokens = choices * (len(command.prompt) + len(command.options)) // BYTES_PER_TOKEN
         number = self._quotas.take(tenant, choices, tokens)
-        submit = Submit(self._next, number, command.prompt, command.options, seed, key, choices)
+        submit: Task = (
+            TokenizeTask(self._next, command.prompt, command.options)
+            if seed is None
+            else GenerateTask(self._next, command.prompt, command.options, seed, choices, number, key)
+        )
         entry = self.entries[submit.request] = Entry(caller, command.id, tenant, submit, choices, tokens)
         self.by_id.setdefault(caller, {})[command.id] = entry
         self._next += choices
@@ -77,7 +81,7 @@ class Ledger:
     def accept(self, encoded: Encoded) -> bool:
         """False if the request was given up while it was on its way to the scheduler."""
         entry = self.entries.get(encoded.request)
-        if entry and isinstance(entry.message, Submit):
+        if entry and isinstance(entry.message, Task):
             for choice in set(range(entry.choices)) - encoded.outputs.keys():
                 self._end_choice(entry, choice, "stop")  # It had finished before the client resumed.
             entry.message, entry.outputs = encoded, encoded.outputs
@@ -85,7 +89,7 @@ class Ledger:
             tokens = entry.choices * len(encoded.prompt)
             self._quotas.adjust(entry.tenant, 0, tokens - entry.tokens)
             entry.tokens = tokens
-            self.post(entry.caller, Accepted(entry.id, encoded.request, encoded.prompt, encoded.options))
+            self.post(entry.caller, Accepted(entry.id, encoded.request, list(encoded.prompt), encoded.options))
             self._log("request_accepted", request=encoded.request, prompt_tokens=len(encoded.prompt))
         return entry is not None
 

@@ -90,7 +90,7 @@ class Scheduler:
                 request,
                 frozenset(request.rules.eos_token_ids),
                 limit=min(len(prompt) + request.options.max_tokens, longest),
-                tokens=prompt + output,
+                tokens=[*prompt, *output],
                 arrived=now,
                 prompt_seconds=self._pacer.seconds(Work().with_chunk(0, length)),
                 prompt_scores=[] if request.options.prompt_logprobs and not choice and not output else None,

@@ -10,8 +10,8 @@ from msgspec import UNSET, Raw, structs
 from tokenizers import Tokenizer
 
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Encoded, Submit, Tokenized
-from chairlift.engine.protocol import UNREADABLE, Options, Tokens
+from chairlift.engine.messages import Encoded, GenerateTask, Tokenized, TokenizeTask
+from chairlift.engine.protocol import UNREADABLE, Options, Resume, Tokens, resumed_choices
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.chat import ChatMessage
 from chairlift.engine.text.rules import RuleMaker
@@ -19,7 +19,7 @@ from chairlift.engine.text.templates import Chat, ChatTemplates
 from chairlift.engine.text.vocabulary import Vocabulary
 from chairlift.engine.weights.checkpoint import Checkpoint
 
-OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)} | {"resume": list[int | list[int] | None]}
+OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)} | {"resume": Resume}
 MAX_NESTING = 64
 MAX_TOKENIZED = 1 << 20  # Characters or ids in a `tokenize` command.
 CHARACTERS_PER_TOKEN = 64  # Text that is denser than this in the mean is refused without being encoded.
@@ -78,27 +78,27 @@ class PromptEncoder:
         self._vocabulary = Vocabulary(tokenizer)
         self._rules = RuleMaker(tokenizer, checkpoint.eos_token_ids)
 
-    def tokenize(self, submit: Submit) -> Tokenized:
-        given = read_options(submit.options)
+    def tokenize(self, task: TokenizeTask) -> Tokenized:
+        given = read_options(task.options)
         given.pop("resume", None)
         options = Options(**given)
-        prompt, chat = self._read_prompt(submit.prompt, options)
+        prompt, chat = self._read_prompt(task.prompt, options)
         if len(prompt) > MAX_TOKENIZED:
             raise RequestError.invalid("prompt", f"at a length of {len(prompt):,} it is far too long", "too_large")
         ids = self._token_ids(prompt, options, is_chat=chat is not None)
-        return Tokenized(submit.request, Tokens(0, ids, [self._vocabulary[token] for token in ids]))
+        return Tokenized(task.request, Tokens(0, ids, [self._vocabulary[token] for token in ids]))
 
-    def encode(self, submit: Submit) -> Encoded:
-        context, given = self._checkpoint.max_model_len, read_options(submit.options)
+    def encode(self, task: GenerateTask) -> Encoded:
+        context, given = self._checkpoint.max_model_len, read_options(task.options)
         resume = given.pop("resume", [])
-        options = Options(**{**self._checkpoint.default_options, "seed": submit.seed, **given})
-        if options.n != submit.choices:
+        options = Options(**{**self._checkpoint.default_options, "seed": task.seed, **given})
+        if options.n != task.choices:
             raise RequestError.invalid("options", "a name is given twice")
         self._check_ids("stop_token_ids", options.stop_token_ids)
         self._check_ids("logit_bias", options.logit_bias)
         if options.top_logprobs and not (options.logprobs or options.prompt_logprobs):
             raise RequestError.invalid("top_logprobs", "it needs logprobs")
-        text, chat = self._read_prompt(submit.prompt, options)
+        text, chat = self._read_prompt(task.prompt, options)
         if isinstance(text, str) and len(text) > (longest := CHARACTERS_PER_TOKEN * context):
             if not options.truncate_prompt_tokens:
                 raise RequestError.too_long(f"its {len(text):,} characters", context)
@@ -112,15 +112,17 @@ class PromptEncoder:
         if options.min_tokens > options.max_tokens:
             raise RequestError.invalid("min_tokens", f"it is above max_tokens, which is {options.max_tokens}")
         rules = self._rules.make(options, chat)
-        outputs = self._outputs(resume, options, rules.eos_token_ids)
-        return Encoded(submit.request, submit.tenant, prompt, options, rules, outputs, submit.key)
+        choices = resumed_choices(resume, options.n)
+        outputs = self._outputs(choices, options, rules.eos_token_ids)
+        finished = sum(min(max(each, 0), context) for each in choices if isinstance(each, int))
+        return Encoded(task.request, task.tenant, prompt, options, rules, outputs, task.key, finished_tokens=finished)
 
-    def _outputs(self, resume: list[Any], options: Options, eos_token_ids: list[int]) -> dict[int, list[int]]:
-        """`resume` holds the ids that the client has: for each choice, or null if that is finished, or for the one."""
-        choices = [resume] if all(type(each) is int for each in resume) else resume
-        choices = choices if resume else [[] for _ in range(options.n)]
+    def _outputs(
+        self, choices: list[list[int] | int], options: Options, eos_token_ids: list[int]
+    ) -> dict[int, list[int]]:
+        """The output so far of each choice that is unfinished."""
         outputs = {choice: ids for choice, ids in enumerate(choices) if isinstance(ids, list)}
-        if len(choices) != options.n or not outputs or len(outputs) + choices.count(None) != options.n:
+        if len(choices) != options.n or not outputs:
             raise RequestError.invalid(
                 "resume", f"it needs a list of ids, or null, for each of the {options.n} choices"
             )

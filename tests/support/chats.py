@@ -8,7 +8,7 @@ from msgspec import Raw
 from tokenizers import Tokenizer
 
 from chairlift import Delta
-from chairlift.engine.messages import Submit
+from chairlift.engine.messages import GenerateTask
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.prompts import PromptEncoder
 from chairlift.engine.text.streams import TextStream
@@ -117,7 +117,7 @@ class TextSide:
 
     def encode(self, prompt, **options):
         prompt, options = (Raw(msgspec.msgpack.encode(each)) for each in (prompt, options))
-        return self._encoder.encode(Submit(1, 0, prompt, options, seed=5))
+        return self._encoder.encode(GenerateTask(1, prompt, options, seed=5))
 
     def render(self, prompt, **options):
         return self.tokenizer.decode(self.encode(prompt, **options).prompt, skip_special_tokens=False)

@@ -1,12 +1,12 @@
 import pytest
 
-from chairlift.engine.messages import Submit
+from chairlift.engine.messages import GenerateTask
 from chairlift.engine.requests.ledger import Entry
 from chairlift.engine.requests.recovery import Recovery
 
 
 def engine(count):
-    entries = {number: Entry(None, number, "", Submit(number, 0, b"", b"", 0), 1, 0) for number in range(count)}
+    entries = {number: Entry(None, number, "", GenerateTask(number, b"", b"", 0), 1, 0) for number in range(count)}
     recovery = Recovery(entries)
     recovery.resume()
     assert all(recovery.admit(entry) for entry in entries.values())
@@ -38,7 +38,7 @@ def test_progress_clears_a_request_however_often_it_is_interrupted():
 def test_what_arrives_during_a_restart_goes_after_what_was_running():
     entries, recovery = engine(2)
     recovery.crash()
-    entries[2] = Entry(None, 2, "", Submit(2, 0, b"", b"", 0), 1, 0)
+    entries[2] = Entry(None, 2, "", GenerateTask(2, b"", b"", 0), 1, 0)
     assert (recovery.admit(entries[2]), recovery.release()) == (False, [])
     recovery.resume()
     assert recovery.release() == list(entries.values())
