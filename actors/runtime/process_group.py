@@ -25,13 +25,13 @@ class ProcessGroup:
         store = distributed.FileStore(meeting_file, size)  # type: ignore[attr-defined]
         distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size)
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         if len(tensor):
             distributed.all_reduce(tensor)
 
-    def copy_from_first(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor) -> None:
         distributed.broadcast(tensor, 0)
 
-    def least(self, number: int) -> int:
+    def minimum(self, number: int) -> int:
         distributed.all_reduce(tensor := torch.tensor([number], device=self._device), distributed.ReduceOp.MIN)
         return int(tensor)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from chairlift.engine.messages import Capacity, NewRequest, Step, StepResult
-from chairlift.engine.model.decoder import Decoder
+from chairlift.engine.model.model import Model
 from chairlift.engine.runner.drafters import NgramDrafter
 from chairlift.engine.runner.grammars import Constraint, Grammars
 from chairlift.engine.runner.input_batch import InputBatch, PreparedInputs
@@ -22,11 +22,11 @@ WORTH_A_WAIT = (0.5, 0.5)  # Floors for a draft that is good enough to let a GPU
 class ModelRunner:
     """Owns every buffer that a step touches. Only a step with drafts or constrained rows waits for the one before."""
 
-    def __init__(self, decoder: Decoder, capacity: Capacity, vocabulary: int, grammars: Grammars) -> None:
-        self.kernels, self.grammars = decoder.kernels, grammars
-        self._decoder, self._device = decoder, decoder.kernels.device
+    def __init__(self, model: Model, capacity: Capacity, vocabulary: int, grammars: Grammars) -> None:
+        self.kernels, self.grammars = model.kernels, grammars
+        self._model, self._device = model, model.kernels.device
         tokens, samples = capacity.max_num_batched_tokens, capacity.max_samples
-        self._buffers = InputBatch(self._device, capacity, vocabulary, decoder.span_tokens)
+        self._buffers = InputBatch(self._device, capacity, vocabulary, model.span_tokens)
         self._whole = self._buffers.batch(tokens, has_prompts=True)
         self._every = functools.cache(lambda _, width, dtype: self.kernels.matrix(tokens, width, dtype))
         self._sampled = functools.cache(lambda _, width, dtype: self.kernels.matrix(samples, width, dtype))
@@ -122,7 +122,12 @@ class ModelRunner:
 
     def _record_forward(self, caches: list[Tensor], tokens: int, has_prompts: bool) -> None:
         batch, logits = self._buffers.batch(tokens, has_prompts), Rows(self._logits[:tokens], self._whole.sample_count)
-        forward = functools.partial(self._decoder.forward, batch, caches, self._every, self._sampled, logits)
+
+        def forward() -> None:
+            hidden = self._model.decoder.forward(batch, caches, self._every, self._sampled)
+            if self._model.head:
+                self._model.head.forward(hidden, logits)
+
         self._forwards[tokens, has_prompts] = self.kernels.record(forward)
 
     def _record_sampler(self, samples: int) -> None:

@@ -17,13 +17,13 @@ class ShardedRunner(ModelRunner):
 
     def _sample(self, loaded: PreparedInputs) -> None:
         batch, output = self._whole, self._output[: len(loaded.sampling)]
-        if self._decoder.head:
+        if self._model.head:
             super()._sample(loaded)
-        self._ranks.copy_from_first(output)
-        if not self._decoder.head:
+        self._ranks.broadcast(output)
+        if not self._model.head:
             at = batch.sample_at[: len(output)]
             batch.token_table[batch.rows[at], batch.positions[at] + 1] = output[:, fields.TOKEN].int()
 
     def _fill_masks(self, loaded: PreparedInputs) -> None:
-        if self._decoder.head:
+        if self._model.head:
             super()._fill_masks(loaded)

@@ -1,7 +1,5 @@
 """From settings to a runner: choose the kernels, load the weights, and size the KV cache from what memory is left."""
 
-import dataclasses
-import functools
 import os
 from collections.abc import Callable
 
@@ -9,19 +7,16 @@ import torch
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import Capacity
-from chairlift.engine.model.decoder import Decoder
-from chairlift.engine.model.splitting import split_config
+from chairlift.engine.model.model import Model
 from chairlift.engine.runner.cache_sizing import size_caches
 from chairlift.engine.runner.grammars import Grammars
 from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.runner.sharded_runner import ShardedRunner
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.checkpoint import Checkpoint
-from chairlift.engine.weights.loader import Loader
-from chairlift.engine.weights.reader import Weights
-from chairlift.engine.weights.tensor_parallel import Ranks, ShardedWeights, sum_ranks
+from chairlift.engine.weights.loader import check_memory, load_model
+from chairlift.engine.weights.tensor_parallel import Ranks
 from chairlift.kernels.devices import Cuda, Host
-from chairlift.kernels.formats import FLOAT32, INT8, WeightFormat
 from chairlift.kernels.interface import BLOCK_SIZE, Kernels
 
 
@@ -48,36 +43,18 @@ def start_runner(
     can_draft = settings.speculate and not (ranks and device == "cuda")
     capacity = Capacity(device, 0, BLOCK_SIZE, checkpoint.max_model_len, rows, tokens, can_draft)
     try:
-        decoder = load_decoder(checkpoint, settings, kernels, dtype, ranks, report)
+        model = load_model(checkpoint, kernels, dtype=dtype, quantize=settings.quantize, ranks=ranks, report=report)
         report("Preparing kernels, which a first start must compile")
         capacity.kernels = kernels.describe()
-        capacity.groups = decoder.groups[1:]
-        arguments = decoder, capacity, checkpoint.config.vocab_size, Grammars(checkpoint)
+        capacity.groups = model.groups[1:]
+        arguments = model, capacity, checkpoint.config.vocab_size, Grammars(checkpoint)
         runner = ShardedRunner(ranks, *arguments) if ranks else ModelRunner(*arguments)
-        capacity = fit_caches(decoder, runner, capacity, settings.kv_cache_tokens, ranks)
-        runner.record(decoder.allocate_caches(capacity.blocks_by_group))
+        capacity = fit_caches(model, runner, capacity, settings.kv_cache_tokens, ranks)
+        runner.record(model.allocate_caches(capacity.blocks_by_group))
     except (torch.OutOfMemoryError, MemoryError, OSError) as error:
         advice = "Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
         raise StartError(f"Too little memory for this model's buffers. {advice} ({error})") from None
     return runner, capacity
-
-
-def load_decoder(
-    checkpoint: Checkpoint,
-    settings: Settings,
-    kernels: Kernels,
-    dtype: torch.dtype | None,
-    ranks: Ranks | None,
-    report: Callable[[str], None],
-) -> Decoder:
-    dense_format = INT8 if settings.quantize else WeightFormat.of(dtype) if dtype else None
-    weights = ShardedWeights(checkpoint, ranks) if ranks else Weights(checkpoint)
-    weights.on_read = lambda share: report(f"Loading weights: {share:.0%}")
-    check_memory("The weights need", weights.size((dense_format or FLOAT32).bits // 8), kernels)
-    config = split_config(checkpoint.config, settings.tensor_parallel_size)
-    loader = Loader(config, checkpoint.max_model_len, weights, kernels, dense_format)
-    decoder = loader.load(with_head=not (ranks and ranks.rank))
-    return dataclasses.replace(decoder, sum_ranks=functools.partial(sum_ranks, kernels, ranks)) if ranks else decoder
 
 
 def make_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> Kernels:
@@ -105,23 +82,17 @@ def make_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> 
 
 
 def fit_caches(
-    decoder: Decoder, runner: ModelRunner, capacity: Capacity, wanted_tokens: int | None, ranks: Ranks | None
+    model: Model, runner: ModelRunner, capacity: Capacity, wanted_tokens: int | None, ranks: Ranks | None
 ) -> Capacity:
     """Memory is measured after the largest step has been recorded, so that no step can run out of it."""
-    one_block, block_bytes = decoder.allocate_caches([1] * len(decoder.groups)), [0] * len(decoder.groups)
-    for (group, _), cache in zip(decoder.caches, one_block, strict=True):
-        block_bytes[group] += cache.nbytes
+    one_block = model.allocate_caches([1] * len(model.groups))
+    block_bytes = model.bytes_by_group(one_block)
     runner.rehearse(one_block)
-    spare_bytes = decoder.kernels.device.spare_bytes()
+    spare_bytes = model.kernels.device.spare_bytes()
     if ranks:
-        spare_bytes = ranks.least(spare_bytes if capacity.device == "cuda" else spare_bytes // ranks.size)
-    capacity = size_caches(capacity, decoder.groups, block_bytes, spare_bytes, wanted_tokens)
+        spare_bytes = ranks.minimum(spare_bytes if capacity.device == "cuda" else spare_bytes // ranks.size)
+    capacity = size_caches(capacity, model.groups, block_bytes, spare_bytes, wanted_tokens)
     if wanted_tokens:
         size = sum(map(int.__mul__, capacity.blocks_by_group, block_bytes))
-        check_memory(f"--kv-cache-tokens {wanted_tokens} needs", size, decoder.kernels)
+        check_memory(f"--kv-cache-tokens {wanted_tokens} needs", size, model.kernels)
     return capacity
-
-
-def check_memory(subject: str, size: int, kernels: Kernels) -> None:
-    if size > (free := kernels.device.free_bytes()):
-        raise StartError(f"Too little memory. {subject} {size / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB is free.")

@@ -7,14 +7,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from chairlift.engine.errors import StartError
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.config import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, ModelConfig
 from chairlift.engine.model.decoder import Decoder, Stage
+from chairlift.engine.model.heads import LmHead
 from chairlift.engine.model.layers import Attention, DeltaNet, LayerInput, Mlp, MoE, SharedExpert
+from chairlift.engine.model.model import LayerCache, Model
 from chairlift.engine.model.rope import rope_table, rotated_pairs
+from chairlift.engine.model.splitting import split_config
+from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.experts import Expert, stack_experts
 from chairlift.engine.weights.reader import Weights
-from chairlift.kernels.formats import Weight, WeightFormat, common_format
+from chairlift.engine.weights.tensor_parallel import Ranks, ShardedWeights, sum_ranks
+from chairlift.kernels.formats import FLOAT32, INT8, Weight, WeightFormat, common_format
 from chairlift.kernels.interface import (
     GELU,
     SILU,
@@ -28,6 +34,32 @@ from chairlift.kernels.interface import (
 )
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    *,
+    dtype: torch.dtype | None,
+    quantize: str | None,
+    ranks: Ranks | None,
+    report: Callable[[str], None],
+) -> Model:
+    """Without a `dtype` or `quantize`, the weights keep their stored formats. `report` is told the progress."""
+    dense_format = INT8 if quantize else WeightFormat.of(dtype) if dtype else None
+    weights = ShardedWeights(checkpoint, ranks) if ranks else Weights(checkpoint)
+    weights.on_read = lambda share: report(f"Loading weights: {share:.0%}")
+    check_memory("The weights need", weights.size((dense_format or FLOAT32).bits // 8), kernels)
+    config = split_config(checkpoint.config, ranks.size if ranks else 1)
+    model = Loader(config, checkpoint.max_model_len, weights, kernels, dense_format).load(not (ranks and ranks.rank))
+    if not ranks:
+        return model
+    return replace(model, decoder=replace(model.decoder, sum_ranks=functools.partial(sum_ranks, kernels, ranks)))
+
+
+def check_memory(subject: str, size: int, kernels: Kernels) -> None:
+    if size > (free := kernels.device.free_bytes()):
+        raise StartError(f"Too little memory. {subject} {size / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB is free.")
 
 
 class Loader:
@@ -50,7 +82,7 @@ class Loader:
         self._groups = [CacheGroup("full")]
         self._caches: dict[int, tuple[int, Heads | DeltaRule]] = {}  # By layer.
 
-    def load(self, with_head: bool = True) -> Decoder:
+    def load(self, with_head: bool = True) -> Model:
         config, stages, carry = self._config, [], self._config.embedding_scale
         embedding, *own_head = self._vocabulary_tables(with_head)
         for index, layer in enumerate(config.layers):
@@ -74,10 +106,12 @@ class Loader:
                 stages.append(self._layer_input(name, index, embedding))
         final_norm, head = replace(self._norm("model.norm"), carry=carry), [embedding, *own_head][-1]
         self._weights.check_all_used()
-        caches = list(self._caches.values())
-        sampling_head = head if with_head else None
-        return Decoder(
-            self._kernels, embedding, stages, final_norm, sampling_head, config.logit_cap, self._groups, caches
+        return Model(
+            kernels=self._kernels,
+            decoder=Decoder(self._kernels, embedding, stages, final_norm),
+            head=LmHead(self._kernels, head, config.logit_cap) if with_head else None,
+            groups=self._groups,
+            caches=[LayerCache(*cache) for cache in self._caches.values()],
         )
 
     def _vocabulary_tables(self, with_head: bool) -> list[Linear]:

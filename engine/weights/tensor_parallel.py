@@ -21,11 +21,11 @@ class Ranks(Protocol):
     rank: int
     size: int
 
-    def add_up(self, tensor: Tensor) -> None: ...
+    def all_reduce(self, tensor: Tensor) -> None: ...
 
-    def copy_from_first(self, tensor: Tensor) -> None: ...
+    def broadcast(self, tensor: Tensor) -> None: ...
 
-    def least(self, number: int) -> int: ...
+    def minimum(self, number: int) -> int: ...
 
 
 class ShardedWeights(Weights):
@@ -66,4 +66,4 @@ def sum_ranks(kernels: Kernels, ranks: Ranks, block: Block, update: Rows) -> Non
     data = update.data
     whole_rows = data.as_strided((len(data), data.stride(0)), (data.stride(0), 1))
     if not isinstance(block, LayerInput):  # That one is small, and every rank has all of it.
-        kernels.call(lambda: ranks.add_up(whole_rows[: int(update.live)] if data.is_cpu else whole_rows))
+        kernels.call(lambda: ranks.all_reduce(whole_rows[: int(update.live)] if data.is_cpu else whole_rows))

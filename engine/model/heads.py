@@ -1,0 +1,20 @@
+"""What a task makes of the decoder's hidden states."""
+
+from dataclasses import dataclass
+
+from chairlift.engine.model.decoder import HiddenStates
+from chairlift.kernels.interface import Kernels, Linear, Rows
+
+
+@dataclass(frozen=True)
+class LmHead:
+    """The language-model head: a logit for each token of the vocabulary."""
+
+    kernels: Kernels
+    projection: Linear
+    logit_cap: float | None  # Gemma's soft cap.
+
+    def forward(self, hidden: HiddenStates, logits: Rows) -> None:
+        hidden.project(self.projection, logits)
+        if self.logit_cap:
+            self.kernels.cap(logits, self.logit_cap)
