@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -10,92 +12,126 @@ from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 from chairlift.actors.runtime.process_group import ProcessGroup
 from chairlift.actors.runtime.progress import show_progress
 from chairlift.actors.runtime.transport import Mailbox
-from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import AnyMessage, Capacity, Encoded, Failed, Message, Step
+from chairlift.engine.errors import as_request_error
+from chairlift.engine.messages import AnyMessage, Capacity, DropGrammar, Failed, GrammarLoaded, LoadGrammar, Step
+from chairlift.engine.runner.constraint import Constraint
 from chairlift.engine.runner.model_runner import ModelRunner
-from chairlift.engine.runner.startup import choose_device, ignore, start_runner
+from chairlift.engine.runner.startup import choose_device, start_runner
 from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.kernels.interface import BLOCK_SIZE
 
 STUCK_FACTOR = 6  # A GPU gives no sign of progress within a step, so it gets this many times `hang_seconds`.
+LONGEST_POLL_SECONDS = 1.0  # A longer time between two polls means that this process was stopped, and does not count.
+GRAMMAR_THREADS = 2
+FAKE_CACHE_TOKENS = 1 << 20
 
 
-def load(orders: ActorConfig, log: Log) -> Actor:
-    if orders.settings.device == "none":
-        return Actor(lambda post: answer_at_once(post, orders))
-    size, on_gpu = orders.settings.tensor_parallel_size, choose_device(orders.settings) == "cuda"
-    ranks = ProcessGroup(orders.rank, size, f"{orders.directory}/{orders.epoch}-ranks", on_gpu) if size > 1 else None
+def start(config: ActorConfig, log: Log) -> Actor:
+    settings = config.settings
+    if settings.device == "none":
+        return Actor(lambda mailbox: answer_at_once(mailbox, config))
+    on_gpu = choose_device(settings) == "cuda"
+    ranks = None
+    if settings.tensor_parallel_size > 1:
+        meeting_file = f"{config.directory}/{config.epoch}-ranks"
+        ranks = ProcessGroup(config.rank, settings.tensor_parallel_size, meeting_file, on_gpu)
     if not on_gpu:
         torch.set_num_threads(1)  # Its pool would only take cores from the kernels' own.
-    with contextlib.nullcontext(ignore) if orders.rank else show_progress() as report:
-        runner, capacity = start_runner(orders.checkpoint, orders.settings, ranks, report)
+    with show_progress() if config.rank == 0 else contextlib.nullcontext(lambda stage: None) as report:
+        runner, capacity = start_runner(config.checkpoint, settings, ranks, report)
     torch.set_num_threads(1)  # On a GPU, only loading had a use for the pool.
-    patience = STUCK_FACTOR * orders.settings.hang_seconds
-    return Actor(
-        lambda post: ExecutorActor(post, runner, None if orders.rank else capacity, patience), runner.kernels.progress
-    )
+    threads = ThreadPoolExecutor(GRAMMAR_THREADS)
+    return Actor(lambda mailbox: ExecutorActor(mailbox, config, runner, capacity, threads), runner.kernels.progress)
 
 
 class ExecutorActor:
-    def __init__(self, post: Mailbox, runner: ModelRunner, capacity: Capacity | None, patience: float) -> None:
-        """Only the first rank has the capacity to announce, and only it answers."""
-        self._answers = capacity is not None
-        self._post, self._runner, self._patience = post, runner, patience
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        config: ActorConfig,
+        runner: ModelRunner,
+        capacity: Capacity,
+        threads: ThreadPoolExecutor,
+    ) -> None:
+        self._mailbox = mailbox
+        self._runner = runner
+        self._threads = threads
+        self._answers = config.rank == 0  # The other ranks only compute.
+        self._stuck_seconds = STUCK_FACTOR * config.settings.hang_seconds
+        self._waited_seconds = 0.0
+        self._last_poll = 0.0
         self._loop = asyncio.get_running_loop()
-        self._polling: asyncio.Handle | None = None
-        self._stuck_at = 0.0
-        runner.collect(wait=True)  # The last epoch's.
-        post.connect("scheduler")
-        if capacity:
-            post.send("scheduler", capacity)
-        post.listen(self._handle)
+        self._next_poll: asyncio.Handle | None = None
+        runner.collect(wait=True)  # What the last epoch left.
+        runner.grammars.loaded.clear()
+        mailbox.connect("scheduler")
+        if self._answers:
+            mailbox.send("scheduler", capacity)
+        mailbox.listen(self._handle)
 
     def _handle(self, message: AnyMessage) -> None:
         match message:
             case Step():
                 self._runner.launch(message)
-                self._stuck_at = time.monotonic() + self._patience
-                self._report()
-            case Encoded():
-                self._loop.run_in_executor(None, self._prepare, message).add_done_callback(
-                    lambda done: self._post.send(*done.result())
-                )
+                self._waited_seconds = 0.0
+                self._last_poll = time.monotonic()
+                self._poll()
+            case LoadGrammar(request):
+                loading = self._loop.run_in_executor(self._threads, self._runner.grammars.load, message)
+                loading.add_done_callback(functools.partial(self._grammar_loaded, request))
+            case DropGrammar(request):
+                self._runner.grammars.loaded.pop(request, None)
 
-    def _prepare(self, request: Encoded) -> tuple[str, Message]:
-        """Compiles its grammar, on a thread, so that streams go on meanwhile."""
+    def _grammar_loaded(self, request: int, loading: asyncio.Future[Constraint]) -> None:
         try:
-            self._runner.grammars.prepare(request)
-        except RequestError as error:
-            return "frontend", Failed(request.request, error.as_event(None))
-        return "scheduler", request
+            constraint = loading.result()
+        except Exception as error:
+            failure = as_request_error(error, "executor", request).as_event(None)
+            self._mailbox.send("scheduler", Failed(request, failure))
+            return
+        if not self._mailbox.closed:
+            self._runner.grammars.loaded[request] = constraint
+            self._mailbox.send("scheduler", GrammarLoaded(request))
 
-    def _report(self) -> None:
+    def _poll(self) -> None:
         """While a GPU is busy this polls through the loop, so that the next step is launched the moment it comes."""
-        if self._polling:
-            self._polling.cancel()
-        if self._post.closed:
+        if self._next_poll:
+            self._next_poll.cancel()
+        if self._mailbox.closed:
             return
         for result in self._runner.collect():
             if self._answers:
-                self._post.send("scheduler", result)
+                self._mailbox.send("scheduler", result)
         if self._runner.busy:
-            if time.monotonic() > self._stuck_at:
+            now = time.monotonic()
+            self._waited_seconds += min(now - self._last_poll, LONGEST_POLL_SECONDS)
+            self._last_poll = now
+            if self._waited_seconds > self._stuck_seconds:
                 raise TimeoutError
-            self._polling = self._loop.call_soon(self._report)
+            self._next_poll = self._loop.call_soon(self._poll)
 
 
-def answer_at_once(post: Mailbox, orders: ActorConfig) -> None:
+def answer_at_once(mailbox: Mailbox, config: ActorConfig) -> None:
     """`--device none`: no model runs, so a benchmark measures everything else."""
-    checkpoint, (rows, tokens) = orders.checkpoint, orders.settings.batch_limits(on_cpu=False)
-    blocks = -(-(orders.settings.kv_cache_tokens or 1 << 20) // BLOCK_SIZE)
-    stand_in = FakeExecutor(checkpoint.config.vocab_size // 2)
+    checkpoint = config.checkpoint
+    executor = FakeExecutor(token=checkpoint.config.vocab_size // 2)
 
     def handle(message: AnyMessage) -> None:
-        if isinstance(message, Step):
-            post.send("scheduler", stand_in.run(message, 0.0, 0.0, time.time()))
-        else:
-            post.send("scheduler", message)
+        match message:
+            case Step():
+                mailbox.send("scheduler", executor.run(message, seconds=0.0, idle_seconds=0.0, ended=time.time()))
+            case LoadGrammar(request):
+                mailbox.send("scheduler", GrammarLoaded(request))
 
-    post.connect("scheduler")
-    post.send("scheduler", Capacity("none", blocks, BLOCK_SIZE, checkpoint.max_model_len, rows, tokens))
-    post.listen(handle)
+    max_num_seqs, max_num_batched_tokens = config.settings.batch_limits(on_cpu=False)
+    capacity = Capacity(
+        device="none",
+        blocks=-(-(config.settings.kv_cache_tokens or FAKE_CACHE_TOKENS) // BLOCK_SIZE),
+        block_size=BLOCK_SIZE,
+        max_model_len=checkpoint.max_model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+    )
+    mailbox.connect("scheduler")
+    mailbox.send("scheduler", capacity)
+    mailbox.listen(handle)

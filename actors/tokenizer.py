@@ -1,51 +1,90 @@
 """The tokenizer actor: checks and encodes each request, and keeps nothing."""
 
 import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from chairlift.actors.runtime.process import Actor, ActorConfig, Log, unforeseen_failure
+from msgspec import Raw, msgpack
+
+from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 from chairlift.actors.runtime.transport import Mailbox
-from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import AnyMessage, Encoded, Failed, GenerateTask, Task, Tokenized, TokenizeTask
+from chairlift.engine.errors import as_request_error
+from chairlift.engine.messages import (
+    AnyMessage,
+    Checked,
+    Failed,
+    GenerateTask,
+    PackedRequest,
+    PackedTokens,
+    Task,
+    TokenizeTask,
+)
 from chairlift.engine.text.prompts import PromptEncoder
 from chairlift.engine.text.vocabulary import load_tokenizer
 
-INLINE_BYTES = 32 << 10  # A larger prompt is encoded on a thread, so that others can pass it.
+THREADS = 16  # More than the heavy tasks that the frontend sends at once, so that none waits for another.
+Reply = Checked | PackedTokens | Failed
 
 
-def load(orders: ActorConfig, log: Log) -> Actor:
-    tokenizer = load_tokenizer(Path(orders.checkpoint.folder))
-    encoder = PromptEncoder(orders.checkpoint, tokenizer, orders.settings)
-    return Actor(lambda post: TokenizerActor(post, encoder, log))
+def start(config: ActorConfig, log: Log) -> Actor:
+    checkpoint = config.checkpoint
+    encoder = PromptEncoder(checkpoint, load_tokenizer(Path(checkpoint.folder)), config.settings)
+    threads = ThreadPoolExecutor(THREADS)
+    return Actor(lambda mailbox: TokenizerActor(mailbox, encoder, threads, checkpoint.eos_token_ids, log))
 
 
 class TokenizerActor:
-    def __init__(self, post: Mailbox, encoder: PromptEncoder, log: Log) -> None:
-        self._post, self._encoder, self._log = post, encoder, log
-        post.connect("scheduler", "executor")
-        post.listen(self._handle)
+    def __init__(
+        self, mailbox: Mailbox, encoder: PromptEncoder, threads: ThreadPoolExecutor, eos_token_ids: list[int], log: Log
+    ) -> None:
+        self._mailbox = mailbox
+        self._encoder = encoder
+        self._threads = threads
+        self._eos_token_ids = eos_token_ids
+        self._log = log
+        mailbox.listen(self._handle)
 
-    def _handle(self, message: AnyMessage) -> None:
-        match message:
-            case TokenizeTask() | GenerateTask() if len(message.prompt) + len(message.options) <= INLINE_BYTES:
-                self._pass_on(self._encode(message))
-            case TokenizeTask() | GenerateTask():
-                encoding = asyncio.get_running_loop().run_in_executor(None, self._encode, message)
-                encoding.add_done_callback(lambda done: self._pass_on(done.result()))
+    def _handle(self, task: AnyMessage) -> None:
+        assert isinstance(task, TokenizeTask | GenerateTask)
+        if task.light:
+            self._send(self._run(task))
+        else:  # On a thread, so that others can pass it.
+            running = asyncio.get_running_loop().run_in_executor(self._threads, self._run, task)
+            running.add_done_callback(lambda done: self._send(done.result()))
 
-    def _encode(self, submit: Task) -> Encoded | Tokenized | Failed:
+    def _run(self, task: Task) -> Reply:
         try:
-            return self._encoder.tokenize(submit) if isinstance(submit, TokenizeTask) else self._encoder.encode(submit)
-        except RequestError as error:
-            return Failed(submit.request, error.as_event(None))
+            return self._tokenize(task) if isinstance(task, TokenizeTask) else self._check(task)
         except Exception as error:
-            return unforeseen_failure(submit.request, "tokenizer", error)
+            return Failed(task.request, as_request_error(error, "tokenizer", task.request).as_event(None))
 
-    def _pass_on(self, message: Encoded | Tokenized | Failed) -> None:
-        if isinstance(message, Encoded):
-            counts = {"prompt_tokens": len(message.prompt), "max_tokens": message.options.max_tokens}
-            for choice in message.outputs:
+    def _tokenize(self, task: TokenizeTask) -> PackedTokens:
+        tokens = self._encoder.tokenize(task).tokens
+        return PackedTokens(task.request, raw(tokens.token_ids), raw(tokens.pieces))
+
+    def _check(self, task: GenerateTask) -> Checked:
+        encoded = self._encoder.encode(task)
+        packed = PackedRequest.pack(encoded, self._first_turn_tokens(encoded.prompt))
+        return Checked(packed, raw(encoded.prompt), raw(encoded.options), encoded.finished_tokens)
+
+    def _first_turn_tokens(self, prompt: Sequence[int]) -> int:
+        """In a chat, the first end token closes the system message."""
+        return min((prompt.index(token) + 1 for token in self._eos_token_ids if token in prompt), default=0)
+
+    def _send(self, reply: Reply) -> None:
+        if isinstance(reply, Checked):
+            packed = reply.packed
+            for choice in packed.outputs:
                 self._log(
-                    "request_encoded", request=message.request + choice, priority=message.options.priority, **counts
+                    "request_encoded",
+                    request=packed.request + choice,
+                    priority=packed.priority,
+                    prompt_tokens=packed.prompt_tokens,
+                    max_tokens=packed.max_tokens,
                 )
-        self._post.send(message.next_stop if isinstance(message, Encoded) else "frontend", message)
+        self._mailbox.send("frontend", reply)
+
+
+def raw(value: object) -> Raw:
+    return Raw(msgpack.encode(value))

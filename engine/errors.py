@@ -1,5 +1,7 @@
 """The errors that users see."""
 
+import sys
+import traceback
 from typing import Any
 
 from chairlift.engine.protocol import ErrorCode, ErrorReason, Failure, RequestId
@@ -51,6 +53,20 @@ class RequestError(ChairliftError):
 
     def as_event(self, id: RequestId | None) -> Failure:
         return Failure(id, self.code, str(self), self.field, self.retry, self.reason)
+
+
+def as_request_error(error: Exception, actor: str, request: int) -> RequestError:
+    """A fault of ours in handling one request ends that request, and no other."""
+    if isinstance(error, RequestError):
+        return error
+    print_failure(f"The {actor} failed on request {request}", error)
+    return RequestError(f"The {actor} failed on this request, with a {type(error).__name__}.", "internal")
+
+
+def print_failure(heading: str, error: BaseException | None, detail: str = "") -> None:
+    """Without the error's own message, which could quote a prompt."""
+    frames = "".join(traceback.format_tb(error.__traceback__ if error else None))
+    print(f"{heading}:\n{frames}{type(error).__name__}{detail}", file=sys.stderr, flush=True)
 
 
 def first_line(error: object) -> str:

@@ -1,23 +1,27 @@
-"""What the actors say to each other. Requests go by the frontend's numbers.
+"""What the actors say to each other.
 
-frontend -Submit-> tokenizer -Encoded-> scheduler -Generated-> detokenizer -Texts-> frontend
-                                 Step |   ^ StepResult
-                                      executor
+    frontend -Task-> tokenizer -Checked-> frontend
+    frontend -PackedRequest-> scheduler -Generated-> detokenizer -Texts-> frontend
+                         Step |   ^ StepResult
+                              executor
 
-`Encoded` travels on round the whole ring, so each actor hears of a request before any of its tokens. One with a
-grammar goes by way of the executor, which compiles it. Each choice has a number of its own, counted on from its
-request's, and past the frontend it is a request like any other.
+Requests go by the frontend's numbers. Each choice has a number of its own, counted on from its request's, and the
+scheduler runs it as a sequence of its own.
 """
 
+import functools
+from array import array
 from collections.abc import Sequence
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
-from msgspec import Raw, Struct, field
+from msgspec import Raw, Struct, field, msgpack, structs
 
+from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, Tokens, TopLogprobs
 
-Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest in its place.
-UNSURE_TOKENS = 16  # Two steps of drafts can put a sequence this far ahead of what is known of it.
+Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest tokens in its place.
+UNSURE_TOKENS = 16  # Two steps of drafts can put a sequence this far ahead of its known tokens.
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
@@ -30,6 +34,7 @@ class TokenizeTask(Message):
     request: int
     prompt: Raw
     options: Raw
+    light: bool = False  # It is short and has no schema, so it cannot take long.
 
 
 class GenerateTask(Message):
@@ -40,6 +45,7 @@ class GenerateTask(Message):
     choices: int = 1  # The request numbers that have been set aside for it.
     tenant: int = 0
     key: str = ""
+    light: bool = False
 
 
 Task = TokenizeTask | GenerateTask
@@ -64,8 +70,8 @@ class Rules(Struct, frozen=True, array_like=True):
     checked_answer: str | None = None  # The answer's schema as JSON, if the grammar holds only a part of it.
 
 
-class Encoded(Message):
-    """A checked request. After a restart it is sent again, with the output that its client already has."""
+class Encoded(Struct):
+    """A request that the tokenizer has checked. It travels and waits as a `PackedRequest`."""
 
     request: int
     tenant: int
@@ -74,17 +80,143 @@ class Encoded(Message):
     rules: Rules = Rules()
     outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []})  # For each choice that is unfinished.
     key: str = ""
-    recovered: bool = False
     finished_tokens: int = 0  # The output of choices that had finished before the client resumed.
 
+
+class SharedOptions:
+    """Options in msgpack. The requests of one call have equal ones, and a process holds a single copy."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    @classmethod
+    def pack(cls, options: Options, rules: Rules) -> "SharedOptions":
+        return cls(msgpack.encode((options, rules)))
+
+    @functools.cached_property
+    def unpacked(self) -> tuple[Options, Rules]:
+        return msgpack.decode(self.data, type=tuple[Options, Rules])
+
+
+class SharedOptionsTable:
+    """Finds the one copy of these options, for as long as any request refers to it."""
+
+    def __init__(self) -> None:
+        self._copies: WeakValueDictionary[bytes, SharedOptions] = WeakValueDictionary()
+
+    def intern(self, data: bytes) -> SharedOptions:
+        return self._copies.setdefault(data, SharedOptions(data))
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    return array("i", tokens).tobytes()
+
+
+def unpack_tokens(data: bytes) -> "array[int]":
+    return array("i", data)
+
+
+def count_tokens(data: bytes) -> int:
+    return len(data) // 4
+
+
+class PackedRequest(Message):
+    """An `Encoded` request as bytes, which cost little to pass on, and a tenth of the memory while they wait."""
+
+    request: int
+    tenant: int
+    key: str
+    prompt: bytes
+    outputs: dict[int, bytes]  # After a restart, these hold all that the client has been sent.
+    sampling: SharedOptions  # What the executor reads,
+    text: SharedOptions  # and what the detokenizer reads.
+    seed: int
+    max_tokens: int
+    priority: int
+    cache_salt: str
+    prompt_logprobs: bool
+    has_grammar: bool
+    first_turn_tokens: int  # Up to the end of a chat's first message, which other chats may share.
+    recovered: bool = False  # It was streaming before a restart.
+
+    @classmethod
+    def pack(cls, encoded: Encoded, first_turn_tokens: int = 0) -> "PackedRequest":
+        options = encoded.options
+        rules = encoded.rules
+        # These two differ between the requests of one call, and the rest has done its work in the tokenizer.
+        common = structs.replace(
+            options,
+            seed=0,
+            max_tokens=1,
+            chat_template_kwargs={},
+            response_format=options.response_format and {"given": True},
+            structured_outputs=options.structured_outputs and {"given": True},
+            tool_choice=options.tool_choice if isinstance(options.tool_choice, str) else "required",
+        )
+        sampling = SharedOptions.pack(
+            structs.replace(common, tools=[], stop=()),
+            structs.replace(rules, checked_tools=[], checked_answer=None),
+        )
+        text = SharedOptions.pack(
+            structs.replace(common, tools=options.tools if rules.tool_format else [], logit_bias={}),
+            structs.replace(rules, grammar=None),
+        )
+        return cls(
+            request=encoded.request,
+            tenant=encoded.tenant,
+            key=encoded.key,
+            prompt=pack_tokens(encoded.prompt),
+            outputs={choice: pack_tokens(output) for choice, output in encoded.outputs.items()},
+            sampling=sampling,
+            text=text,
+            seed=options.seed,
+            max_tokens=options.max_tokens,
+            priority=options.priority,
+            cache_salt=options.cache_salt,
+            prompt_logprobs=options.prompt_logprobs,
+            has_grammar=rules.grammar is not None,
+            first_turn_tokens=first_turn_tokens,
+        )
+
     @property
-    def next_stop(self) -> str:
-        return "executor" if self.rules.grammar else "scheduler"
+    def prompt_tokens(self) -> int:
+        return count_tokens(self.prompt)
+
+    @property
+    def longest_tokens(self) -> int:
+        """The prompt, with the longest output that it resumes from."""
+        return self.prompt_tokens + max(map(count_tokens, self.outputs.values()))
+
+    def check_fits(self, longest_sequence: int) -> None:
+        if self.longest_tokens >= longest_sequence:
+            raise RequestError.too_long(f"its {self.longest_tokens} tokens", longest_sequence)
+
+    def unpack(self, shared: SharedOptions) -> tuple[Options, Rules]:
+        """`shared` is its `sampling` or its `text`."""
+        options, rules = shared.unpacked
+        return structs.replace(options, seed=self.seed, max_tokens=self.max_tokens), rules
 
 
-class Tokenized(Message):
+class Checked(Message):
+    """The answer to a `GenerateTask`. The raw fields are for the client, so the frontend never decodes them."""
+
+    packed: PackedRequest
+    prompt_token_ids: Raw
+    options: Raw
+    finished_tokens: int = 0
+
+
+class Tokenized(Struct):
     request: int
     tokens: Tokens
+
+
+class PackedTokens(Message):
+    """The answer to a `TokenizeTask`."""
+
+    request: int
+    token_ids: Raw
+    pieces: Raw
 
 
 class Failed(Message):
@@ -93,8 +225,26 @@ class Failed(Message):
 
 
 class Abort(Message):
-    request: int
+    requests: list[int]
     reason: FinishReason
+
+
+class LoadGrammar(Message):
+    """Compile a sequence's grammar and follow its output, outside any step. The scheduler admits it afterwards."""
+
+    request: int
+    sampling: SharedOptions
+    output: bytes
+
+
+class GrammarLoaded(Message):
+    request: int
+
+
+class DropGrammar(Message):
+    """The sequence has ended without being admitted."""
+
+    request: int
 
 
 class NewRequest(Struct, array_like=True, gc=False):
@@ -107,7 +257,8 @@ class NewRequest(Struct, array_like=True, gc=False):
     rules: Rules = Rules()
     generated: int = 0  # The last of the tokens that are output, not prompt.
     choice: int = 0
-    score_from: int | None = None  # The first position whose logits are wanted, to score the prompt.
+    score_from: int | None = None  # The first position whose logits are wanted, for prompt log-probabilities.
+    request: int = 0
 
 
 class Step(Message):
@@ -128,26 +279,66 @@ class StepResult(Message):
     seconds: float  # The device's time in this step,
     idle_seconds: float  # and between the last step and this one.
     ended: float  # When the executor saw it end, in Unix time.
-    scores: dict[int, list[Logprob]] = {}  # By index into `tokens`, where they were asked for.
-    prompt_scores: dict[int, list[Logprob]] = {}
+    logprobs: dict[int, list[Logprob]] = {}  # By index into `tokens`, where they were asked for.
+    prompt_logprobs: dict[int, list[Logprob]] = {}
     broken: list[int] = []  # Indices of rows from which nothing could be drawn.
     drafted: int = 0
 
 
+class Running(Message):
+    """These sequences have just been admitted. Only such a one can be to blame for a crash."""
+
+    requests: list[int]
+
+
+class PromptLogprobs(Struct, array_like=True, gc=False):
+    """A whole prompt's, as the client will get them. They can be megabytes, so no actor decodes them."""
+
+    logprobs: Raw
+    top_logprobs: Raw  # Nil if they were not asked for.
+
+
 class Generated(Message):
-    """One step's tokens. The maps are by request."""
+    """One step's tokens. The maps are by sequence."""
 
     requests: list[int] = []
     tokens: list[list[int]] = []
+    positions: list[int] = []  # Where each one's tokens go in its output.
     finished: dict[int, FinishReason] = {}
-    scores: dict[int, list[Logprob]] = {}
-    prompt_scores: dict[int, list[Logprob]] = {}
+    logprobs: dict[int, list[Logprob]] = {}
+    # What comes with a sequence's first token. `begun` has an output for just those choices.
+    begun: list[PackedRequest] = []
+    prompt_logprobs: dict[int, PromptLogprobs] = {}
     cached_tokens: dict[int, int] = {}
+    # Sequences that end without a token.
+    failed: list[Failed] = []
+    aborted: list[int] = []
+    serial: int = 0  # Counts these messages. The scheduler keeps each one until it is `Delivered`.
 
 
 class Texts(Message):
-    deltas: list[Delta]  # Their ids are still the engine's numbers.
-    cached_tokens: dict[int, int]
+    """The detokenizer's output. Its ids are still the engine's numbers."""
+
+    replay: int  # The number of the `Replay` that this detokenizer started from.
+    done_serial: int = 0  # Every `Generated` up to this one has been dealt with.
+    deltas: list[Delta] = []
+    prompt_logprobs: dict[int, PromptLogprobs] = {}
+    cached_tokens: dict[int, int] = {}
+    stopped: list[int] = []  # Ended by a stop string, which the scheduler does not know.
+    failed: list[Failed] = []
+
+
+class Delivered(Message):
+    serial: int
+
+
+class Replay(Message):
+    """Starts a detokenizer. The scheduler passes it on, and then sends again each `Generated` after `serial`."""
+
+    number: int
+    serial: int
+    streams: list[PackedRequest]  # With the output that clients have been sent.
+    skipped: list[int]  # Sequences that have crashed a detokenizer.
 
 
 class Report(Message):
@@ -167,7 +358,9 @@ class CacheGroup(Struct, frozen=True):
         """The most blocks that a sequence of up to this length holds, apart from those of a long chunk."""
         if self.window is None:
             return 3  # A snapshot that waits for its last token, the state that is read, and the one that is written.
-        return min(-(-length // block_size), -(-(self.window + UNSURE_TOKENS) // block_size) + 2)
+        whole_sequence = -(-length // block_size)
+        window_only = -(-(self.window + UNSURE_TOKENS) // block_size) + 2
+        return min(whole_sequence, window_only)
 
     def headroom(self, capacity: "Capacity") -> int:
         """The blocks that all of a step's chunks can take beyond that."""
@@ -193,7 +386,7 @@ class Capacity(Message):
 
     @property
     def max_samples(self) -> int:
-        """Rows of logits in a step. Drafts and scored prompts need more than one for a sequence."""
+        """Rows of logits in a step. Drafts and prompt log-probabilities need more than one for a sequence."""
         return min(self.max_num_batched_tokens, max(self.max_num_seqs, 64))
 
     @property
@@ -213,6 +406,24 @@ class CannotStart(Message):
 
 
 AnyMessage = (
-    Task | Encoded | Tokenized | Failed | Abort | Step | StepResult | Generated | Texts | Report | Capacity | Ready
+    Task
+    | Checked
+    | PackedTokens
+    | PackedRequest
+    | Failed
+    | Abort
+    | LoadGrammar
+    | GrammarLoaded
+    | DropGrammar
+    | Step
+    | StepResult
+    | Running
+    | Generated
+    | Texts
+    | Delivered
+    | Replay
+    | Report
+    | Capacity
+    | Ready
     | CannotStart
-)  # fmt: skip
+)

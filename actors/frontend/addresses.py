@@ -11,6 +11,7 @@ from chairlift.actors.runtime.transport import ENDPOINT_FORMS, Socket
 from chairlift.engine.errors import StartError
 
 IN_USE = "the address is in use"
+PROBLEMS: dict[int | None, str] = {errno.EADDRINUSE: IN_USE, errno.EINVAL: ENDPOINT_FORMS}
 
 
 def bind_zeromq(router: Socket, endpoint: str, keys: Keys | None) -> str:
@@ -21,16 +22,23 @@ def bind_zeromq(router: Socket, endpoint: str, keys: Keys | None) -> str:
             require_keys_beyond_loopback(place.rpartition(":")[0], keys)
             router.ipv6 = place.startswith("[")
         elif scheme == "ipc":  # ZeroMQ would take over the path, whatever is there.
-            with socket.socket(socket.AF_UNIX) as probe:
-                if Path(place).exists() and (not Path(place).is_socket() or probe.connect_ex(place) == 0):
-                    raise zmq.ZMQError(errno.EADDRINUSE)
+            if is_taken(Path(place)):
+                raise zmq.ZMQError(errno.EADDRINUSE)
         else:
             raise zmq.ZMQError(errno.EINVAL)
         router.bind(endpoint.replace("tcp://localhost:", "tcp://127.0.0.1:"))
     except zmq.ZMQError as error:
-        problem = {errno.EADDRINUSE: IN_USE, errno.EINVAL: ENDPOINT_FORMS}.get(error.errno or 0) or error
+        problem = PROBLEMS.get(error.errno, error)
         raise StartError(f"Cannot listen on {endpoint}: {problem}. Choose another with --bind.") from None
     return router.get_string(zmq.LAST_ENDPOINT)
+
+
+def is_taken(path: Path) -> bool:
+    """A socket's file that nobody listens on is left over from a killed engine, and is free."""
+    if not path.is_socket():
+        return path.exists()
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
 
 
 def listen_http(address: str, keys: Keys | None) -> tuple[int, str]:

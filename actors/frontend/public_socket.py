@@ -2,30 +2,64 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 import zmq
-from zmq.utils import z85
 
+from chairlift.actors.frontend.access import Authenticator, ConnectionLimit
 from chairlift.actors.frontend.addresses import bind_zeromq
+from chairlift.actors.runtime.connections import has_vanished
 from chairlift.actors.runtime.keys import Keys
 from chairlift.actors.runtime.transport import NOBLOCK, Reader, open_socket
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import KEEP_ALIVE_SECONDS, MAX_MESSAGE_BYTES, UNREADABLE, Command, RequestId
-from chairlift.engine.requests.backlog import MAX_BACKLOG_TOKENS, Caller
+from chairlift.engine.requests.backlog import Backlog, OutgoingEvent
+from chairlift.engine.requests.entry import Caller
 from chairlift.engine.requests.ledger import Ledger
 
-QUEUED_FRAMES = 256  # For one client. Past this its events wait in its backlog, where they merge.
-RETRY_SECONDS = 0.05
+# ZeroMQ's own queues for one client, in frames. Past the first, its events wait in its backlog, where they merge.
+SEND_QUEUE = 256
+RECEIVE_QUEUE = 16
+LARGE_FRAME_BYTES = 32 << 10  # Such frames are followed until they have left,
+LARGE_FRAMES_BYTES = 4 << 20  # and a client gets no more while this much of them has not.
+BACKLOG_FRAME_BYTES = 1 << 20  # Of a backlog's memory, sent at a time.
+MAX_BACKLOG_BYTES = 160 << 20  # For one client,
+MAX_TOTAL_BACKLOG_BYTES = 320 << 20  # and for all.
+RETRY_SECONDS = 0.02
+HANDSHAKE_MS = 10_000
 FAREWELL_MS = 500
 MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 TOO_SLOW = RequestError("This connection has not read its events, and its backlog is full.", "overloaded")
+GONE = RequestError("The client has gone.", "unavailable")
 
 
 class Identified(msgspec.Struct):
     id: RequestId
+
+
+@dataclass(slots=True, eq=False)
+class Peer:
+    caller: Caller
+    descriptor: int
+    backlog: Backlog = field(default_factory=Backlog)
+    large_frames: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)
+
+    @property
+    def unsent_frame_bytes(self) -> int:
+        while self.large_frames:
+            tracker, _ = self.large_frames[0]
+            if not tracker.done:
+                break
+            self.large_frames.popleft()
+        return sum(size for _, size in self.large_frames)
+
+    @property
+    def held_bytes(self) -> int:
+        return self.backlog.bytes + self.unsent_frame_bytes
 
 
 class PublicSocket:
@@ -34,119 +68,184 @@ class PublicSocket:
     def __init__(
         self,
         ledger: Ledger,
+        private_endpoint: str,
+        keys: Keys | None,
         on_command: Callable[[Caller, Command], None],
-        drop: Callable[[Caller, RequestError], None],
+        on_drained: Callable[[], None],
+        on_abandoned: Callable[[Caller, RequestError], None],
     ) -> None:
-        self._ledger, self._on_command, self._drop = ledger, on_command, drop
-        self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(Command)
+        self._ledger = ledger
+        self._private_endpoint = private_endpoint
+        self._keys = keys
+        self._on_command = on_command
+        self._on_abandoned = on_abandoned
+        self._encoder = msgspec.msgpack.Encoder()
+        self._decoder = msgspec.msgpack.Decoder(Command)
         self._loop = asyncio.get_running_loop()
-        self.callers: dict[bytes, Caller] = {}
-        self._stalled: set[Caller] = set()
+        self._peers: dict[bytes, Peer] = {}  # By routing id.
+        self._stalled: set[Peer] = set()
         self._retry: asyncio.TimerHandle | None = None
         self._keep_alive: asyncio.TimerHandle | None = None
-        self._keys: Keys | None = None
-        self._endpoints: list[str] = []
         self._context = zmq.Context()  # Its own, so that closing can wait for the last events to leave.
-        self._gate = open_socket(zmq.REP, self._context)
-        self._gate.bind("inproc://zeromq.zap.01")
-        # A domain makes every peer pass the gate. That shuts out ZeroMQ's first protocol, which a web page could speak.
+        self._authenticator = Authenticator(self._context, keys)
         self._socket = open_socket(
-            zmq.ROUTER, self._context, router_mandatory=1, sndhwm=QUEUED_FRAMES, rcvhwm=QUEUED_FRAMES,
-            maxmsgsize=MAX_MESSAGE_BYTES, zap_domain=b"chairlift",
-        )  # fmt: skip
-        self._readers = Reader(self._socket, self._receive, self.flush), Reader(self._gate, self._authenticate)
+            zmq.ROUTER,
+            self._context,
+            router_mandatory=1,
+            sndhwm=SEND_QUEUE,
+            rcvhwm=RECEIVE_QUEUE,
+            maxmsgsize=MAX_MESSAGE_BYTES,
+            handshake_ivl=HANDSHAKE_MS,
+            tcp_keepalive=1,
+            # Every peer must then authenticate. That shuts out ZeroMQ's first protocol, which a web page could speak.
+            zap_domain=b"chairlift",
+        )
+        self._connection_limit = ConnectionLimit(self._socket, private_endpoint)
+        self._endpoints = [bind_zeromq(self._socket, private_endpoint, None)]
+        self._reader = Reader(self._socket, self._receive, on_drained)
 
-    def bind(self, endpoint: str, keys: Keys | None = None) -> str:
-        """Keys apply to this address and to later ones."""
-        if keys:
-            self._keys = keys
-            self._socket.curve_secretkey = keys.server_secret.encode()
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._stalled)
+
+    def bind(self, endpoint: str) -> str:
+        """Returns the address with any wildcard filled in."""
+        if self._keys:  # It applies to the addresses that are bound from here on.
+            self._socket.curve_secretkey = self._keys.server_secret.encode()
             self._socket.curve_server = True
-        self._endpoints.append(bind_zeromq(self._socket, endpoint, keys))
-        self._readers[0].poke()
+        self._endpoints.append(bind_zeromq(self._socket, endpoint, self._keys))
+        self._reader.poke()
         return self._endpoints[-1]
 
+    def rebind(self) -> None:
+        """Make the private socket's file again if it has been deleted."""
+        if not Path(self._private_endpoint.removeprefix("ipc://")).exists():
+            self._socket.curve_server = False
+            self._socket.bind(self._private_endpoint)
+            self._reader.poke()
+
     def flush(self) -> None:
-        """Send every backlog, but for those of clients that have stopped reading: a timer tries these."""
+        """Send each caller its new events. A timer tries those whose clients have stopped reading."""
         if self._socket.closed:
             return
-        callers, self._ledger.unsent = self._ledger.unsent, set()
-        for caller in callers - self._stalled:
-            self._send(caller)
-        self._readers[0].poke()
+        callers = self._ledger.unsent
+        self._ledger.unsent = set()
+        for caller in callers:
+            events = caller.events
+            caller.events = []
+            peer = self._peers.get(caller.address)
+            if peer and peer.caller is caller:
+                self._send_or_keep(peer, events)
+        self._reader.poke()
 
     def close(self) -> None:
         self.flush()
         for timer in (self._retry, self._keep_alive):
             if timer:
                 timer.cancel()
-        for reader in self._readers:
-            reader.close(FAREWELL_MS)
+        self._socket.disable_monitor()
+        self._connection_limit.reader.close()
+        self._reader.close(FAREWELL_MS)
+        self._authenticator.reader.close(FAREWELL_MS)
         self._context.term()
         for endpoint in self._endpoints:
             if endpoint.startswith("ipc://"):
                 Path(endpoint.removeprefix("ipc://")).unlink(missing_ok=True)
 
-    def _authenticate(self) -> None:
-        """Answers ZeroMQ's authentication protocol (RFC 27). The key's name comes back with each message."""
-        version, request, _, _, _, mechanism, *credentials = self._gate.recv_multipart(NOBLOCK)
-        name = "" if mechanism == b"NULL" else self._keys and self._keys.name_of(z85.encode(credentials[0]).decode())
-        self._gate.send_multipart(
-            [version, request, b"400" if name is None else b"200", b"", (name or "").encode(), b""]
-        )
-
     def _receive(self) -> None:
         address, *frames = self._socket.recv_multipart(NOBLOCK, copy=False)
-        key = str(frames[0].get("User-Id"))
-        caller = self.callers.get(address.bytes) or self.callers.setdefault(address.bytes, Caller(address.bytes, key))
-        self._keep_alive = self._keep_alive or self._loop.call_later(KEEP_ALIVE_SECONDS, self._send_keep_alives)
+        caller = self._peer(address.bytes, frames[0]).caller
         if address.bytes[0]:  # One that a client chooses could be another's, just after that one has gone.
             self._ledger.post(caller, RequestError("message: a client may not set its routing id").as_event(None))
             return
         try:
             if len(frames) != 1:
                 raise msgspec.DecodeError("it must be one frame, as a DEALER socket sends")
-            command = self._decoder.decode(frames[0].bytes)
+            command = self._decoder.decode(frames[0].buffer)
         except UNREADABLE as error:
-            id = None
-            with contextlib.suppress(*UNREADABLE):
-                id = msgspec.msgpack.decode(frames[-1].bytes, type=Identified).id
-            refusal = RequestError(f"message: {error}"[:500])
-            self._ledger.post(caller, refusal.as_event(None if self._ledger.find(caller, id) else id))
+            self._refuse(caller, frames[-1], RequestError(f"message: {error}"[:500]))
         else:
             self._on_command(caller, command)
 
-    def _send(self, caller: Caller) -> None:
-        try:
-            self._socket.send(caller.address, MORE)
-        except zmq.Again:
-            if caller.merge_backlog() > MAX_BACKLOG_TOKENS:
-                self._drop(caller, TOO_SLOW)
-                caller.backlog = [TOO_SLOW.as_event(None)]
-            self._stalled.add(caller)
-            self._retry = self._retry or self._loop.call_later(RETRY_SECONDS, self._retry_stalled)
-        except zmq.ZMQError:  # Unreachable.
-            self._drop(caller, RequestError("The client has gone.", "unavailable"))
-            self._forget(caller)
-        else:
-            self._socket.send(self._encoder.encode(caller.backlog), NOBLOCK)
-            caller.backlog = []
+    def _peer(self, address: bytes, frame: zmq.Frame) -> Peer:
+        if address not in self._peers:
+            caller = Caller(address, key=str(frame.get("User-Id")))
+            self._peers[address] = Peer(caller, descriptor=int(frame.get(zmq.SRCFD)))
+        if self._keep_alive is None:
+            self._keep_alive = self._loop.call_later(KEEP_ALIVE_SECONDS, self._send_keep_alives)
+        return self._peers[address]
 
-    def _forget(self, caller: Caller) -> None:
-        self._ledger.unsent.discard(caller)
-        self.callers.pop(caller.address, None)
+    def _refuse(self, caller: Caller, frame: zmq.Frame, error: RequestError) -> None:
+        id = None
+        with contextlib.suppress(*UNREADABLE):
+            id = msgspec.msgpack.decode(frame.buffer, type=Identified).id
+        if id in caller.entries:  # The answer cannot carry it: that would end the live request.
+            id = None
+        self._ledger.post(caller, error.as_event(id))
+
+    def _send_or_keep(self, peer: Peer, events: list[OutgoingEvent]) -> None:
+        if peer not in self._stalled and self._begin_frame(peer):
+            self._finish_frame(peer, events)
+        elif peer.caller.address in self._peers:
+            for event in events:
+                peer.backlog.put(event)
+            self._stalled.add(peer)
+            if self._retry is None:
+                self._retry = self._loop.call_later(RETRY_SECONDS, self._retry_stalled)
+
+    def _begin_frame(self, peer: Peer) -> bool:
+        """False if the client's queue is full, or it has gone."""
+        if peer.large_frames and peer.unsent_frame_bytes > LARGE_FRAMES_BYTES:
+            return False
+        try:
+            self._socket.send(peer.caller.address, MORE)
+        except zmq.Again:
+            return False
+        except zmq.ZMQError:  # Unreachable.
+            self._forget(peer)
+            return False
+        return True
+
+    def _finish_frame(self, peer: Peer, events: list[OutgoingEvent]) -> None:
+        frame = self._encoder.encode(events)
+        if len(frame) < LARGE_FRAME_BYTES:
+            self._socket.send(frame, NOBLOCK)
+        else:
+            tracker = self._socket.send(zmq.Frame(frame, track=True, copy=False), NOBLOCK, copy=False, track=True)
+            peer.large_frames.append((tracker, len(frame)))
 
     def _retry_stalled(self) -> None:
-        self._ledger.unsent |= self._stalled
-        self._stalled, self._retry = set(), None
-        self.flush()
+        for peer in list(self._stalled):
+            if self._begin_frame(peer):
+                self._finish_frame(peer, peer.backlog.pop_up_to(BACKLOG_FRAME_BYTES))
+                if not peer.backlog:
+                    self._stalled.remove(peer)
+        self._drop_largest_backlog()
+        self._retry = self._loop.call_later(RETRY_SECONDS, self._retry_stalled) if self._stalled else None
+        self._reader.poke()
+
+    def _drop_largest_backlog(self) -> None:
+        sizes = {peer: peer.held_bytes for peer in self._stalled}
+        if max(sizes.values(), default=0) <= MAX_BACKLOG_BYTES and sum(sizes.values()) <= MAX_TOTAL_BACKLOG_BYTES:
+            return
+        peer = max(sizes, key=lambda each: each.backlog.bytes)
+        self._on_abandoned(peer.caller, TOO_SLOW)
+        peer.caller = Caller(peer.caller.address, peer.caller.key)  # The old one's events go nowhere.
+        peer.backlog = Backlog()
+        peer.backlog.put(TOO_SLOW.as_event(None))
+
+    def _forget(self, peer: Peer) -> None:
+        del self._peers[peer.caller.address]
+        self._stalled.discard(peer)
+        self._on_abandoned(peer.caller, GONE)
 
     def _send_keep_alives(self) -> None:
         """A send is the only way to learn that a client has gone. It also tells the client that we have not."""
-        for caller in list(self.callers.values()):
-            if caller in self._ledger.by_id or caller.backlog or caller.questions:
-                self._ledger.unsent.add(caller)
-            else:
-                self._forget(caller)
+        for peer in list(self._peers.values()):
+            is_idle = not (peer.caller.is_waiting or peer in self._stalled or peer.unsent_frame_bytes)
+            if is_idle or has_vanished(peer.descriptor):
+                self._forget(peer)
+            elif peer.caller.is_waiting:
+                self._ledger.unsent.add(peer.caller)
         self.flush()
-        self._keep_alive = self._loop.call_later(KEEP_ALIVE_SECONDS, self._send_keep_alives) if self.callers else None
+        self._keep_alive = self._loop.call_later(KEEP_ALIVE_SECONDS, self._send_keep_alives) if self._peers else None

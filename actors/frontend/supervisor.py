@@ -14,7 +14,8 @@ from chairlift.actors.runtime.subprocesses import python_module
 
 ACTORS = ("executor", "tokenizer", "scheduler", "detokenizer")  # The slowest to start goes first.
 EXIT_SECONDS = 3.0
-CHECKS = 10  # An actor hangs if this many in a row find it the same.
+# An actor hangs if this many checks in a row find no progress. A clock would also count a pause of the whole engine.
+CHECKS = 10
 ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # Libraries' own thread pools would compete with the kernels for cores.
     "TOKENIZERS_PARALLELISM": "false",
@@ -23,13 +24,14 @@ ENVIRONMENT = {
 
 
 @dataclass
-class Supervised:
+class Child:
     process: asyncio.subprocess.Process
-    loaded: bool = False
-    sign: bytes = b""
+    epoch: int = 0  # The last that it was told of.
+    has_started: bool = False
+    sign_of_life: bytes = b""
     silent_checks: int = 0
 
-    def tell(self, line: bytes) -> None:
+    def write(self, line: bytes) -> None:
         if self.process.stdin and not self.process.stdin.is_closing():
             self.process.stdin.write(line + b"\n")
 
@@ -38,65 +40,70 @@ class Supervised:
             self.process.kill()
 
     def is_stopped(self) -> bool:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
         return False
 
 
 class Supervisor:
-    def __init__(self, directory: str, http_socket: int | None, on_death: Callable[[str, Supervised], None]) -> None:
-        self.sockets: dict[str, tuple[int, ...]] = dict.fromkeys(ACTORS, ()) | (
-            {} if http_socket is None else {"gateway": (http_socket,)}
-        )
-        self.children: dict[str, Supervised] = {}
-        self._directory, self._on_death = directory, on_death
+    def __init__(self, directory: str, on_death: Callable[[str, Child], None]) -> None:
+        self.wanted: dict[str, list[int]] = {name: [] for name in ACTORS}  # With the descriptors that each inherits.
+        self.children: dict[str, Child] = {}
+        self._directory = directory
+        self._on_death = on_death
         self._watchers: dict[str, asyncio.Task[None]] = {}
-        self._needed = asyncio.Event()
+        self._watch_wanted = asyncio.Event()
 
     @property
     def responsive(self) -> bool:
         return not any(child.silent_checks > CHECKS // 2 or child.is_stopped() for child in self.children.values())
 
     async def start_missing(self) -> None:
-        for name in [name for name in self.sockets if name not in self.children]:
-            # A session of its own keeps Ctrl-C from it, so the frontend decides how things end.
+        for name, descriptors in self.wanted.items():
+            if name in self.children:
+                continue
             process = await asyncio.create_subprocess_exec(
-                *python_module("chairlift.actors.runtime.process"), name, self._directory,
-                stdin=asyncio.subprocess.PIPE, stdout=asyncio.subprocess.PIPE, pass_fds=self.sockets[name],
-                env=os.environ | ENVIRONMENT, start_new_session=True,
-            )  # fmt: skip
-            self.children[name] = Supervised(process)
-            self._watchers[name] = asyncio.create_task(self._watch(name, self.children[name]))
+                *python_module("chairlift.actors.runtime.process"),
+                name,
+                self._directory,
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                pass_fds=descriptors,
+                env=os.environ | ENVIRONMENT,
+                start_new_session=True,  # This keeps Ctrl-C from it, so the frontend decides how things end.
+            )
+            self.children[name] = Child(process)
+            self._watchers[name] = asyncio.create_task(self._follow(name, self.children[name]))
 
     async def discard(self, names: list[str]) -> None:
         """Kill these, without calling that a death."""
-        for name in filter(self.children.__contains__, names):
-            self._watchers[name].cancel()
-            (child := self.children.pop(name)).kill()
-            await child.process.wait()
+        for name in names:
+            if child := self.children.pop(name, None):
+                self._watchers[name].cancel()
+                child.kill()
+                await child.process.wait()
 
-    def order(self, orders: ActorConfig, only: str | None = None) -> None:
+    def configure(self, config: ActorConfig) -> None:
+        """Tell each actor that is not yet in this epoch to join it."""
         for name, child in self.children.items():
-            if only in (None, name):
-                child.tell(msgspec.json.encode(msgspec.structs.replace(orders, rank=int(name.partition("-")[2] or 0))))
+            if child.epoch != config.epoch:
+                child.epoch = config.epoch
+                _, _, rank = name.partition("-")
+                child.write(msgspec.json.encode(msgspec.structs.replace(config, rank=int(rank or 0))))
 
-    def keep_watch(self) -> None:
-        """Look for hangs for a while from now. An idle engine does not, so that it uses no CPU."""
-        self._needed.set()
+    def watch(self) -> None:
+        """Look for hangs for a while from now. An idle engine does not, so that its actors can sleep."""
+        self._watch_wanted.set()
 
-    async def replace_hung(self, hang_seconds: float, busy: Callable[[], bool]) -> None:
-        """Loading can take any time, so until an actor has loaded, only being stopped counts against it."""
-        while await self._needed.wait():
-            self._needed.clear()
+    async def kill_hung(self, hang_seconds: float, is_busy: Callable[[], bool]) -> None:
+        while await self._watch_wanted.wait():
+            self._watch_wanted.clear()
             for _ in range(CHECKS + 2):
                 for child in self.children.values():
-                    child.silent_checks = child.silent_checks + 1 if child.loaded or child.is_stopped() else 0
-                    if child.silent_checks > CHECKS:
-                        child.kill()
-                    child.tell(b"")
+                    self._check(child)
                 await asyncio.sleep(hang_seconds / CHECKS)
-            if busy():
-                self.keep_watch()
+            if is_busy():
+                self.watch()
 
     async def stop(self) -> None:
         for watcher in self._watchers.values():
@@ -106,16 +113,29 @@ class Supervisor:
                 child.process.stdin.close()
         await asyncio.gather(*map(self._reap, self.children.values()))
 
-    async def _watch(self, name: str, child: Supervised) -> None:
-        while child.process.stdout and (sign := await child.process.stdout.readline()):
-            if sign != child.sign:
-                child.sign, child.silent_checks = sign, 0
+    @staticmethod
+    def _check(child: Child) -> None:
+        """Loading can take any time, so until an actor has started, only being stopped counts against it."""
+        if child.has_started or child.is_stopped():
+            child.silent_checks += 1
+        else:
+            child.silent_checks = 0
+        if child.silent_checks > CHECKS:
+            child.kill()
+        child.write(b"")
+
+    async def _follow(self, name: str, child: Child) -> None:
+        assert child.process.stdout
+        async for sign_of_life in child.process.stdout:
+            if sign_of_life != child.sign_of_life:
+                child.sign_of_life = sign_of_life
+                child.silent_checks = 0
         await child.process.wait()
         del self.children[name]
         self._on_death(name, child)
 
     @staticmethod
-    async def _reap(child: Supervised) -> None:
+    async def _reap(child: Child) -> None:
         try:
             await asyncio.wait_for(child.process.wait(), EXIT_SECONDS)
         except TimeoutError:

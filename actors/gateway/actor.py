@@ -2,18 +2,16 @@
 
 import asyncio
 import contextlib
-import resource
 import socket
 import time
 from collections.abc import Generator
-from pathlib import Path
 
 import uvicorn
 
 from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.gateway.app import Gateway
 from chairlift.actors.gateway.http_protocol import NoUpgradeProtocol
-from chairlift.actors.runtime.keys import Keys
+from chairlift.actors.runtime.connections import raise_descriptor_limit
 from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 
 LAST_WORDS_SECONDS = 2.0
@@ -31,11 +29,9 @@ class Server(uvicorn.Server):
         await asyncio.Event().wait()
 
 
-def load(orders: ActorConfig, log: Log) -> Actor:
-    with contextlib.suppress(ValueError, OSError):  # Each stream is a descriptor.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    keys = Keys.read(Path(orders.settings.keys)) if orders.settings.keys else None
-    app = Gateway(AsyncClient(orders.private_endpoint, timeout=60), keys)  # type: ignore[arg-type]
+def start(orders: ActorConfig, log: Log) -> Actor:
+    raise_descriptor_limit()
+    app = Gateway(AsyncClient(orders.private_endpoint, timeout=60), orders.keys)  # type: ignore[arg-type]
     config = uvicorn.Config(
         app, lifespan="off", ws="none", log_level="error", access_log=False, proxy_headers=False, backlog=4096,
         timeout_keep_alive=IDLE_CONNECTION_SECONDS, http=NoUpgradeProtocol,

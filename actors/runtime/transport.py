@@ -1,6 +1,7 @@
 """ZeroMQ sockets on an asyncio loop, and the inner network of one epoch."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,14 @@ from typing import Any
 import msgspec
 import zmq
 
-from chairlift.engine.messages import AnyMessage, Message
+from chairlift.engine.messages import AnyMessage, Message, SharedOptions, SharedOptionsTable
 
 ENDPOINT_FORMS = "an address looks like tcp://127.0.0.1:5555 or ipc:///path"
-DRAIN_LIMIT = 256  # Messages handled before the loop gets a turn.
+TURN_SECONDS = 0.002  # Long work gives the event loop a turn this often.
 # Plain integers: arithmetic on pyzmq's enums costs as much as a send.
-EVENTS, POLLIN, NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+EVENTS = int(zmq.EVENTS)
+POLLIN = int(zmq.POLLIN)
+NOBLOCK = int(zmq.NOBLOCK)
 
 Socket = zmq.Socket[bytes]
 
@@ -27,30 +30,39 @@ def open_socket(kind: int, context: zmq.Context[Socket] | None = None, **options
 
 
 class Reader:
-    """Calls `receive` for each message that a socket has, and then `drained` once.
+    """Calls `receive` for each message that a socket has, and `drained` after each run of them.
 
     ZeroMQ signals only changes, and a send can swallow the signal. So call `poke` after sending on the same socket.
     """
 
     def __init__(self, socket: Socket, receive: Callable[[], None], drained: Callable[[], None] = lambda: None) -> None:
-        self._socket, self._receive, self._drained = socket, receive, drained
-        self._loop, self._descriptor = asyncio.get_running_loop(), socket.fileno()
+        self._socket = socket
+        self._receive = receive
+        self._drained = drained
+        self._loop = asyncio.get_running_loop()
+        self._descriptor = socket.fileno()
+        self._next_drain: asyncio.Handle | None = None
         self._loop.add_reader(self._descriptor, self.drain)
         self.poke()
 
     def poke(self) -> None:
-        if self._readable():
-            self._loop.call_soon(self.drain)
+        if self._next_drain is None and self._readable():
+            self._next_drain = self._loop.call_soon(self.drain)
 
     def drain(self) -> None:
-        for count in range(DRAIN_LIMIT):
-            if not self._readable():
-                if count:
-                    self._drained()
-                return
+        if self._next_drain:
+            self._next_drain.cancel()
+            self._next_drain = None
+        if not self._readable():
+            return
+        end_of_turn = time.perf_counter() + TURN_SECONDS
+        self._receive()
+        while self._readable():
+            if time.perf_counter() > end_of_turn:
+                self.poke()
+                break
             self._receive()
         self._drained()
-        self.poke()
 
     def close(self, linger_ms: int = 0) -> None:
         self._loop.remove_reader(self._descriptor)
@@ -64,33 +76,51 @@ class Mailbox:
     """One actor's inbox, and its way to the others'. Each epoch has its own, so no old message can arrive."""
 
     def __init__(self, directory: str, epoch: int, name: str) -> None:
-        self._prefix = f"ipc://{directory}/{epoch}-"
-        self._encoder, self._decoder = msgspec.msgpack.Encoder(), msgspec.msgpack.Decoder(AnyMessage)
+        self.closed = False
+        self._prefix = f"{directory}/{epoch}-"
+        self._path = Path(self._prefix + name)
+        shared_options = SharedOptionsTable()
+        self.encode = msgspec.msgpack.Encoder(enc_hook=bytes_of).encode
+        self._decoder = msgspec.msgpack.Decoder(AnyMessage, dec_hook=lambda _, data: shared_options.intern(data))
         self._outboxes: dict[str, Socket] = {}
         self._reader: Reader | None = None
         self._inbox = open_socket(zmq.PULL)
-        self._path = f"{directory}/{epoch}-{name}"
-        self._inbox.bind(self._prefix + name)
-        self.closed = False
+        self._inbox.bind(f"ipc://{self._path}")
+
+    def rebind(self) -> None:
+        """Make the socket's file again if it has been deleted."""
+        if self._reader and not self.closed and not self._path.exists():
+            self._inbox.bind(f"ipc://{self._path}")
+            self._reader.poke()
 
     def listen(self, handle: Callable[[AnyMessage], None], drained: Callable[[], None] = lambda: None) -> None:
         self._reader = Reader(self._inbox, lambda: handle(self._decoder.decode(self._inbox.recv(NOBLOCK))), drained)
 
     def connect(self, *names: str) -> None:
+        """Connecting again drops whatever was still queued for that actor."""
         for name in names:
+            if name in self._outboxes:
+                self._outboxes[name].close()
             self._outboxes[name] = open_socket(zmq.PUSH, reconnect_ivl=10)
-            self._outboxes[name].connect(self._prefix + name)
+            self._outboxes[name].connect(f"ipc://{self._prefix}{name}")
 
     def send(self, name: str, message: Message) -> None:
+        self.send_encoded(name, self.encode(message))
+
+    def send_encoded(self, name: str, frame: bytes) -> None:
         """Never waits. A message for an epoch that is over is dropped."""
         if not self.closed:
-            self._outboxes[name].send(self._encoder.encode(message), NOBLOCK)
+            self._outboxes[name].send(frame, NOBLOCK)
 
     def close(self) -> None:
         if self.closed:
             return
         self.closed = True
         (self._reader or self._inbox).close()
-        Path(self._path).unlink(missing_ok=True)
+        self._path.unlink(missing_ok=True)
         for socket in self._outboxes.values():
             socket.close()
+
+
+def bytes_of(options: SharedOptions) -> bytes:
+    return options.data

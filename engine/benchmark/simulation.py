@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from chairlift.engine.benchmark.traffic import Arrival
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Capacity, Encoded, StepResult
+from chairlift.engine.messages import Capacity, Encoded, PackedRequest, StepResult
 from chairlift.engine.protocol import Options
 from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.scheduling.fake_executor import FakeExecutor
@@ -29,7 +29,7 @@ class Simulation:
     ) -> None:
         self._name, self._cost, self._record = name, cost, record
         self._now = self._device_free = 0.0
-        self._scheduler = Scheduler.configured(capacity, settings, self._log, run_ahead)
+        self._scheduler = Scheduler(capacity, settings, self._log, run_ahead)
         self._executor = FakeExecutor(token=0)
         self._results: deque[StepResult] = deque()
         self._limits: dict[int, int] = {}  # The output that each live request will have,
@@ -64,7 +64,7 @@ class Simulation:
         self._log("request_encoded", "tokenizer", request=request, priority=priority, **sizes)
         options = Options(max_tokens=output, priority=priority)
         try:
-            self._scheduler.add(Encoded(request, tenant, [request] * prompt, options), self._now)
+            self._scheduler.add(PackedRequest.pack(Encoded(request, tenant, [request] * prompt, options)), self._now)
         except RequestError as error:
             self._log("request_ended", "frontend", request=request, reason=error.code)
         else:
@@ -72,7 +72,7 @@ class Simulation:
             self._silent.add(request)
 
     def _commit(self, result: StepResult) -> None:
-        generated, _ = self._scheduler.commit(result, self._now)
+        generated = self._scheduler.commit(result, self._now)
         for request in sorted(self._silent.intersection(generated.requests)):
             self._silent.remove(request)
             self._log("request_first_token", "frontend", request=request)

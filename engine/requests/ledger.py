@@ -1,156 +1,156 @@
 """The frontend's record of live requests: enough to answer their clients, and to submit each one again."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Protocol
+import secrets
+from array import array
+from collections.abc import Callable
+from typing import Any, cast
 
-from msgspec import structs
+from msgspec import Raw, structs
 
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Encoded, GenerateTask, Task, Texts, Tokenized, TokenizeTask
-from chairlift.engine.protocol import Accepted, Delta, Event, Failure, RequestId, Tokenize, Usage
-from chairlift.engine.requests.backlog import Caller
-from chairlift.engine.requests.quotas import BYTES_PER_TOKEN, Quotas
-
-
-class Cancellable(Protocol):
-    def cancel(self) -> None: ...
-
-
-@dataclass(slots=True, eq=False)
-class Entry:
-    caller: Caller
-    id: RequestId
-    tenant: Hashable
-    message: Task | Encoded
-    choices: int
-    tokens: int  # What it counts for against the quotas.
-    outputs: dict[int, list[int]] = field(default_factory=dict)  # For each unfinished choice, once it is accepted.
-    generated: int = 0
-    cached_tokens: int = 0
-    deadline: Cancellable | None = None
-
-    @property
-    def numbers(self) -> list[int]:
-        """Of its unfinished choices."""
-        return [self.message.request + choice for choice in self.outputs or range(self.choices)]
-
-    def submission(self) -> Task | Encoded:
-        """The request from where its client last heard of it."""
-        if isinstance(self.message, Task):
-            return self.message
-        return structs.replace(self.message, outputs=self.outputs, recovered=True)
+from chairlift.engine.messages import (
+    Checked,
+    GenerateTask,
+    PackedTokens,
+    SharedOptionsTable,
+    Task,
+    Texts,
+    TokenizeTask,
+    count_tokens,
+    unpack_tokens,
+)
+from chairlift.engine.protocol import Delta, Failure, Generate, Tokenize, Usage
+from chairlift.engine.requests.backlog import OutgoingEvent, RawAccepted, RawTokens
+from chairlift.engine.requests.entry import Caller, Entry
+from chairlift.engine.requests.quotas import Amount, Charge, Quotas
 
 
 class Ledger:
-    """Turns what the actors report into events, in each caller's backlog. A request gets exactly one final event."""
+    """Turns what the actors report into each caller's events. A request gets exactly one final event."""
 
     def __init__(self, quotas: Quotas, log: Callable[..., object]) -> None:
-        self.entries: dict[int, Entry] = {}  # By request, oldest first.
-        self.by_id: dict[Caller, dict[RequestId, Entry]] = {}
+        self.quotas = quotas
+        self.entries: dict[int, Entry] = {}  # By request number, oldest first.
+        self.by_choice: dict[int, Entry] = {}  # By the number of each unfinished choice.
         self.unsent: set[Caller] = set()
-        self._by_choice: dict[int, Entry] = {}
-        self._quotas, self._log, self._next = quotas, log, 1
+        self._log = log
+        self._shared_options = SharedOptionsTable()
+        self._next_number = 1
 
-    def post(self, caller: Caller, event: Event) -> None:
-        caller.backlog.append(event)
+    def post(self, caller: Caller, event: OutgoingEvent) -> None:
+        caller.events.append(event)
         self.unsent.add(caller)
 
-    def find(self, caller: Caller, id: RequestId | None) -> Entry | None:
-        return self.by_id.get(caller, {}).get(id) if id is not None else None
-
-    def open(self, caller: Caller, command: Tokenize, choices: int, seed: int | None) -> Entry:
+    def open(self, caller: Caller, command: Tokenize, choices: int, light: bool) -> Entry:
         """Raises RequestError if there is no room for it."""
         key = caller.key or command.key
         tenant = ("key", key) if key else command.tenant or caller.address
-        tokens = choices * (len(command.prompt) + len(command.options)) // BYTES_PER_TOKEN
-        number = self._quotas.take(tenant, choices, tokens)
-        submit: Task = (
-            TokenizeTask(self._next, command.prompt, command.options)
-            if seed is None
-            else GenerateTask(self._next, command.prompt, command.options, seed, choices, number, key)
-        )
-        entry = self.entries[submit.request] = Entry(caller, command.id, tenant, submit, choices, tokens)
-        self.by_id.setdefault(caller, {})[command.id] = entry
-        self._next += choices
-        self._by_choice |= dict.fromkeys(entry.numbers, entry)
-        for request in entry.numbers if seed is not None else ():
-            self._log("request_received", request=request, tenant=number)
+        shared = self._shared_options.intern(bytes(command.options))
+        charge = Charge(Amount(requests=choices, bytes=len(command.prompt)), (shared,))
+        self.quotas.take(tenant, charge)
+        request = self._next_number
+        self._next_number += choices
+        prompt = command.prompt.copy()  # A view would keep the whole frame, options included.
+        task: Task = TokenizeTask(request, prompt, Raw(shared.data), light)
+        if isinstance(command, Generate):
+            number = self.quotas.tenant_number(tenant)
+            task = GenerateTask(request, prompt, task.options, secrets.randbits(63), choices, number, key, light)
+            for choice in range(choices):
+                self._log("request_received", request=request + choice, tenant=number)
+        outputs = {choice: array("i") for choice in range(choices)}
+        entry = Entry(caller, command.id, request, tenant, charge, task, outputs)
+        self.entries[request] = entry
+        self.by_choice.update(dict.fromkeys(entry.numbers, entry))
+        caller.entries[command.id] = entry
         return entry
 
-    def accept(self, encoded: Encoded) -> bool:
-        """False if the request was given up while it was on its way to the scheduler."""
-        entry = self.entries.get(encoded.request)
-        if entry and isinstance(entry.message, Task):
-            for choice in set(range(entry.choices)) - encoded.outputs.keys():
-                self._end_choice(entry, choice, "stop")  # It had finished before the client resumed.
-            entry.message, entry.outputs = encoded, encoded.outputs
-            entry.generated = sum(map(len, entry.outputs.values()))
-            tokens = entry.choices * len(encoded.prompt)
-            self._quotas.adjust(entry.tenant, 0, tokens - entry.tokens)
-            entry.tokens = tokens
-            self.post(entry.caller, Accepted(entry.id, encoded.request, list(encoded.prompt), encoded.options))
-            self._log("request_accepted", request=encoded.request, prompt_tokens=len(encoded.prompt))
-        return entry is not None
+    def accept(self, entry: Entry, checked: Checked) -> None:
+        """Raises RequestError if there is no room for its tokens."""
+        packed = checked.packed
+        resumed_tokens = sum(map(count_tokens, packed.outputs.values()))
+        amount = Amount(requests=entry.charge.amount.requests, tokens=packed.prompt_tokens + resumed_tokens)
+        charge = Charge(amount, (packed.sampling, packed.text))
+        self.quotas.take(entry.tenant, charge, instead_of=entry.charge)
+        entry.charge = charge
+        entry.message = packed
+        for choice in entry.outputs.keys() - packed.outputs.keys():
+            self._end_choice(entry, choice, "stop")  # It had finished before the client resumed.
+        entry.outputs = {choice: unpack_tokens(output) for choice, output in packed.outputs.items()}
+        entry.generated = resumed_tokens + checked.finished_tokens
+        self.post(entry.caller, RawAccepted(entry.id, entry.request, checked.prompt_token_ids, checked.options))
+        self._log("request_accepted", request=entry.request, prompt_tokens=packed.prompt_tokens)
 
-    def deliver(self, texts: Texts) -> None:
-        for request, count in texts.cached_tokens.items():
-            if (entry := self.entries.get(request)) and not entry.outputs.get(0, True):
-                entry.cached_tokens = count
+    def answer(self, entry: Entry, tokens: PackedTokens) -> None:
+        self.post(entry.caller, RawTokens(entry.id, tokens.token_ids, tokens.pieces))
+        del self.by_choice[entry.request]
+        self._close(entry)
+
+    def deliver(self, texts: Texts) -> list[Entry]:
+        """Returns the requests that have finished."""
+        finished = []
+        for number, count in texts.cached_tokens.items():
+            entry = self.by_choice.get(number)
+            if entry and not entry.streaming and number == entry.numbers[0]:
+                entry.cached_tokens = min(count, entry.prompt_tokens)
         for delta in texts.deltas:
-            if entry := self._by_choice.get(number := delta.id):  # type: ignore[arg-type]
-                delta.id, delta.index = entry.id, number - entry.message.request  # type: ignore[operator]
-                output = entry.outputs[delta.index]
-                if not output:
-                    self._log("request_first_token", request=number)
-                output += delta.token_ids
-                entry.generated += len(delta.token_ids)
-                self.post(entry.caller, delta)
-                if delta.finish_reason:
-                    self._finish(entry, delta)
-
-    def answer(self, tokenized: Tokenized) -> None:
-        if entry := self.entries.get(tokenized.request):
-            self.post(entry.caller, structs.replace(tokenized.tokens, id=entry.id))
-            del self._by_choice[tokenized.request]
-            self._close(entry)
+            number = cast(int, delta.id)
+            entry = self.by_choice.get(number)
+            if entry is None:
+                continue
+            delta.id = entry.id
+            delta.index = number - entry.request
+            output = entry.outputs[delta.index]
+            if not output:
+                self._begin_choice(entry, delta, texts)
+            output.fromlist(delta.token_ids)
+            entry.generated += len(delta.token_ids)
+            entry.streaming = True
+            self.post(entry.caller, delta)
+            if delta.finish_reason:
+                self._finish_choice(entry, delta)
+                if entry.ended:
+                    finished.append(entry)
+        return finished
 
     def abort(self, entry: Entry) -> None:
-        for number in entry.numbers:
-            delta = Delta(entry.id, "", [], number - entry.message.request, finish_reason="abort")
+        for choice in list(entry.outputs):
+            delta = Delta(entry.id, "", [], choice, finish_reason="abort")
             self.post(entry.caller, delta)
-            self._finish(entry, delta)
+            self._finish_choice(entry, delta)
 
     def fail(self, entry: Entry, failure: Failure) -> None:
         self.post(entry.caller, structs.replace(failure, id=entry.id))
-        for number in entry.numbers:
-            self._end_choice(entry, number - entry.message.request, failure.code)
+        for choice in list(entry.outputs):
+            self._end_choice(entry, choice, failure.code)
         self._close(entry)
-
-    def owner(self, number: int) -> Entry | None:
-        return self._by_choice.get(number)
 
     def fail_all(self, error: RequestError) -> None:
         for entry in list(self.entries.values()):
             self.fail(entry, error.as_event(None))
 
-    def _finish(self, entry: Entry, delta: Delta) -> None:
+    def _begin_choice(self, entry: Entry, delta: Delta, texts: Texts) -> None:
+        number = entry.request + delta.index
+        cached_tokens = 0 if entry.streaming else entry.cached_tokens  # A prompt counts once for all its choices.
+        self._log("request_first_token", request=number, cached_tokens=cached_tokens)
+        if prompt := texts.prompt_logprobs.get(number):  # Raw values are encoded as the lists that they hold.
+            delta.prompt_logprobs = cast(Any, prompt.logprobs)
+            delta.prompt_top_logprobs = cast(Any, prompt.top_logprobs)
+
+    def _finish_choice(self, entry: Entry, delta: Delta) -> None:
         self._end_choice(entry, delta.index, delta.finish_reason or "")
-        first = entry.message.request
-        if not any(number in self._by_choice for number in range(first, first + entry.choices)):
-            prompt_tokens = len(entry.message.prompt) if isinstance(entry.message, Encoded) else 0
-            delta.usage = Usage(prompt_tokens, entry.generated, entry.cached_tokens)
+        if not entry.outputs:
+            delta.usage = Usage(entry.prompt_tokens, entry.generated, entry.cached_tokens)
             self._close(entry)
 
     def _end_choice(self, entry: Entry, choice: int, reason: str) -> None:
-        number, output = entry.message.request + choice, entry.outputs.pop(choice, ())
-        del self._by_choice[number]
-        self._log("request_ended", request=number, reason=reason, output_tokens=len(output))
+        output = entry.outputs.pop(choice)
+        del self.by_choice[entry.request + choice]
+        self._log("request_ended", request=entry.request + choice, reason=reason, output_tokens=len(output))
 
     def _close(self, entry: Entry) -> None:
-        del self.entries[entry.message.request], self.by_id[entry.caller][entry.id]
-        if not self.by_id[entry.caller]:
-            del self.by_id[entry.caller]
-        if entry.deadline:
-            entry.deadline.cancel()
-        self._quotas.adjust(entry.tenant, -entry.choices, -entry.tokens)
+        entry.ended = True
+        del self.entries[entry.request]
+        del entry.caller.entries[entry.id]
+        if entry.cancel_deadline:
+            entry.cancel_deadline()
+        self.quotas.give_back(entry.tenant, entry.charge)

@@ -1,45 +1,106 @@
-"""How many requests and prompt tokens may be live: in all, and half of that for one tenant."""
+"""How much may be live at once: in all, and half of that for one tenant."""
 
 import itertools
+from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from chairlift.engine.errors import RequestError
+from chairlift.engine.messages import SharedOptions
 
-BYTES_PER_TOKEN = 3  # Until a prompt is encoded, its size stands in for its tokens.
+MAX_QUEUED_BYTES = 256 << 20
+
+
+class Amount(NamedTuple):
+    requests: int = 0  # Each choice counts.
+    tokens: int = 0  # Of prompts, and of the outputs that they resume from. A prompt counts once for all its choices.
+    bytes: int = 0  # Of options, and of prompts that are not encoded yet.
+
+
+UNITS = ("queued requests", "queued prompt tokens", "queued bytes")  # For each field of an Amount.
+
+
+class Charge(NamedTuple):
+    """What one request holds."""
+
+    amount: Amount
+    shared: tuple[SharedOptions, ...] = ()  # Their bytes count once for all requests that have them.
 
 
 @dataclass(slots=True)
 class Account:
     number: int
-    requests: int = 0
-    tokens: int = 0
+    held: Amount = field(default_factory=Amount)
+    shared: Counter[SharedOptions] = field(default_factory=Counter)
+
+    def apply(self, charge: Charge, sign: int) -> None:
+        size = charge.amount.bytes
+        for options in charge.shared:
+            was_held = options in self.shared
+            self.shared[options] += sign
+            if not self.shared[options]:
+                del self.shared[options]
+            if was_held != (options in self.shared):
+                size += len(options.data)
+        self.held = Amount(
+            self.held.requests + sign * charge.amount.requests,
+            self.held.tokens + sign * charge.amount.tokens,
+            self.held.bytes + sign * size,
+        )
+
+
+NOTHING = Charge(Amount())
 
 
 class Quotas:
-    def __init__(self, requests: int, tokens: int) -> None:
-        self._requests, self._tokens = requests, tokens
+    def __init__(self, requests: int, tokens: int, size: int = MAX_QUEUED_BYTES) -> None:
+        self.limit = Amount(requests, tokens, size)
+        self.tenant_limit = Amount(*(each // 2 for each in self.limit))
         self._total = Account(0)
         self._accounts: dict[Hashable, Account] = {}
         self._numbers = itertools.count(1)
 
-    def take(self, tenant: Hashable, requests: int, tokens: int) -> int:
-        """Returns the tenant's number, which it keeps while it has live requests. Nobody is refused a first one."""
-        account = self._accounts.get(tenant) or Account(next(self._numbers))
-        for who, held, share in (("The engine", self._total, 1), ("This tenant", account, 2)):
-            for unit, wanted, limit in (
-                ("requests", held.requests + requests, self._requests // share),
-                ("prompt tokens", held.tokens + tokens, self._tokens // share),
-            ):
-                if held.requests and wanted > limit:
-                    raise RequestError(f"{who} is at its limit of {limit:,} queued {unit}. Retry later.", "overloaded")
-        self._accounts[tenant] = account
-        self.adjust(tenant, requests, tokens)
-        return account.number
+    @property
+    def held(self) -> Amount:
+        return self._total.held
 
-    def adjust(self, tenant: Hashable, requests: int, tokens: int) -> None:
-        for account in (self._total, self._accounts[tenant]):
-            account.requests += requests
-            account.tokens += tokens
-        if not self._accounts[tenant].requests:
+    def tenant_number(self, tenant: Hashable) -> int:
+        """A tenant keeps its number while it has live requests."""
+        return self._accounts[tenant].number
+
+    def take(self, tenant: Hashable, charge: Charge, instead_of: Charge = NOTHING) -> None:
+        """Raises RequestError, and changes nothing, if there is no room. A tenant's only request may pass its half."""
+        alone = Account(0)
+        alone.apply(charge, +1)
+        for wanted, limit, unit in zip(alone.held, self.limit, UNITS, strict=True):
+            if wanted > limit:
+                raise RequestError(f"The request needs {wanted:,} of the engine's {limit:,} {unit}.", "too_large")
+        account = self._accounts.get(tenant) or Account(next(self._numbers))
+        has_others = account.held.requests > instead_of.amount.requests
+        self._swap(account, charge, instead_of)
+        try:
+            self._check("The engine", self._total.held, self.limit)
+            if has_others:
+                self._check("This tenant", account.held, self.tenant_limit)
+        except RequestError:
+            self._swap(account, instead_of, charge)
+            raise
+        self._accounts[tenant] = account
+
+    def give_back(self, tenant: Hashable, charge: Charge) -> None:
+        account = self._accounts[tenant]
+        self._swap(account, NOTHING, charge)
+        if not account.held.requests:
             del self._accounts[tenant]
+
+    def _swap(self, account: Account, new: Charge, old: Charge) -> None:
+        for each in (self._total, account):
+            each.apply(new, +1)
+            each.apply(old, -1)
+
+    @staticmethod
+    def _check(who: str, held: Amount, limits: Amount) -> None:
+        for amount, limit, unit in zip(held, limits, UNITS, strict=True):
+            if amount > limit:
+                raise RequestError(f"{who} is at its limit of {limit:,} {unit}. Retry later.", "overloaded")

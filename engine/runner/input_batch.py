@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from chairlift.engine.messages import Capacity, NewRequest, Step
 from chairlift.engine.protocol import MAX_LISTED_TOKENS
-from chairlift.engine.runner.grammars import Constraint
+from chairlift.engine.runner.constraint import Constraint
 from chairlift.engine.runner.rng import draws, stream_key
 from chairlift.kernels import fields
 from chairlift.kernels.devices import Device

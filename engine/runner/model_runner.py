@@ -10,7 +10,7 @@ from torch import Tensor
 from chairlift.engine.messages import Capacity, NewRequest, Step, StepResult
 from chairlift.engine.model.model import Model
 from chairlift.engine.runner.drafters import NgramDrafter
-from chairlift.engine.runner.grammars import Constraint, Grammars
+from chairlift.engine.runner.grammars import Grammars
 from chairlift.engine.runner.input_batch import InputBatch, PreparedInputs
 from chairlift.engine.runner.results import InFlightStep, RequestState
 from chairlift.kernels import fields
@@ -107,7 +107,7 @@ class ModelRunner:
         }
 
     def _occupant(self, admission: NewRequest) -> RequestState:
-        constraint = Constraint(admission, self.grammars) if Constraint.needed(admission) else None
+        constraint = self.grammars.constraint_for(admission)
         return RequestState(
             admission.tokens.copy(), admission.rules.eos_token_ids, constraint, None if constraint else NgramDrafter()
         )

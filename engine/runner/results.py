@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.engine.messages import Logprob, Step, StepResult
+from chairlift.engine.runner.constraint import Constraint
 from chairlift.engine.runner.drafters import Drafter
-from chairlift.engine.runner.grammars import Constraint
 from chairlift.engine.runner.input_batch import PreparedInputs
 from chairlift.kernels import fields
 from chairlift.kernels.devices import Mark
@@ -55,9 +55,9 @@ class InFlightStep:
             if any(broken[scored.start : kept.stop].tolist()):
                 result.broken.append(entry)
             if scored:
-                result.prompt_scores[entry] = list(map(self._score, scored))
+                result.prompt_logprobs[entry] = list(map(self._score, scored))
             if kept and wanted[kept.start]:
-                result.scores[entry] = list(map(self._score, kept))
+                result.logprobs[entry] = list(map(self._score, kept))
         return result
 
     def _entries(self, drawn: list[int]) -> list[tuple[range, range]]:

@@ -18,17 +18,17 @@ class Work(NamedTuple):
     pairs: int = 0  # Of a prompt token and a position that it attends to.
 
     def with_chunk(self, start: int, count: int) -> "Work":
+        """With `count` prompt tokens of one sequence, from position `start`."""
         pairs = count * start + count * (count + 1) // 2
         return Work(self.tokens + count, self.rows + 1, self.context + start + count, self.pairs + pairs)
 
     def with_drafts(self, count: int) -> "Work":
         """Each drafted token is computed as one more decode."""
-        return Work(
-            self.tokens + count, self.rows + count, self.context + self.context * count // self.rows, self.pairs
-        )
+        context = self.context + self.context * count // self.rows
+        return Work(self.tokens + count, self.rows + count, context, self.pairs)
 
     def terms(self) -> tuple[int, ...]:
-        """The first tokens ride on the reading of the weights: 3 to 30 on a CPU, and over a hundred on a GPU."""
+        """A step is bound by memory for its first 3 to 30 tokens on a CPU, and for over a hundred on a GPU."""
         tokens, rows, context, pairs = self
         return 1, tokens, *[max(0, tokens - knee) for knee in KNEES], rows, context, pairs
 
@@ -58,11 +58,16 @@ class Costs(NamedTuple):
         terms = np.array([work.terms() for work in works]) / np.maximum(times, 1e-6)[:, None]
         scales = np.maximum(np.linalg.norm(terms, axis=0), 1e-9)
         terms /= scales
-        gram, target = terms.T @ terms + 1e-5 * np.eye(len(scales)), terms.sum(axis=0)
-        kept, solution = list(range(len(scales))), np.zeros(len(scales))
-        while (part := np.linalg.solve(gram[np.ix_(kept, kept)], target[kept])).min() < 0:
-            del kept[part.argmin()]
-        solution[kept] = part
+        gram = terms.T @ terms + 1e-5 * np.eye(len(scales))  # A little ridge, since terms often move together.
+        target = terms.sum(axis=0)
+        kept = list(range(len(scales)))
+        while True:  # Drop the most negative term until there is none.
+            solved = np.linalg.solve(gram[np.ix_(kept, kept)], target[kept])
+            if solved.min() >= 0:
+                break
+            del kept[solved.argmin()]
+        solution = np.zeros(len(scales))
+        solution[kept] = solved
         return cls(*(solution / scales).tolist())
 
 
@@ -76,16 +81,17 @@ class CostModel:
     def __init__(self) -> None:
         self.costs = self.FIRST_GUESS
         self.most_tokens = 0  # In any step so far.
-        self._steps: defaultdict[int, deque[tuple[Work, float]]] = defaultdict(
+        # By the power of two of their tokens, and by whether they had prompt chunks.
+        self._steps: defaultdict[tuple[int, bool], deque[tuple[Work, float]]] = defaultdict(
             lambda: deque(maxlen=self.STEPS_PER_SIZE)
         )
-        self._errors = 0.0
+        self._error_seconds = 0.0
 
     def observe(self, work: Work, seconds: float) -> None:
-        peers = self._steps[work.tokens.bit_length() * (1 if work.pairs else -1)]
-        peers.append((work, seconds))
+        similar = self._steps[work.tokens.bit_length(), work.pairs > 0]
+        similar.append((work, seconds))
         self.most_tokens = max(self.most_tokens, work.tokens)
-        self._errors += abs(seconds - self.costs.seconds(work))
-        if len(peers) <= 2 or self._errors >= self.REFIT_SECONDS:
+        self._error_seconds += abs(seconds - self.costs.seconds(work))
+        if len(similar) <= 2 or self._error_seconds >= self.REFIT_SECONDS:
             self.costs = Costs.fit(step for steps in self._steps.values() for step in steps)
-            self._errors = 0.0
+            self._error_seconds = 0.0

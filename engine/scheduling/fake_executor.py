@@ -11,8 +11,8 @@ class FakeExecutor:
         self._prompt_left: dict[int, int] = {}
 
     def run(self, step: Step, seconds: float, idle_seconds: float, ended: float) -> StepResult:
-        for admission in step.new_requests:
-            self._prompt_left[admission.row] = len(admission.tokens) - admission.computed
+        for new in step.new_requests:
+            self._prompt_left[new.row] = len(new.tokens) - new.computed
         tokens = [self._sampled] * len(step.decodes)
         for row, count in step.chunks:
             self._prompt_left[row] -= count

@@ -3,10 +3,11 @@
 import heapq
 import itertools
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from chairlift.engine.scheduling.sequence import Sequence
+from chairlift.engine.scheduling.sequence import Sequence, Status
 from chairlift.engine.settings import PolicyName
 
 
@@ -22,7 +23,7 @@ class Policy(Protocol):
     def discard(self, sequence: Sequence) -> None:
         """A waiting request has ended."""
 
-    def rank(self, sequence: Sequence, now: float) -> float:
+    def prefill_order(self, sequence: Sequence, now: float) -> float:
         """Its place among the prompts in progress, if it were admitted now. The lowest gets tokens first."""
 
 
@@ -44,31 +45,46 @@ class FirstCome:
     def discard(self, sequence: Sequence) -> None:
         del self._queue[sequence]
 
-    def rank(self, sequence: Sequence, now: float) -> float:
+    def prefill_order(self, sequence: Sequence, now: float) -> float:
         return now
 
 
 class Static(FirstCome):
-    """The baseline: a batch is whoever waits when the last one has ended, and nobody joins it later."""
+    """Static batching, as a baseline: a batch is whoever waits when the last one has ended, and nobody joins later."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, max_num_seqs: int) -> None:
         super().__init__()
-        self._slots = slots
+        self._max_num_seqs = max_num_seqs
         self._batch: set[Sequence] = set()
 
     def peek(self, running: int) -> Sequence | None:
         if not running:
-            self._batch = set(itertools.islice(self._queue, self._slots))
+            self._batch = set(itertools.islice(self._queue, self._max_num_seqs))
         head = super().peek(running)
         return head if head in self._batch else None
+
+
+class Queued(NamedTuple):
+    due: float
+    request: int
+    sequence: Sequence
 
 
 @dataclass(slots=True, eq=False)
 class Tenant:
     since: float  # When it began to wait for its next turn.
-    queue: list[tuple[float, int, Sequence]] = field(default_factory=list)
+    queue: list[Queued] = field(default_factory=list)  # A heap. Ended requests stay until they reach its top.
     waiting: int = 0
-    entry: int = 0  # The number of its one valid entry in the heap of turns.
+
+    @property
+    def head(self) -> Sequence:
+        return self.queue[0].sequence
+
+
+class Turn(NamedTuple):
+    due: float
+    serial: int
+    tenant: Tenant
 
 
 class Fair:
@@ -84,21 +100,23 @@ class Fair:
 
     def __init__(self) -> None:
         self._tenants: dict[int, Tenant] = {}
-        self._turns: list[tuple[float, int, Tenant]] = []
-        self._entries = itertools.count(1)
+        self._turns: list[Turn] = []  # A heap. Outdated turns stay until they reach its top.
+        self._current_turns: dict[Tenant, Turn] = {}
+        self._serials = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
         tenant = self._tenants.setdefault(sequence.source.tenant, Tenant(sequence.arrived))
-        heapq.heappush(tenant.queue, (self.rank(sequence, sequence.arrived), sequence.request, sequence))
+        due = sequence.arrived + self._handicap(sequence, sequence.source.priority)
+        heapq.heappush(tenant.queue, Queued(due, sequence.request, sequence))
         tenant.waiting += 1
-        if tenant.queue[0][2] is sequence:
-            self._take_place(tenant)
+        if tenant.head is sequence:
+            self._renew_turn(tenant)
 
     def peek(self, running: int) -> Sequence | None:
         while self._turns:
-            _, entry, tenant = self._turns[0]
-            if entry == tenant.entry:
-                return tenant.queue[0][2]
+            turn = self._turns[0]
+            if self._current_turns.get(turn.tenant) is turn:
+                return turn.tenant.head
             heapq.heappop(self._turns)
         return None
 
@@ -111,25 +129,34 @@ class Fair:
     def discard(self, sequence: Sequence) -> None:
         tenant = self._tenants[sequence.source.tenant]
         tenant.waiting -= 1
-        if tenant.waiting:
-            while tenant.queue[0][2].ended:
-                heapq.heappop(tenant.queue)
-            self._take_place(tenant)
-        else:
-            tenant.entry, tenant.queue = 0, []
+        if not tenant.waiting:
+            tenant.queue.clear()
+            del self._current_turns[tenant]
             del self._tenants[sequence.source.tenant]
+            return
+        if len(tenant.queue) > 2 * tenant.waiting:
+            tenant.queue = sorted(each for each in tenant.queue if each.sequence.status is not Status.FINISHED)
+        while tenant.head.status is Status.FINISHED:
+            heapq.heappop(tenant.queue)
+        self._renew_turn(tenant)
 
-    def rank(self, sequence: Sequence, now: float) -> float:
-        priority = sequence.source.options.priority
-        return now + self.PROMPT_WEIGHT * sequence.prompt_seconds + self.PRIORITY_SECONDS * priority
+    def prefill_order(self, sequence: Sequence, now: float) -> float:
+        return now + self._handicap(sequence, sequence.tenant_priority)
 
-    def _take_place(self, tenant: Tenant) -> None:
-        tenant.entry = next(self._entries)
-        heapq.heappush(self._turns, (self.rank(tenant.queue[0][2], tenant.since), tenant.entry, tenant))
+    def _handicap(self, sequence: Sequence, priority: int) -> float:
+        return self.PROMPT_WEIGHT * sequence.prompt_seconds + self.PRIORITY_SECONDS * priority
+
+    def _renew_turn(self, tenant: Tenant) -> None:
+        turn = Turn(self.prefill_order(tenant.head, tenant.since), next(self._serials), tenant)
+        self._current_turns[tenant] = turn
+        heapq.heappush(self._turns, turn)
         if len(self._turns) > 2 * len(self._tenants) + 64:
-            self._turns = sorted(turn for turn in self._turns if turn[1] == turn[2].entry)
+            self._turns = sorted(self._current_turns.values())
 
 
-def make_policy(name: PolicyName, slots: int) -> Policy:
-    policies: dict[PolicyName, Policy] = {"fair": Fair(), "fcfs": FirstCome(), "static": Static(slots)}
-    return policies[name]
+# Each is given `max_num_seqs`.
+POLICIES: dict[PolicyName, Callable[[int], Policy]] = {
+    "fair": lambda _: Fair(),
+    "fcfs": lambda _: FirstCome(),
+    "static": Static,
+}

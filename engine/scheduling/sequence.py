@@ -1,52 +1,97 @@
-"""A request, as the scheduler knows it."""
+"""One choice of a request, as the scheduler knows it."""
 
+import enum
+from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Encoded, Failed, Logprob, NewRequest
+from chairlift.engine.messages import NewRequest, PackedRequest, count_tokens, unpack_tokens
+from chairlift.engine.scheduling.prompt_logprobs import PromptLogprobsCollector
 
 
-@dataclass(slots=True, eq=False)
+class Status(enum.Enum):
+    WAITING_FOR_GRAMMAR = enum.auto()  # New, and the executor has yet to compile its grammar.
+    WAITING = enum.auto()  # New, and in the policy's queue.
+    PREFILLING = enum.auto()
+    DECODING = enum.auto()
+    PREEMPTED = enum.auto()  # It has lost its blocks, to other sequences or to a restart, and will be recomputed.
+    FINISHING = enum.auto()  # Its last step has been sent, so it has given up its row and blocks.
+    FINISHED = enum.auto()
+
+
+@dataclass(eq=False)
 class Sequence:
     request: int
-    source: Encoded  # Shared by all choices of a request.
-    eos_token_ids: frozenset[int]
-    limit: int  # The length at which it ends.
-    tokens: list[int]  # The prompt, then the output whose results are in.
+    source: PackedRequest  # Shared by all choices of a request.
+    max_length: int  # The length at which it ends.
     arrived: float
     prompt_seconds: float  # What its prompt was expected to cost when it arrived.
-    prompt_scores: list[Logprob] | None  # Those so far, while its prompt is being scored.
-    ended: bool = False
-    cached_tokens: int | None = None  # Found in the cache when it was first admitted.
+    tenant_priority: int  # Its priority against other tenants' requests.
+    prompt_logprobs: PromptLogprobsCollector | None  # If it wants them, until they are sent.
+    status: Status = Status.WAITING
+    has_begun: bool = False  # The detokenizer has been told of it.
+    cached_tokens: int = 0  # Found in the prefix cache when it was first admitted.
 
     # While it runs:
     row: int = 0
-    rank: float = 0.0  # The prompt with the lowest gets its chunk first.
-    computed: int = 0  # Tokens in steps that have been sent. It counts every granted draft until its result is in.
+    prefill_order: float = 0.0  # The prompt with the lowest gets its chunk first.
+    computed: int = 0  # Tokens in steps that have been sent. It counts its whole draft budget until the result is in.
     blocks: list[int] = field(default_factory=list)
-    room: int = 0  # Positions in those blocks.
+    slots: int = 0  # Positions in those blocks.
     prefix_ids: list[Hashable] = field(default_factory=list)  # The cache's names for its first 0, 1, ... full blocks.
 
-    @property
-    def output_length(self) -> int:
-        return len(self.tokens) - len(self.source.prompt)
+    @cached_property
+    def tokens(self) -> "array[int]":
+        """The prompt, then the output whose results are in. Until this is needed, the choices share one prompt."""
+        return unpack_tokens(self.source.prompt + self.source.outputs[self.choice])
+
+    @cached_property
+    def eos_token_ids(self) -> frozenset[int]:
+        _, rules = self.source.sampling.unpacked
+        return frozenset(rules.eos_token_ids)
+
+    @cached_property
+    def prompt_tokens(self) -> int:
+        return self.source.prompt_tokens
 
     @property
-    def skippable(self) -> int:
-        """The leading tokens whose logits nobody needs."""
-        return len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+    def choice(self) -> int:
+        return self.request - self.source.request
 
-    def admission(self) -> NewRequest:
-        source, score_from = self.source, None if self.prompt_scores is None else len(self.prompt_scores)
+    @property
+    def is_running(self) -> bool:
+        return self.status in (Status.PREFILLING, Status.DECODING)
+
+    @property
+    def output_tokens(self) -> int:
+        if self.has_begun:
+            return len(self.tokens) - self.prompt_tokens
+        return count_tokens(self.source.outputs[self.choice])
+
+    @property
+    def packed_output(self) -> bytes:
+        if self.has_begun:
+            return self.tokens[self.prompt_tokens :].tobytes()
+        return self.source.outputs[self.choice]
+
+    @property
+    def cacheable_tokens(self) -> int:
+        """The leading tokens whose logits nobody needs, and which can therefore come from the prefix cache."""
+        if self.prompt_logprobs:
+            return self.prompt_logprobs.count
+        return len(self.tokens) - 1
+
+    def as_new_request(self) -> NewRequest:
+        options, rules = self.source.unpack(self.source.sampling)
         return NewRequest(
-            self.row, self.tokens.copy(), self.computed, source.options, source.rules, self.output_length,
-            self.request - source.request, score_from,
-        )  # fmt: skip
-
-    def failure(self) -> Failed:
-        """For when no token could be drawn."""
-        error = RequestError("The model's logits for this request were not finite.", "internal")
-        if self.source.rules.grammar:
-            error = RequestError("The grammar allows no next token, or has become too complex to follow.")
-        return Failed(self.request, error.as_event(None))
+            row=self.row,
+            tokens=self.tokens.tolist(),
+            computed=self.computed,
+            options=options,
+            rules=rules,
+            generated=self.output_tokens,
+            choice=self.choice,
+            score_from=self.prompt_logprobs.count if self.prompt_logprobs else None,
+            request=self.request,
+        )

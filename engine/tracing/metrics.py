@@ -23,7 +23,7 @@ class Metrics:
         self._ended = Counter("requests", "Choices that have ended.", ["reason"], **common)
         self._refused = Counter("requests_refused", "Requests that were not admitted.", **common)
         self._prompt = Counter("prompt_tokens", "Tokens in accepted prompts.", **common)
-        self._cached = Counter("cached_tokens", "Tokens found in the prefix cache.", **common)
+        self._cached = Counter("cached_tokens", "Prompt tokens found in the prefix cache.", **common)
         self._generated = Counter("generated_tokens", "Tokens generated.", **common)
         self._preemptions = Counter("preemptions", "Requests that had to make way.", **common)
         self._restarts = Counter("restarts", "Deaths of actors.", **common)
@@ -45,9 +45,8 @@ class Metrics:
                 self._arrivals[fields["request"]] = now
             case "request_accepted":
                 self._prompt.inc(fields["prompt_tokens"])
-            case "request_admitted":
-                self._cached.inc(fields["cached_tokens"])
             case "request_first_token":
+                self._cached.inc(fields["cached_tokens"])
                 self._first.observe(now - self._arrivals[fields["request"]])
             case "request_ended" if fields["request"] in self._arrivals:
                 self._latency.observe(now - self._arrivals.pop(fields["request"]))

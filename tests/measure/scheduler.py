@@ -4,7 +4,7 @@ import statistics
 import time
 
 from chairlift.actors.runtime.logfile import LogFile
-from chairlift.engine.messages import Capacity, Encoded
+from chairlift.engine.messages import Capacity, Encoded, PackedRequest
 from chairlift.engine.protocol import Options
 from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.engine.scheduling.scheduler import Scheduler
@@ -12,10 +12,11 @@ from chairlift.engine.settings import Settings
 
 
 def microseconds(waiting, log):
-    scheduler = Scheduler.configured(Capacity("none", 1 << 15, 32, 8192, 256, 4096, True), Settings("-"), log)
+    scheduler = Scheduler(Capacity("none", 1 << 15, 32, 8192, 256, 4096, True), Settings("-"), log)
     executor, times = FakeExecutor(7), []
     for request in range(256 + waiting):
-        scheduler.add(Encoded(request, request % 50, [request] * (16 + request % 32), Options(max_tokens=3000)), 0)
+        encoded = Encoded(request, request % 50, [request] * (16 + request % 32), Options(max_tokens=3000))
+        scheduler.add(PackedRequest.pack(encoded), 0)
     for now in range(2000):
         start = time.perf_counter()
         step = scheduler.schedule(now)

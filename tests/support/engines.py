@@ -6,16 +6,17 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import torch
-from msgspec import structs
+from msgspec import msgpack, structs
 
-from chairlift.engine.messages import Encoded, Rules
-from chairlift.engine.protocol import Options
+from chairlift.engine.messages import Encoded, LoadGrammar, PackedRequest, Rules
+from chairlift.engine.protocol import Options, TopLogprobs
 from chairlift.engine.runner.startup import start_runner
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.checkpoint import read_checkpoint
 from tests.support.checkpoints import END
 
+TopLogprobsList = list[TopLogprobs] | None
 ON_GPU = torch.cuda.is_available()
 TRITON = "cuda" if ON_GPU else "interpreter"
 
@@ -40,7 +41,7 @@ class LocalEngine:
         settings = Settings.checked(model=folder, **defaults | settings)
         self.runner, capacity = start_runner(read_checkpoint(folder, settings.max_model_len), settings)
         self.events = []
-        self.scheduler = Scheduler.configured(capacity, settings, lambda event, **_: self.events.append(event))
+        self.scheduler = Scheduler(capacity, settings, lambda event, **_: self.events.append(event))
         self.drafted = 0
         self.answers = defaultdict(Answer)
         self._results, self._requests, self._clock = [], 0, 0.0
@@ -49,27 +50,32 @@ class LocalEngine:
         self._requests += 1
         options = Options(**{"max_tokens": 8, "temperature": 0, "logprobs": True} | options)
         rules = Rules([*options.stop_token_ids, *[END] * bool(grammar)], grammar)
-        self.scheduler.add(Encoded(self._requests, 0, prompt, options, rules), self._clock)
+        self.scheduler.add(PackedRequest.pack(Encoded(self._requests, 0, prompt, options, rules)), self._clock)
         return self._requests
 
     def step(self):
         """Send what can be sent, then take in one result. False if there was nothing to do."""
+        self._load_grammars()
         while step := self.scheduler.schedule(self._tick()):
             self.runner.launch(step)
+        self._load_grammars()
         if not self.scheduler.in_flight:
             return False
         while not self._results:
             self._results += self.runner.collect()
         self.drafted += self._results[0].drafted
         result = structs.replace(self._results.pop(0), seconds=0.01)  # All steps cost the same, so drafts always pay.
-        generated, failed = self.scheduler.commit(result, self._tick())
+        generated = self.scheduler.commit(result, self._tick())
         for request, tokens in zip(generated.requests, generated.tokens, strict=True):
-            answer, scores = self.answers[request], generated.scores.get(request, [])
+            answer, scores = self.answers[request], generated.logprobs.get(request, [])
             answer.tokens += tokens
             answer.logprobs += [score[0] for score in scores]
             answer.likeliest += [score[1] for score in scores]
-            answer.prompt_scores = generated.prompt_scores.get(request, answer.prompt_scores)
-        for request, reason in (generated.finished | {each.request: "error" for each in failed}).items():
+            if prompt := generated.prompt_logprobs.get(request):
+                values = msgpack.decode(prompt.logprobs)
+                tops = msgpack.decode(prompt.top_logprobs, type=TopLogprobsList) or [[]] * len(values)
+                answer.prompt_scores = list(zip(values, tops, strict=True))
+        for request, reason in (generated.finished | {each.request: "error" for each in generated.failed}).items():
             self.answers[request].reason = reason
         for request, count in generated.cached_tokens.items():
             self.answers[request].cached_tokens = count
@@ -84,6 +90,16 @@ class LocalEngine:
 
     def generate(self, prompts, **options):
         return self.finish(*[self.add(prompt, **options) for prompt in prompts])
+
+    def _load_grammars(self):
+        waiting, grammars = self.scheduler.waiting, self.runner.grammars
+        while messages := waiting.grammar_messages(self._clock):
+            for message in messages:
+                if isinstance(message, LoadGrammar):
+                    grammars.loaded[message.request] = grammars.load(message)
+                    waiting.grammar_answered(message.request)
+                else:
+                    del grammars.loaded[message.request]
 
     def _tick(self):
         self._clock += 1e6

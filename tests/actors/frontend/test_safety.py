@@ -13,8 +13,6 @@ import pytest
 
 from chairlift import Client, RequestError, StartError, launch
 from chairlift.actors.runtime.keys import add_key
-from chairlift.engine.protocol import Delta, Usage
-from chairlift.engine.requests.backlog import Caller
 from tests.support.http import fetch
 from tests.support.processes import chairlift, eventually, logged
 
@@ -104,12 +102,3 @@ def test_a_log_that_cannot_be_written_does_not_stop_serving(tiny, tmp_path, log)
     os.mkfifo(tmp_path / "pipe")
     with launch(tiny, device="cpu", log="/dev/full" if log == "full" else tmp_path / "pipe") as client:
         assert len(client.generate("Hi", max_tokens=2000, ignore_eos=True).token_ids) == 2000
-
-
-def test_a_merged_backlog_keeps_each_choice_whole_and_the_final_event_last():
-    final = Delta(1, "d", [4], 0, finish_reason="stop", usage=Usage(1, 4))
-    caller = Caller(
-        b"", "", [Delta(1, "a", [1]), Delta(1, "x", [9], 1), Delta(1, "b", [2]), final, Delta(1, "new", [5])]
-    )
-    caller.merge_backlog()
-    assert [delta.text for delta in caller.backlog] == ["ab", "x", "d", "new"]

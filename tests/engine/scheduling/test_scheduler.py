@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from chairlift import RequestError
-from chairlift.engine.messages import CacheGroup, Capacity, Encoded, Rules, StepResult
+from chairlift.engine.messages import CacheGroup, Capacity, Encoded, PackedRequest, Rules, StepResult
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.cache_sizing import size_caches
 from chairlift.engine.scheduling.scheduler import Scheduler
@@ -104,14 +104,15 @@ class Harness:
             replace(group, blocks=group.quota(10_000, B) + group.headroom(capacity) + spare_blocks) for group in groups
         ]
         chosen = Settings("-", **chosen)
-        self.scheduler = Scheduler.configured(self.capacity, chosen, lambda event, **f: self.log.append((event, f)))
+        self.scheduler = Scheduler(self.capacity, chosen, lambda event, **f: self.log.append((event, f)))
         self.executor, self.results = CheckingExecutor(groups), deque()
         self.outputs, self.endings, self.now = defaultdict(list), Counter(), 0.0
 
-    def add(self, request, prompt, most, tenant=0, ends=(END,)):
-        self.scheduler.add(
-            Encoded(request, tenant, list(prompt), Options(max_tokens=most), Rules(list(ends))), self.now
+    def add(self, request, prompt, most, tenant=0, ends=(END,), first_turn_tokens=0, key="", **options):
+        encoded = Encoded(
+            request, tenant, list(prompt), Options(max_tokens=most, **options), Rules(list(ends)), key=key
         )
+        self.scheduler.add(PackedRequest.pack(encoded, first_turn_tokens), self.now)
 
     def abort(self, request):
         self.endings[request] += self.scheduler.abort(request)
@@ -125,7 +126,7 @@ class Harness:
 
     def receive(self):
         if self.results:
-            generated, _ = self.scheduler.commit(self.results.popleft(), self.now)
+            generated = self.scheduler.commit(self.results.popleft(), self.now)
             for request, tokens in zip(generated.requests, generated.tokens, strict=True):
                 assert not self.endings[request]
                 self.outputs[request] += tokens

@@ -1,0 +1,47 @@
+"""What the operating system knows of a server's connections."""
+
+import contextlib
+import resource
+import socket
+import struct
+from collections.abc import Iterator
+
+VANISHED_SECONDS = 8
+UNANSWERED_TRIES = 3
+TCP_INFO = struct.Struct("2xBB52xI")  # From Linux's tcp_info: retransmits, window probes, and ms since the last ACK.
+
+
+def raise_descriptor_limit() -> int:
+    """Each connection is a descriptor. Returns how many the process may now have."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return soft_limit
+
+
+@contextlib.contextmanager
+def borrowed(descriptor: int) -> Iterator[socket.socket]:
+    """A socket that someone else owns and closes. Raises OSError if it is no longer one."""
+    connection = socket.socket(fileno=descriptor)
+    try:
+        yield connection
+    finally:
+        connection.detach()
+
+
+def has_vanished(descriptor: int) -> bool:
+    """Whether the peer's host has stopped acknowledging what we send. It takes a send every few seconds to tell.
+
+    A client that is only paused, or does not read, still has its kernel answer for it. A heartbeat that the client
+    itself had to answer would cut those off too.
+    """
+    if not hasattr(socket, "TCP_INFO"):
+        return False
+    try:
+        with borrowed(descriptor) as connection:
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)
+    except OSError:  # It is closed, or is not TCP.
+        return False
+    retransmits, probes, silent_ms = TCP_INFO.unpack(info)
+    return bool(max(retransmits, probes) >= UNANSWERED_TRIES and silent_ms > 1000 * VANISHED_SECONDS)

@@ -1,0 +1,171 @@
+"""Takes each request through the tokenizer to the scheduler, and again after a crash. It has no socket and no clock."""
+
+from collections import deque
+from collections.abc import Callable
+
+from chairlift.engine.errors import RequestError
+from chairlift.engine.messages import (
+    Abort,
+    AnyMessage,
+    Checked,
+    Delivered,
+    Failed,
+    Message,
+    PackedRequest,
+    PackedTokens,
+    Replay,
+    Running,
+    Texts,
+)
+from chairlift.engine.protocol import Failure
+from chairlift.engine.requests.entry import Entry
+from chairlift.engine.requests.ledger import Ledger
+from chairlift.engine.requests.recovery import Recovery
+from chairlift.engine.requests.tokenizer_queue import TokenizerQueue
+
+BLAMED = RequestError("This request crashed the engine each time that it ran, and has been dropped.", "internal")
+Send = Callable[[str, Message], None]
+
+
+class Dispatcher:
+    """Each `..._lost` method returns whether a request is under suspicion for the crash."""
+
+    def __init__(self, ledger: Ledger, send: Send) -> None:
+        self._ledger = ledger
+        self._send = send
+        self._tokenizer_queue = TokenizerQueue()
+        self._recovery = Recovery()
+        self._longest_sequence = 0
+        self._epoch_is_open = False
+        self._tokenizer_is_ready = False
+        self._replays = 0  # Texts from before the latest are ignored.
+        self._delivered_serial = 0
+        self._detokenizer_suspect: tuple[int, int] | None = None  # A sequence's number, and its tokens at the crash.
+        self._skipped: deque[int] = deque(maxlen=1024)
+
+    @property
+    def can_dispatch(self) -> bool:
+        return self._epoch_is_open and self._recovery.can_release
+
+    def add(self, entry: Entry) -> None:
+        self._tokenizer_queue.add(entry)
+
+    def dispatch(self) -> None:
+        """Send on what may go now. A long queue takes several calls: see `can_dispatch`."""
+        if not self._epoch_is_open:
+            return
+        if self._tokenizer_is_ready:
+            for task in self._tokenizer_queue.release():
+                self._send("tokenizer", task)
+        for entry in self._recovery.release():
+            self._send("scheduler", entry.resumed())
+
+    def abort(self, entry: Entry) -> None:
+        self._withdraw(entry)
+        self._ledger.abort(entry)
+
+    def fail(self, entry: Entry, failure: Failure) -> None:
+        self._withdraw(entry)
+        self._ledger.fail(entry, failure)
+
+    def handle(self, message: AnyMessage) -> None:
+        match message:
+            case Texts() if message.replay == self._replays:
+                self._deliver(message)
+            case Running(numbers):
+                for entry in filter(None, map(self._ledger.by_choice.get, numbers)):
+                    self._recovery.admitted(entry)
+            case Checked(packed):
+                if checked := self._tokenizer_queue.answered(packed.request):
+                    self._accept(checked, message)
+            case PackedTokens(request):
+                if tokenized := self._tokenizer_queue.answered(request):
+                    self._ledger.answer(tokenized, message)
+            case Failed(request):
+                self._tokenizer_queue.answered(request)
+                self._fail_choice(message)
+
+    def acknowledge(self) -> None:
+        """Let the scheduler forget the tokens that clients have been sent."""
+        if self._epoch_is_open:
+            self._send("scheduler", Delivered(self._delivered_serial))
+
+    def open_epoch(self, longest_sequence: int) -> None:
+        self._longest_sequence = longest_sequence
+        self._epoch_is_open = True
+        self._delivered_serial = 0
+        self.tokenizer_ready()
+        self.detokenizer_ready()
+
+    def epoch_lost(self) -> bool:
+        self._epoch_is_open = False
+        self._tokenizer_queue.take_back()
+        accepted = [entry for entry in self._ledger.entries.values() if isinstance(entry.message, PackedRequest)]
+        suspects = self._recovery.crashed(accepted)
+        self._blame([entry for entry in suspects if self._recovery.is_to_blame(entry)])
+        return bool(suspects)
+
+    def tokenizer_ready(self) -> None:
+        self._tokenizer_is_ready = True
+
+    def tokenizer_lost(self) -> bool:
+        self._tokenizer_is_ready = False
+        suspects = self._tokenizer_queue.crashed()
+        self._blame([entry for entry in suspects if self._tokenizer_queue.is_to_blame(entry)])
+        return bool(suspects)
+
+    def detokenizer_ready(self) -> None:
+        """The scheduler has gone on meanwhile, and has kept the tokens, so nothing is computed again."""
+        self._replays += 1
+        streams = [entry.resumed() for entry in self._recovery.running]
+        for stream in streams:  # A choice with no output yet will come with its first token.
+            stream.outputs = {choice: output for choice, output in stream.outputs.items() if output}
+        self._send("scheduler", Replay(self._replays, self._delivered_serial, streams, list(self._skipped)))
+
+    def detokenizer_lost(self, working_on: int) -> bool:
+        """A sequence is blamed if two detokenizers in a row die on it at the same token."""
+        if not working_on:
+            return False
+        entry = self._ledger.by_choice.get(working_on)
+        suspect = (working_on, len(entry.outputs[working_on - entry.request])) if entry else None
+        if entry is None:
+            self._skipped.append(working_on)
+        elif suspect == self._detokenizer_suspect:
+            self._skipped.extend(entry.numbers)
+            self._blame([entry])
+        self._detokenizer_suspect = suspect
+        return True
+
+    def _accept(self, entry: Entry, checked: Checked) -> None:
+        try:
+            checked.packed.check_fits(self._longest_sequence)
+            self._ledger.accept(entry, checked)
+        except RequestError as error:
+            self.fail(entry, error.as_event(None))
+        else:
+            self._recovery.add(entry)
+
+    def _deliver(self, texts: Texts) -> None:
+        if texts.stopped:
+            self._send("scheduler", Abort(texts.stopped, "stop"))
+        for finished in self._ledger.deliver(texts):
+            self._recovery.discard(finished)
+        self._delivered_serial = texts.done_serial
+        for failed in texts.failed:
+            self._fail_choice(failed)
+
+    def _fail_choice(self, failed: Failed) -> None:
+        if entry := self._ledger.by_choice.get(failed.request):
+            self.fail(entry, failed.failure)
+
+    def _blame(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self.fail(entry, BLAMED.as_event(None))
+
+    def _withdraw(self, entry: Entry) -> None:
+        if not isinstance(entry.message, PackedRequest):
+            self._tokenizer_queue.discard(entry)
+            return
+        self._recovery.discard(entry)
+        if self._epoch_is_open:
+            self._send("scheduler", Abort(entry.numbers, "abort"))

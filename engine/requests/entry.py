@@ -1,0 +1,56 @@
+"""A connection and its live requests, as the frontend knows them."""
+
+from array import array
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from chairlift.engine.messages import PackedRequest, Task
+from chairlift.engine.protocol import RequestId
+from chairlift.engine.requests.backlog import OutgoingEvent
+from chairlift.engine.requests.quotas import Charge
+
+
+@dataclass(slots=True, eq=False)
+class Caller:
+    address: bytes
+    key: str = ""  # The name of the key that it proved, if any.
+    entries: "dict[RequestId, Entry]" = field(default_factory=dict)
+    events: list[OutgoingEvent] = field(default_factory=list)  # New since the last send.
+    info_requests: list[RequestId] = field(default_factory=list)  # `describe` commands from before the engine was up.
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.entries or self.events or self.info_requests)
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    caller: Caller
+    id: RequestId  # The client's own.
+    request: int
+    tenant: Hashable
+    charge: Charge
+    message: Task | PackedRequest  # Before and after the tokenizer.
+    outputs: "dict[int, array[int]]"  # What the client has been sent, for each unfinished choice.
+    generated: int = 0  # In all choices, those that finished before the client resumed included.
+    streaming: bool = False  # This engine has sent it a token.
+    cached_tokens: int = 0
+    ended: bool = False
+    cancel_deadline: Callable[[], None] | None = None
+
+    @property
+    def numbers(self) -> list[int]:
+        """Of its unfinished choices."""
+        return [self.request + choice for choice in self.outputs]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.message.prompt_tokens if isinstance(self.message, PackedRequest) else 0
+
+    def resumed(self) -> PackedRequest:
+        """The request from where its client last heard of it."""
+        assert isinstance(self.message, PackedRequest)
+        outputs = {choice: output.tobytes() for choice, output in self.outputs.items()}
+        return structs.replace(self.message, outputs=outputs, recovered=self.streaming)

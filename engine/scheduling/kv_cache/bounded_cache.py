@@ -1,0 +1,79 @@
+"""What sliding windows and recurrent states have in common: a sequence needs only the blocks at its end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+
+from chairlift.engine.messages import CacheGroup, Capacity
+from chairlift.engine.scheduling.kv_cache.block_pool import BlockPool
+from chairlift.engine.scheduling.sequence import Sequence
+
+BlockTable = dict[int, int]  # Blocks by their index in the sequence, in order.
+
+
+class BoundedCache(ABC):
+    """A sequence's peak number of blocks is reserved when it is admitted, so this cache never preempts.
+
+    A cached block is found by the prefix id of the tokens up to its end, which the full-attention cache assigns.
+    """
+
+    def __init__(self, group: CacheGroup, capacity: Capacity) -> None:
+        self.pool = BlockPool(group.blocks)
+        self.tables: dict[Sequence, BlockTable] = {}  # For each running sequence.
+        self._group = group
+        self._block_size = capacity.block_size
+        self._unreserved = group.blocks - group.headroom(capacity)
+
+    def can_resume(self, prefix_ids: list[Hashable], blocks: int) -> bool:
+        """Whether it has what a sequence needs to go on after this many blocks."""
+        needed = self._needed_blocks(blocks * self._block_size)
+        return all(prefix_ids[index + 1] in self.pool.by_key for index in needed)
+
+    def has_room(self, sequence: Sequence) -> bool:
+        return self._reservation(sequence) <= self._unreserved
+
+    def admit(self, sequence: Sequence, shared_prefix_ids: list[Hashable]) -> BlockTable:
+        """Hold the blocks that the sequence resumes from. The prefix ids are those it shares with earlier prompts."""
+        self._unreserved -= self._reservation(sequence)
+        table = {}
+        for index in self._needed_blocks(sequence.computed):
+            table[index] = self.pool.by_key[sequence.prefix_ids[index + 1]]
+            self.pool.hold(table[index])
+        self.tables[sequence] = table
+        return dict(table)
+
+    def free(self, sequence: Sequence) -> None:
+        self._unreserved += self._reservation(sequence)
+        for block in self.tables.pop(sequence).values():
+            self.pool.release(block)
+
+    def chunk_end(self, sequence: Sequence) -> int:
+        """The position at which the sequence's next chunk must stop, at the latest."""
+        return len(sequence.tokens)
+
+    def will_cache(self, prefix_id: Hashable) -> bool:
+        """Whether a running sequence will soon make it possible to resume at this prefix."""
+        return False
+
+    @abstractmethod
+    def allocate_slots(self, sequence: Sequence) -> BlockTable:
+        """Returns the new blocks, for the positions that have just been scheduled."""
+
+    @abstractmethod
+    def cache_block(self, sequence: Sequence, index: int) -> None:
+        """The sequence's block at this index is full, and has a prefix id."""
+
+    @abstractmethod
+    def free_unneeded(self, sequence: Sequence) -> None:
+        """Between steps, let go of the blocks that no later step reads."""
+
+    @abstractmethod
+    def _lookback(self) -> int:
+        """How many earlier positions a token reads."""
+
+    def _needed_blocks(self, position: int) -> range:
+        """The indices of the blocks that hold what the token at this position reads."""
+        first = max(0, position - self._lookback()) // self._block_size
+        return range(first, -(-position // self._block_size))
+
+    def _reservation(self, sequence: Sequence) -> int:
+        return self._group.quota(sequence.max_length, self._block_size)

@@ -1,0 +1,63 @@
+"""Turns a step's result into the message for the detokenizer."""
+
+from msgspec import structs
+
+from chairlift.engine.errors import RequestError
+from chairlift.engine.messages import Failed, Generated, PackedRequest, StepResult
+from chairlift.engine.scheduling.plan import Plan
+from chairlift.engine.scheduling.sequence import Sequence, Status
+
+
+def append_tokens(plan: Plan, result: StepResult) -> Generated:
+    """Add the sampled tokens to their sequences. The caller ends those that the message lists as finished or failed."""
+    generated = Generated()
+    _collect_prompts(plan, result, generated)
+    for index in result.broken:
+        result.tokens[index] = []
+        if plan.sequences[index].status is not Status.FINISHED:
+            generated.failed.append(_nothing_to_draw(plan.sequences[index]))
+    finished = Status.FINISHED
+    for sequence, tokens in zip(plan.sequences, result.tokens, strict=True):
+        if not tokens or sequence.status is finished:
+            continue
+        generated.requests.append(sequence.request)
+        generated.tokens.append(tokens)
+        generated.positions.append(len(sequence.tokens) - sequence.prompt_tokens)
+        sequence.tokens.fromlist(tokens)
+        if tokens[-1] in sequence.eos_token_ids:
+            generated.finished[sequence.request] = "stop"
+        elif len(sequence.tokens) == sequence.max_length:
+            generated.finished[sequence.request] = "length"
+    generated.logprobs = {plan.sequences[index].request: logprobs for index, logprobs in result.logprobs.items()}
+    return generated
+
+
+def _collect_prompts(plan: Plan, result: StepResult, generated: Generated) -> None:
+    """All that the detokenizer and the client learn of a prompt goes out with the sequence's first token."""
+    begun: dict[int, PackedRequest] = {}
+    for index in range(len(plan.step.decodes), len(plan.sequences)):
+        sequence = plan.sequences[index]
+        if sequence.has_begun or sequence.status is Status.FINISHED or index in result.broken:
+            continue
+        if sequence.prompt_logprobs:
+            sequence.prompt_logprobs.add(result.prompt_logprobs.get(index, ()))
+        if not result.tokens[index]:
+            continue
+        source = sequence.source
+        sequence.has_begun = True
+        packed = begun.setdefault(source.request, structs.replace(source, outputs={}))
+        packed.outputs[sequence.choice] = source.outputs[sequence.choice]
+        generated.cached_tokens[sequence.request] = sequence.cached_tokens
+        if sequence.prompt_logprobs:
+            options, _ = source.sampling.unpacked
+            generated.prompt_logprobs[sequence.request] = sequence.prompt_logprobs.result(options.top_logprobs > 0)
+            sequence.prompt_logprobs = None
+    generated.begun = list(begun.values())
+
+
+def _nothing_to_draw(sequence: Sequence) -> Failed:
+    if sequence.source.has_grammar:
+        error = RequestError("The grammar allows no next token, or has become too complex to follow.")
+    else:
+        error = RequestError("The model's logits for this request were not finite.", "internal")
+    return Failed(sequence.request, error.as_event(None))

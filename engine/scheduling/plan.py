@@ -1,0 +1,39 @@
+"""A step that has been decided, and is waiting for its result."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from chairlift.engine.messages import Step, StepResult
+from chairlift.engine.scheduling.costs import Work
+from chairlift.engine.scheduling.sequence import Sequence
+
+
+@dataclass(slots=True)
+class Plan:
+    """Its result is matched to this, never to the rows' present holders."""
+
+    step: Step
+    sequences: list[Sequence] = field(default_factory=list)  # The decodes, then the prefill chunks.
+    work: Work = field(default_factory=Work)
+    samples: int = 0  # Rows of logits.
+    admitted_bytes: int = 0  # The size of the requests that it admits.
+    occupancy: dict[str, int] = field(default_factory=dict)  # Of the queue and the cache, for the log.
+
+    def log_fields(self, result: StepResult, generated: int) -> dict[str, Any]:
+        """The log's `step` event."""
+        decodes = len(self.step.decodes)
+        chunks = zip(self.sequences[decodes:], self.step.chunks, result.tokens[decodes:], strict=True)
+        return {
+            "step": result.number,
+            "ended": result.ended,
+            "seconds": result.seconds,
+            "idle_seconds": result.idle_seconds,
+            "decodes": decodes,
+            "chunks": [(sequence.request, count, len(tokens)) for sequence, (_, count), tokens in chunks],
+            "generated": generated,
+            "drafted": result.drafted,
+            "tokens": self.work.tokens,
+            "context": self.work.context,
+            "pairs": self.work.pairs,
+            **self.occupancy,
+        }

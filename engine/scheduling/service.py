@@ -1,0 +1,86 @@
+"""The scheduler's side of the actors' protocol. It is handed the time and a way to send, and has no socket."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from chairlift.engine.errors import as_request_error
+from chairlift.engine.messages import (
+    Abort,
+    AnyMessage,
+    Delivered,
+    Failed,
+    Generated,
+    GrammarLoaded,
+    Message,
+    PackedRequest,
+    Replay,
+    Running,
+    StepResult,
+)
+from chairlift.engine.scheduling.replay_buffer import ReplayBuffer
+from chairlift.engine.scheduling.scheduler import Scheduler
+
+
+class Outbox(Protocol):
+    encode: Callable[[Message], bytes]
+
+    def send(self, name: str, message: Message) -> None: ...
+
+    def send_encoded(self, name: str, frame: bytes) -> None: ...
+
+
+class SchedulerService:
+    def __init__(self, scheduler: Scheduler, outbox: Outbox, executors: list[str]) -> None:
+        self.scheduler = scheduler
+        self._outbox = outbox
+        self._executors = executors
+        self._replay_buffer = ReplayBuffer(outbox.encode)
+        self._aborted: list[int] = []
+
+    def handle(self, message: AnyMessage, now: float) -> None:
+        match message:
+            case StepResult():
+                generated = self.scheduler.commit(message, now)
+                if generated.requests or generated.failed:
+                    self._send_generated(generated)
+            case PackedRequest():
+                self._add(message, now)
+            case Abort(requests, reason):
+                ended = [request for request in requests if self.scheduler.abort(request, reason)]
+                self._aborted += ended
+            case GrammarLoaded(request):
+                self.scheduler.waiting.grammar_answered(request)
+            case Failed(request):  # Its grammar.
+                if self.scheduler.abort(request, "error"):
+                    self._send_generated(Generated(failed=[message]))
+                self.scheduler.waiting.grammar_answered(request)
+            case Delivered(serial):
+                self._replay_buffer.forget_through(serial)
+            case Replay():
+                self._replay_buffer.forget_through(message.serial)
+                self._outbox.send("detokenizer", message)
+                for frame in self._replay_buffer.frames:
+                    self._outbox.send_encoded("detokenizer", frame)
+
+    def send_steps(self, now: float) -> None:
+        """Call it after each run of messages, and when the scheduler is due."""
+        if self._aborted:
+            self._send_generated(Generated(aborted=self._aborted))
+            self._aborted = []
+        while not self._replay_buffer.is_full and (step := self.scheduler.schedule(now)):
+            if step.new_requests:  # First, in case the step is the executor's last.
+                self._outbox.send("frontend", Running([new.request for new in step.new_requests]))
+            for executor in self._executors:
+                self._outbox.send(executor, step)
+        for message in self.scheduler.waiting.grammar_messages(now):
+            self._outbox.send(self._executors[0], message)  # The one that samples.
+
+    def _add(self, request: PackedRequest, now: float) -> None:
+        try:
+            self.scheduler.add(request, now)
+        except Exception as error:
+            failure = as_request_error(error, "scheduler", request.request).as_event(None)
+            self._outbox.send("frontend", Failed(request.request + min(request.outputs), failure))
+
+    def _send_generated(self, generated: Generated) -> None:
+        self._outbox.send_encoded("detokenizer", self._replay_buffer.append(generated))

@@ -1,0 +1,174 @@
+"""Turns the scheduler's tokens into every stream's text, without letting one stream hold up the others."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from chairlift.engine.errors import as_request_error
+from chairlift.engine.messages import (
+    Encoded,
+    Failed,
+    Generated,
+    Logprob,
+    PackedRequest,
+    PromptLogprobs,
+    Replay,
+    Texts,
+    count_tokens,
+    unpack_tokens,
+)
+from chairlift.engine.protocol import FinishReason
+from chairlift.engine.text.streams import TextStream
+from chairlift.engine.text.vocabulary import Vocabulary
+
+CATCH_UP_TOKENS = 256  # Of a resumed stream's earlier output, at a time.
+NO_REQUEST = 0
+
+
+class Update(NamedTuple):
+    """What one `Generated` has for one stream."""
+
+    serial: int
+    tokens: list[int]
+    finish_reason: FinishReason | None
+    logprobs: list[Logprob] | None
+    prompt_logprobs: PromptLogprobs | None
+
+
+@dataclass(slots=True)
+class Choice:
+    source: PackedRequest
+    index: int
+    sent: int  # The tokens that its client already had when it was added here.
+    text: TextStream | None = None  # Made on its first turn, since that can be slow.
+    caught_up: int = 0  # Those of the sent tokens that `text` has seen.
+    updates: deque[Update] = field(default_factory=deque)
+
+
+class Detokenizer:
+    """`take` decodes the next tokens of running streams at once. What can be slow waits for `work`, a piece at a time.
+
+    That is a stream's start, with the output that it resumes from, and its end, with the check against its schema.
+    `mark` is told which sequence is being worked on, so that a crash can be blamed on it.
+    """
+
+    def __init__(
+        self, replay: Replay, vocabulary: Vocabulary, log: Callable[..., object], mark: Callable[[int], None]
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._log = log
+        self._mark = mark
+        self._skipped = set(replay.skipped)
+        self._choices: dict[int, Choice] = {}
+        self._behind: OrderedDict[int, Choice] = OrderedDict()  # Those with updates. They take turns.
+        self._serial = replay.serial
+        self._texts = Texts(replay.number)
+        for request in replay.streams:
+            self._add(request)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._behind)
+
+    def take(self, generated: Generated) -> None:
+        self._serial = generated.serial
+        self._texts.cached_tokens.update(generated.cached_tokens)
+        for request in generated.begun:
+            self._add(request)
+        for number, tokens, position in zip(generated.requests, generated.tokens, generated.positions, strict=True):
+            choice = self._choices.get(number)
+            if choice is None or position < choice.sent:
+                continue
+            finish_reason = generated.finished.get(number)
+            logprobs = generated.logprobs.get(number)
+            if choice.text and not choice.updates and not finish_reason:
+                self._mark(number)
+                try:
+                    self._decode(number, choice.text, tokens, None, logprobs)
+                except Exception as error:
+                    self._fail(number, error)
+            else:
+                prompt_logprobs = generated.prompt_logprobs.get(number)
+                choice.updates.append(Update(generated.serial, tokens, finish_reason, logprobs, prompt_logprobs))
+                self._behind[number] = choice
+        self._mark(NO_REQUEST)
+        self._texts.failed += generated.failed
+        for number in (*generated.aborted, *(failed.request for failed in generated.failed)):
+            self._remove(number)
+
+    def work(self) -> None:
+        """Do the next piece for the stream whose turn it is."""
+        number, choice = next(iter(self._behind.items()))
+        self._behind.move_to_end(number)
+        self._mark(number)
+        try:
+            self._advance(number, choice)
+        except Exception as error:
+            self._fail(number, error)
+        self._mark(NO_REQUEST)
+        if not choice.updates:
+            self._behind.pop(number, None)
+
+    def flush(self) -> Texts:
+        """All that has been decoded since the last call."""
+        texts = self._texts
+        self._texts = Texts(texts.replay)
+        texts.done_serial = min((each.updates[0].serial - 1 for each in self._behind.values()), default=self._serial)
+        return texts
+
+    def _add(self, request: PackedRequest) -> None:
+        for index, output in request.outputs.items():
+            number = request.request + index
+            if number not in self._choices and number not in self._skipped:
+                self._choices[number] = Choice(request, index, count_tokens(output))
+
+    def _advance(self, number: int, choice: Choice) -> None:
+        if choice.text is None:
+            choice.text = self._open_stream(choice)
+        elif choice.caught_up < choice.sent:
+            # The same tokens release the same text, so this skips exactly what the client has.
+            output = unpack_tokens(choice.source.outputs[choice.index])
+            tokens = output[choice.caught_up : choice.caught_up + CATCH_UP_TOKENS].tolist()
+            choice.text.push(tokens, None)
+            choice.caught_up += len(tokens)
+        else:
+            update = choice.updates.popleft()
+            if update.prompt_logprobs:
+                self._texts.prompt_logprobs[number] = update.prompt_logprobs
+            self._decode(number, choice.text, update.tokens, update.finish_reason, update.logprobs)
+
+    def _open_stream(self, choice: Choice) -> TextStream:
+        source = choice.source
+        options, rules = source.unpack(source.text)
+        prompt = unpack_tokens(source.prompt)
+        request = Encoded(source.request, source.tenant, prompt, options, rules, outputs={choice.index: []})
+        return TextStream(request, choice.index, self._vocabulary)
+
+    def _decode(
+        self,
+        number: int,
+        text: TextStream,
+        tokens: list[int],
+        finish_reason: FinishReason | None,
+        logprobs: list[Logprob] | None,
+    ) -> None:
+        delta = text.push(tokens, finish_reason)
+        if logprobs:
+            delta.logprobs, delta.top_logprobs = text.unpack(logprobs[: len(delta.token_ids)])
+        if delta.finish_reason:
+            self._remove(number)
+            self._log("request_decoded", request=number)
+            if not finish_reason:
+                self._texts.stopped.append(number)
+            text.check(delta.finish_reason)
+        self._texts.deltas.append(delta)
+
+    def _fail(self, number: int, error: Exception) -> None:
+        self._remove(number)
+        failure = as_request_error(error, "detokenizer", number)
+        self._texts.failed.append(Failed(number, failure.as_event(None)))
+
+    def _remove(self, number: int) -> None:
+        self._choices.pop(number, None)
+        self._behind.pop(number, None)
