@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from chairlift.engine.model.layers import Allocator, Block, ForwardContext, Mlp, MoE
+from chairlift.engine.model.context import Allocator, Block, ForwardContext, Mlp, MoE
 from chairlift.kernels.interface import Batch, Kernels, Linear, Norm, Rows
 
 

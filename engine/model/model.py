@@ -7,7 +7,7 @@ from torch import Tensor
 
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.decoder import Decoder
-from chairlift.engine.model.heads import LmHead
+from chairlift.engine.model.lm_head import LmHead
 from chairlift.kernels.interface import DeltaRule, Heads, Kernels
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from chairlift.engine.model.config import ExpertsSpec
-from chairlift.engine.weights.reader import Weights
+from chairlift.engine.weights.readers.safetensors import Weights
 from chairlift.kernels.formats import Weight, concatenate
 from chairlift.kernels.interface import EXPERT_ALIGNMENT
 

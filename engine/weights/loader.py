@@ -10,15 +10,15 @@ from torch import Tensor
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.config import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, ModelConfig
+from chairlift.engine.model.context import Attention, DeltaNet, LayerInput, Mlp, MoE, SharedExpert
 from chairlift.engine.model.decoder import Decoder, Stage
-from chairlift.engine.model.heads import LmHead
-from chairlift.engine.model.layers import Attention, DeltaNet, LayerInput, Mlp, MoE, SharedExpert
+from chairlift.engine.model.lm_head import LmHead
 from chairlift.engine.model.model import LayerCache, Model
 from chairlift.engine.model.rope import rope_table, rotated_pairs
-from chairlift.engine.model.splitting import split_config
+from chairlift.engine.model.tensor_parallel import split_config
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.experts import Expert, stack_experts
-from chairlift.engine.weights.reader import Weights
+from chairlift.engine.weights.readers.safetensors import Weights
 from chairlift.engine.weights.tensor_parallel import Ranks, ShardedWeights, sum_ranks
 from chairlift.kernels.formats import FLOAT32, INT8, Weight, WeightFormat, common_format
 from chairlift.kernels.interface import (

@@ -8,9 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from chairlift.engine.model.layers import Block, LayerInput
+from chairlift.engine.model.context import Block, LayerInput
 from chairlift.engine.weights.checkpoint import Checkpoint
-from chairlift.engine.weights.reader import Weights
+from chairlift.engine.weights.readers.safetensors import Weights
 from chairlift.kernels.formats import Weight
 from chairlift.kernels.interface import Kernels, Rows
 
