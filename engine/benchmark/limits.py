@@ -1,64 +1,91 @@
-"""The least time that a workload can take, from the arithmetic and the bytes that it needs and nothing else."""
+"""A roofline: the least time that a workload can take, from the arithmetic and the bytes that it needs."""
 
-import itertools
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from chairlift.engine.benchmark.workloads import Job
-from chairlift.engine.model.config import AttentionSpec, ExpertsSpec, ModelConfig
+from chairlift.engine.model.config import ModelConfig
+from chairlift.engine.model.specs.sublayer import Cost
 
-CACHE_BYTES, STATE_BYTES = 2, 4
+FLOPS_PER_WEIGHT = 2  # A multiplication and an addition.
 
 
 class Rates(Struct, frozen=True):
     """A device's limits, for one format of weights."""
 
-    arithmetic: str  # That of the products with weights,
-    product_flops: float  # and its rate.
-    attention_flops: float  # Also that of recurrent layers. On a CPU both are float32.
+    arithmetic: str  # The kind of number in which weights are multiplied.
+    product_flops: float  # The rate of those products.
+    attention_flops: float  # The rate in attention and in recurrent layers. On a CPU both are float32.
     bytes_per_s: float
     weight_bytes: float  # Of one weight, with its share of a scale.
 
 
-def least_seconds(jobs: list[Job], config: ModelConfig, rates: Rates) -> float:
-    """The prompts' arithmetic, then the longer of decoding's arithmetic and its bytes. A common prefix counts once."""
-    prompts, outputs = np.array([(len(job.prompt), job.max_tokens - 1) for job in jobs]).T
-    columns = zip(*(job.prompt for job in jobs), strict=False)
-    common = sum(1 for _ in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, columns))
-    prefill = np.concatenate([np.arange(common), *(np.arange(common, length) for length in prompts)])  # Positions.
-    decode = np.concatenate([np.arange(start, start + count) for start, count in zip(prompts, outputs, strict=True)])
-    rows = (outputs[:, None] > np.arange(outputs.max())).sum(axis=0)  # In each step.
+class Tokens(NamedTuple):
+    """The tokens that a workload computes, if all its requests run in one batch."""
 
-    hidden, head = config.hidden_size, config.hidden_size * config.vocab_size
-    used, read, prefill_flops, decode_flops, state_bytes = 0.0, float(head * len(rows)), 0.0, 0.0, 0.0
-    for layer in config.layers:
-        mixer, feed_forward = layer.mixer, layer.feed_forward
-        if isinstance(mixer, AttentionSpec):
-            queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
-            weights = hidden * ((2 + mixer.output_gate) * queries + 2 * keys * (mixer.cache_of is None))
-            seen = [float(np.minimum(each + 1, mixer.window or np.inf).sum()) for each in (prefill, decode)]
-            shared = 0 if mixer.window else common * (len(decode) - len(rows))
-            prefill_flops, decode_flops = prefill_flops + 4 * queries * seen[0], decode_flops + 4 * queries * seen[1]
-            state_bytes += 2 * keys * CACHE_BYTES * (seen[1] - shared)
-        else:
-            values = mixer.value_heads * mixer.value_size
-            weights, state = hidden * (2 * mixer.key_heads * mixer.key_size + 3 * values), values * mixer.key_size
-            prefill_flops, decode_flops = (
-                prefill_flops + 6 * state * len(prefill),
-                decode_flops + 6 * state * len(decode),
-            )
-            state_bytes += 2 * state * STATE_BYTES * len(decode)
-        if isinstance(feed_forward, ExpertsSpec):
-            weights += hidden * (3 * feed_forward.shared_inner + feed_forward.count)
-            expert, chance = 3 * hidden * feed_forward.inner, feed_forward.chosen / feed_forward.count
-            used += expert * feed_forward.chosen
-            read += expert * feed_forward.count * float((1 - (1 - chance) ** rows).sum())  # If routing is even.
-        else:
-            weights += 3 * hidden * feed_forward.inner
-        used, read = used + weights, read + weights * len(rows)
-    prefill_products = 2 * (used * len(prefill) + head * len(jobs))
-    decode_products = 2 * (used + head) * len(decode)
-    prefill_seconds = prefill_products / rates.product_flops + prefill_flops / rates.attention_flops
-    decode_seconds = decode_products / rates.product_flops + decode_flops / rates.attention_flops
-    return prefill_seconds + max(decode_seconds, (read * rates.weight_bytes + state_bytes) / rates.bytes_per_s)
+    common_prefix: int  # The length of the prefix that all prompts share. It is computed once.
+    prefill: NDArray[np.int64]  # The position of each prompt token.
+    decode: NDArray[np.int64]  # The position of each decoded token.
+    batch_sizes: NDArray[np.int64]  # Of each decode step.
+
+
+def least_seconds(jobs: list[Job], config: ModelConfig, rates: Rates) -> float:
+    """Prefill is bound by arithmetic. Decoding is bound by arithmetic or by memory, whichever takes longer."""
+    tokens = count_tokens(jobs)
+    costs = [sublayer.cost(config.hidden_size) for layer in config.layers for sublayer in layer.sublayers]
+    lm_head = Cost(weights=config.hidden_size * config.vocab_size)
+
+    prefill = sum(arithmetic_seconds(cost, tokens.prefill, rates) for cost in costs)
+    prefill += FLOPS_PER_WEIGHT * lm_head.weights * len(jobs) / rates.product_flops  # Only on each prompt's last token.
+    decode_arithmetic = sum(arithmetic_seconds(cost, tokens.decode, rates) for cost in (*costs, lm_head))
+    decode_bytes = sum(bytes_to_decode(cost, tokens, rates.weight_bytes) for cost in (*costs, lm_head))
+    return prefill + max(decode_arithmetic, decode_bytes / rates.bytes_per_s)
+
+
+def count_tokens(jobs: list[Job]) -> Tokens:
+    common_prefix = common_prefix_length([job.prompt for job in jobs])
+    prefill = [np.arange(common_prefix)]
+    prefill += [np.arange(common_prefix, len(job.prompt)) for job in jobs]
+    decode_steps = [job.max_tokens - 1 for job in jobs]  # The first token comes from the prefill.
+    decode = [len(job.prompt) + np.arange(steps) for job, steps in zip(jobs, decode_steps, strict=True)]
+    batch_sizes = np.zeros(max(decode_steps), np.int64)
+    for steps in decode_steps:
+        batch_sizes[:steps] += 1
+    return Tokens(common_prefix, np.concatenate(prefill), np.concatenate(decode), batch_sizes)
+
+
+def common_prefix_length(prompts: list[list[int]]) -> int:
+    length = 0
+    for column in zip(*prompts, strict=False):
+        if len(set(column)) > 1:
+            break
+        length += 1
+    return length
+
+
+def arithmetic_seconds(cost: Cost, positions: NDArray[np.int64], rates: Rates) -> float:
+    active_weights = cost.weights + cost.expert_weights * cost.expert_share
+    product_flops = FLOPS_PER_WEIGHT * active_weights * len(positions)
+    attention_flops = cost.flops_per_key * keys_attended(positions, cost.window) + cost.state_flops * len(positions)
+    return product_flops / rates.product_flops + attention_flops / rates.attention_flops
+
+
+def bytes_to_decode(cost: Cost, tokens: Tokens, weight_bytes: float) -> float:
+    """A step reads a weight once for its whole batch, and likewise the keys and values of the common prefix."""
+    steps = len(tokens.batch_sizes)
+    share_of_experts_read = 1 - (1 - cost.expert_share) ** tokens.batch_sizes  # In each step, if routing is even.
+    weights = cost.weights * steps + cost.expert_weights * float(share_of_experts_read.sum())
+    keys = keys_attended(tokens.decode, cost.window)
+    if cost.window is None:
+        keys -= tokens.common_prefix * (len(tokens.decode) - steps)
+    return weights * weight_bytes + keys * cost.bytes_per_key + cost.state_bytes * len(tokens.decode)
+
+
+def keys_attended(positions: NDArray[np.int64], window: int | None) -> int:
+    keys = positions + 1
+    if window is not None:
+        keys = np.minimum(keys, window)
+    return int(keys.sum())

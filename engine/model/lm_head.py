@@ -1,4 +1,4 @@
-"""What a task makes of the decoder's hidden states."""
+"""The head for generation. It is apart from the decoder, whose hidden states another task may use in another way."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from chairlift.kernels.interface import Kernels, Linear, Rows
 
 @dataclass(frozen=True)
 class LmHead:
-    """The language-model head: a logit for each token of the vocabulary."""
+    """Gives a logit for each token of the vocabulary."""
 
     kernels: Kernels
     projection: Linear

@@ -1,11 +1,11 @@
-"""The table of angles for rotary position embeddings."""
+"""The table of cosines and sines for rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from chairlift.engine.model.config import Rope
+from chairlift.engine.model.specs.attention import Rope
 
 
 def rotated_pairs(rope: Rope, head_size: int) -> int:
@@ -14,35 +14,54 @@ def rotated_pairs(rope: Rope, head_size: int) -> int:
 
 def rope_table(rope: Rope, head_size: int, positions: int) -> Tensor:
     """[positions, 2 * pairs]: cosines, then sines. The angles are float32, as they were in training."""
-    pairs, gain = rotated_pairs(rope, head_size), 1.0
-    spread = head_size if rope.rope_type == "proportional" else 2 * pairs
-    frequencies = 1 / rope.rope_theta ** (torch.arange(0, 2 * pairs, 2, dtype=torch.float32) / spread)
-    # Waves that turn often in the original context are kept, slow ones are stretched, and those between blend.
-    kept = torch.zeros(pairs)
-    if rope.rope_type == "llama3":
-        turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
-        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
-    elif rope.rope_type == "yarn":
-        kept, gain = yarn_ramp(rope, pairs), rope.attention_factor or yarn_gain(rope)
-    if rope.rope_type != "default":
-        frequencies = torch.lerp(frequencies / rope.factor, frequencies, kept.clamp(0, 1))
-    table = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies.repeat(2))
+    pairs = rotated_pairs(rope, head_size)
+    table = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies(rope, head_size).repeat(2))
     table[:, :pairs].cos_()
     table[:, pairs:].sin_()
-    return table.mul_(gain)
+    if rope.rope_type == "yarn":
+        table.mul_(rope.attention_factor or yarn_attention_factor(rope))
+    return table
+
+
+def frequencies(rope: Rope, head_size: int) -> Tensor:
+    """[pairs]: the angle by which each pair turns from one position to the next."""
+    pairs = rotated_pairs(rope, head_size)
+    # Proportional RoPE takes the first frequencies of a whole head. The others spread theirs over the rotated part.
+    width = head_size if rope.rope_type == "proportional" else 2 * pairs
+    original: Tensor = 1 / rope.rope_theta ** (torch.arange(0, 2 * pairs, 2, dtype=torch.float32) / width)
+    if rope.rope_type == "default":
+        return original
+    # To stretch the context, frequencies are divided by a factor. Llama 3 and YaRN keep the high ones as they are, and
+    # blend those in between. `kept` is 1 or more for a frequency that is kept, and 0 or less for one that is divided.
+    if rope.rope_type == "llama3":
+        turns = rope.original_max_position_embeddings * original / (2 * math.pi)
+        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    elif rope.rope_type == "yarn":
+        kept = yarn_ramp(rope, pairs)
+    else:
+        kept = torch.zeros(pairs)
+    return torch.lerp(original / rope.factor, original, kept.clamp(0, 1))
 
 
 def yarn_ramp(rope: Rope, pairs: int) -> Tensor:
+    """Falls from 1 at the pair that turns `beta_fast` times in the original context, to 0 at that of `beta_slow`."""
+
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(rope.original_max_position_embeddings / (2 * math.pi * times), rope.rope_theta)
 
-    first, last = pair_that_turns(rope.beta_fast), pair_that_turns(rope.beta_slow)
-    first, last = (math.floor(first), math.ceil(last)) if rope.truncate else (first, last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
-    return 1 - (torch.arange(pairs) - first) / ((last - first) or 1e-3)
+    first = pair_that_turns(rope.beta_fast)
+    last = pair_that_turns(rope.beta_slow)
+    if rope.truncate:
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * pairs - 1)
+    length = last - first if last != first else 1e-3
+    return 1 - (torch.arange(pairs) - first) / length
 
 
-def yarn_gain(rope: Rope) -> float:
+def yarn_attention_factor(rope: Rope) -> float:
+    """YaRN scales queries and keys up, to keep attention as sharp in the longer context."""
     growth = 0.1 * math.log(max(1, rope.factor))
     if rope.mscale and rope.mscale_all_dim:
         return (1 + rope.mscale * growth) / (1 + rope.mscale_all_dim * growth)

@@ -1,16 +1,17 @@
-"""Tensor parallelism, applied from outside the decoder: to what it loads, between its blocks, and after sampling."""
+"""Tensor parallelism, in the tensors: each rank loads its shard of the weights, and the outputs are all-reduced.
+
+The sizes of a shard come from `model/tensor_parallel.py`, which is apart because the frontend needs it without torch.
+"""
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from chairlift.engine.model.context import Block, LayerInput
-from chairlift.engine.weights.checkpoint import Checkpoint
-from chairlift.engine.weights.readers.safetensors import Weights
+from chairlift.engine.weights.readers import CheckpointReader
+from chairlift.engine.weights.source import CheckpointWeights
 from chairlift.kernels.formats import Weight
 from chairlift.kernels.interface import Kernels, Rows
 
@@ -21,49 +22,66 @@ class Ranks(Protocol):
     rank: int
     size: int
 
-    def all_reduce(self, tensor: Tensor) -> None: ...
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Replace the tensor by its sum over the ranks."""
 
-    def broadcast(self, tensor: Tensor) -> None: ...
+    def broadcast(self, tensor: Tensor) -> None:
+        """Replace the tensor by that of the first rank."""
 
-    def minimum(self, number: int) -> int: ...
+    def minimum(self, number: int) -> int:
+        """The least of the ranks' numbers."""
 
 
-class ShardedWeights(Weights):
-    """The decoder asks for tensors in the shapes of its own share. Where the stored one is larger, it gets its cut."""
+class ShardedWeights(CheckpointWeights):
+    """The layers ask for tensors in the shapes of one shard. Where the stored tensor is larger, it is cut to that.
 
-    def __init__(self, checkpoint: Checkpoint, ranks: Ranks) -> None:
-        super().__init__(checkpoint)
+    So a projection is column-parallel if it is asked for with fewer outputs, and row-parallel if with fewer inputs.
+    """
+
+    def __init__(self, reader: CheckpointReader, on_progress: Callable[[float], None], ranks: Ranks) -> None:
+        super().__init__(reader, on_progress)
         self._ranks = ranks
 
-    def size(self, most_bytes: int) -> int:
-        return super().size(most_bytes) // self._ranks.size
+    def output_bias(self, name: str, size: int) -> Tensor:
+        bias = super().output_bias(name, size)
+        return bias if self._ranks.rank == 0 else torch.zeros_like(bias)
 
-    def vector(self, name: str, *shape: int, parts: Sequence[int] = ()) -> Tensor:
-        tensor = self._checked(name, self._own_rows(self._read(name), parts or shape[:1]), shape)
-        added_once = name.endswith(("o_proj.bias", "down_proj.bias"))
-        return torch.zeros_like(tensor) if added_once and self._ranks.rank else tensor
+    def _shard_matrix(self, matrix: Weight, parts: Sequence[int], inputs: int) -> Weight:
+        matrix = matrix.map_rows(functools.partial(self._shard_rows, parts=parts))
+        shards = self._count_shards(matrix.shape[-1], inputs)
+        if shards == 1:
+            return matrix
+        return matrix.columns(self._own_shard(shards) * inputs, inputs)
 
-    def matrix(self, name: str, rows: int, inputs: int, parts: Sequence[int] = ()) -> Weight:
-        matrix = self._read_matrix(name).map_rows(functools.partial(self._own_rows, parts=parts or [rows]))
-        if (cuts := self._cuts(matrix.shape[-1], inputs)) > 1:
-            matrix = matrix.columns(self._ranks.rank * cuts // self._ranks.size * inputs, inputs)
-        return self._checked(name, matrix, (rows, inputs))
-
-    def _own_rows(self, tensor: Tensor, parts: Sequence[int]) -> Tensor:
-        if (cuts := self._cuts(len(tensor), sum(parts))) == 1:
+    def _shard_rows(self, tensor: Tensor, parts: Sequence[int]) -> Tensor:
+        """`parts` are lengths in one shard. The stored tensor has all shards of the first part, then of the next."""
+        shards = self._count_shards(len(tensor), sum(parts))
+        if shards == 1:
             return tensor
-        own, starts = self._ranks.rank * cuts // self._ranks.size, itertools.accumulate(parts, initial=0)
-        return torch.cat(
-            [tensor[cuts * start + own * part :][:part] for start, part in zip(starts, parts, strict=False)]
-        )
+        stored_parts = torch.split(tensor, [shards * length for length in parts])
+        return torch.cat([part.chunk(shards)[self._own_shard(shards)] for part in stored_parts])
 
-    def _cuts(self, stored: int, wanted: int) -> int:
-        return stored // wanted if stored and stored % wanted == 0 and self._ranks.size % (stored // wanted) == 0 else 1
+    def _count_shards(self, stored: int, wanted: int) -> int:
+        """A length that cannot be shared out among the ranks is left whole, for the check of shapes to refuse."""
+        shards, remainder = divmod(stored, wanted)
+        if shards == 0 or remainder or self._ranks.size % shards:
+            return 1
+        return shards
+
+    def _own_shard(self, shards: int) -> int:
+        """There may be fewer shards than ranks, as with few KV heads. Then neighbouring ranks hold the same one."""
+        return self._ranks.rank * shards // self._ranks.size
 
 
-def sum_ranks(kernels: Kernels, ranks: Ranks, block: Block, update: Rows) -> None:
-    """Each rank's block gives a part of the update."""
-    data = update.data
-    whole_rows = data.as_strided((len(data), data.stride(0)), (data.stride(0), 1))
-    if not isinstance(block, LayerInput):  # That one is small, and every rank has all of it.
-        kernels.call(lambda: ranks.all_reduce(whole_rows[: int(update.live)] if data.is_cpu else whole_rows))
+def record_all_reduce(kernels: Kernels, ranks: Ranks, output: Rows) -> None:
+    """Record that a sublayer's output is summed over the ranks."""
+    data = output.data
+    # A buffer's rows may be padded. With the padding they are one contiguous tensor, which the collective needs.
+    padded_width = data.stride(0)
+    padded = data.as_strided((len(data), padded_width), (padded_width, 1))
+
+    def all_reduce() -> None:
+        # A CUDA graph has fixed shapes, so only a CPU can leave out the rows that are not in use.
+        ranks.all_reduce(padded[: int(output.live)] if data.is_cpu else padded)
+
+    kernels.call(all_reduce)

@@ -1,1 +1,35 @@
-"""A reader for each checkpoint format."""
+"""A reader for each checkpoint format. `checkpoint_formats.py` names the module to use, and its `Reader` is opened."""
+
+import importlib
+from typing import Protocol
+
+from torch import Tensor
+
+from chairlift.engine.weights.checkpoint import Checkpoint
+from chairlift.kernels.formats import Weight
+
+
+class CheckpointReader(Protocol):
+    """Gives tensors by our names, whole. Shapes, sharding and conversion are not its concern."""
+
+    tensor_count: int  # Of the stored tensors that belong to the text model, scales included.
+    unread: set[str]  # The stored names of those that have not been read yet.
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def stored_name(self, name: str) -> str:
+        """What the checkpoint calls the tensor."""
+
+    def size(self, most_bytes: int) -> int:
+        """The bytes that all tensors take, if each number takes at most this many."""
+
+    def tensor(self, name: str) -> Tensor: ...
+
+    def matrix(self, name: str) -> Weight:
+        """With its format and its scales, and not dequantized. Leading dimensions count as rows."""
+
+
+def open_reader(checkpoint: Checkpoint) -> CheckpointReader:
+    module = importlib.import_module(f"{__name__}.{checkpoint.reader.module}")
+    reader: CheckpointReader = module.Reader(checkpoint)
+    return reader

@@ -1,0 +1,119 @@
+"""What the code in `layers/` builds a sublayer with: it reads weights, packs them for the kernels, and adds caches."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from chairlift.engine.messages import CacheGroup
+from chairlift.engine.model.config import ModelConfig
+from chairlift.engine.model.model import LayerCache
+from chairlift.engine.model.rope import rope_table
+from chairlift.engine.model.specs.attention import Rope
+from chairlift.kernels.formats import Weight, WeightFormat, common_format
+from chairlift.kernels.interface import GELU, SILU, DeltaRule, Heads, Kernels, Linear, Norm
+
+ACTIVATIONS = {"silu": SILU, "gelu": GELU}
+
+
+class WeightSource(Protocol):
+    """A checkpoint's tensors, by our names. A tensor that is missing or of another shape is refused.
+
+    Under tensor parallelism the shape that is asked for is that of a rank's shard, and that shard is what comes back.
+    If different things, such as queries and keys, lie end to end in the first dimension, `parts` gives their lengths,
+    so that each is sharded by itself.
+    """
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def matrix(self, name: str, rows: int, inputs: int, parts: Sequence[int] = ()) -> Weight:
+        """In its stored format. Leading dimensions, such as that of experts, count as rows."""
+
+    def vector(self, name: str, *shape: int, parts: Sequence[int] = ()) -> Tensor:
+        """Any tensor that is not multiplied as a matrix."""
+
+    def output_bias(self, name: str, size: int) -> Tensor:
+        """The bias of a projection whose outputs are all-reduced. Only one rank may add it: the others get zeros."""
+
+    def skip(self, module: str) -> None:
+        """Allow the checkpoint to have tensors under this name that are not read."""
+
+    def check_all_used(self) -> None:
+        """Refuse a checkpoint with tensors that were neither read nor skipped."""
+
+
+class CacheIndex(NamedTuple):
+    cache: int  # Into `Model.caches`.
+    group: int  # Into `Model.groups`.
+
+
+class LayerBuilder:
+    embedding: Linear  # The token embedding. The loader sets it before it builds any layer.
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        max_model_len: int,
+        weights: WeightSource,
+        kernels: Kernels,
+        dense_format: WeightFormat | None,
+    ) -> None:
+        """`dense_format` is what `--dtype` or `--quantize` converts matrices to. Without it they stay as stored."""
+        self.config = config
+        self.weights = weights
+        self.kernels = kernels
+        self.hidden_size = config.hidden_size
+        self.activation = ACTIVATIONS[config.activation]
+        self.groups = [CacheGroup("full")]
+        self.caches: list[LayerCache] = []
+        self._max_model_len = max_model_len
+        self._dense_format = dense_format
+        self._cache_indexes: dict[int, CacheIndex] = {}  # By layer.
+        self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
+
+    def pack(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = (), gated: int = 0) -> Linear:
+        """Fuse matrices that read the same input into one projection, which has one format.
+
+        If they are all quantized alike, they stay so, and `dense_format` does not apply. If only some are, those are
+        dequantized, and the whole is treated as a dense matrix: it takes `dense_format`, or else the dense ones' own.
+        """
+        stays_quantized = common_format(matrices).group > 0
+        return self.kernels.pack(matrices, biases, gated, to=None if stays_quantized else self._dense_format)
+
+    def pack_as_stored(self, matrices: Sequence[Weight]) -> Linear:
+        """For small matrices whose rounding would matter much, such as a router. `dense_format` does not apply."""
+        return self.kernels.pack(matrices, [])
+
+    def output_projection(self, name: str, inputs: int, bias: bool = False) -> Linear:
+        """A sublayer's last projection, back to the hidden size. It is row-parallel: each rank has some inputs."""
+        matrix = self.weights.matrix(f"{name}.weight", self.hidden_size, inputs)
+        biases = [self.weights.output_bias(f"{name}.bias", self.hidden_size)] if bias else []
+        return self.pack([matrix], biases)
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        """An RMS norm, by default of the hidden size."""
+        weight = self.on_device(self.weights.vector(f"{name}.weight", width or self.hidden_size))
+        return Norm(weight.add_(self.config.norm_offset), self.config.rms_norm_eps)
+
+    def on_device(self, tensor: Tensor) -> Tensor:
+        """A float32 copy, which does not keep the checkpoint's file mapped."""
+        return tensor.to(self.kernels.device.where, torch.float32, copy=True)
+
+    def rope_table(self, rope: Rope, head_size: int) -> Tensor:
+        """Layers that rotate alike share one table."""
+        key = (rope, head_size)
+        if key not in self._rope_tables:
+            self._rope_tables[key] = rope_table(rope, head_size, self._max_model_len).to(self.kernels.device.where)
+        return self._rope_tables[key]
+
+    def add_cache(self, layer: int, group: CacheGroup, shape: Heads | DeltaRule) -> CacheIndex:
+        if group not in self.groups:
+            self.groups.append(group)
+        index = CacheIndex(cache=len(self.caches), group=self.groups.index(group))
+        self.caches.append(LayerCache(index.group, shape))
+        self._cache_indexes[layer] = index
+        return index
+
+    def cache_of(self, layer: int) -> CacheIndex:
+        return self._cache_indexes[layer]

@@ -1,0 +1,33 @@
+"""What the file of each family provides."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from chairlift.engine.model.config import Layer
+from chairlift.engine.model.families.fields import Fields
+
+INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    defaults: Fields  # transformers' values for the fields that config.json may leave out.
+    describe_model: Callable[[Fields], Fields]  # Gives the fields of `ModelConfig` that are particular to the family.
+    describe_layer: Callable[[Fields, int], Layer]
+    # From our names, which the code in `layers/` asks for, to those in a Hugging Face checkpoint. A `*` stands for the
+    # index of a layer or an expert. An entry covers the tensor of that name, or its `.weight` and its `.bias`.
+    tensor_names: dict[str, str]
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # Those that config.json may list.
+
+    def stored_name(self, name: str) -> str:
+        """The name in a Hugging Face checkpoint of the tensor that we call `name`. Without an entry, it is ours."""
+        pattern = INDEX.sub("*", name)
+        if pattern in self.tensor_names:
+            stored = self.tensor_names[pattern]
+        else:
+            module, _, parameter = pattern.rpartition(".")
+            stored = f"{self.tensor_names.get(module, module)}.{parameter}"
+        for index in INDEX.findall(name):
+            stored = stored.replace("*", index, 1)
+        return stored

@@ -1,0 +1,89 @@
+"""Reads the fields of `config.json` that mean the same in many families."""
+
+import contextlib
+from collections.abc import Container, Iterator
+from typing import Any
+
+import msgspec
+
+from chairlift.engine.errors import StartError
+from chairlift.engine.model.specs.attention import AttentionSpec, Rope
+from chairlift.engine.model.specs.mlp import MlpSpec
+from chairlift.engine.model.specs.moe import MoESpec
+
+Fields = dict[str, Any]
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+
+
+@contextlib.contextmanager
+def explain_config_errors() -> Iterator[None]:
+    """Code inside may take the fields to be there, and of the right types. If they are not, the user is told."""
+    try:
+        yield
+    except KeyError as error:
+        raise StartError(f"config.json lacks {error}.") from None
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError, msgspec.ValidationError) as error:
+        raise StartError(f"config.json is not valid: {error}") from None
+
+
+def require(name: str, value: Any, supported: Container[Any]) -> None:
+    if value not in supported:
+        raise StartError(f"This model's {name}, {value}, is not supported.")
+
+
+def read_activation(fields: Fields) -> Fields:
+    require("hidden_act", fields.get("hidden_act", "silu"), ("silu", "swish"))
+    return {"activation": "silu"}
+
+
+def read_attention(fields: Fields, partial_rope: bool = False) -> AttentionSpec:
+    """`partial_rope` says whether the family honours `partial_rotary_factor`. In transformers most ignore it."""
+    require("dual_chunk_attention_config", fields.get("dual_chunk_attention_config"), (None,))
+    heads = fields["num_attention_heads"]
+    rope = read_rope(fields)
+    if not partial_rope and rope.rope_type != "proportional":
+        require("partial_rotary_factor", rope.partial_rotary_factor, (1,))
+    kv_heads = fields.get("num_key_value_heads") or heads
+    if heads % kv_heads:
+        raise ValueError("the KV heads must divide the heads")
+    bias = fields.get("attention_bias", False)
+    return AttentionSpec(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=fields.get("head_dim") or fields["hidden_size"] // heads,
+        rope=rope,
+        qkv_bias=bias,
+        output_bias=bias,
+    )
+
+
+def read_rope(fields: Fields) -> Rope:
+    """Older configs have `rope_scaling` beside `rope_theta`. Newer ones have everything in `rope_parameters`."""
+    context = fields["max_position_embeddings"]
+    rope = {"rope_theta": 1e4, "original_max_position_embeddings": context}
+    rope |= {name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if fields.get(name)}
+    parameters = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    rope |= {name: value for name, value in parameters.items() if value is not None}
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    require("RoPE type", rope["rope_type"], ROPE_TYPES)
+    if rope["rope_type"] == "yarn":
+        rope.setdefault("factor", context / rope["original_max_position_embeddings"])
+    return msgspec.convert(rope, Rope)
+
+
+def read_mlp(fields: Fields, bias: bool = False) -> MlpSpec:
+    return MlpSpec(intermediate_size=fields["intermediate_size"], bias=bias)
+
+
+def read_moe(fields: Fields, renormalise: bool, shared_intermediate_size: int = 0) -> MoESpec:
+    experts = fields.get("num_local_experts") or fields["num_experts"]
+    top_k = fields["num_experts_per_tok"]
+    if top_k > experts:
+        raise ValueError("it chooses more experts than it has")
+    return MoESpec(
+        experts=experts,
+        top_k=top_k,
+        intermediate_size=fields["moe_intermediate_size"],
+        renormalise=renormalise,
+        shared_intermediate_size=shared_intermediate_size,
+    )

@@ -1,0 +1,18 @@
+"""How each kind of sublayer is built and run. Its description is in the file of the same name in `specs/`.
+
+Each file has a class that is a `decoder.Sublayer`, and a function `build` with the arguments of `build_sublayer`.
+"""
+
+import importlib
+
+from chairlift.engine.model.builder import LayerBuilder
+from chairlift.engine.model.decoder import Sublayer
+from chairlift.engine.model.specs.sublayer import SublayerSpec
+from chairlift.kernels.interface import Norm
+
+
+def build_sublayer(spec: SublayerSpec, builder: LayerBuilder, layer: int, norm: Norm) -> Sublayer:
+    """`layer` is the index of its decoder layer, and `norm` is the one through which it reads the residual stream."""
+    module = importlib.import_module(f"{__name__}.{spec.kind}")
+    sublayer: Sublayer = module.build(spec, builder, layer, norm)
+    return sublayer

@@ -1,0 +1,134 @@
+"""Attention over the paged KV cache (PagedAttention), with its projections and RoPE."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from chairlift.engine.messages import CacheGroup
+from chairlift.engine.model.builder import CacheIndex, LayerBuilder
+from chairlift.engine.model.context import ForwardContext
+from chairlift.engine.model.rope import rotated_pairs
+from chairlift.engine.model.specs.attention import AttentionSpec
+from chairlift.kernels.formats import Weight
+from chairlift.kernels.interface import SIGMOID, Heads, Linear, Norm, Rotation
+
+Selection = slice | list[int]  # Of the elements of one head.
+
+
+@dataclass(frozen=True)
+class Attention:
+    norm: Norm
+    qkv: Linear  # Queries, then keys and values if it has its own, then the output gate if it has one.
+    heads: Heads
+    rotation: Rotation
+    gated: bool
+    output: Linear
+    index: CacheIndex
+
+    needs_all_tokens: ClassVar[bool] = True
+
+    def forward(self, context: ForwardContext) -> None:
+        kernels = context.kernels
+        batch = context.batch_for(self.index.group)
+        cache = context.caches[self.index.cache]
+        qkv = context.add_norm_project(self.norm, self.qkv)
+        attended = context.buffer("mixed", self.output.inputs)
+        kernels.rotate_and_store(qkv, self.heads, self.rotation, batch, cache)
+        kernels.attend(qkv, self.heads, batch, context.attention_plan(self.heads), cache, attended)
+        if self.gated:
+            kernels.modulate(attended, qkv.last(self.output.inputs), SIGMOID)
+        kernels.project(attended, self.output, context.update)
+
+
+class Projection(NamedTuple):
+    matrix: Weight
+    bias: Tensor | None
+
+    def select(self, heads: int, selection: Selection) -> "Projection":
+        """The same rows of each head."""
+
+        def select_rows(rows: Tensor) -> Tensor:
+            by_head = rows.view(heads, -1, *rows.shape[1:])
+            return by_head[:, selection].flatten(0, 1)
+
+        bias = None if self.bias is None else select_rows(self.bias)
+        return Projection(self.matrix.map_rows(select_rows), bias)
+
+
+def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) -> Attention:
+    name = f"layers.{layer}.attention"
+    heads = Heads(queries=spec.heads, kv=spec.kv_heads, size=spec.head_size, window=spec.window, scale=spec.scale)
+    if spec.kv_source_layer is None:
+        group = CacheGroup("window", spec.window) if spec.window else CacheGroup("full")
+        index = builder.add_cache(layer, group, heads)
+    else:
+        index = builder.cache_of(spec.kv_source_layer)
+        for unused in ("k_proj", "k_norm", "v_proj", "v_norm"):  # Some checkpoints store them all the same.
+            builder.weights.skip(f"{name}.{unused}")
+    return Attention(
+        norm=norm,
+        qkv=build_qkv(spec, builder, name),
+        heads=heads,
+        rotation=build_rotation(spec, builder, name),
+        gated=spec.output_gate,
+        output=builder.output_projection(f"{name}.o_proj", spec.heads * spec.head_size, spec.output_bias),
+        index=index,
+    )
+
+
+def build_qkv(spec: AttentionSpec, builder: LayerBuilder, name: str) -> Linear:
+    def read(projection: str, rows: int) -> Projection:
+        matrix = builder.weights.matrix(f"{name}.{projection}.weight", rows, builder.hidden_size)
+        bias = builder.weights.vector(f"{name}.{projection}.bias", rows) if spec.qkv_bias else None
+        return Projection(matrix, bias)
+
+    order = rotation_order(spec)
+    query_rows = spec.heads * spec.head_size
+    kv_rows = spec.kv_heads * spec.head_size
+    # With an output gate, each head's rows of q_proj are its query and then its gate.
+    queries = read("q_proj", 2 * query_rows if spec.output_gate else query_rows)
+    parts = [queries.select(spec.heads, order)]
+    if spec.has_own_cache:
+        keys = read("k_proj", kv_rows)
+        values = keys if spec.value_is_key else read("v_proj", kv_rows)
+        parts += [keys.select(spec.kv_heads, order), values]
+    if spec.output_gate:
+        parts.append(queries.select(spec.heads, slice(spec.head_size, None)))
+    biases = [part.bias for part in parts if part.bias is not None]
+    return builder.pack([part.matrix for part in parts], biases)
+
+
+def build_rotation(spec: AttentionSpec, builder: LayerBuilder, name: str) -> Rotation:
+    def head_norm(part: str) -> Norm:
+        norm = builder.norm(f"{name}.{part}", spec.head_size)
+        return replace(norm, weight=norm.weight[rotation_order(spec)])
+
+    value_norm = None
+    if spec.value_norm:
+        value_norm = Norm(builder.on_device(torch.ones(spec.head_size)), builder.config.rms_norm_eps)
+    return Rotation(
+        table=builder.rope_table(spec.rope, spec.head_size),
+        query_norm=head_norm("q_norm") if spec.qk_norm else None,
+        key_norm=head_norm("k_norm") if spec.qk_norm and spec.has_own_cache else None,
+        value_norm=value_norm,
+        stores=spec.has_own_cache,
+    )
+
+
+def rotation_order(spec: AttentionSpec) -> Selection:
+    """The order in which the kernels need the elements of a query or a key.
+
+    The kernels rotate element i with element i + head_size / 2. Partial RoPE rotates it with element i + pairs, so
+    those partners are moved to where the kernels look. Queries and keys move alike, so their products do not change.
+    """
+    size = spec.head_size
+    pairs = rotated_pairs(spec.rope, size)
+    if 2 * pairs == size or spec.rope.rope_type == "proportional":
+        return slice(size)
+    firsts = range(pairs)
+    partners = range(pairs, 2 * pairs)
+    unrotated = range(2 * pairs, size)
+    half = len(unrotated) // 2
+    return [*firsts, *unrotated[:half], *partners, *unrotated[half:]]

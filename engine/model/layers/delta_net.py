@@ -1,0 +1,78 @@
+"""Gated DeltaNet. Each head keeps a matrix that maps keys to values, and corrects it at every token."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from chairlift.engine.messages import CacheGroup
+from chairlift.engine.model.builder import CacheIndex, LayerBuilder
+from chairlift.engine.model.context import ForwardContext
+from chairlift.engine.model.specs.delta_net import DeltaNetSpec
+from chairlift.kernels.interface import SILU, DeltaRule, Linear, Norm
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    norm: Norm
+    qkv_gate: Linear  # Queries, keys, values and the output gate.
+    rates: Linear  # For each head, how much to write and how much to forget.
+    rule: DeltaRule
+    head_norm: Norm
+    output: Linear
+    index: CacheIndex
+
+    needs_all_tokens: ClassVar[bool] = True
+
+    def forward(self, context: ForwardContext) -> None:
+        kernels = context.kernels
+        batch = context.batch_for(self.index.group)
+        cache = context.caches[self.index.cache]
+        normed = context.add_norm(self.norm)
+        qkv_gate = context.buffer("projected", self.qkv_gate.outputs)
+        rates = context.buffer("rates", self.rates.outputs)
+        mixed = context.buffer("mixed", self.output.inputs)
+        kernels.project(normed, self.qkv_gate, qkv_gate)
+        kernels.project(normed, self.rates, rates)
+        kernels.gated_delta_rule(qkv_gate, rates, self.rule, batch, cache, mixed)
+        kernels.normalise(mixed, self.head_norm)
+        kernels.modulate(mixed, qkv_gate.last(self.output.inputs), SILU)
+        kernels.project(mixed, self.output, context.update)
+
+
+def build(spec: DeltaNetSpec, builder: LayerBuilder, layer: int, norm: Norm) -> DeltaNet:
+    name = f"layers.{layer}.delta_net"
+    weights = builder.weights
+    hidden_size = builder.hidden_size
+    qkv_widths = [spec.key_width, spec.key_width, spec.value_width]
+    rule = build_rule(spec, builder, name, qkv_widths)
+    qkv = weights.matrix(f"{name}.in_proj_qkv.weight", sum(qkv_widths), hidden_size, parts=qkv_widths)
+    gate = weights.matrix(f"{name}.in_proj_z.weight", spec.value_width, hidden_size)
+    write_rate = weights.matrix(f"{name}.in_proj_b.weight", spec.value_heads, hidden_size)
+    forget_rate = weights.matrix(f"{name}.in_proj_a.weight", spec.value_heads, hidden_size)
+    # The model's `norm_offset` does not apply to this norm.
+    head_norm_weight = builder.on_device(weights.vector(f"{name}.head_norm.weight", spec.value_size))
+    return DeltaNet(
+        norm=norm,
+        qkv_gate=builder.pack([qkv, gate]),
+        rates=builder.pack_as_stored([write_rate, forget_rate]),
+        rule=rule,
+        head_norm=Norm(head_norm_weight, builder.config.rms_norm_eps),
+        output=builder.output_projection(f"{name}.out_proj", spec.value_width),
+        index=builder.add_cache(layer, CacheGroup("state"), rule),
+    )
+
+
+def build_rule(spec: DeltaNetSpec, builder: LayerBuilder, name: str, qkv_widths: list[int]) -> DeltaRule:
+    channels = sum(qkv_widths)
+    conv = builder.weights.vector(f"{name}.conv.weight", channels, 1, spec.conv_size, parts=qkv_widths)
+    log_decay = builder.weights.vector(f"{name}.log_decay", spec.value_heads)
+    return DeltaRule(
+        key_heads=spec.key_heads,
+        value_heads=spec.value_heads,
+        key_size=spec.key_size,
+        value_size=spec.value_size,
+        taps=builder.kernels.matrix(spec.conv_size, channels, torch.float32).copy_(conv[:, 0].T),
+        decay=builder.on_device(-log_decay.float().exp()),
+        rate_bias=builder.on_device(builder.weights.vector(f"{name}.rate_bias", spec.value_heads)),
+    )

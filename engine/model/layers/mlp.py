@@ -1,0 +1,41 @@
+"""The gated MLP: down(activation(gate(x)) * up(x))."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from chairlift.engine.model.builder import LayerBuilder
+from chairlift.engine.model.context import ForwardContext
+from chairlift.engine.model.specs.mlp import MlpSpec
+from chairlift.kernels.interface import Linear, Norm
+
+
+@dataclass(frozen=True)
+class Mlp:
+    norm: Norm
+    gate_up: Linear  # Its kernel also applies the activation, and multiplies the two halves.
+    down: Linear
+
+    needs_all_tokens: ClassVar[bool] = False
+
+    def forward(self, context: ForwardContext) -> None:
+        intermediate = context.add_norm_project(self.norm, self.gate_up)
+        context.kernels.project(intermediate, self.down, context.update)
+
+
+def build(spec: MlpSpec, builder: LayerBuilder, layer: int, norm: Norm) -> Mlp:
+    name = f"layers.{layer}.mlp"
+    return Mlp(
+        norm=norm,
+        gate_up=build_gate_up(spec, builder, name),
+        down=builder.output_projection(f"{name}.down_proj", spec.intermediate_size, spec.bias),
+    )
+
+
+def build_gate_up(spec: MlpSpec, builder: LayerBuilder, name: str) -> Linear:
+    matrices = []
+    biases = []
+    for part in (f"{name}.gate_proj", f"{name}.up_proj"):
+        matrices.append(builder.weights.matrix(f"{part}.weight", spec.intermediate_size, builder.hidden_size))
+        if spec.bias:
+            biases.append(builder.weights.vector(f"{part}.bias", spec.intermediate_size))
+    return builder.pack(matrices, biases, gated=builder.activation)

@@ -1,0 +1,145 @@
+"""A mixture of experts (MoE). A layer's experts are stacked, into one matrix for each projection."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from chairlift.engine.model.builder import LayerBuilder
+from chairlift.engine.model.context import ForwardContext
+from chairlift.engine.model.specs.moe import MoESpec
+from chairlift.kernels.formats import Weight, concatenate
+from chairlift.kernels.interface import EXPERT_ALIGNMENT, SIGMOID, Experts, Linear, Norm, Rows
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    """The expert that every token takes. It runs by itself only if its format keeps it from being stacked."""
+
+    gate_up: Linear
+    score: Linear  # The token's one score for this expert, repeated for each intermediate value.
+    down: Linear
+
+    def forward(self, context: ForwardContext, normed: Rows) -> Rows:
+        kernels = context.kernels
+        intermediate = context.buffer("projected", self.down.inputs)
+        scores = context.buffer("mixed", self.down.inputs)
+        out = context.buffer("shared expert", self.down.outputs)
+        kernels.project(normed, self.gate_up, intermediate)
+        kernels.project(normed, self.score, scores)
+        kernels.modulate(intermediate, scores, SIGMOID)
+        kernels.project(intermediate, self.down, out)
+        return out
+
+
+@dataclass(frozen=True)
+class MoE:
+    norm: Norm
+    router: Linear
+    experts: Experts
+    unstacked: SharedExpert | None
+
+    needs_all_tokens: ClassVar[bool] = False
+
+    def forward(self, context: ForwardContext) -> None:
+        normed = context.add_norm(self.norm)
+        scores = context.buffer("scores", self.router.outputs, torch.float32)
+        context.kernels.project(normed, self.router, scores)
+        shared_output = self.unstacked.forward(context, normed) if self.unstacked else None
+        context.kernels.mix_experts(normed, scores, self.experts, context.update, plus=shared_output)
+
+
+class ExpertWeights(NamedTuple):
+    gate: Weight
+    up: Weight
+    down: Weight
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        return [matrix.format.dtype for matrix in self]
+
+
+class ExpertSlice(NamedTuple):
+    """One entry of the stack: an expert's intermediate values from `start` on, as many as an entry holds."""
+
+    expert: ExpertWeights
+    start: int
+
+
+def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm) -> MoE:
+    """A shared expert joins the stack as one or more entries that are always chosen. The router also scores it."""
+    name = f"layers.{layer}.moe"
+    router = [builder.weights.matrix(f"{name}.router.weight", spec.experts, builder.hidden_size)]
+    routed = read_routed_experts(spec, builder, name)
+    entries = [ExpertSlice(expert, start=0) for expert in routed]
+    apart = None
+    if spec.shared_intermediate_size:
+        shared = read_expert(builder, f"{name}.shared_expert", spec.shared_intermediate_size)
+        score = builder.weights.matrix(f"{name}.shared_expert_gate.weight", 1, builder.hidden_size)
+        if shared.dtypes == routed[0].dtypes:
+            starts = range(0, spec.shared_intermediate_size, aligned(spec.intermediate_size))
+            entries += [ExpertSlice(shared, start) for start in starts]
+            router.append(score)
+        else:  # In one stack with it, quantized experts would all have to be dequantized.
+            apart = (shared, score)
+    experts = stack_experts(spec, builder, entries)
+    unstacked = build_shared_expert(builder, *apart) if apart else None
+    return MoE(norm=norm, router=builder.pack_as_stored(router), experts=experts, unstacked=unstacked)
+
+
+def stack_experts(spec: MoESpec, builder: LayerBuilder, entries: list[ExpertSlice]) -> Experts:
+    """Each entry's matrices are padded with zeros to the alignment that the kernels need."""
+    width = aligned(spec.intermediate_size)
+    down_rows = aligned(builder.hidden_size)
+    gate = concatenate([expert.gate.rows(start, width) for expert, start in entries])
+    up = concatenate([expert.up.rows(start, width) for expert, start in entries])
+    down = concatenate([expert.down.columns(start, width).rows(0, down_rows) for expert, start in entries])
+    return Experts(
+        gate_up=builder.pack([gate, up], gated=builder.activation),
+        down=builder.pack([down]),
+        count=spec.experts,
+        chosen=spec.top_k,
+        shared=len(entries) - spec.experts,
+        normalised=spec.renormalise,
+    )
+
+
+def build_shared_expert(builder: LayerBuilder, expert: ExpertWeights, score: Weight) -> SharedExpert:
+    intermediate_size = expert.gate.shape[0]
+    return SharedExpert(
+        gate_up=builder.pack([expert.gate, expert.up], gated=builder.activation),
+        down=builder.pack([expert.down]),
+        score=builder.pack_as_stored([score.map_rows(lambda row: row.expand(intermediate_size, -1))]),
+    )
+
+
+def read_routed_experts(spec: MoESpec, builder: LayerBuilder, name: str) -> list[ExpertWeights]:
+    """A checkpoint stores them one by one, or stacked in two tensors."""
+    count = spec.experts
+    size = spec.intermediate_size
+    hidden_size = builder.hidden_size
+    if f"{name}.stacked.gate_up_proj" not in builder.weights:
+        return [read_expert(builder, f"{name}.experts.{index}", size) for index in range(count)]
+    parts = [size, size] * count  # Each expert's gate, then its up projection.
+    gate_up = builder.weights.matrix(f"{name}.stacked.gate_up_proj", sum(parts), hidden_size, parts=parts)
+    down = builder.weights.matrix(f"{name}.stacked.down_proj", count * hidden_size, size)
+    return [
+        ExpertWeights(
+            gate=gate_up.rows(2 * index * size, size),
+            up=gate_up.rows((2 * index + 1) * size, size),
+            down=down.rows(index * hidden_size, hidden_size),
+        )
+        for index in range(count)
+    ]
+
+
+def read_expert(builder: LayerBuilder, name: str, intermediate_size: int) -> ExpertWeights:
+    return ExpertWeights(
+        gate=builder.weights.matrix(f"{name}.gate_proj.weight", intermediate_size, builder.hidden_size),
+        up=builder.weights.matrix(f"{name}.up_proj.weight", intermediate_size, builder.hidden_size),
+        down=builder.weights.matrix(f"{name}.down_proj.weight", builder.hidden_size, intermediate_size),
+    )
+
+
+def aligned(size: int) -> int:
+    return size + -size % EXPERT_ALIGNMENT

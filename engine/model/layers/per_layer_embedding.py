@@ -1,0 +1,66 @@
+"""Gemma's per-layer embedding: the token is embedded again for this layer, and the residual stream gates the result."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from chairlift.engine.model.builder import LayerBuilder
+from chairlift.engine.model.context import ForwardContext
+from chairlift.engine.model.specs.per_layer_embedding import PerLayerEmbeddingSpec
+from chairlift.kernels.interface import GELU, Linear, Norm
+
+
+@dataclass(frozen=True)
+class PerLayerEmbedding:
+    """The layer's embedding is the sum of an entry of its own table and a projection of the main embedding."""
+
+    norm: Norm
+    gate: Linear
+    table: Linear
+    main_embedding: Linear
+    projection: Linear
+    projection_norm: Norm
+    output: Linear
+    output_norm: Norm
+
+    needs_all_tokens: ClassVar[bool] = True  # The embedding kernel looks up every token of the batch.
+
+    def forward(self, context: ForwardContext) -> None:
+        kernels = context.kernels
+        gates = context.add_norm_project(self.norm, self.gate)
+        projected = context.buffer("mixed", self.gate.outputs)
+        looked_up = context.buffer("looked up", self.gate.outputs)
+        embedded = context.update  # It is free until the output is written.
+        kernels.embed(self.main_embedding, context.batch, embedded)
+        kernels.project(embedded, self.projection, projected)
+        kernels.normalise(projected, self.projection_norm)
+        kernels.embed(self.table, context.batch, looked_up)
+        kernels.modulate(projected, gates, GELU, plus=looked_up)
+        kernels.project(projected, self.output, context.update)
+        kernels.normalise(context.update, self.output_norm)
+
+
+def build(spec: PerLayerEmbeddingSpec, builder: LayerBuilder, layer: int, norm: Norm) -> PerLayerEmbedding:
+    """The model defines the sum as (projected + looked_up * sqrt(size)) / sqrt(2). No kernel applies those factors.
+
+    Instead `projected` is divided by sqrt(size), through its norm's weight, so the sum is too small by sqrt(size / 2).
+    The output norm cancels that, given an epsilon that is smaller by the square of it.
+    """
+    name = f"layers.{layer}.per_layer_embedding"
+    weights = builder.weights
+    size = spec.size
+    # The checkpoint has one table and one projection for all layers, of which this layer takes its slice.
+    all_layers = size * len(builder.config.layers)
+    table = weights.matrix("per_layer_embedding.table.weight", builder.config.vocab_size, all_layers)
+    projection = weights.matrix("per_layer_embedding.projection.weight", all_layers, builder.hidden_size)
+    projection_norm = builder.norm("per_layer_embedding.projection_norm", size)
+    output_norm = builder.norm(f"{name}.output_norm")
+    return PerLayerEmbedding(
+        norm=norm,
+        gate=builder.pack([weights.matrix(f"{name}.gate_proj.weight", size, builder.hidden_size)]),
+        table=builder.pack([table.columns(layer * size, size)]),
+        main_embedding=builder.embedding,
+        projection=builder.pack([projection.rows(layer * size, size)]),
+        projection_norm=replace(projection_norm, weight=projection_norm.weight / size**0.5),
+        output=builder.output_projection(f"{name}.out_proj", size),
+        output_norm=replace(output_norm, epsilon=output_norm.epsilon * 2 / size),
+    )

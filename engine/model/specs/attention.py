@@ -1,0 +1,71 @@
+"""Grouped-query attention with RoPE, over the whole context or a sliding window."""
+
+from typing import Annotated, Self
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from chairlift.engine.model.specs.sublayer import Cost, Positive, Size, SublayerSpec
+
+KV_VALUE_BYTES = 2
+
+
+class Rope(Struct, frozen=True):
+    """Rotary position embeddings. The fields have transformers' names."""
+
+    rope_type: str
+    rope_theta: Positive
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    factor: Positive = 1.0
+    original_max_position_embeddings: Size = 8192
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    attention_factor: Positive | None = None
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    truncate: bool = True
+
+
+class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
+    heads: Size
+    kv_heads: Size
+    head_size: Annotated[int, Meta(ge=2, le=512, multiple_of=2)]
+    rope: Rope
+    window: Size | None = None
+    scale: float | None = None  # Of the scores. By default, 1 / sqrt(head_size).
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False  # Each head's query and key go through an RMS norm.
+    value_norm: bool = False  # Each head's value does, with no learned weight.
+    value_is_key: bool = False  # One projection gives both.
+    output_gate: bool = False  # The query projection also gives a sigmoid gate for each head's output.
+    kv_source_layer: int | None = None  # The earlier layer whose KV cache it reads, if it has none of its own.
+
+    @property
+    def has_own_cache(self) -> bool:
+        return self.kv_source_layer is None
+
+    def can_split(self, ranks: int) -> bool:
+        """With more ranks than KV heads, several ranks hold the same KV head."""
+        kv_heads_fit = self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0
+        return self.heads % ranks == 0 and kv_heads_fit
+
+    def split(self, ranks: int) -> Self:
+        return replace(self, heads=self.heads // ranks, kv_heads=max(1, self.kv_heads // ranks))
+
+    def cost(self, hidden_size: int) -> Cost:
+        query_width = self.heads * self.head_size
+        kv_width = 2 * self.kv_heads * self.head_size
+        projected_width = 2 * query_width  # The query and output projections.
+        if self.output_gate:
+            projected_width += query_width
+        if self.has_own_cache:
+            projected_width += kv_width
+        return Cost(
+            weights=hidden_size * projected_width,
+            flops_per_key=4 * query_width,  # A multiplication and an addition, with the key and with the value.
+            bytes_per_key=kv_width * KV_VALUE_BYTES,
+            window=self.window,
+        )

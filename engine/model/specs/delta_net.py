@@ -1,0 +1,41 @@
+"""Gated DeltaNet: linear attention, which keeps a recurrent state of fixed size in place of a KV cache."""
+
+from typing import Annotated, Self
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from chairlift.engine.model.specs.sublayer import Cost, Size, SublayerSpec
+
+STATE_VALUE_BYTES = 4
+
+
+class DeltaNetSpec(SublayerSpec, frozen=True, tag="delta_net"):
+    key_heads: Size
+    value_heads: Size
+    key_size: Annotated[int, Meta(ge=4, le=256, multiple_of=4)]
+    value_size: Size
+    conv_size: Annotated[int, Meta(ge=2, le=8)]  # The positions that its causal convolution spans.
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    def can_split(self, ranks: int) -> bool:
+        return self.key_heads % ranks == 0 and self.value_heads % ranks == 0
+
+    def split(self, ranks: int) -> Self:
+        return replace(self, key_heads=self.key_heads // ranks, value_heads=self.value_heads // ranks)
+
+    def cost(self, hidden_size: int) -> Cost:
+        projected_width = 2 * self.key_width + 3 * self.value_width  # Queries and keys; values, gate and output.
+        state_size = self.value_width * self.key_size
+        return Cost(
+            weights=hidden_size * projected_width,
+            state_flops=6 * state_size,  # Three multiply-adds: recall by the key, correct, and read by the query.
+            state_bytes=2 * state_size * STATE_VALUE_BYTES,
+        )

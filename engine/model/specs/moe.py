@@ -1,0 +1,35 @@
+"""A mixture of experts (MoE): a router sends each token to a few of many gated MLPs."""
+
+from typing import Self
+
+from msgspec.structs import replace
+
+from chairlift.engine.model.specs.sublayer import Cost, Size, SublayerSpec
+
+
+class MoESpec(SublayerSpec, frozen=True, tag="moe"):
+    experts: Size
+    top_k: Size
+    intermediate_size: Size  # Of one expert.
+    renormalise: bool  # The chosen experts' routing weights are scaled to add up to one.
+    shared_intermediate_size: int = 0  # Of the shared expert, which every token takes. Zero if there is none.
+
+    def can_split(self, ranks: int) -> bool:
+        return self.intermediate_size % ranks == 0 and self.shared_intermediate_size % ranks == 0
+
+    def split(self, ranks: int) -> Self:
+        """Every rank holds a slice of every expert."""
+        return replace(
+            self,
+            intermediate_size=self.intermediate_size // ranks,
+            shared_intermediate_size=self.shared_intermediate_size // ranks,
+        )
+
+    def cost(self, hidden_size: int) -> Cost:
+        router = hidden_size * self.experts
+        shared_expert = 3 * hidden_size * self.shared_intermediate_size
+        return Cost(
+            weights=router + shared_expert,
+            expert_weights=self.experts * 3 * hidden_size * self.intermediate_size,
+            expert_share=self.top_k / self.experts,
+        )

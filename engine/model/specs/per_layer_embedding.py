@@ -1,0 +1,21 @@
+"""Gemma's per-layer embedding: each layer looks the token up again, in a small table of its own."""
+
+from typing import ClassVar, Self
+
+from chairlift.engine.model.specs.sublayer import Cost, Size, SublayerSpec
+
+
+class PerLayerEmbeddingSpec(SublayerSpec, frozen=True, tag="per_layer_embedding"):
+    size: Size
+
+    replicated: ClassVar[bool] = True
+
+    def can_split(self, ranks: int) -> bool:
+        return True
+
+    def split(self, ranks: int) -> Self:
+        return self
+
+    def cost(self, hidden_size: int) -> Cost:
+        """Its projections are small, and a lower bound may leave them out."""
+        return Cost()

@@ -1,0 +1,41 @@
+"""What the description of every kind of sublayer must tell."""
+
+from typing import Annotated, ClassVar, Self
+
+from msgspec import Meta, Struct
+
+Size = Annotated[int, Meta(ge=1)]
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Cost(Struct, frozen=True, kw_only=True):
+    """The work that one token makes in a sublayer. `benchmark/limits.py` turns it into a lower bound on time."""
+
+    weights: int = 0  # That every token is multiplied by.
+    expert_weights: int = 0  # Of all routed experts together.
+    expert_share: float = 0.0  # The share of those experts that one token is routed to.
+    flops_per_key: int = 0  # For each position that the token attends to.
+    bytes_per_key: int = 0  # Read from the KV cache for each such position.
+    window: int | None = None  # The most positions that it attends to, if there is a limit.
+    state_flops: int = 0  # To update a recurrent state.
+    state_bytes: int = 0  # To read that state and write it back.
+
+
+class SublayerSpec(Struct, frozen=True, tag_field="kind"):
+    """A subclass's tag is the name of the module in `layers/` that builds it."""
+
+    replicated: ClassVar[bool] = False  # Under tensor parallelism every rank has all of it, so nothing is all-reduced.
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    def can_split(self, ranks: int) -> bool:
+        raise NotImplementedError
+
+    def split(self, ranks: int) -> Self:
+        """The sizes of one rank's shard."""
+        raise NotImplementedError
+
+    def cost(self, hidden_size: int) -> Cost:
+        raise NotImplementedError

@@ -1,0 +1,63 @@
+"""Hands a reader's tensors to the layers. It checks each one's shape, and that none is left over."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from chairlift.engine.errors import StartError
+from chairlift.engine.weights.readers import CheckpointReader
+from chairlift.kernels.formats import Weight
+
+MOST_NAMES_SHOWN = 3
+
+
+class CheckpointWeights:
+    """The `WeightSource` of a whole model. `on_progress` is told the share of the tensors that have been read."""
+
+    def __init__(self, reader: CheckpointReader, on_progress: Callable[[float], None]) -> None:
+        self._reader = reader
+        self._on_progress = on_progress
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._reader
+
+    def matrix(self, name: str, rows: int, inputs: int, parts: Sequence[int] = ()) -> Weight:
+        matrix = self._shard_matrix(self._reader.matrix(name), parts or [rows], inputs)
+        self._check_shape(name, matrix.shape, (rows, inputs))
+        self._report_progress()
+        return matrix
+
+    def vector(self, name: str, *shape: int, parts: Sequence[int] = ()) -> Tensor:
+        tensor = self._shard_rows(self._reader.tensor(name), parts or shape[:1])
+        self._check_shape(name, tensor.shape, shape)
+        self._report_progress()
+        return tensor
+
+    def output_bias(self, name: str, size: int) -> Tensor:
+        return self.vector(name, size)
+
+    def skip(self, module: str) -> None:
+        prefix = f"{self._reader.stored_name(module)}."
+        self._reader.unread -= {name for name in self._reader.unread if name.startswith(prefix)}
+
+    def check_all_used(self) -> None:
+        unused = sorted(self._reader.unread)
+        if len(unused) > MOST_NAMES_SHOWN:
+            unused = [*unused[:MOST_NAMES_SHOWN], "..."]
+        if unused:
+            raise StartError(f"The checkpoint has tensors that this architecture does not use: {', '.join(unused)}")
+
+    def _shard_matrix(self, matrix: Weight, parts: Sequence[int], inputs: int) -> Weight:
+        """`ShardedWeights` overrides this and `_shard_rows`."""
+        return matrix
+
+    def _shard_rows(self, tensor: Tensor, parts: Sequence[int]) -> Tensor:
+        return tensor
+
+    def _check_shape(self, name: str, shape: Sequence[int], expected: Sequence[int]) -> None:
+        if list(shape) != list(expected):
+            stored_name = self._reader.stored_name(name)
+            raise StartError(f"The tensor {stored_name} has shape {list(shape)}; config.json implies {list(expected)}.")
+
+    def _report_progress(self) -> None:
+        self._on_progress(1 - len(self._reader.unread) / self._reader.tensor_count)
