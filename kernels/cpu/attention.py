@@ -14,7 +14,7 @@ from numpy import float32
 
 from chairlift.kernels.cpu.codegen.compiler import Floats, Halves, Ints, Words, named_for, subroutine
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
-from chairlift.kernels.cpu.codegen.tile import Product, strip_product
+from chairlift.kernels.cpu.codegen.micro_kernel import Product, strip_product
 from chairlift.kernels.cpu.codegen.vectors import (
     LANES,
     as_words,

@@ -15,7 +15,7 @@ from chairlift.kernels.cpu import (
     matmul,
     moe,
     program,
-    rounding,
+    quantize,
     rowwise,
     sampling,
 )
@@ -277,7 +277,7 @@ class CpuKernels:
         layout = self._layouts[linear.format]
         records = self._temporary("records", -(-linear.inputs // CHUNK), len(x.data) * layout.record_bytes, torch.int8)
         self._add(
-            rounding.round_kernel(layout),
+            quantize.round_kernel(layout),
             x.live,
             ROWWISE_ROWS,
             1,

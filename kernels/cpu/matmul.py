@@ -10,10 +10,10 @@ from torch import Tensor
 
 from chairlift.kernels.cpu.codegen.compiler import Bytes, Floats, Words, named_for, subroutine
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
-from chairlift.kernels.cpu.codegen.tile import Product, strip_product, tile_width
+from chairlift.kernels.cpu.codegen.micro_kernel import Product, strip_product, tile_width
 from chairlift.kernels.cpu.codegen.vectors import LANES, as_bytes, as_floats, as_words, is_null, load, splat, store
 from chairlift.kernels.cpu.layouts import CACHE_LINE, CHUNK, STRIP, Layout
-from chairlift.kernels.cpu.rounding import row_rounder
+from chairlift.kernels.cpu.quantize import row_rounder
 from chairlift.kernels.cpu.rowwise import activate
 from chairlift.kernels.interface import Linear
 

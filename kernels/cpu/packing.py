@@ -21,7 +21,7 @@ from chairlift.kernels.cpu.layouts import (
     decoder_for,
 )
 from chairlift.kernels.cpu.matmul import LINES, SCALE_BYTES, SCALES, STRIPS, WEIGHT, describe
-from chairlift.kernels.cpu.rounding import weights_to_int8, weights_to_int16
+from chairlift.kernels.cpu.quantize import weights_to_int8, weights_to_int16
 from chairlift.kernels.devices import untouched
 from chairlift.kernels.formats import Weight, WeightFormat
 from chairlift.kernels.interface import Linear

@@ -13,7 +13,7 @@ from llvmlite import binding, ir
 
 from chairlift.kernels.cpu.attention import cache_products
 from chairlift.kernels.cpu.codegen.instructions import instructions_for
-from chairlift.kernels.cpu.codegen.tile import Operands, emit_tiles
+from chairlift.kernels.cpu.codegen.micro_kernel import Operands, emit_tiles
 from chairlift.kernels.cpu.layouts import choose_layout
 from chairlift.kernels.cpu.matmul import weight_product
 from chairlift.kernels.formats import BFLOAT16, FLOAT16, FLOAT32, INT8, WeightFormat
