@@ -13,37 +13,50 @@ import torch
 from chairlift.engine.benchmark.limits import Rates
 from chairlift.kernels.cpu.codegen.instructions import Dot, InstructionSet, host_instructions
 from chairlift.kernels.cpu.kernel_set import CpuKernels
-from chairlift.kernels.cpu.layouts import cache_layout, choose_layout
+from chairlift.kernels.cpu.layouts import choose_layout, kv_layout
 from chairlift.kernels.cpu.peak import independent_sums, peak_kernel
+from chairlift.kernels.cpu.program import Grid
+from chairlift.kernels.cpu.recorder import fixed_count
 from chairlift.kernels.formats import INT8, Weight, WeightFormat
 from chairlift.kernels.interface import Rows
 
-TASKS, TURNS = 1024, 10_000
-INPUTS, OUTPUTS = 2048, 1 << 17  # A gigabyte of float32, which no cache holds.
+ITEMS = 1024
+ITEMS_IN_A_TASK = 4
+ITERATIONS = 10_000  # For each item.
+
+# A gigabyte of float32, which no cache holds.
+INPUTS = 2048
+OUTPUTS = 1 << 17
 
 
 def flops(kernels: CpuKernels, instructions: InstructionSet, dot: Dot) -> float:
+    """The best that all cores reach with this instruction, on registers alone."""
     kernel = peak_kernel(instructions, dot)
-    seconds = min(timeit.repeat(lambda: kernels.run_now(kernel, TASKS, 0, TURNS), number=1, repeat=15))
-    return 2 * TASKS * TURNS * independent_sums(instructions) * instructions.lanes * dot.arithmetic.depth / seconds
+    grid = Grid(fixed_count(ITEMS), ITEMS_IN_A_TASK)
+    replay = kernels.record(lambda: kernels.recorder.add(kernel, grid, iterations=ITERATIONS))
+    seconds = min(timeit.repeat(replay, number=1, repeat=15))
+    executed = ITEMS * ITERATIONS * independent_sums(instructions)
+    multiply_adds = executed * instructions.lanes * dot.arithmetic.depth
+    return 2 * multiply_adds / seconds
 
 
 def bytes_per_second(kernels: CpuKernels) -> float:
     """The best that one row times a float32 matrix reaches, which is next to no arithmetic."""
     linear = kernels.pack([Weight.dense(torch.ones(1, INPUTS).expand(OUTPUTS, INPUTS))], [])
-    live = torch.ones(1, dtype=torch.int32)
-    x, out = (Rows(kernels.matrix(1, width, torch.float32).fill_(1), live) for width in (INPUTS, OUTPUTS))
+    x = Rows(kernels.matrix(1, INPUTS, torch.float32).fill_(1), fixed_count(1))
+    out = Rows(kernels.matrix(1, OUTPUTS, torch.float32), x.live)
     replay = kernels.record(lambda: kernels.project(x, linear, out))
     return linear.weight.nbytes / min(timeit.repeat(replay, number=1, repeat=20))
 
 
 def measure(weights: WeightFormat, exact: bool) -> Rates:
-    kernels, instructions = CpuKernels(), host_instructions()
+    kernels = CpuKernels()
+    instructions = host_instructions()
     layout = choose_layout(weights, instructions, exact)
     return Rates(
         arithmetic=layout.arithmetic.name,
         product_flops=flops(kernels, instructions, layout.dot),
-        attention_flops=flops(kernels, instructions, cache_layout(instructions).dot),
+        attention_flops=flops(kernels, instructions, kv_layout(instructions).dot),
         bytes_per_s=bytes_per_second(kernels),
         weight_bytes=weights.bytes_per_weight,
     )

@@ -2,25 +2,25 @@
 
 # Input
 TEMPERATURE = 0  # Zero is greedy.
-TOP_K = 1
+TOP_K = 1  # Zero is no limit.
 TOP_P = 2
 MIN_P = 3
-DRAW = 4  # Uniform in [0, 1). It picks the token, by the CDF in id order.
+DRAW = 4  # Uniform in [0, 1). It picks the token, by the cumulative probabilities in id order.
 WANTS_LOGPROB = 5
 TOP_LOGPROBS = 6  # How many of the likeliest tokens to report.
-GIVEN = 7  # Draw nothing, and report on the token that is next in the token table.
-ADJUSTED = 8  # Whether any of the following apply.
+GIVEN = 7  # For prompt log-probabilities: draw nothing, and report on the next token in the token table.
+ADJUSTED = 8  # Whether any penalty, bias or mask applies. The columns below describe them.
 REPETITION = 9
 PRESENCE = 10
 FREQUENCY = 11
 PROMPT_LENGTH = 12
 BIASES = 13  # How many entries of the row's bias table count.
-MASKED = 14
-INPUTS = 16
+MASKED = 14  # Whether the sample's mask of allowed tokens applies.
+INPUTS = 16  # The length of a row.
 
 # Output
 MOST_TOP_LOGPROBS = 20
 TOKEN = 0
 LOGPROB = 1
 TOP = 2  # Pairs of a token and its log-probability, likeliest first.
-OUTPUTS = TOP + 2 * MOST_TOP_LOGPROBS
+OUTPUTS = TOP + 2 * MOST_TOP_LOGPROBS  # The length of a row.

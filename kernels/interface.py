@@ -14,15 +14,15 @@ from torch import Tensor
 
 from chairlift.kernels.devices import Device
 from chairlift.kernels.formats import Weight, WeightFormat
-
-BLOCK_SIZE = 32
-"""Positions in one block of the KV cache."""
+from chairlift.kernels.paging import BLOCK_SIZE as BLOCK_SIZE
 
 EXPERT_ALIGNMENT = 32
 """Each expert's outputs are padded to a multiple of this."""
 
-SILU, GELU, SIGMOID = 1, 2, 3
-"""Activations. GELU is its tanh form."""
+# Activation functions. Zero means none.
+SILU = 1
+GELU = 2  # Its tanh form.
+SIGMOID = 3
 
 
 class Replay(Protocol):
@@ -32,12 +32,13 @@ class Replay(Protocol):
 
 @dataclass(frozen=True)
 class Rows:
-    """A matrix of activations that is padded to a bucket."""
+    """A matrix of activations, padded to a bucket: the row count that a recording was made for."""
 
     data: Tensor  # [bucket, width]
-    live: Tensor  # [1] int32: the rows that count. Later rows hold anything, and change no result.
+    live: Tensor  # [1] int32: how many rows are in use. Later rows hold anything, and change no result.
 
     def last(self, columns: int) -> "Rows":
+        """A view of the last columns."""
         return Rows(self.data[:, -columns:], self.live)
 
 
@@ -51,12 +52,12 @@ class Linear:
     bias: Tensor | None
     inputs: int
     outputs: int
-    gated: int  # If not zero, the weight holds a gate and an up projection: this activation of the one times the other.
+    gated: int  # An activation, or zero. With one, this is two projections, and gives activation(gate) * up.
 
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalisation."""
+    """RMSNorm."""
 
     weight: Tensor  # [width] float32
     epsilon: float
@@ -64,7 +65,7 @@ class Norm:
 
     @classmethod
     def identity(cls, ones: Tensor) -> "Norm":
-        """An epsilon that swallows any mean square, and a weight that undoes it exactly."""
+        """A norm that changes nothing: its epsilon dwarfs any mean square, and its weight undoes that exactly."""
         return cls(ones * 2.0**30, 2.0**60)
 
 
@@ -72,11 +73,11 @@ class Norm:
 class Heads:
     """The shape of one layer's attention."""
 
-    queries: int
-    kv: int
-    size: int
-    window: int | None = None  # Keys that a query sees, counting its own.
-    scale: float | None = None
+    queries: int  # Query heads.
+    kv: int  # KV heads.
+    size: int  # Of one head.
+    window: int | None = None  # For sliding-window attention: the keys that a query sees, counting its own.
+    scale: float | None = None  # Of the scores, if it is not the usual one.
 
     @property
     def score_scale(self) -> float:
@@ -84,6 +85,7 @@ class Heads:
 
     @property
     def group(self) -> int:
+        """The query heads that share a KV head, in grouped-query attention."""
         return self.queries // self.kv
 
 
@@ -99,10 +101,12 @@ class Rotation:
 
     @property
     def norm_arguments(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, float]:
-        query, key, value = (
-            norm.weight if norm else None for norm in (self.query_norm, self.key_norm, self.value_norm)
-        )
-        return query, key, value, self.query_norm.epsilon if self.query_norm else 0.0
+        """The weights of the query, key and value norms, and the epsilon that they share."""
+        query = self.query_norm.weight if self.query_norm else None
+        key = self.key_norm.weight if self.key_norm else None
+        value = self.value_norm.weight if self.value_norm else None
+        epsilon = self.query_norm.epsilon if self.query_norm else 0.0
+        return query, key, value, epsilon
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,22 +119,28 @@ class DeltaRule:
     value_size: int
     taps: Tensor  # [taps, channels] float32, oldest first
     decay: Tensor  # [value heads]: the state shrinks by exp(decay * softplus(rate + rate_bias))
-    rate_bias: Tensor
+    rate_bias: Tensor  # [value heads]
 
 
 @dataclass(frozen=True)
 class Experts:
-    gate_up: Linear  # The outputs of all experts, end to end, as in `down`.
+    """The experts of an MoE layer. Each projection holds the outputs of all of them, end to end."""
+
+    gate_up: Linear
     down: Linear
-    count: int
-    chosen: int
-    shared: int  # More experts after those, which every row takes. The sigmoid of its last score weighs them.
-    normalised: bool  # The chosen ones' weights add up to one.
+    count: int  # Routed experts.
+    chosen: int  # How many of those each row goes through: the router's top-k.
+    shared: int  # Shared experts, after the routed ones. Every row takes them, weighed by its last score's sigmoid.
+    normalised: bool  # Whether the chosen experts' weights are scaled to add up to one.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's work. The tokens of all sequences lie end to end, and those that decode come first."""
+    """One step's work. The tokens of all sequences lie end to end, and those that decode come first.
+
+    A run is a decode, or a whole prompt chunk. A span is what attention takes at once: a decode, or a piece of a chunk.
+    Tensors are int32, apart from `sampling`.
+    """
 
     token_count: Tensor  # [1]
     decode_count: Tensor  # [1]
@@ -139,21 +149,21 @@ class Batch:
     sample_count: Tensor  # [1]
     rows: Tensor  # [tokens]: each token's row in the tables below
     positions: Tensor  # [tokens]
-    spans: Tensor  # [spans, 2]: first token and token count. One for each decode, then the prompt chunks, cut up.
-    runs: Tensor  # [runs, 2]: the same, with each chunk whole. Only filled for a model with recurrent layers.
+    spans: Tensor  # [spans, 2]: first token and token count
+    runs: Tensor  # [runs, 2]: first token and token count. Only filled for a model with recurrent layers.
     sample_at: Tensor  # [samples]: the tokens whose logits are sampled
     sampling: Tensor  # [samples, fields.INPUTS] float32
     masks: Tensor  # [samples, vocabulary / 32]: a bit for each token that is allowed
     token_table: Tensor  # [rows, positions]
-    block_tables: Sequence[Tensor]  # [rows, blocks] for each group of caches,
-    block_table: Tensor  # and the one that kernels read.
+    block_tables: Sequence[Tensor]  # [rows, blocks] for each group of caches
+    block_table: Tensor  # The one of those that kernels read.
     bias_table: Tensor  # [rows, 2 * entries]: pairs of a token and the bits of a float32
-    most_decodes: int  # In any step. A row that checks drafted tokens has a decode for each.
+    most_decodes: int  # The most that any step can have. A row that checks drafted tokens has a decode for each.
     has_prompts: bool  # If false, no span is longer than one token in any step that replays this recording.
 
 
 class Kernels(Protocol):
-    """One implementation of the operations."""
+    """A kernel set: the operations, for one kind of device."""
 
     device: Device
     dtype: torch.dtype  # of activations, apart from the residual stream and the logits, which are float32
@@ -182,7 +192,7 @@ class Kernels(Protocol):
         """Capture the operations that the function calls."""
 
     def progress(self) -> int:
-        """A number that keeps changing while a replay gets on with its work. Any thread may ask."""
+        """A number that keeps changing as long as a replay makes progress. Any thread may ask."""
 
     def embed(self, table: Linear, batch: Batch, out: Rows) -> None:
         """out[t] = table[the batch's t-th token]"""
@@ -197,13 +207,13 @@ class Kernels(Protocol):
         """total = (residual + update) * norm.carry; update = norm(total)"""
 
     def normalise(self, x: Rows, norm: Norm) -> None:
-        """In place. If the norm is narrower than a row, each stretch of its width is taken by itself."""
+        """In place. If the norm is narrower than a row, each piece of that width is normalised by itself."""
 
     def modulate(self, x: Rows, by: Rows, activation: int, plus: Rows | None = None) -> None:
         """x = (x + plus) * activation(by)"""
 
     def cap(self, x: Rows, limit: float) -> None:
-        """x = limit * tanh(x / limit)"""
+        """Soft-capping: x = limit * tanh(x / limit)"""
 
     def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
         """Each row goes through the experts with its highest scores, weighed by their softmax.
@@ -214,7 +224,7 @@ class Kernels(Protocol):
     def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
         """`rates` is [rows, 2 * value heads]: how much to write, then how much to forget.
 
-        A run starts from the state in the block of the position before it, and leaves it in that of its last.
+        A run reads its state from the block of the position before it, and writes it to the block of its last position.
         """
 
     def call(self, function: Callable[[], object]) -> None:
@@ -226,13 +236,13 @@ class Kernels(Protocol):
         """`add_norm`, then out = linear(the norm). What `update` then holds is not defined."""
 
     def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
-        """Rotate the queries in place, and write the rotated keys and the values to the cache."""
+        """Apply RoPE to the queries in place, and write the rotated keys and the values to the cache."""
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
         """Share out the step's attention work, once for all layers of this shape."""
 
     def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
-        """Causal attention of each query over its own sequence in the cache."""
+        """PagedAttention: each query attends to its own sequence in the cache, up to its own position."""
 
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
         """Draw a token for each row of logits, into `out` and into the token table. `fields` names the columns.

@@ -1,41 +1,74 @@
-"""Reads embeddings out of a packed weight, so that a tied head is stored once."""
+"""Reads embeddings out of a packed weight, so that a table that is tied to the LM head is stored once."""
 
 import functools
 from collections.abc import Callable
 
-from chairlift.kernels.cpu.codegen.compiler import Floats, Ints, Words, named_for
-from chairlift.kernels.cpu.codegen.vectors import LANES, as_bytes, as_floats, as_halves, float_of_half, store
-from chairlift.kernels.cpu.layouts import CACHE_LINE, HALF, STRIP, Layout, decoder_for
-from chairlift.kernels.cpu.matmul import LINES, SCALE_BYTES, SCALES, STRIPS, WEIGHT
+from chairlift.kernels.cpu.codegen.compiler import named_for
+from chairlift.kernels.cpu.codegen.intrinsics import as_bytes
+from chairlift.kernels.cpu.codegen.signature import Floats, Ints, Stride, Words
+from chairlift.kernels.cpu.dequantize import column_dequantizer
+from chairlift.kernels.cpu.layouts import (
+    K_STEPS,
+    PANEL,
+    STEP_WORDS,
+    WORD_BYTES,
+    Layout,
+    descriptor_of,
+    line_address,
+    place_in_line,
+    plane_of,
+    scales_address,
+)
+from chairlift.kernels.cpu.program import Grid
+from chairlift.kernels.cpu.recorder import ROWS_IN_A_TASK, Recorder
+from chairlift.kernels.interface import Batch, Linear, Rows
 
 
 @functools.cache
 def embed_kernel(layout: Layout) -> Callable[..., None]:
-    decode, group = decoder_for(layout.format), layout.format.group
-    stored_bytes, half_scales = layout.format.bits // 8, layout.format.scale_dtype.itemsize == 2
-    element_bytes, line_inputs = layout.together * stored_bytes, layout.line_inputs
+    dequantize_column = column_dequantizer(layout.format)
+    element_bytes = layout.element_bytes
+    step_inputs = layout.step_inputs
     weight_offset = layout.dot.weight_offset
 
     def embed(
-        begin: int, end: int, part: int, scratch: Floats, table: Words,
-        rows: Ints, positions: Ints, token_table: Ints, table_stride: int, out: Floats, out_stride: int,
-    ) -> None:  # fmt: skip
-        """A token's row is gathered from its column of a strip, and then decoded."""
-        gathered, lines = as_bytes(scratch), table[LINES]
+        begin: int,
+        end: int,
+        part: int,
+        scratch: Floats,
+        weight: Words,
+        rows: Ints,
+        positions: Ints,
+        token_table: Ints,
+        token_table_stride: Stride,
+        out: Floats,
+        out_stride: Stride,
+    ) -> None:
+        """A token's embedding is one column of a panel. Its bytes are gathered, and then dequantized."""
+        gathered = as_bytes(scratch)
+        k_steps = weight[K_STEPS]
         for index in range(begin, end):
-            token = token_table[rows[index] * table_stride + positions[index]]
-            strip, column, target = token // STRIP, token % STRIP, out + index * out_stride
-            for word in range(2 * lines):
-                plane = word % 2 * 2 + column // HALF
-                line = as_bytes(table[WEIGHT] + ((plane * table[STRIPS] + strip) * lines + word // 2) * CACHE_LINE)
-                for byte in range(4):
-                    element = byte // element_bytes * HALF + column % HALF
-                    gathered[4 * word + byte] = line[element * element_bytes + byte % element_bytes] ^ weight_offset
-            for k in range(0, lines * line_inputs, LANES):
-                store(target + k, decode(gathered + k * stored_bytes))
-            scales = table[SCALES] + strip * table[SCALE_BYTES]
-            for k in range(lines * line_inputs if group else 0):
-                at = k // group * STRIP + column
-                target[k] *= float_of_half(as_halves(scales)[at]) if half_scales else as_floats(scales)[at]
+            token = token_table[rows[index] * token_table_stride + positions[index]]
+            panel = token // PANEL
+            column = token % PANEL
+            for word in range(STEP_WORDS * k_steps):
+                line = as_bytes(line_address(weight, plane_of(word, column), panel, word // STEP_WORDS))
+                for byte in range(WORD_BYTES):
+                    at = place_in_line(byte // element_bytes, column) * element_bytes + byte % element_bytes
+                    gathered[word * WORD_BYTES + byte] = line[at] ^ weight_offset
+            scales = scales_address(weight, panel)
+            dequantize_column(gathered, k_steps * step_inputs, scales, column, out + index * out_stride)
 
     return named_for(layout.name, embed)
+
+
+def record_embed(recorder: Recorder, layout: Layout, table: Linear, batch: Batch, out: Rows) -> None:
+    recorder.add(
+        embed_kernel(layout),
+        Grid(out.live, ROWS_IN_A_TASK, scratch_floats=out.data.stride(0)),
+        weight=descriptor_of(table),
+        rows=batch.rows,
+        positions=batch.positions,
+        token_table=batch.token_table,
+        out=out.data,
+    )

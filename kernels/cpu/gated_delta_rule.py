@@ -1,115 +1,236 @@
-"""The gated delta rule and its convolution. Both go token by token, so where a chunk ends changes no bit.
+"""The gated delta rule and its causal convolution. Both go token by token, so where a chunk ends changes no bit.
 
-A slot holds each head's state as [value size / 16, key size, 16], and then the convolution's last inputs.
+A block of the cache holds each head's state as [value size / 16, key size, 16], and then the convolution's history:
+its last inputs, as [taps - 1, channels], with the row stride of the taps.
 """
 
 import math
+from typing import NamedTuple
 
 from numpy import float32
+from torch import Tensor
 
-from chairlift.kernels.cpu.codegen.compiler import Floats, Ints, subroutine
-from chairlift.kernels.cpu.codegen.vectors import LANES, fma, load, splat, store
+from chairlift.kernels.cpu.codegen.compiler import subroutine
+from chairlift.kernels.cpu.codegen.intrinsics import LANES
+from chairlift.kernels.cpu.codegen.signature import Floats, Ints, Stride
+from chairlift.kernels.cpu.codegen.vectors import fma, load, splat, store
+from chairlift.kernels.cpu.program import Grid
+from chairlift.kernels.cpu.recorder import Recorder
 from chairlift.kernels.cpu.rowwise import activate
-from chairlift.kernels.interface import BLOCK_SIZE, SILU, DeltaRule
+from chairlift.kernels.formats import ceil_div, round_up
+from chairlift.kernels.interface import SILU, Batch, DeltaRule, Rows
+from chairlift.kernels.paging import BLOCK_SIZE
 
 CHANNELS_IN_A_TASK = 1024
 NORM_EPSILON = 1e-6
 
 
 def state_floats(rule: DeltaRule) -> int:
-    return rule.value_heads * rule.key_size * (rule.value_size + -rule.value_size % LANES)
+    """Of all heads."""
+    return rule.value_heads * rule.key_size * round_up(rule.value_size, LANES)
 
 
-def slot_floats(rule: DeltaRule) -> int:
+def block_floats(rule: DeltaRule) -> int:
     return state_floats(rule) + (len(rule.taps) - 1) * rule.taps.stride(0)
 
 
+class Run(NamedTuple):
+    """One sequence's tokens in this step."""
+
+    first_token: int
+    length: int
+    source_block: int  # Has the state from before them.
+    target_block: int  # Gets the state from after them. It may be the same block.
+    starts_sequence: bool  # If so, there is no state from before.
+
+
 @subroutine
-def find_run(
-    run: Ints, rows: Ints, positions: Ints, block_table: Ints, table_stride: int
-) -> tuple[int, int, int, int, bool]:
-    """Its first token, its length, the slots that it reads and writes, and whether it starts a sequence."""
-    first, blocks = positions[run[0]], block_table + rows[run[0]] * table_stride
-    target = blocks[(first + run[1] - 1) // BLOCK_SIZE]
-    return run[0], run[1], blocks[(first - 1) // BLOCK_SIZE] if first else target, target, first == 0
+def find_run(index: int, runs: Ints, rows: Ints, positions: Ints, block_table: Ints, block_table_stride: int) -> Run:
+    first_token = runs[2 * index]
+    length = runs[2 * index + 1]
+    position = positions[first_token]
+    blocks = block_table + rows[first_token] * block_table_stride
+    target = blocks[(position + length - 1) // BLOCK_SIZE]
+    source = blocks[(position - 1) // BLOCK_SIZE] if position > 0 else target
+    return Run(first_token, length, source_block=source, target_block=target, starts_sequence=position == 0)
 
 
 def convolve(
-    begin: int, end: int, part: int, scratch: Floats,
-    x: Floats, x_stride: int, taps: Floats, tap_count: int, stride: int, channels: int,
-    runs: Ints, rows: Ints, positions: Ints, block_table: Ints, table_stride: int,
-    histories: Floats, slot_size: int, out: Floats,
-) -> None:  # fmt: skip
-    token, length, source, target, fresh = find_run(runs + 2 * begin, rows, positions, block_table, table_stride)
-    low, high, kept = part * CHANNELS_IN_A_TASK, min(channels, (part + 1) * CHANNELS_IN_A_TASK), tap_count - 1
-    before, after = histories + source * slot_size, histories + target * slot_size
-    for step in range(length):
+    begin: int,
+    end: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: Stride,
+    taps: Floats,
+    taps_stride: Stride,
+    tap_count: int,
+    channels: int,
+    runs: Ints,
+    rows: Ints,
+    positions: Ints,
+    block_table: Ints,
+    block_table_stride: Stride,
+    histories: Floats,
+    histories_stride: Stride,
+    out: Floats,
+    out_stride: Stride,
+) -> None:
+    """One run, and one part's channels. `at` counts inputs from the run's first, and is negative in the history."""
+    run = find_run(begin, runs, rows, positions, block_table, block_table_stride)
+    low = part * CHANNELS_IN_A_TASK
+    high = min(channels, low + CHANNELS_IN_A_TASK)
+    kept = tap_count - 1
+    inputs = x + run.first_token * x_stride
+    history_end = histories + (run.source_block * histories_stride + kept * taps_stride)
+    for token in range(run.length):
         for k in range(low, high, LANES):
             total = splat(0)
             for tap in range(tap_count):
-                at = step + tap - kept
-                if at >= 0 or not fresh:
-                    value = load(x + ((token + at) * x_stride + k) if at >= 0 else before + ((kept + at) * stride + k))
-                    total = fma(load(taps + (tap * stride + k)), value, total)
-            store(out + ((token + step) * stride + k), activate(total, SILU))
-    for at in range(length - kept, length):
+                at = token + tap - kept
+                if at >= 0 or not run.starts_sequence:
+                    value = load(inputs + (at * x_stride + k) if at >= 0 else history_end + (at * taps_stride + k))
+                    total = fma(load(taps + (tap * taps_stride + k)), value, total)
+            store(out + ((run.first_token + token) * out_stride + k), activate(total, SILU))
+
+    new_history = histories + run.target_block * histories_stride
+    for index in range(kept):
+        at = run.length - kept + index
         for k in range(low, high, LANES):
-            value = load(x + ((token + at) * x_stride + k) if at >= 0 else before + ((kept + at) * stride + k))
-            store(after + ((at - length + kept) * stride + k), splat(0) if fresh and at < 0 else value)
+            value = load(inputs + (at * x_stride + k) if at >= 0 else history_end + (at * taps_stride + k))
+            store(new_history + (index * taps_stride + k), splat(0) if run.starts_sequence and at < 0 else value)
 
 
 @subroutine
-def to_unit_length(x: Floats, size: int, scale: float, out: Floats) -> None:
+def l2_normalise(x: Floats, size: int, length: float, out: Floats) -> None:
     squares = 0.0
     for k in range(size):
         squares += x[k] * x[k]
-    factor = float32(scale / math.sqrt(squares + NORM_EPSILON))
+    factor = float32(length / math.sqrt(squares + NORM_EPSILON))
     for k in range(size):
         out[k] = x[k] * factor
 
 
 @subroutine
-def advance(
-    state: Floats, new_state: Floats, size: int, query: Floats, key: Floats, value: Floats,
-    decay: float32, write: float32, out: Floats,
-) -> None:  # fmt: skip
-    """One token, for 16 of a head's values. Each sum has four chains, to hide the latency of an addition."""
-    a = b = c = d = splat(0)
-    for k in range(0, size, 4):
-        a, b = fma(key[k], load(state + k * LANES), a), fma(key[k + 1], load(state + (k + 1) * LANES), b)
-        c, d = fma(key[k + 2], load(state + (k + 2) * LANES), c), fma(key[k + 3], load(state + (k + 3) * LANES), d)
-    correction = (load(value) - ((a + b) + (c + d)) * decay) * write
-    a = b = splat(0)
-    for k in range(0, size, 2):
-        c = fma(key[k], correction, load(state + k * LANES) * decay)
-        d = fma(key[k + 1], correction, load(state + (k + 1) * LANES) * decay)
-        store(new_state + k * LANES, c)
-        store(new_state + (k + 1) * LANES, d)
-        a, b = fma(query[k], c, a), fma(query[k + 1], d, b)
-    store(out, a + b)
+def update_state(
+    state: Floats,
+    new_state: Floats,
+    key_size: int,
+    query: Floats,
+    key: Floats,
+    value: Floats,
+    decay: float32,
+    beta: float32,
+    out: Floats,
+) -> None:
+    """One token, for 16 of a head's values. Each sum is split into chains, to hide the latency of an addition.
+
+    new_state = decay * state + outer(key, beta * (value - decay * key @ state)), and out = query @ new_state
+    """
+    sum0 = sum1 = sum2 = sum3 = splat(0)
+    for k in range(0, key_size, 4):
+        sum0 = fma(key[k], load(state + k * LANES), sum0)
+        sum1 = fma(key[k + 1], load(state + (k + 1) * LANES), sum1)
+        sum2 = fma(key[k + 2], load(state + (k + 2) * LANES), sum2)
+        sum3 = fma(key[k + 3], load(state + (k + 3) * LANES), sum3)
+    recalled = (sum0 + sum1) + (sum2 + sum3)
+    delta = (load(value) - recalled * decay) * beta
+    even_sum = odd_sum = splat(0)
+    for k in range(0, key_size, 2):
+        even = fma(key[k], delta, load(state + k * LANES) * decay)
+        odd = fma(key[k + 1], delta, load(state + (k + 1) * LANES) * decay)
+        store(new_state + k * LANES, even)
+        store(new_state + (k + 1) * LANES, odd)
+        even_sum = fma(query[k], even, even_sum)
+        odd_sum = fma(query[k + 1], odd, odd_sum)
+    store(out, even_sum + odd_sum)
 
 
-def recur(
-    begin: int, end: int, head: int, scratch: Floats,
-    qkv: Floats, stride: int, rates: Floats, rates_stride: int, key_heads: int, heads: int, size: int, value_size: int,
-    decays: Floats, rate_bias: Floats, runs: Ints, rows: Ints, positions: Ints, block_table: Ints, table_stride: int,
-    states: Floats, slot_size: int, out: Floats, out_stride: int,
-) -> None:  # fmt: skip
-    first, length, source, target, fresh = find_run(runs + 2 * begin, rows, positions, block_table, table_stride)
-    floats = size * ((value_size + LANES - 1) // LANES * LANES)
-    state, new_state = states + (source * slot_size + head * floats), states + (target * slot_size + head * floats)
-    for k in range(0, floats if fresh else 0, LANES):
-        store(new_state + k, splat(0))
-    query, key, result, key_head = scratch, scratch + size, scratch + 2 * size, head // (heads // key_heads)
-    for token in range(first, first + length):
-        row, own_rates = qkv + token * stride, rates + (token * rates_stride + head)
-        to_unit_length(row + key_head * size, size, 1 / math.sqrt(size), query)
-        to_unit_length(row + (key_heads + key_head) * size, size, 1.0, key)
-        rate = own_rates[heads] + rate_bias[head]
-        decay = float32(math.exp(decays[head] * (max(rate, 0.0) + math.log1p(math.exp(-abs(rate))))))
-        write, value = float32(1 / (1 + math.exp(-own_rates[0]))), row + (2 * key_heads * size + head * value_size)
+def gated_delta_rule(
+    begin: int,
+    end: int,
+    head: int,
+    scratch: Floats,
+    qkv: Floats,
+    qkv_stride: Stride,
+    rates: Floats,
+    rates_stride: Stride,
+    key_heads: int,
+    value_heads: int,
+    key_size: int,
+    value_size: int,
+    decays: Floats,
+    rate_bias: Floats,
+    runs: Ints,
+    rows: Ints,
+    positions: Ints,
+    block_table: Ints,
+    block_table_stride: Stride,
+    states: Floats,
+    states_stride: Stride,
+    out: Floats,
+    out_stride: Stride,
+) -> None:
+    """One run, and one value head."""
+    run = find_run(begin, runs, rows, positions, block_table, block_table_stride)
+    head_floats = key_size * ((value_size + LANES - 1) // LANES * LANES)
+    state = states + (run.source_block * states_stride + head * head_floats)
+    new_state = states + (run.target_block * states_stride + head * head_floats)
+    if run.starts_sequence:
+        for k in range(0, head_floats, LANES):
+            store(new_state + k, splat(0))
+    query = scratch
+    key = scratch + key_size
+    result = scratch + 2 * key_size
+    key_head = head // (value_heads // key_heads)
+    for token in range(run.first_token, run.first_token + run.length):
+        row = qkv + token * qkv_stride
+        l2_normalise(row + key_head * key_size, key_size, 1 / math.sqrt(key_size), query)
+        l2_normalise(row + (key_heads + key_head) * key_size, key_size, 1.0, key)
+        value = row + (2 * key_heads * key_size + head * value_size)
+        token_rates = rates + token * rates_stride
+        forget_rate = token_rates[value_heads + head] + rate_bias[head]
+        softplus = max(forget_rate, 0.0) + math.log1p(math.exp(-abs(forget_rate)))
+        decay = float32(math.exp(decays[head] * softplus))
+        beta = float32(1 / (1 + math.exp(-token_rates[head])))
         for k in range(0, value_size, LANES):
-            advance(state + k * size, new_state + k * size, size, query, key, value + k, decay, write, result + k)
+            at = k * key_size
+            update_state(state + at, new_state + at, key_size, query, key, value + k, decay, beta, result + k)
         for k in range(value_size):
             out[token * out_stride + head * value_size + k] = result[k]
         state = new_state
+
+
+def record_gated_delta_rule(
+    recorder: Recorder, *, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows
+) -> None:
+    tap_count, channels = rule.taps.shape
+    convolved = recorder.temporary("convolved", len(qkv.data), channels)
+    runs = {"runs": batch.runs, "rows": batch.rows, "positions": batch.positions, "block_table": batch.block_table}
+    recorder.add(
+        convolve,
+        Grid(batch.run_count, task_size=1, parts=ceil_div(channels, CHANNELS_IN_A_TASK)),
+        x=qkv.data,
+        taps=rule.taps,
+        tap_count=tap_count,
+        channels=channels,
+        histories=cache[:, state_floats(rule) :],
+        out=convolved,
+        **runs,
+    )
+    scratch_floats = 2 * rule.key_size + round_up(rule.value_size, LANES)
+    recorder.add(
+        gated_delta_rule,
+        Grid(batch.run_count, task_size=1, parts=rule.value_heads, scratch_floats=scratch_floats),
+        qkv=convolved,
+        rates=rates.data,
+        key_heads=rule.key_heads,
+        value_heads=rule.value_heads,
+        key_size=rule.key_size,
+        value_size=rule.value_size,
+        decays=rule.decay,
+        rate_bias=rule.rate_bias,
+        states=cache,
+        out=out.data,
+        **runs,
+    )

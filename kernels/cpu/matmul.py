@@ -1,127 +1,197 @@
-"""Products of activations and packed weights. Each layout has a kernel of its own, compiled when it is first used."""
+"""Products of activations and packed weights. Each layout has a kernel of its own, compiled when it is first used.
+
+From the outside in, the loops go over ranges of rows, panels, K blocks, and then the micro-kernel's tiles. `layouts`
+defines those terms.
+"""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from chairlift.kernels.cpu.codegen.compiler import Bytes, Floats, Words, named_for, subroutine
+from chairlift.kernels.cpu.codegen.compiler import named_for, subroutine
+from chairlift.kernels.cpu.codegen.gemm import Gemm
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
-from chairlift.kernels.cpu.codegen.micro_kernel import Product, strip_product, tile_width
-from chairlift.kernels.cpu.codegen.vectors import LANES, as_bytes, as_floats, as_words, is_null, load, splat, store
-from chairlift.kernels.cpu.layouts import CACHE_LINE, CHUNK, STRIP, Layout
-from chairlift.kernels.cpu.quantize import row_rounder
+from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_bytes, as_floats, is_null
+from chairlift.kernels.cpu.codegen.micro_kernel import panel_multiplier
+from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, OptionalFloats, Stride, Words
+from chairlift.kernels.cpu.codegen.vectors import load, splat, store
+from chairlift.kernels.cpu.layouts import (
+    BIAS_ADDRESS,
+    CACHE_LINE,
+    FLOAT_BYTES,
+    GATE_ACTIVATION,
+    HALF_PANEL,
+    K_BLOCK,
+    K_STEPS,
+    PANEL,
+    PANELS,
+    Layout,
+    descriptor_of,
+    line_address,
+    scales_address,
+)
+from chairlift.kernels.cpu.program import Grid
+from chairlift.kernels.cpu.quantize import record_quantize, row_quantizer
+from chairlift.kernels.cpu.recorder import Recorder
 from chairlift.kernels.cpu.rowwise import activate
-from chairlift.kernels.interface import Linear
+from chairlift.kernels.interface import Linear, Rows
 
-PREFETCH_BYTES = 512  # How far ahead a single tile fetches.
-FEW_ROWS = 4  # Each task rounds this many for itself, which is quicker than waiting for one thread to.
-ROUND_SHARE = 0.75  # Of the strips that are left, for each round of one part for every thread.
-# The words that describe a packed weight to a kernel.
-WEIGHT, STRIPS, LINES, SCALES, SCALE_BYTES, BIAS, GATED = range(7)
-
-
-def describe(linear: Linear) -> Tensor:
-    _, strips, lines, _ = linear.weight.shape
-    scales = (0, 0) if linear.scales is None else (linear.scales.data_ptr(), linear.scales[0].nbytes)
-    bias = 0 if linear.bias is None else linear.bias.data_ptr()
-    return torch.tensor([linear.weight.data_ptr(), strips, lines, *scales, bias, linear.gated])
+ROWS_IN_A_PASS = 96  # Rows that share one pass over a panel: they stay in the second-level cache.
+FEW_ROWS = 4  # Each task quantizes this many for itself, which is quicker than waiting for one thread to.
+PREFETCH_BYTES = 512  # How far ahead to fetch, if the weights are read only once.
+WAVE_SHARE = 0.75
 
 
-def cut_into_parts(strips: int, threads: int) -> Tensor:
-    """The parts' bounds. Long runs stream well, so they come first, and short ones then let threads end together."""
+def cut_into_parts(panels: int, threads: int) -> Tensor:
+    """The bounds of the parts, which come in waves of one for each thread. A wave takes `WAVE_SHARE` of what is left.
+
+    Long parts stream well, so they come first, and short ones then let the threads end together.
+    """
     bounds = [0]
-    while bounds[-1] < strips:
-        length = max(1, math.ceil(ROUND_SHARE * (strips - bounds[-1]) / threads))
-        bounds += [min(strips, bounds[-1] + length * turn) for turn in range(1, threads + 1)]
-    return torch.tensor(list(dict.fromkeys(bounds)))
+    while bounds[-1] < panels:
+        length = math.ceil(WAVE_SHARE * (panels - bounds[-1]) / threads)
+        for _ in range(threads):
+            if bounds[-1] < panels:
+                bounds.append(min(panels, bounds[-1] + length))
+    return torch.tensor(bounds)
 
 
 @subroutine
-def finish_strip(rows: int, sums: Floats, bias: Floats, gated: int, out: Floats, out_stride: int) -> None:
+def finish_panel(
+    rows: int, sums: Floats, bias: OptionalFloats, gate_activation: int, out: Floats, out_stride: int
+) -> None:
+    """The epilogue: add the bias, apply the gate if there is one, and write the panel's outputs."""
     for row in range(rows):
-        first, second = load(sums + row * STRIP), load(sums + (row * STRIP + LANES))
+        first = load(sums + row * PANEL)
+        second = load(sums + (row * PANEL + LANES))
         if not is_null(bias):
             first += load(bias)
             second += load(bias + LANES)
-        if gated:
-            store(out + row * out_stride, activate(first, gated) * second)
+        if gate_activation:
+            store(out + row * out_stride, activate(first, gate_activation) * second)
         else:
             store(out + row * out_stride, first)
             store(out + (row * out_stride + LANES), second)
 
 
-def weight_product(instructions: InstructionSet, layout: Layout) -> Product:
-    return Product(instructions, layout, layout.record_bytes, STRIP)
+def weight_gemm(instructions: InstructionSet, layout: Layout) -> Gemm:
+    return Gemm(instructions, layout, x_row_bytes=layout.packed_row_bytes, out_stride=PANEL)
 
 
 @functools.cache
-def strips_product(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
-    product = weight_product(instructions, layout)
-    multiply = strip_product(product)
-    one_pass_rows = max(rows for rows in range(1, instructions.tile_rows + 1) if tile_width(product, rows) == STRIP)
-    chunk_lines = CHUNK // layout.line_inputs
-    chunk_scale_bytes = (
-        layout.format.group and CHUNK // layout.format.group * STRIP * layout.format.scale_dtype.itemsize
-    )
+def panels_multiplier(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
+    gemm = weight_gemm(instructions, layout)
+    multiply_panel = panel_multiplier(gemm)
+    one_tile_rows = max(rows for rows in range(1, instructions.tile_rows + 1) if gemm.tile_width(rows) == PANEL)
+    k_block_steps = K_BLOCK // layout.step_inputs
+    k_block_groups = K_BLOCK // layout.format.group if layout.format.group else 0
+    k_block_scale_bytes = k_block_groups * layout.group_scale_bytes
 
-    def multiply_strips(
-        rows: int, x: Any, chunk_bytes: int, linear: Words, begin: int, end: int, first: int, sums: Floats,
-        out: Floats, out_stride: int,
-    ) -> None:  # fmt: skip
-        """Strips [begin, end) of the weight. The output's columns count from strip `first`.
+    def multiply_panels(
+        rows: int,
+        x: Bytes,
+        k_block_bytes: int,
+        weight: Words,
+        begin: int,
+        end: int,
+        first_panel: int,
+        sums: Floats,
+        out: Floats,
+        out_stride: int,
+    ) -> None:
+        """Packed rows times panels [begin, end) of the weight. The output's columns count from `first_panel`.
 
-        A chunk of a strip stays in the cache while all rows pass over it, and the next chunk is fetched meanwhile.
+        A panel's K block stays in the processor's cache while all rows pass over it, and the next is fetched meanwhile.
         """
-        lines, gated = linear[LINES], linear[GATED]
-        plane_bytes = linear[STRIPS] * lines * CACHE_LINE
-        ahead = PREFETCH_BYTES if rows <= one_pass_rows else chunk_lines * CACHE_LINE
-        for strip in range(begin, end):
-            for k in range(0, rows * STRIP, LANES):
+        k_steps = weight[K_STEPS]
+        gate_activation = weight[GATE_ACTIVATION]
+        plane_bytes = weight[PANELS] * k_steps * CACHE_LINE
+        ahead = PREFETCH_BYTES if rows <= one_tile_rows else k_block_steps * CACHE_LINE
+        for panel in range(begin, end):
+            for k in range(0, rows * PANEL, LANES):
                 store(sums + k, splat(0))
-            for chunk in range((lines + chunk_lines - 1) // chunk_lines):
-                line = chunk * chunk_lines
-                weights = as_bytes(linear[WEIGHT] + (strip * lines + line) * CACHE_LINE)
-                scales = as_bytes(linear[SCALES] + strip * linear[SCALE_BYTES] + chunk * chunk_scale_bytes)
-                count = min(chunk_lines, lines - line)
-                multiply(
-                    rows,
-                    x + chunk * chunk_bytes,
-                    weights,
-                    plane_bytes,
-                    count,
-                    scales,
-                    sums,
-                    weights + ahead,
-                    as_words(0),
+            for k_block in range((k_steps + k_block_steps - 1) // k_block_steps):
+                k_step = k_block * k_block_steps
+                weights = as_bytes(line_address(weight, 0, panel, k_step))
+                multiply_panel(
+                    rows=rows,
+                    x=x + k_block * k_block_bytes,
+                    weights=weights,
+                    k_steps=min(k_block_steps, k_steps - k_step),
+                    out=sums,
+                    upcoming=weights + ahead,
+                    plane_bytes=plane_bytes,
+                    scales=as_bytes(scales_address(weight, panel) + k_block * k_block_scale_bytes),
                 )
-            bias = as_floats(linear[BIAS] and linear[BIAS] + 4 * strip * STRIP)
-            finish_strip(rows, sums, bias, gated, out + (strip - first) * (LANES if gated else STRIP), out_stride)
+            bias = weight[BIAS_ADDRESS] + panel * PANEL * FLOAT_BYTES if weight[BIAS_ADDRESS] else 0
+            panel_out = out + (panel - first_panel) * (HALF_PANEL if gate_activation else PANEL)
+            finish_panel(rows, sums, as_floats(bias), gate_activation, panel_out, out_stride)
 
-    return subroutine(named_for(product.name, multiply_strips))
+    return subroutine(named_for(gemm.name, multiply_panels))
 
 
 @functools.cache
 def project_kernel(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
-    multiply_strips, record_bytes = strips_product(instructions, layout), layout.record_bytes
-    round_row = row_rounder(layout)
+    multiply_panels = panels_multiplier(instructions, layout)
+    quantize_row = row_quantizer(layout)
+    row_bytes = layout.packed_row_bytes
 
     def project(
-        begin: int, end: int, part: int, scratch: Floats,
-        rows: Floats, row_stride: int, width: int, records: Bytes, chunk_bytes: int, linear: Words, bounds: Words,
-        out: Floats, out_stride: int,
-    ) -> None:  # fmt: skip
-        """Rows [begin, end) times one part's strips. `records` has them rounded, unless there are only a few."""
-        x, target = records + begin * record_bytes, out + begin * out_stride
+        begin: int,
+        end: int,
+        part: int,
+        scratch: Floats,
+        x: Floats,
+        x_stride: Stride,
+        width: int,
+        packed: Bytes,
+        packed_stride: Stride,
+        weight: Words,
+        bounds: Words,
+        out: Floats,
+        out_stride: Stride,
+    ) -> None:
+        """Rows [begin, end) times one part's panels. `packed` has `x` quantized, unless there are only a few rows."""
+        packed_rows = packed + begin * row_bytes
+        k_block_bytes = packed_stride
         if end <= FEW_ROWS:
-            x, chunk_bytes = as_bytes(scratch + FEW_ROWS * STRIP), FEW_ROWS * record_bytes
+            packed_rows = as_bytes(scratch + FEW_ROWS * PANEL)  # After the sums.
+            k_block_bytes = FEW_ROWS * row_bytes
             for row in range(end):
-                round_row(rows + row * row_stride, width, x + row * record_bytes, chunk_bytes)
-        multiply_strips(
-            end - begin, x, chunk_bytes, linear, bounds[part], bounds[part + 1], 0, scratch, target, out_stride
+                quantize_row(x + row * x_stride, width, packed_rows + row * row_bytes, k_block_bytes)
+        multiply_panels(
+            rows=end - begin,
+            x=packed_rows,
+            k_block_bytes=k_block_bytes,
+            weight=weight,
+            begin=bounds[part],
+            end=bounds[part + 1],
+            first_panel=0,
+            sums=scratch,
+            out=out + begin * out_stride,
+            out_stride=out_stride,
         )
 
     return named_for(f"{instructions.name}_{layout.name}", project)
+
+
+def record_project(
+    recorder: Recorder, instructions: InstructionSet, layout: Layout, x: Rows, linear: Linear, out: Rows
+) -> None:
+    packed = record_quantize(recorder, x, linear, layout, skip_up_to=FEW_ROWS)
+    bounds = cut_into_parts(panels=linear.weight.shape[1], threads=recorder.team.threads)
+    few_packed_floats = len(packed) * FEW_ROWS * layout.packed_row_bytes // FLOAT_BYTES
+    scratch_floats = max(ROWS_IN_A_PASS * PANEL, FEW_ROWS * PANEL + few_packed_floats)
+    recorder.add(
+        project_kernel(instructions, layout),
+        Grid(out.live, ROWS_IN_A_PASS, parts=len(bounds) - 1, scratch_floats=scratch_floats),
+        x=x.data,
+        width=x.data.shape[1],
+        packed=packed,
+        weight=descriptor_of(linear),
+        bounds=bounds,
+        out=out.data,
+    )

@@ -1,107 +1,170 @@
-"""A mixture of experts. Rows are sorted by expert, so that each chosen expert's weights are read once.
+"""A mixture of experts (MoE). Rows are sorted by expert, so that each chosen expert's weights are read once.
 
-A pair is a row and one of its choices, and its slot is its place in that order.
+`moe_routing` does the sorting, and defines pairs, places and segments.
 """
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from chairlift.kernels.cpu.codegen.compiler import Bytes, Floats, Ints, Words, named_for
+from torch import Tensor
+
+from chairlift.kernels.cpu.codegen.compiler import named_for
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
-from chairlift.kernels.cpu.codegen.vectors import LANES, fma, is_null, load, splat, store
-from chairlift.kernels.cpu.layouts import Layout
-from chairlift.kernels.cpu.matmul import STRIPS, strips_product
+from chairlift.kernels.cpu.codegen.intrinsics import LANES, is_null
+from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Ints, OptionalFloats, Stride, Words
+from chairlift.kernels.cpu.codegen.vectors import fma, load, splat, store
+from chairlift.kernels.cpu.layouts import PANEL, PANELS, Layout, descriptor_of
+from chairlift.kernels.cpu.matmul import ROWS_IN_A_PASS, cut_into_parts, panels_multiplier
+from chairlift.kernels.cpu.moe_routing import EXPERT, FIRST_PLACE, ROWS, SEGMENT_COUNT, record_routing, segment_at
+from chairlift.kernels.cpu.program import Grid
+from chairlift.kernels.cpu.quantize import record_quantize
+from chairlift.kernels.cpu.recorder import ALL_ROWS, ROWS_IN_A_TASK, Recorder
+from chairlift.kernels.formats import WeightFormat
+from chairlift.kernels.interface import Experts, Linear, Rows
 
-TILE_ROWS = 96
-
-
-def route(
-    begin: int, end: int, part: int, scratch: Floats,
-    all_scores: Floats, stride: int, count: int, chosen: int, shared: int, normalised: int,
-    choices: Ints, weights: Floats,
-) -> None:  # fmt: skip
-    for row in range(begin, end):
-        scores, first = all_scores + row * stride, row * (chosen + shared)
-        peak, total, kept = scores[0], 0.0, 0.0
-        for expert in range(count):
-            peak = max(peak, scores[expert])
-        for expert in range(count):
-            scratch[expert] = math.exp(scores[expert] - peak)
-            total += scratch[expert]
-        for pair in range(first, first + chosen):
-            best = 0
-            for expert in range(count):
-                if scratch[expert] > scratch[best]:
-                    best = expert
-            choices[pair], weights[pair], scratch[best] = best, scratch[best], -1.0
-            kept += weights[pair]
-        for pair in range(first, first + chosen):
-            weights[pair] /= kept if normalised else total
-        for extra in range(shared):
-            choices[first + chosen + extra] = count + extra
-            weights[first + chosen + extra] = 1 / (1 + math.exp(-scores[count]))
-
-
-def sort_pairs(
-    begin: int, end: int, part: int, scratch: Floats,
-    choices: Ints, each: int, experts: int, next_slot: Ints, slots: Ints, tiles: Ints,
-) -> None:  # fmt: skip
-    """A counting sort. `tiles` gets their count, then for each its expert, its first slot and its rows."""
-    for expert in range(experts):
-        next_slot[expert] = 0
-    for pair in range(end * each):
-        next_slot[choices[pair]] += 1
-    slot, tiles[0] = 0, 0
-    for expert in range(experts):
-        rows, next_slot[expert] = next_slot[expert], slot
-        for start in range(0, rows, TILE_ROWS):
-            tile = tiles + (1 + 3 * tiles[0])
-            tile[0], tile[1], tile[2] = expert, slot + start, min(TILE_ROWS, rows - start)
-            tiles[0] += 1
-        slot += rows
-    for pair in range(end * each):
-        slots[pair] = next_slot[choices[pair]]
-        next_slot[choices[pair]] += 1
+SHARES_FOR_EACH_THREAD = 64  # The finest cut of the experts' work.
 
 
 def scatter(
-    begin: int, end: int, part: int, scratch: Floats, x: Floats, stride: int, each: int, slots: Ints, out: Floats
+    begin: int,
+    end: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: Stride,
+    width: int,
+    row_pairs: int,
+    places: Ints,
+    out: Floats,
+    out_stride: Stride,
 ) -> None:
-    for pair in range(begin * each, end * each):
-        for k in range(0, stride, LANES):
-            store(out + (slots[pair] * stride + k), load(x + (pair // each * stride + k)))
+    """Copy each row to the places of its pairs."""
+    for pair in range(begin * row_pairs, end * row_pairs):
+        for k in range(0, width, LANES):
+            store(out + (places[pair] * out_stride + k), load(x + (pair // row_pairs * x_stride + k)))
 
 
 @functools.cache
-def project_kernel(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
-    multiply_strips, record_bytes = strips_product(instructions, layout), layout.record_bytes
+def project_experts_kernel(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
+    multiply_panels = panels_multiplier(instructions, layout)
+    row_bytes = layout.packed_row_bytes
 
     def project_experts(
-        begin: int, end: int, part: int, scratch: Floats,
-        records: Bytes, chunk_bytes: int, linear: Words, experts: int, tiles: Ints, bounds: Words, whole: int,
-        out: Floats, out_stride: int,
-    ) -> None:  # fmt: skip
-        """The work is only known now, so a task is a share of it: of all the tiles' strips, end to end."""
-        strips = linear[STRIPS] // experts
-        at, stop = tiles[0] * strips * bounds[part] // whole, tiles[0] * strips * bounds[part + 1] // whole
+        begin: int,
+        end: int,
+        part: int,
+        scratch: Floats,
+        packed: Bytes,
+        packed_stride: Stride,
+        weight: Words,
+        experts: int,
+        segments: Ints,
+        bounds: Words,
+        shares: int,
+        out: Floats,
+        out_stride: Stride,
+    ) -> None:
+        """A grouped GEMM. The work is every segment's panels, end to end.
+
+        Its amount depends on the routing, so a part's `bounds` count shares of the whole.
+        """
+        expert_panels = weight[PANELS] // experts
+        work = segments[SEGMENT_COUNT] * expert_panels
+        at = work * bounds[part] // shares
+        stop = work * bounds[part + 1] // shares
         while at < stop:
-            tile, count = tiles + (1 + 3 * (at // strips)), min(stop - at, strips - at % strips)
-            first, left, right = tile[0] * strips, records + tile[1] * record_bytes, out + tile[1] * out_stride
-            start = first + at % strips
-            multiply_strips(tile[2], left, chunk_bytes, linear, start, start + count, first, scratch, right, out_stride)
+            segment = segment_at(segments, at // expert_panels)
+            first_panel = segment[EXPERT] * expert_panels
+            start = first_panel + at % expert_panels
+            count = min(stop - at, expert_panels - at % expert_panels)
+            multiply_panels(
+                rows=segment[ROWS],
+                x=packed + segment[FIRST_PLACE] * row_bytes,
+                k_block_bytes=packed_stride,
+                weight=weight,
+                begin=start,
+                end=start + count,
+                first_panel=first_panel,
+                sums=scratch,
+                out=out + segment[FIRST_PLACE] * out_stride,
+                out_stride=out_stride,
+            )
             at += count
 
     return named_for(f"{instructions.name}_{layout.name}", project_experts)
 
 
 def combine(
-    begin: int, end: int, part: int, scratch: Floats,
-    results: Floats, each: int, slots: Ints, weights: Floats, plus: Floats, out: Floats, stride: int, width: int,
-) -> None:  # fmt: skip
+    begin: int,
+    end: int,
+    part: int,
+    scratch: Floats,
+    results: Floats,
+    results_stride: Stride,
+    row_pairs: int,
+    places: Ints,
+    weights: Floats,
+    plus: OptionalFloats,
+    plus_stride: Stride,
+    out: Floats,
+    out_stride: Stride,
+    width: int,
+) -> None:
+    """Each row is the weighted sum of its pairs' results."""
     for row in range(begin, end):
         for k in range(0, width, LANES):
-            total = splat(0) if is_null(plus) else load(plus + (row * stride + k))
-            for pair in range(row * each, (row + 1) * each):
-                total = fma(weights[pair], load(results + (slots[pair] * stride + k)), total)
-            store(out + (row * stride + k), total)
+            total = splat(0) if is_null(plus) else load(plus + (row * plus_stride + k))
+            for pair in range(row * row_pairs, (row + 1) * row_pairs):
+                total = fma(weights[pair], load(results + (places[pair] * results_stride + k)), total)
+            store(out + (row * out_stride + k), total)
+
+
+def record_mix_experts(
+    recorder: Recorder,
+    instructions: InstructionSet,
+    layouts: Mapping[WeightFormat, Layout],
+    *,
+    x: Rows,
+    scores: Rows,
+    experts: Experts,
+    out: Rows,
+    plus: Rows | None,
+) -> None:
+    rows, width = x.data.shape
+    row_pairs = experts.chosen + experts.shared
+    routing = record_routing(recorder, scores, experts)
+    by_row = Grid(x.live, ROWS_IN_A_TASK)
+    shares = SHARES_FOR_EACH_THREAD * recorder.team.threads
+    bounds = cut_into_parts(shares, recorder.team.threads)
+
+    def record_project(source: Tensor, linear: Linear, target: Tensor) -> None:
+        layout = layouts[linear.format]
+        packed = record_quantize(recorder, Rows(source, x.live), linear, layout, repeats=row_pairs)
+        recorder.add(
+            project_experts_kernel(instructions, layout),
+            Grid(x.live, ALL_ROWS, parts=len(bounds) - 1, scratch_floats=ROWS_IN_A_PASS * PANEL),
+            packed=packed,
+            weight=descriptor_of(linear),
+            experts=experts.count + experts.shared,
+            segments=routing.segments,
+            bounds=bounds,
+            shares=shares,
+            out=target,
+        )
+
+    sorted_rows = recorder.temporary("sorted", rows * row_pairs, width)
+    inner = recorder.temporary("inner", rows * row_pairs, experts.down.inputs)
+    recorder.add(scatter, by_row, x=x.data, width=width, row_pairs=row_pairs, places=routing.places, out=sorted_rows)
+    record_project(sorted_rows, experts.gate_up, inner)
+    record_project(inner, experts.down, sorted_rows)
+    recorder.add(
+        combine,
+        by_row,
+        results=sorted_rows,
+        row_pairs=row_pairs,
+        places=routing.places,
+        weights=routing.weights,
+        plus=plus.data if plus else None,
+        out=out.data,
+        width=out.data.shape[1],
+    )

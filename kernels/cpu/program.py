@@ -10,7 +10,8 @@ import math
 import os
 import platform
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -20,60 +21,114 @@ import psutil
 from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
+from torch import Tensor
 
-from chairlift.kernels.cpu.codegen.compiler import Entry, Floats, Words
-from chairlift.kernels.cpu.codegen.vectors import INT32, INT64, call, instruction
+from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
+from chairlift.kernels.cpu.codegen.intrinsics import ANY_TYPE, INT32, INT64, emit_call, instruction
+from chairlift.kernels.cpu.codegen.signature import Floats, Words
 
-# An operation's words: its C function, the address of its live row count, the rows of a task, the parts that each
-# group of rows is cut into, the row count up to which it is skipped, then its arguments. The function is called with
-# (begin, end, part, scratch, *arguments).
-FUNCTION, LIVE, TASK_ROWS, PARTS, SKIP_UP_TO, ARGUMENTS = range(6)
-WORDS = 27
-# A run's words: two counters, each on a cache line of its own, then the task number at which each operation ends.
-TAKEN, DONE, ENDS = 0, 16, 32
+# Compiled code reads an operation as a row of int64. These index it.
+FUNCTION = 0  # The address of the kernel.
+COUNT = 1  # The address of `Grid.count`.
+TASK_SIZE = 2
+PARTS = 3
+SKIP_UP_TO = 4
+ARGUMENTS = 5
+MOST_ARGUMENTS = 22
+OPERATION_WORDS = ARGUMENTS + MOST_ARGUMENTS
+
+# The threads of one replay share an array of int64. These index it. The two counters have cache lines of their own.
+TAKEN = 0  # The number of the next task.
+DONE = 16  # How many tasks are complete.
+ENDS = 32  # From here on: the task number at which each operation ends.
+
 SPINS_BEFORE_YIELD = 1000
 
-read_count = instruction(types.int32, types.int64)(lambda b, address: b.load(b.inttoptr(address, INT32.as_pointer())))
-increment = instruction(types.int64, None)(lambda b, counter: b.atomic_rmw("add", counter, INT64(1), "acq_rel"))
-observe = instruction(types.int64, None)(lambda b, counter: b.load_atomic(counter, "acquire", 8))
-yield_cpu = instruction(types.int32)(lambda b: call(b, "sched_yield", INT32))
+
+@dataclass(frozen=True)
+class Grid:
+    """How an operation is cut into tasks, each of which is one call: kernel(begin, end, part, scratch, *arguments).
+
+    The items, which are usually rows, are cut into ranges [begin, end) of about equal length. Each range has a task
+    for each part. `scratch` is memory that belongs to the calling thread.
+    """
+
+    count: Tensor  # [1] int32: the number of items, which is read at each replay.
+    task_size: int  # The most items in a range.
+    parts: int = 1
+    skip_up_to: int = 0  # With this many items or fewer, the operation does not run.
+    scratch_floats: int = 0
+
+
+@dataclass(frozen=True)
+class Operation:
+    function: int  # An address.
+    grid: Grid
+    arguments: list[int]
+    tensors: object  # Keeps alive what the arguments point to.
+
+
+@instruction(types.int32, types.int64)
+def read_int32(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, INT32.as_pointer()))
+
+
+@instruction(types.int64, ANY_TYPE)
+def atomic_increment(builder: Any, counter: Any) -> Any:
+    """Gives the value from before."""
+    return builder.atomic_rmw("add", counter, INT64(1), "acq_rel")
+
+
+@instruction(types.int64, ANY_TYPE)
+def atomic_read(builder: Any, counter: Any) -> Any:
+    return builder.load_atomic(counter, "acquire", 8)
+
+
+@instruction(types.int32)
+def yield_cpu(builder: Any) -> Any:
+    return emit_call(builder, "sched_yield", INT32)
 
 
 @instruction(types.void)
 def pause(builder: Any) -> None:
     if platform.machine() == "x86_64":
-        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-@instruction(types.void, None, types.int64, types.int64, types.int64, None)
-def run_task(builder: Any, operation: Any, *leading: Any) -> None:
-    """Every argument is one word, and a C function ignores those beyond its own, so one call fits all."""
-    words = [builder.load(builder.gep(operation, [INT64(index)])) for index in range(WORDS)]
-    arguments = [*leading, *words[ARGUMENTS:]]
+@instruction(types.void, ANY_TYPE, types.int64, types.int64, types.int64, ANY_TYPE)
+def call_kernel(builder: Any, operation: Any, begin: Any, end: Any, part: Any, scratch: Any) -> None:
+    """Every argument is one word, and a C function ignores those beyond its own, so one call fits all kernels."""
+    words = [builder.load(builder.gep(operation, [INT64(index)])) for index in range(OPERATION_WORDS)]
+    arguments = [begin, end, part, scratch, *words[ARGUMENTS:]]
     signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     builder.call(builder.inttoptr(words[FUNCTION], signature.as_pointer()), arguments)
 
 
-def number_tasks(program: Words, length: int, run: Words) -> None:
+def number_tasks(operations: Words, length: int, shared: Words) -> None:
     total = 0
     for index in range(length):
-        operation = program + index * WORDS
-        rows = read_count(operation[LIVE])
-        if rows > operation[SKIP_UP_TO]:
-            total += (rows + operation[TASK_ROWS] - 1) // operation[TASK_ROWS] * operation[PARTS]
-        run[ENDS + index] = total
+        operation = operations + index * OPERATION_WORDS
+        count = read_int32(operation[COUNT])
+        if count > operation[SKIP_UP_TO]:
+            ranges = (count + operation[TASK_SIZE] - 1) // operation[TASK_SIZE]
+            total += ranges * operation[PARTS]
+        shared[ENDS + index] = total
 
 
-def work(program: Words, length: int, run: Words, scratch: Floats, stay_to_the_end: int) -> None:
-    index, first, total = 0, 0, run[ENDS + length - 1]
+def run_tasks(operations: Words, length: int, shared: Words, scratch: Floats, wait_for_all: bool) -> None:
+    """Take tasks until none is left. With `wait_for_all`, return only once the other threads' are complete too."""
+    index = 0  # Of the operation that this thread has reached.
+    first_task = 0  # Of that operation.
+    total = shared[ENDS + length - 1]
     while True:
-        task = increment(run + TAKEN)
-        if task >= total and not stay_to_the_end:
+        task = atomic_increment(shared + TAKEN)
+        if task >= total and not wait_for_all:
             return
-        while index < length and task >= run[ENDS + index]:
-            index, first = index + 1, run[ENDS + index]
+        while index < length and task >= shared[ENDS + index]:
+            first_task = shared[ENDS + index]
+            index += 1
         spins = 0
-        while observe(run + DONE) < first:
+        while atomic_read(shared + DONE) < first_task:
             spins += 1
             if spins < SPINS_BEFORE_YIELD:
                 pause()
@@ -81,11 +136,15 @@ def work(program: Words, length: int, run: Words, scratch: Floats, stay_to_the_e
                 yield_cpu()
         if task >= total:
             return
-        operation = program + index * WORDS
-        rows, parts = read_count(operation[LIVE]), operation[PARTS]
-        group, groups = (task - first) // parts, (run[ENDS + index] - first) // parts
-        run_task(operation, rows * group // groups, rows * (group + 1) // groups, (task - first) % parts, scratch)
-        increment(run + DONE)
+        operation = operations + index * OPERATION_WORDS
+        count = read_int32(operation[COUNT])
+        parts = operation[PARTS]
+        own_range = (task - first_task) // parts
+        ranges = (shared[ENDS + index] - first_task) // parts
+        begin = count * own_range // ranges
+        end = count * (own_range + 1) // ranges
+        call_kernel(operation, begin, end, (task - first_task) % parts, scratch)
+        atomic_increment(shared + DONE)
 
 
 def usable_cores() -> int:
@@ -99,43 +158,57 @@ def usable_cores() -> int:
     return cores
 
 
-class Team:
-    """The calling thread and its helpers. Helpers sleep between runs."""
+class ThreadTeam:
+    """The calling thread and its workers. Workers sleep between replays."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, cache_folder: Path) -> None:
         self.threads = threads
-        self._number_tasks, self._work = Entry(number_tasks), Entry(work)
+        self._number_tasks = CompiledFunction(number_tasks, cache_folder)
+        self._run_tasks = CompiledFunction(run_tasks, cache_folder)
         self._calls: SimpleQueue[tuple[tuple[int, ...], NDArray[np.int64]]] = SimpleQueue()
-        self._run = np.zeros(ENDS, np.int64)
+        self._shared = np.zeros(ENDS, np.int64)
         for _ in range(threads - 1):
-            threading.Thread(target=self._help, daemon=True).start()
+            threading.Thread(target=self._work, daemon=True).start()
 
     def run(self, program: "Program", meanwhile: Callable[[], None] | None) -> None:
-        self._run = run = np.zeros(ENDS + program.length, np.int64)  # New, since a helper may wake after its run.
-        arguments = program.address, program.length, run.ctypes.data
+        shared = np.zeros(ENDS + program.length, np.int64)  # A new one, since a worker may wake after its replay.
+        self._shared = shared
+        arguments = (program.address, program.length, shared.ctypes.data)
         self._number_tasks.call(*arguments)
-        for scratch in program.scratches[1 : run.item(-1)]:
-            self._calls.put(((*arguments, scratch, False), run))
+        tasks = shared.item(-1)
+        for scratch in program.scratch_addresses[1:tasks]:
+            self._calls.put(((*arguments, scratch, False), shared))
         if meanwhile:
             meanwhile()
-        self._work.call(*arguments, program.scratches[0], True)
+        self._run_tasks.call(*arguments, program.scratch_addresses[0], True)
 
     def progress(self) -> int:
-        return self._run.item(DONE)
+        return self._shared.item(DONE)
 
-    def _help(self) -> None:
+    def _work(self) -> None:
         while True:
             arguments, _keep_alive = self._calls.get()
-            self._work.call(*arguments)
+            self._run_tasks.call(*arguments)
 
 
 class Program:
-    """Operations as [operations, WORDS], and a row of scratch for each thread."""
+    """Operations in the form that compiled code reads. Calling it replays them."""
 
-    def __init__(self, team: Team, words: NDArray[np.int64], scratch: NDArray[np.float32], operands: object) -> None:
-        self._team, self._keep_alive = team, (words, scratch, operands)
-        self.address, self.length = words.ctypes.data, len(words)
-        self.scratches = [row.ctypes.data for row in scratch]
+    def __init__(self, team: ThreadTeam, operations: Sequence[Operation], scratch: Tensor) -> None:
+        """`scratch` has a row for each thread."""
+        table = np.zeros((len(operations), OPERATION_WORDS), np.int64)
+        for words, operation in zip(table, operations, strict=True):
+            words[FUNCTION] = operation.function
+            words[COUNT] = operation.grid.count.data_ptr()
+            words[TASK_SIZE] = operation.grid.task_size
+            words[PARTS] = operation.grid.parts
+            words[SKIP_UP_TO] = operation.grid.skip_up_to
+            words[ARGUMENTS : ARGUMENTS + len(operation.arguments)] = operation.arguments
+        self._team = team
+        self._keep_alive = (table, scratch, operations)
+        self.address = table.ctypes.data
+        self.length = len(operations)
+        self.scratch_addresses = [row.ctypes.data for row in scratch.numpy()]
 
     def __call__(self, meanwhile: Callable[[], None] | None = None) -> None:
         self._team.run(self, meanwhile)

@@ -1,185 +1,222 @@
-"""Draws one token from each row of logits, without sorting them."""
+"""Draws one token from each row of logits, without sorting them.
+
+A token's weight is its unnormalised probability, which is 1 for the likeliest. Top-k, top-p and min-p each come down
+to a threshold: the lowest weight that is kept.
+"""
 
 import math
 
-from chairlift.kernels import fields
-from chairlift.kernels.cpu.codegen.compiler import Floats, Ints, subroutine
-from chairlift.kernels.cpu.codegen.vectors import (
-    LANES,
-    exp,
-    float_of_bits,
-    lane_max,
-    lane_sum,
-    load,
-    mask_by_bits,
-    maximum,
-    splat,
-    store,
-    where_at_least,
-)
+from torch import Tensor
 
-BITS_OF_ONE = 0x3F800000
-RUN = 16 * LANES  # Weights are summed in float32 within a run, and in float64 across runs.
+from chairlift.kernels import fields
+from chairlift.kernels.cpu.codegen.compiler import subroutine
+from chairlift.kernels.cpu.codegen.intrinsics import LANES, float_of_bits
+from chairlift.kernels.cpu.codegen.signature import Floats, Ints, Stride
+from chairlift.kernels.cpu.codegen.vectors import exp, lane_max, lane_sum, load, maximum, splat, store, where_at_least
+from chairlift.kernels.cpu.penalties import adjust_logits
+from chairlift.kernels.cpu.program import Grid
+from chairlift.kernels.cpu.recorder import Recorder
+from chairlift.kernels.interface import Batch, Rows
+
+BITS_OF_ONE = 0x3F800000  # As a float32.
+TILE = 16 * LANES  # Weights are summed in float32 within a tile of the vocabulary, and in float64 across tiles.
 
 
 @subroutine
-def weigh(logits: Floats, width: int, peak: float, temperature: float, weights: Floats) -> None:
+def logits_to_weights(logits: Floats, width: int, peak: float, temperature: float, weights: Floats) -> None:
     inverse = 1 / temperature
     for k in range(0, width, LANES):
         store(weights + k, exp((load(logits + k) - peak) * inverse))
 
 
 @subroutine
-def measure(weights: Floats, begin: int, end: int, floor: float) -> tuple[float, float]:
-    """The count and the sum of the weights that reach the floor."""
-    counts, mass = splat(0), 0.0
-    for run in range(begin, end, RUN):
+def count_and_mass(weights: Floats, begin: int, end: int, threshold: float) -> tuple[float, float]:
+    """The number and the sum of the weights that reach the threshold."""
+    counts = splat(0)
+    mass = 0.0
+    for tile in range(begin, end, TILE):
         masses = splat(0)
-        for k in range(run, min(run + RUN, end), LANES):
+        for k in range(tile, min(tile + TILE, end), LANES):
             vector = load(weights + k)
-            counts += where_at_least(vector, floor, 1)
-            masses += where_at_least(vector, floor, vector)
+            counts += where_at_least(vector, threshold, 1)
+            masses += where_at_least(vector, threshold, vector)
         mass += lane_sum(masses)
     return lane_sum(counts), mass
 
 
 @subroutine
-def highest_floor(weights: Floats, width: int, count: float, mass: float) -> float:
-    """A floor that keeps the fewest weights that reach both the count and the mass.
+def find_threshold(weights: Floats, width: int, count: float, mass: float) -> float:
+    """A threshold that keeps the fewest weights that reach both the count and the mass.
 
     Positive floats are ordered as their bits are, so this bisects the bits, until one weight is left in between.
     """
-    low, high, kept_by_low, kept_by_high = 0, BITS_OF_ONE + 1, float(width), 0.0
+    low = 0
+    high = BITS_OF_ONE + 1
+    kept_by_low = float(width)
+    kept_by_high = 0.0
     while high - low > 1 and kept_by_low - kept_by_high > 1:
         middle = (low + high) // 2
-        kept, kept_mass = measure(weights, 0, width, float_of_bits(middle))
+        kept, kept_mass = count_and_mass(weights, 0, width, float_of_bits(middle))
         if kept >= count and kept_mass >= mass:
-            low, kept_by_low = middle, kept
+            low = middle
+            kept_by_low = kept
         else:
-            high, kept_by_high = middle, kept
-    floor: float = float_of_bits(low)
-    return floor
+            high = middle
+            kept_by_high = kept
+    threshold: float = float_of_bits(low)
+    return threshold
 
 
 @subroutine
-def pick(weights: Floats, width: int, floor: float, draw: float) -> int:
-    """The token at which the kept weights, summed in id order, pass the draw's share of their total."""
-    left = draw * measure(weights, 0, width, floor)[1]
-    chosen_run, left_at_run = 0, 0.0
-    for run in range(0, width, RUN):
-        mass = measure(weights, run, min(run + RUN, width), floor)[1]
+def inverse_cdf(weights: Floats, width: int, threshold: float, draw: float) -> int:
+    """The token at which the kept weights, summed in id order, pass the draw's share of their total.
+
+    It finds the tile, and then the token. If rounding carries a sum past the end, the last kept one is taken.
+    """
+    _, total = count_and_mass(weights, 0, width, threshold)
+    left = draw * total
+    chosen_tile = 0
+    left_in_tile = 0.0
+    for tile in range(0, width, TILE):
+        _, mass = count_and_mass(weights, tile, min(tile + TILE, width), threshold)
         if mass > 0:
-            chosen_run, left_at_run = run, left
+            chosen_tile = tile
+            left_in_tile = left
             left -= mass
             if left < 0:
                 break
     token = 0
-    for k in range(chosen_run, min(chosen_run + RUN, width)):
-        if weights[k] >= floor and weights[k] > 0:
+    for k in range(chosen_tile, min(chosen_tile + TILE, width)):
+        if weights[k] >= threshold and weights[k] > 0:
             token = k
-            left_at_run -= weights[k]
-            if left_at_run < 0:
+            left_in_tile -= weights[k]
+            if left_in_tile < 0:
                 break
     return token
 
 
 @subroutine
-def find_peak(logits: Floats, width: int) -> tuple[int, bool]:
+def argmax(logits: Floats, width: int) -> tuple[int, bool]:
     """The first of the largest logits, and whether the row is a distribution at all."""
-    peak, peak_run, poison = -math.inf, 0, splat(0)
-    for run in range(0, width, RUN):
+    peak = -math.inf
+    peak_tile = 0
+    positive_sums = splat(0)  # Not finite if any logit is NaN or +infinity.
+    for tile in range(0, width, TILE):
         peaks = splat(-math.inf)
-        for k in range(run, min(run + RUN, width), LANES):
+        for k in range(tile, min(tile + TILE, width), LANES):
             peaks = maximum(load(logits + k), peaks)
-            poison += maximum(0, load(logits + k))
+            positive_sums += maximum(0, load(logits + k))
         if lane_max(peaks) > peak:
-            peak, peak_run = lane_max(peaks), run
-    for token in range(peak_run, min(peak_run + RUN, width)):
+            peak = lane_max(peaks)
+            peak_tile = tile
+    for token in range(peak_tile, min(peak_tile + TILE, width)):
         if logits[token] == peak:
-            return token, math.isfinite(peak) and math.isfinite(lane_sum(poison))
+            return token, math.isfinite(peak) and math.isfinite(lane_sum(positive_sums))
     return 0, False
 
 
 @subroutine
-def adjust(
-    logits: Floats, width: int, options: Floats, history: Ints, length: int, biases: Ints, mask: Ints, out: Floats
-) -> None:
-    """A penalty that applies once for each distinct token is a write that can be repeated, so no counts are kept."""
-    for k in range(0, width, LANES):
-        allowed = mask[k // 32] >> k % 32 if options[fields.MASKED] else -1
-        store(out + k, mask_by_bits(load(logits + k), allowed))
-    repetition, prompt_length = options[fields.REPETITION], int(options[fields.PROMPT_LENGTH])
-    for position in range(prompt_length if repetition == 1 else 0, length):
-        token = history[position]
-        if out[token] > -math.inf:
-            logit = logits[token] / repetition if logits[token] > 0 else logits[token] * repetition
-            out[token] = logit - options[fields.PRESENCE] if position >= prompt_length else logit
-    for position in range(prompt_length, length):
-        out[history[position]] -= options[fields.FREQUENCY]
-    for entry in range(int(options[fields.BIASES])):
-        out[biases[2 * entry]] += float_of_bits(biases[2 * entry + 1])
-
-
-@subroutine
 def draw_token(logits: Floats, width: int, peak: float, options: Floats, weights: Floats) -> int:
-    top_k, top_p = options[fields.TOP_K], options[fields.TOP_P]
-    weigh(logits, width, peak, options[fields.TEMPERATURE], weights)
-    floor = highest_floor(weights, width, top_k, 0.0) if 0 < top_k < width else 0.0
+    top_k = options[fields.TOP_K]
+    top_p = options[fields.TOP_P]
+    logits_to_weights(logits, width, peak, options[fields.TEMPERATURE], weights)
+    threshold = find_threshold(weights, width, count=top_k, mass=0.0) if 0 < top_k < width else 0.0
     if top_p < 1:
-        floor = max(floor, highest_floor(weights, width, 1.0, top_p * measure(weights, 0, width, floor)[1]))
-    return pick(weights, width, max(floor, options[fields.MIN_P]), options[fields.DRAW])
+        _, mass = count_and_mass(weights, 0, width, threshold)
+        threshold = max(threshold, find_threshold(weights, width, count=1.0, mass=top_p * mass))
+    return inverse_cdf(weights, width, max(threshold, options[fields.MIN_P]), options[fields.DRAW])
 
 
 @subroutine
-def list_likeliest(logits: Floats, width: int, count: int, log_total: float, pairs: Floats) -> None:
-    """An insertion sort that few vectors get into."""
+def list_top_logprobs(logits: Floats, width: int, count: int, log_total: float, pairs: Floats) -> None:
+    """Pairs of a token and its log-probability. An insertion sort, which skips each vector that has no candidate."""
     for place in range(count):
-        pairs[2 * place], pairs[2 * place + 1] = 0, -math.inf
+        pairs[2 * place] = 0
+        pairs[2 * place + 1] = -math.inf
     for k in range(0, width, LANES):
         if lane_max(load(logits + k)) > pairs[2 * count - 1]:
             for token in range(k, k + LANES):
                 place = count
                 while place and logits[token] > pairs[2 * place - 1]:
                     place -= 1
-                    if place + 1 < count:
-                        pairs[2 * place + 2], pairs[2 * place + 3] = pairs[2 * place], pairs[2 * place + 1]
-                    pairs[2 * place], pairs[2 * place + 1] = token, logits[token]
+                    if place + 1 < count:  # Move the entry that was here one place down.
+                        pairs[2 * place + 2] = pairs[2 * place]
+                        pairs[2 * place + 3] = pairs[2 * place + 1]
+                    pairs[2 * place] = token
+                    pairs[2 * place + 1] = logits[token]
     for place in range(count):
         pairs[2 * place + 1] -= log_total
 
 
 def sample(
-    begin: int, end: int, part: int, scratch: Floats,
-    all_logits: Floats, stride: int, vocabulary: int, sampling: Floats, masks: Ints, mask_stride: int, sample_at: Ints,
-    rows: Ints, positions: Ints, token_table: Ints, bias_table: Ints, table_stride: int, outputs: Floats,
-) -> None:  # fmt: skip
-    logits, options, out = (
-        all_logits + begin * stride,
-        sampling + begin * fields.INPUTS,
-        outputs + begin * fields.OUTPUTS,
-    )
-    row, length = rows[sample_at[begin]] * table_stride, positions[sample_at[begin]] + 1
-    history, width = token_table + row, (vocabulary + LANES - 1) // LANES * LANES
+    begin: int,
+    end: int,
+    part: int,
+    scratch: Floats,
+    all_logits: Floats,
+    all_logits_stride: Stride,
+    vocabulary: int,
+    sampling: Floats,
+    masks: Ints,
+    masks_stride: Stride,
+    sample_at: Ints,
+    rows: Ints,
+    positions: Ints,
+    token_table: Ints,
+    token_table_stride: Stride,
+    bias_table: Ints,
+    bias_table_stride: Stride,
+    outputs: Floats,
+) -> None:
+    """One sample. `scratch` has room for two rows of logits: the weights, and then the adjusted logits."""
+    logits = all_logits + begin * all_logits_stride
+    options = sampling + begin * fields.INPUTS
+    out = outputs + begin * fields.OUTPUTS
+    row = rows[sample_at[begin]]
+    length = positions[sample_at[begin]] + 1
+    history = token_table + row * token_table_stride
+    width = (vocabulary + LANES - 1) // LANES * LANES
     for k in range(vocabulary, width):
         logits[k] = -math.inf
 
-    token, valid = find_peak(logits, width)
-    peak, source = logits[token], logits
+    token, valid = argmax(logits, width)
+    peak = logits[token]
     if options[fields.GIVEN]:
         token = history[length]
     else:
+        adjusted = logits
         if valid and options[fields.ADJUSTED]:
-            source = scratch + stride
-            adjust(logits, width, options, history, length, bias_table + row, masks + begin * mask_stride, source)
-            token, valid = find_peak(source, width)
+            adjusted = scratch + all_logits_stride
+            biases = bias_table + row * bias_table_stride
+            adjust_logits(logits, width, options, history, length, biases, masks + begin * masks_stride, adjusted)
+            token, valid = argmax(adjusted, width)
         if valid and options[fields.TEMPERATURE] > 0:
-            token = draw_token(source, width, source[token], options, scratch)
+            token = draw_token(adjusted, width, adjusted[token], options, weights=scratch)
         history[length] = token
 
-    out[fields.TOKEN], out[fields.LOGPROB] = token, 0.0 if valid else math.nan
+    out[fields.TOKEN] = token
+    out[fields.LOGPROB] = 0.0 if valid else math.nan
     if valid and options[fields.WANTS_LOGPROB]:
-        weigh(logits, width, peak, 1.0, scratch)
-        log_total = peak + math.log(measure(scratch, 0, width, 0.0)[1])
+        logits_to_weights(logits, width, peak, temperature=1.0, weights=scratch)
+        _, total = count_and_mass(scratch, 0, width, 0.0)
+        log_total = peak + math.log(total)
         out[fields.LOGPROB] = logits[token] - log_total
         if options[fields.TOP_LOGPROBS]:
-            list_likeliest(logits, width, int(options[fields.TOP_LOGPROBS]), log_total, out + fields.TOP)
+            list_top_logprobs(logits, width, int(options[fields.TOP_LOGPROBS]), log_total, out + fields.TOP)
+
+
+def record_sample(recorder: Recorder, logits: Rows, batch: Batch, out: Tensor) -> None:
+    recorder.add(
+        sample,
+        Grid(logits.live, task_size=1, scratch_floats=2 * logits.data.stride(0)),
+        all_logits=logits.data,
+        vocabulary=logits.data.shape[1],
+        sampling=batch.sampling,
+        masks=batch.masks,
+        sample_at=batch.sample_at,
+        rows=batch.rows,
+        positions=batch.positions,
+        token_table=batch.token_table,
+        bias_table=batch.bias_table,
+        outputs=out,
+    )

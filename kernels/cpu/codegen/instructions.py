@@ -1,6 +1,6 @@
 """What each kind of processor offers a matrix product: its vector registers, and its dot-product instructions.
 
-All is chosen by the processor's features and never by timing, so one kind of processor always gives the same bits.
+They are chosen by the processor's features and never by timing, so one kind of processor always gives the same bits.
 """
 
 from dataclasses import dataclass, replace
@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from llvmlite import binding, ir
 
 from chairlift.kernels.cpu.codegen.compiler import HOST_FEATURES
-from chairlift.kernels.cpu.codegen.vectors import INT8, call, emit_fma, emit_unpack_bfloat16
+from chairlift.kernels.cpu.codegen.intrinsics import INT8, emit_call
+from chairlift.kernels.cpu.codegen.vectors import emit_fma, emit_unpack_bfloat16
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,14 @@ class Arithmetic:
         return 32 // self.bits
 
 
-FLOAT32_DOT = Arithmetic("float32", 32)
-BFLOAT16_DOT = Arithmetic("bfloat16", 16)
-INT16_DOT = Arithmetic("int16", 16, integer=True)
-INT8_DOT = Arithmetic("int8", 8, integer=True)
+FLOAT32_DOT = Arithmetic("float32", bits=32)
+BFLOAT16_DOT = Arithmetic("bfloat16", bits=16)
+INT16_DOT = Arithmetic("int16", bits=16, integer=True)
+INT8_DOT = Arithmetic("int8", bits=8, integer=True)
 
 
 class Term(NamedTuple):
-    """Three vectors of 32-bit lanes."""
+    """The operands of one dot-product instruction: three vectors of 32-bit lanes."""
 
     sums: Any
     weights: Any
@@ -41,7 +42,7 @@ class Term(NamedTuple):
 
 
 def emit_assembly(builder: Any, text: str, constraints: str, *operands: Any) -> Any:
-    """The result has the last operand's type. LLVM keeps these in order, among themselves and with the loads."""
+    """Inline assembly, whose result has the last operand's type. LLVM does not move it past loads or other assembly."""
     signature = ir.FunctionType(operands[-1].type, [operand.type for operand in operands])
     return builder.asm(signature, text, constraints, operands, side_effect=True)
 
@@ -63,8 +64,10 @@ class Dot:
 
     def emit(self, builder: Any, terms: list[Term]) -> list[Any]:
         """The new sums."""
+        if self.intrinsic:
+            return [self._emit_intrinsic(builder, *term) for term in terms]
         if not self.assembly:
-            return [(self._emit_intrinsic if self.intrinsic else self._emit_portable)(builder, *term) for term in terms]
+            return [self._emit_portable(builder, *term) for term in terms]
         if self.accumulates:
             return [emit_assembly(builder, self.assembly, "=v,v,v,0", w, x, sums) for sums, w, x in terms]
         # On Zen 3, two products and then two additions are 5% faster than taking turns.
@@ -78,7 +81,7 @@ class Dot:
         element = INT8 if self.arithmetic.integer else BFloatType()
         factors = ir.VectorType(element, sums.type.count * self.arithmetic.depth)
         operands = [builder.bitcast(each, factors) for each in (weights, activations)]
-        return call(builder, self.intrinsic, sums.type, sums, *operands)
+        return emit_call(builder, self.intrinsic, sums.type, sums, *operands)
 
     def _emit_portable(self, builder: Any, sums: Any, weights: Any, activations: Any) -> Any:
         activations = builder.bitcast(activations, weights.type)
@@ -95,9 +98,12 @@ class Dot:
         return sums
 
     def _unpack_integer(self, builder: Any, lanes: Any, index: int, signed: bool) -> Any:
-        bits, count = self.arithmetic.bits, lanes.type.count
+        """The index-th integer of each lane, widened to fill it."""
+        bits = self.arithmetic.bits
+        count = lanes.type.count
         on_top = builder.shl(lanes, lanes.type([32 - bits * (index + 1)] * count))
-        return (builder.ashr if signed else builder.lshr)(on_top, lanes.type([32 - bits] * count))
+        shift_right = builder.ashr if signed else builder.lshr
+        return shift_right(on_top, lanes.type([32 - bits] * count))
 
 
 class BFloatType(ir.Type):  # type: ignore[misc]
@@ -118,9 +124,9 @@ class InstructionSet:
     name: str
     features: str  # LLVM's names for what it needs.
     lanes: int  # Of 32 bits, in a register.
-    registers: int
-    tile_rows: int
-    constraint: str | None  # How inline assembly asks for a vector register.
+    registers: int  # Vector registers.
+    tile_rows: int  # The most rows that the micro-kernel multiplies at once.
+    constraint: str | None  # How inline assembly asks for a vector register. None if no assembly is used.
     dots: tuple[Dot, ...]
 
     @property
@@ -137,13 +143,13 @@ class InstructionSet:
         return replace(self, name=f"portable {self.name}", features="", constraint=None, dots=dots)
 
 
-FMA = Dot(FLOAT32_DOT, "vfmadd231ps", "vfmadd231ps $2, $1, $0")
-DPBF16 = Dot(BFLOAT16_DOT, "vdpbf16ps", "vdpbf16ps $2, $1, $0")
-# Without VNNI the one 8-bit instruction saturates, and working round that costs more than 16-bit operands do.
-MADD = Dot(INT16_DOT, "vpmaddwd", "vpmaddwd $2, $1, $0", accumulates=False)
+FMA = Dot(FLOAT32_DOT, "vfmadd231ps", assembly="vfmadd231ps $2, $1, $0")
+DPBF16 = Dot(BFLOAT16_DOT, "vdpbf16ps", assembly="vdpbf16ps $2, $1, $0")
+# Without VNNI the one 8-bit instruction saturates, and working around that costs more than 16-bit operands do.
+MADD = Dot(INT16_DOT, "vpmaddwd", assembly="vpmaddwd $2, $1, $0", accumulates=False)
 VNNI = (
-    Dot(INT16_DOT, "vpdpwssd", "vpdpwssd $2, $1, $0"),
-    Dot(INT8_DOT, "vpdpbusd", "vpdpbusd $2, $1, $0", weight_offset=128),
+    Dot(INT16_DOT, "vpdpwssd", assembly="vpdpwssd $2, $1, $0"),
+    Dot(INT8_DOT, "vpdpbusd", assembly="vpdpbusd $2, $1, $0", weight_offset=128),
 )
 VEX_VNNI = tuple(replace(dot, assembly=f"{{vex}} {dot.assembly}") for dot in VNNI)  # Their encoding without AVX-512.
 FMLA = Dot(FLOAT32_DOT, "fmla")
@@ -153,15 +159,67 @@ binding.initialize_native_asmparser()
 
 # The first whose features a processor has is used. Only AMD has SSE4a: Intel's `vdpbf16ps` is no faster than float32.
 INSTRUCTION_SETS = (
-    InstructionSet("AVX-512 BF16", "avx512bw avx512vnni avx512bf16 sse4a", 16, 32, 12, "v", (FMA, *VNNI, DPBF16)),
-    InstructionSet("AVX-512 VNNI", "avx512bw avx512vnni", 16, 32, 12, "v", (FMA, *VNNI)),
-    InstructionSet("AVX-512", "avx512bw", 16, 32, 12, "v", (FMA, MADD)),
-    InstructionSet("AVX-VNNI", "avx2 fma avxvnni", 8, 16, 6, "x", (FMA, *VEX_VNNI)),
-    InstructionSet("AVX2", "avx2 fma", 8, 16, 6, "x", (FMA, MADD)),
-    InstructionSet("NEON BF16", "neon dotprod bf16", 4, 32, 6, "w", (FMLA, SDOT, BFDOT)),
-    InstructionSet("NEON DotProd", "neon dotprod", 4, 32, 6, "w", (FMLA, SDOT)),
-    InstructionSet("NEON", "neon", 4, 32, 6, "w", (FMLA,)),
-    InstructionSet("Plain LLVM", "", 4, 16, 2, None, (Dot(FLOAT32_DOT, "fma"),)),
+    InstructionSet(
+        name="AVX-512 BF16",
+        features="avx512bw avx512vnni avx512bf16 sse4a",
+        lanes=16,
+        registers=32,
+        tile_rows=12,
+        constraint="v",
+        dots=(FMA, *VNNI, DPBF16),
+    ),
+    InstructionSet(
+        name="AVX-512 VNNI",
+        features="avx512bw avx512vnni",
+        lanes=16,
+        registers=32,
+        tile_rows=12,
+        constraint="v",
+        dots=(FMA, *VNNI),
+    ),
+    InstructionSet(
+        name="AVX-512", features="avx512bw", lanes=16, registers=32, tile_rows=12, constraint="v", dots=(FMA, MADD)
+    ),
+    InstructionSet(
+        name="AVX-VNNI",
+        features="avx2 fma avxvnni",
+        lanes=8,
+        registers=16,
+        tile_rows=6,
+        constraint="x",
+        dots=(FMA, *VEX_VNNI),
+    ),
+    InstructionSet(
+        name="AVX2", features="avx2 fma", lanes=8, registers=16, tile_rows=6, constraint="x", dots=(FMA, MADD)
+    ),
+    InstructionSet(
+        name="NEON BF16",
+        features="neon dotprod bf16",
+        lanes=4,
+        registers=32,
+        tile_rows=6,
+        constraint="w",
+        dots=(FMLA, SDOT, BFDOT),
+    ),
+    InstructionSet(
+        name="NEON DotProd",
+        features="neon dotprod",
+        lanes=4,
+        registers=32,
+        tile_rows=6,
+        constraint="w",
+        dots=(FMLA, SDOT),
+    ),
+    InstructionSet(name="NEON", features="neon", lanes=4, registers=32, tile_rows=6, constraint="w", dots=(FMLA,)),
+    InstructionSet(
+        name="Plain LLVM",
+        features="",
+        lanes=4,
+        registers=16,
+        tile_rows=2,
+        constraint=None,
+        dots=(Dot(FLOAT32_DOT, "fma"),),
+    ),
 )
 
 

@@ -7,24 +7,26 @@ from typing import Any
 from numba.core import cgutils
 
 from chairlift.kernels.cpu.codegen.instructions import emit_assembly
-from chairlift.kernels.cpu.codegen.vectors import INT8, INT64
+from chairlift.kernels.cpu.codegen.intrinsics import INT8, INT64
 
 
 @contextlib.contextmanager
 def count_down(builder: Any, count: Any, step: Any) -> Iterator[Any]:
-    """A loop that gives what is left of the count.
+    """Emit a loop around the body of the `with`, and give what is left of the count in each iteration.
 
-    It runs at least once, because a path round it would make LLVM keep a second copy of every sum.
+    It runs at least once, because a path that skips it would make LLVM keep a second copy of every sum.
     """
-    before, body = builder.block, builder.append_basic_block("loop")
+    before = builder.block
+    body = builder.append_basic_block("loop")
     builder.branch(body)
     builder.position_at_end(body)
     left = builder.phi(INT64)
     left.add_incoming(count, before)
     yield left
-    following, after = builder.sub(left, step), builder.append_basic_block("after")
-    left.add_incoming(following, builder.block)
-    builder.cbranch(builder.icmp_signed(">", following, INT64(0)), body, after)
+    left_next = builder.sub(left, step)
+    after = builder.append_basic_block("after")
+    left.add_incoming(left_next, builder.block)
+    builder.cbranch(builder.icmp_signed(">", left_next, INT64(0)), body, after)
     builder.position_at_end(after)
 
 
@@ -33,18 +35,21 @@ class Cursor:
 
     def __init__(self, builder: Any, start: Any) -> None:
         self._builder = builder
-        self._slot = cgutils.alloca_once_value(builder, builder.bitcast(start, INT8.as_pointer()))
+        self._variable = cgutils.alloca_once_value(builder, builder.bitcast(start, INT8.as_pointer()))
 
-    def at(self, offset: int, more: Any = None) -> Any:
-        address = self._builder.load(self._slot)
-        return self._builder.gep(self._builder.gep(address, [more]) if more else address, [INT64(offset)])
+    def at(self, offset: int, runtime_offset: Any = None) -> Any:
+        """The address plus a constant, and plus an IR value if one is given."""
+        address = self._builder.load(self._variable)
+        if runtime_offset is not None:
+            address = self._builder.gep(address, [runtime_offset])
+        return self._builder.gep(address, [INT64(offset)])
 
     def advance(self, step: Any) -> None:
-        self._builder.store(pin(self._builder, self.at(0, step), "r"), self._slot)
+        self._builder.store(pin(self._builder, self.at(0, step), "r"), self._variable)
 
 
 def pin(builder: Any, value: Any, constraint: str) -> Any:
-    """An empty instruction that holds a value in a register, and keeps its place among the loads and other such.
+    """Empty inline assembly that holds a value in a register, and that LLVM cannot move past loads or other pins.
 
     Left to itself, LLVM hoists loads and reorders integer additions, and then spills sums to make room.
     """

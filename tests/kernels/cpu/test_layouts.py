@@ -17,7 +17,7 @@ from tests.support.assembly import instructions_of
 from tests.support.steps import buffers_for, rows_of, run
 
 FLOAT8 = WeightFormat.of(torch.float8_e4m3fn, group=128)
-INPUTS = 1100  # More than one chunk, with a short last group.
+INPUTS = 1100  # More than one K block, with a short last group.
 OTHERS = [
     ("znver3", BFLOAT16), ("znver3", INT8), ("znver5", BFLOAT16), ("znver5", FLOAT16), ("znver5", INT8),
     ("znver5", FLOAT8), ("skylake-avx512", INT8), ("alderlake", INT8), ("neoverse-v1", BFLOAT16), ("neoverse-v1", INT8),
@@ -31,7 +31,8 @@ CASES = [
 
 class Case:
     def __init__(self, instructions, stored):
-        self.kernels, self.stored = kernel_set(instructions), stored
+        self.kernels = kernel_set(instructions)
+        self.stored = stored
         self.arithmetic = choose_layout(stored, instructions).arithmetic.name
 
     def weight(self, matrix):
@@ -40,10 +41,10 @@ class Case:
             return Weight(FLOAT8, (30 * matrix).to(FLOAT8.dtype), scales / 30)
         return Weight.dense(matrix).convert(self.stored)
 
-    def rounded(self, x):
+    def quantized(self, x):
         """What the arithmetic makes of the activations, unless that is within the tolerance."""
         if self.arithmetic == "int8":
-            groups = torch.nn.functional.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
+            groups = torch.nn.functional.pad(x, (0, -x.shape[1] % INT8.group)).unflatten(1, (-1, INT8.group))
             scales = groups.abs().amax(-1, keepdim=True) * torch.tensor(1 / 127)
             return ((groups * (1 / scales)).round() * scales).flatten(1)[:, : x.shape[1]]
         return x.bfloat16() if self.arithmetic == "bfloat16" else x
@@ -74,18 +75,20 @@ def case(request):
 
 def test_a_product_matches_torch_and_gives_a_row_the_same_bits_at_every_row_count(case):
     weights = [case.weight(torch.randn(count, INPUTS) / INPUTS**0.5) for count in (70, 30)]
-    linear, x = case.kernels.pack(weights, []), torch.randn(200, INPUTS)
+    linear = case.kernels.pack(weights, [])
+    x = torch.randn(200, INPUTS)
     whole = case.project(x, linear)
-    expected = oracle.linear(case.rounded(x), [each.dequantize() for each in weights], [], gated=False)
+    expected = oracle.linear(case.quantized(x), [each.dequantize() for each in weights], [], gated=False)
     torch.testing.assert_close(whole.double(), expected, atol=case.tolerance, rtol=0)
     for count in [*range(1, 15), 25, 97]:
         assert torch.equal(case.project(x[-count:], linear), whole[-count:])
 
 
 def test_a_gated_product_with_biases_matches_torch(case):
-    weights, biases = [case.weight(torch.randn(50, 70) / 9) for _ in range(2)], list(torch.randn(2, 50))
+    weights = [case.weight(torch.randn(50, 70) / 9) for _ in range(2)]
+    biases = list(torch.randn(2, 50))
     x = torch.randn(7, 70)
-    expected = oracle.linear(case.rounded(x), [each.dequantize() for each in weights], biases, gated=True)
+    expected = oracle.linear(case.quantized(x), [each.dequantize() for each in weights], biases, gated=True)
     actual = case.project(x, case.kernels.pack(weights, biases, SILU))
     torch.testing.assert_close(actual.double(), expected, atol=4 * case.tolerance, rtol=0)
 
@@ -102,7 +105,8 @@ def test_integer_sums_cannot_overflow_when_a_row_is_parallel_to_a_column(case, s
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_number_that_is_not_finite_spoils_its_own_row_and_no_other(case, poison):
-    linear, x = case.kernels.pack([case.weight(torch.randn(40, 70))], []), torch.randn(3, 70)
+    linear = case.kernels.pack([case.weight(torch.randn(40, 70))], [])
+    x = torch.randn(3, 70)
     x[2] = 0
     before = case.project(x, linear)
     x[1, 69] = poison
@@ -124,7 +128,8 @@ def embed_all(kernels, linear):
 
 def test_embeddings_come_back_out_of_a_packed_weight(case):
     weight = case.weight(torch.randn(70, 300))
-    actual, expected = embed_all(case.kernels, case.kernels.pack([weight], [])), weight.dequantize().float()
+    actual = embed_all(case.kernels, case.kernels.pack([weight], []))
+    expected = weight.dequantize().float()
     torch.testing.assert_close(actual, expected, atol=case.tolerance, rtol=0)
     if case.stored == BFLOAT16:
         assert (actual == expected).float().mean() > 0.9

@@ -5,24 +5,28 @@ from dataclasses import replace
 
 import pytest
 
-from chairlift.kernels.cpu.layouts import HALF, choose_layout
-from chairlift.kernels.cpu.matmul import weight_product
+from chairlift.kernels.cpu.layouts import HALF_PANEL, choose_layout
+from chairlift.kernels.cpu.matmul import weight_gemm
 from chairlift.kernels.formats import BFLOAT16, FLOAT16, INT8
-from tests.support.assembly import PROCESSORS, compile_tiles, every_product, inner_loops, instructions_of
+from tests.support.assembly import PROCESSORS, compile_micro_kernels, every_gemm, inner_loops, instructions_of
 
 WIDEST_REGISTER = {16: "zmm", 8: "ymm", 4: r"\.4s"}
 
 
-@pytest.mark.parametrize(("processor", "expected"), [
-    ("znver3", ["vpmaddwd", "vpmaddwd", "vpmaddwd"]),
-    ("znver5", ["vdpbf16ps", "vpdpwssd", "vpdpbusd"]),
-    ("sapphirerapids", ["vpdpwssd", "vpdpwssd", "vpdpbusd"]),
-    ("alderlake", ["vpdpwssd", "vpdpwssd", "vpdpbusd"]),
-    ("neoverse-v1", ["bfdot", "fmla", "sdot"]),
-    ("neoverse-n1", ["fmla", "fmla", "sdot"]),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("processor", "expected"),
+    [
+        ("znver3", ["vpmaddwd", "vpmaddwd", "vpmaddwd"]),
+        ("znver5", ["vdpbf16ps", "vpdpwssd", "vpdpbusd"]),
+        ("sapphirerapids", ["vpdpwssd", "vpdpwssd", "vpdpbusd"]),
+        ("alderlake", ["vpdpwssd", "vpdpwssd", "vpdpbusd"]),
+        ("neoverse-v1", ["bfdot", "fmla", "sdot"]),
+        ("neoverse-n1", ["fmla", "fmla", "sdot"]),
+    ],
+)
 def test_each_processor_gets_its_fastest_instruction_unless_float32_is_asked_for(processor, expected):
-    instructions, formats = instructions_of(processor), (BFLOAT16, FLOAT16, INT8)
+    instructions = instructions_of(processor)
+    formats = (BFLOAT16, FLOAT16, INT8)
     assert [choose_layout(each, instructions).dot.mnemonic for each in formats] == expected
     assert {choose_layout(each, instructions, exact=True).arithmetic.name for each in formats} == {"float32"}
 
@@ -31,17 +35,18 @@ def test_each_processor_gets_its_fastest_instruction_unless_float32_is_asked_for
 @pytest.mark.parametrize("processor", PROCESSORS)
 def test_every_inner_loop_has_its_dot_instruction_at_full_width_and_does_not_spill(processor):
     instructions = instructions_of(processor)
-    for product in every_product(instructions):
-        assembly = compile_tiles(processor, product)
-        loops, dot = inner_loops(assembly), f"{product.layout.dot.mnemonic}.*{WIDEST_REGISTER[instructions.lanes]}"
-        assert len(loops) >= instructions.tile_rows, product.name
-        assert max(loop.count(dot) for loop in loops) >= instructions.tile_rows * HALF // instructions.lanes
-        assert all(loop.count(dot) for loop in loops), product.name
-        assert not any(loop.spills for loop in loops), product.name
-        assert not re.search(r"vfmadd\w+ss|fmadd\s+s\d|\t(call|bl\t)", assembly), product.name
+    for gemm in every_gemm(instructions):
+        assembly = compile_micro_kernels(processor, gemm)
+        loops = inner_loops(assembly)
+        dot = f"{gemm.layout.dot.mnemonic}.*{WIDEST_REGISTER[instructions.lanes]}"
+        assert len(loops) >= instructions.tile_rows, gemm.name
+        assert max(loop.count(dot) for loop in loops) >= instructions.tile_rows * HALF_PANEL // instructions.lanes
+        assert all(loop.count(dot) for loop in loops), gemm.name
+        assert not any(loop.spills for loop in loops), gemm.name
+        assert not re.search(r"vfmadd\w+ss|fmadd\s+s\d|\t(call|bl\t)", assembly), gemm.name
 
 
 def test_the_check_notices_a_tile_that_spills():
     too_tall = replace(instructions_of("znver3"), tile_rows=7)
-    product = weight_product(too_tall, choose_layout(BFLOAT16, too_tall))
-    assert any(loop.spills for loop in inner_loops(compile_tiles("znver3", product, rows=7)))
+    gemm = weight_gemm(too_tall, choose_layout(BFLOAT16, too_tall))
+    assert any(loop.spills for loop in inner_loops(compile_micro_kernels("znver3", gemm, rows=7)))

@@ -1,0 +1,106 @@
+"""Keeps compiled kernels on disk. The cache only saves time, so nothing that is wrong with it may stop a start.
+
+Numba's own cache does not fit. It notices a change to a function's own file only, keys a closure by values that differ
+between runs, raises on a damaged file or a full disk, and imports the whole compiler before it reads anything.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import shutil
+import sys
+import uuid
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+from numba.core import serialize
+from numba.core.compiler import CompileResult
+
+KEPT_FOLDERS = 8  # One for each version of the source, of a few megabytes.
+HASH_DIGITS = 16
+CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:HASH_DIGITS]
+
+
+@functools.cache
+def source_hash() -> str:
+    """Of every file whose code or constants can end up in a kernel."""
+    kernels = Path(__file__).parents[2]
+    files = sorted([*kernels.glob("*.py"), *kernels.glob("cpu/**/*.py")])
+    return short_hash(b"".join(path.read_bytes() for path in files))
+
+
+def open_cache_folder() -> Path:
+    """The folder for this version of the source. If it is new, the least recently used ones make way for it."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = home / "chairlift" / "numba" / source_hash()
+    with contextlib.suppress(OSError):  # A folder that cannot be written is reported when a kernel is saved.
+        if folder.exists():
+            os.utime(folder)
+        else:
+            remove_old_folders(folder.parent, keep=KEPT_FOLDERS - 1)
+            folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def remove_old_folders(parent: Path, keep: int) -> None:
+    folders = parent.glob("[0-9a-f]" * HASH_DIGITS)
+    newest_first = sorted(folders, key=lambda folder: folder.stat().st_mtime, reverse=True)
+    for folder in newest_first[keep:]:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
+    """Another process may be reading or writing the same file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        temporary.write_bytes(contents)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+class FunctionCache:
+    """One function's machine code, in a file that starts with a checksum. Numba calls the two public methods."""
+
+    def __init__(self, folder: Path, function: Callable[..., None]) -> None:
+        self._folder = folder
+        self._name = f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        """None if the file is missing or damaged. Numba then compiles the function, and saves it again."""
+        try:
+            contents = self._path(target_context.codegen()).read_bytes()
+        except OSError:
+            return None
+        checksum = contents[:CHECKSUM_BYTES]
+        payload = contents[CHECKSUM_BYTES:]
+        if hashlib.sha256(payload).digest() != checksum:
+            return None
+        return CompileResult._rebuild(target_context, *pickle.loads(payload))
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        if compiled.library.has_dynamic_globals:  # It holds addresses that are only valid in this process.
+            return
+        payload = serialize.dumps(compiled._reduce())
+        try:
+            write_atomically(self._path(compiled.codegen), hashlib.sha256(payload).digest() + payload)
+        except OSError as error:
+            # The text is the same for every kernel, so Python shows it once.
+            problem = f"Compiled kernels cannot be saved in {self._folder}: {error.strerror}."
+            warnings.warn(f"{problem} Each start will compile them again.", stacklevel=1)
+
+    def _path(self, codegen: Any) -> Path:
+        """The code is only valid for one kind of processor, and one version of each compiler."""
+        target = (codegen.magic_tuple(), numba.__version__, llvmlite.__version__, sys.implementation.cache_tag)
+        return self._folder / f"{self._name}.{short_hash(repr(target).encode())}.kernel"

@@ -1,0 +1,53 @@
+"""Software prefetching inside the micro-kernel, so that reading memory overlaps the arithmetic."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from chairlift.kernels.cpu.codegen.gemm import Operands
+from chairlift.kernels.cpu.codegen.intrinsics import INT32, INT64, emit_call
+from chairlift.kernels.cpu.codegen.loops import Cursor
+from chairlift.kernels.cpu.layouts import KV_STREAMS, PANEL, Layout
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    for_reading = INT32(0)
+    into_every_level = INT32(3)
+    as_data = INT32(1)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_every_level, as_data)
+
+
+class Prefetcher:
+    """Fetches what a later tile will read, a little in each iteration of the inner loop."""
+
+    def __init__(self, builder: Any, layout: Layout, operands: Operands, columns: range) -> None:
+        self._builder = builder
+        self._layout = layout
+        self._operands = operands
+        self._cursor = Cursor(builder, operands.prefetch)
+        # If a panel is taken in two passes, each fetches half of every plane or stream.
+        self._passes = PANEL // (columns.stop - columns.start)
+        if columns.start:
+            whole = builder.mul(operands.k_steps, operands.prefetch_step)
+            self._cursor.advance(builder.udiv(whole, INT64(2)))
+
+    def emit_iteration(self, steps_left: Any) -> None:
+        builder = self._builder
+        offsets = self._stream_offsets(steps_left)
+        steps = self._layout.unrolled_steps
+        repeats = max(1, steps // self._passes)
+        iteration_bytes = builder.mul(self._operands.prefetch_step, INT64(steps))
+        distance = builder.udiv(iteration_bytes, INT64(self._passes * repeats))
+        for _ in range(repeats):
+            for offset in offsets:
+                emit_prefetch(builder, self._cursor.at(0, offset))
+            self._cursor.advance(distance)
+
+    def _stream_offsets(self, steps_left: Any) -> list[Any]:
+        """Every plane is fetched in every iteration. The streams of keys or values take turns."""
+        builder = self._builder
+        if self._layout.planes > 1:
+            return [builder.mul(self._operands.plane_bytes, INT64(plane)) for plane in range(self._layout.planes)]
+        stream = builder.and_(steps_left, INT64(KV_STREAMS - 1))
+        streams = builder.bitcast(self._operands.streams, INT64.as_pointer())
+        return [builder.load(builder.gep(streams, [stream]))]

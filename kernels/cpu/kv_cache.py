@@ -1,0 +1,30 @@
+"""How one layer's keys and values lie in a block of the paged KV cache. `rope` writes them, and `attention` reads them.
+
+A block is [KV heads, 2, 32 positions * padded head size] float16: each head's keys, and then its values. Both lie as
+panels for the micro-kernel, which needs `BLOCK_SIZE` to equal `PANEL`:
+
+keys    [head size, 32 positions]: one panel, with a column for each position.
+values  [padded head size / 32, 32 positions, 32]: a panel for each 32 dimensions, with an input for each position.
+"""
+
+from chairlift.kernels.cpu.codegen.compiler import also_compiled
+from chairlift.kernels.cpu.layouts import PANEL
+from chairlift.kernels.formats import round_up
+from chairlift.kernels.interface import Heads
+from chairlift.kernels.paging import BLOCK_SIZE
+
+HALF_BYTES = 2
+
+
+def padded_head_size(heads: Heads) -> int:
+    return round_up(heads.size, PANEL)
+
+
+@also_compiled
+def key_halves(padded_size: int) -> int:
+    """The size of one head's keys in a block, and also of its values."""
+    return BLOCK_SIZE * padded_size
+
+
+def block_halves(heads: Heads) -> int:
+    return heads.kv * 2 * key_halves(padded_head_size(heads))

@@ -1,0 +1,153 @@
+"""Chooses each row's experts, and sorts the rows by expert.
+
+A pair is a row and one of the experts that it goes through, and its place is its index in the sorted order. A segment
+is consecutive places of one expert, at most as many as share one pass over its weights.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from chairlift.kernels.cpu.codegen.compiler import inlined
+from chairlift.kernels.cpu.codegen.signature import Floats, Ints, Stride
+from chairlift.kernels.cpu.matmul import ROWS_IN_A_PASS
+from chairlift.kernels.cpu.program import Grid
+from chairlift.kernels.cpu.recorder import ALL_ROWS, ROWS_IN_A_TASK, Recorder
+from chairlift.kernels.interface import Experts, Rows
+
+# The array of segments starts with their count. Three numbers follow for each, which these index.
+SEGMENT_COUNT = 0
+EXPERT = 0
+FIRST_PLACE = 1
+ROWS = 2
+SEGMENT_INTS = 3
+
+
+class Routing(NamedTuple):
+    weights: Tensor  # Of each pair.
+    places: Tensor  # Of each pair.
+    segments: Tensor
+
+
+@inlined
+def segment_at(segments: Ints, index: int) -> Ints:
+    return segments + (1 + SEGMENT_INTS * index)
+
+
+def route(
+    begin: int,
+    end: int,
+    part: int,
+    scratch: Floats,
+    scores: Floats,
+    scores_stride: Stride,
+    count: int,
+    chosen: int,
+    shared: int,
+    normalised: bool,
+    choices: Ints,
+    weights: Floats,
+) -> None:
+    """Softmax and top-k: each pair's expert and weight. `Experts` describes the parameters."""
+    exponentials = scratch
+    for row in range(begin, end):
+        row_scores = scores + row * scores_stride
+        peak = row_scores[0]
+        for expert in range(count):
+            peak = max(peak, row_scores[expert])
+        total = 0.0
+        for expert in range(count):
+            exponentials[expert] = math.exp(row_scores[expert] - peak)
+            total += exponentials[expert]
+
+        first_pair = row * (chosen + shared)
+        chosen_total = 0.0
+        for pair in range(first_pair, first_pair + chosen):
+            best = 0
+            for expert in range(count):
+                if exponentials[expert] > exponentials[best]:
+                    best = expert
+            choices[pair] = best
+            weights[pair] = exponentials[best]
+            exponentials[best] = -1.0  # Below all others, so it is not chosen again.
+            chosen_total += weights[pair]
+        for pair in range(first_pair, first_pair + chosen):
+            weights[pair] /= chosen_total if normalised else total
+        for extra in range(shared):
+            choices[first_pair + chosen + extra] = count + extra
+            weights[first_pair + chosen + extra] = 1 / (1 + math.exp(-row_scores[count]))
+
+
+def sort_pairs(
+    begin: int,
+    end: int,
+    part: int,
+    scratch: Floats,
+    choices: Ints,
+    row_pairs: int,
+    experts: int,
+    counters: Ints,
+    places: Ints,
+    segments: Ints,
+) -> None:
+    """A counting sort, in one task. `counters` has first each expert's number of pairs, and then its next place."""
+    pairs = end * row_pairs
+    for expert in range(experts):
+        counters[expert] = 0
+    for pair in range(pairs):
+        counters[choices[pair]] += 1
+
+    place = 0
+    segments[SEGMENT_COUNT] = 0
+    for expert in range(experts):
+        rows = counters[expert]
+        counters[expert] = place
+        for start in range(0, rows, ROWS_IN_A_PASS):
+            segment = segment_at(segments, segments[SEGMENT_COUNT])
+            segment[EXPERT] = expert
+            segment[FIRST_PLACE] = place + start
+            segment[ROWS] = min(ROWS_IN_A_PASS, rows - start)
+            segments[SEGMENT_COUNT] += 1
+        place += rows
+
+    for pair in range(pairs):
+        places[pair] = counters[choices[pair]]
+        counters[choices[pair]] += 1
+
+
+def record_routing(recorder: Recorder, scores: Rows, experts: Experts) -> Routing:
+    row_pairs = experts.chosen + experts.shared
+    pairs = len(scores.data) * row_pairs
+    all_experts = experts.count + experts.shared
+    choices = recorder.temporary("choices", 1, pairs, torch.int32)
+    routing = Routing(
+        weights=recorder.temporary("weights", 1, pairs),
+        places=recorder.temporary("places", 1, pairs, torch.int32),
+        segments=recorder.temporary(
+            "segments", 1, 1 + SEGMENT_INTS * pairs, torch.int32
+        ),  # At worst one for each pair.
+    )
+    recorder.add(
+        route,
+        Grid(scores.live, ROWS_IN_A_TASK, scratch_floats=experts.count),
+        scores=scores.data,
+        count=experts.count,
+        chosen=experts.chosen,
+        shared=experts.shared,
+        normalised=experts.normalised,
+        choices=choices,
+        weights=routing.weights,
+    )
+    recorder.add(
+        sort_pairs,
+        Grid(scores.live, ALL_ROWS),
+        choices=choices,
+        row_pairs=row_pairs,
+        experts=all_experts,
+        counters=recorder.temporary("counters", 1, all_experts, torch.int32),
+        places=routing.places,
+        segments=routing.segments,
+    )
+    return routing

@@ -1,0 +1,196 @@
+"""Attention for one KV head over the paged cache, with an online softmax as in FlashAttention.
+
+The context is walked in key tiles that are fixed by absolute position. A key that a query cannot see adds an exact
+zero, so the query's result does not depend on which span it came in.
+
+While a tile's keys are multiplied its values are prefetched, and while those are, the next tile's keys.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numpy import float32
+
+from chairlift.kernels.cpu.codegen.compiler import inlined, named_for, subroutine
+from chairlift.kernels.cpu.codegen.gemm import Gemm
+from chairlift.kernels.cpu.codegen.instructions import InstructionSet
+from chairlift.kernels.cpu.codegen.intrinsics import LANES
+from chairlift.kernels.cpu.codegen.micro_kernel import panel_multiplier
+from chairlift.kernels.cpu.codegen.signature import Floats, Halves, Ints, Words
+from chairlift.kernels.cpu.codegen.vectors import exp, lane_max, lane_sum, load, mask_outside, maximum, splat, store
+from chairlift.kernels.cpu.kv_cache import HALF_BYTES, key_halves
+from chairlift.kernels.cpu.layouts import FLOAT_BYTES, KV_STREAMS, PANEL, kv_layout
+from chairlift.kernels.paging import BLOCK_SIZE
+
+KEY_TILE = 8 * BLOCK_SIZE  # Positions.
+LARGEST_HEAD = 512
+# Neither stride is a power of two, so that rows fall in different cache sets.
+SCORE_STRIDE = KEY_TILE + LANES
+QUERY_STRIDE = LARGEST_HEAD + LANES
+NO_SCORE = -1e30  # Finite, so that the difference of two is zero.
+
+# A query's softmax state is two floats. These index it.
+RUNNING_MAX = 0
+RUNNING_SUM = 1
+STATE_FLOATS = 2
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence, and how they attend."""
+
+    position: int  # Of the first.
+    tokens: int
+    group: int  # Query heads for each KV head.
+    size: int  # Of a head.
+    padded_size: int
+    window: int
+    blocks: Ints  # The sequence's row of the block table.
+    block_stride: int
+
+
+class Workspace(NamedTuple):
+    """A task's scratch memory. There is a query for each token and each head of the group."""
+
+    streams: Words  # [KV_STREAMS]
+    queries: Floats  # [queries, QUERY_STRIDE], already scaled
+    sums: Floats  # [padded size / 32, queries, 32]: the weighted values so far, and in the end the result
+    scores: Floats  # [queries, SCORE_STRIDE]
+    states: Floats  # [queries, STATE_FLOATS]
+
+
+def kv_gemms(instructions: InstructionSet) -> tuple[Gemm, Gemm]:
+    """Queries times keys, and softmax weights times values."""
+    layout = kv_layout(instructions)
+    return (
+        Gemm(instructions, layout, x_row_bytes=FLOAT_BYTES * QUERY_STRIDE, out_stride=SCORE_STRIDE, accumulates=False),
+        Gemm(instructions, layout, x_row_bytes=FLOAT_BYTES * SCORE_STRIDE, out_stride=PANEL),
+    )
+
+
+@subroutine
+def update_softmax(scores: Floats, begin: int, end: int, seen_begin: int, seen_end: int, state: Floats) -> float32:
+    """Turn one query's scores[begin:end] into unnormalised weights, with zeros outside the range that it sees.
+
+    Returns the factor by which its earlier sums must shrink, if the running maximum has grown.
+    """
+    if seen_begin > begin or seen_end < end:
+        for k in range(begin, end, LANES):
+            if k < seen_begin or k + LANES > seen_end:
+                store(scores + k, mask_outside(load(scores + k), seen_begin - k, seen_end - k))
+    peaks = splat(state[RUNNING_MAX])
+    for k in range(begin, end, 2 * LANES):
+        peaks = maximum(load(scores + (k + LANES)), maximum(load(scores + k), peaks))
+    peak = lane_max(peaks)
+    totals = splat(0)
+    for k in range(begin, end, 2 * LANES):
+        first = exp(load(scores + k) - peak)
+        second = exp(load(scores + (k + LANES)) - peak)
+        store(scores + k, first)
+        store(scores + (k + LANES), second)
+        totals = totals + first + second
+    factor: float32 = float32(1) if peak == state[RUNNING_MAX] else lane_max(exp(splat(state[RUNNING_MAX] - peak)))
+    state[RUNNING_MAX] = peak
+    state[RUNNING_SUM] = state[RUNNING_SUM] * factor + lane_sum(totals)
+    return factor
+
+
+@subroutine
+def scale_sums(sums: Floats, query: int, queries: int, padded_size: int, factor: float32) -> None:
+    for k in range(query * PANEL, queries * padded_size, queries * PANEL):
+        store(sums + k, load(sums + k) * factor)
+        store(sums + (k + LANES), load(sums + (k + LANES)) * factor)
+
+
+@inlined
+def scores_to_weights(span: Span, work: Workspace, tile_start: int, first_block: int, block_count: int) -> None:
+    """The online softmax's update for one key tile, for every query."""
+    begin = first_block * BLOCK_SIZE - tile_start
+    end = begin + block_count * BLOCK_SIZE
+    for token in range(span.tokens):
+        seen_end = span.position + token + 1 - tile_start
+        for query in range(token * span.group, (token + 1) * span.group):
+            scores = work.scores + query * SCORE_STRIDE
+            state = work.states + query * STATE_FLOATS
+            factor = update_softmax(scores, begin, end, seen_end - span.window, seen_end, state)
+            if factor != 1:
+                scale_sums(work.sums, query, span.tokens * span.group, span.padded_size, factor)
+
+
+@subroutine
+def plan_prefetch(streams: Words, blocks: Ints, count: int, index: int, block_stride: int, halves: int) -> None:
+    """Cut the keys or values of `count` blocks into equal streams, and each stream into `count` pieces.
+
+    `streams` gets the byte offset of each one's piece number `index`. One block's keys or values are `halves` long.
+    """
+    for stream in range(KV_STREAMS):
+        piece = stream * count + min(index, count - 1)
+        offset = blocks[piece // KV_STREAMS] * block_stride + piece % KV_STREAMS * (halves // KV_STREAMS)
+        streams[stream] = offset * HALF_BYTES
+
+
+@subroutine
+def blocks_of_tile(tile_start: int, oldest: int, context: int) -> tuple[int, int]:
+    """Of the tile's blocks that hold any of the positions [oldest, context): the first one's index, and the count."""
+    first = max(tile_start, oldest) // BLOCK_SIZE
+    end = (min(tile_start + KEY_TILE, context) + BLOCK_SIZE - 1) // BLOCK_SIZE
+    return first, end - first
+
+
+@functools.cache
+def head_attention(instructions: InstructionSet) -> Callable[..., None]:
+    multiply_keys, multiply_values = map(panel_multiplier, kv_gemms(instructions))
+
+    def attend_head(span: Span, work: Workspace, keys: Halves, next_keys: Halves) -> None:
+        """From `work.queries` to `work.sums`. `keys` is this head's in block 0, and `next_keys` the next head's."""
+        queries = span.tokens * span.group
+        for k in range(0, queries * span.padded_size, LANES):
+            store(work.sums + k, splat(0))
+        for query in range(queries):
+            work.states[query * STATE_FLOATS + RUNNING_MAX] = NO_SCORE
+            work.states[query * STATE_FLOATS + RUNNING_SUM] = 0
+
+        halves = key_halves(span.padded_size)
+        values = keys + halves
+        oldest = max(0, span.position + 1 - span.window)
+        context = span.position + span.tokens
+        first_tile_start = oldest - oldest % KEY_TILE
+        for tile_start in range(first_tile_start, context, KEY_TILE):
+            first, count = blocks_of_tile(tile_start, oldest, context)
+            for index in range(count):
+                plan_prefetch(work.streams, span.blocks + first, count, index, span.block_stride, halves)
+                multiply_keys(
+                    rows=queries,
+                    x=work.queries,
+                    weights=keys + span.blocks[first + index] * span.block_stride,
+                    k_steps=span.size,
+                    out=work.scores + ((first + index) * BLOCK_SIZE - tile_start),
+                    upcoming=values,
+                    streams=work.streams,
+                )
+
+            scores_to_weights(span, work, tile_start, first, count)
+
+            is_last = tile_start + KEY_TILE >= context
+            next_tile_start = first_tile_start if is_last else tile_start + KEY_TILE
+            next_first, next_count = blocks_of_tile(next_tile_start, oldest, context)
+            for index in range(count):
+                plan_prefetch(work.streams, span.blocks + next_first, next_count, index, span.block_stride, halves)
+                start = max(oldest, (first + index) * BLOCK_SIZE)
+                stop = min(context, (first + index + 1) * BLOCK_SIZE)
+                block_values = values + (span.blocks[first + index] * span.block_stride + start % BLOCK_SIZE * PANEL)
+                for k in range(0, span.padded_size, PANEL):
+                    multiply_values(
+                        rows=queries,
+                        x=work.scores + (start - tile_start),
+                        weights=block_values + k * BLOCK_SIZE,
+                        k_steps=stop - start,
+                        out=work.sums + k * queries,
+                        upcoming=(next_keys if is_last else keys) + k * BLOCK_SIZE // KV_STREAMS,
+                        streams=work.streams,
+                    )
+        for query in range(queries):
+            total = work.states[query * STATE_FLOATS + RUNNING_SUM]
+            scale_sums(work.sums, query, queries, span.padded_size, float32(1) / total)
+
+    return subroutine(named_for(instructions.name, attend_head))

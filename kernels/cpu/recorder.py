@@ -1,0 +1,113 @@
+"""Records calls of kernels for later replay, as a CUDA graph does on a GPU. Each call is checked as it is recorded."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from chairlift.kernels.cpu.codegen.cache import open_cache_folder
+from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
+from chairlift.kernels.cpu.codegen.signature import Signature
+from chairlift.kernels.cpu.layouts import CACHE_LINE
+from chairlift.kernels.cpu.program import MOST_ARGUMENTS, Grid, Operation, Program, ThreadTeam
+from chairlift.kernels.devices import untouched
+from chairlift.kernels.formats import LONGEST_GROUP, round_up
+from chairlift.kernels.interface import Replay
+
+Kernel = Callable[..., None]
+Argument = int | float | Tensor | None
+
+TASK_PARAMETERS = 4  # begin, end, part and scratch, with which every kernel starts. See `Grid`.
+ROWS_IN_A_TASK = 8  # For an operation that does little with each row.
+ALL_ROWS = 1 << 30  # A task size that never cuts the rows.
+
+
+def padded_matrix(rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    """Zeros. Rows are padded, so that kernels can read and write whole vectors, panels and groups."""
+    stride = round_up(width, LONGEST_GROUP) + 2 * CACHE_LINE // dtype.itemsize
+    return untouched((rows, stride), dtype)[:, :width]
+
+
+class CompiledKernel(NamedTuple):
+    code: CompiledFunction
+    signature: Signature  # Of the parameters that follow the task's.
+
+
+class Recorder:
+    def __init__(self, threads: int) -> None:
+        self._cache_folder = open_cache_folder()
+        self.team = ThreadTeam(threads, self._cache_folder)
+        self._compiled = functools.cache(self._compile)
+        self._temporaries: dict[tuple[str, int, int, torch.dtype], Tensor] = {}
+        self._scratch_floats = 0  # It only grows, so that programs share their scratch memory.
+        # A recording is programs, with any Python functions between them.
+        self._segments: list[Any] = []
+        self._operations: list[Operation] = []
+
+    def record(self, operations: Callable[[], None]) -> Replay:
+        """Capture what the function adds."""
+        self._segments = []
+        self._operations = []
+        operations()
+        self._end_program()
+        first: Program = self._segments[0]
+        rest = self._segments[1:]
+        self._segments = []
+
+        def replay(meanwhile: Callable[[], None] | None = None) -> None:
+            first(meanwhile)
+            for segment in rest:
+                segment()
+
+        return replay if rest else first
+
+    def add(self, kernel: Kernel, grid: Grid, /, **arguments: Argument) -> None:
+        """Add a call of the kernel to the recording. Raises TypeError if the arguments do not fit its signature."""
+        self._operations.append(self._operation(kernel, grid, arguments))
+        self._scratch_floats = max(self._scratch_floats, grid.scratch_floats)
+
+    def add_python(self, function: Callable[[], object]) -> None:
+        self._end_program()
+        self._segments.append(function)
+
+    def run_now(self, kernel: Kernel, grid: Grid, /, **arguments: Argument) -> None:
+        """Call the kernel on all threads, outside any recording."""
+        program = self._program([self._operation(kernel, grid, arguments)], grid.scratch_floats)
+        program()
+
+    def temporary(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A matrix for use within one method of the kernel set. All who ask for the same name and shape share it."""
+        key = (name, rows, width, dtype)
+        if key not in self._temporaries:
+            self._temporaries[key] = padded_matrix(rows, width, dtype)
+        return self._temporaries[key]
+
+    def _compile(self, kernel: Kernel) -> CompiledKernel:
+        code = CompiledFunction(kernel, self._cache_folder)
+        parameters = dict(list(code.parameters.items())[TASK_PARAMETERS:])
+        if len(parameters) > MOST_ARGUMENTS:
+            raise TypeError(f"{kernel.__name__} has more than {MOST_ARGUMENTS} parameters of its own")
+        return CompiledKernel(code, Signature(kernel.__name__, parameters))
+
+    def _operation(self, kernel: Kernel, grid: Grid, arguments: Mapping[str, Argument]) -> Operation:
+        if grid.count.dtype != torch.int32:
+            raise TypeError(f"{kernel.__name__}: the grid's count must be torch.int32, not {grid.count.dtype}")
+        compiled = self._compiled(kernel)
+        words = compiled.signature.to_words(arguments)
+        return Operation(function=compiled.code.address, grid=grid, arguments=words, tensors=arguments)
+
+    def _end_program(self) -> None:
+        self._segments.append(self._program(self._operations, self._scratch_floats))
+        self._operations = []
+
+    def _program(self, operations: list[Operation], scratch_floats: int) -> Program:
+        # A matrix without columns would have no address.
+        scratch = self.temporary("scratch", self.team.threads, max(1, scratch_floats))
+        return Program(self.team, operations, scratch)
+
+
+def fixed_count(count: int) -> Tensor:
+    """For a grid whose number of items never changes."""
+    return torch.tensor([count], dtype=torch.int32)

@@ -1,0 +1,114 @@
+"""What comes before attention: each head's norm, RoPE, and the write to the KV cache."""
+
+from torch import Tensor
+
+from chairlift.kernels.cpu.codegen.compiler import subroutine
+from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_halves, is_null
+from chairlift.kernels.cpu.codegen.signature import FloatBits, Floats, Ints, OptionalFloats, OptionalHalves, Stride
+from chairlift.kernels.cpu.codegen.vectors import load, store, store_halves
+from chairlift.kernels.cpu.kv_cache import key_halves, padded_head_size
+from chairlift.kernels.cpu.layouts import PANEL
+from chairlift.kernels.cpu.program import Grid
+from chairlift.kernels.cpu.recorder import Recorder
+from chairlift.kernels.cpu.rowwise import rms_norm
+from chairlift.kernels.interface import Batch, Heads, Rotation, Rows
+from chairlift.kernels.paging import BLOCK_SIZE
+
+
+@subroutine
+def norm_and_rotate(
+    head: Floats, size: int, angles: Floats, pairs: int, norm: OptionalFloats, epsilon: FloatBits
+) -> None:
+    """In place. `angles` is one position's row of `Rotation.table`."""
+    if not is_null(norm):
+        rms_norm(head, size, norm, epsilon, head)
+    half = size // 2
+    whole_vectors = pairs - pairs % LANES
+    for k in range(0, whole_vectors, LANES):
+        first = load(head + k)
+        second = load(head + (half + k))
+        cos = load(angles + k)
+        sin = load(angles + (pairs + k))
+        store(head + k, first * cos - second * sin)
+        store(head + (half + k), second * cos + first * sin)
+    for k in range(whole_vectors, pairs):
+        x = head[k]
+        y = head[half + k]
+        cosine = angles[k]
+        sine = angles[pairs + k]
+        head[k] = x * cosine - y * sine
+        head[half + k] = y * cosine + x * sine
+
+
+def rotate_and_store(
+    begin: int,
+    end: int,
+    kv_head: int,
+    scratch: Floats,
+    qkv: Floats,
+    qkv_stride: Stride,
+    kv_heads: int,
+    group: int,
+    size: int,
+    padded_size: int,
+    table: Floats,
+    pairs: int,
+    query_norm: OptionalFloats,
+    key_norm: OptionalFloats,
+    value_norm: OptionalFloats,
+    epsilon: FloatBits,
+    rows: Ints,
+    positions: Ints,
+    block_table: Ints,
+    block_table_stride: Stride,
+    cache: OptionalHalves,
+    cache_stride: Stride,
+) -> None:
+    """Tokens [begin, end), for one KV head and its group of query heads. Without a cache there are only queries."""
+    rounded_key = as_halves(scratch)
+    for token in range(begin, end):
+        position = positions[token]
+        angles = table + position * 2 * pairs
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            norm_and_rotate(qkv + (token * qkv_stride + head * size), size, angles, pairs, query_norm, epsilon)
+        if is_null(cache):
+            continue
+        key = qkv + (token * qkv_stride + (kv_heads * group + kv_head) * size)
+        value = key + kv_heads * size
+        norm_and_rotate(key, size, angles, pairs, key_norm, epsilon)
+        norm_and_rotate(value, size, angles, pairs=0, norm=value_norm, epsilon=epsilon)
+
+        block = block_table[rows[token] * block_table_stride + position // BLOCK_SIZE]
+        slot = position % BLOCK_SIZE
+        keys = cache + (block * cache_stride + kv_head * 2 * key_halves(padded_size))
+        values = keys + (key_halves(padded_size) + slot * PANEL)
+        for k in range(0, size, LANES):
+            store_halves(rounded_key + k, load(key + k))
+            store_halves(values + (k // PANEL * PANEL * BLOCK_SIZE + k % PANEL), load(value + k))
+        for k in range(size):
+            keys[k * BLOCK_SIZE + slot] = rounded_key[k]
+
+
+def record_rotate_and_store(
+    recorder: Recorder, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor
+) -> None:
+    query_norm, key_norm, value_norm, epsilon = rotation.norm_arguments
+    recorder.add(
+        rotate_and_store,
+        Grid(qkv.live, task_size=BLOCK_SIZE, parts=heads.kv, scratch_floats=padded_head_size(heads)),
+        qkv=qkv.data,
+        kv_heads=heads.kv,
+        group=heads.group,
+        size=heads.size,
+        padded_size=padded_head_size(heads),
+        table=rotation.table,
+        pairs=rotation.table.shape[1] // 2,
+        query_norm=query_norm,
+        key_norm=key_norm,
+        value_norm=value_norm,
+        epsilon=epsilon,
+        rows=batch.rows,
+        positions=batch.positions,
+        block_table=batch.block_table,
+        cache=cache if rotation.stores else None,
+    )
