@@ -23,6 +23,7 @@ from numba import types
 from numpy.typing import NDArray
 from torch import Tensor
 
+from chairlift.kernels.cpu.codegen.cache import CacheFolder
 from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
 from chairlift.kernels.cpu.codegen.intrinsics import ANY_TYPE, INT32, INT64, emit_call, instruction
 from chairlift.kernels.cpu.codegen.signature import Floats, Words
@@ -161,7 +162,7 @@ def usable_cores() -> int:
 class ThreadTeam:
     """The calling thread and its workers. Workers sleep between replays."""
 
-    def __init__(self, threads: int, cache_folder: Path) -> None:
+    def __init__(self, threads: int, cache_folder: CacheFolder) -> None:
         self.threads = threads
         self._number_tasks = CompiledFunction(number_tasks, cache_folder)
         self._run_tasks = CompiledFunction(run_tasks, cache_folder)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from chairlift.kernels.cpu.codegen.cache import open_cache_folder
+from chairlift.kernels.cpu.codegen.cache import CacheFolder
 from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
 from chairlift.kernels.cpu.codegen.signature import Signature
 from chairlift.kernels.cpu.layouts import CACHE_LINE
@@ -37,7 +37,7 @@ class CompiledKernel(NamedTuple):
 
 class Recorder:
     def __init__(self, threads: int) -> None:
-        self._cache_folder = open_cache_folder()
+        self._cache_folder = CacheFolder()
         self.team = ThreadTeam(threads, self._cache_folder)
         self._compiled = functools.cache(self._compile)
         self._temporaries: dict[tuple[str, int, int, torch.dtype], Tensor] = {}

@@ -39,19 +39,6 @@ def source_hash() -> str:
     return short_hash(b"".join(path.read_bytes() for path in files))
 
 
-def open_cache_folder() -> Path:
-    """The folder for this version of the source. If it is new, the least recently used ones make way for it."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = home / "chairlift" / "numba" / source_hash()
-    with contextlib.suppress(OSError):  # A folder that cannot be written is reported when a kernel is saved.
-        if folder.exists():
-            os.utime(folder)
-        else:
-            remove_old_folders(folder.parent, keep=KEPT_FOLDERS - 1)
-            folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
 def remove_old_folders(parent: Path, keep: int) -> None:
     folders = parent.glob("[0-9a-f]" * HASH_DIGITS)
     newest_first = sorted(folders, key=lambda folder: folder.stat().st_mtime, reverse=True)
@@ -70,37 +57,62 @@ def write_atomically(path: Path, contents: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-class FunctionCache:
-    """One function's machine code, in a file that starts with a checksum. Numba calls the two public methods."""
+class CacheFolder:
+    """The files for this version of the source. Each starts with a checksum."""
 
-    def __init__(self, folder: Path, function: Callable[..., None]) -> None:
-        self._folder = folder
-        self._name = f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"
+    def __init__(self) -> None:
+        """If the folder is new, the least recently used ones make way for it."""
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self.path = home / "chairlift" / "numba" / source_hash()
+        self._has_warned = False
+        with contextlib.suppress(OSError):  # A folder that cannot be written is reported by `write`.
+            if self.path.exists():
+                os.utime(self.path)
+            else:
+                remove_old_folders(self.path.parent, keep=KEPT_FOLDERS - 1)
+                self.path.mkdir(parents=True, exist_ok=True)
 
-    def load_overload(self, signature: Any, target_context: Any) -> Any:
-        """None if the file is missing or damaged. Numba then compiles the function, and saves it again."""
+    def read(self, name: str) -> bytes | None:
+        """None if the file is missing or damaged."""
         try:
-            contents = self._path(target_context.codegen()).read_bytes()
+            contents = (self.path / name).read_bytes()
         except OSError:
             return None
         checksum = contents[:CHECKSUM_BYTES]
         payload = contents[CHECKSUM_BYTES:]
-        if hashlib.sha256(payload).digest() != checksum:
+        return payload if hashlib.sha256(payload).digest() == checksum else None
+
+    def write(self, name: str, payload: bytes) -> None:
+        """The first failure gives a warning."""
+        try:
+            write_atomically(self.path / name, hashlib.sha256(payload).digest() + payload)
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                problem = f"Compiled kernels cannot be saved in {self.path}: {error.strerror}."
+                warnings.warn(f"{problem} Each start will compile them again.", stacklevel=1)
+
+
+class FunctionCache:
+    """One function's machine code. Numba calls the two public methods."""
+
+    def __init__(self, folder: CacheFolder, function: Callable[..., None]) -> None:
+        self._folder = folder
+        self._name = f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        """If this gives None, Numba compiles the function and saves it, which replaces a damaged file."""
+        payload = self._folder.read(self._file_name(target_context.codegen()))
+        if payload is None:
             return None
         return CompileResult._rebuild(target_context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if compiled.library.has_dynamic_globals:  # It holds addresses that are only valid in this process.
             return
-        payload = serialize.dumps(compiled._reduce())
-        try:
-            write_atomically(self._path(compiled.codegen), hashlib.sha256(payload).digest() + payload)
-        except OSError as error:
-            # The text is the same for every kernel, so Python shows it once.
-            problem = f"Compiled kernels cannot be saved in {self._folder}: {error.strerror}."
-            warnings.warn(f"{problem} Each start will compile them again.", stacklevel=1)
+        self._folder.write(self._file_name(compiled.codegen), serialize.dumps(compiled._reduce()))
 
-    def _path(self, codegen: Any) -> Path:
+    def _file_name(self, codegen: Any) -> str:
         """The code is only valid for one kind of processor, and one version of each compiler."""
         target = (codegen.magic_tuple(), numba.__version__, llvmlite.__version__, sys.implementation.cache_tag)
-        return self._folder / f"{self._name}.{short_hash(repr(target).encode())}.kernel"
+        return f"{self._name}.{short_hash(repr(target).encode())}.kernel"

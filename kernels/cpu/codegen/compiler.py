@@ -12,7 +12,7 @@ from numba import types
 from numba.core.ccallback import CFunc
 from numba.extending import register_jitable
 
-from chairlift.kernels.cpu.codegen.cache import FunctionCache
+from chairlift.kernels.cpu.codegen.cache import CacheFolder, FunctionCache
 from chairlift.kernels.cpu.codegen.signature import parameter_types
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -61,7 +61,7 @@ def named_for(variant: str, function: Function) -> Function:
 class CompiledFunction:
     """A function of integers and pointers, compiled to a C function or read from the cache."""
 
-    def __init__(self, function: Callable[..., None], cache_folder: Path) -> None:
+    def __init__(self, function: Callable[..., None], cache_folder: CacheFolder) -> None:
         self.parameters = parameter_types(function)
         numba_types = tuple(kind.numba_type for kind in self.parameters.values())
         self._code = CFunc(function, (numba_types, types.void), locals={}, options=dict(OPTIONS))

@@ -3,12 +3,13 @@
 import errno
 import os
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from chairlift.kernels.cpu.codegen.cache import KEPT_FOLDERS, open_cache_folder
+from chairlift.kernels.cpu.codegen.cache import KEPT_FOLDERS, CacheFolder
 from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
 from chairlift.kernels.cpu.codegen.signature import Words
 
@@ -19,7 +20,7 @@ def double(value: int, out: Words) -> None:
 
 def start():
     """Get the function as a new process would, and check it. Says where it came from."""
-    function = CompiledFunction(double, open_cache_folder())
+    function = CompiledFunction(double, CacheFolder())
     out = np.zeros(1, np.int64)
     function.call(21, out.ctypes.data)
     assert out[0] == 42
@@ -42,7 +43,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_compiled_again_and_replaced(damage):
     assert start() == "compiler"
-    (file,) = open_cache_folder().iterdir()
+    (file,) = CacheFolder().path.iterdir()
     file.write_bytes(DAMAGE[damage](file.read_bytes()))
     assert start() == "compiler"
     assert start() == "cache"
@@ -54,7 +55,7 @@ def test_a_full_disk_is_named_and_leaves_no_partial_file(monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(Path, "write_bytes", write_until_full)
-    folder = open_cache_folder()
+    folder = CacheFolder().path
     with pytest.warns(UserWarning, match=f"{re.escape(str(folder))}: No space left on device"):
         assert start() == "compiler"
     assert not list(folder.iterdir())
@@ -66,6 +67,15 @@ def test_a_folder_that_cannot_be_made_is_named(home):
         assert start() == "compiler"
 
 
+def test_only_the_first_failed_write_gives_a_warning(home, recwarn):
+    (home / "chairlift").write_text("A file is in the way.")
+    folder = CacheFolder()
+    warnings.simplefilter("always")
+    folder.write("first", b"code")
+    folder.write("second", b"code")
+    assert len(recwarn) == 1
+
+
 def test_a_new_version_removes_the_least_recently_used_folders_and_nothing_else(home):
     parent = home / "chairlift" / "numba"
     newest_first = [parent / f"{age:016x}" for age in range(KEPT_FOLDERS + 3)]
@@ -74,11 +84,11 @@ def test_a_new_version_removes_the_least_recently_used_folders_and_nothing_else(
         folder.mkdir(parents=True)
         (folder / "file").touch()
         os.utime(folder, (0, 1000 - age))
-    current = open_cache_folder()
+    current = CacheFolder().path
     assert set(parent.iterdir()) == {current, foreign, *newest_first[: KEPT_FOLDERS - 1]}
 
 
 def test_a_start_counts_as_a_use_of_its_folder():
-    folder = open_cache_folder()
+    folder = CacheFolder().path
     os.utime(folder, (0, 0))
-    assert open_cache_folder().stat().st_mtime > 0
+    assert CacheFolder().path.stat().st_mtime > 0
