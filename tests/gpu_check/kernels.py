@@ -17,7 +17,7 @@ from chairlift.kernels import fields
 from chairlift.kernels.formats import Weight
 from chairlift.kernels.gpu import attention, rowwise
 from chairlift.kernels.interface import BLOCK_SIZE, SILU, Heads
-from tests.gpu_check import newer
+from tests.gpu_check import layer_kernels
 from tests.gpu_check.card import BEYOND_CACHE, Figure
 from tests.support.engines import ON_GPU
 from tests.support.shapes import SHAPES
@@ -44,10 +44,10 @@ def cases(card, options):
         yield f"{name} rowwise", functools.partial(rowwise_kernels, card, shape, heads)
         yield f"{name} sample", functools.partial(sample, card, shape["vocab_size"])
     for rows in [1, 16, 256] if ON_GPU else [1, 2]:
-        yield f"8-bit products of {rows} rows", functools.partial(newer.scaled_products, card, rows)
-        yield f"experts for {rows} rows", functools.partial(newer.experts, card, rows)
+        yield f"8-bit products of {rows} rows", functools.partial(layer_kernels.scaled_products, card, rows)
+        yield f"experts for {rows} rows", functools.partial(layer_kernels.experts, card, rows)
     for runs, tokens in [(256, 1), (1, 2048)] if ON_GPU else [(2, 2)]:
-        yield f"delta rule {runs}x{tokens}", functools.partial(newer.delta_rule, card, runs, tokens)
+        yield f"delta rule {runs}x{tokens}", functools.partial(layer_kernels.delta_rule, card, runs, tokens)
     yield (
         "fp8 cache decode",
         functools.partial(decode, card, heads, *decodes[len(decodes) // 2], False, float8_cache=True),
