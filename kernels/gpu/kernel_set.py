@@ -9,11 +9,12 @@ from torch import Tensor
 
 from chairlift.kernels.devices import Device
 from chairlift.kernels.formats import Weight, WeightFormat, common_format
-from chairlift.kernels.gpu import attention, gated_delta_rule, matmul, moe, rowwise, sampling
-from chairlift.kernels.gpu.rope import rotate_and_store
-from chairlift.kernels.gpu.tiles import Chip, Tiles, decode_tiles, prompt_tiles
+from chairlift.kernels.gpu import embedding, kv_cache, matmul, matvec, moe, rope, rowwise, sampling
+from chairlift.kernels.gpu.attention import decode, prefill
+from chairlift.kernels.gpu.gated_delta_rule import gated_delta_rule
+from chairlift.kernels.gpu.gated_delta_rule.runs import block_floats
+from chairlift.kernels.gpu.tiles import Chip, Tiles, decode_tiles, prefill_tiles
 from chairlift.kernels.interface import (
-    BLOCK_SIZE,
     Batch,
     DeltaRule,
     Experts,
@@ -26,6 +27,7 @@ from chairlift.kernels.interface import (
 )
 
 INTERPRETED_CHIP = Chip(capability=90, multiprocessors=3)  # Few programs, and yet long decodes are split.
+NEARLY_FREE_ROWS = 32
 
 
 class GpuKernels:
@@ -34,7 +36,9 @@ class GpuKernels:
     def __init__(
         self, device: Device, dtype: torch.dtype, chip: Chip | None = None, float8_cache: bool = False
     ) -> None:
-        self.device, self.dtype, self._cache_dtype = device, dtype, torch.uint8 if float8_cache else dtype
+        self.device = device
+        self.dtype = dtype
+        self._cache_dtype = torch.uint8 if float8_cache else dtype
         on_gpu = device.where.type == "cuda"
         self.chip = chip or (Chip.current() if on_gpu else INTERPRETED_CHIP)
         self._graphs = GraphRecorder() if on_gpu else None
@@ -72,14 +76,15 @@ class GpuKernels:
         return [self._cache(blocks, shape) for shape in shapes]
 
     def span_tokens(self, heads: Heads) -> int:
-        return self.prompt_tiles(heads).queries // heads.group
+        return self.prefill_tiles(heads).queries // heads.group
 
     def buckets(self, most_tokens: int) -> list[int]:
         """Doubling while rows are nearly free, then in steps of an eighth, which bounds the padding's cost."""
         sizes = [1]
         while sizes[-1] < most_tokens:
             size = sizes[-1]
-            sizes.append(size + max(min(size, 32), 1 << max(0, size.bit_length() - 4)))
+            eighth = 1 << max(0, size.bit_length() - 4)  # Of the power of two below.
+            sizes.append(size + max(min(size, NEARLY_FREE_ROWS), eighth))
         return [*sizes[:-1], most_tokens]
 
     def record(self, operations: Callable[[], None]) -> Replay:
@@ -93,26 +98,29 @@ class GpuKernels:
         return replay
 
     def progress(self) -> int:
-        """The interpreter works on this thread. A GPU's replay returns at once, and has nothing to report."""
+        """In the interpreter, the processor time used. On a GPU a replay returns at once, with nothing to report."""
         return 0 if self._graphs else time.process_time_ns() // 10**8
 
     def embed(self, table: Linear, batch: Batch, out: Rows) -> None:
-        rowwise.embed(table, batch, out)
+        embedding.embed(table, batch, out)
 
     def gather(self, x: Rows, index: Tensor, out: Rows) -> None:
-        rowwise.gather(x, index, out)
+        embedding.gather(x, index, out)
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
-        (matmul.project_row if len(out.data) == 1 else matmul.project_rows)(x, linear, out)
+        if len(out.data) == 1:
+            matvec.project_row(x, linear, out)
+        else:
+            matmul.project_rows(x, linear, out)
 
     def add_norm(self, residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
         rowwise.add_norm(residual, update, total, norm)
 
     def normalise(self, x: Rows, norm: Norm) -> None:
-        rowwise.add_norm(None, x, None, norm)
+        rowwise.add_norm(residual=None, update=x, total=None, norm=norm)
 
     def modulate(self, x: Rows, by: Rows, activation: int, plus: Rows | None = None) -> None:
-        rowwise.modulate(x.data, by.data, activation, x, plus.data if plus else None)
+        rowwise.modulate(x.data, by.data, activation, out=x, plus=plus.data if plus else None)
 
     def cap(self, x: Rows, limit: float) -> None:
         rowwise.cap(x, limit)
@@ -121,7 +129,7 @@ class GpuKernels:
         moe.mix_experts(x, scores, experts, out, plus)
 
     def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
-        gated_delta_rule.recur(qkv, rates, rule, batch, cache, out)
+        gated_delta_rule(qkv, rates, rule, batch, cache, out)
 
     def call(self, function: Callable[[], object]) -> None:
         function()
@@ -130,35 +138,35 @@ class GpuKernels:
         self, residual: Rows, update: Rows, total: Rows, norm: Norm, linear: Linear, out: Rows
     ) -> None:
         if len(out.data) == 1:
-            matmul.project_row(update, linear, out, (residual, total, norm))
+            matvec.project_row(update, linear, out, matvec.AddNorm.of(residual, total, norm))
         else:
             rowwise.add_norm(residual, update, total, norm)
             matmul.project_rows(update, linear, out)
 
     def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
-        rotate_and_store(qkv, heads, rotation, batch, cache)
+        rope.rotate_and_store(qkv, heads, rotation, batch, cache)
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
-        return attention.plan_decodes(heads, batch, self.decode_tiles(heads))
+        return decode.plan_decodes(heads, batch, self.decode_tiles(heads))
 
     def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
         if batch.has_prompts:
-            attention.attend_prompts(qkv, heads, batch, cache, out, self.prompt_tiles(heads))
-        attention.attend_decodes(qkv, heads, batch, plan, cache, out, self.decode_tiles(heads), self.chip)
+            prefill.attend_prefill(qkv, heads, batch, cache, out, self.prefill_tiles(heads))
+        decode.attend_decodes(qkv, heads, batch, plan, cache, out, self.decode_tiles(heads), self.chip)
 
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
         sampling.sample(logits, batch, out)
 
-    def prompt_tiles(self, heads: Heads) -> Tiles:
-        return prompt_tiles(self.chip, attention.padded_size(heads) * self.dtype.itemsize, heads.group)
+    def prefill_tiles(self, heads: Heads) -> Tiles:
+        return prefill_tiles(self.chip, kv_cache.padded_size(heads) * self.dtype.itemsize, heads.group)
 
     def decode_tiles(self, heads: Heads) -> Tiles:
-        return decode_tiles(self.chip, attention.padded_size(heads) * self.dtype.itemsize, heads.group)
+        return decode_tiles(self.chip, kv_cache.padded_size(heads) * self.dtype.itemsize, heads.group)
 
     def _cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
         if isinstance(shape, DeltaRule):
-            return self.device.zeros((blocks, gated_delta_rule.slot_floats(shape)), torch.float32)
-        return self.device.zeros((blocks, shape.kv, 2, BLOCK_SIZE, shape.size), self._cache_dtype)
+            return self.device.zeros((blocks, block_floats(shape)), torch.float32)
+        return self.device.zeros((blocks, *kv_cache.block_shape(shape)), self._cache_dtype)
 
     def _join(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         joined = self.device.zeros((sum(map(len, parts)), *parts[0].shape[1:]), dtype)

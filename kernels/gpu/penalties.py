@@ -1,4 +1,4 @@
-"""Penalties, biases and grammar masks, applied to a copy of the logits of the rows that have any."""
+"""Grammar masks, penalties and logit biases, applied to a copy of the logits of the samples that have any."""
 
 import math
 
@@ -8,72 +8,114 @@ from torch import Tensor
 
 from chairlift.kernels import fields
 from chairlift.kernels.gpu.compiler import jit
+from chairlift.kernels.gpu.tables import Table, row_of
 from chairlift.kernels.interface import Batch, Rows
 
-AT_ONCE = 4096
+AT_ONCE = tl.constexpr(4096)  # Also at least the most entries that a row of the bias table has.
 
 
 @jit
-def _penalise(
-    logits: tl.tensor, out: tl.tensor, history: tl.tensor, begin: tl.tensor, end: tl.tensor, repetition: tl.tensor,
-    presence: tl.tensor, AT_ONCE: tl.constexpr,
-) -> None:  # fmt: skip
+def _copy_allowed(
+    logits: tl.tensor, out: tl.tensor, mask: tl.tensor, options: tl.tensor, VOCABULARY: tl.constexpr
+) -> None:
+    """Tokens whose bit in the mask is clear get -infinity."""
+    masked_end = tl.where(tl.load(options + fields.MASKED) != 0, VOCABULARY, 0)
+    for start in tl.range(0, VOCABULARY, AT_ONCE, num_stages=3):
+        token = start + tl.arange(0, AT_ONCE)
+        word = tl.load(mask + token // 32, token < masked_end, -1)
+        allowed = ((word >> (token % 32)) & 1) != 0
+        values = tl.load(logits + token, token < VOCABULARY)
+        tl.store(out + token, tl.where(allowed, values, -math.inf), token < VOCABULARY)
+
+
+@jit
+def _penalise_once(
+    logits: tl.tensor,
+    out: tl.tensor,
+    history: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    repetition: tl.tensor,
+    presence: tl.tensor,
+) -> None:
     """Every occurrence of a token writes the same value, so each is penalised once without being counted."""
     for start in range(begin, end, AT_ONCE):
         position = start + tl.arange(0, AT_ONCE)
         token = tl.load(history + position, position < end, 0)
-        logit, allowed = tl.load(logits + token), tl.load(out + token) > -math.inf
+        logit = tl.load(logits + token)
+        allowed = tl.load(out + token) > -math.inf
         penalised = tl.where(logit > 0, logit / repetition, logit * repetition) - presence
         tl.store(out + token, penalised, allowed & (position < end))
+
+
+@jit
+def _penalise(logits: tl.tensor, out: tl.tensor, history: tl.tensor, length: tl.tensor, options: tl.tensor) -> None:
+    """The repetition penalty counts the prompt too. The presence and frequency penalties count only the output."""
+    repetition = tl.load(options + fields.REPETITION)
+    prompt_end = tl.load(options + fields.PROMPT_LENGTH).to(tl.int32)
+    prompt_begin = tl.where(repetition == 1, prompt_end, 0)
+    _penalise_once(logits, out, history, prompt_begin, prompt_end, repetition, presence=0.0)
     tl.debug_barrier()
+    _penalise_once(logits, out, history, prompt_end, length, repetition, tl.load(options + fields.PRESENCE))
+    tl.debug_barrier()
+    frequency = tl.load(options + fields.FREQUENCY) + tl.zeros((AT_ONCE,), tl.float32)
+    for start in range(prompt_end, length, AT_ONCE):
+        position = start + tl.arange(0, AT_ONCE)
+        token = tl.load(history + position, position < length, 0)
+        tl.atomic_add(out + token, -frequency, position < length)
+
+
+@jit
+def _add_biases(out: tl.tensor, pairs: tl.tensor, options: tl.tensor) -> None:
+    entry = tl.arange(0, AT_ONCE)
+    present = entry < tl.load(options + fields.BIASES).to(tl.int32)
+    token = tl.load(pairs + 2 * entry, present, 0)
+    bias = tl.load(pairs + 2 * entry + 1, present, 0).to(tl.float32, bitcast=True)
+    tl.atomic_add(out + token, bias, present)
 
 
 @jit
 def _adjust(
-    all_logits: tl.tensor, all_out: tl.tensor, sampling: tl.tensor, live: tl.tensor, masks: tl.tensor,
-    sample_at: tl.tensor, rows: tl.tensor, positions: tl.tensor, token_table: tl.tensor, bias_table: tl.tensor,
-    table_stride: tl.tensor, VOCABULARY: tl.constexpr, MASK_WORDS: tl.constexpr, AT_ONCE: tl.constexpr,
-) -> None:  # fmt: skip
+    all_logits: tl.tensor,
+    all_out: tl.tensor,
+    sampling: tl.tensor,
+    live: tl.tensor,
+    masks: tl.tensor,
+    sample_at: tl.tensor,
+    tokens: Table,
+    biases: Table,
+    VOCABULARY: tl.constexpr,
+    MASK_WORDS: tl.constexpr,
+) -> None:
+    """Each stage changes what other threads wrote in the one before, so barriers stand between them."""
     sample = tl.program_id(0).to(tl.int64)
     options = sampling + sample * fields.INPUTS
     if (sample < tl.load(live)) & (tl.load(options + fields.ADJUSTED) != 0):
-        logits, out, at = all_logits + sample * VOCABULARY, all_out + sample * VOCABULARY, tl.load(sample_at + sample)
-        row, length = tl.load(rows + at).to(tl.int64) * table_stride, tl.load(positions + at) + 1
-        masked_end = tl.where(tl.load(options + fields.MASKED) != 0, VOCABULARY, 0)
-        for start in tl.range(0, VOCABULARY, AT_ONCE, num_stages=3):
-            token = start + tl.arange(0, AT_ONCE)
-            bits = tl.load(masks + sample * MASK_WORDS + token // 32, token < masked_end, -1) >> token % 32
-            values = tl.load(logits + token, token < VOCABULARY)
-            tl.store(out + token, tl.where(bits & 1 != 0, values, -math.inf), token < VOCABULARY)
+        logits = all_logits + sample * VOCABULARY
+        out = all_out + sample * VOCABULARY
+        token = tl.load(sample_at + sample)
+        _copy_allowed(logits, out, masks + sample * MASK_WORDS, options, VOCABULARY)
         tl.debug_barrier()
-
-        repetition, prompt_length = tl.load(options + fields.REPETITION), tl.load(options + fields.PROMPT_LENGTH)
-        history, prompt_end, presence = (
-            token_table + row,
-            prompt_length.to(tl.int32),
-            tl.load(options + fields.PRESENCE),
-        )
-        _penalise(logits, out, history, tl.where(repetition == 1, prompt_end, 0), prompt_end, repetition, 0.0, AT_ONCE)
-        _penalise(logits, out, history, prompt_end, length, repetition, presence, AT_ONCE)
-        frequency = tl.load(options + fields.FREQUENCY) + tl.zeros((AT_ONCE,), tl.float32)
-        for start in range(prompt_end, length, AT_ONCE):
-            position = start + tl.arange(0, AT_ONCE)
-            tl.atomic_add(out + tl.load(history + position, position < length, 0), -frequency, position < length)
+        _penalise(logits, out, row_of(tokens, token), tl.load(tokens.positions + token) + 1, options)
         tl.debug_barrier()
-
-        entry = tl.arange(0, AT_ONCE)
-        pairs, counts = bias_table + row + 2 * entry, entry < tl.load(options + fields.BIASES).to(tl.int32)
-        tl.atomic_add(
-            out + tl.load(pairs, counts, 0), tl.load(pairs + 1, counts, 0).to(tl.float32, bitcast=True), counts
-        )
+        _add_biases(out, row_of(biases, token), options)
 
 
 def adjust(logits: Rows, batch: Batch) -> Tensor:
-    """The other rows of the result are left unwritten."""
+    """The rows of samples that have nothing to apply are left unwritten."""
     out = torch.empty_like(logits.data)
     _adjust[(len(out),)](
-        logits.data, out, batch.sampling, logits.live, batch.masks, batch.sample_at, batch.rows, batch.positions,
-        batch.token_table, batch.bias_table, batch.bias_table.stride(0), out.shape[1], batch.masks.shape[1], AT_ONCE,
-        num_warps=16, maxnreg=128,
-    )  # fmt: skip
+        all_logits=logits.data,
+        all_out=out,
+        sampling=batch.sampling,
+        live=logits.live,
+        masks=batch.masks,
+        sample_at=batch.sample_at,
+        tokens=Table.of(batch.token_table, batch),
+        biases=Table.of(batch.bias_table, batch),
+        VOCABULARY=out.shape[1],
+        MASK_WORDS=batch.masks.shape[1],
+        num_warps=16,
+        maxnreg=128,
+    )
     return out

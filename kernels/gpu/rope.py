@@ -1,66 +1,111 @@
-"""Head norms, RoPE and the cache write, in one kernel."""
+"""Head norms, RoPE and the write to the KV cache, in one kernel. A program takes one token's heads for one KV head."""
+
+from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
 
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, jit
+from chairlift.kernels.gpu.compiler import MOST_REGISTERS, Pointer, jit, next_power_of_2
 from chairlift.kernels.gpu.formats import narrow_to
-from chairlift.kernels.gpu.tiles import power_of_two
-from chairlift.kernels.interface import BLOCK_SIZE, Batch, Heads, Rotation, Rows
+from chairlift.kernels.gpu.kv_cache import HeadShape, key_offset
+from chairlift.kernels.gpu.tables import BLOCK, Table, row_of
+from chairlift.kernels.interface import Batch, Heads, Rotation, Rows
+
+ELEMENTS_FOR_ONE_WARP = 1024
+
+
+class HeadNorms(NamedTuple):
+    query: Pointer | None
+    key: Pointer | None
+    value: Pointer | None
+    epsilon: float
 
 
 @jit
-def _rotate(
-    source: tl.tensor, target: tl.tensor, inside: tl.tensor, angles: tl.tensor, norm: tl.tensor, epsilon: tl.tensor,
-    PAIRS: tl.constexpr, HALF: tl.constexpr, PADDED_HALF: tl.constexpr,
-) -> None:  # fmt: skip
-    """`source`, `target` and `inside` are [heads, 1]."""
-    k = tl.arange(0, PADDED_HALF)[None, :]
-    inside &= k < HALF
-    first = tl.load(source + k, inside, 0.0).to(tl.float32)
-    second = tl.load(source + HALF + k, inside, 0.0).to(tl.float32)
+def _load_rotated(
+    heads: tl.tensor,
+    present: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
+    angles: tl.tensor,
+    PAIRS: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tl.tensor:
+    """The two halves of each head, after its norm and RoPE. `heads` and `present` are [heads, 1]."""
+    half: tl.constexpr = SHAPE.size // 2
+    k = tl.arange(0, SHAPE.padded_size // 2)[None, :]
+    first = tl.load(heads + k, present & (k < half), 0.0).to(tl.float32)
+    second = tl.load(heads + half + k, present & (k < half), 0.0).to(tl.float32)
     if norm is not None:
-        scale = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + epsilon)
-        first *= scale * tl.load(norm + k, k < HALF, 0.0)
-        second *= scale * tl.load(norm + HALF + k, k < HALF, 0.0)
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / SHAPE.size + epsilon)
+        first *= scale * tl.load(norm + k, k < half, 0.0)
+        second *= scale * tl.load(norm + half + k, k < half, 0.0)
     if PAIRS > 0:
-        cos, sin = tl.load(angles + k, k < PAIRS, 1.0), tl.load(angles + PAIRS + k, k < PAIRS, 0.0)
+        cos = tl.load(angles + k, k < PAIRS, 1.0)
+        sin = tl.load(angles + PAIRS + k, k < PAIRS, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
-    tl.debug_barrier()  # Small tiles are held by several warps at once, and all must read before one writes.
-    tl.store(target + k, narrow_to(first, target), inside)
-    tl.store(target + HALF + k, narrow_to(second, target), inside)
+    return first, second
+
+
+@jit
+def _store_halves(
+    heads: tl.tensor, present: tl.tensor, first: tl.tensor, second: tl.tensor, SHAPE: tl.constexpr
+) -> None:
+    half: tl.constexpr = SHAPE.size // 2
+    k = tl.arange(0, SHAPE.padded_size // 2)[None, :]
+    tl.store(heads + k, narrow_to(first, heads), present & (k < half))
+    tl.store(heads + half + k, narrow_to(second, heads), present & (k < half))
 
 
 @jit
 def _rotate_and_store(
-    qkv: tl.tensor, table: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, value_norm: tl.tensor,
-    epsilon: tl.tensor, rows: tl.tensor, positions: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
-    live: tl.tensor, cache: tl.tensor,
-    STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
-    PAIRS: tl.constexpr, SIZE: tl.constexpr, PADDED_HALF: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    token, kv_head = tl.program_id(0), tl.program_id(1)
+    qkv: tl.tensor,
+    rope_table: tl.tensor,
+    norms: HeadNorms,
+    blocks: Table,
+    live: tl.tensor,
+    cache: tl.tensor,
+    SHAPE: tl.constexpr,
+    PADDED_GROUP: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    kv_head = tl.program_id(1)
     if token < tl.load(live):
-        position, member = tl.load(positions + token), tl.arange(0, PADDED_GROUP)[:, None]
-        row, angles = qkv + token * STRIDE, table + position * (2 * PAIRS)
-        queries = row + (kv_head * GROUP + member) * SIZE
-        _rotate(queries, queries, member < GROUP, angles, query_norm, epsilon, PAIRS, SIZE // 2, PADDED_HALF)
+        position = tl.load(blocks.positions + token)
+        angles = rope_table + position * (2 * PAIRS)
+        row = qkv + token * SHAPE.qkv_stride
+
+        member = tl.arange(0, PADDED_GROUP)[:, None]
+        queries = row + (kv_head * SHAPE.group + member) * SHAPE.size
+        first, second = _load_rotated(queries, member < SHAPE.group, norms.query, norms.epsilon, angles, PAIRS, SHAPE)
+        tl.debug_barrier()  # Several warps can hold the same element, and all must read it before one overwrites it.
+        _store_halves(queries, member < SHAPE.group, first, second, SHAPE)
+
         if cache is not None:
-            block = tl.load(block_table + tl.load(rows + token).to(tl.int64) * table_stride + position // BLOCK)
-            one = tl.zeros((1, 1), tl.int32)
-            slot = cache + ((block.to(tl.int64) * KV_HEADS + kv_head) * 2 * BLOCK + position % BLOCK) * SIZE + one
-            key = row + (KV_HEADS * GROUP + kv_head) * SIZE + one
-            _rotate(key, slot, one == 0, angles, key_norm, epsilon, PAIRS, SIZE // 2, PADDED_HALF)
-            value, value_slot = key + KV_HEADS * SIZE, slot + BLOCK * SIZE
-            _rotate(value, value_slot, one == 0, angles, value_norm, epsilon, 0, SIZE // 2, PADDED_HALF)
+            one_head = tl.zeros((1, 1), tl.int32)
+            present = one_head == 0
+            block = tl.load(row_of(blocks, token) + position // BLOCK)
+            slot = cache + key_offset(block, kv_head, position, SHAPE) + one_head
+            key = row + (SHAPE.kv_heads * SHAPE.group + kv_head) * SHAPE.size + one_head
+            value = key + SHAPE.kv_heads * SHAPE.size
+            key_first, key_second = _load_rotated(key, present, norms.key, norms.epsilon, angles, PAIRS, SHAPE)
+            value_first, value_second = _load_rotated(value, present, norms.value, norms.epsilon, angles, 0, SHAPE)
+            _store_halves(slot, present, key_first, key_second, SHAPE)
+            _store_halves(slot + BLOCK * SHAPE.size, present, value_first, value_second, SHAPE)
 
 
 def rotate_and_store(qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
-    """The cache is [blocks, KV heads, 2, 32, size]: a block's keys, then its values."""
     _rotate_and_store[len(qkv.data), heads.kv](
-        qkv.data, rotation.table, *rotation.norm_arguments, batch.rows, batch.positions,
-        batch.block_table, batch.block_table.stride(0), qkv.live, cache if rotation.stores else None,
-        qkv.data.stride(0), heads.kv, heads.group, power_of_two(heads.group), rotation.table.shape[1] // 2, heads.size,
-        power_of_two(heads.size // 2), BLOCK_SIZE,
-        num_warps=1 if heads.group * heads.size <= 1024 else 4, maxnreg=MOST_REGISTERS,
-    )  # fmt: skip
+        qkv=qkv.data,
+        rope_table=rotation.table,
+        norms=HeadNorms(*rotation.norm_arguments),
+        blocks=Table.of(batch.block_table, batch),
+        live=qkv.live,
+        cache=cache if rotation.stores else None,
+        SHAPE=HeadShape.of(heads, qkv),
+        PADDED_GROUP=next_power_of_2(heads.group),
+        PAIRS=rotation.table.shape[1] // 2,
+        num_warps=1 if heads.group * heads.size <= ELEMENTS_FOR_ONE_WARP else 4,
+        maxnreg=MOST_REGISTERS,
+    )

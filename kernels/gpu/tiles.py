@@ -1,8 +1,12 @@
-"""Tile sizes by chip. They are fixed rules, so that nothing is tuned while serving."""
+"""Attention's tile sizes for each chip. They are fixed rules, so that nothing is tuned while serving."""
 
 from typing import NamedTuple
 
 import torch
+
+from chairlift.kernels.gpu.compiler import MOST_REGISTERS, next_power_of_2
+
+SMALLEST_DOT = 16  # `tl.dot` takes no shorter side.
 
 
 class Chip(NamedTuple):
@@ -12,7 +16,7 @@ class Chip(NamedTuple):
     @classmethod
     def current(cls) -> "Chip":
         card = torch.cuda.get_device_properties()
-        return cls(10 * card.major + card.minor, card.multi_processor_count)
+        return cls(capability=10 * card.major + card.minor, multiprocessors=card.multi_processor_count)
 
     @property
     def shared_bytes(self) -> int:
@@ -21,30 +25,39 @@ class Chip(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    queries: int  # Pairs of a token and a head.
+    queries: int  # A query is one head of one token.
     keys: int
     warps: int
-    stages: int  # Looking up the block takes half of them, so five give two buffers of keys and values.
-    programs: int = 0  # For each multiprocessor, where the grid is fixed.
+    stages: int  # Of the load pipeline. The block table takes half, so five give two buffers of keys and values.
+    programs: int = 1  # How many share a multiprocessor.
+
+    @property
+    def launch_options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": MOST_REGISTERS}
 
 
-def prompt_tiles(chip: Chip, head_bytes: int, group: int) -> Tiles:
-    """The query tile and each stage's keys and values all live in shared memory."""
-    if head_bytes <= 128:
-        tiles = Tiles(128, 64, 8, 5)
+def prefill_tiles(chip: Chip, head_bytes: int, group: int) -> Tiles:
+    """The queries, and each stage's keys and values, must all fit in shared memory."""
+    if head_bytes <= 128 or (head_bytes <= 256 and chip.capability == 90):
+        tiles = Tiles(queries=128, keys=64, warps=8, stages=5)
+    elif head_bytes <= 256 and chip.capability == 80:
+        tiles = Tiles(queries=128, keys=32, warps=8, stages=5)
     elif head_bytes <= 256:
-        tiles = {90: Tiles(128, 64, 8, 5), 80: Tiles(128, 32, 8, 5)}.get(chip.capability, Tiles(64, 32, 4, 5))
+        tiles = Tiles(queries=64, keys=32, warps=4, stages=5)
+    elif head_bytes <= 512:
+        tiles = Tiles(queries=32, keys=32, warps=8, stages=3)
     else:
-        tiles = Tiles(32, 32, 8, 3) if head_bytes <= 512 else Tiles(16, 16, 8, 3)
-    return tiles._replace(queries=max(tiles.queries, power_of_two(group)))
+        tiles = Tiles(queries=16, keys=16, warps=8, stages=3)
+    return tiles._replace(queries=max(tiles.queries, next_power_of_2(group)))
 
 
 def decode_tiles(chip: Chip, head_bytes: int, group: int) -> Tiles:
-    """Two programs share a multiprocessor, so that one loads while the other moves to its next sequence."""
+    """Two programs share a multiprocessor, so that one reads while the other moves to its next sequence."""
     stage_bytes = (32 if chip.shared_bytes > 128 << 10 else 16) << 10
-    keys = max(16, min(64, stage_bytes // (2 * head_bytes)))
-    return Tiles(max(16, power_of_two(group)), keys, 4 if head_bytes <= 256 else 8, 5, programs=2)
-
-
-def power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+    return Tiles(
+        queries=max(SMALLEST_DOT, next_power_of_2(group)),
+        keys=max(SMALLEST_DOT, min(64, stage_bytes // (2 * head_bytes))),
+        warps=4 if head_bytes <= 256 else 8,
+        stages=5,
+        programs=2,
+    )

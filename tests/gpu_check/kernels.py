@@ -15,7 +15,9 @@ from chairlift.engine.messages import NewRequest, Step
 from chairlift.engine.protocol import Options
 from chairlift.kernels import fields
 from chairlift.kernels.formats import Weight
-from chairlift.kernels.gpu import attention, rowwise
+from chairlift.kernels.gpu import rowwise
+from chairlift.kernels.gpu.attention import decode as decoding
+from chairlift.kernels.gpu.attention import prefill as prefilling
 from chairlift.kernels.interface import BLOCK_SIZE, SILU, Heads
 from tests.gpu_check import layer_kernels
 from tests.gpu_check.card import BEYOND_CACHE, Figure
@@ -102,8 +104,8 @@ def decode(card, heads, count, context, sweep, float8_cache=False):
     caches = [layer.cache.clone() for _ in range(-(-BEYOND_CACHE // size))]
 
     def measure(tiles):
-        plan = attention.plan_decodes(heads, layer.batch, tiles)
-        attend = functools.partial(attention.attend_decodes, layer.qkv, heads, layer.batch, plan)
+        plan = decoding.plan_decodes(heads, layer.batch, tiles)
+        attend = functools.partial(decoding.attend_decodes, layer.qkv, heads, layer.batch, plan)
         return card.seconds(*(functools.partial(attend, cache, layer.out, tiles, kernels.chip) for cache in caches))
 
     peer, choices = (
@@ -142,15 +144,15 @@ def flashinfer_decode_seconds(card, heads, lengths, block_table, caches):
 def prefill(card, heads, length, sweep):
     def measure(tiles):
         kernels = card.kernels()
-        kernels.prompt_tiles = lambda _: tiles
+        kernels.prefill_tiles = lambda _: tiles
         layer = filled_layer(card, heads, [length], decoding=False, kernels=kernels)
         return card.seconds(
-            lambda: attention.attend_prompts(layer.qkv, heads, layer.batch, layer.cache, layer.out, tiles)
+            lambda: prefilling.attend_prefill(layer.qkv, heads, layer.batch, layer.cache, layer.out, tiles)
         )
 
     flops, peer = 2 * length**2 * heads.queries * heads.size, torch_attention_seconds(card, heads, 1, length, length)
     choices = {"queries": [64, 128], "keys": [64, 128], "warps": [4, 8], "stages": [3, 5]}
-    times = dict(swept(measure, card.kernels().prompt_tiles(heads), sweep, **choices))
+    times = dict(swept(measure, card.kernels().prefill_tiles(heads), sweep, **choices))
     for case, seconds in times.items():
         yield Figure(case, seconds * 1e6, "µs", flops / seconds / card.flops, peer / seconds, "torch")
     if ON_GPU and importlib.util.find_spec("flashinfer"):

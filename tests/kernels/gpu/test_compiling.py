@@ -1,7 +1,5 @@
-import importlib
 import json
 import os
-import pkgutil
 import re
 import subprocess
 import sys
@@ -30,8 +28,8 @@ def compiled():
 
 
 def launched_kernels():
-    modules = [importlib.import_module(f"{gpu.__name__}.{each.name}") for each in pkgutil.iter_modules(gpu.__path__)]
-    return {name for module in modules for name in re.findall(r"^ +(_\w+)\[", Path(module.__file__).read_text(), re.M)}
+    sources = [file.read_text() for file in Path(gpu.__file__).parent.rglob("*.py")]
+    return {name for source in sources for name in re.findall(r"^ +(_\w+)\[", source, re.M)}
 
 
 @pytest.mark.parametrize("capability", SHARED_KB)

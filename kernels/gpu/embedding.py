@@ -1,0 +1,45 @@
+"""Looks up rows: of the embedding table by token id, and of activations by index."""
+
+import triton.language as tl
+from torch import Tensor
+
+from chairlift.kernels.gpu.compiler import cdiv, jit
+from chairlift.kernels.gpu.formats import Matrix, MatrixShape, load_weights
+from chairlift.kernels.gpu.rowwise import COLUMNS, own_columns
+from chairlift.kernels.gpu.tables import Table, row_of
+from chairlift.kernels.interface import Batch, Linear, Rows
+
+
+@jit
+def _embed(matrix: Matrix, tokens: Table, live: tl.tensor, out: tl.tensor, SHAPE: tl.constexpr) -> None:
+    token = tl.program_id(0)
+    if token < tl.load(live):
+        token_id = tl.load(row_of(tokens, token) + tl.load(tokens.positions + token))
+        column = own_columns()
+        values = load_weights(matrix, token_id.to(tl.int64), column, SHAPE)
+        tl.store(out + token * SHAPE.inputs + column, values, column < SHAPE.inputs)
+
+
+def embed(table: Linear, batch: Batch, out: Rows) -> None:
+    rows, width = out.data.shape
+    _embed[rows, cdiv(width, COLUMNS.value)](
+        matrix=Matrix.of(table),
+        tokens=Table.of(batch.token_table, batch),
+        live=out.live,
+        out=out.data,
+        SHAPE=MatrixShape.of(table),
+    )
+
+
+@jit
+def _gather(x: tl.tensor, index: tl.tensor, live: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr) -> None:
+    row = tl.program_id(0)
+    if row < tl.load(live):
+        column = own_columns()
+        values = tl.load(x + tl.load(index + row) * WIDTH + column, column < WIDTH)
+        tl.store(out + row * WIDTH + column, values, column < WIDTH)
+
+
+def gather(x: Rows, index: Tensor, out: Rows) -> None:
+    rows, width = out.data.shape
+    _gather[rows, cdiv(width, COLUMNS.value)](x=x.data, index=index, live=out.live, out=out.data, WIDTH=width)

@@ -1,0 +1,20 @@
+"""The gated delta rule (Gated DeltaNet), behind its causal convolution."""
+
+from torch import Tensor
+
+from chairlift.kernels.gpu.gated_delta_rule.convolution import convolve
+from chairlift.kernels.gpu.gated_delta_rule.recurrent import run_recurrent
+from chairlift.kernels.gpu.gated_delta_rule.runs import Operands
+from chairlift.kernels.interface import Batch, DeltaRule, Rows
+
+
+def gated_delta_rule(qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
+    operands = Operands(
+        qkv=convolve(qkv, rule, batch, cache),
+        rates=rates.data,
+        decay=rule.decay,
+        rate_bias=rule.rate_bias,
+        states=cache,
+        out=out.data,
+    )
+    run_recurrent(operands, rule, batch)

@@ -1,0 +1,126 @@
+"""What the delta rule's kernels share. A "run" is all the tokens that one sequence has in the step.
+
+A block of the cache holds each head's state as [value size, key size], and then the convolution's last inputs.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton.language as tl
+
+from chairlift.kernels.gpu.compiler import Pointer, jit, next_power_of_2
+from chairlift.kernels.gpu.tables import BLOCK, Table, row_of
+from chairlift.kernels.gpu.tiles import SMALLEST_DOT
+from chairlift.kernels.interface import DeltaRule
+
+NORM_EPSILON = tl.constexpr(1e-6)
+
+
+@dataclass(frozen=True)
+class RuleShape:
+    key_heads: int
+    value_heads: int
+    key_size: int
+    padded_key_size: int
+    value_size: int
+    channels: int  # Of a token: all queries, then all keys, then all values.
+    history: int  # Earlier tokens that the convolution reads.
+    block_floats: int
+
+    @classmethod
+    def of(cls, rule: DeltaRule) -> "RuleShape":
+        taps, channels = rule.taps.shape
+        return cls(
+            key_heads=rule.key_heads,
+            value_heads=rule.value_heads,
+            key_size=rule.key_size,
+            padded_key_size=max(SMALLEST_DOT, next_power_of_2(rule.key_size)),
+            value_size=rule.value_size,
+            channels=channels,
+            history=taps - 1,
+            block_floats=block_floats(rule),
+        )
+
+
+class Operands(NamedTuple):
+    qkv: Pointer  # [tokens, channels], after the convolution
+    rates: Pointer  # [tokens, 2 * value heads]
+    decay: Pointer
+    rate_bias: Pointer
+    states: Pointer
+    out: Pointer
+
+
+class Run(NamedTuple):
+    token: tl.tensor  # The first one's index in the batch.
+    tokens: tl.tensor
+    position: tl.tensor  # The first one's position in the sequence.
+    source: tl.tensor  # The offset of the block that it starts from, unless its position is zero.
+    target: tl.tensor  # The offset of the block that it leaves its state in.
+
+
+def state_floats(rule: DeltaRule) -> int:
+    return rule.value_heads * rule.key_size * rule.value_size
+
+
+def block_floats(rule: DeltaRule) -> int:
+    return state_floats(rule) + rule.taps[1:].numel()
+
+
+@jit
+def read_run(runs: tl.tensor, index: tl.tensor, blocks: Table, SHAPE: tl.constexpr) -> Run:
+    token = tl.load(runs + 2 * index)
+    tokens = tl.load(runs + 2 * index + 1)
+    position = tl.load(blocks.positions + token)
+    own_blocks = row_of(blocks, token)
+    source = tl.load(own_blocks + (position - 1) // BLOCK, position > 0, 0)
+    target = tl.load(own_blocks + (position + tokens - 1) // BLOCK)
+    return Run(
+        token=token.to(tl.int64),
+        tokens=tokens,
+        position=position,
+        source=source.to(tl.int64) * SHAPE.block_floats,
+        target=target.to(tl.int64) * SHAPE.block_floats,
+    )
+
+
+@jit
+def head_columns(head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """The channels at which a value head's query, key and value start."""
+    query = head // (SHAPE.value_heads // SHAPE.key_heads) * SHAPE.key_size
+    all_keys: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
+    return query, query + all_keys, head * SHAPE.value_size + 2 * all_keys
+
+
+@jit
+def load_gates(operands: Operands, token: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """How much these tokens write (beta), and the logarithm of the factor by which they shrink the state."""
+    rates = operands.rates + token * (2 * SHAPE.value_heads) + head
+    write = tl.sigmoid(tl.load(rates).to(tl.float32))
+    rate = tl.load(rates + SHAPE.value_heads).to(tl.float32) + tl.load(operands.rate_bias + head)
+    softplus = tl.maximum(rate, 0.0) + tl.log(1 + tl.exp(-tl.abs(rate)))
+    return write, tl.load(operands.decay + head) * softplus
+
+
+@jit
+def _state_offsets(head: tl.tensor, v: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Where the rows `v` of a head's state lie in a block, and which of the elements exist."""
+    k = tl.arange(0, SHAPE.padded_key_size)[None, :]
+    inside = (v < SHAPE.value_size)[:, None] & (k < SHAPE.key_size)
+    return (head * SHAPE.value_size + v)[:, None] * SHAPE.key_size + k, inside
+
+
+@jit
+def load_state(operands: Operands, run: Run, head: tl.tensor, v: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """The rows `v` of the state that a run starts from. At the start of a sequence it is zero."""
+    offsets, inside = _state_offsets(head, v, SHAPE)
+    continues = tl.broadcast_to(run.position, offsets.shape) > 0
+    return tl.load(operands.states + run.source + offsets, inside & continues, 0.0)
+
+
+@jit
+def store_state(
+    operands: Operands, run: Run, head: tl.tensor, v: tl.tensor, state: tl.tensor, SHAPE: tl.constexpr
+) -> None:
+    offsets, inside = _state_offsets(head, v, SHAPE)
+    tl.store(operands.states + run.target + offsets, state, inside)
