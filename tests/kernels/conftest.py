@@ -6,14 +6,28 @@ import torch
 from chairlift.kernels.cpu.kernel_set import CpuKernels
 from chairlift.kernels.devices import Cuda, Host
 from chairlift.kernels.gpu.kernel_set import GpuKernels
+from tests.kernels.interpreter import checked_memory, poisoned_temporaries, speed_up_interpreter
 from tests.support.engines import ON_GPU
 
 TRITON_FORMATS = ["float16", "bfloat16" if ON_GPU else "float32"]  # The interpreter's bfloat16 is wrong.
 
+speed_up_interpreter()  # For the whole session, so that the engine's tests gain too.
+
+
+@pytest.fixture(autouse=True)
+def triton_kernels_are_watched(request):
+    if request.node.get_closest_marker("triton"):
+        with poisoned_temporaries(), checked_memory():
+            yield
+    else:
+        yield
+
 
 @functools.cache
 def kernel_set(name):
-    return CpuKernels(exact=True) if name == "cpu" else GpuKernels(Cuda() if ON_GPU else Host(), getattr(torch, name))
+    if name == "cpu":
+        return CpuKernels(exact=True)
+    return GpuKernels(Cuda() if ON_GPU else Host(), getattr(torch, name))
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.triton) for name in TRITON_FORMATS)])
