@@ -13,9 +13,9 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Encoded, GenerateTask, Tokenized, TokenizeTask
 from chairlift.engine.protocol import UNREADABLE, Options, Resume, Tokens, resumed_choices
 from chairlift.engine.settings import Settings
-from chairlift.engine.text.chat import ChatMessage
+from chairlift.engine.text.chat.messages import ChatMessage
+from chairlift.engine.text.chat.templates import Chat, ChatTemplates
 from chairlift.engine.text.rules import RuleMaker
-from chairlift.engine.text.templates import Chat, ChatTemplates
 from chairlift.engine.text.vocabulary import Vocabulary
 from chairlift.engine.weights.checkpoint import Checkpoint
 

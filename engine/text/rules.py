@@ -11,13 +11,13 @@ from tokenizers import Tokenizer
 from chairlift.engine.errors import RequestError, first_line
 from chairlift.engine.messages import Rules, Thinking
 from chairlift.engine.protocol import Options
-from chairlift.engine.text.calls.grammar import CallGrammar
-from chairlift.engine.text.calls.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES
-from chairlift.engine.text.lark import LarkWriter, either, regex
-from chairlift.engine.text.schemas import Schema
-from chairlift.engine.text.templates import Chat
-from chairlift.engine.text.tools import ToolChoice, read_option, read_tool_choice
-from chairlift.engine.text.validation import make_validator
+from chairlift.engine.text.chat.templates import Chat
+from chairlift.engine.text.structured.lark import LarkWriter, either, regex
+from chairlift.engine.text.structured.schemas import Schema
+from chairlift.engine.text.structured.validation import make_validator
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES
+from chairlift.engine.text.tool_calls.grammar import CallGrammar
+from chairlift.engine.text.tool_calls.tools import ToolChoice, read_option, read_tool_choice
 
 MAX_GRAMMAR_BYTES = 256 << 10
 BAD_SCHEMA = (TypeError, AttributeError, ValueError, LookupError, OverflowError, RecursionError)

@@ -5,10 +5,10 @@ import json
 
 from chairlift.engine.messages import Encoded, Logprob
 from chairlift.engine.protocol import Delta, FinishReason, TopLogprobs
-from chairlift.engine.text.lark import MARKER
-from chairlift.engine.text.parsers import OutputParser
-from chairlift.engine.text.stops import StopMatcher
-from chairlift.engine.text.validation import check_output
+from chairlift.engine.text.output_parser import OutputParser
+from chairlift.engine.text.stop_strings import StopMatcher
+from chairlift.engine.text.structured.lark import MARKER
+from chairlift.engine.text.structured.validation import check_output
 from chairlift.engine.text.vocabulary import Vocabulary
 
 LONGEST_CHARACTER = 4  # in bytes, so also in tokens

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from chairlift.engine.text.lark import LarkWriter, Member, literal
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
-from chairlift.engine.text.schemas import COMBINERS, Schema
+from chairlift.engine.text.structured.lark import LarkWriter, Member, literal
+from chairlift.engine.text.structured.schemas import COMBINERS, Schema
 
 OTHER_KEYS = {*COMBINERS, "patternProperties"}  # With these, an object can have keys beside its `properties`.
 

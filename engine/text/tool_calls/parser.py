@@ -1,8 +1,8 @@
 """Finds the tool calls in an answer, as it comes, for any syntax. What only looks like a call stays text."""
 
-from chairlift.engine.text.calls.interface import Sink
-from chairlift.engine.text.calls.syntaxes import CallSyntax
 from chairlift.engine.text.scanner import Scan, Scanner
+from chairlift.engine.text.syntaxes import CallSyntax
+from chairlift.engine.text.tool_calls.interface import Sink
 
 
 def parse_answer(syntax: CallSyntax, scanner: Scanner, sink: Sink) -> Scan[None]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import llguidance
 
-from chairlift.engine.text.schemas import Node, compiles
+from chairlift.engine.text.structured.schemas import Node, compiles
 
 # With free white space, a weak model can fill its whole answer with it.
 JSON_STYLE = {

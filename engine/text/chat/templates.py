@@ -9,11 +9,11 @@ from typing import Any, Literal
 from chairlift.engine.errors import RequestError, StartError
 from chairlift.engine.protocol import Options
 from chairlift.engine.settings import Settings
-from chairlift.engine.text.calls.syntaxes import CALL_SYNTAXES, PLAIN_SYNTAX, THINKING_SYNTAXES
-from chairlift.engine.text.chat import ChatMessage, Turn
-from chairlift.engine.text.conversation import fit_conversation
-from chairlift.engine.text.jinja import compile_template
-from chairlift.engine.text.traits import Message, Traits, probe
+from chairlift.engine.text.chat.conversation import fit_conversation
+from chairlift.engine.text.chat.jinja import compile_template
+from chairlift.engine.text.chat.messages import ChatMessage, Turn
+from chairlift.engine.text.chat.traits import Message, Traits, probe
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, PLAIN_SYNTAX, THINKING_SYNTAXES
 from chairlift.engine.weights.checkpoint import read_json, read_special_tokens, read_text
 
 CONTINUE_HERE = "CONTINUE\ue000HERE"

@@ -4,9 +4,9 @@ import contextlib
 import json
 from typing import Any, NamedTuple, Protocol
 
-from chairlift.engine.text.lark import LarkWriter
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
-from chairlift.engine.text.schemas import Schema
+from chairlift.engine.text.structured.lark import LarkWriter
+from chairlift.engine.text.structured.schemas import Schema
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # As a Jinja template prints them.
 

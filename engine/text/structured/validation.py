@@ -7,7 +7,7 @@ from urllib.parse import quote
 import jsonschema_rs
 
 from chairlift.engine.errors import RequestError
-from chairlift.engine.text.schemas import Node, Schema
+from chairlift.engine.text.structured.schemas import Node, Schema
 
 PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000)  # No pattern may hold up other streams.
 ROOT = "urn:chairlift:schema"

@@ -2,9 +2,9 @@
 
 import functools
 
-from chairlift.engine.text.calls.syntaxes import CallSyntax
-from chairlift.engine.text.lark import ANY_TEXT, SPACE, LarkWriter, either, literal
-from chairlift.engine.text.schemas import Schema
+from chairlift.engine.text.structured.lark import ANY_TEXT, SPACE, LarkWriter, either, literal
+from chairlift.engine.text.structured.schemas import Schema
+from chairlift.engine.text.syntaxes import CallSyntax
 
 
 class CallGrammar:

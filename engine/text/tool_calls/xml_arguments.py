@@ -7,10 +7,10 @@ import json
 import re
 from typing import Any
 
-from chairlift.engine.text.calls.interface import as_json, inside_quotes
-from chairlift.engine.text.lark import LarkWriter, Member, either, literal
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
-from chairlift.engine.text.schemas import Node, Schema
+from chairlift.engine.text.structured.lark import LarkWriter, Member, either, literal
+from chairlift.engine.text.structured.schemas import Node, Schema
+from chairlift.engine.text.tool_calls.interface import as_json, inside_quotes
 
 OPEN, CLOSE, END = "<parameter=", "</parameter>", "</function>"
 VALUE_ENDS = (f"\n{CLOSE}", CLOSE, f"\n{OPEN}", f"\n{END}")

@@ -5,11 +5,11 @@ import json
 import re
 from dataclasses import dataclass
 
-from chairlift.engine.text.calls.interface import Arguments, Call, Sink
-from chairlift.engine.text.calls.json_arguments import JsonArguments
-from chairlift.engine.text.lark import LarkWriter, literal
 from chairlift.engine.text.scanner import Scan, Scanner, ignore
-from chairlift.engine.text.schemas import Schema
+from chairlift.engine.text.structured.lark import LarkWriter, literal
+from chairlift.engine.text.structured.schemas import Schema
+from chairlift.engine.text.tool_calls.interface import Arguments, Call, Sink
+from chairlift.engine.text.tool_calls.json_arguments import JsonArguments
 
 JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 NAME = re.compile(r"[\w.-]*")

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from chairlift.engine.text.calls.bodies import JSON, JsonBody, NamedBody
-from chairlift.engine.text.calls.gemma_arguments import GemmaArguments
-from chairlift.engine.text.calls.interface import Call
-from chairlift.engine.text.calls.xml_arguments import XmlArguments
+from chairlift.engine.text.tool_calls.bodies import JSON, JsonBody, NamedBody
+from chairlift.engine.text.tool_calls.gemma_arguments import GemmaArguments
+from chairlift.engine.text.tool_calls.interface import Call
+from chairlift.engine.text.tool_calls.xml_arguments import XmlArguments
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Options
-from chairlift.engine.text.schemas import Schema
+from chairlift.engine.text.structured.schemas import Schema
 
 
 class Function(Struct, dict=True):

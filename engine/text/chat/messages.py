@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from chairlift.engine.errors import RequestError
-from chairlift.engine.text.calls.interface import Call
+from chairlift.engine.text.tool_calls.interface import Call
 
 TEXT_PARTS = ("text", "input_text", "output_text")
 

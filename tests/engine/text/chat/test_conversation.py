@@ -7,7 +7,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from chairlift import RequestError, StartError
 from chairlift.engine.settings import ReasoningParser, ToolCallParser
-from chairlift.engine.text.calls.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES
 from tests.support.chats import DIALECTS, TextSide, calls_of, tool
 from tests.support.checkpoints import TEMPLATE
 

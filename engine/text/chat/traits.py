@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from chairlift.engine.text.calls.interface import Call
-from chairlift.engine.text.calls.syntaxes import CALL_SYNTAXES
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES
+from chairlift.engine.text.tool_calls.interface import Call
 
 Message = dict[str, Any]
 Render = Callable[[list[Message], list[dict[str, Any]] | None], str]

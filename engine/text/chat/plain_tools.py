@@ -8,10 +8,10 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from chairlift.engine.text.calls.interface import Call
-from chairlift.engine.text.calls.syntaxes import CallSyntax
-from chairlift.engine.text.chat import Turn, joined
-from chairlift.engine.text.tools import read_tools
+from chairlift.engine.text.chat.messages import Turn, joined
+from chairlift.engine.text.syntaxes import CallSyntax
+from chairlift.engine.text.tool_calls.interface import Call
+from chairlift.engine.text.tool_calls.tools import read_tools
 
 EXAMPLE = Call("a1b2c3d4e", "function_name", {"argument_name": "value"})
 DESCRIPTION = """\

@@ -4,12 +4,12 @@ import hashlib
 
 from chairlift.engine.messages import Encoded, Thinking
 from chairlift.engine.protocol import Delta, FinishReason, ToolCall
-from chairlift.engine.text.calls.interface import as_json
-from chairlift.engine.text.calls.parser import parse_answer
-from chairlift.engine.text.calls.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES
 from chairlift.engine.text.scanner import Scan, Scanner
-from chairlift.engine.text.schemas import Schema
-from chairlift.engine.text.tools import read_tools
+from chairlift.engine.text.structured.schemas import Schema
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES
+from chairlift.engine.text.tool_calls.interface import as_json
+from chairlift.engine.text.tool_calls.parser import parse_answer
+from chairlift.engine.text.tool_calls.tools import read_tools
 
 
 class SpaceHolder:

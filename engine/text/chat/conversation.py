@@ -5,11 +5,11 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from chairlift.engine.text.calls.bodies import SHORT_ID
-from chairlift.engine.text.calls.syntaxes import CallSyntax
-from chairlift.engine.text.chat import Turn, joined
-from chairlift.engine.text.plain_tools import describe_tools, write_out_calls
-from chairlift.engine.text.traits import Message, Traits, call_for_template
+from chairlift.engine.text.chat.messages import Turn, joined
+from chairlift.engine.text.chat.plain_tools import describe_tools, write_out_calls
+from chairlift.engine.text.chat.traits import Message, Traits, call_for_template
+from chairlift.engine.text.syntaxes import CallSyntax
+from chairlift.engine.text.tool_calls.bodies import SHORT_ID
 
 
 def fit_conversation(

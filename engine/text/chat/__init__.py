@@ -1,0 +1,1 @@
+"""Chat templates: from the messages that a client sends to the text of a prompt."""
