@@ -1,141 +1,171 @@
-"""Works out the form of a request's output: its grammar, its thinking, and how it calls tools."""
+"""Works out the rules of a request's output: its end tokens, its grammar, its thinking, and how it calls tools."""
 
-import functools
-import json
-from typing import Annotated, Any, Literal
+import sys
+from typing import NamedTuple
 
-import llguidance
-from msgspec import Meta, Struct
 from tokenizers import Tokenizer
 
 from chairlift.engine.errors import RequestError, first_line
 from chairlift.engine.messages import Rules, Thinking
 from chairlift.engine.protocol import Options
-from chairlift.engine.text.chat.templates import Chat
-from chairlift.engine.text.structured.lark import LarkWriter, either, regex
-from chairlift.engine.text.structured.schemas import Schema
-from chairlift.engine.text.structured.validation import make_validator
+from chairlift.engine.text.chat.templates import CallStyle, RenderedChat
+from chairlift.engine.text.limits import MAX_GRAMMAR_BYTES, GrammarTooLarge, TimeLimit, too_large
+from chairlift.engine.text.lru_cache import LruCache
+from chairlift.engine.text.structured.answers import StructuredOutputs, answer_grammar, read_answer_form
+from chairlift.engine.text.structured.grammar_check import GrammarChecker
+from chairlift.engine.text.structured.lark import LarkWriter
+from chairlift.engine.text.structured.schemas import SCHEMA_FAULTS, Schema
 from chairlift.engine.text.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES
 from chairlift.engine.text.tool_calls.grammar import CallGrammar
-from chairlift.engine.text.tool_calls.tools import ToolChoice, read_option, read_tool_choice
+from chairlift.engine.text.tool_calls.schema_check import ToolSchemaChecker
+from chairlift.engine.text.tool_calls.tools import read_tool_choice
+from chairlift.engine.weights.checkpoint import Checkpoint
 
-MAX_GRAMMAR_BYTES = 256 << 10
-BAD_SCHEMA = (TypeError, AttributeError, ValueError, LookupError, OverflowError, RecursionError)
-ANY_OBJECT = {"type": "object"}
-
-
-class NamedSchema(Struct):
-    schema: dict[str, Any]
+CACHE_BYTES = 32 << 20
 
 
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
+class Calls(NamedTuple):
+    """The calls that a request's output may or must make."""
+
+    syntax: str
+    schemas: dict[str, Schema]  # For the grammar, by name.
+    checked_tools: list[str]
+    required: bool
+    several: bool
 
 
-class StructuredOutputs(Struct, forbid_unknown_fields=True):
-    json: dict[str, Any] | str | None = None
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+class Grammar(NamedTuple):
+    text: str | None = None
+    checked_answer: str | None = None
+
+
+class OutputForm(NamedTuple):
+    """The costly part of the rules, which requests with the same schemas share."""
+
+    grammar: Grammar
+    tool_format: str | None
+    checked_tools: list[str]
+
+    def size(self) -> int:
+        texts = [self.grammar.text, self.grammar.checked_answer, *self.checked_tools]
+        return sum(sys.getsizeof(text) for text in texts)
 
 
 class RuleMaker:
-    def __init__(self, tokenizer: Tokenizer, eos_token_ids: list[int]) -> None:
-        self._added = {entry.content: token for token, entry in tokenizer.get_added_tokens_decoder().items()}
-        self._eos_token_ids = eos_token_ids
-        blank_lines = [tokenizer.encode(text, add_special_tokens=False).ids for text in ("\n", "\n\n")]
-        self._line_breaks = sorted({ids[-1] for ids in blank_lines if ids})
-        self._fault_in_tool = functools.lru_cache(256)(self._find_fault_in_tool)
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, added_tokens: dict[str, int]) -> None:
+        self._added_tokens = added_tokens
+        self._eos_token_ids = checkpoint.eos_token_ids
+        line_breaks = [tokenizer.encode(text, add_special_tokens=False).ids for text in ("\n", "\n\n")]
+        self._line_break_ids = sorted({ids[-1] for ids in line_breaks if ids})
+        self._tool_checker = ToolSchemaChecker()
+        self._grammar_checker = GrammarChecker(checkpoint.config.vocab_size)
+        self._forms: LruCache[OutputForm] = LruCache(CACHE_BYTES, size_of=OutputForm.size)
 
-    def make(self, options: Options, chat: Chat | None) -> Rules:
-        choice, lark = read_tool_choice(options), LarkWriter(self._added)
-        if options.tools and chat is None:
-            raise RequestError.invalid("tools", "they need a prompt of chat messages")
-        must_call = bool(choice and choice.required)
-        field = "tools" if must_call else options.answer_field
-        answer, unheld_schema = (None, None) if must_call else answer_grammar(options, lark)
-        forms, checked_tools = [answer] if answer else [], []
-        if choice and chat:
-            schemas = self._tool_schemas(choice, chat.call_syntax)
-            checked_tools = [name for name, schema in schemas.items() if schema.root is not ANY_OBJECT]
-            calls = CallGrammar(CALL_SYNTAXES[chat.call_syntax], schemas, choice.several and chat.knows_calls, lark)
-            forms.append(calls.required() if must_call or answer else calls.optional())
-        grammar = lark.grammar(" | ".join(forms)) if forms else None
-        if grammar and (refusal := self._refuse_grammar(grammar, options, field)):
-            if must_call or answer:
-                raise refusal
-            grammar = None  # Calls are then only checked at the end.
-        if options.ignore_eos and not (must_call or answer):
-            grammar = None  # It could not end.
-        ends = [*options.stop_token_ids, *(() if options.ignore_eos and not grammar else self._eos_token_ids)]
+    def make(self, options: Options, schemas_digest: bytes, chat: RenderedChat | None) -> Rules:
+        style = chat.call_style if chat else None
+        # All that the form depends on.
+        key = (schemas_digest, style, options.parallel_tool_calls, options.min_tokens > 0, options.ignore_eos)
+        form = self._forms.get(key, lambda: self._make_form(options, style))
+        eos_token_ids = list(options.stop_token_ids)
+        if form.grammar.text or not options.ignore_eos:  # Only an end token can follow a grammar's end.
+            eos_token_ids += self._eos_token_ids
         return Rules(
-            eos_token_ids=ends,
-            grammar=grammar,
+            eos_token_ids=eos_token_ids,
+            grammar=form.grammar.text,
             thinking=self._thinking(chat),
-            tool_format=chat.call_syntax if choice and chat else None,
-            checked_tools=checked_tools,
-            checked_answer=unheld_schema,
+            tool_format=form.tool_format,
+            checked_tools=form.checked_tools,
+            checked_answer=form.grammar.checked_answer,
         )
 
-    def _refuse_grammar(self, grammar: str, options: Options, field: str) -> RequestError | None:
-        if len(grammar) > MAX_GRAMMAR_BYTES:
-            return RequestError.invalid(field, f"it is over the limit of {MAX_GRAMMAR_BYTES >> 10} KiB", "too_large")
+    def _make_form(self, options: Options, style: CallStyle | None) -> OutputForm:
+        field = grammar_field(options)
+        time_limit = TimeLimit.for_schemas(field)
+        calls = self._read_calls(options, style, time_limit)
+        must_call = calls is not None and calls.required
+        answer = None if must_call else read_answer_form(options)
+        if must_call or answer:
+            grammar = self._make_grammar(options, answer, calls, time_limit)
+        elif calls and not options.ignore_eos:
+            grammar = self._try_grammar(options, calls, time_limit)
+        else:
+            grammar = Grammar()
+        if calls is None:
+            return OutputForm(grammar, tool_format=None, checked_tools=[])
+        return OutputForm(grammar, tool_format=calls.syntax, checked_tools=calls.checked_tools)
+
+    def _read_calls(self, options: Options, style: CallStyle | None, time_limit: TimeLimit) -> Calls | None:
+        choice = read_tool_choice(options)
+        if options.tools and style is None:
+            raise RequestError.invalid("tools", "they need a prompt of chat messages")
+        if choice is None or style is None:
+            return None
+        valid = self._tool_checker.valid_schemas(choice, style.syntax, time_limit)
+        any_arguments = Schema({"type": "object"})
+        return Calls(
+            syntax=style.syntax,
+            schemas={function.name: valid.get(function.name, any_arguments) for function in choice.functions},
+            checked_tools=list(valid),
+            required=choice.required,
+            several=choice.several and style.is_native,
+        )
+
+    def _try_grammar(self, options: Options, calls: Calls, time_limit: TimeLimit) -> Grammar:
+        """Tools that are only offered can do without a grammar. Their calls are then only checked at the end."""
+        try:
+            return self._make_grammar(options, None, calls, time_limit)
+        except RequestError:
+            return Grammar()
+
+    def _make_grammar(
+        self, options: Options, answer: StructuredOutputs | None, calls: Calls | None, time_limit: TimeLimit
+    ) -> Grammar:
+        field = grammar_field(options)
+        try:
+            grammar = write_grammar(answer, options.answer_field, calls, LarkWriter(self._added_tokens, time_limit))
+        except GrammarTooLarge:
+            raise too_large(field, f"it is over the limit of {MAX_GRAMMAR_BYTES >> 10} KiB") from None
         if options.min_tokens or not self._eos_token_ids:
-            return RequestError.invalid(field, "a grammar needs a model with an end token, and no min_tokens")
-        return None
+            raise RequestError.invalid(field, "a grammar needs a model with an end token, and no min_tokens")
+        assert grammar.text
+        if fault := self._grammar_checker.find_fault(grammar.text):
+            raise RequestError.invalid(field, fault)
+        return grammar
 
-    def _tool_schemas(self, choice: ToolChoice, syntax: str) -> dict[str, Schema]:
-        """Other servers never read the schema of a tool that is only offered, so a faulty one allows any arguments."""
-        schemas = {}
-        for function in choice.functions:
-            try:
-                fault = self._fault_in_tool(json.dumps(function.schema.root), syntax)
-            except BAD_SCHEMA as error:
-                fault = first_line(error)
-            if fault and (choice.required or function.strict):
-                raise RequestError.invalid("tools", f"the schema of {function.name} is not valid: {fault}")
-            schemas[function.name] = Schema(ANY_OBJECT) if fault else function.schema
-        return schemas
-
-    def _find_fault_in_tool(self, schema_json: str, syntax: str) -> str | None:
-        """An agent sends the same tools at every turn, so the answers are kept."""
-        schema, lark = Schema(json.loads(schema_json)), LarkWriter({})
-        make_validator(schema.root)
-        grammar = lark.grammar(CALL_SYNTAXES[syntax].body.grammar("name", schema, lark))
-        return first_line(llguidance.LLMatcher.validate_grammar(grammar)) or None
-
-    def _thinking(self, chat: Chat | None) -> Thinking | None:
-        if not (chat and chat.thinking_syntax and chat.thinking_state):
+    def _thinking(self, chat: RenderedChat | None) -> Thinking | None:
+        if not (chat and chat.thinking_syntax) or chat.thinking_state == "closed":
             return None
         syntax = THINKING_SYNTAXES[chat.thinking_syntax]
-        start, end = self._added[syntax.start], self._added[syntax.end]
-        return Thinking(start, end, chat.thinking_state, chat.thinking_syntax, self._line_breaks)
+        return Thinking(
+            start=self._added_tokens[syntax.start],
+            end=self._added_tokens[syntax.end],
+            state=chat.thinking_state,
+            syntax=chat.thinking_syntax,
+            line_breaks=self._line_break_ids,
+        )
 
 
-def answer_grammar(options: Options, lark: LarkWriter) -> tuple[str | None, str | None]:
-    """The expression for the answer if it has a form, and its schema if the grammar holds only a part of that."""
-    wanted = read_option("structured_outputs", options.structured_outputs or {}, StructuredOutputs)
-    form = read_option("response_format", options.response_format or {"type": "text"}, ResponseFormat)
-    if (form.type == "json_schema") != bool(form.json_schema):
-        raise RequestError.invalid("response_format", "the type json_schema and the field json_schema go together")
-    schemas = [wanted.json, form.json_schema and form.json_schema.schema]
-    schemas += [ANY_OBJECT for asked in (wanted.json_object, form.type == "json_object") if asked]
-    given = [each for each in (*schemas, wanted.regex, wanted.choice) if each is not None]
-    if len(given) > 1:
-        raise RequestError.invalid("structured_outputs", "give only one of json, regex, choice and response_format")
-    try:
-        if wanted.regex is not None:
-            return regex(wanted.regex), None
-        if wanted.choice:
-            return either(map(lark.text, wanted.choice)), None
-        if not given:
-            return None, None
-        schema = Schema(json.loads(given[0]) if isinstance(given[0], str) else given[0])
-        expression = lark.json(schema.for_grammar(schema.root))
-        if schema.fully_held:
-            return expression, None
-        make_validator(schema.root)
-        return expression, json.dumps(schema.root)
-    except BAD_SCHEMA as error:
-        raise RequestError.invalid(options.answer_field, f"its schema is not valid: {first_line(error)}") from None
+def grammar_field(options: Options) -> str:
+    """The option to blame for a fault in the whole grammar."""
+    has_answer_form = options.response_format or options.structured_outputs
+    if has_answer_form and options.tool_choice in ("auto", "none"):
+        return options.answer_field
+    return "tools"
+
+
+def write_grammar(
+    answer: StructuredOutputs | None, answer_field: str, calls: Calls | None, lark: LarkWriter
+) -> Grammar:
+    """The output is an answer in its form, or calls. With no form, free text may come before optional calls."""
+    alternatives = []
+    checked_answer = None
+    if answer:
+        expression, checked_answer = answer_grammar(answer, answer_field, lark)
+        alternatives.append(expression)
+    if calls:
+        call_grammar = CallGrammar(CALL_SYNTAXES[calls.syntax], calls.schemas, calls.several, lark)
+        try:
+            alternatives.append(call_grammar.required() if calls.required or answer else call_grammar.optional())
+        except SCHEMA_FAULTS as error:  # They can pass a limit together, or have a fault in a part that is very large.
+            raise RequestError.invalid("tools", f"their schemas are not valid: {first_line(error)}") from None
+    return Grammar(lark.grammar(" | ".join(alternatives)), checked_answer)

@@ -1,20 +1,31 @@
-"""Reads text that is still arriving. Each method is a generator that yields when it needs more."""
+"""Reads text that is still arriving, at a constant cost for each character.
 
+A parser is a generator, which yields when it needs more text. While it waits, at most a few times `MAX_LOOKAHEAD`
+characters lie unread, so a new token never costs more because of what came before it.
+"""
+
+import functools
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
 Scan = Generator[None, None, T]
 Emit = Callable[[str], object]
 
+MAX_LOOKAHEAD = 1024  # Characters that are looked at without being taken.
+SPACE = re.compile(r"\s*")
+SPACE_BEFORE_WORD = re.compile(rf"\s{{0,{MAX_LOOKAHEAD}}}")
 
-def possible_start(text: str, marker: str) -> int:
-    """Where in the text the marker could yet turn out to begin, or the text's end."""
-    place = text.find(marker[0], max(0, len(text) - len(marker)))
-    while place >= 0 and not marker.startswith(text[place:]):
-        place = text.find(marker[0], place + 1)
-    return place if place >= 0 else len(text)
+
+@functools.cache
+def marker_pattern(markers: tuple[str, ...], ended: bool) -> re.Pattern[str]:
+    """Finds a marker. Unless the text has ended, it also finds the start of one at the very end."""
+    options = [re.escape(marker) for marker in markers]
+    if not ended:
+        for marker in markers:
+            options += [re.escape(marker[:length]) + r"\Z" for length in range(1, len(marker))]
+    return re.compile("|".join(options))
 
 
 def ignore(text: str) -> None:
@@ -23,93 +34,147 @@ def ignore(text: str) -> None:
 
 class Scanner:
     def __init__(self) -> None:
-        self.text = ""
         self.ended = False
-        self._taken: list[str] = []
+        self.taken = 0  # Characters, since the start.
+        self._buffer = ""
+        self._position = 0  # Of the buffer's first unread character.
+        self._recording = False
+        self._recorded: list[str] = []
+
+    def feed(self, text: str, ended: bool) -> None:
+        self._buffer = self._buffer[self._position :] + text
+        self._position = 0
+        self.ended = ended
+
+    @property
+    def unread(self) -> int:
+        return len(self._buffer) - self._position
+
+    def peek(self, count: int) -> str:
+        return self._buffer[self._position : self._position + count]
 
     def take(self, count: int) -> str:
-        taken, self.text = self.text[:count], self.text[count:]
-        self._taken.append(taken)
-        return taken
+        text = self.peek(count)
+        self._position += len(text)
+        self.taken += len(text)
+        if self._recording:
+            self._recorded.append(text)
+        return text
 
-    def recall(self) -> str:
-        """All that has been taken since the last call."""
-        taken, self._taken = "".join(self._taken), []
-        return taken
+    def start_recording(self) -> None:
+        """Keep all that is taken from here on."""
+        self._recording = True
+        self._recorded = []
 
-    def wait(self, enough: Callable[[str], object]) -> Scan[None]:
-        while not (self.ended or enough(self.text)):
+    def stop_recording(self) -> str:
+        text = "".join(self._recorded)
+        self._recording = False
+        self._recorded = []
+        return text
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        """Try the pattern on what comes next, and take nothing."""
+        return pattern.match(self.peek(MAX_LOOKAHEAD))
+
+    def wait_for(self, pattern: re.Pattern[str]) -> Scan[None]:
+        """Wait until the pattern matches what comes next, or more text could not make it match."""
+        while not (self.ended or self.unread >= MAX_LOOKAHEAD or self.match(pattern)):
             yield
 
     def rest(self, emit: Emit) -> Scan[None]:
         while True:
-            emit(self.take(len(self.text)))
+            emit(self.take(self.unread))
             if self.ended:
                 return
             yield
 
-    def until(self, markers: Sequence[str], emit: Emit) -> Scan[str | None]:
-        """Emit what comes before the first marker, and stop in front of it. None if the text ends first."""
+    def until(self, markers: tuple[str, ...], emit: Emit) -> Scan[bool]:
+        """Emit what comes before the first marker, and stop in front of it. False if the text ends first."""
         while True:
-            place, marker = min(
-                ((self.text.find(each), each) for each in markers if each in self.text), default=(0, "")
-            )
-            unsure = len(self.text) if self.ended else min(possible_start(self.text, each) for each in markers)
-            if marker and place <= unsure:
-                emit(self.take(place))
-                return marker
-            emit(self.take(unsure))
+            found = marker_pattern(markers, self.ended).search(self._buffer, self._position)
+            emit(self.take(found.start() - self._position if found else self.unread))
+            if found and found[0] in markers:
+                return True
             if self.ended:
-                return None
+                return False
             yield
 
     def through(self, marker: str, emit: Emit) -> Scan[bool]:
         """Emit what comes before the marker, and drop the marker. False if the text ends first."""
-        found = yield from self.until([marker], emit)
+        found = yield from self.until((marker,), emit)
         self.take(len(marker))
-        return found is not None
+        return found
 
     def sees(self, word: str) -> Scan[bool]:
         """Whether this word comes next, after any white space."""
-        yield from self.wait(lambda text: len(text.lstrip()) >= len(word) or not word.startswith(text.lstrip()))
-        return self.text.lstrip().startswith(word)
+        while True:
+            upcoming = self._peek_past_space(len(word))
+            undecided = upcoming != word and word.startswith(upcoming)
+            if self.ended or not undecided:
+                return upcoming == word
+            yield
 
     def accept(self, word: str) -> Scan[bool]:
         """Take the word if it comes next, after any white space. The start of it at the very end is taken too."""
-        if not (word := word.strip()):
+        word = word.strip()
+        if not word:
             return True
         seen = yield from self.sees(word)
-        if seen or word.startswith(self.text.lstrip()):
-            self.take(len(self.text) - len(self.text.lstrip()) + len(word))
+        if word.startswith(self._peek_past_space(len(word))):
+            self.take(self._run_length(SPACE_BEFORE_WORD) + len(word))
         return seen
 
     def span(self, characters: re.Pattern[str]) -> Scan[str]:
-        """Take the longest run of these characters. The pattern must also match nothing."""
-
-        def length(text: str) -> int:
-            match = characters.match(text)
-            return match.end() if match else 0
-
-        yield from self.wait(lambda text: length(text) < len(text))
-        return self.take(length(self.text))
+        """Take the longest run of these characters. The pattern is a character class and a star."""
+        pieces = []
+        while True:
+            pieces.append(self.take(self._run_length(characters)))
+            if self.unread or self.ended:
+                return "".join(pieces)
+            yield
 
     def skip_space(self) -> Scan[None]:
-        yield from self.wait(str.strip)
-        self.take(len(self.text) - len(self.text.lstrip()))
+        yield from self.span(SPACE)
 
     def json_object(self, emit: Emit) -> Scan[None]:
         """Emit the object that starts here, as it comes, up to its closing brace."""
-        depth, quoted, escaped = 0, False, False
+        braces = BraceCounter()
         while True:
-            for count, character in enumerate(self.text, 1):
-                if quoted:
-                    quoted, escaped = escaped or character != '"', not escaped and character == "\\"
-                else:
-                    quoted, depth = character == '"', depth + (character == "{") - (character == "}")
-                    if not depth:
-                        emit(self.take(count))
-                        return
-            emit(self.take(len(self.text)))
+            for place in range(self._position, len(self._buffer)):
+                braces.read(self._buffer[place])
+                if braces.depth == 0:
+                    emit(self.take(place + 1 - self._position))
+                    return
+            emit(self.take(self.unread))
             if self.ended:
                 return
             yield
+
+    def _run_length(self, pattern: re.Pattern[str]) -> int:
+        run = pattern.match(self._buffer, self._position)
+        return run.end() - self._position if run else 0
+
+    def _peek_past_space(self, count: int) -> str:
+        start = self._position + self._run_length(SPACE_BEFORE_WORD)
+        return self._buffer[start : start + count]
+
+
+class BraceCounter:
+    """Follows JSON text, and counts the braces that are open outside its strings."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self._in_string = False
+        self._escaped = False
+
+    def read(self, character: str) -> None:
+        if self._escaped:
+            self._escaped = False
+        elif character == '"':
+            self._in_string = not self._in_string
+        elif self._in_string:
+            self._escaped = character == "\\"
+        elif character == "{":
+            self.depth += 1
+        elif character == "}":
+            self.depth -= 1

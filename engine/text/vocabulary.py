@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
 
 from tokenizers import Tokenizer
 
@@ -30,36 +32,53 @@ def byte_level_alphabet() -> dict[str, bytes]:
     return alphabet | {chr(256 + index): bytes([byte]) for index, byte in enumerate(others)}
 
 
+def decoder_stages(tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    if not tokenizer.decoder:
+        return []
+    decoder = json.loads(tokenizer.decoder.__getstate__())
+    return list(decoder.get("decoders", [decoder]))
+
+
 class Vocabulary(dict[int, bytes]):
     """Maps token ids to bytes, as the tokenizer's decoder would in the middle of a text. Filled as it is used."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
+        self.added_tokens = {entry.content: token for token, entry in added.items()}
         self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self.special_texts = frozenset(added[token].content for token in self.special)
+        # Where the live streams that use this vocabulary find each other's `StreamSetup`.
+        self.stream_setups: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._alphabet: dict[str, bytes] = {}
         self._replacements: list[tuple[str, str]] = []
         self._byte_fallback = False
-        decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else None
-        self._separator = b"" if decoder else b" "  # Without a decoder, tokens are words.
-        for stage in decoder.get("decoders", [decoder]) if decoder else ():
-            match stage:
-                case {"type": "ByteLevel"}:
-                    self._alphabet = byte_level_alphabet()
-                case {"type": "Metaspace", "replacement": mark}:
-                    self._replacements.append((mark, " "))
-                case {"type": "Replace", "pattern": {"String": old}, "content": new}:
-                    self._replacements.append((old, new))
-                case {"type": "ByteFallback"}:
-                    self._byte_fallback = True
-                case {"type": "Fuse"} | {"type": "Strip", "stop": 0}:
-                    pass  # These act on the start of a whole text, and output always follows a prompt.
-                case _:
-                    raise StartError(f"The tokenizer's {stage['type']} decoder is not supported.")
+        self._separator = b"" if tokenizer.decoder else b" "  # Without a decoder, tokens are words.
+        for stage in decoder_stages(tokenizer):
+            self._add_stage(stage)
+
+    def _add_stage(self, stage: dict[str, Any]) -> None:
+        match stage:
+            case {"type": "ByteLevel"}:
+                self._alphabet = byte_level_alphabet()
+            case {"type": "Metaspace", "replacement": mark}:
+                self._replacements.append((mark, " "))
+            case {"type": "Replace", "pattern": {"String": old}, "content": new}:
+                self._replacements.append((old, new))
+            case {"type": "ByteFallback"}:
+                self._byte_fallback = True
+            case {"type": "Fuse"} | {"type": "Strip", "stop": 0}:
+                pass  # These act on the start of a whole text, and output always follows a prompt.
+            case _:
+                raise StartError(f"The tokenizer's {stage['type']} decoder is not supported.")
 
     def ids_of(self, texts: Iterable[str]) -> set[int]:
-        """Of those that are one token each."""
-        return {token for text in texts if (token := self._tokenizer.token_to_id(text)) is not None}
+        """The ids of those texts that are one token each."""
+        tokens = map(self._tokenizer.token_to_id, texts)
+        return {token for token in tokens if token is not None}
+
+    def text_of(self, token: int) -> str:
+        return self[token].decode(errors="replace")
 
     def __missing__(self, token: int) -> bytes:
         piece = self._tokenizer.id_to_token(token) or ""  # A model's vocabulary can be padded past the tokenizer's.

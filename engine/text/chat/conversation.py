@@ -2,14 +2,15 @@
 
 import hashlib
 import re
+from collections import defaultdict, deque
 from dataclasses import replace
 from typing import Any
 
-from chairlift.engine.text.chat.messages import Turn, joined
+from chairlift.engine.text.chat.messages import Turn, merge_turns
 from chairlift.engine.text.chat.plain_tools import describe_tools, write_out_calls
 from chairlift.engine.text.chat.traits import Message, Traits, call_for_template
 from chairlift.engine.text.syntaxes import CallSyntax
-from chairlift.engine.text.tool_calls.bodies import SHORT_ID
+from chairlift.engine.text.tool_calls.interface import SHORT_ID, SHORT_ID_LENGTH
 
 
 def fit_conversation(
@@ -20,52 +21,88 @@ def fit_conversation(
     elif not traits.parallel_calls:
         turns = one_call_at_a_time(turns)
     if syntax.short_ids:
-        turns = list(map(with_short_ids, turns))
+        turns = [with_short_ids(turn) for turn in turns]
     if tools_to_describe:
         turns = describe_tools(turns, tools_to_describe, syntax)
-    return [for_template(turn, traits) for turn in fit_roles(turns, traits)]
+    turns = merge_repeated_roles(demote_system_turns(turns, traits), traits)
+    return [for_template(turn, traits) for turn in turns]
 
 
 def one_call_at_a_time(turns: list[Turn]) -> list[Turn]:
-    """Each call gets a turn of its own, with its result straight after."""
-    pending, split = turns[::-1], []
+    pending = deque(turns)
+    fitted = []
     while pending:
-        turn, results = pending.pop(), []
+        turn = pending.popleft()
         if len(turn.calls) < 2:
-            split.append(turn)
+            fitted.append(turn)
             continue
-        while pending and pending[-1].role == "tool":
-            results.append(pending.pop())
-        for index, call in enumerate(turn.calls):
-            split.append(Turn(turn.role, "", [call]) if index else replace(turn, calls=[call]))
-            if own := [result for result in results if result.extras.get("tool_call_id", call.id) == call.id]:
-                results.remove(own[0])
-                split.append(own[0])
-        split += results
-    return split
+        results = []
+        while pending and pending[0].role == "tool":
+            results.append(pending.popleft())
+        fitted += split_calls(turn, results)
+    return fitted
+
+
+def split_calls(turn: Turn, results: list[Turn]) -> list[Turn]:
+    """Each call gets a turn of its own, and then the first result that has its id or has none."""
+    unplaced = dict(enumerate(results))
+    indices_by_id: defaultdict[str, deque[int]] = defaultdict(deque)
+    for index, result in unplaced.items():
+        indices_by_id[result.extras.get("tool_call_id", "")].append(index)
+    split: list[Turn] = []
+    for call in turn.calls:
+        split.append(Turn(turn.role, "", [call]) if split else replace(turn, calls=[call]))
+        candidates = [indices for indices in (indices_by_id[call.id], indices_by_id[""]) if indices]
+        if candidates:
+            earliest = min(candidates, key=lambda indices: indices[0])
+            split.append(unplaced.pop(earliest.popleft()))
+    return [*split, *unplaced.values()]
+
+
+def shorten_id(id: str) -> str:
+    if re.fullmatch(SHORT_ID, id):
+        return id
+    return hashlib.sha256(id.encode()).hexdigest()[:SHORT_ID_LENGTH]
 
 
 def with_short_ids(turn: Turn) -> Turn:
-    def shorten(id: str) -> str:
-        return id if re.fullmatch(SHORT_ID, id) else hashlib.sha256(id.encode()).hexdigest()[:9]
+    calls = [call._replace(id=shorten_id(call.id)) for call in turn.calls]
+    extras = dict(turn.extras)
+    if turn.role == "tool":
+        extras["tool_call_id"] = shorten_id(extras.get("tool_call_id", ""))
+    return replace(turn, calls=calls, extras=extras)
 
-    extras = {"tool_call_id": shorten(turn.extras.get("tool_call_id", ""))} if turn.role == "tool" else {}
-    return replace(turn, calls=[call._replace(id=shorten(call.id)) for call in turn.calls], extras=turn.extras | extras)
 
-
-def fit_roles(turns: list[Turn], traits: Traits) -> list[Turn]:
-    """A system message that the template would refuse or drop joins the one before it, or becomes the user's."""
-    fitted: list[Turn] = []
-    leading = True
+def demote_system_turns(turns: list[Turn], traits: Traits) -> list[Turn]:
+    """A system message that the template would refuse or drop becomes the user's."""
+    fitted = []
+    takes_system = traits.system
     for turn in turns:
-        leading = leading and turn.role == "system"
-        if turn.role == "system" and not (traits.system if leading else traits.late_system):
+        if turn.role != "system":
+            takes_system = traits.late_system
+        elif not takes_system:
             turn = replace(turn, role="user")
-        may_repeat = traits.several_systems if turn.role == "system" else traits.repeated_roles or turn.role == "tool"
-        if fitted and fitted[-1].role == turn.role and not (may_repeat or fitted[-1].calls):
-            turn = joined(fitted.pop(), turn)
         fitted.append(turn)
     return fitted
+
+
+def merge_repeated_roles(turns: list[Turn], traits: Traits) -> list[Turn]:
+    """Messages in a row from one role become one, unless the template takes them as they are."""
+    runs: list[list[Turn]] = []
+    previous = None
+    for turn in turns:
+        if previous and previous.role == turn.role and not previous.calls and not may_repeat(turn.role, traits):
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+        previous = turn
+    return [run[0] if len(run) == 1 else merge_turns(run) for run in runs]
+
+
+def may_repeat(role: str, traits: Traits) -> bool:
+    if role == "system":
+        return traits.several_systems
+    return role == "tool" or traits.repeated_roles
 
 
 def for_template(turn: Turn, traits: Traits) -> Message:
@@ -74,5 +111,7 @@ def for_template(turn: Turn, traits: Traits) -> Message:
         content = [{"type": "text", "text": text} for text in turn.content]
     elif turn.content is None and turn.calls and traits.null_content:
         content = None
-    calls = {"tool_calls": list(map(call_for_template, turn.calls))} if turn.calls else {}
-    return {"role": turn.role, "content": content, **turn.extras, **calls}
+    message = {"role": turn.role, "content": content, **turn.extras}
+    if turn.calls:
+        message["tool_calls"] = [call_for_template(call) for call in turn.calls]
+    return message

@@ -5,11 +5,15 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chairlift.engine.errors import StartError
+from chairlift.engine.text.limits import MAX_RENDERED_CHARACTERS, TimeLimit, too_large
+
+TIME_LIMIT_VARIABLE = "chairlift_time_limit"
 
 
 class GenerationTag(Extension):
@@ -17,7 +21,7 @@ class GenerationTag(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
@@ -31,14 +35,38 @@ def to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-def compile_template(source: str) -> jinja2.Template:
+def make_environment() -> ImmutableSandboxedEnvironment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = to_json
+    environment.filters["check_time"] = TimeLimit.check
     environment.globals["raise_exception"] = raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise StartError(f"The chat template has an error on line {error.lineno}: {error.message}") from None
+    return environment
+
+
+class LimitedTemplate:
+    """Some templates look through all the messages for each message, so a rendering's time and length are limited."""
+
+    def __init__(self, source: str) -> None:
+        environment = make_environment()
+        try:
+            tree = environment.parse(source)
+            for loop in list(tree.find_all(nodes.For)):
+                check = environment.parse(f"{{% if {TIME_LIMIT_VARIABLE} | check_time %}}{{% endif %}}")
+                check.set_lineno(loop.lineno, override=True)
+                loop.body = [*check.body, *loop.body]
+            self._template = environment.from_string(tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartError(f"The chat template has an error on line {error.lineno}: {error.message}") from None
+
+    def render(self, variables: dict[str, Any], time_limit: TimeLimit) -> str:
+        pieces = []
+        length = 0
+        for piece in self._template.generate(variables | {TIME_LIMIT_VARIABLE: time_limit}):
+            pieces.append(piece)
+            length += len(piece)
+            if length > MAX_RENDERED_CHARACTERS:
+                raise too_large("prompt", f"the chat template makes over {MAX_RENDERED_CHARACTERS:,} characters of it")
+        return "".join(pieces)

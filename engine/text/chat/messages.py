@@ -1,5 +1,6 @@
 """Chat messages, from the forms that clients send to the one that the rest works with."""
 
+import contextlib
 import json
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from chairlift.engine.errors import RequestError
+from chairlift.engine.text.limits import MAX_ARGUMENT_VALUES, MAX_MESSAGES, too_large
 from chairlift.engine.text.tool_calls.interface import Call
 
 TEXT_PARTS = ("text", "input_text", "output_text")
@@ -21,11 +23,15 @@ class Turn:
 
     @property
     def text(self) -> str:
-        return "\n".join(self.content) if isinstance(self.content, list) else self.content or ""
+        if isinstance(self.content, list):
+            return "\n".join(self.content)
+        return self.content or ""
 
 
-def joined(first: Turn, second: Turn, separator: str = "\n\n") -> Turn:
-    return replace(second, content=separator.join(filter(None, [first.text, second.text])))
+def merge_turns(turns: list[Turn], separator: str = "\n\n") -> Turn:
+    """The last turn, with the text of them all."""
+    texts = [turn.text for turn in turns]
+    return replace(turns[-1], content=separator.join(filter(None, texts)))
 
 
 class Part(Struct):
@@ -34,10 +40,11 @@ class Part(Struct):
     refusal: str | None = None
 
     def read(self) -> str:
-        text = self.refusal if self.type == "refusal" else self.text if self.type in TEXT_PARTS else None
-        if text is None:
-            raise RequestError.invalid("prompt", f"only text is supported, and it has a part of type {self.type[:40]}")
-        return text
+        if self.type in TEXT_PARTS and self.text is not None:
+            return self.text
+        if self.type == "refusal" and self.refusal is not None:
+            return self.refusal
+        raise RequestError.invalid("prompt", f"only text is supported, and it has a part of type {self.type[:40]}")
 
 
 class PastFunction(Struct):
@@ -52,11 +59,12 @@ class PastCall(Struct):
     def read(self) -> Call:
         """A call that was cut short comes back with the history. Templates need an object, so it gets an empty one."""
         arguments: Any = self.function.arguments
-        try:
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError):
-            arguments = None
-        return Call(self.id or "", self.function.name, arguments if isinstance(arguments, dict) else {})
+        if isinstance(arguments, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments)
+        if not isinstance(arguments, dict):
+            arguments = {}
+        return Call(id=self.id or "", name=self.function.name, arguments=arguments)
 
 
 class ChatMessage(Struct):
@@ -74,11 +82,7 @@ class ChatMessage(Struct):
     function_call: None = None
 
     def read(self) -> Turn:
-        content: str | list[str] | None
-        if isinstance(self.content, list):
-            content = [part if isinstance(part, str) else part.read() for part in self.content] or ""
-        else:
-            content = self.refusal if self.content is None else self.content
+        content = self._read_content()
         if content is None and self.role not in ("assistant", "tool"):
             raise RequestError.invalid("prompt", f"a {self.role[:20]} message has no content")
         extras = {
@@ -92,3 +96,21 @@ class ChatMessage(Struct):
             calls=[call.read() for call in self.tool_calls or ()],
             extras={name: value for name, value in extras.items() if value},
         )
+
+    def _read_content(self) -> str | list[str] | None:
+        if self.content is None:
+            return self.refusal
+        if isinstance(self.content, str):
+            return self.content
+        parts = [part if isinstance(part, str) else part.read() for part in self.content]
+        return parts or ""
+
+
+def read_turns(messages: list[ChatMessage]) -> list[Turn]:
+    if len(messages) > MAX_MESSAGES:
+        raise too_large("prompt", f"it has more than {MAX_MESSAGES:,} messages")
+    arguments = [call.function.arguments for message in messages for call in message.tool_calls or ()]
+    values = sum(text.count(mark) for text in arguments if isinstance(text, str) for mark in ",[{")
+    if values > MAX_ARGUMENT_VALUES:
+        raise too_large("prompt", f"the arguments of its calls hold more than {MAX_ARGUMENT_VALUES:,} values")
+    return [message.read() for message in messages]

@@ -4,14 +4,15 @@ A model that was not trained on results either stops after one call or calls for
 what can come next. That depends only on earlier messages, so a longer conversation keeps its cached prefix.
 """
 
+import itertools
 import json
 from dataclasses import replace
 from typing import Any
 
-from chairlift.engine.text.chat.messages import Turn, joined
+from chairlift.engine.text.chat.messages import Turn, merge_turns
 from chairlift.engine.text.syntaxes import CallSyntax
 from chairlift.engine.text.tool_calls.interface import Call
-from chairlift.engine.text.tool_calls.tools import read_tools
+from chairlift.engine.text.tool_calls.tools import MAX_NAME_LENGTH, read_tools
 
 EXAMPLE = Call("a1b2c3d4e", "function_name", {"argument_name": "value"})
 DESCRIPTION = """\
@@ -25,39 +26,71 @@ Call one function at a time, and wait for its result. \
 When you have all that you need, or no function fits, answer the user in plain words."""
 CALL_OR_ANSWER = "If my request also needs {}, call it now. If not, answer me in plain words."
 ANSWER = "Now answer my request in a plain sentence, unless you must call a function with new arguments."
-MOST_NAMED = 3
+MAX_NAMED_TOOLS = 3
 
 
 def describe_tools(turns: list[Turn], tools: list[dict[str, Any]], syntax: CallSyntax) -> list[Turn]:
+    """Add the tools to the system message, or make one of them."""
     listed = json.dumps(tools, ensure_ascii=False, default=str)
     description = Turn("system", DESCRIPTION.format(tools=listed, example=syntax.write([EXAMPLE])))
-    return [joined(turns[0], description), *turns[1:]] if turns[0].role == "system" else [description, *turns]
+    first, *later = turns
+    if first.role == "system":
+        return [merge_turns([first, description]), *later]
+    return [description, *turns]
 
 
 def write_out_calls(turns: list[Turn], syntax: CallSyntax, tools: list[dict[str, Any]]) -> list[Turn]:
     """Calls become the assistant's text, and each round's results one message of the user's."""
-    names = [function.name for function in read_tools(tools)]
+    calls = CallsSinceUser([function.name for function in read_tools(tools)])
     written: list[Turn] = []
-    called: dict[str, str] = {}  # Names by id, since the user last spoke.
-    results: list[str] = []
-    for turn, following in zip(turns, [*turns[1:], None], strict=True):
-        if turn.calls:
-            called |= {call.id or call.name: call.name for call in turn.calls}
-            written.append(joined(turn, replace(turn, content=syntax.write(turn.calls), calls=[]), "\n"))
-        elif turn.role == "tool":
-            name = called.get(turn.extras.get("tool_call_id", "")) or turn.extras.get("name", "the call")
-            results.append(f"Result of {name}: {turn.text}")
-            if not (following and following.role == "tool"):
-                unused = [name for name in names if name not in called.values()]
-                written.append(Turn("user", "\n\n".join([*results, next_step(unused)] if names else results)))
-                results = []
-        else:
-            called = {} if turn.role == "user" else called
-            written.append(turn)
+    for are_results, run in itertools.groupby(turns, key=is_result):
+        if are_results:
+            written.append(calls.write_results(list(run)))
+            continue
+        for turn in run:
+            if turn.calls:
+                calls.add(turn.calls)
+                as_text = replace(turn, content=syntax.write(turn.calls), calls=[])
+                written.append(merge_turns([turn, as_text], separator="\n"))
+            else:
+                if turn.role == "user":
+                    calls.clear()
+                written.append(turn)
     return written
 
 
-def next_step(unused: list[str]) -> str:
-    if not unused:
-        return ANSWER
-    return CALL_OR_ANSWER.format(" or ".join(unused) if len(unused) <= MOST_NAMED else "another function")
+def is_result(turn: Turn) -> bool:
+    return turn.role == "tool" and not turn.calls
+
+
+class CallsSinceUser:
+    """The calls that have been made since the user last spoke."""
+
+    def __init__(self, tool_names: list[str]) -> None:
+        self._tool_names = tool_names
+        self._names_by_id: dict[str, str] = {}
+        self._called: set[str] = set()
+
+    def add(self, calls: list[Call]) -> None:
+        for call in calls:
+            self._names_by_id[call.id or call.name] = call.name[:MAX_NAME_LENGTH]  # Each result repeats it.
+            self._called.add(call.name)
+
+    def clear(self) -> None:
+        self._names_by_id.clear()
+        self._called.clear()
+
+    def write_results(self, results: list[Turn]) -> Turn:
+        paragraphs = []
+        for result in results:
+            name = self._names_by_id.get(result.extras.get("tool_call_id", "")) or result.extras.get("name", "the call")
+            paragraphs.append(f"Result of {name}: {result.text}")
+        if self._tool_names:
+            paragraphs.append(self._next_step())
+        return Turn("user", "\n\n".join(paragraphs))
+
+    def _next_step(self) -> str:
+        unused = [name for name in self._tool_names if name not in self._called]
+        if not unused:
+            return ANSWER
+        return CALL_OR_ANSWER.format(" or ".join(unused) if len(unused) <= MAX_NAMED_TOOLS else "another function")

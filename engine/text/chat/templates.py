@@ -1,92 +1,40 @@
 """Renders chat messages with the model's own template, and says how the model will write its answer."""
 
-import re
+import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from chairlift.engine.errors import RequestError, StartError
+from chairlift.engine.errors import RequestError, StartError, first_line
 from chairlift.engine.protocol import Options
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.chat.conversation import fit_conversation
-from chairlift.engine.text.chat.jinja import compile_template
-from chairlift.engine.text.chat.messages import ChatMessage, Turn
-from chairlift.engine.text.chat.traits import Message, Traits, probe
+from chairlift.engine.text.chat.jinja import LimitedTemplate
+from chairlift.engine.text.chat.messages import ChatMessage, Turn, read_turns
+from chairlift.engine.text.chat.template_files import find_sources
+from chairlift.engine.text.chat.traits import Message, Tools, Traits, find_traits
+from chairlift.engine.text.limits import TimeLimit
 from chairlift.engine.text.syntaxes import CALL_SYNTAXES, PLAIN_SYNTAX, THINKING_SYNTAXES
-from chairlift.engine.weights.checkpoint import read_json, read_special_tokens, read_text
+from chairlift.engine.weights.checkpoint import read_special_tokens
 
-CONTINUE_HERE = "CONTINUE\ue000HERE"
+CONTINUE_HERE = "CONTINUE\ue000HERE"  # Marks the end of a message that the model is to go on with.
+ThinkingState = Literal["open", "possible", "closed"]
+
+
+class CallStyle(NamedTuple):
+    """How a model writes tool calls."""
+
+    syntax: str
+    is_native: bool  # If not, the model has only been told of them in its prompt, and gets one call a turn.
 
 
 @dataclass(frozen=True)
-class Chat:
-    """A rendered conversation."""
-
+class RenderedChat:
     text: str
-    call_syntax: str
-    knows_calls: bool  # If not, the model has only been told of them, and gets one call a turn.
+    call_style: CallStyle
     thinking_syntax: str | None
-    thinking_state: Literal["open", "possible"] | None  # At its end.
-
-
-class ChatTemplate:
-    def __init__(
-        self,
-        source: str,
-        special_tokens: dict[str, str],
-        added_tokens: Collection[str],
-        tool_call_parser: str | None = None,
-        reasoning_parser: str | None = None,
-    ) -> None:
-        self._template = compile_template(source)
-        self._variables: dict[str, Any] = {"add_generation_prompt": True, "documents": None, **special_tokens}
-        traits = probe(lambda messages, tools: self._render(messages, tools, {}))
-        self.call_syntax = choose_call_syntax(traits, tool_call_parser)
-        # Calls that the template writes in another syntax would teach the model that one.
-        self.traits = traits if traits.call_syntax == self.call_syntax else replace(traits, call_syntax=None)
-        self.thinking_syntax = choose_thinking_syntax(source, added_tokens, reasoning_parser)
-
-    def render(self, messages: list[ChatMessage], options: Options) -> Chat:
-        turns = [message.read() for message in messages]
-        continued = turns[-1].text if options.continue_final_message else None
-        if continued is not None:
-            if options.add_generation_prompt:
-                raise RequestError.invalid("continue_final_message", "it does not go with add_generation_prompt")
-            turns[-1] = with_ending(turns[-1], f"{CONTINUE_HERE} ")
-        try:
-            text = self._render_turns(turns, options)
-            text.encode()  # JSON inside a message can spell a lone surrogate.
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise RequestError.invalid("prompt", f"the chat template refused these messages: {error}") from None
-        if continued is not None:
-            text = cut_for_continuing(text)
-        state = self._thinking_state(text, continued)
-        return Chat(text, self.call_syntax, self.traits.call_syntax is not None, self.thinking_syntax, state)
-
-    def _render_turns(self, turns: list[Turn], options: Options) -> str:
-        syntax, variables = CALL_SYNTAXES[self.call_syntax], template_variables(options)
-        no_tools: list[dict[str, Any]] | None = [] if self.traits.needs_tool_list else None
-        if options.tools and self.traits.call_syntax and self.traits.shows_tools:
-            try:
-                return self._render(fit_conversation(turns, self.traits, syntax, []), options.tools, variables)
-            except Exception:  # Some templates fail on a schema with a `$ref`, or on a tool with no description.
-                return self._render(fit_conversation(turns, self.traits, syntax, options.tools), no_tools, variables)
-        described = [] if options.tool_choice == "none" else options.tools
-        return self._render(fit_conversation(turns, self.traits, syntax, described), no_tools, variables)
-
-    def _render(self, messages: list[Message], tools: list[dict[str, Any]] | None, variables: dict[str, Any]) -> str:
-        return self._template.render(self._variables | variables | {"messages": messages, "tools": tools})
-
-    def _thinking_state(self, text: str, continued: str | None) -> Literal["open", "possible"] | None:
-        if not self.thinking_syntax:
-            return None
-        syntax, ending = THINKING_SYNTAXES[self.thinking_syntax], text.rstrip()
-        if continued:
-            return "open" if continued.rfind(syntax.start) > continued.rfind(syntax.end) else None
-        if ending.endswith(syntax.end):
-            return None
-        return "open" if ending.endswith(syntax.start + syntax.label.rstrip()) else "possible"
+    thinking_state: ThinkingState  # At the end of the text.
 
 
 class ChatTemplates:
@@ -94,19 +42,12 @@ class ChatTemplates:
 
     def __init__(self, folder: Path, added_tokens: Collection[str], settings: Settings) -> None:
         self.special_tokens = read_special_tokens(folder)
-        sources = (
-            {"default": read_own_template(Path(settings.chat_template))}
-            if settings.chat_template
-            else find_sources(folder)
-        )
-        parsers = settings.tool_call_parser, settings.reasoning_parser
         self._templates = {
-            name: ChatTemplate(source, self.special_tokens, added_tokens, *parsers)
-            for name, source in sources.items()
-            if source and name in ("default", "tool_use")
+            name: ChatTemplate(source, self.special_tokens, added_tokens, settings)
+            for name, source in find_sources(folder, settings.chat_template).items()
         }
 
-    def render(self, messages: list[ChatMessage], options: Options) -> Chat:
+    def render(self, messages: list[ChatMessage], options: Options) -> RenderedChat:
         name = "tool_use" if options.tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             problem = "this model has no chat template; send a string, or start the engine with --chat-template"
@@ -114,22 +55,75 @@ class ChatTemplates:
         return self._templates[name].render(messages, options)
 
 
-def read_own_template(path: Path) -> str:
-    """An editor can leave white space after a tag, at the end of a line or of the file. It would enter every prompt."""
-    return re.sub(r"(?<=%\})(\s+\Z|[ \t]+$)", "", read_text(path), flags=re.MULTILINE)
+class ChatTemplate:
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], added_tokens: Collection[str], settings: Settings
+    ) -> None:
+        self._template = LimitedTemplate(source)
+        self._variables: dict[str, Any] = {"add_generation_prompt": True, "documents": None, **special_tokens}
+        self._traits = find_traits(self._render_probe)
+        syntax = choose_call_syntax(self._traits, settings.tool_call_parser)
+        self._call_style = CallStyle(syntax, is_native=syntax == self._traits.call_syntax)
+        if not self._call_style.is_native:  # Calls that the template wrote would teach the model another syntax.
+            self._traits = replace(self._traits, call_syntax=None)
+        self._thinking_syntax = choose_thinking_syntax(source, added_tokens, settings.reasoning_parser)
 
+    def render(self, messages: list[ChatMessage], options: Options) -> RenderedChat:
+        turns = read_turns(messages)
+        if not options.continue_final_message:
+            text = self._render_or_refuse(turns, options)
+            return RenderedChat(text, self._call_style, self._thinking_syntax, self._thinking_state(text))
+        if options.add_generation_prompt:
+            raise RequestError.invalid("continue_final_message", "it does not go with add_generation_prompt")
+        *earlier, last = turns
+        text = cut_for_continuing(self._render_or_refuse([*earlier, with_ending(last, f"{CONTINUE_HERE} ")], options))
+        return RenderedChat(text, self._call_style, self._thinking_syntax, self._thinking_state(text, last.text))
 
-def find_sources(folder: Path) -> dict[str, str]:
-    """By name. As in transformers, template files take the place of the config's templates."""
-    files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
-    if found := {name: read_text(file) for name, file in files.items() if file.exists()}:
-        return found
-    source = (read_json(folder / "chat_template.json") | read_json(folder / "tokenizer_config.json")).get(
-        "chat_template"
-    )
-    if isinstance(source, list):
-        return {named["name"]: named["template"] for named in source}
-    return source if isinstance(source, dict) else {"default": source or ""}
+    def _render_probe(self, messages: list[Message], tools: Tools) -> str:
+        variables = self._variables | {"messages": messages, "tools": tools}
+        return self._template.render(variables, TimeLimit.for_template())
+
+    def _render_or_refuse(self, turns: list[Turn], options: Options) -> str:
+        try:
+            text = self._render_turns(turns, options)
+            text.encode()  # JSON inside a message can spell a lone surrogate.
+        except Exception as error:  # A template is a program, and can raise anything.
+            if isinstance(error, RequestError) and error.code == "too_large":
+                raise
+            problem = f"the chat template refused these messages: {first_line(error)}"
+            raise RequestError.invalid("prompt", problem) from None
+        return text
+
+    def _render_turns(self, turns: list[Turn], options: Options) -> str:
+        traits = self._traits
+        syntax = CALL_SYNTAXES[self._call_style.syntax]
+        variables = self._variables | template_variables(options)
+        time_limit = TimeLimit.for_template()
+        tools_to_describe = [] if options.tool_choice == "none" else options.tools
+        if options.tools and traits.call_syntax and traits.shows_tools:
+            # Some templates fail on a schema with a `$ref`, or on a tool with no description.
+            with contextlib.suppress(Exception):
+                messages = fit_conversation(turns, traits, syntax, tools_to_describe=[])
+                return self._template.render(variables | {"messages": messages, "tools": options.tools}, time_limit)
+            time_limit.check()
+            tools_to_describe = options.tools
+        messages = fit_conversation(turns, traits, syntax, tools_to_describe)
+        no_tools: Tools = [] if traits.needs_tool_list else None
+        return self._template.render(variables | {"messages": messages, "tools": no_tools}, time_limit)
+
+    def _thinking_state(self, text: str, continued_message: str = "") -> ThinkingState:
+        if not self._thinking_syntax:
+            return "closed"
+        syntax = THINKING_SYNTAXES[self._thinking_syntax]
+        if continued_message:
+            is_open = continued_message.rfind(syntax.start) > continued_message.rfind(syntax.end)
+            return "open" if is_open else "closed"
+        ending = text.rstrip()
+        if ending.endswith(syntax.end):
+            return "closed"
+        if ending.endswith(syntax.start + syntax.label.rstrip()):
+            return "open"
+        return "possible"
 
 
 def choose_call_syntax(traits: Traits, parser: str | None) -> str:
@@ -140,11 +134,14 @@ def choose_call_syntax(traits: Traits, parser: str | None) -> str:
 
 
 def choose_thinking_syntax(source: str, added_tokens: Collection[str], parser: str | None) -> str | None:
+    """The one that the flag names, or else the first whose markers both the template and the tokenizer have."""
     for name, syntax in THINKING_SYNTAXES.items():
         has_tokens = syntax.start in added_tokens and syntax.end in added_tokens
-        if parser in syntax.parsers and not has_tokens:
-            raise StartError(f"--reasoning-parser {parser} needs the tokens {syntax.start} and {syntax.end}.")
-        if parser in syntax.parsers or (parser is None and has_tokens and syntax.end in source):
+        if parser in syntax.parsers:
+            if not has_tokens:
+                raise StartError(f"--reasoning-parser {parser} needs the tokens {syntax.start} and {syntax.end}.")
+            return name
+        if parser is None and has_tokens and syntax.end in source:
             return name
     return None
 
@@ -154,16 +151,15 @@ def template_variables(options: Options) -> dict[str, Any]:
     if options.continue_final_message or options.add_generation_prompt is False:
         variables["add_generation_prompt"] = False
     if options.reasoning_effort:
-        variables |= {
-            "reasoning_effort": options.reasoning_effort,
-            "enable_thinking": options.reasoning_effort != "none",
-        }
+        variables["reasoning_effort"] = options.reasoning_effort
+        variables["enable_thinking"] = options.reasoning_effort != "none"
     return variables | options.chat_template_kwargs
 
 
 def with_ending(turn: Turn, ending: str) -> Turn:
     if isinstance(turn.content, list):
-        return replace(turn, content=[*turn.content[:-1], turn.content[-1] + ending])
+        *earlier, last = turn.content
+        return replace(turn, content=[*earlier, last + ending])
     return replace(turn, content=turn.text + ending)
 
 

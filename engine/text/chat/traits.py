@@ -8,17 +8,23 @@ from chairlift.engine.text.syntaxes import CALL_SYNTAXES
 from chairlift.engine.text.tool_calls.interface import Call
 
 Message = dict[str, Any]
-Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
+Tools = list[dict[str, Any]] | None
+Render = Callable[[list[Message], Tools], str]
 
-FIRST, SECOND = "Probe1x", "Probe2x"
-CALL = Call("probe1234", "probe_tool", {"place": "summit"})
+# Texts that no template writes by itself.
+FIRST = "Probe1x"
+SECOND = "Probe2x"
+ARGUMENT = "summit"
+
+CALL = Call(id="probe1234", name="probe_tool", arguments={"place": ARGUMENT})
 PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "description": "Where."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": CALL.name, "description": "Probes.", "parameters": PARAMETERS}}]
+ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
 class Traits:
-    """The defaults pass messages on as they are."""
+    """What a template takes. The defaults pass messages on as they are."""
 
     call_syntax: str | None = None  # If it renders both calls and their results.
     shows_tools: bool = False
@@ -26,10 +32,10 @@ class Traits:
     parallel_calls: bool = True
     null_content: bool = False  # Beside calls.
     roles_with_parts: frozenset[str] = frozenset()
-    system: bool = True
+    system: bool = True  # A system message at the start.
     several_systems: bool = True
-    late_system: bool = True
-    repeated_roles: bool = True
+    late_system: bool = True  # One after other messages.
+    repeated_roles: bool = True  # Two user messages in a row.
 
 
 def say(role: str, content: Any) -> Message:
@@ -42,54 +48,89 @@ def call_for_template(call: Call) -> Message:
 
 def tool_round(content: str | None = "", result: Any = FIRST, calls: int = 1) -> list[Message]:
     asked = say("assistant", content) | {"tool_calls": [call_for_template(CALL)] * calls}
-    return [say("user", "Go"), asked, *[say("tool", result) | {"tool_call_id": CALL.id, "name": CALL.name}] * calls]
+    answered = say("tool", result) | {"tool_call_id": CALL.id, "name": CALL.name}
+    return [say("user", "Go"), asked, *[answered] * calls]
+
+
+def conversation_with(role: str, content: Any) -> list[Message]:
+    """The shortest one in which this role can say this."""
+    user = say("user", "Go")
+    match role:
+        case "system":
+            return [say(role, content), user]
+        case "assistant":
+            return [user, say(role, content), user]
+        case "tool":
+            return tool_round(result=content)
+    return [say(role, content)]
 
 
 def without_space(text: str) -> str:
     return "".join(text.split())
 
 
-def probe(render: Render) -> Traits:
-    def text(messages: list[Message], with_tools: bool = False) -> str:
+def find_traits(render: Render) -> Traits:
+    for needs_tool_list in (False, True):
+        prober = Prober(render, needs_tool_list)
+        if prober.shows_user():
+            return prober.traits()
+    return Traits()
+
+
+class Prober:
+    def __init__(self, render: Render, needs_tool_list: bool) -> None:
+        self._render = render
+        self._needs_tool_list = needs_tool_list
+
+    def shows_user(self) -> bool:
+        return FIRST in self._without_tools([say("user", FIRST)])
+
+    def traits(self) -> Traits:
+        user = say("user", "Go")
+        assistant = say("assistant", "Gone")
+        one_call = self._with_tools(tool_round())
+        two_calls = self._with_tools(tool_round(calls=2))
+        with_null = self._with_tools(tool_round(content=None))
+        return Traits(
+            call_syntax=syntax_written_in(one_call) if FIRST in one_call else None,
+            needs_tool_list=self._needs_tool_list,
+            shows_tools=CALL.name in self._with_tools([user]),
+            parallel_calls=two_calls.count(ARGUMENT) == 2 * one_call.count(ARGUMENT),
+            null_content=FIRST in with_null and with_null.count("None") == one_call.count("None"),
+            roles_with_parts=frozenset(role for role in ROLES if self._takes_parts(role)),
+            system=self._shows_both(say("system", FIRST), say("user", SECOND)),
+            several_systems=self._shows_both(say("system", FIRST), say("system", SECOND), user),
+            late_system=self._shows_both(say("system", FIRST), user, assistant, say("system", SECOND), user),
+            repeated_roles=self._shows_both(say("user", FIRST), say("user", SECOND)),
+        )
+
+    def _shows_both(self, *messages: Message) -> bool:
+        text = self._without_tools(list(messages))
+        return FIRST in text and SECOND in text
+
+    def _takes_parts(self, role: str) -> bool:
+        """A template that expects a string fails on a list, or prints it as Python or JSON does."""
+        parts = [{"type": "text", "text": FIRST}, {"type": "text", "text": SECOND}]
+        text = self._without_tools(conversation_with(role, parts))
+        _, _, after_first = text.partition(FIRST)
+        between, second, _ = after_first.partition(SECOND)
+        return bool(second) and "text" not in between
+
+    def _with_tools(self, messages: list[Message]) -> str:
+        return self._try(messages, TOOLS)
+
+    def _without_tools(self, messages: list[Message]) -> str:
+        return self._try(messages, [] if self._needs_tool_list else None)
+
+    def _try(self, messages: list[Message], tools: Tools) -> str:
         try:
-            return render(messages, TOOLS if with_tools else [] if needs_tool_list else None)
+            return self._render(messages, tools)
         except Exception:  # A template is a program, and can raise anything.
             return ""
 
-    def shows_both(*messages: Message) -> bool:
-        return FIRST in (rendered := text(list(messages))) and SECOND in rendered
 
-    def takes_parts(role: str) -> bool:
-        """A template that expects a string fails on a list, or prints it as Python or JSON does."""
-        parts = [{"type": "text", "text": FIRST}, {"type": "text", "text": SECOND}]
-        rendered = text(tool_round(result=parts) if role == "tool" else around[role](say(role, parts)))
-        return FIRST in rendered and SECOND in rendered and "text" not in rendered.split(FIRST)[1].split(SECOND)[0]
-
-    user, assistant = say("user", "Go"), say("assistant", "Gone")
-    around: dict[str, Callable[[Message], list[Message]]] = {
-        "system": lambda message: [message, user],
-        "user": lambda message: [message],
-        "assistant": lambda message: [user, message, user],
-    }
-    needs_tool_list = False
-    if FIRST not in text([say("user", FIRST)]):
-        needs_tool_list = True
-        if FIRST not in text([say("user", FIRST)]):
-            return Traits()
-    history = text(tool_round(), with_tools=True)
-    written = [
-        name for name, each in CALL_SYNTAXES.items() if without_space(each.write([CALL])) in without_space(history)
-    ]
-    with_null = text(tool_round(content=None), with_tools=True)
-    return Traits(
-        call_syntax=written[0] if written and FIRST in history else None,
-        needs_tool_list=needs_tool_list,
-        shows_tools=CALL.name in text([user], with_tools=True),
-        parallel_calls=text(tool_round(calls=2), with_tools=True).count("summit") == 2 * history.count("summit"),
-        null_content=FIRST in with_null and with_null.count("None") == history.count("None"),
-        roles_with_parts=frozenset(filter(takes_parts, (*around, "tool"))),
-        system=shows_both(say("system", FIRST), say("user", SECOND)),
-        several_systems=shows_both(say("system", FIRST), say("system", SECOND), user),
-        late_system=shows_both(say("system", FIRST), user, assistant, say("system", SECOND), user),
-        repeated_roles=shows_both(say("user", FIRST), say("user", SECOND)),
-    )
+def syntax_written_in(text: str) -> str | None:
+    for name, syntax in CALL_SYNTAXES.items():
+        if without_space(syntax.write([CALL])) in without_space(text):
+            return name
+    return None

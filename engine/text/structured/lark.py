@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llguidance
 
-from chairlift.engine.text.structured.schemas import Node, compiles
+from chairlift.engine.text.limits import MAX_GRAMMAR_BYTES, GrammarTooLarge, TimeLimit
+from chairlift.engine.text.structured.reduction import SchemaReducer
+from chairlift.engine.text.structured.schemas import Node, Schema
 
 # With free white space, a weak model can fill its whole answer with it.
 JSON_STYLE = {
@@ -16,10 +18,9 @@ JSON_STYLE = {
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": True,
 }
-MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")  # The shapes of the added tokens that are part of a syntax.
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # The shapes of the added tokens that are part of a syntax.
 ANCHORED = re.compile(r"\^((?:[^^$]|(?<=\[)\^)*)\$")  # A pattern for the whole string, with no other anchor in it.
 ANY_TEXT = "/(?s:.*)/"
-SPACE = r"/[ \n]{1,2}/?"
 DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
 FORMATS = {
@@ -28,8 +29,8 @@ FORMATS = {
     "date-time": f"{DATE}T{TIME}",
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
-LONGEST_COUNTED = 4096  # A larger `maxLength` is only checked at the end.
-COUNTED_KEYS = 64  # The bits of a rule's parameter. Later keys are neither required nor kept from repeating.
+MAX_COUNTED_LENGTH = 4096  # A larger `maxLength` is only checked at the end.
+MAX_COUNTED_KEYS = 64  # The bits of a rule's parameter. Later keys are neither required nor kept from repeating.
 
 
 def literal(text: str) -> str:
@@ -54,28 +55,44 @@ class Member(NamedTuple):
 
 
 class LarkWriter:
-    def __init__(self, added_tokens: dict[str, int]) -> None:
-        self._added = added_tokens
-        self._rules: dict[str, str] = {}
+    """Raises GrammarTooLarge as soon as what it has written passes the limit."""
+
+    def __init__(self, added_tokens: dict[str, int], time_limit: TimeLimit) -> None:
+        self._added_tokens = added_tokens
+        self._time_limit = time_limit
+        self._reducer = SchemaReducer(time_limit)
+        self._rules: list[str] = []
+        self._reserved_names = 0
         self._terminals: dict[str, str] = {}  # Their names, by their bodies.
+        self._size = 0
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every schema given to `json` so far is enforced in full."""
+        return self._reducer.is_exact
 
     def is_token(self, text: str) -> bool:
-        return text in self._added
+        return text in self._added_tokens
 
     def text(self, text: str) -> str:
         """A marker that the model has as one token must be written as that token."""
-        pieces, plain = [], ""
-        for index, part in enumerate(MARKER.split(text)):
-            if index % 2 and part in self._added:
-                pieces += [literal(plain)] if plain else []
-                pieces.append(f"<[{self._added[part]}]>")
-                plain = ""
-            else:
-                plain += part
-        return " ".join([*pieces, literal(plain)] if plain or not pieces else pieces)
+        self._time_limit.check()
+        pieces = []
+        written = 0
+        for marker in MARKER.finditer(text):
+            if self.is_token(marker[0]):
+                if marker.start() > written:
+                    pieces.append(literal(text[written : marker.start()]))
+                pieces.append(f"<[{self._added_tokens[marker[0]]}]>")
+                written = marker.end()
+        if written < len(text) or not pieces:
+            pieces.append(literal(text[written:]))
+        return " ".join(pieces)
 
-    def json(self, schema: Node) -> str:
-        return self.rule(f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE})}")
+    def json(self, schema: Schema, node: Any) -> str:
+        """JSON that fits this part of the schema, as far as llguidance can enforce it."""
+        reduced = self._reducer.reduce(schema, node)
+        return self.rule(f"%json {json.dumps(reduced | {'x-guidance': JSON_STYLE})}")
 
     def text_through(self, marker: str) -> str:
         """Any text, up to and including the marker's first occurrence, whether that is spelled out or one token."""
@@ -84,36 +101,47 @@ class LarkWriter:
 
     def bare_string(self, node: Node, forbidden: Iterable[str]) -> str:
         """A terminal for a string's own characters, without quotes or escapes."""
-        conditions = [f"~({ANY_TEXT} {either(map(literal, forbidden))} {ANY_TEXT})"]
-        least, most = int(node.get("minLength", 0)), int(node.get("maxLength", LONGEST_COUNTED + 1))
-        conditions.append(f"/(?s:.{{{min(least, LONGEST_COUNTED)},{most if most <= LONGEST_COUNTED else ''}}})/")
+        shortest = min(int(node.get("minLength", 0)), MAX_COUNTED_LENGTH)
+        longest = int(node.get("maxLength", MAX_COUNTED_LENGTH + 1))
+        upper_bound = longest if longest <= MAX_COUNTED_LENGTH else ""
+        conditions = [
+            f"~({ANY_TEXT} {either(map(literal, forbidden))} {ANY_TEXT})",
+            f"/(?s:.{{{shortest},{upper_bound}}})/",
+        ]
         if node.get("format") in FORMATS:
             conditions.append(regex(FORMATS[node["format"]]))
         anchored = ANCHORED.fullmatch(node.get("pattern", ""))
-        if anchored and compiles(json.dumps({"type": "string", "pattern": node["pattern"]})):
+        if anchored and self._reducer.can_enforce("pattern", node):
             conditions.append(regex(anchored[1]))
         return self.terminal(" & ".join(conditions))
 
     def members(self, members: list[Member]) -> str:
         """One key or more, in any order and each once. With a fixed order a model would lose those that it put late.
 
-        The rules' parameter has a bit for each key that has come.
+        These are llguidance's parametric rules. The parameter has a bit for each key that has come.
         """
-        members = sorted(members, key=lambda member: not member.required)
-        required = min(sum(member.required for member in members), COUNTED_KEYS)
-        has_more = f" %if not(is_ones([0:{len(members)}]))" if len(members) <= COUNTED_KEYS else ""
-        may_end = f" %if is_ones([0:{required}])" if required else ""
-        name, options = self.reserve(), []
-        for bit, member in enumerate(members):
-            value = f"{member.value_then_more} {name}::_{has_more} | {member.value_then_end}{may_end}"
-            state = f"set_bit({bit}) %if bit_clear({bit})" if bit < COUNTED_KEYS else "_"
-            options.append(f"{member.key} {self.rule(value, attributes='::_')}::{state}")
+        required = [member for member in members if member.required]
+        optional = [member for member in members if not member.required]
+        if_keys_remain = f" %if not(is_ones([0:{len(members)}]))" if len(members) <= MAX_COUNTED_KEYS else ""
+        if_complete = f" %if is_ones([0:{min(len(required), MAX_COUNTED_KEYS)}])" if required else ""
+        name = self.reserve()
+        options = []
+        for bit, member in enumerate([*required, *optional]):
+            go_on = f"{member.value_then_more} {name}::_{if_keys_remain}"
+            finish = f"{member.value_then_end}{if_complete}"
+            after_key = self.rule(f"{go_on} | {finish}", attributes="::_")
+            parameter = f"set_bit({bit}) %if bit_clear({bit})" if bit < MAX_COUNTED_KEYS else "_"
+            options.append(f"{member.key} {after_key}::{parameter}")
         self.define(name, " | ".join(options), attributes="::_")
         return f"{name}::0x0"
 
     def terminal(self, body: str) -> str:
         """Unlike a rule's parts, a terminal's are matched as one, so each may end where the next could begin."""
-        return self._terminals.setdefault(body, f"TERMINAL_{len(self._terminals)}")
+        self._time_limit.check()
+        if body not in self._terminals:
+            self._count(body)
+            self._terminals[body] = f"TERMINAL_{len(self._terminals)}"
+        return self._terminals[body]
 
     def rule(self, body: str, attributes: str = "") -> str:
         name = self.reserve()
@@ -122,13 +150,22 @@ class LarkWriter:
 
     def reserve(self) -> str:
         """A name for a rule that refers to itself."""
-        name = f"rule_{len(self._rules)}"
-        self._rules[name] = ""
-        return name
+        self._reserved_names += 1
+        return f"rule_{self._reserved_names}"
 
     def define(self, name: str, body: str, attributes: str = "") -> None:
-        self._rules[name] = f"{name}{attributes}: {body}"
+        self._time_limit.check()
+        self._count(body)
+        self._rules.append(f"{name}{attributes}: {body}")
 
     def grammar(self, start: str) -> str:
         terminals = [f"{name}: {body}" for body, name in self._terminals.items()]
-        return "\n".join([f"start: {start}", *filter(None, self._rules.values()), *terminals, ""])
+        grammar = "\n".join([f"start: {start}", *self._rules, *terminals, ""])
+        if len(grammar) > MAX_GRAMMAR_BYTES:
+            raise GrammarTooLarge
+        return grammar
+
+    def _count(self, body: str) -> None:
+        self._size += len(body)
+        if self._size > MAX_GRAMMAR_BYTES:
+            raise GrammarTooLarge

@@ -1,36 +1,42 @@
-"""JSON Schemas as clients write them, reduced to what a grammar can hold. `validation` checks the rest at the end."""
+"""Reads a JSON Schema as clients write it: its references, its properties, and the alternatives for a value."""
 
 import functools
 import json
+from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
-
-import llguidance
 
 Node = dict[str, Any]
 
-HELD = {
-    "type", "enum", "const", "required", "minItems", "maxItems", "minLength", "maxLength",
-    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum",
-}  # fmt: skip
-SOMETIMES_HELD = {"pattern", "format", "multipleOf", "minProperties", "maxProperties", "patternProperties"}
-NEVER_HELD = {
-    "not", "if", "contains", "uniqueItems", "propertyNames", "dependencies", "dependentRequired", "dependentSchemas",
-    "unevaluatedProperties", "unevaluatedItems", "oneOf", "$dynamicRef",
-}  # fmt: skip
+# What reading a faulty schema can raise.
+SCHEMA_FAULTS = (TypeError, AttributeError, ValueError, LookupError, OverflowError, RecursionError)
+SIMPLE_KEYWORDS = {  # They hold no other schema, and a grammar always enforces them.
+    "type",
+    "enum",
+    "const",
+    "required",
+    "minItems",
+    "maxItems",
+    "minLength",
+    "maxLength",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+}
 COMBINERS = ("allOf", "anyOf", "oneOf")
-DEEPEST_REFERENCE = 32
-MOST_BRANCHES = 1024
-MOST_NODES = 100_000  # Combined references are copied, so a small schema could otherwise grow without bound.
-TYPE_HINTS = {"properties": "object", "items": "array", "pattern": "string"}
+IMPLIED_TYPES = {"properties": "object", "items": "array", "pattern": "string"}
+JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
+MAX_REFERENCE_CHAIN = 32
+MAX_BRANCHES = 1024
+MAX_KEYWORDS = 256  # In one part. Each of its alternatives gets a copy of them.
 
 
-@functools.lru_cache(1024)
-def compiles(schema_json: str) -> bool:
-    return not llguidance.LLMatcher.validate_grammar(
-        json.dumps({"grammars": [{"json_schema": json.loads(schema_json)}]})
-    )
+class Property(NamedTuple):
+    key: str
+    node: Any
+    required: bool
 
 
 def as_node(schema: Any) -> Node:
@@ -38,153 +44,163 @@ def as_node(schema: Any) -> Node:
     return schema if isinstance(schema, dict) else {}
 
 
-def nodes_in(value: Any) -> Iterator[Node]:
-    if isinstance(value, dict):
-        yield value
-    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from nodes_in(each)
+def without(node: Node, *keywords: str) -> Node:
+    rest = dict(node)
+    for keyword in keywords:
+        rest.pop(keyword, None)
+    return rest
+
+
+def objects_in(value: Any) -> Iterator[Node]:
+    """Every JSON object in the value, in the order of its text."""
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            yield value
+            pending += reversed(value.values())
+        elif isinstance(value, list):
+            pending += reversed(value)
+
+
+def properties_of(node: Node) -> list[Property]:
+    """The keys that an object may have. A required key that is not described may have any value."""
+    required = dict.fromkeys(node.get("required", ()), True)
+    described = required | node["properties"]
+    return [Property(key, schema, key in required) for key, schema in described.items() if schema is not False]
+
+
+class ValueTypes:
+    """What a value's alternatives allow, in a form that answers in constant time."""
+
+    def __init__(self, branches: list[Node]) -> None:
+        self._types = {branch.get("type") for branch in branches if "enum" not in branch}  # None allows any.
+        self._listed_scalars: set[Any] = set()
+        self._listed_containers: list[Any] = []
+        are_strings = [kind == "string" for kind in self._types]
+        enums = {id(branch["enum"]): branch["enum"] for branch in branches if "enum" in branch}  # They can share one.
+        for values in enums.values():
+            are_strings.append(all(isinstance(value, str) for value in values))
+            self._listed_scalars.update(value for value in values if not isinstance(value, list | dict))
+            self._listed_containers += [value for value in values if isinstance(value, list | dict)]
+        self.has_strings = any(are_strings)
+        self.has_only_strings = all(are_strings)
+
+    def lists(self, value: Any) -> bool:
+        """Whether an `enum` has it."""
+        if isinstance(value, list | dict):
+            return value in self._listed_containers
+        return value in self._listed_scalars
+
+    def allows(self, value: Any) -> bool:
+        """For a value that is not a string."""
+        kinds = {None, JSON_TYPES[type(value)]}
+        if "integer" in kinds:
+            kinds.add("number")
+        return not self._types.isdisjoint(kinds) or self.lists(value)
 
 
 class Schema:
-    """A whole schema, in which the references of its parts are looked up."""
+    """A whole schema, in which the references of its parts are looked up. A fault raises one of `SCHEMA_FAULTS`."""
 
     def __init__(self, root: Node) -> None:
         self.root = root
-        self.fully_held = True  # Until `for_grammar` has had to leave something out.
-        self._nodes = 0
+        self._targets: dict[str, Any] = {}  # By reference.
+        self._value_types: dict[int, ValueTypes] = {}  # By the id of a part of the root.
+
+    @functools.cached_property
+    def resolved_root(self) -> Node:
+        return self.resolve(self.root)
 
     def resolve(self, schema: Any) -> Node:
-        """With its reference, or its `allOf` of one, replaced by what that stands for."""
+        """The schema with its reference, or its `allOf` of one, replaced by what that stands for."""
         if not isinstance(schema, dict | bool | None):
             raise ValueError(f"{json.dumps(schema)[:60]} is no schema")
         node = as_node(schema)
-        for _ in range(DEEPEST_REFERENCE):
+        for _ in range(MAX_REFERENCE_CHAIN):
+            if len(node) > MAX_KEYWORDS:
+                raise ValueError(f"a part of it has more than {MAX_KEYWORDS} keywords")
             if "$ref" in node:
-                keyword, target = "$ref", self.look_up(node["$ref"])
+                node = as_node(self.look_up(node["$ref"])) | without(node, "$ref")
             elif len(node.get("allOf", ())) == 1:
-                keyword, target = "allOf", node["allOf"][0]
+                node = as_node(node["allOf"][0]) | without(node, "allOf")
             else:
                 return node
-            node = as_node(target) | {name: value for name, value in node.items() if name != keyword}
         raise ValueError("its references go round in a circle")
-
-    @staticmethod
-    def properties(node: Node) -> dict[str, tuple[Any, bool]]:
-        """Each key of an object, with its schema and whether it is required."""
-        required = node.get("required", ())
-        listed = dict.fromkeys(required, True) | node["properties"]
-        return {key: (schema, key in required) for key, schema in listed.items() if schema is not False}
 
     def branches(self, schema: Any) -> list[Node]:
         """Its alternatives. Each has an `enum`, or one `type`, or neither if it allows anything."""
-        pending = [schema]
+        pending = deque([schema])
         found: list[Node] = []
-        for _ in range(MOST_BRANCHES):
-            if not pending:
-                return found
-            node = self.resolve(pending.pop(0))
-            rest = {name: value for name, value in node.items() if name not in ("anyOf", "oneOf")}
-            if options := node.get("anyOf") or node.get("oneOf"):
-                pending += [rest | as_node(option) if rest.keys() & HELD else option for option in options]
+        seen = 1
+        while pending:
+            node = self.resolve(pending.popleft())
+            options = node.get("anyOf") or node.get("oneOf") or ()
+            kinds = node["type"] if isinstance(node.get("type"), list) else ()
+            seen += len(options) + len(kinds)
+            if seen > MAX_BRANCHES:
+                raise ValueError(f"it has more than {MAX_BRANCHES} alternatives")
+            if options:
+                common = without(node, "anyOf", "oneOf")
+                if SIMPLE_KEYWORDS.isdisjoint(common):
+                    pending += options
+                else:
+                    pending += [common | as_node(option) for option in options]
             elif "const" in node:
                 found.append({"enum": [node["const"]]})
-            elif isinstance(node.get("type"), list) and "enum" not in node:
-                found += [node | {"type": kind} for kind in node["type"]]
+            elif kinds and "enum" not in node:
+                found += [node | {"type": kind} for kind in kinds]
             else:
-                implied: Node = {"type": kind for hint, kind in TYPE_HINTS.items() if hint in node}  # noqa: B035
-                found.append(implied | node)
-        raise ValueError(f"it has more than {MOST_BRANCHES} alternatives")
+                found.append(with_implied_type(node))
+        return found
 
-    def for_grammar(self, schema: Any) -> Node:
-        """A schema that stands by itself, and has only keywords that llguidance enforces."""
-        references: list[str] = []
-        reduced = as_node(self._reduce(schema, references))
-        definitions = {}
-        for number, reference in enumerate(references):  # The list grows meanwhile.
-            definitions[str(number)] = self._reduce(self.look_up(reference), references)
-        return reduced | {"$defs": definitions} if definitions else reduced
+    def types_of_property(self, key: str) -> ValueTypes:
+        """For a key of the root object. A part that is faulty allows anything."""
+        root = self.resolved_root
+        node = root.get("properties", {}).get(key, root.get("additionalProperties"))
+        if id(node) not in self._value_types:
+            try:
+                self._value_types[id(node)] = ValueTypes(self.branches(node))
+            except SCHEMA_FAULTS:
+                self._value_types[id(node)] = ValueTypes([{}])
+        return self._value_types[id(node)]
 
     def look_up(self, reference: str) -> Any:
-        if reference == "#" or reference.startswith("#/"):
-            target: Any = self.root
-            try:
-                for part in unquote(reference).split("/")[1:]:
-                    name = part.replace("~1", "/").replace("~0", "~")
-                    target = target[int(name) if isinstance(target, list) else name]
-            except LookupError:
-                raise ValueError(f"it has nothing at {reference[:200]}") from None
-            return target
-        for node in nodes_in(self.root):
-            if reference in (node.get("$id"), f"#{node.get('$anchor')}"):
-                return node
-        raise ValueError(f"it refers to {reference[:200]}, which is not a part of it")
+        if reference not in self._targets:
+            if reference == "#" or reference.startswith("#/"):
+                self._targets[reference] = self._follow_pointer(reference)
+            elif reference in self._named_parts:
+                self._targets[reference] = self._named_parts[reference]
+            else:
+                raise ValueError(f"it refers to {reference[:200]}, which is not a part of it")
+        return self._targets[reference]
 
-    def _reduce(self, schema: Any, references: list[str], is_part: bool = False) -> Any:
-        """`is_part` says that other schemas describe the same value, so this one does not know all of its keys."""
-        if isinstance(schema, bool):
-            return schema
-        self._nodes += 1
-        if self._nodes > MOST_NODES:
-            raise ValueError(f"it has more than {MOST_NODES:,} parts")
-        self.resolve(schema)  # Refuses what is no schema, and references that lead nowhere.
-        if "$ref" in schema and (is_part or "properties" in schema):
-            schema = self._inline(schema)
-        reduced = {name: value for name, value in schema.items() if name in HELD}
-        reduced |= {name: schema[name] for name in SOMETIMES_HELD & schema.keys() if self._is_held(name, schema)}
-        if schema.keys() & (NEVER_HELD | SOMETIMES_HELD) - reduced.keys():
-            self.fully_held = False
-        if "$ref" in schema:
-            if schema["$ref"] not in references:
-                references.append(schema["$ref"])
-            reduced["$ref"] = f"#/$defs/{references.index(schema['$ref'])}"
-        for name in schema.keys() & {"properties", *reduced.keys() & {"patternProperties"}}:
-            reduced[name] = {key: self._reduce(each, references) for key, each in schema[name].items()}
-        for name in schema.keys() & {"items", "prefixItems", "additionalItems", "additionalProperties"}:
-            given = schema[name]
-            many = isinstance(given, list)
-            reduced[name] = (
-                [self._reduce(each, references) for each in given] if many else self._reduce(given, references)
-            )
-        if "patternProperties" in schema and "patternProperties" not in reduced:
-            reduced["additionalProperties"] = True
-        combined = "properties" in schema or len(schema.get("allOf", ())) > 1
-        for name in schema.keys() & set(COMBINERS):
-            parts = [self._reduce(each, references, is_part or combined) for each in schema[name]]
-            reduced.setdefault("anyOf" if name == "oneOf" else name, parts)
-        if not is_part:
-            self._close(schema, reduced, combined)
-        return reduced
+    def _follow_pointer(self, reference: str) -> Any:
+        target: Any = self.root
+        try:
+            for step in unquote(reference).split("/")[1:]:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
+        except LookupError:
+            raise ValueError(f"it has nothing at {reference[:200]}") from None
+        return target
 
-    def _inline(self, schema: Node) -> Node:
-        rest = {name: value for name, value in schema.items() if name != "$ref"}
-        return rest | {"allOf": [self.look_up(schema["$ref"]), *rest.get("allOf", [True])]}
-
-    @staticmethod
-    def _is_held(keyword: str, schema: Node) -> bool:
-        value = dict.fromkeys(schema[keyword], True) if keyword == "patternProperties" else schema[keyword]
-        if keyword in ("minProperties", "maxProperties") and "properties" in schema:
-            return False
-        kind = {"pattern": "string", "format": "string", "multipleOf": "number"}.get(keyword, "object")
-        return compiles(json.dumps({"type": kind, keyword: value}))
-
-    def _close(self, schema: Node, reduced: Node, combined: bool) -> None:
-        """An object that lists its keys gets no others unless it asks for them: a model would invent keys for ever."""
-        if names := self.resolve(schema.get("propertyNames")).get("enum"):
-            reduced["properties"] = dict.fromkeys(names, reduced.get("additionalProperties", True)) | reduced.get(
-                "properties", {}
-            )
-            reduced["additionalProperties"] = False
-            return
-        parts = list(parts_of(reduced)) if combined else []
-        listed = any("properties" in part for part in parts)
-        if listed and not any(part.keys() & {"additionalProperties", "patternProperties"} for part in parts):
-            keys = [key for part in parts for key in (*part.get("properties", ()), *part.get("required", ()))]
-            reduced["properties"] = {key: reduced.get("properties", {}).get(key, True) for key in keys}
-            reduced["additionalProperties"] = False
+    @functools.cached_property
+    def _named_parts(self) -> dict[str, Node]:
+        """The parts with an `$id` or an `$anchor`, by the reference that means them."""
+        named: dict[str, Node] = {}
+        for node in objects_in(self.root):
+            if isinstance(node.get("$id"), str):
+                named.setdefault(node["$id"], node)
+            if isinstance(node.get("$anchor"), str):
+                named.setdefault(f"#{node['$anchor']}", node)
+        return named
 
 
-def parts_of(reduced: Any) -> Iterator[Node]:
-    """The schema, and all that it combines."""
-    yield (node := as_node(reduced))
-    for each in (*node.get("allOf", ()), *node.get("anyOf", ())):
-        yield from parts_of(each)
+def with_implied_type(node: Node) -> Node:
+    """A schema with `properties` and no `type` is meant to be an object, and so on."""
+    implied: Node = {}
+    for keyword, kind in IMPLIED_TYPES.items():
+        if keyword in node:
+            implied["type"] = kind
+    return implied | node

@@ -6,30 +6,33 @@ from typing import Any
 
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
 from chairlift.engine.text.structured.lark import LarkWriter, Member, either, literal
-from chairlift.engine.text.structured.schemas import Node, Schema
-from chairlift.engine.text.tool_calls.interface import as_json, inside_quotes
+from chairlift.engine.text.structured.schemas import Node, Schema, properties_of
+from chairlift.engine.text.tool_calls.interface import inside_quotes, read_json, to_json
 
 QUOTE = '<|"|>'
-WORD = re.compile(r"[^:,{}\[\]<]*")
-PUNCTUATION = {",": ", ", ":": ": "}
+BARE_WORD = re.compile(r"[^:,{}\[\]<]*")  # A key, a number or a constant.
+JSON_PUNCTUATION = {",": ", ", ":": ": "}
 ANY_KEY = r"/[^:,{}\[\]<\s]+/"
-ANYTHING = {"type": ["string", "number", "boolean", "null", "array", "object"]}
-MOST_COUNTED = 32  # A larger `maxItems` is only checked at the end.
+ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
+MAX_COUNTED_ITEMS = 32  # A larger `minItems` or `maxItems` is only checked at the end.
 
 
-def write(value: Any) -> str:
+def write_value(value: Any) -> str:
     if isinstance(value, str):
         return f"{QUOTE}{value}{QUOTE}"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{write(value[key])}" for key in sorted(value, key=str.lower)) + "}"
-    return f"[{','.join(map(write, value))}]" if isinstance(value, list) else json.dumps(value)
+        members = [f"{key}:{write_value(value[key])}" for key in sorted(value, key=str.lower)]
+        return "{" + ",".join(members) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(write_value, value)) + "]"
+    return json.dumps(value)
 
 
 class GemmaArguments:
     markers = (QUOTE,)
 
     def write(self, arguments: dict[str, Any]) -> str:
-        return write(arguments)
+        return write_value(arguments)
 
     def parse(self, scanner: Scanner, schema: Schema, emit: Emit) -> Scan[None]:
         depth = 0
@@ -39,14 +42,19 @@ class GemmaArguments:
                 if not (yield from scanner.through(QUOTE, lambda piece: emit(inside_quotes(piece)))):
                     return
                 emit('"')
-            word = (yield from scanner.span(WORD)).strip()
-            if not (mark := scanner.take(1)):
+            word = (yield from scanner.span(BARE_WORD)).strip()
+            punctuation = scanner.take(1)
+            if not punctuation:
                 return
             if word:
-                parsed = None if mark == ":" else as_json(word)
-                emit(parsed[0] if parsed else json.dumps(word, ensure_ascii=False))
-            emit(PUNCTUATION.get(mark, mark))
-            depth += (mark in "{[") - (mark in "}]")
+                is_key = punctuation == ":"
+                parsed = None if is_key else read_json(word)
+                emit(parsed.source if parsed else to_json(word))
+            emit(JSON_PUNCTUATION.get(punctuation, punctuation))
+            if punctuation in "{[":
+                depth += 1
+            elif punctuation in "}]":
+                depth -= 1
             if depth <= 0:
                 return
 
@@ -58,52 +66,67 @@ class ValueGrammar:
     def __init__(self, schema: Schema, lark: LarkWriter) -> None:
         self._schema = schema
         self._lark = lark
-        self._rules: dict[str, str] = {}  # By each schema's JSON, so that a recursive one ends.
+        self._rule_names: dict[str, str] = {}  # By each schema's JSON, so that a recursive one ends.
 
     def value(self, node: Any) -> str:
         key = json.dumps(node)
-        if key not in self._rules:
-            name = self._rules[key] = self._lark.reserve()
+        if key not in self._rule_names:
+            name = self._lark.reserve()
+            self._rule_names[key] = name
             self._lark.define(name, either(map(self._branch, self._schema.branches(node))))
-        return self._rules[key]
+        return self._rule_names[key]
 
     def _branch(self, branch: Node) -> str:
-        lark = self._lark
         if "enum" in branch:
-            return either(lark.text(write(each)) for each in branch["enum"])
+            return either(self._lark.text(write_value(each)) for each in branch["enum"])
         match branch.get("type"):
             case None:
-                return self.value(ANYTHING)
+                return self.value(ANY_VALUE)
             case "null":
                 return either(map(literal, ("null", "None")))
             case "string":
-                characters, quote = lark.bare_string(branch, [QUOTE]), lark.text(QUOTE)
-                return (
-                    f"{quote} {characters} {quote}"
-                    if lark.is_token(QUOTE)
-                    else lark.terminal(f"{quote} {characters} {quote}")
-                )
+                return self._string(branch)
             case "array":
                 return self._array(branch)
             case "object":
                 return self._object(branch)
-        return lark.json(self._schema.for_grammar(branch))
+        return self._lark.json(self._schema, branch)
+
+    def _string(self, branch: Node) -> str:
+        lark = self._lark
+        quote = lark.text(QUOTE)
+        quoted = f"{quote} {lark.bare_string(branch, forbidden=[QUOTE])} {quote}"
+        return quoted if lark.is_token(QUOTE) else lark.terminal(quoted)
 
     def _array(self, branch: Node) -> str:
         if leading := branch.get("prefixItems"):
             return '"[" ' + ' "," '.join(map(self.value, leading)) + ' "]"'
-        item, least = self.value(branch.get("items")), min(int(branch.get("minItems", 0)), MOST_COUNTED)
-        most = int(branch.get("maxItems", MOST_COUNTED + 1))
-        more = f'("," {item}){{{max(0, least - 1)},{most - 1 if most <= MOST_COUNTED else ""}}}' if most > 1 else ""
-        return f'"[" ({item} {more}){"" if least else "?"} "]"' if most else '"[]"'
+        item = self.value(branch.get("items"))
+        least = min(int(branch.get("minItems", 0)), MAX_COUNTED_ITEMS)
+        most = int(branch.get("maxItems", MAX_COUNTED_ITEMS + 1))
+        if most == 0:
+            return '"[]"'
+        items = item
+        if most > 1:
+            most_further = most - 1 if most <= MAX_COUNTED_ITEMS else ""
+            items += f' ("," {item}){{{max(0, least - 1)},{most_further}}}'
+        return f'"[" {items} "]"' if least else f'"[" ({items})? "]"'
 
     def _object(self, branch: Node) -> str:
         if "properties" not in branch:
-            member = f'{ANY_KEY} ":" {self.value(branch.get("additionalProperties"))}'
-            return f'"{{" ({member} ("," {member})*)? "}}"'
-        members = [
-            Member(literal(f"{key}:"), f'{self.value(node)} ","', f'{self.value(node)} "}}"', required)
-            for key, (node, required) in self._schema.properties(branch).items()
-        ]
+            any_member = f'{ANY_KEY} ":" {self.value(branch.get("additionalProperties"))}'
+            return f'"{{" ({any_member} ("," {any_member})*)? "}}"'
+        members = []
+        for key, node, required in properties_of(branch):
+            value = self.value(node)
+            member = Member(
+                key=literal(f"{key}:"),
+                value_then_more=f'{value} ","',
+                value_then_end=f'{value} "}}"',
+                required=required,
+            )
+            members.append(member)
         options = [self._lark.members(members)] if members else []
-        return '"{" ' + either(options if branch.get("required") else [*options, '"}"'])
+        if not branch.get("required"):
+            options.append('"}"')
+        return '"{" ' + either(options)

@@ -1,10 +1,12 @@
-"""The grammar of tool calls, for any syntax."""
+"""The grammar of tool calls, for any syntax. Each method gives a Lark expression."""
 
 import functools
 
-from chairlift.engine.text.structured.lark import ANY_TEXT, SPACE, LarkWriter, either, literal
+from chairlift.engine.text.structured.lark import ANY_TEXT, LarkWriter, either, literal
 from chairlift.engine.text.structured.schemas import Schema
 from chairlift.engine.text.syntaxes import CallSyntax
+
+PADDING = r"/[ \n]{1,2}/?"
 
 
 class CallGrammar:
@@ -16,44 +18,52 @@ class CallGrammar:
 
     def required(self) -> str:
         """An answer that is one call or more."""
-        return f"{self._marked} {self._more}"
+        return f"{self._from_start()} {self._further_calls()}"
 
     def optional(self) -> str:
         """Free text, until a call begins. From there on, only calls."""
-        syntax, lark = self._syntax, self._lark
+        syntax = self._syntax
+        lark = self._lark
         if syntax.whole_answer:
             heads = either(literal(f'{syntax.body.opening}{name}"') for name in self._tools)
-            return f"{lark.terminal(f'{ANY_TEXT} & ~({heads} {ANY_TEXT})')} | {self._marked}"
+            text_without_call = lark.terminal(f"{ANY_TEXT} & ~({heads} {ANY_TEXT})")
+            return f"{text_without_call} | {self._from_start()}"
         options = [ANY_TEXT]
         if syntax.start:
-            options.append(f"{lark.text_through(syntax.start)} {self._after_start} {self._more}")
+            options.append(f"{lark.text_through(syntax.start)} {self._after_start} {self._further_calls()}")
         if syntax.start_is_optional:
-            ending = f"({self._end})?" if syntax.end else ""
-            options.append(f"{lark.text_through(syntax.body.opening)} {self._call(opened=True)} {ending} {self._more}")
+            call = f"{lark.text_through(syntax.body.opening)} {self._body(opened=True)}"
+            ending = f"({self._end()})?" if syntax.end else ""
+            options.append(f"{call} {ending} {self._further_calls()}")
         return " | ".join(options)
 
-    def _call(self, opened: bool = False) -> str:
+    def _body(self, opened: bool = False) -> str:
+        """A call of any one tool, without the markers around it."""
         body = self._syntax.body
-        return self._lark.rule(either(body.grammar(*tool, self._lark, opened) for tool in self._tools.items()))
+        options = [body.grammar(name, schema, self._lark, opened) for name, schema in self._tools.items()]
+        return self._lark.rule(either(options))
 
-    @property
     def _end(self) -> str:
-        return f"{SPACE} {self._lark.text(self._syntax.end)}" if self._syntax.end else ""
+        return f"{PADDING} {self._lark.text(self._syntax.end)}" if self._syntax.end else ""
 
     @functools.cached_property
     def _after_start(self) -> str:
-        call = self._call()
-        forms = {"single": call, "list": f'"[" {call} (", " {call})* "]"' if self._several else f'"[" {call} "]"'}
-        space = SPACE if self._syntax.triggers and self._syntax.start else ""
-        return self._lark.rule(f"{space} {either(forms[form] for form in self._syntax.forms)} {self._end}")
+        """What follows the start marker, up to and including the end marker."""
+        syntax = self._syntax
+        body = self._body()
+        listed = f'{body} (", " {body})*' if self._several else body
+        forms = {"single": body, "list": f'"[" {listed} "]"'}
+        padding = PADDING if syntax.start and not syntax.whole_answer else ""
+        return self._lark.rule(f"{padding} {either(forms[form] for form in syntax.forms)} {self._end()}")
 
-    @property
-    def _marked(self) -> str:
+    def _from_start(self) -> str:
+        """One pair of markers, and the calls in it."""
         start = self._syntax.start
-        if self._syntax.whole_answer:
-            return f"{self._lark.text(start)}? {self._after_start}" if self._lark.is_token(start) else self._after_start
-        return f"{self._lark.text(start)} {self._after_start}" if start else self._after_start
+        if self._syntax.whole_answer and self._lark.is_token(start):
+            return f"{self._lark.text(start)}? {self._after_start}"
+        if self._syntax.whole_answer or not start:
+            return self._after_start
+        return f"{self._lark.text(start)} {self._after_start}"
 
-    @property
-    def _more(self) -> str:
-        return f"({SPACE} {self._marked})*" if self._several else ""
+    def _further_calls(self) -> str:
+        return f"({PADDING} {self._from_start()})*" if self._several else ""

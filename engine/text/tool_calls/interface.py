@@ -1,7 +1,7 @@
-"""What a syntax is put together from. Each part can write itself, parse itself, and give its grammar."""
+"""The parts that a tool call syntax is put together from. Each can write itself, parse itself, and give its grammar."""
 
-import contextlib
 import json
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
@@ -9,12 +9,29 @@ from chairlift.engine.text.structured.lark import LarkWriter
 from chairlift.engine.text.structured.schemas import Schema
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # As a Jinja template prints them.
+SHORT_ID_LENGTH = 9
+SHORT_ID = f"[a-zA-Z0-9]{{{SHORT_ID_LENGTH}}}"  # The only call ids that Mistral's templates take.
 
 
 class Call(NamedTuple):
+    """A call in a conversation's history."""
+
     id: str
     name: str
     arguments: dict[str, Any]
+
+
+@dataclass
+class ParsedCall:
+    """A call in the model's output, as far as it has come."""
+
+    name: str
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def arguments(self) -> str:
+        """As JSON."""
+        return "".join(self.pieces)
 
 
 class Sink(Protocol):
@@ -22,7 +39,8 @@ class Sink(Protocol):
 
     tools: dict[str, Schema]
 
-    def text(self, text: str) -> None: ...
+    def text(self, text: str) -> None:
+        """Text that is no part of a call. It ends where the parser's scanner stands."""
 
     def call(self, name: str) -> None: ...
 
@@ -45,14 +63,25 @@ class Arguments(Protocol):
     def grammar(self, schema: Schema, lark: LarkWriter) -> str: ...
 
 
+class JsonValue(NamedTuple):
+    source: str  # Valid JSON.
+    value: Any
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def inside_quotes(text: str) -> str:
     """A piece of a JSON string."""
-    return json.dumps(text, ensure_ascii=False)[1:-1]
+    return to_json(text)[1:-1]
 
 
-def as_json(text: str) -> tuple[str, Any] | None:
-    """The text as valid JSON, and its value, if it is JSON or one of Python's words."""
-    text = PYTHON_WORDS.get(text.strip(), text.strip())
-    with contextlib.suppress(ValueError, RecursionError):
-        return text, json.loads(text, parse_constant=int)  # That refuses NaN and Infinity.
-    return None
+def read_json(text: str) -> JsonValue | None:
+    """None unless the text is JSON, or one of Python's words for a constant."""
+    text = text.strip()
+    source = PYTHON_WORDS.get(text, text)
+    try:
+        return JsonValue(source, json.loads(source, parse_constant=int))  # `int` refuses NaN and Infinity.
+    except (ValueError, RecursionError):
+        return None

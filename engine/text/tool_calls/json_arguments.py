@@ -1,11 +1,11 @@
 """Arguments as a JSON object."""
 
-import json
 from typing import Any
 
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
 from chairlift.engine.text.structured.lark import LarkWriter, Member, literal
-from chairlift.engine.text.structured.schemas import COMBINERS, Schema
+from chairlift.engine.text.structured.schemas import COMBINERS, Schema, properties_of
+from chairlift.engine.text.tool_calls.interface import to_json
 
 OTHER_KEYS = {*COMBINERS, "patternProperties"}  # With these, an object can have keys beside its `properties`.
 
@@ -14,7 +14,7 @@ class JsonArguments:
     markers = ()
 
     def write(self, arguments: dict[str, Any]) -> str:
-        return json.dumps(arguments, ensure_ascii=False)
+        return to_json(arguments)
 
     def parse(self, scanner: Scanner, schema: Schema, emit: Emit) -> Scan[None]:
         if (yield from scanner.sees("{")):
@@ -22,13 +22,20 @@ class JsonArguments:
             yield from scanner.json_object(emit)
 
     def grammar(self, schema: Schema, lark: LarkWriter) -> str:
-        root = schema.resolve(schema.root)
-        if not root.get("properties") or root.get("additionalProperties") or root.keys() & OTHER_KEYS:
-            return lark.json(schema.for_grammar(schema.root))
+        root = schema.resolved_root
+        may_have_other_keys = root.get("additionalProperties") or root.keys() & OTHER_KEYS
+        if may_have_other_keys or not root.get("properties"):
+            return lark.json(schema, schema.root)
         members = []
-        for key, (node, required) in schema.properties(root).items():
-            value = lark.json(schema.for_grammar(node))
-            members.append(
-                Member(literal(f"{json.dumps(key, ensure_ascii=False)}: "), f'{value} ", "', f'{value} "}}"', required)
+        for key, node, required in properties_of(root):
+            value = lark.json(schema, node)
+            member = Member(
+                key=literal(f"{to_json(key)}: "),
+                value_then_more=f'{value} ", "',
+                value_then_end=f'{value} "}}"',
+                required=required,
             )
-        return f'"{{" {lark.members(members)}' if root.get("required") else f'"{{" ({lark.members(members)} | "}}")'
+            members.append(member)
+        if root.get("required"):
+            return f'"{{" {lark.members(members)}'
+        return f'"{{" ({lark.members(members)} | "}}")'

@@ -16,16 +16,19 @@ def parse_answer(syntax: CallSyntax, scanner: Scanner, sink: Sink) -> Scan[None]
 
 
 def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: Sink) -> Scan[bool]:
-    """One pair of markers, with the call or the list of calls in it. False if it held none."""
-    scanner.recall()
+    """One pair of markers, with the call or the list of calls in it. False if it turns out to be text."""
+    scanner.start_recording()
     yield from scanner.accept(syntax.start)
-    listed = "list" in syntax.forms and (yield from scanner.accept("["))
+    is_list = "list" in syntax.forms and (yield from scanner.accept("["))
     while (yield from syntax.body.parse(scanner, sink)):
-        scanner.recall()
-        if not (listed and (yield from scanner.accept(","))):
-            yield from scanner.accept("]" if listed else "")
-            yield from scanner.accept(syntax.end)
-            yield from scanner.skip_space()
-            return True
-    sink.text(scanner.recall())
+        scanner.start_recording()
+        if is_list and (yield from scanner.accept(",")):
+            continue
+        scanner.stop_recording()
+        if is_list:
+            yield from scanner.accept("]")
+        yield from scanner.accept(syntax.end)
+        yield from scanner.skip_space()
+        return True
+    sink.text(scanner.stop_recording())
     return False

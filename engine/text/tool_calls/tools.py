@@ -3,16 +3,18 @@
 import functools
 from typing import Annotated, Any, Literal, NamedTuple
 
-import msgspec
 from msgspec import Meta, Struct
 
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Options
+from chairlift.engine.text.options import convert_option
 from chairlift.engine.text.structured.schemas import Schema
+
+MAX_NAME_LENGTH = 128
 
 
 class Function(Struct, dict=True):
-    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,128}\Z")]
+    name: Annotated[str, Meta(pattern=rf"^[\w.-]{{1,{MAX_NAME_LENGTH}}}\Z")]
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
@@ -34,40 +36,44 @@ class AllowedTools(Struct):
 
 
 class ToolChoice(NamedTuple):
-    functions: list[Function]
+    functions: list[Function]  # Those that may be called.
     required: bool
     several: bool
 
 
-def read_option(field: str, value: Any, kind: Any) -> Any:
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        raise RequestError.invalid(field, error) from None
-
-
 def read_tools(tools: list[dict[str, Any]]) -> list[Function]:
-    return [tool.function for tool in read_option("tools", tools, list[Tool])]
+    return [tool.function for tool in convert_option("tools", tools, list[Tool])]
 
 
 def read_tool_choice(options: Options) -> ToolChoice | None:
     """None if no call may be made."""
-    functions, choice = read_tools(options.tools), options.tool_choice
+    functions = read_tools(options.tools)
+    choice = options.tool_choice
     if not functions and choice not in ("auto", "none"):
         raise RequestError.invalid("tool_choice", "it needs tools")
     if not functions or choice == "none":
         return None
     if isinstance(choice, str):
-        return ToolChoice(functions, choice == "required", options.parallel_tool_calls)
-    if choice.get("type") == "allowed_tools":
-        allowed: AllowedTools = read_option("tool_choice", choice.get("allowed_tools"), AllowedTools)
-        named, required, several = allowed.tools, allowed.mode == "required", options.parallel_tool_calls
-    else:
-        named, required, several = [read_option("tool_choice", choice, Tool)], True, False
-    by_name = {function.name: function for function in functions}
-    for tool in named:
-        if tool.function.name not in by_name:
-            raise RequestError.invalid("tool_choice", f"there is no tool {tool.function.name}")
-    if required and not named:
+        return ToolChoice(functions, required=choice == "required", several=options.parallel_tool_calls)
+    if choice.get("type") != "allowed_tools":
+        named = convert_option("tool_choice", choice, Tool)
+        return ToolChoice(select(functions, [named]), required=True, several=False)
+    allowed = convert_option("tool_choice", choice.get("allowed_tools"), AllowedTools)
+    required = allowed.mode == "required"
+    if allowed.tools:
+        return ToolChoice(select(functions, allowed.tools), required=required, several=options.parallel_tool_calls)
+    if required:
         raise RequestError.invalid("tool_choice", "it requires a call, and allows no tool")
-    return ToolChoice([by_name[tool.function.name] for tool in named], required, several) if named else None
+    return None
+
+
+def select(functions: list[Function], named: list[Tool]) -> list[Function]:
+    """Each once, however often it is named."""
+    by_name = {function.name: function for function in functions}
+    selected = {}
+    for tool in named:
+        name = tool.function.name
+        if name not in by_name:
+            raise RequestError.invalid("tool_choice", f"there is no tool {name}")
+        selected[name] = by_name[name]
+    return list(selected.values())

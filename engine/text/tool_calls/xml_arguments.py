@@ -3,114 +3,120 @@
 Only the schema tells whether `2.50` is a number or a string. Models sometimes leave out `</parameter>`.
 """
 
-import json
 import re
 from typing import Any
 
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
 from chairlift.engine.text.structured.lark import LarkWriter, Member, either, literal
-from chairlift.engine.text.structured.schemas import Node, Schema
-from chairlift.engine.text.tool_calls.interface import as_json, inside_quotes
+from chairlift.engine.text.structured.schemas import Schema, ValueTypes, properties_of
+from chairlift.engine.text.tool_calls.interface import inside_quotes, read_json, to_json
 
-OPEN, CLOSE, END = "<parameter=", "</parameter>", "</function>"
-VALUE_ENDS = (f"\n{CLOSE}", CLOSE, f"\n{OPEN}", f"\n{END}")
+OPEN_PARAMETER = "<parameter="
+CLOSE_PARAMETER = "</parameter>"
+CLOSE_FUNCTION = "</function>"
+CLOSINGS = (f"\n{CLOSE_PARAMETER}", CLOSE_PARAMETER)
+NEXT_PARAMETER = f"\n{OPEN_PARAMETER}"
+NO_MORE_PARAMETERS = f"\n{CLOSE_FUNCTION}"
+VALUE_ENDS = (*CLOSINGS, NEXT_PARAMETER, NO_MORE_PARAMETERS)
 KEY = re.compile(r"[^>\n]*")
-JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
-WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+TWO_CHARACTERS = re.compile(r"..", re.DOTALL)
+ANY_KEY = r"/[^>\n]+>\n/"
+CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 def spellings(value: Any) -> list[str]:
     """Templates print a string as it is, and some print `true` and `null` as Python does."""
     if isinstance(value, str):
         return [value]
-    return [json.dumps(value, ensure_ascii=False), *([str(value)] if value is None or isinstance(value, bool) else [])]
+    if value is None or isinstance(value, bool):
+        return [to_json(value), str(value)]
+    return [to_json(value)]
 
 
-def is_string(branch: Node) -> bool:
-    return all(isinstance(each, str) for each in branch["enum"]) if "enum" in branch else branch.get("type") == "string"
-
-
-def typed(text: str, branches: list[Node]) -> str:
-    """A value as JSON. It stays a string unless it reads as something else that the schema allows."""
-    parsed = as_json(text)
-    if not parsed or isinstance(parsed[1], str) or any(text in branch.get("enum", ()) for branch in branches):
-        return json.dumps(text, ensure_ascii=False)
-    source, value = parsed
-    kinds = {None, JSON_TYPES[type(value)], *(["number"] if type(value) is int else [])}
-    allowed = any(value in each["enum"] if "enum" in each else each.get("type") in kinds for each in branches)
-    return source if allowed or not any(map(is_string, branches)) else json.dumps(text, ensure_ascii=False)
+def value_as_json(text: str, types: ValueTypes) -> str:
+    """It stays a string unless it reads as something else that the schema allows, or the schema allows no string."""
+    parsed = read_json(text)
+    if not parsed or isinstance(parsed.value, str) or types.lists(text):
+        return to_json(text)
+    if types.allows(parsed.value) or not types.has_strings:
+        return parsed.source
+    return to_json(text)
 
 
 class XmlArguments:
-    markers = (CLOSE, END)
+    markers = (CLOSE_PARAMETER, CLOSE_FUNCTION)
 
     def write(self, arguments: dict[str, Any]) -> str:
-        values = [f"\n{OPEN}{key}>\n{spellings(value)[0]}\n{CLOSE}" for key, value in arguments.items()]
-        return f"{''.join(values)}\n{END}"
+        parameters = [
+            f"{NEXT_PARAMETER}{key}>\n{spellings(value)[0]}\n{CLOSE_PARAMETER}" for key, value in arguments.items()
+        ]
+        return "".join(parameters) + NO_MORE_PARAMETERS
 
     def parse(self, scanner: Scanner, schema: Schema, emit: Emit) -> Scan[None]:
-        root, separator = schema.resolve(schema.root), ""
+        separator = ""
         emit("{")
-        while (yield from scanner.accept(OPEN)):
+        while (yield from scanner.accept(OPEN_PARAMETER)):
             key = yield from scanner.span(KEY)
-            yield from scanner.wait(lambda text: len(text) >= 2)
-            scanner.take(2 if scanner.text.startswith(">\n") else 1)
-            emit(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
-            branches = schema.branches(root.get("properties", {}).get(key, root.get("additionalProperties")))
-            if not (yield from self._parse_value(scanner, branches, emit)):
+            yield from scanner.wait_for(TWO_CHARACTERS)
+            scanner.take(2 if scanner.peek(2) == ">\n" else 1)
+            emit(f"{separator}{to_json(key)}: ")
+            if not (yield from self._parse_value(scanner, schema.types_of_property(key), emit)):
                 return
-            yield from scanner.accept(CLOSE)
+            yield from scanner.accept(CLOSE_PARAMETER)
             separator = ", "
-        if (yield from scanner.accept(END)) or scanner.text:
+        if (yield from scanner.accept(CLOSE_FUNCTION)) or scanner.unread:
             emit("}")
 
     @staticmethod
-    def _parse_value(scanner: Scanner, branches: list[Node], emit: Emit) -> Scan[bool]:
+    def _parse_value(scanner: Scanner, types: ValueTypes, emit: Emit) -> Scan[bool]:
         """A string is passed on as it comes. False if the text ends inside the value."""
-        if all(map(is_string, branches)):
+        if types.has_only_strings:
             emit('"')
-            whole = yield from scanner.until(VALUE_ENDS, lambda piece: emit(inside_quotes(piece)))
-            emit('"' if whole else "")
-        else:
-            pieces: list[str] = []
-            whole = yield from scanner.until(VALUE_ENDS, pieces.append)
-            emit(typed("".join(pieces), branches) if whole else '"' + inside_quotes("".join(pieces)))
-        return whole is not None
+            is_whole = yield from scanner.until(VALUE_ENDS, lambda piece: emit(inside_quotes(piece)))
+            if is_whole:
+                emit('"')
+            return is_whole
+        pieces: list[str] = []
+        is_whole = yield from scanner.until(VALUE_ENDS, pieces.append)
+        text = "".join(pieces)
+        emit(value_as_json(text, types) if is_whole else '"' + inside_quotes(text))
+        return is_whole
 
     def grammar(self, schema: Schema, lark: LarkWriter) -> str:
-        root = schema.resolve(schema.root)
+        root = schema.resolved_root
         if "properties" not in root:
             return self._any_parameters(schema, root.get("additionalProperties"), lark)
         members = [
             Member(
-                literal(f"{key}>\n"),
-                self._value(schema, node, OPEN, lark),
-                self._value(schema, node, END, lark),
-                required,
+                key=literal(f"{key}>\n"),
+                value_then_more=self._value(schema, node, NEXT_PARAMETER, lark),
+                value_then_end=self._value(schema, node, NO_MORE_PARAMETERS, lark),
+                required=required,
             )
-            for key, (node, required) in schema.properties(root).items()
+            for key, node, required in properties_of(root)
         ]
-        first, none = literal(f"\n{OPEN}"), literal(f"\n{END}")
-        options = [f"{first} {lark.members(members)}"] if members else []
-        return either(options if root.get("required") else [*options, none])
+        options = [f"{literal(NEXT_PARAMETER)} {lark.members(members)}"] if members else []
+        if not root.get("required"):
+            options.append(literal(NO_MORE_PARAMETERS))
+        return either(options)
 
-    def _any_parameters(self, schema: Schema, value: Any, lark: LarkWriter) -> str:
-        key, first, none = r"/[^>\n]+>\n/", literal(f"\n{OPEN}"), literal(f"\n{END}")
-        more, last = (self._value(schema, value, following, lark) for following in (OPEN, END))
-        return f"({none} | {first} ({key} {more})* {key} {last})"
+    def _any_parameters(self, schema: Schema, node: Any, lark: LarkWriter) -> str:
+        earlier = f"{ANY_KEY} {self._value(schema, node, NEXT_PARAMETER, lark)}"
+        last = f"{ANY_KEY} {self._value(schema, node, NO_MORE_PARAMETERS, lark)}"
+        return either([literal(NO_MORE_PARAMETERS), f"{literal(NEXT_PARAMETER)} ({earlier})* {last}"])
 
     @staticmethod
-    def _value(schema: Schema, value: Any, following: str, lark: LarkWriter) -> str:
-        """A value, and all up to the tag that follows it."""
-        closing, next_tag = either(map(literal, VALUE_ENDS[:2])), literal(f"\n{following}")
-        ending = lark.terminal(f"{closing}? {next_tag}")
+    def _value(schema: Schema, node: Any, next_tag: str, lark: LarkWriter) -> str:
+        """A value, and all up to and including the tag that follows it."""
+        ending = lark.terminal(f"{either(map(literal, CLOSINGS))}? {literal(next_tag)}")
         options = []
-        for branch in schema.branches(value):
-            if words := branch.get("enum") or WORDS.get(branch.get("type", "")):
-                texts = either(literal(text) for word in words for text in spellings(word))
+        for branch in schema.branches(node):
+            values = branch.get("enum") or CONSTANTS.get(branch.get("type", ""))
+            if values:
+                texts = either(literal(text) for value in values for text in spellings(value))
                 options.append(lark.terminal(f"{texts} {ending}"))
             elif branch.get("type", "string") == "string":
-                options.append(lark.terminal(f"{lark.bare_string(branch, VALUE_ENDS)} {ending}"))
+                options.append(lark.terminal(f"{lark.bare_string(branch, forbidden=VALUE_ENDS)} {ending}"))
             else:
-                options.append(f"{lark.json(schema.for_grammar(branch))} {ending}")
+                options.append(f"{lark.json(schema, branch)} {ending}")
         return either(options)

@@ -1,0 +1,35 @@
+"""Finds the source of a model's chat templates, wherever transformers may have saved it."""
+
+import re
+from pathlib import Path
+
+from chairlift.engine.weights.checkpoint import read_json, read_text
+
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+SPACE_AFTER_TAG = re.compile(r"(?<=%\})(\s+\Z|[ \t]+$)", re.MULTILINE)  # At the end of the file, or of a line.
+
+
+def find_sources(folder: Path, own_template: str | None) -> dict[str, str]:
+    """The templates `default` and `tool_use`, as far as they exist. Template files go before the config's templates."""
+    if own_template:
+        # An editor can leave white space after a tag, and it would enter every prompt.
+        sources = {"default": SPACE_AFTER_TAG.sub("", read_text(Path(own_template)))}
+    else:
+        sources = sources_in_files(folder) or sources_in_config(folder)
+    return {name: sources[name] for name in TEMPLATE_FILES if sources.get(name)}
+
+
+def sources_in_files(folder: Path) -> dict[str, str]:
+    return {name: read_text(folder / file) for name, file in TEMPLATE_FILES.items() if (folder / file).exists()}
+
+
+def sources_in_config(folder: Path) -> dict[str, str]:
+    config = read_json(folder / "chat_template.json") | read_json(folder / "tokenizer_config.json")
+    match config.get("chat_template"):
+        case str() as source:
+            return {"default": source}
+        case list() as entries:
+            return {entry["name"]: entry["template"] for entry in entries}
+        case dict() as sources:
+            return sources
+    return {}

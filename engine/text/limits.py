@@ -1,0 +1,78 @@
+"""What one request may cost the tokenizer. Past these limits it is refused as `too_large`.
+
+A byte of msgpack can become a hundred bytes of Python objects, and a small schema or conversation can take minutes to
+expand. So the size of a request is no bound on its cost.
+"""
+
+import time
+
+from msgspec import Raw
+
+from chairlift.engine.errors import RequestError
+
+MAX_SCHEMA_OPTION_BYTES = 2 << 20  # As msgpack: each of `tools`, `tool_choice`, and the options for an answer's form.
+MAX_VALUES = 500_000  # In a chat, and in each option but `resume`. Keys, lists and maps count too.
+MAX_MESSAGES = 50_000
+MAX_ARGUMENT_VALUES = 1_000_000  # In the JSON strings of a chat's earlier calls, judged by their commas and brackets.
+MAX_RENDERED_CHARACTERS = 32 << 20
+MAX_GRAMMAR_BYTES = 256 << 10
+MAX_TEMPLATE_SECONDS = 5.0
+MAX_SCHEMA_SECONDS = 3.0
+
+# By a msgpack value's first byte. The entries of a list or a map follow it as values of their own.
+SHORT_STRINGS = range(0xA0, 0xC0)
+LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
+FIXED_BYTES = {
+    0xC7: 1, 0xC8: 1, 0xC9: 1,  # An extension's type.
+    0xCA: 4, 0xCB: 8,  # Floats.
+    0xCC: 1, 0xCD: 2, 0xCE: 4, 0xCF: 8, 0xD0: 1, 0xD1: 2, 0xD2: 4, 0xD3: 8,  # Integers.
+    0xD4: 2, 0xD5: 3, 0xD6: 5, 0xD7: 9, 0xD8: 17,  # Extensions of a fixed size.
+    0xDC: 2, 0xDD: 4, 0xDE: 2, 0xDF: 4,  # The length of a list or a map.
+}  # fmt: skip
+
+
+class GrammarTooLarge(Exception):
+    """It is past `MAX_GRAMMAR_BYTES`. A request that only offers tools can do without it."""
+
+
+def too_large(field: str, problem: str) -> RequestError:
+    return RequestError.invalid(field, problem, "too_large")
+
+
+def count_values(field: str, raw: Raw) -> int:
+    """The values in some msgpack, without building any of them. Raises RequestError past `MAX_VALUES`."""
+    data = memoryview(raw)
+    position = 0
+    for count in range(MAX_VALUES + 1):
+        if position >= len(data):
+            return count
+        first = data[position]
+        position += 1
+        if first in SHORT_STRINGS:
+            position += first - SHORT_STRINGS.start
+        elif first in LENGTH_BYTES:
+            length = data[position : position + LENGTH_BYTES[first]]
+            position += len(length) + int.from_bytes(length)
+        position += FIXED_BYTES.get(first, 0)
+    raise too_large(field, f"it holds more than {MAX_VALUES:,} values")
+
+
+class TimeLimit:
+    """On this thread's processor time from now on, so a busy machine does not use it up."""
+
+    def __init__(self, seconds: float, field: str, work: str) -> None:
+        self._deadline = time.thread_time() + seconds
+        self._field = field
+        self._problem = f"{work} takes more than {seconds:g} seconds"
+
+    @classmethod
+    def for_template(cls) -> "TimeLimit":
+        return cls(MAX_TEMPLATE_SECONDS, "prompt", "rendering these messages with the chat template")
+
+    @classmethod
+    def for_schemas(cls, field: str) -> "TimeLimit":
+        return cls(MAX_SCHEMA_SECONDS, field, "making its grammar")
+
+    def check(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise too_large(self._field, self._problem)

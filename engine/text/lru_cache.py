@@ -1,0 +1,72 @@
+"""Keeps the results of costly work on requests, so that those that repeat a schema or a list of tools share it."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import Failure
+
+Value = TypeVar("Value")
+ENTRY_BYTES = 1024  # More than an entry and its key take. Keys must be small, such as digests.
+
+
+class Entry(Generic[Value]):
+    outcome: Value | Failure
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()  # Held while the outcome is worked out.
+        self.is_filled = False
+        self.size = ENTRY_BYTES
+
+
+class LruCache(Generic[Value]):
+    """Bounded in bytes, and safe on threads. A thread that wants what another is working out waits for it."""
+
+    def __init__(self, max_bytes: int, size_of: Callable[[Value], int]) -> None:
+        self._max_bytes = max_bytes
+        self._size_of = size_of
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[Hashable, Entry[Value]] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        """A RequestError from `compute` is kept too, and raised again."""
+        entry = self._entry(key)
+        with entry.lock:
+            if not entry.is_filled:
+                self._fill(key, entry, compute)
+        if isinstance(entry.outcome, Failure):
+            raise RequestError.from_event(entry.outcome)
+        return entry.outcome
+
+    def _entry(self, key: Hashable) -> Entry[Value]:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+                return self._entries[key]
+            entry: Entry[Value] = Entry()
+            self._entries[key] = entry
+            self._grow(entry.size)
+            return entry
+
+    def _fill(self, key: Hashable, entry: Entry[Value], compute: Callable[[], Value]) -> None:
+        try:
+            value = compute()
+            entry.outcome = value
+            size = self._size_of(value)
+        except RequestError as error:
+            entry.outcome = error.as_event(None)
+            size = len(str(error))
+        entry.is_filled = True
+        with self._lock:
+            if self._entries.get(key) is entry:  # It can have been evicted meanwhile.
+                entry.size += size
+                self._grow(size)
+
+    def _grow(self, size: int) -> None:
+        self._bytes += size
+        while self._bytes > self._max_bytes:
+            _, evicted = self._entries.popitem(last=False)
+            self._bytes -= evicted.size

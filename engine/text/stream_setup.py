@@ -1,0 +1,87 @@
+"""What the streams of a request's choices have in common. It is worked out once, and the costly parts only if used."""
+
+import functools
+import json
+
+from chairlift.engine.messages import Rules
+from chairlift.engine.protocol import Options
+from chairlift.engine.text.stop_strings import StopAutomaton
+from chairlift.engine.text.structured.lark import MARKER
+from chairlift.engine.text.structured.schemas import Schema
+from chairlift.engine.text.structured.validation import Validator
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES
+from chairlift.engine.text.tool_calls.tools import read_tools
+from chairlift.engine.text.vocabulary import Vocabulary
+
+
+class StreamSetup:
+    @classmethod
+    def shared(cls, options: Options, rules: Rules, vocabulary: Vocabulary) -> "StreamSetup":
+        """The one that live streams already use for these very objects, or else a new one."""
+        # A setup holds these objects, so their ids cannot pass to others while it lives.
+        key = (id(rules), id(options.stop), id(options.tools), options.skip_special_tokens)
+        setup: StreamSetup | None = vocabulary.stream_setups.get(key)
+        if setup is None:
+            setup = vocabulary.stream_setups[key] = cls(options, rules, vocabulary)
+        return setup
+
+    def __init__(self, options: Options, rules: Rules, vocabulary: Vocabulary) -> None:
+        self._options = options
+        self._rules = rules
+        self._tool_validators: dict[str, Validator] = {}
+        self.eos_token_ids = frozenset(rules.eos_token_ids)
+        self.skipped_ids = vocabulary.special if options.skip_special_tokens else frozenset()
+
+        marker_ids = vocabulary.ids_of(markers_of(rules))
+        stop_ids = vocabulary.ids_of(options.stop)
+        # A stop string that is the text of a special token or a marker fires on that token, wherever it comes.
+        self.stop_token_ids = (stop_ids & vocabulary.special) | (stop_ids & marker_ids)
+
+        # A special token is decoded after all if the parser needs it, or if a longer stop string holds its text.
+        texts_in_stops = {text for stop in options.stop for text in MARKER.findall(stop)}
+        ids_in_stops = vocabulary.ids_of(texts_in_stops & vocabulary.special_texts) & self.skipped_ids
+        self.unskipped_ids = marker_ids | ids_in_stops
+        self._hidden_texts = {vocabulary.text_of(token) for token in ids_in_stops - marker_ids}
+
+    def without_hidden_tokens(self, text: str) -> str:
+        """Take out the special tokens that were decoded only for the stop strings to see."""
+        if not self._hidden_texts:
+            return text
+        return MARKER.sub(lambda marker: "" if marker[0] in self._hidden_texts else marker[0], text)
+
+    @functools.cached_property
+    def stop_automaton(self) -> StopAutomaton:
+        return StopAutomaton(self._options.stop)
+
+    @functools.cached_property
+    def checked_tools(self) -> frozenset[str]:
+        return frozenset(self._rules.checked_tools)
+
+    @functools.cached_property
+    def tools(self) -> dict[str, Schema]:
+        """By name. A tool that is not checked may have a faulty schema, so it gets one that allows anything."""
+        return {
+            function.name: function.schema if function.name in self.checked_tools else Schema({})
+            for function in read_tools(self._options.tools)
+        }
+
+    def tool_validator(self, name: str) -> Validator:
+        if name not in self._tool_validators:
+            self._tool_validators[name] = Validator(self.tools[name])
+        return self._tool_validators[name]
+
+    @functools.cached_property
+    def answer_validator(self) -> Validator:
+        assert self._rules.checked_answer
+        return Validator(Schema(json.loads(self._rules.checked_answer)))
+
+
+def markers_of(rules: Rules) -> list[str]:
+    """The texts that the output's parser looks for, and that may be special tokens."""
+    markers = []
+    if rules.tool_format:
+        markers += CALL_SYNTAXES[rules.tool_format].markers
+    if rules.thinking:
+        syntax = THINKING_SYNTAXES[rules.thinking.syntax]
+        markers += [syntax.start, syntax.end]
+    return markers

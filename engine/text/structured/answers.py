@@ -1,0 +1,75 @@
+"""The form that a request asks of its answer, by OpenAI's `response_format` or vLLM's `structured_outputs`."""
+
+import json
+from typing import Annotated, Any, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from chairlift.engine.errors import RequestError, first_line
+from chairlift.engine.protocol import Options
+from chairlift.engine.text.options import convert_option
+from chairlift.engine.text.structured.lark import LarkWriter, either, regex
+from chairlift.engine.text.structured.schemas import SCHEMA_FAULTS, Schema
+from chairlift.engine.text.structured.validation import Validator
+
+
+class NamedSchema(Struct):
+    schema: dict[str, Any]
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    json: dict[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+
+
+class AnswerGrammar(NamedTuple):
+    expression: str
+    checked_schema: str | None = None  # As JSON, if the expression enforces only a part of it.
+
+
+def read_answer_form(options: Options) -> StructuredOutputs | None:
+    """With exactly one of `json`, `regex` and `choice`. None if the answer is free."""
+    outputs = convert_option("structured_outputs", options.structured_outputs or {}, StructuredOutputs)
+    response = convert_option("response_format", options.response_format or {"type": "text"}, ResponseFormat)
+    if (response.type == "json_schema") != (response.json_schema is not None):
+        raise RequestError.invalid("response_format", "the type json_schema and the field json_schema go together")
+    forms = []
+    if outputs.json is not None:
+        forms.append(StructuredOutputs(json=outputs.json))
+    if outputs.json_object:
+        forms.append(StructuredOutputs(json={"type": "object"}))
+    if outputs.regex is not None:
+        forms.append(StructuredOutputs(regex=outputs.regex))
+    if outputs.choice:
+        forms.append(StructuredOutputs(choice=outputs.choice))
+    if response.json_schema:
+        forms.append(StructuredOutputs(json=response.json_schema.schema))
+    if response.type == "json_object":
+        forms.append(StructuredOutputs(json={"type": "object"}))
+    if len(forms) > 1:
+        raise RequestError.invalid("structured_outputs", "give only one of json, regex, choice and response_format")
+    return forms[0] if forms else None
+
+
+def answer_grammar(form: StructuredOutputs, field: str, lark: LarkWriter) -> AnswerGrammar:
+    try:
+        if form.regex is not None:
+            return AnswerGrammar(regex(form.regex))
+        if form.choice:
+            return AnswerGrammar(either(map(lark.text, form.choice)))
+        root: Any = json.loads(form.json) if isinstance(form.json, str) else form.json
+        schema = Schema(root)
+        expression = lark.json(schema, root)
+        if lark.is_exact:
+            return AnswerGrammar(expression)
+        Validator(schema)
+        return AnswerGrammar(expression, checked_schema=json.dumps(root))
+    except SCHEMA_FAULTS as error:
+        raise RequestError.invalid(field, f"its schema is not valid: {first_line(error)}") from None

@@ -1,0 +1,48 @@
+"""Finds a grammar's faults before its request is accepted, without the cost of loading the model's vocabulary."""
+
+import functools
+
+import llguidance
+
+from chairlift.engine.errors import first_line
+
+BYTES = 256
+# The executor's limits. Precomputing only saves time in later masks, and none is drawn here.
+LIMITS = llguidance.LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
+
+
+class ByteTokenizer:
+    """What llguidance needs of a tokenizer: a token for each byte, an end token, and blanks for the other ids."""
+
+    bos_token_id = None
+    eos_token_id = BYTES
+    special_token_ids = (BYTES,)
+
+    def __init__(self, vocab_size: int) -> None:
+        self.tokens = [bytes([byte]) for byte in range(BYTES)] + [b"<end>"]
+        self.tokens += [b""] * (vocab_size - len(self.tokens))
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+class GrammarChecker:
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def find_fault(self, grammar: str) -> str:
+        """Empty if there is none.
+
+        Building a matcher does all that `validate_grammar` does. It also finds a token that the model does not have,
+        and its first mask finds a grammar that no text can begin, such as an empty character class.
+        """
+        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+        if not matcher.is_error():
+            matcher.compute_bitmask()
+        if matcher.stop_reason() == "NoExtensionBias":
+            return "no text fits it"
+        return first_line(matcher.get_error())
+
+    @functools.cached_property
+    def _tokenizer(self) -> llguidance.LLTokenizer:
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(ByteTokenizer(self._vocab_size)), slices=[])

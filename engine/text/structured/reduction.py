@@ -1,0 +1,196 @@
+"""Reduces a JSON Schema to what llguidance can enforce. `validation.py` checks the rest when the output has ended."""
+
+import json
+import math
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+import llguidance
+
+from chairlift.engine.text.limits import MAX_GRAMMAR_BYTES, GrammarTooLarge, TimeLimit
+from chairlift.engine.text.structured.schemas import COMBINERS, SIMPLE_KEYWORDS, Node, Schema, as_node, without
+
+SOMETIMES_ENFORCED = {  # It depends on their values. Each is given with the type that it applies to.
+    "pattern": "string",
+    "format": "string",
+    "multipleOf": "number",
+    "minProperties": "object",
+    "maxProperties": "object",
+    "patternProperties": "object",
+}
+NEVER_ENFORCED = {
+    "not",
+    "if",
+    "contains",
+    "uniqueItems",
+    "propertyNames",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "unevaluatedProperties",
+    "unevaluatedItems",
+    "oneOf",
+    "$dynamicRef",
+}
+SCHEMA_MAPS = ("properties", "patternProperties")
+SCHEMAS_OR_LISTS = ("items", "prefixItems", "additionalItems", "additionalProperties")
+
+# Combined references are copied, so a small schema could otherwise grow without bound.
+MAX_PARTS = 100_000
+MAX_COPIED_CHARACTERS = 16 * MAX_GRAMMAR_BYTES
+MAX_REMAINDERS = 100_000  # llguidance needs a state, of about a kilobyte, for each remainder of a `multipleOf`.
+
+
+class SchemaReducer:
+    """Serves all the schemas of one grammar, and its limits are for them together."""
+
+    def __init__(self, time_limit: TimeLimit) -> None:
+        self.is_exact = True  # Until it has had to leave something out.
+        self._time_limit = time_limit
+        self._parts = 0
+        self._copied_characters = 0
+        self._remainders = 1
+        self._compiles: dict[str, bool] = {}
+
+    def reduce(self, schema: Schema, node: Any) -> Node:
+        """A part of the schema as a schema that stands by itself, with only keywords that llguidance enforces."""
+        references = References(schema)
+        reduced = as_node(self._reduce(node, references))
+        definitions = {}
+        for number, target in enumerate(references.targets):  # The list grows meanwhile.
+            definitions[str(number)] = self._reduce(target, references)
+        return reduced | {"$defs": definitions} if definitions else reduced
+
+    def can_enforce(self, keyword: str, node: Node) -> bool:
+        """For one of `SOMETIMES_ENFORCED`."""
+        value = node[keyword]
+        if keyword == "patternProperties":
+            value = dict.fromkeys(value, True)
+        if keyword in ("minProperties", "maxProperties") and "properties" in node:
+            return False
+        if keyword == "multipleOf" and not self._afford_multiple(value):
+            return False
+        grammar = json.dumps({"grammars": [{"json_schema": {"type": SOMETIMES_ENFORCED[keyword], keyword: value}}]})
+        if grammar not in self._compiles:
+            self._compiles[grammar] = not llguidance.LLMatcher.validate_grammar(grammar)
+        return self._compiles[grammar]
+
+    def _afford_multiple(self, value: Any) -> bool:
+        """Schemas that are combined need the least common multiple of their divisors, less the decimal points."""
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            return False
+        digits = Decimal(str(float(value))).normalize().as_tuple().digits
+        divisor = int(value) if value == int(value) else int("".join(map(str, digits)))
+        remainders = math.lcm(self._remainders, divisor)
+        if remainders > MAX_REMAINDERS:
+            return False
+        self._remainders = remainders
+        return True
+
+    def _reduce(self, node: Any, references: "References", is_combined: bool = False) -> Any:
+        """`is_combined` says that other schemas describe the same value, so this one does not know all of its keys."""
+        self._count_part()
+        if isinstance(node, bool):
+            return node
+        schema = references.schema
+        schema.resolve(node)  # Refuses what is no schema, and references that lead nowhere.
+        if "$ref" in node and (is_combined or "properties" in node):
+            node = without(node, "$ref") | {"allOf": [schema.look_up(node["$ref"]), *node.get("allOf", [True])]}
+        reduced = self._enforced_keywords(node)
+        if "$ref" in node:
+            reduced["$ref"] = references.renumber(node["$ref"])
+        self._reduce_children(node, reduced, references)
+        combines = "properties" in node or len(node.get("allOf", ())) > 1
+        for keyword in COMBINERS:
+            if keyword in node:
+                parts = [self._reduce(each, references, is_combined or combines) for each in node[keyword]]
+                reduced.setdefault("anyOf" if keyword == "oneOf" else keyword, parts)
+        if is_combined:
+            return reduced
+        if keys := schema.resolve(node.get("propertyNames")).get("enum"):
+            self._allow_only(keys, reduced)
+        elif combines:
+            forbid_unlisted_keys(reduced)
+        return reduced
+
+    def _enforced_keywords(self, node: Node) -> Node:
+        reduced = {}
+        for keyword, value in node.items():
+            if keyword in SIMPLE_KEYWORDS or (keyword in SOMETIMES_ENFORCED and self.can_enforce(keyword, node)):
+                self._count_copy(value)
+                reduced[keyword] = value
+            elif keyword in SOMETIMES_ENFORCED or keyword in NEVER_ENFORCED:
+                self.is_exact = False
+        return reduced
+
+    def _reduce_children(self, node: Node, reduced: Node, references: "References") -> None:
+        """The schemas of an object's values and of an array's items."""
+        drops_patterns = "patternProperties" in node and "patternProperties" not in reduced
+        if drops_patterns:
+            node = without(node, "patternProperties")
+        for keyword in SCHEMA_MAPS:
+            if keyword in node:
+                self._count_copy(list(node[keyword]))
+                reduced[keyword] = {key: self._reduce(each, references) for key, each in node[keyword].items()}
+        for keyword in SCHEMAS_OR_LISTS:
+            if isinstance(node.get(keyword), list):
+                reduced[keyword] = [self._reduce(each, references) for each in node[keyword]]
+            elif keyword in node:
+                reduced[keyword] = self._reduce(node[keyword], references)
+        if drops_patterns:
+            reduced["additionalProperties"] = True
+
+    def _allow_only(self, keys: list[str], reduced: Node) -> None:
+        value = reduced.get("additionalProperties", True)
+        self._count_copy(keys)
+        self._count_copy(value, times=len(keys))
+        reduced["properties"] = dict.fromkeys(keys, value) | reduced.get("properties", {})
+        reduced["additionalProperties"] = False
+
+    def _count_part(self) -> None:
+        self._time_limit.check()
+        self._parts += 1
+        if self._parts > MAX_PARTS:
+            raise ValueError(f"it has more than {MAX_PARTS:,} parts")
+
+    def _count_copy(self, value: Any, times: int = 1) -> None:
+        self._copied_characters += times * len(json.dumps(value))
+        if self._copied_characters > MAX_COPIED_CHARACTERS:
+            raise GrammarTooLarge
+
+
+class References:
+    """The parts that a reduced schema refers to, which become its `$defs`."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self.targets: list[Any] = []
+        self._numbers: dict[str, int] = {}
+
+    def renumber(self, reference: str) -> str:
+        if reference not in self._numbers:
+            self._numbers[reference] = len(self.targets)
+            self.targets.append(self.schema.look_up(reference))
+        return f"#/$defs/{self._numbers[reference]}"
+
+
+def forbid_unlisted_keys(reduced: Node) -> None:
+    """An object that lists its keys gets no others unless it asks for them: a model would invent keys for ever."""
+    parts = list(combined_parts(reduced))
+    lists_keys = any("properties" in part for part in parts)
+    asks_for_others = any("additionalProperties" in part or "patternProperties" in part for part in parts)
+    if not lists_keys or asks_for_others:
+        return
+    own = reduced.get("properties", {})
+    keys = [key for part in parts for key in (*part.get("properties", ()), *part.get("required", ()))]
+    reduced["properties"] = {key: own.get(key, True) for key in keys}
+    reduced["additionalProperties"] = False
+
+
+def combined_parts(reduced: Any) -> Iterator[Node]:
+    """The schema, and all that it combines."""
+    node = as_node(reduced)
+    yield node
+    for each in (*node.get("allOf", ()), *node.get("anyOf", ())):
+        yield from combined_parts(each)

@@ -1,0 +1,53 @@
+"""A model can forget to close its thinking. Calls in there count if the output ends with them."""
+
+from chairlift.engine.text.scanner import Emit, Scanner
+from chairlift.engine.text.structured.schemas import Schema
+from chairlift.engine.text.syntaxes import CallSyntax
+from chairlift.engine.text.tool_calls.interface import ParsedCall, Sink
+from chairlift.engine.text.tool_calls.parser import parse_answer
+
+
+class CallsInThinking:
+    """Passes thinking on, but holds back calls until other text follows them. It is the `Sink` of its own parser."""
+
+    def __init__(self, syntax: CallSyntax, tools: dict[str, Schema], emit_thinking: Emit) -> None:
+        self.tools = tools
+        self._emit_thinking = emit_thinking
+        self._scanner = Scanner()
+        self._parsing = parse_answer(syntax, self._scanner, self)
+        self._calls: list[ParsedCall] = []  # Since the last text.
+        self._held: list[str] = []  # What has been fed and not passed on, as the model wrote it.
+        self._passed_on = 0  # Characters, since the start.
+        self._known_thinking = 0  # The characters up to the end of the last text.
+
+    def feed(self, text: str, ended: bool = False) -> None:
+        self._held.append(text)
+        self._scanner.feed(text, ended)
+        next(self._parsing, None)
+        if self._known_thinking > self._passed_on:
+            held = "".join(self._held)
+            count = self._known_thinking - self._passed_on
+            self._emit_thinking(held[:count])
+            self._held = [held[count:]]
+            self._passed_on = self._known_thinking
+
+    def end_as_thinking(self) -> None:
+        self._emit_thinking("".join(self._held))
+
+    def end_with_calls(self, sink: Sink) -> None:
+        self.feed("", ended=True)
+        for call in self._calls:
+            sink.call(call.name)
+            sink.arguments(call.arguments)
+
+    def text(self, text: str) -> None:
+        if text.strip():
+            self._calls.clear()
+        if not self._calls:
+            self._known_thinking = self._scanner.taken
+
+    def call(self, name: str) -> None:
+        self._calls.append(ParsedCall(name))
+
+    def arguments(self, text: str) -> None:
+        self._calls[-1].pieces.append(text)

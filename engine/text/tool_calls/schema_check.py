@@ -1,0 +1,57 @@
+"""Finds the tools whose schemas are faulty. An agent sends the same tools at every turn, so the answers are kept."""
+
+import hashlib
+import json
+
+import llguidance
+
+from chairlift.engine.errors import RequestError, first_line
+from chairlift.engine.text.limits import GrammarTooLarge, TimeLimit
+from chairlift.engine.text.lru_cache import LruCache
+from chairlift.engine.text.structured.lark import LarkWriter
+from chairlift.engine.text.structured.schemas import SCHEMA_FAULTS, Schema
+from chairlift.engine.text.structured.validation import Validator
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES
+from chairlift.engine.text.tool_calls.tools import ToolChoice
+
+CACHE_BYTES = 8 << 20
+
+
+class ToolSchemaChecker:
+    def __init__(self) -> None:
+        self._faults: LruCache[str] = LruCache(CACHE_BYTES, size_of=len)
+
+    def valid_schemas(self, choice: ToolChoice, syntax: str, time_limit: TimeLimit) -> dict[str, Schema]:
+        """By name. Other servers never read the schema of a tool that is only offered, so its faults are forgiven."""
+        schemas = {}
+        for function in choice.functions:
+            time_limit.check()
+            fault = self._fault_in(function.schema, syntax)
+            if not fault:
+                schemas[function.name] = function.schema
+            elif choice.required or function.strict:
+                raise RequestError.invalid("tools", f"the schema of {function.name} is not valid: {fault}")
+            else:
+                schemas.pop(function.name, None)  # Of two tools with one name, the later counts.
+        return schemas
+
+    def _fault_in(self, schema: Schema, syntax: str) -> str:
+        try:
+            digest = hashlib.sha256(json.dumps(schema.root).encode()).digest()
+        except SCHEMA_FAULTS as error:
+            return first_line(error)
+        return self._faults.get((digest, syntax), lambda: find_fault(schema, syntax))
+
+
+def find_fault(schema: Schema, syntax: str) -> str:
+    """Empty if there is none. It has a time limit of its own, because other requests get its outcome too."""
+    lark = LarkWriter({}, TimeLimit.for_schemas("tools"))
+    try:
+        Validator(schema)
+        schema.resolve(schema.root)
+        grammar = lark.grammar(CALL_SYNTAXES[syntax].body.grammar("name", schema, lark))
+    except GrammarTooLarge:
+        return ""  # Its calls can still be checked at the end.
+    except SCHEMA_FAULTS as error:
+        return first_line(error)
+    return first_line(llguidance.LLMatcher.validate_grammar(grammar))
