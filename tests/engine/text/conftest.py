@@ -1,9 +1,9 @@
 import functools
 import shutil
 
+import llguidance
 import pytest
 
-from chairlift.engine.runner.grammars import Grammars
 from tests.support.chats import DIALECTS, TextSide, teach_markers
 from tests.support.checkpoints import END
 
@@ -24,11 +24,20 @@ def with_template(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def allows():
     """Whether the request's grammar lets the model write this text, and then end."""
-    grammars = functools.cache(lambda side: Grammars(side.checkpoint))
+
+    @functools.cache
+    def tokenizer_of(side):
+        checkpoint = side.checkpoint
+        return llguidance.LLTokenizer(side.tokenizer.to_str(), checkpoint.config.vocab_size, checkpoint.eos_token_ids)
+
+    @functools.lru_cache(16)
+    def compiled(side, grammar):
+        return llguidance.LLMatcher(tokenizer_of(side), grammar, log_level=0)
 
     def allows(side, request, text):
-        matcher, tokens = grammars(side).matcher(request.rules.grammar), [*side.ids(text), END]
+        matcher = compiled(side, request.rules.grammar).deep_copy()
         assert not matcher.get_error()
+        tokens = [*side.ids(text), END]
         return all(matcher.compute_logit_bias()[token] and matcher.consume_token(token) for token in tokens)
 
     return allows
