@@ -15,7 +15,7 @@ def test_two_ray_nodes_serve_route_by_prefix_and_survive_a_killed_replica():
     """Ray's replicas listen on every interface whatever they are told, so they get a network with only loopback."""
     if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"], check=False).returncode:
         pytest.skip("needs a network namespace: unshare, and iproute2's ip")
-    cases = Path(__file__).with_name("cases.py")
+    cases = Path(__file__).with_name("two_node_cases.py")
     result = subprocess.run(
         [*ISOLATE, sys.executable, "-m", "pytest", "-qx", cases], capture_output=True, text=True, check=False
     )
