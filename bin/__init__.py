@@ -1,1 +1,1 @@
-"""The command line: one thin module for each command."""
+"""The command line: a module for each command, and what only the commands use."""

@@ -1,11 +1,12 @@
 """`chairlift bench`"""
 
 import contextlib
-import json as jsonlib
 import secrets
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from json import loads
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,24 +17,30 @@ import uvloop
 from chairlift.actors.runtime.downloads import find_model
 from chairlift.actors.runtime.subprocesses import python_module
 from chairlift.bin.flags import Connect, Flags, Json, Model, engine_flags, open_client
-from chairlift.bin.load_generator import Send, measure, over_http, over_zeromq
+from chairlift.bin.load_generator import Server, measure, over_http, over_zeromq
 from chairlift.bin.terminal import print_json, print_table, show
 from chairlift.engine.benchmark.limits import Rates, least_seconds
 from chairlift.engine.benchmark.traffic import Arrival, at_rate, read_traffic
-from chairlift.engine.benchmark.workloads import WORKLOADS, Dice, Job, poisson, replay
+from chairlift.engine.benchmark.workloads import CHAT_TEMPERATURE, WORKLOADS, Dice, Job, poisson, replay
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.weights.checkpoint import read_checkpoint, read_json
 
 Result = dict[str, Any]
-NAMES = "; ".join(f"{name} ({make.__doc__})" for name, make in WORKLOADS.items())
-LATENCIES = [(key, part) for key in ("first_token_ms", "gap_ms") for part in ("p50", "p99", "max")]
+Connection = contextlib.AbstractAsyncContextManager[Server]
+Roofline = Callable[[list[Job]], float]
+"""The least seconds that this machine could take for some jobs."""
+
+DEFAULT_WORKLOADS = ["single", "chat"]
+DESCRIPTIONS = "; ".join(f"{name} ({make.__doc__})" for name, make in WORKLOADS.items())
+WORKLOADS_HELP = f"Traffic files, or: {DESCRIPTIONS}. Default: {' '.join(DEFAULT_WORKLOADS)}."
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+THIS_RUN = "this run"
+HEADER = ["workload", "tokens/s", "of limit", "first token ms: p50", "p99", "max", "gap ms: p50", "p99", "max"]
 
 
 @engine_flags
 def bench(
-    workloads: Annotated[
-        list[str] | None, typer.Argument(help=f"Traffic files, or: {NAMES}. Default: single chat.", show_default=False)
-    ] = None,
+    workloads: Annotated[list[str] | None, typer.Argument(help=WORKLOADS_HELP, show_default=False)] = None,
     connect: Connect = None,
     model: Model = None,
     url: Annotated[str | None, typer.Option(help="Drive this OpenAI-compatible server instead.")] = None,
@@ -48,51 +55,106 @@ def bench(
     *,
     engine: Flags,
 ) -> None:
-    """Measure throughput, time to first token and gaps. With only --compare, nothing is run."""
-    if plot and (plot.suffix not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
+    """Measure throughput, time to first token and the gaps between tokens. With only --compare, nothing is run."""
+    if plot and (plot.suffix not in PLOT_SUFFIXES or not plot.parent.is_dir()):
         raise ChairliftError("--plot needs a .png, .svg or .pdf file, in a folder that exists.")
     if url and (connect or model or engine):
         raise ChairliftError("--url drives another server, so it takes no --connect, --model or engine flags.")
+
     runs = {path.stem: saved_results(path) for path in compare or ()}
-    if workloads or connect or model or url or not compare:
-        sources = {name: source(name) for name in workloads or ("single", "chat")}
-        added, least = parse_options(options), measure_limit(model, engine) if share else None
-        with contextlib.nullcontext() if url else open_client(connect, model, engine) as client:
-            server = over_zeromq(client.endpoint, added) if client else over_http(url or "", added)
-            runs["this run"] = uvloop.run(run_all(server, sources, rate or [None], limit, seed, least))
-    if json:
-        print_json({"results": runs["this run"]} if "this run" in runs else runs)
+    only_comparing = compare and not (workloads or connect or model or url)
+    if not only_comparing:
+        names = list(dict.fromkeys(workloads or DEFAULT_WORKLOADS))
+        added_options = parse_options(options)
+        plan = Plan(
+            workloads=names,
+            traffic={name: read_traffic_file(name) for name in names if name not in WORKLOADS},
+            rates=rate or [],
+            limit=limit,
+            seed=secrets.randbits(32) if seed is None else seed,
+            roofline=measure_roofline(model, engine) if share else None,
+        )
+        with open_connection(url, connect, model, engine, added_options) as connection:
+            runs[THIS_RUN] = uvloop.run(plan.run(connection))
+    report(runs, json, plot)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to measure: each workload at each rate."""
+
+    workloads: list[str]  # The names of built-in ones, and of traffic files.
+    traffic: dict[str, list[Arrival]]  # What those files hold.
+    rates: list[float]  # Without any, each workload keeps its own arrival times.
+    limit: int | None
+    seed: int
+    roofline: Roofline | None
+
+    async def run(self, connection: Connection) -> list[Result]:
+        results = []
+        rates: list[float | None] = [*self.rates] or [None]
+        async with connection as server:
+            warm_up = Dice.of("warm-up", self.seed, server.vocab_size).prompt(64)
+            await measure([Job(warm_up, max_tokens=8, temperature=CHAT_TEMPERATURE)], server.send)
+            for name in self.workloads:
+                for index, rate in enumerate(rates):
+                    dice = Dice.of(name, self.seed + index, server.vocab_size)  # New tokens, to miss the prefix cache.
+                    jobs = self._jobs(name, rate, dice)
+                    result = {"workload": Path(name).name, "rate": rate, **await measure(jobs, server.send)}
+                    all_at_once = all(job.at == 0 for job in jobs)
+                    if self.roofline and all_at_once:
+                        result["limit_share"] = self.roofline(jobs) / result["seconds"]
+                    results.append(result)
+        return results
+
+    def _jobs(self, name: str, rate: float | None, dice: Dice) -> list[Job]:
+        if name in self.traffic:
+            arrivals = self.traffic[name][: self.limit]
+            return replay(at_rate(arrivals, rate) if rate else arrivals, dice)
+        jobs = WORKLOADS[name](dice)[: self.limit]
+        return poisson(jobs, rate, dice) if rate else jobs
+
+
+@contextlib.contextmanager
+def open_connection(
+    url: str | None, connect: str | None, model: str | None, engine: Flags, options: dict[str, Any]
+) -> Iterator[Connection]:
+    if url:
+        yield over_http(url, options)
     else:
-        print_results(runs)
-    if plot:
-        from chairlift.engine.benchmark.plots import plot_results  # Slow to import.
-
-        plot_results(runs, plot)
-    for result in runs.get("this run", ()):
-        if result["failed"]:
-            raise ChairliftError(f"{result['failed']} of {result['requests']} requests failed: {result['first_error']}")
+        with open_client(connect, model, engine) as client:
+            yield over_zeromq(client.endpoint, options)
 
 
-def source(name: str) -> list[Arrival] | None:
-    if name not in WORKLOADS and not Path(name).exists():
+def read_traffic_file(name: str) -> list[Arrival]:
+    if not Path(name).exists():
         raise ChairliftError(f"{name} is neither a file nor one of the workloads: {', '.join(WORKLOADS)}.")
-    return None if name in WORKLOADS else read_traffic(Path(name))
+    return read_traffic(Path(name))
 
 
 def parse_options(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        if isinstance(options := jsonlib.loads(text), dict):
-            return options
-    raise ChairliftError("--options must be a JSON object.")
+    try:
+        options = loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise ChairliftError("--options must be a JSON object.")
+    return options
 
 
-def measure_limit(model: str | None, engine: Flags) -> Callable[[list[Job]], float]:
+def measure_roofline(model: str | None, engine: Flags) -> Roofline:
+    """Measures this CPU's peak arithmetic and memory bandwidth, in a process that may import torch."""
     if not model or engine.get("device", "cpu") != "cpu":
         raise ChairliftError("--share needs --model, on a CPU. For a GPU, bin/gpu-check gives the shares.")
     config = read_checkpoint(find_model(model, engine.get("revision"))).config
     dtype = engine.get("dtype", "auto")
-    stored = engine.get("quantize") or (config.dtype or "float32" if dtype in ("auto", "float32") else dtype)
-    output = subprocess.check_output([*python_module("chairlift.bin.cpu_rates"), stored, dtype])
+    if "quantize" in engine:
+        weight_format = engine["quantize"]
+    elif dtype in ("auto", "float32"):  # Both keep the weights as the checkpoint has them.
+        weight_format = config.dtype or "float32"
+    else:
+        weight_format = dtype
+    output = subprocess.check_output([*python_module("chairlift.bin.cpu_rates"), weight_format, dtype])
     rates = msgspec.json.decode(output, type=Rates)
     print(
         f"This CPU: {rates.product_flops / 1e9:.0f} GFLOP/s in {rates.arithmetic} products, "
@@ -109,40 +171,45 @@ def saved_results(path: Path) -> list[Result]:
     return results
 
 
-async def run_all(
-    server: contextlib.AbstractAsyncContextManager[tuple[Send, int]],
-    sources: dict[str, list[Arrival] | None],
-    rates: list[float] | list[None],
-    limit: int | None,
-    seed: int | None,
-    least: Callable[[list[Job]], float] | None,
-) -> list[Result]:
-    results, seed = [], secrets.randbits(32) if seed is None else seed
-    async with server as (send, vocab_size):
-        await measure([Job(Dice.of("warm-up", seed, vocab_size).prompt(64), 8, temperature=0.7)], send)
-        for name, arrivals in sources.items():
-            for index, rate in enumerate(rates):
-                dice = Dice.of(name, seed + index, vocab_size)
-                if arrivals:
-                    jobs = replay(at_rate(arrivals[:limit], rate) if rate else arrivals[:limit], dice)
-                else:
-                    jobs = WORKLOADS[name](dice)[:limit]
-                    jobs = poisson(jobs, rate, dice) if rate else jobs
-                results.append({"workload": Path(name).name, "rate": rate, **await measure(jobs, send)})
-                if least and not any(job.at for job in jobs):
-                    results[-1]["limit_share"] = least(jobs) / results[-1]["seconds"]
-    return results
+def report(runs: dict[str, list[Result]], json: bool, plot: Path | None) -> None:
+    """Failed requests are an error, but only after the figures have been shown."""
+    if not json:
+        print_results(runs)
+    elif THIS_RUN in runs:
+        print_json({"results": runs[THIS_RUN]})
+    else:
+        print_json(runs)
+    if plot:
+        from chairlift.engine.benchmark.plots import plot_results  # Slow to import.
+
+        plot_results(runs, plot)
+    for result in runs.get(THIS_RUN, ()):
+        if result["failed"]:
+            raise ChairliftError(f"{result['failed']} of {result['requests']} requests failed: {result['first_error']}")
 
 
 def print_results(runs: dict[str, list[Result]]) -> None:
-    rows = []
-    for workload in dict.fromkeys(result["workload"] for results in runs.values() for result in results):
-        for name, results in runs.items():
-            for result in (result for result in results if result["workload"] == workload):
-                title = [workload, result["rate"] and f"at {result['rate']:g}/s", f"({name})" * (len(runs) > 1)]
-                figures = [result["output_tokens_per_s"], *((result[key] or {}).get(part) for key, part in LATENCIES)]
-                rows.append([show("", " ".join(filter(None, title))), *(show("", figure) for figure in figures)])
-                rows[-1].insert(2, show("_share", result.get("limit_share")))
-    print_table(
-        ["workload", "tokens/s", "of limit", "first token ms: p50", "p99", "max", "gap ms: p50", "p99", "max"], rows
-    )
+    """The runs of one workload stand together."""
+    rows_by_workload: dict[str, list[list[str]]] = {}
+    for name, results in runs.items():
+        for result in results:
+            row = result_row(result, run_name=name if len(runs) > 1 else None)
+            rows_by_workload.setdefault(result["workload"], []).append(row)
+    print_table(HEADER, [row for rows in rows_by_workload.values() for row in rows])
+
+
+def result_row(result: Result, run_name: str | None) -> list[str]:
+    title = result["workload"]
+    if result["rate"]:
+        title += f" at {result['rate']:g}/s"
+    if run_name:
+        title += f" ({run_name})"
+    row = [
+        show("workload", title),
+        show("output_tokens_per_s", result["output_tokens_per_s"]),
+        show("limit_share", result.get("limit_share")),
+    ]
+    for latency in ("first_token_ms", "gap_ms"):
+        percentiles = result[latency] or {}
+        row += [show(latency, percentiles.get(name)) for name in ("p50", "p99", "max")]
+    return row

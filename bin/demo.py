@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import enum
 import time
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 import uvloop
@@ -20,29 +21,49 @@ from chairlift.bin.terminal import print_figures, printable
 from chairlift.engine.settings import DEFAULT_MODEL
 from chairlift.engine.tracing.statistics import Timing, summarise_timings
 
-QUESTIONS = [  # Seconds after the start, the most tokens, and the question.
-    (0.0, 260, "Write a story about a mountain goat who learns to ski."),
-    (0.0, 24, "What is the capital of France?"),
-    (0.4, 160, "Explain how a chairlift works."),
-    (0.9, 90, "Write a short poem about snow."),
-    (1.3, 200, "Write a Python function that checks whether a number is prime."),
-    (1.8, 32, "Name three colours of the rainbow."),
-    (2.2, 140, "Why is the sky blue?"),
-    (2.7, 60, "Give me one tip for sleeping better."),
-    (3.1, 150, "How do I make pancakes?"),
-    (3.6, 40, "Say good morning in Spanish."),
-    (4.0, 120, "What should I pack for a winter hike?"),
-    (4.5, 70, "Describe the Moon in two sentences."),
+
+class Question(NamedTuple):
+    at: float  # Seconds after the start.
+    max_tokens: int
+    text: str
+
+
+QUESTIONS = [
+    Question(0.0, 260, "Write a story about a mountain goat who learns to ski."),
+    Question(0.0, 24, "What is the capital of France?"),
+    Question(0.4, 160, "Explain how a chairlift works."),
+    Question(0.9, 90, "Write a short poem about snow."),
+    Question(1.3, 200, "Write a Python function that checks whether a number is prime."),
+    Question(1.8, 32, "Name three colours of the rainbow."),
+    Question(2.2, 140, "Why is the sky blue?"),
+    Question(2.7, 60, "Give me one tip for sleeping better."),
+    Question(3.1, 150, "How do I make pancakes?"),
+    Question(3.6, 40, "Say good morning in Spanish."),
+    Question(4.0, 120, "What should I pack for a winter hike?"),
+    Question(4.5, 70, "Describe the Moon in two sentences."),
 ]
+TEMPERATURE = 0.3
+OTHER_COLUMNS_WIDTH = 25  # All but the question and the answer, with the padding.
+
+
+class Status(enum.Enum):
+    """The values are shown in the table."""
+
+    UNSENT = ""
+    WAITING = "waiting"
+    RUNNING = "riding"
+    DONE = "done"
+
+
+STYLES = {Status.UNSENT: "dim", Status.WAITING: "yellow", Status.RUNNING: "green", Status.DONE: None}
 
 
 @dataclass
-class Rider:
+class DemoRequest:
     number: int
-    question: str
-    max_tokens: int
+    question: Question
     timing: Timing
-    state: str = ""
+    status: Status = Status.UNSENT
     answer: str = ""
 
 
@@ -55,68 +76,84 @@ def demo(
     began = time.perf_counter()
     with launch(model, **engine) as client:
         info = client.info()
-        print(
-            f"Ready on {info.device} after {time.perf_counter() - began:.1f} s. Kernels: {info.kernels or 'none'}.\n",
-            flush=True,
-        )
-        riders = [Rider(number, text, most, Timing(at)) for number, (at, most, text) in enumerate(QUESTIONS, 1)]
-        seconds = uvloop.run(Ride(riders).run(client.endpoint))
-    figures = summarise_timings([rider.timing for rider in riders], seconds)
+        start_seconds = time.perf_counter() - began
+        print(f"Ready on {info.device} after {start_seconds:.1f} s. Kernels: {info.kernels or 'none'}.\n", flush=True)
+        requests = [DemoRequest(number, each, Timing(sent=each.at)) for number, each in enumerate(QUESTIONS, 1)]
+        seconds = uvloop.run(Demo(requests).run(client.endpoint))
+    figures = summarise_timings([request.timing for request in requests], seconds)
+    del figures["failed"], figures["first_error"]  # A failure would have ended the demo.
     print()
-    print_figures([{name: value for name, value in figures.items() if name not in ("failed", "first_error")}])
+    print_figures([figures])
     print(f"\nTo see every step: chairlift trace {printable(info.log)} --html trace.html")
 
 
-class Ride:
-    def __init__(self, riders: list[Rider]) -> None:
-        self._riders, self._console = riders, Console()
+class Demo:
+    """A terminal gets a table that is redrawn. A pipe gets a line whenever a request joins or leaves the batch."""
+
+    def __init__(self, requests: list[DemoRequest]) -> None:
+        self._requests = requests
+        self._console = Console()
         self._start = time.perf_counter()
 
     async def run(self, endpoint: str) -> float:
-        live = Live(console=self._console, get_renderable=self._table, refresh_per_second=8)
-        with live if self._console.is_terminal else contextlib.nullcontext():
+        """Returns the seconds that it took."""
+        with contextlib.ExitStack() as stack:
+            if self._console.is_terminal:
+                stack.enter_context(Live(console=self._console, get_renderable=self._table, refresh_per_second=8))
             async with AsyncClient(endpoint) as client:
-                await asyncio.gather(*(self._ask(client, rider) for rider in self._riders))
+                await asyncio.gather(*(self._ask(client, request) for request in self._requests))
             return self._now()
 
-    async def _ask(self, client: AsyncClient, rider: Rider) -> None:
-        await asyncio.sleep(rider.timing.sent - self._now())
-        rider.state = "waiting"
-        messages = [{"role": "user", "content": rider.question}]
-        async for delta in client.stream(messages, max_tokens=rider.max_tokens, temperature=0.3, seed=rider.number):
-            rider.timing.deltas.append(self._now())
-            rider.timing.tokens += len(delta.token_ids)
-            rider.answer += delta.text
-            if rider.state == "waiting":
-                self._change(rider, "riding", f"joins   {rider.question}")
-        self._change(rider, "done", f"leaves  {rider.timing.tokens} tokens: {one_line(rider.answer)}")
+    async def _ask(self, client: AsyncClient, request: DemoRequest) -> None:
+        question = request.question
+        await asyncio.sleep(question.at - self._now())
+        request.status = Status.WAITING
+        messages = [{"role": "user", "content": question.text}]
+        deltas = client.stream(messages, max_tokens=question.max_tokens, temperature=TEMPERATURE, seed=request.number)
+        async for delta in deltas:
+            request.timing.delta_times.append(self._now())
+            request.timing.tokens += len(delta.token_ids)
+            request.answer += delta.text
+            if request.status is Status.WAITING:
+                request.status = Status.RUNNING
+                self._print_change(request, f"joins   {question.text}")
+        request.status = Status.DONE
+        self._print_change(request, f"leaves  {request.timing.tokens} tokens: {one_line(request.answer)}")
 
-    def _change(self, rider: Rider, state: str, news: str) -> None:
-        rider.state = state
+    def _print_change(self, request: DemoRequest, change: str) -> None:
         if not self._console.is_terminal:
-            print(f"{self._now():5.1f} s  batch of {self._riding():2}  #{rider.number:<2} {news}", flush=True)
+            print(f"{self._now():5.1f} s  batch of {self._batch_size():2}  #{request.number:<2} {change}", flush=True)
 
     def _table(self) -> Table:
         question_width = min(36, self._console.width // 4)
-        answer_width = max(10, self._console.width - question_width - 25)
+        answer_width = max(10, self._console.width - question_width - OTHER_COLUMNS_WIDTH)
         table = Table(
-            Column("#", justify="right", width=2), Column("question", width=question_width, no_wrap=True),
-            Column("", width=7), Column("tokens", justify="right", width=6),
+            Column("#", justify="right", width=2),
+            Column("question", width=question_width, no_wrap=True),
+            Column("", width=7),
+            Column("tokens", justify="right", width=6),
             Column("answer", width=answer_width, no_wrap=True),
-            box=None, pad_edge=False, caption_justify="left",
-            caption=f"{self._now():.1f} s   in the batch: {'●' * self._riding() or 'nobody'}",
-        )  # fmt: skip
-        for rider in self._riders:
-            answer = one_line(rider.answer)
+            box=None,
+            pad_edge=False,
+            caption=f"{self._now():.1f} s   in the batch: {'●' * self._batch_size() or 'nobody'}",
+            caption_justify="left",
+        )
+        for request in self._requests:
+            answer = one_line(request.answer)
+            if request.status is not Status.DONE:
+                answer = answer[-answer_width:]  # It scrolls while it grows.
             table.add_row(
-                str(rider.number), rider.question, rider.state, str(rider.timing.tokens or ""),
-                Text(answer if rider.state == "done" else answer[-answer_width:]),
-                style={"": "dim", "waiting": "yellow", "riding": "green"}.get(rider.state),
-            )  # fmt: skip
+                str(request.number),
+                request.question.text,
+                request.status.value,
+                str(request.timing.tokens or ""),
+                Text(answer),
+                style=STYLES[request.status],
+            )
         return table
 
-    def _riding(self) -> int:
-        return sum(rider.state == "riding" for rider in self._riders)
+    def _batch_size(self) -> int:
+        return len([request for request in self._requests if request.status is Status.RUNNING])
 
     def _now(self) -> float:
         return time.perf_counter() - self._start

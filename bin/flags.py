@@ -1,12 +1,12 @@
-"""The flags that several commands share. Their types come from the structs that they fill."""
+"""The flags that several commands share. Their types and fixed defaults come from the structs that they fill."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
+import msgspec
 import typer
 
 from chairlift.actors.client.clients import Client
@@ -22,6 +22,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Connect = Annotated[str | None, typer.Option(help=f"A running engine. Default: {DEFAULT_ENDPOINT}.")]
 Model = Annotated[str | None, typer.Option(help="Start an engine on this Hugging Face name or folder instead.")]
 
+# A flag is a field of the struct, and one line here. Help names a default only if that depends on something else.
 ENGINE_HELP = {
     "revision": "A branch, tag or commit of the model.",
     "served_model_name": "The name that clients are told.",
@@ -29,25 +30,25 @@ ENGINE_HELP = {
     "tool_call_parser": "The syntax of tool calls. Default: the one that the chat template writes, else hermes.",
     "reasoning_parser": "The markers around thinking. Default: the ones that the chat template has.",
     "log": "Append the JSON log to this file. Default: a new one in ~/.local/state/chairlift.",
-    "device": "Default: cuda if there is a GPU, else cpu. The last two are for tests and benchmarks.",
-    "dtype": "The weights' format. On a CPU, float32 makes every product float32. Default: the checkpoint's.",
+    "device": "auto is cuda if there is a GPU, else cpu. interpreter and none are for tests and benchmarks.",
+    "dtype": "The weights' format. On a CPU, float32 makes every product float32. auto is the checkpoint's.",
     "quantize": "Keep the weights in 8 bits. Default: off.",
-    "kv_cache_dtype": "fp8 halves the KV cache on a GPU, and costs some accuracy. Default: auto.",
-    "tensor_parallel_size": "Split the model over this many GPUs, or CPU processes. Default: 1.",
+    "kv_cache_dtype": "fp8 halves the KV cache on a GPU, and costs some accuracy.",
+    "tensor_parallel_size": "Split the model over this many GPUs, or CPU processes.",
     "threads": "Threads for the CPU kernels. Default: the usable physical cores.",
-    "gpu_memory_utilization": "The share of the GPU's memory to fill. Default: 0.9.",
+    "gpu_memory_utilization": "The share of the GPU's memory to fill.",
     "max_model_len": "The most tokens in a prompt and its answer. Default: the model's limit.",
     "max_num_seqs": "The most requests in a step. Default: 64 on a CPU, 256 on a GPU.",
-    "max_num_batched_tokens": "The most tokens in a step. Default: 512 on a CPU, 4096 on a GPU.",
+    "max_num_batched_tokens": "The most tokens in a step, for chunked prefill. Default: 512 on a CPU, 4096 on a GPU.",
     "kv_cache_tokens": "The size of the KV cache. Default: from the free memory.",
-    "prefix_cache": "Reuse the cache for prompts that start alike. Default: on.",
-    "policy": "Which waiting request goes next. Default: fair.",
-    "target_gap_ms": "The longest step while streams run. Default: 100, or 2.5 decode-only steps if that is longer.",
-    "speculate": "Draft tokens from each request's own text. On a CPU it never changes an answer. Default: on.",
-    "max_queued_requests": "Live requests, past which more are refused. A tenant gets half. Default: 16384.",
-    "max_queued_tokens": "The same for their prompt tokens. Default: 8000000.",
-    "hang_seconds": "Replace an actor that gives no sign of life for this long. Default: 10.",
-    "drain_seconds": "How long live requests may go on after SIGTERM. Default: 30.",
+    "prefix_cache": "Prefix caching: reuse the KV cache for prompts that start alike.",
+    "policy": "Which waiting request goes next.",
+    "target_gap_ms": "The target for a step while streams run. Default: 100, or 2.5 decode-only steps if longer.",
+    "speculate": "Speculative decoding, with n-grams of each request's own text. On a CPU it never changes an answer.",
+    "max_queued_requests": "Live requests, past which more are refused. A tenant gets half.",
+    "max_queued_tokens": "The same for their prompt tokens.",
+    "hang_seconds": "Replace an actor that gives no sign of life for this long.",
+    "drain_seconds": "How long live requests may go on after SIGTERM.",
 }
 SAMPLING_HELP = {
     "max_tokens": "Default: until the end token or the context limit.",
@@ -62,48 +63,73 @@ SAMPLING_HELP = {
 }
 
 
-def plain_type(hint: Any) -> Any:
+def with_defaults(helps: dict[str, str], struct: type[msgspec.Struct]) -> dict[str, str]:
+    """Add to each text its field's default, unless that is None."""
+    defaults = {field.name: field.default for field in msgspec.structs.fields(struct)}
+    texts = {}
+    for name, text in helps.items():
+        default = defaults[name]
+        if isinstance(default, bool):
+            default = "on" if default else "off"
+        texts[name] = text if default is None else f"{text} Default: {default}."
+    return texts
+
+
+def flag_type(hint: Any) -> Any:
+    """A field's type as Typer wants it: without None, and with a list for a flag that can be repeated."""
     if get_origin(hint) in (Union, UnionType):
         hint = next(member for member in get_args(hint) if member is not NoneType)
-    return list[get_args(hint)[0]] if get_origin(hint) is tuple else hint  # type: ignore[misc]
+    if get_origin(hint) is tuple:
+        item_type = get_args(hint)[0]
+        return list[item_type]  # type: ignore[valid-type]
+    return hint
 
 
 def flag_group(parameter: str, struct: type, helps: dict[str, str], title: str) -> Callable[[Command], Command]:
-    """A decorator that replaces one parameter by a flag for each field. The command gets those that were given."""
+    """A decorator that gives a command a flag for each field in `helps`.
+
+    Typer reads a command's signature, so the flags take the place of `parameter` there. The command is then called
+    with `parameter` set to a dict of the flags that were given.
+    """
     hints = get_type_hints(struct)
-    added = [
+    flags = [
         inspect.Parameter(
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=typer.Option(None, help=text, rich_help_panel=title, show_default=False),
-            annotation=plain_type(hints[name]) | None,
+            annotation=flag_type(hints[name]) | None,
         )
         for name, text in helps.items()
     ]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def wrapper(**values: Any) -> None:
-            given = {name: value for name in helps if (value := values.pop(name)) not in (None, [])}
-            command(**values, **{parameter: given})
+        def wrapper(**arguments: Any) -> None:
+            values = {name: arguments.pop(name) for name in helps}
+            arguments[parameter] = {name: value for name, value in values.items() if value not in (None, [])}
+            command(**arguments)
 
-        kept = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]
-        wrapper.__signature__ = inspect.Signature([*kept, *added])  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {each.name: each.annotation for each in (*kept, *added)}
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]
+        parameters = [*own, *flags]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
         return wrapper
 
     return decorate
 
 
-engine_flags = flag_group("engine", Settings, ENGINE_HELP, "Engine")
-sampling_flags = flag_group("sampling", Options, SAMPLING_HELP, "Sampling")
+engine_flags = flag_group("engine", Settings, with_defaults(ENGINE_HELP, Settings), title="Engine")
+# The struct's defaults are not shown for these, because the model's generation_config.json overrides them.
+sampling_flags = flag_group("sampling", Options, SAMPLING_HELP, title="Sampling")
 
 
-@contextlib.contextmanager
-def open_client(connect: str | None, model: str | None, engine: Flags) -> Iterator[Client]:
+def open_client(connect: str | None, model: str | None, engine: Flags) -> Client:
+    """A client for a running engine, or for a new one that stops when the client is closed."""
     if model and connect:
         raise ChairliftError("Give --connect for a running engine or --model to start one, not both.")
-    if engine and not model:
-        raise ChairliftError(f"--{next(iter(engine)).replace('_', '-')} sets up a new engine, so it needs --model.")
-    with launch(model, **engine) if model else Client(connect or DEFAULT_ENDPOINT) as client:
-        yield client
+    if model:
+        return launch(model, **engine)
+    if engine:
+        flag = next(iter(engine)).replace("_", "-")
+        raise ChairliftError(f"--{flag} sets up a new engine, so it needs --model.")
+    return Client(connect or DEFAULT_ENDPOINT)

@@ -24,13 +24,17 @@ def generate(
     engine: Flags,
 ) -> None:
     """Stream the answer to one prompt."""
-    try:
-        text = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
-    except UnicodeDecodeError:
-        raise ChairliftError("The prompt on standard input is not UTF-8 text.") from None
+    text = read_standard_input() if prompt == "-" else prompt
     request = [{"role": "user", "content": text}] if chat else text
     with open_client(connect, model, engine) as client:
         if json:
             print_json(msgspec.to_builtins(client.generate(request, **sampling)))
         else:
             print_stream(client.stream(request, **sampling))
+
+
+def read_standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ChairliftError("The prompt on standard input is not UTF-8 text.") from None

@@ -1,93 +1,115 @@
-"""Puts a workload on a server, through our client or through any OpenAI-compatible URL, and times each token."""
+"""Sends a workload to a server, through our client or to any OpenAI-compatible URL, and times each token."""
 
 import asyncio
 import contextlib
 import os
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from typing import Any, NamedTuple
 
 import msgspec
 
 from chairlift.actors.client.clients import AsyncClient
-from chairlift.engine.benchmark.workloads import END_ID, Job
+from chairlift.engine.benchmark.workloads import ORDINARY_IDS, Job
 from chairlift.engine.errors import ChairliftError, RequestError
 from chairlift.engine.tracing.statistics import Timing, summarise_timings
 
+CONNECT_SECONDS = 10
+
 Send = Callable[[Job], AsyncIterator[int]]
-"""Sends a job, and yields a count of new tokens at each delta."""
+"""Sends a job, and yields the number of new tokens at each delta."""
+
+
+class Server(NamedTuple):
+    send: Send
+    vocab_size: int
 
 
 async def measure(jobs: list[Job], send: Send) -> dict[str, Any]:
+    """An open loop: each job is sent at its own time, whether or not the earlier ones have finished."""
     start = time.perf_counter()
 
-    async def one(job: Job) -> Timing:
-        timing = Timing(job.at)
+    async def run(job: Job) -> Timing:
+        timing = Timing(sent=job.at)
         await asyncio.sleep(job.at - (time.perf_counter() - start))
         try:
-            async for count in send(job):
-                timing.deltas.append(time.perf_counter() - start)
-                timing.tokens += count
+            async for tokens in send(job):
+                timing.delta_times.append(time.perf_counter() - start)
+                timing.tokens += tokens
         except RequestError as error:
             timing.error = str(error)
         return timing
 
-    timings = await asyncio.gather(*map(one, jobs))
+    timings = await asyncio.gather(*map(run, jobs))
     return summarise_timings(timings, time.perf_counter() - start)
-
-
-@contextlib.asynccontextmanager
-async def over_zeromq(endpoint: str, options: dict[str, Any]) -> AsyncIterator[tuple[Send, int]]:
-    """Gives the sender and the size of the vocabulary."""
-
-    async def send(job: Job) -> AsyncIterator[int]:
-        async for delta in client.stream(job.prompt, **job_options(job) | options):
-            yield len(delta.token_ids)
-
-    async with AsyncClient(endpoint) as client:
-        yield send, (await client.info()).vocab_size
-
-
-@contextlib.asynccontextmanager
-async def over_http(url: str, options: dict[str, Any]) -> AsyncIterator[tuple[Send, int]]:
-    import aiohttp  # Slow to import.
-
-    base = url.rstrip("/").removesuffix("/v1")
-
-    async def send(job: Job) -> AsyncIterator[int]:
-        body = {"model": model, "prompt": job.prompt, "top_p": 1.0, "stream": True, **job_options(job), **options}
-        counted = 0
-        try:
-            body["stream_options"] = {"include_usage": True}
-            async with session.post(f"{base}/v1/completions", json=body) as response:
-                if response.status != 200:
-                    raise RequestError(f"HTTP {response.status}: {await response.text()}")
-                async for line in response.content:
-                    if line.startswith(b"data: {"):
-                        chunk = msgspec.json.decode(line[6:])
-                        if chunk.get("error"):
-                            raise RequestError(str(chunk["error"]))
-                        # A chunk may hold several tokens, which only the usage at the end reveals.
-                        total = (chunk.get("usage") or {}).get("completion_tokens", counted + 1)
-                        if chunk.get("choices") or total != counted:
-                            yield total - counted
-                            counted = total
-        except aiohttp.ClientError as error:
-            raise RequestError(str(error), "unavailable") from None
-
-    headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("CHAIRLIFT_KEY")) else {}
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(
-        connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(sock_connect=10)
-    ) as session:
-        try:
-            async with session.get(f"{base}/v1/models", raise_for_status=True) as response:
-                model = (await response.json())["data"][0]["id"]
-        except (aiohttp.ClientError, LookupError) as error:
-            raise ChairliftError(f"No OpenAI-compatible server answers at {url}: {error}") from None
-        yield send, END_ID
 
 
 def job_options(job: Job) -> dict[str, Any]:
     options = {"max_tokens": job.max_tokens, "temperature": job.temperature, "ignore_eos": True}
-    return options | ({"priority": job.priority} if job.priority else {})
+    if job.priority:  # Another server may refuse the field.
+        options["priority"] = job.priority
+    return options
+
+
+@contextlib.asynccontextmanager
+async def over_zeromq(endpoint: str, options: dict[str, Any]) -> AsyncIterator[Server]:
+    """`options` are added to every request."""
+    async with AsyncClient(endpoint) as client:
+
+        async def send(job: Job) -> AsyncIterator[int]:
+            async for delta in client.stream(job.prompt, **(job_options(job) | options)):
+                yield len(delta.token_ids)
+
+        info = await client.info()
+        yield Server(send, info.vocab_size)
+
+
+@contextlib.asynccontextmanager
+async def over_http(url: str, options: dict[str, Any]) -> AsyncIterator[Server]:
+    """`options` are added to every request."""
+    import aiohttp  # Slow to import.
+
+    root = url.rstrip("/").removesuffix("/v1")
+    key = os.environ.get("CHAIRLIFT_KEY")
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        headers={"Authorization": f"Bearer {key}"} if key else {},
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+    )
+    async with session:
+        try:
+            async with session.get(f"{root}/v1/models", raise_for_status=True) as response:
+                models = await response.json()
+            model = models["data"][0]["id"]
+        except (aiohttp.ClientError, LookupError) as error:
+            raise ChairliftError(f"No OpenAI-compatible server answers at {url}: {error}") from None
+
+        async def send(job: Job) -> AsyncIterator[int]:
+            body = {"model": model, "prompt": job.prompt, "top_p": 1.0, "stream": True, **job_options(job), **options}
+            body["stream_options"] = {"include_usage": True}
+            try:
+                async with session.post(f"{root}/v1/completions", json=body) as response:
+                    if response.status != 200:
+                        raise RequestError(f"HTTP {response.status}: {await response.text()}")
+                    async for tokens in count_tokens(response.content):
+                        yield tokens
+            except aiohttp.ClientError as error:
+                raise RequestError(str(error), "unavailable") from None
+
+        yield Server(send, vocab_size=ORDINARY_IDS.stop)  # The OpenAI API does not tell the real size.
+
+
+async def count_tokens(lines: AsyncIterable[bytes]) -> AsyncIterator[int]:
+    """Each server-sent chunk counts as one token. It may hold several, which only the usage at the end reveals."""
+    counted = 0
+    async for line in lines:
+        if not line.startswith(b"data: {"):
+            continue
+        chunk = msgspec.json.decode(line.removeprefix(b"data: "))
+        if chunk.get("error"):
+            raise RequestError(str(chunk["error"]))
+        usage = chunk.get("usage") or {}
+        total = usage.get("completion_tokens", counted + 1)
+        if chunk.get("choices") or total != counted:
+            yield total - counted
+            counted = total

@@ -2,36 +2,82 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 import msgspec
 import typer
 
 from chairlift.bin.flags import ENGINE_HELP, Json
-from chairlift.bin.terminal import create, print_figures, print_json
+from chairlift.bin.terminal import open_output, print_figures, print_json
 from chairlift.engine.benchmark.planning import Deployment
-from chairlift.engine.benchmark.traffic import at_rate, is_log, mean_rate, read_traffic
+from chairlift.engine.benchmark.traffic import Arrival, at_rate, is_log, mean_rate, read_traffic
 from chairlift.engine.errors import ChairliftError
-from chairlift.engine.scheduling.costs import Costs, Work
+from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.settings import PolicyName
 from chairlift.engine.tracing.events import LogEvent
-from chairlift.engine.tracing.summary import fit_costs
+from chairlift.engine.tracing.summary import Figures, fit_costs
 from chairlift.engine.tracing.trace import Trace
 
-ASSUMED_STEP_MS, ASSUMED_TOKEN_MS = 10.0, 0.05
-COMPARED = (
-    "output_tokens_per_s", "first_token_ms", "gap_ms", "steps", "wasted_slot_share", "peak_cache_tokens", "preemptions",
-    "outcomes",
-)  # fmt: skip
+ASSUMED_STEP_MS = 10.0
+ASSUMED_TOKEN_MS = 0.05
+LARGEST_COST = 1e9
+POLICIES = get_args(PolicyName)
+COMPARED_FIGURES = ("output_tokens_per_s", "steps", "wasted_slot_share", "peak_cache_tokens", "preemptions", "outcomes")
+
+# The panels of --help.
+ENGINE = "Engine (repeat a flag to compare)"
+COSTS = "Step costs"
+SEARCH = "Find the highest rate"
+
+
+class Sizes(NamedTuple):
+    """What is simulated where no flag says otherwise. The defaults are a GPU's."""
+
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 4096
+    kv_cache_tokens: int | None = None  # No limit.
+
+
+class StepCost(NamedTuple):
+    seconds: Callable[[Work], float]
+    origin: str  # For people: where it comes from.
+
+
+class Outcome(NamedTuple):
+    setup: Figures  # The flags that may vary, and the rate.
+    summary: Figures
+
+
+@dataclass(frozen=True)
+class LinearCost:
+    """A step's cost, as the flags of the same names give it."""
+
+    step_ms: float = 0.0
+    token_ms: float = 0.0
+    context_us: float = 0.0
+    hybrid_ms: float = 0.0
+
+    def __post_init__(self) -> None:
+        finite = all(value < LARGEST_COST for value in vars(self).values())
+        if not finite or self.step_ms + self.token_ms <= 0:
+            raise ChairliftError("A step must take a finite time above zero: give --step-ms or --token-ms.")
+
+    def seconds(self, work: Work) -> float:
+        seconds = self.step_ms / 1e3 + self.token_ms / 1e3 * work.tokens + self.context_us / 1e6 * work.context
+        has_prompt_chunk = work.pairs > 0
+        return seconds + self.hybrid_ms / 1e3 if has_prompt_chunk else seconds
 
 
 def option(panel: str, text: str, **more: Any) -> Any:
     return typer.Option(help=text, rich_help_panel=panel, show_default=False, **more)
 
 
-ENGINE, COSTS, SEARCH = "Engine (repeat a flag to compare)", "Step costs", "Find the highest rate"
+def size_option(name: str) -> Any:
+    default = Sizes._field_defaults[name] or "no limit"
+    return option(ENGINE, f"Default: the log's, else {default}.", min=1)
 
 
 def simulate(
@@ -40,11 +86,11 @@ def simulate(
     limit: Annotated[int | None, typer.Option(min=1, help="Take only the first requests.")] = None,
     log: Annotated[Path | None, typer.Option(help="Write a log that `chairlift trace` can draw.")] = None,
     json: Json = False,
-    policy: Annotated[list[str] | None, option(ENGINE, "fair (the default), fcfs or static.")] = None,
-    max_num_seqs: Annotated[list[int] | None, option(ENGINE, "Slots. Default: the log's, else 256.", min=1)] = None,
-    kv_cache_tokens: Annotated[list[int] | None, option(ENGINE, "Default: the log's, else no limit.", min=1)] = None,
+    policy: Annotated[list[str] | None, option(ENGINE, f"One of {', '.join(POLICIES)}. Default: fair.")] = None,
+    max_num_seqs: Annotated[list[int] | None, size_option("max_num_seqs")] = None,
+    kv_cache_tokens: Annotated[list[int] | None, size_option("kv_cache_tokens")] = None,
     replicas: Annotated[list[int] | None, option(ENGINE, "Engines that take requests in turn.", min=1)] = None,
-    max_num_batched_tokens: Annotated[int | None, option(ENGINE, "Default: the log's, else 4096.", min=1)] = None,
+    max_num_batched_tokens: Annotated[int | None, size_option("max_num_batched_tokens")] = None,
     target_gap_ms: Annotated[float | None, option(ENGINE, ENGINE_HELP["target_gap_ms"])] = None,
     run_ahead: Annotated[bool, option(ENGINE, "Decide each step a little before the last ends. Default: on.")] = True,
     costs: Annotated[Path | None, option(COSTS, "Fit them to this log. Default: the traffic, if it is one.")] = None,
@@ -57,65 +103,118 @@ def simulate(
 ) -> None:
     """Replay traffic through the real scheduler under a simulated clock."""
     arrivals = read_traffic(traffic)[:limit]
-    arrivals = at_rate(arrivals, rate) if rate else arrivals
-    if unknown := set(policy or ()) - set(get_args(PolicyName)):
-        raise ChairliftError(f"There is no policy {unknown.pop()}. These are: {', '.join(get_args(PolicyName))}.")
-    model_log = costs or (traffic if is_log(traffic) else None)
-    trace = Trace.read(model_log) if model_log else None
-    flags = (step_ms, token_ms, context_us, hybrid_ms)
-    if costs and flags != (None,) * 4:
+    if rate:
+        arrivals = at_rate(arrivals, rate)
+
+    cost_flags = given(step_ms=step_ms, token_ms=token_ms, context_us=context_us, hybrid_ms=hybrid_ms)
+    if costs and cost_flags:
         raise ChairliftError("Step costs come from --costs or from flags, not from both.")
-    cost, source = choose_cost(trace, model_log, *flags)
-    logged = trace.runs[-1].capacity if trace and trace.runs else LogEvent(0, "", "")
-    choices: dict[str, Any] = {
-        "policy": policy or ["fair"],
-        "max_num_seqs": max_num_seqs or [logged.max_num_seqs or 256],
-        "kv_cache_tokens": kv_cache_tokens or [logged.blocks * logged.block_size or None],
-        "replicas": replicas or [1],
-    }
-    variants = [dict(zip(choices, each, strict=True)) for each in itertools.product(*choices.values())]
+    engine_log = costs or (traffic if is_log(traffic) else None)
+    trace = Trace.read(engine_log) if engine_log else None
+    cost = choose_cost(cost_flags, trace, engine_log)
+    sizes = logged_sizes(trace)
+
+    variants = combinations(
+        policy=check_policies(policy or ["fair"]),
+        max_num_seqs=max_num_seqs or [sizes.max_num_seqs],
+        kv_cache_tokens=kv_cache_tokens or [sizes.kv_cache_tokens],
+        replicas=replicas or [1],
+    )
     if log and len(variants) > 1:
         raise ChairliftError("--log holds one simulation, so give each engine flag once.")
-    targets = {"first_token_ms": p99_first_token_ms, "gap_ms": p99_gap_ms}
-    p99_ms = {name: target for name, target in targets.items() if target is not None}
-    budget, results = max_num_batched_tokens or logged.max_num_batched_tokens or 4096, []
+    shared: dict[str, Any] = {
+        "max_num_batched_tokens": max_num_batched_tokens or sizes.max_num_batched_tokens,
+        "target_gap_ms": target_gap_ms,
+        "run_ahead": run_ahead,
+        "cost": cost.seconds,
+    }
+    p99_ms = given(first_token_ms=p99_first_token_ms, gap_ms=p99_gap_ms)
+    with event_writer(log, inputs=[traffic, engine_log or traffic]) as write:
+        outcomes = [run_variant(variant, shared, arrivals, p99_ms, write) for variant in variants]
+    report(outcomes, cost.origin, json)
 
-    with create(log, [traffic, model_log or traffic]) if log else contextlib.nullcontext() as file:
-        write = file and (lambda event: file.write(msgspec.json.encode(event) + b"\n"))
-        for variant in variants:
-            deployment = Deployment(
-                **variant, max_num_batched_tokens=budget, target_gap_ms=target_gap_ms, run_ahead=run_ahead, cost=cost
-            )
-            run = at_rate(arrivals, deployment.highest_rate(arrivals, p99_ms)) if p99_ms else arrivals
-            offered = {"highest_requests_per_s" if p99_ms else "offered_requests_per_s": mean_rate(run)}
-            results.append((variant | offered, deployment.simulate(run, write)))  # type: ignore[arg-type]
 
+def given(**flags: float | None) -> dict[str, float]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def combinations(**choices: list[Any]) -> list[dict[str, Any]]:
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def check_policies(names: list[str]) -> list[str]:
+    for name in names:
+        if name not in POLICIES:
+            raise ChairliftError(f"There is no policy {name}. These are: {', '.join(POLICIES)}.")
+    return names
+
+
+def choose_cost(flags: dict[str, float], trace: Trace | None, engine_log: Path | None) -> StepCost:
+    if flags:
+        return StepCost(LinearCost(**flags).seconds, "from flags")
+    if trace:
+        return StepCost(fit_costs(trace).seconds, f"fitted to {engine_log}")
+    assumed = LinearCost(step_ms=ASSUMED_STEP_MS, token_ms=ASSUMED_TOKEN_MS)
+    figures = f"{ASSUMED_STEP_MS:g} ms and {ASSUMED_TOKEN_MS:g} ms a token"
+    return StepCost(assumed.seconds, f"assumed to be {figures} (give --costs LOG for real ones)")
+
+
+def logged_sizes(trace: Trace | None) -> Sizes:
+    """Those of the log's last run. A log that has lost its start has none."""
+    defaults = Sizes()
+    if not trace or not trace.runs:
+        return defaults
+    run = trace.runs[-1]
+    return Sizes(
+        max_num_seqs=run.capacity.max_num_seqs or defaults.max_num_seqs,
+        max_num_batched_tokens=run.capacity.max_num_batched_tokens or defaults.max_num_batched_tokens,
+        kv_cache_tokens=run.kv_cache_tokens or defaults.kv_cache_tokens,
+    )
+
+
+@contextlib.contextmanager
+def event_writer(log: Path | None, inputs: list[Path]) -> Iterator[Callable[[LogEvent], object] | None]:
+    if log:
+        with open_output(log, inputs) as file:
+            yield lambda event: file.write(msgspec.json.encode(event) + b"\n")
+    else:
+        yield None
+
+
+def run_variant(
+    variant: dict[str, Any],
+    shared: dict[str, Any],
+    arrivals: list[Arrival],
+    p99_ms: dict[str, float],
+    write: Callable[[LogEvent], object] | None,
+) -> Outcome:
+    """With latency targets, the traffic is replayed at the highest rate that meets them."""
+    deployment = Deployment(**variant, **shared)
+    if p99_ms:
+        arrivals = at_rate(arrivals, deployment.highest_rate(arrivals, p99_ms))
+        rate = {"highest_requests_per_s": mean_rate(arrivals)}
+    else:
+        rate = {"offered_requests_per_s": mean_rate(arrivals)}
+    return Outcome(setup=variant | rate, summary=deployment.simulate(arrivals, write))
+
+
+def report(outcomes: list[Outcome], cost_origin: str, json: bool) -> None:
     if json:
-        whole = [{"costs": source} | variant | summary for variant, summary in results]
-        print_json(whole[0] if len(whole) == 1 else whole)
+        results = [{"costs": cost_origin, **outcome.setup, **outcome.summary} for outcome in outcomes]
+        print_json(results[0] if len(results) == 1 else results)
+        return
+    print(f"Simulated, with step costs {cost_origin}.\n")
+    if len(outcomes) == 1:
+        print_figures([outcome.setup | outcome.summary for outcome in outcomes])
     else:
-        print(f"Simulated, with step costs {source}.\n")
-        print_figures([variant | (summary if len(results) == 1 else brief(summary)) for variant, summary in results])
+        print_figures([outcome.setup | for_comparison(outcome.summary) for outcome in outcomes])
 
 
-def brief(summary: dict[str, Any]) -> dict[str, Any]:
-    figures = {name: summary[name] for name in COMPARED}
-    for name in ("first_token_ms", "gap_ms"):
-        latency = figures.pop(name) or {}
-        figures |= {f"{part}_{name}": latency.get(part) for part in ("p50", "p99")}
+def for_comparison(summary: Figures) -> Figures:
+    """Fewer and narrower figures, so that several columns fit side by side."""
+    figures = {name: summary[name] for name in COMPARED_FIGURES}
+    for latency in ("first_token_ms", "gap_ms"):
+        percentiles = summary[latency] or {}
+        for percentile in ("p50", "p99"):
+            figures[f"{percentile}_{latency}"] = percentiles.get(percentile)
     return figures
-
-
-def choose_cost(trace: Trace | None, path: Path | None, *flags: float | None) -> tuple[Callable[[Work], float], str]:
-    """A step's cost, and where it comes from."""
-    if any(flag is not None for flag in flags):
-        (step_ms, token_ms, context_us, hybrid_ms), source = (flag or 0.0 for flag in flags), "from flags"
-    elif trace:
-        return fit_costs(trace).seconds, f"fitted to {path}"
-    else:
-        step_ms, token_ms, context_us, hybrid_ms = ASSUMED_STEP_MS, ASSUMED_TOKEN_MS, 0.0, 0.0
-        source = f"assumed to be {step_ms:g} ms and {token_ms:g} ms a token (give --costs LOG for real ones)"
-    if not all(value < 1e9 for value in (step_ms, token_ms, context_us, hybrid_ms)) or step_ms + token_ms <= 0:
-        raise ChairliftError("A step must take a finite time above zero: give --step-ms or --token-ms.")
-    linear = Costs(step=step_ms / 1e3, token=token_ms / 1e3, context=context_us / 1e6)
-    return lambda work: linear.seconds(work) + hybrid_ms / 1e3 * (work.pairs > 0), source

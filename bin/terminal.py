@@ -7,22 +7,24 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Column, Table
 from rich.text import Text
 
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.protocol import Delta
 
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but the tab and the newline.
+WIDTH_WITHOUT_TERMINAL = 200
 
 
 def printable(text: str) -> str:
-    return CONTROLS.sub(lambda match: "" if match[0] == "\r" else f"\\x{ord(match[0]):02x}", text)
+    """Control characters are shown as escapes, so that a model's text or a file's name cannot drive the terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
 
 
 def print_stream(deltas: Iterable[Delta]) -> str:
-    """Print an answer as it comes, and return it. A pipe or a file gets it unchanged, and no thinking."""
+    """Print an answer as it comes, and return it. A pipe or a file gets it unchanged. Thinking goes to stderr."""
     whole = ""
     for delta in deltas:
         whole += delta.text
@@ -37,7 +39,7 @@ def print_json(value: Any) -> None:
 
 
 def show(name: str, value: Any) -> str:
-    """A figure, formatted by the end of its name."""
+    """A figure as text. One whose name ends in `_share` is a percentage."""
     if value is None:
         return "-"
     if isinstance(value, dict):
@@ -45,32 +47,49 @@ def show(name: str, value: Any) -> str:
     if name.endswith("_share"):
         return f"{value:.1%}"
     if isinstance(value, float):
-        return f"{value:,.{2 if value < 10 else 1 if value < 1000 else 0}f}"
-    return f"{value:,}" if type(value) is int else printable(str(value))
+        return f"{value:,.{decimals_for(value)}f}"
+    if type(value) is int:
+        return f"{value:,}"
+    return printable(str(value))
+
+
+def decimals_for(value: float) -> int:
+    if value < 10:
+        return 2
+    if value < 1000:
+        return 1
+    return 0
 
 
 def label(name: str) -> str:
     return name.replace("_per_s", "/s").replace("_ms", " (ms)").replace("_", " ")
 
 
-def print_table(header: list[str] | None, rows: Iterable[Iterable[str]], justify: Any = "right") -> None:
+def print_table(header: list[str] | None, rows: Iterable[Iterable[str]], justify: JustifyMethod = "right") -> None:
+    """The first column is always on the left. `justify` is for the others."""
     cells = [[Text(cell) for cell in row] for row in rows]
     titles = header or [""] * len(cells[0])
-    columns = [Column(Text(title), justify=justify if i else "left", overflow="fold") for i, title in enumerate(titles)]
+    columns = [Column(Text(title), justify=justify, overflow="fold") for title in titles]
+    columns[0].justify = "left"
     table = Table(*columns, box=None, pad_edge=False, show_header=bool(header))
     for row in cells:
         table.add_row(*row)
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    Console(width=None if sys.stdout.isatty() else WIDTH_WITHOUT_TERMINAL).print(table)
 
 
-def print_figures(columns: list[dict[str, Any]], header: list[str] | None = None) -> None:
+def print_figures(columns: list[dict[str, Any]], titles: list[str] | None = None) -> None:
     """One row for each figure, and one column for each set of them."""
     names = dict.fromkeys(name for column in columns for name in column)
-    rows = [[label(name), *(show(name, column.get(name)) for column in columns)] for name in names]
-    print_table(header and ["", *header], rows, "left")
+    rows = []
+    for name in names:
+        values = [show(name, column.get(name)) for column in columns]
+        rows.append([label(name), *values])
+    header = ["", *titles] if titles else None
+    print_table(header, rows, justify="left")
 
 
-def create(path: Path, inputs: Iterable[Path] = ()) -> IO[bytes]:
+def open_output(path: Path, inputs: Iterable[Path] = ()) -> IO[bytes]:
+    """Open a file for writing, unless it is one of the command's inputs."""
     if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
         raise ChairliftError(f"{path} is an input of this command, and would be overwritten.")
     try:

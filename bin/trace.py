@@ -1,18 +1,18 @@
 """`chairlift trace`"""
 
 from pathlib import Path
-from typing import IO, Annotated
+from typing import Annotated
 
-import msgspec
 import typer
 
 from chairlift.bin.flags import Json
-from chairlift.bin.terminal import create, print_figures, print_json, print_table
+from chairlift.bin.terminal import open_output, print_figures, print_json, print_table
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.tracing.page import render_page
-from chairlift.engine.tracing.perfetto import chrome_events
-from chairlift.engine.tracing.summary import explain_request, summarise
-from chairlift.engine.tracing.trace import Run, Trace
+from chairlift.engine.tracing.perfetto import write_chrome_trace
+from chairlift.engine.tracing.run import Run
+from chairlift.engine.tracing.summary import Figures, explain_request, ratio, summarise
+from chairlift.engine.tracing.trace import Trace
 
 
 def trace(
@@ -23,38 +23,53 @@ def trace(
     json: Json = False,
 ) -> None:
     """Explain an engine's log: a summary, one request, or a timeline."""
-    distinct = len({log.name for log in logs}) == len(logs)
-    traces = {log.name if distinct else str(log): Trace.read(log) for log in logs}
-    if html or perfetto:
-        runs = {
-            f"{name}, run {index}" if len(each.runs) > 1 else name: run
-            for name, each in traces.items()
-            for index, run in enumerate(each.runs, 1)
-        }
-        if not runs:
-            raise ChairliftError("The log has no requests yet, so there is nothing to draw.")
-        if html:
-            with create(html, logs) as file:
-                file.write(render_page(runs).encode())
-        if perfetto:
-            with create(perfetto, logs) as file:
-                write_chrome_trace(runs, file)
+    traces = read_traces(logs)
+    if html:
+        page = render_page(runs_to_draw(traces))
+        with open_output(html, inputs=logs) as file:
+            file.write(page.encode())
+    if perfetto:
+        runs = runs_to_draw(traces)
+        with open_output(perfetto, inputs=logs) as file:
+            write_chrome_trace(runs, file)
 
-    figures = [explain_request(*each.find(request)) if request else summarise(each) for each in traces.values()]
+    if request:
+        figures = [explain_request(*each.find(request)) for each in traces.values()]
+    else:
+        figures = [summarise(each) for each in traces.values()]
+
     if json:
         print_json(figures[0] if len(figures) == 1 else figures)
     elif request:
         for explained in figures:
-            phases, total = explained.pop("phases_ms"), explained["total_ms"] or 1
-            print_figures([explained])
-            print()
-            print_table(["phase", "ms", "share"], ([k, f"{ms:,.1f}", f"{ms / total:.1%}"] for k, ms in phases.items()))
+            print_request(explained)
     else:
-        print_figures(figures, list(traces) if len(traces) > 1 else None)
+        print_figures(figures, titles=list(traces) if len(traces) > 1 else None)
 
 
-def write_chrome_trace(runs: dict[str, Run], file: IO[bytes]) -> None:
-    events = (event for pid, (name, run) in enumerate(runs.items(), 1) for event in chrome_events(name, run, pid))
-    file.write(b'{"traceEvents": [\n')
-    file.writelines(b",\n" * bool(index) + msgspec.json.encode(event) for index, event in enumerate(events))
-    file.write(b"\n]}\n")
+def read_traces(logs: list[Path]) -> dict[str, Trace]:
+    """By the file's name, or by its whole path if two have the same name."""
+    names = [log.name for log in logs]
+    if len(set(names)) < len(names):
+        names = [str(log) for log in logs]
+    return {name: Trace.read(log) for name, log in zip(names, logs, strict=True)}
+
+
+def runs_to_draw(traces: dict[str, Trace]) -> dict[str, Run]:
+    runs = {}
+    for name, each in traces.items():
+        for position, run in enumerate(each.runs, 1):
+            title = f"{name}, run {position}" if len(each.runs) > 1 else name
+            runs[title] = run
+    if not runs:
+        raise ChairliftError("The log has no requests yet, so there is nothing to draw.")
+    return runs
+
+
+def print_request(explained: Figures) -> None:
+    figures = dict(explained)
+    phases_ms = figures.pop("phases_ms")
+    print_figures([figures])
+    print()
+    rows = [[phase, f"{ms:,.1f}", f"{ratio(ms, figures['total_ms']):.1%}"] for phase, ms in phases_ms.items()]
+    print_table(["phase", "ms", "share"], rows)

@@ -19,32 +19,52 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.tracing.events import LOG_FORMAT
 
 ROTATE_BYTES = 256 << 20
-KEPT_LOGS = 10
+KEPT_LOGS = 10  # Of those with default names.
 DEFAULT_NAME = re.compile(r"\d{8}-\d{6}-(?P<pid>\d+)\.jsonl(\.1)?")
-FLUSH_SECONDS = 0.25
-MOST_UNWRITTEN = 50_000
-PATIENCE_SECONDS = 0.5
+BATCH_SECONDS = 0.25  # Lines are collected for this long, and then written together.
+MOST_UNWRITTEN_LINES = 50_000  # Past this, the oldest are dropped.
+FLUSH_TIMEOUT_SECONDS = 0.5
 
 
 def prepare_log(given: str | None) -> str:
-    """Check that the log can be written. Without a name it goes in the user's state folder, among the last few."""
-    folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "chairlift"
-    path = Path(given).absolute() if given else folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"
+    """Check that the log can be written, and return its path. Without one, it goes in the user's state folder."""
+    path = Path(given).absolute() if given else default_path()
     try:
         if not given:
-            folder.mkdir(parents=True, exist_ok=True)
-            for old in sorted(folder.glob("[0-9]*-*.jsonl*"))[:-KEPT_LOGS]:
-                name = DEFAULT_NAME.fullmatch(old.name)
-                if name and not psutil.pid_exists(int(name["pid"])):  # A running engine keeps its log.
-                    old.unlink(missing_ok=True)
-        if not path.exists() or path.is_file() or path.is_dir():  # Opening a pipe would wait for its reader.
-            with path.open("a+b") as file:
-                file.seek(max(0, file.tell() - 1))
-                if file.read() not in (b"", b"\n"):  # A killed run left half a line.
-                    file.write(b"\n")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove_old_logs(path.parent)
+        is_pipe_or_device = path.exists() and not path.is_file() and not path.is_dir()
+        if not is_pipe_or_device:  # Opening a pipe would wait for its reader.
+            end_last_line(path)
     except OSError as error:
         raise StartError(f"Cannot write the log {path}: {error.strerror}. Choose another with --log.") from None
     return str(path)
+
+
+def default_path() -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return state / "chairlift" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"
+
+
+def remove_old_logs(folder: Path) -> None:
+    oldest_first = sorted(folder.glob("[0-9]*-*.jsonl*"))
+    for path in oldest_first[:-KEPT_LOGS]:
+        name = DEFAULT_NAME.fullmatch(path.name)
+        if name and not psutil.pid_exists(int(name["pid"])):  # A running engine keeps its log.
+            path.unlink(missing_ok=True)
+
+
+def end_last_line(path: Path) -> None:
+    """A run that was killed may have left half a line. The file is made if it is not there."""
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        if file.read() not in (b"", b"\n"):
+            file.write(b"\n")
+
+
+def render_json(logger: object, method: str, event: Any) -> bytes:
+    """The last of structlog's processors."""
+    return msgspec.json.encode(event)
 
 
 class LogFile:
@@ -52,45 +72,48 @@ class LogFile:
 
     def __init__(self, path: str, run: str, actor: str) -> None:
         self._path = Path(path)
-        self._lines: deque[bytes] = deque(maxlen=MOST_UNWRITTEN)
-        self._pending, self._writing = threading.Event(), threading.Lock()
-        processors: list[Any] = [
-            structlog.processors.TimeStamper(key="ts"),
-            lambda _, __, event: msgspec.json.encode(event),
-        ]
-        wrapper = structlog.make_filtering_bound_logger(0)
-        logger = structlog.wrap_logger(self, processors, wrapper).bind(run=run, actor=actor)
-        self.log: Callable[..., object] = logger.info
+        self._lines: deque[bytes] = deque(maxlen=MOST_UNWRITTEN_LINES)
+        self._has_lines = threading.Event()
+        self._write_lock = threading.Lock()
+        logger = structlog.wrap_logger(
+            self,
+            processors=[structlog.processors.TimeStamper(key="ts"), render_json],
+            wrapper_class=structlog.make_filtering_bound_logger(0),
+        )
+        self.log: Callable[..., object] = logger.bind(run=run, actor=actor).info
         threading.Thread(target=self._write_forever, daemon=True).start()
 
     def info(self, line: bytes) -> None:
-        """Called by structlog with each rendered event."""
+        """structlog calls this with each rendered event."""
         self._lines.append(line)
-        if not self._pending.is_set():
-            self._pending.set()
+        if not self._has_lines.is_set():  # Asking is cheaper than setting, which takes a lock.
+            self._has_lines.set()
 
     def flush(self) -> None:
-        """Write now, and wait for it unless the log is blocked."""
+        """Write now. It is done on a thread, so that a blocked disk or pipe holds the caller up only briefly."""
         writer = threading.Thread(target=self._write, daemon=True)
         writer.start()
-        writer.join(PATIENCE_SECONDS)
-
-    def _write(self) -> None:
-        with self._writing, contextlib.suppress(OSError):
-            if lines := [self._lines.popleft() for _ in range(len(self._lines))]:
-                self._append(b"\n".join(lines) + b"\n")
-
-    def _append(self, data: bytes) -> None:
-        with self._path.open("ab", buffering=0) as file:
-            file.write(data)
-            if self._path.is_file() and file.tell() > ROTATE_BYTES:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                if os.path.samestat(os.fstat(file.fileno()), self._path.stat()):  # No other actor has just done it.
-                    self._path.replace(f"{self._path}.1")
-                    self.log("log_rotated", format=LOG_FORMAT)
+        writer.join(FLUSH_TIMEOUT_SECONDS)
 
     def _write_forever(self) -> None:
-        while self._pending.wait():
-            time.sleep(FLUSH_SECONDS)
-            self._pending.clear()
+        while self._has_lines.wait():
+            time.sleep(BATCH_SECONDS)
+            self._has_lines.clear()
             self._write()
+
+    def _write(self) -> None:
+        with self._write_lock, contextlib.suppress(OSError):
+            lines = [self._lines.popleft() for _ in range(len(self._lines))]
+            if not lines:
+                return
+            with self._path.open("ab", buffering=0) as file:
+                file.write(b"\n".join(lines) + b"\n")
+                if self._path.is_file() and file.tell() > ROTATE_BYTES:
+                    self._rotate(file.fileno())
+
+    def _rotate(self, descriptor: int) -> None:
+        """Several actors may find the file too large at once. Only the first to get the lock renames it."""
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if os.path.samestat(os.fstat(descriptor), self._path.stat()):
+            self._path.replace(f"{self._path}.1")
+            self.log("log_rotated", format=LOG_FORMAT)

@@ -6,15 +6,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-QUIET_SECONDS = 2.0  # A shorter load says nothing.
-TERMINAL_SECONDS, LOG_SECONDS = 0.2, 5.0  # Between two reports.
+QUIET_SECONDS = 2.0  # A shorter start says nothing.
+TERMINAL_SECONDS = 0.2  # Between two reports on a terminal.
+LOG_SECONDS = 5.0  # Between two reports in a file or a pipe.
 CLEAR_LINE = "\r\x1b[K"
 
 
 @contextlib.contextmanager
 def show_progress() -> Iterator[Callable[[str], None]]:
-    """Gives a function that names the present stage. A terminal gets one line that changes, and a log plain lines."""
-    began, on_terminal = time.monotonic(), sys.stderr.isatty()
+    """Gives a function that sets the stage. A terminal gets one line that is rewritten; a file gets many."""
+    began = time.monotonic()
+    on_terminal = sys.stderr.isatty()
     finished = threading.Event()
     stage = "Starting"
 
@@ -27,8 +29,12 @@ def show_progress() -> Iterator[Callable[[str], None]]:
             return
         while not finished.is_set():
             line = f"{stage} ({time.monotonic() - began:.0f} s)"
-            write(CLEAR_LINE + line if on_terminal else line + "\n")
-            finished.wait(TERMINAL_SECONDS if on_terminal else LOG_SECONDS)
+            if on_terminal:
+                write(CLEAR_LINE + line)
+                finished.wait(TERMINAL_SECONDS)
+            else:
+                write(line + "\n")
+                finished.wait(LOG_SECONDS)
         if on_terminal:
             write(CLEAR_LINE)
 

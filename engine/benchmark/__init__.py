@@ -1,1 +1,1 @@
-"""Workloads, and the statistics of running them."""
+"""Workloads and traffic files to measure an engine with, the limits to compare it to, and its simulation."""

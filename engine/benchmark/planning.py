@@ -1,5 +1,6 @@
-"""Answers questions of capacity by simulation."""
+"""Capacity planning: how a deployment would serve some traffic, and how much traffic it could take."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +17,8 @@ from chairlift.engine.tracing.trace import Trace
 
 BLOCK_SIZE = 32
 UNBOUNDED = 1 << 40
-RATE_PRECISION = 1.05
-WIDEST_SEARCH = 1024  # Times the traffic's own rate, either way.
+RATE_PRECISION = 1.05  # The search for the highest rate ends within this factor of it.
+WIDEST_SEARCH = 1024  # It gives up at this factor above or below the traffic's own rate.
 
 
 @dataclass(frozen=True)
@@ -25,43 +26,63 @@ class Deployment:
     policy: PolicyName
     max_num_seqs: int
     max_num_batched_tokens: int
-    kv_cache_tokens: int | None
+    kv_cache_tokens: int | None  # None is no limit.
     replicas: int
     target_gap_ms: float | None
     run_ahead: bool
-    cost: Callable[[Work], float]
+    cost: Callable[[Work], float]  # A step's seconds.
 
-    def simulate(self, arrivals: list[Arrival], also: Callable[[LogEvent], object] | None = None) -> dict[str, Any]:
-        """Requests go to the replicas in turn. `also` gets every event."""
+    def simulate(self, arrivals: list[Arrival], on_event: Callable[[LogEvent], object] | None = None) -> dict[str, Any]:
+        """The summary of the simulated log. Requests go to the replicas round-robin."""
         trace = Trace()
 
         def record(event: LogEvent) -> None:
             trace.add(event)
-            if also:
-                also(event)
+            if on_event:
+                on_event(event)
 
         settings = Settings.checked(model="-", policy=self.policy, target_gap_ms=self.target_gap_ms, prefix_cache=False)
-        blocks, tokens = -(-(self.kv_cache_tokens or UNBOUNDED) // BLOCK_SIZE), self.max_num_batched_tokens
-        capacity = Capacity("simulated", blocks, BLOCK_SIZE, UNBOUNDED, min(self.max_num_seqs, tokens), tokens)
+        capacity = Capacity(
+            device="simulated",
+            blocks=math.ceil((self.kv_cache_tokens or UNBOUNDED) / BLOCK_SIZE),
+            block_size=BLOCK_SIZE,
+            max_model_len=UNBOUNDED,
+            max_num_seqs=min(self.max_num_seqs, self.max_num_batched_tokens),
+            max_num_batched_tokens=self.max_num_batched_tokens,
+        )
         for replica in range(self.replicas):
             simulation = Simulation(f"replica-{replica + 1}", settings, capacity, self.cost, record, self.run_ahead)
             simulation.run(arrivals[replica :: self.replicas])
         return summarise(trace)
 
     def highest_rate(self, arrivals: list[Arrival], p99_ms: dict[str, float]) -> float:
-        """The most requests a second at which each named latency's 99th percentile is inside its target."""
+        """The most requests a second at which the 99th percentile of each named latency is within its target.
 
-        def passes(rate: float) -> bool:
-            summary = self.simulate(at_rate(arrivals, rate))
-            return all(not summary[name] or summary[name]["p99"] <= target for name, target in p99_ms.items())
+        The rate is doubled or halved until one rate passes and another fails, and then bisected between them.
+        """
+        own_rate = mean_rate(arrivals) or 1.0
+        rate = own_rate
+        passing = 0.0
+        failing = math.inf
+        while failing > passing * RATE_PRECISION:
+            if self._meets(at_rate(arrivals, rate), p99_ms):
+                passing = rate
+            else:
+                failing = rate
 
-        own = rate = mean_rate(arrivals) or 1.0
-        low, high = 0.0, float("inf")
-        while high > low * RATE_PRECISION:
-            low, high = (rate, high) if passes(rate) else (low, rate)
-            rate = high / 2 if not low else low * 2 if high == float("inf") else (low * high) ** 0.5
-            if rate < own / WIDEST_SEARCH:
+            if passing == 0:
+                rate = failing / 2
+            elif failing == math.inf:
+                rate = passing * 2
+            else:
+                rate = math.sqrt(passing * failing)
+
+            if rate < own_rate / WIDEST_SEARCH:
                 raise ChairliftError("No rate meets this target: even a request that is alone misses it.")
-            if rate > own * WIDEST_SEARCH:
+            if rate > own_rate * WIDEST_SEARCH:
                 raise ChairliftError("Every rate meets this target: the traffic is too short to fill a queue.")
-        return low
+        return passing
+
+    def _meets(self, arrivals: list[Arrival], p99_ms: dict[str, float]) -> bool:
+        summary = self.simulate(arrivals)
+        return all(summary[name]["p99"] <= target for name, target in p99_ms.items() if summary[name])

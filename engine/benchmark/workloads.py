@@ -1,4 +1,7 @@
-"""The built-in workloads. Prompts are random token ids and each request runs to its length, so work is fixed."""
+"""The built-in workloads. Prompts are random token ids and each request runs to its length, so the work is fixed.
+
+A workload is a function in WORKLOADS. Its docstring is its description in `chairlift bench --help`.
+"""
 
 import random
 from collections.abc import Callable
@@ -7,20 +10,23 @@ from typing import NamedTuple
 
 from chairlift.engine.benchmark.traffic import Arrival
 
-FIRST_ID, END_ID = 100, 30_000  # Ordinary tokens in any real vocabulary.
+ORDINARY_IDS = range(100, 30_000)  # These are not special tokens in any real vocabulary.
+CHAT_TEMPERATURE = 0.7
 
 
 class Job(NamedTuple):
+    """One request of a workload."""
+
     prompt: list[int]
     max_tokens: int
-    at: float = 0.0
+    at: float = 0.0  # When it is sent, in seconds from the start.
     temperature: float = 0.0
     priority: int = 0
 
 
 @dataclass
 class Dice:
-    """A seed changes the tokens and the order, and never the lengths."""
+    """A workload's two random number generators. A seed changes the tokens and the order, but never the lengths."""
 
     lengths: random.Random
     content: random.Random
@@ -28,10 +34,10 @@ class Dice:
 
     @classmethod
     def of(cls, name: str, seed: int, vocab_size: int) -> "Dice":
-        return cls(random.Random(name), random.Random(f"{name}{seed}"), vocab_size)
+        return cls(lengths=random.Random(name), content=random.Random(f"{name}{seed}"), vocab_size=vocab_size)
 
     def prompt(self, length: int) -> list[int]:
-        return [self.content.randrange(FIRST_ID, END_ID) % self.vocab_size for _ in range(length)]
+        return [self.content.choice(ORDINARY_IDS) % self.vocab_size for _ in range(length)]
 
 
 def single(dice: Dice) -> list[Job]:
@@ -45,13 +51,13 @@ def chat(dice: Dice) -> list[Job]:
     for _ in range(48):
         tokens = dice.prompt(dice.lengths.randint(16, 160))
         output = round(dice.lengths.lognormvariate(mu=4.0, sigma=0.9))
-        jobs.append(Job(tokens, max(4, min(output, 320)), temperature=0.7))
+        jobs.append(Job(tokens, max(4, min(output, 320)), temperature=CHAT_TEMPERATURE))
     return dice.content.sample(jobs, k=len(jobs))
 
 
 def few(dice: Dice) -> list[Job]:
     """8 requests at once, of 64 tokens each"""
-    return [Job(dice.prompt(dice.lengths.randint(16, 160)), 64, temperature=0.7) for _ in range(8)]
+    return [Job(dice.prompt(dice.lengths.randint(16, 160)), 64, temperature=CHAT_TEMPERATURE) for _ in range(8)]
 
 
 def prompt(dice: Dice) -> list[Job]:
@@ -72,7 +78,8 @@ def prefix(dice: Dice) -> list[Job]:
 
 def stall(dice: Dice) -> list[Job]:
     """four streams, which a long prompt joins after a second"""
-    return [Job(dice.prompt(16), 200) for _ in range(4)] + [Job(dice.prompt(2048), 1, at=1.0)]
+    running = [Job(dice.prompt(16), 200) for _ in range(4)]
+    return [*running, Job(dice.prompt(2048), 1, at=1.0)]
 
 
 def streams(dice: Dice) -> list[Job]:
@@ -83,11 +90,11 @@ def streams(dice: Dice) -> list[Job]:
 def offline(dice: Dice) -> list[Job]:
     """nano-vllm's 256 requests of 100 to 1,024 tokens in and out, for a GPU"""
     fixed = random.Random(0)
-    prompts = [[fixed.randint(0, 10_000) for _ in range(fixed.randint(100, 1024))] for _ in range(256)]
-    return [
-        Job([token % dice.vocab_size for token in tokens], fixed.randint(100, 1024), temperature=0.6)
-        for tokens in prompts
-    ]
+    prompts = []
+    for _ in range(256):
+        length = fixed.randint(100, 1024)
+        prompts.append([fixed.randint(0, 10_000) % dice.vocab_size for _ in range(length)])
+    return [Job(tokens, fixed.randint(100, 1024), temperature=0.6) for tokens in prompts]
 
 
 WORKLOADS: dict[str, Callable[[Dice], list[Job]]] = {
@@ -96,12 +103,23 @@ WORKLOADS: dict[str, Callable[[Dice], list[Job]]] = {
 
 
 def replay(arrivals: list[Arrival], dice: Dice) -> list[Job]:
-    return [Job(dice.prompt(one.prompt_tokens), one.output_tokens, one.time, 0.7, one.priority) for one in arrivals]
+    """Recorded traffic, with random tokens."""
+    return [
+        Job(
+            prompt=dice.prompt(arrival.prompt_tokens),
+            max_tokens=arrival.output_tokens,
+            at=arrival.time,
+            temperature=CHAT_TEMPERATURE,
+            priority=arrival.priority,
+        )
+        for arrival in arrivals
+    ]
 
 
 def poisson(jobs: list[Job], rate: float, dice: Dice) -> list[Job]:
-    """The same jobs, arriving at random with this mean rate."""
-    time, spread = 0.0, []
+    """The same jobs, arriving as a Poisson process with this mean rate."""
+    time = 0.0
+    spread = []
     for job in jobs:
         spread.append(job._replace(at=time))
         time += dice.lengths.expovariate(rate)

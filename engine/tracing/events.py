@@ -1,5 +1,6 @@
 """A line of the log, as its readers see it. `docs/tracing.md` says which event has which fields."""
 
+import codecs
 from collections.abc import Iterable, Iterator
 
 import msgspec
@@ -23,13 +24,14 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     block_size: int = 0
     max_num_seqs: int = 0
     max_num_batched_tokens: int = 0
+    contained: bool = False  # Of an actor's death: the scheduler kept running its requests.
     # A request
     request: int = 0
     tenant: int = 0
     priority: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
-    cached_tokens: int = 0
+    cached_tokens: int | None = None  # Older logs do not have it in `request_first_token`.
     output_tokens: int = 0
     row: int = 0
     reason: str = ""
@@ -39,7 +41,7 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     seconds: float = 0.0
     idle_seconds: float = 0.0
     decodes: int = 0
-    chunks: list[tuple[int, int, int]] = []  # request, tokens, and 1 if they end its prompt
+    chunks: list[tuple[int, int, int]] = []  # Chunked prefill: the request, its tokens, and 1 if they end its prompt.
     generated: int = 0
     drafted: int = 0
     tokens: int = 0
@@ -57,7 +59,7 @@ def parse_events(lines: Iterable[bytes]) -> Iterator[LogEvent | None]:
     decode = msgspec.json.Decoder(LogEvent).decode
     for line in lines:
         try:
-            event = decode(line.removeprefix(b"\xef\xbb\xbf"))
+            event = decode(line.removeprefix(codecs.BOM_UTF8))
         except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
             if line.strip():
                 yield None

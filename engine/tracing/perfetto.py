@@ -1,44 +1,91 @@
-"""A trace in Chrome's trace format, which Perfetto opens: a process for each run, and a thread for each slot."""
+"""A trace in Chrome's trace event format, which Perfetto opens: a process for each run, and a thread for each row."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import IO, Any
 
-from chairlift.engine.tracing.page import IN_A_SLOT
-from chairlift.engine.tracing.trace import STEP, Run
+import msgspec
+
+from chairlift.engine.tracing.phases import HOLDS_A_ROW
+from chairlift.engine.tracing.run import STEP_FIELDS, Run
+
+Event = dict[str, Any]
 
 STEPS_THREAD = 0
+FIRST_ROW_THREAD = 1
+
+# The format's kinds of event.
+METADATA = "M"
+SLICE = "X"
+COUNTER = "C"
+ASYNC_BEGIN = "b"
+ASYNC_END = "e"
 
 
-def chrome_events(name: str, run: Run, pid: int) -> Iterator[dict[str, Any]]:
-    origin = run.start
+@dataclass(frozen=True)
+class Process:
+    """Makes the events of one run."""
 
-    def event(kind: str, title: str, time: float = origin, tid: int = STEPS_THREAD, **more: Any) -> dict[str, Any]:
-        return {"ph": kind, "name": title, "ts": round(1e6 * (time - origin)), "pid": pid, "tid": tid, **more}
+    pid: int
+    origin: float
 
-    def interval(title: str, start: float, end: float, tid: int, args: dict[str, Any]) -> dict[str, Any]:
-        made = event("X", title, start, tid, args=args)
-        return made | {"dur": max(0, round(1e6 * (end - origin)) - made["ts"])}
+    def microseconds(self, time: float) -> int:
+        return round(1e6 * (time - self.origin))
 
-    yield event("M", "process_name", args={"name": name})
-    for tid, title in enumerate(["steps", *(f"slot {row}" for row in range(run.slots))]):
-        yield event("M", "thread_name", tid=tid, args={"name": title})
+    def event(self, kind: str, name: str, time: float, thread: int = STEPS_THREAD, **fields: Any) -> Event:
+        return {"ph": kind, "name": name, "ts": self.microseconds(time), "pid": self.pid, "tid": thread, **fields}
 
-    last_end = origin
-    for values in run.steps:
-        step = dict(zip(STEP.names or (), values.item(), strict=True))
-        start, last_end = max(last_end, step["ended"] - step["seconds"]), step["ended"]
+    def slice(self, name: str, start: float, end: float, thread: int, args: dict[str, Any]) -> Event:
+        duration = max(0, self.microseconds(end) - self.microseconds(start))
+        return self.event(SLICE, name, start, thread, args=args, dur=duration)
+
+
+def write_chrome_trace(runs: dict[str, Run], file: IO[bytes]) -> None:
+    """Event by event, since a long log has millions."""
+    file.write(b'{"traceEvents": [\n')
+    separator = b""
+    for pid, (name, run) in enumerate(runs.items(), 1):
+        for event in chrome_events(name, run, pid):
+            file.write(separator + msgspec.json.encode(event))
+            separator = b",\n"
+    file.write(b"\n]}\n")
+
+
+def chrome_events(name: str, run: Run, pid: int) -> Iterator[Event]:
+    process = Process(pid, run.start)
+    yield process.event(METADATA, "process_name", process.origin, args={"name": name})
+    yield process.event(METADATA, "thread_name", process.origin, STEPS_THREAD, args={"name": "steps"})
+    for row in range(run.max_rows):
+        yield process.event(
+            METADATA, "thread_name", process.origin, FIRST_ROW_THREAD + row, args={"name": f"slot {row}"}
+        )
+    yield from step_events(process, run)
+    yield from request_events(process, run)
+
+
+def step_events(process: Process, run: Run) -> Iterator[Event]:
+    end = process.origin
+    for record in run.steps:
+        step = dict(zip(STEP_FIELDS, record.item(), strict=True))
+        start = max(end, step["ended"] - step["seconds"])  # Slices of one thread may not overlap.
+        end = step["ended"]
         sizes = {key: step[key] for key in ("rows", "tokens", "context")}
-        yield interval("hybrid" if step["pairs"] else "decode", start, last_end, STEPS_THREAD, sizes)
-        yield event("C", "queue", start, args={"waiting": step["waiting"]})
-        yield event("C", "cache", start, args={"held": step["held_slots"], "cached": step["cached_slots"]})
+        yield process.slice("hybrid" if step["pairs"] else "decode", start, end, STEPS_THREAD, sizes)
+        yield process.event(COUNTER, "queue", start, args={"waiting": step["waiting"]})
+        yield process.event(COUNTER, "cache", start, args={"held": step["held_slots"], "cached": step["cached_slots"]})
 
-    free_from: dict[int, float] = {}  # Slices of one thread may not overlap.
-    spans = [(span, request.number) for request in run.requests.values() for span in run.spans(request)]
-    for span, number in sorted(spans, key=lambda pair: pair[0].start):
-        title = span.phase.name.lower()
-        if span.phase in IN_A_SLOT:
-            start, free_from[span.row] = max(span.start, free_from.get(span.row, origin)), span.end
-            yield interval(title, start, span.end, 1 + span.row, {"request": number})
+
+def request_events(process: Process, run: Run) -> Iterator[Event]:
+    """A phase that holds a row is a slice of that row's thread. The others go on a track of the request's own."""
+    row_free_from: dict[int, float] = {}
+    for span, request in run.spans_by_start():
+        name = span.phase.name.lower()
+        args = {"request": request.number}
+        if span.phase in HOLDS_A_ROW:
+            start = max(span.start, row_free_from.get(span.row, process.origin))
+            row_free_from[span.row] = span.end
+            yield process.slice(name, start, span.end, FIRST_ROW_THREAD + span.row, args)
         else:
-            for kind, time in (("b", span.start), ("e", span.end)):
-                yield event(kind, title, time, cat="request", id2={"local": number}, args={"request": number})
+            track = {"local": request.number}
+            yield process.event(ASYNC_BEGIN, name, span.start, cat="request", id2=track, args=args)
+            yield process.event(ASYNC_END, name, span.end, cat="request", id2=track, args=args)

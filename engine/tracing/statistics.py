@@ -6,28 +6,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+
 
 @dataclass(slots=True)
 class Timing:
     """One request. Times are in seconds from the start of its workload."""
 
     sent: float
-    deltas: list[float] = field(default_factory=list)
+    delta_times: list[float] = field(default_factory=list)
     tokens: int = 0
     error: str | None = None
 
 
 def percentiles_ms(seconds: ArrayLike, weights: ArrayLike | None = None) -> dict[str, float] | None:
-    if not np.size(seconds):
+    """Each is a value that occurred, not an interpolation. Without any values there are no percentiles."""
+    values = np.asarray(seconds, float)
+    if not values.size:
         return None
-    counts = np.ones(np.size(seconds)) if weights is None else np.asarray(weights, float)
-    values = np.percentile(np.asarray(seconds, float), [50, 90, 99, 100], method="inverted_cdf", weights=counts)
-    return dict(zip(("p50", "p90", "p99", "max"), (1e3 * values).tolist(), strict=True))
+    counts = np.ones(values.size) if weights is None else np.asarray(weights, float)
+    found = np.percentile(values, list(PERCENTILES.values()), method="inverted_cdf", weights=counts)
+    return dict(zip(PERCENTILES, (1e3 * found).tolist(), strict=True))
 
 
 def summarise_timings(timings: list[Timing], seconds: float) -> dict[str, Any]:
-    served, tokens = [timing for timing in timings if timing.deltas], sum(timing.tokens for timing in timings)
+    served = [timing for timing in timings if timing.delta_times]
     errors = [timing.error for timing in timings if timing.error]
+    tokens = sum(timing.tokens for timing in timings)
+    gaps = [np.diff(timing.delta_times) for timing in served]
     return {
         "requests": len(timings),
         "failed": len(errors),
@@ -35,6 +41,6 @@ def summarise_timings(timings: list[Timing], seconds: float) -> dict[str, Any]:
         "seconds": seconds,
         "output_tokens": tokens,
         "output_tokens_per_s": tokens / seconds,
-        "first_token_ms": percentiles_ms([timing.deltas[0] - timing.sent for timing in served]),
-        "gap_ms": percentiles_ms(np.concatenate([[], *(np.diff(timing.deltas) for timing in served)])),
+        "first_token_ms": percentiles_ms([timing.delta_times[0] - timing.sent for timing in served]),
+        "gap_ms": percentiles_ms(np.concatenate(gaps) if gaps else []),
     }

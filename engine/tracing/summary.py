@@ -1,7 +1,7 @@
-"""The figures that a trace gives: for the whole, for one request, and for what steps cost."""
+"""The figures that a trace gives: for the whole log, for one request, and for what steps cost."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -9,35 +9,56 @@ from numpy.typing import NDArray
 
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.scheduling.costs import Costs, Work
+from chairlift.engine.tracing.phases import Request
+from chairlift.engine.tracing.run import STEP, Run
 from chairlift.engine.tracing.statistics import percentiles_ms
-from chairlift.engine.tracing.trace import STEP, Request, Run, Trace
+from chairlift.engine.tracing.trace import Trace
 
 MOST_FITTED_STEPS = 20_000
 
+Figures = dict[str, Any]
+Steps = NDArray[np.void]
 
-def share(part: float, whole: float) -> float:
+
+def ratio(part: float, whole: float) -> float:
     return float(part / whole) if whole else 0.0
 
 
-def all_steps(trace: Trace) -> NDArray[np.void]:
+def all_steps(trace: Trace) -> Steps:
     return np.concatenate([np.empty(0, STEP), *(run.steps for run in trace.runs)])
 
 
-def summarise(trace: Trace) -> dict[str, Any]:
-    runs, steps = trace.runs, all_steps(trace)
+def summarise(trace: Trace) -> Figures:
+    runs = trace.runs
+    steps = all_steps(trace)
     requests = [request for run in runs for request in run.requests.values()]
-    intervals = sorted((run.start, run.last) for run in runs)
-    seconds, covered = 0.0, -math.inf
-    for start, end in intervals:  # Time between runs does not count, and time that they share counts once.
-        seconds, covered = seconds + max(0.0, end - max(start, covered)), max(covered, end)
+    return {
+        **throughput_figures(runs, requests, steps),
+        **latency_figures(requests, steps),
+        **batch_figures(runs, steps),
+        **cache_figures(runs, requests, steps),
+        "drafted_tokens": int(steps["drafted"].sum()),
+        "preemptions": sum(request.preemptions for request in requests),
+        "restarts": sum(run.restarts for run in runs),
+        **idle_figures(runs, steps),
+        "skipped_lines": trace.skipped_lines,
+    }
 
-    streaming = steps[steps["decodes"] > 0]
-    gaps = streaming["seconds"] + streaming["idle_seconds"]
-    slot_steps, useful = sum(run.slots * len(run.steps) for run in runs), int(steps["rows"].sum())
-    pools = [(run.capacity.blocks * run.capacity.block_size, run.steps["held_slots"]) for run in runs]
-    admitted = [request for request in requests if request.cached_tokens is not None]
-    cached, output_tokens = sum(request.cached_tokens or 0 for request in admitted), int(steps["generated"].sum())
-    timed = [(request.received, request) for request in requests if request.received is not None]
+
+def active_seconds(runs: list[Run]) -> float:
+    """Time between runs does not count, and time in which they overlap counts once."""
+    seconds = 0.0
+    counted_until = -math.inf
+    for start, end in sorted((run.start, run.end) for run in runs):
+        seconds += max(0.0, end - max(start, counted_until))
+        counted_until = max(counted_until, end)
+    return seconds
+
+
+def throughput_figures(runs: list[Run], requests: list[Request], steps: Steps) -> Figures:
+    seconds = active_seconds(runs)
+    output_tokens = int(steps["generated"].sum())
+    ended = [request for request in requests if request.ended is not None]
     return {
         "runs": len(runs),
         "seconds": seconds,
@@ -45,37 +66,73 @@ def summarise(trace: Trace) -> dict[str, Any]:
         "outcomes": dict(Counter(request.reason for request in requests)),
         "prompt_tokens": sum(request.prompt_tokens for request in requests),
         "output_tokens": output_tokens,
-        "output_tokens_per_s": share(output_tokens, seconds),
-        "requests_per_s": share(sum(request.ended is not None for request in requests), seconds),
-        "first_token_ms": percentiles_ms([r.first_token - at for at, r in timed if r.first_token is not None]),
-        "gap_ms": percentiles_ms(gaps, streaming["decodes"]),
-        "latency_ms": percentiles_ms([r.ended - at for at, r in timed if r.reason in ("stop", "length") and r.ended]),
-        "steps": len(steps),
-        "mean_batch_rows": share(useful, len(steps)),
-        "mean_batch_tokens": share(steps["tokens"].sum(), len(steps)),
-        "slot_steps": slot_steps,
-        "useful_slot_steps": useful,
-        "wasted_slot_share": share(slot_steps - useful, slot_steps),
-        "peak_cache_tokens": int(steps["held_slots"].max(initial=0)),
-        "peak_cache_share": max((share(held.max(initial=0), size) for size, held in pools), default=0.0),
-        "empty_cache_share": share(steps["empty_slots"].sum(), steps["held_slots"].sum()),
-        "cached_tokens": cached,
-        "cache_hit_share": share(cached, sum(request.prompt_tokens for request in admitted)),
-        "drafted_tokens": int(steps["drafted"].sum()),
-        "preemptions": sum(request.preemptions for request in requests),
-        "restarts": sum(len(run.deaths) for run in runs),
-        "executor_idle_share": max(0.0, 1 - share(steps["seconds"].sum(), sum(b - a for a, b in intervals))),
-        "idle_while_streaming_share": share(streaming["idle_seconds"].sum(), gaps.sum()),
-        "skipped_lines": trace.skipped_lines,
+        "output_tokens_per_s": ratio(output_tokens, seconds),
+        "requests_per_s": ratio(len(ended), seconds),
     }
 
 
-def explain_request(run: Run, request: Request) -> dict[str, Any]:
-    """Its phases add up to its total."""
-    phases: dict[str, float] = {}
+def latency_figures(requests: list[Request], steps: Steps) -> Figures:
+    """Time to first token, inter-token latency ("gap"), and the end-to-end latency of complete answers."""
+    to_first_token = []
+    to_end = []
+    for request in requests:
+        if request.received is None:
+            continue
+        if request.first_token is not None:
+            to_first_token.append(request.first_token - request.received)
+        if request.ended is not None and request.reason in ("stop", "length"):
+            to_end.append(request.ended - request.received)
+    decoding = steps[steps["decodes"] > 0]
+    gaps = decoding["seconds"] + decoding["idle_seconds"]
+    return {
+        "first_token_ms": percentiles_ms(to_first_token),
+        "gap_ms": percentiles_ms(gaps, weights=decoding["decodes"]),  # Each stream in a step sees its gap.
+        "latency_ms": percentiles_ms(to_end),
+    }
+
+
+def batch_figures(runs: list[Run], steps: Steps) -> Figures:
+    offered_rows = sum(run.max_rows * len(run.steps) for run in runs)
+    used_rows = int(steps["rows"].sum())
+    return {
+        "steps": len(steps),
+        "mean_batch_rows": ratio(used_rows, len(steps)),
+        "mean_batch_tokens": ratio(steps["tokens"].sum(), len(steps)),
+        "slot_steps": offered_rows,
+        "useful_slot_steps": used_rows,
+        "wasted_slot_share": ratio(offered_rows - used_rows, offered_rows),
+    }
+
+
+def cache_figures(runs: list[Run], requests: list[Request], steps: Steps) -> Figures:
+    peak_shares = [ratio(run.steps["held_slots"].max(initial=0), run.kv_cache_tokens) for run in runs]
+    admitted = [request for request in requests if request.cached_tokens is not None]
+    cached_tokens = sum(request.cached_tokens or 0 for request in admitted)
+    return {
+        "peak_cache_tokens": int(steps["held_slots"].max(initial=0)),
+        "peak_cache_share": max(peak_shares, default=0.0),
+        "empty_cache_share": ratio(steps["empty_slots"].sum(), steps["held_slots"].sum()),
+        "cached_tokens": cached_tokens,
+        "cache_hit_share": ratio(cached_tokens, sum(request.prompt_tokens for request in admitted)),
+    }
+
+
+def idle_figures(runs: list[Run], steps: Steps) -> Figures:
+    busy_share = ratio(steps["seconds"].sum(), sum(run.end - run.start for run in runs))
+    decoding = steps[steps["decodes"] > 0]
+    gaps = decoding["seconds"] + decoding["idle_seconds"]
+    return {
+        "executor_idle_share": max(0.0, 1 - busy_share),
+        "idle_while_streaming_share": ratio(decoding["idle_seconds"].sum(), gaps.sum()),
+    }
+
+
+def explain_request(run: Run, request: Request) -> Figures:
+    """Where its time went. The phases add up to the total."""
+    phases_ms: defaultdict[str, float] = defaultdict(float)
     for span in run.spans(request):
-        phases[span.phase.value] = phases.get(span.phase.value, 0.0) + 1e3 * (span.end - span.start)
-    start = min((mark[0] for mark in request.marks), default=run.last)
+        phases_ms[span.phase.value] += 1e3 * (span.end - span.start)
+    start, end = run.interval_of(request)
     return {
         "request": request.number,
         "outcome": request.reason,
@@ -83,22 +140,31 @@ def explain_request(run: Run, request: Request) -> dict[str, Any]:
         "cached_tokens": request.cached_tokens or 0,
         "output_tokens": request.output_tokens,
         "preemptions": request.preemptions,
-        "first_token_ms": request.first_token and 1e3 * (request.first_token - start),
-        "total_ms": 1e3 * ((run.last if request.ended is None else request.ended) - start),
-        "phases_ms": phases,
+        "first_token_ms": None if request.first_token is None else 1e3 * (request.first_token - start),
+        "total_ms": 1e3 * (end - start),
+        "phases_ms": dict(phases_ms),
     }
 
 
 def fit_costs(trace: Trace) -> Costs:
-    """What a step costs, with the pause before it. The fit is scaled so that it gives the log's own total."""
+    """What a step costs, with the pause before it. The fit is scaled so that it gives the log's own total time."""
     steps = all_steps(trace)
     if not len(steps):
         raise ChairliftError("The log has no steps to fit costs to.")
-    steps = steps[:: -(-len(steps) // MOST_FITTED_STEPS)]
+    steps = steps[:: math.ceil(len(steps) / MOST_FITTED_STEPS)]
+
+    # A pause is overhead only while streams run. Otherwise the engine may just have had nothing to do.
     pauses = np.where(steps["decodes"] > 0, np.minimum(steps["idle_seconds"], steps["seconds"]), 0)
     times = (steps["seconds"] + pauses).tolist()
-    sizes = [steps["tokens"], steps["rows"] + steps["drafted"], steps["context"], steps["pairs"]]
-    works = [Work(*each) for each in np.array(sizes, int).T.tolist()]
+    works = [
+        Work(
+            tokens=int(step["tokens"]),
+            rows=int(step["rows"] + step["drafted"]),
+            context=int(step["context"]),
+            pairs=int(step["pairs"]),
+        )
+        for step in steps
+    ]
     costs = Costs.fit(zip(works, times, strict=True))
-    scale = share(sum(times), sum(map(costs.seconds, works)))
+    scale = ratio(sum(times), sum(map(costs.seconds, works)))
     return Costs(*(cost * scale for cost in costs))

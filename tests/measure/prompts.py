@@ -19,28 +19,36 @@ EDITED = (
     "actors/client/inbox.py",
     "engine/errors.py",
 )
+EDIT_TASK = "Rewrite this file with the comments removed.\n\n```python\n{}```"
+OPTIONS = {"max_tokens": 128, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
 
 
 def decode_speed(api, prompts):
     """Tokens after the first, over the time after the first."""
-    model, tokens, seconds = api.models.list().data[0].id, 0, 0
+    model = api.models.list().data[0].id
+    tokens = 0
+    seconds = 0
     for prompt in prompts:
-        options = {"max_tokens": 128, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-        chunks = api.chat.completions.create(model=model, messages=[{"role": "user", "content": prompt}], **options)
+        chunks = api.chat.completions.create(model=model, messages=[{"role": "user", "content": prompt}], **OPTIONS)
         timed = [(time.perf_counter(), chunk) for chunk in chunks]
-        first = next(at for at, chunk in timed if chunk.choices and chunk.choices[0].delta.content)
-        tokens, seconds = tokens + timed[-1][1].usage.completion_tokens - 1, seconds + timed[-1][0] - first
+        first_time = next(at for at, chunk in timed if chunk.choices and chunk.choices[0].delta.content)
+        last_time, last_chunk = timed[-1]
+        tokens += last_chunk.usage.completion_tokens - 1
+        seconds += last_time - first_time
     return tokens / seconds
+
+
+def prompts_by_category(file):
+    categories = defaultdict(list)
+    for question in map(json.loads, Path(file).read_text().splitlines()):
+        category = question["category"] if question["category"] in OWN_CATEGORIES else "mt_bench"
+        categories[category].append(question["turns"][0])
+    categories["code_edit"] = [EDIT_TASK.format(Path(name).read_text()) for name in EDITED]
+    return categories
 
 
 if __name__ == "__main__":
     url, file, count = sys.argv[1:]
-    categories = defaultdict(list)
-    for question in map(json.loads, Path(file).read_text().splitlines()):
-        categories[question["category"] if question["category"] in OWN_CATEGORIES else "mt_bench"].append(
-            question["turns"][0]
-        )
-    task = "Rewrite this file with the comments removed.\n\n```python\n{}```"
-    categories["code_edit"] = [task.format(Path(name).read_text()) for name in EDITED]
     with openai.OpenAI(base_url=url, api_key="none") as api:
+        categories = prompts_by_category(file)
         print({name: round(decode_speed(api, prompts[: int(count)])) for name, prompts in categories.items()})

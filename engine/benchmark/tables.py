@@ -1,0 +1,112 @@
+"""Finds the three columns of a traffic file, in CSV or JSON Lines. `cells.py` reads their values."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from chairlift.engine.benchmark.cells import Cell
+
+# The names that each column may have. They are compared without case, spaces or punctuation.
+COLUMNS = {
+    "timestamp": r"(timestamp|time|ts|datetime|arrival|arrivaltime|arrived|arrivedat)(s|sec|seconds|ms|utc)?",
+    "prompt_tokens": r"(num)?(prompt|input|context|request|prefill)(tokens|length|len)",
+    "output_tokens": r"(num)?(output|generated|completion|response|decode)(tokens|length|len)",
+}
+DELIMITERS = ",;\t|"
+HEADER_WITHIN_LINES = 20
+STARTS_LIKE_JSON = re.compile(r"\s*\[?\s*\{")
+
+
+class Record(NamedTuple):
+    """One request's cells, in the order of COLUMNS."""
+
+    timestamp: Cell
+    prompt_tokens: Cell
+    output_tokens: Cell
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def read_records(text: str) -> list[Record]:
+    """Raises ValueError or csv.Error."""
+    lines = text.split("\n")
+    return list(json_records(lines) if STARTS_LIKE_JSON.match(text) else csv_records(lines))
+
+
+def json_records(lines: list[str]) -> Iterator[Record]:
+    for line, text in enumerate(lines, 1):
+        if not text.strip():
+            continue
+        try:
+            fields = json.loads(text, parse_float=str)
+        except (ValueError, RecursionError):
+            fields = None
+        if not fields or not isinstance(fields, dict):
+            raise ValueError(f"line {line} is not a JSON object with fields. Each request takes one line.")
+        names = list(fields)
+        wanted = [names[index] for index in find_columns(names, line)]
+        yield Record(*(Cell(line, name, str(fields[name]).strip()) for name in wanted))
+
+
+def csv_records(lines: list[str]) -> Iterator[Record]:
+    header = find_header(lines)
+    columns = find_columns(header.names, header.line)
+    reader = csv.reader(lines[header.line :], delimiter=header.delimiter, skipinitialspace=True)
+    for fields in reader:
+        too_few = len(fields) <= max(columns)
+        if is_blank(fields) or fields == header.names or is_comment(fields[0], too_few):
+            continue
+        line = header.line + reader.line_num
+        too_many = not is_blank(fields[len(header.names) :])
+        if too_few or too_many:
+            raise ValueError(f"line {line} has {len(fields)} fields, and the header has {len(header.names)}.")
+        yield Record(*(Cell(line, header.names[index], fields[index].strip()) for index in columns))
+
+
+def is_blank(fields: list[str]) -> bool:
+    return not any(field.strip() for field in fields)
+
+
+def is_comment(first_field: str, too_few_fields: bool) -> bool:
+    """A `#` alone is not enough: a spreadsheet's errors, such as #DIV/0!, start with one, and so can an id."""
+    return first_field.startswith("# ") or (first_field.startswith("#") and too_few_fields)
+
+
+def find_header(lines: list[str]) -> Header:
+    """The line and the delimiter that give the most known names. Titles may stand above it."""
+    candidates = []
+    for line, text in enumerate(lines[:HEADER_WITHIN_LINES], 1):
+        for delimiter in DELIMITERS:
+            names = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+            candidates.append(Header(line, delimiter, names))
+    return max(candidates, key=count_known_columns)
+
+
+def count_known_columns(header: Header) -> int:
+    return len([column for column in COLUMNS if positions_of(column, header.names)])
+
+
+def positions_of(column: str, names: list[str]) -> list[int]:
+    plain_names = [re.sub(r"[\W_]", "", name.lower()) for name in names]
+    return [index for index, name in enumerate(plain_names) if re.fullmatch(COLUMNS[column], name)]
+
+
+def find_columns(names: list[str], line: int) -> list[int]:
+    """The position of each of COLUMNS. Exactly one name must fit each."""
+    needed = f"The columns needed are {', '.join(COLUMNS)}."
+    found = []
+    for column in COLUMNS:
+        positions = positions_of(column, names)
+        if not positions:
+            raise ValueError(f"line {line}: nothing is named {column}. {needed}")
+        if len(positions) > 1:
+            one, other = (names[position] for position in positions[:2])
+            raise ValueError(f"line {line}: both {one!r} and {other!r} could be {column}. {needed}")
+        found.append(positions[0])
+    return found

@@ -1,0 +1,85 @@
+"""One request as the log shows it, and the phases that it goes through."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Phase(enum.Enum):
+    """The values are shown to users, who know a row of the batch as a "slot"."""
+
+    TOKENIZER = "tokenizer: checking and encoding"
+    TO_SCHEDULER = "on its way to the scheduler"
+    WAITING = "scheduler: waiting for a slot"
+    PAUSED = "scheduler: in a slot, waiting for its next chunk"
+    PROMPT = "executor: prompt chunks"
+    DECODING = "executor: decoding"
+    PREEMPTED = "scheduler: preempted"
+    RECOVERY = "frontend: waiting for a restart"
+    DETOKENIZER = "detokenizer: the last text"
+    FRONTEND = "frontend: the last event"
+
+
+HOLDS_A_ROW = (Phase.PROMPT, Phase.DECODING, Phase.PAUSED)
+
+
+class Transition(NamedTuple):
+    """The moment at which a request enters a phase."""
+
+    time: float
+    phase: Phase
+    row: int  # It means something only if the phase holds a row.
+
+
+class Span(NamedTuple):
+    """The time that a request spends in a phase."""
+
+    phase: Phase
+    start: float
+    end: float
+    row: int
+
+
+@dataclass(slots=True)
+class Request:
+    """A field that may be None is None until the log has shown that event."""
+
+    number: int
+    transitions: list[Transition] = field(default_factory=list)  # In the log's order, which is not that of time.
+    row: int = 0  # Its latest.
+    tenant: int = 0
+    priority: int = 0
+    prompt_tokens: int = 0
+    max_tokens: int = 0
+    cached_at_admission: int | None = None  # At the first one, since after a preemption it finds its own blocks.
+    cached_at_first_token: int | None = None
+    output_tokens: int = 0
+    preemptions: int = 0
+    received: float | None = None
+    first_token: float | None = None
+    ended: float | None = None
+    reason: str = "unfinished"
+
+    @property
+    def cached_tokens(self) -> int | None:
+        """Its prefix cache hit. The frontend's count stands in if a killed scheduler lost its last lines."""
+        if self.cached_at_admission is not None:
+            return self.cached_at_admission
+        return self.cached_at_first_token
+
+    def enter(self, phase: Phase, time: float) -> None:
+        self.transitions.append(Transition(time, phase, self.row))
+
+
+def spans_between(transitions: list[Transition], end: float) -> list[Span]:
+    """Each phase lasts until the next begins, and the last one until `end`."""
+    ordered = sorted((each for each in transitions if each.time < end), key=lambda each: each.time)
+    ends = [each.time for each in ordered[1:]] + [end]
+    spans: list[Span] = []
+    for transition, until in zip(ordered, ends, strict=False):
+        if spans and spans[-1].phase is Phase.FRONTEND:
+            # After a stop string the scheduler is the last to learn of the end, so its events come too late to count.
+            spans[-1] = spans[-1]._replace(end=until)
+        elif until > transition.time:
+            spans.append(Span(transition.phase, transition.time, until, transition.row))
+    return spans
