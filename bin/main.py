@@ -4,8 +4,18 @@ import sys
 
 import typer
 
-from chairlift.bin import batch, bench, chat, demo, generate, keys, serve, simulate, trace
+from chairlift.bin.batch import batch
+from chairlift.bin.bench import bench
+from chairlift.bin.chat import chat
+from chairlift.bin.cluster import cluster
+from chairlift.bin.demo import demo
+from chairlift.bin.flags import Command
+from chairlift.bin.generate import generate
+from chairlift.bin.keys import keys
+from chairlift.bin.serve import serve
+from chairlift.bin.simulate import simulate
 from chairlift.bin.terminal import printable
+from chairlift.bin.trace import trace
 from chairlift.engine.errors import ChairliftError
 
 app = typer.Typer(
@@ -14,8 +24,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (demo, serve, generate, chat, batch, keys, bench, trace, simulate):
-    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
+COMMANDS: list[Command] = [demo, serve, cluster, generate, chat, batch, keys, bench, trace, simulate]
+for command in COMMANDS:
+    app.command()(command)
 
 
 def main() -> None:

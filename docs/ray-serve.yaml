@@ -1,4 +1,5 @@
 # One engine in each replica, behind one OpenAI-compatible address. docs/scaling.md explains it.
+# Run it with `chairlift cluster docs/ray-serve.yaml`.
 proxy_location: HeadOnly
 http_options:
   host: 127.0.0.1

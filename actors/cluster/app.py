@@ -1,6 +1,5 @@
-"""The Ray Serve application that `docs/ray-serve.yaml` names."""
+"""The Ray Serve application that `docs/ray-serve.yaml` names: a gateway, and an engine in each replica."""
 
-from pathlib import Path
 from typing import Any
 
 from ray import serve
@@ -10,18 +9,22 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from chairlift.actors.cluster.config import Arguments
+from chairlift.actors.cluster.ports import bind_replica_port_to_node_address
 from chairlift.actors.cluster.remote import RemoteEngine
 from chairlift.actors.cluster.replica import Replica
 from chairlift.actors.gateway.app import Gateway
 from chairlift.actors.runtime.keys import Keys
-from chairlift.engine.settings import Settings
 
-ONGOING_REQUESTS = 16_384  # Engines keep their own queues and limits.
-QUIET = {"enable_access_log": False}
+PREFIX_ROUTER = "chairlift.actors.cluster.router:PrefixRouter"
+DEPLOYMENT_OPTIONS: dict[str, Any] = {
+    "max_ongoing_requests": 16_384,  # High, because engines keep their own queues and limits.
+    "logging_config": {"enable_access_log": False},
+}
 
 
-class Delegated(Response):
-    """Ray sends a response by calling it as an ASGI app, so this one is the whole gateway."""
+class GatewayResponse(Response):
+    """Ray sends a response by calling it as an ASGI app, so this one can hand the whole request to the gateway."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
@@ -31,24 +34,24 @@ class Delegated(Response):
 
 
 class Ingress:
+    """The deployment that receives the HTTP requests."""
+
     def __init__(self, replicas: DeploymentHandle[Any], keys: Keys | None) -> None:
+        bind_replica_port_to_node_address()
         self._gateway = Gateway(RemoteEngine(replicas), keys)
 
     async def __call__(self, request: Request) -> Response:
-        return Delegated(self._gateway)
+        return GatewayResponse(self._gateway)
 
 
-def build(arguments: dict[str, Any]) -> serve.Application:
-    """The arguments are the engine's settings, and `keys` and `prefix_routing`."""
-    settings = dict(arguments)
-    keys, by_prefix = settings.pop("keys", None), settings.pop("prefix_routing", True)
-    Settings.checked(**settings)
-    common: dict[str, Any] = {"max_ongoing_requests": ONGOING_REQUESTS, "logging_config": QUIET}
-    router = RequestRouterConfig.model_validate(
-        {"request_router_class": "chairlift.actors.cluster.router:PrefixRouter"}
-    )
-    routing: dict[str, Any] = {"request_router_config": router} if by_prefix else {}
-    engines: Any = serve.deployment(name="engine", **common, **routing)(Replica)
-    gateway: Any = serve.deployment(name="gateway", ray_actor_options={"num_cpus": 0}, **common)(Ingress)
-    application: serve.Application = gateway.bind(engines.bind(settings), Keys.read(Path(keys)) if keys else None)
+def build(args: dict[str, Any]) -> serve.Application:
+    """`args` holds the engine's settings, and `keys` and `prefix_routing`."""
+    arguments = Arguments.checked(args)
+    engine_options = dict(DEPLOYMENT_OPTIONS)
+    if arguments.prefix_routing:
+        router = RequestRouterConfig.model_validate({"request_router_class": PREFIX_ROUTER})
+        engine_options["request_router_config"] = router
+    engines: Any = serve.deployment(name="engine", **engine_options)(Replica)
+    gateway: Any = serve.deployment(name="gateway", ray_actor_options={"num_cpus": 0}, **DEPLOYMENT_OPTIONS)(Ingress)
+    application: serve.Application = gateway.bind(engines.bind(arguments.settings), arguments.read_keys())
     return application

@@ -1,8 +1,8 @@
-"""All the replicas, as one engine for the gateway. A stream whose replica dies goes on at another."""
+"""All the replicas, as one engine for the gateway. A stream whose replica dies is resumed on another."""
 
 import asyncio
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import msgspec
@@ -11,13 +11,15 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from chairlift.actors.client.connection import encode_request
+from chairlift.actors.cluster.replica import Caller
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failure, Health, Tokens
-from chairlift.engine.requests.affinity import prefix_marks
+from chairlift.engine.requests.affinity import hash_prefixes
 from chairlift.engine.requests.answers import Answer
 
-MOST_ATTEMPTS = 5  # In a row, with no token in between.
-PAUSE_SECONDS = 0.5
+PAUSES_SECONDS = (0.0, 0.0, 0.5, 1.0, 1.5)
+"""The pause before each attempt at a stream. When they run out, the stream fails. A token starts them afresh."""
+
 ANSWER_SECONDS = 10.0
 NO_REPLICA = "No replica could serve the request."
 decode_events = msgspec.msgpack.Decoder(list[Event]).decode
@@ -26,10 +28,10 @@ decode_events = msgspec.msgpack.Decoder(list[Event]).decode
 @dataclass(frozen=True)
 class RemoteEngine:
     replicas: DeploymentHandle[Any]
-    behalf: tuple[str, str] = ("", "")
+    caller: Caller = field(default_factory=Caller)
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> "RemoteEngine":
-        return replace(self, behalf=(tenant, key))
+        return replace(self, caller=Caller(tenant, key))
 
     async def info(self) -> EngineInfo:
         return cast(EngineInfo, await self._ask("info"))
@@ -38,22 +40,29 @@ class RemoteEngine:
         return cast(Health, await self._ask("health", metrics))
 
     async def tokenize(self, prompt: Any, **options: Any) -> Tokens:
-        encode_request(prompt, options)
+        encode_request(prompt, options)  # What an engine could not be sent is refused before Ray has to carry it.
         return cast(Tokens, await self._ask("tokenize", prompt, **options))
 
     async def events(self, prompt: Any, **options: Any) -> AsyncGenerator[Accepted | Delta]:
-        marks, accepted, attempts = prefix_marks(self.behalf[1], bytes(encode_request(prompt, options)[0])), False, 0
+        encoded_prompt, _ = encode_request(prompt, options)
+        prefix_hashes = hash_prefixes(self.caller.key, bytes(encoded_prompt))
         answer = Answer(cast(Any, options))
+        accepted = False
+        attempts = 0  # Since the last token.
         while not answer.ended:
-            if (attempts := attempts + 1) > MOST_ATTEMPTS:
+            if attempts == len(PAUSES_SECONDS):
                 raise RequestError(NO_REPLICA, "unavailable")
-            await asyncio.sleep(PAUSE_SECONDS * max(0, attempts - 2))
-            stream: Any = self.replicas.options(stream=True).events.remote(marks, self.behalf, prompt, answer.resume)
+            await asyncio.sleep(PAUSES_SECONDS[attempts])
+            attempts += 1
+            streaming = self.replicas.options(stream=True)
+            stream: Any = streaming.events.remote(prefix_hashes, self.caller, prompt, answer.resume)
             try:
                 async for batch in stream:
                     for event in map(answer.follow, decode_events(batch)):
-                        attempts *= isinstance(event, Accepted)
-                        if isinstance(event, Delta) or not accepted:
+                        if isinstance(event, Delta):
+                            attempts = 0
+                            yield event
+                        elif not accepted:  # Each attempt is accepted anew, and the caller hears only the first.
                             accepted = True
                             yield event
             except RequestError as error:
@@ -65,12 +74,14 @@ class RemoteEngine:
                 if not answer.ended:
                     stream.cancel()
 
-    async def _ask(self, call: str, *arguments: Any, **options: Any) -> Event:
+    async def _ask(self, method: str, *arguments: Any, **options: Any) -> Event:
+        no_prefix: list[int] = []
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                (event,) = decode_events(await self.replicas.ask.remote([], self.behalf, call, *arguments, **options))
+                reply = await self.replicas.ask.remote(no_prefix, self.caller, method, *arguments, **options)
         except (RayError, RayServeException, TimeoutError):
             raise RequestError(NO_REPLICA, "unavailable") from None
+        (event,) = decode_events(reply)
         if isinstance(event, Failure):
             raise RequestError.from_event(event)
         return event

@@ -3,52 +3,69 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import psutil
 
 from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.client.launch import launch
+from chairlift.actors.cluster.ports import bind_replica_port_to_node_address
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Event, is_final
 
 
+class Caller(NamedTuple):
+    """Whose request it is, as the gateway found out."""
+
+    tenant: str = ""
+    key: str = ""  # The key's name.
+
+
 class Replica:
+    """The first argument of each call, `prefix_hashes`, is read only by the router."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
+        bind_replica_port_to_node_address()
         self._engine = launch(**settings)
         self._client = AsyncClient(self._engine.endpoint)
 
-    async def events(
-        self, marks: list[int], behalf: tuple[str, str], prompt: Any, options: Any
-    ) -> AsyncIterator[bytes]:
-        """`marks` is for the router. A message through Ray costs far more than a token, so each takes all there is."""
+    async def events(self, prefix_hashes: list[int], caller: Caller, prompt: Any, options: Any) -> AsyncIterator[bytes]:
+        """A message through Ray costs far more than a token, so each one carries all the events that are ready."""
         ready: asyncio.Queue[Event] = asyncio.Queue()
 
         async def read() -> None:
             try:
-                async with contextlib.aclosing(self._client.on_behalf_of(*behalf).events(prompt, **options)) as events:
+                async with contextlib.aclosing(self._client_for(caller).events(prompt, **options)) as events:
                     async for event in events:
                         ready.put_nowait(event)
             except RequestError as error:
                 ready.put_nowait(error.as_event(0))
 
-        reading, batch = asyncio.create_task(read()), list[Event]()
+        reading = asyncio.create_task(read())
         try:
-            while not (batch and is_final(batch[-1])):
-                batch = [await ready.get(), *(ready.get_nowait() for _ in range(ready.qsize()))]
+            while True:
+                batch = [await ready.get()]
+                while not ready.empty():
+                    batch.append(ready.get_nowait())
                 yield msgspec.msgpack.encode(batch)
+                if is_final(batch[-1]):
+                    return
         finally:
             reading.cancel()
 
-    async def ask(self, marks: list[int], behalf: tuple[str, str], call: str, *arguments: Any, **options: Any) -> bytes:
+    async def ask(self, prefix_hashes: list[int], caller: Caller, method: str, *args: Any, **options: Any) -> bytes:
+        """Call a method of the client that has one event as its answer."""
         try:
-            event = await getattr(self._client.on_behalf_of(*behalf), call)(*arguments, **options)
+            event = await getattr(self._client_for(caller), method)(*args, **options)
         except RequestError as error:
             event = error.as_event(0)
         return msgspec.msgpack.encode([event])
 
     def check_health(self) -> None:
-        """The engine replaces its own actors, so Ray need only replace an engine that has given up."""
+        """Ray calls this. The engine replaces its own actors, so Ray need only replace an engine that has exited."""
         if psutil.Process(self._engine.pid).status() == psutil.STATUS_ZOMBIE:
             raise RuntimeError("The engine has stopped.")
+
+    def _client_for(self, caller: Caller) -> AsyncClient:
+        return self._client.on_behalf_of(tenant=caller.tenant, key=caller.key)

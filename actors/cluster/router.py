@@ -1,4 +1,4 @@
-"""Ray Serve's side of prefix routing."""
+"""Prefix-aware routing, as a Ray Serve request router. The choice itself is in `engine/requests/affinity.py`."""
 
 import random
 from typing import Any
@@ -9,21 +9,30 @@ from chairlift.engine.requests.affinity import Affinity
 
 
 class PrefixRouter(RequestRouter):
-    """Within a rank of candidates, Ray takes the one with the shortest queue."""
-
     def initialize_state(self, **_: Any) -> None:
         self._affinity = Affinity[ReplicaID]()
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        loads = {each.replica_id: self.replica_queue_len_cache.get(each.replica_id) or 0 for each in candidate_replicas}
-        preferred = None
+        """Groups of replicas, the best group first. Within a group, Ray takes the one with the shortest queue."""
+        preferred = []
         if pending_request:
-            pending_request.routing_context.should_backoff = True  # If every replica is full.
-            preferred = self._affinity.choose(pending_request.args[0], loads)
+            pending_request.routing_context.should_backoff = True  # Pause between attempts if every replica is full.
+            queue_lengths = {
+                replica.replica_id: self.replica_queue_len_cache.get(replica.replica_id) or 0
+                for replica in candidate_replicas
+            }
+            chosen = self._affinity.choose(prefix_hashes_of(pending_request), queue_lengths)
+            preferred = [replica for replica in candidate_replicas if replica.replica_id == chosen]
         shuffled = random.sample(candidate_replicas, len(candidate_replicas))
-        return [[each for each in shuffled if each.replica_id == preferred], shuffled]
+        return [preferred, shuffled]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
-        self._affinity.remember(pending_request.args[0], replica_id)
+        self._affinity.remember(prefix_hashes_of(pending_request), replica_id)
+
+
+def prefix_hashes_of(request: PendingRequest) -> list[int]:
+    """They are the first argument of every call to a `Replica`."""
+    hashes: list[int] = request.args[0]
+    return hashes

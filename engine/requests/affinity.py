@@ -1,38 +1,63 @@
-"""Which replica a request should go to: the one that has seen most of its prefix, unless that one is much busier."""
+"""Prefix-aware routing: a request goes to the replica that has seen most of its prefix, unless that is much busier."""
 
 import zlib
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
 
-FIRST_MARK_BYTES = 128
-REMEMBERED_MARKS = 100_000
-SPARE_REQUESTS, SPARE_FACTOR = 4, 1.5  # Much busier is more than this many plus this many times the least busy.
+SHORTEST_PREFIX_BYTES = 128
+REMEMBERED_PREFIXES = 100_000
+
+# A replica is much busier if it has more than SPARE_REQUESTS + SPARE_FACTOR * (the least busy one's requests).
+SPARE_REQUESTS = 4
+SPARE_FACTOR = 1.5
+
+# The size of a msgpack header, by its first byte. Short strings and arrays have a header of one byte.
+HEADER_BYTES = {
+    0xD9: 2,  # str 8
+    0xDA: 3,  # str 16
+    0xDB: 5,  # str 32
+    0xDC: 3,  # array 16
+    0xDD: 5,  # array 32
+}
+
 Replica = TypeVar("Replica", bound=Hashable)
 
 
-def prefix_marks(key: str, prompt: bytes) -> list[int]:
-    """Checksums of the first 128, 256, ... bytes of a prompt in msgpack, past the header that holds its length.
+def hash_prefixes(key: str, prompt: bytes) -> list[int]:
+    """Hashes of the first 128, 256, 512, ... bytes of a prompt in msgpack, under the name of the caller's key.
 
-    A collision only sends a request to a replica that has nothing for it.
+    The header is left out, because it holds the whole prompt's length. A collision does no harm: it only sends a
+    request to a replica that has nothing cached for it.
     """
-    body = prompt[{0xD9: 2, 0xDA: 3, 0xDB: 5, 0xDC: 3, 0xDD: 5}.get(prompt[0], 1) :]
-    lengths = [FIRST_MARK_BYTES << doublings for doublings in range((len(body) // FIRST_MARK_BYTES).bit_length())]
-    return [zlib.crc32(body[:length], zlib.crc32(key.encode())) for length in lengths]
+    body = prompt[HEADER_BYTES.get(prompt[0], 1) :]
+    key_hash = zlib.crc32(key.encode())
+    hashes = []
+    length = SHORTEST_PREFIX_BYTES
+    while length <= len(body):
+        hashes.append(zlib.crc32(body[:length], key_hash))
+        length *= 2
+    return hashes
 
 
 class Affinity(Generic[Replica]):
+    """Remembers which replica each recent prefix was last sent to."""
+
     def __init__(self) -> None:
-        self._last_seen_at: OrderedDict[int, Replica] = OrderedDict()
+        self._replica_of: OrderedDict[int, Replica] = OrderedDict()  # By prefix hash, least recently used first.
 
-    def choose(self, marks: list[int], loads: Mapping[Replica, int]) -> Replica | None:
-        bearable = SPARE_REQUESTS + SPARE_FACTOR * min(loads.values())
-        known = (self._last_seen_at[mark] for mark in reversed(marks) if mark in self._last_seen_at)
-        return next((replica for replica in known if replica in loads and loads[replica] <= bearable), None)
+    def choose(self, prefix_hashes: list[int], queue_lengths: Mapping[Replica, int]) -> Replica | None:
+        """The replica with the longest prefix, among those that are alive and not much busier than the rest."""
+        longest_queue = SPARE_REQUESTS + SPARE_FACTOR * min(queue_lengths.values())
+        for prefix_hash in reversed(prefix_hashes):
+            replica = self._replica_of.get(prefix_hash)
+            if replica is not None and replica in queue_lengths and queue_lengths[replica] <= longest_queue:
+                return replica
+        return None
 
-    def remember(self, marks: list[int], replica: Replica) -> None:
-        for mark in marks:
-            self._last_seen_at[mark] = replica
-            self._last_seen_at.move_to_end(mark)
-        while len(self._last_seen_at) > REMEMBERED_MARKS:
-            self._last_seen_at.popitem(last=False)
+    def remember(self, prefix_hashes: list[int], replica: Replica) -> None:
+        for prefix_hash in prefix_hashes:
+            self._replica_of[prefix_hash] = replica
+            self._replica_of.move_to_end(prefix_hash)
+        while len(self._replica_of) > REMEMBERED_PREFIXES:
+            self._replica_of.popitem(last=False)

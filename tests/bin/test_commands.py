@@ -2,7 +2,14 @@ import json
 import re
 
 import pytest
+import typer
+from typer.testing import CliRunner
 
+from chairlift import ChairliftError
+from chairlift.actors.runtime.keys import add_key
+from chairlift.bin import serve
+from chairlift.bin.main import app
+from chairlift.engine.settings import Settings
 from tests.support.processes import chairlift, eventually, logged
 
 
@@ -47,7 +54,8 @@ def traffic(tmp_path):
 
 def test_bench_sweeps_a_traffic_file_and_compares_saved_runs(client, traffic, tmp_path):
     flags = "--connect", client.endpoint, "--rate", 100, "--rate", 1000, "--plot", tmp_path / "sweep.svg"
-    (tmp_path / "saved.json").write_text(saved := output("bench", traffic, *flags, "--json"))
+    saved = output("bench", traffic, *flags, "--json")
+    (tmp_path / "saved.json").write_text(saved)
     assert [(each["rate"], each["output_tokens"]) for each in json.loads(saved)["results"]] == [
         (100, 1350),
         (1000, 1350),
@@ -67,7 +75,8 @@ def test_bench_can_measure_everything_but_the_model(tiny):
 
 
 def test_trace_explains_a_request_of_a_running_engine_and_simulate_replays_its_log(client):
-    request, log = client.generate("Hello", max_tokens=50, ignore_eos=True).request, client.info().log
+    request = client.generate("Hello", max_tokens=50, ignore_eos=True).request
+    log = client.info().log
     eventually(lambda: all(logged(log, f"request_{e}", request=request) for e in ("ended", "finished", "decoded")))
     explained = json.loads(output("trace", log, "--request", request, "--json"))
     assert (explained["prompt_tokens"], explained["output_tokens"]) == (6, 50)
@@ -77,7 +86,9 @@ def test_trace_explains_a_request_of_a_running_engine_and_simulate_replays_its_l
 
 
 def test_a_simulated_log_is_drawn_and_summarised_like_a_real_one(traffic, tmp_path):
-    log, page, chrome = tmp_path / "log", tmp_path / "page.html", tmp_path / "chrome.json"
+    log = tmp_path / "log"
+    page = tmp_path / "page.html"
+    chrome = tmp_path / "chrome.json"
     simulated = json.loads(output("simulate", traffic, "--step-ms", 10, "--replicas", 2, "--log", log, "--json"))
     summary = json.loads(output("trace", log, "--html", page, "--perfetto", chrome, "--json"))
     assert summary.items() <= simulated.items()
@@ -93,14 +104,71 @@ def test_simulate_compares_deployments_and_finds_the_highest_rate(traffic):
     assert max(each["first_token_ms"]["p99"] for each in (few, many)) <= 500
 
 
-@pytest.mark.parametrize(("arguments", "message"), [
-    (["generate", "Hi", "--connect", "localhost:5555"], "an address looks like"),
-    (["generate", "Hi", "--device", "cpu"], "needs --model"),
-    (["bench", "caht"], "neither a file nor one of the workloads"),
-    (["trace", "missing.jsonl"], "Cannot read missing.jsonl"),
-    (["simulate", "missing.csv"], "Cannot read missing.csv"),
-])  # fmt: skip
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", "Hi", "--connect", "localhost:5555"], "an address looks like"),
+        (["generate", "Hi", "--device", "cpu"], "needs --model"),
+        (["bench", "caht"], "neither a file nor one of the workloads"),
+        (["trace", "missing.jsonl"], "Cannot read missing.jsonl"),
+        (["simulate", "missing.csv"], "Cannot read missing.csv"),
+        (["cluster", "missing.yaml"], "Cannot read missing.yaml"),
+    ],
+)
 def test_a_likely_mistake_gets_a_plain_message(arguments, message):
     result = chairlift(*arguments)
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
     assert message in result.stderr
+
+
+@pytest.fixture
+def settings_of_serve(monkeypatch, tmp_path):
+    """The settings that `chairlift serve` would start an engine with. The file `keys` names alice and a=b."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("alice", "a=b"):
+        add_key(tmp_path / "keys", name)
+    started = []
+
+    async def record(settings, announce):
+        started.append(settings)
+
+    def settings_of_serve(*flags):
+        CliRunner().invoke(app, ["serve", "model", *flags], catch_exceptions=False)
+        return started.pop()
+
+    monkeypatch.setattr(serve.frontend, "serve", record)
+    return settings_of_serve
+
+
+def test_key_priorities_are_given_one_flag_each(settings_of_serve):
+    settings = settings_of_serve("--keys", "keys", "--key-priority", "alice=-100", "--key-priority", "a=b=+7")
+    assert settings.key_priorities == {"alice": -100, "a=b": 7}
+
+
+BAD_KEY_PRIORITIES = [
+    (["alice"], "write NAME=N"),
+    (["=1"], "write NAME=N"),
+    (["alice=high"], "write NAME=N"),
+    (["alice=1.5"], "whole number"),
+    (["alice=101"], "from -100 to 100"),
+    (["alice=1", "alice=2"], "'alice' twice"),
+    (["alcie=1"], "no key named 'alcie'. It has: alice, a=b"),
+]
+
+
+@pytest.mark.parametrize(("values", "message"), BAD_KEY_PRIORITIES)
+def test_a_bad_key_priority_is_refused(settings_of_serve, values, message):
+    with pytest.raises(ChairliftError, match=message):
+        settings_of_serve("--keys", "keys", *(f"--key-priority={value}" for value in values))
+
+
+def test_key_priorities_need_keys(settings_of_serve):
+    with pytest.raises(ChairliftError, match="needs --keys"):
+        settings_of_serve("--key-priority", "alice=1")
+
+
+def test_every_setting_has_a_flag_of_serve_whose_help_gives_the_structs_default():
+    flags = {flag.name: flag for flag in typer.main.get_command(app).commands["serve"].params}
+    assert set(Settings.__struct_fields__) ^ set(flags) == {"key_priorities", "key_priority"}
+    assert flags["hang_seconds"].help.endswith(f"Default: {Settings('model').hang_seconds}.")
+    assert flags["prefix_cache"].help.endswith("Default: on.")

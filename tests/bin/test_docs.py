@@ -15,20 +15,23 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 
 def examples(page):
-    """The README's own commands are what runs this."""
+    """The README's `bin/` commands are left out, since they are what runs these tests."""
     blocks = re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.S | re.M)
     return [(language, code) for language, code in blocks if not code.startswith("bin/")]
 
 
+def pointed_at(client, code):
+    """An example expects an engine at the default addresses. It gets the tests' own."""
+    code = code.replace("tcp://127.0.0.1:5555", client.endpoint)
+    code = code.replace("http://127.0.0.1:8000", client.url)
+    return re.sub(r"^(chairlift (generate|batch) .*)", rf"\1 --connect {client.endpoint}", code, flags=re.M)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, real_client, tmp_path):
-    """The engine that they expect at the default addresses is the tests' own."""
     shell = f'set -e; chairlift() {{ {shlex.join(CHAIRLIFT)} "$@"; }}\n'
-    for language, code in examples(page):
-        code = code.replace("tcp://127.0.0.1:5555", real_client.endpoint).replace(
-            "http://127.0.0.1:8000", real_client.url
-        )
-        code = re.sub(r"^(chairlift (generate|batch) .*)", rf"\1 --connect {real_client.endpoint}", code, flags=re.M)
+    for language, example in examples(page):
+        code = pointed_at(real_client, example)
         command = [sys.executable, "-c", code] if language == "python" else ["bash", "-c", shell + code]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
         assert result.returncode == 0, code + result.stderr

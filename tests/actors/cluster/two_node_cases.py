@@ -1,11 +1,11 @@
 """The shipped Ray Serve config, on a real cluster of two nodes. `test_cluster.py` runs these."""
 
 import contextlib
+import copy
 import os
-import socket
+import signal
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,140 +14,175 @@ from types import SimpleNamespace
 import openai
 import psutil
 import pytest
-import yaml
 
-from chairlift.actors.runtime.keys import add_key
+from chairlift.actors.runtime.keys import add_key, is_loopback
+from tests.actors.cluster.isolated import (
+    free_port,
+    host_of,
+    isolated_machine,
+    listening_sockets,
+    shipped_config,
+    wait_until_ready,
+)
 from tests.support.engines import random_prompt
 from tests.support.http import fetch
 from tests.support.processes import eventually, logged
 
 TOOLS = Path(sys.executable).parent
-CONFIG = Path(__file__).parents[3] / "docs" / "ray-serve.yaml"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@contextlib.contextmanager
-def running(*command, **popen):
-    """Afterwards the process and all that it started are gone."""
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, **popen) as process:
-        try:
-            yield process
-        finally:
-            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    each.kill()
-
-
-def answers(url):
-    time.sleep(0.3)  # Asking takes a core from those who are starting.
-    with contextlib.suppress(OSError):
-        return fetch(SimpleNamespace(url=url[0]), f"{url[1]}/health")[0] == 200
-    return False
+HEAD_HOST = "127.0.0.2"
+WORKER_HOST = "127.0.0.3"
+START_NODE = [
+    TOOLS / "ray",
+    "start",
+    "--block",
+    "--num-cpus=2",
+    "--object-store-memory=100000000",
+    "--dashboard-agent-listen-port=0",
+    "--min-worker-port=0",
+    "--max-worker-port=0",
+]
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny):
-    """Two applications: the shipped one, and one with Ray's own routing. Each has a replica on each node."""
-    assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
-    with contextlib.ExitStack() as stack:
-        home, port, http = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port(), free_port()
-        (home / "ray_bootstrap_config.yaml").write_text("{}")  # Without it, Ray asks clouds' metadata services.
-        quiet = {
+def nodes():
+    """Two nodes, started as `docs/scaling.md` says."""
+    with isolated_machine() as machine, contextlib.ExitStack() as stack:
+        port = free_port()
+        address = f"{HEAD_HOST}:{port}"
+        machine.environment |= {
             "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ADDRESS": f"127.0.0.2:{port}",
+            "RAY_USAGE_STATS_REPORT_URL": "none",
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),  # Compiled kernels.
         }
-        caches = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
-        environment = os.environ | quiet | {"HOME": str(home), "XDG_CACHE_HOME": caches}
-        config, key = yaml.safe_load(CONFIG.read_text()), add_key(home / "keys", "one")
-        config["http_options"]["port"] = http
-        (shipped,) = config["applications"]
-        shipped["deployments"][0]["max_replicas_per_node"] = 1
-        shipped["args"] |= {"model": str(tiny), "device": "cpu", "served_model_name": "m", "keys": str(home / "keys")}
-        plain = shipped | {
-            "name": "plain",
-            "route_prefix": "/plain",
-            "args": shipped["args"] | {"prefix_routing": False},
-        }
-        plain["args"] |= {"device": "none"}
-        shipped["args"]["log"] = str(home / "log")
-        (home / "config.yaml").write_text(yaml.safe_dump(config | {"applications": [shipped, plain]}))
+        (machine.home / "ray_bootstrap_config.yaml").write_text("{}")
+        make_token = [TOOLS / "ray", "get-auth-token", "--generate"]
+        subprocess.run(make_token, env=machine.environment, check=True, capture_output=True)
 
-        node = (
-            TOOLS / "ray",
-            "start",
-            "--block",
-            "--num-cpus=2",
-            "--object-store-memory=100000000",
-            "--disable-usage-stats",
-        )
-        node += "--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"
-        head = (
+        head_flags = [
             "--head",
-            "--node-ip-address=127.0.0.2",
+            f"--node-ip-address={HEAD_HOST}",
             f"--port={port}",
             "--include-dashboard=false",
-            f"--temp-dir={home}/ray",
             f"--ray-client-server-port={free_port()}",
-        )
-        subprocess.run(
-            [TOOLS / "ray", "get-auth-token", "--generate"], env=environment, check=True, capture_output=True
-        )
-        first = stack.enter_context(running(*node, *head, env=environment))
-        eventually(lambda: (home / "ray" / "ray_current_cluster").exists() or first.poll(), seconds=60)
-        assert first.poll() is None
-        stack.enter_context(
-            running(*node, f"--address=127.0.0.2:{port}", "--node-ip-address=127.0.0.3", env=environment)
-        )
-        stack.enter_context(running(TOOLS / "serve", "run", home / "config.yaml", env=environment, cwd=home))
-        url = f"http://127.0.0.1:{http}"
-        eventually(lambda: answers((url, "")) and answers((url, "/plain")), seconds=90)
-        eventually(lambda: len(logged(home / "log", "engine_ready")) == 2, seconds=60)
-        apis = [openai.OpenAI(base_url=f"{url}{path}/v1", api_key=key, max_retries=0) for path in ("", "/plain")]
-        yield SimpleNamespace(
-            url=url, log=home / "log", api=stack.enter_context(apis[0]), plain=stack.enter_context(apis[1])
-        )
+        ]
+        head = stack.enter_context(machine.start(*START_NODE, *head_flags))
+        eventually(lambda: (machine.folder / "ray" / "ray_current_cluster").exists() or head.poll(), seconds=120)
+        assert head.poll() is None
+        stack.enter_context(machine.start(*START_NODE, f"--address={address}", f"--node-ip-address={WORKER_HOST}"))
+        yield SimpleNamespace(machine=machine, address=address, head=head)
 
 
-def test_both_replicas_serve_and_prefix_routing_finds_more_in_the_cache_than_rays_own(cluster):
-    def cached_tokens(api):
-        prompts = [random_prompt(200, group) + random_prompt(8, turn) for turn in range(2) for group in range(24)]
-        replies = [api.completions.create(model="m", prompt=prompt, max_tokens=1) for prompt in prompts]
-        return sum(reply.usage.prompt_tokens_details.cached_tokens for reply in replies)
-
-    assert cached_tokens(cluster.api) == 24 * 192 > cached_tokens(cluster.plain)
-    assert eventually(lambda: len({event["run"] for event in logged(cluster.log, "step")}) == 2)
+def one_replica_config(model):
+    config = shipped_config(model=str(model), device="none")
+    config["applications"][0]["deployments"][0]["num_replicas"] = 1
+    return config
 
 
-def test_the_key_rules_and_the_errors_are_those_of_one_server(cluster):
-    assert fetch(cluster, "/v1/models")[0] == 401
-    with pytest.raises(openai.BadRequestError, match="top_p"):
-        cluster.api.completions.create(model="m", prompt="Hi", top_p=7, stream=True)
+def is_healthy(url):
+    time.sleep(0.3)  # Asking takes a core from those who are starting.
+    with contextlib.suppress(OSError):
+        return fetch(SimpleNamespace(url=url), "/health")[0] == 200
+    return False
 
 
-def test_streams_survive_a_killed_replica(cluster):
-    def open_stream(seed):
-        options = {
-            "max_tokens": 4000,
-            "seed": seed,
-            "n": 2,
-            "extra_body": {"ignore_eos": True, "return_token_ids": True},
+class TestJoined:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def cluster(nodes, tiny):
+        """Two applications: the shipped one, and one with Ray's own routing. Each has a replica on each node."""
+        machine = nodes.machine
+        keys = machine.folder / "keys"
+        log = machine.folder / "log"
+        key = add_key(keys, "one")
+        config = shipped_config(model=str(tiny), device="cpu", keys=str(keys))
+        (shipped,) = config["applications"]
+        shipped["deployments"][0]["max_replicas_per_node"] = 1
+        plain = copy.deepcopy(shipped) | {"name": "plain", "route_prefix": "/plain"}
+        plain["args"] |= {"prefix_routing": False, "device": "none"}
+        shipped["args"]["log"] = str(log)
+        config["applications"].append(plain)
+
+        with machine.start_cluster(config, "--address", nodes.address) as command:
+            url = wait_until_ready(command).removesuffix("/v1")
+            with (
+                openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0) as api,
+                openai.OpenAI(base_url=f"{url}/plain/v1", api_key=key, max_retries=0) as plain_api,
+            ):
+                yield SimpleNamespace(url=url, log=log, api=api, plain=plain_api, command=command)
+
+    def test_both_replicas_serve_and_prefix_routing_finds_more_in_the_cache_than_rays_own(self, cluster):
+        def cached_tokens(api):
+            prompts = [random_prompt(200, group) + random_prompt(8, turn) for turn in range(2) for group in range(24)]
+            replies = [api.completions.create(model="m", prompt=prompt, max_tokens=1) for prompt in prompts]
+            return sum(reply.usage.prompt_tokens_details.cached_tokens for reply in replies)
+
+        assert cached_tokens(cluster.api) == 24 * 192 > cached_tokens(cluster.plain)
+        assert eventually(lambda: len({event["run"] for event in logged(cluster.log, "step")}) == 2)
+
+    def test_the_key_rules_and_the_errors_are_those_of_one_server(self, cluster):
+        assert fetch(cluster, "/v1/models")[0] == 401
+        with pytest.raises(openai.BadRequestError, match="top_p"):
+            cluster.api.completions.create(model="m", prompt="Hi", top_p=7, stream=True)
+
+    def test_replicas_bind_their_grpc_port_to_their_nodes_address(self, cluster):
+        hosts = {
+            host_of(each) for each in listening_sockets() if "ServeReplica" in psutil.Process(each.pid).cmdline()[0]
         }
-        return cluster.api.completions.create(model="m", prompt=f"Hi {seed}", stream=True, **options)
+        assert hosts >= {HEAD_HOST, WORKER_HOST}
 
-    def read(stream):
-        choices = [chunk.choices[0] for chunk in stream]
-        return [[token for each in choices if each.index == index for token in each.token_ids] for index in (0, 1)]
+    def test_a_second_config_is_refused_and_replaces_nothing(self, nodes, cluster, tiny):
+        with nodes.machine.start_cluster(one_replica_config(tiny), "--address", nodes.address) as second:
+            assert "already runs chairlift, plain" in second.stderr.read()
+            assert second.wait() == 1
+        assert is_healthy(cluster.url)
 
-    with ThreadPoolExecutor(6) as pool:
-        expected = list(pool.map(read, map(open_stream, range(6))))
-        streams = list(map(open_stream, range(6)))
-        eventually(lambda: len(logged(cluster.log, "request_encoded", max_tokens=4000)) == 24)
-        busy = logged(cluster.log, "request_encoded", max_tokens=4000)[-1]["run"]
-        (frontend,) = logged(cluster.log, "actor_started", actor="frontend", run=busy)
-        psutil.Process(frontend["pid"]).parent().kill()
-        assert list(pool.map(read, streams)) == expected
-    assert eventually(lambda: logged(cluster.log, "request_ended", reason="unavailable"))  # Some were running there.
+    def test_streams_survive_a_killed_replica(self, cluster):
+        def open_stream(seed):
+            extra = {"ignore_eos": True, "return_token_ids": True}
+            return cluster.api.completions.create(
+                model="m", prompt=f"Hi {seed}", stream=True, max_tokens=4000, seed=seed, n=2, extra_body=extra
+            )
+
+        def read(stream):
+            choices = [chunk.choices[0] for chunk in stream]
+            return [[token for each in choices if each.index == index for token in each.token_ids] for index in (0, 1)]
+
+        with ThreadPoolExecutor(6) as pool:
+            expected = list(pool.map(read, map(open_stream, range(6))))
+            streams = list(map(open_stream, range(6)))
+            eventually(lambda: len(logged(cluster.log, "request_encoded", max_tokens=4000)) == 24)
+            busy = logged(cluster.log, "request_encoded", max_tokens=4000)[-1]["run"]
+            (frontend,) = logged(cluster.log, "actor_started", actor="frontend", run=busy)
+            psutil.Process(frontend["pid"]).parent().kill()
+            assert list(pool.map(read, streams)) == expected
+        assert eventually(lambda: logged(cluster.log, "request_ended", reason="unavailable"))  # Some ran there.
+
+    def test_ctrl_c_ends_every_engine_and_leaves_the_nodes_running(self, nodes, cluster):
+        assert nodes.machine.engine_processes()
+        os.killpg(cluster.command.pid, signal.SIGINT)
+        assert cluster.command.wait(90) == 0
+        eventually(lambda: not nodes.machine.engine_processes())
+        assert nodes.head.poll() is None
+
+
+def test_a_replica_that_cannot_start_ends_the_command_with_the_engines_message(nodes):
+    config = one_replica_config("/no/such/model")
+    config["applications"][0]["deployments"][0]["ray_actor_options"]["num_cpus"] = 0
+    with nodes.machine.start_cluster(config, "--address", nodes.address) as command:
+        messages = command.stderr.read()
+        assert command.wait() == 1
+    assert messages.splitlines()[-1] == "chairlift: chairlift cannot start: There is no folder /no/such/model."
+    assert "Traceback" not in messages
+
+
+def test_rays_own_serve_run_takes_the_same_config(nodes, tiny):
+    config = one_replica_config(tiny)
+    url = f"http://127.0.0.1:{config['http_options']['port']}"
+    path = nodes.machine.write_config(config)
+    with nodes.machine.start(TOOLS / "serve", "run", path, "--address", nodes.address):
+        assert eventually(lambda: is_healthy(url), seconds=120)
+
+
+def test_nodes_that_are_started_as_the_docs_say_report_nothing_and_probe_nothing(nodes):
+    outside = {host for _, host in nodes.machine.audit() if not is_loopback(host)}
+    assert outside <= {os.uname().nodename, "0.0.0.0"}  # The nodes look the latter up to listen on it.

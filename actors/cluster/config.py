@@ -1,0 +1,102 @@
+"""Reads a Ray Serve config file, and checks Chairlift's part of it. Ray is not imported, so a mistake shows at once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import yaml  # type: ignore[import-untyped]
+from msgspec import Meta, Struct
+
+from chairlift.actors.runtime.keys import Keys, is_loopback
+from chairlift.engine.errors import StartError
+from chairlift.engine.settings import Settings
+from chairlift.engine.weights.checkpoint import read_text
+
+IMPORT_PATH = "chairlift.actors.cluster.app:build"
+DEFAULT_HOST = "127.0.0.1"  # Ray's own default is every interface.
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The `args` of one application."""
+
+    settings: dict[str, Any]  # For each replica's engine.
+    keys: str | None  # The gateway's file of keys.
+    prefix_routing: bool
+
+    @classmethod
+    def checked(cls, args: dict[str, Any]) -> "Arguments":
+        settings = dict(args)
+        keys = settings.pop("keys", None)
+        prefix_routing = settings.pop("prefix_routing", True)
+        if not isinstance(prefix_routing, bool):
+            raise StartError("Bad setting: prefix_routing is true or false.")
+        Settings.checked(**settings, keys=keys)
+        return cls(settings, keys, prefix_routing)
+
+    def read_keys(self) -> Keys | None:
+        return Keys.read(Path(self.keys)) if self.keys else None
+
+
+class Application(Struct):
+    import_path: str
+    args: dict[str, Any] = {}
+
+
+class HttpOptions(Struct):
+    host: str = DEFAULT_HOST
+
+
+class GrpcOptions(Struct):
+    grpc_servicer_functions: list[str] = []
+
+
+class Outline(Struct):
+    """The fields that are checked here. Ray checks the rest."""
+
+    applications: Annotated[list[Application], Meta(min_length=1)]
+    http_options: HttpOptions = msgspec.field(default_factory=HttpOptions)
+    grpc_options: GrpcOptions = msgspec.field(default_factory=GrpcOptions)
+
+
+def read_config(path: Path, local: bool) -> dict[str, Any]:
+    """The config to deploy. If it is to run on this machine alone (`local`), the files that it names are here."""
+    try:
+        config: dict[str, Any] = yaml.safe_load(read_text(path))
+        outline = msgspec.convert(config, Outline)
+    except (yaml.YAMLError, msgspec.ValidationError) as error:
+        problem = " ".join(str(error).split())
+        raise StartError(f"{path} is not a Ray Serve config: {problem}") from None
+    try:
+        check_outline(outline, local)
+    except StartError as error:
+        raise StartError(f"{path}: {error}") from None
+
+    config.setdefault("http_options", {})["host"] = outline.http_options.host
+    if local:
+        for application in config["applications"]:
+            expand_home(application["args"])
+    return config
+
+
+def check_outline(outline: Outline, local: bool) -> None:
+    if outline.grpc_options.grpc_servicer_functions:
+        raise StartError("Chairlift has no gRPC API, and Ray's gRPC proxy listens everywhere. Remove grpc_options.")
+    host = outline.http_options.host
+    for application in outline.applications:
+        if application.import_path != IMPORT_PATH:
+            raise StartError(f"Each import_path must be {IMPORT_PATH}. Run other applications with Ray's `serve run`.")
+        arguments = Arguments.checked(application.args)
+        if not arguments.keys and not is_loopback(host):
+            advice = "Make one with `chairlift keys FILE`, and add `keys: FILE` to the application's args."
+            raise StartError(f"Listening on {host}, beyond loopback, needs a key. {advice}")
+        if local:
+            arguments.read_keys()
+
+
+def expand_home(args: dict[str, Any]) -> None:
+    """A local Ray runs with another HOME, so `~` has to be resolved before it starts."""
+    model = str(args["model"])
+    if model.startswith("~/"):
+        args["model"] = str(Path(model).expanduser())

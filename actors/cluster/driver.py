@@ -1,0 +1,182 @@
+"""The process that starts or joins Ray, deploys the config, and takes it down again. `launch.py` starts it."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+import pydantic
+import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.constants import SERVE_NAMESPACE
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview, ServeDeploySchema
+
+from chairlift.actors.cluster.launch import DriverConfig, Failed, Progress, Ready, Report
+from chairlift.engine.errors import StartError, first_line
+
+POLL_SECONDS = 0.5
+
+Send = Callable[[Report], None]
+
+
+def run(config: DriverConfig, send: Send) -> None:
+    """Serve until interrupted."""
+    schema = check_schema(config.serve_config)
+    names = [application.name for application in schema.applications]
+    with contextlib.ExitStack() as stack:
+        if not config.address:
+            check_http_port(schema.http_options.host, schema.http_options.port)
+        ray_logs = stack.enter_context(connected(config.address))
+        send(Progress(f"Starting the replicas. Ray's logs are in {ray_logs}."))
+        if config.address:
+            refuse_to_replace_applications()
+            stack.callback(remove_applications, names)
+        client = deploy(schema)
+        wait_until_running(names, send)
+        client.wait_for_proxies_serving()
+        root = client.root_url.rstrip("/")
+        urls = [root + (application.route_prefix or "").rstrip("/") for application in schema.applications]
+        send(Ready(urls))
+        while True:
+            time.sleep(60)
+
+
+def check_schema(serve_config: dict[str, Any]) -> ServeDeploySchema:
+    try:
+        return ServeDeploySchema.model_validate(serve_config)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the top level"
+        raise StartError(f"Ray Serve refuses the config, at {place}: {first['msg']}") from None
+
+
+def check_http_port(host: str, port: int) -> None:
+    """Ray's proxy shares its port (SO_REUSEPORT), so a second cluster would silently take half of the requests."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError) as error:
+        raise StartError(f"Cannot listen on {host}:{port}: {error}. Change http_options in the config.") from None
+
+
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[str]:
+    """Join the cluster, or start a local Ray that ends with the block. Gives the folder of Ray's logs."""
+    try:
+        context: Any = ray.init(
+            address=address or "local",
+            namespace=SERVE_NAMESPACE,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            log_to_driver=False,
+        )
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        yield f"{context.address_info['session_dir']}/logs"
+    finally:
+        ray.shutdown()
+
+
+def refuse_to_replace_applications() -> None:
+    """Deploying a config deletes the applications of any earlier one."""
+    running = serve.status().applications
+    if running:
+        problem = f"This cluster's Ray Serve already runs {', '.join(running)}, which the config could replace."
+        raise StartError(f"{problem} Stop that first, or put all the applications in one config for `serve deploy`.")
+
+
+def deploy(schema: ServeDeploySchema) -> ServeControllerClient:
+    """As `serve run` does. Ray has no public function that deploys a config."""
+    serve.start(
+        proxy_location=schema.proxy_location,
+        http_options=schema.http_options.model_dump(),
+        tracing_config=schema.tracing_config,
+        controller_options=schema.controller_options,
+    )
+    client = _get_global_client()
+    assert client is not None
+    client.deploy_apps(schema)
+    return client
+
+
+def wait_until_running(names: list[str], send: Send) -> None:
+    """There is no time limit, since a download can take hours. Ray's notes on a slow start are passed on."""
+    shown: set[str] = set()
+    while True:
+        statuses = serve.status().applications
+        for name in names:
+            notes = notes_of(statuses[name])
+            if statuses[name].status == ApplicationStatus.DEPLOY_FAILED:
+                raise StartError(f"{name} cannot start: {cause_of(notes)}")
+            for note in notes:
+                if first_line(note) not in shown:
+                    shown.add(first_line(note))
+                    send(Progress(first_line(note)))
+        if all(statuses[name].status == ApplicationStatus.RUNNING for name in names):
+            return
+        time.sleep(POLL_SECONDS)
+
+
+def notes_of(application: ApplicationStatusOverview) -> list[str]:
+    messages = [application.message, *(deployment.message for deployment in application.deployments.values())]
+    return [message for message in messages if message.strip()]
+
+
+def cause_of(notes: list[str]) -> str:
+    """Ray's notes hold tracebacks. The engine's own message is the clearest, and otherwise the last line."""
+    lines = "\n".join(notes).strip().splitlines() or ["Ray gives no reason."]
+    ours = [line for line in lines if "StartError: " in line]
+    return (ours or lines)[-1].rpartition("StartError: ")[2]
+
+
+def remove_applications(names: list[str]) -> None:
+    """The cluster itself goes on, and so does its Ray Serve if others have deployed to it meanwhile."""
+    running = serve.status().applications
+    if running.keys() <= set(names):
+        serve.shutdown()  # type: ignore[no-untyped-call]
+        return
+    for name in names:
+        serve.delete(name)
+
+
+def interrupt_when_input_ends() -> None:
+    """The launcher closes the pipe to stop this process, and so does the launcher's death."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.kill(os.getpid(), signal.SIGINT)
+
+
+def main() -> None:
+    reports = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever Ray prints must not mix with the reports.
+
+    def send(report: Report) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(reports, msgspec.json.encode(report) + b"\n")
+
+    line = sys.stdin.buffer.readline()
+    if not line:
+        return  # The launcher was stopped before it wrote.
+    watcher = threading.Thread(target=interrupt_when_input_ends, daemon=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            watcher.start()
+            run(msgspec.json.decode(line, type=DriverConfig), send)
+        except StartError as error:
+            send(Failed(str(error)))
+        except (RayError, OSError, RuntimeError, ValueError) as error:
+            send(Failed(f"Ray failed: {first_line(error)}"))
+        time.sleep(60)  # Until the launcher has read the failure, and stops this process.
+
+
+if __name__ == "__main__":
+    main()

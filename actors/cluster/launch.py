@@ -1,0 +1,125 @@
+"""Runs the Ray driver in a process of its own, and sees that no process outlives it.
+
+The driver needs its own process because Ray reads its settings from the environment when it is imported, and because
+`ray.init` leaves the terminal's process group, where Ctrl-C arrives.
+"""
+
+import contextlib
+import ctypes
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import IO, Any, cast
+
+import msgspec
+import psutil
+from msgspec import Struct
+
+from chairlift.actors.runtime.subprocesses import describe_exit, python_module
+from chairlift.engine.errors import StartError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+CONNECT_SECONDS = 10.0
+DRIVER_STOP_SECONDS = 60.0  # Ray Serve gives a replica 20 s to finish its requests.
+LEFTOVER_STOP_SECONDS = 5.0
+PR_SET_CHILD_SUBREAPER = 36  # From <linux/prctl.h>.
+
+
+class DriverConfig(Struct):
+    """The one line that the driver reads. The end of its standard input tells it to stop."""
+
+    serve_config: dict[str, Any]
+    address: str | None  # Of a cluster to join. Without one, the driver starts Ray on this machine.
+
+
+class Progress(Struct, tag=True):
+    text: str
+
+
+class Ready(Struct, tag=True):
+    urls: list[str]  # One for each application.
+
+
+class Failed(Struct, tag=True):
+    message: str
+
+
+Report = Progress | Ready | Failed
+"""A line that the driver writes."""
+
+
+def run_cluster(config: DriverConfig, environment: dict[str, str], show: Callable[[Progress | Ready], None]) -> None:
+    """Serve until one of the stop signals arrives."""
+    if config.address:
+        check_address(config.address)
+    adopt_orphans()
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)
+    driver = subprocess.Popen(
+        python_module("chairlift.actors.cluster.driver"),
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            follow(driver, config, show)
+    finally:
+        stop(driver)
+
+
+def check_address(address: str) -> None:
+    """Ray would try a wrong address for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) >= 1 << 16:
+        raise StartError(f"Cannot join {address}: --address is the head node's HOST:PORT, or auto.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise StartError(f"No Ray cluster answers at {address}: {error}.") from None
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent dies becomes a child of this process and not of init, so `stop` can still find it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def follow(driver: subprocess.Popen[bytes], config: DriverConfig, show: Callable[[Progress | Ready], None]) -> None:
+    """Give the driver its config, and pass on its reports. It ends by itself only if something is wrong."""
+    pipe = cast(IO[bytes], driver.stdin)
+    with contextlib.suppress(BrokenPipeError):
+        pipe.write(msgspec.json.encode(config) + b"\n")
+        pipe.flush()
+    for line in cast(IO[bytes], driver.stdout):
+        report = msgspec.json.decode(line, type=Report)
+        if isinstance(report, Failed):
+            raise StartError(report.message)
+        show(report)
+    raise StartError(f"Ray's driver {describe_exit(driver.wait())}.")
+
+
+def stop(driver: subprocess.Popen[bytes]) -> None:
+    """Ask first, and then kill whatever is left. A second signal cuts the asking short."""
+    with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(subprocess.TimeoutExpired, BrokenPipeError):
+            cast(IO[bytes], driver.stdin).close()
+            driver.wait(DRIVER_STOP_SECONDS)
+        signal_descendants(signal.SIGTERM)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    while psutil.Process().children():
+        signal_descendants(signal.SIGKILL)
+
+
+def signal_descendants(number: signal.Signals) -> None:
+    descendants = psutil.Process().children(recursive=True)
+    for process in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+    psutil.wait_procs(descendants, LEFTOVER_STOP_SECONDS)
