@@ -14,8 +14,8 @@ from chairlift.engine.settings import PolicyName, Settings
 from chairlift.engine.tracing.events import LogEvent
 from chairlift.engine.tracing.summary import summarise
 from chairlift.engine.tracing.trace import Trace
+from chairlift.kernels.paging import BLOCK_SIZE
 
-BLOCK_SIZE = 32
 UNBOUNDED = 1 << 40
 RATE_PRECISION = 1.05  # The search for the highest rate ends within this factor of it.
 WIDEST_SEARCH = 1024  # It gives up at this factor above or below the traffic's own rate.
