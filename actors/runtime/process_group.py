@@ -10,15 +10,16 @@ from chairlift.engine.errors import StartError
 
 
 class ProcessGroup:
-    """They meet through a file in the engine's private folder, and talk only over loopback."""
+    """The `Ranks` of tensor parallelism. They meet through a file in the engine's private folder, and use loopback."""
 
     def __init__(self, rank: int, size: int, meeting_file: str, on_gpu: bool) -> None:
-        self.rank, self.size, self._device = rank, size, "cuda" if on_gpu else "cpu"
-        if on_gpu and torch.cuda.device_count() < size:
-            raise StartError(
-                f"--tensor-parallel-size {size} needs as many GPUs, and there are {torch.cuda.device_count()}."
-            )
+        self.rank = rank
+        self.size = size
+        self._device = "cuda" if on_gpu else "cpu"
         if on_gpu:
+            gpus = torch.cuda.device_count()
+            if gpus < size:
+                raise StartError(f"--tensor-parallel-size {size} needs as many GPUs, and there are {gpus}.")
             torch.cuda.set_device(rank)
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
@@ -26,12 +27,13 @@ class ProcessGroup:
         distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size)
 
     def all_reduce(self, tensor: Tensor) -> None:
-        if len(tensor):
+        if len(tensor) > 0:  # A step may have no token that samples.
             distributed.all_reduce(tensor)
 
     def broadcast(self, tensor: Tensor) -> None:
-        distributed.broadcast(tensor, 0)
+        distributed.broadcast(tensor, src=0)
 
     def minimum(self, number: int) -> int:
-        distributed.all_reduce(tensor := torch.tensor([number], device=self._device), distributed.ReduceOp.MIN)
+        tensor = torch.tensor([number], device=self._device)
+        distributed.all_reduce(tensor, distributed.ReduceOp.MIN)
         return int(tensor)

@@ -8,14 +8,17 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
+from chairlift import StartError
 from chairlift.actors.runtime.downloads import find_model
 from chairlift.engine.weights.checkpoint import WEIGHT_INDEX, read_checkpoint
+from tests.support.checkpoints import edit_json
 
 
 @pytest.fixture
 def hub(tiny, tmp_path, monkeypatch):
     """A repository whose main branch moves on after every call."""
-    repository, calls = shutil.copytree(tiny, tmp_path / "repository"), []
+    calls = []
+    repository = shutil.copytree(tiny, tmp_path / "repository")
     (repository / WEIGHT_INDEX).write_text(json.dumps({"weight_map": {"a": "gone.safetensors"}}))
 
     def model_info(model, **_):
@@ -25,7 +28,8 @@ def hub(tiny, tmp_path, monkeypatch):
 
     def snapshot_download(model, revision, allow_patterns):
         calls.append("fetch")
-        (folder := tmp_path / (revision or f"commit-{len(calls)}")).mkdir(exist_ok=True)
+        folder = tmp_path / (revision or f"commit-{len(calls)}")
+        folder.mkdir(exist_ok=True)
         for path in repository.iterdir():
             if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
                 shutil.copy(path, folder)
@@ -41,6 +45,25 @@ def test_one_commit_is_fetched_and_a_stale_index_in_it_is_ignored(hub, tmp_path)
     assert find_model("a/b", None) == tmp_path / "commit-1"
     assert read_checkpoint(find_model("a/b", None)).weight_files == ["model.safetensors"]
     assert hub.count("list") == 1
+
+
+def test_the_files_that_an_index_names_are_fetched_and_no_others(hub, tmp_path):
+    repository = tmp_path / "repository"
+    (repository / "model.safetensors").rename(repository / "part[1].safetensors")
+    (repository / "consolidated.safetensors").touch()
+    edit_json(repository / WEIGHT_INDEX, weight_map={"a": "part[1].safetensors"})
+    assert [path.name for path in find_model("a/b", None).glob("*.safetensors")] == ["part[1].safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [({"architectures": ["GPT2LMHeadModel"]}, "GPT2"), ({"quantization_config": {"quant_method": "awq"}}, "awq")],
+)
+def test_a_model_that_is_not_supported_is_refused_before_its_weights_are_fetched(fields, named, hub, tmp_path):
+    edit_json(tmp_path / "repository" / "config.json", **fields)
+    with pytest.raises(StartError, match=named):
+        find_model("a/b", None)
+    assert not (tmp_path / "commit-1" / "model.safetensors").exists()
 
 
 def test_a_download_that_was_spread_over_two_commits_is_made_again(hub, tiny, tmp_path):
