@@ -1,9 +1,9 @@
 """How far each arithmetic is from transformers in float32.
 
-Usage: python -m tests.measure.accuracy MODEL TEXT_FILE CHUNKS [PART OF THE NAMES TO RUN]
+Usage: python -m tests.measure.accuracy MODEL TEXT_FILE CHUNKS [ONLY]
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import torch
@@ -11,21 +11,33 @@ import torch
 from chairlift.actors.runtime.downloads import find_model
 from tests.support.accuracy import chunks_of, mean_error, ours, perplexity, theirs
 
-if __name__ == "__main__":
-    folder = find_model(sys.argv[1], None)
-    chunks = chunks_of(folder, Path(sys.argv[2]).read_text(), int(sys.argv[3]))
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model")
+    parser.add_argument("text_file", type=Path)
+    parser.add_argument("chunks", type=int)
+    parser.add_argument("only", nargs="?", default="", help="run only the cases whose names contain this")
+    arguments = parser.parse_args()
+
+    folder = find_model(arguments.model, None)
+    chunks = chunks_of(folder, arguments.text_file.read_text(), arguments.chunks)
     exact = theirs(folder, chunks, torch.float32)
     print(f"transformers, float32: perplexity {perplexity(exact):.3f}")
-    for name, score in {
+    cases = {
         "transformers, bfloat16": lambda: theirs(folder, chunks, torch.bfloat16),
         "--dtype float32": lambda: ours(folder, chunks, dtype="float32"),
         "16 bits, this host": lambda: ours(folder, chunks),
         "16 bits, as on Zen 5": lambda: ours(folder, chunks, "znver5"),
         "int8, this host": lambda: ours(folder, chunks, quantize="int8"),
         "int8, as on Zen 5": lambda: ours(folder, chunks, "znver5", quantize="int8"),
-    }.items():
-        if "".join(sys.argv[4:]) not in name:
-            continue
-        logprobs = score()
-        change = perplexity(logprobs) / perplexity(exact) - 1
-        print(f"{name}: mean error {mean_error(logprobs, exact):.4f}, perplexity {change:+.2%}", flush=True)
+    }
+    for name, score in cases.items():
+        if arguments.only in name:
+            logprobs = score()
+            change = perplexity(logprobs) / perplexity(exact) - 1
+            print(f"{name}: mean error {mean_error(logprobs, exact):.4f}, perplexity {change:+.2%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

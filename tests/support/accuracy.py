@@ -34,7 +34,11 @@ def ours(folder, chunks, processor="host", **settings):
 
 def theirs(folder, chunks, dtype):
     reference = load_reference(folder, dtype)
-    return torch.cat([reference_logprobs(reference, c[:HALF], c[HALF:])[range(HALF), c[HALF:]] for c in chunks])
+    logprobs = []
+    for chunk in chunks:
+        scored = chunk[HALF:]
+        logprobs.append(reference_logprobs(reference, chunk[:HALF], scored)[range(HALF), scored])
+    return torch.cat(logprobs)
 
 
 def mean_error(logprobs, exact):

@@ -1,12 +1,15 @@
 """Tiny checkpoints, saved by transformers, and what transformers computes from them."""
 
 import json
+import math
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-START, END = 256, 257
+START = 256
+END = 257
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -22,7 +25,29 @@ DELTA_NET = {
     "linear_num_value_heads": 4, "linear_key_head_dim": 12, "linear_value_head_dim": 24,
 }  # fmt: skip
 GEMMA = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 20, "final_logit_softcapping": 3.0}
-NEWER = {
+LLAMA3_ROPE = {
+    "rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}  # fmt: skip
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 64}
+# Every family and kind of layer, as a model type of transformers and the fields that differ from SHAPE.
+TINY_MODELS = {
+    "llama-tied-bf16": ("llama", {"tie_word_embeddings": True, "dtype": torch.bfloat16}),
+    "llama-3-sharded": ("llama", {"rope_parameters": LLAMA3_ROPE, "shard": "100KB"}),
+    "llama-linear-rope-biases": ("llama", {
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}, "attention_bias": True,
+        "mlp_bias": True,
+    }),
+    "llama-groups-of-3-fp16": ("llama", {"hidden_size": 72, "num_attention_heads": 6, "dtype": torch.float16}),
+    "mistral-window": ("mistral", {"sliding_window": 20}),
+    "mistral-window-in-one-layer": ("mistral", {
+        "sliding_window": 20, "head_dim": 16, "layer_types": ["full_attention", "sliding_attention"],
+    }),
+    "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "qwen2-groups-of-7": ("qwen2", {"hidden_size": 112, "num_attention_heads": 7, "num_key_value_heads": 1}),
+    "qwen2-window-in-one-layer": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3-wide-heads": ("qwen3", {"head_dim": 48}),
+    "qwen3-yarn": ("qwen3", {"head_dim": 32, "rope_parameters": YARN}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
     "qwen3-moe-normalised": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "dtype": torch.bfloat16}),
     "qwen3.5": ("qwen3_5_text", DELTA_NET | {"head_dim": 256}),
@@ -37,8 +62,23 @@ NEWER = {
     }),
 }  # fmt: skip
 
+FP8_TILE = (16, 8)
+FP8_CONFIGS = {
+    "block": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": FP8_TILE},
+    "channel": {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}},
+    },
+}
+
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+
+
+def save_tiny_model(name, folder):
+    model_type, fields = TINY_MODELS[name]
+    return save_checkpoint(folder, model_type, **fields)
 
 
 def save_checkpoint(folder, family, dtype=torch.float32, shard=None, **fields):
@@ -47,7 +87,8 @@ def save_checkpoint(folder, family, dtype=torch.float32, shard=None, **fields):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | fields))
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
-            parameter.data.normal_(float("norm" in name) * float(parameter.data.mean()), 0.3)
+            mean = float(parameter.data.mean()) if "norm" in name else 0.0
+            parameter.data.normal_(mean, 0.3)
             if "A_log" in name:  # A memory of some tens of tokens.
                 parameter.data -= 3
         else:
@@ -67,7 +108,8 @@ def save_tokenizer(folder, vocab_size=0):
     vocab = {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
     vocab |= {"<s>": START, "</s>": END} | {f"w{token}": token for token in range(END + 1, vocab_size)}
     tokenizer = Tokenizer(models.BPE(vocab, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "</s>"])
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", START)])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -78,6 +120,44 @@ def save_tokenizer(folder, vocab_size=0):
 def edit_json(path, remove=(), **fields):
     old = json.loads(path.read_text())
     path.write_text(json.dumps({name: value for name, value in old.items() if name not in remove} | fields))
+
+
+def edit_tensors(folder, edit):
+    """`edit` is given the tensors by name, and returns those to store."""
+    replace_tensors(folder, edit(load_file(folder / "model.safetensors")))
+
+
+def replace_tensors(folder, tensors):
+    """By a rename, since the tensors, or a model that is in use, may be mapped from the old file."""
+    save_file(tensors, folder / "next", {"format": "pt"})
+    (folder / "next").replace(folder / "model.safetensors")
+
+
+def round_to_fp8(folder, strategy, kept=()):
+    """Rewrite the checkpoint as a publisher would. Returns transformers' model of exactly those rounded weights.
+
+    `strategy` is "block" or "channel". A matrix stays as it is if its name contains one of `kept`.
+    """
+    kept = ["in_proj_a.", "in_proj_b.", *kept]
+    scale_suffix = "_scale_inv" if strategy == "block" else "_scale"
+    stored = load_file(folder / "model.safetensors")
+    dequantized = dict(stored)
+    for name, weight in list(stored.items()):
+        if weight.dim() < 2 or "proj" not in name or any(part in name for part in kept):
+            continue
+        *experts, rows, inputs = weight.shape
+        tile_rows, tile_inputs = FP8_TILE if strategy == "block" else (1, inputs)
+        tiles = (*experts, math.ceil(rows / tile_rows), math.ceil(inputs / tile_inputs))
+        scales = weight.abs().max() / 448 * (1 + 3 * torch.rand(tiles))
+        spread = scales.repeat_interleave(tile_rows, -2).repeat_interleave(tile_inputs, -1)[..., :rows, :inputs]
+        stored[name] = (weight / spread).to(torch.float8_e4m3fn)
+        stored[name + scale_suffix] = scales
+        dequantized[name] = stored[name].float() * spread
+    replace_tensors(folder, dequantized)
+    reference = load_reference(folder)
+    replace_tensors(folder, stored)
+    edit_json(folder / "config.json", quantization_config=FP8_CONFIGS[strategy])
+    return reference
 
 
 def load_reference(model, dtype=torch.float32, device="cpu"):
@@ -95,4 +175,6 @@ def errors(reference, prompt, output, logprobs):
     """How far the log-probabilities are off at most, and how far any output token is from being the likeliest."""
     expected = reference_logprobs(reference, prompt, output)
     chosen = expected[range(len(output)), output]
-    return float((chosen - torch.tensor(logprobs)).abs().max()), float((expected.max(-1).values - chosen).max())
+    logprob_error = (chosen - torch.tensor(logprobs)).abs().max()
+    distance_from_best = (expected.max(-1).values - chosen).max()
+    return float(logprob_error), float(distance_from_best)

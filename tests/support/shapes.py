@@ -61,13 +61,16 @@ def save_random(folder, shape, device="cpu", **fields):
 
     torch.manual_seed(0)
     scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
-    parameters, shard, files = [*model.named_parameters(), *scalars], {}, {}
+    parameters = [*model.named_parameters(), *scalars]
+    shard = {}
+    files = {}
     for index, (name, meta) in enumerate(parameters, 1):
         values = torch.randn(meta.shape, dtype=torch.bfloat16, device=device)
         shard[name] = (values * meta.shape[-1] ** -0.5 if meta.dim() > 1 else 1 + 0.1 * values).cpu()
         if index == len(parameters) or sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
             save_file(shard, folder / f"part-{index}.safetensors", {"format": "pt"})
-            files, shard = files | dict.fromkeys(shard, f"part-{index}.safetensors"), {}
+            files |= dict.fromkeys(shard, f"part-{index}.safetensors")
+            shard = {}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from chairlift import StartError, launch
-from tests.support.checkpoints import NEWER, save_checkpoint
+from tests.support.checkpoints import TINY_MODELS, save_checkpoint
 from tests.support.engines import LocalEngine, random_prompt
 from tests.support.processes import pid_of
 
@@ -19,9 +19,8 @@ OPTIONS = {
     "logprobs": True,
     "logit_bias": dict.fromkeys(b"abc", 20.0),
 }
-MODELS = {"llama": ("llama", {"attention_bias": True, "mlp_bias": True})} | {
-    name: NEWER[name] for name in ("qwen3.5-moe", "gemma4-small", "gemma4-large")
-}
+MODELS = {name: TINY_MODELS[name] for name in ("qwen3.5-moe", "gemma4-small", "gemma4-large")}
+MODELS["llama"] = ("llama", {"attention_bias": True, "mlp_bias": True})
 
 
 def assert_close(result, expected):
@@ -44,7 +43,8 @@ def test_a_stream_goes_on_when_any_rank_or_the_scheduler_is_killed(tiny):
     (expected,) = LocalEngine(tiny).generate([PROMPT], **OPTIONS)
     with launch(tiny, device="cpu", tensor_parallel_size=2) as client:
         for victim in ("executor-1", "executor", "scheduler"):
-            stream, pid = client.stream(PROMPT, **OPTIONS), pid_of(client.info().log, victim)
+            stream = client.stream(PROMPT, **OPTIONS)
+            pid = pid_of(client.info().log, victim)
             whole = next(stream)
             os.kill(pid, signal.SIGKILL)
             for delta in stream:
@@ -60,5 +60,6 @@ def test_the_default_model_runs_on_three_ranks_and_not_on_two(real_client):
         launch(tensor_parallel_size=2)
     options = {"max_tokens": 12, "temperature": 0, "logprobs": True}
     with launch(device="cpu", tensor_parallel_size=3) as client:
-        split, whole = (each.generate("The capital of France is", **options) for each in (client, real_client))
+        split = client.generate("The capital of France is", **options)
+    whole = real_client.generate("The capital of France is", **options)
     assert (split.text, split.logprobs) == (whole.text, pytest.approx(whole.logprobs, abs=0.02))

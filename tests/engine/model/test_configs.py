@@ -20,8 +20,8 @@ SIZES = {
     "vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "num_attention_heads": 4,
     "num_key_value_heads": 2, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6,
 }  # fmt: skip
-OLDER = SIZES | {"hidden_act": "silu", "torch_dtype": "bfloat16", "eos_token_id": END, "tie_word_embeddings": False}
-QWEN = OLDER | {"rope_theta": 1000000, "rope_scaling": None, "use_sliding_window": False, "max_window_layers": 2}
+DENSE = SIZES | {"hidden_act": "silu", "torch_dtype": "bfloat16", "eos_token_id": END, "tie_word_embeddings": False}
+QWEN = DENSE | {"rope_theta": 1000000, "rope_scaling": None, "use_sliding_window": False, "max_window_layers": 2}
 QWEN3 = QWEN | {"head_dim": 32, "attention_bias": False, "sliding_window": None}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": []}
 QWEN3_5 = SIZES | {
@@ -54,14 +54,14 @@ def named(architecture, model_type, fields):
 
 
 PUBLISHED = {
-    "llama-3.2": named("LlamaForCausalLM", "llama", OLDER | {
+    "llama-3.2": named("LlamaForCausalLM", "llama", DENSE | {
         "head_dim": 16, "rope_theta": 500000.0, "tie_word_embeddings": True, "pretraining_tp": 1, "mlp_bias": False,
         "rope_scaling": {
             "rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
             "original_max_position_embeddings": 64,
         },
     }),
-    "mistral-0.3": named("MistralForCausalLM", "mistral", OLDER | {"rope_theta": 1e6, "sliding_window": None}),
+    "mistral-0.3": named("MistralForCausalLM", "mistral", DENSE | {"rope_theta": 1e6, "sliding_window": None}),
     "qwen2.5": named("Qwen2ForCausalLM", "qwen2", QWEN | {"sliding_window": 8}),
     "qwen3": named("Qwen3ForCausalLM", "qwen3", QWEN3 | {"tie_word_embeddings": True}),
     "qwen3-moe": named("Qwen3MoeForCausalLM", "qwen3_moe", QWEN3 | EXPERTS | {
@@ -117,13 +117,15 @@ def without_each_key(fields):
     for key, value in fields.items():
         if key not in ("architectures", "model_type", "vision_config", "text_config"):
             yield key, {name: each for name, each in fields.items() if name != key}
-        for inner, shorter in without_each_key(value) if isinstance(value, dict) and key != "vision_config" else ():
-            yield f"{key}.{inner}", fields | {key: shorter}
+        if isinstance(value, dict) and key != "vision_config":
+            for inner, shorter in without_each_key(value):
+                yield f"{key}.{inner}", fields | {key: shorter}
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_key_that_is_left_out_gets_transformers_default_or_is_asked_for(name, tmp_path):
-    compared, different = 0, []
+    compared = 0
+    different = []
     for key, fields in without_each_key(PUBLISHED[name]):
         try:
             ours = read_config(copy.deepcopy(fields))
@@ -138,5 +140,15 @@ def test_a_key_that_is_left_out_gets_transformers_default_or_is_asked_for(name, 
         if key == "tie_word_embeddings" and "text_config" in fields:
             # transformers then leaves a missing head random. We tie it, and use a stored one either way.
             theirs = structs.replace(theirs, tie_word_embeddings=ours.tie_word_embeddings)
-        different += [key] if ours != theirs else []
-    assert (different, compared > 5) == ([], True)
+        if ours != theirs:
+            different.append(key)
+    assert different == []
+    assert compared > 5
+
+
+def test_a_type_of_layer_that_the_family_does_not_have_is_refused():
+    with pytest.raises(StartError, match="layer type, linear_attention"):
+        read_config(PUBLISHED["qwen3"] | {"layer_types": ["linear_attention"] * 4})
+    sliding = QWEN3_5 | {"layer_types": ["sliding_attention"] * 4}
+    with pytest.raises(StartError, match="layer type, sliding_attention"):
+        read_config(PUBLISHED["qwen3.5"] | {"text_config": sliding})
