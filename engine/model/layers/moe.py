@@ -8,7 +8,7 @@ import torch
 from chairlift.engine.model.builder import LayerBuilder
 from chairlift.engine.model.context import ForwardContext
 from chairlift.engine.model.specs.moe import MoESpec
-from chairlift.kernels.formats import Weight, concatenate
+from chairlift.kernels.formats import Weight, concatenate, round_up
 from chairlift.kernels.interface import EXPERT_ALIGNMENT, SIGMOID, Experts, Linear, Norm, Rows
 
 
@@ -72,12 +72,12 @@ def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm) -> MoE:
     router = [builder.weights.matrix(f"{name}.router.weight", spec.experts, builder.hidden_size)]
     routed = read_routed_experts(spec, builder, name)
     entries = [ExpertSlice(expert, start=0) for expert in routed]
-    apart = None
+    apart = None  # The shared expert and its score, if they cannot join the stack.
     if spec.shared_intermediate_size:
         shared = read_expert(builder, f"{name}.shared_expert", spec.shared_intermediate_size)
         score = builder.weights.matrix(f"{name}.shared_expert_gate.weight", 1, builder.hidden_size)
         if shared.dtypes == routed[0].dtypes:
-            starts = range(0, spec.shared_intermediate_size, aligned(spec.intermediate_size))
+            starts = range(0, spec.shared_intermediate_size, round_up(spec.intermediate_size, EXPERT_ALIGNMENT))
             entries += [ExpertSlice(shared, start) for start in starts]
             router.append(score)
         else:  # In one stack with it, quantized experts would all have to be dequantized.
@@ -89,8 +89,8 @@ def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm) -> MoE:
 
 def stack_experts(spec: MoESpec, builder: LayerBuilder, entries: list[ExpertSlice]) -> Experts:
     """Each entry's matrices are padded with zeros to the alignment that the kernels need."""
-    width = aligned(spec.intermediate_size)
-    down_rows = aligned(builder.hidden_size)
+    width = round_up(spec.intermediate_size, EXPERT_ALIGNMENT)
+    down_rows = round_up(builder.hidden_size, EXPERT_ALIGNMENT)
     gate = concatenate([expert.gate.rows(start, width) for expert, start in entries])
     up = concatenate([expert.up.rows(start, width) for expert, start in entries])
     down = concatenate([expert.down.columns(start, width).rows(0, down_rows) for expert, start in entries])
@@ -139,7 +139,3 @@ def read_expert(builder: LayerBuilder, name: str, intermediate_size: int) -> Exp
         up=builder.weights.matrix(f"{name}.up_proj.weight", intermediate_size, builder.hidden_size),
         down=builder.weights.matrix(f"{name}.down_proj.weight", builder.hidden_size, intermediate_size),
     )
-
-
-def aligned(size: int) -> int:
-    return size + -size % EXPERT_ALIGNMENT

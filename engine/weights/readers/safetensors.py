@@ -14,7 +14,7 @@ from torch import Tensor
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.families import FAMILIES
 from chairlift.engine.weights.checkpoint import Checkpoint
-from chairlift.kernels.formats import LONGEST_GROUP, SHORTEST_GROUP, Weight, WeightFormat
+from chairlift.kernels.formats import LONGEST_GROUP, SHORTEST_GROUP, Weight, WeightFormat, ceil_div, round_up
 
 SKIPPED = re.compile(
     # Draft heads, and the encoders of images and sound.
@@ -133,13 +133,13 @@ def fp8_matrix(stored_name: str, values: Tensor, scales: Tensor, tile: Sequence[
     else:
         one_per_matrix = scales.numel() == math.prod(experts)
         tile_rows = rows if one_per_matrix else 1
-        tile_inputs = math.ceil(inputs / LONGEST_GROUP) * LONGEST_GROUP
+        tile_inputs = round_up(inputs, LONGEST_GROUP)
     group = math.gcd(tile_inputs, LONGEST_GROUP)
-    shape = (*experts, math.ceil(rows / tile_rows), math.ceil(inputs / tile_inputs))
+    shape = (*experts, ceil_div(rows, tile_rows), ceil_div(inputs, tile_inputs))
     if without_ones(scales.shape) != without_ones(shape) or group % SHORTEST_GROUP:
         raise StartError(f"The scales of {stored_name} have shape {list(scales.shape)}, which is not supported.")
     scales = scales.view(shape).repeat_interleave(tile_rows, -2).repeat_interleave(tile_inputs // group, -1)
-    scales = scales[..., :rows, : math.ceil(inputs / group)]  # The last tiles may reach past the matrix.
+    scales = scales[..., :rows, : ceil_div(inputs, group)]  # The last tiles may reach past the matrix.
     return Weight(WeightFormat.of(values.dtype, group), values.flatten(0, -2), scales.flatten(0, -2))
 
 

@@ -37,10 +37,8 @@ def test_each_model_matches_transformers(name, tmp_path):
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["llama-linear-rope-biases", "qwen3-moe", "qwen3.5-moe", "gemma4-small"])
 def test_the_triton_kernels_match_transformers(name, tmp_path):
-    assert (
-        worst_error(save_tiny_model(name, tmp_path), load_reference(tmp_path), device=TRITON, max_num_seqs=4)
-        < TOLERANCE
-    )
+    folder = save_tiny_model(name, tmp_path)
+    assert worst_error(folder, load_reference(folder), device=TRITON, max_num_seqs=4) < TOLERANCE
 
 
 @pytest.mark.triton
@@ -99,11 +97,8 @@ def test_older_spellings_of_the_config_give_the_same_logits(tmp_path):
 
 
 def test_a_window_that_is_switched_off_is_ignored(tmp_path):
-    edit_json(
-        save_tiny_model("qwen2-window-in-one-layer", tmp_path) / "config.json",
-        ["layer_types"],
-        use_sliding_window=False,
-    )
+    save_tiny_model("qwen2-window-in-one-layer", tmp_path)
+    edit_json(tmp_path / "config.json", ["layer_types"], use_sliding_window=False)
     assert worst_error(tmp_path, load_reference(tmp_path)) < TOLERANCE
 
 
