@@ -15,7 +15,11 @@ MAX_VALUES = 500_000  # In a chat, and in each option but `resume`. Keys, lists 
 MAX_MESSAGES = 50_000
 MAX_ARGUMENT_VALUES = 1_000_000  # In the JSON strings of a chat's earlier calls, judged by their commas and brackets.
 MAX_RENDERED_CHARACTERS = 32 << 20
+MAX_ENCODED_CHARACTERS = 8 << 20  # Encoding takes about 50 bytes for each.
 MAX_GRAMMAR_BYTES = 256 << 10
+MAX_PATTERN_CHARACTERS = (
+    32 << 10
+)  # Of a `regex`, or of a schema's distinct patterns. One can take kilobytes to compile.
 MAX_TEMPLATE_SECONDS = 5.0
 MAX_SCHEMA_SECONDS = 3.0
 

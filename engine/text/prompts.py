@@ -15,7 +15,7 @@ from chairlift.engine.protocol import MAX_CHOICES, UNREADABLE, Options, Resume, 
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.chat.messages import ChatMessage
 from chairlift.engine.text.chat.templates import ChatTemplates, RenderedChat
-from chairlift.engine.text.limits import MAX_VALUES, count_values, too_large
+from chairlift.engine.text.limits import MAX_ENCODED_CHARACTERS, MAX_VALUES, count_values, too_large
 from chairlift.engine.text.options import OptionReader, decode_field
 from chairlift.engine.text.rules import RuleMaker
 from chairlift.engine.text.vocabulary import Vocabulary
@@ -134,9 +134,11 @@ class PromptEncoder:
         context = self._checkpoint.max_model_len
         candidate = truncate(text, CHARACTERS_PER_TOKEN * context, options)
         if options.truncate_prompt_tokens:
-            return truncate(candidate, self._length_past(context, candidate, options), options)
-        if len(candidate) < len(text) or self._length_past(context, text, options) < len(text):
+            text = truncate(candidate, self._length_past(context, candidate, options), options)
+        elif len(candidate) < len(text) or self._length_past(context, text, options) < len(text):
             raise RequestError.too_long(f"its {len(text):,} characters", context)
+        if len(text) > MAX_ENCODED_CHARACTERS:
+            raise too_large("prompt", f"it has more than {MAX_ENCODED_CHARACTERS:,} characters")
         return text
 
     def _length_past(self, tokens: int, text: str, options: Options) -> int:

@@ -111,13 +111,14 @@ class TextSide:
     """All that the tokenizer and the detokenizer do for a model, with no engine between them."""
 
     def __init__(self, folder, **settings):
-        self.checkpoint, self.tokenizer = read_checkpoint(folder), load_tokenizer(folder)
-        self._encoder = PromptEncoder(self.checkpoint, self.tokenizer, Settings.checked(model=folder, **settings))
+        self.checkpoint = read_checkpoint(folder)
+        self.tokenizer = load_tokenizer(folder)
+        self.encoder = PromptEncoder(self.checkpoint, self.tokenizer, Settings.checked(model=folder, **settings))
         self._vocabulary = Vocabulary(self.tokenizer)
 
     def encode(self, prompt, **options):
         prompt, options = (Raw(msgspec.msgpack.encode(each)) for each in (prompt, options))
-        return self._encoder.encode(GenerateTask(1, prompt, options, seed=5))
+        return self.encoder.encode(GenerateTask(1, prompt, options, seed=5))
 
     def render(self, prompt, **options):
         return self.tokenizer.decode(self.encode(prompt, **options).prompt, skip_special_tokens=False)
@@ -125,10 +126,16 @@ class TextSide:
     def ids(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
+    def open_stream(self, request):
+        return TextStream(request, 0, self._vocabulary)
+
     def parse(self, request, text, piece=1, finish_reason="stop"):
         """The whole answer, if the model wrote this text in steps of `piece` tokens."""
-        tokens = self.ids(text) + [END] * (finish_reason == "stop")
-        stream, whole = TextStream(request, 0, self._vocabulary), Delta(0, "", [])
+        tokens = self.ids(text)
+        if finish_reason == "stop":
+            tokens.append(END)
+        stream = self.open_stream(request)
+        whole = Delta(0, "", [])
         for start in range(0, len(tokens), piece):
             last = start + piece >= len(tokens)
             whole.extend(stream.push(tokens[start : start + piece], finish_reason if last else None))

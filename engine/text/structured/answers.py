@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from chairlift.engine.errors import RequestError, first_line
 from chairlift.engine.protocol import Options
+from chairlift.engine.text.limits import MAX_PATTERN_CHARACTERS, too_large
 from chairlift.engine.text.options import convert_option
 from chairlift.engine.text.structured.lark import LarkWriter, either, regex
 from chairlift.engine.text.structured.schemas import SCHEMA_FAULTS, Schema
@@ -59,6 +60,8 @@ def read_answer_form(options: Options) -> StructuredOutputs | None:
 
 
 def answer_grammar(form: StructuredOutputs, field: str, lark: LarkWriter) -> AnswerGrammar:
+    if form.regex and len(form.regex) > MAX_PATTERN_CHARACTERS:
+        raise too_large(field, f"its regex has more than {MAX_PATTERN_CHARACTERS:,} characters")
     try:
         if form.regex is not None:
             return AnswerGrammar(regex(form.regex))

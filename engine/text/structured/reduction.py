@@ -8,7 +8,7 @@ from typing import Any
 
 import llguidance
 
-from chairlift.engine.text.limits import MAX_GRAMMAR_BYTES, GrammarTooLarge, TimeLimit
+from chairlift.engine.text.limits import MAX_GRAMMAR_BYTES, MAX_PATTERN_CHARACTERS, GrammarTooLarge, TimeLimit
 from chairlift.engine.text.structured.schemas import COMBINERS, SIMPLE_KEYWORDS, Node, Schema, as_node, without
 
 SOMETIMES_ENFORCED = {  # It depends on their values. Each is given with the type that it applies to.
@@ -39,6 +39,7 @@ SCHEMAS_OR_LISTS = ("items", "prefixItems", "additionalItems", "additionalProper
 # Combined references are copied, so a small schema could otherwise grow without bound.
 MAX_PARTS = 100_000
 MAX_COPIED_CHARACTERS = 16 * MAX_GRAMMAR_BYTES
+MAX_PROPERTIES = 5000  # As in OpenAI's API. llguidance's time grows faster than the square of an object's keys.
 MAX_REMAINDERS = 100_000  # llguidance needs a state, of about a kilobyte, for each remainder of a `multipleOf`.
 
 
@@ -50,6 +51,8 @@ class SchemaReducer:
         self._time_limit = time_limit
         self._parts = 0
         self._copied_characters = 0
+        self._properties = 0
+        self._pattern_characters = 0
         self._remainders = 1
         self._compiles: dict[str, bool] = {}
 
@@ -73,8 +76,16 @@ class SchemaReducer:
             return False
         grammar = json.dumps({"grammars": [{"json_schema": {"type": SOMETIMES_ENFORCED[keyword], keyword: value}}]})
         if grammar not in self._compiles:
+            if keyword in ("pattern", "patternProperties") and not self._afford_pattern(str(value)):
+                return False
             self._compiles[grammar] = not llguidance.LLMatcher.validate_grammar(grammar)
         return self._compiles[grammar]
+
+    def _afford_pattern(self, pattern: str) -> bool:
+        if self._pattern_characters + len(pattern) > MAX_PATTERN_CHARACTERS:
+            return False
+        self._pattern_characters += len(pattern)
+        return True
 
     def _afford_multiple(self, value: Any) -> bool:
         """Schemas that are combined need the least common multiple of their divisors, less the decimal points."""
@@ -98,6 +109,7 @@ class SchemaReducer:
         if "$ref" in node and (is_combined or "properties" in node):
             node = without(node, "$ref") | {"allOf": [schema.look_up(node["$ref"]), *node.get("allOf", [True])]}
         reduced = self._enforced_keywords(node)
+        self._count_keys([key for key in node.get("required", ()) if key not in node.get("properties", ())])
         if "$ref" in node:
             reduced["$ref"] = references.renumber(node["$ref"])
         self._reduce_children(node, reduced, references)
@@ -131,7 +143,7 @@ class SchemaReducer:
             node = without(node, "patternProperties")
         for keyword in SCHEMA_MAPS:
             if keyword in node:
-                self._count_copy(list(node[keyword]))
+                self._count_keys(list(node[keyword]))
                 reduced[keyword] = {key: self._reduce(each, references) for key, each in node[keyword].items()}
         for keyword in SCHEMAS_OR_LISTS:
             if isinstance(node.get(keyword), list):
@@ -143,7 +155,7 @@ class SchemaReducer:
 
     def _allow_only(self, keys: list[str], reduced: Node) -> None:
         value = reduced.get("additionalProperties", True)
-        self._count_copy(keys)
+        self._count_keys(keys)
         self._count_copy(value, times=len(keys))
         reduced["properties"] = dict.fromkeys(keys, value) | reduced.get("properties", {})
         reduced["additionalProperties"] = False
@@ -153,6 +165,12 @@ class SchemaReducer:
         self._parts += 1
         if self._parts > MAX_PARTS:
             raise ValueError(f"it has more than {MAX_PARTS:,} parts")
+
+    def _count_keys(self, keys: list[str]) -> None:
+        self._count_copy(keys)
+        self._properties += len(keys)
+        if self._properties > MAX_PROPERTIES:
+            raise ValueError(f"it has more than {MAX_PROPERTIES:,} properties")
 
     def _count_copy(self, value: Any, times: int = 1) -> None:
         self._copied_characters += times * len(json.dumps(value))

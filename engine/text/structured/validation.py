@@ -2,21 +2,21 @@
 
 import functools
 import json
-from collections import deque
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import jsonschema_rs
 
 from chairlift.engine.errors import RequestError
-from chairlift.engine.text.structured.schemas import Schema, as_node, objects_in
+from chairlift.engine.text.structured.patterns import limited_pattern_options, patterns_in, unrolled_cost
+from chairlift.engine.text.structured.schemas import MAX_REFERENCE_CHAIN, Schema, as_node, objects_in
 
 ROOT_URI = "urn:chairlift:schema"
-# These limits keep a check from holding up other streams.
-MAX_BACKTRACKING = 100_000
-MAX_PATTERN_BYTES = 10 << 20  # When compiled. A schema's patterns have equal shares of it.
-MAX_TRIES = 200  # Parts of a schema that are tried in the search for a misfit.
-MAX_TRIED_OBJECTS = 20_000  # A try can compile all of a schema's objects again, so a large one gets fewer tries.
+MAX_PLACES = 200  # The keys or items of one value in which a misfit is sought.
+# Each level of that search can compile the schema again, so it goes less deep in a costly schema.
+SEARCH_BUDGET = 50_000  # In the schema's objects, and the `unrolled_cost` of its patterns.
+MIN_LEVELS = 2
+MAX_LEVELS = 64
 
 
 class Place(NamedTuple):
@@ -33,15 +33,12 @@ class Validator:
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         objects = list(objects_in(schema.root))
-        patterns = {node["pattern"] for node in objects if isinstance(node.get("pattern"), str)}
-        patterns.update(pattern for node in objects for pattern in as_node(node.get("patternProperties")))
-        pattern_options = jsonschema_rs.FancyRegexOptions(
-            backtrack_limit=MAX_BACKTRACKING, size_limit=MAX_PATTERN_BYTES // max(1, len(patterns))
-        )
+        patterns = patterns_in(objects)
+        pattern_options = limited_pattern_options(patterns)
         self._options: dict[str, Any] = {"validate_formats": True, "pattern_options": pattern_options, "offline": True}
-        self._tries = min(MAX_TRIES, MAX_TRIED_OBJECTS // len(objects))
+        cost = len(objects) + sum(map(unrolled_cost, patterns))
+        self._levels = max(MIN_LEVELS, min(MAX_LEVELS, SEARCH_BUDGET // cost))
         self._whole = jsonschema_rs.validator_for(schema.root, **self._options)
-        self._parts: dict[str, jsonschema_rs.Validator] = {}  # By pointer.
 
     def check(self, text: str, subject: str, field: str) -> None:
         """Raises RequestError, which blames this field, unless the text is JSON that fits."""
@@ -59,36 +56,34 @@ class Validator:
     def _find_misfit(self, value: Any) -> Place:
         """Go down into the first part that does not fit. The library's own report can take exponential time."""
         misfit = Place(path=(), value=value, pointer="#")
-        pending = deque(self._inside(misfit))
-        for _ in range(self._tries):
-            if not pending:
+        for _ in range(self._levels):
+            deeper = self._first_misfit(self._places_inside(misfit))
+            if deeper is None:
                 break
-            place = pending.popleft()
-            is_same_value = place.path == misfit.path
-            if is_same_value or not self._validator_at(place.pointer).is_valid(place.value):
-                misfit = place
-                pending = deque(self._inside(misfit))
+            misfit = deeper
         return misfit
 
-    def _inside(self, place: Place) -> list[Place]:
-        """The target of its reference, or else its first properties or items."""
+    def _places_inside(self, place: Place) -> list[Place]:
         path, value, pointer = place
         node = as_node(self._schema.look_up(pointer))
-        if str(node.get("$ref")).startswith("#"):
-            return [Place(path, value, node["$ref"])]
+        for _ in range(MAX_REFERENCE_CHAIN):
+            if not str(node.get("$ref")).startswith("#"):
+                break
+            pointer = node["$ref"]
+            node = as_node(self._schema.look_up(pointer))
         if isinstance(value, dict):
             keys = [key for key in value if key and key in node.get("properties", ())]
-            return [Place((*path, key), value[key], f"{pointer}/properties/{escape(key)}") for key in keys[:MAX_TRIES]]
+            return [Place((*path, key), value[key], f"{pointer}/properties/{escape(key)}") for key in keys[:MAX_PLACES]]
         if isinstance(value, list) and isinstance(node.get("items"), dict):
-            items = enumerate(value[:MAX_TRIES])
+            items = enumerate(value[:MAX_PLACES])
             return [Place((*path, str(index)), item, f"{pointer}/items") for index, item in items]
         return []
 
-    def _validator_at(self, pointer: str) -> jsonschema_rs.Validator:
-        if pointer not in self._parts:
-            reference = {"$ref": ROOT_URI + pointer}
-            self._parts[pointer] = jsonschema_rs.validator_for(reference, registry=self._registry, **self._options)
-        return self._parts[pointer]
+    def _first_misfit(self, places: list[Place]) -> Place | None:
+        """One validator serves them all, so that what their schemas share is compiled once."""
+        by_pointer = {"properties": {place.pointer: {"$ref": ROOT_URI + place.pointer} for place in places}}
+        validator = jsonschema_rs.validator_for(by_pointer, registry=self._registry, **self._options)
+        return next((place for place in places if not validator.is_valid({place.pointer: place.value})), None)
 
     @functools.cached_property
     def _registry(self) -> jsonschema_rs.Registry:

@@ -1,0 +1,58 @@
+"""Limits on a schema's regular expressions. A short one can take seconds and a gigabyte to compile."""
+
+import re
+
+import jsonschema_rs
+
+from chairlift.engine.text.limits import MAX_PATTERN_CHARACTERS
+from chairlift.engine.text.structured.schemas import Node, as_node
+
+MAX_BACKTRACKING = 100_000
+MAX_COMPILED_BYTES = 10 << 20  # A schema's patterns have equal shares of it.
+MAX_LOOKAROUND_COST = 25_000  # In the units of `unrolled_cost`, of which some hundreds are compiled in a millisecond.
+UNICODE_CLASS_COST = 100
+CLASS_COST = 3
+
+NEEDS_BACKTRACKING = re.compile(r"\(\?<?[=!>]|\\[1-9k]")
+PATTERN_PART = re.compile(
+    r"\{(?P<least>\d{1,9})(?:,(?P<most>\d{0,9}))?\}|(?P<class>\\[pP]\{\w*\}|\\.|\[(?:\\.|[^\]\[\\])*\]|\.)|.", re.DOTALL
+)
+
+
+def unrolled_cost(pattern: str) -> int:
+    """Roughly its size when compiled, with each counted repetition written out."""
+    groups = [0]  # The cost so far of each group that is open.
+    latest = 0  # The cost of what a count would repeat.
+    for part in PATTERN_PART.finditer(pattern):
+        if part[0] == "(":
+            groups.append(0)
+            continue
+        if part["least"]:
+            latest *= max(0, int(part["most"] or part["least"]) - 1)
+        elif part[0] == ")" and len(groups) > 1:
+            latest = groups.pop()
+        elif part["class"]:
+            latest = UNICODE_CLASS_COST if r"\p" in part[0].lower() else CLASS_COST
+        else:
+            latest = 1
+        groups[-1] += latest
+    return sum(groups)
+
+
+def patterns_in(objects: list[Node]) -> set[str]:
+    patterns = {node["pattern"] for node in objects if isinstance(node.get("pattern"), str)}
+    for node in objects:
+        patterns.update(as_node(node.get("patternProperties")))
+    return patterns
+
+
+def limited_pattern_options(patterns: set[str]) -> jsonschema_rs.FancyRegexOptions:
+    """For a validator of the schema with these patterns. Raises ValueError if they are too large."""
+    if sum(map(len, patterns)) > MAX_PATTERN_CHARACTERS:
+        raise ValueError(f"its patterns have more than {MAX_PATTERN_CHARACTERS:,} characters")
+    # The library compiles these in several pieces, and its own limit is not on their sum.
+    cost = sum(unrolled_cost(pattern) for pattern in patterns if NEEDS_BACKTRACKING.search(pattern))
+    if cost > MAX_LOOKAROUND_COST:
+        raise ValueError("its patterns that look ahead or behind repeat too much")
+    size_limit = MAX_COMPILED_BYTES // max(1, len(patterns))
+    return jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACKING, size_limit=size_limit)
