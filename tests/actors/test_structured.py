@@ -13,7 +13,8 @@ from tests.support.chats import DIALECTS, teach_markers
 from tests.support.checkpoints import END
 
 CHAT = [{"role": "user", "content": "Hi"}]
-THINK, END_THINK = 258, 259
+THINK = 258
+END_THINK = 259
 SHORT = {"type": "string", "maxLength": 6}
 SCHEMAS = [
     {"type": "object", "properties": {"a": SHORT, "b": {"type": "boolean"}}, "required": ["a"],

@@ -67,7 +67,8 @@ def test_the_grammar_lets_an_xml_call_through_that_lacks_a_tag(with_template, al
     ({"type": "boolean"}, "True", True), ({"type": "object"}, '{"a": 1}', {"a": 1}),
 ], ids=str)  # fmt: skip
 def test_an_xml_value_gets_its_type_from_the_schema(with_template, allows, schema, text, value):
-    side, tools = with_template("xml"), [tool("f", {"v": schema}, **{"$defs": {"zip": {"type": "string"}}})]
+    side = with_template("xml")
+    tools = [tool("f", {"v": schema}, **{"$defs": {"zip": {"type": "string"}}})]
     request = side.encode(USER, tools=tools)
     output = f"<tool_call>\n<function=f>\n<parameter=v>\n{text}\n</parameter>\n</function>\n</tool_call>"
     assert allows(side, request, output)

@@ -45,7 +45,8 @@ def test_a_template_that_ignores_tools_has_them_written_into_the_conversation(wi
 
 
 def test_a_longer_conversation_with_written_out_calls_starts_with_the_shorter_ones_prompt(with_template):
-    side, tools = with_template(TEMPLATE), [*TOOLS, tool("time")]
+    side = with_template(TEMPLATE)
+    tools = [*TOOLS, tool("time")]
     shorter = side.render(asked("Oslo"), tools=tools)
     assert "also needs time" in shorter
     assert side.render([*asked("Oslo"), *asked("Rome")[1:], *asked("Bern")], tools=tools).startswith(shorter)
@@ -135,7 +136,8 @@ def test_a_continued_message_is_thinking_only_if_it_has_opened_it(with_template)
 
 
 def test_the_reasoning_effort_reaches_the_template_and_switches_thinking(with_template):
-    side, chat = with_template("{{ reasoning_effort }} {{ enable_thinking }}."), [say("user", "Go")]
+    side = with_template("{{ reasoning_effort }} {{ enable_thinking }}.")
+    chat = [say("user", "Go")]
     assert [side.render(chat, reasoning_effort=each) for each in ("high", "none", None)] == [
         "high True.",
         "none False.",
@@ -146,7 +148,8 @@ def test_the_reasoning_effort_reaches_the_template_and_switches_thinking(with_te
 
 def test_the_parsers_can_be_chosen_by_name(with_template):
     side = with_template("hermes", tool_call_parser="qwen3_coder", reasoning_parser="mistral")
-    rules, prompt = side.encode(asked("Oslo"), tools=TOOLS).rules, side.render(asked("Oslo"), tools=TOOLS)
+    rules = side.encode(asked("Oslo"), tools=TOOLS).rules
+    prompt = side.render(asked("Oslo"), tools=TOOLS)
     assert (rules.tool_format, rules.thinking.syntax) == ("xml", "mistral")
     assert "<function=weather>\n<parameter=city>\nOslo\n</parameter>" in prompt
     assert (

@@ -92,7 +92,8 @@ def test_every_syntax_has_a_grammar_for_such_a_schema(with_template, allows, nam
 @pytest.mark.parametrize("name", ["hermes", "xml", "gemma4"])
 @pytest.mark.parametrize("schema", [{"type": "dict"}, {"$ref": "#/nowhere"}, 7, {"$ref": "#/properties/a"}], ids=str)
 def test_a_faulty_schema_is_refused_only_where_calls_must_be_held_to_it(with_template, allows, name, schema):
-    side, tools = with_template(name), [tool("f", {"a": schema})]
+    side = with_template(name)
+    tools = [tool("f", {"a": schema})]
     assert allows(side, side.encode(USER, tools=tools), "Hi")
     with pytest.raises(RequestError, match=r"^tools: the schema of f is not valid"):
         side.encode(USER, tools=tools, tool_choice="required")
@@ -110,7 +111,8 @@ def test_a_pattern_that_backtracks_without_end_is_given_up(with_template):
 
 
 def test_allowed_tools_narrow_the_choice(with_template, allows):
-    side, tools = with_template("hermes"), [tool("f"), tool("g")]
+    side = with_template("hermes")
+    tools = [tool("f"), tool("g")]
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [{"function": {"name": "g"}}]}}
     request = side.encode(USER, tools=tools, tool_choice=choice)
     calls = [f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>' for name in "fg"]
@@ -118,7 +120,8 @@ def test_allowed_tools_narrow_the_choice(with_template, allows):
 
 
 def test_a_misfit_is_found_deep_in_an_answer_and_quickly_in_a_schema_that_branches_at_every_level(with_template):
-    side, unique = with_template("hermes"), {"type": "array", "uniqueItems": True}
+    side = with_template("hermes")
+    unique = {"type": "array", "uniqueItems": True}
     nested = {"properties": {"a/b": {"items": {"$ref": "#/$defs/d"}}}, "$defs": {"d": {"properties": {"c": unique}}}}
     with pytest.raises(RequestError, match=r"at a/b\.1\.c: \[1, 1\]"):
         side.parse(answering(side, nested), '{"a/b": [{"c": [1]}, {"c": [1, 1]}]}')

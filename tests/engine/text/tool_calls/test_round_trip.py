@@ -53,10 +53,12 @@ def written_by(template, reasoning, text, calls):
 @settings(max_examples=40, phases=[Phase.generate])
 @given(reasoning=prose, text=prose, calls=calls)
 def test_a_rendered_message_parses_back_and_is_accepted_as_history(with_template, allows, name, reasoning, text, calls):
-    dialect, side = DIALECTS[name], with_template(name)
+    dialect = DIALECTS[name]
+    side = with_template(name)
     reasoning = reasoning if dialect.thinking else ""
     if calls and not dialect.has_text_beside_calls:
-        text, calls = "", calls[:1]
+        text = ""
+        calls = calls[:1]
     request = side.encode(USER, tools=TOOLS)
     assert request.rules.tool_format == name
     assert allows(side, request, written_by(dialect.template, "", text, calls))
@@ -75,9 +77,12 @@ def test_a_rendered_message_parses_back_and_is_accepted_as_history(with_template
 
 @pytest.mark.parametrize("name", DIALECTS)
 def test_a_call_that_is_cut_anywhere_is_never_whole_json_with_other_values(with_template, name):
-    side, wanted = with_template(name), {"code": "rm -rf /tmp/a", "name": "one two", "size": 1234}
-    request, output = side.encode(USER, tools=TOOLS), written_by(DIALECTS[name].template, "", "", [("get", wanted)])
-    tokens, open_calls = side.ids(output), 0
+    side = with_template(name)
+    wanted = {"code": "rm -rf /tmp/a", "name": "one two", "size": 1234}
+    request = side.encode(USER, tools=TOOLS)
+    output = written_by(DIALECTS[name].template, "", "", [("get", wanted)])
+    tokens = side.ids(output)
+    open_calls = 0
     for count in range(1, len(tokens)):
         whole = side.parse(request, side.tokenizer.decode(tokens[:count], False), finish_reason="length")
         assert whole.finish_reason == "length"
@@ -102,7 +107,8 @@ def test_under_auto_a_call_that_begins_is_held_to_its_schema(with_template, allo
 
 @pytest.mark.parametrize("name", ["hermes", "xml", "gemma4"])
 def test_a_key_comes_only_once_and_a_tool_may_have_many(with_template, allows, name):
-    side, keys = with_template(name), {f"k{number:02}": {"type": "integer"} for number in range(70)}
+    side = with_template(name)
+    keys = {f"k{number:02}": {"type": "integer"} for number in range(70)}
     request = side.encode(USER, tools=[tool("get", keys, ["k50"])])
     output = written_by(DIALECTS[name].template, "", "", [("get", {"k69": 1, "k50": 2, "k03": 3})])
     assert allows(side, request, output)
