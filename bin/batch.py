@@ -12,10 +12,11 @@ import typer
 import uvloop
 
 from chairlift.actors.client.clients import AsyncClient
+from chairlift.actors.client.progress import progress_bar
 from chairlift.bin.batch_runner import BatchRun
 from chairlift.bin.flags import Connect, Flags, Model, engine_flags, open_client, sampling_flags
 from chairlift.bin.terminal import printable
-from chairlift.engine.api.batch_files import Line, check_layout, holds_requests, read_lines
+from chairlift.engine.api.batch_files import CHAT_ROUTE, TEXT_ROUTE, Line, check_layout, holds_requests, read_lines
 from chairlift.engine.api.batch_results import Results
 from chairlift.engine.errors import ChairliftError
 
@@ -35,12 +36,15 @@ def batch(
     engine: Flags,
 ) -> None:
     """Answer every line of a file."""
-    first, total = survey(source)
-    check_layout(source.name, first)
-    route = None if holds_requests(source.name, first) else "/v1/chat/completions" if chat else "/v1/completions"
-    defaults = ({"max_tokens": sys.maxsize} if route else {}) | sampling
+    first_line, total = survey(source)
+    check_layout(source.name, first_line)
+    plain_route = None
+    defaults = sampling
+    if not holds_requests(source.name, first_line):
+        plain_route = CHAT_ROUTE if chat else TEXT_ROUTE
+        defaults = {"max_tokens": sys.maxsize} | sampling
     with open_client(connect, model, engine) as client, open_results(target) as file:
-        settings = client.info().model, route, sorted(sampling.items())
+        settings = (client.info().model, plain_route, sorted(sampling.items()))  # Part of each result's id.
 
         def lines() -> Iterator[Line]:
             with open_source(source) as text:
@@ -51,21 +55,27 @@ def batch(
             advance()
 
         async def run() -> None:
-            async with AsyncClient(client.endpoint) as engine:
-                await BatchRun(engine, route, defaults).run(results.to_run(lines()), write)  # type: ignore[arg-type]
+            async with AsyncClient(client.endpoint) as async_client:
+                await BatchRun(async_client, plain_route, defaults, say).run(results.to_run(lines()), write)
 
         results = Results(file, target, lines())
-        done = results.done
-        with progress_bar(done, total) as advance:
+        done_earlier = results.done
+        with show_progress(done_earlier, total) as advance:
             uvloop.run(run())
         results.finish(lines())
-    earlier = f" ({done:,} from an earlier run)" if done else ""
-    report = f"{total:,} results are in {target}{earlier}. {results.failed:,} of them are errors."
+    say(summary(results, target, total, done_earlier))
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def summary(results: Results, target: Path, total: int, done_earlier: int) -> str:
+    earlier = f" ({done_earlier:,} from an earlier run)" if done_earlier else ""
+    text = f"{total:,} results are in {target}{earlier}. {results.failed:,} of them are errors."
     if results.superseded:
-        report += (
-            f" {results.superseded:,} earlier results of lines that have changed are in {results.superseded_path}."
-        )
-    print(printable(report), file=sys.stderr)
+        text += f" {results.superseded:,} earlier results of lines that have changed are in {results.superseded_path}."
+    return text
 
 
 def open_source(path: Path) -> IO[str]:
@@ -74,14 +84,16 @@ def open_source(path: Path) -> IO[str]:
 
 
 def survey(path: Path) -> tuple[str, int]:
-    """The first line, and the count."""
+    """The first line, and the count of lines."""
     if not path.is_file():
         raise ChairliftError(f"{path} is not a file. The input is read more than once, so it cannot be a pipe.")
     with open_source(path) as file:
         lines = read_lines(file, None)
         first = next(lines, None)
-        if first is None or "\0" in first.text:
-            raise ChairliftError(f"{path} " + ("is not UTF-8 text. Save it as that." if first else "is empty."))
+        if first is None:
+            raise ChairliftError(f"{path} is empty.")
+        if "\0" in first.text:
+            raise ChairliftError(f"{path} is not UTF-8 text. Save it as that.")
         return first.text, 1 + sum(1 for _ in lines)
 
 
@@ -99,19 +111,16 @@ def open_results(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def progress_bar(done: int, total: int) -> Iterator[Callable[[], None]]:
-    """Without a terminal, a line at each tenth."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console, counter = Console(stderr=True), itertools.count(done + 1)
+def show_progress(done: int, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal. Without one, a line at each tenth."""
+    counter = itertools.count(done + 1)
+    prints_lines = total >= 100 and not sys.stderr.isatty()
 
     def advance() -> None:
-        bar.update(task, completed=(count := next(counter)))
-        if not console.is_terminal and total >= 100 and count % (total // 10) == 0:
-            print(f"{count:,} of {total:,}", file=sys.stderr)
+        advance_bar()
+        count = next(counter)
+        if prints_lines and count % (total // 10) == 0:
+            say(f"{count:,} of {total:,}")
 
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Generating", total=total, completed=done)
+    with progress_bar(total, done) as advance_bar:
         yield advance

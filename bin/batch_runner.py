@@ -1,74 +1,112 @@
 """Runs a batch's lines on an engine, and writes their results in input order."""
 
 import asyncio
+import contextlib
+import math
+import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from chairlift.actors.client.clients import OVERLOADED_PAUSE_SECONDS
-from chairlift.actors.gateway.calls import Engine, Translator
-from chairlift.engine.api.batch_files import ROUTES, Line, read_request, route_and_body
+from chairlift.actors.client.retry import retry_while_overloaded
+from chairlift.actors.gateway.calls import Engine, Translator, encoded
+from chairlift.actors.gateway.memory import MemoryBudget
+from chairlift.engine.api.batch_files import Line, default_custom_id, plain_request, read_request, route_and_body
 from chairlift.engine.api.batch_results import result_line
-from chairlift.engine.api.openai.requests import read_call
-from chairlift.engine.api.openai.responses import Json, error_response
+from chairlift.engine.api.dialect import Call, status_of
+from chairlift.engine.api.json_pieces import Json, made_whole
+from chairlift.engine.api.routes import DEFAULT_DIALECT, DIALECTS
 from chairlift.engine.errors import RequestError
 
-WINDOW_LINES, WINDOW_CHARACTERS = 4096, 64 << 20  # Started, and not yet written.
+# Of the lines that have started and are not written yet.
+WINDOW_LINES = 4096
+WINDOW_CHARACTERS = 64 << 20
+LONG_WAIT_SECONDS = 10.0
+NOTICE_INTERVAL_SECONDS = 60.0
+
+
+class StartedLine(NamedTuple):
+    line: Line
+    result: asyncio.Task[bytes]
 
 
 class BatchRun:
-    def __init__(self, engine: Engine, plain_route: str | None, defaults: dict[str, Any]) -> None:
+    def __init__(self, engine: Engine, plain_route: str | None, defaults: Json, say: Callable[[str], None]) -> None:
         """Lines are prompts for `plain_route`, or else whole requests. `defaults` fill in what a body leaves out."""
-        self._translator, self._plain_route, self._defaults = Translator(engine), plain_route, defaults
+        self._translator = Translator(engine)
+        self._plain_route = plain_route
+        self._defaults = defaults
+        self._say = say
+        self._budget = MemoryBudget(per_call=sys.maxsize, per_tenant=sys.maxsize, total=sys.maxsize)  # Not shared.
+        self._submitting_several = asyncio.Lock()
+        self._last_notice = -math.inf
 
     async def run(self, lines: Iterable[Line], write: Callable[[Line, bytes], None]) -> None:
         """Raises RequestError if the engine goes away: that is no result, and the next run will try again."""
-        slots = asyncio.Semaphore(2 * (await self._translator.info()).max_num_seqs)
-        window: deque[tuple[asyncio.Task[bytes], Line]] = deque()
+        info = await self._translator.info()
+        running = asyncio.Semaphore(2 * info.max_num_seqs)
+        window: deque[StartedLine] = deque()
         characters = 0
+
+        async def write_oldest() -> None:
+            nonlocal characters
+            oldest = window[0]
+            write(oldest.line, await oldest.result)
+            window.popleft()
+            characters -= len(oldest.line.text)
+
+        def is_full() -> bool:
+            return len(window) > WINDOW_LINES or characters > WINDOW_CHARACTERS
+
         try:
             for line in lines:
-                await slots.acquire()
-                window.append((asyncio.create_task(self._result(line)), line))
-                window[-1][0].add_done_callback(lambda _: slots.release())
+                await running.acquire()
+                result = asyncio.create_task(self._result(line))
+                result.add_done_callback(lambda _: running.release())
+                window.append(StartedLine(line, result))
                 characters += len(line.text)
-                while window and (window[0][0].done() or len(window) > WINDOW_LINES or characters > WINDOW_CHARACTERS):
-                    write(window[0][1], await window[0][0])
-                    characters -= len(window.popleft()[1].text)
+                while window and (window[0].result.done() or is_full()):
+                    await write_oldest()
             while window:
-                write(window[0][1], await window[0][0])
-                window.popleft()
+                await write_oldest()
         finally:
-            for task, _ in window:
-                task.cancel()
-            await asyncio.gather(*(task for task, _ in window), return_exceptions=True)
+            for started in window:
+                started.result.cancel()
+            await asyncio.gather(*(started.result for started in window), return_exceptions=True)
 
     async def _result(self, line: Line) -> bytes:
-        custom_id: Any = f"line-{line.number}"
-        chat = False
+        custom_id: Any = default_custom_id(line.number)
+        dialect = DEFAULT_DIALECT
         try:
-            if route := self._plain_route:
-                message = {"role": "user", "content": line.text}
-                body: Json = {"messages": [message]} if ROUTES[route] else {"prompt": line.text}
-            else:
-                request = read_request(line)
-                custom_id = request.get("custom_id")
-                route, body = route_and_body(request)
-            chat = ROUTES[route]
-            return result_line(line, custom_id, 200, await self._answer(self._defaults | body, chat))
+            request = plain_request(line, self._plain_route) if self._plain_route else read_request(line)
+            custom_id = request.get("custom_id")
+            route, body = route_and_body(request)
+            dialect = DIALECTS[route]
+            call = dialect.read_call(self._defaults | body)
+            if call.stream:
+                raise RequestError.invalid("stream", "a batch cannot stream")
+            call = encoded(call)
+            answer = await retry_while_overloaded(
+                lambda: self._answer(call), lambda error, waited: self._note_wait(line, error, waited)
+            )
+            return result_line(line, custom_id, 200, answer)
         except RequestError as error:
             if error.code in ("unavailable", "denied"):
                 raise
-            return result_line(line, custom_id, *error_response(error, chat))
+            return result_line(line, custom_id, status_of(error), dialect.error_body(error), error)
 
-    async def _answer(self, body: Json, chat: bool) -> Json:
-        if (call := read_call(body, chat)).stream:
-            raise RequestError.invalid("stream", "a batch cannot stream")
-        while True:
-            try:
-                async with self._translator.open(call, self._translator.engine) as exchange:
-                    return await exchange.whole()
-            except RequestError as error:
-                if error.code != "overloaded":
-                    raise
-            await asyncio.sleep(OVERLOADED_PAUSE_SECONDS)
+    async def _answer(self, call: Call) -> Json:
+        # Two calls with many prompts could each get half of them in, be refused, and try again together for ever.
+        submitting = self._submitting_several if len(call.prompts) > 1 else contextlib.nullcontext()
+        async with contextlib.AsyncExitStack() as stack:
+            memory = stack.enter_context(self._budget.reservation(tenant=""))
+            async with submitting:
+                exchange = await stack.enter_async_context(self._translator.open(call, self._translator.engine, memory))
+            return made_whole(await exchange.whole())
+
+    def _note_wait(self, line: Line, error: RequestError, waited: float) -> None:
+        now = time.monotonic()
+        if waited >= LONG_WAIT_SECONDS and now - self._last_notice >= NOTICE_INTERVAL_SECONDS:
+            self._last_notice = now
+            self._say(f"Line {line.number} has waited {waited:.0f} s for room, and goes on trying. {error}")

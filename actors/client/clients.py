@@ -4,15 +4,20 @@ import asyncio
 import contextlib
 import copy
 import os
+import sys
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar, Unpack, cast
 
 import uvloop
 
-from chairlift.actors.client.connection import Connection, encode_request
+from chairlift.actors.client.connection import CLOSED, Connection, encode_options, encode_request
+from chairlift.actors.client.decoding import EventDecoder
 from chairlift.actors.client.inbox import Inbox
+from chairlift.actors.client.progress import progress_bar
+from chairlift.actors.client.retry import retry_while_overloaded
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import (
     Accepted,
@@ -25,6 +30,7 @@ from chairlift.engine.protocol import (
     Failure,
     Generate,
     Health,
+    RequestId,
     Tokenize,
     Tokens,
 )
@@ -35,8 +41,8 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 10.0
-MANY_AT_ONCE = 1024
-OVERLOADED_PAUSE_SECONDS = 0.25
+MANY_AT_ONCE = 1024  # Live requests of one `generate_many`,
+MANY_BYTES_AT_ONCE = 32 << 20  # and the bytes of their common options, which the engine sends back for each.
 
 
 class AsyncClient:
@@ -45,19 +51,23 @@ class AsyncClient:
     The key, for an engine that needs one, comes from CHAIRLIFT_KEY unless it is given.
     """
 
+    _decoder_type = EventDecoder
+
     def __init__(
         self, endpoint: str = DEFAULT_ENDPOINT, timeout: float = TIMEOUT_SECONDS, key: str | None = None
     ) -> None:
         self.endpoint = endpoint
         if key is None and endpoint.startswith("tcp://"):
             key = os.environ.get("CHAIRLIFT_KEY")
-        self._connection = Connection(endpoint, timeout, key)
-        self._behalf = ("", "")
+        self._connection = Connection(endpoint, timeout, key, self._decoder_type())
+        self._tenant = ""
+        self._key_name = ""
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> Self:
         """A view of this client for a gateway, whose requests count as those of its own caller."""
         view = copy.copy(self)
-        view._behalf = tenant, key
+        view._tenant = tenant
+        view._key_name = key
         return view
 
     async def __aenter__(self) -> Self:
@@ -71,25 +81,19 @@ class AsyncClient:
 
     async def info(self) -> EngineInfo:
         """The model and the limits. It waits until the engine is ready."""
-        return cast(EngineInfo, await self._ask(Describe(next(self._connection.ids))))
+        return cast(EngineInfo, await self._ask(Describe(self._new_id())))
 
     async def health(self, metrics: bool = False) -> Health:
         """Whether the engine can serve right now."""
-        return cast(Health, await self._ask(Check(next(self._connection.ids), metrics)))
+        return cast(Health, await self._ask(Check(self._new_id(), metrics)))
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Tokens:
         """The ids that the prompt would be run as, and the bytes that each stands for."""
-        return cast(Tokens, await self._ask(self._command(Tokenize, prompt, options)))
+        return cast(Tokens, await self._ask(self._command(Tokenize, self._new_id(), prompt, options)))
 
-    async def events(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> AsyncGenerator[Accepted | Delta]:
+    def events(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> AsyncGenerator[Accepted | Delta]:
         """Like `stream`, but first comes the engine's acceptance, with the options and the prompt's ids."""
-        command, inbox, answer = self._command(Generate, prompt, options), Inbox(), Answer(options)
-        self._connection.send(command, inbox.put)
-        try:
-            while not answer.ended:
-                yield answer.follow(inbox.events.popleft() if inbox.events else await inbox.get())
-        finally:
-            self._connection.abort(command.id)
+        return self._events(prompt, options, Answer(options))
 
     async def stream(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> AsyncGenerator[Delta]:
         """The answer as it is generated. Leaving early aborts the request."""
@@ -99,8 +103,7 @@ class AsyncClient:
                     yield event
 
     async def generate(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Completion:
-        async with contextlib.aclosing(self.events(prompt, **options)) as events:
-            return await Completion.gather(events)
+        return await self._generate(prompt, options, encoded={})
 
     async def generate_many(
         self,
@@ -114,56 +117,91 @@ class AsyncClient:
 
         `each` gives options for each prompt, which override the common ones. Progress is shown on a terminal.
         """
-        from rich.console import Console  # Slow to import, and nothing else here needs it.
-        from rich.progress import MofNCompleteColumn, Progress
-
         if isinstance(prompts, str):
             raise RequestError.invalid("prompts", "it is one string, not a list of prompts")
         prompts = list(prompts)
         if each is not None and len(each) != len(prompts):
             raise RequestError.invalid("each", f"it has {len(each)} entries for {len(prompts)} prompts")
+        common = {}
+        with contextlib.suppress(RequestError):  # Then each prompt gets the error in its place.
+            common = encode_options(options)
         results: dict[int, Completion | RequestError] = {}
-        pending, console = enumerate(prompts), Console(stderr=True)
-        columns = *Progress.get_default_columns(), MofNCompleteColumn()
 
-        async def work() -> None:
+        async def generate(prompt: Prompt, own: GivenOptions) -> Completion | RequestError:
+            encoded = {name: value for name, value in common.items() if name not in own}
+            try:
+                return await retry_while_overloaded(lambda: self._generate(prompt, options | own, encoded))
+            except RequestError as error:
+                return error
+
+        async def work(pending: Iterator[tuple[int, Prompt]]) -> None:
             for index, prompt in pending:
-                results[index] = await self._generate_patiently(prompt, options | (each[index] if each else {}))
-                bar.advance(task)
+                results[index] = await generate(prompt, each[index] if each else {})
+                advance()
 
-        with Progress(*columns, console=console, disable=not (progress and console.is_terminal)) as bar:
-            task = bar.add_task("Generating", total=len(prompts))
-            await asyncio.gather(*(work() for _ in range(min(MANY_AT_ONCE, len(prompts)))))
+        common_bytes = 1 + sum(map(len, common.values()))
+        workers = min(len(prompts), MANY_AT_ONCE, 1 + MANY_BYTES_AT_ONCE // common_bytes)
+        pending = enumerate(prompts)
+        with progress_bar(total=len(prompts), wanted=progress) as advance:
+            await asyncio.gather(*(work(pending) for _ in range(workers)))
         return [results[index] for index in range(len(prompts))]
 
-    def _command(self, kind: type[Tokenize], prompt: Prompt, options: GivenOptions) -> Tokenize:
-        return kind(next(self._connection.ids), *encode_request(prompt, options), *self._behalf)
+    async def _generate(self, prompt: Prompt, options: GivenOptions, encoded: Mapping[str, Any]) -> Completion:
+        """`encoded` has those of the options that are already encoded."""
+        async with contextlib.aclosing(self._events(prompt, {**options, **encoded}, Answer(options))) as events:
+            return await Completion.gather(events)
+
+    async def _events(
+        self, prompt: Prompt, options: Mapping[str, Any], answer: Answer
+    ) -> AsyncGenerator[Accepted | Delta]:
+        id = self._new_id()
+        inbox = self._new_inbox(id, options)
+        self._connection.send(self._command(Generate, id, prompt, options), inbox.put)
+        try:
+            while not answer.ended:
+                yield answer.follow(inbox.unmerged.popleft() if inbox.unmerged else await inbox.get())
+        finally:
+            self._connection.abort(id)
+            inbox.drop_backlog()
+
+    def _new_id(self) -> RequestId:
+        return next(self._connection.ids)
+
+    def _new_inbox(self, id: RequestId, options: Mapping[str, Any]) -> Inbox:
+        return Inbox()
+
+    def _command(self, kind: type[Tokenize], id: RequestId, prompt: Prompt, options: Mapping[str, Any]) -> Tokenize:
+        encoded_prompt, encoded_options = encode_request(prompt, options)
+        return kind(id, encoded_prompt, encoded_options, tenant=self._tenant, key=self._key_name)
 
     async def _ask(self, command: Command) -> Event:
         inbox = Inbox()
         self._connection.send(command, inbox.put)
-        if type(event := await inbox.get()) is Failure:
+        try:
+            event = await inbox.get()
+        finally:
+            self._connection.abort(command.id)
+        if type(event) is Failure:
             raise RequestError.from_event(event)
         return event
 
-    async def _generate_patiently(self, prompt: Prompt, options: GivenOptions) -> Completion | RequestError:
-        while True:
-            try:
-                return await self.generate(prompt, **options)
-            except RequestError as error:
-                if error.code != "overloaded":
-                    return error
-            await asyncio.sleep(OVERLOADED_PAUSE_SECONDS)
+
+class ThreadClient(AsyncClient):
+    """The client on a `Client`'s thread. It hands each delta straight on, so it has no reason to merge any."""
+
+    def _new_inbox(self, id: RequestId, options: Mapping[str, Any]) -> Inbox:
+        return Inbox(merge_past=sys.maxsize)
 
 
 class Client:
-    """The calls of `AsyncClient`, blocking. Threads may share one."""
+    """The calls of `AsyncClient`, blocking. Threads may share one. A forked child must make its own."""
 
     def __init__(
         self, endpoint: str = DEFAULT_ENDPOINT, timeout: float = TIMEOUT_SECONDS, key: str | None = None
     ) -> None:
         self.endpoint = endpoint
-        self._client = AsyncClient(endpoint, timeout, key)
+        self._client = ThreadClient(endpoint, timeout, key)
+        self._connection = self._client._connection
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -176,12 +214,13 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+        if self._closed or self._connection.is_inherited:
+            return
+        self._closed = True
+        asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
     def info(self) -> EngineInfo:
         return self._wait(self._client.info())
@@ -193,18 +232,19 @@ class Client:
         return self._wait(self._client.tokenize(prompt, **options))
 
     def stream(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Generator[Delta]:
-        self._check_open()
-        events: SimpleQueue[Event] = SimpleQueue()
-        command, answer = self._client._command(Generate, prompt, options), Answer(options)
-        connection = self._client._connection
-        self._loop.call_soon_threadsafe(connection.send, command, events.put)
-        try:
-            while not answer.ended:
-                if type(event := answer.follow(events.get())) is Delta:
-                    yield event
-        finally:
-            if not self._closed:
-                self._loop.call_soon_threadsafe(connection.abort, command.id)
+        queue: SimpleQueue[Delta | Future[None]] = SimpleQueue()  # The deltas, and then how the stream ended.
+
+        async def hand_over() -> None:
+            async for delta in self._client.stream(prompt, **options):
+                queue.put(delta)
+
+        with self._running(hand_over()) as outcome:
+            outcome.add_done_callback(queue.put)
+            while isinstance(item := queue.get(), Delta):
+                yield item
+                if queue.empty():  # In a child that was forked meanwhile, nothing more would ever come.
+                    self._connection.check_process()
+            outcome.result()
 
     def generate(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Completion:
         return self._wait(self._client.generate(prompt, **options))
@@ -220,18 +260,22 @@ class Client:
         return self._wait(self._client.generate_many(prompts, each, progress=progress, **options))
 
     def _wait(self, call: Coroutine[Any, Any, T]) -> T:
-        if self._closed:
-            call.close()
-        self._check_open()
-        future = asyncio.run_coroutine_threadsafe(call, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # On Ctrl-C, this aborts the request.
+        with self._running(call) as outcome:
+            return outcome.result()
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RequestError("The client is closed.", "unavailable")
+    @contextlib.contextmanager
+    def _running(self, call: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
+        """Runs the call on the client's thread. Leaving early, as on Ctrl-C, aborts its requests."""
+        if self._closed or self._connection.is_inherited:
+            call.close()
+            self._connection.check_process()
+            raise RequestError(CLOSED, "unavailable")
+        outcome = asyncio.run_coroutine_threadsafe(call, self._loop)
+        try:
+            yield outcome
+        finally:
+            if not self._connection.is_inherited:
+                outcome.cancel()
 
     async def _wind_down(self) -> None:
         """Other threads' calls get their errors before the loop stops."""

@@ -2,36 +2,52 @@
 
 import asyncio
 from collections import deque
+from typing import cast
 
-from chairlift.engine.protocol import Delta, Event
+from chairlift.engine.protocol import Event
+from chairlift.engine.requests.backlog import Backlog
 
 MERGE_PAST = 32
 
 
 class Inbox:
-    """Once its reader is far behind, new deltas join those that are waiting, and so take little memory."""
+    """Events wait as they came, until the reader is `merge_past` behind. Later ones go to a backlog, and merge."""
 
-    __slots__ = ("_tails", "_waiter", "events")
-
-    def __init__(self) -> None:
-        self.events: deque[Event] = deque()
-        self._tails: dict[int, Delta] = {}
+    def __init__(self, merge_past: int = MERGE_PAST) -> None:
+        self.unmerged: deque[Event] = deque()
+        self._merge_past = merge_past
+        self._backlog: Backlog | None = None  # Only while it holds something.
         self._waiter: asyncio.Future[None] | None = None
 
     def put(self, event: Event) -> None:
-        if len(self.events) < MERGE_PAST + len(self._tails):
-            self._tails.clear()
-        elif type(event) is Delta and event.usage is None:
-            if tail := self._tails.get(event.index):
-                return tail.extend(event)
-            self._tails[event.index] = event
-        self.events.append(event)
+        if self._backlog is None and len(self.unmerged) < self._merge_past:
+            self.unmerged.append(event)
+        else:
+            if self._backlog is None:
+                self._backlog = Backlog()
+            self._backlog.put(event)
+            self._on_backlog(self._backlog.bytes)
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
-        return None
 
     async def get(self) -> Event:
-        if not self.events:
+        if not self.unmerged and self._backlog is None:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
-        return self.events.popleft()
+        if self.unmerged:
+            return self.unmerged.popleft()
+        backlog = cast(Backlog, self._backlog)
+        event = backlog.pop()
+        if backlog:
+            self._on_backlog(backlog.bytes)
+        else:
+            self.drop_backlog()
+        return cast(Event, event)
+
+    def drop_backlog(self) -> None:
+        if self._backlog is not None:
+            self._backlog = None
+            self._on_backlog(0)
+
+    def _on_backlog(self, size: int) -> None:
+        """Told each new size of the backlog, in bytes. The gateway's inboxes limit it."""

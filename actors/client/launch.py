@@ -19,8 +19,11 @@ class LaunchedClient(Client):
 
     def __init__(self, process: subprocess.Popen[bytes], private: str, public: str, url: str | None) -> None:
         super().__init__(private, key="")
-        self.endpoint, self.url, self.pid = public, url, process.pid
-        self._stop_engine = weakref.finalize(self, stop, process)
+        self.endpoint = public
+        self.url = url
+        self.pid = process.pid
+        self._stop_engine = weakref.finalize(self, stop, process, launcher_pid=os.getpid())
+        self.info()  # Connects now, while the private socket's file is sure to exist.
 
     def close(self) -> None:
         super().close()
@@ -34,8 +37,11 @@ def launch(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> La
     process = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True
     )
+    pipe = cast(IO[bytes], process.stdin)
+    # The engine ends when this pipe closes, so a forked child must not keep it open.
+    os.register_at_fork(after_in_child=pipe.close)
     try:
-        cast(IO[bytes], process.stdin).write(line)
+        pipe.write(line)
         with cast(IO[bytes], process.stdout) as output:
             reply = output.readline()
         if not reply:
@@ -44,12 +50,14 @@ def launch(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> La
         if "error" in outcome:
             raise StartError(outcome["error"])
     except BaseException:
-        stop(process)
+        stop(process, launcher_pid=os.getpid())
         raise
     return LaunchedClient(process, **outcome)
 
 
-def stop(process: subprocess.Popen[bytes]) -> None:
+def stop(process: subprocess.Popen[bytes], launcher_pid: int) -> None:
+    if os.getpid() != launcher_pid:  # A forked child is ending, and the engine is still its parent's.
+        return
     process.send_signal(signal.SIGINT)
     cast(IO[bytes], process.stdin).close()
     process.wait()

@@ -2,19 +2,23 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 import time
 from collections.abc import Generator
+from typing import Any, cast
 
 import uvicorn
 
-from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.gateway.app import Gateway
-from chairlift.actors.gateway.http_protocol import NoUpgradeProtocol
+from chairlift.actors.gateway.engine_client import GatewayClient
+from chairlift.actors.gateway.http_protocol import ConnectionTable, HttpConnection, enable_tcp_keep_alive
 from chairlift.actors.runtime.connections import raise_descriptor_limit
 from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 
-LAST_WORDS_SECONDS = 2.0
+LAST_RESPONSES_SECONDS = 2.0
+MAX_CONNECTIONS = 20_000
+SPARE_DESCRIPTORS = 128  # For the log and the engine's socket, and for connections that are being accepted or closed.
 IDLE_CONNECTION_SECONDS = 75  # Longer than clients keep theirs, so that none is closed under a new request.
 
 
@@ -29,20 +33,32 @@ class Server(uvicorn.Server):
         await asyncio.Event().wait()
 
 
-def start(orders: ActorConfig, log: Log) -> Actor:
-    raise_descriptor_limit()
-    app = Gateway(AsyncClient(orders.private_endpoint, timeout=60), orders.keys)  # type: ignore[arg-type]
+def make_server(app: Gateway, max_connections: int) -> Server:
     config = uvicorn.Config(
-        app, lifespan="off", ws="none", log_level="error", access_log=False, proxy_headers=False, backlog=4096,
-        timeout_keep_alive=IDLE_CONNECTION_SECONDS, http=NoUpgradeProtocol,
-    )  # fmt: skip
-    server = Server(config)
-    serving = asyncio.create_task(server.serve([socket.socket(fileno=orders.http_socket)]))
+        app,
+        http=cast(Any, functools.partial(HttpConnection, ConnectionTable(max_connections))),
+        ws="none",
+        lifespan="off",
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        backlog=4096,
+        timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+    )
+    return Server(config)
+
+
+def start(config: ActorConfig, log: Log) -> Actor:
+    max_connections = min(MAX_CONNECTIONS, raise_descriptor_limit() - SPARE_DESCRIPTORS)
+    server = make_server(Gateway(GatewayClient(config.private_endpoint), config.keys), max_connections)
+    listener = socket.socket(fileno=config.http_socket)
+    enable_tcp_keep_alive(listener)
+    serving = asyncio.create_task(server.serve([listener]))
     serving.add_done_callback(lambda task: task.result())
 
     def finish_responses() -> None:
-        deadline = time.monotonic() + LAST_WORDS_SECONDS
+        deadline = time.monotonic() + LAST_RESPONSES_SECONDS
         while server.server_state.tasks and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    return Actor(lambda post: serving, wind_down=finish_responses)
+    return Actor(join=lambda mailbox: serving, wind_down=finish_responses)

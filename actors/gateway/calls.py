@@ -1,22 +1,40 @@
-"""Runs an OpenAI call on an engine. The gateway and `chairlift batch` both do it this way."""
+"""Runs a call of any dialect on an engine. The gateway and `chairlift batch` both do it this way."""
 
 import asyncio
 import contextlib
-import secrets
+import dataclasses
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any, Protocol, cast
+from array import array
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar, cast
 
-from chairlift.engine.api.openai.requests import Call
-from chairlift.engine.api.openai.responses import Json, Responder
+from chairlift.actors.client.connection import encode_field
+from chairlift.actors.gateway.exchange import Events, Exchange
+from chairlift.actors.gateway.memory import Reservation
+from chairlift.actors.gateway.turns import Turns
+from chairlift.engine.api.call_sizes import (
+    certain_reply_bytes,
+    check_choices,
+    options_bytes,
+    prompt_bytes,
+    resumed_tokens,
+    too_many_tokens,
+)
+from chairlift.engine.api.dialect import Call
+from chairlift.engine.api.replies import AcceptedPrompt, Reply
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Health, Tokens
+from chairlift.engine.protocol import Accepted, EngineInfo, Health, Tokens
 
-Events = AsyncGenerator[Accepted | Delta]
+PIECES_AT_ONCE = 4096
+# Prompts that are sent before waiting for their acceptance. Each carries the options there and back.
+PROMPTS_AT_ONCE = 64
+BYTES_AT_ONCE = 1 << 20
+SPECIAL_TOKENS = 8  # More than a tokenizer adds to a text.
+T = TypeVar("T")
 
 
 class Engine(Protocol):
-    """The part of `AsyncClient` that is used here."""
+    """The part of `AsyncClient` that is used here. A prompt or an option may be given as `encode_field` encodes it."""
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> "Engine": ...
 
@@ -24,54 +42,32 @@ class Engine(Protocol):
 
     async def health(self, metrics: bool = False) -> Health: ...
 
-    async def tokenize(self, prompt: Any, **options: Any) -> Tokens: ...
+    async def tokenize(self, prompt: Any, *_: Any, **options: Any) -> Tokens: ...
 
-    def events(self, prompt: Any, **options: Any) -> Events: ...
+    def events(self, prompt: Any, *_: Any, **options: Any) -> Events: ...
 
 
-class Exchange:
-    """A call whose prompts have all been accepted."""
-
-    def __init__(self, responder: Responder, streams: list[Events], call: Call) -> None:
-        self._responder, self._streams, self._call = responder, streams, call
-
-    async def chunks(self) -> AsyncIterator[Json]:
-        async with contextlib.aclosing(self._deltas()) as deltas:
-            async for prompt, delta in deltas:
-                yield self._responder.chunk(prompt, delta)
-        if self._call.include_usage:
-            yield self._responder.usage_chunk()
-
-    async def whole(self) -> Json:
-        choices: dict[tuple[int, int], Delta] = {}
-        async with contextlib.aclosing(self._deltas()) as deltas:
-            async for prompt, delta in deltas:
-                if (whole := choices.setdefault((prompt, delta.index), delta)) is not delta:
-                    whole.extend(delta)
-        return self._responder.whole(choices)
-
-    async def _deltas(self) -> AsyncGenerator[tuple[int, Delta]]:
-        """The streams all run at once and each keeps its own backlog, so they can be read one after another."""
-        for prompt, stream in enumerate(self._streams):
-            early: list[Delta] = []  # Every choice echoes the scores of the prompt, and those come with the first.
-            scored = not self._call.options.get("prompt_logprobs") or "resume" in self._call.options
-            async for delta in cast(AsyncIterator[Delta], stream):
-                self._responder.note(prompt, delta)
-                early.append(delta)
-                if scored := scored or delta.index == 0:
-                    while early:
-                        yield prompt, early.pop(0)
+def encoded(call: Call) -> Call:
+    """The call as `Translator.open` takes it. Its options are encoded once for all prompts, and it is compact."""
+    options = {
+        name: value if isinstance(value, int | float) else encode_field(name, value)
+        for name, value in call.options.items()
+    }
+    prompts = [encode_field("prompt", prompt) for prompt in call.prompts]
+    return dataclasses.replace(call, prompts=prompts, options=options)
 
 
 class Translator:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.turns = Turns()
         self._info: EngineInfo | None = None
-        self._pieces: list[bytes] = []
-        self._fetching = asyncio.Lock()
+        self._vocabulary: list[bytes] = []
+        self._fetching_vocabulary = asyncio.Lock()
 
     async def info(self) -> EngineInfo:
-        self._info = self._info or await self.engine.info()
+        if self._info is None:
+            self._info = await self.engine.info()
         return self._info
 
     async def check_model(self, name: object) -> EngineInfo:
@@ -82,17 +78,103 @@ class Translator:
         return info
 
     @contextlib.asynccontextmanager
-    async def open(self, call: Call, engine: Engine) -> AsyncIterator[Exchange]:
-        """Raises RequestError before anything has been generated if any prompt is refused. Leaving aborts them all."""
+    async def open(self, call: Call, engine: Engine, memory: Reservation) -> AsyncIterator[Exchange]:
+        """Raises RequestError before anything has been answered if any prompt is refused. Leaving aborts them all."""
         info = await self.check_model(call.model)
-        if call.echo or call.options.get("logprobs"):
-            async with self._fetching:
-                self._pieces = self._pieces or (await self.engine.tokenize(list(range(info.vocab_size)))).pieces
-        async with contextlib.AsyncExitStack() as stack:
-            streams, accepted = [engine.events(prompt, **call.options) for prompt in call.prompts], []
-            for stream in streams:
-                stack.push_async_callback(stream.aclose)
-                accepted.append(cast(Accepted, await anext(stream)))
-            id = f"{'chatcmpl' if call.chat else 'cmpl'}-{accepted[0].request}-{secrets.token_hex(8)}"
-            header = {"id": id, "created": int(time.time()), "model": info.model}
-            yield Exchange(Responder(call, accepted, self._pieces, header), streams, call)
+        if len(call.prompts) > 1:  # The engine sees one prompt at a time, and would only ever say "retry later".
+            check_choices(call, info)
+            await check_tokens(call, engine, info)
+        if call.needs_vocabulary:
+            await self._fetch_vocabulary(info.vocab_size)
+        streams: list[Events] = []
+        try:
+            reply = await self._submit(call, engine, memory, streams)
+            yield Exchange(call, reply, streams, memory, self.turns)
+        finally:
+            async for stream in self.turns.paced(streams):
+                await stream.aclose()
+
+    async def _submit(self, call: Call, engine: Engine, memory: Reservation, streams: list[Events]) -> Reply:
+        """Adds each prompt's stream to `streams`, and waits until all are accepted."""
+        prompts: list[AcceptedPrompt] = []
+        reply_bytes = 0
+        for group in prompt_groups(call):
+            opened = [engine.events(prompt, **call.options) for prompt in group]
+            streams += opened
+            acceptances = cast(list[Accepted], await all_of(map(anext, opened)))
+            for accepted in acceptances:
+                memory.grow(prompt_bytes(accepted))
+                reply_bytes += certain_reply_bytes(call, accepted.options)
+                memory.check_could_grow(reply_bytes)
+                if not prompts:
+                    first = accepted
+                prompts.append(AcceptedPrompt(array("i", accepted.prompt_token_ids)))
+        return Reply(
+            model=(await self.info()).model,
+            request=first.request,
+            created=int(time.time()),
+            choices_per_prompt=first.options.n,
+            prompts=prompts,
+            vocabulary=self._vocabulary,
+        )
+
+    async def _fetch_vocabulary(self, size: int) -> None:
+        async with self._fetching_vocabulary:
+            async for pieces in pieces_of(range(len(self._vocabulary), size), self.engine):
+                self._vocabulary += pieces
+
+
+async def pieces_of(ids: Sequence[int], engine: Engine) -> AsyncGenerator[list[bytes]]:
+    """The bytes that these tokens stand for, asked for a few at a time."""
+    for start in range(0, len(ids), PIECES_AT_ONCE):
+        tokens = await engine.tokenize(list(ids[start : start + PIECES_AT_ONCE]))
+        yield tokens.pieces
+
+
+async def check_tokens(call: Call, engine: Engine, info: EngineInfo) -> None:
+    """Refuse prompts that together are over a tenant's limit. Most calls are too short to need counting."""
+    tokens = len(call.prompts) * resumed_tokens(call)
+    most_prompt_tokens = sum(len(prompt) + SPECIAL_TOKENS for prompt in call.prompts)  # A token takes a byte or more.
+    if tokens + most_prompt_tokens <= info.max_tenant_tokens:
+        return
+
+    async def count(prompt: Any) -> int:
+        try:
+            length = len((await engine.tokenize(prompt, **call.options)).token_ids)
+        except RequestError as error:
+            if error.code != "too_large":
+                raise
+            length = info.max_model_len  # It is too long for `tokenize`, and may yet be a legal prompt.
+        return min(length, info.max_model_len)
+
+    for group in prompt_groups(call):
+        tokens += sum(await all_of(map(count, group)))
+        if tokens > info.max_tenant_tokens:
+            raise too_many_tokens(info)
+
+
+def prompt_groups(call: Call) -> Iterator[list[Any]]:
+    common_bytes = options_bytes(call)
+    group: list[Any] = []
+    size = 0
+    for prompt in call.prompts:
+        group.append(prompt)
+        size += common_bytes + len(prompt)
+        if len(group) == PROMPTS_AT_ONCE or size > BYTES_AT_ONCE:
+            yield group
+            group = []
+            size = 0
+    if group:
+        yield group
+
+
+async def all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """Runs them together, and lets all of them end before it raises the error of the earliest."""
+    first, *others = jobs
+    if not others:
+        return [await first]
+    outcomes = await asyncio.gather(first, *others, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return cast(list[T], outcomes)

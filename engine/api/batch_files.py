@@ -3,13 +3,17 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-from chairlift.engine.api.openai.requests import read_body
+from chairlift.engine.api.bodies import read_body
+from chairlift.engine.api.json_pieces import Json
+from chairlift.engine.api.routes import DIALECTS
 from chairlift.engine.errors import ChairliftError, RequestError
 from chairlift.engine.protocol import MAX_MESSAGE_BYTES
 
-ROUTES = {"/v1/chat/completions": True, "/v1/completions": False}  # Whether each is a chat.
+CHAT_ROUTE = "/v1/chat/completions"
+TEXT_ROUTE = "/v1/completions"
+ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*(\{\s*(".*)?)?')  # Its first line. A prompt may begin with a bracket too.
 
 
 class Line(NamedTuple):
@@ -26,7 +30,8 @@ def read_lines(file: IO[str], settings: object) -> Iterator[Line]:
     """The lines that are not blank. `settings` is whatever else decides their results."""
     number = 0
     while text := file.readline(MAX_MESSAGE_BYTES):
-        number, rest = number + 1, text
+        number += 1
+        rest = text
         while rest and not rest.endswith("\n"):  # Too long a line is cut, and then refused for its size.
             rest = file.readline(MAX_MESSAGE_BYTES)
         if text.strip():
@@ -37,8 +42,8 @@ def read_lines(file: IO[str], settings: object) -> Iterator[Line]:
 
 def holds_requests(name: str, first_line: str) -> bool:
     """Whether the file is OpenAI's JSON Lines, and not one prompt on each line."""
-    looks_so = first_line.lstrip().startswith("{") and ('"custom_id"' in first_line or '"body"' in first_line)
-    return looks_so or is_json_name(name)
+    is_request = first_line.lstrip().startswith("{") and ('"custom_id"' in first_line or '"body"' in first_line)
+    return is_request or is_json_name(name)
 
 
 def is_json_name(name: str) -> bool:
@@ -47,9 +52,10 @@ def is_json_name(name: str) -> bool:
 
 def check_layout(name: str, first_line: str) -> None:
     """Refuse a file whose lines are not its requests."""
+    opens_array = first_line.lstrip().startswith("[")
     if name.lower().endswith((".csv", ".tsv")):
         problem = "is a table, and which column holds the prompts cannot be told"
-    elif re.fullmatch(r'\s*\[\s*(\{\s*(".*)?)?', first_line) or (is_json_name(name) and first_line.lstrip()[0] == "["):
+    elif ARRAY_OF_OBJECTS.fullmatch(first_line) or (opens_array and is_json_name(name)):
         problem = "is a JSON array"
     elif first_line.strip() == "{":
         problem = "has its JSON spread over several lines"
@@ -60,16 +66,29 @@ def check_layout(name: str, first_line: str) -> None:
     )
 
 
-def read_request(line: Line) -> dict[str, Any]:
+def read_request(line: Line) -> Json:
     return read_body(line.text.encode(errors="surrogateescape"))
 
 
-def route_and_body(request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    route, body = request.get("url"), request.get("body")
+def plain_request(line: Line, route: str) -> Json:
+    """The request that a line stands for in a file with one prompt on each line."""
+    body: Json = {"prompt": line.text}
+    if route == CHAT_ROUTE:
+        body = {"messages": [{"role": "user", "content": line.text}]}
+    return {"custom_id": default_custom_id(line.number), "url": route, "body": body}
+
+
+def default_custom_id(number: int) -> str:
+    return f"line-{number}"
+
+
+def route_and_body(request: Json) -> tuple[str, Json]:
+    route = request.get("url")
+    body = request.get("body")
     if str(request.get("method") or "POST").upper() != "POST":
         raise RequestError.invalid("method", "it must be POST")
-    if not isinstance(route, str) or route not in ROUTES:
-        raise RequestError.invalid("url", f"it must be one of {', '.join(ROUTES)}")
+    if not isinstance(route, str) or route not in DIALECTS:
+        raise RequestError.invalid("url", f"it must be one of {', '.join(DIALECTS)}")
     if not isinstance(body, dict):
         raise RequestError.invalid("body", "it must be a JSON object")
     return route, body

@@ -14,23 +14,24 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from chairlift.engine.api.batch_files import Line
-from chairlift.engine.errors import ChairliftError
+from chairlift.engine.api.batch_files import Line, default_custom_id
+from chairlift.engine.api.json_pieces import Json
+from chairlift.engine.errors import ChairliftError, RequestError
 
 HEAD = re.compile(rb'\{"id": "batch_req_(?P<number>\d+)_(?P<digest>[0-9a-f]{16})", ')
 HEAD_START = b'{"id": "batch_req_'
 
 
-def result_line(line: Line, custom_id: Any, status: int, body: dict[str, Any]) -> bytes:
-    error = body.get("error") and {
-        "code": body["error"]["code"],
-        "message": f"Line {line.number}: {body['error']['message']}",
-    }
+def result_line(line: Line, custom_id: Any, status: int, body: Json, error: RequestError | None = None) -> bytes:
     response = {"status_code": status, "request_id": body.get("id", line.id), "body": body}
-    return encode({"id": line.id, "custom_id": custom_id, "response": response, "error": error})
+    summary = None
+    if error:
+        message = body.get("error", {}).get("message", error)  # A dialect may have its own name for the field.
+        summary = {"code": error.reason or error.code, "message": f"Line {line.number}: {message}"}
+    return encode({"id": line.id, "custom_id": custom_id, "response": response, "error": summary})
 
 
-def encode(record: dict[str, Any]) -> bytes:
+def encode(record: Json) -> bytes:
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
@@ -38,13 +39,26 @@ def is_error(result: bytes) -> bool:
     return not result.endswith(b'"error": null}\n')
 
 
+def has_id_of(result: bytes, line: Line) -> bool:
+    return result.startswith(f'{{"id": "{line.id}", '.encode())
+
+
+def is_torn(result: bytes) -> bool:
+    """Whether it is the start of a result whose writing was cut short."""
+    if result.endswith(b"\n"):
+        return False
+    written = result.rstrip(b"\0")  # A crash can leave the file longer than what reached the disk.
+    return written.startswith(HEAD_START) or HEAD_START.startswith(written)
+
+
 def renumbered(result: bytes, line: Line) -> bytes:
     """The result of a line that may have moved."""
-    if result.startswith(f'{{"id": "{line.id}", '.encode()):
+    if has_id_of(result, line):
         return result
     record = json.loads(result)
-    if record["custom_id"] == f"line-{record['id'].split('_')[2]}":
-        record["custom_id"] = f"line-{line.number}"
+    _, _, old_number, _ = record["id"].split("_")
+    if record["custom_id"] == default_custom_id(int(old_number)):
+        record["custom_id"] = default_custom_id(line.number)
     return encode(record | {"id": line.id})
 
 
@@ -62,10 +76,9 @@ class Results:
         self.failed = 0
         self.superseded = 0
         remaining = iter(lines)
-        size, first_open = self._read(remaining)
-        for line in chain(first_open, remaining) if self._spare else ():
-            if self._spare.get(line.digest):
-                self._assigned[line.number] = self._spare[line.digest].pop(0)
+        size, first_unmatched = self._read(remaining)
+        if self._spare:
+            self._assign_spare_results(chain(first_unmatched, remaining))
         if any(self._spare.values()) and not self.done:
             raise self._foreign(1)
         file.truncate(size)
@@ -87,13 +100,15 @@ class Results:
             self._assigned[line.number] = self._file.seek(0, os.SEEK_END)
         self._file.write(result)
         self._file.flush()
-        self.failed += is_error(result)
+        if is_error(result):
+            self.failed += 1
 
     def finish(self, lines: Iterable[Line]) -> None:
         """Leave one result for each line, in order. Those whose lines are gone are kept in another file."""
         if not self._needs_sorting:
             return
-        if orphans := sorted(offset for offsets in self._spare.values() for offset in offsets):
+        orphans = sorted(chain.from_iterable(self._spare.values()))
+        if orphans:
             with self.superseded_path.open("ab") as kept:
                 kept.writelines(map(self._result_at, orphans))
             self.superseded = len(orphans)
@@ -110,26 +125,31 @@ class Results:
         draft.replace(target)
 
     def _read(self, lines: Iterator[Line]) -> tuple[int, list[Line]]:
-        """The size without a torn last line, and the input line at which the two first differ."""
-        size, first_open = 0, []
-        for count, result in enumerate(self._file, 1):
+        """The file's size without a torn last line, and the input line, if any, at which the two first differ."""
+        size = 0
+        first_unmatched = []
+        for number, result in enumerate(self._file, 1):
+            if is_torn(result):
+                break
             head = HEAD.match(result)
-            if not result.endswith(b"\n"):
-                torn = result.rstrip(b"\0")  # A crash can leave the file longer than what reached the disk.
-                if torn.startswith(HEAD_START) or HEAD_START.startswith(torn):
-                    break
             if not head:
-                raise self._foreign(count)
+                raise self._foreign(number)
             line = None if self._needs_sorting else next(lines, None)
-            if line and result.startswith(f'{{"id": "{line.id}", '.encode()) and not is_error(result):
+            if line and has_id_of(result, line) and not is_error(result):
                 self._in_place += 1
             else:
-                first_open += [line] if line else []
                 self._needs_sorting = True
+                if line:
+                    first_unmatched.append(line)
                 if not is_error(result):
                     self._spare[head["digest"].decode()].append(size)
             size += len(result)
-        return size, first_open
+        return size, first_unmatched
+
+    def _assign_spare_results(self, lines: Iterable[Line]) -> None:
+        for line in lines:
+            if self._spare.get(line.digest):
+                self._assigned[line.number] = self._spare[line.digest].pop(0)
 
     def _result_at(self, offset: int) -> bytes:
         self._file.seek(offset)

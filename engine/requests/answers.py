@@ -1,8 +1,11 @@
 """A request as its client sees it: what it asks, how far it has got, and the whole answer."""
 
+from array import array
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
+
+from msgspec import Raw, msgpack
 
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import (
@@ -15,11 +18,15 @@ from chairlift.engine.protocol import (
     ToolCall,
     TopLogprobs,
     Usage,
+    resumed_choices,
 )
 
 
 class GivenOptions(TypedDict, total=False):
-    """The keywords of a request. `docs/usage.md` explains each."""
+    """The keywords of a request. `docs/usage.md` explains each.
+
+    It repeats the fields of `Options` only so that editors can offer them, and a test keeps the two equal.
+    """
 
     max_tokens: int | None
     min_tokens: int | None
@@ -57,41 +64,60 @@ class GivenOptions(TypedDict, total=False):
     priority: int | None
     deadline_seconds: float | None
     cache_salt: str | None
-    resume: Sequence[int] | Sequence[Sequence[int] | None] | None
+    resume: Sequence[int] | Sequence[Sequence[int] | int | None] | None
 
 
 class Answer:
-    """Follows a stream, so that an error can say how to take it up again."""
+    """Follows a stream, so that an error can say how to resume it."""
 
     def __init__(self, options: GivenOptions) -> None:
         self._options: dict[str, Any] = dict(options)
-        self._outputs: list[Any] = []
+        self._outputs: list[array[int]] = []  # For each choice, once the request is accepted.
+        self._finished: dict[int, int] = {}  # The count of tokens of each choice that has finished.
         self.ended = False
 
     @property
     def resume(self) -> dict[str, Any]:
-        """The options that would take it up from here."""
-        outputs = [ids and ids.copy() for ids in self._outputs]
-        return self._options | ({"resume": outputs} if outputs else {})
+        """The options that would resume it from here."""
+        if not self._outputs:
+            return dict(self._options)
+        choices = [self._finished.get(index, output.tolist()) for index, output in enumerate(self._outputs)]
+        if len(self._finished) == len(choices):  # A list of nothing but counts would be read as one choice's ids.
+            return self._options | {"resume": [None] * len(choices)}
+        return self._options | {"resume": choices}
 
     def follow(self, event: Event) -> Accepted | Delta:
+        """Returns the event, or raises it if it is a failure."""
         if type(event) is Delta:
+            output = self._outputs[event.index]
+            output.fromlist(event.token_ids)
             if event.finish_reason:
-                self._outputs[event.index], self.ended = None, event.usage is not None
-            else:
-                self._outputs[event.index] += event.token_ids
-        elif type(event) is Accepted and not self._outputs:
-            had = list(self._options.get("resume") or [()] * event.options.n)
-            had = [had] if all(isinstance(each, int) for each in had) else had
-            self._outputs, self._options["seed"] = (
-                [None if ids is None else list(ids) for ids in had],
-                event.options.seed,
-            )
-        elif type(event) is Failure:
+                self._finished[event.index] = len(output)
+                self.ended = event.usage is not None
+                del output[:]
+            return event
+        if type(event) is Failure:
             error = RequestError.from_event(event)
             error.resume = self.resume
             raise error
-        return cast("Accepted | Delta", event)
+        assert type(event) is Accepted
+        if not self._outputs:  # A cluster follows one answer through several replicas, and each accepts it.
+            self._begin(event.options)
+        return event
+
+    def _begin(self, used: Options) -> None:
+        self._options["seed"] = used.seed
+        given = self._options.get("resume")
+        if isinstance(given, Raw):  # The gateway holds options encoded.
+            given = msgpack.decode(given)
+        elif hasattr(given, "tolist"):  # As NumPy's and torch's arrays have.
+            given = cast(Any, given).tolist()
+        for index, choice in enumerate(resumed_choices(given, used.n)):
+            if isinstance(choice, int):
+                self._finished[index] = choice
+                self._outputs.append(array("i"))
+            else:
+                self._outputs.append(array("i", choice))
 
 
 @dataclass(frozen=True)
@@ -125,7 +151,12 @@ class Completion(Choice):
             wholes[delta.index].extend(delta)
         choices = [Choice(**{name: getattr(whole, name) for name in Choice.__annotations__}) for whole in wholes]
         return cls(
-            **vars(choices[0]), choices=choices, usage=cast(Usage, delta.usage), options=accepted.options,
-            prompt_token_ids=accepted.prompt_token_ids, prompt_logprobs=wholes[0].prompt_logprobs,
-            prompt_top_logprobs=wholes[0].prompt_top_logprobs, request=accepted.request,
-        )  # fmt: skip
+            **vars(choices[0]),
+            choices=choices,
+            usage=cast(Usage, delta.usage),
+            options=accepted.options,
+            prompt_token_ids=accepted.prompt_token_ids,
+            prompt_logprobs=wholes[0].prompt_logprobs,
+            prompt_top_logprobs=wholes[0].prompt_top_logprobs,
+            request=accepted.request,
+        )

@@ -1,0 +1,46 @@
+"""Decodes the engine's frames. Each request's options come back in its `Accepted`, and they can be large."""
+
+from typing import Any
+
+from msgspec import Raw, msgpack, structs
+
+from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failure, Health, Options, Tokens
+from chairlift.engine.requests.backlog import RawAccepted
+
+OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)}
+LARGE_OPTIONS_BYTES = 2048
+LARGE_OPTION_BYTES = 256
+
+
+class EventDecoder:
+    """Equal large options, such as one schema for many prompts, are decoded once and shared."""
+
+    def __init__(self) -> None:
+        self._frames = msgpack.Decoder(list[RawAccepted | Delta | Failure | EngineInfo | Tokens | Health])
+        self._latest: dict[str, tuple[Raw, Any]] = {}  # Each option's last large value, encoded and decoded.
+
+    def decode(self, frame: bytes) -> list[Event]:
+        events: list[Any] = self._frames.decode(frame)
+        return [self._accepted(each) if type(each) is RawAccepted else each for each in events]
+
+    def _accepted(self, event: RawAccepted) -> Accepted:
+        token_ids = msgpack.decode(event.prompt_token_ids, type=list[int])
+        return Accepted(event.id, event.request, token_ids, self._options(event.options))
+
+    def _options(self, encoded: Raw) -> Options:
+        if len(encoded) < LARGE_OPTIONS_BYTES:
+            return msgpack.decode(encoded, type=Options)
+        fields = msgpack.decode(encoded, type=dict[str, Raw])
+        large = {name: fields.pop(name) for name in OPTION_TYPES if len(fields.get(name, b"")) > LARGE_OPTION_BYTES}
+        options = msgpack.decode(msgpack.encode(fields), type=Options)
+        return structs.replace(options, **self._large_options(large))
+
+    def _large_options(self, fields: dict[str, Raw]) -> dict[str, Any]:
+        values = {}
+        for name, encoded in fields.items():
+            known, value = self._latest.get(name, (None, None))
+            if known != encoded:
+                value = msgpack.decode(encoded, type=OPTION_TYPES[name])
+                self._latest[name] = (encoded.copy(), value)  # A view would keep the whole frame.
+            values[name] = value
+        return values

@@ -1,0 +1,120 @@
+"""The gateway's client of the engine. Everyone's streams share it, so no request may cost it much time or memory."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+from msgspec import Raw, msgpack, structs
+
+from chairlift.actors.client.clients import AsyncClient
+from chairlift.actors.client.decoding import EventDecoder
+from chairlift.actors.client.inbox import MERGE_PAST, Inbox
+from chairlift.actors.gateway.calls import PIECES_AT_ONCE
+from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import Delta, EngineInfo, Event, Failure, Health, RequestId, Tokens
+from chairlift.engine.requests.backlog import RawAccepted, RawTokens
+
+TIMEOUT_SECONDS = 60
+LARGE_FRAME_BYTES = 64 << 10
+MAX_BACKLOG_BYTES = 256 << 20  # For all slow readers together.
+MERGE_TOP_LOGPROBS_PAST = 4  # Such deltas are large, and only a backlog is counted.
+TOO_SLOW = RequestError("This stream has not been read, and the gateway's backlog is full.", "overloaded")
+NIL = Raw(b"\xc0")
+
+
+class LazyDelta(Delta, tag="delta"):
+    prompt_top_logprobs: Raw = NIL  # type: ignore[assignment]
+
+
+class LeanDecoder(EventDecoder):
+    """Leaves out what is large and of no use to the gateway: echoed options, and the pieces of many tokens.
+
+    In a large frame, a prompt's top log-probabilities are left encoded, as `Raw`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._large_frames = msgpack.Decoder(list[RawAccepted | LazyDelta | Failure | EngineInfo | RawTokens | Health])
+
+    def decode(self, frame: bytes) -> list[Event]:
+        if len(frame) < LARGE_FRAME_BYTES:
+            return super().decode(frame)
+        return [self._lean(event) for event in self._large_frames.decode(frame)]
+
+    def _lean(self, event: Any) -> Event:
+        match event:
+            case LazyDelta():
+                delta = Delta(*structs.astuple(event))
+                tops = event.prompt_top_logprobs
+                delta.prompt_top_logprobs = None if tops == NIL else cast(Any, tops.copy())
+                return delta
+            case RawAccepted():
+                return self._accepted(event)
+            case RawTokens():
+                ids = msgpack.decode(event.token_ids, type=list[int])
+                pieces = msgpack.decode(event.pieces, type=list[bytes]) if len(ids) <= PIECES_AT_ONCE else []
+                return Tokens(event.id, ids, pieces)
+        return cast(Event, event)
+
+    def _large_options(self, fields: dict[str, Raw]) -> dict[str, Any]:
+        return {}
+
+
+class BacklogLimit:
+    """Past the limit, the tenant with the most unread loses the streams that are furthest behind."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._sizes: dict[LimitedInbox, int] = {}
+        self._total = 0
+
+    def resize(self, inbox: "LimitedInbox", size: int) -> None:
+        growth = size - self._sizes.pop(inbox, 0)
+        self._total += growth
+        if size:
+            self._sizes[inbox] = size
+        if growth > 0 and self._total > self._limit:
+            self._make_room()
+
+    def _make_room(self) -> None:
+        by_tenant: Counter[str] = Counter()
+        for inbox, size in self._sizes.items():
+            by_tenant[inbox.tenant] += size
+        largest_first = sorted(self._sizes, key=lambda each: (by_tenant[each.tenant], self._sizes[each]), reverse=True)
+        for inbox in largest_first:
+            inbox.give_up()
+            if self._total < self._limit * 0.9:  # With some room to spare, so that this search is rare.
+                return
+
+
+class LimitedInbox(Inbox):
+    def __init__(self, merge_past: int, tenant: str, limit: BacklogLimit, abort: Callable[[], None]) -> None:
+        super().__init__(merge_past)
+        self.tenant = tenant
+        self._limit = limit
+        self._abort = abort
+
+    def give_up(self) -> None:
+        self._abort()
+        self.drop_backlog()
+        self.unmerged.append(TOO_SLOW.as_event(None))
+
+    def _on_backlog(self, size: int) -> None:
+        self._limit.resize(self, size)
+
+
+class GatewayClient(AsyncClient):
+    _decoder_type = LeanDecoder
+
+    def __init__(self, endpoint: str, max_backlog_bytes: int = MAX_BACKLOG_BYTES) -> None:
+        super().__init__(endpoint, TIMEOUT_SECONDS)
+        self._backlog_limit = BacklogLimit(max_backlog_bytes)
+        self._connection.connect()  # Later, the socket's file may be gone, or the descriptors used up.
+
+    def _new_inbox(self, id: RequestId, options: Mapping[str, Any]) -> Inbox:
+        return LimitedInbox(
+            merge_past=MERGE_TOP_LOGPROBS_PAST if options.get("top_logprobs") else MERGE_PAST,
+            tenant=self._key_name or self._tenant,
+            limit=self._backlog_limit,
+            abort=lambda: self._connection.abort(id),
+        )

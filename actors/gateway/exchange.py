@@ -1,0 +1,81 @@
+"""Reads the streams of a call whose prompts have all been accepted."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import cast
+
+from chairlift.actors.gateway.memory import Reservation
+from chairlift.actors.gateway.turns import Turns
+from chairlift.engine.api.dialect import Call
+from chairlift.engine.api.json_pieces import Json, Pieces
+from chairlift.engine.api.replies import HeldChoice, Reply
+from chairlift.engine.protocol import Accepted, Delta
+
+Events = AsyncGenerator[Accepted | Delta]
+
+
+class Exchange:
+    def __init__(self, call: Call, reply: Reply, streams: list[Events], memory: Reservation, turns: Turns) -> None:
+        self.responder = call.make_responder(reply)
+        self.request = reply.request
+        self._reply = reply
+        self._streams = cast(list[AsyncIterator[Delta]], streams)
+        self._memory = memory
+        self._turns = turns
+        self._has_prompt_logprobs = bool(call.options.get("prompt_logprobs")) and "resume" not in call.options
+
+    async def events(self) -> AsyncGenerator[Pieces]:
+        """The prompts all run at once and each stream keeps its own backlog, so they are sent one after another."""
+        for prompt, stream in enumerate(self._streams):
+            if self._has_prompt_logprobs:
+                for delta in await self._read_to_prompt_logprobs(prompt):
+                    yield self.responder.events(prompt, delta)
+            async for delta in stream:
+                if delta.usage or delta.prompt_logprobs is not None:
+                    await self._note(prompt, delta)
+                yield self.responder.events(prompt, delta)
+            if len(self._streams) > 1:  # The next ones may have finished, and then nothing would wait.
+                await self._turns.wait()
+
+    async def whole(self) -> Json:
+        """All the streams are read at once, because a reply is held more compactly than a backlog."""
+        if len(self._streams) == 1:
+            return self.responder.whole(await self._collect(0))
+        tasks = []
+        try:
+            async with asyncio.TaskGroup() as group:
+                async for prompt in self._turns.paced(range(len(self._streams))):
+                    tasks.append(group.create_task(self._collect(prompt)))
+                    await asyncio.sleep(0)  # Its first step may read a whole answer.
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return self.responder.whole([choice for task in tasks for choice in task.result()])
+
+    async def _collect(self, prompt: int) -> list[HeldChoice]:
+        choices: dict[int, HeldChoice] = {}
+        async for delta in self._streams[prompt]:
+            if delta.usage or delta.prompt_logprobs is not None:
+                await self._note(prompt, delta)
+            if delta.index not in choices:
+                choices[delta.index] = HeldChoice(prompt, delta.index)
+            if growth := choices[delta.index].add(delta):
+                self._memory.grow(growth)
+        return [choices[index] for index in sorted(choices)]
+
+    async def _read_to_prompt_logprobs(self, prompt: int) -> list[Delta]:
+        """Every choice echoes them, but they come with choice 0, which may not be the first to begin."""
+        deltas = []
+        async for delta in self._streams[prompt]:
+            await self._note(prompt, delta)
+            deltas.append(delta)
+            if delta.index == 0:
+                break
+        return deltas
+
+    async def _note(self, prompt: int, delta: Delta) -> None:
+        """Keep what the delta says about the whole prompt."""
+        if delta.usage:
+            self._reply.add_usage(delta.usage)
+        if delta.prompt_logprobs is not None:
+            await self._turns.wait()
+            await self._turns.run(self._reply.prompts[prompt].pack_logprobs(delta))

@@ -1,0 +1,34 @@
+"""Shares the event loop between long jobs and everything else."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterable
+from typing import TypeVar
+
+from chairlift.actors.runtime.transport import TURN_SECONDS
+
+T = TypeVar("T")
+
+
+class Turns:
+    """Long jobs queue for short turns. However many there are, streams wait for only one turn at a time."""
+
+    def __init__(self) -> None:
+        self._queue = asyncio.Lock()
+
+    async def wait(self) -> None:
+        async with self._queue:
+            await asyncio.sleep(0)
+
+    async def paced(self, items: Iterable[T]) -> AsyncGenerator[T]:
+        """A turn's time counts both making the items and using them."""
+        end_of_turn = time.perf_counter() + TURN_SECONDS
+        for item in items:
+            yield item
+            if time.perf_counter() > end_of_turn:
+                await self.wait()
+                end_of_turn = time.perf_counter() + TURN_SECONDS
+
+    async def run(self, steps: Iterable[None]) -> None:
+        async for _ in self.paced(steps):
+            pass

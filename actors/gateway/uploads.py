@@ -1,0 +1,46 @@
+"""Receives a request's body within the limits, and parses it without holding up the event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.requests import Request
+
+from chairlift.actors.gateway.memory import Reservation
+from chairlift.engine.api.bodies import read_body, read_large_body
+from chairlift.engine.api.json_pieces import Json
+from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import MAX_MESSAGE_BYTES
+
+LARGE_BODY_BYTES = 32 << 10
+BODY_COPIES = 3  # As it came, as it is encoded for the engine, and on its way there.
+T = TypeVar("T")
+
+
+class BodyReader:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)  # A parsed body can take many times its bytes, so one at a time.
+
+    async def read(self, request: Request, memory: Reservation, translate: Callable[[Json], T]) -> T:
+        """`translate` may run on a thread. Its result is kept in place of the JSON, so it should be compact."""
+        check_size(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        async for part in request.stream():
+            check_size(len(body) + len(part))
+            memory.grow(BODY_COPIES * len(part))
+            body += part
+        if len(body) < LARGE_BODY_BYTES:
+            return translate(read_body(body))
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, lambda: translate(read_large_body(body, release_gil)))
+
+
+def check_size(size: int) -> None:
+    if size > MAX_MESSAGE_BYTES:
+        raise RequestError(f"The body is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB.", "too_large")
+
+
+def release_gil() -> None:
+    time.sleep(0)

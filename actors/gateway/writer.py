@@ -1,0 +1,111 @@
+"""Sends one HTTP response. A long one is made as fast as its client reads it, and in turns."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator
+
+from starlette.types import Send
+
+from chairlift.actors.gateway.turns import Turns
+from chairlift.engine.api.json_pieces import Json, Pieces, encode_json
+
+Headers = list[tuple[bytes, bytes]]
+JSON = [(b"content-type", b"application/json")]
+EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+RETRY_SOON = [(b"retry-after", b"1")]
+KEEP_ALIVE_SECONDS = 3.0
+WRITE_BYTES = 32 << 10
+LARGE_EVENT_BYTES = 16 << 10
+
+
+class ResponseWriter:
+    def __init__(self, send: Send, turns: Turns) -> None:
+        self.has_started = False
+        self._send = send
+        self._turns = turns
+        self._sent_lately = False
+        self._writing_event = asyncio.Lock()  # No keep-alive may come between the pieces of an event.
+
+    async def send_bytes(self, body: bytes, headers: Headers, status: int = 200) -> None:
+        retry = RETRY_SOON if status in (429, 503) else []
+        await self._start(status, [*headers, *retry, (b"content-length", b"%d" % len(body))])
+        await self.end(body)
+
+    async def send_status(self, status: int, body: Json) -> None:
+        """For a short body. An error can quote a lone surrogate, which only Python's own encoder can write."""
+        await self.send_bytes(json.dumps(body).encode(), JSON, status)
+
+    async def send_json(self, body: Json) -> None:
+        """A short body is sent with its length, and a long one with chunked encoding."""
+        async with contextlib.aclosing(self._writes(encode_json(body))) as writes:
+            first = await anext(writes)
+            if len(first) < WRITE_BYTES:
+                await self.send_bytes(first, JSON)
+                return
+            await self._start(200, JSON)
+            await self._write(first)
+            async for data in writes:
+                await self._write(data)
+        await self.end(b"")
+
+    async def send_events(self, events: AsyncGenerator[Pieces], keep_alive: bytes) -> None:
+        """The response is left open, for `end`."""
+        await self._start(200, EVENT_STREAM)
+        keeping_alive = asyncio.create_task(self._keep_alive(keep_alive))
+        try:
+            async for event in events:
+                self._sent_lately = True
+                if type(event) is bytes and len(event) < LARGE_EVENT_BYTES:
+                    await self._write(event)
+                else:
+                    await self._write_large_event(event)
+        finally:
+            keeping_alive.cancel()
+            await events.aclose()
+
+    async def end(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data})
+
+    async def _start(self, status: int, headers: Headers) -> None:
+        self.has_started = True
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    def _write(self, data: bytes) -> Awaitable[None]:
+        """It waits while the client is behind."""
+        return self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def _write_large_event(self, event: Pieces) -> None:
+        written = 0
+        async with self._writing_event:
+            async for data in self._writes(event):
+                written += len(data)
+                await self._write(data)
+        if written >= LARGE_EVENT_BYTES:
+            await self._turns.wait()
+
+    async def _writes(self, pieces: Pieces) -> AsyncGenerator[bytes]:
+        """The same bytes, cut so that each write but the last has WRITE_BYTES."""
+        pending = bytearray()
+        async for piece in self._turns.paced(cut_short([pieces] if isinstance(pieces, bytes) else pieces)):
+            pending += piece
+            if len(pending) >= WRITE_BYTES:
+                yield bytes(pending[:WRITE_BYTES])
+                del pending[:WRITE_BYTES]
+        yield bytes(pending)
+
+    async def _keep_alive(self, line: bytes) -> None:
+        """Proxies cut a response that stays silent, as one that waits in the queue would."""
+        with contextlib.suppress(OSError, RuntimeError):  # The connection has closed, and the stream is about to end.
+            while True:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                if not self._sent_lately:
+                    async with self._writing_event:
+                        await self._write(line)
+                self._sent_lately = False
+
+
+def cut_short(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
+        for start in range(0, len(piece), WRITE_BYTES):
+            yield piece[start : start + WRITE_BYTES]

@@ -1,0 +1,65 @@
+"""What an HTTP API must say to be served. The gateway and `chairlift batch` do the rest.
+
+A dialect is a module that defines a `Dialect`, and has a line in `routes.py`.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from chairlift.engine.api.json_pieces import Json, Pieces
+from chairlift.engine.api.replies import HeldChoice, Reply
+from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import Delta, ErrorCode, Options
+
+OPTION_NAMES = frozenset({*Options.__struct_fields__, "resume"})
+STATUSES: dict[ErrorCode, int] = {
+    "invalid_request": 400,
+    "denied": 401,
+    "deadline": 408,
+    "too_large": 413,
+    "overloaded": 429,
+    "internal": 500,
+    "unavailable": 503,
+}
+
+
+class Responder(Protocol):
+    """Writes one call's answer: either whole, or as a stream of events with their framing."""
+
+    keep_alive: bytes  # Sent while a stream has nothing else to send.
+
+    def whole(self, choices: list[HeldChoice]) -> Json:
+        """Anything that grows with the answer's length should be a `LongList` in it."""
+
+    def events(self, prompt: int, delta: Delta) -> Pieces:
+        """What to send for one delta of the prompt with this index."""
+
+    def last_events(self) -> bytes: ...
+
+    def error_events(self, error: RequestError) -> bytes:
+        """How a stream ends that fails after it has begun."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """An HTTP request in the engine's terms. Each prompt becomes one request, and they all have the same options."""
+
+    model: str | None
+    prompts: list[Any]
+    options: dict[str, Any]  # The engine checks their values.
+    stream: bool
+    make_responder: Callable[[Reply], Responder]  # Called once all the prompts are accepted.
+    needs_vocabulary: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    read_call: Callable[[Json], Call]  # Raises RequestError.
+    error_body: Callable[[RequestError], Json]
+    read_key: Callable[[Mapping[str, str]], str | None]  # From the headers, whose names are in lower case.
+    key_header: str  # For people: how the key is sent.
+
+
+def status_of(error: RequestError) -> int:
+    return 404 if error.reason == "model_not_found" else STATUSES[error.code]

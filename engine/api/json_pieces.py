@@ -1,0 +1,79 @@
+"""JSON that is built and encoded a piece at a time, so that a long response never exists whole."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+Pieces = bytes | Iterator[bytes]  # Short output is one piece.
+PLACEHOLDER = b"\0"  # Encoded JSON never holds this byte.
+
+
+class LongList:
+    """Stands for a list. Its items are made when they are encoded, a batch at a time, and only once."""
+
+    def __init__(self, batches: Iterable[list[Any]]) -> None:
+        self._batches = batches
+
+    def pieces(self) -> Iterator[bytes]:
+        yield b"["
+        separator = b""
+        for batch in filter(None, self._batches):
+            encoded, postponed = _encode_short_parts(batch)
+            yield from _fill_in(separator + encoded[1:-1], postponed)
+            separator = b","
+        yield b"]"
+
+    def whole(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(self._batches))
+
+
+class LongText:
+    """Stands for a string, in the same way."""
+
+    def __init__(self, parts: Iterable[str]) -> None:
+        self._parts = parts
+
+    def pieces(self) -> Iterator[bytes]:
+        yield b'"'
+        for part in self._parts:
+            yield msgspec.json.encode(part)[1:-1]
+        yield b'"'
+
+    def whole(self) -> str:
+        return "".join(self._parts)
+
+
+def encode_json(value: Any, before: bytes = b"", after: bytes = b"") -> Pieces:
+    try:
+        return before + msgspec.json.encode(value) + after
+    except TypeError:  # It has a long part.
+        encoded, postponed = _encode_short_parts(value)
+        return _fill_in(before + encoded + after, postponed)
+
+
+def made_whole(value: Json) -> Json:
+    """With plain lists and strings for its long parts."""
+    whole: Json = msgspec.to_builtins(value, enc_hook=lambda long: long.whole())
+    return whole
+
+
+def _encode_short_parts(value: Any) -> tuple[bytes, list[LongList | LongText]]:
+    """The JSON with a placeholder for each long part, and those parts."""
+    postponed: list[LongList | LongText] = []
+
+    def postpone(long: LongList | LongText) -> msgspec.Raw:
+        postponed.append(long)
+        return msgspec.Raw(PLACEHOLDER)
+
+    return msgspec.json.encode(value, enc_hook=postpone), postponed
+
+
+def _fill_in(encoded: bytes, postponed: list[LongList | LongText]) -> Iterator[bytes]:
+    *parts, last = encoded.split(PLACEHOLDER)
+    for part, long in zip(parts, postponed, strict=True):
+        yield part
+        yield from long.pieces()
+    yield last

@@ -1,0 +1,78 @@
+"""The dialect of `/v1/chat/completions`."""
+
+import functools
+
+from chairlift.engine.api.bodies import read_messages
+from chairlift.engine.api.dialect import Call, Dialect
+from chairlift.engine.api.json_pieces import Json
+from chairlift.engine.api.openai.requests import KEY_HEADER, Fields, read_key
+from chairlift.engine.api.openai.responses import OpenAIResponder, Runs, error_body, listed, with_logprobs
+from chairlift.engine.api.replies import HeldChoice, TokenRun, listed_ids
+from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import Delta, ToolCall
+
+
+def read_call(body: Json) -> Call:
+    fields = Fields(body)
+    model = fields.take("model", str)
+    form = fields.take_reply_form()
+    messages = read_messages(fields.take("messages", list))
+    options = fields.take_options()
+    return Call(
+        model=model,
+        prompts=[messages],
+        options=options,
+        stream=form.stream,
+        make_responder=functools.partial(ChatResponder, form),
+        needs_vocabulary=bool(options.get("logprobs")),
+    )
+
+
+def chat_error_body(error: RequestError) -> Json:
+    """What the engine calls the prompt is the field `messages` here."""
+    if error.field == "prompt":
+        error = RequestError(str(error).replace("prompt", "messages", 1), error.code, "messages", error.reason)
+    return error_body(error)
+
+
+class ChatResponder(OpenAIResponder):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def whole(self, choices: list[HeldChoice]) -> Json:
+        response = super().whole(choices)
+        if self._form.return_token_ids:
+            response["prompt_token_ids"] = listed_ids(self._reply.prompts[0].token_ids)
+        return response
+
+    def _content(self, prompt: int, index: int, delta: Delta, runs: Runs, first: bool) -> Json:
+        message: Json = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
+        if delta.reasoning:  # Clients differ in the name that they look for.
+            message["reasoning"] = delta.reasoning
+            message["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            message["tool_calls"] = [self._tool_call(call) for call in delta.tool_calls]
+            message["content"] = delta.text if delta.text.strip() else None
+        content: Json = {"delta" if self._form.stream else "message": message}
+        if delta.logprobs is not None:
+            content["logprobs"] = {"content": listed(runs, self._logprobs)}
+        return content
+
+    def _tool_call(self, call: ToolCall) -> Json:
+        place = {"index": call.index} if self._form.stream else {}
+        if not call.id:
+            return place | {"function": {"arguments": call.arguments}}
+        return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+    def _logprobs(self, run: TokenRun) -> list[Json]:
+        return [
+            self._token(token, logprob) | {"top_logprobs": [self._token(*pair) for pair in top_logprobs]}
+            for token, logprob, top_logprobs in with_logprobs(run)
+        ]
+
+    def _token(self, token: int, logprob: float | None) -> Json:
+        return {"token": self._token_text(token), "logprob": logprob, "bytes": list(self._reply.vocabulary[token])}
+
+
+DIALECT = Dialect(read_call=read_call, error_body=chat_error_body, read_key=read_key, key_header=KEY_HEADER)

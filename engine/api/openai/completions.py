@@ -1,0 +1,149 @@
+"""The dialect of `/v1/completions`."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from chairlift.engine.api.bodies import is_token_ids
+from chairlift.engine.api.dialect import Call, Dialect
+from chairlift.engine.api.json_pieces import Json
+from chairlift.engine.api.openai.requests import KEY_HEADER, Fields, ReplyForm, read_key
+from chairlift.engine.api.openai.responses import OpenAIResponder, Runs, error_body, listed, with_logprobs
+from chairlift.engine.api.replies import Reply, TokenRun
+from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import MAX_TOP_LOGPROBS, Delta
+
+MAX_PROMPTS = 2048
+DEFAULT_MAX_TOKENS = 16  # As at OpenAI.
+
+
+@dataclass(frozen=True)
+class Echo:
+    """Each choice begins with its prompt."""
+
+    texts: dict[int, bytes]  # In UTF-8, by index, for the prompts that were not given as ids.
+    only: bool  # `max_tokens` was 0. The engine generates one token, which is left out.
+
+
+def read_call(body: Json) -> Call:
+    fields = Fields(body)
+    model = fields.take("model", str)
+    form = fields.take_reply_form()
+    prompts = read_prompts(fields.remaining.pop("prompt", None))
+    max_tokens = fields.remaining.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
+    echo = None
+    if fields.take("echo", bool, False):
+        echo = Echo(texts=texts_of(prompts), only=max_tokens == 0)
+    options = read_logprobs(fields.remaining.pop("logprobs", False), of_prompt=echo is not None)
+    options |= fields.take_options()
+    if echo and echo.only:
+        options["max_tokens"] = 1
+    return Call(
+        model=model,
+        prompts=prompts,
+        options=options,
+        stream=form.stream,
+        make_responder=functools.partial(CompletionResponder, form, echo),
+        needs_vocabulary=echo is not None or "logprobs" in options,
+    )
+
+
+def read_prompts(prompt: Any) -> list[Any]:
+    is_list_of_prompts = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts: list[Any] = prompt if is_list_of_prompts else [prompt]
+    if not all(isinstance(each, str) or is_token_ids(each) for each in prompts):
+        raise RequestError.invalid("prompt", "it must be text, token ids, or a list of either")
+    if len(prompts) > MAX_PROMPTS:
+        raise RequestError.invalid("prompt", f"it is a list of more than {MAX_PROMPTS} prompts", "too_large")
+    return prompts
+
+
+def texts_of(prompts: list[Any]) -> dict[int, bytes]:
+    """A lone surrogate is refused later, with the name of its field."""
+    return {index: each.encode(errors="replace") for index, each in enumerate(prompts) if isinstance(each, str)}
+
+
+def read_logprobs(count: Any, of_prompt: bool) -> dict[str, Any]:
+    """On this route, `logprobs` is the count of top log-probabilities."""
+    if count is False:
+        return {}
+    if not isinstance(count, int) or not 0 <= count <= MAX_TOP_LOGPROBS:
+        raise RequestError.invalid("logprobs", f"it must be a whole number from 0 to {MAX_TOP_LOGPROBS}")
+    return {"logprobs": True, "top_logprobs": int(count), "prompt_logprobs": of_prompt}
+
+
+@dataclass(frozen=True)
+class EchoedRuns:
+    prompt: Runs
+    output: Runs
+
+    def __iter__(self) -> Iterator[TokenRun]:
+        return itertools.chain(self.prompt, self.output)
+
+
+class CompletionResponder(OpenAIResponder):
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+
+    def __init__(self, form: ReplyForm, echo: Echo | None, reply: Reply) -> None:
+        super().__init__(form, reply)
+        self._echo = echo
+        self._echo_only = echo is not None and echo.only
+        self._text_offsets: Counter[int] = Counter()  # Of each choice's next token.
+
+    def _choice(self, prompt: int, delta: Delta, runs: Runs) -> Json:
+        if self._echo_only:
+            logprobs: list[float] | None = None if delta.logprobs is None else []
+            delta = Delta(0, "", [], delta.index, logprobs=logprobs, finish_reason="length")
+            runs = []
+        return super()._choice(prompt, delta, runs)
+
+    def _completion_tokens(self) -> int:
+        return 0 if self._echo_only else super()._completion_tokens()
+
+    def _content(self, prompt: int, index: int, delta: Delta, runs: Runs, first: bool) -> Json:
+        text = delta.text
+        if first and self._echo:
+            text = self._prompt_text(self._echo, prompt) + text
+            runs = EchoedRuns(self._reply.prompts[prompt].logprobs, runs)
+        if delta.logprobs is None:
+            return {"text": text}
+        logprobs = {
+            "tokens": listed(runs, self._token_texts),
+            "token_logprobs": listed(runs, lambda run: run.logprobs or []),
+            "top_logprobs": listed(runs, self._top_logprobs),
+            "text_offset": listed(runs, lambda run: self._advance_offset(index, run)),
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _prompt_text(self, echo: Echo, prompt: int) -> str:
+        if prompt in echo.texts:
+            return echo.texts[prompt].decode()
+        pieces = map(self._reply.vocabulary.__getitem__, self._reply.prompts[prompt].token_ids)
+        return b"".join(pieces).decode(errors="replace")
+
+    def _token_texts(self, run: TokenRun) -> list[str]:
+        return [self._token_text(token) for token in run.token_ids]
+
+    def _top_logprobs(self, run: TokenRun) -> list[Json | None]:
+        """Each position lists its own token too."""
+        positions: list[Json | None] = []
+        for token, logprob, top_logprobs in with_logprobs(run):
+            if logprob is None:
+                positions.append(None)
+            else:
+                positions.append({self._token_text(each): value for each, value in [*top_logprobs, (token, logprob)]})
+        return positions
+
+    def _advance_offset(self, index: int, run: TokenRun) -> list[int]:
+        """Returns where each of the run's tokens starts."""
+        *starts, end = itertools.accumulate(map(len, self._token_texts(run)), initial=self._text_offsets[index])
+        self._text_offsets[index] = end
+        return starts
+
+
+DIALECT = Dialect(read_call=read_call, error_body=error_body, read_key=read_key, key_header=KEY_HEADER)

@@ -1,0 +1,135 @@
+"""What is held of a call's answer until it has been sent.
+
+As Python objects, a token with 20 top log-probabilities takes 2.5 KB. So tokens are held as msgpack, which takes a
+tenth of that, in runs that are each quick to decode and to render.
+"""
+
+import sys
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from msgspec import Raw, Struct, msgpack
+
+from chairlift.engine.api.json_pieces import LongList
+from chairlift.engine.protocol import Delta, TopLogprobs, Usage
+
+RUN_TOKENS = 256
+RUN_TOKENS_WITH_TOP_LOGPROBS = 16
+IDS_AT_ONCE = 8192
+# Roughly what each takes in memory.
+RUN_OVERHEAD_BYTES = 50
+CHOICE_OVERHEAD_BYTES = 600
+PACKED_LOGPROB_BYTES = 13  # With its token's id.
+
+
+class TokenRun(Struct, array_like=True, gc=False):
+    """Consecutive tokens. A `Delta` has the same fields, and can stand for one."""
+
+    token_ids: list[int]
+    logprobs: list[float | None] | None  # A prompt's first token has none.
+    top_logprobs: list[TopLogprobs] | None
+
+
+class PackedRuns:
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._runs: list[bytes] = []
+
+    def append(self, run: TokenRun) -> None:
+        packed = bytes(memoryview(msgpack.encode(run)))  # A copy has no spare capacity.
+        self._runs.append(packed)
+        self.bytes += RUN_OVERHEAD_BYTES + len(packed)
+
+    def __iter__(self) -> Iterator[TokenRun]:
+        return (msgpack.decode(packed, type=TokenRun) for packed in self._runs)
+
+
+class HeldChoice:
+    """One choice of an unstreamed call. When it has finished, `delta` has its texts and `runs` has its tokens."""
+
+    def __init__(self, prompt: int, index: int) -> None:
+        self.prompt = prompt
+        self.delta = Delta(0, "", [], index)
+        self.runs = PackedRuns()
+        self._counted_bytes = 0
+
+    def add(self, later: Delta) -> int:
+        """Returns the bytes that it has grown by. They are counted a run at a time."""
+        delta = self.delta
+        delta.extend(later)
+        if len(delta.token_ids) < run_tokens(delta.top_logprobs) and not delta.finish_reason:
+            return 0
+        self._pack_tokens()
+        texts = [delta.text, delta.reasoning, *(call.arguments for call in delta.tool_calls or ())]
+        size = CHOICE_OVERHEAD_BYTES + self.runs.bytes + sum(map(sys.getsizeof, texts))
+        growth = size - self._counted_bytes
+        self._counted_bytes = size
+        return growth
+
+    def _pack_tokens(self) -> None:
+        delta = self.delta
+        for run in split_runs(delta.token_ids, delta.logprobs, delta.top_logprobs):
+            self.runs.append(run)
+        delta.token_ids = []
+        delta.top_logprobs = None
+        if delta.logprobs is not None:  # That says that they were asked for.
+            delta.logprobs = []
+
+
+@dataclass
+class AcceptedPrompt:
+    token_ids: "array[int]"
+    logprobs: PackedRuns = field(default_factory=PackedRuns)  # Empty unless they were asked for, and have come.
+
+    def pack_logprobs(self, delta: Delta) -> Iterator[None]:
+        """Moves the prompt's log-probabilities here from the delta, and yields between short stretches of work."""
+        logprobs = [None, *(delta.prompt_logprobs or ())]
+        tops: Any = delta.prompt_top_logprobs
+        delta.prompt_logprobs = None
+        delta.prompt_top_logprobs = None
+        if isinstance(tops, Raw):  # The gateway's client leaves long ones encoded. Each token's stay so.
+            tops = msgpack.decode(tops, type=list[Raw])
+        for run in split_runs(self.token_ids, logprobs, [[], *tops] if tops else None):
+            self.logprobs.append(run)
+            yield
+
+
+@dataclass(kw_only=True)
+class Reply:
+    """What a dialect may need to write an answer, besides its deltas."""
+
+    model: str
+    request: int  # The engine's number for the first prompt.
+    created: int  # In Unix time.
+    choices_per_prompt: int
+    prompts: list[AcceptedPrompt]
+    vocabulary: Sequence[bytes]  # The bytes of each token, if the call asked for that.
+    usage: Usage = field(default_factory=lambda: Usage(0, 0))  # Of the prompts that have finished.
+
+    def add_usage(self, more: Usage) -> None:
+        self.usage = Usage(
+            prompt_tokens=self.usage.prompt_tokens + more.prompt_tokens,
+            completion_tokens=self.usage.completion_tokens + more.completion_tokens,
+            cached_tokens=self.usage.cached_tokens + more.cached_tokens,
+        )
+
+
+def run_tokens(top_logprobs: list[Any] | None) -> int:
+    return RUN_TOKENS_WITH_TOP_LOGPROBS if top_logprobs else RUN_TOKENS
+
+
+def split_runs(token_ids: Sequence[int], logprobs: list[Any] | None, tops: list[Any] | None) -> Iterator[TokenRun]:
+    length = run_tokens(tops)
+    for start in range(0, len(token_ids), length):
+        span = slice(start, start + length)
+        yield TokenRun(list(token_ids[span]), logprobs[span] if logprobs else None, tops[span] if tops else None)
+
+
+def as_run(delta: Delta) -> TokenRun:
+    return cast(TokenRun, delta)
+
+
+def listed_ids(ids: Sequence[int]) -> LongList:
+    return LongList(list(ids[start : start + IDS_AT_ONCE]) for start in range(0, len(ids), IDS_AT_ONCE))
