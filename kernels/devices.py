@@ -3,14 +3,20 @@
 import contextlib
 import math
 import mmap
+import os
 import time
-from pathlib import Path
 from typing import Any, Protocol
 
 import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from chairlift.kernels import cgroups
+
+# What CUDA's own libraries and kernels can be thought to take. More than that is another process's growth.
+MOST_BYTES_OUTSIDE_TORCH = 2 << 30
+GRAPH_BYTES = 512 << 20  # Always left free, for the CUDA graphs that are captured after the KV cache is allocated.
 
 
 class Mark(Protocol):
@@ -27,7 +33,7 @@ class Mark(Protocol):
 
 
 class Device(Protocol):
-    """Only the two that measure memory wait for the device."""
+    """A CPU or a GPU. Only `free_bytes` and `spare_bytes` wait for it to finish its work."""
 
     where: torch.device
 
@@ -39,7 +45,8 @@ class Device(Protocol):
     def read_back(self, tensor: Tensor) -> NDArray[Any]:
         """A copy, which is complete once the device passes the next mark."""
 
-    def mark(self) -> Mark: ...
+    def mark(self) -> Mark:
+        """A mark behind all the work that has been queued so far."""
 
     def free_bytes(self) -> int:
         """What this process could still allocate."""
@@ -56,6 +63,15 @@ def untouched(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = Fal
         with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
             pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype)[:count].view(shape)
+
+
+def usable_cores() -> int:
+    """The physical cores that this process may run on, inside its container's quota if it has one."""
+    logical = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    cores: int = min(allowed, psutil.cpu_count(logical=False) or logical)
+    quota = cgroups.cpu_limit()
+    return cores if quota is None else min(cores, math.ceil(quota))
 
 
 class HostMark:
@@ -91,11 +107,8 @@ class Host:
 
     def free_bytes(self) -> int:
         free: int = psutil.virtual_memory().available
-        group = Path("/sys/fs/cgroup")
-        with contextlib.suppress(OSError, ValueError):  # No control group, or a limit of "max".
-            used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-            free = min(free, int((group / "memory.max").read_text()) - int(used["anon"]))
-        return free
+        left_in_container = cgroups.memory_left()
+        return free if left_in_container is None else min(free, left_in_container)
 
     def spare_bytes(self) -> int:
         """Half of what is free: the rest of the machine needs memory too."""
@@ -112,7 +125,10 @@ class Cuda:
     where = torch.device("cuda")
 
     def __init__(self, utilization: float = 0.9) -> None:
-        self._utilization = utilization
+        """`utilization` is this engine's share of the card's memory, whatever other processes hold, as in vLLM."""
+        free, total = torch.cuda.mem_get_info()
+        self._share_bytes = int(utilization * total)
+        self._bytes_at_start = free + torch.cuda.memory_reserved()  # Free, or in torch's hands.
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.where)
@@ -132,7 +148,14 @@ class Cuda:
     def free_bytes(self) -> int:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()[0]
+        free, _ = torch.cuda.mem_get_info()
+        return free
 
     def spare_bytes(self) -> int:
-        return int(self.free_bytes() - torch.cuda.mem_get_info()[1] * (1 - self._utilization))
+        """What is left of this engine's share, as far as it is free."""
+        free = self.free_bytes()
+        in_torch = torch.cuda.memory_reserved()
+        # CUDA does not say which process holds what, so this is known only from what has gone since the start.
+        gone = self._bytes_at_start - free - in_torch
+        outside_torch = min(max(0, gone), MOST_BYTES_OUTSIDE_TORCH)
+        return min(self._share_bytes - in_torch - outside_torch, free - GRAPH_BYTES)
