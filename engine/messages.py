@@ -281,8 +281,9 @@ class StepResult(Message):
     ended: float  # When the executor saw it end, in Unix time.
     logprobs: dict[int, list[Logprob]] = {}  # By index into `tokens`, where they were asked for.
     prompt_logprobs: dict[int, list[Logprob]] = {}
-    broken: list[int] = []  # Indices of rows from which nothing could be drawn.
+    broken: list[int] = []  # Indices of rows from which nothing could be drawn, or whose request has failed.
     drafted: int = 0
+    failures: dict[int, Failure] = {}  # By request number: why a row is broken, where the executor knows.
 
 
 class Running(Message):

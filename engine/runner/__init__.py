@@ -1,1 +1,1 @@
-"""Runs the scheduler's steps on a decoder."""
+"""Runs the scheduler's steps on a model. Start at `model_runner.py`."""

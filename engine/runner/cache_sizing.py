@@ -1,4 +1,4 @@
-"""Shares the memory for caches among their kinds."""
+"""Shares the spare memory among the kinds of cache: full attention, sliding windows and recurrent states."""
 
 from msgspec import structs
 
@@ -12,19 +12,44 @@ KEPT_FOR_PREFIXES = 2  # A bounded group gets this many times what a full batch 
 def size_caches(
     capacity: Capacity, groups: list[CacheGroup], block_bytes: list[int], spare_bytes: int, wanted_tokens: int | None
 ) -> Capacity:
-    """`groups[0]` is full attention. It always exists, and in a model that has none it costs nothing."""
-    rows, size, longest = capacity.max_num_seqs, capacity.block_size, capacity.max_model_len
-    most_useful, wanted = rows * -(-longest // size), wanted_tokens and -(-wanted_tokens // size)
-    quotas = [group.quota(longest, size) for group in groups[1:]]
-    ideal = [rows * -(-min(longest, TYPICAL_TOKENS) // size), *(KEPT_FOR_PREFIXES * rows * quota for quota in quotas)]
-    share = 1.0 if wanted else min(1.0, spare_bytes / sum(map(int.__mul__, ideal, block_bytes)))
+    """`groups[0]` is full attention. It always exists, and in a model that has none its blocks take no bytes.
+
+    The other groups are bounded: a sequence needs only a few of their blocks, however long it is.
+    """
+    wanted_blocks = blocks_for(wanted_tokens, capacity) if wanted_tokens else None
+    ideal_blocks = [ideal_size(group, capacity) for group in groups]
+    share = 1.0 if wanted_blocks else min(1.0, spare_bytes / total_bytes(ideal_blocks, block_bytes))
+
     bounded = []
-    for group, quota, blocks in zip(groups[1:], quotas, ideal[1:], strict=True):
-        blocks = min(int(share * blocks), wanted if wanted and group.kind == "window" else blocks)
-        bounded.append(structs.replace(group, blocks=max(quota, blocks) + group.headroom(capacity)))
-    left = spare_bytes - sum(group.blocks * each for group, each in zip(bounded, block_bytes[1:], strict=True))
-    if not wanted and left < block_bytes[0]:
-        raise StartError("Too little memory: the model fits, but leaves none for the KV cache.")
-    blocks = (wanted or min(most_useful, left // block_bytes[0])) if block_bytes[0] else most_useful
-    can_draft = capacity.can_draft and all(group.kind != "state" for group in groups)  # A state cannot be rewound.
-    return structs.replace(capacity, blocks=blocks, groups=bounded, can_draft=can_draft)
+    for group, ideal in zip(groups[1:], ideal_blocks[1:], strict=True):
+        blocks = int(share * ideal)
+        if wanted_blocks and group.kind == "window":
+            blocks = min(blocks, wanted_blocks)
+        blocks = max(blocks, group.quota(capacity.max_model_len, capacity.block_size))
+        bounded.append(structs.replace(group, blocks=blocks + group.headroom(capacity)))
+
+    left_bytes = spare_bytes - total_bytes([group.blocks for group in bounded], block_bytes[1:])
+    if not wanted_blocks and left_bytes < block_bytes[0]:
+        advice = " Raise --gpu-memory-utilization, or free memory on the GPU." if capacity.device == "cuda" else ""
+        raise StartError(f"Too little memory: the model fits, but leaves none for the KV cache.{advice}")
+    full_blocks = capacity.max_num_seqs * blocks_for(capacity.max_model_len, capacity)  # No batch could use more.
+    if block_bytes[0]:
+        full_blocks = wanted_blocks or min(full_blocks, left_bytes // block_bytes[0])
+
+    has_state = any(group.kind == "state" for group in groups)  # It cannot be rewound after a rejected draft.
+    return structs.replace(capacity, blocks=full_blocks, groups=bounded, can_draft=capacity.can_draft and not has_state)
+
+
+def ideal_size(group: CacheGroup, capacity: Capacity) -> int:
+    """In blocks."""
+    if group.kind == "full":
+        return capacity.max_num_seqs * blocks_for(min(capacity.max_model_len, TYPICAL_TOKENS), capacity)
+    return KEPT_FOR_PREFIXES * capacity.max_num_seqs * group.quota(capacity.max_model_len, capacity.block_size)
+
+
+def blocks_for(tokens: int, capacity: Capacity) -> int:
+    return -(-tokens // capacity.block_size)
+
+
+def total_bytes(blocks_by_group: list[int], block_bytes: list[int]) -> int:
+    return sum(blocks * size for blocks, size in zip(blocks_by_group, block_bytes, strict=True))

@@ -27,9 +27,11 @@ class Constraint:
 
     def __init__(self, options: Options, rules: Rules, matcher: llguidance.LLMatcher | None) -> None:
         self.prompt_tokens = 0  # Before the output, in the tokens that `fill` is given.
+        self.grammar = rules.grammar
+        self.overdrawn_seconds = 0.0  # How far its masks have been slower than `masks.py` allows.
         self._matcher = matcher
         self._thinking = rules.thinking
-        self._eos_token_ids = rules.eos_token_ids
+        self._eos_token_ids = np.array(rules.eos_token_ids, np.uint32)
         self._thinking_budget = options.thinking_token_budget
         self._phase = Phase.ANSWERING
         if rules.thinking:
@@ -59,8 +61,7 @@ class Constraint:
         budget_spent = self._thinking_budget is not None and self._thinking_tokens >= self._thinking_budget
         mask[:] = 0 if budget_spent else ALL_ALLOWED
         if self._matcher and not self._matcher.is_accepting():  # An answer must follow.
-            for token in self._eos_token_ids:
-                forbid(mask, token)
+            forbid(mask, self._eos_token_ids)
         allow(mask, thinking.end)
 
     def _fill_from_grammar(self, matcher: llguidance.LLMatcher, mask: Mask) -> None:
@@ -95,5 +96,5 @@ def allow(mask: Mask, token: int) -> None:
     mask[token // 32] |= np.uint32(1 << token % 32)
 
 
-def forbid(mask: Mask, token: int) -> None:
-    mask[token // 32] &= ~np.uint32(1 << token % 32)
+def forbid(mask: Mask, tokens: NDArray[np.uint32]) -> None:
+    np.bitwise_and.at(mask, tokens // 32, ~(np.uint32(1) << tokens % 32))

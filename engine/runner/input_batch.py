@@ -1,8 +1,12 @@
-"""The fixed buffers through which a step reads its work."""
+"""Lays a step out as one flat batch, in the fixed buffers that recordings read.
 
-import itertools
-import math
+Plain decodes come first, a token each. Then comes a run of tokens for each row that checks a draft, and one for each
+prompt chunk. Attention reads a row's KV cache once for each span, and a run is cut into as few spans as can be.
+"""
+
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -10,183 +14,222 @@ import torch
 from numpy.typing import NDArray
 
 from chairlift.engine.messages import Capacity, NewRequest, Step
-from chairlift.engine.protocol import MAX_LISTED_TOKENS
-from chairlift.engine.runner.constraint import Constraint
-from chairlift.engine.runner.rng import draws, stream_key
-from chairlift.kernels import fields
+from chairlift.engine.runner.packed_inputs import PackedInputs
+from chairlift.engine.runner.row_tables import RowTables
+from chairlift.engine.runner.sampling_options import SamplingOptions, bias_entries, report_prompt_tokens
 from chairlift.kernels.devices import Device
-from chairlift.kernels.interface import BLOCK_SIZE, Batch
+from chairlift.kernels.interface import Batch
 
-GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
-BIAS_ENTRIES = 3 * MAX_LISTED_TOKENS  # Biases, stop tokens, and the model's own end tokens.
-NO_DRAFTS: Mapping[int, list[int]] = {}
+Drafts = Mapping[int, list[int]]  # The drafted tokens, by row.
+NO_DRAFTS: Drafts = MappingProxyType({})
+
+
+class Prompt(NamedTuple):
+    length: int
+    logprobs_from: int  # The first position whose logits are wanted for prompt log-probabilities, or the length.
+
+
+class Span(NamedTuple):
+    position: int  # Of its first token, in its sequence.
+    first_token: int  # In the batch.
+    tokens: int
+
+
+class EntrySamples(NamedTuple):
+    """The samples of one decode or one chunk."""
+
+    prompt_logprobs: range  # These report on the prompt's own tokens,
+    drawn: range  # and these draw new ones.
+
+
+@dataclass(slots=True)
+class Layout:
+    """How much of the batch has been filled."""
+
+    tokens: int
+    samples: int
+    spans: list[Span] = field(default_factory=list)  # Those after the plain decodes.
+    chunk_samples: list[EntrySamples] = field(default_factory=list)
 
 
 class PreparedInputs(NamedTuple):
     """What the host remembers of a step, to run it and to read its result."""
 
     tokens: int
-    rows: NDArray[np.integer]  # [samples]
+    has_spans: bool  # Whether it has more than plain decodes.
+    sample_rows: NDArray[np.integer]  # [samples]: those of the decodes in the step's order, then those of the chunks
     sampling: NDArray[np.float32]  # [samples, fields.INPUTS]
-    chunk_samples: list[tuple[int, int]]  # For each chunk: samples that score its prompt, and samples that draw.
+    chunk_samples: list[EntrySamples]
 
 
 class InputBatch:
     """Each sequence has a row, with its tokens, blocks and biases on the device, and its length and options here.
 
-    The sampler appends to the tokens on the device, so a step can be loaded before the last one's result is known.
+    The sampler appends to the tokens on the device, so a step can be prepared before the last one's result is known.
     """
 
     def __init__(self, device: Device, capacity: Capacity, vocabulary: int, span_tokens: int) -> None:
-        rows, tokens, samples = capacity.max_num_seqs, capacity.max_num_batched_tokens, capacity.max_samples
-        self._device, self._span_tokens = device, span_tokens
-        self._blocks_at = capacity.max_model_len
-        self._group_width = -(-capacity.max_model_len // BLOCK_SIZE)
-        self._biases_at = self._blocks_at + (1 + len(capacity.groups)) * self._group_width
-        self._tables = device.zeros((rows, self._biases_at + 2 * BIAS_ENTRIES), torch.int32)
-        self._masks = device.zeros((samples, -(-vocabulary // 32)), torch.int32)
-        self.masks = np.zeros(self._masks.shape, np.uint32)
-        self.computed = np.zeros(rows, np.int32)
-        self._admissions: dict[int, NewRequest] = {}
-        self._keys = np.zeros(rows, np.uint64)
-        self._options = np.zeros((rows, fields.INPUTS), np.float32)
-        self._too_short: set[int] = set()  # Rows that have a minimum length.
+        tokens = capacity.max_num_batched_tokens
+        samples = capacity.max_samples
+        self._device = device
+        self._span_tokens = span_tokens
+        self._has_recurrent_state = any(group.kind == "state" for group in capacity.groups)
+        self._inputs = PackedInputs(device, tokens=tokens, spans=samples + tokens // span_tokens, samples=samples)
+        self._tables = RowTables(device, capacity)
+        self._sampling_options = SamplingOptions(capacity.max_num_seqs)
+        self._prompts: dict[int, Prompt] = {}  # By row.
         self._counting = np.arange(max(tokens, capacity.max_model_len), dtype=np.int32)
-
-        # One array holds all the inputs, so that one copy brings them to the device. Each starts on 16 bytes.
-        sizes = [4, 4, 4, 4, 4, tokens, tokens, 2 * (samples + tokens // span_tokens), 2 * samples, samples]
-        sizes.append(samples * fields.INPUTS)
-        starts = list(itertools.accumulate((size + -size % 4 for size in sizes), initial=0))
-        self._host, self._inputs = np.zeros(starts[-1], np.int32), device.zeros((starts[-1],), torch.int32)
-        self._parts = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
-        self._counts = self._host[:20:4]
-        self._rows, self._positions, spans, runs, self._sample_at, sampling = (self._host[p] for p in self._parts[5:])
-        self._spans, self._runs = spans.reshape(-1, 2), runs.reshape(-1, 2)
-        self._runs_needed = any(group.kind == "state" for group in capacity.groups)
-        self._sampling = sampling.view(np.float32).reshape(samples, -1)
+        self._device_masks = device.zeros((samples, -(-vocabulary // 32)), torch.int32)
+        self.masks = np.zeros(self._device_masks.shape, np.uint32)
+        self.computed = np.zeros(capacity.max_num_seqs, np.int32)  # Each row's tokens in steps that were prepared.
 
     def batch(self, tokens: int, has_prompts: bool) -> Batch:
         """The device's view of the inputs, for steps of up to this many tokens."""
-        *counts, rows, positions, spans, runs, sample_at, sampling = (self._inputs[part] for part in self._parts)
-        token_count, decode_count, span_count, run_count, sample_count = (count[:1] for count in counts)
-        samples, tables = len(sample_at), self._tables
-        block_tables = torch.split(tables[:, self._blocks_at : self._biases_at], self._group_width, dim=1)
+        inputs = self._inputs.on_device
         return Batch(
-            token_count, decode_count, span_count, run_count, sample_count, rows[:tokens], positions[:tokens],
-            spans.view(-1, 2)[: min(tokens, samples + tokens // self._span_tokens)], runs.view(-1, 2)[:tokens],
-            sample_at[:tokens], sampling.view(torch.float32).view(samples, -1), self._masks,
-            tables[:, : self._blocks_at], block_tables, block_tables[0], tables[:, self._biases_at :],
-            samples, has_prompts,
-        )  # fmt: skip
+            token_count=inputs.token_count,
+            decode_count=inputs.decode_count,
+            span_count=inputs.span_count,
+            run_count=inputs.run_count,
+            sample_count=inputs.sample_count,
+            rows=inputs.rows[:tokens],
+            positions=inputs.positions[:tokens],
+            spans=inputs.spans[:tokens],
+            runs=inputs.runs[:tokens],
+            sample_at=inputs.sample_at[:tokens],
+            sampling=inputs.sampling,
+            masks=self._device_masks,
+            token_table=self._tables.tokens,
+            block_tables=self._tables.blocks,
+            block_table=self._tables.blocks[0],
+            bias_table=self._tables.biases,
+            most_decodes=len(inputs.sample_at),
+            has_prompts=has_prompts,
+        )
 
-    def load(self, step: Step, drafts: Mapping[int, list[int]] = NO_DRAFTS) -> PreparedInputs:
-        """Each drafted token is laid out as one more decode of its row, and counts as computed."""
-        if step.new_requests or step.blocks or drafts:
-            self._update_tables(step, drafts)
-        rows: NDArray[np.integer] = np.array(step.decodes, np.intp)
-        positions = self.computed[rows]
-        self.computed[rows] = positions + 1
+    def load(self, step: Step, drafts: Drafts = NO_DRAFTS) -> PreparedInputs:
+        """`add_request` for each of the step's new requests, then `prepare`."""
+        for new in step.new_requests:
+            self.add_request(new)
+        return self.prepare(step, drafts)
+
+    def add_request(self, new: NewRequest) -> None:
+        """The sequence takes its row."""
+        length = len(new.tokens)
+        self.computed[new.row] = new.computed
+        self._prompts[new.row] = Prompt(length, logprobs_from=length if new.score_from is None else new.score_from)
+        self._sampling_options.set_row(new)
+        if self._sampling_options.adjusts_logits(new.row):  # Penalties also read the tokens that are in the cache.
+            self._tables.set_biases(new.row, *bias_entries(new))
+            self._tables.set_prompt(new.row, 0, new.tokens)
+        else:
+            self._tables.set_prompt(new.row, new.computed, new.tokens[new.computed :])
+
+    def prepare(self, step: Step, drafts: Drafts) -> PreparedInputs:
+        """Send the step to the device. Drafted tokens count as computed, until the caller takes some back."""
+        host = self._inputs.host
+        decodes = [row for row in step.decodes if row not in drafts] if drafts else step.decodes
+        rows, positions = self._add_decodes(decodes)
+        layout = Layout(tokens=len(decodes), samples=len(decodes))
         if drafts:
-            counts = [1 + len(drafts.get(row, ())) for row in step.decodes]
-            self.computed[rows] = positions + counts
-            rows, positions = rows.repeat(counts), positions.repeat(counts) + [i for n in counts for i in range(n)]
-        decodes = len(rows)
-        self._rows[:decodes], self._positions[:decodes] = rows, positions
-        self._sample_at[:decodes] = self._spans[:decodes, 0] = self._counting[:decodes]
-        self._spans[:decodes, 1] = 1
+            self._add_drafts(layout, step.decodes, drafts)
+        for row, count in step.chunks:
+            self._add_chunk(layout, row, count)
+        if layout.spans:
+            layout.spans.sort()  # By their context, so that kernels can start on the longest.
+            spans = [(span.first_token, span.tokens) for span in layout.spans]
+            host.spans[len(decodes) : len(decodes) + len(spans)] = spans
+            sample_at = host.sample_at[: layout.samples]
+            rows = host.rows[sample_at]
+            positions = host.positions[sample_at]
+        if self._has_recurrent_state:
+            self._set_runs(step)
 
-        tokens, spans, chunk_samples = self._lay_out_chunks(step.chunks, decodes)
-        samples = decodes + sum(map(sum, chunk_samples))
-        if step.chunks:
-            rows, positions = self._rows[self._sample_at[:samples]], self._positions[self._sample_at[:samples]]
-        sampling = self._sampling[:samples] = self._sampling_inputs(rows, positions, chunk_samples, decodes)
-        if self._runs_needed:
-            lengths = np.array([1] * decodes + [count for _, count in step.chunks], np.int32)
-            self._runs[: len(lengths), 0], self._runs[: len(lengths), 1] = lengths.cumsum() - lengths, lengths
-        self._counts[:] = tokens, decodes, spans, decodes + len(step.chunks), samples
-        self._inputs.copy_(self._device.stage(self._host), non_blocking=True)
-        return PreparedInputs(tokens, rows, sampling, chunk_samples)
+        sampling = self._sampling_options.for_samples(rows, positions)
+        for samples, _ in layout.chunk_samples:
+            if samples:
+                report_prompt_tokens(sampling[samples.start : samples.stop])
+        host.sampling[: layout.samples] = sampling
+        host.token_count[0] = layout.tokens
+        host.decode_count[0] = len(decodes)
+        host.span_count[0] = len(decodes) + len(layout.spans)
+        host.run_count[0] = len(step.decodes) + len(step.chunks)
+        host.sample_count[0] = layout.samples
+
+        self._tables.set_blocks(step.blocks)
+        self._tables.send()
+        self._inputs.send()
+        return PreparedInputs(
+            tokens=layout.tokens,
+            has_spans=bool(layout.spans),
+            sample_rows=rows,
+            sampling=sampling,
+            chunk_samples=layout.chunk_samples,
+        )
 
     def send_masks(self, samples: int) -> None:
-        self._masks[:samples].copy_(self._device.stage(self.masks[:samples].view(np.int32)), non_blocking=True)
+        staged = self._device.stage(self.masks[:samples].view(np.int32))
+        self._device_masks[:samples].copy_(staged, non_blocking=True)
 
-    def _lay_out_chunks(self, chunks: list[tuple[int, int]], decodes: int) -> tuple[int, int, list[tuple[int, int]]]:
-        token, sample, spans, chunk_samples = decodes, decodes, [], []
-        for row, count in chunks:
-            start, admission = self.computed.item(row), self._admissions[row]
-            self.computed[row] = end = start + count
-            self._rows[token : token + count], self._positions[token : token + count] = row, self._counting[start:end]
-            offsets = range(0, count, self._span_tokens)
-            spans += [(start + offset, token + offset, min(self._span_tokens, count - offset)) for offset in offsets]
-            token += count
-            drawn = int(end == len(admission.tokens))
-            scored = 0 if admission.score_from is None else max(0, end - drawn - max(start, admission.score_from))
-            self._sample_at[sample : sample + scored + drawn] = self._counting[token - scored - drawn : token]
-            sample += scored + drawn
-            chunk_samples.append((scored, drawn))
-        if spans:  # In order of their context, so that kernels can start on the longest.
-            self._spans[decodes : decodes + len(spans)] = [span[1:] for span in sorted(spans)]
-        return token, decodes + len(spans), chunk_samples
+    def _add_decodes(self, decodes: list[int]) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+        """Each is one token, one span and one sample. Returns their rows and positions."""
+        host = self._inputs.host
+        count = len(decodes)
+        rows = np.array(decodes, np.intp)
+        positions = self.computed[rows]
+        self.computed[rows] = positions + 1
+        host.rows[:count] = rows
+        host.positions[:count] = positions
+        host.sample_at[:count] = self._counting[:count]
+        host.spans[:count, 0] = self._counting[:count]
+        host.spans[:count, 1] = 1
+        return rows, positions
 
-    def _sampling_inputs(
-        self, rows: NDArray[np.integer], positions: NDArray[np.integer], chunks: list[tuple[int, int]], sample: int
-    ) -> NDArray[np.float32]:
-        sampling: NDArray[np.float32] = self._options[rows]
-        if sampling[:, fields.TEMPERATURE].any():
-            sampling[:, fields.DRAW] = draws(self._keys[rows], positions)
-        for scored, drawn in chunks:
-            if scored:
-                sampling[sample : sample + scored, [fields.GIVEN, fields.WANTS_LOGPROB, fields.ADJUSTED]] = 1, 1, 0
-            sample += scored + drawn
-        for row in self._too_short:  # The end tokens follow the biases in the table, and count until then.
-            admission = self._admissions[row]
-            shortest = len(admission.tokens) - admission.generated + admission.options.min_tokens
-            sampling[(rows == row) & (positions + 1 < shortest), fields.BIASES] += len(admission.rules.eos_token_ids)
-        return sampling
+    def _add_drafts(self, layout: Layout, decodes: list[int], drafts: Drafts) -> None:
+        """A row's last token and its draft are one run, and all of them sample. Samples keep the order of `decodes`."""
+        sample_at: list[int] = []
+        plain_tokens = iter(range(layout.tokens))
+        for row in decodes:
+            if row in drafts:
+                first_token = layout.tokens
+                self._tables.set_draft(row, self.computed.item(row) + 1, drafts[row])
+                self._add_run(layout, row, 1 + len(drafts[row]))
+                sample_at += range(first_token, layout.tokens)
+            else:
+                sample_at.append(next(plain_tokens))
+        layout.samples = len(sample_at)
+        self._inputs.host.sample_at[: layout.samples] = sample_at
 
-    def _update_tables(self, step: Step, drafts: Mapping[int, list[int]]) -> None:
-        width = self._tables.shape[1]
-        changes = {
-            row * width + self._blocks_at + group * self._group_width + index: block
-            for row, group, index, block in step.blocks
-        }
-        for row, drafted in drafts.items():
-            changes.update(enumerate(drafted, row * width + self.computed.item(row) + 1))
-        for admission in step.new_requests:
-            biases, start = self._admit(admission), admission.row * width
-            first = 0 if self._options[admission.row, fields.ADJUSTED] else admission.computed  # Penalties read all.
-            changes.update(enumerate(admission.tokens[first:], start + first))
-            changes.update(enumerate(biases, start + self._biases_at))
-        staged = self._device.stage(np.array([list(changes), list(changes.values())], np.int64))
-        places, values = staged.to(self._device.where, non_blocking=True)
-        self._tables.view(-1).index_copy_(0, places, values.int())
+    def _add_chunk(self, layout: Layout, row: int, count: int) -> None:
+        """The tokens that sample are the chunk's last ones."""
+        prompt = self._prompts[row]
+        start = self.computed.item(row)
+        end = start + count
+        self._add_run(layout, row, count)
+        drawn = 1 if end == prompt.length else 0
+        reported = max(0, end - drawn - max(start, prompt.logprobs_from))
+        first_sample = layout.samples
+        first_drawn = first_sample + reported
+        layout.samples = first_drawn + drawn
+        sampling_tokens = self._counting[layout.tokens - reported - drawn : layout.tokens]
+        self._inputs.host.sample_at[first_sample : layout.samples] = sampling_tokens
+        layout.chunk_samples.append(EntrySamples(range(first_sample, first_drawn), range(first_drawn, layout.samples)))
 
-    def _admit(self, admission: NewRequest) -> list[int]:
-        """Returns the row's bias table."""
-        row, options = admission.row, admission.options
-        self._admissions[row], self.computed[row] = admission, admission.computed
-        self._keys[row] = stream_key(options.seed, admission.choice)
-        biases = list(options.logit_bias.items())
-        self._too_short.discard(row)
-        if options.min_tokens > admission.generated:
-            self._too_short.add(row)
-            biases += [(token, -math.inf) for token in admission.rules.eos_token_ids]
-        masked = Constraint.needed(admission)
-        penalties = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
-        values = {
-            fields.TEMPERATURE: options.temperature if options.temperature >= GREEDY_BELOW else 0,
-            fields.TOP_K: options.top_k,
-            fields.TOP_P: options.top_p,
-            fields.MIN_P: options.min_p,
-            fields.WANTS_LOGPROB: options.logprobs,
-            fields.TOP_LOGPROBS: options.top_logprobs,
-            fields.ADJUSTED: bool(penalties or biases or masked),
-            fields.REPETITION: options.repetition_penalty,
-            fields.PRESENCE: options.presence_penalty,
-            fields.FREQUENCY: options.frequency_penalty,
-            fields.PROMPT_LENGTH: len(admission.tokens) - admission.generated,
-            fields.BIASES: len(options.logit_bias),
-            fields.MASKED: masked,
-        }
-        self._options[row, list(values)] = list(values.values())
-        return [word for token, bias in biases for word in (token, int(np.float32(bias).view(np.int32)))]
+    def _add_run(self, layout: Layout, row: int, count: int) -> None:
+        """The row's next tokens."""
+        host = self._inputs.host
+        position = self.computed.item(row)
+        token = layout.tokens
+        host.rows[token : token + count] = row
+        host.positions[token : token + count] = self._counting[position : position + count]
+        for offset in range(0, count, self._span_tokens):
+            layout.spans.append(Span(position + offset, token + offset, min(self._span_tokens, count - offset)))
+        self.computed[row] = position + count
+        layout.tokens += count
+
+    def _set_runs(self, step: Step) -> None:
+        """Only recurrent layers read these, and a model with such layers has no drafts."""
+        lengths = np.array([1] * len(step.decodes) + [count for _, count in step.chunks], np.int32)
+        runs = self._inputs.host.runs[: len(lengths)]
+        runs[:, 0] = lengths.cumsum() - lengths
+        runs[:, 1] = lengths

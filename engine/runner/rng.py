@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-MASK = (1 << 64) - 1
+LOW_64_BITS = (1 << 64) - 1
 GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -16,7 +16,7 @@ def scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 def stream_key(seed: int, choice: int = 0) -> np.uint64:
     """Scrambled, so that no two seeds or choices walk the same path a few positions apart."""
-    key: np.uint64 = scramble(scramble(np.array([seed & MASK], np.uint64)) + np.uint64(choice))[0]
+    key: np.uint64 = scramble(scramble(np.array([seed & LOW_64_BITS], np.uint64)) + np.uint64(choice))[0]
     return key
 
 

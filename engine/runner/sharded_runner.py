@@ -1,7 +1,9 @@
 """The model runner of one rank, under tensor parallelism."""
 
-from typing import Any
-
+from chairlift.engine.messages import Capacity
+from chairlift.engine.model.model import Model
+from chairlift.engine.runner.drafters.interface import Drafter
+from chairlift.engine.runner.grammars import Grammars
 from chairlift.engine.runner.input_batch import PreparedInputs
 from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.weights.tensor_parallel import Ranks
@@ -11,19 +13,29 @@ from chairlift.kernels import fields
 class ShardedRunner(ModelRunner):
     """The first rank samples, and the others take its tokens."""
 
-    def __init__(self, ranks: Ranks, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self,
+        model: Model,
+        capacity: Capacity,
+        vocabulary: int,
+        grammars: Grammars,
+        drafter: Drafter | None,
+        ranks: Ranks,
+    ) -> None:
+        super().__init__(model, capacity, vocabulary, grammars, drafter)
         self._ranks = ranks
 
-    def _sample(self, loaded: PreparedInputs) -> None:
-        batch, output = self._whole, self._output[: len(loaded.sampling)]
-        if self._model.head:
-            super()._sample(loaded)
+    def _sample(self, samples: int) -> None:
+        output = self._recorded.output[:samples]
+        if self._ranks.rank == 0:
+            super()._sample(samples)
+            self._ranks.broadcast(output)
+            return
         self._ranks.broadcast(output)
-        if not self._model.head:
-            at = batch.sample_at[: len(output)]
-            batch.token_table[batch.rows[at], batch.positions[at] + 1] = output[:, fields.TOKEN].int()
+        batch = self._recorded.whole_batch
+        sample_at = batch.sample_at[:samples]
+        batch.token_table[batch.rows[sample_at], batch.positions[sample_at] + 1] = output[:, fields.TOKEN].int()
 
-    def _fill_masks(self, loaded: PreparedInputs) -> None:
-        if self._model.head:
-            super()._fill_masks(loaded)
+    def _fill_masks(self, inputs: PreparedInputs) -> None:
+        if self._ranks.rank == 0:
+            super()._fill_masks(inputs)

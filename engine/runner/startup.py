@@ -1,14 +1,17 @@
 """From settings to a runner: choose the kernels, load the weights, and size the KV cache from what memory is left."""
 
+import contextlib
+import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import Capacity
 from chairlift.engine.model.model import Model
-from chairlift.engine.runner.cache_sizing import size_caches
+from chairlift.engine.runner.cache_sizing import size_caches, total_bytes
+from chairlift.engine.runner.drafters import choose_drafter
 from chairlift.engine.runner.grammars import Grammars
 from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.runner.sharded_runner import ShardedRunner
@@ -16,69 +19,99 @@ from chairlift.engine.settings import Settings
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.loader import check_memory, load_model
 from chairlift.engine.weights.tensor_parallel import Ranks
-from chairlift.kernels.devices import Cuda, Host
+from chairlift.kernels.devices import Cuda, Host, usable_cores
 from chairlift.kernels.interface import BLOCK_SIZE, Kernels
 
-
-def choose_device(settings: Settings) -> str:
-    return settings.device if settings.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def ignore(stage: str) -> None:
-    pass
+AMPERE = (8, 0)  # The oldest compute capability that the GPU kernels run on.
 
 
 def start_runner(
-    checkpoint: Checkpoint, settings: Settings, ranks: Ranks | None = None, report: Callable[[str], None] = ignore
+    checkpoint: Checkpoint,
+    settings: Settings,
+    ranks: Ranks | None = None,
+    report: Callable[[str], None] = lambda stage: None,
 ) -> tuple[ModelRunner, Capacity]:
     """`report` is told each stage of the work, in words for people."""
-    device, dtype = choose_device(settings), None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    if device != "cpu":  # These kernels compute in one format, so every weight is converted to it.
-        dtype = dtype or getattr(torch, checkpoint.config.dtype or "float32")
-    elif dtype == torch.float32:  # These widen each weight exactly as they read it, so it can stay as it is stored.
-        dtype = None
-    kernels = make_kernels(device, dtype, settings)
-    rows, tokens = settings.batch_limits(on_cpu=device != "cuda")
-    # On a GPU, timing decides whether to draft, so ranks would differ.
-    can_draft = settings.speculate and not (ranks and device == "cuda")
-    capacity = Capacity(device, 0, BLOCK_SIZE, checkpoint.max_model_len, rows, tokens, can_draft)
-    try:
+    device = choose_device(settings)
+    dtype = choose_dtype(device, settings, checkpoint.config.dtype)
+    with explain_failures():
+        kernels = make_cpu_kernels(settings) if device == "cpu" else make_gpu_kernels(device, dtype, settings)
         model = load_model(checkpoint, kernels, dtype=dtype, quantize=settings.quantize, ranks=ranks, report=report)
         report("Preparing kernels, which a first start must compile")
-        capacity.kernels = kernels.describe()
-        capacity.groups = model.groups[1:]
-        arguments = model, capacity, checkpoint.config.vocab_size, Grammars(checkpoint)
-        runner = ShardedRunner(ranks, *arguments) if ranks else ModelRunner(*arguments)
+        max_num_seqs, max_num_batched_tokens = settings.batch_limits(on_cpu=device != "cuda")
+        capacity = Capacity(
+            device=device,
+            blocks=0,  # Until `fit_caches`.
+            block_size=BLOCK_SIZE,
+            max_model_len=checkpoint.max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            # On a GPU, timing decides whether to draft, so ranks would differ.
+            can_draft=settings.speculate and not (ranks and device == "cuda"),
+            groups=model.groups[1:],
+            kernels=kernels.describe(),
+        )
+        vocabulary = checkpoint.config.vocab_size
+        grammars = Grammars(checkpoint)
+        drafter = choose_drafter(settings, kernels, capacity)
+        if ranks:
+            runner: ModelRunner = ShardedRunner(model, capacity, vocabulary, grammars, drafter, ranks)
+        else:
+            runner = ModelRunner(model, capacity, vocabulary, grammars, drafter)
         capacity = fit_caches(model, runner, capacity, settings.kv_cache_tokens, ranks)
         runner.record(model.allocate_caches(capacity.blocks_by_group))
-    except (torch.OutOfMemoryError, MemoryError, OSError) as error:
-        advice = "Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
-        raise StartError(f"Too little memory for this model's buffers. {advice} ({error})") from None
     return runner, capacity
 
 
-def make_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> Kernels:
-    """Each kernel set is imported only if it is used, since its compiler takes time to load."""
-    if device == "cpu":
-        if settings.kv_cache_dtype == "fp8":
-            raise StartError("--kv-cache-dtype fp8 is for GPUs. On a CPU the cache is float16.")
-        from chairlift.kernels.cpu.kernel_set import CpuKernels
-        from chairlift.kernels.cpu.program import usable_cores
+def choose_device(settings: Settings) -> str:
+    if settings.device != "auto":
+        return settings.device
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
-        threads = settings.threads or max(1, usable_cores() // settings.tensor_parallel_size)
-        return CpuKernels(threads, exact=settings.dtype == "float32")
+
+def choose_dtype(device: str, settings: Settings, stored: str | None) -> torch.dtype | None:
+    """The format that the weights are converted to, or None to leave them as they are stored."""
+    name: str = settings.dtype
+    if device == "cpu" and name in ("auto", "float32"):  # These kernels widen each weight exactly as they read it.
+        return None
+    if name == "auto":
+        name = stored or "float32"
+        if device == "cuda" and name == "float32":  # It would run without the tensor cores.
+            name = "bfloat16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def make_cpu_kernels(settings: Settings) -> Kernels:
+    """Each kernel set is imported only if it is used, since its compiler takes time to load."""
+    if settings.kv_cache_dtype == "fp8":
+        raise StartError("--kv-cache-dtype fp8 is for GPUs. On a CPU the cache is float16.")
+    from chairlift.kernels.cpu.kernel_set import CpuKernels
+
+    threads = settings.threads or max(1, usable_cores() // settings.tensor_parallel_size)
+    return CpuKernels(threads, exact=settings.dtype == "float32")
+
+
+def make_gpu_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> Kernels:
+    """For a GPU, or for Triton's interpreter."""
+    assert dtype  # These kernels compute in one format.
     if device == "interpreter":
         if dtype == torch.bfloat16:
             raise StartError("Triton's interpreter cannot compute in bfloat16. Choose another --dtype.")
         os.environ["TRITON_INTERPRET"] = "1"
-    elif not torch.cuda.is_available():
-        raise StartError("--device cuda needs an NVIDIA GPU and a CUDA build of torch, and torch finds no GPU.")
-    elif torch.cuda.get_device_capability() < (8, 0):
-        raise StartError(f"The {torch.cuda.get_device_name()} is older than Ampere. Use --device cpu.")
+    else:
+        check_gpu()
     from chairlift.kernels.gpu.kernel_set import GpuKernels
 
     where = Cuda(settings.gpu_memory_utilization) if device == "cuda" else Host()
-    return GpuKernels(where, dtype or torch.float32, float8_cache=settings.kv_cache_dtype == "fp8")
+    return GpuKernels(where, dtype, float8_cache=settings.kv_cache_dtype == "fp8")
+
+
+def check_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise StartError("--device cuda needs an NVIDIA GPU and a CUDA build of torch, and torch finds no GPU.")
+    if torch.cuda.get_device_capability() < AMPERE:
+        raise StartError(f"The {torch.cuda.get_device_name()} is older than Ampere. Use --device cpu.")
 
 
 def fit_caches(
@@ -90,9 +123,32 @@ def fit_caches(
     runner.rehearse(one_block)
     spare_bytes = model.kernels.device.spare_bytes()
     if ranks:
-        spare_bytes = ranks.minimum(spare_bytes if capacity.device == "cuda" else spare_bytes // ranks.size)
+        if capacity.device != "cuda":  # The ranks share the host's memory.
+            spare_bytes //= ranks.size
+        spare_bytes = ranks.minimum(spare_bytes)
     capacity = size_caches(capacity, model.groups, block_bytes, spare_bytes, wanted_tokens)
     if wanted_tokens:
-        size = sum(map(int.__mul__, capacity.blocks_by_group, block_bytes))
+        size = total_bytes(capacity.blocks_by_group, block_bytes)
         check_memory(f"--kv-cache-tokens {wanted_tokens} needs", size, model.kernels)
     return capacity
+
+
+@contextlib.contextmanager
+def explain_failures() -> Iterator[None]:
+    """Turns a lack of memory, a full disk or another error of the system into a message that names it."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise too_little_memory(error) from None
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise too_little_memory(error) from None
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            places = "Compiled kernels are written to ~/.cache/chairlift, ~/.triton and the temporary folder."
+            raise StartError(f"A disk is full. {places} ({error})") from None
+        raise StartError(f"The system refused something that the start needs: {error}") from None
+
+
+def too_little_memory(error: Exception) -> StartError:
+    advice = "Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
+    return StartError(f"Too little memory for this model's buffers. {advice} ({error})")

@@ -5,27 +5,38 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 KNEES = (3, 7, 15, 31, 128)  # Token counts past which each further token may cost more.
+RIDGE = 1e-5  # A little regularisation, since terms often move together.
 
 
 class Work(NamedTuple):
     """The sizes that a step's time depends on."""
 
     tokens: int = 0
-    rows: int = 0
-    context: int = 0  # Cached positions that are read, summed over rows.
-    pairs: int = 0  # Of a prompt token and a position that it attends to.
+    rows: int = 0  # One for each sequence, and for each drafted token, since that needs a row of logits too.
+    context: int = 0  # Cached positions that are read, summed over sequences.
+    pairs: int = 0  # Of a prompt token or a drafted token, and a position that it attends to.
 
     def with_chunk(self, start: int, count: int) -> "Work":
         """With `count` prompt tokens of one sequence, from position `start`."""
         pairs = count * start + count * (count + 1) // 2
-        return Work(self.tokens + count, self.rows + 1, self.context + start + count, self.pairs + pairs)
+        return Work(
+            tokens=self.tokens + count,
+            rows=self.rows + 1,
+            context=self.context + start + count,
+            pairs=self.pairs + pairs,
+        )
 
     def with_drafts(self, count: int) -> "Work":
-        """Each drafted token is computed as one more decode."""
-        context = self.context + self.context * count // self.rows
-        return Work(self.tokens + count, self.rows + count, context, self.pairs)
+        """For a step of decodes, with `count` drafted tokens in all. A row's are one span, which reads its KV once."""
+        return Work(
+            tokens=self.tokens + count,
+            rows=self.rows + count,
+            context=self.context + count,
+            pairs=self.pairs + count * self.context // self.rows,
+        )
 
     def terms(self) -> tuple[int, ...]:
         """A step is bound by memory for its first 3 to 30 tokens on a CPU, and for over a hundred on a GPU."""
@@ -58,30 +69,35 @@ class Costs(NamedTuple):
         terms = np.array([work.terms() for work in works]) / np.maximum(times, 1e-6)[:, None]
         scales = np.maximum(np.linalg.norm(terms, axis=0), 1e-9)
         terms /= scales
-        gram = terms.T @ terms + 1e-5 * np.eye(len(scales))  # A little ridge, since terms often move together.
-        target = terms.sum(axis=0)
-        kept = list(range(len(scales)))
-        while True:  # Drop the most negative term until there is none.
-            solved = np.linalg.solve(gram[np.ix_(kept, kept)], target[kept])
-            if solved.min() >= 0:
-                break
-            del kept[solved.argmin()]
-        solution = np.zeros(len(scales))
-        solution[kept] = solved
+        gram = terms.T @ terms + RIDGE * np.eye(len(scales))
+        solution = solve_nonnegative(gram, terms.sum(axis=0))
         return cls(*(solution / scales).tolist())
+
+
+def solve_nonnegative(gram: NDArray[np.float64], target: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Solves the normal equations, and drops the most negative term until there is none."""
+    kept = list(range(len(target)))
+    while True:
+        solved = np.linalg.solve(gram[np.ix_(kept, kept)], target[kept])
+        if solved.min() >= 0:
+            break
+        del kept[solved.argmin()]
+    solution = np.zeros(len(target))
+    solution[kept] = solved
+    return solution
 
 
 class CostModel:
     """Keeps the latest steps of each size, so that an hour of decoding does not erase what prompts cost."""
 
     STEPS_PER_SIZE = 16
-    REFIT_SECONDS = 0.02  # Of errors since the last fit.
+    REFIT_SECONDS = 0.02  # The model is fitted again once its errors add up to this.
     FIRST_GUESS = Costs(step=0.005, token=0.001)
 
     def __init__(self) -> None:
         self.costs = self.FIRST_GUESS
         self.most_tokens = 0  # In any step so far.
-        # By the power of two of their tokens, and by whether they had prompt chunks.
+        # By the power of two of their tokens, and by whether they had more than plain decodes.
         self._steps: defaultdict[tuple[int, bool], deque[tuple[Work, float]]] = defaultdict(
             lambda: deque(maxlen=self.STEPS_PER_SIZE)
         )

@@ -9,7 +9,8 @@ DEFAULT_GAP_SECONDS = 0.1
 DECODE_MULTIPLE = 2.5  # Where decoding alone is slow, the default gap is this many decode-only steps.
 MARGIN = 0.9  # Aim below the target, since a step's time is not known exactly.
 LEAST_CHUNK = 8  # Prompts advance, whatever the target.
-# The cost model is not trusted far past what it has seen: a step beside streams holds twice the most tokens so far.
+# The cost model is not trusted far past what it has seen. A step that carries streams holds at most twice the tokens
+# of the largest step so far, or this many.
 LEAST_TRUSTED_TOKENS = 32
 
 # The next step is decided this long before the running one should end, or this share of it if that is longer.
@@ -21,9 +22,10 @@ BURST_SHARE = 0.03
 LEAST_BURST_SECONDS = 0.002
 MOST_BURST_SECONDS = 0.025
 
-MOST_DRAFTS = 7
+# Speculative decoding:
+MOST_DRAFTS = 7  # Drafted tokens for one row in one step.
 DRAFT_PREMIUM = 1.3  # Drafts lower the cost of a token, so one more is worth less than a plain decode step.
-HIGHEST_MIN_ACCEPTANCE = 0.9
+HIGHEST_MIN_ACCEPTANCE = 0.9  # No budget is given for a token that would have to be surer than this.
 
 
 class Pacer:
@@ -37,7 +39,7 @@ class Pacer:
         return self.model.costs.seconds(work)
 
     def chunk_size(self, decodes: Work, planned: Work, start: int, wanted: int) -> int:
-        """How many of the wanted prompt tokens to add to a step that has `planned` in it, decodes included."""
+        """Chunked prefill: how many of the wanted prompt tokens fit in a step that holds `planned`, with `decodes`."""
         most = min(wanted, self._token_budget - planned.tokens)
         if not decodes.rows:
             return most

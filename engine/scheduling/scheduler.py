@@ -141,6 +141,7 @@ class Scheduler:
             return_unused_budgets(plan, result)
         generated = append_tokens(plan, result)
         for failed in generated.failed:
+            failed.failure = result.failures.get(failed.request, failed.failure)
             self.abort(failed.request, "error")
         for request, reason in generated.finished.items():
             self.abort(request, reason)

@@ -27,9 +27,7 @@ class Access:
     program: tuple
     addresses: np.ndarray
     acquired: frozenset  # The addresses of the acquiring atomics that its program made before it.
-    released: set = dataclasses.field(
-        default_factory=set
-    )  # The releasing ones, after a later barrier.
+    released: set = dataclasses.field(default_factory=set)  # The releasing ones, after a later barrier.
 
 
 class Argument:

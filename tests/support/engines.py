@@ -26,7 +26,7 @@ class Answer:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     reason: str | None = None
-    likeliest: list = field(default_factory=list)
+    top_logprobs: list = field(default_factory=list)
     prompt_scores: list | None = None
     cached_tokens: int = field(default=0, compare=False)
 
@@ -39,17 +39,24 @@ class LocalEngine:
     def __init__(self, folder, **settings):
         defaults = {"device": "cpu", "max_num_seqs": 32, "kv_cache_tokens": 8192, "target_gap_ms": 1e9}
         settings = Settings.checked(model=folder, **defaults | settings)
-        self.runner, capacity = start_runner(read_checkpoint(folder, settings.max_model_len), settings)
+        checkpoint = read_checkpoint(folder, settings.max_model_len)
+        if (settings.device, settings.dtype) == ("cuda", "auto"):  # The tests' tolerances are for the stored format.
+            settings = structs.replace(settings, dtype=checkpoint.config.dtype or "float32")
+        self.runner, capacity = start_runner(checkpoint, settings)
         self.events = []
         self.scheduler = Scheduler(capacity, settings, lambda event, **_: self.events.append(event))
         self.drafted = 0
         self.answers = defaultdict(Answer)
-        self._results, self._requests, self._clock = [], 0, 0.0
+        self.failures = {}
+        self._results = []
+        self._requests = 0
+        self._clock = 0.0
 
     def add(self, prompt, grammar=None, **options):
         self._requests += 1
         options = Options(**{"max_tokens": 8, "temperature": 0, "logprobs": True} | options)
-        rules = Rules([*options.stop_token_ids, *[END] * bool(grammar)], grammar)
+        end_tokens = [END] if grammar else []
+        rules = Rules([*options.stop_token_ids, *end_tokens], grammar)
         self.scheduler.add(PackedRequest.pack(Encoded(self._requests, 0, prompt, options, rules)), self._clock)
         return self._requests
 
@@ -65,20 +72,7 @@ class LocalEngine:
             self._results += self.runner.collect()
         self.drafted += self._results[0].drafted
         result = structs.replace(self._results.pop(0), seconds=0.01)  # All steps cost the same, so drafts always pay.
-        generated = self.scheduler.commit(result, self._tick())
-        for request, tokens in zip(generated.requests, generated.tokens, strict=True):
-            answer, scores = self.answers[request], generated.logprobs.get(request, [])
-            answer.tokens += tokens
-            answer.logprobs += [score[0] for score in scores]
-            answer.likeliest += [score[1] for score in scores]
-            if prompt := generated.prompt_logprobs.get(request):
-                values = msgpack.decode(prompt.logprobs)
-                tops = msgpack.decode(prompt.top_logprobs, type=TopLogprobsList) or [[]] * len(values)
-                answer.prompt_scores = list(zip(values, tops, strict=True))
-        for request, reason in (generated.finished | {each.request: "error" for each in generated.failed}).items():
-            self.answers[request].reason = reason
-        for request, count in generated.cached_tokens.items():
-            self.answers[request].cached_tokens = count
+        self._add_to_answers(self.scheduler.commit(result, self._tick()))
         return True
 
     def finish(self, *requests):
@@ -91,8 +85,28 @@ class LocalEngine:
     def generate(self, prompts, **options):
         return self.finish(*[self.add(prompt, **options) for prompt in prompts])
 
+    def _add_to_answers(self, generated):
+        for request, tokens in zip(generated.requests, generated.tokens, strict=True):
+            answer = self.answers[request]
+            answer.tokens += tokens
+            for logprob, top_logprobs in generated.logprobs.get(request, []):
+                answer.logprobs.append(logprob)
+                answer.top_logprobs.append(top_logprobs)
+            if prompt := generated.prompt_logprobs.get(request):
+                values = msgpack.decode(prompt.logprobs)
+                tops = msgpack.decode(prompt.top_logprobs, type=TopLogprobsList) or [[]] * len(values)
+                answer.prompt_scores = list(zip(values, tops, strict=True))
+        for request, reason in generated.finished.items():
+            self.answers[request].reason = reason
+        for failed in generated.failed:
+            self.answers[failed.request].reason = "error"
+            self.failures[failed.request] = failed.failure
+        for request, count in generated.cached_tokens.items():
+            self.answers[request].cached_tokens = count
+
     def _load_grammars(self):
-        waiting, grammars = self.scheduler.waiting, self.runner.grammars
+        waiting = self.scheduler.waiting
+        grammars = self.runner.grammars
         while messages := waiting.grammar_messages(self._clock):
             for message in messages:
                 if isinstance(message, LoadGrammar):

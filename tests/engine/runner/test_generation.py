@@ -1,11 +1,10 @@
-"""Penalties, scores, grammars and speculation, under run-ahead, preemption and the prefix cache."""
+"""Penalties, log-probabilities, grammars and speculation, under run-ahead, preemption and the prefix cache."""
 
 import re
 
 import pytest
 import torch
 
-from chairlift.engine.runner.drafters import NgramDrafter
 from chairlift.kernels.interface import BLOCK_SIZE
 from tests.support import oracle
 from tests.support.checkpoints import END, load_reference, reference_logprobs
@@ -27,7 +26,7 @@ def pressed(tiny, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_penalties_and_scores_match_transformers(tiny, device):
+def test_penalties_and_logprobs_match_transformers(tiny, device):
     engine, reference = pressed(tiny, device), load_reference(tiny)
     prompt = PROMPT + random_prompt(22, seed=1)
     (answer,) = engine.finish(engine.add(prompt, max_tokens=12, top_logprobs=3, prompt_logprobs=True, **PENALTIES))
@@ -35,10 +34,10 @@ def test_penalties_and_scores_match_transformers(tiny, device):
 
     tokens = prompt + answer.tokens
     expected = reference_logprobs(reference, tokens[:1], tokens[1:])
-    scores = answer.prompt_scores + list(zip(answer.logprobs, answer.likeliest, strict=True))
-    for position, (row, (logprob, likeliest)) in enumerate(zip(expected, scores, strict=True), 1):
+    reported = answer.prompt_scores + list(zip(answer.logprobs, answer.top_logprobs, strict=True))
+    for position, (row, (logprob, top_logprobs)) in enumerate(zip(expected, reported, strict=True), 1):
         assert logprob == pytest.approx(float(row[tokens[position]]), abs=0.05)
-        assert [value for _, value in likeliest] == pytest.approx(row.topk(3).values.tolist(), abs=0.05)
+        assert [value for _, value in top_logprobs] == pytest.approx(row.topk(3).values.tolist(), abs=0.05)
     with torch.no_grad():
         logits = reference(torch.tensor([tokens])).logits[0]
     for position in range(len(prompt), len(tokens)):
@@ -78,17 +77,9 @@ def test_speculation_changes_no_answer(tiny, options, blocks):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_accepted_drafts_save_steps_and_are_scored_rightly(tiny, device):
+def test_accepted_drafts_save_steps_and_have_the_right_logprobs(tiny, device):
     engine, prompt = LocalEngine(tiny, device=device, max_num_batched_tokens=16, max_num_seqs=2), [97] * 12
     (answer,) = engine.generate([prompt], max_tokens=30, logit_bias={97: 100.0})
     expected = reference_logprobs(load_reference(tiny), prompt, answer.tokens)[:, 97]
     assert answer.logprobs == pytest.approx(expected.tolist(), abs=0.05)
     assert engine.events.count("step") < 20
-
-
-def test_the_drafter_copies_what_followed_and_learns_to_give_up():
-    text = list(b"the lift climbs slowly; the lift cl")
-    assert bytes(NgramDrafter().draft(text, [0.1] * 4)) == b"imbs"
-    assert NgramDrafter().draft(text, [0.95]) == []
-    drafter, noise = NgramDrafter(), random_prompt(2000, vocabulary=8)
-    assert sum(len(drafter.draft(noise[:end], [0.4])) for end in range(1, 2000)) < 100

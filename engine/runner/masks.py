@@ -1,0 +1,53 @@
+"""Fills a step's token masks for structured output, and bounds the time that slow grammars take from other requests.
+
+llguidance limits the work in one mask, but a mask within those limits can take 100 ms, and a step has one for each row.
+Ordinary schemas and patterns take from 0.01 to 2 ms.
+"""
+
+from collections.abc import Iterable
+from time import thread_time  # It stands still while the system runs other threads.
+
+from chairlift.engine.errors import RequestError
+from chairlift.engine.runner.constraint import Constraint, Mask
+from chairlift.engine.runner.request_state import RequestState
+
+SLOW_SECONDS = 0.01  # A mask that takes longer is slow.
+MOST_OVERDRAWN_SECONDS = 0.25  # A request fails once its masks have taken this much more than SLOW_SECONDS each.
+MOST_SLOW_SECONDS_IN_STEP = 0.1  # After this, a request whose mask is likely to be slow fails without it.
+
+
+class MaskFiller:
+    """For one step."""
+
+    def __init__(self) -> None:
+        self._slow_seconds = 0.0
+        self._slow_grammars: set[str | None] = set()
+
+    def fill(self, masks: Iterable[tuple[RequestState, Mask]]) -> None:
+        """An exception fails only the request that it was raised for."""
+        for state, mask in masks:
+            if state.constraint and not state.failure:
+                try:
+                    self._fill(state, state.constraint, mask)
+                except Exception as error:
+                    state.fail(error)
+
+    def _fill(self, state: RequestState, constraint: Constraint, mask: Mask) -> None:
+        if self._slow_seconds > MOST_SLOW_SECONDS_IN_STEP and self._is_likely_slow(constraint):
+            raise too_slow()
+        began = thread_time()
+        constraint.fill(state.tokens, mask)
+        seconds = thread_time() - began
+        if seconds > SLOW_SECONDS:
+            self._slow_seconds += seconds
+            self._slow_grammars.add(constraint.grammar)
+        constraint.overdrawn_seconds = max(0.0, constraint.overdrawn_seconds + seconds - SLOW_SECONDS)
+        if constraint.overdrawn_seconds > MOST_OVERDRAWN_SECONDS:
+            raise too_slow()
+
+    def _is_likely_slow(self, constraint: Constraint) -> bool:
+        return constraint.overdrawn_seconds > 0 or constraint.grammar in self._slow_grammars
+
+
+def too_slow() -> RequestError:
+    return RequestError("The grammar takes too long to follow. Make it simpler or less ambiguous.")

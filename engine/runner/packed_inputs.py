@@ -1,0 +1,67 @@
+"""A step's inputs, packed into one array so that one copy brings them to the device."""
+
+import math
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from chairlift.kernels import fields
+from chairlift.kernels.devices import Device
+
+ALIGNMENT = 4  # Each part starts on a multiple of this many words, which is 16 bytes.
+
+Part = TypeVar("Part")
+
+
+class Parts(NamedTuple, Generic[Part]):
+    """The parts of the array, in order. `Batch` says what each holds."""
+
+    token_count: Part
+    decode_count: Part
+    span_count: Part
+    run_count: Part
+    sample_count: Part
+    rows: Part
+    positions: Part
+    spans: Part
+    runs: Part
+    sample_at: Part
+    sampling: Part
+
+
+class PackedInputs:
+    """Write to the views in `host`, then `send`. Kernels read the views in `on_device`."""
+
+    def __init__(self, device: Device, tokens: int, spans: int, samples: int) -> None:
+        shapes = Parts[tuple[int, ...]](
+            token_count=(1,),
+            decode_count=(1,),
+            span_count=(1,),
+            run_count=(1,),
+            sample_count=(1,),
+            rows=(tokens,),
+            positions=(tokens,),
+            spans=(spans, 2),
+            runs=(samples, 2),
+            sample_at=(samples,),
+            sampling=(samples, fields.INPUTS),
+        )
+        places = []
+        words = 0
+        for shape in shapes:
+            size = math.prod(shape)
+            places.append((slice(words, words + size), shape))
+            words += size + -size % ALIGNMENT
+        self._device = device
+        self._host_words = np.zeros(words, np.int32)
+        self._device_words = device.zeros((words,), torch.int32)
+        host = Parts[NDArray[Any]](*(self._host_words[place].reshape(shape) for place, shape in places))
+        on_device = Parts[Tensor](*(self._device_words[place].view(shape) for place, shape in places))
+        self.host = host._replace(sampling=host.sampling.view(np.float32))
+        self.on_device = on_device._replace(sampling=on_device.sampling.view(torch.float32))
+
+    def send(self) -> None:
+        self._device_words.copy_(self._device.stage(self._host_words), non_blocking=True)

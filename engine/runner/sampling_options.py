@@ -1,0 +1,86 @@
+"""Each row's sampling options, on the host, in the form that the sampler reads."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chairlift.engine.messages import NewRequest
+from chairlift.engine.protocol import Options
+from chairlift.engine.runner.constraint import Constraint
+from chairlift.engine.runner.rng import draws, stream_key
+from chairlift.kernels import fields
+
+GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
+
+
+def has_penalties(options: Options) -> bool:
+    return options.repetition_penalty != 1 or options.presence_penalty != 0 or options.frequency_penalty != 0
+
+
+def bias_entries(new: NewRequest) -> tuple[list[int], list[float]]:
+    """Tokens and their biases. After `logit_bias` come bans on the end tokens, which count until `min_tokens`."""
+    tokens = list(new.options.logit_bias)
+    biases = list(new.options.logit_bias.values())
+    if new.options.min_tokens > new.generated:
+        tokens += new.rules.eos_token_ids
+        biases += [-math.inf] * len(new.rules.eos_token_ids)
+    return tokens, biases
+
+
+def report_prompt_tokens(inputs: NDArray[np.float32]) -> None:
+    """Change these samples' inputs so that they draw nothing, and give the log-probability of the next prompt token."""
+    inputs[:, fields.GIVEN] = 1
+    inputs[:, fields.WANTS_LOGPROB] = 1
+    inputs[:, fields.ADJUSTED] = 0
+
+
+class SamplingOptions:
+    def __init__(self, rows: int) -> None:
+        self._options = np.zeros((rows, fields.INPUTS), np.float32)
+        self._rng_keys = np.zeros(rows, np.uint64)
+        self._min_lengths = np.zeros(rows, np.int64)  # Of the whole sequence, before an end token may be drawn.
+        self._end_token_counts = np.zeros(rows, np.float32)
+        self._rows_with_min_tokens: set[int] = set()
+
+    def set_row(self, new: NewRequest) -> None:
+        options = new.options
+        prompt_length = len(new.tokens) - new.generated
+        is_masked = Constraint.needed(new)
+        is_too_short = options.min_tokens > new.generated
+        values = {
+            fields.TEMPERATURE: options.temperature if options.temperature >= GREEDY_BELOW else 0,
+            fields.TOP_K: options.top_k,
+            fields.TOP_P: options.top_p,
+            fields.MIN_P: options.min_p,
+            fields.WANTS_LOGPROB: options.logprobs,
+            fields.TOP_LOGPROBS: options.top_logprobs,
+            fields.ADJUSTED: has_penalties(options) or bool(options.logit_bias) or is_too_short or is_masked,
+            fields.REPETITION: options.repetition_penalty,
+            fields.PRESENCE: options.presence_penalty,
+            fields.FREQUENCY: options.frequency_penalty,
+            fields.PROMPT_LENGTH: prompt_length,
+            fields.BIASES: len(options.logit_bias),
+            fields.MASKED: is_masked,
+        }
+        self._options[new.row, list(values)] = list(values.values())
+        self._rng_keys[new.row] = stream_key(options.seed, new.choice)
+        self._min_lengths[new.row] = prompt_length + options.min_tokens
+        self._end_token_counts[new.row] = len(new.rules.eos_token_ids)
+        if is_too_short:
+            self._rows_with_min_tokens.add(new.row)
+        else:
+            self._rows_with_min_tokens.discard(new.row)
+
+    def adjusts_logits(self, row: int) -> bool:
+        return bool(self._options[row, fields.ADJUSTED])
+
+    def for_samples(self, rows: NDArray[np.integer], positions: NDArray[np.integer]) -> NDArray[np.float32]:
+        """[samples, fields.INPUTS], for the logits of the tokens at these rows and positions."""
+        inputs: NDArray[np.float32] = self._options[rows]
+        if inputs[:, fields.TEMPERATURE].any():
+            inputs[:, fields.DRAW] = draws(self._rng_keys[rows], positions)
+        if self._rows_with_min_tokens:
+            is_too_short = positions + 1 < self._min_lengths[rows]
+            inputs[is_too_short, fields.BIASES] += self._end_token_counts[rows[is_too_short]]
+        return inputs

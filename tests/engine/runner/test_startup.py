@@ -1,0 +1,73 @@
+"""What the start chooses, and how it explains a failure."""
+
+import errno
+import gc
+import os
+import weakref
+
+import pytest
+import torch
+
+from chairlift.engine.errors import StartError
+from chairlift.engine.runner import startup
+from chairlift.engine.settings import Settings
+from chairlift.kernels.cpu.kernel_set import CpuKernels
+from tests.support.engines import LocalEngine
+
+
+@pytest.mark.parametrize(
+    ("device", "asked", "stored", "expected"),
+    [
+        ("cuda", "auto", "float32", torch.bfloat16),
+        ("cuda", "auto", None, torch.bfloat16),
+        ("cuda", "auto", "float16", torch.float16),
+        ("cuda", "float32", "bfloat16", torch.float32),
+        ("interpreter", "auto", None, torch.float32),
+        ("cpu", "auto", "float32", None),
+        ("cpu", "float32", "bfloat16", None),
+        ("cpu", "float16", "float32", torch.float16),
+    ],
+)
+def test_a_gpu_computes_in_16_bits_unless_it_is_told_otherwise(device, asked, stored, expected):
+    assert startup.choose_dtype(device, Settings("-", dtype=asked), stored) == expected
+
+
+@pytest.mark.parametrize(
+    ("number", "expected"),
+    [
+        (errno.ENOMEM, "Too little memory"),
+        (errno.ENOSPC, "A disk is full"),
+        (errno.EDQUOT, "A disk is full"),
+        (errno.EMFILE, "The system refused"),
+    ],
+)
+def test_an_error_of_the_system_is_called_by_its_name(tiny, monkeypatch, number, expected):
+    def refuse(*arguments):
+        raise OSError(number, os.strerror(number), "/some/file")
+
+    monkeypatch.setattr(CpuKernels, "matrix", refuse)
+    with pytest.raises(StartError, match=f"^{expected}.*{os.strerror(number)}: '/some/file'"):
+        LocalEngine(tiny)
+
+
+def test_the_default_thread_count_is_the_cores_that_may_be_used(tiny, monkeypatch):
+    monkeypatch.setattr(startup, "usable_cores", lambda: 3)
+    assert " on 3 threads" in LocalEngine(tiny).runner.kernels.describe()
+
+
+def test_no_recording_is_destroyed_and_none_is_made_while_the_collector_can_run(tiny, monkeypatch):
+    original = CpuKernels.record
+    recordings = []
+
+    def record(kernels, operations):
+        assert not gc.isenabled()
+        replay = original(kernels, operations)
+        recordings.append(weakref.ref(replay))
+        return replay
+
+    monkeypatch.setattr(CpuKernels, "record", record)
+    engine = LocalEngine(tiny)
+    assert gc.isenabled()
+    gc.collect()
+    assert [recording() is not None for recording in recordings] == [True] * 5  # The first two are the rehearsal.
+    assert engine.generate([[1]])
