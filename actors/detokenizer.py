@@ -15,7 +15,7 @@ from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
 
 def start(config: ActorConfig, log: Log) -> Actor:
     vocabulary = Vocabulary(load_tokenizer(Path(config.checkpoint.folder)))
-    mark = marker_setter(config.work_marker)
+    mark = marker_setter(config.work_marker, "detokenizer")
     return Actor(lambda mailbox: DetokenizerActor(mailbox, lambda replay: Detokenizer(replay, vocabulary, log, mark)))
 
 

@@ -3,10 +3,12 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 from chairlift.actors.runtime.transport import Mailbox
+from chairlift.actors.runtime.work_marker import marker_setter
 from chairlift.engine.messages import AnyMessage, Capacity, Report
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.scheduling.service import SchedulerService
@@ -17,13 +19,15 @@ REPORTED_EVENTS = ("step", "request_preempted", "load")
 
 
 def start(config: ActorConfig, log: Log) -> Actor:
-    return Actor(lambda mailbox: SchedulerActor(mailbox, config.settings, log))
+    mark = marker_setter(config.work_marker, "scheduler")
+    return Actor(lambda mailbox: SchedulerActor(mailbox, config.settings, log, mark))
 
 
 class SchedulerActor:
     _service: SchedulerService  # Made from the executor's capacity, which is the first message of an epoch.
 
-    def __init__(self, mailbox: Mailbox, settings: Settings, log: Log) -> None:
+    def __init__(self, mailbox: Mailbox, settings: Settings, log: Log, mark: Callable[[int], None]) -> None:
+        self._mark = mark
         self._mailbox = mailbox
         self._settings = settings
         self._write_log = log
@@ -35,7 +39,7 @@ class SchedulerActor:
     def _handle(self, message: AnyMessage) -> None:
         if isinstance(message, Capacity):
             scheduler = Scheduler(message, self._settings, self._log)
-            self._service = SchedulerService(scheduler, self._mailbox, self._settings.executors)
+            self._service = SchedulerService(scheduler, self._mailbox, self._settings.executors, self._mark)
             self._mailbox.send("frontend", message)
         else:
             self._service.handle(message, time.monotonic())

@@ -21,6 +21,7 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, Tokens, TopLogprobs
 
 Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest tokens in its place.
+NO_REQUEST = 0  # Requests are numbered from 1.
 UNSURE_TOKENS = 16  # Two steps of drafts can put a sequence this far ahead of its known tokens.
 
 

@@ -1,11 +1,14 @@
 import os
+import uuid
 
+import psutil
 import pytest
 from hypothesis import settings
 
 from chairlift import launch
 from chairlift.engine.settings import DEFAULT_MODEL
 from tests.support.checkpoints import save_checkpoint
+from tests.support.processes import eventually
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,6 +22,36 @@ def pytest_collection_modifyitems(config, items):
     wanted = {item: bool(item.get_closest_marker("slow")) == config.getoption("--slow") for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
     items[:] = [item for item in items if wanted[item]]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI has all that the tests need, apart from a GPU, so there a skipped test is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and "GPU" not in str(report.longrepr):
+        report.outcome = "failed"
+        report.longrepr = f"Skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_engine_is_left_running():
+    """Every process that these tests start inherits the mark, even one whose parent has gone."""
+    mark = os.environ["CHAIRLIFT_TEST_MARK"] = uuid.uuid4().hex
+
+    def engines():
+        return [
+            process.info["cmdline"]
+            for process in psutil.process_iter(["cmdline", "environ"])
+            if (process.info["environ"] or {}).get("CHAIRLIFT_TEST_MARK") == mark
+            and "-m chairlift." in " ".join(process.info["cmdline"] or ())
+        ]
+
+    yield
+    try:
+        eventually(lambda: not engines(), seconds=15)
+    except AssertionError:
+        pytest.fail(f"Still running: {engines()}")
 
 
 @pytest.fixture(scope="session", autouse=True)

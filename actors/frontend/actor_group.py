@@ -18,7 +18,7 @@ from chairlift.actors.frontend.supervisor import Child, Supervisor
 from chairlift.actors.runtime.process import ActorConfig
 from chairlift.actors.runtime.subprocesses import describe_exit
 from chairlift.actors.runtime.transport import Mailbox
-from chairlift.actors.runtime.work_marker import WorkMarker
+from chairlift.actors.runtime.work_marker import MARKING_ACTORS, WorkMarker
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import AnyMessage, CannotStart, Capacity, Message, Ready, Texts
 from chairlift.engine.protocol import EngineInfo
@@ -40,7 +40,7 @@ class ActorGroup:
         self._on_started = on_started
         self.work_marker = WorkMarker()
         self.supervisor = Supervisor(directory, self._notice_death)
-        self.supervisor.wanted["detokenizer"] = [self.work_marker.descriptor]
+        self.supervisor.wanted |= {name: [self.work_marker.descriptor] for name in MARKING_ACTORS}
         if http_socket is not None:
             self.supervisor.wanted["gateway"] = [http_socket]
         self.mailbox = Mailbox(directory, 0, "frontend")
@@ -115,6 +115,7 @@ class ActorGroup:
             raise StartError(f"{cause}, and the engine cannot go on: the model's files have changed.")
 
     def _notice_death(self, name: str, child: Child) -> None:
+        self.mailbox.handle_waiting()  # They tell who was running, and may hold some last tokens.
         status = child.process.returncode or 0
         if name == "gateway":
             self._handler.log("gateway_died", name=name, status=status)
@@ -140,8 +141,10 @@ class ActorGroup:
                     self.mailbox.connect("tokenizer")
                 return dispatcher.tokenizer_lost()
             case "detokenizer":
-                return dispatcher.detokenizer_lost(self.work_marker.take())
+                return dispatcher.detokenizer_lost(self.work_marker.take(name))
             case _:
+                if name == "scheduler":
+                    dispatcher.note_running(self.work_marker.take(name))
                 self.mailbox.close()
                 self._epoch_is_open = False
                 return dispatcher.epoch_lost()

@@ -14,7 +14,7 @@ from chairlift.actors.frontend.public_socket import PublicSocket
 from chairlift.actors.runtime.keys import Keys
 from chairlift.actors.runtime.transport import TURN_SECONDS
 from chairlift.engine.errors import RequestError, as_request_error
-from chairlift.engine.messages import AnyMessage, Message, Report
+from chairlift.engine.messages import NO_REQUEST, AnyMessage, Message, Report
 from chairlift.engine.protocol import (
     UNREADABLE,
     Cancel,
@@ -143,7 +143,7 @@ class RequestHandler:
                 try:
                     self._admit(caller, command)
                 except Exception as error:
-                    refusal = as_request_error(error, "frontend", 0)
+                    refusal = as_request_error(error, "frontend", NO_REQUEST)
                     self.log("request_refused", reason=refusal.code)
                     self.ledger.post(caller, refusal.as_event(command.id))
             case Describe(id) if self._info:

@@ -47,7 +47,7 @@ class ActorConfig(msgspec.Struct, frozen=True):
     run: str
     directory: str
     private_endpoint: str
-    http_socket: int | None  # Descriptors that the gateway and the detokenizer inherit.
+    http_socket: int | None  # Inherited descriptors.
     work_marker: int
     epoch: int = 0
     rank: int = 0

@@ -13,6 +13,7 @@ from chairlift.engine.messages import AnyMessage, Message, SharedOptions, Shared
 
 ENDPOINT_FORMS = "an address looks like tcp://127.0.0.1:5555 or ipc:///path"
 TURN_SECONDS = 0.002  # Long work gives the event loop a turn this often.
+LAST_MESSAGES_SECONDS = 0.1
 # Plain integers: arithmetic on pyzmq's enums costs as much as a send.
 EVENTS = int(zmq.EVENTS)
 POLLIN = int(zmq.POLLIN)
@@ -49,13 +50,13 @@ class Reader:
         if self._next_drain is None and self._readable():
             self._next_drain = self._loop.call_soon(self.drain)
 
-    def drain(self) -> None:
+    def drain(self, seconds: float = TURN_SECONDS) -> None:
         if self._next_drain:
             self._next_drain.cancel()
             self._next_drain = None
         if not self._readable():
             return
-        end_of_turn = time.perf_counter() + TURN_SECONDS
+        end_of_turn = time.perf_counter() + seconds
         self._receive()
         while self._readable():
             if time.perf_counter() > end_of_turn:
@@ -95,6 +96,11 @@ class Mailbox:
 
     def listen(self, handle: Callable[[AnyMessage], None], drained: Callable[[], None] = lambda: None) -> None:
         self._reader = Reader(self._inbox, lambda: handle(self._decoder.decode(self._inbox.recv(NOBLOCK))), drained)
+
+    def handle_waiting(self) -> None:
+        """Handle the messages that have arrived, now."""
+        if self._reader:
+            self._reader.drain(LAST_MESSAGES_SECONDS)
 
     def connect(self, *names: str) -> None:
         """Connecting again drops whatever was still queued for that actor."""

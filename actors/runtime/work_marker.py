@@ -1,32 +1,34 @@
-"""A number in shared memory that outlives an actor: the request that it was working on when it died."""
+"""Numbers in shared memory that outlive an actor: the request that it was working on when it died."""
 
 import functools
 import mmap
 import tempfile
 from collections.abc import Callable
 
-SIZE = 8
+MARKING_ACTORS = ("scheduler", "detokenizer")  # Each has a number of its own.
+SIZE = 8 * len(MARKING_ACTORS)
 
 
 class WorkMarker:
-    """The parent's side. The child inherits the descriptor."""
+    """The parent's side. The actors inherit the descriptor."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._file.truncate(SIZE)
         self.descriptor = self._file.fileno()
-        self._number = shared_number(self.descriptor)
+        self._numbers = shared_numbers(self.descriptor)
 
-    def take(self) -> int:
+    def take(self, actor: str) -> int:
         """Zero if the actor was not working on a request."""
-        number = self._number[0]
-        self._number[0] = 0
+        index = MARKING_ACTORS.index(actor)
+        number = self._numbers[index]
+        self._numbers[index] = 0
         return number
 
 
-def marker_setter(descriptor: int) -> Callable[[int], None]:
-    return functools.partial(shared_number(descriptor).__setitem__, 0)
+def marker_setter(descriptor: int, actor: str) -> Callable[[int], None]:
+    return functools.partial(shared_numbers(descriptor).__setitem__, MARKING_ACTORS.index(actor))
 
 
-def shared_number(descriptor: int) -> "memoryview[int]":
+def shared_numbers(descriptor: int) -> "memoryview[int]":
     return memoryview(mmap.mmap(descriptor, SIZE)).cast("q")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import (
+    NO_REQUEST,
     Abort,
     AnyMessage,
     Checked,
@@ -73,8 +74,8 @@ class Dispatcher:
             case Texts() if message.replay == self._replays:
                 self._deliver(message)
             case Running(numbers):
-                for entry in filter(None, map(self._ledger.by_choice.get, numbers)):
-                    self._recovery.admitted(entry)
+                for number in numbers:
+                    self.note_running(number)
             case Checked(packed):
                 if checked := self._tokenizer_queue.answered(packed.request):
                     self._accept(checked, message)
@@ -84,6 +85,11 @@ class Dispatcher:
             case Failed(request):
                 self._tokenizer_queue.answered(request)
                 self._fail_choice(message)
+
+    def note_running(self, number: int) -> None:
+        """The engine has begun to work on this sequence, so its request could be to blame for the next crash."""
+        if entry := self._ledger.by_choice.get(number):
+            self._recovery.admitted(entry)
 
     def acknowledge(self) -> None:
         """Let the scheduler forget the tokens that clients have been sent."""
@@ -124,7 +130,7 @@ class Dispatcher:
 
     def detokenizer_lost(self, working_on: int) -> bool:
         """A sequence is blamed if two detokenizers in a row die on it at the same token."""
-        if not working_on:
+        if working_on == NO_REQUEST:
             return False
         entry = self._ledger.by_choice.get(working_on)
         suspect = (working_on, len(entry.outputs[working_on - entry.request])) if entry else None

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from chairlift.engine.errors import as_request_error
 from chairlift.engine.messages import (
+    NO_REQUEST,
     Abort,
     AnyMessage,
     Delivered,
@@ -30,7 +31,9 @@ class Outbox(Protocol):
 
 
 class SchedulerService:
-    def __init__(self, scheduler: Scheduler, outbox: Outbox, executors: list[str]) -> None:
+    def __init__(self, scheduler: Scheduler, outbox: Outbox, executors: list[str], mark: Callable[[int], None]) -> None:
+        """`mark` is told which new request is being queued, so that a crash can be blamed on it."""
+        self._mark = mark
         self.scheduler = scheduler
         self._outbox = outbox
         self._executors = executors
@@ -76,11 +79,14 @@ class SchedulerService:
             self._outbox.send(self._executors[0], message)  # The one that samples.
 
     def _add(self, request: PackedRequest, now: float) -> None:
+        number = request.request + min(request.outputs)
+        self._mark(number)
         try:
             self.scheduler.add(request, now)
         except Exception as error:
             failure = as_request_error(error, "scheduler", request.request).as_event(None)
-            self._outbox.send("frontend", Failed(request.request + min(request.outputs), failure))
+            self._outbox.send("frontend", Failed(number, failure))
+        self._mark(NO_REQUEST)
 
     def _send_generated(self, generated: Generated) -> None:
         self._outbox.send_encoded("detokenizer", self._replay_buffer.append(generated))

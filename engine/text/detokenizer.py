@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from chairlift.engine.errors import as_request_error
 from chairlift.engine.messages import (
+    NO_REQUEST,
     Encoded,
     Failed,
     Generated,
@@ -23,7 +24,6 @@ from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary
 
 CATCH_UP_TOKENS = 256  # Of a resumed stream's earlier output, at a time.
-NO_REQUEST = 0
 
 
 class Update(NamedTuple):

@@ -2,8 +2,10 @@ import os
 
 import pytest
 
+SOAKING = bool(os.environ.get("CHAIRLIFT_SOAK"))  # Under `bin/soak`.
+
 
 @pytest.fixture
 def size():
     """Chooses the short version, or under `bin/soak` the long one."""
-    return lambda short, long: long if os.environ.get("CHAIRLIFT_SOAK") else short
+    return lambda short, long: long if SOAKING else short

@@ -5,6 +5,7 @@ from collections import Counter
 
 import aiohttp
 import psutil
+import pytest
 
 from chairlift import AsyncClient, RequestError, launch
 from chairlift.engine.tracing.events import parse_events
@@ -28,7 +29,7 @@ async def one_request(dice, client, http, engine):
             async for _ in client.stream(prompt, **options):
                 await asyncio.sleep(0.02)
         case "invalid":
-            with contextlib.suppress(RequestError):
+            with pytest.raises(RequestError, match="top_p"):
                 await client.generate(prompt, top_p=2)
         case "grammar":
             await client.generate(prompt, structured_outputs={"regex": f"[a-z]{{{dice.randint(1, 9)}}}"})

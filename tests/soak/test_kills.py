@@ -52,5 +52,10 @@ async def test_streams_equal_their_undisturbed_twins_while_actors_are_killed(tin
             twins = await asyncio.gather(*(over_zeromq(*case) for case in CASES))
             killing, asks = asyncio.create_task(kill()), [over_zeromq] * 16 + [over_http] * 8
             _, *counts = await asyncio.gather(killing, *map(keep_asking, asks, CASES, twins))
-    assert len(logged(log, "actor_died")) == kills
+    deaths = logged(log, "actor_died")
+    assert len(deaths) == kills
+    first_tokens = {event["request"]: event["ts"] for event in logged(log, "request_first_token")}
+    streams = [(first_tokens[event["request"]], event["ts"]) for event in logged(log, "request_ended")]
+    for death in deaths:  # Each one caught a stream halfway.
+        assert any(began < death["ts"] < ended for began, ended in streams)
     print(f"\n{kills} kills: all {sum(counts)} streams equalled their twins")

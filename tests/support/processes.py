@@ -2,14 +2,19 @@
 
 import contextlib
 import json
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 CHAIRLIFT = [sys.executable, "-P", "-m", "chairlift.bin.main"]
+ROOT = Path(__file__).parents[2]
+FAULTS = Path(__file__).with_name("faults")
+ISOLATE = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
 def chairlift(*arguments, stdin=None, timeout=180):
@@ -26,6 +31,16 @@ def serving(*arguments, wait=True, **popen):
             yield process, process.stdout.readline().split()[2] if wait else None
         finally:
             process.kill()
+
+
+def run_isolated(script, *arguments):
+    """Run one of the tests' scripts in a network namespace that has only loopback."""
+    if not shutil.which("unshare") or subprocess.run([*ISOLATE, "true"], check=False).returncode:
+        pytest.skip("needs a network namespace: unshare, and iproute2's ip")
+    module = ".".join(script.relative_to(ROOT).with_suffix("").parts)
+    command = [*ISOLATE, sys.executable, "-m", module, *arguments]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
 
 
 def eventually(condition, seconds=30):

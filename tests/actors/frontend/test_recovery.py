@@ -3,7 +3,6 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -12,7 +11,7 @@ from chairlift import Client, RequestError, launch
 from tests.support.http import fetch
 from tests.support.processes import eventually, logged, pid_of, serving
 
-LONG = {"max_tokens": 1500, "seed": 1, "ignore_eos": True, "logprobs": True, "presence_penalty": 0.5, "stop": "zzzz"}
+LONG = {"max_tokens": 2000, "seed": 1, "ignore_eos": True, "logprobs": True, "presence_penalty": 0.5, "stop": "zzzz"}
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
 
 
@@ -37,14 +36,28 @@ def joined(first, rest):
     ("scheduler", signal.SIGSTOP), ("executor", signal.SIGSTOP),
 ])  # fmt: skip
 def test_a_stream_goes_on_unchanged_when_an_actor_dies_or_hangs(engine, actor, number):
-    expected, stream = engine.generate("Hello", **LONG), engine.stream("Hello", **LONG)
-    pid, first = pid_of(engine.info().log, actor), next(stream)
+    log = engine.info().log
+    expected = engine.generate("Hello", **LONG)
+    pid = pid_of(log, actor)
+    epochs = len(logged(log, "engine_ready"))
+    stream = engine.stream("Hello", **LONG)
+    first = next(stream)
     os.kill(pid, number)
-    assert fetch(engine, "/health")[0] == 503 or number == signal.SIGKILL
-    assert joined(first, stream) == (expected.text, expected.token_ids, expected.logprobs, 1500)
-    assert engine.generate("Hello", **LONG).token_ids == expected.token_ids
-    assert pid_of(engine.info().log, actor) != pid
+    if number == signal.SIGSTOP:  # The signal takes a moment to arrive.
+        eventually(lambda: fetch(engine, "/health")[0] == 503)
+    assert joined(first, stream) == (expected.text, expected.token_ids, expected.logprobs, 2000)
+    again = engine.generate("Hello", **LONG)
+    assert again.token_ids == expected.token_ids
+    assert pid_of(log, actor) != pid
     assert fetch(engine, "/health")[0] == 200
+    eventually(lambda: logged(log, "request_ended", request=again.request))
+    (ended,) = logged(log, "request_ended", request=expected.request + 1)
+    died = logged(log, "actor_died", name=actor)[-1]["ts"]
+    assert died < ended["ts"]
+    restarts = 0 if actor.endswith("tokenizer") else 1
+    assert len(logged(log, "engine_ready")) == epochs + restarts
+    admissions = logged(log, "request_admitted", request=expected.request + 1)
+    assert len([each for each in admissions if each["ts"] > died]) == restarts
 
 
 def test_the_gateway_is_restarted_and_other_streams_do_not_notice(engine):
@@ -56,30 +69,15 @@ def test_the_gateway_is_restarted_and_other_streams_do_not_notice(engine):
 
 
 def test_a_step_that_is_merely_long_is_not_taken_for_a_hang():
-    with launch(device="cpu", hang_seconds=1, max_num_batched_tokens=2048, threads=1) as client:
-        client.generate([100] * 1200, max_tokens=1)
-        (step,) = eventually(lambda: logged(client.info().log, "step"))
-        assert logged(client.info().log, "actor_died") == []
-        assert step["tokens"] == 1200
-
-
-def test_a_request_that_always_kills_the_executor_fails_alone(tiny, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "support" / "faults"), prepend=os.pathsep)
-    with launch(tiny, device="cpu") as client:
-        expected = client.generate("Hello", **LONG)
-        before, poison, after = client.generate_many(["Hello", "POISON", "Hello"], **LONG)
-        assert before.token_ids == after.token_ids == expected.token_ids
-        assert (poison.code, poison.retry) == ("internal", False)
-
-
-def test_an_exception_in_a_text_actor_fails_only_its_request_and_restarts_nothing(tiny, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "support" / "faults"), prepend=os.pathsep)
-    with launch(tiny, device="cpu") as client:
-        each = [{}, {}, {"cache_salt": "IN THE DETOKENIZER"}]
-        healthy, *failed = client.generate_many(["Hello", "IN THE TOKENIZER", "Hello"], each, **LONG)
-        assert healthy.token_ids == client.generate("Hello", **LONG).token_ids
-        assert [error.code for error in failed] == ["internal"] * 2
-        assert not logged(client.info().log, "actor_died")
+    with launch(device="cpu", hang_seconds=1, max_num_batched_tokens=8192, threads=1) as client:
+        log = client.info().log
+        for token, length in enumerate((1000, 2000, 4000, 8000), 100):  # Until one is long enough for this machine.
+            client.generate([token] * length, max_tokens=1)
+            (step,) = eventually(lambda length=length: logged(log, "step", tokens=length))
+            if step["seconds"] > 2:
+                break
+        assert step["seconds"] > 2
+        assert logged(log, "actor_died") == []
 
 
 def test_no_stream_goes_on_with_other_weights_and_it_can_resume_on_another_engine(tiny, tmp_path, engine):
@@ -101,7 +99,7 @@ def test_no_stream_goes_on_with_other_weights_and_it_can_resume_on_another_engin
     expected = engine.generate("Hello", **options | {"seed": caught.value.resume["seed"]})
     for index, choice in enumerate(expected.choices):
         assert "".join(delta.text for delta in deltas if delta.index == index) == choice.text
-    assert deltas[-1].usage.completion_tokens == 3000
+    assert deltas[-1].usage.completion_tokens == 4000
 
 
 def test_if_restarts_keep_failing_every_client_is_told_and_the_server_exits(tiny, tmp_path):

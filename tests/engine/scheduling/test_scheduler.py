@@ -237,3 +237,14 @@ def test_the_least_recently_used_prefix_is_evicted_first():
         harness.finish()
     hits = [fields["cached_tokens"] for event, fields in harness.log if event == "request_admitted"]
     assert hits == [0, 0, 2 * B, 0, 2 * B, 0]
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_recurrent_model_finds_a_shared_system_prompt_from_the_second_chat(together):
+    harness = Harness(blocks=200, rows=8, budget=11, groups=[STATE], spare_blocks=60)
+    for request in range(1, 4):
+        harness.add(request, [0] * 42 + [request] * 19, most=1, first_turn_tokens=41)
+        if not together:
+            harness.finish()
+    harness.finish()
+    assert [fields["cached_tokens"] for event, fields in harness.log if event == "request_admitted"] == [0, 40, 40]
