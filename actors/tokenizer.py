@@ -1,4 +1,4 @@
-"""The tokenizer actor: checks and encodes each request, and keeps nothing."""
+"""The tokenizer actor: checks and encodes each request. It keeps only caches."""
 
 import asyncio
 from collections.abc import Sequence

@@ -18,7 +18,7 @@ from chairlift.actors.runtime.keys import Keys
 from chairlift.actors.runtime.logfile import LogFile, prepare_log
 from chairlift.actors.runtime.process import ActorConfig
 from chairlift.engine.errors import RequestError
-from chairlift.engine.model.splitting import split_config
+from chairlift.engine.model.tensor_parallel import split_config
 from chairlift.engine.protocol import EngineInfo
 from chairlift.engine.settings import Settings
 from chairlift.engine.tracing.events import LOG_FORMAT
@@ -93,7 +93,7 @@ class Frontend:
         settings = self._settings
         await self._actors.supervisor.start_missing()  # They import their modules while the model is found.
         folder = await find_model_in_background(settings.model, settings.revision)
-        checkpoint = read_checkpoint(folder, settings.max_model_len)
+        checkpoint = read_checkpoint(folder, settings.max_model_len, settings.chat_template)
         split_config(checkpoint.config, settings.tensor_parallel_size)  # Refuses a size that does not fit.
         config = ActorConfig(
             settings=settings,

@@ -35,7 +35,7 @@ from chairlift.engine.requests.quotas import Quotas
 from chairlift.engine.settings import Settings
 from chairlift.engine.tracing.metrics import Metrics
 
-LIGHT_BYTES = 32 << 10
+LIGHT_BYTES = 4 << 10  # A chat of this size has too few messages for any template to take long.
 ACKNOWLEDGE_SECONDS = 0.1
 LATE = RequestError("The request's deadline has passed.", "deadline", "deadline_seconds")
 

@@ -15,7 +15,7 @@ from chairlift.engine.scheduling.kv_cache.paged_cache import PagedCache
 from chairlift.engine.scheduling.outputs import append_tokens
 from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.plan import Plan
-from chairlift.engine.scheduling.policies import POLICIES
+from chairlift.engine.scheduling.policies import make_policy
 from chairlift.engine.scheduling.preemption import choose_victim
 from chairlift.engine.scheduling.prompt_logprobs import PromptLogprobsCollector
 from chairlift.engine.scheduling.sequence import Sequence, Status
@@ -38,8 +38,11 @@ class Scheduler:
         target_seconds = settings.target_gap_ms / 1e3 if settings.target_gap_ms else None
         self._pacer = Pacer(capacity.max_num_batched_tokens, target_seconds, run_ahead)
         rows = capacity.max_num_seqs
-        make_policy = POLICIES[settings.policy]
-        self.waiting = WaitingQueue(make_policy(rows), make_policy(rows), max_loaded=rows)
+        self.waiting = WaitingQueue(
+            policy=make_policy(settings.policy, rows),
+            grammar_policy=make_policy(settings.policy, rows),
+            max_loaded=rows,
+        )
         self._free_rows = list(reversed(range(rows)))
         self._live: dict[int, Sequence] = {}
         self._prefilling: list[Sequence] = []  # In their prefill order.

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Collection
-from pathlib import Path
 from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
@@ -24,9 +23,8 @@ from chairlift.engine.weights.checkpoint import Checkpoint
 MAX_TOKENIZE_LENGTH = 1 << 20  # Characters or ids in a `tokenize` command,
 MAX_TOKENIZE_TOKENS = 2 << 20  # and the tokens that its text may come to.
 CHARACTERS_PER_TOKEN = 64  # Text with more than this for each token of the context is refused without being encoded.
-PIECE_CHARACTERS = (
-    1 << 16
-)  # The tokenizer needs hundreds of bytes for a token, so long text is first counted in pieces.
+# The tokenizer needs hundreds of bytes for a token, so long text is first counted in pieces.
+PIECE_CHARACTERS = 1 << 16
 CUT_TOKENS = 64  # More than a cut between two pieces can add to that count.
 TextOrIds = TypeVar("TextOrIds", str, list[int])
 
@@ -47,7 +45,7 @@ class PromptEncoder:
         self._checkpoint = checkpoint
         self._tokenizer = tokenizer
         self._vocabulary = Vocabulary(tokenizer)
-        self._templates = ChatTemplates(Path(checkpoint.folder), self._vocabulary.added_tokens, settings)
+        self._templates = ChatTemplates(checkpoint, self._vocabulary.added_tokens, settings)
         self._rules = RuleMaker(checkpoint, tokenizer, self._vocabulary.added_tokens)
         self._options = OptionReader()
         longest_resume = max(checkpoint.max_model_len, MAX_CHOICES)

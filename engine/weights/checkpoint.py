@@ -26,6 +26,7 @@ class Checkpoint(Struct, frozen=True):
     default_options: dict[str, Any]  # For sampling, from generation_config.json.
     weight_files: list[str]
     reader: ReaderConfig
+    chat_template: str | None = None  # The operator's, in place of the model's. Its file may be gone by a restart.
 
 
 class AddedToken(Struct):
@@ -39,7 +40,9 @@ class TokenizerFile(Struct):
     added_tokens: list[AddedToken] = []
 
 
-def read_checkpoint(folder: Path, max_model_len: int | None = None) -> Checkpoint:
+def read_checkpoint(
+    folder: Path, max_model_len: int | None = None, chat_template_file: str | None = None
+) -> Checkpoint:
     if not (folder / "config.json").is_file():
         raise StartError(f"{folder} has no config.json, so it is not a model in the Hugging Face format.")
     config_json = read_json(folder / "config.json")
@@ -66,6 +69,7 @@ def read_checkpoint(folder: Path, max_model_len: int | None = None) -> Checkpoin
         default_options=default_options,
         weight_files=files,
         reader=reader,
+        chat_template=read_text(Path(chat_template_file)) if chat_template_file else None,
     )
 
 

@@ -111,7 +111,7 @@ class TextSide:
     """All that the tokenizer and the detokenizer do for a model, with no engine between them."""
 
     def __init__(self, folder, **settings):
-        self.checkpoint = read_checkpoint(folder)
+        self.checkpoint = read_checkpoint(folder, chat_template_file=settings.get("chat_template"))
         self.tokenizer = load_tokenizer(folder)
         self.encoder = PromptEncoder(self.checkpoint, self.tokenizer, Settings.checked(model=folder, **settings))
         self._vocabulary = Vocabulary(self.tokenizer)

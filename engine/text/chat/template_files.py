@@ -11,9 +11,9 @@ SPACE_AFTER_TAG = re.compile(r"(?<=%\})(\s+\Z|[ \t]+$)", re.MULTILINE)  # At the
 
 def find_sources(folder: Path, own_template: str | None) -> dict[str, str]:
     """The templates `default` and `tool_use`, as far as they exist. Template files go before the config's templates."""
-    if own_template:
+    if own_template is not None:
         # An editor can leave white space after a tag, and it would enter every prompt.
-        sources = {"default": SPACE_AFTER_TAG.sub("", read_text(Path(own_template)))}
+        sources = {"default": SPACE_AFTER_TAG.sub("", own_template)}
     else:
         sources = sources_in_files(folder) or sources_in_config(folder)
     return {name: sources[name] for name in TEMPLATE_FILES if sources.get(name)}

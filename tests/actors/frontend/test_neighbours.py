@@ -16,7 +16,7 @@ import zmq
 
 from chairlift import AsyncClient, Client, RequestError, launch
 from chairlift.actors.runtime.keys import add_key
-from tests.support.checkpoints import save_checkpoint
+from tests.support.checkpoints import TEMPLATE, save_checkpoint
 from tests.support.http import fetch
 from tests.support.neighbour import deaths, healthy_streams
 from tests.support.processes import FAULTS, eventually, logged, pid_of, run_isolated, serving
@@ -139,10 +139,10 @@ def test_a_client_that_never_reads_its_large_replies_is_dropped_at_a_bound(engin
         noisy.rcvhwm = 1
         noisy.rcvtimeo = 30_000
         noisy.connect(engine.endpoint)
-        accepted = metric(engine, "prompt_tokens_total")
+        noisy.send(msgpack.packb({"type": "generate", "id": "live", "prompt": [1], "options": ENDLESS}))
         for id in range(60):
-            noisy.send(msgpack.packb({"type": "generate", "id": id, "prompt": [1] * 1000, "options": options}))
-        eventually(lambda: metric(engine, "prompt_tokens_total") >= accepted + 45_000, 120)
+            noisy.send(msgpack.packb({"type": "generate", "id": id, "prompt": [1], "options": options}))
+        eventually(lambda: logged(engine.info().log, "request_ended", reason="overloaded"), 60)
         while not (errors := [event for event in msgpack.unpackb(noisy.recv()) if event["type"] == "error"]):
             pass
     assert (errors[0]["id"], "backlog is full" in errors[0]["message"]) == (None, True)
@@ -167,10 +167,13 @@ def test_a_recurrent_model_finds_a_system_prompt_in_the_second_chat(tmp_path):
         assert [client.generate(chat, max_tokens=1).usage.cached_tokens for chat in chats] == [0, 96]
 
 
-def test_serving_and_recovery_go_on_when_the_sockets_and_the_key_file_are_gone(tiny, tmp_path):
+def test_serving_and_recovery_go_on_when_the_sockets_and_the_operators_files_are_gone(tiny, tmp_path):
     key = add_key(tmp_path / "keys.json", "one")
-    with launch(tiny, keys=tmp_path / "keys.json", **LOOPBACK) as engine, healthy_streams(engine, key, restarts=True):
-        (tmp_path / "keys.json").unlink()
+    files = {"keys": tmp_path / "keys.json", "chat_template": tmp_path / "template.jinja"}
+    files["chat_template"].write_text(TEMPLATE)
+    with launch(tiny, **files, **LOOPBACK) as engine, healthy_streams(engine, key, restarts=True):
+        for file in files.values():
+            file.unlink()
         log = engine.info().log
         for count, actor in enumerate(("gateway", "detokenizer", "tokenizer", "scheduler"), 1):
             pid = pid_of(log, actor)

@@ -1,67 +1,12 @@
-"""Admission policies: which waiting request goes next."""
+"""The default policy: fair between tenants, with priorities and a preference for short prompts."""
 
 import heapq
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from chairlift.engine.scheduling.policies import Policy
 from chairlift.engine.scheduling.sequence import Sequence, Status
-from chairlift.engine.settings import PolicyName
-
-
-class Policy(Protocol):
-    def add(self, sequence: Sequence) -> None: ...
-
-    def peek(self, running: int) -> Sequence | None:
-        """The request to admit next, if any may be, while `running` are in the batch."""
-
-    def admit(self, sequence: Sequence, now: float) -> None:
-        """The request that `peek` gave has been admitted."""
-
-    def discard(self, sequence: Sequence) -> None:
-        """A waiting request has ended."""
-
-    def prefill_order(self, sequence: Sequence, now: float) -> float:
-        """Its place among the prompts in progress, if it were admitted now. The lowest gets tokens first."""
-
-
-class FirstCome:
-    """Arrival order."""
-
-    def __init__(self) -> None:
-        self._queue: OrderedDict[Sequence, None] = OrderedDict()
-
-    def add(self, sequence: Sequence) -> None:
-        self._queue[sequence] = None
-
-    def peek(self, running: int) -> Sequence | None:
-        return next(iter(self._queue), None)
-
-    def admit(self, sequence: Sequence, now: float) -> None:
-        self.discard(sequence)
-
-    def discard(self, sequence: Sequence) -> None:
-        del self._queue[sequence]
-
-    def prefill_order(self, sequence: Sequence, now: float) -> float:
-        return now
-
-
-class Static(FirstCome):
-    """Static batching, as a baseline: a batch is whoever waits when the last one has ended, and nobody joins later."""
-
-    def __init__(self, max_num_seqs: int) -> None:
-        super().__init__()
-        self._max_num_seqs = max_num_seqs
-        self._batch: set[Sequence] = set()
-
-    def peek(self, running: int) -> Sequence | None:
-        if not running:
-            self._batch = set(itertools.islice(self._queue, self._max_num_seqs))
-        head = super().peek(running)
-        return head if head in self._batch else None
 
 
 class Queued(NamedTuple):
@@ -154,9 +99,5 @@ class Fair:
             self._turns = sorted(self._current_turns.values())
 
 
-# Each is given `max_num_seqs`.
-POLICIES: dict[PolicyName, Callable[[int], Policy]] = {
-    "fair": lambda _: Fair(),
-    "fcfs": lambda _: FirstCome(),
-    "static": Static,
-}
+def make(max_num_seqs: int) -> Policy:
+    return Fair()

@@ -1,0 +1,28 @@
+"""Admission policies: which waiting request goes next. Each is a module here, named as in `--policy`."""
+
+import importlib
+from typing import Protocol
+
+from chairlift.engine.scheduling.sequence import Sequence
+from chairlift.engine.settings import PolicyName
+
+
+class Policy(Protocol):
+    def add(self, sequence: Sequence) -> None: ...
+
+    def peek(self, running: int) -> Sequence | None:
+        """The request to admit next, if any may be, while `running` are in the batch."""
+
+    def admit(self, sequence: Sequence, now: float) -> None:
+        """The request that `peek` gave has been admitted."""
+
+    def discard(self, sequence: Sequence) -> None:
+        """A waiting request has ended."""
+
+    def prefill_order(self, sequence: Sequence, now: float) -> float:
+        """Its place among the prompts in progress, if it were admitted now. The lowest gets tokens first."""
+
+
+def make_policy(name: PolicyName, max_num_seqs: int) -> Policy:
+    policy: Policy = importlib.import_module(f"{__name__}.{name}").make(max_num_seqs)
+    return policy
