@@ -120,10 +120,10 @@ class InputBatch:
         self._prompts[new.row] = Prompt(length, logprobs_from=length if new.score_from is None else new.score_from)
         self._sampling_options.set_row(new)
         if self._sampling_options.adjusts_logits(new.row):  # Penalties also read the tokens that are in the cache.
-            self._tables.set_biases(new.row, *bias_entries(new))
-            self._tables.set_prompt(new.row, 0, new.tokens)
+            self._tables.write_biases(new.row, *bias_entries(new))
+            self._tables.write_prompt(new.row, 0, new.tokens)
         else:
-            self._tables.set_prompt(new.row, new.computed, new.tokens[new.computed :])
+            self._tables.write_prompt(new.row, new.computed, new.tokens[new.computed :])
 
     def prepare(self, step: Step, drafts: Drafts) -> PreparedInputs:
         """Send the step to the device. Drafted tokens count as computed, until the caller takes some back."""

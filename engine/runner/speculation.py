@@ -10,6 +10,7 @@ from chairlift.engine.messages import Step, StepResult
 from chairlift.engine.runner.drafters.interface import Draft, Drafter, DraftRequest
 from chairlift.engine.runner.request_state import RequestState
 
+WAIT_PREMIUM = 1.3  # The idle time leaves out a part of the wait: launching the step's graph.
 LEARNING_RATE = 0.25
 MOST_RISE = 0.1  # A wait counts as at most twice the usual one plus this share of a step, so a hiccup changes little.
 DECAY = 0.999  # For each step that does not wait, so that a cost that has come to be too high is measured again.
@@ -28,12 +29,12 @@ class Speculator:
 
         The drafts cannot be known yet, so they are taken to be as good as those for the tokens so far.
         """
-        return self._saved_seconds(step, self._propose(step)) > 2 * self._wait_seconds
+        return self._saved_seconds(step, self._propose(step)) > 2 * WAIT_PREMIUM * self._wait_seconds
 
     def draft(self, step: Step) -> dict[int, list[int]]:
         """When no step runs: the drafted tokens by row, or none if they would not pay for the next step's wait."""
         drafts = self._propose(step)
-        if self._wait_seconds and self._saved_seconds(step, drafts) <= self._wait_seconds:
+        if self._wait_seconds and self._saved_seconds(step, drafts) <= WAIT_PREMIUM * self._wait_seconds:
             return {}
         return {row: draft.tokens for row, draft in drafts.items() if draft.tokens}
 

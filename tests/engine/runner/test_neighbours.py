@@ -19,7 +19,7 @@ DIGITS = "start: /[0-9]{30}/"
 # The method that raises, whether a call of it is for the bad request, and that request's grammar.
 FAULTS = {
     "finding its grammar": (Grammars, "constraint_for", lambda new: POISON in new.tokens, DIGITS),
-    "setting up its row": (RowTables, "set_biases", lambda row, tokens, biases: POISON in tokens, None),
+    "setting up its row": (RowTables, "write_biases", lambda row, tokens, biases: POISON in tokens, None),
     "filling its mask": (Constraint, "fill", lambda tokens, mask: POISON in tokens[:-3], DIGITS),
     "drafting for it": (NgramMatcher, "draft", lambda tokens, min_acceptance: POISON in tokens[:-3], None),
 }

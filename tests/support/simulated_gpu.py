@@ -1,0 +1,150 @@
+"""The real scheduler and model runner, on a device that runs ahead of the host under a simulated clock.
+
+Its model writes texts that it is given. The times are assumptions, for a 0.6B model on an H100, and not measurements.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from chairlift.engine.messages import Capacity, Encoded, PackedRequest
+from chairlift.engine.protocol import Options
+from chairlift.engine.runner.drafters.ngram import NgramDrafter
+from chairlift.engine.runner.grammars import Grammars
+from chairlift.engine.runner.model_runner import ModelRunner
+from chairlift.engine.scheduling.scheduler import Scheduler
+from chairlift.engine.settings import Settings
+from chairlift.kernels import fields
+from chairlift.kernels.devices import Host
+from chairlift.kernels.interface import BLOCK_SIZE
+
+
+@dataclass(frozen=True)
+class Times:
+    """In seconds."""
+
+    step: float = 1.2e-3  # On the device,
+    token: float = 2e-6
+    context_token: float = 38e-9
+    prepare: float = 250e-6  # and on the host.
+    prepare_row: float = 8e-6
+
+
+@dataclass
+class Totals:
+    """Over the steps in which every row decodes."""
+
+    steps: int = 0
+    waits: int = 0  # Steps before which the host waited for the device.
+    tokens: int = 0
+    seconds: float = 0.0
+    idle_seconds: float = 0.0
+
+
+@dataclass
+class SimulatedMark:
+    device: "SimulatedGpu"
+    time: float
+
+    def query(self):
+        return self.time <= self.device.now
+
+    def synchronize(self):
+        self.device.now = max(self.device.now, self.time)
+
+    def elapsed_time(self, end_event):
+        return 1e3 * (end_event.time - self.time)
+
+
+class SimulatedGpu(Host):
+    """The device, its kernels and the decoder in one."""
+
+    def __init__(self, times):
+        self.times = times
+        self.device = self
+        self.now = 0.0  # On the host.
+        self.busy_until = 0.0
+        self.unprepared_seconds = 0.0  # What the host has yet to spend before it copies the step's inputs.
+        self.texts = {}  # By row.
+
+    def mark(self):
+        return SimulatedMark(self, max(self.now, self.busy_until))
+
+    def stage(self, array):
+        self.now += self.unprepared_seconds
+        self.unprepared_seconds = 0.0
+        return super().stage(array)
+
+    def matrix(self, rows, width, dtype):
+        return self.zeros((rows, width), dtype)
+
+    def buckets(self, most_tokens):
+        return [most_tokens]
+
+    def record(self, operations):
+        return lambda meanwhile=None: operations()
+
+    def forward(self, batch, *buffers):
+        first_tokens = batch.spans[: batch.span_count, 0].numpy()
+        context = int(batch.positions.numpy()[first_tokens].sum())
+        seconds = self.times.step + self.times.token * batch.token_count.item() + self.times.context_token * context
+        self.busy_until = max(self.now, self.busy_until) + seconds
+
+    def sample(self, logits, batch, out):
+        sample_at = batch.sample_at[: batch.sample_count].numpy()
+        places = zip(batch.rows.numpy()[sample_at], batch.positions.numpy()[sample_at], strict=True)
+        out.numpy()[: len(sample_at), fields.TOKEN] = [self.texts[row][position + 1] for row, position in places]
+
+
+def simulate(requests, rows, times, speculate=True):
+    """Serves pairs of a prompt and its output, with `rows` of them at once."""
+    gpu = SimulatedGpu(times)
+    longest = max(len(prompt) + len(output) for prompt, output in requests) + BLOCK_SIZE
+    capacity = Capacity("cuda", 100_000, BLOCK_SIZE, longest, 256, 4096, can_draft=speculate)
+    model = SimpleNamespace(kernels=gpu, decoder=gpu, head=None, span_tokens=64)
+    runner = ModelRunner(model, capacity, 32, Grammars(None), NgramDrafter() if speculate else None)
+    runner.record([])
+    scheduler = Scheduler(capacity, Settings("-"), lambda event, **fields: None)
+    coming = deque(enumerate(requests))
+    totals = Totals()
+    waited = set()
+
+    def submit():
+        if coming:
+            number, (prompt, output) = coming.popleft()
+            scheduler.add(PackedRequest.pack(Encoded(number, 0, prompt, Options(max_tokens=len(output)))), gpu.now)
+
+    def launch(step):
+        for new in step.new_requests:
+            prompt, output = requests[new.request]
+            gpu.texts[new.row] = prompt + output
+        gpu.unprepared_seconds = times.prepare + times.prepare_row * len(step.decodes)
+        ready_unless_it_waits = gpu.now + gpu.unprepared_seconds
+        runner.launch(step)
+        if gpu.now > ready_unless_it_waits:
+            waited.add(step.number)
+
+    def commit(result):
+        step = scheduler.in_flight[0].step
+        generated = scheduler.commit(result, gpu.now)
+        if len(step.decodes) == rows:
+            totals.steps += 1
+            totals.waits += step.number in waited
+            totals.tokens += sum(map(len, generated.tokens))
+            totals.seconds += result.seconds + result.idle_seconds
+            totals.idle_seconds += result.idle_seconds
+        for _ in generated.finished:
+            submit()
+
+    for _ in range(rows):
+        submit()
+    while scheduler.in_flight or scheduler.due < math.inf:
+        if step := scheduler.schedule(gpu.now):
+            launch(step)
+        elif results := runner.collect():
+            for result in results:
+                commit(result)
+        else:
+            gpu.now += times.step / 20
+    return totals
