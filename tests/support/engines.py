@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from msgspec import msgpack, structs
 
-from chairlift.engine.messages import Encoded, LoadGrammar, PackedRequest, Rules
+from chairlift.engine.messages import Encoded, LoadGrammar, PackedRequest, Rules, StepResult
 from chairlift.engine.protocol import Options, TopLogprobs
 from chairlift.engine.runner.startup import start_runner
 from chairlift.engine.scheduling.scheduler import Scheduler
@@ -71,7 +71,8 @@ class LocalEngine:
         while not self._results:
             self._results += self.runner.collect()
         self.drafted += self._results[0].drafted
-        result = structs.replace(self._results.pop(0), seconds=0.01)  # All steps cost the same, so drafts always pay.
+        result = msgpack.decode(msgpack.encode(self._results.pop(0)), type=StepResult)
+        result.seconds = 0.01  # All steps cost the same, so drafts always pay.
         self._add_to_answers(self.scheduler.commit(result, self._tick()))
         return True
 

@@ -7,7 +7,7 @@ import torch
 
 from chairlift.kernels.interface import BLOCK_SIZE
 from tests.support import oracle
-from tests.support.checkpoints import END, load_reference, reference_logprobs
+from tests.support.checkpoints import END, TINY_MODELS, load_reference, reference_logprobs, save_checkpoint
 from tests.support.engines import TRITON, LocalEngine, random_prompt
 
 PROMPT = random_prompt(70)
@@ -27,7 +27,8 @@ def pressed(tiny, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_penalties_and_logprobs_match_transformers(tiny, device):
-    engine, reference = pressed(tiny, device), load_reference(tiny)
+    engine = pressed(tiny, device)
+    reference = load_reference(tiny)
     prompt = PROMPT + random_prompt(22, seed=1)
     (answer,) = engine.finish(engine.add(prompt, max_tokens=12, top_logprobs=3, prompt_logprobs=True, **PENALTIES))
     assert ("request_preempted" in engine.events, answer.cached_tokens) == (True, 0)
@@ -46,7 +47,8 @@ def test_penalties_and_logprobs_match_transformers(tiny, device):
 
 
 def test_penalties_count_the_part_of_a_prompt_that_was_cached(tiny):
-    engine, options = LocalEngine(tiny), {"repetition_penalty": 5.0, "max_tokens": 30}
+    engine = LocalEngine(tiny)
+    options = {"repetition_penalty": 5.0, "max_tokens": 30}
     engine.generate([random_prompt(70, seed=5), PROMPT])
     (warm,) = engine.generate([PROMPT], **options)
     assert ([warm], warm.cached_tokens) == (LocalEngine(tiny).generate([PROMPT], **options), 64)
@@ -54,7 +56,8 @@ def test_penalties_count_the_part_of_a_prompt_that_was_cached(tiny):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_grammar_holds_through_preemption_and_an_end_token_waits_for_the_minimum_length(tiny, device):
-    engine, prompt = pressed(tiny, device), PROMPT + random_prompt(22, seed=1)
+    engine = pressed(tiny, device)
+    prompt = PROMPT + random_prompt(22, seed=1)
     (answer,) = engine.finish(engine.add(prompt, "start: /[a-c]{7}-[0-9]{2}/", max_tokens=30, temperature=1))
     assert re.fullmatch(rb"[a-c]{7}-[0-9]{2}", bytes(answer.tokens[:-1]))
     assert (answer.tokens[-1], "request_preempted" in engine.events) == (END, True)
@@ -68,7 +71,8 @@ def test_a_grammar_holds_through_preemption_and_an_end_token_waits_for_the_minim
 ], ids=str)  # fmt: skip
 @pytest.mark.parametrize("blocks", [9, 100])
 def test_speculation_changes_no_answer(tiny, options, blocks):
-    prompts, options = [list(b"abcab" * 9), list(b"abcab" * 9), PROMPT], options | {"logit_bias": FEW_TOKENS}
+    prompts = [list(b"abcab" * 9), list(b"abcab" * 9), PROMPT]
+    options = options | {"logit_bias": FEW_TOKENS}
     plain, drafting = (LocalEngine(tiny, speculate=on, kv_cache_tokens=blocks * BLOCK_SIZE) for on in (False, True))
     for seed in range(3):
         expected = plain.generate(prompts, max_tokens=90, seed=seed, **options)
@@ -76,9 +80,21 @@ def test_speculation_changes_no_answer(tiny, options, blocks):
     assert (plain.drafted, drafting.drafted > 0) == (0, "grammar" not in options)
 
 
+@pytest.mark.parametrize("name", ["mistral-window-in-one-layer", "qwen2-groups-of-7", "gemma4-small"])
+def test_speculation_changes_no_bit_with_windows_or_with_drafts_longer_than_a_span(tmp_path, name):
+    model_type, fields = TINY_MODELS[name]
+    folder = save_checkpoint(tmp_path, model_type, **fields)
+    prompts = [list(b"abcab" * 50), PROMPT]
+    options = {"max_tokens": 90, "temperature": 0.5, "seed": 1, "logit_bias": FEW_TOKENS}
+    drafting = LocalEngine(folder)
+    assert drafting.generate(prompts, **options) == LocalEngine(folder, speculate=False).generate(prompts, **options)
+    assert drafting.drafted
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_accepted_drafts_save_steps_and_have_the_right_logprobs(tiny, device):
-    engine, prompt = LocalEngine(tiny, device=device, max_num_batched_tokens=16, max_num_seqs=2), [97] * 12
+    engine = LocalEngine(tiny, device=device, max_num_batched_tokens=16, max_num_seqs=2)
+    prompt = [97] * 12
     (answer,) = engine.generate([prompt], max_tokens=30, logit_bias={97: 100.0})
     expected = reference_logprobs(load_reference(tiny), prompt, answer.tokens)[:, 97]
     assert answer.logprobs == pytest.approx(expected.tolist(), abs=0.05)

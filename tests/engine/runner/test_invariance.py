@@ -66,8 +66,10 @@ def test_the_real_model_gives_the_same_bits_alone_and_in_a_crowd(real_client):
 
 @pytest.mark.parametrize("length", [B - 1, B, B + 1, 2 * B])
 def test_a_repeated_prompt_gives_the_cold_answer_and_computes_at_least_one_token(tiny, cold, length):
-    prompt, engine = PROMPT[:length], LocalEngine(tiny)
-    together, in_turn = engine.generate([prompt, prompt]), engine.generate([prompt])
+    prompt = PROMPT[:length]
+    engine = LocalEngine(tiny)
+    together = engine.generate([prompt, prompt])
+    in_turn = engine.generate([prompt])
     assert together + in_turn == cold.generate([prompt]) * 3
     assert [answer.cached_tokens for answer in together + in_turn] == [0, *[(length - 1) // B * B] * 2]
 
@@ -114,7 +116,8 @@ def test_a_prompt_larger_than_the_pool_is_refused_and_an_output_larger_than_it_e
 
 def test_logits_that_are_not_finite_fail_only_their_own_request(tiny, tmp_path, alone):
     file = shutil.copytree(tiny, tmp_path / "model") / "model.safetensors"
-    tensors, poison = load_file(file), min(set(range(300)) - set(PROMPT + alone.tokens))
+    tensors = load_file(file)
+    poison = min(set(range(300)) - set(PROMPT + alone.tokens))
     tensors["model.embed_tokens.weight"][poison] = math.nan
     save_file(tensors, file)
     engine = LocalEngine(file.parent)
@@ -140,7 +143,8 @@ def test_triton_steps_are_right_under_run_ahead_with_aborts_and_preemption(tiny)
 @pytest.mark.skipif(not ON_GPU, reason="CUDA graphs need a GPU")
 def test_replayed_graphs_give_what_eager_steps_give(tiny, monkeypatch):
     def answers():
-        engine = LocalEngine(tiny, device="cuda", dtype="bfloat16", max_num_batched_tokens=32)
+        # Without drafts, since timing decides on those, and a GPU's results vary slightly with the batch.
+        engine = LocalEngine(tiny, device="cuda", dtype="bfloat16", max_num_batched_tokens=32, speculate=False)
         return engine.finish(*add_crowd(engine, 20))
 
     replayed = answers()
