@@ -1,8 +1,13 @@
+import asyncio
+import io
 import json
 import subprocess
 
 import pytest
 
+from chairlift import AsyncClient, launch
+from chairlift.bin import batch_runner
+from chairlift.engine.api.batch_files import read_lines
 from tests.support.processes import CHAIRLIFT, chairlift, eventually
 
 
@@ -133,3 +138,23 @@ def test_the_method_has_any_case_and_an_error_keeps_its_custom_id(batch, tmp_pat
 def test_a_file_whose_lines_are_not_its_requests_gets_one_message(batch, tmp_path, name, content, cause):
     run = batch(name, content)
     assert (run.returncode, cause in run.stderr, (tmp_path / "out").exists()) == (1, True, False)
+
+
+async def test_a_line_that_can_never_fit_is_recorded_and_a_long_wait_is_reported(tiny, monkeypatch):
+    monkeypatch.setattr(batch_runner, "LONG_WAIT_SECONDS", 0.25)
+    text = b"\n".join([request("never", prompt=["a"] * 3), request("later", prompt=["a"] * 2)]).decode()
+    notices = asyncio.Queue()
+    written = []
+    with launch(tiny, device="cpu", served_model_name="tiny", max_queued_requests=4) as engine:
+        async with AsyncClient(engine.endpoint) as client:
+            in_the_way = client.events("a", n=2, max_tokens=30_000, ignore_eos=True)
+            await anext(in_the_way)
+            run = batch_runner.BatchRun(client, None, {}, notices.put_nowait)
+            lines = read_lines(io.StringIO(text), None)
+            running = asyncio.create_task(run.run(lines, lambda _, result: written.append(json.loads(result))))
+            notice = await asyncio.wait_for(notices.get(), 60)
+            await in_the_way.aclose()
+            await running
+    assert notice.startswith("Line 2 has waited")
+    assert "limit of 2 queued requests" in notice
+    assert [result["response"]["status_code"] for result in written] == [413, 200]
