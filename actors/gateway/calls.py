@@ -15,6 +15,7 @@ from chairlift.actors.gateway.turns import Turns
 from chairlift.engine.api.call_sizes import (
     certain_reply_bytes,
     check_choices,
+    choices_per_prompt,
     options_bytes,
     prompt_bytes,
     resumed_tokens,
@@ -34,7 +35,10 @@ T = TypeVar("T")
 
 
 class Engine(Protocol):
-    """The part of `AsyncClient` that is used here. A prompt or an option may be given as `encode_field` encodes it."""
+    """The part of `AsyncClient` that is used here. A prompt or an option may be given as `encode_field` encodes it.
+
+    With `*_`, a type checker accepts a client that names its options.
+    """
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> "Engine": ...
 
@@ -98,6 +102,7 @@ class Translator:
         """Adds each prompt's stream to `streams`, and waits until all are accepted."""
         prompts: list[AcceptedPrompt] = []
         reply_bytes = 0
+        first_request = 0
         for group in prompt_groups(call):
             opened = [engine.events(prompt, **call.options) for prompt in group]
             streams += opened
@@ -107,13 +112,13 @@ class Translator:
                 reply_bytes += certain_reply_bytes(call, accepted.options)
                 memory.check_could_grow(reply_bytes)
                 if not prompts:
-                    first = accepted
+                    first_request = accepted.request
                 prompts.append(AcceptedPrompt(array("i", accepted.prompt_token_ids)))
         return Reply(
             model=(await self.info()).model,
-            request=first.request,
+            request=first_request,
             created=int(time.time()),
-            choices_per_prompt=first.options.n,
+            choices_per_prompt=choices_per_prompt(call),
             prompts=prompts,
             vocabulary=self._vocabulary,
         )

@@ -12,6 +12,7 @@ from chairlift.engine.api.replies import HeldChoice, Reply
 from chairlift.engine.protocol import Accepted, Delta
 
 Events = AsyncGenerator[Accepted | Delta]
+MERGED_TOKENS = 16  # A delta with more than this comes from a backlog.
 
 
 class Exchange:
@@ -44,7 +45,7 @@ class Exchange:
         tasks = []
         try:
             async with asyncio.TaskGroup() as group:
-                async for prompt in self._turns.paced(range(len(self._streams))):
+                for prompt in range(len(self._streams)):
                     tasks.append(group.create_task(self._collect(prompt)))
                     await asyncio.sleep(0)  # Its first step may read a whole answer.
         except ExceptionGroup as errors:
@@ -60,6 +61,8 @@ class Exchange:
                 choices[delta.index] = HeldChoice(prompt, delta.index)
             if growth := choices[delta.index].add(delta):
                 self._memory.grow(growth)
+                if len(delta.token_ids) > MERGED_TOKENS:  # Reading a backlog never waits by itself.
+                    await asyncio.sleep(0)
         return [choices[index] for index in sorted(choices)]
 
     async def _read_to_prompt_logprobs(self, prompt: int) -> list[Delta]:

@@ -20,7 +20,7 @@ def options_bytes(call: Call) -> int:
 
 def choices_per_prompt(call: Call) -> int:
     """The engine refuses a bad `n`, so here it counts as 1."""
-    n = call.options.get("n")
+    n = call.options.get("n", 1)
     return n if isinstance(n, int) and 1 <= n <= MAX_CHOICES else 1
 
 

@@ -82,8 +82,6 @@ class Answer:
         if not self._outputs:
             return dict(self._options)
         choices = [self._finished.get(index, output.tolist()) for index, output in enumerate(self._outputs)]
-        if len(self._finished) == len(choices):  # A list of nothing but counts would be read as one choice's ids.
-            return self._options | {"resume": [None] * len(choices)}
         return self._options | {"resume": choices}
 
     def follow(self, event: Event) -> Accepted | Delta:
