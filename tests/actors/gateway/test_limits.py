@@ -107,13 +107,14 @@ def test_all_tenants_together_are_held_to_the_total():
     assert (caught.value.code, budget.held) == ("overloaded", 0)
 
 
-@pytest.mark.parametrize(("max_tokens", "is_dropped"), [(201, False), (20_001, True)])
+@pytest.mark.parametrize(("max_tokens", "is_dropped"), [(200, False), (20_000, True)])
 def test_a_reader_that_pauses_loses_its_stream_only_when_the_backlog_is_full(gateway, client, max_tokens, is_dropped):
     log = client.info().log
     body = {"prompt": "a", "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 20, "stream": True}
+    body["priority"] = 37  # It marks this request in the log that all tests share.
     with gateway() as server, healthy_neighbour(server), open_socket(server) as connection:
         connection.sendall(raw_request("/v1/completions", body))
-        (encoded,) = eventually(lambda: logged(log, "request_encoded", max_tokens=max_tokens))
+        (encoded,) = eventually(lambda: logged(log, "request_encoded", max_tokens=max_tokens, priority=37))
         (ended,) = eventually(lambda: logged(log, "request_ended", request=encoded["request"]))
         response = http.client.HTTPResponse(connection)
         response.begin()
