@@ -29,7 +29,7 @@ LARGE_FRAMES_BYTES = 4 << 20  # and a client gets no more while this much of the
 BACKLOG_FRAME_BYTES = 1 << 20  # Of a backlog's memory, sent at a time.
 MAX_BACKLOG_BYTES = 160 << 20  # For one client,
 MAX_TOTAL_BACKLOG_BYTES = 320 << 20  # and for all.
-RETRY_SECONDS = 0.02
+RETRY_SECONDS = 0.01
 HANDSHAKE_MS = 10_000
 FAREWELL_MS = 500
 MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
@@ -215,13 +215,15 @@ class PublicSocket:
             peer.large_frames.append((tracker, len(frame)))
 
     def _retry_stalled(self) -> None:
+        delay = RETRY_SECONDS
         for peer in list(self._stalled):
             if self._begin_frame(peer):
                 self._finish_frame(peer, peer.backlog.pop_up_to(BACKLOG_FRAME_BYTES))
+                delay = 0  # It is reading again, and may take more.
                 if not peer.backlog:
                     self._stalled.remove(peer)
         self._drop_largest_backlog()
-        self._retry = self._loop.call_later(RETRY_SECONDS, self._retry_stalled) if self._stalled else None
+        self._retry = self._loop.call_later(delay, self._retry_stalled) if self._stalled else None
         self._reader.poke()
 
     def _drop_largest_backlog(self) -> None:
