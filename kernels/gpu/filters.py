@@ -1,6 +1,7 @@
 """Top-k, top-p and min-p, without sorting. Each comes down to a floor: the lowest weight that is kept.
 
 A token's "weight" is its probability divided by the likeliest token's, and a "mass" is a sum of weights.
+The search for the floor reads only the chunks of the row whose peak reaches it, which are usually few.
 """
 
 import math
@@ -11,9 +12,11 @@ import triton.language as tl
 from chairlift.kernels import fields
 from chairlift.kernels.gpu.compiler import jit
 
-CHUNK = tl.constexpr(2048)  # Logits that are summarised together.
+CHUNK = tl.constexpr(256)  # Logits that are summarised together.
+CHUNKS_AT_ONCE = tl.constexpr(8)
 BITS_OF_ONE = tl.constexpr(0x3F800000)
 PIVOTS = tl.constexpr(4)  # Floors that one pass tries.
+BOUND_STEPS = tl.constexpr(12)  # Of bisection, which find the first floor to within a few percent.
 
 
 class Distribution(NamedTuple):
@@ -22,10 +25,12 @@ class Distribution(NamedTuple):
     inverse_temperature: tl.tensor
 
 
-class Floor(NamedTuple):
-    bits: tl.tensor  # Of the float32. Positive floats are in the order of their bits, so a search can step by bits.
-    kept: tl.tensor  # How many tokens it keeps.
-    mass: tl.tensor
+class Chunks(NamedTuple):
+    """A row's chunks."""
+
+    peaks: tl.tensor  # [chunks]: each one's highest weight
+    listed: tl.tensor  # A pointer to room for a list of them.
+    masses: tl.tensor  # A pointer to their summaries' masses, which the filters overwrite.
 
 
 @jit
@@ -40,49 +45,117 @@ def weights_of(logits: tl.tensor, distribution: Distribution) -> tl.tensor:
 
 
 @jit
+def _as_weight(bits: tl.tensor) -> tl.tensor:
+    """Positive floats are in the order of their bits, so a search can step by bits."""
+    return bits.to(tl.float32, bitcast=True)
+
+
+@jit
+def _list_chunks(chunks: Chunks, floor: tl.tensor) -> tl.tensor:
+    """List the chunks that keep anything at this floor. Returns their number."""
+    keeps = (chunks.peaks >= floor) & (chunks.peaks > 0)
+    tl.debug_barrier()  # All threads must be done with the last list, and then see the whole of this one.
+    tl.store(chunks.listed + tl.cumsum(keeps.to(tl.int32), 0) - 1, tl.arange(0, keeps.shape[0]), keeps)
+    tl.debug_barrier()
+    return tl.sum(keeps.to(tl.int32))
+
+
+@jit
+def _load_listed(
+    distribution: Distribution, chunks: Chunks, start: tl.tensor, listed: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
+    """Some chunks of the list, and their weights. Past the list's end they are chunks past the vocabulary."""
+    place = start + tl.arange(0, CHUNKS_AT_ONCE)
+    chunk = tl.load(chunks.listed + place, place < listed, chunks.peaks.shape[0])
+    return chunk, weights_of(load_chunk(distribution.logits, chunk[:, None], VOCABULARY), distribution)
+
+
+@jit
+def _bound_by_peaks(peaks: tl.tensor, count: tl.tensor, mass: tl.tensor) -> tl.tensor:
+    """The bits of a floor at which the chunks' peaks alone have this count and mass, or zero. It reads no logits."""
+    low = tl.zeros((), tl.int32)
+    high = tl.full((), BITS_OF_ONE + 1, tl.int32)
+    for _ in range(BOUND_STEPS):
+        middle = (low + high) // 2
+        kept = peaks >= _as_weight(middle)
+        enough = (tl.sum(tl.where(kept, 1.0, 0.0)) >= count) & (tl.sum(tl.where(kept, peaks, 0.0)) >= mass)
+        low = tl.where(enough, middle, low)
+        high = tl.where(enough, high, middle)
+    return low
+
+
+@jit
+def _measure(distribution: Distribution, chunks: Chunks, floors: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    """The count and the mass that each of these floors keeps, in one pass."""
+    counts = tl.zeros((PIVOTS, CHUNKS_AT_ONCE, CHUNK), tl.float32)
+    masses = tl.zeros_like(counts)
+    listed = _list_chunks(chunks, tl.min(floors))
+    for start in tl.range(0, listed, CHUNKS_AT_ONCE, num_stages=3):
+        _, weights = _load_listed(distribution, chunks, start, listed, VOCABULARY)
+        kept = weights[None, :, :] >= floors[:, None, None]
+        counts += tl.where(kept, 1.0, 0.0)
+        masses += tl.where(kept, weights[None, :, :], 0.0)
+    return tl.sum(tl.sum(counts, 2), 1), tl.sum(tl.sum(masses, 2), 1)
+
+
+@jit
 def _raise_floor(
-    floor: Floor, distribution: Distribution, count: tl.tensor, mass: tl.tensor, VOCABULARY: tl.constexpr
-) -> Floor:
-    """The highest floor that keeps at least this count and this mass. `low` always does, and `high` never."""
-    low, low_count, low_mass = floor
+    floor: tl.tensor,
+    distribution: Distribution,
+    chunks: Chunks,
+    count: tl.tensor,
+    mass: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tl.tensor:
+    """The highest floor that keeps at least this count and this mass, and the mass that it keeps.
+
+    `low` always keeps enough, and `high` never does. The first pass measures `low` itself.
+    """
+    low = tl.maximum(floor.to(tl.int32, bitcast=True), _bound_by_peaks(chunks.peaks, count, mass))
+    low_count = tl.full((), math.inf, tl.float32)
+    low_mass = tl.full((), math.inf, tl.float32)
     high = tl.full((), BITS_OF_ONE + 1, tl.int32)
     high_count = 0.0
-    while (high - low > 1) & (low_count - high_count > 1):
-        pivots = tl.minimum(low + tl.cdiv(high - low, PIVOTS + 1) * (1 + tl.arange(0, PIVOTS)), high - 1)
-        floors = pivots.to(tl.float32, bitcast=True)[:, None]
-        counts = tl.zeros((PIVOTS, CHUNK), tl.float32)
-        masses = tl.zeros((PIVOTS, CHUNK), tl.float32)
-        for chunk in tl.range(tl.cdiv(VOCABULARY, CHUNK), num_stages=3):
-            weights = weights_of(load_chunk(distribution.logits, chunk, VOCABULARY), distribution)[None, :]
-            counts += tl.where(weights >= floors, 1.0, 0.0)
-            masses += tl.where(weights >= floors, weights, 0.0)
-        kept_count = tl.sum(counts, 1)
-        kept_mass = tl.sum(masses, 1)
-        enough = (kept_count >= count) & (kept_mass >= mass)
+    first_step = 0
+    while (high - low > first_step) & (low_count - high_count > 1):
+        steps = first_step + tl.arange(0, PIVOTS)
+        pivots = tl.minimum(low + tl.cdiv(high - low, first_step + PIVOTS) * steps, high - 1)
+        kept_count, kept_mass = _measure(distribution, chunks, _as_weight(pivots), VOCABULARY)
+        enough = (pivots == low) | ((kept_count >= count) & (kept_mass >= mass))
         low = tl.max(tl.where(enough, pivots, low))
         low_count = tl.min(tl.where(enough, kept_count, low_count))
         low_mass = tl.min(tl.where(enough, kept_mass, low_mass))
         high = tl.min(tl.where(enough, high, pivots))
         high_count = tl.max(tl.where(enough, high_count, kept_count))
-    return Floor(bits=low, kept=low_count, mass=low_mass)
+        first_step = 1
+    return _as_weight(low), low_mass
+
+
+@jit
+def _kept_masses(distribution: Distribution, chunks: Chunks, floor: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    padded_chunks: tl.constexpr = chunks.peaks.shape[0]
+    listed = _list_chunks(chunks, floor)
+    for start in tl.range(0, listed, CHUNKS_AT_ONCE, num_stages=3):
+        chunk, weights = _load_listed(distribution, chunks, start, listed, VOCABULARY)
+        tl.store(chunks.masses + chunk, tl.sum(tl.where(weights >= floor, weights, 0.0), 1), chunk < padded_chunks)
+    tl.debug_barrier()
+    return tl.load(chunks.masses + tl.arange(0, padded_chunks), chunks.peaks >= floor, 0.0)
 
 
 @jit
 def apply_filters(
-    distribution: Distribution, masses: tl.tensor, options: tl.tensor, VOCABULARY: tl.constexpr
+    distribution: Distribution, chunks: Chunks, masses: tl.tensor, options: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
     """Returns the floor, and what is left of each chunk's mass."""
     top_k = tl.load(options + fields.TOP_K)
     top_p = tl.load(options + fields.TOP_P)
-    floor = Floor(bits=tl.zeros((), tl.int32), kept=tl.full((), VOCABULARY, tl.float32), mass=tl.sum(masses))
+    floor = tl.zeros((), tl.float32)
+    mass = tl.sum(masses)
     if (top_k > 0) & (top_k < VOCABULARY):
-        floor = _raise_floor(floor, distribution, count=top_k, mass=0.0, VOCABULARY=VOCABULARY)
+        floor, mass = _raise_floor(floor, distribution, chunks, count=top_k, mass=0.0, VOCABULARY=VOCABULARY)
     if top_p < 1:
-        floor = _raise_floor(floor, distribution, count=1.0, mass=top_p * floor.mass, VOCABULARY=VOCABULARY)
-    lowest = tl.maximum(floor.bits.to(tl.float32, bitcast=True), tl.load(options + fields.MIN_P))
-    if lowest > 0:
-        for chunk in tl.range(tl.cdiv(VOCABULARY, CHUNK), num_stages=3):
-            weights = weights_of(load_chunk(distribution.logits, chunk, VOCABULARY), distribution)
-            kept = tl.sum(tl.where(weights >= lowest, weights, 0.0))
-            masses = tl.where(tl.arange(0, masses.shape[0]) == chunk, kept, masses)
-    return lowest, masses
+        floor, mass = _raise_floor(floor, distribution, chunks, count=1.0, mass=top_p * mass, VOCABULARY=VOCABULARY)
+    floor = tl.maximum(floor, tl.load(options + fields.MIN_P))
+    if floor > 0:
+        masses = _kept_masses(distribution, chunks, floor, VOCABULARY)
+    return floor, masses

@@ -1,4 +1,4 @@
-"""Converts 8-bit weights and the FP8 cache. int8 is stored as it is, and FP8 (E4M3) as its bits in uint8."""
+"""Converts 8-bit weights and the FP8 (E4M3) cache. A chip that has no FP8 type keeps its bits in uint8."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +10,9 @@ from chairlift.kernels.interface import Linear
 
 LARGEST_FLOAT8 = tl.constexpr(448.0)
 FLOAT8_IN_FLOAT16 = tl.constexpr(256.0)  # The exponents' biases differ by 8, so the same bits mean 2**8 times less.
+FLOAT8_TO_FLOAT32_BITS = tl.constexpr(2.0**-120)  # Likewise: a number times this has its FP8 exponent bits.
+INTEGER_ZERO = tl.constexpr(1152.0)  # The 256 float16 numbers around it are whole, and differ only in their low byte.
+INTEGER_ZERO_BITS = tl.constexpr(0x6480)
 
 
 class Matrix(NamedTuple):
@@ -40,11 +43,16 @@ class MatrixShape:
 
 @jit
 def widen(stored: tl.tensor) -> tl.tensor:
-    """FP8 becomes float16, by moving its sign, exponent and mantissa into place. Other formats stay as they are."""
-    if stored.dtype == tl.uint8:
-        bits = stored.to(tl.uint16)
-        moved = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
-        result = moved.to(tl.uint16).to(tl.float16, bitcast=True) * FLOAT8_IN_FLOAT16
+    """FP8 and int8 become float16, which holds them exactly. Other formats stay as they are."""
+    if stored.dtype == tl.int8:  # The conversion instruction is too slow to keep up with memory.
+        shifted = (stored.to(tl.uint8, bitcast=True).to(tl.uint16) ^ INTEGER_ZERO_BITS).to(tl.float16, bitcast=True)
+        result = shifted - INTEGER_ZERO
+    elif stored.dtype == tl.uint8:
+        # Widening repeats the sign bit. The mask clears the copy that lands in float16's additional exponent bit.
+        moved = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+        result = moved.to(tl.float16, bitcast=True) * FLOAT8_IN_FLOAT16
+    elif stored.dtype == tl.float8e4nv:
+        result = stored.to(tl.float16)
     else:
         result = stored
     return result
@@ -52,24 +60,34 @@ def widen(stored: tl.tensor) -> tl.tensor:
 
 @jit
 def narrow_to(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
-    """float32 values as the pointer stores them. FP8 rounds to the nearest even, and saturates."""
-    if pointer.dtype.element_ty == tl.uint8:
-        magnitude = tl.minimum(tl.abs(values), LARGEST_FLOAT8) / FLOAT8_IN_FLOAT16
-        bits = magnitude.to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
-        rounded = (bits + 0x3F + ((bits >> 7) & 1)) >> 7
-        result = (rounded | tl.where(values < 0, 0x80, 0)).to(tl.uint8)
+    """float32 values as the pointer stores them. FP8 rounds to the nearest even, with the same code on every chip."""
+    if pointer.dtype.element_ty.primitive_bitwidth == 8:
+        magnitude = tl.minimum(tl.abs(values), LARGEST_FLOAT8) * FLOAT8_TO_FLOAT32_BITS
+        bits = magnitude.to(tl.int32, bitcast=True)
+        rounded = (bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20  # float32 has 20 more bits of mantissa.
+        signed = (rounded | tl.where(values < 0, 0x80, 0)).to(tl.uint8)
+        result = signed.to(pointer.dtype.element_ty, bitcast=True)
     else:
         result = values.to(pointer.dtype.element_ty)
     return result
 
 
 @jit
+def load_unscaled(matrix: Matrix, output: tl.tensor, k: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """The numbers that are stored for matrix[output, k], widened. Inputs past the end give zero."""
+    return widen(tl.load(matrix.weight + output * SHAPE.inputs + k, k < SHAPE.inputs, 0.0))
+
+
+@jit
+def load_scales(matrix: Matrix, output: tl.tensor, k: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    groups: tl.constexpr = (SHAPE.inputs + SHAPE.group - 1) // SHAPE.group
+    return tl.load(matrix.scales + output * groups + tl.minimum(k // SHAPE.group, groups - 1))
+
+
+@jit
 def load_weights(matrix: Matrix, output: tl.tensor, k: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """matrix[output, k], dequantized to float32 if it has scales. Inputs past the end give zero."""
-    inside = k < SHAPE.inputs
-    values = widen(tl.load(matrix.weight + output * SHAPE.inputs + k, inside, 0))
+    """matrix[output, k], dequantized. It reads a scale for each element, so products scale their sums instead."""
+    weights = load_unscaled(matrix, output, k, SHAPE)
     if matrix.scales is not None:
-        groups: tl.constexpr = (SHAPE.inputs + SHAPE.group - 1) // SHAPE.group
-        scales = tl.load(matrix.scales + output * groups + k // SHAPE.group, inside, 0.0)
-        values = values.to(tl.float32) * scales.to(tl.float32)
-    return values
+        weights = weights.to(tl.float32) * load_scales(matrix, output, k, SHAPE)
+    return weights

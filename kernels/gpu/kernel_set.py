@@ -1,6 +1,5 @@
 """The kernel interface on a GPU: each call launches kernels, and a recording is a CUDA graph of them."""
 
-import functools
 import time
 from collections.abc import Callable, Sequence
 
@@ -11,8 +10,10 @@ from chairlift.kernels.devices import Device
 from chairlift.kernels.formats import Weight, WeightFormat, common_format
 from chairlift.kernels.gpu import embedding, kv_cache, matmul, matvec, moe, rope, rowwise, sampling
 from chairlift.kernels.gpu.attention import decode, prefill
+from chairlift.kernels.gpu.attention.plan import Launches, Plan, plan_attention
 from chairlift.kernels.gpu.gated_delta_rule import gated_delta_rule
 from chairlift.kernels.gpu.gated_delta_rule.runs import block_floats
+from chairlift.kernels.gpu.graphs import GraphRecorder
 from chairlift.kernels.gpu.tiles import Chip, Tiles, decode_tiles, prefill_tiles
 from chairlift.kernels.interface import (
     Batch,
@@ -38,9 +39,9 @@ class GpuKernels:
     ) -> None:
         self.device = device
         self.dtype = dtype
-        self._cache_dtype = torch.uint8 if float8_cache else dtype
         on_gpu = device.where.type == "cuda"
         self.chip = chip or (Chip.current() if on_gpu else INTERPRETED_CHIP)
+        self._cache_dtype = self.chip.float8_dtype if float8_cache else dtype
         self._graphs = GraphRecorder() if on_gpu else None
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
@@ -55,8 +56,7 @@ class GpuKernels:
         if not to.group:
             to = WeightFormat.of(self.dtype)
         parts = [weight.to(self.device.where).convert(to) for weight in weights]
-        # Kernels widen FP8 from its bits, since Ampere has no such type.
-        stored = torch.uint8 if to.dtype == torch.float8_e4m3fn else to.dtype
+        stored = self.chip.float8_dtype if to.dtype == torch.float8_e4m3fn else to.dtype
         weight = self._join([part.values.view(stored) for part in parts], stored)
         scales = [part.scales for part in parts if part.scales is not None]
         return Linear(
@@ -110,8 +110,10 @@ class GpuKernels:
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
         if len(out.data) == 1:
             matvec.project_row(x, linear, out)
+        elif linear.scales is None:
+            matmul.project_dense(x, linear, out)
         else:
-            matmul.project_rows(x, linear, out)
+            matmul.project_quantized(x, linear, out, self.chip)
 
     def add_norm(self, residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
         rowwise.add_norm(residual, update, total, norm)
@@ -126,10 +128,10 @@ class GpuKernels:
         rowwise.cap(x, limit)
 
     def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
-        moe.mix_experts(x, scores, experts, out, plus)
+        moe.mix_experts(x, scores, experts, out, plus, self.chip)
 
     def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
-        gated_delta_rule(qkv, rates, rule, batch, cache, out)
+        gated_delta_rule(qkv, rates, rule, batch, cache, out, self.chip)
 
     def call(self, function: Callable[[], object]) -> None:
         function()
@@ -141,63 +143,47 @@ class GpuKernels:
             matvec.project_row(update, linear, out, matvec.AddNorm.of(residual, total, norm))
         else:
             rowwise.add_norm(residual, update, total, norm)
-            matmul.project_rows(update, linear, out)
+            self.project(update, linear, out)
 
     def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
         rope.rotate_and_store(qkv, heads, rotation, batch, cache)
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
-        return decode.plan_decodes(heads, batch, self.decode_tiles(heads))
+        return plan_attention(self.attention_launches(heads, batch))
 
     def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
-        if batch.has_prompts:
-            prefill.attend_prefill(qkv, heads, batch, cache, out, self.prefill_tiles(heads))
-        decode.attend_decodes(qkv, heads, batch, plan, cache, out, self.decode_tiles(heads), self.chip)
+        launches = self.attention_launches(heads, batch)
+        views = Plan.of(plan, launches)
+        if batch.has_prompts and launches.most_long_spans:
+            prefill.attend_prefill(launches, views, qkv, cache, out)
+        decode.attend_decodes(launches, views, qkv, cache, out)
 
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
         sampling.sample(logits, batch, out)
 
     def prefill_tiles(self, heads: Heads) -> Tiles:
-        return prefill_tiles(self.chip, kv_cache.padded_size(heads) * self.dtype.itemsize, heads.group)
+        float8_cache = self._cache_dtype != self.dtype
+        return prefill_tiles(self.chip, kv_cache.padded_size(heads), heads.group, self.dtype, float8_cache)
 
-    def decode_tiles(self, heads: Heads) -> Tiles:
-        return decode_tiles(self.chip, kv_cache.padded_size(heads) * self.dtype.itemsize, heads.group)
+    def decode_tiles(self, heads: Heads, has_prompts: bool) -> Tiles:
+        return decode_tiles(self.chip, kv_cache.padded_size(heads), heads.group, self.dtype, has_prompts)
+
+    def attention_launches(self, heads: Heads, batch: Batch) -> Launches:
+        return Launches(
+            heads=heads,
+            batch=batch,
+            chip=self.chip,
+            decode_tiles=self.decode_tiles(heads, batch.has_prompts),
+            prefill_tiles=self.prefill_tiles(heads),
+        )
 
     def _cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
         if isinstance(shape, DeltaRule):
             return self.device.zeros((blocks, block_floats(shape)), torch.float32)
-        return self.device.zeros((blocks, *kv_cache.block_shape(shape)), self._cache_dtype)
+        return self.device.zeros((blocks, *kv_cache.block_shape(shape, self._cache_dtype)), self._cache_dtype)
 
     def _join(self, parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         joined = self.device.zeros((sum(map(len, parts)), *parts[0].shape[1:]), dtype)
         for place, part in zip(torch.split(joined, [len(part) for part in parts]), parts, strict=True):
             place.copy_(part)
         return joined
-
-
-class GraphRecorder:
-    """Graphs replay one at a time and keep no temporary between replays, so they share one pool of memory."""
-
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-        self._last: torch.cuda.CUDAGraph | None = None  # A pool that loses its last graph cannot be used again.
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-
-    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        """A plain run comes first, since kernels cannot be compiled or loaded during a capture."""
-        graph = torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            operations()
-            graph.capture_begin(self._pool)
-            try:
-                operations()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        self._last = graph
-        return functools.partial(self._replay, graph, operations)
-
-    @staticmethod
-    def _replay(graph: torch.cuda.CUDAGraph, _holds_the_tensors: Callable[[], None]) -> None:
-        graph.replay()

@@ -1,7 +1,7 @@
 """A mixture of experts (MoE). The host needs to know nothing of the routing, so it runs inside a CUDA graph.
 
-A "pair" is a row and one of its experts. Pairs are sorted into tiles that each belong to one expert, and one grouped
-matrix product runs over all the tiles. Only the experts that have a tile are read.
+A "pair" is a row and one of its experts. The router files each pair under its expert. One grouped matrix product then
+runs over tiles of pairs that share an expert, so only the experts that were chosen are read.
 """
 
 import math
@@ -12,11 +12,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, Pointer, cdiv, jit, next_power_of_2
+from chairlift.kernels.gpu.compiler import Pointer, cdiv, jit, next_power_of_2
 from chairlift.kernels.gpu.formats import Matrix, MatrixShape
-from chairlift.kernels.gpu.matmul import ProductTiles, multiply_tile
-from chairlift.kernels.gpu.rowwise import COLUMNS, activate, own_columns
+from chairlift.kernels.gpu.matmul import multiply_tile, product_tiles
+from chairlift.kernels.gpu.ragged import find_tile
+from chairlift.kernels.gpu.rowwise import COLUMNS, own_columns
+from chairlift.kernels.gpu.tiles import Chip
 from chairlift.kernels.interface import Experts, Linear, Rows
+
+CAPACITY_MULTIPLE = 16  # Triton compiles a variant for arguments that are multiples of it, and one for the others.
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,10 @@ class RouterShape:
 
 
 class Routing(NamedTuple):
-    choices: Pointer  # [pairs]: each one's expert
     weights: Pointer  # [pairs]
-    order: Pointer  # [tiles, rows of a tile]: each tile's pairs
-    tiles: Pointer  # Their count, then each one's expert and number of pairs.
+    counts: Pointer  # [experts, padded]: how many pairs each has
+    pairs: Pointer  # [experts, capacity]: which, in no fixed order. A pair's result does not depend on its place.
+    capacity: int
 
 
 @jit
@@ -45,13 +49,13 @@ def _route(all_scores: tl.tensor, live: tl.tensor, routing: Routing, STRIDE: tl.
         scores = tl.load(all_scores + row * STRIDE + expert, expert < SHAPE.routed, -math.inf)
         shares = tl.exp(scores - tl.max(scores))
         total = tl.sum(shares)
+        shares = tl.where(shares > 0, shares, 0.0)  # A row of NaN must still choose different experts.
 
         place = tl.arange(0, SHAPE.padded_pairs)
         picked = place + (SHAPE.routed - SHAPE.chosen)  # Right already for the shared experts.
         weights = tl.zeros(place.shape, tl.float32)
         for choice in range(SHAPE.chosen):
             share, best = tl.max(shares, 0, return_indices=True)
-            best = tl.minimum(best, SHAPE.routed - 1)  # NaN has no best, and must still name an expert.
             picked = tl.where(place == choice, best, picked)
             weights = tl.where(place == choice, share, weights)
             shares = tl.where(expert == best, -1.0, shares)
@@ -62,41 +66,9 @@ def _route(all_scores: tl.tensor, live: tl.tensor, routing: Routing, STRIDE: tl.
 
         pair = row * SHAPE.pairs_per_row + place
         present = place < SHAPE.pairs_per_row
-        tl.store(routing.choices + pair, picked, present)
         tl.store(routing.weights + pair, weights, present)
-
-
-@jit
-def _sort_pairs(
-    live: tl.tensor,
-    routing: Routing,
-    PAIRS_PER_ROW: tl.constexpr,
-    BINS: tl.constexpr,
-    ROWS: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-) -> None:
-    """Each expert's program finds its own pairs. The histogram's last bin counts padding."""
-    expert = tl.program_id(0)
-    pairs = tl.load(live) * PAIRS_PER_ROW
-    counts = tl.zeros((BINS,), tl.int32)
-    for start in range(0, pairs, AT_ONCE):
-        pair = start + tl.arange(0, AT_ONCE)
-        counts += tl.histogram(tl.load(routing.choices + pair, pair < pairs, BINS - 1), BINS)
-    bins = tl.arange(0, BINS)
-    tile_counts = tl.cdiv(counts, ROWS)
-    first_tile = tl.sum(tl.where(bins < expert, tile_counts, 0))
-    own_pairs = tl.sum(tl.where(bins == expert, counts, 0))
-    if expert == 0:
-        tl.store(routing.tiles, tl.sum(tl.where(bins < BINS - 1, tile_counts, 0)))
-    for tile in range(tl.cdiv(own_pairs, ROWS)):
-        tl.store(routing.tiles + 1 + 2 * (first_tile + tile), expert)
-        tl.store(routing.tiles + 2 + 2 * (first_tile + tile), own_pairs - tile * ROWS)
-    place = first_tile * ROWS
-    for start in range(0, tl.where(own_pairs > 0, pairs, 0), AT_ONCE):
-        pair = start + tl.arange(0, AT_ONCE)
-        own = (tl.load(routing.choices + pair, pair < pairs, BINS - 1) == expert).to(tl.int32)
-        tl.store(routing.order + place + tl.cumsum(own, 0) - 1, pair, own != 0)
-        place += tl.sum(own)
+        earlier_pairs = tl.atomic_add(routing.counts + picked, 1, present, sem="relaxed")
+        tl.store(routing.pairs + picked * routing.capacity + earlier_pairs, pair, present)
 
 
 @jit
@@ -106,24 +78,22 @@ def _project_experts(
     matrix: Matrix,
     out: tl.tensor,
     SHAPE: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,  # Of one expert.
     PAIRS_PER_ROW: tl.constexpr,  # Of `x`.
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(1)
-    if tile < tl.load(routing.tiles):
-        expert = tl.load(routing.tiles + 1 + 2 * tile)
-        present = tl.arange(0, ROWS) < tl.load(routing.tiles + 2 + 2 * tile)
-        pair = tl.load(routing.order + tile * ROWS + tl.arange(0, ROWS), present, 0).to(tl.int64)
-        rows = x + pair // PAIRS_PER_ROW * SHAPE.inputs
+    expert, first = find_tile(tl.load(routing.counts + tl.arange(0, PADDED_EXPERTS)), tl.program_id(1), ROWS)
+    if expert < PADDED_EXPERTS:
+        place = first + tl.arange(0, ROWS)
+        present = place < tl.load(routing.counts + expert)
+        pair = tl.load(routing.pairs + expert * routing.capacity + place, present, 0).to(tl.int64)
         column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
         output = expert.to(tl.int64) * OUTPUTS + tl.minimum(column, OUTPUTS - 1)
-        sums = multiply_tile(rows, present, matrix, output, SHAPE, DEPTH)
-        if SHAPE.activation:
-            ups = multiply_tile(rows, present, matrix, SHAPE.outputs + output, SHAPE, DEPTH)
-            sums = activate(sums, SHAPE.activation) * ups
+        sums = multiply_tile(x + pair // PAIRS_PER_ROW * SHAPE.inputs, present, matrix, output, SHAPE, DEPTH, STEP)
         tl.store(out + pair[None, :] * OUTPUTS + column[:, None], sums, present[None, :] & (column < OUTPUTS)[:, None])
 
 
@@ -151,23 +121,16 @@ def _combine(
         tl.store(out + row * WIDTH + column, total, column < WIDTH)
 
 
-def expert_tiles(pairs: int, experts: int) -> ProductTiles:
-    if pairs <= 16 * experts:
-        return ProductTiles(rows=16, columns=32, depth_bytes=256)
-    return ProductTiles(rows=64, columns=64, depth_bytes=128)
-
-
-def route(scores: Rows, experts: Experts, tiles: ProductTiles) -> Routing:
+def route(scores: Rows, experts: Experts) -> Routing:
     rows = len(scores.data)
     count = experts.count + experts.shared
     pairs_per_row = experts.chosen + experts.shared
-    pairs = rows * pairs_per_row
-    most_tiles = min(pairs, count + pairs // tiles.rows)
+    capacity = rows + -rows % CAPACITY_MULTIPLE  # Every row may choose the same expert.
     routing = Routing(
-        choices=scores.live.new_empty(pairs),
-        weights=scores.data.new_empty(pairs, dtype=torch.float32),
-        order=scores.live.new_empty(most_tiles, tiles.rows),
-        tiles=scores.live.new_empty(1 + 2 * most_tiles),
+        weights=scores.data.new_empty(rows * pairs_per_row, dtype=torch.float32),
+        counts=scores.live.new_zeros(next_power_of_2(count)),
+        pairs=scores.live.new_empty(count, capacity),
+        capacity=capacity,
     )
     shape = RouterShape(
         routed=experts.count,
@@ -185,56 +148,43 @@ def route(scores: Rows, experts: Experts, tiles: ProductTiles) -> Routing:
         SHAPE=shape,
         num_warps=1,
     )
-    _sort_pairs[(count,)](
-        live=scores.live,
-        routing=routing,
-        PAIRS_PER_ROW=pairs_per_row,
-        BINS=max(32, next_power_of_2(count + 1)),
-        ROWS=tiles.rows,
-        AT_ONCE=128 if pairs <= 128 else 1024,
-        maxnreg=MOST_REGISTERS,
-    )
     return routing
 
 
-def project_experts(x: Tensor, linear: Linear, count: int, routing: Routing, tiles: ProductTiles) -> Tensor:
+def project_experts(x: Tensor, linear: Linear, routing: Routing, chip: Chip) -> Tensor:
     """A row for each pair, through its own expert. `x` has a row for each token, or for each pair."""
     pairs = len(routing.weights)
-    outputs = linear.outputs // count
+    experts = len(routing.pairs)
+    outputs = linear.outputs // experts
+    tiles = product_tiles(cdiv(pairs, experts), linear, chip)
+    most_tiles = min(pairs, experts + pairs // tiles.rows)
     out = x.new_empty(pairs, outputs)
-    _project_experts[cdiv(outputs, tiles.columns), len(routing.order)](
+    _project_experts[cdiv(outputs, tiles.columns), most_tiles](
         x=x,
         routing=routing,
         matrix=Matrix.of(linear),
         out=out,
         SHAPE=MatrixShape.of(linear),
+        PADDED_EXPERTS=len(routing.counts),
         OUTPUTS=outputs,
         PAIRS_PER_ROW=pairs // len(x),
-        ROWS=tiles.rows,
-        COLUMNS=tiles.columns,
-        DEPTH=tiles.depth_bytes // x.itemsize,
-        num_warps=4,
-        num_stages=4,
-        maxnreg=MOST_REGISTERS,
+        **tiles.arguments(linear, x),
     )
     return out
 
 
-def mix_experts(x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None) -> None:
+def mix_experts(x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None, chip: Chip) -> None:
     rows, width = x.data.shape
-    count = experts.count + experts.shared
-    pairs_per_row = experts.chosen + experts.shared
-    tiles = expert_tiles(rows * pairs_per_row, count)
-    routing = route(scores, experts, tiles)
-    inner = project_experts(x.data, experts.gate_up, count, routing, tiles)
-    results = project_experts(inner, experts.down, count, routing, tiles)
+    routing = route(scores, experts)
+    inner = project_experts(x.data, experts.gate_up, routing, chip)
+    results = project_experts(inner, experts.down, routing, chip)
     _combine[rows, cdiv(width, COLUMNS.value)](
         results=results,
         weights=routing.weights,
         plus=plus.data if plus else None,
         live=x.live,
         out=out.data,
-        PAIRS_PER_ROW=pairs_per_row,
+        PAIRS_PER_ROW=experts.chosen + experts.shared,
         STRIDE=results.shape[1],
         WIDTH=width,
     )

@@ -7,7 +7,15 @@ from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, Pointer, jit, next_power_of_2
 from chairlift.kernels.gpu.formats import narrow_to
-from chairlift.kernels.gpu.kv_cache import HeadShape, key_offset
+from chairlift.kernels.gpu.kv_cache import (
+    STORED_PEAK,
+    Cache,
+    HeadShape,
+    key_page,
+    scale_for,
+    scale_pointer,
+    slot_pointer,
+)
 from chairlift.kernels.gpu.tables import BLOCK, Table, row_of
 from chairlift.kernels.interface import Batch, Heads, Rotation, Rows
 
@@ -58,16 +66,30 @@ def _store_halves(
 
 
 @jit
+def _store_in_cache(
+    cache: Cache, page: tl.tensor, offset: tl.tensor, first: tl.tensor, second: tl.tensor, SHAPE: tl.constexpr
+) -> None:
+    """One key or value. `page` is [1, 1]."""
+    if cache.scales is not None:
+        scale = scale_for(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1, keep_dims=True))
+        tl.store(scale_pointer(cache, page, offset, SHAPE), scale)
+        first *= STORED_PEAK / scale
+        second *= STORED_PEAK / scale
+    _store_halves(slot_pointer(cache, page, offset, SHAPE), tl.full((1, 1), True, tl.int1), first, second, SHAPE)
+
+
+@jit
 def _rotate_and_store(
     qkv: tl.tensor,
     rope_table: tl.tensor,
     norms: HeadNorms,
     blocks: Table,
     live: tl.tensor,
-    cache: tl.tensor,
+    cache: Cache,
     SHAPE: tl.constexpr,
     PADDED_GROUP: tl.constexpr,
     PAIRS: tl.constexpr,
+    STORES: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     kv_head = tl.program_id(1)
@@ -82,17 +104,16 @@ def _rotate_and_store(
         tl.debug_barrier()  # Several warps can hold the same element, and all must read it before one overwrites it.
         _store_halves(queries, member < SHAPE.group, first, second, SHAPE)
 
-        if cache is not None:
+        if STORES:
             one_head = tl.zeros((1, 1), tl.int32)
             present = one_head == 0
-            block = tl.load(row_of(blocks, token) + position // BLOCK)
-            slot = cache + key_offset(block, kv_head, position, SHAPE) + one_head
+            page = key_page(tl.load(row_of(blocks, token) + position // BLOCK), kv_head, SHAPE) + one_head
             key = row + (SHAPE.kv_heads * SHAPE.group + kv_head) * SHAPE.size + one_head
             value = key + SHAPE.kv_heads * SHAPE.size
             key_first, key_second = _load_rotated(key, present, norms.key, norms.epsilon, angles, PAIRS, SHAPE)
             value_first, value_second = _load_rotated(value, present, norms.value, norms.epsilon, angles, 0, SHAPE)
-            _store_halves(slot, present, key_first, key_second, SHAPE)
-            _store_halves(slot + BLOCK * SHAPE.size, present, value_first, value_second, SHAPE)
+            _store_in_cache(cache, page, position % BLOCK, key_first, key_second, SHAPE)
+            _store_in_cache(cache, page + 1, position % BLOCK, value_first, value_second, SHAPE)
 
 
 def rotate_and_store(qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
@@ -102,10 +123,11 @@ def rotate_and_store(qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, 
         norms=HeadNorms(*rotation.norm_arguments),
         blocks=Table.of(batch.block_table, batch),
         live=qkv.live,
-        cache=cache if rotation.stores else None,
-        SHAPE=HeadShape.of(heads, qkv),
+        cache=Cache.of(cache),
+        SHAPE=HeadShape.of(heads, qkv, cache),
         PADDED_GROUP=next_power_of_2(heads.group),
         PAIRS=rotation.table.shape[1] // 2,
+        STORES=rotation.stores,
         num_warps=1 if heads.group * heads.size <= ELEMENTS_FOR_ONE_WARP else 4,
         maxnreg=MOST_REGISTERS,
     )

@@ -12,7 +12,15 @@ from torch import Tensor
 
 from chairlift.kernels import fields
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, Pointer, cdiv, jit, next_power_of_2
-from chairlift.kernels.gpu.filters import CHUNK, Distribution, apply_filters, load_chunk, weights_of
+from chairlift.kernels.gpu.filters import (
+    CHUNK,
+    CHUNKS_AT_ONCE,
+    Chunks,
+    Distribution,
+    apply_filters,
+    load_chunk,
+    weights_of,
+)
 from chairlift.kernels.gpu.penalties import adjust
 from chairlift.kernels.gpu.tables import Table, row_of
 from chairlift.kernels.interface import Batch, Rows
@@ -45,19 +53,19 @@ def _inverse_temperature(options: tl.tensor) -> tl.tensor:
 @jit
 def _summarise(logits: Logits, summaries: Summaries, VOCABULARY: tl.constexpr, CHUNKS: tl.constexpr) -> None:
     sample = tl.program_id(0).to(tl.int64)
-    chunk = tl.program_id(1)
+    chunk = tl.program_id(1) * CHUNKS_AT_ONCE + tl.arange(0, CHUNKS_AT_ONCE)
     if sample < tl.load(logits.live):
         options = logits.options + sample * fields.INPUTS
         place = sample * CHUNKS + chunk
-        values = load_chunk(logits.raw + sample * VOCABULARY, chunk, VOCABULARY)
-        peak = tl.maximum(tl.max(values), LOWEST)
+        values = load_chunk(logits.raw + sample * VOCABULARY, chunk[:, None], VOCABULARY)
+        peak = tl.maximum(tl.max(values, 1), LOWEST)
         tl.store(summaries.raw_peaks + place, peak)
-        tl.store(summaries.raw_masses + place, tl.sum(tl.exp(values - peak)))
+        tl.store(summaries.raw_masses + place, tl.sum(tl.exp(values - peak[:, None]), 1))
         if tl.load(options + fields.ADJUSTED) != 0:
-            values = load_chunk(logits.adjusted + sample * VOCABULARY, chunk, VOCABULARY)
-            peak = tl.maximum(tl.max(values), LOWEST)
+            values = load_chunk(logits.adjusted + sample * VOCABULARY, chunk[:, None], VOCABULARY)
+            peak = tl.maximum(tl.max(values, 1), LOWEST)
         tl.store(summaries.peaks + place, peak)
-        tl.store(summaries.masses + place, tl.sum(tl.exp((values - peak) * _inverse_temperature(options))))
+        tl.store(summaries.masses + place, tl.sum(tl.exp((values - peak[:, None]) * _inverse_temperature(options)), 1))
 
 
 @jit
@@ -73,9 +81,11 @@ def _pick(masses: tl.tensor, target: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _draw(distribution: Distribution, masses: tl.tensor, options: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+def _draw(
+    distribution: Distribution, chunks: Chunks, masses: tl.tensor, options: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
     """One uniform number picks a chunk, and then a token in it."""
-    floor, masses = apply_filters(distribution, masses, options, VOCABULARY)
+    floor, masses = apply_filters(distribution, chunks, masses, options, VOCABULARY)
     chunk, left = _pick(masses, tl.load(options + fields.DRAW) * tl.sum(masses))
     weights = weights_of(load_chunk(distribution.logits, chunk, VOCABULARY), distribution)
     offset, _ = _pick(tl.where(weights >= floor, weights, 0.0), left)
@@ -112,6 +122,7 @@ def _list_top_logprobs(
 def _sample(
     logits: Logits,
     summaries: Summaries,
+    chunk_lists: tl.tensor,
     sample_at: tl.tensor,
     tokens: Table,
     outputs: tl.tensor,
@@ -132,7 +143,8 @@ def _sample(
         peaks = tl.load(summaries.peaks + place, present, LOWEST)
         peak, best_chunk = tl.max(peaks, 0, return_indices=True)
         distribution = Distribution(logits=drawn_from, peak=peak, inverse_temperature=_inverse_temperature(options))
-        masses = tl.load(summaries.masses + place, present, 0.0) * weights_of(peaks, distribution)
+        peak_weights = weights_of(peaks, distribution)
+        masses = tl.load(summaries.masses + place, present, 0.0) * peak_weights
         valid = (raw_total > 0) & (tl.sum(masses) > 0)  # They are NaN if any logit is NaN or +infinity.
 
         at = tl.load(sample_at + sample)
@@ -141,7 +153,10 @@ def _sample(
             token = tl.load(next_in_table)
         else:
             if valid & (tl.load(options + fields.TEMPERATURE) > 0):
-                token = _draw(distribution, masses, options, VOCABULARY)
+                chunks = Chunks(
+                    peaks=peak_weights, listed=chunk_lists + sample * CHUNKS, masses=summaries.masses + sample * CHUNKS
+                )
+                token = _draw(distribution, chunks, masses, options, VOCABULARY)
             else:
                 likeliest = best_chunk * CHUNK + tl.argmax(load_chunk(drawn_from, best_chunk, VOCABULARY), 0)
                 token = tl.where(valid, likeliest, 0)
@@ -158,15 +173,16 @@ def _sample(
 def sample(logits: Rows, batch: Batch, out: Tensor) -> None:
     samples, vocabulary = logits.data.shape
     chunks = cdiv(vocabulary, CHUNK.value)
-    padded_chunks = next_power_of_2(chunks)
+    padded_chunks = max(CHUNKS_AT_ONCE.value, next_power_of_2(chunks))
     shared = {
         "logits": Logits(raw=logits.data, adjusted=adjust(logits, batch), options=batch.sampling, live=logits.live),
         "summaries": Summaries(*(logits.data.new_empty(samples, padded_chunks) for _ in Summaries._fields)),
         "VOCABULARY": vocabulary,
         "CHUNKS": padded_chunks,
     }
-    _summarise[samples, chunks](**shared)
+    _summarise[samples, cdiv(chunks, CHUNKS_AT_ONCE.value)](**shared)
     _sample[(samples,)](
+        chunk_lists=logits.live.new_empty(samples, padded_chunks),
         sample_at=batch.sample_at,
         tokens=Table.of(batch.token_table, batch),
         outputs=out,

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import Pointer, jit
-from chairlift.kernels.interface import BLOCK_SIZE, Batch
+from chairlift.kernels.interface import Batch
+from chairlift.kernels.paging import BLOCK_SIZE
 
 BLOCK = tl.constexpr(BLOCK_SIZE)  # A kernel can only read a global that is wrapped like this.
 

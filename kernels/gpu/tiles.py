@@ -7,10 +7,11 @@ import torch
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, next_power_of_2
 
 SMALLEST_DOT = 16  # `tl.dot` takes no shorter side.
+SHORT_SPAN_TOKENS = 8  # Enough to check a draft.
 
 
 class Chip(NamedTuple):
-    capability: int  # 80 is the A100; 86 and 89 are the other Ampere cards and Ada; 90 is Hopper.
+    capability: int  # 80: A100. 86: other Ampere. 89: Ada. 90: Hopper. 100: B200. 120: consumer Blackwell.
     multiprocessors: int
 
     @classmethod
@@ -21,41 +22,82 @@ class Chip(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         """The most shared memory that one program may use."""
-        return {80: 163, 90: 227, 100: 227}.get(self.capability, 99) << 10
+        return {80: 163, 90: 227, 100: 227, 103: 227}.get(self.capability, 99) << 10
+
+    @property
+    def has_large_shared_memory(self) -> bool:
+        return self.shared_bytes > 128 << 10
+
+    @property
+    def has_wide_products(self) -> bool:
+        """Whether tensor cores read large tiles straight from shared memory: with `wgmma`, or with `tcgen05`."""
+        return self.capability in (90, 100, 103)
+
+    @property
+    def float8_dtype(self) -> torch.dtype:
+        """How FP8 is stored. From Ada on, one instruction widens two numbers. Ampere has to move their bits."""
+        return torch.float8_e4m3fn if self.capability >= 89 else torch.uint8
 
 
 class Tiles(NamedTuple):
     queries: int  # A query is one head of one token.
     keys: int
     warps: int
-    stages: int  # Of the load pipeline. The block table takes half, so five give two buffers of keys and values.
+    stages: int  # Of the load pipeline. Looking up blocks in the block table takes half of them.
     programs: int = 1  # How many share a multiprocessor.
+    registers: int = MOST_REGISTERS  # For each thread.
 
     @property
     def launch_options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": MOST_REGISTERS}
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
-def prefill_tiles(chip: Chip, head_bytes: int, group: int) -> Tiles:
+def prefill_tiles(chip: Chip, head_size: int, group: int, dtype: torch.dtype, float8_cache: bool) -> Tiles:
     """The queries, and each stage's keys and values, must all fit in shared memory."""
-    if head_bytes <= 128 or (head_bytes <= 256 and chip.capability == 90):
-        tiles = Tiles(queries=128, keys=64, warps=8, stages=5)
-    elif head_bytes <= 256 and chip.capability == 80:
-        tiles = Tiles(queries=128, keys=32, warps=8, stages=5)
-    elif head_bytes <= 256:
-        tiles = Tiles(queries=64, keys=32, warps=4, stages=5)
-    elif head_bytes <= 512:
-        tiles = Tiles(queries=32, keys=32, warps=8, stages=3)
+    if chip.has_wide_products and dtype != torch.float32 and head_size <= 256:
+        tiles = wide_prefill_tiles(chip, head_size, float8_cache)
     else:
-        tiles = Tiles(queries=16, keys=16, warps=8, stages=3)
+        tiles = narrow_prefill_tiles(chip, head_size * dtype.itemsize)
     return tiles._replace(queries=max(tiles.queries, next_power_of_2(group)))
 
 
-def decode_tiles(chip: Chip, head_bytes: int, group: int) -> Tiles:
-    """Two programs share a multiprocessor, so that one reads while the other moves to its next sequence."""
-    stage_bytes = (32 if chip.shared_bytes > 128 << 10 else 16) << 10
+def wide_prefill_tiles(chip: Chip, head_size: int, float8_cache: bool) -> Tiles:
+    """Hopper's and the B200's large products need at least 64 queries. With heads over 256, so many would spill."""
+    if head_size <= 64 and chip.capability == 90 and not float8_cache:  # The others would spill at this limit.
+        return Tiles(queries=128, keys=64, warps=8, stages=5, programs=2, registers=128)
+    if head_size <= 128:
+        return Tiles(queries=128, keys=64, warps=8, stages=5)
+    if chip.capability == 90:
+        return Tiles(queries=128, keys=64, warps=8, stages=3)
+    return Tiles(queries=128, keys=32, warps=8, stages=5)
+
+
+def narrow_prefill_tiles(chip: Chip, head_bytes: int) -> Tiles:
+    """For `mma.sync`, which holds its operands in registers. Consumer Blackwell takes the same tiles as Ada."""
+    if head_bytes <= 128:
+        return Tiles(queries=128, keys=64, warps=8, stages=5)
+    if head_bytes <= 256 and chip.capability == 80:
+        return Tiles(queries=128, keys=32, warps=8, stages=5)
+    if head_bytes <= 256:
+        return Tiles(queries=64, keys=32, warps=4, stages=5)
+    if head_bytes <= 512:
+        return Tiles(queries=32, keys=32, warps=8, stages=3)
+    return Tiles(queries=16, keys=16, warps=8, stages=3)
+
+
+def decode_tiles(chip: Chip, head_size: int, group: int, dtype: torch.dtype, has_prompts: bool) -> Tiles:
+    """Two programs share a multiprocessor, so that one reads while the other moves to its next sequence.
+
+    In a step with prompts, the tile has room for a short span, as far as registers allow.
+    """
+    head_bytes = head_size * dtype.itemsize
+    queries = max(SMALLEST_DOT, next_power_of_2(group))
+    if has_prompts:
+        most_queries = min(64, (16 << 10) // head_bytes)
+        queries = max(queries, min(most_queries, next_power_of_2(SHORT_SPAN_TOKENS * group)))
+    stage_bytes = (32 if chip.has_large_shared_memory else 16) << 10
     return Tiles(
-        queries=max(SMALLEST_DOT, next_power_of_2(group)),
+        queries=queries,
         keys=max(SMALLEST_DOT, min(64, stage_bytes // (2 * head_bytes))),
         warps=4 if head_bytes <= 256 else 8,
         stages=5,

@@ -15,44 +15,35 @@ HYBRID_STEPS = [
 ]
 
 
-def random_inputs(layer, lengths):
-    return [torch.randn(length, layer.qkv.data.shape[1]).to(layer.kernels.dtype) for length in lengths]
-
-
-def play(layer, inputs, steps):
-    """Each sequence's outputs."""
-    outputs = [[] for _ in inputs]
-    for decodes, chunks in steps:
-        entries = [(row, 1) for row in decodes] + chunks
-        qkv = torch.cat([inputs[row][sum(map(len, outputs[row])) :][:count] for row, count in entries])
-        parts = layer.step(decodes, chunks, qkv).split([count for _, count in entries])
-        for (row, _), part in zip(entries, parts, strict=True):
-            outputs[row].append(part)
-    return [torch.cat(parts) for parts in outputs]
-
-
-@pytest.mark.parametrize(("heads", "head_norms"), [
-    (Heads(4, 2, 64), False), (Heads(3, 1, 24), True), (Heads(7, 1, 128, window=70), True), (Heads(2, 2, 16, 5), False),
-], ids=str)  # fmt: skip
+@pytest.mark.parametrize(
+    ("heads", "head_norms"),
+    [
+        (Heads(queries=4, kv=2, size=64), False),
+        (Heads(queries=3, kv=1, size=24), True),
+        (Heads(queries=7, kv=1, size=128, window=70), True),
+        (Heads(queries=2, kv=2, size=16, window=5), False),
+    ],
+    ids=str,
+)
 def test_hybrid_steps_match_torch_in_a_pool_of_nan(kernels, assert_near, heads, head_norms):
     layer = AttentionLayer(kernels, heads, LENGTHS, bucket=192, head_norms=head_norms)
-    inputs = random_inputs(layer, LENGTHS)
-    for sequence, actual in zip(inputs, play(layer, inputs, HYBRID_STEPS), strict=True):
+    inputs = layer.random_inputs()
+    for sequence, actual in zip(inputs, layer.play(inputs, HYBRID_STEPS), strict=True):
         assert_near(actual, oracle.attention(sequence, heads, layer.rotation), torch.float16)
 
 
 def test_a_block_past_two_to_the_31_elements_is_addressed_rightly(kernels, assert_near):
     heads = Heads(2, 1, 64)
     layer = AttentionLayer(kernels, heads, [40], bucket=40, first_block=2**31 // kernels.caches(1, [heads])[0].numel())
-    (sequence,) = random_inputs(layer, [40])
-    (actual,) = play(layer, [sequence], [([], [(0, 39)]), ([0], [])])
+    (sequence,) = layer.random_inputs()
+    (actual,) = layer.play([sequence], [([], [(0, 39)]), ([0], [])])
     assert_near(actual, oracle.attention(sequence, heads, layer.rotation), torch.float16)
 
 
 def test_three_rows_after_four_in_one_bucket_write_only_three_slots(kernels, assert_near):
     heads = Heads(2, 1, 32)
     layer = AttentionLayer(kernels, heads, [2] * 4, bucket=4)
-    inputs = random_inputs(layer, [2] * 4)
+    inputs = layer.random_inputs()
     layer.step([0, 1, 2, 3], [], torch.stack([sequence[0] for sequence in inputs]))
     actual = layer.step([0, 1, 2], [], torch.stack([sequence[1] for sequence in inputs[:3]]))
     assert layer.cache.isfinite().sum() == (4 + 3) * 2 * heads.size
@@ -62,10 +53,11 @@ def test_three_rows_after_four_in_one_bucket_write_only_three_slots(kernels, ass
 
 @pytest.mark.parametrize("window", [None, 100])
 def test_on_the_cpu_chunking_changes_no_bit(cpu, window):
-    heads, sequence = Heads(6, 2, 64, window), torch.randn(600, 640)
+    heads = Heads(6, 2, 64, window)
+    sequence = torch.randn(600, 640)
 
     def attend(steps):
-        return play(AttentionLayer(cpu, heads, [600], bucket=600), [sequence], steps)[0]
+        return AttentionLayer(cpu, heads, [600], bucket=600).play([sequence], steps)[0]
 
     whole = attend([([], [(0, 600)])])
     assert torch.equal(attend([([0], [])] * 600), whole)

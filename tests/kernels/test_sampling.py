@@ -1,45 +1,47 @@
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 
-from chairlift.engine.messages import NewRequest, Rules, Step
+from chairlift.engine.messages import NewRequest, Rules
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.rng import draws, stream_key
 from chairlift.kernels import fields
 from chairlift.kernels.interface import Rows
 from tests.support import oracle
-from tests.support.steps import buffers_for, run
+from tests.support.steps import buffers_for, run, step_of
 
 VOCABULARY = 5003
 
 
+class Sampled(NamedTuple):
+    tokens: list
+    logprobs: list
+    draws: list  # The uniform numbers that chose the tokens.
+    output: torch.Tensor
+
+
 def sample(kernels, logits, settings, history=(0,), generated=0, masks=None):
-    """Tokens, log-probabilities, and the draws that chose them, then all of the output."""
-    rows, length = len(settings), len(history)
+    rows = len(settings)
+    length = len(history)
     buffers = buffers_for(kernels, rows, rows, length + 1, VOCABULARY)
     rules = Rules(grammar=None if masks is None else "a grammar")
     options = [Options(seed=row, logprobs=True, **each) for row, each in enumerate(settings)]
-    admissions = [
-        NewRequest(row, list(history), length - 1, each, rules, generated) for row, each in enumerate(options)
-    ]
-    buffers.load(Step(1, admissions, [], [], [(row, 1) for row in range(rows)]))
+    requests = [NewRequest(row, list(history), length - 1, each, rules, generated) for row, each in enumerate(options)]
+    buffers.load(step_of(requests, chunks=[(row, 1) for row in range(rows)]))
     if masks is not None:
         buffers.masks[:] = np.packbits(np.pad(masks, [(0, 0), (0, -VOCABULARY % 32)]), 1, "little").view(np.uint32)
         buffers.send_masks(rows)
-    batch, out = buffers.batch(rows, has_prompts=True), kernels.device.zeros((rows, fields.OUTPUTS), torch.float32)
+    batch = buffers.batch(rows, has_prompts=True)
+    out = kernels.device.zeros((rows, fields.OUTPUTS), torch.float32)
     on_device = Rows(kernels.matrix(*logits.shape, torch.float32).copy_(logits), batch.sample_count)
     run(kernels, kernels.sample, on_device, batch, out)
     tokens = out[:, fields.TOKEN].int().tolist()
     assert batch.token_table[:, length].tolist() == tokens
-    return tokens, out[:, fields.LOGPROB].tolist(), batch.sampling[:, fields.DRAW].tolist(), out.cpu()
-
-
-def assert_drawn_from(distribution, token, draw):
-    assert distribution[token] > 0
-    assert distribution[:token].sum() - 1e-5 <= draw <= distribution[: token + 1].sum() + 1e-5
+    return Sampled(tokens, out[:, fields.LOGPROB].tolist(), batch.sampling[:, fields.DRAW].tolist(), out.cpu())
 
 
 def test_each_row_draws_from_the_distribution_that_transformers_would_leave(kernels):
@@ -47,33 +49,35 @@ def test_each_row_draws_from_the_distribution_that_transformers_would_leave(kern
     settings = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
     logits = 2 * torch.randn(len(settings), VOCABULARY)
     for row, each, token, logprob, draw in zip(logits, settings, *sample(kernels, logits, settings)[:3], strict=True):
-        assert_drawn_from(oracle.sampling_distribution(row, **each), token, draw)
+        oracle.assert_drawn_from(oracle.sampling_distribution(row, **each), token, draw)
         assert logprob == pytest.approx(float(row.log_softmax(0)[token]), abs=1e-4)
 
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_penalties_biases_and_masks_change_the_draw_and_not_the_log_probabilities(kernels, masked):
-    history, prompt_length = torch.randint(0, 12, (40,)).tolist(), 30
-    settings = [
-        {"repetition_penalty": 1.7}, {"presence_penalty": 1.5}, {"frequency_penalty": 0.7},
+    history = torch.randint(0, 12, (40,)).tolist()
+    prompt_length = 30
+    settings = 2 * [
+        {"repetition_penalty": 1.7},
+        {"presence_penalty": 1.5},
+        {"frequency_penalty": 0.7},
         {"logit_bias": {3: 2.0, 4999: 12}},
-        {"repetition_penalty": 0.8, "presence_penalty": -1, "frequency_penalty": 1, "logit_bias": {5: -100}}, {},
-    ] * 2  # fmt: skip
-    logits, masks = (
-        torch.randn(len(settings), VOCABULARY),
-        torch.rand(len(settings), VOCABULARY) < (0.7 if masked else 2),
-    )
+        {"repetition_penalty": 0.8, "presence_penalty": -1, "frequency_penalty": 1, "logit_bias": {5: -100}},
+        {},
+    ]
+    logits = torch.randn(len(settings), VOCABULARY)
+    masks = torch.rand(len(settings), VOCABULARY) < (0.7 if masked else 2)
     logits[:, 12:] -= 12
     results = sample(kernels, logits, settings, history, 40 - prompt_length, masks.numpy() if masked else None)
     for row, mask, each, token, logprob, draw in zip(logits, masks, settings, *results[:3], strict=True):
         adjusted = oracle.adjust(row, history, prompt_length, **each).masked_fill(~mask, -math.inf)
-        assert_drawn_from(adjusted.softmax(0), token, draw)
+        oracle.assert_drawn_from(adjusted.softmax(0), token, draw)
         assert logprob == pytest.approx(float(row.log_softmax(0)[token]), abs=1e-4)
 
 
 def test_the_likeliest_tokens_are_listed_in_order_with_ties_by_id(kernels):
     logits = (4 * torch.randn(2, VOCABULARY)).round()
-    out = sample(kernels, logits, [{"top_logprobs": 20}, {"top_logprobs": 1}])[3]
+    out = sample(kernels, logits, [{"top_logprobs": 20}, {"top_logprobs": 1}]).output
     for row, pairs, count in zip(logits, out[:, fields.TOP :], (20, 1), strict=True):
         values, tokens = row.log_softmax(0).sort(descending=True, stable=True)
         assert pairs[0 : 2 * count : 2].tolist() == tokens[:count].tolist()
@@ -83,16 +87,19 @@ def test_the_likeliest_tokens_are_listed_in_order_with_ties_by_id(kernels):
 def test_extreme_settings_have_their_plain_meaning(kernels):
     logits = torch.randn(VOCABULARY).expand(4, -1)
     settings = [{"top_k": 2**40}, {"temperature": 1e-40}, {"top_p": 1e-300}, {"min_p": 1}]
-    unfiltered, *greedy = sample(kernels, logits, settings)[0]
+    unfiltered, *greedy = sample(kernels, logits, settings).tokens
     assert greedy == [logits[0].argmax()] * 3
-    assert unfiltered == sample(kernels, logits[:1], [{}])[0][0]
+    assert unfiltered == sample(kernels, logits[:1], [{}]).tokens[0]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_p": 0.5}], ids=str)
 def test_logits_that_are_no_distribution_mark_only_their_own_row(kernels, settings):
     logits = torch.randn(4, VOCABULARY)
-    logits[0, 4500], logits[1, 3], logits[2], logits[3, :-1] = math.nan, math.inf, -math.inf, -math.inf
+    logits[0, 4500] = math.nan
+    logits[1, 3] = math.inf
+    logits[2] = -math.inf
+    logits[3, :-1] = -math.inf
     tokens, logprobs, *_ = sample(kernels, logits, [settings] * 4)
     assert all(0 <= token < VOCABULARY for token in tokens)
     assert list(map(math.isnan, logprobs)) == [True, True, True, False]
@@ -105,3 +112,15 @@ def test_draws_are_uniform_and_unrelated_across_seeds_and_positions():
     assert np.abs(np.histogram(grid, bins=10, range=(0, 1))[0] / grid.size - 0.1).max() < 0.004
     for one, other in ((grid[1:], grid[:-1]), (grid[:, 1:], grid[:, :-1]), (grid[1:, :-1], grid[:-1, 1:])):
         assert abs(np.corrcoef(one.ravel(), other.ravel())[0, 1]) < 0.015
+
+
+@pytest.mark.parametrize("spread", [0.1, 4])
+def test_filters_are_right_wherever_the_likely_tokens_lie(kernels, spread):
+    """A GPU reads only the chunks of a row whose best token passes the filter."""
+    settings = [{"top_k": 12, "top_p": 0.9}, {"top_k": 12, "top_p": 1}, {"top_k": 0, "top_p": 0.5}] * 3
+    logits = spread * torch.randn(len(settings), VOCABULARY)
+    logits[3:6] = logits[3:6].sort().values  # All of them at the end,
+    logits[6:, 300:] = -math.inf  # or at the start, as a grammar would leave them.
+    tokens, _, numbers, _ = sample(kernels, logits, settings)
+    for row, each, token, draw in zip(logits, settings, tokens, numbers, strict=True):
+        oracle.assert_drawn_from(oracle.sampling_distribution(row, temperature=1, min_p=0, **each), token, draw)

@@ -1,16 +1,21 @@
-"""Compiles, for a chip that need not be here, every Triton variant that the executor launches at published shapes.
+"""Compiles, for a chip that need not be here, the Triton variants that the executor launches at published shapes.
 
-Usage: TRITON_INTERPRET=0 python -m tests.support.cross_compile CAPABILITY
+Usage: TRITON_INTERPRET=0 python -m tests.support.cross_compile CAPABILITY [MODEL ...] [OPTIONS]
 
-It prints a JSON line for each variant. The real runner records
-the real decoder on tensors without storage, and a stand-in for the driver turns each launch into a compilation.
+It prints a JSON line for each variant, with what its machine code holds. The real runner records the real decoder on
+tensors without storage, and a stand-in for the driver turns each launch into a compilation.
 """
 
+import argparse
+import contextlib
+import dataclasses
 import json
 import re
 import subprocess
-import sys
 import tempfile
+from collections import Counter
+from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -23,21 +28,58 @@ from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.weights.loader import Loader
 from chairlift.kernels.devices import Host
 from chairlift.kernels.formats import INT8, Weight, WeightFormat
+from chairlift.kernels.gpu.formats import MatrixShape
 from chairlift.kernels.gpu.kernel_set import GpuKernels
+from chairlift.kernels.gpu.kv_cache import HeadShape
 from chairlift.kernels.gpu.tiles import Chip
+from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support.shapes import SHAPES
 
-MULTIPROCESSORS = {80: 108, 89: 128, 90: 132}
+MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
+POSITIONS = 8192
 FLOAT8 = WeightFormat.of(torch.float8_e4m3fn, group=128)
-ONE, TWO = {"num_hidden_layers": 1}, {"num_hidden_layers": 2}
-MODELS = [  # The shape, the format of activations, that of weights if it is 8-bit, and whether the cache is FP8.
-    (SHAPES["qwen3-0.6b"] | ONE, torch.bfloat16, None, False),
-    (SHAPES["llama-3.2-1b"] | ONE, torch.float16, INT8, False),
-    (SHAPES["llama-3.1-8b"] | ONE, torch.bfloat16, None, True),
-    (SHAPES["qwen3.5-moe-small"] | TWO | {"full_attention_interval": 2}, torch.bfloat16, FLOAT8, False),
-    (SHAPES["qwen3-moe-small"] | ONE, torch.bfloat16, None, False),
-    (SHAPES["gemma4-small"] | TWO | {"hidden_size_per_layer_input": 256}, torch.bfloat16, None, False),
-]
+ONE_LAYER = {"num_hidden_layers": 1}
+TWO_LAYERS = {"num_hidden_layers": 2}  # The last layer's MLP gets only the rows that sample.
+HYBRID = TWO_LAYERS | {"full_attention_interval": 2}
+FEATURES = {  # Patterns in PTX.
+    "wgmma": r"wgmma\.mma_async",
+    "tcgen05": r"tcgen05\.mma",
+    "mma.sync": r"mma\.sync",
+    "cp.async": r"cp\.async",
+    "e4m3": r"cvt\S*\.e4m3x2",
+    "int8 to float": r"cvt\.rn\.b?f(16|32)\.s(8|16)",
+}
+COUNTED = {  # Names for the instructions that are counted in loops.
+    "BAR": "barriers",
+    "HMMA": "mma.sync",
+    "HGMMA": "wgmma",
+    "UTCHMMA": "tcgen05",
+    "LDG": "loads",
+    "LDGSTS": "cp.async",
+    "I2F": "int to float",
+}
+
+
+class Case(NamedTuple):
+    shape: dict
+    dtype: torch.dtype = torch.bfloat16
+    quantized: WeightFormat | None = None
+    float8_cache: bool = False
+
+
+CASES = {
+    "qwen3-0.6b": Case(SHAPES["qwen3-0.6b"] | ONE_LAYER),
+    "llama-3.2-1b-int8": Case(SHAPES["llama-3.2-1b"] | ONE_LAYER, torch.float16, quantized=INT8),
+    "llama-3.1-8b-fp8-cache": Case(SHAPES["llama-3.1-8b"] | ONE_LAYER, float8_cache=True),
+    "qwen3.5-moe-fp8": Case(SHAPES["qwen3.5-moe-small"] | HYBRID, quantized=FLOAT8),
+    "qwen3-moe": Case(SHAPES["qwen3-moe-small"] | TWO_LAYERS),
+    "gemma4": Case(SHAPES["gemma4-small"] | TWO_LAYERS | {"hidden_size_per_layer_input": 256}),
+}
+RARER_CASES = {  # Only when they are named.
+    "qwen3-moe-int8": Case(SHAPES["qwen3-moe-small"] | TWO_LAYERS, quantized=INT8),
+    "gemma4-fp8-cache": CASES["gemma4"]._replace(float8_cache=True),
+    "qwen3.5-moe-float32": Case(SHAPES["qwen3.5-moe-small"] | HYBRID, torch.float32),
+}
 
 
 class Nowhere(Host):
@@ -48,20 +90,25 @@ class Nowhere(Host):
 
 
 class AnyWeights:
-    def __init__(self, stored):
-        self.stored = stored
+    """Whatever the loader asks for. As in published checkpoints, matrices with few rows are not quantized."""
+
+    def __init__(self, quantized):
+        self._quantized = quantized
 
     def __contains__(self, name):
         return "lm_head" not in name
 
-    def matrix(self, name, *shape, parts=()):
-        values = torch.empty(shape[:2], device="meta")
-        if not self.stored or name.endswith(("mlp.gate.weight", "expert_gate.weight", "_a.weight", "_b.weight")):
+    def matrix(self, name, rows, inputs, parts=()):
+        values = torch.empty(rows, inputs, device="meta")
+        if not self._quantized or rows <= 32:
             return Weight.dense(values)
-        return Weight(self.stored, values.to(self.stored.dtype), values[:, :: self.stored.group])
+        return Weight(self._quantized, values.to(self._quantized.dtype), values[:, :: self._quantized.group])
 
     def vector(self, name, *shape, parts=()):
         return torch.ones(shape)
+
+    def skip(self, module):
+        pass
 
     def check_all_used(self):
         pass
@@ -69,42 +116,124 @@ class AnyWeights:
 
 class Driver:
     def __init__(self, capability):
-        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
-        self.get_current_device = self.get_current_stream = lambda *_: 0
+        self._capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self._capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
 
 
-def variants(chip):
-    compiled, launch = {}, triton.JITFunction.run
+@contextlib.contextmanager
+def launches_compiled(capability, wanted=lambda function, arguments: True):
+    """Inside it a launch only compiles. It gives the variants, by their hashes."""
+    compiled = {}
+    launch = triton.JITFunction.run
 
-    def compile_only(function, *arguments, warmup, **options):
-        kernel = launch(function, *arguments, warmup=True, **options)
-        compiled[kernel.hash] = kernel
+    def compile_only(function, *positional, warmup, **arguments):
+        if wanted(function, arguments):
+            kernel = launch(function, *positional, warmup=True, **arguments)
+            compiled[kernel.hash] = kernel
 
-    triton.runtime.driver.set_active(Driver(chip.capability))
-    triton.JITFunction.run = compile_only
-    for shape, dtype, stored, float8_cache in MODELS:
-        kernels, config = (
-            GpuKernels(Nowhere(), dtype, chip, float8_cache),
-            read_config(transformers.AutoConfig.for_model(**shape).to_dict()),
-        )
-        kernels.record = lambda operations: operations()
-        decoder = Loader(config, 8192, AnyWeights(stored), kernels, None).load()
-        capacity = Capacity("cuda", 8, 32, 8192, 256, 4096, groups=decoder.groups[1:])
-        ModelRunner(decoder, capacity, config.vocab_size, grammars=None).record(decoder.allocate_caches([8, 8]))
-    return compiled.values()
+    triton.runtime.driver.set_active(Driver(capability))
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield compiled
 
 
-def describe(kernel):
+def record(case, chip):
+    kernels = GpuKernels(Nowhere(), case.dtype, chip, case.float8_cache)
+    kernels.record = lambda operations: operations()
+    config = read_config(transformers.AutoConfig.for_model(**case.shape).to_dict())
+    model = Loader(config, POSITIONS, AnyWeights(case.quantized), kernels, dense_format=None).load()
+    capacity = Capacity(
+        device="cuda",
+        blocks=8,
+        block_size=BLOCK_SIZE,
+        max_model_len=POSITIONS,
+        max_num_seqs=256,
+        max_num_batched_tokens=4096,
+        groups=model.groups[1:],
+    )
+    ModelRunner(model, capacity, config.vocab_size, grammars=None).record(model.allocate_caches([8, 8]))
+
+
+def innermost_loops(assembly):
+    """The instructions of each loop that holds no other. A loop ends with a branch back."""
+    code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", assembly)]
+    branches = [(address, re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) for address, text in code]
+    loops = [(int(target[1], 16), address) for address, target in branches if target]
+    loops = [(first, last) for first, last in loops if last - first > 256]  # Shorter ones only wait for a barrier.
+    for first, last in loops:
+        if not any(first <= other[0] and other[1] <= last and other != (first, last) for other in loops):
+            yield [text for address, text in code if first <= address <= last]
+
+
+def count_instructions(instructions):
+    opcodes = Counter(re.sub(r"^@\S+ +", "", text).split()[0].split(".")[0] for text in instructions)
+    return {"instructions": len(instructions)} | {
+        name: opcodes[code] for code, name in COUNTED.items() if opcodes[code]
+    }
+
+
+def describe(kernel, with_loops=False):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, stack = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
-    features = {name: name in kernel.asm["ptx"] for name in ("wgmma", "mma.sync", "cp.async")}
-    return {"name": kernel.name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack, **features}
+        options = ["-res-usage", "-sass"] if with_loops else ["-res-usage"]
+        dump = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *options, file.name], text=True)
+    names = kernel.src.fn.arg_names
+    description = {
+        "name": kernel.name,
+        "constants": {names[path[0]]: value for path, value in kernel.src.constants.items() if len(path) == 1},
+        "shared": kernel.metadata.shared,
+        "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0,
+        "registers": int(re.search(r"REG:(\d+)", dump)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", dump)[1]),
+        "features": [name for name, pattern in FEATURES.items() if re.search(pattern, kernel.asm["ptx"])],
+    }
+    if with_loops:
+        description["loops"] = [count_instructions(loop) for loop in innermost_loops(dump)]
+    return description
+
+
+def kind_of_variant(function, arguments):
+    """What is left of a variant if the widths of matrices and the numbers of heads are ignored."""
+    shape = arguments.get("SHAPE")
+    if isinstance(shape, MatrixShape):
+        shape = dataclasses.replace(shape, inputs=0, outputs=0)
+    elif isinstance(shape, HeadShape):
+        shape = dataclasses.replace(shape, kv_heads=0, group=0, qkv_stride=0)
+    tiles = tuple(arguments.get(name) for name in ("QUERIES", "ROWS", "COLUMNS", "num_warps"))
+    return function.__name__, shape, tiles, arguments.get("norm") is None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("capability", type=int, choices=MULTIPROCESSORS)
+    parser.add_argument("models", nargs="*", default=CASES, help=", ".join(CASES | RARER_CASES))
+    parser.add_argument("--kernels", default="", help="only those whose name matches")
+    parser.add_argument("--few", action="store_true", help="of variants that differ only in widths, only the first")
+    parser.add_argument("--loops", action="store_true", help="also count the instructions of the innermost loops")
+    options = parser.parse_args()
+    kinds = set()
+
+    def wanted(function, arguments):
+        kind = kind_of_variant(function, arguments)
+        repeated = kind in kinds
+        kinds.add(kind)
+        return re.search(options.kernels, function.__name__) and not (options.few and repeated)
+
+    chip = Chip(options.capability, MULTIPROCESSORS[options.capability])
+    with launches_compiled(options.capability, wanted) as compiled:
+        for name in options.models:
+            record((CASES | RARER_CASES)[name], chip)
+    for kernel in compiled.values():
+        print(json.dumps(describe(kernel, options.loops), default=dataclasses.asdict))
 
 
 if __name__ == "__main__":
-    capability = int(sys.argv[1])
-    for kernel in variants(Chip(capability, MULTIPROCESSORS[capability])):
-        print(json.dumps(describe(kernel)))
+    main()

@@ -8,22 +8,25 @@ from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import Pointer, jit
 from chairlift.kernels.gpu.formats import widen
-from chairlift.kernels.gpu.kv_cache import key_offset
-from chairlift.kernels.gpu.tables import BLOCK
+from chairlift.kernels.gpu.kv_cache import STORED_PEAK, Cache, key_page, scale_pointer, slot_pointer
+from chairlift.kernels.gpu.tables import BLOCK, Table, row_of
 from chairlift.kernels.interface import Heads, Rows
 
 NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is zero and not NaN.
+SMALLEST_TOTAL = tl.constexpr(1e-30)
+LARGEST_FLOAT16 = tl.constexpr(65504.0)
 
 
 class Operands(NamedTuple):
     qkv: Pointer
-    cache: Pointer
+    cache: Cache
     out: Pointer
     score_scale: float  # It includes the change to base 2.
 
     @classmethod
     def of(cls, qkv: Rows, heads: Heads, cache: Tensor, out: Rows) -> "Operands":
-        return cls(qkv=qkv.data, cache=cache, out=out.data, score_scale=math.log2(math.e) * heads.score_scale)
+        score_scale = math.log2(math.e) * heads.score_scale
+        return cls(qkv=qkv.data, cache=Cache.of(cache), out=out.data, score_scale=score_scale)
 
 
 class Span(NamedTuple):
@@ -54,9 +57,28 @@ def empty_softmax(QUERIES: tl.constexpr, SIZE: tl.constexpr) -> Softmax:
 
 
 @jit
-def oldest_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+def read_span(spans: tl.tensor, index: tl.tensor, blocks: Table, kv_head: tl.tensor) -> Span:
+    """Without `spans`, every span is one decode."""
+    if spans is None:
+        token = index
+        tokens = 1
+    else:
+        token = tl.load(spans + 2 * index)
+        tokens = tl.load(spans + 2 * index + 1)
+    position = tl.load(blocks.positions + token)
+    return Span(token=token, tokens=tokens, position=position, blocks=row_of(blocks, token), kv_head=kv_head)
+
+
+@jit
+def _oldest_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     """The first position that a query at this one attends to."""
     return tl.zeros_like(position) if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
+
+
+@jit
+def tile_range(position: tl.tensor, tokens: tl.tensor, WINDOW: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+    """The first tile of keys that a span attends to, and the one after its last."""
+    return _oldest_seen(position, WINDOW) // KEYS, tl.cdiv(position + tokens, KEYS)
 
 
 @jit
@@ -71,8 +93,13 @@ def _query_offsets(span: Span, query: tl.tensor, STRIDE: tl.constexpr, SHAPE: tl
 
 @jit
 def load_queries(operands: Operands, span: Span, SHAPE: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
+    """With an FP8 cache the products are in float16, because a GPU widens FP8 only to that."""
     offsets, inside = _query_offsets(span, tl.arange(0, QUERIES), SHAPE.qkv_stride, SHAPE)
-    return tl.load(operands.qkv + offsets, inside, 0.0)
+    queries = tl.load(operands.qkv + offsets, inside, 0.0)
+    if operands.cache.scales is not None and queries.dtype == tl.bfloat16:
+        queries = tl.clamp(queries.to(tl.float32), -LARGEST_FLOAT16, LARGEST_FLOAT16, tl.PropagateNan.ALL)
+        queries = queries.to(tl.float16)
+    return queries
 
 
 @jit
@@ -97,19 +124,30 @@ def accumulate(
     sums, peaks, totals = softmax
     k = tl.arange(0, SHAPE.padded_size)[None, :]
     own_position = span.position + tl.minimum(tl.arange(0, queries.shape[0]) // SHAPE.group, span.tokens - 1)
-    oldest = oldest_seen(span.position, SHAPE.window)
+    oldest = _oldest_seen(span.position, SHAPE.window)
+    step = tl.arange(0, KEYS)
+    newest = span.position + span.tokens - 1
     for start in range(begin, end, KEYS):
-        position = start + tl.arange(0, KEYS)
+        position = start + step
+        # Tiles are aligned to their size. Written like this, most of the addressing stays outside the loop.
+        block_index = start // BLOCK + step // BLOCK
+        offset = step % BLOCK if KEYS >= BLOCK else (start + step) % BLOCK
         if MASKED:  # Unwritten slots can hold NaN, which a weight of zero would not hide, so they are not read.
-            written = (position >= oldest) & (position < span.position + span.tokens)
+            written = (position >= oldest) & (position <= newest)
+            block_index = tl.minimum(tl.maximum(block_index, oldest // BLOCK), newest // BLOCK)
         else:
             written = tl.full((KEYS,), True, tl.int1)
-        block = tl.load(span.blocks + position // BLOCK, written, 0)
-        slots = operands.cache + key_offset(block, span.kv_head, position, SHAPE)[:, None] + k
+        page = key_page(tl.load(span.blocks + block_index), span.kv_head, SHAPE)
+        slots = slot_pointer(operands.cache, page, offset, SHAPE)[:, None] + k
         inside = written[:, None] & (k < SHAPE.size)
 
-        keys = widen(tl.load(slots, inside, 0)).to(queries.dtype)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * operands.score_scale
+        keys = widen(tl.load(slots, inside, 0.0)).to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if operands.cache.scales is None:
+            scores *= operands.score_scale
+        else:
+            key_scales = tl.load(scale_pointer(operands.cache, page, offset, SHAPE))
+            scores *= (key_scales * (operands.score_scale / STORED_PEAK))[None, :]
         if MASKED:
             seen = position[None, :] <= own_position[:, None]
             if SHAPE.window is not None:
@@ -119,8 +157,21 @@ def accumulate(
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peaks[:, None])
         decay = tl.exp2(peaks - new_peaks)
-        values = widen(tl.load(slots + BLOCK * SHAPE.size, inside, 0)).to(queries.dtype)
-        sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
         totals = totals * decay + tl.sum(weights, 1)
         peaks = new_peaks
+        if operands.cache.scales is not None:  # STORED_PEAK waits until the end: here, small weights would underflow.
+            value_scales = tl.load(scale_pointer(operands.cache, page + 1, offset, SHAPE))
+            weights *= tl.where(written, value_scales, 0.0)[None, :]
+        values = widen(tl.load(slots + SHAPE.page_elements, inside, 0.0)).to(queries.dtype)
+        sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
     return Softmax(sums=sums, peaks=peaks, totals=totals)
+
+
+@jit
+def normalise(softmax: Softmax, operands: Operands) -> tl.tensor:
+    """Each query's output, and the log-sum-exp of its scores in base 2. A query may have seen none of a part's keys."""
+    totals = tl.maximum(softmax.totals, SMALLEST_TOTAL, tl.PropagateNan.ALL)
+    factors = 1 / totals
+    if operands.cache.scales is not None:
+        factors /= STORED_PEAK
+    return softmax.sums * factors[:, None], softmax.peaks + tl.log2(totals)

@@ -1,65 +1,87 @@
-"""Attention for the spans of prompt chunks: a program for each span and KV head."""
+"""Attention for the long spans of prompt chunks: a program for each span and KV head.
+
+If those are too few to fill the chip, as for a short chunk on a long cached context, each span's keys are split too.
+"""
 
 import triton.language as tl
 from torch import Tensor
 
+from chairlift.kernels.gpu.attention.merge import Parts, Split, finish, merge_constants
 from chairlift.kernels.gpu.attention.online_softmax import (
     Operands,
-    Span,
     accumulate,
     empty_softmax,
     load_queries,
-    oldest_seen,
-    store_output,
+    read_span,
+    tile_range,
 )
+from chairlift.kernels.gpu.attention.plan import Launches, Plan
 from chairlift.kernels.gpu.compiler import jit
 from chairlift.kernels.gpu.kv_cache import HeadShape
-from chairlift.kernels.gpu.tables import Table, row_of
-from chairlift.kernels.gpu.tiles import Tiles
-from chairlift.kernels.interface import Batch, Heads, Rows
+from chairlift.kernels.gpu.tables import Table
+from chairlift.kernels.interface import Rows
+
+FEWEST_KEYS = tl.constexpr(512)  # In a part. Storing and merging it moves as many bytes as 256 keys and values have.
 
 
 @jit
 def _attend_prefill(
     operands: Operands,
     blocks: Table,
-    decode_count: tl.tensor,
-    span_count: tl.tensor,
     spans: tl.tensor,
+    plan: Plan,
+    parts: Parts,
     SHAPE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    LANES: tl.constexpr,
+    MERGED_QUERIES: tl.constexpr,
+    MERGED_PARTS: tl.constexpr,
 ) -> None:
-    index = tl.load(span_count) - 1 - tl.program_id(1)  # The longest context starts first.
-    if index >= tl.load(decode_count):
-        token = tl.load(spans + 2 * index)
-        span = Span(
-            token=token,
-            tokens=tl.load(spans + 2 * index + 1),
-            position=tl.load(blocks.positions + token),
-            blocks=row_of(blocks, token),
-            kv_head=tl.program_id(0),
-        )
-        queries = load_queries(operands, span, SHAPE, QUERIES)
-        softmax = empty_softmax(QUERIES, SHAPE.padded_size)
-        masked_from = oldest_seen(span.position, SHAPE.window) // KEYS * KEYS
-        if SHAPE.window is None:  # Tiles that end before the span need no causal mask.
-            masked_from = span.position // KEYS * KEYS
-            softmax = accumulate(softmax, queries, operands, span, 0, masked_from, SHAPE, KEYS, MASKED=False)
-        end = span.position + span.tokens
-        softmax = accumulate(softmax, queries, operands, span, masked_from, end, SHAPE, KEYS, MASKED=True)
-        store_output(operands, span, tl.arange(0, QUERIES), softmax.sums / softmax.totals[:, None], SHAPE)
+    long_count = tl.load(plan.long_count)
+    most_parts = tl.maximum(LANES // tl.maximum(long_count, 1), 1)
+    listed = tl.program_id(1) // most_parts
+    part = tl.program_id(1) % most_parts
+    if listed < long_count:
+        span = read_span(spans, tl.load(plan.long_spans + listed), blocks, kv_head=tl.program_id(0))
+        first_tile, end_tile = tile_range(span.position, span.tokens, SHAPE.window, KEYS)
+        share = tl.maximum(tl.cdiv(end_tile - first_tile, most_parts), FEWEST_KEYS // KEYS)
+        begin = (first_tile + part * share) * KEYS
+        end = tl.minimum(begin + share * KEYS, end_tile * KEYS)
+        if begin < end:
+            first_part = listed * most_parts
+            split = Split(
+                own_part=tl.program_id(1),
+                first_part=first_part,
+                parts=tl.cdiv(end_tile - first_tile, share),
+                counter=first_part,
+            )
+            queries = load_queries(operands, span, SHAPE, QUERIES)
+            softmax = empty_softmax(QUERIES, SHAPE.padded_size)
+            masked_from = begin
+            # Tiles that end before the span need no causal mask. With wider heads, a second loop would spill registers.
+            if SHAPE.window is None and SHAPE.padded_size <= 128:
+                masked_from = tl.minimum(tl.maximum(span.position // KEYS * KEYS, begin), end)
+                softmax = accumulate(softmax, queries, operands, span, begin, masked_from, SHAPE, KEYS, MASKED=False)
+            softmax = accumulate(softmax, queries, operands, span, masked_from, end, SHAPE, KEYS, MASKED=True)
+            finish(softmax, operands, parts, span, split, SHAPE, MERGED_QUERIES, MERGED_PARTS)
 
 
-def attend_prefill(qkv: Rows, heads: Heads, batch: Batch, cache: Tensor, out: Rows, tiles: Tiles) -> None:
-    _attend_prefill[heads.kv, len(batch.spans)](
+def attend_prefill(launches: Launches, plan: Plan, qkv: Rows, cache: Tensor, out: Rows) -> None:
+    heads = launches.heads
+    batch = launches.batch
+    tiles = launches.prefill_tiles
+    lanes = launches.lanes(tiles)
+    _attend_prefill[heads.kv, max(launches.most_long_spans, lanes)](
         operands=Operands.of(qkv, heads, cache, out),
         blocks=Table.of(batch.block_table, batch),
-        decode_count=batch.decode_count,
-        span_count=batch.span_count,
         spans=batch.spans,
-        SHAPE=HeadShape.of(heads, qkv),
+        plan=plan,
+        parts=Parts.allocate(lanes, heads, tiles, plan),
+        SHAPE=HeadShape.of(heads, qkv, cache),
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
+        LANES=lanes,
+        **merge_constants(heads, tiles, queries=tiles.queries),
         **tiles.launch_options,
     )

@@ -1,78 +1,118 @@
-"""The causal depthwise convolution of queries, keys and values, followed by SiLU."""
+"""The causal depthwise convolution of queries, keys and values, followed by SiLU.
+
+A program takes some channels of one chunk of a run, and slides a window of inputs along it in registers.
+"""
 
 import triton.language as tl
 from torch import Tensor
 
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, jit
-from chairlift.kernels.gpu.gated_delta_rule.runs import RuleShape, Run, read_run, state_floats
-from chairlift.kernels.gpu.tables import Table
+from chairlift.kernels.gpu.compiler import cdiv, jit
+from chairlift.kernels.gpu.gated_delta_rule.runs import (
+    RuleShape,
+    Run,
+    Runs,
+    find_chunk,
+    most_chunks,
+    padded_runs,
+    read_run,
+    state_floats,
+)
 from chairlift.kernels.interface import Batch, DeltaRule, Rows
 
-CHANNELS = tl.constexpr(128)  # In one tile.
-TOKENS = tl.constexpr(16)
+CHANNELS = tl.constexpr(512)  # Four for each thread, so that 16-bit and 32-bit tensors are spread over threads alike.
+CHUNK = tl.constexpr(32)
+TOKENS_AT_ONCE = 8
 
 
 @jit
-def _inputs_at(
-    step: tl.tensor,
+def _inputs_before(
+    end: tl.tensor,
     channel: tl.tensor,
     x: tl.tensor,
     histories: tl.tensor,
     run: Run,
     STRIDE: tl.constexpr,
     SHAPE: tl.constexpr,
-) -> tl.tensor:
-    """The inputs at these steps of the run. Those before it come from the cache, or are zero before the sequence."""
+    HISTORY: tl.constexpr,
+) -> tl.tuple:
+    """The history that this step of the run needs, oldest first.
+
+    Inputs before the run come from the cache, and those before the sequence are zero.
+    """
     inside = channel < SHAPE.channels
-    own = tl.load(x + (run.token + step) * STRIDE + channel, inside & (step >= 0) & (step < run.tokens), 0.0)
-    cached = histories + run.source + (step + SHAPE.history) * SHAPE.channels + channel
-    return own.to(tl.float32) + tl.load(cached, inside & (step < 0) & (run.position + step >= 0), 0.0)
+    inputs: tl.tuple = ()
+    for age in tl.static_range(HISTORY):
+        step = tl.broadcast_to(end - HISTORY + age, channel.shape)
+        own = tl.load(x + (run.token + step) * STRIDE + channel, inside & (step >= 0), 0.0)
+        cached = histories + run.source + (step + HISTORY) * SHAPE.channels + channel
+        inputs += (own.to(tl.float32) + tl.load(cached, inside & (step < 0) & (run.position + step >= 0), 0.0),)
+    return inputs
 
 
 @jit
 def _convolve(
     x: tl.tensor,
-    taps: tl.tensor,
+    all_taps: tl.tensor,
     out: tl.tensor,
     histories: tl.tensor,
-    run_count: tl.tensor,
-    runs: tl.tensor,
-    blocks: Table,
+    runs: Runs,
+    RUNS: tl.constexpr,  # Or None, if every run is one decode.
     STRIDE: tl.constexpr,
     SHAPE: tl.constexpr,
+    HISTORY: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
-    if tl.program_id(1) < tl.load(run_count):
-        run = read_run(runs, tl.program_id(1), blocks, SHAPE)
-        channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    index = tl.program_id(1)
+    first = 0
+    if RUNS is not None:
+        index, first = find_chunk(runs, tl.program_id(1), SHORTEST=1, RUNS=RUNS, CHUNK=CHUNK)
+    if index < tl.load(runs.live):
+        run = read_run(runs, index, SHAPE)
+        channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
         inside = channel < SHAPE.channels
-        offset = tl.arange(0, TOKENS)[:, None]
-        for start in range(0, run.tokens, TOKENS):
-            step = start + offset
-            total = tl.zeros((TOKENS, CHANNELS), tl.float32)
-            for tap in tl.static_range(SHAPE.history + 1):
-                values = _inputs_at(step + tap - SHAPE.history, channel, x, histories, run, STRIDE, SHAPE)
-                total += values * tl.load(taps + tap * SHAPE.channels + channel, inside, 0.0)
-            place = out + (run.token + step) * SHAPE.channels + channel
-            tl.store(place, total * tl.sigmoid(total), inside & (step < run.tokens))
-        last = _inputs_at(run.tokens - SHAPE.history + offset, channel, x, histories, run, STRIDE, SHAPE)
-        tl.debug_barrier()  # The history that is written can be the one that was read.
-        tl.store(histories + run.target + offset * SHAPE.channels + channel, last, inside & (offset < SHAPE.history))
+        taps: tl.tuple = ()
+        for tap in tl.static_range(HISTORY + 1):
+            taps += (tl.load(all_taps + tap * SHAPE.channels + channel, inside, 0.0),)
+
+        history = _inputs_before(first, channel, x, histories, run, STRIDE, SHAPE, HISTORY)
+        for start in range(first, tl.minimum(first + CHUNK, run.tokens), TOKENS):
+            window = history
+            for i in tl.static_range(TOKENS):  # All the reads come first, so that they are in flight together.
+                newest = x + (run.token + tl.minimum(start + i, run.tokens - 1)) * STRIDE + channel
+                window += (tl.load(newest, inside, 0.0).to(tl.float32),)
+            for i in tl.static_range(TOKENS):
+                total = tl.zeros((CHANNELS,), tl.float32)
+                for tap in tl.static_range(HISTORY + 1):
+                    total += window[i + tap] * taps[tap]
+                if start + i < run.tokens:
+                    tl.store(
+                        out + (run.token + start + i) * SHAPE.channels + channel, total * tl.sigmoid(total), inside
+                    )
+            history = window[TOKENS:]
+
+        if first == 0:  # The new history can overwrite the old, so the one program that reads that also writes this.
+            last = _inputs_before(run.tokens, channel, x, histories, run, STRIDE, SHAPE, HISTORY)
+            tl.debug_barrier()
+            for age in tl.static_range(HISTORY):
+                tl.store(histories + run.target + age * SHAPE.channels + channel, last[age], inside)
 
 
 def convolve(qkv: Rows, rule: DeltaRule, batch: Batch, cache: Tensor) -> Tensor:
     """Also leaves each run's last inputs in the cache."""
     shape = RuleShape.of(rule)
     out = qkv.data.new_empty(len(qkv.data), shape.channels)
-    _convolve[cdiv(shape.channels, CHANNELS.value), len(batch.runs)](
+    chunks = most_chunks(batch, shortest=1, chunk=CHUNK.value) if batch.has_prompts else len(batch.runs)
+    _convolve[cdiv(shape.channels, CHANNELS.value), chunks](
         x=qkv.data,
-        taps=rule.taps,
+        all_taps=rule.taps,
         out=out,
         histories=cache[:, state_floats(rule) :],
-        run_count=batch.run_count,
-        runs=batch.runs,
-        blocks=Table.of(batch.block_table, batch),
+        runs=Runs.of(batch),
+        RUNS=padded_runs(batch) if batch.has_prompts else None,
         STRIDE=qkv.data.stride(0),
         SHAPE=shape,
-        maxnreg=MOST_REGISTERS,
+        HISTORY=len(rule.taps) - 1,
+        TOKENS=TOKENS_AT_ONCE if batch.has_prompts else 1,
+        num_warps=4,
     )
     return out

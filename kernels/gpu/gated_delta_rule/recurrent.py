@@ -1,59 +1,62 @@
-"""The delta rule, token by token. A program keeps some rows of one head's state in registers for a whole run."""
+"""The delta rule for short runs, token by token. A program keeps some rows of one head's state in registers."""
 
 import triton.language as tl
 
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, jit
 from chairlift.kernels.gpu.gated_delta_rule.runs import (
     NORM_EPSILON,
+    SHORTEST_CHUNKED,
     Operands,
     RuleShape,
+    Run,
+    Runs,
     head_columns,
     load_gates,
     load_state,
     read_run,
     store_state,
 )
-from chairlift.kernels.gpu.tables import Table
 from chairlift.kernels.interface import Batch, DeltaRule
 
 VALUES = tl.constexpr(16)  # Rows of the state for each program.
 
 
 @jit
-def _run_recurrent(
-    operands: Operands, run_count: tl.tensor, runs: tl.tensor, blocks: Table, SHAPE: tl.constexpr
-) -> None:
-    head = tl.program_id(1)
-    if tl.program_id(2) < tl.load(run_count):
-        run = read_run(runs, tl.program_id(2), blocks, SHAPE)
-        k = tl.arange(0, SHAPE.padded_key_size)
-        v = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
-        state = load_state(operands, run, head, v, SHAPE)
-        query_column, key_column, value_column = head_columns(head, SHAPE)
-        for step in tl.range(run.tokens, num_stages=3):
-            token = run.token + step
-            row = operands.qkv + token * SHAPE.channels
-            query = tl.load(row + query_column + k, k < SHAPE.key_size, 0.0).to(tl.float32)
-            key = tl.load(row + key_column + k, k < SHAPE.key_size, 0.0).to(tl.float32)
-            value = tl.load(row + value_column + v, v < SHAPE.value_size, 0.0).to(tl.float32)
-            write, log_decay = load_gates(operands, token, head, SHAPE)
-            query *= tl.rsqrt((tl.sum(query * query) + NORM_EPSILON) * SHAPE.key_size)
-            key *= tl.rsqrt(tl.sum(key * key) + NORM_EPSILON)
+def _step_through(operands: Operands, run: Run, head: tl.tensor, v: tl.tensor, SHAPE: tl.constexpr) -> None:
+    k = tl.arange(0, SHAPE.padded_key_size)
+    state = load_state(operands, run, head, v, SHAPE)
+    query_column, key_column, value_column = head_columns(head, SHAPE)
+    for step in tl.range(run.tokens, num_stages=3):
+        token = run.token + step
+        row = operands.qkv + token * SHAPE.channels
+        query = tl.load(row + query_column + k, k < SHAPE.key_size, 0.0).to(tl.float32)
+        key = tl.load(row + key_column + k, k < SHAPE.key_size, 0.0).to(tl.float32)
+        value = tl.load(row + value_column + v, v < SHAPE.value_size, 0.0).to(tl.float32)
+        write, log_decay = load_gates(operands, token, head, SHAPE)
+        query *= tl.rsqrt((tl.sum(query * query) + NORM_EPSILON) * SHAPE.key_size)
+        key *= tl.rsqrt(tl.sum(key * key) + NORM_EPSILON)
 
-            state *= tl.exp(log_decay)
-            correction = (value - tl.sum(state * key[None, :], 1)) * write
-            state += correction[:, None] * key[None, :]
-            out = operands.out + (token * SHAPE.value_heads + head) * SHAPE.value_size
-            tl.store(out + v, tl.sum(state * query[None, :], 1), v < SHAPE.value_size)
-        store_state(operands, run, head, v, state, SHAPE)
+        state *= tl.exp(log_decay)
+        correction = (value - tl.sum(state * key[None, :], 1)) * write
+        state += correction[:, None] * key[None, :]
+        out = operands.out + (token * SHAPE.value_heads + head) * SHAPE.value_size
+        tl.store(out + v, tl.sum(state * query[None, :], 1), v < SHAPE.value_size)
+    store_state(operands, run, head, v, state, SHAPE)
+
+
+@jit
+def _run_recurrent(operands: Operands, runs: Runs, SHAPE: tl.constexpr) -> None:
+    if tl.program_id(2) < tl.load(runs.live):
+        run = read_run(runs, tl.program_id(2), SHAPE)
+        if run.tokens < SHORTEST_CHUNKED:
+            v = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+            _step_through(operands, run, head=tl.program_id(1), v=v, SHAPE=SHAPE)
 
 
 def run_recurrent(operands: Operands, rule: DeltaRule, batch: Batch) -> None:
     _run_recurrent[cdiv(rule.value_size, VALUES.value), rule.value_heads, len(batch.runs)](
         operands=operands,
-        run_count=batch.run_count,
-        runs=batch.runs,
-        blocks=Table.of(batch.block_table, batch),
+        runs=Runs.of(batch),
         SHAPE=RuleShape.of(rule),
         num_warps=1,
         maxnreg=MOST_REGISTERS,

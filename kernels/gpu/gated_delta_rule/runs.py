@@ -9,11 +9,14 @@ from typing import NamedTuple
 import triton.language as tl
 
 from chairlift.kernels.gpu.compiler import Pointer, jit, next_power_of_2
+from chairlift.kernels.gpu.ragged import find_tile
 from chairlift.kernels.gpu.tables import BLOCK, Table, row_of
 from chairlift.kernels.gpu.tiles import SMALLEST_DOT
-from chairlift.kernels.interface import DeltaRule
+from chairlift.kernels.interface import Batch, DeltaRule
 
 NORM_EPSILON = tl.constexpr(1e-6)
+SHORTEST_CHUNKED = tl.constexpr(16)  # Shorter runs go token by token.
+FEWEST_RUNS = 256  # Kernels have room for at least this many, so that most buckets share one compiled variant.
 
 
 @dataclass(frozen=True)
@@ -24,20 +27,17 @@ class RuleShape:
     padded_key_size: int
     value_size: int
     channels: int  # Of a token: all queries, then all keys, then all values.
-    history: int  # Earlier tokens that the convolution reads.
     block_floats: int
 
     @classmethod
     def of(cls, rule: DeltaRule) -> "RuleShape":
-        taps, channels = rule.taps.shape
         return cls(
             key_heads=rule.key_heads,
             value_heads=rule.value_heads,
             key_size=rule.key_size,
             padded_key_size=max(SMALLEST_DOT, next_power_of_2(rule.key_size)),
             value_size=rule.value_size,
-            channels=channels,
-            history=taps - 1,
+            channels=rule.taps.shape[1],
             block_floats=block_floats(rule),
         )
 
@@ -49,6 +49,16 @@ class Operands(NamedTuple):
     rate_bias: Pointer
     states: Pointer
     out: Pointer
+
+
+class Runs(NamedTuple):
+    live: Pointer  # [1]: how many there are
+    ranges: Pointer  # [runs, 2]: first token and token count
+    blocks: Table
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Runs":
+        return cls(live=batch.run_count, ranges=batch.runs, blocks=Table.of(batch.block_table, batch))
 
 
 class Run(NamedTuple):
@@ -67,12 +77,49 @@ def block_floats(rule: DeltaRule) -> int:
     return state_floats(rule) + rule.taps[1:].numel()
 
 
+def padded_runs(batch: Batch) -> int:
+    return max(FEWEST_RUNS, next_power_of_2(len(batch.runs)))
+
+
+def most_runs(batch: Batch, shortest: int) -> int:
+    """The most that a step can have, of at least this length."""
+    return min(len(batch.runs), len(batch.rows) // shortest)
+
+
+def most_chunks(batch: Batch, shortest: int, chunk: int) -> int:
+    """The most that a step can have, if those runs are cut into chunks of this many tokens."""
+    return most_runs(batch, shortest) + len(batch.rows) // chunk
+
+
 @jit
-def read_run(runs: tl.tensor, index: tl.tensor, blocks: Table, SHAPE: tl.constexpr) -> Run:
-    token = tl.load(runs + 2 * index)
-    tokens = tl.load(runs + 2 * index + 1)
-    position = tl.load(blocks.positions + token)
-    own_blocks = row_of(blocks, token)
+def _run_lengths(runs: Runs, RUNS: tl.constexpr) -> tl.tensor:
+    index = tl.arange(0, RUNS)
+    return tl.load(runs.ranges + 2 * index + 1, index < tl.load(runs.live), 0)
+
+
+@jit
+def find_chunk(
+    runs: Runs, chunk: tl.tensor, SHORTEST: tl.constexpr, RUNS: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """A chunk's run, or RUNS if there is no such chunk, and its first step there. Shorter runs are left out."""
+    tokens = _run_lengths(runs, RUNS)
+    return find_tile(tl.where(tokens >= SHORTEST, tokens, 0), chunk, CHUNK)
+
+
+@jit
+def find_long_run(runs: Runs, number: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
+    """Counting only those that are taken in chunks, the index of this run. RUNS if there are fewer."""
+    is_long = _run_lengths(runs, RUNS) >= SHORTEST_CHUNKED
+    index, _ = find_tile(is_long.to(tl.int32), number, TILE_SIZE=1)
+    return index
+
+
+@jit
+def read_run(runs: Runs, index: tl.tensor, SHAPE: tl.constexpr) -> Run:
+    token = tl.load(runs.ranges + 2 * index)
+    tokens = tl.load(runs.ranges + 2 * index + 1)
+    position = tl.load(runs.blocks.positions + token)
+    own_blocks = row_of(runs.blocks, token)
     source = tl.load(own_blocks + (position - 1) // BLOCK, position > 0, 0)
     target = tl.load(own_blocks + (position + tokens - 1) // BLOCK)
     return Run(

@@ -1,3 +1,5 @@
+"""Compiles the kernels for chips that are not here, and reads their machine code."""
+
 import json
 import os
 import re
@@ -11,20 +13,49 @@ import pytest
 from chairlift.kernels import gpu
 
 pytestmark = pytest.mark.slow
-SHARED_KB = {80: 163, 89: 99, 90: 227}
+
+OLDEST_TRITON = Path(__file__).parents[3] / "build/triton-3.6"  # .ci/run installs it.
+SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_MEMORY_COLUMNS = 512  # Only the B200 has it.
+TARGETS = [(triton, capability) for triton in ("installed", "3.6") for capability in SHARED_KB]
+MAIN_TARGET = ("3.6", 90)
+HAVE_PRODUCTS = ("_attend_", "_project_quantized", "_project_experts", "_prepare_chunks", "_scan_chunks")
+
+
+def compile_for(triton, capability, *options, module="tests.support.cross_compile"):
+    """Another process compiles, because this one has Triton's interpreter switched on."""
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    if triton == "3.6":
+        environment["PYTHONPATH"] = os.pathsep.join([str(OLDEST_TRITON), os.environ.get("PYTHONPATH", "")])
+    output = subprocess.check_output([sys.executable, "-m", module, str(capability), *options], env=environment)
+    return [json.loads(line) for line in output.splitlines()]
 
 
 @pytest.fixture(scope="module")
-def compiled():
-    """Other processes compile, because this one has Triton's interpreter switched on."""
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+def compilations(request):
+    """All the selected targets start at once. One gets every variant, and the others one of each kind."""
+    selected = [item.callspec.params.get("variants") for item in request.session.items if hasattr(item, "callspec")]
+    with ThreadPoolExecutor(2) as pool:
+        yield {
+            target: pool.submit(compile_for, *target, *([] if target == MAIN_TARGET else ["--few"]))
+            for target in TARGETS
+            if target in selected and (target[0] != "3.6" or OLDEST_TRITON.exists())
+        }
 
-    def compile_for(capability):
-        command = [sys.executable, "-m", "tests.support.cross_compile", str(capability)]
-        return list(map(json.loads, subprocess.check_output(command, env=environment).splitlines()))
 
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(SHARED_KB, pool.map(compile_for, SHARED_KB), strict=True))
+@pytest.fixture
+def variants(request, compilations):
+    if request.param not in compilations:
+        assert "CI" not in os.environ, f"{OLDEST_TRITON} is missing"
+        pytest.skip(f"Triton 3.6 is not in {OLDEST_TRITON}")
+    return compilations[request.param].result()
+
+
+each_target = pytest.mark.parametrize(
+    ("variants", "capability"),
+    [pytest.param(target, target[1], id=f"triton {target[0]} sm_{target[1]}") for target in TARGETS],
+    indirect=["variants"],
+)
 
 
 def launched_kernels():
@@ -32,17 +63,54 @@ def launched_kernels():
     return {name for source in sources for name in re.findall(r"^ +(_\w+)\[", source, re.M)}
 
 
-@pytest.mark.parametrize("capability", SHARED_KB)
-def test_every_kernel_compiles_fits_in_shared_memory_and_does_not_spill(compiled, capability):
-    variants = compiled[capability]
+def too_large(variants, capability):
+    shared_bytes = SHARED_KB[capability] << 10
+    return [
+        each
+        for each in variants
+        if each["shared"] > shared_bytes or each["tensor_memory"] > TENSOR_MEMORY_COLUMNS or each["stack"]
+    ]
+
+
+def meant_products(variant, capability):
+    """The tensor-core instructions of which a variant must have one."""
+    constants = variant["constants"]
+    is_wide = constants.get("ROWS", 64) >= 64 and variant["name"] != "_attend_decodes"
+    if is_wide and capability == 90:
+        return {"wgmma"}
+    if is_wide and capability == 100 and constants.get("QUERIES", 64) >= 64:
+        return {"tcgen05"}
+    return {"mma.sync", "wgmma", "tcgen05"}
+
+
+def without_their_products(variants, capability):
+    multiplying = [each for each in variants if each["name"].startswith(HAVE_PRODUCTS)]
+    return [each for each in multiplying if not meant_products(each, capability) & set(each["features"])]
+
+
+@each_target
+def test_every_kernel_compiles_fits_in_shared_memory_and_does_not_spill(variants, capability):
     assert {variant["name"] for variant in variants} == launched_kernels()
-    assert [
-        variant for variant in variants if variant["shared"] > SHARED_KB[capability] << 10 or variant["stack"]
-    ] == []
+    assert too_large(variants, capability) == []
 
 
-@pytest.mark.parametrize("capability", SHARED_KB)
-def test_attention_uses_tensor_cores_and_loads_ahead(compiled, capability):
-    attention = [variant for variant in compiled[capability] if variant["name"].startswith("_attend")]
-    assert all((variant["wgmma"] or variant["mma.sync"]) and variant["cp.async"] for variant in attention)
-    assert any(variant["wgmma"] for variant in attention) == (capability == 90)
+@each_target
+def test_products_use_the_chips_tensor_cores_and_attention_reads_ahead(variants, capability):
+    assert without_their_products(variants, capability) == []
+    assert all("cp.async" in each["features"] for each in variants if each["name"].startswith("_attend_"))
+
+
+@each_target
+def test_8_bit_numbers_are_widened_by_the_fast_instructions(variants, capability):
+    projections = [each for each in variants if each["name"].startswith("_project_")]
+    assert not any("int8 to float" in each["features"] for each in projections)
+    with_float8 = {each["name"] for each in variants if "e4m3" in each["features"]}
+    readers = {"_attend_decodes", "_attend_prefill", "_project_row", "_project_quantized", "_project_experts"}
+    assert readers <= with_float8 if capability >= 89 else not with_float8
+
+
+def test_tiles_that_are_too_large_or_too_small_for_the_chip_are_noticed():
+    too_narrow, overflowing, spilling = compile_for("installed", 90, module="tests.kernels.gpu.planted_tiles")
+    assert without_their_products([too_narrow, overflowing], 90) == [too_narrow]
+    assert too_large([too_narrow, overflowing, spilling], 90) == [overflowing, spilling]
+    assert (overflowing["stack"], spilling["shared"] <= SHARED_KB[90] << 10) == (0, True)

@@ -1,0 +1,112 @@
+"""Ends a program's attention. If a span's keys were split among programs, the last one to finish merges their parts.
+
+That saves a launch, and no program ever waits for another. Each stores its part, passes a barrier, and counts itself
+with an atomic that releases its stores and acquires those of the programs before it.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from chairlift.kernels.gpu.attention.online_softmax import NO_SCORE, Operands, Softmax, Span, normalise, store_output
+from chairlift.kernels.gpu.attention.plan import Plan
+from chairlift.kernels.gpu.compiler import Pointer, jit
+from chairlift.kernels.gpu.kv_cache import padded_size
+from chairlift.kernels.gpu.tiles import Tiles
+from chairlift.kernels.interface import Heads
+
+FLOATS_PER_WARP = 1024  # Read at once while merging.
+
+
+class Parts(NamedTuple):
+    outputs: Pointer  # [parts, KV heads, queries, padded size]: the attention over one part's keys
+    log_totals: Pointer  # [parts, KV heads, queries]: the log-sum-exp of its scores, in base 2
+    arrivals: Pointer
+
+    @classmethod
+    def allocate(cls, count: int, heads: Heads, tiles: Tiles, plan: Plan) -> "Parts":
+        log_totals = plan.arrivals.new_empty((count, heads.kv, tiles.queries), dtype=torch.float32)
+        outputs = log_totals.new_empty((*log_totals.shape, padded_size(heads)))
+        return cls(outputs=outputs, log_totals=log_totals, arrivals=plan.arrivals)
+
+
+class Split(NamedTuple):
+    """A program's place among those that share its span."""
+
+    own_part: tl.tensor
+    first_part: tl.tensor  # The span's parts are consecutive.
+    parts: tl.tensor
+    counter: tl.tensor  # A row of `arrivals` that no other split span uses.
+
+
+def merge_constants(heads: Heads, tiles: Tiles, queries: int) -> dict[str, int]:
+    """How many queries and parts are merged at once, for up to this many queries."""
+    vectors = FLOATS_PER_WARP * tiles.warps // padded_size(heads)
+    queries = min(queries, vectors // 4)
+    return {"MERGED_QUERIES": queries, "MERGED_PARTS": vectors // queries}
+
+
+@jit
+def _merge(
+    operands: Operands,
+    parts: Parts,
+    span: Span,
+    split: Split,
+    query: tl.tensor,
+    SHAPE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:
+    """The online softmax again, with a part in the place of a key. ".cg" reads past the multiprocessor's own cache."""
+    size: tl.constexpr = SHAPE.padded_size
+    sums = tl.zeros((query.shape[0], size), tl.float32)
+    peaks = tl.full(query.shape, NO_SCORE, tl.float32)
+    totals = tl.zeros(query.shape, tl.float32)
+    exists = query < span.tokens * SHAPE.group
+    for start in range(0, split.parts, AT_ONCE):
+        part = start + tl.arange(0, AT_ONCE)[:, None]
+        present = (part < split.parts) & exists[None, :]
+        place = ((split.first_part + part) * SHAPE.kv_heads + span.kv_head) * QUERIES + query[None, :]
+        elements = place[:, :, None] * size + tl.arange(0, size)[None, None, :]
+        outputs = tl.load(parts.outputs + elements, present[:, :, None], 0.0, cache_modifier=".cg")
+        scores = tl.load(parts.log_totals + place, present, -math.inf, cache_modifier=".cg")
+        new_peaks = tl.maximum(peaks, tl.max(scores, 0))
+        weights = tl.exp2(scores - new_peaks[None, :])
+        decay = tl.exp2(peaks - new_peaks)
+        sums = sums * decay[:, None] + tl.sum(weights[:, :, None] * outputs, 0)
+        totals = totals * decay + tl.sum(weights, 0)
+        peaks = new_peaks
+    store_output(operands, span, query, sums / tl.where(exists, totals, 1.0)[:, None], SHAPE)
+
+
+@jit
+def finish(
+    softmax: Softmax,
+    operands: Operands,
+    parts: Parts,
+    span: Span,
+    split: Split,
+    SHAPE: tl.constexpr,
+    MERGED_QUERIES: tl.constexpr,
+    MERGED_PARTS: tl.constexpr,
+) -> None:
+    queries: tl.constexpr = softmax.sums.shape[0]
+    query = tl.arange(0, queries)
+    outputs, log_totals = normalise(softmax, operands)
+    if split.parts == 1:
+        store_output(operands, span, query, outputs, SHAPE)
+    else:
+        exists = query < span.tokens * SHAPE.group
+        place = (split.own_part * SHAPE.kv_heads + span.kv_head) * queries + query
+        elements = place[:, None] * SHAPE.padded_size + tl.arange(0, SHAPE.padded_size)[None, :]
+        tl.store(parts.outputs + elements, outputs, exists[:, None])
+        tl.store(parts.log_totals + place, log_totals, exists)
+        tl.debug_barrier()  # One thread makes the atomic, so all the others' stores must come before it.
+        counter = parts.arrivals + split.counter * SHAPE.kv_heads + span.kv_head
+        if tl.atomic_add(counter, 1, sem="acq_rel") == split.parts - 1:
+            tl.atomic_xchg(counter, 0, sem="relaxed")
+            for start in range(0, span.tokens * SHAPE.group, MERGED_QUERIES):
+                some = start + tl.arange(0, MERGED_QUERIES)
+                _merge(operands, parts, span, split, some, SHAPE, queries, MERGED_PARTS)

@@ -1,0 +1,134 @@
+"""Shares out a step's attention, on the device, once for all layers of one shape.
+
+Short spans (decodes, and the few tokens that check a draft) are limited by reading the cache. Their tiles of keys lie
+end to end in a work list, and each "lane" takes an equal share of it. A lane is one program for each KV head.
+Long spans are limited by arithmetic. They are only listed, and each gets programs of its own.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from chairlift.kernels.gpu.attention.online_softmax import tile_range
+from chairlift.kernels.gpu.compiler import Pointer, jit, next_power_of_2
+from chairlift.kernels.gpu.tiles import Chip, Tiles
+from chairlift.kernels.interface import Batch, Heads
+
+FEWEST_SPANS = 512  # A plan has room for at least this many, so that most buckets share one compiled variant.
+
+
+class Launches(NamedTuple):
+    """The sizes of a layer's attention kernels, for one recording."""
+
+    heads: Heads
+    batch: Batch
+    chip: Chip
+    decode_tiles: Tiles
+    prefill_tiles: Tiles
+
+    def lanes(self, tiles: Tiles) -> int:
+        """As many as the chip runs at once."""
+        return max(1, tiles.programs * self.chip.multiprocessors // self.heads.kv)
+
+    @property
+    def short_tokens(self) -> int:
+        """The most that a short span has."""
+        return self.decode_tiles.queries // self.heads.group
+
+    @property
+    def most_long_spans(self) -> int:
+        return min(len(self.batch.spans), len(self.batch.rows) // (self.short_tokens + 1))
+
+    @property
+    def padded_spans(self) -> int:
+        return max(FEWEST_SPANS, next_power_of_2(len(self.batch.spans)))
+
+
+class Plan(NamedTuple):
+    """Views of the one tensor that `plan_attention` returns."""
+
+    share: Pointer  # [1]: the tiles of the work list that a lane takes
+    lane_spans: Pointer  # [lanes, 2]: each lane has tiles of the spans in this range
+    tile_starts: Pointer  # [spans + 1]: where each span starts in the work list. A long span takes no room there.
+    long_count: Pointer  # [1]
+    long_spans: Pointer  # [spans]: their indices, with the longest context first
+    arrivals: Pointer  # [lanes, KV heads]: the counters of `merge`, which are zero between launches
+
+    @staticmethod
+    def sizes(launches: Launches) -> list[int]:
+        """Each is rounded up, so that the views start on 16 bytes whatever the sizes are."""
+        lanes = max(launches.lanes(launches.decode_tiles), launches.lanes(launches.prefill_tiles))
+        spans = launches.padded_spans
+        sizes = Plan(
+            share=1,
+            lane_spans=2 * lanes,
+            tile_starts=spans + 1,
+            long_count=1,
+            long_spans=spans,
+            arrivals=lanes * launches.heads.kv,
+        )
+        return [size + -size % 4 for size in sizes]
+
+    @classmethod
+    def of(cls, plan: Tensor, launches: Launches) -> "Plan":
+        return cls(*torch.split(plan, cls.sizes(launches)))
+
+
+@jit
+def _plan(
+    plan: Plan,
+    span_count: tl.tensor,
+    spans: tl.tensor,
+    positions: tl.tensor,
+    SHORT_TOKENS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KEYS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPANS: tl.constexpr,
+) -> None:
+    """A program for each lane. All of them work out the whole list, and the first also stores it."""
+    index = tl.arange(0, SPANS)
+    live = index < tl.load(span_count)
+    tokens = tl.load(spans + 2 * index + 1, live, 0)
+    position = tl.load(positions + tl.load(spans + 2 * index, live, 0), live, 0)
+    first_tile, end_tile = tile_range(position, tokens, WINDOW, KEYS)
+    is_long = tokens > SHORT_TOKENS
+    tiles = tl.where(live & ~is_long, end_tile - first_tile, 0)
+    ends = tl.cumsum(tiles, 0)
+    all_tiles = tl.sum(tiles)
+
+    # One program merges all parts of a span, and a part has GROUP / KEYS of a tile's bytes. With a smaller share than
+    # this, merging the longest span would take longer than reading a share.
+    smallest_share = tl.sqrt(tl.max(tiles) * (GROUP / KEYS)).to(tl.int32) + 1
+    share = tl.maximum(tl.cdiv(all_tiles, tl.num_programs(0)), smallest_share)
+
+    lane = tl.program_id(0)
+    own = (tiles > 0) & (ends > lane * share) & (ends - tiles < (lane + 1) * share)
+    tl.store(plan.lane_spans + 2 * lane, tl.min(tl.where(own, index, SPANS)))
+    tl.store(plan.lane_spans + 2 * lane + 1, tl.max(tl.where(own, index + 1, 0)))
+    if lane == 0:
+        tl.store(plan.share, share)
+        tl.store(plan.tile_starts + 1 + index, ends)
+        long_count = tl.sum(is_long.to(tl.int32))
+        tl.store(plan.long_count, long_count)
+        tl.store(plan.long_spans + long_count - tl.cumsum(is_long.to(tl.int32), 0), index, is_long)
+
+
+def plan_attention(launches: Launches) -> Tensor:
+    heads = launches.heads
+    batch = launches.batch
+    plan = batch.rows.new_zeros(sum(Plan.sizes(launches)))
+    _plan[(launches.lanes(launches.decode_tiles),)](
+        plan=Plan.of(plan, launches),
+        span_count=batch.span_count,
+        spans=batch.spans,
+        positions=batch.positions,
+        SHORT_TOKENS=launches.short_tokens,
+        WINDOW=heads.window,
+        KEYS=launches.decode_tiles.keys,
+        GROUP=heads.group,
+        SPANS=launches.padded_spans,
+    )
+    return plan

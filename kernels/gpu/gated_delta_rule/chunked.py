@@ -1,0 +1,208 @@
+"""The delta rule for long runs, in its chunked (WY) form: a chunk of tokens at a time, on tensor cores.
+
+Take a chunk's normalised queries Q and keys K, its values V and write strengths b, and the state S before it. Let g be
+the running sum of its log decays, and D[i, j] = exp(g[i] - g[j]). The corrections U that its tokens write then solve
+
+    (I + strictly_lower(b D * K K^T)) U = b (V - exp(g) K S)
+
+and after that
+
+    output = exp(g) Q S + lower(D * Q K^T) U
+    next S = exp(g[-1]) S + (exp(g[-1] - g) K)^T U
+
+The two square matrices do not depend on S, so `_prepare_chunks` makes them for all chunks at once. Only
+`_scan_chunks` goes through a run in order.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from chairlift.kernels.gpu.compiler import MOST_REGISTERS, Pointer, cdiv, jit
+from chairlift.kernels.gpu.gated_delta_rule.runs import (
+    NORM_EPSILON,
+    SHORTEST_CHUNKED,
+    Operands,
+    RuleShape,
+    Run,
+    Runs,
+    find_chunk,
+    find_long_run,
+    head_columns,
+    load_gates,
+    load_state,
+    most_chunks,
+    most_runs,
+    padded_runs,
+    read_run,
+    store_state,
+)
+from chairlift.kernels.gpu.tiles import Chip
+from chairlift.kernels.interface import Batch, DeltaRule
+
+VALUES = tl.constexpr(32)  # Rows of the state for each program of the scan.
+
+
+class Prepared(NamedTuple):
+    """For each token and value head."""
+
+    solver: Pointer  # [tokens, heads, chunk]: its row of the inverse, times b
+    attention: Pointer  # [tokens, heads, chunk]: its row of lower(D * Q K^T)
+    log_decays: Pointer  # [tokens, heads]: g
+    query_factors: Pointer  # [tokens, heads]: what normalises its query
+    key_factors: Pointer
+
+
+@jit
+def _load_head(
+    operands: Operands, token: tl.tensor, present: tl.tensor, column: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """The queries or keys of one head, not yet normalised."""
+    k = tl.arange(0, SHAPE.padded_key_size)[None, :]
+    inside = present[:, None] & (k < SHAPE.key_size)
+    return tl.load(operands.qkv + token[:, None] * SHAPE.channels + column + k, inside, 0.0)
+
+
+@jit
+def _inverse_length(vectors: tl.tensor) -> tl.tensor:
+    wide = vectors.to(tl.float32)
+    return tl.rsqrt(tl.sum(wide * wide, 1) + NORM_EPSILON)
+
+
+@jit
+def _invert(lower: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    """The inverse of I + lower, by block forward substitution: each round doubles the solved blocks on the diagonal.
+
+    The shorter series in powers of `lower` would lose all precision when keys repeat.
+    """
+    precision: tl.constexpr = "ieee" if tl.float32 == DTYPE else "tf32"
+    i = tl.arange(0, CHUNK)[:, None]
+    j = tl.arange(0, CHUNK)[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
+    size = 2
+    while size < CHUNK:
+        joining = tl.where(((i ^ j) >= size) & ((i ^ j) < 2 * size), lower, 0.0)  # Between the halves of a new block.
+        inverse -= tl.dot(tl.dot(inverse, joining, input_precision=precision), inverse, input_precision=precision)
+        size *= 2
+    return inverse
+
+
+@jit
+def _prepare_chunks(
+    operands: Operands, runs: Runs, prepared: Prepared, SHAPE: tl.constexpr, RUNS: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
+    head = tl.program_id(0)
+    index, start = find_chunk(runs, tl.program_id(1), SHORTEST_CHUNKED, RUNS, CHUNK)
+    if index < RUNS:
+        run = read_run(runs, index, SHAPE)
+        step = tl.arange(0, CHUNK)
+        present = start + step < run.tokens
+        token = run.token + tl.minimum(start + step, run.tokens - 1)
+        query_column, key_column, _ = head_columns(head, SHAPE)
+        queries = _load_head(operands, token, present, query_column, SHAPE)
+        keys = _load_head(operands, token, present, key_column, SHAPE)
+        query_factors = _inverse_length(queries) * SHAPE.key_size**-0.5
+        key_factors = _inverse_length(keys)
+        writes, own_log_decays = load_gates(operands, token, head, SHAPE)
+        log_decays = tl.cumsum(own_log_decays, 0)
+
+        place = token * SHAPE.value_heads + head
+        tl.store(prepared.log_decays + place, log_decays, present)
+        tl.store(prepared.query_factors + place, query_factors, present)
+        tl.store(prepared.key_factors + place, key_factors, present)
+
+        square = place[:, None] * CHUNK + step[None, :]
+        between = tl.where(step[:, None] >= step[None, :], log_decays[:, None] - log_decays[None, :], -math.inf)
+        decayed = tl.exp(between) * key_factors[None, :]
+        attention = tl.dot(queries, tl.trans(keys), input_precision="ieee") * decayed * query_factors[:, None]
+        tl.store(prepared.attention + square, attention, present[:, None])
+        overlaps = tl.dot(keys, tl.trans(keys), input_precision="ieee") * decayed * (writes * key_factors)[:, None]
+        inverse = _invert(tl.where(step[:, None] > step[None, :], overlaps, 0.0), keys.dtype, CHUNK)
+        tl.store(prepared.solver + square, inverse * writes[None, :], present[:, None])
+
+
+@jit
+def _scan_chunk(
+    state: tl.tensor,
+    operands: Operands,
+    prepared: Prepared,
+    run: Run,
+    start: tl.tensor,
+    head: tl.tensor,
+    v: tl.tensor,
+    SHAPE: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    """Store one chunk's outputs, and return the state after it. Here the state is [key size, values]."""
+    step = tl.arange(0, CHUNK)
+    present = start + step < run.tokens
+    token = run.token + start + step
+    place = token * SHAPE.value_heads + head
+    square = place[:, None] * CHUNK + step[None, :]
+    inside = present[:, None] & (v < SHAPE.value_size)[None, :]
+    query_column, key_column, value_column = head_columns(head, SHAPE)
+    queries = _load_head(operands, token, present, query_column, SHAPE)
+    keys = _load_head(operands, token, present, key_column, SHAPE)
+    values = tl.load(operands.qkv + token[:, None] * SHAPE.channels + value_column + v[None, :], inside, 0.0)
+    solver = tl.load(prepared.solver + square, present[:, None], 0.0)
+    attention = tl.load(prepared.attention + square, present[:, None], 0.0)
+    log_decays = tl.load(prepared.log_decays + place, present, 0.0)
+    query_factors = tl.load(prepared.query_factors + place, present, 0.0)
+    key_factors = tl.load(prepared.key_factors + place, present, 0.0)
+    last_token = run.token + tl.minimum(start + CHUNK, run.tokens) - 1
+    whole_log_decay = tl.load(prepared.log_decays + last_token * SHAPE.value_heads + head)
+
+    rounded_state = state.to(keys.dtype)
+    decays = tl.exp(log_decays)
+    recalled = tl.dot(keys, rounded_state, input_precision="ieee") * (decays * key_factors)[:, None]
+    corrections = tl.dot(solver, (values - recalled).to(keys.dtype), input_precision="ieee")
+
+    outputs = tl.dot(queries, rounded_state, input_precision="ieee") * (decays * query_factors)[:, None]
+    outputs = tl.dot(attention, corrections.to(keys.dtype), outputs, input_precision="ieee")
+    tl.store(operands.out + place[:, None] * SHAPE.value_size + v[None, :], outputs, inside)
+
+    kept = corrections * (tl.exp(whole_log_decay - log_decays) * key_factors)[:, None]
+    state *= tl.exp(whole_log_decay)
+    return tl.dot(tl.trans(keys), kept.to(keys.dtype), state, input_precision="ieee")
+
+
+@jit
+def _scan_chunks(
+    operands: Operands, runs: Runs, prepared: Prepared, SHAPE: tl.constexpr, RUNS: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
+    head = tl.program_id(1)
+    index = find_long_run(runs, tl.program_id(2), RUNS)
+    if index < RUNS:
+        run = read_run(runs, index, SHAPE)
+        v = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+        state = tl.trans(load_state(operands, run, head, v, SHAPE))
+        for start in range(0, run.tokens, CHUNK):
+            state = _scan_chunk(state, operands, prepared, run, start, head, v, SHAPE, CHUNK)
+        store_state(operands, run, head, v, tl.trans(state), SHAPE)
+
+
+def run_chunked(operands: Operands, rule: DeltaRule, batch: Batch, chip: Chip) -> None:
+    qkv = operands.qkv
+    chunk = 64 if chip.has_wide_products and qkv.dtype != torch.float32 else 32  # Others would run out of registers.
+    heads = (len(qkv), rule.value_heads)
+    shared = {
+        "operands": operands,
+        "runs": Runs.of(batch),
+        "prepared": Prepared(
+            solver=qkv.new_empty(*heads, chunk),
+            attention=qkv.new_empty(*heads, chunk),
+            log_decays=qkv.new_empty(heads, dtype=torch.float32),
+            query_factors=qkv.new_empty(heads, dtype=torch.float32),
+            key_factors=qkv.new_empty(heads, dtype=torch.float32),
+        ),
+        "SHAPE": RuleShape.of(rule),
+        "RUNS": padded_runs(batch),
+        "CHUNK": chunk,
+        "maxnreg": MOST_REGISTERS,
+    }
+    shortest = SHORTEST_CHUNKED.value
+    _prepare_chunks[rule.value_heads, most_chunks(batch, shortest, chunk)](**shared)
+    value_tiles = cdiv(rule.value_size, VALUES.value)
+    _scan_chunks[value_tiles, rule.value_heads, most_runs(batch, shortest)](num_stages=2, **shared)

@@ -1,0 +1,52 @@
+"""Records CUDA graphs."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator
+
+import torch
+
+
+class GraphRecorder:
+    """Graphs replay one at a time and keep no temporary between replays, so they share one pool of memory.
+
+    No graph is destroyed while the recorder lives, even one that has been recorded again. Destroying a graph frees the
+    cuBLAS workspace of its stream, which the other graphs still use (https://github.com/pytorch/pytorch/issues/193402).
+    """
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        """A plain run comes first, since kernels cannot be compiled or loaded during a capture."""
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream), collector_paused():
+            operations()
+            graph.capture_begin(self._pool)
+            try:
+                operations()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return functools.partial(self._replay, graph, operations)
+
+    def _replay(self, graph: torch.cuda.CUDAGraph, _holds_the_tensors: Callable[[], None]) -> None:
+        """It is a method so that every replay keeps the recorder, and with it all the graphs, alive."""
+        graph.replay()
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """The garbage collector could destroy an old graph or event, and such a CUDA call spoils a capture in progress."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
