@@ -20,6 +20,7 @@ from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.loader import check_memory, load_model
 from chairlift.engine.weights.tensor_parallel import Ranks
 from chairlift.kernels.devices import Cuda, Host, usable_cores
+from chairlift.kernels.gpu.toolchain import missing_build_tools
 from chairlift.kernels.interface import BLOCK_SIZE, Kernels
 
 AMPERE = (8, 0)  # The oldest compute capability that the GPU kernels run on.
@@ -112,6 +113,8 @@ def check_gpu() -> None:
         raise StartError("--device cuda needs an NVIDIA GPU and a CUDA build of torch, and torch finds no GPU.")
     if torch.cuda.get_device_capability() < AMPERE:
         raise StartError(f"The {torch.cuda.get_device_name()} is older than Ampere. Use --device cpu.")
+    if advice := missing_build_tools():
+        raise StartError(advice)
 
 
 def fit_caches(

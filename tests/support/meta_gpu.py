@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
+from chairlift.engine.runner import startup
 from chairlift.kernels.devices import Cuda
 from chairlift.kernels.gpu.kernel_set import GpuKernels
 from tests.support.fake_cuda import FakeCard
@@ -34,6 +35,7 @@ class MetaGpu(TorchDispatchMode):
         self._pinned = {}  # Host tensors, by the address of their storage.
         self._empty = torch.empty
         FakeCard(monkeypatch)
+        monkeypatch.setattr(startup, "missing_build_tools", lambda: None)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
         monkeypatch.setattr(torch.cuda, "synchronize", lambda: self._check_wait("torch.cuda.synchronize"))

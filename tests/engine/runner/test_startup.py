@@ -50,6 +50,14 @@ def test_an_error_of_the_system_is_called_by_its_name(tiny, monkeypatch, number,
         LocalEngine(tiny)
 
 
+def test_a_gpu_start_without_a_c_compiler_says_what_to_install(tiny, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(StartError, match=r"a C compiler \(no-such-compiler\).*apt-get install"):
+        LocalEngine(tiny, device="cuda")
+
+
 def test_the_default_thread_count_is_the_cores_that_may_be_used(tiny, monkeypatch):
     monkeypatch.setattr(startup, "usable_cores", lambda: 3)
     assert " on 3 threads" in LocalEngine(tiny).runner.kernels.describe()
