@@ -75,10 +75,13 @@ def too_large(variants, capability):
 def meant_products(variant, capability):
     """The tensor-core instructions of which a variant must have one."""
     constants = variant["constants"]
-    is_wide = constants.get("ROWS", 64) >= 64 and variant["name"] != "_attend_decodes"
+    if variant["name"] == "_attend_prefill":
+        is_wide = constants["SHAPE"]["size"] <= 256
+    else:
+        is_wide = variant["name"] != "_attend_decodes" and constants.get("ROWS", 64) >= 64
     if is_wide and capability == 90:
         return {"wgmma"}
-    if is_wide and capability == 100 and constants.get("QUERIES", 64) >= 64:
+    if is_wide and capability == 100:
         return {"tcgen05"}
     return {"mma.sync", "wgmma", "tcgen05"}
 
