@@ -71,6 +71,12 @@ class Options(Struct, frozen=True):
         """The option to blame for a fault in the answer's form."""
         return "structured_outputs" if self.structured_outputs else "response_format"
 
+    @property
+    def grammar_field(self) -> str:
+        """The option to blame for a faulty grammar."""
+        has_form = self.response_format or self.structured_outputs
+        return self.answer_field if has_form and self.tool_choice in ("auto", "none") else "tools"
+
 
 Resume = list[int | list[int] | None]
 """The option `resume`: the ids of the only choice, or an entry for each choice.
@@ -85,7 +91,8 @@ def resumed_choices(resume: Sequence[Any] | None, n: int) -> list[list[int] | in
         return [[] for _ in range(n)]
     if all(isinstance(each, int) for each in resume):
         return [list(resume)]
-    return [each or 0 if isinstance(each, int | None) else list(each) for each in resume]
+    counts_or_ids = [0 if each is None else each for each in resume]
+    return [each if isinstance(each, int) else list(each) for each in counts_or_ids]
 
 
 class Usage(Struct, frozen=True):
@@ -166,15 +173,19 @@ class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
         self.reasoning += later.reasoning
         self.token_ids += later.token_ids
         for name in ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"):
-            if (more := getattr(later, name)) is not None:
-                setattr(self, name, joined := getattr(self, name) or [])
-                joined.extend(more)
+            more = getattr(later, name)
+            if more is None:
+                continue
+            if getattr(self, name) is None:
+                setattr(self, name, [])
+            getattr(self, name).extend(more)
         for call in later.tool_calls or ():
             if self.tool_calls and self.tool_calls[-1].index == call.index:
                 self.tool_calls[-1].arguments += call.arguments
             else:
                 self.tool_calls = [*(self.tool_calls or ()), call]
-        self.finish_reason, self.usage = later.finish_reason, later.usage
+        self.finish_reason = later.finish_reason
+        self.usage = later.usage
 
 
 class Failure(Struct, tag="error", frozen=True):
@@ -216,4 +227,6 @@ Event = Accepted | Delta | Failure | EngineInfo | Tokens | Health
 
 
 def is_final(event: Event) -> bool:
-    return event.usage is not None if type(event) is Delta else type(event) is not Accepted
+    if type(event) is Delta:
+        return event.usage is not None
+    return type(event) is not Accepted

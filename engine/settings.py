@@ -67,7 +67,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
     def batch_limits(self, on_cpu: bool) -> tuple[int, int]:
         """Sequences and tokens in a step. A CPU is saturated by far fewer than a GPU."""
-        default_seqs, default_tokens = (64, 512) if on_cpu else (256, 4096)
+        default_seqs = 64 if on_cpu else 256
+        default_tokens = 512 if on_cpu else 4096
         seqs = self.max_num_seqs or default_seqs
         tokens = self.max_num_batched_tokens or max(default_tokens, 2 * seqs)
         return min(seqs, tokens), tokens
