@@ -138,7 +138,8 @@ class Experts:
 class Batch:
     """One step's work. The tokens of all sequences lie end to end, and those that decode come first.
 
-    A run is a decode, or a whole prompt chunk. A span is what attention takes at once: a decode, or a piece of a chunk.
+    A run is a decode, or a whole prompt chunk. A span is what attention takes at once: a decode, a piece of a chunk,
+    or a row's last token with its drafts.
     Tensors are int32, apart from `sampling`.
     """
 
@@ -158,7 +159,7 @@ class Batch:
     block_tables: Sequence[Tensor]  # [rows, blocks] for each group of caches
     block_table: Tensor  # The one of those that kernels read.
     bias_table: Tensor  # [rows, 2 * entries]: pairs of a token and the bits of a float32
-    most_decodes: int  # The most that any step can have. A row that checks drafted tokens has a decode for each.
+    most_decodes: int  # The most that any step can have.
     has_prompts: bool  # If false, no span is longer than one token in any step that replays this recording.
 
 

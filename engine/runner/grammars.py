@@ -10,7 +10,6 @@ import numpy as np
 
 from chairlift.engine.errors import RequestError, first_line
 from chairlift.engine.messages import LoadGrammar, NewRequest, unpack_tokens
-from chairlift.engine.protocol import Options
 from chairlift.engine.runner.constraint import Constraint
 from chairlift.engine.weights.checkpoint import Checkpoint
 
@@ -37,7 +36,7 @@ class Grammars:
         assert rules.grammar
         matcher = self._new_matcher(rules.grammar)
         if matcher.is_error():
-            raise RequestError.invalid(grammar_field(options), first_line(matcher.get_error()))
+            raise RequestError.invalid(options.grammar_field, first_line(matcher.get_error()))
         constraint = Constraint(options, rules, matcher)
         if message.output:
             mask = np.zeros(-(-self._checkpoint.config.vocab_size // 32), np.uint32)
@@ -79,9 +78,3 @@ class Grammars:
             return llguidance.LLTokenizer(source, self._checkpoint.config.vocab_size, self._checkpoint.eos_token_ids)
         except ValueError as error:
             raise RequestError(f"This model's tokenizer cannot be used with a grammar: {error}") from None
-
-
-def grammar_field(options: Options) -> str:
-    """The option to blame for a faulty grammar."""
-    has_form = options.response_format or options.structured_outputs
-    return options.answer_field if has_form and options.tool_choice in ("auto", "none") else "tools"

@@ -79,7 +79,7 @@ class RuleMaker:
         )
 
     def _make_form(self, options: Options, style: CallStyle | None) -> OutputForm:
-        field = grammar_field(options)
+        field = options.grammar_field
         time_limit = TimeLimit.for_schemas(field)
         calls = self._read_calls(options, style, time_limit)
         must_call = calls is not None and calls.required
@@ -120,7 +120,7 @@ class RuleMaker:
     def _make_grammar(
         self, options: Options, answer: StructuredOutputs | None, calls: Calls | None, time_limit: TimeLimit
     ) -> Grammar:
-        field = grammar_field(options)
+        field = options.grammar_field
         try:
             grammar = write_grammar(answer, options.answer_field, calls, LarkWriter(self._added_tokens, time_limit))
         except GrammarTooLarge:
@@ -143,14 +143,6 @@ class RuleMaker:
             syntax=chat.thinking_syntax,
             line_breaks=self._line_break_ids,
         )
-
-
-def grammar_field(options: Options) -> str:
-    """The option to blame for a fault in the whole grammar."""
-    has_answer_form = options.response_format or options.structured_outputs
-    if has_answer_form and options.tool_choice in ("auto", "none"):
-        return options.answer_field
-    return "tools"
 
 
 def write_grammar(

@@ -70,7 +70,8 @@ def step_events(process: Process, run: Run) -> Iterator[Event]:
         start = max(end, step["ended"] - step["seconds"])  # Slices of one thread may not overlap.
         end = step["ended"]
         sizes = {key: step[key] for key in ("rows", "tokens", "context")}
-        yield process.slice("hybrid" if step["pairs"] else "decode", start, end, STEPS_THREAD, sizes)
+        has_prompt_chunk = step["tokens"] > step["decodes"] + step["drafted"]
+        yield process.slice("hybrid" if has_prompt_chunk else "decode", start, end, STEPS_THREAD, sizes)
         yield process.event(COUNTER, "queue", start, args={"waiting": step["waiting"]})
         yield process.event(COUNTER, "cache", start, args={"held": step["held_slots"], "cached": step["cached_slots"]})
 

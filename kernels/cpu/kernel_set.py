@@ -19,9 +19,9 @@ from chairlift.kernels.cpu import (
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet, host_instructions
 from chairlift.kernels.cpu.layouts import Layout, choose_layout
 from chairlift.kernels.cpu.packing import Packer
-from chairlift.kernels.cpu.program import Grid, usable_cores
+from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import ROWS_IN_A_TASK, Recorder, padded_matrix
-from chairlift.kernels.devices import Device, Host, untouched
+from chairlift.kernels.devices import Device, Host, untouched, usable_cores
 from chairlift.kernels.formats import Weight, WeightFormat, common_format
 from chairlift.kernels.interface import Batch, DeltaRule, Experts, Heads, Linear, Norm, Replay, Rotation, Rows
 

@@ -5,19 +5,14 @@ until the earlier operations are complete, and runs that task. So a thread that 
 task that it has, and the result does not depend on who ran what.
 """
 
-import contextlib
-import math
-import os
 import platform
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
-import psutil
 from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
@@ -146,17 +141,6 @@ def run_tasks(operations: Words, length: int, shared: Words, scratch: Floats, wa
         end = count * (own_range + 1) // ranges
         call_kernel(operation, begin, end, (task - first_task) % parts, scratch)
         atomic_increment(shared + DONE)
-
-
-def usable_cores() -> int:
-    """The physical cores that this process may run on, inside its container's quota if it has one."""
-    logical = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    cores: int = min(allowed, psutil.cpu_count(logical=False) or logical)
-    with contextlib.suppress(OSError, ValueError):  # No control group, or a quota of "max".
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
 
 
 class ThreadTeam:

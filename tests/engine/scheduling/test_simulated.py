@@ -14,7 +14,16 @@ CPU_LIKE = Costs(step=0.006, token=0.0002, token_past_3=0.001, row=0.0003, conte
 class Outcome:
     def __init__(self, arrivals, policy="fair", slots=64, budget=512, cost=CPU_LIKE, target_ms=None, run_ahead=True):
         self.events = []
-        deployment = Deployment(policy, slots, budget, None, 1, target_ms, run_ahead, cost)
+        deployment = Deployment(
+            policy=policy,
+            max_num_seqs=slots,
+            max_num_batched_tokens=budget,
+            kv_cache_tokens=None,
+            replicas=1,
+            target_gap_ms=target_ms,
+            run_ahead=run_ahead,
+            cost=cost,
+        )
         self.summary = deployment.simulate(arrivals, self.events.append)
         self.steps = [event for event in self.events if event.event == "step"]
 
