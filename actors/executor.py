@@ -18,7 +18,7 @@ from chairlift.engine.runner.constraint import Constraint
 from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.runner.startup import choose_device, start_runner
 from chairlift.engine.scheduling.fake_executor import FakeExecutor
-from chairlift.kernels.interface import BLOCK_SIZE
+from chairlift.kernels.paging import BLOCK_SIZE
 
 STUCK_FACTOR = 6  # A GPU gives no sign of progress within a step, so it gets this many times `hang_seconds`.
 LONGEST_POLL_SECONDS = 1.0  # A longer time between two polls means that this process was stopped, and does not count.

@@ -9,17 +9,9 @@ from msgspec import Raw, msgpack
 
 from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 from chairlift.actors.runtime.transport import Mailbox
+from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.errors import as_request_error
-from chairlift.engine.messages import (
-    AnyMessage,
-    Checked,
-    Failed,
-    GenerateTask,
-    PackedRequest,
-    PackedTokens,
-    Task,
-    TokenizeTask,
-)
+from chairlift.engine.messages import AnyMessage, Checked, Failed, GenerateTask, PackedTokens, Task, TokenizeTask
 from chairlift.engine.text.prompts import PromptEncoder
 from chairlift.engine.text.vocabulary import load_tokenizer
 

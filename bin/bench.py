@@ -21,7 +21,7 @@ from chairlift.bin.load_generator import Server, measure, over_http, over_zeromq
 from chairlift.bin.terminal import print_json, print_table, show
 from chairlift.engine.benchmark.limits import Rates, least_seconds
 from chairlift.engine.benchmark.traffic import Arrival, at_rate, read_traffic
-from chairlift.engine.benchmark.workloads import CHAT_TEMPERATURE, WORKLOADS, Dice, Job, poisson, replay
+from chairlift.engine.benchmark.workloads import CHAT_TEMPERATURE, WORKLOADS, Job, WorkloadRng, poisson, replay
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.weights.checkpoint import read_checkpoint, read_json
 
@@ -94,12 +94,14 @@ class Plan:
         results = []
         rates: list[float | None] = [*self.rates] or [None]
         async with connection as server:
-            warm_up = Dice.of("warm-up", self.seed, server.vocab_size).prompt(64)
+            warm_up = WorkloadRng.of("warm-up", self.seed, server.vocab_size).prompt(64)
             await measure([Job(warm_up, max_tokens=8, temperature=CHAT_TEMPERATURE)], server.send)
             for name in self.workloads:
                 for index, rate in enumerate(rates):
-                    dice = Dice.of(name, self.seed + index, server.vocab_size)  # New tokens, to miss the prefix cache.
-                    jobs = self._jobs(name, rate, dice)
+                    rng = WorkloadRng.of(
+                        name, self.seed + index, server.vocab_size
+                    )  # New tokens, to miss the prefix cache.
+                    jobs = self._jobs(name, rate, rng)
                     result = {"workload": Path(name).name, "rate": rate, **await measure(jobs, server.send)}
                     all_at_once = all(job.at == 0 for job in jobs)
                     if self.roofline and all_at_once:
@@ -107,12 +109,12 @@ class Plan:
                     results.append(result)
         return results
 
-    def _jobs(self, name: str, rate: float | None, dice: Dice) -> list[Job]:
+    def _jobs(self, name: str, rate: float | None, rng: WorkloadRng) -> list[Job]:
         if name in self.traffic:
             arrivals = self.traffic[name][: self.limit]
-            return replay(at_rate(arrivals, rate) if rate else arrivals, dice)
-        jobs = WORKLOADS[name](dice)[: self.limit]
-        return poisson(jobs, rate, dice) if rate else jobs
+            return replay(at_rate(arrivals, rate) if rate else arrivals, rng)
+        jobs = WORKLOADS[name](rng)[: self.limit]
+        return poisson(jobs, rate, rng) if rate else jobs
 
 
 @contextlib.contextmanager

@@ -9,16 +9,12 @@ Requests go by the frontend's numbers. Each choice has a number of its own, coun
 scheduler runs it as a sequence of its own.
 """
 
-import functools
-from array import array
-from collections.abc import Sequence
 from typing import Any, Literal
-from weakref import WeakValueDictionary
 
-from msgspec import Raw, Struct, field, msgpack, structs
+from msgspec import Raw, Struct
 
-from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, Tokens, TopLogprobs
+from chairlift.engine.encoded import PackedRequest, Rules, SharedOptions
+from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, TopLogprobs
 
 Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest tokens in its place.
 NO_REQUEST = 0  # Requests are numbered from 1.
@@ -26,7 +22,7 @@ UNSURE_TOKENS = 16  # Two steps of drafts can put a sequence this far ahead of i
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
-    pass
+    """`PackedRequest` is one too."""
 
 
 class TokenizeTask(Message):
@@ -52,152 +48,6 @@ class GenerateTask(Message):
 Task = TokenizeTask | GenerateTask
 
 
-class Thinking(Struct, frozen=True, array_like=True):
-    start: int  # Token ids.
-    end: int
-    state: Literal["open", "possible"]  # At the end of the prompt.
-    syntax: str = "think"
-    line_breaks: list[int] = []  # The tokens of the blank line that templates write after the end.
-
-
-class Rules(Struct, frozen=True, array_like=True):
-    """What the tokenizer has worked out about the form of the output."""
-
-    eos_token_ids: list[int] = []
-    grammar: str | None = None  # In llguidance's Lark syntax.
-    thinking: Thinking | None = None
-    tool_format: str | None = None
-    checked_tools: list[str] = []  # Those whose calls are checked against their schemas at the end.
-    checked_answer: str | None = None  # The answer's schema as JSON, if the grammar holds only a part of it.
-
-
-class Encoded(Struct):
-    """A request that the tokenizer has checked. It travels and waits as a `PackedRequest`."""
-
-    request: int
-    tenant: int
-    prompt: Sequence[int]
-    options: Options
-    rules: Rules = Rules()
-    outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []})  # For each choice that is unfinished.
-    key: str = ""
-    finished_tokens: int = 0  # The output of choices that had finished before the client resumed.
-
-
-class SharedOptions:
-    """Options in msgpack. The requests of one call have equal ones, and a process holds a single copy."""
-
-    def __init__(self, data: bytes) -> None:
-        self.data = data
-
-    @classmethod
-    def pack(cls, options: Options, rules: Rules) -> "SharedOptions":
-        return cls(msgpack.encode((options, rules)))
-
-    @functools.cached_property
-    def unpacked(self) -> tuple[Options, Rules]:
-        return msgpack.decode(self.data, type=tuple[Options, Rules])
-
-
-class SharedOptionsTable:
-    """Finds the one copy of these options, for as long as any request refers to it."""
-
-    def __init__(self) -> None:
-        self._copies: WeakValueDictionary[bytes, SharedOptions] = WeakValueDictionary()
-
-    def intern(self, data: bytes) -> SharedOptions:
-        return self._copies.setdefault(data, SharedOptions(data))
-
-
-def pack_tokens(tokens: Sequence[int]) -> bytes:
-    return array("i", tokens).tobytes()
-
-
-def unpack_tokens(data: bytes) -> "array[int]":
-    return array("i", data)
-
-
-def count_tokens(data: bytes) -> int:
-    return len(data) // 4
-
-
-class PackedRequest(Message):
-    """An `Encoded` request as bytes, which cost little to pass on, and a tenth of the memory while they wait."""
-
-    request: int
-    tenant: int
-    key: str
-    prompt: bytes
-    outputs: dict[int, bytes]  # After a restart, these hold all that the client has been sent.
-    sampling: SharedOptions  # What the executor reads,
-    text: SharedOptions  # and what the detokenizer reads.
-    seed: int
-    max_tokens: int
-    priority: int
-    cache_salt: str
-    prompt_logprobs: bool
-    has_grammar: bool
-    first_turn_tokens: int  # Up to the end of a chat's first message, which other chats may share.
-    recovered: bool = False  # It was streaming before a restart.
-
-    @classmethod
-    def pack(cls, encoded: Encoded, first_turn_tokens: int = 0) -> "PackedRequest":
-        options = encoded.options
-        rules = encoded.rules
-        # These two differ between the requests of one call, and the rest has done its work in the tokenizer.
-        common = structs.replace(
-            options,
-            seed=0,
-            max_tokens=1,
-            chat_template_kwargs={},
-            response_format=options.response_format and {"given": True},
-            structured_outputs=options.structured_outputs and {"given": True},
-            tool_choice=options.tool_choice if isinstance(options.tool_choice, str) else "required",
-        )
-        sampling = SharedOptions.pack(
-            structs.replace(common, tools=[], stop=()),
-            structs.replace(rules, checked_tools=[], checked_answer=None),
-        )
-        text = SharedOptions.pack(
-            structs.replace(common, tools=options.tools if rules.tool_format else [], logit_bias={}),
-            structs.replace(rules, grammar=None),
-        )
-        return cls(
-            request=encoded.request,
-            tenant=encoded.tenant,
-            key=encoded.key,
-            prompt=pack_tokens(encoded.prompt),
-            outputs={choice: pack_tokens(output) for choice, output in encoded.outputs.items()},
-            sampling=sampling,
-            text=text,
-            seed=options.seed,
-            max_tokens=options.max_tokens,
-            priority=options.priority,
-            cache_salt=options.cache_salt,
-            prompt_logprobs=options.prompt_logprobs,
-            has_grammar=rules.grammar is not None,
-            first_turn_tokens=first_turn_tokens,
-        )
-
-    @property
-    def prompt_tokens(self) -> int:
-        return count_tokens(self.prompt)
-
-    @property
-    def longest_tokens(self) -> int:
-        """The prompt, with the longest output that it resumes from."""
-        return self.prompt_tokens + max(map(count_tokens, self.outputs.values()))
-
-    def check_fits(self, longest_sequence: int) -> None:
-        if self.longest_tokens >= longest_sequence:
-            raise RequestError.too_long(f"its {self.longest_tokens} tokens", longest_sequence)
-
-    def unpack(self, shared: SharedOptions) -> tuple[Options, Rules]:
-        """`shared` is its `sampling` or its `text`."""
-        options, rules = shared.unpacked
-        return structs.replace(options, seed=self.seed, max_tokens=self.max_tokens), rules
-
-
 class Checked(Message):
     """The answer to a `GenerateTask`. The raw fields are for the client, so the frontend never decodes them."""
 
@@ -205,11 +55,6 @@ class Checked(Message):
     prompt_token_ids: Raw
     options: Raw
     finished_tokens: int = 0
-
-
-class Tokenized(Struct):
-    request: int
-    tokens: Tokens
 
 
 class PackedTokens(Message):
@@ -258,7 +103,7 @@ class NewRequest(Struct, array_like=True, gc=False):
     rules: Rules = Rules()
     generated: int = 0  # The last of the tokens that are output, not prompt.
     choice: int = 0
-    score_from: int | None = None  # The first position whose logits are wanted, for prompt log-probabilities.
+    prompt_logprobs_from: int | None = None  # The first position whose logits are wanted, for prompt log-probabilities.
     request: int = 0
 
 

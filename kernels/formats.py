@@ -1,6 +1,6 @@
 """Weight formats, and a matrix that carries its own. Quantizing and dequantizing in torch, for any device.
 
-Kernels dequantize as they multiply, in `cpu/dequantize.py` and `gpu/formats.py`.
+Kernels dequantize as they multiply, in `cpu/dequantize.py` and `gpu/dequantize.py`.
 """
 
 import math

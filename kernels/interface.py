@@ -14,7 +14,6 @@ from torch import Tensor
 
 from chairlift.kernels.devices import Device
 from chairlift.kernels.formats import Weight, WeightFormat
-from chairlift.kernels.paging import BLOCK_SIZE as BLOCK_SIZE
 
 EXPERT_ALIGNMENT = 32
 """Each expert's outputs are padded to a multiple of this."""
@@ -61,7 +60,7 @@ class Norm:
 
     weight: Tensor  # [width] float32
     epsilon: float
-    carry: float = 1.0  # A factor for the residual stream, which `add_norm` applies before the norm.
+    residual_scale: float = 1.0  # A factor for the residual stream, which `add_norm` applies before the norm.
 
     @classmethod
     def identity(cls, ones: Tensor) -> "Norm":
@@ -129,7 +128,7 @@ class Experts:
     gate_up: Linear
     down: Linear
     count: int  # Routed experts.
-    chosen: int  # How many of those each row goes through: the router's top-k.
+    top_k: int  # How many of those each row goes through.
     shared: int  # Shared experts, after the routed ones. Every row takes them, weighed by its last score's sigmoid.
     normalised: bool  # Whether the chosen experts' weights are scaled to add up to one.
 
@@ -205,7 +204,7 @@ class Kernels(Protocol):
         """out = linear(x)"""
 
     def add_norm(self, residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
-        """total = (residual + update) * norm.carry; update = norm(total)"""
+        """total = (residual + update) * norm.residual_scale; update = norm(total)"""
 
     def normalise(self, x: Rows, norm: Norm) -> None:
         """In place. If the norm is narrower than a row, each piece of that width is normalised by itself."""

@@ -20,7 +20,7 @@ from chairlift.actors.runtime.subprocesses import describe_exit
 from chairlift.actors.runtime.transport import Mailbox
 from chairlift.actors.runtime.work_marker import MARKING_ACTORS, WorkMarker
 from chairlift.engine.errors import StartError
-from chairlift.engine.messages import AnyMessage, CannotStart, Capacity, Message, Ready, Texts
+from chairlift.engine.messages import AnyMessage, CannotStart, Capacity, Ready, Texts
 from chairlift.engine.protocol import EngineInfo
 from chairlift.engine.weights.checkpoint import fingerprint
 
@@ -56,7 +56,7 @@ class ActorGroup:
     def is_starting(self) -> bool:
         return bool(self._awaited)
 
-    def send(self, name: str, message: Message) -> None:
+    def send(self, name: str, message: AnyMessage) -> None:
         self.mailbox.send(name, message)
 
     def are_healthy(self) -> bool:

@@ -14,7 +14,7 @@ from chairlift.actors.frontend.public_socket import PublicSocket
 from chairlift.actors.runtime.keys import Keys
 from chairlift.actors.runtime.transport import TURN_SECONDS
 from chairlift.engine.errors import RequestError, as_request_error
-from chairlift.engine.messages import NO_REQUEST, AnyMessage, Message, Report
+from chairlift.engine.messages import NO_REQUEST, AnyMessage, Report
 from chairlift.engine.protocol import (
     UNREADABLE,
     Cancel,
@@ -43,7 +43,7 @@ LATE = RequestError("The request's deadline has passed.", "deadline", "deadline_
 class Actors(Protocol):
     """The other processes, as far as requests are concerned."""
 
-    def send(self, name: str, message: Message) -> None: ...
+    def send(self, name: str, message: AnyMessage) -> None: ...
 
     def are_healthy(self) -> bool: ...
 

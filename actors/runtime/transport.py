@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 import zmq
 
-from chairlift.engine.messages import AnyMessage, Message, SharedOptions, SharedOptionsTable
+from chairlift.engine.encoded import SharedOptions, SharedOptionsTable
+from chairlift.engine.messages import AnyMessage
 
 ENDPOINT_FORMS = "an address looks like tcp://127.0.0.1:5555 or ipc:///path"
 TURN_SECONDS = 0.002  # Long work gives the event loop a turn this often.
@@ -110,7 +111,7 @@ class Mailbox:
             self._outboxes[name] = open_socket(zmq.PUSH, reconnect_ivl=10)
             self._outboxes[name].connect(f"ipc://{self._prefix}{name}")
 
-    def send(self, name: str, message: Message) -> None:
+    def send(self, name: str, message: AnyMessage) -> None:
         self.send_encoded(name, self.encode(message))
 
     def send_encoded(self, name: str, frame: bytes) -> None:

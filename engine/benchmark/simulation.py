@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from chairlift.engine.benchmark.traffic import Arrival
+from chairlift.engine.encoded import Encoded, PackedRequest
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Capacity, Encoded, PackedRequest, Step, StepResult
+from chairlift.engine.messages import Capacity, Step, StepResult
 from chairlift.engine.protocol import Options
 from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.scheduling.fake_executor import FakeExecutor

@@ -25,7 +25,7 @@ class Job(NamedTuple):
 
 
 @dataclass
-class Dice:
+class WorkloadRng:
     """A workload's two random number generators. A seed changes the tokens and the order, but never the lengths."""
 
     lengths: random.Random
@@ -33,80 +33,80 @@ class Dice:
     vocab_size: int
 
     @classmethod
-    def of(cls, name: str, seed: int, vocab_size: int) -> "Dice":
+    def of(cls, name: str, seed: int, vocab_size: int) -> "WorkloadRng":
         return cls(lengths=random.Random(name), content=random.Random(f"{name}{seed}"), vocab_size=vocab_size)
 
     def prompt(self, length: int) -> list[int]:
         return [self.content.choice(ORDINARY_IDS) % self.vocab_size for _ in range(length)]
 
 
-def single(dice: Dice) -> list[Job]:
+def single(rng: WorkloadRng) -> list[Job]:
     """one stream of 256 tokens"""
-    return [Job(dice.prompt(32), 256)]
+    return [Job(rng.prompt(32), 256)]
 
 
-def chat(dice: Dice) -> list[Job]:
+def chat(rng: WorkloadRng) -> list[Job]:
     """48 uneven requests at once"""
     jobs = []
     for _ in range(48):
-        tokens = dice.prompt(dice.lengths.randint(16, 160))
-        output = round(dice.lengths.lognormvariate(mu=4.0, sigma=0.9))
+        tokens = rng.prompt(rng.lengths.randint(16, 160))
+        output = round(rng.lengths.lognormvariate(mu=4.0, sigma=0.9))
         jobs.append(Job(tokens, max(4, min(output, 320)), temperature=CHAT_TEMPERATURE))
-    return dice.content.sample(jobs, k=len(jobs))
+    return rng.content.sample(jobs, k=len(jobs))
 
 
-def few(dice: Dice) -> list[Job]:
+def few(rng: WorkloadRng) -> list[Job]:
     """8 requests at once, of 64 tokens each"""
-    return [Job(dice.prompt(dice.lengths.randint(16, 160)), 64, temperature=CHAT_TEMPERATURE) for _ in range(8)]
+    return [Job(rng.prompt(rng.lengths.randint(16, 160)), 64, temperature=CHAT_TEMPERATURE) for _ in range(8)]
 
 
-def prompt(dice: Dice) -> list[Job]:
+def prompt(rng: WorkloadRng) -> list[Job]:
     """one prompt of 1,024 tokens, for the time to its first token"""
-    return [Job(dice.prompt(1024), 2)]
+    return [Job(rng.prompt(1024), 2)]
 
 
-def long(dice: Dice) -> list[Job]:
+def long(rng: WorkloadRng) -> list[Job]:
     """two prompts of 2,048 tokens"""
-    return [Job(dice.prompt(2048), 64), Job(dice.prompt(2048), 64)]
+    return [Job(rng.prompt(2048), 64), Job(rng.prompt(2048), 64)]
 
 
-def prefix(dice: Dice) -> list[Job]:
+def prefix(rng: WorkloadRng) -> list[Job]:
     """24 requests that share 768 tokens"""
-    common = dice.prompt(768)
-    return [Job(common + dice.prompt(dice.lengths.randint(8, 32)), 48) for _ in range(24)]
+    common = rng.prompt(768)
+    return [Job(common + rng.prompt(rng.lengths.randint(8, 32)), 48) for _ in range(24)]
 
 
-def stall(dice: Dice) -> list[Job]:
+def stall(rng: WorkloadRng) -> list[Job]:
     """four streams, which a long prompt joins after a second"""
-    running = [Job(dice.prompt(16), 200) for _ in range(4)]
-    return [*running, Job(dice.prompt(2048), 1, at=1.0)]
+    running = [Job(rng.prompt(16), 200) for _ in range(4)]
+    return [*running, Job(rng.prompt(2048), 1, at=1.0)]
 
 
-def streams(dice: Dice) -> list[Job]:
+def streams(rng: WorkloadRng) -> list[Job]:
     """256 streams of 1,000 tokens; with --device none, it measures everything but the model"""
-    return [Job(dice.prompt(16), 1000) for _ in range(256)]
+    return [Job(rng.prompt(16), 1000) for _ in range(256)]
 
 
-def offline(dice: Dice) -> list[Job]:
+def offline(rng: WorkloadRng) -> list[Job]:
     """nano-vllm's 256 requests of 100 to 1,024 tokens in and out, for a GPU"""
     fixed = random.Random(0)
     prompts = []
     for _ in range(256):
         length = fixed.randint(100, 1024)
-        prompts.append([fixed.randint(0, 10_000) % dice.vocab_size for _ in range(length)])
+        prompts.append([fixed.randint(0, 10_000) % rng.vocab_size for _ in range(length)])
     return [Job(tokens, fixed.randint(100, 1024), temperature=0.6) for tokens in prompts]
 
 
-WORKLOADS: dict[str, Callable[[Dice], list[Job]]] = {
+WORKLOADS: dict[str, Callable[[WorkloadRng], list[Job]]] = {
     make.__name__: make for make in (single, few, chat, prompt, long, prefix, stall, streams, offline)
 }
 
 
-def replay(arrivals: list[Arrival], dice: Dice) -> list[Job]:
+def replay(arrivals: list[Arrival], rng: WorkloadRng) -> list[Job]:
     """Recorded traffic, with random tokens."""
     return [
         Job(
-            prompt=dice.prompt(arrival.prompt_tokens),
+            prompt=rng.prompt(arrival.prompt_tokens),
             max_tokens=arrival.output_tokens,
             at=arrival.time,
             temperature=CHAT_TEMPERATURE,
@@ -116,11 +116,11 @@ def replay(arrivals: list[Arrival], dice: Dice) -> list[Job]:
     ]
 
 
-def poisson(jobs: list[Job], rate: float, dice: Dice) -> list[Job]:
+def poisson(jobs: list[Job], rate: float, rng: WorkloadRng) -> list[Job]:
     """The same jobs, arriving as a Poisson process with this mean rate."""
     time = 0.0
     spread = []
     for job in jobs:
         spread.append(job._replace(at=time))
-        time += dice.lengths.expovariate(rate)
+        time += rng.lengths.expovariate(rate)
     return spread

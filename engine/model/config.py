@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from chairlift.engine.model.specs.attention import AttentionSpec
-from chairlift.engine.model.specs.attention import Rope as Rope
 from chairlift.engine.model.specs.delta_net import DeltaNetSpec
 from chairlift.engine.model.specs.mlp import MlpSpec
 from chairlift.engine.model.specs.moe import MoESpec

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
+from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import (
     NO_REQUEST,
@@ -11,8 +12,6 @@ from chairlift.engine.messages import (
     Checked,
     Delivered,
     Failed,
-    Message,
-    PackedRequest,
     PackedTokens,
     Replay,
     Running,
@@ -25,7 +24,7 @@ from chairlift.engine.requests.recovery import Recovery
 from chairlift.engine.requests.tokenizer_queue import TokenizerQueue
 
 BLAMED = RequestError("This request crashed the engine each time that it ran, and has been dropped.", "internal")
-Send = Callable[[str, Message], None]
+Send = Callable[[str, AnyMessage], None]
 
 
 class Dispatcher:

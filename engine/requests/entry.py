@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from chairlift.engine.messages import PackedRequest, Task
+from chairlift.engine.encoded import PackedRequest
+from chairlift.engine.messages import Task
 from chairlift.engine.protocol import RequestId
 from chairlift.engine.requests.backlog import OutgoingEvent
 from chairlift.engine.requests.quotas import Charge

@@ -7,18 +7,9 @@ from typing import Any, cast
 
 from msgspec import Raw, structs
 
+from chairlift.engine.encoded import SharedOptionsTable, count_tokens, unpack_tokens
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import (
-    Checked,
-    GenerateTask,
-    PackedTokens,
-    SharedOptionsTable,
-    Task,
-    Texts,
-    TokenizeTask,
-    count_tokens,
-    unpack_tokens,
-)
+from chairlift.engine.messages import Checked, GenerateTask, PackedTokens, Task, Texts, TokenizeTask
 from chairlift.engine.protocol import Delta, Failure, Generate, Tokenize, Usage
 from chairlift.engine.requests.backlog import OutgoingEvent, RawAccepted, RawTokens
 from chairlift.engine.requests.entry import Caller, Entry

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from chairlift.engine.encoded import SharedOptions
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import SharedOptions
 
 MAX_QUEUED_BYTES = 256 << 20
 

@@ -4,7 +4,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from chairlift.engine.messages import PackedRequest, Task
+from chairlift.engine.encoded import PackedRequest
+from chairlift.engine.messages import Task
 from chairlift.engine.requests.entry import Entry
 
 LARGE_BYTES = 1 << 20

@@ -7,7 +7,8 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.messages import NewRequest, Rules, Thinking
+from chairlift.engine.encoded import Rules, Thinking
+from chairlift.engine.messages import NewRequest
 from chairlift.engine.protocol import Options
 
 MOST_LINE_BREAKS = 2  # Tokens between the end of thinking and the start of the grammar.

@@ -8,8 +8,9 @@ from pathlib import Path
 import llguidance
 import numpy as np
 
+from chairlift.engine.encoded import unpack_tokens
 from chairlift.engine.errors import RequestError, first_line
-from chairlift.engine.messages import LoadGrammar, NewRequest, unpack_tokens
+from chairlift.engine.messages import LoadGrammar, NewRequest
 from chairlift.engine.runner.constraint import Constraint
 from chairlift.engine.weights.checkpoint import Checkpoint
 

@@ -117,7 +117,9 @@ class InputBatch:
         """The sequence takes its row."""
         length = len(new.tokens)
         self.computed[new.row] = new.computed
-        self._prompts[new.row] = Prompt(length, logprobs_from=length if new.score_from is None else new.score_from)
+        self._prompts[new.row] = Prompt(
+            length, logprobs_from=length if new.prompt_logprobs_from is None else new.prompt_logprobs_from
+        )
         self._sampling_options.set_row(new)
         if self._sampling_options.adjusts_logits(new.row):  # Penalties also read the tokens that are in the cache.
             self._tables.write_biases(new.row, *bias_entries(new))

@@ -8,7 +8,8 @@ import numpy as np
 from msgspec import structs
 from torch import Tensor
 
-from chairlift.engine.messages import Capacity, NewRequest, Rules, Step, StepResult
+from chairlift.engine.encoded import Rules
+from chairlift.engine.messages import Capacity, NewRequest, Step, StepResult
 from chairlift.engine.model.model import Model
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.drafters.interface import Drafter

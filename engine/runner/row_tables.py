@@ -11,7 +11,7 @@ from torch import Tensor
 from chairlift.engine.messages import Capacity
 from chairlift.engine.protocol import MAX_LISTED_TOKENS
 from chairlift.kernels.devices import Device
-from chairlift.kernels.interface import BLOCK_SIZE
+from chairlift.kernels.paging import BLOCK_SIZE
 
 BIAS_ENTRIES = 3 * MAX_LISTED_TOKENS  # Biases, stop tokens, and the model's own end tokens.
 

@@ -21,7 +21,8 @@ from chairlift.engine.weights.loader import check_memory, load_model
 from chairlift.engine.weights.tensor_parallel import Ranks
 from chairlift.kernels.devices import Cuda, Host, usable_cores
 from chairlift.kernels.gpu.toolchain import missing_build_tools
-from chairlift.kernels.interface import BLOCK_SIZE, Kernels
+from chairlift.kernels.interface import Kernels
+from chairlift.kernels.paging import BLOCK_SIZE
 
 AMPERE = (8, 0)  # The oldest compute capability that the GPU kernels run on.
 

@@ -2,8 +2,9 @@
 
 from msgspec import structs
 
+from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Failed, Generated, PackedRequest, StepResult
+from chairlift.engine.messages import Failed, Generated, StepResult
 from chairlift.engine.scheduling.plan import Plan
 from chairlift.engine.scheduling.sequence import Sequence, Status
 

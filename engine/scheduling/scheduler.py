@@ -8,7 +8,8 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from chairlift.engine.messages import Capacity, Generated, PackedRequest, Step, StepResult
+from chairlift.engine.encoded import PackedRequest
+from chairlift.engine.messages import Capacity, Generated, Step, StepResult
 from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.scheduling.draft_budget import grant_draft_budgets, return_unused_budgets
 from chairlift.engine.scheduling.kv_cache.paged_cache import PagedCache

@@ -6,7 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from chairlift.engine.messages import NewRequest, PackedRequest, count_tokens, unpack_tokens
+from chairlift.engine.encoded import PackedRequest, count_tokens, unpack_tokens
+from chairlift.engine.messages import NewRequest
 from chairlift.engine.scheduling.prompt_logprobs import PromptLogprobsCollector
 
 
@@ -92,6 +93,6 @@ class Sequence:
             rules=rules,
             generated=self.output_tokens,
             choice=self.choice,
-            score_from=self.prompt_logprobs.count if self.prompt_logprobs else None,
+            prompt_logprobs_from=self.prompt_logprobs.count if self.prompt_logprobs else None,
             request=self.request,
         )

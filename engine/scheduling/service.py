@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.errors import as_request_error
 from chairlift.engine.messages import (
     NO_REQUEST,
@@ -12,8 +13,6 @@ from chairlift.engine.messages import (
     Failed,
     Generated,
     GrammarLoaded,
-    Message,
-    PackedRequest,
     Replay,
     Running,
     StepResult,
@@ -23,9 +22,9 @@ from chairlift.engine.scheduling.scheduler import Scheduler
 
 
 class Outbox(Protocol):
-    encode: Callable[[Message], bytes]
+    encode: Callable[[AnyMessage], bytes]
 
-    def send(self, name: str, message: Message) -> None: ...
+    def send(self, name: str, message: AnyMessage) -> None: ...
 
     def send_encoded(self, name: str, frame: bytes) -> None: ...
 

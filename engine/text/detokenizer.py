@@ -5,20 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from chairlift.engine.encoded import Encoded, PackedRequest, count_tokens, unpack_tokens
 from chairlift.engine.errors import as_request_error
-from chairlift.engine.messages import (
-    NO_REQUEST,
-    Encoded,
-    Failed,
-    Generated,
-    Logprob,
-    PackedRequest,
-    PromptLogprobs,
-    Replay,
-    Texts,
-    count_tokens,
-    unpack_tokens,
-)
+from chairlift.engine.messages import NO_REQUEST, Failed, Generated, Logprob, PromptLogprobs, Replay, Texts
 from chairlift.engine.protocol import FinishReason
 from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from chairlift.engine.messages import Encoded, Thinking
+from chairlift.engine.encoded import Encoded, Thinking
 from chairlift.engine.protocol import Delta, FinishReason, ToolCall
 from chairlift.engine.text.scanner import Scan, Scanner
 from chairlift.engine.text.structured.schemas import Schema

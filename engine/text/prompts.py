@@ -8,8 +8,9 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, structs
 from tokenizers import Tokenizer
 
+from chairlift.engine.encoded import Encoded, Tokenized
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Encoded, GenerateTask, Tokenized, TokenizeTask
+from chairlift.engine.messages import GenerateTask, TokenizeTask
 from chairlift.engine.protocol import MAX_CHOICES, UNREADABLE, Options, Resume, Tokens, resumed_choices
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.chat.messages import ChatMessage

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
+from chairlift.engine.encoded import Rules, Thinking
 from chairlift.engine.errors import RequestError, first_line
-from chairlift.engine.messages import Rules, Thinking
 from chairlift.engine.protocol import Options
 from chairlift.engine.text.chat.templates import CallStyle, RenderedChat
 from chairlift.engine.text.limits import MAX_GRAMMAR_BYTES, GrammarTooLarge, TimeLimit, too_large

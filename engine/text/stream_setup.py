@@ -3,7 +3,7 @@
 import functools
 import json
 
-from chairlift.engine.messages import Rules
+from chairlift.engine.encoded import Rules
 from chairlift.engine.protocol import Options
 from chairlift.engine.text.stop_strings import StopAutomaton
 from chairlift.engine.text.structured.lark import MARKER

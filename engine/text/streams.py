@@ -2,7 +2,8 @@
 
 import codecs
 
-from chairlift.engine.messages import Encoded, Logprob
+from chairlift.engine.encoded import Encoded
+from chairlift.engine.messages import Logprob
 from chairlift.engine.protocol import Delta, FinishReason, TopLogprobs
 from chairlift.engine.text.output_parser import OutputParser
 from chairlift.engine.text.stop_strings import StopMatcher

@@ -91,7 +91,7 @@ class Loader:
         for index, layer in enumerate(self._config.layers):
             stages += self._load_layer(index, layer, pending_scale)
             pending_scale = self._read_layer_scalar(index)
-        final_norm = replace(self._builder.norm("final_norm"), carry=pending_scale)
+        final_norm = replace(self._builder.norm("final_norm"), residual_scale=pending_scale)
         self._weights.check_all_used()
         return Model(
             kernels=self._kernels,
@@ -131,7 +131,7 @@ class Loader:
 
     def _load_layer(self, index: int, layer: Layer, input_scale: float) -> list[Stage]:
         name = f"layers.{index}"
-        mixer_norm = replace(self._builder.norm(f"{name}.mixer_norm"), carry=input_scale)
+        mixer_norm = replace(self._builder.norm(f"{name}.mixer_norm"), residual_scale=input_scale)
         stages = [self._load_stage(layer.mixer, index, mixer_norm, self._output_norm(f"{name}.mixer"))]
         feed_forward_norm = self._builder.norm(f"{name}.feed_forward_norm")
         output_norm = self._output_norm(f"{name}.feed_forward")

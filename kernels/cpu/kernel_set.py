@@ -105,7 +105,7 @@ class CpuKernels:
             width=len(norm.weight),
             weight=norm.weight,
             epsilon=norm.epsilon,
-            carry=norm.carry,
+            residual_scale=norm.residual_scale,
         )
 
     def add_norm_project(

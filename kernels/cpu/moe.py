@@ -131,7 +131,7 @@ def record_mix_experts(
     plus: Rows | None,
 ) -> None:
     rows, width = x.data.shape
-    row_pairs = experts.chosen + experts.shared
+    row_pairs = experts.top_k + experts.shared
     routing = record_routing(recorder, scores, experts)
     by_row = Grid(x.live, ROWS_IN_A_TASK)
     shares = SHARES_FOR_EACH_THREAD * recorder.team.threads

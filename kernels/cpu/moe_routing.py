@@ -44,7 +44,7 @@ def route(
     scores: Floats,
     scores_stride: Stride,
     count: int,
-    chosen: int,
+    top_k: int,
     shared: int,
     normalised: bool,
     choices: Ints,
@@ -62,9 +62,9 @@ def route(
             exponentials[expert] = math.exp(row_scores[expert] - peak)
             total += exponentials[expert]
 
-        first_pair = row * (chosen + shared)
+        first_pair = row * (top_k + shared)
         chosen_total = 0.0
-        for pair in range(first_pair, first_pair + chosen):
+        for pair in range(first_pair, first_pair + top_k):
             best = 0
             for expert in range(count):
                 if exponentials[expert] > exponentials[best]:
@@ -73,11 +73,11 @@ def route(
             weights[pair] = exponentials[best]
             exponentials[best] = -1.0  # Below all others, so it is not chosen again.
             chosen_total += weights[pair]
-        for pair in range(first_pair, first_pair + chosen):
+        for pair in range(first_pair, first_pair + top_k):
             weights[pair] /= chosen_total if normalised else total
         for extra in range(shared):
-            choices[first_pair + chosen + extra] = count + extra
-            weights[first_pair + chosen + extra] = 1 / (1 + math.exp(-row_scores[count]))
+            choices[first_pair + top_k + extra] = count + extra
+            weights[first_pair + top_k + extra] = 1 / (1 + math.exp(-row_scores[count]))
 
 
 def sort_pairs(
@@ -118,7 +118,7 @@ def sort_pairs(
 
 
 def record_routing(recorder: Recorder, scores: Rows, experts: Experts) -> Routing:
-    row_pairs = experts.chosen + experts.shared
+    row_pairs = experts.top_k + experts.shared
     pairs = len(scores.data) * row_pairs
     all_experts = experts.count + experts.shared
     choices = recorder.temporary("choices", 1, pairs, torch.int32)
@@ -134,7 +134,7 @@ def record_routing(recorder: Recorder, scores: Rows, experts: Experts) -> Routin
         Grid(scores.live, ROWS_IN_A_TASK, scratch_floats=experts.count),
         scores=scores.data,
         count=experts.count,
-        chosen=experts.chosen,
+        top_k=experts.top_k,
         shared=experts.shared,
         normalised=experts.normalised,
         choices=choices,

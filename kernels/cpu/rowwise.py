@@ -54,14 +54,14 @@ def add_norm(
     width: int,
     weight: Floats,
     epsilon: FloatBits,
-    carry: FloatBits,
+    residual_scale: FloatBits,
 ) -> None:
     for row in range(begin, end):
         residual_row = residual + row * residual_stride
         update_row = update + row * update_stride
         total_row = total + row * total_stride
         for k in range(0, width, LANES):
-            store(total_row + k, (load(residual_row + k) + load(update_row + k)) * float_of_bits(carry))
+            store(total_row + k, (load(residual_row + k) + load(update_row + k)) * float_of_bits(residual_scale))
         rms_norm(total_row, width, weight, epsilon, update_row)
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, jit
-from chairlift.kernels.gpu.formats import Matrix, MatrixShape, load_scales, load_unscaled, load_weights
+from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape, load_scales, load_unscaled, load_weights
 from chairlift.kernels.gpu.rowwise import activate, modulate
 from chairlift.kernels.gpu.tiles import SMALLEST_DOT, Chip
 from chairlift.kernels.interface import Linear, Rows

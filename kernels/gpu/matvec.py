@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, Pointer, cdiv, jit, next_power_of_2
-from chairlift.kernels.gpu.formats import Matrix, MatrixShape, load_scales, load_unscaled
+from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape, load_scales, load_unscaled
 from chairlift.kernels.gpu.rowwise import activate
 from chairlift.kernels.interface import Linear, Norm, Rows
 
@@ -22,11 +22,17 @@ class AddNorm(NamedTuple):
     total: Pointer
     weight: Pointer
     epsilon: float
-    carry: float
+    residual_scale: float
 
     @classmethod
     def of(cls, residual: Rows, total: Rows, norm: Norm) -> "AddNorm":
-        return cls(residual=residual.data, total=total.data, weight=norm.weight, epsilon=norm.epsilon, carry=norm.carry)
+        return cls(
+            residual=residual.data,
+            total=total.data,
+            weight=norm.weight,
+            epsilon=norm.epsilon,
+            residual_scale=norm.residual_scale,
+        )
 
 
 @jit
@@ -77,7 +83,7 @@ def _project_row(
             up_tile = load_unscaled(matrix, SHAPE.outputs + output[:, None], k, SHAPE)
         values = tl.load(x + k, inside, 0.0).to(tl.float32)
         if norm is not None:
-            values = (values + tl.load(norm.residual + k, inside, 0.0)) * norm.carry
+            values = (values + tl.load(norm.residual + k, inside, 0.0)) * norm.residual_scale
             stored_end = tl.where(tl.program_id(0) == 0, SHAPE.inputs, 0)  # Only the first program stores the total.
             tl.store(norm.total + k, values, k < stored_end)
             squares += values * values

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import Pointer, cdiv, jit, next_power_of_2
-from chairlift.kernels.gpu.formats import Matrix, MatrixShape
+from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape
 from chairlift.kernels.gpu.matmul import multiply_tile, product_tiles
 from chairlift.kernels.gpu.ragged import find_tile
 from chairlift.kernels.gpu.rowwise import COLUMNS, own_columns
@@ -27,7 +27,7 @@ CAPACITY_MULTIPLE = 16  # Triton compiles a variant for arguments that are multi
 class RouterShape:
     routed: int  # Experts to choose from. The shared ones follow them.
     padded_routed: int
-    chosen: int
+    top_k: int
     pairs_per_row: int  # The chosen experts, then the shared ones.
     padded_pairs: int
     normalised: bool
@@ -52,17 +52,17 @@ def _route(all_scores: tl.tensor, live: tl.tensor, routing: Routing, STRIDE: tl.
         shares = tl.where(shares > 0, shares, 0.0)  # A row of NaN must still choose different experts.
 
         place = tl.arange(0, SHAPE.padded_pairs)
-        picked = place + (SHAPE.routed - SHAPE.chosen)  # Right already for the shared experts.
+        picked = place + (SHAPE.routed - SHAPE.top_k)  # Right already for the shared experts.
         weights = tl.zeros(place.shape, tl.float32)
-        for choice in range(SHAPE.chosen):
+        for choice in range(SHAPE.top_k):
             share, best = tl.max(shares, 0, return_indices=True)
             picked = tl.where(place == choice, best, picked)
             weights = tl.where(place == choice, share, weights)
             shares = tl.where(expert == best, -1.0, shares)
         weights /= tl.sum(weights) if SHAPE.normalised else total
-        if SHAPE.pairs_per_row > SHAPE.chosen:
+        if SHAPE.pairs_per_row > SHAPE.top_k:
             shared_weight = tl.sigmoid(tl.load(all_scores + row * STRIDE + SHAPE.routed))
-            weights = tl.where(place < SHAPE.chosen, weights, shared_weight)
+            weights = tl.where(place < SHAPE.top_k, weights, shared_weight)
 
         pair = row * SHAPE.pairs_per_row + place
         present = place < SHAPE.pairs_per_row
@@ -124,7 +124,7 @@ def _combine(
 def route(scores: Rows, experts: Experts) -> Routing:
     rows = len(scores.data)
     count = experts.count + experts.shared
-    pairs_per_row = experts.chosen + experts.shared
+    pairs_per_row = experts.top_k + experts.shared
     capacity = rows + -rows % CAPACITY_MULTIPLE  # Every row may choose the same expert.
     routing = Routing(
         weights=scores.data.new_empty(rows * pairs_per_row, dtype=torch.float32),
@@ -135,7 +135,7 @@ def route(scores: Rows, experts: Experts) -> Routing:
     shape = RouterShape(
         routed=experts.count,
         padded_routed=next_power_of_2(experts.count),
-        chosen=experts.chosen,
+        top_k=experts.top_k,
         pairs_per_row=pairs_per_row,
         padded_pairs=next_power_of_2(pairs_per_row),
         normalised=experts.normalised,
@@ -184,7 +184,7 @@ def mix_experts(x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows |
         plus=plus.data if plus else None,
         live=x.live,
         out=out.data,
-        PAIRS_PER_ROW=experts.chosen + experts.shared,
+        PAIRS_PER_ROW=experts.top_k + experts.shared,
         STRIDE=results.shape[1],
         WIDTH=width,
     )

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, Pointer, jit, next_power_of_2
-from chairlift.kernels.gpu.formats import narrow_to
+from chairlift.kernels.gpu.dequantize import narrow_to
 from chairlift.kernels.gpu.kv_cache import (
     STORED_PEAK,
     Cache,

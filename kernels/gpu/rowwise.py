@@ -28,7 +28,7 @@ def _add_norm(
     total: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
-    carry: tl.tensor,
+    residual_scale: tl.tensor,
     live: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
@@ -41,7 +41,7 @@ def _add_norm(
         place = (row * tl.num_programs(1) + tl.program_id(1)) * WIDTH + column
         x = tl.load(update + place, inside, 0.0).to(tl.float32)
         if residual is not None:
-            x = (x + tl.load(residual + place, inside, 0.0)) * carry
+            x = (x + tl.load(residual + place, inside, 0.0)) * residual_scale
             tl.store(total + place, x, inside)
         scale = tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
         tl.store(update + place, x * scale * tl.load(weight + column, inside), inside)
@@ -56,7 +56,7 @@ def add_norm(residual: Rows | None, update: Rows, total: Rows | None, norm: Norm
         total=total.data if total else None,
         weight=norm.weight,
         epsilon=norm.epsilon,
-        carry=norm.carry,
+        residual_scale=norm.residual_scale,
         live=update.live,
         WIDTH=width,
         PADDED_WIDTH=next_power_of_2(width),

@@ -14,7 +14,7 @@ import uvloop
 from chairlift import launch
 from chairlift.bin.load_generator import measure, over_zeromq
 from chairlift.engine.benchmark.limits import Rates, least_seconds
-from chairlift.engine.benchmark.workloads import WORKLOADS, Dice, Job, poisson
+from chairlift.engine.benchmark.workloads import WORKLOADS, Job, WorkloadRng, poisson
 from chairlift.engine.tracing.summary import summarise
 from chairlift.engine.tracing.trace import Trace
 from chairlift.engine.weights.checkpoint import read_checkpoint
@@ -66,7 +66,7 @@ def cases(options):
 
 
 def workload(name, vocab_size):
-    dice = Dice.of(name, 0, vocab_size)
+    dice = WorkloadRng.of(name, 0, vocab_size)
     if not ON_GPU:
         return [Job(dice.prompt(5), 2), Job(dice.prompt(5), 2, at=0.1 if name == "poisson" else 0)]
     if name == "long":

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from chairlift.engine.messages import NewRequest, Rules
+from chairlift.engine.encoded import Rules
+from chairlift.engine.messages import NewRequest
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.rng import draws, stream_key
 from chairlift.kernels import fields

@@ -4,7 +4,8 @@ import statistics
 import time
 
 from chairlift.actors.runtime.logfile import LogFile
-from chairlift.engine.messages import Capacity, Encoded, PackedRequest
+from chairlift.engine.encoded import Encoded, PackedRequest
+from chairlift.engine.messages import Capacity
 from chairlift.engine.protocol import Options
 from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.engine.scheduling.scheduler import Scheduler

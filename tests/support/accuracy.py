@@ -29,7 +29,7 @@ def ours(folder, chunks, processor="host", **settings):
     with mock.patch.object(kernel_set, "host_instructions", return_value=instructions):
         engine = LocalEngine(folder, **settings)
     answers = engine.generate(chunks, max_tokens=1, prompt_logprobs=True)
-    return torch.tensor([score[0] for answer in answers for score in answer.prompt_scores[-HALF:]])
+    return torch.tensor([score[0] for answer in answers for score in answer.prompt_logprobs[-HALF:]])
 
 
 def theirs(folder, chunks, dtype):

@@ -28,7 +28,7 @@ from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.weights.loader import Loader
 from chairlift.kernels.devices import Host
 from chairlift.kernels.formats import INT8, Weight, WeightFormat
-from chairlift.kernels.gpu.formats import MatrixShape
+from chairlift.kernels.gpu.dequantize import MatrixShape
 from chairlift.kernels.gpu.kernel_set import GpuKernels
 from chairlift.kernels.gpu.kv_cache import HeadShape
 from chairlift.kernels.gpu.tiles import Chip

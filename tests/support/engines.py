@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from msgspec import msgpack, structs
 
-from chairlift.engine.messages import Encoded, LoadGrammar, PackedRequest, Rules, StepResult
+from chairlift.engine.encoded import Encoded, PackedRequest, Rules
+from chairlift.engine.messages import LoadGrammar, StepResult
 from chairlift.engine.protocol import Options, TopLogprobs
 from chairlift.engine.runner.startup import start_runner
 from chairlift.engine.scheduling.scheduler import Scheduler
@@ -27,7 +28,7 @@ class Answer:
     logprobs: list = field(default_factory=list)
     reason: str | None = None
     top_logprobs: list = field(default_factory=list)
-    prompt_scores: list | None = None
+    prompt_logprobs: list | None = None
     cached_tokens: int = field(default=0, compare=False)
 
 
@@ -96,7 +97,7 @@ class LocalEngine:
             if prompt := generated.prompt_logprobs.get(request):
                 values = msgpack.decode(prompt.logprobs)
                 tops = msgpack.decode(prompt.top_logprobs, type=TopLogprobsList) or [[]] * len(values)
-                answer.prompt_scores = list(zip(values, tops, strict=True))
+                answer.prompt_logprobs = list(zip(values, tops, strict=True))
         for request, reason in generated.finished.items():
             self.answers[request].reason = reason
         for failed in generated.failed:

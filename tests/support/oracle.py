@@ -50,11 +50,11 @@ def attention(qkv, heads, rotation, last=None, float8_cache=False):
     return torch.cat(outputs, 1)
 
 
-def mixture_of_experts(x, scores, gates, ups, downs, chosen, shared=0, normalised=True):
+def mixture_of_experts(x, scores, gates, ups, downs, top_k, shared=0, normalised=True):
     """The weights are [experts, outputs, inputs], with the shared experts last."""
     routed = len(gates) - shared
     probabilities = scores[:, :routed].double().softmax(1)
-    best, picked = probabilities.topk(chosen)
+    best, picked = probabilities.topk(top_k)
     if normalised:
         best = best / best.sum(1, keepdim=True)
     weights = torch.zeros_like(probabilities).scatter(1, picked, best)

@@ -4,19 +4,16 @@ from collections import defaultdict, deque
 
 from msgspec import Raw, msgpack
 
+from chairlift.engine.encoded import Encoded, PackedRequest, Rules, SharedOptionsTable
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import (
     AnyMessage,
     Capacity,
     Checked,
     DropGrammar,
-    Encoded,
     GrammarLoaded,
     LoadGrammar,
-    PackedRequest,
     Replay,
-    Rules,
-    SharedOptionsTable,
     StepResult,
 )
 from chairlift.engine.protocol import Event, Generate, Options

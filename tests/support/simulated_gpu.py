@@ -8,7 +8,8 @@ from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from chairlift.engine.messages import Capacity, Encoded, PackedRequest
+from chairlift.engine.encoded import Encoded, PackedRequest
+from chairlift.engine.messages import Capacity
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.drafters.ngram import NgramDrafter
 from chairlift.engine.runner.grammars import Grammars
@@ -17,7 +18,7 @@ from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
 from chairlift.kernels import fields
 from chairlift.kernels.devices import Host
-from chairlift.kernels.interface import BLOCK_SIZE
+from chairlift.kernels.paging import BLOCK_SIZE
 
 
 @dataclass(frozen=True)

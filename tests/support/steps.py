@@ -180,7 +180,7 @@ class RandomExperts:
     """`weights` holds what the packed experts stand for: gates, ups and downs, each [experts, outputs, inputs]."""
 
     def __init__(self, kernels, routed, chosen, hidden, inner, shared=0, normalised=True, stored=None):
-        self.routing = {"chosen": chosen, "shared": shared, "normalised": normalised}
+        self.routing = {"top_k": chosen, "shared": shared, "normalised": normalised}
         experts = routed + shared
 
         def random_weight(outputs, inputs):

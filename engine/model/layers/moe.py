@@ -98,7 +98,7 @@ def stack_experts(spec: MoESpec, builder: LayerBuilder, entries: list[ExpertSlic
         gate_up=builder.pack([gate, up], gated=builder.activation),
         down=builder.pack([down]),
         count=spec.experts,
-        chosen=spec.top_k,
+        top_k=spec.top_k,
         shared=len(entries) - spec.experts,
         normalised=spec.renormalise,
     )

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import Pointer, jit
-from chairlift.kernels.gpu.formats import widen
+from chairlift.kernels.gpu.dequantize import widen
 from chairlift.kernels.gpu.kv_cache import STORED_PEAK, Cache, key_page, scale_pointer, slot_pointer
 from chairlift.kernels.gpu.tables import BLOCK, Table, row_of
 from chairlift.kernels.interface import Heads, Rows

@@ -4,7 +4,7 @@ from chairlift import ChairliftError
 from chairlift.actors.runtime.downloads import find_model
 from chairlift.engine.benchmark.limits import Rates, least_seconds
 from chairlift.engine.benchmark.traffic import Arrival, read_traffic
-from chairlift.engine.benchmark.workloads import WORKLOADS, Dice, Job
+from chairlift.engine.benchmark.workloads import WORKLOADS, Job, WorkloadRng
 from chairlift.engine.settings import DEFAULT_MODEL
 from chairlift.engine.weights.checkpoint import read_checkpoint
 
@@ -68,12 +68,12 @@ def test_what_is_wrong_or_ambiguous_is_refused_with_its_line_and_cause(read, tex
 
 
 def test_the_offline_workload_has_its_published_size():
-    jobs = WORKLOADS["offline"](Dice.of("offline", 3, 50_000))
+    jobs = WORKLOADS["offline"](WorkloadRng.of("offline", 3, 50_000))
     assert (sum(len(job.prompt) for job in jobs), sum(job.max_tokens for job in jobs)) == (142_827, 133_966)
 
 
 def test_a_seed_changes_the_tokens_and_not_the_work():
-    one, other = (WORKLOADS["chat"](Dice.of("chat", seed, 50_000)) for seed in (1, 2))
+    one, other = (WORKLOADS["chat"](WorkloadRng.of("chat", seed, 50_000)) for seed in (1, 2))
     assert one != other
     assert sorted((len(j.prompt), j.max_tokens) for j in one) == sorted((len(j.prompt), j.max_tokens) for j in other)
 

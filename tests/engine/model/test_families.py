@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from chairlift import RequestError, StartError, launch
-from chairlift.kernels.interface import BLOCK_SIZE
+from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support.checkpoints import (
     SHAPE,
     TINY_MODELS,

@@ -1,7 +1,7 @@
 import pytest
 
 from chairlift import RequestError
-from chairlift.engine.messages import SharedOptions
+from chairlift.engine.encoded import SharedOptions
 from chairlift.engine.requests.quotas import Amount, Charge, Quotas
 
 

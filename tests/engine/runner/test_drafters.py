@@ -13,7 +13,7 @@ from chairlift.engine.runner.drafters.ngram import MOST_SEARCHED_TOKENS, NgramDr
 from chairlift.engine.runner.input_batch import InputBatch
 from chairlift.engine.scheduling.costs import Work
 from chairlift.kernels.devices import Host
-from chairlift.kernels.interface import BLOCK_SIZE
+from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support.engines import LocalEngine, random_prompt
 
 

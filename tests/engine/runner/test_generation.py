@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from chairlift.kernels.interface import BLOCK_SIZE
+from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support import oracle
 from tests.support.checkpoints import END, TINY_MODELS, load_reference, reference_logprobs, save_checkpoint
 from tests.support.engines import TRITON, LocalEngine, random_prompt
@@ -35,7 +35,7 @@ def test_penalties_and_logprobs_match_transformers(tiny, device):
 
     tokens = prompt + answer.tokens
     expected = reference_logprobs(reference, tokens[:1], tokens[1:])
-    reported = answer.prompt_scores + list(zip(answer.logprobs, answer.top_logprobs, strict=True))
+    reported = answer.prompt_logprobs + list(zip(answer.logprobs, answer.top_logprobs, strict=True))
     for position, (row, (logprob, top_logprobs)) in enumerate(zip(expected, reported, strict=True), 1):
         assert logprob == pytest.approx(float(row[tokens[position]]), abs=0.05)
         assert [value for _, value in top_logprobs] == pytest.approx(row.topk(3).values.tolist(), abs=0.05)

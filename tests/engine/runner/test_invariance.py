@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from chairlift import RequestError
 from chairlift.kernels.gpu.kernel_set import GraphRecorder
-from chairlift.kernels.interface import BLOCK_SIZE
+from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support.checkpoints import errors, load_reference
 from tests.support.engines import ON_GPU, TRITON, LocalEngine, random_prompt
 

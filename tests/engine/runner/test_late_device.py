@@ -10,7 +10,7 @@ from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.runner.results import InFlightStep
 from chairlift.engine.runner.speculation import Speculator
 from chairlift.kernels.cpu.kernel_set import CpuKernels
-from chairlift.kernels.interface import BLOCK_SIZE
+from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support.engines import LocalEngine, random_prompt
 from tests.support.late_device import LateDevice
 

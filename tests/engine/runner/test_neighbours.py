@@ -7,7 +7,7 @@ from chairlift.engine.runner.constraint import Constraint
 from chairlift.engine.runner.drafters.ngram import NgramMatcher
 from chairlift.engine.runner.grammars import Grammars
 from chairlift.engine.runner.row_tables import RowTables
-from chairlift.kernels.interface import BLOCK_SIZE
+from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support.engines import LocalEngine, random_prompt
 
 PREFIX = random_prompt(3 * BLOCK_SIZE)

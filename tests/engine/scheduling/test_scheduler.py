@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from chairlift import RequestError
-from chairlift.engine.messages import CacheGroup, Capacity, Encoded, PackedRequest, Rules, StepResult
+from chairlift.engine.encoded import Encoded, PackedRequest, Rules
+from chairlift.engine.messages import CacheGroup, Capacity, StepResult
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.cache_sizing import size_caches
 from chairlift.engine.scheduling.scheduler import Scheduler

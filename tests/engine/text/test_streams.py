@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from chairlift import Options, StartError
 from chairlift.actors.runtime.downloads import find_model
-from chairlift.engine.messages import Encoded
+from chairlift.engine.encoded import Encoded
 from chairlift.engine.settings import DEFAULT_MODEL
 from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
