@@ -172,13 +172,12 @@ class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
         self.text += later.text
         self.reasoning += later.reasoning
         self.token_ids += later.token_ids
-        for name in ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"):
-            more = getattr(later, name)
-            if more is None:
-                continue
-            if getattr(self, name) is None:
-                setattr(self, name, [])
-            getattr(self, name).extend(more)
+        if later.logprobs is not None:
+            self.logprobs = joined(self.logprobs, later.logprobs)
+            self.top_logprobs = joined(self.top_logprobs, later.top_logprobs)
+        if later.prompt_logprobs is not None:
+            self.prompt_logprobs = joined(self.prompt_logprobs, later.prompt_logprobs)
+            self.prompt_top_logprobs = joined(self.prompt_top_logprobs, later.prompt_top_logprobs)
         for call in later.tool_calls or ():
             if self.tool_calls and self.tool_calls[-1].index == call.index:
                 self.tool_calls[-1].arguments += call.arguments
@@ -186,6 +185,15 @@ class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
                 self.tool_calls = [*(self.tool_calls or ()), call]
         self.finish_reason = later.finish_reason
         self.usage = later.usage
+
+
+def joined(items: list[Any] | None, more: list[Any] | None) -> list[Any] | None:
+    """Extends `items` in place, if there are any."""
+    if more is None:
+        return items
+    items = items or []
+    items.extend(more)
+    return items
 
 
 class Failure(Struct, tag="error", frozen=True):

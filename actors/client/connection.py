@@ -23,6 +23,8 @@ ENVELOPE_BYTES = 4096  # Left for a command's other fields.
 NESTING_MARGIN = b"\x91" * 100  # In msgpack, as many lists, each around the next.
 REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 FAREWELL_MS = 200
+# A client that is behind reads for this long before its streams get a turn. Their deltas then merge, and it catches up.
+READ_SECONDS = 0.02
 # The engine is silent if this many checks in a row have heard nothing. A clock would also count our own pauses.
 SILENT_CHECKS = 10
 CLOSED = "The client is closed."
@@ -107,7 +109,7 @@ class Connection:
         monitor = socket.get_monitor_socket(events, f"inproc://chairlift-{uuid.uuid4()}")
         self._link = Link(
             socket=socket,
-            reader=Reader(socket, lambda: self._receive(socket)),
+            reader=Reader(socket, lambda: self._receive(socket), turn_seconds=READ_SECONDS),
             monitor=Reader(monitor, lambda: self._watch(monitor)),
         )
         self._greeted = False

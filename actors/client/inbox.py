@@ -8,6 +8,7 @@ from chairlift.engine.protocol import Event
 from chairlift.engine.requests.backlog import Backlog
 
 MERGE_PAST = 32
+COUNTED_BYTES = 4096  # A smaller backlog is not worth reporting for every token.
 
 
 class Inbox:
@@ -26,7 +27,8 @@ class Inbox:
             if self._backlog is None:
                 self._backlog = Backlog()
             self._backlog.put(event)
-            self._on_backlog(self._backlog.bytes)
+            if self._backlog.bytes > COUNTED_BYTES:
+                self._on_backlog(self._backlog.bytes)
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 

@@ -18,6 +18,7 @@ from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 
 LAST_RESPONSES_SECONDS = 2.0
 MAX_CONNECTIONS = 20_000
+ACCEPTS_PER_TURN = 16  # libuv accepts one connection for each listener in a turn of the loop, however busy that is.
 SPARE_DESCRIPTORS = 128  # For the log and the engine's socket, and for connections that are being accepted or closed.
 IDLE_CONNECTION_SECONDS = 75  # Longer than clients keep theirs, so that none is closed under a new request.
 
@@ -53,7 +54,7 @@ def start(config: ActorConfig, log: Log) -> Actor:
     server = make_server(Gateway(GatewayClient(config.private_endpoint), config.keys), max_connections)
     listener = socket.socket(fileno=config.http_socket)
     enable_tcp_keep_alive(listener)
-    serving = asyncio.create_task(server.serve([listener]))
+    serving = asyncio.create_task(server.serve([listener.dup() for _ in range(ACCEPTS_PER_TURN)]))
     serving.add_done_callback(lambda task: task.result())
 
     def finish_responses() -> None:

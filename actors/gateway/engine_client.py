@@ -8,16 +8,16 @@ from msgspec import Raw, msgpack, structs
 
 from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.client.decoding import EventDecoder
-from chairlift.actors.client.inbox import MERGE_PAST, Inbox
+from chairlift.actors.client.inbox import Inbox
 from chairlift.actors.gateway.calls import PIECES_AT_ONCE
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, EngineInfo, Event, Failure, Health, RequestId, Tokens
 from chairlift.engine.requests.backlog import RawAccepted, RawTokens
 
 TIMEOUT_SECONDS = 60
-LARGE_FRAME_BYTES = 64 << 10
+LARGE_FRAME_BYTES = 256 << 10
 MAX_BACKLOG_BYTES = 256 << 20  # For all slow readers together.
-MERGE_TOP_LOGPROBS_PAST = 4  # Such deltas are large, and only a backlog is counted.
+MERGE_PAST = 2  # A chunk costs far more than a merge, and only a backlog's memory is counted.
 TOO_SLOW = RequestError("This stream has not been read, and the gateway's backlog is full.", "overloaded")
 NIL = Raw(b"\xc0")
 
@@ -113,7 +113,7 @@ class GatewayClient(AsyncClient):
 
     def _new_inbox(self, id: RequestId, options: Mapping[str, Any]) -> Inbox:
         return LimitedInbox(
-            merge_past=MERGE_TOP_LOGPROBS_PAST if options.get("top_logprobs") else MERGE_PAST,
+            merge_past=MERGE_PAST,
             tenant=self._key_name or self._tenant,
             limit=self._backlog_limit,
             abort=lambda: self._connection.abort(id),

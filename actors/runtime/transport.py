@@ -37,7 +37,14 @@ class Reader:
     ZeroMQ signals only changes, and a send can swallow the signal. So call `poke` after sending on the same socket.
     """
 
-    def __init__(self, socket: Socket, receive: Callable[[], None], drained: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        socket: Socket,
+        receive: Callable[[], None],
+        drained: Callable[[], None] = lambda: None,
+        turn_seconds: float = TURN_SECONDS,
+    ) -> None:
+        self._turn_seconds = turn_seconds
         self._socket = socket
         self._receive = receive
         self._drained = drained
@@ -51,13 +58,13 @@ class Reader:
         if self._next_drain is None and self._readable():
             self._next_drain = self._loop.call_soon(self.drain)
 
-    def drain(self, seconds: float = TURN_SECONDS) -> None:
+    def drain(self, seconds: float | None = None) -> None:
         if self._next_drain:
             self._next_drain.cancel()
             self._next_drain = None
         if not self._readable():
             return
-        end_of_turn = time.perf_counter() + seconds
+        end_of_turn = time.perf_counter() + (seconds or self._turn_seconds)
         self._receive()
         while self._readable():
             if time.perf_counter() > end_of_turn:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sized
+from typing import Any
 
 from msgspec import Raw, Struct
 
@@ -34,37 +35,45 @@ class RawTokens(Struct, tag="tokens"):
 OutgoingEvent = Event | RawAccepted | RawTokens
 
 
+class Waiting(Struct, gc=False):
+    event: Any
+    bytes: int
+
+
 class Backlog:
     """A queue of events in which a choice's new delta joins the one that is waiting, and so takes little memory."""
 
     def __init__(self) -> None:
         self.bytes = 0
-        self._events: deque[OutgoingEvent] = deque()
-        self._open_deltas: dict[RequestId | None, dict[int, Delta]] = {}  # The last of each choice, by request.
+        self._events: deque[Waiting] = deque()
+        self._open_deltas: dict[RequestId | None, dict[int, Waiting]] = {}  # The last of each choice, by request.
 
     def __len__(self) -> int:
         return len(self._events)
 
     def put(self, event: OutgoingEvent) -> None:
-        self.bytes += memory_of(event)
+        size = memory_of(event)
         if type(event) is not Delta or event.usage:  # A request's last event stays last. Its id may then be reused.
             self._open_deltas.pop(event.id, None)
-            self._events.append(event)
+            self._append(Waiting(event, size))
             return
-        choices = self._open_deltas.setdefault(event.id, {})
-        earlier = choices.get(event.index)
-        if earlier and memory_of(earlier) < MAX_MERGED_BYTES:
-            earlier.extend(event)
-            self.bytes -= EVENT_BYTES
+        choices = self._open_deltas.get(event.id)
+        earlier = choices.get(event.index) if choices else None
+        if earlier and earlier.bytes < MAX_MERGED_BYTES:
+            earlier.event.extend(event)
+            earlier.bytes += size - EVENT_BYTES
+            self.bytes += size - EVENT_BYTES
         else:
-            choices[event.index] = event
-            self._events.append(event)
+            waiting = Waiting(event, size)
+            self._open_deltas.setdefault(event.id, {})[event.index] = waiting
+            self._append(waiting)
 
     def pop(self) -> OutgoingEvent:
-        event = self._events.popleft()
-        self.bytes -= memory_of(event)
+        waiting = self._events.popleft()
+        event: OutgoingEvent = waiting.event
+        self.bytes -= waiting.bytes
         choices = self._open_deltas.get(event.id, {})
-        if type(event) is Delta and choices.get(event.index) is event:
+        if type(event) is Delta and choices.get(event.index) is waiting:
             del choices[event.index]
             if not choices:
                 del self._open_deltas[event.id]
@@ -78,20 +87,24 @@ class Backlog:
             events.append(self.pop())
         return events
 
+    def _append(self, waiting: Waiting) -> None:
+        self._events.append(waiting)
+        self.bytes += waiting.bytes
+
 
 def memory_of(event: OutgoingEvent) -> int:
     if type(event) is Delta:
         content = len(event.text) + len(event.reasoning) + TOKEN_BYTES * len(event.token_ids)
-        content += _logprob_bytes(event.logprobs, event.top_logprobs)
-        content += _logprob_bytes(event.prompt_logprobs, event.prompt_top_logprobs)
+        if event.logprobs:
+            content += _logprob_bytes(event.logprobs, event.top_logprobs)
+        if event.prompt_logprobs:
+            content += _logprob_bytes(event.prompt_logprobs, event.prompt_top_logprobs)
         return EVENT_BYTES + content
     fields = (getattr(event, name) for name in event.__struct_fields__)
     return EVENT_BYTES + sum(len(each) for each in fields if isinstance(each, Sized))
 
 
-def _logprob_bytes(logprobs: Sized | None, top_logprobs: list[list[tuple[int, float]]] | Raw | None) -> int:
-    if not logprobs:
-        return 0
+def _logprob_bytes(logprobs: Sized, top_logprobs: list[list[tuple[int, float]]] | Raw | None) -> int:
     if isinstance(top_logprobs, Raw):
         return len(logprobs) + len(top_logprobs)
     listed = len(top_logprobs[0]) if top_logprobs else 0

@@ -1,10 +1,8 @@
 """The model and the sampler, recorded once for each bucket of sizes and then replayed: CUDA graphs, on a GPU."""
 
 import bisect
-import contextlib
 import functools
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -35,28 +33,21 @@ class RecordedModel:
         self._hybrid_forwards: dict[int, Replay] = {}  # For steps with prompt chunks or drafts.
         self._decode_forwards: dict[int, Replay] = {}
         self._samplers: dict[int, Replay] = {}
-        self._rehearsals: list[Replay] = []
         self.whole_batch = input_batch.batch(tokens, has_prompts=True)
         self.output = kernels.device.zeros((samples, fields.OUTPUTS), torch.float32)
 
     def rehearse(self, caches: list[Tensor]) -> None:
-        """Record only the largest step. Whatever memory recordings need is then taken, and the rest can be measured.
-
-        These recordings are never replayed, but they are kept: destroying a CUDA graph can free a cuBLAS workspace
-        that later graphs use.
-        """
-        with collector_paused():
-            self._rehearsals.append(self._record_forward(caches, self._token_buckets[-1], has_prompts=True))
-            self._rehearsals.append(self._record_sampler(self._sample_buckets[-1]))
+        """Record only the largest step. Whatever memory recordings need is then taken, and the rest can be measured."""
+        self._record_forward(caches, self._token_buckets[-1], has_prompts=True)
+        self._record_sampler(self._sample_buckets[-1])
 
     def record(self, caches: list[Tensor]) -> None:
         """Record every bucket, largest first, so that the others fit in the memory that it took."""
-        with collector_paused():
-            for bucket in reversed(self._token_buckets):
-                self._hybrid_forwards[bucket] = self._record_forward(caches, bucket, has_prompts=True)
-            for bucket in reversed(self._sample_buckets):
-                self._decode_forwards[bucket] = self._record_forward(caches, bucket, has_prompts=False)
-                self._samplers[bucket] = self._record_sampler(bucket)
+        for bucket in reversed(self._token_buckets):
+            self._hybrid_forwards[bucket] = self._record_forward(caches, bucket, has_prompts=True)
+        for bucket in reversed(self._sample_buckets):
+            self._decode_forwards[bucket] = self._record_forward(caches, bucket, has_prompts=False)
+            self._samplers[bucket] = self._record_sampler(bucket)
 
     def forward(self, tokens: int, has_spans: bool, meanwhile: Callable[[], None] | None) -> None:
         """`meanwhile` is called once the work has been started."""
@@ -96,15 +87,3 @@ def shared_buffers(kernels: Kernels, rows: int) -> Allocator:
 
 def smallest_bucket(buckets: list[int], count: int) -> int:
     return buckets[bisect.bisect_left(buckets, count)]
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """The garbage collector could destroy a CUDA graph or an event during a capture, which spoils the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

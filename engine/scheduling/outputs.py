@@ -17,17 +17,18 @@ def append_tokens(plan: Plan, result: StepResult) -> Generated:
         result.tokens[index] = []
         if plan.sequences[index].status is not Status.FINISHED:
             generated.failed.append(_nothing_to_draw(plan.sequences[index]))
-    finished = Status.FINISHED
+    finished = Status.FINISHED  # Looking up an enum's member is slow, and this loop runs for every token.
     for sequence, tokens in zip(plan.sequences, result.tokens, strict=True):
         if not tokens or sequence.status is finished:
             continue
+        length = len(sequence.tokens)
         generated.requests.append(sequence.request)
         generated.tokens.append(tokens)
-        generated.positions.append(len(sequence.tokens) - sequence.prompt_tokens)
+        generated.positions.append(length - sequence.prompt_tokens)
         sequence.tokens.fromlist(tokens)
         if tokens[-1] in sequence.eos_token_ids:
             generated.finished[sequence.request] = "stop"
-        elif len(sequence.tokens) == sequence.max_length:
+        elif length + len(tokens) == sequence.max_length:
             generated.finished[sequence.request] = "length"
     generated.logprobs = {plan.sequences[index].request: logprobs for index, logprobs in result.logprobs.items()}
     return generated

@@ -87,6 +87,7 @@ class Scheduler:
             sequence = Sequence(
                 request=request.request + choice,
                 source=request,
+                prompt_tokens=request.prompt_tokens,
                 max_length=min(request.prompt_tokens + request.max_tokens, longest),
                 arrived=now,
                 prompt_seconds=prompt_seconds,
@@ -214,6 +215,7 @@ class Scheduler:
         order = self.waiting.policy.prefill_order(sequence, now)
         if order >= order_to_beat:
             return None
+        sequence.unpack()
         running = self._decoding + self._prefilling
         context = sum([len(each.tokens) for each in (sequence, *running)])
         if not self._pacer.allows_batch(len(running) + 1, context):

@@ -4,7 +4,6 @@ import enum
 from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from chairlift.engine.encoded import PackedRequest, count_tokens, unpack_tokens
 from chairlift.engine.messages import NewRequest
@@ -21,10 +20,14 @@ class Status(enum.Enum):
     FINISHED = enum.auto()
 
 
-@dataclass(eq=False)
+RUNNING = (Status.PREFILLING, Status.DECODING)
+
+
+@dataclass(slots=True, eq=False)
 class Sequence:
     request: int
     source: PackedRequest  # Shared by all choices of a request.
+    prompt_tokens: int
     max_length: int  # The length at which it ends.
     arrived: float
     prompt_seconds: float  # What its prompt was expected to cost when it arrived.
@@ -34,6 +37,12 @@ class Sequence:
     has_begun: bool = False  # The detokenizer has been told of it.
     cached_tokens: int = 0  # Found in the prefix cache when it was first admitted.
 
+    # From `unpack`. Until then, a request's choices share one packed prompt.
+    tokens: "array[int]" = field(
+        default_factory=lambda: array("i")
+    )  # The prompt, then the output whose results are in.
+    eos_token_ids: frozenset[int] = frozenset()
+
     # While it runs:
     row: int = 0
     prefill_order: float = 0.0  # The prompt with the lowest gets its chunk first.
@@ -42,27 +51,13 @@ class Sequence:
     slots: int = 0  # Positions in those blocks.
     prefix_ids: list[Hashable] = field(default_factory=list)  # The cache's names for its first 0, 1, ... full blocks.
 
-    @cached_property
-    def tokens(self) -> "array[int]":
-        """The prompt, then the output whose results are in. Until this is needed, the choices share one prompt."""
-        return unpack_tokens(self.source.prompt + self.source.outputs[self.choice])
-
-    @cached_property
-    def eos_token_ids(self) -> frozenset[int]:
-        _, rules = self.source.sampling.unpacked
-        return frozenset(rules.eos_token_ids)
-
-    @cached_property
-    def prompt_tokens(self) -> int:
-        return self.source.prompt_tokens
-
     @property
     def choice(self) -> int:
         return self.request - self.source.request
 
     @property
     def is_running(self) -> bool:
-        return self.status in (Status.PREFILLING, Status.DECODING)
+        return self.status in RUNNING
 
     @property
     def output_tokens(self) -> int:
@@ -82,6 +77,12 @@ class Sequence:
         if self.prompt_logprobs:
             return self.prompt_logprobs.count
         return len(self.tokens) - 1
+
+    def unpack(self) -> None:
+        if not self.tokens:
+            _, rules = self.source.sampling.unpacked
+            self.tokens = unpack_tokens(self.source.prompt + self.source.outputs[self.choice])
+            self.eos_token_ids = frozenset(rules.eos_token_ids)
 
     def as_new_request(self) -> NewRequest:
         options, rules = self.source.unpack(self.source.sampling)

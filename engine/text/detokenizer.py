@@ -3,12 +3,12 @@
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from chairlift.engine.encoded import Encoded, PackedRequest, count_tokens, unpack_tokens
 from chairlift.engine.errors import as_request_error
 from chairlift.engine.messages import NO_REQUEST, Failed, Generated, Logprob, PromptLogprobs, Replay, Texts
-from chairlift.engine.protocol import FinishReason
+from chairlift.engine.protocol import Delta, FinishReason
 from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary
 
@@ -65,22 +65,26 @@ class Detokenizer:
         self._texts.cached_tokens.update(generated.cached_tokens)
         for request in generated.begun:
             self._add(request)
+        finished = generated.finished
+        logprobs = generated.logprobs
         for number, tokens, position in zip(generated.requests, generated.tokens, generated.positions, strict=True):
             choice = self._choices.get(number)
             if choice is None or position < choice.sent:
                 continue
-            finish_reason = generated.finished.get(number)
-            logprobs = generated.logprobs.get(number)
-            if choice.text and not choice.updates and not finish_reason:
-                self._mark(number)
-                try:
-                    self._decode(number, choice.text, tokens, None, logprobs)
-                except Exception as error:
-                    self._fail(number, error)
-            else:
+            if choice.updates or choice.text is None or number in finished:
                 prompt_logprobs = generated.prompt_logprobs.get(number)
-                choice.updates.append(Update(generated.serial, tokens, finish_reason, logprobs, prompt_logprobs))
+                update = Update(generated.serial, tokens, finished.get(number), logprobs.get(number), prompt_logprobs)
+                choice.updates.append(update)
                 self._behind[number] = choice
+                continue
+            self._mark(number)
+            try:
+                delta = choice.text.push(tokens, None)
+                if delta.finish_reason or number in logprobs:
+                    self._complete(delta, choice.text, logprobs.get(number), was_finished=False)
+                self._texts.deltas.append(delta)
+            except Exception as error:
+                self._fail(number, error)
         self._mark(NO_REQUEST)
         self._texts.failed += generated.failed
         for number in (*generated.aborted, *(failed.request for failed in generated.failed)):
@@ -125,7 +129,9 @@ class Detokenizer:
             update = choice.updates.popleft()
             if update.prompt_logprobs:
                 self._texts.prompt_logprobs[number] = update.prompt_logprobs
-            self._decode(number, choice.text, update.tokens, update.finish_reason, update.logprobs)
+            delta = choice.text.push(update.tokens, update.finish_reason)
+            self._complete(delta, choice.text, update.logprobs, was_finished=update.finish_reason is not None)
+            self._texts.deltas.append(delta)
 
     def _open_stream(self, choice: Choice) -> TextStream:
         source = choice.source
@@ -134,24 +140,17 @@ class Detokenizer:
         request = Encoded(source.request, source.tenant, prompt, options, rules, outputs={choice.index: []})
         return TextStream(request, choice.index, self._vocabulary)
 
-    def _decode(
-        self,
-        number: int,
-        text: TextStream,
-        tokens: list[int],
-        finish_reason: FinishReason | None,
-        logprobs: list[Logprob] | None,
-    ) -> None:
-        delta = text.push(tokens, finish_reason)
+    def _complete(self, delta: Delta, text: TextStream, logprobs: list[Logprob] | None, was_finished: bool) -> None:
+        """Add the log-probabilities, and end the stream if this is its last delta. That can raise RequestError."""
         if logprobs:
             delta.logprobs, delta.top_logprobs = text.unpack(logprobs[: len(delta.token_ids)])
         if delta.finish_reason:
+            number = cast(int, delta.id)
             self._remove(number)
             self._log("request_decoded", request=number)
-            if not finish_reason:
+            if not was_finished:  # In the scheduler.
                 self._texts.stopped.append(number)
             text.check(delta.finish_reason)
-        self._texts.deltas.append(delta)
 
     def _fail(self, number: int, error: Exception) -> None:
         self._remove(number)

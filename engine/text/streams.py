@@ -36,9 +36,10 @@ class TextStream:
             self._stops = StopMatcher(self._setup.stop_automaton, bool(options.include_stop_str_in_output))
         self._token_count = 0
         self._answer: list[str] = []  # Kept only if it is to be checked.
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        # The prompt can end inside a character.
-        self._decoder.decode(b"".join(vocabulary[token] for token in request.prompt[-LONGEST_CHARACTER:]))
+        # The bytes of a character that is not complete yet. The prompt can end inside one.
+        prompt_end = b"".join(vocabulary[token] for token in request.prompt[-LONGEST_CHARACTER:])
+        _, used = codecs.utf_8_decode(prompt_end, "replace", False)
+        self._undecoded = prompt_end[used:]
         if already_sent := request.outputs[choice]:
             self.push(already_sent, None)
 
@@ -71,14 +72,17 @@ class TextStream:
 
     def _decode(self, tokens: list[int], finish_reason: FinishReason | None, ending: str = "") -> Delta:
         setup = self._setup
-        text = ""
+        data = self._undecoded
         for token in tokens:
             if token in setup.eos_token_ids or (token in setup.skipped_ids and token not in setup.unskipped_ids):
                 continue
-            text += self._decoder.decode(self._vocabulary[token])
+            data += self._vocabulary[token]
+        text, used = codecs.utf_8_decode(data, "replace", finish_reason is not None)
+        self._undecoded = data[used:]
+        delta = Delta(self._number, text, tokens)
         if finish_reason:
-            text += self._decoder.decode(b"", final=True) + ending
-        delta = Delta(self._number, text, tokens, finish_reason=finish_reason)
+            delta.finish_reason = finish_reason
+            delta.text += ending
         if self._parser:
             self._parser.split(delta)
         return delta

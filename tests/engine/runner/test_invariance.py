@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from chairlift import RequestError
-from chairlift.kernels.gpu.kernel_set import GraphRecorder
+from chairlift.kernels.gpu.graphs import GraphRecorder
 from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support.checkpoints import errors, load_reference
 from tests.support.engines import ON_GPU, TRITON, LocalEngine, random_prompt

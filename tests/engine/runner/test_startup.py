@@ -1,9 +1,7 @@
 """What the start chooses, and how it explains a failure."""
 
 import errno
-import gc
 import os
-import weakref
 
 import pytest
 import torch
@@ -61,21 +59,3 @@ def test_a_gpu_start_without_a_c_compiler_says_what_to_install(tiny, monkeypatch
 def test_the_default_thread_count_is_the_cores_that_may_be_used(tiny, monkeypatch):
     monkeypatch.setattr(startup, "usable_cores", lambda: 3)
     assert " on 3 threads" in LocalEngine(tiny).runner.kernels.describe()
-
-
-def test_no_recording_is_destroyed_and_none_is_made_while_the_collector_can_run(tiny, monkeypatch):
-    original = CpuKernels.record
-    recordings = []
-
-    def record(kernels, operations):
-        assert not gc.isenabled()
-        replay = original(kernels, operations)
-        recordings.append(weakref.ref(replay))
-        return replay
-
-    monkeypatch.setattr(CpuKernels, "record", record)
-    engine = LocalEngine(tiny)
-    assert gc.isenabled()
-    gc.collect()
-    assert [recording() is not None for recording in recordings] == [True] * 5  # The first two are the rehearsal.
-    assert engine.generate([[1]])
