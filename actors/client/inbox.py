@@ -7,7 +7,7 @@ from typing import cast
 from chairlift.engine.protocol import Event
 from chairlift.engine.requests.backlog import Backlog
 
-MERGE_PAST = 32
+MERGE_PAST = 16
 COUNTED_BYTES = 4096  # A smaller backlog is not worth reporting for every token.
 
 

@@ -249,3 +249,14 @@ def test_a_recurrent_model_finds_a_shared_system_prompt_from_the_second_chat(tog
             harness.finish()
     harness.finish()
     assert [fields["cached_tokens"] for event, fields in harness.log if event == "request_admitted"] == [0, 40, 40]
+
+
+def test_a_tenant_that_fills_the_cache_is_preempted_before_a_newer_stream_of_another():
+    harness = Harness(blocks=24, rows=6)
+    for request in range(1, 6):
+        harness.add(request, [request], most=30, tenant=1, ends=())
+    harness.add(6, [6], most=20, tenant=2, ends=())
+    harness.finish()
+    preempted = {fields["request"] for event, fields in harness.log if event == "request_preempted"}
+    assert 5 in preempted
+    assert 6 not in preempted
