@@ -43,7 +43,10 @@ class RecurrentStateCache(BoundedCache):
         return min(ahead, default=len(sequence.tokens))
 
     def will_cache(self, prefix_id: Hashable) -> bool:
-        return any(prefix_id == coming for _, coming in self._shared_snapshot.values())
+        coming = [shared_id for _, shared_id in self._shared_snapshot.values()]
+        for sequence, index in self._pending_snapshot.items():
+            coming += sequence.prefix_ids[index + 1 : index + 2]  # Nothing, if its last token is not known yet.
+        return prefix_id in coming
 
     def allocate_slots(self, sequence: Sequence) -> BlockTable:
         table = self.tables[sequence]
