@@ -244,6 +244,11 @@ class Kernels(Protocol):
     def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
         """PagedAttention: each query attends to its own sequence in the cache, up to its own position."""
 
+    def rotate_and_attend(
+        self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, plan: Tensor, cache: Tensor, out: Rows
+    ) -> None:
+        """`rotate_and_store`, then `attend`. What the queries in `qkv` then hold is not defined."""
+
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
         """Draw a token for each row of logits, into `out` and into the token table. `fields` names the columns.
 

@@ -54,7 +54,8 @@ def start(config: ActorConfig, log: Log) -> Actor:
     server = make_server(Gateway(GatewayClient(config.private_endpoint), config.keys), max_connections)
     listener = socket.socket(fileno=config.http_socket)
     enable_tcp_keep_alive(listener)
-    serving = asyncio.create_task(server.serve([listener.dup() for _ in range(ACCEPTS_PER_TURN)]))
+    listeners = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
+    serving = asyncio.create_task(server.serve(listeners))
     serving.add_done_callback(lambda task: task.result())
 
     def finish_responses() -> None:

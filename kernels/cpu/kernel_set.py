@@ -161,5 +161,11 @@ class CpuKernels:
             self.recorder, self._instructions, qkv=qkv, heads=heads, batch=batch, spans=plan, cache=cache, out=out
         )
 
+    def rotate_and_attend(
+        self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, plan: Tensor, cache: Tensor, out: Rows
+    ) -> None:
+        self.rotate_and_store(qkv, heads, rotation, batch, cache)
+        self.attend(qkv, heads, batch, plan, cache, out)
+
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
         sampling.record_sample(self.recorder, logits, batch, out)

@@ -158,6 +158,16 @@ class GpuKernels:
             prefill.attend_prefill(launches, views, qkv, cache, out)
         decode.attend_decodes(launches, views, qkv, cache, out)
 
+    def rotate_and_attend(
+        self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, plan: Tensor, cache: Tensor, out: Rows
+    ) -> None:
+        if batch.has_prompts:
+            self.rotate_and_store(qkv, heads, rotation, batch, cache)
+            self.attend(qkv, heads, batch, plan, cache, out)
+        else:
+            launches = self.attention_launches(heads, batch)
+            decode.attend_decodes(launches, Plan.of(plan, launches), qkv, cache, out, rotation)
+
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
         sampling.sample(logits, batch, out)
 

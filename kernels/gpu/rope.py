@@ -1,6 +1,9 @@
-"""Head norms, RoPE and the write to the KV cache, in one kernel. A program takes one token's heads for one KV head."""
+"""Head norms, RoPE and the write to the KV cache, for one token's heads of one KV head.
 
-from typing import NamedTuple
+A step with prompts has a kernel for this. In a step of only decodes, attention does it, which saves a launch.
+"""
+
+from typing import Any, NamedTuple
 
 import triton.language as tl
 from torch import Tensor
@@ -22,11 +25,22 @@ from chairlift.kernels.interface import Batch, Heads, Rotation, Rows
 ELEMENTS_FOR_ONE_WARP = 1024
 
 
-class HeadNorms(NamedTuple):
-    query: Pointer | None
-    key: Pointer | None
-    value: Pointer | None
+class Rope(NamedTuple):
+    """A `Rotation`'s tensors."""
+
+    table: Pointer
+    query_norm: Pointer | None
+    key_norm: Pointer | None
+    value_norm: Pointer | None
     epsilon: float
+
+
+def rope_arguments(rotation: Rotation) -> dict[str, Any]:
+    return {
+        "rope": Rope(rotation.table, *rotation.norm_arguments),
+        "PAIRS": rotation.table.shape[1] // 2,
+        "STORES": rotation.stores,
+    }
 
 
 @jit
@@ -34,55 +48,96 @@ def _load_rotated(
     heads: tl.tensor,
     present: tl.tensor,
     norm: tl.tensor,
-    epsilon: tl.tensor,
-    angles: tl.tensor,
+    rope: Rope,
+    position: tl.tensor,
     PAIRS: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """The two halves of each head, after its norm and RoPE. `heads` and `present` are [heads, 1]."""
+    """Each head in float32, after its norm and RoPE. `heads` and `present` are [heads, 1]."""
     half: tl.constexpr = SHAPE.size // 2
-    k = tl.arange(0, SHAPE.padded_size // 2)[None, :]
-    first = tl.load(heads + k, present & (k < half), 0.0).to(tl.float32)
-    second = tl.load(heads + half + k, present & (k < half), 0.0).to(tl.float32)
+    k = tl.arange(0, SHAPE.padded_size)[None, :]
+    inside = k < SHAPE.size
+    x = tl.load(heads + k, present & inside, 0.0).to(tl.float32)
     if norm is not None:
-        scale = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / SHAPE.size + epsilon)
-        first *= scale * tl.load(norm + k, k < half, 0.0)
-        second *= scale * tl.load(norm + half + k, k < half, 0.0)
+        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SHAPE.size + rope.epsilon)
+        x *= scale * tl.load(norm + k, inside, 0.0)
     if PAIRS > 0:
-        cos = tl.load(angles + k, k < PAIRS, 1.0)
-        sin = tl.load(angles + PAIRS + k, k < PAIRS, 0.0)
-        first, second = first * cos - second * sin, second * cos + first * sin
-    return first, second
+        pair = k % half
+        partner = (k + half) % SHAPE.size  # The other element of the pair.
+        other = tl.load(heads + partner, present & inside, 0.0).to(tl.float32)
+        if norm is not None:
+            other *= scale * tl.load(norm + partner, inside, 0.0)
+        angles = rope.table + position * (2 * PAIRS)
+        cos = tl.load(angles + pair, pair < PAIRS, 1.0)
+        sin = tl.load(angles + PAIRS + pair, pair < PAIRS, 0.0)
+        x = x * cos + other * tl.where(k < half, -sin, sin)
+    return x
 
 
 @jit
-def _store_halves(
-    heads: tl.tensor, present: tl.tensor, first: tl.tensor, second: tl.tensor, SHAPE: tl.constexpr
-) -> None:
-    half: tl.constexpr = SHAPE.size // 2
-    k = tl.arange(0, SHAPE.padded_size // 2)[None, :]
-    tl.store(heads + k, narrow_to(first, heads), present & (k < half))
-    tl.store(heads + half + k, narrow_to(second, heads), present & (k < half))
+def _store_heads(heads: tl.tensor, present: tl.tensor, x: tl.tensor, SHAPE: tl.constexpr) -> None:
+    k = tl.arange(0, SHAPE.padded_size)[None, :]
+    tl.store(heads + k, narrow_to(x, heads), present & (k < SHAPE.size))
 
 
 @jit
-def _store_in_cache(
-    cache: Cache, page: tl.tensor, offset: tl.tensor, first: tl.tensor, second: tl.tensor, SHAPE: tl.constexpr
-) -> None:
+def _store_in_cache(cache: Cache, page: tl.tensor, offset: tl.tensor, x: tl.tensor, SHAPE: tl.constexpr) -> None:
     """One key or value. `page` is [1, 1]."""
     if cache.scales is not None:
-        scale = scale_for(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1, keep_dims=True))
+        scale = scale_for(tl.max(tl.abs(x), 1, keep_dims=True))
         tl.store(scale_pointer(cache, page, offset, SHAPE), scale)
-        first *= STORED_PEAK / scale
-        second *= STORED_PEAK / scale
-    _store_halves(slot_pointer(cache, page, offset, SHAPE), tl.full((1, 1), True, tl.int1), first, second, SHAPE)
+        x *= STORED_PEAK / scale
+    _store_heads(slot_pointer(cache, page, offset, SHAPE), tl.full((1, 1), True, tl.int1), x, SHAPE)
+
+
+@jit
+def _query_heads(row: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
+    """Where a token's queries for this KV head lie, and which of them exist."""
+    member = tl.arange(0, QUERIES)[:, None]
+    return row + (kv_head * SHAPE.group + member) * SHAPE.size, member < SHAPE.group
+
+
+@jit
+def rotated_queries(
+    row: tl.tensor,
+    kv_head: tl.tensor,
+    rope: Rope,
+    position: tl.tensor,
+    PAIRS: tl.constexpr,
+    SHAPE: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> tl.tensor:
+    """`row` is a token's row of queries, keys and values."""
+    heads, present = _query_heads(row, kv_head, SHAPE, QUERIES)
+    return _load_rotated(heads, present, rope.query_norm, rope, position, PAIRS, SHAPE)
+
+
+@jit
+def store_key_and_value(
+    row: tl.tensor,
+    kv_head: tl.tensor,
+    rope: Rope,
+    position: tl.tensor,
+    block_table: tl.tensor,
+    cache: Cache,
+    PAIRS: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> None:
+    one_head = tl.zeros((1, 1), tl.int32)
+    present = one_head == 0
+    page = key_page(tl.load(block_table + position // BLOCK), kv_head, SHAPE) + one_head
+    key_head = row + (SHAPE.kv_heads * SHAPE.group + kv_head) * SHAPE.size + one_head
+    value_head = key_head + SHAPE.kv_heads * SHAPE.size
+    key = _load_rotated(key_head, present, rope.key_norm, rope, position, PAIRS, SHAPE)
+    value = _load_rotated(value_head, present, rope.value_norm, rope, position, 0, SHAPE)
+    _store_in_cache(cache, page, position % BLOCK, key, SHAPE)
+    _store_in_cache(cache, page + 1, position % BLOCK, value, SHAPE)
 
 
 @jit
 def _rotate_and_store(
     qkv: tl.tensor,
-    rope_table: tl.tensor,
-    norms: HeadNorms,
+    rope: Rope,
     blocks: Table,
     live: tl.tensor,
     cache: Cache,
@@ -95,39 +150,24 @@ def _rotate_and_store(
     kv_head = tl.program_id(1)
     if token < tl.load(live):
         position = tl.load(blocks.positions + token)
-        angles = rope_table + position * (2 * PAIRS)
         row = qkv + token * SHAPE.qkv_stride
-
-        member = tl.arange(0, PADDED_GROUP)[:, None]
-        queries = row + (kv_head * SHAPE.group + member) * SHAPE.size
-        first, second = _load_rotated(queries, member < SHAPE.group, norms.query, norms.epsilon, angles, PAIRS, SHAPE)
-        tl.debug_barrier()  # Several warps can hold the same element, and all must read it before one overwrites it.
-        _store_halves(queries, member < SHAPE.group, first, second, SHAPE)
-
+        queries = rotated_queries(row, kv_head, rope, position, PAIRS, SHAPE, PADDED_GROUP)
+        tl.debug_barrier()  # Several threads read each element, and all must have it before one overwrites it.
+        heads, present = _query_heads(row, kv_head, SHAPE, PADDED_GROUP)
+        _store_heads(heads, present, queries, SHAPE)
         if STORES:
-            one_head = tl.zeros((1, 1), tl.int32)
-            present = one_head == 0
-            page = key_page(tl.load(row_of(blocks, token) + position // BLOCK), kv_head, SHAPE) + one_head
-            key = row + (SHAPE.kv_heads * SHAPE.group + kv_head) * SHAPE.size + one_head
-            value = key + SHAPE.kv_heads * SHAPE.size
-            key_first, key_second = _load_rotated(key, present, norms.key, norms.epsilon, angles, PAIRS, SHAPE)
-            value_first, value_second = _load_rotated(value, present, norms.value, norms.epsilon, angles, 0, SHAPE)
-            _store_in_cache(cache, page, position % BLOCK, key_first, key_second, SHAPE)
-            _store_in_cache(cache, page + 1, position % BLOCK, value_first, value_second, SHAPE)
+            store_key_and_value(row, kv_head, rope, position, row_of(blocks, token), cache, PAIRS, SHAPE)
 
 
 def rotate_and_store(qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
     _rotate_and_store[len(qkv.data), heads.kv](
         qkv=qkv.data,
-        rope_table=rotation.table,
-        norms=HeadNorms(*rotation.norm_arguments),
         blocks=Table.of(batch.block_table, batch),
         live=qkv.live,
         cache=Cache.of(cache),
         SHAPE=HeadShape.of(heads, qkv, cache),
         PADDED_GROUP=next_power_of_2(heads.group),
-        PAIRS=rotation.table.shape[1] // 2,
-        STORES=rotation.stores,
+        **rope_arguments(rotation),
         num_warps=1 if heads.group * heads.size <= ELEMENTS_FOR_ONE_WARP else 4,
         maxnreg=MOST_REGISTERS,
     )

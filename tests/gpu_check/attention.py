@@ -65,11 +65,15 @@ def measure(card, kernels, heads, step):
     layer.fill_cache(sequences, contexts)
     inputs = torch.cat([sequence[-step.tokens :] for sequence in sequences])
     layer.load_equal_runs(step.tokens, inputs)
-    kernels.rotate_and_store(layer.inputs, heads, layer.rotation, layer.batch, layer.cache)
+    if step.tokens > 1:
+        kernels.rotate_and_store(layer.inputs, heads, layer.rotation, layer.batch, layer.cache)
 
     plan = kernels.plan_attention(heads, layer.batch)
     caches = [layer.cache.clone() for _ in range(copies_beyond_cache(layer.cache.nbytes))]
-    attend = functools.partial(kernels.attend, layer.inputs, heads, layer.batch, plan)
+    if step.tokens == 1:  # As the engine runs it, with RoPE and the cache write inside.
+        attend = functools.partial(kernels.rotate_and_attend, layer.inputs, heads, layer.rotation, layer.batch, plan)
+    else:
+        attend = functools.partial(kernels.attend, layer.inputs, heads, layer.batch, plan)
     seconds = card.seconds(*(functools.partial(attend, cache, layer.out) for cache in caches))
     float8_cache = layer.cache.itemsize == 1
     expected = [oracle.attention(each, heads, layer.rotation, step.tokens, float8_cache) for each in sequences]

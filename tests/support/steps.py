@@ -140,9 +140,8 @@ class AttentionLayer(CachedLayer):
                 self.kernels.rotate_and_store(self.inputs, self.heads, self.rotation, self.batch, self.cache)
 
     def operations(self):
-        self.kernels.rotate_and_store(self.inputs, self.heads, self.rotation, self.batch, self.cache)
         plan = self.kernels.plan_attention(self.heads, self.batch)
-        self.kernels.attend(self.inputs, self.heads, self.batch, plan, self.cache, self.out)
+        self.kernels.rotate_and_attend(self.inputs, self.heads, self.rotation, self.batch, plan, self.cache, self.out)
 
 
 class DeltaRuleLayer(CachedLayer):

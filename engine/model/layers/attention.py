@@ -35,8 +35,8 @@ class Attention:
         cache = context.caches[self.index.cache]
         qkv = context.add_norm_project(self.norm, self.qkv)
         attended = context.buffer("mixed", self.output.inputs)
-        kernels.rotate_and_store(qkv, self.heads, self.rotation, batch, cache)
-        kernels.attend(qkv, self.heads, batch, context.attention_plan(self.heads), cache, attended)
+        plan = context.attention_plan(self.heads)
+        kernels.rotate_and_attend(qkv, self.heads, self.rotation, batch, plan, cache, attended)
         if self.gated:
             kernels.modulate(attended, qkv.last(self.output.inputs), SIGMOID)
         kernels.project(attended, self.output, context.update)

@@ -8,6 +8,7 @@ from chairlift.kernels.gpu.attention.online_softmax import (
     Operands,
     accumulate,
     empty_softmax,
+    for_products,
     load_queries,
     read_span,
     tile_range,
@@ -15,8 +16,11 @@ from chairlift.kernels.gpu.attention.online_softmax import (
 from chairlift.kernels.gpu.attention.plan import Launches, Plan
 from chairlift.kernels.gpu.compiler import jit, next_power_of_2
 from chairlift.kernels.gpu.kv_cache import HeadShape
+from chairlift.kernels.gpu.rope import Rope, rope_arguments, rotated_queries, store_key_and_value
 from chairlift.kernels.gpu.tables import Table
-from chairlift.kernels.interface import Rows
+from chairlift.kernels.interface import Rotation, Rows
+
+NO_ROPE = {"rope": None, "PAIRS": 0, "STORES": False}
 
 
 @jit
@@ -26,6 +30,9 @@ def _attend_decodes(
     spans: tl.tensor,
     plan: Plan,
     parts: Parts,
+    rope: Rope,
+    PAIRS: tl.constexpr,
+    STORES: tl.constexpr,
     SHAPE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -43,7 +50,18 @@ def _attend_decodes(
             shift = first_tile - begin  # From the work list's tiles to the sequence's own.
             first_key = (tl.maximum(begin, lane * share) + shift) * KEYS
             end_key = (tl.minimum(end, (lane + 1) * share) + shift) * KEYS
-            queries = load_queries(operands, span, SHAPE, QUERIES)
+            if rope is None:
+                queries = load_queries(operands, span, SHAPE, QUERIES)
+            else:
+                row = operands.qkv + span.token * SHAPE.qkv_stride
+                if STORES:
+                    if end <= (lane + 1) * share:  # Only the lane with the last tile reads the new key and value.
+                        store_key_and_value(
+                            row, span.kv_head, rope, span.position, span.blocks, operands.cache, PAIRS, SHAPE
+                        )
+                    tl.debug_barrier()
+                rotated = rotated_queries(row, span.kv_head, rope, span.position, PAIRS, SHAPE, QUERIES)
+                queries = for_products(rotated, operands)
             softmax = empty_softmax(QUERIES, SHAPE.padded_size)
             softmax = accumulate(softmax, queries, operands, span, first_key, end_key, SHAPE, KEYS, MASKED=True)
 
@@ -60,7 +78,10 @@ def _attend_decodes(
             finish(softmax, operands, parts, span, split, SHAPE, MERGED_QUERIES, MERGED_PARTS)
 
 
-def attend_decodes(launches: Launches, plan: Plan, qkv: Rows, cache: Tensor, out: Rows) -> None:
+def attend_decodes(
+    launches: Launches, plan: Plan, qkv: Rows, cache: Tensor, out: Rows, rotation: Rotation | None = None
+) -> None:
+    """With a rotation, every span must be one token, and `qkv` is as it was projected."""
     heads = launches.heads
     batch = launches.batch
     tiles = launches.decode_tiles
@@ -71,6 +92,7 @@ def attend_decodes(launches: Launches, plan: Plan, qkv: Rows, cache: Tensor, out
         spans=batch.spans if batch.has_prompts else None,
         plan=plan,
         parts=Parts.allocate(2 * lanes, heads, tiles, plan),
+        **(rope_arguments(rotation) if rotation else NO_ROPE),
         SHAPE=HeadShape.of(heads, qkv, cache),
         QUERIES=tiles.queries,
         KEYS=tiles.keys,

@@ -93,9 +93,14 @@ def _query_offsets(span: Span, query: tl.tensor, STRIDE: tl.constexpr, SHAPE: tl
 
 @jit
 def load_queries(operands: Operands, span: Span, SHAPE: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
-    """With an FP8 cache the products are in float16, because a GPU widens FP8 only to that."""
     offsets, inside = _query_offsets(span, tl.arange(0, QUERIES), SHAPE.qkv_stride, SHAPE)
-    queries = tl.load(operands.qkv + offsets, inside, 0.0)
+    return for_products(tl.load(operands.qkv + offsets, inside, 0.0), operands)
+
+
+@jit
+def for_products(queries: tl.tensor, operands: Operands) -> tl.tensor:
+    """With an FP8 cache the products are in float16, because a GPU widens FP8 only to that."""
+    queries = queries.to(operands.qkv.dtype.element_ty)
     if operands.cache.scales is not None and queries.dtype == tl.bfloat16:
         queries = tl.clamp(queries.to(tl.float32), -LARGEST_FLOAT16, LARGEST_FLOAT16, tl.PropagateNan.ALL)
         queries = queries.to(tl.float16)
