@@ -12,7 +12,7 @@ import zmq
 
 from chairlift.actors.frontend.access import Authenticator, ConnectionLimit
 from chairlift.actors.frontend.addresses import bind_zeromq
-from chairlift.actors.runtime.connections import has_vanished
+from chairlift.actors.runtime.connections import hang_up, has_vanished
 from chairlift.actors.runtime.keys import Keys
 from chairlift.actors.runtime.transport import NOBLOCK, Reader, open_socket
 from chairlift.engine.errors import RequestError
@@ -245,7 +245,10 @@ class PublicSocket:
         """A send is the only way to learn that a client has gone. It also tells the client that we have not."""
         for peer in list(self._peers.values()):
             is_idle = not (peer.caller.is_waiting or peer in self._stalled or peer.unsent_frame_bytes)
-            if is_idle or has_vanished(peer.descriptor):
+            if is_idle:
+                self._forget(peer)
+            elif has_vanished(peer.descriptor):
+                hang_up(peer.descriptor)  # If its host comes back, that tells it that its requests have ended.
                 self._forget(peer)
             elif peer.caller.is_waiting:
                 self._ledger.unsent.add(peer.caller)

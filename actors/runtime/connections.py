@@ -30,6 +30,12 @@ def borrowed(descriptor: int) -> Iterator[socket.socket]:
         connection.detach()
 
 
+def hang_up(descriptor: int) -> None:
+    """The socket's owner then finds that the connection has ended, and closes it."""
+    with contextlib.suppress(OSError), borrowed(descriptor) as connection:
+        connection.shutdown(socket.SHUT_RDWR)
+
+
 def has_vanished(descriptor: int) -> bool:
     """Whether the peer's host has stopped acknowledging what we send. It takes a send every few seconds to tell.
 

@@ -182,6 +182,8 @@ def test_serving_and_recovery_go_on_when_the_sockets_and_the_operators_files_are
             eventually(lambda count=count: len(deaths(engine)) == count)
             assert fetch(engine, "/v1/completions", {"prompt": "Hi"}, Authorization=f"Bearer {key}")[0] == 200
         assert fetch(engine, "/v1/completions", {"prompt": "Hi"})[0] == 401
+        with Client(engine.endpoint) as keyless, pytest.raises(RequestError, match="needs a key"):
+            keyless.generate("Hi")
 
 
 def test_idle_connections_cannot_take_the_descriptors_that_a_restart_needs(tiny, tmp_path):

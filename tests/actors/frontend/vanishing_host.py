@@ -52,6 +52,8 @@ def main(model, folder):
                 run(f"{on_remote} ip address flush dev there")  # It now ignores every packet.
                 log = engine.info().log
                 eventually(lambda: len(logged(log, "request_finished", reason="abort")) >= 16, 30)
+            run(f"{on_remote} ip address add 192.0.2.2/24 dev there")
+            assert remote.wait(60) == 1  # Its stream raises.
             assert [event["request"] for event in logged(log, "request_finished", reason="abort")] == [*range(17, 33)]
     finally:
         for client in (paused, remote):
