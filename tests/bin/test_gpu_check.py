@@ -100,13 +100,13 @@ def test_only_the_test_that_spoiled_its_process_is_blamed(tmp_path, monkeypatch)
 def test_a_timed_case_fails_if_its_kernel_skips_some_keys(monkeypatch):
     card = Card()
     kernels = card.kernels()
-    attend = kernels.attend
+    attend = kernels.rotate_and_attend
 
-    def attend_without_the_first_values(qkv, heads, batch, plan, cache, out):
+    def attend_without_the_first_values(qkv, heads, rotation, batch, plan, cache, out):
         cache[batch.block_table[0, 0], :, 1] = 0
-        attend(qkv, heads, batch, plan, cache, out)
+        attend(qkv, heads, rotation, batch, plan, cache, out)
 
-    monkeypatch.setattr(kernels, "attend", attend_without_the_first_values)
+    monkeypatch.setattr(kernels, "rotate_and_attend", attend_without_the_first_values)
     monkeypatch.setattr(card, "kernels", lambda float8_cache: kernels)
     with pytest.raises(AssertionError, match="differs from torch"):
         list(attention(card, heads_of(SHAPES["toy"]), AttentionStep(sequences=1, context=70, tokens=1)))

@@ -20,7 +20,7 @@ from chairlift.kernels.gpu.rope import Rope, rope_arguments, rotated_queries, st
 from chairlift.kernels.gpu.tables import Table
 from chairlift.kernels.interface import Rotation, Rows
 
-NO_ROPE = {"rope": None, "PAIRS": 0, "STORES": False}
+NO_ROPE = {"rope": None, "PAIRS": None, "STORES": False}
 
 
 @jit
@@ -50,7 +50,7 @@ def _attend_decodes(
             shift = first_tile - begin  # From the work list's tiles to the sequence's own.
             first_key = (tl.maximum(begin, lane * share) + shift) * KEYS
             end_key = (tl.minimum(end, (lane + 1) * share) + shift) * KEYS
-            if rope is None:
+            if PAIRS is None:  # There is no `rope`. Triton 3.6 cannot compare such a tuple with None.
                 queries = load_queries(operands, span, SHAPE, QUERIES)
             else:
                 row = operands.qkv + span.token * SHAPE.qkv_stride
