@@ -155,7 +155,7 @@ class AsyncClient:
         self, prompt: Prompt, options: Mapping[str, Any], answer: Answer
     ) -> AsyncGenerator[Accepted | Delta]:
         id = self._new_id()
-        inbox = self._new_inbox(id, options)
+        inbox = self._new_inbox(id)
         self._connection.send(self._command(Generate, id, prompt, options), inbox.put)
         try:
             while not answer.ended:
@@ -167,7 +167,7 @@ class AsyncClient:
     def _new_id(self) -> RequestId:
         return next(self._connection.ids)
 
-    def _new_inbox(self, id: RequestId, options: Mapping[str, Any]) -> Inbox:
+    def _new_inbox(self, id: RequestId) -> Inbox:
         return Inbox()
 
     def _command(self, kind: type[Tokenize], id: RequestId, prompt: Prompt, options: Mapping[str, Any]) -> Tokenize:
@@ -189,7 +189,7 @@ class AsyncClient:
 class ThreadClient(AsyncClient):
     """The client on a `Client`'s thread. It hands each delta straight on, so it has no reason to merge any."""
 
-    def _new_inbox(self, id: RequestId, options: Mapping[str, Any]) -> Inbox:
+    def _new_inbox(self, id: RequestId) -> Inbox:
         return Inbox(merge_past=sys.maxsize)
 
 

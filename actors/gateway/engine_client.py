@@ -1,7 +1,7 @@
 """The gateway's client of the engine. Everyone's streams share it, so no request may cost it much time or memory."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, cast
 
 from msgspec import Raw, msgpack, structs
@@ -111,7 +111,7 @@ class GatewayClient(AsyncClient):
         self._backlog_limit = BacklogLimit(max_backlog_bytes)
         self._connection.connect()  # Later, the socket's file may be gone, or the descriptors used up.
 
-    def _new_inbox(self, id: RequestId, options: Mapping[str, Any]) -> Inbox:
+    def _new_inbox(self, id: RequestId) -> Inbox:
         return LimitedInbox(
             merge_past=MERGE_PAST,
             tenant=self._key_name or self._tenant,
