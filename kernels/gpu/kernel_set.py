@@ -15,7 +15,8 @@ from chairlift.kernels.gpu.gated_delta_rule import gated_delta_rule
 from chairlift.kernels.gpu.gated_delta_rule.runs import block_floats
 from chairlift.kernels.gpu.graphs import GraphRecorder
 from chairlift.kernels.gpu.lora import add_lora
-from chairlift.kernels.gpu.tiles import Chip, Tiles, decode_tiles, prefill_tiles
+from chairlift.kernels.gpu.tile_table import TileChooser, TileTable, load_table, table_path
+from chairlift.kernels.gpu.tiles import Chip
 from chairlift.kernels.interface import (
     Batch,
     DeltaRule,
@@ -40,13 +41,22 @@ class GpuKernels:
     """Weights, activations and the cache share one format. Sums, the residual stream and logits are float32."""
 
     def __init__(
-        self, device: Device, dtype: torch.dtype, chip: Chip | None = None, float8_cache: bool = False
+        self,
+        device: Device,
+        dtype: torch.dtype,
+        chip: Chip | None = None,
+        float8_cache: bool = False,
+        tile_table: TileTable | None = None,
     ) -> None:
+        """Without a `tile_table`, the chip's own table is loaded if it has one."""
         self.device = device
         self.dtype = dtype
         self.lora_dtype = dtype
         on_gpu = device.where.type == "cuda"
         self.chip = chip or (Chip.current() if on_gpu else INTERPRETED_CHIP)
+        if tile_table is None:
+            tile_table = load_table(table_path(self.chip))
+        self.tiles = TileChooser(self.chip, dtype, float8_cache, tile_table)
         self._cache_dtype = self.chip.float8_dtype if float8_cache else dtype
         self._graphs = GraphRecorder() if on_gpu else None
         use_own_cache_folder()
@@ -83,7 +93,7 @@ class GpuKernels:
         return [self._cache(blocks, shape) for shape in shapes]
 
     def span_tokens(self, heads: Heads) -> int:
-        return self.prefill_tiles(heads).queries // heads.group
+        return self.tiles.prefill(heads).queries // heads.group
 
     def buckets(self, most_tokens: int) -> list[int]:
         """Doubling while rows are nearly free, then in steps of an eighth, which bounds the padding's cost."""
@@ -124,7 +134,7 @@ class GpuKernels:
         elif linear.scales is None:
             matmul.project_dense(x, linear, out)
         else:
-            matmul.project_quantized(x, linear, out, self.chip)
+            matmul.project_quantized(x, linear, out, self.tiles)
 
     def add_lora(self, x: Rows, lora: Lora, tiles: LoraTiles, out: Rows) -> None:
         add_lora(x, lora, tiles, out)
@@ -142,7 +152,7 @@ class GpuKernels:
         rowwise.cap(x, limit)
 
     def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
-        moe.mix_experts(x, scores, experts, out, plus, self.chip)
+        moe.mix_experts(x, scores, experts, out, plus, self.tiles)
 
     def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
         gated_delta_rule(qkv, rates, rule, batch, cache, out, self.chip)
@@ -197,20 +207,13 @@ class GpuKernels:
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
         sampling.sample(logits, batch, out)
 
-    def prefill_tiles(self, heads: Heads) -> Tiles:
-        float8_cache = self._cache_dtype != self.dtype
-        return prefill_tiles(self.chip, kv_cache.padded_size(heads), heads.group, self.dtype, float8_cache)
-
-    def decode_tiles(self, heads: Heads, has_prompts: bool) -> Tiles:
-        return decode_tiles(self.chip, kv_cache.padded_size(heads), heads.group, self.dtype, has_prompts)
-
     def attention_launches(self, heads: Heads, batch: Batch) -> Launches:
         return Launches(
             heads=heads,
             batch=batch,
             chip=self.chip,
-            decode_tiles=self.decode_tiles(heads, batch.has_prompts),
-            prefill_tiles=self.prefill_tiles(heads),
+            decode_tiles=self.tiles.decode(heads, batch.has_prompts),
+            prefill_tiles=self.tiles.prefill(heads),
         )
 
     def _cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:

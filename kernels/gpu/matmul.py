@@ -1,55 +1,14 @@
 """Projections of several rows. They go to cuBLAS through torch, unless the weights are quantized."""
 
-from typing import NamedTuple
-
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, jit
+from chairlift.kernels.gpu.compiler import cdiv, jit
 from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape, load_weights
-from chairlift.kernels.gpu.packing import BLOCK_INPUTS
 from chairlift.kernels.gpu.rowwise import apply_gate, modulate
-from chairlift.kernels.gpu.tiles import Chip
+from chairlift.kernels.gpu.tile_table import TileChooser
 from chairlift.kernels.interface import Linear, Rows
-
-
-class ProductTiles(NamedTuple):
-    rows: int
-    columns: int
-    depth_bytes: int  # Of each row of activations, in one pass of the loop.
-    warps: int
-    stages: int
-    splits: int = 1  # Of each pass's inputs. With several, each warp has its own, and all of the tile's outputs.
-
-    def arguments(self, linear: Linear, x: Tensor) -> dict[str, int]:
-        """For a kernel around `multiply_tile`."""
-        depth = self.depth_bytes // x.itemsize
-        return {
-            "ROWS": self.rows,
-            "COLUMNS": self.columns,
-            "DEPTH": max(depth, BLOCK_INPUTS) if linear.format.is_coded else depth,
-            "SPLITS": self.splits,
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-            "maxnreg": MOST_REGISTERS,
-        }
-
-
-def product_tiles(rows: int, linear: Linear, chip: Chip) -> ProductTiles:
-    """Few rows take narrow tiles, so that enough programs draw on memory. Many take as wide ones as fit."""
-    if rows <= 16 and linear.format.is_coded:  # Deeper, to keep as many bytes on their way from memory.
-        return ProductTiles(rows=16, columns=32, depth_bytes=512, warps=4, stages=4, splits=4)
-    if rows <= 16:
-        return ProductTiles(rows=16, columns=32, depth_bytes=256, warps=4, stages=3, splits=4)
-    # Only in a deep tile does a thread have enough scales to read them ahead. Only Hopper has the registers for one.
-    deep = chip.capability == 90 and MatrixShape.of(linear).levels in ("consecutive", "float4")
-    depth_bytes = 256 if deep else 128
-    if rows <= 128:
-        return ProductTiles(rows=64, columns=64, depth_bytes=depth_bytes, warps=4, stages=3)
-    # A gate doubles the sums and the weights that a program holds. Only Hopper takes that, and only without a bias.
-    narrow = linear.gated and (chip.capability != 90 or linear.bias is not None)
-    return ProductTiles(rows=64 if narrow else 128, columns=128, depth_bytes=depth_bytes, warps=8, stages=3)
 
 
 @jit
@@ -136,9 +95,9 @@ def in_order(x: Tensor, linear: Linear) -> Tensor:
     return x if linear.order is None else x.index_select(1, linear.order)
 
 
-def project_quantized(x: Rows, linear: Linear, out: Rows, chip: Chip) -> None:
+def project_quantized(x: Rows, linear: Linear, out: Rows, chooser: TileChooser) -> None:
     rows = len(out.data)
-    tiles = product_tiles(rows, linear, chip)
+    tiles = chooser.product(rows, linear)
     _project_quantized[cdiv(rows, tiles.rows), cdiv(linear.outputs, tiles.columns)](
         x=x.data,
         live=x.live,
@@ -146,7 +105,7 @@ def project_quantized(x: Rows, linear: Linear, out: Rows, chip: Chip) -> None:
         out=out.data,
         OUT_STRIDE=out.data.stride(0),
         SHAPE=MatrixShape.of(linear),
-        **tiles.arguments(linear, x.data),
+        **tiles.arguments(linear, x.data.dtype),
     )
 
 

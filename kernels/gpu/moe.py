@@ -14,10 +14,10 @@ from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import Pointer, cdiv, jit, next_power_of_2
 from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape
-from chairlift.kernels.gpu.matmul import in_order, multiply_tile, product_tiles
+from chairlift.kernels.gpu.matmul import in_order, multiply_tile
 from chairlift.kernels.gpu.ragged import find_tile
 from chairlift.kernels.gpu.rowwise import COLUMNS, own_columns
-from chairlift.kernels.gpu.tiles import Chip
+from chairlift.kernels.gpu.tile_table import TileChooser
 from chairlift.kernels.interface import Experts, Linear, Rows
 
 CAPACITY_MULTIPLE = 16  # Triton compiles a variant for arguments that are multiples of it, and one for the others.
@@ -161,12 +161,12 @@ def route(scores: Rows, experts: Experts) -> Routing:
     return routing
 
 
-def project_experts(x: Tensor, linear: Linear, routing: Routing, chip: Chip) -> Tensor:
+def project_experts(x: Tensor, linear: Linear, routing: Routing, chooser: TileChooser) -> Tensor:
     """A row for each pair, through its own expert. `x` has a row for each token, or for each pair."""
     pairs = len(routing.weights)
     experts = len(routing.pairs)
     outputs = linear.outputs // experts
-    tiles = product_tiles(cdiv(pairs, experts), linear, chip)
+    tiles = chooser.experts(cdiv(pairs, experts), linear)
     most_tiles = min(pairs, experts + pairs // tiles.rows)
     out = x.new_empty(pairs, outputs)
     _project_experts[cdiv(outputs, tiles.columns), most_tiles](
@@ -178,16 +178,16 @@ def project_experts(x: Tensor, linear: Linear, routing: Routing, chip: Chip) -> 
         PADDED_EXPERTS=len(routing.counts),
         OUTPUTS=outputs,
         PAIRS_PER_ROW=pairs // len(x),
-        **tiles.arguments(linear, x),
+        **tiles.arguments(linear, x.dtype),
     )
     return out
 
 
-def mix_experts(x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None, chip: Chip) -> None:
+def mix_experts(x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None, chooser: TileChooser) -> None:
     rows, width = x.data.shape
     routing = route(scores, experts)
-    inner = project_experts(x.data, experts.gate_up, routing, chip)
-    results = project_experts(inner, experts.down, routing, chip)
+    inner = project_experts(x.data, experts.gate_up, routing, chooser)
+    results = project_experts(inner, experts.down, routing, chooser)
     _combine[rows, cdiv(width, COLUMNS.value)](
         results=results,
         weights=routing.weights,

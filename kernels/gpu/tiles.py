@@ -1,10 +1,17 @@
-"""Attention's tile sizes for each chip. They are fixed rules, so that nothing is tuned while serving."""
+"""The default tile sizes of attention and of the products, as fixed rules for each chip.
 
-from typing import NamedTuple
+Nothing is tuned while serving. A table that was measured on a card can override these rules: see `tile_table.py`.
+"""
+
+from typing import ClassVar, NamedTuple, Self
 
 import torch
+from msgspec import Struct, structs
 
 from chairlift.kernels.gpu.compiler import MOST_REGISTERS, next_power_of_2
+from chairlift.kernels.gpu.dequantize import MatrixShape
+from chairlift.kernels.gpu.packing import BLOCK_INPUTS
+from chairlift.kernels.interface import Linear
 
 SMALLEST_DOT = 16  # `tl.dot` takes no shorter side.
 SHORT_SPAN_TOKENS = 8  # Enough to check a draft.
@@ -39,7 +46,38 @@ class Chip(NamedTuple):
         return torch.float8_e4m3fn if self.capability >= 89 else torch.uint8
 
 
-class Tiles(NamedTuple):
+class Tunable(Struct, frozen=True, forbid_unknown_fields=True):
+    """The sizes of one kernel's launch, which a sweep may vary."""
+
+    CHOICES: ClassVar[dict[str, tuple[int, ...]]]  # The values that each field may have, in ascending order.
+
+    def __post_init__(self) -> None:
+        for name, choices in self.CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"`{name}` is {getattr(self, name)}, and must be one of {choices}")
+
+    def neighbours(self) -> list[Self]:
+        """The candidates for a sweep. Each has the next smaller or the next larger value in one field."""
+        found = []
+        for name, choices in self.CHOICES.items():
+            index = choices.index(getattr(self, name))
+            adjacent = choices[max(0, index - 1) : index] + choices[index + 1 : index + 2]
+            found += [structs.replace(self, **{name: value}) for value in adjacent]
+        return found
+
+
+class Tiles(Tunable, frozen=True):
+    """For attention."""
+
+    CHOICES: ClassVar = {
+        "queries": (16, 32, 64, 128, 256),
+        "keys": (16, 32, 64, 128),
+        "warps": (4, 8),
+        "stages": (3, 5, 7),
+        "programs": (1, 2, 3, 4),
+        "registers": (128, MOST_REGISTERS),
+    }
+
     queries: int  # A query is one head of one token.
     keys: int
     warps: int
@@ -52,13 +90,44 @@ class Tiles(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
 
-def prefill_tiles(chip: Chip, head_size: int, group: int, dtype: torch.dtype, float8_cache: bool) -> Tiles:
+class ProductTiles(Tunable, frozen=True):
+    """For a product with quantized weights, or with experts."""
+
+    CHOICES: ClassVar = {
+        "rows": (16, 32, 64, 128),
+        "columns": (32, 64, 128, 256),
+        "depth_bytes": (128, 256, 512),
+        "warps": (4, 8),
+        "stages": (2, 3, 4, 5),
+        "splits": (1, 4),
+    }
+
+    rows: int
+    columns: int
+    depth_bytes: int  # Of each row of activations, in one pass of the loop.
+    warps: int
+    stages: int
+    splits: int = 1  # Of each pass's inputs. With several, each warp has its own, and all of the tile's outputs.
+
+    def arguments(self, linear: Linear, dtype: torch.dtype) -> dict[str, int]:
+        """For a kernel around `multiply_tile`, whose activations have this `dtype`."""
+        fewest_inputs = max(BLOCK_INPUTS if linear.format.is_coded else 0, SMALLEST_DOT * self.splits)
+        return {
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "DEPTH": max(self.depth_bytes // dtype.itemsize, fewest_inputs),
+            "SPLITS": self.splits,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "maxnreg": MOST_REGISTERS,
+        }
+
+
+def prefill_tiles(chip: Chip, head_size: int, dtype: torch.dtype, float8_cache: bool) -> Tiles:
     """The queries, and each stage's keys and values, must all fit in shared memory."""
     if chip.has_wide_products and dtype != torch.float32 and head_size <= 256:
-        tiles = wide_prefill_tiles(chip, head_size, float8_cache)
-    else:
-        tiles = narrow_prefill_tiles(chip, head_size * dtype.itemsize)
-    return tiles._replace(queries=max(tiles.queries, next_power_of_2(group)))
+        return wide_prefill_tiles(chip, head_size, float8_cache)
+    return narrow_prefill_tiles(chip, head_size * dtype.itemsize)
 
 
 def wide_prefill_tiles(chip: Chip, head_size: int, float8_cache: bool) -> Tiles:
@@ -104,3 +173,19 @@ def decode_tiles(chip: Chip, head_size: int, group: int, dtype: torch.dtype, has
         stages=5,
         programs=2,
     )
+
+
+def product_tiles(rows: int, linear: Linear, chip: Chip) -> ProductTiles:
+    """Few rows take narrow tiles, so that enough programs draw on memory. Many take as wide ones as fit."""
+    if rows <= 16 and linear.format.is_coded:  # Deeper, to keep as many bytes on their way from memory.
+        return ProductTiles(rows=16, columns=32, depth_bytes=512, warps=4, stages=4, splits=4)
+    if rows <= 16:
+        return ProductTiles(rows=16, columns=32, depth_bytes=256, warps=4, stages=3, splits=4)
+    # Only in a deep tile does a thread have enough scales to read them ahead. Only Hopper has the registers for one.
+    deep = chip.capability == 90 and MatrixShape.of(linear).levels in ("consecutive", "float4")
+    depth_bytes = 256 if deep else 128
+    if rows <= 128:
+        return ProductTiles(rows=64, columns=64, depth_bytes=depth_bytes, warps=4, stages=3)
+    # A gate doubles the sums and the weights that a program holds. Only Hopper takes that, and only without a bias.
+    narrow = linear.gated and (chip.capability != 90 or linear.bias is not None)
+    return ProductTiles(rows=64 if narrow else 128, columns=128, depth_bytes=depth_bytes, warps=8, stages=3)

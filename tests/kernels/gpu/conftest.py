@@ -15,10 +15,11 @@ def kernels_for():
     """
     torch.manual_seed(0)
 
-    def make(multiprocessors=3, capability=90, float8_cache=False):
+    def make(multiprocessors=3, capability=90, float8_cache=False, tile_table=None):
         if ON_GPU:
-            return GpuKernels(Cuda(), torch.bfloat16, Chip(Chip.current().capability, multiprocessors), float8_cache)
-        return GpuKernels(Host(), torch.float16, Chip(capability, multiprocessors), float8_cache)
+            chip = Chip(Chip.current().capability, multiprocessors)
+            return GpuKernels(Cuda(), torch.bfloat16, chip, float8_cache, tile_table)
+        return GpuKernels(Host(), torch.float16, Chip(capability, multiprocessors), float8_cache, tile_table)
 
     return make
 
