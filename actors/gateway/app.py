@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -24,6 +24,7 @@ from chairlift.actors.gateway.uploads import BodyReader
 from chairlift.actors.gateway.writer import ResponseWriter
 from chairlift.actors.runtime.keys import Keys
 from chairlift.engine.api.dialect import Call, Dialect, status_of
+from chairlift.engine.api.fields import IgnoredFields
 from chairlift.engine.api.json_pieces import Json, LongText
 from chairlift.engine.api.replies import IDS_AT_ONCE, listed_ids
 from chairlift.engine.api.routes import DIALECTS, dialect_of
@@ -48,6 +49,7 @@ class RequestContext:
 
 
 Handler = Callable[[Request, RequestContext], Awaitable[None]]
+Body = TypeVar("Body", Call, TokenizeBody, DetokenizeBody)
 
 
 class Endpoint:
@@ -75,6 +77,8 @@ class Gateway:
         self._access = Access(keys, allowed_origins, allow_keyless)
         self._budget = budget or MemoryBudget()
         self._bodies = BodyReader()
+        self._ignored_fields = IgnoredFields()
+        self._log = log
         self._routes = [
             *(Route(path, Endpoint(self._generate), methods=["POST"]) for path in DIALECTS),
             Route("/v1/messages/count_tokens", Endpoint(self._count_tokens), methods=["POST"]),
@@ -131,8 +135,14 @@ class Gateway:
         refusal = as_request_error(error, "gateway", NO_REQUEST)
         return status_of(refusal), refusal
 
+    async def _read(self, request: Request, context: RequestContext, translate: Callable[[Json], Body]) -> Body:
+        body = await self._bodies.read(request, context.memory, translate)
+        for name in self._ignored_fields.to_name(body.ignored_fields):
+            self._log("field_ignored", field=name, route=request.scope["path"])
+        return body
+
     async def _generate(self, request: Request, context: RequestContext) -> None:
-        call = await self._bodies.read(request, context.memory, lambda body: encoded(context.dialect.read_call(body)))
+        call = await self._read(request, context, lambda body: encoded(context.dialect.read_call(body)))
         call = replace(call, options=call.options | {"request_id": request_id(request.scope)})
         answer = self._send_stream if call.stream else self._send_whole
         await unless_disconnected(request, answer(call, context))
@@ -153,7 +163,7 @@ class Gateway:
         await context.writer.end(ending)
 
     async def _count_tokens(self, request: Request, context: RequestContext) -> None:
-        call = await self._bodies.read(request, context.memory, lambda body: encoded(context.dialect.read_call(body)))
+        call = await self._read(request, context, lambda body: encoded(context.dialect.read_call(body)))
         await unless_disconnected(request, self._send_count(call, context))
 
     async def _send_count(self, call: Call, context: RequestContext) -> None:
@@ -163,9 +173,9 @@ class Gateway:
     async def _tokenize(self, request: Request, context: RequestContext) -> None:
         def translate(json: Json) -> TokenizeBody:
             body = read_tokenize(json)
-            return TokenizeBody(body.model, encode_field("prompt", body.prompt), encode_options(body.options))
+            return body._replace(prompt=encode_field("prompt", body.prompt), options=encode_options(body.options))
 
-        body = await self._bodies.read(request, context.memory, translate)
+        body = await self._read(request, context, translate)
         await unless_disconnected(request, self._send_token_ids(body, context))
 
     async def _send_token_ids(self, body: TokenizeBody, context: RequestContext) -> None:
@@ -181,7 +191,7 @@ class Gateway:
         )
 
     async def _detokenize(self, request: Request, context: RequestContext) -> None:
-        body = await self._bodies.read(request, context.memory, read_detokenize)
+        body = await self._read(request, context, read_detokenize)
         await unless_disconnected(request, self._send_text(body, context))
 
     async def _send_text(self, body: DetokenizeBody, context: RequestContext) -> None:

@@ -3,7 +3,7 @@
 A dialect is a module that defines a `Dialect`, and has a line in `routes.py`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -59,6 +59,7 @@ class Call:
     options: dict[str, Any]  # The engine checks their values.
     stream: bool
     make_responder: Callable[[Reply], WholeResponder]  # Called once all the prompts are accepted.
+    ignored_fields: Sequence[str] = ()  # From `Fields.ignored`.
     needs_vocabulary: bool = False
     holds_streamed_output: bool = False  # Its stream ends by repeating it all.
 

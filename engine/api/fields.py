@@ -1,8 +1,10 @@
-"""Reads the fields of a body. The engine checks the values of those that are its own options."""
+"""Reads the fields of a body. The engine checks the values of those that are its own options.
 
-import difflib
-import itertools
-from collections.abc import Mapping
+One rule covers every field that a route does not read. Clients and proxies add fields with each release, so such a
+field is ignored, and the console names it once. The exceptions are in `UNSUPPORTED`, as they would change the answer.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -11,10 +13,27 @@ from chairlift.engine.api.dialect import OPTION_NAMES
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError, first_line
 
-# An answer in blocks is one choice, and has no place for tokens.
+# Each is refused on a route that does not read it, unless it has the value given here, which changes nothing.
+UNSUPPORTED: Json = {
+    # OpenAI's and Anthropic's
+    "audio": None, "best_of": 1, "compaction": None, "echo": False, "function_call": "none", "functions": [],
+    "modalities": ["text"], "moderation": None, "personality": None, "suffix": "", "web_search_options": None,
+    # vLLM's, for generation
+    "chat_template": None, "enable_response_messages": False, "guided_whitespace_pattern": None,
+    "include_reasoning": True, "logits_processors": [], "logprob_token_ids": [], "previous_input_messages": [],
+    "prompt_embeds": None, "repetition_detection": None, "return_prompt_text": False, "return_weight_versions": False,
+    "structural_tag": None, "use_beam_search": False, "vllm_xargs": {}, "watermarking": False,
+    "allowed_token_ids": None, "bad_words": [], "return_tokens_as_token_ids": False,
+    # vLLM's, for embeddings and scores
+    "embed_dtype": "float32", "endianness": "native", "padding": "do_not_pad", "use_activation": True,
+    # llama.cpp's
+    "dry_multiplier": 0, "dynatemp_range": 0, "grammar": "", "json_schema": None, "lora": [], "mirostat": 0,
+    "n_predict": -1, "top_n_sigma": -1, "typical_p": 1, "xtc_probability": 0,
+}  # fmt: skip
+# The Responses and Messages APIs answer with one choice, and have no place for tokens.
 CHAT_ONLY_OPTIONS = {"n": 1, "logprobs": False, "top_logprobs": 0, "prompt_logprobs": False, "resume": None}
-MAX_SPELL_CHECKED = 32
-TYPO_SIMILARITY = 0.88
+MAX_NAMED_FIELDS = 100
+MAX_NAME_LENGTH = 64
 
 
 class Fields:
@@ -22,10 +41,9 @@ class Fields:
 
     def __init__(self, body: Json) -> None:
         self.remaining = {name: as_whole(value) for name, value in body.items() if value is not None}
-        self._known_names = set(OPTION_NAMES)
+        self.ignored: list[str] = []  # `take_options` fills it. The route passes it on as `Call.ignored_fields`.
 
     def take(self, name: str, kind: Any, default: Any = None) -> Any:
-        self._known_names.add(name)
         return convert(name, self.remaining.pop(name), kind) if name in self.remaining else default
 
     def refuse(self, problems: Mapping[str, str]) -> None:
@@ -34,16 +52,38 @@ class Fields:
             if self.remaining.get(name):
                 raise RequestError.invalid(name, problem)
 
+    def take_options(self, names: Collection[str] = OPTION_NAMES) -> Json:
+        """Returns the engine's options with these names. Call it last, because it ignores or refuses all the rest."""
+        options = {}
+        for name, value in self.remaining.items():
+            if name in names:
+                options[name] = value
+            elif name in UNSUPPORTED:
+                if value != UNSUPPORTED[name]:
+                    raise RequestError.invalid(name, "this field is not supported")
+            elif len(self.ignored) < MAX_NAMED_FIELDS:
+                self.ignored.append(name[:MAX_NAME_LENGTH])
+        return options
+
     def take_agent_options(self) -> Json:
-        """Agents send new fields with each release, so an unknown one is ignored unless it looks like a typo."""
+        """`take_options` for the Responses and Messages APIs."""
         for name, neutral in CHAT_ONLY_OPTIONS.items():
             if self.remaining.pop(name, neutral) != neutral:
                 raise RequestError.invalid(name, "it is not supported on this route; use /v1/chat/completions")
-        unknown = (name[:64] for name in self.remaining if name not in OPTION_NAMES)
-        for name in itertools.islice(unknown, MAX_SPELL_CHECKED):
-            if similar := difflib.get_close_matches(name, self._known_names, n=1, cutoff=TYPO_SIMILARITY):
-                raise RequestError.invalid(name, f"no such field; did you mean {similar[0]}?")
-        return {name: value for name, value in self.remaining.items() if name in OPTION_NAMES}
+        return self.take_options()
+
+
+class IgnoredFields:
+    """Remembers which ignored fields the operator has been told of, so that each is named only once."""
+
+    def __init__(self) -> None:
+        self._named: set[str] = set()
+
+    def to_name(self, names: Iterable[str]) -> list[str]:
+        """The names that are new, escaped for a terminal. After `MAX_NAMED_FIELDS` names, none is new."""
+        new = [name for name in names if name not in self._named][: MAX_NAMED_FIELDS - len(self._named)]
+        self._named.update(new)
+        return [name.encode("unicode_escape").decode() for name in new]
 
 
 def as_whole(value: Any) -> Any:

@@ -26,6 +26,7 @@ def read_call(body: Json) -> Call:
         options=options,
         stream=form.stream,
         make_responder=functools.partial(ChatResponder, form),
+        ignored_fields=fields.ignored,
         needs_vocabulary=bool(options.get("logprobs")),
     )
 

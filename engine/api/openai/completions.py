@@ -47,6 +47,7 @@ def read_call(body: Json) -> Call:
         options=options,
         stream=form.stream,
         make_responder=functools.partial(CompletionResponder, form, echo),
+        ignored_fields=fields.ignored,
         needs_vocabulary=echo is not None or "logprobs" in options,
     )
 

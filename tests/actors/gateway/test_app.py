@@ -148,7 +148,6 @@ def test_a_stream_ends_with_done(client):
     ({"messages": []}, 400, "messages"),
     ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "messages"), ({"best_of": 2}, 400, "best_of"),
     ({"reasoning_effort": "vast"}, 400, "reasoning_effort"), ({"bad_words": ["a"]}, 400, "bad_words"),
-    ({"\ud800": 1}, 400, "\ud800"),
     ({"model": "x"}, 404, "model"),
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "dict"}}}}, 400, "response_format"),
     ({"messages": [{"role": "user", "content": "a" * (3 << 20)}]}, 400, "messages"),
