@@ -37,6 +37,9 @@ def batch(
         Path, typer.Argument(metavar="OUT", help="Results, in order. A rerun does only what is missing.")
     ],
     chat: Annotated[bool, typer.Option("--chat", help="Send each plain prompt as a user's message.")] = False,
+    keep_results: Annotated[
+        bool, typer.Option("--keep-results", help="Keep the answers in OUT even if the model has changed since.")
+    ] = False,
     connect: Connect = None,
     model: Model = None,
     *,
@@ -49,6 +52,7 @@ def batch(
     chosen = model_option(connect, model)
     with open_client(connect, model, engine) as client, open_results(target) as file:
         info = client.info(chosen.get("model"))
+        digests = {name: digest for each in client.health().engines for name, digest in each.digests.items()}
         defaults = sampling | chosen
         if holds_requests(source.name, first_line):
             plain_route = None
@@ -70,9 +74,9 @@ def batch(
 
         async def run() -> None:
             async with AsyncClient(client.endpoint) as async_client:
-                await BatchRun(async_client, plain_route, defaults, say).run(results.to_run(lines()), write)
+                await BatchRun(async_client, plain_route, defaults, digests, say).run(results.to_run(lines()), write)
 
-        results = Results(file, target, lines())
+        results = Results(file, target, lines(), None if keep_results else set(digests.values()))
         done_earlier = results.done
         with show_progress(done_earlier, total) as advance:
             uvloop.run(run())
@@ -87,6 +91,8 @@ def say(message: str) -> None:
 def summary(results: Results, target: Path, total: int, done_earlier: int) -> str:
     earlier = f" ({done_earlier:,} from an earlier run)" if done_earlier else ""
     text = f"{total:,} results are in {target}{earlier}. {results.failed:,} of them are errors."
+    if results.of_unknown_model:
+        text += f" {results.of_unknown_model:,} earlier results do not record their weights, so those were not checked."
     if results.superseded:
         text += f" {results.superseded:,} earlier results of lines that have changed are in {results.superseded_path}."
     return text

@@ -13,7 +13,7 @@ from chairlift.actors.client.retry import retry_while_overloaded
 from chairlift.actors.gateway.calls import Engine, Translator, encoded
 from chairlift.actors.gateway.memory import MemoryBudget
 from chairlift.engine.api.batch_files import Line, default_custom_id, plain_request, read_request, route_and_body
-from chairlift.engine.api.batch_results import result_line
+from chairlift.engine.api.batch_results import answer_line, error_line
 from chairlift.engine.api.dialect import Call, Dialect, status_of
 from chairlift.engine.api.json_pieces import Json, made_whole
 from chairlift.engine.api.routes import DEFAULT_DIALECT, DIALECTS
@@ -32,8 +32,19 @@ class StartedLine(NamedTuple):
 
 
 class BatchRun:
-    def __init__(self, engine: Engine, plain_route: str | None, defaults: Json, say: Callable[[str], None]) -> None:
-        """Lines are prompts for `plain_route`, or else whole requests. `defaults` fill in what a body leaves out."""
+    def __init__(
+        self,
+        engine: Engine,
+        plain_route: str | None,
+        defaults: Json,
+        digests: dict[str, str],
+        say: Callable[[str], None],
+    ) -> None:
+        """Lines are prompts for `plain_route`, or else whole requests. `defaults` fill in what a body leaves out.
+
+        `digests` are those of the served models, by name.
+        """
+        self._digests = digests
         self._translator = Translator(engine)
         self._plain_route = plain_route
         self._defaults = defaults
@@ -90,11 +101,11 @@ class BatchRun:
             answer = await retry_while_overloaded(
                 lambda: self._answer(call), lambda error, waited: self._note_wait(line, error, waited)
             )
-            return result_line(line, custom_id, 200, answer)
+            return answer_line(line, custom_id, answer, self._digests.get(answer.get("model", "")))
         except RequestError as error:
             if error.code in ("unavailable", "denied"):
                 raise
-            return result_line(line, custom_id, status_of(error), dialect.error_body(error), error)
+            return error_line(line, custom_id, status_of(error), dialect.error_body(error), error)
 
     def _defaults_for(self, dialect: Dialect) -> Json:
         """Sampling flags are meant for the lines that generate."""

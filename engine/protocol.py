@@ -246,6 +246,8 @@ class EngineInfo(Struct, tag="info", frozen=True):
     aliases: tuple[str, ...] = ()  # Other names of the model.
     run: str = ""  # Names this engine, here and in the log.
     adapters: tuple[str, ...] = ()
+    # For the model and each adapter, by name: a value that changes with the files and settings that decide its answers.
+    digests: dict[str, str] = {}
 
     @property
     def names(self) -> tuple[str, ...]:

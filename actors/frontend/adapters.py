@@ -14,6 +14,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.adapters import ADAPTER_FILES, read_adapter
+from chairlift.engine.weights.answer_digest import digest_of, identify_files
 
 LEAST_MAX_RANK = 16  # The kernels pad any smaller rank to this.
 
@@ -22,6 +23,7 @@ class Adapter(NamedTuple):
     folder: Path
     rank: int  # The highest of its modules'.
     files: object  # Their fingerprint.
+    identity: str  # Unlike the fingerprint, it is the same for a copy of the files.
 
 
 async def find_adapters(settings: Settings, model: ModelConfig) -> dict[str, Adapter]:
@@ -41,7 +43,7 @@ def check_adapter(path: str, model: ModelConfig, max_rank: int | None) -> Adapte
     rank = max(module.rank for module in read_adapter(folder, model).values())
     if max_rank and rank > max_rank:
         raise StartError(f"Its rank is {rank}, and --max-lora-rank is {max_rank}.")
-    return Adapter(folder, rank, files)
+    return Adapter(folder, rank, files, digest_of(identify_files([folder / name for name in ADAPTER_FILES])))
 
 
 def fingerprint(folder: Path) -> tuple[tuple[int, int, int], ...]:

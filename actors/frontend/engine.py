@@ -78,6 +78,7 @@ class Engine:
             max_tenant_requests=limit.requests,
             max_tenant_tokens=limit.tokens,
             adapters=tuple(self.settings.adapter_paths),
+            digests=self.plan.digests,
         )
 
     def runs_on(self, device: str) -> bool:

@@ -16,6 +16,7 @@ from chairlift.actors.runtime.downloads import find_model_in_background
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.tensor_parallel import split_config
 from chairlift.engine.settings import Settings
+from chairlift.engine.weights.answer_digest import digest_of, model_digest
 from chairlift.engine.weights.checkpoint import Checkpoint, fingerprint, read_checkpoint
 from chairlift.engine.weights.pooling_config import check_pooling_settings
 from chairlift.kernels import cgroups
@@ -31,6 +32,7 @@ class Plan:
     checkpoint: Checkpoint
     model_files: object  # Their fingerprint.
     adapters: dict[str, Adapter]
+    answer_digest: str
     draft: Checkpoint | None = None
     draft_files: object = None
     # They depend on the other models, and a change in those is no reason to replace this one's engine.
@@ -46,6 +48,12 @@ class Plan:
         draft_model = str(self.draft.path) if self.draft else None
         settings = with_room_for(self.adapters, self.settings)
         return structs.replace(settings, draft_model=draft_model, **self.memory_shares)
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of what decides the answers, by the name that they carry."""
+        adapters = {name: digest_of(self.answer_digest, name, each.identity) for name, each in self.adapters.items()}
+        return {self.name: self.answer_digest} | adapters
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -123,4 +131,6 @@ async def make_plan(settings: Settings) -> Plan:
     models_defaults = checkpoint.default_options if settings.generation_config == "auto" else {}
     defaults: dict[Any, Any] = {**models_defaults, **settings.override_generation_config}
     checkpoint = structs.replace(checkpoint, default_options=defaults)
-    return Plan(settings, checkpoint, fingerprint(checkpoint), await find_adapters(settings, checkpoint.config))
+    files = fingerprint(checkpoint)
+    digest = await asyncio.to_thread(model_digest, checkpoint, settings)
+    return Plan(settings, checkpoint, files, await find_adapters(settings, checkpoint.config), digest)

@@ -1,7 +1,8 @@
 """A batch's output file. Results are only ever appended while it runs, and put in order at the end.
 
 Each result's id has the number and the digest of its input line. So a later run knows which lines are done, even if
-others have been mended, added or removed.
+others have been mended, added or removed. An answer also has the digest of its model, so that a later run notices other
+weights or settings under the same name.
 """
 
 import json
@@ -9,7 +10,7 @@ import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
@@ -19,16 +20,24 @@ from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import ChairliftError, RequestError
 
 HEAD = re.compile(rb'\{"id": "batch_req_(?P<number>\d+)_(?P<digest>[0-9a-f]{16})", ')
+MODEL_DIGEST = re.compile(rb'"model_digest": "([0-9a-f]+)", ')  # It follows the head.
 HEAD_START = b'{"id": "batch_req_'
 
 
-def result_line(line: Line, custom_id: Any, status: int, body: Json, error: RequestError | None = None) -> bytes:
-    response = {"status_code": status, "request_id": body.get("id", line.id), "body": body}
-    summary = None
-    if error:
-        message = body.get("error", {}).get("message", error)  # A dialect may have its own name for the field.
-        summary = {"code": error.reason or error.code, "message": f"Line {line.number}: {message}"}
+def answer_line(line: Line, custom_id: Any, body: Json, model_digest: str | None) -> bytes:
+    head = {"id": line.id, "model_digest": model_digest, "custom_id": custom_id}
+    return encode(head | {"response": response_of(line, 200, body), "error": None})
+
+
+def error_line(line: Line, custom_id: Any, status: int, body: Json, error: RequestError) -> bytes:
+    message = body.get("error", {}).get("message", error)  # A dialect may have its own name for the field.
+    summary = {"code": error.reason or error.code, "message": f"Line {line.number}: {message}"}
+    response = response_of(line, status, body)
     return encode({"id": line.id, "custom_id": custom_id, "response": response, "error": summary})
+
+
+def response_of(line: Line, status: int, body: Json) -> Json:
+    return {"status_code": status, "request_id": body.get("id", line.id), "body": body}
 
 
 def encode(record: Json) -> bytes:
@@ -65,9 +74,13 @@ def renumbered(result: bytes, line: Line) -> bytes:
 class Results:
     """Memory grows only with the results that are out of place. A run that simply goes on has none."""
 
-    def __init__(self, file: IO[bytes], path: Path, lines: Iterable[Line]) -> None:
-        """Raises ChairliftError, and leaves the file as it is, if it holds anything but this input's results."""
+    def __init__(self, file: IO[bytes], path: Path, lines: Iterable[Line], digests: Container[str] | None) -> None:
+        """Raises ChairliftError, and leaves the file as it is, if it holds anything but this input's results.
+
+        `digests` are those of the models that are served. With None, the answers of any model are kept.
+        """
         self._file = file
+        self._digests = digests
         self._path = path
         self._in_place = 0  # Leading results that are right where they are,
         self._spare: defaultdict[str, list[int]] = defaultdict(list)  # and the offsets of later ones, by digest.
@@ -75,6 +88,7 @@ class Results:
         self._needs_sorting = False
         self.failed = 0
         self.superseded = 0
+        self.of_unknown_model = 0  # Earlier releases did not store the model's digest.
         remaining = iter(lines)
         size, first_unmatched = self._read(remaining)
         if self._spare:
@@ -134,6 +148,8 @@ class Results:
             head = HEAD.match(result)
             if not head:
                 raise self._foreign(number)
+            if not is_error(result):
+                self._check_model(number, MODEL_DIGEST.match(result, head.end()))
             line = None if self._needs_sorting else next(lines, None)
             if line and has_id_of(result, line) and not is_error(result):
                 self._in_place += 1
@@ -145,6 +161,16 @@ class Results:
                     self._spare[head["digest"].decode()].append(size)
             size += len(result)
         return size, first_unmatched
+
+    def _check_model(self, number: int, stored: re.Match[bytes] | None) -> None:
+        if not stored:
+            self.of_unknown_model += 1
+        elif self._digests is not None and stored[1].decode() not in self._digests:
+            raise ChairliftError(
+                f"Line {number} of {self._path} was answered by another model: its name, its files, its chat template "
+                "or a setting such as --quantize has changed since. The file is left as it is. Choose another output "
+                "to compute everything again, or add --keep-results to keep those answers."
+            )
 
     def _assign_spare_results(self, lines: Iterable[Line]) -> None:
         for line in lines:

@@ -1,6 +1,8 @@
 import asyncio
 import io
 import json
+import os
+import shutil
 import subprocess
 
 import pytest
@@ -8,6 +10,9 @@ import pytest
 from chairlift import AsyncClient, launch
 from chairlift.bin import batch_runner
 from chairlift.engine.api.batch_files import read_lines
+from chairlift.engine.settings import Settings
+from chairlift.engine.weights.answer_digest import model_digest
+from chairlift.engine.weights.checkpoint import read_checkpoint
 from tests.support.processes import CHAIRLIFT, chairlift, eventually
 
 
@@ -89,6 +94,51 @@ def test_unrelated_output_is_never_touched(batch, tmp_path):
         assert "left as it is" in run.stderr
 
 
+def test_the_answers_of_another_model_under_the_same_name_are_kept_only_on_request(batch, tiny, tmp_path):
+    batch("in.txt", b"one\n", "--max-tokens", 1)
+    before = (tmp_path / "out").read_bytes()
+    (tmp_path / "in.txt").write_text("one\ntwo\n")
+    with launch(tiny, device="cpu", served_model_name="tiny", quantize="int8") as other:
+        rerun = ["batch", tmp_path / "in.txt", tmp_path / "out", "--connect", other.endpoint, "--max-tokens", 1]
+        refused = chairlift(*rerun)
+        assert (refused.returncode, (tmp_path / "out").read_bytes()) == (1, before)
+        assert "was answered by another model" in refused.stderr
+        assert "(1 from an earlier run)" in chairlift(*rerun, "--keep-results").stderr
+    assert len({result["model_digest"] for result in results(tmp_path)}) == 2
+
+
+def test_a_models_digest_follows_what_decides_its_answers_and_not_its_place(tiny, tmp_path):
+    def digest(folder, **settings):
+        settings = Settings.checked(model=folder, served_model_name="tiny", **settings)
+        return model_digest(read_checkpoint(folder, None, settings.chat_template), settings)
+
+    copy = shutil.copytree(tiny, tmp_path / "copy")
+    assert digest(copy) == digest(tiny) == digest(tiny, threads=1, max_num_seqs=2)
+    (tmp_path / "other.jinja").write_text("{{ messages }}")
+    seen = [digest(tiny), digest(tiny, quantize="int4"), digest(tiny, chat_template=tmp_path / "other.jinja")]
+    (copy / "chat_template.jinja").write_text("{{ messages[0] }}")
+    seen.append(digest(copy))
+    weights = copy / "model.safetensors"
+    status = weights.stat()
+    weights.write_bytes(weights.read_bytes()[:-4] + b"else")
+    os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
+    seen.append(digest(copy))
+    os.utime(weights, (0, 0))
+    seen.append(digest(copy))
+    assert len(set(seen)) == len(seen)
+
+
+def test_results_of_the_releases_without_a_models_digest_are_kept(batch, tmp_path):
+    """The id is the one that both of those releases gave to this line."""
+    response = {"status_code": 200, "request_id": "cmpl-1", "body": {"choices": [{"text": "stored"}]}}
+    stored = {"id": "batch_req_1_1659613a6efad8b4", "custom_id": "line-1", "response": response, "error": None}
+    (tmp_path / "out").write_text(json.dumps(stored) + "\n")
+    run = batch("in.txt", b"one\ntwo\n", "--max-tokens", 1)
+    assert "(1 from an earlier run)" in run.stderr
+    assert "1 earlier results do not record their weights" in run.stderr
+    assert results(tmp_path)[0] == stored
+
+
 def test_only_failed_and_changed_lines_run_again_and_no_finished_result_is_lost(batch, tmp_path):
     kept, changed = request("kept", prompt="a"), request("changed", prompt="b")
     batch("in.jsonl", b"\n".join([kept, request("mended", prompt="c", top_p=7), changed, kept]))
@@ -149,7 +199,7 @@ async def test_a_line_that_can_never_fit_is_recorded_and_a_long_wait_is_reported
         async with AsyncClient(engine.endpoint) as client:
             in_the_way = client.events("a", n=2, max_tokens=30_000, ignore_eos=True)
             await anext(in_the_way)
-            run = batch_runner.BatchRun(client, None, {}, notices.put_nowait)
+            run = batch_runner.BatchRun(client, None, {}, {}, notices.put_nowait)
             lines = read_lines(io.StringIO(text), None)
             running = asyncio.create_task(run.run(lines, lambda _, result: written.append(json.loads(result))))
             notice = await asyncio.wait_for(notices.get(), 60)

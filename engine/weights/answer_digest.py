@@ -1,0 +1,60 @@
+"""A short digest of what decides a model's answers. `chairlift batch` uses it to notice results of another model.
+
+The digest is stored with batch results, so it is made from the files and settings themselves, not from our structs.
+It stays the same when a hub model is downloaded again, or when a folder is copied with its modification times.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+from chairlift.engine.errors import StartError
+from chairlift.engine.settings import Settings
+from chairlift.engine.weights.checkpoint import Checkpoint
+
+DIGITS = 16
+CONFIG_FILES = ("*.json", "*.jinja", "[0-9]*_*/config.json", "additional_chat_templates/*.jinja")
+# Limits such as --max-model-len are left out, because people raise them to run the lines that failed.
+ANSWER_SETTINGS = (
+    "default_chat_template_kwargs",
+    "dtype",
+    "generation_config",
+    "kv_cache_dtype",
+    "override_generation_config",
+    "quantize",
+    "reasoning_parser",
+    "tool_call_parser",
+)
+# Hashing all the weights would take longer than the whole start, so only this much of each file's end is read.
+HASHED_WEIGHT_BYTES = 1 << 20
+
+
+def model_digest(checkpoint: Checkpoint, settings: Settings) -> str:
+    folder = Path(checkpoint.folder)
+    configs = [] if checkpoint.is_gguf else sorted(path for pattern in CONFIG_FILES for path in folder.glob(pattern))
+    files = identify_files([*configs, *(folder / name for name in checkpoint.weight_files)])
+    chosen = {name: getattr(settings, name) for name in ANSWER_SETTINGS}
+    return digest_of(settings.model_names[0], files, chosen, checkpoint.chat_template)
+
+
+def identify_files(paths: list[Path]) -> list[str]:
+    try:
+        return [identify_file(path) for path in paths]
+    except OSError as error:
+        raise StartError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def identify_file(path: Path) -> str:
+    target = path.resolve()
+    if target.parent.name == "blobs":  # The hub's cache names each file by the hash of its content.
+        return target.name
+    if path.suffix in (".json", ".jinja"):
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    status = path.stat()
+    with path.open("rb") as file:
+        file.seek(max(0, status.st_size - HASHED_WEIGHT_BYTES))
+        return digest_of(status.st_size, int(status.st_mtime), hashlib.sha256(file.read()).hexdigest())
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:DIGITS]
