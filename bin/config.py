@@ -1,5 +1,6 @@
 """The settings of `serve`. A flag wins over a variable, a variable over the config file, and that over the default."""
 
+import contextlib
 import difflib
 import json
 import re
@@ -11,9 +12,10 @@ import msgspec
 
 from chairlift.actors.frontend.model_list import each_model
 from chairlift.actors.runtime.keys import read_keys
-from chairlift.bin import config_sources, vllm_flags
+from chairlift.bin import config_sources
 from chairlift.bin.config_sources import Given
 from chairlift.bin.flags import SETTING_HELP, SETTING_TYPES
+from chairlift.engine import vllm_flags
 from chairlift.engine.errors import StartError
 from chairlift.engine.protocol import Priority
 from chairlift.engine.settings import DEFAULT_MODEL, DEFAULT_PORT, LISTS, Settings, flag_of, spelled_out
@@ -26,12 +28,10 @@ SCALES = {"k": 1000, "K": 1 << 10, "m": 1000_000, "M": 1 << 20}  # As in vLLM.
 
 
 @dataclass
-class Config:
+class Config(vllm_flags.Leftovers):
     """Reading it again reads the file again."""
 
     values: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # About what has no effect.
-    hub_variables: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, words: Sequence[str], environment: Mapping[str, str]) -> "Config":
@@ -76,13 +76,8 @@ class Config:
             self.values[name] = [self._model_entry(item) for each in value for item in items_in(name, each)]
         elif name in FIELD_TYPES:
             self.values[name] = converted(name, value)
-        elif name in vllm_flags.HUB_VARIABLES:
-            if isinstance(value, str):
-                self.hub_variables[vllm_flags.HUB_VARIABLES[name]] = value
-        elif vllm_flags.is_needless(name, value):
-            self.notes.append(vllm_flags.note(name))
-        elif name != "config":
-            raise StartError(vllm_flags.refusal(name) or unknown(name))
+        elif name != "config" and not self.take(name, value):
+            raise StartError(unknown(name, value))
 
     def _model_entry(self, item: Any) -> dict[str, Any]:
         """It is read as the file itself is, and so takes vLLM's names too."""
@@ -101,7 +96,9 @@ def converted(name: str, value: Any) -> Any:
         value = round(float(number[1]) * SCALES[number[2]])
     elif kind is int and str(value).endswith(".000"):
         raise StartError(f"{flag_of(name)} could be in thousands or have decimals. Write it without separators.")
-    elif name == "default_chat_template_kwargs" and isinstance(value, dict):
+    elif kind in NUMBERS and isinstance(value, str):
+        value = as_number(value)
+    elif get_origin(kind) is dict and isinstance(value, dict):
         value = typed(value)
     elif get_origin(kind) is dict:
         value = vllm_flags.as_object(name, value)
@@ -124,10 +121,20 @@ def typed(value: Any) -> Any:
         return value
     if value.lower() in ("true", "yes", "on", "false", "no", "off"):  # YAML's booleans.
         return config_sources.SWITCH_WORDS[value.lower()]
+    if value in ("~", "Null", "NULL"):
+        return None
     try:
         return json.loads(value)
     except ValueError:
-        return value
+        return as_number(value) if value.startswith((".", "+")) or "_" in value else value
+
+
+def as_number(text: str) -> Any:
+    """YAML also writes numbers as 8_192, 0x2000, +1 or .5. Any other text is returned as it is."""
+    for read in (int, lambda text: int(text, 0), float):
+        with contextlib.suppress(ValueError):
+            return read(text)
+    return text
 
 
 def items_in(name: str, text: Any) -> list[Any]:
@@ -144,11 +151,14 @@ def items_in(name: str, text: Any) -> list[Any]:
         raise StartError(f"""{flag_of(name)} is not valid JSON. A list looks like '["a", "b"]'.""") from None
 
 
-def unknown(name: str) -> str:
+def unknown(name: str, value: Any) -> str:
     known = [*config_sources.NAMES, *vllm_flags.RENAMED, *vllm_flags.IGNORED_SWITCHES]
     if close := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8):
         return f"There is no {flag_of(name)}. Did you mean {flag_of(close[0])}?"
-    return f"There is no {flag_of(name)}. If it is vLLM's, it cannot be honoured. See `chairlift serve --help`."
+    if isinstance(value, dict):
+        return f"There is no setting {name}. If it only holds a YAML anchor, start its name with x-."
+    advice = "If this is a vLLM flag, Chairlift does not support it. See `chairlift serve --help`."
+    return f"There is no {flag_of(name)}. {advice}"
 
 
 def read_key_priorities(value: Any) -> dict[str, int]:

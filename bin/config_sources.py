@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from chairlift.bin import vllm_flags
 from chairlift.bin.flags import SETTING_TYPES
+from chairlift.engine import vllm_flags
 from chairlift.engine.errors import StartError
-from chairlift.engine.settings import LISTS, flag_of
+from chairlift.engine.settings import LISTS, flag_of, with_home
 from chairlift.engine.weights.text_files import read_text
 
 # By name, with underscores. A switch is a bool, and all else is text, or a list or a dict of texts.
@@ -82,24 +82,33 @@ def from_file(path: str) -> Given:
 
     class Loader(yaml.BaseLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-            """PyYAML would keep only the last value of a name that is repeated."""
+            """PyYAML would keep only the last value of a repeated name, and its base loader does not merge `<<`."""
             names = set()
             for key, _ in node.value:
                 name = str(key.value).replace("-", "_")
                 if name in names:
                     raise StartError(f"{path}: line {key.start_mark.line + 1} repeats a name. Give each one once.")
                 names.add(name)
-            return super().construct_mapping(node, deep)
+            mapping = super().construct_mapping(node, deep)
+            merged = mapping.pop("<<", [])
+            for defaults in merged if isinstance(merged, list) else [merged]:
+                if not isinstance(defaults, dict):
+                    raise yaml.MarkedYAMLError(problem_mark=node.start_mark)
+                given = {name.replace("-", "_") for name in mapping}
+                mapping |= {name: value for name, value in defaults.items() if name.replace("-", "_") not in given}
+            return mapping
 
     try:
-        document = yaml.load(read_text(Path(path)), Loader) or {}
+        document = yaml.load(read_text(Path(with_home(path))), Loader) or {}
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""
         raise StartError(f"{path} is not valid YAML{place}. Write one `name: value` on each line.") from None
     if not isinstance(document, dict):
         raise StartError(f"{path} holds no settings. Write one `name: value` on each line.")
-    return from_mapping(document, place=f"{path}: ")
+    # As in Compose and GitLab, such names only hold anchors for the rest of the file.
+    settings = {name: value for name, value in document.items() if not name.startswith(("x-", "."))}
+    return from_mapping(settings, place=f"{path}: ")
 
 
 def from_mapping(document: dict[str, Any], place: str = "") -> Given:

@@ -26,7 +26,7 @@ Model = Annotated[str | None, typer.Option(help=MODEL_HELP)]
 
 SETTING_HELP = {name: hint.__metadata__[-1] for name, hint in get_type_hints(Settings, include_extras=True).items()}
 MAPPINGS = ("key_priorities", "override_generation_config", "default_chat_template_kwargs")  # Typer cannot read them.
-NOT_ENGINE_FLAGS = ("model", "models", *MAPPINGS, *SERVER_SETTINGS)
+NOT_ENGINE_FLAGS = ("model", "models", "quantization", *MAPPINGS, *SERVER_SETTINGS)
 # For the commands that start an engine of their own. It has no other clients, so it needs no addresses or keys.
 ENGINE_HELP = {name: text for name, text in SETTING_HELP.items() if name == "log" or name not in NOT_ENGINE_FLAGS}
 SAMPLING_HELP = {

@@ -6,6 +6,7 @@ variable CHAIRLIFT_MAX_NUM_SEQS. A help text names the default only if that depe
 
 import contextlib
 import json
+import os
 import re
 from typing import Annotated, Any, Literal
 
@@ -33,7 +34,22 @@ SamplingDefault = Literal["temperature", "top_k", "top_p", "min_p", "repetition_
 PolicyName = Literal["fair", "fcfs", "static"]
 
 # These belong to the server, which outlives its engines, so a reload cannot change them.
-SERVER_SETTINGS = ("host", "port", "bind", "keys", "api_key", "allow_keyless", "allowed_origins", "log", "log_requests")
+SERVER_SETTINGS = (
+    "host",
+    "port",
+    "root_path",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "bind",
+    "keys",
+    "api_key",
+    "allow_keyless",
+    "allowed_origins",
+    "log",
+    "log_requests",
+)
+# No shell expands the `~` of a path in a config file, in a variable or after `--flag=`, so we do.
+PATH_SETTINGS = ("model", "draft_model", "chat_template", "ssl_certfile", "ssl_keyfile", "keys", "log")
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -69,6 +85,11 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         Annotated[int, Meta(ge=0, le=65_535)] | None,
         f"The port of the HTTP API. 0 takes a free one. Default: {DEFAULT_PORT}, but no HTTP if only --bind is given.",
     ] = None
+    root_path: Annotated[
+        Annotated[str, Meta(pattern="^/")] | None, "Also serve the HTTP API under this prefix, as in /llm, for a proxy."
+    ] = None
+    ssl_certfile: Annotated[Text | None, "Serve HTTPS with the certificate chain in this PEM file."] = None
+    ssl_keyfile: Annotated[Text | None, "The certificate's private key, if --ssl-certfile does not hold it."] = None
     bind: Annotated[
         str | None, f"The ZeroMQ address. Default: auto, which is {DEFAULT_ENDPOINT}, or a free port if that is taken."
     ] = None
@@ -97,6 +118,10 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         "but bfloat16 in place of float32 on a GPU.",
     ] = "auto"
     quantize: Annotated[Literal["int8", "int4"] | None, "Keep the weights in 8 or 4 bits. Default: off."] = None
+    quantization: Annotated[
+        Text | None,
+        "vLLM's flag. It only checks that the checkpoint is quantized, since the checkpoint names its format.",
+    ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8"],
         "fp8 halves the KV cache on a GPU, and costs some accuracy.",
@@ -165,6 +190,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
             raise StartError(f"Bad setting: {error}") from None
         if settings.host.count(":") == 1:
             raise StartError("--host takes only a name or an IP address. Give the port with --port.")
+        if settings.ssl_keyfile and not settings.ssl_certfile:
+            raise StartError("--ssl-keyfile needs --ssl-certfile.")
         if settings.device == "none" and settings.tensor_parallel_size > 1:
             raise StartError("With --device none there is no model to split.")
         if len(settings.adapter_paths.keys() - settings.model_names) < len(settings.lora_modules):
@@ -178,7 +205,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def adapter_paths(self) -> dict[str, str]:
         """By name."""
-        return dict(module.split("=", 1) for module in self.lora_modules)
+        pairs = (module.split("=", 1) for module in self.lora_modules)
+        return {name: with_home(path) for name, path in pairs}
 
     @property
     def may_leave_loopback(self) -> bool:
@@ -212,7 +240,14 @@ def spelled_out(values: dict[str, Any]) -> dict[str, Any]:
     for name, value in fields.items():
         if name in LISTS and not isinstance(value, list | tuple):
             fields[name] = () if value is None else (value,)
+        elif name in PATH_SETTINGS and isinstance(value, str | os.PathLike):
+            fields[name] = with_home(os.fspath(value))
     return fields
+
+
+def with_home(path: str) -> str:
+    """Unlike `Path.expanduser`, this leaves the rest of the text as it is, since a model's path is also its name."""
+    return os.path.expanduser(path)  # noqa: PTH111
 
 
 def lora_modules_in(given: Any) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import IO, Any, cast
@@ -11,6 +12,7 @@ import msgspec
 
 from chairlift.actors.client.clients import Client
 from chairlift.actors.runtime.subprocesses import describe_exit, python_module
+from chairlift.engine import vllm_flags
 from chairlift.engine.errors import StartError
 from chairlift.engine.settings import DEFAULT_MODEL, Settings
 
@@ -34,14 +36,28 @@ class LaunchedClient(Client):
 
 
 def launch(model: ModelName | Sequence[ModelName | dict[str, Any]] = DEFAULT_MODEL, **settings: Any) -> LaunchedClient:
-    """Start an engine, and return when it is ready. The keywords are `chairlift serve`'s flags.
+    """Start an engine, and return when it is ready. The keywords are `chairlift serve`'s flags, or vLLM's.
 
     In a list of models, each is a name, or a dict with a `model` and settings of its own.
     """
-    line = msgspec.json.encode(Settings.checked(model=model, **{"log_requests": False} | settings)) + b"\n"
+    leftovers = vllm_flags.Leftovers()
+    given = vllm_flags.translated({"model": model, "log_requests": False} | settings)
+    ours = {
+        name: value
+        for name, value in given.items()
+        if name in Settings.__struct_fields__ or not leftovers.take(name, value)
+    }
+    line = msgspec.json.encode(Settings.checked(**ours)) + b"\n"
+    for note in leftovers.notes:
+        warnings.warn(note, stacklevel=2)
     command = python_module("chairlift.actors.frontend")
     process = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        start_new_session=True,
+        env=os.environ | leftovers.hub_variables,
     )
     pipe = cast(IO[bytes], process.stdin)
     # The engine ends when this pipe closes, so a forked child must not keep it open.

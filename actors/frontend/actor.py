@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
-from chairlift.actors.frontend.addresses import listen_http, require_keys_beyond_loopback
+from chairlift.actors.frontend.addresses import check_certificate, listen_http, require_keys_beyond_loopback
 from chairlift.actors.frontend.engine import Engine, Shared
 from chairlift.actors.frontend.engines import POLL_SECONDS, Engines
 from chairlift.actors.frontend.gateway_process import GatewayProcess
@@ -106,7 +106,9 @@ class Frontend:
 
     def _listen(self, host: str, port: int, private_endpoint: str) -> str:
         """Returns the gateway's URL."""
-        http_socket, url = listen_http(host, port)
+        if certfile := self._settings.ssl_certfile:
+            check_certificate(certfile, self._settings.ssl_keyfile)
+        http_socket, url = listen_http(host, port, "https" if certfile else "http")
         config = GatewayConfig(
             settings=self._settings,
             log=self._shared.log_path,

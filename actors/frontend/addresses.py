@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import socket
+import ssl
 from pathlib import Path
 
 import zmq
@@ -97,7 +98,17 @@ def is_taken(path: Path) -> bool:
         return probe.connect_ex(str(path)) == 0
 
 
-def listen_http(host: str, port: int) -> tuple[int, str]:
+def check_certificate(certfile: str, keyfile: str | None) -> None:
+    try:
+        # With no password, OpenSSL would ask for that of an encrypted key on the terminal.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, password="")
+    except OSError as error:
+        files = " and ".join(filter(None, [certfile, keyfile]))
+        need = "TLS needs a PEM certificate and its own private key, without a password."
+        raise StartError(f"Cannot use {files}: {error.strerror}. {need}") from None
+
+
+def listen_http(host: str, port: int, scheme: str) -> tuple[int, str]:
     """A socket's descriptor and its URL. The frontend keeps it open, so connections wait if the gateway restarts."""
     host = host.strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -107,5 +118,5 @@ def listen_http(host: str, port: int) -> tuple[int, str]:
     except OSError as error:
         problem = IN_USE if error.errno == errno.EADDRINUSE else error.strerror
         raise StartError(f"Cannot listen on {host_in_url}:{port}: {problem}. Change --host or --port.") from None
-    url = f"http://{host_in_url}:{listener.getsockname()[1]}"
+    url = f"{scheme}://{host_in_url}:{listener.getsockname()[1]}"
     return listener.detach(), url

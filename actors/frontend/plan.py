@@ -18,6 +18,7 @@ from chairlift.engine.model.tensor_parallel import split_config
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.answer_digest import digest_of, model_digest
 from chairlift.engine.weights.checkpoint import Checkpoint, fingerprint, read_checkpoint
+from chairlift.engine.weights.checkpoint_formats import ReaderConfig
 from chairlift.engine.weights.pooling_config import check_pooling_settings
 from chairlift.kernels import cgroups
 
@@ -121,12 +122,21 @@ async def with_draft_model(plan: Plan) -> Plan:
     return replace(plan, draft=draft, draft_files=fingerprint(draft))
 
 
+def check_quantization(settings: Settings, checkpoint: Checkpoint) -> None:
+    """vLLM's flag would make 16-bit weights smaller, so passing over it could use twice the memory that was planned."""
+    is_plain = checkpoint.reader == ReaderConfig("safetensors", options={})
+    if settings.quantization and is_plain and not (settings.quantize or checkpoint.pooling):
+        advice = "Use --quantize int8 or --quantize int4 to convert its weights, or leave the flag out."
+        raise StartError(f"--quantization {settings.quantization} needs a checkpoint that is quantized. {advice}")
+
+
 async def make_plan(settings: Settings) -> Plan:
     """Downloads the model if it must. Raises StartError if it cannot be served."""
     folder = await find_model_in_background(settings.model, settings.revision)
     checkpoint = await asyncio.to_thread(read_checkpoint, folder, settings.max_model_len, settings.chat_template)
     if checkpoint.pooling:
         check_pooling_settings(settings)
+    check_quantization(settings, checkpoint)
     split_config(checkpoint.config, settings.tensor_parallel_size)  # Refuses a size that does not fit.
     models_defaults = checkpoint.default_options if settings.generation_config == "auto" else {}
     defaults: dict[Any, Any] = {**models_defaults, **settings.override_generation_config}

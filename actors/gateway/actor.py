@@ -9,6 +9,7 @@ from collections.abc import Generator
 from typing import Any, cast
 
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chairlift.actors.gateway.app import Gateway
 from chairlift.actors.gateway.engine_client import GatewayClient
@@ -34,9 +35,28 @@ class Server(uvicorn.Server):
         await asyncio.Event().wait()
 
 
-def make_server(app: Gateway, max_connections: int) -> Server:
+def under_prefix(app: ASGIApp, prefix: str) -> ASGIApp:
+    """Some proxies strip the prefix and others pass it on, so the routes answer both with it and without it."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].startswith(f"{prefix}/"):
+            scope["path"] = scope["path"].removeprefix(prefix)
+        await app(scope, receive, send)
+
+    return answer
+
+
+def make_server(
+    app: Gateway,
+    max_connections: int,
+    root_path: str | None = None,
+    ssl_certfile: str | None = None,
+    ssl_keyfile: str | None = None,
+) -> Server:
     config = uvicorn.Config(
-        app,
+        under_prefix(app, root_path.rstrip("/")) if root_path else app,
+        ssl_certfile=ssl_certfile,
+        ssl_keyfile=ssl_keyfile,
         http=cast(Any, functools.partial(HttpConnection, ConnectionTable(max_connections), app.access_log)),
         ws="none",
         lifespan="off",
@@ -65,7 +85,8 @@ def start(config: GatewayConfig, log: Log) -> Actor:
         allow_keyless=config.settings.allow_keyless,
         log=log_and_print,
     )
-    server = make_server(gateway, max_connections)
+    settings = config.settings
+    server = make_server(gateway, max_connections, settings.root_path, settings.ssl_certfile, settings.ssl_keyfile)
     listener = socket.socket(fileno=config.http_socket)
     enable_tcp_keep_alive(listener)
     listeners = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]

@@ -1,5 +1,6 @@
 """Where `serve` takes its settings from, and what becomes of vLLM's flags."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import yaml
 
 from chairlift import StartError
+from chairlift.actors.frontend.model_list import each_model
 from chairlift.actors.runtime.keys import add_key
 from chairlift.bin.config import Config
 from chairlift.engine.settings import Settings
@@ -49,6 +51,8 @@ VLLM_LINES = {
     "m -sc.model small -sc.num_speculative_tokens 3": {"draft_model": "small"},
     "m --num-gpu-blocks-override 100 --scheduling-policy fcfs": {"kv_cache_tokens": 1600, "policy": "fcfs"},
     """m --override-generation-config '{"top_k": 20}'""": {"override_generation_config": {"top_k": 20}},
+    "m --quantization modelopt --kv-cache-dtype bfloat16": {"quantization": "modelopt"},
+    "m --root-path /a --ssl-certfile c --ssl-keyfile k": {"root_path": "/a", "ssl_certfile": "c", "ssl_keyfile": "k"},
     "m --tokenizer m --shutdown-timeout 5": {"drain_seconds": 5},
 }
 
@@ -66,7 +70,7 @@ def test_a_command_line_of_vllms_means_the_same_here(line):
         "--no-enable-chunked-prefill",
         "--block-size 16",
         "--pipeline-parallel-size 1",
-        "--quantization awq_marlin",
+        "--max-logprobs 20",
         "--cudagraph-capture-sizes 1 2 4",
         "--limit-mm-per-prompt.image 0",
         "-O3 -tp 1",
@@ -86,10 +90,12 @@ REFUSED_LINES = {
     "m --lora-modules a=b a=c": "a name that no other",
     "m --lora-modules m=b": "a name that no other",
     "m -dp 2": "`chairlift cluster`",
-    "m --ssl-keyfile key.pem": "proxy with TLS",
-    "m --quantization bitsandbytes": "--quantize",
+    "m --ssl-keyfile key.pem": "needs --ssl-certfile",
+    "m --ssl-ca-certs ca.pem": "put a proxy in front",
+    "m --max-logprobs -1": "A request may ask for at most",
+    "m --root-path llm": "as in /llm",
     "m --load-format dummy": "cannot be honoured",
-    "m --enable-sleep-mode": "cannot be honoured",
+    "m --enable-sleep-mode": "Chairlift does not support it",
     """m --speculative-config '{"method": "eagle3", "model": "head"}'""": "the method eagle3",
     "m --speculative-config ngram": "takes a JSON object",
     "m --max-modle-len 5": "Did you mean --max-model-len",
@@ -142,7 +148,36 @@ speculative-config:
     assert read("m", file).settings() == served(draft_model="small", **expected)
 
 
+YAML_FORMS = [
+    "x-small: &small {threads: 1, max-num-seqs: 2}\n<<: *small\nmax_num_seqs: 3",
+    ".a: &a {threads: 1}\n.b: &b {threads: 2, port: 5}\n<<: [*a, *b]",
+    "models:\n  - &first {model: a, threads: 2}\n  - <<: *first\n    model: b",
+    "%YAML 1.1\n---\nmax-model-len: 8_192\nkv-cache-tokens: 0x2000\ngpu-memory-utilization: .5\nthreads: +2\n...",
+    "revision: !!str 2024\nspeculate: Off\nhost: >-\n  localhost\n? threads\n: 2",
+    "override-generation-config: {temperature: .5, top_k: 1_0}\ndefault-chat-template-kwargs: {a: ~, b: [1, x_y]}",
+]
+
+
+@pytest.mark.parametrize("file", YAML_FORMS)
+def test_a_file_means_what_it_means_to_pyyaml(file):
+    document = yaml.safe_load(file)
+    plain = {name.replace("_", "-"): value for name, value in document.items() if not name.startswith(("x-", "."))}
+    line = "" if "models" in plain else "m"
+    assert read(line, file).settings() == read(line, json.dumps(plain)).settings()
+
+
+def test_a_path_may_start_at_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("home.yaml").write_text("models: [~/m]\nlog: ~/log\nlora-modules: a=~/a\ndownload-dir: ~/hub")
+    config = read("--config=~/home.yaml", CHAIRLIFT_CHAT_TEMPLATE="~/t")
+    (model,) = each_model(config.settings())
+    found = [model.model, model.log, model.adapter_paths["a"], model.chat_template, *config.hub_variables.values()]
+    assert found == [str(tmp_path / name) for name in ("m", "log", "a", "t", "hub")]
+
+
 MISREADABLE_FILES = {
+    "defaults: &a {threads: 1}": "start its name with x-",
+    "<<: 3": "not valid YAML",
     "kv-cache-tokens: 100.000": "could be in thousands",
     "api-key: a\napi_key: b": "line 2 repeats a name",
     "models:\n  - model: a\n    model: b": "line 3 repeats a name",

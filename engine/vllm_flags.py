@@ -1,15 +1,17 @@
 """The flags of `vllm serve` that are not ours by name: each is translated, ignored with a note, or refused.
 
-Names are written with underscores, and may be patterns. Values are as `config_sources.Given` has them.
+Names are written with underscores, and may be patterns. Values are text from `serve`, or keywords of `launch`.
 """
 
 import contextlib
 import json
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
 from chairlift.engine.errors import StartError
-from chairlift.engine.settings import flag_of
+from chairlift.engine.protocol import MAX_TOP_LOGPROBS
+from chairlift.engine.settings import flag_of, with_home
 
 SHORT_NAMES = {
     "tp": "tensor_parallel_size",
@@ -37,9 +39,10 @@ RENAMED = {
 NEGATED = {"disable_log_requests": "log_requests", "disable_uvicorn_access_log": "log_requests"}
 VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
-    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8", "bfloat16": "auto", "float16": "auto"},  # The default has 16 bits.
     "max_model_len": {"auto": None, "-1": None},
     "policy": {"priority": "fair"},
+    "quantization": {"None": None},
     "tool_call_parser": {"qwen3_json": "hermes"},
 }
 HUB_VARIABLES = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}  # The hub's library reads these.
@@ -95,7 +98,6 @@ IGNORED_OPTIONS = [
     "mamba_*",
     "max_cpu_loras",
     "max_log_len",
-    "max_logprobs",
     "max_num_partial_prefills",
     "max_parallel_loading_workers",
     "max_seq_len_to_capture",
@@ -124,29 +126,31 @@ IGNORED_VALUES = {
     "cpu_offload_gb": ["0"],
     "load_format": ["auto", "*safetensors", "gguf", "mistral", "runai_streamer"],
     "lora_dtype": ["auto"],
+    "max_logprobs": [str(count) for count in range(MAX_TOP_LOGPROBS + 1)],
     "nnodes": ["1"],
-    "quantization": ["*awq*", "*gptq*", "compressed-tensors", "fp8", "gguf", "moe_wna16", "mxfp4", "None"],
     "response_role": ["assistant"],
     "runner": ["auto", "generate", "pooling"],
+    "ssl_cert_reqs": ["0"],
     "task": ["auto", "generate", "embed", "embedding", "score"],
     "tokenizer_mode": ["auto", "hf", "slow", "mistral"],
 }
 REASONS = {
     "trust_remote_code": "No code from a model's folder is ever run.",
     "enable_chunked_prefill": "Chunked prefill is always on.",
-    "quantization": "The checkpoint's own format is used, unless --quantize is given.",
+    "max_logprobs": f"A request may always ask for up to {MAX_TOP_LOGPROBS}.",
+    "runner": "A model's own files decide whether it generates, embeds or reranks.",
+    "task": "A model's own files decide whether it generates, embeds or reranks.",
     "seed": "Give a request its own seed.",
 }
 SEVERAL_VALUES = ("*_sizes", "*_modules")
 OTHER_SWITCHES = ("enable_*", "disable_*", "no_*")
 REFUSED = {
     "*lora*": "Adapters are given with --lora-modules.",
-    "ssl_*": "Put a proxy with TLS in front of the server.",
-    "root_path": "Have the proxy strip the prefix.",
+    "ssl_*": "TLS takes only --ssl-certfile and --ssl-keyfile. For client certificates, put a proxy in front.",
+    "max_logprobs": f"A request may ask for at most {MAX_TOP_LOGPROBS}.",
     "uds": "Give --host and --port.",
     "data_parallel_*": "`chairlift cluster` runs several engines.",
     "*_parallel_size": "Split the model with --tensor-parallel-size.",
-    "quantization": "A checkpoint's own format needs no flag, and --quantize converts any other to int8 or int4.",
     "cpu_offload_*": "--quantize makes the weights smaller.",
     "kv_cache_memory*": "Size the KV cache with --kv-cache-tokens.",
     "hf_overrides": "Change the model's config.json.",
@@ -156,6 +160,29 @@ REFUSED = {
     "enable_log_outputs": "No text is ever logged.",
     "otlp_*": "`chairlift trace` explains a request from the log.",
 }
+
+
+@dataclass
+class Leftovers:
+    """What remains of the flags that set none of our settings."""
+
+    notes: list[str] = field(default_factory=list)  # About what has no effect.
+    hub_variables: dict[str, str] = field(default_factory=dict)
+
+    def take(self, name: str, value: Any) -> bool:
+        """Returns False if the flag is unknown. Raises StartError if it is vLLM's, and cannot be honoured."""
+        if name in HUB_VARIABLES:
+            if value and value is not True:  # A bare --hf-token means the stored token, which is the default.
+                self.hub_variables[HUB_VARIABLES[name]] = with_home(str(value))
+        elif is_needless(name, value):
+            reason = look_up(name, REASONS, "It is not needed here.")
+            self.notes.append(f"vLLM's {flag_of(name)} is ignored. {reason}")
+        elif matches(name, [*REFUSED, *IGNORED_VALUES]):
+            remedy = look_up(name, REFUSED, "Leave it out.")
+            raise StartError(f"vLLM's {flag_of(name)} cannot be honoured as given. {remedy}")
+        else:
+            return False
+        return True
 
 
 def matches(name: str, patterns: Any) -> bool:
@@ -174,18 +201,6 @@ def is_needless(name: str, value: Any) -> bool:
     if is_switch(name):
         return name in IGNORED_SWITCHES or value is False
     return matches(name, IGNORED_OPTIONS) or matches(str(value), look_up(name, IGNORED_VALUES, ()))
-
-
-def note(name: str) -> str:
-    reason = look_up(name, REASONS, "It is not needed here.")
-    return f"vLLM's {flag_of(name)} is ignored. {reason}"
-
-
-def refusal(name: str) -> str | None:
-    """For a flag that is known to be vLLM's."""
-    if not matches(name, [*REFUSED, *IGNORED_VALUES]):
-        return None
-    return f"vLLM's {flag_of(name)} cannot be honoured as given. {look_up(name, REFUSED, 'Leave it out.')}"
 
 
 def translated(given: dict[str, Any]) -> dict[str, Any]:
