@@ -14,13 +14,14 @@ from rich.text import Text
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.protocol import Delta
 
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but the tab and the newline.
+# All control characters but the tab and the newline, and those that reorder the text after them or break its line.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 WIDTH_WITHOUT_TERMINAL = 200
 
 
 def printable(text: str) -> str:
     """Control characters are shown as escapes, so that a model's text or a file's name cannot drive the terminal."""
-    return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
+    return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0]).strip("'"), text.replace("\r", ""))
 
 
 def print_stream(deltas: Iterable[Delta]) -> str:
@@ -43,14 +44,14 @@ def show(name: str, value: Any) -> str:
     if value is None:
         return "-"
     if isinstance(value, dict):
-        return ", ".join(f"{key} {show(name, each)}" for key, each in value.items())
+        return ", ".join(f"{printable(key)} {show(name, each)}" for key, each in value.items())
     if name.endswith("_share"):
         return f"{value:.1%}"
     if isinstance(value, float):
         return f"{value:,.{decimals_for(value)}f}"
     if type(value) is int:
         return f"{value:,}"
-    return printable(str(value))
+    return printable(str(value)).replace("\n", "\\n")
 
 
 def decimals_for(value: float) -> int:

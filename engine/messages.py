@@ -17,7 +17,7 @@ from chairlift.engine.encoded import PackedRequest, Rules, SharedOptions
 from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, TopLogprobs
 
 Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest tokens in its place.
-DraftCounts = tuple[int, int]  # A sequence's drafted tokens so far: those accepted, and those rejected.
+
 NO_REQUEST = 0  # Requests are numbered from 1.
 UNSURE_TOKENS = 16  # Two steps of drafts can put a sequence this far ahead of its known tokens.
 
@@ -187,7 +187,7 @@ class Generated(Message):
     tokens: list[list[int]] = []
     positions: list[int] = []  # Where each one's tokens go in its output.
     finished: dict[int, FinishReason] = {}
-    draft_counts: dict[int, DraftCounts] = {}  # Where they have changed.
+    drafted: dict[int, int] = {}  # The draft tokens that the step checked.
     logprobs: dict[int, list[Logprob]] = {}
     # What comes with a sequence's first token. `begun` has an output for just those choices.
     begun: list[PackedRequest] = []
@@ -200,6 +200,12 @@ class Generated(Message):
     serial: int = 0  # Counts these messages. The scheduler keeps each one until it is `Delivered`.
 
 
+class CheckedDraft(Struct, array_like=True, gc=False):
+    request: int
+    drafted: int
+    accepted: int  # Only the tokens that reach the client count, so not those after a stop string.
+
+
 class Texts(Message):
     """The detokenizer's output. Its ids are still the engine's numbers."""
 
@@ -208,7 +214,7 @@ class Texts(Message):
     deltas: list[Delta] = []
     prompt_logprobs: dict[int, PromptLogprobs] = {}
     cached_tokens: dict[int, int] = {}
-    draft_counts: dict[int, DraftCounts] = {}
+    drafts: list[CheckedDraft] = []
     stopped: list[int] = []  # Ended by a stop string, which the scheduler does not know.
     failed: list[Failed] = []
 

@@ -53,7 +53,9 @@ class Engine:
         self._events = EngineLog(shared.logfile, Monitor(shared.metrics, shared.console.print))
         self.run = self._events.run
         self.log = self._events.log
-        self.ledger = Ledger(shared.quotas, shared.outbox, shared.request_numbers, self.log)
+        self.ledger = Ledger(
+            shared.quotas, shared.outbox, shared.request_numbers, self.log, self._events.count_delivered
+        )
         self._running: asyncio.Task[None] | None = None
         self.error: BaseException | None = None  # Why it has stopped for good.
         self.was_asked_for = False  # Since `Engines` last cleared this.
@@ -154,7 +156,7 @@ class Engine:
         shared = self._shared
         self.actors = ActorGroup(shared.directory, self.ledger, self._events, shared.flush, shared.busy_engines)
         names = {"model": settings.model, "served_name": self.name}
-        self.log("engine_started", format=LOG_FORMAT, policy=settings.policy, **names)
+        self.log("engine_started", format=LOG_FORMAT, policy=settings.policy, max_loras=settings.max_loras, **names)
         self.log("actor_started", pid=os.getpid())
 
     def _report_failure(self, running: asyncio.Task[None]) -> None:

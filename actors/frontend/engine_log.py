@@ -7,7 +7,7 @@ from typing import Any
 
 from chairlift.actors.runtime.logfile import LogFile
 from chairlift.engine.errors import print_failure
-from chairlift.engine.messages import Report, Running
+from chairlift.engine.messages import CheckedDraft, Report, Running
 from chairlift.engine.tracing.monitor import Monitor
 
 
@@ -22,15 +22,18 @@ class EngineLog:
 
     def log(self, event: str, **fields: Any) -> None:
         self._logfile.log(event, run=self.run, **fields)
-        self._tell_monitor(self._monitor.observe, event, fields)
+        self._tell_monitor(self._monitor.observe, event, fields, time.monotonic())
 
     def observe(self, message: Report | Running) -> None:
-        self._tell_monitor(self._monitor.observe_scheduler, message)
+        self._tell_monitor(self._monitor.observe_scheduler, message, time.monotonic())
+
+    def count_delivered(self, tokens: int, drafts: list[CheckedDraft]) -> None:
+        self._tell_monitor(self._monitor.count_delivered, tokens, drafts)
 
     def _tell_monitor(self, observe: Callable[..., None], *arguments: object) -> None:
         """A fault in the metrics or the console must not stop any request. It may recur, so it is shown once."""
         try:
-            observe(*arguments, time.monotonic())
+            observe(*arguments)
         except Exception as error:
             if not self._monitor_has_failed:
                 print_failure("The monitor failed, so metrics and console lines may be missing", error)

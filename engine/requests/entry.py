@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from chairlift.engine.encoded import PackedRequest, pack_tokens
-from chairlift.engine.messages import DraftCounts, Task
+from chairlift.engine.messages import Task
 from chairlift.engine.protocol import Describe, RequestId
 from chairlift.engine.requests.backlog import OutgoingEvent
 from chairlift.engine.requests.quotas import Charge
@@ -57,7 +57,7 @@ class Entry:
     generated: int = 0  # In all choices, those that finished before the client resumed included.
     streaming: bool = False  # This engine has sent it a token.
     cached_tokens: int = 0
-    draft_counts: dict[int, DraftCounts] = field(default_factory=dict)  # By sequence.
+    draft_counts: dict[int, tuple[int, int]] = field(default_factory=dict)  # By sequence: drafted, and accepted.
     ended: bool = False
     cancel_deadline: Callable[[], None] | None = None
 

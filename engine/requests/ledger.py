@@ -10,7 +10,7 @@ from msgspec import Raw, structs
 
 from chairlift.engine.encoded import SharedOptionsTable, count_tokens, unpack_tokens
 from chairlift.engine.errors import RequestError
-from chairlift.engine.messages import Checked, GenerateTask, PackedTokens, Task, Texts, TokenizeTask
+from chairlift.engine.messages import Checked, CheckedDraft, GenerateTask, PackedTokens, Task, Texts, TokenizeTask
 from chairlift.engine.protocol import Delta, Failure, Generate, Tokenize, Usage
 from chairlift.engine.requests.backlog import RawAccepted, RawTokens
 from chairlift.engine.requests.entry import Caller, Entry, Outbox
@@ -25,7 +25,15 @@ def logged_names(caller: Caller, command: Tokenize) -> dict[str, str]:
 class Ledger:
     """Turns what the actors report into each caller's events. A request gets exactly one final event."""
 
-    def __init__(self, quotas: Quotas, outbox: Outbox, numbers: Iterator[int], log: Callable[..., object]) -> None:
+    def __init__(
+        self,
+        quotas: Quotas,
+        outbox: Outbox,
+        numbers: Iterator[int],
+        log: Callable[..., object],
+        count_delivered: Callable[[int, list[CheckedDraft]], None] = lambda tokens, drafts: None,
+    ) -> None:
+        self._count_delivered = count_delivered
         self.quotas = quotas
         self.entries: dict[int, Entry] = {}  # By request number, oldest first.
         self.by_choice: dict[int, Entry] = {}  # By the number of each unfinished choice.
@@ -66,9 +74,8 @@ class Ledger:
         self.quotas.take(entry.tenant, charge, instead_of=entry.charge)
         entry.charge = charge
         entry.message = packed
-        self._log(
-            "request_accepted", request=entry.request, prompt_tokens=packed.prompt_tokens, max_tokens=packed.max_tokens
-        )
+        sizes = {"prompt_tokens": packed.prompt_tokens, "max_tokens": packed.max_tokens}
+        self._log("request_accepted", request=entry.request, **sizes, adapter=entry.adapter)
         for choice in entry.outputs.keys() - packed.outputs.keys():
             self._end_choice(entry, choice, "stop")  # It had finished before the client resumed.
         entry.outputs = {choice: unpack_tokens(output) for choice, output in packed.outputs.items()}
@@ -88,9 +95,12 @@ class Ledger:
             entry = self.by_choice.get(number)
             if entry and not entry.streaming and number == entry.numbers[0]:
                 entry.cached_tokens = min(count, entry.prompt_tokens)
-        for number, counts in texts.draft_counts.items():
-            if entry := self.by_choice.get(number):
-                entry.draft_counts[number] = counts
+        drafts = [draft for draft in texts.drafts if draft.request in self.by_choice]
+        for draft in drafts:
+            counts = self.by_choice[draft.request].draft_counts
+            drafted, accepted = counts.get(draft.request, (0, 0))
+            counts[draft.request] = drafted + draft.drafted, accepted + draft.accepted
+        delivered_tokens = 0
         for delta in texts.deltas:
             number = cast(int, delta.id)
             entry = self.by_choice.get(number)
@@ -103,12 +113,14 @@ class Ledger:
                 self._begin_choice(entry, delta, texts)
             output.fromlist(delta.token_ids)
             entry.generated += len(delta.token_ids)
+            delivered_tokens += len(delta.token_ids)
             entry.streaming = True
             self._post(entry.caller, delta)
             if delta.finish_reason:
                 self._finish_choice(entry, delta)
                 if entry.ended:
                     finished.append(entry)
+        self._count_delivered(delivered_tokens, drafts)
         return finished
 
     def abort(self, entry: Entry) -> None:
@@ -142,15 +154,17 @@ class Ledger:
                 prompt_tokens=entry.prompt_tokens,
                 completion_tokens=entry.generated,
                 cached_tokens=entry.cached_tokens,
-                accepted_draft_tokens=sum(accepted for accepted, _ in entry.draft_counts.values()),
-                rejected_draft_tokens=sum(rejected for _, rejected in entry.draft_counts.values()),
+                accepted_draft_tokens=sum(accepted for _, accepted in entry.draft_counts.values()),
+                rejected_draft_tokens=sum(drafted - accepted for drafted, accepted in entry.draft_counts.values()),
             )
             self._close(entry)
 
     def _end_choice(self, entry: Entry, choice: int, reason: str) -> None:
         output = entry.outputs.pop(choice)
-        del self.by_choice[entry.request + choice]
-        self._log("request_ended", request=entry.request + choice, reason=reason, output_tokens=len(output))
+        number = entry.request + choice
+        del self.by_choice[number]
+        drafts = entry.draft_counts.get(number, (0, 0))
+        self._log("request_ended", request=number, reason=reason, output_tokens=len(output), drafts=drafts)
 
     def _close(self, entry: Entry) -> None:
         entry.ended = True

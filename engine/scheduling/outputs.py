@@ -40,7 +40,7 @@ def append_tokens(plan: Plan, result: StepResult) -> Generated:
         sequence = plan.sequences[index]
         sequence.drafted += drafted
         sequence.accepted += len(result.tokens[index][1:])
-        generated.draft_counts[sequence.request] = (sequence.accepted, sequence.drafted - sequence.accepted)
+        generated.drafted[sequence.request] = drafted
     generated.logprobs = {plan.sequences[index].request: logprobs for index, logprobs in result.logprobs.items()}
     return generated
 

@@ -7,7 +7,16 @@ from typing import NamedTuple, cast
 
 from chairlift.engine.encoded import Encoded, PackedRequest, count_tokens, unpack_tokens
 from chairlift.engine.errors import as_request_error
-from chairlift.engine.messages import NO_REQUEST, Failed, Generated, Logprob, PromptLogprobs, Replay, Texts
+from chairlift.engine.messages import (
+    NO_REQUEST,
+    CheckedDraft,
+    Failed,
+    Generated,
+    Logprob,
+    PromptLogprobs,
+    Replay,
+    Texts,
+)
 from chairlift.engine.protocol import Delta, FinishReason
 from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary
@@ -23,6 +32,7 @@ class Update(NamedTuple):
     finish_reason: FinishReason | None
     logprobs: list[Logprob] | None
     prompt_logprobs: PromptLogprobs | None
+    drafted: int
 
 
 @dataclass(slots=True)
@@ -63,7 +73,6 @@ class Detokenizer:
     def take(self, generated: Generated) -> None:
         self._serial = generated.serial
         self._texts.cached_tokens.update(generated.cached_tokens)
-        self._texts.draft_counts.update(generated.draft_counts)
         for request in generated.begun:
             self._add(request)
         finished = generated.finished
@@ -72,10 +81,12 @@ class Detokenizer:
             choice = self._choices.get(number)
             if choice is None or position < choice.sent:
                 continue
+            drafted = generated.drafted.get(number, 0)
             if choice.updates or choice.text is None or number in finished:
                 prompt_logprobs = generated.prompt_logprobs.get(number)
-                update = Update(generated.serial, tokens, finished.get(number), logprobs.get(number), prompt_logprobs)
-                choice.updates.append(update)
+                choice.updates.append(
+                    Update(self._serial, tokens, finished.get(number), logprobs.get(number), prompt_logprobs, drafted)
+                )
                 self._behind[number] = choice
                 continue
             self._mark(number)
@@ -83,7 +94,7 @@ class Detokenizer:
                 delta = choice.text.push(tokens, None)
                 if delta.finish_reason or number in logprobs:
                     self._complete(delta, choice.text, logprobs.get(number), was_finished=False)
-                self._texts.deltas.append(delta)
+                self._release(delta, drafted)
             except Exception as error:
                 self._fail(number, error)
         self._mark(NO_REQUEST)
@@ -135,7 +146,13 @@ class Detokenizer:
                 self._texts.prompt_logprobs[number] = update.prompt_logprobs
             delta = choice.text.push(update.tokens, update.finish_reason)
             self._complete(delta, choice.text, update.logprobs, was_finished=update.finish_reason is not None)
-            self._texts.deltas.append(delta)
+            self._release(delta, update.drafted)
+
+    def _release(self, delta: Delta, drafted: int) -> None:
+        """A step gives a stream one token of its own, so all the others in the delta were drafted."""
+        self._texts.deltas.append(delta)
+        if drafted:
+            self._texts.drafts.append(CheckedDraft(cast(int, delta.id), drafted, len(delta.token_ids[1:])))
 
     def _open_stream(self, choice: Choice) -> TextStream:
         source = choice.source

@@ -38,6 +38,7 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     max_tokens: int = 0
     cached_tokens: int | None = None  # Older logs do not have it in `request_first_token`.
     output_tokens: int = 0
+    drafts: tuple[int, int] | None = None  # The drafted and accepted tokens that were delivered. Older logs lack it.
     row: int = 0
     reason: str = ""
     # A step

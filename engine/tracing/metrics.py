@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ GAUGES = {
     "vllm:num_requests_waiting": "Choices that have arrived and are not in the batch.",
     "vllm:kv_cache_usage_perc": "The share of the KV cache that running requests hold, from 0 to 1.",
     "vllm:cache_config_info": "The KV cache's size, in its labels.",
+    "vllm:lora_requests_info": "The adapters of live requests, in its labels. Its value is the present time.",
     "chairlift_kv_cache_size_tokens": "Positions in the KV cache.",
     "chairlift_kv_cache_held_tokens": "Positions that running requests hold.",
     "chairlift_kv_cache_reusable_tokens": "Positions that only keep a prefix for later.",
@@ -29,7 +31,7 @@ COUNTERS = {
     "vllm:prompt_tokens_cached": "Those of them that were found in the prefix cache.",
     "vllm:prefix_cache_queries": "Tokens looked up in the prefix cache.",
     "vllm:prefix_cache_hits": "Tokens found in the prefix cache.",
-    "vllm:generation_tokens": "Tokens generated.",
+    "vllm:generation_tokens": "Tokens delivered to clients.",
     "vllm:num_preemptions": "Choices that had to make way.",
     "vllm:spec_decode_num_drafts": "Drafts checked.",
     "vllm:spec_decode_num_draft_tokens": "Draft tokens checked.",
@@ -90,6 +92,8 @@ class Occupancy:
 
     waiting: set[int] = field(default_factory=set)
     running: set[int] = field(default_factory=set)
+    adapters: dict[int, str] = field(default_factory=dict)  # Of the choices that have an adapter.
+    max_adapters: int = 0
     blocks: int = 0
     block_size: int = 0
     held_tokens: int = 0
@@ -122,6 +126,7 @@ class ModelMetrics:
         if ready := [engine for engine in engines if engine.blocks]:
             sizes = {"block_size": str(ready[-1].block_size), "num_gpu_blocks": str(ready[-1].blocks)}
             yield "vllm:cache_config_info", ("", sizes, 1)
+            yield "vllm:lora_requests_info", ("", adapter_labels(ready), time.time())
         for name, counts in self._counts.items():
             for labels, count in counts.items():
                 yield name, ("_total", dict(labels), count)
@@ -140,6 +145,20 @@ def gauges_of(engines: list[Occupancy]) -> dict[str, float]:
         "chairlift_kv_cache_size_tokens": size,
         "chairlift_kv_cache_held_tokens": held,
         "chairlift_kv_cache_reusable_tokens": sum(engine.reusable_tokens for engine in engines),
+    }
+
+
+def adapter_labels(engines: list[Occupancy]) -> Labels:
+    """Kubernetes' inference gateway reads these to send a request where its adapter is already in use."""
+    running: set[str] = set()
+    waiting: set[str] = set()
+    for engine in engines:
+        for number, name in engine.adapters.items():
+            (running if number in engine.running else waiting).add(name)
+    return {
+        "max_lora": str(engines[-1].max_adapters),
+        "running_lora_adapters": ",".join(sorted(running)),
+        "waiting_lora_adapters": ",".join(sorted(waiting)),
     }
 
 

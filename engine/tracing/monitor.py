@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from chairlift.engine.messages import Report, Running
+from chairlift.engine.messages import CheckedDraft, Report, Running
 from chairlift.engine.tracing.metrics import Metrics, ModelMetrics, Occupancy
 
 Fields = Mapping[str, Any]
@@ -59,6 +59,7 @@ class Monitor:
                 self._restart(fields)
             case "engine_started":
                 self._metrics = self._server_metrics.add_engine(self._occupancy, fields["served_name"])
+                self._occupancy.max_adapters = fields["max_loras"]
             case "engine_ready":
                 self._metrics.has_served = True
                 self._occupancy.blocks = fields["blocks"]
@@ -87,6 +88,20 @@ class Monitor:
                     self._occupancy.held_tokens = fields["held_slots"]
                     self._occupancy.reusable_tokens = fields["cached_slots"]
 
+    def count_delivered(self, tokens: int, drafts: list[CheckedDraft]) -> None:
+        """Steps also make tokens that no client gets, because the scheduler hears of a stop string or an abort late."""
+        count = self._metrics.count
+        count("vllm:generation_tokens", tokens)
+        if not drafts:
+            return
+        accepted = [draft.accepted for draft in drafts]
+        count("vllm:spec_decode_num_drafts", len(drafts))
+        count("vllm:spec_decode_num_draft_tokens", sum(draft.drafted for draft in drafts))
+        count("vllm:spec_decode_num_accepted_tokens", sum(accepted))
+        for position in range(max(accepted)):
+            reached = sum(each > position for each in accepted)
+            count("vllm:spec_decode_num_accepted_tokens_per_pos", reached, position=str(position))
+
     def _receive(self, fields: Fields, now: float) -> None:
         number = fields["request"]
         first_number = number - fields["choice"]
@@ -100,6 +115,9 @@ class Monitor:
         request.is_accepted = True
         request.prompt_tokens = fields["prompt_tokens"]
         request.max_tokens = fields["max_tokens"]
+        if adapter := fields.get("adapter"):
+            numbers = range(fields["request"], fields["request"] + request.choices)
+            self._occupancy.adapters |= dict.fromkeys(numbers, adapter)
 
     def _admit(self, number: int, now: float) -> None:
         if number in self._occupancy.waiting:
@@ -126,23 +144,16 @@ class Monitor:
 
     def _count_step(self, fields: Fields) -> None:
         metrics = self._metrics
-        metrics.count("vllm:generation_tokens", fields["generated"])
         metrics.observe("vllm:iteration_tokens_total", fields["tokens"])
         gap = fields["seconds"] + fields["idle_seconds"]
         metrics.observe("vllm:inter_token_latency_seconds", gap, weight=fields["decodes"])
-        if accepted := fields.get("accepted"):
-            metrics.count("vllm:spec_decode_num_drafts", len(accepted))
-            metrics.count("vllm:spec_decode_num_draft_tokens", fields["drafted"])
-            metrics.count("vllm:spec_decode_num_accepted_tokens", sum(accepted))
-            for position in range(max(accepted)):
-                reached = [count for count in accepted if count > position]
-                metrics.count("vllm:spec_decode_num_accepted_tokens_per_pos", len(reached), position=str(position))
 
     def _end_choice(self, fields: Fields, now: float) -> None:
         number = fields["request"]
         request = self._requests.pop(number)
         self._occupancy.waiting.discard(number)
         self._occupancy.running.discard(number)
+        self._occupancy.adapters.pop(number, None)
         request.output_tokens.append(fields["output_tokens"])
         reason = FINISHED_REASONS.get(fields["reason"], "error")
         is_refused = reason == "error" and not request.is_accepted

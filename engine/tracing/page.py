@@ -74,7 +74,7 @@ def run_data(shown: ShownRun) -> dict[str, Any]:
         "start": run.start - origin,
         "end": run.end - origin,
         "lastEvent": run.extent[1] - origin,
-        "generated": int(run.steps["generated"].sum()),
+        "generated": run.delivered.output,
         "slots": run.max_rows,
         "cacheSize": run.kv_cache_tokens,
         "requests": pack_table(np.array([request_row(run, request, origin) for request in requests], REQUEST)),
@@ -98,8 +98,8 @@ def request_row(run: Run, request: Request, origin: float) -> tuple[float, ...]:
         request.prompt_tokens or math.nan,
         request.cached_tokens or 0,
         math.nan if request.ended is None else request.output_tokens,
-        request.drafted_tokens,
-        request.accepted_tokens,
+        request.delivered.drafted,
+        request.delivered.accepted,
         request.preemptions,
     )
 

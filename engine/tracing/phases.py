@@ -21,6 +21,7 @@ class Phase(enum.Enum):
     FRONTEND = "frontend: the last event"
 
 
+COMPLETE_OUTCOMES = ("stop", "length", "tool_calls")
 HOLDS_A_ROW = (Phase.PROMPT, Phase.DECODING, Phase.PAUSED)
 OUTAGES = (Phase.LOADING, Phase.RECOVERY)
 QUEUED = (Phase.WAITING, Phase.PREEMPTED, *OUTAGES)
@@ -43,6 +44,15 @@ class Span(NamedTuple):
     row: int
 
 
+class TokenCounts(NamedTuple):
+    output: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+NO_TOKENS = TokenCounts()
+
+
 @dataclass(slots=True)
 class Request:
     """A field that may be None is None until the log has shown that event."""
@@ -60,8 +70,8 @@ class Request:
     cached_at_admission: int | None = None  # At the first one, since after a preemption it finds its own blocks.
     cached_at_first_token: int | None = None
     output_tokens: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0
+    computed: TokenCounts = NO_TOKENS  # By the scheduler's count, which goes on a little past a stop string.
+    delivered_drafts: tuple[int, int] | None = None
     preemptions: int = 0
     received: float | None = None
     encoded: float | None = None
@@ -77,6 +87,11 @@ class Request:
         if self.cached_at_admission is not None:
             return self.cached_at_admission
         return self.cached_at_first_token
+
+    @property
+    def delivered(self) -> TokenCounts:
+        """For drafts, the scheduler's counts stand in if the log is too old to have the frontend's."""
+        return TokenCounts(self.output_tokens, *(self.delivered_drafts or self.computed[1:]))
 
     def enter(self, phase: Phase, time: float) -> None:
         self.transitions.append(Transition(time, phase, self.row))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from chairlift.engine.messages import NO_REQUEST
 from chairlift.engine.scheduling.plan import Obstacle
 from chairlift.engine.tracing.events import LogEvent
-from chairlift.engine.tracing.phases import Phase, Request, Span, Transition, spans_between
+from chairlift.engine.tracing.phases import Phase, Request, Span, TokenCounts, Transition, spans_between
 
 LOGGED_STEP_FIELDS = (
     "ended",
@@ -98,6 +98,16 @@ class Run:
         if self.requests or len(self.steps):
             times += [self.start, self.end]
         return min(times), max(times)
+
+    @property
+    def delivered(self) -> TokenCounts:
+        """Steps also make tokens that come too late for their request, so the requests' counts are used if all are in."""
+        made = TokenCounts(*(int(self.steps[name].sum()) for name in ("generated", "drafted", "accepted_tokens")))
+        requests = self.requests.values()
+        if not requests or any(request.delivered_drafts is None for request in requests):
+            return made
+        totals = map(sum, zip(*(request.delivered for request in requests), strict=True))
+        return TokenCounts(*map(min, made, totals))  # A resumed request's count includes tokens of an earlier run.
 
     @property
     def max_rows(self) -> int:
@@ -240,8 +250,7 @@ class Run:
                 request.preemptions += 1
             case "request_finished":
                 request.enter(Phase.DETOKENIZER, event.ts)
-                request.drafted_tokens = event.drafted
-                request.accepted_tokens = event.accepted_tokens
+                request.computed = TokenCounts(event.output_tokens, event.drafted, event.accepted_tokens)
             case "request_decoded":
                 request.enter(Phase.FRONTEND, event.ts)
             case "request_first_token":
@@ -251,3 +260,4 @@ class Run:
                 request.ended = event.ts
                 request.reason = event.reason
                 request.output_tokens = event.output_tokens
+                request.delivered_drafts = event.drafts

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.scheduling.costs import Costs, Work
-from chairlift.engine.tracing.phases import Request
+from chairlift.engine.tracing.phases import COMPLETE_OUTCOMES, Request
 from chairlift.engine.tracing.run import STEP, Run
 from chairlift.engine.tracing.statistics import percentiles_ms
 from chairlift.engine.tracing.trace import Trace
@@ -32,13 +32,14 @@ def summarise(trace: Trace) -> Figures:
     runs = trace.runs
     steps = all_steps(trace)
     requests = [request for run in runs for request in run.requests.values()]
+    delivered = [run.delivered for run in runs]
     return {
-        **throughput_figures(runs, requests, steps),
+        **throughput_figures(runs, requests, sum(counts.output for counts in delivered)),
         **latency_figures(requests, steps),
         **batch_figures(runs, steps),
         **cache_figures(runs, requests, steps),
-        "drafted_tokens": int(steps["drafted"].sum()),
-        "accepted_draft_tokens": int(steps["accepted_tokens"].sum()),
+        "drafted_tokens": sum(counts.drafted for counts in delivered),
+        "accepted_draft_tokens": sum(counts.accepted for counts in delivered),
         "preemptions": sum(request.preemptions for request in requests),
         "restarts": sum(run.restarts for run in runs),
         **idle_figures(runs, steps),
@@ -62,9 +63,8 @@ def active_seconds(runs: list[Run]) -> float:
     return seconds
 
 
-def throughput_figures(runs: list[Run], requests: list[Request], steps: Steps) -> Figures:
+def throughput_figures(runs: list[Run], requests: list[Request], output_tokens: int) -> Figures:
     seconds = active_seconds(runs)
-    output_tokens = int(steps["generated"].sum())
     ended = [request for request in requests if request.ended is not None]
     return {
         "runs": len(runs),
@@ -88,7 +88,7 @@ def latency_figures(requests: list[Request], steps: Steps) -> Figures:
             continue
         if request.first_token is not None:
             to_first_token.append(request.first_token - request.received)
-        if request.ended is not None and request.reason in ("stop", "length"):
+        if request.ended is not None and request.reason in COMPLETE_OUTCOMES:
             to_end.append(request.ended - request.received)
     decoding = steps[steps["decodes"] > 0]
     gaps = decoding["seconds"] + decoding["idle_seconds"]

@@ -36,12 +36,14 @@ def test_answers_are_those_without_drafts_through_a_killed_executor_and_the_usag
                 whole.extend(delta)
             assert (whole.token_ids, whole.logprobs) == (answer.token_ids, answer.logprobs)
             assert pid_of(log, "executor") != pid
+        undisturbed = engine.generate("Hello", temperature=4, **OPTIONS)
+    (received,) = logged(log, "request_received", request=undisturbed.request)
     restarted = logged(log, "engine_ready")[-1]["ts"]
-    steps = [step for step in logged(log, "step") if step["ts"] > restarted]
+    assert any(step["draft_seconds"] for step in logged(log, "step") if restarted < step["ended"] < received["ts"])
+    steps = [step for step in logged(log, "step") if step["ended"] > received["ts"]]
     accepted = sum(sum(step["accepted"]) for step in steps)
-    assert any(step["draft_seconds"] for step in steps)
-    assert whole.usage.accepted_draft_tokens == accepted > 0
-    assert whole.usage.rejected_draft_tokens == sum(step["drafted"] for step in steps) - accepted
+    assert undisturbed.usage.accepted_draft_tokens == accepted > 0
+    assert undisturbed.usage.rejected_draft_tokens == sum(step["drafted"] for step in steps) - accepted
 
 
 def test_tensor_parallel_ranks_draft_alike_even_beside_a_grammar(deep, tiny):

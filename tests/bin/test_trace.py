@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from chairlift import ChairliftError
 from chairlift.bin.main import app
 from chairlift.engine.benchmark.traffic import Arrival
+from tests.support.processes import chairlift
 from tests.support.traces import line, simulated_lines
 
 
@@ -50,3 +51,10 @@ def test_simulate_finds_the_fewest_replicas(burst, target_ms, replicas):
 def test_simulate_says_what_can_be_met_when_nothing_meets_the_target(burst):
     with pytest.raises(ChairliftError, match=r"can be met is --p99-first-token-ms 11\.$"):
         output(*burst, "--p99-first-token-ms", 5, "--p99-gap-ms", 20)
+
+
+def test_tool_calls_count_in_the_latency_and_an_id_cannot_reorder_the_line(tmp_path):
+    received = line(1, "frontend", "request_received", request=1, request_id="a\u202eb\nc")
+    (tmp_path / "log").write_bytes(received + line(3, "frontend", "request_ended", request=1, reason="tool_calls"))
+    assert json.loads(chairlift("trace", tmp_path / "log", "--json").stdout)["latency_ms"]["p50"] == 2000
+    assert r"a\u202eb\nc" in chairlift("trace", tmp_path / "log", "--slowest", 1).stdout

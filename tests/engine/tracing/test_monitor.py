@@ -1,7 +1,7 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from chairlift.engine.messages import Report, Running
+from chairlift.engine.messages import CheckedDraft, Report, Running
 from chairlift.engine.tracing.metrics import Metrics
 from chairlift.engine.tracing.monitor import Monitor
 
@@ -11,22 +11,22 @@ class Engine:
 
     def __init__(self, metrics, name="m"):
         self.lines = []
-        self._monitor = Monitor(metrics, lambda event, **fields: self.lines.append({"event": event, **fields}))
-        self.log("engine_started", served_name=name)
+        self.monitor = Monitor(metrics, lambda event, **fields: self.lines.append({"event": event, **fields}))
+        self.log("engine_started", served_name=name, max_loras=4)
 
     def log(self, event, at=0.0, **fields):
-        self._monitor.observe(event, fields, at)
+        self.monitor.observe(event, fields, at)
 
     def report(self, event, **fields):
-        self._monitor.observe_scheduler(Report([(event, fields)]), 0.0)
+        self.monitor.observe_scheduler(Report([(event, fields)]), 0.0)
 
-    def receive(self, request, choices=1, **names):
+    def receive(self, request, choices=1, adapter="", **names):
         for choice in range(choices):
             self.log("request_received", request=request + choice, choice=choice, **names)
-        self.log("request_accepted", request=request, prompt_tokens=100, max_tokens=20)
+        self.log("request_accepted", request=request, prompt_tokens=100, max_tokens=20, adapter=adapter)
 
     def admit(self, *requests, at=0.0):
-        self._monitor.observe_scheduler(Running(list(requests)), at)
+        self.monitor.observe_scheduler(Running(list(requests)), at)
 
 
 def value(metrics, name, **labels):
@@ -67,7 +67,9 @@ def test_a_request_of_two_choices_gets_one_line_and_its_prompt_counts_once():
 def test_a_step_counts_a_gap_for_each_stream_and_each_accepted_draft_token():
     metrics = Metrics()
     step = {"seconds": 0.03, "idle_seconds": 0.01, "decodes": 3, "tokens": 9, "generated": 7}
-    Engine(metrics).report("step", **step, drafted=6, accepted=[3, 0, 1])
+    engine = Engine(metrics)
+    engine.report("step", **step)
+    engine.monitor.count_delivered(7, [CheckedDraft(1, 3, 3), CheckedDraft(2, 1, 0), CheckedDraft(3, 2, 1)])
     assert value(metrics, "inter_token_latency_seconds_sum") == pytest.approx(3 * 0.04)
     totals = [value(metrics, f"spec_decode_num_{name}_total") for name in ("drafts", "draft_tokens", "accepted_tokens")]
     by_position = [value(metrics, "spec_decode_num_accepted_tokens_per_pos_total", position=each) for each in "012"]
@@ -94,3 +96,15 @@ def test_the_queue_is_counted_through_a_preemption_a_crash_and_a_reload():
         old.log("request_ended", request=request, reason="abort", output_tokens=0)
     old.log("engine_stopped")
     assert (queue(metrics), value(metrics, "num_preemptions_total")) == ((1, 0), 1)
+
+
+def test_the_adapters_of_live_requests_are_listed_for_the_inference_gateway():
+    metrics = Metrics()
+    engine = Engine(metrics)
+    engine.log("engine_ready", blocks=10, block_size=32)
+    for request, adapter in enumerate(["sql", "chat", "", "poems", "gone"], 1):
+        engine.receive(request, adapter=adapter)
+    engine.admit(1, 2, 3, 5)
+    engine.log("request_ended", request=5, reason="abort", output_tokens=0)
+    labels = {"max_lora": "4", "running_lora_adapters": "chat,sql", "waiting_lora_adapters": "poems"}
+    assert value(metrics, "lora_requests_info", **labels) > 0
