@@ -141,8 +141,7 @@ def print_request(explained: Figures) -> None:
 
 def print_list(explained: list[Figures], traces: dict[str, Trace]) -> None:
     if not explained:
-        print("The log has no requests yet.")
-        return
+        return  # A notice says that the log has no requests.
     names = ["log", *LISTED_FIGURES] if len(traces) > 1 else LISTED_FIGURES
     columns = [name for name in names if any(figures[name] is not None for figures in explained)]
     rows = []

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.tracing.phases import HOLDS_A_ROW, QUEUED, Phase, Request, Span
+from chairlift.engine.tracing.phases import COMPLETE_OUTCOMES, HOLDS_A_ROW, QUEUED, Phase, Request, Span
 from chairlift.engine.tracing.run import Run
 from chairlift.engine.tracing.trace import ShownRun
 from chairlift.engine.tracing.waits import CAUSES, Cause, Waits, queue_lengths
 
 SCRIPTS = ("text", "run", "view", "bands", "curves", "panel", "list", "details", "main")
-UNFAILED_OUTCOMES = ("stop", "length", "tool_calls", "abort", "unfinished")
+UNFAILED_OUTCOMES = (*COMPLETE_OUTCOMES, "abort", "unfinished")
 FAILED = "failed"
 KINDS: list[Phase | Cause | str] = [*Phase, *CAUSES, FAILED]  # What a bar can stand for. Each has a colour.
 KIND_INDICES = {kind: index for index, kind in enumerate(KINDS)}
@@ -27,7 +27,7 @@ REQUEST = np.dtype(
     + [(name, "<f4") for name in ("promptTokens", "cachedTokens", "outputTokens", "drafted", "accepted", "preemptions")]
 )
 BAR = np.dtype([("start", "<f8"), ("end", "<f8"), ("phase", "u1"), ("kind", "u1"), ("request", "<u4")])
-WAIT = np.dtype([("request", "<u4"), ("kind", "u1"), ("seconds", "<f4")])
+WAIT = np.dtype([("request", "<u4"), ("bar", "<u4"), ("kind", "u1"), ("seconds", "<f4")])
 STEP_SIZES = ("seconds", "rows", "tokens", "held_slots", "drafted", "accepted_tokens")
 
 
@@ -109,7 +109,7 @@ class Layout:
 
     def __init__(self, run: Run, origin: float) -> None:
         self.bars: list[Bar] = []
-        self.waits: list[tuple[int, int, float]] = []  # As WAIT has them.
+        self.waits: list[tuple[int, int, int, float]] = []  # As WAIT has them.
         self.queued_spans: list[Span] = []
         self._run = run
         self._origin = origin
@@ -127,7 +127,7 @@ class Layout:
                 self._rows += [[] for _ in range(span.row + 1 - len(self._rows))]
                 self._rows[span.row].append(len(self.bars))
             waits = self._causes.of(request, [span])
-            self.waits += [(index, KIND_INDICES[cause], seconds) for cause, seconds in waits.items()]
+            self.waits += [(index, len(self.bars), KIND_INDICES[cause], seconds) for cause, seconds in waits.items()]
             kind = next(iter(waits)) if span.phase is Phase.WAITING else span.phase
             start = span.start - self._origin
             self.bars.append(Bar(start, span.end - self._origin, KIND_INDICES[span.phase], KIND_INDICES[kind], index))

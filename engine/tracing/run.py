@@ -101,7 +101,7 @@ class Run:
 
     @property
     def delivered(self) -> TokenCounts:
-        """Steps also make tokens that come too late for their request, so the requests' counts are used if all are in."""
+        """Steps also make tokens that come too late, so the requests' own counts are used if the log has them all."""
         made = TokenCounts(*(int(self.steps[name].sum()) for name in ("generated", "drafted", "accepted_tokens")))
         requests = self.requests.values()
         if not requests or any(request.delivered_drafts is None for request in requests):

@@ -42,6 +42,8 @@ class Trace:
             trace = cls(parse_events(read_lines(parts)))
         except OSError as error:
             raise ChairliftError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        if not trace._runs and not trace.skipped_lines:
+            raise ChairliftError(f"{path} is empty. No engine has written to it yet.")
         if not trace._runs:
             raise ChairliftError(f"{path} is not a Chairlift log: no line of it is a JSON event in UTF-8.")
         return trace
@@ -107,6 +109,10 @@ class Trace:
     def notices(self) -> list[str]:
         """What the log cannot show."""
         notices = []
+        if not self.runs:
+            notices.append("The log has no requests yet.")
+        elif unused := sum(run.has_its_start for run in self._runs.values() if run not in self.runs):
+            notices.append(f"Engines that had no requests, and are left out: {unused:,}.")
         if not all(run.has_its_start for run in self.runs):
             notices.append("The log's start is missing, so its earliest requests may be incomplete.")
         if unfinished := sum(request.ended is None for _, request in self.requests):

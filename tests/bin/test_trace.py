@@ -58,3 +58,8 @@ def test_tool_calls_count_in_the_latency_and_an_id_cannot_reorder_the_line(tmp_p
     (tmp_path / "log").write_bytes(received + line(3, "frontend", "request_ended", request=1, reason="tool_calls"))
     assert json.loads(chairlift("trace", tmp_path / "log", "--json").stdout)["latency_ms"]["p50"] == 2000
     assert r"a\u202eb\nc" in chairlift("trace", tmp_path / "log", "--slowest", 1).stdout
+
+
+def test_an_empty_log_is_called_empty(tmp_path):
+    (tmp_path / "log").touch()
+    assert "is empty" in chairlift("trace", tmp_path / "log").stderr

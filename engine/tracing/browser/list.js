@@ -31,6 +31,12 @@ class RequestList {
     this.#search.select();
   }
 
+  clearSearch() {
+    this.#search.value = "";
+    this.#search.blur();
+    this.fill();
+  }
+
   addHeader(column) {
     const header = addElement("th", document.querySelector("#list thead tr"));
     addElement("button", header, column.title).addEventListener("click", () => {
@@ -63,7 +69,8 @@ class RequestList {
   fill() {
     const matches = this.matches();
     this.#listed = matches.slice(0, MOST_LISTED);
-    const count = `${formatCount(matches.length)} of ${formatCount(this.requests.length)} requests`;
+    const all = countInWords(this.requests);
+    const count = matches === this.requests ? all : `${formatCount(matches.length)} found among ${all}`;
     const cut = matches.length > MOST_LISTED ? `. The first ${MOST_LISTED} are listed` : "";
     document.getElementById("count").textContent = count + cut;
     this.#body.replaceChildren();
@@ -87,8 +94,9 @@ class RequestList {
   moveTo(position, event) {
     event.preventDefault();
     if (!this.#listed[position]) return;
-    this.view.goTo(this.#listed[position]);
+    // The focus scrolls the page to the row. The selection comes second, because it scrolls to the request's bars.
     this.#body.rows[position].querySelector("button").focus();
+    this.view.goTo(this.#listed[position]);
   }
 
   markSelected() {

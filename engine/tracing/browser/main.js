@@ -1,9 +1,8 @@
 // Puts the page together, and draws it again whenever the view, the window or the colour scheme changes.
 
-const HEADING_HEIGHT = 30;
 const BOTTOM_MARGIN = 12;
 const LEAST_PANEL_HEIGHT = 150; // More runs than fit at this height make the page scroll.
-const OTHER_COLOURS = ["muted", "line", "idle", "curve", "chosen", "decoding_alternate"];
+const OTHER_COLOURS = ["text", "muted", "line", "idle", "curve", "chosen", "decoding_alternate"];
 const SLOT_LEGEND = [
   { label: "prompt chunk", names: ["prompt"] },
   { label: "between chunks", names: ["paused"] },
@@ -38,7 +37,8 @@ function addLegend(runs) {
 
 function layOutPanels(panels) {
   const room = innerHeight - document.getElementById("panels").offsetTop - BOTTOM_MARGIN;
-  const height = Math.max(LEAST_PANEL_HEIGHT, room / panels.length - HEADING_HEIGHT);
+  const headingHeight = Math.max(...panels.map(panel => panel.heading.offsetHeight));
+  const height = Math.max(LEAST_PANEL_HEIGHT, room / panels.length - headingHeight);
   const mostIn = band => Math.max(...panels.map(panel => panel.run.lanes[band].length));
   const mostLanes = { failures: mostIn("failures"), queue: mostIn("queue"), slots: mostIn("slots") };
   panels.forEach(panel => panel.layOut(height, mostLanes));
@@ -51,18 +51,32 @@ function drawPanels(panels) {
   const peaks = panels.map(panel => panel.measure());
   const highest = peaks[0].map((_, curve) => Math.max(...peaks.map(each => each[curve])));
   panels.forEach(panel => panel.draw(colours, highest));
+  panels.forEach(panel => panel.updateTooltip());
 }
 
 function handleKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.target instanceof HTMLInputElement) {
-    if (event.key === "Escape") event.target.blur();
+  const isTyping = event.target instanceof HTMLInputElement;
+  if (event.key === "Escape") {
+    if (view.selected && !isTyping) view.select(null);
+    else list.clearSearch();
+  } else if (isTyping) {
+    return;
   } else if (event.key === "/") {
     event.preventDefault();
     list.focusSearch();
   } else {
     view.handleKey(event);
   }
+}
+
+// In a narrow window the card lies over the bottom of the page, so the bars must stay above it.
+function showSelected() {
+  showDetails(view.selected);
+  if (!view.selected) return;
+  const card = document.getElementById("details");
+  const bottom = getComputedStyle(card).position === "fixed" ? card.getBoundingClientRect().top : innerHeight;
+  panels.find(panel => panel.run === view.selected.run).scrollTo(view.selected, bottom);
 }
 
 let nextFrame = 0;
@@ -82,7 +96,7 @@ drawPanels(panels);
 
 view.addEventListener("move", drawSoon);
 view.addEventListener("select", drawSoon);
-view.addEventListener("select", () => showDetails(view.selected));
+view.addEventListener("select", showSelected);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawSoon);
 addEventListener("keydown", handleKey);
 addEventListener("resize", () => {

@@ -27,12 +27,23 @@ function rowOf(table, index) {
   return mapValues(table, column => column[index]);
 }
 
-// A request's rows in a table that is in the order of the requests.
-function rowsOf(table, request) {
-  const rows = [];
+// Where a request's rows are, in a table that is in the order of the requests.
+function indicesOf(table, request) {
+  const indices = [];
   let index = firstIndex(0, table.request.length, each => table.request[each] >= request.index);
-  while (table.request[index] === request.index) rows.push(rowOf(table, index++));
-  return rows;
+  while (table.request[index] === request.index) indices.push(index++);
+  return indices;
+}
+
+function rowsOf(table, request) {
+  return indicesOf(table, request).map(index => rowOf(table, index));
+}
+
+// A refusal is listed among the requests, but is counted apart from them, as in the summary of `chairlift trace`.
+function countInWords(requests) {
+  const refusals = requests.filter(request => request.wasRefused).length;
+  const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
+  return counted(requests.length - refusals, "request") + (refusals ? ` and ${counted(refusals, "refusal")}` : "");
 }
 
 class Run {
@@ -59,9 +70,13 @@ class TracedRequest {
     for (const [name, column] of columns) this[name] = column[index];
   }
 
-  // One that was refused at once has no number.
+  // A request that was refused at once has no number.
+  get wasRefused() {
+    return Number.isNaN(this.number);
+  }
+
   get name() {
-    return Number.isNaN(this.number) ? "refused" : `${this.run.prefix}${this.number}`;
+    return this.wasRefused ? "refused" : `${this.run.prefix}${this.number}`;
   }
 
   get total() {

@@ -70,7 +70,6 @@ class View extends EventTarget {
       ArrowLeft: () => this.pan(-KEY_PAN_SHARE * this.seconds),
       ArrowRight: () => this.pan(KEY_PAN_SHARE * this.seconds),
       0: () => this.showAll(),
-      Escape: () => this.select(null),
     };
     actions[event.key]?.();
   }

@@ -1,18 +1,22 @@
 """The page, in a real browser."""
 
 import json
+import os
+import random
 import re
+import shutil
+import signal
 
 import msgspec
 import pytest
 
-from chairlift import launch
+from chairlift import RequestError, launch
 from chairlift.engine.benchmark.traffic import Arrival
 from chairlift.engine.tracing.page import render_page
 from chairlift.engine.tracing.trace import Trace
 from tests.support.browser import chromium
-from tests.support.processes import chairlift, eventually, logged
-from tests.support.traces import RELEASED_LOG, line, simulated_lines, trace_of
+from tests.support.processes import chairlift, eventually, logged, pid_of
+from tests.support.traces import RELEASED_LOG, explain, line, simulated_lines, trace_of
 
 pytestmark = pytest.mark.slow
 HOSTILE = "</script><img src=x onerror=\"document.title='injected'\">"
@@ -158,6 +162,114 @@ def test_two_runs_fit_a_small_window_on_one_scale_and_the_wheel_scrolls_past_the
     assert browser.evaluate(
         "new Promise(done => (scrollY ? done(true) : addEventListener('scroll', () => done(true))))"
     )
+
+
+def count_pixels(browser, colour, panel=0):
+    """Of one of the style sheet's colours, among those of a panel's bands that are in the window and not covered."""
+    return browser.evaluate(f"""{{
+        const {{ canvas, bands, scale }} = panels[{panel}], box = canvas.getBoundingClientRect();
+        const wanted = getComputedStyle(document.body).getPropertyValue("--{colour}").trim();
+        let count = 0;
+        for (let y = 0; y < bands.at(-1).bottom; y++) {{
+            if (document.elementFromPoint(box.right - 30, box.top + y + 0.5) !== canvas) continue;
+            const {{ data }} = canvas.getContext("2d").getImageData(scale.left, y, scale.right - scale.left, 1);
+            for (let at = 0; at < data.length; at += 4) {{
+                const hex = [...data.slice(at, at + 4)].map(byte => byte.toString(16).padStart(2, "0")).join("");
+                count += `#${{hex}}` === `${{wanted}}ff`;
+            }}
+        }}
+        count;
+    }}""")
+
+
+def is_in_the_window(browser, selector):
+    box = browser.evaluate(f"document.querySelector({selector!r}).getBoundingClientRect().toJSON()")
+    width, height = browser.evaluate("[innerWidth, innerHeight]")
+    return 0 <= box["left"] < box["right"] <= width and 0 <= box["top"] < box["bottom"] <= height
+
+
+def test_escape_clears_the_search_and_brings_all_requests_back(browser, show):
+    show(trace_of(simulated_lines(CROWD)))
+    browser.press("/", *"zzz")
+    assert browser.evaluate(LISTED) == []
+    browser.press("Escape")
+    assert (len(browser.evaluate(LISTED)), browser.text("#count")) == (60, "60 requests")
+
+
+@pytest.mark.parametrize("width", [400, 1000, 1400])
+def test_a_selected_requests_card_and_bars_are_in_view_among_many_lanes_and_replicas(browser, show, width):
+    arrivals = [Arrival(index / 1000, 8, 20) for index in range(1500)]
+    show(trace_of(simulated_lines(arrivals, replicas=6, max_num_seqs=200, max_num_batched_tokens=512)), width=width)
+    assert browser.evaluate("panels[5].bands.at(-1).stride") > 1
+    for panel, index in [(5, 101), (5, 102), (0, 3)]:
+        browser.press("/", *browser.evaluate(f"runs[{panel}].requests[{index}].name"), "Enter")
+        assert is_in_the_window(browser, "#details h2")
+        assert count_pixels(browser, "text", panel) > 100  # The outline.
+
+
+def test_the_prompts_share_of_a_long_runs_area_is_their_share_of_its_time(browser, show):
+    rng = random.Random(0)
+    trace = trace_of(simulated_lines([Arrival(0, 4, rng.randint(20, 80)) for _ in range(2000)], max_num_seqs=8))
+    show(trace)
+    (run,) = trace.runs
+    seconds = {"PROMPT": 0, "DECODING": 0}
+    for span, _ in run.spans_by_start():
+        seconds[span.phase.name] = seconds.get(span.phase.name, 0) + span.end - span.start
+    prompt, *decoding = (count_pixels(browser, name) for name in ("prompt", "decoding", "decoding_alternate"))
+    assert prompt / sum(decoding) == pytest.approx(seconds["PROMPT"] / seconds["DECODING"], rel=0.25)
+
+
+def test_the_tooltip_of_a_wait_has_the_causes_that_the_command_gives_and_follows_the_keys(browser, show):
+    trace = trace_of(simulated_lines([Arrival(0, 300, 40), Arrival(0, 5, 40), Arrival(0, 5, 5)]))
+    show(trace)
+    waits = explain(trace, 3)["waits"]
+    assert len(waits) > 1
+    tooltip = hover(browser, 0.6, "panels[0].bands[0].barsOf(runs[0].requests[2])[0].top + 2")
+    shown = {cause: float(ms) for cause, ms in re.findall(r"  for (.+): ([\d.]+) ms", tooltip)}
+    assert shown == {wait["waited_for"]: pytest.approx(wait["ms"], rel=0.01) for wait in waits}
+    browser.press("+", "+", "ArrowRight", "ArrowRight", "ArrowRight")
+    assert float(browser.text("#tooltip").split()[1]) > 0.7
+
+
+def test_a_window_of_400_pixels_keeps_the_totals_and_the_axis_and_a_selection_fades_nothing(browser, show):
+    show(trace_of(simulated_lines(CROWD)), title="a-long-name-" * 8, width=400)
+    assert is_in_the_window(browser, "#panels h2 span")
+    labels = browser.evaluate("""{
+        const labels = [], pen = panels[0].canvas.getContext("2d");
+        pen.fillText = text => labels.push(text);
+        panels[0].drawAxis(pen, {});
+        labels;
+    }""")
+    assert len(labels) >= 3
+    before = count_pixels(browser, "prompt")
+    browser.evaluate("document.getElementById('details').style.visibility = 'hidden'; view.select(runs[0].requests[0])")
+    browser.press()
+    assert count_pixels(browser, "prompt") > 0.8 * before > 0
+
+
+def test_a_real_log_with_two_models_a_restart_a_reload_and_a_refusal_is_drawn_whole(browser, tiny, tmp_path):
+    log, page = tmp_path / "log", tmp_path / "page.html"
+    second = shutil.copytree(tiny, tmp_path / "second")
+    models = [{"model": tiny, "served_model_name": "a"}, {"model": second, "served_model_name": "b"}]
+    with launch(models, device="cpu", log=log, kv_cache_tokens=4096) as client:
+        for name in "ab":
+            client.generate("Hi", max_tokens=20, model=name)
+        with pytest.raises(RequestError):
+            client.generate("Hi", model="neither")
+        os.utime(second / "model.safetensors")
+        os.kill(client.pid, signal.SIGHUP)
+        eventually(lambda: logged(log, "reload_done"), seconds=120)
+        os.kill(pid_of(log, "executor"), signal.SIGKILL)
+        client.generate("Hi", max_tokens=20, model="b")
+    (tmp_path / "unused").write_bytes(log.read_bytes().splitlines(keepends=True)[0])
+    assert chairlift("trace", log, tmp_path / "unused", "--html", page).returncode == 0
+    browser.open(page)
+    totals = browser.evaluate("[...document.querySelectorAll('#panels h2 span')].map(each => each.innerText)")
+    assert [text.split(" in ")[0] for text in totals] == ["1 request and 1 refusal", "1 request", "1 request"]
+    assert browser.text("#count") == "3 requests and 1 refusal"
+    assert "unused: The log has no requests yet" in browser.text("#notices")
+    browser.press("/", "Enter")
+    assert "the engine restarting" in browser.text("#details")
 
 
 def million_events(spike_request):
