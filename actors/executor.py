@@ -5,6 +5,7 @@ import contextlib
 import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 
@@ -13,8 +14,18 @@ from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 from chairlift.actors.runtime.process_group import ProcessGroup
 from chairlift.actors.runtime.progress import show_progress
 from chairlift.actors.runtime.transport import Mailbox
-from chairlift.engine.errors import as_request_error
-from chairlift.engine.messages import AnyMessage, Capacity, DropGrammar, Failed, GrammarLoaded, LoadGrammar, Step
+from chairlift.engine.errors import as_request_error, print_failure
+from chairlift.engine.messages import (
+    AdapterLoaded,
+    AnyMessage,
+    Capacity,
+    DropGrammar,
+    Failed,
+    GrammarLoaded,
+    LoadAdapter,
+    LoadGrammar,
+    Step,
+)
 from chairlift.engine.runner.constraint import Constraint
 from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.runner.pooling.runner import PoolingRunner
@@ -28,6 +39,13 @@ STUCK_FACTOR = 6  # A GPU gives no sign of progress within a step, so it gets th
 LONGEST_POLL_SECONDS = 1.0  # A longer time between two polls means that this process was stopped, and does not count.
 GRAMMAR_THREADS = 2
 FAKE_CACHE_TOKENS = 1 << 20
+
+
+class Threads(NamedTuple):
+    """For the work that is done beside the steps. They outlive an epoch."""
+
+    grammars: ThreadPoolExecutor
+    adapters: ThreadPoolExecutor  # It has one thread, so a read from the last epoch ends before the next read begins.
 
 
 def start(config: ActorConfig, log: Log) -> Actor:
@@ -50,7 +68,7 @@ def start(config: ActorConfig, log: Log) -> Actor:
     torch.set_num_threads(1)  # On a GPU, only loading had a use for the pool.
     cores = max(settings.threads or 1, usable_cores() // settings.tensor_parallel_size)
     runner.kernels.limit_threads(thread_limit(config.busy_engines, cores))
-    threads = ThreadPoolExecutor(GRAMMAR_THREADS)
+    threads = Threads(grammars=ThreadPoolExecutor(GRAMMAR_THREADS), adapters=ThreadPoolExecutor(1))
     return Actor(lambda mailbox: ExecutorActor(mailbox, config, runner, capacity, threads), runner.kernels.progress)
 
 
@@ -61,7 +79,7 @@ class ExecutorActor:
         config: ActorConfig,
         runner: ModelRunner | PoolingRunner,
         capacity: Capacity,
-        threads: ThreadPoolExecutor,
+        threads: Threads,
     ) -> None:
         self._mailbox = mailbox
         self._runner = runner
@@ -87,10 +105,20 @@ class ExecutorActor:
                 self._last_poll = time.monotonic()
                 self._poll()
             case LoadGrammar(request):
-                loading = self._loop.run_in_executor(self._threads, self._runner.grammars.load, message)
+                loading = self._loop.run_in_executor(self._threads.grammars, self._runner.grammars.load, message)
                 loading.add_done_callback(functools.partial(self._grammar_loaded, request))
             case DropGrammar(request):
                 self._runner.grammars.loaded.pop(request, None)
+            case LoadAdapter(folder, slot):
+                assert isinstance(self._runner, ModelRunner)
+                assert self._runner.lora
+                reading = self._loop.run_in_executor(self._threads.adapters, self._runner.lora.hold, slot, folder)
+                reading.add_done_callback(functools.partial(self._adapter_loaded, folder))
+
+    def _adapter_loaded(self, folder: str, reading: asyncio.Future[None]) -> None:
+        if error := reading.exception():
+            print_failure("An adapter could not be read", error, f": {error}")
+        self._mailbox.send("scheduler", AdapterLoaded(folder, succeeded=error is None))
 
     def _grammar_loaded(self, request: int, loading: asyncio.Future[Constraint]) -> None:
         try:
@@ -132,6 +160,8 @@ def answer_at_once(mailbox: Mailbox, config: ActorConfig) -> None:
                 mailbox.send("scheduler", executor.run(message, seconds=0.0, idle_seconds=0.0, ended=time.time()))
             case LoadGrammar(request):
                 mailbox.send("scheduler", GrammarLoaded(request))
+            case LoadAdapter(folder):
+                mailbox.send("scheduler", AdapterLoaded(folder, succeeded=True))
 
     max_num_seqs, max_num_batched_tokens = config.settings.batch_limits(on_cpu=False)
     capacity = Capacity(

@@ -65,9 +65,16 @@ class Lora:
         """`a` is [rank, inputs], and `b` is [the part's width, rank]."""
         rank = round_up(len(a), PANEL)
         first, end = first_panels(self.widths)[part : part + 2]
-        self.shrink[slot, part, : rank // PANEL] = as_panels(a)
-        self.expand[slot, first:end, :rank] = as_panels(torch.nn.functional.pad(b, (0, rank - len(a))))
-        self.ranks[slot, part] = rank
+        send_to(self.shrink[slot, part, : rank // PANEL], as_panels(a))
+        send_to(self.expand[slot, first:end, :rank], as_panels(torch.nn.functional.pad(b, (0, rank - len(a)))))
+        self.ranks[slot, part].fill_(rank)
+
+
+def send_to(destination: Tensor, values: Tensor) -> None:
+    """A copy from pageable memory would wait for the GPU's queued steps, and an adapter has hundreds of matrices."""
+    if destination.is_cuda:
+        values = values.to(destination.dtype).contiguous().pin_memory()
+    destination.copy_(values, non_blocking=True)
 
 
 def first_panels(widths: list[int]) -> list[int]:

@@ -109,7 +109,7 @@ class LoraSlots:
         return self._projections[-1]
 
     def hold(self, slot: int, folder: str) -> None:
-        """Read the adapter into the slot, unless it is there."""
+        """Read the adapter into the slot, unless it is there. One thread may do this while steps use other slots."""
         if self._held.get(slot) == folder:
             return
         self._held.pop(slot, None)  # In case the reading fails halfway.

@@ -37,6 +37,7 @@ class ModelRunner:
     ) -> None:
         self.kernels = model.kernels
         self.grammars = grammars
+        self.lora = model.lora
         self._device = model.kernels.device
         inputs = InputBatch(self._device, capacity, vocabulary, model.span_tokens)
         self._input_batch = inputs

@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from chairlift.engine.errors import RequestError, first_line
 from chairlift.engine.messages import NewRequest
 from chairlift.engine.model.lora import LoraSlots
 from chairlift.engine.runner.flat_batch import Integers
@@ -29,22 +28,9 @@ class RowAdapters:
     def __init__(self, slots: LoraSlots, rows: int) -> None:
         self._slots = slots
         self._slot_by_row = np.full(rows, NO_ADAPTER, np.int32)
-        self._unreadable: dict[str, str] = {}  # Why, by folder.
 
     def add_request(self, new: NewRequest) -> None:
-        """An adapter that fails once stays refused, because its request has put wrong blocks in the prefix cache."""
-        self._slot_by_row[new.row] = NO_ADAPTER
-        if not new.adapter:
-            return
-        folder = new.adapter.folder
-        if folder not in self._unreadable:
-            try:
-                self._slots.hold(new.adapter.slot, folder)
-            except Exception as error:
-                self._unreadable[folder] = first_line(error)
-        if folder in self._unreadable:
-            raise RequestError(f"The adapter could not be read. {self._unreadable[folder]}", "internal")
-        self._slot_by_row[new.row] = new.adapter.slot
+        self._slot_by_row[new.row] = new.adapter.slot if new.adapter else NO_ADAPTER
 
     def send(self, token_rows: Integers, sample_rows: Integers) -> None:
         self._slots.token_tiles.send(self._slot_by_row[token_rows])

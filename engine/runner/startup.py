@@ -193,5 +193,5 @@ def explain_failures() -> Iterator[None]:
 
 
 def too_little_memory(error: Exception) -> StartError:
-    advice = "Lower --max-num-seqs, --max-num-batched-tokens or --max-model-len."
-    return StartError(f"Too little memory for this model's buffers. {advice} ({error})")
+    advice = "Lower --kv-cache-tokens, --max-num-seqs, --max-num-batched-tokens or --max-model-len."
+    return StartError(f"Too little memory for this model's buffers and KV cache. {advice} ({error})")

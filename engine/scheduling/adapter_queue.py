@@ -1,18 +1,20 @@
-"""Sets aside the requests that wait for a LoRA slot, so that they do not hold up the queue behind them."""
+"""Sets aside the requests that wait for their LoRA adapter, so that they do not hold up the queue behind them."""
 
 from collections import OrderedDict
 
-from chairlift.engine.scheduling.adapter_slots import AdapterSlots
+from chairlift.engine.scheduling.adapter_slots import AdapterSlots, adapters_of
 from chairlift.engine.scheduling.policies import Policy
 from chairlift.engine.scheduling.sequence import Sequence
 
-MOST_SET_ASIDE_AT_ONCE = 256  # So that a deep queue does not delay a step.
+MAX_SET_ASIDE_AT_ONCE = 256  # So that a deep queue does not delay a step.
 
 
 class AdapterQueue:
-    """A policy around another. While any adapter waits, one that has a slot gets no new requests, so none starves.
+    """A policy around another policy. A request waits here while its adapter has no slot, or is being read into one.
 
-    When a slot is free, a batch's worth of the requests for the adapter that has waited longest go ahead of all others.
+    Slots go to the adapters that have waited longest. Once an adapter has been read, a batch's worth of its requests go
+    ahead of all others. While any adapter lacks a slot, the least recently admitted adapter gets no new requests, so
+    that its slot comes free and no adapter starves.
     """
 
     def __init__(self, policy: Policy, slots: AdapterSlots, max_num_seqs: int) -> None:
@@ -21,25 +23,28 @@ class AdapterQueue:
         self._max_num_seqs = max_num_seqs
         self._set_aside: dict[str, dict[Sequence, None]] = {}  # By adapter, the longest waiting first.
         self._released: OrderedDict[Sequence, None] = OrderedDict()
+        self._leaving: str | None = None  # The adapter that gets no new requests.
         self._is_blocked = False  # The policy's next request has yet to be set aside.
 
     @property
-    def waits_for_slot(self) -> bool:
+    def waits_for_adapter(self) -> bool:
         return bool(self._set_aside)
 
     def update(self, running: list[Sequence], now: float) -> None:
         """Call it before `peek`."""
-        if self._set_aside and not self._released:
-            self._release_longest_waiting(running)
-        if self._released:
-            return
-        for _ in range(MOST_SET_ASIDE_AT_ONCE):
+        self._serve_set_aside(running)
+        for _ in range(MAX_SET_ASIDE_AT_ONCE):
+            if self._released:
+                return
             head = self._policy.peek(len(running))
-            self._is_blocked = head is not None and self._must_wait(head, running)
+            self._is_blocked = head is not None and self._must_wait(head.source.adapter)
             if head is None or not self._is_blocked:
                 return
             self._policy.admit(head, now)
+            is_first = head.source.adapter not in self._set_aside
             self._set_aside.setdefault(head.source.adapter, {})[head] = None
+            if is_first:
+                self._serve_set_aside(running)
 
     def add(self, sequence: Sequence) -> None:
         self._policy.add(sequence)
@@ -69,17 +74,22 @@ class AdapterQueue:
     def prefill_order(self, sequence: Sequence, now: float) -> float:
         return self._policy.prefill_order(sequence, now)
 
-    def _must_wait(self, sequence: Sequence, running: list[Sequence]) -> bool:
-        adapter = sequence.source.adapter
-        if not self._slots.has_room(sequence, running):
-            return True
-        return self.waits_for_slot and (adapter in self._set_aside or adapter == self._slots.next_to_leave(running))
+    def _must_wait(self, adapter: str) -> bool:
+        return not self._slots.is_ready(adapter) or adapter in self._set_aside or adapter == self._leaving
 
-    def _release_longest_waiting(self, running: list[Sequence]) -> None:
-        adapter, waiting = next(iter(self._set_aside.items()))
-        if not self._slots.has_room(next(iter(waiting)), running):
-            return
+    def _serve_set_aside(self, running: list[Sequence]) -> None:
+        """Give out slots in the order of waiting, and release the requests whose adapters have been read."""
+        self._leaving = None
+        for adapter in list(self._set_aside):
+            in_use = adapters_of([*running, *self._released])
+            if not self._slots.reserve(adapter, in_use):
+                self._leaving = self._slots.next_to_leave(in_use)
+                return
+            if self._slots.is_ready(adapter):
+                self._release(adapter)
+
+    def _release(self, adapter: str) -> None:
         sequences = list(self._set_aside.pop(adapter))
-        self._released = OrderedDict.fromkeys(sequences[: self._max_num_seqs])
+        self._released.update(dict.fromkeys(sequences[: self._max_num_seqs]))
         for sequence in sequences[self._max_num_seqs :]:
             self._policy.add(sequence)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.messages import Capacity, Generated, Step, StepResult
 from chairlift.engine.scheduling.adapter_queue import AdapterQueue
-from chairlift.engine.scheduling.adapter_slots import AdapterSlots
+from chairlift.engine.scheduling.adapter_slots import AdapterSlots, adapters_of
 from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.scheduling.draft_budget import DraftScheduler
 from chairlift.engine.scheduling.kv_cache.paged_cache import PagedCache
@@ -41,9 +41,9 @@ class Scheduler:
         target_seconds = settings.target_gap_ms / 1e3 if settings.target_gap_ms else None
         self._pacer = Pacer(capacity.max_num_batched_tokens, target_seconds, run_ahead)
         self._drafts = DraftScheduler(capacity, self.cache, self._pacer)
-        self._adapters = AdapterSlots(settings.max_loras)
+        self.adapter_slots = AdapterSlots(settings.max_loras)
         rows = capacity.max_num_seqs
-        self._adapter_queue = AdapterQueue(make_policy(settings.policy, rows), self._adapters, rows)
+        self._adapter_queue = AdapterQueue(make_policy(settings.policy, rows), self.adapter_slots, rows)
         self.waiting = WaitingQueue(
             policy=self._adapter_queue,
             grammar_policy=make_policy(settings.policy, rows),
@@ -130,6 +130,11 @@ class Scheduler:
     def grammar_loaded(self, request: int) -> None:
         self.waiting.grammar_answered(request)
         self._log("grammar_loaded", request=request)
+
+    def waiting_for(self, adapter: str) -> list[int]:
+        """The live sequences that need this adapter, which is not in a slot."""
+        sequences = [each for each in self._live.values() if each.source.adapter == adapter]
+        return [each.request for each in sequences if each.status is not Status.FINISHING]
 
     def schedule(self, now: float) -> Step | None:
         if now < self.due:
@@ -238,14 +243,15 @@ class Scheduler:
             return None
         sequence = self._next_waiting(now)
         if sequence is None:
-            plan.blocked_by = "slots" if self._adapter_queue.waits_for_slot else "nothing"
+            plan.blocked_by = "slots" if self._adapter_queue.waits_for_adapter else "nothing"
             return None
         order = self.waiting.policy.prefill_order(sequence, now)
         if order >= order_to_beat:
             return None
         sequence.unpack()
         running = self._decoding + self._prefilling
-        if not self._adapters.has_room(sequence, running):
+        if not self.adapter_slots.is_ready(sequence.source.adapter):  # It has lost its slot through a preemption.
+            self.adapter_slots.reserve(sequence.source.adapter, in_use=adapters_of(running))
             plan.blocked_by = "slots"
             return None
         context = sum([len(each.tokens) for each in (sequence, *running)])
@@ -270,7 +276,7 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
         self._prefilling.append(sequence)
         self._prefilling.sort(key=lambda each: each.prefill_order)
-        plan.step.new_requests.append(sequence.as_new_request(self._adapters.admit(sequence, running)))
+        plan.step.new_requests.append(sequence.as_new_request(self.adapter_slots.admit(sequence.source.adapter)))
         source = sequence.source
         plan.admitted_bytes += len(source.prompt) + len(source.sampling.data) + len(source.text.data)
         self._log(
@@ -284,7 +290,8 @@ class Scheduler:
 
     def _next_waiting(self, now: float) -> Sequence | None:
         running = self._decoding + self._prefilling
-        self._adapter_queue.update(running, now)
+        if not self.waiting.has_preempted:  # They go first, so no new request may take the slots of their adapters.
+            self._adapter_queue.update(running, now)
         sequence = self.waiting.peek(len(running))
         if sequence and sequence.status is Status.PREEMPTED:
             token_in_flight = self.in_flight and self.in_flight[0].step.number <= self._last_preemption

@@ -1,13 +1,15 @@
 """The scheduler's side of the actors' protocol. It is handed the time and a way to send, and has no socket."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Protocol
 
 from chairlift.engine.encoded import PackedRequest
-from chairlift.engine.errors import as_request_error
+from chairlift.engine.errors import RequestError, as_request_error
 from chairlift.engine.messages import (
     NO_REQUEST,
     Abort,
+    AdapterLoaded,
     AnyMessage,
     Delivered,
     Failed,
@@ -19,6 +21,8 @@ from chairlift.engine.messages import (
 )
 from chairlift.engine.scheduling.replay_buffer import ReplayBuffer
 from chairlift.engine.scheduling.scheduler import Scheduler
+
+UNREADABLE_ADAPTER = RequestError("The adapter could not be read. The server's console has the reason.", "internal")
 
 
 class Outbox(Protocol):
@@ -38,6 +42,7 @@ class SchedulerService:
         self._executors = executors
         self._replay_buffer = ReplayBuffer(outbox.encode)
         self._aborted: list[int] = []
+        self._load_outcomes: defaultdict[str, list[bool]] = defaultdict(list)  # By adapter, from each executor.
 
     def handle(self, message: AnyMessage, now: float) -> None:
         match message:
@@ -56,6 +61,8 @@ class SchedulerService:
                 if self.scheduler.abort(request, "error"):
                     self._send_generated(Generated(failed=[message]))
                 self.scheduler.waiting.grammar_answered(request)
+            case AdapterLoaded():
+                self._note_adapter(message)
             case Delivered(serial):
                 self._replay_buffer.forget_through(serial)
             case Replay():
@@ -76,6 +83,9 @@ class SchedulerService:
                 self._outbox.send(executor, step)
         for message in self.scheduler.waiting.grammar_messages(now):
             self._outbox.send(self._executors[0], message)  # The one that samples.
+        for load in self.scheduler.adapter_slots.take_messages():
+            for executor in self._executors:
+                self._outbox.send(executor, load)
 
     def _add(self, request: PackedRequest, now: float) -> None:
         number = request.request + min(request.outputs)
@@ -86,6 +96,20 @@ class SchedulerService:
             failure = as_request_error(error, "scheduler", request.request).as_event(None)
             self._outbox.send("frontend", Failed(number, failure))
         self._mark(NO_REQUEST)
+
+    def _note_adapter(self, message: AdapterLoaded) -> None:
+        """With tensor parallelism, an adapter is ready once every rank has read its shard."""
+        self._load_outcomes[message.folder].append(message.succeeded)
+        if len(self._load_outcomes[message.folder]) < len(self._executors):
+            return
+        succeeded = all(self._load_outcomes.pop(message.folder))
+        self.scheduler.adapter_slots.finish_loading(message.folder, succeeded)
+        if not succeeded:
+            requests = self.scheduler.waiting_for(message.folder)
+            for request in requests:
+                self.scheduler.abort(request, "error")
+            failure = UNREADABLE_ADAPTER.as_event(None)
+            self._send_generated(Generated(failed=[Failed(request, failure) for request in requests]))
 
     def _send_generated(self, generated: Generated) -> None:
         self._outbox.send_encoded("detokenizer", self._replay_buffer.append(generated))

@@ -27,6 +27,10 @@ class WaitingQueue:
         self._loaded: set[Sequence] = set()
         self._messages: list[LoadGrammar | DropGrammar] = []
 
+    @property
+    def has_preempted(self) -> bool:
+        return bool(self._preempted)
+
     def add_new(self, sequence: Sequence) -> None:
         self.length += 1
         if sequence.source.has_grammar:

@@ -69,8 +69,9 @@ class LocalEngine:
     def step(self):
         """Send what can be sent, then take in one result. False if there was nothing to do."""
         self._load_grammars()
-        while step := self.scheduler.schedule(self._tick()):
-            self.runner.launch(step)
+        while (step := self.scheduler.schedule(self._tick())) or self._load_adapters():
+            if step:
+                self.runner.launch(step)
         self._load_grammars()
         if not self.scheduler.in_flight:
             return False
@@ -121,6 +122,15 @@ class LocalEngine:
                     waiting.grammar_answered(message.request)
                 else:
                     del grammars.loaded[message.request]
+
+    def _load_adapters(self):
+        """Returns whether there were any."""
+        slots = self.scheduler.adapter_slots
+        messages = slots.take_messages()
+        for message in messages:
+            self.runner.lora.hold(message.slot, message.folder)
+            slots.finish_loading(message.folder, succeeded=True)
+        return bool(messages)
 
     def _tick(self):
         self._clock += 1e6

@@ -43,7 +43,7 @@ class CheckingExecutor:
         self.slots, self.tables, self.tokens, self.computed = {}, defaultdict(dict), {}, {}
         self.computed_tokens = 0
         self.adapters = {}  # By row.
-        self.adapter_slots = {}
+        self.adapter_slots = {}  # A slot holds None while an adapter is being read into it.
 
     def run(self, step):
         for row, group, index, block in step.blocks:
@@ -52,12 +52,10 @@ class CheckingExecutor:
             self.tokens[admission.row] = list(admission.tokens)
             self.computed[admission.row] = admission.computed
             self.adapters[admission.row] = admission.adapter
-            if admission.adapter:
-                self.adapter_slots[admission.adapter.slot] = admission.adapter
         entries = [(row, 1) for row in step.decodes] + step.chunks
         assert len({row for row, _ in entries}) == len(entries)
         for adapter in filter(None, (self.adapters[row] for row, _ in entries)):
-            assert self.adapter_slots[adapter.slot] == adapter
+            assert self.adapter_slots[adapter.slot] == adapter.folder
         self.states_written = set()
         sampled = [self._advance(row, count) for row, count in entries]
         for row, tokens in zip(step.decodes, sampled, strict=False):
@@ -121,6 +119,7 @@ class Harness:
         self.scheduler = Scheduler(self.capacity, chosen, lambda event, **f: self.log.append((event, f)))
         self.executor, self.results = CheckingExecutor(groups, step_seconds), deque()
         self.outputs, self.endings, self.now = defaultdict(list), Counter(), 0.0
+        self.adapter_loads = deque()
 
     def add(self, request, prompt, most, tenant=0, ends=(END,), first_turn_tokens=0, key="", adapter="", **options):
         encoded = Encoded(
@@ -136,7 +135,16 @@ class Harness:
         if step := self.scheduler.schedule(self.now):
             assert len(step.decodes) + sum(count for _, count in step.chunks) <= self.capacity.max_num_batched_tokens
             self.results.append(self.executor.run(step))
+        for load in self.scheduler.adapter_slots.take_messages():
+            self.executor.adapter_slots[load.slot] = None
+            self.adapter_loads.append(load)
         return step
+
+    def load_adapter(self):
+        if self.adapter_loads:
+            load = self.adapter_loads.popleft()
+            self.executor.adapter_slots[load.slot] = load.folder
+            self.scheduler.adapter_slots.finish_loading(load.folder, succeeded=True)
 
     def receive(self):
         if self.results:
@@ -150,8 +158,9 @@ class Harness:
         for _ in range(20_000):
             self.send()
             self.send()
-            if not self.results:
+            if not self.results and not self.adapter_loads:
                 break
+            self.load_adapter()
             self.receive()
         assert not self.results
         assert self.scheduler.cache.available == self.capacity.blocks
@@ -175,7 +184,7 @@ def test_under_random_arrivals_and_aborts_no_block_is_lost_and_each_request_ends
     dice, harness = random.Random(seed), Harness(blocks, rows, rows + spare_budget, **chosen)
     expected, aborted = {}, set()
     for request in range(1, 150):
-        action = dice.choices(["add", "abort", "send", "receive"], [2, 1, 5, 4])[0]
+        action = dice.choices(["add", "abort", "send", "receive", "load_adapter"], [2, 1, 5, 4, 1])[0]
         if action == "add":
             prompt, most = dice.choices([0, 1], [6, 1], k=dice.randint(1, 4 * B)), dice.randint(1, 5 * B)
             if len(prompt) > blocks * B:
