@@ -94,8 +94,20 @@ class DropGrammar(Message):
     request: int
 
 
+class LoadAdapter(Message):
+    """Read a LoRA adapter into a slot, outside any step. The scheduler admits the adapter's requests afterwards."""
+
+    folder: str
+    slot: int
+
+
+class AdapterLoaded(Message):
+    folder: str
+    succeeded: bool
+
+
 class SlottedAdapter(Struct, array_like=True, gc=False):
-    """A LoRA adapter, and where the executor is to hold it."""
+    """A LoRA adapter, and the slot that it has been read into."""
 
     folder: str
     slot: int
@@ -309,6 +321,8 @@ AnyMessage = (
     | LoadGrammar
     | GrammarLoaded
     | DropGrammar
+    | LoadAdapter
+    | AdapterLoaded
     | Step
     | StepResult
     | Running

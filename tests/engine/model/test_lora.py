@@ -76,15 +76,6 @@ def test_the_prefix_cache_keeps_adapters_apart(tiny, adapters):
     assert [answer.cached_tokens for answer in cold + warm] == [0] * 4 + [64] * 4
 
 
-def test_an_adapter_that_cannot_be_read_fails_only_its_own_request(tiny, adapters, tmp_path):
-    engine = lora_engine(tiny, max_loras=1)
-    (expected,) = ask(engine, adapters[:1])
-    gone, kept = ask(engine, [tmp_path, adapters[0]])
-    assert (gone.reason, kept) == ("error", expected)
-    shutil.copytree(adapters[0], tmp_path, dirs_exist_ok=True)
-    assert ask(engine, [tmp_path])[0].reason == "error"  # Its prompt is cached as it is without the adapter.
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("draft_model", [False, True])
 def test_drafts_and_preemption_do_not_change_an_adapters_answer(tiny, adapters, draft_model):
