@@ -6,7 +6,7 @@ In harmony, thinking and calls are not marked off within a text. Its entries onl
 `harmony.py` has its parser and its grammar.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 from chairlift.engine.text import harmony
@@ -17,6 +17,7 @@ from chairlift.engine.text.tool_calls.json_arguments import JsonArguments
 from chairlift.engine.text.tool_calls.xml_arguments import XmlArguments
 
 HARMONY = "harmony"
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # The values of `reasoning_effort`, in order.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +134,7 @@ class ThinkingSyntax:
     start: str  # Each marker is one token.
     end: str
     label: str = ""  # What follows the start, and is not thinking.
-    efforts: dict[str, str] = field(default_factory=dict)  # For each `reasoning_effort` that the model does not know.
+    efforts: tuple[str, ...] = EFFORTS  # Those that the model knows, although its template may print any.
 
 
 THINKING_SYNTAXES = {
@@ -144,6 +145,6 @@ THINKING_SYNTAXES = {
         parsers=("openai_gptoss",),
         start=harmony.CHANNEL,
         end=harmony.MESSAGE,
-        efforts={"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
+        efforts=("low", "medium", "high"),
     ),
 }

@@ -76,6 +76,39 @@ def test_one_conversation_has_the_same_prompt_and_answer_in_every_dialect(model)
     assert (message.usage.input_tokens, message.usage.cache_read_input_tokens) == (tokens - cached, cached)
 
 
+@pytest.mark.parametrize("dialect", ["chat", "responses", "messages"])
+def test_results_in_another_order_give_the_same_prompt(model, dialect):
+    def cached_tokens(cities):
+        calls = [(city, {"line": city}) for city in ("Bergen", "Porto")]
+        results = [(city, f"{city} is wet. " * 9) for city in cities]
+        route, body = tool_round(dialect, calls, results)
+        _, reply = fetch(model, route, body | {"max_tokens": 1, "cache_salt": f"order in {dialect}"})
+        usage = reply["usage"]
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        return details["cached_tokens"] if details else usage["cache_read_input_tokens"]
+
+    cached_tokens(["Bergen", "Porto"])
+    assert cached_tokens(["Porto", "Bergen"]) == cached_tokens(["Bergen", "Porto"]) > 400
+
+
+def tool_round(dialect, calls, results):
+    """The route and the body for a round of calls, given as ids with arguments, and results, as ids with texts."""
+    user = {"role": "user", "content": "Weather?"}
+    functions = [(id, {"name": "run", "arguments": json.dumps(arguments)}) for id, arguments in calls]
+    if dialect == "chat":
+        asked = {"role": "assistant", "tool_calls": [{"id": id, "function": function} for id, function in functions]}
+        answered = [{"role": "tool", "tool_call_id": id, "content": text} for id, text in results]
+        return "/v1/chat/completions", {"messages": [user, asked, *answered]}
+    if dialect == "responses":
+        asked = [{"type": "function_call", "call_id": id, **function} for id, function in functions]
+        answered = [{"type": "function_call_output", "call_id": id, "output": text} for id, text in results]
+        return "/v1/responses", {"input": [user, *asked, *answered]}
+    asked = [{"type": "tool_use", "id": id, "name": "run", "input": arguments} for id, arguments in calls]
+    answered = [{"type": "tool_result", "tool_use_id": id, "content": text} for id, text in results]
+    turns = [{"role": "assistant", "content": asked}, {"role": "user", "content": answered}]
+    return "/v1/messages", {"messages": [user, *turns]}
+
+
 def turns_like_codex(model):
     """Yields each turn's count of prompt tokens, and of those that were cached."""
     items = [{"type": "message", "role": role, "content": RULES} for role in ("developer", "developer", "user")]
@@ -143,3 +176,15 @@ def test_a_recurrent_model_finds_each_turn_in_the_cache_too(tmp_path, template):
     with scripted_model(teach_markers(folder, template), reasoning_parser="qwen3") as model:
         check_cache_shares(model, turns_like_codex)
         check_cache_shares(model, turns_like_claude_code)
+        check_second_chat_finds_the_system_messages(model)
+
+
+def check_second_chat_finds_the_system_messages(model):
+    """The first end token comes early here, so it does not tell where the system messages end."""
+    system = [{"role": "system", "content": text} for text in ("End each turn with </s>.", RULES)]
+    first, second = (
+        model.client.generate([*system, {"role": "user", "content": question * 20}], max_tokens=1)
+        for question in ("Why? ", "How? ")
+    )
+    assert first.usage.cached_tokens == 0
+    assert second.usage.cached_tokens > len(RULES) - 32  # A token is a byte.

@@ -91,6 +91,17 @@ HARMONY_TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
 
+# Like Gemma 4's own, it writes a message's calls, their results and then its text. It drops a result that follows no
+# call, and thinking from before the user's last message.
+TEXT_AFTER_RESULTS = (
+    GEMMA_VALUE + "{% for m in messages %}{% set later = messages[loop.index:] %}"
+    "{% if m.role != 'tool' %}{{ m.role }}: "
+    "{% if m.reasoning_content and 'user' not in later | map(attribute='role') %}" + DIALECTS["gemma4"].thinking
+    + "{% endif %}{% for c in m.tool_calls %}{% set f = c.function %}" + DIALECTS["gemma4"].call + "{% endfor %}"
+    "{% for r in later if m.tool_calls %}{% if r.role != 'tool' %}{% break %}{% endif %}{{ r.content }}{% endfor %}"
+    "{{ m.content + '|' if m.content }}{% endif %}{% endfor %}"
+)  # fmt: skip
+
 
 def teach_markers(folder, template):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -155,3 +166,10 @@ class TextSide:
                 break
         stream.check(whole.finish_reason)
         return whole
+
+    def cut_everywhere(self, request, text, shortest=1):
+        """The answers if `max_tokens` cut this text after each of its tokens, which came singly or all at once."""
+        tokens = self.ids(text)
+        for count in range(shortest, len(tokens)):
+            start = self.tokenizer.decode(tokens[:count], skip_special_tokens=False)
+            yield from (self.parse(request, start, piece, finish_reason="length") for piece in (1, 10_000))

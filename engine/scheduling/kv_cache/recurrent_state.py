@@ -13,7 +13,7 @@ class RecurrentStateCache(BoundedCache):
     """A step reads the state of the block where it starts, and writes that of the block where it ends.
 
     So a step that ends on a block's edge leaves a snapshot behind, and nothing is ever copied. A prompt is cut to leave
-    one after its first message, one where it parts from an earlier prompt, and one near its end. An answer
+    one after its system messages and tools, one where it parts from an earlier prompt, and one near its end. An answer
     leaves one at every edge, because the executor accepts no draft across one.
     """
 

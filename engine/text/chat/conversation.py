@@ -2,12 +2,13 @@
 
 import hashlib
 import re
-from collections import defaultdict, deque
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
 from chairlift.engine.text.chat.messages import Turn, merge_turns
 from chairlift.engine.text.chat.plain_tools import describe_tools, write_out_calls
+from chairlift.engine.text.chat.results import pair_results
 from chairlift.engine.text.chat.traits import Message, Traits, call_for_template
 from chairlift.engine.text.syntaxes import CallSyntax
 from chairlift.engine.text.tool_calls.interface import SHORT_ID, SHORT_ID_LENGTH
@@ -16,6 +17,7 @@ from chairlift.engine.text.tool_calls.interface import SHORT_ID, SHORT_ID_LENGTH
 def fit_conversation(
     turns: list[Turn], traits: Traits, syntax: CallSyntax, tools_to_describe: list[dict[str, Any]]
 ) -> list[Message]:
+    turns = pair_results(turns, takes_lone_results=traits.lone_results or not traits.call_syntax)
     if not traits.call_syntax:
         turns = write_out_calls(turns, syntax, tools_to_describe)
     elif not traits.parallel_calls:
@@ -25,12 +27,14 @@ def fit_conversation(
     if tools_to_describe:
         turns = describe_tools(turns, tools_to_describe, syntax)
     turns = merge_repeated_roles(demote_system_turns(turns, traits), traits)
+    turns = place_text_beside_calls(turns, traits)
     if not traits.user_after_result:
         turns = answer_results(turns)
     return [for_template(turn, traits) for turn in turns]
 
 
 def one_call_at_a_time(turns: list[Turn]) -> list[Turn]:
+    """Each call gets a turn of its own, which its result follows. The results are already in the calls' order."""
     pending = deque(turns)
     fitted = []
     while pending:
@@ -38,27 +42,11 @@ def one_call_at_a_time(turns: list[Turn]) -> list[Turn]:
         if len(turn.calls) < 2:
             fitted.append(turn)
             continue
-        results = []
-        while pending and pending[0].role == "tool":
-            results.append(pending.popleft())
-        fitted += split_calls(turn, results)
+        for index, call in enumerate(turn.calls):
+            fitted.append(Turn(turn.role, "", [call]) if index else replace(turn, calls=[call]))
+            if pending and pending[0].extras.get("tool_call_id") == call.id:
+                fitted.append(pending.popleft())
     return fitted
-
-
-def split_calls(turn: Turn, results: list[Turn]) -> list[Turn]:
-    """Each call gets a turn of its own, and then the first result that has its id or has none."""
-    unplaced = dict(enumerate(results))
-    indices_by_id: defaultdict[str, deque[int]] = defaultdict(deque)
-    for index, result in unplaced.items():
-        indices_by_id[result.extras.get("tool_call_id", "")].append(index)
-    split: list[Turn] = []
-    for call in turn.calls:
-        split.append(Turn(turn.role, "", [call]) if split else replace(turn, calls=[call]))
-        candidates = [indices for indices in (indices_by_id[call.id], indices_by_id[""]) if indices]
-        if candidates:
-            earliest = min(candidates, key=lambda indices: indices[0])
-            split.append(unplaced.pop(earliest.popleft()))
-    return [*split, *unplaced.values()]
 
 
 def shorten_id(id: str) -> str:
@@ -78,7 +66,7 @@ def with_short_ids(turn: Turn) -> Turn:
 def demote_system_turns(turns: list[Turn], traits: Traits) -> list[Turn]:
     """A system message that the template would refuse or drop becomes the user's."""
     fitted = []
-    takes_system = traits.system
+    takes_system = traits.system and (traits.system_before_result or turns[-1].role != "tool")
     for turn in turns:
         if turn.role != "system":
             takes_system = traits.late_system
@@ -98,13 +86,47 @@ def merge_repeated_roles(turns: list[Turn], traits: Traits) -> list[Turn]:
         else:
             runs.append([turn])
         previous = turn
-    return [run[0] if len(run) == 1 else merge_turns(run) for run in runs]
+    return [merge_turns(run) for run in runs]
 
 
 def may_repeat(role: str, traits: Traits) -> bool:
     if role == "system":
         return traits.several_systems
     return role == "tool" or traits.repeated_roles
+
+
+def place_text_beside_calls(turns: list[Turn], traits: Traits) -> list[Turn]:
+    """Templates treat the assistant's text beside its calls differently before and after the user's last message."""
+    last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+    past, current = turns[: last_user + 1], turns[last_user + 1 :]
+    if not traits.text_beside_past_calls:
+        past = with_text_after_results(past)
+    if not traits.text_beside_current_calls:
+        current = [with_text_as_thinking(turn) if turn.calls and turn.text else turn for turn in current]
+    return past + current
+
+
+def with_text_after_results(turns: list[Turn]) -> list[Turn]:
+    """Text beside calls moves to the start of the assistant's answer, or becomes the answer if there is none."""
+    fitted = []
+    held: list[Turn] = []
+    for turn in turns:
+        if turn.calls and turn.text:
+            held.append(Turn("assistant", turn.text))
+            turn = replace(turn, content="")
+        elif held and turn.role == "assistant" and not turn.calls:
+            turn = merge_turns([*held, turn])
+            held = []
+        elif held and turn.role == "user":
+            fitted.append(merge_turns(held))
+            held = []
+        fitted.append(turn)
+    return fitted
+
+
+def with_text_as_thinking(turn: Turn) -> Turn:
+    thinking = f"{turn.extras.get('reasoning_content', '')}\n{turn.text}".lstrip()
+    return replace(turn, content="", extras=turn.extras | {"reasoning_content": thinking})
 
 
 def answer_results(turns: list[Turn]) -> list[Turn]:
@@ -127,7 +149,4 @@ def for_template(turn: Turn, traits: Traits) -> Message:
     if turn.calls:
         message["tool_calls"] = [call_for_template(call) for call in turn.calls]
     thinking = message.pop("reasoning_content", "")
-    if turn.calls and turn.text and not traits.text_beside_calls:
-        thinking = f"{thinking}\n{turn.text}".lstrip()
-        message["content"] = ""
     return traits.place_thinking(message, thinking) if thinking else message

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from chairlift.engine.text.limits import MAX_ARGUMENT_VALUES, MAX_MESSAGES, too_
 from chairlift.engine.text.tool_calls.interface import Call
 
 TEXT_PARTS = ("text", "input_text", "output_text")
+ROLE_ALIASES = {"developer": "system", "function": "tool"}
 
 
 @dataclass
@@ -28,10 +29,15 @@ class Turn:
         return self.content or ""
 
 
-def merge_turns(turns: list[Turn], separator: str = "\n\n") -> Turn:
-    """The last turn, with the text of them all."""
-    texts = [turn.text for turn in turns]
-    return replace(turns[-1], content=separator.join(filter(None, texts)))
+def merge_turns(turns: list[Turn]) -> Turn:
+    """The last turn, with the text, the thinking and the calls of them all."""
+    if len(turns) == 1:
+        return turns[0]
+    extras = turns[-1].extras
+    if thinking := "\n".join(filter(None, (turn.extras.get("reasoning_content") for turn in turns))):
+        extras = extras | {"reasoning_content": thinking}
+    text = "\n\n".join(filter(None, (turn.text for turn in turns)))
+    return Turn(turns[-1].role, text, [call for turn in turns for call in turn.calls], extras)
 
 
 class Part(Struct):
@@ -78,12 +84,17 @@ class ChatMessage(Struct):
     reasoning: str | None = None
     reasoning_content: str | None = None
     refusal: str | None = None
-    audio: None = None  # These two would change the answer, so any other value is refused.
-    function_call: None = None
+    function_call: PastFunction | None = None  # The older form of `tool_calls`.
+    audio: None = None  # It would change the answer, so any other value is refused.
+
+    @property
+    def calls(self) -> list[PastCall]:
+        return self.tool_calls or ([PastCall(self.function_call)] if self.function_call else [])
 
     def read(self) -> Turn:
         content = self._read_content()
-        if content is None and self.role not in ("assistant", "tool"):
+        role = ROLE_ALIASES.get(self.role, self.role)
+        if content is None and role not in ("assistant", "tool"):
             raise RequestError.invalid("prompt", f"a {self.role[:20]} message has no content")
         extras = {
             "name": self.name,
@@ -91,9 +102,9 @@ class ChatMessage(Struct):
             "reasoning_content": self.reasoning or self.reasoning_content,
         }
         return Turn(
-            role="system" if self.role == "developer" else self.role,
+            role=role,
             content=content,
-            calls=[call.read() for call in self.tool_calls or ()],
+            calls=[call.read() for call in self.calls],
             extras={name: value for name, value in extras.items() if value},
         )
 
@@ -109,7 +120,7 @@ class ChatMessage(Struct):
 def read_turns(messages: list[ChatMessage]) -> list[Turn]:
     if len(messages) > MAX_MESSAGES:
         raise too_large("prompt", f"it has more than {MAX_MESSAGES:,} messages")
-    arguments = [call.function.arguments for message in messages for call in message.tool_calls or ()]
+    arguments = [call.function.arguments for message in messages for call in message.calls]
     values = sum(text.count(mark) for text in arguments if isinstance(text, str) for mark in ",[{")
     if values > MAX_ARGUMENT_VALUES:
         raise too_large("prompt", f"the arguments of its calls hold more than {MAX_ARGUMENT_VALUES:,} values")

@@ -50,8 +50,8 @@ def write_out_calls(turns: list[Turn], syntax: CallSyntax, tools: list[dict[str,
         for turn in run:
             if turn.calls:
                 calls.add(turn.calls)
-                as_text = replace(turn, content=syntax.write(turn.calls), calls=[])
-                written.append(merge_turns([turn, as_text], separator="\n"))
+                text = "\n".join(filter(None, [turn.text, syntax.write(turn.calls)]))
+                written.append(replace(turn, content=text, calls=[]))
             else:
                 if turn.role == "user":
                     calls.clear()
@@ -73,7 +73,7 @@ class CallsSinceUser:
 
     def add(self, calls: list[Call]) -> None:
         for call in calls:
-            self._names_by_id[call.id or call.name] = call.name[:MAX_NAME_LENGTH]  # Each result repeats it.
+            self._names_by_id[call.id] = call.name[:MAX_NAME_LENGTH]  # Each result repeats it.
             self._called.add(call.name)
 
     def clear(self) -> None:

@@ -1,6 +1,7 @@
 """Renders chat messages with the model's own template, and says how the model will write its answer."""
 
 import contextlib
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import structs
 
 from chairlift.engine.errors import RequestError, StartError, first_line
+from chairlift.engine.model.specs.delta_net import DeltaNetSpec
 from chairlift.engine.protocol import Options
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.chat.conversation import fit_conversation
@@ -15,12 +17,22 @@ from chairlift.engine.text.chat.jinja import LimitedTemplate
 from chairlift.engine.text.chat.messages import ChatMessage, Turn, read_turns
 from chairlift.engine.text.chat.shown_tools import shown_tools
 from chairlift.engine.text.chat.template_files import find_sources
-from chairlift.engine.text.chat.traits import Message, Tools, Traits, find_traits, tools_for_template
+from chairlift.engine.text.chat.traits import (
+    ROLES,
+    Message,
+    Tools,
+    Traits,
+    drops_role,
+    find_traits,
+    say,
+    tools_for_template,
+)
 from chairlift.engine.text.limits import TimeLimit
-from chairlift.engine.text.syntaxes import CALL_SYNTAXES, HARMONY, PLAIN_SYNTAX, THINKING_SYNTAXES
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, EFFORTS, HARMONY, PLAIN_SYNTAX, THINKING_SYNTAXES
 from chairlift.engine.weights.checkpoint import Checkpoint
 
 CONTINUE_HERE = "CONTINUE\ue000HERE"  # Marks the end of a message that the model is to go on with.
+USER_SPEAKS_HERE = "USER\ue000HERE"
 ThinkingState = Literal["open", "possible", "closed"]
 
 
@@ -37,6 +49,7 @@ class RenderedChat:
     call_style: CallStyle
     thinking_syntax: str | None
     thinking_state: ThinkingState  # At the end of the text.
+    opening: str = ""  # Only for a recurrent model: the start of the text, up to the user's first message.
 
 
 class ChatTemplates:
@@ -44,6 +57,7 @@ class ChatTemplates:
 
     def __init__(self, checkpoint: Checkpoint, added_tokens: Collection[str], settings: Settings) -> None:
         self.special_tokens = checkpoint.special_tokens
+        self._is_recurrent = any(isinstance(layer.mixer, DeltaNetSpec) for layer in checkpoint.config.layers)
         self._templates = {
             name: ChatTemplate(source, self.special_tokens, added_tokens, settings)
             for name, source in find_sources(checkpoint).items()
@@ -55,7 +69,12 @@ class ChatTemplates:
         if name not in self._templates:
             problem = "this model has no chat template; send a string, or start the engine with --chat-template"
             raise RequestError.invalid("prompt", problem)
-        return self._templates[name].render(messages, options)
+        template = self._templates[name]
+        chat = template.render(messages, options)
+        if not self._is_recurrent:
+            return chat
+        opening = template.render_opening(messages, options)
+        return replace(chat, opening=opening) if chat.text.startswith(opening) else chat
 
 
 class ChatTemplate:
@@ -75,9 +94,12 @@ class ChatTemplate:
         self._call_style = CallStyle(syntax, is_native=syntax == self._traits.call_syntax)
         if not self._call_style.is_native:  # Calls that the template wrote would teach the model another syntax.
             self._traits = replace(self._traits, call_syntax=None)
+        known_efforts = THINKING_SYNTAXES[self._thinking_syntax].efforts if self._thinking_syntax else EFFORTS
+        self._efforts = [effort for effort in known_efforts if self._takes_effort(effort)]
 
     def render(self, messages: list[ChatMessage], options: Options) -> RenderedChat:
         turns = read_turns(messages)
+        self._check_roles(turns)
         if not options.continue_final_message:
             text = self._render_or_refuse(turns, options)
             return RenderedChat(text, self._call_style, self._thinking_syntax, self._thinking_state(text))
@@ -87,9 +109,34 @@ class ChatTemplate:
         text = cut_for_continuing(self._render_or_refuse([*earlier, with_ending(last, f"{CONTINUE_HERE} ")], options))
         return RenderedChat(text, self._call_style, self._thinking_syntax, self._thinking_state(text, last.text))
 
-    def _render_probe(self, messages: list[Message], tools: Tools) -> str:
-        variables = self._variables | {"messages": messages, "tools": tools}
+    def render_opening(self, messages: list[ChatMessage], options: Options) -> str:
+        """The text before the user's first message. Other chats with these system messages and tools begin with it."""
+        system_turns = itertools.takewhile(lambda turn: turn.role == "system", map(ChatMessage.read, messages))
+        try:
+            text = self._render_or_refuse([*system_turns, Turn("user", USER_SPEAKS_HERE)], options)
+        except RequestError:
+            return ""
+        return text.partition(USER_SPEAKS_HERE)[0]
+
+    def _render_probe(self, messages: list[Message], tools: Tools, **more: Any) -> str:
+        variables = self._variables | {"messages": messages, "tools": tools} | more
         return self._template.render(variables, TimeLimit.for_template())
+
+    def _takes_effort(self, effort: str) -> bool:
+        """It is tried with thinking on, because some templates check the effort only then."""
+        try:
+            self._render_probe([say("user", "Go")], [], reasoning_effort=effort, enable_thinking=True)
+        except Exception:  # A template is a program, and can raise anything.
+            return False
+        return True
+
+    def _check_roles(self, turns: list[Turn]) -> None:
+        time_limit = TimeLimit.for_template()
+        for role in dict.fromkeys(turn.role for turn in turns if turn.role not in ROLES):
+            time_limit.check()
+            if drops_role(self._render_probe, role):
+                problem = f"the chat template would drop the message with the role {role[:40]!r}"
+                raise RequestError.invalid("prompt", f"{problem}; use one of {', '.join(ROLES)}")
 
     def _render_or_refuse(self, turns: list[Turn], options: Options) -> str:
         try:
@@ -105,7 +152,7 @@ class ChatTemplate:
     def _render_turns(self, turns: list[Turn], options: Options) -> str:
         traits = self._traits
         syntax = CALL_SYNTAXES[self._call_style.syntax]
-        variables = self._variables | self._default_kwargs | template_variables(options, self._thinking_syntax)
+        variables = self._variables | self._default_kwargs | template_variables(options, self._efforts)
         time_limit = TimeLimit.for_template()
         tools_to_describe = [] if options.tool_choice == "none" else options.tools
         if options.tools and traits.call_syntax and traits.shows_tools:
@@ -155,13 +202,18 @@ def choose_thinking_syntax(source: str, added_tokens: Collection[str], parser: s
     return None
 
 
-def template_variables(options: Options, thinking_syntax: str | None) -> dict[str, Any]:
+def nearest_effort(wanted: str, efforts: list[str]) -> str:
+    """Of two efforts that are equally near, the higher. A request for some thinking never gets `none`."""
+    candidates = [effort for effort in reversed(efforts) if effort != "none" or wanted == "none"]
+    return min(candidates, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)), default=wanted)
+
+
+def template_variables(options: Options, efforts: list[str]) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     if options.continue_final_message or options.add_generation_prompt is False:
         variables["add_generation_prompt"] = False
     if options.reasoning_effort:
-        efforts = THINKING_SYNTAXES[thinking_syntax].efforts if thinking_syntax else {}
-        variables["reasoning_effort"] = efforts.get(options.reasoning_effort, options.reasoning_effort)
+        variables["reasoning_effort"] = nearest_effort(options.reasoning_effort, efforts)
         variables["enable_thinking"] = options.reasoning_effort != "none"
     return variables | options.chat_template_kwargs
 

@@ -37,12 +37,15 @@ class Traits:
     null_content: bool = False  # Beside calls.
     roles_with_parts: frozenset[str] = frozenset()
     system: bool = True  # A system message at the start.
+    system_before_result: bool = True  # The same, in a conversation that ends with a tool's result.
     several_systems: bool = True
     late_system: bool = True  # One after other messages.
     repeated_roles: bool = True  # Two user messages in a row.
     user_after_result: bool = True  # With no message of the assistant's in between.
     place_thinking: PlaceThinking = as_reasoning_content
-    text_beside_calls: bool = True  # If not, it is given as the end of the thinking.
+    lone_results: bool = True  # A tool's result that follows no call.
+    text_beside_current_calls: bool = True  # The assistant's text beside calls, since the user's last message.
+    text_beside_past_calls: bool = True  # The same, before that message.
 
 
 def say(role: str, content: Any) -> Message:
@@ -84,6 +87,14 @@ def without_space(text: str) -> str:
     return "".join(text.split())
 
 
+def drops_role(render: Render, role: str) -> bool:
+    """Many templates pass over a message whose role they do not know."""
+    try:
+        return FIRST not in render([say("user", "Go"), say(role, FIRST)], TOOLS)
+    except Exception:  # If the template refuses the role, the request's own rendering will say so.
+        return False
+
+
 def find_traits(render: Render) -> Traits:
     for needs_tool_list in (False, True):
         prober = Prober(render, needs_tool_list)
@@ -105,10 +116,12 @@ class Prober:
         assistant = say("assistant", "Gone")
         one_call = self._with_tools(tool_round())
         two_calls = self._with_tools(tool_round(calls=2))
+        shows_results = FIRST in one_call
+        with_system = self._with_tools([say("system", SECOND), *tool_round()])
         with_null = self._with_tools(tool_round(content=None))
         place = next(filter(self._shows_thinking, PLACES), None)
         return Traits(
-            call_syntax=syntax_written_in(one_call) if FIRST in one_call else None,
+            call_syntax=syntax_written_in(one_call) if shows_results else None,
             needs_tool_list=self._needs_tool_list,
             needs_descriptions=not self._try([user], UNDESCRIBED_TOOLS),
             shows_tools=CALL.name in self._with_tools([user]),
@@ -116,12 +129,15 @@ class Prober:
             null_content=FIRST in with_null and with_null.count("None") == one_call.count("None"),
             roles_with_parts=frozenset(role for role in ROLES if self._takes_parts(role)),
             system=self._shows_both(say("system", FIRST), say("user", SECOND)),
+            system_before_result=not shows_results or SECOND in with_system,
             several_systems=self._shows_both(say("system", FIRST), say("system", SECOND), user),
             late_system=self._shows_both(say("system", FIRST), user, assistant, say("system", SECOND), user),
             repeated_roles=self._shows_both(say("user", FIRST), say("user", SECOND)),
             user_after_result=SECOND in self._with_tools([*tool_round(), say("user", SECOND)]),
             place_thinking=place or as_reasoning_content,
-            text_beside_calls=place is None or self._takes_text_beside_calls(place),
+            lone_results=FIRST in self._with_tools([user, assistant, tool_round()[-1]]),
+            text_beside_current_calls=place is None or self._takes_text_beside_calls(place),
+            text_beside_past_calls=not shows_results or self._keeps_past_text(place or as_reasoning_content),
         )
 
     def _shows_thinking(self, place: PlaceThinking) -> bool:
@@ -134,10 +150,13 @@ class Prober:
         _, result, after_result = self._round_with_thinking(place, content=SECOND).partition(FIRST)
         return bool(result) and SECOND not in after_result
 
-    def _round_with_thinking(self, place: PlaceThinking, content: str) -> str:
+    def _keeps_past_text(self, place: PlaceThinking) -> bool:
+        return SECOND in self._round_with_thinking(place, SECOND, say("assistant", "Gone"), say("user", "Go"))
+
+    def _round_with_thinking(self, place: PlaceThinking, content: str, *later: Message) -> str:
         """Beside a call, since many templates drop thinking once the assistant has answered."""
         user, asked, answered = tool_round(content)
-        return self._with_tools([user, place(asked, THOUGHT), answered])
+        return self._with_tools([user, place(asked, THOUGHT), answered, *later])
 
     def _shows_both(self, *messages: Message) -> bool:
         text = self._without_tools(list(messages))

@@ -3,11 +3,12 @@
 import typing
 
 import pytest
+from openai.types import ReasoningEffort
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from chairlift import RequestError, StartError
 from chairlift.engine.settings import ReasoningParser, ToolCallParser
-from chairlift.engine.text.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, EFFORTS, THINKING_SYNTAXES
 from tests.support.chats import DIALECTS, TextSide, calls_of, tool
 from tests.support.checkpoints import TEMPLATE
 
@@ -39,7 +40,7 @@ def test_a_template_that_ignores_tools_has_them_written_into_the_conversation(wi
     system, _, calls, results, _ = prompt.split("</s>")
     assert system.startswith("<s>system: Be kind.\n\n")
     assert '"description": "The weather."' in system
-    assert results.startswith("user: Result of weather: Sun in Rome\n\nResult of weather: Sun in Oslo\n\nNow answer")
+    assert results.startswith("user: Result of weather: Sun in Oslo\n\nResult of weather: Sun in Rome\n\nNow answer")
     whole = side.parse(side.encode([say("user", "Go")], tools=TOOLS), calls.removeprefix("assistant: "))
     assert calls_of(whole) == [("weather", {"city": "Oslo"}), ("weather", {"city": "Rome"})]
 
@@ -144,6 +145,32 @@ def test_the_reasoning_effort_reaches_the_template_and_switches_thinking(with_te
         " .",
     ]
     assert side.render(chat, reasoning_effort="low", chat_template_kwargs={"enable_thinking": False}) == "low False."
+
+
+def taking_efforts(*efforts):
+    check = f"{{{{ raise_exception('no') if enable_thinking and reasoning_effort not in {list(efforts)} }}}}"
+    return check + "{{ reasoning_effort }}"
+
+
+@pytest.mark.parametrize(("taken", "expected"), [
+    (("low", "medium", "xhigh"), "low low low medium xhigh xhigh xhigh"),
+    (("none", "high"), "none high high high high high high"),
+    (("low", "high", "max"), "low low low high high max max"),
+], ids=str)  # fmt: skip
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes(with_template, taken, expected):
+    side = with_template(taking_efforts(*taken))
+    assert [side.render([say("user", "Go")], reasoning_effort=effort) for effort in EFFORTS] == expected.split()
+
+
+def test_our_efforts_are_those_of_openais_package_in_its_order():
+    assert typing.get_args(typing.get_args(ReasoningEffort)[0]) == EFFORTS
+
+
+def test_a_role_that_the_template_would_drop_is_refused(with_template):
+    messages = [say("user", "A"), say("human", "B")]
+    assert with_template(PLAIN).render(messages) == "user: A|human: B|"
+    with pytest.raises(RequestError, match="would drop the message with the role 'human'"):
+        with_template(EACH.replace("BODY", "{{ m.content if m.role == 'user' }}")).render(messages)
 
 
 def test_the_parsers_can_be_chosen_by_name(with_template):

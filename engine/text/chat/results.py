@@ -1,0 +1,107 @@
+"""Puts each tool result behind its call.
+
+Clients pair a result with its call by id, and send results in the order in which they finish. Most templates print no
+id, so the model can pair them only by position.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Container
+from dataclasses import replace
+
+from chairlift.engine.text.chat.messages import Turn, merge_turns
+from chairlift.engine.text.tool_calls.interface import Call, to_json
+from chairlift.engine.text.tool_calls.tools import MAX_NAME_LENGTH
+
+NO_RESULT = "This call has no result."
+MAX_QUOTED_ARGUMENTS = 200  # Characters.
+
+
+def pair_results(turns: list[Turn], takes_lone_results: bool) -> list[Turn]:
+    """A lone result is one that answers no open call of the assistant's latest message.
+
+    It stays in its place. If the template would drop or refuse it there, it becomes a message of the user's.
+    """
+    paired: list[Turn] = []
+    call_descriptions: dict[str, str] = {}  # By id.
+    for asking, following in split_rounds(turns):
+        results, others = match_results(asking.calls if asking else [], following, call_descriptions)
+        if asking:
+            call_descriptions.update((call.id, describe_call(call)) for call in asking.calls if call.id)
+            paired += answered_calls(asking, results)
+        for turn in others:
+            paired.append(lone_result(turn, call_descriptions, takes_lone_results) if turn.role == "tool" else turn)
+    return paired
+
+
+def split_rounds(turns: list[Turn]) -> list[tuple[Turn | None, list[Turn]]]:
+    """Each message of the assistant's, with the messages up to its next. The first round has no such message.
+
+    Some clients send each of several parallel calls as a message of its own. Those messages become one.
+    """
+    rounds: list[tuple[list[Turn], list[Turn]]] = [([], [])]
+    for turn in turns:
+        asking, following = rounds[-1]
+        if turn.role != "assistant":
+            following.append(turn)
+        elif turn.calls and asking and asking[-1].calls and not following:
+            asking.append(turn)
+        else:
+            rounds.append(([turn], []))
+    return [(merge_turns(asking) if asking else None, following) for asking, following in rounds]
+
+
+def match_results(
+    calls: list[Call], following: list[Turn], earlier_ids: Container[str]
+) -> tuple[dict[int, Turn], list[Turn]]:
+    """The results by the index of their call, and the messages that remain.
+
+    A result is matched by its id. One whose id names no call is matched by its tool's name, or else by its position.
+    """
+    remaining = dict(enumerate(following))
+    results: dict[int, Turn] = {}
+
+    def match(call_keys: list[str], result_keys: dict[int, str | None]) -> None:
+        waiting: defaultdict[str | None, deque[int]] = defaultdict(deque)
+        for index, key in enumerate(call_keys):
+            if index not in results:
+                waiting[key].append(index)
+        for place, key in result_keys.items():
+            if place in remaining and waiting[key]:
+                results[waiting[key].popleft()] = remaining.pop(place)
+
+    call_ids = [call.id for call in calls]
+    result_ids = {place: turn.extras.get("tool_call_id") for place, turn in remaining.items() if turn.role == "tool"}
+    match(call_ids, result_ids)
+    own_ids = set(call_ids)
+    unknown = [place for place, id in result_ids.items() if id not in own_ids and id not in earlier_ids]
+    match([call.name for call in calls], {place: following[place].extras.get("name") for place in unknown})
+    match([""] * len(calls), dict.fromkeys(unknown, ""))
+    return results, list(remaining.values())
+
+
+def answered_calls(asking: Turn, results: dict[int, Turn]) -> list[Turn]:
+    """The message, and its results in order. A call with no result gets a note, if a later call's would take its place.
+
+    Some templates find a result's call by its id, so calls get new ids unless each has its own.
+    """
+    calls = asking.calls
+    if len({call.id for call in calls} - {""}) < len(calls):
+        calls = [call._replace(id=f"call_{index}") for index, call in enumerate(calls)]
+    turns = [replace(asking, calls=calls)]
+    for index in range(max(results, default=-1) + 1):
+        result = results.get(index) or Turn("tool", NO_RESULT)
+        turns.append(replace(result, extras=result.extras | {"tool_call_id": calls[index].id}))
+    return turns
+
+
+def describe_call(call: Call) -> str:
+    return f"the earlier call {call.name[:MAX_NAME_LENGTH]} {to_json(call.arguments)[:MAX_QUOTED_ARGUMENTS]}"
+
+
+def lone_result(result: Turn, call_descriptions: dict[str, str], takes_lone_results: bool) -> Turn:
+    """The result's position does not say which call it answers, so its text must."""
+    call = call_descriptions.get(result.extras.get("tool_call_id", ""))
+    if takes_lone_results and not call:
+        return result
+    text = f"Result of {call or result.extras.get('name', 'a call')}: {result.text}"
+    return replace(result, content=text) if takes_lone_results else Turn("user", text)
