@@ -75,6 +75,15 @@ def test_count_tokens_is_the_fresh_and_the_cached_tokens_together(model):
     assert (usage.cache_read_input_tokens, usage.input_tokens) == (counted - counted % 32, counted % 32)
 
 
+def test_no_count_falls_between_the_events_of_a_reply_that_hits_the_cache(model):
+    request = REQUEST | {"system": "Never fall. " * 20, "max_tokens": 2}
+    model.anthropic.messages.create(**request)
+    start, *_, end, _ = model.anthropic.messages.create(**request, stream=True)
+    assert end.usage.cache_read_input_tokens > end.usage.input_tokens > 0
+    first, last = (usage.model_dump(exclude_none=True) for usage in (start.message.usage, end.usage))
+    assert all(count <= last[name] for name, count in first.items())
+
+
 def test_a_format_a_tool_choice_and_a_thinking_budget_are_enforced(model):
     request = REQUEST | {"thinking": {"type": "enabled", "budget_tokens": 3}}
     eager_to_think = {"logit_bias": {"258": 100}, "seed": 1}

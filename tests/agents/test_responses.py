@@ -124,7 +124,6 @@ def test_output_items_go_back_in_as_the_tokens_that_the_model_wrote(model):
         ({"reasoning": {"effort": "vast"}}, "reasoning.effort", "vast"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "dict"}}}}, "text.format", "dict"),
         ({"top_logprobs": 2}, "top_logprobs", "/v1/chat/completions"),
-        ({"temprature": 0}, "temprature", "did you mean temperature"),
     ],
     ids=lambda value: ascii(value)[:24],
 )

@@ -58,6 +58,7 @@ def read_call(body: Json) -> Call:
         prompts=[[message.as_json() for message in messages]],
         options=options,
         stream=stream,
+        ignored_fields=fields.ignored,
         make_responder=functools.partial(MessagesResponder, options.get("max_tokens")),
     )
 

@@ -63,8 +63,8 @@ class MessagesResponder(BlockResponder):
         return {**self._header, "content": content, **self._stop(answer), "usage": self._usage(answer)}
 
     def first_events(self) -> bytes:
-        """What was cached is not known yet. The usage at the end replaces this one."""
-        usage = {"input_tokens": len(self._reply.prompts[0].token_ids), "output_tokens": 0}
+        """How the prompt divides into cached and fresh tokens is not known yet, and no count may fall later."""
+        usage = {"input_tokens": 0, "output_tokens": 0}
         message: Json = {**self._header, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return framed({"type": "message_start", "message": message})
 

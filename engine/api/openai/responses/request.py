@@ -68,6 +68,7 @@ def read_call(body: Json) -> Call:
         prompts=[[message.as_json() for message in messages]],
         options=options,
         stream=stream,
+        ignored_fields=fields.ignored,
         make_responder=functools.partial(ResponsesResponder, echoed_fields(body), tools.callees),
         holds_streamed_output=True,
     )
