@@ -3,7 +3,7 @@
 import hashlib
 
 from chairlift.engine.encoded import Encoded, Thinking
-from chairlift.engine.protocol import Delta, FinishReason, ToolCall
+from chairlift.engine.protocol import Delta, ToolCall
 from chairlift.engine.text.harmony import parse_messages
 from chairlift.engine.text.scanner import Scan, Scanner
 from chairlift.engine.text.structured.schemas import Schema
@@ -40,11 +40,12 @@ class OutputParser:
         rules = request.rules
         self.tools = {} if request.options.tool_choice == "none" else tools
         self.calls: list[ParsedCall] = []
+        self.is_cut = False
         self._syntax = CALL_SYNTAXES[rules.tool_format] if rules.tool_format else None
         self._id_seed = f"{request.options.seed} {len(request.prompt)} {choice}"  # A replay gives the same call ids.
         self._allows_several_calls = request.options.parallel_tool_calls
+        self._must_call = rules.must_call
         self._is_dropping_calls = False
-        self._finish_reason: FinishReason | None = None
         self._answer_space = SpaceHolder()
         self._thinking_space = SpaceHolder()
         self._scanner = Scanner()
@@ -57,7 +58,7 @@ class OutputParser:
     def split(self, delta: Delta) -> None:
         """Move what is not the answer out of the delta's text."""
         self._scanner.feed(delta.text, ended=delta.finish_reason is not None)
-        self._finish_reason = delta.finish_reason
+        self.is_cut = delta.finish_reason not in (None, "stop")
         self._delta = delta
         delta.text = ""
         next(self._parsing, None)
@@ -67,6 +68,8 @@ class OutputParser:
             delta.finish_reason = "tool_calls"
 
     def text(self, text: str) -> None:
+        if self._must_call:  # The grammar allows only calls, so this text is the start of a call that was cut.
+            return
         self._delta.text += self._answer_space.release(text) if self._syntax else text
 
     def call(self, name: str) -> None:
@@ -118,7 +121,7 @@ class OutputParser:
         if self._syntax and self._syntax.triggers:
             watcher = CallsInThinking(self._syntax, self.tools, self._reasoning)
             was_closed = yield from scanner.through(syntax.end, watcher.feed)
-            if not was_closed and self._finish_reason == "stop":
+            if not was_closed and not self.is_cut:
                 watcher.end_with_calls(self)
             else:
                 watcher.end_as_thinking()

@@ -47,6 +47,7 @@ class OutputForm(NamedTuple):
     grammar: Grammar
     tool_format: str | None
     checked_tools: list[str]
+    must_call: bool = False
 
     def size(self) -> int:
         texts = [self.grammar.text, self.grammar.checked_answer, *self.checked_tools]
@@ -82,6 +83,7 @@ class RuleMaker:
             tool_format=HARMONY if channels else form.tool_format,  # Its messages are parsed with or without tools.
             checked_tools=form.checked_tools,
             checked_answer=form.grammar.checked_answer,
+            must_call=form.must_call,
         )
 
     def _make_form(self, options: Options, style: CallStyle | None, channels: Channels | None) -> OutputForm:
@@ -102,7 +104,7 @@ class RuleMaker:
             grammar = Grammar()
         if calls is None:
             return OutputForm(grammar, tool_format=None, checked_tools=[])
-        return OutputForm(grammar, tool_format=calls.syntax, checked_tools=calls.checked_tools)
+        return OutputForm(grammar, tool_format=calls.syntax, checked_tools=calls.checked_tools, must_call=must_call)
 
     def _read_calls(self, options: Options, style: CallStyle | None, time_limit: TimeLimit) -> Calls | None:
         choice = read_tool_choice(options)

@@ -10,6 +10,8 @@ from chairlift.engine.text.tool_calls.parser import parse_answer
 class CallsInThinking:
     """Passes thinking on, but holds back calls until other text follows them. It is the `Sink` of its own parser."""
 
+    is_cut = False  # Thinking that was cut is never searched for calls.
+
     def __init__(self, syntax: CallSyntax, tools: dict[str, Schema], emit_thinking: Emit) -> None:
         self.tools = tools
         self._emit_thinking = emit_thinking

@@ -38,6 +38,7 @@ class Sink(Protocol):
     """Where a parser puts what it finds."""
 
     tools: dict[str, Schema]
+    is_cut: bool  # The output has ended at a limit, and not by the model's choice.
 
     def text(self, text: str) -> None:
         """Text that is no part of a call. It ends where the parser's scanner stands."""

@@ -30,5 +30,16 @@ def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: Sink) -> Scan[bool]:
         yield from scanner.accept(syntax.end)
         yield from scanner.skip_space()
         return True
-    sink.text(scanner.stop_recording())
+    text = scanner.stop_recording()
+    if sink.is_cut and not scanner.peek(scanner.unread).strip() and began_call(syntax, text, sink):
+        scanner.take(scanner.unread)  # The limit came before the call's arguments. Its markup is no part of the answer.
+    else:
+        sink.text(text)
     return False
+
+
+def began_call(syntax: CallSyntax, text: str, sink: Sink) -> bool:
+    """A trigger always begins a call. Without one, the text may be an answer in JSON until it has named a tool."""
+    if not syntax.whole_answer:
+        return True
+    return text.lstrip().startswith((syntax.start, *(f'{syntax.body.opening}{name}"' for name in sink.tools)))

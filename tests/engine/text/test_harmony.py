@@ -58,6 +58,13 @@ def test_messages_are_split_the_same_however_they_arrive(side, piece, options, t
     assert whole.finish_reason == ("tool_calls" if expected[2] else "stop")
 
 
+@pytest.mark.parametrize("call", CALLS)
+def test_a_required_call_that_is_cut_anywhere_leaves_no_markup_in_the_text(side, call):
+    request = side.encode(USER, tools=TOOLS, tool_choice="required")
+    for output in (call, THINK + call):
+        assert {whole.text for whole in side.cut_everywhere(request, output)} == {""}
+
+
 @pytest.mark.parametrize("ending", [f"{FINAL}Yes.", CALL])
 def test_no_part_of_a_header_shows_wherever_the_output_is_cut(side, ending):
     request = side.encode(USER, tools=TOOLS)

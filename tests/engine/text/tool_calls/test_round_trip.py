@@ -7,6 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES
 from tests.support.chats import DIALECTS, as_message, calls_of, tool
 
 USER = [{"role": "user", "content": "Go"}]
@@ -93,6 +94,32 @@ def test_a_call_that_is_cut_anywhere_is_never_whole_json_with_other_values(with_
                 open_calls += 1
             assert side.encode([*USER, as_message(whole), *USER], tools=TOOLS).prompt
     assert open_calls > 20
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_required_calls_that_are_cut_anywhere_leave_no_markup_in_the_text(with_template, allows, name):
+    side = with_template(name)
+    request = side.encode(USER, tools=TOOLS, tool_choice="required")
+    output = written_by(DIALECTS[name].template, "", "", [("get_time", {})] * (1 if name == "llama" else 2))
+    assert allows(side, request, output)
+    assert {whole.text for whole in side.cut_everywhere(request, output)} == {""}
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_under_auto_a_call_that_is_cut_once_it_has_begun_leaves_only_the_text_before_it(with_template, name):
+    side = with_template(name)
+    text = "Wait." if DIALECTS[name].has_text_beside_calls else ""
+    output = written_by(DIALECTS[name].template, "", text, [("get_time", {})])
+    trigger = (*CALL_SYNTAXES[name].triggers, '"get_time"')[0]
+    begun = len(side.ids(output[: output.index(trigger) + len(trigger)]))
+    wholes = side.cut_everywhere(side.encode(USER, tools=TOOLS), output, shortest=begun)
+    assert {whole.text.strip() for whole in wholes} == {text}
+
+
+@pytest.mark.parametrize(("name", "text"), [("llama", '{"name": "Ada", "age'), ("functionary", "So a <")])
+def test_an_answer_that_is_cut_where_a_call_might_have_begun_keeps_its_text(with_template, name, text):
+    side = with_template(name)
+    assert side.parse(side.encode(USER, tools=TOOLS), text, finish_reason="length").text == text
 
 
 @pytest.mark.parametrize("name", DIALECTS)
