@@ -58,11 +58,11 @@ class TokenizerActor:
 
     def _check(self, task: GenerateTask) -> Checked:
         encoded = self._encoder.encode(task)
-        packed = PackedRequest.pack(encoded, self._first_turn_tokens(encoded.prompt))
+        packed = PackedRequest.pack(encoded, encoded.opening_tokens or self._first_turn_tokens(encoded.prompt))
         return Checked(packed, raw(encoded.prompt), raw(encoded.options), encoded.finished_tokens)
 
     def _first_turn_tokens(self, prompt: Sequence[int]) -> int:
-        """In a chat, the first end token closes the system message."""
+        """In a chat that the client has rendered itself, the first end token usually closes the system message."""
         return min((prompt.index(token) + 1 for token in self._eos_token_ids if token in prompt), default=0)
 
     def _send(self, reply: Reply) -> None:

@@ -38,6 +38,7 @@ class Rules(Struct, frozen=True, array_like=True):
     checked_tools: list[str] = []  # Those whose calls are checked against their schemas at the end.
     checked_answer: str | None = None  # The answer's schema as JSON, if the grammar holds only a part of it.
     first_text_tokens: int = sys.maxsize  # In a cross-encoder's pair, later tokens are of the second type.
+    must_call: bool = False  # The grammar allows nothing but tool calls.
 
 
 class Encoded(Struct):
@@ -51,6 +52,7 @@ class Encoded(Struct):
     outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []})  # For each choice that is unfinished.
     key: str = ""
     finished_tokens: int = 0  # The output of choices that had finished before the client resumed.
+    opening_tokens: int = 0  # Of a chat's system messages and tools. Only a recurrent model's chats have this count.
 
 
 class SharedOptions:

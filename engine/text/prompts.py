@@ -97,8 +97,11 @@ class PromptEncoder:
         options = self._with_defaults({"seed": task.seed, **given.values})
         self._check_options(options, task)
         prompt = self._read_prompt(task.prompt, options)
+        opening_tokens = 0
         if prompt.chat and not (options.truncate_prompt_tokens or options.add_special_tokens):
             prompt = prompt._replace(content=self._encode_chat(prompt.chat.text, options, task.key))
+            if prompt.chat.opening:  # Its last token is left out, because it may join with the text that follows.
+                opening_tokens = len(self._encode_chat(prompt.chat.opening, options, task.key)) - 1
         elif isinstance(prompt.content, str):
             prompt = prompt._replace(content=self._text_to_encode(prompt.content, options))
         ids = self._token_ids(prompt, options)
@@ -121,6 +124,7 @@ class PromptEncoder:
             outputs=self._outputs(choices, options, rules.eos_token_ids),
             key=task.key,
             finished_tokens=sum(min(max(count, 0), context) for count in finished_counts),
+            opening_tokens=opening_tokens,
         )
 
     def _with_defaults(self, given: dict[str, Any]) -> Options:
