@@ -21,7 +21,9 @@ class PoolingOptions(TypedDict, total=False):
     model: str | None
     instruction: str | None
     truncate_prompt_tokens: int | None
+    truncation: bool | None
     truncation_side: str | None
+    use_activation: bool | None
     priority: int | None
     deadline_seconds: float | None
     cache_salt: str | None
@@ -31,6 +33,12 @@ class PoolingOptions(TypedDict, total=False):
 class EmbedOptions(PoolingOptions, total=False):
     dimensions: int | None
     add_special_tokens: bool | None
+    input_type: str | None
+
+
+class RerankOptions(PoolingOptions, total=False):
+    max_tokens_per_query: int | None
+    max_tokens_per_doc: int | None
 
 
 async def pool_each(

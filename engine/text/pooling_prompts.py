@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from msgspec import UNSET, structs
-from tokenizers import Encoding, Tokenizer
+from msgspec import UNSET, Raw, structs
+from tokenizers import Encoding, Tokenizer, normalizers
 
-from chairlift.engine.encoded import Encoded, Rules
+from chairlift.engine.encoded import Encoded, Rules, Tokenized
 from chairlift.engine.errors import RequestError, StartError, first_line
-from chairlift.engine.messages import GenerateTask
-from chairlift.engine.protocol import Options
+from chairlift.engine.messages import GenerateTask, Task, TokenizeTask
+from chairlift.engine.protocol import OPTIONS_BY_POOLING_TASK, Options, Tokens
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.chat.jinja import LimitedTemplate
 from chairlift.engine.text.chat.template_files import find_sources
@@ -20,18 +20,12 @@ from chairlift.engine.text.options import decode_field
 from chairlift.engine.text.prompts import PromptEncoder, truncate
 from chairlift.engine.weights.checkpoint import Checkpoint
 
-DEFAULT_OPTIONS: dict[str, Any] = {"truncation_side": "right"}
-COMMON_OPTIONS = {
-    "task",
-    "instruction",
-    "truncate_prompt_tokens",
-    "truncation_side",
-    "priority",
-    "deadline_seconds",
-    "cache_salt",
-    "seed",  # It changes nothing. A cluster adds it when it tries a request again.
-}
-ALLOWED_OPTIONS = {"embed": COMMON_OPTIONS | {"dimensions", "add_special_tokens"}, "rerank": COMMON_OPTIONS | {"query"}}
+ALL_THAT_FITS = -1
+MIN_ROOM = 2  # Truncation must leave a token for the query and one for the document.
+KEEP_THE_START = Options(truncate_prompt_tokens=ALL_THAT_FITS, truncation_side="right")
+INPUT_TYPE_ALIASES = {"search_query": "query", "search_document": "document", "passage": "document"}
+# A seed changes nothing here. A cluster adds one when it tries a request again.
+ALLOWED_OPTIONS = {task: {"task", "seed", *names} for task, names in OPTIONS_BY_POOLING_TASK.items()}
 
 
 class Frame(NamedTuple):
@@ -76,38 +70,44 @@ class PairTemplate:
 
 class PoolingPromptEncoder(PromptEncoder):
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings) -> None:
-        super().__init__(checkpoint, tokenizer, settings)
         assert checkpoint.pooling
         self._pooling = checkpoint.pooling
+        if self._pooling.lower_case:
+            later = [tokenizer.normalizer] if tokenizer.normalizer else []
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
+        super().__init__(checkpoint, tokenizer, settings)
         self._text_frame = Frame.of(tokenizer.encode("a"))
         pair = tokenizer.encode("a", "a")
         self._pair_frame = Frame.of(pair)
         encoder = checkpoint.config.encoder
         self._has_second_type = encoder and encoder.token_types > 1 and any(pair.type_ids)
-        self._pair_template = PairTemplate(checkpoint) if checkpoint.task == "rerank" and not encoder else None
+        self._pair_template = None
+        if checkpoint.task == "rerank" and not encoder and (self._pooling.uses_chat_template or settings.chat_template):
+            self._pair_template = PairTemplate(checkpoint)
+        self._default_truncation = settings.truncate_prompt_tokens
+        shortest = self._pair_frame.tokens + MIN_ROOM
+        if self._default_truncation in range(shortest):
+            raise StartError(f"--truncate-prompt-tokens must be at least {shortest}, or -1 for all that fit.")
+
+    def tokenize(self, task: TokenizeTask) -> Tokenized:
+        """With the option `task`, the ids include the model's prompt, and a reranker's query."""
+        if "task" not in self._options.read(task.options).values:
+            return super().tokenize(task)
+        ids, _ = self._encode_input(task.prompt, self._read_options(task))
+        return Tokenized(task.request, Tokens(0, ids, [self._vocabulary[token] for token in ids]))
 
     def encode(self, task: GenerateTask) -> Encoded:
         options = self._read_options(task)
-        instruction = self._pooling.prompt if options.instruction is UNSET else options.instruction
-        rules = Rules()
-        if options.task == "embed":
-            ids = self._single(decode_field("prompt", task.prompt, str | list[int]), instruction, options)
-        elif options.query is UNSET:
-            raise RequestError.invalid("query", "it is required")
-        elif self._pair_template:
-            before, after = self._pair_template.around_document(instruction, options.query)
-            ids = self._rendered_pair(before, decode_field("prompt", task.prompt, str), after, options)
-        else:
-            ids, rules = self._pair(instruction + options.query, decode_field("prompt", task.prompt, str), options)
-        if not ids:
-            raise RequestError.invalid("prompt", "it is empty")
-        self._check_ids("prompt", ids)
+        ids, rules = self._encode_input(task.prompt, options)
         options = structs.replace(options, max_tokens=1, query=UNSET, instruction=UNSET)
         return Encoded(task.request, task.tenant, ids, options, rules, key=task.key)
 
-    def _read_options(self, task: GenerateTask) -> Options:
+    def _read_options(self, task: Task) -> Options:
         given = self._options.read(task.options).values
-        options = Options(**DEFAULT_OPTIONS | given)
+        defaults: dict[str, Any] = {"truncation_side": self._pooling.truncation_side}
+        if given.get("truncation", self._default_truncation):
+            defaults["truncate_prompt_tokens"] = self._default_truncation or ALL_THAT_FITS
+        options = Options(**defaults | given)
         self._check_task(options)
         if unknown := given.keys() - ALLOWED_OPTIONS[options.task]:
             raise RequestError.invalid(min(unknown), f"a request to {options.task} has no such option")
@@ -116,12 +116,41 @@ class PoolingPromptEncoder(PromptEncoder):
             raise RequestError.invalid("dimensions", f"this model's embeddings have only {size}")
         return options
 
+    def _encode_input(self, prompt: Raw, options: Options) -> tuple[list[int], Rules]:
+        instruction = self._instruction(options)
+        rules = Rules()
+        if options.task == "embed":
+            ids = self._single(decode_field("prompt", prompt, str | list[int]), instruction, options)
+        else:
+            query, document = read_pair(prompt, options)
+            query = self._first_tokens(query, options.max_tokens_per_query or 0)
+            document = self._first_tokens(document, options.max_tokens_per_doc or 0)
+            if self._pair_template:
+                before, after = self._pair_template.around_document(instruction, query)
+                ids = self._rendered_pair(before, document, after, options)
+            else:
+                ids, rules = self._pair(instruction + query, document, options)
+        if not ids:
+            raise RequestError.invalid("prompt", "it is empty")
+        self._check_ids("prompt", ids)
+        return ids, rules
+
+    def _instruction(self, options: Options) -> str:
+        """An `input_type` for which the model has no prompt is only a hint, and gets the default prompt."""
+        if options.instruction is not UNSET:
+            return options.instruction
+        prompts = self._pooling.prompts
+        name = options.input_type or ""
+        return prompts.get(name if name in prompts else INPUT_TYPE_ALIASES.get(name, ""), self._pooling.prompt)
+
     def _single(self, prompt: str | list[int], instruction: str, options: Options) -> list[int]:
-        """Token ids are run as they are."""
-        if isinstance(prompt, list):
-            return truncate(prompt, self._room(len(prompt), Frame(), options), options)
         frame = Frame() if options.add_special_tokens is False else self._text_frame
-        ids = self._ids_of(instruction + prompt, options)
+        if isinstance(prompt, str):
+            ids = self._ids_of(instruction + prompt, options)
+        elif not prompt or options.add_special_tokens is False:
+            ids, frame = prompt, Frame()
+        else:
+            ids = ids_inside(frame, prompt)
         return [*frame.before, *truncate(ids, self._room(len(ids), frame, options), options), *frame.after]
 
     def _pair(self, query: str, document: str, options: Options) -> tuple[list[int], Rules]:
@@ -138,25 +167,75 @@ class PoolingPromptEncoder(PromptEncoder):
 
     def _rendered_pair(self, before: str, document: str, after: str, options: Options) -> list[int]:
         """Truncation keeps the template's end, which asks for the answer."""
-        if options.truncation_side != "right":
-            raise RequestError.invalid("truncation_side", "this model cuts only the end of a document")
         frame = Frame(after=self._encode_text(after, add_special_tokens=False))
         ids = self._ids_of(before + document, options)
-        return [*truncate(ids, self._room(len(ids), frame, options), options), *frame.after]
+        room = self._room(len(ids), frame, options)
+        if len(ids) > room and options.truncation_side != "right":
+            raise RequestError.invalid("truncation_side", "this model cuts only the end of a document")
+        return [*ids[:room], *frame.after]
+
+    def _first_tokens(self, text: str, limit: int) -> str:
+        """The start of the text that its first `limit` tokens stand for. A limit of 0 keeps the whole text."""
+        if not 0 < limit <= self._checkpoint.max_model_len:  # The context would cut it, or refuse it, first.
+            return text
+        start = self._text_to_encode(text, KEEP_THE_START)
+        (encoding,) = self._tokenizer.encode_batch([start], add_special_tokens=False)
+        if len(encoding) <= limit:
+            return text
+        (_, end_of_kept), (start_of_dropped, _) = encoding.offsets[limit - 1 : limit + 1]
+        return text[: min(end_of_kept, start_of_dropped)]  # They overlap if both hold bytes of one character.
 
     def _ids_of(self, text: str, options: Options) -> list[int]:
-        text = self._text_to_encode(text, options)
-        return self._encode_text(text.lower() if self._pooling.lower_case else text, add_special_tokens=False)
+        try:
+            return self._encode_text(self._text_to_encode(text, options), add_special_tokens=False)
+        except RequestError as error:
+            raise self._too_long(f"{len(text):,} characters") if error.reason else error from None
 
     def _room(self, tokens: int, frame: Frame, options: Options) -> int:
         """How many tokens fit in the frame. If these do not, they are refused, unless truncation was asked for."""
         context = self._checkpoint.max_model_len
         asked = options.truncate_prompt_tokens
         if asked is UNSET and tokens + frame.tokens > context:
-            limit = f"This model's maximum context length is {context} tokens, and it has {tokens + frame.tokens}."
-            message = f"prompt: it is too long. {limit} Set truncate_prompt_tokens to -1 to have it cut."
-            raise RequestError(message, field="prompt", reason="context_length_exceeded")
-        room = (context if asked is UNSET or asked == -1 else min(asked, context)) - frame.tokens
-        if room < 2:
-            raise RequestError.invalid("truncate_prompt_tokens", f"it must be at least {frame.tokens + 2}")
+            raise self._too_long(f"{tokens + frame.tokens}")
+        room = (context if asked is UNSET or asked == ALL_THAT_FITS else min(asked, context)) - frame.tokens
+        if room < MIN_ROOM:
+            raise RequestError.invalid("truncate_prompt_tokens", f"it must be at least {frame.tokens + MIN_ROOM}")
         return room
+
+    def _too_long(self, length: str) -> RequestError:
+        subject = "with the query it has" if self._pooling.task == "rerank" else "it has"
+        message = (
+            f"prompt: it is too long. This model's maximum context length is {self._checkpoint.max_model_len} tokens, "
+            f"and {subject} {length}. Send shorter texts, or have them truncated: start the server with "
+            "--truncate-prompt-tokens -1, or set truncate_prompt_tokens to -1 in the request."
+        )
+        return RequestError(message, field="prompt", reason="context_length_exceeded")
+
+
+def read_pair(prompt: Raw, options: Options) -> tuple[str, str]:
+    """The query and the document. A prompt is the document, or else a list of both."""
+    given: str | tuple[str, str] = decode_field("prompt", prompt, str | tuple[str, str])
+    if not isinstance(given, str):
+        return given
+    if options.query is UNSET:
+        raise RequestError.invalid("query", "it is required")
+    return options.query, given
+
+
+def ids_inside(frame: Frame, ids: list[int]) -> list[int]:
+    """The ids without their special tokens, which are the only sign that this model's tokenizer made them.
+
+    Another tokenizer's ids would give a meaningless vector, so ids without that sign are refused.
+    """
+    inside = ids[len(frame.before) : len(ids) - len(frame.after)]
+    if frame.tokens and ids == [*frame.before, *inside, *frame.after]:
+        return inside
+    if frame.tokens:
+        problem = "these token ids lack the special tokens that this model's tokenizer adds, so another one made them"
+    else:
+        problem = "it cannot be told whether these token ids come from this model's tokenizer"
+    advice = (
+        "Send text: in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. "
+        "To run this model's own ids as they are, set add_special_tokens to false."
+    )
+    raise RequestError.invalid("prompt", f"{problem}. {advice}")

@@ -1,4 +1,7 @@
-"""Reads how an embedder or a reranker makes its answer, from the files that sentence-transformers saves."""
+"""Reads how an embedder or a reranker makes its answer, from the files that sentence-transformers saves.
+
+Every key that the library reads is honoured, is listed as harmless, or is refused by name.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, cast
@@ -15,8 +18,24 @@ from chairlift.engine.weights.text_files import read_json, read_text
 
 PoolingMode = Literal["cls", "mean", "lasttoken"]
 OLDER_MODE_NAMES = {"cls_token": "cls", "mean_tokens": "mean"}
-DEFAULT_LABELS = {0: "LABEL_0", 1: "LABEL_1"}  # transformers does not save these.
-SIGMOID = "Sigmoid"
+DEFAULT_LABELS = 2  # transformers saves no labels for a classifier that has this many.
+SIGMOID = "torch.nn.Sigmoid"
+# The Transformer module's file is sentence_NAME_config.json. The library reads the first of these that is not empty.
+TRANSFORMER_FILE_NAMES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+# That file can pass arguments to transformers' loaders. These are their groups, by their older and current names.
+ARGUMENT_GROUPS = {"model_args": "model_kwargs", "tokenizer_args": "processor_kwargs", "config_args": "config_kwargs"}
+# These keys and arguments choose only how the library computes or pads a batch.
+HARMLESS_KEYS = {"backend", "unpad_inputs"}
+HARMLESS_ARGUMENTS = {
+    "attn_implementation", "device_map", "dtype", "padding_side", "torch_dtype", "trust_remote_code", "use_cache",
+    "use_fast",
+}  # fmt: skip
+# For each of the library's tasks: the output that it takes from transformers, and its own name for that output.
+TASK_OUTPUTS = {
+    "feature-extraction": ("last_hidden_state", "token_embeddings"),
+    "sequence-classification": ("logits", "scores"),
+    "text-generation": ("logits", "causal_logits"),
+}
 T = TypeVar("T")
 
 
@@ -24,10 +43,14 @@ class Pooling(Struct, frozen=True, kw_only=True):
     task: Literal["embed", "rerank"]
     mode: PoolingMode
     max_length: int  # The tokens that it is meant for. The architecture may allow more.
-    prompt: str  # Comes before each text, or each query.
-    lower_case: bool
+    prompt: str = ""  # Comes before each text, or each query.
+    prompts: dict[str, str] = {}  # A request's `input_type` picks one of these in place of `prompt`.
+    lower_case: bool = False
+    truncation_side: Literal["left", "right"] = "right"
     normalise: bool = False
+    truncate_dim: int | None = None  # The values that an embedding keeps, after it is normalised.
     sigmoid: bool = False
+    uses_chat_template: bool = False  # Whether a reranker's query and document are written by its chat template.
     # If a language model reranks: the token for yes, then any for no. The score is the difference of their logits.
     answer_tokens: tuple[int, ...] = ()
 
@@ -44,27 +67,43 @@ class Module(Struct):
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
 
+class Modality(Struct):
+    method: str
+    method_output_name: str | None
+    format: str = "flat"
+
+
 class TransformerFile(Struct):
     max_seq_length: Annotated[int, Meta(ge=2)] | None = None
     do_lower_case: bool = False
-    modality_config: dict[str, Any] = {}
-    processing_kwargs: dict[str, Any] | None = None
+    transformer_task: str = "feature-extraction"
+    modality_config: dict[str, Modality] = {}
+    module_output_name: str | None = None
+    processor_kwargs: dict[str, Any] | None = None
 
 
-class TokenizerConfigFile(Struct):
+class TokenizerConfig(Struct):
     model_max_length: Annotated[float, Meta(ge=2)] | None = None  # No limit is written as 1e30.
+    truncation_side: Literal["left", "right"] = "right"
 
 
 class ModelFile(Struct):
+    model_type: str = "SentenceTransformer"
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     activation_fn: str | None = None
-    truncate_dim: int | None = None
+    truncate_dim: Annotated[int, Meta(ge=1)] | None = None
 
 
 class LogitScoreFile(Struct):
     true_token_id: int
     false_token_id: int | None = None
+    module_input_name: Literal["causal_logits"] = "causal_logits"
+
+
+class NormalizeFile(Struct):
+    module_input_name: Literal["sentence_embedding"] = "sentence_embedding"
+    module_output_name: Literal["sentence_embedding"] | None = None
 
 
 def read_pooling(folder: Path, config_json: Fields, config: ModelConfig) -> Pooling | None:
@@ -74,37 +113,47 @@ def read_pooling(folder: Path, config_json: Fields, config: ModelConfig) -> Pool
     if not (modules or is_classifier or config.encoder):
         return None
     require("family, as an embedder or a reranker", config.family, POOLING_FAMILIES)
-    transformer = read_file(folder / "sentence_bert_config.json", TransformerFile)
-    tokenizer = read_file(folder / "tokenizer_config.json", TokenizerConfigFile)
-    model = read_file(folder / "config_sentence_transformers.json", ModelFile)
-    require("processing_kwargs", transformer.processing_kwargs or None, (None,))
-    require("truncate_dim", model.truncate_dim, (None,))
-    max_length = transformer.max_seq_length or tokenizer.model_max_length or config.context
-    common: dict[str, Any] = {
-        "max_length": int(min(max_length, config.context)),
-        "prompt": model.prompts.get(model.default_prompt_name or "") or "",
-        "lower_case": transformer.do_lower_case,
-    }
+    if (folder / "adapter_config.json").exists():
+        raise StartError(f"{folder} has an adapter_config.json. Merge an embedder's or a reranker's adapter into it.")
+    if modules:
+        require("Transformer module's folder", modules[0].path, ("", "."))
+        transformer = read_transformer_file(folder)
+        model = read_file(folder / "config_sentence_transformers.json", ModelFile)
+    else:  # The library then reads none of its own files.
+        transformer = TransformerFile(transformer_task="sequence-classification")
+        model = ModelFile(model_type="CrossEncoder")
+    common = read_text_handling(folder, transformer, model, config)
+    uses_chat_template = not config.encoder and (not modules or "message" in transformer.modality_config)
+
     match [module.name for module in modules]:
         case ["Transformer", "Pooling", *rest] if rest in ([], ["Normalize"]) and not is_classifier:
-            for modality in transformer.modality_config:
-                require("kind of input", modality, ("text",))
+            require("model_type", model.model_type, ("SentenceTransformer",))
+            check_transformer(transformer, "feature-extraction", uses_chat_template=False)
+            if rest:
+                read_file(folder / modules[2].path / "config.json", NormalizeFile)  # Only to check it.
             mode = read_mode(read_json(folder / modules[1].path / "config.json"), config)
-            return Pooling(task="embed", mode=mode, normalise=bool(rest), **common)
+            return Pooling(task="embed", mode=mode, normalise=bool(rest), truncate_dim=model.truncate_dim, **common)
         case ["Transformer", "LogitScore"] if not config.encoder:
-            tokens = read_answer_tokens(folder / modules[1].path / "config.json", config)
-            sigmoid = has_sigmoid(config_json, model)
-            return Pooling(task="rerank", mode="lasttoken", sigmoid=sigmoid, answer_tokens=tokens, **common)
+            check_transformer(transformer, "text-generation", uses_chat_template)
+            answer_tokens = read_answer_tokens(folder / modules[1].path / "config.json", config)
         case [] | ["Transformer"] if is_classifier:
-            with explain_config_errors():
-                require("number of labels", len(config_json.get("id2label", DEFAULT_LABELS)), (1,))
-            mode = "cls" if config.encoder else "lasttoken"
-            return Pooling(task="rerank", mode=mode, sigmoid=has_sigmoid(config_json, model), **common)
+            check_transformer(transformer, "sequence-classification", uses_chat_template)
+            require("number of labels", count_labels(config_json), (1,))
+            answer_tokens = ()
         case []:
             raise StartError(f"{folder} has no modules.json, which tells how an encoder's embeddings are pooled.")
         case names:
             supported = "After the Transformer may come Pooling and then Normalize, or LogitScore."
             raise StartError(f"This model's modules, {', '.join(names)}, are not supported. {supported}")
+    require("model_type, as a reranker", model.model_type, ("CrossEncoder",))
+    return Pooling(
+        task="rerank",
+        mode="cls" if config.encoder else "lasttoken",
+        sigmoid=has_sigmoid(config_json, model),
+        uses_chat_template=uses_chat_template,
+        answer_tokens=answer_tokens,
+        **common,
+    )
 
 
 def read_modules(folder: Path) -> list[Module]:
@@ -116,22 +165,77 @@ def read_modules(folder: Path) -> list[Module]:
 
 
 def read_file(path: Path, kind: type[T]) -> T:
+    return convert_file(path, read_json(path), kind)
+
+
+def convert_file(path: Path, fields: Fields, kind: type[T]) -> T:
     try:
-        return msgspec.convert(read_json(path), kind)
+        return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        raise StartError(f"{path} is not valid: {error}") from None
+        raise StartError(f"{path} has a value that is not valid, or not supported: {error}") from None
+
+
+def read_transformer_file(folder: Path) -> TransformerFile:
+    """The library passes each of the file's keys to its module, so a key that we do not know is refused."""
+    paths = [folder / f"sentence_{name}_config.json" for name in TRANSFORMER_FILE_NAMES]
+    path = next(filter(read_json, paths), paths[0])
+    fields = {ARGUMENT_GROUPS.get(key, key): value for key, value in read_json(path).items()}
+    for key, value in fields.items():
+        if key in ARGUMENT_GROUPS.values():
+            honoured = TokenizerConfig.__struct_fields__ if key == "processor_kwargs" else ()
+            for argument in convert_file(path, value or {}, dict[str, Any]):
+                require(f"argument in {key}", argument, {*HARMLESS_ARGUMENTS, *honoured})
+        elif value:
+            require(f"key in {path.name}", key, {*HARMLESS_KEYS, *TransformerFile.__struct_fields__})
+    return convert_file(path, fields, TransformerFile)
+
+
+def check_transformer(file: TransformerFile, task: str, uses_chat_template: bool) -> None:
+    """Refuses a Transformer module that takes another input, or gives another output, than is usual for the task."""
+    output, output_name = TASK_OUTPUTS[task]
+    require("transformer_task", file.transformer_task, (task,))
+    require("module_output_name", file.module_output_name, (None, output_name))
+    for name, modality in file.modality_config.items():
+        require("kind of input", name, ("text", "message") if uses_chat_template else ("text",))
+        require("method", modality.method, ("forward",))
+        require("method_output_name", modality.method_output_name, (output,))
+        require("message format", modality.format, ("flat", "auto"))
+
+
+def read_text_handling(folder: Path, transformer: TransformerFile, model: ModelFile, config: ModelConfig) -> Fields:
+    """The fields of `Pooling` that say how a text becomes tokens."""
+    path = folder / "tokenizer_config.json"
+    length = {"model_max_length": transformer.max_seq_length} if transformer.max_seq_length else {}
+    tokenizer = convert_file(
+        path, {**read_json(path), **length, **(transformer.processor_kwargs or {})}, TokenizerConfig
+    )
+    # The library gives every embedder these two prompts, which are empty unless the model has its own.
+    prompts = {"query": "", "document": ""} | {name: text or "" for name, text in model.prompts.items()}
+    require("default_prompt_name", model.default_prompt_name, (None, *prompts))
+    return {
+        "max_length": int(min(tokenizer.model_max_length or config.context, config.context)),
+        "prompt": prompts.get(model.default_prompt_name or "", ""),
+        "prompts": prompts,
+        "lower_case": transformer.do_lower_case,
+        "truncation_side": tokenizer.truncation_side,
+    }
 
 
 def read_mode(fields: Fields, config: ModelConfig) -> PoolingMode:
-    """Older files have a flag for each mode."""
+    """Older files have a flag for each mode. A file that names no mode means the mean."""
+    if not fields:
+        raise StartError("This model's Pooling module has no config.json.")
     flags = [name.removeprefix("pooling_mode_") for name in fields if name.startswith("pooling_mode_") and fields[name]]
-    modes = fields.get("pooling_mode") or [OLDER_MODE_NAMES.get(flag, flag) for flag in flags]
-    if not modes:
-        raise StartError("This model's Pooling module has no config.json that names its mode.")
+    modes = fields.get("pooling_mode") or [OLDER_MODE_NAMES.get(flag, flag) for flag in flags] or "mean"
     mode: Any = " and ".join(map(str, modes)) if isinstance(modes, list) else modes
     require("pooling mode", mode, ("cls", "mean") if config.encoder else ("lasttoken",))
     require("include_prompt", fields.get("include_prompt", True), (True,))
     return cast(PoolingMode, mode)
+
+
+def count_labels(config_json: Fields) -> Any:
+    with explain_config_errors():
+        return config_json.get("num_labels") or len(config_json.get("id2label") or ()) or DEFAULT_LABELS
 
 
 def read_answer_tokens(path: Path, config: ModelConfig) -> tuple[int, ...]:
@@ -151,9 +255,9 @@ def has_sigmoid(config_json: Fields, model: ModelFile) -> bool:
             or config_json.get("sbert_ce_default_activation_function")
             or SIGMOID
         )
-        name: str = path.rpartition(".")[2]
-    require("activation_fn", name, (SIGMOID, "Identity"))
-    return name == SIGMOID
+        name: str = path.rpartition(".")[2] if path.startswith("torch.") else path
+    require("activation_fn", name, ("Sigmoid", "Identity"))
+    return name == "Sigmoid"
 
 
 def check_pooling_settings(settings: Settings) -> None:

@@ -1,13 +1,25 @@
-"""Embedders and rerankers with random weights, in the files that sentence-transformers reads."""
+"""Embedders and rerankers with random weights, and how to run them here and in sentence-transformers."""
 
+import itertools
 import json
+from array import array
 
 import torch
 import transformers
+from msgspec import Raw, msgpack
 from tokenizers import Tokenizer, processors
 
+from chairlift.engine.encoded import PackedRequest
+from chairlift.engine.messages import GenerateTask
+from chairlift.engine.runner.pooling.startup import start_pooling_runner
+from chairlift.engine.scheduling.scheduler import Scheduler
+from chairlift.engine.settings import Settings
+from chairlift.engine.text.pooling_prompts import PoolingPromptEncoder
+from chairlift.engine.text.vocabulary import load_tokenizer
+from chairlift.engine.weights.checkpoint import read_checkpoint
 from tests.support.checkpoints import END, START, edit_json, save_tokenizer
 
+QUERY = "What is a lift?"
 SHAPE = {
     "vocab_size": 260,
     "hidden_size": 48,
@@ -102,3 +114,51 @@ def save_reranker_files(folder):
     model = {"model_type": "CrossEncoder", "prompts": {"query": "Judge."}, "default_prompt_name": "query"}
     (folder / "sentence_bert_config.json").write_text(json.dumps(transformer))
     (folder / "config_sentence_transformers.json").write_text(json.dumps(model))
+
+
+class LocalPooler:
+    """The real tokenizer, scheduler and runner in one process."""
+
+    def __init__(self, folder, **settings):
+        settings = Settings.checked(model=folder, **{"device": "cpu"} | settings)
+        checkpoint = read_checkpoint(folder)
+        self.task = checkpoint.task
+        self._encoder = PoolingPromptEncoder(checkpoint, load_tokenizer(folder), settings)
+        self._runner, capacity = start_pooling_runner(checkpoint, settings)
+        self.scheduler = Scheduler(capacity, settings, lambda event, **_: None, run_ahead=False)
+        self._clock = itertools.count()
+
+    def add(self, texts, **options):
+        """Their requests are numbered from 1."""
+        options |= {"task": self.task} | ({"query": QUERY} if self.task == "rerank" else {})
+        for number, text in enumerate(texts, start=1):
+            task = GenerateTask(number, Raw(msgpack.encode(text)), Raw(msgpack.encode(options)), seed=0)
+            self.scheduler.add(PackedRequest.pack(self._encoder.encode(task)), next(self._clock))
+
+    def launch(self):
+        if step := self.scheduler.schedule(next(self._clock)):
+            self._runner.launch(step)
+        return step
+
+    def finish(self):
+        """The answers, by request."""
+        pooled = {}
+        while self.scheduler.in_flight or self.launch():
+            (result,) = self._runner.collect(wait=True)
+            pooled |= self.scheduler.commit(result, next(self._clock)).pooled
+        assert not self.scheduler.cache.pool.held
+        return {number: array("f", values).tolist() for number, values in pooled.items()}
+
+    def pool(self, texts, **options):
+        self.add(texts, **options)
+        pooled = self.finish()
+        return torch.tensor([pooled[number] for number in range(1, len(texts) + 1)])
+
+
+def reference(folder, task, texts, query=QUERY):
+    from sentence_transformers import CrossEncoder, SentenceTransformer  # It takes seconds to import.
+
+    if task == "embed":
+        return SentenceTransformer(str(folder), device="cpu").encode(texts, convert_to_tensor=True)
+    pairs = [(query, text) for text in texts]
+    return CrossEncoder(str(folder), device="cpu").predict(pairs, convert_to_tensor=True)[:, None]

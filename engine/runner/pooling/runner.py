@@ -4,11 +4,13 @@ from collections import deque
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from msgspec import UNSET
 from numpy.typing import NDArray
 from torch import Tensor
 
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import NewRequest, Step, StepResult
+from chairlift.engine.protocol import Options
 from chairlift.engine.runner.grammars import Grammars
 from chairlift.engine.runner.step_marks import StepMarks
 from chairlift.engine.weights.pooling_config import Pooling
@@ -71,16 +73,20 @@ class PoolingRunner:
         result.tokens = [[] for _ in in_flight.step.chunks]
         for (chunk, new), values in zip(in_flight.ending.items(), in_flight.output, strict=True):
             if np.isfinite(values).all():
-                result.pooled[chunk] = self._answer(values[: new.options.dimensions or None])
+                result.pooled[chunk] = self._answer(values, new.options)
             else:
                 result.broken.append(chunk)
                 result.failures[new.request] = NOT_FINITE.as_event(None)
         return result
 
-    def _answer(self, output: NDArray[np.float32]) -> bytes:
-        values = output.astype(np.float64)
-        if self._pooling.normalise:
+    def _answer(self, output: NDArray[np.float32], options: Options) -> bytes:
+        pooling = self._pooling
+        values = output[: options.dimensions or None].astype(np.float64)
+        normalise = pooling.normalise if options.use_activation is UNSET else options.use_activation
+        if normalise and pooling.task == "embed":
             values /= max(np.sqrt(np.square(values).sum()), SMALLEST_LENGTH)
-        if self._pooling.sigmoid:
+        if not options.dimensions:
+            values = values[: pooling.truncate_dim]
+        if pooling.sigmoid and options.use_activation is not False:
             values = np.exp(-np.logaddexp(0, -values))  # This form cannot overflow.
         return values.astype("<f4").tobytes()

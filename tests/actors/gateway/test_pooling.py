@@ -1,9 +1,11 @@
+import base64
 import json
 import math
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pytest
 
@@ -58,11 +60,48 @@ def test_documents_come_back_best_first(reranker):
     assert answer["results"] == [{"index": best[0], "relevance_score": scores[best[0]]}]
 
 
-def test_a_long_document_is_cut_only_if_asked_and_keeps_the_templates_end(reranker):
-    assert post(reranker, "/v1/rerank", query="q", documents=["x" * 200])[0] == 400
-    _, answer = post(reranker, "/v1/rerank", query="q", documents=["x" * 200], max_tokens_per_doc=4000)
+@pytest.mark.parametrize("route", ["/rerank", "/v1/rerank", "/v2/rerank"])
+def test_a_long_document_is_truncated_unless_that_is_turned_off_and_keeps_the_templates_end(reranker, route):
+    body = {"query": "q", "documents": ["x" * 200]}
     fitting = "x" * (128 - len("<system>Judge.\n<query>q\n<document>\nRelevant?"))
-    assert [answer["results"][0]["relevance_score"]] == reranker.rerank("q", [fitting])
+    for fields in ({}, {"max_tokens_per_doc": 4000}):
+        _, answer = post(reranker, route, **body, **fields)
+        assert [answer["results"][0]["relevance_score"]] == reranker.rerank("q", [fitting])
+    assert post(reranker, route, **body, truncation=False)[0] == 400
+
+
+@pytest.mark.parametrize("names", [("text_1", "text_2"), ("queries", "documents"), ("data_1", "data_2")], ids=str)
+def test_vllms_score_takes_one_query_or_one_for_each_document(reranker, names):
+    def scores(route, *texts, **fields):
+        _, answer = post(reranker, route, **dict(zip(names, texts, strict=True)), **fields)
+        return [each["score"] for each in answer["data"]]
+
+    assert scores("/score", "Lifts?", TEXTS) == reranker.rerank("Lifts?", TEXTS)
+    assert scores("/v1/score", ["a", "b"], ["c", "d"]) == reranker.rerank("a", ["c"]) + reranker.rerank("b", ["d"])
+    instructed = scores("/score", "a", "c", chat_template_kwargs={"instruction": "Rate."})
+    assert instructed == reranker.rerank("a", ["c"], instruction="Rate.") != reranker.rerank("a", ["c"])
+    assert post(reranker, "/score", **dict(zip(names, (["a", "b"], TEXTS), strict=True)))[0] == 400
+
+
+def test_coheres_embed_truncates_and_answers_in_each_type_that_is_asked_for(embedder):
+    from sentence_transformers.util import quantize_embeddings
+
+    text = "abcdefg" * 30
+    start, end = embedder.embed([text[:126], text[-126:]])
+    types = ["float", "binary", "ubinary"]
+    _, answer = post(embedder, "/v2/embed", texts=[text], input_type="search_document", embedding_types=types)
+    bits = {name: quantize_embeddings(np.array([start]), name).tolist() for name in types[1:]}
+    assert answer["embeddings"] == {"float": [start]} | bits
+    assert post(embedder, "/v2/embed", texts=[text], truncate="START")[1]["embeddings"] == {"float": [end]}
+    assert post(embedder, "/v2/embed", texts=[text], truncate="NONE")[0] == 400
+
+
+def test_vllms_pooling_route_and_its_encodings_give_the_embedding(embedder):
+    (expected,) = embedder.embed(TEXTS[:1])
+    assert post(embedder, "/pooling", input=TEXTS[0], task="embed")[1]["data"][0]["data"] == expected
+    fields = {"encoding_format": "base64", "embed_dtype": "float16", "endianness": "big", "a_proxys_hint": 1}
+    _, answer = post(embedder, "/v1/embeddings", input=TEXTS[0], **fields)
+    assert base64.b64decode(answer["data"][0]["embedding"]) == np.array(expected, ">f2").tobytes()
 
 
 @pytest.mark.parametrize(
@@ -74,7 +113,8 @@ def test_a_long_document_is_cut_only_if_asked_and_keeps_the_templates_end(rerank
         ({"input": [260]}, "input"),
         ({"input": "a", "dimensions": 49}, "dimensions"),
         ({"input": "a", "encoding_format": "hex"}, "encoding_format"),
-        ({"input": "a", "n": 2}, "n"),
+        ({"input": "a", "padding": "max_length"}, "padding"),
+        ({"messages": [{"role": "user", "content": "a"}]}, "messages"),
         ({"input": "a", "stream": True}, "stream"),
     ],
 )

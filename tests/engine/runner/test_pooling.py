@@ -1,77 +1,30 @@
 """The real tokenizer, scheduler and runner in one process, against sentence-transformers."""
 
-import itertools
-from array import array
+import functools
 
 import pytest
 import torch
-from msgspec import Raw, msgpack
 
 from chairlift import RequestError, StartError
 from chairlift.actors.runtime.downloads import find_model
-from chairlift.engine.encoded import PackedRequest
-from chairlift.engine.messages import GenerateTask
-from chairlift.engine.runner.pooling.startup import start_pooling_runner
-from chairlift.engine.scheduling.scheduler import Scheduler
-from chairlift.engine.settings import Settings
-from chairlift.engine.text.pooling_prompts import PoolingPromptEncoder
-from chairlift.engine.text.vocabulary import load_tokenizer
 from chairlift.engine.weights.checkpoint import read_checkpoint
-from tests.support.checkpoints import edit_json
+from tests.support.checkpoints import END, START, edit_json
 from tests.support.engines import SLOW_IF_INTERPRETED, SLOW_TRITON, TRITON
-from tests.support.pooling import MEAN, POOLING, POOLING_MODELS, save_modules, save_pooling_model
+from tests.support.pooling import (
+    MEAN,
+    POOLING,
+    POOLING_MODELS,
+    QUERY,
+    LocalPooler,
+    reference,
+    save_modules,
+    save_pooling_model,
+)
 
-QUERY = "What is a lift?"
 SENTENCE = "A chairlift carries skiers up the mountain, four at a time. "
 TEXTS = ["Snow.", SENTENCE, "Über die Brücke fährt ein Zug", SENTENCE + "Brr."]
 PUBLISHED = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"]
 slow = pytest.mark.slow
-
-
-class LocalPooler:
-    def __init__(self, folder, **settings):
-        settings = Settings.checked(model=folder, **{"device": "cpu"} | settings)
-        checkpoint = read_checkpoint(folder)
-        self.task = checkpoint.task
-        self._encoder = PoolingPromptEncoder(checkpoint, load_tokenizer(folder), settings)
-        self._runner, capacity = start_pooling_runner(checkpoint, settings)
-        self.scheduler = Scheduler(capacity, settings, lambda event, **_: None, run_ahead=False)
-        self._clock = itertools.count()
-
-    def add(self, texts, **options):
-        """Their requests are numbered from 1."""
-        options |= {"task": self.task} | ({"query": QUERY} if self.task == "rerank" else {})
-        for number, text in enumerate(texts, start=1):
-            task = GenerateTask(number, Raw(msgpack.encode(text)), Raw(msgpack.encode(options)), seed=0)
-            self.scheduler.add(PackedRequest.pack(self._encoder.encode(task)), next(self._clock))
-
-    def launch(self):
-        if step := self.scheduler.schedule(next(self._clock)):
-            self._runner.launch(step)
-        return step
-
-    def finish(self):
-        """The answers, by request."""
-        pooled = {}
-        while self.scheduler.in_flight or self.launch():
-            (result,) = self._runner.collect(wait=True)
-            pooled |= self.scheduler.commit(result, next(self._clock)).pooled
-        assert not self.scheduler.cache.pool.held
-        return {number: array("f", values).tolist() for number, values in pooled.items()}
-
-    def pool(self, texts, **options):
-        self.add(texts, **options)
-        pooled = self.finish()
-        return torch.tensor([pooled[number] for number in range(1, len(texts) + 1)])
-
-
-def reference(folder, task, texts):
-    from sentence_transformers import CrossEncoder, SentenceTransformer  # It takes seconds to import.
-
-    if task == "embed":
-        return SentenceTransformer(str(folder), device="cpu").encode(texts, convert_to_tensor=True)
-    pairs = [(QUERY, text) for text in texts]
-    return CrossEncoder(str(folder), device="cpu").predict(pairs, convert_to_tensor=True)[:, None]
 
 
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=slow), pytest.param(TRITON, marks=SLOW_TRITON)])
@@ -106,12 +59,12 @@ def test_an_aborted_text_gets_no_answer_and_changes_no_other(name, aborted, tmp_
     """The first text is in the running step. The second has a row but does not fit in it, and the third has no row."""
     pooler = LocalPooler(save_pooling_model(name, tmp_path), max_num_batched_tokens=128, max_num_seqs=2, policy="fcfs")
     texts = [list(range(first, first + 90)) for first in range(2, 6)]
-    pooler.add(texts)
+    pooler.add(texts, add_special_tokens=False)
     assert pooler.launch().chunks[0][1] == 90
     for request in aborted:
         assert pooler.scheduler.abort(request)
     answers = pooler.finish()
-    expected = dict(enumerate(pooler.pool(texts).tolist(), start=1))
+    expected = dict(enumerate(pooler.pool(texts, add_special_tokens=False).tolist(), start=1))
     assert answers == {request: values for request, values in expected.items() if request not in aborted}
 
 
@@ -135,11 +88,64 @@ def test_an_encoder_in_16_bits_on_the_triton_kernels_agrees_with_the_cpu(name, q
 @pytest.mark.parametrize("name", [pytest.param("bert-mean"), pytest.param("qwen3-last", marks=slow)])
 def test_a_text_may_fill_the_context_and_a_longer_one_is_cut_only_if_asked(name, tmp_path):
     pooler = LocalPooler(save_pooling_model(name, tmp_path))
+    pool = functools.partial(pooler.pool, add_special_tokens=False)
     ids = list(range(2, 200))
-    assert torch.equal(pooler.pool([ids], truncate_prompt_tokens=-1), pooler.pool([ids[:128]]))
-    assert torch.equal(pooler.pool([ids], truncate_prompt_tokens=9, truncation_side="left"), pooler.pool([ids[-9:]]))
-    with pytest.raises(RequestError, match="128 tokens, and it has 129"):
-        pooler.pool([ids[:129]])
+    assert torch.equal(pool([ids], truncate_prompt_tokens=-1), pool([ids[:128]]))
+    assert torch.equal(pool([ids], truncate_prompt_tokens=9, truncation_side="left"), pool([ids[-9:]]))
+    with pytest.raises(RequestError, match=r"128 tokens, and it has 129\. .* --truncate-prompt-tokens -1"):
+        pool([ids[:129]])
+    with pytest.raises(RequestError, match=r"it has 100,000 characters\. .* --truncate-prompt-tokens -1"):
+        pool(["a" * 100_000])
+
+
+def test_the_servers_truncation_is_a_default_that_a_request_can_change(tmp_path):
+    pooler = LocalPooler(save_pooling_model("bert-mean", tmp_path), truncate_prompt_tokens=12)
+    text = "a" * 200
+    assert torch.equal(pooler.pool([text]), pooler.pool([text[:10]]))
+    assert torch.equal(pooler.pool([text], truncate_prompt_tokens=-1), pooler.pool([text[:126]], truncation=False))
+    with pytest.raises(RequestError, match="too long"):
+        pooler.pool([text], truncation=False)
+    with pytest.raises(StartError, match="at least 5"):
+        LocalPooler(tmp_path, truncate_prompt_tokens=0)
+
+
+def test_token_ids_are_run_only_if_they_have_the_tokenizers_special_tokens(tmp_path):
+    pooler = LocalPooler(save_pooling_model("bert-mean", tmp_path))
+    own = [START, *b"Snow fell", END]
+    assert torch.equal(pooler.pool([own]), pooler.pool(["Snow fell"]))
+    assert torch.equal(pooler.pool([own], truncate_prompt_tokens=6), pooler.pool(["Snow"]))
+    for foreign in (own[1:], own[:-1], [START], [90_000] * 1000):
+        with pytest.raises(RequestError, match="check_embedding_ctx_length=False"):
+            pooler.pool([foreign])
+
+
+def test_where_the_tokenizer_adds_no_special_token_a_request_must_say_that_its_ids_are_the_models(tmp_path):
+    edit_json(save_pooling_model("bert-mean", tmp_path) / "tokenizer.json", post_processor=None)
+    pooler = LocalPooler(tmp_path)
+    with pytest.raises(RequestError, match="check_embedding_ctx_length=False"):
+        pooler.pool([list(b"Snow")])
+    assert torch.equal(pooler.pool([list(b"Snow")], add_special_tokens=False), pooler.pool(["Snow"]))
+
+
+@slow
+@pytest.mark.parametrize("name", ["bert-cross", "qwen3-yes-no"])
+def test_the_query_and_each_document_have_limits_of_their_own(name, tmp_path):
+    """The tokenizer has a token for each byte, so the second limit falls inside the ü."""
+    pooler = LocalPooler(save_pooling_model(name, tmp_path), dtype="float32")
+    documents = ["A lift.", "Auf der Brücke"]
+    assert torch.equal(pooler.pool(documents, max_tokens_per_doc=len(QUERY)), pooler.pool(documents))
+    expected = reference(tmp_path, "rerank", ["A lift.", "Auf der Br"], query=QUERY[:4])
+    actual = pooler.pool(documents, max_tokens_per_query=4, max_tokens_per_doc=11)
+    torch.testing.assert_close(actual, expected, atol=2e-3, rtol=0)
+
+
+def test_without_its_activation_a_score_is_the_logit_and_an_embedding_is_not_normalised(tmp_path):
+    reranker = LocalPooler(save_pooling_model("bert-cross", tmp_path / "reranker"))
+    torch.testing.assert_close(reranker.pool(TEXTS, use_activation=False).sigmoid(), reranker.pool(TEXTS))
+    embedder = LocalPooler(save_pooling_model("bert-mean", tmp_path / "embedder"))
+    plain = embedder.pool(TEXTS, use_activation=False)
+    assert plain.norm(dim=1).min() > 2
+    torch.testing.assert_close(torch.nn.functional.normalize(plain), embedder.pool(TEXTS))
 
 
 def test_what_cannot_be_run_exactly_is_refused_by_name(tmp_path):
