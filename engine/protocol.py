@@ -71,6 +71,11 @@ class Options(Struct, frozen=True):
     dimensions: Annotated[int, Meta(ge=1)] | UnsetType = UNSET  # Of an embedding.
     query: str | UnsetType = UNSET  # What a reranker compares the prompt with.
     instruction: str | UnsetType = UNSET  # In place of an embedder's or a reranker's default prompt.
+    input_type: Name | UnsetType = UNSET  # The name of one of an embedder's own prompts, such as "query".
+    truncation: bool | UnsetType = UNSET  # Whether an embedder or a reranker truncates input that is too long.
+    max_tokens_per_query: Annotated[int, Meta(ge=0)] | UnsetType = UNSET  # 0 is no limit.
+    max_tokens_per_doc: Annotated[int, Meta(ge=0)] | UnsetType = UNSET
+    use_activation: bool | UnsetType = UNSET  # Whether an embedding is normalised, or a score is activated.
     priority: Priority = 0
     deadline_seconds: Deadline | None = None
     cache_salt: Name = ""
@@ -87,7 +92,18 @@ class Options(Struct, frozen=True):
         return self.answer_field if has_form and self.tool_choice in ("auto", "none") else "tools"
 
 
-POOLING_OPTIONS = frozenset({"task", "dimensions", "query", "instruction"})
+POOLING_OPTIONS = frozenset({
+    "task", "dimensions", "query", "instruction", "input_type", "truncation", "max_tokens_per_query",
+    "max_tokens_per_doc", "use_activation",
+})  # fmt: skip
+COMMON_POOLING_OPTIONS = {
+    "instruction", "truncation", "truncate_prompt_tokens", "truncation_side", "use_activation", "priority",
+    "deadline_seconds", "cache_salt",
+}  # fmt: skip
+OPTIONS_BY_POOLING_TASK = {
+    "embed": COMMON_POOLING_OPTIONS | {"dimensions", "add_special_tokens", "input_type"},
+    "rerank": COMMON_POOLING_OPTIONS | {"query", "max_tokens_per_query", "max_tokens_per_doc"},
+}
 
 Resume = list[int | list[int] | None]
 """The option `resume`: the ids of the only choice, or an entry for each choice.

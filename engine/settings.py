@@ -141,6 +141,11 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2)] | None, "The most tokens in a prompt and its answer. Default: the model's limit."
     ] = None
+    truncate_prompt_tokens: Annotated[
+        Annotated[int, Meta(ge=-1)] | None,
+        "Truncate the input of an embedder or a reranker to this many tokens, or with -1 to what fits. "
+        "Default: input that is too long is refused.",
+    ] = None
     max_num_seqs: Annotated[
         Annotated[int, Meta(ge=1, le=4096)] | None, "The most requests in a step. Default: 64 on a CPU, 256 on a GPU."
     ] = None

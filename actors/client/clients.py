@@ -16,7 +16,7 @@ import uvloop
 from chairlift.actors.client.connection import CLOSED, Connection, encode_field, encode_options, encode_request
 from chairlift.actors.client.decoding import EventDecoder
 from chairlift.actors.client.inbox import Inbox
-from chairlift.actors.client.pooling import EmbedOptions, PoolingOptions, pool_each
+from chairlift.actors.client.pooling import EmbedOptions, RerankOptions, pool_each
 from chairlift.actors.client.progress import progress_bar
 from chairlift.actors.client.retry import retry_while_overloaded
 from chairlift.engine.errors import RequestError
@@ -154,7 +154,7 @@ class AsyncClient:
         """An embedding for each text, or for each list of token ids."""
         return await pool_each(self.events, "texts", texts, {"task": "embed", **options})
 
-    async def rerank(self, query: str, documents: Iterable[str], **options: Unpack[PoolingOptions]) -> list[float]:
+    async def rerank(self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]) -> list[float]:
         """A score for each document, in their order. A higher one is more relevant."""
         scores = await pool_each(self.events, "documents", documents, {"task": "rerank", "query": query, **options})
         return [score for (score,) in scores]
@@ -277,7 +277,7 @@ class Client:
     def embed(self, texts: Iterable[str | Sequence[int]], **options: Unpack[EmbedOptions]) -> list[list[float]]:
         return self._wait(self._client.embed(texts, **options))
 
-    def rerank(self, query: str, documents: Iterable[str], **options: Unpack[PoolingOptions]) -> list[float]:
+    def rerank(self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]) -> list[float]:
         return self._wait(self._client.rerank(query, documents, **options))
 
     def _wait(self, call: Coroutine[Any, Any, T]) -> T:

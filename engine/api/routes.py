@@ -12,6 +12,11 @@ DIALECTS: dict[str, Dialect] = {
     "/v1/responses": responses.DIALECT,
     "/v1/messages": messages.DIALECT,
     "/v1/embeddings": pooling.EMBEDDINGS,
+    "/v2/embed": pooling.COHERE_EMBED,
+    "/pooling": pooling.POOLING,
+    "/score": pooling.SCORE,
+    "/v1/score": pooling.SCORE,
+    "/rerank": pooling.RERANK,
     "/v1/rerank": pooling.RERANK,
     "/v2/rerank": pooling.RERANK,  # Where Cohere's newer client sends it.
 }
