@@ -124,6 +124,8 @@ class AsyncClient:
         if isinstance(prompts, str):
             raise RequestError.invalid("prompts", "it is one string, not a list of prompts")
         prompts = list(prompts)
+        if prompts and isinstance(prompts[0], Mapping | int):
+            raise RequestError.invalid("prompts", "it is one prompt, not a list of prompts. Pass it to generate.")
         if each is not None and len(each) != len(prompts):
             raise RequestError.invalid("each", f"it has {len(each)} entries for {len(prompts)} prompts")
         common = {}
@@ -184,6 +186,8 @@ class AsyncClient:
         return Inbox()
 
     def _command(self, kind: type[Tokenize], id: RequestId, prompt: Prompt, options: Mapping[str, Any]) -> Tokenize:
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
+            raise RequestError.invalid("prompt", "it is a list of prompts. Pass such a list to generate_many.")
         options = dict(options)
         names: dict[str, Any] = {name: encode_field(name, options.pop(name, None) or "") for name in ENVELOPE}
         encoded_prompt, encoded_options = encode_request(prompt, options)

@@ -18,6 +18,7 @@ from chairlift.actors.runtime.keys import socket_options
 from chairlift.actors.runtime.transport import ENDPOINT_FORMS, NOBLOCK, Reader, Socket, open_socket
 from chairlift.engine.errors import ChairliftError, RequestError
 from chairlift.engine.protocol import MAX_MESSAGE_BYTES, Cancel, Command, ErrorCode, Event, Failure, RequestId, is_final
+from chairlift.engine.settings import DEFAULT_ENDPOINT
 
 Sink = Callable[[Event], None]
 ENVELOPE_BYTES = 4096  # Left for a command's other fields.
@@ -29,6 +30,7 @@ READ_SECONDS = 0.02
 # The engine is silent if this many checks in a row have heard nothing. A clock would also count our own pauses.
 SILENT_CHECKS = 10
 CLOSED = "The client is closed."
+USE_ZEROMQ = f"Give the server's ZeroMQ address, which is {DEFAULT_ENDPOINT} unless `serve` was given --bind."
 FORKED = "This client belongs to the process that made it. After fork(), make a new one: Client(client.endpoint)."
 
 
@@ -46,7 +48,13 @@ def encode_field(name: str, value: Any) -> Raw:
         raise RequestError.invalid(name, error) from None
 
 
+def is_pydantic_class(value: Any) -> bool:
+    return isinstance(value, type) and hasattr(value, "model_json_schema")
+
+
 def plain_value(value: Any) -> Any:
+    if is_pydantic_class(value):
+        return value.model_json_schema()
     if not hasattr(value, "tolist"):  # As NumPy's and torch's values have.
         raise TypeError(f"a {type(value).__name__} cannot be sent")
     return value.tolist()
@@ -54,6 +62,8 @@ def plain_value(value: Any) -> Any:
 
 def encode_options(options: Mapping[str, Any]) -> dict[str, Raw]:
     """Each by itself, so that an error can name it."""
+    if is_pydantic_class(model := options.get("response_format")):
+        options = {**options, "response_format": {"type": "json_schema", "json_schema": {"schema": model}}}
     return {name: encode_field(name, value) for name, value in options.items()}
 
 
@@ -76,6 +86,8 @@ class Connection:
     """It connects on the first `send`. Only `is_inherited` and `check_process` may be used outside the event loop."""
 
     def __init__(self, endpoint: str, timeout: float, key: str | None, decoder: EventDecoder) -> None:
+        if endpoint.startswith(("http://", "https://")):
+            raise ChairliftError(f"Cannot connect to {endpoint}, which is an HTTP address. {USE_ZEROMQ}")
         if not endpoint.startswith(("tcp://", "ipc://")):
             raise ChairliftError(f"Cannot connect to {endpoint}: {ENDPOINT_FORMS}.")
         self.ids = itertools.count()
@@ -174,7 +186,8 @@ class Connection:
             self._fail_all(f"The engine at {self._endpoint} has gone.")
         else:
             cause = "does not know this key" if self._security else "needs a key (set CHAIRLIFT_KEY)"
-            self._fail_all(f"The server at {self._endpoint} {cause}, or is not a Chairlift engine.", code="denied")
+            problem = f"The server at {self._endpoint} {cause}, or is not a Chairlift engine."
+            self._fail_all(f"{problem} An engine's HTTP port does not speak ZeroMQ.", code="denied")
 
     def _check_later(self) -> None:
         self._next_check = asyncio.get_running_loop().call_later(self._timeout / SILENT_CHECKS, self._check_silence)

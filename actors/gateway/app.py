@@ -25,16 +25,24 @@ from chairlift.actors.gateway.writer import ResponseWriter
 from chairlift.actors.runtime.keys import Keys
 from chairlift.engine.api.dialect import Call, Dialect, status_of
 from chairlift.engine.api.fields import IgnoredFields
-from chairlift.engine.api.json_pieces import Json, LongText
-from chairlift.engine.api.replies import IDS_AT_ONCE, listed_ids
+from chairlift.engine.api.json_pieces import Json, LongList, LongText
+from chairlift.engine.api.replies import IDS_AT_ONCE, listed_ids, token_text
 from chairlift.engine.api.routes import DIALECTS, dialect_of
-from chairlift.engine.api.tokenizing import DetokenizeBody, TokenizeBody, decoded, read_detokenize, read_tokenize
+from chairlift.engine.api.tokenizing import (
+    DetokenizeBody,
+    TokenizeBody,
+    decoded,
+    read_detokenize,
+    read_tokenize,
+    tokenizer_info,
+)
 from chairlift.engine.errors import RequestError, as_request_error
 from chairlift.engine.messages import NO_REQUEST
 from chairlift.engine.protocol import EngineInfo
 
 QUOTED_PATH_LENGTH = 200
 LOADING_POLL_SECONDS = 0.1
+TOKEN_TEXT_BYTES = 64  # Roughly what a short string takes in a list.
 PROMETHEUS_TEXT = [(b"content-type", b"text/plain; version=0.0.4; charset=utf-8")]
 
 
@@ -82,10 +90,12 @@ class Gateway:
         self._routes = [
             *(Route(path, Endpoint(self._generate), methods=["POST"]) for path in DIALECTS),
             Route("/v1/messages/count_tokens", Endpoint(self._count_tokens), methods=["POST"]),
+            Route("/v1/responses/input_tokens", Endpoint(self._count_tokens), methods=["POST"]),
             Route("/v1/models", Endpoint(self._models), methods=["GET"]),
             Route("/v1/models/{name:path}", Endpoint(self._models), methods=["GET"]),
             Route("/tokenize", Endpoint(self._tokenize), methods=["POST"]),
             Route("/detokenize", Endpoint(self._detokenize), methods=["POST"]),
+            Route("/tokenizer_info", Endpoint(self._tokenizer_info), methods=["GET"]),
             Route("/live", Endpoint(self._live), methods=["GET"]),
             Route("/health", Endpoint(self._health), methods=["GET"]),
             Route("/version", Endpoint(self._version), methods=["GET"]),
@@ -164,11 +174,12 @@ class Gateway:
 
     async def _count_tokens(self, request: Request, context: RequestContext) -> None:
         call = await self._read(request, context, lambda body: encoded(context.dialect.read_call(body)))
-        await unless_disconnected(request, self._send_count(call, context))
+        kind = {"object": "response.input_tokens"} if request.scope["path"].endswith("/input_tokens") else {}
+        await unless_disconnected(request, self._send_count(call, kind, context))
 
-    async def _send_count(self, call: Call, context: RequestContext) -> None:
+    async def _send_count(self, call: Call, kind: Json, context: RequestContext) -> None:
         tokens = await context.engine.tokenize(call.prompts[0], **call.options)
-        await context.writer.send_json({"input_tokens": len(tokens.token_ids)})
+        await context.writer.send_json({**kind, "input_tokens": len(tokens.token_ids)})
 
     async def _tokenize(self, request: Request, context: RequestContext) -> None:
         def translate(json: Json) -> TokenizeBody:
@@ -186,9 +197,12 @@ class Gateway:
         async for start in self._translator.turns.paced(range(0, len(listed), IDS_AT_ONCE)):
             ids.fromlist(listed[start : start + IDS_AT_ONCE])
         del listed  # The array takes a tenth of its memory, for as long as the client reads.
-        await context.writer.send_json(
-            {"count": len(ids), "max_model_len": info.max_model_len, "tokens": listed_ids(ids)}
-        )
+        reply = {"count": len(ids), "max_model_len": info.max_model_len, "tokens": listed_ids(ids)}
+        if body.return_token_strs:
+            context.memory.grow(TOKEN_TEXT_BYTES * len(ids))
+            texts = [list(map(token_text, pieces)) async for pieces in pieces_of(ids, context.engine, info)]
+            reply["token_strs"] = LongList(texts)
+        await context.writer.send_json(reply)
 
     async def _detokenize(self, request: Request, context: RequestContext) -> None:
         body = await self._read(request, context, read_detokenize)
@@ -202,6 +216,9 @@ class Gateway:
             context.memory.grow(len(parts[-1]))
         await context.writer.send_json({"prompt": LongText(decoded(parts))})
 
+    async def _tokenizer_info(self, request: Request, context: RequestContext) -> None:
+        await context.writer.send_json(tokenizer_info(await context.engine.info(request.query_params.get("model"))))
+
     async def _models(self, request: Request, context: RequestContext) -> None:
         if name := request.path_params.get("name"):
             await context.writer.send_json(model_object(name, await context.engine.info(name)))
@@ -211,7 +228,7 @@ class Gateway:
                 return
             await asyncio.sleep(LOADING_POLL_SECONDS)
         models = [model_object(name, info) for info in health.engines for name in info.names]
-        await context.writer.send_json({"object": "list", "data": models})
+        await context.writer.send_json({"object": "list", "data": models, "has_more": False})
 
     async def _live(self, request: Request, context: RequestContext) -> None:
         """The engine replaces its own actors, and this process ends with it, so an answer is proof enough."""
@@ -241,7 +258,11 @@ class Gateway:
 
 
 def model_object(name: str, info: EngineInfo) -> Json:
-    return {"id": name, "object": "model", "created": 0, "owned_by": "chairlift", "max_model_len": info.max_model_len}
+    """OpenAI's, Anthropic's and vLLM's clients all ask the same route, so it has the fields of each."""
+    openai = {"id": name, "object": "model", "created": 0, "owned_by": "chairlift"}
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+    parent = info.model if name in info.adapters else None
+    return {**openai, **anthropic, "max_model_len": info.max_model_len, "root": info.model, "parent": parent}
 
 
 async def unless_disconnected(request: Request, answer: Coroutine[Any, Any, None]) -> None:

@@ -23,7 +23,6 @@ UNSUPPORTED: Json = {
     "include_reasoning": True, "logits_processors": [], "logprob_token_ids": [], "previous_input_messages": [],
     "prompt_embeds": None, "repetition_detection": None, "return_prompt_text": False, "return_weight_versions": False,
     "structural_tag": None, "use_beam_search": False, "vllm_xargs": {}, "watermarking": False,
-    "allowed_token_ids": None, "bad_words": [], "return_tokens_as_token_ids": False,
     # vLLM's, for embeddings and scores
     "embed_dtype": "float32", "endianness": "native", "padding": "do_not_pad", "use_activation": True,
     # llama.cpp's

@@ -82,11 +82,14 @@ class HeldChoice:
 class AcceptedPrompt:
     token_ids: "array[int]"
     logprobs: PackedRuns = field(default_factory=PackedRuns)  # Empty unless they were asked for, and have come.
+    ranks: Sequence[int] = ()  # They come with the log-probabilities, from the second token on.
 
     def pack_logprobs(self, delta: Delta) -> Iterator[None]:
         """Moves the prompt's log-probabilities here from the delta, and yields between short stretches of work."""
         logprobs = [None, *(delta.prompt_logprobs or ())]
         tops: Any = delta.prompt_top_logprobs
+        self.ranks = array("i", delta.prompt_ranks or ())
+        delta.prompt_ranks = None
         delta.prompt_logprobs = None
         delta.prompt_top_logprobs = None
         if isinstance(tops, Raw):  # The gateway's client leaves long ones encoded. Each token's stay so.
@@ -126,6 +129,11 @@ def split_runs(token_ids: Sequence[int], logprobs: list[Any] | None, tops: list[
     for start in range(0, len(token_ids), length):
         span = slice(start, start + length)
         yield TokenRun(list(token_ids[span]), logprobs[span] if logprobs else None, tops[span] if tops else None)
+
+
+def token_text(piece: bytes) -> str:
+    """Part of a character is written as escapes, so that different tokens keep different names."""
+    return piece.decode(errors="backslashreplace")
 
 
 def as_run(delta: Delta) -> TokenRun:

@@ -1,4 +1,4 @@
-"""The bodies of `/tokenize` and `/detokenize`, which follow vLLM's."""
+"""The bodies of `/tokenize`, `/detokenize` and `/tokenizer_info`, which follow vLLM's."""
 
 import codecs
 from array import array
@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from chairlift.engine.api.bodies import is_token_ids, read_messages
-from chairlift.engine.api.fields import Fields
+from chairlift.engine.api.fields import Fields, without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.requests import take_options
 from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import EngineInfo
 
 MAX_DETOKENIZED = 1 << 20
 
@@ -18,6 +19,7 @@ class TokenizeBody(NamedTuple):
     model: str | None
     prompt: Any
     options: dict[str, Any]
+    return_token_strs: bool
     ignored_fields: list[str]
 
 
@@ -35,7 +37,8 @@ def read_tokenize(body: Json) -> TokenizeBody:
     if not isinstance(text, str) and not isinstance(messages, list):
         raise RequestError.invalid("prompt", "give a string, or a list of messages as `messages`")
     prompt = text if isinstance(text, str) else read_messages(messages)
-    return TokenizeBody(model, prompt, take_options(fields), fields.ignored)
+    return_token_strs = fields.take("return_token_strs", bool, False)
+    return TokenizeBody(model, prompt, take_options(fields), return_token_strs, fields.ignored)
 
 
 def read_detokenize(body: Json) -> DetokenizeBody:
@@ -51,6 +54,12 @@ def read_detokenize(body: Json) -> DetokenizeBody:
         return DetokenizeBody(model, array("i", ids), fields.ignored)
     except OverflowError:
         raise RequestError.invalid("tokens", "an id is outside the vocabulary") from None
+
+
+def tokenizer_info(info: EngineInfo) -> Json:
+    """vLLM names the transformers class that it uses. This one reads the same file as our tokenizer."""
+    fields = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": info.max_model_len}
+    return without_nulls({**fields, **info.special_tokens, "chat_template": info.chat_template})
 
 
 def decoded(parts: list[bytes]) -> Iterator[str]:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, structs
 from tokenizers import Tokenizer
 
-from chairlift.engine.encoded import Encoded, Tokenized
+from chairlift.engine.encoded import Encoded, TokenFilter, Tokenized
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import GenerateTask, TokenizeTask
 from chairlift.engine.protocol import (
@@ -32,6 +32,7 @@ from chairlift.engine.text.limits import MAX_ENCODED_CHARACTERS, MAX_VALUES, cou
 from chairlift.engine.text.lru_cache import LruCache
 from chairlift.engine.text.options import OptionReader, decode_field
 from chairlift.engine.text.rules import RuleMaker
+from chairlift.engine.text.token_filter import make_token_filter
 from chairlift.engine.text.vocabulary import Vocabulary
 from chairlift.engine.weights.checkpoint import Checkpoint
 
@@ -42,6 +43,7 @@ CHARACTERS_PER_TOKEN = 64  # Text with more than this for each token of the cont
 PIECE_CHARACTERS = 1 << 16
 CUT_TOKENS = 64  # More than a cut between two pieces can add to that count.
 SECTION_CACHE_BYTES = 32 << 20
+MAX_PROMPT_TOP_LOGPROBS = 20 << 18  # They travel in one message, which then has about 70 MB.
 HOW_TO_CALL = {
     "generate": "It generates text. An embedder or a reranker is known by its sentence-transformers files.",
     "embed": "It is an embedder, for /v1/embeddings and client.embed.",
@@ -112,7 +114,11 @@ class PromptEncoder:
         options = structs.replace(options, max_tokens=min(options.max_tokens, context - len(ids)))
         if options.min_tokens > options.max_tokens:
             raise RequestError.invalid("min_tokens", f"it is above max_tokens, which is {options.max_tokens}")
+        if options.prompt_logprobs and len(ids) * options.top_logprobs > MAX_PROMPT_TOP_LOGPROBS:
+            problem = f"a prompt of {len(ids):,} tokens can have at most {MAX_PROMPT_TOP_LOGPROBS // len(ids)} for each"
+            raise too_large("top_logprobs", problem)
         rules = self._rules.make(options, given.schemas_digest, prompt.chat)
+        rules = structs.replace(rules, token_filter=self._token_filter(options))
         choices = resumed_choices(decode_field("resume", given.resume, self._resume_type), options.n)
         finished_counts = [each for each in choices if isinstance(each, int)]
         return Encoded(
@@ -136,6 +142,10 @@ class PromptEncoder:
             raise RequestError.invalid("logit_bias", problem)
         return Options(**{**defaults, **given, "logit_bias": biases})
 
+    def _token_filter(self, options: Options) -> TokenFilter | None:
+        encode = functools.partial(self._encode_text, add_special_tokens=False)
+        return make_token_filter(options, encode, self._checkpoint.config.vocab_size)
+
     def _check_task(self, options: Options) -> None:
         served = self._checkpoint.task
         if options.task != served:
@@ -147,6 +157,7 @@ class PromptEncoder:
             raise RequestError.invalid("options", "a name is given twice")
         self._check_ids("stop_token_ids", options.stop_token_ids)
         self._check_ids("logit_bias", options.logit_bias)
+        self._check_ids("allowed_token_ids", options.allowed_token_ids or ())
         if options.top_logprobs and not (options.logprobs or options.prompt_logprobs):
             raise RequestError.invalid("top_logprobs", "it needs logprobs")
 

@@ -194,6 +194,8 @@ def sample(
     peak = logits[token]
     if options[fields.GIVEN]:
         token = history[length]
+        rank, _ = count_and_mass(logits, 0, width, logits[token])
+        out[fields.RANK] = rank
     else:
         adjusted = logits
         if valid and options[fields.ADJUSTED]:

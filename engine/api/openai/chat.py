@@ -8,8 +8,8 @@ from chairlift.engine.api.fields import Fields, with_field_renamed
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.choices import ChoicesResponder, Runs, listed, with_logprobs
 from chairlift.engine.api.openai.errors import error_body
-from chairlift.engine.api.openai.requests import take_options, take_reply_form
-from chairlift.engine.api.replies import HeldChoice, TokenRun, listed_ids
+from chairlift.engine.api.openai.requests import ReplyForm, TopCount, take_options, take_reply_form
+from chairlift.engine.api.replies import HeldChoice, Reply, TokenRun, listed_ids
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, ToolCall
 
@@ -17,18 +17,28 @@ from chairlift.engine.protocol import Delta, ToolCall
 def read_call(body: Json) -> Call:
     fields = Fields(body)
     model = fields.take("model", str)
-    form = take_reply_form(fields)
+    form = take_reply_form(fields, take_output_tops(fields))
+    shows_reasoning = fields.take("include_reasoning", bool, True)
     messages = read_messages(fields.take("messages", list))
-    options = take_options(fields)
+    options = take_options(fields) | form.logprob_options()
     return Call(
         model=model,
         prompts=[messages],
         options=options,
         stream=form.stream,
-        make_responder=functools.partial(ChatResponder, form),
+        make_responder=functools.partial(ChatResponder, form, shows_reasoning),
         ignored_fields=fields.ignored,
-        needs_vocabulary=bool(options.get("logprobs")),
+        needs_vocabulary="top_logprobs" in options,
     )
+
+
+def take_output_tops(fields: Fields) -> int | None:
+    count: int = fields.take("top_logprobs", TopCount, 0)
+    if fields.take("logprobs", bool):
+        return count
+    if count:
+        raise RequestError.invalid("top_logprobs", "it needs logprobs")
+    return None
 
 
 def chat_error_body(error: RequestError) -> Json:
@@ -40,15 +50,21 @@ class ChatResponder(ChoicesResponder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, form: ReplyForm, shows_reasoning: bool, reply: Reply) -> None:
+        super().__init__(form, reply)
+        self._shows_reasoning = shows_reasoning
+
     def whole(self, choices: list[HeldChoice]) -> Json:
         response = super().whole(choices)
         if self._form.return_token_ids:
             response["prompt_token_ids"] = listed_ids(self._reply.prompts[0].token_ids)
+        if self._form.prompt_tops is not None:
+            response["prompt_logprobs"] = self._prompt_logprobs(prompt=0)
         return response
 
     def _content(self, prompt: int, index: int, delta: Delta, runs: Runs, first: bool) -> Json:
         message: Json = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
-        if delta.reasoning:  # Clients differ in the name that they look for.
+        if delta.reasoning and self._shows_reasoning:  # Clients differ in the name that they look for.
             message["reasoning"] = delta.reasoning
             message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
@@ -68,11 +84,11 @@ class ChatResponder(ChoicesResponder):
     def _logprobs(self, run: TokenRun) -> list[Json]:
         return [
             self._token(token, logprob) | {"top_logprobs": [self._token(*pair) for pair in top_logprobs]}
-            for token, logprob, top_logprobs in with_logprobs(run)
+            for token, logprob, top_logprobs in with_logprobs(run, self._form.output_tops)
         ]
 
     def _token(self, token: int, logprob: float | None) -> Json:
-        return {"token": self._token_text(token), "logprob": logprob, "bytes": list(self._reply.vocabulary[token])}
+        return {"token": self._token_name(token), "logprob": logprob, "bytes": list(self._reply.vocabulary[token])}
 
 
 DIALECT = Dialect(read_call=read_call, error_body=chat_error_body)

@@ -3,6 +3,7 @@
 import itertools
 import json
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from chairlift.engine.api.dialect import WAITING
 from chairlift.engine.api.json_pieces import Json, LongList, Pieces, encode_json
 from chairlift.engine.api.openai.errors import error_body
 from chairlift.engine.api.openai.requests import ReplyForm
-from chairlift.engine.api.replies import HeldChoice, Reply, TokenRun, as_run, listed_ids
+from chairlift.engine.api.replies import HeldChoice, Reply, TokenRun, as_run, listed_ids, token_text
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, TopLogprobs
 
@@ -26,9 +27,10 @@ def listed(runs: Runs, render: Callable[[TokenRun], list[Any]]) -> list[Any] | L
     return LongList(map(render, runs))
 
 
-def with_logprobs(run: TokenRun) -> Iterator[tuple[int, float | None, TopLogprobs]]:
-    """Each token, its log-probability, and the likeliest tokens in its place."""
-    return zip(run.token_ids, run.logprobs or (), run.top_logprobs or itertools.repeat([]), strict=False)
+def with_logprobs(run: TokenRun, top_count: int | None) -> Iterator[tuple[int, float | None, TopLogprobs]]:
+    """Each token, its log-probability, and at most `top_count` of the likeliest tokens in its place."""
+    tops = (top[:top_count] for top in run.top_logprobs or itertools.repeat([]))
+    return zip(run.token_ids, run.logprobs or (), tops, strict=False)
 
 
 class ChoicesResponder(ABC):
@@ -45,6 +47,7 @@ class ChoicesResponder(ABC):
         id = f"{self.id_prefix}-{reply.id}"
         self._header = {"id": id, "created": reply.created, "model": reply.model}
         self._begun: set[int] = set()  # Choices, by their index in the response.
+        self._streamed_tokens: Counter[int] = Counter()  # By the same index, for `continuous_usage`.
 
     def whole(self, choices: list[HeldChoice]) -> Json:
         rendered = LongList([self._choice(each.prompt, each.delta, each.runs)] for each in choices)
@@ -55,7 +58,12 @@ class ChoicesResponder(ABC):
 
     def events(self, prompt: int, delta: Delta) -> Pieces:
         choice = self._choice(prompt, delta, [as_run(delta)])
-        return encode_json({**self._header, "object": self.chunk_object, "choices": [choice]}, b"data: ", b"\n\n")
+        chunk = {**self._header, "object": self.chunk_object, "choices": [choice]}
+        if self._form.continuous_usage:
+            self._streamed_tokens[choice["index"]] += len(delta.token_ids)
+            prompt_tokens = len(self._reply.prompts[prompt].token_ids)
+            chunk["usage"] = token_counts(prompt_tokens, self._streamed_tokens[choice["index"]])
+        return encode_json(chunk, b"data: ", b"\n\n")
 
     def last_events(self) -> bytes:
         if not self._form.include_usage:
@@ -88,9 +96,7 @@ class ChoicesResponder(ABC):
     def _usage(self) -> Json:
         usage = self._reply.usage
         return {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": self._completion_tokens(),
-            "total_tokens": usage.prompt_tokens + self._completion_tokens(),
+            **token_counts(usage.prompt_tokens, self._completion_tokens()),
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": usage.accepted_draft_tokens,
@@ -98,9 +104,35 @@ class ChoicesResponder(ABC):
             },
         }
 
+    def _prompt_logprobs(self, prompt: int) -> LongList:
+        """In vLLM's form: for each place but the first, a map from token ids to their scores."""
+        accepted = self._reply.prompts[prompt]
+        ranks = iter(accepted.ranks)
+        return LongList(
+            [
+                None if logprob is None else self._scores_by_id(token, logprob, next(ranks), top_logprobs)
+                for token, logprob, top_logprobs in with_logprobs(run, self._form.prompt_tops)
+            ]
+            for run in accepted.logprobs
+        )
+
+    def _scores_by_id(self, token: int, logprob: float, rank: int, top_logprobs: TopLogprobs) -> Json:
+        """Clients rely on the prompt's own token coming first."""
+        scores = [(rank, (token, logprob)), *enumerate(top_logprobs, start=1)]
+        return {
+            str(each): {"logprob": value, "rank": place, "decoded_token": self._token_text(each)}
+            for place, (each, value) in scores
+        }
+
+    def _token_name(self, token: int) -> str:
+        return f"token_id:{token}" if self._form.tokens_as_ids else self._token_text(token)
+
     def _token_text(self, token: int) -> str:
-        """Part of a character is written as escapes, so that different tokens keep different names."""
-        return self._reply.vocabulary[token].decode(errors="backslashreplace")
+        return token_text(self._reply.vocabulary[token])
+
+
+def token_counts(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
 def last_chunk(chunk: Json) -> bytes:

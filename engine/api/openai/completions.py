@@ -13,10 +13,10 @@ from chairlift.engine.api.fields import Fields
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.choices import ChoicesResponder, Runs, listed, with_logprobs
 from chairlift.engine.api.openai.errors import error_body
-from chairlift.engine.api.openai.requests import ReplyForm, take_options, take_reply_form
+from chairlift.engine.api.openai.requests import ReplyForm, TopCount, take_options, take_reply_form, take_top_count
 from chairlift.engine.api.replies import Reply, TokenRun
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import MAX_TOP_LOGPROBS, Delta
+from chairlift.engine.protocol import Delta
 
 MAX_PROMPTS = 2048
 DEFAULT_MAX_TOKENS = 16  # As at OpenAI.
@@ -33,11 +33,12 @@ class Echo:
 def read_call(body: Json) -> Call:
     fields = Fields(body)
     model = fields.take("model", str)
-    form = take_reply_form(fields)
+    form = take_reply_form(fields, take_output_tops(fields))
     prompts = read_prompts(fields.remaining.pop("prompt", None))
     echoes = fields.take("echo", bool, False)
-    options = read_logprobs(fields.remaining.pop("logprobs", False), of_prompt=echoes)
-    options |= {"max_tokens": DEFAULT_MAX_TOKENS} | take_options(fields)
+    options = {"max_tokens": DEFAULT_MAX_TOKENS} | take_options(fields) | form.logprob_options()
+    if echoes and form.output_tops is not None:
+        options["prompt_logprobs"] = True
     echo = Echo(texts=texts_of(prompts), only=options["max_tokens"] == 0) if echoes else None
     if echo and echo.only:
         options["max_tokens"] = 1
@@ -48,8 +49,14 @@ def read_call(body: Json) -> Call:
         stream=form.stream,
         make_responder=functools.partial(CompletionResponder, form, echo),
         ignored_fields=fields.ignored,
-        needs_vocabulary=echo is not None or "logprobs" in options,
+        needs_vocabulary=echo is not None or "top_logprobs" in options,
     )
+
+
+def take_output_tops(fields: Fields) -> int | None:
+    """On this route, `logprobs` is the count of top log-probabilities, unless `top_logprobs` is given too."""
+    count = take_top_count(fields, "logprobs")
+    return None if count is None else int(fields.take("top_logprobs", TopCount, count))
 
 
 def read_prompts(prompt: Any) -> list[Any]:
@@ -65,15 +72,6 @@ def read_prompts(prompt: Any) -> list[Any]:
 def texts_of(prompts: list[Any]) -> dict[int, bytes]:
     """A lone surrogate is refused later, with the name of its field."""
     return {index: each.encode(errors="replace") for index, each in enumerate(prompts) if isinstance(each, str)}
-
-
-def read_logprobs(count: Any, of_prompt: bool) -> dict[str, Any]:
-    """On this route, `logprobs` is the count of top log-probabilities."""
-    if count is False:
-        return {}
-    if not isinstance(count, int) or not 0 <= count <= MAX_TOP_LOGPROBS:
-        raise RequestError.invalid("logprobs", f"it must be a whole number from 0 to {MAX_TOP_LOGPROBS}")
-    return {"logprobs": True, "top_logprobs": int(count), "prompt_logprobs": of_prompt}
 
 
 @dataclass(frozen=True)
@@ -101,7 +99,10 @@ class CompletionResponder(ChoicesResponder):
             logprobs: list[float] | None = None if delta.logprobs is None else []
             delta = Delta(0, "", [], delta.index, logprobs=logprobs, finish_reason="length")
             runs = []
-        return super()._choice(prompt, delta, runs)
+        choice = super()._choice(prompt, delta, runs)
+        if self._form.prompt_tops is not None:
+            choice["prompt_logprobs"] = self._prompt_logprobs(prompt)
+        return choice
 
     def _completion_tokens(self) -> int:
         return 0 if self._echo_only else super()._completion_tokens()
@@ -114,7 +115,7 @@ class CompletionResponder(ChoicesResponder):
         if delta.logprobs is None:
             return {"text": text}
         logprobs = {
-            "tokens": listed(runs, self._token_texts),
+            "tokens": listed(runs, lambda run: list(map(self._token_name, run.token_ids))),
             "token_logprobs": listed(runs, lambda run: run.logprobs or []),
             "top_logprobs": listed(runs, self._top_logprobs),
             "text_offset": listed(runs, lambda run: self._advance_offset(index, run)),
@@ -127,22 +128,20 @@ class CompletionResponder(ChoicesResponder):
         pieces = map(self._reply.vocabulary.__getitem__, self._reply.prompts[prompt].token_ids)
         return b"".join(pieces).decode(errors="replace")
 
-    def _token_texts(self, run: TokenRun) -> list[str]:
-        return [self._token_text(token) for token in run.token_ids]
-
     def _top_logprobs(self, run: TokenRun) -> list[Json | None]:
         """Each position lists its own token too."""
         positions: list[Json | None] = []
-        for token, logprob, top_logprobs in with_logprobs(run):
+        for token, logprob, top_logprobs in with_logprobs(run, self._form.output_tops):
             if logprob is None:
                 positions.append(None)
             else:
-                positions.append({self._token_text(each): value for each, value in [*top_logprobs, (token, logprob)]})
+                positions.append({self._token_name(each): value for each, value in [*top_logprobs, (token, logprob)]})
         return positions
 
     def _advance_offset(self, index: int, run: TokenRun) -> list[int]:
         """Returns where each of the run's tokens starts."""
-        *starts, end = itertools.accumulate(map(len, self._token_texts(run)), initial=self._text_offsets[index])
+        lengths = (len(self._token_text(token)) for token in run.token_ids)
+        *starts, end = itertools.accumulate(lengths, initial=self._text_offsets[index])
         self._text_offsets[index] = end
         return starts
 

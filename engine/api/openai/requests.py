@@ -1,14 +1,20 @@
 """What the requests of chat and text completions have in common."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from chairlift.engine.api.dialect import OPTION_NAMES
+from msgspec import Meta
+
 from chairlift.engine.api.fields import Fields
 from chairlift.engine.api.json_pieces import Json
+from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import MAX_TOP_LOGPROBS
 
 IGNORED = {"user", "metadata", "request_id", "keep_alive"}  # For the pooling routes.
 RENAMED = {"max_completion_tokens": "max_tokens", "repeat_penalty": "repetition_penalty"}
-GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice"}  # vLLM's older names.
+# vLLM's older names for the kinds of `structured_outputs`.
+GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice", "guided_grammar": "grammar"}
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,15 +23,47 @@ class ReplyForm:
 
     stream: bool
     return_token_ids: bool
+    tokens_as_ids: bool  # Log-probabilities name a token as `token_id:N`.
     include_usage: bool
+    continuous_usage: bool  # Each chunk has its choice's usage so far.
+    # How many of the likeliest tokens to list in each place, or None for no log-probabilities at all.
+    output_tops: int | None
+    prompt_tops: int | None
+
+    def logprob_options(self) -> Json:
+        """The engine has one count for the prompt and the output, so it is asked for the larger."""
+        options: Json = {}
+        if self.output_tops is not None:
+            options["logprobs"] = True
+        if self.prompt_tops is not None:
+            options["prompt_logprobs"] = True
+        if options:
+            options["top_logprobs"] = max(self.output_tops or 0, self.prompt_tops or 0)
+        return options
 
 
-def take_reply_form(fields: Fields) -> ReplyForm:
+def take_reply_form(fields: Fields, output_tops: int | None) -> ReplyForm:
+    stream = fields.take("stream", bool, False)
+    prompt_tops = take_top_count(fields, "prompt_logprobs")
+    if stream and prompt_tops is not None:
+        raise RequestError.invalid("prompt_logprobs", "a stream has no place for them, so turn `stream` off")
+    stream_options = fields.take("stream_options", dict, {})
+    include_usage = stream_options.get("include_usage") is True
     return ReplyForm(
-        stream=fields.take("stream", bool, False),
+        stream=stream,
         return_token_ids=fields.take("return_token_ids", bool, False),
-        include_usage=fields.take("stream_options", dict, {}).get("include_usage") is True,
+        tokens_as_ids=fields.take("return_tokens_as_token_ids", bool, False),
+        include_usage=include_usage,
+        continuous_usage=include_usage and stream_options.get("continuous_usage_stats") is True,
+        output_tops=output_tops,
+        prompt_tops=prompt_tops,
     )
+
+
+def take_top_count(fields: Fields, name: str) -> int | None:
+    """A field that asks for log-probabilities by giving a count of top ones. True counts as 1, and false is off."""
+    count = fields.take(name, bool | TopCount, False)
+    return None if count is False else int(count)
 
 
 def take_options(fields: Fields) -> Json:
@@ -37,4 +75,4 @@ def take_options(fields: Fields) -> Json:
     guided = {kind: remaining.pop(name) for name, kind in GUIDED.items() if name in remaining}
     if guided:
         options["structured_outputs"] = guided | fields.take("structured_outputs", dict, {})
-    return fields.take_options(OPTION_NAMES - {"prompt_logprobs"}) | options
+    return fields.take_options() | options
