@@ -15,6 +15,7 @@ from chairlift.actors.gateway.memory import MemoryBudget
 from chairlift.engine.api.batch_files import Line, default_custom_id, plain_request, read_request, route_and_body
 from chairlift.engine.api.batch_results import answer_line, error_line
 from chairlift.engine.api.dialect import Call, Dialect, status_of
+from chairlift.engine.api.fields import IgnoredFields
 from chairlift.engine.api.json_pieces import Json, made_whole
 from chairlift.engine.api.routes import DEFAULT_DIALECT, DIALECTS
 from chairlift.engine.errors import RequestError
@@ -49,6 +50,7 @@ class BatchRun:
         self._plain_route = plain_route
         self._defaults = defaults
         self._say = say
+        self._ignored_fields = IgnoredFields()
         self._budget = MemoryBudget(per_call=sys.maxsize, per_tenant=sys.maxsize, total=sys.maxsize)  # Not shared.
         self._submitting_several = asyncio.Lock()
         self._last_notice = -math.inf
@@ -95,6 +97,8 @@ class BatchRun:
             route, body = route_and_body(request)
             dialect = DIALECTS[route]
             call = dialect.read_call(self._defaults_for(dialect) | body)
+            for name in self._ignored_fields.to_name(call.ignored_fields):
+                self._say(f"The field {name} is ignored. It first comes on line {line.number}.")
             if call.stream:
                 raise RequestError.invalid("stream", "a batch cannot stream")
             call = encoded(call)

@@ -28,6 +28,13 @@ class Thinking(Struct, frozen=True, array_like=True):
     line_breaks: list[int] = []  # The tokens of the blank line that templates write after the end.
 
 
+class TokenFilter(Struct, frozen=True, array_like=True):
+    """What `allowed_token_ids` and `bad_words` leave to be drawn."""
+
+    mask: bytes  # A bit for each token, in words of 32 bits, as the sampler takes them.
+    bad_sequences: list[list[int]]  # The last token of each may not follow its other tokens.
+
+
 class Rules(Struct, frozen=True, array_like=True):
     """What the tokenizer has worked out about the form of the output."""
 
@@ -38,7 +45,11 @@ class Rules(Struct, frozen=True, array_like=True):
     checked_tools: list[str] = []  # Those whose calls are checked against their schemas at the end.
     checked_answer: str | None = None  # The answer's schema as JSON, if the grammar holds only a part of it.
     first_text_tokens: int = sys.maxsize  # In a cross-encoder's pair, later tokens are of the second type.
+<<<<<<< Updated upstream
     must_call: bool = False  # The grammar allows nothing but tool calls.
+=======
+    token_filter: TokenFilter | None = None
+>>>>>>> Stashed changes
 
 
 class Encoded(Struct):
@@ -123,6 +134,8 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
             seed=0,
             max_tokens=1,
             chat_template_kwargs={},
+            allowed_token_ids=None,
+            bad_words=(),
             response_format=options.response_format and {"given": True},
             structured_outputs=options.structured_outputs and {"given": True},
             tool_choice=options.tool_choice if isinstance(options.tool_choice, str) else "required",
@@ -133,7 +146,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
         )
         text = SharedOptions.pack(
             structs.replace(common, tools=options.tools if rules.tool_format else [], logit_bias={}),
-            structs.replace(rules, grammar=None),
+            structs.replace(rules, grammar=None, token_filter=None),
         )
         return cls(
             request=encoded.request,

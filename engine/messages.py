@@ -166,6 +166,7 @@ class StepResult(Message):
     ended: float  # When the executor saw it end, in Unix time.
     logprobs: dict[int, list[Logprob]] = {}  # By index into `tokens`, where they were asked for.
     prompt_logprobs: dict[int, list[Logprob]] = {}
+    prompt_ranks: dict[int, list[int]] = {}
     broken: list[int] = []  # Indices of rows from which nothing could be drawn, or whose request has failed.
     draft_lengths: dict[int, int] = {}  # By index into `tokens`: the drafted tokens that were checked.
     draft_passes: list[DraftPass] = []
@@ -190,6 +191,7 @@ class PromptLogprobs(Struct, array_like=True, gc=False):
 
     logprobs: Raw
     top_logprobs: Raw  # Nil if they were not asked for.
+    ranks: Raw
 
 
 class Generated(Message):

@@ -8,8 +8,8 @@ from msgspec import UNSET, Meta, MsgspecError, Raw, Struct, UnsetType
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 20
-MAX_LISTED_TOKENS = 1024  # In `logit_bias`, and in `stop_token_ids`.
+MAX_TOP_LOGPROBS = 100
+MAX_LISTED_TOKENS = 1024  # In `logit_bias`, and in `stop_token_ids`. Also the most `bad_words`.
 MAX_LOGGED_ID_LENGTH = 200
 MAX_NAME_LENGTH = 1024
 KEEP_ALIVE_SECONDS = 1.0
@@ -22,6 +22,7 @@ ErrorReason = Literal["context_length_exceeded", "model_not_found", "route_not_f
 State = Literal["loading", "ready", "degraded", "recovering", "failed", "draining"]
 TaskName = Literal["generate", "embed", "rerank"]
 StopString = Annotated[str, Meta(max_length=1024)]
+BadWord = Annotated[str, Meta(max_length=256)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 LoggedId = Annotated[str, Meta(max_length=MAX_LOGGED_ID_LENGTH)]  # `chairlift trace` finds a request by it.
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -46,6 +47,8 @@ class Options(Struct, frozen=True):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] = 1.0
     logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_LISTED_TOKENS)] = {}
+    allowed_token_ids: Annotated[tuple[int, ...], Meta(min_length=1)] | None = None
+    bad_words: Annotated[tuple[BadWord, ...], Meta(max_length=MAX_LISTED_TOKENS)] = ()
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     prompt_logprobs: bool = False
@@ -197,6 +200,7 @@ class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
     top_logprobs: list[TopLogprobs] | None = None
     prompt_logprobs: list[float] | None = None  # From the prompt's second token on.
     prompt_top_logprobs: list[TopLogprobs] | None = None
+    prompt_ranks: list[int] | None = None  # How many tokens were at least as likely as the prompt's own.
     reasoning: str = ""
     tool_calls: list[ToolCall] | None = None
     finish_reason: FinishReason | None = None
@@ -216,6 +220,7 @@ class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
         if later.prompt_logprobs is not None:
             self.prompt_logprobs = joined(self.prompt_logprobs, later.prompt_logprobs)
             self.prompt_top_logprobs = joined(self.prompt_top_logprobs, later.prompt_top_logprobs)
+            self.prompt_ranks = joined(self.prompt_ranks, later.prompt_ranks)
         for call in later.tool_calls or ():
             if self.tool_calls and self.tool_calls[-1].index == call.index:
                 self.tool_calls[-1].arguments += call.arguments
@@ -264,6 +269,8 @@ class EngineInfo(Struct, tag="info", frozen=True):
     adapters: tuple[str, ...] = ()
     # For the model and each adapter, by name: a value that changes with the files and settings that decide its answers.
     digests: dict[str, str] = {}
+    special_tokens: dict[str, str] = {}  # Their texts, by names such as `eos_token`.
+    chat_template: str | None = None
 
     @property
     def names(self) -> tuple[str, ...]:

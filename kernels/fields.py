@@ -20,8 +20,9 @@ KEY_HIGH = 15
 INPUTS = 16  # The length of a row.
 
 # Output
-MOST_TOP_LOGPROBS = 20
+MOST_TOP_LOGPROBS = 100
 TOKEN = 0
-LOGPROB = 1
-TOP = 2  # Pairs of a token and its log-probability, likeliest first.
+RANK = 1  # Only for a `GIVEN` token: how many tokens are at least as likely.
+LOGPROB = 2
+TOP = 3  # Pairs of a token and its log-probability, likeliest first.
 OUTPUTS = TOP + 2 * MOST_TOP_LOGPROBS  # The length of a row.

@@ -27,6 +27,7 @@ from chairlift.engine.messages import AnyMessage, CannotStart, Capacity, Ready, 
 from chairlift.engine.protocol import EngineInfo, State
 from chairlift.engine.requests.dispatcher import Dispatcher
 from chairlift.engine.requests.ledger import Ledger
+from chairlift.engine.text.chat.template_files import find_sources
 
 ACTORS = ("executor", "tokenizer", "scheduler", "detokenizer")  # The slowest to start goes first.
 TEXT_ACTORS = ("tokenizer", "detokenizer")
@@ -259,6 +260,8 @@ class ActorGroup:
             log=self._config.log,
             kernels=capacity.kernels,
             task=self._config.checkpoint.task,
+            special_tokens=self._config.checkpoint.special_tokens,
+            chat_template=find_sources(self._config.checkpoint).get("default"),
         )
         self._events.log("engine_ready", **structs.asdict(capacity) | {"groups": msgspec.to_builtins(capacity.groups)})
         self.dispatcher.open_epoch(self.info.max_model_len)

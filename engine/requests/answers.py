@@ -40,6 +40,8 @@ class GivenOptions(TypedDict, total=False):
     frequency_penalty: float | None
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
     logprobs: bool | None
     top_logprobs: int | None
     prompt_logprobs: bool | None
@@ -48,7 +50,7 @@ class GivenOptions(TypedDict, total=False):
     include_stop_str_in_output: bool | None
     ignore_eos: bool | None
     skip_special_tokens: bool | None
-    response_format: Mapping[str, Any] | None
+    response_format: Mapping[str, Any] | type | None
     structured_outputs: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -143,6 +145,7 @@ class Completion(Choice):
     prompt_token_ids: list[int]
     prompt_logprobs: list[float] | None
     prompt_top_logprobs: list[TopLogprobs] | None
+    prompt_ranks: list[int] | None
     request: int  # Its number in the engine's log.
 
     @classmethod
@@ -160,5 +163,6 @@ class Completion(Choice):
             prompt_token_ids=accepted.prompt_token_ids,
             prompt_logprobs=wholes[0].prompt_logprobs,
             prompt_top_logprobs=wholes[0].prompt_top_logprobs,
+            prompt_ranks=wholes[0].prompt_ranks,
             request=accepted.request,
         )

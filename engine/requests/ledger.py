@@ -146,6 +146,7 @@ class Ledger:
         if prompt := texts.prompt_logprobs.get(number):  # Raw values are encoded as the lists that they hold.
             delta.prompt_logprobs = cast(Any, prompt.logprobs)
             delta.prompt_top_logprobs = cast(Any, prompt.top_logprobs)
+            delta.prompt_ranks = cast(Any, prompt.ranks)
 
     def _finish_choice(self, entry: Entry, delta: Delta) -> None:
         self._end_choice(entry, delta.index, delta.finish_reason or "")

@@ -1,4 +1,4 @@
-"""Which tokens a row may draw next: its grammar, and its budget for thinking."""
+"""Which tokens a row may draw next: its grammar, its budget for thinking, and its allowed and banned tokens."""
 
 import enum
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.encoded import Rules, Thinking
+from chairlift.engine.encoded import Rules, Thinking, TokenFilter
 from chairlift.engine.messages import NewRequest
 from chairlift.engine.protocol import Options
 
@@ -38,6 +38,25 @@ class CompiledGrammar(NamedTuple):
     can_rewind: bool
 
 
+class FilterMask:
+    """Applies a `TokenFilter` to masks."""
+
+    def __init__(self, token_filter: TokenFilter) -> None:
+        self._allowed = np.frombuffer(token_filter.mask, np.uint32)
+        self._banned_after: dict[tuple[int, ...], list[int]] = {}
+        for *prefix, last in token_filter.bad_sequences:
+            self._banned_after.setdefault(tuple(prefix), []).append(last)
+        self._prefix_lengths = set(map(len, self._banned_after))
+        self.longest_prefix = max(self._prefix_lengths, default=0)
+
+    def narrow(self, mask: Mask, recent: Sequence[int]) -> None:
+        """`recent` is the end of the output. Tokens further back than `longest_prefix` may be left out."""
+        mask &= self._allowed
+        for length in self._prefix_lengths:
+            if banned := self._banned_after.get(tuple(recent[-length:])):
+                forbid(mask, np.array(banned, np.uint32))
+
+
 class Constraint:
     """Follows one choice's output. Thinking is free, up to its budget, and the grammar starts after it.
 
@@ -51,6 +70,7 @@ class Constraint:
         self._matcher = compiled.matcher if compiled else None
         self._can_rewind = compiled is None or compiled.can_rewind
         self._thinking = rules.thinking
+        self._filter = FilterMask(rules.token_filter) if rules.token_filter else None
         self._eos_token_ids = np.array(rules.eos_token_ids, np.uint32)
         self._thinking_budget = options.thinking_token_budget
         phase = Phase.ANSWERING
@@ -64,7 +84,7 @@ class Constraint:
     @staticmethod
     def needed(new: NewRequest) -> bool:
         has_budget = new.rules.thinking and new.options.thinking_token_budget is not None
-        return bool(new.rules.grammar or has_budget)
+        return bool(new.rules.grammar or new.rules.token_filter or has_budget)
 
     @property
     def can_draft(self) -> bool:
@@ -81,6 +101,9 @@ class Constraint:
             self._fill_from_grammar(self._matcher, mask)
         else:
             mask[:] = ALL_ALLOWED
+        if self._filter and not self._must_end_thinking:
+            start = max(self.prompt_tokens, len(tokens) - self._filter.longest_prefix)
+            self._filter.narrow(mask, [*tokens[start:], *draft])
 
     def forced_tokens(self, tokens: Sequence[int], draft: Sequence[int]) -> list[int]:
         """Those that the grammar leaves no choice about."""
@@ -103,10 +126,15 @@ class Constraint:
             self._draft.append(token)
         return True
 
-    def _fill_while_thinking(self, thinking: Thinking, mask: Mask) -> None:
+    @property
+    def _must_end_thinking(self) -> bool:
         budget = self._thinking_budget
-        budget_spent = budget is not None and self._progress.thinking_tokens >= budget
-        mask[:] = 0 if budget_spent else ALL_ALLOWED
+        return (
+            self._progress.phase is Phase.THINKING and budget is not None and self._progress.thinking_tokens >= budget
+        )
+
+    def _fill_while_thinking(self, thinking: Thinking, mask: Mask) -> None:
+        mask[:] = 0 if self._must_end_thinking else ALL_ALLOWED
         if self._matcher and not self._matcher.is_accepting():  # An answer must follow.
             forbid(mask, self._eos_token_ids)
         allow(mask, thinking.end)

@@ -56,7 +56,7 @@ class Grammars:
     def constraint_for(self, new: NewRequest) -> Constraint | None:
         if not Constraint.needed(new):
             return None
-        # Nothing is loaded for a mere thinking budget, or on a tensor-parallel rank that does not sample.
+        # Nothing is loaded for a request without a grammar, or on a tensor-parallel rank that does not sample.
         constraint = self.loaded.pop(new.request, None) or Constraint(new.options, new.rules, compiled=None)
         constraint.prompt_tokens = len(new.tokens) - new.generated
         return constraint

@@ -61,6 +61,7 @@ class InFlightStep:
                 result.broken.append(entry)
             if of_prompt:
                 result.prompt_logprobs[entry] = [self._logprob(sample) for sample in of_prompt]
+                result.prompt_ranks[entry] = [int(self.output.item(sample, fields.RANK)) for sample in of_prompt]
             if drawn and wants_logprob[drawn.start]:
                 result.logprobs[entry] = [self._logprob(sample) for sample in drawn]
 

@@ -53,7 +53,7 @@ def _collect_prompts(plan: Plan, result: StepResult, generated: Generated) -> No
         if sequence.has_begun or sequence.status is Status.FINISHED or index in result.broken:
             continue
         if sequence.prompt_logprobs:
-            sequence.prompt_logprobs.add(result.prompt_logprobs.get(index, ()))
+            sequence.prompt_logprobs.add(result.prompt_logprobs.get(index, ()), result.prompt_ranks.get(index, ()))
         if not result.tokens[index]:
             continue
         source = sequence.source
@@ -69,7 +69,10 @@ def _collect_prompts(plan: Plan, result: StepResult, generated: Generated) -> No
 
 
 def _nothing_to_draw(sequence: Sequence) -> Failed:
-    if sequence.source.has_grammar:
+    _, rules = sequence.source.sampling.unpacked
+    if rules.token_filter:
+        error = RequestError("With these allowed_token_ids and bad_words, no token may come next.")
+    elif sequence.source.has_grammar:
         error = RequestError("The grammar allows no next token, or has become too complex to follow.")
     else:
         error = RequestError("The model's logits for this request were not finite.", "internal")

@@ -12,8 +12,10 @@ class PromptLogprobsCollector:
         self.count = 0
         self._logprobs = bytearray()
         self._top_logprobs = bytearray()
+        self._ranks: list[int] = []
 
-    def add(self, logprobs: Iterable[Logprob]) -> None:
+    def add(self, logprobs: Iterable[Logprob], ranks: Iterable[int]) -> None:
+        self._ranks += ranks
         for logprob, top_logprobs in logprobs:
             self.count += 1
             self._logprobs += msgpack.encode(logprob)
@@ -22,4 +24,4 @@ class PromptLogprobsCollector:
     def result(self, with_top_logprobs: bool) -> PromptLogprobs:
         list_header = b"\xdd" + self.count.to_bytes(4)  # msgpack's, for a list of this many items.
         top_logprobs = list_header + self._top_logprobs if with_top_logprobs else msgpack.encode(None)
-        return PromptLogprobs(Raw(list_header + self._logprobs), Raw(top_logprobs))
+        return PromptLogprobs(Raw(list_header + self._logprobs), Raw(top_logprobs), Raw(msgpack.encode(self._ranks)))

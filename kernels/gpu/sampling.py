@@ -130,6 +130,16 @@ def _list_top_logprobs(
 
 
 @jit
+def _rank_of(logits: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+    """How many logits are at least as large as this token's."""
+    own = tl.load(logits + token)
+    counts = tl.zeros((CHUNK,), tl.int32)
+    for chunk in range(tl.cdiv(VOCABULARY, CHUNK)):
+        counts += (load_chunk(logits, chunk, VOCABULARY) >= own).to(tl.int32)
+    return tl.sum(counts)
+
+
+@jit
 def _sample(
     logits: Logits,
     summaries: Summaries,
@@ -158,11 +168,13 @@ def _sample(
         masses = tl.load(summaries.masses + place, present, 0.0) * peak_weights
         valid = (raw_total > 0) & (tl.sum(masses) > 0)  # They are NaN if any logit is NaN or +infinity.
 
+        out = outputs + sample * fields.OUTPUTS
         at = tl.load(sample_at + sample)
         position = tl.load(tokens.positions + at)
         next_in_table = row_of(tokens, at) + position + 1
         if tl.load(options + fields.GIVEN) != 0:
             token = tl.load(next_in_table)
+            tl.store(out + fields.RANK, _rank_of(raw, token, VOCABULARY))
         else:
             if valid & (tl.load(options + fields.TEMPERATURE) > 0):
                 chunks = Chunks(
@@ -174,7 +186,6 @@ def _sample(
                 token = tl.where(valid, likeliest, 0)
             tl.store(next_in_table, token)
 
-        out = outputs + sample * fields.OUTPUTS
         log_total = raw_peak + tl.log(raw_total)
         tl.store(out + fields.TOKEN, token)
         tl.store(out + fields.LOGPROB, tl.where(valid, tl.load(raw + token) - log_total, math.nan))

@@ -208,3 +208,10 @@ async def test_a_line_that_can_never_fit_is_recorded_and_a_long_wait_is_reported
     assert notice.startswith("Line 2 has waited")
     assert "limit of 2 queued requests" in notice
     assert [result["response"]["status_code"] for result in written] == [413, 200]
+
+
+def test_an_unknown_field_is_ignored_and_named_once(batch, client, tmp_path):
+    lines = [request(name, prompt="Hi", max_tokens=4, seed=1, **{"hint\x1b": 1}) for name in "ab"]
+    done = batch("in.jsonl", b"\n".join(lines))
+    assert texts(tmp_path) == [client.generate("Hi", max_tokens=4, seed=1).text] * 2
+    assert done.stderr.count(r"The field hint\x1b is ignored. It first comes on line 1.") == 1

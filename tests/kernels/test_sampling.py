@@ -8,7 +8,7 @@ import torch
 
 from chairlift.engine.encoded import Rules
 from chairlift.engine.messages import NewRequest
-from chairlift.engine.protocol import Options
+from chairlift.engine.protocol import MAX_TOP_LOGPROBS, Options
 from chairlift.kernels import fields, noise
 from chairlift.kernels.interface import Rows
 from tests.support import oracle
@@ -78,8 +78,8 @@ def test_penalties_biases_and_masks_change_the_draw_and_not_the_log_probabilitie
 
 def test_the_likeliest_tokens_are_listed_in_order_with_ties_by_id(kernels):
     logits = (4 * torch.randn(2, VOCABULARY)).round()
-    out = sample(kernels, logits, [{"top_logprobs": 20}, {"top_logprobs": 1}]).output
-    for row, pairs, count in zip(logits, out[:, fields.TOP :], (20, 1), strict=True):
+    out = sample(kernels, logits, [{"top_logprobs": MAX_TOP_LOGPROBS}, {"top_logprobs": 1}]).output
+    for row, pairs, count in zip(logits, out[:, fields.TOP :], (MAX_TOP_LOGPROBS, 1), strict=True):
         values, tokens = row.log_softmax(0).sort(descending=True, stable=True)
         assert pairs[0 : 2 * count : 2].tolist() == tokens[:count].tolist()
         assert pairs[1 : 2 * count : 2].tolist() == pytest.approx(values[:count].tolist(), abs=1e-4)

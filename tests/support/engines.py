@@ -33,6 +33,7 @@ class Answer:
     reason: str | None = None
     top_logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
+    prompt_ranks: list | None = None
     cached_tokens: int = field(default=0, compare=False)
 
 
@@ -57,11 +58,11 @@ class LocalEngine:
         self._requests = 0
         self._clock = 0.0
 
-    def add(self, prompt, grammar=None, adapter="", **options):
+    def add(self, prompt, grammar=None, adapter="", token_filter=None, **options):
         self._requests += 1
         options = Options(**{"max_tokens": 8, "temperature": 0, "logprobs": True} | options)
         end_tokens = [END] if grammar else []
-        rules = Rules([*options.stop_token_ids, *end_tokens], grammar)
+        rules = Rules([*options.stop_token_ids, *end_tokens], grammar, token_filter=token_filter)
         packed = PackedRequest.pack(Encoded(self._requests, 0, prompt, options, rules))
         self.scheduler.add(structs.replace(packed, adapter=str(adapter)), self._clock)
         return self._requests
@@ -104,6 +105,7 @@ class LocalEngine:
                 values = msgpack.decode(prompt.logprobs)
                 tops = msgpack.decode(prompt.top_logprobs, type=TopLogprobsList) or [[]] * len(values)
                 answer.prompt_logprobs = list(zip(values, tops, strict=True))
+                answer.prompt_ranks = msgpack.decode(prompt.ranks)
         for request, reason in generated.finished.items():
             self.answers[request].reason = reason
         for failed in generated.failed:

@@ -39,6 +39,8 @@ def test_penalties_and_logprobs_match_transformers(tiny, device):
     for position, (row, (logprob, top_logprobs)) in enumerate(zip(expected, reported, strict=True), 1):
         assert logprob == pytest.approx(float(row[tokens[position]]), abs=0.05)
         assert [value for _, value in top_logprobs] == pytest.approx(row.topk(3).values.tolist(), abs=0.05)
+    for row, token, rank in zip(expected[: len(prompt) - 1], prompt[1:], answer.prompt_ranks, strict=True):
+        assert (row > row[token] + 0.05).sum() < rank <= (row > row[token] - 0.05).sum()
     with torch.no_grad():
         logits = reference(torch.tensor([tokens])).logits[0]
     for position in range(len(prompt), len(tokens)):
