@@ -45,11 +45,8 @@ class Rules(Struct, frozen=True, array_like=True):
     checked_tools: list[str] = []  # Those whose calls are checked against their schemas at the end.
     checked_answer: str | None = None  # The answer's schema as JSON, if the grammar holds only a part of it.
     first_text_tokens: int = sys.maxsize  # In a cross-encoder's pair, later tokens are of the second type.
-<<<<<<< Updated upstream
     must_call: bool = False  # The grammar allows nothing but tool calls.
-=======
     token_filter: TokenFilter | None = None
->>>>>>> Stashed changes
 
 
 class Encoded(Struct):
