@@ -28,3 +28,31 @@ async def test_the_agents_sdk_finishes_a_tool_task_on_its_defaults(model, monkey
     assert (outputs, result.final_output) == (["Snow in Oslo"], "It snows.")
     first, second = (response.usage for response in result.raw_responses)
     assert second.input_tokens_details.cached_tokens >= 0.95 * first.input_tokens
+
+
+@pytest.mark.slow
+@pytest.mark.asyncio(loop_scope="module")
+async def test_the_agents_sdk_runs_its_shell_and_patch_tools(model, monkeypatch):
+    import agents
+
+    class Editor:
+        def update_file(self, operation):
+            return agents.apply_diff("a\nb\n", operation.diff)
+
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{model.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    agents.set_tracing_disabled(True)
+    tools = [
+        agents.ShellTool(executor=lambda request: f"Ran {request.data.action.commands}"),
+        agents.LocalShellTool(executor=lambda request: f"Ran {request.data.action.command}"),
+        agents.ApplyPatchTool(editor=Editor()),
+    ]
+    model.will_say(
+        calling("shell", commands=["ls"]),
+        calling("local_shell", command=["pwd"]),
+        calling("apply_patch", operation="update_file", path="x", diff="@@\n a\n-b\n+c"),
+        "Done.",
+    )
+    result = await agents.Runner.run(agents.Agent(name="Coder", model=MODEL, tools=tools), "Fix it.")
+    outputs = [item.output for item in result.new_items if item.type == "tool_call_output_item"]
+    assert (outputs, result.final_output) == (["Ran ['ls']", "Ran ['pwd']", "a\nc\n"], "Done.")

@@ -5,22 +5,64 @@ from typing import Literal
 
 from msgspec import Struct
 
-from chairlift.engine.api.anthropic.tools import Toolbox, read_tool
-from chairlift.engine.api.chat_forms import Message, unreadable_result
-from chairlift.engine.api.fields import convert_by_type
+from chairlift.engine.api.anthropic.tools import read_tool
+from chairlift.engine.api.chat_forms import Message, document_text, unreadable_part
+from chairlift.engine.api.fields import convert, convert_by_type
 from chairlift.engine.api.json_pieces import Json
+from chairlift.engine.api.toolbox import Toolbox
 
 # Claude Code begins its system prompt with this. It varies, and so would keep the whole prompt from being cached.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+STATUS_NOTES = {"failed": "The call failed.", "running": "The call is still running."}
+
+
+class TurnConfig(Struct):
+    effort: str | None = None
 
 
 class Turn(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Json] = []
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: TurnConfig | None = None
 
 
 class Text(Struct):
     text: str
+
+
+class Part(Struct):
+    """A block inside a document or a search result."""
+
+    type: str
+    text: str = ""
+
+
+class DocumentSource(Struct):
+    type: str
+    data: str = ""
+    content: str | list[Part] = ""
+
+
+class Document(Struct):
+    source: DocumentSource
+    title: str | None = None
+    context: str | None = None
+
+    def as_text(self, field: str, in_result: bool) -> str:
+        if self.source.type not in ("text", "content"):
+            return unreadable_part(field, f"document, with a {self.source.type} source", in_result)
+        content = self.source.data if self.source.type == "text" else self.source.content
+        return document_text(joined_parts(field, content, in_result), title=self.title, context=self.context)
+
+
+class SearchResult(Struct):
+    source: str
+    title: str
+    content: list[Part]
+
+    def as_text(self, field: str, in_result: bool) -> str:
+        return document_text(joined_parts(field, self.content, in_result), title=self.title, source=self.source)
 
 
 class Thinking(Struct):
@@ -33,19 +75,19 @@ class ToolUse(Struct):
     input: Json
 
 
-class ResultPart(Struct):
-    type: str
-    text: str = ""
-    tool_name: str = ""
+class ToolReference(Struct):
+    tool_name: str
 
 
 class ToolResult(Struct):
     tool_use_id: str
-    content: str | list[ResultPart] | None = None
+    content: str | list[Json] | None = None
     is_error: bool | None = None
+    status: Literal["running", "completed", "failed"] | None = None
 
 
 class ChangedTool(Struct):
+    type: Literal["tool_reference", "tool_definition"] = "tool_reference"
     name: str = ""
     definition: Json | None = None
 
@@ -58,61 +100,86 @@ class ToolRemoval(Struct):
     tool: ChangedTool
 
 
+TEXT_BLOCKS: dict[str, type] = {"text": Text, "document": Document, "search_result": SearchResult}
+RESULT_BLOCKS: dict[str, type] = TEXT_BLOCKS | {"tool_reference": ToolReference}
 BLOCKS: dict[str, dict[str, type]] = {
     "system": {"text": Text, "tool_addition": ToolAddition, "tool_removal": ToolRemoval},
-    "user": {"text": Text, "tool_result": ToolResult},
+    "user": TEXT_BLOCKS | {"tool_result": ToolResult},
     "assistant": {"text": Text, "thinking": Thinking, "redacted_thinking": Thinking, "tool_use": ToolUse},
 }
 
 
 def read_conversation(system: str | list[Json], turns: list[Turn], toolbox: Toolbox) -> list[Message]:
     messages = read_turn("system", Turn("system", system), toolbox)
+    last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
-        messages += read_turn(f"messages[{index}].content", turn, toolbox)
+        read = read_turn(f"messages[{index}].content", turn, toolbox)
+        is_cleared = turn.role == "system" and turn.clear_at == "next_user_message" and index < last_user
+        if not is_cleared:
+            messages += read
     return messages
+
+
+def latest_effort(turns: list[Turn]) -> str | None:
+    """A system message can change the effort in mid-conversation."""
+    efforts = (turn.output_config.effort for turn in reversed(turns) if turn.output_config)
+    return next(filter(None, efforts), None)
+
+
+def as_blocks(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def read_turn(field: str, turn: Turn, toolbox: Toolbox) -> list[Message]:
     """Each tool result becomes a message of its own, before the rest."""
-    blocks = [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
     results = []
     message = Message(turn.role)
-    for index, block in enumerate(blocks):
+    for index, block in enumerate(as_blocks(turn.content)):
         place = f"{field}[{index}]"
         match convert_by_type(place, block, BLOCKS[turn.role]):
             case Text(text):
                 message.texts.append(BILLING_LINE.sub("", text) if turn.role == "system" else text)
+            case Document() | SearchResult() as document:
+                message.texts.append(document.as_text(place, in_result=False))
             case Thinking(thinking):
                 message.thoughts.append(thinking)
             case ToolUse(id, name, arguments):
                 message.add_call(id, name, arguments)
             case ToolResult() as result:
-                results.append(read_result(result, toolbox))
+                results.append(read_result(place, result, toolbox))
             case ToolAddition(ChangedTool(definition=dict(definition))):
-                message.texts.append(toolbox.add(read_tool(place, definition)))
+                message.texts.append(toolbox.add(read_tool(place, definition).for_engine()))
             case ToolAddition(tool):
                 message.texts.append(toolbox.load(tool.name))
             case ToolRemoval(tool):
-                message.texts.append(f"The tool {tool.name} is no longer available.")
+                message.texts.append(toolbox.remove(tool.name))
     message.texts = [text for text in message.texts if text]
     if not message.texts and (results or turn.role == "system"):
         return results
     return [*results, message]
 
 
-def read_result(result: ToolResult, toolbox: Toolbox) -> Message:
-    if isinstance(result.content, list):
-        texts = [read_result_part(part, toolbox) for part in result.content]
-    else:
-        texts = [result.content or ""]
-    if result.is_error:
-        texts.insert(0, "The call failed.")
+def read_result(field: str, result: ToolResult, toolbox: Toolbox) -> Message:
+    texts = [read_result_block(field, block, toolbox) for block in as_blocks(result.content or "")]
+    if note := STATUS_NOTES.get("failed" if result.is_error else result.status or ""):
+        texts.insert(0, note)
     return Message("tool", texts, answered_call=result.tool_use_id)
 
 
-def read_result_part(part: ResultPart, toolbox: Toolbox) -> str:
-    if part.type == "text":
-        return part.text
-    if part.type == "tool_reference":
-        return toolbox.load(part.tool_name)
-    return unreadable_result(part.type)
+def read_result_block(field: str, block: Json, toolbox: Toolbox) -> str:
+    kind = convert(field, block.get("type"), str)
+    match convert(field, block, RESULT_BLOCKS[kind]) if kind in RESULT_BLOCKS else None:
+        case Text(text):
+            return text
+        case Document() | SearchResult() as document:
+            return document.as_text(field, in_result=True)
+        case ToolReference(name):
+            return toolbox.load(name)
+    return unreadable_part(field, kind, in_result=True)
+
+
+def joined_parts(field: str, content: str | list[Part], in_result: bool) -> str:
+    if isinstance(content, str):
+        return content
+    texts = [part.text if part.type == "text" else unreadable_part(field, part.type, in_result) for part in content]
+    return "\n".join(texts)

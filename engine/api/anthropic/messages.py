@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from chairlift.engine.api.anthropic.conversation import Turn, read_conversation
+from chairlift.engine.api.anthropic.conversation import Turn, latest_effort, read_conversation
 from chairlift.engine.api.anthropic.output import MessagesResponder, error_body
-from chairlift.engine.api.anthropic.tools import Toolbox, ToolChoice
+from chairlift.engine.api.anthropic.tools import ToolChoice, read_toolbox
 from chairlift.engine.api.chat_forms import NO_HOSTED_TOOLS, schema_format
 from chairlift.engine.api.dialect import KEEPS_NOTHING, Call, Dialect
 from chairlift.engine.api.fields import Fields, without_nulls
@@ -42,13 +42,15 @@ def read_call(body: Json) -> Call:
     fields.refuse(REFUSED)
     model = fields.take("model", str)
     stream = fields.take("stream", bool, False)
-    toolbox = Toolbox(fields.take("tools", list[Json], []))
+    toolbox = read_toolbox(fields.take("tools", list[Json], []))
     turns = fields.take("messages", list[Turn])
     if not turns:
         raise RequestError.invalid("messages", "it must be a list of one or more messages")
     messages = read_conversation(fields.take("system", str | list[Json], []), turns, toolbox)
     options = take_options(fields)
-    options["tools"] = toolbox.for_engine()
+    options |= toolbox.options(options.get("tool_choice", "auto"))
+    if effort := latest_effort(turns):
+        options["reasoning_effort"] = effort
     if turns[-1].role == "assistant":
         if messages[-1].calls:
             raise RequestError.invalid("messages", "the last one has a tool_use, which a tool_result must follow")
@@ -66,14 +68,15 @@ def read_call(body: Json) -> Call:
 def take_options(fields: Fields) -> Json:
     output = fields.take("output_config", OutputConfig, OutputConfig())
     output_format = fields.take("output_format", OutputFormat, output.format)  # Its place while it was in beta.
-    options = {
+    options: Json = {
         "max_tokens": fields.take("max_tokens", int),
         "stop": fields.take("stop_sequences", list[str]),
         "reasoning_effort": output.effort,
         "response_format": output_format and schema_format(output_format.schema),
     }
     if tool_choice := fields.take("tool_choice", ToolChoice):
-        options |= tool_choice.options()
+        options["tool_choice"] = tool_choice.for_engine()
+        options["parallel_tool_calls"] = not tool_choice.disable_parallel_tool_use
     if thinking := fields.take("thinking", ThinkingConfig):
         variables = fields.take("chat_template_kwargs", Json, {})
         options["chat_template_kwargs"] = {"enable_thinking": thinking.type != "disabled"} | variables

@@ -1,27 +1,32 @@
-"""The tools of a Messages request.
-
-A deferred tool is shown to the model where the conversation first refers to it, and not at the start of the prompt.
-So an agent can load one without losing its cached prefix.
-"""
+"""The tools of a Messages request, and its choice among them."""
 
 from typing import Literal
 
 from msgspec import Struct
 
+from chairlift.engine.api.anthropic.builtin_tools import BUILTIN_TOOLS, BuiltinTool
 from chairlift.engine.api.chat_forms import NO_HOSTED_TOOLS, function_tool, named_tool
-from chairlift.engine.api.fields import convert_by_type, json_of
+from chairlift.engine.api.fields import convert, convert_by_type, json_of
 from chairlift.engine.api.json_pieces import Json
+from chairlift.engine.api.toolbox import Toolbox
+
+HINT = f"{NO_HOSTED_TOOLS} Of Anthropic's own tools, these work: {', '.join(f'{name}_*' for name in BUILTIN_TOOLS)}."
 
 
 class Tool(Struct):
     name: str
     input_schema: Json
     description: str | None = None
+    input_examples: list[Json] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
 
     def for_engine(self) -> Json:
-        return function_tool(self.name, self.description, self.input_schema, self.strict)
+        description = self.description
+        if self.input_examples:
+            examples = json_of("tools", self.input_examples).decode()
+            description = f"{description or ''}\nExamples of its input: {examples}".lstrip()
+        return function_tool(self.name, description, self.input_schema, self.strict)
 
 
 class ToolChoice(Struct):
@@ -29,32 +34,25 @@ class ToolChoice(Struct):
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
-    def options(self) -> Json:
-        choices = {"auto": "auto", "any": "required", "tool": named_tool(self.name), "none": "none"}
-        return {"tool_choice": choices[self.type], "parallel_tool_calls": not self.disable_parallel_tool_use}
+    def for_engine(self) -> str | Json:
+        choices: Json = {"auto": "auto", "any": "required", "tool": named_tool(self.name), "none": "none"}
+        choice: str | Json = choices[self.type]
+        return choice
 
 
-def read_tool(field: str, tool: Json) -> Tool:
-    read: Tool = convert_by_type(field, tool, {"custom": Tool}, default="custom", hint=NO_HOSTED_TOOLS)
-    return read
+def read_tool(field: str, given: Json) -> Tool:
+    """One of Anthropic's own tools gets the description and the schema that the request leaves out."""
+    family, _, _ = str(given.get("type")).rpartition("_")
+    if family in BUILTIN_TOOLS:
+        description, schema = BUILTIN_TOOLS[family](convert(field, given, BuiltinTool))
+        given = given | {"type": "custom", "description": description, "input_schema": schema}
+    tool: Tool = convert_by_type(field, given, {"custom": Tool}, default="custom", hint=HINT)
+    return tool
 
 
-class Toolbox:
-    def __init__(self, tools: list[Json]) -> None:
-        read = [read_tool(f"tools[{index}]", tool) for index, tool in enumerate(tools)]
-        self._callable = {tool.name: tool.for_engine() for tool in read if not tool.defer_loading}
-        self._deferred = {tool.name: tool for tool in read if tool.defer_loading}
-
-    def load(self, name: str) -> str:
-        """Make a deferred tool callable. Returns the text that tells the model so."""
-        if name in self._deferred:
-            return self.add(self._deferred.pop(name))
-        return f"The tool {name} is described above."
-
-    def add(self, tool: Tool) -> str:
-        self._callable.setdefault(tool.name, tool.for_engine() | {"defer_loading": True})
-        definition = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-        return f"<function>{json_of('tools', definition).decode()}</function>"
-
-    def for_engine(self) -> list[Json]:
-        return list(self._callable.values())
+def read_toolbox(tools: list[Json]) -> Toolbox:
+    toolbox = Toolbox()
+    for index, given in enumerate(tools):
+        tool = read_tool(f"tools[{index}]", given)
+        toolbox.declare(tool.for_engine(), is_deferred=bool(tool.defer_loading))
+    return toolbox

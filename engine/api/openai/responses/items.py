@@ -1,14 +1,16 @@
 """From the input items of a Responses request to the engine's chat messages."""
 
+import base64
 from typing import Literal
 
 from msgspec import Struct
 
-from chairlift.engine.api.chat_forms import Message, unreadable_result
+from chairlift.engine.api.chat_forms import Message, document_text, unreadable_part
 from chairlift.engine.api.dialect import KEEPS_NOTHING
-from chairlift.engine.api.fields import convert_by_type
+from chairlift.engine.api.fields import convert, convert_by_type, without_nulls
 from chairlift.engine.api.json_pieces import Json
-from chairlift.engine.api.openai.responses.tools import CUSTOM_ARGUMENT, ToolName
+from chairlift.engine.api.openai.responses.builtin_tools import BUILTIN_TOOLS
+from chairlift.engine.api.openai.responses.tools import CUSTOM_ARGUMENT, ToolName, Tools
 from chairlift.engine.errors import RequestError
 
 # Some clients send back only the `encrypted_content` of reasoning. Ours is this mark and then the plain text.
@@ -19,10 +21,26 @@ class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    file_data: str | None = None  # Base64, with or without the start of a data URL.
+    filename: str | None = None
 
-    @property
-    def content(self) -> str | None:
-        return self.refusal if self.text is None else self.text
+    def as_text(self, field: str, in_result: bool) -> str:
+        for text in (self.text, self.refusal):
+            if text is not None:
+                return text
+        if (text := self._file_text()) is not None:
+            return document_text(text, title=self.filename)
+        return unreadable_part(field, self.type, in_result)
+
+    def _file_text(self) -> str | None:
+        """None unless the part holds a file of plain text."""
+        if self.file_data is None:
+            return None
+        try:
+            text = base64.b64decode(self.file_data.rpartition(";base64,")[2], validate=True).decode()
+        except ValueError:
+            return None
+        return None if text.startswith("%PDF") or "\0" in text else text
 
 
 class MessageItem(Struct):
@@ -39,7 +57,7 @@ class Reasoning(Struct):
         """What another server has encrypted cannot be read."""
         if self.encrypted_content and self.encrypted_content.startswith(NOT_ENCRYPTED):
             return [self.encrypted_content.removeprefix(NOT_ENCRYPTED)]
-        return message_texts(field, self.content or self.summary or [])
+        return texts_of(field, self.content or self.summary or [])
 
 
 class FunctionCall(ToolName, kw_only=True):
@@ -52,9 +70,70 @@ class CustomCall(ToolName, kw_only=True):
     input: str
 
 
+class BuiltinCall(Struct):
+    """The tool's `call_field` is read separately."""
+
+    type: str
+    call_id: str | None = None
+    id: str | None = None
+
+
 class CallOutput(Struct):
     output: str | list[Part]
     call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+
+
+class LocalShellOutput(Struct):
+    output: str
+    call_id: str | None = None
+    id: str | None = None  # The API's own name for the id of the call. Clients also send `call_id`.
+
+
+class Outcome(Struct):
+    type: Literal["exit", "timeout"]
+    exit_code: int | None = None
+
+
+class CommandOutput(Struct):
+    stdout: str
+    stderr: str
+    outcome: Outcome
+
+    def as_text(self) -> str:
+        ending = "The command timed out." if self.outcome.type == "timeout" else f"Exit code: {self.outcome.exit_code}"
+        return "\n".join(filter(None, [self.stdout, self.stderr and f"Standard error: {self.stderr}", ending]))
+
+
+class ShellOutput(Struct):
+    call_id: str
+    output: list[CommandOutput]
+
+
+class PatchOutput(Struct):
+    call_id: str
+    status: Literal["completed", "failed"]
+    output: str | None = None
+
+    def texts(self) -> list[str]:
+        outcome = "The patch failed." if self.status == "failed" else "The patch was applied."
+        return [outcome, self.output] if self.output else [outcome]
+
+
+class FoundTools(Struct):
+    tools: list[Json]
+    call_id: str | None = None
+
+
+class AdditionalTools(Struct):
+    tools: list[Json]
+
+
+class ConfigurationUpdate(Struct):
+    reasoning: Json | None = None
+    text: Json | None = None
+    tools: Json | None = None
 
 
 ITEMS: dict[str, type] = {
@@ -64,52 +143,91 @@ ITEMS: dict[str, type] = {
     "function_call_output": CallOutput,
     "custom_tool_call": CustomCall,
     "custom_tool_call_output": CallOutput,
+    **{f"{name}_call": BuiltinCall for name in BUILTIN_TOOLS},
+    "local_shell_call_output": LocalShellOutput,
+    "shell_call_output": ShellOutput,
+    "apply_patch_call_output": PatchOutput,
+    "tool_search_output": FoundTools,
+    "additional_tools": AdditionalTools,
+    "configuration_update": ConfigurationUpdate,
 }
 
 
-def read_items(items: list[Json]) -> list[Message]:
+class Conversation:
     """The reasoning, the text and the calls of one answer are separate items, and become one message."""
-    messages: list[Message] = []
-    for index, item in enumerate(items):
-        field = f"input[{index}]"
+
+    def __init__(self, tools: Tools) -> None:
+        self.messages: list[Message] = []
+        self.updated_fields: Json = {}  # The request's `reasoning` and `text`, if an item has replaced them.
+        self._tools = tools
+        self._call_ids: dict[str | None, str] = {}  # By the id of the call's item.
+        self._has_begun = False  # There is a message that is not the system's or the developer's.
+
+    def read_item(self, field: str, item: Json) -> None:
         if item.get("type") == "item_reference":
             raise RequestError.invalid(field, f"it refers to a stored item. {KEEPS_NOTHING} Set `store` to false.")
         match convert_by_type(field, item, ITEMS, default="message"):
             case MessageItem("assistant", content):
-                current_answer(messages).texts += message_texts(field, content)
+                self._current_answer().texts += texts_of(field, content)
             case MessageItem(role, content):
-                messages.append(Message(role, message_texts(field, content)))
+                self._append(Message(role, texts_of(field, content)))
             case Reasoning() as reasoning:
                 if thoughts := reasoning.texts(field):
-                    current_answer(messages).thoughts += thoughts
+                    self._current_answer().thoughts += thoughts
             case FunctionCall() as call:
-                current_answer(messages).add_call(call.call_id, call.qualified, call.arguments)
+                self._current_answer().add_call(call.call_id, call.qualified, call.arguments)
             case CustomCall() as call:
-                current_answer(messages).add_call(call.call_id, call.qualified, {CUSTOM_ARGUMENT: call.input})
-            case CallOutput(output, call_id):
-                messages.append(Message("tool", output_texts(output), answered_call=call_id))
-    return messages
+                self._current_answer().add_call(call.call_id, call.qualified, {CUSTOM_ARGUMENT: call.input})
+            case BuiltinCall() as call:
+                self._add_builtin_call(field, call, item)
+            case CallOutput(output, call_id, name, namespace):
+                tool_name = ToolName(name, namespace).qualified if name and not call_id else None
+                self._add_result(call_id, texts_of(field, output, in_result=True), tool_name)
+            case LocalShellOutput(output, call_id, id):
+                self._add_result(call_id or self._call_ids.get(id, id), [output])
+            case ShellOutput(call_id, outputs):
+                self._add_result(call_id, [output.as_text() for output in outputs])
+            case PatchOutput() as patch:
+                self._add_result(patch.call_id, patch.texts())
+            case FoundTools(tools, call_id):
+                self._add_result(call_id, self._tools.add(f"{field}.tools", tools) or ["No tools were found."])
+            case AdditionalTools(tools):
+                self._add_tools(f"{field}.tools", tools)
+            case ConfigurationUpdate() as update:
+                self._update(field, update)
+
+    def _append(self, message: Message) -> None:
+        self.messages.append(message)
+        self._has_begun |= message.role not in ("system", "developer")
+
+    def _current_answer(self) -> Message:
+        """The last message if it is the assistant's, or else a new one."""
+        if not self.messages or self.messages[-1].role != "assistant":
+            self._append(Message("assistant"))
+        return self.messages[-1]
+
+    def _add_builtin_call(self, field: str, call: BuiltinCall, item: Json) -> None:
+        tool = BUILTIN_TOOLS[call.type.removesuffix("_call")]
+        given = convert(f"{field}.{tool.call_field}", item.get(tool.call_field), Json)
+        call_id = self._call_ids[call.id] = call.call_id or call.id or ""
+        self._current_answer().add_call(call_id, tool.name, tool.arguments(given))
+
+    def _add_result(self, call_id: str | None, texts: list[str], tool_name: str | None = None) -> None:
+        self._append(Message("tool", texts, answered_call=call_id, tool_name=tool_name))
+
+    def _add_tools(self, field: str, tools: list[Json]) -> None:
+        """Tools that come before the conversation begins are the same as those in the request's `tools`."""
+        if not self._has_begun:
+            self._tools.declare(field, tools)
+        elif descriptions := self._tools.add(field, tools):
+            self._append(Message("system", ["These tools can be called from now on:", *descriptions]))
+
+    def _update(self, field: str, update: ConfigurationUpdate) -> None:
+        if update.tools:
+            problem = "this is not supported; change the request's `tools`, or send an additional_tools item"
+            raise RequestError.invalid(f"{field}.tools", problem)
+        self.updated_fields |= without_nulls({"reasoning": update.reasoning, "text": update.text})
 
 
-def current_answer(messages: list[Message]) -> Message:
-    """The last message if it is the assistant's, or else a new one."""
-    if not messages or messages[-1].role != "assistant":
-        messages.append(Message("assistant"))
-    return messages[-1]
-
-
-def message_texts(field: str, content: str | list[Part]) -> list[str]:
-    if isinstance(content, str):
-        return [content]
-    texts = []
-    for part in content:
-        if part.content is None:
-            raise RequestError.invalid(field, f"only text is supported, and it has a part of type {part.type[:64]}")
-        texts.append(part.content)
-    return texts
-
-
-def output_texts(output: str | list[Part]) -> list[str]:
-    if isinstance(output, str):
-        return [output]
-    return [unreadable_result(part.type) if part.text is None else part.text for part in output]
+def texts_of(field: str, content: str | list[Part], in_result: bool = False) -> list[str]:
+    return [content] if isinstance(content, str) else [part.as_text(field, in_result) for part in content]

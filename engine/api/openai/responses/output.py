@@ -4,6 +4,7 @@ import io
 import itertools
 from collections.abc import Iterator
 
+import msgspec
 from msgspec import Raw
 
 from chairlift.engine.api.blocks import Block, BlockResponder, blocks_of, framed, read_arguments
@@ -11,11 +12,12 @@ from chairlift.engine.api.dialect import WAITING
 from chairlift.engine.api.fields import with_field_renamed, without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.errors import error_body
+from chairlift.engine.api.openai.responses.builtin_tools import BuiltinTool
 from chairlift.engine.api.openai.responses.items import NOT_ENCRYPTED
 from chairlift.engine.api.openai.responses.tools import CUSTOM_ARGUMENT, Callee, ToolName
 from chairlift.engine.api.replies import HeldChoice, Reply
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import Delta, ErrorCode
+from chairlift.engine.protocol import UNREADABLE, Delta, ErrorCode
 
 FIELD_NAMES = {
     "prompt": "input",
@@ -35,6 +37,7 @@ CONTENT_EVENTS = {  # By the type of item. Each has a `.delta` and a `.done`.
     "function_call": "response.function_call_arguments",
     "custom_tool_call": "response.custom_tool_call_input",
 }
+STREAMED_ITEMS = ("reasoning", "message", "function_call")  # The arguments of other calls must be decoded first.
 
 
 def responses_error_body(error: RequestError) -> Json:
@@ -69,7 +72,11 @@ class ResponsesResponder(BlockResponder):
         blocks = list(blocks_of(answer))
         for index, (block, content) in enumerate(blocks):
             is_cut = answer.finish_reason == "length" and index == len(blocks) - 1
-            self._output.append(self._item(block, content, "incomplete" if is_cut else "completed"))
+            builtin = self._builtin(block)
+            if not builtin:
+                self._output.append(self._item(block, content, "incomplete" if is_cut else "completed"))
+            elif item := self._builtin_item(block, builtin, content):
+                self._output.append(item)
         return self._final_response(answer)
 
     def first_events(self) -> bytes:
@@ -93,19 +100,30 @@ class ResponsesResponder(BlockResponder):
 
     def _opening(self, block: Block) -> Iterator[Json]:
         self._content = io.StringIO()
-        item = self._item(block, "", "in_progress")
-        yield {"type": "response.output_item.added", "output_index": self._index, "item": item}
+        if not self._builtin(block):
+            yield self._item_event("added", self._item(block, "", "in_progress"))
         if block.kind != "call":
             yield {"type": "response.content_part.added", **self._place(block), "part": content_part(block, "")}
 
     def _adding(self, block: Block, content: str) -> Iterator[Json]:
         self._content.write(content)
-        if self._item_type(block) != "custom_tool_call":  # Its input is still escaped, so it is sent at the end.
+        if self._item_type(block) in STREAMED_ITEMS:
             yield self._content_event(block, "delta", {"delta": content})
 
     def _closing(self, block: Block, is_cut: bool) -> Iterator[Json]:
         content = self._content.getvalue()
-        item = self._item(block, content, "incomplete" if is_cut else "completed")
+        builtin = self._builtin(block)
+        if not builtin:
+            item = self._item(block, content, "incomplete" if is_cut else "completed")
+            yield from self._content_ends(block, content, item)
+        elif item := self._builtin_item(block, builtin, content):
+            yield self._item_event("added", item | {"status": "in_progress"})
+        else:
+            return
+        yield self._item_event("done", item)
+        self._output.append(item)
+
+    def _content_ends(self, block: Block, content: str, item: Json) -> Iterator[Json]:
         if item["type"] == "function_call":
             yield self._content_event(block, "done", {"name": item["name"], "arguments": content})
         elif item["type"] == "custom_tool_call":
@@ -114,12 +132,13 @@ class ResponsesResponder(BlockResponder):
         else:
             yield self._content_event(block, "done", {"text": content})
             yield {"type": "response.content_part.done", **self._place(block), "part": content_part(block, content)}
-        yield {"type": "response.output_item.done", "output_index": self._index, "item": item}
-        self._output.append(item)
 
     def _ending(self, last: Delta) -> Iterator[Json]:
         response = self._final_response(last)
         yield {"type": f"response.{response['status']}", "response": response}
+
+    def _item_event(self, stage: str, item: Json) -> Json:
+        return {"type": f"response.output_item.{stage}", "output_index": len(self._output), "item": item}
 
     def _content_event(self, block: Block, stage: str, fields: Json) -> Json:
         event = {"type": f"{CONTENT_EVENTS[self._item_type(block)]}.{stage}", **self._place(block), **fields}
@@ -128,34 +147,49 @@ class ResponsesResponder(BlockResponder):
         return event
 
     def _place(self, block: Block) -> Json:
-        place = {"item_id": self._item_id(block), "output_index": self._index}
+        place = {"item_id": self._item_id(block), "output_index": len(self._output)}
         if block.kind != "call":
             place["content_index"] = 0
         return place
 
     def _callee(self, block: Block) -> Callee:
         """Without a grammar, a model can call a tool that does not exist."""
-        return self._callees.get(block.tool_name) or Callee(ToolName(block.tool_name), is_custom=False)
+        return self._callees.get(block.tool_name) or Callee(ToolName(block.tool_name))
+
+    def _builtin(self, block: Block) -> BuiltinTool | None:
+        return self._callee(block).builtin if block.kind == "call" else None
 
     def _item_type(self, block: Block) -> str:
         if block.kind == "call":
-            return "custom_tool_call" if self._callee(block).is_custom else "function_call"
+            return self._callee(block).item_type
         return "message" if block.kind == "text" else "reasoning"
 
     def _item_id(self, block: Block) -> str:
         """Of the item that comes after those that are done."""
-        return f"{ID_PREFIXES[self._item_type(block)]}_{self._reply.id}-{len(self._output)}"
+        builtin = self._builtin(block)
+        prefix = builtin.id_prefix if builtin else ID_PREFIXES[self._item_type(block)]
+        return f"{prefix}_{self._reply.id}-{len(self._output)}"
 
     def _item(self, block: Block, content: str, status: str) -> Json:
         item = {"type": self._item_type(block), "id": self._item_id(block), "status": status}
         if block.kind == "call":
-            tool, is_custom = self._callee(block)
+            tool = self._callee(block).tool
+            is_custom = item["type"] == "custom_tool_call"
             names = without_nulls({"call_id": block.call_id, "name": tool.name, "namespace": tool.namespace})
             return item | names | ({"input": custom_input(content)} if is_custom else {"arguments": content})
         parts = [content_part(block, content)] if content else []
         if block.kind == "reasoning":
             return item | {"summary": [], "content": parts, "encrypted_content": NOT_ENCRYPTED + content}
         return item | {"role": "assistant", "content": parts}
+
+    def _builtin_item(self, block: Block, builtin: BuiltinTool, content: str) -> Json:
+        """Empty if the call was cut. Half a command or half a patch would look whole, and the client would run it."""
+        try:
+            arguments = msgspec.json.decode(content, type=Json)
+        except UNREADABLE:
+            return {}
+        item = {"type": self._item_type(block), "id": self._item_id(block), "status": "completed"}
+        return item | {"call_id": block.call_id} | builtin.item_fields(arguments)
 
     def _response(self, status: str) -> Json:
         return {

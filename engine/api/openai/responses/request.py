@@ -9,7 +9,7 @@ from chairlift.engine.api.chat_forms import Message, schema_format
 from chairlift.engine.api.dialect import KEEPS_NOTHING, Call, Dialect
 from chairlift.engine.api.fields import Fields, json_of, without_nulls
 from chairlift.engine.api.json_pieces import Json
-from chairlift.engine.api.openai.responses.items import read_items
+from chairlift.engine.api.openai.responses.items import Conversation
 from chairlift.engine.api.openai.responses.output import ResponsesResponder, responses_error_body
 from chairlift.engine.api.openai.responses.tools import Tools, read_tool_choice
 from chairlift.engine.errors import RequestError
@@ -60,12 +60,15 @@ def read_call(body: Json) -> Call:
     fields.refuse(REFUSED)
     model = fields.take("model", str)
     stream = fields.take("stream", bool, False)
-    messages = take_messages(fields)
-    tools = Tools(fields.take("tools", list[Json], []))
-    options = take_options(fields) | {"tools": tools.functions}
+    tools = Tools()
+    tools.declare("tools", fields.take("tools", list[Json], []))
+    conversation = take_conversation(fields, tools)
+    fields.remaining |= conversation.updated_fields
+    options = take_options(fields)
+    options |= tools.toolbox.options(options["tool_choice"])
     return Call(
         model=model,
-        prompts=[[message.as_json() for message in messages]],
+        prompts=[[message.as_json() for message in conversation.messages]],
         options=options,
         stream=stream,
         ignored_fields=fields.ignored,
@@ -74,15 +77,16 @@ def read_call(body: Json) -> Call:
     )
 
 
-def take_messages(fields: Fields) -> list[Message]:
-    instructions = fields.take("instructions", str)
+def take_conversation(fields: Fields, tools: Tools) -> Conversation:
+    conversation = Conversation(tools)
+    if instructions := fields.take("instructions", str):
+        conversation.messages.append(Message("system", [instructions]))
     given = fields.take("input", str | list[Json], [])
-    messages = [Message("user", [given])] if isinstance(given, str) else read_items(given)
-    if instructions:
-        messages.insert(0, Message("system", [instructions]))
-    if not messages:
+    for index, item in enumerate([{"role": "user", "content": given}] if isinstance(given, str) else given):
+        conversation.read_item(f"input[{index}]", item)
+    if not conversation.messages:
         raise RequestError.invalid("input", "it must be a string, or a list of one or more items")
-    return messages
+    return conversation
 
 
 def take_options(fields: Fields) -> Json:

@@ -7,9 +7,12 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from chairlift.engine.api.chat_forms import NO_HOSTED_TOOLS, function_tool, named_tool
-from chairlift.engine.api.fields import convert_by_type
+from chairlift.engine.api.chat_forms import NO_HOSTED_TOOLS, allowed_tools, function_tool, named_tool
+from chairlift.engine.api.fields import convert, convert_by_type, json_of
 from chairlift.engine.api.json_pieces import Json
+from chairlift.engine.api.openai.responses.builtin_tools import BUILTIN_TOOLS, BuiltinTool, ToolSearch
+from chairlift.engine.api.toolbox import Toolbox
+from chairlift.engine.errors import RequestError
 
 CUSTOM_ARGUMENT = "input"
 HINT = f'{NO_HOSTED_TOOLS} In Codex, set web_search = "disabled".'
@@ -21,6 +24,15 @@ class FunctionTool(Struct):
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
+    output_schema: Json | None = None
+    defer_loading: bool | None = None
+
+    def for_engine(self, name: str) -> Json:
+        description = self.description
+        if self.output_schema:
+            schema = json_of("tools", self.output_schema).decode()
+            description = f"{description or ''}\nIts result is JSON with this schema: {schema}".lstrip()
+        return function_tool(name, description, self.parameters, self.strict)
 
 
 class FreeText(Struct, tag="text"):
@@ -36,8 +48,9 @@ class CustomTool(Struct):
     name: Name
     description: str | None = None
     format: FreeText | Grammar | None = None
+    defer_loading: bool | None = None
 
-    def as_function(self) -> FunctionTool:
+    def for_engine(self, name: str) -> Json:
         """The text is written as a JSON string, in which a regex can be enforced but a Lark grammar cannot."""
         text = {"type": "string"}
         match self.format:
@@ -46,7 +59,7 @@ class CustomTool(Struct):
             case Grammar("lark", grammar):
                 text["description"] = f"Text that follows this Lark grammar:\n{grammar}"
         parameters = {"type": "object", "properties": {CUSTOM_ARGUMENT: text}, "required": [CUSTOM_ARGUMENT]}
-        return FunctionTool(self.name, self.description, parameters)
+        return function_tool(name, self.description, parameters)
 
 
 class Namespace(Struct):
@@ -66,53 +79,86 @@ class ToolName(Struct):
 
 class AllowedTools(Struct):
     mode: Literal["auto", "required"]
-    tools: list[ToolName]
+    tools: list[Json]
 
 
 class Callee(NamedTuple):
     """What a function of the engine's stands for."""
 
     tool: ToolName
-    is_custom: bool
+    item_type: str = "function_call"  # Of its calls.
+    builtin: BuiltinTool | None = None
+
+
+class ReadTool(NamedTuple):
+    function: Json  # In the engine's form.
+    is_deferred: bool
 
 
 SINGLE_TOOLS: dict[str, type] = {"function": FunctionTool, "custom": CustomTool}
-CHOICES: dict[str, type] = {"function": ToolName, "custom": ToolName, "allowed_tools": AllowedTools}
+TOOLS: dict[str, type] = {**SINGLE_TOOLS, "namespace": Namespace, **BUILTIN_TOOLS}
+NAMED_CHOICES: dict[str, type] = {"function": ToolName, "custom": ToolName, **BUILTIN_TOOLS}
 
 
 class Tools:
-    def __init__(self, tools: list[Json]) -> None:
-        self.functions: list[Json] = []
-        self.callees: dict[str, Callee] = {}  # By the function's name.
-        for index, given in enumerate(tools):
-            field = f"tools[{index}]"
-            tool = convert_by_type(field, given, SINGLE_TOOLS | {"namespace": Namespace}, hint=HINT)
-            if isinstance(tool, Namespace):
-                self._add_namespace(field, tool)
-            else:
-                self._add(tool, namespace=None)
+    """Reads lists of tools, from the request and from its items. `field` names the list in errors."""
 
-    def _add_namespace(self, field: str, namespace: Namespace) -> None:
+    def __init__(self) -> None:
+        self.toolbox = Toolbox()
+        self.callees: dict[str, Callee] = {}  # By the function's name.
+
+    def declare(self, field: str, tools: list[Json]) -> None:
+        """The tools at the start of the prompt. One is deferred only if the model has a search that could find it."""
+        read = self._read(field, tools)
+        can_search = any(isinstance(callee.builtin, ToolSearch) for callee in self.callees.values())
+        for tool in read:
+            self.toolbox.declare(tool.function, is_deferred=tool.is_deferred and can_search)
+
+    def add(self, field: str, tools: list[Json]) -> list[str]:
+        """Tools that come in mid-conversation. Returns the texts that describe them to the model."""
+        return [self.toolbox.add(tool.function) for tool in self._read(field, tools)]
+
+    def _read(self, field: str, tools: list[Json]) -> list[ReadTool]:
+        read = []
+        for index, given in enumerate(tools):
+            place = f"{field}[{index}]"
+            match convert_by_type(place, given, TOOLS, hint=HINT):
+                case ToolSearch(execution="server"):
+                    raise RequestError.invalid(place, f'{NO_HOSTED_TOOLS} A tool search needs execution: "client".')
+                case BuiltinTool() as tool:
+                    self.callees[tool.name] = Callee(ToolName(tool.name), f"{tool.name}_call", builtin=tool)
+                    read.append(ReadTool(tool.function(), is_deferred=False))
+                case Namespace() as namespace:
+                    read += self._read_namespace(place, namespace)
+                case tool:
+                    read.append(self._read_single(tool, namespace=None))
+        return read
+
+    def _read_namespace(self, field: str, namespace: Namespace) -> list[ReadTool]:
         """Its description is given once, with the tool that the model is shown first."""
         tools = [convert_by_type(field, each, SINGLE_TOOLS, hint=HINT) for each in namespace.tools]
-        tools.sort(key=lambda tool: tool.name)
+        tools.sort(key=lambda tool: (bool(tool.defer_loading), tool.name))
         if tools and namespace.description:
             tools[0].description = f"{namespace.name}: {namespace.description}\n\n{tools[0].description or ''}"
-        for tool in tools:
-            self._add(tool, namespace.name)
+        return [self._read_single(tool, namespace.name) for tool in tools]
 
-    def _add(self, tool: FunctionTool | CustomTool, namespace: str | None) -> None:
+    def _read_single(self, tool: FunctionTool | CustomTool, namespace: str | None) -> ReadTool:
         name = ToolName(tool.name, namespace)
-        function = tool.as_function() if isinstance(tool, CustomTool) else tool
-        self.functions.append(function_tool(name.qualified, function.description, function.parameters, function.strict))
-        self.callees[name.qualified] = Callee(name, is_custom=isinstance(tool, CustomTool))
+        item_type = "custom_tool_call" if isinstance(tool, CustomTool) else "function_call"
+        self.callees[name.qualified] = Callee(name, item_type)
+        return ReadTool(tool.for_engine(name.qualified), is_deferred=bool(tool.defer_loading))
 
 
 def read_tool_choice(choice: str | Json) -> str | Json:
     if isinstance(choice, str):
         return choice
-    read = convert_by_type("tool_choice", choice, CHOICES, hint=NO_HOSTED_TOOLS)
-    if isinstance(read, ToolName):
-        return named_tool(read.qualified)
-    tools = [named_tool(tool.qualified) for tool in read.tools]
-    return {"type": "allowed_tools", "allowed_tools": {"mode": read.mode, "tools": tools}}
+    if choice.get("type") != "allowed_tools":
+        return named_tool(chosen_name(choice))
+    allowed = convert("tool_choice", choice, AllowedTools)
+    return allowed_tools(allowed.mode, list(map(chosen_name, allowed.tools)))
+
+
+def chosen_name(choice: Json) -> str:
+    read = convert_by_type("tool_choice", choice, NAMED_CHOICES, default="function", hint=NO_HOSTED_TOOLS)
+    name: str = read.qualified if isinstance(read, ToolName) else read.name
+    return name

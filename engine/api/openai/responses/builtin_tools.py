@@ -1,0 +1,152 @@
+"""The tools that OpenAI defines and the client runs.
+
+A request gives little more than their type, because OpenAI's models were trained on them. Here the model is shown a
+function that is named after the type. Its calls go to the client as the tool's own kind of item, and come back so.
+The computer tools are not here, because they need screenshots.
+"""
+
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from chairlift.engine.api.chat_forms import function_tool, object_schema, typed
+from chairlift.engine.api.fields import without_nulls
+from chairlift.engine.api.json_pieces import Json
+
+STRINGS = {"items": {"type": "string"}, "minItems": 1}
+TIMEOUT = typed("integer", "The longest time that it may run, in milliseconds.")
+PATCH_DESCRIPTION = """\
+Creates, changes or deletes one file.
+For create_file, the diff is the whole file, with + before each line.
+For update_file, the diff has one section or more, each starting with a line @@. In a section, put a space before each \
+line that stays, - before each line to remove, and + before each line to add. Give three unchanged lines before and \
+after each change, and no line numbers or file headers. For example:
+@@
+ def area(r):
+-    return 3 * r * r
++    return math.pi * r * r"""
+
+
+class BuiltinTool(Struct):
+    """Its fields are those of the request's entry in `tools`."""
+
+    name: ClassVar[str]  # Of the tool's type, and of the function. A call is an item of the type NAME_call.
+    id_prefix: ClassVar[str]
+    call_field: ClassVar[str]  # The item's field that says what to do.
+
+    def function(self) -> Json:
+        raise NotImplementedError
+
+    @classmethod
+    def item_fields(cls, arguments: Json) -> Json:
+        """For the item that stands for a call with these arguments."""
+        return {cls.call_field: arguments}
+
+    @classmethod
+    def arguments(cls, given: Json) -> Json:
+        """The way back, from the `call_field` of an item in the history."""
+        return without_nulls(given)
+
+
+class LocalShell(BuiltinTool):
+    name = "local_shell"
+    id_prefix = "lsh"
+    call_field = "action"
+
+    def function(self) -> Json:
+        arguments = {
+            "command": typed("array", 'The program and its arguments, such as ["bash", "-lc", "ls | head"].') | STRINGS,
+            "working_directory": typed("string", "The folder to run it in."),
+            "timeout_ms": TIMEOUT,
+        }
+        description = "Runs a program on the user's machine, and returns its output."
+        return function_tool(self.name, description, object_schema(arguments, required=["command"]))
+
+    @classmethod
+    def item_fields(cls, arguments: Json) -> Json:
+        return {"action": arguments | {"type": "exec", "env": {}}}
+
+    @classmethod
+    def arguments(cls, given: Json) -> Json:
+        return {key: value for key, value in given.items() if value and key != "type"}
+
+
+class Skill(Struct):
+    name: str
+    description: str
+    path: str
+
+
+class LocalEnvironment(Struct):
+    type: Literal["local"]  # The others are containers that the server would run.
+    skills: list[Skill] | None = None
+
+
+class Shell(BuiltinTool):
+    name = "shell"
+    id_prefix = "sh"
+    call_field = "action"
+
+    environment: LocalEnvironment | None = None
+
+    def function(self) -> Json:
+        description = "Runs shell commands on the user's machine, and returns their output."
+        if self.environment and self.environment.skills:
+            description += " These skills are there. To use one, first read the file SKILL.md in its folder."
+            for skill in self.environment.skills:
+                description += f"\n- {skill.name}, in {skill.path}: {skill.description}"
+        arguments = {
+            "commands": typed("array", "The command lines, which run in order.") | STRINGS,
+            "timeout_ms": TIMEOUT,
+            "max_output_length": typed("integer", "The most characters of output to return."),
+        }
+        return function_tool(self.name, description, object_schema(arguments, required=["commands"]))
+
+
+class ApplyPatch(BuiltinTool):
+    """The operation's `type` is the function's argument `operation`, because some templates hide one named `type`."""
+
+    name = "apply_patch"
+    id_prefix = "apc"
+    call_field = "operation"
+
+    def function(self) -> Json:
+        arguments = {
+            "operation": typed("string", "What to do.") | {"enum": ["create_file", "update_file", "delete_file"]},
+            "path": typed("string", "The file's path, from the root of the workspace."),
+            "diff": typed("string", "The change. For delete_file, it is empty."),
+        }
+        return function_tool(self.name, PATCH_DESCRIPTION, object_schema(arguments, required=list(arguments)))
+
+    @classmethod
+    def item_fields(cls, arguments: Json) -> Json:
+        operation = {"type": arguments.get("operation"), "path": arguments.get("path")}
+        if operation["type"] != "delete_file":
+            operation["diff"] = arguments.get("diff")
+        return {"operation": operation}
+
+    @classmethod
+    def arguments(cls, given: Json) -> Json:
+        return {"operation": given.get("type"), "path": given.get("path"), "diff": given.get("diff") or ""}
+
+
+class ToolSearch(BuiltinTool):
+    name = "tool_search"
+    id_prefix = "tsc"
+    call_field = "arguments"
+
+    execution: Literal["client", "server"] = "server"
+    description: str | None = None
+    parameters: Json | None = None
+
+    def function(self) -> Json:
+        description = self.description or "Searches for more tools. Those that it finds can then be called."
+        query = object_schema({"query": typed("string", "What the tool should do.")}, required=["query"])
+        return function_tool(self.name, description, self.parameters or query)
+
+    @classmethod
+    def item_fields(cls, arguments: Json) -> Json:
+        return {"arguments": arguments, "execution": "client"}
+
+
+BUILTIN_TOOLS: dict[str, type[BuiltinTool]] = {tool.name: tool for tool in (LocalShell, Shell, ApplyPatch, ToolSearch)}
