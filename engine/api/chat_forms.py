@@ -1,9 +1,11 @@
 """The engine takes messages and tools in the form of chat completions. The other dialects write theirs with these."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from chairlift.engine.api.fields import without_nulls
 from chairlift.engine.api.json_pieces import Json
+from chairlift.engine.errors import RequestError
 
 NO_HOSTED_TOOLS = "This server runs no tools itself."
 
@@ -15,6 +17,7 @@ class Message:
     thoughts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     answered_call: str | None = None  # The id of the call that a tool's message is the result of.
+    tool_name: str | None = None  # For a result that has no such id.
 
     def add_call(self, id: str, name: str, arguments: str | Json) -> None:
         self.calls.append({"id": id, "function": {"name": name, "arguments": arguments}})
@@ -26,6 +29,7 @@ class Message:
             "reasoning": "\n".join(self.thoughts) or None,
             "tool_calls": self.calls or None,
             "tool_call_id": self.answered_call,
+            "name": self.tool_name,
         }
         return without_nulls(fields)
 
@@ -38,9 +42,20 @@ class Message:
         return None if self.calls else ""
 
 
-def unreadable_result(kind: str) -> str:
-    """A tool's result stays in the agent's history, so to refuse it would be to refuse every later turn."""
+def unreadable_part(field: str, kind: str, in_result: bool) -> str:
+    """In a message, a part that is not text is refused. In a tool's result it becomes a note.
+
+    A result stays in the agent's history, so to refuse it would be to refuse every later turn.
+    """
+    if not in_result:
+        raise RequestError.invalid(field, f"only text is supported, and it has a part of type {kind[:64]}")
     return f"[The result has a part of type {kind[:64]}, which this model cannot read.]"
+
+
+def document_text(text: str, **details: str | None) -> str:
+    """A document or a search result, with what the client says about it, such as its title."""
+    header = "".join(f"{name}: {value}\n" for name, value in details.items() if value)
+    return f"<document>\n{header}\n{text}\n</document>" if header else f"<document>\n{text}\n</document>"
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
@@ -50,6 +65,19 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
 
 def named_tool(name: str) -> Json:
     return {"type": "function", "function": {"name": name}}
+
+
+def allowed_tools(mode: str, names: list[str]) -> Json:
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(named_tool, names))}}
+
+
+def typed(kind: str, description: str) -> Json:
+    """The schema of one of a tool's arguments."""
+    return {"type": kind, "description": description}
+
+
+def object_schema(properties: Json, required: Sequence[str] = ()) -> Json:
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
 
 def schema_format(schema: Json) -> Json:

@@ -1,0 +1,57 @@
+"""The tools of a Responses or Messages request, whose conversation can add and remove some.
+
+A tool that the conversation adds is described to the model at that place, and not at the start of the prompt. So an
+agent can load a tool without losing its cached prefix. Every tool here is in the engine's form, from `function_tool`.
+"""
+
+from chairlift.engine.api.chat_forms import allowed_tools
+from chairlift.engine.api.fields import json_of
+from chairlift.engine.api.json_pieces import Json
+
+
+def name_of(tool: Json) -> str:
+    name: str = tool["function"]["name"]
+    return name
+
+
+class Toolbox:
+    """The methods for a change in the conversation return the text that tells the model of it."""
+
+    def __init__(self) -> None:
+        self._callable: dict[str, Json] = {}
+        self._deferred: dict[str, Json] = {}  # These cannot be called until they are loaded.
+        self._shown_at_start: set[str] = set()
+        self._removed: set[str] = set()
+
+    def declare(self, tool: Json, is_deferred: bool = False) -> None:
+        """For a tool that the request lists before its conversation."""
+        if is_deferred:
+            self._deferred[name_of(tool)] = tool
+        else:
+            self._callable[name_of(tool)] = tool
+            self._shown_at_start.add(name_of(tool))
+
+    def load(self, name: str) -> str:
+        if name in self._deferred:
+            return self.add(self._deferred.pop(name))
+        self._removed.discard(name)
+        return f"The tool {name} is described above."
+
+    def add(self, tool: Json) -> str:
+        self._callable[name_of(tool)] = tool
+        self._removed.discard(name_of(tool))
+        definition = {key: value for key, value in tool["function"].items() if key != "strict"}
+        return f"<function>{json_of('tools', definition).decode()}</function>"
+
+    def remove(self, name: str) -> str:
+        self._removed.add(name)
+        return f"The tool {name} is no longer available."
+
+    def options(self, choice: str | Json) -> Json:
+        """The engine's `tools` and `tool_choice`. A removed tool stays in the prompt, but cannot be called."""
+        # A template says how to write a call only if it shows some tool.
+        shown = self._shown_at_start or self._callable
+        tools = [tool if name in shown else tool | {"defer_loading": True} for name, tool in self._callable.items()]
+        if tools and self._removed and choice in ("auto", "required"):
+            choice = allowed_tools(str(choice), [name for name in self._callable if name not in self._removed])
+        return {"tools": tools, "tool_choice": choice}
