@@ -17,6 +17,15 @@ cdiv: Callable[[int, int], int] = triton.cdiv
 next_power_of_2: Callable[[int], int] = triton.next_power_of_2
 
 
+def has_wgmma_race(capability: int) -> bool:
+    """Whether compiled code may overwrite the registers that an unfinished `wgmma` of the loop's last pass still reads.
+
+    It happens on Hopper before Triton 3.9 (https://github.com/triton-lang/triton/issues/9433).
+    """
+    version = tuple(int(number) for number in triton.__version__.split(".")[:2])
+    return capability == 90 and version < (3, 9) and not triton.knobs.runtime.interpret
+
+
 def use_own_cache_folder(kernels: Path = KERNELS_FOLDER) -> None:
     """Give this version of the source a folder of its own, inside Triton's cache.
 

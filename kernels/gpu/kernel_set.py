@@ -7,7 +7,19 @@ import torch
 from torch import Tensor
 
 from chairlift.kernels.devices import Device
-from chairlift.kernels.gpu import embedding, encoder, kv_cache, matmul, matvec, moe, packing, rope, rowwise, sampling
+from chairlift.kernels.gpu import (
+    cublas,
+    embedding,
+    encoder,
+    kv_cache,
+    matmul,
+    matvec,
+    moe,
+    packing,
+    rope,
+    rowwise,
+    sampling,
+)
 from chairlift.kernels.gpu.attention import decode, prefill
 from chairlift.kernels.gpu.attention.plan import Launches, Plan, plan_attention
 from chairlift.kernels.gpu.compiler import use_own_cache_folder
@@ -131,8 +143,8 @@ class GpuKernels:
         x = Rows(matmul.in_order(x.data, linear), x.live)
         if len(out.data) == 1:
             matvec.project_row(x, linear, out, self.chip)
-        elif linear.scales is None:
-            matmul.project_dense(x, linear, out)
+        elif linear.scales is None or len(out.data) >= cublas.FEWEST_DEQUANTIZED_ROWS:
+            cublas.project(x, linear, out)
         else:
             matmul.project_quantized(x, linear, out, self.tiles)
 
@@ -155,7 +167,7 @@ class GpuKernels:
         moe.mix_experts(x, scores, experts, out, plus, self.tiles)
 
     def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
-        gated_delta_rule(qkv, rates, rule, batch, cache, out, self.chip)
+        gated_delta_rule(qkv, rates, rule, batch, cache, out)
 
     def call(self, function: Callable[[], object]) -> None:
         function()

@@ -1,14 +1,53 @@
-"""Projections of several rows. They go to cuBLAS through torch, unless the weights are quantized."""
+"""Projections of several rows by quantized weights, which are dequantized in registers. The experts share the loop."""
+
+from dataclasses import dataclass, replace
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from chairlift.kernels.gpu.compiler import cdiv, jit
+from chairlift.kernels.gpu import rowwise
+from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, has_wgmma_race, jit
 from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape, load_weights
-from chairlift.kernels.gpu.rowwise import apply_gate, modulate
+from chairlift.kernels.gpu.packing import BLOCK_INPUTS
+from chairlift.kernels.gpu.rowwise import apply_gate, own_columns
 from chairlift.kernels.gpu.tile_table import TileChooser
+from chairlift.kernels.gpu.tiles import SMALLEST_DOT, Chip, ProductTiles, ProjectionTiles
 from chairlift.kernels.interface import Linear, Rows
+from chairlift.kernels.weight_format import round_up
+
+
+@dataclass(frozen=True)
+class ProductLoop:
+    """The constants of the loop in `multiply_tile`."""
+
+    inputs: int  # That one program goes through. It is a multiple of `depth`, and may reach past the matrix's end.
+    depth: int  # Inputs in one pass.
+    splits: int
+    waits: bool  # Whether each product must finish before the next weights are dequantized.
+
+
+def tile_arguments(
+    tiles: ProductTiles, linear: Linear, dtype: torch.dtype, chip: Chip, parts: int = 1
+) -> dict[str, object]:
+    """For a kernel around `multiply_tile`, whose activations have this `dtype`."""
+    fewest_inputs = max(BLOCK_INPUTS if linear.format.is_coded else 0, SMALLEST_DOT * tiles.splits)
+    depth = max(tiles.depth_bytes // dtype.itemsize, fewest_inputs)
+    loop = ProductLoop(
+        inputs=round_up(cdiv(linear.inputs, parts), depth),
+        depth=depth,
+        splits=tiles.splits,
+        waits=linear.scales is not None and has_wgmma_race(chip.capability),  # Dense weights stay in shared memory.
+    )
+    return {
+        "SHAPE": MatrixShape.of(linear),
+        "ROWS": tiles.rows,
+        "COLUMNS": tiles.columns,
+        "LOOP": loop,
+        "num_warps": tiles.warps,
+        "num_stages": tiles.stages,
+        "maxnreg": MOST_REGISTERS,
+    }
 
 
 @jit
@@ -18,13 +57,12 @@ def _split_inputs(tile: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _add_product(
-    sums: tl.tensor, x: tl.tensor, matrix: Matrix, output: tl.tensor, start: tl.tensor, SHAPE: tl.constexpr
-) -> tl.tensor:
+def _add_product(sums: tl.tensor, weights: tl.tensor, x: tl.tensor, LOOP: tl.constexpr) -> tl.tensor:
     """The weights are the left operand, because Hopper's tensor cores read only that one from registers."""
-    weights = load_weights(matrix, output, start, x.shape[1], SHAPE, x.dtype)
-    if len(sums.shape) == 2:
+    if LOOP.splits == 1:
         sums = tl.dot(weights, tl.trans(x), sums, input_precision="ieee")
+        if LOOP.waits:  # Triton cannot see that this copy does nothing, so it waits for the sums. It costs no code.
+            sums = tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
     else:
         x_splits = tl.permute(_split_inputs(x, sums.shape[0]), (0, 2, 1))
         sums = tl.dot(_split_inputs(weights, sums.shape[0]), x_splits, sums, input_precision="ieee")
@@ -46,22 +84,25 @@ def multiply_tile(
     present: tl.tensor,
     matrix: Matrix,
     output: tl.tensor,
+    first_input: tl.tensor,
     SHAPE: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
+    LOOP: tl.constexpr,
 ) -> tl.tensor:
     """These outputs of the projection, as [outputs, rows]. `rows` points at each row of activations."""
-    if SPLITS == 1:
+    splits: tl.constexpr = LOOP.splits
+    if splits == 1:
         sums = tl.zeros((output.shape[0], rows.shape[0]), tl.float32)
     else:
-        sums = tl.zeros((SPLITS, output.shape[0], rows.shape[0]), tl.float32)
+        sums = tl.zeros((splits, output.shape[0], rows.shape[0]), tl.float32)
     up_sums = tl.zeros_like(sums)
-    for start in range(0, SHAPE.inputs, DEPTH):
-        k = start + tl.arange(0, DEPTH)[None, :]
+    for offset in range(0, LOOP.inputs, LOOP.depth):
+        start = first_input + offset
+        k = start + tl.arange(0, LOOP.depth)[None, :]
         x = tl.load(rows[:, None] + k, present[:, None] & (k < SHAPE.inputs), 0.0)
-        sums = _add_product(sums, x, matrix, output, start, SHAPE)
+        sums = _add_product(sums, load_weights(matrix, output, start, LOOP.depth, SHAPE, x.dtype), x, LOOP)
         if SHAPE.activation:
-            up_sums = _add_product(up_sums, x, matrix, SHAPE.outputs + output, start, SHAPE)
+            up_weights = load_weights(matrix, SHAPE.outputs + output, start, LOOP.depth, SHAPE, x.dtype)
+            up_sums = _add_product(up_sums, up_weights, x, LOOP)
     sums = _finish(sums, matrix, output)
     if SHAPE.activation:
         sums = apply_gate(sums, _finish(up_sums, matrix, SHAPE.outputs + output), SHAPE.activation)
@@ -75,19 +116,57 @@ def _project_quantized(
     matrix: Matrix,
     out: tl.tensor,
     OUT_STRIDE: tl.constexpr,
+    PARTS: tl.constexpr,
     SHAPE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
+    LOOP: tl.constexpr,
 ) -> None:
+    """The grid is (rows, outputs, parts of the inputs). Each row of `out` has the parts' results side by side."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     present = row < tl.load(live)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     output = tl.minimum(column, SHAPE.outputs - 1).to(tl.int64)
-    sums = multiply_tile(x + row * SHAPE.inputs, present, matrix, output, SHAPE, DEPTH, SPLITS)
+    part = tl.program_id(2) if PARTS > 1 else 0
+    sums = multiply_tile(x + row * SHAPE.inputs, present, matrix, output, part * LOOP.inputs, SHAPE, LOOP)
     inside = present[None, :] & (column < SHAPE.outputs)[:, None]
-    tl.store(out + row[None, :] * OUT_STRIDE + column[:, None], sums, inside)
+    tl.store(out + row[None, :] * OUT_STRIDE + part * SHAPE.outputs + column[:, None], sums, inside)
+
+
+@jit
+def _total(
+    row_sums: tl.tensor, bias: tl.tensor, output: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tensor:
+    total = tl.zeros(output.shape, tl.float32)
+    for part in tl.static_range(PARTS):
+        total += tl.load(row_sums + part * WIDTH + output, inside, 0.0)
+    if bias is not None:
+        total += tl.load(bias + output, inside, 0.0).to(tl.float32)
+    return total
+
+
+@jit
+def _add_parts(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    live: tl.tensor,
+    out: tl.tensor,
+    OUT_STRIDE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    """Ends a split projection. The parts are added in a fixed order, so every run gives the same bits."""
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        width: tl.constexpr = 2 * OUTPUTS if ACTIVATION else OUTPUTS
+        row_sums = sums + row * (PARTS * width)
+        column = own_columns()
+        inside = column < OUTPUTS
+        result = _total(row_sums, bias, column, inside, width, PARTS)
+        if ACTIVATION:
+            result = apply_gate(result, _total(row_sums, bias, OUTPUTS + column, inside, width, PARTS), ACTIVATION)
+        tl.store(out + row * OUT_STRIDE + column, result, inside)
 
 
 def in_order(x: Tensor, linear: Linear) -> Tensor:
@@ -98,30 +177,32 @@ def in_order(x: Tensor, linear: Linear) -> Tensor:
 def project_quantized(x: Rows, linear: Linear, out: Rows, chooser: TileChooser) -> None:
     rows = len(out.data)
     tiles = chooser.product(rows, linear)
-    _project_quantized[cdiv(rows, tiles.rows), cdiv(linear.outputs, tiles.columns)](
-        x=x.data,
+    if tiles.parts == 1:
+        multiply_parts(x, linear, out.data, tiles, chooser.chip)
+        return
+    # The bias and the gate need the whole sums, so the parts are plain products.
+    plain = replace(linear, outputs=linear.outputs * (2 if linear.gated else 1), gated=0, bias=None)
+    sums = x.data.new_empty(rows, tiles.parts * plain.outputs, dtype=torch.float32)
+    multiply_parts(x, plain, sums, tiles, chooser.chip)
+    _add_parts[rows, cdiv(linear.outputs, rowwise.COLUMNS.value)](
+        sums=sums,
+        bias=linear.bias,
         live=x.live,
-        matrix=Matrix.of(linear),
         out=out.data,
         OUT_STRIDE=out.data.stride(0),
-        SHAPE=MatrixShape.of(linear),
-        **tiles.arguments(linear, x.data.dtype),
+        OUTPUTS=linear.outputs,
+        ACTIVATION=linear.gated,
+        PARTS=tiles.parts,
     )
 
 
-def project_dense(x: Rows, linear: Linear, out: Rows) -> None:
-    weight = linear.weight.T
-    result = x.data.new_empty(len(x.data), weight.shape[1]) if linear.gated else out.data
-    if linear.bias is not None and result.dtype == weight.dtype:
-        torch.addmm(linear.bias, x.data, weight, out=result)
-    elif result.dtype == weight.dtype:
-        torch.mm(x.data, weight, out=result)
-    elif result.is_cpu:  # Under the interpreter. Only CUDA has products with a wider result.
-        torch.mm(x.data.float(), weight.float(), out=result)
-    else:
-        torch.mm(x.data, weight, out_dtype=result.dtype, out=result)
-    if linear.bias is not None and result.dtype != weight.dtype:
-        result += linear.bias
-    if linear.gated:
-        gates, ups = result.chunk(2, dim=1)
-        modulate(ups, by=gates, activation=linear.gated, out=out)
+def multiply_parts(x: Rows, linear: Linear, out: Tensor, tiles: ProjectionTiles, chip: Chip) -> None:
+    _project_quantized[cdiv(len(out), tiles.rows), cdiv(linear.outputs, tiles.columns), tiles.parts](
+        x=x.data,
+        live=x.live,
+        matrix=Matrix.of(linear),
+        out=out,
+        OUT_STRIDE=out.stride(0),
+        PARTS=tiles.parts,
+        **tile_arguments(tiles, linear, x.data.dtype, chip, tiles.parts),
+    )

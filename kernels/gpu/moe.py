@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import Pointer, cdiv, jit, next_power_of_2
-from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape
-from chairlift.kernels.gpu.matmul import in_order, multiply_tile
+from chairlift.kernels.gpu.dequantize import Matrix
+from chairlift.kernels.gpu.matmul import in_order, multiply_tile, tile_arguments
 from chairlift.kernels.gpu.ragged import find_tile
 from chairlift.kernels.gpu.rowwise import COLUMNS, own_columns
 from chairlift.kernels.gpu.tile_table import TileChooser
@@ -92,8 +92,7 @@ def _project_experts(
     PAIRS_PER_ROW: tl.constexpr,  # Of `x`.
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
+    LOOP: tl.constexpr,
 ) -> None:
     expert, first = find_tile(tl.load(routing.counts + tl.arange(0, PADDED_EXPERTS)), tl.program_id(1), ROWS)
     if expert < PADDED_EXPERTS:
@@ -102,7 +101,7 @@ def _project_experts(
         pair = tl.load(routing.pairs + expert * routing.capacity + place, present, 0).to(tl.int64)
         column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
         output = expert.to(tl.int64) * OUTPUTS + tl.minimum(column, OUTPUTS - 1)
-        sums = multiply_tile(x + pair // PAIRS_PER_ROW * SHAPE.inputs, present, matrix, output, SHAPE, DEPTH, SPLITS)
+        sums = multiply_tile(x + pair // PAIRS_PER_ROW * SHAPE.inputs, present, matrix, output, 0, SHAPE, LOOP)
         tl.store(out + pair[None, :] * OUTPUTS + column[:, None], sums, present[None, :] & (column < OUTPUTS)[:, None])
 
 
@@ -174,11 +173,10 @@ def project_experts(x: Tensor, linear: Linear, routing: Routing, chooser: TileCh
         routing=routing,
         matrix=Matrix.of(linear),
         out=out,
-        SHAPE=MatrixShape.of(linear),
         PADDED_EXPERTS=len(routing.counts),
         OUTPUTS=outputs,
         PAIRS_PER_ROW=pairs // len(x),
-        **tiles.arguments(linear, x.dtype),
+        **tile_arguments(tiles, linear, x.dtype, chooser.chip),
     )
     return out
 

@@ -19,11 +19,13 @@ from chairlift.kernels.gpu.tiles import (
     SMALLEST_DOT,
     Chip,
     ProductTiles,
+    ProjectionTiles,
     Tiles,
     Tunable,
     decode_tiles,
     prefill_tiles,
     product_tiles,
+    projection_tiles,
 )
 from chairlift.kernels.interface import Heads, Linear
 from chairlift.kernels.weight_format import WeightFormat
@@ -32,7 +34,7 @@ TABLES_FOLDER = Path(__file__).with_name("tile_tables")
 TILES_BY_KERNEL: dict[str, type[Tunable]] = {  # A key begins with one of these words.
     "prefill": Tiles,
     "decode": Tiles,
-    "product": ProductTiles,
+    "product": ProjectionTiles,
     "experts": ProductTiles,
 }
 
@@ -94,8 +96,8 @@ class TileChooser:
         default = decode_tiles(self.chip, padded_size(heads), heads.group, self.dtype, has_prompts)
         return self._for_attention("decode with-prompts" if has_prompts else "decode", heads, default)
 
-    def product(self, rows: int, linear: Linear) -> ProductTiles:
-        return self._for_product("product", rows, linear, product_tiles(rows, linear, self.chip))
+    def product(self, rows: int, linear: Linear) -> ProjectionTiles:
+        return self._for_product("product", rows, linear, projection_tiles(rows, linear, self.chip))
 
     def experts(self, mean_rows: int, linear: Linear) -> ProductTiles:
         """`mean_rows` is how many rows an expert gets on average."""
@@ -107,7 +109,7 @@ class TileChooser:
         tiles = self._choose(f"{kernel} head={heads.size} group={heads.group} cache={cache}", default)
         return structs.replace(tiles, queries=max(tiles.queries, next_power_of_2(heads.group)))
 
-    def _for_product(self, kernel: str, rows: int, linear: Linear, default: ProductTiles) -> ProductTiles:
+    def _for_product(self, kernel: str, rows: int, linear: Linear, default: T) -> T:
         """An entry serves every number of rows up to a power of two."""
         shape = MatrixShape.of(linear)
         weights = shape.levels if linear.format.table else linear.format.name

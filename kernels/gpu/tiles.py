@@ -8,13 +8,14 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from msgspec import Struct, structs
 
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, next_power_of_2
+from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, next_power_of_2
 from chairlift.kernels.gpu.dequantize import MatrixShape
-from chairlift.kernels.gpu.packing import BLOCK_INPUTS
 from chairlift.kernels.interface import Linear
 
 SMALLEST_DOT = 16  # `tl.dot` takes no shorter side.
 SHORT_SPAN_TOKENS = 8  # Enough to check a draft.
+FEWEST_PART_INPUTS = 512  # With fewer, a program of a split product would spend most of its time starting and storing.
+PRODUCT_WARPS = 12  # How many warps of a product a multiprocessor has the registers for.
 
 
 class Chip(NamedTuple):
@@ -91,7 +92,7 @@ class Tiles(Tunable, frozen=True):
 
 
 class ProductTiles(Tunable, frozen=True):
-    """For a product with quantized weights, or with experts."""
+    """For the loop of `matmul.py`, which the experts and the quantized projections share."""
 
     CHOICES: ClassVar = {
         "rows": (16, 32, 64, 128),
@@ -109,18 +110,13 @@ class ProductTiles(Tunable, frozen=True):
     stages: int
     splits: int = 1  # Of each pass's inputs. With several, each warp has its own, and all of the tile's outputs.
 
-    def arguments(self, linear: Linear, dtype: torch.dtype) -> dict[str, int]:
-        """For a kernel around `multiply_tile`, whose activations have this `dtype`."""
-        fewest_inputs = max(BLOCK_INPUTS if linear.format.is_coded else 0, SMALLEST_DOT * self.splits)
-        return {
-            "ROWS": self.rows,
-            "COLUMNS": self.columns,
-            "DEPTH": max(self.depth_bytes // dtype.itemsize, fewest_inputs),
-            "SPLITS": self.splits,
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-            "maxnreg": MOST_REGISTERS,
-        }
+
+class ProjectionTiles(ProductTiles, frozen=True):
+    """For one quantized matrix. Its outputs may be too few to keep the chip busy, so programs can share them."""
+
+    CHOICES: ClassVar = ProductTiles.CHOICES | {"parts": (1, 2, 4, 8)}
+
+    parts: int = 1  # Of the inputs (split-K). Each has programs of its own, and a second kernel adds their sums.
 
 
 def prefill_tiles(chip: Chip, head_size: int, dtype: torch.dtype, float8_cache: bool) -> Tiles:
@@ -185,7 +181,17 @@ def product_tiles(rows: int, linear: Linear, chip: Chip) -> ProductTiles:
     deep = chip.capability == 90 and MatrixShape.of(linear).levels in ("consecutive", "float4")
     depth_bytes = 256 if deep else 128
     if rows <= 128:
-        return ProductTiles(rows=64, columns=64, depth_bytes=depth_bytes, warps=4, stages=3)
+        return ProductTiles(rows=32 if rows <= 32 else 64, columns=64, depth_bytes=depth_bytes, warps=4, stages=3)
     # A gate doubles the sums and the weights that a program holds. Only Hopper takes that, and only without a bias.
     narrow = linear.gated and (chip.capability != 90 or linear.bias is not None)
     return ProductTiles(rows=64 if narrow else 128, columns=128, depth_bytes=depth_bytes, warps=8, stages=3)
+
+
+def projection_tiles(rows: int, linear: Linear, chip: Chip) -> ProjectionTiles:
+    """The inputs are split into as many parts as the chip can run at once, unless the tile's warps split them."""
+    tiles = product_tiles(rows, linear, chip)
+    programs = cdiv(rows, tiles.rows) * cdiv(linear.outputs * (2 if linear.gated else 1), tiles.columns)
+    most_programs = PRODUCT_WARPS // tiles.warps * chip.multiprocessors
+    most_parts = 1 if tiles.splits > 1 else min(most_programs // programs, linear.inputs // FEWEST_PART_INPUTS)
+    parts = max((parts for parts in ProjectionTiles.CHOICES["parts"] if parts <= most_parts), default=1)
+    return ProjectionTiles(**structs.asdict(tiles), parts=parts)

@@ -9,13 +9,10 @@ from chairlift.kernels.gpu.gated_delta_rule.chunked import run_chunked
 from chairlift.kernels.gpu.gated_delta_rule.convolution import convolve
 from chairlift.kernels.gpu.gated_delta_rule.recurrent import run_recurrent
 from chairlift.kernels.gpu.gated_delta_rule.runs import SHORTEST_CHUNKED, Operands
-from chairlift.kernels.gpu.tiles import Chip
 from chairlift.kernels.interface import Batch, DeltaRule, Rows
 
 
-def gated_delta_rule(
-    qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows, chip: Chip
-) -> None:
+def gated_delta_rule(qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
     operands = Operands(
         qkv=convolve(qkv, rule, batch, cache),
         rates=rates.data,
@@ -26,4 +23,4 @@ def gated_delta_rule(
     )
     run_recurrent(operands, rule, batch)
     if batch.has_prompts and len(batch.rows) >= SHORTEST_CHUNKED.value:
-        run_chunked(operands, rule, batch, chip)
+        run_chunked(operands, rule, batch)

@@ -39,9 +39,11 @@ from chairlift.kernels.gpu.gated_delta_rule.runs import (
     read_run,
     store_state,
 )
-from chairlift.kernels.gpu.tiles import Chip
 from chairlift.kernels.interface import Batch, DeltaRule
 
+# No product here has more than 32 rows, so every chip uses `mma.sync`. With 64 rows, Hopper would use `wgmma` and the
+# B200 `tcgen05`, and Triton is known to miscompile both in chains of products like these (docs/gpu.md has the list).
+CHUNK = tl.constexpr(32)
 VALUES = tl.constexpr(32)  # Rows of the state for each program of the scan.
 
 
@@ -72,7 +74,7 @@ def _inverse_length(vectors: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _invert(lower: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The inverse of I + lower, by block forward substitution: each round doubles the solved blocks on the diagonal.
 
     The shorter series in powers of `lower` would lose all precision when keys repeat.
@@ -91,7 +93,7 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -> tl.te
 
 @jit
 def _prepare_chunks(
-    operands: Operands, runs: Runs, prepared: Prepared, SHAPE: tl.constexpr, RUNS: tl.constexpr, CHUNK: tl.constexpr
+    operands: Operands, runs: Runs, prepared: Prepared, SHAPE: tl.constexpr, RUNS: tl.constexpr
 ) -> None:
     head = tl.program_id(0)
     index, start = find_chunk(runs, tl.program_id(1), SHORTEST_CHUNKED, RUNS, CHUNK)
@@ -119,7 +121,7 @@ def _prepare_chunks(
         attention = tl.dot(queries, tl.trans(keys), input_precision="ieee") * decayed * query_factors[:, None]
         tl.store(prepared.attention + square, attention, present[:, None])
         overlaps = tl.dot(keys, tl.trans(keys), input_precision="ieee") * decayed * (writes * key_factors)[:, None]
-        inverse = _invert(tl.where(step[:, None] > step[None, :], overlaps, 0.0), keys.dtype, CHUNK)
+        inverse = _invert(tl.where(step[:, None] > step[None, :], overlaps, 0.0), keys.dtype)
         tl.store(prepared.solver + square, inverse * writes[None, :], present[:, None])
 
 
@@ -133,9 +135,11 @@ def _scan_chunk(
     head: tl.tensor,
     v: tl.tensor,
     SHAPE: tl.constexpr,
-    CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    """Store one chunk's outputs, and return the state after it. Here the state is [key size, values]."""
+    """Store one chunk's outputs, and return the state after it.
+
+    The formulas are transposed here, so that every product has a row for each value. The state is [values, key size].
+    """
     step = tl.arange(0, CHUNK)
     present = start + step < run.tokens
     token = run.token + start + step
@@ -156,53 +160,49 @@ def _scan_chunk(
 
     rounded_state = state.to(keys.dtype)
     decays = tl.exp(log_decays)
-    recalled = tl.dot(keys, rounded_state, input_precision="ieee") * (decays * key_factors)[:, None]
-    corrections = tl.dot(solver, (values - recalled).to(keys.dtype), input_precision="ieee")
+    recalled = tl.dot(rounded_state, tl.trans(keys), input_precision="ieee") * (decays * key_factors)[None, :]
+    corrections = tl.dot((tl.trans(values) - recalled).to(keys.dtype), tl.trans(solver), input_precision="ieee")
 
-    outputs = tl.dot(queries, rounded_state, input_precision="ieee") * (decays * query_factors)[:, None]
-    outputs = tl.dot(attention, corrections.to(keys.dtype), outputs, input_precision="ieee")
-    tl.store(operands.out + place[:, None] * SHAPE.value_size + v[None, :], outputs, inside)
+    outputs = tl.dot(rounded_state, tl.trans(queries), input_precision="ieee") * (decays * query_factors)[None, :]
+    outputs = tl.dot(corrections.to(keys.dtype), tl.trans(attention), outputs, input_precision="ieee")
+    tl.store(operands.out + place[:, None] * SHAPE.value_size + v[None, :], tl.trans(outputs), inside)
 
-    kept = corrections * (tl.exp(whole_log_decay - log_decays) * key_factors)[:, None]
+    kept = corrections * (tl.exp(whole_log_decay - log_decays) * key_factors)[None, :]
     state *= tl.exp(whole_log_decay)
-    return tl.dot(tl.trans(keys), kept.to(keys.dtype), state, input_precision="ieee")
+    return tl.dot(kept.to(keys.dtype), keys, state, input_precision="ieee")
 
 
 @jit
-def _scan_chunks(
-    operands: Operands, runs: Runs, prepared: Prepared, SHAPE: tl.constexpr, RUNS: tl.constexpr, CHUNK: tl.constexpr
-) -> None:
+def _scan_chunks(operands: Operands, runs: Runs, prepared: Prepared, SHAPE: tl.constexpr, RUNS: tl.constexpr) -> None:
     head = tl.program_id(1)
     index = find_long_run(runs, tl.program_id(2), RUNS)
     if index < RUNS:
         run = read_run(runs, index, SHAPE)
         v = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
-        state = tl.trans(load_state(operands, run, head, v, SHAPE))
+        state = load_state(operands, run, head, v, SHAPE)
         for start in range(0, run.tokens, CHUNK):
-            state = _scan_chunk(state, operands, prepared, run, start, head, v, SHAPE, CHUNK)
-        store_state(operands, run, head, v, tl.trans(state), SHAPE)
+            state = _scan_chunk(state, operands, prepared, run, start, head, v, SHAPE)
+        store_state(operands, run, head, v, state, SHAPE)
 
 
-def run_chunked(operands: Operands, rule: DeltaRule, batch: Batch, chip: Chip) -> None:
+def run_chunked(operands: Operands, rule: DeltaRule, batch: Batch) -> None:
     qkv = operands.qkv
-    chunk = 64 if chip.has_wide_products and qkv.dtype != torch.float32 else 32  # Others would run out of registers.
     heads = (len(qkv), rule.value_heads)
     shared = {
         "operands": operands,
         "runs": Runs.of(batch),
         "prepared": Prepared(
-            solver=qkv.new_empty(*heads, chunk),
-            attention=qkv.new_empty(*heads, chunk),
+            solver=qkv.new_empty(*heads, CHUNK.value),
+            attention=qkv.new_empty(*heads, CHUNK.value),
             log_decays=qkv.new_empty(heads, dtype=torch.float32),
             query_factors=qkv.new_empty(heads, dtype=torch.float32),
             key_factors=qkv.new_empty(heads, dtype=torch.float32),
         ),
         "SHAPE": RuleShape.of(rule),
         "RUNS": padded_runs(batch),
-        "CHUNK": chunk,
         "maxnreg": MOST_REGISTERS,
     }
     shortest = SHORTEST_CHUNKED.value
-    _prepare_chunks[rule.value_heads, most_chunks(batch, shortest, chunk)](**shared)
+    _prepare_chunks[rule.value_heads, most_chunks(batch, shortest, CHUNK.value)](**shared)
     value_tiles = cdiv(rule.value_size, VALUES.value)
     _scan_chunks[value_tiles, rule.value_heads, most_runs(batch, shortest)](num_stages=2, **shared)

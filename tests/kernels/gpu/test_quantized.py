@@ -1,10 +1,13 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+from msgspec import structs
 
 from chairlift.engine.messages import NewRequest
 from chairlift.engine.protocol import Options
+from chairlift.kernels.gpu import cublas
 from chairlift.kernels.interface import SILU, Experts, Rows
 from chairlift.kernels.weight import Weight
 from chairlift.kernels.weight_format import INT8, WeightFormat
@@ -18,7 +21,7 @@ pytestmark = pytest.mark.triton
 FLOAT8 = WeightFormat.of(torch.float8_e4m3fn, group=128)
 FORMATS = QUANTIZED | {"int8": INT8, "fp8": FLOAT8, "fp8 by 8": replace(FLOAT8, group=8)}
 CODED = [name for name, stored in FORMATS.items() if stored.is_coded]
-OTHER_TILES = [(1, SILU), (5, SILU), (70, 0), (130, SILU)]
+OTHER_TILES = [(1, SILU), (5, SILU), (20, SILU), (70, 0), (130, SILU)]
 PROJECTIONS = [(name, rows, 0) for name in FORMATS for rows in (1, 5)] + [
     pytest.param(name, rows, gated, marks=SLOW_IF_INTERPRETED)
     for name in ("int8", "fp8", "fp8 by 8", "Q5_K", "NVFP4", "AWQ")
@@ -41,14 +44,68 @@ def embed(kernels, table, tokens):
     return out.data
 
 
+def random_projection(kernels, name, outputs, inputs, rows, gated):
+    """The packed matrix, some activations, and what the oracle makes of them."""
+    weights = [random_weight(FORMATS[name], outputs, inputs) for _ in range(2)]
+    biases = [torch.randn(outputs).to(kernels.dtype) for _ in weights]
+    x = torch.randn(rows, inputs).to(kernels.dtype) / 2  # A large gate would magnify the rounding of the weights.
+    expected = oracle.linear(x, [weight.dequantize() for weight in weights], biases, gated)
+    return kernels.pack(weights, biases, gated), x, expected
+
+
 @pytest.mark.parametrize(("name", "rows", "gated"), PROJECTIONS)
 def test_a_projection_matches_its_dequantized_weights(kernels, assert_near, name, rows, gated):
     """The inputs end within a group and within a block of codes, and the outputs within a tile."""
-    weights = [random_weight(FORMATS[name], 3 if rows == 1 else 19, 280) for _ in range(2)]
-    biases = [torch.randn(weight.shape[0]).to(kernels.dtype) for weight in weights]
-    x = torch.randn(rows, 280).to(kernels.dtype) / 2  # A large gate would magnify the rounding of the weights.
-    expected = oracle.linear(x, [weight.dequantize() for weight in weights], biases, gated)
-    assert_near(project(kernels, kernels.pack(weights, biases, gated), x), expected)
+    linear, x, expected = random_projection(kernels, name, 3 if rows == 1 else 19, 280, rows, gated)
+    assert_near(project(kernels, linear, x), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "rows", "gated", "parts"),
+    [("Q5_K", 1100, 17, SILU, 2), ("AWQ", 2056, 70, 0, 4), ("int8", 1030, 33, 0, 2), ("fp8", 1030, 130, SILU, 2)],
+)
+def test_a_split_projection_matches_and_leaves_padding_alone(
+    kernels_for, assert_near, name, inputs, rows, gated, parts
+):
+    """The last part is shorter than the others."""
+    kernels = kernels_for(multiprocessors=8)
+    linear, x, expected = random_projection(kernels, name, 19, inputs, rows, gated)
+    x[-1] = torch.nan
+    out = rows_of(kernels, torch.full((rows, linear.outputs), 7.0), live=rows - 1)
+    run(kernels, kernels.project, rows_of(kernels, x, live=rows - 1), linear, out)
+    assert [tiles.parts for tiles in kernels.tiles.chosen.values()] == [parts]
+    assert_near(out.data[:-1], expected[:-1])
+    assert (out.data[-1] == 7).all()
+
+
+@pytest.mark.parametrize("rows", [5, pytest.param(40, marks=SLOW_IF_INTERPRETED)])
+def test_every_tile_that_a_sweep_tries_next_gives_the_right_product(kernels_for, assert_near, rows):
+    """With eight parts, some lie wholly past the end of the inputs."""
+    rules = kernels_for()
+    linear, x, expected = random_projection(rules, "Q4_K", 19, 280, rows, SILU)
+    project(rules, linear, x)
+    ((key, default),) = rules.tiles.chosen.items()
+    for tiles in [*default.neighbours(), structs.replace(default, parts=8)]:
+        kernels = kernels_for(tile_table={key: tiles})
+        assert_near(project(kernels, linear, x), expected)
+        assert kernels.tiles.chosen == {key: tiles}
+
+
+@pytest.mark.parametrize(
+    ("name", "gated", "dtype"),
+    [("Q6_K", SILU, None), ("AWQ", 0, None), ("MXFP4", 0, torch.float32), ("fp8", 0, None), ("int8", 0, None)],
+)
+def test_a_long_prompt_is_multiplied_by_slices_of_bounded_size(kernels, assert_near, monkeypatch, name, gated, dtype):
+    rows = cublas.FEWEST_DEQUANTIZED_ROWS
+    linear, x, expected = random_projection(kernels, name, 35, 280, rows, gated)
+    out = rows_of(kernels, torch.zeros(rows, linear.outputs), live=3 if gated else rows, dtype=dtype)
+    monkeypatch.setattr(cublas, "MAX_DEQUANTIZED_BYTES", 40 * 280 * kernels.dtype.itemsize)
+    with mock.patch.object(cublas, "multiply_dense", wraps=cublas.multiply_dense) as multiply:
+        run(kernels, kernels.project, rows_of(kernels, x), linear, out)
+    assert_near(out.data[: out.live], expected[: out.live])
+    slices = [call.args[1] for call in multiply.call_args_list]
+    assert [len(each) for each in slices[:3]] == [32, 32, 6]
+    assert max(each.untyped_storage().nbytes() for each in slices) <= cublas.MAX_DEQUANTIZED_BYTES
 
 
 @pytest.mark.parametrize("name", CODED)

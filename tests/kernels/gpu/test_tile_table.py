@@ -10,6 +10,8 @@ from chairlift.kernels.gpu.kernel_set import GpuKernels
 from chairlift.kernels.gpu.tile_table import DamagedTileTable, load_table, save_table, table_path
 from chairlift.kernels.gpu.tiles import Chip, Tiles
 from chairlift.kernels.interface import Heads
+from tests.support import oracle
+from tests.support.steps import RandomExperts, rows_of, run
 
 H100 = Chip(capability=90, multiprocessors=132)
 HEADS = Heads(queries=32, kv=8, size=128)
@@ -43,6 +45,23 @@ def test_a_tile_from_a_table_still_holds_all_query_heads_of_a_token():
     too_few = structs.replace(rules.decode(heads, has_prompts=False), queries=16)
     chooser = chooser_for(H100, tile_table=dict.fromkeys(rules.chosen, too_few))
     assert chooser.decode(heads, has_prompts=False).queries == 64
+
+
+@pytest.mark.triton
+def test_each_of_the_experts_two_products_takes_its_own_tiles_from_a_table(kernels_for, assert_near):
+    rules = kernels_for()
+    experts = RandomExperts(rules, routed=2, chosen=1, hidden=96, inner=32)
+    x, out = (rows_of(rules, torch.randn(9, 96)) for _ in range(2))
+    scores = rows_of(rules, torch.randn(9, 2), dtype=torch.float32)
+    run(rules, rules.mix_experts, x, scores, experts.packed, out)
+    (gate_up, default), (down, _) = rules.tiles.chosen.items()
+    table = {gate_up: structs.replace(default, rows=32, splits=1), down: structs.replace(default, columns=64)}
+
+    kernels = kernels_for(tile_table=table)
+    out.data.zero_()
+    run(kernels, kernels.mix_experts, x, scores, experts.packed, out)
+    assert kernels.tiles.chosen == table
+    assert_near(out.data, oracle.mixture_of_experts(x.data, scores.data, *experts.weights, **experts.routing).cpu())
 
 
 def test_each_neighbour_is_one_step_away_in_one_field():

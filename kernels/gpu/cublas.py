@@ -1,0 +1,70 @@
+"""Projections of several rows that go to cuBLAS through torch: dense ones, and quantized ones of very many rows.
+
+The kernel of `matmul.py` dequantizes a matrix again for each tile of rows. For a long prompt it is less work to
+dequantize the matrix once, into a temporary. The temporary is part of the largest step, which is recorded before the
+KV cache is sized.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from chairlift.kernels.gpu.compiler import cdiv, jit
+from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape, load_weights
+from chairlift.kernels.gpu.rowwise import modulate
+from chairlift.kernels.interface import Linear, Rows
+from chairlift.kernels.weight_format import round_up
+
+FEWEST_DEQUANTIZED_ROWS = 512
+MAX_DEQUANTIZED_BYTES = 128 << 20  # A larger matrix is dequantized and multiplied in slices of its outputs.
+TILE_OUTPUTS = tl.constexpr(16)  # Slices are multiples of it, so each starts at an address that cuBLAS finds aligned.
+TILE_INPUTS = tl.constexpr(256)
+
+
+@jit
+def _dequantize(matrix: Matrix, first: tl.tensor, count: tl.tensor, out: tl.tensor, SHAPE: tl.constexpr) -> None:
+    """Writes the weights of `count` outputs, from the output `first` on."""
+    row = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)
+    start = tl.program_id(0) * TILE_INPUTS
+    weights = load_weights(matrix, first + tl.minimum(row, count - 1), start, TILE_INPUTS, SHAPE, out.dtype.element_ty)
+    k = start + tl.arange(0, TILE_INPUTS)[None, :]
+    tl.store(out + row[:, None] * SHAPE.inputs + k, weights, (row < count)[:, None] & (k < SHAPE.inputs))
+
+
+def multiply_dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if bias is not None and out.dtype == weight.dtype:
+        torch.addmm(bias, x, weight.T, out=out)
+    elif out.dtype == weight.dtype:
+        torch.mm(x, weight.T, out=out)
+    elif out.is_cpu:  # Under the interpreter. Only CUDA has products with a wider result.
+        torch.mm(x.float(), weight.T.float(), out=out)
+    else:
+        torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
+    if bias is not None and out.dtype != weight.dtype:
+        out += bias
+
+
+def multiply_dequantized(x: Tensor, linear: Linear, out: Tensor) -> None:
+    """The slices are about equally large, and take turns in one temporary."""
+    outputs = out.shape[1]
+    tile_bytes = TILE_OUTPUTS.value * linear.inputs * x.itemsize
+    slices = cdiv(outputs, max(1, MAX_DEQUANTIZED_BYTES // tile_bytes) * TILE_OUTPUTS.value)
+    temporary = x.new_empty(round_up(cdiv(outputs, slices), TILE_OUTPUTS.value), linear.inputs)
+    for first in range(0, outputs, len(temporary)):
+        weight = temporary[: outputs - first]
+        _dequantize[cdiv(linear.inputs, TILE_INPUTS.value), cdiv(len(weight), TILE_OUTPUTS.value)](
+            matrix=Matrix.of(linear), first=first, count=len(weight), out=weight, SHAPE=MatrixShape.of(linear)
+        )
+        columns = slice(first, first + len(weight))
+        multiply_dense(x, weight, None if linear.bias is None else linear.bias[columns], out[:, columns])
+
+
+def project(x: Rows, linear: Linear, out: Rows) -> None:
+    result = x.data.new_empty(len(x.data), 2 * linear.outputs) if linear.gated else out.data
+    if linear.scales is None:
+        multiply_dense(x.data, linear.weight, linear.bias, result)
+    else:
+        multiply_dequantized(x.data, linear, result)
+    if linear.gated:
+        gates, ups = result.chunk(2, dim=1)
+        modulate(ups, by=gates, activation=linear.gated, out=out)
