@@ -41,6 +41,7 @@ from chairlift.kernels.weight import Weight
 from chairlift.kernels.weight_format import INT8, WeightFormat
 from tests.support.shapes import SHAPES
 from tests.support.weights import QUANTIZED, random_weight
+from tests.support.wgmma_races import find_races, parse
 
 MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
 POSITIONS = 8192
@@ -194,30 +195,40 @@ def record(case, chip):
     ModelRunner(model, capacity, config.vocab_size, grammars=None).record(model.allocate_caches([8, 8]))
 
 
-def innermost_loops(assembly):
+def innermost_loops(code):
     """The instructions of each loop that holds no other. A loop ends with a branch back."""
-    code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", assembly)]
-    branches = [(address, re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) for address, text in code]
-    loops = [(int(target[1], 16), address) for address, target in branches if target]
+    loops = [(each.branch_target, each.address) for each in code if each.opcode.startswith("BRA")]
     loops = [(first, last) for first, last in loops if last - first > 256]  # Shorter ones only wait for a barrier.
     for first, last in loops:
         if not any(first <= other[0] and other[1] <= last and other != (first, last) for other in loops):
-            yield [text for address, text in code if first <= address <= last]
+            yield [each for each in code if first <= each.address <= last]
 
 
 def count_instructions(instructions):
-    opcodes = Counter(re.sub(r"^@\S+ +", "", text).split()[0].split(".")[0] for text in instructions)
+    opcodes = Counter(each.opcode.split(".")[0] for each in instructions)
     return {"instructions": len(instructions)} | {
         name: opcodes[code] for code, name in COUNTED.items() if opcodes[code]
     }
 
 
+def has_short_operands(ir):
+    """Whether an `mma.sync` has fewer inputs than its layout holds: `kWidth` in each of four threads.
+
+    Before 3.9, Triton then computes wrong results (https://github.com/triton-lang/triton/pull/11691).
+    """
+    left_operands = re.findall(r"tt\.dot .*? : tensor<[\dx]*x(\d+)x\w+, #ttg.dot_op<[^>]*kWidth = (\d+)", ir)
+    return any(int(inputs) < 4 * int(width) for inputs, width in left_operands)
+
+
 def describe(kernel, with_loops=False):
+    features = [name for name, pattern in FEATURES.items() if re.search(pattern, kernel.asm["ptx"])]
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        options = ["-res-usage", "-sass"] if with_loops else ["-res-usage"]
-        dump = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *options, file.name], text=True)
+        options = ["-res-usage", "-sass"] if with_loops or "wgmma" in features else ["-res-usage"]
+        command = [triton.knobs.nvidia.cuobjdump.path, *options, file.name]
+        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    code = parse(dump)
     names = kernel.src.fn.arg_names
     description = {
         "name": kernel.name,
@@ -226,10 +237,13 @@ def describe(kernel, with_loops=False):
         "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0,
         "registers": int(re.search(r"REG:(\d+)", dump)[1]),
         "stack": int(re.search(r"STACK:(\d+)", dump)[1]),
-        "features": [name for name, pattern in FEATURES.items() if re.search(pattern, kernel.asm["ptx"])],
+        "features": features,
+        "races": [str(each) for each in find_races(code)] if "wgmma" in features else [],
+        "short_operands": has_short_operands(kernel.asm["ttgir"]),
     }
     if with_loops:
-        description["loops"] = [count_instructions(loop) for loop in innermost_loops(dump)]
+        description["instructions"] = len(code)
+        description["loops"] = [count_instructions(loop) for loop in innermost_loops(code)]
     return description
 
 
@@ -240,9 +254,10 @@ def kind_of_variant(function, arguments):
         shape = dataclasses.replace(shape, inputs=0, outputs=0, row_length=0)
     elif isinstance(shape, HeadShape):
         shape = dataclasses.replace(shape, kv_heads=0, group=0, qkv_stride=0)
-    tiles = tuple(arguments.get(name) for name in ("QUERIES", "ROWS", "COLUMNS", "num_warps"))
+    constants = tuple(arguments.get(name) for name in ("QUERIES", "ROWS", "COLUMNS", "num_warps", "ACTIVATION"))
     has_sinks = getattr(arguments.get("operands"), "sinks", None) is not None
-    return function.__name__, shape, tiles, arguments.get("norm") is None, has_sinks
+    is_split = function.__name__ == "_project_quantized" and arguments["PARTS"] > 1
+    return function.__name__, shape, constants, is_split, arguments.get("norm") is None, has_sinks
 
 
 def main():

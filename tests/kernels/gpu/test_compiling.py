@@ -15,41 +15,51 @@ from chairlift.kernels.gpu import matvec
 
 pytestmark = pytest.mark.slow
 
-OLDEST_TRITON = Path(__file__).parents[3] / "build/triton-3.6"  # .ci/run installs it.
-SHARED_KB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+ROOT = Path(__file__).parents[3]
+PINNED_TORCH = re.search(r"^torch==(\S+)", (ROOT / "constraints.txt").read_text(), re.M)[1]
+TRITON_FOLDERS = {  # .ci/run installs them. The pinned Triton is the one that the pinned torch brings to a GPU user.
+    "oldest": ROOT / "build/triton-3.6",
+    "pinned": ROOT / f"build/triton-of-torch-{PINNED_TORCH}",
+}
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512  # Only the B200 has it.
-TARGETS = [(triton, capability) for triton in ("installed", "3.6") for capability in SHARED_KB]
-MAIN_TARGET = ("3.6", 90)
-HAVE_PRODUCTS = ("_attend_", "_project_quantized", "_project_experts", "_prepare_chunks", "_scan_chunks")
-LORA_KERNELS = ("_shrink_lora", "_expand_lora")  # Their tiles have few rows.
+# Each target takes over a minute. So the other versions get only Hopper, and one chip with other tensor cores.
+MAIN_TARGET = ("pinned", 90)
+TARGETS = [
+    *(("pinned", capability) for capability in SHARED_KB),
+    *[("oldest", 89), ("oldest", 90), ("installed", 90), ("installed", 100)],
+]
+DELTA_RULE_KERNELS = ("_prepare_chunks", "_scan_chunks")
+NARROW_KERNELS = ("_attend_decodes", "_shrink_lora", "_expand_lora", *DELTA_RULE_KERNELS)  # Their tiles have few rows.
+HAVE_PRODUCTS = ("_attend_", "_project_quantized", "_project_experts", *NARROW_KERNELS)
 
 
 def compile_for(triton, capability, *options, module="tests.support.cross_compile"):
     """Another process compiles, because this one has Triton's interpreter switched on."""
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    if triton == "3.6":
-        environment["PYTHONPATH"] = os.pathsep.join([str(OLDEST_TRITON), os.environ.get("PYTHONPATH", "")])
+    if folder := TRITON_FOLDERS.get(triton):
+        if not (folder / "triton").exists():
+            assert "CI" not in os.environ, f"{folder} is missing"
+            pytest.skip(f"The {triton} Triton is not in {folder}")
+        environment["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
     output = subprocess.check_output([sys.executable, "-m", module, str(capability), *options], env=environment)
     return [json.loads(line) for line in output.splitlines()]
 
 
 @pytest.fixture(scope="module")
 def compilations(request):
-    """All the selected targets start at once. One gets every variant, and the others one of each kind."""
+    """All the selected targets start at once. The main one gets every variant, and the others one of each kind."""
     selected = [item.callspec.params.get("variants") for item in request.session.items if hasattr(item, "callspec")]
     with ThreadPoolExecutor(2) as pool:
         yield {
             target: pool.submit(compile_for, *target, *([] if target == MAIN_TARGET else ["--few"]))
             for target in TARGETS
-            if target in selected and (target[0] != "3.6" or OLDEST_TRITON.exists())
+            if target in selected
         }
 
 
 @pytest.fixture
 def variants(request, compilations):
-    if request.param not in compilations:
-        assert "CI" not in os.environ, f"{OLDEST_TRITON} is missing"
-        pytest.skip(f"Triton 3.6 is not in {OLDEST_TRITON}")
     return compilations[request.param].result()
 
 
@@ -80,7 +90,7 @@ def meant_products(variant, capability):
     if variant["name"] == "_attend_prefill":
         is_wide = constants["SHAPE"]["size"] <= 256
     else:
-        is_wide = variant["name"] not in ("_attend_decodes", *LORA_KERNELS) and constants.get("ROWS", 64) >= 64
+        is_wide = variant["name"] not in NARROW_KERNELS and constants.get("ROWS", 64) > 16
     if is_wide and capability == 90:
         return {"wgmma"}
     if is_wide and capability == 100:
@@ -89,14 +99,25 @@ def meant_products(variant, capability):
 
 
 def without_their_products(variants, capability):
-    multiplying = [each for each in variants if each["name"].startswith(HAVE_PRODUCTS + LORA_KERNELS)]
+    multiplying = [each for each in variants if each["name"].startswith(HAVE_PRODUCTS)]
     return [each for each in multiplying if not meant_products(each, capability) & set(each["features"])]
+
+
+def miscompiled(variants):
+    return [each for each in variants if each["races"] or each["short_operands"]]
 
 
 @each_target
 def test_every_kernel_compiles_fits_in_shared_memory_and_does_not_spill(variants, capability):
     assert {variant["name"] for variant in variants} == launched_kernels()
     assert too_large(variants, capability) == []
+
+
+@each_target
+def test_no_kernel_has_a_race_or_a_shape_that_triton_is_known_to_miscompile(variants, capability):
+    assert miscompiled(variants) == []
+    delta_rule_features = {name for each in variants if each["name"] in DELTA_RULE_KERNELS for name in each["features"]}
+    assert not delta_rule_features & {"wgmma", "tcgen05"}
 
 
 @each_target
@@ -107,7 +128,7 @@ def test_products_use_the_chips_tensor_cores_and_attention_reads_ahead(variants,
 
 @each_target
 def test_8_bit_numbers_are_widened_by_the_fast_instructions(variants, capability):
-    projections = [each for each in variants if each["name"].startswith("_project_")]
+    projections = [each for each in variants if each["name"].startswith(("_project_", "_dequantize"))]
     assert not any("int8 to float" in each["features"] for each in projections)
     with_float8 = {each["name"] for each in variants if "e4m3" in each["features"]}
     readers = {"_attend_decodes", "_attend_prefill", "_project_row", "_project_quantized", "_project_experts"}
@@ -115,31 +136,43 @@ def test_8_bit_numbers_are_widened_by_the_fast_instructions(variants, capability
 
 
 def test_the_rarer_formats_compile_too():
-    variants = compile_for("3.6", 90, "llama-3.1-8b-mixed", "--few", "--kernels", "_project|_embed")
-    assert too_large(variants, 90) == without_their_products(variants, 90) == []
+    variants = compile_for(*MAIN_TARGET, "llama-3.1-8b-mixed", "--few", "--kernels", "_project|_embed|_dequantize")
+    assert too_large(variants, 90) == without_their_products(variants, 90) == miscompiled(variants) == []
 
 
 def test_growing_queries_and_scaled_experts_compile_too():
-    variants = compile_for("3.6", 90, "ministral3", "gemma4-moe", "--few", "--kernels", "_rotate|_route")
+    variants = compile_for(*MAIN_TARGET, "ministral3", "gemma4-moe", "--few", "--kernels", "_rotate|_route")
     assert {variant["name"] for variant in variants} == {"_rotate_and_store", "_route"}
     assert too_large(variants, 90) == []
 
 
 def test_4_bit_codes_are_unpacked_in_registers_with_few_instructions():
     """At full bandwidth, an H100 has time for about five instructions for each weight."""
-    for variant in compile_for("3.6", 90, "llama-3.1-8b-q4_0", "--few", "--loops", "--kernels", "_project"):
+    for variant in compile_for(*MAIN_TARGET, "llama-3.1-8b-q4_0", "--few", "--loops", "--kernels", "_project"):
         constants = variant["constants"]
-        weights = constants["COLUMNS"] * constants["DEPTH"] * (2 if constants["SHAPE"]["activation"] else 1)
         (loop,) = variant["loops"]
         if variant["name"] == "_project_row":
+            weights = constants["COLUMNS"] * constants["DEPTH"] * (2 if constants["SHAPE"]["activation"] else 1)
             assert loop["instructions"] * 32 * matvec.WARPS < 4 * weights
             assert "flush to zero" not in variant["features"]  # It reads codes as subnormal numbers.
         else:
             assert "shared stores" not in loop
 
 
-def test_tiles_that_are_too_large_or_too_small_for_the_chip_are_noticed():
-    too_narrow, overflowing, spilling = compile_for("installed", 90, module="tests.kernels.gpu.planted_tiles")
+@pytest.fixture(scope="module")
+def planted():
+    return compile_for("oldest", 90, module="tests.kernels.gpu.planted_faults")
+
+
+def test_tiles_that_are_too_large_or_too_small_for_the_chip_are_noticed(planted):
+    too_narrow, overflowing, spilling, *_ = planted
     assert without_their_products([too_narrow, overflowing], 90) == [too_narrow]
     assert too_large([too_narrow, overflowing, spilling], 90) == [overflowing, spilling]
     assert (overflowing["stack"], spilling["shared"] <= SHARED_KB[90] << 10) == (0, True)
+
+
+def test_a_product_that_does_not_wait_and_one_with_short_operands_are_noticed(planted):
+    *_, racing, short = planted
+    assert miscompiled(planted) == [racing, short]
+    assert racing["races"]
+    assert short["short_operands"]
