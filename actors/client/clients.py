@@ -186,7 +186,8 @@ class AsyncClient:
         return Inbox()
 
     def _command(self, kind: type[Tokenize], id: RequestId, prompt: Prompt, options: Mapping[str, Any]) -> Tokenize:
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
+        is_several = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple)
+        if is_several and "task" not in options:  # A reranker's prompt may be a pair of texts.
             raise RequestError.invalid("prompt", "it is a list of prompts. Pass such a list to generate_many.")
         options = dict(options)
         names: dict[str, Any] = {name: encode_field(name, options.pop(name, None) or "") for name in ENVELOPE}

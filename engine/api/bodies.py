@@ -83,7 +83,3 @@ def read_messages(messages: list[Any] | None) -> list[Any]:
     if not messages or not all(isinstance(message, dict) for message in messages):
         raise RequestError.invalid("messages", "it must be a list of one or more messages")
     return messages
-
-
-def unsupported_field(name: str) -> RequestError:
-    return RequestError.invalid(name[:64], "this field is not supported")

@@ -18,13 +18,12 @@ UNSUPPORTED: Json = {
     # OpenAI's and Anthropic's
     "audio": None, "best_of": 1, "compaction": None, "echo": False, "function_call": "none", "functions": [],
     "modalities": ["text"], "moderation": None, "personality": None, "suffix": "", "web_search_options": None,
-    # vLLM's, for generation
+    # vLLM's
     "chat_template": None, "enable_response_messages": False, "guided_whitespace_pattern": None,
-    "include_reasoning": True, "logits_processors": [], "logprob_token_ids": [], "previous_input_messages": [],
-    "prompt_embeds": None, "repetition_detection": None, "return_prompt_text": False, "return_weight_versions": False,
-    "structural_tag": None, "use_beam_search": False, "vllm_xargs": {}, "watermarking": False,
-    # vLLM's, for embeddings and scores
-    "embed_dtype": "float32", "endianness": "native", "padding": "do_not_pad", "use_activation": True,
+    "include_reasoning": True, "logits_processors": [], "logprob_token_ids": [], "padding": "do_not_pad",
+    "previous_input_messages": [], "prompt_embeds": None, "repetition_detection": None, "return_prompt_text": False,
+    "return_weight_versions": False, "structural_tag": None, "use_beam_search": False, "vllm_xargs": {},
+    "watermarking": False, "add_special_tokens": True,
     # llama.cpp's
     "dry_multiplier": 0, "dynatemp_range": 0, "grammar": "", "json_schema": None, "lora": [], "mirostat": 0,
     "n_predict": -1, "top_n_sigma": -1, "typical_p": 1, "xtc_probability": 0,
@@ -33,6 +32,10 @@ UNSUPPORTED: Json = {
 CHAT_ONLY_OPTIONS = {"n": 1, "logprobs": False, "top_logprobs": 0, "prompt_logprobs": False, "resume": None}
 MAX_NAMED_FIELDS = 100
 MAX_NAME_LENGTH = 64
+
+
+class RefusedField(RequestError):
+    """It names a field as the body does, even if one of the engine's options has the same name."""
 
 
 class Fields:
@@ -49,7 +52,7 @@ class Fields:
         """Raises RequestError if the body turns on any of these fields."""
         for name, problem in problems.items():
             if self.remaining.get(name):
-                raise RequestError.invalid(name, problem)
+                raise RefusedField.invalid(name, problem)
 
     def take_options(self, names: Collection[str] = OPTION_NAMES) -> Json:
         """Returns the engine's options with these names. Call it last, because it ignores or refuses all the rest."""
@@ -120,7 +123,7 @@ def without_nulls(values: Json) -> Json:
 
 def with_field_renamed(error: RequestError, names: Mapping[str, str]) -> RequestError:
     """The engine's errors name its own options, which a dialect may know by other names."""
-    if not error.field or error.field not in names:
+    if isinstance(error, RefusedField) or not error.field or error.field not in names:
         return error
     name = names[error.field]
     return RequestError(str(error).replace(error.field, name, 1), error.code, name, error.reason)

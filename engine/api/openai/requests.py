@@ -10,7 +10,6 @@ from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import MAX_TOP_LOGPROBS
 
-IGNORED = {"user", "metadata", "request_id", "keep_alive"}  # For the pooling routes.
 RENAMED = {"max_completion_tokens": "max_tokens", "repeat_penalty": "repetition_penalty"}
 # vLLM's older names for the kinds of `structured_outputs`.
 GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice", "guided_grammar": "grammar"}
@@ -67,7 +66,7 @@ def take_top_count(fields: Fields, name: str) -> int | None:
 
 
 def take_options(fields: Fields) -> Json:
-    """Call it last: as with `Fields.take_options`."""
+    """`Fields.take_options`, with the other names that some options have. Call it last."""
     remaining = fields.remaining
     options = {name: remaining.pop(alias) for alias, name in RENAMED.items() if alias in remaining}
     if documents := fields.take("documents", list):
