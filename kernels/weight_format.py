@@ -56,15 +56,15 @@ class Coefficient(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """A number of 8 bits or more is its own level. One of 4, 5 or 6 bits is a code: an index into `levels`."""
+    """A number of 8 bits or more is its own level. One of 2 to 6 bits is a code: an index into `levels`."""
 
-    kind: Kind  # "uint" is only for codes, and "table" only for those of 4 bits.
+    kind: Kind  # "uint" is only for codes, and "table" only for those of up to 4 bits.
     bits: int
     group: int = 0  # Zero if there are no scales. A row's last group may be short.
     scale_dtype: torch.dtype = torch.float32  # Any of `DTYPES`. Minimums have it too, and zero points are int8.
     offset: Offset = "none"  # What a group has besides its scale.
     super_dtype: torch.dtype | None = None  # If there are super-groups. Groups then have at most 32 inputs.
-    table: tuple[int, ...] = ()  # Each fits an int8.
+    table: tuple[int, ...] = ()  # A level for every code. Each fits an int8.
 
     @classmethod
     def of(cls, dtype: torch.dtype, group: int = 0) -> "WeightFormat":

@@ -1,12 +1,14 @@
-"""How codes of 4, 5 or 6 bits lie in the planes: writing them, and reading them back. `layouts` has the terms.
+"""How codes of 2 to 6 bits lie in the planes: writing them, and reading them back. `layouts` has the terms.
 
-A K step is four quads of inputs. A quad is decoded at once, to the four bytes of a lane. Each of a column's two words
-has the low bits of one quad in its low nibbles, and those of the next in its high nibbles.
+A K step is four quads of inputs. A quad is decoded at once, to the four bytes of a lane.
 
-The high bits follow in the same bytes of further planes, from the lowest bit up: those of the K step's four quads for a
-column of the panel's first half, and then those for the same column of its second half.
+A code is cut into fields of 4, 2 or 1 bits, which fill bytes without a gap. For example, a code of 3 bits has a field
+of 2 bits and then a field of 1. A field has as many planes as bits. Each byte of a lane holds that field eight times,
+from the lowest bit of the field's first plane up: for the four quads of a column in the panel's first half, and then
+for those of the same column in its second half.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,34 +20,24 @@ from chairlift.kernels.cpu.codegen.instructions import as_vector_of, filled, unp
 from chairlift.kernels.cpu.codegen.intrinsics import FLOAT, INT8, INT16, INT32, as_ints, emit_load
 from chairlift.kernels.cpu.codegen.loops import Constants
 from chairlift.kernels.cpu.codegen.signature import Bytes, Words
-from chairlift.kernels.cpu.layouts import (
-    HALF_PANEL,
-    K_STEPS,
-    LOW_BITS,
-    PLANES,
-    STEP_WORDS,
-    WORD_BYTES,
-    Layout,
-    line_address,
-    plane_of,
-)
+from chairlift.kernels.cpu.layouts import HALF_PANEL, K_STEPS, WORD_BYTES, Layout, line_address
 
 QUAD = 4
 STEP_QUADS = 4
 EACH_BYTE = 0x01010101
-LOW_MASK = 2**LOW_BITS - 1
+
+
+def code_fields(bits: int) -> tuple[tuple[int, int], ...]:
+    """For each field of a code: its lowest bit, which is also the number of its first plane, and its width."""
+    widths = [width for width in (4, 2, 1) if bits & width]
+    return tuple((sum(widths[:index]), width) for index, width in enumerate(widths))
 
 
 @also_compiled
-def low_bits_at(quad: int, column: int) -> tuple[int, int]:
-    """For a quad of a K step: the plane, and the lowest bit in each byte."""
-    return plane_of(quad // 2, column), quad % 2 * LOW_BITS
-
-
-@also_compiled
-def high_bits_at(quad: int, column: int, high_bits: int) -> tuple[int, int]:
-    bit = (column // HALF_PANEL * STEP_QUADS + quad) * high_bits
-    return PLANES + bit // 8, bit % 8
+def locate_field(lowest: int, width: int, quad: int, column: int) -> tuple[int, int]:
+    """For a quad of a K step: the plane that has this field, and the field's lowest bit in each byte there."""
+    bit = (column // HALF_PANEL * STEP_QUADS + quad) * width
+    return lowest + bit // 8, bit % 8
 
 
 @also_compiled
@@ -57,48 +49,42 @@ def in_lane_order(quad: int, depth: int) -> int:
 
 
 def code_spreader(layout: Layout) -> Callable[..., None]:
-    high_bits = layout.high_bits
-    high_mask = (2**high_bits - 1) * EACH_BYTE
+    fields = code_fields(layout.format.bits)
     depth = layout.arithmetic.depth
 
     @inlined
     def spread_codes(staged: Bytes, staged_stride: int, weight: Words, panel: int, first_column: int) -> None:
-        """Half a panel, from a row of codes for each column. The planes start as zeros."""
-        for word in range(STEP_WORDS * weight[K_STEPS]):
-            k_step = word // STEP_WORDS
-            first_quad = word % STEP_WORDS * 2
-            low_line = as_ints(line_address(weight, low_bits_at(first_quad, first_column)[0], panel, k_step))
-            high_plane, high_shift = high_bits_at(first_quad, first_column, high_bits)
-            high_line = as_ints(line_address(weight, high_plane, panel, k_step))
-            for column in range(HALF_PANEL):
-                quads = as_ints(staged + column * staged_stride) + 2 * word
-                first = in_lane_order(quads[0], depth)
-                second = in_lane_order(quads[1], depth)
-                low_line[column] = first & LOW_MASK * EACH_BYTE | (second & LOW_MASK * EACH_BYTE) << LOW_BITS
-                if high_bits:
-                    both = first >> LOW_BITS & high_mask | (second >> LOW_BITS & high_mask) << high_bits
-                    high_line[column] |= both << high_shift
+        """Half a panel, from a row of codes for each column. The planes start as zeros.
+
+        Two quads are moved at once, because their fields always share a plane.
+        """
+        for lowest, width in fields:
+            mask = ((1 << width) - 1) * EACH_BYTE
+            for index in range(0, STEP_QUADS * weight[K_STEPS], 2):
+                plane, shift = locate_field(lowest, width, index % STEP_QUADS, first_column)
+                line = as_ints(line_address(weight, plane, panel, index // STEP_QUADS))
+                for column in range(HALF_PANEL):
+                    quads = as_ints(staged + column * staged_stride) + index
+                    both = quads[0] >> lowest & mask | (quads[1] >> lowest & mask) << width
+                    line[column] |= in_lane_order(both << shift, depth)
 
     return spread_codes
 
 
 def code_gatherer(layout: Layout) -> Callable[..., None]:
-    high_bits = layout.high_bits
-    high_mask = (2**high_bits - 1) * EACH_BYTE
+    fields = code_fields(layout.format.bits)
     depth = layout.arithmetic.depth
     levels = tuple(layout.format.levels)
 
     @inlined
     def gather_levels(weight: Words, panel: int, column: int, out: Bytes) -> None:
         """One column's levels, in input order."""
-        place = column % HALF_PANEL
         for index in range(STEP_QUADS * weight[K_STEPS]):
-            k_step = index // STEP_QUADS
-            plane, shift = low_bits_at(index % STEP_QUADS, column)
-            quad = as_ints(line_address(weight, plane, panel, k_step))[place] >> shift & LOW_MASK * EACH_BYTE
-            if high_bits:
-                plane, shift = high_bits_at(index % STEP_QUADS, column, high_bits)
-                quad |= (as_ints(line_address(weight, plane, panel, k_step))[place] >> shift & high_mask) << LOW_BITS
+            quad = 0
+            for lowest, width in fields:
+                plane, shift = locate_field(lowest, width, index % STEP_QUADS, column)
+                lane = as_ints(line_address(weight, plane, panel, index // STEP_QUADS))[column % HALF_PANEL]
+                quad |= (lane >> shift & ((1 << width) - 1) * EACH_BYTE) << lowest
             as_ints(out)[index] = in_lane_order(quad, depth)
         for k in range(QUAD * STEP_QUADS * weight[K_STEPS]):
             out[k] = levels[out[k]]
@@ -117,17 +103,16 @@ def emit_code_operand(
     register = ir.VectorType(INT32, gemm.instructions.lanes)
     quad, within_quad = divmod(index, QUAD)
 
-    def read_bits(plane: int, lowest: int, count: int, to: int) -> Any:
+    def read_field(lowest: int, width: int) -> Any:
+        """The field's bits, moved to their place in a code."""
+        plane, stored_at = locate_field(lowest, width, quad, column)
         words = emit_load(builder, address_of(plane, column % HALF_PANEL * WORD_BYTES), register)
-        shift = builder.lshr if lowest > to else builder.shl
-        moved = shift(words, filled(words, abs(lowest - to)))
-        return builder.and_(moved, constants.read(filled(words, (2**count - 1 << to) * EACH_BYTE)))
+        shift = builder.lshr if stored_at > lowest else builder.shl
+        moved = shift(words, filled(words, abs(stored_at - lowest)))
+        return builder.and_(moved, constants.read(filled(words, (2**width - 1 << lowest) * EACH_BYTE)))
 
-    codes = read_bits(*low_bits_at(quad, column), LOW_BITS, to=0)
-    if layout.high_bits:
-        high = read_bits(*high_bits_at(quad, column, layout.high_bits), layout.high_bits, to=LOW_BITS)
-        codes = builder.or_(codes, high)
-    codes = as_vector_of(builder, codes, INT8)
+    fields = [read_field(*field) for field in code_fields(layout.format.bits)]
+    codes = as_vector_of(builder, functools.reduce(builder.or_, fields), INT8)
     wanted = [level + layout.weight_offset for level in layout.format.levels]
     if layout.format.table:
         numbers = gemm.instructions.emit_look_up(builder, wanted, codes, constants.read)

@@ -11,7 +11,7 @@ plane       The four cache lines of a K step lie far apart, each in its own quar
             packed weight is [planes, panels, K steps, cache line].
 element     The inputs of one column that lie side by side in a cache line, because one instruction takes them
             together. It is a word, or a half or a quarter of one.
-high bits   Codes of 5 or 6 bits keep 4 of them in those planes, and the rest in one or two more. See `codes`.
+codes       Weights of 2 to 6 bits have a plane for each bit, and a K step of 16 inputs. `codes` says how they lie.
 sum group   The inputs whose products are summed before any scale is applied. Activations are quantized in these groups.
 record      The coefficients, such as scales, that 32 columns have for one sum group. A panel's records lie end to end.
 section     The longest run of inputs that share a coefficient. If that is more than a sum group, those coefficients
@@ -55,7 +55,7 @@ CACHE_LINE = 64
 KV_STREAMS = 4  # Keys and values have no planes, but are prefetched as this many streams, for the same reason.
 UNROLL = 4  # Instructions for each sum, in one iteration of the inner loop.
 
-LOW_BITS = 4  # Of a code, in the first four planes.
+CODED_STEP_INPUTS = CACHE_LINE * 8 // PANEL  # A cache line has one bit for each code of a K step.
 LONGEST_CODED_SUM = 32  # Longer ones would overflow 16 bits, and would round activations more coarsely.
 LARGEST_INT16 = 32767
 
@@ -140,11 +140,7 @@ class Layout:
 
     @property
     def planes(self) -> int:
-        return PLANES + self.high_bits
-
-    @property
-    def high_bits(self) -> int:
-        return self.format.bits - LOW_BITS if self.format.is_coded else 0
+        return self.format.bits if self.format.is_coded else PLANES
 
     @property
     def name(self) -> str:
@@ -166,7 +162,7 @@ class Layout:
     @property
     def step_inputs(self) -> int:
         """In a K step."""
-        return STEP_WORDS * WORD_BYTES * 8 // (self.format.bits - self.high_bits)
+        return CODED_STEP_INPUTS if self.format.is_coded else STEP_WORDS * WORD_BYTES * 8 // self.format.bits
 
     @property
     def unrolled_steps(self) -> int:

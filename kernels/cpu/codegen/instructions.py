@@ -180,12 +180,12 @@ class InstructionSet:
         return emit_call(builder, MULTIPLY_PAIRS[self.lanes], sums.type, halves, read(filled(halves, 1)))
 
     def emit_look_up(self, builder: Any, table: Sequence[int], indices: Any, read: Callable[[Any], Any]) -> Any:
-        """Replaces each byte, which is below 16, by that entry of the table."""
+        """Replaces each byte, which is an index, by that entry of a table of 4, 8 or 16."""
         if self.constraint:
             repeated = indices.type([*table] * (indices.type.count // len(table)))
             return emit_call(builder, LOOK_UP[self.lanes], indices.type, read(repeated), indices)
         choices = [filled(indices, entry) for entry in table]
-        for bit in (1, 2, 4, 8):
+        for bit in (2**place for place in range(len(table).bit_length() - 1)):
             is_set = builder.icmp_unsigned("!=", builder.and_(indices, filled(indices, bit)), filled(indices, 0))
             choices = [builder.select(is_set, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
         return choices[0]

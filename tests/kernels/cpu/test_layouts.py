@@ -27,7 +27,9 @@ OTHERS = [
 ]  # fmt: skip
 FROM_FILES = [
     *(("host", name) for name in ("Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4", "NVFP4", "AWQ", "GPTQ-8")),
+    *(("host", name) for name in ("Q2_K", "IQ2_S")),
     ("znver3", "Q5_K"),
+    ("znver3", "IQ2_S"),
     ("alderlake", "IQ4_NL"),
     ("neoverse-n1", "Q6_K"),
 ]
