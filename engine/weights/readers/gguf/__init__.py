@@ -17,7 +17,7 @@ from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.gguf.architectures import ARCHITECTURES
 from chairlift.engine.weights.gguf.tensors import StoredTensor, StoredWeights
 from chairlift.engine.weights.readers.gguf import converter
-from chairlift.engine.weights.readers.gguf.blocks import FLOAT_TYPES, as_weight
+from chairlift.engine.weights.readers.gguf.blocks import FLOAT_TYPES, FORMATS, as_weight
 from chairlift.kernels.weight import Weight
 
 MIXER = re.compile(r"layers\.(?P<layer>\d+)\.(attention|delta_net)\.(?P<parameter>.*)")
@@ -49,8 +49,10 @@ class Reader:
     def size(self, most_bytes: float) -> int:
         total = 0.0
         for tensor in self._tensors.values():
-            is_converted = tensor.type.name in FLOAT_TYPES
-            total += min(tensor.bytes, math.prod(tensor.shape) * most_bytes) if is_converted else tensor.bytes
+            if tensor.type.name in FLOAT_TYPES:
+                total += math.prod(tensor.shape) * min(tensor.type.block_bytes, most_bytes)
+            else:
+                total += math.prod(tensor.shape) * FORMATS[tensor.type.name].bytes_per_weight
         return math.ceil(total)
 
     def has_act_order(self) -> bool:
@@ -95,7 +97,24 @@ class Reader:
 
     def _read(self, name: str) -> Weight:
         stored = self._take(name)
-        return as_weight(self._reorder_rows(name, map_bytes(stored)), stored.type)
+        weight = as_weight(self._reorder_rows(name, map_bytes(stored)), stored.type)
+        return self._apply_global_scale(self.stored_name(name), weight) if stored.type.name == "NVFP4" else weight
+
+    def _apply_global_scale(self, stored_name: str, weight: Weight) -> Weight:
+        """An NVFP4 matrix may have a factor in a tensor of its own. A stack of experts has one for each expert."""
+        module = stored_name.removesuffix(".weight")
+        self.unread.discard(f"{module}.input_scale")  # For quantizing activations, which need no scale here.
+        scale_name = f"{module}.scale"
+        is_applied_by_layer = re.sub(r"\d+", "*", scale_name) in self._architecture.names.values()  # As in Gemma 4.
+        if scale_name not in self._tensors or is_applied_by_layer:
+            return weight
+        stored = self._tensors[scale_name]
+        if stored.shape != (self._tensors[stored_name].shape[:-2] or (1,)):
+            raise StartError(f"The tensor {scale_name} has shape {list(stored.shape)}, which does not fit its matrix.")
+        self.unread.discard(scale_name)
+        factors = as_weight(map_bytes(stored), stored.type).dequantize().flatten()
+        row_factors = factors.repeat_interleave(weight.shape[0] // len(factors))
+        return replace(weight, super_scales=weight.coefficients["super_scales"] * row_factors[:, None])
 
     def _take(self, name: str) -> StoredTensor:
         stored_name = self.stored_name(name)
