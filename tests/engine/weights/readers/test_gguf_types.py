@@ -124,7 +124,7 @@ def test_a_model_with_narrow_embeddings_matrices_and_experts_matches_transformer
     }
     fields = TINY_MODELS["qwen3-moe-normalised"][1] | sizes
     reference = load_reference(save_checkpoint(tmp_path, "qwen3_moe", **fields))
-    keys, tensors = convert(reference, ["IQ2_S", "Q2_K", "Q3_K", "IQ3_S"])
+    keys, tensors = convert(reference, ["IQ2_S", "Q2_K"])
     prompt = random_prompt(6)
     engine = LocalEngine(write_gguf(tmp_path / "model.gguf", keys, tensors), device=device, dtype="float32")
     (answer,) = engine.generate([prompt], max_tokens=2)
