@@ -1,19 +1,44 @@
 """Chooses the reader for a checkpoint's weights, or refuses their format by name.
 
 This needs only the config files, and no torch, so a model is refused before its weights are downloaded.
-What a config says of activations and the KV cache is ignored: they are never rounded to the weights' format.
+
+A key that is not read here does not change the weights. Lists of the quantized matrices are not needed, because each
+matrix's own tensors tell its format. Activations and the KV cache are never rounded to the weights' format. The other
+keys record how the checkpoint was calibrated, or choose another engine's kernels.
 """
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
+from chairlift.engine.errors import StartError
 from chairlift.engine.model.families.fields import Fields, explain_config_errors, require
+from chairlift.engine.weights.text_files import read_json
 
-MODELOPT_CONFIG = "hf_quant_config.json"
+# Quantizers also write their settings to files of their own. Each file is given with the method that it implies.
+SETTINGS_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "gptq",
+    "quantization_config.json": "auto-round",
+}
+OLDER_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
+# With any of these keys set, the stored weights alone do not give the model's answers.
+UNSUPPORTED_KEYS = {
+    "rotation": "rotated weights",
+    "rotation_config": "rotated weights",
+    "spinquant_config": "rotated weights",
+    "transform_config": "rotated weights",
+    "pre_quant_scale": "scales for its matrices' inputs",
+    "adapter": "an adapter that corrects its weights",
+    "moe_sparsity_config": "experts pruned layer by layer",
+}
 WHOLE_ROW = -1  # As a group size.
+FP8_TILE = (128, 128)
+NVFP4_GROUP = 16
 LONGEST_TILE_SIDE = 1 << 30
 TileRows = Annotated[int, Meta(ge=1, le=LONGEST_TILE_SIDE)]
 TileInputs = Annotated[int, Meta(ge=1, le=LONGEST_TILE_SIDE, multiple_of=8)]
@@ -51,25 +76,33 @@ def group_tiles(sizes: Iterable[int]) -> list[tuple[int, int]]:
 
 def read_fp8_options(quantization: Fields) -> Quantization:
     require("FP8 format", quantization.get("fmt", "e4m3"), ("e4m3",))
-    tile = quantization.get("weight_block_size")
-    return Quantization(tiles=[tile] if tile else [])
+    for key in ("expert_dtype", "store_dtype"):
+        require(f"FP8 {key}", quantization.get(key, "fp8"), ("fp8",))
+    return Quantization(tiles=[quantization.get("weight_block_size", FP8_TILE)])
+
+
+def read_integer_schemes(quantization: Fields) -> list[Fields]:
+    """For AWQ and GPTQ: the usual settings, and those that `dynamic` gives to some matrices."""
+    require("pack_dtype", quantization.get("pack_dtype", "int32"), ("int32",))
+    usual = {"group_size": 128, "sym": False, "desc_act": False} | quantization
+    return [usual, *(usual | (other or {}) for other in quantization.get("dynamic", {}).values())]
 
 
 def read_awq_options(quantization: Fields) -> Quantization:
-    require("number of AWQ bits", quantization.get("bits", 4), (4,))
-    for field in ("version", "format", "checkpoint_format"):
-        require("AWQ layout", quantization.get(field, "gemm").lower(), ("gemm",))
-    return Quantization(tiles=group_tiles([quantization.get("group_size", 128)]))
+    for key in ("version", "format", "checkpoint_format"):
+        require("AWQ layout", quantization.get(key, "gemm").lower(), ("gemm",))
+    if quantization.get("backend") == "llm-awq":
+        raise StartError("This model's AWQ layout, llm-awq, is not supported.")
+    schemes = read_integer_schemes({"bits": 4} | quantization)
+    for scheme in schemes:
+        require("number of AWQ bits", scheme["bits"], (4,))
+    return Quantization(tiles=group_tiles(scheme["group_size"] for scheme in schemes))
 
 
 def read_gptq_options(quantization: Fields) -> Quantization:
-    """`dynamic` gives other settings to some matrices."""
-    layout = quantization.get("checkpoint_format") or quantization.get("format") or "gptq"
+    layout = (quantization.get("checkpoint_format") or quantization.get("format") or "gptq").lower()
     require("GPTQ layout", "marlin" if quantization.get("is_marlin_format") else layout, ("gptq", "gptq_v2"))
-    require("GPTQ pack_dtype", quantization.get("pack_dtype", "int32"), ("int32",))
-    require("GPTQ rotation", quantization.get("rotation"), (None,))
-    usual = {"group_size": 128, "sym": False, "desc_act": False} | quantization
-    schemes = [usual, *(usual | (other or {}) for other in (quantization.get("dynamic") or {}).values())]
+    schemes = read_integer_schemes(quantization)
     for scheme in schemes:
         require("number of GPTQ bits", scheme["bits"], (4, 8))
     return Quantization(
@@ -79,6 +112,31 @@ def read_gptq_options(quantization: Fields) -> Quantization:
         act_order=all(scheme["desc_act"] and scheme["group_size"] != WHOLE_ROW for scheme in schemes),
         zero_points_less_one=layout == "gptq",
     )
+
+
+# AutoRound stores its weights in the layouts of GPTQ and AWQ. These are by its `packing_format`.
+AUTO_ROUND_LAYOUTS = {
+    "auto_round:auto_gptq": ("gptq", "gptq"),
+    "auto_round:gptq": ("gptq", "gptq"),
+    "auto_round:gptqmodel": ("gptq", "gptq_v2"),
+    "auto_round": ("gptq", "gptq_v2"),
+    "auto_round:auto_awq": ("awq", "gemm"),
+    "auto_round:awq": ("awq", "gemm"),
+}
+
+
+def translate_auto_round(quantization: Fields) -> Fields:
+    """The same settings, as GPTQ or AWQ would give them. `extra_config` has those of some matrices."""
+    backend = quantization.get("backend", "")  # Older exports name their layout here.
+    packing = quantization.get("packing_format", backend if backend.startswith("auto_round") else "auto_round:gptq")
+    require("AutoRound packing_format", packing, AUTO_ROUND_LAYOUTS)
+    method, layout = AUTO_ROUND_LAYOUTS[packing]
+    usual = {"bits": 4, "data_type": "int"} | quantization
+    exceptions = {name: usual | without_nulls(each) for name, each in quantization.get("extra_config", {}).items()}
+    quantized = {name: scheme for name, scheme in exceptions.items() if scheme["bits"] < 16}
+    for scheme in (usual, *quantized.values()):
+        require("AutoRound data_type", scheme["data_type"], ("int",))
+    return usual | {"quant_method": method, "checkpoint_format": layout, "dynamic": quantized}
 
 
 # The schemes that each format may hold.
@@ -92,19 +150,23 @@ COMPRESSED_TENSORS_SCHEMES = {
     "nvfp4-pack-quantized": ("float4 by tensor_group",),
     "mxfp4-pack-quantized": ("float4 by group",),
 }
+FLOAT4_GROUPS = {"nvfp4-pack-quantized": NVFP4_GROUP, "mxfp4-pack-quantized": 32}
 
 
 def read_compressed_tensors_options(quantization: Fields) -> Quantization:
-    require("compressed-tensors format", quantization.get("format"), (*COMPRESSED_TENSORS_SCHEMES, "mixed-precision"))
-    require("compressed-tensors transform", quantization.get("transform_config") or None, (None,))
-    require("sparsity format", (quantization.get("sparsity_config") or {}).get("format", "dense"), ("dense",))
-    groups = [group for group in quantization["config_groups"].values() if group["weights"]]
+    """A checkpoint in which only the KV cache or the activations are quantized has no schemes for weights."""
+    layouts = (*COMPRESSED_TENSORS_SCHEMES, "mixed-precision", "dense")
+    require("compressed-tensors format", quantization.get("format", "dense"), layouts)
+    require("sparsity format", quantization.get("sparsity_config", {}).get("format", "dense"), ("dense",))
+    groups = [group for group in quantization.get("config_groups", {}).values() if group.get("weights")]
     schemes = [group["weights"] for group in groups]
     for group, scheme in zip(groups, schemes, strict=True):
         layout = group.get("format") or quantization["format"]
         require("compressed-tensors format", layout, COMPRESSED_TENSORS_SCHEMES)
         name = f"{scheme['type']}{scheme['num_bits']} by {scheme['strategy']}"
         require(f"{layout} scheme", name, COMPRESSED_TENSORS_SCHEMES[layout])
+        if layout in FLOAT4_GROUPS:
+            require(f"{layout} group size", scheme["group_size"], (FLOAT4_GROUPS[layout],))
     blocks = [scheme["block_structure"] for scheme in schemes if scheme["strategy"] == "block"]
     return Quantization(
         bits=[scheme["num_bits"] for scheme in schemes],
@@ -115,12 +177,14 @@ def read_compressed_tensors_options(quantization: Fields) -> Quantization:
 
 
 def read_modelopt_options(quantization: Fields) -> Quantization:
-    is_mixed = quantization["quant_algo"] == "MIXED_PRECISION"
+    is_mixed = quantization["quant_algo"].upper() == "MIXED_PRECISION"
     for scheme in quantization["quantized_layers"].values() if is_mixed else [quantization]:
         algorithm = str(scheme["quant_algo"]).upper()
         supported = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
         require("ModelOpt quant_algo", algorithm, supported)
-    return Quantization(tiles=[(128, 128)])
+        if algorithm.endswith("NVFP4"):
+            require("NVFP4 group size", int(scheme.get("group_size", NVFP4_GROUP)), (NVFP4_GROUP,))
+    return Quantization(tiles=[FP8_TILE])
 
 
 # By the `quant_method` of `quantization_config`.
@@ -134,16 +198,47 @@ QUANTIZED_FORMATS = {
 }
 
 
-def choose_reader(config_json: Fields, modelopt_json: Fields) -> ReaderConfig:
-    """`modelopt_json` is what `MODELOPT_CONFIG` holds. Older exports say how they are quantized only there."""
+def choose_reader(config_json: Fields, folder: Path) -> ReaderConfig:
     with explain_config_errors():
-        text_config = config_json.get("text_config") or {}
-        quantization = (config_json | text_config).get("quantization_config") or modelopt_json.get("quantization")
+        quantization = find_settings(config_json, folder)
         if not quantization:
             return ReaderConfig("safetensors", options={})
-        method = "modelopt" if "quant_algo" in quantization else quantization.get("quant_method", "of no name")
-        require("quantization", method, list(QUANTIZED_FORMATS))
-        checkpoint_format = QUANTIZED_FORMATS[method]
+        for key, meaning in UNSUPPORTED_KEYS.items():
+            if quantization.get(key):
+                raise StartError(f"This model's quantization has {meaning} (`{key}`), which is not supported.")
+        if quantization["quant_method"] == "auto-round":
+            quantization = translate_auto_round(quantization)
+        require("quantization", quantization["quant_method"], QUANTIZED_FORMATS)
+        checkpoint_format = QUANTIZED_FORMATS[quantization["quant_method"]]
         options = msgspec.to_builtins(checkpoint_format.read_options(quantization))
         msgspec.convert(options, Quantization)  # Only to check them.
         return ReaderConfig(checkpoint_format.reader, options)
+
+
+def find_settings(config_json: Fields, folder: Path) -> Fields:
+    """Those in config.json come first. A quantizer's own file for the same method adds what they leave out."""
+    config = config_json | (config_json.get("text_config") or {})
+    sources = [(config.get("quantization_config") or config.get("compression_config"), "of no name")]
+    sources += [(read_json(folder / name), method) for name, method in SETTINGS_FILES.items()]
+    found = [normalize_settings(settings, method) for settings, method in sources if settings]
+    merged: Fields = {}
+    for settings in found:
+        if settings["quant_method"] == found[0]["quant_method"]:
+            merged = settings | merged
+    return merged
+
+
+def normalize_settings(settings: Fields, implied_method: str) -> Fields:
+    """With today's name for each key, no nulls, and a `quant_method` in lower case."""
+    settings = settings | (settings.get("quantization") or {})  # ModelOpt nests its settings.
+    settings = {OLDER_KEYS.get(key, key): value for key, value in without_nulls(settings).items()}
+    if (
+        settings.keys() & {"zero_point", "version"} and implied_method == "gptq"
+    ):  # AWQ's files have the same names as GPTQ's.
+        implied_method = "awq"
+    method = "modelopt" if "quant_algo" in settings else settings.get("quant_method", implied_method).lower()
+    return settings | {"quant_method": method}
+
+
+def without_nulls(settings: Fields) -> Fields:
+    return {key: value for key, value in settings.items() if value is not None}

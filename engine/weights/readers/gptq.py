@@ -20,16 +20,26 @@ class Reader(qweight.Reader):
         inputs = len(words) * WORD_BITS // bits
         tiling = Tiling.find(module, (outputs, inputs), scales.T, self.options.tiles)
         check_shape(f"{module}.qzeros", zero_words, [len(scales), words_for(outputs, bits)])
-        zero_points = self._unpack_zero_points(module, zero_words, bits)[:, :outputs]
+        zero_points = self._unpack_zero_points(module, zero_words, bits, outputs)
         order = self.read_order(f"{module}.g_idx", tiling)
         self._pass_over_bias_of_zeros(f"{module}.bias")
         values = quantized.values_of_words(words, bits, inputs, order)
         return replace(quantized.integer_weight(values, bits, tiling, scales.T, zero_points.T), order=order)
 
-    def _unpack_zero_points(self, module: str, words: Tensor, bits: int) -> Tensor:
-        if self.options.zero_points_less_one:  # It is subtracted from whole words, so a zero borrows from the next.
-            words = words + ONE_IN_EACH_NUMBER[bits]
-        zero_points = quantized.to_signed(quantized.unpack_words(words, bits), bits)
+    def _unpack_zero_points(self, module: str, words: Tensor, bits: int, outputs: int) -> Tensor:
+        """GPTQ's first layout stores each zero point less one.
+
+        Some symmetric checkpoints claim that layout and store the true zero points, as Qwen3.5's do. They are
+        recognised because every stored zero point is the middle of the range.
+        """
+
+        def unpack(stored: Tensor) -> Tensor:
+            return quantized.to_signed(quantized.unpack_words(stored, bits), bits)[:, :outputs]
+
+        zero_points = unpack(words)
+        if self.options.zero_points_less_one and zero_points.any():
+            # The ones were subtracted from whole words, so a zero point of zero borrowed from the next.
+            zero_points = unpack(words + ONE_IN_EACH_NUMBER[bits])
         if self.options.symmetric and zero_points[:, 0].any():
             raise StartError(f"The zero points of {module} do not fit the config's sym and checkpoint_format.")
         return zero_points

@@ -71,6 +71,15 @@ def quantize_to_awq(matrix):
     return {"qweight": pack(codes), "qzeros": pack(zeros), "scales": scales}, dequantized
 
 
+def labelled(scheme, **settings):
+    return Scheme(scheme.config | settings, scheme.quantize)
+
+
+def auto_round(packing_format, quantize):
+    config = {"quant_method": "auto-round", "packing_format": packing_format, "data_type": "int", "sym": False}
+    return Scheme(config | {"bits": 4, "group_size": GROUP}, quantize)
+
+
 def compressed_tensors(preset, layout):
     scheme = preset_name_to_scheme(preset, ["Linear"])
     weights = scheme.weights
@@ -120,6 +129,11 @@ SCHEMES = {
     "GPTQ symmetric by row": gptq(4, sym=True, group_size=-1),
     "GPTQ act-order": gptq(4, desc_act=True),
     "GPTQ-8 act-order": gptq(8, desc_act=True),
+    "GPTQ symmetric with true zero points": labelled(gptq(4, layout="gptq_v2", sym=True), checkpoint_format="gptq"),
+    "GPTQ-8 symmetric with true zero points": labelled(gptq(8, layout="gptq_v2", sym=True), checkpoint_format=None),
+    "AutoRound as GPTQ": auto_round("auto_round:auto_gptq", gptq(4).quantize),
+    "AutoRound as GPTQ v2": auto_round("auto_round:gptqmodel", gptq(4, layout="gptq_v2").quantize),
+    "AutoRound as AWQ": auto_round("auto_round:auto_awq", quantize_to_awq),
     "W4A16": compressed_tensors("W4A16", "pack-quantized"),
     "W4A16 asymmetric": compressed_tensors("W4A16_ASYM", "pack-quantized"),
     "W8A16": compressed_tensors("W8A16", "pack-quantized"),

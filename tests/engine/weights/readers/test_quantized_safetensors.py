@@ -1,5 +1,6 @@
 """AWQ, GPTQ, compressed-tensors, ModelOpt and MXFP4 checkpoints."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -131,6 +132,21 @@ def test_other_bits_than_the_config_names_are_refused_unless_it_names_them_for_s
         open_folder(tmp_path).matrix(DOWN)
     edit_json(tmp_path / "config.json", quantization_config=config | {"dynamic": {"+:.*mlp.*": {"bits": 4}}})
     assert open_folder(tmp_path).matrix(DOWN).format.bits == 4
+
+
+@pytest.mark.parametrize(
+    ("scheme", "file", "settings"),
+    [
+        ("GPTQ act-order", "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True, "sym": False}),
+        ("AWQ", "quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}),
+        ("AutoRound as AWQ", "quantization_config.json", SCHEMES["AutoRound as AWQ"].config),
+    ],
+)
+def test_the_settings_may_be_only_in_the_quantizers_own_file(scheme, file, settings, tmp_path):
+    expected = save_quantized(tmp_path, LLAMA, scheme).get_submodule(STORED_DOWN).weight.data
+    edit_json(tmp_path / "config.json", quantization_config=None)
+    (tmp_path / file).write_text(json.dumps(settings))
+    torch.testing.assert_close(open_folder(tmp_path).matrix(DOWN).dequantize(), expected, rtol=1e-6, atol=0)
 
 
 def test_a_bias_that_the_architecture_lacks_is_passed_over_only_if_it_is_zero(tmp_path):
