@@ -21,7 +21,7 @@ from chairlift.engine.errors import StartError, first_line
 from chairlift.engine.model.families import read_config
 from chairlift.engine.weights.adapters import ADAPTER_FILES
 from chairlift.engine.weights.checkpoint import WEIGHT_INDEX, WEIGHTS, weight_files
-from chairlift.engine.weights.checkpoint_formats import MODELOPT_CONFIG, choose_reader
+from chairlift.engine.weights.checkpoint_formats import SETTINGS_FILES, choose_reader
 from chairlift.engine.weights.gguf.files import SUFFIX, UNSUPPORTED_TAG, find_tag, models_by_tag, part_names
 from chairlift.engine.weights.pooling_config import read_pooling
 from chairlift.engine.weights.text_files import read_json
@@ -30,7 +30,7 @@ from chairlift.engine.weights.text_files import read_json
 METADATA_FILES = (
     "config.json",
     "generation_config.json",
-    MODELOPT_CONFIG,
+    *SETTINGS_FILES,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -222,7 +222,7 @@ def refuse_if_unsupported(folder: Path) -> None:
     """So that gigabytes of weights are not fetched in vain."""
     config_json = read_json(folder / "config.json")
     read_pooling(folder, config_json, read_config(config_json))
-    choose_reader(config_json, read_json(folder / MODELOPT_CONFIG))
+    choose_reader(config_json, folder)
 
 
 def download_error(model: str, error: Exception) -> StartError:

@@ -11,7 +11,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.families import read_config
 from chairlift.engine.protocol import Options, TaskName
-from chairlift.engine.weights.checkpoint_formats import MODELOPT_CONFIG, ReaderConfig, choose_reader
+from chairlift.engine.weights.checkpoint_formats import ReaderConfig, choose_reader
 from chairlift.engine.weights.gguf.config import generation_config, list_weights, read_model_config
 from chairlift.engine.weights.gguf.files import list_models, part_names, read_parts
 from chairlift.engine.weights.gguf.header import read_header
@@ -131,7 +131,7 @@ def read_folder(folder: Path) -> Checkpoint:
     generation_json = read_json(folder / "generation_config.json")
     config = read_config(config_json)
     pooling = read_pooling(folder, config_json, config)
-    reader = choose_reader(config_json, read_json(folder / MODELOPT_CONFIG))
+    reader = choose_reader(config_json, folder)
     files = weight_files(folder)
     for name in (TOKENIZER, *files):
         if not (folder / name).is_file():

@@ -15,6 +15,7 @@ BLOCK_WORDS = tl.constexpr(packing.BLOCK_WORDS)
 WORD_INPUTS = tl.constexpr(packing.WORD_INPUTS)
 
 EVERY_HALF = tl.constexpr(0x0001_0001)  # A factor that puts a constant in both halves of a word.
+EVERY_NIBBLE = tl.constexpr(0x1111_1111)
 
 SMALLEST_SUBNORMAL = 2.0**-149
 SUBNORMAL_LIFT = tl.constexpr(2.0**64)  # An activation times this is finite, and its product with a code is normal.
@@ -28,6 +29,15 @@ def _unfold(folded: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     words = lowest_part
     for part in tl.static_range(1, 4 // BITS):
         words |= lowest_part << (part * (WORD_INPUTS - 1) * BITS)
+    return words
+
+
+@jit
+def as_nibbles(low_bits: tl.tensor, high_bits: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Codes of 2 or 3 bits, in the words that they would have if they had 4."""
+    words = _unfold(low_bits, 2) & (EVERY_NIBBLE * 0b11)
+    if SHAPE.bits == 3:
+        words |= (_unfold(high_bits, 1) & EVERY_NIBBLE) << 2
     return words
 
 

@@ -31,7 +31,7 @@ class Matrix(NamedTuple):
     @classmethod
     def of(cls, linear: Linear) -> "Matrix":
         is_coded = linear.format.is_coded
-        has_high_bits = is_coded and linear.format.bits > packing.LOW_BITS
+        has_high_bits = is_coded and linear.format.bits > packing.count_low_bits(linear.format.bits)
         return cls(
             weight=packing.low_words(linear.weight) if is_coded else linear.weight,
             high_bits=packing.high_bits(linear.weight) if has_high_bits else None,
@@ -131,6 +131,8 @@ def load_tile(matrix: Matrix, output: tl.tensor, k: tl.tensor, start: tl.tensor,
     minimums = stored
     if matrix.high_bits is not None:
         high_bits = tl.load(matrix.high_bits + row + place, place < SHAPE.row_length, 0)
+    if SHAPE.bits < 4:
+        stored = codes.as_nibbles(stored, high_bits, SHAPE)
     if matrix.scales is not None:
         scales = _load_scales(matrix, output, start, k.shape[1], SHAPE)
     if SHAPE.has_minimums:

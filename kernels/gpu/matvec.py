@@ -31,7 +31,7 @@ def row_tiles(linear: Linear, chip: Chip) -> RowTiles:
     stored = linear.format
     if stored.is_coded:
         depth = min(2048, next_power_of_2(round_up(linear.inputs, BLOCK_INPUTS)))
-        tile_weights = 32768 if stored.bits == 4 and not stored.table else 16384  # The others need more registers.
+        tile_weights = 32768 if stored.bits <= 4 and not stored.table else 16384  # The others need more registers.
         piece = min(LONGEST_PIECE, stored.group // 2)
         read = 4  # Activations pass through shared memory anyway. This suits the float32 residual stream.
     else:

@@ -6,6 +6,9 @@ Numbers of 8 bits or more lie in rows, as they come. Codes lie in blocks of 64 i
 low four bits of a block's codes fill eight 32-bit words. Word w has inputs 2w and 2w + 1 of every run: run r has the
 r-th nibble of the word's low half, and of its high half. So one shift and one mask give a pair of 16-bit numbers, and
 the tensor cores of every chip want all of a word's inputs in one thread.
+
+Codes of 2 or 3 bits have only two low bits, so each of their words is folded to 16 bits. The high bits of codes of 3, 5
+or 6 bits are folded in the same way, and lie apart.
 """
 
 from collections.abc import Sequence
@@ -22,7 +25,8 @@ BLOCK_INPUTS = 64
 RUNS = 4
 WORD_INPUTS = 8
 BLOCK_WORDS = BLOCK_INPUTS // WORD_INPUTS
-LOW_BITS = 4
+NIBBLE_BITS = 4
+FOLDED_DTYPES = {4: torch.int32, 2: torch.uint16, 1: torch.uint8}  # By the bits in use in each nibble of a word.
 
 
 def packed_format(stored: WeightFormat, dtype: torch.dtype) -> WeightFormat:
@@ -53,25 +57,35 @@ def pack_scales(weights: Sequence[Weight], to: WeightFormat, device: Device) -> 
 def pack_codes(weights: Sequence[Weight], device: Device) -> Tensor:
     """[bits, outputs, words] bytes, for `low_words` and `high_bits` to take apart."""
     bits = weights[0].format.bits
+    low_count = count_low_bits(bits)
     outputs = sum(weight.shape[0] for weight in weights)
     inputs = round_up(weights[0].shape[1], BLOCK_INPUTS)
     packed = device.zeros((bits, outputs, inputs // WORD_INPUTS), torch.uint8)
     for rows, weight in slices_of(weights):
         codes = cut_columns(weight.unpacked().values, 0, inputs)
-        low_words(packed)[rows] = to_words(codes & 0xF)
-        if bits > LOW_BITS:
-            high_bits(packed)[rows] = fold(to_words(codes >> LOW_BITS), bits - LOW_BITS)
+        low_words(packed)[rows] = fold(to_words(codes & 2**low_count - 1), low_count)
+        if bits > low_count:
+            high_bits(packed)[rows] = fold(to_words(codes >> low_count), bits - low_count)
     return packed
 
 
+def count_low_bits(bits: int) -> int:
+    return NIBBLE_BITS if bits >= NIBBLE_BITS else 2
+
+
 def low_words(packed: Tensor) -> Tensor:
-    """[outputs, words] int32"""
-    return packed[:LOW_BITS].view(packed.shape[1], -1).view(torch.int32)
+    """[outputs, words]: for each word, the low bits of its eight codes."""
+    return as_folded_words(packed[: count_low_bits(len(packed))])
 
 
 def high_bits(packed: Tensor) -> Tensor:
-    """[outputs, words]: for each word, the bits that its eight codes have above their low four."""
-    return packed[LOW_BITS:].view(packed.shape[1], -1).view(torch.uint8 if len(packed) == 5 else torch.uint16)
+    """[outputs, words]: for each word, the bits that its eight codes have above their low bits."""
+    return as_folded_words(packed[count_low_bits(len(packed)) :])
+
+
+def as_folded_words(part: Tensor) -> Tensor:
+    bits, outputs, _ = part.shape
+    return part.view(outputs, -1).view(FOLDED_DTYPES[bits])
 
 
 def to_words(nibbles: Tensor) -> Tensor:
@@ -84,7 +98,7 @@ def to_words(nibbles: Tensor) -> Tensor:
 def fold(words: Tensor, bits: int) -> Tensor:
     """Each nibble has only this many bits in use. The word's upper parts move into the gaps of its lowest part."""
     folded = torch.zeros_like(words)
-    for part in range(LOW_BITS // bits):
+    for part in range(NIBBLE_BITS // bits):
         folded |= words >> (part * (WORD_INPUTS - 1) * bits)
     return folded
 

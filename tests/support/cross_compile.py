@@ -101,6 +101,11 @@ RARER_CASES = {  # Only when they are named.
         quantized=QUANTIZED["Q6_K"],
         exceptions=(("embedding|head", "Q5_K"), ("[qkv]_proj", "NVFP4"), ("o_proj", "IQ4_XS"), ("down_proj", "GPTQ-8")),
     ),
+    "llama-3.1-8b-narrow": Case(
+        SHAPES["llama-3.1-8b"] | ONE_LAYER,
+        quantized=QUANTIZED["IQ2_S"],
+        exceptions=(("embedding|[qkv]_proj", "Q2_K"), ("down_proj", "Q3_K"), ("o_proj", "IQ1_S")),
+    ),
     "qwen3-moe-int8": Case(SHAPES["qwen3-moe-small"] | TWO_LAYERS, quantized=INT8),
     "gemma4-fp8-cache": CASES["gemma4"]._replace(float8_cache=True),
     "qwen3.5-moe-float32": Case(SHAPES["qwen3.5-moe-small"] | HYBRID, torch.float32),

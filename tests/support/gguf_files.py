@@ -14,6 +14,7 @@ QUANTIZED_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K
 # The types that the package cannot quantize to: where a block's float16 scales lie, and sizes that suit a tiny model.
 SCALES = {"Q4_K": {0: 2e-4, 2: 1.5e-3}, "Q5_K": {0: 1e-4, 2: 1.5e-3}, "Q6_K": {208: 5e-5}}
 SCALES |= {"IQ4_NL": {0: 1e-3}, "IQ4_XS": {0: 5e-5}}
+SCALES |= {"Q2_K": {80: 4e-3, 82: 6e-3}, "IQ2_S": {0: 1e-3}}
 # By transformers' model type.
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,

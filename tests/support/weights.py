@@ -9,6 +9,7 @@ from chairlift.kernels.weight import Weight
 from chairlift.kernels.weight_format import FLOAT4_LEVELS, WeightFormat, ceil_div
 
 NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+SIGNED_LEVELS = (8, 25, 43, 0, -8, -25, -43, 0)
 QUANTIZED = {
     "Q4_0": WeightFormat("int", 4, 32, torch.float16),
     "Q4_1": WeightFormat("uint", 4, 32, torch.float16, offset="minimum"),
@@ -17,6 +18,10 @@ QUANTIZED = {
     "Q4_K": WeightFormat("uint", 4, 32, torch.int8, offset="minimum", super_dtype=torch.float16),
     "Q5_K": WeightFormat("uint", 5, 32, torch.int8, offset="minimum", super_dtype=torch.float16),
     "Q6_K": WeightFormat("int", 6, 16, torch.int8, super_dtype=torch.float16),
+    "Q3_K": WeightFormat("int", 3, 16, torch.int8, super_dtype=torch.float16),
+    "Q2_K": WeightFormat("uint", 2, 16, torch.int8, offset="minimum", super_dtype=torch.float16),
+    "IQ2_S": WeightFormat("table", 3, 16, torch.int8, super_dtype=torch.float32, table=SIGNED_LEVELS),
+    "IQ1_S": WeightFormat("table", 2, 32, torch.int8, super_dtype=torch.float32, table=(-7, 1, 9, 0)),
     "IQ4_NL": WeightFormat("table", 4, 32, torch.float16, table=NONLINEAR_LEVELS),
     "IQ4_XS": WeightFormat("table", 4, 32, torch.int8, super_dtype=torch.float16, table=NONLINEAR_LEVELS),
     "MXFP4": WeightFormat("table", 4, 32, torch.bfloat16, table=FLOAT4_LEVELS),

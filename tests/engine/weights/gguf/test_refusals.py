@@ -50,7 +50,7 @@ def test_a_file_that_is_cut_anywhere_is_refused(path):
         (b"ggml.token_type", 4, struct.pack("<I", 9), "unknown type 9"),
         (b"blk.1.ffn_up.weight", 0, struct.pack("<I", 1 << 30), "ffn_up.weight has .* dimensions"),
         (b"blk.1.ffn_up.weight", 4, HUGE, "overlaps"),
-        (b"blk.1.ffn_up.weight", 20, struct.pack("<I", 11), "stores blk.1.ffn_up.weight as Q3_K"),
+        (b"blk.1.ffn_up.weight", 20, struct.pack("<I", 15), "stores blk.1.ffn_up.weight as Q8_K"),
         (b"blk.1.ffn_up.weight", 20, struct.pack("<I", 12), "which Q4_K cannot have"),
         (b"blk.1.ffn_up.weight", 24, struct.pack("<Q", 32), "ffn_up.weight overlaps"),
         (b"blk.1.ffn_up.weight", 24, struct.pack("<Q", 33), "not aligned"),
