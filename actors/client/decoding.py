@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Raw, msgpack, structs
 
-from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failure, Health, Options, Tokens
+from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failure, Health, Options, Reserved, Tokens
 from chairlift.engine.requests.backlog import RawAccepted
 
 OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)}
@@ -16,7 +16,7 @@ class EventDecoder:
     """Equal large options, such as one schema for many prompts, are decoded once and shared."""
 
     def __init__(self) -> None:
-        self._frames = msgpack.Decoder(list[RawAccepted | Delta | Failure | EngineInfo | Tokens | Health])
+        self._frames = msgpack.Decoder(list[RawAccepted | Delta | Failure | EngineInfo | Tokens | Reserved | Health])
         self._latest: dict[str, tuple[Raw, Any]] = {}  # Each option's last large value, encoded and decoded.
 
     def decode(self, frame: bytes) -> list[Event]:

@@ -13,7 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from chairlift.actors.client.connection import encode_request
 from chairlift.actors.cluster.replica import Caller
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failure, Health, Tokens
+from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failure, Health, TaskName, Tokens
 from chairlift.engine.requests.affinity import hash_prefixes
 from chairlift.engine.requests.answers import Answer
 
@@ -33,9 +33,12 @@ class RemoteEngine:
     def on_behalf_of(self, tenant: str = "", key: str = "") -> "RemoteEngine":
         return replace(self, caller=Caller(tenant, key))
 
-    async def info(self, model: str | None = None) -> EngineInfo:
+    async def info(self, model: str | None = None, task: TaskName | None = None) -> EngineInfo:
         """Without its run, since any replica will do for the requests that follow."""
-        return msgspec.structs.replace(cast(EngineInfo, await self._ask("info", model)), run="")
+        return msgspec.structs.replace(cast(EngineInfo, await self._ask("info", model, task)), run="")
+
+    async def reserve(self, response_id: str, requests: int, tokens: int, **names: Any) -> None:
+        """A call's requests spread over the replicas' queues, so there is no one queue in which to hold room."""
 
     async def health(self, metrics: bool = False) -> Health:
         return cast(Health, await self._ask("health", metrics))

@@ -28,12 +28,16 @@ LARGE_FRAMES_BYTES = 4 << 20  # and a client gets no more while this much of the
 BACKLOG_FRAME_BYTES = 1 << 20  # Of a backlog's memory, sent at a time.
 MAX_BACKLOG_BYTES = 160 << 20  # For one client,
 MAX_TOTAL_BACKLOG_BYTES = 320 << 20  # and for all.
+# A command is one frame. A message of a few frames is a mistake, and gets an error. More close the connection.
+MAX_FRAMES = 8
+DISCARDED_AT_ONCE = 1000  # Frames between two looks at the clock.
 RETRY_SECONDS = 0.01
 HANDSHAKE_MS = 10_000
 FAREWELL_MS = 500
 MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 TOO_SLOW = RequestError("This connection has not read its events, and its backlog is full.", "overloaded")
 GONE = RequestError("The client has gone.", "unavailable")
+TOO_MANY_FRAMES = RequestError("message: it must be one frame, as a DEALER socket sends")
 REVOKED = RequestError("This key has been revoked.", "denied")
 
 
@@ -85,6 +89,7 @@ class PublicSocket:
         self._loop = asyncio.get_running_loop()
         self._peers: dict[bytes, Peer] = {}  # By routing id.
         self._stalled: set[Peer] = set()
+        self._is_discarding = False  # The rest of a message with too many frames is still to be read.
         self._retry: asyncio.TimerHandle | None = None
         self._keep_alive: asyncio.TimerHandle | None = None
         self._context = zmq.Context()  # Its own, so that closing can wait for the last events to leave.
@@ -154,23 +159,45 @@ class PublicSocket:
             self._address.remove_file()
 
     def _receive(self) -> None:
-        address, *frames = self._socket.recv_multipart(NOBLOCK, copy=False)
+        if self._is_discarding:  # ZeroMQ hands over no other message until all of this one has been read.
+            self._is_discarding = all(self._next_frame().more for _ in range(DISCARDED_AT_ONCE))
+            return
+        address = self._next_frame()
+        frames = [self._next_frame()]
+        while frames[-1].more and len(frames) < MAX_FRAMES:
+            frames.append(self._next_frame())
         peer = self._peer(address.bytes, frames[0])
         caller = peer.caller
+        if frames[-1].more:
+            self._is_discarding = True
+            self._close_connection(peer, TOO_MANY_FRAMES)
+            return
         if address.bytes[0]:  # One that a client chooses could be another's, just after that one has gone.
             self._outbox.post(caller, RequestError("message: a client may not set its routing id").as_event(None))
             return
         if peer.credential and not self._name_of(peer.credential):
             self._refuse(caller, frames[-1], REVOKED)
             return
+        if len(frames) > 1:
+            self._refuse(caller, frames[-1], TOO_MANY_FRAMES)
+            return
         try:
-            if len(frames) != 1:
-                raise msgspec.DecodeError("it must be one frame, as a DEALER socket sends")
             command = self._decoder.decode(frames[0].buffer)
         except UNREADABLE as error:
             self._refuse(caller, frames[-1], RequestError(f"message: {error}"[:500]))
         else:
             self._on_command(caller, command)
+
+    def _next_frame(self) -> zmq.Frame:
+        return self._socket.recv(NOBLOCK, copy=False)
+
+    def _close_connection(self, peer: Peer, error: RequestError) -> None:
+        """The send comes first, because it finds out if the client has gone. Its descriptor could then be another's."""
+        if self._begin_frame(peer):
+            self._finish_frame(peer, [error.as_event(None)])
+        if peer.caller.address in self._peers:
+            hang_up(peer.descriptor)
+            self._forget(peer)
 
     def _peer(self, address: bytes, frame: zmq.Frame) -> Peer:
         if address not in self._peers:

@@ -1,7 +1,6 @@
 """The frontend's dealings with clients: it carries out their commands, and gives each request to an engine."""
 
 import asyncio
-import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
@@ -27,6 +26,9 @@ from chairlift.engine.protocol import (
     Generate,
     Health,
     RequestId,
+    Reserve,
+    Reserved,
+    TaskName,
     Tokenize,
 )
 from chairlift.engine.requests.entry import Caller, Entry
@@ -40,10 +42,18 @@ class FrontendOptions(msgspec.Struct):
     """The options that the frontend acts on. The tokenizer refuses bad values, here as elsewhere."""
 
     n: Choices | None = None
+    task: TaskName | None = None
     deadline_seconds: Deadline | None = None
     tools: Raw = Raw()
     response_format: Raw = Raw()
     structured_outputs: Raw = Raw()
+
+    @classmethod
+    def of(cls, command: Tokenize) -> "FrontendOptions":
+        try:
+            return msgspec.msgpack.decode(command.options, type=cls)
+        except UNREADABLE:
+            return cls()
 
     @property
     def has_schema(self) -> bool:
@@ -105,7 +115,7 @@ class RequestHandler:
                     self._engines.holding(entry).actors.dispatcher.abort(entry)
             case _ if entry:  # The answer cannot carry the id: that would end the live request.
                 self._post(caller, RequestError.invalid("id", f"{command.id!r} is in use").as_event(None))
-            case Tokenize():
+            case Tokenize() | Reserve():
                 self._admit_or_refuse(caller, command)
             case Describe():
                 caller.info_requests.append(command)
@@ -142,7 +152,7 @@ class RequestHandler:
     def _try_to_describe(self, caller: Caller, command: Describe) -> bool:
         """False while the model loads."""
         try:
-            engine = self._engines.route(command.model)
+            engine = self._engines.route(command.model, task=command.task)
             engine.check_alive()
         except RequestError as error:
             self._post(caller, error.as_event(command.id))
@@ -151,11 +161,16 @@ class RequestHandler:
             self._post(caller, structs.replace(info, id=command.id))
         return info is not None
 
-    def _admit_or_refuse(self, caller: Caller, command: Tokenize) -> None:
+    def _admit_or_refuse(self, caller: Caller, command: Tokenize | Reserve) -> None:
         engine = self._engines.first
         try:
-            engine = self._engines.route(command.model, command.run)
-            self._admit(engine, caller, command)
+            if isinstance(command, Reserve):
+                engine = self._engines.route(command.model)
+                self._reserve(caller, command)
+            else:
+                options = FrontendOptions.of(command)
+                engine = self._route(command, options.task or "generate")
+                self._admit(engine, caller, command, options)
         except Exception as error:
             refusal = as_request_error(error, "frontend", NO_REQUEST)
             names = logged_names(caller, command)
@@ -165,13 +180,26 @@ class RequestHandler:
                 engine.log("request_refused", reason=refusal.reason, **names)
             self._post(caller, refusal.as_event(command.id))
 
-    def _admit(self, engine: Engine, caller: Caller, command: Tokenize) -> None:
+    def _route(self, command: Tokenize, task: TaskName) -> Engine:
+        """Until the models' files have been read, it is not known which of several can embed or rerank."""
+        engine = self._engines.route(command.model, command.run, task)
+        if task != "generate" and not (command.model or engine.task) and len(self._engines.serving) > 1:
+            raise RequestError("model: the models are still loading. Name one, or retry later.", "unavailable", "model")
+        return engine
+
+    def _reserve(self, caller: Caller, command: Reserve) -> None:
+        reservation = (caller.tenant_of(command), command.response_id)
+        caller.reservations.discard(reservation)
+        self._shared.quotas.release(*reservation)
+        if command.requests:
+            self._shared.quotas.reserve(*reservation, command.requests, command.tokens)
+            caller.reservations.add(reservation)
+        self._post(caller, Reserved(command.id))
+
+    def _admit(self, engine: Engine, caller: Caller, command: Tokenize, options: FrontendOptions) -> None:
         engine.check_alive()
         if self.draining:
             raise RequestError("The engine is shutting down.", "unavailable")
-        options = FrontendOptions()
-        with contextlib.suppress(*UNREADABLE):
-            options = msgspec.msgpack.decode(command.options, type=FrontendOptions)
         generates = isinstance(command, Generate)
         choices = options.n if generates and options.n else 1
         light = len(command.prompt) + len(command.options) <= LIGHT_BYTES and not options.has_schema
@@ -190,6 +218,8 @@ class RequestHandler:
         self._flush_soon()
 
     def _abandon(self, caller: Caller, error: RequestError) -> None:
+        while caller.reservations:
+            self._shared.quotas.release(*caller.reservations.pop())
         if caller.entries:
             self._abandoned.extend((entry, error) for entry in caller.entries.values())
             self._flush_soon()

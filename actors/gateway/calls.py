@@ -6,7 +6,8 @@ import dataclasses
 import secrets
 import time
 from array import array
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar, cast
 
 from chairlift.actors.client.connection import encode_field
@@ -14,24 +15,28 @@ from chairlift.actors.gateway.exchange import Events, Exchange
 from chairlift.actors.gateway.memory import Reservation
 from chairlift.actors.gateway.turns import Turns
 from chairlift.engine.api.call_sizes import (
+    STREAM_BYTES,
     certain_reply_bytes,
     check_choices,
     choices_per_prompt,
+    most_prompt_tokens,
     options_bytes,
     prompt_bytes,
     resumed_tokens,
+    task_of,
     too_many_tokens,
 )
 from chairlift.engine.api.dialect import Call
 from chairlift.engine.api.replies import AcceptedPrompt, Reply
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import MAX_NAME_LENGTH, Accepted, EngineInfo, Health, Tokens
+from chairlift.engine.protocol import MAX_NAME_LENGTH, Accepted, EngineInfo, Health, TaskName, Tokens
 
 PIECES_AT_ONCE = 4096
 # Prompts that are sent before waiting for their acceptance. Each carries the options there and back.
 PROMPTS_AT_ONCE = 64
 BYTES_AT_ONCE = 1 << 20
-SPECIAL_TOKENS = 8  # More than a tokenizer adds to a text.
+# A call that could take more than this share of a tenant's tokens has them counted. Others reserve a bound.
+UNCOUNTED_SHARE = 0.25
 T = TypeVar("T")
 
 
@@ -43,7 +48,9 @@ class Engine(Protocol):
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> "Engine": ...
 
-    async def info(self, model: str | None = None) -> EngineInfo: ...
+    async def info(self, model: str | None = None, task: TaskName | None = None) -> EngineInfo: ...
+
+    async def reserve(self, response_id: str, requests: int, tokens: int, **names: Any) -> None: ...
 
     async def health(self, metrics: bool = False) -> Health: ...
 
@@ -82,35 +89,95 @@ class Translator:
     async def open(self, call: Call, engine: Engine, memory: Reservation) -> AsyncIterator[Exchange]:
         """Raises RequestError before anything has been answered if any prompt is refused. Leaving aborts them all."""
         vocabulary: list[bytes] = []
-        if len(call.prompts) > 1 or call.needs_vocabulary:
-            info = await engine.info(call.model)
+        response_id = secrets.token_hex(8)
+        room: AbstractAsyncContextManager[None] = contextlib.nullcontext()
+        task = task_of(call)
+        if len(call.prompts) > 1 or call.needs_vocabulary or (task != "generate" and not call.model):
+            info = await engine.info(call.model, task)
             # A reload can come at any moment, and all of the call's requests must go to the same engine.
             call = dataclasses.replace(call, options=call.options | {"run": encode_field("run", info.run)})
-            if len(call.prompts) > 1:  # The engine sees one prompt at a time, and would only ever say "retry later".
-                check_choices(call, info)
-                await check_tokens(call, engine, info)
+            if len(call.prompts) > 1:
+                room = self._room_for(call, engine, info, response_id)
             if call.needs_vocabulary:
                 vocabulary = await self._vocabulary_of(info)
         streams: list[Events] = []
         try:
-            reply = await self._submit(call, engine, memory, streams, vocabulary)
+            async with room:
+                reply = await self._submit(call, engine, memory, streams, vocabulary, response_id)
             yield Exchange(call, reply, streams, memory, self.turns)
         finally:
             async for stream in self.turns.paced(streams):
                 await stream.aclose()
 
+    @contextlib.asynccontextmanager
+    async def _room_for(self, call: Call, engine: Engine, info: EngineInfo, response_id: str) -> AsyncIterator[None]:
+        """Holds room in the engine's queue for all of the call's prompts, so it is admitted whole or not at all."""
+        requests = check_choices(call, info)
+        tokens = len(call.prompts) * resumed_tokens(call)
+        prompt_tokens = most_prompt_tokens(call, info)
+        if tokens + prompt_tokens > UNCOUNTED_SHARE * info.max_tenant_tokens:
+            prompt_tokens = await self._count_tokens(call, engine, info, most=info.max_tenant_tokens - tokens)
+        names = {"model": info.model, "request_id": call.options.get("request_id", "")}
+        try:
+            await engine.reserve(response_id, requests, tokens + prompt_tokens, **names)
+            yield
+        finally:
+            with contextlib.suppress(RequestError):  # The engine has gone, and the room with it.
+                await engine.reserve(response_id, requests=0, tokens=0)
+
+    async def _count_tokens(self, call: Call, engine: Engine, info: EngineInfo, most: int) -> int:
+        """Raises RequestError as soon as the prompts have more than `most` tokens."""
+
+        async def count(prompt: Any) -> int:
+            try:
+                length = len((await engine.tokenize(prompt, **call.options)).token_ids)
+            except RequestError as error:
+                if error.code != "too_large":
+                    raise
+                length = info.max_model_len  # It is too long for `tokenize`, and may yet be a legal prompt.
+            return min(length, info.max_model_len)
+
+        tokens = 0
+        async for lengths in self._ask_in_groups(call, count):
+            tokens += sum(lengths)
+            if tokens > most:
+                raise too_many_tokens(info)
+        return tokens
+
+    async def _ask_in_groups(self, call: Call, ask: Callable[[Any], Awaitable[T]]) -> AsyncGenerator[list[T]]:
+        """The answers for a group of prompts at a time. An error about one prompt of several gives its index."""
+
+        async def ask_about(index: int) -> T:
+            try:
+                return await ask(call.prompts[index])
+            except RequestError as error:
+                raise error if len(call.prompts) == 1 else with_prompt_index(error, index) from None
+
+        for group in prompt_groups(call):
+            if len(group) > 1:
+                await self.turns.wait()
+            yield await all_of(map(ask_about, group))
+
     async def _submit(
-        self, call: Call, engine: Engine, memory: Reservation, streams: list[Events], vocabulary: list[bytes]
+        self,
+        call: Call,
+        engine: Engine,
+        memory: Reservation,
+        streams: list[Events],
+        vocabulary: list[bytes],
+        response_id: str,
     ) -> Reply:
         """Adds each prompt's stream to `streams`, and waits until all are accepted."""
+
+        def submit(prompt: Any) -> Awaitable[Accepted]:
+            streams.append(engine.events(prompt, **call.options, response_id=response_id))
+            return cast(Awaitable[Accepted], anext(streams[-1]))
+
+        memory.grow(STREAM_BYTES * len(call.prompts))
         prompts: list[AcceptedPrompt] = []
         reply_bytes = 0
         first_request = 0
-        response_id = secrets.token_hex(8)
-        for group in prompt_groups(call):
-            opened = [engine.events(prompt, **call.options, response_id=response_id) for prompt in group]
-            streams += opened
-            acceptances = cast(list[Accepted], await all_of(map(anext, opened)))
+        async for acceptances in self._ask_in_groups(call, submit):
             for accepted in acceptances:
                 memory.grow(prompt_bytes(accepted))
                 reply_bytes += certain_reply_bytes(call, accepted.options)
@@ -145,41 +212,23 @@ async def pieces_of(ids: Sequence[int], engine: Engine, info: EngineInfo) -> Asy
         yield tokens.pieces
 
 
-async def check_tokens(call: Call, engine: Engine, info: EngineInfo) -> None:
-    """Refuse prompts that together are over a tenant's limit. Most calls are too short to need counting."""
-    tokens = len(call.prompts) * resumed_tokens(call)
-    most_prompt_tokens = sum(len(prompt) + SPECIAL_TOKENS for prompt in call.prompts)  # A token takes a byte or more.
-    if tokens + most_prompt_tokens <= info.max_tenant_tokens:
-        return
-
-    async def count(prompt: Any) -> int:
-        try:
-            length = len((await engine.tokenize(prompt, **call.options)).token_ids)
-        except RequestError as error:
-            if error.code != "too_large":
-                raise
-            length = info.max_model_len  # It is too long for `tokenize`, and may yet be a legal prompt.
-        return min(length, info.max_model_len)
-
-    for group in prompt_groups(call):
-        tokens += sum(await all_of(map(count, group)))
-        if tokens > info.max_tenant_tokens:
-            raise too_many_tokens(info)
+def with_prompt_index(error: RequestError, index: int) -> RequestError:
+    if error.field == "prompt":
+        error.args = (str(error).replace("prompt", f"prompt[{index}]", 1),)
+    return error
 
 
-def prompt_groups(call: Call) -> Iterator[list[Any]]:
+def prompt_groups(call: Call) -> Iterator[range]:
+    """The indexes of the prompts that are sent together."""
     common_bytes = options_bytes(call)
-    group: list[Any] = []
+    start = 0
     size = 0
-    for prompt in call.prompts:
-        group.append(prompt)
+    for end, prompt in enumerate(call.prompts, start=1):
         size += common_bytes + len(prompt)
-        if len(group) == PROMPTS_AT_ONCE or size > BYTES_AT_ONCE:
-            yield group
-            group = []
+        if end - start == PROMPTS_AT_ONCE or size > BYTES_AT_ONCE or end == len(call.prompts):
+            yield range(start, end)
+            start = end
             size = 0
-    if group:
-        yield group
 
 
 async def all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:

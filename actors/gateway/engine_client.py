@@ -11,7 +11,7 @@ from chairlift.actors.client.decoding import EventDecoder
 from chairlift.actors.client.inbox import Inbox
 from chairlift.actors.gateway.calls import PIECES_AT_ONCE
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import Delta, EngineInfo, Event, Failure, Health, RequestId, Tokens
+from chairlift.engine.protocol import Delta, EngineInfo, Event, Failure, Health, RequestId, Reserved, Tokens
 from chairlift.engine.requests.backlog import RawAccepted, RawTokens
 
 TIMEOUT_SECONDS = 60
@@ -34,7 +34,9 @@ class LeanDecoder(EventDecoder):
 
     def __init__(self) -> None:
         super().__init__()
-        self._large_frames = msgpack.Decoder(list[RawAccepted | LazyDelta | Failure | EngineInfo | RawTokens | Health])
+        self._large_frames = msgpack.Decoder(
+            list[RawAccepted | LazyDelta | Failure | EngineInfo | RawTokens | Reserved | Health]
+        )
 
     def decode(self, frame: bytes) -> list[Event]:
         if len(frame) < LARGE_FRAME_BYTES:
@@ -110,6 +112,12 @@ class GatewayClient(AsyncClient):
         super().__init__(endpoint, TIMEOUT_SECONDS)
         self._backlog_limit = BacklogLimit(max_backlog_bytes)
         self._connection.connect()  # Later, the socket's file may be gone, or the descriptors used up.
+
+    def on_another_connection(self) -> "GatewayClient":
+        """The frontend reads its connections in turn, so commands on one do not wait behind those on another."""
+        other = GatewayClient(self.endpoint)
+        other._backlog_limit = self._backlog_limit
+        return other
 
     def _new_inbox(self, id: RequestId) -> Inbox:
         return LimitedInbox(

@@ -6,9 +6,19 @@ from msgspec import Raw
 from chairlift.engine.api.dialect import Call
 from chairlift.engine.api.replies import PACKED_LOGPROB_BYTES
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import MAX_CHOICES, UNREADABLE, Accepted, EngineInfo, Options, Resume, resumed_choices
+from chairlift.engine.protocol import (
+    MAX_CHOICES,
+    UNREADABLE,
+    Accepted,
+    EngineInfo,
+    Options,
+    Resume,
+    TaskName,
+    resumed_choices,
+)
 
 STREAM_BYTES = 16 << 10  # For each prompt: its task, its inbox and the deltas that wait there unmerged.
+SPECIAL_TOKENS = 8  # More than a tokenizer adds to a text.
 ID_BYTES = 4
 FLOAT_BYTES = 32
 ENDS_EARLY = ("stop", "stop_token_ids", "response_format", "structured_outputs", "tools", "resume")
@@ -24,11 +34,25 @@ def choices_per_prompt(call: Call) -> int:
     return n if isinstance(n, int) and 1 <= n <= MAX_CHOICES else 1
 
 
-def check_choices(call: Call, info: EngineInfo) -> None:
+def task_of(call: Call) -> TaskName:
+    task: TaskName = msgspec.msgpack.decode(call.options["task"]) if "task" in call.options else "generate"
+    return task
+
+
+def check_choices(call: Call, info: EngineInfo) -> int:
+    """Returns the count of all the call's choices."""
     choices = len(call.prompts) * choices_per_prompt(call)
     if choices > info.max_tenant_requests:
         problem = f"the call has {choices:,} choices, and a tenant's limit is {info.max_tenant_requests:,} at once"
         raise RequestError.invalid("prompt", problem, "too_large")
+    return choices
+
+
+def most_prompt_tokens(call: Call, info: EngineInfo) -> int:
+    """A bound that needs no tokenizer, since a token takes a byte or more."""
+    shared_texts = [call.options.get("query"), call.options.get("instruction")]
+    common = SPECIAL_TOKENS + sum(len(text) for text in shared_texts if isinstance(text, Raw))
+    return sum(min(common + len(prompt), info.max_model_len) for prompt in call.prompts)
 
 
 def too_many_tokens(info: EngineInfo) -> RequestError:
@@ -48,11 +72,11 @@ def resumed_tokens(call: Call) -> int:
 
 
 def prompt_bytes(accepted: Accepted) -> int:
-    """What the gateway holds for an accepted prompt, its log-probabilities included."""
+    """What the gateway holds for an accepted prompt, besides its stream. Its log-probabilities are included."""
     per_token = ID_BYTES
     if accepted.options.prompt_logprobs:
         per_token += FLOAT_BYTES + PACKED_LOGPROB_BYTES * accepted.options.top_logprobs
-    return STREAM_BYTES + per_token * len(accepted.prompt_token_ids)
+    return per_token * len(accepted.prompt_token_ids)
 
 
 def certain_reply_bytes(call: Call, options: Options) -> int:

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from chairlift.engine.encoded import PackedRequest, pack_tokens
 from chairlift.engine.messages import Task
-from chairlift.engine.protocol import Describe, RequestId
+from chairlift.engine.protocol import Describe, RequestId, Reserve, Tokenize
 from chairlift.engine.requests.backlog import OutgoingEvent
 from chairlift.engine.requests.quotas import Charge
 
@@ -20,10 +20,15 @@ class Caller:
     entries: "dict[RequestId, Entry]" = field(default_factory=dict)
     events: list[OutgoingEvent] = field(default_factory=list)  # New since the last send.
     info_requests: list[Describe] = field(default_factory=list)  # They wait until their model is up.
+    reservations: set[tuple[Hashable, str]] = field(default_factory=set)  # Each one's tenant and name.
 
     @property
     def is_waiting(self) -> bool:
-        return bool(self.entries or self.events or self.info_requests)
+        return bool(self.entries or self.events or self.info_requests or self.reservations)
+
+    def tenant_of(self, command: Tokenize | Reserve) -> Hashable:
+        key = self.key or command.key
+        return ("key", key) if key else command.tenant or self.address
 
 
 class Outbox:
@@ -52,6 +57,7 @@ class Entry:
     message: Task | PackedRequest  # Before and after the tokenizer.
     outputs: "dict[int, array[int]]"  # What the client has been sent, for each unfinished choice.
     asked_model: str = ""
+    reservation: str = ""  # The name of the room that may be held for it.
     model: str = ""  # The name that its answer carries.
     adapter: str = ""  # The name of the LoRA adapter that it asks for, if any.
     generated: int = 0  # In all choices, those that finished before the client resumed included.

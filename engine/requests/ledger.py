@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import time
 from array import array
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -11,13 +12,13 @@ from msgspec import Raw, structs
 from chairlift.engine.encoded import SharedOptionsTable, count_tokens, unpack_tokens
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Checked, CheckedDraft, GenerateTask, PackedTokens, Task, Texts, TokenizeTask
-from chairlift.engine.protocol import Delta, Failure, Generate, Tokenize, Usage
+from chairlift.engine.protocol import Delta, Failure, Generate, Reserve, Tokenize, Usage
 from chairlift.engine.requests.backlog import RawAccepted, RawTokens
 from chairlift.engine.requests.entry import Caller, Entry, Outbox
 from chairlift.engine.requests.quotas import Amount, Charge, Quotas
 
 
-def logged_names(caller: Caller, command: Tokenize) -> dict[str, str]:
+def logged_names(caller: Caller, command: Tokenize | Reserve) -> dict[str, str]:
     names = {"key": caller.key or command.key, "request_id": command.request_id, "response_id": command.response_id}
     return {field: name for field, name in names.items() if name}
 
@@ -45,21 +46,24 @@ class Ledger:
     def open(self, caller: Caller, command: Tokenize, choices: int, light: bool) -> Entry:
         """Raises RequestError if there is no room for it."""
         key = caller.key or command.key
-        tenant = ("key", key) if key else command.tenant or caller.address
+        tenant = caller.tenant_of(command)
         shared = self._shared_options.intern(bytes(command.options))
         charge = Charge(Amount(requests=choices, bytes=len(command.prompt)), (shared,))
-        self.quotas.take(tenant, charge)
+        self.quotas.take(tenant, charge, reservation=command.response_id)
         request, *_ = itertools.islice(self._numbers, choices)  # Each choice has a number.
         prompt = command.prompt.copy()  # A view would keep the whole frame, options included.
         task: Task = TokenizeTask(request, prompt, Raw(shared.data), light)
         if isinstance(command, Generate):
             number = self.quotas.tenant_number(tenant)
             task = GenerateTask(request, prompt, task.options, secrets.randbits(63), choices, number, key, light)
-            names = logged_names(caller, command)
+            fields: dict[str, Any] = logged_names(caller, command)
+            if command.arrived and not caller.key:  # Only a gateway is believed.
+                fields["gateway_seconds"] = round(max(0.0, time.time() - command.arrived), 6)
             for choice in range(choices):
-                self._log("request_received", request=request + choice, choice=choice, tenant=number, **names)
+                self._log("request_received", request=request + choice, choice=choice, tenant=number, **fields)
         outputs = {choice: array("i") for choice in range(choices)}
         entry = Entry(caller, command.id, request, tenant, charge, task, outputs, asked_model=command.model)
+        entry.reservation = command.response_id
         self.entries[request] = entry
         self.by_choice.update(dict.fromkeys(entry.numbers, entry))
         caller.entries[command.id] = entry
@@ -71,7 +75,7 @@ class Ledger:
         resumed_tokens = sum(map(count_tokens, packed.outputs.values()))
         amount = Amount(requests=entry.charge.amount.requests, tokens=packed.prompt_tokens + resumed_tokens)
         charge = Charge(amount, (packed.sampling, packed.text))
-        self.quotas.take(entry.tenant, charge, instead_of=entry.charge)
+        self.quotas.take(entry.tenant, charge, instead_of=entry.charge, reservation=entry.reservation)
         entry.charge = charge
         entry.message = packed
         sizes = {"prompt_tokens": packed.prompt_tokens, "max_tokens": packed.max_tokens}

@@ -10,6 +10,7 @@ from chairlift.engine.encoded import SharedOptions
 from chairlift.engine.errors import RequestError
 
 MAX_QUEUED_BYTES = 256 << 20
+RESERVATION_BYTES = 1024  # A reservation counts as this much until it is released, which bounds their number.
 
 
 class Amount(NamedTuple):
@@ -33,6 +34,7 @@ class Account:
     number: int
     held: Amount = field(default_factory=Amount)
     shared: Counter[SharedOptions] = field(default_factory=Counter)
+    reserved: dict[str, Amount] = field(default_factory=dict)  # What is left of each reservation. It is in `held` too.
 
     def apply(self, charge: Charge, sign: int) -> None:
         size = charge.amount.bytes
@@ -72,8 +74,49 @@ class Quotas:
         """A tenant keeps its number while it has live requests."""
         return self._accounts[tenant].number
 
-    def take(self, tenant: Hashable, charge: Charge, instead_of: Charge = NOTHING) -> None:
-        """Raises RequestError, and changes nothing, if there is no room. A tenant's only request may pass its half."""
+    def reserve(self, tenant: Hashable, name: str, requests: int, tokens: int) -> None:
+        """Holds room for requests that will be taken under this name, so that others cannot fill it meanwhile.
+
+        The tenant must have no other reservation of that name.
+        """
+        amount = Amount(requests, tokens, RESERVATION_BYTES)
+        for wanted, limit, unit in zip(amount, self.tenant_limit, UNITS, strict=True):
+            if wanted > limit:
+                problem = f"the call needs {wanted:,} {unit}, and a tenant's limit is {limit:,} at once"
+                raise RequestError.invalid("prompt", problem, "too_large")
+        self.take(tenant, Charge(amount))
+        self._accounts[tenant].reserved[name] = amount
+
+    def release(self, tenant: Hashable, name: str) -> None:
+        """Gives back what is left of a reservation."""
+        account = self._accounts.get(tenant)
+        if account and name in account.reserved:
+            self.give_back(tenant, Charge(account.reserved.pop(name)))
+
+    def take(self, tenant: Hashable, charge: Charge, instead_of: Charge = NOTHING, reservation: str = "") -> None:
+        """Raises RequestError, and changes nothing, if there is no room. A tenant's only request may pass its half.
+
+        As much as possible is taken from the tenant's reservation of that name.
+        """
+        account = self._accounts.get(tenant)
+        left = account.reserved.get(reservation) if account else None
+        if not (account and left):
+            self._take(tenant, charge, instead_of)
+            return
+        old = instead_of.amount
+        requests = min(left.requests, charge.amount.requests - old.requests)
+        tokens = min(left.tokens, charge.amount.tokens - old.tokens)
+        replaced = Amount(old.requests + requests, old.tokens + tokens, old.bytes)
+        self._take(tenant, charge, Charge(replaced, instead_of.shared))
+        account.reserved[reservation] = Amount(left.requests - requests, left.tokens - tokens, left.bytes)
+
+    def give_back(self, tenant: Hashable, charge: Charge) -> None:
+        account = self._accounts[tenant]
+        self._swap(account, NOTHING, charge)
+        if not (account.held.requests or account.reserved):
+            del self._accounts[tenant]
+
+    def _take(self, tenant: Hashable, charge: Charge, instead_of: Charge) -> None:
         alone = Account(0)
         alone.apply(charge, +1)
         for wanted, limit, unit in zip(alone.held, self.limit, UNITS, strict=True):
@@ -90,12 +133,6 @@ class Quotas:
             self._swap(account, instead_of, charge)
             raise
         self._accounts[tenant] = account
-
-    def give_back(self, tenant: Hashable, charge: Charge) -> None:
-        account = self._accounts[tenant]
-        self._swap(account, NOTHING, charge)
-        if not account.held.requests:
-            del self._accounts[tenant]
 
     def _swap(self, account: Account, new: Charge, old: Charge) -> None:
         for each in (self._total, account):

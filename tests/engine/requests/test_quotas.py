@@ -1,4 +1,8 @@
+import contextlib
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from chairlift import RequestError
 from chairlift.engine.encoded import SharedOptions
@@ -51,3 +55,31 @@ def test_shared_options_count_once_and_until_their_last_request_ends():
     assert quotas.held == Amount(1, 0, 400)
     quotas.give_back("a", charge)
     assert quotas.held == Amount()
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 20)), max_size=20), st.integers(0, 4))
+def test_reserved_room_is_there_whatever_others_take_and_all_of_it_comes_back(others, used):
+    quotas = Quotas(10, 100)
+    quotas.reserve("a", "call", requests=4, tokens=40)
+    held = []
+    for tenant, tokens in others:
+        with contextlib.suppress(RequestError):
+            quotas.take(tenant, Charge(Amount(1, tokens)))
+            held.append((tenant, Charge(Amount(1, tokens))))
+    for _ in range(used):
+        unencoded = Charge(Amount(1, 0, 50))
+        quotas.take("a", unencoded, reservation="call")
+        quotas.take("a", Charge(Amount(1, 10)), instead_of=unencoded, reservation="call")
+        held.append(("a", Charge(Amount(1, 10))))
+    assert quotas.held.requests <= 10
+    assert quotas.held.tokens <= 100
+    for tenant, charge in held:
+        quotas.give_back(tenant, charge)
+    assert quotas.held[:2] == (4 - used, 40 - 10 * used)
+    quotas.release("a", "call")
+    assert quotas.held == Amount()
+
+
+def test_a_reservation_may_not_pass_a_tenants_half():
+    with pytest.raises(RequestError, match="a tenant's limit is 5"):
+        Quotas(10, 100).reserve("a", "call", requests=6, tokens=0)
