@@ -1,7 +1,6 @@
 """Runs a batch's lines on an engine, and writes their results in input order."""
 
 import asyncio
-import contextlib
 import math
 import sys
 import time
@@ -52,7 +51,6 @@ class BatchRun:
         self._say = say
         self._ignored_fields = IgnoredFields()
         self._budget = MemoryBudget(per_call=sys.maxsize, per_tenant=sys.maxsize, total=sys.maxsize)  # Not shared.
-        self._submitting_several = asyncio.Lock()
         self._last_notice = -math.inf
 
     async def run(self, lines: Iterable[Line], write: Callable[[Line, bytes], None]) -> None:
@@ -116,13 +114,9 @@ class BatchRun:
         return self._defaults if dialect.generates else {"model": self._defaults.get("model")}
 
     async def _answer(self, call: Call) -> Json:
-        # Two calls with many prompts could each get half of them in, be refused, and try again together for ever.
-        submitting = self._submitting_several if len(call.prompts) > 1 else contextlib.nullcontext()
-        async with contextlib.AsyncExitStack() as stack:
-            memory = stack.enter_context(self._budget.reservation(tenant=""))
-            async with submitting:
-                exchange = await stack.enter_async_context(self._translator.open(call, self._translator.engine, memory))
-            return made_whole(await exchange.whole())
+        with self._budget.reservation(tenant="") as memory:
+            async with self._translator.open(call, self._translator.engine, memory) as exchange:
+                return made_whole(await exchange.whole())
 
     def _note_wait(self, line: Line, error: RequestError, waited: float) -> None:
         now = time.monotonic()

@@ -153,7 +153,8 @@ class Tokenize(Struct, tag="tokenize", frozen=True, forbid_unknown_fields=True):
     key: Name = ""
     request_id: LoggedId = ""  # The caller's own name for it.
     response_id: LoggedId = ""  # The random part of the id of a gateway's response.
-    model: Name = ""  # A served name. Default: the first model.
+    arrived: Annotated[float, Meta(ge=0)] = 0.0  # When its call reached a gateway, in Unix time.
+    model: Name = ""  # A served name. Default: the first model that can do the task.
     run: Name = ""  # From `EngineInfo`: only that engine will do, even if a reload has replaced it since.
 
 
@@ -165,9 +166,23 @@ class Cancel(Struct, tag="abort", frozen=True, forbid_unknown_fields=True):
     id: RequestId
 
 
+class Reserve(Struct, tag="reserve", frozen=True, forbid_unknown_fields=True):
+    """Holds room in the queue for the requests that will have this `response_id`, in place of any room held before."""
+
+    id: RequestId
+    response_id: Annotated[str, Meta(min_length=1, max_length=MAX_LOGGED_ID_LENGTH)]
+    requests: Annotated[int, Meta(ge=0)] = 0  # With 0, the room that is left is given back.
+    tokens: Annotated[int, Meta(ge=0)] = 0
+    tenant: Name = ""
+    key: Name = ""
+    request_id: LoggedId = ""
+    model: Name = ""  # The model whose log and metrics count a refusal.
+
+
 class Describe(Struct, tag="describe", frozen=True, forbid_unknown_fields=True):
     id: RequestId
     model: Name = ""
+    task: TaskName | None = None  # Without a model, the first model that can do this task is described.
 
 
 class Check(Struct, tag="check", frozen=True, forbid_unknown_fields=True):
@@ -175,7 +190,7 @@ class Check(Struct, tag="check", frozen=True, forbid_unknown_fields=True):
     metrics: bool = False
 
 
-Command = Generate | Tokenize | Cancel | Describe | Check
+Command = Generate | Tokenize | Cancel | Reserve | Describe | Check
 
 
 # To a client: a list in each frame. An empty list is a keep-alive.
@@ -284,6 +299,10 @@ class Tokens(Struct, tag="tokens", frozen=True):
     pieces: list[bytes]  # What each token stands for.
 
 
+class Reserved(Struct, tag="reserved", frozen=True):
+    id: RequestId
+
+
 class Health(Struct, tag="health", frozen=True):
     id: RequestId
     healthy: bool
@@ -293,7 +312,7 @@ class Health(Struct, tag="health", frozen=True):
     engines: list[EngineInfo] = []  # Those that have started, and have not failed.
 
 
-Event = Accepted | Delta | Failure | EngineInfo | Tokens | Health
+Event = Accepted | Delta | Failure | EngineInfo | Tokens | Reserved | Health
 
 
 def is_final(event: Event) -> bool:

@@ -33,6 +33,8 @@ from chairlift.engine.protocol import (
     Generate,
     Health,
     RequestId,
+    Reserve,
+    TaskName,
     Tokenize,
     Tokens,
 )
@@ -82,10 +84,14 @@ class AsyncClient:
     async def close(self) -> None:
         self._connection.close()
 
-    async def info(self, model: str | None = None) -> EngineInfo:
-        """A model, by default the first, and its limits. It waits until that model's engine is ready."""
+    async def info(self, model: str | None = None, task: TaskName | None = None) -> EngineInfo:
+        """A model and its limits, once it is ready. The default is the first model, or the first for `task`."""
         name: Any = encode_field("model", (model or "")[:MAX_NAME_LENGTH])
-        return cast(EngineInfo, await self._ask(Describe(self._new_id(), name)))
+        return cast(EngineInfo, await self._ask(Describe(self._new_id(), name, task)))
+
+    async def reserve(self, response_id: str, requests: int, tokens: int, **names: Any) -> None:
+        """Holds room in the queue for the requests with this `response_id`. Call it with 0 to give back the rest."""
+        await self._ask(Reserve(self._new_id(), response_id, requests, tokens, self._tenant, self._key_name, **names))
 
     async def health(self, metrics: bool = False) -> Health:
         """Whether the engine can serve right now."""
@@ -191,6 +197,7 @@ class AsyncClient:
             raise RequestError.invalid("prompt", "it is a list of prompts. Pass such a list to generate_many.")
         options = dict(options)
         names: dict[str, Any] = {name: encode_field(name, options.pop(name, None) or "") for name in ENVELOPE}
+        names["arrived"] = options.pop("arrived", 0.0)
         encoded_prompt, encoded_options = encode_request(prompt, options)
         return kind(id, encoded_prompt, encoded_options, tenant=self._tenant, key=self._key_name, **names)
 
@@ -242,8 +249,8 @@ class Client:
         self._thread.join()
         self._loop.close()
 
-    def info(self, model: str | None = None) -> EngineInfo:
-        return self._wait(self._client.info(model))
+    def info(self, model: str | None = None, task: TaskName | None = None) -> EngineInfo:
+        return self._wait(self._client.info(model, task))
 
     def health(self, metrics: bool = False) -> Health:
         return self._wait(self._client.health(metrics))

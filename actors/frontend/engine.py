@@ -15,7 +15,7 @@ from chairlift.actors.runtime.busy_engines import BusyEngines
 from chairlift.actors.runtime.console import Console
 from chairlift.actors.runtime.logfile import LogFile
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import EngineInfo, State
+from chairlift.engine.protocol import EngineInfo, State, TaskName
 from chairlift.engine.requests.entry import Entry, Outbox
 from chairlift.engine.requests.ledger import Ledger
 from chairlift.engine.requests.quotas import Quotas
@@ -58,6 +58,7 @@ class Engine:
         )
         self._running: asyncio.Task[None] | None = None
         self.error: BaseException | None = None  # Why it has stopped for good.
+        self.task: TaskName | None = None  # Known once the model's files have been read.
         self.was_asked_for = False  # Since `Engines` last cleared this.
         self._prepare(settings)
 
@@ -114,6 +115,7 @@ class Engine:
     async def start(self, plan: Plan) -> EngineInfo:
         """Returns when it is ready. Raises StartError if it cannot start."""
         self.plan = plan
+        self.task = plan.checkpoint.task
         self._running = asyncio.create_task(self.actors.run(plan, self._shared.log_path))
         outcomes: list[asyncio.Future[Any]] = [self.actors.started, self._running]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)

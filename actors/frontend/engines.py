@@ -7,7 +7,7 @@ from collections.abc import Callable
 from chairlift.actors.frontend.engine import Engine, Shared
 from chairlift.actors.frontend.plan import Plan, naming
 from chairlift.engine.errors import RequestError, StartError
-from chairlift.engine.protocol import EngineInfo, State
+from chairlift.engine.protocol import EngineInfo, State, TaskName
 from chairlift.engine.requests.entry import Entry
 from chairlift.engine.settings import Settings
 
@@ -29,7 +29,7 @@ class Engines:
 
     @property
     def first(self) -> Engine:
-        """It takes the requests that name no model, and the log's lines that belong to none."""
+        """It takes the log's lines that belong to no model."""
         return self.serving[0]
 
     @property
@@ -45,11 +45,14 @@ class Engines:
             return "degraded"
         return "loading" if "loading" in states else "recovering"
 
-    def route(self, model: str, run: str = "") -> Engine:
-        """The engine for a new request. It may have failed."""
+    def route(self, model: str, run: str = "", task: TaskName | None = None) -> Engine:
+        """The engine for a new request. It may have failed. With no model named, it is the first for the task."""
         if run and run not in self._by_run:
             raise RequestError("The engine that this request was for has stopped, or been replaced.", "unavailable")
-        for engine in [self._by_run[run]] if run else self.serving:
+        candidates = [self._by_run[run]] if run else self.serving
+        if task and not model:
+            candidates = [engine for engine in candidates if engine.task == task] or candidates
+        for engine in candidates:
             if engine.name_for(model):
                 engine.was_asked_for = True
                 return engine
@@ -72,7 +75,9 @@ class Engines:
 
     async def start(self, plans: list[Plan]) -> list[EngineInfo]:
         """One at a time and the largest first, since each sizes its KV cache by measuring the memory."""
-        pairs = zip(self.serving, plans, strict=True)
+        pairs = list(zip(self.serving, plans, strict=True))
+        for engine, plan in pairs:
+            engine.task = plan.checkpoint.task
         infos = {}
         for engine, plan in sorted(pairs, key=lambda pair: pair[1].weight_bytes, reverse=True):
             with naming(plan.settings, among=len(plans)):
@@ -106,6 +111,7 @@ class Engines:
     async def replace_in_turn(self, old: Engine, plan: Plan) -> None:
         """New requests wait while the old engine finishes and the new one loads. If that fails, the old one is back."""
         new = self._create(plan.settings)
+        new.task = plan.checkpoint.task
         self._switch(old, new)
         await asyncio.gather(*self._retiring.values())
         try:

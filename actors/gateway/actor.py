@@ -78,9 +78,11 @@ def start(config: GatewayConfig, log: Log) -> Actor:
         log(event, run=run, **fields)
         console.print(event, **fields)
 
+    engine = GatewayClient(config.private_endpoint)
     gateway = Gateway(
-        GatewayClient(config.private_endpoint),
+        engine,
         config.keys,
+        bulk_engine=engine.on_another_connection(),
         allowed_origins=config.settings.allowed_origins,
         allow_keyless=config.settings.allow_keyless,
         log=log_and_print,

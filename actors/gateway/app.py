@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import traceback
 from array import array
 from collections.abc import Awaitable, Callable, Coroutine
@@ -15,7 +16,7 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from chairlift.actors.client.connection import encode_field, encode_options
-from chairlift.actors.gateway.access import Access, Forbidden
+from chairlift.actors.gateway.access import Access, Caller, Forbidden
 from chairlift.actors.gateway.access_log import AccessLog
 from chairlift.actors.gateway.calls import Engine, Translator, encoded, pieces_of
 from chairlift.actors.gateway.memory import MemoryBudget, Reservation
@@ -40,6 +41,7 @@ from chairlift.engine.errors import RequestError, as_request_error
 from chairlift.engine.messages import NO_REQUEST
 from chairlift.engine.protocol import EngineInfo
 
+BULK_PROMPTS = 8
 QUOTED_PATH_LENGTH = 200
 LOADING_POLL_SECONDS = 0.1
 TOKEN_TEXT_BYTES = 64  # Roughly what a short string takes in a list.
@@ -51,6 +53,7 @@ class RequestContext:
     """All that a route needs to answer one request."""
 
     dialect: Dialect
+    caller: Caller
     engine: Engine  # On behalf of the caller.
     memory: Reservation
     writer: ResponseWriter
@@ -77,11 +80,14 @@ class Gateway:
         keys: Keys | None,
         budget: MemoryBudget | None = None,
         *,
+        bulk_engine: Engine | None = None,
         allowed_origins: tuple[str, ...] = (),
         allow_keyless: bool = False,
         log: Callable[..., object] = lambda event, **fields: None,
     ) -> None:
+        """Calls with many prompts go to `bulk_engine`, which is the same engine over a connection of its own."""
         self._translator = Translator(engine)
+        self._bulk_engine = bulk_engine or engine
         self._access = Access(keys, allowed_origins, allow_keyless)
         self._budget = budget or MemoryBudget()
         self._bodies = BodyReader()
@@ -120,7 +126,9 @@ class Gateway:
             key_name = caller.key_name
             engine = self._translator.engine.on_behalf_of(caller.connection, key_name)
             with self._budget.reservation(caller.tenant) as memory:
-                scope["chairlift"] = RequestContext(dialect=dialect, engine=engine, memory=memory, writer=writer)
+                scope["chairlift"] = RequestContext(
+                    dialect=dialect, caller=caller, engine=engine, memory=memory, writer=writer
+                )
                 scope["app"] = self  # So the router raises its 404 or 405, and does not send it as plain text.
                 await self._router(scope, receive, send)
         except Exception as error:
@@ -152,8 +160,11 @@ class Gateway:
         return body
 
     async def _generate(self, request: Request, context: RequestContext) -> None:
+        arrived = time.time()
         call = await self._read(request, context, lambda body: encoded(context.dialect.read_call(body)))
-        call = replace(call, options=call.options | {"request_id": request_id(request.scope)})
+        call = replace(call, options=call.options | {"request_id": request_id(request.scope), "arrived": arrived})
+        if len(call.prompts) >= BULK_PROMPTS:
+            context = replace(context, engine=self._bulk_engine.on_behalf_of(*context.caller))
         answer = self._send_stream if call.stream else self._send_whole
         await unless_disconnected(request, answer(call, context))
 

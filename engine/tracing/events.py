@@ -33,6 +33,7 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     key: str = ""
     request_id: str = ""
     response_id: str = ""
+    gateway_seconds: float = 0.0  # From the arrival of its HTTP call until the frontend received it.
     priority: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0

@@ -105,7 +105,8 @@ class Monitor:
     def _receive(self, fields: Fields, now: float) -> None:
         number = fields["request"]
         first_number = number - fields["choice"]
-        request = LiveRequest(fields, now) if number == first_number else self._requests[first_number]
+        arrived = now - fields.get("gateway_seconds", 0.0)
+        request = LiveRequest(fields, arrived) if number == first_number else self._requests[first_number]
         request.choices += 1
         self._requests[number] = request
         self._occupancy.waiting.add(number)

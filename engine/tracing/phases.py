@@ -8,6 +8,7 @@ from typing import NamedTuple
 class Phase(enum.Enum):
     """The values are shown to users, who know a row of the batch as a "slot"."""
 
+    GATEWAY = "gateway: reading the call and passing it on"
     TOKENIZER = "tokenizer: checking and encoding"
     TO_SCHEDULER = "on its way to the scheduler"
     WAITING = "scheduler: waiting in the queue"

@@ -223,8 +223,10 @@ class Run:
         request = self._request(event.request)
         match event.event:
             case "request_received":
+                request.received = event.ts - event.gateway_seconds
+                if event.gateway_seconds:
+                    request.enter(Phase.GATEWAY, request.received)
                 request.enter(Phase.TOKENIZER, event.ts)
-                request.received = event.ts
                 request.tenant = event.tenant
                 request.key = event.key
                 request.request_id = event.request_id
