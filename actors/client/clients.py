@@ -130,7 +130,7 @@ class AsyncClient:
         if isinstance(prompts, str):
             raise RequestError.invalid("prompts", "it is one string, not a list of prompts")
         prompts = list(prompts)
-        if prompts and isinstance(prompts[0], Mapping | int):
+        if prompts and all(isinstance(part, Mapping | int) for part in prompts):
             raise RequestError.invalid("prompts", "it is one prompt, not a list of prompts. Pass it to generate.")
         if each is not None and len(each) != len(prompts):
             raise RequestError.invalid("each", f"it has {len(each)} entries for {len(prompts)} prompts")

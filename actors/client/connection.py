@@ -30,7 +30,6 @@ READ_SECONDS = 0.02
 # The engine is silent if this many checks in a row have heard nothing. A clock would also count our own pauses.
 SILENT_CHECKS = 10
 CLOSED = "The client is closed."
-USE_ZEROMQ = f"Give the server's ZeroMQ address, which is {DEFAULT_ENDPOINT} unless `serve` was given --bind."
 FORKED = "This client belongs to the process that made it. After fork(), make a new one: Client(client.endpoint)."
 
 
@@ -87,7 +86,10 @@ class Connection:
 
     def __init__(self, endpoint: str, timeout: float, key: str | None, decoder: EventDecoder) -> None:
         if endpoint.startswith(("http://", "https://")):
-            raise ChairliftError(f"Cannot connect to {endpoint}, which is an HTTP address. {USE_ZEROMQ}")
+            raise ChairliftError(
+                f"Cannot connect to {endpoint}, which is an HTTP address. Give the server's ZeroMQ address, "
+                f"which is {DEFAULT_ENDPOINT} unless `serve` was given --bind."
+            )
         if not endpoint.startswith(("tcp://", "ipc://")):
             raise ChairliftError(f"Cannot connect to {endpoint}: {ENDPOINT_FORMS}.")
         self.ids = itertools.count()

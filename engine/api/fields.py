@@ -23,7 +23,8 @@ UNSUPPORTED: Json = {
     "include_reasoning": True, "logits_processors": [], "logprob_token_ids": [], "padding": "do_not_pad",
     "previous_input_messages": [], "prompt_embeds": None, "repetition_detection": None, "return_prompt_text": False,
     "return_weight_versions": False, "structural_tag": None, "use_beam_search": False, "vllm_xargs": {},
-    "watermarking": False, "add_special_tokens": True,
+    "watermarking": False,
+    "add_special_tokens": True,  # It is one of the engine's options, but a reranker does not take it.
     # llama.cpp's
     "dry_multiplier": 0, "dynatemp_range": 0, "grammar": "", "json_schema": None, "lora": [], "mirostat": 0,
     "n_predict": -1, "top_n_sigma": -1, "typical_p": 1, "xtc_probability": 0,
@@ -83,7 +84,7 @@ class IgnoredFields:
 
     def to_name(self, names: Iterable[str]) -> list[str]:
         """The names that are new, escaped for a terminal. After `MAX_NAMED_FIELDS` names, none is new."""
-        new = [name for name in names if name not in self._named][: MAX_NAMED_FIELDS - len(self._named)]
+        new = [name for name in dict.fromkeys(names) if name not in self._named][: MAX_NAMED_FIELDS - len(self._named)]
         self._named.update(new)
         return [name.encode("unicode_escape").decode() for name in new]
 

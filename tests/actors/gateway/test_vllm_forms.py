@@ -1,10 +1,14 @@
 """The fields and routes that vLLM adds to OpenAI's API, and the official clients' lesser calls."""
 
 import anthropic
+import openai
 import pytest
 import transformers
 
+from chairlift import RequestError
 from chairlift.engine.protocol import MAX_TOP_LOGPROBS
+from chairlift.engine.text import prompts
+from tests.support.chats import TextSide
 from tests.support.checkpoints import load_reference, reference_logprobs
 from tests.support.http import chunks_of, fetch
 from tests.support.processes import eventually, logged
@@ -45,6 +49,14 @@ def test_a_chat_has_its_prompt_logprobs_beside_its_choices(client):
     assert [score["rank"] for score in own] == expected.prompt_ranks
     assert max(map(len, reply["prompt_logprobs"][1:])) == 2
     assert len(reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]) == 3
+
+
+def test_a_prompts_top_logprobs_are_refused_before_they_are_computed_if_they_would_be_too_many(tiny, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_PROMPT_TOP_LOGPROBS", 50 * len(PROMPT))
+    side = TextSide(tiny)
+    assert side.encode(PROMPT, prompt_logprobs=True, top_logprobs=50).options.top_logprobs == 50
+    with pytest.raises(RequestError, match=r"top_logprobs: .* at most 50 for each"):
+        side.encode(PROMPT, prompt_logprobs=True, top_logprobs=51)
 
 
 def test_tokens_can_be_named_by_their_ids(client):
@@ -101,6 +113,12 @@ def test_tokenize_can_give_the_text_of_each_token(client):
 def test_anthropics_client_lists_the_models(client):
     with anthropic.Anthropic(base_url=client.url, api_key="none", _strict_response_validation=True) as api:
         assert [model.id for model in api.models.list()] == [api.models.retrieve("tiny").display_name] == ["tiny"]
+
+
+def test_openais_client_counts_the_input_tokens_of_a_response(client):
+    with openai.OpenAI(base_url=f"{client.url}/v1", api_key="none", _strict_response_validation=True) as api:
+        counted = api.responses.input_tokens.count(model="tiny", input="Hi")
+    assert counted.input_tokens == client.generate(CHAT, max_tokens=1).usage.prompt_tokens
 
 
 def test_an_unknown_field_is_named_once_and_escaped(client):

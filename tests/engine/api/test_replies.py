@@ -64,3 +64,13 @@ def test_a_long_prompts_logprobs_are_echoed_in_small_pieces(is_encoded):
     assert written["logprobs"]["token_logprobs"] == [None, *[-1.0] * 999, -2.0]
     assert written["logprobs"]["text_offset"] == list(range(1001))
     assert [top and len(top) for top in written["logprobs"]["top_logprobs"]] == [None, *[21] * 1000]
+
+
+@pytest.mark.parametrize(("include_reasoning", "shown"), [(None, "Hmm"), (True, "Hmm"), (False, None)])
+def test_a_chat_can_leave_out_its_thinking(include_reasoning, shown):
+    choice = HeldChoice(prompt=0, index=0)
+    choice.add(Delta(0, "Yes", [97], reasoning="Hmm", finish_reason="stop"))
+    body = {"messages": [{}], "include_reasoning": include_reasoning}
+    chat = responder("/v1/chat/completions", body, AcceptedPrompt(array("i", [1])))
+    message = made_whole(chat.whole([choice]))["choices"][0]["message"]
+    assert (message["content"], message.get("reasoning"), message.get("reasoning_content")) == ("Yes", shown, shown)
