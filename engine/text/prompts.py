@@ -100,10 +100,10 @@ class PromptEncoder:
         self._check_options(options, task)
         prompt = self._read_prompt(task.prompt, options)
         opening_tokens = 0
-        if prompt.chat and not (options.truncate_prompt_tokens or options.add_special_tokens):
-            prompt = prompt._replace(content=self._encode_chat(prompt.chat.text, options, task.key))
-            if prompt.chat.opening:  # Its last token is left out, because it may join with the text that follows.
-                opening_tokens = len(self._encode_chat(prompt.chat.opening, options, task.key)) - 1
+        if (chat := prompt.chat) and not (options.truncate_prompt_tokens or options.add_special_tokens):
+            prompt = prompt._replace(content=self._encode_chat(chat.text, options, task.key))
+            if chat.opening:  # Its last token is left out, because it may join with the text that follows.
+                opening_tokens = len(self._encode_chat(chat.opening, options, task.key)) - 1
         elif isinstance(prompt.content, str):
             prompt = prompt._replace(content=self._text_to_encode(prompt.content, options))
         ids = self._token_ids(prompt, options)
