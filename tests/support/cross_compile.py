@@ -49,6 +49,7 @@ FLOAT8 = WeightFormat.of(torch.float8_e4m3fn, group=128)
 ONE_LAYER = {"num_hidden_layers": 1}
 TWO_LAYERS = {"num_hidden_layers": 2}  # The last layer's MLP gets only the rows that sample.
 HYBRID = TWO_LAYERS | {"full_attention_interval": 2}
+ODD_HEADS = {"num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 96, "hidden_size": 3584}
 FEATURES = {  # Patterns in PTX.
     "wgmma": r"wgmma\.mma_async",
     "tcgen05": r"tcgen05\.mma",
@@ -57,6 +58,10 @@ FEATURES = {  # Patterns in PTX.
     "e4m3": r"cvt\S*\.e4m3x2",
     "int8 to float": r"cvt\.rn\.b?f(16|32)\.s(8|16)",
     "flush to zero": r"\b(mul|fma)\S*\.ftz",
+}
+HAZARDS = {  # Patterns in PTX.
+    "packed 16-bit additions": r"add\.[su]16x2",
+    "integer absolute value": r"(?s)abs\.s32|neg\.s32\s+(%r\d+), (%r\d+);.*?max\.s32\s+%r\d+, \2, \1;",
 }
 COUNTED = {  # Names for the instructions that are counted in loops.
     "BAR": "barriers",
@@ -94,6 +99,7 @@ CASES = {
 }
 RARER_CASES = {  # Only when they are named.
     "gemma4-moe": Case(SHAPES["gemma4-moe-small"] | TWO_LAYERS),
+    "odd-heads": Case(SHAPES["llama-3.2-1b"] | ONE_LAYER | ODD_HEADS),
     "ministral3": Case(SHAPES["ministral-3-8b"] | ONE_LAYER),
     "llama-3.1-8b-q4_0": Case(SHAPES["llama-3.1-8b"] | TWO_LAYERS, quantized=QUANTIZED["Q4_0"]),
     "llama-3.1-8b-mixed": Case(
@@ -216,13 +222,16 @@ def count_instructions(instructions):
     }
 
 
-def has_short_operands(ir):
-    """Whether an `mma.sync` has fewer inputs than its layout holds: `kWidth` in each of four threads.
-
-    Before 3.9, Triton then computes wrong results (https://github.com/triton-lang/triton/pull/11691).
-    """
-    left_operands = re.findall(r"tt\.dot .*? : tensor<[\dx]*x(\d+)x\w+, #ttg.dot_op<[^>]*kWidth = (\d+)", ir)
-    return any(int(inputs) < 4 * int(width) for inputs, width in left_operands)
+def find_hazards(kernel):
+    """The patterns in this kernel that Triton or NVIDIA's assembler is known to miscompile. docs/gpu.md lists them."""
+    hazards = [name for name, pattern in HAZARDS.items() if re.search(pattern, kernel.asm["ptx"])]
+    # Four threads hold `kWidth` inputs each of an `mma.sync` operand, so the product needs at least that many.
+    operands = re.findall(
+        r"tt\.dot .*? : tensor<[\dx]*x(\d+)x\w+, #ttg.dot_op<[^>]*kWidth = (\d+)", kernel.asm["ttgir"]
+    )
+    if any(int(inputs) < 4 * int(width) for inputs, width in operands):
+        hazards.append("short operands")
+    return hazards
 
 
 def describe(kernel, with_loops=False):
@@ -244,7 +253,7 @@ def describe(kernel, with_loops=False):
         "stack": int(re.search(r"STACK:(\d+)", dump)[1]),
         "features": features,
         "races": [str(each) for each in find_races(code)] if "wgmma" in features else [],
-        "short_operands": has_short_operands(kernel.asm["ttgir"]),
+        "hazards": find_hazards(kernel),
     }
     if with_loops:
         description["instructions"] = len(code)

@@ -37,16 +37,21 @@ def project_without_waiting(chip):
 
 
 @triton.jit
-def _multiply_16_nibbles(packed, x, out):
+def _meet_every_hazard(packed, x, out, shorts):
     row = tl.arange(0, 16)[:, None]
     pairs = tl.load(packed + row * 8 + tl.arange(0, 8)[None, :])
     weights = tl.reshape(tl.join((pairs & 15).to(tl.float16), (pairs >> 4).to(tl.float16)), (16, 16))
     square = row * 16 + tl.arange(0, 16)[None, :]
     tl.store(out + square, tl.dot(weights, tl.load(x + square)))
 
+    index = tl.arange(0, 1024)
+    numbers = tl.load(shorts + index)
+    tl.store(shorts + index, numbers + numbers // 3 + 5)
+    tl.store(out + 256, tl.maximum(tl.abs(tl.program_id(0) - 4), tl.program_id(1)))
+
 
 def is_planted(kernel, arguments):
-    return kernel.__name__ in ("_attend_prefill", "_project_quantized", "_multiply_16_nibbles")
+    return kernel.__name__ in ("_attend_prefill", "_project_quantized", "_meet_every_hazard")
 
 
 if __name__ == "__main__":
@@ -55,6 +60,7 @@ if __name__ == "__main__":
         for tiles in (TOO_NARROW_FOR_WGMMA, TOO_MANY_STAGES, TOO_FEW_WARPS):
             attend_with(tiles, chip)
         project_without_waiting(chip)
-        _multiply_16_nibbles[(1,)](*(torch.empty(256, dtype=each) for each in (torch.uint8, torch.half, torch.float)))
+        formats = (torch.uint8, torch.float16, torch.float32, torch.int16)
+        _meet_every_hazard[(1,)](*(torch.empty(1024, dtype=each) for each in formats))
     for kernel in compiled.values():
         print(json.dumps(cross_compile.describe(kernel), default=dataclasses.asdict))

@@ -104,7 +104,7 @@ def without_their_products(variants, capability):
 
 
 def miscompiled(variants):
-    return [each for each in variants if each["races"] or each["short_operands"]]
+    return [each for each in variants if each["races"] or each["hazards"]]
 
 
 @each_target
@@ -147,6 +147,13 @@ def test_growing_queries_and_scaled_experts_compile_too():
     assert too_large(variants, 90) == []
 
 
+def test_heads_that_are_no_power_of_two_are_indexed_without_a_known_hazard():
+    """The compiler may narrow the remainder of such a division to 16 bits."""
+    variants = compile_for(*MAIN_TARGET, "odd-heads", "--few", "--kernels", "_rotate|_attend")
+    assert {variant["name"] for variant in variants} == {"_rotate_and_store", "_attend_prefill", "_attend_decodes"}
+    assert too_large(variants, 90) == miscompiled(variants) == []
+
+
 def test_4_bit_codes_are_unpacked_in_registers_with_few_instructions():
     """At full bandwidth, an H100 has time for about five instructions for each weight."""
     for variant in compile_for(*MAIN_TARGET, "llama-3.1-8b-q4_0", "--few", "--loops", "--kernels", "_project"):
@@ -162,7 +169,7 @@ def test_4_bit_codes_are_unpacked_in_registers_with_few_instructions():
 
 @pytest.fixture(scope="module")
 def planted():
-    return compile_for("oldest", 90, module="tests.kernels.gpu.planted_faults")
+    return compile_for(*MAIN_TARGET, module="tests.kernels.gpu.planted_faults")
 
 
 def test_tiles_that_are_too_large_or_too_small_for_the_chip_are_noticed(planted):
@@ -172,8 +179,8 @@ def test_tiles_that_are_too_large_or_too_small_for_the_chip_are_noticed(planted)
     assert (overflowing["stack"], spilling["shared"] <= SHARED_KB[90] << 10) == (0, True)
 
 
-def test_a_product_that_does_not_wait_and_one_with_short_operands_are_noticed(planted):
-    *_, racing, short = planted
-    assert miscompiled(planted) == [racing, short]
+def test_a_product_that_does_not_wait_and_each_known_hazard_are_noticed(planted):
+    *_, racing, hazardous = planted
+    assert miscompiled(planted) == [racing, hazardous]
     assert racing["races"]
-    assert short["short_operands"]
+    assert hazardous["hazards"] == ["packed 16-bit additions", "integer absolute value", "short operands"]
