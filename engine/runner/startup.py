@@ -133,9 +133,13 @@ def make_gpu_kernels(device: str, dtype: torch.dtype | None, settings: Settings)
     else:
         check_gpu()
     from chairlift.kernels.gpu.kernel_set import GpuKernels
+    from chairlift.kernels.gpu.tile_table import DamagedTileTable
 
     where = Cuda(settings.gpu_memory_utilization) if device == "cuda" else Host()
-    return GpuKernels(where, dtype, float8_cache=settings.kv_cache_dtype == "fp8")
+    try:
+        return GpuKernels(where, dtype, float8_cache=settings.kv_cache_dtype == "fp8")
+    except DamagedTileTable as error:
+        raise StartError(str(error)) from None
 
 
 def check_gpu() -> None:

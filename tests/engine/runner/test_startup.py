@@ -10,7 +10,8 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.runner import startup
 from chairlift.engine.settings import Settings
 from chairlift.kernels.cpu.kernel_set import CpuKernels
-from tests.support.engines import LocalEngine
+from chairlift.kernels.gpu import kernel_set
+from tests.support.engines import TRITON, LocalEngine
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,14 @@ def test_a_gpu_start_without_a_c_compiler_says_what_to_install(tiny, monkeypatch
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(StartError, match=r"a C compiler \(no-such-compiler\).*apt-get install"):
         LocalEngine(tiny, device="cuda")
+
+
+@pytest.mark.triton
+def test_a_damaged_table_of_gpu_tiles_stops_the_start_with_its_name(monkeypatch, tmp_path):
+    monkeypatch.setattr(kernel_set, "table_path", lambda chip: tmp_path / "tiles.json")
+    (tmp_path / "tiles.json").write_text("{")
+    with pytest.raises(StartError, match=r"tiles\.json is damaged"):
+        startup.make_gpu_kernels(TRITON, torch.float16, Settings("-"))
 
 
 def test_the_default_thread_count_is_the_cores_that_may_be_used(tiny, monkeypatch):
