@@ -122,6 +122,8 @@ def read_pooling(folder: Path, config_json: Fields, config: ModelConfig) -> Pool
     else:  # The library then reads none of its own files.
         transformer = TransformerFile(transformer_task="sequence-classification")
         model = ModelFile(model_type="CrossEncoder")
+        if config.encoder and has_chat_template(folder):  # The library would write each pair with it.
+            raise StartError(f"{folder} has a chat template, which is not supported for an encoder.")
     common = read_text_handling(folder, transformer, model, config)
     uses_chat_template = not config.encoder and (not modules or "message" in transformer.modality_config)
 
@@ -162,6 +164,11 @@ def read_modules(folder: Path) -> list[Module]:
         return msgspec.json.decode(read_text(path), type=list[Module]) if path.exists() else []
     except msgspec.MsgspecError as error:
         raise StartError(f"{path} is not valid: {error}") from None
+
+
+def has_chat_template(folder: Path) -> bool:
+    in_config = read_json(folder / "tokenizer_config.json").get("chat_template")
+    return bool(in_config) or (folder / "chat_template.jinja").exists()
 
 
 def read_file(path: Path, kind: type[T]) -> T:

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from chairlift import StartError
+from chairlift.engine.settings import Settings
+from chairlift.engine.weights.answer_digest import model_digest
 from chairlift.engine.weights.checkpoint import read_checkpoint
 from chairlift.engine.weights.pooling_config import TRANSFORMER_FILE_NAMES
 from tests.support.pooling import POOLING, LocalPooler, reference, save_pooling_model
@@ -96,9 +98,17 @@ def test_the_length_limit_is_read_from_every_file_that_sentence_transformers_tri
         ("bert-mean", {"2_Normalize/config.json": {"module_input_name": "token_embeddings"}}, "module_input_name"),
         ("bert-mean", {"adapter_config.json": {}}, "adapter_config"),
         ("bert-cross", {"config.json": {"sbert_ce_default_activation_function": "own.Identity"}}, "own.Identity"),
+        ("bert-cross", {"tokenizer_config.json": {"chat_template": "{{ messages }}"}}, "chat template"),
     ],
     ids=str,
 )
 def test_a_key_that_would_change_the_answer_and_is_not_honoured_is_refused_by_name(with_files, name, files, named):
     with pytest.raises(StartError, match=named):
         read_checkpoint(with_files(name, files))
+
+
+def test_a_batch_notices_another_length_of_truncation_and_keeps_its_results_if_truncation_is_only_turned_on(with_files):
+    checkpoint = read_checkpoint(with_files("bert-mean", {}))
+    settings = [Settings("model", truncate_prompt_tokens=length) for length in (None, -1, 16)]
+    refusing, fitting, shorter = (model_digest(checkpoint, each) for each in settings)
+    assert refusing == fitting != shorter
