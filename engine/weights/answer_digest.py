@@ -34,6 +34,9 @@ def model_digest(checkpoint: Checkpoint, settings: Settings) -> str:
     configs = [] if checkpoint.is_gguf else sorted(path for pattern in CONFIG_FILES for path in folder.glob(pattern))
     files = identify_files([*configs, *(folder / name for name in checkpoint.weight_files)])
     chosen = {name: getattr(settings, name) for name in ANSWER_SETTINGS}
+    if checkpoint.pooling:  # A long text is truncated to this length, so here a limit does change answers.
+        asked = max(settings.truncate_prompt_tokens or 0, 0)
+        chosen["truncated_length"] = min(asked or checkpoint.max_model_len, checkpoint.max_model_len)
     return digest_of(settings.model_names[0], files, chosen, checkpoint.chat_template)
 
 
