@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import llguidance
 
 from chairlift.engine.text.limits import MAX_GRAMMAR_BYTES, GrammarTooLarge, TimeLimit
+from chairlift.engine.text.structured.formats import format_pattern
 from chairlift.engine.text.structured.reduction import SchemaReducer
 from chairlift.engine.text.structured.schemas import Node, Schema
 
@@ -18,17 +19,10 @@ JSON_STYLE = {
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": True,
 }
+BARE_SEPARATORS = {"item_separator": ",", "key_separator": ":"}
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # The shapes of the added tokens that are part of a syntax.
 ANCHORED = re.compile(r"\^((?:[^^$]|(?<=\[)\^)*)\$")  # A pattern for the whole string, with no other anchor in it.
 ANY_TEXT = "/(?s:.*)/"
-DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
-FORMATS = {
-    "date": DATE,
-    "time": TIME,
-    "date-time": f"{DATE}T{TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-}
 MAX_COUNTED_LENGTH = 4096  # A larger `maxLength` is only checked at the end.
 MAX_COUNTED_KEYS = 64  # The bits of a rule's parameter. Later keys are neither required nor kept from repeating.
 
@@ -89,10 +83,14 @@ class LarkWriter:
             pieces.append(literal(text[written:]))
         return " ".join(pieces)
 
-    def json(self, schema: Schema, node: Any) -> str:
-        """JSON that fits this part of the schema, as far as llguidance can enforce it."""
+    def json(self, schema: Schema, node: Any, whitespace: str | None = None) -> str:
+        """JSON that fits this part of the schema, as far as llguidance can enforce it.
+
+        `whitespace` is a regex for what may come between its tokens.
+        """
+        style = JSON_STYLE if whitespace is None else JSON_STYLE | BARE_SEPARATORS | {"whitespace_pattern": whitespace}
         reduced = self._reducer.reduce(schema, node)
-        return self.rule(f"%json {json.dumps(reduced | {'x-guidance': JSON_STYLE})}")
+        return self.rule(f"%json {json.dumps(reduced | {'x-guidance': style})}")
 
     def text_through(self, marker: str) -> str:
         """Any text, up to and including the marker's first occurrence, whether that is spelled out or one token."""
@@ -108,11 +106,11 @@ class LarkWriter:
             f"~({ANY_TEXT} {either(map(literal, forbidden))} {ANY_TEXT})",
             f"/(?s:.{{{shortest},{upper_bound}}})/",
         ]
-        if node.get("format") in FORMATS:
-            conditions.append(regex(FORMATS[node["format"]]))
         anchored = ANCHORED.fullmatch(node.get("pattern", ""))
         if anchored and self._reducer.can_enforce("pattern", node):
             conditions.append(regex(anchored[1]))
+        elif pattern := format_pattern(node):
+            conditions.append(regex(pattern))
         return self.terminal(" & ".join(conditions))
 
     def members(self, members: list[Member]) -> str:

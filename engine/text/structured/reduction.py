@@ -1,5 +1,7 @@
 """Reduces a JSON Schema to what llguidance can enforce. `validation.py` checks the rest when the output has ended."""
 
+import contextlib
+import graphlib
 import json
 import math
 from collections.abc import Iterator
@@ -9,7 +11,16 @@ from typing import Any
 import llguidance
 
 from chairlift.engine.text.limits import MAX_GRAMMAR_BYTES, MAX_PATTERN_CHARACTERS, GrammarTooLarge, TimeLimit
-from chairlift.engine.text.structured.schemas import COMBINERS, SIMPLE_KEYWORDS, Node, Schema, as_node, without
+from chairlift.engine.text.structured.formats import format_pattern
+from chairlift.engine.text.structured.schemas import (
+    COMBINERS,
+    SIMPLE_KEYWORDS,
+    Node,
+    Schema,
+    as_node,
+    objects_in,
+    without,
+)
 
 SOMETIMES_ENFORCED = {  # It depends on their values. Each is given with the type that it applies to.
     "pattern": "string",
@@ -40,6 +51,7 @@ SCHEMAS_OR_LISTS = ("items", "prefixItems", "additionalItems", "additionalProper
 MAX_PARTS = 100_000
 MAX_COPIED_CHARACTERS = 16 * MAX_GRAMMAR_BYTES
 MAX_PROPERTIES = 5000  # As in OpenAI's API. llguidance's time grows faster than the square of an object's keys.
+MAX_DEPTH = 1000  # Of nested JSON, through references. llguidance's stack overflows at about 1,500.
 MAX_REMAINDERS = 100_000  # llguidance needs a state, of about a kilobyte, for each remainder of a `multipleOf`.
 
 
@@ -63,6 +75,8 @@ class SchemaReducer:
         definitions = {}
         for number, target in enumerate(references.targets):  # The list grows meanwhile.
             definitions[str(number)] = self._reduce(target, references)
+        if depth_through_references(definitions) > MAX_DEPTH:
+            raise ValueError(f"through its references, it is nested more than {MAX_DEPTH:,} deep")
         return reduced | {"$defs": definitions} if definitions else reduced
 
     def can_enforce(self, keyword: str, node: Node) -> bool:
@@ -134,6 +148,11 @@ class SchemaReducer:
                 reduced[keyword] = value
             elif keyword in SOMETIMES_ENFORCED or keyword in NEVER_ENFORCED:
                 self.is_exact = False
+        if "format" in node:  # No pattern holds all of some formats, such as a network or a URI.
+            self.is_exact = False
+        if "pattern" not in reduced and (pattern := format_pattern(node)):
+            self._count_copy(pattern)
+            reduced = without(reduced, "format") | {"pattern": f"^({pattern})$"}
         return reduced
 
     def _reduce_children(self, node: Node, reduced: Node, references: "References") -> None:
@@ -191,6 +210,31 @@ class References:
             self._numbers[reference] = len(self.targets)
             self.targets.append(self.schema.look_up(reference))
         return f"#/$defs/{self._numbers[reference]}"
+
+
+def depth_through_references(definitions: Node) -> int:
+    """An upper bound. Definitions that lead to a cycle count as if each were inside the next."""
+    nodes = {f"#/$defs/{name}": node for name, node in definitions.items()}
+    depths = {reference: nesting_depth(node) for reference, node in nodes.items()}
+    targets = {
+        reference: {str(part.get("$ref")) for part in objects_in(node)} & nodes.keys()
+        for reference, node in nodes.items()
+    }
+    sorter = graphlib.TopologicalSorter(targets)
+    with contextlib.suppress(graphlib.CycleError):
+        sorter.prepare()
+    acyclic: dict[str, int] = {}  # The whole depth of each definition that leads to no cycle.
+    while ready := sorter.get_ready():
+        for reference in ready:
+            acyclic[reference] = depths.pop(reference) + max(map(acyclic.__getitem__, targets[reference]), default=0)
+        sorter.done(*ready)
+    return sum(depths.values()) + max(acyclic.values(), default=0)
+
+
+def nesting_depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(nesting_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def forbid_unlisted_keys(reduced: Node) -> None:

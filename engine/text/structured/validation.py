@@ -8,6 +8,7 @@ from urllib.parse import quote
 import jsonschema_rs
 
 from chairlift.engine.errors import RequestError
+from chairlift.engine.text.structured.formats import CHECKS
 from chairlift.engine.text.structured.patterns import limited_pattern_options, patterns_in, unrolled_cost
 from chairlift.engine.text.structured.schemas import MAX_REFERENCE_CHAIN, Schema, as_node, objects_in
 
@@ -35,7 +36,12 @@ class Validator:
         objects = list(objects_in(schema.root))
         patterns = patterns_in(objects)
         pattern_options = limited_pattern_options(patterns)
-        self._options: dict[str, Any] = {"validate_formats": True, "pattern_options": pattern_options, "offline": True}
+        self._options: dict[str, Any] = {
+            "validate_formats": True,
+            "pattern_options": pattern_options,
+            "formats": CHECKS,
+            "offline": True,
+        }
         cost = len(objects) + sum(map(unrolled_cost, patterns))
         self._levels = max(MIN_LEVELS, min(MAX_LEVELS, SEARCH_BUDGET // cost))
         self._whole = jsonschema_rs.validator_for(schema.root, **self._options)

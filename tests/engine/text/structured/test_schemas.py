@@ -136,6 +136,17 @@ def test_a_schema_that_doubles_at_every_reference_is_refused(with_template):
         answering(with_template("hermes"), {"$ref": "#/$defs/0", "$defs": doubling})
 
 
+@pytest.mark.parametrize("last", [OBJECT, {"items": {"$ref": "#/$defs/0"}}], ids=["chain", "cycle"])
+def test_a_schema_whose_references_would_overflow_the_stack_is_refused(with_template, last):
+    chain = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(600)} | {"600": last}
+    schema = {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": chain}
+    with pytest.raises(RequestError, match="nested more than 1,000 deep"):
+        answering(with_template("hermes"), schema)
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    with pytest.raises(RequestError, match="nested more than 1,000 deep"):
+        with_template("hermes").encode(USER, tools=tools, tool_choice="required")
+
+
 def test_a_call_of_a_tool_with_a_faulty_schema_is_still_parsed(with_template):
     side = with_template("xml")
     request = side.encode(USER, tools=[tool("f", {"a": {"$ref": "#/nowhere"}})])
