@@ -57,9 +57,10 @@ def test_every_sampled_completion_that_ends_by_itself_fits_its_schema(client):
         jsonschema.validate(json.loads(result.text), schema, format_checker=jsonschema.FormatChecker())
 
 
-def test_a_regex_and_a_choice_are_obeyed_by_each_of_several_choices(client):
+def test_a_regex_a_grammar_and_a_choice_are_obeyed_by_each_of_several_choices(client):
     for wanted, pattern in (
         ({"regex": r"\d{3}/[a-f]"}, r"[0-9]{3}/[a-f]"),
+        ({"grammar": 'root ::= "(" root ")" | [a-f] [a-f] [a-f]'}, r"\(*[a-f]{3}\)*"),
         ({"choice": ['a"b', "山 🚡"]}, 'a"b|山 🚡'),
     ):
         texts = [
