@@ -13,7 +13,8 @@ from chairlift.engine.messages import LoadGrammar, NewRequest
 from chairlift.engine.runner.constraint import CompiledGrammar, Constraint
 from chairlift.engine.weights.checkpoint import Checkpoint, read_tokenizer_json
 
-LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# A recursive GBNF grammar is parsed by single characters. With 100 keywords, a mask passes the default 50,000 items.
+LIMITS = llguidance.LLParserLimits(verbose_errors=False, step_max_items=250_000)
 CACHE_BYTES = 64 << 20
 
 
