@@ -6,7 +6,7 @@ from msgspec import structs
 from torch import Tensor
 
 from chairlift.engine.model.lora import Target
-from chairlift.engine.weights.adapters import ADAPTER_WEIGHTS, read_adapter
+from chairlift.engine.weights.adapters import ADAPTER_WEIGHTS, adapted_modules
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.checkpoint_formats import ReaderConfig
 from chairlift.engine.weights.readers.safetensors import Reader
@@ -18,7 +18,7 @@ class AdapterWeights:
     """An `AdapterSource`. A rank's shard of A or of B gives its share of the sum, so ranks exchange nothing more."""
 
     def __init__(self, base: Checkpoint, ranks: Ranks | None, folder: str) -> None:
-        self._modules = read_adapter(Path(folder), base.config)
+        self._modules = adapted_modules(Path(folder), base.config)
         plain = ReaderConfig("safetensors", {})
         reader = Reader(structs.replace(base, folder=folder, weight_files=[ADAPTER_WEIGHTS], reader=plain))
         self._weights = ShardedWeights(reader, ignore, ranks) if ranks else CheckpointWeights(reader, ignore)

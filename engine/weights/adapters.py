@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from safetensors import SafetensorError, safe_open
+import numpy
+from safetensors import SafetensorError, deserialize, safe_open
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.families import FAMILIES
-from chairlift.engine.model.families.family import NESTING
+from chairlift.engine.model.families.family import NESTING, NOT_TEXT_MODEL
+from chairlift.engine.model.specs.per_layer_embedding import PerLayerEmbeddingSpec
 from chairlift.engine.weights.text_files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -20,7 +22,8 @@ ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 PEFT_PREFIX = "base_model.model."
 LORA_TENSOR = re.compile(r"(?P<module>.+)\.lora_[AB]\.weight")
 VOCABULARY_MATRIX = re.compile(r"\b(embed_tokens|lm_head)(\.base_layer)?\.weight$")
-FLOATS = ("F32", "F16", "BF16")
+# For each type of float, an integer of its size and the bits of its exponent. In NaN and infinity, all of them are set.
+FLOATS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 
 # Any other field that is set is refused, so that a variant which PEFT adds later is never run as plain LoRA.
 HARMLESS_FIELDS = re.compile(
@@ -58,25 +61,41 @@ class AdaptedModule(NamedTuple):
 
 
 def read_adapter(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule]:
-    """The modules that it adapts, by our names. An error's message is about "it"."""
+    """The modules that the adapter changes, by our names. An error's message calls the adapter "it"."""
+    modules = adapted_modules(folder, model)
+    check_finite(folder)
+    return modules
+
+
+def adapted_modules(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule]:
+    """As `read_adapter`, from the config and the tensors' shapes alone."""
     config = read_peft_config(folder)
     shapes = read_shapes(folder)
     if not shapes:
-        raise StartError(f"Its {ADAPTER_WEIGHTS} holds no tensors.")
+        raise StartError(f"Its {ADAPTER_WEIGHTS} holds no tensors of the text model.")
     adaptable = adaptable_modules(model)
     modules = {}
     for stored_name in dict.fromkeys(map(module_of, shapes)):
         peft_name = stored_name.removeprefix(PEFT_PREFIX)
         if not (found := adaptable.get(NESTING.sub("model.", peft_name))):
-            problem = "which this model lacks, or which is not a projection of attention, DeltaNet or a dense MLP"
+            problem = "which this model lacks, or which is an embedding, the LM head or a routed expert"
             raise StartError(f"It adapts {peft_name}, {problem}.")
         name, outputs, inputs = found
         rank = look_up(peft_name, config.rank_pattern, default=config.r)
         alpha = look_up(peft_name, config.alpha_pattern, default=config.lora_alpha)
+        if not math.isfinite(alpha):
+            raise StartError(f"Its lora_alpha is {alpha}.")
         check_shape(shapes, f"{stored_name}.lora_A.weight", [rank, inputs])
         check_shape(shapes, f"{stored_name}.lora_B.weight", [outputs, rank])
         modules[name] = AdaptedModule(stored_name, rank, alpha / (math.sqrt(rank) if config.use_rslora else rank))
     return modules
+
+
+def adapter_is_no_model(name: str, folder: Path) -> StartError:
+    """The error for an adapter that was given in place of a model."""
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "BASE_MODEL"
+    remedy = f"chairlift serve {base} --lora-modules NAME={name}"
+    return StartError(f"{name} is a LoRA adapter, not a model. Serve it on its base model: {remedy}")
 
 
 def read_peft_config(folder: Path) -> PeftConfig:
@@ -106,13 +125,30 @@ def unsupported(feature: str, place: str) -> StartError:
 def read_shapes(folder: Path) -> dict[str, list[int]]:
     try:
         with safe_open(folder / ADAPTER_WEIGHTS, framework="numpy") as file:
-            headers = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+            headers = {key: file.get_slice(key) for key in filter(is_of_text_model, file.keys())}
     except (SafetensorError, OSError) as error:
         raise StartError(f"Cannot read its {ADAPTER_WEIGHTS}: {error}") from None
     for key, header in headers.items():
         if header.get_dtype() not in FLOATS or 0 in header.get_shape():
             raise StartError(f"Its tensor {key} is empty, or is not of 16- or 32-bit floats.")
     return {key: header.get_shape() for key, header in headers.items()}
+
+
+def is_of_text_model(key: str) -> bool:
+    """`target_modules="all-linear"` also adapts a vision tower, which has no effect on a text."""
+    return not NOT_TEXT_MODEL.match(key.removeprefix(PEFT_PREFIX))
+
+
+def check_finite(folder: Path) -> None:
+    try:
+        tensors = deserialize((folder / ADAPTER_WEIGHTS).read_bytes())  # type: ignore[no-untyped-call]
+    except (SafetensorError, OSError) as error:
+        raise StartError(f"Cannot read its {ADAPTER_WEIGHTS}: {error}") from None
+    for key, tensor in tensors:
+        if is_of_text_model(key) and tensor["dtype"] in FLOATS:
+            integer, exponent = FLOATS[tensor["dtype"]]
+            if (numpy.frombuffer(tensor["data"], integer) & exponent == exponent).any():
+                raise StartError(f"Its tensor {key} holds NaN or infinity. Its training has probably diverged.")
 
 
 def module_of(key: str) -> str:
@@ -126,13 +162,14 @@ def module_of(key: str) -> str:
 def adaptable_modules(model: ModelConfig) -> dict[str, tuple[str, int, int]]:
     """By their names in transformers: our name, the outputs and the inputs."""
     family = FAMILIES[model.family]
-    modules = {}
+    shapes = {}
     for index, layer in enumerate(model.layers):
         for sublayer in layer.sublayers:
             for projection, shape in sublayer.adaptable(model.hidden_size).items():
-                name = f"layers.{index}.{projection}"
-                modules[family.stored_name(f"{name}.weight").removesuffix(".weight")] = (name, *shape)
-    return modules
+                shapes[f"layers.{index}.{projection}"] = shape
+            if isinstance(sublayer, PerLayerEmbeddingSpec):  # Each layer takes its slice of this one projection.
+                shapes["per_layer_embedding.projection"] = (sublayer.size * len(model.layers), model.hidden_size)
+    return {family.stored_name(f"{name}.weight").removesuffix(".weight"): (name, *shapes[name]) for name in shapes}
 
 
 def look_up(module: str, patterns: dict[str, Any] | None, default: Any) -> Any:

@@ -9,7 +9,10 @@ from chairlift.engine.model.families.fields import Fields
 
 # Multimodal checkpoints nest the text model, and some exports nest it more than once.
 NESTING = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
-
+# The modules beside the text model: draft heads, and the encoders of images and sound. No text token passes them.
+NOT_TEXT_MODEL = re.compile(
+    r"(model\.)?(mtp|visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
+)
 INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 
 

@@ -55,7 +55,7 @@ def build(spec: MlpAndMoESpec, builder: LayerBuilder, layer: int, norm: Norm) ->
         dense=mlp.build(spec.mlp, builder, layer, norm),
         dense_output_norm=builder.norm(f"{name}.mlp.output_norm"),
         router_norm=Norm(router_scale / hidden_size**0.5, norm.epsilon),
-        routed=moe.build(spec.moe, builder, layer, builder.norm(f"{name}.moe.input_norm")),
+        routed=moe.build(spec.moe, builder, layer, builder.norm(f"{name}.moe.input_norm"), adapts_router=True),
         routed_output_norm=builder.norm(f"{name}.moe.output_norm"),
         no_norm=Norm.identity(builder.on_device(torch.ones(hidden_size))),
         all_reduce=builder.all_reduce,

@@ -8,42 +8,43 @@ from torch import Tensor
 
 from chairlift.engine.model.builder import LayerBuilder
 from chairlift.engine.model.context import ForwardContext
+from chairlift.engine.model.layers import mlp
 from chairlift.engine.model.layers.expert_weights import (
     ExpertWeights,
     read_expert,
     read_expert_biases,
     read_routed_experts,
 )
+from chairlift.engine.model.lora import AnyLinear, Target
 from chairlift.engine.model.specs.moe import MoESpec
-from chairlift.kernels.interface import EXPERT_ALIGNMENT, SIGMOID, Experts, Linear, Norm, Rows
+from chairlift.kernels.interface import EXPERT_ALIGNMENT, SIGMOID, Experts, Norm, Rows
 from chairlift.kernels.weight import Weight, are_alike, concatenate
 from chairlift.kernels.weight_format import round_up
 
 
 @dataclass(frozen=True)
 class SharedExpert:
-    """The expert that every token takes. It runs by itself only if its format keeps it from being stacked."""
+    """The expert that every token takes. It runs by itself only if adapters or its format keep it from the stack."""
 
-    gate_up: Linear
-    score: Linear  # The token's one score for this expert, repeated for each intermediate value.
-    down: Linear
+    gate_up: AnyLinear
+    score: AnyLinear  # The token's one score for this expert, repeated for each intermediate value.
+    down: AnyLinear
 
     def forward(self, context: ForwardContext, normed: Rows) -> Rows:
-        kernels = context.kernels
         intermediate = context.buffer("projected", self.down.inputs)
         scores = context.buffer("mixed", self.down.inputs)
         out = context.buffer("shared expert", self.down.outputs)
-        kernels.project(normed, self.gate_up, intermediate)
-        kernels.project(normed, self.score, scores)
-        kernels.modulate(intermediate, scores, SIGMOID)
-        kernels.project(intermediate, self.down, out)
+        context.project(normed, self.gate_up, intermediate)
+        context.project(normed, self.score, scores)
+        context.kernels.modulate(intermediate, scores, SIGMOID)
+        context.project(intermediate, self.down, out)
         return out
 
 
 @dataclass(frozen=True)
 class MoE:
     norm: Norm
-    router: Linear
+    router: AnyLinear
     experts: Experts
     unstacked: SharedExpert | None
 
@@ -57,7 +58,7 @@ class MoE:
 
     def score(self, context: ForwardContext, normed: Rows) -> Rows:
         scores = context.buffer("scores", self.router.outputs, torch.float32)
-        context.kernels.project(normed, self.router, scores)
+        context.project(normed, self.router, scores)
         return scores
 
 
@@ -68,26 +69,31 @@ class ExpertSlice(NamedTuple):
     start: int
 
 
-def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm) -> MoE:
-    """A shared expert joins the stack as one or more entries that are always chosen. The router also scores it."""
+def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm, adapts_router: bool = False) -> MoE:
+    """A shared expert joins the stack as one or more entries that are always chosen. The router also scores it.
+
+    `adapts_router` lets LoRA adapters add to the router. PEFT adapts it only where it is a linear layer, as in Gemma.
+    """
     name = f"layers.{layer}.moe"
     router = [builder.weights.matrix(f"{name}.router.weight", spec.experts, builder.hidden_size)]
     router_biases = [builder.weights.vector(f"{name}.router.bias", spec.experts)] if spec.bias else []
     routed = read_routed_experts(spec, builder, name)
     entries = [ExpertSlice(expert, start=0) for expert in routed]
-    apart = None  # The shared expert and its score, if they cannot join the stack.
+    unstacked = None
     if spec.shared_intermediate_size:
         shared = read_expert(builder, f"{name}.shared_expert", spec.shared_intermediate_size)
         score = builder.weights.matrix(f"{name}.shared_expert_gate.weight", 1, builder.hidden_size)
-        if all(map(are_alike, shared, routed[0])):
+        # Adapters cannot add to the stack. And beside an expert of another format, the stack would be dequantized.
+        if builder.lora or not all(map(are_alike, shared, routed[0])):
+            unstacked = build_shared_expert(builder, name, shared, score)
+        else:
             starts = range(0, spec.shared_intermediate_size, round_up(spec.intermediate_size, EXPERT_ALIGNMENT))
             entries += [ExpertSlice(shared, start) for start in starts]
             router.append(score)
-        else:  # In one stack with it, quantized experts would all have to be dequantized.
-            apart = (shared, score)
     experts = stack_experts(spec, builder, name, entries)
-    unstacked = build_shared_expert(builder, *apart) if apart else None
-    return MoE(norm=norm, router=builder.pack_as_stored(router, router_biases), experts=experts, unstacked=unstacked)
+    packed = builder.pack_as_stored(router, router_biases)
+    scorer = builder.adaptable(packed, Target(f"{name}.router", [spec.experts])) if adapts_router else packed
+    return MoE(norm=norm, router=scorer, experts=experts, unstacked=unstacked)
 
 
 def stack_experts(spec: MoESpec, builder: LayerBuilder, name: str, entries: list[ExpertSlice]) -> Experts:
@@ -121,10 +127,14 @@ def stack_biases(by_expert: Tensor, width: int) -> Tensor:
     return torch.nn.functional.pad(by_expert, (0, width - by_expert.shape[1])).flatten()
 
 
-def build_shared_expert(builder: LayerBuilder, expert: ExpertWeights, score: Weight) -> SharedExpert:
-    intermediate_size = expert.gate.shape[0]
+def build_shared_expert(builder: LayerBuilder, name: str, expert: ExpertWeights, score: Weight) -> SharedExpert:
+    def repeat(row: Tensor) -> Tensor:
+        return row.expand(expert.gate.shape[0], *row.shape[1:])
+
+    scores = builder.pack_as_stored([score.map_rows(repeat)])
+    down = builder.pack_output(expert.down)
     return SharedExpert(
-        gate_up=builder.pack([expert.gate, expert.up], gated=builder.activation),
-        down=builder.pack_output(expert.down),
-        score=builder.pack_as_stored([score.map_rows(lambda row: row.expand(intermediate_size, -1))]),
+        gate_up=mlp.pack_gate_up(builder, f"{name}.shared_expert", [expert.gate, expert.up]),
+        down=builder.adaptable(down, Target(f"{name}.shared_expert.down_proj", [builder.hidden_size])),
+        score=builder.adaptable(scores, Target(f"{name}.shared_expert_gate", [1], repeat)),
     )

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from chairlift.engine.model.builder import LayerBuilder
 from chairlift.engine.model.context import ForwardContext
+from chairlift.engine.model.lora import AnyLinear, Target
 from chairlift.engine.model.specs.per_layer_embedding import PerLayerEmbeddingSpec
 from chairlift.kernels.interface import GELU, Linear, Norm
 
@@ -14,12 +15,12 @@ class PerLayerEmbedding:
     """The layer's embedding is the sum of an entry of its own table and a projection of the main embedding."""
 
     norm: Norm
-    gate: Linear
+    gate: AnyLinear
     table: Linear
     main_embedding: Linear
-    projection: Linear
+    projection: AnyLinear
     projection_norm: Norm
-    output: Linear
+    output: AnyLinear
     output_norm: Norm
 
     needs_all_tokens: ClassVar[bool] = True  # The embedding kernel looks up every token of the batch.
@@ -31,11 +32,11 @@ class PerLayerEmbedding:
         looked_up = context.buffer("looked up", self.gate.outputs)
         embedded = context.update  # It is free until the output is written.
         kernels.embed(self.main_embedding, context.batch, embedded)
-        kernels.project(embedded, self.projection, projected)
+        context.project(embedded, self.projection, projected)
         kernels.normalise(projected, self.projection_norm)
         kernels.embed(self.table, context.batch, looked_up)
         kernels.modulate(projected, gates, GELU, plus=looked_up)
-        kernels.project(projected, self.output, context.update)
+        context.project(projected, self.output, context.update)
         kernels.normalise(context.update, self.output_norm)
 
 
@@ -54,13 +55,15 @@ def build(spec: PerLayerEmbeddingSpec, builder: LayerBuilder, layer: int, norm: 
     projection = weights.matrix("per_layer_embedding.projection.weight", all_layers, builder.hidden_size)
     projection_norm = builder.norm("per_layer_embedding.projection_norm", size)
     output_norm = builder.norm(f"{name}.output_norm")
+    gate = weights.matrix(f"{name}.gate_proj.weight", size, builder.hidden_size)
+    own_rows = Target("per_layer_embedding.projection", [all_layers], lambda rows: rows.narrow(0, layer * size, size))
     return PerLayerEmbedding(
         norm=norm,
-        gate=builder.pack([weights.matrix(f"{name}.gate_proj.weight", size, builder.hidden_size)]),
+        gate=builder.adaptable(builder.pack([gate]), Target(f"{name}.gate_proj", [size])),
         table=builder.pack([table.columns(layer * size, size)]),
         main_embedding=builder.embedding,
-        projection=builder.pack([projection.rows(layer * size, size)]),
+        projection=builder.adaptable(builder.pack([projection.rows(layer * size, size)]), own_rows),
         projection_norm=replace(projection_norm, weight=projection_norm.weight / size**0.5),
-        output=builder.output_projection(f"{name}.out_proj", size),
+        output=builder.adaptable_output(f"{name}.out_proj", size),
         output_norm=replace(output_norm, epsilon=output_norm.epsilon * 2 / size),
     )

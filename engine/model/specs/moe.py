@@ -27,6 +27,16 @@ class MoESpec(SublayerSpec, frozen=True, tag="moe"):
             shared_intermediate_size=self.shared_intermediate_size // ranks,
         )
 
+    def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
+        size = self.shared_intermediate_size
+        shared_expert = {
+            "moe.shared_expert.gate_proj": (size, hidden_size),
+            "moe.shared_expert.up_proj": (size, hidden_size),
+            "moe.shared_expert.down_proj": (hidden_size, size),
+            "moe.shared_expert_gate": (1, hidden_size),
+        }
+        return shared_expert if size else {}
+
     def cost(self, hidden_size: int) -> Cost:
         router = hidden_size * self.experts
         shared_expert = 3 * hidden_size * self.shared_intermediate_size

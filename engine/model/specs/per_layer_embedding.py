@@ -16,6 +16,12 @@ class PerLayerEmbeddingSpec(SublayerSpec, frozen=True, tag="per_layer_embedding"
     def split(self, ranks: int) -> Self:
         return self
 
+    def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
+        return {
+            "per_layer_embedding.gate_proj": (self.size, hidden_size),
+            "per_layer_embedding.out_proj": (hidden_size, self.size),
+        }
+
     def cost(self, hidden_size: int) -> Cost:
         """Its projections are small, and a lower bound may leave them out."""
         return Cost()

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from chairlift import StartError
@@ -78,3 +79,15 @@ def test_incomplete_files_are_refused(adapter, tiny, tmp_path):
     halves = {name: tensor for name, tensor in load_file(adapter / ADAPTER_WEIGHTS).items() if "lora_A" in name}
     save_file(halves, tmp_path / ADAPTER_WEIGHTS)
     assert_refused(tmp_path, tiny, "lacks the tensor .*lora_B")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("value", [float("nan"), -float("inf")])
+def test_an_adapter_with_a_number_that_is_not_finite_is_refused(dtype, value, adapter, tiny, tmp_path):
+    shutil.copy(adapter / ADAPTER_CONFIG, tmp_path)
+    tensors = {name: tensor.to(dtype) for name, tensor in load_file(adapter / ADAPTER_WEIGHTS).items()}
+    name = max(tensors)
+    tensors[min(tensors)][0, 0] = torch.finfo(dtype).max
+    tensors[name][1, 2] = value
+    save_file(tensors, tmp_path / ADAPTER_WEIGHTS)
+    assert_refused(tmp_path, tiny, f"{name} holds NaN or infinity")
