@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import os
+import resource
 import time
 from typing import Any, Protocol
 
@@ -74,6 +75,14 @@ def usable_cores() -> int:
     return cores if quota is None else min(cores, math.ceil(quota))
 
 
+def left_under_ulimits() -> list[int]:
+    """The bytes left under `ulimit -v` and `ulimit -d`. Both count mapped memory, even where it is untouched."""
+    memory = psutil.Process().memory_info()
+    used = {resource.RLIMIT_AS: memory.vms, resource.RLIMIT_DATA: getattr(memory, "data", 0)}  # Only Linux has `data`.
+    limits = {kind: resource.getrlimit(kind)[0] for kind in used}
+    return [limit - used[kind] for kind, limit in limits.items() if limit != resource.RLIM_INFINITY]
+
+
 class HostMark:
     def __init__(self) -> None:
         self.time = time.perf_counter()
@@ -110,9 +119,8 @@ class Host:
         return HostMark()
 
     def free_bytes(self) -> int:
-        free: int = psutil.virtual_memory().available
-        left_in_container = cgroups.memory_left()
-        return free if left_in_container is None else min(free, left_in_container)
+        limits = [psutil.virtual_memory().available, cgroups.memory_left(), *left_under_ulimits()]
+        return max(0, min(left for left in limits if left is not None))
 
     def spare_bytes(self) -> int:
         return int(self._cache_share * self.free_bytes())

@@ -1,8 +1,12 @@
-"""`--gpu-memory-utilization` is one engine's share of the card."""
+"""`--gpu-memory-utilization` is one engine's share of the card, and a CPU's cache fits the process's limits."""
 
+import resource
+
+import psutil
 import pytest
+import torch
 
-from chairlift.kernels.devices import GRAPH_BYTES, MOST_BYTES_OUTSIDE_TORCH, Cuda
+from chairlift.kernels.devices import GRAPH_BYTES, MOST_BYTES_OUTSIDE_TORCH, Cuda, Host
 from tests.support.fake_cuda import GIB, FakeCard
 
 
@@ -45,3 +49,14 @@ def test_a_share_that_is_not_all_free_shrinks_to_what_is(card):
     device = Cuda(0.9)
     load_weights(card, "engine")
     assert device.spare_bytes() == 14 * GIB - GRAPH_BYTES
+
+
+@pytest.mark.parametrize(("kind", "used"), [(resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")])
+def test_the_system_grants_a_cpus_default_cache_under_a_ulimit(kind, used):
+    limits = resource.getrlimit(kind)
+    resource.setrlimit(kind, (getattr(psutil.Process().memory_info(), used) + GIB // 2, limits[1]))
+    try:
+        cache = Host().zeros((Host().spare_bytes(),), torch.uint8)
+    finally:
+        resource.setrlimit(kind, limits)
+    assert GIB / 8 < len(cache) < GIB / 2
