@@ -1,7 +1,7 @@
 """Reads what a model's folder or GGUF file says about it, without touching the weights and without torch."""
 
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -10,32 +10,27 @@ from msgspec.structs import replace
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.families import read_config
-from chairlift.engine.protocol import Options, TaskName
+from chairlift.engine.protocol import TaskName
+from chairlift.engine.settings import Settings
+from chairlift.engine.weights.adapters import ADAPTER_CONFIG, adapter_is_no_model
 from chairlift.engine.weights.checkpoint_formats import ReaderConfig, choose_reader
-from chairlift.engine.weights.gguf.config import generation_config, list_weights, read_model_config
+from chairlift.engine.weights.generation_config import (
+    DefaultOptions,
+    configured_eos_token_ids,
+    find_unapplied_keys,
+    read_default_options,
+)
+from chairlift.engine.weights.gguf.config import generation_config, list_weights, read_gguf_pooling, read_model_config
 from chairlift.engine.weights.gguf.files import list_models, part_names, read_parts
 from chairlift.engine.weights.gguf.header import read_header
 from chairlift.engine.weights.gguf.tokenizer import read_chat_templates, read_tokenizer
 from chairlift.engine.weights.gguf.tokenizer_json import tokenizer_json
 from chairlift.engine.weights.pooling_config import Pooling, read_pooling
 from chairlift.engine.weights.text_files import read_json, read_text
+from chairlift.engine.weights.tokenizer_files import TOKENIZER, TokenizerFile, join_tokenizer_files, read_special_tokens
 
-TOKENIZER = "tokenizer.json"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
-SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-SUPPRESSING_BIAS = -100.0
-
-
-class DefaultOptions(TypedDict, total=False):
-    """For sampling, from generation_config.json."""
-
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    logit_bias: dict[int, float]
 
 
 class Checkpoint(Struct, frozen=True):
@@ -50,6 +45,7 @@ class Checkpoint(Struct, frozen=True):
     gguf_templates: dict[str, str] = {}  # A GGUF file's chat templates.
     chat_template: str | None = None  # The operator's, in place of the model's. Its file may be gone by a restart.
     pooling: Pooling | None = None  # For an embedder or a reranker.
+    unapplied_defaults: list[str] = []  # The keys of generation_config.json that ask for sampling which we lack.
 
     @property
     def task(self) -> TaskName:
@@ -65,17 +61,6 @@ class Checkpoint(Struct, frozen=True):
         return Path(self.folder, self.weight_files[0]) if self.is_gguf else Path(self.folder)
 
 
-class AddedToken(Struct):
-    id: int
-    content: str
-
-
-class TokenizerFile(Struct):
-    """The one part of tokenizer.json that is needed here. msgspec skips the rest without building it."""
-
-    added_tokens: list[AddedToken] = []
-
-
 def read_checkpoint(model: Path, max_model_len: int | None = None, chat_template_file: str | None = None) -> Checkpoint:
     """`model` is a folder or a GGUF file."""
     gguf_file = find_gguf_file(model)
@@ -89,6 +74,18 @@ def read_checkpoint(model: Path, max_model_len: int | None = None, chat_template
         eos_token_ids=[token for token in dict.fromkeys(checkpoint.eos_token_ids) if 0 <= token < config.vocab_size],
         chat_template=read_text(Path(chat_template_file)) if chat_template_file else None,
     )
+
+
+def with_operator_defaults(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    """Applies --generation-config and --override-generation-config to the model's own defaults."""
+    if settings.generation_config == "vllm":
+        checkpoint = replace(checkpoint, default_options={}, unapplied_defaults=[])
+    fields: dict[Any, Any] = settings.override_generation_config
+    try:
+        overrides = read_default_options(fields, checkpoint.config.vocab_size)
+    except msgspec.ValidationError as error:
+        raise StartError(f"--override-generation-config is not valid: {error}") from None
+    return replace(checkpoint, default_options=checkpoint.default_options | overrides)
 
 
 def find_gguf_file(model: Path) -> Path | None:
@@ -107,8 +104,9 @@ def read_gguf_file(path: Path) -> Checkpoint:
     header = read_parts(path)
     config = read_model_config(path, header)
     tokenizer = read_tokenizer(path, header.metadata)
+    generation_json = generation_config(header.metadata)
     try:
-        default_options = read_default_options(generation_config(header.metadata), config.vocab_size)
+        default_options = read_default_options(generation_json, config.vocab_size)
     except msgspec.ValidationError as error:
         raise StartError(f"The sampling defaults of {path} are not valid: {error}") from None
     return Checkpoint(
@@ -121,11 +119,15 @@ def read_gguf_file(path: Path) -> Checkpoint:
         reader=ReaderConfig("gguf", msgspec.to_builtins(list_weights(header, config))),
         special_tokens=tokenizer.special_tokens(),
         gguf_templates=read_chat_templates(tokenizer, header.metadata),
+        pooling=read_gguf_pooling(path, header.metadata, config),
+        unapplied_defaults=find_unapplied_keys(generation_json),
     )
 
 
 def read_folder(folder: Path) -> Checkpoint:
     if not (folder / "config.json").is_file():
+        if (folder / ADAPTER_CONFIG).is_file():
+            raise adapter_is_no_model(str(folder), folder)
         raise StartError(f"{folder} has no config.json and no GGUF model.")
     config_json = read_json(folder / "config.json")
     generation_json = read_json(folder / "generation_config.json")
@@ -146,12 +148,13 @@ def read_folder(folder: Path) -> Checkpoint:
         folder=str(folder),
         config=config,
         max_model_len=pooling.max_length if pooling else config.context,
-        eos_token_ids=eos_token_ids + tokenizer_eos_token_ids(folder / TOKENIZER, special_tokens.get("eos_token")),
+        eos_token_ids=eos_token_ids + tokenizer_eos_token_ids(folder, special_tokens.get("eos_token")),
         default_options=default_options,
         weight_files=files,
         reader=reader,
         special_tokens=special_tokens,
         pooling=pooling,
+        unapplied_defaults=[] if pooling else find_unapplied_keys(generation_json),
     )
 
 
@@ -163,55 +166,16 @@ def weight_files(folder: Path) -> list[str]:
     return sorted(set(file_by_tensor.values()))
 
 
-def read_default_options(generation_json: dict[str, Any], vocab_size: int) -> DefaultOptions:
-    options = {name: generation_json[name] for name in SAMPLING_DEFAULTS if generation_json.get(name) is not None}
-    if generation_json.get("do_sample") is False:
-        options["temperature"] = 0.0
-    suppressed = [token for token in as_token_ids(generation_json.get("suppress_tokens")) if 0 <= token < vocab_size]
-    if suppressed:
-        options["logit_bias"] = dict.fromkeys(suppressed, SUPPRESSING_BIAS)
-    msgspec.convert(options, Options)  # Only to check them.
-    return msgspec.convert(options, DefaultOptions)
-
-
-def configured_eos_token_ids(config_json: dict[str, Any], generation_json: dict[str, Any]) -> list[int]:
-    """Those of generation_config.json, or else those of config.json and its text model."""
-    if generation_json.get("eos_token_id") is not None:
-        return as_token_ids(generation_json["eos_token_id"])
-    text_config = config_json.get("text_config") or {}
-    return as_token_ids(config_json.get("eos_token_id")) + as_token_ids(text_config.get("eos_token_id"))
-
-
-def as_token_ids(value: Any) -> list[int]:
-    """A config gives a list of ids, one id, or none."""
-    if value is None:
-        return []
-    return msgspec.convert(value if isinstance(value, list) else [value], list[int])
-
-
-def tokenizer_eos_token_ids(path: Path, eos_token: str | None) -> list[int]:
+def tokenizer_eos_token_ids(folder: Path, eos_token: str | None) -> list[int]:
     """Some configs name only the token that ends a document, and leave the one that ends a turn to the tokenizer."""
-    try:
-        tokenizer = msgspec.json.decode(path.read_bytes(), type=TokenizerFile)
-    except (OSError, msgspec.MsgspecError) as error:
-        raise StartError(f"Cannot read {path}: {error}") from None
+    tokenizer = msgspec.json.decode(join_tokenizer_files(folder), type=TokenizerFile)
     return [token.id for token in tokenizer.added_tokens if token.content == eos_token]
 
 
-def read_special_tokens(folder: Path) -> dict[str, str]:
-    fields = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    tokens = {}
-    for name, value in fields.items():
-        text = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(text, str):
-            tokens[name] = text
-    return tokens
-
-
 def read_tokenizer_json(model: Path) -> str:
-    """The text of a folder's tokenizer.json, or the same made from a GGUF file."""
+    """The text of a tokenizer.json, made from a folder's tokenizer files or from a GGUF file."""
     if model.is_dir():
-        return read_text(model / TOKENIZER)
+        return join_tokenizer_files(model)
     return tokenizer_json(read_tokenizer(model, read_header(model).metadata))
 
 

@@ -1,6 +1,9 @@
 """Describes a model from its `config.json`, or refuses it by name. transformers defines what each field means."""
 
+from typing import Annotated
+
 import msgspec
+from msgspec import Meta, Struct
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import Layer, ModelConfig
@@ -19,6 +22,7 @@ from chairlift.engine.model.families import (
 from chairlift.engine.model.families.family import Family
 from chairlift.engine.model.families.fields import Fields, explain_config_errors, require
 from chairlift.engine.model.specs.attention import AttentionSpec
+from chairlift.engine.model.specs.sublayer import Size
 
 # By the name of the architecture, before one of `HEADS`.
 FAMILIES = {
@@ -41,6 +45,17 @@ HEADS = ("ForCausalLM", "ForConditionalGeneration")
 POOLING_HEADS = ("Model", "ForSequenceClassification")
 POOLING_FAMILIES = ("Bert", "XLMRoberta", "Qwen3")  # Those that can be embedders and rerankers.
 COPIED_FIELDS = ("vocab_size", "hidden_size", "rms_norm_eps", "tie_word_embeddings")
+MAX_LAYERS = 1024
+MAX_CONTEXT = 1 << 24  # RoPE's table has a row for each position, and past this float32 cannot tell them apart.
+
+
+class CommonFields(Struct):
+    """These are checked before a layer is described, so that an error comes at once and names the field."""
+
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
+    max_position_embeddings: Annotated[int, Meta(ge=1, le=MAX_CONTEXT)]
+    num_attention_heads: Size
+    rms_norm_eps: Annotated[float, Meta(ge=0, lt=1)] = 0
 
 
 def read_config(config_json: Fields) -> ModelConfig:
@@ -49,6 +64,7 @@ def read_config(config_json: Fields) -> ModelConfig:
         name = find_family(config_json)
         family = FAMILIES[name]
         fields = text_model_fields(config_json, family)
+        msgspec.convert(fields, CommonFields)
         dtype = fields.get("dtype") or fields.get("torch_dtype") or config_json.get("dtype")
         require("dtype", dtype, (None, "bfloat16", "float16", "float32"))
         for layer_type in fields.get("layer_types") or ():
@@ -59,6 +75,7 @@ def read_config(config_json: Fields) -> ModelConfig:
         layers = [family.describe_layer(fields, index) for index in range(fields["num_hidden_layers"])]
         description |= {"family": name, "dtype": dtype, "layers": layers}
         description.setdefault("context", context_length(fields, layers))
+        check_attention(fields, is_encoder="encoder" in description)
         # A struct's types and bounds are checked when it is converted from plain values, not when it is constructed.
         return msgspec.convert(msgspec.to_builtins(description), ModelConfig)
 
@@ -92,6 +109,13 @@ def text_model_fields(config_json: Fields, family: Family) -> Fields:
     return fields
 
 
+def check_attention(fields: Fields, is_encoder: bool) -> None:
+    """Some embedders are decoders whose config makes them attend in both directions. Our decoder is always causal."""
+    require("is_causal", fields.get("is_causal"), (None, not is_encoder))
+    if not is_encoder:  # With "vision", only the tokens of an image see ahead.
+        require("use_bidirectional_attention", fields.get("use_bidirectional_attention"), (None, False, "vision"))
+
+
 def context_length(fields: Fields, layers: list[Layer]) -> int:
     """YaRN may stretch the context past `max_position_embeddings`."""
     length: int = fields["max_position_embeddings"]
@@ -99,4 +123,6 @@ def context_length(fields: Fields, layers: list[Layer]) -> int:
         if isinstance(layer.mixer, AttentionSpec) and layer.mixer.rope.rope_type == "yarn":
             rope = layer.mixer.rope
             length = max(length, int(rope.factor * rope.original_max_position_embeddings))
+    if length > MAX_CONTEXT:
+        raise ValueError(f"its YaRN factor gives a context of more than {MAX_CONTEXT:,} tokens")
     return length

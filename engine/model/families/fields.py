@@ -22,7 +22,7 @@ def explain_config_errors() -> Iterator[None]:
         yield
     except KeyError as error:
         raise StartError(f"config.json lacks {error}.") from None
-    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError, msgspec.ValidationError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, msgspec.ValidationError) as error:
         raise StartError(f"config.json is not valid: {error}") from None
 
 
@@ -39,6 +39,7 @@ def read_activation(fields: Fields) -> Fields:
 def read_attention(fields: Fields, partial_rope: bool = False) -> AttentionSpec:
     """`partial_rope` says whether the family honours `partial_rotary_factor`. In transformers most ignore it."""
     require("dual_chunk_attention_config", fields.get("dual_chunk_attention_config"), (None,))
+    require("per_layer_config", fields.get("per_layer_config") or None, (None,))
     heads = fields["num_attention_heads"]
     rope = read_rope(fields)
     if not partial_rope and rope.rope_type != "proportional":
@@ -67,6 +68,10 @@ def read_rope(fields: Fields) -> Rope:
     rope = {"rope_theta": 1e4, "original_max_position_embeddings": context}
     rope |= {name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if fields.get(name)}
     rope |= {name: value for name, value in rope_parameters(fields).items() if value is not None}
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise ValueError("this family cannot have rope_parameters for each type of layer")
+    if fields.get("original_max_position_embeddings"):  # In transformers, this one field wins from outside.
+        rope["original_max_position_embeddings"] = fields["original_max_position_embeddings"]
     rope.setdefault("rope_type", rope.get("type", "default"))
     require("RoPE type", rope["rope_type"], ROPE_TYPES)
     if rope["rope_type"] == "yarn":

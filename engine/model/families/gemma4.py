@@ -57,7 +57,6 @@ FULL_ATTENTION_INTERVAL = 6
 
 
 def describe_model(fields: Fields) -> Fields:
-    require("use_bidirectional_attention", fields.get("use_bidirectional_attention"), (None, "vision"))
     require("hidden_activation", fields.get("hidden_activation", "gelu_pytorch_tanh"), ("gelu_pytorch_tanh",))
     if fields["hidden_size_per_layer_input"]:
         require("vocab_size_per_layer_input", fields["vocab_size_per_layer_input"], (fields["vocab_size"],))
@@ -91,6 +90,7 @@ def describe_attention(fields: Fields, index: int) -> AttentionSpec:
     layer_types = read_layer_types(fields)
     full_attention = layer_types[index] == "full_attention"
     layer_fields = fields | read_head_shape(fields, index, full_attention)
+    layer_fields.pop("per_layer_config", None)  # It has been applied, and `read_attention` refuses it.
     layer_fields["rope_parameters"] = fields["rope_parameters"][layer_types[index]]
     return replace(
         read_attention(layer_fields),

@@ -1,11 +1,12 @@
 """What the description of every kind of sublayer must tell."""
 
+import sys
 from typing import Annotated, ClassVar, Self
 
 from msgspec import Meta, Struct
 
 Size = Annotated[int, Meta(ge=1)]
-Positive = Annotated[float, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]  # The bound keeps out infinity.
 
 
 class Cost(Struct, frozen=True, kw_only=True):

@@ -5,29 +5,14 @@ from pathlib import Path
 
 import msgspec
 import torch
-from msgspec import Struct, structs
+from msgspec import structs
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.model import Model
-from chairlift.engine.weights.checkpoint import AddedToken, Checkpoint, read_checkpoint, read_tokenizer_json
+from chairlift.engine.weights.checkpoint import Checkpoint, read_checkpoint, read_tokenizer_json
 from chairlift.engine.weights.loader import load_model
+from chairlift.engine.weights.tokenizer_files import TokenizerFile
 from chairlift.kernels.interface import Kernels
-
-
-class TokenizerModel(Struct):
-    vocab: dict[str, int] | list[tuple[str, float]]  # Ids by token or, for Unigram, tokens and their scores by id.
-
-
-class TokenizerFile(Struct):
-    model: TokenizerModel
-    added_tokens: list[AddedToken] = []
-
-    @property
-    def tokens(self) -> dict[int, str]:
-        vocab = self.model.vocab
-        if isinstance(vocab, dict):
-            return {number: token for token, number in vocab.items()}
-        return {number: token for number, (token, _) in enumerate(vocab)}
 
 
 def read_draft_checkpoint(path: Path, target: Checkpoint) -> Checkpoint:
@@ -38,16 +23,12 @@ def read_draft_checkpoint(path: Path, target: Checkpoint) -> Checkpoint:
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> TokenizerFile:
-    try:
-        return msgspec.json.decode(read_tokenizer_json(checkpoint.path), type=TokenizerFile)
-    except msgspec.MsgspecError as error:
-        raise StartError(f"Cannot read the tokenizer of {checkpoint.path}: {error}") from None
+    return msgspec.json.decode(read_tokenizer_json(checkpoint.path), type=TokenizerFile)
 
 
 def check_vocabulary(draft: TokenizerFile, target: TokenizerFile) -> None:
     """Added tokens may differ, since the models of one family name their spare ids in different ways."""
-    own = draft.tokens
-    wanted = target.tokens
+    own, wanted = ({number: token for token, number in each.model.ids.items()} for each in (draft, target))
     added = {token.id for token in draft.added_tokens + target.added_tokens}
     for number in sorted((own.keys() | wanted.keys()) - added):
         if own.get(number) != wanted.get(number):

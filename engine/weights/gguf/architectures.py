@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from chairlift.engine.model.families.fields import Fields, require
 from chairlift.engine.weights.gguf import tensor_names
-from chairlift.engine.weights.gguf.header import Header
+from chairlift.engine.weights.gguf.header import Header, Metadata
 from chairlift.engine.weights.gguf.tensors import StoredTensor
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -30,23 +30,41 @@ OPTIONAL_KEYS = {
     "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "final_logit_softcapping": "final_logit_softcapping",
 }
+# `rope.scaling.yarn_attn_factor` is left out, as llama.cpp leaves it out. The converter copies it from a field of
+# config.json, `attn_factor`, that transformers does not read either.
 ROPE_KEYS = {
     "rope_theta": "rope.freq_base",
-    "factor": "rope.scaling.factor",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "rope.scaling.yarn_truncate",
     "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
     "llama_4_scaling_beta": "attention.temperature_scale",
 }
+# llama.cpp reads these keys for our architectures, and we cannot honour them. Each is given with the values at which
+# it has no effect.
+UNSUPPORTED_KEYS = {
+    "attention.causal": (True,),
+    "classifier_free_guidance": (False,),
+    "decision.labels": (),
+    "expert_group_count": (0, 1),
+    "realtime_delay_tokens": (0,),
+    "rope.scaling.attn_factor": (1,),
+    "rope.section_order": ("tyxz",),
+}
+# If the file has a key on the left, we need it to equal the key on the right.
+EQUAL_KEYS = {
+    "attention.value_length": "attention.key_length",
+    "attention.value_length_swa": "attention.key_length_swa",
+    "embedding_length_out": "embedding_length",
+    "rope.dimension_count_swa": "attention.key_length_swa",
+}
 
 
 def describe_decoder(header: Header) -> Fields:
     """What all architectures have. The header's keys come without the architecture's name in front."""
     keys, tensors = header
-    require("attention.causal", keys.get("attention.causal", True), (True,))
+    refuse_unsupported_keys(keys)
     layers = keys["block_count"] - keys.get("nextn_predict_layers", 0)  # Draft heads count as blocks.
     for index in range(layers):
         if f"blk.{index}.attn_norm.weight" not in tensors:
@@ -66,12 +84,20 @@ def describe_decoder(header: Header) -> Fields:
     }
 
 
+def refuse_unsupported_keys(keys: Metadata) -> None:
+    supported = UNSUPPORTED_KEYS | {key: (keys[other],) for key, other in EQUAL_KEYS.items() if other in keys}
+    for key, values in supported.items():
+        if key in keys:
+            require(key, keys[key], values)
+
+
 def describe_rope(header: Header, head_size: int) -> Fields:
     keys, tensors = header
     rope = {name: keys[key] for name, key in ROPE_KEYS.items() if key in keys}
+    rope["factor"] = keys.get("rope.scaling.factor", keys.get("rope.scale_linear")) or 1.0  # Zero means no scaling.
     if not all(map(math.isfinite, rope.values())):
         raise ValueError("a number of its RoPE is not finite")
-    scaling = keys.get("rope.scaling.type", "linear" if "factor" in rope else "none")
+    scaling = keys.get("rope.scaling.type", "none" if rope["factor"] == 1 else "linear")
     rope["rope_type"] = "default" if scaling == "none" else scaling
     rope["partial_rotary_factor"] = keys.get("rope.dimension_count", head_size) / head_size
     if "mscale_all_dim" in rope:
@@ -113,6 +139,8 @@ def describe_qwen3_moe(header: Header) -> Fields:
 def describe_qwen3_5(header: Header) -> Fields:
     keys, tensors = header
     fields = describe_decoder(header)
+    # A text token has its position in the first three sections of RoPE, and zero in the fourth.
+    require("fourth of rope.dimension_sections", sum(keys.get("rope.dimension_sections", [])[3:]), (0,))
     is_recurrent = [f"blk.{index}.ssm_a" in tensors for index in range(fields["num_hidden_layers"])]
     return fields | {
         "model_type": "qwen3_5_moe" if "num_experts" in fields else "qwen3_5",
@@ -174,7 +202,12 @@ def as_proportional(rope: Fields) -> Fields:
 
 def describe_gpt_oss(header: Header) -> Fields:
     """Its first files do not say that YaRN's ramp is not truncated."""
+    keys = header.metadata
     fields = describe_decoder(header)
+    rope_theta = keys.get("rope.freq_base")
+    require("rope.freq_base_swa", keys.get("rope.freq_base_swa", rope_theta), (rope_theta,))
+    alternating = [index % 2 == 0 for index in range(keys["block_count"])]
+    require("attention.sliding_window_pattern", keys.get("attention.sliding_window_pattern", 2), (2, alternating))
     return fields | {
         "model_type": "gpt_oss",
         "num_local_experts": fields["num_experts"],

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
-from chairlift.engine.model.families import read_config
-from chairlift.engine.model.families.fields import Fields, explain_config_errors
+from chairlift.engine.model.families import POOLING_FAMILIES, read_config
+from chairlift.engine.model.families.fields import Fields, explain_config_errors, require
 from chairlift.engine.weights.gguf.architectures import ARCHITECTURES, ROPE_DIVISORS
-from chairlift.engine.weights.gguf.header import Header, Metadata, damaged
+from chairlift.engine.weights.gguf.header import Header, Metadata
 from chairlift.engine.weights.gguf.tensors import StoredWeights
+from chairlift.engine.weights.pooling_config import Pooling
 
-MAX_CONTEXT = 1 << 24  # RoPE's table has a row for each position, and past this float32 cannot tell them apart.
 BLOCK = re.compile(r"blk\.(\d+)\.")
 # From the names in `generation_config.json`.
 SAMPLING_KEYS = {
@@ -23,7 +23,11 @@ SAMPLING_KEYS = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
     "suppress_tokens": "tokenizer.ggml.suppress_tokens",
+    "mirostat": "general.sampling.mirostat",
+    "xtc_probability": "general.sampling.xtc_probability",
 }
+# By the number in `pooling_type`.
+POOLING_TYPES = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 # By `general.type`.
 OTHER_CONTENTS = {
     "adapter": "a LoRA adapter",
@@ -40,8 +44,6 @@ def read_model_config(path: Path, header: Header) -> ModelConfig:
             config = read_config(ARCHITECTURES[architecture].describe(Header(keys, header.tensors)))
     except StartError as error:
         raise StartError(str(error).replace("config.json", f"The metadata of {path}")) from None
-    if config.context > MAX_CONTEXT:
-        raise damaged(path, f"it claims a context of {config.context:,} tokens")
     return replace(config, norm_offset=0.0)  # The converter has added it to the weights.
 
 
@@ -60,6 +62,23 @@ def check_contents(path: Path, header: Header) -> str:
     if any(".hadamard." in key for key in metadata):  # Nothing else shows that such weights need rotated inputs.
         raise StartError(f"{path} has weights with a Hadamard transform, which is not supported.")
     return architecture
+
+
+def read_gguf_pooling(path: Path, metadata: Metadata, config: ModelConfig) -> Pooling | None:
+    """None for a model that generates. Embeddings are normalised, as those of llama.cpp's server are."""
+    number = metadata.get(f"{metadata['general.architecture']}.pooling_type", 0)
+    if number in (0, -1):
+        return None
+    pooling_type = POOLING_TYPES.get(number, number) if isinstance(number, int) else number
+    if pooling_type == "rank":
+        raise StartError(
+            f"{path} is a reranker (its pooling_type is rank). Rerankers are served only from safetensors."
+        )
+    require("pooling_type", pooling_type, ("last",))
+    require("family, as an embedder", config.family, POOLING_FAMILIES)
+    return Pooling(
+        task="embed", mode="lasttoken", max_length=config.context, prompt="", lower_case=False, normalise=True
+    )
 
 
 def list_weights(header: Header, config: ModelConfig) -> StoredWeights:

@@ -12,7 +12,9 @@ from safetensors.torch import load_file, save_file
 from chairlift import StartError
 from chairlift.engine.model.families import read_config
 from chairlift.engine.weights.checkpoint import read_checkpoint
-from tests.support.checkpoints import END, errors, load_reference, round_to_fp8, save_tokenizer
+from chairlift.engine.weights.safetensors_check import check_safetensors
+from tests.support.adapters import add_adapter
+from tests.support.checkpoints import END, edit_json, errors, load_reference, round_to_fp8, save_tokenizer
 from tests.support.engines import LocalEngine, random_prompt
 
 # Each has the keys and the kinds of values of a much-used checkpoint, at small sizes.
@@ -159,6 +161,7 @@ def worst_error(folder, reference):
 def test_a_checkpoint_in_its_published_form_matches_transformers_and_ends_its_turn(name, tmp_path):
     assert worst_error(save_as_published(name, tmp_path), load_reference(tmp_path)) < 0.05
     assert END in read_checkpoint(tmp_path).eos_token_ids
+    check_safetensors(read_checkpoint(tmp_path))
 
 
 def test_ministral_3_loads_in_fp8_from_its_shards_beside_mistrals_own_file(tmp_path):
@@ -219,3 +222,50 @@ def test_a_type_of_layer_that_the_family_does_not_have_is_refused():
     sliding = QWEN3_5 | {"layer_types": ["sliding_attention"] * 4}
     with pytest.raises(StartError, match="layer type, sliding_attention"):
         read_config(PUBLISHED["qwen3.5"] | {"text_config": sliding})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"is_causal": False},
+        {"use_bidirectional_attention": True},
+        {"per_layer_config": {"1": {"sliding_window": 4}}},
+        {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}},
+        {"num_hidden_layers": 10**9},
+        {"num_hidden_layers": 1e9},
+        {"max_position_embeddings": 10**10},
+        {"rms_norm_eps": -1},
+        {"rms_norm_eps": float("nan")},
+        {"rope_theta": float("inf")},
+    ],
+    ids=str,
+)
+def test_a_field_that_we_cannot_honour_or_that_is_out_of_range_is_refused_by_name(fields):
+    with pytest.raises(StartError, match=next(iter(fields))):
+        read_config(PUBLISHED["qwen3"] | fields)
+
+
+def test_an_original_context_outside_the_rope_parameters_wins_as_in_transformers(tmp_path):
+    edit_json(save_as_published("llama-3.2", tmp_path) / "config.json", original_max_position_embeddings=16)
+    assert worst_error(tmp_path, load_reference(tmp_path)) < 0.05
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mistral-small-3.1",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("qwen3.5-moe", "gemma-4-e2b", "gemma-4-26b", "gemma-4-12b")
+        ),
+    ],
+)
+def test_an_all_linear_adapter_of_a_model_with_a_vision_tower_matches_peft_on_text(name, tmp_path):
+    base = save_as_published(name, tmp_path)
+    whole_model = transformers.AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32)
+    adapted = add_adapter(whole_model, target_modules="all-linear").eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    prompt = random_prompt(40)
+    engine = LocalEngine(base, dtype="float32", enable_lora=True, max_lora_rank=16)
+    (answer,) = engine.finish(engine.add(prompt, adapter=tmp_path / "adapter"))
+    assert max(errors(adapted, prompt, answer.tokens, answer.logprobs)) < 0.05

@@ -1,0 +1,102 @@
+"""Checks a checkpoint's safetensors files by their headers alone, without torch.
+
+This finds a file that is cut short, and weights that belong to another model than the config's. The loader checks the
+rest, such as each quantized matrix's scales.
+"""
+
+import re
+from pathlib import Path
+
+import msgspec
+from msgspec import Raw, Struct
+
+from chairlift.engine.errors import StartError
+from chairlift.engine.model.families import FAMILIES
+from chairlift.engine.model.families.family import NESTING, NOT_TEXT_MODEL
+from chairlift.engine.weights.checkpoint import Checkpoint
+
+UNNEEDED = re.compile(
+    r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"  # These are computed from the config.
+    r"|.*embeddings\.(position|token_type)_ids"  # So are these.
+    # For quantizing activations and the KV cache, which need no scale here.
+    r"|.*[._](input|output|activation|q|k|v|kv)_(scale|global_scale|zero_point)|.*_proj\.[kv]_bias"
+)
+DTYPES = ("BF16", "F16", "F32", "F8_E4M3", "I8", "U8", "I32", "I64")
+LENGTH_BYTES = 8  # A file begins with the length of its header.
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+
+
+class TensorEntry(Struct):
+    dtype: str
+    shape: list[int]
+    data_offsets: tuple[int, int]  # Its start and its end, counted from the end of the header.
+
+
+def needs_more_bytes(start: bytes) -> bool:
+    """Whether the header goes on past this start of a file."""
+    header_bytes = int.from_bytes(start[:LENGTH_BYTES], "little")
+    return len(start) < LENGTH_BYTES + header_bytes and header_bytes <= MAX_HEADER_BYTES
+
+
+def text_model_name(key: str) -> str | None:
+    """A stored tensor's name without the nesting of a multimodal model. None if serving text does not need it."""
+    name = NESTING.sub("model.", key).replace("model.lm_head.", "lm_head.")
+    return None if NOT_TEXT_MODEL.match(name) or UNNEEDED.fullmatch(name) else name
+
+
+def check_safetensors(checkpoint: Checkpoint) -> None:
+    config = checkpoint.config
+    family = FAMILIES[config.family]
+    shapes: dict[str, list[int]] = {}
+    for file in checkpoint.weight_files:
+        shapes |= read_shapes(Path(checkpoint.folder, file))
+    # A model that was saved without a head, as embedders are, has no prefix before its names. So no name keeps it.
+    shapes = {name.removeprefix(family.prefix): shape for name, shape in shapes.items()}
+
+    # Norms are never quantized, so their names and shapes are the same in every format.
+    norm = "attention_norm" if config.encoder else "mixer_norm"
+    for index in range(len(config.layers)):
+        name = family.stored_name(f"layers.{index}.{norm}.weight")
+        shape = shapes.get(name.removeprefix(family.prefix))
+        if shape is None:
+            raise StartError(f"The checkpoint lacks the tensor {name}.")
+        if shape != [config.hidden_size]:
+            raise StartError(f"The tensor {name} has shape {shape}; the config implies {[config.hidden_size]}.")
+
+    # A quantized matrix's tensors have the name of the plain one, with an ending.
+    modules = [
+        re.escape(name.removeprefix(family.prefix)).replace(r"\*", r"\d+") for name in family.tensor_names.values()
+    ]
+    known = re.compile(rf"({'|'.join(modules)}|score)([._]|$)")
+    if unused := next((name for name in shapes if not known.match(name)), None):
+        raise StartError(f"The checkpoint has tensors that this architecture does not use, such as {unused}.")
+
+
+def read_shapes(path: Path) -> dict[str, list[int]]:
+    """Of the text model's tensors."""
+    try:
+        entries = read_entries(path)
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        raise StartError(f"Cannot read {path}: {error}") from None
+    shapes = {}
+    for key, entry in entries.items():
+        if name := text_model_name(key):
+            if entry.dtype not in DTYPES:
+                raise StartError(f"The tensor {name} is stored as {entry.dtype}, which is not supported.")
+            shapes[name] = entry.shape
+    return shapes
+
+
+def read_entries(path: Path) -> dict[str, TensorEntry]:
+    """The library maps a file, and a mapped file that is cut short meanwhile would kill the process. So we read it."""
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(LENGTH_BYTES), "little")
+        if header_bytes > MAX_HEADER_BYTES:
+            raise ValueError("it is not a safetensors file.")
+        header = msgspec.json.decode(file.read(header_bytes), type=dict[str, Raw])
+    header.pop("__metadata__", None)
+    entries = {key: msgspec.json.decode(raw, type=TensorEntry) for key, raw in header.items()}
+    expected = LENGTH_BYTES + header_bytes + max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    if (size := path.stat().st_size) != expected:
+        raise ValueError(f"it has {size:,} bytes, and its header implies {expected:,}.")
+    return entries
