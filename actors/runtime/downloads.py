@@ -1,58 +1,32 @@
 """Finds a model's folder or GGUF file: the one given, or its download from Hugging Face.
 
-`snapshot_download` does the fetching, with its threads, retries, locks and cache. This file only chooses the commit and
-the files, and remembers that a download is complete. `huggingface_hub` is slow to import, so a local model avoids it.
+This file chooses the commit and the files, and refuses a model before its weights are fetched. `hub.py` does the rest.
 """
 
 import asyncio
 import contextlib
-import glob
-import json
-import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple, TypeVar
-from urllib.parse import quote
+from typing import TypeVar
 
-from chairlift.engine.errors import StartError, first_line
-from chairlift.engine.model.families import read_config
-from chairlift.engine.weights.adapters import ADAPTER_FILES
+from chairlift.actors.runtime import hub
+from chairlift.actors.runtime.download_check import check_before_download
+from chairlift.engine.errors import StartError
+from chairlift.engine.weights.adapters import ADAPTER_CONFIG, ADAPTER_FILES, adapter_is_no_model
 from chairlift.engine.weights.checkpoint import WEIGHT_INDEX, WEIGHTS, weight_files
-from chairlift.engine.weights.checkpoint_formats import SETTINGS_FILES, choose_reader
-from chairlift.engine.weights.gguf.files import SUFFIX, UNSUPPORTED_TAG, find_tag, models_by_tag, part_names
-from chairlift.engine.weights.pooling_config import read_pooling
-from chairlift.engine.weights.text_files import read_json
+from chairlift.engine.weights.gguf.files import SUFFIX, find_tag, list_tags, part_names
 
-# What is fetched besides the weights, if the repository has it. The folder of the first is the model's folder.
-METADATA_FILES = (
-    "config.json",
-    "generation_config.json",
-    *SETTINGS_FILES,
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
-)
-SENTENCE_TRANSFORMERS_FILE = re.compile(
-    r"(modules|sentence_bert_config|config_sentence_transformers|\d+_\w+/config)\.json"
-)
-RECEIPT_FORMAT = 2  # Raise it when more kinds of files are fetched, so that earlier downloads get them too.
-LISTING_TIMEOUT_SECONDS = 20
+# What is fetched before the weights: the configs, the tokenizer and the templates, and those of sentence-transformers'
+# modules. The excepted files are large, and only hold the vocabulary again.
+SMALL_FILE = re.compile(r"(?!(tekken|vocab)\.json)(\d+_\w+/|additional_chat_templates/)?[^/]+\.(json|jinja)")
 HUB_NAME = re.compile(r"(?P<repository>([\w.-]+/)?[\w.-]+)(:(?P<tag>[^:\s]+))?", re.ASCII)
 HUB_ADDRESS = re.compile(r"(https?://)?(huggingface|hf)\.co/(?P<name>[^/]+/[^/?]+)")
 WAYS_TO_NAME = "Give a folder, a .gguf file, or a Hugging Face name: ORG/NAME, or for GGUF, ORG/NAME:Q4_K_M."
 
 Found = TypeVar("Found")
-
-
-class Listing(NamedTuple):
-    commit: str | None
-    files: set[str]
 
 
 async def find_model_in_background(model: str, revision: str | None) -> Path:
@@ -86,32 +60,44 @@ def find_local(model: str) -> Path | None:
     return None
 
 
+@contextlib.contextmanager
+def explain_cache_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartError(f"Cannot use the cache of downloads: {error}. Choose a folder with --download-dir.") from None
+
+
+@explain_cache_errors()
 def find_model(model: str, revision: str | None) -> Path:
     if path := find_local(model):
         return path
     repository, tag = parse_hub_name(model)
-    if tag:
-        return read_receipt(f"{repository}:{tag.upper()}", revision) or download_gguf(repository, tag, revision)
-    config_file = read_receipt(repository, revision)
-    if not config_file:
-        return download(repository, revision)
-    folder = config_file.parent
-    if read_json(receipt_path(repository, revision)).get("format", 1) < RECEIPT_FORMAT:
-        with contextlib.suppress(StartError):  # Without a connection, it is served as before.
-            commit = folder.name
-            return download_listed(repository, revision, list_repository(repository, commit))
-    return folder
+    receipt = hub.Receipt(repository, revision, kind=tag or "model")
+    if path := receipt.read():
+        return path
+    try:
+        listing = hub.list_repository(repository, revision)
+    except StartError:
+        if path := find_in_cache(repository, revision, tag):
+            return path
+        raise
+    if not tag and has_safetensors_model(listing.files):
+        return download_folder(listing, receipt)
+    return download_gguf(listing, tag, receipt)
 
 
+@explain_cache_errors()
 def find_adapter(adapter: str) -> Path:
     """The folder of a PEFT adapter."""
     if path := find_local(adapter):
         return path
     parse_hub_name(adapter)  # Refuses a path that does not exist.
-    if config_file := read_receipt(f"{adapter}:adapter", revision=None):
-        return config_file.parent
-    folder = fetch(adapter, commit=None, names=list(ADAPTER_FILES))
-    write_receipt(f"{adapter}:adapter", revision=None, files=[folder / name for name in ADAPTER_FILES])
+    receipt = hub.Receipt(adapter, revision=None, kind="adapter")
+    if folder := receipt.read():
+        return folder
+    folder = hub.fetch(adapter, commit=None, names=ADAPTER_FILES)
+    receipt.write(folder, [folder / name for name in ADAPTER_FILES])
     return folder
 
 
@@ -132,131 +118,50 @@ def parse_hub_name(model: str) -> tuple[str, str | None]:
     return name["repository"], name["tag"]
 
 
-def download(model: str, revision: str | None) -> Path:
-    try:
-        listing = list_repository(model, revision)
-    except StartError:
-        # Without a connection, use what another program has downloaded. Starting checks that it is complete.
-        folder = cached_folder(model, revision)
-        if folder and (folder / "config.json").exists():
+def has_safetensors_model(names: Collection[str]) -> bool:
+    return "config.json" in names and (WEIGHTS in names or WEIGHT_INDEX in names)
+
+
+def find_in_cache(repository: str, revision: str | None, tag: str | None) -> Path | None:
+    """Without a connection, a download that has no receipt is used. Starting checks that it is complete."""
+    for folder in hub.cached_folders(repository, revision):
+        names = {str(path.relative_to(folder)) for path in folder.rglob("*")}
+        if not tag and has_safetensors_model(names):
             return folder
-        raise
-    return download_listed(model, revision, listing)
+        if name := find_tag(tag, names):
+            return folder / name
+    return None
 
 
-def download_listed(model: str, revision: str | None, listing: Listing) -> Path:
-    commit, offered = listing
-    if "config.json" not in offered or not offered & {WEIGHTS, WEIGHT_INDEX}:
-        if tags := models_by_tag(offered):
-            raise StartError(f"{model} has only GGUF models. Choose one as {model}:TAG, from: {', '.join(tags)}.")
-        raise StartError(f"{model} has neither a config.json with safetensors weights, nor a GGUF model.")
-    metadata = [name for name in METADATA_FILES if name in offered]
-    metadata += sorted(filter(SENTENCE_TRANSFORMERS_FILE.fullmatch, offered))
-    if WEIGHTS not in offered:  # An index beside that file would be stale.
-        metadata.append(WEIGHT_INDEX)
-
-    # Both fetches name the commit that was listed, whatever happens to the repository meanwhile.
-    folder = fetch(model, commit, metadata)
-    refuse_if_unsupported(folder)
-    weights = [WEIGHTS] if WEIGHTS in offered else weight_files(folder)
-    fetch(model, commit, weights)
-    write_receipt(model, revision, [folder / name for name in (*metadata, *weights)])
+def download_folder(listing: hub.Listing, receipt: hub.Receipt) -> Path:
+    small_files = sorted(filter(SMALL_FILE.fullmatch, listing.files))
+    folder = listing.fetch(small_files)
+    weights = [WEIGHTS] if WEIGHTS in listing.files else weight_files(folder)
+    check_before_download(listing, small_files, weights)
+    listing.fetch(weights)
+    receipt.write(folder, [folder / name for name in small_files + weights])
     return folder
 
 
-def download_gguf(repository: str, tag: str, revision: str | None) -> Path:
-    if UNSUPPORTED_TAG.match(tag):
-        raise StartError(f"{tag} has weights of fewer than 4 bits, which are not supported. Choose Q4_K_M or larger.")
-    try:
-        commit, offered = list_repository(repository, revision)
-    except StartError:
-        folder = cached_folder(repository, revision)
-        if folder and (name := find_tag(tag, {str(path.relative_to(folder)) for path in folder.rglob("*")})):
-            return folder / name
-        raise
-
-    name = find_tag(tag, offered)
+def download_gguf(listing: hub.Listing, tag: str | None, receipt: hub.Receipt) -> Path:
+    name = find_tag(tag, listing.files)
     if not name:
-        tags = ", ".join(models_by_tag(offered))
-        advice = f"Its tags are: {tags}." if tags else "It has no GGUF files, so leave out the tag."
-        raise StartError(f"{repository} has no GGUF model {tag}. {advice}")
-    folder = fetch(repository, commit, part_names(name))
-    write_receipt(f"{repository}:{tag.upper()}", revision, [folder / part for part in part_names(name)])
+        raise nothing_to_serve(listing, tag)
+    parts = part_names(name)
+    check_before_download(listing, small_files=[], weights=parts)
+    folder = listing.fetch(parts)
+    receipt.write(folder / name, [folder / part for part in parts])
     return folder / name
 
 
-def list_repository(repository: str, revision: str | None) -> Listing:
-    import huggingface_hub
-
-    try:
-        info = huggingface_hub.model_info(repository, revision=revision, timeout=LISTING_TIMEOUT_SECONDS)
-    except Exception as error:  # Which ones its HTTP library raises differs between versions.
-        raise download_error(repository, error) from None
-    return Listing(info.sha, {file.rfilename for file in info.siblings or ()})
-
-
-def cached_folder(repository: str, revision: str | None) -> Path | None:
-    """Where the hub's cache keeps the files of this revision that have been downloaded."""
-    import huggingface_hub
-
-    try:
-        folder = huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=[], local_files_only=True
-        )
-    except (OSError, ValueError):
-        return None
-    return Path(str(folder))
-
-
-def fetch(model: str, commit: str | None, names: list[str]) -> Path:
-    import huggingface_hub
-
-    patterns = [glob.escape(name) for name in names]
-    try:
-        return Path(str(huggingface_hub.snapshot_download(model, revision=commit, allow_patterns=patterns)))
-    except Exception as error:
-        raise download_error(model, error) from None
-
-
-def refuse_if_unsupported(folder: Path) -> None:
-    """So that gigabytes of weights are not fetched in vain."""
-    config_json = read_json(folder / "config.json")
-    read_pooling(folder, config_json, read_config(config_json))
-    choose_reader(config_json, folder)
-
-
-def download_error(model: str, error: Exception) -> StartError:
-    response = getattr(error, "response", None)
-    if getattr(response, "status_code", None) in (401, 403, 404):
-        advice = "Check its name and revision. A gated or private model also needs `hf auth login`."
-        return StartError(f"{model} is not a folder, and Hugging Face does not offer it. {advice}")
-    return StartError(f"{model} is not a folder, and cannot be downloaded: {first_line(error)}")
-
-
-def receipt_path(model: str, revision: str | None) -> Path:
-    """A receipt lists the files of a finished download, so that a later start needs no server.
-
-    The hub's own cache cannot do that in every version that we support: it does not tell an optional file that was
-    never fetched, such as a chat template, from one that the repository does not have.
-    """
-    from huggingface_hub import constants
-
-    return Path(constants.HF_ASSETS_CACHE, "chairlift", quote(f"{model}@{revision or 'main'}", safe=""))
-
-
-def read_receipt(model: str, revision: str | None) -> Path | None:
-    """The first of the files, if all are still there, and all are from one commit."""
-    files = [Path(name) for name in read_json(receipt_path(model, revision)).get("files") or ()]
-    if not files:
-        return None
-    folder = files[0].parent
-    return files[0] if all(file.exists() and file.is_relative_to(folder) for file in files) else None
-
-
-def write_receipt(model: str, revision: str | None, files: list[Path]) -> None:
-    """By a rename, so that an engine that starts at the same time never reads half of it."""
-    path = receipt_path(model, revision)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f"{path.name}.{os.getpid()}")
-    unfinished.write_text(json.dumps({"format": RECEIPT_FORMAT, "files": [str(file) for file in files]}))
-    unfinished.replace(path)
+def nothing_to_serve(listing: hub.Listing, tag: str | None) -> StartError:
+    repository = listing.repository
+    tags = ", ".join(list_tags(listing.files))
+    if tag:
+        advice = f"Its tags are: {tags}." if tags else "It has no GGUF files, so leave out the tag."
+        return StartError(f"{repository} has no GGUF model {tag}. {advice}")
+    if ADAPTER_CONFIG in listing.files:
+        return adapter_is_no_model(repository, listing.fetch([ADAPTER_CONFIG]))
+    if tags:
+        return StartError(f"{repository} has only GGUF models. Choose one as {repository}:TAG, from: {tags}.")
+    return StartError(f"{repository} has neither a config.json with safetensors weights, nor a GGUF model.")

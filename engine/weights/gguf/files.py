@@ -1,7 +1,6 @@
 """Which files make up a GGUF model. Their names tell its quantization, and the parts into which it is split."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
@@ -10,41 +9,54 @@ from chairlift.engine.weights.gguf.header import Header, damaged, read_header
 
 SUFFIX = ".gguf"
 PART = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf$")
-# The encoders of images and sound, draft heads and calibration data lie beside a model, and are none themselves.
-COMPANION = re.compile(r"mmproj|^mtp-|^imatrix", re.IGNORECASE)
+# The encoders of images and sound, draft models and calibration data lie beside a model. llama.cpp knows them by these
+# words. Their case matters, since a model that includes its draft head is often named "...-MTP-...".
+COMPANION = re.compile(r"(?i:mmproj)|imatrix|(mtp|dflash|eagle3|dspark)-")
+DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 QUANTIZATION = r"[IT]?Q\d(?:_[A-Z\d]{1,3})+|BF16|FP?16|FP?32|[A-Z]{2}FP4(?:_MOE)?"
 TAG = re.compile(rf"(?<![A-Z\d])(?:UD-)?(?:{QUANTIZATION})(?![A-Z\d])", re.IGNORECASE)
-UNSUPPORTED_TAG = re.compile(r"(UD-)?[IT]?Q[123]_", re.IGNORECASE)
 
 
 def list_models(names: Iterable[str]) -> list[str]:
-    """The first file of each model. A model that is there both whole and split counts once."""
-    models = {}
+    """The first file of each model. A model that is there both whole and split counts once.
+
+    Some publishers put "imatrix" in the name of every model. If all the files look like companions, all are listed.
+    """
+    first_files: dict[str, str] = {}
     for name in sorted(names):
         part = PART.search(name)
-        is_first = not part or int(part["number"]) == 1
-        if name.endswith(SUFFIX) and is_first and not COMPANION.search(PurePosixPath(name).name):
-            models[PART.sub(SUFFIX, name)] = name
-    return list(models.values())
+        if name.endswith(SUFFIX) and (not part or int(part["number"]) == 1):
+            first_files.setdefault(PART.sub(SUFFIX, name), name)
+    models = [name for name in first_files.values() if not COMPANION.search(PurePosixPath(name).name)]
+    return models or list(first_files.values())
 
 
-def models_by_tag(names: Iterable[str]) -> dict[str, str]:
-    """A model's tag is its quantization. If it names none, or the same as another model, its tag is its file's name."""
-    candidates = defaultdict(list)
+def find_tag(tag: str | None, names: Collection[str]) -> str | None:
+    """The first file of the model that llama.cpp picks: the first whose name has the tag as a word, in any case.
+
+    Unlike llama.cpp, we also take a file's whole name, and a tag that follows an underscore. Without a tag, and with
+    none of the default tags on offer, we do not guess among several models.
+    """
+    models = list_models(names)
+    if not tag:
+        defaults = [find_tag(default, names) for default in DEFAULT_TAGS]
+        return next(filter(None, defaults), models[0] if len(models) == 1 else None)
+    if tag.endswith(SUFFIX) and tag in names:
+        return tag
+    for word_start in (r"(^|[-./])", "_"):
+        for name in models:
+            if re.search(rf"{word_start}{re.escape(tag)}[.-]", name, re.IGNORECASE):
+                return name
+    return None
+
+
+def list_tags(names: Collection[str]) -> list[str]:
+    """For each model, a tag that picks it: its quantization, or else its file's name."""
+    tags = []
     for name in list_models(names):
         found = TAG.findall(name)
-        candidates[found[-1].upper() if found else name].append(name)
-    models: dict[str, str] = {}
-    for tag, files in candidates.items():
-        models |= {tag: files[0]} if len(files) == 1 else {name: name for name in files}
-    return models
-
-
-def find_tag(tag: str, names: Collection[str]) -> str | None:
-    """The first file of the model with this tag, in any case. A file's own name also counts as a tag."""
-    if tag in list_models(names):
-        return tag
-    return models_by_tag(names).get(tag.upper())
+        tags.append(found[-1].upper() if found and find_tag(found[-1], names) == name else name)
+    return tags
 
 
 def part_names(name: str) -> list[str]:

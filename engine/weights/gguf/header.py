@@ -4,10 +4,10 @@ The `gguf` package's reader makes NumPy arrays of every string, which for a voca
 500 MB. It also believes any count that a damaged file gives it.
 """
 
-import mmap
+import io
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from msgspec.structs import replace
 
@@ -41,10 +41,8 @@ def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
             check_magic(path, file.read(len(LFS_POINTER)))
-            size = path.stat().st_size
-            with mmap.mmap(file.fileno(), min(size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data:
-                header = HeaderParser(path, data).parse()
-        check_layout(header.tensors, size)
+            header = HeaderParser(path, file).parse()
+        check_layout(header.tensors, path.stat().st_size)
     except OSError as error:
         raise StartError(f"Cannot read {path}: {error.strerror}.") from None
     except struct.error:
@@ -54,6 +52,15 @@ def read_header(path: Path) -> Header:
     except ValueError as error:
         raise damaged(path, error) from None
     return header
+
+
+def needs_more_bytes(start: bytes) -> bool:
+    """Whether the header goes on past this start of a file. `read_header` finds any other fault."""
+    try:
+        HeaderParser(Path(), io.BytesIO(start)).parse()
+    except (struct.error, ValueError, StartError) as error:
+        return isinstance(error, struct.error) and len(start) < MAX_HEADER_BYTES
+    return False
 
 
 def damaged(path: Path, problem: object) -> StartError:
@@ -78,12 +85,15 @@ def check_layout(tensors: dict[str, StoredTensor], file_size: int) -> None:
 
 
 class HeaderParser:
-    """Damage raises `ValueError`, or whatever `struct` raises past the end of the data."""
+    """Damage raises `ValueError`, and a header that does not end raises `struct.error`.
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    The file is read and not mapped, because a mapped file that is cut short meanwhile would kill the process.
+    """
+
+    def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path = path
-        self._data = data
-        self._position = len(MAGIC)
+        self._file = file
+        self._position = file.seek(len(MAGIC))
         self._values = 0
 
     def parse(self) -> Header:
@@ -159,17 +169,16 @@ class HeaderParser:
 
     def _strings(self, count: int) -> list[str]:
         """A vocabulary has up to a million, so the loop calls no methods of ours."""
-        data = self._data
-        size = len(data)
+        read = self._file.read
         end = self._position
         length_field = struct.Struct("<Q")
         strings = []
         for _ in range(count):
-            start = end + length_field.size
-            end = start + length_field.unpack_from(data, end)[0]
-            if end > size:
+            (length,) = length_field.unpack(read(length_field.size))
+            end += length_field.size + length
+            if end > MAX_HEADER_BYTES or len(text := read(length)) < length:
                 raise struct.error
-            strings.append(data[start:end].decode())
+            strings.append(text.decode())
         self._position = end
         return strings
 
@@ -179,6 +188,6 @@ class HeaderParser:
 
     def _numbers(self, code: str, count: int) -> tuple[Any, ...]:
         layout = struct.Struct(f"<{count}{code}")
-        numbers = layout.unpack_from(self._data, self._position)
+        numbers = layout.unpack(self._file.read(layout.size))
         self._position += layout.size
         return numbers

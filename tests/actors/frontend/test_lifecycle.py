@@ -102,10 +102,10 @@ def test_launch_raises_what_serve_would_print(tiny, tmp_path):
 
 
 def test_a_model_that_is_cached_is_found_without_asking_the_hub(real_client, monkeypatch):
-    from chairlift.actors.runtime import downloads as hub
+    from chairlift.actors.runtime import downloads, hub
 
-    monkeypatch.setattr(hub, "download", lambda *_: pytest.fail("it went online"))
-    assert (hub.find_model(DEFAULT_MODEL, None) / "model.safetensors").is_file()
+    monkeypatch.setattr(hub, "list_repository", lambda *_: pytest.fail("it went online"))
+    assert (downloads.find_model(DEFAULT_MODEL, None) / "model.safetensors").is_file()
 
 
 def test_an_engine_ends_with_a_launcher_that_had_sigint_blocked(tiny):

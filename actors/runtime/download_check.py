@@ -1,0 +1,83 @@
+"""Refuses a repository's model before its weights are downloaded.
+
+The checks are those that a local model gets. They run on a temporary copy of the model in which each weight file is
+sparse: it has its header and its full size, and holes in place of its tensors.
+"""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from chairlift.actors.runtime.hub import Listing, nearest_existing
+from chairlift.engine.errors import StartError
+from chairlift.engine.weights import safetensors_check
+from chairlift.engine.weights.checkpoint import read_checkpoint
+from chairlift.engine.weights.gguf import header as gguf_header
+from chairlift.engine.weights.gguf.architectures import ROPE_DIVISORS
+from chairlift.engine.weights.gguf.files import SUFFIX
+
+FIRST_READ_BYTES = 256 << 10  # This holds a safetensors header. A GGUF header takes more reads, each twice as large.
+
+
+def check_before_download(listing: Listing, small_files: list[str], weights: list[str]) -> None:
+    """The small files must have been fetched."""
+    for name in weights:
+        if name not in listing.files:
+            raise StartError(f"{listing.repository} has no {name}, which is a part of its weights.")
+    absent_sizes = {name: listing.size_of(name) for name in weights if not (listing.folder / name).exists()}
+    if not absent_sizes:
+        return
+    with tempfile.TemporaryDirectory(prefix="chairlift-") as temporary:
+        copy = Path(temporary)
+        for name in small_files + weights:
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            if name in absent_sizes:
+                (copy / name).touch()
+            else:
+                (copy / name).symlink_to(listing.folder / name)
+        try:
+            check_copy(listing, copy, weights, absent_sizes)
+        except StartError as error:
+            raise StartError(str(error).replace(temporary, listing.repository)) from None
+    check_disk_space(listing, sum(absent_sizes.values()))
+
+
+def check_copy(listing: Listing, copy: Path, weights: list[str], absent_sizes: dict[str, int]) -> None:
+    is_gguf = weights[0].endswith(SUFFIX)
+    checkpoint = None if is_gguf else read_checkpoint(copy)  # A folder's small files may decide without any header.
+    try:
+        for name, size in absent_sizes.items():
+            copy_header(listing, name, size, copy / name)
+    except OSError:  # The server sends no parts of files, or the temporary folder takes no sparse ones.
+        return
+    if checkpoint:
+        safetensors_check.check_safetensors(checkpoint)
+    else:
+        read_checkpoint(copy / weights[0])
+
+
+def copy_header(listing: Listing, name: str, size: int, path: Path) -> None:
+    is_gguf = name.endswith(SUFFIX)
+    needs_more_bytes = gguf_header.needs_more_bytes if is_gguf else safetensors_check.needs_more_bytes
+    start = b""
+    while len(start) < size and needs_more_bytes(start):
+        start += listing.read_range(name, len(start), min(max(len(start), FIRST_READ_BYTES), size - len(start)))
+    path.write_bytes(start)
+    os.truncate(path, size)
+    divisors = gguf_header.read_header(path).tensors.get(ROPE_DIVISORS) if is_gguf else None
+    if divisors:  # This one small tensor is a part of the model's config.
+        with path.open("r+b") as file:
+            file.seek(divisors.offset)
+            file.write(listing.read_range(name, divisors.offset, min(divisors.bytes, FIRST_READ_BYTES)))
+
+
+def check_disk_space(listing: Listing, needed: int) -> None:
+    cache = nearest_existing(listing.folder)
+    with contextlib.suppress(OSError):
+        begun = sum(path.stat().st_size for path in listing.folder.parent.with_name("blobs").glob("*.incomplete"))
+        disk = shutil.disk_usage(cache)
+        if disk.total and needed - begun > disk.free:  # Some network file systems report no size.
+            sizes = f"{needed / 1e9:,.1f} GB, and the disk of {cache} has {disk.free / 1e9:,.1f} GB free"
+            raise StartError(f"The weights of {listing.repository} take {sizes}. Choose another with --download-dir.")

@@ -1,0 +1,155 @@
+"""Lists and fetches the files of a Hugging Face repository, and remembers that a download is complete.
+
+`snapshot_download` does the fetching, with its threads, retries, locks and cache. `huggingface_hub` is slow to import,
+so it is imported where it is used, and a local model avoids it.
+"""
+
+import contextlib
+import glob
+import json
+import os
+from collections.abc import Iterable
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from chairlift.engine.errors import StartError, first_line
+from chairlift.engine.weights.text_files import read_json
+
+TIMEOUT_SECONDS = 20
+RECEIPTS = (
+    "chairlift-receipts-1"  # Raise the number when more kinds of files are fetched, so that old downloads get them.
+)
+
+
+class Listing(NamedTuple):
+    """Every read names the commit that was listed, whatever happens to the repository meanwhile."""
+
+    repository: str
+    commit: str
+    files: set[str]
+
+    @property
+    def folder(self) -> Path:
+        """Where the files that have been fetched lie."""
+        return cache_folder(self.repository) / "snapshots" / self.commit
+
+    def fetch(self, names: Iterable[str]) -> Path:
+        return fetch(self.repository, self.commit, names)
+
+    def size_of(self, name: str) -> int:
+        """A mirror's listing may have no sizes, so each file is asked for its own."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        try:
+            return get_hf_file_metadata(hf_hub_url(self.repository, name, revision=self.commit)).size or 0
+        except Exception as error:
+            raise download_error(self.repository, error) from None
+
+    def read_range(self, name: str, start: int, count: int) -> bytes:
+        """Raises `ConnectionError` if the server does not send just that part of the file."""
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url = hf_hub_url(self.repository, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+        options: dict[str, Any] = {"follow_redirects": True, "timeout": TIMEOUT_SECONDS}
+        try:
+            with get_session().stream("GET", url, headers=headers, **options) as response:
+                data = response.read() if response.status_code == HTTPStatus.PARTIAL_CONTENT else b""
+        except Exception as error:  # Which ones its HTTP library raises differs between versions.
+            raise ConnectionError(error) from None
+        if len(data) != count:
+            raise ConnectionError(response.status_code)
+        return bytes(data)
+
+
+def list_repository(repository: str, revision: str | None) -> Listing:
+    import huggingface_hub
+
+    try:
+        info = huggingface_hub.model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS)
+    except Exception as error:
+        raise download_error(repository, error) from None
+    files = {file.rfilename for file in info.siblings or ()}
+    if any(name.startswith("/") or ".." in name.split("/") for name in files):
+        raise StartError(f"{repository} lists a file that lies outside it.")
+    return Listing(repository, str(info.sha), files)
+
+
+def fetch(repository: str, commit: str | None, names: Iterable[str]) -> Path:
+    import huggingface_hub
+
+    if not is_writable(Path(huggingface_hub.constants.HF_XET_CACHE)):  # It is in HF_HOME, even with --download-dir.
+        os.environ.setdefault("HF_XET_CACHE", str(cache_folder(repository) / "xet"))
+    patterns = [glob.escape(name) for name in names]
+    try:
+        return Path(str(huggingface_hub.snapshot_download(repository, revision=commit, allow_patterns=patterns)))
+    except Exception as error:
+        raise download_error(repository, error) from None
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.lexists(each))
+
+
+def is_writable(folder: Path) -> bool:
+    """Or whether it could be made."""
+    existing = nearest_existing(folder)
+    return existing.is_dir() and os.access(existing, os.W_OK)
+
+
+def download_error(repository: str, error: Exception) -> StartError:
+    response = getattr(error, "response", None)
+    if getattr(response, "status_code", None) in (401, 403, 404):
+        advice = "Check its name and revision. A gated or private model also needs `hf auth login`."
+        return StartError(f"{repository} is not a folder, and Hugging Face does not offer it. {advice}")
+    advice = ". Choose another folder with --download-dir." if getattr(error, "filename", None) else ""
+    return StartError(f"{repository} is not a folder, and cannot be downloaded: {first_line(error)}{advice}")
+
+
+def cache_folder(repository: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--")).absolute()
+
+
+def cached_folders(repository: str, revision: str | None) -> list[Path]:
+    """The cache's folder for this revision. A download by commit leaves `main` unknown: then all, newest first."""
+    cache = cache_folder(repository)
+    reference = cache / "refs" / (revision or "main")
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    folders = [folder for folder in cache.glob("snapshots/*") if commit in (None, folder.name)]
+    return sorted(folders, key=lambda folder: folder.stat().st_mtime, reverse=True)
+
+
+class Receipt:
+    """Lists the files of a finished download, so that a later start needs no server.
+
+    The hub's own cache cannot do that in every version that we support: it does not tell an optional file that was
+    never fetched, such as a chat template, from one that the repository does not have.
+
+    A receipt lies in the cache and holds relative paths, so it follows --download-dir, and a cache that is moved.
+    """
+
+    def __init__(self, repository: str, revision: str | None, kind: str) -> None:
+        """`kind` tells apart the downloads from one repository, such as its GGUF models."""
+        self._cache = cache_folder(repository)
+        self._path = self._cache / RECEIPTS / quote(f"{kind.lower()}@{revision or 'main'}", safe="")
+
+    def read(self) -> Path | None:
+        """The folder or GGUF file that was downloaded, if all its files are still there."""
+        receipt = read_json(self._path)
+        if receipt and all((self._cache / name).exists() for name in receipt["files"]):
+            return self._cache / str(receipt["path"])
+        return None
+
+    def write(self, path: Path, files: list[Path]) -> None:
+        """By a rename, so that an engine that starts at the same time never reads half of the receipt."""
+        relative_path, *names = (os.path.relpath(each, self._cache) for each in (path, *files))
+        unfinished = self._path.with_name(f"{self._path.name}.{os.getpid()}")
+        with contextlib.suppress(OSError):  # A read-only cache may already hold the model. Each start then lists it.
+            self._path.parent.mkdir(exist_ok=True)
+            unfinished.write_text(json.dumps({"path": relative_path, "files": names}))
+            unfinished.replace(self._path)
