@@ -30,7 +30,7 @@ ToolCallParser = Literal[
     "hermes", "qwen3_xml", "qwen3_coder", "gemma4", "mistral", "functionary", "llama3_json", "openai"
 ]
 ReasoningParser = Literal["qwen3", "deepseek_r1", "gemma4", "mistral", "openai_gptoss", "none"]
-SamplingDefault = Literal["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
+SamplingDefault = Literal["max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
 PolicyName = Literal["fair", "fcfs", "static"]
 
 # These belong to the server, which outlives its engines, so a reload cannot change them.

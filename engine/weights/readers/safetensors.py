@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,22 +13,13 @@ from torch import Tensor
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.families import FAMILIES
-from chairlift.engine.model.families.family import NESTING
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.checkpoint_formats import Quantization
 from chairlift.engine.weights.readers.quantized import Tiling, find_order, words_for
+from chairlift.engine.weights.safetensors_check import text_model_name
 from chairlift.kernels.weight import Weight
 from chairlift.kernels.weight_format import WeightFormat
 
-SKIPPED = re.compile(
-    # Draft heads, and the encoders of images and sound.
-    r"(model\.)?(mtp|visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector)\..*"
-    r"|(model\.)?vision_embedder\..*"
-    r"|.*rotary_emb\.(inv_freq|cos_cached|sin_cached)"  # These are computed from the config.
-    r"|.*embeddings\.(position|token_type)_ids"  # So are these.
-    # For quantizing activations and the KV cache, which need no scale here.
-    r"|.*[._](input|output|activation|q|k|v|kv)_(scale|global_scale|zero_point)|.*_proj\.[kv]_bias"
-)
 REMAP_AFTER_BYTES = 32 << 20
 FLOAT8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -169,10 +159,10 @@ class Reader:
 
     def _index(self, path: Path) -> None:
         for key in self._open(path).keys():  # noqa: SIM118
-            stored_name = NESTING.sub("model.", key).replace("model.lm_head.", "lm_head.")
+            stored_name = text_model_name(key)
             if stored_name in self._locations:
                 raise StartError(f"The checkpoint has the tensor {stored_name} twice.")
-            if not SKIPPED.fullmatch(stored_name):
+            if stored_name:
                 self._locations[stored_name] = Location(path, key)
 
     def _header(self, stored_name: str) -> Any:
