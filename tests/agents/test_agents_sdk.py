@@ -3,19 +3,24 @@ import pytest
 from tests.support.scripted import MODEL, calling, thinking
 
 
-@pytest.mark.slow
-@pytest.mark.asyncio(loop_scope="module")  # The SDK keeps one pool of connections.
-@pytest.mark.parametrize("streamed", [False, True])
-async def test_the_agents_sdk_finishes_a_tool_task_on_its_defaults(model, monkeypatch, streamed):
+@pytest.fixture
+def agents(model, monkeypatch):
     import agents  # Slow to import.
-
-    @agents.function_tool
-    def weather(city: str) -> str:
-        return f"Snow in {city}"
 
     monkeypatch.setenv("OPENAI_BASE_URL", f"{model.url}/v1")
     monkeypatch.setenv("OPENAI_API_KEY", "none")
     agents.set_tracing_disabled(True)
+    return agents
+
+
+@pytest.mark.slow
+@pytest.mark.asyncio(loop_scope="module")  # The SDK keeps one pool of connections.
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_the_agents_sdk_finishes_a_tool_task_on_its_defaults(model, agents, streamed):
+    @agents.function_tool
+    def weather(city: str) -> str:
+        return f"Snow in {city}"
+
     agent = agents.Agent(name="Guide", instructions="Help.", model=MODEL.upper(), tools=[weather])
     model.will_say(thinking("Hm.") + calling("weather", city="Oslo"), "It snows.")
     if streamed:
@@ -32,16 +37,11 @@ async def test_the_agents_sdk_finishes_a_tool_task_on_its_defaults(model, monkey
 
 @pytest.mark.slow
 @pytest.mark.asyncio(loop_scope="module")
-async def test_the_agents_sdk_runs_its_shell_and_patch_tools(model, monkeypatch):
-    import agents
-
+async def test_the_agents_sdk_runs_its_shell_and_patch_tools(model, agents):
     class Editor:
         def update_file(self, operation):
             return agents.apply_diff("a\nb\n", operation.diff)
 
-    monkeypatch.setenv("OPENAI_BASE_URL", f"{model.url}/v1")
-    monkeypatch.setenv("OPENAI_API_KEY", "none")
-    agents.set_tracing_disabled(True)
     tools = [
         agents.ShellTool(executor=lambda request: f"Ran {request.data.action.commands}"),
         agents.LocalShellTool(executor=lambda request: f"Ran {request.data.action.command}"),

@@ -17,9 +17,10 @@ MAX_QUOTED_ARGUMENTS = 200  # Characters.
 
 
 def pair_results(turns: list[Turn], takes_lone_results: bool) -> list[Turn]:
-    """A lone result is one that answers no open call of the assistant's latest message.
+    """Each message of the assistant's is followed by the results of its calls, in their order.
 
-    It stays in its place. If the template would drop or refuse it there, it becomes a message of the user's.
+    A lone result answers none of those calls, and stays in its place. If the template would drop or refuse a lone
+    result, the result becomes a message of the user's.
     """
     paired: list[Turn] = []
     call_descriptions: dict[str, str] = {}  # By id.
@@ -61,13 +62,14 @@ def match_results(
     results: dict[int, Turn] = {}
 
     def match(call_keys: list[str], result_keys: dict[int, str | None]) -> None:
+        """Give each remaining result to the first call that has the same key and no result yet."""
         waiting: defaultdict[str | None, deque[int]] = defaultdict(deque)
         for index, key in enumerate(call_keys):
             if index not in results:
                 waiting[key].append(index)
-        for place, key in result_keys.items():
-            if place in remaining and waiting[key]:
-                results[waiting[key].popleft()] = remaining.pop(place)
+        for place, wanted in result_keys.items():
+            if place in remaining and waiting[wanted]:
+                results[waiting[wanted].popleft()] = remaining.pop(place)
 
     call_ids = [call.id for call in calls]
     result_ids = {place: turn.extras.get("tool_call_id") for place, turn in remaining.items() if turn.role == "tool"}
