@@ -1,5 +1,5 @@
 """`python -m chairlift`"""
 
-from chairlift.bin.main import main
+from chairlift_command import main
 
 main()
