@@ -13,7 +13,7 @@ from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
 
 
 def start(config: ActorConfig, log: Log) -> Actor:
-    vocabulary = Vocabulary(load_tokenizer(config.checkpoint.path))
+    vocabulary = Vocabulary(load_tokenizer(config.checkpoint.tokenizer_path))
     mark = marker_setter(config.work_marker, "detokenizer")
     return Actor(lambda mailbox: DetokenizerActor(mailbox, lambda replay: Detokenizer(replay, vocabulary, log, mark)))
 

@@ -22,7 +22,7 @@ Reply = Checked | PackedTokens | Failed
 def start(config: ActorConfig, log: Log) -> Actor:
     checkpoint = config.checkpoint
     encoder_type = PoolingPromptEncoder if checkpoint.pooling else PromptEncoder
-    encoder = encoder_type(checkpoint, load_tokenizer(checkpoint.path), config.settings)
+    encoder = encoder_type(checkpoint, load_tokenizer(checkpoint.tokenizer_path), config.settings)
     threads = ThreadPoolExecutor(THREADS)
     return Actor(lambda mailbox: TokenizerActor(mailbox, encoder, threads, checkpoint.eos_token_ids, log))
 

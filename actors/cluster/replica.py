@@ -62,9 +62,10 @@ class Replica:
             event = error.as_event(0)
         return msgspec.msgpack.encode([event])
 
-    def check_health(self) -> None:
-        """Ray calls this. The engine replaces its own actors, so Ray need only replace an engine that has exited."""
-        if psutil.Process(self._engine.pid).status() == psutil.STATUS_ZOMBIE:
+    async def check_health(self) -> None:
+        """Ray calls this. The engine replaces its own actors, so Ray need only replace an engine that has given up."""
+        has_exited = psutil.Process(self._engine.pid).status() == psutil.STATUS_ZOMBIE
+        if has_exited or (await self._client.health()).state == "failed":
             raise RuntimeError("The engine has stopped.")
 
     def _client_for(self, caller: Caller) -> AsyncClient:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import errno
 import gc
 import itertools
+import os
 import signal
 import sys
 from collections.abc import Callable, Coroutine
@@ -13,14 +15,15 @@ from chairlift.actors.frontend.addresses import check_certificate, listen_http, 
 from chairlift.actors.frontend.engine import Engine, Shared
 from chairlift.actors.frontend.engines import POLL_SECONDS, Engines
 from chairlift.actors.frontend.gateway_process import GatewayProcess
+from chairlift.actors.frontend.kept_files import KeptFiles
 from chairlift.actors.frontend.model_list import each_model
 from chairlift.actors.frontend.plan import make_plans
 from chairlift.actors.frontend.reload import ReadSettings, Reloader
 from chairlift.actors.frontend.request_handler import RequestHandler
-from chairlift.actors.frontend.socket_folder import restore_folder, socket_folder
+from chairlift.actors.frontend.server_folder import server_folder
 from chairlift.actors.runtime.busy_engines import BusyEngines
 from chairlift.actors.runtime.console import Console
-from chairlift.actors.runtime.keys import read_keys
+from chairlift.actors.runtime.keys import Keys, read_keys
 from chairlift.actors.runtime.logfile import LogFile, prepare_log
 from chairlift.actors.runtime.process import GatewayConfig
 from chairlift.engine.protocol import EngineInfo
@@ -29,7 +32,7 @@ from chairlift.engine.requests.quotas import Quotas
 from chairlift.engine.settings import Settings
 from chairlift.engine.tracing.metrics import Metrics
 
-UPKEEP_SECONDS = 2.0
+KEY_FILE_SECONDS = 2.0
 
 
 class Addresses(NamedTuple):
@@ -43,7 +46,7 @@ OnReady = Callable[[Addresses, list[EngineInfo]], None]
 
 async def serve(settings: Settings, read_settings: ReadSettings, on_ready: OnReady) -> None:
     """Run a server until a signal stops it. Raises StartError if it cannot start, or cannot go on."""
-    with socket_folder() as directory:
+    with server_folder() as directory:
         await Frontend(settings, read_settings, directory).run(on_ready)
 
 
@@ -63,19 +66,19 @@ class Frontend:
             quotas=Quotas(settings.max_queued_requests, settings.max_queued_tokens),
             outbox=Outbox(),
             request_numbers=itertools.count(1),
-            busy_engines=BusyEngines(),
+            busy_engines=BusyEngines(directory),
             flush=lambda: self._handler.flush(),
             on_failure=self._notice_failure,
         )
         self._engines = Engines(self._shared, models, on_switch=self._notice_switch)
-        self._reloader = Reloader(self._engines, read_settings)
+        self._kept_files = KeptFiles(directory)
+        self._reloader = Reloader(self._engines, read_settings, self._kept_files)
         private = f"ipc://{directory}/public"
         self._handler = RequestHandler(self._engines, self._shared, self._keys, private, self._watch_gateway)
         self._gateway: GatewayProcess | None = None
         url = None if settings.port is None else self._listen(settings.host, settings.port, private)
         public = self._handler.socket.bind(settings.bind) if settings.bind else private
         self._addresses = Addresses(private, public, url)
-        self._had_terminal = sys.stderr.isatty()
         self._outcome: asyncio.Future[BaseException | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -84,9 +87,11 @@ class Frontend:
         loop.add_signal_handler(signal.SIGTERM, lambda: self._start(self._drain()))
         loop.add_signal_handler(signal.SIGINT, self._stop, None)
         loop.add_signal_handler(signal.SIGHUP, self._notice_hangup)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # The command blocks it until there is a handler.
         loop.set_exception_handler(lambda _, context: self._stop(context.get("exception") or RuntimeError(context)))
         self._start(self._run_engines(on_ready))
-        self._start(self._keep_up())
+        if self._keys:
+            self._start(self._follow_keys(self._keys))
         if self._gateway:
             hang_seconds = self._settings.hang_seconds
             self._start(self._gateway.run())
@@ -118,13 +123,13 @@ class Frontend:
             private_endpoint=private_endpoint,
             http_socket=http_socket,
         )
-        self._gateway = GatewayProcess(config, self._engines, self._restore_sockets)
+        self._gateway = GatewayProcess(config, self._engines)
         return url
 
     async def _run_engines(self, on_ready: OnReady) -> None:
         for engine in self._engines.serving:
             await engine.actors.supervisor.start_missing()  # They import their modules while the models are found.
-        infos = await self._engines.start(await make_plans(self._settings))
+        infos = await self._engines.start(await make_plans(self._settings, self._kept_files))
         if self._gateway:
             await self._gateway.started.wait()
         gc.freeze()
@@ -132,28 +137,16 @@ class Frontend:
         on_ready(self._addresses, infos)
         await self._reloader.run()
 
-    async def _keep_up(self) -> None:
-        """Follows what others do to the server's files."""
+    async def _follow_keys(self, keys: Keys) -> None:
         known_problem = ""
         while True:
-            await asyncio.sleep(UPKEEP_SECONDS)
-            self._restore_sockets()
-            if self._keys:
-                self._keys.refresh()
-                self._handler.socket.follow_server_secret()
-                if self._keys.problem not in ("", known_problem):
-                    message = f"{self._keys.problem} The keys that it last held still count."
-                    self._engines.first.log("keys_unreadable", message=message)
-                known_problem = self._keys.problem
-
-    def _restore_sockets(self) -> None:
-        """A cleaner of temporary files may delete them. Connections outlive that, but no new one could be made."""
-        restore_folder(self._shared.directory)
-        self._handler.socket.rebind()
-        for engine in self._engines.all:
-            engine.actors.restore_sockets()
-        if self._gateway:
-            self._gateway.mailbox.rebind()
+            await asyncio.sleep(KEY_FILE_SECONDS)
+            keys.refresh()
+            self._handler.socket.follow_server_secret()
+            if keys.problem not in ("", known_problem):
+                message = f"{keys.problem} The keys that it last held still count."
+                self._engines.first.log("keys_unreadable", message=message)
+            known_problem = keys.problem
 
     async def _drain(self) -> None:
         """Admit nothing more, and let live requests finish. A second signal does not wait."""
@@ -168,7 +161,7 @@ class Frontend:
 
     def _notice_hangup(self) -> None:
         """A terminal that closes sends this signal too, and takes its server with it."""
-        if self._had_terminal and not sys.stderr.isatty():
+        if terminal_has_closed():
             self._stop(None)
         elif not self._handler.draining:
             self._reloader.request()
@@ -178,7 +171,9 @@ class Frontend:
             self._gateway.follow_first_engine()
 
     def _notice_failure(self, engine: Engine, error: BaseException) -> None:
-        if self._engines.is_the_last(engine):
+        """The server ends with its last engine, unless a reload is under way or would start that engine again."""
+        awaits_reload = self._reloader.is_busy or engine.plan.files.is_overwritten
+        if self._engines.is_the_last(engine) and not awaits_reload:
             self._stop(error)
         else:
             self._engines.give_up(engine, error)
@@ -200,3 +195,12 @@ class Frontend:
     def _stop(self, error: BaseException | None) -> None:
         if not self._outcome.done():
             self._outcome.set_result(error)
+
+
+def terminal_has_closed() -> bool:
+    """A file or a pipe gives another error."""
+    try:
+        os.get_terminal_size(sys.stderr.fileno())
+    except OSError as error:
+        return error.errno == errno.EIO
+    return False

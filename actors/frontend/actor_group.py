@@ -8,14 +8,14 @@ Any other actor is replaced within the epoch, so the batch and the prefix cache 
 import asyncio
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 import msgspec
 from msgspec import structs
 
-from chairlift.actors.frontend.adapters import Adapter, AdapterCopies
+from chairlift.actors.frontend.adapters import Adapter
 from chairlift.actors.frontend.engine_log import EngineLog
 from chairlift.actors.frontend.plan import Plan
-from chairlift.actors.frontend.socket_folder import restore_folder
 from chairlift.actors.frontend.supervisor import MOST_RESTARTS, Child, Supervisor
 from chairlift.actors.runtime.busy_engines import BusyEngines
 from chairlift.actors.runtime.process import ActorConfig
@@ -35,6 +35,14 @@ CAPACITY = "capacity"  # An epoch awaits this as well as each actor.
 ACKNOWLEDGE_SECONDS = 0.1
 
 
+class EngineLostError(StartError):
+    """Its message names no file, so clients may be told it."""
+
+
+def weights_overwritten() -> EngineLostError:
+    return EngineLostError("The weights cannot be loaded, because the model's files have changed in place.")
+
+
 class ActorGroup:
     # Set by `run`, or in the first epoch.
     _plan: Plan
@@ -49,7 +57,6 @@ class ActorGroup:
         flush: Callable[[], None],
         busy_engines: BusyEngines,
     ) -> None:
-        self._server_directory = server_directory
         self._directory = f"{server_directory}/{events.run}"
         self._ledger = ledger
         self._events = events
@@ -59,12 +66,13 @@ class ActorGroup:
         self.started: asyncio.Future[EngineInfo] = self._loop.create_future()
         self.info: EngineInfo | None = None  # Known once it has started.
         self.dispatcher = Dispatcher(ledger, lambda name, message: self.mailbox.send(name, message))
-        self._adapter_copies = AdapterCopies(self._directory)
-        self._work_marker = WorkMarker()
+        # If nothing else can serve the model, an actor that dies during the start is replaced like any other.
+        self.is_last_resort = False
+        Path(self._directory).mkdir()
+        self._work_marker = WorkMarker(server_directory)
         wanted = {name: [self._work_marker.descriptor] if name in MARKING_ACTORS else [] for name in ACTORS}
         wanted["executor"] = [self._busy_engines]
         self.supervisor = Supervisor(server_directory, wanted, self._notice_death)
-        self._restore_folders()
         self.mailbox = Mailbox(self._directory, 0, "frontend")
         self.mailbox.close()  # No epoch has begun.
         self._awaited = {CAPACITY}  # What has yet to report.
@@ -81,10 +89,6 @@ class ActorGroup:
             return "loading"
         return "ready" if not self._awaited and self.supervisor.responsive else "recovering"
 
-    def restore_sockets(self) -> None:
-        self._restore_folders()
-        self.mailbox.rebind()
-
     async def run(self, plan: Plan, log_path: str) -> None:
         """Raises StartError if the engine cannot start, or cannot go on."""
         self._plan = plan
@@ -97,7 +101,6 @@ class ActorGroup:
             work_marker=self._work_marker.descriptor,
             busy_engines=self._busy_engines,
         )
-        await self.serve_adapters(plan.adapters)
         hang_check = asyncio.create_task(self.supervisor.kill_hung(plan.settings.hang_seconds, self._is_busy))
         try:
             await self._keep_running(plan.settings.executors)
@@ -109,12 +112,6 @@ class ActorGroup:
         settings = self._config.settings
         max_rank = settings.max_lora_rank or 0
         return all(settings.enable_lora and adapter.rank <= max_rank for adapter in adapters.values())
-
-    async def serve_adapters(self, adapters: dict[str, Adapter]) -> None:
-        """From now on, requests get these. Live ones keep theirs."""
-        self._restore_folders()
-        self.dispatcher.adapters = await self._adapter_copies.make(adapters)
-        self._adapter_copies.delete_all_but(self.dispatcher.adapters_in_use)
 
     async def stop(self) -> None:
         await self.supervisor.stop()
@@ -130,10 +127,13 @@ class ActorGroup:
                 self._deaths.clear()
                 if self.mailbox.closed and len(executors) > 1:  # Ranks that outlive an epoch could be a step apart.
                     await self.supervisor.discard(executors)
+            if any(name not in self.supervisor.children for name in executors):
+                if self._plan.files.is_overwritten:
+                    raise weights_overwritten()
+                self._drop_overwritten_draft()
             await self.supervisor.start_missing()
             if self._deaths:
                 continue
-            self.restore_sockets()
             if self.mailbox.closed:
                 self._begin_epoch()
             self.supervisor.configure(self._config)
@@ -141,12 +141,12 @@ class ActorGroup:
             await self._trouble.wait()
         raise self._fatal_error
 
+    @property
+    def _may_restart(self) -> bool:
+        return self.info is not None or self.is_last_resort
+
     def _is_busy(self) -> bool:
         return bool(self._awaited or self._ledger.entries)
-
-    def _restore_folders(self) -> None:
-        restore_folder(self._server_directory)
-        restore_folder(self._directory)
 
     def _begin_epoch(self) -> None:
         self._config = structs.replace(self._config, epoch=self._config.epoch + 1)
@@ -156,13 +156,24 @@ class ActorGroup:
         self._awaited = {*self.supervisor.wanted, CAPACITY}
 
     def _check_restart(self, cause: str) -> None:
-        if not self.info:
+        if not self._may_restart:
             hint = " The machine may be out of memory." if "SIGKILL" in cause else ""
-            raise StartError(f"{cause} while starting.{hint}")
+            raise EngineLostError(f"{cause} while starting.{hint}")
         if self._restarts > MOST_RESTARTS:
-            raise StartError(f"{cause}, and {MOST_RESTARTS} restarts in a row have not helped.")
-        if self._plan.files_have_changed:
-            raise StartError(f"{cause}, and the engine cannot go on: the model's files have changed.")
+            raise EngineLostError(f"{cause}, and {MOST_RESTARTS} restarts in a row have not helped.")
+        if not Path(self._directory).exists():
+            raise EngineLostError(f"{cause}, and cannot be restarted, because the server's folder has been deleted.")
+
+    def _drop_overwritten_draft(self) -> bool:
+        """A draft model changes no answer, so the engine can go on without it. Returns whether it was dropped now."""
+        draft_files = self._plan.draft_files
+        if not (self._config.settings.draft_model and draft_files and draft_files.is_overwritten):
+            return False
+        settings = structs.replace(self._config.settings, draft_model=None)
+        self._config = structs.replace(self._config, settings=settings)
+        message = "The draft model's weights have been written over, so it is not used until the next reload."
+        self._events.log("draft_model_dropped", message=message)
+        return True
 
     def _notice_death(self, name: str, child: Child) -> None:
         self.mailbox.handle_waiting()  # They tell who was running, and may hold some last tokens.
@@ -200,10 +211,9 @@ class ActorGroup:
                 self._report(CAPACITY)
             case Ready(name):
                 if name in self.supervisor.children:
-                    self.supervisor.children[name].has_started = True
-                    self._report(name)
+                    self._note_ready(name)
             case CannotStart(reason):
-                self._give_up(StartError(reason))
+                self._note_refusal(reason)
             case Report():
                 self._events.observe(message)
             case Running():
@@ -220,6 +230,28 @@ class ActorGroup:
         self._acknowledgement = None
         self.dispatcher.acknowledge()
 
+    def _note_ready(self, name: str) -> None:
+        child = self.supervisor.children[name]
+        has_loaded_weights = name in self._plan.settings.executors and not child.has_started
+        if has_loaded_weights and self._plan.files.is_overwritten:
+            self._give_up(weights_overwritten())
+            return
+        child.has_started = True
+        self._report(name)
+
+    def _note_refusal(self, reason: str) -> None:
+        if self._plan.files.is_overwritten:
+            self._give_up(weights_overwritten())
+        elif self._may_restart and self._drop_overwritten_draft():
+            self._restart_executors()
+        else:
+            self._give_up(StartError(self._plan.as_source(reason)))
+
+    def _restart_executors(self) -> None:
+        for name, child in self.supervisor.children.items():
+            if name in self._plan.settings.executors:
+                child.kill()
+
     def _give_up(self, error: StartError) -> None:
         self._fatal_error = error
         self.mailbox.close()
@@ -229,12 +261,6 @@ class ActorGroup:
         self._awaited.discard(name)
         if not self._awaited and not self._ledger.entries:
             self._restarts = 0
-        if self.info and name != CAPACITY:  # The files could have changed while they were being loaded.
-            try:
-                self._check_restart("An actor was restarted")
-            except StartError as error:
-                self._give_up(error)
-                return
         if not self._epoch_is_open:
             if not self._awaited:
                 self._open_epoch()
@@ -246,11 +272,9 @@ class ActorGroup:
     def _open_epoch(self) -> None:
         self._epoch_is_open = True
         capacity = self._capacity
-        model, *aliases = self._config.settings.model_names
         self.info = EngineInfo(
             id=0,
-            model=model,
-            aliases=tuple(aliases),
+            model=self._plan.name,
             run=self._events.run,
             device=capacity.device,
             vocab_size=self._config.checkpoint.config.vocab_size,

@@ -3,17 +3,19 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msgspec import structs
 
-from chairlift.actors.frontend.actor_group import ActorGroup
+from chairlift.actors.frontend.actor_group import ActorGroup, EngineLostError
 from chairlift.actors.frontend.engine_log import EngineLog
+from chairlift.actors.frontend.model_files import read_prompts_alike
 from chairlift.actors.frontend.plan import Plan
 from chairlift.actors.runtime.busy_engines import BusyEngines
 from chairlift.actors.runtime.console import Console
 from chairlift.actors.runtime.logfile import LogFile
+from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import EngineInfo, State, TaskName
 from chairlift.engine.requests.entry import Entry, Outbox
@@ -45,7 +47,7 @@ class Shared:
 class Engine:
     """It takes requests from the moment that it is made. They wait until it has started."""
 
-    plan: Plan  # Set by `start`.
+    plan: Plan  # Set by `follow`.
     actors: ActorGroup
 
     def __init__(self, shared: Shared, settings: Settings) -> None:
@@ -78,6 +80,8 @@ class Engine:
         limit = self._shared.quotas.tenant_limit
         return structs.replace(
             self.actors.info,
+            model=self.name,
+            aliases=self.settings.model_names[1:],
             max_tenant_requests=limit.requests,
             max_tenant_tokens=limit.tokens,
             adapters=tuple(self.settings.adapter_paths),
@@ -89,7 +93,8 @@ class Engine:
 
     def check_alive(self) -> None:
         if self.error:
-            raise RequestError(f"The engine of {self.name} has stopped. {self.error}", "unavailable")
+            reason = reason_for_clients(self.error)
+            raise RequestError(f"The engine of {self.name} has stopped. {reason}", "unavailable")
 
     def name_for(self, asked: str) -> str | None:
         """The name that answers carry, if this engine serves the one that was asked for.
@@ -114,8 +119,9 @@ class Engine:
 
     async def start(self, plan: Plan) -> EngineInfo:
         """Returns when it is ready. Raises StartError if it cannot start."""
-        self.plan = plan
-        self.task = plan.checkpoint.task
+        self.follow(plan)
+        if keys := plan.checkpoint.unapplied_defaults:
+            self._shared.console.print("sampling_defaults_not_applied", model=plan.name, keys=keys)
         self._running = asyncio.create_task(self.actors.run(plan, self._shared.log_path))
         outcomes: list[asyncio.Future[Any]] = [self.actors.started, self._running]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
@@ -128,18 +134,37 @@ class Engine:
         """After a start that has failed. The requests that wait for it are kept."""
         await self.actors.stop()
         self._prepare(plan.settings)
+        self.actors.is_last_resort = True
         for entry in list(self.ledger.entries.values()):
             self.take(entry)
         await self.start(plan)
 
-    def can_become(self, plan: Plan) -> bool:
-        """Whether it differs from this plan only in adapters, and has room for the plan's."""
-        return not self.error and self.plan.with_adapters_of(plan) == plan and self.actors.has_room_for(plan.adapters)
+    def follow(self, plan: Plan) -> None:
+        """From now on, new requests get the plan's names and adapters. Live requests keep theirs."""
+        self.plan = plan
+        self.settings = plan.settings
+        self.task = plan.checkpoint.task
+        self.actors.dispatcher.adapters = plan.adapter_folders
 
-    async def take_adapters_of(self, plan: Plan) -> None:
-        await self.actors.serve_adapters(plan.adapters)
-        self.plan = self.plan.with_adapters_of(plan)
-        self.settings = self.plan.settings
+    def can_become(self, plan: Plan) -> bool:
+        """Whether its running actors can serve this plan."""
+        return not self.error and self.plan.has_same_actors_as(plan) and self.actors.has_room_for(plan.adapters)
+
+    def become(self, plan: Plan) -> None:
+        if plan.name != self.name:
+            self.log("engine_renamed", served_name=plan.name)
+        self.follow(replace(plan, memory_shares=self.plan.memory_shares))
+
+    def pass_requests_to(self, successor: "Engine") -> None:
+        """For an engine that has failed. A request with any output stays, so that it never mixes two models."""
+        if not read_prompts_alike(self.plan.checkpoint, successor.plan.checkpoint):
+            return
+        adapters = ("", *successor.plan.adapter_folders.values())
+        for entry in list(self.ledger.entries.values()):
+            has_lost_adapter = isinstance(entry.message, PackedRequest) and entry.message.adapter not in adapters
+            if not entry.generated and not has_lost_adapter:
+                self.ledger.move(entry, successor.ledger)
+                successor.take(entry)
 
     def close(self, error: BaseException | None = None) -> None:
         """Fails whatever is still live. `stop` must follow."""
@@ -147,7 +172,8 @@ class Engine:
             self._running.cancel()
         self.error = self.error or error
         self.actors.mailbox.close()
-        self.ledger.fail_all(RequestError(f"The engine has stopped. {error or ''}".strip(), "unavailable"))
+        message = f"The engine has stopped. {reason_for_clients(error)}" if error else "The engine has stopped."
+        self.ledger.fail_all(RequestError(message, "unavailable"))
 
     async def stop(self) -> None:
         await self.actors.stop()
@@ -164,3 +190,8 @@ class Engine:
     def _report_failure(self, running: asyncio.Task[None]) -> None:
         if not running.cancelled() and (error := running.exception()):
             self._shared.on_failure(self, error)
+
+
+def reason_for_clients(error: BaseException) -> str:
+    """Other errors can name the server's files."""
+    return str(error) if isinstance(error, EngineLostError) else "The server's console has the reason."

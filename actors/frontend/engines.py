@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from chairlift.actors.frontend.engine import Engine, Shared
+from chairlift.actors.frontend.kept_files import KeptFiles, check_settled
 from chairlift.actors.frontend.plan import Plan, naming
 from chairlift.engine.errors import RequestError, StartError
 from chairlift.engine.protocol import EngineInfo, State, TaskName
@@ -25,6 +26,7 @@ class Engines:
         self._by_run: dict[str, Engine] = {}  # Those that a request may ask for.
         self.serving = [self._create(settings) for settings in models]  # One that has failed keeps its place.
         self._retiring: dict[Engine, asyncio.Task[None]] = {}
+        self._successors: dict[Engine, Engine] = {}  # For each engine that is being replaced, until it has ended.
         self._have_started = False
 
     @property
@@ -39,8 +41,8 @@ class Engines:
     @property
     def state(self) -> State:
         states = {engine.state for engine in self.serving}
-        if states == {"ready"}:
-            return "ready"
+        if len(states) == 1:
+            return states.pop()
         if "ready" in states and self._have_started:
             return "degraded"
         return "loading" if "loading" in states else "recovering"
@@ -77,7 +79,7 @@ class Engines:
         """One at a time and the largest first, since each sizes its KV cache by measuring the memory."""
         pairs = list(zip(self.serving, plans, strict=True))
         for engine, plan in pairs:
-            engine.task = plan.checkpoint.task
+            engine.follow(plan)
         infos = {}
         for engine, plan in sorted(pairs, key=lambda pair: pair[1].weight_bytes, reverse=True):
             with naming(plan.settings, among=len(plans)):
@@ -91,7 +93,13 @@ class Engines:
             await asyncio.gather(*self._retiring.values())
         if not self.have_room_for(plan):
             raise StartError("It does not fit in memory beside the running models. A restart divides the memory anew.")
-        self.serving.append(await self._start_beside(plan))
+        new = self._create(plan.settings)
+        try:
+            await new.start(plan)
+        except Exception as error:
+            await self._discard(new, error)
+            raise
+        self.serving.append(new)
 
     def remove(self, old: Engine) -> None:
         """It finishes the requests that it has."""
@@ -104,32 +112,58 @@ class Engines:
         self.serving.sort(key=lambda engine: places.get(engine.name, len(places)))
         self._notice_switch()
 
-    async def replace_beside(self, old: Engine, plan: Plan) -> None:
-        """The old engine serves until the new one is ready, and goes on if this fails."""
-        self._switch(old, await self._start_beside(plan))
+    async def replace(self, old: Engine, plan: Plan) -> None:
+        """The old engine serves until the new one is ready. If this fails, the old engine goes on or is started again.
 
-    async def replace_in_turn(self, old: Engine, plan: Plan) -> None:
-        """New requests wait while the old engine finishes and the new one loads. If that fails, the old one is back."""
+        If both do not fit in memory, new requests wait while the old engine finishes and the new one loads.
+        """
+        in_turn = not self.have_room_for(plan)
         new = self._create(plan.settings)
-        new.task = plan.checkpoint.task
-        self._switch(old, new)
-        await asyncio.gather(*self._retiring.values())
+        new.follow(plan)
+        if old in self.all:
+            self._successors[old] = new
         try:
+            if in_turn and plan.files is not old.plan.files:
+                await check_settled(plan.files)
+            if (in_turn or old.error) and old in self.serving:
+                self._wait_for(new, instead_of=old)
+            if in_turn:
+                message = "Two engines do not fit in memory, so new requests wait for the new one."
+                new.log("reload_waiting", message=message)
+                await asyncio.gather(*self._retiring.values())
             await new.start(plan)
-        except Exception:
-            await self._go_back(new, old.plan)
+        except Exception as error:
+            if new in self.serving:
+                await self._go_back(new, old.plan)
+            else:
+                del self._successors[old]
+                await self._discard(new, error)
             raise
+        if old in self.serving:
+            self._switch(old, new)
 
     def is_the_last(self, engine: Engine) -> bool:
         """Whether the server has no other model that works."""
         return [each for each in self.serving if not each.error] == [engine]
 
     def give_up(self, engine: Engine, error: BaseException) -> None:
-        """Its requests fail, and its processes end. The other engines go on."""
+        """Its processes end, and its requests fail unless they can wait for its successor. The other engines go on."""
+        if successor := self._successors.get(engine):
+            if engine in self.serving:
+                engine.log("reload_waiting", message=f"{error} Requests wait for the new engine.")
+                self._wait_for(successor, instead_of=engine)
+            if successor in self.serving and not successor.error:
+                engine.pass_requests_to(successor)
         engine.close(error)
         if engine in self.serving:
             engine.log("model_failed", model=engine.name, message=f"{error} A reload starts it again.")
             self._retire(engine)
+
+    async def delete_unused(self, kept_files: KeptFiles) -> None:
+        unused = kept_files.paths.difference(*(engine.plan.kept_folders for engine in self.all + self.serving))
+        if unused:  # Live requests may still have the adapters that they began with.
+            unused.difference_update(*(engine.actors.dispatcher.adapters_in_use for engine in self.all))
+            await asyncio.to_thread(kept_files.delete, unused)
 
     async def stop(self) -> None:
         for task in self._retiring.values():
@@ -142,21 +176,22 @@ class Engines:
         self._by_run[engine.run] = engine
         return engine
 
-    async def _start_beside(self, plan: Plan) -> Engine:
-        new = self._create(plan.settings)
-        try:
-            await new.start(plan)
-        except Exception as error:
-            del self._by_run[new.run]
-            await self._destroy(new, error)
-            raise
-        return new
+    async def _discard(self, new: Engine, error: Exception) -> None:
+        """For an engine that could not start, and that no request waits for."""
+        del self._by_run[new.run]
+        await self._destroy(new, error)
+
+    def _wait_for(self, new: Engine, instead_of: Engine) -> None:
+        """New requests go to an engine that has yet to start."""
+        new.actors.is_last_resort = instead_of.plan.files.is_overwritten
+        self._switch(instead_of, new)
 
     async def _go_back(self, engine: Engine, plan: Plan) -> None:
         try:
             await engine.start_instead(plan)
         except Exception as error:
-            self._shared.on_failure(engine, error)
+            self.give_up(engine, error)
+            self._shared.flush()
         self._notice_switch()
 
     def _switch(self, old: Engine, new: Engine) -> None:
@@ -189,3 +224,4 @@ class Engines:
         engine.close(error)
         await engine.stop()
         self.all.remove(engine)
+        self._successors.pop(engine, None)

@@ -1,12 +1,10 @@
 """Keeps the gateway running. It belongs to no engine, so it answers while a model loads, and through a reload."""
 
 import asyncio
-from collections.abc import Callable
 
 from msgspec import structs
 
 from chairlift.actors.frontend.engines import Engines
-from chairlift.actors.frontend.socket_folder import restore_folder
 from chairlift.actors.frontend.supervisor import MOST_RESTARTS, Child, Supervisor
 from chairlift.actors.runtime.process import GatewayConfig
 from chairlift.actors.runtime.subprocesses import describe_exit
@@ -18,12 +16,11 @@ from chairlift.engine.messages import AnyMessage
 class GatewayProcess:
     """It logs under the first model's run. A new epoch tells it when that changes."""
 
-    def __init__(self, config: GatewayConfig, engines: Engines, restore_sockets: Callable[[], None]) -> None:
+    def __init__(self, config: GatewayConfig, engines: Engines) -> None:
         self.started = asyncio.Event()
         self.supervisor = Supervisor(config.directory, {"gateway": [config.http_socket]}, self._notice_death)
         self._config = config
         self._engines = engines
-        self._restore_sockets = restore_sockets
         self._deaths: asyncio.Queue[int] = asyncio.Queue()  # Their exit statuses.
         self._restarts = 0
         self._open_mailbox()
@@ -32,7 +29,6 @@ class GatewayProcess:
         """Raises StartError if it cannot start, or cannot go on."""
         while True:
             await self.supervisor.start_missing()
-            self._restore_sockets()
             self.supervisor.configure(self._config)
             self.supervisor.watch()
             cause = f"The gateway {describe_exit(await self._deaths.get())}"
@@ -55,7 +51,6 @@ class GatewayProcess:
 
     def _open_mailbox(self) -> None:
         self._config = structs.replace(self._config, epoch=self._config.epoch + 1, run=self._engines.first.run)
-        restore_folder(self._config.directory)
         self.mailbox = Mailbox(self._config.directory, self._config.epoch, "frontend")
         self.mailbox.listen(self._handle_ready)
 

@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Container
 from typing import Any
 
-import msgspec
+from msgspec import structs
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.settings import SERVER_SETTINGS, Settings, flag_of
+from chairlift.engine.weights.checkpoint import Checkpoint
 
 # They count the requests of all models together.
 COMMON_SETTINGS = (*SERVER_SETTINGS, "max_queued_requests", "max_queued_tokens", "drain_seconds", "models")
+# Beside a model that generates, these common settings are not meant for the embedders and rerankers.
+GENERATOR_SETTINGS = ("chat_template", "draft_model", "enable_lora", "tensor_parallel_size")
 # The settings that the models divide, each with the devices on which it applies.
 DIVIDED_SETTINGS = {"gpu_memory_utilization": ("auto", "cuda"), "cpu_kv_cache_share": ("auto", "cpu")}
 
@@ -19,7 +22,7 @@ def each_model(settings: Settings) -> list[Settings]:
     """What an entry of `models` sets wins over the common settings."""
     if not settings.models:
         return [settings]
-    common = msgspec.structs.asdict(settings) | {"models": ()}
+    common = structs.asdict(settings) | {"models": ()}
     models = [settings_of(entry, common) for entry in settings.models]
     check_names(models)
     return models
@@ -33,6 +36,28 @@ def settings_of(entry: dict[str, Any], common: dict[str, Any]) -> Settings:
         return Settings.checked(**common | entry)
     except StartError as error:
         raise StartError(f"{entry['model']}: {error}") from None
+
+
+def is_common(settings: Settings, index: int, name: str) -> bool:
+    """Whether a model of a list takes this setting from outside its entry."""
+    return bool(settings.models) and name not in settings.models[index]
+
+
+def fit_common_settings(settings: Settings, checkpoints: list[Checkpoint]) -> list[tuple[Settings, Checkpoint]]:
+    """A setting for all models must not stop one of them from starting, so each model takes what suits it."""
+    has_generator = any(not checkpoint.pooling for checkpoint in checkpoints)
+    fitted = []
+    for index, (model, checkpoint) in enumerate(zip(each_model(settings), checkpoints, strict=True)):
+        if model.max_model_len and is_common(settings, index, "max_model_len"):
+            checkpoint = structs.replace(checkpoint, max_model_len=min(model.max_model_len, checkpoint.max_model_len))
+        if checkpoint.pooling and has_generator:
+            defaults = Settings(model.model)
+            unsuited = [name for name in GENERATOR_SETTINGS if is_common(settings, index, name)]
+            model = structs.replace(model, **{name: getattr(defaults, name) for name in unsuited})
+            if "chat_template" in unsuited:
+                checkpoint = structs.replace(checkpoint, chat_template=None)
+        fitted.append((model, checkpoint))
+    return fitted
 
 
 def check_names(models: list[Settings]) -> None:

@@ -1,28 +1,46 @@
 """What an engine is started from: its settings, and the model's files as they were found."""
 
-import asyncio
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 from msgspec import structs
 
 from chairlift.actors.frontend.adapters import Adapter, find_adapters, with_room_for
-from chairlift.actors.frontend.model_list import divide_memory, each_model
-from chairlift.actors.runtime.downloads import find_model_in_background
+from chairlift.actors.frontend.kept_files import KeptFiles, KeptFolder
+from chairlift.actors.frontend.model_files import check_templates, keep_model
+from chairlift.actors.frontend.model_list import divide_memory, each_model, fit_common_settings, is_common
+from chairlift.actors.runtime.downloads import in_background
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.tensor_parallel import split_config
-from chairlift.engine.settings import Settings
+from chairlift.engine.settings import SERVER_SETTINGS, Settings
 from chairlift.engine.weights.answer_digest import digest_of, model_digest
-from chairlift.engine.weights.checkpoint import Checkpoint, fingerprint, read_checkpoint
+from chairlift.engine.weights.checkpoint import Checkpoint, with_operator_defaults
 from chairlift.engine.weights.checkpoint_formats import ReaderConfig
 from chairlift.engine.weights.pooling_config import check_pooling_settings
 from chairlift.kernels import cgroups
 
 PROCESS_BYTES = 1 << 30  # What an engine's processes and buffers take beside the model.
+# The actors are not told these settings, so a reload can change them while the engine runs.
+FRONTEND_SETTINGS = (
+    *SERVER_SETTINGS,
+    "served_model_name",
+    "lora_modules",
+    "max_queued_requests",
+    "max_queued_tokens",
+    "drain_seconds",
+    # The rest count only through the checkpoints that they lead to.
+    "model",
+    "revision",
+    "draft_model",
+    "chat_template",
+    "generation_config",
+    "override_generation_config",
+    "max_model_len",
+    "quantization",
+)
 
 
 @dataclass(frozen=True)
@@ -30,12 +48,12 @@ class Plan:
     """Equal plans make equal engines."""
 
     settings: Settings
+    files: KeptFolder
     checkpoint: Checkpoint
-    model_files: object  # Their fingerprint.
-    adapters: dict[str, Adapter]
     answer_digest: str
+    adapters: dict[str, Adapter]
+    draft_files: KeptFolder | None = None
     draft: Checkpoint | None = None
-    draft_files: object = None
     # They depend on the other models, and a change in those is no reason to replace this one's engine.
     memory_shares: dict[str, float] = field(default_factory=dict, compare=False)
 
@@ -47,7 +65,7 @@ class Plan:
     def actor_settings(self) -> Settings:
         """With this model's share of the memory, the draft model's path, and room for the adapters."""
         draft_model = str(self.draft.path) if self.draft else None
-        settings = with_room_for(self.adapters, self.settings)
+        settings = with_room_for(self.adapters, without_frontend_settings(self.settings))
         return structs.replace(settings, draft_model=draft_model, **self.memory_shares)
 
     @property
@@ -61,18 +79,27 @@ class Plan:
         return [self.checkpoint, self.draft] if self.draft else [self.checkpoint]
 
     @property
-    def weight_bytes(self) -> int:
-        paths = [Path(each.folder, name) for each in self.checkpoints for name in each.weight_files]
-        return sum(path.stat().st_size for path in paths if path.exists())  # The loader names one that is missing.
+    def adapter_folders(self) -> dict[str, str]:
+        return {name: adapter.folder for name, adapter in self.adapters.items()}
 
     @property
-    def files_have_changed(self) -> bool:
-        """The draft model's do not count, since they change no answer."""
-        return fingerprint(self.checkpoint) != self.model_files
+    def kept_folders(self) -> set[str]:
+        return {*(each.folder for each in self.checkpoints), *self.adapter_folders.values()}
 
-    def with_adapters_of(self, other: "Plan") -> "Plan":
-        settings = structs.replace(self.settings, lora_modules=other.settings.lora_modules)
-        return replace(self, settings=settings, adapters=other.adapters)
+    @property
+    def weight_bytes(self) -> int:
+        paths = [Path(each.folder, name) for each in self.checkpoints for name in each.weight_files]
+        return sum(path.stat().st_size for path in paths if path.exists())
+
+    def has_same_actors_as(self, other: "Plan") -> bool:
+        """Apart from the room for adapters. A checkpoint names its kept folder, so other files make it unequal."""
+        own_settings, other_settings = (without_frontend_settings(plan.settings) for plan in (self, other))
+        return self.checkpoints == other.checkpoints and own_settings == other_settings
+
+    def as_source(self, message: str) -> str:
+        """An actor's error, with the operator's folders in place of the kept ones."""
+        message = self.files.as_source(message)
+        return self.draft_files.as_source(message) if self.draft_files else message
 
     def fits_in_host_memory(self) -> bool:
         """An estimate, since a load that runs out of memory could get the engine that is serving killed."""
@@ -84,6 +111,11 @@ class Plan:
         return 2 * (self.weight_bytes + PROCESS_BYTES) + kv_cache <= free
 
 
+def without_frontend_settings(settings: Settings) -> Settings:
+    defaults = Settings(model="-")
+    return structs.replace(settings, **{name: getattr(defaults, name) for name in FRONTEND_SETTINGS})
+
+
 def bytes_per_token(checkpoint: Checkpoint) -> float:
     """In the KV cache."""
     config = checkpoint.config
@@ -91,13 +123,20 @@ def bytes_per_token(checkpoint: Checkpoint) -> float:
     return sum(sublayer.cost(config.hidden_size).bytes_per_key for sublayer in sublayers)
 
 
-async def make_plans(settings: Settings) -> list[Plan]:
-    """One for each of a server's models."""
+async def make_plans(settings: Settings, kept_files: KeptFiles) -> list[Plan]:
+    """One for each of a server's models. Downloads what it must. Raises StartError if a model cannot be served."""
     models = each_model(settings)
-    plans = []
-    for model in models:
+    found = []
+    for index, model in enumerate(models):
+        length = None if is_common(settings, index, "max_model_len") else model.max_model_len
         with naming(model, among=len(models)):
-            plans.append(await with_draft_model(await make_plan(model)))
+            arguments = (model.model, model.revision, length, model.chat_template)
+            found.append(await in_background(keep_model, kept_files, *arguments))
+    fitted = fit_common_settings(settings, [checkpoint for _, checkpoint in found])
+    plans = []
+    for (files, _), (model, checkpoint) in zip(found, fitted, strict=True):
+        with naming(model, among=len(models)), files.naming_source():
+            plans.append(await make_plan(model, files, checkpoint, kept_files))
     encoders = [index for index, plan in enumerate(plans) if plan.checkpoint.config.encoder]
     shares = divide_memory(settings, [plan.weight_bytes + PROCESS_BYTES for plan in plans], encoders)
     return [replace(plan, memory_shares=own) for plan, own in zip(plans, shares, strict=True)]
@@ -114,14 +153,6 @@ def naming(model: Settings, among: int) -> Iterator[None]:
         raise
 
 
-async def with_draft_model(plan: Plan) -> Plan:
-    if not plan.settings.draft_model:
-        return plan
-    folder = await find_model_in_background(plan.settings.draft_model, revision=None)
-    draft = await asyncio.to_thread(read_checkpoint, folder)
-    return replace(plan, draft=draft, draft_files=fingerprint(draft))
-
-
 def check_quantization(settings: Settings, checkpoint: Checkpoint) -> None:
     """vLLM's flag would make 16-bit weights smaller, so passing over it could use twice the memory that was planned."""
     is_plain = checkpoint.reader == ReaderConfig("safetensors", options={})
@@ -130,17 +161,21 @@ def check_quantization(settings: Settings, checkpoint: Checkpoint) -> None:
         raise StartError(f"--quantization {settings.quantization} needs a checkpoint that is quantized. {advice}")
 
 
-async def make_plan(settings: Settings) -> Plan:
-    """Downloads the model if it must. Raises StartError if it cannot be served."""
-    folder = await find_model_in_background(settings.model, settings.revision)
-    checkpoint = await asyncio.to_thread(read_checkpoint, folder, settings.max_model_len, settings.chat_template)
+async def make_plan(settings: Settings, files: KeptFolder, checkpoint: Checkpoint, kept_files: KeptFiles) -> Plan:
     if checkpoint.pooling:
         check_pooling_settings(settings)
     check_quantization(settings, checkpoint)
     split_config(checkpoint.config, settings.tensor_parallel_size)  # Refuses a size that does not fit.
-    models_defaults = checkpoint.default_options if settings.generation_config == "auto" else {}
-    defaults: dict[Any, Any] = {**models_defaults, **settings.override_generation_config}
-    checkpoint = structs.replace(checkpoint, default_options=defaults)
-    files = fingerprint(checkpoint)
-    digest = await asyncio.to_thread(model_digest, checkpoint, settings)
-    return Plan(settings, checkpoint, files, await find_adapters(settings, checkpoint.config), digest)
+    await in_background(check_templates, checkpoint)
+    checkpoint = with_operator_defaults(checkpoint, settings)
+    plan = Plan(
+        settings=settings,
+        files=files,
+        checkpoint=checkpoint,
+        answer_digest=await in_background(model_digest, checkpoint, settings),
+        adapters=await find_adapters(settings, checkpoint.config, kept_files),
+    )
+    if not settings.draft_model:
+        return plan
+    draft_files, draft = await in_background(keep_model, kept_files, settings.draft_model)
+    return replace(plan, draft_files=draft_files, draft=draft)

@@ -1,6 +1,7 @@
 """What SIGHUP does: read the settings again, and add, remove or replace the engines of the models that have changed."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,10 +9,12 @@ from msgspec import structs
 
 from chairlift.actors.frontend.engine import Engine
 from chairlift.actors.frontend.engines import Engines
+from chairlift.actors.frontend.kept_files import KeptFiles
 from chairlift.actors.frontend.plan import Plan, make_plans
 from chairlift.engine.settings import SERVER_SETTINGS, Settings, flag_of
 
 ReadSettings = Callable[[], Settings]
+CLEAN_UP_SECONDS = 2.0
 
 
 class Changes(NamedTuple):
@@ -21,25 +24,38 @@ class Changes(NamedTuple):
 
 
 class Reloader:
-    def __init__(self, engines: Engines, read_settings: ReadSettings) -> None:
+    def __init__(self, engines: Engines, read_settings: ReadSettings, kept_files: KeptFiles) -> None:
         self._engines = engines
         self._read_settings = read_settings
+        self._kept_files = kept_files
         self._wanted = asyncio.Event()
+        self._is_reloading = False
+
+    @property
+    def is_busy(self) -> bool:
+        return self._is_reloading or self._wanted.is_set()
 
     def request(self) -> None:
         """All requests that come during a start or a reload are met by one reload after it."""
         self._wanted.set()
 
     async def run(self) -> None:
-        while await self._wanted.wait():
-            self._wanted.clear()
-            try:
-                await self._reload()
-            except Exception as error:  # Whatever is wrong with the new settings, the old ones still work.
-                self._log("reload_failed", f"The reload has failed, and the old settings stay. {error}")
+        """Kept files are deleted only between reloads, because a reload's plans need files that no engine has."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wanted.wait(), CLEAN_UP_SECONDS)
+            if self._wanted.is_set():
+                self._wanted.clear()
+                self._is_reloading = True
+                try:
+                    await self._reload()
+                except Exception as error:  # Whatever is wrong with the new settings, the old ones still work.
+                    self._log("reload_failed", f"The reload has failed, and the old settings stay. {error}")
+                self._is_reloading = False
+            await self._engines.delete_unused(self._kept_files)
 
     async def _reload(self) -> None:
-        plans = await make_plans(self._without_restart(self._read_settings()))
+        plans = await make_plans(self._without_restart(self._read_settings()), self._kept_files)
         names = [plan.name for plan in plans]
         changes = find_changes(self._engines.serving, plans)
         if not any(changes) and names == [engine.name for engine in self._engines.serving]:
@@ -87,17 +103,15 @@ class Reloader:
     async def _replace(self, old: Engine, plan: Plan) -> None:
         changed = differences(old.settings, plan.settings)
         if old.can_become(plan):
-            self._log("reload_started", f"Changing the adapters of {old.name}.", model=plan.name, changed=changed)
-            await old.take_adapters_of(plan)
+            change = flags(changed) or "the adapters' files"
+            message = f"The engine of {old.name} keeps running, with a change of {change}."
+            self._log("reload_started", message, model=plan.name, changed=changed)
+            old.become(plan)
             return
         change = flags(changed) or "the model's files"
         cause = "in place of the one that has failed" if old.error else f"for a change of {change}"
         self._log("reload_started", f"Starting a new engine, {cause}.", model=plan.name, changed=changed)
-        if self._engines.have_room_for(plan):
-            await self._engines.replace_beside(old, plan)
-        else:
-            self._log("reload_waiting", "Two engines do not fit in memory, so new requests wait for the new one.")
-            await self._engines.replace_in_turn(old, plan)
+        await self._engines.replace(old, plan)
 
     def _log(self, event: str, message: str, **fields: Any) -> None:
         self._engines.first.log(event, message=message, **fields)

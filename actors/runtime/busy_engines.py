@@ -9,8 +9,8 @@ from chairlift.actors.runtime.shared_numbers import SharedNumbers, map_numbers
 
 
 class BusyEngines(SharedNumbers):
-    def __init__(self) -> None:
-        super().__init__(count=1)
+    def __init__(self, directory: str) -> None:
+        super().__init__(count=1, directory=directory)
 
     def set(self, count: int) -> None:
         self._numbers[0] = count

@@ -9,8 +9,8 @@ NUMBER_BYTES = 8
 class SharedNumbers:
     """The frontend's side. They start at zero."""
 
-    def __init__(self, count: int) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+    def __init__(self, count: int, directory: str) -> None:
+        self._file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
         self._file.truncate(NUMBER_BYTES * count)
         self.descriptor = self._file.fileno()
         self._numbers = map_numbers(self.descriptor)

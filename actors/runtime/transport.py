@@ -96,12 +96,6 @@ class Mailbox:
         self._inbox = open_socket(zmq.PULL)
         self._inbox.bind(f"ipc://{self._path}")
 
-    def rebind(self) -> None:
-        """Make the socket's file again if it has been deleted."""
-        if self._reader and not self.closed and not self._path.exists():
-            self._inbox.bind(f"ipc://{self._path}")
-            self._reader.poke()
-
     def listen(self, handle: Callable[[AnyMessage], None], drained: Callable[[], None] = lambda: None) -> None:
         self._reader = Reader(self._inbox, lambda: handle(self._decoder.decode(self._inbox.recv(NOBLOCK))), drained)
 

@@ -9,8 +9,8 @@ MARKING_ACTORS = ("scheduler", "detokenizer")  # Each has a number of its own.
 
 
 class WorkMarker(SharedNumbers):
-    def __init__(self) -> None:
-        super().__init__(count=len(MARKING_ACTORS))
+    def __init__(self, directory: str) -> None:
+        super().__init__(len(MARKING_ACTORS), directory)
 
     def take(self, actor: str) -> int:
         """Zero if the actor was not working on a request."""

@@ -83,7 +83,7 @@ class Grammars:
 
     @functools.cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:
-        source = read_tokenizer_json(self._checkpoint.path)
+        source = read_tokenizer_json(self._checkpoint.tokenizer_path)
         try:
             return llguidance.LLTokenizer(source, self._checkpoint.config.vocab_size, self._checkpoint.eos_token_ids)
         except ValueError as error:

@@ -2,11 +2,10 @@
 
 import shutil
 
-import psutil
 import pytest
 
 from chairlift import RequestError, StartError, launch
-from tests.actors.frontend.test_reload import Server, is_executor
+from tests.actors.frontend.test_reload import Server
 from tests.support.adapters import DENSE, save_adapter, with_adapter
 from tests.support.checkpoints import errors, load_reference, save_tiny_model
 from tests.support.engines import random_prompt
@@ -40,7 +39,7 @@ def test_a_reload_changes_adapters_in_the_running_engine_and_a_live_stream_keeps
         expected = client.generate("Hello", model="a", **LONG).token_ids
         assert server.reload()["event"] == "reload_unchanged"
 
-        (executor,) = filter(is_executor, psutil.Process(server.process.pid).children())
+        (executor,) = server.actors("executor")
         stream = client.stream("Hello", model="a", **LONG)
         tokens = list(next(stream).token_ids)
         executor.suspend()

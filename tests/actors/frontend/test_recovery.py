@@ -85,7 +85,7 @@ def test_no_stream_goes_on_with_other_weights_and_it_can_resume_on_another_engin
     folder, log = shutil.copytree(tiny, tmp_path / "model"), tmp_path / "log"
     options = LONG | {"seed": None, "n": 2}
     with (
-        serving(folder, "--bind", "tcp://127.0.0.1:*", "--log", log) as (process, endpoint),
+        serving(folder, "--bind", "tcp://127.0.0.1:*", "--log", log) as (_, endpoint),
         Client(endpoint) as client,
     ):
         stream = client.stream("Hello", **options)
@@ -94,8 +94,7 @@ def test_no_stream_goes_on_with_other_weights_and_it_can_resume_on_another_engin
         os.kill(pid_of(log, "executor"), signal.SIGKILL)
         with pytest.raises(RequestError, match="files have changed") as caught:
             deltas.extend(stream)
-        assert process.wait(20) == 1
-        assert "files have changed" in process.stderr.read()
+        assert client.health().state == "failed"
     deltas += engine.stream("Hello", **caught.value.resume)
     expected = engine.generate("Hello", **options | {"seed": caught.value.resume["seed"]})
     for index, choice in enumerate(expected.choices):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
 import socket
@@ -15,7 +16,7 @@ import yaml
 from chairlift import Client, launch
 from tests.support.checkpoints import save_checkpoint
 from tests.support.http import chunks_of, fetch, streamed_ids
-from tests.support.processes import eventually, logged, serving
+from tests.support.processes import FAULTS, eventually, logged, serving
 
 pytestmark = pytest.mark.slow
 
@@ -23,9 +24,9 @@ LONG = {"max_tokens": 3000, "seed": 1, "ignore_eos": True}
 OUTCOMES = ("reload_done", "reload_failed", "reload_unchanged")
 
 
-def is_executor(process):
+def is_actor(process, name):
     with contextlib.suppress(psutil.NoSuchProcess):  # One of an old engine's has just ended.
-        return "executor" in process.cmdline()
+        return name in process.cmdline()
     return False
 
 
@@ -33,6 +34,7 @@ class Server:
     def __init__(self, folder, settings):
         self.config = folder / "config.yaml"
         self.log = folder / "log"
+        self.switches = folder / "switches"
         self._settings = {
             "bind": "tcp://127.0.0.1:*",
             "port": 0,
@@ -42,15 +44,27 @@ class Server:
         } | settings
 
     @contextlib.contextmanager
-    def running(self):
+    def running(self, **variables):
         self.configure()
-        with serving("--config", self.config, "--no-log-requests", wait=False) as (self.process, _):
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        with serving("--config", self.config, "--no-log-requests", wait=False, env=environment) as (self.process, _):
             _, _, endpoint, _, url = self.process.stdout.readline().split()
             self.url = url.removesuffix("/v1")
             with Client(endpoint) as self.client:
                 yield self
             self.process.terminate()
             assert self.process.wait(30) == 0
+
+    def running_with_switches(self, **variables):
+        """While a file exists in `self.switches`, the fault of that name is on. See tests/support/faults."""
+        self.switches.mkdir()
+        path = os.pathsep.join([str(FAULTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+        return self.running(PYTHONPATH=path, FAULT_SWITCHES=self.switches, **variables)
+
+    def actors(self, name):
+        """The oldest first."""
+        children = [each for each in psutil.Process(self.process.pid).children() if is_actor(each, name)]
+        return sorted(children, key=psutil.Process.create_time)
 
     def configure(self, **changes):
         self.config.write_text(yaml.safe_dump(self._settings | changes))
@@ -73,8 +87,7 @@ class Server:
         """A stream that is live until the block ends, since its executor is paused. Gives the list of its tokens."""
         stream = self.client.stream("Hello", **LONG)
         tokens = list(next(stream).token_ids)
-        children = psutil.Process(self.process.pid).children()
-        executor = max((each for each in children if is_executor(each)), key=psutil.Process.create_time)
+        executor = self.actors("executor")[-1]
         executor.suspend()
         try:
             yield tokens

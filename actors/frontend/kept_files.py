@@ -1,0 +1,137 @@
+"""Keeps the files of models and adapters as they were found, so that a restarted actor reads what the first one read.
+
+Small files are copied into the server's folder. Weights are too large for that, so the frontend holds them open, and
+links to its descriptors. They then outlive being deleted or replaced, but not being written over in place.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from chairlift.engine.errors import StartError
+
+OWN_DESCRIPTORS = Path("/proc/self/fd")
+SETTLE_SECONDS = 1.0  # Weights that are not written to for this long are taken to be completely copied.
+
+
+class Version(NamedTuple):
+    """Of a file. Other weights have the same size, and a copy may keep its source's time of modification."""
+
+    name: str
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+class KeptFolder:
+    """Stands in for the folder `source`. No path is ever used again, so the prefix cache tells adapters apart by it."""
+
+    def __init__(self, source: Path, path: Path) -> None:
+        self.source = source
+        self.path = path
+        self._held: dict[Version, BinaryIO] = {}
+
+    @property
+    def is_overwritten(self) -> bool:
+        """Whether one of the files that are held open has been written to."""
+        try:
+            statuses = {version: os.fstat(file.fileno()) for version, file in self._held.items()}
+        except OSError:  # On NFS, a file that another machine deletes is gone even if it is open.
+            return True
+        return any((now.st_size, now.st_mtime_ns) != (was.size, was.modified) for was, now in statuses.items())
+
+    def as_source(self, message: str) -> str:
+        """An error should name the operator's own files."""
+        return message.replace(str(self.path), str(self.source))
+
+    @contextlib.contextmanager
+    def naming_source(self) -> Iterator[None]:
+        try:
+            yield
+        except StartError as error:
+            raise StartError(self.as_source(str(error))) from None
+
+    def copy(self, version: Version) -> None:
+        shutil.copyfile(self.source / version.name, self._place_for(version.name))
+
+    def hold(self, version: Version) -> None:
+        file = self._held[version] = (self.source / version.name).open("rb", buffering=0)
+        # Other processes cannot follow the link if the system hides our descriptors, as it does after `setcap`.
+        is_visible = OWN_DESCRIPTORS.is_dir() and OWN_DESCRIPTORS.stat().st_uid == os.geteuid()
+        target = OWN_DESCRIPTORS.resolve() / str(file.fileno()) if is_visible else self.source / version.name
+        self._place_for(version.name).symlink_to(target)
+
+    def delete(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        for file in self._held.values():
+            file.close()
+        self._held.clear()
+
+    def _place_for(self, name: str) -> Path:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise StartError(f"{self.source} names the file {name}, which is outside that folder.")
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.path / name
+
+
+class KeptFiles:
+    def __init__(self, server_folder: str) -> None:
+        self._paths = (Path(server_folder, f"files-{number}.kept") for number in itertools.count())
+        self._folders: dict[tuple[Path, tuple[Version, ...]], KeptFolder] = {}
+
+    def keep(self, source: Path, copied: Collection[str], held: Collection[str] = ()) -> KeptFolder:
+        """Files that have not changed get the same `KeptFolder` again. Those that do not exist are left out."""
+        versions = versions_of(source, [*copied, *held])
+        if known := self._folders.get((source, versions)):
+            return known
+        folder = KeptFolder(source, next(self._paths))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(folder.delete)
+            try:
+                folder.path.mkdir()
+                for version in versions:
+                    (folder.hold if version.name in held else folder.copy)(version)
+            except OSError as error:
+                raise StartError(f"Cannot keep the files of {source} in the server's folder: {error}") from None
+            if versions_of(source, [*copied, *held]) != versions:
+                raise still_changing(source)
+            on_failure.pop_all()
+        self._folders[source, versions] = folder
+        return folder
+
+    @property
+    def paths(self) -> set[str]:
+        return {str(folder.path) for folder in self._folders.values()}
+
+    def delete(self, paths: Collection[str]) -> None:
+        """For a thread, since closing a large file that has been deleted can take seconds."""
+        for key, folder in list(self._folders.items()):
+            if str(folder.path) in paths:
+                self._folders.pop(key).delete()
+
+
+def versions_of(folder: Path, names: Collection[str]) -> tuple[Version, ...]:
+    versions = []
+    for name in sorted(set(names)):
+        with contextlib.suppress(OSError):
+            if (folder / name).is_file():
+                status = (folder / name).stat()
+                versions.append(Version(name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return tuple(versions)
+
+
+async def check_settled(folder: KeptFolder) -> None:
+    """A download that sets a file's size first, and fills it afterwards, passes every other check."""
+    await asyncio.sleep(SETTLE_SECONDS)
+    if folder.is_overwritten:
+        raise still_changing(folder.source)
+
+
+def still_changing(source: Path) -> StartError:
+    return StartError(f"The files in {source} changed while they were being read. Are they still being copied?")

@@ -1,0 +1,76 @@
+"""Finds a model, keeps its files for as long as an engine needs them, and checks them before any engine is stopped."""
+
+from pathlib import Path
+
+from msgspec import structs
+
+from chairlift.actors.frontend.kept_files import KeptFiles, KeptFolder
+from chairlift.actors.runtime.downloads import find_model
+from chairlift.engine.errors import StartError
+from chairlift.engine.text.chat.jinja import LimitedTemplate
+from chairlift.engine.text.chat.template_files import find_sources
+from chairlift.engine.weights.checkpoint import (
+    Checkpoint,
+    find_gguf_file,
+    read_checkpoint,
+    read_tokenizer_json,
+    weight_files,
+)
+from chairlift.engine.weights.gguf.files import part_names
+from chairlift.engine.weights.safetensors_check import check_safetensors
+from chairlift.engine.weights.tokenizer_files import TOKENIZER
+
+SMALL_FILES = ("*.json", "*.jinja", "*/config.json", "additional_chat_templates/*.jinja")
+
+
+def keep_model(
+    kept_files: KeptFiles,
+    model: str,
+    revision: str | None = None,
+    max_model_len: int | None = None,
+    chat_template_file: str | None = None,
+) -> tuple[KeptFolder, Checkpoint]:
+    """Downloads the model if it must. The checkpoint is read from the kept folder, and points into it."""
+    source = find_model(model, revision)
+    if gguf_file := find_gguf_file(source):
+        kept = kept_files.keep(gguf_file.parent, copied=(), held=part_names(gguf_file.name))
+    else:
+        small_files = [str(path.relative_to(source)) for pattern in SMALL_FILES for path in source.glob(pattern)]
+        kept = kept_files.keep(source, copied=small_files, held=weight_files(source))
+    with kept.naming_source():
+        path = kept.path / gguf_file.name if gguf_file else kept.path
+        checkpoint = read_checkpoint(path, max_model_len, chat_template_file)
+        if gguf_file:
+            checkpoint = with_own_tokenizer_file(checkpoint)
+        else:
+            check_safetensors(checkpoint)
+    return kept, checkpoint
+
+
+def with_own_tokenizer_file(checkpoint: Checkpoint) -> Checkpoint:
+    """A GGUF file holds its tokenizer too. The actors get a copy, so that only loading the weights needs the file."""
+    path = Path(checkpoint.folder, TOKENIZER)
+    if not path.exists():
+        unfinished = path.with_suffix(".part")
+        unfinished.write_text(read_tokenizer_json(checkpoint.path), encoding="utf-8")
+        unfinished.rename(path)
+    return structs.replace(checkpoint, tokenizer_file=str(path))
+
+
+def check_templates(checkpoint: Checkpoint) -> None:
+    for source in find_sources(checkpoint).values():
+        LimitedTemplate(source)
+
+
+def read_prompts_alike(one: Checkpoint, other: Checkpoint) -> bool:
+    """Whether two models turn a request into the same tokens and options, whatever their weights are."""
+
+    def text_side(checkpoint: Checkpoint) -> list[object]:
+        files = [read_tokenizer_json(checkpoint.tokenizer_path), find_sources(checkpoint)]
+        tokens = [checkpoint.config.vocab_size, checkpoint.eos_token_ids, checkpoint.special_tokens]
+        return [*files, *tokens, checkpoint.default_options, checkpoint.pooling]
+
+    try:
+        return text_side(one) == text_side(other)
+    except StartError:  # The server's folder has been deleted.
+        return False
