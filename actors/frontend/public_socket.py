@@ -5,7 +5,6 @@ import contextlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import msgspec
 import zmq
@@ -124,13 +123,6 @@ class PublicSocket:
     def follow_server_secret(self) -> None:
         if self._address:
             self._address.follow_server_secret()
-            self._reader.poke()
-
-    def rebind(self) -> None:
-        """Make the private socket's file again if it has been deleted."""
-        if not Path(self._private_endpoint.removeprefix("ipc://")).exists():
-            self._socket.curve_server = False  # This turns off any mechanism.
-            self._socket.bind(self._private_endpoint)
             self._reader.poke()
 
     def flush(self) -> None:

@@ -242,8 +242,9 @@ class Gateway:
         await context.writer.send_json({"object": "list", "data": models, "has_more": False})
 
     async def _live(self, request: Request, context: RequestContext) -> None:
-        """The engine replaces its own actors, and this process ends with it, so an answer is proof enough."""
-        await context.writer.send_json({"live": True})
+        """An engine replaces its own actors. A restart of the server helps only when every engine has given up."""
+        live = (await self._translator.engine.health()).state != "failed"
+        await context.writer.send_status(200 if live else 503, {"live": live})
 
     async def _health(self, request: Request, context: RequestContext) -> None:
         health = await self._translator.engine.health()

@@ -29,10 +29,6 @@ WAYS_TO_NAME = "Give a folder, a .gguf file, or a Hugging Face name: ORG/NAME, o
 Found = TypeVar("Found")
 
 
-async def find_model_in_background(model: str, revision: str | None) -> Path:
-    return await in_background(find_model, model, revision)
-
-
 async def in_background(function: Callable[..., Found], *arguments: object) -> Found:
     """On a daemon thread, so that Ctrl-C need not wait for a download, as it would with `asyncio.to_thread`."""
     found: Future[Found] = Future()

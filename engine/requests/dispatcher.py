@@ -55,7 +55,10 @@ class Dispatcher:
         return {*self.adapters.values(), *(each.adapter for each in messages if isinstance(each, PackedRequest))}
 
     def add(self, entry: Entry) -> None:
-        self._tokenizer_queue.add(entry)
+        if isinstance(entry.message, PackedRequest):  # An engine that has failed had accepted it.
+            self._recovery.add(entry)
+        else:
+            self._tokenizer_queue.add(entry)
 
     def dispatch(self) -> None:
         """Send on what may go now. A long queue takes several calls: see `can_dispatch`."""

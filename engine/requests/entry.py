@@ -56,6 +56,7 @@ class Entry:
     charge: Charge
     message: Task | PackedRequest  # Before and after the tokenizer.
     outputs: "dict[int, array[int]]"  # What the client has been sent, for each unfinished choice.
+    log_fields: dict[str, object] = field(default_factory=dict)  # For its `request_received` events.
     asked_model: str = ""
     reservation: str = ""  # The name of the room that may be held for it.
     model: str = ""  # The name that its answer carries.

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from msgspec import Raw, structs
 
-from chairlift.engine.encoded import SharedOptionsTable, count_tokens, unpack_tokens
+from chairlift.engine.encoded import PackedRequest, SharedOptionsTable, count_tokens, unpack_tokens
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Checked, CheckedDraft, GenerateTask, PackedTokens, Task, Texts, TokenizeTask
 from chairlift.engine.protocol import Delta, Failure, Generate, Reserve, Tokenize, Usage
@@ -56,18 +56,24 @@ class Ledger:
         if isinstance(command, Generate):
             number = self.quotas.tenant_number(tenant)
             task = GenerateTask(request, prompt, task.options, secrets.randbits(63), choices, number, key, light)
-            fields: dict[str, Any] = logged_names(caller, command)
-            if command.arrived and not caller.key:  # Only a gateway is believed.
-                fields["gateway_seconds"] = round(max(0.0, time.time() - command.arrived), 6)
-            for choice in range(choices):
-                self._log("request_received", request=request + choice, choice=choice, tenant=number, **fields)
         outputs = {choice: array("i") for choice in range(choices)}
         entry = Entry(caller, command.id, request, tenant, charge, task, outputs, asked_model=command.model)
         entry.reservation = command.response_id
-        self.entries[request] = entry
-        self.by_choice.update(dict.fromkeys(entry.numbers, entry))
+        entry.log_fields |= logged_names(caller, command)
+        if command.arrived and not caller.key:  # Only a gateway is believed.
+            entry.log_fields["gateway_seconds"] = round(max(0.0, time.time() - command.arrived), 6)
         caller.entries[command.id] = entry
+        self._add(entry)
         return entry
+
+    def move(self, entry: Entry, successor: "Ledger") -> None:
+        """Another engine takes over a request that has had no token. It begins anew in that engine's log."""
+        del self.entries[entry.request]
+        for number in entry.numbers:
+            del self.by_choice[number]
+        successor._add(entry)
+        if isinstance(entry.message, PackedRequest):
+            successor._log_accepted(entry, entry.message)
 
     def accept(self, entry: Entry, checked: Checked) -> None:
         """Raises RequestError if there is no room for its tokens."""
@@ -78,8 +84,7 @@ class Ledger:
         self.quotas.take(entry.tenant, charge, instead_of=entry.charge, reservation=entry.reservation)
         entry.charge = charge
         entry.message = packed
-        sizes = {"prompt_tokens": packed.prompt_tokens, "max_tokens": packed.max_tokens}
-        self._log("request_accepted", request=entry.request, **sizes, adapter=entry.adapter)
+        self._log_accepted(entry, packed)
         for choice in entry.outputs.keys() - packed.outputs.keys():
             self._end_choice(entry, choice, "stop")  # It had finished before the client resumed.
         entry.outputs = {choice: unpack_tokens(output) for choice, output in packed.outputs.items()}
@@ -142,6 +147,18 @@ class Ledger:
     def fail_all(self, error: RequestError) -> None:
         for entry in list(self.entries.values()):
             self.fail(entry, error.as_event(None))
+
+    def _add(self, entry: Entry) -> None:
+        self.entries[entry.request] = entry
+        self.by_choice.update(dict.fromkeys(entry.numbers, entry))
+        if not isinstance(entry.message, TokenizeTask):
+            fields = {"tenant": entry.message.tenant, **entry.log_fields}
+            for choice in entry.outputs:
+                self._log("request_received", request=entry.request + choice, choice=choice, **fields)
+
+    def _log_accepted(self, entry: Entry, packed: PackedRequest) -> None:
+        sizes = {"prompt_tokens": packed.prompt_tokens, "max_tokens": packed.max_tokens}
+        self._log("request_accepted", request=entry.request, **sizes, adapter=entry.adapter)
 
     def _begin_choice(self, entry: Entry, delta: Delta, texts: Texts) -> None:
         number = entry.request + delta.index

@@ -60,6 +60,9 @@ class Monitor:
             case "engine_started":
                 self._metrics = self._server_metrics.add_engine(self._occupancy, fields["served_name"])
                 self._occupancy.max_adapters = fields["max_loras"]
+            case "engine_renamed":
+                self._metrics = self._server_metrics.add_engine(self._occupancy, fields["served_name"])
+                self._metrics.has_served = True
             case "engine_ready":
                 self._metrics.has_served = True
                 self._occupancy.blocks = fields["blocks"]

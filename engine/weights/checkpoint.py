@@ -46,6 +46,7 @@ class Checkpoint(Struct, frozen=True):
     chat_template: str | None = None  # The operator's, in place of the model's. Its file may be gone by a restart.
     pooling: Pooling | None = None  # For an embedder or a reranker.
     unapplied_defaults: list[str] = []  # The keys of generation_config.json that ask for sampling which we lack.
+    tokenizer_file: str | None = None  # Where a server keeps the tokenizer.json that it has made from a GGUF file.
 
     @property
     def task(self) -> TaskName:
@@ -59,6 +60,10 @@ class Checkpoint(Struct, frozen=True):
     def path(self) -> Path:
         """The model's folder, or its first GGUF file."""
         return Path(self.folder, self.weight_files[0]) if self.is_gguf else Path(self.folder)
+
+    @property
+    def tokenizer_path(self) -> Path:
+        return Path(self.tokenizer_file) if self.tokenizer_file else self.path
 
 
 def read_checkpoint(model: Path, max_model_len: int | None = None, chat_template_file: str | None = None) -> Checkpoint:
@@ -173,14 +178,9 @@ def tokenizer_eos_token_ids(folder: Path, eos_token: str | None) -> list[int]:
 
 
 def read_tokenizer_json(model: Path) -> str:
-    """The text of a tokenizer.json, made from a folder's tokenizer files or from a GGUF file."""
+    """The text of a tokenizer.json, made from a folder's tokenizer files or from a GGUF file, or else as it is."""
     if model.is_dir():
         return join_tokenizer_files(model)
+    if model.name == TOKENIZER:
+        return read_text(model)
     return tokenizer_json(read_tokenizer(model, read_header(model).metadata))
-
-
-def fingerprint(checkpoint: Checkpoint) -> list[tuple[int, int] | None]:
-    """A value that changes if a file that decides the output is replaced, written to or removed."""
-    names = checkpoint.weight_files if checkpoint.is_gguf else [TOKENIZER, *checkpoint.weight_files]
-    paths = [Path(checkpoint.folder, name) for name in names]
-    return [(path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None for path in paths]

@@ -97,9 +97,9 @@ def save_tiny_model(name, folder):
     return save_checkpoint(folder, model_type, **fields)
 
 
-def save_checkpoint(folder, family, dtype=torch.float32, shard=None, **fields):
+def save_checkpoint(folder, family, dtype=torch.float32, shard=None, seed=0, **fields):
     """Default random weights are so small that a wrong RoPE hardly shows. These make every part matter."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | fields))
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:

@@ -22,7 +22,7 @@ ACTORS = {"frontend", "tokenizer", "scheduler", "executor", "detokenizer", "gate
 
 @pytest.fixture
 def temp():
-    """The engine's temporary folder, with a path short enough for sockets."""
+    """A folder with a path short enough for sockets."""
     with tempfile.TemporaryDirectory() as folder:
         yield Path(folder)
 
@@ -30,14 +30,15 @@ def temp():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 @pytest.mark.parametrize("moment", ["loading", "serving"])
 def test_a_signal_leaves_no_process_and_no_socket_file(tiny, temp, number, moment):
-    environment = os.environ | {"TMPDIR": str(temp)}
+    environment = os.environ | {"XDG_STATE_HOME": str(temp)}
     with serving(tiny, "--bind", "tcp://127.0.0.1:*", wait=moment == "serving", env=environment) as (process, _):
         children = eventually(lambda: len(found := psutil.Process(process.pid).children()) == 4 and found)
+        assert list(temp.glob("*/chairlift*"))
         process.send_signal(number)
         assert process.wait(20) == (-number if number == signal.SIGKILL else 0)
         eventually(lambda: all(map(is_gone, children)), seconds=10)
         complaints = [line for line in process.stderr if '"event": "draining"' not in line]
-        assert (complaints, list(temp.glob("chairlift*"))) == ([], [])
+        assert (complaints, list(temp.glob("*/chairlift*"))) == ([], [])
 
 
 def test_each_actor_is_a_process_of_its_own_and_only_the_executor_loads_torch(client):
