@@ -158,6 +158,15 @@ def agent_body(dice):
 
 
 def pooling_body(dice):
+    if dice.random() < 0.2:
+        return "/score", {
+            "model": "bert-cross",
+            "queries": ["Hi", "a"],
+            "documents": ["a", "f"],
+            "max_tokens_per_query": 1,
+        }
+    if dice.random() < 0.2:
+        return "/v2/embed", {"texts": ["Hi"], "input_type": "query", "embedding_types": ["binary"], "truncate": "START"}
     if dice.random() < 0.5:
         texts = dice.choice(["Hi", ["Hi", "a"], [1, 2], [[1, 2], [3]]])
         return "/v1/embeddings", EMBEDDINGS_BODY | {"model": "bert-mean", "input": texts}

@@ -123,7 +123,7 @@ def test_a_call_that_could_never_fit_a_tenants_limits_gets_413(small, fields, st
 def test_one_bad_prompt_among_many_is_the_calls_error(small):
     with healthy_neighbour(small):
         status, answer = fetch(small, "/v1/completions", {"prompt": ["a"] * 100 + [""] + ["a"] * 100})
-    assert (status, answer["error"]["message"]) == (400, "prompt: it is empty")
+    assert (status, answer["error"]["message"]) == (400, "prompt[100]: it is empty")
 
 
 @pytest.mark.parametrize("head", [b"X: " + b"a" * 80_000, b"X: a\r\n" * 300])
