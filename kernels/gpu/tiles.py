@@ -181,7 +181,7 @@ def product_tiles(rows: int, linear: Linear, chip: Chip) -> ProductTiles:
     deep = chip.capability == 90 and MatrixShape.of(linear).levels in ("consecutive", "float4")
     depth_bytes = 256 if deep else 128
     if rows <= 128:
-        return ProductTiles(rows=32 if rows <= 32 else 64, columns=64, depth_bytes=depth_bytes, warps=4, stages=3)
+        return ProductTiles(rows=64, columns=64, depth_bytes=depth_bytes, warps=4, stages=3)
     # A gate doubles the sums and the weights that a program holds. Only Hopper takes that, and only without a bias.
     narrow = linear.gated and (chip.capability != 90 or linear.bias is not None)
     return ProductTiles(rows=64 if narrow else 128, columns=128, depth_bytes=depth_bytes, warps=8, stages=3)
@@ -190,6 +190,8 @@ def product_tiles(rows: int, linear: Linear, chip: Chip) -> ProductTiles:
 def projection_tiles(rows: int, linear: Linear, chip: Chip) -> ProjectionTiles:
     """The inputs are split into as many parts as the chip can run at once, unless the tile's warps split them."""
     tiles = product_tiles(rows, linear, chip)
+    if 16 < rows <= 32:  # The experts do not take this tile, because many of them get more rows than their mean.
+        tiles = structs.replace(tiles, rows=32)
     programs = cdiv(rows, tiles.rows) * cdiv(linear.outputs * (2 if linear.gated else 1), tiles.columns)
     most_programs = PRODUCT_WARPS // tiles.warps * chip.multiprocessors
     most_parts = 1 if tiles.splits > 1 else min(most_programs // programs, linear.inputs // FEWEST_PART_INPUTS)

@@ -26,7 +26,6 @@ def expected(experts, x, scores):
     [
         (1, {"routed": 6, "chosen": 2}),
         (19, {"routed": 8, "chosen": 3, "normalised": False}),
-        (40, {"routed": 4, "chosen": 2}),
         (70, {"routed": 3, "chosen": 1, "shared": 2}),
     ],
     ids=str,

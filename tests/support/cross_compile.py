@@ -112,9 +112,6 @@ RARER_CASES = {  # Only when they are named.
         quantized=QUANTIZED["IQ2_S"],
         exceptions=(("embedding|[qkv]_proj", "Q2_K"), ("down_proj", "Q3_K"), ("o_proj", "IQ1_S")),
     ),
-    "llama-3.2-1b-2-bits": Case(
-        SHAPES["llama-3.2-1b"] | ONE_LAYER, quantized=QUANTIZED["Q2_K"], exceptions=(("down_proj", "IQ2_S"),)
-    ),
     "qwen3-moe-int8": Case(SHAPES["qwen3-moe-small"] | TWO_LAYERS, quantized=INT8),
     "gemma4-fp8-cache": CASES["gemma4"]._replace(float8_cache=True),
     "qwen3.5-moe-float32": Case(SHAPES["qwen3.5-moe-small"] | HYBRID, torch.float32),

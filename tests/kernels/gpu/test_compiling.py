@@ -136,7 +136,7 @@ def test_8_bit_numbers_are_widened_by_the_fast_instructions(variants, capability
 
 
 def test_the_rarer_formats_compile_too():
-    models = ["llama-3.1-8b-mixed", "llama-3.2-1b-2-bits"]
+    models = ["llama-3.1-8b-mixed", "llama-3.1-8b-narrow"]
     variants = compile_for(*MAIN_TARGET, *models, "--few", "--kernels", "_project|_embed|_dequantize")
     assert too_large(variants, 90) == without_their_products(variants, 90) == miscompiled(variants) == []
 
