@@ -17,7 +17,7 @@ from chairlift.kernels.weight_format import round_up
 
 FEWEST_DEQUANTIZED_ROWS = 512
 MAX_DEQUANTIZED_BYTES = 128 << 20  # A larger matrix is dequantized and multiplied in slices of its outputs.
-TILE_OUTPUTS = tl.constexpr(16)  # Slices are multiples of it, so each starts at an address that cuBLAS finds aligned.
+TILE_OUTPUTS = tl.constexpr(16)  # A slice has a multiple of this many outputs, which keeps cuBLAS's addresses aligned.
 TILE_INPUTS = tl.constexpr(256)
 
 

@@ -21,9 +21,9 @@ from chairlift.kernels.weight_format import round_up
 class ProductLoop:
     """The constants of the loop in `multiply_tile`."""
 
-    inputs: int  # That one program goes through. It is a multiple of `depth`, and may reach past the matrix's end.
-    depth: int  # Inputs in one pass.
-    splits: int
+    inputs: int  # How many inputs one program covers: a multiple of `depth`, which may reach past the matrix's end.
+    depth: int  # How many inputs one pass of the loop covers.
+    splits: int  # How many warps share out the inputs of a pass.
     waits: bool  # Whether each product must finish before the next weights are dequantized.
 
 
@@ -61,7 +61,7 @@ def _add_product(sums: tl.tensor, weights: tl.tensor, x: tl.tensor, LOOP: tl.con
     """The weights are the left operand, because Hopper's tensor cores read only that one from registers."""
     if LOOP.splits == 1:
         sums = tl.dot(weights, tl.trans(x), sums, input_precision="ieee")
-        if LOOP.waits:  # Triton cannot see that this copy does nothing, so it waits for the sums. It costs no code.
+        if LOOP.waits:  # Triton cannot see into this copy, so it waits for the sums. The assembler removes the copy.
             sums = tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
     else:
         x_splits = tl.permute(_split_inputs(x, sums.shape[0]), (0, 2, 1))

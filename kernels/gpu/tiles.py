@@ -116,7 +116,7 @@ class ProjectionTiles(ProductTiles, frozen=True):
 
     CHOICES: ClassVar = ProductTiles.CHOICES | {"parts": (1, 2, 4, 8)}
 
-    parts: int = 1  # Of the inputs (split-K). Each has programs of its own, and a second kernel adds their sums.
+    parts: int = 1  # The inputs are cut into this many parts (split-K), and a second kernel adds the parts' sums.
 
 
 def prefill_tiles(chip: Chip, head_size: int, dtype: torch.dtype, float8_cache: bool) -> Tiles:
