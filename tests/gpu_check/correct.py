@@ -1,48 +1,50 @@
-"""The tests that run Triton kernels."""
+"""The project's tests that run Triton kernels."""
 
-import importlib.util
 import json
 import os
 import subprocess
 import sys
-import tempfile
+from collections import Counter
 from pathlib import Path
 
-from tests.gpu_check import optional_packages
-from tests.gpu_check.figures import Figure
-from tests.support.engines import ON_GPU
+from chairlift.kernels.devices import usable_cores
+from tests.gpu_check import pytest_plugin
+from tests.gpu_check.card import sized
+from tests.gpu_check.cases import MAX_ERROR_LENGTH, Figure
 
 ROOT = Path(__file__).parents[2]
 IMPORT_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # For the plugin.
-FOLDERS = ["tests/kernels", "tests/engine/model", "tests/engine/runner", "tests/engine/weights/readers"]
+KERNEL_TESTS = ["tests/kernels"]
+ENGINE_TESTS = ["tests/engine/model", "tests/engine/runner", "tests/engine/weights/readers"]
+MAX_PROCESSES = sized(16, toy=1)  # Compiling takes most of the time. Each process takes some of the card's memory.
+MAX_RESTARTS = 8  # Of processes that a test has spoiled. More than that is one fault that all tests meet.
 
 
-def run_tests(options):
-    """One bad kernel can fail every later test in its process. So the failed ones run again, to find the culprits."""
-    arguments = ["-m", "triton", "-k", options.filter]
-    if ON_GPU and importlib.util.find_spec("xdist") and not options.filter:
-        arguments += ["--numprocesses", "8"]  # Compiling takes most of the time.
-    status, suspects = run_pytest([*arguments, *FOLDERS], options)
-    yield Figure("tests", error=f"pytest exited with status {status}" if status else None)
-    while suspects:
-        _, failed = run_pytest(["--exitfirst", *suspects], options)
-        if not failed:
-            return
-        yield Figure(failed[0], error="it also fails in a fresh process")
-        suspects = suspects[suspects.index(failed[0]) + 1 :] if failed[0] in suspects else []
+def run_tests(arguments, context):
+    """Yields each failure and the counts as they come. No test runs twice."""
+    outcomes = {}
+    for test, outcome, message, details in results_of(arguments, context.time_limit):
+        if outcomes.get(test) == "failed":  # Its process has ended since, which pytest reports as another failure.
+            continue
+        outcomes[test] = outcome
+        if outcome == "failed":
+            yield Figure(test, error=message[:MAX_ERROR_LENGTH], details=details)
+        elif outcome == "skipped":
+            yield Figure(test, remark=message)
+        yield Figure(f"tests {outcome}", Counter(outcomes.values())[outcome])
 
 
-def run_pytest(arguments, options):
-    """Returns its exit status and the tests that failed. A test that runs past the time limit ends its process."""
-    with tempfile.TemporaryDirectory() as cache:
-        settings = [
-            f"cache_dir={cache}",
-            f"faulthandler_timeout={options.time_limit}",
-            "faulthandler_exit_on_timeout=1",
-        ]
-        command = [sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", optional_packages.__name__]
-        command += [f"--override-ini={each}" for each in settings]
-        environment = os.environ | {"PYTHONPATH": IMPORT_PATH}
-        status = subprocess.run([*command, *arguments], cwd=ROOT, env=environment, check=False).returncode
-        failures = Path(cache, "v/cache/lastfailed")
-        return status, list(json.loads(failures.read_text())) if failures.exists() else []
+def results_of(arguments, time_limit):
+    """A test that hangs ends its own process, before the whole case runs past the time limit."""
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "triton", "-p", pytest_plugin.__name__]
+    command += ["--continue-on-collection-errors"]
+    command += [f"--numprocesses={min(usable_cores(), MAX_PROCESSES)}", f"--max-worker-restart={MAX_RESTARTS}"]
+    command += [f"--override-ini=faulthandler_{each}" for each in (f"timeout={0.8 * time_limit}", "exit_on_timeout=1")]
+    reader, writer = os.pipe()
+    environment = {"PYTHONPATH": IMPORT_PATH, "OMP_NUM_THREADS": "1", pytest_plugin.RESULTS_DESCRIPTOR: str(writer)}
+    process = subprocess.Popen([*command, *arguments], cwd=ROOT, env=os.environ | environment, pass_fds=[writer])
+    os.close(writer)
+    with process, os.fdopen(reader) as lines:
+        yield from map(json.loads, lines)
+    if process.returncode:
+        yield "pytest", "failed", f"it exited with status {process.returncode}", ""

@@ -6,7 +6,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-FOR_TESTS = ["hypothesis", "pytest", "transformers"]
+FOR_TESTS = ["hypothesis", "pytest", "pytest-xdist", "transformers"]
 NOT_USED = ["aiohttp", "matplotlib"]
 
 
