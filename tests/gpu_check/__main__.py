@@ -107,11 +107,11 @@ def conclude(report, cases, path):
         table = table_path(current_chip())
         advice = f"To use them, copy it to {table.resolve()}." if ON_GPU else "Without a GPU they mean nothing."
         print(f"The faster tiles are in {path.with_name(table.name)}. {advice}")
-    statuses = {report.cases[case.name].status for case in cases} - {"passed", "unavailable"}
-    if not statuses:
+    outcomes = [report.cases[case.name] for case in cases]
+    if all(outcome.status in ("passed", "unavailable") for outcome in outcomes):
         return 0
     print(f"To go on with the cases that have not passed, add --resume {path}")
-    return FAILED if "failed" in statuses else INCOMPLETE
+    return FAILED if any(outcome.first_error for outcome in outcomes) else INCOMPLETE
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ WIDE_HEADS = sized(
 PUBLISHED_FILTERS = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
 # Two random models agree on no greedy token. At this temperature the noise that they share decides most draws.
 AGREEING_DRAFTS = {"temperature": 3}
-LONG_TIME_LIMIT = 300  # For the cases that compile on one core, or that write and read the 8B model.
+LONG_TIME_LIMIT = 300  # For the cases that compile the most, or that write and read the 8B model.
 AROUND_CUBLAS_ROWS = [FEWEST_DEQUANTIZED_ROWS - 32, FEWEST_DEQUANTIZED_ROWS]  # They show where the switch should be.
 SWEPT_ROWS = sized([64, 32, 16, 128, 256], toy=[20])
 SWEPT_EXPERT_ROWS = sized([64, 4096, 1024, 512, 2048], toy=[20])  # An expert gets a sixteenth of them.
@@ -167,14 +167,13 @@ def sanitizer_cases(*groups):
 
 def sweep_cases():
     def case(subject, name, targets):
-        return Case(f"sweep {subject} {name}", f"sweep {subject}", partial(sweep, targets))
+        return Case(f"sweep {subject} {name}", f"sweep {subject}", partial(sweep, targets), LONG_TIME_LIMIT)
 
     steps = {"decode head": attention.DECODES, "decode with-prompts": attention.DRAFTS, "prefill": attention.PREFILLS}
     for model in (SMALL, LARGE, MEDIUM):
         heads = heads_of(shape_of(model))
-        yield case(
-            "attention", model, [(key, [*attention_trials(heads, each).values()]) for key, each in steps.items()]
-        )
+        targets = [(key, [*attention_trials(heads, each).values()]) for key, each in steps.items()]
+        yield case("attention", model, targets)
     for for_products, for_experts in [("int4", "16 bits"), ("int8", "fp8")]:
         for rows, expert_rows in zip(SWEPT_ROWS, SWEPT_EXPERT_ROWS, strict=True):
             builders = products.model_trials(shape_of(LARGE), FORMATS[for_products], [rows]).values()

@@ -71,7 +71,7 @@ class Report(Struct):
     def print(self):
         """The failed cases come last, since often only the end of a long output is seen."""
         print("\n" + ", ".join(f"{name}: {value}" for name, value in self.machine.items()))
-        for case, outcome in sorted(self.cases.items(), key=lambda item: item[1].status == "failed"):
+        for case, outcome in sorted(self.cases.items(), key=lambda item: bool(item[1].first_error)):
             if outcome.figures:
                 print(f"{case}: {outcome.status}")
             for figure in outcome.figures.values():
