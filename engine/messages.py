@@ -156,6 +156,7 @@ class Step(Message):
     draft_budget: dict[int, int] = {}  # Decoding rows that may also check this many drafted tokens,
     min_acceptance: list[float] = []  # and the chance of acceptance that makes each of those worth its cost.
     draft_work: DraftWork | None = None
+    min_batch_gain: float = 0.0  # The tokens that the batch's drafts must gain to pay for making a GPU wait once.
 
 
 class StepResult(Message):
