@@ -6,8 +6,8 @@ every step, so whatever changes between steps, row counts included, is read from
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -79,6 +79,17 @@ class LayerNorm:
     weight: Tensor  # [width] float32
     bias: Tensor
     epsilon: float
+
+
+class CacheBlock(NamedTuple):
+    """The memory that one layer takes in each block of its cache. Only that layer's kernels know what lies where."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -167,7 +178,8 @@ class Batch:
     kept_run_count: Tensor  # [1]: later runs are drafts, and leave no recurrent state behind
     sample_count: Tensor  # [1]
     rows: Tensor  # [tokens]: each token's row in the tables below
-    positions: Tensor  # [tokens]
+    positions: Tensor  # [tokens]: each token's index in its sequence, which also gives its slot in the cache
+    rope_positions: Tensor  # [tokens]: each token's row in `Rotation.table`
     spans: Tensor  # [spans, 2]: first token and token count
     runs: Tensor  # [runs, 2]: first token and token count. Only filled for a model with recurrent layers.
     sample_at: Tensor  # [samples]: the tokens whose logits are sampled
@@ -177,8 +189,11 @@ class Batch:
     block_tables: Sequence[Tensor]  # [rows, blocks] for each group of caches
     block_table: Tensor  # The one of those that kernels read.
     bias_table: Tensor  # [rows, 2 * entries]: pairs of a token and the bits of a float32
-    most_decodes: int  # The most that any step can have.
     has_prompts: bool  # If false, no span is longer than one token in any step that replays this recording.
+
+    def for_group(self, cache_group: int) -> Self:
+        """The same batch, with the block table of the given cache group selected."""
+        return replace(self, block_table=self.block_tables[cache_group])
 
 
 class Kernels(Protocol):
@@ -199,13 +214,19 @@ class Kernels(Protocol):
     def describe(self) -> str:
         """For people: which kernels multiply the weights that have been packed."""
 
-    def caches(self, blocks: int, shapes: Sequence[Heads | DeltaRule]) -> list[Tensor]:
-        """Keys and values, or states, for layers that share a block table: [blocks, ...] for each."""
+    def caches(self, blocks: int, layers: Sequence[CacheBlock]) -> list[Tensor]:
+        """Allocate a zeroed cache, [blocks, *shape], for each of some layers that share a block table."""
+
+    def kv_block(self, heads: Heads) -> CacheBlock:
+        """The block in which attention keeps the keys and values of `BLOCK_SIZE` positions."""
+
+    def delta_rule_block(self, rule: DeltaRule) -> CacheBlock:
+        """The block in which `gated_delta_rule` keeps one sequence's state."""
 
     def span_tokens(self, heads: Heads) -> int:
         """The most tokens that one span may hold."""
 
-    def buckets(self, most_tokens: int) -> list[int]:
+    def buckets(self, max_batch_tokens: int) -> list[int]:
         """The ascending token counts that are worth a recording of their own."""
 
     def record(self, operations: Callable[[], None]) -> Replay:

@@ -10,11 +10,11 @@ from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.dense_formats import DenseFormats
 from chairlift.engine.model.lora import AnyLinear, LoraSlots, Target
-from chairlift.engine.model.model import LayerCache
+from chairlift.engine.model.model import CacheSpec
 from chairlift.engine.model.rope import rope_table
 from chairlift.engine.model.specs.attention import Rope
 from chairlift.engine.model.split_linear import FusedLinear, SplitLinear, runs_of_alike
-from chairlift.kernels.interface import CLAMPED_SWIGLU, GELU, SILU, DeltaRule, Heads, Kernels, Linear, Norm, Rows
+from chairlift.kernels.interface import CLAMPED_SWIGLU, GELU, SILU, Kernels, Linear, Norm, Rows
 from chairlift.kernels.weight import Weight, common_format
 from chairlift.kernels.weight_format import WeightFormat
 
@@ -71,7 +71,7 @@ class LayerBuilder:
         self.hidden_size = config.hidden_size
         self.activation = ACTIVATIONS[config.activation]
         self.groups = [CacheGroup("full")]
-        self.caches: list[LayerCache] = []
+        self.caches: list[CacheSpec] = []
         self._max_model_len = max_model_len
         self._dense_formats = dense_formats
         self._cache_indexes: dict[int, CacheIndex] = {}  # By layer.
@@ -128,11 +128,11 @@ class LayerBuilder:
             self._rope_tables[key] = rope_table(rope, head_size, self._max_model_len).to(self.kernels.device.where)
         return self._rope_tables[key]
 
-    def add_cache(self, layer: int, group: CacheGroup, shape: Heads | DeltaRule) -> CacheIndex:
-        if group not in self.groups:
-            self.groups.append(group)
-        index = CacheIndex(cache=len(self.caches), group=self.groups.index(group))
-        self.caches.append(LayerCache(index.group, shape))
+    def add_cache(self, layer: int, cache: CacheSpec) -> CacheIndex:
+        if cache.group not in self.groups:
+            self.groups.append(cache.group)
+        index = CacheIndex(cache=len(self.caches), group=self.groups.index(cache.group))
+        self.caches.append(cache)
         self._cache_indexes[layer] = index
         return index
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -21,20 +20,20 @@ class ForwardContext:
     the next sublayer's norm.
     """
 
-    update: Rows
     _residual: Rows
     _next_residual: Rows
     _spare_residual: Rows
 
     def __init__(
-        self, kernels: Kernels, batch: Batch, caches: list[Tensor], allocate: Allocator, hidden_size: int
+        self, kernels: Kernels, batch: Batch, caches: list[Tensor], allocate: Allocator, embeddings: Rows
     ) -> None:
         self.kernels = kernels
         self.batch = batch
         self.caches = caches
         # Layers whose heads have the same shape share one plan.
         self.attention_plan = functools.cache(lambda heads: kernels.plan_attention(heads, batch))
-        self._hidden_size = hidden_size
+        self.update = embeddings  # The residual stream starts at zero, and the embeddings are its first update.
+        self._hidden_size = embeddings.data.shape[1]
         self._has_only_sampled_rows = False
         self._use_buffers(allocate, batch.token_count)
 
@@ -45,7 +44,7 @@ class ForwardContext:
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Rows:
         """Scratch space. Sublayers that ask for the same name and width get the same memory."""
-        data = self._allocate(name, width, dtype or self.kernels.dtype)
+        data = self.allocate(name, width, dtype or self.kernels.dtype)
         return Rows(data[: len(self.batch.rows)], self._live_rows)
 
     def add_norm(self, norm: Norm) -> Rows:
@@ -81,10 +80,6 @@ class ForwardContext:
         else:
             linear.project_side_by_side(self.kernels, x, out)
 
-    def batch_for(self, cache_group: int) -> Batch:
-        """The batch, with the block table of this group of caches."""
-        return replace(self.batch, block_table=self.batch.block_tables[cache_group])
-
     def keep_sampled_rows(self, allocate: Allocator) -> None:
         """Go on with only the tokens that sample, in the smaller buffers that `allocate` gives."""
         residual = self._residual
@@ -92,16 +87,16 @@ class ForwardContext:
         self._has_only_sampled_rows = True
         self._use_buffers(allocate, self.batch.sample_count)
         self._residual = self._spare_residual
+        self.update = self.buffer("update", self._hidden_size)
         self.kernels.gather(residual, self.batch.sample_at, self._residual)
         self.kernels.gather(update, self.batch.sample_at, self.update)
 
     def _use_buffers(self, allocate: Allocator, live_rows: Tensor) -> None:
-        self._allocate = allocate
+        self.allocate = allocate
         self._live_rows = live_rows
         self._residual = self.buffer("zero", self._hidden_size, torch.float32)  # Nothing ever writes to this one.
         self._next_residual = self.buffer("residual a", self._hidden_size, torch.float32)
         self._spare_residual = self.buffer("residual b", self._hidden_size, torch.float32)
-        self.update = self.buffer("update", self._hidden_size)
 
     def _advance_residual(self) -> Rows:
         """Return the stream, and move it to its other buffer, because a fused kernel cannot update it in place."""

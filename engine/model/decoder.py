@@ -1,8 +1,8 @@
-"""The one decoder, for every family and both kernel sets: from token ids to hidden states."""
+"""The one decoder, for every family and both kernel sets. It turns embeddings into hidden states."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -17,6 +17,27 @@ class Sublayer(Protocol):
 
     def forward(self, context: ForwardContext) -> None:
         """Read the residual stream, and leave in `context.update` what is to be added to it."""
+
+
+@runtime_checkable
+class RecurrentSublayer(Sublayer, Protocol):
+    """What a sublayer with a recurrent cache must also offer, for speculative decoding.
+
+    A recurrent state cannot be rewound when a draft is rejected. So a step with drafts leaves the state unchanged, and
+    the runner saves the inputs of the state's update. It repeats the update later, for the accepted tokens only.
+    """
+
+    @property
+    def state_input_widths(self) -> list[int]:
+        """The width of each buffer in `state_inputs`."""
+
+    def state_inputs(self, context: ForwardContext) -> list[Rows]:
+        """The buffers from which the state is updated. They still hold those inputs when `forward` returns."""
+
+    def advance_state(
+        self, kernels: Kernels, inputs: list[Rows], batch: Batch, caches: list[Tensor], allocate: Allocator
+    ) -> Rows:
+        """Update the state of each run in the batch from `inputs`, and return what each token reads from the state."""
 
 
 @dataclass(frozen=True)
@@ -49,16 +70,22 @@ class Decoder:
     stages: list[Stage]  # Of all layers, in order.
     final_norm: Norm
 
+    def embed(self, batch: Batch, token_buffers: Allocator) -> Rows:
+        """Look up the batch's tokens. `ModelConfig.embedding_scale` is applied later, by `forward`."""
+        buffer = token_buffers("embeddings", self.embedding.inputs, self.kernels.dtype)
+        embeddings = Rows(buffer[: len(batch.rows)], batch.token_count)
+        self.kernels.embed(self.embedding, batch, embeddings)
+        return embeddings
+
     def forward(
-        self, batch: Batch, caches: list[Tensor], token_buffers: Allocator, sample_buffers: Allocator
+        self, embeddings: Rows, batch: Batch, caches: list[Tensor], token_buffers: Allocator, sample_buffers: Allocator
     ) -> HiddenStates:
-        """Run the batch's tokens, and give the hidden states of those that sample.
+        """Run the layers, and return the hidden states of the tokens that sample. `embeddings` is overwritten.
 
         The buffers from `token_buffers` have a row for each token, and those from `sample_buffers` for each sample.
         """
-        context = ForwardContext(self.kernels, batch, caches, token_buffers, hidden_size=self.embedding.inputs)
+        context = ForwardContext(self.kernels, batch, caches, token_buffers, embeddings)
         last_on_all_tokens = [stage for stage in self.stages if stage.sublayer.needs_all_tokens][-1]
-        self.kernels.embed(self.embedding, batch, context.update)
         for stage in self.stages:
             stage.sublayer.forward(context)
             if stage.all_reduce:

@@ -76,7 +76,7 @@ class LoraSlots:
         kernels: Kernels,
         count: int,
         max_rank: int,
-        most_tokens: int,
+        max_batch_tokens: int,
         open_adapter: Callable[[str], AdapterSource],
     ) -> None:
         self._kernels = kernels
@@ -85,8 +85,8 @@ class LoraSlots:
         self._open_adapter = open_adapter
         self._projections: list[AdaptedLinear] = []
         self._held: dict[int, str] = {}  # The folder of each slot's adapter.
-        self.token_tiles = LoraTiles(kernels.device, most_tokens, count)
-        self.sample_tiles = LoraTiles(kernels.device, most_tokens, count)  # For after `keep_sampled_rows`.
+        self.token_tiles = LoraTiles(kernels.device, max_batch_tokens, count)
+        self.sample_tiles = LoraTiles(kernels.device, max_batch_tokens, count)  # For after `keep_sampled_rows`.
 
     def size(self, config: ModelConfig) -> int:
         """In bytes. On a CPU a slot takes memory only once it is filled, so only one is sure to."""

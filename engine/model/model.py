@@ -9,42 +9,43 @@ from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.decoder import Decoder
 from chairlift.engine.model.lm_head import LmHead
 from chairlift.engine.model.lora import LoraSlots
-from chairlift.kernels.interface import DeltaRule, Heads, Kernels
+from chairlift.kernels.interface import CacheBlock, Kernels
 
 
-class LayerCache(NamedTuple):
-    """One layer's KV cache or recurrent state."""
+class CacheSpec(NamedTuple):
+    """What a sublayer states about its own cache. The engine needs to know nothing else about that cache."""
 
-    group: int  # An index into `Model.groups`.
-    shape: Heads | DeltaRule
+    group: CacheGroup  # Says which blocks a sequence needs. Caches with equal groups share a block table.
+    block: CacheBlock
+    span_tokens: int | None = None  # The most tokens in a span, if the sublayer's kernels read `Batch.spans`.
 
 
 @dataclass(frozen=True)
 class Model:
     kernels: Kernels
     decoder: Decoder
-    head: LmHead | None  # Under tensor parallelism, only the first rank has one.
-    groups: list[CacheGroup]  # The kinds of cache, not yet sized. The first is full attention, even if unused.
-    caches: list[LayerCache]
+    head: LmHead | None  # Under tensor parallelism, only the first rank has a head.
+    groups: list[CacheGroup]  # These are not sized yet. The first group is full attention, even if no layer uses it.
+    caches: list[CacheSpec]
     lora: LoraSlots | None = None
 
-    def allocate_caches(self, blocks_by_group: list[int]) -> list[Tensor]:
-        """A tensor for each of `caches`. A group's are allocated together, since they share a block table."""
-        tensors = {}
-        for group in {cache.group for cache in self.caches}:
-            shapes = [cache.shape for cache in self.caches if cache.group == group]
-            tensors[group] = iter(self.kernels.caches(blocks_by_group[group], shapes))
-        return [next(tensors[cache.group]) for cache in self.caches]
-
-    def bytes_by_group(self, tensors: list[Tensor]) -> list[int]:
-        """The memory that each group takes, in what `allocate_caches` returned."""
-        sizes = [0] * len(self.groups)
-        for cache, tensor in zip(self.caches, tensors, strict=True):
-            sizes[cache.group] += tensor.nbytes
-        return sizes
+    @property
+    def block_bytes(self) -> list[int]:
+        """For each cache group, the size of one block across all of the group's layers."""
+        return [sum(block.nbytes for block in self._blocks_of(group)) for group in self.groups]
 
     @property
     def span_tokens(self) -> int:
         """The most tokens of one sequence that every attention layer can take as one piece of work."""
-        limits = [self.kernels.span_tokens(cache.shape) for cache in self.caches if isinstance(cache.shape, Heads)]
-        return min(limits, default=1)
+        return min((cache.span_tokens for cache in self.caches if cache.span_tokens), default=1)
+
+    def allocate_caches(self, blocks_by_group: list[int]) -> list[Tensor]:
+        """Return a tensor for each entry of `caches`. The layers of a group are allocated together."""
+        tensors = {}
+        for index, group in enumerate(self.groups):
+            if layers := self._blocks_of(group):
+                tensors[group] = iter(self.kernels.caches(blocks_by_group[index], layers))
+        return [next(tensors[cache.group]) for cache in self.caches]
+
+    def _blocks_of(self, group: CacheGroup) -> list[CacheBlock]:
+        return [cache.block for cache in self.caches if cache.group == group]

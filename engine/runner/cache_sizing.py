@@ -17,15 +17,17 @@ def size_caches(
     The other groups are bounded: a sequence needs only a few of their blocks, however long it is.
     """
     wanted_blocks = blocks_for(wanted_tokens, capacity) if wanted_tokens else None
-    ideal_blocks = [ideal_size(group, capacity) for group in groups]
-    share = 1.0 if wanted_blocks else min(1.0, spare_bytes / total_bytes(ideal_blocks, block_bytes))
+    ideal_full = capacity.max_num_seqs * blocks_for(min(capacity.max_model_len, TYPICAL_TOKENS), capacity)
+    quotas = [group.quota(capacity.max_model_len, capacity.block_size) for group in groups[1:]]
+    ideal_bounded = [KEPT_FOR_PREFIXES * capacity.max_num_seqs * quota for quota in quotas]
+    share = 1.0 if wanted_blocks else min(1.0, spare_bytes / total_bytes([ideal_full, *ideal_bounded], block_bytes))
 
     bounded = []
-    for group, ideal in zip(groups[1:], ideal_blocks[1:], strict=True):
+    for group, ideal, quota in zip(groups[1:], ideal_bounded, quotas, strict=True):
         blocks = int(share * ideal)
-        if wanted_blocks and group.kind == "window":
+        if wanted_blocks and not group.is_recurrent:
             blocks = min(blocks, wanted_blocks)
-        blocks = max(blocks, group.quota(capacity.max_model_len, capacity.block_size))
+        blocks = max(blocks, quota)
         bounded.append(structs.replace(group, blocks=blocks + group.headroom(capacity)))
 
     left_bytes = spare_bytes - total_bytes([group.blocks for group in bounded], block_bytes[1:])
@@ -36,13 +38,6 @@ def size_caches(
     if block_bytes[0]:
         full_blocks = wanted_blocks or min(full_blocks, left_bytes // block_bytes[0])
     return structs.replace(capacity, blocks=full_blocks, groups=bounded)
-
-
-def ideal_size(group: CacheGroup, capacity: Capacity) -> int:
-    """In blocks."""
-    if group.kind == "full":
-        return capacity.max_num_seqs * blocks_for(min(capacity.max_model_len, TYPICAL_TOKENS), capacity)
-    return KEPT_FOR_PREFIXES * capacity.max_num_seqs * group.quota(capacity.max_model_len, capacity.block_size)
 
 
 def blocks_for(tokens: int, capacity: Capacity) -> int:

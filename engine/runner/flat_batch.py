@@ -69,6 +69,7 @@ class FlatBatch:
             sample_count=inputs.sample_count,
             rows=inputs.rows[:tokens],
             positions=inputs.positions[:tokens],
+            rope_positions=inputs.positions[:tokens],  # In a text, a token's RoPE position is its index.
             spans=inputs.spans[:tokens],
             runs=inputs.runs[:tokens],
             sample_at=inputs.sample_at[:tokens],
@@ -78,7 +79,6 @@ class FlatBatch:
             block_tables=self._tables.blocks,
             block_table=self._tables.blocks[0],
             bias_table=self._tables.biases,
-            most_decodes=len(inputs.sample_at),
             has_prompts=has_prompts,
         )
 

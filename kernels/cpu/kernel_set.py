@@ -26,6 +26,7 @@ from chairlift.kernels.cpu.recorder import ROWS_IN_A_TASK, Recorder, padded_matr
 from chairlift.kernels.devices import Device, Host, untouched, usable_cores
 from chairlift.kernels.interface import (
     Batch,
+    CacheBlock,
     DeltaRule,
     Experts,
     Heads,
@@ -81,21 +82,24 @@ class CpuKernels:
         products = ", ".join(f"{dot.arithmetic.name} ({dot.mnemonic})" for dot in dots)
         return f"{self._instructions.name} on {self.recorder.team.threads} threads, products in {products}"
 
-    def caches(self, blocks: int, shapes: Sequence[Heads | DeltaRule]) -> list[Tensor]:
-        """A block lies together for all layers. Apart, one new block could have a huge page cleared for each layer."""
-        dtype = torch.float32 if isinstance(shapes[0], DeltaRule) else torch.float16
-        sizes = [
-            gated_delta_rule.block_floats(each) if isinstance(each, DeltaRule) else kv_cache.block_halves(each)
-            for each in shapes
-        ]
-        return list(torch.split(untouched((blocks, sum(sizes)), dtype, huge_pages=True), sizes, dim=1))
+    def caches(self, blocks: int, layers: Sequence[CacheBlock]) -> list[Tensor]:
+        """All layers' parts of a block lie together. Otherwise a new block could clear a huge page for each layer."""
+        sizes = [layer.nbytes for layer in layers]
+        parts = torch.split(untouched((blocks, sum(sizes)), torch.uint8, huge_pages=True), sizes, dim=1)
+        return [part.view(layer.dtype).unflatten(1, layer.shape) for part, layer in zip(parts, layers, strict=True)]
+
+    def kv_block(self, heads: Heads) -> CacheBlock:
+        return CacheBlock((kv_cache.block_halves(heads),), torch.float16)
+
+    def delta_rule_block(self, rule: DeltaRule) -> CacheBlock:
+        return CacheBlock((gated_delta_rule.block_floats(rule),), torch.float32)
 
     def span_tokens(self, heads: Heads) -> int:
         return attention.span_tokens(heads)
 
-    def buckets(self, most_tokens: int) -> list[int]:
+    def buckets(self, max_batch_tokens: int) -> list[int]:
         """Padding costs nothing here, so one recording serves every step."""
-        return [most_tokens]
+        return [max_batch_tokens]
 
     def record(self, operations: Callable[[], None]) -> Replay:
         return self.recorder.record(operations)

@@ -73,6 +73,7 @@ def rotate_and_store(
     positions_per_scale: int,
     rows: Ints,
     positions: Ints,
+    rope_positions: Ints,
     block_table: Ints,
     block_table_stride: Stride,
     cache: OptionalHalves,
@@ -83,15 +84,15 @@ def rotate_and_store(
     for token in range(begin, min(end, begin + TOKENS_AHEAD)):
         prefetch_heads(qkv + token * qkv_stride, kv_head, kv_heads, group, size)
     for token in range(begin, end):
-        position = positions[token]
         if token + TOKENS_AHEAD < end:
             prefetch_heads(qkv + (token + TOKENS_AHEAD) * qkv_stride, kv_head, kv_heads, group, size)
-        angles = table + position * 2 * pairs
+        rope_position = rope_positions[token]
+        angles = table + rope_position * 2 * pairs
         for head in range(kv_head * group, (kv_head + 1) * group):
             norm_and_rotate(qkv + (token * qkv_stride + head * size), size, angles, pairs, query_norm, epsilon)
         if not is_null(query_scales):
             queries = qkv + (token * qkv_stride + kv_head * group * size)
-            scale = query_scales[position // positions_per_scale]
+            scale = query_scales[rope_position // positions_per_scale]
             for k in range(group * size):
                 queries[k] *= scale
         if is_null(cache):
@@ -101,6 +102,7 @@ def rotate_and_store(
         norm_and_rotate(key, size, angles, pairs, key_norm, epsilon)
         norm_and_rotate(value, size, angles, pairs=0, norm=value_norm, epsilon=epsilon)
 
+        position = positions[token]
         block = block_table[rows[token] * block_table_stride + position // BLOCK_SIZE]
         keys = cache + (block * cache_stride + kv_head * 2 * key_halves(padded_size))
         store_key_and_value(key, value, size, padded_size, position % BLOCK_SIZE, keys, rounded_key)
@@ -128,6 +130,7 @@ def record_rotate_and_store(
         positions_per_scale=rotation.positions_per_scale,
         rows=batch.rows,
         positions=batch.positions,
+        rope_positions=batch.rope_positions,
         block_table=batch.block_table,
         cache=cache if rotation.stores else None,
     )

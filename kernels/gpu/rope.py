@@ -25,9 +25,10 @@ from chairlift.kernels.interface import Batch, Heads, Rotation, Rows
 ELEMENTS_FOR_ONE_WARP = 1024
 
 
-class Rope(NamedTuple):
-    """A `Rotation`'s tensors."""
+class RopeArguments(NamedTuple):
+    """The batch's RoPE positions and the fields of a `Rotation`, in a form that a Triton kernel accepts."""
 
+    positions: Pointer
     table: Pointer
     query_norm: Pointer | None
     key_norm: Pointer | None
@@ -37,9 +38,10 @@ class Rope(NamedTuple):
     positions_per_scale: int
 
 
-def rope_arguments(rotation: Rotation) -> dict[str, Any]:
+def rope_arguments(rotation: Rotation, batch: Batch) -> dict[str, Any]:
+    scaling = rotation.query_scales, rotation.positions_per_scale
     return {
-        "rope": Rope(rotation.table, *rotation.norm_arguments, rotation.query_scales, rotation.positions_per_scale),
+        "rope": RopeArguments(batch.rope_positions, rotation.table, *rotation.norm_arguments, *scaling),
         "PAIRS": rotation.table.shape[1] // 2,
         "STORES": rotation.stores,
     }
@@ -50,8 +52,8 @@ def _load_rotated(
     heads: tl.tensor,
     present: tl.tensor,
     norm: tl.tensor,
-    rope: Rope,
-    position: tl.tensor,
+    rope: RopeArguments,
+    token: tl.tensor,
     PAIRS: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
@@ -69,7 +71,7 @@ def _load_rotated(
         other = tl.load(heads + partner, present & inside, 0.0).to(tl.float32)
         if norm is not None:
             other *= scale * tl.load(norm + partner, inside, 0.0)
-        angles = rope.table + position * (2 * PAIRS)
+        angles = rope.table + tl.load(rope.positions + token) * (2 * PAIRS)
         cos = tl.load(angles + pair, pair < PAIRS, 1.0)
         sin = tl.load(angles + PAIRS + pair, pair < PAIRS, 0.0)
         x = x * cos + other * tl.where(k < half, -sin, sin)
@@ -103,17 +105,17 @@ def _query_heads(row: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr, QUERIE
 def rotated_queries(
     row: tl.tensor,
     kv_head: tl.tensor,
-    rope: Rope,
-    position: tl.tensor,
+    rope: RopeArguments,
+    token: tl.tensor,
     PAIRS: tl.constexpr,
     SHAPE: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> tl.tensor:
     """`row` is a token's row of queries, keys and values."""
     heads, present = _query_heads(row, kv_head, SHAPE, QUERIES)
-    queries = _load_rotated(heads, present, rope.query_norm, rope, position, PAIRS, SHAPE)
+    queries = _load_rotated(heads, present, rope.query_norm, rope, token, PAIRS, SHAPE)
     if rope.query_scales is not None:
-        queries *= tl.load(rope.query_scales + position // rope.positions_per_scale)
+        queries *= tl.load(rope.query_scales + tl.load(rope.positions + token) // rope.positions_per_scale)
     return queries
 
 
@@ -121,7 +123,8 @@ def rotated_queries(
 def store_key_and_value(
     row: tl.tensor,
     kv_head: tl.tensor,
-    rope: Rope,
+    rope: RopeArguments,
+    token: tl.tensor,
     position: tl.tensor,
     block_table: tl.tensor,
     cache: Cache,
@@ -133,8 +136,8 @@ def store_key_and_value(
     page = key_page(tl.load(block_table + position // BLOCK), kv_head, SHAPE) + one_head
     key_head = row + (SHAPE.kv_heads * SHAPE.group + kv_head) * SHAPE.size + one_head
     value_head = key_head + SHAPE.kv_heads * SHAPE.size
-    key = _load_rotated(key_head, present, rope.key_norm, rope, position, PAIRS, SHAPE)
-    value = _load_rotated(value_head, present, rope.value_norm, rope, position, 0, SHAPE)
+    key = _load_rotated(key_head, present, rope.key_norm, rope, token, PAIRS, SHAPE)
+    value = _load_rotated(value_head, present, rope.value_norm, rope, token, 0, SHAPE)
     _store_in_cache(cache, page, position % BLOCK, key, SHAPE)
     _store_in_cache(cache, page + 1, position % BLOCK, value, SHAPE)
 
@@ -142,7 +145,7 @@ def store_key_and_value(
 @jit
 def _rotate_and_store(
     qkv: tl.tensor,
-    rope: Rope,
+    rope: RopeArguments,
     blocks: Table,
     live: tl.tensor,
     cache: Cache,
@@ -156,12 +159,12 @@ def _rotate_and_store(
     if token < tl.load(live):
         position = tl.load(blocks.positions + token)
         row = qkv + token * SHAPE.qkv_stride
-        queries = rotated_queries(row, kv_head, rope, position, PAIRS, SHAPE, PADDED_GROUP)
+        queries = rotated_queries(row, kv_head, rope, token, PAIRS, SHAPE, PADDED_GROUP)
         tl.debug_barrier()  # Several threads read each element, and all must have it before one overwrites it.
         heads, present = _query_heads(row, kv_head, SHAPE, PADDED_GROUP)
         _store_heads(heads, present, queries, SHAPE)
         if STORES:
-            store_key_and_value(row, kv_head, rope, position, row_of(blocks, token), cache, PAIRS, SHAPE)
+            store_key_and_value(row, kv_head, rope, token, position, row_of(blocks, token), cache, PAIRS, SHAPE)
 
 
 def rotate_and_store(qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
@@ -172,7 +175,7 @@ def rotate_and_store(qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, 
         cache=Cache.of(cache),
         SHAPE=HeadShape.of(heads, qkv, cache),
         PADDED_GROUP=next_power_of_2(heads.group),
-        **rope_arguments(rotation),
+        **rope_arguments(rotation, batch),
         num_warps=1 if heads.group * heads.size <= ELEMENTS_FOR_ONE_WARP else 4,
         maxnreg=MOST_REGISTERS,
     )

@@ -55,12 +55,12 @@ class CachedLayer:
     A subclass gives `operations`, which read `inputs` and write `out`.
     """
 
-    def __init__(self, kernels, shape, lengths, bucket, widths, first_block=0, has_prompts=True, **layout):
+    def __init__(self, kernels, cache_block, lengths, bucket, widths, first_block=0, has_prompts=True, **layout):
         self.kernels = kernels
         self._lengths = lengths
         needs = [-(-length // BLOCK_SIZE) for length in lengths]
         pool = sum(needs) + UNUSED_BLOCKS
-        self.cache = kernels.caches(first_block + pool, [shape])[0]
+        self.cache = kernels.caches(first_block + pool, [cache_block])[0]
         self.cache[first_block:].view(torch.uint8).fill_(0xFF)  # NaN in every format.
         self.buffers = buffers_for(kernels, len(lengths), bucket, max(lengths) + 1, **layout)
         self.batch = self.buffers.batch(bucket, has_prompts)
@@ -120,7 +120,8 @@ class AttentionLayer(CachedLayer):
         norms = [random_norm(kernels, heads.size) for _ in ("query", "key") if head_norms]
         self.rotation = Rotation(table, *norms)
         widths = (heads.queries + 2 * heads.kv) * heads.size, heads.queries * heads.size
-        super().__init__(kernels, heads, lengths, bucket, widths, span_tokens=kernels.span_tokens(heads), **options)
+        block = kernels.kv_block(heads)
+        super().__init__(kernels, block, lengths, bucket, widths, span_tokens=kernels.span_tokens(heads), **options)
 
     def fill_cache(self, sequences, computed):
         """Store the keys and values of each sequence's first tokens, without attending."""
@@ -152,7 +153,8 @@ class DeltaRuleLayer(CachedLayer):
         )
         self._rates = kernels.matrix(bucket, 2 * value_heads, kernels.dtype)
         widths = self._channels + 2 * value_heads, value_heads * value_size
-        super().__init__(kernels, self.rule, lengths, bucket, widths, groups=[CacheGroup("state")], **options)
+        block = kernels.delta_rule_block(self.rule)
+        super().__init__(kernels, block, lengths, bucket, widths, groups=[CacheGroup("state")], **options)
 
     def split(self, inputs):
         return inputs[:, : self._channels], inputs[:, self._channels :]

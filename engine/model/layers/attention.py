@@ -10,6 +10,7 @@ from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.builder import CacheIndex, LayerBuilder
 from chairlift.engine.model.context import ForwardContext
 from chairlift.engine.model.lora import AnyLinear, Target
+from chairlift.engine.model.model import CacheSpec
 from chairlift.engine.model.rope import query_scales, rotated_pairs
 from chairlift.engine.model.specs.attention import AttentionSpec
 from chairlift.kernels.interface import SIGMOID, Heads, Norm, Rotation
@@ -32,7 +33,7 @@ class Attention:
 
     def forward(self, context: ForwardContext) -> None:
         kernels = context.kernels
-        batch = context.batch_for(self.index.group)
+        batch = context.batch.for_group(self.index.group)
         cache = context.caches[self.index.cache]
         qkv = context.add_norm_project(self.norm, self.qkv)
         attended = context.buffer("mixed", self.output.inputs)
@@ -71,7 +72,8 @@ def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) ->
     )
     if spec.kv_source_layer is None:
         group = CacheGroup("window", spec.window) if spec.window else CacheGroup("full")
-        index = builder.add_cache(layer, group, heads)
+        cache = CacheSpec(group, builder.kernels.kv_block(heads), builder.kernels.span_tokens(heads))
+        index = builder.add_cache(layer, cache)
     else:
         index = builder.cache_of(spec.kv_source_layer)
         for unused in ("k_proj", "k_norm", "v_proj", "v_norm"):  # Some checkpoints store them all the same.

@@ -4,17 +4,21 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.builder import CacheIndex, LayerBuilder
-from chairlift.engine.model.context import ForwardContext
+from chairlift.engine.model.context import Allocator, ForwardContext
 from chairlift.engine.model.lora import AnyLinear, Target
+from chairlift.engine.model.model import CacheSpec
 from chairlift.engine.model.specs.delta_net import DeltaNetSpec
-from chairlift.kernels.interface import SILU, DeltaRule, Norm, Rows
+from chairlift.kernels.interface import SILU, Batch, DeltaRule, Kernels, Norm, Rows
 
 
 @dataclass(frozen=True)
 class DeltaNet:
+    """A `RecurrentSublayer`."""
+
     norm: Norm
     qkv_gate: AnyLinear  # Queries, keys, values and the output gate.
     rates: AnyLinear  # For each head, how much to write and how much to forget.
@@ -25,23 +29,32 @@ class DeltaNet:
 
     needs_all_tokens: ClassVar[bool] = True
 
+    @property
+    def state_input_widths(self) -> list[int]:
+        return [self.qkv_gate.outputs, self.rates.outputs]
+
     def forward(self, context: ForwardContext) -> None:
         kernels = context.kernels
-        batch = context.batch_for(self.index.group)
-        cache = context.caches[self.index.cache]
         normed = context.add_norm(self.norm)
-        qkv_gate, rates = self.rule_inputs(context)
-        mixed = context.buffer("mixed", self.output.inputs)
+        qkv_gate, rates = self.state_inputs(context)
         context.project(normed, self.qkv_gate, qkv_gate)
         context.project(normed, self.rates, rates)
-        kernels.gated_delta_rule(qkv_gate, rates, self.rule, batch, cache, mixed)
+        mixed = self.advance_state(kernels, [qkv_gate, rates], context.batch, context.caches, context.allocate)
         kernels.normalise(mixed, self.head_norm)
         kernels.modulate(mixed, qkv_gate.last(self.output.inputs), SILU)
         context.project(mixed, self.output, context.update)
 
-    def rule_inputs(self, context: ForwardContext) -> tuple[Rows, Rows]:
-        """The buffers from which the rule updates the state. They still hold its inputs when `forward` returns."""
-        return context.buffer("projected", self.qkv_gate.outputs), context.buffer("rates", self.rates.outputs)
+    def state_inputs(self, context: ForwardContext) -> list[Rows]:
+        return [context.buffer("projected", self.qkv_gate.outputs), context.buffer("rates", self.rates.outputs)]
+
+    def advance_state(
+        self, kernels: Kernels, inputs: list[Rows], batch: Batch, caches: list[Tensor], allocate: Allocator
+    ) -> Rows:
+        qkv_gate, rates = inputs
+        mixed = Rows(allocate("mixed", self.output.inputs, kernels.dtype)[: len(qkv_gate.data)], qkv_gate.live)
+        cache = caches[self.index.cache]
+        kernels.gated_delta_rule(qkv_gate, rates, self.rule, batch.for_group(self.index.group), cache, mixed)
+        return mixed
 
 
 def build(spec: DeltaNetSpec, builder: LayerBuilder, layer: int, norm: Norm) -> DeltaNet:
@@ -65,7 +78,7 @@ def build(spec: DeltaNetSpec, builder: LayerBuilder, layer: int, norm: Norm) -> 
         rule=rule,
         head_norm=Norm(head_norm_weight, builder.config.rms_norm_eps),
         output=builder.adaptable_output(f"{name}.out_proj", spec.value_width),
-        index=builder.add_cache(layer, CacheGroup("state"), rule),
+        index=builder.add_cache(layer, CacheSpec(CacheGroup("state"), builder.kernels.delta_rule_block(rule))),
     )
 
 
