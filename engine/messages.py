@@ -260,6 +260,11 @@ class CacheGroup(Struct, frozen=True):
     window: int | None = None
     blocks: int = 0
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a block holds one state for all earlier tokens. Such a cache cannot be rewound to drop a token."""
+        return self.kind == "state"
+
     def quota(self, length: int, block_size: int) -> int:
         """The most blocks that a sequence of up to this length holds, apart from those of a long chunk."""
         if self.window is None:
@@ -292,6 +297,10 @@ class Capacity(Message):
     @property
     def blocks_by_group(self) -> list[int]:
         return [self.blocks, *(group.blocks for group in self.groups)]
+
+    @property
+    def has_recurrent_cache(self) -> bool:
+        return any(group.is_recurrent for group in self.groups)
 
     @property
     def max_samples(self) -> int:

@@ -42,7 +42,7 @@ class ModelRunner:
         inputs = InputBatch(self._device, capacity, vocabulary, model.span_tokens)
         self._input_batch = inputs
         self._tentative_states = None
-        if capacity.can_draft and any(group.kind == "state" for group in capacity.groups):
+        if capacity.can_draft and capacity.has_recurrent_cache:
             self._tentative_states = TentativeStates(model, inputs, capacity.max_samples)
             model = self._tentative_states.model
         self._recorded = RecordedModel(model, inputs.batch, capacity, vocabulary)

@@ -65,7 +65,8 @@ class RecordedModel:
         logits = Rows(self._logits[:tokens], batch.sample_count)
 
         def forward() -> None:
-            hidden = model.decoder.forward(batch, caches, self._token_buffers, self._sample_buffers)
+            embeddings = model.decoder.embed(batch, self._token_buffers)
+            hidden = model.decoder.forward(embeddings, batch, caches, self._token_buffers, self._sample_buffers)
             if model.head:
                 model.head.forward(hidden, logits)
 

@@ -42,7 +42,7 @@ class Speculator:
         self._tables = input_batch.tables
         self._states = states
         # The scheduler takes a full block's recurrent state for a snapshot, so a step must end on each block's edge.
-        self._stops_at_block_edges = any(group.kind == "state" for group in capacity.groups)
+        self._stops_at_block_edges = capacity.has_recurrent_cache
         self._model_drafter: HostDrafter | DeviceDrafter | None = None
         if draft_model and drafts_on_device(capacity):
             self._model_drafter = DeviceDrafter(draft_model, input_batch, self._stops_at_block_edges)

@@ -65,7 +65,7 @@ def start_runner(
         draft_model = None
         if draft_checkpoint:
             draft_model = load_draft_model(draft_checkpoint, kernels, dtype, vocabulary, report)
-            is_recurrent = any(group.kind == "state" for group in draft_model.groups)
+            is_recurrent = any(group.is_recurrent for group in draft_model.groups)
             capacity.draft_cache = "recurrent" if is_recurrent else "paged"
         report("Preparing kernels, which a first start must compile")
         if ranks:
@@ -161,12 +161,12 @@ def fit_caches(
 ) -> Capacity:
     """Memory is measured after the largest step has been recorded, so that no step can run out of it."""
     one_block = model.allocate_caches([1] * len(model.groups))
-    block_bytes = model.bytes_by_group(one_block)
+    block_bytes = model.block_bytes
     draft_caches = []
     if draft_model:
         draft_caches = allocate_draft_caches(draft_model, blocks=1, rows=capacity.max_num_seqs)
-        sizes = zip(draft_model.groups, draft_model.bytes_by_group(draft_caches), strict=True)
-        block_bytes[0] += sum(size for group, size in sizes if group.kind != "state")
+        sizes = zip(draft_model.groups, draft_model.block_bytes, strict=True)
+        block_bytes[0] += sum(size for group, size in sizes if not group.is_recurrent)
     runner.rehearse(one_block, draft_caches)
     spare_bytes = model.kernels.device.spare_bytes()
     if ranks:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from chairlift.engine.model.context import ForwardContext
-from chairlift.engine.model.layers.delta_net import DeltaNet
+from chairlift.engine.model.decoder import RecurrentSublayer
 from chairlift.engine.model.model import Model
 from chairlift.engine.runner.flat_batch import FlatBatch
 from chairlift.engine.runner.packed_inputs import upload
@@ -22,12 +22,11 @@ from chairlift.kernels.interface import Replay, Rows
 
 
 @dataclass(frozen=True)
-class RepeatableDeltaNet:
+class RepeatableSublayer:
     """A sublayer that keeps the inputs of its rule, for the tokens that sample. In a step with drafts, all do."""
 
-    layer: DeltaNet
-    qkv: Tensor
-    rates: Tensor
+    layer: RecurrentSublayer
+    inputs: list[Tensor]
 
     needs_all_tokens: ClassVar[bool] = True
 
@@ -35,7 +34,7 @@ class RepeatableDeltaNet:
         batch = context.batch
         self.layer.forward(context)
         if batch.has_prompts:
-            for inputs, kept in zip(self.layer.rule_inputs(context), (self.qkv, self.rates), strict=True):
+            for inputs, kept in zip(self.layer.state_inputs(context), self.inputs, strict=True):
                 context.kernels.gather(inputs, batch.sample_at, Rows(kept[: len(batch.rows)], batch.sample_count))
 
 
@@ -47,13 +46,12 @@ class TentativeStates:
     def __init__(self, model: Model, flat_batch: FlatBatch, samples: int) -> None:
         kernels = model.kernels
         self._kernels = kernels
-        self._layers: list[RepeatableDeltaNet] = []
+        self._layers: list[RepeatableSublayer] = []
         stages = list(model.decoder.stages)
         for index, stage in enumerate(stages):
-            if isinstance(layer := stage.sublayer, DeltaNet):
-                qkv = kernels.matrix(samples, layer.qkv_gate.outputs, kernels.dtype)
-                rates = kernels.matrix(samples, layer.rates.outputs, kernels.dtype)
-                self._layers.append(RepeatableDeltaNet(layer, qkv, rates))
+            if isinstance(layer := stage.sublayer, RecurrentSublayer):
+                inputs = [kernels.matrix(samples, width, kernels.dtype) for width in layer.state_input_widths]
+                self._layers.append(RepeatableSublayer(layer, inputs))
                 stages[index] = replace(stage, sublayer=self._layers[-1])
         self.model = replace(model, decoder=replace(model.decoder, stages=stages))
 
@@ -68,15 +66,8 @@ class TentativeStates:
 
         def run_rules() -> None:
             for kept in self._layers:
-                layer = kept.layer
-                self._kernels.gated_delta_rule(
-                    qkv=Rows(kept.qkv, live),
-                    rates=Rows(kept.rates, live),
-                    rule=layer.rule,
-                    batch=replace(self._batch, block_table=self._batch.block_tables[layer.index.group]),
-                    cache=caches[layer.index.cache],
-                    out=Rows(self._buffers("unused", layer.output.inputs, self._kernels.dtype), live),
-                )
+                inputs = [Rows(buffer, live) for buffer in kept.inputs]
+                kept.layer.advance_state(self._kernels, inputs, self._batch, caches, self._buffers)
 
         self._commit = self._kernels.record(run_rules)
 

@@ -31,6 +31,7 @@ from chairlift.kernels.gpu.tile_table import TileChooser, TileTable, load_table,
 from chairlift.kernels.gpu.tiles import Chip
 from chairlift.kernels.interface import (
     Batch,
+    CacheBlock,
     DeltaRule,
     Experts,
     Heads,
@@ -101,20 +102,26 @@ class GpuKernels:
     def describe(self) -> str:
         return f"Triton for sm_{self.chip.capability}, {WeightFormat.of(self.dtype).name} products"
 
-    def caches(self, blocks: int, shapes: Sequence[Heads | DeltaRule]) -> list[Tensor]:
-        return [self._cache(blocks, shape) for shape in shapes]
+    def caches(self, blocks: int, layers: Sequence[CacheBlock]) -> list[Tensor]:
+        return [self.device.zeros((blocks, *layer.shape), layer.dtype) for layer in layers]
+
+    def kv_block(self, heads: Heads) -> CacheBlock:
+        return CacheBlock(kv_cache.block_shape(heads, self._cache_dtype), self._cache_dtype)
+
+    def delta_rule_block(self, rule: DeltaRule) -> CacheBlock:
+        return CacheBlock((block_floats(rule),), torch.float32)
 
     def span_tokens(self, heads: Heads) -> int:
         return self.tiles.prefill(heads).queries // heads.group
 
-    def buckets(self, most_tokens: int) -> list[int]:
+    def buckets(self, max_batch_tokens: int) -> list[int]:
         """Doubling while rows are nearly free, then in steps of an eighth, which bounds the padding's cost."""
         sizes = [1]
-        while sizes[-1] < most_tokens:
+        while sizes[-1] < max_batch_tokens:
             size = sizes[-1]
             eighth = 1 << max(0, size.bit_length() - 4)  # Of the power of two below.
             sizes.append(size + max(min(size, NEARLY_FREE_ROWS), eighth))
-        return [*sizes[:-1], most_tokens]
+        return [*sizes[:-1], max_batch_tokens]
 
     def record(self, operations: Callable[[], None]) -> Replay:
         launch = self._graphs.record(operations) if self._graphs else operations
@@ -227,11 +234,6 @@ class GpuKernels:
             decode_tiles=self.tiles.decode(heads, batch.has_prompts),
             prefill_tiles=self.tiles.prefill(heads),
         )
-
-    def _cache(self, blocks: int, shape: Heads | DeltaRule) -> Tensor:
-        if isinstance(shape, DeltaRule):
-            return self.device.zeros((blocks, block_floats(shape)), torch.float32)
-        return self.device.zeros((blocks, *kv_cache.block_shape(shape, self._cache_dtype)), self._cache_dtype)
 
     def _pack_values(self, parts: Sequence[Weight]) -> Tensor:
         stored = parts[0].format

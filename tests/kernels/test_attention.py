@@ -42,7 +42,8 @@ def test_hybrid_steps_match_torch_in_a_pool_of_nan(kernels, assert_near, name):
 
 def test_a_block_past_two_to_the_31_elements_is_addressed_rightly(kernels, assert_near):
     heads = Heads(2, 1, 64)
-    layer = AttentionLayer(kernels, heads, [40], bucket=40, first_block=2**31 // kernels.caches(1, [heads])[0].numel())
+    block = kernels.kv_block(heads)
+    layer = AttentionLayer(kernels, heads, [40], bucket=40, first_block=2**31 * block.dtype.itemsize // block.nbytes)
     (sequence,) = layer.random_inputs()
     (actual,) = layer.play([sequence], [([], [(0, 39)]), ([0], [])])
     assert_near(actual, oracle.attention(sequence, heads, layer.rotation), torch.float16)

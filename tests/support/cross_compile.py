@@ -200,7 +200,7 @@ def record(case, chip):
         builder = LayerBuilder(config, POSITIONS, AnyWeights(case), kernels, DenseFormats())
         PoolingEncoder(build_encoder(config.encoder, builder, scores=True), "cls", capacity)
         return
-    lora = LoraSlots(kernels, 8, case.lora_rank, most_tokens=4096, open_adapter=None) if case.lora_rank else None
+    lora = LoraSlots(kernels, 8, case.lora_rank, max_batch_tokens=4096, open_adapter=None) if case.lora_rank else None
     model = Loader(config, POSITIONS, AnyWeights(case), kernels, DenseFormats()).load(lora)
     capacity.groups = model.groups[1:]
     ModelRunner(model, capacity, config.vocab_size, grammars=None).record(model.allocate_caches([8, 8]))

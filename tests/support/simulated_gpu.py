@@ -99,7 +99,7 @@ class SimulatedGpu(Host):
         return lambda meanwhile=None: operations()
 
     def model(self, times, acceptance=1.0):
-        def forward(batch, *buffers):
+        def forward(embeddings, batch, *buffers):
             first_tokens = batch.spans[: batch.span_count, 0].numpy()
             context = int(batch.positions.numpy()[first_tokens].sum())
             tokens = max(0, batch.token_count.item() - times.free_tokens)
@@ -109,7 +109,7 @@ class SimulatedGpu(Host):
             if not self.runs_ahead:
                 self.now = self.busy_until
 
-        decoder = SimpleNamespace(forward=forward)
+        decoder = SimpleNamespace(embed=lambda batch, buffers: None, forward=forward)
         return SimpleNamespace(kernels=self, decoder=decoder, head=None, span_tokens=64, groups=[], lora=None)
 
     def sample(self, logits, batch, out):

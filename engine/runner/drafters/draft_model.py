@@ -41,7 +41,7 @@ class TimedPass(NamedTuple):
 
 
 def allocate_draft_caches(model: Model, blocks: int, rows: int) -> list[Tensor]:
-    return model.allocate_caches([rows if group.kind == "state" else blocks for group in model.groups])
+    return model.allocate_caches([rows if group.is_recurrent else blocks for group in model.groups])
 
 
 class DraftModel:
@@ -53,7 +53,7 @@ class DraftModel:
         self.inputs = FlatBatch(self.device, capacity, input_batch.tables, vocabulary, model.span_tokens)
         self._options = input_batch.sampling_options
         full_table = input_batch.tables.blocks[0]  # A sliding window reads the part of it that it needs.
-        self._block_tables = [own_rows(full_table) if group.kind == "state" else full_table for group in model.groups]
+        self._block_tables = [own_rows(full_table) if group.is_recurrent else full_table for group in model.groups]
         self.recorded = RecordedModel(model, self._batch, capacity, vocabulary)
         self._passes: list[TimedPass] = []
         self._start = self.device.mark()

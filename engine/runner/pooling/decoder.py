@@ -45,7 +45,8 @@ class PoolingDecoder:
         batch = self._inputs.batch(tokens, has_prompts=True)
 
         def forward() -> None:
-            hidden = model.decoder.forward(batch, caches, self._token_buffers, self._sample_buffers)
+            embeddings = model.decoder.embed(batch, self._token_buffers)
+            hidden = model.decoder.forward(embeddings, batch, caches, self._token_buffers, self._sample_buffers)
             if model.head:
                 output = Rows(self._sample_buffers("score", 1, torch.float32)[:tokens], batch.sample_count)
                 model.head.forward(hidden, output)

@@ -16,7 +16,7 @@ from chairlift.kernels.gpu.attention.online_softmax import (
 from chairlift.kernels.gpu.attention.plan import Launches, Plan
 from chairlift.kernels.gpu.compiler import jit, next_power_of_2
 from chairlift.kernels.gpu.kv_cache import HeadShape
-from chairlift.kernels.gpu.rope import Rope, rope_arguments, rotated_queries, store_key_and_value
+from chairlift.kernels.gpu.rope import RopeArguments, rope_arguments, rotated_queries, store_key_and_value
 from chairlift.kernels.gpu.tables import Table
 from chairlift.kernels.interface import Rotation, Rows
 
@@ -30,7 +30,7 @@ def _attend_decodes(
     spans: tl.tensor,
     plan: Plan,
     parts: Parts,
-    rope: Rope,
+    rope: RopeArguments,
     PAIRS: tl.constexpr,
     STORES: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -57,10 +57,18 @@ def _attend_decodes(
                 if STORES:
                     if end <= (lane + 1) * share:  # Only the lane with the last tile reads the new key and value.
                         store_key_and_value(
-                            row, span.kv_head, rope, span.position, span.blocks, operands.cache, PAIRS, SHAPE
+                            row,
+                            span.kv_head,
+                            rope,
+                            span.token,
+                            span.position,
+                            span.blocks,
+                            operands.cache,
+                            PAIRS,
+                            SHAPE,
                         )
                     tl.debug_barrier()
-                rotated = rotated_queries(row, span.kv_head, rope, span.position, PAIRS, SHAPE, QUERIES)
+                rotated = rotated_queries(row, span.kv_head, rope, span.token, PAIRS, SHAPE, QUERIES)
                 queries = for_products(rotated, operands)
             softmax = empty_softmax(QUERIES, SHAPE.padded_size)
             softmax = accumulate(softmax, queries, operands, span, first_key, end_key, SHAPE, KEYS, MASKED=True)
@@ -92,7 +100,7 @@ def attend_decodes(
         spans=batch.spans if batch.has_prompts else None,
         plan=plan,
         parts=Parts.allocate(2 * lanes, heads, tiles, plan),
-        **(rope_arguments(rotation) if rotation else NO_ROPE),
+        **(rope_arguments(rotation, batch) if rotation else NO_ROPE),
         SHAPE=HeadShape.of(heads, qkv, cache),
         QUERIES=tiles.queries,
         KEYS=tiles.keys,

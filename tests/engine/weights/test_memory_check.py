@@ -88,7 +88,7 @@ def test_lora_slots_that_do_not_fit_on_the_gpu_are_refused_before_the_weights_lo
     kernels.device.free_bytes = lambda: 10**7
 
     def load_with_slots(count):
-        load(checkpoint, kernels, lora=LoraSlots(kernels, count, max_rank=256, most_tokens=16, open_adapter=None))
+        load(checkpoint, kernels, lora=LoraSlots(kernels, count, max_rank=256, max_batch_tokens=16, open_adapter=None))
 
     load_with_slots(4)
     with pytest.raises(StartError, match="--max-loras"):
