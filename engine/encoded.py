@@ -35,7 +35,7 @@ class TokenFilter(Struct, frozen=True, array_like=True):
     bad_sequences: list[list[int]]  # The last token of each may not follow its other tokens.
 
 
-class Rules(Struct, frozen=True, array_like=True):
+class OutputRules(Struct, frozen=True, array_like=True):
     """What the tokenizer has worked out about the form of the output."""
 
     eos_token_ids: list[int] = []
@@ -56,7 +56,7 @@ class Encoded(Struct):
     tenant: int
     prompt: Sequence[int]
     options: Options
-    rules: Rules = Rules()
+    rules: OutputRules = OutputRules()
     outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []})  # For each choice that is unfinished.
     key: str = ""
     finished_tokens: int = 0  # The output of choices that had finished before the client resumed.
@@ -70,12 +70,12 @@ class SharedOptions:
         self.data = data
 
     @classmethod
-    def pack(cls, options: Options, rules: Rules) -> "SharedOptions":
+    def pack(cls, options: Options, rules: OutputRules) -> "SharedOptions":
         return cls(msgpack.encode((options, rules)))
 
     @functools.cached_property
-    def unpacked(self) -> tuple[Options, Rules]:
-        return msgpack.decode(self.data, type=tuple[Options, Rules])
+    def unpacked(self) -> tuple[Options, OutputRules]:
+        return msgpack.decode(self.data, type=tuple[Options, OutputRules])
 
 
 class SharedOptionsTable:
@@ -119,7 +119,8 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
     generates: bool  # If not, it ends with its prompt, in an embedding or a score.
     first_turn_tokens: int  # Up to the end of a chat's first message, which other chats may share.
     recovered: bool = False  # It was streaming before a restart.
-    adapter: str = ""  # The folder of its LoRA adapter, if any. That is a copy which never changes.
+    adapter_path: str = ""  # The server's own copy of the request's LoRA adapter, if it uses one.
+    adapter_hash: str = ""  # A hash of that adapter's files. Unlike the path, it is the same in every run.
 
     @classmethod
     def pack(cls, encoded: Encoded, first_turn_tokens: int = 0) -> "PackedRequest":
@@ -166,7 +167,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
     @property
     def cache_scope(self) -> tuple[str, str, str]:
         """Only requests with the same one share cached prefixes."""
-        return self.key, self.cache_salt, self.adapter
+        return self.key, self.cache_salt, self.adapter_hash
 
     @property
     def prompt_tokens(self) -> int:
@@ -182,7 +183,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
         if self.longest_tokens + first_token > longest_sequence:
             raise RequestError.too_long(f"its {self.longest_tokens} tokens", longest_sequence)
 
-    def unpack(self, shared: SharedOptions) -> tuple[Options, Rules]:
+    def unpack(self, shared: SharedOptions) -> tuple[Options, OutputRules]:
         """`shared` is its `sampling` or its `text`."""
         options, rules = shared.unpacked
         return structs.replace(options, seed=self.seed, max_tokens=self.max_tokens), rules

@@ -13,13 +13,13 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from chairlift.engine.encoded import PackedRequest, Rules, SharedOptions
+from chairlift.engine.encoded import OutputRules, PackedRequest, SharedOptions
 from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, TopLogprobs
 
 Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest tokens in its place.
 
 NO_REQUEST = 0  # Requests are numbered from 1.
-UNSURE_TOKENS = 16  # Two steps of drafts can put a sequence this far ahead of its known tokens.
+MAX_UNVERIFIED_TOKENS = 16  # Two steps of drafts can put a sequence this far ahead of its known tokens.
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
@@ -120,7 +120,7 @@ class NewRequest(Struct, array_like=True, gc=False):
     tokens: list[int]
     computed: int  # Those that are already in the cache.
     options: Options
-    rules: Rules = Rules()
+    rules: OutputRules = OutputRules()
     generated: int = 0  # The last of the tokens that are output, not prompt.
     choice: int = 0
     prompt_logprobs_from: int | None = None  # The first position whose logits are wanted, for prompt log-probabilities.
@@ -269,9 +269,9 @@ class CacheGroup(Struct, frozen=True):
         """The most blocks that a sequence of up to this length holds, apart from those of a long chunk."""
         if self.window is None:
             # A snapshot that waits for its last token, the state that is read, and those that may be written.
-            return 2 + -(-UNSURE_TOKENS // block_size)
+            return 2 + -(-MAX_UNVERIFIED_TOKENS // block_size)
         whole_sequence = -(-length // block_size)
-        window_only = -(-(self.window + UNSURE_TOKENS) // block_size) + 2
+        window_only = -(-(self.window + MAX_UNVERIFIED_TOKENS) // block_size) + 2
         return min(whole_sequence, window_only)
 
     def headroom(self, capacity: "Capacity") -> int:

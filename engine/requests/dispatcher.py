@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.errors import RequestError
@@ -24,20 +25,32 @@ from chairlift.engine.requests.recovery import Recovery
 from chairlift.engine.requests.tokenizer_queue import TokenizerQueue
 
 BLAMED = RequestError("This request crashed the engine each time that it ran, and has been dropped.", "internal")
-Send = Callable[[str, AnyMessage], None]
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter that an engine serves."""
+
+    folder: str  # The server's own copy. The executor reads it whenever the adapter is given an adapter slot.
+    rank: int  # The highest rank among its modules.
+    identity: str  # A quick fingerprint of the operator's files, which is stored with batch results.
+    content_hash: str  # A hash of every byte of the files, which separates adapters in the prefix cache.
+
+
+Send = Callable[[str, AnyMessage], None]  # Takes an actor's name and a message.
+FindAdapter = Callable[[str], Adapter | None]  # Finds a served adapter by its name.
 
 
 class Dispatcher:
     """Each `..._lost` method returns whether a request is under suspicion for the crash."""
 
-    def __init__(self, ledger: Ledger, send: Send) -> None:
+    def __init__(self, ledger: Ledger, send: Send, find_adapter: FindAdapter = lambda name: None) -> None:
         self._ledger = ledger
         self._send = send
-        self.adapters: dict[str, str] = {}  # The folder of each LoRA adapter, by its name.
+        self._find_adapter = find_adapter
         self._tokenizer_queue = TokenizerQueue()
         self._recovery = Recovery()
         self._longest_sequence = 0
-        self._epoch_is_open = False
+        self.epoch_is_open = False
         self._tokenizer_is_ready = False
         self._replays = 0  # Texts from before the latest are ignored.
         self._delivered_serial = 0
@@ -46,13 +59,7 @@ class Dispatcher:
 
     @property
     def can_dispatch(self) -> bool:
-        return self._epoch_is_open and self._recovery.can_release
-
-    @property
-    def adapters_in_use(self) -> set[str]:
-        """The folders that are served, or that a live request began with."""
-        messages = [entry.message for entry in self._ledger.entries.values()]
-        return {*self.adapters.values(), *(each.adapter for each in messages if isinstance(each, PackedRequest))}
+        return self.epoch_is_open and self._recovery.can_release
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry.message, PackedRequest):  # An engine that has failed had accepted it.
@@ -62,7 +69,7 @@ class Dispatcher:
 
     def dispatch(self) -> None:
         """Send on what may go now. A long queue takes several calls: see `can_dispatch`."""
-        if not self._epoch_is_open:
+        if not self.epoch_is_open:
             return
         if self._tokenizer_is_ready:
             for task in self._tokenizer_queue.release():
@@ -102,18 +109,18 @@ class Dispatcher:
 
     def acknowledge(self) -> None:
         """Let the scheduler forget the tokens that clients have been sent."""
-        if self._epoch_is_open:
+        if self.epoch_is_open:
             self._send("scheduler", Delivered(self._delivered_serial))
 
     def open_epoch(self, longest_sequence: int) -> None:
         self._longest_sequence = longest_sequence
-        self._epoch_is_open = True
+        self.epoch_is_open = True
         self._delivered_serial = 0
         self.tokenizer_ready()
         self.detokenizer_ready()
 
     def epoch_lost(self) -> bool:
-        self._epoch_is_open = False
+        self.epoch_is_open = False
         self._tokenizer_queue.take_back()
         accepted = [entry for entry in self._ledger.entries.values() if isinstance(entry.message, PackedRequest)]
         suspects = self._recovery.crashed(accepted)
@@ -154,18 +161,21 @@ class Dispatcher:
     def _accept(self, entry: Entry, checked: Checked) -> None:
         try:
             checked.packed.check_fits(self._longest_sequence)
-            checked.packed.adapter = self._adapter_folder(entry)
+            if entry.adapter_name:
+                self._attach_adapter(checked.packed, entry.adapter_name)
             self._ledger.accept(entry, checked)
         except RequestError as error:
             self.fail(entry, error.as_event(None))
         else:
             self._recovery.add(entry)
 
-    def _adapter_folder(self, entry: Entry) -> str:
-        if entry.adapter and entry.adapter not in self.adapters:
-            message = f"model: a reload has just removed the adapter {entry.adapter}."
+    def _attach_adapter(self, packed: PackedRequest, adapter_name: str) -> None:
+        adapter = self._find_adapter(adapter_name)
+        if adapter is None:
+            message = f"model: a reload has just removed the adapter {adapter_name}."
             raise RequestError(message, "invalid_request", "model", "model_not_found")
-        return self.adapters.get(entry.adapter, "")
+        packed.adapter_path = adapter.folder
+        packed.adapter_hash = adapter.content_hash
 
     def _deliver(self, texts: Texts) -> None:
         if texts.stopped:
@@ -189,5 +199,5 @@ class Dispatcher:
             self._tokenizer_queue.discard(entry)
             return
         self._recovery.discard(entry)
-        if self._epoch_is_open:
+        if self.epoch_is_open:
             self._send("scheduler", Abort(entry.numbers, "abort"))

@@ -60,7 +60,7 @@ class Entry:
     asked_model: str = ""
     reservation: str = ""  # The name of the room that may be held for it.
     model: str = ""  # The name that its answer carries.
-    adapter: str = ""  # The name of the LoRA adapter that it asks for, if any.
+    adapter_name: str = ""  # The name of the LoRA adapter that it asks for, if any.
     generated: int = 0  # In all choices, those that finished before the client resumed included.
     streaming: bool = False  # This engine has sent it a token.
     cached_tokens: int = 0

@@ -43,6 +43,12 @@ class Ledger:
         self._log = log
         self._shared_options = SharedOptionsTable()
 
+    @property
+    def adapter_paths(self) -> set[str]:
+        """The adapters that live requests use. A reload may since have removed some of them."""
+        messages = (entry.message for entry in self.entries.values())
+        return {each.adapter_path for each in messages if isinstance(each, PackedRequest)}
+
     def open(self, caller: Caller, command: Tokenize, choices: int, light: bool) -> Entry:
         """Raises RequestError if there is no room for it."""
         key = caller.key or command.key
@@ -158,7 +164,7 @@ class Ledger:
 
     def _log_accepted(self, entry: Entry, packed: PackedRequest) -> None:
         sizes = {"prompt_tokens": packed.prompt_tokens, "max_tokens": packed.max_tokens}
-        self._log("request_accepted", request=entry.request, **sizes, adapter=entry.adapter)
+        self._log("request_accepted", request=entry.request, **sizes, adapter=entry.adapter_name)
 
     def _begin_choice(self, entry: Entry, delta: Delta, texts: Texts) -> None:
         number = entry.request + delta.index

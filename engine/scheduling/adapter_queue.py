@@ -37,12 +37,12 @@ class AdapterQueue:
             if self._released:
                 return
             head = self._policy.peek(len(running))
-            self._is_blocked = head is not None and self._must_wait(head.source.adapter)
+            self._is_blocked = head is not None and self._must_wait(head.source.adapter_path)
             if head is None or not self._is_blocked:
                 return
             self._policy.admit(head, now)
-            is_first = head.source.adapter not in self._set_aside
-            self._set_aside.setdefault(head.source.adapter, {})[head] = None
+            is_first = head.source.adapter_path not in self._set_aside
+            self._set_aside.setdefault(head.source.adapter_path, {})[head] = None
             if is_first:
                 self._serve_set_aside(running)
 
@@ -61,7 +61,7 @@ class AdapterQueue:
             self._policy.admit(sequence, now)
 
     def discard(self, sequence: Sequence) -> None:
-        adapter = sequence.source.adapter
+        adapter = sequence.source.adapter_path
         if sequence in self._released:
             del self._released[sequence]
         elif sequence in self._set_aside.get(adapter, ()):

@@ -62,4 +62,4 @@ class AdapterSlots:
 
 
 def adapters_of(sequences: Iterable[Sequence]) -> set[str]:
-    return {sequence.source.adapter for sequence in sequences if sequence.source.adapter}
+    return {sequence.source.adapter_path for sequence in sequences if sequence.source.adapter_path}

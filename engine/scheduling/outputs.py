@@ -5,11 +5,11 @@ from msgspec import structs
 from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import Failed, Generated, StepResult
-from chairlift.engine.scheduling.plan import Plan
 from chairlift.engine.scheduling.sequence import Sequence, Status
+from chairlift.engine.scheduling.step_plan import StepPlan
 
 
-def append_tokens(plan: Plan, result: StepResult) -> Generated:
+def append_tokens(plan: StepPlan, result: StepResult) -> Generated:
     """Add the sampled tokens to their sequences. The caller ends those that the message lists as finished or failed."""
     generated = Generated()
     _collect_prompts(plan, result, generated)
@@ -45,7 +45,7 @@ def append_tokens(plan: Plan, result: StepResult) -> Generated:
     return generated
 
 
-def _collect_prompts(plan: Plan, result: StepResult, generated: Generated) -> None:
+def _collect_prompts(plan: StepPlan, result: StepResult, generated: Generated) -> None:
     """All that the detokenizer and the client learn of a prompt goes out with the sequence's first token."""
     begun: dict[int, PackedRequest] = {}
     for index in range(len(plan.step.decodes), len(plan.sequences)):

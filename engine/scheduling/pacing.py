@@ -11,7 +11,7 @@ MARGIN = 0.9  # Aim below the target, since a step's time is not known exactly.
 LEAST_CHUNK = 8  # Prompts advance, whatever the target.
 # The cost model is not trusted far past what it has seen. A step that carries streams holds at most twice the tokens
 # of the largest step so far, or this many.
-LEAST_TRUSTED_TOKENS = 32
+MIN_TRUSTED_TOKENS = 32
 
 # The next step is decided this long before the running one should end, or this share of it if that is longer.
 LEAD_SECONDS = 0.01
@@ -38,7 +38,7 @@ class Pacer:
         most = min(wanted, self._token_budget - planned.tokens)
         if not decodes.rows:
             return most
-        trusted = max(LEAST_TRUSTED_TOKENS, 2 * self.model.most_tokens) - planned.tokens
+        trusted = max(MIN_TRUSTED_TOKENS, 2 * self.model.most_tokens) - planned.tokens
         fitting = bisect.bisect(
             range(1, min(most, trusted) + 1),
             self.allowed_seconds(decodes),

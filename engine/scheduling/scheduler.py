@@ -17,11 +17,11 @@ from chairlift.engine.scheduling.draft_budget import DraftScheduler
 from chairlift.engine.scheduling.kv_cache.paged_cache import PagedCache
 from chairlift.engine.scheduling.outputs import append_tokens
 from chairlift.engine.scheduling.pacing import Pacer
-from chairlift.engine.scheduling.plan import Plan
 from chairlift.engine.scheduling.policies import make_policy
 from chairlift.engine.scheduling.preemption import choose_victim
 from chairlift.engine.scheduling.prompt_logprobs import PromptLogprobsCollector
 from chairlift.engine.scheduling.sequence import Sequence, Status
+from chairlift.engine.scheduling.step_plan import StepPlan
 from chairlift.engine.scheduling.waiting import WaitingQueue
 from chairlift.engine.settings import Settings
 
@@ -53,7 +53,7 @@ class Scheduler:
         self._live: dict[int, Sequence] = {}
         self._prefilling: list[Sequence] = []  # In their prefill order.
         self._decoding: list[Sequence] = []  # Oldest first.
-        self.in_flight: deque[Plan] = deque()
+        self.in_flight: deque[StepPlan] = deque()
         self._steps = 0
         self._last_preemption = 0  # The last step that can hold a preempted sequence's token.
         self._next_step_at = 0.0  # While a step is in flight.
@@ -106,7 +106,7 @@ class Scheduler:
                 self.waiting.add_new(sequence)
             self._log("request_queued", request=sequence.request)
 
-    def abort(self, request: int, reason: str = "abort") -> bool:
+    def finish(self, request: int, reason: str) -> bool:
         """End the sequence, in whatever state it is. False if it had already ended."""
         sequence = self._live.pop(request, None)
         if sequence is None:
@@ -133,13 +133,13 @@ class Scheduler:
 
     def waiting_for(self, adapter: str) -> list[int]:
         """The live sequences that need this adapter, which is not in a slot."""
-        sequences = [each for each in self._live.values() if each.source.adapter == adapter]
+        sequences = [each for each in self._live.values() if each.source.adapter_path == adapter]
         return [each.request for each in sequences if each.status is not Status.FINISHING]
 
     def schedule(self, now: float) -> Step | None:
         if now < self.due:
             return None
-        plan = Plan(Step(self._steps + 1, new_requests=[], blocks=[], decodes=[], chunks=[]))
+        plan = StepPlan(Step(self._steps + 1, new_requests=[], blocks=[], decodes=[], chunks=[]))
         self.cache.free_unneeded()
         self._schedule_decodes(plan)
         self._schedule_prefills(plan, now)
@@ -167,22 +167,22 @@ class Scheduler:
         generated = append_tokens(plan, result)
         for failed in generated.failed:
             failed.failure = result.failures.get(failed.request, failed.failure)
-            self.abort(failed.request, "error")
+            self.finish(failed.request, "error")
         for request, reason in generated.finished.items():
             self._drafts.observe_answer(self._live[request])
-            self.abort(request, reason)
+            self.finish(request, reason)
         self._pacer.model.observe(plan.work, result.seconds)
         if self.in_flight:
             self._begin(self.in_flight[0], now)
         self._log("step", **plan.log_fields(result, sum(map(len, generated.tokens))))
         return generated
 
-    def _begin(self, plan: Plan, now: float) -> None:
+    def _begin(self, plan: StepPlan, now: float) -> None:
         """The results of all earlier steps are in, so this is the one that runs."""
         self._next_step_at = math.inf if plan.is_awaited else now + self._pacer.next_step_delay(plan.work)
         self._drafts.begin(plan)
 
-    def _schedule_decodes(self, plan: Plan) -> None:
+    def _schedule_decodes(self, plan: StepPlan) -> None:
         """Every decoding sequence is in every step. If blocks run out, some are preempted."""
         for sequence in [each for each in self._decoding if each.computed == each.slots]:
             while sequence.is_running and not self.cache.available:
@@ -198,7 +198,7 @@ class Scheduler:
         plan.samples = len(self._decoding)
         plan.work = Work(tokens=plan.samples, rows=plan.samples, context=context)
 
-    def _schedule_prefills(self, plan: Plan, now: float) -> None:
+    def _schedule_prefills(self, plan: StepPlan, now: float) -> None:
         """Chunked prefill: fill the rest of the step with prompts, started or waiting, in the policy's order."""
         decodes = plan.work
         started = deque(self._prefilling)
@@ -218,7 +218,7 @@ class Scheduler:
                 self._decoding.append(sequence)
                 sequence.status = Status.DECODING
 
-    def _add_chunk(self, plan: Plan, decodes: Work, sequence: Sequence, wanted: int) -> int:
+    def _add_chunk(self, plan: StepPlan, decodes: Work, sequence: Sequence, wanted: int) -> int:
         """Returns how many of the wanted tokens fitted."""
         spare_samples = self._capacity.max_samples - plan.samples
         if sequence.prompt_logprobs or not spare_samples:
@@ -236,7 +236,7 @@ class Scheduler:
             self.cache.cache_full_blocks(sequence)
         return count
 
-    def _admit_next(self, plan: Plan, order_to_beat: float, now: float) -> Sequence | None:
+    def _admit_next(self, plan: StepPlan, order_to_beat: float, now: float) -> Sequence | None:
         """Give the next waiting sequence a row and blocks, if it is its turn and there is room."""
         plan.blocked_by = "step_size" if self._free_rows else "slots"
         if not self._free_rows or plan.admitted_bytes > ADMITTED_BYTES:
@@ -250,8 +250,8 @@ class Scheduler:
             return None
         sequence.unpack()
         running = self._decoding + self._prefilling
-        if not self.adapter_slots.is_ready(sequence.source.adapter):  # It has lost its slot through a preemption.
-            self.adapter_slots.reserve(sequence.source.adapter, in_use=adapters_of(running))
+        if not self.adapter_slots.is_ready(sequence.source.adapter_path):  # It has lost its slot through a preemption.
+            self.adapter_slots.reserve(sequence.source.adapter_path, in_use=adapters_of(running))
             plan.blocked_by = "slots"
             return None
         context = sum([len(each.tokens) for each in (sequence, *running)])
@@ -276,7 +276,7 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
         self._prefilling.append(sequence)
         self._prefilling.sort(key=lambda each: each.prefill_order)
-        plan.step.new_requests.append(sequence.as_new_request(self.adapter_slots.admit(sequence.source.adapter)))
+        plan.step.new_requests.append(sequence.as_new_request(self.adapter_slots.admit(sequence.source.adapter_path)))
         source = sequence.source
         plan.admitted_bytes += len(source.prompt) + len(source.sampling.data) + len(source.text.data)
         self._log(

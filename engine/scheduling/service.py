@@ -53,12 +53,12 @@ class SchedulerService:
             case PackedRequest():
                 self._add(message, now)
             case Abort(requests, reason):
-                ended = [request for request in requests if self.scheduler.abort(request, reason)]
+                ended = [request for request in requests if self.scheduler.finish(request, reason)]
                 self._aborted += ended
             case GrammarLoaded(request):
                 self.scheduler.grammar_loaded(request)
             case Failed(request):  # Its grammar.
-                if self.scheduler.abort(request, "error"):
+                if self.scheduler.finish(request, "error"):
                     self._send_generated(Generated(failed=[message]))
                 self.scheduler.waiting.grammar_answered(request)
             case AdapterLoaded():
@@ -107,7 +107,7 @@ class SchedulerService:
         if not succeeded:
             requests = self.scheduler.waiting_for(message.folder)
             for request in requests:
-                self.scheduler.abort(request, "error")
+                self.scheduler.finish(request, "error")
             failure = UNREADABLE_ADAPTER.as_event(None)
             self._send_generated(Generated(failed=[Failed(request, failure) for request in requests]))
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from chairlift import RequestError
-from chairlift.engine.encoded import Encoded, PackedRequest, Rules
+from chairlift.engine.encoded import Encoded, OutputRules, PackedRequest
 from chairlift.engine.messages import CacheGroup, Capacity, StepResult
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.cache_sizing import size_caches
@@ -123,12 +123,13 @@ class Harness:
 
     def add(self, request, prompt, most, tenant=0, ends=(END,), first_turn_tokens=0, key="", adapter="", **options):
         encoded = Encoded(
-            request, tenant, list(prompt), Options(max_tokens=most, **options), Rules(list(ends)), key=key
+            request, tenant, list(prompt), Options(max_tokens=most, **options), OutputRules(list(ends)), key=key
         )
-        self.scheduler.add(replace(PackedRequest.pack(encoded, first_turn_tokens), adapter=adapter), self.now)
+        packed = PackedRequest.pack(encoded, first_turn_tokens)
+        self.scheduler.add(replace(packed, adapter_path=adapter, adapter_hash=adapter), self.now)
 
     def abort(self, request):
-        self.endings[request] += self.scheduler.abort(request)
+        self.endings[request] += self.scheduler.finish(request, "abort")
 
     def send(self):
         self.now += 1

@@ -11,7 +11,7 @@ Obstacle = Literal["nothing", "slots", "kv_cache", "prefix", "latency_target", "
 
 
 @dataclass(slots=True)
-class Plan:
+class StepPlan:
     """Its result is matched to this, never to the rows' present holders."""
 
     step: Step
