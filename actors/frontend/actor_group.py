@@ -13,7 +13,6 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
-from chairlift.actors.frontend.adapters import Adapter
 from chairlift.actors.frontend.engine_log import EngineLog
 from chairlift.actors.frontend.plan import Plan
 from chairlift.actors.frontend.supervisor import MOST_RESTARTS, Child, Supervisor
@@ -25,7 +24,7 @@ from chairlift.actors.runtime.work_marker import MARKING_ACTORS, WorkMarker
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import AnyMessage, CannotStart, Capacity, Ready, Report, Running, Texts
 from chairlift.engine.protocol import EngineInfo, State
-from chairlift.engine.requests.dispatcher import Dispatcher
+from chairlift.engine.requests.dispatcher import Adapter, Dispatcher, FindAdapter
 from chairlift.engine.requests.ledger import Ledger
 from chairlift.engine.text.chat.template_files import find_sources
 
@@ -56,6 +55,7 @@ class ActorGroup:
         events: EngineLog,
         flush: Callable[[], None],
         busy_engines: BusyEngines,
+        find_adapter: FindAdapter,
     ) -> None:
         self._directory = f"{server_directory}/{events.run}"
         self._ledger = ledger
@@ -65,7 +65,7 @@ class ActorGroup:
         self._loop = asyncio.get_running_loop()
         self.started: asyncio.Future[EngineInfo] = self._loop.create_future()
         self.info: EngineInfo | None = None  # Known once it has started.
-        self.dispatcher = Dispatcher(ledger, lambda name, message: self.mailbox.send(name, message))
+        self.dispatcher = Dispatcher(ledger, lambda name, message: self.mailbox.send(name, message), find_adapter)
         # If nothing else can serve the model, an actor that dies during the start is replaced like any other.
         self.is_last_resort = False
         Path(self._directory).mkdir()
@@ -76,7 +76,6 @@ class ActorGroup:
         self.mailbox = Mailbox(self._directory, 0, "frontend")
         self.mailbox.close()  # No epoch has begun.
         self._awaited = {CAPACITY}  # What has yet to report.
-        self._epoch_is_open = False
         self._restarts = 0
         self._deaths: list[str] = []  # Those not yet dealt with, in words.
         self._fatal_error: StartError | None = None
@@ -95,6 +94,7 @@ class ActorGroup:
         self._config = ActorConfig(
             settings=plan.actor_settings,
             checkpoint=plan.checkpoint,
+            model_digest=plan.answer_digest,
             log=log_path,
             run=self._events.run,
             directory=self._directory,
@@ -201,7 +201,6 @@ class ActorGroup:
                 if name == "scheduler":
                     self.dispatcher.note_running(self._work_marker.take(name))
                 self.mailbox.close()
-                self._epoch_is_open = False
                 return self.dispatcher.epoch_lost()
 
     def _handle_message(self, message: AnyMessage) -> None:
@@ -261,7 +260,7 @@ class ActorGroup:
         self._awaited.discard(name)
         if not self._awaited and not self._ledger.entries:
             self._restarts = 0
-        if not self._epoch_is_open:
+        if not self.dispatcher.epoch_is_open:
             if not self._awaited:
                 self._open_epoch()
         elif name == "tokenizer":
@@ -270,7 +269,6 @@ class ActorGroup:
             self.dispatcher.detokenizer_ready()
 
     def _open_epoch(self) -> None:
-        self._epoch_is_open = True
         capacity = self._capacity
         self.info = EngineInfo(
             id=0,

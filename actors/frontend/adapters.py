@@ -1,6 +1,7 @@
 """Finds an engine's LoRA adapters, and checks them."""
 
-from typing import NamedTuple
+import hashlib
+from pathlib import Path
 
 from msgspec import structs
 
@@ -8,17 +9,12 @@ from chairlift.actors.frontend.kept_files import KeptFiles
 from chairlift.actors.runtime.downloads import find_adapter, in_background
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
+from chairlift.engine.requests.dispatcher import Adapter
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.adapters import ADAPTER_FILES, read_adapter
 from chairlift.engine.weights.answer_digest import digest_of, identify_files
 
 LEAST_MAX_RANK = 16  # The kernels pad any smaller rank to this.
-
-
-class Adapter(NamedTuple):
-    folder: str  # The server's own copy. The executor reads it whenever the adapter comes back to a slot.
-    rank: int  # The highest of its modules'.
-    identity: str  # Unlike the folder, it is the same in every run of the server.
 
 
 async def find_adapters(settings: Settings, model: ModelConfig, kept_files: KeptFiles) -> dict[str, Adapter]:
@@ -38,7 +34,13 @@ def keep_adapter(path: str, model: ModelConfig, max_rank: int | None, kept_files
         rank = max(module.rank for module in read_adapter(kept.path, model).values())
     if max_rank and rank > max_rank:
         raise StartError(f"Its rank is {rank}, and --max-lora-rank is {max_rank}.")
-    return Adapter(str(kept.path), rank, digest_of(identify_files([kept.source / name for name in ADAPTER_FILES])))
+    identity = digest_of(identify_files([kept.source / name for name in ADAPTER_FILES]))
+    return Adapter(str(kept.path), rank, identity, "".join(hash_file(kept.path / name) for name in ADAPTER_FILES))
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def with_room_for(adapters: dict[str, Adapter], settings: Settings) -> Settings:

@@ -114,7 +114,7 @@ class Engine:
             self.ledger.fail(entry, RequestError.not_served(entry.asked_model, [self.name]).as_event(None))
             return
         entry.model = name
-        entry.adapter = "" if name == self.name else name
+        entry.adapter_name = "" if name == self.name else name
         self.actors.dispatcher.add(entry)
 
     async def start(self, plan: Plan) -> EngineInfo:
@@ -144,7 +144,6 @@ class Engine:
         self.plan = plan
         self.settings = plan.settings
         self.task = plan.checkpoint.task
-        self.actors.dispatcher.adapters = plan.adapter_folders
 
     def can_become(self, plan: Plan) -> bool:
         """Whether its running actors can serve this plan."""
@@ -161,7 +160,7 @@ class Engine:
             return
         adapters = ("", *successor.plan.adapter_folders.values())
         for entry in list(self.ledger.entries.values()):
-            has_lost_adapter = isinstance(entry.message, PackedRequest) and entry.message.adapter not in adapters
+            has_lost_adapter = isinstance(entry.message, PackedRequest) and entry.message.adapter_path not in adapters
             if not entry.generated and not has_lost_adapter:
                 self.ledger.move(entry, successor.ledger)
                 successor.take(entry)
@@ -182,7 +181,14 @@ class Engine:
     def _prepare(self, settings: Settings) -> None:
         self.settings = settings
         shared = self._shared
-        self.actors = ActorGroup(shared.directory, self.ledger, self._events, shared.flush, shared.busy_engines)
+        self.actors = ActorGroup(
+            shared.directory,
+            self.ledger,
+            self._events,
+            shared.flush,
+            shared.busy_engines,
+            lambda name: self.plan.adapters.get(name),
+        )
         names = {"model": settings.model, "served_name": self.name}
         self.log("engine_started", format=LOG_FORMAT, policy=settings.policy, max_loras=settings.max_loras, **names)
         self.log("actor_started", pid=os.getpid())

@@ -162,7 +162,7 @@ class Engines:
     async def delete_unused(self, kept_files: KeptFiles) -> None:
         unused = kept_files.paths.difference(*(engine.plan.kept_folders for engine in self.all + self.serving))
         if unused:  # Live requests may still have the adapters that they began with.
-            unused.difference_update(*(engine.actors.dispatcher.adapters_in_use for engine in self.all))
+            unused.difference_update(*(engine.ledger.adapter_paths for engine in self.all))
             await asyncio.to_thread(kept_files.delete, unused)
 
     async def stop(self) -> None:

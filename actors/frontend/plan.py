@@ -8,13 +8,14 @@ from pathlib import Path
 import psutil
 from msgspec import structs
 
-from chairlift.actors.frontend.adapters import Adapter, find_adapters, with_room_for
+from chairlift.actors.frontend.adapters import find_adapters, with_room_for
 from chairlift.actors.frontend.kept_files import KeptFiles, KeptFolder
 from chairlift.actors.frontend.model_files import check_templates, keep_model
 from chairlift.actors.frontend.model_list import divide_memory, each_model, fit_common_settings, is_common
 from chairlift.actors.runtime.downloads import in_background
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.tensor_parallel import split_config
+from chairlift.engine.requests.dispatcher import Adapter
 from chairlift.engine.settings import SERVER_SETTINGS, Settings
 from chairlift.engine.weights.answer_digest import digest_of, model_digest
 from chairlift.engine.weights.checkpoint import Checkpoint, with_operator_defaults

@@ -51,6 +51,7 @@ class ProcessConfig(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
 class ActorConfig(ProcessConfig, frozen=True, kw_only=True):
     checkpoint: Checkpoint
+    model_digest: str  # Identifies the model in the hashes of the prefix cache.
     work_marker: int  # An inherited descriptor,
     busy_engines: int  # and so is this.
     rank: int = 0

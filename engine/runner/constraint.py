@@ -8,7 +8,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.encoded import Rules, Thinking, TokenFilter
+from chairlift.engine.encoded import OutputRules, Thinking, TokenFilter
 from chairlift.engine.messages import NewRequest
 from chairlift.engine.protocol import Options
 
@@ -63,7 +63,7 @@ class Constraint:
     Its methods take the sequence so far, which only grows, and a draft after it, which can change between calls.
     """
 
-    def __init__(self, options: Options, rules: Rules, compiled: CompiledGrammar | None) -> None:
+    def __init__(self, options: Options, rules: OutputRules, compiled: CompiledGrammar | None) -> None:
         self.prompt_tokens = 0  # Before the output, in the tokens that it is given.
         self.grammar = rules.grammar
         self.overdrawn_seconds = 0.0  # How far its masks have been slower than `masks.py` allows.

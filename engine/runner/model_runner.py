@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import structs
 from torch import Tensor
 
-from chairlift.engine.encoded import Rules
+from chairlift.engine.encoded import OutputRules
 from chairlift.engine.messages import Capacity, NewRequest, Step, StepResult
 from chairlift.engine.model.model import Model
 from chairlift.engine.protocol import Options
@@ -128,7 +128,7 @@ class ModelRunner:
         except Exception as error:
             state.fail(error)
             # Its chunks must still be computed, because the prefix cache already offers their blocks to others.
-            self._input_batch.add_request(structs.replace(new, options=Options(), rules=Rules()))
+            self._input_batch.add_request(structs.replace(new, options=Options(), rules=OutputRules()))
 
     def _wait_for_drafts(self, step: Step) -> bool:
         """Wait for the running step if it checks the host's drafts, or in order to draft. Returns whether it did."""

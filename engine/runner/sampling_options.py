@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.messages import UNSURE_TOKENS, NewRequest
+from chairlift.engine.messages import MAX_UNVERIFIED_TOKENS, NewRequest
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.constraint import Constraint
 from chairlift.kernels import fields
@@ -84,7 +84,7 @@ class SamplingOptions:
 
     def is_near_min_length(self, row: int, length: int) -> bool:
         """Whether the ban on end tokens lifts so near that it matters how many drafted tokens are accepted."""
-        return row in self._rows_with_min_tokens and abs(self._min_lengths.item(row) - length) <= UNSURE_TOKENS
+        return row in self._rows_with_min_tokens and abs(self._min_lengths.item(row) - length) <= MAX_UNVERIFIED_TOKENS
 
     def for_samples(self, rows: NDArray[np.integer], positions: NDArray[np.integer]) -> NDArray[np.float32]:
         """[samples, fields.INPUTS], for the logits of the tokens at these rows and positions."""

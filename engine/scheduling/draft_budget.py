@@ -10,8 +10,8 @@ from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.scheduling.draft_model import MOST_DRAFTS, DraftModelScheduler, Forecast
 from chairlift.engine.scheduling.kv_cache.paged_cache import PagedCache
 from chairlift.engine.scheduling.pacing import Pacer
-from chairlift.engine.scheduling.plan import Plan
 from chairlift.engine.scheduling.sequence import Sequence
+from chairlift.engine.scheduling.step_plan import StepPlan
 
 DRAFT_PREMIUM = 1.3  # Drafts lower the cost of a token, so one more is worth less than a plain decode step.
 HIGHEST_MIN_ACCEPTANCE = 0.9  # No budget is given for a token that would have to be surer than this.
@@ -27,7 +27,7 @@ class DraftScheduler:
         self._pacer = pacer
         self._model = DraftModelScheduler(capacity) if capacity.draft_cache else None
 
-    def schedule(self, plan: Plan) -> None:
+    def schedule(self, plan: StepPlan) -> None:
         """For a step of decodes only."""
         allowed = self._pacer.allowed_seconds(plan.work)
         seconds = self._seconds_by_draft_length(plan.work, allowed)
@@ -43,12 +43,12 @@ class DraftScheduler:
         for sequence in plan.sequences:
             self._grant_budget(plan, sequence, can_await=plain >= LONG_STEP_SECONDS)
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: StepPlan) -> None:
         """The results of all earlier steps are in."""
         if self._model:
             self._model.begin(plan)
 
-    def commit(self, plan: Plan, result: StepResult) -> None:
+    def commit(self, plan: StepPlan, result: StepResult) -> None:
         """Take back what was not accepted of each budget."""
         if self._model:
             self._model.observe(plan, result, plain_seconds=self._pacer.seconds(plan.work))
@@ -74,7 +74,7 @@ class DraftScheduler:
             seconds.append(after)
         return seconds
 
-    def _grant_budget(self, plan: Plan, sequence: Sequence, can_await: bool) -> None:
+    def _grant_budget(self, plan: StepPlan, sequence: Sequence, can_await: bool) -> None:
         most = len(plan.step.min_acceptance)
         left = sequence.max_length - sequence.computed
         wanted = min(most, left - (1 if can_await else END_MARGIN))

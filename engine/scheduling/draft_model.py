@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from chairlift.engine.messages import Capacity, DraftWork, StepResult
 from chairlift.engine.scheduling.costs import CostModel, Costs, Work
-from chairlift.engine.scheduling.pacing import LEAST_TRUSTED_TOKENS
-from chairlift.engine.scheduling.plan import Plan
+from chairlift.engine.scheduling.pacing import MIN_TRUSTED_TOKENS
 from chairlift.engine.scheduling.sequence import Sequence
+from chairlift.engine.scheduling.step_plan import StepPlan
 
 MOST_DRAFTS = 7  # Drafted tokens for one row in one step.
 # Forecasts err, and n-grams gain something without it. The two differ so that catching up is not paid for in vain.
@@ -52,7 +52,7 @@ class DraftModelScheduler:
         self._pays = True
         self._filled: dict[int, Hashable] = {}  # By block: the prefix id of the tokens in the draft model's copy.
 
-    def schedule(self, plan: Plan, seconds: list[float], allowed: float) -> Forecast:
+    def schedule(self, plan: StepPlan, seconds: list[float], allowed: float) -> Forecast:
         """`seconds` is the target's time for this step if every row checks 0, 1, ... drafted tokens."""
         for sequence in plan.sequences:
             self._skip_filled_blocks(sequence)
@@ -77,7 +77,7 @@ class DraftModelScheduler:
         totals = [first_pass + drafted * pass_seconds + target for drafted, target in enumerate(seconds[1:])]
         return Forecast(speedup, longest_draft=bisect.bisect(totals, allowed), is_trial=not self._pays)
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: StepPlan) -> None:
         """With the earlier results in, it is known how far the step's first pass takes each row: to its last token."""
         work = plan.step.draft_work
         if not work:
@@ -91,7 +91,7 @@ class DraftModelScheduler:
                         break
                     self._filled[sequence.blocks[index]] = sequence.prefix_ids[index + 1]
 
-    def observe(self, plan: Plan, result: StepResult, plain_seconds: float) -> None:
+    def observe(self, plan: StepPlan, result: StepResult, plain_seconds: float) -> None:
         """`plain_seconds` is what the step would have taken without drafts."""
         first = plan.draft_model_work
         for number, measured in enumerate(result.draft_passes[:2]):  # Later ones are like the second.
@@ -148,7 +148,7 @@ class DraftModelScheduler:
             left = seconds - self._model.costs.seconds(work)
         return chosen
 
-    def _add_sequence(self, plan: Plan, work: DraftWork, sequence: Sequence, spare: float) -> None:
+    def _add_sequence(self, plan: StepPlan, work: DraftWork, sequence: Sequence, spare: float) -> None:
         """Add as many of its tokens to the first pass as fit in the spare time."""
         planned = plan.draft_model_work
         start = sequence.draft_computed
@@ -157,7 +157,7 @@ class DraftModelScheduler:
         def seconds_with(count: int) -> float:
             return self._model.costs.seconds(planned.with_chunk(start, count))
 
-        trusted = max(LEAST_TRUSTED_TOKENS, 2 * self._model.most_tokens)
+        trusted = max(MIN_TRUSTED_TOKENS, 2 * self._model.most_tokens)
         count = min(behind, min(trusted, self._capacity.max_num_batched_tokens) - planned.tokens)
         if seconds_with(count) > spare:
             count = bisect.bisect(range(1, count + 1), spare, key=seconds_with)

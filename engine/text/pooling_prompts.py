@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import UNSET, Raw, structs
 from tokenizers import Encoding, Tokenizer, normalizers
 
-from chairlift.engine.encoded import Encoded, Rules, Tokenized
+from chairlift.engine.encoded import Encoded, OutputRules, Tokenized
 from chairlift.engine.errors import RequestError, StartError, first_line
 from chairlift.engine.messages import GenerateTask, Task, TokenizeTask
 from chairlift.engine.protocol import OPTIONS_BY_POOLING_TASK, Options, Tokens
@@ -116,9 +116,9 @@ class PoolingPromptEncoder(PromptEncoder):
             raise RequestError.invalid("dimensions", f"this model's embeddings have only {size}")
         return options
 
-    def _encode_input(self, prompt: Raw, options: Options) -> tuple[list[int], Rules]:
+    def _encode_input(self, prompt: Raw, options: Options) -> tuple[list[int], OutputRules]:
         instruction = self._instruction(options)
-        rules = Rules()
+        rules = OutputRules()
         if options.task == "embed":
             ids = self._single(decode_field("prompt", prompt, str | list[int]), instruction, options)
         else:
@@ -153,7 +153,7 @@ class PoolingPromptEncoder(PromptEncoder):
             ids = ids_inside(frame, prompt)
         return [*frame.before, *truncate(ids, self._room(len(ids), frame, options), options), *frame.after]
 
-    def _pair(self, query: str, document: str, options: Options) -> tuple[list[int], Rules]:
+    def _pair(self, query: str, document: str, options: Options) -> tuple[list[int], OutputRules]:
         """Truncation takes from the longer text first."""
         frame = self._pair_frame
         texts = [self._ids_of(query, options), self._ids_of(document, options)]
@@ -162,7 +162,7 @@ class PoolingPromptEncoder(PromptEncoder):
         texts[shorter] = truncate(texts[shorter], room // 2, options)
         texts[longer] = truncate(texts[longer], room - len(texts[shorter]), options)
         first = [*frame.before, *texts[0], *frame.between]
-        rules = Rules(first_text_tokens=len(first) if self._has_second_type else sys.maxsize)
+        rules = OutputRules(first_text_tokens=len(first) if self._has_second_type else sys.maxsize)
         return [*first, *texts[1], *frame.after], rules
 
     def _rendered_pair(self, before: str, document: str, after: str, options: Options) -> list[int]:

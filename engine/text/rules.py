@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from chairlift.engine.encoded import Rules, Thinking
+from chairlift.engine.encoded import OutputRules, Thinking
 from chairlift.engine.errors import RequestError, first_line
 from chairlift.engine.protocol import Options
 from chairlift.engine.text.chat.templates import CallStyle, RenderedChat
@@ -65,7 +65,7 @@ class RuleMaker:
         self._grammar_checker = GrammarChecker(checkpoint.config.vocab_size)
         self._forms: LruCache[OutputForm] = LruCache(CACHE_BYTES, size_of=OutputForm.size)
 
-    def make(self, options: Options, schemas_digest: bytes, chat: RenderedChat | None) -> Rules:
+    def make(self, options: Options, schemas_digest: bytes, chat: RenderedChat | None) -> OutputRules:
         style = chat.call_style if chat else None
         channels = Channels.of(options) if style and style.syntax == HARMONY else None
         # All that the form depends on.
@@ -76,7 +76,7 @@ class RuleMaker:
             eos_token_ids += self._eos_token_ids
             if channels:
                 eos_token_ids += self._harmony_end_ids
-        return Rules(
+        return OutputRules(
             eos_token_ids=eos_token_ids,
             grammar=form.grammar.text,
             thinking=None if channels else self._thinking(chat),

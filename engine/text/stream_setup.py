@@ -3,7 +3,7 @@
 import functools
 import json
 
-from chairlift.engine.encoded import Rules
+from chairlift.engine.encoded import OutputRules
 from chairlift.engine.protocol import Options
 from chairlift.engine.text import harmony
 from chairlift.engine.text.stop_strings import StopAutomaton
@@ -17,7 +17,7 @@ from chairlift.engine.text.vocabulary import Vocabulary
 
 class StreamSetup:
     @classmethod
-    def shared(cls, options: Options, rules: Rules, vocabulary: Vocabulary) -> "StreamSetup":
+    def shared(cls, options: Options, rules: OutputRules, vocabulary: Vocabulary) -> "StreamSetup":
         """The one that live streams already use for these very objects, or else a new one."""
         # A setup holds these objects, so their ids cannot pass to others while it lives.
         key = (id(rules), id(options.stop), id(options.tools), options.skip_special_tokens)
@@ -26,7 +26,7 @@ class StreamSetup:
             setup = vocabulary.stream_setups[key] = cls(options, rules, vocabulary)
         return setup
 
-    def __init__(self, options: Options, rules: Rules, vocabulary: Vocabulary) -> None:
+    def __init__(self, options: Options, rules: OutputRules, vocabulary: Vocabulary) -> None:
         self._options = options
         self._rules = rules
         self._tool_validators: dict[str, Validator] = {}
@@ -77,7 +77,7 @@ class StreamSetup:
         return Validator(Schema(json.loads(self._rules.checked_answer)))
 
 
-def markers_of(rules: Rules) -> list[str]:
+def markers_of(rules: OutputRules) -> list[str]:
     """The texts that the output's parser looks for, and that may be special tokens."""
     if rules.tool_format == HARMONY:
         return list(harmony.MARKERS)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.engine.messages import NO_REQUEST
-from chairlift.engine.scheduling.plan import Obstacle
+from chairlift.engine.scheduling.step_plan import Obstacle
 from chairlift.engine.tracing.events import LogEvent
 from chairlift.engine.tracing.phases import Phase, Request, Span, TokenCounts, Transition, spans_between
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from chairlift.engine.encoded import Rules
+from chairlift.engine.encoded import OutputRules
 from chairlift.engine.messages import NewRequest
 from chairlift.engine.protocol import MAX_TOP_LOGPROBS, Options
 from chairlift.kernels import fields, noise
@@ -28,7 +28,7 @@ def sample(kernels, logits, settings, history=(0,), generated=0, masks=None):
     rows = len(settings)
     length = len(history)
     buffers = buffers_for(kernels, rows, rows, length + 1, VOCABULARY)
-    rules = Rules(grammar=None if masks is None else "a grammar")
+    rules = OutputRules(grammar=None if masks is None else "a grammar")
     options = [Options(seed=row, logprobs=True, **each) for row, each in enumerate(settings)]
     requests = [NewRequest(row, list(history), length - 1, each, rules, generated) for row, each in enumerate(options)]
     buffers.load(step_of(requests, chunks=[(row, 1) for row in range(rows)]))

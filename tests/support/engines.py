@@ -9,7 +9,7 @@ import pytest
 import torch
 from msgspec import msgpack, structs
 
-from chairlift.engine.encoded import Encoded, PackedRequest, Rules
+from chairlift.engine.encoded import Encoded, OutputRules, PackedRequest
 from chairlift.engine.messages import LoadGrammar, StepResult
 from chairlift.engine.protocol import Options, TopLogprobs
 from chairlift.engine.runner.startup import start_runner
@@ -62,9 +62,9 @@ class LocalEngine:
         self._requests += 1
         options = Options(**{"max_tokens": 8, "temperature": 0, "logprobs": True} | options)
         end_tokens = [END] if grammar else []
-        rules = Rules([*options.stop_token_ids, *end_tokens], grammar, token_filter=token_filter)
+        rules = OutputRules([*options.stop_token_ids, *end_tokens], grammar, token_filter=token_filter)
         packed = PackedRequest.pack(Encoded(self._requests, 0, prompt, options, rules))
-        self.scheduler.add(structs.replace(packed, adapter=str(adapter)), self._clock)
+        self.scheduler.add(structs.replace(packed, adapter_path=str(adapter), adapter_hash=str(adapter)), self._clock)
         return self._requests
 
     def step(self):

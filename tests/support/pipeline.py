@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 
 from msgspec import Raw, msgpack
 
-from chairlift.engine.encoded import Encoded, PackedRequest, Rules, SharedOptionsTable
+from chairlift.engine.encoded import Encoded, OutputRules, PackedRequest, SharedOptionsTable
 from chairlift.engine.errors import RequestError
 from chairlift.engine.messages import (
     AnyMessage,
@@ -174,7 +174,7 @@ class Pipeline:
         if prompt[0] == KILLS_TOKENIZER:
             raise Crash
         options = msgpack.decode(task.options, type=Options)
-        rules = Rules(grammar=options.structured_outputs and options.structured_outputs["regex"])
+        rules = OutputRules(grammar=options.structured_outputs and options.structured_outputs["regex"])
         outputs = {choice: [] for choice in range(options.n)}
         encoded = Encoded(task.request, task.tenant, prompt, options, rules, outputs, task.key)
         self.send("frontend", Checked(PackedRequest.pack(encoded), task.prompt, task.options))

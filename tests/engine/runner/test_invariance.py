@@ -100,7 +100,7 @@ def test_a_prompt_that_was_aborted_part_way_gives_the_cold_answer(tiny, alone, c
     engine = LocalEngine(tiny, kv_cache_tokens=12 * B, max_num_batched_tokens=100)
     request = engine.add(PROMPT)
     engine.step()
-    engine.scheduler.abort(request)
+    engine.scheduler.finish(request, "abort")
     engine.generate([random_prompt(churn + 1, seed=1)])
     assert engine.generate([PROMPT], **SEEDED) == [alone]
 
@@ -131,7 +131,7 @@ def test_triton_steps_are_right_under_run_ahead_with_aborts_and_preemption(tiny)
     prompts = {engine.add(prompt, max_tokens=36): prompt for prompt in (PROMPT[:30], PROMPT[1:31], PROMPT[:9])}
     for _ in range(4):
         engine.step()
-    engine.scheduler.abort(prompts.popitem()[0])
+    engine.scheduler.finish(prompts.popitem()[0], "abort")
     reference = load_reference(tiny)
     for prompt, answer in zip(prompts.values(), engine.finish(*prompts), strict=True):
         assert len(answer.tokens) == 36

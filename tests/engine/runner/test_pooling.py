@@ -62,7 +62,7 @@ def test_an_aborted_text_gets_no_answer_and_changes_no_other(name, aborted, tmp_
     pooler.add(texts, add_special_tokens=False)
     assert pooler.launch().chunks[0][1] == 90
     for request in aborted:
-        assert pooler.scheduler.abort(request)
+        assert pooler.scheduler.finish(request, "abort")
     answers = pooler.finish()
     expected = dict(enumerate(pooler.pool(texts, add_special_tokens=False).tolist(), start=1))
     assert answers == {request: values for request, values in expected.items() if request not in aborted}

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import NoBadWordsLogitsProcessor
 
-from chairlift.engine.encoded import Rules, Thinking
+from chairlift.engine.encoded import OutputRules, Thinking
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.constraint import Constraint
 from chairlift.engine.text.token_filter import make_token_filter
@@ -40,7 +40,7 @@ def allowed_by(constraint, tokens, draft=()):
 
 @given(st.lists(st.text("abc", min_size=1, max_size=4), min_size=1), *[st.text("abc", max_size=6)] * 3)
 def test_bad_words_ban_what_transformers_bans_after_any_output_and_draft(words, prompt, output, draft):
-    constraint = Constraint(Options(), Rules(token_filter=filter_of(128, bad_words=tuple(words))), compiled=None)
+    constraint = Constraint(Options(), OutputRules(token_filter=filter_of(128, bad_words=tuple(words))), compiled=None)
     constraint.prompt_tokens = len(prompt)
     allowed = allowed_by(constraint, list((prompt + output).encode()), list(draft.encode()))
 
@@ -50,7 +50,9 @@ def test_bad_words_ban_what_transformers_bans_after_any_output_and_draft(words, 
 
 
 def test_thinking_that_has_spent_its_budget_ends_even_if_its_end_token_is_not_allowed():
-    rules = Rules(thinking=Thinking(start=1, end=2, state="open"), token_filter=filter_of(128, allowed_token_ids=(7,)))
+    rules = OutputRules(
+        thinking=Thinking(start=1, end=2, state="open"), token_filter=filter_of(128, allowed_token_ids=(7,))
+    )
     constraint = Constraint(Options(thinking_token_budget=1), rules, compiled=None)
     assert [allowed_by(constraint, output) for output in ([], [7], [7, 2])] == [[7], [2], [7]]
 

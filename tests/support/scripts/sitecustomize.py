@@ -11,7 +11,7 @@ from pathlib import Path
 if sys.orig_argv[-2:-1] == ["tokenizer"]:
     from msgspec import structs
 
-    from chairlift.engine.encoded import PackedRequest, Rules, SharedOptions
+    from chairlift.engine.encoded import OutputRules, PackedRequest, SharedOptions
 
     pack = PackedRequest.pack
 
@@ -23,7 +23,7 @@ if sys.orig_argv[-2:-1] == ["tokenizer"]:
             return packed
         queue.write_text(json.dumps(grammars[1:]))
         options, _ = packed.sampling.unpacked
-        sampling = SharedOptions.pack(options, Rules(encoded.rules.eos_token_ids, grammars[0]))
+        sampling = SharedOptions.pack(options, OutputRules(encoded.rules.eos_token_ids, grammars[0]))
         return structs.replace(packed, sampling=sampling, has_grammar=True)
 
     PackedRequest.pack = pack_with_script
