@@ -12,7 +12,6 @@ from chairlift.actors.runtime.work_marker import marker_setter
 from chairlift.engine.messages import AnyMessage, Capacity, Report
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.scheduling.service import SchedulerService
-from chairlift.engine.settings import Settings
 
 REPORT_SECONDS = 0.25
 REPORTED_EVENTS = ("step", "request_admitted", "request_preempted", "load")
@@ -20,25 +19,26 @@ REPORTED_EVENTS = ("step", "request_admitted", "request_preempted", "load")
 
 def start(config: ActorConfig, log: Log) -> Actor:
     mark = marker_setter(config.work_marker, "scheduler")
-    return Actor(lambda mailbox: SchedulerActor(mailbox, config.settings, log, mark))
+    return Actor(lambda mailbox: SchedulerActor(mailbox, config, log, mark))
 
 
 class SchedulerActor:
     _service: SchedulerService  # Made from the executor's capacity, which is the first message of an epoch.
 
-    def __init__(self, mailbox: Mailbox, settings: Settings, log: Log, mark: Callable[[int], None]) -> None:
+    def __init__(self, mailbox: Mailbox, config: ActorConfig, log: Log, mark: Callable[[int], None]) -> None:
         self._mark = mark
         self._mailbox = mailbox
-        self._settings = settings
+        self._settings = config.settings
+        self._model_digest = config.model_digest
         self._write_log = log
-        self._report: Report | None = None  # Being collected.
+        self._report: Report | None = None  # The events that have not been sent to the frontend yet.
         self._timer: asyncio.TimerHandle | None = None
-        mailbox.connect(*settings.executors, "detokenizer")
+        mailbox.connect(*config.settings.executors, "detokenizer")
         mailbox.listen(self._handle, self._send_steps)
 
     def _handle(self, message: AnyMessage) -> None:
         if isinstance(message, Capacity):
-            scheduler = Scheduler(message, self._settings, self._log)
+            scheduler = Scheduler(message, self._settings, self._log, model_digest=self._model_digest)
             self._service = SchedulerService(scheduler, self._mailbox, self._settings.executors, self._mark)
             self._mailbox.send("frontend", message)
         else:

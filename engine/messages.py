@@ -97,19 +97,19 @@ class DropGrammar(Message):
 class LoadAdapter(Message):
     """Read a LoRA adapter into a slot, outside any step. The scheduler admits the adapter's requests afterwards."""
 
-    folder: str
+    adapter_path: str
     slot: int
 
 
 class AdapterLoaded(Message):
-    folder: str
+    adapter_path: str
     succeeded: bool
 
 
 class SlottedAdapter(Struct, array_like=True, gc=False):
     """A LoRA adapter, and the slot that it has been read into."""
 
-    folder: str
+    adapter_path: str
     slot: int
 
 

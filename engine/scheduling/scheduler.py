@@ -5,59 +5,60 @@ a row or a block that is freed here can be given to the very next step, even whi
 """
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.messages import Capacity, Generated, Step, StepResult
-from chairlift.engine.scheduling.adapter_queue import AdapterQueue
-from chairlift.engine.scheduling.adapter_slots import AdapterSlots, adapters_of
 from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.scheduling.draft_budget import DraftScheduler
-from chairlift.engine.scheduling.kv_cache.paged_cache import PagedCache
+from chairlift.engine.scheduling.kv_cache.paged_cache import CachedPrefix, PagedCache
 from chairlift.engine.scheduling.outputs import append_tokens
 from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.policies import make_policy
-from chairlift.engine.scheduling.preemption import choose_victim
-from chairlift.engine.scheduling.prompt_logprobs import PromptLogprobsCollector
-from chairlift.engine.scheduling.sequence import Sequence, Status
+from chairlift.engine.scheduling.prerequisites.adapters import AdapterSlots
+from chairlift.engine.scheduling.prerequisites.grammars import GrammarLoads
+from chairlift.engine.scheduling.sequence import QUEUED, PromptLogprobsCollector, Sequence, Status
 from chairlift.engine.scheduling.step_plan import StepPlan
 from chairlift.engine.scheduling.waiting import WaitingQueue
 from chairlift.engine.settings import Settings
 
 STEPS_IN_FLIGHT = 2
-# A cached prompt takes no tokens from a step, but admitting it takes time. Past this size, the next one waits a step.
-ADMITTED_BYTES = 256 << 10
+# A cached prompt takes no tokens from a step, but admitting it takes time, so a step admits only this many bytes.
+MAX_ADMITTED_BYTES = 256 << 10
 
 
 class Scheduler:
     def __init__(
-        self, capacity: Capacity, settings: Settings, log: Callable[..., object], run_ahead: bool = True
+        self,
+        capacity: Capacity,
+        settings: Settings,
+        log: Callable[..., object],
+        run_ahead: bool = True,
+        model_digest: str = "",
     ) -> None:
+        """Without `run_ahead`, a step is decided only after the result of the step before it has come in."""
         self._capacity = capacity
         self._key_priorities = settings.key_priorities
         self._log = log
-        self.cache = PagedCache(capacity, settings.prefix_cache and not capacity.bidirectional)
+        self.cache = PagedCache(capacity, settings.prefix_cache and not capacity.bidirectional, model_digest)
         target_seconds = settings.target_gap_ms / 1e3 if settings.target_gap_ms else None
         self._pacer = Pacer(capacity.max_num_batched_tokens, target_seconds, run_ahead)
         self._drafts = DraftScheduler(capacity, self.cache, self._pacer)
-        self.adapter_slots = AdapterSlots(settings.max_loras)
         rows = capacity.max_num_seqs
-        self._adapter_queue = AdapterQueue(make_policy(settings.policy, rows), self.adapter_slots, rows)
-        self.waiting = WaitingQueue(
-            policy=self._adapter_queue,
-            grammar_policy=make_policy(settings.policy, rows),
-            max_loaded=rows,
-        )
+        self.grammars = GrammarLoads(make_policy(settings.policy, rows), max_loaded=rows)
+        self.adapter_slots = AdapterSlots(settings.max_loras)
+        policy = make_policy(settings.policy, rows)
+        self.waiting = WaitingQueue(policy, on_arrival=[self.grammars], at_front=[self.adapter_slots], rows=rows)
         self._free_rows = list(reversed(range(rows)))
         self._live: dict[int, Sequence] = {}
-        self._prefilling: list[Sequence] = []  # In their prefill order.
-        self._decoding: list[Sequence] = []  # Oldest first.
+        self._prefilling: list[Sequence] = []  # Sorted by `prefill_order`.
+        self._decoding: list[Sequence] = []  # The oldest stream is first.
         self.in_flight: deque[StepPlan] = deque()
         self._steps = 0
-        self._last_preemption = 0  # The last step that can hold a preempted sequence's token.
-        self._next_step_at = 0.0  # While a step is in flight.
-        self._first_step_at = -math.inf  # Until then, an idle engine waits for more of a burst.
+        self._last_preemption = 0  # The number of the last step that may bring a token for a preempted sequence.
+        self._next_step_at = 0.0  # When to decide the next step, if a step is in flight.
+        self._first_step_at = -math.inf  # An idle engine waits until this time for the rest of a burst.
 
     @property
     def due(self) -> float:
@@ -69,7 +70,7 @@ class Scheduler:
     @property
     def occupancy(self) -> dict[str, int]:
         """The state of the queue and the cache, for the log."""
-        running = self._decoding + self._prefilling
+        running = self._running
         return {
             "waiting": self.waiting.length,
             "running": len(running),
@@ -78,6 +79,10 @@ class Scheduler:
             "empty_slots": sum([sequence.slots - sequence.computed for sequence in running]),
         }
 
+    @property
+    def _running(self) -> list[Sequence]:
+        return self._decoding + self._prefilling
+
     def add(self, request: PackedRequest, now: float) -> None:
         longest = self._capacity.longest_sequence
         request.check_fits(longest)
@@ -85,7 +90,7 @@ class Scheduler:
         if not self._live and not self.in_flight:
             self._first_step_at = now + self._pacer.burst_wait(length)
         prompt_seconds = self._pacer.seconds(Work().with_chunk(0, length))
-        # Under keys, a request's own priority cannot put it ahead of another key's.
+        # With API keys, only the operator ranks tenants. A request's priority then orders only its own key's requests.
         tenant_priority = self._key_priorities.get(request.key, 0) if request.key else request.priority
         for choice, output in request.outputs.items():
             wants_prompt_logprobs = request.prompt_logprobs and choice == 0 and not output
@@ -101,13 +106,13 @@ class Scheduler:
             )
             self._live[sequence.request] = sequence
             if request.recovered and output:
-                self.waiting.add_preempted(sequence, first=False)
+                self.waiting.add_preempted(sequence, self._running, first=False)
             else:
-                self.waiting.add_new(sequence)
+                self.waiting.add_new(sequence, self._running)
             self._log("request_queued", request=sequence.request)
 
     def finish(self, request: int, reason: str) -> bool:
-        """End the sequence, in whatever state it is. False if it had already ended."""
+        """End a sequence in any state, normally or not. Returns False if it had already ended."""
         sequence = self._live.pop(request, None)
         if sequence is None:
             return False
@@ -115,7 +120,7 @@ class Scheduler:
         if sequence.is_running:
             self._vacate(sequence)
         sequence.status = Status.FINISHED
-        if status in (Status.WAITING_FOR_GRAMMAR, Status.WAITING, Status.PREEMPTED):
+        if status in QUEUED:
             self.waiting.discard(sequence, status)
         self._log(
             "request_finished",
@@ -128,13 +133,13 @@ class Scheduler:
         return True
 
     def grammar_loaded(self, request: int) -> None:
-        self.waiting.grammar_answered(request)
+        self.grammars.finish_loading(request)
         self._log("grammar_loaded", request=request)
 
-    def waiting_for(self, adapter: str) -> list[int]:
-        """The live sequences that need this adapter, which is not in a slot."""
-        sequences = [each for each in self._live.values() if each.source.adapter_path == adapter]
-        return [each.request for each in sequences if each.status is not Status.FINISHING]
+    def waiting_for(self, adapter_path: str) -> list[int]:
+        """The numbers of the sequences that wait for this adapter, which must not be in a slot."""
+        waiting = [each for each in self._live.values() if each.status in QUEUED]
+        return [each.request for each in waiting if each.source.adapter_path == adapter_path]
 
     def schedule(self, now: float) -> Step | None:
         if now < self.due:
@@ -178,12 +183,12 @@ class Scheduler:
         return generated
 
     def _begin(self, plan: StepPlan, now: float) -> None:
-        """The results of all earlier steps are in, so this is the one that runs."""
+        """Note that the executor has begun this step, because the results of all earlier steps are in."""
         self._next_step_at = math.inf if plan.is_awaited else now + self._pacer.next_step_delay(plan.work)
         self._drafts.begin(plan)
 
     def _schedule_decodes(self, plan: StepPlan) -> None:
-        """Every decoding sequence is in every step. If blocks run out, some are preempted."""
+        """Every decoding sequence is in every step. If blocks run out, some sequences are preempted."""
         for sequence in [each for each in self._decoding if each.computed == each.slots]:
             while sequence.is_running and not self.cache.available:
                 self._preempt(choose_victim(self._prefilling, self._decoding))
@@ -219,7 +224,7 @@ class Scheduler:
                 sequence.status = Status.DECODING
 
     def _add_chunk(self, plan: StepPlan, decodes: Work, sequence: Sequence, wanted: int) -> int:
-        """Returns how many of the wanted tokens fitted."""
+        """Add up to `wanted` of the sequence's prompt tokens to the step. Returns how many fitted."""
         spare_samples = self._capacity.max_samples - plan.samples
         if sequence.prompt_logprobs or not spare_samples:
             wanted = min(wanted, spare_samples)
@@ -237,23 +242,19 @@ class Scheduler:
         return count
 
     def _admit_next(self, plan: StepPlan, order_to_beat: float, now: float) -> Sequence | None:
-        """Give the next waiting sequence a row and blocks, if it is its turn and there is room."""
+        """Admit the next waiting sequence, if there is room and its prefill order is lower than `order_to_beat`."""
         plan.blocked_by = "step_size" if self._free_rows else "slots"
-        if not self._free_rows or plan.admitted_bytes > ADMITTED_BYTES:
+        if not self._free_rows or plan.admitted_bytes > MAX_ADMITTED_BYTES:
             return None
         sequence = self._next_waiting(now)
         if sequence is None:
-            plan.blocked_by = "slots" if self._adapter_queue.waits_for_adapter else "nothing"
+            plan.blocked_by = "slots" if self.adapter_slots.is_awaited else "nothing"
             return None
         order = self.waiting.policy.prefill_order(sequence, now)
         if order >= order_to_beat:
             return None
         sequence.unpack()
-        running = self._decoding + self._prefilling
-        if not self.adapter_slots.is_ready(sequence.source.adapter_path):  # It has lost its slot through a preemption.
-            self.adapter_slots.reserve(sequence.source.adapter_path, in_use=adapters_of(running))
-            plan.blocked_by = "slots"
-            return None
+        running = self._running
         context = sum([len(each.tokens) for each in (sequence, *running)])
         if not self._pacer.allows_batch(len(running) + 1, context):
             plan.blocked_by = "latency_target"
@@ -262,10 +263,15 @@ class Scheduler:
         if self.cache.will_extend(self._prefilling, sequence, prefix):
             plan.blocked_by = "prefix"
             return None
-        if not self.cache.has_room(sequence, prefix, spare=len(running)):  # So that nobody is preempted at once.
+        # A spare block for each running sequence keeps this admission from causing a preemption at once.
+        if not self.cache.has_room(sequence, prefix, spare=len(running)):
             plan.blocked_by = "kv_cache"
             return None
+        self._admit(plan, sequence, prefix, order, now)
+        return sequence
 
+    def _admit(self, plan: StepPlan, sequence: Sequence, prefix: CachedPrefix, order: float, now: float) -> None:
+        """Give the sequence a row and blocks, and tell the executor in this step."""
         is_new = sequence.status is Status.WAITING
         self.waiting.pop(sequence, now)
         sequence.status = Status.PREFILLING
@@ -276,8 +282,8 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
         self._prefilling.append(sequence)
         self._prefilling.sort(key=lambda each: each.prefill_order)
-        plan.step.new_requests.append(sequence.as_new_request(self.adapter_slots.admit(sequence.source.adapter_path)))
         source = sequence.source
+        plan.step.new_requests.append(sequence.as_new_request(self.adapter_slots.use(source.adapter_path)))
         plan.admitted_bytes += len(source.prompt) + len(source.sampling.data) + len(source.text.data)
         self._log(
             "request_admitted",
@@ -286,26 +292,36 @@ class Scheduler:
             row=sequence.row,
             cached_tokens=sequence.computed,
         )
-        return sequence
 
     def _next_waiting(self, now: float) -> Sequence | None:
-        running = self._decoding + self._prefilling
-        if not self.waiting.has_preempted:  # They go first, so no new request may take the slots of their adapters.
-            self._adapter_queue.update(running, now)
-        sequence = self.waiting.peek(len(running))
-        if sequence and sequence.status is Status.PREEMPTED:
+        sequence = self.waiting.peek(self._running, now)
+        if sequence and sequence.status is Status.PREEMPTED:  # It cannot resume until its last token has come in.
             token_in_flight = self.in_flight and self.in_flight[0].step.number <= self._last_preemption
             return None if token_in_flight else sequence
         return sequence
 
     def _preempt(self, sequence: Sequence) -> None:
+        """The sequence keeps its tokens, and their KV is computed again when it is readmitted."""
         self._vacate(sequence)
-        self.waiting.add_preempted(sequence, first=True)
+        self.waiting.add_preempted(sequence, self._running, first=True)
         self._last_preemption = self._steps
         self._log("request_preempted", request=sequence.request, step=self._steps + 1)
 
     def _vacate(self, sequence: Sequence) -> None:
+        """Take the sequence out of the batch, and free its row and its blocks."""
         running = self._prefilling if sequence.status is Status.PREFILLING else self._decoding
         running.remove(sequence)
         self._free_rows.append(sequence.row)
         self.cache.free(sequence)
+
+
+def choose_victim(prefilling: list[Sequence], decoding: list[Sequence]) -> Sequence:
+    """Pick a sequence to preempt from the tenant with the most blocks, so that filling the cache pauses only itself.
+
+    The tenant's last prompt in line goes first, since nobody reads that answer yet. Otherwise its newest stream goes.
+    """
+    candidates = [*reversed(prefilling), *reversed(decoding)]
+    held: Counter[int] = Counter()
+    for sequence in candidates:
+        held[sequence.source.tenant] += len(sequence.blocks)
+    return max(candidates, key=lambda sequence: held[sequence.source.tenant])

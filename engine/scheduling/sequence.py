@@ -2,57 +2,81 @@
 
 import enum
 from array import array
-from collections.abc import Hashable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from msgspec import Raw, msgpack
+
 from chairlift.engine.encoded import PackedRequest, count_tokens, unpack_tokens
-from chairlift.engine.messages import NewRequest, SlottedAdapter
-from chairlift.engine.scheduling.prompt_logprobs import PromptLogprobsCollector
+from chairlift.engine.messages import Logprob, NewRequest, PromptLogprobs, SlottedAdapter
 
 
 class Status(enum.Enum):
-    WAITING_FOR_GRAMMAR = enum.auto()  # New, and the executor has yet to compile its grammar.
-    WAITING = enum.auto()  # New, and in the policy's queue.
+    WAITING = enum.auto()  # The sequence has never been admitted.
     PREFILLING = enum.auto()
     DECODING = enum.auto()
-    PREEMPTED = enum.auto()  # It has lost its blocks, to other sequences or to a restart, and will be recomputed.
-    FINISHING = enum.auto()  # Its last step has been sent, so it has given up its row and blocks.
+    PREEMPTED = enum.auto()  # The sequence has lost its blocks, to other sequences or to a restart.
+    FINISHING = enum.auto()  # The sequence's last step is in flight, so its row and blocks have been freed.
     FINISHED = enum.auto()
 
 
+QUEUED = (Status.WAITING, Status.PREEMPTED)
 RUNNING = (Status.PREFILLING, Status.DECODING)
+
+
+class PromptLogprobsCollector:
+    """Encodes a prompt's log-probabilities chunk by chunk, so that no single step has to encode them all."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._logprobs = bytearray()
+        self._top_logprobs = bytearray()
+        self._ranks: list[int] = []
+
+    def add(self, logprobs: Iterable[Logprob], ranks: Iterable[int]) -> None:
+        self._ranks += ranks
+        for logprob, top_logprobs in logprobs:
+            self.count += 1
+            self._logprobs += msgpack.encode(logprob)
+            self._top_logprobs += msgpack.encode(top_logprobs)
+
+    def result(self, with_top_logprobs: bool) -> PromptLogprobs:
+        list_header = b"\xdd" + self.count.to_bytes(4)  # The msgpack header of a list of this length.
+        top_logprobs = list_header + self._top_logprobs if with_top_logprobs else msgpack.encode(None)
+        return PromptLogprobs(Raw(list_header + self._logprobs), Raw(top_logprobs), Raw(msgpack.encode(self._ranks)))
 
 
 @dataclass(slots=True, eq=False)
 class Sequence:
-    request: int
+    request: int  # Each choice of a request has a request number of its own.
     source: PackedRequest  # Shared by all choices of a request.
     prompt_tokens: int
-    max_length: int  # The length at which it ends.
+    max_length: int  # The sequence ends when its prompt and output together reach this length.
     arrived: float
-    prompt_seconds: float  # What its prompt was expected to cost when it arrived.
-    tenant_priority: int  # Its priority against other tenants' requests.
-    prompt_logprobs: PromptLogprobsCollector | None  # If it wants them, until they are sent.
+    prompt_seconds: float  # The time to compute the prompt, as estimated on arrival.
+    tenant_priority: int  # The priority against other tenants' requests.
+    prompt_logprobs: PromptLogprobsCollector | None  # None if they are not wanted, or have been sent.
     status: Status = Status.WAITING
-    has_begun: bool = False  # The detokenizer has been told of it.
-    cached_tokens: int = 0  # Found in the prefix cache when it was first admitted.
-    drafted: int = 0  # Drafted tokens that have been checked,
-    accepted: int = 0  # and those that were right.
+    has_begun: bool = False  # The first output token has been sent to the detokenizer.
+    cached_tokens: int = 0  # The tokens that the prefix cache had at the first admission.
+    drafted: int = 0  # The draft tokens that have been verified.
+    accepted: int = 0  # The draft tokens that have been accepted.
 
-    # From `unpack`. Until then, a request's choices share one packed prompt.
-    tokens: "array[int]" = field(
-        default_factory=lambda: array("i")
-    )  # The prompt, then the output whose results are in.
+    # `unpack` sets these two fields. Until then, a request's choices share one packed prompt.
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))  # The prompt, then the output so far.
     eos_token_ids: frozenset[int] = frozenset()
 
-    # While it runs:
+    # Item n is the hash of the first n blocks. The cache extends the list, which survives a preemption.
+    prefix_hashes: list[bytes] = field(default_factory=list)
+
+    # The fields below hold only while the sequence runs.
     row: int = 0
-    prefill_order: float = 0.0  # The prompt with the lowest gets its chunk first.
-    computed: int = 0  # Tokens in steps that have been sent. It counts its whole draft budget until the result is in.
+    prefill_order: float = 0.0  # The prompt with the lowest value gets its chunk first.
+    computed: int = 0  # The tokens in steps that have been sent, including any draft budget that is in flight.
     draft_computed: int = 0  # The same for the draft model, without any drafts.
     blocks: list[int] = field(default_factory=list)
-    slots: int = 0  # Positions in those blocks.
-    prefix_ids: list[Hashable] = field(default_factory=list)  # The cache's names for its first 0, 1, ... full blocks.
+    slots: int = 0  # The number of KV positions in `blocks`.
+    cached_blocks: int = 0  # How many of the leading blocks have been entered in the prefix cache.
 
     @property
     def choice(self) -> int:

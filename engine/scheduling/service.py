@@ -1,6 +1,6 @@
 """The scheduler's side of the actors' protocol. It is handed the time and a way to send, and has no socket."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Protocol
 
@@ -19,13 +19,13 @@ from chairlift.engine.messages import (
     Running,
     StepResult,
 )
-from chairlift.engine.scheduling.replay_buffer import ReplayBuffer
 from chairlift.engine.scheduling.scheduler import Scheduler
 
+MAX_REPLAY_BYTES = 64 << 20
 UNREADABLE_ADAPTER = RequestError("The adapter could not be read. The server's console has the reason.", "internal")
 
 
-class Outbox(Protocol):
+class Sender(Protocol):
     encode: Callable[[AnyMessage], bytes]
 
     def send(self, name: str, message: AnyMessage) -> None: ...
@@ -33,16 +33,43 @@ class Outbox(Protocol):
     def send_encoded(self, name: str, frame: bytes) -> None: ...
 
 
+class ReplayBuffer:
+    """Keeps each message to the detokenizer until it has been delivered, so that a new detokenizer can get it again."""
+
+    def __init__(self, encode: Callable[[Generated], bytes]) -> None:
+        self.frames: deque[bytes] = deque()
+        self._encode = encode
+        self._last_serial = 0
+        self._bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        """A full buffer means that nobody is taking the tokens, so the steps must wait."""
+        return self._bytes > MAX_REPLAY_BYTES
+
+    def append(self, generated: Generated) -> bytes:
+        self._last_serial += 1
+        generated.serial = self._last_serial
+        frame = self._encode(generated)
+        self.frames.append(frame)
+        self._bytes += len(frame)
+        return frame
+
+    def forget_through(self, serial: int) -> None:
+        while len(self.frames) > self._last_serial - serial:
+            self._bytes -= len(self.frames.popleft())
+
+
 class SchedulerService:
-    def __init__(self, scheduler: Scheduler, outbox: Outbox, executors: list[str], mark: Callable[[int], None]) -> None:
+    def __init__(self, scheduler: Scheduler, sender: Sender, executors: list[str], mark: Callable[[int], None]) -> None:
         """`mark` is told which new request is being queued, so that a crash can be blamed on it."""
         self._mark = mark
         self.scheduler = scheduler
-        self._outbox = outbox
+        self._sender = sender
         self._executors = executors
-        self._replay_buffer = ReplayBuffer(outbox.encode)
+        self._replay_buffer = ReplayBuffer(sender.encode)
         self._aborted: list[int] = []
-        self._load_outcomes: defaultdict[str, list[bool]] = defaultdict(list)  # By adapter, from each executor.
+        self._load_outcomes: defaultdict[str, list[bool]] = defaultdict(list)  # The executors' answers, by adapter.
 
     def handle(self, message: AnyMessage, now: float) -> None:
         match message:
@@ -57,35 +84,35 @@ class SchedulerService:
                 self._aborted += ended
             case GrammarLoaded(request):
                 self.scheduler.grammar_loaded(request)
-            case Failed(request):  # Its grammar.
+            case Failed(request):  # The executor could not compile the sequence's grammar.
                 if self.scheduler.finish(request, "error"):
                     self._send_generated(Generated(failed=[message]))
-                self.scheduler.waiting.grammar_answered(request)
+                self.scheduler.grammars.finish_loading(request)
             case AdapterLoaded():
                 self._note_adapter(message)
             case Delivered(serial):
                 self._replay_buffer.forget_through(serial)
             case Replay():
                 self._replay_buffer.forget_through(message.serial)
-                self._outbox.send("detokenizer", message)
+                self._sender.send("detokenizer", message)
                 for frame in self._replay_buffer.frames:
-                    self._outbox.send_encoded("detokenizer", frame)
+                    self._sender.send_encoded("detokenizer", frame)
 
     def send_steps(self, now: float) -> None:
-        """Call it after each run of messages, and when the scheduler is due."""
+        """Call this method after each batch of messages, and at the scheduler's `due` time."""
         if self._aborted:
             self._send_generated(Generated(aborted=self._aborted))
             self._aborted = []
         while not self._replay_buffer.is_full and (step := self.scheduler.schedule(now)):
-            if step.new_requests:  # First, in case the step is the executor's last.
-                self._outbox.send("frontend", Running([new.request for new in step.new_requests]))
+            if step.new_requests:  # The frontend must hear first, in case the step crashes the executor.
+                self._sender.send("frontend", Running([new.request for new in step.new_requests]))
             for executor in self._executors:
-                self._outbox.send(executor, step)
-        for message in self.scheduler.waiting.grammar_messages(now):
-            self._outbox.send(self._executors[0], message)  # The one that samples.
+                self._sender.send(executor, step)
+        for message in self.scheduler.grammars.take_messages(now):
+            self._sender.send(self._executors[0], message)  # Only the first rank samples.
         for load in self.scheduler.adapter_slots.take_messages():
             for executor in self._executors:
-                self._outbox.send(executor, load)
+                self._sender.send(executor, load)
 
     def _add(self, request: PackedRequest, now: float) -> None:
         number = request.request + min(request.outputs)
@@ -94,22 +121,22 @@ class SchedulerService:
             self.scheduler.add(request, now)
         except Exception as error:
             failure = as_request_error(error, "scheduler", request.request).as_event(None)
-            self._outbox.send("frontend", Failed(number, failure))
+            self._sender.send("frontend", Failed(number, failure))
         self._mark(NO_REQUEST)
 
     def _note_adapter(self, message: AdapterLoaded) -> None:
         """With tensor parallelism, an adapter is ready once every rank has read its shard."""
-        self._load_outcomes[message.folder].append(message.succeeded)
-        if len(self._load_outcomes[message.folder]) < len(self._executors):
+        self._load_outcomes[message.adapter_path].append(message.succeeded)
+        if len(self._load_outcomes[message.adapter_path]) < len(self._executors):
             return
-        succeeded = all(self._load_outcomes.pop(message.folder))
-        self.scheduler.adapter_slots.finish_loading(message.folder, succeeded)
+        succeeded = all(self._load_outcomes.pop(message.adapter_path))
+        self.scheduler.adapter_slots.finish_loading(message.adapter_path, succeeded)
         if not succeeded:
-            requests = self.scheduler.waiting_for(message.folder)
+            requests = self.scheduler.waiting_for(message.adapter_path)
             for request in requests:
                 self.scheduler.finish(request, "error")
             failure = UNREADABLE_ADAPTER.as_event(None)
             self._send_generated(Generated(failed=[Failed(request, failure) for request in requests]))
 
     def _send_generated(self, generated: Generated) -> None:
-        self._outbox.send_encoded("detokenizer", self._replay_buffer.append(generated))
+        self._sender.send_encoded("detokenizer", self._replay_buffer.append(generated))

@@ -1,111 +1,96 @@
 """The sequences that are not in the batch, and which of them is next."""
 
-from collections import deque
+from collections import OrderedDict, deque
 
-from chairlift.engine.messages import DropGrammar, LoadGrammar
 from chairlift.engine.scheduling.policies import Policy
+from chairlift.engine.scheduling.prerequisites import Prerequisite
 from chairlift.engine.scheduling.sequence import Sequence, Status
 
-MOST_LOADED_BYTES = 1 << 20  # Of their text. Compiled, they are up to a hundred times larger.
-MOST_COMPILING = 4  # Different grammars at once. More would only lengthen the wait of the next tenant's.
+MAX_HELD_AT_ONCE = 256  # Setting aside more sequences than this in one call would delay the step.
 
 
 class WaitingQueue:
-    """Preempted sequences go first, and then new ones in the policy's order.
+    """Preempted sequences go first, and then new sequences in the policy's order.
 
-    No step may wait for a grammar to compile, so a sequence is admitted only once the executor holds its grammar. To
-    bound that memory, only a batch's worth of new sequences have theirs loaded. The rest wait in a queue before that.
+    A prerequisite can hold a new sequence at two points. The `on_arrival` prerequisites are met before the sequence
+    joins the policy's queue. The `at_front` prerequisites compete with running sequences, so they are taken up only
+    when the policy picks the sequence. After that wait the sequence has had its turn, and goes ahead of the queue.
     """
 
-    def __init__(self, policy: Policy, grammar_policy: Policy, max_loaded: int) -> None:
+    def __init__(self, policy: Policy, on_arrival: list[Prerequisite], at_front: list[Prerequisite], rows: int) -> None:
         self.policy = policy
         self.length = 0
+        self._on_arrival = on_arrival
+        self._at_front = at_front
+        self._prerequisites = on_arrival + at_front
+        self._rows = rows
         self._preempted: deque[Sequence] = deque()
-        self._grammar_policy = grammar_policy
-        self._max_loaded = max_loaded
-        self._loading: dict[int, Sequence] = {}  # By request number.
-        self._loaded: set[Sequence] = set()
-        self._messages: list[LoadGrammar | DropGrammar] = []
+        self._released: OrderedDict[Sequence, None] = OrderedDict()  # Given back by an `at_front` prerequisite.
 
-    @property
-    def has_preempted(self) -> bool:
-        return bool(self._preempted)
-
-    def add_new(self, sequence: Sequence) -> None:
+    def add_new(self, sequence: Sequence, running: list[Sequence]) -> None:
         self.length += 1
-        if sequence.source.has_grammar:
-            sequence.status = Status.WAITING_FOR_GRAMMAR
-            self._grammar_policy.add(sequence)
-        else:
-            sequence.status = Status.WAITING
-            self.policy.add(sequence)
+        self._enqueue(sequence, running)
 
-    def add_preempted(self, sequence: Sequence, first: bool) -> None:
+    def add_preempted(self, sequence: Sequence, running: list[Sequence], first: bool) -> None:
         self.length += 1
         sequence.status = Status.PREEMPTED
         if first:
             self._preempted.appendleft(sequence)
         else:
             self._preempted.append(sequence)
-        if sequence.source.has_grammar:
-            self._load_grammar(sequence)
+        for prerequisite in self._on_arrival:
+            prerequisite.demand(sequence, running)
 
-    def peek(self, running: int) -> Sequence | None:
-        """The sequence to admit next, if any may be, while `running` are in the batch."""
-        if not self._preempted:
-            return self.policy.peek(running)
-        head = self._preempted[0]
-        return None if head.request in self._loading else head
+    def peek(self, running: list[Sequence], now: float) -> Sequence | None:
+        """The sequence to admit next, if any may be admitted. All of its prerequisites are met."""
+        head = self._preempted[0] if self._preempted else self._next_new(running, now)
+        return head if head and all(each.demand(head, running) for each in self._prerequisites) else None
 
     def pop(self, sequence: Sequence, now: float) -> None:
-        """The sequence that `peek` gave has been admitted."""
-        self.length -= 1
-        self._loaded.discard(sequence)
-        if sequence.status is Status.PREEMPTED:
-            self._preempted.popleft()
-        else:
+        """Remove the sequence that `peek` returned, because it has been admitted."""
+        if self._remove(sequence, sequence.status):
             self.policy.admit(sequence, now)
 
     def discard(self, sequence: Sequence, status: Status) -> None:
-        """The sequence has ended while it waited with this status."""
+        """Remove a sequence that has ended while it waited with this status."""
+        if self._remove(sequence, status):
+            self.policy.discard(sequence)
+
+    def _remove(self, sequence: Sequence, status: Status) -> bool:
+        """Returns whether the sequence is in the policy's queue, from which the caller must then remove it."""
         self.length -= 1
+        holders = [each for each in self._prerequisites if each.remove(sequence)]
         if status is Status.PREEMPTED:
             self._preempted.remove(sequence)
-        elif status is Status.WAITING:
-            self.policy.discard(sequence)
-        elif sequence.request not in self._loading:
-            self._grammar_policy.discard(sequence)
-        if sequence in self._loaded:
-            self._loaded.remove(sequence)
-            self._messages.append(DropGrammar(sequence.request))
+        elif sequence in self._released:
+            del self._released[sequence]
+        else:
+            return not holders
+        return False
 
-    def grammar_messages(self, now: float) -> list[LoadGrammar | DropGrammar]:
-        """What the executor is to be told."""
-        while (sequence := self._grammar_policy.peek(0)) and self._may_load(sequence):
-            self._grammar_policy.admit(sequence, now)
-            self._load_grammar(sequence)
-        messages = self._messages
-        self._messages = []
-        return messages
-
-    def grammar_answered(self, request: int) -> None:
-        """The executor has loaded the grammar, or has failed to, in which case the sequence has been ended."""
-        sequence = self._loading.pop(request)
-        if sequence.status is Status.FINISHED:
-            self._messages.append(DropGrammar(request))
-            return
-        self._loaded.add(sequence)
-        if sequence.status is Status.WAITING_FOR_GRAMMAR:
-            sequence.status = Status.WAITING
+    def _enqueue(self, sequence: Sequence, running: list[Sequence]) -> None:
+        if not any(each.hold(sequence, running) for each in self._on_arrival):
             self.policy.add(sequence)
 
-    def _may_load(self, sequence: Sequence) -> bool:
-        if len(self._loading) + len(self._loaded) >= self._max_loaded:
-            return False
-        compiling = {each.source.sampling for each in (sequence, *self._loading.values())}
-        held = compiling | {each.source.sampling for each in self._loaded}
-        return len(compiling) <= MOST_COMPILING and sum(len(each.data) for each in held) <= MOST_LOADED_BYTES
+    def _next_new(self, running: list[Sequence], now: float) -> Sequence | None:
+        self._take_released(running)
+        if self._released:
+            return next(iter(self._released))
+        for _ in range(MAX_HELD_AT_ONCE):
+            head = self.policy.peek(len(running))
+            if head is None or not any(each.hold(head, running) for each in self._at_front):
+                return head
+            self.policy.admit(head, now)
+        return None
 
-    def _load_grammar(self, sequence: Sequence) -> None:
-        self._loading[sequence.request] = sequence
-        self._messages.append(LoadGrammar(sequence.request, sequence.source.sampling, sequence.packed_output))
+    def _take_released(self, running: list[Sequence]) -> None:
+        for prerequisite in self._on_arrival:
+            while group := prerequisite.release(running):
+                for sequence in group:
+                    self._enqueue(sequence, running)
+        for prerequisite in self._at_front:
+            while group := prerequisite.release([*running, *self._released]):
+                # Only a batch's worth go ahead, so that a long wait does not become a long hold on the engine.
+                self._released.update(dict.fromkeys(group[: self._rows]))
+                for sequence in group[self._rows :]:
+                    self.policy.add(sequence)

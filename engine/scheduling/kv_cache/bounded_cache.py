@@ -1,7 +1,6 @@
 """What sliding windows and recurrent states have in common: a sequence needs only the blocks at its end."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 
 from chairlift.engine.messages import CacheGroup, Capacity
 from chairlift.engine.scheduling.kv_cache.block_pool import BlockPool
@@ -13,30 +12,33 @@ BlockTable = dict[int, int]  # Blocks by their index in the sequence, in order.
 class BoundedCache(ABC):
     """A sequence's peak number of blocks is reserved when it is admitted, so this cache never preempts.
 
-    A cached block is found by the prefix id of the tokens up to its end, which the full-attention cache assigns.
+    A cached block is found by the same hash as the full-attention block that ends at the same token.
     """
 
     def __init__(self, group: CacheGroup, capacity: Capacity) -> None:
         self.pool = BlockPool(group.blocks)
-        self.tables: dict[Sequence, BlockTable] = {}  # For each running sequence.
+        self.tables: dict[Sequence, BlockTable] = {}  # Each running sequence has a table.
         self._group = group
         self._block_size = capacity.block_size
         self._unreserved = group.blocks - group.headroom(capacity)
 
-    def can_resume(self, prefix_ids: list[Hashable], blocks: int) -> bool:
-        """Whether it has what a sequence needs to go on after this many blocks."""
+    def can_resume(self, sequence: Sequence, blocks: int) -> bool:
+        """Whether the cache has all that the sequence needs to continue after its first `blocks` blocks."""
         needed = self._needed_blocks(blocks * self._block_size)
-        return all(prefix_ids[index + 1] in self.pool.by_key for index in needed)
+        return all(sequence.prefix_hashes[index + 1] in self.pool.by_hash for index in needed)
 
     def has_room(self, sequence: Sequence) -> bool:
         return self._reservation(sequence) <= self._unreserved
 
-    def admit(self, sequence: Sequence, shared_prefix_ids: list[Hashable]) -> BlockTable:
-        """Hold the blocks that the sequence resumes from. The prefix ids are those it shares with earlier prompts."""
+    def admit(self, sequence: Sequence, matched: int | None) -> BlockTable:
+        """Hold the blocks that the sequence resumes from.
+
+        `matched` counts the blocks that the sequence shares with earlier prompts. It is None without prefix caching.
+        """
         self._unreserved -= self._reservation(sequence)
         table = {}
         for index in self._needed_blocks(sequence.computed):
-            table[index] = self.pool.by_key[sequence.prefix_ids[index + 1]]
+            table[index] = self.pool.by_hash[sequence.prefix_hashes[index + 1]]
             self.pool.hold(table[index])
         self.tables[sequence] = table
         return dict(table)
@@ -50,7 +52,7 @@ class BoundedCache(ABC):
         """The position at which the sequence's next chunk must stop, at the latest."""
         return len(sequence.tokens)
 
-    def will_cache(self, prefix_id: Hashable) -> bool:
+    def will_cache(self, prefix_hash: bytes) -> bool:
         """Whether a running sequence will soon make it possible to resume at this prefix."""
         return False
 
@@ -60,7 +62,7 @@ class BoundedCache(ABC):
 
     @abstractmethod
     def cache_block(self, sequence: Sequence, index: int) -> None:
-        """The sequence's block at this index is full, and has a prefix id."""
+        """Note that the sequence's block at this index is full, and has been hashed."""
 
     @abstractmethod
     def free_unneeded(self, sequence: Sequence) -> None:
@@ -76,7 +78,7 @@ class BoundedCache(ABC):
         return range(first, -(-position // self._block_size))
 
     def _first_needed_block(self, sequence: Sequence) -> int:
-        position = min(sequence.computed, len(sequence.tokens) - 1)  # Drafts may yet be rejected, so they do not count.
+        position = min(sequence.computed, len(sequence.tokens) - 1)  # Drafts may be rejected, so they do not count.
         return self._needed_blocks(position).start
 
     def _reservation(self, sequence: Sequence) -> int:

@@ -1,8 +1,9 @@
 """The block tables of PagedAttention, with prefix caching: what is cached, and whether there is room."""
 
-import itertools
-from collections.abc import Hashable
+from hashlib import sha256
 from typing import NamedTuple
+
+from msgspec import msgpack
 
 from chairlift.engine.messages import Capacity
 from chairlift.engine.scheduling.kv_cache.block_pool import BlockPool
@@ -16,88 +17,86 @@ FULL_ATTENTION = 0  # The first cache group.
 BOUNDED_CACHES: dict[str, type[BoundedCache]] = {"window": SlidingWindowCache, "state": RecurrentStateCache}
 
 
-class Prefix(NamedTuple):
-    blocks: list[int]  # Those that every kind of cache can resume after.
-    prefix_ids: list[Hashable]  # For no blocks, one, and so on, as far as full attention has them.
+class CachedPrefix(NamedTuple):
+    blocks: list[int]  # The leading blocks after which every kind of cache can resume.
+    matched: int  # How many leading blocks the full-attention cache has. This can be more than `blocks`.
 
 
 class PagedCache:
-    """Keeps the blocks of full attention, and through them the ids of prefixes. Other kinds are in `bounded`.
+    """Keeps the blocks of full attention. The other kinds of cache are in `bounded`.
 
-    A full block is found by its tokens and its predecessor's prefix id: a number that is never reused, and so stands
-    for exactly the tokens before. Keys are compared whole, so there is no hash whose collision could serve another
-    prompt's cache.
+    A full block is named by a SHA-256 hash of its tokens and of the hash of the block before it. The chain starts
+    from the model and the request's scope, so a name means the same in every process, and no client can forge one.
     """
 
-    def __init__(self, capacity: Capacity, prefix_caching: bool = True) -> None:
+    def __init__(self, capacity: Capacity, prefix_caching: bool = True, model_digest: str = "") -> None:
         self.pool = BlockPool(capacity.blocks)
         self.block_size = capacity.block_size
         self.bounded = [BOUNDED_CACHES[group.kind](group, capacity) for group in capacity.groups]
         self._prefix_caching = prefix_caching
-        self._prefix_ids: dict[int, int] = {}  # By block.
-        self._new_ids = itertools.count()
+        self._model_digest = model_digest
 
     @property
     def available(self) -> int:
         return self.pool.total - self.pool.held
 
-    def find_prefix(self, sequence: Sequence) -> Prefix:
+    def find_prefix(self, sequence: Sequence) -> CachedPrefix:
         blocks: list[int] = []
-        prefix_ids: list[Hashable] = [sequence.source.cache_scope]
-        for index in range(sequence.cacheable_tokens // self.block_size):
-            block = self.pool.by_key.get((prefix_ids[-1], self._block_tokens(sequence, index)))
+        for count in range(1, self._cacheable_blocks(sequence) + 1):
+            block = self.pool.by_hash.get(self._prefix_hash(sequence, count))
             if block is None:
                 break
             blocks.append(block)
-            prefix_ids.append(self._prefix_ids[block])
-        while not all(cache.can_resume(prefix_ids, len(blocks)) for cache in self.bounded):
+        matched = len(blocks)
+        while not all(cache.can_resume(sequence, len(blocks)) for cache in self.bounded):
             blocks.pop()
-        return Prefix(blocks, prefix_ids)
+        return CachedPrefix(blocks, matched)
 
-    def will_extend(self, prefilling: list[Sequence], sequence: Sequence, prefix: Prefix) -> bool:
-        """Whether what these prompts are about to compute would lengthen this prefix of `sequence`."""
-        index = len(prefix.prefix_ids) - 1
-        prefix_id = prefix.prefix_ids[-1]
-        if any(cache.will_cache(prefix_id) for cache in self.bounded):
+    def will_extend(self, prefilling: list[Sequence], sequence: Sequence, prefix: CachedPrefix) -> bool:
+        """Whether the running sequences are about to compute something that would lengthen the sequence's prefix."""
+        matched = prefix.matched
+        if matched and any(cache.will_cache(sequence.prefix_hashes[matched]) for cache in self.bounded):
             return True
-        if not self._prefix_caching or (index + 1) * self.block_size > sequence.cacheable_tokens:
+        if matched == self._cacheable_blocks(sequence):
             return False
-        next_block = self._block_tokens(sequence, index)
+        wanted = self._prefix_hash(sequence, matched + 1)
+        candidates = [other for other in prefilling if other.cached_blocks == matched]
         return any(
-            other.prefix_ids[-1] == prefix_id and self._block_tokens(other, index) == next_block for other in prefilling
+            len(other.tokens) // self.block_size > matched and self._prefix_hash(other, matched + 1) == wanted
+            for other in candidates
         )
 
     def shares_next_block(self, prefilling: Sequence, waiting: Sequence) -> bool:
-        """As `will_extend`, from the packed prompts alone. It is only for the log, so it must cost next to nothing."""
+        """A cheap estimate of `will_extend`, from the packed prompts alone. Only the log uses it."""
         size = (prefilling.computed // self.block_size + 1) * self.block_size * prefilling.tokens.itemsize
         one, other = prefilling.source, waiting.source
         may_share = self._prefix_caching and one.cache_scope == other.cache_scope
         return may_share and size < len(other.prompt) and one.prompt[:size] == other.prompt[:size]
 
-    def has_room(self, sequence: Sequence, prefix: Prefix, spare: int) -> bool:
+    def has_room(self, sequence: Sequence, prefix: CachedPrefix, spare: int) -> bool:
         """Whether the sequence's present tokens would fit, with `spare` blocks left over."""
         held_by_others = [block for block in prefix.blocks if block not in self.pool.cached]
         needed = self._blocks_for(sequence) - len(held_by_others)
         return needed + spare <= self.available and all(cache.has_room(sequence) for cache in self.bounded)
 
-    def admit(self, sequence: Sequence, prefix: Prefix) -> list[TableUpdate]:
+    def admit(self, sequence: Sequence, prefix: CachedPrefix) -> list[TableUpdate]:
         """Hold the prefix, and enough new blocks for the sequence's present tokens."""
         for block in prefix.blocks:
             self.pool.hold(block)
         missing = self._blocks_for(sequence) - len(prefix.blocks)
         sequence.blocks = prefix.blocks + [self.pool.allocate() for _ in range(missing)]
         sequence.slots = len(sequence.blocks) * self.block_size
-        sequence.prefix_ids = prefix.prefix_ids[: len(prefix.blocks) + 1]
+        sequence.cached_blocks = len(prefix.blocks)
         sequence.computed = len(prefix.blocks) * self.block_size
-        shared_prefix_ids = prefix.prefix_ids if self._prefix_caching else []
+        matched = prefix.matched if self._prefix_caching else None
         tables = [dict(enumerate(sequence.blocks))]
-        tables += [cache.admit(sequence, shared_prefix_ids) for cache in self.bounded]
+        tables += [cache.admit(sequence, matched) for cache in self.bounded]
         return [
             (sequence.row, group, index, block) for group, table in enumerate(tables) for index, block in table.items()
         ]
 
     def append_block(self, sequence: Sequence) -> TableUpdate:
-        """One must be available."""
+        """Give the sequence one more block. The caller must check that a block is available."""
         self.cache_full_blocks(sequence)
         block = self.pool.allocate()
         sequence.blocks.append(block)
@@ -105,11 +104,12 @@ class PagedCache:
         return sequence.row, FULL_ATTENTION, len(sequence.blocks) - 1, block
 
     def longest_chunk(self, sequence: Sequence) -> int:
+        """The most tokens that the sequence may compute in its next step."""
         end = min((cache.chunk_end(sequence) for cache in self.bounded), default=len(sequence.tokens))
         return end - sequence.computed
 
     def allocate_slots(self, sequences: list[Sequence]) -> list[TableUpdate]:
-        """The bounded caches' new blocks, for what these sequences have just been given to compute."""
+        """Allocate the bounded caches' blocks for the tokens that have just been scheduled."""
         return [
             (sequence.row, group, index, block)
             for group, cache in enumerate(self.bounded, start=1)
@@ -125,21 +125,18 @@ class PagedCache:
                 cache.free_unneeded(sequence)
 
     def cache_full_blocks(self, sequence: Sequence) -> None:
-        """Let others find each block whose tokens are both known and in a step that has been sent."""
+        """Enter in the prefix cache each full block whose tokens are known and are in a step that has been sent."""
         if not self._prefix_caching:
             return
         full_blocks = min(sequence.computed, len(sequence.tokens)) // self.block_size
-        for index in range(len(sequence.prefix_ids) - 1, full_blocks):
-            key = (sequence.prefix_ids[-1], self._block_tokens(sequence, index))
-            block = self.pool.register(sequence.blocks[index], key)
-            if block == sequence.blocks[index]:
-                self._prefix_ids[block] = next(self._new_ids)
-            sequence.prefix_ids.append(self._prefix_ids[block])
+        for index in range(sequence.cached_blocks, full_blocks):
+            self.pool.register(sequence.blocks[index], self._prefix_hash(sequence, index + 1))
+            sequence.cached_blocks = index + 1
             for cache in self.bounded:
                 cache.cache_block(sequence, index)
 
     def free(self, sequence: Sequence) -> None:
-        """Let go of the sequence's blocks, last first, so that a prefix outlives what follows it."""
+        """Release the sequence's blocks from last to first, so that a prefix is evicted after what follows it."""
         self.cache_full_blocks(sequence)
         for cache in self.bounded:
             cache.free_unneeded(sequence)
@@ -147,7 +144,7 @@ class PagedCache:
         for block in reversed(sequence.blocks):
             self.pool.release(block)
         sequence.blocks = []
-        sequence.prefix_ids = []
+        sequence.cached_blocks = 0
         sequence.computed = 0
         sequence.draft_computed = 0
         sequence.slots = 0
@@ -155,6 +152,15 @@ class PagedCache:
     def _blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self.block_size)
 
-    def _block_tokens(self, sequence: Sequence, index: int) -> bytes:
-        start = index * self.block_size
-        return sequence.tokens[start : start + self.block_size].tobytes()
+    def _cacheable_blocks(self, sequence: Sequence) -> int:
+        return sequence.cacheable_tokens // self.block_size if self._prefix_caching else 0
+
+    def _prefix_hash(self, sequence: Sequence, blocks: int) -> bytes:
+        """The hash of the sequence's first `blocks` blocks, which must be full. Each block is hashed only once."""
+        hashes = sequence.prefix_hashes
+        if not hashes:
+            hashes.append(sha256(msgpack.encode((self._model_digest, *sequence.source.cache_scope))).digest())
+        while len(hashes) <= blocks:
+            end = len(hashes) * self.block_size
+            hashes.append(sha256(hashes[-1] + sequence.tokens[end - self.block_size : end].tobytes()).digest())
+        return hashes[blocks]

@@ -16,7 +16,7 @@ class SlidingWindowCache(BoundedCache):
     def cache_block(self, sequence: Sequence, index: int) -> None:
         table = self.tables[sequence]
         if index in table:
-            self.pool.register(table[index], sequence.prefix_ids[index + 1])
+            self.pool.register(table[index], sequence.prefix_hashes[index + 1])
 
     def free_unneeded(self, sequence: Sequence) -> None:
         table = self.tables[sequence]

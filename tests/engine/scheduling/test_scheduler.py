@@ -55,7 +55,7 @@ class CheckingExecutor:
         entries = [(row, 1) for row in step.decodes] + step.chunks
         assert len({row for row, _ in entries}) == len(entries)
         for adapter in filter(None, (self.adapters[row] for row, _ in entries)):
-            assert self.adapter_slots[adapter.slot] == adapter.folder
+            assert self.adapter_slots[adapter.slot] == adapter.adapter_path
         self.states_written = set()
         sampled = [self._advance(row, count) for row, count in entries]
         for row, tokens in zip(step.decodes, sampled, strict=False):
@@ -144,8 +144,8 @@ class Harness:
     def load_adapter(self):
         if self.adapter_loads:
             load = self.adapter_loads.popleft()
-            self.executor.adapter_slots[load.slot] = load.folder
-            self.scheduler.adapter_slots.finish_loading(load.folder, succeeded=True)
+            self.executor.adapter_slots[load.slot] = load.adapter_path
+            self.scheduler.adapter_slots.finish_loading(load.adapter_path, succeeded=True)
 
     def receive(self):
         if self.results:

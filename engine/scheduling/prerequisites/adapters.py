@@ -1,0 +1,109 @@
+"""Decides which LoRA adapters the executor holds. A sequence is admitted only once its adapter is in a slot."""
+
+from chairlift.engine.messages import LoadAdapter, SlottedAdapter
+from chairlift.engine.scheduling.sequence import Sequence
+
+
+class AdapterSlots:
+    """A `Prerequisite`. Adapters are known by their paths, and each keeps its slot until another adapter needs it.
+
+    Slots go to the adapters that have waited longest. While any adapter lacks a slot, the least recently admitted
+    adapter gets no new sequences, so that its slot comes free and no adapter starves.
+
+    The executor gets a `LoadAdapter` after the last step that used the slot, so it may overwrite the slot at once.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._free = list(reversed(range(count)))
+        self._loaded: dict[str, int] = {}  # The slot of each adapter, with the least recently admitted adapter first.
+        self._loading: dict[str, int] = {}
+        self._held: dict[str, dict[Sequence, None]] = {}  # Each adapter's sequences, with the longest wait first.
+        self._leaving: str | None = None  # The adapter that gets no new sequences.
+        self._front_is_waiting = False  # The sequence at the front of the queue has lost its adapter's slot.
+        self._messages: list[LoadAdapter] = []
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._held) or self._front_is_waiting
+
+    def hold(self, sequence: Sequence, users: list[Sequence]) -> bool:
+        path = sequence.source.adapter_path
+        if path in self._held:
+            self._held[path][sequence] = None
+        elif not self._is_ready(path) or path == self._leaving:
+            self._held[path] = {sequence: None}
+            self._assign_slots(users)
+        return path in self._held
+
+    def release(self, users: list[Sequence]) -> list[Sequence]:
+        ready = self._assign_slots(users)
+        return list(self._held.pop(ready)) if ready else []
+
+    def demand(self, sequence: Sequence, users: list[Sequence]) -> bool:
+        self._front_is_waiting = not self._is_ready(sequence.source.adapter_path)
+        if self._front_is_waiting:
+            self._reserve(sequence.source.adapter_path, in_use=adapter_paths(users))
+        return not self._front_is_waiting
+
+    def remove(self, sequence: Sequence) -> bool:
+        self._front_is_waiting = False
+        path = sequence.source.adapter_path
+        if sequence not in self._held.get(path, ()):
+            return False
+        del self._held[path][sequence]
+        if not self._held[path]:
+            del self._held[path]
+        return True
+
+    def use(self, path: str) -> SlottedAdapter | None:
+        """Find the slot for a sequence that is being admitted, and make its adapter the most recently admitted."""
+        if not path:
+            return None
+        self._loaded[path] = self._loaded.pop(path)
+        return SlottedAdapter(path, self._loaded[path])
+
+    def take_messages(self) -> list[LoadAdapter]:
+        messages = self._messages
+        self._messages = []
+        return messages
+
+    def finish_loading(self, path: str, succeeded: bool) -> None:
+        adapter_slot = self._loading.pop(path)
+        if succeeded:
+            self._loaded[path] = adapter_slot
+        else:
+            self._free.append(adapter_slot)
+
+    def _is_ready(self, path: str) -> bool:
+        """The base model, whose adapter path is empty, needs no slot."""
+        return not path or path in self._loaded
+
+    def _assign_slots(self, users: list[Sequence]) -> str | None:
+        """Give out slots in the order of waiting. Stops at the first awaited adapter that is ready, and returns it."""
+        self._leaving = None
+        in_use = adapter_paths(users) if self._held else set()
+        for path in self._held:
+            if self._is_ready(path):
+                return path
+            if not self._reserve(path, in_use):
+                self._leaving = next((each for each in self._loaded if each in in_use), None)
+                break
+        return None
+
+    def _reserve(self, path: str, in_use: set[str]) -> bool:
+        """Start to load an adapter that is not ready. Returns False if every slot is in use or is being loaded."""
+        if path in self._loading:
+            return True
+        if self._free:
+            adapter_slot = self._free.pop()
+        elif idle := next((each for each in self._loaded if each not in in_use), None):
+            adapter_slot = self._loaded.pop(idle)
+        else:
+            return False
+        self._loading[path] = adapter_slot
+        self._messages.append(LoadAdapter(path, adapter_slot))
+        return True
+
+
+def adapter_paths(sequences: list[Sequence]) -> set[str]:
+    return {sequence.source.adapter_path for sequence in sequences}

@@ -1,0 +1,80 @@
+"""Has the executor compile a sequence's grammar before the sequence is admitted."""
+
+from chairlift.engine.messages import DropGrammar, LoadGrammar
+from chairlift.engine.scheduling.policies import Policy
+from chairlift.engine.scheduling.sequence import Sequence, Status
+
+MAX_LOADED_BYTES = 1 << 20  # Counts the grammars' text. A compiled grammar is up to a hundred times larger.
+MAX_COMPILING = 4  # Compiling more distinct grammars at once would only delay the next tenant's grammar.
+
+
+class GrammarLoads:
+    """A `Prerequisite`. To bound the executor's memory, only a batch's worth of grammars are loaded in advance."""
+
+    def __init__(self, policy: Policy, max_loaded: int) -> None:
+        self._policy = policy  # Orders the held sequences whose grammars have not been sent to the executor.
+        self._max_loaded = max_loaded
+        self._held: set[Sequence] = set()
+        self._loading: dict[int, Sequence] = {}  # The keys are request numbers.
+        self._loaded: dict[Sequence, None] = {}  # Loaded and not admitted yet, in the order of loading.
+        self._messages: list[LoadGrammar | DropGrammar] = []
+
+    def hold(self, sequence: Sequence, users: list[Sequence]) -> bool:
+        if self._is_met(sequence):
+            return False
+        self._held.add(sequence)
+        self._policy.add(sequence)
+        return True
+
+    def release(self, users: list[Sequence]) -> list[Sequence]:
+        released = [sequence for sequence in self._loaded if sequence in self._held]
+        self._held.difference_update(released)
+        return released
+
+    def demand(self, sequence: Sequence, users: list[Sequence]) -> bool:
+        is_met = self._is_met(sequence)
+        if not is_met and sequence.request not in self._loading:
+            self._load(sequence)
+        return is_met
+
+    def remove(self, sequence: Sequence) -> bool:
+        was_held = sequence in self._held
+        self._held.discard(sequence)
+        if sequence in self._loaded:
+            del self._loaded[sequence]
+            if sequence.status is Status.FINISHED:
+                self._messages.append(DropGrammar(sequence.request))
+        elif was_held and sequence.request not in self._loading:
+            self._policy.discard(sequence)
+        return was_held
+
+    def take_messages(self, now: float) -> list[LoadGrammar | DropGrammar]:
+        """Start as many loads as the limits allow, and return the messages for the executor."""
+        while (sequence := self._policy.peek(0)) and self._may_load(sequence):
+            self._policy.admit(sequence, now)
+            self._load(sequence)
+        messages = self._messages
+        self._messages = []
+        return messages
+
+    def finish_loading(self, request: int) -> None:
+        """Take the executor's answer. If the grammar has failed, the caller must end the sequence first."""
+        sequence = self._loading.pop(request)
+        if sequence.status is Status.FINISHED:
+            self._messages.append(DropGrammar(request))
+        else:
+            self._loaded[sequence] = None
+
+    def _is_met(self, sequence: Sequence) -> bool:
+        return not sequence.source.has_grammar or sequence in self._loaded
+
+    def _may_load(self, sequence: Sequence) -> bool:
+        if len(self._loading) + len(self._loaded) >= self._max_loaded:
+            return False
+        compiling = {each.source.sampling for each in (sequence, *self._loading.values())}
+        in_memory = compiling | {each.source.sampling for each in self._loaded}
+        return len(compiling) <= MAX_COMPILING and sum(len(each.data) for each in in_memory) <= MAX_LOADED_BYTES
+
+    def _load(self, sequence: Sequence) -> None:
+        self._loading[sequence.request] = sequence
+        self._messages.append(LoadGrammar(sequence.request, sequence.source.sampling, sequence.packed_output))
