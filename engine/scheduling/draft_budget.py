@@ -25,7 +25,7 @@ class DraftScheduler:
         self._max_samples = capacity.max_samples
         self._cache = cache
         self._pacer = pacer
-        self._model = DraftModelScheduler(capacity) if capacity.draft_cache else None
+        self._model = DraftModelScheduler(capacity, cache.pool.filled_by_draft) if capacity.draft_cache else None
 
     def schedule(self, plan: StepPlan) -> None:
         """For a step of decodes only."""

@@ -5,7 +5,6 @@ costs a full batch nothing. It then catches up, in chunks that fit the latency t
 """
 
 import bisect
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from chairlift.engine.messages import Capacity, DraftWork, StepResult
@@ -41,7 +40,7 @@ class Forecast(NamedTuple):
 
 
 class DraftModelScheduler:
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, filled_blocks: set[int]) -> None:
         self._capacity = capacity
         self._model = CostModel()
         self._model.costs = Costs()  # It counts as free until it has been measured.
@@ -50,7 +49,7 @@ class DraftModelScheduler:
         self._answer_tokens = FIRST_ANSWER_TOKENS  # How long answers have been of late.
         self._trial_steps = MOST_TRIAL_STEPS  # The time that is saved up for trials.
         self._pays = True
-        self._filled: dict[int, Hashable] = {}  # By block: the prefix id of the tokens in the draft model's copy.
+        self._filled = filled_blocks  # The block pool removes a block from this set when it reuses the block.
 
     def schedule(self, plan: StepPlan, seconds: list[float], allowed: float) -> Forecast:
         """`seconds` is the target's time for this step if every row checks 0, 1, ... drafted tokens."""
@@ -86,10 +85,10 @@ class DraftModelScheduler:
         for sequence in plan.sequences:
             if sequence.is_running and sequence.row in work.rows:
                 sequence.draft_computed = len(sequence.tokens)
-                for index in reversed(range(min(sequence.draft_computed // size, len(sequence.prefix_ids) - 1))):
-                    if self._is_filled(sequence, index):
+                for index in reversed(range(min(sequence.draft_computed // size, sequence.cached_blocks))):
+                    if sequence.blocks[index] in self._filled:
                         break
-                    self._filled[sequence.blocks[index]] = sequence.prefix_ids[index + 1]
+                    self._filled.add(sequence.blocks[index])
 
     def observe(self, plan: StepPlan, result: StepResult, plain_seconds: float) -> None:
         """`plain_seconds` is what the step would have taken without drafts."""
@@ -175,12 +174,9 @@ class DraftModelScheduler:
         """Prefix caching: another sequence may have had the draft model compute blocks that this one shares."""
         if self._capacity.draft_cache == "paged":
             size = self._capacity.block_size
-            shared = min(len(sequence.prefix_ids) - 1, (len(sequence.tokens) - 1) // size)
-            while (index := sequence.draft_computed // size) < shared and self._is_filled(sequence, index):
+            shared = min(sequence.cached_blocks, (len(sequence.tokens) - 1) // size)
+            while (index := sequence.draft_computed // size) < shared and sequence.blocks[index] in self._filled:
                 sequence.draft_computed = (index + 1) * size
-
-    def _is_filled(self, sequence: Sequence, index: int) -> bool:
-        return self._filled.get(sequence.blocks[index]) == sequence.prefix_ids[index + 1]
 
 
 def tokens_behind(sequence: Sequence) -> int:

@@ -115,13 +115,13 @@ class LocalEngine:
             self.answers[request].cached_tokens = count
 
     def _load_grammars(self):
-        waiting = self.scheduler.waiting
+        loads = self.scheduler.grammars
         grammars = self.runner.grammars
-        while messages := waiting.grammar_messages(self._clock):
+        while messages := loads.take_messages(self._clock):
             for message in messages:
                 if isinstance(message, LoadGrammar):
                     grammars.loaded[message.request] = grammars.load(message)
-                    waiting.grammar_answered(message.request)
+                    loads.finish_loading(message.request)
                 else:
                     del grammars.loaded[message.request]
 
@@ -130,8 +130,8 @@ class LocalEngine:
         slots = self.scheduler.adapter_slots
         messages = slots.take_messages()
         for message in messages:
-            self.runner.lora.hold(message.slot, message.folder)
-            slots.finish_loading(message.folder, succeeded=True)
+            self.runner.lora.hold(message.slot, message.adapter_path)
+            slots.finish_loading(message.adapter_path, succeeded=True)
         return bool(messages)
 
     def _tick(self):
