@@ -76,8 +76,9 @@ def copy_header(listing: Listing, name: str, size: int, path: Path) -> None:
 def check_disk_space(listing: Listing, needed: int) -> None:
     cache = nearest_existing(listing.folder)
     with contextlib.suppress(OSError):
-        begun = sum(path.stat().st_size for path in listing.folder.parent.with_name("blobs").glob("*.incomplete"))
+        # The cache may hold some of these bytes: in a download that broke off, or as the files of another commit.
+        cached = sum(path.stat().st_size for path in listing.folder.parent.with_name("blobs").glob("*"))
         disk = shutil.disk_usage(cache)
-        if disk.total and needed - begun > disk.free:  # Some network file systems report no size.
+        if disk.total and needed - cached > disk.free:  # Some network file systems report no size.
             sizes = f"{needed / 1e9:,.1f} GB, and the disk of {cache} has {disk.free / 1e9:,.1f} GB free"
-            raise StartError(f"The weights of {listing.repository} take {sizes}. Choose another with --download-dir.")
+            raise StartError(f"The weights of {listing.repository} take {sizes}. Use --download-dir for another.")

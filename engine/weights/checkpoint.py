@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.families import read_config
+from chairlift.engine.model.families.fields import require
 from chairlift.engine.protocol import TaskName
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.adapters import ADAPTER_CONFIG, adapter_is_no_model
@@ -93,11 +94,15 @@ def with_operator_defaults(checkpoint: Checkpoint, settings: Settings) -> Checkp
     return replace(checkpoint, default_options=checkpoint.default_options | overrides)
 
 
+def has_safetensors(folder: Path) -> bool:
+    return (folder / WEIGHTS).exists() or (folder / WEIGHT_INDEX).exists()
+
+
 def find_gguf_file(model: Path) -> Path | None:
     """In a folder that has both, the safetensors weights win."""
     if model.is_file():
         return model
-    if (model / WEIGHTS).exists() or (model / WEIGHT_INDEX).exists():
+    if has_safetensors(model):
         return None
     names = list_models(path.name for path in model.glob("*"))
     if len(names) > 1:
@@ -130,12 +135,15 @@ def read_gguf_file(path: Path) -> Checkpoint:
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    if not (folder / "config.json").is_file():
-        if (folder / ADAPTER_CONFIG).is_file():
-            raise adapter_is_no_model(str(folder), folder)
+    has_config = (folder / "config.json").is_file()
+    if (folder / ADAPTER_CONFIG).is_file() and not (has_config and has_safetensors(folder)):
+        raise adapter_is_no_model(str(folder), folder)
+    if not has_config:
         raise StartError(f"{folder} has no config.json and no GGUF model.")
     config_json = read_json(folder / "config.json")
+    require("transformers_weights", config_json.get("transformers_weights"), (None, WEIGHTS, WEIGHT_INDEX))
     generation_json = read_json(folder / "generation_config.json")
+    defaults_json = generation_json or config_json  # Older models keep their sampling defaults in config.json.
     config = read_config(config_json)
     pooling = read_pooling(folder, config_json, config)
     reader = choose_reader(config_json, folder)
@@ -144,10 +152,10 @@ def read_folder(folder: Path) -> Checkpoint:
         if not (folder / name).is_file():
             raise StartError(f"{folder} has no {name}. A model is safetensors weights with a {TOKENIZER}, or GGUF.")
     try:
-        default_options = read_default_options(generation_json, config.vocab_size)
+        default_options = read_default_options(defaults_json, config.vocab_size)
         eos_token_ids = configured_eos_token_ids(config_json, generation_json)
     except msgspec.ValidationError as error:
-        raise StartError(f"generation_config.json is not valid: {error}") from None
+        raise StartError(f"{'generation_config' if generation_json else 'config'}.json is not valid: {error}") from None
     special_tokens = read_special_tokens(folder)
     return Checkpoint(
         folder=str(folder),
@@ -159,7 +167,7 @@ def read_folder(folder: Path) -> Checkpoint:
         reader=reader,
         special_tokens=special_tokens,
         pooling=pooling,
-        unapplied_defaults=[] if pooling else find_unapplied_keys(generation_json),
+        unapplied_defaults=[] if pooling else find_unapplied_keys(defaults_json),
     )
 
 

@@ -18,7 +18,7 @@ from chairlift.engine.model.model import Model
 from chairlift.engine.model.specs.sublayer import SublayerSpec
 from chairlift.engine.model.tensor_parallel import split_config
 from chairlift.engine.weights.checkpoint import Checkpoint
-from chairlift.engine.weights.memory_check import check_memory, weights_size
+from chairlift.engine.weights.memory_check import check_memory, rope_tables_size, weights_size
 from chairlift.engine.weights.readers import open_reader
 from chairlift.engine.weights.resized_vocabulary import ResizedVocabulary
 from chairlift.engine.weights.source import CheckpointWeights
@@ -55,6 +55,8 @@ def load_model(
     config = split_config(checkpoint.config, rank_count)
     size = weights_size(reader, checkpoint.config, dense_formats, rank_count)
     check_memory("The weights need", size, kernels)
+    size += rope_tables_size(config, checkpoint.max_model_len)
+    check_memory(f"The weights and RoPE's table for --max-model-len {checkpoint.max_model_len} need", size, kernels)
     if lora:
         check_memory("The weights and the slots of --max-loras need", size + lora.size(config), kernels)
     weights = ShardedWeights(reader, on_progress, ranks) if ranks else CheckpointWeights(reader, on_progress)

@@ -3,6 +3,8 @@
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.dense_formats import OUTPUT_SHARE, DenseFormats
+from chairlift.engine.model.rope import rotated_pairs
+from chairlift.engine.model.specs.attention import AttentionSpec
 from chairlift.engine.weights.readers import CheckpointReader
 from chairlift.kernels.interface import Kernels
 from chairlift.kernels.weight_format import INT4
@@ -23,6 +25,13 @@ def dequantized_weights(config: ModelConfig, ranks: int) -> float:
     in_experts = sum(cost.expert_weights for cost in costs)
     row_parallel = OUTPUT_SHARE * sum(cost.weights for cost in costs) if ranks > 1 else 0
     return in_experts + row_parallel
+
+
+def rope_tables_size(config: ModelConfig, positions: int) -> int:
+    """In bytes. Each position and pair has a float32 cosine and sine. Layers that rotate alike share a table."""
+    mixers = [layer.mixer for layer in config.layers]
+    tables = {(mixer.rope, mixer.head_size) for mixer in mixers if isinstance(mixer, AttentionSpec)}
+    return sum(8 * positions * rotated_pairs(rope, head_size) for rope, head_size in tables)
 
 
 def check_memory(subject: str, size: int, kernels: Kernels) -> None:

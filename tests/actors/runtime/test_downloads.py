@@ -135,6 +135,7 @@ def test_a_mirror_that_sends_no_ranges_still_gives_the_model(hub, repository):
 
 def test_an_adapter_in_place_of_a_model_is_told_how_to_be_served(hub):
     (hub.folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "org/base"}))
+    (hub.folder / "config.json").write_text("{}")  # Some trainers save the base model's config too.
     for name in ("a/b", str(hub.folder)):
         with pytest.raises(StartError, match=f"chairlift serve org/base --lora-modules NAME={name}$"):
             read_checkpoint(find_model(name, None))

@@ -34,6 +34,14 @@ def test_max_new_tokens_ends_an_answer_where_it_ends_that_of_transformers_unless
         assert len(client.generate(prompt, max_tokens=8).token_ids) == 8
 
 
+@pytest.mark.slow
+def test_an_engine_takes_the_operators_limit_and_names_the_keys_that_it_does_not_apply(folder, capfd):
+    edit_json(folder / "generation_config.json", num_beams=4)
+    with launch(folder, device="cpu", threads=1, override_generation_config={"max_new_tokens": 3}) as client:
+        assert len(client.generate(list(b"Up the hill")).token_ids) == 3
+    assert '"keys": ["num_beams"]' in capfd.readouterr().err
+
+
 def test_the_operators_flags_replace_the_files_defaults(folder):
     edit_json(folder / "generation_config.json", stop_strings="User:")
     override = {"override_generation_config": {"max_new_tokens": 9}}
@@ -46,3 +54,9 @@ def test_the_operators_flags_replace_the_files_defaults(folder):
 def test_only_keys_that_differ_from_transformers_own_defaults_count_as_unapplied():
     spelled_out = transformers.GenerationConfig._get_default_generation_params()
     assert find_unapplied_keys(spelled_out | {"num_beams": 4}) == ["num_beams"]
+
+
+def test_without_the_file_the_defaults_come_from_config_json_as_in_transformers(folder):
+    (folder / "generation_config.json").unlink()
+    edit_json(folder / "config.json", do_sample=True, top_p=0.5)
+    assert defaults(folder) == {"top_p": load_reference(folder).generation_config.top_p} == {"top_p": 0.5}

@@ -93,3 +93,11 @@ def test_lora_slots_that_do_not_fit_on_the_gpu_are_refused_before_the_weights_lo
     load_with_slots(4)
     with pytest.raises(StartError, match="--max-loras"):
         load_with_slots(16)
+
+
+def test_a_context_whose_rope_table_does_not_fit_is_refused_with_the_flag_that_shortens_it(tiny):
+    kernels = GpuKernels(Nowhere(), torch.float16)
+    kernels.device.free_bytes = lambda: 10**6
+    load(read_checkpoint(tiny, max_model_len=4096), kernels)
+    with pytest.raises(StartError, match="--max-model-len 32768"):
+        load(read_checkpoint(tiny), kernels)
