@@ -38,3 +38,20 @@ def use_own_cache_folder(kernels: Path = KERNELS_FOLDER) -> None:
     folder = Path(triton.knobs.cache.dir)
     if folder.name != name:
         triton.knobs.cache.dir = str(folder / name)
+
+
+def mend_interpreter() -> None:
+    """Triton 3.6's interpreter reads a loop's bound with `int` on an array, which NumPy refuses from 2.4 on."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
+
+
+if triton.knobs.runtime.interpret and triton.__version__.startswith("3.6."):
+    mend_interpreter()

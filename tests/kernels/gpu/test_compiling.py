@@ -34,14 +34,18 @@ NARROW_KERNELS = ("_attend_decodes", "_shrink_lora", "_expand_lora", *DELTA_RULE
 HAVE_PRODUCTS = ("_attend_", "_project_quantized", "_project_experts", *NARROW_KERNELS)
 
 
+def environment_with(triton):
+    if not (folder := TRITON_FOLDERS.get(triton)):
+        return dict(os.environ)
+    if not (folder / "triton").exists():
+        assert "CI" not in os.environ, f"{folder} is missing"
+        pytest.skip(f"The {triton} Triton is not in {folder}")
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])}
+
+
 def compile_for(triton, capability, *options, module="tests.support.cross_compile"):
     """Another process compiles, because this one has Triton's interpreter switched on."""
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    if folder := TRITON_FOLDERS.get(triton):
-        if not (folder / "triton").exists():
-            assert "CI" not in os.environ, f"{folder} is missing"
-            pytest.skip(f"The {triton} Triton is not in {folder}")
-        environment["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    environment = environment_with(triton) | {"TRITON_INTERPRET": "0"}
     output = subprocess.check_output([sys.executable, "-m", module, str(capability), *options], env=environment)
     return [json.loads(line) for line in output.splitlines()]
 
@@ -184,3 +188,10 @@ def test_a_product_that_does_not_wait_and_each_known_hazard_are_noticed(planted)
     assert miscompiled(planted) == [racing, hazardous]
     assert racing["races"]
     assert hazardous["hazards"] == ["packed 16-bit additions", "integer absolute value", "short operands"]
+
+
+def test_the_oldest_triton_interprets_loops_over_a_tensor_and_the_products_that_wait_on_a_card():
+    files = ["tests/kernels/test_gated_delta_rule.py", "tests/kernels/gpu/test_quantized.py"]
+    selection = "(repeats and float16) or (split and Q5_K)"
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", selection]
+    assert "2 passed" in subprocess.check_output(command, cwd=ROOT, env=environment_with("oldest"), text=True)
