@@ -28,8 +28,6 @@ from chairlift.engine.messages import (
 )
 from chairlift.engine.runner.constraint import Constraint
 from chairlift.engine.runner.model_runner import ModelRunner
-from chairlift.engine.runner.pooling.runner import PoolingRunner
-from chairlift.engine.runner.pooling.startup import start_pooling_runner
 from chairlift.engine.runner.startup import choose_device, start_runner
 from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.kernels.devices import usable_cores
@@ -60,11 +58,7 @@ def start(config: ActorConfig, log: Log) -> Actor:
     if not on_gpu:
         torch.set_num_threads(1)  # Its pool would only take cores from the kernels' own.
     with show_progress() if config.rank == 0 else contextlib.nullcontext(lambda stage: None) as report:
-        runner: ModelRunner | PoolingRunner
-        if config.checkpoint.pooling:
-            runner, capacity = start_pooling_runner(config.checkpoint, settings, report)
-        else:
-            runner, capacity = start_runner(config.checkpoint, settings, ranks, report)
+        runner, capacity = start_runner(config.checkpoint, settings, ranks, report)
     torch.set_num_threads(1)  # On a GPU, only loading had a use for the pool.
     cores = max(settings.threads or 1, usable_cores() // settings.tensor_parallel_size)
     runner.kernels.limit_threads(thread_limit(config.busy_engines, cores))
@@ -74,12 +68,7 @@ def start(config: ActorConfig, log: Log) -> Actor:
 
 class ExecutorActor:
     def __init__(
-        self,
-        mailbox: Mailbox,
-        config: ActorConfig,
-        runner: ModelRunner | PoolingRunner,
-        capacity: Capacity,
-        threads: Threads,
+        self, mailbox: Mailbox, config: ActorConfig, runner: ModelRunner, capacity: Capacity, threads: Threads
     ) -> None:
         self._mailbox = mailbox
         self._runner = runner
@@ -110,7 +99,6 @@ class ExecutorActor:
             case DropGrammar(request):
                 self._runner.grammars.loaded.pop(request, None)
             case LoadAdapter(folder, slot):
-                assert isinstance(self._runner, ModelRunner)
                 assert self._runner.lora
                 reading = self._loop.run_in_executor(self._threads.adapters, self._runner.lora.hold, slot, folder)
                 reading.add_done_callback(functools.partial(self._adapter_loaded, folder))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from chairlift.engine.errors import RequestError
 from chairlift.engine.runner.constraint import Constraint, Mask
-from chairlift.engine.runner.request_state import RequestState
+from chairlift.engine.runner.in_flight import RequestState
 
 SLOW_SECONDS = 0.01  # A mask that takes longer is slow.
 MOST_OVERDRAWN_SECONDS = 0.25  # A request fails once its masks have taken this much more than SLOW_SECONDS each.

@@ -24,7 +24,7 @@ class RowTables:
     """
 
     def __init__(self, device: Device, capacity: Capacity) -> None:
-        self._device = device
+        self.device = device
         self._blocks_in_table = -(-capacity.max_model_len // BLOCK_SIZE)
         self._blocks_column = capacity.max_model_len
         self._biases_column = self._blocks_column + len(capacity.blocks_by_group) * self._blocks_in_table
@@ -58,9 +58,9 @@ class RowTables:
             return
         changes = np.array([list(self._changes), list(self._changes.values())], np.int64)
         self._changes.clear()
-        indices, values = upload(self._device, changes)
+        indices, values = upload(self.device, changes)
         self._words.index_copy_(0, indices, values.int())
 
     def _write(self, place: Tensor, values: NDArray[np.int32]) -> None:
         if len(values):
-            place.copy_(self._device.stage(values), non_blocking=True)
+            place.copy_(self.device.stage(values), non_blocking=True)

@@ -2,34 +2,45 @@
 
 import contextlib
 import errno
+import functools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from msgspec import structs
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import Capacity
+from chairlift.engine.model.lora import LoraSlots
 from chairlift.engine.model.model import Model
-from chairlift.engine.runner.cache_sizing import size_caches, total_bytes
-from chairlift.engine.runner.drafters.draft_model import allocate_draft_caches
-from chairlift.engine.runner.drafters.loading import load_draft_model, read_draft_checkpoint
+from chairlift.engine.runner.backbones.decoder import DecoderBackbone
+from chairlift.engine.runner.backbones.encoder import EncoderBackbone
+from chairlift.engine.runner.cache_sizing import blocks_for, size_caches, total_bytes
 from chairlift.engine.runner.grammars import Grammars
+from chairlift.engine.runner.heads.pooling import PoolingHead, last_token_readout
+from chairlift.engine.runner.heads.sampling import SamplingHead
+from chairlift.engine.runner.input_batch import InputBatch
 from chairlift.engine.runner.model_runner import ModelRunner
-from chairlift.engine.runner.pooling.decoder import PoolingDecoder
-from chairlift.engine.runner.row_adapters import make_lora_slots
-from chairlift.engine.runner.sharded_runner import ShardedRunner
+from chairlift.engine.runner.recordings import RecordedSampler
+from chairlift.engine.runner.speculation.draft_model import DraftModel, allocate_draft_caches, read_draft_checkpoint
+from chairlift.engine.runner.speculation.drafter import Drafter, NoDrafter
+from chairlift.engine.runner.speculation.speculator import Speculator
 from chairlift.engine.settings import Settings
+from chairlift.engine.weights.adapter_weights import AdapterWeights
 from chairlift.engine.weights.checkpoint import Checkpoint
-from chairlift.engine.weights.loader import load_model
+from chairlift.engine.weights.loader import load_encoder, load_model
 from chairlift.engine.weights.memory_check import check_memory
+from chairlift.engine.weights.pooling_config import Pooling
 from chairlift.engine.weights.tensor_parallel import Ranks
 from chairlift.kernels.devices import Cuda, Host, usable_cores
 from chairlift.kernels.gpu.toolchain import missing_build_tools
 from chairlift.kernels.interface import Kernels
+from chairlift.kernels.lora import PANEL
 from chairlift.kernels.paging import BLOCK_SIZE
 
 AMPERE = (8, 0)  # The oldest compute capability that the GPU kernels run on.
+PREPARING_KERNELS = "Preparing kernels, which a first start must compile"
 
 
 def start_runner(
@@ -41,45 +52,114 @@ def start_runner(
     """`report` is told each stage of the work, in words for people. A draft model must be given by its path."""
     device = choose_device(settings)
     dtype = choose_dtype(device, settings, checkpoint.config.dtype)
+    if checkpoint.config.encoder and settings.dtype == "auto":
+        dtype = torch.float16  # Most encoders are stored in float32, which is far slower. bfloat16 is less exact.
     draft_checkpoint = check_draft_model(settings, device, checkpoint)
+    pooling = checkpoint.pooling
+    vocab_size = checkpoint.config.vocab_size
+    grammars = Grammars(checkpoint)
     with explain_failures():
         kernels = make_cpu_kernels(settings) if device == "cpu" else make_gpu_kernels(device, dtype, settings)
         max_num_seqs, max_num_batched_tokens = settings.batch_limits(on_cpu=device != "cuda")
-        lora = make_lora_slots(checkpoint, settings, kernels, ranks, max_num_batched_tokens)
-        model = load_model(
-            checkpoint, kernels, dtype=dtype, quantize=settings.quantize, ranks=ranks, report=report, lora=lora
-        )
         capacity = Capacity(
             device=device,
-            blocks=0,  # Until `fit_caches`.
+            blocks=0,  # The caches are sized once the weights are loaded.
             block_size=BLOCK_SIZE,
             max_model_len=checkpoint.max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
-            can_draft=can_draft(settings, device),
-            groups=model.groups[1:],
-            kernels=kernels.describe(),
+            can_draft=not pooling and can_draft(settings, device),
         )
-        vocabulary = checkpoint.config.vocab_size
-        grammars = Grammars(checkpoint)
-        draft_model = None
-        if draft_checkpoint:
-            draft_model = load_draft_model(draft_checkpoint, kernels, dtype, vocabulary, report)
-            is_recurrent = any(group.is_recurrent for group in draft_model.groups)
-            capacity.draft_cache = "recurrent" if is_recurrent else "paged"
-        report("Preparing kernels, which a first start must compile")
-        if ranks:
-            runner: ModelRunner = ShardedRunner(model, capacity, vocabulary, grammars, draft_model, ranks)
+        if pooling and checkpoint.config.encoder:
+            capacity = encoder_capacity(capacity, settings)
+            encoder = load_encoder(checkpoint, kernels, dtype=dtype, quantize=settings.quantize, report=report)
+            report(PREPARING_KERNELS)
+            backbone = EncoderBackbone(encoder, pooling.mode, capacity)
+            runner = ModelRunner(backbone, PoolingHead(pooling), NoDrafter(), grammars)
+            runner.record(caches=[])
         else:
-            runner = ModelRunner(model, capacity, vocabulary, grammars, draft_model)
-        capacity = fit_caches(model, draft_model, runner, capacity, settings.kv_cache_tokens, ranks)
-        draft_caches = allocate_draft_caches(draft_model, capacity.blocks, max_num_seqs) if draft_model else []
-        runner.record(model.allocate_caches(capacity.blocks_by_group), draft_caches)
-    return runner, capacity
+            lora = make_lora_slots(checkpoint, settings, kernels, ranks, max_num_batched_tokens)
+            model = load_model(
+                checkpoint, kernels, dtype=dtype, quantize=settings.quantize, ranks=ranks, report=report, lora=lora
+            )
+            capacity.groups = model.groups[1:]
+            draft_model = None
+            if draft_checkpoint:
+                draft_model = load_draft_model(draft_checkpoint, kernels, dtype, vocab_size, report)
+                is_recurrent = any(group.is_recurrent for group in draft_model.groups)
+                capacity.draft_cache = "recurrent" if is_recurrent else "paged"
+            report(PREPARING_KERNELS)
+            runner = decoder_runner(model, capacity, vocab_size, grammars, draft_model, ranks, pooling)
+            capacity = fit_caches(model, draft_model, runner, capacity, settings.kv_cache_tokens, ranks)
+            draft_caches = allocate_draft_caches(draft_model, capacity.blocks, max_num_seqs) if draft_model else []
+            runner.record(model.allocate_caches(capacity.blocks_by_group), draft_caches)
+    if pooling:  # Generation never computes a sequence's last token. Pooling does, so every token needs a slot.
+        capacity.max_model_len = min(capacity.max_model_len, capacity.blocks * BLOCK_SIZE)
+    return runner, structs.replace(capacity, kernels=kernels.describe())
+
+
+def decoder_runner(
+    model: Model,
+    capacity: Capacity,
+    vocab_size: int,
+    grammars: Grammars,
+    draft_model: Model | None = None,
+    ranks: Ranks | None = None,
+    pooling: Pooling | None = None,
+) -> ModelRunner:
+    """Give a decoder its head and its drafter. The runner has yet to be recorded."""
+    batch = InputBatch(model.kernels.device, capacity, vocab_size, model.span_tokens)
+    drafter: Drafter = NoDrafter()
+    if pooling:
+        backbone = DecoderBackbone(model, batch, last_token_readout(model, capacity), capacity, generates=False)
+        return ModelRunner(backbone, PoolingHead(pooling), drafter, grammars)
+    if capacity.can_draft:
+        recorded_draft_model = DraftModel(draft_model, batch, capacity, vocab_size) if draft_model else None
+        drafter = Speculator(batch, capacity, recorded_draft_model, is_sharded=ranks is not None)
+    sampler = RecordedSampler(model, batch.batch(capacity.max_num_batched_tokens, True), capacity, vocab_size)
+    backbone = DecoderBackbone(drafter.instrument(model), batch, sampler.compute_logits, capacity, generates=True)
+    return ModelRunner(backbone, SamplingHead(sampler, batch, ranks), drafter, grammars)
+
+
+def encoder_capacity(capacity: Capacity, settings: Settings) -> Capacity:
+    """An encoder has no KV cache, so the scheduler is told of enough blocks for any batch."""
+    longest = capacity.max_model_len
+    if (settings.max_num_batched_tokens or longest) < longest:
+        raise StartError(f"An encoder takes a text whole, so --max-num-batched-tokens must be at least {longest}.")
+    return structs.replace(
+        capacity,
+        blocks=capacity.max_num_seqs * (blocks_for(longest, capacity) + 1),
+        max_num_batched_tokens=max(capacity.max_num_batched_tokens, longest),
+        bidirectional=True,
+    )
+
+
+def make_lora_slots(
+    checkpoint: Checkpoint, settings: Settings, kernels: Kernels, ranks: Ranks | None, max_tokens: int
+) -> LoraSlots | None:
+    if not settings.enable_lora:
+        return None
+    open_adapter = functools.partial(AdapterWeights, checkpoint, ranks)
+    return LoraSlots(kernels, settings.max_loras, settings.max_lora_rank or PANEL, max_tokens, open_adapter)
+
+
+def load_draft_model(
+    checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype | None, vocab_size: int, report: Callable[[str], None]
+) -> Model:
+    """The draft model is quantized to 8 bits, unless it is stored quantized. Each rank loads all of it."""
+    return load_model(
+        checkpoint,
+        kernels,
+        dtype=dtype,
+        quantize="int8",
+        ranks=None,
+        report=lambda stage: report(f"{stage} (draft model)"),
+        vocab_size=vocab_size,
+    )
 
 
 def check_draft_model(settings: Settings, device: str, target: Checkpoint) -> Checkpoint | None:
-    """Before any weights are loaded, so that a wrong one is refused at once."""
+    """Call this before any weights are loaded, so that a draft model that does not fit is refused at once."""
     if not settings.draft_model:
         return None
     if not settings.speculate:
@@ -90,7 +170,7 @@ def check_draft_model(settings: Settings, device: str, target: Checkpoint) -> Ch
 
 
 def can_draft(settings: Settings, device: str) -> bool:
-    """On a GPU, timing decides whether to draft, so ranks would differ."""
+    """On a GPU, drafting depends on whether the previous step has ended, so the ranks could decide differently."""
     return settings.speculate and not (settings.tensor_parallel_size > 1 and device == "cuda")
 
 
@@ -103,11 +183,11 @@ def choose_device(settings: Settings) -> str:
 def choose_dtype(device: str, settings: Settings, stored: str | None) -> torch.dtype | None:
     """The format that the weights are converted to, or None to leave them as they are stored."""
     name: str = settings.dtype
-    if device == "cpu" and name in ("auto", "float32"):  # These kernels widen each weight exactly as they read it.
+    if device == "cpu" and name in ("auto", "float32"):  # CPU kernels widen weights exactly as they read them.
         return None
     if name == "auto":
         name = stored or "float32"
-        if device == "cuda" and name == "float32":  # It would run without the tensor cores.
+        if device == "cuda" and name == "float32":  # float32 would run without the tensor cores.
             name = "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
     return dtype
@@ -124,7 +204,7 @@ def make_cpu_kernels(settings: Settings) -> Kernels:
 
 
 def make_gpu_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> Kernels:
-    """For a GPU, or for Triton's interpreter."""
+    """The Triton kernels, which run on a GPU or in Triton's interpreter."""
     assert dtype  # These kernels compute in one format.
     if device == "interpreter":
         if dtype == torch.bfloat16:
@@ -154,7 +234,7 @@ def check_gpu() -> None:
 def fit_caches(
     model: Model,
     draft_model: Model | None,
-    runner: ModelRunner | PoolingDecoder,
+    runner: ModelRunner,
     capacity: Capacity,
     wanted_tokens: int | None,
     ranks: Ranks | None,
@@ -167,7 +247,7 @@ def fit_caches(
         draft_caches = allocate_draft_caches(draft_model, blocks=1, rows=capacity.max_num_seqs)
         sizes = zip(draft_model.groups, draft_model.block_bytes, strict=True)
         block_bytes[0] += sum(size for group, size in sizes if not group.is_recurrent)
-    runner.rehearse(one_block, draft_caches)
+    runner.record(one_block, draft_caches, is_rehearsal=True)
     spare_bytes = model.kernels.device.spare_bytes()
     if ranks:
         if capacity.device != "cuda":  # The ranks share the host's memory.

@@ -18,11 +18,15 @@ HIGHEST_MIN_ACCEPTANCE = 0.9  # No budget is given for a token that would have t
 # No step may be taken for a sequence's last while its count is unsure. So a budget stops this short of the end,
 END_MARGIN = 3
 LONG_STEP_SECONDS = 0.02  # unless steps are so long that waiting for a result costs next to nothing.
+# The cost of a GPU's wait is measured only when it waits. So the figure fades at each step, until it is measured again.
+WAIT_DECAY = 0.99
 
 
 class DraftScheduler:
     def __init__(self, capacity: Capacity, cache: PagedCache, pacer: Pacer) -> None:
         self._max_samples = capacity.max_samples
+        self._device_runs_ahead = capacity.device == "cuda"
+        self._wait_seconds = 0.0  # How long the GPU stands idle while the host drafts and prepares a step.
         self._cache = cache
         self._pacer = pacer
         self._model = DraftModelScheduler(capacity, cache.pool.filled_by_draft) if capacity.draft_cache else None
@@ -40,6 +44,7 @@ class DraftScheduler:
         if forecast.is_trial:
             needed[0] = 0.0
         plan.step.min_acceptance = needed[: forecast.longest_draft]
+        plan.step.min_batch_gain = premium * plan.work.rows * self._wait_seconds / plain
         for sequence in plan.sequences:
             self._grant_budget(plan, sequence, can_await=plain >= LONG_STEP_SECONDS)
 
@@ -54,6 +59,9 @@ class DraftScheduler:
             self._model.observe(plan, result, plain_seconds=self._pacer.seconds(plan.work))
         if not plan.step.draft_budget:
             return
+        if self._device_runs_ahead:
+            host_has_drafted = result.draft_lengths and not plan.step.draft_work
+            self._wait_seconds = result.idle_seconds if host_has_drafted else WAIT_DECAY * self._wait_seconds
         for sequence, row, tokens in zip(plan.sequences, plan.step.decodes, result.tokens, strict=True):
             if sequence.is_running:
                 accepted = len(tokens) - 1

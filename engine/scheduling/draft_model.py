@@ -49,6 +49,7 @@ class DraftModelScheduler:
         self._answer_tokens = FIRST_ANSWER_TOKENS  # How long answers have been of late.
         self._trial_steps = MOST_TRIAL_STEPS  # The time that is saved up for trials.
         self._pays = True
+        self._computed = [0] * capacity.max_num_seqs  # Each row's tokens in the draft model's cache, without drafts.
         self._filled = filled_blocks  # The block pool removes a block from this set when it reuses the block.
 
     def schedule(self, plan: StepPlan, seconds: list[float], allowed: float) -> Forecast:
@@ -67,7 +68,7 @@ class DraftModelScheduler:
 
         min_gain = PASS_PREMIUM * speedup * pass_seconds / plain_token
         work = DraftWork(chunks=[], rows={}, acceptance=self._acceptance, min_gain=min_gain)
-        for sequence in sorted(chosen, key=tokens_behind):
+        for sequence in sorted(chosen, key=self._tokens_behind):
             self._add_sequence(plan, work, sequence, spare=allowed - seconds[1])
         if not work.rows and not work.chunks:
             return Forecast()
@@ -78,14 +79,16 @@ class DraftModelScheduler:
 
     def begin(self, plan: StepPlan) -> None:
         """With the earlier results in, it is known how far the step's first pass takes each row: to its last token."""
+        for new in plan.step.new_requests:
+            self._computed[new.row] = 0
         work = plan.step.draft_work
         if not work:
             return
         size = self._capacity.block_size
         for sequence in plan.sequences:
             if sequence.is_running and sequence.row in work.rows:
-                sequence.draft_computed = len(sequence.tokens)
-                for index in reversed(range(min(sequence.draft_computed // size, sequence.cached_blocks))):
+                self._computed[sequence.row] = len(sequence.tokens)
+                for index in reversed(range(min(self._computed[sequence.row] // size, sequence.cached_blocks))):
                     if sequence.blocks[index] in self._filled:
                         break
                     self._filled.add(sequence.blocks[index])
@@ -131,7 +134,7 @@ class DraftModelScheduler:
         output = sequence.output_tokens
         left = min(max(self._answer_tokens - output, output), sequence.max_length - len(sequence.tokens))
         costs = self._model.costs
-        catching_up = Work().with_chunk(sequence.draft_computed, tokens_behind(sequence))
+        catching_up = Work().with_chunk(self._computed[sequence.row], self._tokens_behind(sequence))
         return costs.seconds(catching_up) - costs.step < saving * left
 
     def _choose_for_trial(self, sequences: list[Sequence], seconds: float) -> list[Sequence]:
@@ -139,19 +142,19 @@ class DraftModelScheduler:
         chosen = []
         work = Work()
         left = seconds
-        for sequence in sorted(sequences, key=tokens_behind):
+        for sequence in sorted(sequences, key=self._tokens_behind):
             if left <= 0:
                 break
             chosen.append(sequence)
-            work = work.with_chunk(sequence.draft_computed, tokens_behind(sequence))
+            work = work.with_chunk(self._computed[sequence.row], self._tokens_behind(sequence))
             left = seconds - self._model.costs.seconds(work)
         return chosen
 
     def _add_sequence(self, plan: StepPlan, work: DraftWork, sequence: Sequence, spare: float) -> None:
         """Add as many of its tokens to the first pass as fit in the spare time."""
         planned = plan.draft_model_work
-        start = sequence.draft_computed
-        behind = tokens_behind(sequence)
+        start = self._computed[sequence.row]
+        behind = self._tokens_behind(sequence)
 
         def seconds_with(count: int) -> float:
             return self._model.costs.seconds(planned.with_chunk(start, count))
@@ -167,7 +170,7 @@ class DraftModelScheduler:
             if count <= 0:
                 return
             work.chunks.append((sequence.row, start, count))
-            sequence.draft_computed += count
+            self._computed[sequence.row] += count
         plan.draft_model_work = planned.with_chunk(start, count)
 
     def _skip_filled_blocks(self, sequence: Sequence) -> None:
@@ -175,10 +178,9 @@ class DraftModelScheduler:
         if self._capacity.draft_cache == "paged":
             size = self._capacity.block_size
             shared = min(sequence.cached_blocks, (len(sequence.tokens) - 1) // size)
-            while (index := sequence.draft_computed // size) < shared and sequence.blocks[index] in self._filled:
-                sequence.draft_computed = (index + 1) * size
+            while (index := self._computed[sequence.row] // size) < shared and sequence.blocks[index] in self._filled:
+                self._computed[sequence.row] = (index + 1) * size
 
-
-def tokens_behind(sequence: Sequence) -> int:
-    """At most: the drafts that are being checked count as accepted."""
-    return sequence.computed - sequence.draft_computed
+    def _tokens_behind(self, sequence: Sequence) -> int:
+        """An upper bound, because drafts that are still being checked count as accepted."""
+        return sequence.computed - self._computed[sequence.row]

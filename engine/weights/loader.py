@@ -1,4 +1,4 @@
-"""Builds a model from its description and its checkpoint, a layer at a time."""
+"""Builds a decoder or an encoder from its description and its checkpoint, a layer at a time."""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from chairlift.engine.model.builder import LayerBuilder, WeightSource
 from chairlift.engine.model.config import Layer, ModelConfig
 from chairlift.engine.model.decoder import Decoder, Stage
 from chairlift.engine.model.dense_formats import DenseFormats
+from chairlift.engine.model.encoder import Encoder, build_encoder
 from chairlift.engine.model.layers import build_sublayer
 from chairlift.engine.model.lm_head import LmHead
 from chairlift.engine.model.lora import LoraSlots
@@ -19,6 +20,7 @@ from chairlift.engine.model.specs.sublayer import SublayerSpec
 from chairlift.engine.model.tensor_parallel import split_config
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.memory_check import check_memory, rope_tables_size, weights_size
+from chairlift.engine.weights.pooling_config import Pooling
 from chairlift.engine.weights.readers import open_reader
 from chairlift.engine.weights.resized_vocabulary import ResizedVocabulary
 from chairlift.engine.weights.source import CheckpointWeights
@@ -41,33 +43,53 @@ def load_model(
     vocab_size: int | None = None,
     lora: LoraSlots | None = None,
 ) -> Model:
-    """Without a `dtype` or `quantize`, the weights keep their stored formats. `report` is told the progress.
+    """Load a decoder. Without a `dtype` or `quantize`, the weights keep their stored formats.
 
-    `vocab_size` pads or cuts the vocabulary, for a draft model.
+    `report` is told the progress. `vocab_size` pads or cuts the vocabulary, so that a draft model matches its target.
     """
-
-    def on_progress(share: float) -> None:
-        report(f"Loading weights: {share:.0%}")
-
     dense_formats = DenseFormats.chosen_by(dtype, quantize)
     rank_count = ranks.size if ranks else 1
-    reader = open_reader(checkpoint)
     config = split_config(checkpoint.config, rank_count)
+    reader = open_reader(checkpoint)
     size = weights_size(reader, checkpoint.config, dense_formats, rank_count)
     check_memory("The weights need", size, kernels)
     size += rope_tables_size(config, checkpoint.max_model_len)
     check_memory(f"The weights and RoPE's table for --max-model-len {checkpoint.max_model_len} need", size, kernels)
     if lora:
         check_memory("The weights and the slots of --max-loras need", size + lora.size(config), kernels)
+    on_progress = functools.partial(report_share, report)
     weights = ShardedWeights(reader, on_progress, ranks) if ranks else CheckpointWeights(reader, on_progress)
     if vocab_size and vocab_size != config.vocab_size:
         weights = ResizedVocabulary(reader, on_progress, stored_size=config.vocab_size)
         config = structs.replace(config, vocab_size=vocab_size)
-    return Loader(config, checkpoint.max_model_len, weights, kernels, dense_formats, ranks).load(lora)
+    loader = Loader(config, checkpoint.max_model_len, weights, kernels, dense_formats, ranks)
+    return loader.load(lora, checkpoint.pooling)
+
+
+def load_encoder(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    *,
+    dtype: torch.dtype | None,
+    quantize: str | None,
+    report: Callable[[str], None],
+) -> Encoder:
+    config = checkpoint.config
+    assert config.encoder
+    dense_formats = DenseFormats.chosen_by(dtype, quantize)
+    reader = open_reader(checkpoint)
+    check_memory("The weights need", weights_size(reader, config, dense_formats), kernels)
+    weights = CheckpointWeights(reader, functools.partial(report_share, report))
+    builder = LayerBuilder(config, checkpoint.max_model_len, weights, kernels, dense_formats)
+    return build_encoder(config.encoder, builder, scores=checkpoint.task == "rerank")
+
+
+def report_share(report: Callable[[str], None], share: float) -> None:
+    report(f"Loading weights: {share:.0%}")
 
 
 class Loader:
-    """Builds what all families have in common: the embedding, the norms around the sublayers, and the head."""
+    """Builds what all decoders have in common: the embedding, the norms around the sublayers, and the head."""
 
     def __init__(
         self,
@@ -85,12 +107,12 @@ class Loader:
         self._builder.all_reduce = functools.partial(record_all_reduce, kernels, ranks) if ranks else None
         self._needs_head = ranks is None or ranks.rank == 0  # Only the first rank samples.
 
-    def load(self, lora: LoraSlots | None = None) -> Model:
+    def load(self, lora: LoraSlots | None = None, pooling: Pooling | None = None) -> Model:
         self._builder.lora = lora
-        embedding, head = self._load_embedding_and_head()
+        embedding, head = self._load_for_pooling(pooling) if pooling else self._load_for_generation()
         self._builder.embedding = embedding
         stages = []
-        # No kernel of its own scales the residual stream: the next norm does it, as it adds the last update.
+        # There is no kernel that only scales the residual stream. The next norm scales it while adding the last update.
         pending_scale = self._config.embedding_scale
         for index, layer in enumerate(self._config.layers):
             stages += self._load_layer(index, layer, pending_scale)
@@ -106,7 +128,7 @@ class Loader:
             lora=lora,
         )
 
-    def _load_embedding_and_head(self) -> tuple[Linear, LmHead | None]:
+    def _load_for_generation(self) -> tuple[Linear, LmHead | None]:
         embedding_matrix, head_matrix = self._read_vocabulary_matrices()
         embedding = self._builder.pack_vocabulary(embedding_matrix)
         if not self._needs_head:
@@ -114,8 +136,24 @@ class Loader:
         projection = embedding if head_matrix is embedding_matrix else self._builder.pack_vocabulary(head_matrix)
         return embedding, LmHead(self._kernels, projection, self._config.logit_cap)
 
+    def _load_for_pooling(self, pooling: Pooling) -> tuple[Linear, LmHead | None]:
+        """An embedder has no head. A reranker has a head whose only output is the score."""
+        hidden_size = self._config.hidden_size
+        if pooling.answer_tokens:  # The score is the logit of "yes", less the logit of "no" if there is one.
+            embedding, lm_head = self._read_vocabulary_matrices()
+            yes, *no = lm_head.map_rows(lambda rows: rows[list(pooling.answer_tokens)]).dequantize().float()
+            score = Weight.dense((yes - sum(no))[None])
+        else:
+            embedding = self._weights.matrix(EMBEDDING, self._config.vocab_size, hidden_size)
+            self._weights.skip("lm_head")
+            if pooling.task == "embed":
+                return self._builder.pack_vocabulary(embedding), None
+            score = self._weights.matrix("score.weight", 1, hidden_size)
+        head = LmHead(self._kernels, self._builder.pack_as_stored([score]), logit_cap=None)
+        return self._builder.pack_vocabulary(embedding), head
+
     def _read_vocabulary_matrices(self) -> tuple[Weight, Weight]:
-        """The embedding's and the head's. If they are tied, they are one object, and may be stored under either name.
+        """The embedding matrix and the head's matrix. Tied matrices are one object, stored under either name.
 
         As in transformers, two stored matrices that differ are not tied, whatever the config says.
         """

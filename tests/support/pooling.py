@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, processors
 
 from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.messages import GenerateTask
-from chairlift.engine.runner.pooling.startup import start_pooling_runner
+from chairlift.engine.runner.startup import start_runner
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.pooling_prompts import PoolingPromptEncoder
@@ -124,7 +124,7 @@ class LocalPooler:
         checkpoint = read_checkpoint(folder)
         self.task = checkpoint.task
         self._encoder = PoolingPromptEncoder(checkpoint, load_tokenizer(folder), settings)
-        self._runner, capacity = start_pooling_runner(checkpoint, settings)
+        self._runner, capacity = start_runner(checkpoint, settings)
         self.scheduler = Scheduler(capacity, settings, lambda event, **_: None, run_ahead=False)
         self._clock = itertools.count()
 

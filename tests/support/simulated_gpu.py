@@ -14,7 +14,7 @@ from chairlift.engine.encoded import Encoded, PackedRequest
 from chairlift.engine.messages import Capacity
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.grammars import Grammars
-from chairlift.engine.runner.model_runner import ModelRunner
+from chairlift.engine.runner.startup import decoder_runner
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
 from chairlift.kernels import fields
@@ -130,7 +130,7 @@ def simulate(requests, rows, times, speculate=True, draft_model=None, device="cu
     if draft_model:
         capacity.draft_cache = "paged"
         draft_model = gpu.model(draft_model.times, draft_model.acceptance)
-    runner = ModelRunner(gpu.model(times), capacity, 32, Grammars(None), draft_model)
+    runner = decoder_runner(gpu.model(times), capacity, 32, Grammars(None), draft_model)
     runner.record([])
     scheduler = Scheduler(capacity, Settings("-"), lambda event, **fields: None)
     coming = deque(enumerate(requests))

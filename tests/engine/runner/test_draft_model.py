@@ -8,10 +8,11 @@ import pytest
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import DraftPass, DraftWork, NewRequest, Step
 from chairlift.engine.protocol import Options
-from chairlift.engine.runner import speculation, startup
-from chairlift.engine.runner.drafters.draft_model import DraftModel, TimedPass
-from chairlift.engine.runner.drafters.on_host import HostDrafter
+from chairlift.engine.runner import startup
 from chairlift.engine.runner.model_runner import ModelRunner
+from chairlift.engine.runner.speculation import speculator
+from chairlift.engine.runner.speculation.draft_model import DraftModel, TimedPass
+from chairlift.engine.runner.speculation.on_host import HostGuesser
 from chairlift.kernels import fields
 from chairlift.kernels.cpu.kernel_set import CpuKernels
 from chairlift.kernels.paging import BLOCK_SIZE
@@ -59,7 +60,7 @@ def drafting(request, monkeypatch, results):
         results.clear()
         with monkeypatch.context() as patch:
             if request.param == "on the device":
-                patch.setattr(speculation, "drafts_on_device", lambda capacity: True)
+                patch.setattr(speculator, "drafts_on_device", lambda capacity: True)
                 patch.setattr(startup, "make_cpu_kernels", late_kernels)
             return LocalEngine(folder, draft_model=draft_model, threads=1, **settings)
 
@@ -83,7 +84,7 @@ def spoil_passes(monkeypatch, is_spoiled=lambda number: number % 5 == 0):
     def run_spoiled(self, meanwhile=None):
         passes.append(self.inputs.samples)
         if is_spoiled(len(passes)):
-            self.recorded.whole_batch.sampling[:, fields.KEY_LOW] = 0
+            self.sampler.batch.sampling[:, fields.KEY_LOW] = 0
             spoiled.append(self.inputs.samples)
         return run(self, meanwhile)
 
@@ -157,7 +158,7 @@ def test_a_recurrent_answer_leaves_a_snapshot_that_the_next_turn_resumes_from(dr
 
 @pytest.mark.parametrize("drafting", ["on the device"], indirect=True)
 def test_drafts_on_the_device_never_make_the_host_wait(drafting, tiny, results, monkeypatch):
-    monkeypatch.delattr(HostDrafter, "extend")
+    monkeypatch.delattr(HostGuesser, "extend")
     engine = drafting(tiny, tiny)
     engine.generate(PROMPTS, **SEEDED)
     assert total(results, "right_guesses") > 100

@@ -6,23 +6,24 @@ import pytest
 
 from chairlift.engine.messages import Capacity, NewRequest, Step
 from chairlift.engine.protocol import Options
-from chairlift.engine.runner.drafters.draft import Draft
-from chairlift.engine.runner.drafters.ngram import as_text
+from chairlift.engine.runner.in_flight import RequestState
 from chairlift.engine.runner.input_batch import InputBatch
-from chairlift.engine.runner.request_state import RequestState
+from chairlift.engine.runner.speculation.ngram import NgramMatcher, as_text
+from chairlift.engine.runner.speculation.row_draft import RowDraft
 from chairlift.engine.scheduling.costs import Work
 from chairlift.kernels.devices import Host
 from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support.engines import LocalEngine, random_prompt
 
 
-def ngram_drafter(most_searched=1 << 20, eos_token_ids=()):
+def ngram_drafter(max_searched=1 << 20, eos_token_ids=()):
     """A function from one growing sequence to its drafted tokens."""
-    state = RequestState(1, array("i"), list(eos_token_ids))
+    state = RequestState(1, array("i"), list(eos_token_ids), Options())
+    matcher = NgramMatcher()
 
     def draft(tokens, min_acceptance):
         state.tokens = tokens
-        draft = Draft(state, min_acceptance, most_searched)
+        draft = RowDraft(state, matcher.look_ahead(tokens, max_searched), min_acceptance)
         draft.add_free_guesses()
         return draft.tokens
 
@@ -50,8 +51,8 @@ def test_every_token_is_one_character():
 def test_only_the_end_of_a_text_that_is_too_long_is_searched():
     quote = [1, 2, 3, 4, 5]
     tokens = array("i", [*quote, *range(10, 1000), *quote[:-1]])
-    assert ngram_drafter(most_searched=32_000)(tokens, [0.1]) == [5]
-    assert ngram_drafter(most_searched=8000)(tokens, [0.1]) == []
+    assert ngram_drafter(max_searched=32_000)(tokens, [0.1]) == [5]
+    assert ngram_drafter(max_searched=8000)(tokens, [0.1]) == []
 
 
 def test_a_draft_stops_before_an_end_token():

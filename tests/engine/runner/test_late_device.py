@@ -1,14 +1,15 @@
 """The engine's answers are the same on a device that runs ahead of the host."""
 
 import functools
+import math
 
 import numpy as np
 import pytest
 
 from chairlift.engine.runner import startup
-from chairlift.engine.runner.model_runner import ModelRunner
-from chairlift.engine.runner.results import InFlightStep
-from chairlift.engine.runner.speculation import Speculator
+from chairlift.engine.runner.heads.sampling import SamplingHead
+from chairlift.engine.runner.in_flight import InFlightStep
+from chairlift.engine.runner.speculation.speculator import Speculator
 from chairlift.kernels.cpu.kernel_set import CpuKernels
 from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support.engines import LocalEngine, random_prompt
@@ -37,12 +38,16 @@ def late_engine(tiny, monkeypatch):
         kernels = CpuKernels()
         kernels.device = LateDevice(polls)
         monkeypatch.setattr(startup, "make_cpu_kernels", lambda settings: kernels)
-        # So that the clock does not decide which steps draft:
-        monkeypatch.setattr(Speculator, "observe", lambda *arguments, **keywords: None)
-        monkeypatch.setattr(
-            Speculator, "is_worth_waiting", lambda self, step: step.draft_budget and step.number % 3 == 0
-        )
-        return LocalEngine(tiny, speculate=speculate, **SIZES)
+        engine = LocalEngine(tiny, speculate=speculate, **SIZES)
+        launch = engine.runner.launch
+
+        def launch_with_a_price_on_waits(step):
+            """Only every third step is worth a wait for drafts, so that the other steps run ahead."""
+            step.min_batch_gain = math.inf if step.number % 3 else 0.0
+            launch(step)
+
+        engine.runner.launch = launch_with_a_price_on_waits
+        return engine
 
     return make
 
@@ -58,29 +63,30 @@ def test_late_results_change_no_answer_even_through_preemption(late_engine, expe
 
 
 def read_without_waiting(monkeypatch):
-    original = InFlightStep.finish
+    original = InFlightStep.wait_for_end
 
-    def finish(self):
-        self.output = np.nan_to_num(self.output)
-        return original(self)
+    def wait_for_end(self):
+        too_early = np.nan_to_num(self.output)
+        result = original(self)
+        self.output[:] = too_early
+        return result
 
-    monkeypatch.setattr(InFlightStep, "finish", finish)
+    monkeypatch.setattr(InFlightStep, "wait_for_end", wait_for_end)
 
 
 def never_wait(monkeypatch):
-    original = ModelRunner._finish_steps
-    monkeypatch.setattr(ModelRunner, "_finish_steps", lambda self, wait: original(self, wait=False))
+    original = SamplingHead.work_during_forward
+
+    def work_during_forward(self, inputs, drafts, states, wait):
+        return original(self, inputs, drafts, states, wait=lambda: None)
+
+    monkeypatch.setattr(SamplingHead, "work_during_forward", work_during_forward)
 
 
 def run_ahead_of_drafts(monkeypatch):
-    original = ModelRunner._wait_for_drafts
-
-    def wait_for_drafts(self, step):
-        if self._in_flight and self._in_flight[-1].drafts.lengths and not self._in_flight[-1].marks.end.query():
-            return False
-        return original(self, step)
-
-    monkeypatch.setattr(ModelRunner, "_wait_for_drafts", wait_for_drafts)
+    """The host still waits in order to draft, but not for the step that checks the drafts."""
+    original = Speculator.needs_results
+    monkeypatch.setattr(Speculator, "needs_results", lambda self, step: step.number % 3 == 0 and original(self, step))
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from chairlift.engine.messages import DraftPass
-from chairlift.engine.runner.drafters.draft_model import TimedPass
-from chairlift.engine.runner.packed_inputs import PackedInputs
-from chairlift.engine.runner.speculation import Speculator
+from chairlift.engine.runner.speculation.draft_model import TimedPass
+from chairlift.engine.runner.speculation.row_draft import RowDraft
 from chairlift.kernels.devices import Cuda
 from chairlift.kernels.gpu.kernel_set import GpuKernels
 from chairlift.kernels.interface import Rows
@@ -52,7 +51,7 @@ def test_a_recurrent_draft_model_uses_the_gpu_rightly(monkeypatch, tmp_path):
     folder = save_tiny_model("qwen3.5", tmp_path)
     gpu = MetaGpu(monkeypatch)
     monkeypatch.setattr(TimedPass, "measured", lambda timed: DraftPass(timed.tokens, timed.rows, seconds=0.0))
-    monkeypatch.setattr(Speculator, "_draft_on_host", lambda *arguments: {})
+    monkeypatch.setattr(RowDraft, "add", lambda draft, guess: False)  # Only the draft model drafts.
     assert start_and_serve(gpu, folder, draft_model=folder).drafted
 
 
@@ -65,8 +64,8 @@ def on_host(tensor):
     return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
 
-def send_and_wait(inputs):
-    inputs._device_words.copy_(inputs._device.stage(inputs._host_words))
+def read_back_and_wait(device, tensor):
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor).numpy()
 
 
 FAULTS = {
@@ -74,7 +73,7 @@ FAULTS = {
     "Mixed devices": (GpuKernels, "embed", embed_with(lambda out: Rows(out.data, out.live + on_host(out.live)))),
     "given a host pointer": (GpuKernels, "embed", embed_with(lambda out: Rows(out.data, on_host(out.live)))),
     "holds a host pointer": (GpuKernels, "embed", embed_with(lambda out: out.live.copy_(on_host(out.live)))),
-    "a blocking copy": (PackedInputs, "send", send_and_wait),
+    "a blocking copy": (Cuda, "read_back", read_back_and_wait),
     "not pinned": (Cuda, "stage", lambda device, array: torch.from_numpy(array)),
     "a copy from the device": (Cuda, "read_back", lambda device, tensor: tensor.cpu().numpy()),
 }

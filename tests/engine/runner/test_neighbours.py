@@ -4,9 +4,9 @@ import pytest
 
 from chairlift.engine.runner import masks
 from chairlift.engine.runner.constraint import Constraint
-from chairlift.engine.runner.drafters.ngram import NgramMatcher
 from chairlift.engine.runner.grammars import Grammars
 from chairlift.engine.runner.row_tables import RowTables
+from chairlift.engine.runner.speculation.ngram import NgramMatcher
 from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support.engines import LocalEngine, random_prompt
 
@@ -21,7 +21,7 @@ FAULTS = {
     "finding its grammar": (Grammars, "constraint_for", lambda new: POISON in new.tokens, DIGITS),
     "setting up its row": (RowTables, "write_biases", lambda row, tokens, biases: POISON in tokens, None),
     "filling its mask": (Constraint, "fill", lambda tokens, *_: POISON in tokens[:-3], DIGITS),
-    "drafting for it": (NgramMatcher, "look_ahead", lambda tokens, most_searched: POISON in tokens[:-3], None),
+    "drafting for it": (NgramMatcher, "look_ahead", lambda tokens, max_searched: POISON in tokens[:-3], None),
 }
 
 

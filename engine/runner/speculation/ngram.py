@@ -35,8 +35,8 @@ class NgramMatcher:
         self._match = Match()
         self._chances = list(PRIOR_CHANCES)
 
-    def look_ahead(self, tokens: Sequence[int], most_searched: int) -> "Lookahead":
-        """Take in the tokens that are new. If `most_searched` is too few for all the text, its end is searched."""
+    def look_ahead(self, tokens: Sequence[int], max_searched: int) -> "Lookahead":
+        """Take in the tokens that are new. If `max_searched` is too few for all the text, its end is searched."""
         first = len(self._text)
         if len(tokens) - first > MOST_LEARNT_TOKENS:
             self._text += as_text(tokens[first:])
@@ -46,8 +46,8 @@ class NgramMatcher:
             self._text += "".join(map(chr, tokens[first:]))
         for position in range(first, len(tokens)):
             self._learn(position)
-            self._match = next_match(self._text, position, self._match, most_searched // (len(tokens) - first))
-        return Lookahead(self._text, self._match, self._chances, most_searched)
+            self._match = next_match(self._text, position, self._match, max_searched // (len(tokens) - first))
+        return Lookahead(self._text, self._match, self._chances, max_searched)
 
     def _learn(self, position: int) -> None:
         """From whether the match foretold the token at this position."""

@@ -17,7 +17,7 @@ from chairlift.engine.model.decoder import RecurrentSublayer
 from chairlift.engine.model.model import Model
 from chairlift.engine.runner.flat_batch import FlatBatch
 from chairlift.engine.runner.packed_inputs import upload
-from chairlift.engine.runner.recorded_model import shared_buffers
+from chairlift.engine.runner.recordings import shared_buffers
 from chairlift.kernels.interface import Replay, Rows
 
 

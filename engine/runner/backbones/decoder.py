@@ -1,0 +1,44 @@
+"""The decoder as the runner's backbone. It serves generation, and the embedders and rerankers that are decoders."""
+
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from chairlift.engine.messages import Capacity, NewRequest, Step
+from chairlift.engine.model.model import Model
+from chairlift.engine.runner.input_batch import InputBatch, PreparedInputs
+from chairlift.engine.runner.recordings import Readout, RecordedDecoder
+from chairlift.engine.runner.speculation.drafter import Drafts
+from chairlift.kernels.lora import NO_ADAPTER
+
+
+class DecoderBackbone:
+    def __init__(self, model: Model, batch: InputBatch, readout: Readout, capacity: Capacity, generates: bool) -> None:
+        self.kernels = model.kernels
+        self.lora = model.lora
+        self._batch = batch
+        self._decoder = RecordedDecoder(model, batch.batch, readout, capacity, generates)
+        self._adapter_slots = np.full(capacity.max_num_seqs, NO_ADAPTER, np.int32)  # One for each row.
+
+    def record(self, caches: list[Tensor], is_rehearsal: bool) -> None:
+        self._decoder.record(caches, is_rehearsal)
+
+    def add_request(self, new: NewRequest) -> None:
+        self._adapter_slots[new.row] = new.adapter.slot if new.adapter else NO_ADAPTER
+        self._batch.add_request(new)
+
+    def set_blocks(self, step: Step) -> None:
+        self._batch.tables.set_blocks(step.blocks)
+
+    def prepare(self, step: Step, drafts: Drafts) -> PreparedInputs:
+        inputs = self._batch.prepare(step, drafts.lengths)
+        if self.lora:
+            self.lora.token_tiles.send(self._adapter_slots[self._batch.token_rows])
+            self.lora.sample_tiles.send(self._adapter_slots[inputs.sample_rows])
+        if drafts.unread_rejections is not None:
+            self._batch.move_back(drafts.unread_rejections)
+        return inputs
+
+    def forward(self, inputs: PreparedInputs, meanwhile: Callable[[], None] | None) -> Tensor:
+        return self._decoder.forward(inputs.tokens, inputs.has_spans, meanwhile)

@@ -1,0 +1,91 @@
+"""An encoder as the runner's backbone. A step's prompts are whole, and lie end to end with no padding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chairlift.engine.messages import Capacity, NewRequest, Step
+from chairlift.engine.model.encoder import Encoder, EncoderBatch
+from chairlift.engine.model.lora import LoraSlots
+from chairlift.engine.runner.input_batch import EntrySamples, PreparedInputs
+from chairlift.engine.runner.recordings import Recordings, shared_buffers
+from chairlift.engine.runner.speculation.drafter import Drafts
+from chairlift.engine.weights.pooling_config import PoolingMode
+from chairlift.kernels import fields
+from chairlift.kernels.interface import Rows
+
+
+class EncoderBackbone:
+    lora: LoraSlots | None = None
+
+    def __init__(self, encoder: Encoder, mode: PoolingMode, capacity: Capacity) -> None:
+        self.kernels = encoder.kernels
+        device = self.kernels.device
+        tokens = capacity.max_num_batched_tokens
+        prompts = capacity.max_num_seqs
+        self._encoder = encoder
+        self._mode = mode
+        self._counts = device.zeros((2, 1), torch.int32)  # The number of tokens, and the number of prompts.
+        self._token_ids = device.zeros((tokens,), torch.int32)
+        self._places = device.zeros((tokens,), torch.int32)
+        self._runs = device.zeros((prompts, 2), torch.int32)
+        self._pooled_ranges = device.zeros((prompts, 2), torch.int32)
+        self._token_buffers = shared_buffers(self.kernels, tokens)
+        self._prompt_buffers = shared_buffers(self.kernels, prompts)
+        self._recordings = Recordings(self.kernels, tokens)
+        self._requests: dict[int, NewRequest] = {}  # By row. A request may get its row a step before its prompt fits.
+
+    def record(self, caches: list[Tensor], is_rehearsal: bool) -> None:
+        token_count, prompt_count = self._counts
+
+        def forward(bucket: int) -> Tensor:
+            batch = EncoderBatch(
+                token_count=token_count,
+                token_ids=self._token_ids[:bucket],
+                places=self._places[:bucket],
+                runs=Rows(self._runs, prompt_count),
+                pooled_ranges=self._pooled_ranges,
+            )
+            return self._encoder.forward(batch, self._token_buffers, self._prompt_buffers)
+
+        self._recordings.record(forward, is_rehearsal)
+
+    def add_request(self, new: NewRequest) -> None:
+        self._requests[new.row] = new
+
+    def set_blocks(self, step: Step) -> None:
+        """An encoder has no KV cache."""
+
+    def prepare(self, step: Step, drafts: Drafts) -> PreparedInputs:
+        token_ids: list[int] = []
+        places: list[int] = []
+        runs = []
+        second_type = self._encoder.positions  # Where the place embeddings of a pair's second text start.
+        for row, count in step.chunks:
+            new = self._requests.pop(row)
+            first_text = min(count, new.rules.first_text_tokens)
+            runs.append((len(token_ids), count))
+            token_ids += new.tokens
+            places += [*range(first_text), *range(second_type + first_text, second_type + count)]
+        self._send(self._counts, [[len(token_ids)], [len(runs)]])
+        self._send(self._token_ids, token_ids)
+        self._send(self._places, places)
+        self._send(self._runs, runs)
+        self._send(self._pooled_ranges, runs if self._mode == "mean" else [(first, 1) for first, _ in runs])
+        return PreparedInputs(
+            tokens=len(token_ids),
+            has_spans=True,
+            sample_rows=np.array([row for row, _ in step.chunks]),
+            sampling=np.zeros((len(runs), fields.INPUTS), np.float32),
+            draft_samples={},
+            chunk_samples=[EntrySamples(range(0), drawn=range(chunk, chunk + 1)) for chunk in range(len(runs))],
+        )
+
+    def forward(self, inputs: PreparedInputs, meanwhile: Callable[[], None] | None) -> Tensor:
+        return self._recordings.replay(inputs.tokens, meanwhile)
+
+    def _send(self, target: Tensor, values: list[Any]) -> None:
+        target[: len(values)].copy_(self.kernels.device.stage(np.array(values, np.int32)), non_blocking=True)

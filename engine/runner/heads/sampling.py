@@ -1,0 +1,107 @@
+"""The head of a model that generates. It fills the token masks, samples, and reads tokens and log-probabilities."""
+
+import itertools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from torch import Tensor
+
+from chairlift.engine.messages import Logprob, StepResult
+from chairlift.engine.runner.in_flight import InFlightStep, RequestState
+from chairlift.engine.runner.input_batch import EntrySamples, InputBatch, PreparedInputs
+from chairlift.engine.runner.masks import MaskFiller, MaskTask
+from chairlift.engine.runner.recordings import RecordedSampler
+from chairlift.engine.runner.speculation.drafter import Drafts
+from chairlift.engine.weights.tensor_parallel import Ranks
+from chairlift.kernels import fields
+
+MIN_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+class SamplingHead:
+    """Under tensor parallelism, only the first rank samples, and it sends its tokens to the other ranks."""
+
+    def __init__(self, sampler: RecordedSampler, batch: InputBatch, ranks: Ranks | None) -> None:
+        self._sampler = sampler
+        self._batch = batch
+        self._ranks = ranks
+        self._samples_here = ranks is None or ranks.rank == 0
+
+    def record(self, is_rehearsal: bool) -> None:
+        self._sampler.record(is_rehearsal)
+
+    def work_during_forward(
+        self, inputs: PreparedInputs, drafts: Drafts, states: Mapping[int, RequestState], wait: Callable[[], None]
+    ) -> Callable[[], None] | None:
+        """A mask depends on the previous step's tokens. Filling masks during the forward pass hides that wait."""
+        if not (self._samples_here and inputs.sampling[:, fields.MASKED].any()):
+            return None
+
+        def wait_and_fill_masks() -> None:
+            wait()
+            self._fill_masks(inputs, drafts.read(), states)
+
+        return wait_and_fill_masks
+
+    def run(self, features: Tensor, inputs: PreparedInputs) -> Tensor:
+        """`features` is the sampler's own buffer of logits, which its recordings already read."""
+        samples = len(inputs.sample_rows)
+        output = self._sampler.sample(samples) if self._samples_here else self._sampler.output[:samples]
+        if self._ranks and samples:
+            self._ranks.broadcast(output)
+            if not self._samples_here:
+                self._append_tokens(output)
+        return output
+
+    def read(self, in_flight: InFlightStep, accepted_samples: Mapping[int, range], result: StepResult) -> None:
+        output = in_flight.output
+        inputs = in_flight.inputs
+        tokens: list[int] = output[:, fields.TOKEN].astype(np.int64).tolist()
+        is_broken = np.isnan(output[:, fields.LOGPROB])
+        wants_logprob = inputs.sampling[:, fields.WANTS_LOGPROB]
+        if not inputs.has_spans and not np.logical_or(is_broken, wants_logprob).any():  # The usual step of decodes.
+            result.tokens = [[token] for token in tokens]
+            return
+
+        entries = decode_samples(in_flight.step.decodes, accepted_samples) + inputs.chunk_samples
+        for entry, (of_prompt, drawn) in enumerate(entries):
+            result.tokens.append(tokens[drawn.start : drawn.stop])
+            if any(is_broken[of_prompt.start : drawn.stop].tolist()):
+                result.broken.append(entry)
+            if of_prompt:
+                result.prompt_logprobs[entry] = [read_logprob(in_flight, sample) for sample in of_prompt]
+                result.prompt_ranks[entry] = [int(output.item(sample, fields.RANK)) for sample in of_prompt]
+            if drawn and wants_logprob[drawn.start]:
+                result.logprobs[entry] = [read_logprob(in_flight, sample) for sample in drawn]
+
+    def _fill_masks(
+        self, inputs: PreparedInputs, drafted: Mapping[int, list[int]], states: Mapping[int, RequestState]
+    ) -> None:
+        is_masked = np.logical_and(inputs.sampling[:, fields.MASKED], inputs.sampling[:, fields.ADJUSTED])
+        tasks = []
+        for sample in np.flatnonzero(is_masked).tolist():
+            row = inputs.sample_rows.item(sample)
+            draft = drafted[row][: inputs.draft_samples[row].index(sample)] if row in drafted else []
+            tasks.append(MaskTask(states[row], draft, self._batch.masks[sample]))
+        MaskFiller().fill(tasks)
+        self._batch.send_masks()
+
+    def _append_tokens(self, output: Tensor) -> None:
+        """Write the first rank's tokens to this rank's token table, as the sampler would have done."""
+        batch = self._sampler.batch
+        sample_at = batch.sample_at[: len(output)]
+        batch.token_table[batch.rows[sample_at], batch.positions[sample_at] + 1] = output[:, fields.TOKEN].int()
+
+
+def decode_samples(rows: list[int], accepted_samples: Mapping[int, range]) -> list[EntrySamples]:
+    """The samples of each decoding row. Rows without a draft come first in the batch, with one sample each."""
+    plain_samples = (range(sample, sample + 1) for sample in itertools.count())
+    drawn = [accepted_samples.get(row) or next(plain_samples) for row in rows]
+    return [EntrySamples(prompt_logprobs=samples[:0], drawn=samples) for samples in drawn]
+
+
+def read_logprob(in_flight: InFlightStep, sample: int) -> Logprob:
+    top_count = int(in_flight.inputs.sampling.item(sample, fields.TOP_LOGPROBS))
+    values = in_flight.output[sample, fields.LOGPROB : fields.TOP + 2 * top_count]
+    logprob, *pairs = np.fmax(values, MIN_LOGPROB).tolist()
+    return logprob, list(zip(map(int, pairs[::2]), pairs[1::2], strict=True))

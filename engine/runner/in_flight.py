@@ -1,0 +1,73 @@
+"""What the host remembers of the sequences in the batch, and of the steps that the device has been given."""
+
+import contextlib
+import time
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chairlift.engine.errors import as_request_error
+from chairlift.engine.messages import Step, StepResult
+from chairlift.engine.protocol import Failure, Options
+from chairlift.engine.runner.constraint import Constraint
+from chairlift.engine.runner.input_batch import PreparedInputs
+from chairlift.kernels.devices import Mark
+
+
+@dataclass(slots=True, eq=False)
+class RequestState:
+    request: int
+    tokens: "array[int]"  # The prompt, and the output that the host has read. The device may have more.
+    eos_token_ids: list[int]
+    options: Options
+    constraint: Constraint | None = None
+    failure: Failure | None = None
+
+    def fail(self, error: Exception) -> None:
+        """The next result reports the failure. The row is still computed until the scheduler has heard of it."""
+        self.failure = as_request_error(error, "executor", self.request).as_event(None)
+
+    @contextlib.contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """An exception inside the block fails this request, and no other."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+
+
+class InFlightStep(NamedTuple):
+    """A step's entries are its decodes, followed by its prompt chunks. `StepResult` uses the same order."""
+
+    step: Step
+    states: list[RequestState]  # One for each entry. When the result comes, other sequences may have taken the rows.
+    inputs: PreparedInputs
+    output: NDArray[np.float32]  # The head's output. It is valid only once the device has passed `end`.
+    # The host does not see a GPU start or end a step, so steps are timed by marks in the device's queue.
+    previous_end: Mark
+    start: Mark
+    end: Mark
+
+    def wait_for_end(self) -> StepResult:
+        """Returns a result that has only the step's times so far."""
+        self.end.synchronize()
+        return StepResult(
+            number=self.step.number,
+            tokens=[],
+            seconds=self.start.elapsed_time(self.end) / 1e3,
+            idle_seconds=self.previous_end.elapsed_time(self.start) / 1e3,
+            ended=time.time(),
+        )
+
+    def settle(self, result: StepResult) -> None:
+        """Add the result's tokens to the sequences, and the sequences' failures to the result."""
+        for entry, state in enumerate(self.states):
+            state.tokens.fromlist(result.tokens[entry])
+            if state.failure:
+                result.failures[state.request] = state.failure
+                if entry not in result.broken:
+                    result.broken.append(entry)

@@ -1,1 +1,0 @@
-"""Runs embedders and rerankers, whose requests end with their prompts."""

@@ -1,0 +1,122 @@
+"""The decoder and the sampler are recorded once, and then replayed. On a GPU, a recording is a CUDA graph."""
+
+import bisect
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from chairlift.engine.messages import Capacity
+from chairlift.engine.model.context import Allocator
+from chairlift.engine.model.decoder import HiddenStates
+from chairlift.engine.model.model import Model
+from chairlift.kernels import fields
+from chairlift.kernels.interface import Batch, Kernels, Replay, Rows
+
+# The end of a recorded forward pass. It turns the hidden states into logits, embeddings or scores.
+Readout = Callable[[HiddenStates, Batch], Tensor]
+
+
+class Recordings:
+    """One piece of work, recorded for several row counts, which are called buckets. A replay pads to a bucket."""
+
+    def __init__(self, kernels: Kernels, max_rows: int) -> None:
+        self._kernels = kernels
+        self._buckets = kernels.buckets(max_rows)
+        self._replays: dict[int, Replay] = {}
+        self._outputs: dict[int, Tensor] = {}
+
+    def record(self, work: Callable[[int], Tensor], is_rehearsal: bool) -> None:
+        """`work` takes a bucket and returns its output. The largest goes first, so that the rest reuse its memory.
+
+        A rehearsal records only the largest bucket, and keeps no recording. It takes the memory that recordings need,
+        so that what is left for the KV cache can be measured.
+        """
+
+        def run(bucket: int) -> None:
+            self._outputs[bucket] = work(bucket)
+
+        for bucket in reversed(self._buckets):
+            replay = self._kernels.record(functools.partial(run, bucket))
+            if is_rehearsal:
+                return
+            self._replays[bucket] = replay
+
+    def replay(self, rows: int, meanwhile: Callable[[], None] | None = None) -> Tensor:
+        """`meanwhile` is called once the work has been started."""
+        bucket = self._buckets[bisect.bisect_left(self._buckets, rows)]
+        self._replays[bucket](meanwhile)
+        return self._outputs[bucket]
+
+
+class RecordedDecoder:
+    """A decoder's forward pass. All its recordings share one set of buffers for the activations."""
+
+    def __init__(
+        self, model: Model, batch: Callable[[int, bool], Batch], readout: Readout, capacity: Capacity, generates: bool
+    ) -> None:
+        """`batch(bucket, has_prompts)` gives the inputs. Only a model that `generates` has steps of plain decodes."""
+        kernels = model.kernels
+        self._decoder = model.decoder
+        self._batch = batch
+        self._readout = readout
+        self._generates = generates
+        self._token_buffers = shared_buffers(kernels, capacity.max_num_batched_tokens)
+        self._sample_buffers = shared_buffers(kernels, capacity.max_samples)
+        self._mixed_passes = Recordings(kernels, capacity.max_num_batched_tokens)  # These may hold prompts or drafts.
+        self._decode_passes = Recordings(kernels, capacity.max_samples)
+
+    def record(self, caches: list[Tensor], is_rehearsal: bool) -> None:
+        def forward(bucket: int, has_prompts: bool) -> Tensor:
+            batch = self._batch(bucket, has_prompts)
+            embeddings = self._decoder.embed(batch, self._token_buffers)
+            hidden = self._decoder.forward(embeddings, batch, caches, self._token_buffers, self._sample_buffers)
+            return self._readout(hidden, batch)
+
+        self._mixed_passes.record(functools.partial(forward, has_prompts=True), is_rehearsal)
+        if self._generates and not is_rehearsal:
+            self._decode_passes.record(functools.partial(forward, has_prompts=False), is_rehearsal)
+
+    def forward(self, tokens: int, has_spans: bool, meanwhile: Callable[[], None] | None) -> Tensor:
+        passes = self._mixed_passes if has_spans else self._decode_passes
+        return passes.replay(tokens, meanwhile)
+
+
+class RecordedSampler:
+    """Draws a token from each row of logits, and appends the token to its sequence on the device."""
+
+    def __init__(self, model: Model, batch: Batch, capacity: Capacity, vocab_size: int) -> None:
+        """`batch` is the model's inputs, for the largest bucket."""
+        self.batch = batch
+        self.output = model.kernels.device.zeros((capacity.max_samples, fields.OUTPUTS), torch.float32)
+        self._model = model
+        self._logits = model.kernels.matrix(capacity.max_samples, vocab_size, torch.float32)
+        self._recordings = Recordings(model.kernels, capacity.max_samples)
+
+    def compute_logits(self, hidden: HiddenStates, batch: Batch) -> Tensor:
+        """The `Readout` of a forward pass that this sampler follows."""
+        if self._model.head:
+            self._model.head.forward(hidden, Rows(self._logits[: len(batch.rows)], batch.sample_count))
+        return self._logits
+
+    def record(self, is_rehearsal: bool) -> None:
+        def sample(bucket: int) -> Tensor:
+            self._model.kernels.sample(Rows(self._logits[:bucket], self.batch.sample_count), self.batch, self.output)
+            return self.output
+
+        self._recordings.record(sample, is_rehearsal)
+
+    def sample(self, samples: int) -> Tensor:
+        """Returns [samples, fields.OUTPUTS]."""
+        if samples:
+            self._recordings.replay(samples)
+        return self.output[:samples]
+
+
+def shared_buffers(kernels: Kernels, rows: int) -> Allocator:
+    @functools.cache
+    def allocate(name: str, width: int, dtype: torch.dtype) -> Tensor:
+        return kernels.matrix(rows, width, dtype)
+
+    return allocate

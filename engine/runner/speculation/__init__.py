@@ -1,0 +1,1 @@
+"""Speculative decoding. The runner knows only `drafter.py`, and `speculator.py` implements that protocol."""

@@ -1,0 +1,78 @@
+"""All that the runner knows of speculative decoding.
+
+A draft is a few guessed tokens that follow a sequence's last token. The step computes them too, and samples at each.
+A drafted token is accepted if the sampler drew the same token in its place.
+"""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from chairlift.engine.messages import Step, StepResult
+from chairlift.engine.model.model import Model
+from chairlift.engine.runner.in_flight import InFlightStep, RequestState
+from chairlift.engine.runner.input_batch import PreparedInputs
+
+
+class Drafts(NamedTuple):
+    """One step's drafts. Their tokens are already in the rows' token tables."""
+
+    lengths: Mapping[int, int] = MappingProxyType({})  # The drafted tokens of each row that has any.
+    read: Callable[[], Mapping[int, list[int]]] = dict  # Gives each row's tokens. It may have to wait for the device.
+    on_device: Tensor | None = None  # [rows with a draft, length], if the tokens were guessed on the device.
+    # [rows], on the device: how many drafted tokens the previous step rejected, if the host has not read that yet.
+    # The host counts those tokens as computed, so this step's positions must be moved back by that many.
+    unread_rejections: Tensor | None = None
+
+
+NO_DRAFTS = Drafts()
+
+
+class Drafter(Protocol):
+    """The runner calls `draft`, `verify` and `accept` for every step, even for a step with prompts and no drafts."""
+
+    def instrument(self, model: Model) -> Model:
+        """The model to record in place of the given one. The drafter may add work that keeps activations for it."""
+
+    def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_rehearsal: bool) -> None: ...
+
+    def add_request(self, row: int, state: RequestState) -> None: ...
+
+    def needs_results(self, step: Step) -> bool:
+        """Whether the runner must wait for the step that is running before it prepares this one."""
+
+    def draft(self, step: Step) -> Drafts:
+        """Called before the step's inputs are prepared."""
+
+    def verify(self, inputs: PreparedInputs, output: Tensor) -> None:
+        """Queue whatever the device must do after the sampler, whose output this is. It must not wait."""
+
+    def accept(self, in_flight: InFlightStep, result: StepResult) -> Mapping[int, range]:
+        """Called once the step has ended. For each row with a draft, returns the samples that give its new tokens."""
+
+
+class NoDrafter:
+    """The drafter of an engine that does not speculate."""
+
+    def instrument(self, model: Model) -> Model:
+        return model
+
+    def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_rehearsal: bool) -> None:
+        pass
+
+    def add_request(self, row: int, state: RequestState) -> None:
+        pass
+
+    def needs_results(self, step: Step) -> bool:
+        return False
+
+    def draft(self, step: Step) -> Drafts:
+        return NO_DRAFTS
+
+    def verify(self, inputs: PreparedInputs, output: Tensor) -> None:
+        pass
+
+    def accept(self, in_flight: InFlightStep, result: StepResult) -> Mapping[int, range]:
+        return {}

@@ -1,0 +1,91 @@
+"""Drafts with a draft model on a GPU. The guesses stay on the device, so the host goes on running a step ahead.
+
+The host does not learn how sure the model is, so all drafts of a step have one length, chosen from recent acceptance.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chairlift.engine.messages import DraftWork
+from chairlift.engine.runner.input_batch import InputBatch
+from chairlift.engine.runner.packed_inputs import upload
+from chairlift.engine.runner.speculation.draft_model import DraftModel, DraftRun
+from chairlift.engine.runner.speculation.drafter import NO_DRAFTS, Drafts
+from chairlift.kernels import fields
+from chairlift.kernels.paging import BLOCK_SIZE
+
+NO_TOKEN = -1  # Pads a draft on the device. The sampler never draws it, so it is always rejected.
+
+
+class DeviceGuesser:
+    def __init__(self, model: DraftModel, batch: InputBatch, stops_at_block_edges: bool) -> None:
+        self._model = model
+        self._batch = batch
+        self._stops_at_block_edges = stops_at_block_edges
+
+    def draft(
+        self, work: DraftWork, budgets: Mapping[int, int], min_acceptance: Sequence[float], rejections: Tensor | None
+    ) -> Drafts:
+        """`Drafts.unread_rejections` describes `rejections`."""
+        model = self._model
+        length = draft_length(work, min_acceptance)
+        sequence_lengths = {row: self._batch.computed.item(row) + 1 for row in work.rows}
+        options = self._batch.sampling_options
+        drafting = {
+            row: end
+            for row, end in sequence_lengths.items()
+            if budgets.get(row, 0) >= length > 0 and not options.is_near_min_length(row, end)
+        }
+
+        runs = [DraftRun(*chunk, samples=0) for chunk in work.chunks]
+        for row, cached in work.rows.items():
+            runs.append(DraftRun(row, cached, sequence_lengths[row] - cached, samples=1 if row in drafting else 0))
+        model.load(runs, is_tentative=False, for_host=False)
+        if rejections is not None:
+            model.inputs.cut_short(rejections)
+        guesses = [model.run()[:, fields.TOKEN].clone()]
+        if not drafting:
+            return NO_DRAFTS
+
+        for drafted in range(1, length):
+            fed = 0 if model.is_recurrent else drafted - 1  # A recurrent model caches no drafted token.
+            runs = [DraftRun(row, end + fed, drafted - fed) for row, end in drafting.items()]
+            model.load(runs, is_tentative=True, for_host=False)
+            if rejections is not None:
+                model.inputs.move_back(rejections)
+            guesses.append(model.run()[:, fields.TOKEN].clone())
+        tokens = torch.stack(guesses, dim=1)
+        if self._stops_at_block_edges:
+            self._cut_at_block_edges(tokens, drafting, rejections)
+        return self._as_drafts(list(drafting), tokens)
+
+    def _cut_at_block_edges(self, tokens: Tensor, lengths: Mapping[int, int], rejections: Tensor | None) -> None:
+        rows, ends = upload(self._model.device, np.array([list(lengths), list(lengths.values())]))
+        if rejections is not None:
+            ends = ends - rejections[rows]
+        positions = ends[:, None] + torch.arange(tokens.shape[1], device=tokens.device)
+        tokens.masked_fill_(positions % BLOCK_SIZE == 0, NO_TOKEN)
+
+    def _as_drafts(self, rows: list[int], tokens: Tensor) -> Drafts:
+        host_copy = self._model.device.read_back(tokens)
+        copied = self._model.device.mark()
+
+        def read() -> dict[int, list[int]]:
+            copied.synchronize()
+            lines = zip(rows, host_copy.astype(np.int64).tolist(), strict=True)
+            return {row: list(takewhile(lambda token: token != NO_TOKEN, line)) for row, line in lines}
+
+        return Drafts(lengths=dict.fromkeys(rows, tokens.shape[1]), read=read, on_device=tokens)
+
+
+def draft_length(work: DraftWork, min_acceptance: Sequence[float]) -> int:
+    """The first token comes from the pass that runs in any case. Each further token must pay for a pass of its own."""
+    for drafted, needed in enumerate(min_acceptance):
+        gain = len(work.rows) * (work.acceptance ** (drafted + 1) - needed)
+        if gain <= (work.min_gain if drafted else 0):
+            return drafted
+    return len(min_acceptance)

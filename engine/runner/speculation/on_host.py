@@ -1,0 +1,148 @@
+"""Drafts with a draft model on a CPU, where the host sees each guess as soon as it is made.
+
+So drafting can stop when the model is unsure, follow a grammar, and take an n-gram's guess where that is better.
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from chairlift.engine.messages import DraftWork, StepResult
+from chairlift.engine.runner.in_flight import InFlightStep, RequestState
+from chairlift.engine.runner.masks import MaskFiller, MaskTask
+from chairlift.engine.runner.row_tables import RowTables
+from chairlift.engine.runner.speculation.draft_model import DraftModel, DraftRun
+from chairlift.engine.runner.speculation.ngram import Guess
+from chairlift.engine.runner.speculation.row_draft import RowDraft, common_prefix_length
+from chairlift.kernels import fields
+
+PROBABILITY_BINS = 8
+LEARNING_RATE = 0.03
+
+
+class GuessKind(NamedTuple):
+    """The chance that a guess is accepted is learnt separately for each kind of guess."""
+
+    probability_bin: int  # How sure the draft model was, from 0 to PROBABILITY_BINS - 1.
+    is_sampled: bool  # Both models sample with the same noise, so even an unlikely token can be a safe guess.
+    is_masked: bool  # The probability was computed before the grammar's mask, so it is too low.
+
+    @property
+    def prior_chance(self) -> float:
+        """A small model agrees with a large one about as often as its own probability says."""
+        probability = (self.probability_bin + 0.5) / PROBABILITY_BINS
+        lowest = 0.3 if self.is_sampled or self.is_masked else 0.05
+        return lowest + (1 - lowest) * probability
+
+
+class ModelGuess(NamedTuple):
+    offset: int  # The position in the draft that the guess was for, whether or not it was added.
+    token: int
+    kind: GuessKind
+
+
+@dataclass(slots=True)
+class DraftAttempt:
+    """The draft model's work on one row's draft."""
+
+    row: int
+    draft: RowDraft
+    length: int  # The sequence's length, without the draft.
+    fed: int = 0  # How many drafted tokens are in the draft model's cache.
+    guesses: list[ModelGuess] = field(default_factory=list)
+    is_open: bool = True  # The last guess was added, so the draft may grow further.
+
+
+class HostGuesser:
+    def __init__(self, model: DraftModel, tables: RowTables) -> None:
+        self._model = model
+        self._tables = tables
+        self._chances: dict[GuessKind, float] = {}
+        self._attempts: list[DraftAttempt] = []  # These belong to the step that is running.
+        # The scheduler says where each row's pass starts, and cannot know which drafted tokens the model has seen.
+        # This is where the accepted ones of the latest step end. The next pass need not compute them again.
+        self._cached_draft_ends: dict[RequestState, int] = {}
+
+    def extend(self, work: DraftWork, states: Mapping[int, RequestState], drafts: Mapping[int, RowDraft]) -> None:
+        """The first pass brings the model up to date. Further passes follow for as long as they are expected to pay."""
+        runs = [DraftRun(*chunk, samples=0) for chunk in work.chunks]
+        self._attempts = []
+        for row, cached in work.rows.items():
+            length = len(states[row].tokens)
+            start = max(cached, self._cached_draft_ends.get(states[row], 0))
+            runs.append(DraftRun(row, start, length - start, samples=1 if row in drafts else 0))
+            if row in drafts:
+                self._attempts.append(DraftAttempt(row, drafts[row], length))
+        attempts = self._attempts
+        self._guess(runs, attempts, work.acceptance, is_tentative=False)
+        while True:
+            attempts = [each for each in attempts if each.is_open and each.draft.gain_from(work.acceptance)]
+            if sum(each.draft.gain_from(work.acceptance) for each in attempts) <= work.min_gain:
+                return
+            self._guess([self._feed(each) for each in attempts], attempts, work.acceptance, is_tentative=True)
+
+    def observe(self, in_flight: InFlightStep, result: StepResult) -> None:
+        """Learn from the tokens that the target model drew, and count the right and wrong guesses in the result."""
+        tokens = in_flight.output[:, fields.TOKEN].astype(np.int64)
+        self._cached_draft_ends = {}
+        for attempt in self._attempts:
+            drawn = tokens[in_flight.inputs.sample_rows == attempt.row].tolist()
+            accepted = common_prefix_length(attempt.draft.tokens, drawn[:-1])
+            self._cached_draft_ends[attempt.draft.state] = attempt.length + min(attempt.fed, accepted)
+            for offset, token, kind in attempt.guesses:
+                if offset > accepted:
+                    break
+                is_right = token == drawn[offset]
+                self._chances[kind] = self._chance(kind) + LEARNING_RATE * (is_right - self._chance(kind))
+                result.right_guesses += is_right
+                result.wrong_guesses += not is_right
+        self._attempts = []
+
+    def _chance(self, kind: GuessKind) -> float:
+        return self._chances.get(kind) or kind.prior_chance
+
+    def _feed(self, attempt: DraftAttempt) -> DraftRun:
+        """The drafted tokens that the model has yet to see. A recurrent model caches none, so it gets all again."""
+        tokens = attempt.draft.tokens
+        start = attempt.fed
+        if not self._model.is_recurrent:
+            attempt.fed = len(tokens)
+        self._tables.set_draft(attempt.row, attempt.length, tokens)
+        return DraftRun(attempt.row, attempt.length + start, len(tokens) - start)
+
+    def _guess(self, runs: list[DraftRun], attempts: list[DraftAttempt], acceptance: float, is_tentative: bool) -> None:
+        """Run one pass of the draft model, which gives a guess for each attempt."""
+        sampling = self._model.load(runs, is_tentative, for_host=True)
+        fill_masks = functools.partial(self._fill_masks, attempts) if sampling[:, fields.MASKED].any() else None
+        output = self._model.device.read_back(self._model.run(meanwhile=fill_masks))
+        self._model.device.mark().synchronize()
+        tokens = output[:, fields.TOKEN].astype(np.int64).tolist()
+        probabilities = np.nan_to_num(np.exp(output[:, fields.LOGPROB])).tolist()
+        is_sampled = (sampling[:, fields.TEMPERATURE] > 0).tolist()
+        for sample, attempt in enumerate(attempts):
+            attempt.is_open = False
+            with attempt.draft.state.failing_alone():
+                self._take(attempt, tokens[sample], probabilities[sample], is_sampled[sample])
+                attempt.draft.add_free_guesses(min_chance=acceptance)
+
+    def _take(self, attempt: DraftAttempt, token: int, probability: float, is_sampled: bool) -> None:
+        """Add the model's guess to the draft, unless the grammar or the n-grams have a likelier guess."""
+        draft = attempt.draft
+        kind = GuessKind(
+            probability_bin=min(int(probability * PROBABILITY_BINS), PROBABILITY_BINS - 1),
+            is_sampled=is_sampled,
+            is_masked=draft.state.constraint is not None,
+        )
+        attempt.guesses.append(ModelGuess(len(draft.tokens), token, kind))
+        from_model = Guess(token, self._chance(kind))
+        free = draft.free_guess()
+        attempt.is_open = draft.add(free if free.chance > from_model.chance else from_model)
+
+    def _fill_masks(self, attempts: list[DraftAttempt]) -> None:
+        inputs = self._model.inputs
+        masks = zip(attempts, inputs.masks, strict=False)
+        MaskFiller().fill(MaskTask(attempt.draft.state, attempt.draft.tokens, mask) for attempt, mask in masks)
+        inputs.send_masks()

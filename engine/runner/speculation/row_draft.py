@@ -1,0 +1,60 @@
+"""One row's draft, while the host is making it."""
+
+from collections.abc import Sequence
+
+from chairlift.engine.runner.in_flight import RequestState
+from chairlift.engine.runner.speculation.ngram import Guess, Lookahead
+
+MIN_CHANCE = 0.075  # A less likely token is not drafted, however little the scheduler says that checking it costs.
+
+
+class RowDraft:
+    """The draft grows a token at a time, for as long as the next token is likely enough to pay for being checked."""
+
+    def __init__(self, state: RequestState, ngrams: Lookahead, min_acceptance: Sequence[float]) -> None:
+        """`min_acceptance` has an entry for each token that may be drafted."""
+        self.state = state
+        self.tokens: list[int] = []
+        self.gain = 0.0  # The expected number of accepted tokens, less the cost of checking, in tokens.
+        self._ngrams = ngrams
+        self._min_acceptance = min_acceptance
+        self._chance = 1.0  # The probability that the whole draft is accepted.
+
+    def gain_from(self, chance: float) -> float:
+        """What one more token with this chance would add to `gain`, or zero if the token would not pay."""
+        if len(self.tokens) == len(self._min_acceptance) or self._chance * chance <= MIN_CHANCE:
+            return 0.0
+        return max(0.0, self._chance * chance - self._min_acceptance[len(self.tokens)])
+
+    def add(self, guess: Guess) -> bool:
+        """Returns whether the guess was added. An end token is never added, because no token can follow it."""
+        state = self.state
+        gain = self.gain_from(guess.chance)
+        if not gain or guess.token in state.eos_token_ids:
+            return False
+        if state.constraint and not state.constraint.allows(state.tokens, [*self.tokens, guess.token]):
+            return False
+        self.tokens.append(guess.token)
+        self._ngrams.follow(guess.token)
+        self.gain += gain
+        self._chance *= guess.chance
+        return True
+
+    def free_guess(self) -> Guess:
+        """The best guess that needs no model: the token that the grammar forces, or else the n-grams' suggestion."""
+        state = self.state
+        forced = state.constraint.forced_tokens(state.tokens, self.tokens) if state.constraint else []
+        return Guess(forced[0], chance=1.0) if forced else self._ngrams.guess()
+
+    def add_free_guesses(self, min_chance: float = 0.0) -> None:
+        while (guess := self.free_guess()).chance > min_chance and self.add(guess):
+            pass
+
+
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    count = 0
+    for one, other in zip(first, second, strict=False):
+        if one != other:
+            break
+        count += 1
+    return count

@@ -1,0 +1,204 @@
+"""The `Drafter` of an engine that speculates. It gets each step's drafts from the host or the device, and checks them.
+
+The scheduler decides whether drafts pay, and sends its budgets and thresholds with the step. Nothing here is measured.
+
+A GPU is given its next step while it runs one. But drafting on the host needs the previous step's tokens, and the
+following step needs to know how many were accepted. The GPU stands idle while the host prepares each of those two
+steps, so the drafts must gain `Step.min_batch_gain` for each wait.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from chairlift.engine.messages import Capacity, Step, StepResult
+from chairlift.engine.model.model import Model
+from chairlift.engine.runner.in_flight import InFlightStep, RequestState
+from chairlift.engine.runner.input_batch import InputBatch, PreparedInputs
+from chairlift.engine.runner.packed_inputs import upload
+from chairlift.engine.runner.speculation.draft_model import DraftModel, TimedPass
+from chairlift.engine.runner.speculation.drafter import NO_DRAFTS, Drafts
+from chairlift.engine.runner.speculation.ngram import NgramMatcher
+from chairlift.engine.runner.speculation.on_device import NO_TOKEN, DeviceGuesser
+from chairlift.engine.runner.speculation.on_host import HostGuesser
+from chairlift.engine.runner.speculation.row_draft import RowDraft, common_prefix_length
+from chairlift.engine.runner.speculation.tentative_states import TentativeStates
+from chairlift.kernels import fields
+from chairlift.kernels.paging import BLOCK_SIZE
+
+MAX_SEARCHED_TOKENS = 1 << 20  # All rows together search this many tokens for n-grams, which takes 1 or 2 ms.
+SAMPLED_ROWS = 16  # The gain of a large batch is estimated from about this many rows.
+
+
+def drafts_on_device(capacity: Capacity) -> bool:
+    return capacity.device != "cpu"
+
+
+class Speculator:
+    def __init__(self, batch: InputBatch, capacity: Capacity, draft_model: DraftModel | None, is_sharded: bool) -> None:
+        self._batch = batch
+        self._capacity = capacity
+        self._device = batch.tables.device
+        self._is_sharded = is_sharded
+        # The scheduler keeps the recurrent state at the end of each full block, so a step must end exactly there.
+        self._stops_at_block_edges = capacity.has_recurrent_cache
+        self._draft_model = draft_model
+        self._host_guesser = None
+        self._device_guesser = None
+        if draft_model and drafts_on_device(capacity):
+            self._device_guesser = DeviceGuesser(draft_model, batch, self._stops_at_block_edges)
+        elif draft_model:
+            self._host_guesser = HostGuesser(draft_model, batch.tables)
+        self._tentative_states: TentativeStates | None = None
+        self._states: dict[int, RequestState] = {}  # The sequence in each row.
+        self._ngrams: dict[int, NgramMatcher] = {}  # The matcher of each row.
+        self._rejections = self._device.zeros((capacity.max_num_seqs,), torch.int32)  # See `Drafts.unread_rejections`.
+        self._in_flight: deque[tuple[Drafts, list[TimedPass]]] = deque()  # One for each step that has not ended.
+
+    def instrument(self, model: Model) -> Model:
+        if not self._capacity.has_recurrent_cache:
+            return model
+        self._tentative_states = TentativeStates(model, self._batch, self._capacity.max_samples)
+        return self._tentative_states.model
+
+    def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_rehearsal: bool) -> None:
+        if self._tentative_states and not is_rehearsal:
+            self._tentative_states.record(caches)
+        if self._draft_model:
+            self._draft_model.record(draft_caches, is_rehearsal)
+
+    def add_request(self, row: int, state: RequestState) -> None:
+        self._states[row] = state
+        self._ngrams[row] = NgramMatcher()
+
+    def needs_results(self, step: Step) -> bool:
+        running, _ = self._in_flight[-1]
+        if running.lengths and running.on_device is None:
+            return True
+        if step.draft_work:
+            return self._host_guesser is not None
+        if not step.draft_budget:
+            return False
+        # The next drafts cannot be known yet, so they are assumed to be as good as drafts after the known tokens.
+        stride = max(1, len(step.draft_budget) // SAMPLED_ROWS)
+        sampled = self._draft_on_host(step, list(step.draft_budget)[::stride])
+        return stride * total_gain(sampled) > 2 * step.min_batch_gain
+
+    def draft(self, step: Step) -> Drafts:
+        rejections = self._unread_rejections(step)
+        if step.draft_work and self._device_guesser:
+            budgets = {row: budget for row, budget in step.draft_budget.items() if self._can_draft(row)}
+            drafts = self._device_guesser.draft(step.draft_work, budgets, step.min_acceptance, rejections)
+        elif (step.draft_budget or step.draft_work) and not self._in_flight:
+            drafts = self._send_to_device(step, self._draft_on_host(step, step.draft_budget))
+        else:
+            drafts = NO_DRAFTS
+        if rejections is not None:
+            drafts = drafts._replace(unread_rejections=rejections)
+        self._in_flight.append((drafts, self._draft_model.take_passes() if self._draft_model else []))
+        return drafts
+
+    def verify(self, inputs: PreparedInputs, output: Tensor) -> None:
+        """The next step's positions and the recurrent states cannot wait for the host to accept the drafts."""
+        drafts, _ = self._in_flight[-1]
+        if not drafts.lengths or (drafts.on_device is None and not self._tentative_states):
+            return
+        accepted = self._count_accepted(drafts, inputs.draft_samples, output)
+        if drafts.on_device is not None:
+            rows, drafted = upload(self._device, np.array([list(drafts.lengths), list(drafts.lengths.values())]))
+            self._rejections.zero_().index_copy_(0, rows, (drafted - accepted).int())
+        if self._tentative_states:
+            self._tentative_states.commit(inputs.draft_samples, accepted)
+
+    def accept(self, in_flight: InFlightStep, result: StepResult) -> Mapping[int, range]:
+        drafts, passes = self._in_flight.popleft()
+        for timed in passes:
+            result.draft_passes.append(timed.measured())
+            result.idle_seconds -= result.draft_passes[-1].seconds
+        if in_flight.step.draft_work and self._host_guesser:
+            self._host_guesser.observe(in_flight, result)
+        return self._accept_drafts(drafts, in_flight, result) if drafts.lengths else {}
+
+    def _can_draft(self, row: int) -> bool:
+        state = self._states[row]
+        # A sequence that has failed or has drawn an end token runs one more step, before the scheduler hears of it.
+        if state.failure or state.tokens[-1] in state.eos_token_ids:
+            return False
+        # Under tensor parallelism only the first rank follows constraints, so the ranks' drafts would differ.
+        return state.constraint is None or (state.constraint.can_draft and not self._is_sharded)
+
+    def _draft_on_host(self, step: Step, rows: Iterable[int]) -> dict[int, RowDraft]:
+        drafts = {}
+        max_searched = MAX_SEARCHED_TOKENS // len(step.decodes)
+        for row in rows:
+            state = self._states[row]
+            budget = step.draft_budget[row]
+            if self._stops_at_block_edges:
+                budget = min(budget, -len(state.tokens) % BLOCK_SIZE)
+            if budget and self._can_draft(row):
+                with state.failing_alone():
+                    ngrams = self._ngrams[row].look_ahead(state.tokens, max_searched)
+                    drafts[row] = RowDraft(state, ngrams, step.min_acceptance[:budget])
+        if step.draft_work and self._host_guesser:
+            self._host_guesser.extend(step.draft_work, self._states, drafts)
+        for draft in drafts.values():
+            with draft.state.failing_alone():
+                draft.add_free_guesses()
+        return drafts
+
+    def _send_to_device(self, step: Step, drafts: Mapping[int, RowDraft]) -> Drafts:
+        if total_gain(drafts) <= step.min_batch_gain:  # The drafts would not pay for making the next step wait.
+            return NO_DRAFTS
+        tokens = {row: draft.tokens for row, draft in drafts.items() if draft.tokens}
+        for row, drafted in tokens.items():
+            self._batch.tables.set_draft(row, len(self._states[row].tokens), drafted)
+        return Drafts(lengths={row: len(drafted) for row, drafted in tokens.items()}, read=lambda: tokens)
+
+    def _unread_rejections(self, step: Step) -> Tensor | None:
+        if not self._in_flight or self._in_flight[-1][0].on_device is None:
+            return None
+        for new in step.new_requests:  # The row's rejections belong to the sequence that has left it.
+            self._rejections[new.row].zero_()
+        return self._rejections
+
+    def _count_accepted(self, drafts: Drafts, draft_samples: Mapping[int, range], output: Tensor) -> Tensor:
+        """On the device, the number of accepted tokens in each draft, as int32."""
+        drafted = drafts.on_device
+        if drafted is None:
+            padded = np.full((len(drafts.lengths), max(drafts.lengths.values())), NO_TOKEN, np.float32)
+            for line, tokens in zip(padded, drafts.read().values(), strict=True):
+                line[: len(tokens)] = tokens
+            drafted = upload(self._device, padded)
+        first_samples = np.array([samples.start for samples in draft_samples.values()])
+        places = first_samples[:, None] + np.arange(drafted.shape[1])
+        drawn = output[:, fields.TOKEN][upload(self._device, places.clip(max=len(output) - 1))]
+        return (drawn == drafted).cumprod(1).sum(1, dtype=torch.int32)
+
+    def _accept_drafts(self, drafts: Drafts, in_flight: InFlightStep, result: StepResult) -> dict[int, range]:
+        """A row keeps the sample at its last token, and the sample at each accepted token, up to an end token."""
+        drafted = drafts.read()
+        drawn: list[int] = in_flight.output[:, fields.TOKEN].astype(np.int64).tolist()
+        accepted_samples = {}
+        for entry, row in enumerate(in_flight.step.decodes):
+            if row not in drafted:
+                continue
+            draft = drafted[row]
+            state = in_flight.states[entry]
+            samples = in_flight.inputs.draft_samples[row]
+            accepted = common_prefix_length(draft, drawn[samples.start : samples.stop])
+            result.draft_lengths[entry] = drafts.lengths[row]
+            if self._states[row] is state:  # Otherwise another sequence has taken the row.
+                self._batch.computed[row] -= drafts.lengths[row] - accepted
+            if drafts.on_device is not None:  # Every token of such a draft is a guess of the draft model.
+                result.right_guesses += accepted
+                result.wrong_guesses += 1 if accepted < len(draft) else 0
+            last = next((offset for offset in range(accepted) if draft[offset] in state.eos_token_ids), accepted)
+            accepted_samples[row] = samples[: last + 1]
+        return accepted_samples
+
+
+def total_gain(drafts: Mapping[int, RowDraft]) -> float:
+    return sum(draft.gain for draft in drafts.values())
