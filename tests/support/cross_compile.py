@@ -28,8 +28,8 @@ from chairlift.engine.model.dense_formats import DenseFormats
 from chairlift.engine.model.encoder import build_encoder
 from chairlift.engine.model.families import read_config
 from chairlift.engine.model.lora import LoraSlots
-from chairlift.engine.runner.model_runner import ModelRunner
-from chairlift.engine.runner.pooling.encoder import PoolingEncoder
+from chairlift.engine.runner.backbones.encoder import EncoderBackbone
+from chairlift.engine.runner.startup import decoder_runner
 from chairlift.engine.weights.loader import Loader
 from chairlift.kernels.devices import Host
 from chairlift.kernels.gpu.dequantize import MatrixShape
@@ -198,12 +198,12 @@ def record(case, chip):
     )
     if config.encoder:
         builder = LayerBuilder(config, POSITIONS, AnyWeights(case), kernels, DenseFormats())
-        PoolingEncoder(build_encoder(config.encoder, builder, scores=True), "cls", capacity)
+        EncoderBackbone(build_encoder(config.encoder, builder, scores=True), "cls", capacity).record([], False)
         return
     lora = LoraSlots(kernels, 8, case.lora_rank, max_batch_tokens=4096, open_adapter=None) if case.lora_rank else None
     model = Loader(config, POSITIONS, AnyWeights(case), kernels, DenseFormats()).load(lora)
     capacity.groups = model.groups[1:]
-    ModelRunner(model, capacity, config.vocab_size, grammars=None).record(model.allocate_caches([8, 8]))
+    decoder_runner(model, capacity, config.vocab_size, grammars=None).record(model.allocate_caches([8, 8]))
 
 
 def innermost_loops(code):
