@@ -33,17 +33,17 @@ from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.kernels.devices import usable_cores
 from chairlift.kernels.paging import BLOCK_SIZE
 
-STUCK_FACTOR = 6  # A GPU gives no sign of progress within a step, so it gets this many times `hang_seconds`.
-LONGEST_POLL_SECONDS = 1.0  # A longer time between two polls means that this process was stopped, and does not count.
+STUCK_FACTOR = 6  # A GPU gives no sign of progress within a step, so a step gets this many times `hang_seconds`.
+MAX_POLL_SECONDS = 1.0  # A longer time between two polls means that this process was stopped, and does not count.
 GRAMMAR_THREADS = 2
-FAKE_CACHE_TOKENS = 1 << 20
+FAKE_CACHE_TOKENS = 1 << 20  # The default size of the KV cache that `--device none` pretends to have.
 
 
-class Threads(NamedTuple):
-    """For the work that is done beside the steps. They outlive an epoch."""
+class SideThreads(NamedTuple):
+    """Thread pools that compile grammars and read adapters while steps run. The pools outlive an epoch."""
 
     grammars: ThreadPoolExecutor
-    adapters: ThreadPoolExecutor  # It has one thread, so a read from the last epoch ends before the next read begins.
+    adapters: ThreadPoolExecutor  # One thread, so that a read from the previous epoch ends before the next begins.
 
 
 def start(config: ActorConfig, log: Log) -> Actor:
@@ -56,33 +56,33 @@ def start(config: ActorConfig, log: Log) -> Actor:
         meeting_file = f"{config.directory}/{config.epoch}-ranks"
         ranks = ProcessGroup(config.rank, settings.tensor_parallel_size, meeting_file, on_gpu)
     if not on_gpu:
-        torch.set_num_threads(1)  # Its pool would only take cores from the kernels' own.
+        torch.set_num_threads(1)  # torch's thread pool would only take cores from the kernels' threads.
     with show_progress() if config.rank == 0 else contextlib.nullcontext(lambda stage: None) as report:
         runner, capacity = start_runner(config.checkpoint, settings, ranks, report)
-    torch.set_num_threads(1)  # On a GPU, only loading had a use for the pool.
+    torch.set_num_threads(1)  # On a GPU, torch's thread pool was needed only to load the weights.
     cores = max(settings.threads or 1, usable_cores() // settings.tensor_parallel_size)
     runner.kernels.limit_threads(thread_limit(config.busy_engines, cores))
-    threads = Threads(grammars=ThreadPoolExecutor(GRAMMAR_THREADS), adapters=ThreadPoolExecutor(1))
+    threads = SideThreads(grammars=ThreadPoolExecutor(GRAMMAR_THREADS), adapters=ThreadPoolExecutor(1))
     return Actor(lambda mailbox: ExecutorActor(mailbox, config, runner, capacity, threads), runner.kernels.progress)
 
 
 class ExecutorActor:
     def __init__(
-        self, mailbox: Mailbox, config: ActorConfig, runner: ModelRunner, capacity: Capacity, threads: Threads
+        self, mailbox: Mailbox, config: ActorConfig, runner: ModelRunner, capacity: Capacity, threads: SideThreads
     ) -> None:
         self._mailbox = mailbox
         self._runner = runner
         self._threads = threads
-        self._answers = config.rank == 0  # The other ranks only compute.
+        self._sends_results = config.rank == 0  # Under tensor parallelism, the other ranks only compute.
         self._stuck_seconds = STUCK_FACTOR * config.settings.hang_seconds
         self._waited_seconds = 0.0
         self._last_poll = 0.0
         self._loop = asyncio.get_running_loop()
         self._next_poll: asyncio.Handle | None = None
-        runner.collect(wait=True)  # What the last epoch left.
+        runner.collect(wait=True)  # Discard the steps that the previous epoch left running.
         runner.grammars.loaded.clear()
         mailbox.connect("scheduler")
-        if self._answers:
+        if self._sends_results:
             mailbox.send("scheduler", capacity)
         mailbox.listen(self._handle)
 
@@ -120,17 +120,17 @@ class ExecutorActor:
             self._mailbox.send("scheduler", GrammarLoaded(request))
 
     def _poll(self) -> None:
-        """While a GPU is busy this polls through the loop, so that the next step is launched the moment it comes."""
+        """Polling through the event loop, instead of blocking, lets the next step be launched as soon as it arrives."""
         if self._next_poll:
             self._next_poll.cancel()
         if self._mailbox.closed:
             return
         for result in self._runner.collect():
-            if self._answers:
+            if self._sends_results:
                 self._mailbox.send("scheduler", result)
         if self._runner.busy:
             now = time.monotonic()
-            self._waited_seconds += min(now - self._last_poll, LONGEST_POLL_SECONDS)
+            self._waited_seconds += min(now - self._last_poll, MAX_POLL_SECONDS)
             self._last_poll = now
             if self._waited_seconds > self._stuck_seconds:
                 raise TimeoutError

@@ -12,25 +12,25 @@ from chairlift.engine.encoded import OutputRules, Thinking, TokenFilter
 from chairlift.engine.messages import NewRequest
 from chairlift.engine.protocol import Options
 
-MOST_LINE_BREAKS = 2  # Tokens between the end of thinking and the start of the grammar.
+MAX_LINE_BREAKS = 2  # This many line-break tokens may come between the thinking and the answer.
 ALL_ALLOWED = ~np.uint32(0)
 Mask = NDArray[np.uint32]  # A bit for each token.
 
 
-class Phase(enum.Enum):
-    MAY_THINK = enum.auto()
+class OutputPhase(enum.Enum):
+    MAY_THINK = enum.auto()  # The first token decides whether the model thinks.
     THINKING = enum.auto()
     AFTER_THINKING = enum.auto()  # A blank line may come before the answer.
     ANSWERING = enum.auto()
 
 
-class Progress(NamedTuple):
-    """How far an output has come."""
+class OutputProgress(NamedTuple):
+    """The phase that an output is in, and how many tokens each phase has had."""
 
-    phase: Phase
+    phase: OutputPhase
     thinking_tokens: int = 0
     line_breaks: int = 0
-    answer_tokens: int = 0  # Those that the grammar has taken.
+    answer_tokens: int = 0  # The tokens that the grammar's matcher has consumed.
 
 
 class CompiledGrammar(NamedTuple):
@@ -39,7 +39,7 @@ class CompiledGrammar(NamedTuple):
 
 
 class FilterMask:
-    """Applies a `TokenFilter` to masks."""
+    """Applies a request's `allowed_token_ids` and `bad_words` to masks."""
 
     def __init__(self, token_filter: TokenFilter) -> None:
         self._allowed = np.frombuffer(token_filter.mask, np.uint32)
@@ -58,27 +58,28 @@ class FilterMask:
 
 
 class Constraint:
-    """Follows one choice's output. Thinking is free, up to its budget, and the grammar starts after it.
+    """Follows one sequence's output. Thinking is unconstrained, up to its budget, and the grammar starts after it.
 
-    Its methods take the sequence so far, which only grows, and a draft after it, which can change between calls.
+    The methods take `tokens`, the sequence so far, which only ever grows. They also take a `draft` that follows those
+    tokens. The draft may change from call to call, and the matcher is then rewound.
     """
 
     def __init__(self, options: Options, rules: OutputRules, compiled: CompiledGrammar | None) -> None:
-        self.prompt_tokens = 0  # Before the output, in the tokens that it is given.
+        self.prompt_tokens = 0  # The output starts at this index of `tokens`.
         self.grammar = rules.grammar
-        self.overdrawn_seconds = 0.0  # How far its masks have been slower than `masks.py` allows.
+        self.overdrawn_seconds = 0.0  # The time that the masks have taken beyond what `masks.py` allows.
         self._matcher = compiled.matcher if compiled else None
         self._can_rewind = compiled is None or compiled.can_rewind
         self._thinking = rules.thinking
         self._filter = FilterMask(rules.token_filter) if rules.token_filter else None
         self._eos_token_ids = np.array(rules.eos_token_ids, np.uint32)
         self._thinking_budget = options.thinking_token_budget
-        phase = Phase.ANSWERING
+        phase = OutputPhase.ANSWERING
         if rules.thinking:
-            phase = Phase.THINKING if rules.thinking.state == "open" else Phase.MAY_THINK
-        self._followed = 0  # Tokens of the output.
-        self._before_draft = Progress(phase)
-        self._draft: list[int] = []  # As far as it has been followed.
+            phase = OutputPhase.THINKING if rules.thinking.state == "open" else OutputPhase.MAY_THINK
+        self._followed = 0  # How many tokens of the output have been followed.
+        self._before_draft = OutputProgress(phase)
+        self._draft: list[int] = []  # The drafted tokens that have been followed.
         self._progress = self._before_draft
 
     @staticmethod
@@ -95,7 +96,7 @@ class Constraint:
         """Set a bit for each token that may follow."""
         if not self.allows(tokens, draft):
             mask[:] = 0
-        elif self._thinking and self._progress.phase is Phase.THINKING:
+        elif self._thinking and self._progress.phase is OutputPhase.THINKING:
             self._fill_while_thinking(self._thinking, mask)
         elif self._matcher:
             self._fill_from_grammar(self._matcher, mask)
@@ -106,13 +107,13 @@ class Constraint:
             self._filter.narrow(mask, [*tokens[start:], *draft])
 
     def forced_tokens(self, tokens: Sequence[int], draft: Sequence[int]) -> list[int]:
-        """Those that the grammar leaves no choice about."""
-        if self._matcher and self.allows(tokens, draft) and self._progress.phase is Phase.ANSWERING:
+        """The next tokens, as far as the grammar leaves no choice about them."""
+        if self._matcher and self.allows(tokens, draft) and self._progress.phase is OutputPhase.ANSWERING:
             return self._matcher.compute_ff_tokens()
         return []
 
     def allows(self, tokens: Sequence[int], draft: Sequence[int]) -> bool:
-        """Move to the end of the draft, if the grammar lets the output go on that way."""
+        """Whether the grammar allows the draft. This also moves the matcher to the draft's last allowed token."""
         new = tokens[self.prompt_tokens + self._followed :]
         if new or list(draft[: len(self._draft)]) != self._draft:
             self._rewind()
@@ -130,7 +131,9 @@ class Constraint:
     def _must_end_thinking(self) -> bool:
         budget = self._thinking_budget
         return (
-            self._progress.phase is Phase.THINKING and budget is not None and self._progress.thinking_tokens >= budget
+            self._progress.phase is OutputPhase.THINKING
+            and budget is not None
+            and self._progress.thinking_tokens >= budget
         )
 
     def _fill_while_thinking(self, thinking: Thinking, mask: Mask) -> None:
@@ -141,11 +144,11 @@ class Constraint:
 
     def _fill_from_grammar(self, matcher: llguidance.LLMatcher, mask: Mask) -> None:
         matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-        if matcher.is_error():  # It would allow the end token, and pass off a broken output as whole.
+        if matcher.is_error():  # A failed matcher allows the end token, so a broken output would seem complete.
             mask[:] = 0
-        elif self._thinking and self._progress.phase is Phase.MAY_THINK:
+        elif self._thinking and self._progress.phase is OutputPhase.MAY_THINK:
             allow(mask, self._thinking.start)
-        elif self._thinking and self._progress.phase is Phase.AFTER_THINKING:
+        elif self._thinking and self._progress.phase is OutputPhase.AFTER_THINKING:
             for token in self._thinking.line_breaks:
                 allow(mask, token)
 
@@ -157,7 +160,7 @@ class Constraint:
         self._draft = []
 
     def _follow(self, token: int, is_drafted: bool) -> bool:
-        """A token that does not fit ends the matcher for good, unless it is only drafted."""
+        """A drafted token that does not fit returns False. A real one leaves the matcher in its error state."""
         after = progress_after(self._progress, token, self._thinking)
         if self._matcher and after.answer_tokens > self._progress.answer_tokens:
             if not is_drafted:
@@ -168,18 +171,18 @@ class Constraint:
         return True
 
 
-def progress_after(progress: Progress, token: int, thinking: Thinking | None) -> Progress:
+def progress_after(progress: OutputProgress, token: int, thinking: Thinking | None) -> OutputProgress:
     phase = progress.phase
-    if thinking and phase is Phase.THINKING:
-        phase = Phase.AFTER_THINKING if token == thinking.end else phase
+    if thinking and phase is OutputPhase.THINKING:
+        phase = OutputPhase.AFTER_THINKING if token == thinking.end else phase
         return progress._replace(phase=phase, thinking_tokens=progress.thinking_tokens + 1)
-    if thinking and phase is Phase.MAY_THINK and token == thinking.start:
-        return progress._replace(phase=Phase.THINKING)
-    if thinking and phase is Phase.AFTER_THINKING and token in thinking.line_breaks:
+    if thinking and phase is OutputPhase.MAY_THINK and token == thinking.start:
+        return progress._replace(phase=OutputPhase.THINKING)
+    if thinking and phase is OutputPhase.AFTER_THINKING and token in thinking.line_breaks:
         line_breaks = progress.line_breaks + 1
-        phase = Phase.ANSWERING if line_breaks == MOST_LINE_BREAKS else phase
+        phase = OutputPhase.ANSWERING if line_breaks == MAX_LINE_BREAKS else phase
         return progress._replace(phase=phase, line_breaks=line_breaks)
-    return progress._replace(phase=Phase.ANSWERING, answer_tokens=progress.answer_tokens + 1)
+    return progress._replace(phase=OutputPhase.ANSWERING, answer_tokens=progress.answer_tokens + 1)
 
 
 def allow(mask: Mask, token: int) -> None:

@@ -1,4 +1,4 @@
-"""Compiles grammars for structured output, away from the steps, and keeps them until their sequences take a row."""
+"""Compiles grammars for structured output on other threads, and keeps each until its sequence is admitted."""
 
 import functools
 import threading
@@ -19,12 +19,12 @@ CACHE_BYTES = 64 << 20
 
 
 def compiled_bytes(grammar: str) -> int:
-    """llguidance does not tell. Measured: 110 KB for a small schema, and 30 to 110 times the text of a large one."""
+    """An estimate. We measured 110 KB for a small schema, and 30 to 110 times the text's size for a large schema."""
     return (128 << 10) + 110 * len(grammar)
 
 
 def can_rewind(matcher: llguidance.LLMatcher, mask: bytes) -> bool:
-    """Not if a rule has `stop` or `max_tokens`. llguidance tells only by failing, so a copy tries it."""
+    """A grammar with `stop` or `max_tokens` cannot be rewound. llguidance shows that only by failing, so try a copy."""
     allowed_token = int.from_bytes(mask, "little").bit_length() - 1
     trial = matcher.deep_copy()
     return trial.consume_token(allowed_token) and trial.rollback(1)
@@ -39,7 +39,7 @@ class Grammars:
         self._lock = threading.Lock()
 
     def load(self, message: LoadGrammar) -> Constraint:
-        """Slow, and for any thread. The caller puts the result in `loaded`."""
+        """This is slow, and may be called on any thread. The caller puts the result in `loaded`."""
         options, rules = message.sampling.unpacked
         assert rules.grammar
         compiled = self._compile(rules.grammar)
@@ -63,14 +63,14 @@ class Grammars:
         return constraint
 
     def _compile(self, grammar: str) -> CompiledGrammar:
-        """Its matcher is the cache's own, and is only to be copied."""
+        """The result's matcher belongs to the cache, so the caller must copy it before using it."""
         with self._lock:
             tokenizer = self._tokenizer
             if grammar in self._cache:
                 self._cache.move_to_end(grammar)
                 return self._cache[grammar]
         matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
-        first_mask = matcher.compute_bitmask()  # The first is the slowest, and some grammars only fail here.
+        first_mask = matcher.compute_bitmask()  # The first mask is the slowest, and some grammars fail only here.
         compiled = CompiledGrammar(matcher, can_rewind=not matcher.is_error() and can_rewind(matcher, first_mask))
         with self._lock:
             if grammar not in self._cache:

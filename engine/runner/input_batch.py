@@ -14,26 +14,26 @@ from chairlift.engine.runner.sampling_options import SamplingOptions, bias_entri
 from chairlift.kernels.devices import Device
 
 
-class Prompt(NamedTuple):
+class PromptExtent(NamedTuple):
     length: int
-    logprobs_from: int  # The first position whose logits are wanted for prompt log-probabilities, or the length.
+    logprobs_from: int  # The first position that reports a prompt log-probability. It equals `length` if none does.
 
 
 class EntrySamples(NamedTuple):
-    """The samples of one decode or one chunk."""
+    """The samples of one decode or one chunk. A sample is a token whose logits are computed."""
 
-    prompt_logprobs: range  # These report on the prompt's own tokens,
-    drawn: range  # and these draw new ones.
+    prompt_logprobs: range  # The samples that give the log-probabilities of the prompt's own tokens.
+    drawn: range  # The samples that draw new tokens.
 
 
 class PreparedInputs(NamedTuple):
     """What the host remembers of a step, to run it and to read its result."""
 
     tokens: int
-    has_spans: bool  # Whether it has more than plain decodes.
-    sample_rows: NDArray[np.integer]  # [samples]
+    has_spans: bool  # Whether the step has prompt chunks or drafts, and not only plain decodes.
+    sample_rows: NDArray[np.integer]  # [samples]: the row that each sample belongs to.
     sampling: NDArray[np.float32]  # [samples, fields.INPUTS]
-    draft_samples: dict[int, range]  # By row: those of its last token and of its drafted ones.
+    draft_samples: dict[int, range]  # For each row with a draft: the samples at its last token and its drafted tokens.
     chunk_samples: list[EntrySamples]
 
 
@@ -47,34 +47,34 @@ class InputBatch(FlatBatch):
         self.tables = RowTables(device, capacity)
         super().__init__(device, capacity, self.tables, vocabulary, span_tokens)
         self.sampling_options = SamplingOptions(capacity.max_num_seqs)
-        self.computed = np.zeros(capacity.max_num_seqs, np.int32)  # Each row's tokens in steps that were prepared.
-        self._prompts: dict[int, Prompt] = {}  # By row.
+        self.computed = np.zeros(capacity.max_num_seqs, np.int32)  # Each row's tokens in all prepared steps.
+        self._prompts: dict[int, PromptExtent] = {}  # The prompt in each row.
         self._has_draft_model = capacity.draft_cache is not None
 
     def load(self, step: Step) -> PreparedInputs:
-        """All that a step without drafts needs."""
+        """Add the step's requests and blocks, and prepare the step without drafts."""
         for new in step.new_requests:
             self.add_request(new)
         self.tables.set_blocks(step.blocks)
         return self.prepare(step)
 
     def add_request(self, new: NewRequest) -> None:
-        """The sequence takes its row."""
+        """Write the sequence's prompt and options to its row."""
         length = len(new.tokens)
         self.computed[new.row] = new.computed
-        self._prompts[new.row] = Prompt(
+        self._prompts[new.row] = PromptExtent(
             length, logprobs_from=length if new.prompt_logprobs_from is None else new.prompt_logprobs_from
         )
         self.sampling_options.set_row(new)
         adjusts_logits = self.sampling_options.adjusts_logits(new.row)
         if adjusts_logits:
             self.tables.write_biases(new.row, *bias_entries(new))
-        # Penalties and a draft model also read the tokens that are in the cache.
+        # Cached tokens need not be sent, unless penalties or a draft model will read them.
         first = 0 if adjusts_logits or self._has_draft_model else new.computed
         self.tables.write_prompt(new.row, first, new.tokens[first:])
 
     def prepare(self, step: Step, draft_lengths: Mapping[int, int] = MappingProxyType({})) -> PreparedInputs:
-        """Send the step to the device. Drafted tokens count as computed, until the caller takes some back."""
+        """Send the step to the device. Drafted tokens count as computed, until the drafter takes back rejections."""
         decodes = [row for row in step.decodes if row not in draft_lengths] if draft_lengths else step.decodes
         rows = np.array(decodes, np.intp)
         self.begin(rows, self.computed[rows])

@@ -5,7 +5,7 @@ Ordinary schemas and patterns take from 0.01 to 2 ms.
 """
 
 from collections.abc import Iterable, Sequence
-from time import thread_time  # It stands still while the system runs other threads.
+from time import thread_time  # This clock stands still while the system runs other threads.
 from typing import NamedTuple
 
 from chairlift.engine.errors import RequestError
@@ -13,18 +13,19 @@ from chairlift.engine.runner.constraint import Constraint, Mask
 from chairlift.engine.runner.in_flight import RequestState
 
 SLOW_SECONDS = 0.01  # A mask that takes longer is slow.
-MOST_OVERDRAWN_SECONDS = 0.25  # A request fails once its masks have taken this much more than SLOW_SECONDS each.
-MOST_SLOW_SECONDS_IN_STEP = 0.1  # After this, a request whose mask is likely to be slow fails without it.
+MAX_OVERDRAWN_SECONDS = 0.25  # A request fails once its masks have taken this long beyond SLOW_SECONDS each.
+# Once slow masks have taken this long in one step, a request whose next mask is likely to be slow fails at once.
+MAX_SLOW_SECONDS_IN_STEP = 0.1
 
 
 class MaskTask(NamedTuple):
     state: RequestState
-    draft: Sequence[int]  # The mask is for the token after these.
+    draft: Sequence[int]  # The mask is for the token that follows these drafted tokens.
     mask: Mask
 
 
 class MaskFiller:
-    """For one forward pass."""
+    """Make a new filler for each forward pass, because it adds up that pass's slow masks."""
 
     def __init__(self) -> None:
         self._slow_seconds = 0.0
@@ -38,7 +39,7 @@ class MaskFiller:
                     self._fill(task, state.constraint)
 
     def _fill(self, task: MaskTask, constraint: Constraint) -> None:
-        if self._slow_seconds > MOST_SLOW_SECONDS_IN_STEP and self._is_likely_slow(constraint):
+        if self._slow_seconds > MAX_SLOW_SECONDS_IN_STEP and self._is_likely_slow(constraint):
             raise too_slow()
         began = thread_time()
         constraint.fill(task.state.tokens, task.mask, task.draft)
@@ -47,7 +48,7 @@ class MaskFiller:
             self._slow_seconds += seconds
             self._slow_grammars.add(constraint.grammar)
         constraint.overdrawn_seconds = max(0.0, constraint.overdrawn_seconds + seconds - SLOW_SECONDS)
-        if constraint.overdrawn_seconds > MOST_OVERDRAWN_SECONDS:
+        if constraint.overdrawn_seconds > MAX_OVERDRAWN_SECONDS:
             raise too_slow()
 
     def _is_likely_slow(self, constraint: Constraint) -> bool:

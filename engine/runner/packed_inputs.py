@@ -16,8 +16,8 @@ ALIGNMENT = 4  # Each part starts on a multiple of this many words, which is 16 
 Part = TypeVar("Part")
 
 
-class Parts(NamedTuple, Generic[Part]):
-    """The parts of the array, in order. `Batch` says what each holds."""
+class InputParts(NamedTuple, Generic[Part]):
+    """The parts of the array, in order. `Batch` says what each part holds."""
 
     token_count: Part
     decode_count: Part
@@ -37,7 +37,7 @@ class PackedInputs:
     """Write to the views in `host`, then `send`. Kernels read the views in `on_device`."""
 
     def __init__(self, device: Device, tokens: int, spans: int, samples: int) -> None:
-        shapes = Parts[tuple[int, ...]](
+        shapes = InputParts[tuple[int, ...]](
             token_count=(1,),
             decode_count=(1,),
             span_count=(1,),
@@ -60,8 +60,8 @@ class PackedInputs:
         self._device = device
         self._host_words = np.zeros(words, np.int32)
         self._device_words = device.zeros((words,), torch.int32)
-        host = Parts[NDArray[Any]](*(self._host_words[place].reshape(shape) for place, shape in places))
-        on_device = Parts[Tensor](*(self._device_words[place].view(shape) for place, shape in places))
+        host = InputParts[NDArray[Any]](*(self._host_words[place].reshape(shape) for place, shape in places))
+        on_device = InputParts[Tensor](*(self._device_words[place].view(shape) for place, shape in places))
         self.host = host._replace(sampling=host.sampling.view(np.float32))
         self.on_device = on_device._replace(sampling=on_device.sampling.view(torch.float32))
 
@@ -70,5 +70,5 @@ class PackedInputs:
 
 
 def upload(device: Device, array: NDArray[Any]) -> Tensor:
-    """The array on the device, without a wait. On a CPU they share their memory."""
+    """Copy the array to the device, without waiting. On a CPU the result shares the array's memory."""
     return device.stage(array).to(device.where, non_blocking=True)

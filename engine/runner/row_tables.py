@@ -14,13 +14,14 @@ from chairlift.engine.runner.packed_inputs import upload
 from chairlift.kernels.devices import Device
 from chairlift.kernels.paging import BLOCK_SIZE
 
-BIAS_ENTRIES = 3 * MAX_LISTED_TOKENS  # Biases, stop tokens, and the model's own end tokens.
+BIAS_ENTRIES = 3 * MAX_LISTED_TOKENS  # Room for `logit_bias`, the stop tokens, and the model's own end tokens.
 
 
 class RowTables:
     """The tables are columns of one tensor.
 
-    A `write` is a copy of its own. What is `set` is gathered on the host, and `send` makes it one scatter.
+    Each `write_` method copies to the device at once. The `set_` methods collect changes on the host, and `send`
+    applies them all in one scatter.
     """
 
     def __init__(self, device: Device, capacity: Capacity) -> None:
@@ -34,7 +35,9 @@ class RowTables:
         self.tokens = tables[:, : self._blocks_column]
         self.blocks = torch.split(tables[:, self._blocks_column : self._biases_column], self._blocks_in_table, dim=1)
         self.biases = tables[:, self._biases_column :]
-        self._changes: dict[int, int] = {}  # By index in `_words`. A step can set an entry twice, and the last counts.
+        self._changes: dict[
+            int, int
+        ] = {}  # New values, by index in `_words`. An entry that is set twice keeps the last.
 
     def write_prompt(self, row: int, position: int, tokens: Sequence[int]) -> None:
         self._write(self.tokens[row, position : position + len(tokens)], np.asarray(array("i", tokens)))

@@ -25,7 +25,7 @@ def has_penalties(options: Options) -> bool:
 
 
 def bias_entries(new: NewRequest) -> tuple[list[int], list[float]]:
-    """Tokens and their biases. After `logit_bias` come bans on the end tokens, which count until `min_tokens`."""
+    """Tokens and their biases: first `logit_bias`, then bans on the end tokens, which apply until `min_tokens`."""
     tokens = list(new.options.logit_bias)
     biases = list(new.options.logit_bias.values())
     if new.options.min_tokens > new.generated:
@@ -44,7 +44,7 @@ def report_prompt_tokens(inputs: NDArray[np.float32]) -> None:
 class SamplingOptions:
     def __init__(self, rows: int) -> None:
         self._options = np.zeros((rows, fields.INPUTS), np.float32)
-        self._min_lengths = np.zeros(rows, np.int64)  # Of the whole sequence, before an end token may be drawn.
+        self._min_lengths = np.zeros(rows, np.int64)  # The length, with the prompt, at which a row may end.
         self._end_token_counts = np.zeros(rows, np.float32)
         self._rows_with_min_tokens: set[int] = set()
 
@@ -83,7 +83,7 @@ class SamplingOptions:
         return bool(self._options[row, fields.ADJUSTED])
 
     def is_near_min_length(self, row: int, length: int) -> bool:
-        """Whether the ban on end tokens lifts so near that it matters how many drafted tokens are accepted."""
+        """Whether `min_tokens` is so near that unverified drafts decide if the end tokens are still banned."""
         return row in self._rows_with_min_tokens and abs(self._min_lengths.item(row) - length) <= MAX_UNVERIFIED_TOKENS
 
     def for_samples(self, rows: NDArray[np.integer], positions: NDArray[np.integer]) -> NDArray[np.float32]:

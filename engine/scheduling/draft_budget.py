@@ -1,23 +1,27 @@
-"""The scheduler's part in speculative decoding: how many drafted tokens each sequence may check in a step.
+"""Decides whether a step drafts, how many drafted tokens each sequence may check, and how likely they must be.
 
-A budget counts as computed until the step's result says how many of the drafts were accepted.
+All costs of speculative decoding are weighed here. The executor only compares its guesses with the thresholds that the
+step carries. A sequence's budget counts as computed until the step's result says how many tokens were accepted.
 """
 
 import itertools
 
 from chairlift.engine.messages import Capacity, StepResult
 from chairlift.engine.scheduling.costs import Work
-from chairlift.engine.scheduling.draft_model import MOST_DRAFTS, DraftModelScheduler, Forecast
+from chairlift.engine.scheduling.draft_model import MAX_DRAFT_TOKENS, DraftModelScheduler, Forecast
 from chairlift.engine.scheduling.kv_cache.paged_cache import PagedCache
 from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.sequence import Sequence
 from chairlift.engine.scheduling.step_plan import StepPlan
 
-DRAFT_PREMIUM = 1.3  # Drafts lower the cost of a token, so one more is worth less than a plain decode step.
-HIGHEST_MIN_ACCEPTANCE = 0.9  # No budget is given for a token that would have to be surer than this.
-# No step may be taken for a sequence's last while its count is unsure. So a budget stops this short of the end,
+# A drafted token must gain this many times its cost, since with drafts a token takes less time than a plain step.
+DRAFT_PREMIUM = 1.3
+MAX_REQUIRED_ACCEPTANCE = 0.9  # A token that would need a higher chance of acceptance to pay gets no budget.
+# While drafts are unverified we do not know a sequence's length, so no step may be treated as its final one.
+# A budget therefore stops this many tokens before the sequence's end.
 END_MARGIN = 3
-LONG_STEP_SECONDS = 0.02  # unless steps are so long that waiting for a result costs next to nothing.
+# With steps this long, waiting for a result costs next to nothing. The scheduler then waits, and needs no margin.
+LONG_STEP_SECONDS = 0.02
 # The cost of a GPU's wait is measured only when it waits. So the figure fades at each step, until it is measured again.
 WAIT_DECAY = 0.99
 
@@ -32,7 +36,7 @@ class DraftScheduler:
         self._model = DraftModelScheduler(capacity, cache.pool.filled_by_draft) if capacity.draft_cache else None
 
     def schedule(self, plan: StepPlan) -> None:
-        """For a step of decodes only."""
+        """Add budgets and thresholds to a step that has only decodes."""
         allowed = self._pacer.allowed_seconds(plan.work)
         seconds = self._seconds_by_draft_length(plan.work, allowed)
         if len(seconds) == 1:
@@ -49,12 +53,12 @@ class DraftScheduler:
             self._grant_budget(plan, sequence, can_await=plain >= LONG_STEP_SECONDS)
 
     def begin(self, plan: StepPlan) -> None:
-        """The results of all earlier steps are in."""
+        """Called for every step, once the results of all earlier steps are in."""
         if self._model:
             self._model.begin(plan)
 
     def commit(self, plan: StepPlan, result: StepResult) -> None:
-        """Take back what was not accepted of each budget."""
+        """Learn from the step's result, and take back the part of each budget that was not accepted."""
         if self._model:
             self._model.observe(plan, result, plain_seconds=self._pacer.seconds(plan.work))
         if not plan.step.draft_budget:
@@ -73,19 +77,19 @@ class DraftScheduler:
             self._model.observe_answer(sequence.output_tokens)
 
     def _seconds_by_draft_length(self, decodes: Work, allowed: float) -> list[float]:
-        """The step's time if every row checks 0, 1, ... drafted tokens, for as long as one more could pay."""
+        """The step's time if every row checks 0, 1, ... drafted tokens, up to the longest draft that could pay."""
         seconds = [self._pacer.seconds(decodes)]
-        for length in range(1, min(MOST_DRAFTS + 1, self._max_samples // decodes.rows)):
+        for length in range(1, min(MAX_DRAFT_TOKENS + 1, self._max_samples // decodes.rows)):
             after = self._pacer.seconds(decodes.with_drafts(length * decodes.rows))
-            if after > allowed or DRAFT_PREMIUM * (after - seconds[-1]) >= HIGHEST_MIN_ACCEPTANCE * seconds[0]:
+            if after > allowed or DRAFT_PREMIUM * (after - seconds[-1]) >= MAX_REQUIRED_ACCEPTANCE * seconds[0]:
                 break
             seconds.append(after)
         return seconds
 
     def _grant_budget(self, plan: StepPlan, sequence: Sequence, can_await: bool) -> None:
-        most = len(plan.step.min_acceptance)
+        longest = len(plan.step.min_acceptance)
         left = sequence.max_length - sequence.computed
-        wanted = min(most, left - (1 if can_await else END_MARGIN))
+        wanted = min(longest, left - (1 if can_await else END_MARGIN))
         blocks_to_spare = self._cache.available > len(plan.sequences)
         if sequence.computed + wanted > sequence.slots and blocks_to_spare:
             plan.step.blocks.append(self._cache.append_block(sequence))
@@ -93,5 +97,5 @@ class DraftScheduler:
         if budget > 0:
             plan.step.draft_budget[sequence.row] = budget
             sequence.computed += budget
-            if can_await and left - budget < most + END_MARGIN:
+            if can_await and left - budget < longest + END_MARGIN:
                 plan.is_awaited = True

@@ -1,7 +1,7 @@
-"""Decides when the draft model runs, and for whom, from what it costs and how often it is right.
+"""Decides when the draft model runs, and for which sequences, from what it costs and how often it is right.
 
-It does no work on a prompt until the answer has begun and drafts are expected to pay. So it delays no first token, and
-costs a full batch nothing. It then catches up, in chunks that fit the latency target.
+The draft model does not read a prompt until the answer has begun and drafts are expected to pay. So it delays no first
+token, and costs a full batch nothing. It then catches up with the sequence, in chunks that fit the latency target.
 """
 
 import bisect
@@ -13,50 +13,56 @@ from chairlift.engine.scheduling.pacing import MIN_TRUSTED_TOKENS
 from chairlift.engine.scheduling.sequence import Sequence
 from chairlift.engine.scheduling.step_plan import StepPlan
 
-MOST_DRAFTS = 7  # Drafted tokens for one row in one step.
-# Forecasts err, and n-grams gain something without it. The two differ so that catching up is not paid for in vain.
+MAX_DRAFT_TOKENS = 7  # The longest draft for one row in one step.
+# The forecast speedup that the draft model needs. Both are above 1, since forecasts err and n-grams gain something for
+# free. Starting needs more than going on, so that the model does not catch up only to stop again.
 SPEEDUP_TO_START = 1.25
 SPEEDUP_TO_GO_ON = 1.1
-PASS_PREMIUM = 1.5  # A further pass must gain this many times its cost. It was tuned on recorded answers.
+PASS_PREMIUM = 1.5  # A further pass must gain this many times its cost. The value was tuned on recorded answers.
 
-# While it seems not to pay, trials find out whether that is still so.
-TRIAL_SHARE = 0.005  # Of the time, which is saved up for them,
-MOST_TRIAL_STEPS = 0.75  # to at most the time of this many steps.
+# While the draft model seems not to pay, it runs in occasional trials, to find out whether that is still so.
+TRIAL_SHARE = 0.005  # Each step saves this share of its time for trials.
+MAX_TRIAL_STEPS = 0.75  # The most time that can be saved up, measured in plain steps.
 
-# Its acceptance is an average over its latest guesses.
+# The acceptance rate is a running average, whose weight is between MIN_GUESSES and MAX_GUESSES guesses.
 FIRST_ACCEPTANCE = 0.7
-FEWEST_GUESSES = 10.0
-MOST_GUESSES = 200.0
-FORGETTING = 0.99  # For each step that it sits out, so that the few guesses of a trial count.
+MIN_GUESSES = 10.0
+MAX_GUESSES = 200.0
+FORGETTING = 0.99  # Each step without the draft model shrinks that weight, so that the few guesses of a trial count.
 
+# The expected length of an answer is a running average too.
 FIRST_ANSWER_TOKENS = 128.0
 ANSWER_LEARNING_RATE = 0.2
 
 
 class Forecast(NamedTuple):
-    speedup: float = 1.0  # Over plain decoding.
-    longest_draft: int = MOST_DRAFTS  # That the latency target leaves time for.
-    is_trial: bool = False  # Drafts are to be checked though they seem not to pay, since only that shows their cost.
+    speedup: float = 1.0  # Compared with plain decoding.
+    longest_draft: int = MAX_DRAFT_TOKENS  # The longest draft that the latency target leaves time for.
+    is_trial: bool = False  # Drafts must be checked although they seem not to pay, since only that shows their cost.
 
 
 class DraftModelScheduler:
     def __init__(self, capacity: Capacity, filled_blocks: set[int]) -> None:
         self._capacity = capacity
-        self._model = CostModel()
-        self._model.costs = Costs()  # It counts as free until it has been measured.
+        self._cost_model = CostModel()
+        self._cost_model.costs = Costs()  # The draft model counts as free until it has been measured.
         self._acceptance = FIRST_ACCEPTANCE
-        self._guesses = FEWEST_GUESSES  # That the acceptance is an average of.
-        self._answer_tokens = FIRST_ANSWER_TOKENS  # How long answers have been of late.
-        self._trial_steps = MOST_TRIAL_STEPS  # The time that is saved up for trials.
+        self._guesses = MIN_GUESSES  # The weight of the acceptance rate, in guesses.
+        self._answer_tokens = FIRST_ANSWER_TOKENS  # The average length of recent answers.
+        self._trial_steps = MAX_TRIAL_STEPS  # The time that is saved up for trials.
         self._pays = True
         self._computed = [0] * capacity.max_num_seqs  # Each row's tokens in the draft model's cache, without drafts.
-        self._filled = filled_blocks  # The block pool removes a block from this set when it reuses the block.
+        # The blocks that the draft model has computed. The block pool removes a block from this set when it reuses it.
+        self._filled = filled_blocks
 
     def schedule(self, plan: StepPlan, seconds: list[float], allowed: float) -> Forecast:
-        """`seconds` is the target's time for this step if every row checks 0, 1, ... drafted tokens."""
+        """Add the draft model's work to the step, which may take `allowed` seconds in all.
+
+        `seconds` is the target model's time for the step if every row checks 0, 1, ... drafted tokens.
+        """
         for sequence in plan.sequences:
             self._skip_filled_blocks(sequence)
-        pass_seconds = self._model.costs.seconds(plan.work)
+        pass_seconds = self._cost_model.costs.seconds(plan.work)
         speedup = self._speedup(seconds, pass_seconds, allowed, share=1.0)
         plain_token = seconds[0] / plan.work.rows
         chosen = [each for each in plan.sequences if self._is_worth_it(each, saving=plain_token * (1 - 1 / speedup))]
@@ -73,12 +79,12 @@ class DraftModelScheduler:
         if not work.rows and not work.chunks:
             return Forecast()
         plan.step.draft_work = work
-        first_pass = self._model.costs.seconds(plan.draft_model_work)
+        first_pass = self._cost_model.costs.seconds(plan.draft_model_work)
         totals = [first_pass + drafted * pass_seconds + target for drafted, target in enumerate(seconds[1:])]
         return Forecast(speedup, longest_draft=bisect.bisect(totals, allowed), is_trial=not self._pays)
 
     def begin(self, plan: StepPlan) -> None:
-        """With the earlier results in, it is known how far the step's first pass takes each row: to its last token."""
+        """The step's first pass takes each row to its last token. With the earlier results in, that token is known."""
         for new in plan.step.new_requests:
             self._computed[new.row] = 0
         work = plan.step.draft_work
@@ -96,26 +102,26 @@ class DraftModelScheduler:
     def observe(self, plan: StepPlan, result: StepResult, plain_seconds: float) -> None:
         """`plain_seconds` is what the step would have taken without drafts."""
         first = plan.draft_model_work
-        for number, measured in enumerate(result.draft_passes[:2]):  # Later ones are like the second.
+        for number, measured in enumerate(result.draft_passes[:2]):  # Later passes are like the second.
             context = first.context * measured.rows // first.rows
             pairs = first.pairs * measured.tokens // first.tokens if number == 0 else 0
-            self._model.observe(Work(measured.tokens, measured.rows, context, pairs), measured.seconds)
+            self._cost_model.observe(Work(measured.tokens, measured.rows, context, pairs), measured.seconds)
         guesses = result.right_guesses + result.wrong_guesses
         self._acceptance += (result.right_guesses - guesses * self._acceptance) / (self._guesses + guesses)
-        self._guesses = min(self._guesses + guesses, MOST_GUESSES)
+        self._guesses = min(self._guesses + guesses, MAX_GUESSES)
         if not self._pays and plan.step.draft_work:
             seconds = result.seconds + sum(each.seconds for each in result.draft_passes)
             steps_gained = sum(map(len, result.tokens)) / len(result.tokens)
             self._trial_steps += min(0.0, steps_gained - seconds / plain_seconds)
         elif not self._pays:
-            self._trial_steps = min(self._trial_steps + TRIAL_SHARE, MOST_TRIAL_STEPS)
-            self._guesses = max(FEWEST_GUESSES, FORGETTING * self._guesses)
+            self._trial_steps = min(self._trial_steps + TRIAL_SHARE, MAX_TRIAL_STEPS)
+            self._guesses = max(MIN_GUESSES, FORGETTING * self._guesses)
 
     def observe_answer(self, tokens: int) -> None:
         self._answer_tokens += ANSWER_LEARNING_RATE * (tokens - self._answer_tokens)
 
     def _speedup(self, seconds: list[float], pass_seconds: float, allowed: float, share: float) -> float:
-        """If this share of the rows had drafts, all of the best length. Stopping when unsure does a little better."""
+        """The speedup if this share of the rows had drafts of the best fixed length. Real drafts do a little better."""
         plain = seconds[0]
         best = 1.0
         tokens = 1.0
@@ -127,18 +133,18 @@ class DraftModelScheduler:
         return best
 
     def _is_worth_it(self, sequence: Sequence, saving: float) -> bool:
-        """Whether catching up is repaid by this saving on each token that is likely to come.
+        """Whether catching up with the sequence is repaid, if each remaining token saves `saving` seconds.
 
-        An answer that has outgrown the recent ones is taken to be half done.
+        An answer that is already longer than recent answers is assumed to be half done.
         """
         output = sequence.output_tokens
         left = min(max(self._answer_tokens - output, output), sequence.max_length - len(sequence.tokens))
-        costs = self._model.costs
+        costs = self._cost_model.costs
         catching_up = Work().with_chunk(self._computed[sequence.row], self._tokens_behind(sequence))
         return costs.seconds(catching_up) - costs.step < saving * left
 
     def _choose_for_trial(self, sequences: list[Sequence], seconds: float) -> list[Sequence]:
-        """As many as it can catch up with in the time that is saved up, or a start on one."""
+        """The sequences that the draft model can catch up with in this time. The last may be only partly done."""
         chosen = []
         work = Work()
         left = seconds
@@ -147,26 +153,26 @@ class DraftModelScheduler:
                 break
             chosen.append(sequence)
             work = work.with_chunk(self._computed[sequence.row], self._tokens_behind(sequence))
-            left = seconds - self._model.costs.seconds(work)
+            left = seconds - self._cost_model.costs.seconds(work)
         return chosen
 
     def _add_sequence(self, plan: StepPlan, work: DraftWork, sequence: Sequence, spare: float) -> None:
-        """Add as many of its tokens to the first pass as fit in the spare time."""
+        """Add as many of the sequence's tokens to the first pass as fit in the spare time."""
         planned = plan.draft_model_work
         start = self._computed[sequence.row]
         behind = self._tokens_behind(sequence)
 
         def seconds_with(count: int) -> float:
-            return self._model.costs.seconds(planned.with_chunk(start, count))
+            return self._cost_model.costs.seconds(planned.with_chunk(start, count))
 
-        trusted = max(MIN_TRUSTED_TOKENS, 2 * self._model.most_tokens)
+        trusted = max(MIN_TRUSTED_TOKENS, 2 * self._cost_model.most_tokens)
         count = min(behind, min(trusted, self._capacity.max_num_batched_tokens) - planned.tokens)
         if seconds_with(count) > spare:
             count = bisect.bisect(range(1, count + 1), spare, key=seconds_with)
         if count == behind:
             work.rows[sequence.row] = start
         else:
-            count = min(count, len(sequence.tokens) - 1 - start)  # Only tokens that are known, and not the last.
+            count = min(count, len(sequence.tokens) - 1 - start)  # A chunk holds only known tokens, and never the last.
             if count <= 0:
                 return
             work.chunks.append((sequence.row, start, count))
@@ -174,7 +180,7 @@ class DraftModelScheduler:
         plan.draft_model_work = planned.with_chunk(start, count)
 
     def _skip_filled_blocks(self, sequence: Sequence) -> None:
-        """Prefix caching: another sequence may have had the draft model compute blocks that this one shares."""
+        """Skip the blocks that this sequence shares with another, if the draft model has already computed them."""
         if self._capacity.draft_cache == "paged":
             size = self._capacity.block_size
             shared = min(sequence.cached_blocks, (len(sequence.tokens) - 1) // size)

@@ -5,29 +5,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-LONGEST_NGRAM = 4  # That is searched for. A match grows longer than this for as long as it goes on being right.
-PRIOR_CHANCES = (0.0, 0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.87)  # That a match of each length goes on.
-LONGEST_LEARNT = len(PRIOR_CHANCES) - 1  # Longer matches share the chance of this length.
+MAX_NGRAM = 4  # The longest n-gram that is searched for. A match grows beyond this while the text keeps following it.
+# The initial chance that a match of each length predicts the next token. Longer matches share the last entry.
+PRIOR_CHANCES = (0.0, 0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.87)
+MAX_LEARNT_LENGTH = len(PRIOR_CHANCES) - 1
 LEARNING_RATE = 0.1
-MOST_LEARNT_TOKENS = 16  # In one call. Tokens before those, such as a prompt's, are only added to the text.
+MAX_LEARNT_TOKENS = 16  # One call learns from at most this many new tokens, so that a long prompt costs little.
 
 
 class Guess(NamedTuple):
     token: int
-    chance: float  # That it is right, if the tokens before it are.
+    chance: float  # The probability that the token is accepted, given that the tokens before it are.
 
 
 class Match(NamedTuple):
-    """The text before `end` ends as the sequence does, for `length` tokens."""
+    """The `length` tokens before position `end` equal the sequence's last `length` tokens."""
 
     end: int = 0
     length: int = 0
 
 
 class NgramMatcher:
-    """Finds the latest place where one sequence's last tokens occurred before, and guesses that it goes on the same.
+    """Finds the latest place where one sequence's last tokens occurred before, and guesses the token that followed.
 
-    How often matches of each length go on is learnt from the sequence itself, whether or not they were drafted.
+    The matcher learns from the sequence itself how often a match of each length predicts the next token.
     """
 
     def __init__(self) -> None:
@@ -36,12 +37,12 @@ class NgramMatcher:
         self._chances = list(PRIOR_CHANCES)
 
     def look_ahead(self, tokens: Sequence[int], max_searched: int) -> "Lookahead":
-        """Take in the tokens that are new. If `max_searched` is too few for all the text, its end is searched."""
+        """Take in the sequence's new tokens. If the text is too long for `max_searched`, only its end is searched."""
         first = len(self._text)
-        if len(tokens) - first > MOST_LEARNT_TOKENS:
+        if len(tokens) - first > MAX_LEARNT_TOKENS:
             self._text += as_text(tokens[first:])
             self._match = Match()
-            first = len(tokens) - MOST_LEARNT_TOKENS
+            first = len(tokens) - MAX_LEARNT_TOKENS
         else:
             self._text += "".join(map(chr, tokens[first:]))
         for position in range(first, len(tokens)):
@@ -50,15 +51,15 @@ class NgramMatcher:
         return Lookahead(self._text, self._match, self._chances, max_searched)
 
     def _learn(self, position: int) -> None:
-        """From whether the match foretold the token at this position."""
+        """Learn from whether the current match predicted the token at this position."""
         if self._match.length:
-            length = min(self._match.length, LONGEST_LEARNT)
+            length = min(self._match.length, MAX_LEARNT_LENGTH)
             outcome = 1.0 if self._text[self._match.end] == self._text[position] else 0.0
             self._chances[length] += LEARNING_RATE * (outcome - self._chances[length])
 
 
 class Lookahead:
-    """Follows a draft past the sequence's end, whoever guessed its tokens."""
+    """Keeps the match up to date along a draft, without changing the matcher. Any source may guess the tokens."""
 
     def __init__(self, text: str, match: Match, chances: list[float], lookback: int) -> None:
         self._text = text
@@ -67,9 +68,9 @@ class Lookahead:
         self._lookback = lookback
 
     def guess(self) -> Guess:
-        """Without a match, its chance is zero."""
+        """If there is no match, the guess has a chance of zero."""
         end, length = self._match
-        return Guess(ord(self._text[end]), self._chances[min(length, LONGEST_LEARNT)])
+        return Guess(ord(self._text[end]), self._chances[min(length, MAX_LEARNT_LENGTH)])
 
     def follow(self, token: int) -> None:
         self._text += chr(token)
@@ -77,23 +78,23 @@ class Lookahead:
 
 
 def next_match(text: str, position: int, match: Match, lookback: int) -> Match:
-    """From the match for the text before this position, the one that ends with the token there.
+    """Given the match for the text before `position`, return the match for the text that includes `position`.
 
     A longer n-gram cannot occur later than a shorter one did, so all lengths together take one pass.
     """
-    if match.length >= LONGEST_NGRAM and text[match.end] == text[position]:
+    if match.length >= MAX_NGRAM and text[match.end] == text[position]:
         return Match(match.end + 1, match.length + 1)
     end = position + 1
     start = max(0, end - lookback)
     match_end = position
     length = 0
-    while length < LONGEST_NGRAM and (found := text.rfind(text[position - length : end], start, match_end)) >= 0:
+    while length < MAX_NGRAM and (found := text.rfind(text[position - length : end], start, match_end)) >= 0:
         length += 1
         match_end = found + length
     return Match(match_end, length)
 
 
 def as_text(tokens: Sequence[int]) -> str:
-    """Each token as the character with its number, without a Python loop."""
+    """A string with the character `chr(token)` for each token, made without a Python loop."""
     text: str = np.array(tokens, np.uint32).view(f"U{len(tokens)}").item()
     return text.ljust(len(tokens), "\0")  # NumPy drops zeros at the end.

@@ -1,7 +1,7 @@
 """Speculative decoding for recurrent layers, whose state cannot be rewound after a rejection.
 
-So a run with drafts leaves the state as it was, and each layer keeps the inputs of its rule, which are far smaller than
-a state for each token. Once the sampler has drawn, the rule alone runs again, over the tokens that were accepted.
+So a forward pass does not change the state of a row with drafts, and each layer keeps the inputs of its state update.
+Those are far smaller than a state for each token. After sampling, the update runs again over the accepted tokens.
 """
 
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from chairlift.kernels.interface import Replay, Rows
 
 @dataclass(frozen=True)
 class RepeatableSublayer:
-    """A sublayer that keeps the inputs of its rule, for the tokens that sample. In a step with drafts, all do."""
+    """Keeps the inputs of a state update for the tokens that sample. In a step with drafts, every token samples."""
 
     layer: RecurrentSublayer
     inputs: list[Tensor]
@@ -39,7 +39,7 @@ class RepeatableSublayer:
 
 
 class TentativeStates:
-    """`model` is the one to record, in place of the one that was given."""
+    """Record `self.model` in place of the given model, because its recurrent sublayers keep their inputs."""
 
     _commit: Replay
 
@@ -64,16 +64,16 @@ class TentativeStates:
     def record(self, caches: list[Tensor]) -> None:
         live = self._batch.token_count
 
-        def run_rules() -> None:
+        def advance_states() -> None:
             for kept in self._layers:
                 inputs = [Rows(buffer, live) for buffer in kept.inputs]
                 kept.layer.advance_state(self._kernels, inputs, self._batch, caches, self._buffers)
 
-        self._commit = self._kernels.record(run_rules)
+        self._commit = self._kernels.record(advance_states)
 
     def commit(self, samples: Mapping[int, range], accepted: Tensor) -> None:
-        """Advance each drafting row's state by its last token and the drafted ones that were accepted."""
-        first_tokens = np.array([own.start for own in samples.values()], np.int32)
+        """Advance each drafting row's state by its last token and its accepted drafted tokens."""
+        first_tokens = np.array([row_samples.start for row_samples in samples.values()], np.int32)
         runs = torch.stack([upload(self._kernels.device, first_tokens), 1 + accepted], dim=1)
         self._batch.runs[: len(runs)].copy_(runs)
         self._batch.run_count.fill_(len(runs))

@@ -90,7 +90,7 @@ def test_slow_masks_on_many_rows_hold_no_step_for_long(tiny, alone, monkeypatch)
 
     engine.runner.launch = timed_launch
     assert engine.finish(*healthy) == alone
-    assert max(held) <= masks.MOST_SLOW_SECONDS_IN_STEP + 0.06
+    assert max(held) <= masks.MAX_SLOW_SECONDS_IN_STEP + 0.06
     assert sorted(engine.failures) == slow
     assert all("takes too long" in failure.message for failure in engine.failures.values())
 
