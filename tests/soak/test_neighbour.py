@@ -1,6 +1,6 @@
 """A healthy tenant's streams beside a noisy tenant, and through the death of a text actor.
 
-Times are only required under `bin/soak`, which has the machine to itself.
+The times go to the report of `bin/soak`, which fails if one is over its limit.
 """
 
 import asyncio
@@ -38,7 +38,9 @@ def cap_memory(processes):
 
 @slow_unless_soaking
 @pytest.mark.parametrize("model", ["tiny", DEFAULT_MODEL] if SOAKING else ["tiny"])
-async def test_a_noisy_neighbour_costs_a_healthy_tenant_no_stream_and_memory_stays_bounded(model, tiny, tmp_path, size):
+async def test_a_noisy_neighbour_costs_a_healthy_tenant_no_stream_and_memory_stays_bounded(
+    model, tiny, tmp_path, size, report_time
+):
     async def over_zeromq():
         async for delta in client.stream("Hello", **OPTIONS):
             yield delta.token_ids
@@ -104,11 +106,11 @@ async def test_a_noisy_neighbour_costs_a_healthy_tenant_no_stream_and_memory_sta
     peak = max(size for _, size in memory) - at_rest
     print(f"{'all':12} {1e3 * p99:5.0f} {1e3 * max(gap for _, gap in gaps):5.0f} {peak >> 20:5}")
     assert peak < MEMORY_BOUND + cache_bytes
-    assert not SOAKING or p99 <= 2 * DEFAULT_GAP_SECONDS
+    report_time(f"the healthy tenant's p99 gap with {model}", p99, limit=2 * DEFAULT_GAP_SECONDS)
 
 
 @slow_unless_soaking
-async def test_a_killed_text_actor_pauses_long_streams_briefly_and_costs_no_computation(tiny, size):
+async def test_a_killed_text_actor_pauses_long_streams_briefly_and_costs_no_computation(tiny, size, report_time):
     async def read(number):
         async for _ in client.stream(prompts[number], max_tokens=8000 - context, ignore_eos=True):
             arrivals[number].append(time.monotonic())
@@ -144,4 +146,4 @@ async def test_a_killed_text_actor_pauses_long_streams_briefly_and_costs_no_comp
                 reader.cancel()
     assert len(logged(log, "request_admitted")) == 8
     print(f"\nThe longest pause of 8 streams at {context} tokens, in seconds, for each kill: {pauses}")
-    assert not SOAKING or max(map(max, pauses.values())) < 1
+    report_time("the longest pause after a text actor was killed", max(map(max, pauses.values())), limit=1)
