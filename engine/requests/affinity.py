@@ -1,4 +1,4 @@
-"""Prefix-aware routing: a request goes to the replica that has seen most of its prefix, unless that is much busier."""
+"""Prefix-aware routing: a request goes to the replica that has seen most of its prefix, unless it is too busy."""
 
 import zlib
 from collections import OrderedDict
@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 SHORTEST_PREFIX_BYTES = 128
 REMEMBERED_PREFIXES = 100_000
 
-# A replica is much busier if it has more than SPARE_REQUESTS + SPARE_FACTOR * (the least busy one's requests).
+# A replica is too busy if it has more than SPARE_REQUESTS + SPARE_FACTOR * (the least busy replica's requests).
 SPARE_REQUESTS = 4
 SPARE_FACTOR = 1.5
 
@@ -44,10 +44,10 @@ class Affinity(Generic[Replica]):
     """Remembers which replica each recent prefix was last sent to."""
 
     def __init__(self) -> None:
-        self._replica_of: OrderedDict[int, Replica] = OrderedDict()  # By prefix hash, least recently used first.
+        self._replica_of: OrderedDict[int, Replica] = OrderedDict()  # The least recently used hash is first.
 
     def choose(self, prefix_hashes: list[int], queue_lengths: Mapping[Replica, int]) -> Replica | None:
-        """The replica with the longest prefix, among those that are alive and not much busier than the rest."""
+        """The replica with the longest prefix, among the replicas that are alive and not too busy."""
         longest_queue = SPARE_REQUESTS + SPARE_FACTOR * min(queue_lengths.values())
         for prefix_hash in reversed(prefix_hashes):
             replica = self._replica_of.get(prefix_hash)

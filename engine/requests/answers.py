@@ -25,7 +25,7 @@ from chairlift.engine.protocol import (
 class GivenOptions(TypedDict, total=False):
     """The keywords of a request. `docs/usage.md` explains each.
 
-    It repeats the fields of `Options` only so that editors can offer them, and a test keeps the two equal.
+    This class repeats the fields of `Options` only so that editors can offer them, and a test keeps the two equal.
     """
 
     max_tokens: int | None
@@ -76,20 +76,20 @@ class Answer:
 
     def __init__(self, options: GivenOptions) -> None:
         self._options: dict[str, Any] = dict(options)
-        self._outputs: list[array[int]] = []  # For each choice, once the request is accepted.
+        self._outputs: list[array[int]] = []  # Each choice's tokens. Empty until the request is accepted.
         self._finished: dict[int, int] = {}  # The count of tokens of each choice that has finished.
         self.ended = False
 
     @property
     def resume(self) -> dict[str, Any]:
-        """The options that would resume it from here."""
+        """The options that would resume the stream from here."""
         if not self._outputs:
             return dict(self._options)
         choices = [self._finished.get(index, output.tolist()) for index, output in enumerate(self._outputs)]
         return self._options | {"resume": choices}
 
     def follow(self, event: Event) -> Accepted | Delta:
-        """Returns the event, or raises it if it is a failure."""
+        """Record the event and return it. A failure is raised as a RequestError."""
         if type(event) is Delta:
             output = self._outputs[event.index]
             output.fromlist(event.token_ids)
@@ -112,7 +112,7 @@ class Answer:
         given = self._options.get("resume")
         if isinstance(given, Raw):  # The gateway holds options encoded.
             given = msgpack.decode(given)
-        elif hasattr(given, "tolist"):  # As NumPy's and torch's arrays have.
+        elif hasattr(given, "tolist"):  # A NumPy array or a torch tensor.
             given = cast(Any, given).tolist()
         for index, choice in enumerate(resumed_choices(given, used.n)):
             if isinstance(choice, int):
@@ -137,16 +137,16 @@ class Choice:
 
 @dataclass(frozen=True)
 class Completion(Choice):
-    """A whole answer. Its own fields are those of its first choice."""
+    """A whole answer. The fields that it inherits from `Choice` describe the first choice."""
 
     choices: list[Choice]
     usage: Usage
-    options: Options  # As they were used, the seed included.
+    options: Options  # The options that were used, including the seed.
     prompt_token_ids: list[int]
     prompt_logprobs: list[float] | None
     prompt_top_logprobs: list[TopLogprobs] | None
     prompt_ranks: list[int] | None
-    request: int  # Its number in the engine's log.
+    request: int  # The request's number in the engine's log.
 
     @classmethod
     async def gather(cls, events: AsyncIterator[Accepted | Delta]) -> "Completion":

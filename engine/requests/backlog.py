@@ -8,15 +8,15 @@ from msgspec import Raw, Struct
 
 from chairlift.engine.protocol import Delta, Event, RequestId
 
-# Roughly what each takes as Python objects.
+# Rough sizes in memory, as Python objects.
 EVENT_BYTES = 300
 TOKEN_BYTES = 40
 TOP_LOGPROB_BYTES = 120
-MAX_MERGED_BYTES = 256 << 10  # So that no delta takes long to encode.
+MAX_MERGED_BYTES = 256 << 10  # A larger merged delta would take long to encode.
 
 
 class RawAccepted(Struct, tag="accepted"):
-    """An `Accepted` as the frontend holds it."""
+    """An `Accepted` event whose large fields stay encoded."""
 
     id: RequestId
     request: int
@@ -26,7 +26,7 @@ class RawAccepted(Struct, tag="accepted"):
 
 
 class RawTokens(Struct, tag="tokens"):
-    """A `Tokens` as the frontend holds it."""
+    """A `Tokens` event whose large fields stay encoded."""
 
     id: RequestId
     token_ids: Raw
@@ -36,27 +36,28 @@ class RawTokens(Struct, tag="tokens"):
 OutgoingEvent = Event | RawAccepted | RawTokens
 
 
-class Waiting(Struct, gc=False):
+class QueuedEvent(Struct, gc=False):
     event: Any
     bytes: int
 
 
 class Backlog:
-    """A queue of events in which a choice's new delta joins the one that is waiting, and so takes little memory."""
+    """A queue of events. To save memory, a choice's new delta is merged into its delta that is already queued."""
 
     def __init__(self) -> None:
         self.bytes = 0
-        self._events: deque[Waiting] = deque()
-        self._open_deltas: dict[RequestId | None, dict[int, Waiting]] = {}  # The last of each choice, by request.
+        self._events: deque[QueuedEvent] = deque()
+        # The queued delta that can still be extended, for each request id and choice.
+        self._open_deltas: dict[RequestId | None, dict[int, QueuedEvent]] = {}
 
     def __len__(self) -> int:
         return len(self._events)
 
     def put(self, event: OutgoingEvent) -> None:
         size = memory_of(event)
-        if type(event) is not Delta or event.usage:  # A request's last event stays last. Its id may then be reused.
+        if type(event) is not Delta or event.usage:  # A final event is never merged, since its id may be reused.
             self._open_deltas.pop(event.id, None)
-            self._append(Waiting(event, size))
+            self._append(QueuedEvent(event, size))
             return
         choices = self._open_deltas.get(event.id)
         earlier = choices.get(event.index) if choices else None
@@ -65,7 +66,7 @@ class Backlog:
             earlier.bytes += size - EVENT_BYTES
             self.bytes += size - EVENT_BYTES
         else:
-            waiting = Waiting(event, size)
+            waiting = QueuedEvent(event, size)
             self._open_deltas.setdefault(event.id, {})[event.index] = waiting
             self._append(waiting)
 
@@ -81,14 +82,14 @@ class Backlog:
         return event
 
     def pop_up_to(self, size: int) -> list[OutgoingEvent]:
-        """The oldest events, until they hold about this many bytes."""
+        """Remove and return the oldest events, up to about this many bytes."""
         events = []
         remaining = self.bytes - size
         while self._events and self.bytes > remaining:
             events.append(self.pop())
         return events
 
-    def _append(self, waiting: Waiting) -> None:
+    def _append(self, waiting: QueuedEvent) -> None:
         self._events.append(waiting)
         self.bytes += waiting.bytes
 

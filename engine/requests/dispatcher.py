@@ -22,6 +22,7 @@ from chairlift.engine.protocol import Failure
 from chairlift.engine.requests.entry import Entry
 from chairlift.engine.requests.ledger import Ledger
 from chairlift.engine.requests.recovery import Recovery
+from chairlift.engine.requests.suspects import Suspects
 from chairlift.engine.requests.tokenizer_queue import TokenizerQueue
 
 BLAMED = RequestError("This request crashed the engine each time that it ran, and has been dropped.", "internal")
@@ -50,25 +51,25 @@ class Dispatcher:
         self._tokenizer_queue = TokenizerQueue()
         self._recovery = Recovery()
         self._longest_sequence = 0
-        self.epoch_is_open = False
+        self.epoch_is_open = False  # An epoch is open while the scheduler and the executor are both up.
         self._tokenizer_is_ready = False
-        self._replays = 0  # Texts from before the latest are ignored.
+        self._replays = 0  # The number of the latest `Replay`. Output from an earlier detokenizer is ignored.
         self._delivered_serial = 0
-        self._detokenizer_suspect: tuple[int, int] | None = None  # A sequence's number, and its tokens at the crash.
-        self._skipped: deque[int] = deque(maxlen=1024)
+        self._detokenizer_suspects = Suspects()
+        self._skipped: deque[int] = deque(maxlen=1024)  # The sequences whose tokens a new detokenizer must ignore.
 
     @property
     def can_dispatch(self) -> bool:
         return self.epoch_is_open and self._recovery.can_release
 
     def add(self, entry: Entry) -> None:
-        if isinstance(entry.message, PackedRequest):  # An engine that has failed had accepted it.
+        if isinstance(entry.message, PackedRequest):  # The request was tokenized by an engine that has since failed.
             self._recovery.add(entry)
         else:
             self._tokenizer_queue.add(entry)
 
     def dispatch(self) -> None:
-        """Send on what may go now. A long queue takes several calls: see `can_dispatch`."""
+        """Send the requests that may go now. A long queue takes several calls, while `can_dispatch` is true."""
         if not self.epoch_is_open:
             return
         if self._tokenizer_is_ready:
@@ -123,39 +124,40 @@ class Dispatcher:
         self.epoch_is_open = False
         self._tokenizer_queue.take_back()
         accepted = [entry for entry in self._ledger.entries.values() if isinstance(entry.message, PackedRequest)]
-        suspects = self._recovery.crashed(accepted)
-        self._blame([entry for entry in suspects if self._recovery.is_to_blame(entry)])
-        return bool(suspects)
+        has_suspect = self._recovery.crashed(accepted)
+        self._drop_culprits(self._recovery.suspects)
+        return has_suspect
 
     def tokenizer_ready(self) -> None:
         self._tokenizer_is_ready = True
 
     def tokenizer_lost(self) -> bool:
         self._tokenizer_is_ready = False
-        suspects = self._tokenizer_queue.crashed()
-        self._blame([entry for entry in suspects if self._tokenizer_queue.is_to_blame(entry)])
-        return bool(suspects)
+        has_suspect = self._tokenizer_queue.crashed()
+        self._drop_culprits(self._tokenizer_queue.suspects)
+        return has_suspect
 
     def detokenizer_ready(self) -> None:
-        """The scheduler has gone on meanwhile, and has kept the tokens, so nothing is computed again."""
+        """Start a new detokenizer. The scheduler has kept the undelivered tokens, so nothing is computed again."""
         self._replays += 1
         streams = [entry.resumed() for entry in self._recovery.running]
-        for stream in streams:  # A choice with no output yet will come with its first token.
+        for stream in streams:  # The scheduler announces a choice that has no output yet, with its first token.
             stream.outputs = {choice: output for choice, output in stream.outputs.items() if output}
         self._send("scheduler", Replay(self._replays, self._delivered_serial, streams, list(self._skipped)))
 
     def detokenizer_lost(self, working_on: int) -> bool:
-        """A sequence is blamed if two detokenizers in a row die on it at the same token."""
+        """`working_on` is the number of the sequence that the detokenizer had marked when it died."""
         if working_on == NO_REQUEST:
             return False
         entry = self._ledger.by_choice.get(working_on)
-        suspect = (working_on, len(entry.outputs[working_on - entry.request])) if entry else None
-        if entry is None:
+        if entry is None:  # The request has ended, so nobody needs its tokens.
             self._skipped.append(working_on)
-        elif suspect == self._detokenizer_suspect:
-            self._skipped.extend(entry.numbers)
-            self._blame([entry])
-        self._detokenizer_suspect = suspect
+            return True
+        progress = (working_on, len(entry.outputs[working_on - entry.request]))
+        self._detokenizer_suspects.note_crash({entry: progress}, alone=True)
+        for culprit in self._detokenizer_suspects.to_blame:
+            self._skipped.extend(culprit.numbers)
+        self._drop_culprits(self._detokenizer_suspects)
         return True
 
     def _accept(self, entry: Entry, checked: Checked) -> None:
@@ -182,6 +184,7 @@ class Dispatcher:
             self._send("scheduler", Abort(texts.stopped, "stop"))
         for finished in self._ledger.deliver(texts):
             self._recovery.discard(finished)
+            self._detokenizer_suspects.clear(finished)
         self._delivered_serial = texts.done_serial
         for failed in texts.failed:
             self._fail_choice(failed)
@@ -190,8 +193,8 @@ class Dispatcher:
         if entry := self._ledger.by_choice.get(failed.request):
             self.fail(entry, failed.failure)
 
-    def _blame(self, entries: list[Entry]) -> None:
-        for entry in entries:
+    def _drop_culprits(self, suspects: Suspects) -> None:
+        for entry in suspects.to_blame:
             self.fail(entry, BLAMED.as_event(None))
 
     def _withdraw(self, entry: Entry) -> None:
@@ -199,5 +202,6 @@ class Dispatcher:
             self._tokenizer_queue.discard(entry)
             return
         self._recovery.discard(entry)
+        self._detokenizer_suspects.clear(entry)
         if self.epoch_is_open:
             self._send("scheduler", Abort(entry.numbers, "abort"))

@@ -15,12 +15,14 @@ from chairlift.engine.requests.quotas import Charge
 
 @dataclass(slots=True, eq=False)
 class Caller:
+    """One client's connection."""
+
     address: bytes
-    key: str = ""  # The name of the key that it proved, if any.
+    key: str = ""  # The name of the API key that the client has proved, if any.
     entries: "dict[RequestId, Entry]" = field(default_factory=dict)
-    events: list[OutgoingEvent] = field(default_factory=list)  # New since the last send.
-    info_requests: list[Describe] = field(default_factory=list)  # They wait until their model is up.
-    reservations: set[tuple[Hashable, str]] = field(default_factory=set)  # Each one's tenant and name.
+    events: list[OutgoingEvent] = field(default_factory=list)  # The events that have not been sent yet.
+    info_requests: list[Describe] = field(default_factory=list)  # These wait until their model has started.
+    reservations: set[tuple[Hashable, str]] = field(default_factory=set)  # The tenant and the name of each.
 
     @property
     def is_waiting(self) -> bool:
@@ -32,7 +34,7 @@ class Caller:
 
 
 class Outbox:
-    """The callers that have something to be sent. All engines of a server share it."""
+    """The callers that have something to be sent. All engines of a server share one outbox."""
 
     def __init__(self) -> None:
         self.callers: set[Caller] = set()
@@ -49,28 +51,30 @@ class Outbox:
 
 @dataclass(slots=True, eq=False)
 class Entry:
+    """One live request, with all of its choices."""
+
     caller: Caller
-    id: RequestId  # The client's own.
-    request: int
+    id: RequestId  # The id that the client chose.
+    request: int  # The number that the actors and the log use. Choice n has this number plus n.
     tenant: Hashable
     charge: Charge
-    message: Task | PackedRequest  # Before and after the tokenizer.
+    message: Task | PackedRequest  # A task until the tokenizer has answered, and then the packed request.
     outputs: "dict[int, array[int]]"  # What the client has been sent, for each unfinished choice.
-    log_fields: dict[str, object] = field(default_factory=dict)  # For its `request_received` events.
-    asked_model: str = ""
-    reservation: str = ""  # The name of the room that may be held for it.
-    model: str = ""  # The name that its answer carries.
-    adapter_name: str = ""  # The name of the LoRA adapter that it asks for, if any.
-    generated: int = 0  # In all choices, those that finished before the client resumed included.
-    streaming: bool = False  # This engine has sent it a token.
+    log_fields: dict[str, object] = field(default_factory=dict)  # Added to the `request_received` events.
+    asked_model: str = ""  # The model's name, as the client gave it.
+    reservation: str = ""  # The name of the quota reservation that the request draws on, if there is one.
+    model: str = ""  # The model's name, as the answer reports it.
+    adapter_name: str = ""  # The LoRA adapter that the request asks for, if any.
+    generated: int = 0  # Output tokens in all choices, including choices that finished before the client resumed.
+    streaming: bool = False  # This engine has sent the client a token.
     cached_tokens: int = 0
-    draft_counts: dict[int, tuple[int, int]] = field(default_factory=dict)  # By sequence: drafted, and accepted.
+    draft_counts: dict[int, tuple[int, int]] = field(default_factory=dict)  # Each choice's (drafted, accepted).
     ended: bool = False
     cancel_deadline: Callable[[], None] | None = None
 
     @property
     def numbers(self) -> list[int]:
-        """Of its unfinished choices."""
+        """The request numbers of the unfinished choices."""
         return [self.request + choice for choice in self.outputs]
 
     @property
@@ -78,7 +82,7 @@ class Entry:
         return self.message.prompt_tokens if isinstance(self.message, PackedRequest) else 0
 
     def resumed(self) -> PackedRequest:
-        """The request from where its client last heard of it."""
+        """The packed request, with all the output that the client has been sent."""
         assert isinstance(self.message, PackedRequest)
         outputs = {choice: pack_tokens(output) for choice, output in self.outputs.items()}
         return structs.replace(self.message, outputs=outputs, recovered=self.streaming)

@@ -1,4 +1,4 @@
-"""The frontend's record of one engine's live requests: enough to answer their clients, and to submit each one again."""
+"""The frontend's record of one engine's live requests: enough to answer them, and to resubmit them after a crash."""
 
 import itertools
 import secrets
@@ -36,8 +36,8 @@ class Ledger:
     ) -> None:
         self._count_delivered = count_delivered
         self.quotas = quotas
-        self.entries: dict[int, Entry] = {}  # By request number, oldest first.
-        self.by_choice: dict[int, Entry] = {}  # By the number of each unfinished choice.
+        self.entries: dict[int, Entry] = {}  # The keys are request numbers, oldest first.
+        self.by_choice: dict[int, Entry] = {}  # The keys are the numbers of the unfinished choices.
         self._post = outbox.post
         self._numbers = numbers
         self._log = log
@@ -50,7 +50,7 @@ class Ledger:
         return {each.adapter_path for each in messages if isinstance(each, PackedRequest)}
 
     def open(self, caller: Caller, command: Tokenize, choices: int, light: bool) -> Entry:
-        """Raises RequestError if there is no room for it."""
+        """Enter a new request. Raises RequestError if it would exceed a quota."""
         key = caller.key or command.key
         tenant = caller.tenant_of(command)
         shared = self._shared_options.intern(bytes(command.options))
@@ -66,14 +66,14 @@ class Ledger:
         entry = Entry(caller, command.id, request, tenant, charge, task, outputs, asked_model=command.model)
         entry.reservation = command.response_id
         entry.log_fields |= logged_names(caller, command)
-        if command.arrived and not caller.key:  # Only a gateway is believed.
+        if command.arrived and not caller.key:  # The gateway connects without a key. Others could lie.
             entry.log_fields["gateway_seconds"] = round(max(0.0, time.time() - command.arrived), 6)
         caller.entries[command.id] = entry
         self._add(entry)
         return entry
 
     def move(self, entry: Entry, successor: "Ledger") -> None:
-        """Another engine takes over a request that has had no token. It begins anew in that engine's log."""
+        """Hand a request that has had no token to another engine, whose log shows it as a new request."""
         del self.entries[entry.request]
         for number in entry.numbers:
             del self.by_choice[number]
@@ -82,7 +82,7 @@ class Ledger:
             successor._log_accepted(entry, entry.message)
 
     def accept(self, entry: Entry, checked: Checked) -> None:
-        """Raises RequestError if there is no room for its tokens."""
+        """Record the tokenizer's answer. Raises RequestError if the prompt's tokens would exceed a quota."""
         packed = checked.packed
         resumed_tokens = sum(map(count_tokens, packed.outputs.values()))
         amount = Amount(requests=entry.charge.amount.requests, tokens=packed.prompt_tokens + resumed_tokens)
@@ -92,19 +92,20 @@ class Ledger:
         entry.message = packed
         self._log_accepted(entry, packed)
         for choice in entry.outputs.keys() - packed.outputs.keys():
-            self._end_choice(entry, choice, "stop")  # It had finished before the client resumed.
+            self._end_choice(entry, choice, "stop")  # This choice had finished before the client resumed.
         entry.outputs = {choice: unpack_tokens(output) for choice, output in packed.outputs.items()}
         entry.generated = resumed_tokens + checked.finished_tokens
         accepted = RawAccepted(entry.id, entry.request, checked.prompt_token_ids, checked.options, entry.model)
         self._post(entry.caller, accepted)
 
     def answer(self, entry: Entry, tokens: PackedTokens) -> None:
+        """End a request that asked only for its tokens."""
         self._post(entry.caller, RawTokens(entry.id, tokens.token_ids, tokens.pieces))
         del self.by_choice[entry.request]
         self._close(entry)
 
     def deliver(self, texts: Texts) -> list[Entry]:
-        """Returns the requests that have finished."""
+        """Pass the detokenizer's output on to the callers. Returns the requests that have finished."""
         finished = []
         for number, count in texts.cached_tokens.items():
             entry = self.by_choice.get(number)

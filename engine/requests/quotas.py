@@ -1,4 +1,4 @@
-"""How much may be live at once: in all, and half of that for one tenant."""
+"""Limits how much the live requests may hold. One tenant may hold half of each limit."""
 
 import itertools
 from collections import Counter
@@ -10,33 +10,36 @@ from chairlift.engine.encoded import SharedOptions
 from chairlift.engine.errors import RequestError
 
 MAX_QUEUED_BYTES = 256 << 20
-RESERVATION_BYTES = 1024  # A reservation counts as this much until it is released, which bounds their number.
+RESERVATION_BYTES = 1024  # Each reservation is charged this much, which bounds the number of reservations.
 
 
 class Amount(NamedTuple):
-    requests: int = 0  # Each choice counts.
-    tokens: int = 0  # Of prompts, and of the outputs that they resume from. A prompt counts once for all its choices.
-    bytes: int = 0  # Of options, and of prompts that are not encoded yet.
+    requests: int = 0  # Each choice counts as a request.
+    tokens: int = 0  # Prompt tokens, counted once for all choices, and the output tokens that a request resumes from.
+    bytes: int = 0  # The size of options, and of prompts that are not encoded yet.
 
 
-UNITS = ("queued requests", "queued prompt tokens", "queued bytes")  # For each field of an Amount.
+UNITS = ("queued requests", "queued prompt tokens", "queued bytes")  # The words for an Amount's fields.
 
 
 class Charge(NamedTuple):
     """What one request holds."""
 
     amount: Amount
-    shared: tuple[SharedOptions, ...] = ()  # Their bytes count once for all requests that have them.
+    shared: tuple[SharedOptions, ...] = ()  # Equal options are charged once, however many requests have them.
 
 
 @dataclass(slots=True)
 class Account:
+    """What one tenant holds, or what all tenants hold together."""
+
     number: int
     held: Amount = field(default_factory=Amount)
     shared: Counter[SharedOptions] = field(default_factory=Counter)
-    reserved: dict[str, Amount] = field(default_factory=dict)  # What is left of each reservation. It is in `held` too.
+    reserved: dict[str, Amount] = field(default_factory=dict)  # What is left of each. `held` includes these amounts.
 
     def apply(self, charge: Charge, sign: int) -> None:
+        """Add the charge if `sign` is +1, and remove it if `sign` is -1."""
         size = charge.amount.bytes
         for options in charge.shared:
             was_held = options in self.shared
@@ -94,9 +97,10 @@ class Quotas:
             self.give_back(tenant, Charge(account.reserved.pop(name)))
 
     def take(self, tenant: Hashable, charge: Charge, instead_of: Charge = NOTHING, reservation: str = "") -> None:
-        """Raises RequestError, and changes nothing, if there is no room. A tenant's only request may pass its half.
+        """Charge the tenant, in place of an earlier charge. As much as possible comes from the named reservation.
 
-        As much as possible is taken from the tenant's reservation of that name.
+        Raises RequestError, and changes nothing, if there is no room. A tenant's only request may exceed the tenant's
+        half of the limits.
         """
         account = self._accounts.get(tenant)
         left = account.reserved.get(reservation) if account else None

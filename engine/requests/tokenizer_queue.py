@@ -7,19 +7,19 @@ from typing import NamedTuple
 from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.messages import Task
 from chairlift.engine.requests.entry import Entry
+from chairlift.engine.requests.suspects import Suspects
 
 LARGE_BYTES = 1 << 20
-CRASHES_TO_BLAME = 2  # With no other task in the tokenizer.
 
 
 class Lane:
-    """Tasks of one size. Tenants take turns."""
+    """The queue for one size of task. Tenants take turns, and only so many tasks are in the tokenizer at once."""
 
-    def __init__(self, most: int, most_per_tenant: int) -> None:
-        self._most = most
-        self._most_per_tenant = most_per_tenant
+    def __init__(self, max_sent: int, max_per_tenant: int) -> None:
+        self._max_sent = max_sent
+        self._max_per_tenant = max_per_tenant
         self._waiting: OrderedDict[Hashable, OrderedDict[Entry, None]] = OrderedDict()
-        self._sent: Counter[Hashable] = Counter()  # By tenant.
+        self._sent: Counter[Hashable] = Counter()  # How many of each tenant's tasks are in the tokenizer.
         self._total_sent = 0
 
     def add(self, entry: Entry, first: bool = False) -> None:
@@ -35,10 +35,10 @@ class Lane:
                 del self._waiting[entry.tenant]
 
     def next(self) -> Entry | None:
-        if self._total_sent >= self._most:
+        if self._total_sent >= self._max_sent:
             return None
         for tenant, queue in self._waiting.items():
-            if self._sent[tenant] < self._most_per_tenant:
+            if self._sent[tenant] < self._max_per_tenant:
                 entry = next(iter(queue))
                 self._waiting.move_to_end(tenant)
                 self.discard(entry)
@@ -54,55 +54,55 @@ class Lane:
             del self._sent[entry.tenant]
 
 
-class Sent(NamedTuple):
+class SentTask(NamedTuple):
     entry: Entry
-    lane: Lane | None  # None for a suspect.
+    lane: Lane | None  # A suspect is sent outside the lanes.
 
 
 class TokenizerQueue:
     """A task counts as sent until it is answered, even if its client has given it up.
 
-    After a crash, the tasks that were in the tokenizer go back one at a time, which shows if one of them is the cause.
+    After a crash, the tasks that were in the tokenizer go back one at a time, which shows whether one is the cause.
     """
 
     def __init__(self) -> None:
-        self._light = Lane(most=256, most_per_tenant=64)
-        self._heavy = Lane(most=8, most_per_tenant=2)
-        self._large = Lane(most=1, most_per_tenant=1)  # One can take hundreds of megabytes while it is read.
-        self._sent: dict[int, Sent] = {}
-        self._suspects: dict[Entry, int] = {}  # With the crashes that each has had to itself.
+        self._light = Lane(max_sent=256, max_per_tenant=64)
+        self._heavy = Lane(max_sent=8, max_per_tenant=2)
+        self._large = Lane(max_sent=1, max_per_tenant=1)  # Reading a large task can take hundreds of megabytes.
+        self._sent: dict[int, SentTask] = {}
+        self.suspects = Suspects()
 
     def add(self, entry: Entry) -> None:
         self._lane_of(entry).add(entry)
 
     def discard(self, entry: Entry) -> None:
         self._lane_of(entry).discard(entry)
-        self._suspects.pop(entry, None)
+        self.suspects.clear(entry)
 
     def release(self) -> list[Task]:
         """The tasks to send now."""
-        if self._suspects:
-            released = [] if self._sent else [Sent(next(iter(self._suspects)), None)]
+        if self.suspects.records:
+            released = [] if self._sent else [SentTask(next(iter(self.suspects.records)), None)]
         else:
             released = []
             for lane in (self._light, self._heavy, self._large):
                 while entry := lane.next():
-                    released.append(Sent(entry, lane))
+                    released.append(SentTask(entry, lane))
         self._sent.update((each.entry.request, each) for each in released)
         return [task_of(each.entry) for each in released]
 
     def answered(self, request: int) -> Entry | None:
-        """The entry, unless it has ended meanwhile."""
+        """Note the tokenizer's answer. Returns the request's entry, unless the request has ended meanwhile."""
         sent = self._sent.pop(request, None)
         if sent is None:
             return None
         if sent.lane:
             sent.lane.done(sent.entry)
-        self._suspects.pop(sent.entry, None)
+        self.suspects.clear(sent.entry)
         return None if sent.entry.ended else sent.entry
 
     def take_back(self) -> None:
-        """No answer will come, through no fault of the tasks."""
+        """Put the sent tasks back at the front of their lanes, because their answers will never come."""
         for entry, lane in reversed(self._sent.values()):
             if lane:
                 lane.done(entry)
@@ -110,20 +110,14 @@ class TokenizerQueue:
                     lane.add(entry, first=True)
         self._sent.clear()
 
-    def crashed(self) -> list[Entry]:
-        """Returns the tasks that are under suspicion for it."""
+    def crashed(self) -> bool:
+        """Take back the tasks that the tokenizer had. Returns whether any is suspected of the crash."""
         involved = [sent.entry for sent in self._sent.values() if not sent.entry.ended]
-        alone = len(self._sent) == 1
+        self.suspects.note_crash(dict.fromkeys(involved), alone=len(self._sent) == 1)
         self.take_back()
         for entry in involved:
             self._lane_of(entry).discard(entry)
-            self._suspects.setdefault(entry, 0)
-            if alone:
-                self._suspects[entry] += 1
-        return involved
-
-    def is_to_blame(self, entry: Entry) -> bool:
-        return self._suspects.get(entry, 0) >= CRASHES_TO_BLAME
+        return bool(involved)
 
     def _lane_of(self, entry: Entry) -> Lane:
         task = task_of(entry)
