@@ -282,19 +282,16 @@ class Kernels(Protocol):
     ) -> None:
         """`add_norm`, then out = linear(the norm). What `update` then holds is not defined."""
 
-    def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
-        """Apply RoPE to the queries in place, and write the rotated keys and the values to the cache."""
-
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
         """Share out the step's attention work, once for all layers of this shape."""
-
-    def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
-        """PagedAttention: each query attends to its own sequence in the cache, up to its own position."""
 
     def rotate_and_attend(
         self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, plan: Tensor, cache: Tensor, out: Rows
     ) -> None:
-        """`rotate_and_store`, then `attend`. What the queries in `qkv` then hold is not defined."""
+        """Apply RoPE, write the keys and values to the cache, and run PagedAttention. This may overwrite `qkv`.
+
+        Each query attends to its own sequence in the cache, up to its own position.
+        """
 
     def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm) -> None:
         """x = norm(x + update)"""

@@ -1,5 +1,6 @@
 """What the code in `layers/` builds a sublayer with: it reads weights, packs them for the kernels, and adds caches."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -9,13 +10,13 @@ from torch import Tensor
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.dense_formats import DenseFormats
-from chairlift.engine.model.lora import AnyLinear, LoraSlots, Target
+from chairlift.engine.model.lora import LoraSlots, Target
 from chairlift.engine.model.model import CacheSpec
+from chairlift.engine.model.projections import AnyLinear, SplitLinear, UnfusedGate
 from chairlift.engine.model.rope import rope_table
 from chairlift.engine.model.specs.attention import Rope
-from chairlift.engine.model.split_linear import FusedLinear, SplitLinear, runs_of_alike
 from chairlift.kernels.interface import CLAMPED_SWIGLU, GELU, SILU, Kernels, Linear, Norm, Rows
-from chairlift.kernels.weight import Weight, common_format
+from chairlift.kernels.weight import Weight, are_alike, common_format
 from chairlift.kernels.weight_format import WeightFormat
 
 ACTIVATIONS = {"silu": SILU, "gelu": GELU, "clamped_swiglu": CLAMPED_SWIGLU}
@@ -72,17 +73,30 @@ class LayerBuilder:
         self.activation = ACTIVATIONS[config.activation]
         self.groups = [CacheGroup("full")]
         self.caches: list[CacheSpec] = []
+        self.cache_by_layer: dict[int, CacheIndex] = {}
         self._max_model_len = max_model_len
         self._dense_formats = dense_formats
-        self._cache_indexes: dict[int, CacheIndex] = {}  # By layer.
         self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
 
-    def fuse(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = (), gated: int = 0) -> FusedLinear:
-        """Like `pack`, but each matrix keeps its own format. `ForwardContext.project` takes the result."""
-        runs = runs_of_alike(matrices)
-        if len(runs) == 1:
-            return self.pack(matrices, biases, gated)
-        return SplitLinear([self.pack(matrices[run], biases[run]) for run in runs], gated)
+    def fuse(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = ()) -> Linear | SplitLinear:
+        """Like `pack`, but only neighbours of the same format are joined, so that each matrix keeps its format."""
+        changes = [index for index in range(1, len(matrices)) if not are_alike(matrices[index - 1], matrices[index])]
+        bounds = itertools.pairwise([0, *changes, len(matrices)])
+        parts = [self.pack(matrices[start:stop], biases[start:stop]) for start, stop in bounds]
+        return SplitLinear(parts, parts[0].inputs, sum(part.outputs for part in parts)) if changes else parts[0]
+
+    def gate_up(self, name: str, gate: Weight, up: Weight, biases: Sequence[Tensor] = ()) -> AnyLinear:
+        """The first half of the MLP called `name`: activation(gate(x)) * up(x), in one kernel where possible."""
+        if are_alike(gate, up) and not self.lora:
+            return self.pack([gate, up], biases, gated=self.activation)
+        outputs = gate.shape[0]
+        return UnfusedGate(
+            gate=self.adaptable(self.pack([gate], biases[:1]), Target(f"{name}.gate_proj", [outputs])),
+            up=self.adaptable(self.pack([up], biases[1:]), Target(f"{name}.up_proj", [outputs])),
+            activation=self.activation,
+            inputs=self.hidden_size,
+            outputs=outputs,
+        )
 
     def pack(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = (), gated: int = 0) -> Linear:
         """Join matrices that read the same input into one projection, which has one format."""
@@ -105,7 +119,7 @@ class LayerBuilder:
         biases = [self.weights.output_bias(f"{name}.bias", self.hidden_size)] if bias else []
         return self.pack_output(matrix, biases)
 
-    def adaptable(self, linear: FusedLinear, *targets: Target) -> AnyLinear:
+    def adaptable(self, linear: Linear | SplitLinear, *targets: Target) -> AnyLinear:
         """Let LoRA adapters add to the projection, whose outputs are those of these modules."""
         return self.lora.adapt(linear, targets) if self.lora else linear
 
@@ -133,11 +147,8 @@ class LayerBuilder:
             self.groups.append(cache.group)
         index = CacheIndex(cache=len(self.caches), group=self.groups.index(cache.group))
         self.caches.append(cache)
-        self._cache_indexes[layer] = index
+        self.cache_by_layer[layer] = index
         return index
-
-    def cache_of(self, layer: int) -> CacheIndex:
-        return self._cache_indexes[layer]
 
     def _pack(
         self, matrices: Sequence[Weight], biases: Sequence[Tensor], gated: int, dense_format: WeightFormat | None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from chairlift.engine.model.lora import AdaptedGate, AdaptedLinear, AnyLinear
+from chairlift.engine.model.projections import AdaptedLinear, AnyLinear, UnfusedGate
 from chairlift.kernels.interface import Batch, Kernels, Linear, Norm, Rows
 
 # Given a name, a width and a dtype, it returns a buffer for activations. The same arguments give the same buffer.
@@ -67,18 +67,19 @@ class ForwardContext:
         if isinstance(linear, Linear):
             self.kernels.project(x, linear, out)
         elif isinstance(linear, AdaptedLinear):
-            tiles = linear.slots.sample_tiles if self._has_only_sampled_rows else linear.slots.token_tiles
+            tiles = linear.sample_tiles if self._has_only_sampled_rows else linear.token_tiles
             self.project(x, linear.linear, out)
             self.kernels.add_lora(x, linear.lora, tiles, out)
-        elif isinstance(linear, AdaptedGate):
+        elif isinstance(linear, UnfusedGate):
             gates = self.buffer("gates", linear.outputs)
             self.project(x, linear.gate, gates)
             self.project(x, linear.up, out)
             self.kernels.modulate(out, gates, linear.activation)
-        elif linear.gated:
-            linear.project_gated(self.kernels, x, self.buffer("gates", linear.outputs), out)
         else:
-            linear.project_side_by_side(self.kernels, x, out)
+            start = 0
+            for part in linear.parts:  # Go from left to right, because a kernel may write padding past its last column.
+                self.kernels.project(x, part, Rows(out.data[:, start : start + part.outputs], out.live))
+                start += part.outputs
 
     def keep_sampled_rows(self, allocate: Allocator) -> None:
         """Go on with only the tokens that sample, in the smaller buffers that `allocate` gives."""

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from chairlift.engine.model.config import ModelConfig
-from chairlift.engine.model.split_linear import FusedLinear
-from chairlift.kernels.interface import Kernels
+from chairlift.engine.model.projections import AdaptedLinear, SplitLinear
+from chairlift.kernels.interface import Kernels, Linear
 from chairlift.kernels.lora import PANEL, Lora, LoraTiles
 from chairlift.kernels.weight_format import round_up
 
@@ -32,42 +32,6 @@ class AdapterSource(Protocol):
         """A, and B with the adapter's scale, if it adapts this module. Under tensor parallelism, a rank's shards."""
 
 
-@dataclass(frozen=True)
-class AdaptedLinear:
-    linear: FusedLinear
-    lora: Lora
-    targets: Sequence[Target]
-    slots: "LoraSlots"
-
-    @property
-    def inputs(self) -> int:
-        return self.linear.inputs
-
-    @property
-    def outputs(self) -> int:
-        return self.linear.outputs
-
-
-@dataclass(frozen=True)
-class AdaptedGate:
-    """Adapters add to the gate and the up projection before the activation, so no kernel can fuse the three."""
-
-    gate: "AnyLinear"
-    up: "AnyLinear"
-    activation: int
-
-    @property
-    def inputs(self) -> int:
-        return self.up.inputs
-
-    @property
-    def outputs(self) -> int:
-        return self.up.outputs
-
-
-AnyLinear = FusedLinear | AdaptedLinear | AdaptedGate
-
-
 class LoraSlots:
     """Recordings read the slots, so an adapter is swapped by writing over one."""
 
@@ -83,7 +47,7 @@ class LoraSlots:
         self._count = count
         self._max_rank = max_rank
         self._open_adapter = open_adapter
-        self._projections: list[AdaptedLinear] = []
+        self._projections: list[tuple[AdaptedLinear, Sequence[Target]]] = []
         self._held: dict[int, str] = {}  # The folder of each slot's adapter.
         self.token_tiles = LoraTiles(kernels.device, max_batch_tokens, count)
         self.sample_tiles = LoraTiles(kernels.device, max_batch_tokens, count)  # For after `keep_sampled_rows`.
@@ -96,17 +60,13 @@ class LoraSlots:
         slots = 1 if self._kernels.device.where.type == "cpu" else self._count
         return slots * numbers * self._kernels.lora_dtype.itemsize
 
-    def adapt(self, linear: FusedLinear, targets: Sequence[Target]) -> AdaptedLinear:
-        lora = Lora.empty(
-            self._kernels.device,
-            self._kernels.lora_dtype,
-            slots=self._count,
-            rank=self._max_rank,
-            inputs=linear.inputs,
-            widths=[target.width for target in targets],
-        )
-        self._projections.append(AdaptedLinear(linear, lora, targets, slots=self))
-        return self._projections[-1]
+    def adapt(self, linear: Linear | SplitLinear, targets: Sequence[Target]) -> AdaptedLinear:
+        widths = [target.width for target in targets]
+        device, dtype = self._kernels.device, self._kernels.lora_dtype
+        lora = Lora.empty(device, dtype, slots=self._count, rank=self._max_rank, inputs=linear.inputs, widths=widths)
+        adapted = AdaptedLinear(linear, lora, self.token_tiles, self.sample_tiles, linear.inputs, linear.outputs)
+        self._projections.append((adapted, targets))
+        return adapted
 
     def hold(self, slot: int, folder: str) -> None:
         """Read the adapter into the slot, unless it is there. One thread may do this while steps use other slots."""
@@ -114,9 +74,9 @@ class LoraSlots:
             return
         self._held.pop(slot, None)  # In case the reading fails halfway.
         adapter = self._open_adapter(folder)
-        for projection in self._projections:
+        for projection, targets in self._projections:
             projection.lora.clear(slot)
-            for part, target in enumerate(projection.targets):
+            for part, target in enumerate(targets):
                 if matrices := adapter.matrices(target, projection.inputs):
                     projection.lora.write(slot, part, *matrices)
         self._held[slot] = folder

@@ -4,8 +4,6 @@ Plain decodes come first, a token each, and then longer runs. Attention reads a 
 a run is cut into as few spans as can be.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -18,12 +16,6 @@ from chairlift.kernels.devices import Device
 from chairlift.kernels.interface import Batch
 
 Integers = NDArray[np.integer]
-
-
-class Span(NamedTuple):
-    position: int  # Of its first token, in its sequence.
-    first_token: int  # In the batch.
-    tokens: int
 
 
 class FlatBatch:
@@ -46,7 +38,8 @@ class FlatBatch:
         self.samples = 0
         self.runs = 0
         self._decodes = 0
-        self._spans: list[Span] = []  # Those after the plain decodes.
+        # For each span after the plain decodes: its position in its sequence, its first token, and its token count.
+        self._spans: list[tuple[int, int, int]] = []
 
     @property
     def has_spans(self) -> bool:
@@ -104,7 +97,7 @@ class FlatBatch:
         host.positions[first:end] = self._counting[position : position + tokens]
         host.runs[self.runs] = first, tokens
         for offset in range(0, tokens, self._span_tokens):
-            self._spans.append(Span(position + offset, first + offset, min(self._span_tokens, tokens - offset)))
+            self._spans.append((position + offset, first + offset, min(self._span_tokens, tokens - offset)))
         added = range(self.samples, self.samples + samples)
         host.sample_at[added.start : added.stop] = self._counting[end - samples : end]
         self.tokens = end
@@ -124,7 +117,7 @@ class FlatBatch:
         spans = self._decodes + len(self._spans)
         if self._spans:
             self._spans.sort()  # By their context, so that kernels can start on the longest.
-            host.spans[self._decodes : spans] = [(span.first_token, span.tokens) for span in self._spans]
+            host.spans[self._decodes : spans] = [(first, tokens) for _, first, tokens in self._spans]
         host.sampling[: self.samples] = sampling
         host.token_count[0] = self.tokens
         host.decode_count[0] = self._decodes

@@ -181,23 +181,17 @@ class CpuKernels:
             self.recorder, qkv=qkv, rates=rates, rule=rule, batch=batch, cache=cache, out=out
         )
 
-    def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
-        rope.record_rotate_and_store(self.recorder, qkv, heads, rotation, batch, cache)
-
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
         """The spans are the plan: threads take them one by one."""
         return batch.spans
 
-    def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
-        attention.record_attend(
-            self.recorder, self._instructions, qkv=qkv, heads=heads, batch=batch, spans=plan, cache=cache, out=out
-        )
-
     def rotate_and_attend(
         self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, plan: Tensor, cache: Tensor, out: Rows
     ) -> None:
-        self.rotate_and_store(qkv, heads, rotation, batch, cache)
-        self.attend(qkv, heads, batch, plan, cache, out)
+        rope.record_rotate_and_store(self.recorder, qkv, heads, rotation, batch, cache)
+        attention.record_attend(
+            self.recorder, self._instructions, qkv=qkv, heads=heads, batch=batch, spans=plan, cache=cache, out=out
+        )
 
     def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm) -> None:
         encoder.record_add_layer_norm(self.recorder, x, update, norm)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from chairlift.engine.model.config import Layer
-from chairlift.engine.model.families.fields import Fields
+from chairlift.engine.model.families.fields import Fields, read_activation
 
 # Multimodal checkpoints nest the text model, and some exports nest it more than once.
 NESTING = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
@@ -19,7 +19,7 @@ INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
 @dataclass(frozen=True, kw_only=True)
 class Family:
     defaults: Fields  # transformers' values for the fields that config.json may leave out.
-    describe_model: Callable[[Fields], Fields]  # Gives the fields of `ModelConfig` that are particular to the family.
+    describe_model: Callable[[Fields], Fields] = read_activation  # Gives the family's own fields of `ModelConfig`.
     describe_layer: Callable[[Fields, int], Layer]
     # From our names, which the code in `layers/` asks for, to those in a Hugging Face checkpoint. A `*` stands for the
     # index of a layer or an expert. An entry covers the tensor of that name, or its `.weight` and its `.bias`.

@@ -138,10 +138,7 @@ def find_kv_source_layer(fields: Fields, layer_types: list[str], index: int) -> 
 
 
 FAMILY = Family(
-    defaults=DEFAULTS,
-    describe_model=describe_model,
-    describe_layer=describe_layer,
-    tensor_names=TENSOR_NAMES,
+    defaults=DEFAULTS, describe_model=describe_model, describe_layer=describe_layer, tensor_names=TENSOR_NAMES
 )
 # "Unified" is about images and sound, which have no encoders. The text model is the same.
 UNIFIED_FAMILY = dataclasses.replace(FAMILY, defaults=UNIFIED_DEFAULTS)

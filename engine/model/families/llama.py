@@ -2,7 +2,7 @@
 
 from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families.family import Family
-from chairlift.engine.model.families.fields import Fields, read_activation, read_attention, read_mlp
+from chairlift.engine.model.families.fields import Fields, read_attention, read_mlp
 
 TENSOR_NAMES = {
     "embedding": "model.embed_tokens",
@@ -24,9 +24,4 @@ def describe_layer(fields: Fields, index: int) -> Layer:
     return Layer(read_attention(fields), read_mlp(fields, bias=fields.get("mlp_bias", False)))
 
 
-FAMILY = Family(
-    defaults={"max_position_embeddings": 2048},
-    describe_model=read_activation,
-    describe_layer=describe_layer,
-    tensor_names=TENSOR_NAMES,
-)
+FAMILY = Family(defaults={"max_position_embeddings": 2048}, describe_layer=describe_layer, tensor_names=TENSOR_NAMES)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families import llama
 from chairlift.engine.model.families.family import Family
-from chairlift.engine.model.families.fields import Fields, read_activation, read_attention, read_mlp, rope_parameters
+from chairlift.engine.model.families.fields import Fields, read_attention, read_mlp, rope_parameters
 
 DEFAULTS = {
     "max_position_embeddings": 262144,
@@ -35,9 +35,4 @@ def describe_layer(fields: Fields, index: int) -> Layer:
     return Layer(attention, read_mlp(fields))
 
 
-FAMILY = Family(
-    defaults=DEFAULTS,
-    describe_model=read_activation,
-    describe_layer=describe_layer,
-    tensor_names=llama.TENSOR_NAMES,
-)
+FAMILY = Family(defaults=DEFAULTS, describe_layer=describe_layer, tensor_names=llama.TENSOR_NAMES)

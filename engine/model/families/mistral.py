@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families import llama
 from chairlift.engine.model.families.family import Family
-from chairlift.engine.model.families.fields import Fields, read_activation, read_attention, read_mlp
+from chairlift.engine.model.families.fields import Fields, read_attention, read_mlp
 
 
 def describe_layer(fields: Fields, index: int) -> Layer:
@@ -18,7 +18,6 @@ def describe_layer(fields: Fields, index: int) -> Layer:
 
 FAMILY = Family(
     defaults={"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
-    describe_model=read_activation,
     describe_layer=describe_layer,
     tensor_names=llama.TENSOR_NAMES,
 )

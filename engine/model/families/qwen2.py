@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families import llama
 from chairlift.engine.model.families.family import Family
-from chairlift.engine.model.families.fields import Fields, read_activation, read_attention, read_mlp
+from chairlift.engine.model.families.fields import Fields, read_attention, read_mlp
 
 DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 32}
 
@@ -23,9 +23,4 @@ def describe_layer(fields: Fields, index: int) -> Layer:
     return Layer(attention, read_mlp(fields))
 
 
-FAMILY = Family(
-    defaults=DEFAULTS,
-    describe_model=read_activation,
-    describe_layer=describe_layer,
-    tensor_names=llama.TENSOR_NAMES,
-)
+FAMILY = Family(defaults=DEFAULTS, describe_layer=describe_layer, tensor_names=llama.TENSOR_NAMES)

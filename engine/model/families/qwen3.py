@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families import llama, qwen2
 from chairlift.engine.model.families.family import Family
-from chairlift.engine.model.families.fields import Fields, read_activation, read_attention, read_mlp
+from chairlift.engine.model.families.fields import Fields, read_attention, read_mlp
 
 TENSOR_NAMES = llama.TENSOR_NAMES | {
     "layers.*.attention.q_norm": "model.layers.*.self_attn.q_norm",
@@ -18,9 +18,4 @@ def describe_layer(fields: Fields, index: int) -> Layer:
     return Layer(attention, read_mlp(fields))
 
 
-FAMILY = Family(
-    defaults=qwen2.DEFAULTS | {"head_dim": 128},
-    describe_model=read_activation,
-    describe_layer=describe_layer,
-    tensor_names=TENSOR_NAMES,
-)
+FAMILY = Family(defaults=qwen2.DEFAULTS | {"head_dim": 128}, describe_layer=describe_layer, tensor_names=TENSOR_NAMES)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families import qwen2, qwen3
 from chairlift.engine.model.families.family import Family
-from chairlift.engine.model.families.fields import Fields, read_activation, read_attention, read_mlp, read_moe
+from chairlift.engine.model.families.fields import Fields, read_attention, read_mlp, read_moe
 
 TENSOR_NAMES = qwen3.TENSOR_NAMES | {
     "layers.*.moe.router": "model.layers.*.mlp.gate",
@@ -33,8 +33,5 @@ def describe_layer(fields: Fields, index: int) -> Layer:
 
 
 FAMILY = Family(
-    defaults=qwen2.DEFAULTS | {"num_key_value_heads": 4},
-    describe_model=read_activation,
-    describe_layer=describe_layer,
-    tensor_names=TENSOR_NAMES,
+    defaults=qwen2.DEFAULTS | {"num_key_value_heads": 4}, describe_layer=describe_layer, tensor_names=TENSOR_NAMES
 )

@@ -9,8 +9,9 @@ from torch import Tensor
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.builder import CacheIndex, LayerBuilder
 from chairlift.engine.model.context import ForwardContext
-from chairlift.engine.model.lora import AnyLinear, Target
+from chairlift.engine.model.lora import Target
 from chairlift.engine.model.model import CacheSpec
+from chairlift.engine.model.projections import AnyLinear
 from chairlift.engine.model.rope import query_scales, rotated_pairs
 from chairlift.engine.model.specs.attention import AttentionSpec
 from chairlift.kernels.interface import SIGMOID, Heads, Norm, Rotation
@@ -75,7 +76,7 @@ def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) ->
         cache = CacheSpec(group, builder.kernels.kv_block(heads), builder.kernels.span_tokens(heads))
         index = builder.add_cache(layer, cache)
     else:
-        index = builder.cache_of(spec.kv_source_layer)
+        index = builder.cache_by_layer[spec.kv_source_layer]
         for unused in ("k_proj", "k_norm", "v_proj", "v_norm"):  # Some checkpoints store them all the same.
             builder.weights.skip(f"{name}.{unused}")
     return Attention(

@@ -9,8 +9,9 @@ from torch import Tensor
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.builder import CacheIndex, LayerBuilder
 from chairlift.engine.model.context import Allocator, ForwardContext
-from chairlift.engine.model.lora import AnyLinear, Target
+from chairlift.engine.model.lora import Target
 from chairlift.engine.model.model import CacheSpec
+from chairlift.engine.model.projections import AnyLinear
 from chairlift.engine.model.specs.delta_net import DeltaNetSpec
 from chairlift.kernels.interface import SILU, Batch, DeltaRule, Kernels, Norm, Rows
 

@@ -60,7 +60,7 @@ def split_rows(matrix: Weight, size: int) -> list[Weight]:
     return [matrix.rows(start, size) for start in range(0, matrix.shape[0], size)]
 
 
-def read_expert_biases(spec: MoESpec, builder: LayerBuilder, name: str) -> ExpertBiases:
+def read_biases(spec: MoESpec, builder: LayerBuilder, name: str) -> ExpertBiases:
     weights = builder.weights
     count = spec.experts
     size = spec.intermediate_size

@@ -8,14 +8,9 @@ from torch import Tensor
 
 from chairlift.engine.model.builder import LayerBuilder
 from chairlift.engine.model.context import ForwardContext
-from chairlift.engine.model.layers import mlp
-from chairlift.engine.model.layers.expert_weights import (
-    ExpertWeights,
-    read_expert,
-    read_expert_biases,
-    read_routed_experts,
-)
-from chairlift.engine.model.lora import AnyLinear, Target
+from chairlift.engine.model.layers.expert_weights import ExpertWeights, read_biases, read_expert, read_routed_experts
+from chairlift.engine.model.lora import Target
+from chairlift.engine.model.projections import AnyLinear
 from chairlift.engine.model.specs.moe import MoESpec
 from chairlift.kernels.interface import EXPERT_ALIGNMENT, SIGMOID, Experts, Norm, Rows
 from chairlift.kernels.weight import Weight, are_alike, concatenate
@@ -106,7 +101,7 @@ def stack_experts(spec: MoESpec, builder: LayerBuilder, name: str, entries: list
     gate_up_biases = []
     down_biases = []
     if spec.bias:
-        biases = read_expert_biases(spec, builder, name)
+        biases = read_biases(spec, builder, name)
         gate_up_biases = [stack_biases(biases.gate, width), stack_biases(biases.up, width)]
         down_biases = [stack_biases(biases.down, down_rows)]
     scales = None
@@ -134,7 +129,7 @@ def build_shared_expert(builder: LayerBuilder, name: str, expert: ExpertWeights,
     scores = builder.pack_as_stored([score.map_rows(repeat)])
     down = builder.pack_output(expert.down)
     return SharedExpert(
-        gate_up=mlp.pack_gate_up(builder, f"{name}.shared_expert", [expert.gate, expert.up]),
+        gate_up=builder.gate_up(f"{name}.shared_expert", expert.gate, expert.up),
         down=builder.adaptable(down, Target(f"{name}.shared_expert.down_proj", [builder.hidden_size])),
         score=builder.adaptable(scores, Target(f"{name}.shared_expert_gate", [1], repeat)),
     )

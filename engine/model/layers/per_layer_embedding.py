@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from chairlift.engine.model.builder import LayerBuilder
 from chairlift.engine.model.context import ForwardContext
-from chairlift.engine.model.lora import AnyLinear, Target
+from chairlift.engine.model.lora import Target
+from chairlift.engine.model.projections import AnyLinear
 from chairlift.engine.model.specs.per_layer_embedding import PerLayerEmbeddingSpec
 from chairlift.kernels.interface import GELU, Linear, Norm
 

@@ -1,9 +1,8 @@
 """Gated DeltaNet: linear attention, which keeps a recurrent state of fixed size in place of a KV cache."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar
 
 from msgspec import Meta
-from msgspec.structs import replace
 
 from chairlift.engine.model.specs.sublayer import Cost, Size, SublayerSpec
 
@@ -17,6 +16,8 @@ class DeltaNetSpec(SublayerSpec, frozen=True, tag="delta_net"):
     value_size: Size
     conv_size: Annotated[int, Meta(ge=2, le=8)]  # The positions that its causal convolution spans.
 
+    split_fields: ClassVar[tuple[str, ...]] = ("key_heads", "value_heads")
+
     @property
     def key_width(self) -> int:
         return self.key_heads * self.key_size
@@ -24,12 +25,6 @@ class DeltaNetSpec(SublayerSpec, frozen=True, tag="delta_net"):
     @property
     def value_width(self) -> int:
         return self.value_heads * self.value_size
-
-    def can_split(self, ranks: int) -> bool:
-        return self.key_heads % ranks == 0 and self.value_heads % ranks == 0
-
-    def split(self, ranks: int) -> Self:
-        return replace(self, key_heads=self.key_heads // ranks, value_heads=self.value_heads // ranks)
 
     def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         return {

@@ -1,6 +1,6 @@
 """The parts of an encoder like BERT. `model/encoder.py` builds and runs them."""
 
-from typing import Annotated, Self
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
@@ -13,25 +13,19 @@ class EncoderSpec(Struct, frozen=True):
     layer_norm_eps: Positive
 
 
-class UnsplitSpec(SublayerSpec, frozen=True):
-    """An encoder is too small for tensor parallelism to pay."""
-
-    def can_split(self, ranks: int) -> bool:
-        return ranks == 1
-
-    def split(self, ranks: int) -> Self:
-        return self
-
-
-class EncoderAttentionSpec(UnsplitSpec, frozen=True, tag="encoder_attention"):
+class EncoderAttentionSpec(SublayerSpec, frozen=True, tag="encoder_attention"):
     heads: Size
     head_size: Annotated[int, Meta(ge=1, le=128)]
+
+    def can_split(self, ranks: int) -> bool:
+        """An encoder is too small for tensor parallelism to pay."""
+        return ranks == 1
 
     def cost(self, hidden_size: int) -> Cost:
         return Cost(weights=4 * hidden_size**2, flops_per_key=4 * hidden_size)
 
 
-class EncoderMlpSpec(UnsplitSpec, frozen=True, tag="encoder_mlp"):
+class EncoderMlpSpec(SublayerSpec, frozen=True, tag="encoder_mlp"):
     intermediate_size: Size
 
     def cost(self, hidden_size: int) -> Cost:

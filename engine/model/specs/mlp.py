@@ -1,8 +1,6 @@
 """The gated MLP: SwiGLU or GeGLU, by the model's activation."""
 
-from typing import Self
-
-from msgspec.structs import replace
+from typing import ClassVar
 
 from chairlift.engine.model.specs.sublayer import Cost, Size, SublayerSpec
 
@@ -11,11 +9,7 @@ class MlpSpec(SublayerSpec, frozen=True, tag="mlp"):
     intermediate_size: Size
     bias: bool = False
 
-    def can_split(self, ranks: int) -> bool:
-        return self.intermediate_size % ranks == 0
-
-    def split(self, ranks: int) -> Self:
-        return replace(self, intermediate_size=self.intermediate_size // ranks)
+    split_fields: ClassVar[tuple[str, ...]] = ("intermediate_size",)
 
     def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         return {

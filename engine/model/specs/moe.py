@@ -1,8 +1,6 @@
 """A mixture of experts (MoE): a router sends each token to a few of many gated MLPs."""
 
-from typing import Self
-
-from msgspec.structs import replace
+from typing import ClassVar
 
 from chairlift.engine.model.specs.sublayer import Cost, Size, SublayerSpec
 
@@ -16,16 +14,8 @@ class MoESpec(SublayerSpec, frozen=True, tag="moe"):
     bias: bool = False  # The router and the routed experts' projections have one.
     expert_scales: bool = False  # Each expert's routing weight is multiplied by a learned number.
 
-    def can_split(self, ranks: int) -> bool:
-        return self.intermediate_size % ranks == 0 and self.shared_intermediate_size % ranks == 0
-
-    def split(self, ranks: int) -> Self:
-        """Every rank holds a slice of every expert."""
-        return replace(
-            self,
-            intermediate_size=self.intermediate_size // ranks,
-            shared_intermediate_size=self.shared_intermediate_size // ranks,
-        )
+    # Every rank holds a slice of every expert.
+    split_fields: ClassVar[tuple[str, ...]] = ("intermediate_size", "shared_intermediate_size")
 
     def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         size = self.shared_intermediate_size

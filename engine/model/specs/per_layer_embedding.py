@@ -1,6 +1,6 @@
 """Gemma's per-layer embedding: each layer looks the token up again, in a small table of its own."""
 
-from typing import ClassVar, Self
+from typing import ClassVar
 
 from chairlift.engine.model.specs.sublayer import Cost, Size, SublayerSpec
 
@@ -9,12 +9,6 @@ class PerLayerEmbeddingSpec(SublayerSpec, frozen=True, tag="per_layer_embedding"
     size: Size
 
     needs_all_reduce: ClassVar[bool] = False  # Every rank has all of it.
-
-    def can_split(self, ranks: int) -> bool:
-        return True
-
-    def split(self, ranks: int) -> Self:
-        return self
 
     def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         return {

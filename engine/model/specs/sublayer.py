@@ -4,6 +4,7 @@ import sys
 from typing import Annotated, ClassVar, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 Size = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]  # The bound keeps out infinity.
@@ -25,6 +26,7 @@ class Cost(Struct, frozen=True, kw_only=True):
 class SublayerSpec(Struct, frozen=True, tag_field="kind"):
     """A subclass's tag is the name of the module in `layers/` that builds it."""
 
+    split_fields: ClassVar[tuple[str, ...]] = ()  # The sizes that tensor parallelism divides among the ranks.
     needs_all_reduce: ClassVar[bool] = True  # Under tensor parallelism, each rank leaves one term of the output.
 
     @property
@@ -32,11 +34,11 @@ class SublayerSpec(Struct, frozen=True, tag_field="kind"):
         return str(self.__struct_config__.tag)
 
     def can_split(self, ranks: int) -> bool:
-        raise NotImplementedError
+        return all(getattr(self, name) % ranks == 0 for name in self.split_fields)
 
     def split(self, ranks: int) -> Self:
-        """The sizes of one rank's shard."""
-        raise NotImplementedError
+        """The spec of one rank's shard, under tensor parallelism."""
+        return replace(self, **{name: getattr(self, name) // ranks for name in self.split_fields})
 
     def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         """The projections that a LoRA adapter may add to, by our names within the layer: outputs and inputs."""

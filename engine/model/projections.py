@@ -1,0 +1,42 @@
+"""The projections that take more than one matrix product. `ForwardContext.project` runs every kind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from chairlift.kernels.interface import Linear
+from chairlift.kernels.lora import Lora, LoraTiles
+
+
+@dataclass(frozen=True)
+class SplitLinear:
+    """Matrices with the same input and outputs side by side. Their formats differ, so joining them would widen some."""
+
+    parts: Sequence[Linear]
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class AdaptedLinear:
+    """A projection to which LoRA adapters add."""
+
+    linear: Linear | SplitLinear
+    lora: Lora
+    token_tiles: LoraTiles
+    sample_tiles: LoraTiles  # These replace `token_tiles` after `ForwardContext.keep_sampled_rows`.
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class UnfusedGate:
+    """activation(gate(x)) * up(x), for two matrices that differ in format or that adapters add to."""
+
+    gate: "AnyLinear"
+    up: "AnyLinear"
+    activation: int
+    inputs: int
+    outputs: int
+
+
+AnyLinear = Linear | SplitLinear | AdaptedLinear | UnfusedGate
