@@ -17,14 +17,13 @@ from chairlift.kernels.lora import Lora, LoraTiles
 from chairlift.kernels.weight import Weight
 from chairlift.kernels.weight_format import WeightFormat
 
-EXPERT_ALIGNMENT = 32
-"""Each expert's outputs are padded to a multiple of this."""
+EXPERT_ALIGNMENT = 32  # Each expert's outputs are padded to a multiple of this number.
 
 # Activation functions. Zero means none.
 SILU = 1
-GELU = 2  # Its tanh form.
+GELU = 2  # The tanh approximation.
 SIGMOID = 3
-CLAMPED_SWIGLU = 4  # Only as a gate: gate * sigmoid(alpha * gate) * (up + 1), with gate and |up| cut at the limit.
+CLAMPED_SWIGLU = 4  # For gated MLPs: gate * sigmoid(alpha * gate) * (up + 1), with gate and |up| clamped at the limit.
 SWIGLU_ALPHA = 1.702
 SWIGLU_LIMIT = 7.0
 
@@ -56,8 +55,8 @@ class Linear:
     bias: Tensor | None
     inputs: int
     outputs: int
-    gated: int  # An activation, or zero. With one, this is two projections, and gives activation(gate) * up.
-    order: Tensor | None = None  # That of its `Weight`: column i multiplies input order[i].
+    gated: int  # An activation, or zero. If not zero, the weights are two matrices, and give activation(gate) * up.
+    order: Tensor | None = None  # If the weights' columns are permuted, column i multiplies input order[i].
 
 
 @dataclass(frozen=True)
@@ -98,10 +97,10 @@ class Heads:
 
     queries: int  # Query heads.
     kv: int  # KV heads.
-    size: int  # Of one head.
+    size: int  # The size of one head.
     window: int | None = None  # For sliding-window attention: the keys that a query sees, counting its own.
-    scale: float | None = None  # Of the scores, if it is not the usual one.
-    # [queries] float32: a score that joins each head's softmax, and has no value. It is no part of the shape.
+    scale: float | None = None  # The factor for the attention scores. The default is 1 / sqrt(size).
+    # [queries] float32: attention sinks. They are not compared, so that layers of one shape can share a plan.
     sinks: Tensor | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -122,8 +121,8 @@ class Rotation:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None
-    stores: bool = True  # If false there are only queries, and the cache is another layer's.
-    query_scales: Tensor | None = None  # float32: a query is multiplied by entry `position // positions_per_scale`.
+    stores: bool = True  # False if the layer has only queries, and reads another layer's KV cache.
+    query_scales: Tensor | None = None  # float32: a query's factor is entry `rope_position // positions_per_scale`.
     positions_per_scale: int = 1
 
     @property
@@ -138,26 +137,26 @@ class Rotation:
 
 @dataclass(frozen=True, eq=False)
 class DeltaRule:
-    """A gated delta rule, behind a causal convolution of its queries, keys and values."""
+    """The parameters of a gated delta rule, whose queries, keys and values first go through a causal convolution."""
 
     key_heads: int
     value_heads: int
     key_size: int
     value_size: int
-    taps: Tensor  # [taps, channels] float32, oldest first
+    taps: Tensor  # [taps, channels] float32: the convolution's weights, with the oldest position first
     decay: Tensor  # [value heads]: the state shrinks by exp(decay * softplus(rate + rate_bias))
     rate_bias: Tensor  # [value heads]
 
 
 @dataclass(frozen=True)
 class Experts:
-    """The experts of an MoE layer. Each projection holds the outputs of all of them, end to end."""
+    """The experts of an MoE layer. Each projection holds the outputs of all experts, end to end."""
 
     gate_up: Linear
     down: Linear
-    count: int  # Routed experts.
-    top_k: int  # How many of those each row goes through.
-    shared: int  # Shared experts, after the routed ones. Every row takes them, weighed by its last score's sigmoid.
+    count: int  # The number of routed experts.
+    top_k: int  # How many routed experts each row goes through.
+    shared: int  # How many shared experts follow. Every row takes them, weighted by the sigmoid of its last score.
     normalised: bool  # Whether the chosen experts' weights are scaled to add up to one.
     scales: Tensor | None = None  # [count] float32: a last factor for each routed expert's weight.
 
@@ -166,16 +165,15 @@ class Experts:
 class Batch:
     """One step's work. The tokens of all sequences lie end to end, and those that decode come first.
 
-    A run is all of one sequence's tokens: a decode, a prompt chunk, or a row's last token with its drafts. A span is
-    what attention takes at once: a run, or a piece of a long one.
-    Tensors are int32, apart from `sampling`.
+    A run is one sequence's tokens in the step: a decode, a prompt chunk, or a last token with its drafts. A span is
+    what attention takes at once: a whole run, or a piece of a long run. Tensors are int32, apart from `sampling`.
     """
 
     token_count: Tensor  # [1]
     decode_count: Tensor  # [1]
     span_count: Tensor  # [1]
     run_count: Tensor  # [1]
-    kept_run_count: Tensor  # [1]: later runs are drafts, and leave no recurrent state behind
+    kept_run_count: Tensor  # [1]: the first runs write their recurrent state. The rest hold drafts, and do not.
     sample_count: Tensor  # [1]
     rows: Tensor  # [tokens]: each token's row in the tables below
     positions: Tensor  # [tokens]: each token's index in its sequence, which also gives its slot in the cache
@@ -185,10 +183,10 @@ class Batch:
     sample_at: Tensor  # [samples]: the tokens whose logits are sampled
     sampling: Tensor  # [samples, fields.INPUTS] float32
     masks: Tensor  # [samples, vocabulary / 32]: a bit for each token that is allowed
-    token_table: Tensor  # [rows, positions]
+    token_table: Tensor  # [rows, positions]: the token ids of each sequence
     block_tables: Sequence[Tensor]  # [rows, blocks] for each group of caches
-    block_table: Tensor  # The one of those that kernels read.
-    bias_table: Tensor  # [rows, 2 * entries]: pairs of a token and the bits of a float32
+    block_table: Tensor  # The entry of `block_tables` that the kernels read. `for_group` selects it.
+    bias_table: Tensor  # [rows, 2 * entries]: logit biases, as pairs of a token id and the bits of a float32
     has_prompts: bool  # If false, no span is longer than one token in any step that replays this recording.
 
     def for_group(self, cache_group: int) -> Self:
@@ -200,8 +198,8 @@ class Kernels(Protocol):
     """A kernel set: the operations, for one kind of device."""
 
     device: Device
-    dtype: torch.dtype  # of activations, apart from the residual stream and the logits, which are float32
-    lora_dtype: torch.dtype  # of adapters' weights
+    dtype: torch.dtype  # The type of activations. The residual stream and the logits are always float32.
+    lora_dtype: torch.dtype  # The type of adapters' weights.
 
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """A zeroed buffer for activations."""
@@ -209,10 +207,10 @@ class Kernels(Protocol):
     def pack(
         self, weights: Sequence[Weight], biases: Sequence[Tensor], gated: int = 0, to: WeightFormat | None = None
     ) -> Linear:
-        """Join matrices that read the same input, converted to a format if one is given. Each has a bias, or none."""
+        """Join matrices that read the same input, in the format `to` if given. Either all have a bias, or none does."""
 
     def describe(self) -> str:
-        """For people: which kernels multiply the weights that have been packed."""
+        """Say, for the console, which kernels multiply the weights that have been packed."""
 
     def caches(self, blocks: int, layers: Sequence[CacheBlock]) -> list[Tensor]:
         """Allocate a zeroed cache, [blocks, *shape], for each of some layers that share a block table."""
@@ -236,7 +234,7 @@ class Kernels(Protocol):
         """A number that keeps changing as long as a replay makes progress. Any thread may ask."""
 
     def limit_threads(self, limit: Callable[[], int]) -> None:
-        """Before each replay, `limit` is asked on how many CPU threads it may run. No result depends on that."""
+        """Before each replay, `limit` gives the number of CPU threads to use. Results do not depend on the number."""
 
     def embed(self, table: Linear, batch: Batch, out: Rows) -> None:
         """out[t] = table[the batch's t-th token]"""
@@ -254,7 +252,7 @@ class Kernels(Protocol):
         """total = (residual + update) * norm.residual_scale; update = norm(total)"""
 
     def normalise(self, x: Rows, norm: Norm, out: Rows | None = None) -> None:
-        """By default in place. If the norm is narrower than a row, each piece of that width is normalised by itself."""
+        """out = norm(x), in place by default. A norm narrower than a row is applied to each piece of its width."""
 
     def modulate(self, x: Rows, by: Rows, activation: int, plus: Rows | None = None) -> None:
         """x = (x + plus) * activation(by)"""
@@ -263,15 +261,15 @@ class Kernels(Protocol):
         """Soft-capping: x = limit * tanh(x / limit)"""
 
     def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
-        """Each row goes through the experts with its highest scores, weighed by their softmax.
+        """Each row goes through the experts with its highest scores, weighted by the softmax of the scores.
 
         `plus` is added to the result. `out` may be `x`.
         """
 
     def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
-        """`rates` is [rows, 2 * value heads]: how much to write, then how much to forget.
+        """Run the recurrence. `rates` is [rows, 2 * value heads]: how much to write, then how much to forget.
 
-        A run reads its state from the block of the position before it, and writes it to the block of its last position.
+        A run reads the state from the block of the position before the run, and writes to its last position's block.
         """
 
     def call(self, function: Callable[[], object]) -> None:
@@ -280,7 +278,7 @@ class Kernels(Protocol):
     def add_norm_project(
         self, residual: Rows, update: Rows, total: Rows, norm: Norm, linear: Linear, out: Rows
     ) -> None:
-        """`add_norm`, then out = linear(the norm). What `update` then holds is not defined."""
+        """`add_norm`, then out = linear(the norm). This may overwrite `update`."""
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
         """Share out the step's attention work, once for all layers of this shape."""
@@ -297,10 +295,10 @@ class Kernels(Protocol):
         """x = norm(x + update)"""
 
     def gelu(self, x: Rows) -> None:
-        """In place, and in its exact form."""
+        """x = gelu(x), in the exact form with erf."""
 
     def attend_bidirectional(self, qkv: Rows, heads: Heads, runs: Rows, out: Rows) -> None:
-        """Each query attends to its whole run, with no cache. `runs` is int32: a first token and a token count."""
+        """Each query attends to its whole run, with no cache. `runs` holds int32 pairs: first token, token count."""
 
     def average(self, x: Rows, ranges: Tensor, out: Rows) -> None:
         """out[i] = the mean of the ranges[i, 1] rows of x from ranges[i, 0] on"""
@@ -309,6 +307,6 @@ class Kernels(Protocol):
         """Draw a token for each row of logits, into `out` and into the token table. `fields` names the columns.
 
         Penalties, biases and the mask come first, then temperature, top-k, top-p and min-p, which keep ties.
-        Log-probabilities are those of the logits as they came. The token's is NaN, wanted or not, if nothing could
-        be drawn: the logits hold NaN or +infinity, or the mask leaves none.
+        Log-probabilities come from the raw logits. If no token can be drawn, because the logits hold NaN or +infinity
+        or the mask allows nothing, the token's log-probability is NaN, even if the request did not ask for it.
         """

@@ -1,4 +1,4 @@
-"""LoRA's weights and its share of a step's work, in the one layout that both kernel sets read.
+"""LoRA's weights, and the grouping of a step's rows by adapter, in the layout that both kernel sets read.
 
 An adapter adds B(A(x)) to a projection. `shrink` holds the A's and `expand` the B's, with a slot for each adapter.
 """
@@ -21,27 +21,27 @@ TILE_ROWS = 16  # The most rows that go through an adapter together.
 # The columns of `Lora.parts`.
 FIRST_COLUMN = 0
 WIDTH = 1
-FIRST_PANEL = 2  # In `Lora.expand`.
+FIRST_PANEL = 2  # The part's first panel in `Lora.expand`.
 PART_WORDS = 3
 
 # The columns of `LoraTiles.table`.
 SLOT = 0
 ROW_COUNT = 1
-ROWS = 2  # From here on: the rows' indices in the batch.
+ROWS = 2  # This column and the rest hold the rows' indices in the batch.
 TILE_WORDS = ROWS + TILE_ROWS
 
-NO_ADAPTER = -1  # In place of a slot.
+NO_ADAPTER = -1  # The slot of a row that uses the base model.
 
 
 @dataclass(frozen=True)
 class Lora:
-    """For one projection. Its outputs are parts side by side, such as q, k and v, and each has its own A and B."""
+    """All adapters' weights for one projection. Each part of its outputs, such as q, k or v, has its own A and B."""
 
     shrink: Tensor  # [slots, parts, rank / PANEL, inputs, PANEL]
     expand: Tensor  # [slots, panels, rank, PANEL]
     ranks: Tensor  # [slots, parts] int32: rounded up to whole panels, and zero where the adapter leaves the part alone.
     parts: Tensor  # [parts, PART_WORDS] int32
-    widths: list[int]  # Of the parts, for the host.
+    widths: list[int]  # The parts' widths, where the host can read them.
 
     @classmethod
     def empty(
@@ -71,39 +71,40 @@ class Lora:
 
 
 def send_to(destination: Tensor, values: Tensor) -> None:
-    """A copy from pageable memory would wait for the GPU's queued steps, and an adapter has hundreds of matrices."""
+    """Copy through pinned memory. Otherwise each of an adapter's hundreds of copies would wait for queued steps."""
     if destination.is_cuda:
         values = values.to(destination.dtype).contiguous().pin_memory()
     destination.copy_(values, non_blocking=True)
 
 
 def first_panels(widths: list[int]) -> list[int]:
-    """Of each part, and last the count of all."""
+    """The index of each part's first panel, followed by the total number of panels."""
     return [0, *itertools.accumulate(round_up(width, PANEL) // PANEL for width in widths)]
 
 
 def as_panels(matrix: Tensor) -> Tensor:
-    """From [outputs, inputs], padded with zeros."""
+    """Turn [outputs, inputs] into [panels, inputs, PANEL], padded with zeros."""
     padded = torch.nn.functional.pad(matrix, (0, 0, 0, -len(matrix) % PANEL))
     return padded.view(-1, PANEL, padded.shape[1]).mT
 
 
 class LoraTiles:
-    """The rows of a step that have an adapter, gathered into tiles whose rows all have the same one."""
+    """The rows of a step that have an adapter, gathered into tiles whose rows all have the same adapter."""
 
-    def __init__(self, device: Device, most_rows: int, slots: int) -> None:
+    def __init__(self, device: Device, max_rows: int, slots: int) -> None:
         self._device = device
         self._slots = slots
-        self._words = device.zeros((1 + self.most_tiles(most_rows), TILE_WORDS), torch.int32)  # One copy fills both:
+        # The count and the table share a tensor, so that one copy fills both.
+        self._words = device.zeros((1 + self.max_tiles(max_rows), TILE_WORDS), torch.int32)
         self.count = self._words[0, :1]
         self.table = self._words[1:]
 
-    def most_tiles(self, rows: int) -> int:
-        """Each adapter can leave one that is not full."""
+    def max_tiles(self, rows: int) -> int:
+        """An upper bound on the tiles for this many rows. Each adapter can have one tile that is not full."""
         return min(rows, rows // TILE_ROWS + self._slots)
 
     def send(self, slot_by_row: NDArray[np.int32]) -> None:
-        """Full tiles come first, so that threads end together."""
+        """Build the tiles and copy them to the device. Full tiles come first, so that threads finish together."""
         tiles = []
         for slot in set(slot_by_row.tolist()) - {NO_ADAPTER}:
             rows = np.flatnonzero(slot_by_row == slot).tolist()

@@ -1,5 +1,5 @@
 """The model: its description, which needs no torch, and the decoder that is built from that description.
 
-Description: `config`, `families/`, `specs/`, `tensor_parallel`. The frontend imports these.
-Decoder: `model`, `decoder`, `lm_head`, `layers/`, `builder`, `context`, `rope`. Only the executor imports these.
+The description is `config`, `families/`, `specs/` and `tensor_parallel`, which the frontend imports too.
+Everything else needs torch, so only the executor imports it. Start reading at `decoder`.
 """

@@ -1,4 +1,4 @@
-"""What the code in `layers/` builds a sublayer with: it reads weights, packs them for the kernels, and adds caches."""
+"""The builder that the code in `layers/` uses to read weights, pack them for the kernels, and register caches."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -23,23 +23,22 @@ ACTIVATIONS = {"silu": SILU, "gelu": GELU, "clamped_swiglu": CLAMPED_SWIGLU}
 
 
 class WeightSource(Protocol):
-    """A checkpoint's tensors, by our names. A tensor that is missing or of another shape is refused.
+    """A checkpoint's tensors, under Chairlift's names. A missing tensor or an unexpected shape is an error.
 
-    Under tensor parallelism the shape that is asked for is that of a rank's shard, and that shard is what comes back.
-    If different things, such as queries and keys, lie end to end in the first dimension, `parts` gives their lengths,
-    so that each is sharded by itself.
+    Under tensor parallelism, the caller gives the shape of one rank's shard, and gets that shard. If a tensor's rows
+    hold several things, such as queries and keys, `parts` gives their lengths, so that each is sharded separately.
     """
 
     def __contains__(self, name: str) -> bool: ...
 
     def matrix(self, name: str, rows: int, inputs: int, parts: Sequence[int] = ()) -> Weight:
-        """In its stored format. Leading dimensions, such as that of experts, count as rows."""
+        """Read a matrix in its stored format. Leading dimensions, such as that of experts, count as rows."""
 
     def vector(self, name: str, *shape: int, parts: Sequence[int] = ()) -> Tensor:
-        """Any tensor that is not multiplied as a matrix."""
+        """Read a tensor of any shape that takes no part in a matrix product, such as a bias or a norm's weight."""
 
     def output_bias(self, name: str, size: int) -> Tensor:
-        """The bias of a projection whose outputs are all-reduced. Only one rank may add it: the others get zeros."""
+        """Read the bias of a projection that is all-reduced. All ranks but one get zeros, so that it is added once."""
 
     def skip(self, module: str) -> None:
         """Allow the checkpoint to have tensors under this name that are not read."""
@@ -49,14 +48,15 @@ class WeightSource(Protocol):
 
 
 class CacheIndex(NamedTuple):
-    cache: int  # Into `Model.caches`.
-    group: int  # Into `Model.groups`.
+    cache: int  # An index into `Model.caches`.
+    group: int  # An index into `Model.groups`.
 
 
 class LayerBuilder:
-    embedding: Linear  # The token embedding. The loader sets it before it builds any layer.
-    all_reduce: Callable[[Rows], None] | None  # Under tensor parallelism. The loader sets it too.
-    lora: LoraSlots | None = None  # The loader sets it if adapters may be served.
+    # The loader sets these three before it builds any layer.
+    embedding: Linear  # The token embedding.
+    all_reduce: Callable[[Rows], None] | None  # None without tensor parallelism.
+    lora: LoraSlots | None = None  # None unless adapters may be served.
 
     def __init__(
         self,
@@ -103,14 +103,14 @@ class LayerBuilder:
         return self._pack(matrices, biases, gated, self._dense_formats.inputs)
 
     def pack_output(self, matrix: Weight, biases: Sequence[Tensor] = ()) -> Linear:
-        """For a projection whose result is added to the residual stream."""
+        """Pack a projection whose result is added to the residual stream."""
         return self._pack([matrix], biases, gated=0, dense_format=self._dense_formats.outputs)
 
     def pack_vocabulary(self, matrix: Weight) -> Linear:
         return self._pack([matrix], [], gated=0, dense_format=self._dense_formats.vocabulary)
 
     def pack_as_stored(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = ()) -> Linear:
-        """For small matrices whose rounding would matter much, such as a router. No flag converts them."""
+        """Pack small matrices that are sensitive to rounding, such as a router. --dtype and --quantize skip them."""
         return self.kernels.pack(matrices, biases)
 
     def output_projection(self, name: str, inputs: int, bias: bool = False) -> Linear:
@@ -120,14 +120,14 @@ class LayerBuilder:
         return self.pack_output(matrix, biases)
 
     def adaptable(self, linear: Linear | SplitLinear, *targets: Target) -> AnyLinear:
-        """Let LoRA adapters add to the projection, whose outputs are those of these modules."""
+        """Let LoRA adapters add to the projection. `targets` names the modules whose outputs it joins, in order."""
         return self.lora.adapt(linear, targets) if self.lora else linear
 
     def adaptable_output(self, name: str, inputs: int, bias: bool = False) -> AnyLinear:
         return self.adaptable(self.output_projection(name, inputs, bias), Target(name, [self.hidden_size]))
 
     def norm(self, name: str, width: int | None = None) -> Norm:
-        """An RMS norm, by default of the hidden size."""
+        """Read an RMS norm. Its width is the hidden size by default."""
         weight = self.on_device(self.weights.vector(f"{name}.weight", width or self.hidden_size))
         return Norm(weight.add_(self.config.norm_offset), self.config.rms_norm_eps)
 
@@ -136,7 +136,7 @@ class LayerBuilder:
         return tensor.to(self.kernels.device.where, torch.float32, copy=True)
 
     def rope_table(self, rope: Rope, head_size: int) -> Tensor:
-        """Layers that rotate alike share one table."""
+        """Layers with the same RoPE and head size share one table."""
         key = (rope, head_size)
         if key not in self._rope_tables:
             self._rope_tables[key] = rope_table(rope, head_size, self._max_model_len).to(self.kernels.device.where)
@@ -153,6 +153,6 @@ class LayerBuilder:
     def _pack(
         self, matrices: Sequence[Weight], biases: Sequence[Tensor], gated: int, dense_format: WeightFormat | None
     ) -> Linear:
-        """Matrices that cannot be joined in a quantized format are treated as one dense matrix."""
+        """Convert the matrices to `dense_format`, unless they can be joined in the quantized format that they have."""
         stays_quantized = common_format(matrices).group > 0
         return self.kernels.pack(matrices, biases, gated, to=None if stays_quantized else dense_format)

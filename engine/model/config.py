@@ -13,7 +13,6 @@ from chairlift.engine.model.specs.moe import MoESpec
 from chairlift.engine.model.specs.per_layer_embedding import PerLayerEmbeddingSpec
 from chairlift.engine.model.specs.sublayer import Positive, Size
 
-# Every kind of sublayer.
 AnySublayerSpec = (
     AttentionSpec
     | DeltaNetSpec
@@ -29,9 +28,9 @@ AnySublayerSpec = (
 class Layer(Struct, frozen=True):
     """A decoder layer. Its sublayers run in this order, and each adds its output to the residual stream."""
 
-    mixer: AnySublayerSpec  # Mixes tokens: attention, or a recurrent layer.
+    mixer: AnySublayerSpec  # The sublayer that mixes tokens: attention, or a recurrent layer.
     feed_forward: AnySublayerSpec
-    extras: tuple[AnySublayerSpec, ...] = ()  # These read the residual stream without a norm.
+    extras: tuple[AnySublayerSpec, ...] = ()  # Further sublayers, which read the residual stream without a norm.
 
     @property
     def sublayers(self) -> tuple[AnySublayerSpec, ...]:
@@ -46,11 +45,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     layers: Annotated[tuple[Layer, ...], Meta(min_length=1)]
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
-    dtype: str | None = None
-    activation: Literal["silu", "gelu", "clamped_swiglu"] = "silu"  # Of the MLPs and experts.
+    dtype: str | None = None  # As config.json gives it.
+    activation: Literal["silu", "gelu", "clamped_swiglu"] = "silu"  # The MLPs and experts use it.
     norm_offset: float = 0.0  # Added to the stored weights of norms.
     output_norms: bool = False  # The outputs of the mixer and the feed-forward go through a norm too ("sandwich norm").
     layer_scalars: bool = False  # Each layer ends by multiplying the residual stream by a stored number.
     embedding_scale: float = 1.0
-    logit_cap: Positive | None = None
-    encoder: EncoderSpec | None = None  # If it is no decoder, and `encoder.py` runs it.
+    logit_cap: Positive | None = None  # Gemma's soft cap on the logits.
+    encoder: EncoderSpec | None = None  # Set only for an encoder like BERT, which `encoder.py` runs.

@@ -9,15 +9,15 @@ from torch import Tensor
 from chairlift.engine.model.projections import AdaptedLinear, AnyLinear, UnfusedGate
 from chairlift.kernels.interface import Batch, Kernels, Linear, Norm, Rows
 
-# Given a name, a width and a dtype, it returns a buffer for activations. The same arguments give the same buffer.
+# Returns a buffer for activations, given a name, a width and a dtype. The same arguments give the same buffer.
 Allocator = Callable[[str, int, torch.dtype], Tensor]
 
 
 class ForwardContext:
-    """It exists only while a forward pass is being recorded. A replay runs no Python code of the model.
+    """A context exists only while a forward pass is being recorded. A replay runs no Python code of the model.
 
-    A sublayer does not add its output to the residual stream. It leaves it in `update`, and the addition is fused with
-    the next sublayer's norm.
+    A sublayer does not add its output to the residual stream. The output stays in `update`, and the addition is fused
+    with the next sublayer's norm.
     """
 
     _residual: Rows
@@ -48,7 +48,7 @@ class ForwardContext:
         return Rows(data[: len(self.batch.rows)], self._live_rows)
 
     def add_norm(self, norm: Norm) -> Rows:
-        """Add `update` to the residual stream, and return the norm of the sum. That overwrites `update`."""
+        """Add `update` to the residual stream, and return the norm of the sum, which is written over `update`."""
         before = self._advance_residual()
         self.kernels.add_norm(before, self.update, self._residual, norm)
         return self.update
@@ -82,7 +82,7 @@ class ForwardContext:
                 start += part.outputs
 
     def keep_sampled_rows(self, allocate: Allocator) -> None:
-        """Go on with only the tokens that sample, in the smaller buffers that `allocate` gives."""
+        """Continue with only the tokens whose logits are needed, in the smaller buffers that `allocate` gives."""
         residual = self._residual
         update = self.update
         self._has_only_sampled_rows = True
@@ -95,12 +95,12 @@ class ForwardContext:
     def _use_buffers(self, allocate: Allocator, live_rows: Tensor) -> None:
         self.allocate = allocate
         self._live_rows = live_rows
-        self._residual = self.buffer("zero", self._hidden_size, torch.float32)  # Nothing ever writes to this one.
+        self._residual = self.buffer("zero", self._hidden_size, torch.float32)  # This buffer is never written.
         self._next_residual = self.buffer("residual a", self._hidden_size, torch.float32)
         self._spare_residual = self.buffer("residual b", self._hidden_size, torch.float32)
 
     def _advance_residual(self) -> Rows:
-        """Return the stream, and move it to its other buffer, because a fused kernel cannot update it in place."""
+        """Switch the residual stream to its other buffer, and return the old buffer. Kernels cannot add in place."""
         before = self._residual
         self._residual = self._next_residual
         self._next_residual, self._spare_residual = self._spare_residual, self._next_residual

@@ -13,10 +13,10 @@ from chairlift.kernels.interface import Batch, Kernels, Linear, Norm, Rows
 class Sublayer(Protocol):
     """A part of a decoder layer, such as its attention or its MLP. `layers/` has a file for each kind."""
 
-    needs_all_tokens: ClassVar[bool]  # False if it can run on any selection of the batch's tokens, as an MLP can.
+    needs_all_tokens: ClassVar[bool]  # False if the sublayer can run on a subset of the batch, as an MLP can.
 
     def forward(self, context: ForwardContext) -> None:
-        """Read the residual stream, and leave in `context.update` what is to be added to it."""
+        """Read the residual stream, and leave the sublayer's output in `context.update`."""
 
 
 @runtime_checkable
@@ -42,16 +42,16 @@ class RecurrentSublayer(Sublayer, Protocol):
 
 @dataclass(frozen=True)
 class Stage:
-    """A sublayer, and what is done to its output before that joins the residual stream."""
+    """A sublayer, with the steps that its output goes through before joining the residual stream."""
 
     sublayer: Sublayer
-    all_reduce: Callable[[Rows], None] | None  # Under tensor parallelism, each rank computes one term of the output.
+    all_reduce: Callable[[Rows], None] | None  # Under tensor parallelism, this sums the ranks' partial outputs.
     output_norm: Norm | None
 
 
 @dataclass(frozen=True)
 class HiddenStates:
-    """The decoder's output. The final norm is left for the head to ask for, so that it can be fused with a matmul."""
+    """The decoder's output. The head asks for the final norm, so that the norm can be fused with the head's matmul."""
 
     context: ForwardContext
     final_norm: Norm
@@ -67,7 +67,7 @@ class HiddenStates:
 class Decoder:
     kernels: Kernels
     embedding: Linear
-    stages: list[Stage]  # Of all layers, in order.
+    stages: list[Stage]  # The sublayers of all layers, in order.
     final_norm: Norm
 
     def embed(self, batch: Batch, token_buffers: Allocator) -> Rows:
@@ -92,7 +92,7 @@ class Decoder:
                 stage.all_reduce(context.update)
             if stage.output_norm:
                 self.kernels.normalise(context.update, stage.output_norm)
-            # Once the caches are written, only the tokens that sample are needed. In a batch of decodes, all do.
+            # Once the caches are written, only the tokens that sample are needed. Every decode token samples.
             if stage is last_on_all_tokens and batch.has_prompts:
                 context.keep_sampled_rows(sample_buffers)
         return HiddenStates(context, self.final_norm)

@@ -1,7 +1,7 @@
-"""The formats that `--dtype` and `--quantize` give to matrices that are not stored quantized. None leaves them be.
+"""The formats that `--dtype` and `--quantize` give to matrices that are not stored quantized.
 
 `--quantize int4` spends a few more bits where an error costs most: on what writes to the residual stream, and on the
-head. That gains more accuracy than a search for better scales, and takes no time at the start.
+head. This gains more accuracy than a search for better scales would, and does not slow the start.
 """
 
 from typing import NamedTuple
@@ -10,11 +10,13 @@ import torch
 
 from chairlift.kernels.weight_format import FLOAT32, INT4, INT5, INT6, INT8, WeightFormat
 
-OUTPUT_SHARE = 1 / 3  # Of an MLP's weights, and about as much of attention's.
+OUTPUT_SHARE = 1 / 3  # The last projection's share of an MLP's weights. Its share in attention is similar.
 
 
 class DenseFormats(NamedTuple):
-    inputs: WeightFormat | None = None  # For every matrix of a layer but the next.
+    """None keeps the stored format."""
+
+    inputs: WeightFormat | None = None  # For every matrix of a sublayer but its last projection.
     outputs: WeightFormat | None = None  # For a sublayer's last projection.
     vocabulary: WeightFormat | None = None  # For the embedding and the head.
 
@@ -29,13 +31,13 @@ class DenseFormats(NamedTuple):
 
     @property
     def layer_bytes(self) -> float:
-        """The most that a layer's weight takes, on average."""
-        return (1 - OUTPUT_SHARE) * most_bytes(self.inputs) + OUTPUT_SHARE * most_bytes(self.outputs)
+        """An upper bound on the average bytes per weight in a decoder layer."""
+        return (1 - OUTPUT_SHARE) * max_bytes(self.inputs) + OUTPUT_SHARE * max_bytes(self.outputs)
 
     @property
     def vocabulary_bytes(self) -> float:
-        return most_bytes(self.vocabulary)
+        return max_bytes(self.vocabulary)
 
 
-def most_bytes(stored: WeightFormat | None) -> float:
+def max_bytes(stored: WeightFormat | None) -> float:
     return (stored or FLOAT32).bytes_per_weight

@@ -1,4 +1,4 @@
-"""An encoder like BERT: from whole prompts, laid end to end, to a vector or a score for each."""
+"""An encoder like BERT: it takes whole prompts, laid end to end, and gives a vector or a score for each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,9 +19,9 @@ class EncoderBatch:
 
     token_count: Tensor  # [1]
     token_ids: Tensor  # [tokens]
-    places: Tensor  # [tokens]: rows of `Encoder.place_embedding`
-    runs: Rows  # [prompts, 2]: first token and token count
-    pooled_ranges: Tensor  # [prompts, 2]: the same, for the tokens whose mean stands for the prompt
+    places: Tensor  # [tokens]: each token's row in `Encoder.place_embedding`, from its token type and position
+    runs: Rows  # [prompts, 2]: each prompt's first token and token count
+    pooled_ranges: Tensor  # [prompts, 2]: the first and the count of the tokens that are averaged for each prompt
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class EncoderLayer:
 
 @dataclass(frozen=True)
 class ScoreHead:
-    """A cross-encoder's: score(tanh(dense(x)))."""
+    """The head of a cross-encoder: score(tanh(dense(x)))."""
 
     dense: Linear
     score: Linear
@@ -48,13 +48,13 @@ class Encoder:
     kernels: Kernels
     token_embedding: Tensor
     place_embedding: Tensor  # [token types * positions, hidden size]: a type's embedding plus a position's
-    positions: int
+    positions: int  # The rows that each token type has in `place_embedding`.
     embedding_norm: LayerNorm
     layers: list[EncoderLayer]
     head: ScoreHead | None
 
     def forward(self, batch: EncoderBatch, token_buffers: Allocator, prompt_buffers: Allocator) -> Tensor:
-        """Returns the buffer that gets a row for each prompt."""
+        """Return the output buffer, which has a row for each prompt."""
         kernels = self.kernels
         hidden_size = self.token_embedding.shape[1]
 
@@ -90,13 +90,13 @@ class Encoder:
         dense = by_prompt("dense", hidden_size, kernels.dtype)
         score = by_prompt("score", 1, torch.float32)
         kernels.project(pooled, self.head.dense, dense)
-        kernels.cap(dense, limit=1.0)  # That is tanh.
+        kernels.cap(dense, limit=1.0)  # A soft cap of 1 is tanh.
         kernels.project(dense, self.head.score, score)
         return score.data
 
 
 def build_encoder(spec: EncoderSpec, builder: LayerBuilder, scores: bool) -> Encoder:
-    """`scores` says whether it is a cross-encoder."""
+    """`scores` is true for a cross-encoder, which has a head."""
     config = builder.config
     weights = builder.weights
     hidden_size = config.hidden_size
@@ -119,7 +119,7 @@ def build_encoder(spec: EncoderSpec, builder: LayerBuilder, scores: bool) -> Enc
         layers=[build_layer(spec, builder, layer, f"layers.{index}") for index, layer in enumerate(config.layers)],
         head=head,
     )
-    weights.skip("pooler")  # Most checkpoints keep it, used or not.
+    weights.skip("pooler")  # Most checkpoints store a pooler, even if the model does not use it.
     weights.check_all_used()
     return encoder
 
@@ -153,5 +153,5 @@ def build_norm(spec: EncoderSpec, builder: LayerBuilder, name: str) -> LayerNorm
 
 
 def as_table(kernels: Kernels, rows: Tensor) -> Tensor:
-    """In the form of activations, which `gather` reads."""
+    """Copy an embedding table into a buffer for activations, which is the layout that `gather` reads."""
     return kernels.matrix(len(rows), rows.shape[1], kernels.dtype).copy_(rows)

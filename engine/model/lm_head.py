@@ -1,4 +1,4 @@
-"""The head for generation. It is apart from the decoder, whose hidden states another task may use in another way."""
+"""The head for generation. It is separate from the decoder, because an embedder uses the hidden states directly."""
 
 from dataclasses import dataclass
 

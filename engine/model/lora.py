@@ -16,11 +16,11 @@ from chairlift.kernels.weight_format import round_up
 
 @dataclass(frozen=True)
 class Target:
-    """A checkpoint's module, whose outputs are one part of a projection."""
+    """A module that an adapter may target, such as q_proj. Its outputs are one part of a fused projection."""
 
-    module: str  # Our name for it.
-    parts: Sequence[int]  # Of its rows, as a `WeightSource` takes them.
-    select: Callable[[Tensor], Tensor] = lambda rows: rows  # What the layer did to the rows of its matrix.
+    module: str  # Chairlift's name for the module.
+    parts: Sequence[int]  # The lengths of its groups of rows, as `WeightSource` takes them for sharding.
+    select: Callable[[Tensor], Tensor] = lambda rows: rows  # Picks and orders B's rows as the layer did its matrix's.
 
     @property
     def width(self) -> int:
@@ -29,11 +29,11 @@ class Target:
 
 class AdapterSource(Protocol):
     def matrices(self, target: Target, inputs: int) -> tuple[Tensor, Tensor] | None:
-        """A, and B with the adapter's scale, if it adapts this module. Under tensor parallelism, a rank's shards."""
+        """Return this rank's shards of A and of the scaled B, or None if the adapter does not adapt the module."""
 
 
 class LoraSlots:
-    """Recordings read the slots, so an adapter is swapped by writing over one."""
+    """Fixed memory for `count` adapters. Recordings hold its addresses, so a swap overwrites a slot in place."""
 
     def __init__(
         self,
@@ -50,10 +50,10 @@ class LoraSlots:
         self._projections: list[tuple[AdaptedLinear, Sequence[Target]]] = []
         self._held: dict[int, str] = {}  # The folder of each slot's adapter.
         self.token_tiles = LoraTiles(kernels.device, max_batch_tokens, count)
-        self.sample_tiles = LoraTiles(kernels.device, max_batch_tokens, count)  # For after `keep_sampled_rows`.
+        self.sample_tiles = LoraTiles(kernels.device, max_batch_tokens, count)
 
     def size(self, config: ModelConfig) -> int:
-        """In bytes. On a CPU a slot takes memory only once it is filled, so only one is sure to."""
+        """The bytes that the slots need. A CPU's slot takes memory only once it is filled, so one slot is counted."""
         sublayers = [sublayer for layer in config.layers for sublayer in layer.sublayers]
         shapes = [shape for sublayer in sublayers for shape in sublayer.adaptable(config.hidden_size).values()]
         numbers = round_up(self._max_rank, PANEL) * sum(outputs + inputs for outputs, inputs in shapes)
@@ -69,10 +69,10 @@ class LoraSlots:
         return adapted
 
     def hold(self, slot: int, folder: str) -> None:
-        """Read the adapter into the slot, unless it is there. One thread may do this while steps use other slots."""
+        """Load the adapter into the slot, unless already loaded. A thread may do this while steps use other slots."""
         if self._held.get(slot) == folder:
             return
-        self._held.pop(slot, None)  # In case the reading fails halfway.
+        self._held.pop(slot, None)  # If loading fails halfway, the slot must not count as holding an adapter.
         adapter = self._open_adapter(folder)
         for projection, targets in self._projections:
             projection.lora.clear(slot)

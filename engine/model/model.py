@@ -25,7 +25,7 @@ class Model:
     kernels: Kernels
     decoder: Decoder
     head: LmHead | None  # Under tensor parallelism, only the first rank has a head.
-    groups: list[CacheGroup]  # These are not sized yet. The first group is full attention, even if no layer uses it.
+    groups: list[CacheGroup]  # Their `blocks` are not set. The first is full attention, even if no layer uses it.
     caches: list[CacheSpec]
     lora: LoraSlots | None = None
 

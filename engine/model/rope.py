@@ -13,7 +13,7 @@ def rotated_pairs(rope: Rope, head_size: int) -> int:
 
 
 def rope_table(rope: Rope, head_size: int, positions: int) -> Tensor:
-    """[positions, 2 * pairs]: cosines, then sines. The angles are float32, as they were in training."""
+    """Return [positions, 2 * pairs]: cosines, then sines. The angles are float32, as they were in training."""
     pairs = rotated_pairs(rope, head_size)
     table = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies(rope, head_size).repeat(2))
     table[:, :pairs].cos_()
@@ -30,9 +30,9 @@ def query_scales(rope: Rope, growth: float, positions: int) -> Tensor:
 
 
 def frequencies(rope: Rope, head_size: int) -> Tensor:
-    """[pairs]: the angle by which each pair turns from one position to the next."""
+    """Return [pairs]: the angle by which each pair turns from one position to the next."""
     pairs = rotated_pairs(rope, head_size)
-    # Proportional RoPE takes the first frequencies of a whole head. The others spread theirs over the rotated part.
+    # Proportional RoPE takes the first frequencies of a whole head. Other types span only the rotated part.
     width = head_size if rope.rope_type == "proportional" else 2 * pairs
     original: Tensor = 1 / rope.rope_theta ** (torch.arange(0, 2 * pairs, 2, dtype=torch.float32) / width)
     if rope.frequency_divisors:
@@ -52,7 +52,7 @@ def frequencies(rope: Rope, head_size: int) -> Tensor:
 
 
 def yarn_ramp(rope: Rope, pairs: int) -> Tensor:
-    """Falls from 1 at the pair that turns `beta_fast` times in the original context, to 0 at that of `beta_slow`."""
+    """A ramp over the pairs: 1 where a pair turns `beta_fast` times in the original context, and 0 at `beta_slow`."""
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(rope.original_max_position_embeddings / (2 * math.pi * times), rope.rope_theta)

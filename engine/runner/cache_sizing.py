@@ -6,20 +6,21 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.messages import CacheGroup, Capacity
 
 TYPICAL_TOKENS = 8192  # When memory is short, it is shared as if sequences were this long.
-KEPT_FOR_PREFIXES = 2  # A bounded group gets this many times what a full batch holds, if there is room.
+FULL_BATCHES = 2  # A bounded group ideally holds this many full batches, so that it can also keep cached prefixes.
 
 
 def size_caches(
     capacity: Capacity, groups: list[CacheGroup], block_bytes: list[int], spare_bytes: int, wanted_tokens: int | None
 ) -> Capacity:
-    """`groups[0]` is full attention. It always exists, and in a model that has none its blocks take no bytes.
+    """Return the capacity with every group's number of blocks set. `wanted_tokens` is --kv-cache-tokens.
 
-    The other groups are bounded: a sequence needs only a few of their blocks, however long it is.
+    `groups[0]` is always full attention. In a model without such layers, its blocks take no bytes. The other groups
+    are bounded: a sequence needs only a few of their blocks, however long the sequence is.
     """
     wanted_blocks = blocks_for(wanted_tokens, capacity) if wanted_tokens else None
     ideal_full = capacity.max_num_seqs * blocks_for(min(capacity.max_model_len, TYPICAL_TOKENS), capacity)
     quotas = [group.quota(capacity.max_model_len, capacity.block_size) for group in groups[1:]]
-    ideal_bounded = [KEPT_FOR_PREFIXES * capacity.max_num_seqs * quota for quota in quotas]
+    ideal_bounded = [FULL_BATCHES * capacity.max_num_seqs * quota for quota in quotas]
     share = 1.0 if wanted_blocks else min(1.0, spare_bytes / total_bytes([ideal_full, *ideal_bounded], block_bytes))
 
     bounded = []
@@ -33,7 +34,7 @@ def size_caches(
     left_bytes = spare_bytes - total_bytes([group.blocks for group in bounded], block_bytes[1:])
     if not wanted_blocks and left_bytes < block_bytes[0]:
         advice = " Raise --gpu-memory-utilization, or free memory on the GPU." if capacity.device == "cuda" else ""
-        raise StartError(f"Too little memory: the model fits, but leaves none for the KV cache.{advice}")
+        raise StartError(f"Too little memory: the model fits, but leaves no room for the KV cache.{advice}")
     full_blocks = capacity.max_num_seqs * blocks_for(capacity.max_model_len, capacity)  # No batch could use more.
     if block_bytes[0]:
         full_blocks = wanted_blocks or min(full_blocks, left_bytes // block_bytes[0])

@@ -1,7 +1,7 @@
 """Lays out one forward pass as a flat batch, in the fixed buffers that recordings read.
 
-Plain decodes come first, a token each, and then longer runs. Attention reads a row's KV cache once for each span, and
-a run is cut into as few spans as can be.
+A run is all the tokens that one sequence has in the step. Plain decodes, which are runs of one token, come first.
+Attention reads a row's KV cache once for each span, so a longer run is cut into as few spans as possible.
 """
 
 import numpy as np
@@ -30,10 +30,10 @@ class FlatBatch:
         self._tables = tables
         self._span_tokens = span_tokens
         self._inputs = PackedInputs(device, tokens=tokens, spans=samples + tokens // span_tokens, samples=samples)
-        self._counting = np.arange(max(tokens, capacity.max_model_len), dtype=np.int32)
+        self._arange = np.arange(max(tokens, capacity.max_model_len), dtype=np.int32)
         self._device_masks = device.zeros((samples, -(-vocabulary // 32)), torch.int32)
         self.masks = np.zeros(self._device_masks.shape, np.uint32)
-        # How much has been filled:
+        # These count what has been added since `begin`.
         self.tokens = 0
         self.samples = 0
         self.runs = 0
@@ -43,7 +43,7 @@ class FlatBatch:
 
     @property
     def has_spans(self) -> bool:
-        """Whether it has more than plain decodes."""
+        """Whether the batch has more than plain decodes."""
         return bool(self._spans)
 
     @property
@@ -76,30 +76,30 @@ class FlatBatch:
         )
 
     def begin(self, rows: Integers, positions: Integers) -> None:
-        """With these plain decodes. Each is one token, one span, one run and one sample."""
+        """Start a new batch with these plain decodes. Each is one token, one span, one run and one sample."""
         host = self._inputs.host
         count = len(rows)
         host.rows[:count] = rows
         host.positions[:count] = positions
-        host.sample_at[:count] = self._counting[:count]
-        host.spans[:count, 0] = self._counting[:count]
+        host.sample_at[:count] = self._arange[:count]
+        host.spans[:count, 0] = self._arange[:count]
         host.spans[:count, 1] = 1
         host.runs[:count] = host.spans[:count]
         self.tokens = self.samples = self.runs = self._decodes = count
         self._spans = []
 
     def add_run(self, row: int, position: int, tokens: int, samples: int) -> range:
-        """Its last tokens are the ones that sample. Returns their samples."""
+        """Add a run whose last `samples` tokens need logits. Return the indices of those samples in the batch."""
         host = self._inputs.host
         first = self.tokens
         end = first + tokens
         host.rows[first:end] = row
-        host.positions[first:end] = self._counting[position : position + tokens]
+        host.positions[first:end] = self._arange[position : position + tokens]
         host.runs[self.runs] = first, tokens
         for offset in range(0, tokens, self._span_tokens):
             self._spans.append((position + offset, first + offset, min(self._span_tokens, tokens - offset)))
         added = range(self.samples, self.samples + samples)
-        host.sample_at[added.start : added.stop] = self._counting[end - samples : end]
+        host.sample_at[added.start : added.stop] = self._arange[end - samples : end]
         self.tokens = end
         self.samples = added.stop
         self.runs += 1
@@ -112,11 +112,11 @@ class FlatBatch:
         return host.rows[sample_at], host.positions[sample_at]
 
     def send(self, sampling: NDArray[np.float32], tentative_runs: int = 0) -> None:
-        """The tentative runs are the last ones. They may yet be rejected, so they leave no recurrent state."""
+        """Copy the batch to the device. The last `tentative_runs` runs hold drafts, and leave no recurrent state."""
         host = self._inputs.host
         spans = self._decodes + len(self._spans)
         if self._spans:
-            self._spans.sort()  # By their context, so that kernels can start on the longest.
+            self._spans.sort()  # Sort by position, so that the kernels can start with the longest context.
             host.spans[self._decodes : spans] = [(first, tokens) for _, first, tokens in self._spans]
         host.sampling[: self.samples] = sampling
         host.token_count[0] = self.tokens
@@ -133,12 +133,12 @@ class FlatBatch:
         self._device_masks[: self.samples].copy_(staged, non_blocking=True)
 
     def move_back(self, by_row: Tensor) -> None:
-        """After `send`, on the device: each row's tokens are this many positions earlier than the host thought."""
+        """After `send`, lower each row's positions on the device, by a number that only the device knows yet."""
         inputs = self._inputs.on_device
         inputs.positions[: self.tokens].sub_(by_row[inputs.rows[: self.tokens]])
 
     def cut_short(self, by_row: Tensor) -> None:
-        """After `send`, on the device: each row's run ends this many tokens earlier than the host thought."""
+        """After `send`, shorten each row's run on the device, by a number that only the device knows yet."""
         inputs = self._inputs.on_device
         sample_at = inputs.sample_at[: self.samples]
         sample_at.sub_(by_row[inputs.rows[sample_at]])

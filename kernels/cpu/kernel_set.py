@@ -43,7 +43,7 @@ from chairlift.kernels.weight_format import WeightFormat
 
 
 class CpuKernels:
-    """Activations are float32 and the KV cache is float16. Products use the fastest instruction's types."""
+    """Activations are float32 and the KV cache is float16. Matrix products use whichever types are fastest here."""
 
     dtype = torch.float32
 
@@ -60,7 +60,7 @@ class CpuKernels:
         self.lora_dtype = torch.float32 if exact else torch.float16
         self._exact = exact
         self._instructions = instructions or host_instructions()
-        self._layouts: dict[WeightFormat, Layout] = {}  # Of the weights that have been packed.
+        self._layouts: dict[WeightFormat, Layout] = {}  # The layout of each format that has been packed.
         self._packer = Packer(self.recorder)
 
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -73,7 +73,7 @@ class CpuKernels:
         to = to or given
         layout = choose_layout(to, self._instructions, self._exact)
         self._layouts[layout.format] = layout
-        needs_quantizing = to.group and not given.group  # The packer does that faster than torch.
+        needs_quantizing = to.group and not given.group  # The packer quantizes faster than torch does.
         source = given if needs_quantizing else to
         return self._packer.pack(unify([weight.convert(source) for weight in weights]), biases, gated, layout)
 
@@ -182,7 +182,7 @@ class CpuKernels:
         )
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
-        """The spans are the plan: threads take them one by one."""
+        """The CPU needs no plan beyond the list of spans, which its threads take one by one."""
         return batch.spans
 
     def rotate_and_attend(

@@ -25,7 +25,7 @@ def padded_head_size(heads: Heads) -> int:
 
 @also_compiled
 def key_halves(padded_size: int) -> int:
-    """The size of one head's keys in a block, and also of its values."""
+    """The number of float16 elements that one head's keys take in a block. Its values take as many."""
     return BLOCK_SIZE * padded_size
 
 
@@ -37,7 +37,7 @@ def block_halves(heads: Heads) -> int:
 def store_key_and_value(
     key: Floats, value: Floats, size: int, padded_size: int, slot: int, keys: Halves, rounded_key: Halves
 ) -> None:
-    """`keys` is the head's place in a block, and `rounded_key` is scratch memory."""
+    """Write one position into a block. `keys` points to the head's keys, and `rounded_key` is scratch memory."""
     values = keys + (key_halves(padded_size) + slot * PANEL)
     for k in range(0, size, LANES):
         store_halves(rounded_key + k, load(key + k))

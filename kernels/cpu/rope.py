@@ -15,12 +15,12 @@ from chairlift.kernels.cpu.rowwise import rms_norm
 from chairlift.kernels.interface import Batch, Heads, Rotation, Rows
 from chairlift.kernels.paging import BLOCK_SIZE
 
-TOKENS_AHEAD = 6
+TOKENS_AHEAD = 6  # How far ahead of the current token the heads are prefetched.
 
 
 @subroutine
 def prefetch_heads(qkv: Floats, kv_head: int, kv_heads: int, group: int, size: int) -> None:
-    """Of one token. A head's tokens lie too far apart for the processor to fetch them by itself."""
+    """Prefetch one token's heads. Successive tokens lie too far apart for the hardware prefetcher."""
     key = qkv + (kv_heads * group + kv_head) * size
     prefetch_range(qkv + kv_head * group * size, group * size * FLOAT_BYTES)
     prefetch_range(key, size * FLOAT_BYTES)
@@ -31,7 +31,7 @@ def prefetch_heads(qkv: Floats, kv_head: int, kv_heads: int, group: int, size: i
 def norm_and_rotate(
     head: Floats, size: int, angles: Floats, pairs: int, norm: OptionalFloats, epsilon: FloatBits
 ) -> None:
-    """In place. `angles` is one position's row of `Rotation.table`."""
+    """Apply the optional norm and RoPE to one head, in place. `angles` is one position's row of `Rotation.table`."""
     if not is_null(norm):
         rms_norm(head, size, norm, epsilon, head)
     half = size // 2
@@ -79,7 +79,7 @@ def rotate_and_store(
     cache: OptionalHalves,
     cache_stride: Stride,
 ) -> None:
-    """Tokens [begin, end), for one KV head and its group of query heads. Without a cache there are only queries."""
+    """Process one KV head and its query heads, for tokens [begin, end). Without a cache, there are only queries."""
     rounded_key = as_halves(scratch)
     for token in range(begin, min(end, begin + TOKENS_AHEAD)):
         prefetch_heads(qkv + token * qkv_stride, kv_head, kv_heads, group, size)

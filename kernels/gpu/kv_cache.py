@@ -70,13 +70,13 @@ class Cache(NamedTuple):
 
 @jit
 def key_page(block: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """The number of a block's page of keys. Its values are in the next page."""
+    """The number of a block's page of keys. The block's values are in the next page."""
     return (block * SHAPE.kv_heads + kv_head) * 2
 
 
 @jit
 def slot_pointer(cache: Cache, page: tl.tensor, offset: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """`offset` is the slot's place in its block."""
+    """Point to one key or value. `offset` is its position within the block."""
     return cache.pages + offset * SHAPE.size + page.to(tl.int64) * SHAPE.page_elements
 
 

@@ -1,6 +1,7 @@
 """Head norms, RoPE and the write to the KV cache, for one token's heads of one KV head.
 
-A step with prompts has a kernel for this. In a step of only decodes, attention does it, which saves a launch.
+A step with prompts launches the kernel in this file. In a step of only decodes, the attention kernel calls the same
+functions itself, which saves a launch.
 """
 
 from typing import Any, NamedTuple
@@ -57,7 +58,7 @@ def _load_rotated(
     PAIRS: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """Each head in float32, after its norm and RoPE. `heads` and `present` are [heads, 1]."""
+    """Load heads as float32, and apply their norm and RoPE. The pointers `heads` and mask `present` are [heads, 1]."""
     half: tl.constexpr = SHAPE.size // 2
     k = tl.arange(0, SHAPE.padded_size)[None, :]
     inside = k < SHAPE.size
@@ -86,7 +87,7 @@ def _store_heads(heads: tl.tensor, present: tl.tensor, x: tl.tensor, SHAPE: tl.c
 
 @jit
 def _store_in_cache(cache: Cache, page: tl.tensor, offset: tl.tensor, x: tl.tensor, SHAPE: tl.constexpr) -> None:
-    """One key or value. `page` is [1, 1]."""
+    """Store one key or value, with its scale if the cache is FP8. `page` is [1, 1]."""
     if cache.scales is not None:
         scale = scale_for(tl.max(tl.abs(x), 1, keep_dims=True))
         tl.store(scale_pointer(cache, page, offset, SHAPE), scale)
@@ -96,7 +97,7 @@ def _store_in_cache(cache: Cache, page: tl.tensor, offset: tl.tensor, x: tl.tens
 
 @jit
 def _query_heads(row: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
-    """Where a token's queries for this KV head lie, and which of them exist."""
+    """Return pointers to a token's query heads for this KV head, and a mask of those that are not padding."""
     member = tl.arange(0, QUERIES)[:, None]
     return row + (kv_head * SHAPE.group + member) * SHAPE.size, member < SHAPE.group
 
@@ -111,7 +112,7 @@ def rotated_queries(
     SHAPE: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> tl.tensor:
-    """`row` is a token's row of queries, keys and values."""
+    """Return the token's queries for this KV head. `row` points to the token's queries, keys and values."""
     heads, present = _query_heads(row, kv_head, SHAPE, QUERIES)
     queries = _load_rotated(heads, present, rope.query_norm, rope, token, PAIRS, SHAPE)
     if rope.query_scales is not None:
@@ -160,7 +161,7 @@ def _rotate_and_store(
         position = tl.load(blocks.positions + token)
         row = qkv + token * SHAPE.qkv_stride
         queries = rotated_queries(row, kv_head, rope, token, PAIRS, SHAPE, PADDED_GROUP)
-        tl.debug_barrier()  # Several threads read each element, and all must have it before one overwrites it.
+        tl.debug_barrier()  # Several threads read each element, so all reads must end before any write.
         heads, present = _query_heads(row, kv_head, SHAPE, PADDED_GROUP)
         _store_heads(heads, present, queries, SHAPE)
         if STORES:

@@ -1,4 +1,4 @@
-"""Describes a model from its `config.json`, or refuses it by name. transformers defines what each field means."""
+"""Describes a model from its `config.json`, or says what is not supported. transformers defines the fields."""
 
 from typing import Annotated
 
@@ -24,7 +24,7 @@ from chairlift.engine.model.families.fields import Fields, explain_config_errors
 from chairlift.engine.model.specs.attention import AttentionSpec
 from chairlift.engine.model.specs.sublayer import Size
 
-# By the name of the architecture, before one of `HEADS`.
+# A key plus one of the suffixes below is an architecture's name, such as LlamaForCausalLM.
 FAMILIES = {
     "Llama": llama.FAMILY,
     "Mistral": mistral.FAMILY,
@@ -41,16 +41,16 @@ FAMILIES = {
     "Bert": bert.FAMILY,
     "XLMRoberta": bert.XLM_ROBERTA_FAMILY,
 }
-HEADS = ("ForCausalLM", "ForConditionalGeneration")
-POOLING_HEADS = ("Model", "ForSequenceClassification")
-POOLING_FAMILIES = ("Bert", "XLMRoberta", "Qwen3")  # Those that can be embedders and rerankers.
+GENERATION_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration")
+POOLING_SUFFIXES = ("Model", "ForSequenceClassification")
+POOLING_FAMILIES = ("Bert", "XLMRoberta", "Qwen3")  # The families that can be embedders and rerankers.
 COPIED_FIELDS = ("vocab_size", "hidden_size", "rms_norm_eps", "tie_word_embeddings")
 MAX_LAYERS = 1024
-MAX_CONTEXT = 1 << 24  # RoPE's table has a row for each position, and past this float32 cannot tell them apart.
+MAX_CONTEXT = 1 << 24  # RoPE's angles are float32, which cannot tell larger positions apart.
 
 
 class CommonFields(Struct):
-    """These are checked before a layer is described, so that an error comes at once and names the field."""
+    """The fields that are checked before any layer is described, so that an error comes at once and names the field."""
 
     num_hidden_layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
     max_position_embeddings: Annotated[int, Meta(ge=1, le=MAX_CONTEXT)]
@@ -89,20 +89,20 @@ def unwrap_mistral3(config_json: Fields) -> Fields:
 
 
 def find_family(config_json: Fields) -> str:
-    """By `architectures`, or else by `model_type`, which spells Qwen3Moe as qwen3_moe."""
+    """Find the family by `architectures`, or else by `model_type`, which spells Qwen3Moe as qwen3_moe."""
     architecture = (config_json.get("architectures") or [config_json.get("model_type")])[0]
     model_type = str(architecture).removesuffix("_text").replace("_", "")
     for name in FAMILIES:
-        heads = HEADS + POOLING_HEADS if name in POOLING_FAMILIES else HEADS
-        if architecture in [name + head for head in heads]:
+        suffixes = GENERATION_SUFFIXES + POOLING_SUFFIXES if name in POOLING_FAMILIES else GENERATION_SUFFIXES
+        if architecture in [name + suffix for suffix in suffixes]:
             return name
         if model_type == name.lower().replace("_", ""):
             return name
-    raise StartError(f"The architecture {architecture} is not supported. These families are: {', '.join(FAMILIES)}.")
+    raise StartError(f"The architecture {architecture} is not supported. Supported families: {', '.join(FAMILIES)}.")
 
 
 def text_model_fields(config_json: Fields, family: Family) -> Fields:
-    """A multimodal model nests them in `text_config`. Whether the head is tied is still the outer model's to say."""
+    """A multimodal model nests these fields in `text_config`, but its outer `tie_word_embeddings` wins."""
     fields = family.defaults | config_json | (config_json.get("text_config") or {})
     if "tie_word_embeddings" in config_json:
         fields["tie_word_embeddings"] = config_json["tie_word_embeddings"]

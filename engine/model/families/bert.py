@@ -6,7 +6,7 @@ from chairlift.engine.model.families.fields import Fields, require
 from chairlift.engine.model.specs.encoder import EncoderAttentionSpec, EncoderMlpSpec, EncoderSpec
 
 DEFAULTS = {"max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12}
-WIDTH_MULTIPLE = 16  # The CPU's LayerNorm takes whole vectors.
+WIDTH_MULTIPLE = 16  # The CPU's LayerNorm kernel works in whole SIMD vectors of this length.
 BODY_NAMES = {
     "embedding": "embeddings.word_embeddings",
     "position_embedding": "embeddings.position_embeddings",
@@ -33,7 +33,7 @@ def describe_bert(fields: Fields, first_position: int = 0) -> Fields:
     require("position_embedding_type", fields.get("position_embedding_type", "absolute"), ("absolute",))
     require("is_decoder", fields.get("is_decoder", False), (False,))
     if fields["hidden_size"] % WIDTH_MULTIPLE or fields["hidden_size"] % fields["num_attention_heads"]:
-        raise ValueError(f"hidden_size must be a multiple of {WIDTH_MULTIPLE}, and of the heads")
+        raise ValueError(f"hidden_size must be a multiple of {WIDTH_MULTIPLE}, and of num_attention_heads")
     encoder = EncoderSpec(
         token_types=fields["type_vocab_size"], first_position=first_position, layer_norm_eps=fields["layer_norm_eps"]
     )

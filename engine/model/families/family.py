@@ -9,7 +9,7 @@ from chairlift.engine.model.families.fields import Fields, read_activation
 
 # Multimodal checkpoints nest the text model, and some exports nest it more than once.
 NESTING = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
-# The modules beside the text model: draft heads, and the encoders of images and sound. No text token passes them.
+# Modules that are not loaded, because text does not need them: draft heads, and the encoders of images and sound.
 NOT_TEXT_MODEL = re.compile(
     r"(model\.)?(mtp|visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
 )
@@ -21,15 +21,15 @@ class Family:
     defaults: Fields  # transformers' values for the fields that config.json may leave out.
     describe_model: Callable[[Fields], Fields] = read_activation  # Gives the family's own fields of `ModelConfig`.
     describe_layer: Callable[[Fields, int], Layer]
-    # From our names, which the code in `layers/` asks for, to those in a Hugging Face checkpoint. A `*` stands for the
+    # Maps the tensor names that `layers/` asks for to the names in a Hugging Face checkpoint. A `*` stands for the
     # index of a layer or an expert. An entry covers the tensor of that name, or its `.weight` and its `.bias`.
     tensor_names: dict[str, str]
-    prefix: str = "model."  # Of the stored names, apart from the head's.
-    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # Those that config.json may list.
-    transposed_experts: bool = False  # Unless quantized, their matrices are stored as [experts, inputs, outputs].
+    prefix: str = "model."  # The start of every stored name but the LM head's.
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # The types that config.json may list.
+    transposed_experts: bool = False  # Unquantized experts are stored as [experts, inputs, outputs].
 
     def stored_name(self, name: str) -> str:
-        """The name in a Hugging Face checkpoint of the tensor that we call `name`. Without an entry, it is ours."""
+        """Translate a tensor's name to the Hugging Face checkpoint's. A name that has no entry is unchanged."""
         pattern = INDEX.sub("*", name)
         if pattern in self.tensor_names:
             stored = self.tensor_names[pattern]

@@ -17,7 +17,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 @contextlib.contextmanager
 def explain_config_errors() -> Iterator[None]:
-    """Code inside may take the fields to be there, and of the right types. If they are not, the user is told."""
+    """Turn the exception from a missing or mistyped field into a StartError, so that readers need not check."""
     try:
         yield
     except KeyError as error:
@@ -37,7 +37,7 @@ def read_activation(fields: Fields) -> Fields:
 
 
 def read_attention(fields: Fields, partial_rope: bool = False) -> AttentionSpec:
-    """`partial_rope` says whether the family honours `partial_rotary_factor`. In transformers most ignore it."""
+    """`partial_rope` says whether the family honours `partial_rotary_factor`. Most do not, in transformers."""
     require("dual_chunk_attention_config", fields.get("dual_chunk_attention_config"), (None,))
     require("per_layer_config", fields.get("per_layer_config") or None, (None,))
     heads = fields["num_attention_heads"]
@@ -46,7 +46,7 @@ def read_attention(fields: Fields, partial_rope: bool = False) -> AttentionSpec:
         require("partial_rotary_factor", rope.partial_rotary_factor, (1,))
     kv_heads = fields.get("num_key_value_heads") or heads
     if heads % kv_heads:
-        raise ValueError("the KV heads must divide the heads")
+        raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
     bias = fields.get("attention_bias", False)
     return AttentionSpec(
         heads=heads,
@@ -59,7 +59,7 @@ def read_attention(fields: Fields, partial_rope: bool = False) -> AttentionSpec:
 
 
 def rope_parameters(fields: Fields) -> Fields:
-    """Older configs have `rope_scaling` beside `rope_theta`. Newer ones have everything in `rope_parameters`."""
+    """Older configs have `rope_scaling` beside `rope_theta`. Newer configs have everything in `rope_parameters`."""
     return fields.get("rope_scaling") or fields.get("rope_parameters") or {}
 
 
@@ -70,7 +70,7 @@ def read_rope(fields: Fields) -> Rope:
     rope |= {name: value for name, value in rope_parameters(fields).items() if value is not None}
     if any(isinstance(value, dict) for value in rope.values()):
         raise ValueError("this family cannot have rope_parameters for each type of layer")
-    if fields.get("original_max_position_embeddings"):  # In transformers, this one field wins from outside.
+    if fields.get("original_max_position_embeddings"):  # In transformers, this top-level field wins.
         rope["original_max_position_embeddings"] = fields["original_max_position_embeddings"]
     rope.setdefault("rope_type", rope.get("type", "default"))
     require("RoPE type", rope["rope_type"], ROPE_TYPES)
@@ -87,7 +87,7 @@ def read_moe(fields: Fields, renormalise: bool, shared_intermediate_size: int = 
     experts = fields.get("num_local_experts") or fields["num_experts"]
     top_k = fields["num_experts_per_tok"]
     if top_k > experts:
-        raise ValueError("it chooses more experts than it has")
+        raise ValueError("it routes each token to more experts than the model has")
     return MoESpec(
         experts=experts,
         top_k=top_k,

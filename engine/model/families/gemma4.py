@@ -90,7 +90,7 @@ def describe_attention(fields: Fields, index: int) -> AttentionSpec:
     layer_types = read_layer_types(fields)
     full_attention = layer_types[index] == "full_attention"
     layer_fields = fields | read_head_shape(fields, index, full_attention)
-    layer_fields.pop("per_layer_config", None)  # It has been applied, and `read_attention` refuses it.
+    layer_fields.pop("per_layer_config", None)  # `read_head_shape` has applied this field.
     layer_fields["rope_parameters"] = fields["rope_parameters"][layer_types[index]]
     return replace(
         read_attention(layer_fields),
@@ -113,7 +113,7 @@ def read_layer_types(fields: Fields) -> list[str]:
 
 
 def read_head_shape(fields: Fields, index: int, full_attention: bool) -> Fields:
-    """The fields in which this layer differs from the model. Older configs say so in fields named "global"."""
+    """The fields in which this layer differs from the model. Older configs give them in fields named "global"."""
     if "per_layer_config" in fields:
         by_layer = {int(layer): overrides for layer, overrides in (fields["per_layer_config"] or {}).items()}
         overrides: Fields = by_layer.get(index, {})
@@ -130,7 +130,7 @@ def read_head_shape(fields: Fields, index: int, full_attention: bool) -> Fields:
 
 
 def find_kv_source_layer(fields: Fields, layer_types: list[str], index: int) -> int | None:
-    """The last layers have no KV cache. Each reads that of the last layer of its type that has one."""
+    """The last layers have no KV cache. Each of them reads the last cache that a layer of the same type writes."""
     layers_with_cache = fields["num_hidden_layers"] - fields.get("num_kv_shared_layers", 0)
     if index < layers_with_cache:
         return None
@@ -140,5 +140,5 @@ def find_kv_source_layer(fields: Fields, layer_types: list[str], index: int) -> 
 FAMILY = Family(
     defaults=DEFAULTS, describe_model=describe_model, describe_layer=describe_layer, tensor_names=TENSOR_NAMES
 )
-# "Unified" is about images and sound, which have no encoders. The text model is the same.
+# Gemma 4 Unified takes images and sound without encoders. Its text model differs only in the defaults.
 UNIFIED_FAMILY = dataclasses.replace(FAMILY, defaults=UNIFIED_DEFAULTS)

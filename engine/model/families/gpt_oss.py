@@ -7,7 +7,7 @@ from chairlift.engine.model.families import llama
 from chairlift.engine.model.families.family import Family
 from chairlift.engine.model.families.fields import Fields, read_attention, read_moe, require
 
-# The kernels have the activation's two numbers built in.
+# The kernels hard-code these two values, so a config with other values is refused.
 SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 DEFAULTS = SWIGLU | {
     "max_position_embeddings": 131072,

@@ -1,4 +1,4 @@
-"""Llama, and models of its architecture, such as SmolLM2. The other families are written as changes to this one."""
+"""Llama, and models of its architecture, such as SmolLM2. The other families are written as changes to Llama."""
 
 from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families.family import Family

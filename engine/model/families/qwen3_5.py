@@ -1,4 +1,4 @@
-"""Qwen3.5, dense or with experts: a hybrid of Gated DeltaNet layers and a few of gated attention."""
+"""Qwen3.5, dense or with experts: a hybrid of Gated DeltaNet layers and a few gated attention layers."""
 
 from msgspec.structs import replace
 

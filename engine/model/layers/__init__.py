@@ -1,4 +1,4 @@
-"""How each kind of sublayer is built and run. Its description is in the file of the same name in `specs/`.
+"""How each kind of sublayer is built and run. Each kind's spec is in the file of the same name in `specs/`.
 
 Each file has a class that is a `decoder.Sublayer`, and a function `build` with the arguments of `build_sublayer`.
 """
@@ -12,7 +12,7 @@ from chairlift.kernels.interface import Norm
 
 
 def build_sublayer(spec: SublayerSpec, builder: LayerBuilder, layer: int, norm: Norm) -> Sublayer:
-    """`layer` is the index of its decoder layer, and `norm` is the one through which it reads the residual stream."""
+    """`layer` is the index of the decoder layer, and the sublayer reads the residual stream through `norm`."""
     module = importlib.import_module(f"{__name__}.{spec.kind}")
     sublayer: Sublayer = module.build(spec, builder, layer, norm)
     return sublayer

@@ -17,13 +17,13 @@ from chairlift.engine.model.specs.attention import AttentionSpec
 from chairlift.kernels.interface import SIGMOID, Heads, Norm, Rotation
 from chairlift.kernels.weight import Weight
 
-Selection = slice | list[int]  # Of the elements of one head.
+Selection = slice | list[int]  # Indices of elements within one head.
 
 
 @dataclass(frozen=True)
 class Attention:
     norm: Norm
-    qkv: AnyLinear  # Queries, then keys and values if it has its own, then the output gate if it has one.
+    qkv: AnyLinear  # Gives queries, then keys and values unless the cache is shared, then any output gate.
     heads: Heads
     rotation: Rotation
     gated: bool
@@ -45,20 +45,20 @@ class Attention:
         context.project(attended, self.output, context.update)
 
 
-class Projection(NamedTuple):
+class QkvPart(NamedTuple):
     matrix: Weight
     bias: Tensor | None
     target: Target
 
-    def select(self, heads: int, selection: Selection) -> "Projection":
-        """The same rows of each head."""
+    def select(self, heads: int, selection: Selection) -> "QkvPart":
+        """Keep the selected rows of each head, in the order of the selection."""
 
         def select_rows(rows: Tensor) -> Tensor:
             by_head = rows.view(heads, -1, *rows.shape[1:])
             return by_head[:, selection].flatten(0, 1)
 
         bias = None if self.bias is None else select_rows(self.bias)
-        return Projection(self.matrix.map_rows(select_rows), bias, replace(self.target, select=select_rows))
+        return QkvPart(self.matrix.map_rows(select_rows), bias, replace(self.target, select=select_rows))
 
 
 def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) -> Attention:
@@ -77,7 +77,7 @@ def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) ->
         index = builder.add_cache(layer, cache)
     else:
         index = builder.cache_by_layer[spec.kv_source_layer]
-        for unused in ("k_proj", "k_norm", "v_proj", "v_norm"):  # Some checkpoints store them all the same.
+        for unused in ("k_proj", "k_norm", "v_proj", "v_norm"):  # Some checkpoints store these unused tensors.
             builder.weights.skip(f"{name}.{unused}")
     return Attention(
         norm=norm,
@@ -91,10 +91,10 @@ def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) ->
 
 
 def build_qkv(spec: AttentionSpec, builder: LayerBuilder, name: str) -> AnyLinear:
-    def read(projection: str, rows: int) -> Projection:
+    def read(projection: str, rows: int) -> QkvPart:
         matrix = builder.weights.matrix(f"{name}.{projection}.weight", rows, builder.hidden_size)
         bias = builder.weights.vector(f"{name}.{projection}.bias", rows) if spec.qkv_bias else None
-        return Projection(matrix, bias, Target(f"{name}.{projection}", [rows]))
+        return QkvPart(matrix, bias, Target(f"{name}.{projection}", [rows]))
 
     order = rotation_order(spec)
     query_rows = spec.heads * spec.head_size

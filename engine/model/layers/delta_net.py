@@ -1,4 +1,4 @@
-"""Gated DeltaNet. Each head keeps a matrix that maps keys to values, and corrects it at every token."""
+"""Gated DeltaNet. Each head keeps a matrix that maps keys to values, and corrects that matrix at every token."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -18,7 +18,7 @@ from chairlift.kernels.interface import SILU, Batch, DeltaRule, Kernels, Norm, R
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """A `RecurrentSublayer`."""
+    """Implements `RecurrentSublayer`."""
 
     norm: Norm
     qkv_gate: AnyLinear  # Queries, keys, values and the output gate.

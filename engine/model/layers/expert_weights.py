@@ -1,7 +1,7 @@
 """Reads the weights of an MoE layer's experts, in whichever way a checkpoint stores them.
 
-They come one by one, or all in two tensors. There, an expert's gate rows come before its up rows ("stacked"), or
-alternate with them ("interleaved").
+A checkpoint has either tensors for each expert, or one gate_up tensor and one down tensor for all experts. In gate_up,
+an expert's gate rows come before its up rows ("stacked"), or alternate with them ("interleaved").
 """
 
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class ExpertWeights(NamedTuple):
 
 
 class ExpertBiases(NamedTuple):
-    """Each is [experts, outputs]."""
+    """Each tensor is [experts, outputs]."""
 
     gate: Tensor
     up: Tensor

@@ -13,7 +13,7 @@ from chairlift.kernels.interface import Norm
 @dataclass(frozen=True)
 class Mlp:
     norm: Norm
-    gate_up: AnyLinear  # It also applies the activation, and multiplies the two halves.
+    gate_up: AnyLinear  # Gives activation(gate(x)) * up(x).
     down: AnyLinear
 
     needs_all_tokens: ClassVar[bool] = False

@@ -17,10 +17,10 @@ from chairlift.kernels.interface import Norm, Rows
 class MlpAndMoE:
     dense: mlp.Mlp
     dense_output_norm: Norm
-    router_norm: Norm  # The router does not read what the experts read.
+    router_norm: Norm  # The router and the experts read the residual stream through different norms.
     routed: moe.MoE
     routed_output_norm: Norm
-    no_norm: Norm
+    identity_norm: Norm
     all_reduce: Callable[[Rows], None] | None
 
     needs_all_tokens: ClassVar[bool] = False
@@ -44,7 +44,7 @@ class MlpAndMoE:
         kernels.normalise(dense_output, self.dense_output_norm)
         kernels.normalise(context.update, self.routed_output_norm)
         total = context.buffer("both outputs", hidden_size, torch.float32)
-        kernels.add_norm(dense_output, context.update, total, self.no_norm)  # It leaves their sum in `update`.
+        kernels.add_norm(dense_output, context.update, total, self.identity_norm)  # Leaves the sum in `update`.
 
 
 def build(spec: MlpAndMoESpec, builder: LayerBuilder, layer: int, norm: Norm) -> MlpAndMoE:
@@ -57,6 +57,6 @@ def build(spec: MlpAndMoESpec, builder: LayerBuilder, layer: int, norm: Norm) ->
         router_norm=Norm(router_scale / hidden_size**0.5, norm.epsilon),
         routed=moe.build(spec.moe, builder, layer, builder.norm(f"{name}.moe.input_norm"), adapts_router=True),
         routed_output_norm=builder.norm(f"{name}.moe.output_norm"),
-        no_norm=Norm.identity(builder.on_device(torch.ones(hidden_size))),
+        identity_norm=Norm.identity(builder.on_device(torch.ones(hidden_size))),
         all_reduce=builder.all_reduce,
     )

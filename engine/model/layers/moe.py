@@ -19,7 +19,7 @@ from chairlift.kernels.weight_format import round_up
 
 @dataclass(frozen=True)
 class SharedExpert:
-    """The expert that every token takes. It runs by itself only if adapters or its format keep it from the stack."""
+    """The expert that every token takes, in the case where it cannot be stacked with the routed experts."""
 
     gate_up: AnyLinear
     score: AnyLinear  # The token's one score for this expert, repeated for each intermediate value.
@@ -58,16 +58,16 @@ class MoE:
 
 
 class ExpertSlice(NamedTuple):
-    """One entry of the stack: an expert's intermediate values from `start` on, as many as an entry holds."""
+    """One entry of the stack: a routed expert, or the slice of a wider shared expert that begins at `start`."""
 
     expert: ExpertWeights
     start: int
 
 
 def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm, adapts_router: bool = False) -> MoE:
-    """A shared expert joins the stack as one or more entries that are always chosen. The router also scores it.
+    """A shared expert joins the stack as one or more entries that are always chosen. Its gate joins the router.
 
-    `adapts_router` lets LoRA adapters add to the router. PEFT adapts it only where it is a linear layer, as in Gemma.
+    `adapts_router` lets LoRA adapters add to the router. PEFT adapts only a router that is nn.Linear, like Gemma's.
     """
     name = f"layers.{layer}.moe"
     router = [builder.weights.matrix(f"{name}.router.weight", spec.experts, builder.hidden_size)]
@@ -78,7 +78,7 @@ def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm, adapts_r
     if spec.shared_intermediate_size:
         shared = read_expert(builder, f"{name}.shared_expert", spec.shared_intermediate_size)
         score = builder.weights.matrix(f"{name}.shared_expert_gate.weight", 1, builder.hidden_size)
-        # Adapters cannot add to the stack. And beside an expert of another format, the stack would be dequantized.
+        # Adapters cannot add to a stacked expert, and stacking experts of different formats would dequantize them.
         if builder.lora or not all(map(are_alike, shared, routed[0])):
             unstacked = build_shared_expert(builder, name, shared, score)
         else:

@@ -31,7 +31,7 @@ class PerLayerEmbedding:
         gates = context.add_norm_project(self.norm, self.gate)
         projected = context.buffer("mixed", self.gate.outputs)
         looked_up = context.buffer("looked up", self.gate.outputs)
-        embedded = context.update  # It is free until the output is written.
+        embedded = context.update  # This buffer is free until the output is written.
         kernels.embed(self.main_embedding, context.batch, embedded)
         context.project(embedded, self.projection, projected)
         kernels.normalise(projected, self.projection_norm)
@@ -45,7 +45,7 @@ def build(spec: PerLayerEmbeddingSpec, builder: LayerBuilder, layer: int, norm: 
     """The model defines the sum as (projected + looked_up * sqrt(size)) / sqrt(2). No kernel applies those factors.
 
     Instead `projected` is divided by sqrt(size), through its norm's weight, so the sum is too small by sqrt(size / 2).
-    The output norm cancels that, given an epsilon that is smaller by the square of it.
+    The output norm cancels that factor, once its epsilon is divided by the factor's square.
     """
     name = f"layers.{layer}.per_layer_embedding"
     weights = builder.weights

@@ -26,7 +26,7 @@ class Rope(Struct, frozen=True):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
-    frequency_divisors: tuple[Positive, ...] = ()  # One for each pair. GGUF keeps Llama 3's scaling only in this form.
+    frequency_divisors: tuple[Positive, ...] = ()  # GGUF stores Llama 3's scaling as a divisor for each pair.
 
 
 class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
@@ -35,16 +35,16 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
     head_size: Annotated[int, Meta(ge=2, le=512, multiple_of=2)]
     rope: Rope
     window: Size | None = None
-    scale: float | None = None  # Of the scores. By default, 1 / sqrt(head_size).
+    scale: float | None = None  # The factor for the attention scores. The default is 1 / sqrt(head_size).
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False  # Each head's query and key go through an RMS norm.
-    value_norm: bool = False  # Each head's value does, with no learned weight.
-    value_is_key: bool = False  # One projection gives both.
+    value_norm: bool = False  # Each head's value goes through an RMS norm that has no learned weight.
+    value_is_key: bool = False  # The key projection also gives the values.
     output_gate: bool = False  # The query projection also gives a sigmoid gate for each head's output.
     sinks: bool = False  # Each head has a learned score that takes part in its softmax, and has no value.
     query_growth: float = 0.0  # How fast queries grow past the original context. `rope.query_scales` has the formula.
-    kv_source_layer: int | None = None  # The earlier layer whose KV cache it reads, if it has none of its own.
+    kv_source_layer: int | None = None  # The earlier layer whose KV cache this layer reads, in place of its own.
 
     @property
     def has_own_cache(self) -> bool:

@@ -14,7 +14,7 @@ class DeltaNetSpec(SublayerSpec, frozen=True, tag="delta_net"):
     value_heads: Size
     key_size: Annotated[int, Meta(ge=4, le=256, multiple_of=4)]
     value_size: Size
-    conv_size: Annotated[int, Meta(ge=2, le=8)]  # The positions that its causal convolution spans.
+    conv_size: Annotated[int, Meta(ge=2, le=8)]  # The kernel size of the causal convolution.
 
     split_fields: ClassVar[tuple[str, ...]] = ("key_heads", "value_heads")
 
@@ -36,7 +36,7 @@ class DeltaNetSpec(SublayerSpec, frozen=True, tag="delta_net"):
         }
 
     def cost(self, hidden_size: int) -> Cost:
-        projected_width = 2 * self.key_width + 3 * self.value_width  # Queries and keys; values, gate and output.
+        projected_width = 2 * self.key_width + 3 * self.value_width  # Q and K, plus V, the gate and the output.
         state_size = self.value_width * self.key_size
         return Cost(
             weights=hidden_size * projected_width,

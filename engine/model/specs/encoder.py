@@ -9,7 +9,7 @@ from chairlift.engine.model.specs.sublayer import Cost, Positive, Size, Sublayer
 
 class EncoderSpec(Struct, frozen=True):
     token_types: Size
-    first_position: Annotated[int, Meta(ge=0)]  # The row of the position embeddings that a first token takes.
+    first_position: Annotated[int, Meta(ge=0)]  # The row of the position embeddings for a prompt's first token.
     layer_norm_eps: Positive
 
 

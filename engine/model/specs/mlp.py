@@ -1,4 +1,4 @@
-"""The gated MLP: SwiGLU or GeGLU, by the model's activation."""
+"""The gated MLP: SwiGLU or GeGLU, depending on the model's activation."""
 
 from typing import ClassVar
 

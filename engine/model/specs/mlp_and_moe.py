@@ -13,7 +13,7 @@ class MlpAndMoESpec(SublayerSpec, frozen=True, tag="mlp_and_moe"):
     mlp: MlpSpec
     moe: MoESpec
 
-    needs_all_reduce: ClassVar[bool] = False  # It all-reduces each branch itself, before that branch's norm.
+    needs_all_reduce: ClassVar[bool] = False  # The sublayer all-reduces each branch itself, before the branch's norm.
 
     def can_split(self, ranks: int) -> bool:
         return self.mlp.can_split(ranks) and self.moe.can_split(ranks)

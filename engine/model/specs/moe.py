@@ -8,10 +8,10 @@ from chairlift.engine.model.specs.sublayer import Cost, Size, SublayerSpec
 class MoESpec(SublayerSpec, frozen=True, tag="moe"):
     experts: Size
     top_k: Size
-    intermediate_size: Size  # Of one expert.
+    intermediate_size: Size  # The size of one routed expert.
     renormalise: bool  # The chosen experts' routing weights are scaled to add up to one.
-    shared_intermediate_size: int = 0  # Of the shared expert, which every token takes. Zero if there is none.
-    bias: bool = False  # The router and the routed experts' projections have one.
+    shared_intermediate_size: int = 0  # The size of the expert that every token takes, or zero if there is none.
+    bias: bool = False  # The router and the routed experts' projections have biases.
     expert_scales: bool = False  # Each expert's routing weight is multiplied by a learned number.
 
     # Every rank holds a slice of every expert.

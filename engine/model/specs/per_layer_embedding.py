@@ -8,7 +8,7 @@ from chairlift.engine.model.specs.sublayer import Cost, Size, SublayerSpec
 class PerLayerEmbeddingSpec(SublayerSpec, frozen=True, tag="per_layer_embedding"):
     size: Size
 
-    needs_all_reduce: ClassVar[bool] = False  # Every rank has all of it.
+    needs_all_reduce: ClassVar[bool] = False  # Every rank computes the whole sublayer.
 
     def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         return {
@@ -17,5 +17,5 @@ class PerLayerEmbeddingSpec(SublayerSpec, frozen=True, tag="per_layer_embedding"
         }
 
     def cost(self, hidden_size: int) -> Cost:
-        """Its projections are small, and a lower bound may leave them out."""
+        """The projections are small, and the cost is only a lower bound, so they are left out."""
         return Cost()
