@@ -115,10 +115,10 @@ def add_lora(x: Rows, lora: Lora, tiles: LoraTiles, out: Rows) -> None:
         "SPLITS": splits,
         "maxnreg": MOST_REGISTERS,
     }
-    _shrink_lora[tiles.most_tiles(rows), parts * max_rank // PANEL.value, splits](
+    _shrink_lora[tiles.max_tiles(rows), parts * max_rank // PANEL.value, splits](
         x=x.data, shrink=lora.shrink, X_STRIDE=x.data.stride(0), INPUTS=inputs, **shared
     )
-    _expand_lora[tiles.most_tiles(rows), parts, cdiv(max(lora.widths), COLUMNS.value)](
+    _expand_lora[tiles.max_tiles(rows), parts, cdiv(max(lora.widths), COLUMNS.value)](
         expand=lora.expand,
         parts=lora.parts,
         out=out.data,
