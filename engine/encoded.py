@@ -1,4 +1,4 @@
-"""A request after the tokenizer: as values, and packed into bytes for the way to the scheduler and the wait there."""
+"""A request after the tokenizer, in two forms: as plain values, and packed into bytes to be sent and queued."""
 
 import functools
 import sys
@@ -21,9 +21,11 @@ class Tokenized(Struct):
 
 
 class Thinking(Struct, frozen=True, array_like=True):
-    start: int  # Token ids.
+    """The tokens that enclose a model's reasoning."""
+
+    start: int
     end: int
-    state: Literal["open", "possible"]  # At the end of the prompt.
+    state: Literal["open", "possible"]  # Whether the prompt ends inside the reasoning, or the model may start it.
     syntax: str = "think"
     line_breaks: list[int] = []  # The tokens of the blank line that templates write after the end.
 
@@ -32,17 +34,17 @@ class TokenFilter(Struct, frozen=True, array_like=True):
     """What `allowed_token_ids` and `bad_words` leave to be drawn."""
 
     mask: bytes  # A bit for each token, in words of 32 bits, as the sampler takes them.
-    bad_sequences: list[list[int]]  # The last token of each may not follow its other tokens.
+    bad_sequences: list[list[int]]  # The last token of a bad sequence may not follow its other tokens.
 
 
 class OutputRules(Struct, frozen=True, array_like=True):
     """What the tokenizer has worked out about the form of the output."""
 
     eos_token_ids: list[int] = []
-    grammar: str | None = None  # In llguidance's Lark syntax.
+    grammar: str | None = None  # The grammar is in llguidance's Lark syntax.
     thinking: Thinking | None = None
     tool_format: str | None = None
-    checked_tools: list[str] = []  # Those whose calls are checked against their schemas at the end.
+    checked_tools: list[str] = []  # The tools whose calls are checked against their schemas at the end.
     checked_answer: str | None = None  # The answer's schema as JSON, if the grammar holds only a part of it.
     first_text_tokens: int = sys.maxsize  # In a cross-encoder's pair, later tokens are of the second type.
     must_call: bool = False  # The grammar allows nothing but tool calls.
@@ -50,21 +52,21 @@ class OutputRules(Struct, frozen=True, array_like=True):
 
 
 class Encoded(Struct):
-    """A request that the tokenizer has checked. It travels and waits as a `PackedRequest`."""
+    """A request that the tokenizer has checked. It is sent and queued as a `PackedRequest`."""
 
     request: int
     tenant: int
     prompt: Sequence[int]
     options: Options
     rules: OutputRules = OutputRules()
-    outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []})  # For each choice that is unfinished.
+    outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []})  # Each unfinished choice's output.
     key: str = ""
     finished_tokens: int = 0  # The output of choices that had finished before the client resumed.
-    opening_tokens: int = 0  # Of a chat's system messages and tools. Only a recurrent model's chats have this count.
+    opening_tokens: int = 0  # The length of a chat's system messages and tools. Only recurrent models need it.
 
 
 class SharedOptions:
-    """Options in msgpack. The requests of one call have equal ones, and a process holds a single copy."""
+    """Options in msgpack. The requests of one call have equal options, so each process holds them only once."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -79,7 +81,7 @@ class SharedOptions:
 
 
 class SharedOptionsTable:
-    """Finds the one copy of these options, for as long as any request refers to it."""
+    """Keeps a single copy of equal options, for as long as any request refers to that copy."""
 
     def __init__(self) -> None:
         self._copies: WeakValueDictionary[bytes, SharedOptions] = WeakValueDictionary()
@@ -101,24 +103,24 @@ def count_tokens(data: bytes) -> int:
 
 
 class PackedRequest(Struct, tag=True, array_like=True, gc=False):
-    """An `Encoded` request as bytes, which cost little to pass on, and a tenth of the memory while they wait."""
+    """An `Encoded` request as bytes, which are cheap to send and take a tenth of the memory while it waits."""
 
     request: int
     tenant: int
     key: str
     prompt: bytes
-    outputs: dict[int, bytes]  # After a restart, these hold all that the client has been sent.
-    sampling: SharedOptions  # What the executor reads,
-    text: SharedOptions  # and what the detokenizer reads.
+    outputs: dict[int, bytes]  # Each unfinished choice's output. After a restart, all that the client has been sent.
+    sampling: SharedOptions  # The options that the executor reads.
+    text: SharedOptions  # The options that the detokenizer reads.
     seed: int
     max_tokens: int
     priority: int
     cache_salt: str
     prompt_logprobs: bool
     has_grammar: bool
-    generates: bool  # If not, it ends with its prompt, in an embedding or a score.
-    first_turn_tokens: int  # Up to the end of a chat's first message, which other chats may share.
-    recovered: bool = False  # It was streaming before a restart.
+    generates: bool  # False for an embedding or a score, which ends with its prompt.
+    first_turn_tokens: int  # The length of the chat's opening, which other chats may share.
+    recovered: bool = False  # The request was streaming before a restart.
     adapter_path: str = ""  # The server's own copy of the request's LoRA adapter, if it uses one.
     adapter_hash: str = ""  # A hash of that adapter's files. Unlike the path, it is the same in every run.
 
@@ -126,7 +128,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
     def pack(cls, encoded: Encoded, first_turn_tokens: int = 0) -> "PackedRequest":
         options = encoded.options
         rules = encoded.rules
-        # These two differ between the requests of one call, and the rest has done its work in the tokenizer.
+        # The seed and max_tokens differ between the requests of one call. Only the tokenizer needs the other fields.
         common = structs.replace(
             options,
             seed=0,
@@ -166,7 +168,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
 
     @property
     def cache_scope(self) -> tuple[str, str, str]:
-        """Only requests with the same one share cached prefixes."""
+        """Only requests with the same scope share cached prefixes."""
         return self.key, self.cache_salt, self.adapter_hash
 
     @property
@@ -175,7 +177,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
 
     @property
     def longest_tokens(self) -> int:
-        """The prompt, with the longest output that it resumes from."""
+        """The length of the prompt plus that of the longest output that the request resumes from."""
         return self.prompt_tokens + max(map(count_tokens, self.outputs.values()))
 
     def check_fits(self, longest_sequence: int) -> None:
@@ -184,6 +186,6 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
             raise RequestError.too_long(f"its {self.longest_tokens} tokens", longest_sequence)
 
     def unpack(self, shared: SharedOptions) -> tuple[Options, OutputRules]:
-        """`shared` is its `sampling` or its `text`."""
+        """Decode `self.sampling` or `self.text`, and put this request's own seed and max_tokens back in."""
         options, rules = shared.unpacked
         return structs.replace(options, seed=self.seed, max_tokens=self.max_tokens), rules

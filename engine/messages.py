@@ -5,8 +5,8 @@
                          Step |   ^ StepResult
                               executor
 
-Requests go by the frontend's numbers. Each choice has a number of its own, counted on from its request's, and the
-scheduler runs it as a sequence of its own.
+The frontend numbers the requests. Choice n of a request has the request's number plus n, and the scheduler runs each
+choice as a sequence of its own.
 """
 
 from typing import Any, Literal
@@ -23,7 +23,7 @@ MAX_UNVERIFIED_TOKENS = 16  # Two steps of drafts can put a sequence this far ah
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
-    """`PackedRequest` is one too."""
+    """The base of every message apart from `PackedRequest`."""
 
 
 class TokenizeTask(Message):
@@ -32,15 +32,17 @@ class TokenizeTask(Message):
     request: int
     prompt: Raw
     options: Raw
-    light: bool = False  # It is short and has no schema, so it cannot take long.
+    light: bool = False  # The prompt is short and has no schema, so the task cannot take long.
 
 
 class GenerateTask(Message):
+    """Asks the tokenizer to encode a prompt, and to check the options against the model."""
+
     request: int
     prompt: Raw
     options: Raw
-    seed: int  # For a request that gives none.
-    choices: int = 1  # The request numbers that have been set aside for it.
+    seed: int  # Used if the request gives no seed.
+    choices: int = 1  # How many request numbers have been set aside for the request.
     tenant: int = 0
     key: str = ""
     light: bool = False
@@ -55,7 +57,7 @@ class Checked(Message):
     packed: PackedRequest
     prompt_token_ids: Raw
     options: Raw
-    finished_tokens: int = 0
+    finished_tokens: int = 0  # The output of choices that had finished before the client resumed.
 
 
 class PackedTokens(Message):
@@ -77,7 +79,7 @@ class Abort(Message):
 
 
 class LoadGrammar(Message):
-    """Compile a sequence's grammar and follow its output, outside any step. The scheduler admits it afterwards."""
+    """Compile a sequence's grammar and advance it over the output so far, outside any step and before admission."""
 
     request: int
     sampling: SharedOptions
@@ -89,7 +91,7 @@ class GrammarLoaded(Message):
 
 
 class DropGrammar(Message):
-    """The sequence has ended without being admitted."""
+    """Forget a loaded grammar, because its sequence has ended without being admitted."""
 
     request: int
 
@@ -114,14 +116,14 @@ class SlottedAdapter(Struct, array_like=True, gc=False):
 
 
 class NewRequest(Struct, array_like=True, gc=False):
-    """A sequence takes a row."""
+    """Tells the executor that a sequence has been admitted to a row."""
 
     row: int
     tokens: list[int]
-    computed: int  # Those that are already in the cache.
+    computed: int  # How many of the tokens are already in the KV cache.
     options: Options
     rules: OutputRules = OutputRules()
-    generated: int = 0  # The last of the tokens that are output, not prompt.
+    generated: int = 0  # How many of the tokens, at their end, are output and not prompt.
     choice: int = 0
     prompt_logprobs_from: int | None = None  # The first position whose logits are wanted, for prompt log-probabilities.
     request: int = 0
@@ -131,10 +133,10 @@ class NewRequest(Struct, array_like=True, gc=False):
 class DraftWork(Struct, array_like=True, gc=False):
     """What the draft model computes at the start of a step."""
 
-    chunks: list[tuple[int, int, int]]  # row, first position, tokens: for sequences that it is still catching up with
-    rows: dict[int, int]  # Those that it follows to their last token and drafts for, with the tokens in its cache.
-    acceptance: float  # How often its guesses have been right.
-    min_gain: float  # One more pass of it is worth its time if it adds this many tokens to the step.
+    chunks: list[tuple[int, int, int]]  # (row, first position, tokens) of each sequence that the model still lags.
+    rows: dict[int, int]  # The rows to draft for, and how many of their tokens are in the draft model's cache.
+    acceptance: float  # How often the draft model's guesses have been right.
+    min_gain: float  # One more draft pass is worth its time if it adds this many tokens to the step.
 
 
 class DraftPass(Struct, array_like=True, gc=False):
@@ -146,35 +148,37 @@ class DraftPass(Struct, array_like=True, gc=False):
 
 
 class Step(Message):
-    """What has changed, then what to compute. A row samples when its last token is computed."""
+    """The changes to the executor's tables, and what to compute. A row samples when its last token is computed."""
 
     number: int
     new_requests: list[NewRequest]
-    blocks: list[tuple[int, int, int, int]]  # row, cache group, index in its block table, block
+    blocks: list[tuple[int, int, int, int]]  # New entries of block tables: (row, cache group, index, block).
     decodes: list[int]  # Rows that compute their last token.
-    chunks: list[tuple[int, int]]  # row, tokens
-    draft_budget: dict[int, int] = {}  # Decoding rows that may also check this many drafted tokens,
-    min_acceptance: list[float] = []  # and the chance of acceptance that makes each of those worth its cost.
+    chunks: list[tuple[int, int]]  # The prefill chunks: (row, number of tokens).
+    draft_budget: dict[int, int] = {}  # How many draft tokens each decoding row may verify.
+    min_acceptance: list[float] = []  # For the first, second, ... draft token: the chance at which it pays.
     draft_work: DraftWork | None = None
     min_batch_gain: float = 0.0  # The tokens that the batch's drafts must gain to pay for making a GPU wait once.
 
 
 class StepResult(Message):
+    """Unless a comment says otherwise, the keys of the maps are indices into `tokens`."""
+
     number: int
-    tokens: list[list[int]]  # For each decode, then each chunk.
-    seconds: float  # The device's time in this step, apart from `draft_passes`,
-    idle_seconds: float  # and between the last step and this one.
-    ended: float  # When the executor saw it end, in Unix time.
-    logprobs: dict[int, list[Logprob]] = {}  # By index into `tokens`, where they were asked for.
+    tokens: list[list[int]]  # The sampled tokens of each decode, and then of each chunk.
+    seconds: float  # The device's time in this step, apart from `draft_passes`.
+    idle_seconds: float  # The device's idle time between the previous step and this step.
+    ended: float  # When the executor saw the step end, in Unix time.
+    logprobs: dict[int, list[Logprob]] = {}
     prompt_logprobs: dict[int, list[Logprob]] = {}
     prompt_ranks: dict[int, list[int]] = {}
-    broken: list[int] = []  # Indices of rows from which nothing could be drawn, or whose request has failed.
-    draft_lengths: dict[int, int] = {}  # By index into `tokens`: the drafted tokens that were checked.
+    broken: list[int] = []  # Indices into `tokens` from which nothing could be drawn, or whose request has failed.
+    draft_lengths: dict[int, int] = {}  # How many draft tokens were verified.
     draft_passes: list[DraftPass] = []
-    right_guesses: int = 0  # Of the draft model, at the positions that this step has settled.
+    right_guesses: int = 0  # The draft model's right guesses, at the positions that this step has settled.
     wrong_guesses: int = 0
-    failures: dict[int, Failure] = {}  # By request number: why a row is broken, where the executor knows.
-    pooled: dict[int, bytes] = {}  # By index into `tokens`: the embedding or the score of a prompt that is complete.
+    failures: dict[int, Failure] = {}  # Why a row is broken, if the executor knows. The keys are request numbers.
+    pooled: dict[int, bytes] = {}  # The embedding or the score of each prompt that is complete.
 
     @property
     def drafted(self) -> int:
@@ -182,47 +186,49 @@ class StepResult(Message):
 
 
 class Running(Message):
-    """These sequences have just been admitted. Only such a one can be to blame for a crash."""
+    """These sequences have just been admitted. Only an admitted sequence can be blamed for a crash."""
 
     requests: list[int]
 
 
 class PromptLogprobs(Struct, array_like=True, gc=False):
-    """A whole prompt's, as the client will get them. They can be megabytes, so no actor decodes them."""
+    """A whole prompt's log-probabilities, encoded for the client. They can be megabytes, so no actor decodes them."""
 
     logprobs: Raw
-    top_logprobs: Raw  # Nil if they were not asked for.
+    top_logprobs: Raw  # An encoded None if they were not asked for.
     ranks: Raw
 
 
 class Generated(Message):
-    """One step's tokens. The maps are by sequence."""
+    """One step's tokens. The keys of the maps are request numbers."""
 
     requests: list[int] = []
     tokens: list[list[int]] = []
-    positions: list[int] = []  # Where each one's tokens go in its output.
+    positions: list[int] = []  # Where each sequence's new tokens begin in its output.
     finished: dict[int, FinishReason] = {}
     drafted: dict[int, int] = {}  # The draft tokens that the step checked.
     logprobs: dict[int, list[Logprob]] = {}
-    # What comes with a sequence's first token. `begun` has an output for just those choices.
+    # The next three fields come with a sequence's first token. `begun` lists only the choices that begin now.
     begun: list[PackedRequest] = []
     prompt_logprobs: dict[int, PromptLogprobs] = {}
     cached_tokens: dict[int, int] = {}
-    # Sequences that end without a token.
+    # The next three fields are for sequences that end without a token.
     pooled: dict[int, bytes] = {}
     failed: list[Failed] = []
     aborted: list[int] = []
-    serial: int = 0  # Counts these messages. The scheduler keeps each one until it is `Delivered`.
+    serial: int = 0  # Numbers the messages. The scheduler keeps each message until it is `Delivered`.
 
 
 class CheckedDraft(Struct, array_like=True, gc=False):
+    """The outcome of one sequence's draft in one step."""
+
     request: int
     drafted: int
-    accepted: int  # Only the tokens that reach the client count, so not those after a stop string.
+    accepted: int  # Tokens after a stop string never reach the client, and do not count.
 
 
 class Texts(Message):
-    """The detokenizer's output. Its ids are still the engine's numbers."""
+    """The detokenizer's output. The deltas' ids are still request numbers, and not the clients' own ids."""
 
     replay: int  # The number of the `Replay` that this detokenizer started from.
     done_serial: int = 0  # Every `Generated` up to this one has been dealt with.
@@ -230,20 +236,22 @@ class Texts(Message):
     prompt_logprobs: dict[int, PromptLogprobs] = {}
     cached_tokens: dict[int, int] = {}
     drafts: list[CheckedDraft] = []
-    stopped: list[int] = []  # Ended by a stop string, which the scheduler does not know.
+    stopped: list[int] = []  # The sequences that a stop string has ended. The scheduler has yet to be told.
     failed: list[Failed] = []
 
 
 class Delivered(Message):
+    """The frontend has recorded every `Generated` up to this serial, so the scheduler may forget them."""
+
     serial: int
 
 
 class Replay(Message):
-    """Starts a detokenizer. The scheduler passes it on, and then sends again each `Generated` after `serial`."""
+    """Starts a detokenizer. The scheduler passes this message on, and then resends each `Generated` after `serial`."""
 
     number: int
     serial: int
-    streams: list[PackedRequest]  # With the output that clients have been sent.
+    streams: list[PackedRequest]  # The live streams, with the output that their clients have been sent.
     skipped: list[int]  # Sequences that have crashed a detokenizer.
 
 
@@ -270,12 +278,13 @@ class CacheGroup(Struct, frozen=True):
         if self.window is None:
             # A snapshot that waits for its last token, the state that is read, and those that may be written.
             return 2 + -(-MAX_UNVERIFIED_TOKENS // block_size)
+        # Two more blocks allow for the window's two ends falling inside blocks.
         whole_sequence = -(-length // block_size)
         window_only = -(-(self.window + MAX_UNVERIFIED_TOKENS) // block_size) + 2
         return min(whole_sequence, window_only)
 
     def headroom(self, capacity: "Capacity") -> int:
-        """The blocks that all of a step's chunks can take beyond that."""
+        """The blocks that all of a step's chunks together can take beyond their sequences' quotas."""
         return capacity.max_num_batched_tokens // capacity.block_size if self.window else 0
 
 
@@ -289,8 +298,8 @@ class Capacity(Message):
     max_num_seqs: int
     max_num_batched_tokens: int
     can_draft: bool = False
-    groups: list[CacheGroup] = []  # Beside full attention, which `blocks` is for.
-    kernels: str = ""  # For people: which were chosen.
+    groups: list[CacheGroup] = []  # The caches other than full attention, whose size is `blocks`.
+    kernels: str = ""  # A description of the chosen kernels, for the console.
     draft_cache: Literal["paged", "recurrent"] | None = None  # What the draft model keeps, if there is one.
     bidirectional: bool = False  # An encoder takes each prompt whole, in one step, and caches nothing.
 
@@ -304,7 +313,7 @@ class Capacity(Message):
 
     @property
     def max_samples(self) -> int:
-        """Rows of logits in a step. Drafts and prompt log-probabilities need more than one for a sequence."""
+        """The most rows of logits in a step. Drafts and prompt log-probabilities need several for one sequence."""
         return min(self.max_num_batched_tokens, max(self.max_num_seqs, 64))
 
     @property

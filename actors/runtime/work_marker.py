@@ -1,11 +1,11 @@
-"""Numbers in shared memory that outlive an actor: the request that it was working on when it died."""
+"""An actor marks in shared memory which request it is working on, so that a crash can be blamed on that request."""
 
 import functools
 from collections.abc import Callable
 
 from chairlift.actors.runtime.shared_numbers import SharedNumbers, map_numbers
 
-MARKING_ACTORS = ("scheduler", "detokenizer")  # Each has a number of its own.
+MARKING_ACTORS = ("scheduler", "detokenizer")  # Each of these actors has its own mark.
 
 
 class WorkMarker(SharedNumbers):
@@ -13,7 +13,7 @@ class WorkMarker(SharedNumbers):
         super().__init__(len(MARKING_ACTORS), directory)
 
     def take(self, actor: str) -> int:
-        """Zero if the actor was not working on a request."""
+        """Return the actor's mark, and clear it. The mark is zero if the actor was not working on a request."""
         index = MARKING_ACTORS.index(actor)
         number = self._numbers[index]
         self._numbers[index] = 0

@@ -7,9 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-KNEES = (3, 7, 15, 31, 128)  # Token counts past which each further token may cost more.
-RIDGE = 1e-5  # A little regularisation, since terms often move together.
-# Until steps have differed in their rows, a step's own time could as well be its rows'. Drafts would then seem dear.
+# Past each of these token counts, a further token may cost more. A step is bound by memory for its first 3 to 30 tokens
+# on a CPU, and for over a hundred on a GPU.
+KNEES = (3, 7, 15, 31, 128)
+RIDGE = 1e-5  # A little regularisation, since the terms often move together.
+# Until steps have differed in their number of rows, the fit could take a step's fixed cost for a cost of each row, and
+# drafts would seem expensive. A stronger penalty on the row term prevents that.
 ROW_RIDGE = 1e-3
 
 
@@ -17,12 +20,12 @@ class Work(NamedTuple):
     """The sizes that a step's time depends on."""
 
     tokens: int = 0
-    rows: int = 0  # One for each sequence, and for each drafted token, since that needs a row of logits too.
+    rows: int = 0  # Rows of logits: one for each sequence, and one for each draft token.
     context: int = 0  # Cached positions that are read, summed over sequences.
-    pairs: int = 0  # Of a prompt token or a drafted token, and a position that it attends to.
+    pairs: int = 0  # The query-key pairs that attention computes for prompt tokens and draft tokens.
 
     def with_chunk(self, start: int, count: int) -> "Work":
-        """With `count` prompt tokens of one sequence, from position `start`."""
+        """Add `count` prompt tokens of one sequence, from position `start`."""
         pairs = count * start + count * (count + 1) // 2
         return Work(
             tokens=self.tokens + count,
@@ -32,7 +35,7 @@ class Work(NamedTuple):
         )
 
     def with_drafts(self, count: int) -> "Work":
-        """For a step of decodes, with `count` drafted tokens in all. A row's are one span, which reads its KV once."""
+        """Add `count` draft tokens to a step of decodes. A sequence's KV is read once for all of its drafts."""
         return Work(
             tokens=self.tokens + count,
             rows=self.rows + count,
@@ -41,13 +44,13 @@ class Work(NamedTuple):
         )
 
     def terms(self) -> tuple[int, ...]:
-        """A step is bound by memory for its first 3 to 30 tokens on a CPU, and for over a hundred on a GPU."""
+        """The variables of the linear model."""
         tokens, rows, context, pairs = self
         return 1, tokens, *[max(0, tokens - knee) for knee in KNEES], rows, context, pairs
 
 
 class Costs(NamedTuple):
-    """Seconds for each of `Work.terms`. None is negative, so more work never costs less."""
+    """Seconds for each of `Work.terms`. No cost is negative, so more work never costs less."""
 
     step: float = 0.0
     token: float = 0.0
@@ -79,7 +82,7 @@ class Costs(NamedTuple):
 
 
 def solve_nonnegative(gram: NDArray[np.float64], target: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Solves the normal equations, and drops the most negative term until there is none."""
+    """Solves the normal equations, and drops the most negative term until no term is negative."""
     kept = list(range(len(target)))
     while True:
         solved = np.linalg.solve(gram[np.ix_(kept, kept)], target[kept])
@@ -100,8 +103,8 @@ class CostModel:
 
     def __init__(self) -> None:
         self.costs = self.FIRST_GUESS
-        self.most_tokens = 0  # In any step so far.
-        # By the power of two of their tokens, and by whether they had more than plain decodes.
+        self.most_tokens = 0  # The tokens of the largest step so far.
+        # Steps are grouped by the power of two of their tokens, and by whether they had more than plain decodes.
         self._steps: defaultdict[tuple[int, bool], deque[tuple[Work, float]]] = defaultdict(
             lambda: deque(maxlen=self.STEPS_PER_SIZE)
         )

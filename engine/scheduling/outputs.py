@@ -10,7 +10,7 @@ from chairlift.engine.scheduling.step_plan import StepPlan
 
 
 def append_tokens(plan: StepPlan, result: StepResult) -> Generated:
-    """Add the sampled tokens to their sequences. The caller ends those that the message lists as finished or failed."""
+    """Add the sampled tokens to their sequences. The caller must end the finished and the failed sequences."""
     generated = Generated()
     _collect_prompts(plan, result, generated)
     for index in result.broken:

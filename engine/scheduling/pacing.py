@@ -8,19 +8,19 @@ from chairlift.engine.scheduling.costs import CostModel, Work
 DEFAULT_GAP_SECONDS = 0.1
 DECODE_MULTIPLE = 2.5  # Where decoding alone is slow, the default gap is this many decode-only steps.
 MARGIN = 0.9  # Aim below the target, since a step's time is not known exactly.
-LEAST_CHUNK = 8  # Prompts advance, whatever the target.
-# The cost model is not trusted far past what it has seen. A step that carries streams holds at most twice the tokens
-# of the largest step so far, or this many.
+MIN_CHUNK = 8  # A prompt advances by at least this many tokens in a step, whatever the target.
+# The cost model is not trusted far past what it has seen. A step that carries streams may hold twice the tokens of the
+# largest step so far, and may always hold this many.
 MIN_TRUSTED_TOKENS = 32
 
-# The next step is decided this long before the running one should end, or this share of it if that is longer.
+# The next step is decided just before the running step should end. The lead is the longer of these two.
 LEAD_SECONDS = 0.01
-LEAD_SHARE = 0.15
+LEAD_SHARE = 0.15  # A share of the running step's time.
 
-# An idle engine waits for a burst for this share of the first prompt's time, within these bounds.
+# An idle engine waits for a burst for a share of the first prompt's time. A wait under the minimum is skipped.
 BURST_SHARE = 0.03
-LEAST_BURST_SECONDS = 0.002
-MOST_BURST_SECONDS = 0.025
+MIN_BURST_SECONDS = 0.002
+MAX_BURST_SECONDS = 0.025
 
 
 class Pacer:
@@ -34,21 +34,24 @@ class Pacer:
         return self.model.costs.seconds(work)
 
     def chunk_size(self, decodes: Work, planned: Work, start: int, wanted: int) -> int:
-        """Chunked prefill: how many of the wanted prompt tokens fit in a step that holds `planned`, with `decodes`."""
-        most = min(wanted, self._token_budget - planned.tokens)
+        """How many of the wanted prompt tokens, from position `start`, fit in the step.
+
+        `planned` is all that the step holds so far, and `decodes` is the part of that which is decoding.
+        """
+        limit = min(wanted, self._token_budget - planned.tokens)
         if not decodes.rows:
-            return most
+            return limit
         trusted = max(MIN_TRUSTED_TOKENS, 2 * self.model.most_tokens) - planned.tokens
         fitting = bisect.bisect(
-            range(1, min(most, trusted) + 1),
+            range(1, min(limit, trusted) + 1),
             self.allowed_seconds(decodes),
             key=lambda count: self.seconds(planned.with_chunk(start, count)),
         )
         is_first_chunk = planned == decodes
-        return max(fitting, min(most, LEAST_CHUNK)) if is_first_chunk else fitting
+        return max(fitting, min(limit, MIN_CHUNK)) if is_first_chunk else fitting
 
     def allows_batch(self, rows: int, context: int) -> bool:
-        """Whether this many could decode together inside an explicit target. One always may."""
+        """Whether this many rows could decode together within an explicit target. A single row always may."""
         if self._target_seconds is None or rows == 1:
             return True
         return self.seconds(Work(tokens=rows, rows=rows, context=context)) <= MARGIN * self._target_seconds
@@ -61,7 +64,7 @@ class Pacer:
         if not self._run_ahead or prompt_tokens >= self._token_budget or not self.model.most_tokens:
             return 0.0
         seconds = BURST_SHARE * self.seconds(Work().with_chunk(0, prompt_tokens))
-        return min(seconds, MOST_BURST_SECONDS) if seconds >= LEAST_BURST_SECONDS else 0.0
+        return min(seconds, MAX_BURST_SECONDS) if seconds >= MIN_BURST_SECONDS else 0.0
 
     def next_step_delay(self, running: Work) -> float:
         """How long after this step starts to wait before deciding the next, so that a late arrival can join."""

@@ -73,7 +73,6 @@ class Sequence:
     row: int = 0
     prefill_order: float = 0.0  # The prompt with the lowest value gets its chunk first.
     computed: int = 0  # The tokens in steps that have been sent, including any draft budget that is in flight.
-    draft_computed: int = 0  # The same for the draft model, without any drafts.
     blocks: list[int] = field(default_factory=list)
     slots: int = 0  # The number of KV positions in `blocks`.
     cached_blocks: int = 0  # How many of the leading blocks have been entered in the prefix cache.

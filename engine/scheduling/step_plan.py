@@ -7,22 +7,23 @@ from chairlift.engine.messages import Step, StepResult
 from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.scheduling.sequence import Sequence
 
+# These words are stored in the log. There, "slots" means that no row or no adapter slot was free.
 Obstacle = Literal["nothing", "slots", "kv_cache", "prefix", "latency_target", "step_size"]
 
 
 @dataclass(slots=True)
 class StepPlan:
-    """Its result is matched to this, never to the rows' present holders."""
+    """A step's result is matched to its plan, because by then the rows may belong to other sequences."""
 
     step: Step
     sequences: list[Sequence] = field(default_factory=list)  # The decodes, then the prefill chunks.
     work: Work = field(default_factory=Work)
-    samples: int = 0  # Rows of logits.
-    is_awaited: bool = False  # The next step is not decided before this one's result is in.
-    draft_model_work: Work = field(default_factory=Work)  # Of the draft model's first pass.
-    admitted_bytes: int = 0  # The size of the requests that it admits.
+    samples: int = 0  # The rows of logits that the step computes.
+    is_awaited: bool = False  # The next step is not decided before this step's result is in.
+    draft_model_work: Work = field(default_factory=Work)  # The work of the draft model's first pass.
+    admitted_bytes: int = 0  # The size of the requests that the step admits.
     blocked_by: Obstacle = "nothing"  # What kept the next waiting sequence out of this step, for the log.
-    occupancy: dict[str, int] = field(default_factory=dict)  # Of the queue and the cache, for the log.
+    occupancy: dict[str, int] = field(default_factory=dict)  # The state of the queue and the cache, for the log.
 
     def log_fields(self, result: StepResult, generated: int) -> dict[str, Any]:
         """The log's `step` event."""

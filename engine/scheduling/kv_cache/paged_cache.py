@@ -146,7 +146,6 @@ class PagedCache:
         sequence.blocks = []
         sequence.cached_blocks = 0
         sequence.computed = 0
-        sequence.draft_computed = 0
         sequence.slots = 0
 
     def _blocks_for(self, sequence: Sequence) -> int:

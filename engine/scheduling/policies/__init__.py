@@ -1,4 +1,4 @@
-"""Admission policies: which waiting request goes next. Each is a module here, named as in `--policy`."""
+"""Admission policies: which waiting request goes next. Each policy is a module here, named as in `--policy`."""
 
 import importlib
 from typing import Protocol
@@ -11,16 +11,16 @@ class Policy(Protocol):
     def add(self, sequence: Sequence) -> None: ...
 
     def peek(self, running: int) -> Sequence | None:
-        """The request to admit next, if any may be, while `running` are in the batch."""
+        """The sequence to admit next, if any may be admitted. `running` counts the sequences in the batch."""
 
     def admit(self, sequence: Sequence, now: float) -> None:
-        """The request that `peek` gave has been admitted."""
+        """Remove the sequence that `peek` returned, because it has had its turn."""
 
     def discard(self, sequence: Sequence) -> None:
-        """A waiting request has ended."""
+        """Remove a waiting sequence. Its status must already be FINISHED."""
 
     def prefill_order(self, sequence: Sequence, now: float) -> float:
-        """Its place among the prompts in progress, if it were admitted now. The lowest gets tokens first."""
+        """The sequence's rank among the prompts in progress, if it were admitted now. The lowest gets tokens first."""
 
 
 def make_policy(name: PolicyName, max_num_seqs: int) -> Policy:

@@ -17,36 +17,36 @@ class Queued(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Tenant:
-    since: float  # When it began to wait for its next turn.
+    since: float  # When the tenant began to wait for its next turn.
     queue: list[Queued] = field(default_factory=list)  # A heap. Ended requests stay until they reach its top.
-    waiting: int = 0
+    waiting: int = 0  # The requests in the queue that have not ended.
 
     @property
     def head(self) -> Sequence:
         return self.queue[0].sequence
 
 
-class Turn(NamedTuple):
+class TenantTurn(NamedTuple):
     due: float
     serial: int
     tenant: Tenant
 
 
 class Fair:
-    """Tenants take turns, and each one's requests go in order of arrival plus a handicap.
+    """Tenants take turns, and each tenant's requests go in order of arrival plus a handicap.
 
-    The handicap is for a long prompt or a low priority. It is a fixed time, so whoever has waited that long is ahead
-    of all newcomers, and nothing starves. A tenant waits for its turn in the same way, with its next request's
-    handicap, from the end of its last turn.
+    The handicap is for a long prompt or a low priority. It is a fixed time, so a request that has waited that long is
+    ahead of all newcomers, and nothing starves. A tenant's next turn is due at the end of its last turn plus the
+    handicap of its next request.
     """
 
-    PROMPT_WEIGHT = 4  # A prompt can be overtaken for this many times its own cost,
-    PRIORITY_SECONDS = 5.0  # and for this long for each level of priority.
+    PROMPT_WEIGHT = 4  # A prompt's handicap is this many times its estimated cost.
+    PRIORITY_SECONDS = 5.0  # Each level of priority adds this much to the handicap.
 
     def __init__(self) -> None:
         self._tenants: dict[int, Tenant] = {}
-        self._turns: list[Turn] = []  # A heap. Outdated turns stay until they reach its top.
-        self._current_turns: dict[Tenant, Turn] = {}
+        self._turns: list[TenantTurn] = []  # A heap. Outdated turns stay until they reach its top.
+        self._current_turns: dict[Tenant, TenantTurn] = {}
         self._serials = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
@@ -92,7 +92,7 @@ class Fair:
         return self.PROMPT_WEIGHT * sequence.prompt_seconds + self.PRIORITY_SECONDS * priority
 
     def _renew_turn(self, tenant: Tenant) -> None:
-        turn = Turn(self.prefill_order(tenant.head, tenant.since), next(self._serials), tenant)
+        turn = TenantTurn(self.prefill_order(tenant.head, tenant.since), next(self._serials), tenant)
         self._current_turns[tenant] = turn
         heapq.heappush(self._turns, turn)
         if len(self._turns) > 2 * len(self._tenants) + 64:

@@ -8,7 +8,7 @@ from chairlift.engine.scheduling.sequence import Sequence
 
 
 class Static(FirstCome):
-    """A batch is whoever waits when the last one has ended, and nobody joins later."""
+    """A batch is made of the requests that wait when the previous batch ends. No request joins it later."""
 
     def __init__(self, max_num_seqs: int) -> None:
         super().__init__()
