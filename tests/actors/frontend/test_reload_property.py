@@ -14,7 +14,7 @@ import pytest
 from chairlift import RequestError
 from tests.actors.frontend.test_reload import Server
 from tests.support.adapters import save_adapter, with_adapter
-from tests.support.checkpoints import errors, load_reference, save_checkpoint
+from tests.support.checkpoints import edit_json, errors, load_reference, save_checkpoint
 from tests.support.processes import eventually
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -34,6 +34,8 @@ class Versions:
         for seed, each in enumerate(self.folders):
             model = save_checkpoint(each / "model", "llama", seed=seed)
             (each / TEMPLATE).write_text(f"Template {seed}: {{{{ messages[0].content }}}}")
+            # A reload takes this template if the template's own file is missing.
+            edit_json(model / "tokenizer_config.json", chat_template="Template 0: {{ messages[0].content }}")
             shutil.copytree(model, each / "draft")
             save_adapter(model, each / "adapter", seed)
         self.identify = functools.cache(self._identify)
