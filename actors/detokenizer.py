@@ -22,7 +22,7 @@ class DetokenizerActor:
     def __init__(self, mailbox: Mailbox, make_detokenizer: Callable[[Replay], Detokenizer]) -> None:
         self._mailbox = mailbox
         self._make_detokenizer = make_detokenizer
-        self._detokenizer: Detokenizer | None = None  # What comes before a `Replay` was meant for an earlier one.
+        self._detokenizer: Detokenizer | None = None  # Messages before the first `Replay` were for a dead process.
         self._next_turn: asyncio.Handle | None = None
         mailbox.listen(self._handle, self._work)
 

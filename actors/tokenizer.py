@@ -15,7 +15,7 @@ from chairlift.engine.text.pooling_prompts import PoolingPromptEncoder
 from chairlift.engine.text.prompts import PromptEncoder
 from chairlift.engine.text.vocabulary import load_tokenizer
 
-THREADS = 16  # More than the heavy tasks that the frontend sends at once, so that none waits for another.
+THREADS = 16  # The frontend sends fewer slow tasks than this at once, so no task waits for a thread.
 Reply = Checked | PackedTokens | Failed
 
 
@@ -42,7 +42,7 @@ class TokenizerActor:
         assert isinstance(task, TokenizeTask | GenerateTask)
         if task.light:
             self._send(self._run(task))
-        else:  # On a thread, so that others can pass it.
+        else:  # A slow task runs on a thread, so that quick tasks can pass it.
             running = asyncio.get_running_loop().run_in_executor(self._threads, self._run, task)
             running.add_done_callback(lambda done: self._send(done.result()))
 

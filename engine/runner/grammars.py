@@ -2,13 +2,13 @@
 
 import functools
 import threading
-from collections import OrderedDict
 
 import llguidance
 import numpy as np
 
 from chairlift.engine.encoded import unpack_tokens
 from chairlift.engine.errors import RequestError, first_line
+from chairlift.engine.lru_cache import LruCache
 from chairlift.engine.messages import LoadGrammar, NewRequest
 from chairlift.engine.runner.constraint import CompiledGrammar, Constraint
 from chairlift.engine.weights.checkpoint import Checkpoint, read_tokenizer_json
@@ -34,15 +34,16 @@ class Grammars:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self.loaded: dict[int, Constraint] = {}  # By request number.
-        self._cache: OrderedDict[str, CompiledGrammar] = OrderedDict()  # Least recently used first.
-        self._cached_bytes = 0
+        # Each compiled grammar is stored with its estimated size in bytes.
+        self._cache: LruCache[tuple[CompiledGrammar, int]] = LruCache(CACHE_BYTES, size_of=lambda entry: entry[1])
         self._lock = threading.Lock()
 
     def load(self, message: LoadGrammar) -> Constraint:
         """This is slow, and may be called on any thread. The caller puts the result in `loaded`."""
         options, rules = message.sampling.unpacked
         assert rules.grammar
-        compiled = self._compile(rules.grammar)
+        grammar = rules.grammar
+        compiled, _ = self._cache.get(grammar, lambda: (self._compile(grammar), compiled_bytes(grammar)))
         matcher = compiled.matcher
         if matcher.is_error():
             raise RequestError.invalid(options.grammar_field, first_line(matcher.get_error()))
@@ -66,20 +67,9 @@ class Grammars:
         """The result's matcher belongs to the cache, so the caller must copy it before using it."""
         with self._lock:
             tokenizer = self._tokenizer
-            if grammar in self._cache:
-                self._cache.move_to_end(grammar)
-                return self._cache[grammar]
         matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
         first_mask = matcher.compute_bitmask()  # The first mask is the slowest, and some grammars fail only here.
-        compiled = CompiledGrammar(matcher, can_rewind=not matcher.is_error() and can_rewind(matcher, first_mask))
-        with self._lock:
-            if grammar not in self._cache:
-                self._cache[grammar] = compiled
-                self._cached_bytes += compiled_bytes(grammar)
-            while self._cached_bytes > CACHE_BYTES:
-                evicted, _ = self._cache.popitem(last=False)
-                self._cached_bytes -= compiled_bytes(evicted)
-        return compiled
+        return CompiledGrammar(matcher, can_rewind=not matcher.is_error() and can_rewind(matcher, first_mask))
 
     @functools.cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:

@@ -21,11 +21,11 @@ from chairlift.engine.protocol import Delta, FinishReason
 from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary
 
-CATCH_UP_TOKENS = 256  # Of a resumed stream's earlier output, at a time.
+CATCH_UP_TOKENS = 256  # A resumed stream replays its earlier output in pieces of this many tokens.
 
 
-class Update(NamedTuple):
-    """What one `Generated` has for one stream."""
+class PendingTokens(NamedTuple):
+    """What one `Generated` message holds for one stream."""
 
     serial: int
     tokens: list[int]
@@ -36,19 +36,19 @@ class Update(NamedTuple):
 
 
 @dataclass(slots=True)
-class Choice:
+class ChoiceState:
     source: PackedRequest
     index: int
-    sent: int  # The tokens that its client already had when it was added here.
-    text: TextStream | None = None  # Made on its first turn, since that can be slow.
-    caught_up: int = 0  # Those of the sent tokens that `text` has seen.
-    updates: deque[Update] = field(default_factory=deque)
+    sent: int  # How many tokens the client already had when this detokenizer took the stream on.
+    text: TextStream | None = None  # Made later, in `work`, because making a stream can be slow.
+    caught_up: int = 0  # How many of the `sent` tokens `text` has replayed.
+    updates: deque[PendingTokens] = field(default_factory=deque)
 
 
 class Detokenizer:
     """`take` decodes the next tokens of running streams at once. What can be slow waits for `work`, a piece at a time.
 
-    That is a stream's start, with the output that it resumes from, and its end, with the check against its schema.
+    The slow parts are a stream's start, which replays any earlier output, and its end, which checks a schema.
     `mark` is told which sequence is being worked on, so that a crash can be blamed on it.
     """
 
@@ -59,8 +59,8 @@ class Detokenizer:
         self._log = log
         self._mark = mark
         self._skipped = set(replay.skipped)
-        self._choices: dict[int, Choice] = {}
-        self._behind: OrderedDict[int, Choice] = OrderedDict()  # Those with updates. They take turns.
+        self._choices: dict[int, ChoiceState] = {}
+        self._behind: OrderedDict[int, ChoiceState] = OrderedDict()  # The choices with pending work, which take turns.
         self._serial = replay.serial
         self._texts = Texts(replay.number)
         for request in replay.streams:
@@ -85,7 +85,9 @@ class Detokenizer:
             if choice.updates or choice.text is None or number in finished:
                 prompt_logprobs = generated.prompt_logprobs.get(number)
                 choice.updates.append(
-                    Update(self._serial, tokens, finished.get(number), logprobs.get(number), prompt_logprobs, drafted)
+                    PendingTokens(
+                        self._serial, tokens, finished.get(number), logprobs.get(number), prompt_logprobs, drafted
+                    )
                 )
                 self._behind[number] = choice
                 continue
@@ -129,9 +131,9 @@ class Detokenizer:
         for index, output in request.outputs.items():
             number = request.request + index
             if number not in self._choices and number not in self._skipped:
-                self._choices[number] = Choice(request, index, count_tokens(output))
+                self._choices[number] = ChoiceState(request, index, count_tokens(output))
 
-    def _advance(self, number: int, choice: Choice) -> None:
+    def _advance(self, number: int, choice: ChoiceState) -> None:
         if choice.text is None:
             choice.text = self._open_stream(choice)
         elif choice.caught_up < choice.sent:
@@ -154,7 +156,7 @@ class Detokenizer:
         if drafted:
             self._texts.drafts.append(CheckedDraft(cast(int, delta.id), drafted, len(delta.token_ids[1:])))
 
-    def _open_stream(self, choice: Choice) -> TextStream:
+    def _open_stream(self, choice: ChoiceState) -> TextStream:
         source = choice.source
         options, rules = source.unpack(source.text)
         prompt = unpack_tokens(source.prompt)
@@ -162,14 +164,14 @@ class Detokenizer:
         return TextStream(request, choice.index, self._vocabulary)
 
     def _complete(self, delta: Delta, text: TextStream, logprobs: list[Logprob] | None, was_finished: bool) -> None:
-        """Add the log-probabilities, and end the stream if this is its last delta. That can raise RequestError."""
+        """Add the log-probabilities, and end the stream if this is its last delta. The end can raise RequestError."""
         if logprobs:
             delta.logprobs, delta.top_logprobs = text.unpack(logprobs[: len(delta.token_ids)])
         if delta.finish_reason:
             number = cast(int, delta.id)
             self._remove(number)
             self._log("request_decoded", request=number)
-            if not was_finished:  # In the scheduler.
+            if not was_finished:  # A stop string has ended it, and the scheduler does not know yet.
                 self._texts.stopped.append(number)
             text.check(delta.finish_reason)
 

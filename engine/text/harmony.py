@@ -14,7 +14,7 @@ from chairlift.engine.protocol import Delta, Options
 from chairlift.engine.text.scanner import Emit, Scan, Scanner, ignore
 from chairlift.engine.text.structured.lark import ANY_TEXT, LarkWriter, either, literal
 from chairlift.engine.text.structured.schemas import Schema
-from chairlift.engine.text.tool_calls.interface import Sink
+from chairlift.engine.text.tool_calls.interface import CallSink
 from chairlift.engine.text.tool_calls.json_arguments import JsonArguments
 from chairlift.engine.text.vocabulary import Vocabulary
 
@@ -26,17 +26,17 @@ END = "<|end|>"
 CALL = "<|call|>"
 RETURN = "<|return|>"
 MARKERS = (START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL, RETURN)
-TURN_ENDS = (CALL, RETURN)  # The model's configuration does not always list both.
+TURN_ENDS = (CALL, RETURN)
 TO_FUNCTION = " to=functions."
 
 HEADER_OPENINGS = (START, CHANNEL, "to=")
 RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.-]+)")
-ANY_NAME = "/[A-Za-z0-9_.-]+/"  # Of a tool, in Lark.
+ANY_NAME = "/[A-Za-z0-9_.-]+/"  # Any tool's name, as a Lark expression.
 MESSAGE_SEPARATOR = "\n"  # Between two messages that are both thinking, or both for the user.
 
 
-def parse_messages(scanner: Scanner, sink: Sink, emit_thinking: Emit) -> Scan[None]:
-    """Text without a header is for the user, as when the model goes on with a message of the prompt's."""
+def parse_messages(scanner: Scanner, sink: CallSink, emit_thinking: Emit) -> Scan[None]:
+    """Parse a whole turn. Text without a header is for the user, as when the model continues the last message."""
     used: set[Emit] = set()
     while scanner.unread or not scanner.ended:
         pieces: list[str] = []
@@ -64,7 +64,7 @@ def sees_header(scanner: Scanner) -> Scan[bool]:
 
 
 def parse_content(scanner: Scanner, emit: Emit) -> Scan[None]:
-    """Up to the next message. An end marker that other text follows was only quoted."""
+    """Emit a message's content. An end marker that is followed by plain text is a quotation, and is emitted too."""
     ends = (END, *TURN_ENDS)
     while (yield from scanner.until(ends, emit)):
         marker = next(end for end in ends if scanner.peek(len(end)) == end)
@@ -84,12 +84,12 @@ class AnalysisCounter:
         self._tokens = 0
 
     def count(self, delta: Delta) -> None:
-        """The choice's last delta is given the total."""
+        """Count the delta's tokens. The choice's last delta gets the total in `reasoning_tokens`."""
         for token in delta.token_ids:
             piece = self._vocabulary[token]
             if self._previous == CHANNEL.encode() and b"analysis".startswith(piece):
                 self._is_thinking = True
-                self._tokens += 1  # The marker before it.
+                self._tokens += 1  # The `<|channel|>` before this token counts too.
             if self._is_thinking:
                 self._tokens += 1
                 self._is_thinking = piece != END.encode()
@@ -98,14 +98,14 @@ class AnalysisCounter:
             delta.reasoning_tokens = self._tokens
 
 
-class Channels(NamedTuple):
+class HarmonyChannels(NamedTuple):
     """What a request's options say of the channels that its output may use."""
 
     thinking_budget: int | None
     continues_answer: bool  # The prompt ends inside the final message.
 
     @classmethod
-    def of(cls, options: Options) -> "Channels":
+    def of(cls, options: Options) -> "HarmonyChannels":
         return cls(
             thinking_budget=0 if options.reasoning_effort == "none" else options.thinking_token_budget,
             continues_answer=bool(options.continue_final_message),
@@ -119,12 +119,12 @@ class Channels(NamedTuple):
 class HarmonyGrammar:
     """The grammar of a whole turn, with its headers and its thinking. Each method gives a Lark expression."""
 
-    def __init__(self, lark: LarkWriter, channels: Channels) -> None:
+    def __init__(self, lark: LarkWriter, channels: HarmonyChannels) -> None:
         self._lark = lark
         self._channels = channels
 
     def turn(self, answer: str | None, tools: dict[str, Schema], must_call: bool) -> str:
-        """Optional thinking, and then the answer or one call. Without an `answer`, any text is one."""
+        """Optional thinking, and then the answer or one call. If `answer` is None, any text will do."""
         options = []
         if not must_call:
             header = "" if self._channels.continues_answer else self._header("final")
@@ -135,9 +135,9 @@ class HarmonyGrammar:
         return f"{self._thinking()} {either(options)}"
 
     def endless_turn(self, end_token_ids: list[int], may_call: bool) -> str:
-        """Optional thinking, and then any number of answers and calls. It is for `min_tokens` and `ignore_eos`.
+        """Optional thinking, and then any number of answers and calls. This serves `min_tokens` and `ignore_eos`.
 
-        A grammar that is complete allows only an end token, which those options ban or ignore. This one never is.
+        A completed grammar allows only an end token, which those options ban or ignore. So this grammar never ends.
         """
         messages = [f"{self._header(channel)} {ANY_TEXT}" for channel in ("final", "commentary")]
         if may_call:
@@ -160,7 +160,7 @@ class HarmonyGrammar:
         return f"({self._header('commentary')} {ANY_TEXT} {self._next_message()})?" if may_speak else ""
 
     def _call(self, arguments_by_name: dict[str, str]) -> str:
-        """The model sometimes calls on the analysis channel, as it was trained to for its built-in tools."""
+        """A call may also use the analysis channel, because the model was trained to call its built-in tools there."""
         channel = f'{self._lark.text(CHANNEL)} ("commentary" | "analysis")'
         content_start = self._lark.rule(self._content_start())
         recipient_first = []

@@ -10,19 +10,19 @@ from msgspec import Raw
 
 from chairlift.engine.errors import RequestError
 
-MAX_SCHEMA_OPTION_BYTES = 2 << 20  # As msgpack: each of `tools`, `tool_choice`, and the options for an answer's form.
+MAX_SCHEMA_OPTION_BYTES = 2 << 20  # The msgpack size of each option that can hold a schema, such as `tools`.
 MAX_VALUES = 500_000  # In a chat, and in each option but `resume`. Keys, lists and maps count too.
 MAX_MESSAGES = 50_000
 MAX_ARGUMENT_VALUES = 1_000_000  # In the JSON strings of a chat's earlier calls, judged by their commas and brackets.
 MAX_RENDERED_CHARACTERS = 32 << 20
-MAX_ENCODED_CHARACTERS = 8 << 20  # Encoding takes about 50 bytes for each.
+MAX_ENCODED_CHARACTERS = 8 << 20  # The tokenizer needs about 50 bytes of memory for each character.
 MAX_GRAMMAR_BYTES = 256 << 10
-# Of a `regex`, or of a schema's distinct patterns. Compiling one character can take kilobytes.
+# The length of a `regex`, or of a schema's distinct patterns together. Compiling one character can take kilobytes.
 MAX_PATTERN_CHARACTERS = 32 << 10
 MAX_TEMPLATE_SECONDS = 5.0
 MAX_SCHEMA_SECONDS = 3.0
 
-# By a msgpack value's first byte. The entries of a list or a map follow it as values of their own.
+# These three tables give the size of a msgpack value from its first byte. A list's or a map's entries count apart.
 SHORT_STRINGS = range(0xA0, 0xC0)
 LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
 FIXED_BYTES = {
@@ -35,7 +35,7 @@ FIXED_BYTES = {
 
 
 class GrammarTooLarge(Exception):
-    """It is past `MAX_GRAMMAR_BYTES`. A request that only offers tools can do without it."""
+    """A grammar is past `MAX_GRAMMAR_BYTES`. A request whose calls are optional then runs without a grammar."""
 
 
 def too_large(field: str, problem: str) -> RequestError:
@@ -43,7 +43,7 @@ def too_large(field: str, problem: str) -> RequestError:
 
 
 def count_values(field: str, raw: Raw) -> int:
-    """The values in some msgpack, without building any of them. Raises RequestError past `MAX_VALUES`."""
+    """Count the values in some msgpack, without decoding them. Raises RequestError past `MAX_VALUES`."""
     data = memoryview(raw)
     position = 0
     for count in range(MAX_VALUES + 1):
@@ -61,7 +61,7 @@ def count_values(field: str, raw: Raw) -> int:
 
 
 class TimeLimit:
-    """On this thread's processor time from now on, so a busy machine does not use it up."""
+    """A limit on this thread's processor time from now on. Unlike wall time, a busy machine does not use it up."""
 
     def __init__(self, seconds: float, field: str, work: str) -> None:
         self._deadline = time.thread_time() + seconds

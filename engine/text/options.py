@@ -1,4 +1,4 @@
-"""Reads a request's options from msgpack. A large one is read once, and shared by the requests that repeat it."""
+"""Reads a request's options from msgpack. A large option is read once, and shared by requests that repeat it."""
 
 import difflib
 import hashlib
@@ -8,29 +8,29 @@ import msgspec
 from msgspec import Meta, Raw, structs
 
 from chairlift.engine.errors import RequestError, first_line
+from chairlift.engine.lru_cache import LruCache
 from chairlift.engine.protocol import UNREADABLE, Options
 from chairlift.engine.text.limits import MAX_SCHEMA_OPTION_BYTES, count_values, too_large
-from chairlift.engine.text.lru_cache import LruCache
 
 OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)}
 SCHEMA_OPTIONS = ("tools", "tool_choice", "response_format", "structured_outputs")
 RawOptions = Annotated[dict[str, Raw], Meta(max_length=1024)]  # The length is checked before any entry is built.
 NULL = Raw(msgspec.msgpack.encode(None))
 MAX_NESTING = 64
-SMALL_OPTION_BYTES = 256  # Reading one costs less than keeping it.
+SMALL_OPTION_BYTES = 256  # An option up to this size is quicker to read again than to cache.
 CACHE_BYTES = 64 << 20
 BYTES_PER_VALUE = 100  # About what Python needs for a small string, list or dict.
 
 
 class GivenOptions(NamedTuple):
-    values: dict[str, Any]  # Other requests may share them, so they must not be changed.
+    values: dict[str, Any]  # Other requests may share these values, so they must not be changed.
     resume: Raw
     schemas_digest: bytes  # The same for requests with the same `SCHEMA_OPTIONS`.
 
 
 class LargeOption(NamedTuple):
     value: Any
-    size: int  # In memory.
+    size: int  # An estimate of its bytes in memory.
 
 
 class OptionReader:

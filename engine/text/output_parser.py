@@ -4,17 +4,16 @@ import hashlib
 
 from chairlift.engine.encoded import Encoded, Thinking
 from chairlift.engine.protocol import Delta, ToolCall
-from chairlift.engine.text.harmony import parse_messages
 from chairlift.engine.text.scanner import Scan, Scanner
 from chairlift.engine.text.structured.schemas import Schema
-from chairlift.engine.text.syntaxes import CALL_SYNTAXES, HARMONY, THINKING_SYNTAXES
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES
 from chairlift.engine.text.tool_calls.in_thinking import CallsInThinking
 from chairlift.engine.text.tool_calls.interface import SHORT_ID_LENGTH, ParsedCall, read_json
 from chairlift.engine.text.tool_calls.parser import parse_answer
 
 
 class SpaceHolder:
-    """Holds back trailing white space. Templates put some before each marker, and that is no part of the message."""
+    """Holds back trailing white space. Templates write some before each marker, outside the message."""
 
     def __init__(self) -> None:
         self._held: list[str] = []
@@ -34,7 +33,7 @@ class SpaceHolder:
 
 
 class OutputParser:
-    """It is the `Sink` of its own tool call parser."""
+    """Parses one choice. The tool call parser reports to this object, through the methods of `CallSink`."""
 
     def __init__(self, request: Encoded, choice: int, tools: dict[str, Schema]) -> None:
         rules = request.rules
@@ -49,9 +48,9 @@ class OutputParser:
         self._answer_space = SpaceHolder()
         self._thinking_space = SpaceHolder()
         self._scanner = Scanner()
-        self._delta = Delta(0, "", [])  # The one that is being split.
-        if rules.tool_format == HARMONY:
-            self._parsing = parse_messages(self._scanner, self, self._reasoning)
+        self._delta = Delta(0, "", [])  # The delta that `split` is working on.
+        if self._syntax and self._syntax.turn:
+            self._parsing = self._syntax.turn.parse(self._scanner, self, self._reasoning)
         else:
             self._parsing = self._parse(rules.thinking)
 

@@ -24,11 +24,11 @@ ALL_THAT_FITS = -1
 MIN_ROOM = 2  # Truncation must leave a token for the query and one for the document.
 KEEP_THE_START = Options(truncate_prompt_tokens=ALL_THAT_FITS, truncation_side="right")
 INPUT_TYPE_ALIASES = {"search_query": "query", "search_document": "document", "passage": "document"}
-# A seed changes nothing here. A cluster adds one when it tries a request again.
+# A seed changes nothing here. It is allowed because a cluster adds a seed when it retries a request.
 ALLOWED_OPTIONS = {task: {"task", "seed", *names} for task, names in OPTIONS_BY_POOLING_TASK.items()}
 
 
-class Frame(NamedTuple):
+class SpecialTokenFrame(NamedTuple):
     """The special tokens that the tokenizer puts around a text or a pair."""
 
     before: Sequence[int] = ()
@@ -36,7 +36,7 @@ class Frame(NamedTuple):
     after: Sequence[int] = ()
 
     @classmethod
-    def of(cls, encoding: Encoding) -> "Frame":
+    def of(cls, encoding: Encoding) -> "SpecialTokenFrame":
         places = [place for place, text in enumerate(encoding.sequence_ids) if text is not None]
         between = [encoding.ids[place] for place in range(places[0], places[-1]) if place not in places]
         return cls(encoding.ids[: places[0]], between, encoding.ids[places[-1] + 1 :])
@@ -47,7 +47,7 @@ class Frame(NamedTuple):
 
 
 class PairTemplate:
-    """The chat template of a language model that reranks. It takes messages with the roles `query` and `document`."""
+    """The chat template of a language model that reranks. Its roles are `query` and `document`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._template = LimitedTemplate(find_sources(checkpoint).get("default", ""))
@@ -76,9 +76,9 @@ class PoolingPromptEncoder(PromptEncoder):
             later = [tokenizer.normalizer] if tokenizer.normalizer else []
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
         super().__init__(checkpoint, tokenizer, settings)
-        self._text_frame = Frame.of(tokenizer.encode("a"))
+        self._text_frame = SpecialTokenFrame.of(tokenizer.encode("a"))
         pair = tokenizer.encode("a", "a")
-        self._pair_frame = Frame.of(pair)
+        self._pair_frame = SpecialTokenFrame.of(pair)
         encoder = checkpoint.config.encoder
         self._has_second_type = encoder and encoder.token_types > 1 and any(pair.type_ids)
         self._pair_template = None
@@ -144,17 +144,17 @@ class PoolingPromptEncoder(PromptEncoder):
         return prompts.get(name if name in prompts else INPUT_TYPE_ALIASES.get(name, ""), self._pooling.prompt)
 
     def _single(self, prompt: str | list[int], instruction: str, options: Options) -> list[int]:
-        frame = Frame() if options.add_special_tokens is False else self._text_frame
+        frame = SpecialTokenFrame() if options.add_special_tokens is False else self._text_frame
         if isinstance(prompt, str):
             ids = self._ids_of(instruction + prompt, options)
         elif not prompt or options.add_special_tokens is False:
-            ids, frame = prompt, Frame()
+            ids, frame = prompt, SpecialTokenFrame()
         else:
             ids = ids_inside(frame, prompt)
         return [*frame.before, *truncate(ids, self._room(len(ids), frame, options), options), *frame.after]
 
     def _pair(self, query: str, document: str, options: Options) -> tuple[list[int], OutputRules]:
-        """Truncation takes from the longer text first."""
+        """When the query and the document are too long together, the longer of the two is truncated first."""
         frame = self._pair_frame
         texts = [self._ids_of(query, options), self._ids_of(document, options)]
         room = self._room(sum(map(len, texts)), frame, options)
@@ -167,7 +167,7 @@ class PoolingPromptEncoder(PromptEncoder):
 
     def _rendered_pair(self, before: str, document: str, after: str, options: Options) -> list[int]:
         """Truncation keeps the template's end, which asks for the answer."""
-        frame = Frame(after=self._encode_text(after, add_special_tokens=False))
+        frame = SpecialTokenFrame(after=self._encode_text(after, add_special_tokens=False))
         ids = self._ids_of(before + document, options)
         room = self._room(len(ids), frame, options)
         if len(ids) > room and options.truncation_side != "right":
@@ -176,14 +176,14 @@ class PoolingPromptEncoder(PromptEncoder):
 
     def _first_tokens(self, text: str, limit: int) -> str:
         """The start of the text that its first `limit` tokens stand for. A limit of 0 keeps the whole text."""
-        if not 0 < limit <= self._checkpoint.max_model_len:  # The context would cut it, or refuse it, first.
+        if not 0 < limit <= self._checkpoint.max_model_len:  # The context is then the tighter limit.
             return text
         start = self._text_to_encode(text, KEEP_THE_START)
         (encoding,) = self._tokenizer.encode_batch([start], add_special_tokens=False)
         if len(encoding) <= limit:
             return text
         (_, end_of_kept), (start_of_dropped, _) = encoding.offsets[limit - 1 : limit + 1]
-        return text[: min(end_of_kept, start_of_dropped)]  # They overlap if both hold bytes of one character.
+        return text[: min(end_of_kept, start_of_dropped)]  # Two tokens can share one character.
 
     def _ids_of(self, text: str, options: Options) -> list[int]:
         try:
@@ -191,8 +191,8 @@ class PoolingPromptEncoder(PromptEncoder):
         except RequestError as error:
             raise self._too_long(f"{len(text):,} characters") if error.reason else error from None
 
-    def _room(self, tokens: int, frame: Frame, options: Options) -> int:
-        """How many tokens fit in the frame. If these do not, they are refused, unless truncation was asked for."""
+    def _room(self, tokens: int, frame: SpecialTokenFrame, options: Options) -> int:
+        """How many tokens fit between the special tokens. Refuses more than that, unless truncation was asked for."""
         context = self._checkpoint.max_model_len
         asked = options.truncate_prompt_tokens
         if asked is UNSET and tokens + frame.tokens > context:
@@ -222,7 +222,7 @@ def read_pair(prompt: Raw, options: Options) -> tuple[str, str]:
     return options.query, given
 
 
-def ids_inside(frame: Frame, ids: list[int]) -> list[int]:
+def ids_inside(frame: SpecialTokenFrame, ids: list[int]) -> list[int]:
     """The ids without their special tokens, which are the only sign that this model's tokenizer made them.
 
     Another tokenizer's ids would give a meaningless vector, so ids without that sign are refused.

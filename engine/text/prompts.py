@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from chairlift.engine.encoded import Encoded, TokenFilter, Tokenized
 from chairlift.engine.errors import RequestError
+from chairlift.engine.lru_cache import LruCache
 from chairlift.engine.messages import GenerateTask, TokenizeTask
 from chairlift.engine.protocol import (
     MAX_CHOICES,
@@ -29,21 +30,20 @@ from chairlift.engine.text.chat.messages import ChatMessage
 from chairlift.engine.text.chat.sections import find_boundaries, split_sections
 from chairlift.engine.text.chat.templates import ChatTemplates, RenderedChat
 from chairlift.engine.text.limits import MAX_ENCODED_CHARACTERS, MAX_VALUES, count_values, too_large
-from chairlift.engine.text.lru_cache import LruCache
 from chairlift.engine.text.options import OptionReader, decode_field
 from chairlift.engine.text.rules import RuleMaker
 from chairlift.engine.text.token_filter import make_token_filter
 from chairlift.engine.text.vocabulary import Vocabulary
 from chairlift.engine.weights.checkpoint import Checkpoint
 
-MAX_TOKENIZE_LENGTH = 1 << 20  # Characters or ids in a `tokenize` command,
-MAX_TOKENIZE_TOKENS = 2 << 20  # and the tokens that its text may come to.
+MAX_TOKENIZE_LENGTH = 1 << 20  # The most characters or ids in a `tokenize` command.
+MAX_TOKENIZE_TOKENS = 2 << 20  # The most tokens that such a command's text may have.
 CHARACTERS_PER_TOKEN = 64  # Text with more than this for each token of the context is refused without being encoded.
 # The tokenizer needs hundreds of bytes for a token, so long text is first counted in pieces.
 PIECE_CHARACTERS = 1 << 16
-CUT_TOKENS = 64  # More than a cut between two pieces can add to that count.
+CUT_TOKENS = 64  # Cutting a text in two adds fewer than this many tokens to its count.
 SECTION_CACHE_BYTES = 32 << 20
-MAX_PROMPT_TOP_LOGPROBS = 20 << 18  # They travel in one message, which then has about 70 MB.
+MAX_PROMPT_TOP_LOGPROBS = 20 << 18  # A prompt's top log-probabilities travel in one message, here of 70 MB.
 HOW_TO_CALL = {
     "generate": "It generates text. An embedder or a reranker is known by its sentence-transformers files.",
     "embed": "It is an embedder, for /v1/embeddings and client.embed.",
@@ -54,7 +54,7 @@ TextOrIds = TypeVar("TextOrIds", str, list[int])
 
 class Prompt(NamedTuple):
     content: str | list[int]
-    chat: RenderedChat | None = None  # If the text was rendered from messages.
+    chat: RenderedChat | None = None  # Set if the text was rendered from messages.
 
 
 def truncate(content: TextOrIds, length: int, options: Options) -> TextOrIds:
@@ -67,7 +67,7 @@ def check_characters(text: str) -> None:
 
 
 class PromptEncoder:
-    """Several threads may use one at once."""
+    """Several threads may use one encoder at once."""
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings) -> None:
         self._checkpoint = checkpoint
@@ -134,7 +134,7 @@ class PromptEncoder:
         )
 
     def _with_defaults(self, given: dict[str, Any]) -> Options:
-        """The tokens that the model suppresses stay so, unless the request gives them a bias of its own."""
+        """Apply the model's defaults. Its suppressed tokens stay suppressed, unless the request gives them a bias."""
         defaults = self._checkpoint.default_options
         biases = {**defaults.get("logit_bias", {}), **given.get("logit_bias", {})}
         if len(biases) > MAX_LISTED_TOKENS:
@@ -153,7 +153,7 @@ class PromptEncoder:
 
     def _check_options(self, options: Options, task: GenerateTask) -> None:
         self._check_task(options)
-        if options.n != task.choices:  # The frontend has read another value.
+        if options.n != task.choices:  # The frontend has read a different `n` from the same options.
             raise RequestError.invalid("options", "a name is given twice")
         self._check_ids("stop_token_ids", options.stop_token_ids)
         self._check_ids("logit_bias", options.logit_bias)
@@ -177,7 +177,7 @@ class PromptEncoder:
         return outputs
 
     def _read_prompt(self, raw: Raw, options: Options) -> Prompt:
-        with contextlib.suppress(*UNREADABLE):  # A chat fails at its first message.
+        with contextlib.suppress(*UNREADABLE):  # Decoding a chat fails at its first message, so this costs little.
             return Prompt(msgspec.msgpack.decode(raw, type=str | list[int]))
         if len(raw) > MAX_VALUES:
             count_values("prompt", raw)
@@ -188,7 +188,7 @@ class PromptEncoder:
         return Prompt(chat.text, chat)
 
     def _encode_chat(self, text: str, options: Options, key: str) -> list[int]:
-        """Sections are shared as cached prefixes are, so that timing tells nobody what others have sent."""
+        """Encode a chat in cached sections. Each key and salt has its own, so timing reveals nobody else's text."""
         context = self._checkpoint.max_model_len
         ids: list[int] = []
         for section in split_sections(text, self._boundaries):
@@ -216,7 +216,7 @@ class PromptEncoder:
     def _length_past(self, tokens: int, text: str, options: Options) -> int:
         """A length of the text that surely has more than this many tokens, or else its whole length.
 
-        It is counted from the end that truncation keeps.
+        The length is counted from the end of the text that truncation keeps.
         """
         counted = 0
         for length in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
@@ -248,7 +248,7 @@ class PromptEncoder:
         return truncate(ids, length, options)
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
-        """The batch form releases the GIL, and skips the offsets."""
+        """Uses the batch call even for one text, because that call releases the GIL and skips the offsets."""
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids

@@ -7,16 +7,16 @@ from tokenizers import Tokenizer
 
 from chairlift.engine.encoded import OutputRules, Thinking
 from chairlift.engine.errors import RequestError, first_line
+from chairlift.engine.lru_cache import LruCache
 from chairlift.engine.protocol import Options
 from chairlift.engine.text.chat.templates import CallStyle, RenderedChat
-from chairlift.engine.text.harmony import TURN_ENDS, Channels, HarmonyGrammar
+from chairlift.engine.text.harmony import HarmonyChannels, HarmonyGrammar
 from chairlift.engine.text.limits import MAX_GRAMMAR_BYTES, GrammarTooLarge, TimeLimit, too_large
-from chairlift.engine.text.lru_cache import LruCache
 from chairlift.engine.text.structured.answers import StructuredOutputs, answer_grammar, read_answer_form
 from chairlift.engine.text.structured.grammar_check import GrammarChecker
 from chairlift.engine.text.structured.lark import LarkWriter
 from chairlift.engine.text.structured.schemas import SCHEMA_FAULTS, Schema
-from chairlift.engine.text.syntaxes import CALL_SYNTAXES, HARMONY, THINKING_SYNTAXES
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES, turn_syntax
 from chairlift.engine.text.tool_calls.grammar import CallGrammar
 from chairlift.engine.text.tool_calls.schema_check import ToolSchemaChecker
 from chairlift.engine.text.tool_calls.tools import read_tool_choice
@@ -25,26 +25,26 @@ from chairlift.engine.weights.checkpoint import Checkpoint
 CACHE_BYTES = 32 << 20
 
 
-class Calls(NamedTuple):
+class AllowedCalls(NamedTuple):
     """The calls that a request's output may or must make."""
 
     syntax: str
-    schemas: dict[str, Schema]  # For the grammar, by name.
+    schemas: dict[str, Schema]  # The schemas that the grammar enforces, by the tool's name.
     checked_tools: list[str]
     required: bool
     several: bool
 
 
-class Grammar(NamedTuple):
+class OutputGrammar(NamedTuple):
     text: str | None = None
-    checked_answer: str | None = None
-    can_end: bool = False
+    checked_answer: str | None = None  # The answer's schema as JSON, if the grammar enforces only a part of it.
+    can_end: bool = False  # Whether some output completes the grammar.
 
 
 class OutputForm(NamedTuple):
     """The costly part of the rules, which requests with the same schemas share."""
 
-    grammar: Grammar
+    grammar: OutputGrammar
     tool_format: str | None
     checked_tools: list[str]
     must_call: bool = False
@@ -58,7 +58,6 @@ class RuleMaker:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, added_tokens: dict[str, int]) -> None:
         self._added_tokens = added_tokens
         self._eos_token_ids = checkpoint.eos_token_ids
-        self._harmony_end_ids = [added_tokens[end] for end in TURN_ENDS if end in added_tokens]
         line_breaks = [tokenizer.encode(text, add_special_tokens=False).ids for text in ("\n", "\n\n")]
         self._line_break_ids = sorted({ids[-1] for ids in line_breaks if ids})
         self._tool_checker = ToolSchemaChecker()
@@ -67,26 +66,29 @@ class RuleMaker:
 
     def make(self, options: Options, schemas_digest: bytes, chat: RenderedChat | None) -> OutputRules:
         style = chat.call_style if chat else None
-        channels = Channels.of(options) if style and style.syntax == HARMONY else None
-        # All that the form depends on.
+        channels = HarmonyChannels.of(options) if style and turn_syntax(style.syntax) else None
+        # The key must hold everything that the form depends on.
         key = (schemas_digest, style, channels, options.parallel_tool_calls, options.min_tokens > 0, options.ignore_eos)
         form = self._forms.get(key, lambda: self._make_form(options, style, channels))
         eos_token_ids = list(options.stop_token_ids)
         if form.grammar.can_end or not options.ignore_eos:  # Only an end token can follow a grammar's end.
-            eos_token_ids += self._eos_token_ids
-            if channels:
-                eos_token_ids += self._harmony_end_ids
+            eos_token_ids += self._end_token_ids(style)
         return OutputRules(
             eos_token_ids=eos_token_ids,
             grammar=form.grammar.text,
             thinking=None if channels else self._thinking(chat),
-            tool_format=HARMONY if channels else form.tool_format,  # Its messages are parsed with or without tools.
+            tool_format=style.syntax if style and channels else form.tool_format,  # Channels are always parsed.
             checked_tools=form.checked_tools,
             checked_answer=form.grammar.checked_answer,
             must_call=form.must_call,
         )
 
-    def _make_form(self, options: Options, style: CallStyle | None, channels: Channels | None) -> OutputForm:
+    def _end_token_ids(self, style: CallStyle | None) -> list[int]:
+        turn = turn_syntax(style.syntax) if style else None
+        markers = turn.end_markers if turn else ()
+        return [*self._eos_token_ids, *(self._added_tokens[each] for each in markers if each in self._added_tokens)]
+
+    def _make_form(self, options: Options, style: CallStyle | None, channels: HarmonyChannels | None) -> OutputForm:
         field = options.grammar_field
         time_limit = TimeLimit.for_schemas(field)
         calls = self._read_calls(options, style, time_limit)
@@ -97,16 +99,16 @@ class RuleMaker:
         if must_call or answer:
             grammar = self._make_grammar(options, answer, calls, channels, time_limit)
         elif channels and channels.limits_thinking and (options.min_tokens or options.ignore_eos):
-            grammar = self._endless_grammar(calls, channels, time_limit)
+            grammar = self._endless_grammar(style, calls, channels, time_limit)
         elif (calls or limits_channels) and not options.ignore_eos:
             grammar = self._try_grammar(options, calls, channels, time_limit)
         else:
-            grammar = Grammar()
+            grammar = OutputGrammar()
         if calls is None:
             return OutputForm(grammar, tool_format=None, checked_tools=[])
         return OutputForm(grammar, tool_format=calls.syntax, checked_tools=calls.checked_tools, must_call=must_call)
 
-    def _read_calls(self, options: Options, style: CallStyle | None, time_limit: TimeLimit) -> Calls | None:
+    def _read_calls(self, options: Options, style: CallStyle | None, time_limit: TimeLimit) -> AllowedCalls | None:
         choice = read_tool_choice(options)
         if options.tools and style is None:
             raise RequestError.invalid("tools", "they need a prompt of chat messages")
@@ -114,7 +116,7 @@ class RuleMaker:
             return None
         valid = self._tool_checker.valid_schemas(choice, style.syntax, time_limit)
         any_arguments = Schema({"type": "object"})
-        return Calls(
+        return AllowedCalls(
             syntax=style.syntax,
             schemas={function.name: valid.get(function.name, any_arguments) for function in choice.functions},
             checked_tools=list(valid),
@@ -123,29 +125,30 @@ class RuleMaker:
         )
 
     def _try_grammar(
-        self, options: Options, calls: Calls | None, channels: Channels | None, time_limit: TimeLimit
-    ) -> Grammar:
-        """Tools that are only offered can do without a grammar. Their calls are then only checked at the end."""
+        self, options: Options, calls: AllowedCalls | None, channels: HarmonyChannels | None, time_limit: TimeLimit
+    ) -> OutputGrammar:
+        """Optional calls can do without a grammar that cannot be built. They are then checked only at the end."""
         try:
             return self._make_grammar(options, None, calls, channels, time_limit)
         except RequestError:
-            return Grammar()
+            return OutputGrammar()
 
-    def _endless_grammar(self, calls: Calls | None, channels: Channels, time_limit: TimeLimit) -> Grammar:
-        """It only limits a harmony model's thinking. Calls are checked at the end, as they are without a grammar."""
+    def _endless_grammar(
+        self, style: CallStyle | None, calls: AllowedCalls | None, channels: HarmonyChannels, time_limit: TimeLimit
+    ) -> OutputGrammar:
+        """A grammar that only limits a harmony model's thinking. Calls are checked at the end."""
         lark = LarkWriter(self._added_tokens, time_limit)
-        end_token_ids = [*self._eos_token_ids, *self._harmony_end_ids]
-        turn = HarmonyGrammar(lark, channels).endless_turn(end_token_ids, may_call=calls is not None)
-        return Grammar(lark.grammar(turn))
+        turn = HarmonyGrammar(lark, channels).endless_turn(self._end_token_ids(style), may_call=calls is not None)
+        return OutputGrammar(lark.grammar(turn))
 
     def _make_grammar(
         self,
         options: Options,
         answer: StructuredOutputs | None,
-        calls: Calls | None,
-        channels: Channels | None,
+        calls: AllowedCalls | None,
+        channels: HarmonyChannels | None,
         time_limit: TimeLimit,
-    ) -> Grammar:
+    ) -> OutputGrammar:
         field = options.grammar_field
         lark = LarkWriter(self._added_tokens, time_limit)
         try:
@@ -175,10 +178,10 @@ class RuleMaker:
 def write_grammar(
     answer: StructuredOutputs | None,
     answer_field: str,
-    calls: Calls | None,
-    channels: Channels | None,
+    calls: AllowedCalls | None,
+    channels: HarmonyChannels | None,
     lark: LarkWriter,
-) -> Grammar:
+) -> OutputGrammar:
     expression, checked_answer = answer_grammar(answer, answer_field, lark) if answer else (None, None)
     try:
         if channels:
@@ -186,12 +189,12 @@ def write_grammar(
             start = grammar.turn(expression, calls.schemas if calls else {}, must_call=bool(calls and calls.required))
         else:
             start = answer_or_calls(expression, calls, lark)
-    except SCHEMA_FAULTS as error:  # They can pass a limit together, or have a fault in a part that is very large.
+    except SCHEMA_FAULTS as error:  # Schemas that are valid one by one can still pass a limit together.
         raise RequestError.invalid("tools", f"their schemas are not valid: {first_line(error)}") from None
-    return Grammar(lark.grammar(start), checked_answer, can_end=True)
+    return OutputGrammar(lark.grammar(start), checked_answer, can_end=True)
 
 
-def answer_or_calls(answer: str | None, calls: Calls | None, lark: LarkWriter) -> str:
+def answer_or_calls(answer: str | None, calls: AllowedCalls | None, lark: LarkWriter) -> str:
     """The output is an answer in its form, or calls. With no form, free text may come before optional calls."""
     alternatives = [answer] if answer else []
     if calls:

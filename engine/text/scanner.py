@@ -13,14 +13,14 @@ T = TypeVar("T")
 Scan = Generator[None, None, T]
 Emit = Callable[[str], object]
 
-MAX_LOOKAHEAD = 1024  # Characters that are looked at without being taken.
+MAX_LOOKAHEAD = 1024  # The most characters that a parser may look at without taking them.
 SPACE = re.compile(r"\s*")
 SPACE_BEFORE_WORD = re.compile(rf"\s{{0,{MAX_LOOKAHEAD}}}")
 
 
 @functools.cache
 def marker_pattern(markers: tuple[str, ...], ended: bool) -> re.Pattern[str]:
-    """Finds a marker. Unless the text has ended, it also finds the start of one at the very end."""
+    """A pattern that finds a marker. While more text may come, it also finds a partial marker at the text's end."""
     options = [re.escape(marker) for marker in markers]
     if not ended:
         for marker in markers:
@@ -35,9 +35,9 @@ def ignore(text: str) -> None:
 class Scanner:
     def __init__(self) -> None:
         self.ended = False
-        self.taken = 0  # Characters, since the start.
+        self.taken = 0  # The count of characters taken since the start.
         self._buffer = ""
-        self._position = 0  # Of the buffer's first unread character.
+        self._position = 0  # The index of the buffer's first unread character.
         self._recording = False
         self._recorded: list[str] = []
 
@@ -115,7 +115,7 @@ class Scanner:
             yield
 
     def accept(self, word: str) -> Scan[bool]:
-        """Take the word if it comes next, after any white space. The start of it at the very end is taken too."""
+        """Take the word if it comes next, after any white space. A partial word that ends the text is dropped too."""
         word = word.strip()
         if not word:
             return True

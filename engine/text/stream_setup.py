@@ -1,16 +1,15 @@
-"""What the streams of a request's choices have in common. It is worked out once, and the costly parts only if used."""
+"""What the streams of a request's choices share: token sets, stop strings and validators. Each is built once."""
 
 import functools
 import json
 
 from chairlift.engine.encoded import OutputRules
 from chairlift.engine.protocol import Options
-from chairlift.engine.text import harmony
-from chairlift.engine.text.stop_strings import StopAutomaton
+from chairlift.engine.text.stop_strings import StopStrings
 from chairlift.engine.text.structured.lark import MARKER
 from chairlift.engine.text.structured.schemas import Schema
 from chairlift.engine.text.structured.validation import Validator
-from chairlift.engine.text.syntaxes import CALL_SYNTAXES, HARMONY, THINKING_SYNTAXES
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, THINKING_SYNTAXES
 from chairlift.engine.text.tool_calls.tools import read_tools
 from chairlift.engine.text.vocabulary import Vocabulary
 
@@ -18,8 +17,8 @@ from chairlift.engine.text.vocabulary import Vocabulary
 class StreamSetup:
     @classmethod
     def shared(cls, options: Options, rules: OutputRules, vocabulary: Vocabulary) -> "StreamSetup":
-        """The one that live streams already use for these very objects, or else a new one."""
-        # A setup holds these objects, so their ids cannot pass to others while it lives.
+        """The setup that a live stream already has for these same option objects, or else a new setup."""
+        # A setup keeps these objects alive, so Python cannot reuse their ids while the setup is in the table.
         key = (id(rules), id(options.stop), id(options.tools), options.skip_special_tokens)
         setup: StreamSetup | None = vocabulary.stream_setups.get(key)
         if setup is None:
@@ -51,8 +50,8 @@ class StreamSetup:
         return MARKER.sub(lambda marker: "" if marker[0] in self._hidden_texts else marker[0], text)
 
     @functools.cached_property
-    def stop_automaton(self) -> StopAutomaton:
-        return StopAutomaton(self._options.stop)
+    def stop_strings(self) -> StopStrings:
+        return StopStrings(self._options.stop)
 
     @functools.cached_property
     def checked_tools(self) -> frozenset[str]:
@@ -60,7 +59,7 @@ class StreamSetup:
 
     @functools.cached_property
     def tools(self) -> dict[str, Schema]:
-        """By name. A tool that is not checked may have a faulty schema, so it gets one that allows anything."""
+        """Each tool's schema, by name. An unchecked tool's schema may be faulty, so it is replaced by an empty one."""
         return {
             function.name: function.schema if function.name in self.checked_tools else Schema({})
             for function in read_tools(self._options.tools)
@@ -79,8 +78,6 @@ class StreamSetup:
 
 def markers_of(rules: OutputRules) -> list[str]:
     """The texts that the output's parser looks for, and that may be special tokens."""
-    if rules.tool_format == HARMONY:
-        return list(harmony.MARKERS)
     markers = []
     if rules.tool_format:
         markers += CALL_SYNTAXES[rules.tool_format].markers

@@ -9,10 +9,10 @@ from chairlift.engine.text.harmony import AnalysisCounter
 from chairlift.engine.text.output_parser import OutputParser
 from chairlift.engine.text.stop_strings import StopMatcher
 from chairlift.engine.text.stream_setup import StreamSetup
-from chairlift.engine.text.syntaxes import HARMONY
+from chairlift.engine.text.syntaxes import turn_syntax
 from chairlift.engine.text.vocabulary import Vocabulary
 
-LONGEST_CHARACTER = 4  # In bytes, so also in tokens.
+MAX_CHARACTER_BYTES = 4  # A UTF-8 character has at most this many bytes, so it spans at most this many tokens.
 
 
 class ThinkingCounter:
@@ -24,7 +24,7 @@ class ThinkingCounter:
         self._tokens = 0
 
     def count(self, delta: Delta) -> None:
-        """The choice's last delta is given the total."""
+        """Count the delta's tokens. The choice's last delta gets the total in `reasoning_tokens`."""
         for token in delta.token_ids:
             if self._state == "closed" or (self._state == "possible" and token != self._thinking.start):
                 self._state = "closed"
@@ -38,7 +38,7 @@ class ThinkingCounter:
 class TextStream:
     """Incremental detokenization of one choice.
 
-    It holds back the bytes of an unfinished character, and whatever its parser and its stop strings are unsure of. The
+    The stream holds back an unfinished character, and text that may be the start of a marker or a stop string. The
     same tokens always release the same text, however they are divided among the calls of `push`.
     """
 
@@ -55,16 +55,16 @@ class TextStream:
             self._parser = OutputParser(request, choice, self._setup.tools if rules.tool_format else {})
         self._stops: StopMatcher | None = None
         if options.stop:
-            self._stops = StopMatcher(self._setup.stop_automaton, bool(options.include_stop_str_in_output))
+            self._stops = StopMatcher(self._setup.stop_strings, bool(options.include_stop_str_in_output))
         self._thinking: ThinkingCounter | AnalysisCounter | None = None
-        if rules.tool_format == HARMONY:
-            self._thinking = AnalysisCounter(vocabulary)
+        if turn := turn_syntax(rules.tool_format):
+            self._thinking = turn.thinking_counter(vocabulary)
         elif rules.thinking:
             self._thinking = ThinkingCounter(rules.thinking)
         self._token_count = 0
-        self._answer: list[str] = []  # Kept only if it is to be checked.
+        self._answer: list[str] = []  # The answer is kept only if `check` must compare it with a schema.
         # The bytes of a character that is not complete yet. The prompt can end inside one.
-        prompt_end = b"".join(vocabulary[token] for token in request.prompt[-LONGEST_CHARACTER:])
+        prompt_end = b"".join(vocabulary[token] for token in request.prompt[-MAX_CHARACTER_BYTES:])
         _, used = codecs.utf_8_decode(prompt_end, "replace", False)
         self._undecoded = prompt_end[used:]
 
@@ -115,7 +115,7 @@ class TextStream:
         return delta
 
     def _decode_until_stop(self, tokens: list[int], finish_reason: FinishReason | None, stops: StopMatcher) -> Delta:
-        """One token at a time, so that none past a stop is kept."""
+        """Decodes one token at a time, so that no token after a stop string is delivered."""
         if len(tokens) <= 1:
             return self._decode_and_match(tokens, finish_reason, stops)
         delta = Delta(self._number, "", [])
@@ -127,7 +127,7 @@ class TextStream:
         return delta
 
     def _decode_and_match(self, tokens: list[int], finish_reason: FinishReason | None, stops: StopMatcher) -> Delta:
-        """For one token, or none."""
+        """`tokens` has at most one token."""
         self._token_count += len(tokens)
         may_stop = self._token_count > self._options.min_tokens
         if may_stop and not self._setup.stop_token_ids.isdisjoint(tokens):

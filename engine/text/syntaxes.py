@@ -1,40 +1,51 @@
 """The ways in which models write tool calls and thinking.
 
-Each is described once, here. Its parser, its grammar and its detection in a chat template follow from the description.
-To add one, add its entry, and its flag's value to `ToolCallParser` or `ReasoningParser` in `settings.py`.
-In harmony, thinking and calls are not marked off within a text. Its entries only serve to recognise it, and
-`harmony.py` has its parser and its grammar.
+Each syntax is described once, here. Its parser, its grammar and its detection in a template follow from that.
+To add a syntax, add its entry, and its flag's value to `ToolCallParser` or `ReasoningParser` in `settings.py`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from chairlift.engine.text import harmony
+from chairlift.engine.text.scanner import Emit, Scan, Scanner
 from chairlift.engine.text.tool_calls.bodies import JsonBody, NamedBody
 from chairlift.engine.text.tool_calls.gemma_arguments import GemmaArguments
-from chairlift.engine.text.tool_calls.interface import Call
+from chairlift.engine.text.tool_calls.interface import CallSink, HistoryCall
 from chairlift.engine.text.tool_calls.json_arguments import JsonArguments
 from chairlift.engine.text.tool_calls.xml_arguments import XmlArguments
 
-HARMONY = "harmony"
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # The values of `reasoning_effort`, in order.
 
 
 @dataclass(frozen=True, kw_only=True)
+class TurnSyntax:
+    """For a model whose whole turn is messages with headers, in place of markers within one text."""
+
+    markers: tuple[str, ...]
+    end_markers: tuple[str, ...]  # These end the turn, even if the model's configuration does not list them.
+    parse: Callable[[Scanner, CallSink, Emit], Scan[None]]
+    thinking_counter: type[harmony.AnalysisCounter]
+
+
+@dataclass(frozen=True, kw_only=True)
 class CallSyntax:
-    parsers: tuple[str, ...]  # The values of `--tool-call-parser` that mean it, as in vLLM.
+    parsers: tuple[str, ...]  # The values of `--tool-call-parser` that select this syntax, as in vLLM.
     start: str = ""
     body: JsonBody | NamedBody
     end: str = ""
-    padding: str = ""  # Inside the markers, and between one call's end and the next one's start.
-    forms: tuple[Literal["single", "list"], ...] = ("single",)  # What the markers may hold. The first is written.
+    padding: str = ""  # The white space inside the markers, and between two calls.
+    forms: tuple[Literal["single", "list"], ...] = ("single",)  # What the markers may enclose. We write the first.
     start_is_optional: bool = False  # The body's opening alone begins a call too.
-    whole_answer: bool = False  # A call can only be the whole of an answer, so there is only one.
+    whole_answer: bool = False  # A call must be the whole answer, with no text and no other call.
     short_ids: bool = False  # The template takes only ids of nine letters and digits.
+    # With this, the fields above only recognise the syntax in a template. Its thinking syntax has the same name.
+    turn: TurnSyntax | None = None
 
     @property
     def triggers(self) -> tuple[str, ...]:
-        """What begins a call in the middle of a text."""
+        """The strings that begin a call in the middle of a text."""
         if self.whole_answer:
             return ()
         triggers = [self.start]
@@ -44,10 +55,12 @@ class CallSyntax:
 
     @property
     def markers(self) -> list[str]:
-        """Those of its parts that may be special tokens."""
+        """The parts of the syntax that may be special tokens."""
+        if self.turn:
+            return list(self.turn.markers)
         return list(filter(None, [self.start, self.end, *self.body.markers]))
 
-    def write(self, calls: list[Call]) -> str:
+    def write(self, calls: list[HistoryCall]) -> str:
         bodies = [self.body.write(call) for call in calls]
         if self.forms[0] == "list":
             bodies = [f"[{', '.join(bodies)}]"]
@@ -55,7 +68,7 @@ class CallSyntax:
         return self.padding.join(f"{start}{self.padding}{body}{self.padding}{self.end}" for body in bodies)
 
 
-CALL_SYNTAXES = {  # A template has the first one that it writes a call in.
+CALL_SYNTAXES = {  # The order matters: a template gets the first syntax that matches a call which it renders.
     "hermes": CallSyntax(
         parsers=("hermes",),
         start="<tool_call>",
@@ -104,13 +117,19 @@ CALL_SYNTAXES = {  # A template has the first one that it writes a call in.
         forms=("list",),
         short_ids=True,
     ),
-    HARMONY: CallSyntax(
+    "harmony": CallSyntax(
         parsers=("openai",),
         start=harmony.TO_FUNCTION,
         body=NamedBody(
             opening="", after_name=f"{harmony.CHANNEL}commentary json{harmony.MESSAGE}", arguments=JsonArguments()
         ),
         end=harmony.CALL,
+        turn=TurnSyntax(
+            markers=harmony.MARKERS,
+            end_markers=harmony.TURN_ENDS,
+            parse=harmony.parse_messages,
+            thinking_counter=harmony.AnalysisCounter,
+        ),
     ),
     "functionary": CallSyntax(
         parsers=("functionary",),
@@ -125,23 +144,28 @@ CALL_SYNTAXES = {  # A template has the first one that it writes a call in.
         whole_answer=True,
     ),
 }
-PLAIN_SYNTAX = "hermes_list"  # For a template that writes no calls. Small models know this one best.
+PLAIN_SYNTAX = "hermes_list"  # For a template that writes no calls. Small models know this syntax best.
+
+
+def turn_syntax(name: str | None) -> TurnSyntax | None:
+    syntax = CALL_SYNTAXES.get(name or "")
+    return syntax.turn if syntax else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ThinkingSyntax:
-    parsers: tuple[str, ...]  # The values of `--reasoning-parser` that mean it, as in vLLM.
+    parsers: tuple[str, ...]  # The values of `--reasoning-parser` that select this syntax, as in vLLM.
     start: str  # Each marker is one token.
     end: str
     label: str = ""  # What follows the start, and is not thinking.
-    efforts: tuple[str, ...] = EFFORTS  # Those that the model knows, although its template may print any.
+    efforts: tuple[str, ...] = EFFORTS  # The efforts that the model knows. Its template may print any word.
 
 
 THINKING_SYNTAXES = {
     "think": ThinkingSyntax(parsers=("qwen3", "deepseek_r1"), start="<think>", end="</think>"),
     "gemma4": ThinkingSyntax(parsers=("gemma4",), start="<|channel>", end="<channel|>", label="thought\n"),
     "mistral": ThinkingSyntax(parsers=("mistral",), start="[THINK]", end="[/THINK]"),
-    HARMONY: ThinkingSyntax(
+    "harmony": ThinkingSyntax(
         parsers=("openai_gptoss",),
         start=harmony.CHANNEL,
         end=harmony.MESSAGE,

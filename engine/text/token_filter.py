@@ -6,7 +6,7 @@ from chairlift.engine.encoded import TokenFilter
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Options
 
-MAX_BAD_WORD_TOKENS = 4096  # In all words together. The executor indexes them for each choice, between two steps.
+MAX_BAD_WORD_TOKENS = 4096  # For all words together, because the executor indexes them between two steps.
 MASK_WORD_BITS = 32
 
 

@@ -42,7 +42,7 @@ def decoder_stages(tokenizer: Tokenizer) -> list[dict[str, Any]]:
 
 
 class Vocabulary(dict[int, bytes]):
-    """Maps token ids to bytes, as the tokenizer's decoder would in the middle of a text. Filled as it is used."""
+    """Maps token ids to bytes, as the tokenizer's decoder would in the middle of a text. Filled on demand."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -50,7 +50,7 @@ class Vocabulary(dict[int, bytes]):
         self.added_tokens = {entry.content: token for token, entry in added.items()}
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self.special_texts = frozenset(added[token].content for token in self.special)
-        # Where the live streams that use this vocabulary find each other's `StreamSetup`.
+        # Live streams with the same options share a `StreamSetup`, which they find in this table.
         self.stream_setups: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._alphabet: dict[str, bytes] = {}
         self._replacements: list[tuple[str, str]] = []
@@ -74,7 +74,7 @@ class Vocabulary(dict[int, bytes]):
                 self._subword_prefix = prefix
                 self._separator = b" "
             case {"type": "Fuse"} | {"type": "Strip", "stop": 0}:
-                pass  # These act on the start of a whole text, and output always follows a prompt.
+                pass  # These stages act only on the start of a whole text, and output always follows a prompt.
             case _:
                 raise StartError(f"The tokenizer's {stage['type']} decoder is not supported.")
 

@@ -6,16 +6,16 @@ from collections import deque
 from dataclasses import replace
 from typing import Any
 
-from chairlift.engine.text.chat.messages import Turn, merge_turns
+from chairlift.engine.text.chat.messages import ChatTurn, merge_turns
 from chairlift.engine.text.chat.plain_tools import describe_tools, write_out_calls
 from chairlift.engine.text.chat.results import pair_results
-from chairlift.engine.text.chat.traits import Message, Traits, call_for_template
+from chairlift.engine.text.chat.traits import Message, TemplateTraits, call_for_template
 from chairlift.engine.text.syntaxes import CallSyntax
 from chairlift.engine.text.tool_calls.interface import SHORT_ID, SHORT_ID_LENGTH
 
 
 def fit_conversation(
-    turns: list[Turn], traits: Traits, syntax: CallSyntax, tools_to_describe: list[dict[str, Any]]
+    turns: list[ChatTurn], traits: TemplateTraits, syntax: CallSyntax, tools_to_describe: list[dict[str, Any]]
 ) -> list[Message]:
     turns = pair_results(turns, takes_lone_results=traits.lone_results or not traits.call_syntax)
     if not traits.call_syntax:
@@ -33,7 +33,7 @@ def fit_conversation(
     return [for_template(turn, traits) for turn in turns]
 
 
-def one_call_at_a_time(turns: list[Turn]) -> list[Turn]:
+def one_call_at_a_time(turns: list[ChatTurn]) -> list[ChatTurn]:
     """Each call gets a turn of its own, which its result follows. The results are already in the calls' order."""
     pending = deque(turns)
     fitted = []
@@ -43,7 +43,7 @@ def one_call_at_a_time(turns: list[Turn]) -> list[Turn]:
             fitted.append(turn)
             continue
         for index, call in enumerate(turn.calls):
-            fitted.append(Turn(turn.role, "", [call]) if index else replace(turn, calls=[call]))
+            fitted.append(ChatTurn(turn.role, "", [call]) if index else replace(turn, calls=[call]))
             if pending and pending[0].extras.get("tool_call_id") == call.id:
                 fitted.append(pending.popleft())
     return fitted
@@ -55,7 +55,7 @@ def shorten_id(id: str) -> str:
     return hashlib.sha256(id.encode()).hexdigest()[:SHORT_ID_LENGTH]
 
 
-def with_short_ids(turn: Turn) -> Turn:
+def with_short_ids(turn: ChatTurn) -> ChatTurn:
     calls = [call._replace(id=shorten_id(call.id)) for call in turn.calls]
     extras = dict(turn.extras)
     if turn.role == "tool":
@@ -63,7 +63,7 @@ def with_short_ids(turn: Turn) -> Turn:
     return replace(turn, calls=calls, extras=extras)
 
 
-def demote_system_turns(turns: list[Turn], traits: Traits) -> list[Turn]:
+def demote_system_turns(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
     """A system message that the template would refuse or drop becomes the user's."""
     fitted = []
     takes_system = traits.system and (traits.system_before_result or turns[-1].role != "tool")
@@ -76,9 +76,9 @@ def demote_system_turns(turns: list[Turn], traits: Traits) -> list[Turn]:
     return fitted
 
 
-def merge_repeated_roles(turns: list[Turn], traits: Traits) -> list[Turn]:
+def merge_repeated_roles(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
     """Messages in a row from one role become one, unless the template takes them as they are."""
-    runs: list[list[Turn]] = []
+    runs: list[list[ChatTurn]] = []
     previous = None
     for turn in turns:
         if previous and previous.role == turn.role and not previous.calls and not may_repeat(turn.role, traits):
@@ -89,13 +89,13 @@ def merge_repeated_roles(turns: list[Turn], traits: Traits) -> list[Turn]:
     return [merge_turns(run) for run in runs]
 
 
-def may_repeat(role: str, traits: Traits) -> bool:
+def may_repeat(role: str, traits: TemplateTraits) -> bool:
     if role == "system":
         return traits.several_systems
     return role == "tool" or traits.repeated_roles
 
 
-def place_text_beside_calls(turns: list[Turn], traits: Traits) -> list[Turn]:
+def place_text_beside_calls(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
     """Templates treat the assistant's text beside its calls differently before and after the user's last message."""
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     past, current = turns[: last_user + 1], turns[last_user + 1 :]
@@ -106,13 +106,13 @@ def place_text_beside_calls(turns: list[Turn], traits: Traits) -> list[Turn]:
     return past + current
 
 
-def with_text_after_results(turns: list[Turn]) -> list[Turn]:
+def with_text_after_results(turns: list[ChatTurn]) -> list[ChatTurn]:
     """Text beside calls moves to the start of the assistant's answer, or becomes the answer if there is none."""
     fitted = []
-    held: list[Turn] = []
+    held: list[ChatTurn] = []
     for turn in turns:
         if turn.calls and turn.text:
-            held.append(Turn("assistant", turn.text))
+            held.append(ChatTurn("assistant", turn.text))
             turn = replace(turn, content="")
         elif held and turn.role == "assistant" and not turn.calls:
             turn = merge_turns([*held, turn])
@@ -124,22 +124,22 @@ def with_text_after_results(turns: list[Turn]) -> list[Turn]:
     return fitted
 
 
-def with_text_as_thinking(turn: Turn) -> Turn:
+def with_text_as_thinking(turn: ChatTurn) -> ChatTurn:
     thinking = f"{turn.extras.get('reasoning_content', '')}\n{turn.text}".lstrip()
     return replace(turn, content="", extras=turn.extras | {"reasoning_content": thinking})
 
 
-def answer_results(turns: list[Turn]) -> list[Turn]:
-    """Put a word of the assistant's between a result and a message of the user's."""
-    fitted: list[Turn] = []
+def answer_results(turns: list[ChatTurn]) -> list[ChatTurn]:
+    """Insert a short assistant message wherever a user message directly follows a tool's result."""
+    fitted: list[ChatTurn] = []
     for turn in turns:
         if turn.role == "user" and fitted and fitted[-1].role == "tool":
-            fitted.append(Turn("assistant", "Done."))
+            fitted.append(ChatTurn("assistant", "Done."))
         fitted.append(turn)
     return fitted
 
 
-def for_template(turn: Turn, traits: Traits) -> Message:
+def for_template(turn: ChatTurn, traits: TemplateTraits) -> Message:
     content: Any = turn.text
     if isinstance(turn.content, list) and turn.role in traits.roles_with_parts:
         content = [{"type": "text", "text": text} for text in turn.content]

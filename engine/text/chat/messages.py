@@ -1,4 +1,4 @@
-"""Chat messages, from the forms that clients send to the one that the rest works with."""
+"""Chat messages, read from the forms that clients send into `ChatTurn` objects."""
 
 import contextlib
 import json
@@ -9,17 +9,17 @@ from msgspec import Struct
 
 from chairlift.engine.errors import RequestError
 from chairlift.engine.text.limits import MAX_ARGUMENT_VALUES, MAX_MESSAGES, too_large
-from chairlift.engine.text.tool_calls.interface import Call
+from chairlift.engine.text.tool_calls.interface import HistoryCall
 
 TEXT_PARTS = ("text", "input_text", "output_text")
 ROLE_ALIASES = {"developer": "system", "function": "tool"}
 
 
 @dataclass
-class Turn:
+class ChatTurn:
     role: str
-    content: str | list[str] | None  # A list if it came in parts.
-    calls: list[Call] = field(default_factory=list)
+    content: str | list[str] | None  # A list if the client sent the content in parts.
+    calls: list[HistoryCall] = field(default_factory=list)
     extras: dict[str, str] = field(default_factory=dict)  # Further fields that a template may read.
 
     @property
@@ -29,7 +29,7 @@ class Turn:
         return self.content or ""
 
 
-def merge_turns(turns: list[Turn]) -> Turn:
+def merge_turns(turns: list[ChatTurn]) -> ChatTurn:
     """The last turn, with the text, the thinking and the calls of them all."""
     if len(turns) == 1:
         return turns[0]
@@ -37,7 +37,7 @@ def merge_turns(turns: list[Turn]) -> Turn:
     if thinking := "\n".join(filter(None, (turn.extras.get("reasoning_content") for turn in turns))):
         extras = extras | {"reasoning_content": thinking}
     text = "\n\n".join(filter(None, (turn.text for turn in turns)))
-    return Turn(turns[-1].role, text, [call for turn in turns for call in turn.calls], extras)
+    return ChatTurn(turns[-1].role, text, [call for turn in turns for call in turn.calls], extras)
 
 
 class Part(Struct):
@@ -62,19 +62,19 @@ class PastCall(Struct):
     function: PastFunction
     id: str | None = None
 
-    def read(self) -> Call:
-        """A call that was cut short comes back with the history. Templates need an object, so it gets an empty one."""
+    def read(self) -> HistoryCall:
+        """The history can hold a call that was cut short. Templates need an object, so its arguments become empty."""
         arguments: Any = self.function.arguments
         if isinstance(arguments, str):
             with contextlib.suppress(ValueError, RecursionError):
                 arguments = json.loads(arguments)
         if not isinstance(arguments, dict):
             arguments = {}
-        return Call(id=self.id or "", name=self.function.name, arguments=arguments)
+        return HistoryCall(id=self.id or "", name=self.function.name, arguments=arguments)
 
 
 class ChatMessage(Struct):
-    """Clients send back the whole of a message that they were given, and add keys of their own. Those are ignored."""
+    """A message as a client sends it. Unknown keys are ignored, because clients echo replies and add their own."""
 
     role: str
     content: str | list[Part | str] | None = None
@@ -85,13 +85,13 @@ class ChatMessage(Struct):
     reasoning_content: str | None = None
     refusal: str | None = None
     function_call: PastFunction | None = None  # The older form of `tool_calls`.
-    audio: None = None  # It would change the answer, so any other value is refused.
+    audio: None = None  # Audio would change the answer, so any value but null is refused.
 
     @property
     def calls(self) -> list[PastCall]:
         return self.tool_calls or ([PastCall(self.function_call)] if self.function_call else [])
 
-    def read(self) -> Turn:
+    def read(self) -> ChatTurn:
         content = self._read_content()
         role = ROLE_ALIASES.get(self.role, self.role)
         if content is None and role not in ("assistant", "tool"):
@@ -101,7 +101,7 @@ class ChatMessage(Struct):
             "tool_call_id": self.tool_call_id,
             "reasoning_content": self.reasoning or self.reasoning_content,
         }
-        return Turn(
+        return ChatTurn(
             role=role,
             content=content,
             calls=[call.read() for call in self.calls],
@@ -117,7 +117,7 @@ class ChatMessage(Struct):
         return parts or ""
 
 
-def read_turns(messages: list[ChatMessage]) -> list[Turn]:
+def read_turns(messages: list[ChatMessage]) -> list[ChatTurn]:
     if len(messages) > MAX_MESSAGES:
         raise too_large("prompt", f"it has more than {MAX_MESSAGES:,} messages")
     arguments = [call.function.arguments for message in messages for call in message.calls]

@@ -1,4 +1,4 @@
-"""The places where templates look for the thinking of an earlier message. Each function puts it in one."""
+"""Templates look for an earlier message's thinking in different places. Each function here fills one such place."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +11,12 @@ def as_reasoning_content(message: dict[str, Any], thinking: str) -> dict[str, An
 
 
 def as_thinking_field(message: dict[str, Any], thinking: str) -> dict[str, Any]:
-    """For gpt-oss."""
+    """gpt-oss's template reads this field."""
     return message | {"thinking": thinking}
 
 
 def as_content_part(message: dict[str, Any], thinking: str) -> dict[str, Any]:
-    """For Mistral."""
+    """Mistral's template reads thinking as the first part of the content."""
     parts = message["content"] or []
     if isinstance(parts, str):
         parts = [{"type": "text", "text": parts}]

@@ -1,7 +1,7 @@
 """Writes tools, calls and results into a conversation as text, for a template that cannot render them.
 
 A model that was not trained on results either stops after one call or calls for ever. So each result ends by saying
-what can come next. That depends only on earlier messages, so a longer conversation keeps its cached prefix.
+what can come next. That hint depends only on earlier messages, so a longer conversation keeps its cached prefix.
 """
 
 import itertools
@@ -9,12 +9,12 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from chairlift.engine.text.chat.messages import Turn, merge_turns
+from chairlift.engine.text.chat.messages import ChatTurn, merge_turns
 from chairlift.engine.text.syntaxes import CallSyntax
-from chairlift.engine.text.tool_calls.interface import Call
+from chairlift.engine.text.tool_calls.interface import HistoryCall
 from chairlift.engine.text.tool_calls.tools import MAX_NAME_LENGTH, read_tools
 
-EXAMPLE = Call("a1b2c3d4e", "function_name", {"argument_name": "value"})
+EXAMPLE = HistoryCall("a1b2c3d4e", "function_name", {"argument_name": "value"})
 DESCRIPTION = """\
 You can call functions to get what you need for the user's request. These are the functions:
 <tools>{tools}</tools>
@@ -29,20 +29,20 @@ ANSWER = "Now answer my request in a plain sentence, unless you must call a func
 MAX_NAMED_TOOLS = 3
 
 
-def describe_tools(turns: list[Turn], tools: list[dict[str, Any]], syntax: CallSyntax) -> list[Turn]:
-    """Add the tools to the system message, or make one of them."""
+def describe_tools(turns: list[ChatTurn], tools: list[dict[str, Any]], syntax: CallSyntax) -> list[ChatTurn]:
+    """Describe the tools in the system message, which is added if the chat has none."""
     listed = json.dumps(tools, ensure_ascii=False, default=str)
-    description = Turn("system", DESCRIPTION.format(tools=listed, example=syntax.write([EXAMPLE])))
+    description = ChatTurn("system", DESCRIPTION.format(tools=listed, example=syntax.write([EXAMPLE])))
     first, *later = turns
     if first.role == "system":
         return [merge_turns([first, description]), *later]
     return [description, *turns]
 
 
-def write_out_calls(turns: list[Turn], syntax: CallSyntax, tools: list[dict[str, Any]]) -> list[Turn]:
-    """Calls become the assistant's text, and each round's results one message of the user's."""
+def write_out_calls(turns: list[ChatTurn], syntax: CallSyntax, tools: list[dict[str, Any]]) -> list[ChatTurn]:
+    """Calls become the assistant's text, and each round's results become one user message."""
     calls = CallsSinceUser([function.name for function in read_tools(tools)])
-    written: list[Turn] = []
+    written: list[ChatTurn] = []
     for are_results, run in itertools.groupby(turns, key=is_result):
         if are_results:
             written.append(calls.write_results(list(run)))
@@ -59,7 +59,7 @@ def write_out_calls(turns: list[Turn], syntax: CallSyntax, tools: list[dict[str,
     return written
 
 
-def is_result(turn: Turn) -> bool:
+def is_result(turn: ChatTurn) -> bool:
     return turn.role == "tool" and not turn.calls
 
 
@@ -71,23 +71,23 @@ class CallsSinceUser:
         self._names_by_id: dict[str, str] = {}
         self._called: set[str] = set()
 
-    def add(self, calls: list[Call]) -> None:
+    def add(self, calls: list[HistoryCall]) -> None:
         for call in calls:
-            self._names_by_id[call.id] = call.name[:MAX_NAME_LENGTH]  # Each result repeats it.
+            self._names_by_id[call.id] = call.name[:MAX_NAME_LENGTH]  # Cut, because every result repeats it.
             self._called.add(call.name)
 
     def clear(self) -> None:
         self._names_by_id.clear()
         self._called.clear()
 
-    def write_results(self, results: list[Turn]) -> Turn:
+    def write_results(self, results: list[ChatTurn]) -> ChatTurn:
         paragraphs = []
         for result in results:
             name = self._names_by_id.get(result.extras.get("tool_call_id", "")) or result.extras.get("name", "the call")
             paragraphs.append(f"Result of {name}: {result.text}")
         if self._tool_names:
             paragraphs.append(self._next_step())
-        return Turn("user", "\n\n".join(paragraphs))
+        return ChatTurn("user", "\n\n".join(paragraphs))
 
     def _next_step(self) -> str:
         unused = [name for name in self._tool_names if name not in self._called]

@@ -8,21 +8,21 @@ from collections import defaultdict, deque
 from collections.abc import Container
 from dataclasses import replace
 
-from chairlift.engine.text.chat.messages import Turn, merge_turns
-from chairlift.engine.text.tool_calls.interface import Call, to_json
+from chairlift.engine.text.chat.messages import ChatTurn, merge_turns
+from chairlift.engine.text.tool_calls.interface import HistoryCall, to_json
 from chairlift.engine.text.tool_calls.tools import MAX_NAME_LENGTH
 
 NO_RESULT = "This call has no result."
 MAX_QUOTED_ARGUMENTS = 200  # Characters.
 
 
-def pair_results(turns: list[Turn], takes_lone_results: bool) -> list[Turn]:
-    """Each message of the assistant's is followed by the results of its calls, in their order.
+def pair_results(turns: list[ChatTurn], takes_lone_results: bool) -> list[ChatTurn]:
+    """Reorder the turns, so that each assistant message is followed by the results of its calls, in their order.
 
     A lone result answers none of those calls, and stays in its place. If the template would drop or refuse a lone
-    result, the result becomes a message of the user's.
+    result, the result becomes a user message.
     """
-    paired: list[Turn] = []
+    paired: list[ChatTurn] = []
     call_descriptions: dict[str, str] = {}  # By id.
     for asking, following in split_rounds(turns):
         results, others = match_results(asking.calls if asking else [], following, call_descriptions)
@@ -34,12 +34,12 @@ def pair_results(turns: list[Turn], takes_lone_results: bool) -> list[Turn]:
     return paired
 
 
-def split_rounds(turns: list[Turn]) -> list[tuple[Turn | None, list[Turn]]]:
-    """Each message of the assistant's, with the messages up to its next. The first round has no such message.
+def split_rounds(turns: list[ChatTurn]) -> list[tuple[ChatTurn | None, list[ChatTurn]]]:
+    """Each assistant message, with the messages that follow it. The first round has None for its assistant message.
 
     Some clients send each of several parallel calls as a message of its own. Those messages become one.
     """
-    rounds: list[tuple[list[Turn], list[Turn]]] = [([], [])]
+    rounds: list[tuple[list[ChatTurn], list[ChatTurn]]] = [([], [])]
     for turn in turns:
         asking, following = rounds[-1]
         if turn.role != "assistant":
@@ -52,14 +52,14 @@ def split_rounds(turns: list[Turn]) -> list[tuple[Turn | None, list[Turn]]]:
 
 
 def match_results(
-    calls: list[Call], following: list[Turn], earlier_ids: Container[str]
-) -> tuple[dict[int, Turn], list[Turn]]:
+    calls: list[HistoryCall], following: list[ChatTurn], earlier_ids: Container[str]
+) -> tuple[dict[int, ChatTurn], list[ChatTurn]]:
     """The results by the index of their call, and the messages that remain.
 
-    A result is matched by its id. One whose id names no call is matched by its tool's name, or else by its position.
+    A result is matched by its id. If the id names no call, its tool's name or its position decides.
     """
     remaining = dict(enumerate(following))
-    results: dict[int, Turn] = {}
+    results: dict[int, ChatTurn] = {}
 
     def match(call_keys: list[str], result_keys: dict[int, str | None]) -> None:
         """Give each remaining result to the first call that has the same key and no result yet."""
@@ -81,8 +81,8 @@ def match_results(
     return results, list(remaining.values())
 
 
-def answered_calls(asking: Turn, results: dict[int, Turn]) -> list[Turn]:
-    """The message, and its results in order. A call with no result gets a note, if a later call's would take its place.
+def answered_calls(asking: ChatTurn, results: dict[int, ChatTurn]) -> list[ChatTurn]:
+    """The message, and its results in order. A missing result becomes a note, so later ones keep their places.
 
     Some templates find a result's call by its id, so calls get new ids unless each has its own.
     """
@@ -91,19 +91,19 @@ def answered_calls(asking: Turn, results: dict[int, Turn]) -> list[Turn]:
         calls = [call._replace(id=f"call_{index}") for index, call in enumerate(calls)]
     turns = [replace(asking, calls=calls)]
     for index in range(max(results, default=-1) + 1):
-        result = results.get(index) or Turn("tool", NO_RESULT)
+        result = results.get(index) or ChatTurn("tool", NO_RESULT)
         turns.append(replace(result, extras=result.extras | {"tool_call_id": calls[index].id}))
     return turns
 
 
-def describe_call(call: Call) -> str:
+def describe_call(call: HistoryCall) -> str:
     return f"the earlier call {call.name[:MAX_NAME_LENGTH]} {to_json(call.arguments)[:MAX_QUOTED_ARGUMENTS]}"
 
 
-def lone_result(result: Turn, call_descriptions: dict[str, str], takes_lone_results: bool) -> Turn:
+def lone_result(result: ChatTurn, call_descriptions: dict[str, str], takes_lone_results: bool) -> ChatTurn:
     """The result's position does not say which call it answers, so its text must."""
     call = call_descriptions.get(result.extras.get("tool_call_id", ""))
     if takes_lone_results and not call:
         return result
     text = f"Result of {call or result.extras.get('name', 'a call')}: {result.text}"
-    return replace(result, content=text) if takes_lone_results else Turn("user", text)
+    return replace(result, content=text) if takes_lone_results else ChatTurn("user", text)

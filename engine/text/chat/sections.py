@@ -9,14 +9,14 @@ from tokenizers import Tokenizer
 
 from chairlift.engine.text.structured.lark import MARKER
 
-LEAST_SECTION_CHARACTERS = 2048
+MIN_SECTION_CHARACTERS = 2048
 
 
 def find_boundaries(tokenizer: Tokenizer) -> frozenset[str]:
     """The added tokens before which a text can be cut without changing its ids.
 
-    A tokenizer splits its text at added tokens before it does anything else. That leaves out only those whose match
-    depends on what comes before them, and those that could begin inside another.
+    A tokenizer splits its text at added tokens before it does anything else. So every added token is safe, except a
+    token whose match depends on the text before it, and a token that could begin inside another.
     """
     added = tokenizer.get_added_tokens_decoder().values()
     inner_characters = {character for token in added for character in token.content[1:]}
@@ -30,11 +30,11 @@ def find_boundaries(tokenizer: Tokenizer) -> frozenset[str]:
 def split_sections(text: str, boundaries: frozenset[str]) -> Iterator[str]:
     """Where a section ends depends only on the text before, so a longer chat begins with the same sections."""
     start = 0
-    position = LEAST_SECTION_CHARACTERS
+    position = MIN_SECTION_CHARACTERS
     while marker := MARKER.search(text, position):
         position = marker.end()
         if marker[0] in boundaries:
             yield text[start : marker.start()]
             start = marker.start()
-            position = start + LEAST_SECTION_CHARACTERS
+            position = start + MIN_SECTION_CHARACTERS
     yield text[start:]

@@ -14,21 +14,21 @@ from chairlift.engine.protocol import Options
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.chat.conversation import fit_conversation
 from chairlift.engine.text.chat.jinja import LimitedTemplate
-from chairlift.engine.text.chat.messages import ChatMessage, Turn, read_turns
-from chairlift.engine.text.chat.shown_tools import shown_tools
+from chairlift.engine.text.chat.messages import ChatMessage, ChatTurn, read_turns
 from chairlift.engine.text.chat.template_files import find_sources
 from chairlift.engine.text.chat.traits import (
     ROLES,
     Message,
+    TemplateTraits,
     Tools,
-    Traits,
     drops_role,
     find_traits,
     say,
     tools_for_template,
 )
 from chairlift.engine.text.limits import TimeLimit
-from chairlift.engine.text.syntaxes import CALL_SYNTAXES, EFFORTS, HARMONY, PLAIN_SYNTAX, THINKING_SYNTAXES
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, EFFORTS, PLAIN_SYNTAX, THINKING_SYNTAXES, turn_syntax
+from chairlift.engine.text.tool_calls.tools import shown_tools
 from chairlift.engine.weights.checkpoint import Checkpoint
 
 CONTINUE_HERE = "CONTINUE\ue000HERE"  # Marks the end of a message that the model is to go on with.
@@ -40,7 +40,7 @@ class CallStyle(NamedTuple):
     """How a model writes tool calls."""
 
     syntax: str
-    is_native: bool  # If not, the model has only been told of them in its prompt, and gets one call a turn.
+    is_native: bool  # If False, the model learns the syntax only from its prompt, and gets one call a turn.
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class RenderedChat:
     text: str
     call_style: CallStyle
     thinking_syntax: str | None
-    thinking_state: ThinkingState  # At the end of the text.
+    thinking_state: ThinkingState  # Whether the model is thinking at the end of the text.
     opening: str = ""  # Only for a recurrent model: the start of the text, up to the user's first message.
 
 
 class ChatTemplates:
-    """A model's template, and the one for requests with tools if it has a second."""
+    """A model's default template, and its separate template for requests with tools, if it has one."""
 
     def __init__(self, checkpoint: Checkpoint, added_tokens: Collection[str], settings: Settings) -> None:
         self.special_tokens = checkpoint.special_tokens
@@ -86,11 +86,11 @@ class ChatTemplate:
         self._default_kwargs = settings.default_chat_template_kwargs
         self._traits = find_traits(self._render_probe)
         syntax = choose_call_syntax(self._traits, settings.tool_call_parser)
-        # Harmony is one syntax for calls and thinking, so whatever selects it for one selects it for both.
-        reasoning_parser = "openai_gptoss" if syntax == HARMONY else settings.reasoning_parser
+        # A turn syntax covers both calls and thinking, so whatever selects it for either selects it for both.
+        reasoning_parser = THINKING_SYNTAXES[syntax].parsers[0] if turn_syntax(syntax) else settings.reasoning_parser
         self._thinking_syntax = choose_thinking_syntax(source, added_tokens, reasoning_parser)
-        if self._thinking_syntax == HARMONY:
-            syntax = HARMONY
+        if self._thinking_syntax and turn_syntax(self._thinking_syntax):
+            syntax = self._thinking_syntax
         self._call_style = CallStyle(syntax, is_native=syntax == self._traits.call_syntax)
         if not self._call_style.is_native:  # Calls that the template wrote would teach the model another syntax.
             self._traits = replace(self._traits, call_syntax=None)
@@ -113,7 +113,7 @@ class ChatTemplate:
         """The text before the user's first message. Other chats with these system messages and tools begin with it."""
         system_turns = itertools.takewhile(lambda turn: turn.role == "system", map(ChatMessage.read, messages))
         try:
-            text = self._render_or_refuse([*system_turns, Turn("user", USER_SPEAKS_HERE)], options)
+            text = self._render_or_refuse([*system_turns, ChatTurn("user", USER_SPEAKS_HERE)], options)
         except RequestError:
             return ""
         return text.partition(USER_SPEAKS_HERE)[0]
@@ -123,14 +123,14 @@ class ChatTemplate:
         return self._template.render(variables, TimeLimit.for_template())
 
     def _takes_effort(self, effort: str) -> bool:
-        """It is tried with thinking on, because some templates check the effort only then."""
+        """The effort is tried with thinking on, because some templates check it only then."""
         try:
             self._render_probe([say("user", "Go")], [], reasoning_effort=effort, enable_thinking=True)
         except Exception:  # A template is a program, and can raise anything.
             return False
         return True
 
-    def _check_roles(self, turns: list[Turn]) -> None:
+    def _check_roles(self, turns: list[ChatTurn]) -> None:
         time_limit = TimeLimit.for_template()
         for role in dict.fromkeys(turn.role for turn in turns if turn.role not in ROLES):
             time_limit.check()
@@ -138,7 +138,7 @@ class ChatTemplate:
                 problem = f"the chat template would drop the message with the role {role[:40]!r}"
                 raise RequestError.invalid("prompt", f"{problem}; use one of {', '.join(ROLES)}")
 
-    def _render_or_refuse(self, turns: list[Turn], options: Options) -> str:
+    def _render_or_refuse(self, turns: list[ChatTurn], options: Options) -> str:
         try:
             text = self._render_turns(turns, options)
             text.encode()  # JSON inside a message can spell a lone surrogate.
@@ -149,7 +149,7 @@ class ChatTemplate:
             raise RequestError.invalid("prompt", problem) from None
         return text
 
-    def _render_turns(self, turns: list[Turn], options: Options) -> str:
+    def _render_turns(self, turns: list[ChatTurn], options: Options) -> str:
         traits = self._traits
         syntax = CALL_SYNTAXES[self._call_style.syntax]
         variables = self._variables | self._default_kwargs | template_variables(options, self._efforts)
@@ -182,7 +182,7 @@ class ChatTemplate:
         return "possible"
 
 
-def choose_call_syntax(traits: Traits, parser: str | None) -> str:
+def choose_call_syntax(traits: TemplateTraits, parser: str | None) -> str:
     if parser is None:
         return traits.call_syntax or PLAIN_SYNTAX
     named = [name for name, syntax in CALL_SYNTAXES.items() if parser in syntax.parsers]
@@ -190,7 +190,7 @@ def choose_call_syntax(traits: Traits, parser: str | None) -> str:
 
 
 def choose_thinking_syntax(source: str, added_tokens: Collection[str], parser: str | None) -> str | None:
-    """The one that the flag names, or else the first whose markers both the template and the tokenizer have."""
+    """The syntax that the flag names, or else the first whose markers both the template and the tokenizer have."""
     for name, syntax in THINKING_SYNTAXES.items():
         has_tokens = syntax.start in added_tokens and syntax.end in added_tokens
         if parser in syntax.parsers:
@@ -218,7 +218,7 @@ def template_variables(options: Options, efforts: list[str]) -> dict[str, Any]:
     return variables | options.chat_template_kwargs
 
 
-def with_ending(turn: Turn, ending: str) -> Turn:
+def with_ending(turn: ChatTurn, ending: str) -> ChatTurn:
     if isinstance(turn.content, list):
         *earlier, last = turn.content
         return replace(turn, content=[*earlier, last + ending])
@@ -226,7 +226,7 @@ def with_ending(turn: Turn, ending: str) -> Turn:
 
 
 def cut_for_continuing(text: str) -> str:
-    """A template that has trimmed the space after the mark would also have trimmed the message's own."""
+    """Cut the text at `CONTINUE_HERE`. If the template trimmed the space after it, trim the message's end too."""
     before, mark, after = text.rpartition(CONTINUE_HERE)
     if not mark:
         raise RequestError.invalid("continue_final_message", "the chat template does not render that message")

@@ -6,7 +6,7 @@ from typing import Any
 
 from chairlift.engine.text.chat.past_thinking import PLACES, PlaceThinking, as_reasoning_content
 from chairlift.engine.text.syntaxes import CALL_SYNTAXES
-from chairlift.engine.text.tool_calls.interface import Call
+from chairlift.engine.text.tool_calls.interface import HistoryCall
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
@@ -18,7 +18,7 @@ SECOND = "Probe2x"
 THOUGHT = "Probe3x"
 ARGUMENT = "summit"
 
-CALL = Call(id="probe1234", name="probe_tool", arguments={"place": ARGUMENT})
+CALL = HistoryCall(id="probe1234", name="probe_tool", arguments={"place": ARGUMENT})
 PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "description": "Where."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": CALL.name, "description": "Probes.", "parameters": PARAMETERS}}]
 UNDESCRIBED_TOOLS = [{"type": "function", "function": {"name": CALL.name, "parameters": PARAMETERS}}]
@@ -26,37 +26,37 @@ ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
-class Traits:
-    """What a template takes. The defaults pass messages on as they are."""
+class TemplateTraits:
+    """What a template can render. With the defaults, messages reach the template unchanged."""
 
-    call_syntax: str | None = None  # If it renders both calls and their results.
+    call_syntax: str | None = None  # Set only if the template renders both calls and their results.
     shows_tools: bool = False
-    needs_tool_list: bool = False  # Even an empty one.
-    needs_descriptions: bool = False  # Of tools, even empty ones.
+    needs_tool_list: bool = False  # The template fails unless `tools` is a list, even an empty list.
+    needs_descriptions: bool = False  # The template fails on a tool that has no `description` key.
     parallel_calls: bool = True
-    null_content: bool = False  # Beside calls.
+    null_content: bool = False  # The content of a message with calls may be None.
     roles_with_parts: frozenset[str] = frozenset()
     system: bool = True  # A system message at the start.
-    system_before_result: bool = True  # The same, in a conversation that ends with a tool's result.
+    system_before_result: bool = True  # A system message, in a conversation that ends with a tool's result.
     several_systems: bool = True
-    late_system: bool = True  # One after other messages.
+    late_system: bool = True  # A system message after other messages.
     repeated_roles: bool = True  # Two user messages in a row.
-    user_after_result: bool = True  # With no message of the assistant's in between.
+    user_after_result: bool = True  # A user message directly after a tool's result.
     place_thinking: PlaceThinking = as_reasoning_content
     lone_results: bool = True  # A tool's result that follows no call.
     text_beside_current_calls: bool = True  # The assistant's text beside calls, since the user's last message.
-    text_beside_past_calls: bool = True  # The same, before that message.
+    text_beside_past_calls: bool = True  # The assistant's text beside calls, before the user's last message.
 
 
 def say(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
-def call_for_template(call: Call) -> Message:
+def call_for_template(call: HistoryCall) -> Message:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def tools_for_template(tools: list[dict[str, Any]], traits: Traits) -> list[dict[str, Any]]:
+def tools_for_template(tools: list[dict[str, Any]], traits: TemplateTraits) -> list[dict[str, Any]]:
     if not traits.needs_descriptions:
         return tools
     functions = [tool["function"] for tool in tools]
@@ -71,7 +71,7 @@ def tool_round(content: str | None = "", result: Any = FIRST, calls: int = 1) ->
 
 
 def conversation_with(role: str, content: Any) -> list[Message]:
-    """The shortest one in which this role can say this."""
+    """The shortest conversation in which this role has a message with this content."""
     user = say("user", "Go")
     match role:
         case "system":
@@ -95,15 +95,15 @@ def drops_role(render: Render, role: str) -> bool:
         return False
 
 
-def find_traits(render: Render) -> Traits:
+def find_traits(render: Render) -> TemplateTraits:
     for needs_tool_list in (False, True):
-        prober = Prober(render, needs_tool_list)
+        prober = TemplateProber(render, needs_tool_list)
         if prober.shows_user():
             return prober.traits()
-    return Traits()
+    return TemplateTraits()
 
 
-class Prober:
+class TemplateProber:
     def __init__(self, render: Render, needs_tool_list: bool) -> None:
         self._render = render
         self._needs_tool_list = needs_tool_list
@@ -111,7 +111,7 @@ class Prober:
     def shows_user(self) -> bool:
         return FIRST in self._without_tools([say("user", FIRST)])
 
-    def traits(self) -> Traits:
+    def traits(self) -> TemplateTraits:
         user = say("user", "Go")
         assistant = say("assistant", "Gone")
         one_call = self._with_tools(tool_round())
@@ -120,7 +120,7 @@ class Prober:
         with_system = self._with_tools([say("system", SECOND), *tool_round()])
         with_null = self._with_tools(tool_round(content=None))
         place = next(filter(self._shows_thinking, PLACES), None)
-        return Traits(
+        return TemplateTraits(
             call_syntax=syntax_written_in(one_call) if shows_results else None,
             needs_tool_list=self._needs_tool_list,
             needs_descriptions=not self._try([user], UNDESCRIBED_TOOLS),
@@ -146,7 +146,7 @@ class Prober:
         return THOUGHT in text and text.count("type") == self._with_tools(tool_round()).count("type")
 
     def _takes_text_beside_calls(self, place: PlaceThinking) -> bool:
-        """gpt-oss's template refuses it beside thinking. Gemma's writes it after the results, and ends the turn."""
+        """gpt-oss's template refuses such text beside thinking. Gemma's ends the turn with it, after the results."""
         _, result, after_result = self._round_with_thinking(place, content=SECOND).partition(FIRST)
         return bool(result) and SECOND not in after_result
 
@@ -154,7 +154,7 @@ class Prober:
         return SECOND in self._round_with_thinking(place, SECOND, say("assistant", "Gone"), say("user", "Go"))
 
     def _round_with_thinking(self, place: PlaceThinking, content: str, *later: Message) -> str:
-        """Beside a call, since many templates drop thinking once the assistant has answered."""
+        """The thinking goes beside a call, because many templates drop it once the assistant has answered."""
         user, asked, answered = tool_round(content)
         return self._with_tools([user, place(asked, THOUGHT), answered, *later])
 

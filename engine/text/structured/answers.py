@@ -32,7 +32,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     grammar: str | None = None
     structural_tag: str | dict[str, Any] | None = None
     whitespace_pattern: Annotated[str, Meta(max_length=256)] | None = None
-    # We always do what these ask: JSON has fixed white space and no unlisted keys, and there is only one backend.
+    # These have no effect, because our JSON has fixed white space and no unlisted keys, and we have one backend.
     disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None
     disable_fallback: bool | None = None
@@ -40,11 +40,11 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
 
 class AnswerGrammar(NamedTuple):
     expression: str
-    checked_schema: str | None = None  # As JSON, if the expression enforces only a part of it.
+    checked_schema: str | None = None  # The schema as JSON, if the expression enforces only a part of it.
 
 
 def read_answer_form(options: Options) -> StructuredOutputs | None:
-    """With exactly one of `json`, `regex`, `choice` and `grammar`. None if the answer is free."""
+    """The form that is asked for, with exactly one of `json`, `regex`, `choice` and `grammar` set. None if free."""
     outputs = convert_option("structured_outputs", options.structured_outputs or {}, StructuredOutputs)
     response = convert_option("response_format", options.response_format or {"type": "text"}, ResponseFormat)
     if (response.type == "json_schema") != (response.json_schema is not None):

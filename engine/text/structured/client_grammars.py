@@ -1,4 +1,4 @@
-"""Reads a grammar that a client has written, in GBNF or in Lark, as one in llguidance's Lark syntax.
+"""Translates a grammar that a client has written, in GBNF or in Lark, into llguidance's Lark syntax.
 
 llguidance's own converter for GBNF is not used. It garbles `\\u` escapes, and it makes greedy terminals of rules that
 are not greedy in GBNF, so that a grammar such as `root ::= word "s"` can never end.
@@ -33,7 +33,7 @@ CLASS_SYNTAX = {"-", *(f"\\{letter}" for letter in "dDsSwW")}  # These mean the 
 # llguidance follows rules and groups by recursion, and some thousands inside each other overflow its stack.
 MAX_RULES_AND_GROUPS = 1000
 
-Rule = list[re.Match[str]]  # The tokens of its body.
+Rule = list[re.Match[str]]  # A GBNF rule is held as the tokens of its body.
 
 
 def as_lark(grammar: str) -> str:
@@ -57,9 +57,9 @@ def checked_lark(grammar: str) -> str:
 
 
 def gbnf_as_lark(grammar: str) -> str:
-    """llguidance takes the longest match of each terminal, and never goes back. Two forms are safe from that.
+    """llguidance takes the longest match of each terminal, and never backtracks, unlike GBNF.
 
-    A grammar without recursion becomes a single terminal, which is fast. In any other, each terminal is one character.
+    So a grammar without recursion becomes a single terminal, and in a recursive grammar each terminal is one character.
     """
     rules = read_rules(grammar)
     prefix = "rule" if is_recursive(rules) else "RULE"  # In Lark, a name in capitals is a terminal's.

@@ -7,7 +7,7 @@ import llguidance
 from chairlift.engine.errors import first_line
 
 BYTES = 256
-# The executor's limits. Precomputing only saves time in later masks, and none is drawn here.
+# Precomputing only speeds up later masks, and the check computes just the first mask.
 LIMITS = llguidance.LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 
 
@@ -31,7 +31,7 @@ class GrammarChecker:
         self._vocab_size = vocab_size
 
     def find_fault(self, grammar: str) -> str:
-        """Empty if there is none.
+        """The grammar's fault in words, or an empty string.
 
         Building a matcher does all that `validate_grammar` does. It also finds a token that the model does not have,
         and its first mask finds a grammar that no text can begin, such as an empty character class.

@@ -24,7 +24,7 @@ MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # The shapes of the added toke
 ANCHORED = re.compile(r"\^((?:[^^$]|(?<=\[)\^)*)\$")  # A pattern for the whole string, with no other anchor in it.
 ANY_TEXT = "/(?s:.*)/"
 MAX_COUNTED_LENGTH = 4096  # A larger `maxLength` is only checked at the end.
-MAX_COUNTED_KEYS = 64  # The bits of a rule's parameter. Later keys are neither required nor kept from repeating.
+MAX_COUNTED_KEYS = 64  # A rule's parameter has 64 bits. Further keys are neither required nor kept from repeating.
 
 
 def literal(text: str) -> str:
@@ -57,7 +57,7 @@ class LarkWriter:
         self._reducer = SchemaReducer(time_limit)
         self._rules: list[str] = []
         self._reserved_names = 0
-        self._terminals: dict[str, str] = {}  # Their names, by their bodies.
+        self._terminals: dict[str, str] = {}  # Each terminal's name, by its body.
         self._size = 0
 
     @property
@@ -114,7 +114,7 @@ class LarkWriter:
         return self.terminal(" & ".join(conditions))
 
     def members(self, members: list[Member]) -> str:
-        """One key or more, in any order and each once. With a fixed order a model would lose those that it put late.
+        """An object's keys, each once and in any order. In a fixed order, a model could not go back to a skipped key.
 
         These are llguidance's parametric rules. The parameter has a bit for each key that has come.
         """
@@ -134,7 +134,7 @@ class LarkWriter:
         return f"{name}::0x0"
 
     def terminal(self, body: str) -> str:
-        """Unlike a rule's parts, a terminal's are matched as one, so each may end where the next could begin."""
+        """A terminal is matched as one regex. So unlike in a rule, a greedy part cannot swallow the next part."""
         self._time_limit.check()
         if body not in self._terminals:
             self._count(body)

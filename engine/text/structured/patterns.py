@@ -1,4 +1,4 @@
-"""Limits on a schema's regular expressions. A short one can take seconds and a gigabyte to compile."""
+"""Limits on a schema's regular expressions. Even a short pattern can take seconds and a gigabyte to compile."""
 
 import re
 
@@ -8,8 +8,8 @@ from chairlift.engine.text.limits import MAX_PATTERN_CHARACTERS
 from chairlift.engine.text.structured.schemas import Node, as_node
 
 MAX_BACKTRACKING = 100_000
-MAX_COMPILED_BYTES = 10 << 20  # A schema's patterns have equal shares of it.
-MAX_LOOKAROUND_COST = 25_000  # In the units of `unrolled_cost`, of which some hundreds are compiled in a millisecond.
+MAX_COMPILED_BYTES = 10 << 20  # This is divided equally among a schema's patterns.
+MAX_LOOKAROUND_COST = 25_000  # In the units of `unrolled_cost`. A few hundred units take 1 ms to compile.
 UNICODE_CLASS_COST = 100
 CLASS_COST = 3
 
@@ -20,7 +20,7 @@ PATTERN_PART = re.compile(
 
 
 def unrolled_cost(pattern: str) -> int:
-    """Roughly its size when compiled, with each counted repetition written out."""
+    """Roughly the pattern's size when compiled, with each counted repetition written out."""
     groups = [0]  # The cost so far of each group that is open.
     latest = 0  # The cost of what a count would repeat.
     for part in PATTERN_PART.finditer(pattern):
@@ -47,10 +47,10 @@ def patterns_in(objects: list[Node]) -> set[str]:
 
 
 def limited_pattern_options(patterns: set[str]) -> jsonschema_rs.FancyRegexOptions:
-    """For a validator of the schema with these patterns. Raises ValueError if they are too large."""
+    """The regex limits for the validator of a schema with these patterns. Raises ValueError if they are too large."""
     if sum(map(len, patterns)) > MAX_PATTERN_CHARACTERS:
         raise ValueError(f"its patterns have more than {MAX_PATTERN_CHARACTERS:,} characters")
-    # The library compiles these in several pieces, and its own limit is not on their sum.
+    # The library compiles a backtracking pattern in pieces, and limits only each piece, not their sum.
     cost = sum(unrolled_cost(pattern) for pattern in patterns if NEEDS_BACKTRACKING.search(pattern))
     if cost > MAX_LOOKAROUND_COST:
         raise ValueError("its patterns that look ahead or behind repeat too much")

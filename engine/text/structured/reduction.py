@@ -22,7 +22,7 @@ from chairlift.engine.text.structured.schemas import (
     without,
 )
 
-SOMETIMES_ENFORCED = {  # It depends on their values. Each is given with the type that it applies to.
+SOMETIMES_ENFORCED = {  # llguidance enforces these keywords for some values. Each maps to its type.
     "pattern": "string",
     "format": "string",
     "multipleOf": "number",
@@ -51,15 +51,15 @@ SCHEMAS_OR_LISTS = ("items", "prefixItems", "additionalItems", "additionalProper
 MAX_PARTS = 100_000
 MAX_COPIED_CHARACTERS = 16 * MAX_GRAMMAR_BYTES
 MAX_PROPERTIES = 5000  # As in OpenAI's API. llguidance's time grows faster than the square of an object's keys.
-MAX_DEPTH = 1000  # Of nested JSON, through references. llguidance's stack overflows at about 1,500.
+MAX_DEPTH = 1000  # The deepest nesting, counted through references. llguidance's stack overflows at about 1,500.
 MAX_REMAINDERS = 100_000  # llguidance needs a state, of about a kilobyte, for each remainder of a `multipleOf`.
 
 
 class SchemaReducer:
-    """Serves all the schemas of one grammar, and its limits are for them together."""
+    """Reduces all the schemas of one grammar. The limits above apply to those schemas together."""
 
     def __init__(self, time_limit: TimeLimit) -> None:
-        self.is_exact = True  # Until it has had to leave something out.
+        self.is_exact = True  # False once any keyword has been left out.
         self._time_limit = time_limit
         self._parts = 0
         self._copied_characters = 0
@@ -80,7 +80,7 @@ class SchemaReducer:
         return reduced | {"$defs": definitions} if definitions else reduced
 
     def can_enforce(self, keyword: str, node: Node) -> bool:
-        """For one of `SOMETIMES_ENFORCED`."""
+        """Whether llguidance can enforce this keyword of `SOMETIMES_ENFORCED`, with the value that it has here."""
         value = node[keyword]
         if keyword == "patternProperties":
             value = dict.fromkeys(value, True)
@@ -102,7 +102,7 @@ class SchemaReducer:
         return True
 
     def _afford_multiple(self, value: Any) -> bool:
-        """Schemas that are combined need the least common multiple of their divisors, less the decimal points."""
+        """Whether a `multipleOf` fits `MAX_REMAINDERS`. Combined schemas need the least common multiple of all."""
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             return False
         digits = Decimal(str(float(value))).normalize().as_tuple().digits
@@ -213,7 +213,7 @@ class References:
 
 
 def depth_through_references(definitions: Node) -> int:
-    """An upper bound. Definitions that lead to a cycle count as if each were inside the next."""
+    """An upper bound on the nesting. Definitions that lead to a cycle count as if each were inside the next."""
     nodes = {f"#/$defs/{name}": node for name, node in definitions.items()}
     depths = {reference: nesting_depth(node) for reference, node in nodes.items()}
     targets = {

@@ -11,7 +11,7 @@ Node = dict[str, Any]
 
 # What reading a faulty schema can raise.
 SCHEMA_FAULTS = (TypeError, AttributeError, ValueError, LookupError, OverflowError, RecursionError)
-SIMPLE_KEYWORDS = {  # They hold no other schema, and a grammar always enforces them.
+SIMPLE_KEYWORDS = {  # These keywords hold no other schema, and a grammar always enforces them.
     "type",
     "enum",
     "const",
@@ -30,7 +30,7 @@ IMPLIED_TYPES = {"properties": "object", "items": "array", "pattern": "string"}
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 MAX_REFERENCE_CHAIN = 32
 MAX_BRANCHES = 1024
-MAX_KEYWORDS = 256  # In one part. Each of its alternatives gets a copy of them.
+MAX_KEYWORDS = 256  # In one part of a schema. Each alternative of the part gets a copy of its keywords.
 
 
 class Property(NamedTuple):
@@ -40,7 +40,7 @@ class Property(NamedTuple):
 
 
 def as_node(schema: Any) -> Node:
-    """`true` allows anything."""
+    """The schema as a dict. The schema `true` allows anything, as an empty dict does."""
     return schema if isinstance(schema, dict) else {}
 
 
@@ -78,7 +78,7 @@ class ValueTypes:
         self._listed_scalars: set[Any] = set()
         self._listed_containers: list[Any] = []
         are_strings = [kind == "string" for kind in self._types]
-        enums = {id(branch["enum"]): branch["enum"] for branch in branches if "enum" in branch}  # They can share one.
+        enums = {id(branch["enum"]): branch["enum"] for branch in branches if "enum" in branch}  # Each list once.
         for values in enums.values():
             are_strings.append(all(isinstance(value, str) for value in values))
             self._listed_scalars.update(value for value in values if not isinstance(value, list | dict))
@@ -87,13 +87,13 @@ class ValueTypes:
         self.has_only_strings = all(are_strings)
 
     def lists(self, value: Any) -> bool:
-        """Whether an `enum` has it."""
+        """Whether an `enum` lists the value."""
         if isinstance(value, list | dict):
             return value in self._listed_containers
         return value in self._listed_scalars
 
     def allows(self, value: Any) -> bool:
-        """For a value that is not a string."""
+        """Whether a value that is not a string has an allowed type, or is listed."""
         kinds = {None, JSON_TYPES[type(value)]}
         if "integer" in kinds:
             kinds.add("number")
@@ -106,7 +106,7 @@ class Schema:
     def __init__(self, root: Node) -> None:
         self.root = root
         self._targets: dict[str, Any] = {}  # By reference.
-        self._value_types: dict[int, ValueTypes] = {}  # By the id of a part of the root.
+        self._value_types: dict[int, ValueTypes] = {}  # By the Python `id` of a property's schema.
 
     @functools.cached_property
     def resolved_root(self) -> Node:
@@ -129,7 +129,7 @@ class Schema:
         raise ValueError("its references go round in a circle")
 
     def branches(self, schema: Any) -> list[Node]:
-        """Its alternatives. Each has an `enum`, or one `type`, or neither if it allows anything."""
+        """The schema's alternatives. Each has an `enum`, or one `type`, or neither if it allows anything."""
         pending = deque([schema])
         found: list[Node] = []
         seen = 1
@@ -155,7 +155,7 @@ class Schema:
         return found
 
     def types_of_property(self, key: str) -> ValueTypes:
-        """For a key of the root object. A part that is faulty allows anything."""
+        """The types that a key of the root object may have. If its schema is faulty, any type is allowed."""
         root = self.resolved_root
         node = root.get("properties", {}).get(key, root.get("additionalProperties"))
         if id(node) not in self._value_types:

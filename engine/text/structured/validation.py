@@ -13,7 +13,7 @@ from chairlift.engine.text.structured.patterns import limited_pattern_options, p
 from chairlift.engine.text.structured.schemas import MAX_REFERENCE_CHAIN, Schema, as_node, objects_in
 
 ROOT_URI = "urn:chairlift:schema"
-MAX_PLACES = 200  # The keys or items of one value in which a misfit is sought.
+MAX_PLACES = 200  # The search for the part that does not fit looks at this many keys or items of each value.
 # Each level of that search can compile the schema again, so it goes less deep in a costly schema.
 SEARCH_BUDGET = 50_000  # In the schema's objects, and the `unrolled_cost` of its patterns.
 MIN_LEVELS = 2
@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 
 class Validator:
-    """Building one raises ValueError if the schema is not valid. References are never fetched."""
+    """Building a validator raises ValueError if the schema is not valid. References are never fetched."""
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
@@ -86,7 +86,7 @@ class Validator:
         return []
 
     def _first_misfit(self, places: list[Place]) -> Place | None:
-        """One validator serves them all, so that what their schemas share is compiled once."""
+        """One validator checks all the places, so that what their schemas share is compiled once."""
         by_pointer = {"properties": {place.pointer: {"$ref": ROOT_URI + place.pointer} for place in places}}
         validator = jsonschema_rs.validator_for(by_pointer, registry=self._registry, **self._options)
         return next((place for place in places if not validator.is_valid({place.pointer: place.value})), None)
@@ -97,5 +97,5 @@ class Validator:
 
 
 def escape(key: str) -> str:
-    """For a JSON pointer in a URI."""
+    """Escape a key for a JSON pointer in a URI."""
     return quote(key.replace("~", "~0").replace("/", "~1"), safe="")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from chairlift.engine.text.scanner import Scan, Scanner, ignore
 from chairlift.engine.text.structured.lark import LarkWriter, literal
 from chairlift.engine.text.structured.schemas import Schema
-from chairlift.engine.text.tool_calls.interface import SHORT_ID, Arguments, Call, Sink, to_json
+from chairlift.engine.text.tool_calls.interface import SHORT_ID, Arguments, CallSink, HistoryCall, to_json
 from chairlift.engine.text.tool_calls.json_arguments import JsonArguments
 
 JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
@@ -26,13 +26,13 @@ class JsonBody:
     opening = '{"name": "'
     markers = ()
 
-    def write(self, call: Call) -> str:
+    def write(self, call: HistoryCall) -> str:
         fields = {"name": call.name, self.arguments_key: call.arguments}
         if self.has_id:
             fields["id"] = call.id
         return to_json(fields)
 
-    def parse(self, scanner: Scanner, sink: Sink) -> Scan[bool]:
+    def parse(self, scanner: Scanner, sink: CallSink) -> Scan[bool]:
         if not (yield from scanner.sees("{")):
             return False
         yield from scanner.skip_space()
@@ -47,7 +47,7 @@ class JsonBody:
         return True
 
     @staticmethod
-    def _parse_whole(scanner: Scanner, sink: Sink) -> Scan[bool]:
+    def _parse_whole(scanner: Scanner, sink: CallSink) -> Scan[bool]:
         """A call with its keys in another order cannot be passed on as it comes."""
         pieces: list[str] = []
         yield from scanner.json_object(pieces.append)
@@ -76,19 +76,19 @@ class NamedBody:
     after_name: str
     arguments: Arguments
     closing: str = ""
-    id_marker: str = ""  # If there is one, it and an id come straight after the name.
+    id_marker: str = ""  # If set, this marker and the call's id come straight after the name.
 
     @property
     def markers(self) -> tuple[str, ...]:
         return self.after_name, self.closing, self.id_marker, *self.arguments.markers
 
-    def write(self, call: Call) -> str:
+    def write(self, call: HistoryCall) -> str:
         head = self.opening + call.name
         if self.id_marker:
             head += self.id_marker + call.id
         return head + self.after_name + self.arguments.write(call.arguments) + self.closing
 
-    def parse(self, scanner: Scanner, sink: Sink) -> Scan[bool]:
+    def parse(self, scanner: Scanner, sink: CallSink) -> Scan[bool]:
         if not (yield from scanner.accept(self.opening)):
             return False
         yield from scanner.skip_space()

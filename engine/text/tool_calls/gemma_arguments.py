@@ -66,7 +66,9 @@ class ValueGrammar:
     def __init__(self, schema: Schema, lark: LarkWriter) -> None:
         self._schema = schema
         self._lark = lark
-        self._rule_names: dict[str, str] = {}  # By each schema's JSON, so that a recursive one ends.
+        self._rule_names: dict[
+            str, str
+        ] = {}  # By each schema's JSON, so that a recursive schema refers to its own rule.
 
     def value(self, node: Any) -> str:
         key = json.dumps(node)

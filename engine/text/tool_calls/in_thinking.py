@@ -1,14 +1,14 @@
-"""A model can forget to close its thinking. Calls in there count if the output ends with them."""
+"""A model can forget to close its thinking. Calls inside the thinking then count, if the output ends with them."""
 
 from chairlift.engine.text.scanner import Emit, Scanner
 from chairlift.engine.text.structured.schemas import Schema
 from chairlift.engine.text.syntaxes import CallSyntax
-from chairlift.engine.text.tool_calls.interface import ParsedCall, Sink
+from chairlift.engine.text.tool_calls.interface import CallSink, ParsedCall
 from chairlift.engine.text.tool_calls.parser import parse_answer
 
 
 class CallsInThinking:
-    """Passes thinking on, but holds back calls until other text follows them. It is the `Sink` of its own parser."""
+    """Passes thinking on, but holds back calls until other text follows them. It implements `CallSink`."""
 
     is_cut = False  # Thinking that was cut is never searched for calls.
 
@@ -17,9 +17,9 @@ class CallsInThinking:
         self._emit_thinking = emit_thinking
         self._scanner = Scanner()
         self._parsing = parse_answer(syntax, self._scanner, self)
-        self._calls: list[ParsedCall] = []  # Since the last text.
+        self._calls: list[ParsedCall] = []  # The calls since the last plain text.
         self._held: list[str] = []  # What has been fed and not passed on, as the model wrote it.
-        self._passed_on = 0  # Characters, since the start.
+        self._passed_on = 0  # The count of characters that have been emitted as thinking.
         self._known_thinking = 0  # The characters up to the end of the last text.
 
     def feed(self, text: str, ended: bool = False) -> None:
@@ -36,7 +36,7 @@ class CallsInThinking:
     def end_as_thinking(self) -> None:
         self._emit_thinking("".join(self._held))
 
-    def end_with_calls(self, sink: Sink) -> None:
+    def end_with_calls(self, sink: CallSink) -> None:
         self.feed("", ended=True)
         for call in self._calls:
             sink.call(call.name)

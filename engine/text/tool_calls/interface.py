@@ -13,7 +13,7 @@ SHORT_ID_LENGTH = 9
 SHORT_ID = f"[a-zA-Z0-9]{{{SHORT_ID_LENGTH}}}"  # The only call ids that Mistral's templates take.
 
 
-class Call(NamedTuple):
+class HistoryCall(NamedTuple):
     """A call in a conversation's history."""
 
     id: str
@@ -30,11 +30,11 @@ class ParsedCall:
 
     @property
     def arguments(self) -> str:
-        """As JSON."""
+        """The arguments so far, as JSON."""
         return "".join(self.pieces)
 
 
-class Sink(Protocol):
+class CallSink(Protocol):
     """Where a parser puts what it finds."""
 
     tools: dict[str, Schema]
@@ -54,12 +54,12 @@ class Arguments(Protocol):
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """Those of its parts that may be special tokens."""
+        """The parts of the notation that may be special tokens."""
 
     def write(self, arguments: dict[str, Any]) -> str: ...
 
     def parse(self, scanner: Scanner, schema: Schema, emit: Emit) -> Scan[None]:
-        """Emit them as JSON. If the text is cut short, the JSON is left open, so that no client runs half a call."""
+        """Emit the arguments as JSON. If the text is cut, the JSON is left open, so that no client runs half a call."""
 
     def grammar(self, schema: Schema, lark: LarkWriter) -> str: ...
 

@@ -2,10 +2,10 @@
 
 from chairlift.engine.text.scanner import Scan, Scanner
 from chairlift.engine.text.syntaxes import CallSyntax
-from chairlift.engine.text.tool_calls.interface import Sink
+from chairlift.engine.text.tool_calls.interface import CallSink
 
 
-def parse_answer(syntax: CallSyntax, scanner: Scanner, sink: Sink) -> Scan[None]:
+def parse_answer(syntax: CallSyntax, scanner: Scanner, sink: CallSink) -> Scan[None]:
     if syntax.whole_answer:
         while (yield from parse_calls(syntax, scanner, sink)):
             yield from scanner.accept(";")
@@ -15,7 +15,7 @@ def parse_answer(syntax: CallSyntax, scanner: Scanner, sink: Sink) -> Scan[None]
     yield from scanner.rest(sink.text)
 
 
-def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: Sink) -> Scan[bool]:
+def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: CallSink) -> Scan[bool]:
     """One pair of markers, with the call or the list of calls in it. False if it turns out to be text."""
     scanner.start_recording()
     yield from scanner.accept(syntax.start)
@@ -38,7 +38,7 @@ def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: Sink) -> Scan[bool]:
     return False
 
 
-def began_call(syntax: CallSyntax, text: str, sink: Sink) -> bool:
+def began_call(syntax: CallSyntax, text: str, sink: CallSink) -> bool:
     """A trigger always begins a call. Without one, the text may be an answer in JSON until it has named a tool."""
     if not syntax.whole_answer:
         return True

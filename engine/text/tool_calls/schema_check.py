@@ -6,8 +6,8 @@ import json
 import llguidance
 
 from chairlift.engine.errors import RequestError, first_line
+from chairlift.engine.lru_cache import LruCache
 from chairlift.engine.text.limits import GrammarTooLarge, TimeLimit
-from chairlift.engine.text.lru_cache import LruCache
 from chairlift.engine.text.structured.lark import LarkWriter
 from chairlift.engine.text.structured.schemas import SCHEMA_FAULTS, Schema
 from chairlift.engine.text.structured.validation import Validator
@@ -22,7 +22,7 @@ class ToolSchemaChecker:
         self._faults: LruCache[str] = LruCache(CACHE_BYTES, size_of=len)
 
     def valid_schemas(self, choice: ToolChoice, syntax: str, time_limit: TimeLimit) -> dict[str, Schema]:
-        """By name. Other servers never read the schema of a tool that is only offered, so its faults are forgiven."""
+        """The valid schemas, by name. An optional tool's faulty schema is forgiven, as other servers never read it."""
         schemas = {}
         for function in choice.functions:
             time_limit.check()
@@ -44,7 +44,7 @@ class ToolSchemaChecker:
 
 
 def find_fault(schema: Schema, syntax: str) -> str:
-    """Empty if there is none. It has a time limit of its own, because other requests get its outcome too."""
+    """The schema's fault, or an empty string. The check has its own time limit, because its result is cached."""
     lark = LarkWriter({}, TimeLimit.for_schemas("tools"))
     try:
         Validator(schema)

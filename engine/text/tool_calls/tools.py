@@ -24,7 +24,7 @@ class Function(Struct, dict=True):
 
 
 class Tool(Struct):
-    """Also the form of a `tool_choice` that names one."""
+    """A tool of the request. A `tool_choice` that names a tool has the same form."""
 
     function: Function
     type: Literal["function"] = "function"
@@ -36,13 +36,31 @@ class AllowedTools(Struct):
 
 
 class ToolChoice(NamedTuple):
-    functions: list[Function]  # Those that may be called.
+    functions: list[Function]  # The functions that may be called.
     required: bool
     several: bool
 
 
 def read_tools(tools: list[dict[str, Any]]) -> list[Function]:
     return [tool.function for tool in convert_option("tools", tools, list[Tool])]
+
+
+def shown_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The tools as a prompt shows them. A deferred tool is left out, because a later message describes it.
+
+    Tools come near the prompt's start, where any change loses the whole cached prefix. So the same tools are always
+    shown alike, in whatever order and through whichever API they were sent.
+    """
+    read_tools(tools)  # Raises RequestError if a tool is malformed.
+    functions = [tool["function"] for tool in tools if not tool.get("defer_loading")]
+    functions.sort(key=lambda function: function["name"])
+    return [{"type": "function", "function": shown_function(function)} for function in functions]
+
+
+def shown_function(function: dict[str, Any]) -> dict[str, Any]:
+    shown = {key: function[key] for key in ("name", "description", "parameters") if key in function} | function
+    shown.pop("strict", None)  # This key instructs the server, not the model.
+    return shown
 
 
 def read_tool_choice(options: Options) -> ToolChoice | None:
@@ -68,7 +86,7 @@ def read_tool_choice(options: Options) -> ToolChoice | None:
 
 
 def select(functions: list[Function], named: list[Tool]) -> list[Function]:
-    """Each once, however often it is named."""
+    """The functions that are named, each once."""
     by_name = {function.name: function for function in functions}
     selected = {}
     for tool in named:

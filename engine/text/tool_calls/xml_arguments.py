@@ -34,7 +34,7 @@ def spellings(value: Any) -> list[str]:
 
 
 def value_as_json(text: str, types: ValueTypes) -> str:
-    """It stays a string unless it reads as something else that the schema allows, or the schema allows no string."""
+    """A value stays a string, unless it reads as another type that the schema allows, or strings are not allowed."""
     parsed = read_json(text)
     if not parsed or isinstance(parsed.value, str) or types.lists(text):
         return to_json(text)

@@ -12,7 +12,7 @@ from msgspec import structs
 from chairlift import Delta
 from chairlift.engine.text import stream_setup
 from chairlift.engine.text.syntaxes import CALL_SYNTAXES
-from chairlift.engine.text.tool_calls.interface import Call
+from chairlift.engine.text.tool_calls.interface import HistoryCall
 from tests.support.chats import DIALECTS, tool
 from tests.support.checkpoints import END
 
@@ -92,7 +92,7 @@ def test_choices_share_their_stops_tools_and_validators_for_as_long_as_they_live
     def counted(name, build):
         return lambda *arguments: built.append(name) or build(*arguments)
 
-    names = ["StopAutomaton", "read_tools", "Validator"]
+    names = ["StopStrings", "read_tools", "Validator"]
     for name in names:
         monkeypatch.setattr(stream_setup, name, counted(name, getattr(stream_setup, name)))
     side = with_template("hermes")
@@ -109,7 +109,7 @@ def test_choices_share_their_stops_tools_and_validators_for_as_long_as_they_live
 
     del streams, stream
     side.open_stream(request)
-    assert built.count("StopAutomaton") == 2
+    assert built.count("StopStrings") == 2
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
@@ -118,7 +118,7 @@ def test_choices_share_their_stops_tools_and_validators_for_as_long_as_they_live
 def test_what_a_stream_has_released_does_not_depend_on_how_its_tokens_were_sliced(with_template, dialect, data):
     side = with_template(dialect)
     syntax = CALL_SYNTAXES[dialect]
-    call = syntax.write([Call("abcdefghi", "f", {"text": 'a"}', "any": [1]})])
+    call = syntax.write([HistoryCall("abcdefghi", "f", {"text": 'a"}', "any": [1]})])
     fragments = [call, call[: len(call) // 2], " ", "\n", "山", "<", "</think>", *syntax.markers]
     tokens = side.ids("".join(data.draw(st.lists(st.sampled_from(fragments), min_size=1, max_size=5))))
     options = data.draw(st.sampled_from([{}, THINKING, {"stop": ["山 x", "<x"]}]))

@@ -16,7 +16,7 @@ PIECES = ["<a>", "<b>", "<c>", "<d>", "[E]", "x[E]", "<not>", " ", "  ", "\n", "
     ids=["metaspace", "bytes"],
 )
 def test_sections_have_the_ids_of_the_whole_text(monkeypatch, pre_tokenizer):
-    monkeypatch.setattr(sections, "LEAST_SECTION_CHARACTERS", 3)
+    monkeypatch.setattr(sections, "MIN_SECTION_CHARACTERS", 3)
     dice = random.Random(0)
     texts = ["".join(dice.choices(PIECES, k=30)) for _ in range(200)]
     tokenizer = Tokenizer(models.BPE())

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from chairlift import RequestError
 from chairlift.engine.text.structured.formats import PATTERNS
 from chairlift.engine.text.syntaxes import CALL_SYNTAXES
-from chairlift.engine.text.tool_calls.interface import Call
+from chairlift.engine.text.tool_calls.interface import HistoryCall
 from tests.support.chats import calls_of, tool
 
 USER = [{"role": "user", "content": "Go"}]
@@ -78,7 +78,7 @@ def test_the_grammar_holds_a_format_in_an_answer_and_in_each_notation_of_argumen
     for name in ("hermes", "xml", "gemma4"):
         side = with_template(name)
         request = side.encode(USER, tools=[tool("f", {"a": schema_of(kind)})])
-        calls = [CALL_SYNTAXES[name].write([Call("", "f", {"a": text})]) for text in (right, wrong)]
+        calls = [CALL_SYNTAXES[name].write([HistoryCall("", "f", {"a": text})]) for text in (right, wrong)]
         assert [allows(side, request, call) for call in calls] == [True, False]
         assert calls_of(side.parse(request, calls[0])) == [("f", {"a": right})]
 

@@ -1,4 +1,4 @@
-"""Keeps the results of costly work on requests, so that those that repeat a schema or a list of tools share it."""
+"""Keeps the results of costly work on requests, so that requests which repeat a schema share that work."""
 
 import threading
 from collections import OrderedDict
@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 ENTRY_BYTES = 1024  # More than an entry and its key take. Keys must be small, such as digests.
 
 
-class Entry(Generic[Value]):
+class CacheEntry(Generic[Value]):
     outcome: Value | Failure
 
     def __init__(self) -> None:
@@ -22,17 +22,17 @@ class Entry(Generic[Value]):
 
 
 class LruCache(Generic[Value]):
-    """Bounded in bytes, and safe on threads. A thread that wants what another is working out waits for it."""
+    """A cache that is bounded in bytes. If several threads want one value, the first computes it and the rest wait."""
 
     def __init__(self, max_bytes: int, size_of: Callable[[Value], int]) -> None:
         self._max_bytes = max_bytes
         self._size_of = size_of
         self._lock = threading.Lock()
-        self._entries: OrderedDict[Hashable, Entry[Value]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, CacheEntry[Value]] = OrderedDict()
         self._bytes = 0
 
     def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        """A RequestError from `compute` is kept too, and raised again."""
+        """The cached value, or else the result of `compute`. A RequestError from it is cached too, and raised again."""
         entry = self._entry(key)
         with entry.lock:
             if not entry.is_filled:
@@ -41,17 +41,17 @@ class LruCache(Generic[Value]):
             raise RequestError.from_event(entry.outcome)
         return entry.outcome
 
-    def _entry(self, key: Hashable) -> Entry[Value]:
+    def _entry(self, key: Hashable) -> CacheEntry[Value]:
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
                 return self._entries[key]
-            entry: Entry[Value] = Entry()
+            entry: CacheEntry[Value] = CacheEntry()
             self._entries[key] = entry
             self._grow(entry.size)
             return entry
 
-    def _fill(self, key: Hashable, entry: Entry[Value], compute: Callable[[], Value]) -> None:
+    def _fill(self, key: Hashable, entry: CacheEntry[Value], compute: Callable[[], Value]) -> None:
         try:
             value = compute()
             entry.outcome = value
@@ -61,7 +61,7 @@ class LruCache(Generic[Value]):
             size = len(str(error))
         entry.is_filled = True
         with self._lock:
-            if self._entries.get(key) is entry:  # It can have been evicted meanwhile.
+            if self._entries.get(key) is entry:  # The entry may have been evicted during the computation.
                 entry.size += size
                 self._grow(size)
 

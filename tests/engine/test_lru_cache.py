@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chairlift import RequestError
-from chairlift.engine.text.lru_cache import ENTRY_BYTES, LruCache
+from chairlift.engine.lru_cache import ENTRY_BYTES, LruCache
 
 
 def test_the_least_recently_used_values_leave_when_the_bytes_run_out():
