@@ -136,7 +136,7 @@ class Engines:
             if new in self.serving:
                 await self._go_back(new, old.plan)
             else:
-                del self._successors[old]
+                self._successors.pop(old, None)  # An old engine that has already ended is not listed.
                 await self._discard(new, error)
             raise
         if old in self.serving:

@@ -27,6 +27,21 @@ def model(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
 
 
+def reload_during_a_copy(server, model):
+    copied = threading.Event()
+
+    def keep_writing():  # As a download does that has set the file's size first.
+        while not copied.wait(0.1):
+            os.utime(model / WEIGHTS)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(keep_writing)
+        try:
+            return server.reload()
+        finally:
+            copied.set()
+
+
 def test_without_room_for_both_the_files_are_checked_first_and_the_old_engine_comes_back_as_it_was(model, tmp_path):
     adapter = save_adapter(model, tmp_path / "adapter")
     weights = (model / WEIGHTS).read_bytes()
@@ -38,17 +53,7 @@ def test_without_room_for_both_the_files_are_checked_first_and_the_old_engine_co
         assert str(model / WEIGHTS) in server.reload()["message"]
 
         (model / WEIGHTS).write_bytes(weights)
-        copied = threading.Event()
-
-        def keep_writing():  # As a download does that has set the file's size first.
-            while not copied.wait(0.1):
-                os.utime(model / WEIGHTS)
-
-        with ThreadPoolExecutor() as pool:
-            pool.submit(keep_writing)
-            outcome = server.reload()
-            copied.set()
-        assert "still being copied" in outcome["message"]
+        assert "still being copied" in reload_during_a_copy(server, model)["message"]
         assert len(logged(server.log, "actor_started", actor="executor")) == 1
 
         save_adapter(model, adapter, seed=1)
@@ -85,6 +90,10 @@ def test_if_the_old_engine_is_lost_while_the_new_one_loads_its_waiting_requests_
         server.actors("executor")[-1].kill()
         eventually(lambda: fetch(server, "/live")[0] == 503)
         assert server.reload()["event"] == "reload_failed"
+        shutil.copyfile(other / WEIGHTS, model / WEIGHTS)
+        (server.switches / "no-room").touch()
+        eventually(lambda: len(logged(server.log, "engine_stopped")) == 2)
+        assert "still being copied" in reload_during_a_copy(server, model)["message"]
         assert server.reload(model=str(other))["event"] == "reload_done"
         assert server.client.generate(PROMPT, **SHORT).logprobs == waiting[0].result().logprobs
 
