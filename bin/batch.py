@@ -14,7 +14,7 @@ import uvloop
 from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.client.progress import progress_bar
 from chairlift.bin.batch_runner import BatchRun
-from chairlift.bin.flags import Connect, Flags, Model, engine_flags, model_option, open_client, sampling_flags
+from chairlift.bin.flags import Connect, Flags, Model, model_option, open_client, sampling_flags
 from chairlift.bin.terminal import printable
 from chairlift.engine.api.batch_files import (
     CHAT_ROUTE,
@@ -29,9 +29,9 @@ from chairlift.engine.api.batch_results import Results
 from chairlift.engine.errors import ChairliftError
 
 
-@engine_flags
 @sampling_flags
 def batch(
+    context: typer.Context,
     source: Annotated[Path, typer.Argument(metavar="IN", help="OpenAI batch JSON Lines, or one prompt a line.")],
     target: Annotated[
         Path, typer.Argument(metavar="OUT", help="Results, in order. A rerun does only what is missing.")
@@ -44,13 +44,12 @@ def batch(
     model: Model = None,
     *,
     sampling: Flags,
-    engine: Flags,
 ) -> None:
     """Answer every line of a file."""
     first_line, total = survey(source)
     check_layout(source.name, first_line)
     chosen = model_option(connect, model)
-    with open_client(connect, model, engine) as client, open_results(target) as file:
+    with open_client(connect, model, context.obj) as client, open_results(target) as file:
         info = client.info(chosen.get("model"))
         digests = {name: digest for each in client.health().engines for name, digest in each.digests.items()}
         defaults = sampling | chosen

@@ -16,7 +16,7 @@ import uvloop
 
 from chairlift.actors.runtime.downloads import find_model
 from chairlift.actors.runtime.subprocesses import python_module
-from chairlift.bin.flags import Connect, Flags, Json, Model, engine_flags, model_option, open_client
+from chairlift.bin.flags import Connect, Flags, Json, Model, model_option, open_client
 from chairlift.bin.load_generator import Server, measure, over_http, over_zeromq
 from chairlift.bin.terminal import print_json, print_table, show
 from chairlift.engine.benchmark.kept_weights import kept_weights
@@ -48,8 +48,8 @@ THIS_RUN = "this run"
 HEADER = ["workload", "tokens/s", "of limit", "first token ms: p50", "p99", "max", "gap ms: p50", "p99", "max"]
 
 
-@engine_flags
 def bench(
+    context: typer.Context,
     workloads: Annotated[list[str] | None, typer.Argument(help=WORKLOADS_HELP, show_default=False)] = None,
     connect: Connect = None,
     model: Model = None,
@@ -62,10 +62,9 @@ def bench(
     compare: Annotated[list[Path] | None, typer.Option(help="Show a run saved from --json too. Repeatable.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
     json: Json = False,
-    *,
-    engine: Flags,
 ) -> None:
     """Measure throughput, time to first token and the gaps between tokens. With only --compare, nothing is run."""
+    engine: Flags = context.obj
     if plot and (plot.suffix not in PLOT_SUFFIXES or not plot.parent.is_dir()):
         raise ChairliftError("--plot needs a .png, .svg or .pdf file, in a folder that exists.")
     if url and (connect or model or engine):
@@ -76,7 +75,7 @@ def bench(
     if not only_comparing:
         names = list(dict.fromkeys(workloads or DEFAULT_WORKLOADS))
         added_options = parse_options(options) | model_option(connect, model)
-        plan = Plan(
+        plan = BenchmarkPlan(
             workloads=names,
             traffic={name: read_traffic_file(name) for name in names if name not in WORKLOADS},
             rates=rate or [],
@@ -90,7 +89,7 @@ def bench(
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchmarkPlan:
     """What to measure: each workload at each rate."""
 
     workloads: list[str]  # The names of built-in ones, and of traffic files.

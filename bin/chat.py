@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from chairlift.actors.client.clients import Client
-from chairlift.bin.flags import MODEL_HELP, Connect, Flags, engine_flags, model_option, open_client, sampling_flags
+from chairlift.bin.flags import MODEL_HELP, Connect, Flags, model_option, open_client, sampling_flags
 from chairlift.bin.terminal import print_stream, printable
 from chairlift.engine.errors import RequestError
 
@@ -25,23 +25,22 @@ Ctrl-C stops an answer. Pasted lines are one message. To send a line that starts
 PASTE_SECONDS = 0.05  # A line that follows another within this time was not typed.
 
 
-@engine_flags
 @sampling_flags
 def chat(
+    context: typer.Context,
     name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=MODEL_HELP)] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     connect: Connect = None,
     model: Annotated[str | None, typer.Option(help="The same as MODEL.")] = None,
     *,
     sampling: Flags,
-    engine: Flags,
 ) -> None:
     """Hold a conversation with a model, or with a running engine."""
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
     interactive = sys.stdin.isatty()
     model = name or model
     options = sampling | model_option(connect, model)
-    with open_client(connect, model, engine) as client:
+    with open_client(connect, model, context.obj) as client:
         info = client.info(options.get("model"))
         if interactive:
             with contextlib.suppress(ImportError):

@@ -14,13 +14,20 @@ from chairlift.actors.frontend.model_list import each_model
 from chairlift.actors.runtime.keys import read_keys
 from chairlift.bin import config_sources
 from chairlift.bin.config_sources import Given
-from chairlift.bin.flags import SETTING_HELP, SETTING_TYPES
+from chairlift.bin.setting_table import SETTING_HELP, SETTING_TYPES
 from chairlift.engine import vllm_flags
 from chairlift.engine.errors import StartError
 from chairlift.engine.protocol import Priority
-from chairlift.engine.settings import DEFAULT_MODEL, DEFAULT_PORT, LISTS, Settings, flag_of, spelled_out
+from chairlift.engine.settings import (
+    DEFAULT_MODEL,
+    DEFAULT_PORT,
+    FIELDS,
+    LISTS,
+    AllSettings,
+    flag_of,
+    with_short_forms_expanded,
+)
 
-FIELD_TYPES = {each.name: each.type for each in msgspec.structs.fields(Settings)}
 NUMBERS = {int: "a whole number", float: "a number"}
 MODEL_KEYS = {"model", "models"}
 SCALED_NUMBER = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
@@ -53,20 +60,19 @@ class Config(vllm_flags.Leftovers):
                 raise StartError("Name all the models in one place: `model` or `models`, not both.")
             if given.keys() & MODEL_KEYS:
                 self.values = {name: value for name, value in self.values.items() if name not in MODEL_KEYS}
-            for name, value in spelled_out(vllm_flags.translated(given)).items():
+            for name, value in with_short_forms_expanded(vllm_flags.translated(given)).items():
                 self._set(name, value)
         except StartError as error:
             raise StartError(f"{place}{error}") from None
 
-    def settings(self) -> Settings:
+    def settings(self) -> AllSettings:
         if not any(self.values.get(name) for name in MODEL_KEYS):
             raise StartError(f"Name a model first, as in `chairlift serve {DEFAULT_MODEL}`.")
         defaults: dict[str, Any] = {"bind": "auto"}
         if "host" in self.values or "bind" not in self.values:
             defaults["port"] = DEFAULT_PORT
-        settings = Settings.checked(**defaults | self.values)
-        for model in each_model(settings):
-            check_key_priorities(model)
+        settings = AllSettings.checked(**defaults | self.values)
+        check_key_priorities(settings)
         return settings
 
     def _set(self, name: str, value: Any) -> None:
@@ -74,7 +80,7 @@ class Config(vllm_flags.Leftovers):
             self.values["key_priorities"] = read_key_priorities(value)
         elif name == "models":
             self.values[name] = [self._model_entry(item) for each in value for item in items_in(name, each)]
-        elif name in FIELD_TYPES:
+        elif name in FIELDS:
             self.values[name] = converted(name, value)
         elif name != "config" and not self.take(name, value):
             raise StartError(unknown(name, value))
@@ -103,7 +109,7 @@ def converted(name: str, value: Any) -> Any:
     elif get_origin(kind) is dict:
         value = vllm_flags.as_object(name, value)
     try:
-        return msgspec.convert(value, FIELD_TYPES[name], strict=False)
+        return msgspec.convert(value, FIELDS[name].type, strict=False)
     except msgspec.ValidationError as error:
         if get_origin(kind) is Literal:
             raise StartError(f"{flag_of(name)} must be one of {', '.join(get_args(kind))}.") from None
@@ -185,13 +191,14 @@ def parse_key_priority(text: str) -> tuple[str, int]:
         raise error from None
 
 
-def check_key_priorities(settings: Settings) -> None:
+def check_key_priorities(settings: AllSettings) -> None:
     """A name that no key has is refused, since a typing error would otherwise leave the key at 0 unnoticed."""
-    if not settings.key_priorities:
+    names = [name for model in each_model(settings) for name in model.key_priorities]
+    if not names:
         return
-    keys = read_keys(settings.keys, settings.api_key)
+    keys = read_keys(settings.server.keys, settings.server.api_key)
     if not keys:
         raise StartError("--key-priority ranks keys, so it needs --keys.")
-    for name in settings.key_priorities:
+    for name in names:
         if name not in keys.names:
             raise StartError(f"--key-priority: there is no key named {name!r}. There are: {', '.join(keys.names)}.")

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from chairlift.bin.flags import SETTING_TYPES
+from chairlift.bin.setting_table import SETTING_TYPES
 from chairlift.engine import vllm_flags
 from chairlift.engine.errors import StartError
 from chairlift.engine.settings import LISTS, flag_of, with_home
@@ -44,19 +44,25 @@ def from_flags(words: Sequence[str]) -> Given:
                 models.append(left.popleft())
             given["model"] = models if len(models) > 1 else word
             continue
-        flag, has_value, attached = word.partition("=")
-        name = name_of(flag)
-        if not is_flag(word):
-            raise StartError(f"There is no {flag}. See `chairlift serve --help`.")
-        if is_switch(name) and not has_value:
-            given |= switch(name, "true")
-            continue
-        values = [attached] if has_value else take_values(name, left)
-        if name in REPEATED:
-            given[name] = [*given.get(name, []), *values]
-        else:
-            given |= entry(name, values[0] if values else True)
+        flag = word.partition("=")[0]
+        read_flag(word, left, given, takes_lists=True)
     return given
+
+
+def read_flag(word: str, left: deque[str], given: Given, takes_lists: bool) -> None:
+    """Adds the flag `word` to `given`, and takes its values from the words that are `left`."""
+    flag, has_value, attached = word.partition("=")
+    name = name_of(flag)
+    if not is_flag(word):
+        raise StartError(f"There is no {flag}. See `chairlift serve --help`.")
+    if is_switch(name) and not has_value:
+        given |= switch(name, "true")
+        return
+    values = [attached] if has_value else take_values(name, left, takes_lists)
+    if name in REPEATED:
+        given[name] = [*given.get(name, []), *values]
+    else:
+        given |= entry(name, values[0] if values else True)
 
 
 def is_flag(word: str) -> bool:
@@ -64,14 +70,14 @@ def is_flag(word: str) -> bool:
     return word.startswith("--") or (word.startswith("-") and short_name in vllm_flags.SHORT_NAMES)
 
 
-def take_values(name: str, words: deque[str]) -> list[str]:
+def take_values(name: str, words: deque[str], takes_lists: bool) -> list[str]:
     values = []
     if words and not is_flag(words[0]):  # The first may start with a dash, as a number or a key can.
         values.append(words.popleft())
     elif name in NAMES:
         raise StartError(f"{flag_of(name)} needs a value.")
     takes_several = name in LISTS or vllm_flags.matches(name, vllm_flags.SEVERAL_VALUES)
-    while takes_several and words and not words[0].startswith("-"):
+    while takes_lists and takes_several and words and not words[0].startswith("-"):
         values.append(words.popleft())
     return values
 

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.client.launch import launch
-from chairlift.bin.flags import MODEL_FORMS, Flags, engine_flags
+from chairlift.bin.flags import MODEL_FORMS
 from chairlift.bin.terminal import print_figures, printable
 from chairlift.engine.settings import DEFAULT_MODEL
 from chairlift.engine.tracing.statistics import Timing, summarise_timings
@@ -67,14 +67,13 @@ class DemoRequest:
     answer: str = ""
 
 
-@engine_flags
 def demo(
-    model: Annotated[str, typer.Option(help=f"The model: {MODEL_FORMS}.")] = DEFAULT_MODEL, *, engine: Flags
+    context: typer.Context, model: Annotated[str, typer.Option(help=f"The model: {MODEL_FORMS}.")] = DEFAULT_MODEL
 ) -> None:
     """Start an engine, and watch a dozen chat requests join and leave its batch."""
     print(f"Starting {printable(model)}. A first start also downloads it and compiles kernels.", flush=True)
     began = time.perf_counter()
-    with launch(model, **engine) as client:
+    with launch(model, **context.obj) as client:
         info = client.info()
         start_seconds = time.perf_counter() - began
         print(f"Ready on {info.device} after {start_seconds:.1f} s. Kernels: {info.kernels or 'none'}.\n", flush=True)

@@ -1,19 +1,22 @@
-"""The flags that several commands share. Their types and fixed defaults come from the structs that they fill."""
+"""The flags that several commands share: those of the engine that a command starts, and those for sampling."""
 
 import functools
 import inspect
+from collections import deque
 from collections.abc import Callable
-from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
-import msgspec
 import typer
+from typer.core import TyperCommand
 
 from chairlift.actors.client.clients import Client
 from chairlift.actors.client.launch import launch
+from chairlift.bin.config import Config
+from chairlift.bin.config_sources import Given, is_flag, name_of, read_flag
+from chairlift.bin.setting_table import flag_type, help_rows
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.protocol import Options
-from chairlift.engine.settings import DEFAULT_ENDPOINT, SERVER_SETTINGS, Settings, flag_of
+from chairlift.engine.settings import DEFAULT_ENDPOINT, Settings, flag_of
 
 Command = Callable[..., None]
 Flags = dict[str, Any]
@@ -24,11 +27,12 @@ MODEL_FORMS = "a Hugging Face name, a folder, a GGUF file, or REPO:Q4_K_M"
 MODEL_HELP = f"Start an engine on this model: {MODEL_FORMS}. With --connect, pick one that is served there."
 Model = Annotated[str | None, typer.Option(help=MODEL_HELP)]
 
-SETTING_HELP = {name: hint.__metadata__[-1] for name, hint in get_type_hints(Settings, include_extras=True).items()}
-MAPPINGS = ("key_priorities", "override_generation_config", "default_chat_template_kwargs")  # Typer cannot read them.
-NOT_ENGINE_FLAGS = ("model", "models", "quantization", *MAPPINGS, *SERVER_SETTINGS)
-# For the commands that start an engine of their own. It has no other clients, so it needs no addresses or keys.
-ENGINE_HELP = {name: text for name, text in SETTING_HELP.items() if name == "log" or name not in NOT_ENGINE_FLAGS}
+# An engine that a command starts has one model and no other clients, so it needs no addresses or keys.
+ENGINE_FLAGS = [
+    *(name for name in Settings.__struct_fields__ if name not in ("model", "key_priorities")),
+    *("log", "max_queued_requests", "max_queued_tokens", "drain_seconds"),
+]
+# The defaults of `Options` are not shown here, because the model's generation_config.json overrides them.
 SAMPLING_HELP = {
     "max_tokens": "Default: until the end token or the context limit.",
     "temperature": "0 is greedy. Default: the model's, else 1.",
@@ -42,67 +46,58 @@ SAMPLING_HELP = {
 }
 
 
-def with_defaults(helps: dict[str, str], struct: type[msgspec.Struct]) -> dict[str, str]:
-    """Add to each text its field's default, unless that is None."""
-    defaults = {field.name: field.default for field in msgspec.structs.fields(struct)}
-    texts = {}
-    for name, text in helps.items():
-        default = defaults[name]
-        if isinstance(default, bool):
-            default = "on" if default else "off"
-        texts[name] = text if default in (None, (), msgspec.NODEFAULT) else f"{text} Default: {default}."
-    return texts
+class EngineCommand(TyperCommand):
+    """A command that can start an engine. The parser of `serve` reads the engine's flags into `context.obj`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own_flags_with_value = {
+            flag for each in self.params if not getattr(each, "is_flag", True) for flag in each.opts
+        }
+        words = deque(args)
+        own_words = []
+        given: Given = {}
+        while words and words[0] != "--":
+            word = words.popleft()
+            if is_flag(word) and name_of(word.partition("=")[0]).removeprefix("no_") in ENGINE_FLAGS:
+                read_flag(word, words, given, takes_lists=False)  # A second word is the command's own argument.
+            else:
+                own_words.append(word)
+                if word in own_flags_with_value and words:
+                    own_words.append(words.popleft())
+        config = Config()
+        config.add(given, place="")
+        ctx.obj = config.values
+        return super().parse_args(ctx, [*own_words, *words])
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        super().format_options(ctx, formatter)
+        with formatter.section("Engine options"):
+            formatter.write_dl(help_rows(ENGINE_FLAGS))
 
 
-def flag_type(hint: Any) -> Any:
-    """A field's type as Typer wants it: without None, and with a list for a flag that can be repeated."""
-    if get_origin(hint) in (Union, UnionType):
-        hint = next(member for member in get_args(hint) if member is not NoneType)
-    if get_origin(hint) is tuple:
-        item_type = get_args(hint)[0]
-        return list[item_type]  # type: ignore[valid-type]
-    return hint
+def sampling_flags(command: Command) -> Command:
+    """A decorator that gives a command a flag for each sampling option.
 
-
-SETTING_TYPES = {name: flag_type(hint) for name, hint in get_type_hints(Settings).items()}
-
-
-def flag_group(parameter: str, struct: type, helps: dict[str, str]) -> Callable[[Command], Command]:
-    """A decorator that gives a command a flag for each field in `helps`.
-
-    Typer reads a command's signature, so the flags take the place of `parameter` there. The command is then called
-    with `parameter` set to a dict of the flags that were given.
+    Typer reads a command's signature, so the flags take the place of its parameter `sampling` there. The command is
+    then called with `sampling` set to a dict of the flags that were given.
     """
-    hints = get_type_hints(struct)
-    flags = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=typer.Option(None, help=text, show_default=False),
-            annotation=flag_type(hints[name]) | None,
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        values = {name: arguments.pop(name) for name in SAMPLING_HELP}
+        command(**arguments, sampling={name: value for name, value in values.items() if value not in (None, [])})
+
+    hints = get_type_hints(Options)
+    parameters = [each for each in inspect.signature(command).parameters.values() if each.name != "sampling"]
+    for name, text in SAMPLING_HELP.items():
+        option = typer.Option(None, help=text, show_default=False)
+        annotation = flag_type(hints[name]) | None
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
         )
-        for name, text in helps.items()
-    ]
-
-    def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def wrapper(**arguments: Any) -> None:
-            values = {name: arguments.pop(name) for name in helps}
-            arguments[parameter] = {name: value for name, value in values.items() if value not in (None, [])}
-            command(**arguments)
-
-        own = [each for each in inspect.signature(command).parameters.values() if each.name != parameter]
-        parameters = [*own, *flags]
-        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
-        return wrapper
-
-    return decorate
-
-
-engine_flags = flag_group("engine", Settings, with_defaults(ENGINE_HELP, Settings))
-# The struct's defaults are not shown for these, because the model's generation_config.json overrides them.
-sampling_flags = flag_group("sampling", Options, SAMPLING_HELP)
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
 
 
 def open_client(connect: str | None, model: str | None, engine: Flags) -> Client:
@@ -116,5 +111,5 @@ def open_client(connect: str | None, model: str | None, engine: Flags) -> Client
 
 
 def model_option(connect: str | None, model: str | None) -> Flags:
-    """What each request needs to reach the chosen one of a running server's models and adapters."""
+    """The request option that picks one of a running server's models or adapters."""
     return {"model": model} if connect and model else {}

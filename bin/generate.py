@@ -6,14 +6,14 @@ from typing import Annotated
 import msgspec
 import typer
 
-from chairlift.bin.flags import Connect, Flags, Json, Model, engine_flags, model_option, open_client, sampling_flags
+from chairlift.bin.flags import Connect, Flags, Json, Model, model_option, open_client, sampling_flags
 from chairlift.bin.terminal import print_json, print_stream
 from chairlift.engine.errors import ChairliftError
 
 
-@engine_flags
 @sampling_flags
 def generate(
+    context: typer.Context,
     prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it.", show_default=False)],
     chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
     connect: Connect = None,
@@ -21,13 +21,12 @@ def generate(
     json: Json = False,
     *,
     sampling: Flags,
-    engine: Flags,
 ) -> None:
     """Stream the answer to one prompt."""
     text = read_standard_input() if prompt == "-" else prompt
     request = [{"role": "user", "content": text}] if chat else text
     options = sampling | model_option(connect, model)
-    with open_client(connect, model, engine) as client:
+    with open_client(connect, model, context.obj) as client:
         if json:
             print_json(msgspec.to_builtins(client.generate(request, **options)))
         else:

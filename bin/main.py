@@ -11,7 +11,7 @@ from chairlift.bin.bench import bench
 from chairlift.bin.chat import chat
 from chairlift.bin.cluster import cluster
 from chairlift.bin.demo import demo
-from chairlift.bin.flags import Command
+from chairlift.bin.flags import Command, EngineCommand
 from chairlift.bin.generate import generate
 from chairlift.bin.keys import keys
 from chairlift.bin.serve import serve
@@ -20,7 +20,7 @@ from chairlift.bin.terminal import printable
 from chairlift.bin.trace import trace
 from chairlift.engine.errors import ChairliftError
 
-UsageError: Any = typer.BadParameter.__base__  # It is Click's, which some versions of Typer keep private.
+UsageError: Any = typer.BadParameter.__base__  # Click's class, which some versions of Typer keep private.
 READS_ITS_OWN_FLAGS: dict[str, Any] = {
     "add_help_option": False,
     "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
@@ -33,8 +33,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 COMMANDS: list[Command] = [demo, serve, cluster, generate, chat, batch, keys, bench, trace, simulate]
+COMMANDS_WITH_ENGINE_FLAGS = (demo, generate, chat, batch, bench)
 for command in COMMANDS:
-    app.command(**READS_ITS_OWN_FLAGS if command is serve else {})(command)
+    command_class = EngineCommand if command in COMMANDS_WITH_ENGINE_FLAGS else None
+    app.command(cls=command_class, **READS_ITS_OWN_FLAGS if command is serve else {})(command)
 
 
 def print_version(wanted: bool) -> None:

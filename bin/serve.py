@@ -2,17 +2,17 @@
 
 import os
 import sys
-from typing import Literal, get_args, get_origin
 
 import typer
 import uvloop
 
 from chairlift.actors.frontend import actor as frontend
 from chairlift.bin.config import Config
-from chairlift.bin.flags import MODEL_FORMS, SETTING_HELP, SETTING_TYPES, with_defaults
+from chairlift.bin.flags import MODEL_FORMS
+from chairlift.bin.setting_table import help_rows
 from chairlift.bin.terminal import printable
 from chairlift.engine.protocol import EngineInfo
-from chairlift.engine.settings import Settings, flag_of
+from chairlift.engine.settings import FIELDS
 
 SOURCES_HELP = (
     "A setting comes from its flag, else from its variable, such as CHAIRLIFT_MAX_NUM_SEQS, else from the config file. "
@@ -22,7 +22,6 @@ OTHER_FLAGS = [
     ("--config FILE", "A YAML file of settings, with the flags' names as its keys."),
     ("--http HOST:PORT", "Short for --host and --port."),
 ]
-PLACEHOLDERS = {int: "N", float: "X", list: "TEXT...", dict: "JSON"}
 
 
 def serve(context: typer.Context) -> None:
@@ -45,22 +44,9 @@ def print_help(context: typer.Context) -> None:
     page.write_paragraph()
     with page.indentation():
         page.write_text(f"{serve.__doc__}\n\nA MODEL is {MODEL_FORMS}.\n\n{SOURCES_HELP}")
-    settings = [help_entry(name, text) for name, text in with_defaults(SETTING_HELP, Settings).items()]
     with page.section("Options"):
-        page.write_dl([*OTHER_FLAGS, *settings])
+        page.write_dl([*OTHER_FLAGS, *help_rows(FIELDS)])
     print(page.getvalue(), end="")
-
-
-def help_entry(name: str, text: str) -> tuple[str, str]:
-    kind = SETTING_TYPES[name]
-    flag = flag_of(name)
-    if name == "key_priorities":
-        return "--key-priority NAME=N", text
-    if kind is bool:
-        return f"{flag} / {flag_of('no_' + name)}", text
-    if get_origin(kind) is Literal:
-        return f"{flag} NAME", f"{text} One of {', '.join(get_args(kind))}."
-    return f"{flag} {PLACEHOLDERS.get(get_origin(kind) or kind, 'TEXT')}", text
 
 
 def announce(addresses: frontend.Addresses, infos: list[EngineInfo]) -> None:

@@ -10,7 +10,8 @@ from typing import Annotated, Any, NamedTuple, get_args
 import msgspec
 import typer
 
-from chairlift.bin.flags import ENGINE_HELP, Json
+from chairlift.bin.flags import Json
+from chairlift.bin.setting_table import help_with_default
 from chairlift.bin.terminal import open_output, print_figures, print_json
 from chairlift.engine.benchmark.planning import Deployment
 from chairlift.engine.benchmark.traffic import Arrival, at_rate, is_log, mean_rate, read_traffic
@@ -86,7 +87,7 @@ def simulate(
     kv_cache_tokens: Annotated[list[int] | None, size_option("kv_cache_tokens")] = None,
     replicas: Annotated[list[int] | None, option("Engines that take requests in turn.", min=1)] = None,
     max_num_batched_tokens: Annotated[int | None, size_option("max_num_batched_tokens")] = None,
-    target_gap_ms: Annotated[float | None, option(ENGINE_HELP["target_gap_ms"])] = None,
+    target_gap_ms: Annotated[float | None, option(help_with_default("target_gap_ms"))] = None,
     run_ahead: Annotated[bool, option("Decide each step a little before the last ends. Default: on.")] = True,
     costs: Annotated[Path | None, option("Fit step costs to this log. Default: the traffic, if it is one.")] = None,
     step_ms: Annotated[float | None, option("The cost of every step.", min=0)] = None,

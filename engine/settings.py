@@ -8,10 +8,10 @@ import contextlib
 import json
 import os
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.protocol import Options, Priority
@@ -21,6 +21,7 @@ DEFAULT_ENDPOINT = "tcp://127.0.0.1:5555"
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
 
+T = TypeVar("T")
 Count = Annotated[int, Meta(ge=1, le=1 << 40)]
 Text = Annotated[str, Meta(min_length=1)]
 Origin = Annotated[str, Meta(pattern=r"^(\*|[\w-]+://[^/]+)$")]
@@ -33,45 +34,28 @@ ReasoningParser = Literal["qwen3", "deepseek_r1", "gemma4", "mistral", "openai_g
 SamplingDefault = Literal["max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
 PolicyName = Literal["fair", "fcfs", "static"]
 
-# These belong to the server, which outlives its engines, so a reload cannot change them.
-SERVER_SETTINGS = (
-    "host",
-    "port",
-    "root_path",
-    "ssl_certfile",
-    "ssl_keyfile",
-    "bind",
-    "keys",
-    "api_key",
-    "allow_keyless",
-    "allowed_origins",
-    "log",
-    "log_requests",
-)
 # No shell expands the `~` of a path in a config file, in a variable or after `--flag=`, so we do.
 PATH_SETTINGS = ("model", "draft_model", "chat_template", "ssl_certfile", "ssl_keyfile", "keys", "log")
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings of one engine, which serves one model."""
+
     model: Annotated[Text, "A Hugging Face name, a folder or a GGUF file."]
-    models: Annotated[
-        tuple[dict[str, Any], ...],
-        "Several models, as in `serve A B`. In a config file, each can be a `model` with settings of its own.",
-    ] = ()
     revision: Annotated[str | None, "A branch, tag or commit of the model."] = None
     served_model_name: Annotated[
         tuple[Text, ...], "The names that clients may ask for. Answers carry the first. Default: the model as given."
     ] = ()
     chat_template: Annotated[str | None, "A Jinja file to use instead of the model's template."] = None
     default_chat_template_kwargs: Annotated[
-        dict[str, Any], """Variables for the template, as in '{"enable_thinking": false}'. A request's own win."""
+        dict[str, Any], """Template variables, as in '{"enable_thinking": false}'. A request can override them."""
     ] = {}
     generation_config: Annotated[
         Literal["auto", "vllm"],
         "auto takes sampling defaults from the model's generation_config.json. vllm does not.",
     ] = "auto"
     override_generation_config: Annotated[
-        dict[SamplingDefault, int | float], """Sampling defaults over the model's, as in '{"temperature": 0.5}'."""
+        dict[SamplingDefault, int | float], """Overrides the model's sampling defaults, as in '{"temperature": 0.5}'."""
     ] = {}
     tool_call_parser: Annotated[
         ToolCallParser | None, "The syntax of tool calls. Default: the one that the chat template writes, else hermes."
@@ -79,35 +63,6 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     reasoning_parser: Annotated[
         ReasoningParser | None, "The markers around thinking. Default: the ones that the chat template has."
     ] = None
-
-    host: Annotated[Text, "The address of the HTTP API. Beyond loopback it needs a key."] = DEFAULT_HOST
-    port: Annotated[
-        Annotated[int, Meta(ge=0, le=65_535)] | None,
-        f"The port of the HTTP API. 0 takes a free one. Default: {DEFAULT_PORT}, but no HTTP if only --bind is given.",
-    ] = None
-    root_path: Annotated[
-        Annotated[str, Meta(pattern="^/")] | None, "Also serve the HTTP API under this prefix, as in /llm, for a proxy."
-    ] = None
-    ssl_certfile: Annotated[Text | None, "Serve HTTPS with the certificate chain in this PEM file."] = None
-    ssl_keyfile: Annotated[Text | None, "The certificate's private key, if --ssl-certfile does not hold it."] = None
-    bind: Annotated[
-        str | None, f"The ZeroMQ address. Default: auto, which is {DEFAULT_ENDPOINT}, or a free port if that is taken."
-    ] = None
-    keys: Annotated[Text | None, "Require a key from this file, made by `chairlift keys`."] = None
-    api_key: Annotated[
-        tuple[Text, ...], "Require one of these keys. Other users can see a flag, so prefer CHAIRLIFT_API_KEY."
-    ] = ()
-    allow_keyless: Annotated[
-        bool, "Serve without a key beyond loopback, or behind a proxy that passes its own Host."
-    ] = False
-    allowed_origins: Annotated[
-        tuple[Origin, ...], "Let web pages from these origins call, as in https://chat.example.com, or * for all."
-    ] = ()
-    log: Annotated[
-        str | None,
-        "Append the JSON log to this file. Default: a new one in ~/.local/state/chairlift.",
-    ] = None
-    log_requests: Annotated[bool, "Print a line for each request."] = True
 
     device: Annotated[
         DeviceName, "auto is cuda if there is a GPU, else cpu. interpreter and none are for tests and benchmarks."
@@ -175,28 +130,19 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     enable_lora: Annotated[bool, "Keep room for adapters even if none is given, so that a reload can add some."] = False
     max_loras: Annotated[int, Meta(ge=1, le=256), "The most adapters in a step. Any number can be served."] = 8
     max_lora_rank: Annotated[
-        Annotated[int, Meta(ge=1, le=512)] | None, "The highest rank of an adapter. Default: theirs, and at least 16."
+        Annotated[int, Meta(ge=1, le=512)] | None,
+        "The highest rank of an adapter. Default: the given adapters' highest, and at least 16.",
     ] = None
-    max_queued_requests: Annotated[Count, "Live requests, past which more are refused. A tenant gets half."] = 16_384
-    max_queued_tokens: Annotated[Count, "The same for their prompt tokens."] = 8_000_000
     hang_seconds: Annotated[
         float,
         Meta(ge=1, le=1e6),
         "Replace an actor that gives no sign of life for this long.",
     ] = 10.0
-    drain_seconds: Annotated[float, Meta(ge=0, le=1e6), "How long live requests may go on after SIGTERM."] = 30.0
 
     @classmethod
     def checked(cls, **values: Any) -> "Settings":
-        try:
-            settings = msgspec.convert(msgspec.to_builtins(with_entries(spelled_out(values)), enc_hook=str), cls)
-            msgspec.convert(settings.override_generation_config, Options)  # Only to check their ranges.
-        except msgspec.ValidationError as error:
-            raise StartError(f"Bad setting: {error}") from None
-        if settings.host.count(":") == 1:
-            raise StartError("--host takes only a name or an IP address. Give the port with --port.")
-        if settings.ssl_keyfile and not settings.ssl_certfile:
-            raise StartError("--ssl-keyfile needs --ssl-certfile.")
+        settings = convert(with_short_forms_expanded(values), cls)
+        convert(settings.override_generation_config, Options)  # This only checks the values' ranges.
         if settings.device == "none" and settings.tensor_parallel_size > 1:
             raise StartError("With --device none there is no model to split.")
         if len(settings.adapter_paths.keys() - settings.model_names) < len(settings.lora_modules):
@@ -209,20 +155,16 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def adapter_paths(self) -> dict[str, str]:
-        """By name."""
+        """Each LoRA adapter's path, by the adapter's name."""
         pairs = (module.split("=", 1) for module in self.lora_modules)
         return {name: with_home(path) for name, path in pairs}
-
-    @property
-    def may_leave_loopback(self) -> bool:
-        return bool(self.keys or self.api_key or self.allow_keyless)
 
     @property
     def executors(self) -> list[str]:
         return ["executor", *(f"executor-{rank}" for rank in range(1, self.tensor_parallel_size))]
 
     def batch_limits(self, on_cpu: bool) -> tuple[int, int]:
-        """Sequences and tokens in a step. A CPU is saturated by far fewer than a GPU."""
+        """The most sequences and the most tokens in a step. A CPU is saturated by a far smaller batch than a GPU."""
         default_seqs = 64 if on_cpu else 256
         default_tokens = 512 if on_cpu else 4096
         seqs = self.max_num_seqs or default_seqs
@@ -230,8 +172,98 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         return min(seqs, tokens), tokens
 
 
-def spelled_out(values: dict[str, Any]) -> dict[str, Any]:
-    """`http` is short for a host and a port, and one string for a list of one."""
+class ServerSettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """The settings that all models share. They belong to the server, which outlives its engines."""
+
+    host: Annotated[Text, "The address of the HTTP API. Beyond loopback it needs a key."] = DEFAULT_HOST
+    port: Annotated[
+        Annotated[int, Meta(ge=0, le=65_535)] | None,
+        f"The port of the HTTP API. 0 takes a free one. Default: {DEFAULT_PORT}, but no HTTP if only --bind is given.",
+    ] = None
+    root_path: Annotated[
+        Annotated[str, Meta(pattern="^/")] | None, "Also serve the HTTP API under this prefix, as in /llm, for a proxy."
+    ] = None
+    ssl_certfile: Annotated[Text | None, "Serve HTTPS with the certificate chain in this PEM file."] = None
+    ssl_keyfile: Annotated[Text | None, "The certificate's private key, if --ssl-certfile does not hold it."] = None
+    bind: Annotated[
+        str | None, f"The ZeroMQ address. Default: auto, which is {DEFAULT_ENDPOINT}, or a free port if that is taken."
+    ] = None
+    keys: Annotated[Text | None, "Require a key from this file, made by `chairlift keys`."] = None
+    api_key: Annotated[
+        tuple[Text, ...], "Require one of these keys. Other users can see a flag, so prefer CHAIRLIFT_API_KEY."
+    ] = ()
+    allow_keyless: Annotated[
+        bool, "Serve without a key beyond loopback, or behind a proxy that passes its own Host."
+    ] = False
+    allowed_origins: Annotated[
+        tuple[Origin, ...], "Let web pages from these origins call, as in https://chat.example.com, or * for all."
+    ] = ()
+    log: Annotated[
+        str | None,
+        "Append the JSON log to this file. Default: a new one in ~/.local/state/chairlift.",
+    ] = None
+    log_requests: Annotated[bool, "Print a line for each request."] = True
+    max_queued_requests: Annotated[Count, "The limit on live requests. One tenant may have half."] = 16_384
+    max_queued_tokens: Annotated[Count, "The limit on live requests' prompt tokens. A tenant may have half."] = (
+        8_000_000
+    )
+    drain_seconds: Annotated[float, Meta(ge=0, le=1e6), "How long live requests may go on after SIGTERM."] = 30.0
+
+    def __post_init__(self) -> None:
+        if self.host.count(":") == 1:
+            raise StartError("--host takes only a name or an IP address. Give the port with --port.")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise StartError("--ssl-keyfile needs --ssl-certfile.")
+
+    @property
+    def may_leave_loopback(self) -> bool:
+        return bool(self.keys or self.api_key or self.allow_keyless)
+
+    def with_limits_of(self, other: "ServerSettings") -> "ServerSettings":
+        """A reload can change these limits. The server's other settings need a restart."""
+        return structs.replace(
+            self,
+            max_queued_requests=other.max_queued_requests,
+            max_queued_tokens=other.max_queued_tokens,
+            drain_seconds=other.drain_seconds,
+        )
+
+
+class AllSettings(Struct, frozen=True):
+    """Everything that `serve` or `launch` was given."""
+
+    server: ServerSettings
+    common: Settings  # These apply to every model, except where its entry in `models` sets another value.
+    models: Annotated[
+        tuple[dict[str, Any], ...],
+        "Several models, as in `serve A B`. In a config file, each can be a `model` with settings of its own.",
+    ] = ()
+
+    @classmethod
+    def checked(cls, **given: Any) -> "AllSettings":
+        """Sorts flat keywords into the server's settings and the engines'. Raises StartError for a bad one."""
+        values = with_short_forms_expanded(given)
+        server = {name: values.pop(name) for name in ServerSettings.__struct_fields__ if name in values}
+        models = [each if isinstance(each, dict) else {"model": each} for each in values.pop("models", ())]
+        if not all(entry.get("model") for entry in models):
+            raise StartError("Each entry of `models` needs a `model`.")
+        if models:
+            values["model"] = models[0]["model"]
+        return convert({"server": server, "common": Settings.checked(**values), "models": models}, cls)
+
+
+# Every setting, by its name. A setting's type is `Annotated`, and the last annotation is its help text.
+FIELDS = {
+    field.name: field
+    for struct in (Settings, AllSettings, ServerSettings)
+    for field in structs.fields(struct)
+    if get_origin(field.type) is Annotated
+}
+LISTS = [name for name, field in FIELDS.items() if field.default == ()]
+
+
+def with_short_forms_expanded(values: dict[str, Any]) -> dict[str, Any]:
+    """`http` is short for `host` and `port`, a single value for a list of one, and `~` for the home folder."""
     fields = {name: value for name, value in values.items() if name != "http"}
     if address := values.get("http"):
         host, _, port = str(address).removeprefix("http://").rstrip("/").rpartition(":")
@@ -256,7 +288,7 @@ def with_home(path: str) -> str:
 
 
 def lora_modules_in(given: Any) -> list[str]:
-    """As NAME=PATH. They may also come as a mapping from names to paths, or as vLLM's objects with those two keys."""
+    """The adapters as NAME=PATH. They may also be given as a mapping, or as vLLM's objects with `name` and `path`."""
     if isinstance(given, str) and given.startswith(("{", "[")):
         with contextlib.suppress(ValueError):
             return lora_modules_in(json.loads(given))
@@ -274,17 +306,11 @@ def lora_modules_in(given: Any) -> list[str]:
     raise StartError("""--lora-modules takes NAME=PATH, or '{"name": "NAME", "path": "PATH"}'.""")
 
 
-def with_entries(values: dict[str, Any]) -> dict[str, Any]:
-    """In `models`, a name is short for an entry that sets nothing else. `model` is then the first of them."""
-    entries = [each if isinstance(each, dict) else {"model": each} for each in values.get("models", ())]
-    if not entries:
-        return values
-    if not all(entry.get("model") for entry in entries):
-        raise StartError("Each entry of `models` needs a `model`.")
-    return values | {"model": entries[0]["model"], "models": entries}
-
-
-LISTS = [field.name for field in msgspec.structs.fields(Settings) if field.default == ()]
+def convert(values: object, struct: type[T]) -> T:
+    try:
+        return msgspec.convert(msgspec.to_builtins(values, enc_hook=str), struct)
+    except msgspec.ValidationError as error:
+        raise StartError(f"Bad setting: {error}") from None
 
 
 def flag_of(setting: str) -> str:

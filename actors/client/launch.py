@@ -14,7 +14,7 @@ from chairlift.actors.client.clients import Client
 from chairlift.actors.runtime.subprocesses import describe_exit, python_module
 from chairlift.engine import vllm_flags
 from chairlift.engine.errors import StartError
-from chairlift.engine.settings import DEFAULT_MODEL, Settings
+from chairlift.engine.settings import DEFAULT_MODEL, FIELDS, AllSettings
 
 ModelName = str | os.PathLike[str]
 
@@ -42,12 +42,8 @@ def launch(model: ModelName | Sequence[ModelName | dict[str, Any]] = DEFAULT_MOD
     """
     leftovers = vllm_flags.Leftovers()
     given = vllm_flags.translated({"model": model, "log_requests": False} | settings)
-    ours = {
-        name: value
-        for name, value in given.items()
-        if name in Settings.__struct_fields__ or not leftovers.take(name, value)
-    }
-    line = msgspec.json.encode(Settings.checked(**ours)) + b"\n"
+    ours = {name: value for name, value in given.items() if name in FIELDS or not leftovers.take(name, value)}
+    line = msgspec.json.encode(AllSettings.checked(**ours)) + b"\n"
     for note in leftovers.notes:
         warnings.warn(note, stacklevel=2)
     command = python_module("chairlift.actors.frontend")

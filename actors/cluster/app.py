@@ -16,7 +16,7 @@ from chairlift.actors.cluster.replica import Replica
 from chairlift.actors.gateway.app import Gateway
 from chairlift.actors.runtime.console import Console
 from chairlift.actors.runtime.keys import Keys
-from chairlift.engine.settings import Settings
+from chairlift.engine.settings import ServerSettings
 
 PREFIX_ROUTER = "chairlift.actors.cluster.router:PrefixRouter"
 DEPLOYMENT_OPTIONS: dict[str, Any] = {
@@ -38,7 +38,7 @@ class GatewayResponse(Response):
 class Ingress:
     """The deployment that receives the HTTP requests."""
 
-    def __init__(self, replicas: DeploymentHandle[Any], keys: Keys | None, access: Settings) -> None:
+    def __init__(self, replicas: DeploymentHandle[Any], keys: Keys | None, access: ServerSettings) -> None:
         bind_replica_port_to_node_address()
         self._gateway = Gateway(
             RemoteEngine(replicas),

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from chairlift.actors.runtime.keys import Keys, is_loopback, read_keys
 from chairlift.engine.errors import StartError
-from chairlift.engine.settings import Settings
+from chairlift.engine.settings import AllSettings, ServerSettings
 from chairlift.engine.weights.text_files import read_text
 
 IMPORT_PATH = "chairlift.actors.cluster.app:build"
@@ -26,7 +26,7 @@ class Arguments:
     """The `args` of one application."""
 
     settings: dict[str, Any]  # For each replica's engine.
-    access: Settings  # For the gateway, which reads who is let in.
+    access: ServerSettings  # For the gateway, which reads who is let in.
     prefix_routing: bool
 
     @classmethod
@@ -36,8 +36,8 @@ class Arguments:
         if not isinstance(prefix_routing, bool):
             raise StartError("Bad setting: prefix_routing is true or false.")
         for_engines = {name: value for name, value in settings.items() if name not in ACCESS_SETTINGS}
-        checked = Settings.checked(**settings)
-        return cls(for_engines | {"log_requests": checked.log_requests}, checked, prefix_routing)
+        server = AllSettings.checked(**settings).server
+        return cls(for_engines | {"log_requests": server.log_requests}, server, prefix_routing)
 
     def read_keys(self) -> Keys | None:
         return read_keys(self.access.keys, self.access.api_key)

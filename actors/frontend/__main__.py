@@ -11,7 +11,7 @@ import uvloop
 from chairlift.actors.frontend.actor import serve
 from chairlift.actors.runtime.subprocesses import interrupt_when_input_ends
 from chairlift.engine.errors import StartError
-from chairlift.engine.settings import Settings
+from chairlift.engine.settings import AllSettings
 
 
 def reply(**fields: str | None) -> None:
@@ -23,7 +23,7 @@ def reply(**fields: str | None) -> None:
 
 if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # A launcher may have blocked SIGINT, and that is inherited.
-    settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=Settings)
+    settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=AllSettings)
     threading.Thread(target=interrupt_when_input_ends, daemon=True).start()
     try:
         uvloop.run(serve(settings, lambda: settings, lambda addresses, _: reply(**addresses._asdict())))

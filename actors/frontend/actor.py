@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
 from chairlift.actors.frontend.addresses import check_certificate, listen_http, require_keys_beyond_loopback
-from chairlift.actors.frontend.engine import Engine, Shared
+from chairlift.actors.frontend.engine import Engine, ServerResources
 from chairlift.actors.frontend.engines import POLL_SECONDS, Engines
 from chairlift.actors.frontend.gateway_process import GatewayProcess
 from chairlift.actors.frontend.kept_files import KeptFiles
@@ -29,7 +29,7 @@ from chairlift.actors.runtime.process import GatewayConfig
 from chairlift.engine.protocol import EngineInfo
 from chairlift.engine.requests.entry import Outbox
 from chairlift.engine.requests.quotas import Quotas
-from chairlift.engine.settings import Settings
+from chairlift.engine.settings import AllSettings
 from chairlift.engine.tracing.metrics import Metrics
 
 KEY_FILE_SECONDS = 2.0
@@ -44,26 +44,27 @@ class Addresses(NamedTuple):
 OnReady = Callable[[Addresses, list[EngineInfo]], None]
 
 
-async def serve(settings: Settings, read_settings: ReadSettings, on_ready: OnReady) -> None:
+async def serve(settings: AllSettings, read_settings: ReadSettings, on_ready: OnReady) -> None:
     """Run a server until a signal stops it. Raises StartError if it cannot start, or cannot go on."""
     with server_folder() as directory:
         await Frontend(settings, read_settings, directory).run(on_ready)
 
 
 class Frontend:
-    def __init__(self, settings: Settings, read_settings: ReadSettings, directory: str) -> None:
-        require_keys_beyond_loopback(settings)
+    def __init__(self, settings: AllSettings, read_settings: ReadSettings, directory: str) -> None:
+        server = settings.server
+        require_keys_beyond_loopback(server)
         models = each_model(settings)
         self._settings = settings
-        self._keys = read_keys(settings.keys, settings.api_key)
-        log_path = prepare_log(settings.log)
-        self._shared = Shared(
+        self._keys = read_keys(server.keys, server.api_key)
+        log_path = prepare_log(server.log)
+        self._shared = ServerResources(
             directory=directory,
             log_path=log_path,
             logfile=LogFile(log_path, run="", actor="frontend"),
-            console=Console(settings.log_requests),
+            console=Console(server.log_requests),
             metrics=Metrics(),
-            quotas=Quotas(settings.max_queued_requests, settings.max_queued_tokens),
+            quotas=Quotas(server.max_queued_requests, server.max_queued_tokens),
             outbox=Outbox(),
             request_numbers=itertools.count(1),
             busy_engines=BusyEngines(directory),
@@ -72,12 +73,12 @@ class Frontend:
         )
         self._engines = Engines(self._shared, models, on_switch=self._notice_switch)
         self._kept_files = KeptFiles(directory)
-        self._reloader = Reloader(self._engines, read_settings, self._kept_files)
+        self._reloader = Reloader(self._engines, server, read_settings, self._kept_files)
         private = f"ipc://{directory}/public"
         self._handler = RequestHandler(self._engines, self._shared, self._keys, private, self._watch_gateway)
         self._gateway: GatewayProcess | None = None
-        url = None if settings.port is None else self._listen(settings.host, settings.port, private)
-        public = self._handler.socket.bind(settings.bind) if settings.bind else private
+        url = None if server.port is None else self._listen(server.host, server.port, private)
+        public = self._handler.socket.bind(server.bind) if server.bind else private
         self._addresses = Addresses(private, public, url)
         self._outcome: asyncio.Future[BaseException | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
@@ -93,7 +94,7 @@ class Frontend:
         if self._keys:
             self._start(self._follow_keys(self._keys))
         if self._gateway:
-            hang_seconds = self._settings.hang_seconds
+            hang_seconds = self._settings.common.hang_seconds
             self._start(self._gateway.run())
             self._start(self._gateway.supervisor.kill_hung(hang_seconds, lambda: self._engines.have_requests))
         error = await self._outcome
@@ -111,11 +112,12 @@ class Frontend:
 
     def _listen(self, host: str, port: int, private_endpoint: str) -> str:
         """Returns the gateway's URL."""
-        if certfile := self._settings.ssl_certfile:
-            check_certificate(certfile, self._settings.ssl_keyfile)
+        server = self._settings.server
+        if certfile := server.ssl_certfile:
+            check_certificate(certfile, server.ssl_keyfile)
         http_socket, url = listen_http(host, port, "https" if certfile else "http")
         config = GatewayConfig(
-            settings=self._settings,
+            settings=server,
             log=self._shared.log_path,
             run=self._engines.first.run,
             directory=self._shared.directory,
@@ -150,7 +152,7 @@ class Frontend:
 
     async def _drain(self) -> None:
         """Admit nothing more, and let live requests finish. A second signal does not wait."""
-        seconds = 0 if self._handler.draining else self._engines.first.settings.drain_seconds
+        seconds = 0 if self._handler.draining else self._reloader.server_settings.drain_seconds
         self._handler.draining = True
         self._engines.first.log("draining", message=f"Stopping. Live requests have {seconds:g} s to finish.")
         with contextlib.suppress(TimeoutError):

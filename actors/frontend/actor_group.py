@@ -14,8 +14,8 @@ import msgspec
 from msgspec import structs
 
 from chairlift.actors.frontend.engine_log import EngineLog
-from chairlift.actors.frontend.plan import Plan
-from chairlift.actors.frontend.supervisor import MOST_RESTARTS, Child, Supervisor
+from chairlift.actors.frontend.plan import EnginePlan
+from chairlift.actors.frontend.supervisor import MAX_RESTARTS, Child, Supervisor
 from chairlift.actors.runtime.busy_engines import BusyEngines
 from chairlift.actors.runtime.process import ActorConfig
 from chairlift.actors.runtime.subprocesses import describe_exit
@@ -44,7 +44,7 @@ def weights_overwritten() -> EngineLostError:
 
 class ActorGroup:
     # Set by `run`, or in the first epoch.
-    _plan: Plan
+    _plan: EnginePlan
     _config: ActorConfig
     _capacity: Capacity
 
@@ -88,7 +88,7 @@ class ActorGroup:
             return "loading"
         return "ready" if not self._awaited and self.supervisor.responsive else "recovering"
 
-    async def run(self, plan: Plan, log_path: str) -> None:
+    async def run(self, plan: EnginePlan, log_path: str) -> None:
         """Raises StartError if the engine cannot start, or cannot go on."""
         self._plan = plan
         self._config = ActorConfig(
@@ -159,8 +159,8 @@ class ActorGroup:
         if not self._may_restart:
             hint = " The machine may be out of memory." if "SIGKILL" in cause else ""
             raise EngineLostError(f"{cause} while starting.{hint}")
-        if self._restarts > MOST_RESTARTS:
-            raise EngineLostError(f"{cause}, and {MOST_RESTARTS} restarts in a row have not helped.")
+        if self._restarts > MAX_RESTARTS:
+            raise EngineLostError(f"{cause}, and {MAX_RESTARTS} restarts in a row have not helped.")
         if not Path(self._directory).exists():
             raise EngineLostError(f"{cause}, and cannot be restarted, because the server's folder has been deleted.")
 

@@ -11,14 +11,14 @@ import zmq
 from chairlift.actors.runtime.keys import Keys, is_loopback, new_server_secret
 from chairlift.actors.runtime.transport import ENDPOINT_FORMS, Socket
 from chairlift.engine.errors import StartError
-from chairlift.engine.settings import DEFAULT_ENDPOINT, Settings
+from chairlift.engine.settings import DEFAULT_ENDPOINT, ServerSettings
 
 IN_USE = "the address is in use"
 PROBLEMS: dict[int | None, str] = {errno.EADDRINUSE: IN_USE, errno.EINVAL: ENDPOINT_FORMS}
 ANY_PORT = "tcp://127.0.0.1:*"
 
 
-def require_keys_beyond_loopback(settings: Settings) -> None:
+def require_keys_beyond_loopback(settings: ServerSettings) -> None:
     if settings.may_leave_loopback:
         return
     hosts = [] if settings.port is None else [settings.host]

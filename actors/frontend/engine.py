@@ -11,7 +11,7 @@ from msgspec import structs
 from chairlift.actors.frontend.actor_group import ActorGroup, EngineLostError
 from chairlift.actors.frontend.engine_log import EngineLog
 from chairlift.actors.frontend.model_files import read_prompts_alike
-from chairlift.actors.frontend.plan import Plan
+from chairlift.actors.frontend.plan import EnginePlan
 from chairlift.actors.runtime.busy_engines import BusyEngines
 from chairlift.actors.runtime.console import Console
 from chairlift.actors.runtime.logfile import LogFile
@@ -28,7 +28,7 @@ from chairlift.engine.tracing.monitor import Monitor
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shared:
+class ServerResources:
     """What the engines of one server have in common."""
 
     directory: str
@@ -47,10 +47,10 @@ class Shared:
 class Engine:
     """It takes requests from the moment that it is made. They wait until it has started."""
 
-    plan: Plan  # Set by `follow`.
+    plan: EnginePlan  # Set by `follow`.
     actors: ActorGroup
 
-    def __init__(self, shared: Shared, settings: Settings) -> None:
+    def __init__(self, shared: ServerResources, settings: Settings) -> None:
         self._shared = shared
         self._events = EngineLog(shared.logfile, Monitor(shared.metrics, shared.console.print))
         self.run = self._events.run
@@ -117,7 +117,21 @@ class Engine:
         entry.adapter_name = "" if name == self.name else name
         self.actors.dispatcher.add(entry)
 
-    async def start(self, plan: Plan) -> EngineInfo:
+    def dispatch(self) -> bool:
+        """Sends the actors a turn's worth of waiting requests. Returns whether more could be sent."""
+        self.actors.dispatcher.dispatch()
+        return self.actors.dispatcher.can_dispatch
+
+    def end_early(self, entry: Entry, error: RequestError | None) -> None:
+        if error:
+            self.actors.dispatcher.fail(entry, error.as_event(None))
+        else:
+            self.actors.dispatcher.abort(entry)
+
+    def watch_for_hangs(self) -> None:
+        self.actors.supervisor.watch()
+
+    async def start(self, plan: EnginePlan) -> EngineInfo:
         """Returns when it is ready. Raises StartError if it cannot start."""
         self.follow(plan)
         if keys := plan.checkpoint.unapplied_defaults:
@@ -130,7 +144,7 @@ class Engine:
         self._running.add_done_callback(self._report_failure)
         return self.actors.started.result()
 
-    async def start_instead(self, plan: Plan) -> None:
+    async def start_instead(self, plan: EnginePlan) -> None:
         """After a start that has failed. The requests that wait for it are kept."""
         await self.actors.stop()
         self._prepare(plan.settings)
@@ -139,17 +153,17 @@ class Engine:
             self.take(entry)
         await self.start(plan)
 
-    def follow(self, plan: Plan) -> None:
+    def follow(self, plan: EnginePlan) -> None:
         """From now on, new requests get the plan's names and adapters. Live requests keep theirs."""
         self.plan = plan
         self.settings = plan.settings
         self.task = plan.checkpoint.task
 
-    def can_become(self, plan: Plan) -> bool:
+    def can_become(self, plan: EnginePlan) -> bool:
         """Whether its running actors can serve this plan."""
         return not self.error and self.plan.has_same_actors_as(plan) and self.actors.has_room_for(plan.adapters)
 
-    def become(self, plan: Plan) -> None:
+    def become(self, plan: EnginePlan) -> None:
         if plan.name != self.name:
             self.log("engine_renamed", served_name=plan.name)
         self.follow(replace(plan, memory_shares=self.plan.memory_shares))

@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from chairlift.actors.frontend.engine import Engine, Shared
+from chairlift.actors.frontend.engine import Engine, ServerResources
 from chairlift.actors.frontend.kept_files import KeptFiles, check_settled
-from chairlift.actors.frontend.plan import Plan, naming
+from chairlift.actors.frontend.plan import EnginePlan, naming
 from chairlift.engine.errors import RequestError, StartError
 from chairlift.engine.protocol import EngineInfo, State, TaskName
 from chairlift.engine.requests.entry import Entry
@@ -19,7 +19,7 @@ FOLLOW_UP_SECONDS = 30.0
 
 
 class Engines:
-    def __init__(self, shared: Shared, models: list[Settings], on_switch: Callable[[], None]) -> None:
+    def __init__(self, shared: ServerResources, models: list[Settings], on_switch: Callable[[], None]) -> None:
         self._shared = shared
         self._on_switch = on_switch
         self.all: list[Engine] = []  # Those that have processes.
@@ -60,22 +60,30 @@ class Engines:
                 return engine
         raise RequestError.not_served(model, [engine.name for engine in self.serving])
 
-    def holding(self, entry: Entry) -> Engine:
-        """For a request that has not ended."""
-        return next(engine for engine in self.all if entry.request in engine.ledger.entries)
+    def end_early(self, entry: Entry, error: RequestError | None = None) -> None:
+        """Ends a live request. Without an error it counts as aborted by its client, and not as failed."""
+        next(engine for engine in self.all if entry.request in engine.ledger.entries).end_early(entry, error)
 
-    def share_cores(self) -> None:
+    def dispatch(self) -> bool:
+        """Sends the actors a turn's worth of waiting requests. Returns whether more could be sent."""
         busy = [engine for engine in self.all if engine.ledger.entries and engine.runs_on("cpu")]
-        self._shared.busy_engines.set(len(busy))
+        self._shared.busy_engines.set(len(busy))  # Their executors divide the cores.
+        has_more = False
+        for engine in self.all:
+            has_more |= engine.dispatch()
+        return has_more
 
-    def have_room_for(self, plan: Plan) -> bool:
+    def set_queue_limits(self, requests: int, tokens: int) -> None:
+        self._shared.quotas.set_limits(requests, tokens)
+
+    def have_room_for(self, plan: EnginePlan) -> bool:
         """Whether a new engine can be loaded beside these."""
         on_gpu = [engine.plan for engine in self.all if engine.runs_on("cuda")]
         if on_gpu and plan.settings.device in ("auto", "cuda"):
             return sum(each.actor_settings.gpu_memory_utilization for each in (*on_gpu, plan)) <= 1
         return plan.fits_in_host_memory()
 
-    async def start(self, plans: list[Plan]) -> list[EngineInfo]:
+    async def start(self, plans: list[EnginePlan]) -> list[EngineInfo]:
         """One at a time and the largest first, since each sizes its KV cache by measuring the memory."""
         pairs = list(zip(self.serving, plans, strict=True))
         for engine, plan in pairs:
@@ -87,7 +95,7 @@ class Engines:
         self._have_started = True
         return [infos[engine] for engine in self.serving]
 
-    async def add(self, plan: Plan) -> None:
+    async def add(self, plan: EnginePlan) -> None:
         """Its name is unknown to clients until it is ready."""
         if not self.have_room_for(plan):
             await asyncio.gather(*self._retiring.values())
@@ -105,14 +113,14 @@ class Engines:
         """It finishes the requests that it has."""
         self.serving.remove(old)
         self._retire(old)
-        self._notice_switch()
+        self._on_switch()
 
     def put_in_order(self, names: list[str]) -> None:
         places = {name: place for place, name in enumerate(names)}
         self.serving.sort(key=lambda engine: places.get(engine.name, len(places)))
-        self._notice_switch()
+        self._on_switch()
 
-    async def replace(self, old: Engine, plan: Plan) -> None:
+    async def replace(self, old: Engine, plan: EnginePlan) -> None:
         """The old engine serves until the new one is ready. If this fails, the old engine goes on or is started again.
 
         If both do not fit in memory, new requests wait while the old engine finishes and the new one loads.
@@ -186,22 +194,17 @@ class Engines:
         new.actors.is_last_resort = instead_of.plan.files.is_overwritten
         self._switch(instead_of, new)
 
-    async def _go_back(self, engine: Engine, plan: Plan) -> None:
+    async def _go_back(self, engine: Engine, plan: EnginePlan) -> None:
         try:
             await engine.start_instead(plan)
         except Exception as error:
             self.give_up(engine, error)
             self._shared.flush()
-        self._notice_switch()
+        self._on_switch()
 
     def _switch(self, old: Engine, new: Engine) -> None:
         self.serving[self.serving.index(old)] = new
         self._retire(old)
-        self._notice_switch()
-
-    def _notice_switch(self) -> None:
-        settings = self.first.settings
-        self._shared.quotas.set_limits(settings.max_queued_requests, settings.max_queued_tokens)
         self._on_switch()
 
     def _retire(self, engine: Engine) -> None:

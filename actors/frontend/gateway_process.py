@@ -5,7 +5,7 @@ import asyncio
 from msgspec import structs
 
 from chairlift.actors.frontend.engines import Engines
-from chairlift.actors.frontend.supervisor import MOST_RESTARTS, Child, Supervisor
+from chairlift.actors.frontend.supervisor import MAX_RESTARTS, Child, Supervisor
 from chairlift.actors.runtime.process import GatewayConfig
 from chairlift.actors.runtime.subprocesses import describe_exit
 from chairlift.actors.runtime.transport import Mailbox
@@ -35,8 +35,8 @@ class GatewayProcess:
             if not self.started.is_set():
                 raise StartError(f"{cause} while starting.")
             self._restarts += 1
-            if self._restarts > MOST_RESTARTS:
-                raise StartError(f"{cause}, and {MOST_RESTARTS} restarts in a row have not helped.")
+            if self._restarts > MAX_RESTARTS:
+                raise StartError(f"{cause}, and {MAX_RESTARTS} restarts in a row have not helped.")
 
     def follow_first_engine(self) -> None:
         if self._config.run == self._engines.first.run:

@@ -7,43 +7,40 @@ from typing import Any
 from msgspec import structs
 
 from chairlift.engine.errors import StartError
-from chairlift.engine.settings import SERVER_SETTINGS, Settings, flag_of
+from chairlift.engine.settings import AllSettings, ServerSettings, Settings, flag_of
 from chairlift.engine.weights.checkpoint import Checkpoint
 
-# They count the requests of all models together.
-COMMON_SETTINGS = (*SERVER_SETTINGS, "max_queued_requests", "max_queued_tokens", "drain_seconds", "models")
 # Beside a model that generates, these common settings are not meant for the embedders and rerankers.
 GENERATOR_SETTINGS = ("chat_template", "draft_model", "enable_lora", "tensor_parallel_size")
 # The settings that the models divide, each with the devices on which it applies.
 DIVIDED_SETTINGS = {"gpu_memory_utilization": ("auto", "cuda"), "cpu_kv_cache_share": ("auto", "cpu")}
 
 
-def each_model(settings: Settings) -> list[Settings]:
+def each_model(settings: AllSettings) -> list[Settings]:
     """What an entry of `models` sets wins over the common settings."""
     if not settings.models:
-        return [settings]
-    common = structs.asdict(settings) | {"models": ()}
-    models = [settings_of(entry, common) for entry in settings.models]
+        return [settings.common]
+    models = [settings_of(entry, settings.common) for entry in settings.models]
     check_names(models)
     return models
 
 
-def settings_of(entry: dict[str, Any], common: dict[str, Any]) -> Settings:
+def settings_of(entry: dict[str, Any], common: Settings) -> Settings:
     try:
         for name in entry:
-            if name in (*COMMON_SETTINGS, "http"):
+            if name in (*ServerSettings.__struct_fields__, "http", "models"):
                 raise StartError(f"{flag_of(name)} is for the whole server, so it goes outside the list of models.")
-        return Settings.checked(**common | entry)
+        return Settings.checked(**structs.asdict(common) | entry)
     except StartError as error:
         raise StartError(f"{entry['model']}: {error}") from None
 
 
-def is_common(settings: Settings, index: int, name: str) -> bool:
+def is_common(settings: AllSettings, index: int, name: str) -> bool:
     """Whether a model of a list takes this setting from outside its entry."""
     return bool(settings.models) and name not in settings.models[index]
 
 
-def fit_common_settings(settings: Settings, checkpoints: list[Checkpoint]) -> list[tuple[Settings, Checkpoint]]:
+def fit_common_settings(settings: AllSettings, checkpoints: list[Checkpoint]) -> list[tuple[Settings, Checkpoint]]:
     """A setting for all models must not stop one of them from starting, so each model takes what suits it."""
     has_generator = any(not checkpoint.pooling for checkpoint in checkpoints)
     fitted = []
@@ -71,7 +68,7 @@ def check_names(models: list[Settings]) -> None:
             raise StartError(f"{count} models would answer to the name {name!r}. {advice}")
 
 
-def divide_memory(settings: Settings, sizes: list[int], encoders: Container[int] = ()) -> list[dict[str, float]]:
+def divide_memory(settings: AllSettings, sizes: list[int], encoders: Container[int] = ()) -> list[dict[str, float]]:
     """For each model, its values of the divided settings.
 
     One that sets a value itself keeps it. The others divide the rest of the common value in proportion to their sizes.
@@ -85,7 +82,7 @@ def divide_memory(settings: Settings, sizes: list[int], encoders: Container[int]
             users = [index for index in users if index not in encoders]
         with_own = [index for index in users if settings.models and name in settings.models[index]]
         others = [index for index in users if index not in with_own]
-        left = getattr(settings, name) - sum(getattr(models[index], name) for index in with_own)
+        left = getattr(settings.common, name) - sum(getattr(models[index], name) for index in with_own)
         if others and left <= 0:
             raise StartError(f"The models that set {flag_of(name)} leave none of it for {models[others[0]].model}.")
         for index in others:

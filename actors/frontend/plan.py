@@ -8,31 +8,27 @@ from pathlib import Path
 import psutil
 from msgspec import structs
 
-from chairlift.actors.frontend.adapters import find_adapters, with_room_for
 from chairlift.actors.frontend.kept_files import KeptFiles, KeptFolder
-from chairlift.actors.frontend.model_files import check_templates, keep_model
+from chairlift.actors.frontend.model_files import check_templates, find_adapters, keep_model
 from chairlift.actors.frontend.model_list import divide_memory, each_model, fit_common_settings, is_common
 from chairlift.actors.runtime.downloads import in_background
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.tensor_parallel import split_config
 from chairlift.engine.requests.dispatcher import Adapter
-from chairlift.engine.settings import SERVER_SETTINGS, Settings
+from chairlift.engine.settings import AllSettings, Settings
 from chairlift.engine.weights.answer_digest import digest_of, model_digest
 from chairlift.engine.weights.checkpoint import Checkpoint, with_operator_defaults
 from chairlift.engine.weights.checkpoint_formats import ReaderConfig
 from chairlift.engine.weights.pooling_config import check_pooling_settings
 from chairlift.kernels import cgroups
 
+MIN_LORA_RANK = 16  # The kernels pad any smaller rank to this.
 PROCESS_BYTES = 1 << 30  # What an engine's processes and buffers take beside the model.
-# The actors are not told these settings, so a reload can change them while the engine runs.
+# The frontend resolves these settings into an engine's names, adapters and checkpoints, and the actors get only those.
+# A reload that changes one of these settings therefore needs new actors only if a checkpoint has changed.
 FRONTEND_SETTINGS = (
-    *SERVER_SETTINGS,
     "served_model_name",
     "lora_modules",
-    "max_queued_requests",
-    "max_queued_tokens",
-    "drain_seconds",
-    # The rest count only through the checkpoints that they lead to.
     "model",
     "revision",
     "draft_model",
@@ -45,7 +41,7 @@ FRONTEND_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class EnginePlan:
     """Equal plans make equal engines."""
 
     settings: Settings
@@ -92,7 +88,7 @@ class Plan:
         paths = [Path(each.folder, name) for each in self.checkpoints for name in each.weight_files]
         return sum(path.stat().st_size for path in paths if path.exists())
 
-    def has_same_actors_as(self, other: "Plan") -> bool:
+    def has_same_actors_as(self, other: "EnginePlan") -> bool:
         """Apart from the room for adapters. A checkpoint names its kept folder, so other files make it unequal."""
         own_settings, other_settings = (without_frontend_settings(plan.settings) for plan in (self, other))
         return self.checkpoints == other.checkpoints and own_settings == other_settings
@@ -117,6 +113,13 @@ def without_frontend_settings(settings: Settings) -> Settings:
     return structs.replace(settings, **{name: getattr(defaults, name) for name in FRONTEND_SETTINGS})
 
 
+def with_room_for(adapters: dict[str, Adapter], settings: Settings) -> Settings:
+    if not (adapters or settings.enable_lora):
+        return settings
+    highest = max([MIN_LORA_RANK, *(adapter.rank for adapter in adapters.values())])
+    return structs.replace(settings, enable_lora=True, max_lora_rank=settings.max_lora_rank or highest)
+
+
 def bytes_per_token(checkpoint: Checkpoint) -> float:
     """In the KV cache."""
     config = checkpoint.config
@@ -124,7 +127,7 @@ def bytes_per_token(checkpoint: Checkpoint) -> float:
     return sum(sublayer.cost(config.hidden_size).bytes_per_key for sublayer in sublayers)
 
 
-async def make_plans(settings: Settings, kept_files: KeptFiles) -> list[Plan]:
+async def make_plans(settings: AllSettings, kept_files: KeptFiles) -> list[EnginePlan]:
     """One for each of a server's models. Downloads what it must. Raises StartError if a model cannot be served."""
     models = each_model(settings)
     found = []
@@ -162,14 +165,14 @@ def check_quantization(settings: Settings, checkpoint: Checkpoint) -> None:
         raise StartError(f"--quantization {settings.quantization} needs a checkpoint that is quantized. {advice}")
 
 
-async def make_plan(settings: Settings, files: KeptFolder, checkpoint: Checkpoint, kept_files: KeptFiles) -> Plan:
+async def make_plan(settings: Settings, files: KeptFolder, checkpoint: Checkpoint, kept_files: KeptFiles) -> EnginePlan:
     if checkpoint.pooling:
         check_pooling_settings(settings)
     check_quantization(settings, checkpoint)
     split_config(checkpoint.config, settings.tensor_parallel_size)  # Refuses a size that does not fit.
     await in_background(check_templates, checkpoint)
     checkpoint = with_operator_defaults(checkpoint, settings)
-    plan = Plan(
+    plan = EnginePlan(
         settings=settings,
         files=files,
         checkpoint=checkpoint,

@@ -5,26 +5,29 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from msgspec import structs
+from msgspec import Struct
 
 from chairlift.actors.frontend.engine import Engine
 from chairlift.actors.frontend.engines import Engines
 from chairlift.actors.frontend.kept_files import KeptFiles
-from chairlift.actors.frontend.plan import Plan, make_plans
-from chairlift.engine.settings import SERVER_SETTINGS, Settings, flag_of
+from chairlift.actors.frontend.plan import EnginePlan, make_plans
+from chairlift.engine.settings import AllSettings, ServerSettings, flag_of
 
-ReadSettings = Callable[[], Settings]
+ReadSettings = Callable[[], AllSettings]
 CLEAN_UP_SECONDS = 2.0
 
 
 class Changes(NamedTuple):
     removed: list[Engine]
-    replaced: list[tuple[Engine, Plan]]
-    added: list[Plan]
+    replaced: list[tuple[Engine, EnginePlan]]
+    added: list[EnginePlan]
 
 
 class Reloader:
-    def __init__(self, engines: Engines, read_settings: ReadSettings, kept_files: KeptFiles) -> None:
+    def __init__(
+        self, engines: Engines, server_settings: ServerSettings, read_settings: ReadSettings, kept_files: KeptFiles
+    ) -> None:
+        self.server_settings = server_settings  # As the last reload left them.
         self._engines = engines
         self._read_settings = read_settings
         self._kept_files = kept_files
@@ -55,10 +58,12 @@ class Reloader:
             await self._engines.delete_unused(self._kept_files)
 
     async def _reload(self) -> None:
-        plans = await make_plans(self._without_restart(self._read_settings()), self._kept_files)
+        settings = self._read_settings()
+        plans = await make_plans(settings, self._kept_files)
+        limits_changed = self._follow_server_settings(settings.server)
         names = [plan.name for plan in plans]
         changes = find_changes(self._engines.serving, plans)
-        if not any(changes) and names == [engine.name for engine in self._engines.serving]:
+        if not limits_changed and not any(changes) and names == [engine.name for engine in self._engines.serving]:
             self._log("reload_unchanged", "The engine's settings and the model's files have not changed.")
             return
         problems = await self._apply(changes)
@@ -85,22 +90,26 @@ class Reloader:
                 problems.append(f"The reload has failed to add {plan.name}. {error}")
         return problems
 
-    def _without_restart(self, wanted: Settings) -> Settings:
-        running = self._engines.first.settings
-        fixed = {name: getattr(running, name) for name in SERVER_SETTINGS}
-        if ignored := [name for name in differences(running, wanted) if name in fixed]:
+    def _follow_server_settings(self, wanted: ServerSettings) -> bool:
+        """Applies the new limits, and logs the changes that need a restart. Returns whether a limit has changed."""
+        old = self.server_settings
+        new = self.server_settings = old.with_limits_of(wanted)
+        self._engines.set_queue_limits(new.max_queued_requests, new.max_queued_tokens)
+        if ignored := differences(new, wanted):
             self._log("reload_needs_restart", f"Only a restart can change {flags(ignored)}.", settings=ignored)
-        return structs.replace(wanted, **fixed)
+        if changed := differences(old, new):
+            self._log("reload_started", f"The server takes a change of {flags(changed)}.", changed=changed)
+        return bool(changed)
 
     def _remove(self, old: Engine) -> None:
         self._log("reload_started", f"Removing {old.name}, which finishes the requests that it has.", model=old.name)
         self._engines.remove(old)
 
-    async def _add(self, plan: Plan) -> None:
+    async def _add(self, plan: EnginePlan) -> None:
         self._log("reload_started", f"Adding {plan.name}.", model=plan.name)
         await self._engines.add(plan)
 
-    async def _replace(self, old: Engine, plan: Plan) -> None:
+    async def _replace(self, old: Engine, plan: EnginePlan) -> None:
         changed = differences(old.settings, plan.settings)
         if old.can_become(plan):
             change = flags(changed) or "the adapters' files"
@@ -117,7 +126,7 @@ class Reloader:
         self._engines.first.log(event, message=message, **fields)
 
 
-def find_changes(engines: list[Engine], plans: list[Plan]) -> Changes:
+def find_changes(engines: list[Engine], plans: list[EnginePlan]) -> Changes:
     """A model is known by its first name. If one name goes and another comes, the second replaces the first."""
     by_name = {engine.name: engine for engine in engines}
     pairs = [(by_name[plan.name], plan) for plan in plans if plan.name in by_name]
@@ -131,7 +140,7 @@ def find_changes(engines: list[Engine], plans: list[Plan]) -> Changes:
     )
 
 
-def differences(old: Settings, new: Settings) -> list[str]:
+def differences(old: Struct, new: Struct) -> list[str]:
     return [name for name in old.__struct_fields__ if getattr(old, name) != getattr(new, name)]
 
 

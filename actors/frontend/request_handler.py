@@ -8,7 +8,7 @@ from collections.abc import Callable
 import msgspec
 from msgspec import Raw, structs
 
-from chairlift.actors.frontend.engine import Engine, Shared
+from chairlift.actors.frontend.engine import Engine, ServerResources
 from chairlift.actors.frontend.engines import Engines
 from chairlift.actors.frontend.public_socket import GONE, PublicSocket
 from chairlift.actors.runtime.keys import Keys
@@ -64,7 +64,7 @@ class RequestHandler:
     def __init__(
         self,
         engines: Engines,
-        shared: Shared,
+        shared: ServerResources,
         keys: Keys | None,
         private_endpoint: str,
         watch_gateway: Callable[[], None],
@@ -93,13 +93,9 @@ class RequestHandler:
             self._end_abandoned()
         if self._awaiting_info:
             self._describe()
-        self._engines.share_cores()
-        has_more = bool(self._abandoned)
-        for engine in self._engines.all:
-            engine.actors.dispatcher.dispatch()
-            has_more = has_more or engine.actors.dispatcher.can_dispatch
+        has_more = self._engines.dispatch()
         self.socket.flush()
-        if has_more:
+        if has_more or self._abandoned:
             self._flush_soon()
 
     def _flush_soon(self) -> None:
@@ -112,7 +108,7 @@ class RequestHandler:
         match command:
             case Cancel():
                 if entry:
-                    self._engines.holding(entry).actors.dispatcher.abort(entry)
+                    self._engines.end_early(entry)
             case _ if entry:  # The answer cannot carry the id: that would end the live request.
                 self._post(caller, RequestError.invalid("id", f"{command.id!r} is in use").as_event(None))
             case Tokenize() | Reserve():
@@ -210,7 +206,7 @@ class RequestHandler:
         self._watch(engine)
 
     def _watch(self, engine: Engine) -> None:
-        engine.actors.supervisor.watch()
+        engine.watch_for_hangs()
         self._watch_gateway()
 
     def _expire(self, entry: Entry) -> None:
@@ -228,10 +224,5 @@ class RequestHandler:
         end_of_turn = time.perf_counter() + TURN_SECONDS
         while self._abandoned and time.perf_counter() < end_of_turn:
             entry, error = self._abandoned.popleft()
-            if entry.ended:
-                continue
-            dispatcher = self._engines.holding(entry).actors.dispatcher
-            if error is GONE:  # Leaving is a client's right, and no failure.
-                dispatcher.abort(entry)
-            else:
-                dispatcher.fail(entry, error.as_event(None))
+            if not entry.ended:  # A client that has gone has aborted its requests, which is no failure.
+                self._engines.end_early(entry, None if error is GONE else error)

@@ -12,7 +12,7 @@ import psutil
 from chairlift.actors.runtime.process import DISMISSAL, ProcessConfig
 from chairlift.actors.runtime.subprocesses import python_module
 
-MOST_RESTARTS = 10  # In a row, with no progress in between and no request to suspect.
+MAX_RESTARTS = 10  # In a row, with no progress in between and no request to suspect.
 EXIT_SECONDS = 3.0
 # An actor hangs if this many checks in a row find no progress. A clock would also count a pause of the whole engine.
 CHECKS = 10

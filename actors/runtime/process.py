@@ -25,7 +25,7 @@ from chairlift.actors.runtime.logfile import LogFile
 from chairlift.actors.runtime.transport import Mailbox
 from chairlift.engine.errors import StartError, print_failure
 from chairlift.engine.messages import CannotStart, Ready
-from chairlift.engine.settings import Settings
+from chairlift.engine.settings import ServerSettings, Settings
 from chairlift.engine.weights.checkpoint import Checkpoint
 
 Log = Callable[..., object]
@@ -42,7 +42,6 @@ MODULES = {  # Each has a function `start(config, log)` that returns an `Actor`.
 class ProcessConfig(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """What the frontend has read. A restarted actor gets the same, wherever those files now are."""
 
-    settings: Settings
     log: str
     run: str
     directory: str  # Of its mailboxes.
@@ -50,6 +49,7 @@ class ProcessConfig(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
 
 class ActorConfig(ProcessConfig, frozen=True, kw_only=True):
+    settings: Settings
     checkpoint: Checkpoint
     model_digest: str  # Identifies the model in the hashes of the prefix cache.
     work_marker: int  # An inherited descriptor,
@@ -58,6 +58,7 @@ class ActorConfig(ProcessConfig, frozen=True, kw_only=True):
 
 
 class GatewayConfig(ProcessConfig, frozen=True, kw_only=True):
+    settings: ServerSettings
     keys: Keys | None
     private_endpoint: str
     http_socket: int  # An inherited descriptor.

@@ -5,11 +5,12 @@ import sys
 import tomllib
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
-from chairlift.bin.flags import ENGINE_HELP
+from chairlift.bin.flags import ENGINE_FLAGS
 from chairlift.bin.main import app
-from chairlift.engine.settings import Settings
+from chairlift.engine.settings import FIELDS
 from tests.support.processes import ROOT, chairlift, eventually, logged
 
 
@@ -134,6 +135,23 @@ def test_a_mistake_of_usage_gets_one_line(arguments, message):
     assert message in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("line", "engine"),
+    [
+        (
+            "--max_model_len 2k -tp 2 --no-speculate",
+            {"max_model_len": 2000, "tensor_parallel_size": 2, "speculate": False},
+        ),
+        ("--lora-modules a=b --lora-modules c=d", {"lora_modules": ("a=b", "c=d")}),
+        ("--stop --threads --dtype=half", {"dtype": "float16"}),
+    ],
+)
+def test_a_command_reads_engine_flags_as_serve_does_and_keeps_its_own_words(line, engine):
+    command = typer.main.get_command(app).commands["generate"]
+    context = command.make_context("generate", [*line.split(), "Hi", "--model", "m"])
+    assert (context.obj, context.params["prompt"], context.params["model"]) == (engine, "Hi", "m")
+
+
 def test_the_package_runs_as_a_module_and_tells_its_version():
     result = subprocess.run([sys.executable, "-P", "-m", "chairlift", "--version"], capture_output=True, check=True)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -143,7 +161,7 @@ def test_the_package_runs_as_a_module_and_tells_its_version():
 @pytest.mark.parametrize("command", ["serve", "generate"])
 def test_help_shows_every_flag_whole_on_a_narrow_terminal(command):
     text = CliRunner().invoke(app, [command, "--help"], terminal_width=78).output
-    names = set(Settings.__struct_fields__) - {"key_priorities"} if command == "serve" else ENGINE_HELP
+    names = set(FIELDS) - {"key_priorities"} if command == "serve" else ENGINE_FLAGS
     assert {"--" + name.replace("_", "-") for name in names} <= set(text.split())
     assert "this long. Default: 10.0." in " ".join(text.split())
     assert "…" not in text

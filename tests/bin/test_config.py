@@ -12,7 +12,7 @@ from chairlift import StartError
 from chairlift.actors.frontend.model_list import each_model
 from chairlift.actors.runtime.keys import add_key
 from chairlift.bin.config import Config
-from chairlift.engine.settings import Settings
+from chairlift.engine.settings import AllSettings, ServerSettings, Settings
 from tests.support.processes import ROOT
 
 SECRET = "s3cr3t"
@@ -30,8 +30,10 @@ def read(line, file=None, **environment):
     return Config.read(shlex.split(line), environment)
 
 
-def served(**settings):
-    return Settings(**{"model": "m", "bind": "auto", "port": 8000} | settings)
+def served(models=(), **settings):
+    server = {name: settings.pop(name) for name in ServerSettings.__struct_fields__ if name in settings}
+    defaults = {"bind": "auto", "port": 8000}
+    return AllSettings(ServerSettings(**defaults | server), Settings(**{"model": "m"} | settings), models)
 
 
 VLLM_LINES = {
@@ -171,7 +173,8 @@ def test_a_path_may_start_at_the_home_folder(monkeypatch, tmp_path):
     Path("home.yaml").write_text("models: [~/m]\nlog: ~/log\nlora-modules: a=~/a\ndownload-dir: ~/hub")
     config = read("--config=~/home.yaml", CHAIRLIFT_CHAT_TEMPLATE="~/t")
     (model,) = each_model(config.settings())
-    found = [model.model, model.log, model.adapter_paths["a"], model.chat_template, *config.hub_variables.values()]
+    log = config.settings().server.log
+    found = [model.model, log, model.adapter_paths["a"], model.chat_template, *config.hub_variables.values()]
     assert found == [str(tmp_path / name) for name in ("m", "log", "a", "t", "hub")]
 
 
@@ -221,8 +224,8 @@ def test_the_variables_of_a_kubernetes_service_are_passed_over_and_a_misspelt_on
 
 
 def test_a_zeromq_address_by_itself_means_no_http():
-    assert read("m --bind ipc://a").settings().port is None
-    assert read("m --bind ipc://a --host localhost").settings().port == 8000
+    assert read("m --bind ipc://a").settings().server.port is None
+    assert read("m --bind ipc://a --host localhost").settings().server.port == 8000
 
 
 def test_the_hubs_flags_become_its_variables():
@@ -260,7 +263,7 @@ def keys():
 def test_key_priorities_are_given_one_flag_each_or_as_a_mapping():
     by_flags = read("m --keys keys --key-priority alice=-100 --key-priority a=b=+7")
     by_file = read("m --keys keys", "key-priority:\n  alice: -100\n  a=b: 7")
-    assert by_flags.settings().key_priorities == by_file.settings().key_priorities == {"alice": -100, "a=b": 7}
+    assert by_flags.settings() == by_file.settings() == served(keys="keys", key_priorities={"alice": -100, "a=b": 7})
 
 
 BAD_KEY_PRIORITIES = [
@@ -287,7 +290,7 @@ def test_the_kubernetes_manifest_and_the_image_give_the_server_its_settings():
     (container,) = pod["containers"]
     image = dict(re.findall(r"(CHAIRLIFT_\w+)=(\S+)", (ROOT / "deploy/Dockerfile").read_text()))
     secrets = {variable["name"]: SECRET for variable in container["env"]}
-    settings = read("", manifest["ConfigMap"]["data"]["config.yaml"], **image, **secrets).settings()
+    settings = read("", manifest["ConfigMap"]["data"]["config.yaml"], **image, **secrets).settings().server
     assert (settings.host, settings.api_key) == ("0.0.0.0", (SECRET,))
     assert settings.port == container["ports"][0]["containerPort"]
     assert settings.drain_seconds < pod["terminationGracePeriodSeconds"]

@@ -10,7 +10,7 @@ import pytest
 from chairlift import StartError
 from chairlift.actors.frontend.kept_files import KeptFiles
 from chairlift.actors.frontend.plan import make_plans
-from chairlift.engine.settings import Settings
+from chairlift.engine.settings import AllSettings
 from chairlift.engine.text.vocabulary import load_tokenizer
 from tests.support.checkpoints import load_reference
 from tests.support.gguf_files import convert, write_gguf
@@ -20,7 +20,7 @@ from tests.support.pooling import save_pooling_model
 @pytest.fixture
 def plans(tmp_path_factory):
     kept_files = KeptFiles(str(tmp_path_factory.mktemp("server")))
-    yield lambda model, **settings: asyncio.run(make_plans(Settings.checked(model=model, **settings), kept_files))
+    yield lambda model, **settings: asyncio.run(make_plans(AllSettings.checked(model=model, **settings), kept_files))
     kept_files.delete(kept_files.paths)
 
 
