@@ -230,7 +230,7 @@ class CheckedDraft(Struct, array_like=True, gc=False):
 class Texts(Message):
     """The detokenizer's output. The deltas' ids are still request numbers, and not the clients' own ids."""
 
-    replay: int  # The number of the `Replay` that this detokenizer started from.
+    replay: int  # The number of the `StartDetokenizer` that this detokenizer started from.
     done_serial: int = 0  # Every `Generated` up to this one has been dealt with.
     deltas: list[Delta] = []
     prompt_logprobs: dict[int, PromptLogprobs] = {}
@@ -246,8 +246,8 @@ class Delivered(Message):
     serial: int
 
 
-class Replay(Message):
-    """Starts a detokenizer. The scheduler passes this message on, and then resends each `Generated` after `serial`."""
+class StartDetokenizer(Message):
+    """The scheduler passes this message on to a new detokenizer, and then replays each `Generated` after `serial`."""
 
     number: int
     serial: int
@@ -350,7 +350,7 @@ AnyMessage = (
     | Generated
     | Texts
     | Delivered
-    | Replay
+    | StartDetokenizer
     | Report
     | Capacity
     | Ready

@@ -14,8 +14,8 @@ from chairlift.engine.messages import (
     Delivered,
     Failed,
     PackedTokens,
-    Replay,
     Running,
+    StartDetokenizer,
     Texts,
 )
 from chairlift.engine.protocol import Failure
@@ -53,7 +53,7 @@ class Dispatcher:
         self._longest_sequence = 0
         self.epoch_is_open = False  # An epoch is open while the scheduler and the executor are both up.
         self._tokenizer_is_ready = False
-        self._replays = 0  # The number of the latest `Replay`. Output from an earlier detokenizer is ignored.
+        self._replays = 0  # Counts the detokenizers that have started. Only the latest one's output is used.
         self._delivered_serial = 0
         self._detokenizer_suspects = Suspects()
         self._skipped: deque[int] = deque(maxlen=1024)  # The sequences whose tokens a new detokenizer must ignore.
@@ -143,7 +143,7 @@ class Dispatcher:
         streams = [entry.resumed() for entry in self._recovery.running]
         for stream in streams:  # The scheduler announces a choice that has no output yet, with its first token.
             stream.outputs = {choice: output for choice, output in stream.outputs.items() if output}
-        self._send("scheduler", Replay(self._replays, self._delivered_serial, streams, list(self._skipped)))
+        self._send("scheduler", StartDetokenizer(self._replays, self._delivered_serial, streams, list(self._skipped)))
 
     def detokenizer_lost(self, working_on: int) -> bool:
         """`working_on` is the number of the sequence that the detokenizer had marked when it died."""

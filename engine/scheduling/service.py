@@ -15,8 +15,8 @@ from chairlift.engine.messages import (
     Failed,
     Generated,
     GrammarLoaded,
-    Replay,
     Running,
+    StartDetokenizer,
     StepResult,
 )
 from chairlift.engine.scheduling.scheduler import Scheduler
@@ -92,7 +92,7 @@ class SchedulerService:
                 self._note_adapter(message)
             case Delivered(serial):
                 self._replay_buffer.forget_through(serial)
-            case Replay():
+            case StartDetokenizer():
                 self._replay_buffer.forget_through(message.serial)
                 self._sender.send("detokenizer", message)
                 for frame in self._replay_buffer.frames:
