@@ -44,8 +44,7 @@ class Outbox:
         self.callers.add(caller)
 
     def take(self) -> set[Caller]:
-        callers = self.callers
-        self.callers = set()
+        callers, self.callers = self.callers, set()
         return callers
 
 

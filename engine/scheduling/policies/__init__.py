@@ -1,8 +1,9 @@
-"""Admission policies: which waiting request goes next. Each policy is a module here, named as in `--policy`."""
+"""Admission policies: which waiting request goes next."""
 
-import importlib
 from typing import Protocol
 
+from chairlift.engine.scheduling.policies.fair import Fair
+from chairlift.engine.scheduling.policies.fcfs import FirstCome, Static
 from chairlift.engine.scheduling.sequence import Sequence
 from chairlift.engine.settings import PolicyName
 
@@ -24,5 +25,5 @@ class Policy(Protocol):
 
 
 def make_policy(name: PolicyName, max_num_seqs: int) -> Policy:
-    policy: Policy = importlib.import_module(f"{__name__}.{name}").make(max_num_seqs)
-    return policy
+    policies: dict[PolicyName, Policy] = {"fair": Fair(), "fcfs": FirstCome(), "static": Static(max_num_seqs)}
+    return policies[name]

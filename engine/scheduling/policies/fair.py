@@ -5,7 +5,6 @@ import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from chairlift.engine.scheduling.policies import Policy
 from chairlift.engine.scheduling.sequence import Sequence, Status
 
 
@@ -97,7 +96,3 @@ class Fair:
         heapq.heappush(self._turns, turn)
         if len(self._turns) > 2 * len(self._tenants) + 64:
             self._turns = sorted(self._current_turns.values())
-
-
-def make(max_num_seqs: int) -> Policy:
-    return Fair()

@@ -1,8 +1,8 @@
-"""First come, first served."""
+"""First come, first served: with continuous batching, and with static batching as a baseline to compare with."""
 
+import itertools
 from collections import OrderedDict
 
-from chairlift.engine.scheduling.policies import Policy
 from chairlift.engine.scheduling.sequence import Sequence
 
 
@@ -26,5 +26,16 @@ class FirstCome:
         return now
 
 
-def make(max_num_seqs: int) -> Policy:
-    return FirstCome()
+class Static(FirstCome):
+    """A batch is made of the requests that wait when the previous batch ends. No request joins it later."""
+
+    def __init__(self, max_num_seqs: int) -> None:
+        super().__init__()
+        self._max_num_seqs = max_num_seqs
+        self._batch: set[Sequence] = set()
+
+    def peek(self, running: int) -> Sequence | None:
+        if not running:
+            self._batch = set(itertools.islice(self._queue, self._max_num_seqs))
+        head = super().peek(running)
+        return head if head in self._batch else None

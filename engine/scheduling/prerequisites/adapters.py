@@ -63,8 +63,7 @@ class AdapterSlots:
         return SlottedAdapter(path, self._loaded[path])
 
     def take_messages(self) -> list[LoadAdapter]:
-        messages = self._messages
-        self._messages = []
+        messages, self._messages = self._messages, []
         return messages
 
     def finish_loading(self, path: str, succeeded: bool) -> None:

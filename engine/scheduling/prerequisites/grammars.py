@@ -53,8 +53,7 @@ class GrammarLoads:
         while (sequence := self._policy.peek(0)) and self._may_load(sequence):
             self._policy.admit(sequence, now)
             self._load(sequence)
-        messages = self._messages
-        self._messages = []
+        messages, self._messages = self._messages, []
         return messages
 
     def finish_loading(self, request: int) -> None:
