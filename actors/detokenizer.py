@@ -7,7 +7,7 @@ from collections.abc import Callable
 from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 from chairlift.actors.runtime.transport import TURN_SECONDS, Mailbox
 from chairlift.actors.runtime.work_marker import marker_setter
-from chairlift.engine.messages import AnyMessage, Generated, Replay
+from chairlift.engine.messages import AnyMessage, Generated, StartDetokenizer
 from chairlift.engine.text.detokenizer import Detokenizer
 from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
 
@@ -19,10 +19,11 @@ def start(config: ActorConfig, log: Log) -> Actor:
 
 
 class DetokenizerActor:
-    def __init__(self, mailbox: Mailbox, make_detokenizer: Callable[[Replay], Detokenizer]) -> None:
+    def __init__(self, mailbox: Mailbox, make_detokenizer: Callable[[StartDetokenizer], Detokenizer]) -> None:
         self._mailbox = mailbox
         self._make_detokenizer = make_detokenizer
-        self._detokenizer: Detokenizer | None = None  # Messages before the first `Replay` were for a dead process.
+        # Messages before the first `StartDetokenizer` were for a dead process.
+        self._detokenizer: Detokenizer | None = None
         self._next_turn: asyncio.Handle | None = None
         mailbox.listen(self._handle, self._work)
 
@@ -30,7 +31,7 @@ class DetokenizerActor:
         match message:
             case Generated() if self._detokenizer:
                 self._detokenizer.take(message)
-            case Replay():
+            case StartDetokenizer():
                 self._detokenizer = self._make_detokenizer(message)
 
     def _work(self) -> None:

@@ -14,7 +14,7 @@ from chairlift.engine.messages import (
     Generated,
     Logprob,
     PromptLogprobs,
-    Replay,
+    StartDetokenizer,
     Texts,
 )
 from chairlift.engine.protocol import Delta, FinishReason
@@ -53,7 +53,7 @@ class Detokenizer:
     """
 
     def __init__(
-        self, replay: Replay, vocabulary: Vocabulary, log: Callable[..., object], mark: Callable[[int], None]
+        self, replay: StartDetokenizer, vocabulary: Vocabulary, log: Callable[..., object], mark: Callable[[int], None]
     ) -> None:
         self._vocabulary = vocabulary
         self._log = log

@@ -14,7 +14,7 @@ from chairlift.engine.messages import (
     DropGrammar,
     GrammarLoaded,
     LoadGrammar,
-    Replay,
+    StartDetokenizer,
     StepResult,
 )
 from chairlift.engine.protocol import Event, Generate, Options
@@ -215,7 +215,7 @@ class Pipeline:
         return StepResult(step.number, sampled, 0.001, 0.0, 0.0)
 
     def _detokenizer_turn(self, message):
-        if isinstance(message, Replay):
+        if isinstance(message, StartDetokenizer):
             self._detokenizer = Detokenizer(message, self.vocabulary, self._write_log, self._mark)
         elif message and self._detokenizer:
             self._detokenizer.take(message)
