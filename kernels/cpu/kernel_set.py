@@ -86,7 +86,7 @@ class CpuKernels:
         """All layers' parts of a block lie together. Otherwise a new block could clear a huge page for each layer."""
         sizes = [layer.nbytes for layer in layers]
         parts = torch.split(untouched((blocks, sum(sizes)), torch.uint8, huge_pages=True), sizes, dim=1)
-        return [part.view(layer.dtype).unflatten(1, layer.shape) for part, layer in zip(parts, layers, strict=True)]
+        return [part.view(each.dtype).view(blocks, *each.shape) for part, each in zip(parts, layers, strict=True)]
 
     def kv_block(self, heads: Heads) -> CacheBlock:
         return CacheBlock((kv_cache.block_halves(heads),), torch.float16)
