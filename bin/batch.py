@@ -61,7 +61,7 @@ def batch(
             plain_route = CHAT_ROUTE if chat else TEXT_ROUTE
             defaults = {"max_tokens": sys.maxsize} | defaults
         model_name = chosen.get("model", info.model)  # For an adapter, `info` names only its base model.
-        settings = (model_name, plain_route, sorted(sampling.items()))  # Part of each result's id.
+        settings = (model_name, plain_route, sorted(sampling.items()))  # These are part of each result's id.
 
         def lines() -> Iterator[Line]:
             with open_source(source) as text:
@@ -103,7 +103,7 @@ def open_source(path: Path) -> IO[str]:
 
 
 def survey(path: Path) -> tuple[str, int]:
-    """The first line, and the count of lines."""
+    """Returns the first line, and the number of lines."""
     if not path.is_file():
         raise ChairliftError(f"{path} is not a file. The input is read more than once, so it cannot be a pipe.")
     with open_source(path) as file:
@@ -112,7 +112,7 @@ def survey(path: Path) -> tuple[str, int]:
         if first is None:
             raise ChairliftError(f"{path} is empty.")
         if "\0" in first.text:
-            raise ChairliftError(f"{path} is not UTF-8 text. Save it as that.")
+            raise ChairliftError(f"{path} is not UTF-8 text. Save it as UTF-8.")
         return first.text, 1 + sum(1 for _ in lines)
 
 
@@ -131,7 +131,7 @@ def open_results(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def show_progress(done: int, total: int) -> Iterator[Callable[[], None]]:
-    """A bar on a terminal. Without one, a line at each tenth."""
+    """Shows a bar on a terminal. Without a terminal, prints a line after each tenth of the work."""
     counter = itertools.count(done + 1)
     prints_lines = total >= 100 and not sys.stderr.isatty()
 

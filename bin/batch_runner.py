@@ -19,7 +19,7 @@ from chairlift.engine.api.json_pieces import Json, made_whole
 from chairlift.engine.api.routes import DEFAULT_DIALECT, DIALECTS
 from chairlift.engine.errors import RequestError
 
-# Of the lines that have started and are not written yet.
+# These limit the lines that have started but whose results have not been written yet.
 WINDOW_LINES = 4096
 WINDOW_CHARACTERS = 64 << 20
 LONG_WAIT_SECONDS = 10.0
@@ -42,7 +42,7 @@ class BatchRun:
     ) -> None:
         """Lines are prompts for `plain_route`, or else whole requests. `defaults` fill in what a body leaves out.
 
-        `digests` are those of the served models, by name.
+        `digests` maps each served model's name to its digest.
         """
         self._digests = digests
         self._translator = Translator(engine)
@@ -50,11 +50,11 @@ class BatchRun:
         self._defaults = defaults
         self._say = say
         self._ignored_fields = IgnoredFields()
-        self._budget = MemoryBudget(per_call=sys.maxsize, per_tenant=sys.maxsize, total=sys.maxsize)  # Not shared.
+        self._budget = MemoryBudget(per_call=sys.maxsize, per_tenant=sys.maxsize, total=sys.maxsize)
         self._last_notice = -math.inf
 
     async def run(self, lines: Iterable[Line], write: Callable[[Line, bytes], None]) -> None:
-        """Raises RequestError if the engine goes away: that is no result, and the next run will try again."""
+        """Raises RequestError if the engine goes away. No result is written then, so the next run tries again."""
         info = await self._translator.engine.info()
         running = asyncio.Semaphore(2 * info.max_num_seqs)
         window: deque[StartedLine] = deque()

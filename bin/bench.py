@@ -17,7 +17,7 @@ import uvloop
 from chairlift.actors.runtime.downloads import find_model
 from chairlift.actors.runtime.subprocesses import python_module
 from chairlift.bin.flags import Connect, Flags, Json, Model, model_option, open_client
-from chairlift.bin.load_generator import Server, measure, over_http, over_zeromq
+from chairlift.bin.load_generator import BenchTarget, measure, over_http, over_zeromq
 from chairlift.bin.terminal import print_json, print_table, show
 from chairlift.engine.benchmark.kept_weights import kept_weights
 from chairlift.engine.benchmark.limits import Rates, least_seconds
@@ -36,7 +36,7 @@ from chairlift.engine.weights.checkpoint import read_checkpoint
 from chairlift.engine.weights.text_files import read_json
 
 Result = dict[str, Any]
-Connection = contextlib.AbstractAsyncContextManager[Server]
+Connection = contextlib.AbstractAsyncContextManager[BenchTarget]
 Roofline = Callable[[list[Job]], float]
 """The least seconds that this machine could take for some jobs."""
 
@@ -57,7 +57,7 @@ def bench(
     rate: Annotated[list[float] | None, typer.Option(min=1e-6, help="Requests a second. Repeat it to sweep.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Send only the first requests.")] = None,
     options: Annotated[str, typer.Option(help='JSON to add to each request, such as {"top_p": 0.9}.')] = "{}",
-    seed: Annotated[int | None, typer.Option(help="For the tokens. Default: new ones, which no cache holds.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Seeds the prompts. Default: random, to miss any cache.")] = None,
     share: Annotated[bool, typer.Option("--share", help="With --model, show the share of this CPU's limit.")] = False,
     compare: Annotated[list[Path] | None, typer.Option(help="Show a run saved from --json too. Repeatable.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
@@ -92,9 +92,9 @@ def bench(
 class BenchmarkPlan:
     """What to measure: each workload at each rate."""
 
-    workloads: list[str]  # The names of built-in ones, and of traffic files.
-    traffic: dict[str, list[Arrival]]  # What those files hold.
-    rates: list[float]  # Without any, each workload keeps its own arrival times.
+    workloads: list[str]  # The names of built-in workloads, and of traffic files.
+    traffic: dict[str, list[Arrival]]  # The arrivals in each traffic file.
+    rates: list[float]  # With no rates, each workload keeps its own arrival times.
     limit: int | None
     seed: int
     roofline: Roofline | None

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from chairlift.actors.cluster.environment import default_state_folder, joining_environment, local_environment
-from chairlift.actors.cluster.launch import DriverConfig, Progress, Ready, run_cluster
+from chairlift.actors.cluster.launch import ClusterReady, DriverConfig, Progress, run_cluster
 from chairlift.bin.terminal import printable
 from chairlift.engine.errors import ChairliftError
 
@@ -32,14 +32,14 @@ def cluster(
     if address and state_dir:
         raise ChairliftError("--state-dir is for a Ray that this command starts, so it does not go with --address.")
 
-    from chairlift.actors.cluster.config import read_config  # It needs the extra.
+    from chairlift.actors.cluster.config import read_config  # This import needs the `ray` extra.
 
     serve_config = read_config(config, local=not address)
     environment = joining_environment() if address else local_environment(state_dir or default_state_folder())
     run_cluster(DriverConfig(serve_config, address), environment, show)
 
 
-def show(report: Progress | Ready) -> None:
+def show(report: Progress | ClusterReady) -> None:
     if isinstance(report, Progress):
         print(printable(report.text), file=sys.stderr, flush=True)
     else:

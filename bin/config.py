@@ -35,8 +35,8 @@ SCALES = {"k": 1000, "K": 1 << 10, "m": 1000_000, "M": 1 << 20}  # As in vLLM.
 
 
 @dataclass
-class Config(vllm_flags.Leftovers):
-    """Reading it again reads the file again."""
+class Config(vllm_flags.UnusedFlags):
+    """The settings that have been given so far, converted from text to their types."""
 
     values: dict[str, Any] = field(default_factory=dict)
 
@@ -54,7 +54,7 @@ class Config(vllm_flags.Leftovers):
         return config
 
     def add(self, given: Given, place: str) -> None:
-        """What it sets replaces what is there."""
+        """The given values replace earlier ones. `place` starts an error message, and says where they come from."""
         try:
             if given.keys() >= MODEL_KEYS:
                 raise StartError("Name all the models in one place: `model` or `models`, not both.")
@@ -86,7 +86,7 @@ class Config(vllm_flags.Leftovers):
             raise StartError(unknown(name, value))
 
     def _model_entry(self, item: Any) -> dict[str, Any]:
-        """It is read as the file itself is, and so takes vLLM's names too."""
+        """An entry of `models` is read as a config file is, so it may use vLLM's names too."""
         given = config_sources.from_mapping(item) if isinstance(item, dict) else {"model": item}
         entry = Config(notes=self.notes, hub_variables=self.hub_variables)
         entry.add(given, place=f"{given.get('model', 'models')}: ")
@@ -94,7 +94,7 @@ class Config(vllm_flags.Leftovers):
 
 
 def converted(name: str, value: Any) -> Any:
-    """From text to the setting's type."""
+    """Converts a value from text to the setting's type."""
     kind = SETTING_TYPES[name]
     if name in LISTS:
         value = [item for each in value for item in items_in(name, each)]
@@ -118,7 +118,7 @@ def converted(name: str, value: Any) -> Any:
 
 
 def typed(value: Any) -> Any:
-    """A file's values and those of dotted flags come as text, and to a template the text "false" is true."""
+    """Gives types to values that came as text, from a file or a dotted flag. To a template, "false" would be true."""
     if isinstance(value, dict):
         return {name: typed(each) for name, each in value.items()}
     if isinstance(value, list):
@@ -168,27 +168,19 @@ def unknown(name: str, value: Any) -> str:
 
 
 def read_key_priorities(value: Any) -> dict[str, int]:
-    """From a mapping, or from texts of the form NAME=N."""
+    """Reads the priorities from a mapping, or from texts of the form NAME=N."""
     if isinstance(value, dict):
         value = [f"{name}={number}" for name, number in value.items()]
     priorities: dict[str, int] = {}
     for text in value.split(",") if isinstance(value, str) else value:
-        name, priority = parse_key_priority(str(text))
+        name, _, number = str(text).rpartition("=")
         if name in priorities:
             raise StartError(f"--key-priority names {name!r} twice.")
-        priorities[name] = priority
+        with contextlib.suppress(ValueError, msgspec.ValidationError):
+            priorities[name] = msgspec.convert(int(number), Priority)
+        if not name or name not in priorities:
+            raise StartError(f"--key-priority {text}: write NAME=N, where N is a whole number from -100 to 100.")
     return priorities
-
-
-def parse_key_priority(text: str) -> tuple[str, int]:
-    name, _, number = text.rpartition("=")
-    error = StartError(f"--key-priority {text}: write NAME=N, where N is a whole number from -100 to 100.")
-    if not name:
-        raise error
-    try:
-        return name, msgspec.convert(int(number), Priority)
-    except (ValueError, msgspec.ValidationError):
-        raise error from None
 
 
 def check_key_priorities(settings: AllSettings) -> None:

@@ -16,7 +16,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.settings import LISTS, flag_of, with_home
 from chairlift.engine.weights.text_files import read_text
 
-# By name, with underscores. A switch is a bool, and all else is text, or a list or a dict of texts.
+# Values by the setting's name, with underscores. A switch is a bool. Other values are text, or lists or dicts of text.
 Given = dict[str, Any]
 
 NAMES = (*SETTING_TYPES, "config", "http", "key_priority")
@@ -24,13 +24,13 @@ REPEATED = (*LISTS, "key_priority")
 NAME = re.compile(r"[\w.+-]*")
 SWITCH_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 YAML_NULLS: tuple[object, ...] = ("", "~", "null", "Null", "NULL", [])
-VARIABLE = re.compile(r"\$(\{.*\}|\(\w+\)|[A-Z_]+)")  # As a shell, Compose or Kubernetes would have replaced it.
+VARIABLE = re.compile(r"\$(\{.*\}|\(\w+\)|[A-Z_]+)")  # A placeholder in the syntax of a shell, Compose or Kubernetes.
 PREFIX = "CHAIRLIFT_"
 CLIENTS_KEY = "CHAIRLIFT_KEY"
 
 
 def from_flags(words: Sequence[str]) -> Given:
-    """As vLLM reads them: a name may have underscores, and a list's items follow one flag."""
+    """Reads flags as vLLM does: a name may have underscores, and a list's items follow one flag."""
     given: Given = {}
     left = deque(words)
     flag = "MODEL"
@@ -72,7 +72,7 @@ def is_flag(word: str) -> bool:
 
 def take_values(name: str, words: deque[str], takes_lists: bool) -> list[str]:
     values = []
-    if words and not is_flag(words[0]):  # The first may start with a dash, as a number or a key can.
+    if words and not is_flag(words[0]):  # The first value may start with a dash, as a number or a key can.
         values.append(words.popleft())
     elif name in NAMES:
         raise StartError(f"{flag_of(name)} needs a value.")
@@ -83,7 +83,7 @@ def take_values(name: str, words: deque[str], takes_lists: bool) -> list[str]:
 
 
 def from_file(path: str) -> Given:
-    """YAML with the flags' names as keys. Values stay text, or a key such as 0123 would be read as a number."""
+    """Reads YAML with the flags' names as keys. Values stay text, so that an API key such as 0123 is no number."""
     import yaml  # Most starts have no file.
 
     class Loader(yaml.BaseLoader):
@@ -118,12 +118,12 @@ def from_file(path: str) -> Given:
 
 
 def from_mapping(document: dict[str, Any], place: str = "") -> Given:
-    """A file's, or that of one of its models."""
+    """Reads the mapping of a whole config file, or of one entry of its `models`."""
     given: Given = {}
     for key, value in document.items():
         name = name_of(key)
-        if name in ("api_key", "keys") and is_unfilled(value):  # It would leave the server open, or its key known.
-            raise StartError(f"{place}{key} has no value. A file takes no variables, so set {variable_of(name)}.")
+        if name in ("api_key", "keys") and is_unfilled(value):  # The server would be open, or its key guessable.
+            raise StartError(f"{place}{key} has no value. Variables are not expanded here, so set {variable_of(name)}.")
         if name == "config":
             raise StartError(f"{place}a config file cannot name another.")
         if value not in YAML_NULLS:
@@ -138,7 +138,7 @@ def is_unfilled(value: Any) -> bool:
 
 
 def from_variables(environment: Mapping[str, str]) -> Given:
-    """One that is empty counts as not set. Others have our prefix too, and are passed over."""
+    """An empty variable counts as not set. Variables that have our prefix but name no setting are ignored."""
     given: Given = {"api_key": key} if (key := environment.get("VLLM_API_KEY")) else {}
     for name in NAMES:
         value = environment.get(variable_of(name), "")
@@ -149,7 +149,7 @@ def from_variables(environment: Mapping[str, str]) -> Given:
 
 
 def misspelt_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """What each was probably meant to be."""
+    """Maps each variable that looks like a typing error to the name that was probably meant."""
     known = [variable_of(name) for name in NAMES]
     others = [each for each in environment if each.startswith(PREFIX) and each not in (*known, CLIENTS_KEY)]
     return {each: close for each in others for close in difflib.get_close_matches(each, known, n=1, cutoff=0.93)}

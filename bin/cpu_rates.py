@@ -24,15 +24,15 @@ from chairlift.kernels.weight import Weight
 
 ITEMS = 1024
 ITEMS_IN_A_TASK = 4
-ITERATIONS = 10_000  # For each item.
+ITERATIONS = 10_000  # Iterations of the kernel for each item.
 
-# A gigabyte of float32, which no cache holds.
+# A float32 matrix of this shape has a gigabyte, which no cache holds.
 INPUTS = 2048
 OUTPUTS = 1 << 17
 
 
 def flops(kernels: CpuKernels, instructions: InstructionSet, dot: Dot) -> float:
-    """The best that all cores reach with this instruction, on registers alone."""
+    """The highest FLOP/s that all cores reach with this instruction, on registers alone."""
     kernel = peak_kernel(instructions, dot)
     grid = Grid(fixed_count(ITEMS), ITEMS_IN_A_TASK)
     replay = kernels.record(lambda: kernels.recorder.add(kernel, grid, iterations=ITERATIONS))
@@ -43,7 +43,7 @@ def flops(kernels: CpuKernels, instructions: InstructionSet, dot: Dot) -> float:
 
 
 def bytes_per_second(kernels: CpuKernels) -> float:
-    """The best that one row times a float32 matrix reaches, which is next to no arithmetic."""
+    """The memory bandwidth, measured with one row times a float32 matrix, which needs almost no arithmetic."""
     linear = kernels.pack([Weight.dense(torch.ones(1, INPUTS).expand(OUTPUTS, INPUTS))], [])
     x = Rows(kernels.matrix(1, INPUTS, torch.float32).fill_(1), fixed_count(1))
     out = Rows(kernels.matrix(1, OUTPUTS, torch.float32), x.live)

@@ -43,10 +43,10 @@ QUESTIONS = [
     Question(4.5, 70, "Describe the Moon in two sentences."),
 ]
 TEMPERATURE = 0.3
-OTHER_COLUMNS_WIDTH = 25  # All but the question and the answer, with the padding.
+OTHER_COLUMNS_WIDTH = 25  # The width of the table without its question and answer columns.
 
 
-class Status(enum.Enum):
+class DemoStatus(enum.Enum):
     """The values are shown in the table."""
 
     UNSENT = ""
@@ -55,7 +55,7 @@ class Status(enum.Enum):
     DONE = "done"
 
 
-STYLES = {Status.UNSENT: "dim", Status.WAITING: "yellow", Status.RUNNING: "green", Status.DONE: None}
+STYLES = {DemoStatus.UNSENT: "dim", DemoStatus.WAITING: "yellow", DemoStatus.RUNNING: "green", DemoStatus.DONE: None}
 
 
 @dataclass
@@ -63,7 +63,7 @@ class DemoRequest:
     number: int
     question: Question
     timing: Timing
-    status: Status = Status.UNSENT
+    status: DemoStatus = DemoStatus.UNSENT
     answer: str = ""
 
 
@@ -95,7 +95,7 @@ class Demo:
         self._start = time.perf_counter()
 
     async def run(self, endpoint: str) -> float:
-        """Returns the seconds that it took."""
+        """Returns how many seconds the demo took."""
         with contextlib.ExitStack() as stack:
             if self._console.is_terminal:
                 stack.enter_context(Live(console=self._console, get_renderable=self._table, refresh_per_second=8))
@@ -106,17 +106,17 @@ class Demo:
     async def _ask(self, client: AsyncClient, request: DemoRequest) -> None:
         question = request.question
         await asyncio.sleep(question.at - self._now())
-        request.status = Status.WAITING
+        request.status = DemoStatus.WAITING
         messages = [{"role": "user", "content": question.text}]
         deltas = client.stream(messages, max_tokens=question.max_tokens, temperature=TEMPERATURE, seed=request.number)
         async for delta in deltas:
             request.timing.delta_times.append(self._now())
             request.timing.tokens += len(delta.token_ids)
             request.answer += delta.text
-            if request.status is Status.WAITING:
-                request.status = Status.RUNNING
+            if request.status is DemoStatus.WAITING:
+                request.status = DemoStatus.RUNNING
                 self._print_change(request, f"joins   {question.text}")
-        request.status = Status.DONE
+        request.status = DemoStatus.DONE
         self._print_change(request, f"leaves  {request.timing.tokens} tokens: {one_line(request.answer)}")
 
     def _print_change(self, request: DemoRequest, change: str) -> None:
@@ -139,8 +139,8 @@ class Demo:
         )
         for request in self._requests:
             answer = one_line(request.answer)
-            if request.status is not Status.DONE:
-                answer = answer[-answer_width:]  # It scrolls while it grows.
+            if request.status is not DemoStatus.DONE:
+                answer = answer[-answer_width:]  # The answer scrolls while it grows.
             table.add_row(
                 str(request.number),
                 request.question.text,
@@ -152,7 +152,7 @@ class Demo:
         return table
 
     def _batch_size(self) -> int:
-        return len([request for request in self._requests if request.status is Status.RUNNING])
+        return len([request for request in self._requests if request.status is DemoStatus.RUNNING])
 
     def _now(self) -> float:
         return time.perf_counter() - self._start

@@ -21,7 +21,7 @@ Send = Callable[[Job | Turn], AsyncIterator[int]]
 """Sends a job, and yields the number of new tokens at each delta."""
 
 
-class Server(NamedTuple):
+class BenchTarget(NamedTuple):
     send: Send
     vocab_size: int
 
@@ -65,7 +65,7 @@ def job_options(job: Job | Turn) -> dict[str, Any]:
 
 
 @contextlib.asynccontextmanager
-async def over_zeromq(endpoint: str, options: dict[str, Any]) -> AsyncIterator[Server]:
+async def over_zeromq(endpoint: str, options: dict[str, Any]) -> AsyncIterator[BenchTarget]:
     """`options` are added to every request."""
     async with AsyncClient(endpoint) as client:
 
@@ -75,11 +75,11 @@ async def over_zeromq(endpoint: str, options: dict[str, Any]) -> AsyncIterator[S
                 yield len(delta.token_ids)
 
         info = await client.info(options.get("model"))
-        yield Server(send, info.vocab_size)
+        yield BenchTarget(send, info.vocab_size)
 
 
 @contextlib.asynccontextmanager
-async def over_http(url: str, options: dict[str, Any]) -> AsyncIterator[Server]:
+async def over_http(url: str, options: dict[str, Any]) -> AsyncIterator[BenchTarget]:
     """`options` are added to every request."""
     import aiohttp  # Slow to import.
 
@@ -116,7 +116,7 @@ async def over_http(url: str, options: dict[str, Any]) -> AsyncIterator[Server]:
             except aiohttp.ClientError as error:
                 raise RequestError(str(error), "unavailable") from None
 
-        yield Server(send, vocab_size=ORDINARY_IDS.stop)  # The OpenAI API does not tell the real size.
+        yield BenchTarget(send, vocab_size=ORDINARY_IDS.stop)  # The OpenAI API does not tell the real size.
 
 
 async def count_tokens(lines: AsyncIterable[bytes]) -> AsyncIterator[int]:

@@ -1,4 +1,4 @@
-"""`chairlift serve`. It reads its own flags, because they follow vLLM's rules and not Typer's."""
+"""`chairlift serve`. Its flags follow vLLM's rules and not Typer's, so `config.py` reads them."""
 
 import os
 import sys

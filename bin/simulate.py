@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
 
 class StepCost(NamedTuple):
     seconds: Callable[[Work], float]
-    origin: str  # For people: where it comes from.
+    origin: str  # Where the cost comes from, in words for the report.
 
 
 class Outcome(NamedTuple):
@@ -89,7 +89,7 @@ def simulate(
     max_num_batched_tokens: Annotated[int | None, size_option("max_num_batched_tokens")] = None,
     target_gap_ms: Annotated[float | None, option(help_with_default("target_gap_ms"))] = None,
     run_ahead: Annotated[bool, option("Decide each step a little before the last ends. Default: on.")] = True,
-    costs: Annotated[Path | None, option("Fit step costs to this log. Default: the traffic, if it is one.")] = None,
+    costs: Annotated[Path | None, option("Fit step costs to this log. Default: the traffic, if it is a log.")] = None,
     step_ms: Annotated[float | None, option("The cost of every step.", min=0)] = None,
     token_ms: Annotated[float | None, option("More for each token in a step.", min=0)] = None,
     context_us: Annotated[float | None, option("More for each cached token that a step reads.", min=0)] = None,
@@ -154,7 +154,7 @@ def combinations(**choices: list[Any]) -> list[dict[str, Any]]:
 def check_policies(names: list[str]) -> list[str]:
     for name in names:
         if name not in POLICIES:
-            raise ChairliftError(f"There is no policy {name}. These are: {', '.join(POLICIES)}.")
+            raise ChairliftError(f"There is no policy {name}. The policies are: {', '.join(POLICIES)}.")
     return names
 
 
@@ -169,7 +169,7 @@ def choose_cost(flags: dict[str, float], trace: Trace | None, engine_log: Path |
 
 
 def logged_sizes(trace: Trace | None) -> Sizes:
-    """Those of the log's last run. A log that has lost its start has none."""
+    """The sizes in the log's last run. A log that has lost its start gives the defaults."""
     defaults = Sizes()
     if not trace or not trace.runs:
         return defaults

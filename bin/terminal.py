@@ -40,7 +40,7 @@ def print_json(value: Any) -> None:
 
 
 def show(name: str, value: Any) -> str:
-    """A figure as text. One whose name ends in `_share` is a percentage."""
+    """A figure as text. A figure whose name ends in `_share` is shown as a percentage."""
     if value is None:
         return "-"
     if isinstance(value, dict):
@@ -79,7 +79,7 @@ def print_table(header: list[str] | None, rows: Iterable[Iterable[str]], justify
 
 
 def print_figures(columns: list[dict[str, Any]], titles: list[str] | None = None) -> None:
-    """One row for each figure, and one column for each set of them."""
+    """Prints one row for each figure, and one column for each dict of figures."""
     names = dict.fromkeys(name for column in columns for name in column)
     rows = []
     for name in names:

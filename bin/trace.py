@@ -77,7 +77,7 @@ def newest_log() -> Path:
 
 
 def read_traces(logs: list[Path]) -> dict[str, Trace]:
-    """By the file's name, or by its whole path if two have the same name."""
+    """Each trace by its file's name, or by the whole path if two files have the same name."""
     names = [log.name for log in logs]
     if len(set(names)) < len(names):
         names = [str(log) for log in logs]
@@ -90,7 +90,7 @@ def with_models(trace: Trace) -> Figures:
 
 
 def print_summaries(traces: dict[str, Trace]) -> None:
-    """A column for each log, and after it one for each of its models if it has several."""
+    """A column for each log, followed by a column for each model if the log has several."""
     columns: list[tuple[str, Figures]] = []
     for name, each in traces.items():
         columns += [(name, summarise(each)), *summarise_models(each).items()]
@@ -106,7 +106,7 @@ def runs_to_draw(traces: dict[str, Trace]) -> list[ShownRun]:
 
 
 def explain(traces: dict[str, Trace], name: str | None, count: int) -> list[Figures]:
-    """From each log, the slowest of the requests that have this name, or of all."""
+    """From each log, the slowest requests. With `name`, only the requests that have that id."""
     explained = []
     for log, each in traces.items():
         requests = each.find(name) if name else each.requests

@@ -8,7 +8,7 @@ from chairlift.engine.protocol import ErrorCode, ErrorReason, Failure, RequestId
 
 
 class ChairliftError(Exception):
-    """Its message is complete, and is shown without a traceback."""
+    """An error whose message says everything, so it is shown without a traceback."""
 
 
 class StartError(ChairliftError):
@@ -29,8 +29,8 @@ class RequestError(ChairliftError):
         self.code = code
         self.field = field
         self.reason = reason
-        self.resume: dict[str, Any] | None = None  # For a stream that broke: options that take it up where it stopped.
-        self.is_from_engine = False  # If so, the engine has logged it.
+        self.resume: dict[str, Any] | None = None  # The options that resume a broken stream where it stopped.
+        self.is_from_engine = False  # An error that comes from an engine has already been logged.
 
     @classmethod
     def invalid(cls, field: str, problem: object, code: ErrorCode = "invalid_request") -> "RequestError":
@@ -38,7 +38,7 @@ class RequestError(ChairliftError):
 
     @classmethod
     def too_long(cls, length: str, context: int) -> "RequestError":
-        """In the words that agents look for when they decide to shorten a conversation."""
+        """The message has the words that agents look for when they decide to shorten a conversation."""
         limit = f"This model's maximum context length is {context} tokens, and {length} leave no room in it."
         message = f"prompt: the prompt is too long. {limit}"
         return cls(message, "invalid_request", "prompt", "context_length_exceeded")
@@ -52,7 +52,7 @@ class RequestError(ChairliftError):
     @classmethod
     def from_event(cls, failure: Failure) -> "RequestError":
         error = cls(failure.message, failure.code, failure.field, failure.reason)
-        error.is_from_engine = failure.reason != "model_not_found"  # Then it has reached none.
+        error.is_from_engine = failure.reason != "model_not_found"  # Such a request has reached no engine.
         return error
 
     @property
@@ -73,7 +73,7 @@ def as_request_error(error: Exception, actor: str, request: int) -> RequestError
 
 
 def print_failure(heading: str, error: BaseException | None, detail: str = "") -> None:
-    """Without the error's own message, which could quote a prompt."""
+    """Prints the traceback without the error's own message, which could quote a prompt."""
     frames = "".join(traceback.format_tb(error.__traceback__ if error else None))
     print(f"{heading}:\n{frames}{type(error).__name__}{detail}", file=sys.stderr, flush=True)
 

@@ -1,4 +1,4 @@
-"""The flags of `vllm serve` that are not ours by name: each is translated, ignored with a note, or refused.
+"""The flags of `vllm serve` that have no setting of the same name. Each is translated, ignored or refused.
 
 Names are written with underscores, and may be patterns. Values are text from `serve`, or keywords of `launch`.
 """
@@ -118,7 +118,7 @@ IGNORED_OPTIONS = [
     "swap_space",
     "uvicorn_log_level",
 ]
-# These are ignored with one of the values that ask for what we do anyway.
+# These flags are ignored if they have one of the listed values, which ask for what we do anyway.
 IGNORED_VALUES = {
     "*_parallel_size": ["1"],
     "config_format": ["auto", "hf", "mistral"],
@@ -163,14 +163,14 @@ REFUSED = {
 
 
 @dataclass
-class Leftovers:
-    """What remains of the flags that set none of our settings."""
+class UnusedFlags:
+    """Collects the flags that set none of our settings, as notes for the user or as environment variables."""
 
-    notes: list[str] = field(default_factory=list)  # About what has no effect.
+    notes: list[str] = field(default_factory=list)  # One note for each flag that is ignored.
     hub_variables: dict[str, str] = field(default_factory=dict)
 
     def take(self, name: str, value: Any) -> bool:
-        """Returns False if the flag is unknown. Raises StartError if it is vLLM's, and cannot be honoured."""
+        """Returns False if the flag is unknown. Raises StartError for a vLLM flag that we do not support."""
         if name in HUB_VARIABLES:
             if value and value is not True:  # A bare --hf-token means the stored token, which is the default.
                 self.hub_variables[HUB_VARIABLES[name]] = with_home(str(value))
@@ -204,7 +204,7 @@ def is_needless(name: str, value: Any) -> bool:
 
 
 def translated(given: dict[str, Any]) -> dict[str, Any]:
-    """With our names and values, wherever we have the same setting."""
+    """Replaces vLLM's names and values with ours, wherever we have the same setting."""
     ours: dict[str, Any] = {}
     for name, value in given.items():
         name, _, part = RENAMED.get(name, name).partition(".")  # A part of a JSON value can be a flag of its own.
@@ -229,7 +229,7 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def speculation(config: dict[str, Any]) -> dict[str, Any]:
-    """The number of drafted tokens is left out: the scheduler chooses it at each step."""
+    """Our settings for --speculative-config. Its number of draft tokens is ignored, as the scheduler picks that."""
     method = str(config.get("method") or "draft_model")
     model = config.get("model")
     if method.startswith(("ngram", "suffix")) or model in ("ngram", "[ngram]"):

@@ -28,7 +28,7 @@ class LaunchedClient(Client):
         self.url = url
         self.pid = process.pid
         self._stop_engine = weakref.finalize(self, stop, process, launcher_pid=os.getpid())
-        self.info()  # Connects now, while the private socket's file is sure to exist.
+        self.info()  # This connects now, while the private socket's file is sure to exist.
 
     def close(self) -> None:
         super().close()
@@ -40,11 +40,11 @@ def launch(model: ModelName | Sequence[ModelName | dict[str, Any]] = DEFAULT_MOD
 
     In a list of models, each is a name, or a dict with a `model` and settings of its own.
     """
-    leftovers = vllm_flags.Leftovers()
+    unused = vllm_flags.UnusedFlags()
     given = vllm_flags.translated({"model": model, "log_requests": False} | settings)
-    ours = {name: value for name, value in given.items() if name in FIELDS or not leftovers.take(name, value)}
+    ours = {name: value for name, value in given.items() if name in FIELDS or not unused.take(name, value)}
     line = msgspec.json.encode(AllSettings.checked(**ours)) + b"\n"
-    for note in leftovers.notes:
+    for note in unused.notes:
         warnings.warn(note, stacklevel=2)
     command = python_module("chairlift.actors.frontend")
     process = subprocess.Popen(
@@ -53,7 +53,7 @@ def launch(model: ModelName | Sequence[ModelName | dict[str, Any]] = DEFAULT_MOD
         stdout=subprocess.PIPE,
         bufsize=0,
         start_new_session=True,
-        env=os.environ | leftovers.hub_variables,
+        env=os.environ | unused.hub_variables,
     )
     pipe = cast(IO[bytes], process.stdin)
     # The engine ends when this pipe closes, so a forked child must not keep it open.

@@ -26,7 +26,7 @@ DEPLOYMENT_OPTIONS: dict[str, Any] = {
 
 
 class GatewayResponse(Response):
-    """Ray sends a response by calling it as an ASGI app, so this one can hand the whole request to the gateway."""
+    """Ray sends a response by calling it as an ASGI app, so this response can hand the whole request to the gateway."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway

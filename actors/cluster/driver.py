@@ -20,7 +20,7 @@ from ray.serve._private.constants import SERVE_NAMESPACE
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview, ServeDeploySchema
 
-from chairlift.actors.cluster.launch import DriverConfig, Failed, Progress, Ready, Report
+from chairlift.actors.cluster.launch import ClusterReady, DriverConfig, Failed, Progress, Report
 from chairlift.actors.runtime.subprocesses import interrupt_when_input_ends
 from chairlift.engine.errors import StartError, first_line
 
@@ -46,7 +46,7 @@ def run(config: DriverConfig, send: Send) -> None:
         client.wait_for_proxies_serving()
         root = client.root_url.rstrip("/")
         urls = [root + (application.route_prefix or "").rstrip("/") for application in schema.applications]
-        send(Ready(urls))
+        send(ClusterReady(urls))
         while True:
             time.sleep(60)
 
@@ -95,7 +95,7 @@ def refuse_to_replace_applications() -> None:
 
 
 def deploy(schema: ServeDeploySchema) -> ServeControllerClient:
-    """As `serve run` does. Ray has no public function that deploys a config."""
+    """Deploys as `serve run` does, since Ray has no public function that deploys a config."""
     serve.start(
         proxy_location=schema.proxy_location,
         http_options=schema.http_options.model_dump(),

@@ -14,7 +14,7 @@ LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def default_state_folder() -> Path:
-    """It holds downloaded models, so it is in /var/tmp, which is on disk and outlives a reboot."""
+    """The folder holds downloaded models, so it is in /var/tmp, which is on disk and outlives a reboot."""
     return Path(f"/var/tmp/chairlift-{os.getuid()}")
 
 

@@ -31,14 +31,14 @@ class DriverConfig(Struct):
     """The one line that the driver reads. The end of its standard input tells it to stop."""
 
     serve_config: dict[str, Any]
-    address: str | None  # Of a cluster to join. Without one, the driver starts Ray on this machine.
+    address: str | None  # The cluster to join. Without an address, the driver starts Ray on this machine.
 
 
 class Progress(Struct, tag=True):
     text: str
 
 
-class Ready(Struct, tag=True):
+class ClusterReady(Struct, tag=True):
     urls: list[str]  # One for each application.
 
 
@@ -46,11 +46,11 @@ class Failed(Struct, tag=True):
     message: str
 
 
-Report = Progress | Ready | Failed
-"""A line that the driver writes."""
+Report = Progress | ClusterReady | Failed  # A line that the driver writes.
+Show = Callable[[Progress | ClusterReady], None]
 
 
-def run_cluster(config: DriverConfig, environment: dict[str, str], show: Callable[[Progress | Ready], None]) -> None:
+def run_cluster(config: DriverConfig, environment: dict[str, str], show: Show) -> None:
     """Serve until one of the stop signals arrives."""
     if config.address:
         check_address(config.address)
@@ -72,7 +72,7 @@ def run_cluster(config: DriverConfig, environment: dict[str, str], show: Callabl
 
 
 def check_address(address: str) -> None:
-    """Ray would try a wrong address for minutes."""
+    """Fails at once for a wrong address, which Ray would go on trying for minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
@@ -90,8 +90,8 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def follow(driver: subprocess.Popen[bytes], config: DriverConfig, show: Callable[[Progress | Ready], None]) -> None:
-    """Give the driver its config, and pass on its reports. It ends by itself only if something is wrong."""
+def follow(driver: subprocess.Popen[bytes], config: DriverConfig, show: Show) -> None:
+    """Give the driver its config, and pass on its reports. The driver exits only if something is wrong."""
     pipe = cast(IO[bytes], driver.stdin)
     with contextlib.suppress(BrokenPipeError):
         pipe.write(msgspec.json.encode(config) + b"\n")
@@ -105,7 +105,7 @@ def follow(driver: subprocess.Popen[bytes], config: DriverConfig, show: Callable
 
 
 def stop(driver: subprocess.Popen[bytes]) -> None:
-    """Ask first, and then kill whatever is left. A second signal cuts the asking short."""
+    """Asks the driver to stop, and then kills whatever is left. A second signal skips the wait."""
     with contextlib.suppress(KeyboardInterrupt):
         with contextlib.suppress(subprocess.TimeoutExpired, BrokenPipeError):
             cast(IO[bytes], driver.stdin).close()

@@ -11,14 +11,14 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from chairlift.actors.client.connection import encode_request
-from chairlift.actors.cluster.replica import Caller
+from chairlift.actors.cluster.replica import Requester
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failure, Health, TaskName, Tokens
 from chairlift.engine.requests.affinity import hash_prefixes
 from chairlift.engine.requests.answers import Answer
 
 PAUSES_SECONDS = (0.0, 0.0, 0.5, 1.0, 1.5)
-"""The pause before each attempt at a stream. When they run out, the stream fails. A token starts them afresh."""
+"""The pause before each attempt at a stream. When they run out, the stream fails. A new token resets the count."""
 
 ANSWER_SECONDS = 10.0
 NO_REPLICA = "No replica could serve the request."
@@ -28,13 +28,13 @@ decode_events = msgspec.msgpack.Decoder(list[Event]).decode
 @dataclass(frozen=True)
 class RemoteEngine:
     replicas: DeploymentHandle[Any]
-    caller: Caller = field(default_factory=Caller)
+    caller: Requester = field(default_factory=Requester)
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> "RemoteEngine":
-        return replace(self, caller=Caller(tenant, key))
+        return replace(self, caller=Requester(tenant, key))
 
     async def info(self, model: str | None = None, task: TaskName | None = None) -> EngineInfo:
-        """Without its run, since any replica will do for the requests that follow."""
+        """The run id is left out, since any replica may serve the requests that follow."""
         return msgspec.structs.replace(cast(EngineInfo, await self._ask("info", model, task)), run="")
 
     async def reserve(self, response_id: str, requests: int, tokens: int, **names: Any) -> None:
@@ -52,7 +52,7 @@ class RemoteEngine:
         prefix_hashes = hash_prefixes(self.caller.key, bytes(encoded_prompt))
         answer = Answer(cast(Any, options))
         accepted = False
-        attempts = 0  # Since the last token.
+        attempts = 0  # Attempts since the last token.
         while not answer.ended:
             if attempts == len(PAUSES_SECONDS):
                 raise RequestError(NO_REPLICA, "unavailable")

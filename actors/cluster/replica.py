@@ -15,7 +15,7 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Event, is_final
 
 
-class Caller(NamedTuple):
+class Requester(NamedTuple):
     """Whose request it is, as the gateway found out."""
 
     tenant: str = ""
@@ -30,7 +30,9 @@ class Replica:
         self._engine = launch(**settings)
         self._client = AsyncClient(self._engine.endpoint)
 
-    async def events(self, prefix_hashes: list[int], caller: Caller, prompt: Any, options: Any) -> AsyncIterator[bytes]:
+    async def events(
+        self, prefix_hashes: list[int], caller: Requester, prompt: Any, options: Any
+    ) -> AsyncIterator[bytes]:
         """A message through Ray costs far more than a token, so each one carries all the events that are ready."""
         ready: asyncio.Queue[Event] = asyncio.Queue()
 
@@ -54,7 +56,7 @@ class Replica:
         finally:
             reading.cancel()
 
-    async def ask(self, prefix_hashes: list[int], caller: Caller, method: str, *args: Any, **options: Any) -> bytes:
+    async def ask(self, prefix_hashes: list[int], caller: Requester, method: str, *args: Any, **options: Any) -> bytes:
         """Call a method of the client that has one event as its answer."""
         try:
             event = await getattr(self._client_for(caller), method)(*args, **options)
@@ -68,5 +70,5 @@ class Replica:
         if has_exited or (await self._client.health()).state == "failed":
             raise RuntimeError("The engine has stopped.")
 
-    def _client_for(self, caller: Caller) -> AsyncClient:
+    def _client_for(self, caller: Requester) -> AsyncClient:
         return self._client.on_behalf_of(tenant=caller.tenant, key=caller.key)

@@ -33,6 +33,6 @@ class PrefixRouter(RequestRouter):
 
 
 def prefix_hashes_of(request: PendingRequest) -> list[int]:
-    """They are the first argument of every call to a `Replica`."""
+    """The hashes are the first argument of every call to a `Replica`."""
     hashes: list[int] = request.args[0]
     return hashes

@@ -23,7 +23,7 @@ class Authenticator:
 
     def _answer(self) -> None:
         version, request, _, _, _, mechanism, *credentials = self._socket.recv_multipart(NOBLOCK)
-        credential = b""  # At an address without keys.
+        credential = b""  # It stays empty on a server without keys.
         is_known = True
         if self._keys and mechanism != b"NULL":
             credential = z85.encode(credentials[0]) if mechanism == b"CURVE" else credentials[1]
@@ -35,7 +35,7 @@ class ConnectionLimit:
     """Hangs up on a new connection that would leave the process too few descriptors. ZeroMQ has no such limit."""
 
     def __init__(self, router: Socket, private_endpoint: str) -> None:
-        self._highest = raise_descriptor_limit() - SPARE_DESCRIPTORS  # A new descriptor is the lowest that is free.
+        self._highest = raise_descriptor_limit() - SPARE_DESCRIPTORS  # The kernel gives out the lowest free number.
         self._private_endpoint = private_endpoint.encode()
         self._monitor = router.get_monitor_socket(zmq.EVENT_ACCEPTED)
         self.reader = Reader(self._monitor, self._check)
@@ -46,7 +46,7 @@ class ConnectionLimit:
         if descriptor <= self._highest or event["endpoint"] == self._private_endpoint:
             return
         with contextlib.suppress(OSError), borrowed(descriptor) as connection:
-            if is_at(connection, event["endpoint"].decode()):  # Or else the number has been reused meanwhile.
+            if is_at(connection, event["endpoint"].decode()):  # The descriptor may have been reused meanwhile.
                 hang_up(descriptor)
 
 

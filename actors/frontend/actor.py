@@ -1,4 +1,4 @@
-"""The frontend actor, which is the server's parent process: from the start to the signal that ends it."""
+"""The frontend actor, which is the server's parent process. It starts the engines, and handles signals."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ from chairlift.engine.requests.quotas import Quotas
 from chairlift.engine.settings import AllSettings
 from chairlift.engine.tracing.metrics import Metrics
 
-KEY_FILE_SECONDS = 2.0
+KEY_FILE_SECONDS = 2.0  # How often the key file is checked for changes.
 
 
 class Addresses(NamedTuple):
@@ -88,7 +88,7 @@ class Frontend:
         loop.add_signal_handler(signal.SIGTERM, lambda: self._start(self._drain()))
         loop.add_signal_handler(signal.SIGINT, self._stop, None)
         loop.add_signal_handler(signal.SIGHUP, self._notice_hangup)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # The command blocks it until there is a handler.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # The launcher has blocked it until now.
         loop.set_exception_handler(lambda _, context: self._stop(context.get("exception") or RuntimeError(context)))
         self._start(self._run_engines(on_ready))
         if self._keys:
@@ -130,7 +130,7 @@ class Frontend:
 
     async def _run_engines(self, on_ready: OnReady) -> None:
         for engine in self._engines.serving:
-            await engine.actors.supervisor.start_missing()  # They import their modules while the models are found.
+            await engine.actors.supervisor.start_missing()  # Actors import their modules while models download.
         infos = await self._engines.start(await make_plans(self._settings, self._kept_files))
         if self._gateway:
             await self._gateway.started.wait()
@@ -162,7 +162,7 @@ class Frontend:
         self._stop(None)
 
     def _notice_hangup(self) -> None:
-        """A terminal that closes sends this signal too, and takes its server with it."""
+        """SIGHUP asks for a reload. A closing terminal sends it too, and then the server stops."""
         if terminal_has_closed():
             self._stop(None)
         elif not self._handler.draining:
@@ -200,7 +200,7 @@ class Frontend:
 
 
 def terminal_has_closed() -> bool:
-    """A file or a pipe gives another error."""
+    """Only a closed terminal gives EIO. A file or a pipe gives another error."""
     try:
         os.get_terminal_size(sys.stderr.fileno())
     except OSError as error:

@@ -1,7 +1,7 @@
 """Keeps one engine's actors running, and tells the dispatcher when they are not.
 
 The scheduler and the executor share an epoch. When either dies a new one starts: every actor drops its requests and
-joins fresh sockets, and then the ledger is submitted again. The first start is the same thing with an empty ledger.
+joins fresh sockets, and then the ledger is submitted again. The first start is an epoch with an empty ledger.
 Any other actor is replaced within the epoch, so the batch and the prefix cache are not touched.
 """
 
@@ -30,12 +30,12 @@ from chairlift.engine.text.chat.template_files import find_sources
 
 ACTORS = ("executor", "tokenizer", "scheduler", "detokenizer")  # The slowest to start goes first.
 TEXT_ACTORS = ("tokenizer", "detokenizer")
-CAPACITY = "capacity"  # An epoch awaits this as well as each actor.
+CAPACITY = "capacity"  # An epoch opens when each actor is ready and the `Capacity` message has come.
 ACKNOWLEDGE_SECONDS = 0.1
 
 
 class EngineLostError(StartError):
-    """Its message names no file, so clients may be told it."""
+    """This error's message names no file, so it may be shown to clients."""
 
 
 def weights_overwritten() -> EngineLostError:
@@ -64,7 +64,7 @@ class ActorGroup:
         self._busy_engines = busy_engines.descriptor
         self._loop = asyncio.get_running_loop()
         self.started: asyncio.Future[EngineInfo] = self._loop.create_future()
-        self.info: EngineInfo | None = None  # Known once it has started.
+        self.info: EngineInfo | None = None  # None until the engine has started.
         self.dispatcher = Dispatcher(ledger, lambda name, message: self.mailbox.send(name, message), find_adapter)
         # If nothing else can serve the model, an actor that dies during the start is replaced like any other.
         self.is_last_resort = False
@@ -75,9 +75,9 @@ class ActorGroup:
         self.supervisor = Supervisor(server_directory, wanted, self._notice_death)
         self.mailbox = Mailbox(self._directory, 0, "frontend")
         self.mailbox.close()  # No epoch has begun.
-        self._awaited = {CAPACITY}  # What has yet to report.
+        self._awaited = {CAPACITY}  # The actors that are not ready yet, and `CAPACITY`.
         self._restarts = 0
-        self._deaths: list[str] = []  # Those not yet dealt with, in words.
+        self._deaths: list[str] = []  # Descriptions of the deaths that have not been handled yet.
         self._fatal_error: StartError | None = None
         self._trouble = asyncio.Event()
         self._acknowledgement: asyncio.TimerHandle | None = None
@@ -176,12 +176,13 @@ class ActorGroup:
         return True
 
     def _notice_death(self, name: str, child: Child) -> None:
-        self.mailbox.handle_waiting()  # They tell who was running, and may hold some last tokens.
+        self.mailbox.handle_waiting()  # The last messages tell which requests ran, and may hold tokens.
         status = child.process.returncode or 0
         self._events.log("actor_died", name=name, status=status, contained=name in TEXT_ACTORS)
         during_another_restart = bool(self._awaited) and child.has_started
         has_suspect = self._recover_from(name)
-        if not has_suspect and not during_another_restart:  # Suspects are soon cleared or dropped, so that ends too.
+        # A death that a request may have caused is not counted, because that request is soon cleared or dropped.
+        if not has_suspect and not during_another_restart:
             self._restarts += 1
         self._awaited.add(name)
         self._deaths.append(f"{name} {describe_exit(status)}")
@@ -242,14 +243,10 @@ class ActorGroup:
         if self._plan.files.is_overwritten:
             self._give_up(weights_overwritten())
         elif self._may_restart and self._drop_overwritten_draft():
-            self._restart_executors()
+            for name in self.supervisor.children.keys() & self._plan.settings.executors:
+                self.supervisor.children[name].kill()  # Its replacement starts without the draft model.
         else:
             self._give_up(StartError(self._plan.as_source(reason)))
-
-    def _restart_executors(self) -> None:
-        for name, child in self.supervisor.children.items():
-            if name in self._plan.settings.executors:
-                child.kill()
 
     def _give_up(self, error: StartError) -> None:
         self._fatal_error = error

@@ -100,7 +100,7 @@ def is_taken(path: Path) -> bool:
 
 def check_certificate(certfile: str, keyfile: str | None) -> None:
     try:
-        # With no password, OpenSSL would ask for that of an encrypted key on the terminal.
+        # Without the empty password, OpenSSL would prompt on the terminal if the key is encrypted.
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, password="")
     except OSError as error:
         files = " and ".join(filter(None, [certfile, keyfile]))

@@ -41,11 +41,11 @@ class ServerResources:
     request_numbers: Iterator[int]
     busy_engines: BusyEngines
     flush: Callable[[], None]  # Sends what is ready, to clients and to actors.
-    on_failure: Callable[["Engine", BaseException], None]  # For an engine that had started, and cannot go on.
+    on_failure: Callable[["Engine", BaseException], None]  # Called when a started engine cannot go on.
 
 
 class Engine:
-    """It takes requests from the moment that it is made. They wait until it has started."""
+    """An engine takes requests from the moment that it is created. They wait until it has started."""
 
     plan: EnginePlan  # Set by `follow`.
     actors: ActorGroup
@@ -59,9 +59,9 @@ class Engine:
             shared.quotas, shared.outbox, shared.request_numbers, self.log, self._events.count_delivered
         )
         self._running: asyncio.Task[None] | None = None
-        self.error: BaseException | None = None  # Why it has stopped for good.
+        self.error: BaseException | None = None  # Why the engine has stopped for good.
         self.task: TaskName | None = None  # Known once the model's files have been read.
-        self.was_asked_for = False  # Since `Engines` last cleared this.
+        self.was_asked_for = False  # Set by each request, so that `Engines` sees when a replaced engine is idle.
         self._prepare(settings)
 
     @property
@@ -74,7 +74,7 @@ class Engine:
 
     @property
     def info(self) -> EngineInfo | None:
-        """Known once it has started."""
+        """None until the engine has started."""
         if self.actors.info is None:
             return None
         limit = self._shared.quotas.tenant_limit
@@ -108,9 +108,9 @@ class Engine:
         return next((name for name in self.settings.adapter_paths if name.lower() == asked.lower()), None)
 
     def take(self, entry: Entry) -> None:
-        """For a request in its ledger."""
+        """Hands the actors a request that is already in this engine's ledger."""
         name = self.name_for(entry.asked_model)
-        if name is None:  # It has waited for a model that could not start.
+        if name is None:  # The request has waited for a model that could not start.
             self.ledger.fail(entry, RequestError.not_served(entry.asked_model, [self.name]).as_event(None))
             return
         entry.model = name
@@ -132,7 +132,7 @@ class Engine:
         self.actors.supervisor.watch()
 
     async def start(self, plan: EnginePlan) -> EngineInfo:
-        """Returns when it is ready. Raises StartError if it cannot start."""
+        """Returns when the engine is ready. Raises StartError if it cannot start."""
         self.follow(plan)
         if keys := plan.checkpoint.unapplied_defaults:
             self._shared.console.print("sampling_defaults_not_applied", model=plan.name, keys=keys)
@@ -145,7 +145,7 @@ class Engine:
         return self.actors.started.result()
 
     async def start_instead(self, plan: EnginePlan) -> None:
-        """After a start that has failed. The requests that wait for it are kept."""
+        """After a failed start, starts from another plan. The waiting requests are kept."""
         await self.actors.stop()
         self._prepare(plan.settings)
         self.actors.is_last_resort = True
@@ -160,7 +160,7 @@ class Engine:
         self.task = plan.checkpoint.task
 
     def can_become(self, plan: EnginePlan) -> bool:
-        """Whether its running actors can serve this plan."""
+        """Whether the running actors can serve this plan."""
         return not self.error and self.plan.has_same_actors_as(plan) and self.actors.has_room_for(plan.adapters)
 
     def become(self, plan: EnginePlan) -> None:
@@ -169,7 +169,7 @@ class Engine:
         self.follow(replace(plan, memory_shares=self.plan.memory_shares))
 
     def pass_requests_to(self, successor: "Engine") -> None:
-        """For an engine that has failed. A request with any output stays, so that it never mixes two models."""
+        """Moves a failed engine's requests. A request with output is not moved, so no answer mixes two models."""
         if not read_prompts_alike(self.plan.checkpoint, successor.plan.checkpoint):
             return
         adapters = ("", *successor.plan.adapter_folders.values())
@@ -180,7 +180,7 @@ class Engine:
                 successor.take(entry)
 
     def close(self, error: BaseException | None = None) -> None:
-        """Fails whatever is still live. `stop` must follow."""
+        """Fails the requests that are still live. Call `stop` afterwards."""
         if self._running:
             self._running.cancel()
         self.error = self.error or error
@@ -213,5 +213,5 @@ class Engine:
 
 
 def reason_for_clients(error: BaseException) -> str:
-    """Other errors can name the server's files."""
+    """Only an `EngineLostError` is passed on, because other errors can name the server's files."""
     return str(error) if isinstance(error, EngineLostError) else "The server's console has the reason."

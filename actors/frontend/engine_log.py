@@ -1,4 +1,4 @@
-"""Where the frontend's events go."""
+"""Sends the frontend's events about one engine to the log, the metrics and the console."""
 
 import secrets
 import time
@@ -12,7 +12,7 @@ from chairlift.engine.tracing.monitor import Monitor
 
 
 class EngineLog:
-    """Each engine is a run of its own in the server's one log. Its events also feed the metrics and the console."""
+    """All engines write to one log. A random id, the run, marks each engine's events there."""
 
     def __init__(self, logfile: LogFile, monitor: Monitor) -> None:
         self.run = secrets.token_hex(4)
@@ -31,7 +31,7 @@ class EngineLog:
         self._tell_monitor(self._monitor.count_delivered, tokens, drafts)
 
     def _tell_monitor(self, observe: Callable[..., None], *arguments: object) -> None:
-        """A fault in the metrics or the console must not stop any request. It may recur, so it is shown once."""
+        """A fault in the metrics or the console must not stop any request. Only the first fault is printed."""
         try:
             observe(*arguments)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""The engines of one server: for each model the one that takes new requests, and any that start or finish beside it."""
+"""A server's engines. Each model has a serving engine, and during a reload another may start or finish beside it."""
 
 import asyncio
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from chairlift.actors.frontend.engine import Engine, ServerResources
 from chairlift.actors.frontend.kept_files import KeptFiles, check_settled
-from chairlift.actors.frontend.plan import EnginePlan, naming
+from chairlift.actors.frontend.plan import EnginePlan, naming_model_in_errors
 from chairlift.engine.errors import RequestError, StartError
 from chairlift.engine.protocol import EngineInfo, State, TaskName
 from chairlift.engine.requests.entry import Entry
@@ -14,7 +14,7 @@ from chairlift.engine.settings import Settings
 
 POLL_SECONDS = 0.05
 LAST_REPORT_SECONDS = 0.5  # A scheduler reports its steps for the metrics a few times a second.
-# A call that needs several requests sends them all to one engine. One that has been replaced takes them for this long.
+# An HTTP call sends all its requests to one engine, so a replaced engine still accepts such requests for this long.
 FOLLOW_UP_SECONDS = 30.0
 
 
@@ -22,16 +22,16 @@ class Engines:
     def __init__(self, shared: ServerResources, models: list[Settings], on_switch: Callable[[], None]) -> None:
         self._shared = shared
         self._on_switch = on_switch
-        self.all: list[Engine] = []  # Those that have processes.
-        self._by_run: dict[str, Engine] = {}  # Those that a request may ask for.
-        self.serving = [self._create(settings) for settings in models]  # One that has failed keeps its place.
+        self.all: list[Engine] = []  # Every engine that has processes.
+        self._by_run: dict[str, Engine] = {}  # The engines that a request may ask for by their run id.
+        self.serving = [self._create(settings) for settings in models]  # A failed engine stays in this list.
         self._retiring: dict[Engine, asyncio.Task[None]] = {}
-        self._successors: dict[Engine, Engine] = {}  # For each engine that is being replaced, until it has ended.
+        self._successors: dict[Engine, Engine] = {}  # Maps an engine that is being replaced to its replacement.
         self._have_started = False
 
     @property
     def first(self) -> Engine:
-        """It takes the log's lines that belong to no model."""
+        """The first model's engine. It also logs the events that belong to no model."""
         return self.serving[0]
 
     @property
@@ -48,7 +48,7 @@ class Engines:
         return "loading" if "loading" in states else "recovering"
 
     def route(self, model: str, run: str = "", task: TaskName | None = None) -> Engine:
-        """The engine for a new request. It may have failed. With no model named, it is the first for the task."""
+        """The engine for a new request, even if it has failed. With no `model`, the first one that does the task."""
         if run and run not in self._by_run:
             raise RequestError("The engine that this request was for has stopped, or been replaced.", "unavailable")
         candidates = [self._by_run[run]] if run else self.serving
@@ -84,19 +84,19 @@ class Engines:
         return plan.fits_in_host_memory()
 
     async def start(self, plans: list[EnginePlan]) -> list[EngineInfo]:
-        """One at a time and the largest first, since each sizes its KV cache by measuring the memory."""
+        """Starts the engines one at a time, largest first, since each sizes its KV cache from the free memory."""
         pairs = list(zip(self.serving, plans, strict=True))
         for engine, plan in pairs:
             engine.follow(plan)
         infos = {}
         for engine, plan in sorted(pairs, key=lambda pair: pair[1].weight_bytes, reverse=True):
-            with naming(plan.settings, among=len(plans)):
+            with naming_model_in_errors(plan.settings, among=len(plans)):
                 infos[engine] = await engine.start(plan)
         self._have_started = True
         return [infos[engine] for engine in self.serving]
 
     async def add(self, plan: EnginePlan) -> None:
-        """Its name is unknown to clients until it is ready."""
+        """Starts an engine for a new model. Clients cannot ask for the model until it is ready."""
         if not self.have_room_for(plan):
             await asyncio.gather(*self._retiring.values())
         if not self.have_room_for(plan):
@@ -110,7 +110,7 @@ class Engines:
         self.serving.append(new)
 
     def remove(self, old: Engine) -> None:
-        """It finishes the requests that it has."""
+        """The engine gets no new requests, and stops when its live requests have finished."""
         self.serving.remove(old)
         self._retire(old)
         self._on_switch()
@@ -125,24 +125,24 @@ class Engines:
 
         If both do not fit in memory, new requests wait while the old engine finishes and the new one loads.
         """
-        in_turn = not self.have_room_for(plan)
+        stop_old_first = not self.have_room_for(plan)
         new = self._create(plan.settings)
         new.follow(plan)
         if old in self.all:
             self._successors[old] = new
         try:
-            if in_turn and plan.files is not old.plan.files:
+            if stop_old_first and plan.files is not old.plan.files:
                 await check_settled(plan.files)
-            if (in_turn or old.error) and old in self.serving:
+            if (stop_old_first or old.error) and old in self.serving:
                 self._wait_for(new, instead_of=old)
-            if in_turn:
+            if stop_old_first:
                 message = "Two engines do not fit in memory, so new requests wait for the new one."
                 new.log("reload_waiting", message=message)
                 await asyncio.gather(*self._retiring.values())
             await new.start(plan)
         except Exception as error:
             if new in self.serving:
-                await self._go_back(new, old.plan)
+                await self._roll_back(new, old.plan)
             else:
                 self._successors.pop(old, None)  # An old engine that has already ended is not listed.
                 await self._discard(new, error)
@@ -155,7 +155,7 @@ class Engines:
         return [each for each in self.serving if not each.error] == [engine]
 
     def give_up(self, engine: Engine, error: BaseException) -> None:
-        """Its processes end, and its requests fail unless they can wait for its successor. The other engines go on."""
+        """Ends one engine's processes. Its requests fail, unless they can move to the engine that replaces it."""
         if successor := self._successors.get(engine):
             if engine in self.serving:
                 engine.log("reload_waiting", message=f"{error} Requests wait for the new engine.")
@@ -185,16 +185,16 @@ class Engines:
         return engine
 
     async def _discard(self, new: Engine, error: Exception) -> None:
-        """For an engine that could not start, and that no request waits for."""
+        """Removes an engine that could not start, and that no request waits for."""
         del self._by_run[new.run]
         await self._destroy(new, error)
 
     def _wait_for(self, new: Engine, instead_of: Engine) -> None:
-        """New requests go to an engine that has yet to start."""
+        """Sends new requests to an engine that has yet to start, where they wait."""
         new.actors.is_last_resort = instead_of.plan.files.is_overwritten
         self._switch(instead_of, new)
 
-    async def _go_back(self, engine: Engine, plan: EnginePlan) -> None:
+    async def _roll_back(self, engine: Engine, plan: EnginePlan) -> None:
         try:
             await engine.start_instead(plan)
         except Exception as error:

@@ -14,19 +14,19 @@ from chairlift.engine.messages import AnyMessage
 
 
 class GatewayProcess:
-    """It logs under the first model's run. A new epoch tells it when that changes."""
+    """The gateway logs under the first engine's run id. When that id changes, the gateway gets a new config."""
 
     def __init__(self, config: GatewayConfig, engines: Engines) -> None:
         self.started = asyncio.Event()
         self.supervisor = Supervisor(config.directory, {"gateway": [config.http_socket]}, self._notice_death)
         self._config = config
         self._engines = engines
-        self._deaths: asyncio.Queue[int] = asyncio.Queue()  # Their exit statuses.
+        self._deaths: asyncio.Queue[int] = asyncio.Queue()  # The exit status of each dead gateway.
         self._restarts = 0
         self._open_mailbox()
 
     async def run(self) -> None:
-        """Raises StartError if it cannot start, or cannot go on."""
+        """Raises StartError if the gateway cannot start, or cannot go on."""
         while True:
             await self.supervisor.start_missing()
             self.supervisor.configure(self._config)

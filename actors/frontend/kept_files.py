@@ -1,7 +1,7 @@
 """Keeps the files of models and adapters as they were found, so that a restarted actor reads what the first one read.
 
-Small files are copied into the server's folder. Weights are too large for that, so the frontend holds them open, and
-links to its descriptors. They then outlive being deleted or replaced, but not being written over in place.
+Small files are copied into the server's folder. Weights are too large to copy, so the frontend holds them open, and
+links to its descriptors. The weights then survive being deleted or replaced, but not being overwritten in place.
 """
 
 import asyncio
@@ -16,11 +16,11 @@ from typing import BinaryIO, NamedTuple
 from chairlift.engine.errors import StartError
 
 OWN_DESCRIPTORS = Path("/proc/self/fd")
-SETTLE_SECONDS = 1.0  # Weights that are not written to for this long are taken to be completely copied.
+SETTLE_SECONDS = 1.0  # If nothing writes to the weights for this long, we assume that their copying has finished.
 
 
-class Version(NamedTuple):
-    """Of a file. Other weights have the same size, and a copy may keep its source's time of modification."""
+class FileVersion(NamedTuple):
+    """Tells whether a file has changed. Size and mtime are not enough, since a copy of other weights can match both."""
 
     name: str
     inode: int
@@ -30,12 +30,12 @@ class Version(NamedTuple):
 
 
 class KeptFolder:
-    """Stands in for the folder `source`. No path is ever used again, so the prefix cache tells adapters apart by it."""
+    """A snapshot of the operator's folder `source`. The actors read the snapshot, at `path`."""
 
     def __init__(self, source: Path, path: Path) -> None:
         self.source = source
         self.path = path
-        self._held: dict[Version, BinaryIO] = {}
+        self._held: dict[FileVersion, BinaryIO] = {}
 
     @property
     def is_overwritten(self) -> bool:
@@ -47,7 +47,7 @@ class KeptFolder:
         return any((now.st_size, now.st_mtime_ns) != (was.size, was.modified) for was, now in statuses.items())
 
     def as_source(self, message: str) -> str:
-        """An error should name the operator's own files."""
+        """Puts the operator's folder in place of the snapshot's path in an error message."""
         return message.replace(str(self.path), str(self.source))
 
     @contextlib.contextmanager
@@ -57,10 +57,10 @@ class KeptFolder:
         except StartError as error:
             raise StartError(self.as_source(str(error))) from None
 
-    def copy(self, version: Version) -> None:
+    def copy(self, version: FileVersion) -> None:
         shutil.copyfile(self.source / version.name, self._place_for(version.name))
 
-    def hold(self, version: Version) -> None:
+    def hold(self, version: FileVersion) -> None:
         file = self._held[version] = (self.source / version.name).open("rb", buffering=0)
         # Other processes cannot follow the link if the system hides our descriptors, as it does after `setcap`.
         is_visible = OWN_DESCRIPTORS.is_dir() and OWN_DESCRIPTORS.stat().st_uid == os.geteuid()
@@ -83,10 +83,10 @@ class KeptFolder:
 class KeptFiles:
     def __init__(self, server_folder: str) -> None:
         self._paths = (Path(server_folder, f"files-{number}.kept") for number in itertools.count())
-        self._folders: dict[tuple[Path, tuple[Version, ...]], KeptFolder] = {}
+        self._folders: dict[tuple[Path, tuple[FileVersion, ...]], KeptFolder] = {}
 
     def keep(self, source: Path, copied: Collection[str], held: Collection[str] = ()) -> KeptFolder:
-        """Files that have not changed get the same `KeptFolder` again. Those that do not exist are left out."""
+        """Takes a snapshot, or returns the last one if no file has changed. Files that do not exist are left out."""
         versions = versions_of(source, [*copied, *held])
         if known := self._folders.get((source, versions)):
             return known
@@ -110,24 +110,26 @@ class KeptFiles:
         return {str(folder.path) for folder in self._folders.values()}
 
     def delete(self, paths: Collection[str]) -> None:
-        """For a thread, since closing a large file that has been deleted can take seconds."""
+        """Call this on a thread, since closing a large file that has been deleted can take seconds."""
         for key, folder in list(self._folders.items()):
             if str(folder.path) in paths:
                 self._folders.pop(key).delete()
 
 
-def versions_of(folder: Path, names: Collection[str]) -> tuple[Version, ...]:
+def versions_of(folder: Path, names: Collection[str]) -> tuple[FileVersion, ...]:
     versions = []
     for name in sorted(set(names)):
         with contextlib.suppress(OSError):
             if (folder / name).is_file():
                 status = (folder / name).stat()
-                versions.append(Version(name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+                versions.append(
+                    FileVersion(name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                )
     return tuple(versions)
 
 
 async def check_settled(folder: KeptFolder) -> None:
-    """A download that sets a file's size first, and fills it afterwards, passes every other check."""
+    """Catches a download that has set a file's size and is still filling it, which no other check notices."""
     await asyncio.sleep(SETTLE_SECONDS)
     if folder.is_overwritten:
         raise still_changing(folder.source)

@@ -36,7 +36,7 @@ def keep_model(
     max_model_len: int | None = None,
     chat_template_file: str | None = None,
 ) -> tuple[KeptFolder, Checkpoint]:
-    """Downloads the model if it must. The checkpoint is read from the kept folder, and points into it."""
+    """Downloads the model if necessary. The checkpoint is read from the kept folder, and points into it."""
     source = find_model(model, revision)
     if gguf_file := find_gguf_file(source):
         kept = kept_files.keep(gguf_file.parent, copied=(), held=part_names(gguf_file.name))
@@ -83,7 +83,7 @@ def read_prompts_alike(one: Checkpoint, other: Checkpoint) -> bool:
 
 
 async def find_adapters(settings: Settings, model: ModelConfig, kept_files: KeptFiles) -> dict[str, Adapter]:
-    """By name. Downloads them if it must. Raises StartError if one cannot be served."""
+    """The adapters by name, downloaded if necessary. Raises StartError if an adapter cannot be served."""
     adapters = {}
     for name, path in settings.adapter_paths.items():
         try:

@@ -10,14 +10,14 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.settings import AllSettings, ServerSettings, Settings, flag_of
 from chairlift.engine.weights.checkpoint import Checkpoint
 
-# Beside a model that generates, these common settings are not meant for the embedders and rerankers.
+# If any model generates text, embedders and rerankers do not take these from the common settings.
 GENERATOR_SETTINGS = ("chat_template", "draft_model", "enable_lora", "tensor_parallel_size")
 # The settings that the models divide, each with the devices on which it applies.
 DIVIDED_SETTINGS = {"gpu_memory_utilization": ("auto", "cuda"), "cpu_kv_cache_share": ("auto", "cpu")}
 
 
 def each_model(settings: AllSettings) -> list[Settings]:
-    """What an entry of `models` sets wins over the common settings."""
+    """Each model's settings: the common ones, overridden by the model's entry in `models`."""
     if not settings.models:
         return [settings.common]
     models = [settings_of(entry, settings.common) for entry in settings.models]
@@ -58,7 +58,7 @@ def fit_common_settings(settings: AllSettings, checkpoints: list[Checkpoint]) ->
 
 
 def check_names(models: list[Settings]) -> None:
-    """Requests name a model in any case."""
+    """Refuses duplicate names. A request's `model` is not case-sensitive, so case is ignored here too."""
     counts = Counter[str]()
     for model in models:
         counts.update({name.lower() for name in (*model.model_names, *model.adapter_paths)})
@@ -69,9 +69,9 @@ def check_names(models: list[Settings]) -> None:
 
 
 def divide_memory(settings: AllSettings, sizes: list[int], encoders: Container[int] = ()) -> list[dict[str, float]]:
-    """For each model, its values of the divided settings.
+    """For each model, its values of `DIVIDED_SETTINGS`.
 
-    One that sets a value itself keeps it. The others divide the rest of the common value in proportion to their sizes.
+    A model that sets its own value keeps it. The others divide the rest of the common value in proportion to `sizes`.
     `encoders` has the indexes of the models without a KV cache.
     """
     models = each_model(settings)

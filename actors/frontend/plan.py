@@ -42,7 +42,7 @@ FRONTEND_SETTINGS = (
 
 @dataclass(frozen=True)
 class EnginePlan:
-    """Equal plans make equal engines."""
+    """A reload compares plans, and leaves an engine alone if its new plan is equal to the old one."""
 
     settings: Settings
     files: KeptFolder
@@ -51,7 +51,7 @@ class EnginePlan:
     adapters: dict[str, Adapter]
     draft_files: KeptFolder | None = None
     draft: Checkpoint | None = None
-    # They depend on the other models, and a change in those is no reason to replace this one's engine.
+    # The shares depend on the other models. They are not compared, so that a new model replaces no running engine.
     memory_shares: dict[str, float] = field(default_factory=dict, compare=False)
 
     @property
@@ -60,14 +60,14 @@ class EnginePlan:
 
     @property
     def actor_settings(self) -> Settings:
-        """With this model's share of the memory, the draft model's path, and room for the adapters."""
+        """The settings that actors get, with the model's share of memory, the draft model's path and adapter slots."""
         draft_model = str(self.draft.path) if self.draft else None
         settings = with_room_for(self.adapters, without_frontend_settings(self.settings))
         return structs.replace(settings, draft_model=draft_model, **self.memory_shares)
 
     @property
     def digests(self) -> dict[str, str]:
-        """Of what decides the answers, by the name that they carry."""
+        """For the model and each adapter, by name, a digest of everything that decides its answers."""
         adapters = {name: digest_of(self.answer_digest, name, each.identity) for name, each in self.adapters.items()}
         return {self.name: self.answer_digest} | adapters
 
@@ -89,7 +89,7 @@ class EnginePlan:
         return sum(path.stat().st_size for path in paths if path.exists())
 
     def has_same_actors_as(self, other: "EnginePlan") -> bool:
-        """Apart from the room for adapters. A checkpoint names its kept folder, so other files make it unequal."""
+        """Adapters are not compared. Files are, because a checkpoint holds the path of its files' snapshot."""
         own_settings, other_settings = (without_frontend_settings(plan.settings) for plan in (self, other))
         return self.checkpoints == other.checkpoints and own_settings == other_settings
 
@@ -99,12 +99,12 @@ class EnginePlan:
         return self.draft_files.as_source(message) if self.draft_files else message
 
     def fits_in_host_memory(self) -> bool:
-        """An estimate, since a load that runs out of memory could get the engine that is serving killed."""
-        kv_cache = sum(map(bytes_per_token, self.checkpoints)) * (self.settings.kv_cache_tokens or 0)
+        """A cautious estimate, since a load that runs out of memory could get the serving engine killed."""
+        kv_cache = sum(map(kv_bytes_per_token, self.checkpoints)) * (self.settings.kv_cache_tokens or 0)
         free = psutil.virtual_memory().available
         if (left_in_container := cgroups.memory_left()) is not None:
             free = min(free, left_in_container)
-        # As much again is left for the KV caches, which take their pages as they fill.
+        # The factor of two leaves room for the KV caches, which take their pages only as they fill.
         return 2 * (self.weight_bytes + PROCESS_BYTES) + kv_cache <= free
 
 
@@ -120,26 +120,25 @@ def with_room_for(adapters: dict[str, Adapter], settings: Settings) -> Settings:
     return structs.replace(settings, enable_lora=True, max_lora_rank=settings.max_lora_rank or highest)
 
 
-def bytes_per_token(checkpoint: Checkpoint) -> float:
-    """In the KV cache."""
+def kv_bytes_per_token(checkpoint: Checkpoint) -> float:
     config = checkpoint.config
     sublayers = [sublayer for layer in config.layers for sublayer in layer.sublayers]
     return sum(sublayer.cost(config.hidden_size).bytes_per_key for sublayer in sublayers)
 
 
 async def make_plans(settings: AllSettings, kept_files: KeptFiles) -> list[EnginePlan]:
-    """One for each of a server's models. Downloads what it must. Raises StartError if a model cannot be served."""
+    """A plan for each model, which is downloaded if necessary. Raises StartError if a model cannot be served."""
     models = each_model(settings)
     found = []
     for index, model in enumerate(models):
         length = None if is_common(settings, index, "max_model_len") else model.max_model_len
-        with naming(model, among=len(models)):
+        with naming_model_in_errors(model, among=len(models)):
             arguments = (model.model, model.revision, length, model.chat_template)
             found.append(await in_background(keep_model, kept_files, *arguments))
     fitted = fit_common_settings(settings, [checkpoint for _, checkpoint in found])
     plans = []
     for (files, _), (model, checkpoint) in zip(found, fitted, strict=True):
-        with naming(model, among=len(models)), files.naming_source():
+        with naming_model_in_errors(model, among=len(models)), files.naming_source():
             plans.append(await make_plan(model, files, checkpoint, kept_files))
     encoders = [index for index, plan in enumerate(plans) if plan.checkpoint.config.encoder]
     shares = divide_memory(settings, [plan.weight_bytes + PROCESS_BYTES for plan in plans], encoders)
@@ -147,7 +146,7 @@ async def make_plans(settings: AllSettings, kept_files: KeptFiles) -> list[Engin
 
 
 @contextlib.contextmanager
-def naming(model: Settings, among: int) -> Iterator[None]:
+def naming_model_in_errors(model: Settings, among: int) -> Iterator[None]:
     """If there are several models, an error says which one cannot start."""
     try:
         yield
@@ -158,7 +157,7 @@ def naming(model: Settings, among: int) -> Iterator[None]:
 
 
 def check_quantization(settings: Settings, checkpoint: Checkpoint) -> None:
-    """vLLM's flag would make 16-bit weights smaller, so passing over it could use twice the memory that was planned."""
+    """In vLLM, --quantization would shrink 16-bit weights, so ignoring it could double the memory that is needed."""
     is_plain = checkpoint.reader == ReaderConfig("safetensors", options={})
     if settings.quantization and is_plain and not (settings.quantize or checkpoint.pooling):
         advice = "Use --quantize int8 or --quantize int4 to convert its weights, or leave the flag out."

@@ -19,17 +19,17 @@ from chairlift.engine.protocol import KEEP_ALIVE_SECONDS, MAX_MESSAGE_BYTES, UNR
 from chairlift.engine.requests.backlog import Backlog, OutgoingEvent
 from chairlift.engine.requests.entry import Caller, Outbox
 
-# ZeroMQ's own queues for one client, in frames. Past the first, its events wait in its backlog, where they merge.
+# ZeroMQ's queues for one client, in frames. When the send queue is full, events wait and merge in the client's backlog.
 SEND_QUEUE = 256
 RECEIVE_QUEUE = 16
-LARGE_FRAME_BYTES = 32 << 10  # Such frames are followed until they have left,
-LARGE_FRAMES_BYTES = 4 << 20  # and a client gets no more while this much of them has not.
-BACKLOG_FRAME_BYTES = 1 << 20  # Of a backlog's memory, sent at a time.
-MAX_BACKLOG_BYTES = 160 << 20  # For one client,
-MAX_TOTAL_BACKLOG_BYTES = 320 << 20  # and for all.
+LARGE_FRAME_BYTES = 32 << 10  # A frame of this size is tracked until ZeroMQ has sent it.
+MAX_UNSENT_BYTES = 4 << 20  # A client gets no more frames while this much of its large frames is unsent.
+BACKLOG_FRAME_BYTES = 1 << 20  # This much of a backlog is sent at a time.
+MAX_CLIENT_BACKLOG_BYTES = 160 << 20
+MAX_TOTAL_BACKLOG_BYTES = 320 << 20
 # A command is one frame. A message of a few frames is a mistake, and gets an error. More close the connection.
 MAX_FRAMES = 8
-DISCARDED_AT_ONCE = 1000  # Frames between two looks at the clock.
+DISCARDED_AT_ONCE = 1000  # Surplus frames are read in runs of this many, so that other work gets a turn.
 RETRY_SECONDS = 0.01
 HANDSHAKE_MS = 10_000
 FAREWELL_MS = 500
@@ -47,7 +47,7 @@ class Identified(msgspec.Struct):
 @dataclass(slots=True, eq=False)
 class Peer:
     caller: Caller
-    credential: str  # What it proved when it connected. It is empty on an address without keys.
+    credential: str  # The key that the client proved when it connected, or empty if none was needed.
     descriptor: int
     backlog: Backlog = field(default_factory=Backlog)
     large_frames: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)
@@ -67,7 +67,7 @@ class Peer:
 
 
 class PublicSocket:
-    """It always listens on a private path too, for the gateway and for `launch`. That needs no key."""
+    """The socket also listens on a private path, where the gateway and `launch` connect without a key."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class PublicSocket:
         self._is_discarding = False  # The rest of a message with too many frames is still to be read.
         self._retry: asyncio.TimerHandle | None = None
         self._keep_alive: asyncio.TimerHandle | None = None
-        self._context = zmq.Context()  # Its own, so that closing can wait for the last events to leave.
+        self._context = zmq.Context()  # With its own context, closing can wait for the last events to leave.
         self._authenticator = Authenticator(self._context, keys)
         self._socket = open_socket(
             zmq.ROUTER,
@@ -126,7 +126,7 @@ class PublicSocket:
             self._reader.poke()
 
     def flush(self) -> None:
-        """Send each caller its new events. A timer tries those whose clients have stopped reading."""
+        """Send each caller its new events. A timer retries for the clients that have stopped reading."""
         if self._socket.closed:
             return
         for caller in self._outbox.take():
@@ -164,7 +164,8 @@ class PublicSocket:
             self._is_discarding = True
             self._close_connection(peer, TOO_MANY_FRAMES)
             return
-        if address.bytes[0]:  # One that a client chooses could be another's, just after that one has gone.
+        # A client may not choose its routing id, because it could pick the id of a connection that has just closed.
+        if address.bytes[0]:
             self._outbox.post(caller, RequestError("message: a client may not set its routing id").as_event(None))
             return
         if peer.credential and not self._name_of(peer.credential):
@@ -184,7 +185,7 @@ class PublicSocket:
         return self._socket.recv(NOBLOCK, copy=False)
 
     def _close_connection(self, peer: Peer, error: RequestError) -> None:
-        """The send comes first, because it finds out if the client has gone. Its descriptor could then be another's."""
+        """Sending first shows whether the client has gone, in which case its descriptor may have been reused."""
         if self._begin_frame(peer):
             self._finish_frame(peer, [error.as_event(None)])
         if peer.caller.address in self._peers:
@@ -207,7 +208,7 @@ class PublicSocket:
         id = None
         with contextlib.suppress(*UNREADABLE):
             id = msgspec.msgpack.decode(frame.buffer, type=Identified).id
-        if id in caller.entries:  # The answer cannot carry it: that would end the live request.
+        if id in caller.entries:  # An error with this id would end the live request.
             id = None
         self._outbox.post(caller, error.as_event(id))
 
@@ -223,7 +224,7 @@ class PublicSocket:
 
     def _begin_frame(self, peer: Peer) -> bool:
         """False if the client's queue is full, or it has gone."""
-        if peer.large_frames and peer.unsent_frame_bytes > LARGE_FRAMES_BYTES:
+        if peer.large_frames and peer.unsent_frame_bytes > MAX_UNSENT_BYTES:
             return False
         try:
             self._socket.send(peer.caller.address, MORE)
@@ -247,7 +248,7 @@ class PublicSocket:
         for peer in list(self._stalled):
             if self._begin_frame(peer):
                 self._finish_frame(peer, peer.backlog.pop_up_to(BACKLOG_FRAME_BYTES))
-                delay = 0  # It is reading again, and may take more.
+                delay = 0  # The client is reading again, and may take more.
                 if not peer.backlog:
                     self._stalled.remove(peer)
         self._drop_largest_backlog()
@@ -256,11 +257,12 @@ class PublicSocket:
 
     def _drop_largest_backlog(self) -> None:
         sizes = {peer: peer.held_bytes for peer in self._stalled}
-        if max(sizes.values(), default=0) <= MAX_BACKLOG_BYTES and sum(sizes.values()) <= MAX_TOTAL_BACKLOG_BYTES:
+        largest = max(sizes.values(), default=0)
+        if largest <= MAX_CLIENT_BACKLOG_BYTES and sum(sizes.values()) <= MAX_TOTAL_BACKLOG_BYTES:
             return
         peer = max(sizes, key=lambda each: each.backlog.bytes)
         self._on_abandoned(peer.caller, TOO_SLOW)
-        peer.caller = Caller(peer.caller.address, peer.caller.key)  # The old one's events go nowhere.
+        peer.caller = Caller(peer.caller.address, peer.caller.key)  # Events for the old caller are dropped.
         peer.backlog = Backlog()
         peer.backlog.put(TOO_SLOW.as_event(None))
 
@@ -270,13 +272,13 @@ class PublicSocket:
         self._on_abandoned(peer.caller, GONE)
 
     def _send_keep_alives(self) -> None:
-        """A send is the only way to learn that a client has gone. It also tells the client that we have not."""
+        """A send is the only way to learn that a client has gone. It also tells the client that we are alive."""
         for peer in list(self._peers.values()):
             is_idle = not (peer.caller.is_waiting or peer in self._stalled or peer.unsent_frame_bytes)
             if is_idle:
                 self._forget(peer)
             elif has_vanished(peer.descriptor):
-                hang_up(peer.descriptor)  # If its host comes back, that tells it that its requests have ended.
+                hang_up(peer.descriptor)  # If the host comes back, the client learns that its requests ended.
                 self._forget(peer)
             elif peer.caller.is_waiting:
                 self._outbox.callers.add(peer.caller)

@@ -27,7 +27,7 @@ class Reloader:
     def __init__(
         self, engines: Engines, server_settings: ServerSettings, read_settings: ReadSettings, kept_files: KeptFiles
     ) -> None:
-        self.server_settings = server_settings  # As the last reload left them.
+        self.server_settings = server_settings  # A reload updates the limits in these settings.
         self._engines = engines
         self._read_settings = read_settings
         self._kept_files = kept_files
@@ -39,11 +39,11 @@ class Reloader:
         return self._is_reloading or self._wanted.is_set()
 
     def request(self) -> None:
-        """All requests that come during a start or a reload are met by one reload after it."""
+        """Any number of calls during a start or a reload lead to one more reload afterwards."""
         self._wanted.set()
 
     async def run(self) -> None:
-        """Kept files are deleted only between reloads, because a reload's plans need files that no engine has."""
+        """Kept files are deleted only between reloads, because a reload keeps files before any engine uses them."""
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wanted.wait(), CLEAN_UP_SECONDS)
@@ -74,9 +74,10 @@ class Reloader:
             self._log("reload_done", f"Serving {', '.join(names)}.", model=plans[0].settings.model)
 
     async def _apply(self, changes: Changes) -> list[str]:
-        """Returns what went wrong. A model that cannot start holds no other change back."""
+        """Returns a message for each failure. If one model cannot start, the other changes are still made."""
         for old in changes.removed:
-            self._remove(old)
+            self._log("reload_started", f"Removing {old.name}, which finishes its live requests.", model=old.name)
+            self._engines.remove(old)
         problems = []
         for old, plan in changes.replaced:
             try:
@@ -85,7 +86,8 @@ class Reloader:
                 problems.append(f"The reload has failed, and the old settings of {old.name} stay. {error}")
         for plan in changes.added:
             try:
-                await self._add(plan)
+                self._log("reload_started", f"Adding {plan.name}.", model=plan.name)
+                await self._engines.add(plan)
             except Exception as error:
                 problems.append(f"The reload has failed to add {plan.name}. {error}")
         return problems
@@ -100,14 +102,6 @@ class Reloader:
         if changed := differences(old, new):
             self._log("reload_started", f"The server takes a change of {flags(changed)}.", changed=changed)
         return bool(changed)
-
-    def _remove(self, old: Engine) -> None:
-        self._log("reload_started", f"Removing {old.name}, which finishes the requests that it has.", model=old.name)
-        self._engines.remove(old)
-
-    async def _add(self, plan: EnginePlan) -> None:
-        self._log("reload_started", f"Adding {plan.name}.", model=plan.name)
-        await self._engines.add(plan)
 
     async def _replace(self, old: Engine, plan: EnginePlan) -> None:
         changed = differences(old.settings, plan.settings)

@@ -39,7 +39,7 @@ LATE = RequestError("The request's deadline has passed.", "deadline", "deadline_
 
 
 class FrontendOptions(msgspec.Struct):
-    """The options that the frontend acts on. The tokenizer refuses bad values, here as elsewhere."""
+    """The request options that the frontend acts on. Bad values are left for the tokenizer to refuse."""
 
     n: Choices | None = None
     task: TaskName | None = None
@@ -109,7 +109,7 @@ class RequestHandler:
             case Cancel():
                 if entry:
                     self._engines.end_early(entry)
-            case _ if entry:  # The answer cannot carry the id: that would end the live request.
+            case _ if entry:  # The error has no id, because one with this id would end the live request.
                 self._post(caller, RequestError.invalid("id", f"{command.id!r} is in use").as_event(None))
             case Tokenize() | Reserve():
                 self._admit_or_refuse(caller, command)
@@ -122,7 +122,7 @@ class RequestHandler:
     def _health(self, id: RequestId, with_metrics: bool) -> Health:
         engines = self._engines.serving
         for engine in engines:
-            self._watch(engine)
+            self._watch_for_hangs(engine)
         state = "draining" if self.draining else self._engines.state
         return Health(
             id,
@@ -146,7 +146,7 @@ class RequestHandler:
         self._awaiting_info = {caller for caller in self._awaiting_info if caller.info_requests}
 
     def _try_to_describe(self, caller: Caller, command: Describe) -> bool:
-        """False while the model loads."""
+        """Answers the command and returns True, unless the model is still loading."""
         try:
             engine = self._engines.route(command.model, task=command.task)
             engine.check_alive()
@@ -177,7 +177,7 @@ class RequestHandler:
             self._post(caller, refusal.as_event(command.id))
 
     def _route(self, command: Tokenize, task: TaskName) -> Engine:
-        """Until the models' files have been read, it is not known which of several can embed or rerank."""
+        """Until the models' files have been read, it is not known which model can embed or rerank."""
         engine = self._engines.route(command.model, command.run, task)
         if task != "generate" and not (command.model or engine.task) and len(self._engines.serving) > 1:
             raise RequestError("model: the models are still loading. Name one, or retry later.", "unavailable", "model")
@@ -203,9 +203,9 @@ class RequestHandler:
         if generates and options.deadline_seconds:
             entry.cancel_deadline = self._loop.call_later(options.deadline_seconds, self._expire, entry).cancel
         engine.take(entry)
-        self._watch(engine)
+        self._watch_for_hangs(engine)
 
-    def _watch(self, engine: Engine) -> None:
+    def _watch_for_hangs(self, engine: Engine) -> None:
         engine.watch_for_hangs()
         self._watch_gateway()
 

@@ -20,7 +20,7 @@ from chairlift.engine.errors import StartError
 
 PRIVATE = 0o700
 LONGEST_SOCKET_NAME = "run-name/9999999-detokenizer"  # A socket's whole path can have about a hundred characters.
-UNLOCKED_SECONDS = 60  # A new folder is not locked yet, so for this long it is not taken for an abandoned one.
+UNLOCKED_SECONDS = 60  # A new folder is not locked yet, so a younger folder never counts as abandoned.
 
 
 @contextlib.contextmanager
@@ -39,7 +39,7 @@ def server_folder() -> Iterator[str]:
 
 
 def possible_parents() -> Iterator[Path]:
-    """The later ones are for a home that is read-only, has too long a path, or cannot hold sockets."""
+    """The fallbacks are for a home that is read-only, has too long a path, or cannot hold sockets."""
     with contextlib.suppress(RuntimeError):  # The user has no home.
         yield default_folder().absolute()
     yield from map(Path, ("/var/tmp", os.environ.get("TMPDIR") or "/tmp", "/dev/shm"))

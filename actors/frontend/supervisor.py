@@ -12,21 +12,21 @@ import psutil
 from chairlift.actors.runtime.process import DISMISSAL, ProcessConfig
 from chairlift.actors.runtime.subprocesses import python_module
 
-MAX_RESTARTS = 10  # In a row, with no progress in between and no request to suspect.
+MAX_RESTARTS = 10  # Restarts in a row, with no progress in between and no request to blame.
 EXIT_SECONDS = 3.0
 # An actor hangs if this many checks in a row find no progress. A clock would also count a pause of the whole engine.
 CHECKS = 10
 ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # Libraries' own thread pools would compete with the kernels for cores.
     "TOKENIZERS_PARALLELISM": "false",
-    "TRITON_DEFAULT_FP_FUSION": "1",  # Its default differs between Triton's versions.
+    "TRITON_DEFAULT_FP_FUSION": "1",  # The default differs between Triton's versions.
 }
 
 
 @dataclass
 class Child:
     process: asyncio.subprocess.Process
-    epoch: int = 0  # The last that it was told of.
+    epoch: int = 0  # The last epoch that the actor was told to join.
     has_started: bool = False
     sign_of_life: bytes = b""
     silent_checks: int = 0
@@ -47,7 +47,7 @@ class Child:
 
 class Supervisor:
     def __init__(self, directory: str, wanted: dict[str, list[int]], on_death: Callable[[str, Child], None]) -> None:
-        self.wanted = wanted  # By name, the descriptors that each inherits.
+        self.wanted = wanted  # The actors that should run, each with the descriptors that it inherits.
         self.children: dict[str, Child] = {}
         self._directory = directory
         self._on_death = on_death
@@ -70,13 +70,13 @@ class Supervisor:
                 stdout=asyncio.subprocess.PIPE,
                 pass_fds=descriptors,
                 env=os.environ | ENVIRONMENT,
-                start_new_session=True,  # This keeps Ctrl-C from it, so the frontend decides how things end.
+                start_new_session=True,  # Ctrl-C then reaches only the frontend, which stops the actors.
             )
             self.children[name] = Child(process)
             self._watchers[name] = asyncio.create_task(self._follow(name, self.children[name]))
 
     async def discard(self, names: list[str]) -> None:
-        """Kill these, without calling that a death."""
+        """Kills these actors, without reporting their deaths."""
         for name in names:
             if child := self.children.pop(name, None):
                 self._watchers[name].cancel()
@@ -92,7 +92,7 @@ class Supervisor:
                 child.write(msgspec.json.encode(msgspec.structs.replace(config, rank=int(rank)) if rank else config))
 
     def watch(self) -> None:
-        """Look for hangs for a while from now. An idle engine does not, so that its actors can sleep."""
+        """Starts a period of checks for hangs. An idle engine is not checked, so that its actors can sleep."""
         self._watch_wanted.set()
 
     async def kill_hung(self, hang_seconds: float, is_busy: Callable[[], bool]) -> None:
@@ -116,7 +116,7 @@ class Supervisor:
 
     @staticmethod
     def _check(child: Child) -> None:
-        """Loading can take any time, so until an actor has started, only being stopped counts against it."""
+        """Loading can take any time, so a starting actor counts as hung only if a signal has stopped it."""
         if child.has_started or child.is_stopped():
             child.silent_checks += 1
         else:

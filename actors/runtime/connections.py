@@ -23,7 +23,7 @@ def raise_descriptor_limit() -> int:
 
 @contextlib.contextmanager
 def borrowed(descriptor: int) -> Iterator[socket.socket]:
-    """A socket that someone else owns and closes. Raises OSError if it is no longer one."""
+    """A socket that someone else owns and closes. Raises OSError if the descriptor is no longer a socket."""
     connection = socket.socket(fileno=descriptor)
     try:
         yield connection

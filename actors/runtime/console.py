@@ -39,7 +39,7 @@ class Console:
         self._buffer.flush()
 
     def _write(self, lines: list[bytes]) -> None:
-        """One at a time, so that other processes' lines fall between them.
+        """Writes one line at a time, so that other processes' lines fall between ours.
 
         Waiting for room leaves the rest of a pipe's last page to an actor that must print a traceback.
         """

@@ -58,7 +58,7 @@ class Listing(NamedTuple):
         try:
             with get_session().stream("GET", url, headers=headers, **options) as response:
                 data = response.read() if response.status_code == HTTPStatus.PARTIAL_CONTENT else b""
-        except Exception as error:  # Which ones its HTTP library raises differs between versions.
+        except Exception as error:  # The types of error differ between versions of the hub's library.
             raise ConnectionError(error) from None
         if len(data) != count:
             raise ConnectionError(response.status_code)
@@ -95,7 +95,7 @@ def nearest_existing(path: Path) -> Path:
 
 
 def is_writable(folder: Path) -> bool:
-    """Or whether it could be made."""
+    """For a folder that does not exist, whether it could be made."""
     existing = nearest_existing(folder)
     return existing.is_dir() and os.access(existing, os.W_OK)
 
@@ -116,7 +116,7 @@ def cache_folder(repository: str) -> Path:
 
 
 def cached_folders(repository: str, revision: str | None) -> list[Path]:
-    """The cache's folder for this revision. A download by commit leaves `main` unknown: then all, newest first."""
+    """The cache's folder for this revision. If the commit of `main` is unknown, all folders, newest first."""
     cache = cache_folder(repository)
     reference = cache / "refs" / (revision or "main")
     commit = reference.read_text().strip() if reference.is_file() else revision
@@ -146,7 +146,7 @@ class Receipt:
         return None
 
     def write(self, path: Path, files: list[Path]) -> None:
-        """By a rename, so that an engine that starts at the same time never reads half of the receipt."""
+        """Writes by a rename, so that an engine that starts at the same time never reads half a receipt."""
         relative_path, *names = (os.path.relpath(each, self._cache) for each in (path, *files))
         unfinished = self._path.with_name(f"{self._path.name}.{os.getpid()}")
         with contextlib.suppress(OSError):  # A read-only cache may already hold the model. Each start then lists it.

@@ -39,8 +39,8 @@ class CurveKeys(NamedTuple):
 
 
 class KeyFile(msgspec.Struct, forbid_unknown_fields=True):
-    server_secret: str = ""  # There is none until the first key is made.
-    clients: dict[str, str] = {}  # Each one's public key, by name.
+    server_secret: str = ""  # Empty until the first key is made.
+    clients: dict[str, str] = {}  # Each client's public key, by the client's name.
 
     @classmethod
     def read(cls, path: Path) -> "KeyFile":
@@ -55,7 +55,7 @@ class KeyFile(msgspec.Struct, forbid_unknown_fields=True):
         return file
 
     def write(self, path: Path) -> None:
-        """Nobody sees it half written. A new file is private, and an old one keeps its owner and its mode."""
+        """Writes atomically. A new file is private, and an existing file keeps its owner and its mode."""
         path = path.resolve()
         temporary = path.with_name(f".{path.name}.{os.getpid()}")
         try:
@@ -102,7 +102,7 @@ class Keys(msgspec.Struct):
                 self.file_version = version
 
     def name_of(self, credential: str) -> str | None:
-        """For a CURVE public key, or a chosen key's digest."""
+        """The key's name. `credential` is a CURVE public key, or a chosen key's digest."""
         self.refresh()
         in_file = (name for name, public in self.file.clients.items() if public == credential)
         return self.chosen.get(credential) or next(in_file, None)
@@ -126,7 +126,7 @@ def read_keys(path: str | None, api_keys: Sequence[str]) -> Keys | None:
 
 
 def digest(key: str) -> str:
-    """A secret is looked up by this, so that the time of a comparison tells nothing about it."""
+    """A secret is looked up by its digest, so that the time of a comparison reveals nothing."""
     return hashlib.sha256(key.strip().encode(errors="replace")).hexdigest()
 
 

@@ -19,15 +19,15 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.tracing.events import LOG_FORMAT
 
 ROTATE_BYTES = 256 << 20
-KEPT_LOGS = 10  # Of those with default names.
+KEPT_LOGS = 10  # Only this many logs with default names are kept.
 DEFAULT_NAME = re.compile(r"\d{8}-\d{6}-(?P<pid>\d+)\.jsonl(\.1)?")
 BATCH_SECONDS = 0.25  # Lines are collected for this long, and then written together.
-MOST_UNWRITTEN_LINES = 50_000  # Past this, the oldest are dropped.
+MAX_UNWRITTEN_LINES = 50_000  # Past this many, the oldest lines are dropped.
 FLUSH_TIMEOUT_SECONDS = 0.5
 
 
 def prepare_log(given: str | None) -> str:
-    """Check that the log can be written, and return its path. Without one, it goes in the user's state folder."""
+    """Check that the log can be written, and return its path. By default it goes in the user's state folder."""
     path = Path(given).absolute() if given else default_path()
     try:
         if not given:
@@ -50,7 +50,7 @@ def default_path() -> Path:
 
 
 def default_logs() -> list[Path]:
-    """The one that was written to last comes first."""
+    """The logs with default names, newest first."""
     logs = [path for path in default_folder().glob("*.jsonl") if DEFAULT_NAME.fullmatch(path.name)]
     return sorted(logs, key=lambda path: path.stat().st_mtime, reverse=True)
 
@@ -64,7 +64,7 @@ def remove_old_logs(folder: Path) -> None:
 
 
 def is_in_use(log: Path, pid: int) -> bool:
-    """A process that began after the last line only has the same id, as each start of a container does."""
+    """A process that began after the log's last line has only reused the pid, as happens in containers."""
     try:
         return psutil.Process(pid).create_time() <= log.stat().st_mtime
     except (psutil.NoSuchProcess, FileNotFoundError):
@@ -89,7 +89,7 @@ class LineBuffer:
 
     def __init__(self, write: Callable[[list[bytes]], None]) -> None:
         self._write = write
-        self._lines: deque[bytes] = deque(maxlen=MOST_UNWRITTEN_LINES)
+        self._lines: deque[bytes] = deque(maxlen=MAX_UNWRITTEN_LINES)
         self._has_lines = threading.Event()
         self._write_lock = threading.Lock()
         threading.Thread(target=self._write_forever, daemon=True).start()

@@ -40,11 +40,11 @@ MODULES = {  # Each has a function `start(config, log)` that returns an `Actor`.
 
 
 class ProcessConfig(msgspec.Struct, frozen=True, kw_only=True, tag=True):
-    """What the frontend has read. A restarted actor gets the same, wherever those files now are."""
+    """What an actor is started with. A restarted actor gets the same config, even if the files have changed."""
 
     log: str
     run: str
-    directory: str  # Of its mailboxes.
+    directory: str  # Where the mailboxes' sockets are.
     epoch: int = 0
 
 
@@ -52,8 +52,8 @@ class ActorConfig(ProcessConfig, frozen=True, kw_only=True):
     settings: Settings
     checkpoint: Checkpoint
     model_digest: str  # Identifies the model in the hashes of the prefix cache.
-    work_marker: int  # An inherited descriptor,
-    busy_engines: int  # and so is this.
+    work_marker: int  # The inherited descriptor of a `WorkMarker`.
+    busy_engines: int  # The inherited descriptor of the server's `BusyEngines`.
     rank: int = 0
 
 
@@ -65,10 +65,10 @@ class GatewayConfig(ProcessConfig, frozen=True, kw_only=True):
 
 
 class Actor(NamedTuple):
-    join: Callable[[Mailbox], object]  # Given each epoch's mailbox, it starts afresh on it.
-    progress: Callable[[], int] = lambda: 0  # Changes while it is busy with something that holds up its loop.
+    join: Callable[[Mailbox], object]  # Called with each epoch's mailbox. The actor drops its requests.
+    progress: Callable[[], int] = lambda: 0  # A counter that shows life while the actor's loop is held up.
     wind_down: Callable[[], None] = lambda: None  # Called from another thread, just before the end.
-    follow: Callable[[ProcessConfig], None] = lambda config: None  # Given the config of each later epoch.
+    follow: Callable[[ProcessConfig], None] = lambda config: None  # Called with each later epoch's config.
 
 
 class ActorProcess:
@@ -113,8 +113,8 @@ class ActorProcess:
             self._actor.follow(config)
 
     def crash(self, error: BaseException | None) -> NoReturn:
-        """For a fault outside any one request's handling. The state can no longer be trusted, so it is rebuilt."""
-        detail = f": {error}" if self._is_starting else ""  # Until then, the message cannot quote a prompt.
+        """Exits after a fault outside any one request's handling, since the actor's state can no longer be trusted."""
+        detail = f": {error}" if self._is_starting else ""  # After the start, a message could quote a prompt.
         print_failure(f"The {self._name} failed", error, detail)
         self._exit(1)
 

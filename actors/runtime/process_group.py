@@ -10,7 +10,7 @@ from chairlift.engine.errors import StartError
 
 
 class ProcessGroup:
-    """The `Ranks` of tensor parallelism. They meet through a file in the engine's private folder, and use loopback."""
+    """Implements `Ranks` for tensor parallelism. Ranks meet through a file in a private folder, and use loopback."""
 
     def __init__(self, rank: int, size: int, meeting_file: str, on_gpu: bool) -> None:
         self.rank = rank

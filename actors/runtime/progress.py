@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 
 QUIET_SECONDS = 2.0  # A shorter start says nothing.
-TERMINAL_SECONDS = 0.2  # Between two reports on a terminal.
-LOG_SECONDS = 5.0  # Between two reports in a file or a pipe.
+TERMINAL_SECONDS = 0.2  # The time between two reports on a terminal.
+LOG_SECONDS = 5.0  # The time between two reports in a file or a pipe.
 CLEAR_LINE = "\r\x1b[K"
 
 

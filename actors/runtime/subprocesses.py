@@ -11,7 +11,7 @@ def python_module(name: str) -> list[str]:
 
 
 def interrupt_when_input_ends() -> None:
-    """For a thread of the child. The parent closes the pipe to stop it, and so does the parent's death."""
+    """Runs on a thread of the child. The input closes when the parent wants the child to stop, or dies."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     os.kill(os.getpid(), signal.SIGINT)

@@ -1,4 +1,4 @@
-"""ZeroMQ sockets on an asyncio loop, and the inner network of one epoch."""
+"""ZeroMQ sockets on an asyncio loop, and the mailboxes through which actors talk to each other."""
 
 import asyncio
 import time
@@ -82,7 +82,7 @@ class Reader:
 
 
 class Mailbox:
-    """One actor's inbox, and its way to the others'. Each epoch has its own, so no old message can arrive."""
+    """One actor's inbox, and its sockets to the other actors. Each epoch has new ones, so no old message arrives."""
 
     def __init__(self, directory: str, epoch: int, name: str) -> None:
         self.closed = False
