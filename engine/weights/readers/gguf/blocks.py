@@ -180,10 +180,13 @@ FORMATS = {name: layout.format for name, layout in (LAYOUTS | GRID_LAYOUTS).item
 
 
 def read_base_3_codes(blocks: Tensor) -> Tensor:
-    """TQ1_0's codes. A byte is a fraction of 256, whose first four or five digits in base 3 are codes."""
+    """TQ1_0's codes. A byte is a fraction of 256, whose first four or five digits in base 3 are codes.
+
+    Multiplying a byte by 3 drops its first digit, because the product wraps.
+    """
     runs = [(blocks[..., :32], 5), (blocks[..., 32:48], 5), (blocks[..., 48:52], 4)]
-    fractions = torch.cat([run * 3**digit for run, digits in runs for digit in range(digits)], -1)  # These wrap.
-    return (fractions.short() * 3 >> 8).to(torch.uint8).flatten(1)
+    fractions = torch.cat([run * 3**digit for run, digits in runs for digit in range(digits)], -1)
+    return ((fractions > 256 // 3).view(torch.uint8) + (fractions > 2 * 256 // 3)).flatten(1)
 
 
 def as_weight(rows: Tensor, tensor_type: TensorType) -> Weight:

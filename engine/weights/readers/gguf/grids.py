@@ -16,10 +16,15 @@ from gguf import quants
 from torch import Tensor
 
 from chairlift.kernels.bit_packing import NIBBLES
-from chairlift.kernels.weight import ROWS_AT_ONCE, Weight, concatenate
-from chairlift.kernels.weight_format import WeightFormat
+from chairlift.kernels.weight import Weight, concatenate
+from chairlift.kernels.weight_format import WeightFormat, ceil_div
 
+BLOCKS_AT_ONCE = 4096
 EACH_NIBBLE = 0x1111_1111
+# For each byte: an int32 whose nibbles are that byte's bits.
+BITS_AS_NIBBLES = torch.tensor([int(f"{byte:b}", 16) for byte in range(256)], dtype=torch.int32)
+# For each seven bits: the byte that starts with them and has an even number of ones.
+EVEN_PARITY = torch.tensor([bits | bits.bit_count() % 2 << 7 for bits in range(128)], dtype=torch.int32)
 
 
 class Decoded(NamedTuple):
@@ -33,8 +38,9 @@ class GridLayout(NamedTuple):
     decode: Callable[[Tensor], Decoded]
 
     def read(self, blocks: Tensor) -> Weight:
-        """A few rows are decoded at a time, which bounds the temporary tensors."""
-        return concatenate([self._read_rows(rows) for rows in torch.split(blocks, ROWS_AT_ONCE)])
+        """A few rows are decoded at a time, so that the temporary tensors stay in the processor's cache."""
+        rows_at_once = ceil_div(BLOCKS_AT_ONCE, blocks.shape[1])
+        return concatenate([self._read_rows(rows) for rows in torch.split(blocks, rows_at_once)])
 
     def _read_rows(self, blocks: Tensor) -> Weight:
         codes, scales, super_scales = (each.flatten(1) for each in self.decode(blocks))
@@ -53,7 +59,8 @@ def block_scales(blocks: Tensor) -> Tensor:
 
 
 def split_bits(numbers: Tensor, width: int, count: int) -> Tensor:
-    """Replaces each number by its lowest `count` fields of `width` bits."""
+    """Replaces each number by its lowest `count` fields of `width` bits, as int32, which torch shifts fastest."""
+    numbers = numbers.int()
     return torch.stack([numbers >> (index * width) for index in range(count)], -1).flatten(-2) & (2**width - 1)
 
 
@@ -78,13 +85,12 @@ def grid_codes(grid_type: Any) -> Tensor:
 def signed_codes(grid_type: Any, indices: Tensor, signs: Tensor) -> Tensor:
     """`signs` has a byte for each eight weights. A weight's sign becomes the top bit of its code."""
     sign_bit = (len(grid_type.grid_map) - 1).bit_length()
-    sign_nibbles = join_nibbles(split_bits(torch.arange(256)[:, None], 1, 8) << sign_bit)
-    return look_up(grid_codes(grid_type), indices).view(torch.int32) | look_up(sign_nibbles, signs)
+    return look_up(grid_codes(grid_type), indices).view(torch.int32) | look_up(BITS_AS_NIBBLES << sign_bit, signs)
 
 
 def with_eighth_sign(signs: Tensor) -> Tensor:
     """Some types store only seven signs of eight. The last one makes the count of negative weights even."""
-    return look_up(torch.tensor([seven | seven.bit_count() % 2 << 7 for seven in range(128)], dtype=torch.int32), signs)
+    return look_up(EVEN_PARITY, signs)
 
 
 def odd_numbers(stored: Tensor) -> Tensor:
@@ -101,13 +107,13 @@ def decode_iq2_xxs(blocks: Tensor) -> Decoded:
 
 
 def decode_iq2_xs(blocks: Tensor) -> Decoded:
-    vectors = numbers_at(blocks, 2, 66, torch.int16)
+    vectors = numbers_at(blocks, 2, 66, torch.int16).int()
     codes = signed_codes(quants.IQ2_XS, vectors & 0x1FF, with_eighth_sign(vectors >> 9 & 0x7F))
     return Decoded(codes, odd_numbers(split_bits(blocks[..., 66:74], 4, 2)), block_scales(blocks) / 8)
 
 
 def decode_iq2_s(blocks: Tensor) -> Decoded:
-    indices = blocks[..., 2:34] | split_bits(blocks[..., 66:74], 2, 4).int() << 8
+    indices = blocks[..., 2:34] | split_bits(blocks[..., 66:74], 2, 4) << 8
     codes = signed_codes(quants.IQ2_S, indices, signs=blocks[..., 34:66])
     return Decoded(codes, odd_numbers(split_bits(blocks[..., 74:82], 4, 2)), block_scales(blocks) / 8)
 
@@ -119,7 +125,7 @@ def decode_iq3_xxs(blocks: Tensor) -> Decoded:
 
 
 def decode_iq3_s(blocks: Tensor) -> Decoded:
-    indices = blocks[..., 2:66] | split_bits(blocks[..., 66:74], 1, 8).int() << 8
+    indices = blocks[..., 2:66] | split_bits(blocks[..., 66:74], 1, 8) << 8
     codes = signed_codes(quants.IQ3_S, indices, signs=blocks[..., 74:106])
     return Decoded(codes, odd_numbers(split_bits(blocks[..., 106:110], 4, 2)), block_scales(blocks))
 
@@ -142,7 +148,7 @@ def decode_iq1_s(blocks: Tensor) -> Decoded:
 def decode_iq1_m(blocks: Tensor) -> Decoded:
     """Each vector has its own shift, which is the top bit of its index. That becomes the top bit of its codes."""
     shifted_up = grid_codes(quants.IQ1_M)
-    indices = blocks[..., :32] | split_bits(blocks[..., 32:48], 4, 2).int() << 8
+    indices = blocks[..., :32] | split_bits(blocks[..., 32:48], 4, 2) << 8
     codes = look_up(torch.cat([shifted_up, shifted_up | 4 * EACH_NIBBLE]), indices)
     scales = numbers_at(blocks, 48, 56, torch.int16)
     # The top nibbles of those four numbers make up the block's float16 scale.

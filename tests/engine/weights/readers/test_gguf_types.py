@@ -56,7 +56,7 @@ def test_every_type_that_the_package_dequantizes_is_read_with_the_same_sizes():
 @pytest.mark.parametrize("shape", [(1, 1), (700, 3)])
 def test_any_bytes_give_exactly_the_packages_weights_in_the_fewest_bits(type_name, shape, monkeypatch):
     """So many random blocks have every vector of each grid, and float16 scales that are subnormal."""
-    monkeypatch.setattr(grids, "ROWS_AT_ONCE", 300)
+    monkeypatch.setattr(grids, "BLOCKS_AT_ONCE", 1000)
     torch.manual_seed(1)
     blocks = torch.randint(256, (*shape, BY_NAME[type_name].block_bytes), dtype=torch.uint8)
     if type_name == "NVFP4":
