@@ -128,10 +128,10 @@ AUTO_ROUND_LAYOUTS = {
 def translate_auto_round(quantization: Fields) -> Fields:
     """The same settings, as GPTQ or AWQ would give them. `extra_config` has those of some matrices."""
     backend = quantization.get("backend", "")  # Older exports name their layout here.
-    packing = quantization.get("packing_format", backend if backend.startswith("auto_round") else "auto_round:gptq")
+    packing = quantization.get("packing_format") or (backend if "auto_round" in backend else "auto_round:gptq")
     require("AutoRound packing_format", packing, AUTO_ROUND_LAYOUTS)
     method, layout = AUTO_ROUND_LAYOUTS[packing]
-    usual = {"bits": 4, "data_type": "int"} | quantization
+    usual: Fields = {"bits": 4, "data_type": "int"} | quantization
     exceptions = {name: usual | without_nulls(each) for name, each in quantization.get("extra_config", {}).items()}
     quantized = {name: scheme for name, scheme in exceptions.items() if scheme["bits"] < 16}
     for scheme in (usual, *quantized.values()):

@@ -61,7 +61,7 @@ def block_scales(blocks: Tensor) -> Tensor:
 def split_bits(numbers: Tensor, width: int, count: int) -> Tensor:
     """Replaces each number by its lowest `count` fields of `width` bits, as int32, which torch shifts fastest."""
     numbers = numbers.int()
-    return torch.stack([numbers >> (index * width) for index in range(count)], -1).flatten(-2) & (2**width - 1)
+    return torch.stack([numbers >> (index * width) for index in range(count)], -1).flatten(-2) & ((1 << width) - 1)
 
 
 def look_up(table: Tensor, indices: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ def decode_iq1_s(blocks: Tensor) -> Decoded:
     groups = numbers_at(blocks, 34, 50, torch.int16)
     indices = blocks[..., 2:34] | split_bits(groups, 3, 4) << 8
     is_shifted_down = groups < 0
-    codes = look_up(grid_codes(quants.IQ1_S), indices).unflatten(-1, (-1, 4))
+    codes = torch.unflatten(look_up(grid_codes(quants.IQ1_S), indices), -1, (-1, 4))
     codes = torch.where(is_shifted_down[..., None], 2 * EACH_NIBBLE - codes, codes)
     scales = odd_numbers(groups >> 12 & 7)
     return Decoded(codes, torch.where(is_shifted_down, -scales, scales), block_scales(blocks) / 8)
