@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from chairlift.actors.client.clients import AsyncClient
-from chairlift.engine.benchmark.conversations import Conversation, Turn
+from chairlift.engine.benchmark.conversations import AgentTurn, Conversation
 from chairlift.engine.benchmark.workloads import ORDINARY_IDS, Job, Workload
 from chairlift.engine.errors import ChairliftError, RequestError
 from chairlift.engine.tracing.statistics import Timing, summarise_timings
 
 CONNECT_SECONDS = 10
 
-Send = Callable[[Job | Turn], AsyncIterator[int]]
+Send = Callable[[Job | AgentTurn], AsyncIterator[int]]
 """Sends a job, and yields the number of new tokens at each delta."""
 
 
@@ -34,7 +34,7 @@ async def measure(jobs: Workload, send: Send) -> dict[str, Any]:
     def now() -> float:
         return time.perf_counter() - start
 
-    async def request(job: Job | Turn, at: float) -> None:
+    async def request(job: Job | AgentTurn, at: float) -> None:
         timing = Timing(sent=at)
         timings.append(timing)
         await asyncio.sleep(at - now())
@@ -55,8 +55,8 @@ async def measure(jobs: Workload, send: Send) -> dict[str, Any]:
     return summarise_timings(timings, now())
 
 
-def job_options(job: Job | Turn) -> dict[str, Any]:
-    if isinstance(job, Turn):  # Its answer may end early, because llama.cpp refuses `ignore_eos` beside tools.
+def job_options(job: Job | AgentTurn) -> dict[str, Any]:
+    if isinstance(job, AgentTurn):  # Its answer may end early, because llama.cpp refuses `ignore_eos` beside tools.
         return {"max_tokens": job.max_tokens, "temperature": 0.0, "tools": job.tools}
     options = {"max_tokens": job.max_tokens, "temperature": job.temperature, "ignore_eos": True}
     if job.priority:  # Another server may refuse the field.
@@ -69,8 +69,8 @@ async def over_zeromq(endpoint: str, options: dict[str, Any]) -> AsyncIterator[B
     """`options` are added to every request."""
     async with AsyncClient(endpoint) as client:
 
-        async def send(job: Job | Turn) -> AsyncIterator[int]:
-            prompt = job.messages if isinstance(job, Turn) else job.prompt
+        async def send(job: Job | AgentTurn) -> AsyncIterator[int]:
+            prompt = job.messages if isinstance(job, AgentTurn) else job.prompt
             async for delta in client.stream(prompt, **(job_options(job) | options)):
                 yield len(delta.token_ids)
 
@@ -98,10 +98,10 @@ async def over_http(url: str, options: dict[str, Any]) -> AsyncIterator[BenchTar
         except (aiohttp.ClientError, LookupError) as error:
             raise ChairliftError(f"No OpenAI-compatible server answers at {url}: {error}") from None
 
-        async def send(job: Job | Turn) -> AsyncIterator[int]:
+        async def send(job: Job | AgentTurn) -> AsyncIterator[int]:
             body = {"model": model, "top_p": 1.0, "stream": True, **job_options(job), **options}
             body["stream_options"] = {"include_usage": True}
-            if isinstance(job, Turn):
+            if isinstance(job, AgentTurn):
                 route = "chat/completions"
                 body["messages"] = job.messages
             else:

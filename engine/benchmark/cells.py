@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from dateutil import parser
 
-NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")  # With a decimal point or a decimal comma.
+NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")  # A point or a comma may be the decimal mark.
 IN_GROUPS_OF_THREE = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f])\d{3}(\1\d{3})*")  # As in 1,313 or 1.313.
-THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}[.,]000")  # A whole number in both readings.
+THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}[.,]000")  # 1.000 is a whole number whether it means 1 or 1000.
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d([.,]\d+)?(Z|[+-]\d\d:\d\d)?")
-DAY_AND_MONTH = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d")  # In either order.
+DAY_AND_MONTH = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d")  # The day or the month may come first.
 TIME_WITH_SECONDS = re.compile(r"\d:\d\d:\d\d")
 NAMED_MILLISECONDS = re.compile(r"ms\W*$")
 NAMED_SECONDS = re.compile(r"(s|sec)\W*$")
 
-MOST_TOKENS = 10_000_000
+MAX_TOKENS = 10_000_000
 
 # A spreadsheet keeps a date as a number of days. These are the years 2000 and 2100.
 FIRST_SPREADSHEET_DAY = 36_526
@@ -43,8 +43,8 @@ def read_count(cell: Cell) -> int:
         value = float(re.sub(r"\D", "", cell.text))
     elif NUMBER.fullmatch(cell.text):
         value = cell.number()
-    if not (1 <= value <= MOST_TOKENS and value.is_integer()):
-        raise cell.error(f"is not a whole number of tokens from 1 to {MOST_TOKENS:,}.")
+    if not (1 <= value <= MAX_TOKENS and value.is_integer()):
+        raise cell.error(f"is not a whole number of tokens from 1 to {MAX_TOKENS:,}.")
     return int(value)
 
 
@@ -71,7 +71,7 @@ def read_numeric_times(cells: list[Cell]) -> list[float]:
 
 
 def units_per_second(time: float) -> float:
-    """A Unix time's size tells its unit."""
+    """Tell nanoseconds, microseconds, milliseconds and seconds apart by the size of a Unix time."""
     if time >= 1e17:
         return 1e9
     if time >= 1e14:

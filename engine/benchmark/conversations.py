@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 
-# Each is one token in any real vocabulary.
+# Each of these words is one token in any real vocabulary.
 WORDS = (
     "the of and to in is for on with as at by from this that it be are was not or an all new more one time can will "
     "file line code test run name value list type data error read write check call result change work use first last"
@@ -19,7 +19,7 @@ TOOL_SECONDS = (0.1, 1.0)
 REPLY_TOKENS = 32
 
 
-class Turn(NamedTuple):
+class AgentTurn(NamedTuple):
     """One request of a conversation."""
 
     messages: list[Json]
@@ -29,12 +29,12 @@ class Turn(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    turns: list[Turn]
+    turns: list[AgentTurn]
     at: float = 0.0  # When it begins, in seconds from the start.
 
 
 class ConversationMaker:
-    """Its conversations share a system prompt and tools.
+    """Makes conversations that share one system prompt and one list of tools.
 
     Their history has made-up calls in place of the model's own replies, so every server gets the same prompts.
     """
@@ -49,7 +49,7 @@ class ConversationMaker:
         messages = [self._system, {"role": "user", "content": self._text(DESCRIPTION_WORDS)}]
         made = []
         for number in range(turns):
-            made.append(Turn(messages, self._tools, REPLY_TOKENS, pause=self._lengths.uniform(*TOOL_SECONDS)))
+            made.append(AgentTurn(messages, self._tools, REPLY_TOKENS, pause=self._lengths.uniform(*TOOL_SECONDS)))
             messages = [*messages, *self._call_and_result(id=f"call{number:05}")]
         return Conversation(made)
 

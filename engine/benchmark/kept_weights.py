@@ -14,8 +14,8 @@ GGUF_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class KeptWeights(NamedTuple):
-    format: str  # A dtype, a value of `--quantize`, or a GGUF block type. Most weights have it.
-    mean_bytes: float | None = None  # Of one weight, where the format does not tell.
+    format: str  # The format of most weights: a dtype, a value of `--quantize`, or a GGUF block type.
+    mean_bytes: float | None = None  # The mean size of a weight, for a GGUF file that mixes types.
 
 
 def kept_weights(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> KeptWeights:
@@ -33,7 +33,7 @@ def kept_weights(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Ke
 
 
 def gguf_weights(stored: StoredWeights) -> KeptWeights:
-    """A file mixes types. This counts the matrices that a step multiplies by."""
+    """A GGUF file mixes types, so this averages over the matrices that a step multiplies by."""
     tensors = stored.tensors
     matrices = [tensor for name, tensor in tensors.items() if name.startswith("blk.") and len(tensor.shape) > 1]
     matrices.append(tensors.get("output.weight") or tensors["token_embd.weight"])

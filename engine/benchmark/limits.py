@@ -17,19 +17,19 @@ class Rates(Struct, frozen=True):
     """A device's limits, for one format of weights."""
 
     arithmetic: str  # The kind of number in which weights are multiplied.
-    product_flops: float  # The rate of those products.
+    product_flops: float  # The peak rate of the products with weights.
     attention_flops: float  # The rate in attention and in recurrent layers. On a CPU both are float32.
     bytes_per_s: float
-    weight_bytes: float  # Of one weight, with its share of a scale.
+    weight_bytes: float  # The size of one weight, with its share of a scale.
 
 
-class Tokens(NamedTuple):
+class WorkloadTokens(NamedTuple):
     """The tokens that a workload computes, if all its requests run in one batch."""
 
     common_prefix: int  # The length of the prefix that all prompts share. It is computed once.
     prefill: NDArray[np.int64]  # The position of each prompt token.
     decode: NDArray[np.int64]  # The position of each decoded token.
-    batch_sizes: NDArray[np.int64]  # Of each decode step.
+    batch_sizes: NDArray[np.int64]  # The number of requests in each decode step.
 
 
 def least_seconds(jobs: list[Job], config: ModelConfig, rates: Rates) -> float:
@@ -45,7 +45,7 @@ def least_seconds(jobs: list[Job], config: ModelConfig, rates: Rates) -> float:
     return prefill + max(decode_arithmetic, decode_bytes / rates.bytes_per_s)
 
 
-def count_tokens(jobs: list[Job]) -> Tokens:
+def count_tokens(jobs: list[Job]) -> WorkloadTokens:
     common_prefix = common_prefix_length([job.prompt for job in jobs])
     prefill = [np.arange(common_prefix)]
     prefill += [np.arange(common_prefix, len(job.prompt)) for job in jobs]
@@ -54,7 +54,7 @@ def count_tokens(jobs: list[Job]) -> Tokens:
     batch_sizes = np.zeros(max(decode_steps), np.int64)
     for steps in decode_steps:
         batch_sizes[:steps] += 1
-    return Tokens(common_prefix, np.concatenate(prefill), np.concatenate(decode), batch_sizes)
+    return WorkloadTokens(common_prefix, np.concatenate(prefill), np.concatenate(decode), batch_sizes)
 
 
 def common_prefix_length(prompts: list[list[int]]) -> int:
@@ -73,7 +73,7 @@ def arithmetic_seconds(cost: Cost, positions: NDArray[np.int64], rates: Rates) -
     return product_flops / rates.product_flops + attention_flops / rates.attention_flops
 
 
-def bytes_to_decode(cost: Cost, tokens: Tokens, weight_bytes: float) -> float:
+def bytes_to_decode(cost: Cost, tokens: WorkloadTokens, weight_bytes: float) -> float:
     """A step reads a weight once for its whole batch, and likewise the keys and values of the common prefix."""
     steps = len(tokens.batch_sizes)
     share_of_experts_read = 1 - (1 - cost.expert_share) ** tokens.batch_sizes  # In each step, if routing is even.

@@ -18,8 +18,8 @@ from chairlift.engine.tracing.trace import Trace
 from chairlift.kernels.paging import BLOCK_SIZE
 
 UNBOUNDED = 1 << 40
-RATE_PRECISION = 1.05  # The search for the highest rate ends within this factor of it.
-WIDEST_SEARCH = 1024  # It gives up at this factor above or below the traffic's own rate.
+RATE_PRECISION = 1.05  # The search for the highest rate stops when its bounds are within this factor.
+WIDEST_SEARCH = 1024  # The search gives up at this factor above or below the traffic's own rate.
 
 
 @dataclass(frozen=True)
@@ -86,14 +86,14 @@ class Deployment:
         return passing
 
     def fewest_replicas(self, arrivals: list[Arrival], p99_ms: dict[str, float]) -> int:
-        """For the targets, at the traffic's own rate. The number is doubled until it is enough, and then bisected."""
+        """The fewest replicas that meet the targets at the traffic's own rate, found by doubling and bisecting."""
 
         def is_enough(replicas: int) -> bool:
             return not replace(self, replicas=replicas)._missed(arrivals, p99_ms)
 
         if is_enough(1):
             return 1
-        # Nothing does better than a replica for each request. There, a first token does not depend on later ones.
+        # The best case is a replica for each request. A first token then does not depend on later requests.
         alone = arrivals if "gap_ms" in p99_ms else [arrival._replace(output_tokens=1) for arrival in arrivals]
         if missed := replace(self, replicas=len(alone))._missed(alone, p99_ms):
             raise out_of_reach("No number of replicas", missed)

@@ -88,7 +88,7 @@ class Simulation:
 
     def _commit(self, result: StepResult) -> None:
         generated = self._scheduler.commit(result, self._now)
-        for request in sorted(generated.cached_tokens):  # It comes with a first token.
+        for request in sorted(generated.cached_tokens):  # A request is listed there with its first token.
             self._log("request_first_token", "frontend", request=request)
         for request, reason in generated.finished.items():
             index = generated.requests.index(request)

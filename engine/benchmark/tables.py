@@ -74,7 +74,7 @@ def is_blank(fields: list[str]) -> bool:
 
 
 def is_comment(first_field: str, too_few_fields: bool) -> bool:
-    """A `#` alone is not enough: a spreadsheet's errors, such as #DIV/0!, start with one, and so can an id."""
+    """A leading `#` alone does not make a comment, because ids and errors such as #DIV/0! can start with it."""
     return first_field.startswith("# ") or (first_field.startswith("#") and too_few_fields)
 
 

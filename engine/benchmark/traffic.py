@@ -16,7 +16,7 @@ FIRST_EVENT_WITHIN_LINES = 20
 
 
 class Arrival(NamedTuple):
-    time: float  # Seconds after the first.
+    time: float  # Seconds after the first arrival.
     prompt_tokens: int
     output_tokens: int
     tenant: int = 0
@@ -32,7 +32,7 @@ def is_log(path: Path) -> bool:
 
 
 def read_traffic(path: Path) -> list[Arrival]:
-    """In order of arrival, from time zero."""
+    """The file's requests in order of arrival, with the first at time zero."""
     arrivals = arrivals_in_log(path) if is_log(path) else arrivals_in_table(path)
     if not arrivals:
         raise ChairliftError(f"{path} holds no requests.")

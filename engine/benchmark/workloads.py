@@ -11,7 +11,7 @@ from typing import NamedTuple
 from chairlift.engine.benchmark.conversations import Conversation, ConversationMaker
 from chairlift.engine.benchmark.traffic import Arrival
 
-ORDINARY_IDS = range(100, 30_000)  # These are not special tokens in any real vocabulary.
+ORDINARY_IDS = range(100, 30_000)  # No real vocabulary has special tokens in this range.
 CHAT_TEMPERATURE = 0.7
 
 

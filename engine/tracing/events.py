@@ -25,8 +25,8 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     block_size: int = 0
     max_num_seqs: int = 0
     max_num_batched_tokens: int = 0
-    name: str = ""  # Of the actor that died.
-    contained: bool = False  # Of an actor's death: the scheduler kept running its requests.
+    name: str = ""  # The name of the actor that died.
+    contained: bool = False  # After this actor's death, the scheduler kept running its requests.
     # A request
     request: int = 0
     tenant: int = 0
@@ -56,7 +56,7 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     tokens: int = 0
     context: int = 0
     pairs: int = 0
-    blocked_by: str = ""  # Older logs do not say.
+    blocked_by: str = ""  # What kept the next waiting request out of the step. Older logs do not say.
     waiting: int = 0
     running: int = 0
     held_slots: int = 0

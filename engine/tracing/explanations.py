@@ -4,15 +4,15 @@ import heapq
 from collections import defaultdict
 
 from chairlift.engine.messages import NO_REQUEST
-from chairlift.engine.tracing.phases import Request
-from chairlift.engine.tracing.run import Run
+from chairlift.engine.tracing.phases import TracedRequest
+from chairlift.engine.tracing.run import EngineRun
 from chairlift.engine.tracing.summary import Figures
 from chairlift.engine.tracing.trace import Trace
 from chairlift.engine.tracing.waits import Waits
 
 
-def explain_slowest(trace: Trace, requests: list[tuple[Run, Request]], count: int) -> list[Figures]:
-    """The slowest comes first."""
+def explain_slowest(trace: Trace, requests: list[tuple[EngineRun, TracedRequest]], count: int) -> list[Figures]:
+    """Explain the `count` slowest of these requests, slowest first."""
     slowest = heapq.nlargest(count, requests, key=lambda pair: total_seconds(*pair))
     waits = {run: Waits(run) for run in {run for run, _ in slowest}}
     runs = trace.runs
@@ -24,12 +24,12 @@ def explain_slowest(trace: Trace, requests: list[tuple[Run, Request]], count: in
     ]
 
 
-def total_seconds(run: Run, request: Request) -> float:
+def total_seconds(run: EngineRun, request: TracedRequest) -> float:
     start, end = run.interval_of(request)
     return end - start
 
 
-def explain_request(run: Run, request: Request, waits: Waits) -> Figures:
+def explain_request(run: EngineRun, request: TracedRequest, waits: Waits) -> Figures:
     """The phases add up to the total. What the log does not say is None."""
     spans = run.spans(request)
     phases_ms: defaultdict[str, float] = defaultdict(float)

@@ -28,11 +28,11 @@ GAUGES = {
 }
 COUNTERS = {
     "vllm:prompt_tokens": "Tokens in the prompts that have been computed, cached or not.",
-    "vllm:prompt_tokens_cached": "Those of them that were found in the prefix cache.",
+    "vllm:prompt_tokens_cached": "Prompt tokens that were found in the prefix cache.",
     "vllm:prefix_cache_queries": "Tokens looked up in the prefix cache.",
     "vllm:prefix_cache_hits": "Tokens found in the prefix cache.",
     "vllm:generation_tokens": "Tokens delivered to clients.",
-    "vllm:num_preemptions": "Choices that had to make way.",
+    "vllm:num_preemptions": "Choices that were preempted.",
     "vllm:spec_decode_num_drafts": "Drafts checked.",
     "vllm:spec_decode_num_draft_tokens": "Draft tokens checked.",
     "vllm:spec_decode_num_accepted_tokens": "Draft tokens accepted.",
@@ -67,7 +67,7 @@ Sample = tuple[str, Labels, float]  # The suffix of its name, its own labels, an
 
 
 class Histogram:
-    """Unlike prometheus_client's, it takes a weight, so a step costs the same however many streams it carries."""
+    """Unlike prometheus_client's histogram, this one takes a weight, so one call counts all streams of a step."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = bounds
@@ -88,11 +88,11 @@ class Histogram:
 
 @dataclass(eq=False)
 class Occupancy:
-    """What one engine holds at present. Choices go by their numbers."""
+    """What one engine holds at present. A choice is identified by its request number."""
 
     waiting: set[int] = field(default_factory=set)
     running: set[int] = field(default_factory=set)
-    adapters: dict[int, str] = field(default_factory=dict)  # Of the choices that have an adapter.
+    adapters: dict[int, str] = field(default_factory=dict)  # The adapter's name, for each choice that has one.
     max_adapters: int = 0
     blocks: int = 0
     block_size: int = 0
@@ -163,11 +163,11 @@ def adapter_labels(engines: list[Occupancy]) -> Labels:
 
 
 class Metrics:
-    """A server's. They outlive its engines, so a reload resets no counter."""
+    """A server's metrics. They outlive its engines, so a reload resets no counter."""
 
     def __init__(self) -> None:
         self._models: dict[str, ModelMetrics] = {}
-        self._engines: dict[Occupancy, str] = {}  # With their models' names, oldest first.
+        self._engines: dict[Occupancy, str] = {}  # Each live engine with its model's name, oldest first.
 
     def add_engine(self, occupancy: Occupancy, model_name: str) -> ModelMetrics:
         self._engines[occupancy] = model_name
@@ -183,7 +183,7 @@ class Metrics:
         families |= {name: Metric(name, text, "histogram") for name, (text, _) in HISTOGRAMS.items()}
         for model_name, model in self._models.items():
             engines = [engine for engine, name in self._engines.items() if name == model_name]
-            if not engines and not model.has_served:  # A reload to it has failed.
+            if not engines and not model.has_served:  # A reload tried this model, and failed.
                 continue
             common = {"model_name": model_name, "engine": "0"}  # vLLM numbers its data-parallel engines.
             for name, (suffix, labels, value) in model.samples(engines):

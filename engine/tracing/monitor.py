@@ -8,13 +8,13 @@ from chairlift.engine.messages import CheckedDraft, Report, Running
 from chairlift.engine.tracing.metrics import Metrics, ModelMetrics, Occupancy
 
 Fields = Mapping[str, Any]
-NAMES = ("request_id", "response_id", "key")  # What a request's line repeats of its first event.
+NAMES = ("request_id", "response_id", "key")  # The fields that a console line copies from a request's first event.
 FINISHED_REASONS = {"stop": "stop", "tool_calls": "stop", "length": "length", "abort": "abort"}  # In vLLM's words.
 
 
 @dataclass(slots=True)
 class LiveRequest:
-    """The times are by choice's number, and hold the first time that each was reached."""
+    """`admitted` and `first_tokens` hold, for each choice's number, the time at which that first happened."""
 
     first_event: Fields
     received: float
@@ -25,7 +25,7 @@ class LiveRequest:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     max_tokens: int = 0
-    output_tokens: list[int] = field(default_factory=list)  # Of each choice that has ended.
+    output_tokens: list[int] = field(default_factory=list)  # The token count of each choice that has ended.
 
 
 class Monitor:
@@ -38,7 +38,7 @@ class Monitor:
         self._occupancy = Occupancy()
 
     def observe(self, event: str, fields: Fields, now: float) -> None:
-        """One of the frontend's own log events."""
+        """Take in one of the frontend's own log events."""
         match event:
             case "request_received":
                 self._receive(fields, now)
@@ -46,9 +46,9 @@ class Monitor:
                 self._accept(fields)
             case "request_first_token":
                 self._begin_choice(fields, now)
-            case "request_ended" if fields["request"] in self._requests:  # Or it only asked for a prompt's tokens.
+            case "request_ended" if fields["request"] in self._requests:  # A `tokenize` command is not in that table.
                 self._end_choice(fields, now)
-            case "request_refused" if fields["reason"] == "model_not_found":  # It counts against no model.
+            case "request_refused" if fields["reason"] == "model_not_found":  # No model's metrics count this refusal.
                 self._print(event, reason=fields["reason"], **names_in(fields))
             case "request_refused" | "request_ended":
                 self._metrics.count("chairlift_requests_refused", reason=fields["reason"])
@@ -73,7 +73,7 @@ class Monitor:
                 self._print(event, **fields)
 
     def observe_scheduler(self, message: Report | Running, now: float) -> None:
-        """An admission is told at once. A report comes later, and has the preemptions in their order with them."""
+        """`Running` announces admissions at once. A `Report` comes later, with admissions and preemptions in order."""
         if isinstance(message, Running):
             for number in message.requests:
                 self._admit(number, now)
@@ -136,7 +136,7 @@ class Monitor:
     def _begin_choice(self, fields: Fields, now: float) -> None:
         number = fields["request"]
         request = self._requests[number]
-        self._admit(number, now)  # Its first token can overtake that news, which takes another socket.
+        self._admit(number, now)  # The first token can arrive before the news of its admission.
         if not request.first_tokens:
             request.cached_tokens = fields["cached_tokens"]
             self._metrics.count("vllm:prompt_tokens", request.prompt_tokens)

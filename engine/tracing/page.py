@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.tracing.phases import COMPLETE_OUTCOMES, HOLDS_A_ROW, QUEUED, Phase, Request, Span
-from chairlift.engine.tracing.run import Run
+from chairlift.engine.tracing.phases import COMPLETE_OUTCOMES, HOLDS_A_ROW, QUEUED, Phase, PhaseSpan, TracedRequest
+from chairlift.engine.tracing.run import EngineRun
 from chairlift.engine.tracing.trace import ShownRun
 from chairlift.engine.tracing.waits import CAUSES, Cause, Waits, queue_lengths
 
@@ -34,7 +34,7 @@ STEP_SIZES = ("seconds", "rows", "tokens", "held_slots", "drafted", "accepted_to
 class Bar(NamedTuple):
     start: float
     end: float
-    phase: int  # These two are indices into KINDS. A bar in the queue has the kind of its main cause.
+    phase: int  # `phase` and `kind` are indices into KINDS. A bar in the queue has the kind of its main cause.
     kind: int
     request: int  # An index into the run's requests.
 
@@ -49,7 +49,7 @@ def render_page(runs: list[ShownRun], notices: list[str]) -> str:
 
 
 def kind_data(kind: Phase | Cause | str) -> dict[str, str]:
-    """The style sheet has a colour under each name."""
+    """What the page knows of a kind of bar. The style sheet has a colour under each `name`."""
     match kind:
         case Phase():
             return {"name": kind.name.lower(), "label": kind.value}
@@ -61,7 +61,7 @@ def kind_data(kind: Phase | Cause | str) -> dict[str, str]:
 def run_data(shown: ShownRun) -> dict[str, Any]:
     title, run, origin = shown
     requests = [*run.requests.values(), *run.refusals]
-    layout = Layout(run, origin)
+    layout = TimelineLayout(run, origin)
     for index, request in enumerate(requests):
         layout.add(index, request)
     queue_times, lengths = queue_lengths(layout.queued_spans)
@@ -87,8 +87,8 @@ def run_data(shown: ShownRun) -> dict[str, Any]:
     }
 
 
-def request_row(run: Run, request: Request, origin: float) -> tuple[float, ...]:
-    """As REQUEST has it."""
+def request_row(run: EngineRun, request: TracedRequest, origin: float) -> tuple[float, ...]:
+    """The request's values, in the order of the columns of REQUEST."""
     start, end = run.interval_of(request)
     return (
         request.number or math.nan,
@@ -104,21 +104,21 @@ def request_row(run: Run, request: Request, origin: float) -> tuple[float, ...]:
     )
 
 
-class Layout:
+class TimelineLayout:
     """Turns a run's requests into bars, and puts those in lanes. A lane lists its bars' indices in order of time."""
 
-    def __init__(self, run: Run, origin: float) -> None:
+    def __init__(self, run: EngineRun, origin: float) -> None:
         self.bars: list[Bar] = []
-        self.waits: list[tuple[int, int, int, float]] = []  # As WAIT has them.
-        self.queued_spans: list[Span] = []
+        self.waits: list[tuple[int, int, int, float]] = []  # Rows of the WAIT table.
+        self.queued_spans: list[PhaseSpan] = []
         self._run = run
         self._origin = origin
         self._causes = Waits(run)
-        self._rows: list[list[int]] = []  # Only as many as were used.
+        self._rows: list[list[int]] = []  # For each batch row that was used, the indices of its bars.
         self._queued: list[int] = []
         self._failures: list[int] = []
 
-    def add(self, index: int, request: Request) -> None:
+    def add(self, index: int, request: TracedRequest) -> None:
         for span in self._run.spans(request):
             if span.phase in QUEUED:
                 self._queued.append(len(self.bars))
@@ -149,7 +149,7 @@ class Layout:
     def _stack(self, indices: list[int]) -> list[list[int]]:
         """Each bar goes in the first lane that is free."""
         lanes: list[list[int]] = []
-        free: list[int] = []  # Both are heaps.
+        free: list[int] = []  # `free` and `taken_until` are heaps of lanes.
         taken_until: list[tuple[float, int]] = []
         for index in indices:
             bar = self.bars[index]
@@ -165,10 +165,10 @@ class Layout:
 
 
 def pack_table(table: NDArray[np.void]) -> dict[str, list[str]]:
-    """Column by column."""
+    """Pack each column of the table by itself."""
     return {name: pack(table[name]) for name in table.dtype.names or ()}
 
 
 def pack(numbers: NDArray[Any]) -> list[str]:
-    """Their type, and their bytes as base64. The page makes a typed array of those."""
+    """The numbers' dtype, and their bytes as base64, from which the page makes a typed array."""
     return [numbers.dtype.name, base64.b64encode(numbers.tobytes()).decode()]

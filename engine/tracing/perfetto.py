@@ -6,8 +6,8 @@ from typing import IO, Any
 
 import msgspec
 
-from chairlift.engine.tracing.phases import HOLDS_A_ROW, Request, Span
-from chairlift.engine.tracing.run import STEP_FIELDS, Run
+from chairlift.engine.tracing.phases import HOLDS_A_ROW, PhaseSpan, TracedRequest
+from chairlift.engine.tracing.run import STEP_FIELDS, EngineRun
 from chairlift.engine.tracing.trace import ShownRun
 from chairlift.engine.tracing.waits import queue_lengths
 
@@ -25,7 +25,7 @@ ASYNC_END = "e"
 
 
 @dataclass(frozen=True)
-class Process:
+class PerfettoProcess:
     """Makes the events of one run."""
 
     pid: int
@@ -43,7 +43,7 @@ class Process:
 
 
 def write_chrome_trace(runs: list[ShownRun], file: IO[bytes]) -> None:
-    """Event by event, since a long log has millions."""
+    """Writes event by event, because a long log has millions of events."""
     file.write(b'{"traceEvents": [\n')
     separator = b""
     for pid, shown in enumerate(runs, 1):
@@ -55,7 +55,7 @@ def write_chrome_trace(runs: list[ShownRun], file: IO[bytes]) -> None:
 
 def chrome_events(shown: ShownRun, pid: int) -> Iterator[Event]:
     run = shown.run
-    process = Process(pid, shown.origin)
+    process = PerfettoProcess(pid, shown.origin)
     yield process.event(METADATA, "process_name", process.origin, args={"name": shown.title})
     yield process.event(METADATA, "thread_name", process.origin, STEPS_THREAD, args={"name": "steps"})
     for row in range(run.max_rows):
@@ -69,7 +69,7 @@ def chrome_events(shown: ShownRun, pid: int) -> Iterator[Event]:
         yield process.event(COUNTER, "queue", float(time), args={"waiting": int(length)})
 
 
-def step_events(process: Process, run: Run) -> Iterator[Event]:
+def step_events(process: PerfettoProcess, run: EngineRun) -> Iterator[Event]:
     for record in run.steps:
         step = dict(zip(STEP_FIELDS, record.item(), strict=True))
         start = step["began"]
@@ -79,8 +79,8 @@ def step_events(process: Process, run: Run) -> Iterator[Event]:
         yield process.event(COUNTER, "cache", start, args={"held": step["held_slots"], "cached": step["cached_slots"]})
 
 
-def request_events(process: Process, spans: list[tuple[Span, Request]]) -> Iterator[Event]:
-    """A phase that holds a row is a slice of that row's thread. The others go on a track of the request's own."""
+def request_events(process: PerfettoProcess, spans: list[tuple[PhaseSpan, TracedRequest]]) -> Iterator[Event]:
+    """A phase that holds a row is a slice of that row's thread. Other phases go on the request's own track."""
     row_free_from: dict[int, float] = {}
     for span, request in spans:
         name = span.phase.name.lower()

@@ -33,10 +33,10 @@ class Transition(NamedTuple):
 
     time: float
     phase: Phase
-    row: int  # It means something only if the phase holds a row.
+    row: int  # The request's row in the batch. It is meaningful only in the phases of HOLDS_A_ROW.
 
 
-class Span(NamedTuple):
+class PhaseSpan(NamedTuple):
     """The time that a request spends in a phase."""
 
     phase: Phase
@@ -55,12 +55,12 @@ NO_TOKENS = TokenCounts()
 
 
 @dataclass(slots=True)
-class Request:
+class TracedRequest:
     """A field that may be None is None until the log has shown that event."""
 
     number: int  # NO_REQUEST if it was refused before it got one.
     transitions: list[Transition] = field(default_factory=list)  # In the log's order, which is not that of time.
-    row: int = 0  # Its latest.
+    row: int = 0  # Its latest row in the batch.
     tenant: int = 0
     key: str = ""
     request_id: str = ""
@@ -68,7 +68,7 @@ class Request:
     priority: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
-    cached_at_admission: int | None = None  # At the first one, since after a preemption it finds its own blocks.
+    cached_at_admission: int | None = None  # At its first admission. After a preemption it finds its own blocks.
     cached_at_first_token: int | None = None
     output_tokens: int = 0
     computed: TokenCounts = NO_TOKENS  # By the scheduler's count, which goes on a little past a stop string.
@@ -76,7 +76,7 @@ class Request:
     preemptions: int = 0
     received: float | None = None
     encoded: float | None = None
-    admissible: float | None = None  # From then on it was in the queue, with its grammar if it has one.
+    admissible: float | None = None  # When it was in the queue, with its grammar compiled if it has one.
     admitted: float | None = None  # When its first step began.
     first_token: float | None = None
     ended: float | None = None
@@ -84,7 +84,7 @@ class Request:
 
     @property
     def cached_tokens(self) -> int | None:
-        """Its prefix cache hit. The frontend's count stands in if a killed scheduler lost its last lines."""
+        """The tokens found in the prefix cache. The frontend's count is used if a killed scheduler lost its lines."""
         if self.cached_at_admission is not None:
             return self.cached_at_admission
         return self.cached_at_first_token
@@ -98,22 +98,22 @@ class Request:
         self.transitions.append(Transition(time, phase, self.row))
 
 
-def spans_between(transitions: list[Transition], end: float) -> list[Span]:
+def spans_between(transitions: list[Transition], end: float) -> list[PhaseSpan]:
     """Each phase lasts until the next begins, and the last one until `end`."""
     ordered = sorted((each for each in transitions if each.time < end), key=lambda each: each.time)
     ends = [each.time for each in ordered[1:]] + [end]
-    spans: list[Span] = []
+    spans: list[PhaseSpan] = []
     for transition, until in zip(ordered, ends, strict=False):
         if spans and goes_on(spans[-1].phase, transition.phase):
             spans[-1] = spans[-1]._replace(end=until)
         elif until > transition.time:
-            spans.append(Span(transition.phase, transition.time, until, transition.row))
+            spans.append(PhaseSpan(transition.phase, transition.time, until, transition.row))
     return spans
 
 
 def goes_on(phase: Phase, following: Phase) -> bool:
     """Whether the event that begins `following` leaves a request in the phase that it was in."""
-    if phase in OUTAGES:  # After one, the frontend holds new requests back until the older ones run again.
+    if phase in OUTAGES:  # After an outage, the frontend holds new requests back until the older ones run again.
         return following in (phase, Phase.TO_SCHEDULER)
     # After a stop string the scheduler is the last to learn of the end, so its events come too late to count.
     return phase is Phase.FRONTEND

@@ -1,6 +1,6 @@
 """Rebuilds one run of an engine from its events: each step, and each request's phases.
 
-Actors write in batches, so only each one's own events are in order. Any event may be missing.
+Actors write in batches, so only the events of one actor are in order. Any event may be missing.
 """
 
 import math
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from chairlift.engine.messages import NO_REQUEST
 from chairlift.engine.scheduling.step_plan import Obstacle
 from chairlift.engine.tracing.events import LogEvent
-from chairlift.engine.tracing.phases import Phase, Request, Span, TokenCounts, Transition, spans_between
+from chairlift.engine.tracing.phases import Phase, PhaseSpan, TokenCounts, TracedRequest, Transition, spans_between
 
 LOGGED_STEP_FIELDS = (
     "ended",
@@ -49,32 +49,32 @@ class Outage:
     end: float = math.inf
     only_tokenizer: bool = False  # The scheduler kept running the requests that it had.
 
-    def holds_up(self, request: Request) -> bool:
+    def holds_up(self, request: TracedRequest) -> bool:
         return not self.only_tokenizer or request.encoded is None or request.encoded > self.start
 
 
 class Decision(NamedTuple):
     """An admission or a preemption. The scheduler runs ahead, so it takes effect only when its step starts."""
 
-    request: Request
+    request: TracedRequest
     phase: Phase
     row: int
 
 
-class Run:
+class EngineRun:
     """One engine, from its start to its stop, across any restarts of its actors."""
 
     def __init__(self, first: LogEvent) -> None:
         self.engine = first  # The `engine_started` event, once it is seen.
         self.capacity = first  # The `engine_ready` event, once it is seen.
-        self.requests: dict[int, Request] = {}
-        self.refusals: list[Request] = []  # They never got a number.
+        self.requests: dict[int, TracedRequest] = {}
+        self.refusals: list[TracedRequest] = []  # Requests that were refused before they got a number.
         self.restarts = 0
-        self.first_line = first.ts  # The times of its earliest and latest events, of any kind.
+        self.first_line = first.ts  # `first_line` and `last_line` are the times of its earliest and latest events.
         self.last_line = first.ts
         self.end = first.ts  # The time of the latest step or request event.
         self._outages: list[Outage] = []
-        self._steps = array("d")  # Flat, since a log can hold millions.
+        self._steps = array("d")  # A flat array, because a log can hold millions of steps.
         self._last_step_end = 0.0
         self._decisions: defaultdict[int, list[Decision]] = defaultdict(list)  # By step.
 
@@ -85,7 +85,7 @@ class Run:
 
     @property
     def start(self) -> float:
-        """When its first work came."""
+        """The time of its first request or step."""
         times = [request.transitions[0].time for request in self.requests.values() if request.transitions]
         if len(self.steps):
             times.append(self.steps[0]["began"])
@@ -93,7 +93,7 @@ class Run:
 
     @property
     def extent(self) -> tuple[float, float]:
-        """From its first work or refusal to its last."""
+        """The times of its first and last request, step or refusal."""
         times = [self.interval_of(refusal)[0] for refusal in self.refusals]
         if self.requests or len(self.steps):
             times += [self.start, self.end]
@@ -138,12 +138,12 @@ class Run:
             return
         self.end = max(self.end, event.ts)
 
-    def interval_of(self, request: Request) -> tuple[float, float]:
-        """When it was first seen, and when it ended. An unfinished request lasts to the end of the run."""
+    def interval_of(self, request: TracedRequest) -> tuple[float, float]:
+        """When the request was first seen, and when it ended. An unfinished request lasts to the end of the run."""
         end = self.end if request.ended is None else request.ended
         return min((transition.time for transition in request.transitions), default=end), end
 
-    def spans(self, request: Request) -> list[Span]:
+    def spans(self, request: TracedRequest) -> list[PhaseSpan]:
         """The request's phases, end to end."""
         if not request.transitions:
             return []
@@ -155,14 +155,14 @@ class Run:
         ]
         return spans_between(request.transitions + outages, end)
 
-    def spans_by_start(self) -> list[tuple[Span, Request]]:
+    def spans_by_start(self) -> list[tuple[PhaseSpan, TracedRequest]]:
         """The spans of all requests."""
         spans = [(span, request) for request in self.requests.values() for span in self.spans(request)]
         return sorted(spans, key=lambda pair: pair[0].start)
 
-    def _request(self, number: int) -> Request:
+    def _request(self, number: int) -> TracedRequest:
         if number not in self.requests:
-            self.requests[number] = Request(number)
+            self.requests[number] = TracedRequest(number)
         return self.requests[number]
 
     def _add_engine_event(self, event: LogEvent) -> None:
@@ -179,10 +179,10 @@ class Run:
                     self._outages.append(Outage(Phase.RECOVERY, event.ts, only_tokenizer=event.contained))
             case "actor_ready" if event.actor == "tokenizer":
                 self._end_outages([outage for outage in self._outages if outage.only_tokenizer], event.ts)
-            case "actor_ready" if event.actor == "scheduler":  # It numbers its steps afresh.
+            case "actor_ready" if event.actor == "scheduler":  # A new scheduler numbers its steps afresh.
                 self._decisions.clear()
             case "request_refused":
-                refusal = Request(NO_REQUEST, key=event.key, request_id=event.request_id, reason=event.reason)
+                refusal = TracedRequest(NO_REQUEST, key=event.key, request_id=event.request_id, reason=event.reason)
                 refusal.ended = event.ts
                 self.refusals.append(refusal)
 

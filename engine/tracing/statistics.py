@@ -20,7 +20,7 @@ class Timing:
 
 
 def percentiles_ms(seconds: ArrayLike, weights: ArrayLike | None = None) -> dict[str, float] | None:
-    """Each is a value that occurred, not an interpolation. Without any values there are no percentiles."""
+    """Each percentile is a value that occurred, not an interpolation. Returns None if there are no values."""
     values = np.asarray(seconds, float)
     if not values.size:
         return None

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.scheduling.costs import Costs, Work
-from chairlift.engine.tracing.phases import COMPLETE_OUTCOMES, Request
-from chairlift.engine.tracing.run import STEP, Run
+from chairlift.engine.tracing.phases import COMPLETE_OUTCOMES, TracedRequest
+from chairlift.engine.tracing.run import STEP, EngineRun
 from chairlift.engine.tracing.statistics import percentiles_ms
 from chairlift.engine.tracing.trace import Trace
 
-MOST_FITTED_STEPS = 20_000
+MAX_FITTED_STEPS = 20_000
 
 Figures = dict[str, Any]
 Steps = NDArray[np.void]
@@ -48,12 +48,12 @@ def summarise(trace: Trace) -> Figures:
 
 
 def summarise_models(trace: Trace) -> dict[str, Figures]:
-    """By model. It is empty unless there are several."""
+    """A summary for each model, by name. The result is empty unless the log has several models."""
     models = trace.by_model()
     return {name: summarise(each) for name, each in models.items()} if len(models) > 1 else {}
 
 
-def active_seconds(runs: list[Run]) -> float:
+def active_seconds(runs: list[EngineRun]) -> float:
     """Time between runs does not count, and time in which they overlap counts once."""
     seconds = 0.0
     counted_until = -math.inf
@@ -63,7 +63,7 @@ def active_seconds(runs: list[Run]) -> float:
     return seconds
 
 
-def throughput_figures(runs: list[Run], requests: list[Request], output_tokens: int) -> Figures:
+def throughput_figures(runs: list[EngineRun], requests: list[TracedRequest], output_tokens: int) -> Figures:
     seconds = active_seconds(runs)
     ended = [request for request in requests if request.ended is not None]
     return {
@@ -79,7 +79,7 @@ def throughput_figures(runs: list[Run], requests: list[Request], output_tokens: 
     }
 
 
-def latency_figures(requests: list[Request], steps: Steps) -> Figures:
+def latency_figures(requests: list[TracedRequest], steps: Steps) -> Figures:
     """Time to first token, inter-token latency ("gap"), and the end-to-end latency of complete answers."""
     to_first_token = []
     to_end = []
@@ -99,7 +99,7 @@ def latency_figures(requests: list[Request], steps: Steps) -> Figures:
     }
 
 
-def batch_figures(runs: list[Run], steps: Steps) -> Figures:
+def batch_figures(runs: list[EngineRun], steps: Steps) -> Figures:
     offered_rows = sum(run.max_rows * len(run.steps) for run in runs)
     used_rows = int(steps["rows"].sum())
     return {
@@ -112,7 +112,7 @@ def batch_figures(runs: list[Run], steps: Steps) -> Figures:
     }
 
 
-def cache_figures(runs: list[Run], requests: list[Request], steps: Steps) -> Figures:
+def cache_figures(runs: list[EngineRun], requests: list[TracedRequest], steps: Steps) -> Figures:
     peak_shares = [ratio(run.steps["held_slots"].max(initial=0), run.kv_cache_tokens) for run in runs]
     admitted = [request for request in requests if request.cached_tokens is not None]
     cached_tokens = sum(request.cached_tokens or 0 for request in admitted)
@@ -125,7 +125,7 @@ def cache_figures(runs: list[Run], requests: list[Request], steps: Steps) -> Fig
     }
 
 
-def idle_figures(runs: list[Run], steps: Steps) -> Figures:
+def idle_figures(runs: list[EngineRun], steps: Steps) -> Figures:
     busy_share = ratio(steps["seconds"].sum(), sum(run.end - run.start for run in runs))
     decoding = steps[steps["decodes"] > 0]
     gaps = decoding["seconds"] + decoding["idle_seconds"]
@@ -143,7 +143,7 @@ def fit_costs(trace: Trace) -> Costs:
     models = [name for name, each in trace.by_model().items() if len(all_steps(each))]
     if len(models) > 1:
         raise ChairliftError(f"Costs are fitted to the steps of one model, and the log has {', '.join(models)}.")
-    steps = steps[:: math.ceil(len(steps) / MOST_FITTED_STEPS)]
+    steps = steps[:: math.ceil(len(steps) / MAX_FITTED_STEPS)]
 
     # A pause is overhead only while streams run. Otherwise the engine may just have had nothing to do.
     pauses = np.where(steps["decodes"] > 0, np.minimum(steps["idle_seconds"], steps["seconds"]), 0)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.messages import NO_REQUEST
 from chairlift.engine.tracing.events import LogEvent, parse_events
-from chairlift.engine.tracing.phases import Request
-from chairlift.engine.tracing.run import Run
+from chairlift.engine.tracing.phases import TracedRequest
+from chairlift.engine.tracing.run import EngineRun
 
 RUN_AND_NUMBER = re.compile(r"((?P<run>\d{1,9}):)?(?P<number>\d{1,18})")
 RESPONSE_ID = re.compile(r"(\w+[-_])?(?P<number>\d{1,18})-[0-9a-f]{16}")
@@ -17,15 +17,15 @@ RESPONSE_ID = re.compile(r"(\w+[-_])?(?P<number>\d{1,18})-[0-9a-f]{16}")
 
 class ShownRun(NamedTuple):
     title: str
-    run: Run
-    origin: float  # When its clock reads zero.
+    run: EngineRun
+    origin: float  # The Unix time that the page shows as zero for this run.
 
 
 class Trace:
     """A log has several runs if an engine was started again on the same file, or reloaded, or if engines share it."""
 
     def __init__(self, events: Iterable[LogEvent | None] = ()) -> None:
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, EngineRun] = {}
         self.skipped_lines = 0
         for event in events:
             if event is None:
@@ -49,7 +49,7 @@ class Trace:
         return trace
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[EngineRun]:
         """The runs that had any work."""
         return [run for run in self._runs.values() if run.requests or run.refusals or len(run.steps)]
 
@@ -63,15 +63,18 @@ class Trace:
 
     def add(self, event: LogEvent) -> None:
         if event.run not in self._runs:
-            self._runs[event.run] = Run(event)
+            self._runs[event.run] = EngineRun(event)
         self._runs[event.run].add(event)
 
     @property
-    def requests(self) -> list[tuple[Run, Request]]:
+    def requests(self) -> list[tuple[EngineRun, TracedRequest]]:
         return [(run, request) for run in self.runs for request in run.requests.values()]
 
-    def find(self, name: str) -> list[tuple[Run, Request]]:
-        """By the caller's id, the response's id or a number. The choices and prompts of one call share its ids."""
+    def find(self, name: str) -> list[tuple[EngineRun, TracedRequest]]:
+        """Find requests by the caller's id, the response's id or a number.
+
+        The choices and prompts of one call share its ids.
+        """
         found = [
             (run, request)
             for run in self.runs
@@ -80,8 +83,8 @@ class Trace:
         ]
         return found or self._find_by_number(name)
 
-    def _find_by_number(self, name: str) -> list[tuple[Run, Request]]:
-        """`7` is request 7 of the latest run that has one, and `1:7` is that of the first run."""
+    def _find_by_number(self, name: str) -> list[tuple[EngineRun, TracedRequest]]:
+        """`7` is request 7 of the latest run that has such a request. `1:7` is request 7 of the first run."""
         runs = self.runs
         if match := RESPONSE_ID.fullmatch(name):  # In a log that has no ids, only the number in it can be found.
             runs = [run for run in runs if not any(request.response_id for request in run.requests.values())]
@@ -91,14 +94,14 @@ class Trace:
         return [(run, run.requests[number]) for run in runs if number in run.requests][-1:]
 
     def shown_runs(self, title: str) -> list[ShownRun]:
-        """Each run has a clock of its own, except that engines that were up together, such as replicas, share one."""
+        """Each run is drawn from its own time zero. Engines that were up together, such as replicas, share theirs."""
         runs = self.runs
-        groups: list[list[Run]] = []
+        groups: list[list[EngineRun]] = []
         for run in sorted(runs, key=lambda run: run.first_line):
             if not groups or run.first_line > max(each.last_line for each in groups[-1]):
                 groups.append([])
             groups[-1].append(run)
-        origins: dict[Run, float] = {}
+        origins: dict[EngineRun, float] = {}
         for group in groups:
             origins |= dict.fromkeys(group, min(run.extent[0] for run in group))
         return [

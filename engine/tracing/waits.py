@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.tracing.phases import QUEUED, Phase, Request, Span
-from chairlift.engine.tracing.run import OBSTACLES, Run
+from chairlift.engine.tracing.phases import QUEUED, Phase, PhaseSpan, TracedRequest
+from chairlift.engine.tracing.run import OBSTACLES, EngineRun
 
 Times = NDArray[np.float64]
 
@@ -29,7 +29,7 @@ class Cause(enum.Enum):
     NEXT_STEP = "the next step to begin", "A lower --max-num-batched-tokens makes steps with prompts shorter."
     RESTART = "the engine restarting", "No flag. The console says which actor died."
     LOADING = "the engine loading", "No flag. Send requests once /health gives 200."
-    UNKNOWN = "a cause not in this log", "It is from an older version."
+    UNKNOWN = "a cause not in this log", "An older version wrote this log."
 
     def __init__(self, label: str, advice: str) -> None:
         self.label = label
@@ -53,8 +53,8 @@ Share = tuple[Cause, float]  # In seconds.
 class CauseTimeline:
     """Which cause held at each moment. With running totals, a wait costs the same however many steps it spans."""
 
-    def __init__(self, run: Run, step_causes: NDArray[np.intp]) -> None:
-        """`step_causes` are indices into CAUSES. One holds until the next step, unless the streams have all ended."""
+    def __init__(self, run: EngineRun, step_causes: NDArray[np.intp]) -> None:
+        """`step_causes` index CAUSES. A step's cause lasts until the next step, unless all streams have ended."""
         steps = run.steps
         idle = CAUSES.index(Cause.NEXT_STEP)
         after_steps = np.where(np.append(steps["decodes"], 0)[1:] > 0, step_causes, idle)
@@ -79,9 +79,9 @@ class CauseTimeline:
 
 
 class Waits:
-    """Those of one run."""
+    """Divides the waiting time of one run's requests among its causes."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: EngineRun) -> None:
         steps = run.steps
         causes = OBSTACLE_CAUSES | ({"nothing": Cause.STATIC_BATCH} if run.engine.policy == "static" else {})
         by_obstacle = np.array([CAUSES.index(causes[obstacle]) for obstacle in OBSTACLES])
@@ -94,7 +94,7 @@ class Waits:
         self._in_slot = CauseTimeline(run, size_limits)
         self._turns = turns_in_arrival_order(run)
 
-    def of(self, request: Request, spans: list[Span]) -> dict[Cause, float]:
+    def of(self, request: TracedRequest, spans: list[PhaseSpan]) -> dict[Cause, float]:
         """The seconds that each cause has in these spans of the request, most first."""
         totals: defaultdict[Cause, float] = defaultdict(float)
         for span in spans:
@@ -103,7 +103,7 @@ class Waits:
                     totals[cause] += seconds
         return dict(sorted(totals.items(), key=lambda total: total[1], reverse=True))
 
-    def _shares(self, request: Request, span: Span) -> Iterator[Share]:
+    def _shares(self, request: TracedRequest, span: PhaseSpan) -> Iterator[Share]:
         if span.phase is Phase.WAITING:
             yield from self._shares_in_queue(request, span)
         elif span.phase is Phase.PAUSED:
@@ -111,7 +111,7 @@ class Waits:
         elif span.phase in PHASE_CAUSES:
             yield PHASE_CAUSES[span.phase], span.end - span.start
 
-    def _shares_in_queue(self, request: Request, span: Span) -> Iterator[Share]:
+    def _shares_in_queue(self, request: TracedRequest, span: PhaseSpan) -> Iterator[Share]:
         admissible = clamp(request.admissible or span.start, span.start, span.end)
         is_first_wait = request.admitted is None or span.start < request.admitted
         turn = clamp(self._turns.get(request.number, span.end), admissible, span.end) if is_first_wait else span.end
@@ -122,7 +122,7 @@ class Waits:
         yield Cause.TURNS, span.end - turn
 
 
-def turns_in_arrival_order(run: Run) -> dict[int, float]:
+def turns_in_arrival_order(run: EngineRun) -> dict[int, float]:
     """When each request would have been admitted, had the same admissions gone to requests in the order they came."""
     arrivals = sorted((each.admissible, each.number) for each in run.requests.values() if each.admissible is not None)
     times = (run.requests[number].admitted for _, number in arrivals)
@@ -138,7 +138,7 @@ def clamp(value: float, low: float, high: float) -> float:
     return max(low, min(high, value))
 
 
-def queue_lengths(spans: list[Span]) -> tuple[Times, Times]:
+def queue_lengths(spans: list[PhaseSpan]) -> tuple[Times, Times]:
     """The times at which the number of waiting requests changes, and that number from then on."""
     starts = np.sort([span.start for span in spans if span.phase in QUEUED])
     ends = np.sort([span.end for span in spans if span.phase in QUEUED])

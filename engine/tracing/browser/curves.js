@@ -1,4 +1,4 @@
-// A curve shows, in each column of pixels, the highest of the values that fall there. Hovering describes that same one.
+// A curve shows, in each column of pixels, the highest of the values that fall there. Hovering describes that same value.
 
 class Curve {
   // `table` has the start and the end of each value, in order of time.
@@ -25,7 +25,7 @@ class Curve {
     return highest;
   }
 
-  // `highest` is that of all the runs, which so have one scale.
+  // `highest` is the peak over all runs, so that they share one scale.
   draw(pen, scale, colours, highest) {
     const textTop = this.bottom - LINE_HEIGHT;
     pen.fillStyle = colours.muted;

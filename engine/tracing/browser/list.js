@@ -1,6 +1,6 @@
 // The table of requests, which can be searched and sorted. ↑ and ↓ move through it.
 
-const MOST_LISTED = 200;
+const MAX_LISTED = 200;
 const COLUMNS = [
   { title: "request", field: "start", order: "ascending" },
   { title: "outcome", field: "reason", order: "ascending", format: reason => reason },
@@ -68,10 +68,10 @@ class RequestList {
 
   fill() {
     const matches = this.matches();
-    this.#listed = matches.slice(0, MOST_LISTED);
+    this.#listed = matches.slice(0, MAX_LISTED);
     const all = countInWords(this.requests);
     const count = matches === this.requests ? all : `${formatCount(matches.length)} found among ${all}`;
-    const cut = matches.length > MOST_LISTED ? `. The first ${MOST_LISTED} are listed` : "";
+    const cut = matches.length > MAX_LISTED ? `. The first ${MAX_LISTED} are listed` : "";
     document.getElementById("count").textContent = count + cut;
     this.#body.replaceChildren();
     this.#listed.forEach((request, position) => this.addRow(request, position));

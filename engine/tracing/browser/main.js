@@ -1,7 +1,7 @@
 // Puts the page together, and draws it again whenever the view, the window or the colour scheme changes.
 
 const BOTTOM_MARGIN = 12;
-const LEAST_PANEL_HEIGHT = 150; // More runs than fit at this height make the page scroll.
+const MIN_PANEL_HEIGHT = 150; // More runs than fit at this height make the page scroll.
 const OTHER_COLOURS = ["text", "muted", "line", "idle", "curve", "chosen", "decoding_alternate"];
 const SLOT_LEGEND = [
   { label: "prompt chunk", names: ["prompt"] },
@@ -11,7 +11,7 @@ const SLOT_LEGEND = [
 ];
 const CURVE_LEGEND = { label: "curves, at each pixel's peak", names: ["curve"] };
 
-// Of the many colours that a wait can have, it lists those that the log has.
+// A wait can have many colours, so the legend lists only the colours that this log uses.
 function addLegend(runs) {
   const drawn = new Set();
   for (const { lanes, bars } of runs) {
@@ -38,7 +38,7 @@ function addLegend(runs) {
 function layOutPanels(panels) {
   const room = innerHeight - document.getElementById("panels").offsetTop - BOTTOM_MARGIN;
   const headingHeight = Math.max(...panels.map(panel => panel.heading.offsetHeight));
-  const height = Math.max(LEAST_PANEL_HEIGHT, room / panels.length - headingHeight);
+  const height = Math.max(MIN_PANEL_HEIGHT, room / panels.length - headingHeight);
   const mostIn = band => Math.max(...panels.map(panel => panel.run.lanes[band].length));
   const mostLanes = { failures: mostIn("failures"), queue: mostIn("queue"), slots: mostIn("slots") };
   panels.forEach(panel => panel.layOut(height, mostLanes));

@@ -5,7 +5,7 @@ const LABEL_WIDTH = 136;
 const GAP = 6;
 const AXIS_HEIGHT = 20;
 const TICK_SPACING = 90;
-const LEAST_TICK_INTERVALS = 6; // In a narrow window, ticks come closer.
+const MIN_TICK_INTERVALS = 6; // In a narrow window, ticks come closer.
 const SCROLL_MARGIN = 40; // Around the selected request's bars.
 const CURVE_HEIGHTS = [14, 56];
 const DRAG_DISTANCE = 3; // Less than this is a click.
@@ -14,7 +14,7 @@ const CURVE_SHARE = 0.08;
 const QUEUE_SHARE = 0.2;
 
 class Panel {
-  #pointer = null; // Its latest event, while it is over the canvas.
+  #pointer = null; // The pointer's latest event, while the pointer is over the canvas.
 
   constructor(run, view, parent) {
     this.run = run;
@@ -107,7 +107,7 @@ class Panel {
   drawAxis(pen, colours) {
     // Ticks are 1, 2 or 5 times a power of ten apart.
     const scale = this.scale;
-    const spacing = Math.min(TICK_SPACING, (scale.right - scale.left) / LEAST_TICK_INTERVALS);
+    const spacing = Math.min(TICK_SPACING, (scale.right - scale.left) / MIN_TICK_INTERVALS);
     const shortestInterval = spacing * scale.secondsPerPixel;
     const power = 10 ** Math.floor(Math.log10(shortestInterval));
     const interval = power * [1, 2, 5, 10].find(factor => factor * power >= shortestInterval);
@@ -139,7 +139,7 @@ class Panel {
     this.view.select(bar ? this.run.requests[bar.request] : null);
   }
 
-  // It describes what is under the pointer, so it must follow both the pointer and the view.
+  // The tooltip describes what is under the pointer, so it must follow both the pointer and the view.
   updateTooltip() {
     if (!this.#pointer) return;
     const { tooltip } = this;

@@ -4,13 +4,13 @@ const SHORTEST_VIEW_SECONDS = 1e-3;
 const WHEEL_UNITS_PER_ZOOM = 400; // Scrolling this far zooms by a factor of e.
 const KEY_ZOOM = 1.5;
 const KEY_PAN_SHARE = 0.15;
-const MARGIN_SHARE = 0.25; // Of a request's life, on each side, when the view moves to it.
+const MARGIN_SHARE = 0.25; // When the view moves to a request, this share of its life is added on each side.
 
 function clamp(value, low, high) {
   return Math.max(low, Math.min(high, value));
 }
 
-// It sends "move" when the time changes, and "select" when the request does.
+// The view sends "move" when its stretch of time changes, and "select" when the selected request changes.
 class View extends EventTarget {
   from = 0;
   selected = null;
@@ -92,7 +92,7 @@ class Scale {
     return this.from + (x - this.left) * this.secondsPerPixel;
   }
 
-  // The pixels that something from `start` to `end` is drawn on. It always has one.
+  // The pixels that something from `start` to `end` is drawn on. There is always at least one pixel.
   pixelsOf(start, end) {
     const left = clamp(Math.floor(this.xOf(start)), this.left, this.right - 1);
     return { left, right: clamp(Math.floor(this.xOf(end)), left + 1, this.right) };
