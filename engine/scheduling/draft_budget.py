@@ -31,6 +31,7 @@ class DraftScheduler:
         self._max_samples = capacity.max_samples
         self._device_runs_ahead = capacity.device == "cuda"
         self._wait_seconds = 0.0  # How long the GPU stands idle while the host drafts and prepares a step.
+        self._latest_wait_seconds = 0.0
         self._cache = cache
         self._pacer = pacer
         self._model = DraftModelScheduler(capacity, cache.pool.filled_by_draft) if capacity.draft_cache else None
@@ -64,8 +65,7 @@ class DraftScheduler:
         if not plan.step.draft_budget:
             return
         if self._device_runs_ahead:
-            host_has_drafted = result.draft_lengths and not plan.step.draft_work
-            self._wait_seconds = result.idle_seconds if host_has_drafted else WAIT_DECAY * self._wait_seconds
+            self._observe_wait(plan, result)
         for sequence, row, tokens in zip(plan.sequences, plan.step.decodes, result.tokens, strict=True):
             if sequence.is_running:
                 accepted = len(tokens) - 1
@@ -75,6 +75,14 @@ class DraftScheduler:
     def observe_answer(self, sequence: Sequence) -> None:
         if self._model:
             self._model.observe_answer(sequence.output_tokens)
+
+    def _observe_wait(self, plan: StepPlan, result: StepResult) -> None:
+        """Only drafts from the host make a GPU wait. The shorter of two waits counts, so that a pause is ignored."""
+        if result.draft_lengths and not plan.step.draft_work:
+            self._wait_seconds = min(result.idle_seconds, self._latest_wait_seconds)
+            self._latest_wait_seconds = result.idle_seconds
+        else:
+            self._wait_seconds *= WAIT_DECAY
 
     def _seconds_by_draft_length(self, decodes: Work, allowed: float) -> list[float]:
         """The step's time if every row checks 0, 1, ... drafted tokens, up to the longest draft that could pay."""

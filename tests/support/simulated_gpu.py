@@ -21,6 +21,8 @@ from chairlift.kernels import fields
 from chairlift.kernels.devices import Host
 from chairlift.kernels.paging import BLOCK_SIZE
 
+PAUSED_STEP = 8
+
 
 @dataclass(frozen=True)
 class Times:
@@ -32,6 +34,7 @@ class Times:
     context_token: float = 38e-9
     prepare: float = 250e-6  # and on the host.
     prepare_row: float = 8e-6
+    pause: float = 0.0  # The host takes this much longer to prepare step number PAUSED_STEP.
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,8 @@ def simulate(requests, rows, times, speculate=True, draft_model=None, device="cu
             prompt, output = requests[new.request]
             gpu.texts[new.row] = prompt + output
         gpu.unprepared_seconds = times.prepare + times.prepare_row * len(step.decodes)
+        if step.number == PAUSED_STEP:
+            gpu.unprepared_seconds += times.pause
         ready_unless_it_waits = gpu.now + gpu.unprepared_seconds
         runner.launch(step)
         if gpu.now > ready_unless_it_waits:

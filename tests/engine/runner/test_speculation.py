@@ -37,6 +37,13 @@ def test_a_batch_with_good_drafts_waits_for_them(rows):
     assert waiting > 0.7
 
 
+def test_one_pause_of_the_host_does_not_stop_the_drafts():
+    undisturbed = simulate([quoting(1)], rows=1, times=TIMES)
+    paused = simulate([quoting(1)], rows=1, times=Times(pause=0.1))
+    assert paused.idle_seconds > 0.1
+    assert paused.steps == undisturbed.steps < LENGTH / 3
+
+
 def test_one_row_with_good_drafts_does_not_make_a_whole_batch_wait():
     short_quotes = [token for start in range(0, 2 * LENGTH, 8) for token in range(start, start + 4)]
     requests = [(list(range(2 * LENGTH)), short_quotes), *(fresh(seed) for seed in range(1, ROWS))]
