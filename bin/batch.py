@@ -15,7 +15,7 @@ from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.client.progress import progress_bar
 from chairlift.bin.batch_runner import BatchRun
 from chairlift.bin.flags import Connect, Flags, Model, model_option, open_client, sampling_flags
-from chairlift.bin.terminal import printable
+from chairlift.bin.terminal import say
 from chairlift.engine.api.batch_files import (
     CHAT_ROUTE,
     EMBEDDINGS_ROUTE,
@@ -81,10 +81,6 @@ def batch(
             uvloop.run(run())
         results.finish(lines())
     say(summary(results, target, total, done_earlier))
-
-
-def say(message: str) -> None:
-    print(printable(message), file=sys.stderr)
 
 
 def summary(results: Results, target: Path, total: int, done_earlier: int) -> str:

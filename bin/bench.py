@@ -3,7 +3,6 @@
 import contextlib
 import secrets
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from json import loads
@@ -18,7 +17,7 @@ from chairlift.actors.runtime.downloads import find_model
 from chairlift.actors.runtime.subprocesses import python_module
 from chairlift.bin.flags import Connect, Flags, Json, Model, model_option, open_client
 from chairlift.bin.load_generator import BenchTarget, measure, over_http, over_zeromq
-from chairlift.bin.terminal import print_json, print_table, show
+from chairlift.bin.terminal import print_json, print_table, say, show
 from chairlift.engine.benchmark.kept_weights import kept_weights
 from chairlift.engine.benchmark.limits import Rates, least_seconds
 from chairlift.engine.benchmark.traffic import Arrival, at_rate, read_traffic
@@ -163,11 +162,8 @@ def measure_roofline(model: str | None, engine: Flags) -> Roofline:
     rates = msgspec.json.decode(output, type=Rates)
     if weights.mean_bytes:
         rates = msgspec.structs.replace(rates, weight_bytes=weights.mean_bytes)
-    print(
-        f"This CPU: {rates.product_flops / 1e9:.0f} GFLOP/s in {rates.arithmetic} products, "
-        f"{rates.attention_flops / 1e9:.0f} in float32, and {rates.bytes_per_s / 1e9:.1f} GB/s.",
-        file=sys.stderr,
-    )
+    products = f"{rates.product_flops / 1e9:.0f} GFLOP/s in {rates.arithmetic} products"
+    say(f"This CPU: {products}, {rates.attention_flops / 1e9:.0f} in float32, and {rates.bytes_per_s / 1e9:.1f} GB/s.")
     return lambda jobs: least_seconds(jobs, checkpoint.config, rates)
 
 

@@ -11,7 +11,7 @@ import typer
 
 from chairlift.actors.client.clients import Client
 from chairlift.bin.flags import MODEL_HELP, Connect, Flags, model_option, open_client, sampling_flags
-from chairlift.bin.terminal import print_stream, printable
+from chairlift.bin.terminal import print_stream, printable, say
 from chairlift.engine.errors import RequestError
 
 Message = dict[str, str]
@@ -50,13 +50,13 @@ def chat(
         history = opening
         for text in read_messages(interactive):
             if not COMMAND.match(text):
-                history = try_turn(client, history, text.strip(), options, interactive)
+                history = take_turn(client, history, text.strip(), options, interactive)
             elif text in ("/new", "/clear"):
                 history = opening
             elif text in ("/bye", "/exit", "/quit"):
                 return
             else:
-                print(HELP, file=sys.stderr)
+                say(HELP)
 
 
 def read_messages(interactive: bool) -> Iterator[str]:
@@ -78,22 +78,16 @@ def read_typed_or_pasted() -> str:
     return "\n".join(lines)
 
 
-def try_turn(client: Client, history: list[Message], text: str, options: Flags, interactive: bool) -> list[Message]:
-    """A turn that is interrupted or too long leaves the history as it was."""
+def take_turn(client: Client, history: list[Message], text: str, options: Flags, interactive: bool) -> list[Message]:
+    """Prints the answer, and returns the longer history. A turn that is interrupted or too long is not added."""
+    messages = [*history, {"role": "user", "content": text}]
     try:
-        return take_turn(client, history, text, options)
+        with contextlib.closing(client.stream(messages, **options)) as stream:
+            return [*messages, {"role": "assistant", "content": print_stream(stream)}]
     except KeyboardInterrupt:
         print()
     except RequestError as error:
         if not interactive or error.reason != "context_length_exceeded":
             raise
-        print(printable(f"{error} Send less, or start afresh with /new."), file=sys.stderr)
+        say(f"{error} Send less, or start afresh with /new.")
     return history
-
-
-def take_turn(client: Client, history: list[Message], text: str, options: Flags) -> list[Message]:
-    """Print the answer to a message, and return the history with both added."""
-    messages = [*history, {"role": "user", "content": text}]
-    with contextlib.closing(client.stream(messages, **options)) as stream:
-        answer = print_stream(stream)
-    return [*messages, {"role": "assistant", "content": answer}]

@@ -1,7 +1,6 @@
 """`chairlift cluster`"""
 
 import importlib.util
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import typer
 
 from chairlift.actors.cluster.environment import default_state_folder, joining_environment, local_environment
 from chairlift.actors.cluster.launch import ClusterReady, DriverConfig, Progress, run_cluster
-from chairlift.bin.terminal import printable
+from chairlift.bin.terminal import printable, say
 from chairlift.engine.errors import ChairliftError
 
 # Ray alone, without its own `serve` extra, lacks the others.
@@ -41,6 +40,6 @@ def cluster(
 
 def show(report: Progress | ClusterReady) -> None:
     if isinstance(report, Progress):
-        print(printable(report.text), file=sys.stderr, flush=True)
+        say(report.text)
     else:
         print(printable("Ready on " + " and ".join(f"{url}/v1" for url in report.urls)), flush=True)

@@ -1,13 +1,12 @@
 """`chairlift keys`"""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from chairlift.actors.runtime.keys import KeyFile, add_key, revoke_key
-from chairlift.bin.terminal import printable
+from chairlift.bin.terminal import printable, say
 from chairlift.engine.errors import ChairliftError
 
 VERBS = ("add", "create", "new", "list", "revoke")  # As FILE, one of these is a guess at a subcommand.
@@ -31,5 +30,4 @@ def keys(
         revoke_key(file, revoke)
     else:
         print(add_key(file, name or "default"))
-        advice = f"Serve with --keys {file}. Clients use this key as CHAIRLIFT_KEY, or as their OpenAI API key."
-        print(printable(advice), file=sys.stderr)
+        say(f"Serve with --keys {file}. Clients use this key as CHAIRLIFT_KEY, or as their OpenAI API key.")

@@ -14,17 +14,13 @@ from chairlift.bin.demo import demo
 from chairlift.bin.flags import Command, EngineCommand
 from chairlift.bin.generate import generate
 from chairlift.bin.keys import keys
-from chairlift.bin.serve import serve
+from chairlift.bin.serve import ServeCommand, serve
 from chairlift.bin.simulate import simulate
-from chairlift.bin.terminal import printable
+from chairlift.bin.terminal import printable, say
 from chairlift.bin.trace import trace
 from chairlift.engine.errors import ChairliftError
 
 UsageError: Any = typer.BadParameter.__base__  # Click's class, which some versions of Typer keep private.
-READS_ITS_OWN_FLAGS: dict[str, Any] = {
-    "add_help_option": False,
-    "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
-}
 
 app = typer.Typer(
     add_completion=False,
@@ -33,10 +29,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 COMMANDS: list[Command] = [demo, serve, cluster, generate, chat, batch, keys, bench, trace, simulate]
-COMMANDS_WITH_ENGINE_FLAGS = (demo, generate, chat, batch, bench)
+# These classes read the engine's flags, which Typer does not know.
+COMMAND_CLASSES: dict[Command, Any] = {
+    serve: ServeCommand,
+    **dict.fromkeys((demo, generate, chat, batch, bench), EngineCommand),
+}
 for command in COMMANDS:
-    command_class = EngineCommand if command in COMMANDS_WITH_ENGINE_FLAGS else None
-    app.command(cls=command_class, **READS_ITS_OWN_FLAGS if command is serve else {})(command)
+    app.command(cls=COMMAND_CLASSES.get(command))(command)
 
 
 def print_version(wanted: bool) -> None:
@@ -58,7 +57,7 @@ def main() -> None:
     except UsageError as error:
         problem = " ".join(error.format_message().split()).removesuffix(".")
         command = error.ctx.command_path if error.ctx else "chairlift"
-        print(printable(f"chairlift: {problem}. See `{command} --help`."), file=sys.stderr)
+        say(f"chairlift: {problem}. See `{command} --help`.")
         sys.exit(2)
     except ChairliftError as error:
         sys.exit(f"chairlift: {printable(str(error))}")

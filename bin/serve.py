@@ -1,52 +1,56 @@
 """`chairlift serve`. Its flags follow vLLM's rules and not Typer's, so `config.py` reads them."""
 
 import os
-import sys
+from typing import Any
 
 import typer
 import uvloop
+from typer.core import TyperCommand
 
 from chairlift.actors.frontend import actor as frontend
 from chairlift.bin.config import Config
 from chairlift.bin.flags import MODEL_FORMS
 from chairlift.bin.setting_table import help_rows
-from chairlift.bin.terminal import printable
+from chairlift.bin.terminal import printable, say
 from chairlift.engine.protocol import EngineInfo
 from chairlift.engine.settings import FIELDS
 
-SOURCES_HELP = (
-    "A setting comes from its flag, else from its variable, such as CHAIRLIFT_MAX_NUM_SEQS, else from the config file. "
-    "The flags of `vllm serve` are translated, ignored with a note, or refused."
-)
+HELP = f"""Serve models until Ctrl-C. SIGTERM lets live requests finish first, and SIGHUP reloads the settings.
+
+A MODEL is {MODEL_FORMS}.
+
+A setting comes from its flag, else from its variable, such as CHAIRLIFT_MAX_NUM_SEQS, else from the config file.
+The flags of `vllm serve` are translated, ignored with a note, or refused."""
 OTHER_FLAGS = [
     ("--config FILE", "A YAML file of settings, with the flags' names as its keys."),
     ("--http HOST:PORT", "Short for --host and --port."),
 ]
 
 
+class ServeCommand(TyperCommand):
+    """Typer gets only a request for help. All words go to `context.obj`, for `Config` to read."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.obj = args
+        return super().parse_args(ctx, ["--help" for word in args if word == "-h" or word.startswith("--help")])
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        formatter.write_usage(ctx.command_path, "MODEL... [OPTIONS]")
+        formatter.write_paragraph()
+        with formatter.indentation():
+            formatter.write_text(HELP)
+        with formatter.section("Options"):
+            formatter.write_dl([*OTHER_FLAGS, *help_rows(FIELDS)])
+
+
 def serve(context: typer.Context) -> None:
-    """Serve models until Ctrl-C. SIGTERM lets live requests finish first, and SIGHUP reloads the settings."""
-    words = context.args
-    if "-h" in words or any(word.startswith("--help") for word in words):
-        print_help(context)
-        return
-    config = Config.read(words, os.environ)
+    """Serve models until Ctrl-C."""
+    config = Config.read(context.obj, os.environ)
     settings = config.settings()
     os.environ.update(config.hub_variables)
     for note in dict.fromkeys(config.notes):
-        print(printable(note), file=sys.stderr)
-    uvloop.run(frontend.serve(settings, lambda: Config.read(words, os.environ).settings(), announce))
-
-
-def print_help(context: typer.Context) -> None:
-    page = context.make_formatter()
-    page.write_usage(context.command_path, "MODEL... [OPTIONS]")
-    page.write_paragraph()
-    with page.indentation():
-        page.write_text(f"{serve.__doc__}\n\nA MODEL is {MODEL_FORMS}.\n\n{SOURCES_HELP}")
-    with page.section("Options"):
-        page.write_dl([*OTHER_FLAGS, *help_rows(FIELDS)])
-    print(page.getvalue(), end="")
+        say(note)
+    uvloop.run(frontend.serve(settings, lambda: Config.read(context.obj, os.environ).settings(), announce))
 
 
 def announce(addresses: frontend.Addresses, infos: list[EngineInfo]) -> None:

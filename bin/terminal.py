@@ -24,6 +24,10 @@ def printable(text: str) -> str:
     return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0]).strip("'"), text.replace("\r", ""))
 
 
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
 def print_stream(deltas: Iterable[Delta]) -> str:
     """Print an answer as it comes, and return it. A pipe or a file gets it unchanged. Thinking goes to stderr."""
     whole = ""
@@ -48,18 +52,11 @@ def show(name: str, value: Any) -> str:
     if name.endswith("_share"):
         return f"{value:.1%}"
     if isinstance(value, float):
-        return f"{value:,.{decimals_for(value)}f}"
+        decimals = 2 if value < 10 else 1 if value < 1000 else 0
+        return f"{value:,.{decimals}f}"
     if type(value) is int:
         return f"{value:,}"
     return printable(str(value)).replace("\n", "\\n")
-
-
-def decimals_for(value: float) -> int:
-    if value < 10:
-        return 2
-    if value < 1000:
-        return 1
-    return 0
 
 
 def label(name: str) -> str:

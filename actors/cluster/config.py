@@ -11,11 +11,10 @@ from msgspec import Meta, Struct
 
 from chairlift.actors.runtime.keys import Keys, is_loopback, read_keys
 from chairlift.engine.errors import StartError
-from chairlift.engine.settings import AllSettings, ServerSettings
+from chairlift.engine.settings import DEFAULT_HOST, AllSettings, ServerSettings
 from chairlift.engine.weights.text_files import read_text
 
 IMPORT_PATH = "chairlift.actors.cluster.app:build"
-DEFAULT_HOST = "127.0.0.1"  # Ray's own default is every interface.
 ACCESS_SETTINGS = ("keys", "api_key", "allow_keyless", "allowed_origins")
 PATH_SETTINGS = ("model", "models", "draft_model", "lora_modules")
 HOME_PREFIX = re.compile(r"(^|(?<==))~/")  # An adapter is NAME=PATH.
@@ -49,7 +48,7 @@ class Application(Struct):
 
 
 class HttpOptions(Struct):
-    host: str = DEFAULT_HOST
+    host: str = DEFAULT_HOST  # Ray's own default is every interface.
 
 
 class GrpcOptions(Struct):
@@ -80,7 +79,8 @@ def read_config(path: Path, local: bool) -> dict[str, Any]:
     config.setdefault("http_options", {})["host"] = outline.http_options.host
     if local:
         for application in config["applications"]:
-            expand_home(application["args"])
+            for name in application["args"].keys() & PATH_SETTINGS:
+                application["args"][name] = with_home_expanded(application["args"][name])
     return config
 
 
@@ -99,13 +99,8 @@ def check_outline(outline: Outline, local: bool) -> None:
             arguments.read_keys()
 
 
-def expand_home(settings: dict[str, Any]) -> None:
-    """A local Ray runs with another HOME, so `~` has to be resolved before it starts."""
-    for name in settings.keys() & PATH_SETTINGS:
-        settings[name] = with_home_expanded(settings[name])
-
-
 def with_home_expanded(value: Any) -> Any:
+    """A local Ray runs with another HOME, so `~` has to be resolved before it starts."""
     match value:
         case str():
             return HOME_PREFIX.sub(lambda _: f"{Path.home()}/", value)

@@ -37,7 +37,7 @@ class PublicAddress:
         self._router = router
         self._keys = keys
         self._secure()
-        self.endpoint = bind_anywhere(router) if endpoint == "auto" else bind_zeromq(router, endpoint)
+        self.endpoint = bind_zeromq(router, endpoint)
         self._is_bound = True
 
     def follow_server_secret(self) -> None:
@@ -65,15 +65,12 @@ class PublicAddress:
             self._router.plain_server = True
 
 
-def bind_anywhere(router: Socket) -> str:
-    try:
-        return bind_zeromq(router, DEFAULT_ENDPOINT)
-    except StartError:
-        return bind_zeromq(router, ANY_PORT)
-
-
 def bind_zeromq(router: Socket, endpoint: str) -> str:
     """Returns the address with any wildcard filled in."""
+    if endpoint == "auto":
+        with contextlib.suppress(StartError):
+            return bind_zeromq(router, DEFAULT_ENDPOINT)
+        return bind_zeromq(router, ANY_PORT)
     scheme, _, place = endpoint.partition("://")
     try:
         if scheme == "tcp" and ":" in place:

@@ -60,7 +60,7 @@ class Engine:
         )
         self._running: asyncio.Task[None] | None = None
         self.error: BaseException | None = None  # Why the engine has stopped for good.
-        self.task: TaskName | None = None  # Known once the model's files have been read.
+        self.task: TaskName | None = None  # None until the model's files have been read.
         self.was_asked_for = False  # Set by each request, so that `Engines` sees when a replaced engine is idle.
         self._prepare(settings)
 
@@ -172,7 +172,7 @@ class Engine:
         """Moves a failed engine's requests. A request with output is not moved, so no answer mixes two models."""
         if not read_prompts_alike(self.plan.checkpoint, successor.plan.checkpoint):
             return
-        adapters = ("", *successor.plan.adapter_folders.values())
+        adapters = ("", *(adapter.folder for adapter in successor.plan.adapters.values()))
         for entry in list(self.ledger.entries.values()):
             has_lost_adapter = isinstance(entry.message, PackedRequest) and entry.message.adapter_path not in adapters
             if not entry.generated and not has_lost_adapter:

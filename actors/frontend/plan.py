@@ -76,12 +76,8 @@ class EnginePlan:
         return [self.checkpoint, self.draft] if self.draft else [self.checkpoint]
 
     @property
-    def adapter_folders(self) -> dict[str, str]:
-        return {name: adapter.folder for name, adapter in self.adapters.items()}
-
-    @property
     def kept_folders(self) -> set[str]:
-        return {*(each.folder for each in self.checkpoints), *self.adapter_folders.values()}
+        return {each.folder for each in self.checkpoints} | {each.folder for each in self.adapters.values()}
 
     @property
     def weight_bytes(self) -> int:

@@ -22,6 +22,7 @@ class Console:
         self._descriptor = descriptor
         self._render = as_pairs if os.isatty(descriptor) else as_json
         self._buffer = LineBuffer(self._write)
+        self.flush = self._buffer.flush
         self._dropped = 0
 
     def print(self, event: str, **fields: Any) -> None:
@@ -34,9 +35,6 @@ class Console:
             self._buffer.append(self._render("lines_dropped", {"count": self._dropped}))
             self._dropped = 0
         self._buffer.append(self._render(event, fields))
-
-    def flush(self) -> None:
-        self._buffer.flush()
 
     def _write(self, lines: list[bytes]) -> None:
         """Writes one line at a time, so that other processes' lines fall between ours.

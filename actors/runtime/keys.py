@@ -98,7 +98,11 @@ class Keys(msgspec.Struct):
             status = Path(self.path).stat()
             version = (status.st_ino, status.st_ctime_ns, status.st_size)
             if version != self.file_version:
-                self._read_again(Path(self.path))
+                try:
+                    self.file = KeyFile.read(Path(self.path))
+                    self.problem = ""
+                except StartError as error:
+                    self.problem = str(error)
                 self.file_version = version
 
     def name_of(self, credential: str) -> str | None:
@@ -112,13 +116,6 @@ class Keys(msgspec.Struct):
             return self.chosen.get(digest(key)) or self.name_of(split_key(key).client_public.decode())
         except RequestError:
             return None
-
-    def _read_again(self, path: Path) -> None:
-        try:
-            self.file = KeyFile.read(path)
-            self.problem = ""
-        except StartError as error:
-            self.problem = str(error)
 
 
 def read_keys(path: str | None, api_keys: Sequence[str]) -> Keys | None:

@@ -30,13 +30,6 @@ from chairlift.engine.weights.checkpoint import Checkpoint
 
 Log = Callable[..., object]
 DISMISSAL = b"stop"
-MODULES = {  # Each has a function `start(config, log)` that returns an `Actor`.
-    "tokenizer": "chairlift.actors.tokenizer",
-    "scheduler": "chairlift.actors.scheduler",
-    "executor": "chairlift.actors.executor",
-    "detokenizer": "chairlift.actors.detokenizer",
-    "gateway": "chairlift.actors.gateway.actor",
-}
 
 
 class ProcessConfig(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -88,7 +81,8 @@ class ActorProcess:
         loop.set_exception_handler(lambda _, context: self.crash(context.get("exception")))
         threading.Thread(target=self._read_input, args=[loop], daemon=True).start()
         kind, _, _ = self._name.partition("-")
-        module = importlib.import_module(MODULES[kind])  # This runs while the frontend finds the model.
+        # The import runs while the frontend finds the model. The module's `start(config, log)` returns an `Actor`.
+        module = importlib.import_module("chairlift.actors." + ("gateway.actor" if kind == "gateway" else kind))
         config = self._configs.get()
         self._logfile = LogFile(config.log, config.run, self._name)
         log = self._logfile.log
