@@ -21,7 +21,7 @@ def test_a_terminal_gets_pairs_in_which_a_callers_id_stays_text():
 
 
 def test_a_pipe_that_nobody_reads_holds_nobody_up_and_the_lost_lines_are_counted(monkeypatch):
-    monkeypatch.setattr(logfile, "MOST_UNWRITTEN_LINES", 2000)
+    monkeypatch.setattr(logfile, "MAX_UNWRITTEN_LINES", 2000)
     reading, writing = os.pipe()
     console = Console(with_requests=True, descriptor=writing)
     for number in range(2500):
