@@ -121,7 +121,7 @@ class Monitor:
         request.max_tokens = fields["max_tokens"]
         if adapter := fields.get("adapter"):
             numbers = range(fields["request"], fields["request"] + request.choices)
-            self._occupancy.adapters |= dict.fromkeys(numbers, adapter)
+            self._occupancy.adapters |= dict.fromkeys(numbers, str(adapter))
 
     def _admit(self, number: int, now: float) -> None:
         if number in self._occupancy.waiting:
