@@ -91,9 +91,12 @@ class Translator:
         vocabulary: list[bytes] = []
         response_id = secrets.token_hex(8)
         room: AbstractAsyncContextManager[None] = contextlib.nullcontext()
+        max_model_len = 0
         task = task_of(call)
-        if len(call.prompts) > 1 or call.needs_vocabulary or (task != "generate" and not call.model):
+        needs_info = len(call.prompts) > 1 or call.needs_vocabulary or call.needs_max_model_len
+        if needs_info or (task != "generate" and not call.model):
             info = await engine.info(call.model, task)
+            max_model_len = info.max_model_len
             # A reload can come at any moment, and all of the call's requests must go to the same engine.
             call = dataclasses.replace(call, options=call.options | {"run": encode_field("run", info.run)})
             if len(call.prompts) > 1:
@@ -104,6 +107,7 @@ class Translator:
         try:
             async with room:
                 reply = await self._submit(call, engine, memory, streams, vocabulary, response_id)
+            reply.max_model_len = max_model_len
             yield Exchange(call, reply, streams, memory, self.turns)
         finally:
             async for stream in self.turns.paced(streams):

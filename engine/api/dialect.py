@@ -61,6 +61,7 @@ class Call:
     make_responder: Callable[[Reply], WholeResponder]  # Called once all the prompts are accepted.
     ignored_fields: Sequence[str] = ()  # From `Fields.ignored`.
     needs_vocabulary: bool = False
+    needs_max_model_len: bool = False
     holds_streamed_output: bool = False  # Its stream ends by repeating it all.
 
 

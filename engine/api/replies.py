@@ -110,6 +110,7 @@ class Reply:
     choices_per_prompt: int
     prompts: list[AcceptedPrompt]
     vocabulary: Sequence[bytes]  # The bytes of each token, if the call asked for that.
+    max_model_len: int = 0  # Set if the call has `needs_max_model_len`.
     usage: Usage = field(default_factory=lambda: Usage(0, 0))  # Of the prompts that have finished.
 
     def add_usage(self, more: Usage) -> None:

@@ -5,6 +5,7 @@ import json
 import anthropic
 import pytest
 
+from chairlift import launch
 from tests.support.http import fetch
 from tests.support.scripted import MODEL, calling, thinking
 
@@ -53,6 +54,15 @@ def test_an_answer_that_fills_the_context_says_so(model):
     options = {"truncate_prompt_tokens": 5110, "ignore_eos": True}
     body = {"messages": [{"role": "user", "content": "a" * 6000}], "max_tokens": 64_000} | options
     assert fetch(model, "/v1/messages", body)[1]["stop_reason"] == "model_context_window_exceeded"
+
+
+def test_without_max_tokens_the_models_default_limit_is_told_apart_from_a_full_context(tiny):
+    settings = {"max_model_len": 64, "override_generation_config": {"max_new_tokens": 5}}
+    with launch(tiny, device="none", port=0, **settings) as server:
+        for prompt_tokens, expected in [(20, (5, "max_tokens")), (61, (3, "model_context_window_exceeded"))]:
+            options = {"truncate_prompt_tokens": prompt_tokens, "ignore_eos": True}
+            _, answer = fetch(server, "/v1/messages", {"messages": [{"role": "user", "content": "a" * 99}]} | options)
+            assert (answer["usage"]["output_tokens"], answer["stop_reason"]) == expected
 
 
 def test_a_final_assistant_turn_is_continued(model):

@@ -62,6 +62,7 @@ def read_call(body: Json) -> Call:
         stream=stream,
         ignored_fields=fields.ignored,
         make_responder=functools.partial(MessagesResponder, options.get("max_tokens")),
+        needs_max_model_len="max_tokens" not in options,  # To tell a full context from the model's default limit.
     )
 
 

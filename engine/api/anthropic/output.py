@@ -100,9 +100,12 @@ class MessagesResponder(BlockResponder):
             return "tool_use"
         if last.finish_reason != "length":
             return "end_turn"
-        if self._reply.usage.completion_tokens == self._max_tokens:
-            return "max_tokens"
-        return "model_context_window_exceeded"
+        usage = self._reply.usage
+        if self._max_tokens is None:  # The model may have a default limit, from its `max_new_tokens`.
+            is_context_full = usage.prompt_tokens + usage.completion_tokens >= self._reply.max_model_len
+        else:
+            is_context_full = usage.completion_tokens < self._max_tokens
+        return "model_context_window_exceeded" if is_context_full else "max_tokens"
 
     def _usage(self, last: Delta) -> Json:
         """Here `input_tokens` leaves out those that were cached."""
