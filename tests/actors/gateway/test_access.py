@@ -5,19 +5,23 @@ from starlette.testclient import TestClient
 
 from chairlift.actors.gateway.app import Gateway
 from chairlift.actors.runtime.keys import Keys, add_key
+from chairlift.engine.protocol import Health
 
 PAGE = "https://app.example.org"
 LOCAL = ("127.0.0.1", 1)
 REMOTE = ("192.0.2.7", 1)
 
 
-class UnusedEngine:
+class IdleEngine:
     def on_behalf_of(self, tenant, key):
         return self
 
+    async def health(self):
+        return Health(0, healthy=True, metrics="")
+
 
 def in_process(peer=LOCAL, keys=None, **access):
-    return TestClient(Gateway(UnusedEngine(), keys, **access), base_url="http://127.0.0.1:8000", client=peer)
+    return TestClient(Gateway(IdleEngine(), keys, **access), base_url="http://127.0.0.1:8000", client=peer)
 
 
 def is_let_in(client, headers):
