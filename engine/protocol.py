@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, MsgspecError, Raw, Struct, UnsetType
+from msgspec import UNSET, Meta, MsgspecError, Raw, Struct, UnsetType, structs
 
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_CHOICES = 128
@@ -83,6 +83,10 @@ class Options(Struct, frozen=True):
     deadline_seconds: Deadline | None = None
     cache_salt: Name = ""
 
+    def scalars(self) -> dict[str, float]:
+        """The options that are numbers or booleans, which are all that a brief `Accepted` carries."""
+        return {name: value for name, value in structs.asdict(self).items() if isinstance(value, int | float)}
+
     @property
     def answer_field(self) -> str:
         """The option to blame for a fault in the answer's form."""
@@ -156,6 +160,7 @@ class Tokenize(Struct, tag="tokenize", frozen=True, forbid_unknown_fields=True):
     arrived: Annotated[float, Meta(ge=0)] = 0.0  # When its call reached a gateway, in Unix time.
     model: Name = ""  # A served name. Default: the first model that can do the task.
     run: Name = ""  # From `EngineInfo`: only that engine will do, even if a reload has replaced it since.
+    brief_accepted: bool = False  # `Accepted.options` then has only numbers and booleans, and so no tools or schemas.
 
 
 class Generate(Tokenize, tag="generate", frozen=True):

@@ -13,12 +13,10 @@ from typing import Any, Self, TypeVar, Unpack, cast
 
 import uvloop
 
+from chairlift.actors.client.bulk import EmbedOptions, RerankOptions, pool_each, progress_bar, retry_while_overloaded
 from chairlift.actors.client.connection import CLOSED, Connection, encode_field, encode_options, encode_request
 from chairlift.actors.client.decoding import EventDecoder
 from chairlift.actors.client.inbox import Inbox
-from chairlift.actors.client.pooling import EmbedOptions, RerankOptions, pool_each
-from chairlift.actors.client.progress import progress_bar
-from chairlift.actors.client.retry import retry_while_overloaded
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import (
     MAX_NAME_LENGTH,
@@ -197,7 +195,7 @@ class AsyncClient:
             raise RequestError.invalid("prompt", "it is a list of prompts. Pass such a list to generate_many.")
         options = dict(options)
         names: dict[str, Any] = {name: encode_field(name, options.pop(name, None) or "") for name in ENVELOPE}
-        names["arrived"] = options.pop("arrived", 0.0)
+        names |= {name: options.pop(name) for name in ("arrived", "brief_accepted") if name in options}
         encoded_prompt, encoded_options = encode_request(prompt, options)
         return kind(id, encoded_prompt, encoded_options, tenant=self._tenant, key=self._key_name, **names)
 

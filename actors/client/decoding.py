@@ -31,16 +31,12 @@ class EventDecoder:
         if len(encoded) < LARGE_OPTIONS_BYTES:
             return msgpack.decode(encoded, type=Options)
         fields = msgpack.decode(encoded, type=dict[str, Raw])
-        large = {name: fields.pop(name) for name in OPTION_TYPES if len(fields.get(name, b"")) > LARGE_OPTION_BYTES}
-        options = msgpack.decode(msgpack.encode(fields), type=Options)
-        return structs.replace(options, **self._large_options(large))
+        large = [name for name in OPTION_TYPES if len(fields.get(name, b"")) > LARGE_OPTION_BYTES]
+        shared = {name: self._shared_value(name, fields.pop(name)) for name in large}
+        return structs.replace(msgpack.decode(msgpack.encode(fields), type=Options), **shared)
 
-    def _large_options(self, fields: dict[str, Raw]) -> dict[str, Any]:
-        values = {}
-        for name, encoded in fields.items():
-            known, value = self._latest.get(name, (None, None))
-            if known != encoded:
-                value = msgpack.decode(encoded, type=OPTION_TYPES[name])
-                self._latest[name] = (encoded.copy(), value)  # A view would keep the whole frame.
-            values[name] = value
-        return values
+    def _shared_value(self, name: str, encoded: Raw) -> Any:
+        if name not in self._latest or self._latest[name][0] != encoded:
+            # The bytes are copied, because a view would keep the whole frame in memory.
+            self._latest[name] = (encoded.copy(), msgpack.decode(encoded, type=OPTION_TYPES[name]))
+        return self._latest[name][1]

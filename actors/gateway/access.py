@@ -21,7 +21,7 @@ class Forbidden(RequestError):
     """No key would help, so the status is 403 and not 401."""
 
 
-class Caller(NamedTuple):
+class HttpCaller(NamedTuple):
     connection: str
     key_name: str = ""
 
@@ -36,19 +36,19 @@ class Access:
     allowed_origins: tuple[str, ...]
     allow_keyless: bool
 
-    def identify(self, request: Request, path: str) -> Caller:
+    def identify(self, request: Request, path: str) -> HttpCaller:
         """Raises RequestError if the caller is not let in."""
         connection = str(request.scope.get("client"))
         if path in OPEN_PATHS:
-            return Caller(connection)
+            return HttpCaller(connection)
         if self.keys is None:
             self._check_keyless(request)
-            return Caller(connection)
+            return HttpCaller(connection)
         key = read_key(request)
         key_name = self.keys.name_of_bearer(key) if key else None
         if not key_name:
             raise RequestError(NO_VALID_KEY, "denied")
-        return Caller(connection, key_name)
+        return HttpCaller(connection, key_name)
 
     def with_cors(self, app: ASGIApp) -> ASGIApp:
         """Lets the allowed pages read the app's responses. The preflight of any other gets the app's own refusal."""

@@ -1,16 +1,17 @@
 """Counts the gateway's responses, and logs the refusals that the engine never hears of."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 from starlette.routing import Match, Route
-from starlette.types import Scope
+from starlette.types import Message, Scope, Send
 
-from chairlift.actors.gateway.request_id import request_id
 from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import MAX_LOGGED_ID_LENGTH
 
 UNCOUNTED_ROUTES = ("/live", "/health", "/version", "/metrics")
 NO_ROUTE = "none"
+REQUEST_ID_HEADER = b"x-request-id"  # The caller's own name for a request, which is logged and sent back.
 
 
 class AccessLog:
@@ -46,3 +47,24 @@ class AccessLog:
 
     def _route_of(self, scope: Scope) -> str:
         return next((route.path for route in self._routes if route.matches(scope)[0] is not Match.NONE), NO_ROUTE)
+
+
+def raw_request_id(scope: Scope) -> bytes:
+    """Empty if the request has no id. The HTTP parser has already refused control characters."""
+    return next((id[:MAX_LOGGED_ID_LENGTH].rstrip() for name, id in scope["headers"] if name == REQUEST_ID_HEADER), b"")
+
+
+def request_id(scope: Scope) -> str:
+    return raw_request_id(scope).decode(errors="replace")
+
+
+def echoing_request_id(scope: Scope, send: Send) -> Send:
+    """Wraps `send`, so that the response has the request's id as a header too."""
+    id = raw_request_id(scope)
+
+    def send_with_id(message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], (REQUEST_ID_HEADER, id)]
+        return send(message)
+
+    return send_with_id if id else send

@@ -24,7 +24,7 @@ ACCEPTS_PER_TURN = 16  # libuv accepts one connection for each listener in a tur
 IDLE_CONNECTION_SECONDS = 75  # Longer than clients keep theirs, so that none is closed under a new request.
 
 
-class Server(uvicorn.Server):
+class HttpServer(uvicorn.Server):
     """It ends with its process, so it needs neither uvicorn's signal handlers nor its ten wake-ups a second."""
 
     @contextlib.contextmanager
@@ -52,7 +52,7 @@ def make_server(
     root_path: str | None = None,
     ssl_certfile: str | None = None,
     ssl_keyfile: str | None = None,
-) -> Server:
+) -> HttpServer:
     config = uvicorn.Config(
         under_prefix(app, root_path.rstrip("/")) if root_path else app,
         ssl_certfile=ssl_certfile,
@@ -66,7 +66,7 @@ def make_server(
         backlog=4096,
         timeout_keep_alive=IDLE_CONNECTION_SECONDS,
     )
-    return Server(config)
+    return HttpServer(config)
 
 
 def start(config: GatewayConfig, log: Log) -> Actor:

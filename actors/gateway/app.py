@@ -16,15 +16,14 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from chairlift.actors.client.connection import encode_field, encode_options
-from chairlift.actors.gateway.access import Access, Caller, Forbidden
-from chairlift.actors.gateway.access_log import AccessLog
-from chairlift.actors.gateway.calls import Engine, Translator, encoded, pieces_of
-from chairlift.actors.gateway.memory import MemoryBudget, Reservation
-from chairlift.actors.gateway.request_id import EchoRequestId, request_id
+from chairlift.actors.gateway.access import Access, Forbidden, HttpCaller
+from chairlift.actors.gateway.access_log import AccessLog, echoing_request_id, request_id
+from chairlift.actors.gateway.calls import EngineApi, Translator, encoded, pieces_of
+from chairlift.actors.gateway.memory import ID_BYTES, TOKEN_TEXT_BYTES, CallMemory, MemoryBudget
 from chairlift.actors.gateway.uploads import BodyReader
 from chairlift.actors.gateway.writer import ResponseWriter
 from chairlift.actors.runtime.keys import Keys
-from chairlift.engine.api.dialect import Call, Dialect, status_of
+from chairlift.engine.api.dialect import ApiCall, Dialect, status_of
 from chairlift.engine.api.fields import IgnoredFields
 from chairlift.engine.api.json_pieces import Json, LongList, LongText
 from chairlift.engine.api.replies import IDS_AT_ONCE, listed_ids, token_text
@@ -44,7 +43,6 @@ from chairlift.engine.protocol import EngineInfo
 BULK_PROMPTS = 8
 QUOTED_PATH_LENGTH = 200
 LOADING_POLL_SECONDS = 0.1
-TOKEN_TEXT_BYTES = 64  # Roughly what a short string takes in a list.
 PROMETHEUS_TEXT = [(b"content-type", b"text/plain; version=0.0.4; charset=utf-8")]
 
 
@@ -53,14 +51,14 @@ class RequestContext:
     """All that a route needs to answer one request."""
 
     dialect: Dialect
-    caller: Caller
-    engine: Engine  # On behalf of the caller.
-    memory: Reservation
+    caller: HttpCaller
+    engine: EngineApi  # On behalf of the caller.
+    memory: CallMemory
     writer: ResponseWriter
 
 
 Handler = Callable[[Request, RequestContext], Awaitable[None]]
-Body = TypeVar("Body", Call, TokenizeBody, DetokenizeBody)
+Body = TypeVar("Body", ApiCall, TokenizeBody, DetokenizeBody)
 
 
 class Endpoint:
@@ -76,11 +74,11 @@ class Endpoint:
 class Gateway:
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineApi,
         keys: Keys | None,
         budget: MemoryBudget | None = None,
         *,
-        bulk_engine: Engine | None = None,
+        bulk_engine: EngineApi | None = None,
         allowed_origins: tuple[str, ...] = (),
         allow_keyless: bool = False,
         log: Callable[..., object] = lambda event, **fields: None,
@@ -109,17 +107,19 @@ class Gateway:
         ]
         self._router = Router(self._routes)
         self.access_log = AccessLog(self._routes, log)
-        self._app = EchoRequestId(self._access.with_cors(self._answer))
+        self._app = self._access.with_cors(self._answer)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app if scope["type"] == "http" else self._router
-        await app(scope, receive, send)
+        if scope["type"] == "http":
+            await self._app(scope, receive, echoing_request_id(scope, send))
+        else:
+            await self._router(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         """If a response fails after it has begun, it is left unfinished, and the server then closes the connection."""
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         dialect = dialect_of(path)
-        writer = ResponseWriter(send, self._translator.turns)
+        writer = ResponseWriter(send, self._translator.pacer)
         key_name = ""
         try:
             caller = self._access.identify(Request(scope), path)
@@ -168,12 +168,12 @@ class Gateway:
         answer = self._send_stream if call.stream else self._send_whole
         await unless_disconnected(request, answer(call, context))
 
-    async def _send_whole(self, call: Call, context: RequestContext) -> None:
+    async def _send_whole(self, call: ApiCall, context: RequestContext) -> None:
         async with self._translator.open(call, context.engine, context.memory) as exchange:
             body = await exchange.whole()
         await context.writer.send_json(body)
 
-    async def _send_stream(self, call: Call, context: RequestContext) -> None:
+    async def _send_stream(self, call: ApiCall, context: RequestContext) -> None:
         async with self._translator.open(call, context.engine, context.memory) as exchange:
             responder = exchange.responder
             try:
@@ -188,7 +188,7 @@ class Gateway:
         kind = {"object": "response.input_tokens"} if request.scope["path"].endswith("/input_tokens") else {}
         await unless_disconnected(request, self._send_count(call, kind, context))
 
-    async def _send_count(self, call: Call, kind: Json, context: RequestContext) -> None:
+    async def _send_count(self, call: ApiCall, kind: Json, context: RequestContext) -> None:
         tokens = await context.engine.tokenize(call.prompts[0], **call.options)
         await context.writer.send_json({**kind, "input_tokens": len(tokens.token_ids)})
 
@@ -204,8 +204,8 @@ class Gateway:
         info = await context.engine.info(body.model)
         listed = (await context.engine.tokenize(body.prompt, **body.options, model=info.model, run=info.run)).token_ids
         ids = array("i")
-        context.memory.grow(ids.itemsize * len(listed))
-        async for start in self._translator.turns.paced(range(0, len(listed), IDS_AT_ONCE)):
+        context.memory.grow(ID_BYTES * len(listed))
+        async for start in self._translator.pacer.paced(range(0, len(listed), IDS_AT_ONCE)):
             ids.fromlist(listed[start : start + IDS_AT_ONCE])
         del listed  # The array takes a tenth of its memory, for as long as the client reads.
         reply = {"count": len(ids), "max_model_len": info.max_model_len, "tokens": listed_ids(ids)}

@@ -12,21 +12,18 @@ from typing import Any, Protocol, TypeVar, cast
 
 from chairlift.actors.client.connection import encode_field
 from chairlift.actors.gateway.exchange import Events, Exchange
-from chairlift.actors.gateway.memory import Reservation
-from chairlift.actors.gateway.turns import Turns
+from chairlift.actors.gateway.memory import STREAM_BYTES, CallMemory
+from chairlift.actors.gateway.pacer import Pacer
 from chairlift.engine.api.call_sizes import (
-    STREAM_BYTES,
-    certain_reply_bytes,
     check_choices,
     choices_per_prompt,
-    most_prompt_tokens,
+    max_prompt_tokens,
     options_bytes,
-    prompt_bytes,
     resumed_tokens,
     task_of,
     too_many_tokens,
 )
-from chairlift.engine.api.dialect import Call
+from chairlift.engine.api.dialect import ApiCall
 from chairlift.engine.api.replies import AcceptedPrompt, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import MAX_NAME_LENGTH, Accepted, EngineInfo, Health, TaskName, Tokens
@@ -40,13 +37,13 @@ UNCOUNTED_SHARE = 0.25
 T = TypeVar("T")
 
 
-class Engine(Protocol):
+class EngineApi(Protocol):
     """The part of `AsyncClient` that is used here. A prompt or an option may be given as `encode_field` encodes it.
 
     With `*_`, a type checker accepts a client that names its options.
     """
 
-    def on_behalf_of(self, tenant: str = "", key: str = "") -> "Engine": ...
+    def on_behalf_of(self, tenant: str = "", key: str = "") -> "EngineApi": ...
 
     async def info(self, model: str | None = None, task: TaskName | None = None) -> EngineInfo: ...
 
@@ -59,7 +56,7 @@ class Engine(Protocol):
     def events(self, prompt: Any, *_: Any, **options: Any) -> Events: ...
 
 
-def encoded(call: Call) -> Call:
+def encoded(call: ApiCall) -> ApiCall:
     """The call as `Translator.open` takes it. Its options are encoded once for all prompts, and it is compact."""
     options = {
         name: value if isinstance(value, int | float) else encode_field(name, value)
@@ -71,7 +68,7 @@ def encoded(call: Call) -> Call:
 
 
 @dataclasses.dataclass
-class Vocabulary:
+class FetchedVocabulary:
     """As much as has been fetched from one engine."""
 
     run: str
@@ -80,47 +77,47 @@ class Vocabulary:
 
 
 class Translator:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: EngineApi) -> None:
         self.engine = engine
-        self.turns = Turns()
-        self._vocabularies: dict[str, Vocabulary] = {}  # By model.
+        self.pacer = Pacer()
+        self._vocabularies: dict[str, FetchedVocabulary] = {}  # By model.
 
     @contextlib.asynccontextmanager
-    async def open(self, call: Call, engine: Engine, memory: Reservation) -> AsyncIterator[Exchange]:
+    async def open(self, call: ApiCall, engine: EngineApi, memory: CallMemory) -> AsyncIterator[Exchange]:
         """Raises RequestError before anything has been answered if any prompt is refused. Leaving aborts them all."""
-        vocabulary: list[bytes] = []
         response_id = secrets.token_hex(8)
         room: AbstractAsyncContextManager[None] = contextlib.nullcontext()
-        max_model_len = 0
+        info = None
         task = task_of(call)
         needs_info = len(call.prompts) > 1 or call.needs_vocabulary or call.needs_max_model_len
         if needs_info or (task != "generate" and not call.model):
             info = await engine.info(call.model, task)
-            max_model_len = info.max_model_len
             # A reload can come at any moment, and all of the call's requests must go to the same engine.
             call = dataclasses.replace(call, options=call.options | {"run": encode_field("run", info.run)})
             if len(call.prompts) > 1:
                 room = self._room_for(call, engine, info, response_id)
-            if call.needs_vocabulary:
-                vocabulary = await self._vocabulary_of(info)
+        vocabulary = await self._vocabulary_of(info) if info and call.needs_vocabulary else []
         streams: list[Events] = []
         try:
             async with room:
-                reply = await self._submit(call, engine, memory, streams, vocabulary, response_id)
-            reply.max_model_len = max_model_len
-            yield Exchange(call, reply, streams, memory, self.turns)
+                reply = await self._submit(call, engine, memory, streams, response_id)
+            reply.vocabulary = vocabulary
+            reply.max_model_len = info.max_model_len if info else 0
+            yield Exchange(call, reply, streams, memory, self.pacer)
         finally:
-            async for stream in self.turns.paced(streams):
+            async for stream in self.pacer.paced(streams):
                 await stream.aclose()
 
     @contextlib.asynccontextmanager
-    async def _room_for(self, call: Call, engine: Engine, info: EngineInfo, response_id: str) -> AsyncIterator[None]:
+    async def _room_for(
+        self, call: ApiCall, engine: EngineApi, info: EngineInfo, response_id: str
+    ) -> AsyncIterator[None]:
         """Holds room in the engine's queue for all of the call's prompts, so it is admitted whole or not at all."""
         requests = check_choices(call, info)
         tokens = len(call.prompts) * resumed_tokens(call)
-        prompt_tokens = most_prompt_tokens(call, info)
+        prompt_tokens = max_prompt_tokens(call, info)
         if tokens + prompt_tokens > UNCOUNTED_SHARE * info.max_tenant_tokens:
-            prompt_tokens = await self._count_tokens(call, engine, info, most=info.max_tenant_tokens - tokens)
+            prompt_tokens = await self._count_tokens(call, engine, info, limit=info.max_tenant_tokens - tokens)
         names = {"model": info.model, "request_id": call.options.get("request_id", "")}
         try:
             await engine.reserve(response_id, requests, tokens + prompt_tokens, **names)
@@ -129,8 +126,8 @@ class Translator:
             with contextlib.suppress(RequestError):  # The engine has gone, and the room with it.
                 await engine.reserve(response_id, requests=0, tokens=0)
 
-    async def _count_tokens(self, call: Call, engine: Engine, info: EngineInfo, most: int) -> int:
-        """Raises RequestError as soon as the prompts have more than `most` tokens."""
+    async def _count_tokens(self, call: ApiCall, engine: EngineApi, info: EngineInfo, limit: int) -> int:
+        """Raises RequestError as soon as the prompts have more than `limit` tokens."""
 
         async def count(prompt: Any) -> int:
             try:
@@ -144,11 +141,11 @@ class Translator:
         tokens = 0
         async for lengths in self._ask_in_groups(call, count):
             tokens += sum(lengths)
-            if tokens > most:
+            if tokens > limit:
                 raise too_many_tokens(info)
         return tokens
 
-    async def _ask_in_groups(self, call: Call, ask: Callable[[Any], Awaitable[T]]) -> AsyncGenerator[list[T]]:
+    async def _ask_in_groups(self, call: ApiCall, ask: Callable[[Any], Awaitable[T]]) -> AsyncGenerator[list[T]]:
         """The answers for a group of prompts at a time. An error about one prompt of several gives its index."""
 
         async def ask_about(index: int) -> T:
@@ -159,33 +156,24 @@ class Translator:
 
         for group in prompt_groups(call):
             if len(group) > 1:
-                await self.turns.wait()
+                await self.pacer.wait()
             yield await all_of(map(ask_about, group))
 
     async def _submit(
-        self,
-        call: Call,
-        engine: Engine,
-        memory: Reservation,
-        streams: list[Events],
-        vocabulary: list[bytes],
-        response_id: str,
+        self, call: ApiCall, engine: EngineApi, memory: CallMemory, streams: list[Events], response_id: str
     ) -> Reply:
         """Adds each prompt's stream to `streams`, and waits until all are accepted."""
 
         def submit(prompt: Any) -> Awaitable[Accepted]:
-            streams.append(engine.events(prompt, **call.options, response_id=response_id))
+            streams.append(engine.events(prompt, **call.options, response_id=response_id, brief_accepted=True))
             return cast(Awaitable[Accepted], anext(streams[-1]))
 
         memory.grow(STREAM_BYTES * len(call.prompts))
         prompts: list[AcceptedPrompt] = []
-        reply_bytes = 0
         first_request = 0
         async for acceptances in self._ask_in_groups(call, submit):
             for accepted in acceptances:
-                memory.grow(prompt_bytes(accepted))
-                reply_bytes += certain_reply_bytes(call, accepted.options)
-                memory.check_could_grow(reply_bytes)
+                memory.add_prompt(call, accepted)
                 if not prompts:
                     first_request = accepted.request
                 prompts.append(AcceptedPrompt(array("i", accepted.prompt_token_ids)))
@@ -196,20 +184,19 @@ class Translator:
             created=int(time.time()),
             choices_per_prompt=choices_per_prompt(call),
             prompts=prompts,
-            vocabulary=vocabulary,
         )
 
     async def _vocabulary_of(self, info: EngineInfo) -> list[bytes]:
         vocabulary = self._vocabularies.get(info.model)
         if vocabulary is None or vocabulary.run != info.run:
-            vocabulary = self._vocabularies[info.model] = Vocabulary(info.run)
+            vocabulary = self._vocabularies[info.model] = FetchedVocabulary(info.run)
         async with vocabulary.fetching:
             async for pieces in pieces_of(range(len(vocabulary.pieces), info.vocab_size), self.engine, info):
                 vocabulary.pieces += pieces
         return vocabulary.pieces
 
 
-async def pieces_of(ids: Sequence[int], engine: Engine, info: EngineInfo) -> AsyncGenerator[list[bytes]]:
+async def pieces_of(ids: Sequence[int], engine: EngineApi, info: EngineInfo) -> AsyncGenerator[list[bytes]]:
     """The bytes that these tokens stand for, asked for a few at a time."""
     for start in range(0, len(ids), PIECES_AT_ONCE):
         tokens = await engine.tokenize(list(ids[start : start + PIECES_AT_ONCE]), model=info.model, run=info.run)
@@ -222,7 +209,7 @@ def with_prompt_index(error: RequestError, index: int) -> RequestError:
     return error
 
 
-def prompt_groups(call: Call) -> Iterator[range]:
+def prompt_groups(call: ApiCall) -> Iterator[range]:
     """The indexes of the prompts that are sent together."""
     common_bytes = options_bytes(call)
     start = 0

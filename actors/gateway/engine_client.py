@@ -11,8 +11,8 @@ from chairlift.actors.client.decoding import EventDecoder
 from chairlift.actors.client.inbox import Inbox
 from chairlift.actors.gateway.calls import PIECES_AT_ONCE
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import Delta, EngineInfo, Event, Failure, Health, RequestId, Reserved, Tokens
-from chairlift.engine.requests.backlog import RawAccepted, RawTokens
+from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failure, Health, RequestId, Reserved, Tokens
+from chairlift.engine.requests.backlog import RawTokens
 
 TIMEOUT_SECONDS = 60
 LARGE_FRAME_BYTES = 256 << 10
@@ -27,15 +27,16 @@ class LazyDelta(Delta, tag="delta"):
 
 
 class LeanDecoder(EventDecoder):
-    """Leaves out what is large and of no use to the gateway: echoed options, and the pieces of many tokens.
+    """Decodes only part of a large frame, because decoding it all would stall every stream.
 
-    In a large frame, a prompt's top log-probabilities are left encoded, as `Raw`.
+    A prompt's top log-probabilities stay encoded, as `Raw`. A long `Tokens` event loses its `pieces`, which the
+    gateway asks for in short requests instead.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._large_frames = msgpack.Decoder(
-            list[RawAccepted | LazyDelta | Failure | EngineInfo | RawTokens | Reserved | Health]
+            list[Accepted | LazyDelta | Failure | EngineInfo | RawTokens | Reserved | Health]
         )
 
     def decode(self, frame: bytes) -> list[Event]:
@@ -50,16 +51,11 @@ class LeanDecoder(EventDecoder):
                 tops = event.prompt_top_logprobs
                 delta.prompt_top_logprobs = None if tops == NIL else cast(Any, tops.copy())
                 return delta
-            case RawAccepted():
-                return self._accepted(event)
             case RawTokens():
                 ids = msgpack.decode(event.token_ids, type=list[int])
                 pieces = msgpack.decode(event.pieces, type=list[bytes]) if len(ids) <= PIECES_AT_ONCE else []
                 return Tokens(event.id, ids, pieces)
         return cast(Event, event)
-
-    def _large_options(self, fields: dict[str, Raw]) -> dict[str, Any]:
-        return {}
 
 
 class BacklogLimit:

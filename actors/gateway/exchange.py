@@ -4,26 +4,25 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import cast
 
-from chairlift.actors.gateway.memory import Reservation
-from chairlift.actors.gateway.turns import Turns
-from chairlift.engine.api.dialect import Call, Responder
+from chairlift.actors.gateway.memory import CHARACTER_BYTES, CallMemory
+from chairlift.actors.gateway.pacer import Pacer
+from chairlift.engine.api.dialect import ApiCall, Responder
 from chairlift.engine.api.json_pieces import Json, Pieces
 from chairlift.engine.api.replies import HeldChoice, Reply, texts_of
 from chairlift.engine.protocol import Accepted, Delta
 
 Events = AsyncGenerator[Accepted | Delta]
-CHARACTER_BYTES = 4  # The most that one takes in memory.
 MERGED_TOKENS = 16  # A delta with more than this comes from a backlog.
 
 
 class Exchange:
-    def __init__(self, call: Call, reply: Reply, streams: list[Events], memory: Reservation, turns: Turns) -> None:
+    def __init__(self, call: ApiCall, reply: Reply, streams: list[Events], memory: CallMemory, pacer: Pacer) -> None:
         self.responder = cast(Responder, call.make_responder(reply))  # It is one if the call streams.
         self.request = reply.request
         self._reply = reply
         self._streams = cast(list[AsyncIterator[Delta]], streams)
         self._memory = memory
-        self._turns = turns
+        self._pacer = pacer
         self._holds_output = call.holds_streamed_output
         self._has_prompt_logprobs = bool(call.options.get("prompt_logprobs")) and "resume" not in call.options
 
@@ -41,7 +40,7 @@ class Exchange:
                     self._memory.grow(CHARACTER_BYTES * sum(map(len, texts_of(delta))))
                 yield self.responder.events(prompt, delta)
             if len(self._streams) > 1:  # The next ones may have finished, and then nothing would wait.
-                await self._turns.wait()
+                await self._pacer.wait()
 
     async def whole(self) -> Json:
         """All the streams are read at once, because a reply is held more compactly than a backlog."""
@@ -85,5 +84,5 @@ class Exchange:
         if delta.usage:
             self._reply.add_usage(delta.usage)
         if delta.prompt_logprobs is not None:
-            await self._turns.wait()
-            await self._turns.run(self._reply.prompts[prompt].pack_logprobs(delta))
+            await self._pacer.wait()
+            await self._pacer.run(self._reply.prompts[prompt].pack_logprobs(delta))

@@ -1,14 +1,30 @@
-"""Bounds the bytes that the gateway holds for calls: their bodies, and the replies that it has not sent yet."""
+"""Limits the memory that the gateway holds for calls: their bodies, and the replies that it has not sent yet.
+
+The sizes are estimates. An unstreamed choice reports its own size, from `HeldChoice.add`. The unread events of slow
+streams have a separate limit, in `engine_client.py`.
+"""
 
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
+from chairlift.engine.api.dialect import ApiCall
 from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import Accepted
 
 MAX_CALL_BYTES = 128 << 20
 MAX_TENANT_BYTES = 256 << 20
 MAX_TOTAL_BYTES = 512 << 20
+
+BODY_COPIES = 3  # A body is held as it arrived, as it is encoded for the engine, and in the socket's queue.
+STREAM_BYTES = 16 << 10  # Each prompt has a task, an inbox, and a few deltas that wait in the inbox.
+CHARACTER_BYTES = 4
+ID_BYTES = 4
+FLOAT_BYTES = 32
+TOKEN_TEXT_BYTES = 64  # A short string in a list.
+PACKED_LOGPROB_BYTES = 13  # A token's id and its log-probability, in msgpack.
+# Each of these options can end an answer before `max_tokens`, even with `ignore_eos`.
+ENDS_EARLY = ("stop", "stop_token_ids", "response_format", "structured_outputs", "tools", "resume")
 
 
 class MemoryBudget:
@@ -22,45 +38,56 @@ class MemoryBudget:
         self._held_by_tenant: Counter[str] = Counter()
 
     @contextlib.contextmanager
-    def reservation(self, tenant: str) -> Iterator["Reservation"]:
-        reservation = Reservation(self, tenant)
+    def reservation(self, tenant: str) -> Iterator["CallMemory"]:
+        memory = CallMemory(self, tenant)
         try:
-            yield reservation
+            yield memory
         finally:
-            self.held -= reservation.bytes
-            self._held_by_tenant[tenant] -= reservation.bytes
+            self.held -= memory.bytes
+            self._held_by_tenant[tenant] -= memory.bytes
             if not self._held_by_tenant[tenant]:
                 del self._held_by_tenant[tenant]
 
     def take(self, tenant: str, size: int) -> None:
-        if self.held + size > self._total:
-            raise self._full("The gateway", self._total)
-        if self._held_by_tenant[tenant] + size > self._per_tenant:
-            raise self._full("This tenant", self._per_tenant)
+        for who, held, limit in (
+            ("The gateway", self.held, self._total),
+            ("This tenant", self._held_by_tenant[tenant], self._per_tenant),
+        ):
+            if held + size > limit:
+                message = f"{who} is at its limit of {limit >> 20} MiB of bodies and replies. Retry later."
+                raise RequestError(message, "overloaded")
         self.held += size
         self._held_by_tenant[tenant] += size
 
-    @staticmethod
-    def _full(who: str, limit: int) -> RequestError:
-        message = f"{who} is at its limit of {limit >> 20} MiB of bodies and replies. Retry later."
-        return RequestError(message, "overloaded")
 
-
-class Reservation:
-    """What one call holds. It only grows, and is given back when the call ends."""
+class CallMemory:
+    """One call's share of the budget. The share only grows, and is given back when the call ends."""
 
     def __init__(self, budget: MemoryBudget, tenant: str) -> None:
         self.bytes = 0
         self._budget = budget
         self._tenant = tenant
+        self._certain_reply_bytes = 0
 
-    def check_could_grow(self, size: int) -> None:
+    def grow(self, size: int) -> None:
+        """Raises `too_large` if the call could never have that much, and `overloaded` if there is no room now."""
+        self._check_fits(size)
+        self._budget.take(self._tenant, size)
+        self.bytes += size
+
+    def add_prompt(self, call: ApiCall, accepted: Accepted) -> None:
+        """Counts an accepted prompt. A reply that is sure to be too large is refused here, before it is generated."""
+        options = accepted.options
+        top_bytes = PACKED_LOGPROB_BYTES * options.top_logprobs
+        per_prompt_token = ID_BYTES + (FLOAT_BYTES + top_bytes if options.prompt_logprobs else 0)
+        self.grow(per_prompt_token * len(accepted.prompt_token_ids))
+        if not call.stream:
+            runs_to_the_end = options.ignore_eos and call.options.keys().isdisjoint(ENDS_EARLY)
+            tokens = options.n * (options.max_tokens if runs_to_the_end else options.min_tokens)
+            self._certain_reply_bytes += tokens * (PACKED_LOGPROB_BYTES + top_bytes if options.logprobs else ID_BYTES)
+            self._check_fits(self._certain_reply_bytes)
+
+    def _check_fits(self, size: int) -> None:
         if self.bytes + size > self._budget.per_call:
             problem = f"The call and its reply need more than the limit of {self._budget.per_call >> 20} MiB."
             raise RequestError(f"{problem} Stream it, or ask for less at once.", "too_large")
-
-    def grow(self, size: int) -> None:
-        """Raises `too_large` if the call could never have that much, and `overloaded` if it cannot now."""
-        self.check_could_grow(size)
-        self._budget.take(self._tenant, size)
-        self.bytes += size

@@ -8,14 +8,13 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from chairlift.actors.gateway.memory import Reservation
+from chairlift.actors.gateway.memory import BODY_COPIES, CallMemory
 from chairlift.engine.api.bodies import read_body, read_large_body
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import MAX_MESSAGE_BYTES
 
 LARGE_BODY_BYTES = 32 << 10
-BODY_COPIES = 3  # As it came, as it is encoded for the engine, and on its way there.
 T = TypeVar("T")
 
 
@@ -23,7 +22,7 @@ class BodyReader:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)  # A parsed body can take many times its bytes, so one at a time.
 
-    async def read(self, request: Request, memory: Reservation, translate: Callable[[Json], T]) -> T:
+    async def read(self, request: Request, memory: CallMemory, translate: Callable[[Json], T]) -> T:
         """`translate` may run on a thread. Its result is kept in place of the JSON, so it should be compact."""
         check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator
 
 from starlette.types import Send
 
-from chairlift.actors.gateway.turns import Turns
+from chairlift.actors.gateway.pacer import Pacer
 from chairlift.engine.api.json_pieces import Json, Pieces, encode_json
 
 Headers = list[tuple[bytes, bytes]]
@@ -20,10 +20,10 @@ LARGE_EVENT_BYTES = 16 << 10
 
 
 class ResponseWriter:
-    def __init__(self, send: Send, turns: Turns) -> None:
+    def __init__(self, send: Send, pacer: Pacer) -> None:
         self.has_started = False
         self._send = send
-        self._turns = turns
+        self._pacer = pacer
         self._sent_lately = False
         self._writing_event = asyncio.Lock()  # No keep-alive may come between the pieces of an event.
 
@@ -84,12 +84,12 @@ class ResponseWriter:
                 written += len(data)
                 await self._write(data)
         if written >= LARGE_EVENT_BYTES:
-            await self._turns.wait()
+            await self._pacer.wait()
 
     async def _writes(self, pieces: Pieces) -> AsyncGenerator[bytes]:
         """The same bytes, cut so that each write but the last has WRITE_BYTES."""
         pending = bytearray()
-        async for piece in self._turns.paced(cut_short([pieces] if isinstance(pieces, bytes) else pieces)):
+        async for piece in self._pacer.paced(cut_short([pieces] if isinstance(pieces, bytes) else pieces)):
             pending += piece
             if len(pending) >= WRITE_BYTES:
                 yield bytes(pending[:WRITE_BYTES])

@@ -51,7 +51,7 @@ class Responder(WholeResponder, Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class ApiCall:
     """An HTTP request in the engine's terms. Each prompt becomes one request, and they all have the same options."""
 
     model: str | None
@@ -67,7 +67,7 @@ class Call:
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    read_call: Callable[[Json], Call]  # Raises RequestError.
+    read_call: Callable[[Json], ApiCall]  # Raises RequestError.
     error_body: Callable[[RequestError], Json]
     generates: bool = True  # If not, it takes no sampling options.
 

@@ -44,7 +44,7 @@ class Fields:
 
     def __init__(self, body: Json) -> None:
         self.remaining = {name: as_whole(value) for name, value in body.items() if value is not None}
-        self.ignored: list[str] = []  # `take_options` fills it. The route passes it on as `Call.ignored_fields`.
+        self.ignored: list[str] = []  # `take_options` fills it. The route passes it on as `ApiCall.ignored_fields`.
 
     def take(self, name: str, kind: Any, default: Any = None) -> Any:
         return convert(name, self.remaining.pop(name), kind) if name in self.remaining else default

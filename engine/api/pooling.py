@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from chairlift.engine.api.dialect import Call, Dialect, WholeResponder
+from chairlift.engine.api.dialect import ApiCall, Dialect, WholeResponder
 from chairlift.engine.api.fields import Fields, with_field_renamed, without_nulls
 from chairlift.engine.api.json_pieces import Json, LongList
 from chairlift.engine.api.openai.completions import MAX_PROMPTS, read_prompts
@@ -26,7 +26,7 @@ OLDER_ACTIVATION_NAMES = ("normalize", "activation", "softmax")  # Earlier relea
 ONLY_TEXT = "only texts can be embedded"
 
 
-class Document(Struct):
+class TextObject(Struct):
     text: str
 
 
@@ -34,23 +34,23 @@ class TemplateArguments(Struct, forbid_unknown_fields=True):
     instruction: str | None = None
 
 
-Texts = Annotated[list[str | Document], Meta(min_length=1, max_length=MAX_PROMPTS)]
+Texts = Annotated[list[str | TextObject], Meta(min_length=1, max_length=MAX_PROMPTS)]
 
 
-def read_embeddings(body: Json) -> Call:
+def read_embeddings(body: Json) -> ApiCall:
     fields = Fields(body)
     responder = functools.partial(ListResponder, "embedding", "embedding", take_encoding(fields))
     return make_call(fields, "embed", take_input(fields), {}, responder)
 
 
-def read_pooling(body: Json) -> Call:
+def read_pooling(body: Json) -> ApiCall:
     fields = Fields(body)
     fields.take("task", Literal["embed"])
     responder = functools.partial(ListResponder, "pooling", "data", take_encoding(fields))
     return make_call(fields, "embed", take_input(fields), {}, responder)
 
 
-def read_cohere_embed(body: Json) -> Call:
+def read_cohere_embed(body: Json) -> ApiCall:
     fields = Fields(body)
     fields.refuse({"images": ONLY_TEXT, "inputs": f"{ONLY_TEXT}. Give them as `texts`"})
     texts = take_texts(fields, "texts")
@@ -67,7 +67,7 @@ def read_cohere_embed(body: Json) -> Call:
     return make_call(fields, "embed", texts, options, functools.partial(CohereEmbedResponder, types, texts))
 
 
-def read_rerank(body: Json) -> Call:
+def read_rerank(body: Json) -> ApiCall:
     """Cohere's and Jina's APIs truncate a document that is too long, and so does this one."""
     fields = Fields(body)
     texts = take_texts(fields, "documents")
@@ -82,7 +82,7 @@ def read_rerank(body: Json) -> Call:
     return make_call(fields, "rerank", texts, options, functools.partial(RerankResponder, top_n, returned))
 
 
-def read_score(body: Json) -> Call:
+def read_score(body: Json) -> ApiCall:
     """One query is scored against every document. Several queries are each scored against their own."""
     fields = Fields(body)
     queries = take_texts(fields, "queries", "text_1", "data_1")
@@ -101,14 +101,14 @@ def read_score(body: Json) -> Call:
 
 def make_call(
     fields: Fields, task: TaskName, prompts: list[Any], options: Json, make_responder: Callable[[Reply], WholeResponder]
-) -> Call:
+) -> ApiCall:
     """`options` are the route's. Where the body gives one of the engine's options by its own name, that wins."""
     model = fields.take("model", str)
     fields.refuse({"stream": "this route cannot stream"})
     for name in OLDER_ACTIVATION_NAMES:
         options = options | {"use_activation": fields.take(name, bool, options.get("use_activation"))}
     options = without_nulls(options) | fields.take_options(OPTIONS_BY_POOLING_TASK[task])
-    return Call(
+    return ApiCall(
         model=model,
         prompts=prompts,
         options=options | {"task": task},
@@ -244,7 +244,7 @@ def usage_of(reply: Reply) -> Json:
     return {"prompt_tokens": reply.usage.prompt_tokens, "total_tokens": reply.usage.prompt_tokens}
 
 
-def make_dialect(read_call: Callable[[Json], Call], prompt_field: str) -> Dialect:
+def make_dialect(read_call: Callable[[Json], ApiCall], prompt_field: str) -> Dialect:
     """Its errors call the engine's `prompt` by the name `prompt_field`."""
 
     def renamed_error_body(error: RequestError) -> Json:

@@ -22,7 +22,6 @@ IDS_AT_ONCE = 8192
 # Roughly what each takes in memory.
 RUN_OVERHEAD_BYTES = 50
 CHOICE_OVERHEAD_BYTES = 600
-PACKED_LOGPROB_BYTES = 13  # With its token's id.
 
 
 class TokenRun(Struct, array_like=True, gc=False):
@@ -109,7 +108,7 @@ class Reply:
     created: int  # In Unix time.
     choices_per_prompt: int
     prompts: list[AcceptedPrompt]
-    vocabulary: Sequence[bytes]  # The bytes of each token, if the call asked for that.
+    vocabulary: Sequence[bytes] = ()  # The bytes of each token. Set if the call has `needs_vocabulary`.
     max_model_len: int = 0  # Set if the call has `needs_max_model_len`.
     usage: Usage = field(default_factory=lambda: Usage(0, 0))  # Of the prompts that have finished.
 

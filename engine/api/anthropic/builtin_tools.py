@@ -26,13 +26,13 @@ FILE_ARGUMENTS = {
 INSERT_TEXT = {"insert_text": typed("string", "For insert: the text to insert.")}
 
 
-class BuiltinTool(Struct):
+class BuiltinToolConfig(Struct):
     type: str
     max_characters: int | None = None
     max_wait_seconds: int | None = None
 
 
-def bash(tool: BuiltinTool) -> tuple[str, Json]:
+def bash(tool: BuiltinToolConfig) -> tuple[str, Json]:
     description = "Runs a command in a bash shell. The shell keeps its folder and its variables between calls."
     arguments = {
         "command": typed("string", "The command to run. It is required, unless the shell is restarted."),
@@ -41,7 +41,7 @@ def bash(tool: BuiltinTool) -> tuple[str, Json]:
     return description, object_schema(arguments)
 
 
-def text_editor(tool: BuiltinTool) -> tuple[str, Json]:
+def text_editor(tool: BuiltinToolConfig) -> tuple[str, Json]:
     has_insert_text = tool.type >= EDITOR_WITH_INSERT_TEXT
     commands = file_commands(inserted="insert_text" if has_insert_text else "new_str")
     if tool.type < EDITOR_WITHOUT_UNDO:
@@ -53,7 +53,7 @@ def text_editor(tool: BuiltinTool) -> tuple[str, Json]:
     return description, object_schema(arguments, required=["command", "path"])
 
 
-def memory(tool: BuiltinTool) -> tuple[str, Json]:
+def memory(tool: BuiltinToolConfig) -> tuple[str, Json]:
     commands = file_commands(inserted="insert_text")
     commands |= {"delete": "removes the file or folder at path", "rename": "moves old_path to new_path"}
     description = (
@@ -64,7 +64,7 @@ def memory(tool: BuiltinTool) -> tuple[str, Json]:
     return description, object_schema(command_argument(commands) | FILE_ARGUMENTS | INSERT_TEXT | paths, ["command"])
 
 
-def wait(tool: BuiltinTool) -> tuple[str, Json]:
+def wait(tool: BuiltinToolConfig) -> tuple[str, Json]:
     description = "Waits until a call that is still running has a result. Use it when there is nothing else to do."
     if tool.max_wait_seconds:
         description += f" A wait lasts at most {tool.max_wait_seconds} seconds."
@@ -89,7 +89,7 @@ def command_argument(commands: dict[str, str]) -> Json:
     return {"command": typed("string", "What to do.") | {"enum": list(commands)}}
 
 
-BUILTIN_TOOLS: dict[str, Callable[[BuiltinTool], tuple[str, Json]]] = {  # By the type without its date.
+BUILTIN_TOOLS: dict[str, Callable[[BuiltinToolConfig], tuple[str, Json]]] = {  # By the type without its date.
     "bash": bash,
     "text_editor": text_editor,
     "memory": memory,

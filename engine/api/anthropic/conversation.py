@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from chairlift.engine.api.anthropic.tools import read_tool
-from chairlift.engine.api.chat_forms import Message, document_text, unreadable_part
+from chairlift.engine.api.chat_forms import ChatMessage, document_text, unreadable_part
 from chairlift.engine.api.fields import convert, convert_by_type
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.toolbox import Toolbox
@@ -16,22 +16,22 @@ BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 STATUS_NOTES = {"failed": "The call failed.", "running": "The call is still running."}
 
 
-class TurnConfig(Struct):
+class MessageConfig(Struct):
     effort: str | None = None
 
 
-class Turn(Struct):
+class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Json] = []
     clear_at: Literal["next_user_message", "never"] | None = None
-    output_config: TurnConfig | None = None
+    output_config: MessageConfig | None = None
 
 
 class Text(Struct):
     text: str
 
 
-class Part(Struct):
+class DocumentPart(Struct):
     """A block inside a document or a search result."""
 
     type: str
@@ -41,7 +41,7 @@ class Part(Struct):
 class DocumentSource(Struct):
     type: str
     data: str = ""
-    content: str | list[Part] = ""
+    content: str | list[DocumentPart] = ""
 
 
 class Document(Struct):
@@ -59,7 +59,7 @@ class Document(Struct):
 class SearchResult(Struct):
     source: str
     title: str
-    content: list[Part]
+    content: list[DocumentPart]
 
     def as_text(self, field: str, in_result: bool) -> str:
         return document_text(joined_parts(field, self.content, in_result), title=self.title, source=self.source)
@@ -109,8 +109,8 @@ BLOCKS: dict[str, dict[str, type]] = {
 }
 
 
-def read_conversation(system: str | list[Json], turns: list[Turn], toolbox: Toolbox) -> list[Message]:
-    messages = read_turn("system", Turn("system", system), toolbox)
+def read_conversation(system: str | list[Json], turns: list[InputMessage], toolbox: Toolbox) -> list[ChatMessage]:
+    messages = read_turn("system", InputMessage("system", system), toolbox)
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
         read = read_turn(f"messages[{index}].content", turn, toolbox)
@@ -120,7 +120,7 @@ def read_conversation(system: str | list[Json], turns: list[Turn], toolbox: Tool
     return messages
 
 
-def latest_effort(turns: list[Turn]) -> str | None:
+def latest_effort(turns: list[InputMessage]) -> str | None:
     """A system message can change the effort in mid-conversation."""
     efforts = (turn.output_config.effort for turn in reversed(turns) if turn.output_config)
     return next(filter(None, efforts), None)
@@ -130,10 +130,10 @@ def as_blocks(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def read_turn(field: str, turn: Turn, toolbox: Toolbox) -> list[Message]:
+def read_turn(field: str, turn: InputMessage, toolbox: Toolbox) -> list[ChatMessage]:
     """Each tool result becomes a message of its own, before the rest."""
     results = []
-    message = Message(turn.role)
+    message = ChatMessage(turn.role)
     for index, block in enumerate(as_blocks(turn.content)):
         place = f"{field}[{index}]"
         match convert_by_type(place, block, BLOCKS[turn.role]):
@@ -159,11 +159,11 @@ def read_turn(field: str, turn: Turn, toolbox: Toolbox) -> list[Message]:
     return [*results, message]
 
 
-def read_result(field: str, result: ToolResult, toolbox: Toolbox) -> Message:
+def read_result(field: str, result: ToolResult, toolbox: Toolbox) -> ChatMessage:
     texts = [read_result_block(field, block, toolbox) for block in as_blocks(result.content or "")]
     if note := STATUS_NOTES.get("failed" if result.is_error else result.status or ""):
         texts.insert(0, note)
-    return Message("tool", texts, answered_call=result.tool_use_id)
+    return ChatMessage("tool", texts, answered_call=result.tool_use_id)
 
 
 def read_result_block(field: str, block: Json, toolbox: Toolbox) -> str:
@@ -178,7 +178,7 @@ def read_result_block(field: str, block: Json, toolbox: Toolbox) -> str:
     return unreadable_part(field, kind, in_result=True)
 
 
-def joined_parts(field: str, content: str | list[Part], in_result: bool) -> str:
+def joined_parts(field: str, content: str | list[DocumentPart], in_result: bool) -> str:
     if isinstance(content, str):
         return content
     texts = [part.text if part.type == "text" else unreadable_part(field, part.type, in_result) for part in content]

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from chairlift.engine.api.anthropic.conversation import Turn, latest_effort, read_conversation
+from chairlift.engine.api.anthropic.conversation import InputMessage, latest_effort, read_conversation
 from chairlift.engine.api.anthropic.output import MessagesResponder, error_body
 from chairlift.engine.api.anthropic.tools import ToolChoice, read_toolbox
 from chairlift.engine.api.chat_forms import NO_HOSTED_TOOLS, schema_format
-from chairlift.engine.api.dialect import KEEPS_NOTHING, Call, Dialect
+from chairlift.engine.api.dialect import KEEPS_NOTHING, ApiCall, Dialect
 from chairlift.engine.api.fields import Fields, without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError
@@ -37,13 +37,13 @@ class OutputConfig(Struct):
     format: OutputFormat | None = None
 
 
-def read_call(body: Json) -> Call:
+def read_call(body: Json) -> ApiCall:
     fields = Fields(body)
     fields.refuse(REFUSED)
     model = fields.take("model", str)
     stream = fields.take("stream", bool, False)
     toolbox = read_toolbox(fields.take("tools", list[Json], []))
-    turns = fields.take("messages", list[Turn])
+    turns = fields.take("messages", list[InputMessage])
     if not turns:
         raise RequestError.invalid("messages", "it must be a list of one or more messages")
     messages = read_conversation(fields.take("system", str | list[Json], []), turns, toolbox)
@@ -55,7 +55,7 @@ def read_call(body: Json) -> Call:
         if messages[-1].calls:
             raise RequestError.invalid("messages", "the last one has a tool_use, which a tool_result must follow")
         options["continue_final_message"] = True
-    return Call(
+    return ApiCall(
         model=model,
         prompts=[[message.as_json() for message in messages]],
         options=options,

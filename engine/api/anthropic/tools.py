@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from chairlift.engine.api.anthropic.builtin_tools import BUILTIN_TOOLS, BuiltinTool
+from chairlift.engine.api.anthropic.builtin_tools import BUILTIN_TOOLS, BuiltinToolConfig
 from chairlift.engine.api.chat_forms import NO_HOSTED_TOOLS, function_tool, named_tool
 from chairlift.engine.api.fields import convert, convert_by_type, json_of
 from chairlift.engine.api.json_pieces import Json
@@ -44,7 +44,7 @@ def read_tool(field: str, given: Json) -> Tool:
     """One of Anthropic's own tools gets the description and the schema that the request leaves out."""
     family, _, _ = str(given.get("type")).rpartition("_")
     if family in BUILTIN_TOOLS:
-        description, schema = BUILTIN_TOOLS[family](convert(field, given, BuiltinTool))
+        description, schema = BUILTIN_TOOLS[family](convert(field, given, BuiltinToolConfig))
         given = given | {"type": "custom", "description": description, "input_schema": schema}
     tool: Tool = convert_by_type(field, given, {"custom": Tool}, default="custom", hint=HINT)
     return tool

@@ -3,7 +3,7 @@
 import functools
 
 from chairlift.engine.api.bodies import read_messages
-from chairlift.engine.api.dialect import Call, Dialect
+from chairlift.engine.api.dialect import ApiCall, Dialect
 from chairlift.engine.api.fields import Fields, with_field_renamed
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.choices import ChoicesResponder, Runs, listed, with_logprobs
@@ -14,14 +14,14 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, ToolCall
 
 
-def read_call(body: Json) -> Call:
+def read_call(body: Json) -> ApiCall:
     fields = Fields(body)
     model = fields.take("model", str)
     form = take_reply_form(fields, take_output_tops(fields))
     shows_reasoning = fields.take("include_reasoning", bool, True)
     messages = read_messages(fields.take("messages", list))
     options = take_options(fields) | form.logprob_options()
-    return Call(
+    return ApiCall(
         model=model,
         prompts=[messages],
         options=options,

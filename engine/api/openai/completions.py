@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from chairlift.engine.api.bodies import is_token_ids
-from chairlift.engine.api.dialect import Call, Dialect
+from chairlift.engine.api.dialect import ApiCall, Dialect
 from chairlift.engine.api.fields import Fields
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.choices import ChoicesResponder, Runs, listed, with_logprobs
@@ -30,7 +30,7 @@ class Echo:
     only: bool  # `max_tokens` was 0. The engine generates one token, which is left out.
 
 
-def read_call(body: Json) -> Call:
+def read_call(body: Json) -> ApiCall:
     fields = Fields(body)
     model = fields.take("model", str)
     form = take_reply_form(fields, take_output_tops(fields))
@@ -42,7 +42,7 @@ def read_call(body: Json) -> Call:
     echo = Echo(texts=texts_of(prompts), only=options["max_tokens"] == 0) if echoes else None
     if echo and echo.only:
         options["max_tokens"] = 1
-    return Call(
+    return ApiCall(
         model=model,
         prompts=prompts,
         options=options,

@@ -18,9 +18,9 @@ from chairlift.actors.gateway.actor import make_server
 from chairlift.actors.gateway.app import Gateway
 from chairlift.actors.gateway.engine_client import GatewayClient
 from chairlift.actors.gateway.memory import MemoryBudget
-from chairlift.actors.gateway.turns import Turns
+from chairlift.actors.gateway.pacer import Pacer
 from chairlift.actors.runtime.keys import Keys, add_key
-from chairlift.engine.api.dialect import Call, Dialect
+from chairlift.engine.api.dialect import ApiCall, Dialect
 from chairlift.engine.api.routes import DIALECTS
 from tests.support.http import address_of, chunks_of, fetch, healthy_neighbour, named_events, raw_request
 from tests.support.processes import eventually, logged
@@ -157,12 +157,12 @@ def test_a_request_that_never_all_comes_has_its_connection_closed(gateway, monke
 
 
 async def test_however_many_long_jobs_there_are_one_takes_its_turn_at_a_time():
-    turns = Turns()
+    pacer = Pacer()
     order = []
 
     async def long_job():
         for _ in range(3):
-            await turns.wait()
+            await pacer.wait()
             order.append("job")
 
     jobs = asyncio.gather(*(long_job() for _ in range(20)))
@@ -199,7 +199,7 @@ class Lines:
 
 
 LINES = Dialect(
-    read_call=lambda body: Call(
+    read_call=lambda body: ApiCall(
         model=None,
         prompts=[body["input"]],
         options={"max_tokens": 1, "seed": 1},

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from chairlift.engine.api.chat_forms import Message, schema_format
-from chairlift.engine.api.dialect import KEEPS_NOTHING, Call, Dialect
+from chairlift.engine.api.chat_forms import ChatMessage, schema_format
+from chairlift.engine.api.dialect import KEEPS_NOTHING, ApiCall, Dialect
 from chairlift.engine.api.fields import Fields, json_of, without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.responses.items import Conversation
@@ -55,7 +55,7 @@ class ReasoningConfig(Struct):
     effort: str | None = None
 
 
-def read_call(body: Json) -> Call:
+def read_call(body: Json) -> ApiCall:
     fields = Fields(body)
     fields.refuse(REFUSED)
     model = fields.take("model", str)
@@ -66,7 +66,7 @@ def read_call(body: Json) -> Call:
     fields.remaining |= conversation.updated_fields
     options = take_options(fields)
     options |= tools.toolbox.options(options["tool_choice"])
-    return Call(
+    return ApiCall(
         model=model,
         prompts=[[message.as_json() for message in conversation.messages]],
         options=options,
@@ -80,7 +80,7 @@ def read_call(body: Json) -> Call:
 def take_conversation(fields: Fields, tools: Tools) -> Conversation:
     conversation = Conversation(tools)
     if instructions := fields.take("instructions", str):
-        conversation.messages.append(Message("system", [instructions]))
+        conversation.messages.append(ChatMessage("system", [instructions]))
     given = fields.take("input", str | list[Json], [])
     for index, item in enumerate([{"role": "user", "content": given}] if isinstance(given, str) else given):
         conversation.read_item(f"input[{index}]", item)

@@ -10,7 +10,7 @@ from chairlift.actors.runtime.transport import TURN_SECONDS
 T = TypeVar("T")
 
 
-class Turns:
+class Pacer:
     """Long jobs queue for short turns. However many there are, streams wait for only one turn at a time."""
 
     def __init__(self) -> None:

@@ -1,18 +1,19 @@
-"""What `embed` and `rerank` share: each text is a request of its own, whose only delta has the result."""
+"""For jobs of many requests: embedding or reranking texts, retrying when the queue is full, and showing progress."""
 
 import asyncio
 import contextlib
 import functools
 from array import array
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
-from typing import Any, TypedDict
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, TypedDict, TypeVar
 
-from chairlift.actors.client.retry import retry_while_overloaded
 from chairlift.engine.api.fields import with_field_renamed
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Accepted, Delta
 
 TEXTS_AT_ONCE = 512
+RETRY_SECONDS = 0.25
+T = TypeVar("T")
 
 
 class PoolingOptions(TypedDict, total=False):
@@ -70,3 +71,33 @@ async def pool_each(
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [results[index] for index in range(len(texts))]
+
+
+async def retry_while_overloaded(
+    attempt: Callable[[], Awaitable[T]], on_refusal: Callable[[RequestError, float], None] | None = None
+) -> T:
+    """`on_refusal` is told of each refusal, and of the seconds spent waiting before it."""
+    waited = 0.0
+    while True:
+        try:
+            return await attempt()
+        except RequestError as error:
+            if error.code != "overloaded":
+                raise
+            if on_refusal:
+                on_refusal(error, waited)
+        await asyncio.sleep(RETRY_SECONDS)
+        waited += RETRY_SECONDS
+
+
+@contextlib.contextmanager
+def progress_bar(total: int, done: int = 0, wanted: bool = True) -> Iterator[Callable[[], None]]:
+    """Gives a function that counts one more. The bar is drawn only on a terminal."""
+    from rich.console import Console  # Slow to import, and most calls do not need it.
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, disable=not (wanted and console.is_terminal)) as bar:
+        task = bar.add_task("Generating", total=total, completed=done)
+        yield lambda: bar.advance(task)
