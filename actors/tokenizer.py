@@ -59,7 +59,8 @@ class TokenizerActor:
     def _check(self, task: GenerateTask) -> Checked:
         encoded = self._encoder.encode(task)
         packed = PackedRequest.pack(encoded, encoded.opening_tokens or self._first_turn_tokens(encoded.prompt))
-        return Checked(packed, raw(encoded.prompt), raw(encoded.options), encoded.finished_tokens)
+        options = encoded.options.scalars() if task.brief_accepted else encoded.options
+        return Checked(packed, raw(encoded.prompt), raw(options), encoded.finished_tokens)
 
     def _first_turn_tokens(self, prompt: Sequence[int]) -> int:
         """In a chat that the client has rendered itself, the first end token usually closes the system message."""

@@ -11,8 +11,8 @@ from typing import IO, Annotated
 import typer
 import uvloop
 
+from chairlift.actors.client.bulk import progress_bar
 from chairlift.actors.client.clients import AsyncClient
-from chairlift.actors.client.progress import progress_bar
 from chairlift.bin.batch_runner import BatchRun
 from chairlift.bin.flags import Connect, Flags, Model, model_option, open_client, sampling_flags
 from chairlift.bin.terminal import say

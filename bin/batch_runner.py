@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from chairlift.actors.client.retry import retry_while_overloaded
-from chairlift.actors.gateway.calls import Engine, Translator, encoded
+from chairlift.actors.client.bulk import retry_while_overloaded
+from chairlift.actors.gateway.calls import EngineApi, Translator, encoded
 from chairlift.actors.gateway.memory import MemoryBudget
 from chairlift.engine.api.batch_files import Line, default_custom_id, plain_request, read_request, route_and_body
 from chairlift.engine.api.batch_results import answer_line, error_line
-from chairlift.engine.api.dialect import Call, Dialect, status_of
+from chairlift.engine.api.dialect import ApiCall, Dialect, status_of
 from chairlift.engine.api.fields import IgnoredFields
 from chairlift.engine.api.json_pieces import Json, made_whole
 from chairlift.engine.api.routes import DEFAULT_DIALECT, DIALECTS
@@ -34,7 +34,7 @@ class StartedLine(NamedTuple):
 class BatchRun:
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineApi,
         plain_route: str | None,
         defaults: Json,
         digests: dict[str, str],
@@ -113,7 +113,7 @@ class BatchRun:
         """Sampling flags are meant for the lines that generate."""
         return self._defaults if dialect.generates else {"model": self._defaults.get("model")}
 
-    async def _answer(self, call: Call) -> Json:
+    async def _answer(self, call: ApiCall) -> Json:
         with self._budget.reservation(tenant="") as memory:
             async with self._translator.open(call, self._translator.engine, memory) as exchange:
                 return made_whole(await exchange.whole())

@@ -46,6 +46,7 @@ class GenerateTask(Message):
     tenant: int = 0
     key: str = ""
     light: bool = False
+    brief_accepted: bool = False  # As in the client's command.
 
 
 Task = TokenizeTask | GenerateTask

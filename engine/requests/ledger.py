@@ -61,7 +61,10 @@ class Ledger:
         task: Task = TokenizeTask(request, prompt, Raw(shared.data), light)
         if isinstance(command, Generate):
             number = self.quotas.tenant_number(tenant)
-            task = GenerateTask(request, prompt, task.options, secrets.randbits(63), choices, number, key, light)
+            seed = secrets.randbits(63)
+            task = GenerateTask(
+                request, prompt, task.options, seed, choices, number, key, light, command.brief_accepted
+            )
         outputs = {choice: array("i") for choice in range(choices)}
         entry = Entry(caller, command.id, request, tenant, charge, task, outputs, asked_model=command.model)
         entry.reservation = command.response_id
