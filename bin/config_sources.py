@@ -100,7 +100,7 @@ def from_file(path: str) -> Given:
             for defaults in merged if isinstance(merged, list) else [merged]:
                 if not isinstance(defaults, dict):
                     raise yaml.MarkedYAMLError(problem_mark=node.start_mark)
-                given = {name.replace("-", "_") for name in mapping}
+                given = {str(name).replace("-", "_") for name in mapping}
                 mapping |= {name: value for name, value in defaults.items() if name.replace("-", "_") not in given}
             return mapping
 

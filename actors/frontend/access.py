@@ -9,7 +9,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from chairlift.actors.runtime.connections import SPARE_DESCRIPTORS, borrowed, hang_up, raise_descriptor_limit
 from chairlift.actors.runtime.keys import Keys
-from chairlift.actors.runtime.transport import NOBLOCK, Reader, Socket, open_socket
+from chairlift.actors.runtime.transport import NOBLOCK, Socket, SocketReader, open_socket
 
 
 class Authenticator:
@@ -19,7 +19,7 @@ class Authenticator:
         self._keys = keys
         self._socket = open_socket(zmq.REP, context)
         self._socket.bind("inproc://zeromq.zap.01")
-        self.reader = Reader(self._socket, self._answer)
+        self.reader = SocketReader(self._socket, self._answer)
 
     def _answer(self) -> None:
         version, request, _, _, _, mechanism, *credentials = self._socket.recv_multipart(NOBLOCK)
@@ -38,7 +38,7 @@ class ConnectionLimit:
         self._highest = raise_descriptor_limit() - SPARE_DESCRIPTORS  # The kernel gives out the lowest free number.
         self._private_endpoint = private_endpoint.encode()
         self._monitor = router.get_monitor_socket(zmq.EVENT_ACCEPTED)
-        self.reader = Reader(self._monitor, self._check)
+        self.reader = SocketReader(self._monitor, self._check)
 
     def _check(self) -> None:
         event = parse_monitor_message(self._monitor.recv_multipart(NOBLOCK))

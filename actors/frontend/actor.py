@@ -21,11 +21,11 @@ from chairlift.actors.frontend.plan import make_plans
 from chairlift.actors.frontend.reload import ReadSettings, Reloader
 from chairlift.actors.frontend.request_handler import RequestHandler
 from chairlift.actors.frontend.server_folder import server_folder
-from chairlift.actors.runtime.busy_engines import BusyEngines
 from chairlift.actors.runtime.console import Console
 from chairlift.actors.runtime.keys import Keys, read_keys
 from chairlift.actors.runtime.logfile import LogFile, prepare_log
 from chairlift.actors.runtime.process import GatewayConfig
+from chairlift.actors.runtime.shared_numbers import BusyEngines
 from chairlift.engine.protocol import EngineInfo
 from chairlift.engine.requests.entry import Outbox
 from chairlift.engine.requests.quotas import Quotas

@@ -16,8 +16,8 @@ from msgspec import structs
 from chairlift.actors.frontend.engine_log import EngineLog
 from chairlift.actors.frontend.plan import EnginePlan
 from chairlift.actors.frontend.supervisor import MAX_RESTARTS, Child, Supervisor
-from chairlift.actors.runtime.busy_engines import BusyEngines
 from chairlift.actors.runtime.process import ActorConfig
+from chairlift.actors.runtime.shared_numbers import BusyEngines
 from chairlift.actors.runtime.subprocesses import describe_exit
 from chairlift.actors.runtime.transport import Mailbox
 from chairlift.actors.runtime.work_marker import MARKING_ACTORS, WorkMarker

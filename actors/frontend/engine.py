@@ -12,9 +12,9 @@ from chairlift.actors.frontend.actor_group import ActorGroup, EngineLostError
 from chairlift.actors.frontend.engine_log import EngineLog
 from chairlift.actors.frontend.model_files import read_prompts_alike
 from chairlift.actors.frontend.plan import EnginePlan
-from chairlift.actors.runtime.busy_engines import BusyEngines
 from chairlift.actors.runtime.console import Console
 from chairlift.actors.runtime.logfile import LogFile
+from chairlift.actors.runtime.shared_numbers import BusyEngines
 from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import EngineInfo, State, TaskName

@@ -13,7 +13,7 @@ from chairlift.actors.frontend.access import Authenticator, ConnectionLimit
 from chairlift.actors.frontend.addresses import PublicAddress, bind_zeromq
 from chairlift.actors.runtime.connections import hang_up, has_vanished
 from chairlift.actors.runtime.keys import Keys
-from chairlift.actors.runtime.transport import NOBLOCK, Reader, open_socket
+from chairlift.actors.runtime.transport import NOBLOCK, SocketReader, open_socket
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import KEEP_ALIVE_SECONDS, MAX_MESSAGE_BYTES, UNREADABLE, Command, RequestId
 from chairlift.engine.requests.backlog import Backlog, OutgoingEvent
@@ -108,7 +108,7 @@ class PublicSocket:
         self._connection_limit = ConnectionLimit(self._socket, private_endpoint)
         bind_zeromq(self._socket, private_endpoint)
         self._address: PublicAddress | None = None
-        self._reader = Reader(self._socket, self._receive, on_drained)
+        self._reader = SocketReader(self._socket, self._receive, on_drained)
 
     @property
     def has_backlog(self) -> bool:

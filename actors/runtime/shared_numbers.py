@@ -1,13 +1,14 @@
-"""Integers in memory that the frontend shares with its actors. They reach it through an inherited descriptor."""
+"""Integers in memory that the frontend shares with its actors. An actor inherits the memory's descriptor."""
 
 import mmap
 import tempfile
+from collections.abc import Callable
 
 NUMBER_BYTES = 8
 
 
 class SharedNumbers:
-    """The frontend's side. They start at zero."""
+    """The frontend's side of the shared memory. The numbers start at zero."""
 
     def __init__(self, count: int, directory: str) -> None:
         self._file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
@@ -22,3 +23,19 @@ class SharedNumbers:
 
 def map_numbers(descriptor: int) -> "memoryview[int]":
     return memoryview(mmap.mmap(descriptor, 0)).cast("q")
+
+
+class BusyEngines(SharedNumbers):
+    """How many CPU engines have requests. They must divide the cores, since kernels' threads spin while they wait."""
+
+    def __init__(self, directory: str) -> None:
+        super().__init__(count=1, directory=directory)
+
+    def set(self, count: int) -> None:
+        self._numbers[0] = count
+
+
+def thread_limit(descriptor: int, cores: int) -> Callable[[], int]:
+    """An executor's side of `BusyEngines`. The returned function tells how many threads it may use right now."""
+    busy_engines = map_numbers(descriptor)
+    return lambda: max(1, cores // max(1, busy_engines[0]))

@@ -31,7 +31,7 @@ def open_socket(kind: int, context: zmq.Context[Socket] | None = None, **options
     return socket
 
 
-class Reader:
+class SocketReader:
     """Calls `receive` for each message that a socket has, and `drained` after each run of them.
 
     ZeroMQ signals only changes, and a send can swallow the signal. So call `poke` after sending on the same socket.
@@ -92,12 +92,14 @@ class Mailbox:
         self.encode = msgspec.msgpack.Encoder(enc_hook=bytes_of).encode
         self._decoder = msgspec.msgpack.Decoder(AnyMessage, dec_hook=lambda _, data: shared_options.intern(data))
         self._outboxes: dict[str, Socket] = {}
-        self._reader: Reader | None = None
+        self._reader: SocketReader | None = None
         self._inbox = open_socket(zmq.PULL)
         self._inbox.bind(f"ipc://{self._path}")
 
     def listen(self, handle: Callable[[AnyMessage], None], drained: Callable[[], None] = lambda: None) -> None:
-        self._reader = Reader(self._inbox, lambda: handle(self._decoder.decode(self._inbox.recv(NOBLOCK))), drained)
+        self._reader = SocketReader(
+            self._inbox, lambda: handle(self._decoder.decode(self._inbox.recv(NOBLOCK))), drained
+        )
 
     def handle_waiting(self) -> None:
         """Handle the messages that have arrived, now."""

@@ -11,10 +11,11 @@ from chairlift import StartError
 from chairlift.actors.frontend.kept_files import KeptFiles
 from chairlift.actors.frontend.plan import make_plans
 from chairlift.engine.settings import AllSettings
+from chairlift.engine.text.pooling_prompts import PoolingPromptEncoder
 from chairlift.engine.text.vocabulary import load_tokenizer
 from tests.support.checkpoints import load_reference
 from tests.support.gguf_files import convert, write_gguf
-from tests.support.pooling import save_pooling_model
+from tests.support.pooling import save_modules, save_pooling_model
 
 
 @pytest.fixture
@@ -116,3 +117,18 @@ def test_a_common_length_is_a_ceiling_and_the_settings_of_a_generator_pass_over_
     assert [plan.checkpoint.max_model_len for plan in plans([tiny, embedder], max_model_len=16)] == [16, 16]
     with pytest.raises(StartError, match="above this model's limit"):
         plans([tiny, {"model": embedder, "max_model_len": 2048}])
+
+
+def test_the_operators_template_reaches_a_reranker_that_uses_none_of_its_own(plans, tmp_path):
+    def start_tokenizer(**settings):
+        (plan,) = plans(reranker, **settings)
+        return PoolingPromptEncoder(plan.checkpoint, load_tokenizer(reranker), plan.actor_settings)
+
+    reranker = save_pooling_model("qwen3-cross", tmp_path / "reranker")
+    save_modules(reranker, {})
+    (reranker / "sentence_bert_config.json").write_text(json.dumps({"transformer_task": "sequence-classification"}))
+    (reranker / "config_sentence_transformers.json").write_text(json.dumps({"model_type": "CrossEncoder"}))
+    start_tokenizer()
+    (tmp_path / "pair.jinja").write_text("This template leaves out the document.")
+    with pytest.raises(StartError, match="needs a chat template that writes"):
+        start_tokenizer(chat_template=tmp_path / "pair.jinja")

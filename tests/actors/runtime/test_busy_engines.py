@@ -1,4 +1,4 @@
-from chairlift.actors.runtime.busy_engines import BusyEngines, thread_limit
+from chairlift.actors.runtime.shared_numbers import BusyEngines, thread_limit
 
 
 def test_busy_engines_divide_the_cores_and_each_keeps_a_thread(tmp_path):
