@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from chairlift.actors.runtime.busy_engines import thread_limit
 from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 from chairlift.actors.runtime.process_group import ProcessGroup
 from chairlift.actors.runtime.progress import show_progress
+from chairlift.actors.runtime.shared_numbers import thread_limit
 from chairlift.actors.runtime.transport import Mailbox
 from chairlift.engine.errors import as_request_error, print_failure
 from chairlift.engine.messages import (

@@ -15,7 +15,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from chairlift.actors.client.decoding import EventDecoder
 from chairlift.actors.runtime.keys import socket_options
-from chairlift.actors.runtime.transport import ENDPOINT_FORMS, NOBLOCK, Reader, Socket, open_socket
+from chairlift.actors.runtime.transport import ENDPOINT_FORMS, NOBLOCK, Socket, SocketReader, open_socket
 from chairlift.engine.errors import ChairliftError, RequestError
 from chairlift.engine.protocol import MAX_MESSAGE_BYTES, Cancel, Command, ErrorCode, Event, Failure, RequestId, is_final
 from chairlift.engine.settings import DEFAULT_ENDPOINT
@@ -77,8 +77,8 @@ def encode_request(prompt: Any, options: Mapping[str, Any]) -> tuple[Raw, Raw]:
 
 class Link(NamedTuple):
     socket: Socket
-    reader: Reader
-    monitor: Reader
+    reader: SocketReader
+    monitor: SocketReader
 
 
 class Connection:
@@ -123,8 +123,8 @@ class Connection:
         monitor = socket.get_monitor_socket(events, f"inproc://chairlift-{uuid.uuid4()}")
         self._link = Link(
             socket=socket,
-            reader=Reader(socket, lambda: self._receive(socket), turn_seconds=READ_SECONDS),
-            monitor=Reader(monitor, lambda: self._watch(monitor)),
+            reader=SocketReader(socket, lambda: self._receive(socket), turn_seconds=READ_SECONDS),
+            monitor=SocketReader(monitor, lambda: self._watch(monitor)),
         )
         self._greeted = False
         socket.connect(self._endpoint)

@@ -82,7 +82,8 @@ class PoolingPromptEncoder(PromptEncoder):
         encoder = checkpoint.config.encoder
         self._has_second_type = encoder and encoder.token_types > 1 and any(pair.type_ids)
         self._pair_template = None
-        if checkpoint.task == "rerank" and not encoder and (self._pooling.uses_chat_template or settings.chat_template):
+        has_template = self._pooling.uses_chat_template or checkpoint.chat_template
+        if checkpoint.task == "rerank" and not encoder and has_template:
             self._pair_template = PairTemplate(checkpoint)
         self._default_truncation = settings.truncate_prompt_tokens
         shortest = self._pair_frame.tokens + MIN_ROOM
