@@ -1,6 +1,6 @@
 """Finds a model's folder or GGUF file: the one given, or its download from Hugging Face.
 
-This file chooses the commit and the files, and refuses a model before its weights are fetched. `hub.py` does the rest.
+This file chooses the commit and the files. `download_check.py` checks them, and `hub.py` fetches them.
 """
 
 import asyncio
@@ -19,18 +19,19 @@ from chairlift.engine.weights.adapters import ADAPTER_CONFIG, ADAPTER_FILES, ada
 from chairlift.engine.weights.checkpoint import WEIGHT_INDEX, WEIGHTS, weight_files
 from chairlift.engine.weights.gguf.files import SUFFIX, find_tag, list_tags, part_names
 
-# What is fetched before the weights: the configs, the tokenizer and the templates, and those of sentence-transformers'
-# modules. The excepted files are large, and only hold the vocabulary again.
+# The files that are fetched before the weights: the configs, the tokenizer, the chat templates, and the configs of
+# sentence-transformers' modules. tekken.json and vocab.json are left out, as they are large copies of the vocabulary.
 SMALL_FILE = re.compile(r"(?!(tekken|vocab)\.json)(\d+_\w+/|additional_chat_templates/)?[^/]+\.(json|jinja)")
 HUB_NAME = re.compile(r"(?P<repository>([\w.-]+/)?[\w.-]+)(:(?P<tag>[^:\s]+))?", re.ASCII)
 HUB_ADDRESS = re.compile(r"(https?://)?(huggingface|hf)\.co/(?P<name>[^/]+/[^/?]+)")
 WAYS_TO_NAME = "Give a folder, a .gguf file, or a Hugging Face name: ORG/NAME, or for GGUF, ORG/NAME:Q4_K_M."
+BRIEF_TIMEOUT_SECONDS = 2  # How long a model that could start without the hub waits for it.
 
 Found = TypeVar("Found")
 
 
 async def in_background(function: Callable[..., Found], *arguments: object) -> Found:
-    """On a daemon thread, so that Ctrl-C need not wait for a download, as it would with `asyncio.to_thread`."""
+    """Runs the function on a daemon thread. With `asyncio.to_thread`, Ctrl-C would have to wait for a download."""
     found: Future[Found] = Future()
     found.set_running_or_notify_cancel()
 
@@ -51,7 +52,7 @@ def find_local(model: str) -> Path | None:
             return path.resolve()
         if path.is_file():
             return path.parent.resolve() / path.name  # A link keeps its name, by which the other parts are found.
-    except (OSError, RuntimeError) as error:  # The second is for the home of a user that does not exist.
+    except (OSError, RuntimeError) as error:  # `expanduser` raises RuntimeError for a user that does not exist.
         raise StartError(f"Cannot read {model}: {error}") from None
     return None
 
@@ -72,6 +73,8 @@ def find_model(model: str, revision: str | None) -> Path:
     receipt = hub.Receipt(repository, revision, kind=tag or "model")
     if path := receipt.read():
         return path
+    if path := hub.find_older_download(f"{repository}:{tag.upper()}" if tag else repository, revision):
+        return path if tag else add_small_files(repository, path.parent, receipt)
     try:
         listing = hub.list_repository(repository, revision)
     except StartError:
@@ -92,13 +95,15 @@ def find_adapter(adapter: str) -> Path:
     receipt = hub.Receipt(adapter, revision=None, kind="adapter")
     if folder := receipt.read():
         return folder
+    if config_file := hub.find_older_download(f"{adapter}:adapter", revision=None):
+        return config_file.parent
     folder = hub.fetch(adapter, commit=None, names=ADAPTER_FILES)
     receipt.write(folder, [folder / name for name in ADAPTER_FILES])
     return folder
 
 
 def parse_hub_name(model: str) -> tuple[str, str | None]:
-    """The repository, and the tag of one of its GGUF models."""
+    """Splits `ORG/NAME:TAG` into the repository and the optional tag, which picks a GGUF model."""
     if address := HUB_ADDRESS.match(model):
         raise StartError(f"{model} is an address. Give the model's name: {address['name']}")
     before_tag = model.partition(":")[0]
@@ -119,7 +124,7 @@ def has_safetensors_model(names: Collection[str]) -> bool:
 
 
 def find_in_cache(repository: str, revision: str | None, tag: str | None) -> Path | None:
-    """Without a connection, a download that has no receipt is used. Starting checks that it is complete."""
+    """Finds what another program downloaded, for when the hub cannot be reached. The start checks for gaps."""
     for folder in hub.cached_folders(repository, revision):
         names = {str(path.relative_to(folder)) for path in folder.rglob("*")}
         if not tag and has_safetensors_model(names):
@@ -136,6 +141,13 @@ def download_folder(listing: hub.Listing, receipt: hub.Receipt) -> Path:
     check_before_download(listing, small_files, weights)
     listing.fetch(weights)
     receipt.write(folder, [folder / name for name in small_files + weights])
+    return folder
+
+
+def add_small_files(repository: str, folder: Path, receipt: hub.Receipt) -> Path:
+    """Earlier releases fetched fewer small files. If the hub answers, the rest are fetched from the same commit."""
+    with contextlib.suppress(StartError):
+        return download_folder(hub.list_repository(repository, folder.name, BRIEF_TIMEOUT_SECONDS), receipt)
     return folder
 
 

@@ -5,7 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import huggingface_hub
 import numpy
@@ -32,6 +34,7 @@ MODELS = ["m-BF16.gguf", "m-MTP-Q5_K_M.gguf", "m-Q8_0.gguf", "m-UD-Q4_K_M.gguf",
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     (tmp_path / "repository").mkdir()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     with mock_hub(tmp_path / "repository", tmp_path / "cache", monkeypatch) as server:
         yield server
 
@@ -65,6 +68,13 @@ def test_one_commit_is_fetched_and_then_needs_no_hub_even_if_the_cache_is_moved(
     folder = find_model("a/b", None)
     assert (folder, hub.listings) == (moved / "models--a--b" / "snapshots" / commit, 1)
     assert read_checkpoint(folder).weight_files == [WEIGHTS]
+
+
+def test_a_download_into_a_linked_cache_then_needs_no_hub(hub, repository, tmp_path, monkeypatch):
+    (tmp_path / "large" / "disk").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "large" / "disk")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "link"))
+    assert (find_model("a/b", None), hub.listings) == (find_model("a/b", None), 1)
 
 
 def test_the_small_files_and_those_that_an_index_names_are_fetched_and_no_others(hub, repository):
@@ -187,6 +197,28 @@ def test_without_the_hub_what_another_program_downloaded_is_used(hub):
     for model, revision in [("a/b:Q4_K_M", None), ("a/b:BF16", "other")]:
         with pytest.raises(StartError, match="cannot be downloaded"):
             find_model(model, revision)
+
+
+def download_as_an_earlier_release(name, files):
+    folder = Path(huggingface_hub.snapshot_download("a/b", revision="c" * 40, allow_patterns=list(files)))
+    receipt = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "chairlift", quote(f"{name}@main", safe=""))
+    receipt.parent.mkdir(parents=True, exist_ok=True)
+    receipt.write_text(json.dumps({"format": 2, "files": [str(folder / file) for file in files]}))
+    return folder
+
+
+@pytest.mark.parametrize("online", [True, False])
+def test_what_an_earlier_release_downloaded_stays_at_its_commit(online, hub, repository):
+    for name in ("m-Q8_0.gguf", "added_tokens.json", *ADAPTER_FILES):
+        (repository / name).write_text("{}" + " " * len(name))
+    folder = download_as_an_earlier_release("a/b", ["config.json", "tokenizer.json", WEIGHTS])
+    download_as_an_earlier_release("a/b:Q8_0", ["m-Q8_0.gguf"])
+    download_as_an_earlier_release("a/b:adapter", ADAPTER_FILES)
+    if not online:
+        hub.go_offline()
+    found = (find_model("a/b", None), find_model("a/b:q8_0", None), find_adapter("a/b"))
+    assert found == (folder, folder / "m-Q8_0.gguf", folder)
+    assert ((folder / "added_tokens.json").exists(), hub.listings) == (online, 0)
 
 
 @pytest.mark.parametrize("model", ["a/b", "a/b:Q5_K_M", "a/b:F16"])
