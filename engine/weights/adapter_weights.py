@@ -9,7 +9,6 @@ from chairlift.engine.model.lora import Target
 from chairlift.engine.weights.adapters import ADAPTER_WEIGHTS, adapted_modules
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.checkpoint_formats import ReaderConfig
-from chairlift.engine.weights.readers.safetensors import Reader
 from chairlift.engine.weights.source import CheckpointWeights
 from chairlift.engine.weights.tensor_parallel import Ranks, ShardedWeights
 
@@ -19,9 +18,10 @@ class AdapterWeights:
 
     def __init__(self, base: Checkpoint, ranks: Ranks | None, folder: str) -> None:
         self._modules = adapted_modules(Path(folder), base.config)
-        plain = ReaderConfig("safetensors", {})
-        reader = Reader(structs.replace(base, folder=folder, weight_files=[ADAPTER_WEIGHTS], reader=plain))
-        self._weights = ShardedWeights(reader, ignore, ranks) if ranks else CheckpointWeights(reader, ignore)
+        unquantized = ReaderConfig("safetensors", {})
+        adapter = structs.replace(base, folder=folder, weight_files=[ADAPTER_WEIGHTS], reader=unquantized)
+        arguments = (SafetensorsReader(adapter), lambda progress: None)
+        self._weights = ShardedWeights(*arguments, ranks) if ranks else CheckpointWeights(*arguments)
 
     def matrices(self, target: Target, inputs: int) -> tuple[Tensor, Tensor] | None:
         module = self._modules.get(target.module)
@@ -30,7 +30,3 @@ class AdapterWeights:
         a = self._weights.matrix(f"{module.stored_name}.lora_A.weight", module.rank, inputs)
         b = self._weights.matrix(f"{module.stored_name}.lora_B.weight", sum(target.parts), module.rank, target.parts)
         return a.values, target.select(b.values).float() * module.scale
-
-
-def ignore(progress: float) -> None:
-    pass

@@ -81,8 +81,8 @@ def adapted_modules(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule
             problem = "which this model lacks, or which is an embedding, the LM head or a routed expert"
             raise StartError(f"It adapts {peft_name}, {problem}.")
         name, outputs, inputs = found
-        rank = look_up(peft_name, config.rank_pattern, default=config.r)
-        alpha = look_up(peft_name, config.alpha_pattern, default=config.lora_alpha)
+        rank = value_for_module(peft_name, config.rank_pattern, default=config.r)
+        alpha = value_for_module(peft_name, config.alpha_pattern, default=config.lora_alpha)
         if not math.isfinite(alpha):
             raise StartError(f"Its lora_alpha is {alpha}.")
         check_shape(shapes, f"{stored_name}.lora_A.weight", [rank, inputs])
@@ -125,7 +125,7 @@ def unsupported(feature: str, place: str) -> StartError:
 def read_shapes(folder: Path) -> dict[str, list[int]]:
     try:
         with safe_open(folder / ADAPTER_WEIGHTS, framework="numpy") as file:
-            headers = {key: file.get_slice(key) for key in filter(is_of_text_model, file.keys())}
+            headers = {key: file.get_slice(key) for key in filter(belongs_to_text_model, file.keys())}
     except (SafetensorError, OSError) as error:
         raise StartError(f"Cannot read its {ADAPTER_WEIGHTS}: {error}") from None
     for key, header in headers.items():
@@ -134,7 +134,7 @@ def read_shapes(folder: Path) -> dict[str, list[int]]:
     return {key: header.get_shape() for key, header in headers.items()}
 
 
-def is_of_text_model(key: str) -> bool:
+def belongs_to_text_model(key: str) -> bool:
     """`target_modules="all-linear"` also adapts a vision tower, which has no effect on a text."""
     return not NOT_TEXT_MODEL.match(key.removeprefix(PEFT_PREFIX))
 
@@ -145,7 +145,7 @@ def check_finite(folder: Path) -> None:
     except (SafetensorError, OSError) as error:
         raise StartError(f"Cannot read its {ADAPTER_WEIGHTS}: {error}") from None
     for key, tensor in tensors:
-        if is_of_text_model(key) and tensor["dtype"] in FLOATS:
+        if belongs_to_text_model(key) and tensor["dtype"] in FLOATS:
             integer, exponent = FLOATS[tensor["dtype"]]
             if (numpy.frombuffer(tensor["data"], integer) & exponent == exponent).any():
                 raise StartError(f"Its tensor {key} holds NaN or infinity. Its training has probably diverged.")
@@ -172,7 +172,7 @@ def adaptable_modules(model: ModelConfig) -> dict[str, tuple[str, int, int]]:
     return {family.stored_name(f"{name}.weight").removesuffix(".weight"): (name, *shapes[name]) for name in shapes}
 
 
-def look_up(module: str, patterns: dict[str, Any] | None, default: Any) -> Any:
+def value_for_module(module: str, patterns: dict[str, Any] | None, default: Any) -> Any:
     """As in PEFT, the first pattern counts that matches the name's end, from a dot on."""
     try:
         matching = (value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))

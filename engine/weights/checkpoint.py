@@ -24,6 +24,7 @@ from chairlift.engine.weights.generation_config import (
 from chairlift.engine.weights.gguf.config import generation_config, list_weights, read_gguf_pooling, read_model_config
 from chairlift.engine.weights.gguf.files import list_models, part_names, read_parts
 from chairlift.engine.weights.gguf.header import read_header
+from chairlift.engine.weights.gguf.tensors import StoredWeights
 from chairlift.engine.weights.gguf.tokenizer import read_chat_templates, read_tokenizer
 from chairlift.engine.weights.gguf.tokenizer_json import tokenizer_json
 from chairlift.engine.weights.pooling_config import Pooling, read_pooling
@@ -55,7 +56,7 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def is_gguf(self) -> bool:
-        return self.reader.module == "gguf"
+        return self.reader.name == "gguf"
 
     @property
     def path(self) -> Path:
@@ -92,6 +93,15 @@ def with_operator_defaults(checkpoint: Checkpoint, settings: Settings) -> Checkp
     except msgspec.ValidationError as error:
         raise StartError(f"--override-generation-config is not valid: {error}") from None
     return replace(checkpoint, default_options=checkpoint.default_options | overrides)
+
+
+def estimate_weight_bytes(checkpoint: Checkpoint) -> int:
+    """About how much memory the weights take once they are loaded, estimated without torch."""
+    if checkpoint.is_gguf:
+        stored = msgspec.convert(checkpoint.reader.options, StoredWeights)
+        return sum(tensor.loaded_bytes for tensor in stored.tensors.values())
+    paths = [Path(checkpoint.folder, name) for name in checkpoint.weight_files]
+    return sum(path.stat().st_size for path in paths if path.exists())
 
 
 def has_safetensors(folder: Path) -> bool:

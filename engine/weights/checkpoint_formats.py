@@ -39,9 +39,9 @@ UNSUPPORTED_KEYS = {
 WHOLE_ROW = -1  # As a group size.
 FP8_TILE = (128, 128)
 NVFP4_GROUP = 16
-LONGEST_TILE_SIDE = 1 << 30
-TileRows = Annotated[int, Meta(ge=1, le=LONGEST_TILE_SIDE)]
-TileInputs = Annotated[int, Meta(ge=1, le=LONGEST_TILE_SIDE, multiple_of=8)]
+MAX_TILE_SIDE = 1 << 30
+TileRows = Annotated[int, Meta(ge=1, le=MAX_TILE_SIDE)]
+TileInputs = Annotated[int, Meta(ge=1, le=MAX_TILE_SIDE, multiple_of=8)]
 
 
 class Quantization(Struct, frozen=True):
@@ -58,19 +58,19 @@ class Quantization(Struct, frozen=True):
 
 
 class CheckpointFormat(NamedTuple):
-    reader: str  # A module in `readers/`.
-    read_options: Callable[[Fields], Quantization]  # Checks `quantization_config`.
+    reader: str  # A key of `readers.SAFETENSORS_READERS`.
+    read_options: Callable[[Fields], Quantization]  # Checks `quantization_config`, and returns the reader's options.
 
 
 class ReaderConfig(Struct, frozen=True):
-    module: str
+    name: str
     options: Fields
 
 
 def group_tiles(sizes: Iterable[int]) -> list[tuple[int, int]]:
     tiles = [(1, size) for size in sizes if size != WHOLE_ROW]
     for _, size in tiles:
-        require("quantization's group size", int(size), range(16, LONGEST_TILE_SIDE, 16))
+        require("quantization's group size", int(size), range(16, MAX_TILE_SIDE, 16))
     return tiles
 
 
@@ -232,9 +232,8 @@ def normalize_settings(settings: Fields, implied_method: str) -> Fields:
     """With today's name for each key, no nulls, and a `quant_method` in lower case."""
     settings = settings | (settings.get("quantization") or {})  # ModelOpt nests its settings.
     settings = {OLDER_KEYS.get(key, key): value for key, value in without_nulls(settings).items()}
-    if (
-        settings.keys() & {"zero_point", "version"} and implied_method == "gptq"
-    ):  # AWQ's files have the same names as GPTQ's.
+    # AWQ's files have the same names as GPTQ's, so only their keys tell them apart.
+    if implied_method == "gptq" and settings.keys() & {"zero_point", "version"}:
         implied_method = "awq"
     method = "modelopt" if "quant_algo" in settings else settings.get("quant_method", implied_method).lower()
     return settings | {"quant_method": method}

@@ -16,7 +16,7 @@ def weights_size(reader: CheckpointReader, config: ModelConfig, dense_formats: D
     extra = vocabulary_weights * (dense_formats.vocabulary_bytes - dense_formats.layer_bytes)
     if reader.has_act_order():
         extra += dequantized_weights(config, ranks) * (dense_formats.layer_bytes - INT4.bytes_per_weight)
-    return (reader.size(most_bytes=dense_formats.layer_bytes) + round(extra)) // ranks
+    return (reader.size(max_float_bytes=dense_formats.layer_bytes) + round(extra)) // ranks
 
 
 def dequantized_weights(config: ModelConfig, ranks: int) -> float:

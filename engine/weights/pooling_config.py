@@ -212,10 +212,8 @@ def check_transformer(file: TransformerFile, task: str, uses_chat_template: bool
 def read_text_handling(folder: Path, transformer: TransformerFile, model: ModelFile, config: ModelConfig) -> Fields:
     """The fields of `Pooling` that say how a text becomes tokens."""
     path = folder / "tokenizer_config.json"
-    length = {"model_max_length": transformer.max_seq_length} if transformer.max_seq_length else {}
-    tokenizer = convert_file(
-        path, {**read_json(path), **length, **(transformer.processor_kwargs or {})}, TokenizerConfig
-    )
+    length: Fields = {"model_max_length": transformer.max_seq_length} if transformer.max_seq_length else {}
+    tokenizer = convert_file(path, read_json(path) | length | (transformer.processor_kwargs or {}), TokenizerConfig)
     # The library gives every embedder these two prompts, which are empty unless the model has its own.
     prompts = {"query": "", "document": ""} | {name: text or "" for name, text in model.prompts.items()}
     require("default_prompt_name", model.default_prompt_name, (None, *prompts))

@@ -21,7 +21,11 @@ UNNEEDED = re.compile(
     # For quantizing activations and the KV cache, which need no scale here.
     r"|.*[._](input|output|activation|q|k|v|kv)_(scale|global_scale|zero_point)|.*_proj\.[kv]_bias"
 )
-DTYPES = ("BF16", "F16", "F32", "F8_E4M3", "I8", "U8", "I32", "I64")
+# The dtypes that we read, by their names in a file's header.
+TORCH_DTYPE_NAMES = {
+    "BF16": "bfloat16", "F16": "float16", "F32": "float32", "F8_E4M3": "float8_e4m3fn",
+    "I8": "int8", "U8": "uint8", "I32": "int32", "I64": "int64",
+}  # fmt: skip
 LENGTH_BYTES = 8  # A file begins with the length of its header.
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
@@ -81,7 +85,7 @@ def read_shapes(path: Path) -> dict[str, list[int]]:
     shapes = {}
     for key, entry in entries.items():
         if name := text_model_name(key):
-            if entry.dtype not in DTYPES:
+            if entry.dtype not in TORCH_DTYPE_NAMES:
                 raise StartError(f"The tensor {name} is stored as {entry.dtype}, which is not supported.")
             shapes[name] = entry.shape
     return shapes

@@ -8,7 +8,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.weights.readers import CheckpointReader
 from chairlift.kernels.weight import Weight
 
-MOST_NAMES_SHOWN = 3
+MAX_NAMES_SHOWN = 3
 
 
 class CheckpointWeights:
@@ -42,8 +42,8 @@ class CheckpointWeights:
 
     def check_all_used(self) -> None:
         unused = sorted(self._reader.unread)
-        if len(unused) > MOST_NAMES_SHOWN:
-            unused = [*unused[:MOST_NAMES_SHOWN], "..."]
+        if len(unused) > MAX_NAMES_SHOWN:
+            unused = [*unused[:MAX_NAMES_SHOWN], "..."]
         if unused:
             raise StartError(f"The checkpoint has tensors that this architecture does not use: {', '.join(unused)}")
 
@@ -61,3 +61,14 @@ class CheckpointWeights:
 
     def _report_progress(self) -> None:
         self._on_progress(1 - len(self._reader.unread) / self._reader.tensor_count)
+
+
+class ResizedVocabulary(CheckpointWeights):
+    """Cuts each matrix that has a row for every token to the size that is asked for, or adds rows of zeros."""
+
+    def __init__(self, reader: CheckpointReader, on_progress: Callable[[float], None], stored_size: int) -> None:
+        super().__init__(reader, on_progress)
+        self._stored_size = stored_size
+
+    def _shard_matrix(self, matrix: Weight, parts: Sequence[int], inputs: int) -> Weight:
+        return matrix.rows(0, sum(parts)) if matrix.shape[0] == self._stored_size else matrix

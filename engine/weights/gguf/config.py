@@ -71,14 +71,10 @@ def read_gguf_pooling(path: Path, metadata: Metadata, config: ModelConfig) -> Po
         return None
     pooling_type = POOLING_TYPES.get(number, number) if isinstance(number, int) else number
     if pooling_type == "rank":
-        raise StartError(
-            f"{path} is a reranker (its pooling_type is rank). Rerankers are served only from safetensors."
-        )
+        raise StartError(f"{path} is a reranker (its pooling_type is rank). Rerankers need safetensors weights.")
     require("pooling_type", pooling_type, ("last",))
     require("family, as an embedder", config.family, POOLING_FAMILIES)
-    return Pooling(
-        task="embed", mode="lasttoken", max_length=config.context, prompt="", lower_case=False, normalise=True
-    )
+    return Pooling(task="embed", mode="lasttoken", max_length=config.context, normalise=True)
 
 
 def list_weights(header: Header, config: ModelConfig) -> StoredWeights:

@@ -47,6 +47,8 @@ TYPES = {
     41: TensorType("Q1_0", 128, 18),
 }
 UNSUPPORTED_TYPES = {9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 43: "F8_E4M3"}
+# The types of under 4 bits are decoded to wider codes when they are loaded. None then takes more bits than this.
+MAX_WIDENED_BITS = 4.5
 
 
 class StoredTensor(Struct, frozen=True):
@@ -58,6 +60,11 @@ class StoredTensor(Struct, frozen=True):
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) // self.type.block_inputs * self.type.block_bytes
+
+    @property
+    def loaded_bytes(self) -> int:
+        """A cautious estimate of the tensor's size in memory."""
+        return max(self.bytes, math.ceil(math.prod(self.shape) * MAX_WIDENED_BITS / 8))
 
     def part(self, start: int, count: int) -> Self:
         """A range of the first dimension."""

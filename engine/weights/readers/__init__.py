@@ -1,12 +1,24 @@
-"""A reader for each checkpoint format. `checkpoint_formats.py` names the module to use, and its `Reader` is opened."""
+"""A reader for each checkpoint format. `checkpoint_formats.py` chooses a checkpoint's reader by name."""
 
-import importlib
 from typing import Protocol
 
 from torch import Tensor
 
 from chairlift.engine.weights.checkpoint import Checkpoint
+from chairlift.engine.weights.readers.awq_and_gptq import AwqReader, GptqReader
+from chairlift.engine.weights.readers.compressed_tensors import CompressedTensorsReader
+from chairlift.engine.weights.readers.float4 import ModelOptReader, Mxfp4Reader
+from chairlift.engine.weights.readers.safetensors import SafetensorsReader
 from chairlift.kernels.weight import Weight
+
+SAFETENSORS_READERS: dict[str, type[SafetensorsReader]] = {
+    "awq": AwqReader,
+    "compressed_tensors": CompressedTensorsReader,
+    "gptq": GptqReader,
+    "modelopt": ModelOptReader,
+    "mxfp4": Mxfp4Reader,
+    "safetensors": SafetensorsReader,
+}
 
 
 class CheckpointReader(Protocol):
@@ -20,7 +32,7 @@ class CheckpointReader(Protocol):
     def stored_name(self, name: str) -> str:
         """What the checkpoint calls the tensor."""
 
-    def size(self, most_bytes: float) -> int:
+    def size(self, max_float_bytes: float) -> int:
         """The bytes that all tensors take, if each 16- or 32-bit weight takes at most this many."""
 
     def has_act_order(self) -> bool:
@@ -33,6 +45,8 @@ class CheckpointReader(Protocol):
 
 
 def open_reader(checkpoint: Checkpoint) -> CheckpointReader:
-    module = importlib.import_module(f"{__name__}.{checkpoint.reader.module}")
-    reader: CheckpointReader = module.Reader(checkpoint)
-    return reader
+    if checkpoint.is_gguf:
+        from chairlift.engine.weights.readers.gguf import GgufReader  # The `gguf` package is slow to import.
+
+        return GgufReader(checkpoint)
+    return SAFETENSORS_READERS[checkpoint.reader.name](checkpoint)

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from chairlift.engine.weights.readers import quantized, safetensors
+from chairlift.engine.weights.readers import quantized
 from chairlift.engine.weights.readers.quantized import Tiling, check_shape, words_for
-from chairlift.engine.weights.readers.safetensors import FLOAT8, FLOATS
+from chairlift.engine.weights.readers.safetensors import FLOAT8, FLOATS, SafetensorsReader
 from chairlift.kernels.weight import Weight
 
 
-class Reader(safetensors.Reader):
+class CompressedTensorsReader(SafetensorsReader):
     def packed_name(self, stored_name: str) -> str:
         return f"{stored_name}_packed"
 

@@ -16,23 +16,14 @@ from chairlift.engine.model.families import FAMILIES
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.checkpoint_formats import Quantization
 from chairlift.engine.weights.readers.quantized import Tiling, find_order, words_for
-from chairlift.engine.weights.safetensors_check import text_model_name
+from chairlift.engine.weights.safetensors_check import TORCH_DTYPE_NAMES, text_model_name
 from chairlift.kernels.weight import Weight
 from chairlift.kernels.weight_format import WeightFormat
 
 REMAP_AFTER_BYTES = 32 << 20
 FLOAT8 = torch.float8_e4m3fn
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-DTYPES = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F8_E4M3": FLOAT8,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
+DTYPES: dict[str, torch.dtype] = {stored: getattr(torch, name) for stored, name in TORCH_DTYPE_NAMES.items()}
 
 
 class Location(NamedTuple):
@@ -40,7 +31,7 @@ class Location(NamedTuple):
     key: str  # The tensor's name in that file, with its nesting.
 
 
-class Reader:
+class SafetensorsReader:
     """A `CheckpointReader`. Those of other quantizations extend `packed_name` and `read_packed`, or `read_unpacked`.
 
     The files are memory-mapped. Pages that have been read stay resident while their mapping lives, so the mappings are
@@ -68,12 +59,12 @@ class Reader:
     def stored_name(self, name: str) -> str:
         return self._family.stored_name(name).removeprefix(self._absent_prefix)
 
-    def size(self, most_bytes: float) -> int:
+    def size(self, max_float_bytes: float) -> int:
         total = 0.0
         for stored_name in self._locations:
             dtype = self.dtype_of(stored_name)
             is_converted = dtype in FLOATS and "scale" not in stored_name
-            number_bytes = min(most_bytes, dtype.itemsize) if is_converted else dtype.itemsize
+            number_bytes = min(max_float_bytes, dtype.itemsize) if is_converted else dtype.itemsize
             total += math.prod(self._header(stored_name).get_shape()) * number_bytes
         return math.ceil(total)
 

@@ -26,7 +26,7 @@ EXPERT = re.compile(r"\.experts\.(\d+)\.")
 SHARED_BY_LAYERS = ("per_layer_embedding.table.weight", "per_layer_embedding.projection.weight")
 
 
-class Reader:
+class GgufReader:
     """A `CheckpointReader`. Each tensor is mapped by itself, so its pages are let go as soon as it has been packed."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -46,11 +46,11 @@ class Reader:
     def stored_name(self, name: str) -> str:
         return self._family.stored_name(name)
 
-    def size(self, most_bytes: float) -> int:
+    def size(self, max_float_bytes: float) -> int:
         total = 0.0
         for tensor in self._tensors.values():
             if tensor.type.name in FLOAT_TYPES:
-                total += math.prod(tensor.shape) * min(tensor.type.block_bytes, most_bytes)
+                total += math.prod(tensor.shape) * min(tensor.type.block_bytes, max_float_bytes)
             else:
                 total += math.prod(tensor.shape) * FORMATS[tensor.type.name].bytes_per_weight
         return math.ceil(total)
@@ -61,7 +61,7 @@ class Reader:
     def tensor(self, name: str) -> Tensor:
         if expert := EXPERT.search(name):
             return self._expert(name, int(expert[1])).dequantize().flatten()
-        stored = self._take(name)
+        stored = self._mark_read(name)
         tensor = self._reorder_rows(name, as_weight(map_bytes(stored), stored.type).dequantize().view(stored.shape))
         if name.endswith(".log_decay"):  # The file has the decay itself.
             return torch.log(-tensor.float())
@@ -96,7 +96,7 @@ class Reader:
         return self._kept[stored_name]
 
     def _read(self, name: str) -> Weight:
-        stored = self._take(name)
+        stored = self._mark_read(name)
         weight = as_weight(self._reorder_rows(name, map_bytes(stored)), stored.type)
         return self._apply_global_scale(self.stored_name(name), weight) if stored.type.name == "NVFP4" else weight
 
@@ -116,7 +116,7 @@ class Reader:
         row_factors = factors.repeat_interleave(weight.shape[0] // len(factors))
         return replace(weight, super_scales=weight.coefficients["super_scales"] * row_factors[:, None])
 
-    def _take(self, name: str) -> StoredTensor:
+    def _mark_read(self, name: str) -> StoredTensor:
         stored_name = self.stored_name(name)
         if stored_name not in self._tensors:
             raise StartError(f"The checkpoint lacks the tensor {stored_name}.")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from chairlift import StartError
-from chairlift.engine.weights.checkpoint import read_checkpoint
+from chairlift.engine.weights.checkpoint import estimate_weight_bytes, read_checkpoint
 from chairlift.engine.weights.gguf.tensors import TYPES
 from chairlift.engine.weights.readers import open_reader
 from chairlift.engine.weights.readers.gguf import grids
@@ -81,10 +81,19 @@ def test_the_types_that_only_llama_cpp_has_are_a_scale_and_then_codes_in_order(t
 def test_the_memory_check_counts_the_packed_weights_and_not_the_file(llama, tmp_path):
     def size_with(rows):
         data = quantize(torch.empty(rows, 256), "IQ2_S")
-        return reader_with(llama, tmp_path, {"blk.0.ffn_up.weight": (data, "IQ2_S")}).size(most_bytes=4)
+        return reader_with(llama, tmp_path, {"blk.0.ffn_up.weight": (data, "IQ2_S")}).size(max_float_bytes=4)
 
     codes, scales, super_scale = 256 * 3 // 8, 16, 4
     assert size_with(101) - size_with(1) == 100 * (codes + scales + super_scale)
+
+
+@pytest.mark.parametrize("type_name", CODE_BITS)
+def test_the_frontends_estimate_covers_a_narrow_type_as_it_is_loaded(type_name, llama, tmp_path):
+    data = numpy.zeros((1000, BY_NAME[type_name].block_bytes), numpy.uint8)
+    path = write_gguf(tmp_path / "model.gguf", llama[0], llama[1] | {"blk.0.ffn_up.weight": (data, type_name)})
+    checkpoint = read_checkpoint(path)
+    loaded = open_reader(checkpoint).size(max_float_bytes=4)
+    assert 0.99 * loaded <= estimate_weight_bytes(checkpoint) <= 1.25 * loaded
 
 
 def test_an_nvfp4_matrix_is_multiplied_by_its_global_scale_and_needs_none_for_its_inputs(llama, tmp_path):

@@ -1,0 +1,31 @@
+"""Reads checkpoints whose weights are 4-bit floats: NVFP4 and MXFP4."""
+
+import torch
+
+from chairlift.engine.weights.readers import quantized
+from chairlift.engine.weights.readers.safetensors import FLOAT8, FLOATS, SafetensorsReader
+from chairlift.kernels.weight import Weight
+
+
+class ModelOptReader(SafetensorsReader):
+    """Reads the NVFP4 matrices of NVIDIA's Model Optimizer. The base class reads its FP8 matrices."""
+
+    def read_unpacked(self, stored_name: str) -> Weight:
+        if self.dtype_of(stored_name) != torch.uint8:
+            return super().read_unpacked(stored_name)
+        scales_name = self.scales_name(stored_name)
+        pairs = self.read_outputs_first(stored_name, [torch.uint8])
+        scales = self.read_outputs_first(scales_name, [FLOAT8])
+        return quantized.nvfp4_weight(scales_name, pairs, scales, factor=self.read_stored(f"{scales_name}_2", FLOATS))
+
+
+class Mxfp4Reader(SafetensorsReader):
+    """Reads gpt-oss's experts, which have 16 bytes and an exponent for each group of 32 inputs."""
+
+    def packed_name(self, stored_name: str) -> str:
+        return f"{stored_name}_blocks"
+
+    def read_packed(self, stored_name: str) -> Weight:
+        blocks = self.read_stored(f"{stored_name}_blocks", [torch.uint8], dimensions=4)
+        exponents = self.read_stored(f"{stored_name}_scales", [torch.uint8])
+        return quantized.mxfp4_weight(f"{stored_name}_scales", blocks.flatten(2), exponents)
