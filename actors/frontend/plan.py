@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import psutil
 from msgspec import structs
@@ -17,7 +16,7 @@ from chairlift.engine.model.tensor_parallel import split_config
 from chairlift.engine.requests.dispatcher import Adapter
 from chairlift.engine.settings import AllSettings, Settings
 from chairlift.engine.weights.answer_digest import digest_of, model_digest
-from chairlift.engine.weights.checkpoint import Checkpoint, with_operator_defaults
+from chairlift.engine.weights.checkpoint import Checkpoint, estimate_weight_bytes, with_operator_defaults
 from chairlift.engine.weights.checkpoint_formats import ReaderConfig
 from chairlift.engine.weights.pooling_config import check_pooling_settings
 from chairlift.kernels import cgroups
@@ -81,8 +80,7 @@ class EnginePlan:
 
     @property
     def weight_bytes(self) -> int:
-        paths = [Path(each.folder, name) for each in self.checkpoints for name in each.weight_files]
-        return sum(path.stat().st_size for path in paths if path.exists())
+        return sum(map(estimate_weight_bytes, self.checkpoints))
 
     def has_same_actors_as(self, other: "EnginePlan") -> bool:
         """Adapters are not compared. Files are, because a checkpoint holds the path of its files' snapshot."""

@@ -18,11 +18,12 @@ from chairlift.engine.weights.gguf import header as gguf_header
 from chairlift.engine.weights.gguf.architectures import ROPE_DIVISORS
 from chairlift.engine.weights.gguf.files import SUFFIX
 
-FIRST_READ_BYTES = 256 << 10  # This holds a safetensors header. A GGUF header takes more reads, each twice as large.
+# One read of this size usually holds a safetensors header. A GGUF header takes more reads, each twice as large.
+FIRST_READ_BYTES = 256 << 10
 
 
 def check_before_download(listing: Listing, small_files: list[str], weights: list[str]) -> None:
-    """The small files must have been fetched."""
+    """Raises StartError if the model cannot be served or stored. `small_files` must already have been fetched."""
     for name in weights:
         if name not in listing.files:
             raise StartError(f"{listing.repository} has no {name}, which is a part of its weights.")
@@ -46,11 +47,11 @@ def check_before_download(listing: Listing, small_files: list[str], weights: lis
 
 def check_copy(listing: Listing, copy: Path, weights: list[str], absent_sizes: dict[str, int]) -> None:
     is_gguf = weights[0].endswith(SUFFIX)
-    checkpoint = None if is_gguf else read_checkpoint(copy)  # A folder's small files may decide without any header.
+    checkpoint = None if is_gguf else read_checkpoint(copy)  # The configs alone may be enough to refuse a model.
     try:
         for name, size in absent_sizes.items():
             copy_header(listing, name, size, copy / name)
-    except OSError:  # The server sends no parts of files, or the temporary folder takes no sparse ones.
+    except OSError:  # The server refuses range requests, or the disk refuses sparse files. The start will check later.
         return
     if checkpoint:
         safetensors_check.check_safetensors(checkpoint)
@@ -67,7 +68,7 @@ def copy_header(listing: Listing, name: str, size: int, path: Path) -> None:
     path.write_bytes(start)
     os.truncate(path, size)
     divisors = gguf_header.read_header(path).tensors.get(ROPE_DIVISORS) if is_gguf else None
-    if divisors:  # This one small tensor is a part of the model's config.
+    if divisors:  # RoPE's divisors are read as a part of the model's config, so this small tensor cannot be a hole.
         with path.open("r+b") as file:
             file.seek(divisors.offset)
             file.write(listing.read_range(name, divisors.offset, min(divisors.bytes, FIRST_READ_BYTES)))
@@ -81,4 +82,4 @@ def check_disk_space(listing: Listing, needed: int) -> None:
         disk = shutil.disk_usage(cache)
         if disk.total and needed - cached > disk.free:  # Some network file systems report no size.
             sizes = f"{needed / 1e9:,.1f} GB, and the disk of {cache} has {disk.free / 1e9:,.1f} GB free"
-            raise StartError(f"The weights of {listing.repository} take {sizes}. Use --download-dir for another.")
+            raise StartError(f"The weights of {listing.repository} take {sizes}. Choose another --download-dir.")

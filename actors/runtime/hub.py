@@ -18,13 +18,11 @@ from chairlift.engine.errors import StartError, first_line
 from chairlift.engine.weights.text_files import read_json
 
 TIMEOUT_SECONDS = 20
-RECEIPTS = (
-    "chairlift-receipts-1"  # Raise the number when more kinds of files are fetched, so that old downloads get them.
-)
+RECEIPTS_FOLDER = "chairlift-receipts-1"  # In each repository's folder of the cache.
 
 
 class Listing(NamedTuple):
-    """Every read names the commit that was listed, whatever happens to the repository meanwhile."""
+    """The files of one commit. Every method reads that commit, even if the repository changes meanwhile."""
 
     repository: str
     commit: str
@@ -32,14 +30,14 @@ class Listing(NamedTuple):
 
     @property
     def folder(self) -> Path:
-        """Where the files that have been fetched lie."""
+        """The cache's folder for this commit, which holds the files that have been fetched."""
         return cache_folder(self.repository) / "snapshots" / self.commit
 
     def fetch(self, names: Iterable[str]) -> Path:
         return fetch(self.repository, self.commit, names)
 
     def size_of(self, name: str) -> int:
-        """A mirror's listing may have no sizes, so each file is asked for its own."""
+        """A mirror's listing may have no sizes, so the server is asked about each file."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         try:
@@ -65,11 +63,11 @@ class Listing(NamedTuple):
         return bytes(data)
 
 
-def list_repository(repository: str, revision: str | None) -> Listing:
+def list_repository(repository: str, revision: str | None, timeout: float = TIMEOUT_SECONDS) -> Listing:
     import huggingface_hub
 
     try:
-        info = huggingface_hub.model_info(repository, revision=revision, timeout=TIMEOUT_SECONDS)
+        info = huggingface_hub.model_info(repository, revision=revision, timeout=timeout)
     except Exception as error:
         raise download_error(repository, error) from None
     files = {file.rfilename for file in info.siblings or ()}
@@ -81,7 +79,8 @@ def list_repository(repository: str, revision: str | None) -> Listing:
 def fetch(repository: str, commit: str | None, names: Iterable[str]) -> Path:
     import huggingface_hub
 
-    if not is_writable(Path(huggingface_hub.constants.HF_XET_CACHE)):  # It is in HF_HOME, even with --download-dir.
+    # The hub's Xet client keeps its own cache in HF_HOME, even with --download-dir, and HF_HOME may be read-only.
+    if not is_writable(Path(huggingface_hub.constants.HF_XET_CACHE)):
         os.environ.setdefault("HF_XET_CACHE", str(cache_folder(repository) / "xet"))
     patterns = [glob.escape(name) for name in names]
     try:
@@ -95,7 +94,7 @@ def nearest_existing(path: Path) -> Path:
 
 
 def is_writable(folder: Path) -> bool:
-    """For a folder that does not exist, whether it could be made."""
+    """A folder that does not exist counts as writable if it could be created."""
     existing = nearest_existing(folder)
     return existing.is_dir() and os.access(existing, os.W_OK)
 
@@ -112,16 +111,26 @@ def download_error(repository: str, error: Exception) -> StartError:
 def cache_folder(repository: str) -> Path:
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--")).absolute()
+    # Links are resolved as the hub's library resolves them, so that the paths which it returns lie in this folder.
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / ("models--" + repository.replace("/", "--"))
 
 
 def cached_folders(repository: str, revision: str | None) -> list[Path]:
-    """The cache's folder for this revision. If the commit of `main` is unknown, all folders, newest first."""
+    """The cache's folder for this revision. If the commit of `main` is unknown, every folder, newest first."""
     cache = cache_folder(repository)
     reference = cache / "refs" / (revision or "main")
     commit = reference.read_text().strip() if reference.is_file() else revision
     folders = [folder for folder in cache.glob("snapshots/*") if commit in (None, folder.name)]
     return sorted(folders, key=lambda folder: folder.stat().st_mtime, reverse=True)
+
+
+def find_older_download(name: str, revision: str | None) -> Path | None:
+    """The first file of a complete download by an earlier release, which kept its receipts outside the cache."""
+    from huggingface_hub import constants
+
+    receipt = Path(constants.HF_ASSETS_CACHE, "chairlift", quote(f"{name}@{revision or 'main'}", safe=""))
+    files = [Path(file) for file in read_json(receipt).get("files", ())] if os.path.exists(receipt) else []
+    return files[0] if files and all(map(os.path.exists, files)) else None
 
 
 class Receipt:
@@ -136,7 +145,7 @@ class Receipt:
     def __init__(self, repository: str, revision: str | None, kind: str) -> None:
         """`kind` tells apart the downloads from one repository, such as its GGUF models."""
         self._cache = cache_folder(repository)
-        self._path = self._cache / RECEIPTS / quote(f"{kind.lower()}@{revision or 'main'}", safe="")
+        self._path = self._cache / RECEIPTS_FOLDER / quote(f"{kind.lower()}@{revision or 'main'}", safe="")
 
     def read(self) -> Path | None:
         """The folder or GGUF file that was downloaded, if all its files are still there."""
@@ -149,7 +158,7 @@ class Receipt:
         """Writes by a rename, so that an engine that starts at the same time never reads half a receipt."""
         relative_path, *names = (os.path.relpath(each, self._cache) for each in (path, *files))
         unfinished = self._path.with_name(f"{self._path.name}.{os.getpid()}")
-        with contextlib.suppress(OSError):  # A read-only cache may already hold the model. Each start then lists it.
+        with contextlib.suppress(OSError):  # A read-only cache gets no receipt, so each start asks the hub.
             self._path.parent.mkdir(exist_ok=True)
             unfinished.write_text(json.dumps({"path": relative_path, "files": names}))
             unfinished.replace(self._path)

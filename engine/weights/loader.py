@@ -22,8 +22,7 @@ from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.memory_check import check_memory, rope_tables_size, weights_size
 from chairlift.engine.weights.pooling_config import Pooling
 from chairlift.engine.weights.readers import open_reader
-from chairlift.engine.weights.resized_vocabulary import ResizedVocabulary
-from chairlift.engine.weights.source import CheckpointWeights
+from chairlift.engine.weights.source import CheckpointWeights, ResizedVocabulary
 from chairlift.engine.weights.tensor_parallel import Ranks, ShardedWeights, record_all_reduce
 from chairlift.kernels.interface import Kernels, Linear, Norm
 from chairlift.kernels.weight import Weight
