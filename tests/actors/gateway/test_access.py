@@ -82,7 +82,7 @@ def test_a_refusal_is_logged_with_the_callers_id_and_none_of_its_text():
     lines = []
     client = in_process(log=lambda event, **fields: lines.append(fields))
     unknown = client.get("/secret", headers={"X-Request-Id": "a" * 5000})
-    client.post("/v1/completions", json={"prompt": "secret", "secret": 1})
+    client.post("/v1/completions", json={"prompt": "secret", "stream": "secret"})
     wrong_method = client.get("/v1/completions")
     assert unknown.headers["x-request-id"] == lines[0]["request_id"] == "a" * 200
     assert "POST /v1/completions" in wrong_method.json()["error"]["message"]
