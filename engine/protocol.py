@@ -9,7 +9,7 @@ from msgspec import UNSET, Meta, MsgspecError, Raw, Struct, UnsetType, structs
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 100
-MAX_LISTED_TOKENS = 1024  # In `logit_bias`, and in `stop_token_ids`. Also the most `bad_words`.
+MAX_LISTED_TOKENS = 1024  # The limit on each of `logit_bias`, `stop_token_ids` and `bad_words`.
 MAX_LOGGED_ID_LENGTH = 200
 MAX_NAME_LENGTH = 1024
 KEEP_ALIVE_SECONDS = 1.0
@@ -24,7 +24,7 @@ TaskName = Literal["generate", "embed", "rerank"]
 StopString = Annotated[str, Meta(max_length=1024)]
 BadWord = Annotated[str, Meta(max_length=256)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
-LoggedId = Annotated[str, Meta(max_length=MAX_LOGGED_ID_LENGTH)]  # `chairlift trace` finds a request by it.
+LoggedId = Annotated[str, Meta(max_length=MAX_LOGGED_ID_LENGTH)]  # An id that `chairlift trace` can search for.
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 Priority = Annotated[int, Meta(ge=-100, le=100)]  # The lowest goes first.
@@ -33,7 +33,7 @@ TopLogprobs = list[tuple[int, float]]  # Tokens and their log-probabilities.
 
 
 class Options(Struct, frozen=True):
-    """How to generate. A request gives any of these, and is told all that are set, as they were used."""
+    """How to generate. A request gives any of these options, and `Accepted` reports the values that were used."""
 
     max_tokens: Annotated[int, Meta(ge=1)] = sys.maxsize
     min_tokens: Annotated[int, Meta(ge=0)] = 0
@@ -71,9 +71,9 @@ class Options(Struct, frozen=True):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | UnsetType = UNSET
     truncation_side: Literal["left", "right"] | UnsetType = UNSET
     task: TaskName = "generate"
-    dimensions: Annotated[int, Meta(ge=1)] | UnsetType = UNSET  # Of an embedding.
+    dimensions: Annotated[int, Meta(ge=1)] | UnsetType = UNSET  # The length of an embedding.
     query: str | UnsetType = UNSET  # What a reranker compares the prompt with.
-    instruction: str | UnsetType = UNSET  # In place of an embedder's or a reranker's default prompt.
+    instruction: str | UnsetType = UNSET  # Replaces an embedder's or a reranker's default prompt.
     input_type: Name | UnsetType = UNSET  # The name of one of an embedder's own prompts, such as "query".
     truncation: bool | UnsetType = UNSET  # Whether an embedder or a reranker truncates input that is too long.
     max_tokens_per_query: Annotated[int, Meta(ge=0)] | UnsetType = UNSET  # 0 is no limit.
@@ -113,14 +113,14 @@ OPTIONS_BY_POOLING_TASK = {
 }
 
 Resume = list[int | list[int] | None]
-"""The option `resume`: the ids of the only choice, or an entry for each choice.
+"""The option `resume`: the output token ids of the only choice, or a list with an entry for each choice.
 
-An entry is the ids that the client has. For a choice that has finished, it is their count, or null.
+An entry is the ids that the client has received. For a finished choice, the entry is the count of its ids, or null.
 """
 
 
 def resumed_choices(resume: Sequence[Any] | None, n: int) -> list[list[int] | int]:
-    """For each choice, the ids that it goes on from, or its count of tokens if it has finished."""
+    """For each choice, the ids that it continues from, or its count of tokens if it has finished."""
     if not resume:
         return [[] for _ in range(n)]
     if all(isinstance(each, int) for each in resume):
@@ -146,20 +146,21 @@ class ToolCall(Struct, omit_defaults=True):
     arguments: str = ""
 
 
-# From a client: one in each frame.
+# Commands, from a client. Each frame holds one command.
 
 
 class Tokenize(Struct, tag="tokenize", frozen=True, forbid_unknown_fields=True):
     id: RequestId
-    prompt: Raw  # A string, token ids or chat messages. Only the tokenizer opens it.
-    options: Raw = Raw(b"\x80")  # A map of some of the Options, and `resume`. This is the empty one.
-    tenant: Name = ""  # Whose request this is, and under which key. Both are ignored on a connection that has a key.
+    prompt: Raw  # A string, token ids or chat messages. Only the tokenizer decodes it.
+    options: Raw = Raw(b"\x80")  # A map of some of the Options, and `resume`. The default is an empty map.
+    # A gateway names its caller with `tenant` and `key`. Both are ignored on a connection that has a key of its own.
+    tenant: Name = ""
     key: Name = ""
-    request_id: LoggedId = ""  # The caller's own name for it.
+    request_id: LoggedId = ""  # The caller's own name for the request.
     response_id: LoggedId = ""  # The random part of the id of a gateway's response.
-    arrived: Annotated[float, Meta(ge=0)] = 0.0  # When its call reached a gateway, in Unix time.
+    arrived: Annotated[float, Meta(ge=0)] = 0.0  # When the HTTP request reached a gateway, in Unix time.
     model: Name = ""  # A served name. Default: the first model that can do the task.
-    run: Name = ""  # From `EngineInfo`: only that engine will do, even if a reload has replaced it since.
+    run: Name = ""  # An `EngineInfo.run`. The request goes to that engine, even if a reload has replaced it.
     brief_accepted: bool = False  # `Accepted.options` then has only numbers and booleans, and so no tools or schemas.
 
 
@@ -198,19 +199,19 @@ class Check(Struct, tag="check", frozen=True, forbid_unknown_fields=True):
 Command = Generate | Tokenize | Cancel | Reserve | Describe | Check
 
 
-# To a client: a list in each frame. An empty list is a keep-alive.
+# Events, to a client. Each frame holds a list of events. An empty list is a keep-alive.
 
 
 class Accepted(Struct, tag="accepted", frozen=True):
     id: RequestId
-    request: int  # The engine's own number for it, as in the log.
+    request: int  # The engine's number for the request, as in the log.
     prompt_token_ids: list[int]
     options: Options
-    model: str = ""  # The name for the answer to carry.
+    model: str = ""  # The model's name, as the answer should report it.
 
 
 class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
-    """The next piece of one choice. Each choice's last has a finish reason, and the request's last has the usage."""
+    """The next piece of one choice. A choice's last delta has a finish reason, and a request's last has the usage."""
 
     id: RequestId
     text: str
@@ -224,13 +225,13 @@ class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
     reasoning: str = ""
     tool_calls: list[ToolCall] | None = None
     finish_reason: FinishReason | None = None
-    stop_string: str | None = None  # Beside the finish reason: the one that matched,
-    reasoning_tokens: int = 0  # and how many of the choice's tokens were thinking.
+    stop_string: str | None = None  # In a choice's last delta: the stop string that matched.
+    reasoning_tokens: int = 0  # In a choice's last delta: how many of its tokens were thinking.
     usage: Usage | None = None
     pooled: bytes = b""  # An embedding or a reranker's score, as little-endian float32.
 
     def extend(self, later: "Delta") -> None:
-        """Take over the content of a later delta of the same choice."""
+        """Append the content of a later delta of the same choice."""
         self.text += later.text
         self.reasoning += later.reasoning
         self.token_ids += later.token_ids
@@ -254,7 +255,7 @@ class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
 
 
 def joined(items: list[Any] | None, more: list[Any] | None) -> list[Any] | None:
-    """Extends `items` in place, if there are any."""
+    """Concatenates two optional lists. `items` is extended in place."""
     if more is None:
         return items
     items = items or []
@@ -263,12 +264,12 @@ def joined(items: list[Any] | None, more: list[Any] | None) -> list[Any] | None:
 
 
 class Failure(Struct, tag="error", frozen=True):
-    id: RequestId | None  # None if the message was too broken to tell.
+    id: RequestId | None  # None if the command's id could not be read, or the error is about the connection.
     code: ErrorCode
     message: str
     field: str | None = None
     retry: bool = False
-    reason: ErrorReason | None = None  # For the faults that a client may act on.
+    reason: ErrorReason | None = None  # A finer code, for the errors that a client may act on.
 
 
 class EngineInfo(Struct, tag="info", frozen=True):
@@ -280,28 +281,28 @@ class EngineInfo(Struct, tag="info", frozen=True):
     max_num_seqs: int
     kv_cache_tokens: int
     log: str
-    kernels: str = ""  # For people: which were chosen.
+    kernels: str = ""  # Which kernels were chosen, in words for people.
     task: TaskName = "generate"
-    max_tenant_requests: int = sys.maxsize  # What one tenant may have live at once: choices, and prompt tokens.
-    max_tenant_tokens: int = sys.maxsize
+    max_tenant_requests: int = sys.maxsize  # The most choices that one tenant may have live at once.
+    max_tenant_tokens: int = sys.maxsize  # The most prompt tokens that one tenant may have live at once.
     aliases: tuple[str, ...] = ()  # Other names of the model.
-    run: str = ""  # Names this engine, here and in the log.
+    run: str = ""  # The id of this engine, as in the log. An engine that replaces it has another id.
     adapters: tuple[str, ...] = ()
     # For the model and each adapter, by name: a value that changes with the files and settings that decide its answers.
     digests: dict[str, str] = {}
-    special_tokens: dict[str, str] = {}  # Their texts, by names such as `eos_token`.
+    special_tokens: dict[str, str] = {}  # From a name such as `eos_token` to that token's text.
     chat_template: str | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
-        """All that a request can ask this engine for."""
+        """Every name by which a request's `model` can pick this engine."""
         return self.model, *self.aliases, *self.adapters
 
 
 class Tokens(Struct, tag="tokens", frozen=True):
     id: RequestId
     token_ids: list[int]
-    pieces: list[bytes]  # What each token stands for.
+    pieces: list[bytes]  # The bytes that each token stands for.
 
 
 class Reserved(Struct, tag="reserved", frozen=True):
@@ -312,9 +313,9 @@ class Health(Struct, tag="health", frozen=True):
     id: RequestId
     healthy: bool
     metrics: str  # In Prometheus's text format, if they were asked for.
-    state: State = "ready"  # It is healthy when ready, or degraded: then only some of its models are.
-    models: dict[str, State] = {}  # Each one's own state, by its first name.
-    engines: list[EngineInfo] = []  # Those that have started, and have not failed.
+    state: State = "ready"  # "ready" and "degraded" count as healthy. "degraded" means only some models are ready.
+    models: dict[str, State] = {}  # Each model's state, under the first of its served names.
+    engines: list[EngineInfo] = []  # The engines that have started, and have not failed.
 
 
 Event = Accepted | Delta | Failure | EngineInfo | Tokens | Reserved | Health

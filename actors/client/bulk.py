@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class PoolingOptions(TypedDict, total=False):
-    """`docs/embeddings.md` explains each."""
+    """The keywords that `embed` and `rerank` share. `docs/embeddings.md` explains each."""
 
     model: str | None
     instruction: str | None
@@ -45,7 +45,7 @@ class RerankOptions(PoolingOptions, total=False):
 async def pool_each(
     events: Callable[..., AsyncGenerator[Accepted | Delta]], name: str, texts: Iterable[Any], options: Mapping[str, Any]
 ) -> list[list[float]]:
-    """The first failure aborts the others. Its message calls the texts by `name`."""
+    """Runs one request for each text. The first failure aborts the rest, and names its text as `name[index]`."""
     if isinstance(texts, str):
         raise RequestError.invalid(name, "it is one string, not a list of them")
     texts = list(texts)
@@ -76,7 +76,7 @@ async def pool_each(
 async def retry_while_overloaded(
     attempt: Callable[[], Awaitable[T]], on_refusal: Callable[[RequestError, float], None] | None = None
 ) -> T:
-    """`on_refusal` is told of each refusal, and of the seconds spent waiting before it."""
+    """Retries until the queue has room. `on_refusal` gets each refusal, and the seconds waited so far."""
     waited = 0.0
     while True:
         try:
@@ -92,7 +92,7 @@ async def retry_while_overloaded(
 
 @contextlib.contextmanager
 def progress_bar(total: int, done: int = 0, wanted: bool = True) -> Iterator[Callable[[], None]]:
-    """Gives a function that counts one more. The bar is drawn only on a terminal."""
+    """Yields a function that advances the bar by one. The bar is drawn only on a terminal."""
     from rich.console import Console  # Slow to import, and most calls do not need it.
     from rich.progress import MofNCompleteColumn, Progress
 

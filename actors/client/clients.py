@@ -43,9 +43,11 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 10.0
-ENVELOPE = ("model", "run", "request_id", "response_id")  # They travel beside the options, which requests then share.
-MANY_AT_ONCE = 1024  # Live requests of one `generate_many`,
-MANY_BYTES_AT_ONCE = 32 << 20  # and the bytes of their common options, which the engine sends back for each.
+# These keywords are sent as fields of the command. The remaining options are then often equal between requests, and the
+# engine stores them once.
+ENVELOPE = ("model", "run", "request_id", "response_id")
+MAX_LIVE_REQUESTS = 1024  # One `generate_many` has at most this many requests in flight.
+MAX_LIVE_OPTION_BYTES = 32 << 20  # Large options lower that count, because each request carries them both ways.
 
 
 class AsyncClient:
@@ -67,7 +69,7 @@ class AsyncClient:
         self._key_name = ""
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> Self:
-        """A view of this client for a gateway, whose requests count as those of its own caller."""
+        """For a gateway: a client on the same socket, whose requests count against this tenant or key name."""
         view = copy.copy(self)
         view._tenant = tenant
         view._key_name = key
@@ -88,7 +90,7 @@ class AsyncClient:
         return cast(EngineInfo, await self._ask(Describe(self._new_id(), name, task)))
 
     async def reserve(self, response_id: str, requests: int, tokens: int, **names: Any) -> None:
-        """Holds room in the queue for the requests with this `response_id`. Call it with 0 to give back the rest."""
+        """Holds room in the queue for the requests with this `response_id`. Counts of 0 give back what is left."""
         await self._ask(Reserve(self._new_id(), response_id, requests, tokens, self._tenant, self._key_name, **names))
 
     async def health(self, metrics: bool = False) -> Health:
@@ -133,7 +135,7 @@ class AsyncClient:
         if each is not None and len(each) != len(prompts):
             raise RequestError.invalid("each", f"it has {len(each)} entries for {len(prompts)} prompts")
         common = {}
-        with contextlib.suppress(RequestError):  # Then each prompt gets the error in its place.
+        with contextlib.suppress(RequestError):  # Bad options fail again below, as each prompt's result.
             common = encode_options(options)
         results: dict[int, Completion | RequestError] = {}
 
@@ -150,7 +152,7 @@ class AsyncClient:
                 advance()
 
         common_bytes = 1 + sum(map(len, common.values()))
-        workers = min(len(prompts), MANY_AT_ONCE, 1 + MANY_BYTES_AT_ONCE // common_bytes)
+        workers = min(len(prompts), MAX_LIVE_REQUESTS, 1 + MAX_LIVE_OPTION_BYTES // common_bytes)
         pending = enumerate(prompts)
         with progress_bar(total=len(prompts), wanted=progress) as advance:
             await asyncio.gather(*(work(pending) for _ in range(workers)))
@@ -161,12 +163,12 @@ class AsyncClient:
         return await pool_each(self.events, "texts", texts, {"task": "embed", **options})
 
     async def rerank(self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]) -> list[float]:
-        """A score for each document, in their order. A higher one is more relevant."""
+        """A score for each document, in their order. A higher score means more relevant."""
         scores = await pool_each(self.events, "documents", documents, {"task": "rerank", "query": query, **options})
         return [score for (score,) in scores]
 
     async def _generate(self, prompt: Prompt, options: GivenOptions, encoded: Mapping[str, Any]) -> Completion:
-        """`encoded` has those of the options that are already encoded."""
+        """`encoded` has msgpack for some of the options, so that many prompts need not encode them again."""
         async with contextlib.aclosing(self._events(prompt, {**options, **encoded}, Answer(options))) as events:
             return await Completion.gather(events)
 
@@ -212,14 +214,14 @@ class AsyncClient:
 
 
 class ThreadClient(AsyncClient):
-    """The client on a `Client`'s thread. It hands each delta straight on, so it has no reason to merge any."""
+    """Runs on a `Client`'s thread. Each delta goes straight to the caller's thread, so none are merged."""
 
     def _new_inbox(self, id: RequestId) -> Inbox:
         return Inbox(merge_past=sys.maxsize)
 
 
 class Client:
-    """The calls of `AsyncClient`, blocking. Threads may share one. A forked child must make its own."""
+    """A blocking form of `AsyncClient`. Threads may share a client, but a forked child must make its own."""
 
     def __init__(
         self, endpoint: str = DEFAULT_ENDPOINT, timeout: float = TIMEOUT_SECONDS, key: str | None = None
@@ -309,6 +311,6 @@ class Client:
                 outcome.cancel()
 
     async def _wind_down(self) -> None:
-        """Other threads' calls get their errors before the loop stops."""
+        """Closes the connection, and waits until other threads' calls have received their errors."""
         await self._client.close()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)

@@ -21,11 +21,12 @@ from chairlift.engine.protocol import MAX_MESSAGE_BYTES, Cancel, Command, ErrorC
 from chairlift.engine.settings import DEFAULT_ENDPOINT
 
 Sink = Callable[[Event], None]
-ENVELOPE_BYTES = 4096  # Left for a command's other fields.
-NESTING_MARGIN = b"\x91" * 100  # In msgpack, as many lists, each around the next.
+ENVELOPE_BYTES = 4096  # Room in a message for the fields besides the prompt and the options.
+NESTING_MARGIN = b"\x91" * 100  # In msgpack, this prefix wraps a value in 100 nested lists.
 REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-FAREWELL_MS = 200
-# A client that is behind reads for this long before its streams get a turn. Their deltas then merge, and it catches up.
+FAREWELL_MS = 200  # Closing waits this long for the last aborts to be sent.
+# A client that has fallen behind reads the socket for this long before its streams run. Their deltas merge meanwhile,
+# which lets the client catch up.
 READ_SECONDS = 0.02
 # The engine is silent if this many checks in a row have heard nothing. A clock would also count our own pauses.
 SILENT_CHECKS = 10
@@ -34,7 +35,7 @@ FORKED = "This client belongs to the process that made it. After fork(), make a 
 
 
 def encode_field(name: str, value: Any) -> Raw:
-    """What this has encoded before is passed through, so a value that many requests share is encoded once."""
+    """Encodes a value as msgpack. A `Raw` value passes through, so many requests can share one encoding."""
     if isinstance(value, Raw):
         return value
     try:
@@ -54,13 +55,13 @@ def is_pydantic_class(value: Any) -> bool:
 def plain_value(value: Any) -> Any:
     if is_pydantic_class(value):
         return value.model_json_schema()
-    if not hasattr(value, "tolist"):  # As NumPy's and torch's values have.
+    if not hasattr(value, "tolist"):  # NumPy arrays and torch tensors have this method.
         raise TypeError(f"a {type(value).__name__} cannot be sent")
     return value.tolist()
 
 
 def encode_options(options: Mapping[str, Any]) -> dict[str, Raw]:
-    """Each by itself, so that an error can name it."""
+    """Encodes each option separately, so that an error can name the option."""
     if is_pydantic_class(model := options.get("response_format")):
         options = {**options, "response_format": {"type": "json_schema", "json_schema": {"schema": model}}}
     return {name: encode_field(name, value) for name, value in options.items()}
@@ -82,7 +83,7 @@ class Link(NamedTuple):
 
 
 class Connection:
-    """It connects on the first `send`. Only `is_inherited` and `check_process` may be used outside the event loop."""
+    """Connects on the first `send`. Only `is_inherited` and `check_process` may be used outside the event loop."""
 
     def __init__(self, endpoint: str, timeout: float, key: str | None, decoder: EventDecoder) -> None:
         if endpoint.startswith(("http://", "https://")):
@@ -108,7 +109,7 @@ class Connection:
 
     @property
     def is_inherited(self) -> bool:
-        """Whether this is a forked child. It has the parent's descriptors, but not the threads that serve them."""
+        """Whether we are in a forked child, which has the parent's descriptors but not ZeroMQ's threads."""
         return os.getpid() != self._pid
 
     def check_process(self) -> None:
@@ -208,7 +209,7 @@ class Connection:
             self._check_later()
 
     def _fail_all(self, message: str, linger_ms: int = 0, code: ErrorCode = "unavailable") -> None:
-        """The socket goes too, or it would replay its queue to the next engine at this address."""
+        """Fails every live request. The socket is closed, or it would send its queue to the next engine there."""
         if self._next_check:
             self._next_check.cancel()
             self._next_check = None

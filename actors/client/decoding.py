@@ -1,4 +1,4 @@
-"""Decodes the engine's frames. Each request's options come back in its `Accepted`, and they can be large."""
+"""Decodes the engine's frames. Each request's options come back in its `Accepted`, and can be large."""
 
 from typing import Any
 

@@ -12,12 +12,12 @@ COUNTED_BYTES = 4096  # A smaller backlog is not worth reporting for every token
 
 
 class Inbox:
-    """Events wait as they came, until the reader is `merge_past` behind. Later ones go to a backlog, and merge."""
+    """Up to `merge_past` unread events wait unchanged. Later events go to a backlog, where deltas are merged."""
 
     def __init__(self, merge_past: int = MERGE_PAST) -> None:
         self.unmerged: deque[Event] = deque()
         self._merge_past = merge_past
-        self._backlog: Backlog | None = None  # Only while it holds something.
+        self._backlog: Backlog | None = None  # None when it would be empty.
         self._waiter: asyncio.Future[None] | None = None
 
     def put(self, event: Event) -> None:
@@ -52,4 +52,4 @@ class Inbox:
             self._on_backlog(0)
 
     def _on_backlog(self, size: int) -> None:
-        """Told each new size of the backlog, in bytes. The gateway's inboxes limit it."""
+        """Called with each new size of the backlog, in bytes. The gateway overrides this to enforce its limit."""

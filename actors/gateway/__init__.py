@@ -1,1 +1,1 @@
-"""The HTTP server. It translates to the engine's own calls, as one more client."""
+"""The HTTP server. It translates each HTTP request into the engine's commands, and sends them as any client would."""

@@ -22,7 +22,7 @@ class Forbidden(RequestError):
 
 
 class HttpCaller(NamedTuple):
-    connection: str
+    connection: str  # The peer's address and port.
     key_name: str = ""
 
     @property
@@ -51,7 +51,7 @@ class Access:
         return HttpCaller(connection, key_name)
 
     def with_cors(self, app: ASGIApp) -> ASGIApp:
-        """Lets the allowed pages read the app's responses. The preflight of any other gets the app's own refusal."""
+        """Lets the allowed pages read the app's responses. The app itself refuses other pages' preflights."""
         if not self.allowed_origins:
             return app
         cors = CORSMiddleware(
@@ -69,7 +69,7 @@ class Access:
         return answer
 
     def _check_keyless(self, request: Request) -> None:
-        """A web page can reach any address that its browser can, but cannot hide its origin or choose the Host."""
+        """A web page can reach any address that its browser can, but cannot forge the Origin or Host header."""
         if not self.allow_keyless and not is_local(request):
             raise Forbidden(NOT_LOCAL, "denied")
         if is_from_a_page(request) and not self._allows_page(request):
@@ -79,7 +79,8 @@ class Access:
         headers = request.headers
         if "*" in self.allowed_origins:
             return True
-        if "origin" not in headers and headers["sec-fetch-site"] == "same-origin":  # A GET, through the page's proxy.
+        # A browser sends no Origin with a same-origin GET, as when the page's own server is a proxy for the gateway.
+        if "origin" not in headers and headers["sec-fetch-site"] == "same-origin":
             return headers.get("host") in [urlsplit(origin).netloc for origin in self.allowed_origins]
         return headers.get("origin") in self.allowed_origins
 

@@ -39,7 +39,7 @@ class AccessLog:
             self._log("request_refused", reason=error.reason or error.code, status=status, **given)
 
     def unreadable(self, client: str) -> None:
-        """What a connection sent was not HTTP, or was past its limits."""
+        """Logs a connection whose bytes were not HTTP, or whose headers were too large."""
         self._log("request_refused", reason="invalid_http", status=400, client=client)
 
     def metrics(self) -> bytes:

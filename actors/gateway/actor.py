@@ -20,12 +20,15 @@ from chairlift.actors.runtime.process import Actor, GatewayConfig, Log, ProcessC
 
 LAST_RESPONSES_SECONDS = 2.0
 MAX_CONNECTIONS = 20_000
-ACCEPTS_PER_TURN = 16  # libuv accepts one connection for each listener in a turn of the loop, however busy that is.
-IDLE_CONNECTION_SECONDS = 75  # Longer than clients keep theirs, so that none is closed under a new request.
+# In each turn of the event loop, libuv accepts only one connection from each listening socket. Copies of the socket let
+# a busy loop accept more.
+LISTENER_COPIES = 16
+# Clients drop idle connections sooner, so we never close one that a client is about to reuse.
+IDLE_CONNECTION_SECONDS = 75
 
 
 class HttpServer(uvicorn.Server):
-    """It ends with its process, so it needs neither uvicorn's signal handlers nor its ten wake-ups a second."""
+    """The server ends with its process, so it needs neither uvicorn's signal handlers nor its polling for exit."""
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None]:
@@ -91,7 +94,7 @@ def start(config: GatewayConfig, log: Log) -> Actor:
     server = make_server(gateway, max_connections, settings.root_path, settings.ssl_certfile, settings.ssl_keyfile)
     listener = socket.socket(fileno=config.http_socket)
     enable_tcp_keep_alive(listener)
-    listeners = [listener.dup() for _ in range(ACCEPTS_PER_TURN)]
+    listeners = [listener.dup() for _ in range(LISTENER_COPIES)]
     serving = asyncio.create_task(server.serve(listeners))
     serving.add_done_callback(lambda task: task.result())
 
@@ -102,7 +105,7 @@ def start(config: GatewayConfig, log: Log) -> Actor:
         console.flush()
 
     def join(mailbox: object) -> object:
-        return serving  # The loop itself holds a task only weakly.
+        return serving  # The runtime keeps this reference, because the event loop holds a task only weakly.
 
     def follow(later: ProcessConfig) -> None:
         nonlocal run

@@ -40,7 +40,7 @@ from chairlift.engine.errors import RequestError, as_request_error
 from chairlift.engine.messages import NO_REQUEST
 from chairlift.engine.protocol import EngineInfo
 
-BULK_PROMPTS = 8
+BULK_PROMPTS = 8  # A call with this many prompts uses the second connection, so as not to delay other calls.
 QUOTED_PATH_LENGTH = 200
 LOADING_POLL_SECONDS = 0.1
 PROMETHEUS_TEXT = [(b"content-type", b"text/plain; version=0.0.4; charset=utf-8")]
@@ -52,7 +52,7 @@ class RequestContext:
 
     dialect: Dialect
     caller: HttpCaller
-    engine: EngineApi  # On behalf of the caller.
+    engine: EngineApi  # Its requests count against the caller's limits.
     memory: CallMemory
     writer: ResponseWriter
 
@@ -62,7 +62,7 @@ Body = TypeVar("Body", ApiCall, TokenizeBody, DetokenizeBody)
 
 
 class Endpoint:
-    """A handler as an ASGI app, which lets it send its own response."""
+    """Wraps a handler as an ASGI app, because Starlette then lets the handler send its own response."""
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
@@ -129,10 +129,10 @@ class Gateway:
                 scope["chairlift"] = RequestContext(
                     dialect=dialect, caller=caller, engine=engine, memory=memory, writer=writer
                 )
-                scope["app"] = self  # So the router raises its 404 or 405, and does not send it as plain text.
+                scope["app"] = self  # With this key, the router raises a 404 or 405 instead of sending plain text.
                 await self._router(scope, receive, send)
         except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # Or a reply would wait in them for the garbage collector.
+            traceback.clear_frames(error.__traceback__)  # Frees a large reply that the frames still hold.
             status, refusal = self._refusal(error, f"{scope['method']} {path[:QUOTED_PATH_LENGTH]}")
             self.access_log.refused(scope, status, refusal, key_name)
             if not writer.has_started:
@@ -207,7 +207,7 @@ class Gateway:
         context.memory.grow(ID_BYTES * len(listed))
         async for start in self._translator.pacer.paced(range(0, len(listed), IDS_AT_ONCE)):
             ids.fromlist(listed[start : start + IDS_AT_ONCE])
-        del listed  # The array takes a tenth of its memory, for as long as the client reads.
+        del listed  # The client may read slowly, and the array takes a tenth of the list's memory.
         reply = {"count": len(ids), "max_model_len": info.max_model_len, "tokens": listed_ids(ids)}
         if body.return_token_strs:
             context.memory.grow(TOKEN_TEXT_BYTES * len(ids))
@@ -250,13 +250,15 @@ class Gateway:
         health = await self._translator.engine.health()
         body: Json = {"healthy": health.healthy, "state": health.state}
         if name := request.query_params.get("model"):
-            if name not in health.models:  # Unlike other routes, this one is open, so it does not list the names.
+            if name not in health.models:  # This route needs no key, so its error must not list the names.
                 raise RequestError(
-                    "model: no model has this as its first name.", field="model", reason="model_not_found"
+                    "model: no model has this as its first name. An alias is not accepted here.",
+                    field="model",
+                    reason="model_not_found",
                 )
             body = {"healthy": health.models[name] == "ready", "state": health.models[name]}
         elif len(health.models) > 1:
-            with contextlib.suppress(RequestError):  # Only for those who could list the models anyway.
+            with contextlib.suppress(RequestError):  # Only a caller who may list the models gets their names.
                 self._access.identify(request, "/v1/models")
                 body["models"] = health.models
         await context.writer.send_status(200 if body["healthy"] else 503, body)
@@ -270,7 +272,7 @@ class Gateway:
 
 
 def model_object(name: str, info: EngineInfo) -> Json:
-    """OpenAI's, Anthropic's and vLLM's clients all ask the same route, so it has the fields of each."""
+    """OpenAI's, Anthropic's and vLLM's clients all ask the same route, so the object has the fields of each."""
     openai = {"id": name, "object": "model", "created": 0, "owned_by": "chairlift"}
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     parent = info.model if name in info.adapters else None
@@ -278,9 +280,9 @@ def model_object(name: str, info: EngineInfo) -> Json:
 
 
 async def unless_disconnected(request: Request, answer: Coroutine[Any, Any, None]) -> None:
-    """Runs the answer, and cancels it if the client leaves. That aborts its requests."""
+    """Runs `answer`, and cancels it if the client leaves. Cancelling aborts the call's requests in the engine."""
     answering = asyncio.create_task(answer)
-    leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect comes.
+    leaving = asyncio.ensure_future(request.receive())  # After the body, the only ASGI message is a disconnect.
     try:
         await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
     finally:

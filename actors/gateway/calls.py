@@ -1,4 +1,4 @@
-"""Runs a call of any dialect on an engine. The gateway and `chairlift batch` both do it this way."""
+"""Runs an `ApiCall` of any dialect on an engine, for both the gateway and `chairlift batch`."""
 
 import asyncio
 import contextlib
@@ -28,19 +28,21 @@ from chairlift.engine.api.replies import AcceptedPrompt, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import MAX_NAME_LENGTH, Accepted, EngineInfo, Health, TaskName, Tokens
 
-PIECES_AT_ONCE = 4096
-# Prompts that are sent before waiting for their acceptance. Each carries the options there and back.
+PIECES_AT_ONCE = 4096  # A piece is the bytes that one token stands for.
+# A call's prompts are sent in groups of at most this count and about this size. A group waits until the engine has
+# accepted the previous group.
 PROMPTS_AT_ONCE = 64
 BYTES_AT_ONCE = 1 << 20
-# A call that could take more than this share of a tenant's tokens has them counted. Others reserve a bound.
-UNCOUNTED_SHARE = 0.25
+# A call reserves room in the queue by an upper bound on its tokens. If the bound is over this share of a tenant's
+# limit, the prompts are tokenized first for an exact count.
+MAX_ESTIMATED_SHARE = 0.25
 T = TypeVar("T")
 
 
 class EngineApi(Protocol):
     """The part of `AsyncClient` that is used here. A prompt or an option may be given as `encode_field` encodes it.
 
-    With `*_`, a type checker accepts a client that names its options.
+    The `*_` parameters let a type checker accept a client whose options are named keywords.
     """
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> "EngineApi": ...
@@ -57,7 +59,7 @@ class EngineApi(Protocol):
 
 
 def encoded(call: ApiCall) -> ApiCall:
-    """The call as `Translator.open` takes it. Its options are encoded once for all prompts, and it is compact."""
+    """Encodes the prompts and options as msgpack, for `Translator.open`. All prompts share the encoded options."""
     options = {
         name: value if isinstance(value, int | float) else encode_field(name, value)
         for name, value in call.options.items()
@@ -69,7 +71,7 @@ def encoded(call: ApiCall) -> ApiCall:
 
 @dataclasses.dataclass
 class FetchedVocabulary:
-    """As much as has been fetched from one engine."""
+    """The bytes of each token, as far as they have been fetched from the engine that `run` names."""
 
     run: str
     pieces: list[bytes] = dataclasses.field(default_factory=list)
@@ -77,14 +79,16 @@ class FetchedVocabulary:
 
 
 class Translator:
+    """Turns each call into one engine request for each of its prompts."""
+
     def __init__(self, engine: EngineApi) -> None:
         self.engine = engine
         self.pacer = Pacer()
-        self._vocabularies: dict[str, FetchedVocabulary] = {}  # By model.
+        self._vocabularies: dict[str, FetchedVocabulary] = {}  # The keys are model names.
 
     @contextlib.asynccontextmanager
     async def open(self, call: ApiCall, engine: EngineApi, memory: CallMemory) -> AsyncIterator[Exchange]:
-        """Raises RequestError before anything has been answered if any prompt is refused. Leaving aborts them all."""
+        """Raises RequestError, before any output, if a prompt is refused. Leaving the block aborts all the prompts."""
         response_id = secrets.token_hex(8)
         room: AbstractAsyncContextManager[None] = contextlib.nullcontext()
         info = None
@@ -116,14 +120,14 @@ class Translator:
         requests = check_choices(call, info)
         tokens = len(call.prompts) * resumed_tokens(call)
         prompt_tokens = max_prompt_tokens(call, info)
-        if tokens + prompt_tokens > UNCOUNTED_SHARE * info.max_tenant_tokens:
+        if tokens + prompt_tokens > MAX_ESTIMATED_SHARE * info.max_tenant_tokens:
             prompt_tokens = await self._count_tokens(call, engine, info, limit=info.max_tenant_tokens - tokens)
         names = {"model": info.model, "request_id": call.options.get("request_id", "")}
         try:
             await engine.reserve(response_id, requests, tokens + prompt_tokens, **names)
             yield
         finally:
-            with contextlib.suppress(RequestError):  # The engine has gone, and the room with it.
+            with contextlib.suppress(RequestError):  # If the engine has gone, its reservations have too.
                 await engine.reserve(response_id, requests=0, tokens=0)
 
     async def _count_tokens(self, call: ApiCall, engine: EngineApi, info: EngineInfo, limit: int) -> int:
@@ -135,7 +139,7 @@ class Translator:
             except RequestError as error:
                 if error.code != "too_large":
                     raise
-                length = info.max_model_len  # It is too long for `tokenize`, and may yet be a legal prompt.
+                length = info.max_model_len  # Too long for `tokenize`, but it may be valid once truncated.
             return min(length, info.max_model_len)
 
         tokens = 0
@@ -146,7 +150,7 @@ class Translator:
         return tokens
 
     async def _ask_in_groups(self, call: ApiCall, ask: Callable[[Any], Awaitable[T]]) -> AsyncGenerator[list[T]]:
-        """The answers for a group of prompts at a time. An error about one prompt of several gives its index."""
+        """Yields the results of `ask` for one group of prompts at a time. An error names its prompt's index."""
 
         async def ask_about(index: int) -> T:
             try:
@@ -197,7 +201,7 @@ class Translator:
 
 
 async def pieces_of(ids: Sequence[int], engine: EngineApi, info: EngineInfo) -> AsyncGenerator[list[bytes]]:
-    """The bytes that these tokens stand for, asked for a few at a time."""
+    """Yields the bytes of each token, fetched from the engine in batches."""
     for start in range(0, len(ids), PIECES_AT_ONCE):
         tokens = await engine.tokenize(list(ids[start : start + PIECES_AT_ONCE]), model=info.model, run=info.run)
         yield tokens.pieces
@@ -223,7 +227,7 @@ def prompt_groups(call: ApiCall) -> Iterator[range]:
 
 
 async def all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """Runs them together, and lets all of them end before it raises the error of the earliest."""
+    """Runs the jobs concurrently. If any fail, waits for the rest and then raises the first job's error."""
     first, *others = jobs
     if not others:
         return [await first]

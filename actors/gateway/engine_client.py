@@ -1,4 +1,4 @@
-"""The gateway's client of the engine. Everyone's streams share it, so no request may cost it much time or memory."""
+"""The gateway's client of the engine. All streams share it, so no request may take much of its time or memory."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -17,9 +17,11 @@ from chairlift.engine.requests.backlog import RawTokens
 TIMEOUT_SECONDS = 60
 LARGE_FRAME_BYTES = 256 << 10
 MAX_BACKLOG_BYTES = 256 << 20  # For all slow readers together.
-MERGE_PAST = 2  # A chunk costs far more than a merge, and only a backlog's memory is counted.
+# Deltas are merged as soon as this many are unread. Sending an HTTP chunk costs far more than merging, and only the
+# memory of merged deltas is counted.
+MERGE_PAST = 2
 TOO_SLOW = RequestError("This stream has not been read, and the gateway's backlog is full.", "overloaded")
-NIL = Raw(b"\xc0")
+NIL = Raw(b"\xc0")  # None, in msgpack.
 
 
 class LazyDelta(Delta, tag="delta"):
@@ -59,7 +61,7 @@ class LeanDecoder(EventDecoder):
 
 
 class BacklogLimit:
-    """Past the limit, the tenant with the most unread loses the streams that are furthest behind."""
+    """Limits the unread bytes of all streams. Past the limit, the tenant with the most loses its slowest streams."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -81,7 +83,7 @@ class BacklogLimit:
         largest_first = sorted(self._sizes, key=lambda each: (by_tenant[each.tenant], self._sizes[each]), reverse=True)
         for inbox in largest_first:
             inbox.give_up()
-            if self._total < self._limit * 0.9:  # With some room to spare, so that this search is rare.
+            if self._total < self._limit * 0.9:  # The spare room keeps this sort from running for every token.
                 return
 
 

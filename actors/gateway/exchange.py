@@ -12,12 +12,12 @@ from chairlift.engine.api.replies import HeldChoice, Reply, texts_of
 from chairlift.engine.protocol import Accepted, Delta
 
 Events = AsyncGenerator[Accepted | Delta]
-MERGED_TOKENS = 16  # A delta with more than this comes from a backlog.
+MERGED_TOKENS = 16  # A delta with more tokens than this was merged while it waited in a backlog.
 
 
 class Exchange:
     def __init__(self, call: ApiCall, reply: Reply, streams: list[Events], memory: CallMemory, pacer: Pacer) -> None:
-        self.responder = cast(Responder, call.make_responder(reply))  # It is one if the call streams.
+        self.responder = cast(Responder, call.make_responder(reply))  # A call that streams has a full `Responder`.
         self.request = reply.request
         self._reply = reply
         self._streams = cast(list[AsyncIterator[Delta]], streams)
@@ -27,7 +27,7 @@ class Exchange:
         self._has_prompt_logprobs = bool(call.options.get("prompt_logprobs")) and "resume" not in call.options
 
     async def events(self) -> AsyncGenerator[Pieces]:
-        """The prompts all run at once and each stream keeps its own backlog, so they are sent one after another."""
+        """Yields the events of one prompt after another. Meanwhile the later prompts run, and their deltas wait."""
         yield self.responder.first_events()
         for prompt, stream in enumerate(self._streams):
             if self._has_prompt_logprobs:
@@ -35,15 +35,15 @@ class Exchange:
                     yield self.responder.events(prompt, delta)
             async for delta in stream:
                 if delta.usage or delta.prompt_logprobs is not None:
-                    await self._note(prompt, delta)
+                    await self._record(prompt, delta)
                 if self._holds_output:
                     self._memory.grow(CHARACTER_BYTES * sum(map(len, texts_of(delta))))
                 yield self.responder.events(prompt, delta)
-            if len(self._streams) > 1:  # The next ones may have finished, and then nothing would wait.
+            if len(self._streams) > 1:  # If the next prompts have finished, reading them never yields the loop.
                 await self._pacer.wait()
 
     async def whole(self) -> Json:
-        """All the streams are read at once, because a reply is held more compactly than a backlog."""
+        """The unstreamed response. All streams are read at once, because a `HeldChoice` is smaller than a backlog."""
         if len(self._streams) == 1:
             return self.responder.whole(await self._collect(0))
         tasks = []
@@ -51,7 +51,7 @@ class Exchange:
             async with asyncio.TaskGroup() as group:
                 for prompt in range(len(self._streams)):
                     tasks.append(group.create_task(self._collect(prompt)))
-                    await asyncio.sleep(0)  # Its first step may read a whole answer.
+                    await asyncio.sleep(0)  # Start one task at a time, since each may read a whole answer at once.
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return self.responder.whole([choice for task in tasks for choice in task.result()])
@@ -60,27 +60,27 @@ class Exchange:
         choices: dict[int, HeldChoice] = {}
         async for delta in self._streams[prompt]:
             if delta.usage or delta.prompt_logprobs is not None:
-                await self._note(prompt, delta)
+                await self._record(prompt, delta)
             if delta.index not in choices:
                 choices[delta.index] = HeldChoice(prompt, delta.index)
             if growth := choices[delta.index].add(delta):
                 self._memory.grow(growth)
-                if len(delta.token_ids) > MERGED_TOKENS:  # Reading a backlog never waits by itself.
+                if len(delta.token_ids) > MERGED_TOKENS:  # Reading a backlog never yields the event loop.
                     await asyncio.sleep(0)
         return [choices[index] for index in sorted(choices)]
 
     async def _read_to_prompt_logprobs(self, prompt: int) -> list[Delta]:
-        """Every choice echoes them, but they come with choice 0, which may not be the first to begin."""
+        """Reads up to choice 0's first delta, which has the prompt's log-probabilities that every choice echoes."""
         deltas = []
         async for delta in self._streams[prompt]:
-            await self._note(prompt, delta)
+            await self._record(prompt, delta)
             deltas.append(delta)
             if delta.index == 0:
                 break
         return deltas
 
-    async def _note(self, prompt: int, delta: Delta) -> None:
-        """Keep what the delta says about the whole prompt."""
+    async def _record(self, prompt: int, delta: Delta) -> None:
+        """Moves the delta's usage and its prompt's log-probabilities into the reply."""
         if delta.usage:
             self._reply.add_usage(delta.usage)
         if delta.prompt_logprobs is not None:

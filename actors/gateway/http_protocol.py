@@ -1,7 +1,7 @@
 """One HTTP/1.1 connection: uvicorn's protocol, with bounds on what a connection can hold and for how long.
 
-It also declines offers to upgrade to HTTP/2, which Java's client and `curl --http2` make. uvicorn's parser stops at the
-headers of such a request and loses its body, so the request is parsed again without the offer.
+The connection also declines offers to upgrade to HTTP/2, which Java's client and `curl --http2` make. uvicorn's parser
+stops at the headers of such a request and loses its body, so the request is parsed again without the offer.
 """
 
 import asyncio
@@ -15,14 +15,14 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from chairlift.actors.gateway.access_log import AccessLog
 from chairlift.actors.runtime.connections import has_vanished
 
-MAX_HEAD_BYTES = 64 << 10
+MAX_HEAD_BYTES = 64 << 10  # The head is the request line and the headers.
 MAX_HEADERS = 256
 MAX_PIPELINED = 16  # Requests that were sent before the answer to an earlier one.
-FEED_BYTES = 8 << 10  # The limits above are checked after parsing this much.
-WRITE_BUFFER_BYTES = 16 << 10  # Beyond the kernel's own buffer.
-# Times are counted in checks, so that a pause of this process does not count against a client.
+FEED_BYTES = 8 << 10  # The parser gets this much at a time, and the limits are checked in between.
+WRITE_BUFFER_BYTES = 16 << 10  # Writing pauses when this much waits outside the kernel's buffer.
+# Timeouts are counted in periodic checks and not by the clock, so a pause of this process is not a client's fault.
 CHECK_SECONDS = 2.5
-REQUEST_CHECKS = 12  # For a whole head, and for each next part of a body.
+REQUEST_CHECKS = 12  # A client has this many checks to send a whole head, or the next part of a body.
 TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}  # Seconds, seconds, and probes.
 
 
@@ -76,7 +76,7 @@ class HttpConnection(HttpToolsProtocol):
         self._access_log = access_log
         self._unanswered: list[RequestResponseCycle] = []  # Oldest first. Only the last may be incomplete.
         self._checks_without_data = 0
-        self._head_bytes = 0  # Parsed since the last head ended, or the last part of a body came.
+        self._head_bytes = 0  # The bytes parsed since the end of the last head, or the last part of a body.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -130,7 +130,7 @@ class HttpConnection(HttpToolsProtocol):
         super().on_response_complete()
 
     def _should_upgrade(self) -> bool:
-        """So that uvicorn starts no work for the first reading of a request that offers an upgrade."""
+        """With True, uvicorn starts no handler for a request that offers an upgrade. `_feed` then parses it again."""
         return True
 
     def _feed(self, data: bytes) -> None:
@@ -144,7 +144,7 @@ class HttpConnection(HttpToolsProtocol):
                 return
             except httptools.HttpParserUpgrade as upgrade:
                 if self.parser.get_method() == b"CONNECT":
-                    self._refuse("This server is no proxy.")
+                    self._refuse("This server is not a proxy.")
                     return
                 (end_of_head,) = upgrade.args
                 data = self._head_without_offer() + data[end_of_head:]
@@ -162,7 +162,7 @@ class HttpConnection(HttpToolsProtocol):
             self.send_400_response(reason)
 
     def _is_answering(self) -> bool:
-        """Whether a request has all come, and it is the client that waits."""
+        """Whether a whole request has arrived, so that the client is now waiting for us."""
         return bool(self._unanswered) and not self._unanswered[0].more_body
 
     def _note_progress(self) -> None:
@@ -173,7 +173,8 @@ class HttpConnection(HttpToolsProtocol):
 
     def _check(self) -> None:
         self._next_check = self.loop.call_later(CHECK_SECONDS, self._check)
-        has_idle_timer = self.timeout_keep_alive_task is not None  # uvicorn's runs from a response to the next byte.
+        # uvicorn itself times the wait from a response to the next request.
+        has_idle_timer = self.timeout_keep_alive_task is not None
         if not has_idle_timer and not self._is_answering():
             self._checks_without_data += 1
             if self._checks_without_data > REQUEST_CHECKS:

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Pacer:
-    """Long jobs queue for short turns. However many there are, streams wait for only one turn at a time."""
+    """Long jobs queue for short turns on the event loop, so a stream waits for one turn however many jobs run."""
 
     def __init__(self) -> None:
         self._queue = asyncio.Lock()
@@ -21,7 +21,7 @@ class Pacer:
             await asyncio.sleep(0)
 
     async def paced(self, items: Iterable[T]) -> AsyncGenerator[T]:
-        """A turn's time counts both making the items and using them."""
+        """Yields the items, and queues again after each turn. A turn includes the consumer's time."""
         end_of_turn = time.perf_counter() + TURN_SECONDS
         for item in items:
             yield item

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 class BodyReader:
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1)  # A parsed body can take many times its bytes, so one at a time.
+        self._thread = ThreadPoolExecutor(1)  # One body at a time, because parsing multiplies its memory.
 
     async def read(self, request: Request, memory: CallMemory, translate: Callable[[Json], T]) -> T:
         """`translate` may run on a thread. Its result is kept in place of the JSON, so it should be compact."""

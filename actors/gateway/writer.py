@@ -1,4 +1,4 @@
-"""Sends one HTTP response. A long one is made as fast as its client reads it, and in turns."""
+"""Sends one HTTP response. A long response is encoded in short turns, only as fast as its client reads."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ class ResponseWriter:
         await self.end(body)
 
     async def send_status(self, status: int, body: Json) -> None:
-        """For a short body. An error can quote a lone surrogate, which only Python's own encoder can write."""
+        """Sends a short body. It uses `json`, because an error can quote a lone surrogate, which msgspec refuses."""
         await self.send_bytes(json.dumps(body).encode(), JSON, status)
 
     async def send_json(self, body: Json) -> None:
@@ -50,7 +50,7 @@ class ResponseWriter:
         await self.end(b"")
 
     async def send_events(self, events: AsyncGenerator[Pieces], keep_alive: bytes) -> None:
-        """The response is left open, for `end`."""
+        """Streams the events. The caller must then call `end`."""
         await self._start(200, EVENT_STREAM)
         keeping_alive = asyncio.create_task(self._keep_alive(keep_alive))
         try:
@@ -74,7 +74,7 @@ class ResponseWriter:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     def _write(self, data: bytes) -> Awaitable[None]:
-        """It waits while the client is behind."""
+        """Awaiting the result blocks while the client is slow to read."""
         return self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def _write_large_event(self, event: Pieces) -> None:
@@ -87,9 +87,9 @@ class ResponseWriter:
             await self._pacer.wait()
 
     async def _writes(self, pieces: Pieces) -> AsyncGenerator[bytes]:
-        """The same bytes, cut so that each write but the last has WRITE_BYTES."""
+        """Regroups the pieces into writes of WRITE_BYTES. The last write is shorter."""
         pending = bytearray()
-        async for piece in self._pacer.paced(cut_short([pieces] if isinstance(pieces, bytes) else pieces)):
+        async for piece in self._pacer.paced(split_long_pieces([pieces] if isinstance(pieces, bytes) else pieces)):
             pending += piece
             if len(pending) >= WRITE_BYTES:
                 yield bytes(pending[:WRITE_BYTES])
@@ -97,7 +97,7 @@ class ResponseWriter:
         yield bytes(pending)
 
     async def _keep_alive(self, line: bytes) -> None:
-        """Proxies cut a response that stays silent, as one that waits in the queue would."""
+        """Proxies close a silent response, and a request is silent while it waits in the engine's queue."""
         with contextlib.suppress(OSError, RuntimeError):  # The connection has closed, and the stream is about to end.
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
@@ -107,7 +107,7 @@ class ResponseWriter:
                 self._sent_lately = False
 
 
-def cut_short(pieces: Iterable[bytes]) -> Iterator[bytes]:
+def split_long_pieces(pieces: Iterable[bytes]) -> Iterator[bytes]:
     for piece in pieces:
         for start in range(0, len(piece), WRITE_BYTES):
             yield piece[start : start + WRITE_BYTES]

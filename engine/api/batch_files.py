@@ -14,13 +14,14 @@ from chairlift.engine.protocol import MAX_MESSAGE_BYTES
 CHAT_ROUTE = "/v1/chat/completions"
 TEXT_ROUTE = "/v1/completions"
 EMBEDDINGS_ROUTE = "/v1/embeddings"
-ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*(\{\s*(".*)?)?')  # Its first line. A prompt may begin with a bracket too.
+# Matches the first line of a JSON array of objects, but not a prompt that merely begins with a bracket.
+ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*(\{\s*(".*)?)?')
 
 
 class Line(NamedTuple):
     number: int
     text: str
-    digest: str  # Of the text, and of all else that decides its result.
+    digest: str  # A hash of the text, and of the settings that decide the line's result.
 
     @property
     def id(self) -> str:
@@ -33,7 +34,7 @@ def read_lines(file: IO[str], settings: object) -> Iterator[Line]:
     while text := file.readline(MAX_MESSAGE_BYTES):
         number += 1
         rest = text
-        while rest and not rest.endswith("\n"):  # Too long a line is cut, and then refused for its size.
+        while rest and not rest.endswith("\n"):  # Skip the rest of a line that is too long. It is refused later.
             rest = file.readline(MAX_MESSAGE_BYTES)
         if text.strip():
             text = text.removesuffix("\n")

@@ -1,7 +1,7 @@
-"""A batch's output file. Results are only ever appended while it runs, and put in order at the end.
+"""A batch's output file. Results are only appended while the batch runs, and put in order at the end.
 
 Each result's id has the number and the digest of its input line. So a later run knows which lines are done, even if
-others have been mended, added or removed. An answer also has the digest of its model, so that a later run notices other
+other lines were edited, added or removed. An answer also has the digest of its model, so that a later run notices other
 weights or settings under the same name.
 """
 
@@ -20,7 +20,7 @@ from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import ChairliftError, RequestError
 
 HEAD = re.compile(rb'\{"id": "batch_req_(?P<number>\d+)_(?P<digest>[0-9a-f]{16})", ')
-MODEL_DIGEST = re.compile(rb'"model_digest": "([0-9a-f]+)", ')  # It follows the head.
+MODEL_DIGEST = re.compile(rb'"model_digest": "([0-9a-f]+)", ')  # This comes right after HEAD.
 HEAD_START = b'{"id": "batch_req_'
 
 
@@ -53,7 +53,7 @@ def has_id_of(result: bytes, line: Line) -> bool:
 
 
 def is_torn(result: bytes) -> bool:
-    """Whether it is the start of a result whose writing was cut short."""
+    """Whether this line is an incomplete result, as a crash during a write leaves."""
     if result.endswith(b"\n"):
         return False
     written = result.rstrip(b"\0")  # A crash can leave the file longer than what reached the disk.
@@ -61,7 +61,7 @@ def is_torn(result: bytes) -> bool:
 
 
 def renumbered(result: bytes, line: Line) -> bytes:
-    """The result of a line that may have moved."""
+    """The stored result, with its ids updated if its input line now has another number."""
     if has_id_of(result, line):
         return result
     record = json.loads(result)
@@ -72,19 +72,19 @@ def renumbered(result: bytes, line: Line) -> bytes:
 
 
 class Results:
-    """Memory grows only with the results that are out of place. A run that simply goes on has none."""
+    """Matches stored results to input lines. Only results that are out of order take memory."""
 
     def __init__(self, file: IO[bytes], path: Path, lines: Iterable[Line], digests: Container[str] | None) -> None:
         """Raises ChairliftError, and leaves the file as it is, if it holds anything but this input's results.
 
-        `digests` are those of the models that are served. With None, the answers of any model are kept.
+        `digests` has the digest of each served model. With None, the answers of any model are kept.
         """
         self._file = file
         self._digests = digests
         self._path = path
-        self._in_place = 0  # Leading results that are right where they are,
-        self._spare: defaultdict[str, list[int]] = defaultdict(list)  # and the offsets of later ones, by digest.
-        self._assigned: dict[int, int] = {}  # Offsets, by the number of the input line that each answers.
+        self._in_place = 0  # How many results at the start of the file already match their input lines.
+        self._spare: defaultdict[str, list[int]] = defaultdict(list)  # File offsets of later results, by line digest.
+        self._assigned: dict[int, int] = {}  # From an input line's number to the file offset of its result.
         self._needs_sorting = False
         self.failed = 0
         self.superseded = 0
@@ -94,12 +94,12 @@ class Results:
         if self._spare:
             self._assign_spare_results(chain(first_unmatched, remaining))
         if any(self._spare.values()) and not self.done:
-            raise self._foreign(1)
+            raise self._not_our_result(1)
         file.truncate(size)
 
     @property
     def done(self) -> int:
-        """Lines that need not run again."""
+        """The count of lines that need not run again."""
         return self._in_place + len(self._assigned)
 
     @property
@@ -118,7 +118,7 @@ class Results:
             self.failed += 1
 
     def finish(self, lines: Iterable[Line]) -> None:
-        """Leave one result for each line, in order. Those whose lines are gone are kept in another file."""
+        """Leave one result for each line, in order. Results whose lines are gone move to `superseded_path`."""
         if not self._needs_sorting:
             return
         orphans = sorted(chain.from_iterable(self._spare.values()))
@@ -139,7 +139,7 @@ class Results:
         draft.replace(target)
 
     def _read(self, lines: Iterator[Line]) -> tuple[int, list[Line]]:
-        """The file's size without a torn last line, and the input line, if any, at which the two first differ."""
+        """Returns the file's size without a torn last line, and the first unmatched input line, if any."""
         size = 0
         first_unmatched = []
         for number, result in enumerate(self._file, 1):
@@ -147,7 +147,7 @@ class Results:
                 break
             head = HEAD.match(result)
             if not head:
-                raise self._foreign(number)
+                raise self._not_our_result(number)
             if not is_error(result):
                 self._check_model(number, MODEL_DIGEST.match(result, head.end()))
             line = None if self._needs_sorting else next(lines, None)
@@ -181,7 +181,7 @@ class Results:
         self._file.seek(offset)
         return self._file.readline()
 
-    def _foreign(self, number: int) -> ChairliftError:
+    def _not_our_result(self, number: int) -> ChairliftError:
         return ChairliftError(
             f"Line {number} of {self._path} is not a result of this input with these flags and this model, "
             "so the file is left as it is. Choose another output, or remove it."

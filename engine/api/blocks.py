@@ -1,4 +1,4 @@
-"""An answer as a row of blocks: thinking, text, and one for each call. Responses and Messages both write it so."""
+"""The Responses and Messages APIs both write an answer as a list of blocks: thinking, text, and each tool call."""
 
 import json
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ class Block(NamedTuple):
 
 
 def blocks_of(delta: Delta) -> Iterator[tuple[Block, str]]:
-    """Each with its text or its arguments. The rest of a call that an earlier delta began is left out."""
+    """Yields each block with its text or arguments. A tool call that began in an earlier delta is left out."""
     if delta.reasoning:
         yield Block("reasoning"), delta.reasoning
     if delta.text:
@@ -30,7 +30,7 @@ def blocks_of(delta: Delta) -> Iterator[tuple[Block, str]]:
 
 
 def read_arguments(text: str, partial_mode: Literal["on", "trailing-strings"]) -> Json:
-    """As much of them as can be read. `max_tokens` may have cut them short."""
+    """Parses as much of a tool call's arguments as it can, because `max_tokens` may have cut them short."""
     try:
         arguments = jiter.from_json(text.encode(), partial_mode=partial_mode)
     except ValueError:
@@ -52,13 +52,13 @@ class BlockResponder(ABC):
 
     def __init__(self) -> None:
         self._open_block: Block | None = None
-        self._index = 0  # Of the open block, or else of the next.
+        self._index = 0  # The index of the open block, or of the next block if none is open.
 
     def events(self, prompt: int, delta: Delta) -> bytes:
         return b"".join(map(self._frame, self._events(delta)))
 
     def last_events(self) -> bytes:
-        """The last delta has ended the stream."""
+        """There are none, because `_ending` has already written the stream's end."""
         return b""
 
     def _events(self, delta: Delta) -> Iterator[Json]:
@@ -95,4 +95,4 @@ class BlockResponder(ABC):
 
     @abstractmethod
     def _ending(self, last: Delta) -> Iterator[Json]:
-        """What follows the last block."""
+        """The events that follow the last block."""

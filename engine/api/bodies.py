@@ -1,7 +1,7 @@
 """From the bytes of a request's body to its JSON.
 
 The parser holds the GIL, and its time and memory grow with the count of values more than with the bytes. So the values
-of a large body are counted first, and its numbers, of which token ids make many, are parsed with pauses.
+of a large body are counted first. The parser also pauses between numbers, because a list of token ids can be long.
 """
 
 import json
@@ -29,7 +29,7 @@ def read_body(data: bytes | bytearray, **parser_hooks: Any) -> Json:
 
 
 def read_large_body(data: bytes | bytearray, pause: Callable[[], None]) -> Json:
-    """For a thread. `pause` lets other threads have the GIL."""
+    """`read_body` for a worker thread. `pause` is called often, and should let other threads have the GIL."""
     check_value_count(data, pause)
     return read_body(data, parse_int=pausing(int, pause), parse_float=pausing(float, pause))
 
@@ -58,7 +58,7 @@ def check_value_count(data: bytes | bytearray, pause: Callable[[], None]) -> Non
         piece = open_escape + data[start : start + BYTES_BETWEEN_PAUSES]
         piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
-        stretches = piece.split(b'"')  # By turns inside and outside a string.
+        stretches = piece.split(b'"')  # The stretches alternate between inside and outside a string.
         first_outside = quotes % 2
         outside = b"".join(stretches[first_outside::2])
         quotes += len(stretches) - 1

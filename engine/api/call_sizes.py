@@ -1,4 +1,4 @@
-"""How much a call needs of the engine's and the gateway's limits. Its prompts and its larger options are encoded."""
+"""How much room a call needs in the engine's queue. The call's prompts and options are already in msgpack."""
 
 import msgspec
 from msgspec import Raw
@@ -7,7 +7,7 @@ from chairlift.engine.api.dialect import ApiCall
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import MAX_CHOICES, UNREADABLE, EngineInfo, Resume, TaskName, resumed_choices
 
-SPECIAL_TOKENS = 8  # More than a tokenizer adds to a text.
+SPECIAL_TOKENS = 8  # No tokenizer adds this many special tokens to a text.
 
 
 def options_bytes(call: ApiCall) -> int:
@@ -26,7 +26,7 @@ def task_of(call: ApiCall) -> TaskName:
 
 
 def check_choices(call: ApiCall, info: EngineInfo) -> int:
-    """Returns the count of all the call's choices."""
+    """Returns the count of all the call's choices. Raises RequestError if a tenant may never have so many."""
     choices = len(call.prompts) * choices_per_prompt(call)
     if choices > info.max_tenant_requests:
         problem = f"the call has {choices:,} choices, and a tenant's limit is {info.max_tenant_requests:,} at once"
@@ -35,7 +35,7 @@ def check_choices(call: ApiCall, info: EngineInfo) -> int:
 
 
 def max_prompt_tokens(call: ApiCall, info: EngineInfo) -> int:
-    """A bound that needs no tokenizer, since a token takes a byte or more."""
+    """An upper bound on the tokens of all the prompts. It needs no tokenizer, since a token is at least a byte."""
     shared_texts = [call.options.get("query"), call.options.get("instruction")]
     common = SPECIAL_TOKENS + sum(len(text) for text in shared_texts if isinstance(text, Raw))
     return sum(min(common + len(prompt), info.max_model_len) for prompt in call.prompts)
@@ -47,11 +47,11 @@ def too_many_tokens(info: EngineInfo) -> RequestError:
 
 
 def resumed_tokens(call: ApiCall) -> int:
-    """The output that each prompt resumes from. It counts like prompt tokens."""
+    """The count of output tokens that each prompt resumes from. The queue counts them as prompt tokens."""
     if "resume" not in call.options:
         return 0
     try:
         resume = msgspec.msgpack.decode(call.options["resume"], type=Resume)
-    except UNREADABLE:  # The engine refuses it.
+    except UNREADABLE:  # The engine will refuse the option.
         return 0
     return sum(len(each) for each in resumed_choices(resume, choices_per_prompt(call)) if isinstance(each, list))

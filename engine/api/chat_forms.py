@@ -1,4 +1,4 @@
-"""The engine takes messages and tools in the form of chat completions. The other dialects write theirs with these."""
+"""The engine takes messages and tools in the form of chat completions. Other dialects build that form here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class ChatMessage:
     thoughts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     answered_call: str | None = None  # The id of the call that a tool's message is the result of.
-    tool_name: str | None = None  # For a result that has no such id.
+    tool_name: str | None = None  # Names the tool, for a result that has no call id.
 
     def add_call(self, id: str, name: str, arguments: str | Json) -> None:
         self.calls.append({"id": id, "function": {"name": name, "arguments": arguments}})
@@ -45,7 +45,7 @@ class ChatMessage:
 def unreadable_part(field: str, kind: str, in_result: bool) -> str:
     """In a message, a part that is not text is refused. In a tool's result it becomes a note.
 
-    A result stays in the agent's history, so to refuse it would be to refuse every later turn.
+    A result stays in the agent's history, so refusing it would also refuse every later turn.
     """
     if not in_result:
         raise RequestError.invalid(field, f"only text is supported, and it has a part of type {kind[:64]}")

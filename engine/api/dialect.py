@@ -1,6 +1,6 @@
-"""What an HTTP API must say to be served. The gateway and `chairlift batch` do the rest.
+"""A dialect is one HTTP API, such as chat completions. It reads a request's body, and writes answers and errors.
 
-A dialect is a module that defines a `Dialect`, and has a line in `routes.py`.
+To add an API, define a `Dialect` and give it a line in `routes.py`. The gateway and `chairlift batch` do the rest.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ class WholeResponder(Protocol):
     """Enough for a dialect that never streams."""
 
     def whole(self, choices: list[HeldChoice]) -> Json:
-        """Anything that grows with the answer's length should be a `LongList` in it."""
+        """The unstreamed response. Any list that grows with the answer's length should be a `LongList`."""
 
 
 class Responder(WholeResponder, Protocol):
@@ -47,7 +47,7 @@ class Responder(WholeResponder, Protocol):
     def last_events(self) -> bytes: ...
 
     def error_events(self, error: RequestError) -> bytes:
-        """How a stream ends that fails after it has begun."""
+        """The last events of a stream that fails after it has begun."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,14 +62,14 @@ class ApiCall:
     ignored_fields: Sequence[str] = ()  # From `Fields.ignored`.
     needs_vocabulary: bool = False
     needs_max_model_len: bool = False
-    holds_streamed_output: bool = False  # Its stream ends by repeating it all.
+    holds_streamed_output: bool = False  # The stream's last event repeats the whole output, so it must be kept.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
     read_call: Callable[[Json], ApiCall]  # Raises RequestError.
     error_body: Callable[[RequestError], Json]
-    generates: bool = True  # If not, it takes no sampling options.
+    generates: bool = True  # False for embedding and reranking, which take no sampling options.
 
 
 def status_of(error: RequestError) -> int:

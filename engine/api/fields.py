@@ -1,4 +1,4 @@
-"""Reads the fields of a body. The engine checks the values of those that are its own options.
+"""Reads the fields of a body. A field that is one of the engine's options is passed on, and checked there.
 
 One rule covers every field that a route does not read. Clients and proxies add fields with each release, so such a
 field is ignored, and the console names it once. The exceptions are in `UNSUPPORTED`, as they would change the answer.
@@ -13,7 +13,7 @@ from chairlift.engine.api.dialect import OPTION_NAMES
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError, first_line
 
-# Each is refused on a route that does not read it, unless it has the value given here, which changes nothing.
+# A route refuses any of these fields that it does not read. The value given here has no effect, and so is accepted.
 UNSUPPORTED: Json = {
     # OpenAI's and Anthropic's
     "audio": None, "best_of": 1, "compaction": None, "echo": False, "function_call": "none", "functions": [],
@@ -36,11 +36,11 @@ MAX_NAME_LENGTH = 64
 
 
 class RefusedField(RequestError):
-    """It names a field as the body does, even if one of the engine's options has the same name."""
+    """An error whose field is the body's own, so `with_field_renamed` must not take it for an engine's option."""
 
 
 class Fields:
-    """A route takes out its own fields, and then the engine's options."""
+    """The fields of a body that are still unread. A route takes out its own, and then the engine's options."""
 
     def __init__(self, body: Json) -> None:
         self.remaining = {name: as_whole(value) for name, value in body.items() if value is not None}
@@ -83,19 +83,19 @@ class IgnoredFields:
         self._named: set[str] = set()
 
     def to_name(self, names: Iterable[str]) -> list[str]:
-        """The names that are new, escaped for a terminal. After `MAX_NAMED_FIELDS` names, none is new."""
+        """Returns the names not seen before, escaped for a terminal. At most `MAX_NAMED_FIELDS` are ever returned."""
         new = [name for name in dict.fromkeys(names) if name not in self._named][: MAX_NAMED_FIELDS - len(self._named)]
         self._named.update(new)
         return [name.encode("unicode_escape").decode() for name in new]
 
 
 def as_whole(value: Any) -> Any:
-    """Some languages write every number with a point."""
+    """Turns 5.0 into 5, because some languages write every number with a decimal point."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def convert(field: str, value: Any, kind: Any) -> Any:
-    """A struct ignores the keys that it does not name."""
+    """Validates a field's value as the type `kind`. A struct ignores keys that it does not declare."""
     try:
         return msgspec.convert(value, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
@@ -103,7 +103,7 @@ def convert(field: str, value: Any, kind: Any) -> Any:
 
 
 def convert_by_type(field: str, value: Json, kinds: Mapping[str, type], default: str = "", hint: str = "") -> Any:
-    """For an object whose `type` says which of these it is."""
+    """Converts an object to the class in `kinds` that its `type` key names."""
     name = convert(field, value.get("type") or default, str)
     if name not in kinds:
         problem = f"the type {name[:64]!r} is not supported, only {', '.join(kinds)}. {hint}"

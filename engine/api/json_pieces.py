@@ -31,7 +31,7 @@ class LongList:
 
 
 class LongText:
-    """Stands for a string, in the same way."""
+    """Stands for a string. Its parts are made when they are encoded, and only once."""
 
     def __init__(self, parts: Iterable[str]) -> None:
         self._parts = parts
@@ -49,13 +49,13 @@ class LongText:
 def encode_json(value: Any, before: bytes = b"", after: bytes = b"") -> Pieces:
     try:
         return before + msgspec.json.encode(value) + after
-    except TypeError:  # It has a long part.
+    except TypeError:  # The value contains a LongList or a LongText.
         encoded, postponed = _encode_short_parts(value)
         return _fill_in(before + encoded + after, postponed)
 
 
 def made_whole(value: Json) -> Json:
-    """With plain values for its long parts, and for those that are already encoded."""
+    """A copy of the value in which every `LongList`, `LongText` and `Raw` has become a plain value."""
 
     def plain(part: LongList | LongText | msgspec.Raw) -> Any:
         return msgspec.json.decode(part) if isinstance(part, msgspec.Raw) else part.whole()

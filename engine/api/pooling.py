@@ -20,9 +20,10 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import OPTIONS_BY_POOLING_TASK, TaskName
 
 Encode = Callable[[bytes], Any]  # From an embedding as the engine sends it to its JSON value.
-BYTE_ORDERS = {"native": "=", "little": "<", "big": ">"}  # In the notation of `struct`, as the next one is.
+# Both tables map to the format characters of the `struct` module.
+BYTE_ORDERS = {"native": "=", "little": "<", "big": ">"}
 NUMBER_FORMATS = {"float32": "f", "float16": "e"}
-OLDER_ACTIVATION_NAMES = ("normalize", "activation", "softmax")  # Earlier releases of vLLM had these.
+OLDER_ACTIVATION_NAMES = ("normalize", "activation", "softmax")  # vLLM's earlier names for `use_activation`.
 ONLY_TEXT = "only texts can be embedded"
 
 
@@ -83,7 +84,7 @@ def read_rerank(body: Json) -> ApiCall:
 
 
 def read_score(body: Json) -> ApiCall:
-    """One query is scored against every document. Several queries are each scored against their own."""
+    """One query is scored against every document. Several queries are paired with the documents in order."""
     fields = Fields(body)
     queries = take_texts(fields, "queries", "text_1", "data_1")
     documents = take_texts(fields, "documents", "text_2", "data_2", "items")
@@ -102,7 +103,7 @@ def read_score(body: Json) -> ApiCall:
 def make_call(
     fields: Fields, task: TaskName, prompts: list[Any], options: Json, make_responder: Callable[[Reply], WholeResponder]
 ) -> ApiCall:
-    """`options` are the route's. Where the body gives one of the engine's options by its own name, that wins."""
+    """`options` come from the route's own fields. An engine option that the body gives directly overrides them."""
     model = fields.take("model", str)
     fields.refuse({"stream": "this route cannot stream"})
     for name in OLDER_ACTIVATION_NAMES:
@@ -161,7 +162,7 @@ def as_base64(pooled: bytes) -> str:
 
 
 def as_sign_bits(pooled: bytes, offset: int = 0) -> list[int]:
-    """A bit for each value, which is 1 if the value is positive. Each byte holds eight, the first as its highest."""
+    """A bit for each value, which is 1 if the value is positive. A byte packs eight, highest bit first."""
     bits = "".join("1" if value > 0 else "0" for value in as_floats(pooled))
     return [int(bits[start : start + 8].ljust(8, "0"), 2) + offset for start in range(0, len(bits), 8)]
 
@@ -220,7 +221,7 @@ class CohereEmbedResponder:
 @dataclass(frozen=True)
 class RerankResponder:
     top_n: int
-    documents: list[str]  # Empty if they are not to be returned.
+    documents: list[str]  # Empty if the response should not repeat the documents.
     reply: Reply
 
     def whole(self, choices: list[HeldChoice]) -> Json:
@@ -245,7 +246,7 @@ def usage_of(reply: Reply) -> Json:
 
 
 def make_dialect(read_call: Callable[[Json], ApiCall], prompt_field: str) -> Dialect:
-    """Its errors call the engine's `prompt` by the name `prompt_field`."""
+    """The dialect's errors say `prompt_field` where the engine's say `prompt`."""
 
     def renamed_error_body(error: RequestError) -> Json:
         return error_body(with_field_renamed(error, {"prompt": prompt_field}))

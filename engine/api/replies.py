@@ -19,13 +19,13 @@ from chairlift.engine.protocol import Delta, TopLogprobs, Usage
 RUN_TOKENS = 256
 RUN_TOKENS_WITH_TOP_LOGPROBS = 16
 IDS_AT_ONCE = 8192
-# Roughly what each takes in memory.
+# Rough sizes in memory of an empty run and an empty choice.
 RUN_OVERHEAD_BYTES = 50
 CHOICE_OVERHEAD_BYTES = 600
 
 
 class TokenRun(Struct, array_like=True, gc=False):
-    """Consecutive tokens. A `Delta` has the same fields, and can stand for one."""
+    """Consecutive tokens. A `Delta` has the same fields, and can be used as a run."""
 
     token_ids: list[int]
     logprobs: list[float | None] | None  # A prompt's first token has none.
@@ -56,7 +56,7 @@ class HeldChoice:
         self._counted_bytes = 0
 
     def add(self, later: Delta) -> int:
-        """Returns the bytes that it has grown by. They are counted a run at a time."""
+        """Appends a delta, and returns how many bytes the choice has grown by. Growth is reported once for each run."""
         delta = self.delta
         delta.extend(later)
         if len(delta.token_ids) < run_tokens(delta.top_logprobs) and not delta.finish_reason:
@@ -73,15 +73,15 @@ class HeldChoice:
             self.runs.append(run)
         delta.token_ids = []
         delta.top_logprobs = None
-        if delta.logprobs is not None:  # That says that they were asked for.
+        if delta.logprobs is not None:  # An empty list still shows that log-probabilities were asked for.
             delta.logprobs = []
 
 
 @dataclass
 class AcceptedPrompt:
     token_ids: "array[int]"
-    logprobs: PackedRuns = field(default_factory=PackedRuns)  # Empty unless they were asked for, and have come.
-    ranks: Sequence[int] = ()  # They come with the log-probabilities, from the second token on.
+    logprobs: PackedRuns = field(default_factory=PackedRuns)  # Empty until the prompt's log-probabilities arrive.
+    ranks: Sequence[int] = ()  # Each token's rank among the model's predictions, from the second token on.
 
     def pack_logprobs(self, delta: Delta) -> Iterator[None]:
         """Moves the prompt's log-probabilities here from the delta, and yields between short stretches of work."""
@@ -91,7 +91,7 @@ class AcceptedPrompt:
         delta.prompt_ranks = None
         delta.prompt_logprobs = None
         delta.prompt_top_logprobs = None
-        if isinstance(tops, Raw):  # The gateway's client leaves long ones encoded. Each token's stay so.
+        if isinstance(tops, Raw):  # `LeanDecoder` leaves a long list encoded. Split it by token, still encoded.
             tops = msgpack.decode(tops, type=list[Raw])
         for run in split_runs(self.token_ids, logprobs, [[], *tops] if tops else None):
             self.logprobs.append(run)
@@ -104,13 +104,13 @@ class Reply:
 
     model: str
     request: int  # The engine's number for the first prompt.
-    id: str  # With a prefix, it is the response's id, by which `chairlift trace` finds the request.
+    id: str  # A dialect adds a prefix to make the response's id, which `chairlift trace` can search for.
     created: int  # In Unix time.
     choices_per_prompt: int
     prompts: list[AcceptedPrompt]
     vocabulary: Sequence[bytes] = ()  # The bytes of each token. Set if the call has `needs_vocabulary`.
     max_model_len: int = 0  # Set if the call has `needs_max_model_len`.
-    usage: Usage = field(default_factory=lambda: Usage(0, 0))  # Of the prompts that have finished.
+    usage: Usage = field(default_factory=lambda: Usage(0, 0))  # The sum over the finished prompts.
 
     def add_usage(self, more: Usage) -> None:
         self.usage = Usage(*map(operator.add, structs.astuple(self.usage), structs.astuple(more)))

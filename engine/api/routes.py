@@ -24,5 +24,5 @@ DEFAULT_DIALECT = completions.DIALECT
 
 
 def dialect_of(path: str) -> Dialect:
-    """A path below a dialect's route is in that dialect too. Any other words its errors as the default does."""
+    """A path below a dialect's route has that dialect too. Other paths use the default dialect for their errors."""
     return next((dialect for route, dialect in DIALECTS.items() if path.startswith(route)), DEFAULT_DIALECT)

@@ -57,11 +57,11 @@ def read_detokenize(body: Json) -> DetokenizeBody:
 
 
 def tokenizer_info(info: EngineInfo) -> Json:
-    """vLLM names the transformers class that it uses. This one reads the same file as our tokenizer."""
+    """vLLM names the transformers class that it uses. We name the class that reads the same file as we do."""
     fields = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": info.max_model_len}
     return without_nulls({**fields, **info.special_tokens, "chat_template": info.chat_template})
 
 
 def decoded(parts: list[bytes]) -> Iterator[str]:
-    """A character may be split between two parts."""
+    """Decodes the parts as one UTF-8 text, because a character may be split between two parts."""
     return codecs.iterdecode(parts, "utf-8", errors="replace")

@@ -1,4 +1,4 @@
-"""The tools of a Responses or Messages request, whose conversation can add and remove some.
+"""The tools of a Responses or Messages request, including tools that its conversation adds or removes.
 
 A tool that the conversation adds is described to the model at that place, and not at the start of the prompt. So an
 agent can load a tool without losing its cached prefix. Every tool here is in the engine's form, from `function_tool`.
@@ -15,16 +15,16 @@ def name_of(tool: Json) -> str:
 
 
 class Toolbox:
-    """The methods for a change in the conversation return the text that tells the model of it."""
+    """`load`, `add` and `remove` each return the text that tells the model about the change."""
 
     def __init__(self) -> None:
         self._callable: dict[str, Json] = {}
-        self._deferred: dict[str, Json] = {}  # These cannot be called until they are loaded.
+        self._deferred: dict[str, Json] = {}  # Tools that cannot be called until they are loaded.
         self._shown_at_start: set[str] = set()
         self._removed: set[str] = set()
 
     def declare(self, tool: Json, is_deferred: bool = False) -> None:
-        """For a tool that the request lists before its conversation."""
+        """Registers a tool that the request lists before its conversation."""
         if is_deferred:
             self._deferred[name_of(tool)] = tool
         else:

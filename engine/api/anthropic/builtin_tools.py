@@ -89,7 +89,7 @@ def command_argument(commands: dict[str, str]) -> Json:
     return {"command": typed("string", "What to do.") | {"enum": list(commands)}}
 
 
-BUILTIN_TOOLS: dict[str, Callable[[BuiltinToolConfig], tuple[str, Json]]] = {  # By the type without its date.
+BUILTIN_TOOLS: dict[str, Callable[[BuiltinToolConfig], tuple[str, Json]]] = {  # The keys are types without their dates.
     "bash": bash,
     "text_editor": text_editor,
     "memory": memory,

@@ -11,7 +11,7 @@ from chairlift.engine.api.fields import convert, convert_by_type
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.toolbox import Toolbox
 
-# Claude Code begins its system prompt with this. It varies, and so would keep the whole prompt from being cached.
+# Claude Code begins its system prompt with this line. It varies between requests, and would defeat the prefix cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 STATUS_NOTES = {"failed": "The call failed.", "running": "The call is still running."}
 
@@ -66,7 +66,7 @@ class SearchResult(Struct):
 
 
 class Thinking(Struct):
-    thinking: str = ""  # A redacted block has none. No signature is checked.
+    thinking: str = ""  # A redacted block has no text. A block's signature is not checked.
 
 
 class ToolUse(Struct):
@@ -131,7 +131,7 @@ def as_blocks(content: str | list[Json]) -> list[Json]:
 
 
 def read_turn(field: str, turn: InputMessage, toolbox: Toolbox) -> list[ChatMessage]:
-    """Each tool result becomes a message of its own, before the rest."""
+    """Each tool result becomes a chat message of its own, placed before the turn's other content."""
     results = []
     message = ChatMessage(turn.role)
     for index, block in enumerate(as_blocks(turn.content)):

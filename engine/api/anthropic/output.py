@@ -28,7 +28,7 @@ FIELD_NAMES = {
     "reasoning_effort": "output_config.effort",
     "response_format": "output_config.format",
 }
-DELTA_TYPES = {  # With the name of the field that holds the content.
+DELTA_TYPES = {  # For each kind of block: its delta's type, and the field that holds the content.
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
@@ -63,7 +63,7 @@ class MessagesResponder(BlockResponder):
         return {**self._header, "content": content, **self._stop(answer), "usage": self._usage(answer)}
 
     def first_events(self) -> bytes:
-        """How the prompt divides into cached and fresh tokens is not known yet, and no count may fall later."""
+        """The usage starts at 0, because the cached tokens are not known yet and a count may never decrease."""
         usage = {"input_tokens": 0, "output_tokens": 0}
         message: Json = {**self._header, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return framed({"type": "message_start", "message": message})
@@ -108,7 +108,7 @@ class MessagesResponder(BlockResponder):
         return "model_context_window_exceeded" if is_context_full else "max_tokens"
 
     def _usage(self, last: Delta) -> Json:
-        """Here `input_tokens` leaves out those that were cached."""
+        """In this API, `input_tokens` excludes the cached tokens."""
         usage = self._reply.usage
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,

@@ -15,20 +15,20 @@ from chairlift.engine.api.replies import HeldChoice, Reply, TokenRun, as_run, li
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, TopLogprobs
 
-Runs = Iterable[TokenRun]  # It can be read several times. A list is short, and anything else may be long.
+Runs = Iterable[TokenRun]  # Can be iterated repeatedly. A list is short; any other iterable may be long.
 
 DONE = b"data: [DONE]\n\n"
 
 
 def listed(runs: Runs, render: Callable[[TokenRun], list[Any]]) -> list[Any] | LongList:
-    """One JSON list, of what `render` makes of each run."""
+    """Concatenates what `render` returns for each run into one JSON list."""
     if isinstance(runs, list):
         return [item for run in runs for item in render(run)]
     return LongList(map(render, runs))
 
 
 def with_logprobs(run: TokenRun, top_count: int | None) -> Iterator[tuple[int, float | None, TopLogprobs]]:
-    """Each token, its log-probability, and at most `top_count` of the likeliest tokens in its place."""
+    """Each token, its log-probability, and at most `top_count` of the likeliest tokens at its position."""
     tops = (top[:top_count] for top in run.top_logprobs or itertools.repeat([]))
     return zip(run.token_ids, run.logprobs or (), tops, strict=False)
 
@@ -46,8 +46,8 @@ class ChoicesResponder(ABC):
         self._reply = reply
         id = f"{self.id_prefix}-{reply.id}"
         self._header = {"id": id, "created": reply.created, "model": reply.model}
-        self._begun: set[int] = set()  # Choices, by their index in the response.
-        self._streamed_tokens: Counter[int] = Counter()  # By the same index, for `continuous_usage`.
+        self._begun: set[int] = set()  # The indexes of the choices that have had output.
+        self._streamed_tokens: Counter[int] = Counter()  # Each choice's tokens so far, for `continuous_usage`.
 
     def whole(self, choices: list[HeldChoice]) -> Json:
         rendered = LongList([self._choice(each.prompt, each.delta, each.runs)] for each in choices)
@@ -105,7 +105,7 @@ class ChoicesResponder(ABC):
         }
 
     def _prompt_logprobs(self, prompt: int) -> LongList:
-        """In vLLM's form: for each place but the first, a map from token ids to their scores."""
+        """In vLLM's form: for each position but the first, a map from token ids to their scores."""
         accepted = self._reply.prompts[prompt]
         ranks = iter(accepted.ranks)
         return LongList(
@@ -136,5 +136,5 @@ def token_counts(prompt: int, completion: int) -> Json:
 
 
 def last_chunk(chunk: Json) -> bytes:
-    """An error can quote a lone surrogate, which only Python's own encoder can write."""
+    """Uses `json`, because an error can quote a lone surrogate, which msgspec refuses."""
     return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n".encode() + DONE

@@ -24,9 +24,9 @@ DEFAULT_MAX_TOKENS = 16  # As at OpenAI.
 
 @dataclass(frozen=True)
 class Echo:
-    """Each choice begins with its prompt."""
+    """The option `echo`, with which each choice's text begins with its prompt."""
 
-    texts: dict[int, bytes]  # In UTF-8, by index, for the prompts that were not given as ids.
+    texts: dict[int, bytes]  # From a prompt's index to its UTF-8 text. Prompts given as ids are left out.
     only: bool  # `max_tokens` was 0. The engine generates one token, which is left out.
 
 
@@ -92,7 +92,7 @@ class CompletionResponder(ChoicesResponder):
         super().__init__(form, reply)
         self._echo = echo
         self._echo_only = echo is not None and echo.only
-        self._text_offsets: Counter[int] = Counter()  # Of each choice's next token.
+        self._text_offsets: Counter[int] = Counter()  # Where each choice's next token starts in its text.
 
     def _choice(self, prompt: int, delta: Delta, runs: Runs) -> Json:
         if self._echo_only:

@@ -25,7 +25,7 @@ class ReplyForm:
     tokens_as_ids: bool  # Log-probabilities name a token as `token_id:N`.
     include_usage: bool
     continuous_usage: bool  # Each chunk has its choice's usage so far.
-    # How many of the likeliest tokens to list in each place, or None for no log-probabilities at all.
+    # How many of the likeliest tokens to list at each position, or None for no log-probabilities at all.
     output_tops: int | None
     prompt_tops: int | None
 
@@ -60,7 +60,7 @@ def take_reply_form(fields: Fields, output_tops: int | None) -> ReplyForm:
 
 
 def take_top_count(fields: Fields, name: str) -> int | None:
-    """A field that asks for log-probabilities by giving a count of top ones. True counts as 1, and false is off."""
+    """Reads a field that gives the count of top log-probabilities. True counts as 1, and false turns them off."""
     count = fields.take(name, bool | TopCount, False)
     return None if count is False else int(count)
 

@@ -1,7 +1,7 @@
 """The tools that OpenAI defines and the client runs.
 
 A request gives little more than their type, because OpenAI's models were trained on them. Here the model is shown a
-function that is named after the type. Its calls go to the client as the tool's own kind of item, and come back so.
+function that is named after the type. The client sends and receives each call as the tool's own type of item.
 The computer tools are not here, because they need screenshots.
 """
 
@@ -28,9 +28,9 @@ after each change, and no line numbers or file headers. For example:
 
 
 class BuiltinTool(Struct):
-    """Its fields are those of the request's entry in `tools`."""
+    """A subclass declares the fields of the tool's entry in the request's `tools`."""
 
-    name: ClassVar[str]  # Of the tool's type, and of the function. A call is an item of the type NAME_call.
+    name: ClassVar[str]  # The tool's type, and the function's name. A call's item has the type NAME_call.
     id_prefix: ClassVar[str]
     call_field: ClassVar[str]  # The item's field that says what to do.
 
@@ -39,12 +39,12 @@ class BuiltinTool(Struct):
 
     @classmethod
     def item_fields(cls, arguments: Json) -> Json:
-        """For the item that stands for a call with these arguments."""
+        """The fields of the output item for a call with these arguments."""
         return {cls.call_field: arguments}
 
     @classmethod
     def arguments(cls, given: Json) -> Json:
-        """The way back, from the `call_field` of an item in the history."""
+        """The inverse of `item_fields`: the function's arguments, from the `call_field` of an input item."""
         return without_nulls(given)
 
 
@@ -78,7 +78,7 @@ class Skill(Struct):
 
 
 class LocalEnvironment(Struct):
-    type: Literal["local"]  # The others are containers that the server would run.
+    type: Literal["local"]  # The API's other types are containers that the server would run.
     skills: list[Skill] | None = None
 
 
@@ -104,7 +104,7 @@ class Shell(BuiltinTool):
 
 
 class ApplyPatch(BuiltinTool):
-    """The operation's `type` is the function's argument `operation`, because some templates hide one named `type`."""
+    """The operation's `type` is the function's argument `operation`, as some templates hide one named `type`."""
 
     name = "apply_patch"
     id_prefix = "apc"

@@ -13,7 +13,7 @@ from chairlift.engine.api.openai.responses.builtin_tools import BUILTIN_TOOLS
 from chairlift.engine.api.openai.responses.tools import CUSTOM_ARGUMENT, ToolName, Tools
 from chairlift.engine.errors import RequestError
 
-# Some clients send back only the `encrypted_content` of reasoning. Ours is this mark and then the plain text.
+# Some clients send back only the `encrypted_content` of reasoning. We fill it with this prefix and the plain text.
 NOT_ENCRYPTED = "plain:"
 
 
@@ -54,7 +54,7 @@ class Reasoning(Struct):
     encrypted_content: str | None = None
 
     def texts(self, field: str) -> list[str]:
-        """What another server has encrypted cannot be read."""
+        """If another server wrote `encrypted_content`, we cannot read it, and use the content or the summary."""
         if self.encrypted_content and self.encrypted_content.startswith(NOT_ENCRYPTED):
             return [self.encrypted_content.removeprefix(NOT_ENCRYPTED)]
         return texts_of(field, self.content or self.summary or [])
@@ -160,8 +160,8 @@ class Conversation:
         self.messages: list[ChatMessage] = []
         self.updated_fields: Json = {}  # The request's `reasoning` and `text`, if an item has replaced them.
         self._tools = tools
-        self._call_ids: dict[str | None, str] = {}  # By the id of the call's item.
-        self._has_begun = False  # There is a message that is not the system's or the developer's.
+        self._call_ids: dict[str | None, str] = {}  # From an item's `id` to its `call_id`.
+        self._has_begun = False  # True after the first message that is not a system or developer message.
 
     def read_item(self, field: str, item: Json) -> None:
         if item.get("type") == "item_reference":

@@ -25,13 +25,13 @@ FIELD_NAMES = {
     "reasoning_effort": "reasoning.effort",
     "response_format": "text.format",
 }
-FAILURE_CODES: dict[ErrorCode, str] = {  # A failed response has these codes, or else `server_error`.
+FAILURE_CODES: dict[ErrorCode, str] = {  # Any other error has the code `server_error`.
     "invalid_request": "invalid_prompt",
     "too_large": "invalid_prompt",
     "overloaded": "rate_limit_exceeded",
 }
 ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
-CONTENT_EVENTS = {  # By the type of item. Each has a `.delta` and a `.done`.
+CONTENT_EVENTS = {  # From an item's type to its events' name, which is followed by `.delta` or `.done`.
     "reasoning": "response.reasoning_text",
     "message": "response.output_text",
     "function_call": "response.function_call_arguments",
@@ -65,7 +65,7 @@ class ResponsesResponder(BlockResponder):
         self._reply = reply
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []  # The items that are done.
-        self._content = io.StringIO()  # Of the open block.
+        self._content = io.StringIO()  # The open block's text so far.
 
     def whole(self, choices: list[HeldChoice]) -> Json:
         answer = choices[0].delta
@@ -165,7 +165,7 @@ class ResponsesResponder(BlockResponder):
         return "message" if block.kind == "text" else "reasoning"
 
     def _item_id(self, block: Block) -> str:
-        """Of the item that comes after those that are done."""
+        """The id of the item that is being written."""
         builtin = self._builtin(block)
         prefix = builtin.id_prefix if builtin else ID_PREFIXES[self._item_type(block)]
         return f"{prefix}_{self._reply.id}-{len(self._output)}"
@@ -183,7 +183,7 @@ class ResponsesResponder(BlockResponder):
         return item | {"role": "assistant", "content": parts}
 
     def _builtin_item(self, block: Block, builtin: BuiltinTool, content: str) -> Json:
-        """Empty if the call was cut. Half a command or half a patch would look whole, and the client would run it."""
+        """Empty if the call was cut short, because the client would run half a command or half a patch."""
         try:
             arguments = msgspec.json.decode(content, type=Json)
         except UNREADABLE:

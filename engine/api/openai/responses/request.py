@@ -103,7 +103,7 @@ def take_options(fields: Fields) -> Json:
 
 
 def echoed_fields(body: Json) -> dict[str, Raw]:
-    """Encoded, because they are held until the response ends."""
+    """The fields that the response repeats. They are encoded now, to take less memory until the response ends."""
     given = without_nulls(body)
     return {name: Raw(json_of(name, given.get(name, default))) for name, default in ECHOED.items()}
 

@@ -1,4 +1,4 @@
-"""The tools of a Responses request. The engine knows only functions, so each kind becomes one.
+"""The tools of a Responses request. The engine knows only functions, so every kind of tool becomes a function.
 
 A custom tool takes free text, which becomes its function's one argument. A tool in a namespace is NAMESPACE.NAME.
 """
@@ -83,10 +83,10 @@ class AllowedTools(Struct):
 
 
 class Callee(NamedTuple):
-    """What a function of the engine's stands for."""
+    """The request's tool that a function stands for. The model calls the function, and the client sees the tool."""
 
     tool: ToolName
-    item_type: str = "function_call"  # Of its calls.
+    item_type: str = "function_call"  # The type of the output item for a call.
     builtin: BuiltinTool | None = None
 
 
@@ -105,17 +105,17 @@ class Tools:
 
     def __init__(self) -> None:
         self.toolbox = Toolbox()
-        self.callees: dict[str, Callee] = {}  # By the function's name.
+        self.callees: dict[str, Callee] = {}  # The keys are function names.
 
     def declare(self, field: str, tools: list[Json]) -> None:
-        """The tools at the start of the prompt. One is deferred only if the model has a search that could find it."""
+        """Registers the prompt's initial tools. A tool is deferred only if the model has a search tool to find it."""
         read = self._read(field, tools)
         can_search = any(isinstance(callee.builtin, ToolSearch) for callee in self.callees.values())
         for tool in read:
             self.toolbox.declare(tool.function, is_deferred=tool.is_deferred and can_search)
 
     def add(self, field: str, tools: list[Json]) -> list[str]:
-        """Tools that come in mid-conversation. Returns the texts that describe them to the model."""
+        """Adds tools in mid-conversation. Returns the texts that describe them to the model."""
         return [self.toolbox.add(tool.function) for tool in self._read(field, tools)]
 
     def _read(self, field: str, tools: list[Json]) -> list[ReadTool]:
@@ -135,7 +135,7 @@ class Tools:
         return read
 
     def _read_namespace(self, field: str, namespace: Namespace) -> list[ReadTool]:
-        """Its description is given once, with the tool that the model is shown first."""
+        """The namespace's description is added only to the first tool that the model is shown."""
         tools = [convert_by_type(field, each, SINGLE_TOOLS, hint=HINT) for each in namespace.tools]
         tools.sort(key=lambda tool: (bool(tool.defer_loading), tool.name))
         if tools and namespace.description:
