@@ -9,6 +9,7 @@ from chairlift.engine.model.lora import Target
 from chairlift.engine.weights.adapters import ADAPTER_WEIGHTS, adapted_modules
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.checkpoint_formats import ReaderConfig
+from chairlift.engine.weights.readers.safetensors import SafetensorsReader
 from chairlift.engine.weights.source import CheckpointWeights
 from chairlift.engine.weights.tensor_parallel import Ranks, ShardedWeights
 
