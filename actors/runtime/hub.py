@@ -129,8 +129,11 @@ def find_older_download(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import constants
 
     receipt = Path(constants.HF_ASSETS_CACHE, "chairlift", quote(f"{name}@{revision or 'main'}", safe=""))
-    files = [Path(file) for file in read_json(receipt).get("files", ())] if os.path.exists(receipt) else []
-    return files[0] if files and all(map(os.path.exists, files)) else None
+    with contextlib.suppress(OSError):  # With --download-dir, HF_HOME need not be readable.
+        files = [Path(file) for file in read_json(receipt).get("files", ())]
+        if files and all(file.exists() for file in files):
+            return files[0]
+    return None
 
 
 class Receipt:
