@@ -51,7 +51,7 @@ def batch(
     chosen = model_option(connect, model)
     with open_client(connect, model, context.obj) as client, open_results(target) as file:
         info = client.info(chosen.get("model"))
-        digests = {name: digest for each in client.health().engines for name, digest in each.digests.items()}
+        digests = served_digests(client)
         defaults = sampling | chosen
         if holds_requests(source.name, first_line):
             plain_route = None

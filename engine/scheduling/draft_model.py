@@ -52,6 +52,7 @@ class DraftModelScheduler:
         self._trial_steps = MAX_TRIAL_STEPS  # The time that is saved up for trials.
         self._pays = True
         self._computed = [0] * capacity.max_num_seqs  # Each row's tokens in the draft model's cache, without drafts.
+        self._marked = [0] * capacity.max_num_seqs  # How many of each row's blocks have been added to `_filled`.
         # The blocks that the draft model has computed. The block pool removes a block from this set when it reuses it.
         self._filled = filled_blocks
 
@@ -86,7 +87,7 @@ class DraftModelScheduler:
     def begin(self, plan: StepPlan) -> None:
         """The step's first pass takes each row to its last token. With the earlier results in, that token is known."""
         for new in plan.step.new_requests:
-            self._computed[new.row] = 0
+            self._computed[new.row] = self._marked[new.row] = 0
         work = plan.step.draft_work
         if not work:
             return
@@ -94,10 +95,9 @@ class DraftModelScheduler:
         for sequence in plan.sequences:
             if sequence.is_running and sequence.row in work.rows:
                 self._computed[sequence.row] = len(sequence.tokens)
-                for index in reversed(range(min(self._computed[sequence.row] // size, sequence.cached_blocks))):
-                    if sequence.blocks[index] in self._filled:
-                        break
-                    self._filled.add(sequence.blocks[index])
+                filled = min(len(sequence.tokens) // size, sequence.cached_blocks)
+                self._filled.update(sequence.blocks[self._marked[sequence.row] : filled])
+                self._marked[sequence.row] = filled
 
     def observe(self, plan: StepPlan, result: StepResult, plain_seconds: float) -> None:
         """`plain_seconds` is what the step would have taken without drafts."""

@@ -134,6 +134,7 @@ class Scheduler:
 
     def grammar_loaded(self, request: int) -> None:
         self.grammars.finish_loading(request)
+        self.waiting.release_arrivals(self._running)
         self._log("grammar_loaded", request=request)
 
     def waiting_for(self, adapter_path: str) -> list[int]:

@@ -41,6 +41,13 @@ class WaitingQueue:
         for prerequisite in self._on_arrival:
             prerequisite.demand(sequence, running)
 
+    def release_arrivals(self, running: list[Sequence]) -> None:
+        """Queue the sequences whose `on_arrival` prerequisites are met, before later arrivals can overtake them."""
+        for prerequisite in self._on_arrival:
+            while group := prerequisite.release(running):
+                for sequence in group:
+                    self._enqueue(sequence, running)
+
     def peek(self, running: list[Sequence], now: float) -> Sequence | None:
         """The sequence to admit next, if any may be admitted. All of its prerequisites are met."""
         head = self._preempted[0] if self._preempted else self._next_new(running, now)
@@ -84,10 +91,7 @@ class WaitingQueue:
         return None
 
     def _take_released(self, running: list[Sequence]) -> None:
-        for prerequisite in self._on_arrival:
-            while group := prerequisite.release(running):
-                for sequence in group:
-                    self._enqueue(sequence, running)
+        self.release_arrivals(running)
         for prerequisite in self._at_front:
             while group := prerequisite.release([*running, *self._released]):
                 # Only a batch's worth go ahead, so that a long wait does not become a long hold on the engine.

@@ -6,6 +6,7 @@ It stays the same when a hub model is downloaded again, or when a folder is copi
 
 import hashlib
 import json
+import re
 from pathlib import Path
 
 from chairlift.engine.errors import StartError
@@ -13,6 +14,7 @@ from chairlift.engine.settings import Settings
 from chairlift.engine.weights.checkpoint import Checkpoint
 
 DIGITS = 16
+HUB_BLOB_NAME = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")  # The hub's cache names a file by the hash of its content.
 CONFIG_FILES = ("*.json", "*.jinja", "[0-9]*_*/config.json", "additional_chat_templates/*.jinja")
 # Limits such as --max-model-len are left out, because people raise them to run the lines that failed.
 ANSWER_SETTINGS = (
@@ -49,7 +51,7 @@ def identify_files(paths: list[Path]) -> list[str]:
 
 def identify_file(path: Path) -> str:
     target = path.resolve()
-    if target.parent.name == "blobs":  # The hub's cache names each file by the hash of its content.
+    if target.parent.name == "blobs" and HUB_BLOB_NAME.fullmatch(target.name):
         return target.name
     if path.suffix in (".json", ".jinja"):
         return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -121,7 +121,7 @@ class LocalEngine:
             for message in messages:
                 if isinstance(message, LoadGrammar):
                     grammars.loaded[message.request] = grammars.load(message)
-                    loads.finish_loading(message.request)
+                    self.scheduler.grammar_loaded(message.request)
                 else:
                     del grammars.loaded[message.request]
 
