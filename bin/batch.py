@@ -12,7 +12,7 @@ import typer
 import uvloop
 
 from chairlift.actors.client.bulk import progress_bar
-from chairlift.actors.client.clients import AsyncClient
+from chairlift.actors.client.clients import AsyncClient, Client
 from chairlift.bin.batch_runner import BatchRun
 from chairlift.bin.flags import Connect, Flags, Model, model_option, open_client, sampling_flags
 from chairlift.bin.terminal import say
@@ -81,6 +81,12 @@ def batch(
             uvloop.run(run())
         results.finish(lines())
     say(summary(results, target, total, done_earlier))
+
+
+def served_digests(client: Client) -> dict[str, str]:
+    """By the names of the models and adapters. A model that is still loading is waited for."""
+    engines = [client.info(name) for name, state in client.health().models.items() if state != "failed"]
+    return {name: digest for engine in engines for name, digest in engine.digests.items()}
 
 
 def summary(results: Results, target: Path, total: int, done_earlier: int) -> str:
