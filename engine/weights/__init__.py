@@ -1,1 +1,1 @@
-"""From a checkpoint's files to a loaded model. `checkpoint` and `checkpoint_formats` need no torch; the rest do."""
+"""From a checkpoint's files to a loaded model. `checkpoint` describes a model without torch, and `loader` loads it."""

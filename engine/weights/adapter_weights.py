@@ -1,4 +1,4 @@
-"""Reads a PEFT adapter's matrices, and shards them as the model's own are."""
+"""Reads a PEFT adapter's matrices, and shards them like the model's own matrices."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from chairlift.engine.weights.tensor_parallel import Ranks, ShardedWeights
 
 
 class AdapterWeights:
-    """An `AdapterSource`. A rank's shard of A or of B gives its share of the sum, so ranks exchange nothing more."""
+    """An `AdapterSource`. Either A or B is sharded along with its base matrix, so LoRA needs no extra all-reduce."""
 
     def __init__(self, base: Checkpoint, ranks: Ranks | None, folder: str) -> None:
         self._modules = adapted_modules(Path(folder), base.config)

@@ -1,4 +1,7 @@
-"""Describes a PEFT adapter without torch, and refuses one that the model cannot run exactly."""
+"""Describes a PEFT adapter without torch, and refuses an adapter that the model cannot run exactly.
+
+The caller puts "The adapter NAME cannot be served." before each error, so the messages here call the adapter "it".
+"""
 
 import math
 import re
@@ -22,10 +25,11 @@ ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 PEFT_PREFIX = "base_model.model."
 LORA_TENSOR = re.compile(r"(?P<module>.+)\.lora_[AB]\.weight")
 VOCABULARY_MATRIX = re.compile(r"\b(embed_tokens|lm_head)(\.base_layer)?\.weight$")
-# For each type of float, an integer of its size and the bits of its exponent. In NaN and infinity, all of them are set.
+# For each type of float: an integer dtype of the same size, and the exponent's mask. NaN and infinity fill that mask.
 FLOATS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 
-# Any other field that is set is refused, so that a variant which PEFT adds later is never run as plain LoRA.
+# A field that is set, and is neither listed here nor in `PeftConfig`, is refused. So a variant that PEFT adds later is
+# never run as plain LoRA.
 HARMLESS_FIELDS = re.compile(
     r"auto_mapping|base_model_name_or_path|revision|peft_version|task_type|inference_mode|lora_dropout|runtime_config"
     r"|(target|exclude)_modules|layers_(to_transform|pattern)|ensure_weight_tying|fan_in_fan_out"
@@ -40,7 +44,7 @@ UNSUPPORTED = {
     "alora_invocation_tokens": "activated LoRA",
     "target_parameters": "adapters on experts",
 }
-PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # Others change the base weights too.
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # The rest change the base weights.
 
 
 class PeftConfig(msgspec.Struct):
@@ -61,14 +65,14 @@ class AdaptedModule(NamedTuple):
 
 
 def read_adapter(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule]:
-    """The modules that the adapter changes, by our names. An error's message calls the adapter "it"."""
+    """Checks the adapter, including its values, and returns what `adapted_modules` returns."""
     modules = adapted_modules(folder, model)
     check_finite(folder)
     return modules
 
 
 def adapted_modules(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule]:
-    """As `read_adapter`, from the config and the tensors' shapes alone."""
+    """The modules that the adapter changes, by our names. Only the config and the tensors' shapes are read."""
     config = read_peft_config(folder)
     shapes = read_shapes(folder)
     if not shapes:
@@ -160,20 +164,20 @@ def module_of(key: str) -> str:
 
 
 def adaptable_modules(model: ModelConfig) -> dict[str, tuple[str, int, int]]:
-    """By their names in transformers: our name, the outputs and the inputs."""
+    """Maps each module's name in transformers to our name for the module, its outputs and its inputs."""
     family = FAMILIES[model.family]
     shapes = {}
     for index, layer in enumerate(model.layers):
         for sublayer in layer.sublayers:
             for projection, shape in sublayer.adaptable(model.hidden_size).items():
                 shapes[f"layers.{index}.{projection}"] = shape
-            if isinstance(sublayer, PerLayerEmbeddingSpec):  # Each layer takes its slice of this one projection.
+            if isinstance(sublayer, PerLayerEmbeddingSpec):  # All layers share one projection, a slice each.
                 shapes["per_layer_embedding.projection"] = (sublayer.size * len(model.layers), model.hidden_size)
     return {family.stored_name(f"{name}.weight").removesuffix(".weight"): (name, *shapes[name]) for name in shapes}
 
 
 def value_for_module(module: str, patterns: dict[str, Any] | None, default: Any) -> Any:
-    """As in PEFT, the first pattern counts that matches the name's end, from a dot on."""
+    """The value of the first pattern that matches the last dotted parts of the module's name, as in PEFT."""
     try:
         matching = (value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
         return next(matching, default)

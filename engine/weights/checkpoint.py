@@ -1,4 +1,4 @@
-"""Reads what a model's folder or GGUF file says about it, without touching the weights and without torch."""
+"""Reads what a model's folder or GGUF file says about the model, without touching the weights and without torch."""
 
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,8 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 
 
 class Checkpoint(Struct, frozen=True):
+    """What the engine's processes need to know about a model before its weights are loaded."""
+
     folder: str
     config: ModelConfig
     max_model_len: int
@@ -43,11 +45,11 @@ class Checkpoint(Struct, frozen=True):
     default_options: DefaultOptions
     weight_files: list[str]
     reader: ReaderConfig
-    special_tokens: dict[str, str]  # Their texts, by names such as `eos_token`.
+    special_tokens: dict[str, str]  # Each special token's text, by names such as `eos_token`.
     gguf_templates: dict[str, str] = {}  # A GGUF file's chat templates.
-    chat_template: str | None = None  # The operator's, in place of the model's. Its file may be gone by a restart.
-    pooling: Pooling | None = None  # For an embedder or a reranker.
-    unapplied_defaults: list[str] = []  # The keys of generation_config.json that ask for sampling which we lack.
+    chat_template: str | None = None  # The text of --chat-template, since its file may be gone by a restart.
+    pooling: Pooling | None = None  # Set only for an embedder or a reranker.
+    unapplied_defaults: list[str] = []  # The keys of generation_config.json that ask for unsupported sampling.
     tokenizer_file: str | None = None  # Where a server keeps the tokenizer.json that it has made from a GGUF file.
 
     @property
@@ -109,7 +111,7 @@ def has_safetensors(folder: Path) -> bool:
 
 
 def find_gguf_file(model: Path) -> Path | None:
-    """In a folder that has both, the safetensors weights win."""
+    """None if the model is not GGUF. In a folder with both formats, the safetensors weights are used."""
     if model.is_file():
         return model
     if has_safetensors(model):
@@ -190,13 +192,13 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def tokenizer_eos_token_ids(folder: Path, eos_token: str | None) -> list[int]:
-    """Some configs name only the token that ends a document, and leave the one that ends a turn to the tokenizer."""
+    """Some configs name only the token that ends a document, and leave the end-of-turn token to the tokenizer."""
     tokenizer = msgspec.json.decode(join_tokenizer_files(folder), type=TokenizerFile)
     return [token.id for token in tokenizer.added_tokens if token.content == eos_token]
 
 
 def read_tokenizer_json(model: Path) -> str:
-    """The text of a tokenizer.json, made from a folder's tokenizer files or from a GGUF file, or else as it is."""
+    """The text of a tokenizer.json. `model` is a model's folder, a tokenizer.json or a GGUF file."""
     if model.is_dir():
         return join_tokenizer_files(model)
     if model.name == TOKENIZER:

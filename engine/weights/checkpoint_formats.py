@@ -1,6 +1,6 @@
 """Chooses the reader for a checkpoint's weights, or refuses their format by name.
 
-This needs only the config files, and no torch, so a model is refused before its weights are downloaded.
+Choosing needs only the config files, and no torch, so a model is refused before its weights are downloaded.
 
 A key that is not read here does not change the weights. Lists of the quantized matrices are not needed, because each
 matrix's own tensors tell its format. Activations and the KV cache are never rounded to the weights' format. The other
@@ -18,7 +18,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.model.families.fields import Fields, explain_config_errors, require
 from chairlift.engine.weights.text_files import read_json
 
-# Quantizers also write their settings to files of their own. Each file is given with the method that it implies.
+# Quantizers also write their settings to files of their own. Each file maps to the `quant_method` that it implies.
 SETTINGS_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
@@ -36,7 +36,7 @@ UNSUPPORTED_KEYS = {
     "adapter": "an adapter that corrects its weights",
     "moe_sparsity_config": "experts pruned layer by layer",
 }
-WHOLE_ROW = -1  # As a group size.
+WHOLE_ROW = -1  # The group size that means one scale for each row.
 FP8_TILE = (128, 128)
 NVFP4_GROUP = 16
 MAX_TILE_SIDE = 1 << 30
@@ -45,16 +45,16 @@ TileInputs = Annotated[int, Meta(ge=1, le=MAX_TILE_SIDE, multiple_of=8)]
 
 
 class Quantization(Struct, frozen=True):
-    """The options of the safetensors readers. Matrices may differ, so each one's tensors tell which of these it has."""
+    """The options of the safetensors readers. Matrices may differ, so a reader picks `bits` and `tiles` by shape."""
 
-    bits: list[int] = []  # Of integers that are packed in words.
-    # The rows and inputs that share a scale. A scale may also be a whole row's, or a whole matrix's.
+    bits: list[int] = []  # The possible widths of the integers that are packed in int32 words.
+    # The possible sizes of a tile: the rows and inputs that share a scale. A whole row or matrix is always possible.
     tiles: list[tuple[TileRows, TileInputs]] = []
-    # Each is set if it holds for every quantized matrix.
+    # Each flag below is set only if it holds for every quantized matrix.
     symmetric: bool = False
     asymmetric: bool = False
     act_order: bool = False
-    zero_points_less_one: bool = False
+    zero_points_less_one: bool = False  # GPTQ's first layout stores each zero point minus one.
 
 
 class CheckpointFormat(NamedTuple):
@@ -82,7 +82,7 @@ def read_fp8_options(quantization: Fields) -> Quantization:
 
 
 def read_integer_schemes(quantization: Fields) -> list[Fields]:
-    """For AWQ and GPTQ: the usual settings, and those that `dynamic` gives to some matrices."""
+    """AWQ's or GPTQ's default settings, followed by each set of overrides that `dynamic` gives to some matrices."""
     require("pack_dtype", quantization.get("pack_dtype", "int32"), ("int32",))
     usual = {"group_size": 128, "sym": False, "desc_act": False} | quantization
     return [usual, *(usual | (other or {}) for other in quantization.get("dynamic", {}).values())]
@@ -114,7 +114,7 @@ def read_gptq_options(quantization: Fields) -> Quantization:
     )
 
 
-# AutoRound stores its weights in the layouts of GPTQ and AWQ. These are by its `packing_format`.
+# AutoRound stores its weights in the layouts of GPTQ and AWQ. Each `packing_format` maps to a method and a layout.
 AUTO_ROUND_LAYOUTS = {
     "auto_round:auto_gptq": ("gptq", "gptq"),
     "auto_round:gptq": ("gptq", "gptq"),
@@ -126,7 +126,7 @@ AUTO_ROUND_LAYOUTS = {
 
 
 def translate_auto_round(quantization: Fields) -> Fields:
-    """The same settings, as GPTQ or AWQ would give them. `extra_config` has those of some matrices."""
+    """Rewrites AutoRound's settings as GPTQ's or AWQ's. Its `extra_config` holds overrides for some matrices."""
     backend = quantization.get("backend", "")  # Older exports name their layout here.
     packing = quantization.get("packing_format") or (backend if "auto_round" in backend else "auto_round:gptq")
     require("AutoRound packing_format", packing, AUTO_ROUND_LAYOUTS)
@@ -139,9 +139,9 @@ def translate_auto_round(quantization: Fields) -> Fields:
     return usual | {"quant_method": method, "checkpoint_format": layout, "dynamic": quantized}
 
 
-# The schemes that each format may hold.
 FLOAT8_SCHEMES = ("float8 by channel", "float8 by tensor", "float8 by block")
 INT8_SCHEMES = ("int8 by channel", "int8 by tensor", "int8 by group")
+# The schemes that we support in each format of compressed-tensors.
 COMPRESSED_TENSORS_SCHEMES = {
     "float-quantized": FLOAT8_SCHEMES,
     "int-quantized": INT8_SCHEMES,
@@ -187,7 +187,7 @@ def read_modelopt_options(quantization: Fields) -> Quantization:
     return Quantization(tiles=[FP8_TILE])
 
 
-# By the `quant_method` of `quantization_config`.
+# The keys are the values of `quant_method` in `quantization_config`.
 QUANTIZED_FORMATS = {
     "awq": CheckpointFormat("awq", read_awq_options),
     "compressed-tensors": CheckpointFormat("compressed_tensors", read_compressed_tensors_options),
@@ -211,12 +211,12 @@ def choose_reader(config_json: Fields, folder: Path) -> ReaderConfig:
         require("quantization", quantization["quant_method"], QUANTIZED_FORMATS)
         checkpoint_format = QUANTIZED_FORMATS[quantization["quant_method"]]
         options = msgspec.to_builtins(checkpoint_format.read_options(quantization))
-        msgspec.convert(options, Quantization)  # Only to check them.
+        msgspec.convert(options, Quantization)  # Checks the types and ranges of the options.
         return ReaderConfig(checkpoint_format.reader, options)
 
 
 def find_settings(config_json: Fields, folder: Path) -> Fields:
-    """Those in config.json come first. A quantizer's own file for the same method adds what they leave out."""
+    """The quantization settings of config.json, with any missing keys taken from the same quantizer's own file."""
     config = config_json | (config_json.get("text_config") or {})
     sources = [(config.get("quantization_config") or config.get("compression_config"), "of no name")]
     sources += [(read_json(folder / name), method) for name, method in SETTINGS_FILES.items()]
@@ -229,7 +229,7 @@ def find_settings(config_json: Fields, folder: Path) -> Fields:
 
 
 def normalize_settings(settings: Fields, implied_method: str) -> Fields:
-    """With today's name for each key, no nulls, and a `quant_method` in lower case."""
+    """Renames older keys, drops nulls, and sets `quant_method` in lower case."""
     settings = settings | (settings.get("quantization") or {})  # ModelOpt nests its settings.
     settings = {OLDER_KEYS.get(key, key): value for key, value in without_nulls(settings).items()}
     # AWQ's files have the same names as GPTQ's, so only their keys tell them apart.

@@ -7,8 +7,8 @@ import msgspec
 from chairlift.engine.model.families.fields import Fields
 from chairlift.engine.protocol import Options
 
-SUPPRESSING_BIAS = -100.0
-# From the file's keys to our options.
+SUPPRESSING_BIAS = -100.0  # The logit bias that stands in for `suppress_tokens`.
+# Maps each key of the file to the request option that it gives a default for.
 OPTION_NAMES = {
     "max_new_tokens": "max_tokens",
     "stop_strings": "stop",
@@ -18,8 +18,8 @@ OPTION_NAMES = {
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
 }
-# With these keys, transformers or llama.cpp would choose other tokens than we do. Each is given with the value at
-# which it has no effect. The remaining keys of the file only affect speed, or what `generate` returns.
+# The keys that change sampling in transformers or llama.cpp, and that we do not implement. Each maps to the value at
+# which it has no effect. The file's remaining keys only affect speed, or what transformers' `generate` returns.
 UNAPPLIED_KEYS = {
     "bad_words_ids": None,
     "begin_suppress_tokens": None,
@@ -71,7 +71,7 @@ def read_default_options(generation_json: Fields, vocab_size: int) -> DefaultOpt
     suppressed = [token for token in as_token_ids(generation_json.get("suppress_tokens")) if 0 <= token < vocab_size]
     if suppressed:
         options["logit_bias"] = dict.fromkeys(suppressed, SUPPRESSING_BIAS)
-    msgspec.convert(options, Options)  # Only to check them.
+    msgspec.convert(options, Options)  # Applies the limits that a request's options have.
     return msgspec.convert(options, DefaultOptions)
 
 
@@ -80,7 +80,7 @@ def find_unapplied_keys(generation_json: Fields) -> list[str]:
 
 
 def configured_eos_token_ids(config_json: Fields, generation_json: Fields) -> list[int]:
-    """Those of generation_config.json, or else those of config.json and its text model."""
+    """The end tokens that generation_config.json names, or else the end tokens that config.json names."""
     if generation_json.get("eos_token_id") is not None:
         return as_token_ids(generation_json["eos_token_id"])
     text_config = config_json.get("text_config") or {}

@@ -1,4 +1,4 @@
-"""Estimates the memory that a model takes, so that one that cannot fit is refused before it is loaded."""
+"""Estimates the memory that a model takes, so that a model that cannot fit is refused before it is loaded."""
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
@@ -11,7 +11,7 @@ from chairlift.kernels.weight_format import INT4
 
 
 def weights_size(reader: CheckpointReader, config: ModelConfig, dense_formats: DenseFormats, ranks: int = 1) -> int:
-    """In bytes, for one rank, once they are loaded."""
+    """The bytes that one rank's weights take once they are loaded."""
     vocabulary_weights = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
     extra = vocabulary_weights * (dense_formats.vocabulary_bytes - dense_formats.layer_bytes)
     if reader.has_act_order():
@@ -20,7 +20,7 @@ def weights_size(reader: CheckpointReader, config: ModelConfig, dense_formats: D
 
 
 def dequantized_weights(config: ModelConfig, ranks: int) -> float:
-    """About how many. Act-order matrices cannot stay packed if experts are stacked, or if ranks share the inputs."""
+    """About how many weights of an act-order checkpoint cannot stay quantized: experts and row-parallel matrices."""
     costs = [sublayer.cost(config.hidden_size) for layer in config.layers for sublayer in layer.sublayers]
     in_experts = sum(cost.expert_weights for cost in costs)
     row_parallel = OUTPUT_SHARE * sum(cost.weights for cost in costs) if ranks > 1 else 0
@@ -28,7 +28,7 @@ def dequantized_weights(config: ModelConfig, ranks: int) -> float:
 
 
 def rope_tables_size(config: ModelConfig, positions: int) -> int:
-    """In bytes. Each position and pair has a float32 cosine and sine. Layers that rotate alike share a table."""
+    """The bytes for a float32 cosine and sine of each position and pair. Layers with the same RoPE share a table."""
     mixers = [layer.mixer for layer in config.layers]
     tables = {(mixer.rope, mixer.head_size) for mixer in mixers if isinstance(mixer, AttentionSpec)}
     return sum(8 * positions * rotated_pairs(rope, head_size) for rope, head_size in tables)

@@ -1,6 +1,6 @@
 """Reads how an embedder or a reranker makes its answer, from the files that sentence-transformers saves.
 
-Every key that the library reads is honoured, is listed as harmless, or is refused by name.
+"The library" below is sentence-transformers. Every key that it reads is honoured, listed as harmless, or refused.
 """
 
 from pathlib import Path
@@ -22,9 +22,9 @@ DEFAULT_LABELS = 2  # transformers saves no labels for a classifier that has thi
 SIGMOID = "torch.nn.Sigmoid"
 # The Transformer module's file is sentence_NAME_config.json. The library reads the first of these that is not empty.
 TRANSFORMER_FILE_NAMES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-# That file can pass arguments to transformers' loaders. These are their groups, by their older and current names.
+# The Transformer module's file can pass groups of arguments to transformers. This maps older group names to today's.
 ARGUMENT_GROUPS = {"model_args": "model_kwargs", "tokenizer_args": "processor_kwargs", "config_args": "config_kwargs"}
-# These keys and arguments choose only how the library computes or pads a batch.
+# The harmless keys and arguments choose only how the library computes or pads a batch.
 HARMLESS_KEYS = {"backend", "unpad_inputs"}
 HARMLESS_ARGUMENTS = {
     "attn_implementation", "device_map", "dtype", "padding_side", "torch_dtype", "trust_remote_code", "use_cache",
@@ -40,22 +40,24 @@ T = TypeVar("T")
 
 
 class Pooling(Struct, frozen=True, kw_only=True):
+    """How an embedder or a reranker turns a text into tokens, and its hidden states into an answer."""
+
     task: Literal["embed", "rerank"]
     mode: PoolingMode
-    max_length: int  # The tokens that it is meant for. The architecture may allow more.
-    prompt: str = ""  # Comes before each text, or each query.
-    prompts: dict[str, str] = {}  # A request's `input_type` picks one of these in place of `prompt`.
+    max_length: int  # The most tokens that the model is meant for. The architecture may allow more.
+    prompt: str = ""  # The text that is put before each input, or before a reranker's query.
+    prompts: dict[str, str] = {}  # A request's `input_type` picks a named prompt in place of `prompt`.
     lower_case: bool = False
     truncation_side: Literal["left", "right"] = "right"
     normalise: bool = False
-    truncate_dim: int | None = None  # The values that an embedding keeps, after it is normalised.
+    truncate_dim: int | None = None  # How many values of an embedding are kept, after it is normalised.
     sigmoid: bool = False
     uses_chat_template: bool = False  # Whether a reranker's query and document are written by its chat template.
-    # If a language model reranks: the token for yes, then any for no. The score is the difference of their logits.
+    # A language model that reranks has a "yes" token, and perhaps a "no" token. Its score is their logits' difference.
     answer_tokens: tuple[int, ...] = ()
 
 
-class Module(Struct):
+class ModuleEntry(Struct):
     """An entry of modules.json."""
 
     type: str
@@ -63,7 +65,7 @@ class Module(Struct):
 
     @property
     def name(self) -> str:
-        """The library has moved its classes between versions. Any other package's keep their whole name."""
+        """The library's own classes move between its versions, so only their last name is compared."""
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
 
@@ -83,11 +85,13 @@ class TransformerFile(Struct):
 
 
 class TokenizerConfig(Struct):
-    model_max_length: Annotated[float, Meta(ge=2)] | None = None  # No limit is written as 1e30.
+    model_max_length: Annotated[float, Meta(ge=2)] | None = None  # transformers writes 1e30 to mean no limit.
     truncation_side: Literal["left", "right"] = "right"
 
 
 class ModelFile(Struct):
+    """The contents of config_sentence_transformers.json."""
+
     model_type: str = "SentenceTransformer"
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
@@ -119,10 +123,10 @@ def read_pooling(folder: Path, config_json: Fields, config: ModelConfig) -> Pool
         require("Transformer module's folder", modules[0].path, ("", "."))
         transformer = read_transformer_file(folder)
         model = read_file(folder / "config_sentence_transformers.json", ModelFile)
-    else:  # The library then reads none of its own files.
+    else:  # Without modules.json, the library reads none of its own files.
         transformer = TransformerFile(transformer_task="sequence-classification")
         model = ModelFile(model_type="CrossEncoder")
-        if config.encoder and has_chat_template(folder):  # The library would write each pair with it.
+        if config.encoder and has_chat_template(folder):  # The library would format each pair with it.
             raise StartError(f"{folder} has a chat template, which is not supported for an encoder.")
     common = read_text_handling(folder, transformer, model, config)
     uses_chat_template = not config.encoder and (not modules or "message" in transformer.modality_config)
@@ -132,7 +136,7 @@ def read_pooling(folder: Path, config_json: Fields, config: ModelConfig) -> Pool
             require("model_type", model.model_type, ("SentenceTransformer",))
             check_transformer(transformer, "feature-extraction", uses_chat_template=False)
             if rest:
-                read_file(folder / modules[2].path / "config.json", NormalizeFile)  # Only to check it.
+                read_file(folder / modules[2].path / "config.json", NormalizeFile)  # Refuses unsupported values.
             mode = read_mode(read_json(folder / modules[1].path / "config.json"), config)
             return Pooling(task="embed", mode=mode, normalise=bool(rest), truncate_dim=model.truncate_dim, **common)
         case ["Transformer", "LogitScore"] if not config.encoder:
@@ -158,10 +162,10 @@ def read_pooling(folder: Path, config_json: Fields, config: ModelConfig) -> Pool
     )
 
 
-def read_modules(folder: Path) -> list[Module]:
+def read_modules(folder: Path) -> list[ModuleEntry]:
     path = folder / "modules.json"
     try:
-        return msgspec.json.decode(read_text(path), type=list[Module]) if path.exists() else []
+        return msgspec.json.decode(read_text(path), type=list[ModuleEntry]) if path.exists() else []
     except msgspec.MsgspecError as error:
         raise StartError(f"{path} is not valid: {error}") from None
 
@@ -252,7 +256,7 @@ def read_answer_tokens(path: Path, config: ModelConfig) -> tuple[int, ...]:
 
 
 def has_sigmoid(config_json: Fields, model: ModelFile) -> bool:
-    """Each of three generations of the library keeps the activation in another place."""
+    """Whether a reranker's score goes through a sigmoid. Each version of the library saves that in its own place."""
     with explain_config_errors():
         path = (
             model.activation_fn

@@ -1,7 +1,7 @@
 """Checks a checkpoint's safetensors files by their headers alone, without torch.
 
-This finds a file that is cut short, and weights that belong to another model than the config's. The loader checks the
-rest, such as each quantized matrix's scales.
+The check finds a file that is cut short, and weights that do not belong to the config. The loader checks the rest,
+such as each quantized matrix's scales.
 """
 
 import re
@@ -15,10 +15,10 @@ from chairlift.engine.model.families import FAMILIES
 from chairlift.engine.model.families.family import NESTING, NOT_TEXT_MODEL
 from chairlift.engine.weights.checkpoint import Checkpoint
 
-UNNEEDED = re.compile(
-    r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"  # These are computed from the config.
-    r"|.*embeddings\.(position|token_type)_ids"  # So are these.
-    # For quantizing activations and the KV cache, which need no scale here.
+UNNEEDED_TENSOR = re.compile(
+    # We compute RoPE's tables and an encoder's position and token type ids from the config.
+    r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)|.*embeddings\.(position|token_type)_ids"
+    # Other engines need calibrated scales to quantize activations and the KV cache. We do not.
     r"|.*[._](input|output|activation|q|k|v|kv)_(scale|global_scale|zero_point)|.*_proj\.[kv]_bias"
 )
 # The dtypes that we read, by their names in a file's header.
@@ -33,11 +33,11 @@ MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 class TensorEntry(Struct):
     dtype: str
     shape: list[int]
-    data_offsets: tuple[int, int]  # Its start and its end, counted from the end of the header.
+    data_offsets: tuple[int, int]  # The tensor's start and end, counted from the end of the header.
 
 
 def needs_more_bytes(start: bytes) -> bool:
-    """Whether the header goes on past this start of a file."""
+    """Whether the header is longer than `start`, which holds the first bytes of a file."""
     header_bytes = int.from_bytes(start[:LENGTH_BYTES], "little")
     return len(start) < LENGTH_BYTES + header_bytes and header_bytes <= MAX_HEADER_BYTES
 
@@ -45,7 +45,7 @@ def needs_more_bytes(start: bytes) -> bool:
 def text_model_name(key: str) -> str | None:
     """A stored tensor's name without the nesting of a multimodal model. None if serving text does not need it."""
     name = NESTING.sub("model.", key).replace("model.lm_head.", "lm_head.")
-    return None if NOT_TEXT_MODEL.match(name) or UNNEEDED.fullmatch(name) else name
+    return None if NOT_TEXT_MODEL.match(name) or UNNEEDED_TENSOR.fullmatch(name) else name
 
 
 def check_safetensors(checkpoint: Checkpoint) -> None:
@@ -54,7 +54,7 @@ def check_safetensors(checkpoint: Checkpoint) -> None:
     shapes: dict[str, list[int]] = {}
     for file in checkpoint.weight_files:
         shapes |= read_shapes(Path(checkpoint.folder, file))
-    # A model that was saved without a head, as embedders are, has no prefix before its names. So no name keeps it.
+    # A model that was saved without a head, as embedders are, lacks the family's prefix, so we compare without it.
     shapes = {name.removeprefix(family.prefix): shape for name, shape in shapes.items()}
 
     # Norms are never quantized, so their names and shapes are the same in every format.
@@ -67,7 +67,7 @@ def check_safetensors(checkpoint: Checkpoint) -> None:
         if shape != [config.hidden_size]:
             raise StartError(f"The tensor {name} has shape {shape}; the config implies {[config.hidden_size]}.")
 
-    # A quantized matrix's tensors have the name of the plain one, with an ending.
+    # A quantized matrix is stored as several tensors, whose names add a suffix to the module's name.
     modules = [
         re.escape(name.removeprefix(family.prefix)).replace(r"\*", r"\d+") for name in family.tensor_names.values()
     ]
@@ -77,7 +77,7 @@ def check_safetensors(checkpoint: Checkpoint) -> None:
 
 
 def read_shapes(path: Path) -> dict[str, list[int]]:
-    """Of the text model's tensors."""
+    """The shapes of the text model's tensors in one file."""
     try:
         entries = read_entries(path)
     except (OSError, ValueError, msgspec.MsgspecError) as error:
@@ -92,7 +92,7 @@ def read_shapes(path: Path) -> dict[str, list[int]]:
 
 
 def read_entries(path: Path) -> dict[str, TensorEntry]:
-    """The library maps a file, and a mapped file that is cut short meanwhile would kill the process. So we read it."""
+    """Avoids `safe_open`, which maps the file: if a mapped file is truncated meanwhile, the process is killed."""
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(LENGTH_BYTES), "little")
         if header_bytes > MAX_HEADER_BYTES:

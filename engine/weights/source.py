@@ -1,4 +1,4 @@
-"""Hands a reader's tensors to the layers. It checks each one's shape, and that none is left over."""
+"""Hands a checkpoint's tensors to the layers, checking each tensor's shape and that no tensor is left unused."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,7 +12,7 @@ MAX_NAMES_SHOWN = 3
 
 
 class CheckpointWeights:
-    """The `WeightSource` of a whole model. `on_progress` is told the share of the tensors that have been read."""
+    """The `WeightSource` of an unsharded model. `on_progress` gets the fraction of the tensors that have been read."""
 
     def __init__(self, reader: CheckpointReader, on_progress: Callable[[float], None]) -> None:
         self._reader = reader
@@ -48,7 +48,7 @@ class CheckpointWeights:
             raise StartError(f"The checkpoint has tensors that this architecture does not use: {', '.join(unused)}")
 
     def _shard_matrix(self, matrix: Weight, parts: Sequence[int], inputs: int) -> Weight:
-        """`ShardedWeights` overrides this and `_shard_rows`."""
+        """Subclasses override this method and `_shard_rows` to cut a stored tensor to the requested shape."""
         return matrix
 
     def _shard_rows(self, tensor: Tensor, parts: Sequence[int]) -> Tensor:
@@ -64,7 +64,10 @@ class CheckpointWeights:
 
 
 class ResizedVocabulary(CheckpointWeights):
-    """Cuts each matrix that has a row for every token to the size that is asked for, or adds rows of zeros."""
+    """Gives a draft model its target's vocabulary size, since models with one tokenizer may pad it differently.
+
+    Each matrix that has a row for every token is cut to the requested size, or padded with rows of zeros.
+    """
 
     def __init__(self, reader: CheckpointReader, on_progress: Callable[[float], None], stored_size: int) -> None:
         super().__init__(reader, on_progress)

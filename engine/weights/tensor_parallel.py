@@ -1,6 +1,6 @@
-"""Tensor parallelism, in the tensors: each rank loads its shard of the weights, and the outputs are all-reduced.
+"""Tensor parallelism: each rank loads its shard of the weights, and the outputs are all-reduced.
 
-The sizes of a shard come from `model/tensor_parallel.py`, which is apart because the frontend needs it without torch.
+`model/tensor_parallel.py` computes the sizes of a shard. It is a separate file because the frontend has no torch.
 """
 
 import functools
@@ -26,16 +26,16 @@ class Ranks(Protocol):
         """Replace the tensor by its sum over the ranks."""
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Replace the tensor by that of the first rank."""
+        """Replace the tensor by the first rank's tensor."""
 
     def minimum(self, number: int) -> int:
-        """The least of the ranks' numbers."""
+        """The smallest number that any rank passes."""
 
 
 class ShardedWeights(CheckpointWeights):
-    """The layers ask for tensors in the shapes of one shard. Where the stored tensor is larger, it is cut to that.
+    """Cuts each stored tensor to the shape that a layer asks for, which is the shape of one shard.
 
-    So a projection is column-parallel if it is asked for with fewer outputs, and row-parallel if with fewer inputs.
+    A projection is column-parallel if the layer asks for fewer outputs, and row-parallel if it asks for fewer inputs.
     """
 
     def __init__(self, reader: CheckpointReader, on_progress: Callable[[float], None], ranks: Ranks) -> None:
@@ -54,7 +54,7 @@ class ShardedWeights(CheckpointWeights):
         return matrix.columns(self._own_shard(shards) * inputs, inputs)
 
     def _shard_rows(self, tensor: Tensor, parts: Sequence[int]) -> Tensor:
-        """`parts` are lengths in one shard. The stored tensor has all shards of the first part, then of the next."""
+        """A fused tensor, such as QKV, has several `parts`, each sharded by itself. Their lengths are per shard."""
         shards = self._count_shards(len(tensor), sum(parts))
         if shards == 1:
             return tensor
@@ -62,14 +62,14 @@ class ShardedWeights(CheckpointWeights):
         return torch.cat([part.chunk(shards)[self._own_shard(shards)] for part in stored_parts])
 
     def _count_shards(self, stored: int, wanted: int) -> int:
-        """A length that cannot be shared out among the ranks is left whole, for the check of shapes to refuse."""
+        """A length that cannot be divided among the ranks is left whole, so that `_check_shape` refuses it."""
         shards, remainder = divmod(stored, wanted)
         if shards == 0 or remainder or self._ranks.size % shards:
             return 1
         return shards
 
     def _own_shard(self, shards: int) -> int:
-        """There may be fewer shards than ranks, as with few KV heads. Then neighbouring ranks hold the same one."""
+        """There may be fewer shards than ranks, as with few KV heads. Neighbouring ranks then share a shard."""
         return self._ranks.rank * shards // self._ranks.size
 
 

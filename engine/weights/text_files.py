@@ -1,4 +1,4 @@
-"""Reads a checkpoint's small files, with errors that name them."""
+"""Reads a checkpoint's small files, with errors that name the file."""
 
 import json
 from pathlib import Path

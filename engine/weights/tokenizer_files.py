@@ -16,7 +16,7 @@ from chairlift.engine.weights.gguf.tokenizer_json import SPACE_MARK
 from chairlift.engine.weights.text_files import read_json, read_text
 
 TOKENIZER = "tokenizer.json"
-# transformers adds the tokens that a vocabulary lacks in this order, before those with other names.
+# If the vocabulary lacks some special tokens, transformers adds them in this order, and then any with other names.
 STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
@@ -33,7 +33,7 @@ class AddedToken(Struct):
 
 
 class TokenizerModel(Struct):
-    vocab: dict[str, int] | list[tuple[str, float]]  # Ids by token or, for Unigram, tokens and their scores by id.
+    vocab: dict[str, int] | list[tuple[str, float]]  # Unigram has a list of (token, score), in the order of the ids.
 
     @property
     def ids(self) -> dict[str, int]:
@@ -66,14 +66,14 @@ def join_tokenizer_files(folder: Path) -> str:
 
 
 def read_tokenizer_config(folder: Path) -> Fields:
-    """special_tokens_map.json is older than `added_tokens_decoder`, and wins only over a config without that key."""
+    """Merges two files. The older special_tokens_map.json wins only if the config has no `added_tokens_decoder`."""
     config = read_json(folder / "tokenizer_config.json")
     tokens_map = read_json(folder / "special_tokens_map.json")
     return tokens_map | config if "added_tokens_decoder" in config else config | tokens_map
 
 
 def read_special_tokens(folder: Path) -> dict[str, str]:
-    """Their texts, by the names that chat templates use, such as `eos_token`."""
+    """Each special token's text, by the names that chat templates use, such as `eos_token`."""
     try:
         return {name: token.content for name, token in named_tokens(read_tokenizer_config(folder)).items()}
     except msgspec.ValidationError as error:
@@ -146,7 +146,7 @@ def changed_stages(parts: dict[str, Raw], config: Fields, model_config: Fields) 
             "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
         }
         return {"normalizer": normalizer | options}
-    # Mistral's models and those with a byte-level vocabulary name this class too, and transformers does not use it.
+    # Mistral's models and byte-level models also name `LlamaTokenizer`, but transformers ignores the name for them.
     marks_spaces = SPACE_MARK in str(msgspec.json.decode(parts.get("decoder", b"null")))
     if tokenizer_class.startswith("LlamaTokenizer") and model_type == "llama" and marks_spaces:
         scheme = "always" if config.get("legacy") else "first"  # With "always", a space follows each added token.

@@ -1,4 +1,4 @@
-"""For each of llama.cpp's architectures, the `config.json` that a file's metadata stands for."""
+"""Translates a GGUF file's metadata into the fields of a `config.json`, for each of llama.cpp's architectures."""
 
 import math
 import struct
@@ -11,10 +11,10 @@ from chairlift.engine.weights.gguf import tensor_names
 from chairlift.engine.weights.gguf.header import Header, Metadata
 from chairlift.engine.weights.gguf.tensors import StoredTensor
 
-ROPE_DIVISORS = "rope_freqs.weight"
+ROPE_DIVISORS = "rope_freqs.weight"  # The tensor that divides the RoPE frequency of each pair of a head's elements.
 MAX_PAIRS = 256
-UNROTATED = 1e20  # A divisor above this stands for a pair that does not turn.
-# From the names in `config.json` to the file's keys. The file may lack those of the second and third table.
+UNROTATED = 1e20  # A divisor above this value means that RoPE does not rotate the pair.
+# The next three tables map names in `config.json` to the file's keys. Only `REQUIRED_KEYS` must be in the file.
 REQUIRED_KEYS = {
     "hidden_size": "embedding_length",
     "max_position_embeddings": "context_length",
@@ -41,7 +41,7 @@ ROPE_KEYS = {
     "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
     "llama_4_scaling_beta": "attention.temperature_scale",
 }
-# llama.cpp reads these keys for our architectures, and we cannot honour them. Each is given with the values at which
+# llama.cpp reads these keys for our architectures, and we cannot honour them. Each maps to the values at which
 # it has no effect.
 UNSUPPORTED_KEYS = {
     "attention.causal": (True,),
@@ -62,7 +62,7 @@ EQUAL_KEYS = {
 
 
 def describe_decoder(header: Header) -> Fields:
-    """What all architectures have. The header's keys come without the architecture's name in front."""
+    """The fields that all architectures have. The caller has removed the architecture's name from the keys."""
     keys, tensors = header
     refuse_unsupported_keys(keys)
     layers = keys["block_count"] - keys.get("nextn_predict_layers", 0)  # Draft heads count as blocks.
@@ -201,7 +201,7 @@ def as_proportional(rope: Fields) -> Fields:
 
 
 def describe_gpt_oss(header: Header) -> Fields:
-    """Its first files do not say that YaRN's ramp is not truncated."""
+    """gpt-oss never truncates YaRN's ramp, but its earliest GGUF files lack the key that says so."""
     keys = header.metadata
     fields = describe_decoder(header)
     rope_theta = keys.get("rope.freq_base")
@@ -219,10 +219,10 @@ def describe_gpt_oss(header: Header) -> Fields:
 class Architecture(NamedTuple):
     describe: Callable[[Header], Fields]
     names: dict[str, str] = tensor_names.COMMON
-    interleaved_rope: bool = False  # The two elements of a query or key that turn together are stored side by side.
+    interleaved_rope: bool = False  # Whether the two elements that RoPE rotates together are stored side by side.
 
 
-# By `general.architecture`.
+# The keys are the values of `general.architecture`.
 ARCHITECTURES = {
     "llama": Architecture(describe_llama, interleaved_rope=True),
     "mistral3": Architecture(describe_llama, interleaved_rope=True),

@@ -15,7 +15,7 @@ from chairlift.engine.weights.gguf.tensors import StoredWeights
 from chairlift.engine.weights.pooling_config import Pooling
 
 BLOCK = re.compile(r"blk\.(\d+)\.")
-# From the names in `generation_config.json`.
+# Maps the names in `generation_config.json` to the GGUF file's keys.
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -26,9 +26,9 @@ SAMPLING_KEYS = {
     "mirostat": "general.sampling.mirostat",
     "xtc_probability": "general.sampling.xtc_probability",
 }
-# By the number in `pooling_type`.
+# The meaning of each number in `pooling_type`.
 POOLING_TYPES = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
-# By `general.type`.
+# The values of `general.type` for files that are not language models.
 OTHER_CONTENTS = {
     "adapter": "a LoRA adapter",
     "mmproj": "an encoder of images or sound (mmproj)",
@@ -44,11 +44,11 @@ def read_model_config(path: Path, header: Header) -> ModelConfig:
             config = read_config(ARCHITECTURES[architecture].describe(Header(keys, header.tensors)))
     except StartError as error:
         raise StartError(str(error).replace("config.json", f"The metadata of {path}")) from None
-    return replace(config, norm_offset=0.0)  # The converter has added it to the weights.
+    return replace(config, norm_offset=0.0)  # llama.cpp's converter has added the offset to the norms' weights.
 
 
 def check_contents(path: Path, header: Header) -> str:
-    """Returns the name of the architecture."""
+    """Refuses a file that is not a language model of a supported architecture, and returns the architecture."""
     metadata = header.metadata
     architecture = str(metadata.get("general.architecture", "of no name"))
     contents = "mmproj" if architecture == "clip" else str(metadata.get("general.type"))
@@ -56,7 +56,7 @@ def check_contents(path: Path, header: Header) -> str:
         raise StartError(f"{path} holds {OTHER_CONTENTS[contents]}, not a language model. Give the model's own file.")
     if architecture not in ARCHITECTURES:
         supported = ", ".join(ARCHITECTURES)
-        raise StartError(f"The GGUF architecture {architecture} is not supported. These are: {supported}.")
+        raise StartError(f"The GGUF architecture {architecture} is not supported. Supported: {supported}.")
     if not header.tensors:
         raise StartError(f"{path} has no weights.")
     if any(".hadamard." in key for key in metadata):  # Nothing else shows that such weights need rotated inputs.
@@ -65,7 +65,7 @@ def check_contents(path: Path, header: Header) -> str:
 
 
 def read_gguf_pooling(path: Path, metadata: Metadata, config: ModelConfig) -> Pooling | None:
-    """None for a model that generates. Embeddings are normalised, as those of llama.cpp's server are."""
+    """None for a model that generates. Embeddings are normalised, as in llama.cpp's server."""
     number = metadata.get(f"{metadata['general.architecture']}.pooling_type", 0)
     if number in (0, -1):
         return None
@@ -78,7 +78,7 @@ def read_gguf_pooling(path: Path, metadata: Metadata, config: ModelConfig) -> Po
 
 
 def list_weights(header: Header, config: ModelConfig) -> StoredWeights:
-    """Blocks past the last layer are draft heads, and RoPE's divisors are part of the config."""
+    """The tensors to load. Draft heads, which follow the last layer, and RoPE's divisors are left out."""
     architecture = header.metadata["general.architecture"]
     blocks = header.metadata.get(f"{architecture}.block_count", 0)
     tensors = {}

@@ -1,4 +1,4 @@
-"""Which files make up a GGUF model. Their names tell its quantization, and the parts into which it is split."""
+"""Finds the files of a GGUF model by their names, which give its tag, such as Q4_K_M, and its split parts."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -9,8 +9,8 @@ from chairlift.engine.weights.gguf.header import Header, damaged, read_header
 
 SUFFIX = ".gguf"
 PART = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf$")
-# The encoders of images and sound, draft models and calibration data lie beside a model. llama.cpp knows them by these
-# words. Their case matters, since a model that includes its draft head is often named "...-MTP-...".
+# A companion is a GGUF file beside a model: an encoder of images or sound, a draft model or calibration data.
+# The pattern is mostly case-sensitive, since a whole model that includes its draft head is often named "...-MTP-...".
 COMPANION = re.compile(r"(?i:mmproj)|imatrix|(mtp|dflash|eagle3|dspark)-")
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 QUANTIZATION = r"[IT]?Q\d(?:_[A-Z\d]{1,3})+|BF16|FP?16|FP?32|[A-Z]{2}FP4(?:_MOE)?"
@@ -18,7 +18,7 @@ TAG = re.compile(rf"(?<![A-Z\d])(?:UD-)?(?:{QUANTIZATION})(?![A-Z\d])", re.IGNOR
 
 
 def list_models(names: Iterable[str]) -> list[str]:
-    """The first file of each model. A model that is there both whole and split counts once.
+    """The first file of each model. A model that is offered both whole and split counts once.
 
     Some publishers put "imatrix" in the name of every model. If all the files look like companions, all are listed.
     """
@@ -60,7 +60,7 @@ def list_tags(names: Collection[str]) -> list[str]:
 
 
 def part_names(name: str) -> list[str]:
-    """All the files of the model that this one belongs to."""
+    """The names of all parts of the model that the named file belongs to."""
     part = PART.search(name)
     if not part:
         return [name]

@@ -20,14 +20,14 @@ MAGIC = b"GGUF"
 LFS_POINTER = b"version https://git-lfs"
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
-# Metadata has these types of value. Numbers are given with their codes in `struct`.
+# The ids of the types of metadata values. `NUMBERS` maps each numeric type to its format character in `struct`.
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING = 8
 ARRAY = 9
-# These bound the time and memory that a damaged file can take. Gemma 4's header has 16 MB and 1.3 million values.
+# These limits bound the time and memory that a damaged file can take. Gemma 4 needs 16 MB and 1.3 million values.
 MAX_HEADER_BYTES = 64 << 20
 MAX_VALUES = 3_000_000
-MAX_ENTRIES = 1 << 14  # Keys, or tensors.
+MAX_ENTRIES = 1 << 14  # The limit for the metadata's keys, and for the tensors.
 MAX_NAME_LENGTH = 256
 MAX_DIMENSIONS = 4
 
@@ -55,7 +55,7 @@ def read_header(path: Path) -> Header:
 
 
 def needs_more_bytes(start: bytes) -> bool:
-    """Whether the header goes on past this start of a file. `read_header` finds any other fault."""
+    """Whether the header is longer than `start`, a file's first bytes. `read_header` reports any other fault."""
     try:
         HeaderParser(Path(), io.BytesIO(start)).parse()
     except (struct.error, ValueError, StartError) as error:
@@ -118,7 +118,7 @@ class HeaderParser:
         return Header(metadata, tensors)
 
     def _tensor(self, name: str, alignment: int) -> StoredTensor:
-        """Its offset counts from the end of the header."""
+        """The returned offset counts from the end of the header. `parse` adds the header's size."""
         dimensions = self._number("I")
         if not 1 <= dimensions <= MAX_DIMENSIONS:
             raise ValueError(f"the tensor {name} has {dimensions:,} dimensions")
@@ -168,7 +168,7 @@ class HeaderParser:
         return count
 
     def _strings(self, count: int) -> list[str]:
-        """A vocabulary has up to a million, so the loop calls no methods of ours."""
+        """A vocabulary has up to a million strings, so for speed the loop calls none of this class's methods."""
         read = self._file.read
         end = self._position
         length_field = struct.Struct("<Q")

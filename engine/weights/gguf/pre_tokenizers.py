@@ -1,4 +1,4 @@
-"""How byte-level BPE splits text before it merges. A GGUF file gives only a name for that, in `tokenizer.ggml.pre`."""
+"""How byte-level BPE splits text before it merges. A GGUF file only names the method, in `tokenizer.ggml.pre`."""
 
 from typing import NamedTuple
 
@@ -22,9 +22,9 @@ DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\
 
 
 class PreTokenizer(NamedTuple):
-    patterns: tuple[str, ...]  # Each splits the pieces that the one before it left.
-    ignore_merges: bool = False  # A piece that is a token is taken whole.
-    # These two hold unless the file says otherwise.
+    patterns: tuple[str, ...]  # Each pattern splits the pieces that the previous pattern left.
+    ignore_merges: bool = False  # Whether a piece that is itself a token skips the merges.
+    # `nfc` and `adds_bos` are defaults, which the file's own keys override.
     nfc: bool = False
     adds_bos: bool = False
 

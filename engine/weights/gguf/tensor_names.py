@@ -1,4 +1,4 @@
-"""From our names for tensors to those in a GGUF file, as in `Family.tensor_names`. A layer's experts are one tensor."""
+"""Maps our names for tensors to GGUF's names, like `Family.tensor_names`. GGUF stacks a layer's experts."""
 
 COMMON = {
     "embedding": "token_embd",

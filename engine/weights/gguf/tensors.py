@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 
 class TensorType(NamedTuple):
-    """A row is whole blocks."""
+    """Each row is stored as whole blocks. A block holds `block_inputs` weights in `block_bytes` bytes."""
 
     name: str
     block_inputs: int
     block_bytes: int
 
 
-# Both are by the number that stands for the type in a file.
+# The keys of `TYPES` and `UNSUPPORTED_TYPES` are the numbers that stand for the types in a file.
 TYPES = {
     0: TensorType("F32", 1, 4),
     1: TensorType("F16", 1, 2),
@@ -67,13 +67,13 @@ class StoredTensor(Struct, frozen=True):
         return max(self.bytes, math.ceil(math.prod(self.shape) * MAX_WIDENED_BITS / 8))
 
     def part(self, start: int, count: int) -> Self:
-        """A range of the first dimension."""
+        """The slice `[start : start + count]` of the first dimension."""
         before = replace(self, shape=(start, *self.shape[1:]))
         return replace(self, offset=self.offset + before.bytes, shape=(count, *self.shape[1:]))
 
 
 class StoredWeights(Struct, frozen=True):
-    """The options of the reader, which so does not parse the header again."""
+    """The options of `GgufReader`. They hold what it needs from the header, so the header is parsed only once."""
 
     architecture: str
     tensors: dict[str, StoredTensor]

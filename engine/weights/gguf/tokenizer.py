@@ -10,8 +10,8 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.weights.gguf.header import Metadata, damaged
 from chairlift.engine.weights.gguf.pre_tokenizers import PRE_TOKENIZERS
 
-MAX_TOKEN_LENGTH = 1024  # Finding the merges that make a token takes the square of its length.
-# A file keeps only one of a model's end tokens. The others are known by their text, as they are to llama.cpp.
+MAX_TOKEN_LENGTH = 1024  # The time to find a token's merges grows with the square of its length.
+# A GGUF file names only one of a model's end tokens. Like llama.cpp, we recognise the others by their text.
 END_TOKENS = frozenset(
     {
         *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),  # Llama 3
@@ -56,19 +56,19 @@ class GgufTokenizer(Struct, frozen=True):
 
     @property
     def is_byte_level(self) -> bool:
-        """The others write a space as a mark, and have tokens for single bytes to fall back on."""
+        """A tokenizer that is not byte-level is like SentencePiece, with a mark for spaces and byte fallback."""
         return self.model == "gpt2"
 
     @property
     def adds_bos(self) -> bool:
-        if self.model == "gemma4":  # Its first files wrongly say that it does not.
+        if self.model == "gemma4":  # Gemma 4 needs the BOS token, though its earliest files say otherwise.
             return True
         if self.add_bos_token is not None:
             return self.add_bos_token
         return not self.is_byte_level or PRE_TOKENIZERS[self.pre].adds_bos
 
     def special_tokens(self) -> dict[str, str]:
-        """Their texts, by the names that chat templates use."""
+        """Each special token's text, by the names that chat templates use."""
         ids = {
             "bos_token": self.bos_token_id,
             "eos_token": self.eos_token_id,
@@ -93,7 +93,7 @@ def read_tokenizer(path: Path, metadata: Metadata) -> GgufTokenizer:
         raise damaged(path, f"its tokenizer is not valid: {error}") from None
     if tokenizer.is_byte_level and tokenizer.pre not in PRE_TOKENIZERS:
         supported = ", ".join(PRE_TOKENIZERS)
-        raise StartError(f"The pre-tokenizer of {path}, {tokenizer.pre}, is not supported. These are: {supported}.")
+        raise StartError(f"The pre-tokenizer of {path}, {tokenizer.pre}, is not supported. Supported: {supported}.")
     count = len(tokenizer.tokens)
     if len(set(tokenizer.tokens)) != count:
         raise damaged(path, "its vocabulary has a token twice")
@@ -107,7 +107,7 @@ def read_tokenizer(path: Path, metadata: Metadata) -> GgufTokenizer:
 
 
 def read_chat_templates(tokenizer: GgufTokenizer, metadata: Metadata) -> dict[str, str]:
-    """llama.cpp puts the BOS token before every prompt, so some exporters take it out of the template."""
+    """Restores a BOS token that the exporter took out of a template because llama.cpp adds it to every prompt."""
     bos_token = tokenizer.special_tokens().get("bos_token")
     templates = {}
     for name, key in TEMPLATE_KEYS.items():

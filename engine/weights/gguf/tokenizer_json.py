@@ -13,7 +13,7 @@ SPACE_MARK = "\u2581"  # How SentencePiece writes a space.
 
 def tokenizer_json(tokenizer: GgufTokenizer) -> str:
     count = len(tokenizer.tokens)
-    while count and tokenizer.token_type[count - 1] == TokenType.UNUSED:  # These only pad it to the embedding's size.
+    while count and tokenizer.token_type[count - 1] == TokenType.UNUSED:  # Unused tokens at the end are only padding.
         count -= 1
     ids = dict(zip(tokenizer.tokens, range(count), strict=False))
     stages = byte_level_stages(tokenizer) if tokenizer.is_byte_level else space_mark_stages(tokenizer)
@@ -68,7 +68,7 @@ def merges_from_scores(tokenizer: GgufTokenizer) -> list[tuple[str, str]]:
         if kind == TokenType.NORMAL
     }
     if len(set(scores.values())) == 1:
-        # A file made without `tokenizer.model` has no scores. They fall with the id, and runs of spaces come last.
+        # A file made without `tokenizer.model` has no real scores. Lower ids merge first, and runs of spaces last.
         scores = {text: -index if text.strip(SPACE_MARK) else -len(scores) for index, text in enumerate(scores)}
     merges = [
         (text[:cut], text[cut:])
@@ -81,10 +81,10 @@ def merges_from_scores(tokenizer: GgufTokenizer) -> list[tuple[str, str]]:
 
 
 def added_tokens(tokenizer: GgufTokenizer) -> list[Json]:
-    """These are matched in the text before it is split. The special ones are left out of an answer's text."""
+    """The tokens that are matched before a text is split. Special tokens are also left out of an answer's text."""
     named = {tokenizer.bos_token_id, *tokenizer.eos_token_ids()}
     control = {TokenType.CONTROL, TokenType.UNKNOWN}
-    if tokenizer.model == "gemma4":  # The converter gives some control tokens this type, so that llama.cpp shows them.
+    if tokenizer.model == "gemma4":  # llama.cpp's converter marks some of its control tokens as user-defined.
         control.add(TokenType.USER_DEFINED)
     plain = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
     return [

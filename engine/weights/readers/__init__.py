@@ -22,10 +22,10 @@ SAFETENSORS_READERS: dict[str, type[SafetensorsReader]] = {
 
 
 class CheckpointReader(Protocol):
-    """Gives tensors by our names, whole. Shapes, sharding and conversion are not its concern."""
+    """Reads whole tensors by our names. The caller checks their shapes, shards them and converts them."""
 
-    tensor_count: int  # Of the stored tensors that belong to the text model, scales included.
-    unread: set[str]  # The stored names of those that have not been read yet.
+    tensor_count: int  # How many stored tensors belong to the text model, scales included.
+    unread: set[str]  # The stored names of the tensors that have not been read yet.
 
     def __contains__(self, name: str) -> bool: ...
 
@@ -33,15 +33,15 @@ class CheckpointReader(Protocol):
         """What the checkpoint calls the tensor."""
 
     def size(self, max_float_bytes: float) -> int:
-        """The bytes that all tensors take, if each 16- or 32-bit weight takes at most this many."""
+        """The bytes that all tensors take, if each unquantized weight takes at most `max_float_bytes`."""
 
     def has_act_order(self) -> bool:
-        """Whether its quantized matrices each have an order of their own, as with GPTQ's `desc_act`."""
+        """Whether each quantized matrix has its own order of inputs, as with GPTQ's `desc_act`."""
 
     def tensor(self, name: str) -> Tensor: ...
 
     def matrix(self, name: str) -> Weight:
-        """With its format and its scales, and not dequantized. Leading dimensions count as rows."""
+        """The matrix in its stored format, with its scales. Leading dimensions are flattened into rows."""
 
 
 def open_reader(checkpoint: Checkpoint) -> CheckpointReader:

@@ -52,7 +52,7 @@ class AwqReader(QweightReader):
 
 
 def pair_inputs(words: Tensor) -> Tensor:
-    """To [outputs, inputs / 2] bytes, each with two inputs of one output."""
+    """Repacks AWQ's words as [outputs, inputs / 2] bytes, where a byte holds two inputs of one output."""
     even_inputs, odd_inputs = words[:-1:2], words[1::2]
     even_nibbles = (even_inputs & LOW_NIBBLES) | (odd_inputs & LOW_NIBBLES) << AWQ_BITS
     odd_nibbles = (even_inputs >> AWQ_BITS & LOW_NIBBLES) | (odd_inputs & ~LOW_NIBBLES)
@@ -80,7 +80,7 @@ class GptqReader(QweightReader):
         return replace(quantized.integer_weight(values, bits, tiling, scales.T, zero_points.T), order=order)
 
     def _unpack_zero_points(self, module: str, words: Tensor, bits: int, outputs: int) -> Tensor:
-        """GPTQ's first layout stores each zero point less one.
+        """GPTQ's first layout stores each zero point minus one.
 
         Some symmetric checkpoints claim that layout and store the true zero points, as Qwen3.5's do. They are
         recognised because every stored zero point is the middle of the range.
@@ -91,13 +91,13 @@ class GptqReader(QweightReader):
 
         zero_points = unpack(words)
         if self.options.zero_points_less_one and zero_points.any():
-            # The ones were subtracted from whole words, so a zero point of zero borrowed from the next.
+            # The ones were subtracted from whole words, so a zero point of zero borrowed from its neighbour.
             zero_points = unpack(words + ONE_IN_EACH_NUMBER[bits])
         if self.options.symmetric and zero_points[:, 0].any():
             raise StartError(f"The zero points of {module} do not fit the config's sym and checkpoint_format.")
         return zero_points
 
     def _skip_zero_bias(self, stored_name: str) -> None:
-        """AutoGPTQ gives every matrix a bias, whether the architecture has one or not."""
+        """AutoGPTQ stores a bias for every matrix. A bias of zeros counts as read, since the model may not use it."""
         if self.has(stored_name) and self.read_stored(stored_name, FLOATS).any():
             self.unread.add(stored_name)

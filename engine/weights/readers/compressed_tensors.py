@@ -46,7 +46,7 @@ class CompressedTensorsReader(SafetensorsReader):
         return replace(quantized.integer_weight(values, bits, tiling, scales, zero_points), order=order)
 
     def _read_zero_points(self, stored_name: str, bits: int, tiling: Tiling) -> Tensor | None:
-        """Beside packed numbers they are packed too, along the outputs."""
+        """If the weights are packed in words, their zero points are packed too, along the outputs."""
         name = f"{stored_name}_zero_point"
         if not self.has(name) and not self.options.asymmetric:
             return None

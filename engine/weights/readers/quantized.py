@@ -1,4 +1,7 @@
-"""What the quantized safetensors formats have in common. Each function makes a `Weight` without unpacking a number."""
+"""Turns the tensors of the quantized safetensors formats into `Weight`s, without dequantizing them.
+
+A "word" is an int32 that holds several quantized numbers. `pairs` are bytes that each hold two 4-bit numbers.
+"""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +31,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def find(cls, name: str, shape: Sequence[int], scales: Tensor, tiles: Sequence[Sequence[int]]) -> "Tiling":
-        """A matrix's tile is one of those that the config names, or a row, or the whole matrix."""
+        """Picks the tile that fits the scales' shape: one of the config's `tiles`, a row, or the whole matrix."""
         *_, rows, inputs = shape
         whole_row = round_up(inputs, LONGEST_GROUP)
         for tile_rows, tile_inputs in (*tiles, (1, whole_row), (rows, whole_row)):
@@ -47,7 +50,7 @@ class Tiling(NamedTuple):
         return math.gcd(self.tile_inputs, LONGEST_GROUP)
 
     def by_group(self, by_tile: Tensor) -> Tensor:
-        """[outputs, groups]. The last tiles may reach past the matrix."""
+        """Expands a number for each tile to [outputs, groups]. The last tiles may reach past the matrix."""
         *_, rows, inputs = self.shape
         numbers = movable(by_tile).reshape(self.grid)
         if self.tile_rows > 1:
@@ -72,17 +75,17 @@ def words_for(count: int, bits: int) -> int:
 
 
 def bytes_of(words: Tensor) -> Tensor:
-    """From [rows, words] to [rows, bytes]."""
+    """Views [rows, words] as [rows, bytes]."""
     return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
 
 
 def unpack_words(words: Tensor, bits: int) -> Tensor:
-    """The unsigned numbers of each row. Only for small tensors, such as zero points."""
+    """The unsigned numbers of each row, a byte each. This is meant for small tensors, such as zero points."""
     return NIBBLES.unpack(bytes_of(words)) if bits == 4 else bytes_of(words)
 
 
 def to_signed(numbers: Tensor, bits: int) -> Tensor:
-    """Words hold unsigned numbers, whose middle stands for zero."""
+    """Words hold unsigned numbers, and the middle of their range stands for zero."""
     return (numbers - (1 << (bits - 1))).view(torch.int8)
 
 
@@ -99,7 +102,7 @@ def integer_weight(values: Tensor, bits: int, tiling: Tiling, scales: Tensor, ze
 
 
 def values_of_words(words: Tensor, bits: int, inputs: int, order: Tensor | None) -> Tensor:
-    """From [words, outputs], where a word holds consecutive inputs, to the `values` of `integer_weight`."""
+    """Converts [words, outputs], where a word holds consecutive inputs, to the `values` of `integer_weight`."""
     if order is not None:
         words = reorder_inputs(words.contiguous(), bits, order)
     values = bytes_of(words.T)[:, : inputs * bits // 8]
@@ -117,7 +120,7 @@ def reorder_inputs(words: Tensor, bits: int, order: Tensor) -> Tensor:
 
 
 def find_order(name: str, group_index: Tensor, tiling: Tiling) -> Tensor | None:
-    """Act-order scatters each group over the inputs. This is the order that brings them together, if they are not."""
+    """The order of inputs that makes each group contiguous, or None if act-order has not scattered the groups."""
     inputs = tiling.shape[-1]
     check_shape(name, group_index, [inputs])
     groups, order = group_index.sort(stable=True)
@@ -133,7 +136,7 @@ def mxfp4_weight(name: str, pairs: Tensor, exponents: Tensor) -> Weight:
 
 
 def nvfp4_weight(name: str, pairs: Tensor, scales: Tensor, factor: Tensor) -> Weight:
-    """`factor` is the whole matrix's. Each row gets its own, so that matrices can be joined."""
+    """`factor` scales the whole matrix. Each row gets a copy of it, so that matrices can be concatenated."""
     if factor.numel() != 1 or not factor.isfinite():
         raise StartError(f"The global scale of {name} is not one finite number.")
     scales = float4_scales(name, pairs, scales, NVFP4)
@@ -145,7 +148,7 @@ def nvfp4_weight(name: str, pairs: Tensor, scales: Tensor, factor: Tensor) -> We
 
 def float4_scales(name: str, pairs: Tensor, scales: Tensor, stored: WeightFormat) -> Tensor:
     if pairs.dim() < 2:
-        raise StartError(f"The tensor that {name} belongs to is no matrix.")
+        raise StartError(f"The tensor that {name} belongs to is not a matrix.")
     tiling = Tiling((*pairs.shape[:-1], 2 * pairs.shape[-1]), tile_rows=1, tile_inputs=stored.group)
     check_shape(name, scales, tiling.grid)
     return tiling.by_group(scales)

@@ -28,11 +28,14 @@ DTYPES: dict[str, torch.dtype] = {stored: getattr(torch, name) for stored, name 
 
 class Location(NamedTuple):
     path: Path
-    key: str  # The tensor's name in that file, with its nesting.
+    key: str  # The tensor's full name in that file.
 
 
 class SafetensorsReader:
-    """A `CheckpointReader`. Those of other quantizations extend `packed_name` and `read_packed`, or `read_unpacked`.
+    """A `CheckpointReader`, and the base class of the readers for other quantizations.
+
+    A format that stores a matrix under another name, such as `qweight`, overrides `packed_name` and `read_packed`. A
+    format that keeps the matrix's usual name overrides `read_unpacked`.
 
     The files are memory-mapped. Pages that have been read stay resident while their mapping lives, so the mappings are
     dropped every so often, and there is never a second whole copy of the model in memory.
@@ -43,7 +46,7 @@ class SafetensorsReader:
         self.options = msgspec.convert(checkpoint.reader.options, Quantization)
         self._open = functools.cache(open_file)
         self._mapped_bytes = 0
-        self._locations: dict[str, Location] = {}  # By stored name, without nesting.
+        self._locations: dict[str, Location] = {}  # The keys are the names that `text_model_name` gives.
         for file in checkpoint.weight_files:
             self._index(Path(checkpoint.folder, file))
         self.tensor_count = len(self._locations)
@@ -69,7 +72,7 @@ class SafetensorsReader:
         return math.ceil(total)
 
     def has_act_order(self) -> bool:
-        """With static groups the config says so too, but the inputs stay in order. One matrix tells."""
+        """With static groups the config claims act-order although the inputs are in order, so one matrix is checked."""
         name = next((name for name in self._locations if name.endswith("g_idx")), None)
         if not self.options.act_order or not name:
             return False
@@ -78,15 +81,15 @@ class SafetensorsReader:
 
     def tensor(self, name: str) -> Tensor:
         tensor = self.read_stored(self.stored_name(name), FLOATS)
-        return tensor.flatten() if name.endswith("_bias") else tensor  # Those of experts lie end to end.
+        return tensor.flatten() if name.endswith("_bias") else tensor  # Experts' biases are concatenated.
 
     def matrix(self, name: str) -> Weight:
-        """A quantized checkpoint may keep any matrix as it was."""
+        """A quantized checkpoint may leave any matrix unquantized."""
         stored_name = self.stored_name(name)
         return self.read_unpacked(stored_name) if self.has(stored_name) else self.read_packed(stored_name)
 
     def packed_name(self, stored_name: str) -> str:
-        """The tensor that takes a matrix's place if it is packed."""
+        """The name under which the matrix is stored if it is packed."""
         return stored_name
 
     def read_packed(self, stored_name: str) -> Weight:
@@ -94,18 +97,18 @@ class SafetensorsReader:
 
     def read_unpacked(self, stored_name: str) -> Weight:
         values = self.read_outputs_first(stored_name, [*FLOATS, FLOAT8])
-        if values.dim() < 2:  # It is no matrix, and the check of its shape will say so.
+        if values.dim() < 2:  # The caller's shape check will refuse a tensor that is not a matrix.
             return Weight.dense(values)
         if values.dtype != FLOAT8:
             return Weight.dense(values.flatten(0, -2))
         scales = self.read_outputs_first(self.scales_name(stored_name), FLOATS).float()
-        if scales.numel() == 1:  # All experts may share it.
+        if scales.numel() == 1:  # All experts may share a single scale.
             scales = scales.reshape(()).expand(values.shape[:-2])
         tiling = Tiling.find(stored_name, values.shape, scales, self.options.tiles)
         return Weight(WeightFormat.of(FLOAT8, tiling.group), values.flatten(0, -2), tiling.by_group(scales))
 
     def scales_name(self, stored_name: str) -> str:
-        """In spite of the name `scale_inv`, the values are multiplied by it."""
+        """In spite of the name `scale_inv`, the values are multiplied by the scale."""
         rarer_names = [f"{stored_name}_scale_inv", f"{stored_name}_weight_scale"]
         return next(filter(self.has, rarer_names), f"{stored_name}_scale")
 
@@ -114,13 +117,13 @@ class SafetensorsReader:
         return tensor.mT if tensor.dim() == 3 and self._family.transposed_experts else tensor
 
     def read_order(self, stored_name: str, tiling: Tiling) -> Tensor | None:
-        """From a tensor that gives each input's group."""
+        """Reads act-order's `g_idx` tensor, which gives each input's group, as an order of the inputs."""
         if not self.has(stored_name) and not self.options.act_order:
             return None
         return find_order(stored_name, self.read_stored(stored_name, [torch.int32, torch.int64], dimensions=1), tiling)
 
     def find_bits(self, stored_name: str, words: int, count: int) -> int:
-        """The bits of each number, in a tensor whose rows hold `count` of them in so many words."""
+        """The bits of each number, given that a row holds `count` numbers in `words` words."""
         for bits in self.options.bits:
             if words_for(count, bits) == words:
                 return bits
@@ -157,7 +160,7 @@ class SafetensorsReader:
                 self._locations[stored_name] = Location(path, key)
 
     def _header(self, stored_name: str) -> Any:
-        """Tells the tensor's shape and dtype, without reading it."""
+        """An object that gives the tensor's shape and dtype without reading its values."""
         path, key = self._locations[stored_name]
         return self._open(path).get_slice(key)
 

@@ -22,12 +22,12 @@ from chairlift.kernels.weight import Weight
 
 MIXER = re.compile(r"layers\.(?P<layer>\d+)\.(attention|delta_net)\.(?P<parameter>.*)")
 EXPERT = re.compile(r"\.experts\.(\d+)\.")
-# Each layer asks for these whole, and takes its slice.
+# Every layer asks for these whole tensors and takes its own slice, so they are read once and kept.
 SHARED_BY_LAYERS = ("per_layer_embedding.table.weight", "per_layer_embedding.projection.weight")
 
 
 class GgufReader:
-    """A `CheckpointReader`. Each tensor is mapped by itself, so its pages are let go as soon as it has been packed."""
+    """A `CheckpointReader`. Each tensor is mapped by itself, so its pages are freed once it has been loaded."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         stored = msgspec.convert(checkpoint.reader.options, StoredWeights)
@@ -63,7 +63,7 @@ class GgufReader:
             return self._expert(name, int(expert[1])).dequantize().flatten()
         stored = self._mark_read(name)
         tensor = self._reorder_rows(name, as_weight(map_bytes(stored), stored.type).dequantize().view(stored.shape))
-        if name.endswith(".log_decay"):  # The file has the decay itself.
+        if name.endswith(".log_decay"):  # The file stores -exp(log_decay).
             return torch.log(-tensor.float())
         return tensor[:, None] if name.endswith(".conv.weight") else tensor
 
@@ -89,7 +89,7 @@ class GgufReader:
         return stack.rows(index * rows, rows)
 
     def _keep(self, name: str) -> Weight:
-        """For a tensor that is asked for many times."""
+        """Reads a tensor that will be asked for many times, and keeps it."""
         stored_name = self.stored_name(name)
         if stored_name not in self._kept:
             self._kept[stored_name] = self._read(name)
@@ -103,7 +103,7 @@ class GgufReader:
     def _apply_global_scale(self, stored_name: str, weight: Weight) -> Weight:
         """An NVFP4 matrix may have a factor in a tensor of its own. A stack of experts has one for each expert."""
         module = stored_name.removesuffix(".weight")
-        self.unread.discard(f"{module}.input_scale")  # For quantizing activations, which need no scale here.
+        self.unread.discard(f"{module}.input_scale")  # Only other engines need a calibrated scale for activations.
         scale_name = f"{module}.scale"
         is_applied_by_layer = re.sub(r"\d+", "*", scale_name) in self._architecture.names.values()  # As in Gemma 4.
         if scale_name not in self._tensors or is_applied_by_layer:
@@ -139,7 +139,7 @@ class GgufReader:
 
 
 def map_bytes(tensor: StoredTensor) -> Tensor:
-    """[rows, bytes]. The mapping is private, because torch does not take memory that is read-only."""
+    """Maps the tensor as [rows, bytes]. The mapping is copy-on-write, because torch needs writable memory."""
     try:
         data = numpy.memmap(tensor.path, numpy.uint8, mode="c", offset=tensor.offset, shape=tensor.bytes)
     except (OSError, ValueError) as error:

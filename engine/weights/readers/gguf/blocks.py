@@ -1,6 +1,7 @@
-"""GGUF's block types as weight formats.
+"""Turns the blocks of GGUF's quantized types into `Weight`s.
 
-Most types have plain codes, so their blocks are handed over as they are, and only their scales are taken out.
+A block holds a small integer, called a code, for each weight, and the coefficients that the codes share: scales,
+minimums, and super-scales that multiply the scales. For most types, only the coefficients are taken out.
 """
 
 from collections.abc import Callable
@@ -80,7 +81,7 @@ def read_q2_k_scales(blocks: Tensor) -> Coefficients:
 
 
 def read_ternary_scale(blocks: Tensor) -> Coefficients:
-    """A block ends with its scale, and is two of our longest groups."""
+    """A block ends with its scale. The scale is repeated, because a block is twice our `LONGEST_GROUP`."""
     return {"scales": half_at(blocks, blocks.shape[-1] - 2).expand(-1, -1, 2)}
 
 
@@ -106,11 +107,11 @@ def read_exponent(blocks: Tensor) -> Coefficients:
 
 
 class BlockLayout(NamedTuple):
-    """A type whose codes lie in fields of bits."""
+    """Where a type's codes lie in a block's bits, and how its coefficients are read."""
 
     format: WeightFormat
     fields: tuple[BitField, ...]
-    read_coefficients: Callable[[Tensor], Coefficients]  # From the bytes, as [rows, blocks, bytes].
+    read_coefficients: Callable[[Tensor], Coefficients]  # Takes the file's bytes as [rows, blocks, bytes].
 
 
 LAYOUTS = {

@@ -51,14 +51,14 @@ def split(name: str, tensor: StoredTensor, rows: dict[str, int]) -> dict[str, St
 
 
 def deinterleave(rows: Tensor, head_size: int) -> Tensor:
-    """From a head's pairs side by side, to the first elements of all pairs followed by the second."""
-    if len(rows) % head_size:  # The check of its shape will say so.
+    """Reorders each head's rows from interleaved RoPE pairs, (a0, b0, a1, b1), to two halves, (a0, a1, b0, b1)."""
+    if len(rows) % head_size:  # The caller's shape check will refuse the tensor.
         return rows
     return torch.unflatten(rows, 0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def regroup_rows(rows: Tensor, spec: DeltaNetSpec, parameter: str) -> Tensor:
-    """The file deals the value heads out to the key heads in turn. We keep those of one key head together."""
+    """The file assigns value heads to key heads round-robin. We keep each key head's value heads together."""
     match parameter:
         case "in_proj_qkv.weight" | "conv.weight" if len(rows) == 2 * spec.key_width + spec.value_width:
             queries_and_keys, values = torch.split(rows, [2 * spec.key_width, spec.value_width])
@@ -71,7 +71,7 @@ def regroup_rows(rows: Tensor, spec: DeltaNetSpec, parameter: str) -> Tensor:
 
 
 def regroup_columns(matrix: Weight, spec: DeltaNetSpec) -> Weight:
-    """The same for the output projection. A head may be half a block, so quantized columns stay where they are."""
+    """Regroups the output projection's columns. A block may span two heads, so a quantized matrix gets an `order`."""
     if spec.key_heads == spec.value_heads or matrix.shape[1] != spec.value_width:
         return matrix
     column_of_input = regroup(torch.arange(spec.value_width), spec)

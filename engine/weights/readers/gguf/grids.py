@@ -1,6 +1,6 @@
 """Decodes GGUF's IQ1, IQ2 and IQ3 types to plain codes, without rounding anything.
 
-Their blocks hold indices into a grid, which is a fixed list of vectors of 4 or 8 weights. Looking those up inside a
+Their blocks hold indices into a grid, which is a fixed list of vectors of 4 or 8 weights. A lookup inside a
 matrix product is slow, so it is done once, here. All of a grid's vectors are made of the same few levels, so each
 weight becomes a code of 2 to 4 bits. The grids come from the `gguf` package.
 
@@ -27,7 +27,7 @@ BITS_AS_NIBBLES = torch.tensor([int(f"{byte:b}", 16) for byte in range(256)], dt
 EVEN_PARITY = torch.tensor([bits | bits.bit_count() % 2 << 7 for bits in range(128)], dtype=torch.int32)
 
 
-class Decoded(NamedTuple):
+class DecodedBlocks(NamedTuple):
     codes: Tensor  # Integers with one code in each nibble.
     scales: Tensor  # Whole numbers.
     super_scales: Tensor
@@ -35,7 +35,7 @@ class Decoded(NamedTuple):
 
 class GridLayout(NamedTuple):
     format: WeightFormat
-    decode: Callable[[Tensor], Decoded]
+    decode: Callable[[Tensor], DecodedBlocks]
 
     def read(self, blocks: Tensor) -> Weight:
         """A few rows are decoded at a time, so that the temporary tensors stay in the processor's cache."""
@@ -50,7 +50,7 @@ class GridLayout(NamedTuple):
 
 
 def numbers_at(blocks: Tensor, start: int, end: int, dtype: torch.dtype) -> Tensor:
-    """These bytes of each block. They are copied, because they need not be aligned for the dtype."""
+    """Bytes `start` to `end` of each block, as `dtype`. They are copied, because they may be unaligned."""
     return blocks[..., start:end].clone(memory_format=torch.contiguous_format).view(dtype)
 
 
@@ -69,14 +69,14 @@ def look_up(table: Tensor, indices: Tensor) -> Tensor:
 
 
 def join_nibbles(nibbles: Tensor) -> Tensor:
-    """Each row of 4 or 8 becomes one integer."""
+    """Packs each row of 4 or 8 nibbles into one integer."""
     pairs = (nibbles[:, ::2] | nibbles[:, 1::2] << 4).to(torch.uint8)
     return pairs.view(torch.int32 if pairs.shape[1] == 4 else torch.int16).flatten()
 
 
 @functools.cache
 def grid_codes(grid_type: Any) -> Tensor:
-    """An integer for each vector of the grid. Each nibble has the place of a weight's level in `grid_map`."""
+    """An integer for each vector of the grid. Each nibble is the index of a weight's level in `grid_map`."""
     grid_type.init_grid()
     vectors = torch.tensor(grid_type.grid).reshape(grid_type.grid_shape)
     return join_nibbles(torch.searchsorted(torch.tensor(grid_type.grid_map), vectors))
@@ -89,7 +89,7 @@ def signed_codes(grid_type: Any, indices: Tensor, signs: Tensor) -> Tensor:
 
 
 def with_eighth_sign(signs: Tensor) -> Tensor:
-    """Some types store only seven signs of eight. The last one makes the count of negative weights even."""
+    """Some types store only seven signs of eight. The eighth sign makes the count of negative weights even."""
     return look_up(EVEN_PARITY, signs)
 
 
@@ -98,39 +98,39 @@ def odd_numbers(stored: Tensor) -> Tensor:
     return 2 * stored + 1
 
 
-def decode_iq2_xxs(blocks: Tensor) -> Decoded:
+def decode_iq2_xxs(blocks: Tensor) -> DecodedBlocks:
     groups = numbers_at(blocks, 2, 66, torch.int32)
     indices = split_bits(groups[..., ::2], 8, 4)
     signs_and_scales = groups[..., 1::2]
     codes = signed_codes(quants.IQ2_XXS, indices, with_eighth_sign(split_bits(signs_and_scales, 7, 4)))
-    return Decoded(codes, odd_numbers(signs_and_scales >> 28 & 0xF), block_scales(blocks) / 8)
+    return DecodedBlocks(codes, odd_numbers(signs_and_scales >> 28 & 0xF), block_scales(blocks) / 8)
 
 
-def decode_iq2_xs(blocks: Tensor) -> Decoded:
+def decode_iq2_xs(blocks: Tensor) -> DecodedBlocks:
     vectors = numbers_at(blocks, 2, 66, torch.int16).int()
     codes = signed_codes(quants.IQ2_XS, vectors & 0x1FF, with_eighth_sign(vectors >> 9 & 0x7F))
-    return Decoded(codes, odd_numbers(split_bits(blocks[..., 66:74], 4, 2)), block_scales(blocks) / 8)
+    return DecodedBlocks(codes, odd_numbers(split_bits(blocks[..., 66:74], 4, 2)), block_scales(blocks) / 8)
 
 
-def decode_iq2_s(blocks: Tensor) -> Decoded:
+def decode_iq2_s(blocks: Tensor) -> DecodedBlocks:
     indices = blocks[..., 2:34] | split_bits(blocks[..., 66:74], 2, 4) << 8
     codes = signed_codes(quants.IQ2_S, indices, signs=blocks[..., 34:66])
-    return Decoded(codes, odd_numbers(split_bits(blocks[..., 74:82], 4, 2)), block_scales(blocks) / 8)
+    return DecodedBlocks(codes, odd_numbers(split_bits(blocks[..., 74:82], 4, 2)), block_scales(blocks) / 8)
 
 
-def decode_iq3_xxs(blocks: Tensor) -> Decoded:
+def decode_iq3_xxs(blocks: Tensor) -> DecodedBlocks:
     signs_and_scales = numbers_at(blocks, 66, 98, torch.int32)
     codes = signed_codes(quants.IQ3_XXS, blocks[..., 2:66], with_eighth_sign(split_bits(signs_and_scales, 7, 4)))
-    return Decoded(codes, odd_numbers(signs_and_scales >> 28 & 0xF), block_scales(blocks) / 4)
+    return DecodedBlocks(codes, odd_numbers(signs_and_scales >> 28 & 0xF), block_scales(blocks) / 4)
 
 
-def decode_iq3_s(blocks: Tensor) -> Decoded:
+def decode_iq3_s(blocks: Tensor) -> DecodedBlocks:
     indices = blocks[..., 2:66] | split_bits(blocks[..., 66:74], 1, 8) << 8
     codes = signed_codes(quants.IQ3_S, indices, signs=blocks[..., 74:106])
-    return Decoded(codes, odd_numbers(split_bits(blocks[..., 106:110], 4, 2)), block_scales(blocks))
+    return DecodedBlocks(codes, odd_numbers(split_bits(blocks[..., 106:110], 4, 2)), block_scales(blocks))
 
 
-def decode_iq1_s(blocks: Tensor) -> Decoded:
+def decode_iq1_s(blocks: Tensor) -> DecodedBlocks:
     """All the weights of a group are shifted in one direction, up or down.
 
     A vector that is shifted down equals its negative, shifted up and negated again. So the direction can go into the
@@ -142,18 +142,18 @@ def decode_iq1_s(blocks: Tensor) -> Decoded:
     codes = torch.unflatten(look_up(grid_codes(quants.IQ1_S), indices), -1, (-1, 4))
     codes = torch.where(is_shifted_down[..., None], 2 * EACH_NIBBLE - codes, codes)
     scales = odd_numbers(groups >> 12 & 7)
-    return Decoded(codes, torch.where(is_shifted_down, -scales, scales), block_scales(blocks) / 8)
+    return DecodedBlocks(codes, torch.where(is_shifted_down, -scales, scales), block_scales(blocks) / 8)
 
 
-def decode_iq1_m(blocks: Tensor) -> Decoded:
-    """Each vector has its own shift, which is the top bit of its index. That becomes the top bit of its codes."""
+def decode_iq1_m(blocks: Tensor) -> DecodedBlocks:
+    """Each vector has its own shift, in the top bit of its index. That bit becomes the top bit of its codes."""
     shifted_up = grid_codes(quants.IQ1_M)
     indices = blocks[..., :32] | split_bits(blocks[..., 32:48], 4, 2) << 8
     codes = look_up(torch.cat([shifted_up, shifted_up | 4 * EACH_NIBBLE]), indices)
     scales = numbers_at(blocks, 48, 56, torch.int16)
     # The top nibbles of those four numbers make up the block's float16 scale.
     super_scales = join_nibbles((scales >> 12 & 0xF).view(-1, 4)).view(torch.float16).view(len(blocks), -1)
-    return Decoded(codes, odd_numbers(split_bits(scales, 3, 4)), super_scales.float() / 8)
+    return DecodedBlocks(codes, odd_numbers(split_bits(scales, 3, 4)), super_scales.float() / 8)
 
 
 def table_format(levels: tuple[int, ...], group: int) -> WeightFormat:
@@ -168,7 +168,7 @@ def with_negatives(magnitudes: tuple[int, ...]) -> tuple[int, ...]:
 
 # A level of zero pads a table, and no weight has it.
 IQ2_LEVELS = with_negatives((*quants.IQ2_S.grid_map, 0))
-# An IQ1 weight is -1, 0 or 1, shifted by an eighth. These count in eighths.
+# An IQ1 weight is -1, 0 or 1, shifted by an eighth. The levels below count in eighths.
 IQ1_SHIFTED_UP = (-7, 1, 9, 0)
 IQ1_SHIFTED_DOWN = (-9, -1, 7, 0)
 
