@@ -8,10 +8,10 @@ from torch import Tensor
 
 
 class BitField(NamedTuple):
-    """Some bits of every number in a block.
+    """Where a block keeps one group of bits, such as the low four, of each of its numbers.
 
-    The first `run` numbers have them in the lowest bits of `run` consecutive bytes, and the next `run` numbers in the
-    next bits of the same bytes. When those bytes are full, the following ones are filled in the same way.
+    The first `run` numbers have those bits in the lowest bits of `run` consecutive bytes, and the next `run` numbers in
+    the next bits of the same bytes. When those bytes are full, the following bytes are filled in the same way.
     """
 
     bits: int  # 1, 2, 4 or 8.
@@ -19,7 +19,7 @@ class BitField(NamedTuple):
     start: int = 0  # The block's byte at which the field begins.
 
     def locate(self, index: int) -> tuple[int, int]:
-        """For a number of the block: its byte, and its lowest bit in that byte."""
+        """The byte that holds this field of the block's number `index`, and the field's lowest bit in that byte."""
         run_index, within_run = divmod(index, self.run)
         full_runs, bit = divmod(run_index * self.bits, 8)
         return self.start + full_runs * self.run + within_run, bit
@@ -27,14 +27,14 @@ class BitField(NamedTuple):
 
 @dataclass(frozen=True)
 class BitPacking:
-    """A row is whole blocks. Bytes that belong to no field, such as those of scales, are passed over."""
+    """A row of weights is stored as whole blocks. Bytes outside the fields, such as scales, are skipped."""
 
-    block_inputs: int  # A power of two.
+    block_inputs: int  # The number of weights in a block, which is a power of two.
     block_bytes: int
-    fields: tuple[BitField, ...]  # From a number's lowest bits to its highest.
+    fields: tuple[BitField, ...]  # Ordered from a number's lowest bits to its highest.
 
     def unpack(self, rows: Tensor) -> Tensor:
-        """From [rows, bytes] to [rows, inputs], both uint8."""
+        """Turn [rows, bytes] into [rows, inputs], with one number in each byte. Both are uint8."""
         blocks = rows.reshape(-1, self.block_bytes)
         numbers = blocks.new_zeros(len(blocks), self.block_inputs)
         for field in reversed(self.fields):
@@ -47,4 +47,4 @@ class BitPacking:
 
 
 NIBBLES = BitPacking(block_inputs=2, block_bytes=1, fields=(BitField(bits=4),))
-"""Two 4-bit numbers in each byte, the first in its low half. Eight in an int32 lie the same way."""
+"""Two 4-bit numbers in each byte, the first in its low half. An int32 of eight numbers has the same layout."""

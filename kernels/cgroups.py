@@ -1,6 +1,6 @@
 """The limits that a container sets on this process through Linux's control groups, cgroup v1 and v2.
 
-A group is also held to the limits of the groups above it, so each of those that is visible is read too.
+A group is also held to the limits of its ancestors, so every visible ancestor is read too.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 FILE_SYSTEM = Path("/")
-V2 = ""  # In place of a controller's name: v2 has one hierarchy for all controllers.
+V2 = ""  # Stands in for a controller's name, because v2 has one hierarchy for all controllers.
 NO_V1_MEMORY_LIMIT = 1 << 62  # v1 writes "no limit" as a number above this.
 
 
@@ -35,7 +35,7 @@ def cpu_limit(root: Path = FILE_SYSTEM) -> float | None:
 
 
 def memory_left(root: Path = FILE_SYSTEM) -> int | None:
-    """The bytes left under the tightest limit, or None without one. Cached files can be evicted, so count as free."""
+    """The bytes left under the tightest limit, or None without a limit. Cached files count as free memory."""
     left = []
     for group in _group_folders(root, V2):
         with contextlib.suppress(OSError, ValueError, KeyError):  # The controller is off here, or the limit is "max".
@@ -44,7 +44,7 @@ def memory_left(root: Path = FILE_SYSTEM) -> int | None:
         with contextlib.suppress(OSError, ValueError, KeyError):
             statistics = _memory_statistics(group)
             limit = _read_number(group / "memory.limit_in_bytes")
-            limit = min(limit, statistics.get("hierarchical_memory_limit", limit))  # It knows the hidden groups above.
+            limit = min(limit, statistics.get("hierarchical_memory_limit", limit))  # This covers hidden ancestors.
             if limit < NO_V1_MEMORY_LIMIT:
                 left.append(limit - statistics["total_rss"])
     return max(0, min(left)) if left else None
@@ -61,12 +61,12 @@ def _group_folders(root: Path, controller: str) -> list[Path]:
         if group.is_relative_to(mount.top_group):
             below_top = group.relative_to(mount.top_group)
             return [mount.folder / each for each in (below_top, *below_top.parents)]
-    # The two paths are from different cgroup namespaces. What is mounted is then the container's own group.
+    # The two paths are from different cgroup namespaces. The mounted group is then the container's own group.
     return [mount.folder for mount in mounts]
 
 
 def _own_groups(root: Path) -> dict[str, PurePosixPath]:
-    """By controller."""
+    """The path of this process's group under each controller."""
     groups = {}
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", maxsplit=2)
@@ -76,7 +76,7 @@ def _own_groups(root: Path) -> dict[str, PurePosixPath]:
 
 
 def _mounts(root: Path) -> Iterator[Mount]:
-    """The format is in the manual page proc_pid_mountinfo(5)."""
+    """The mounted cgroup hierarchies. The file's format is in the manual page proc_pid_mountinfo(5)."""
     for line in (root / "proc/self/mountinfo").read_text(errors="replace").splitlines():
         place, _, file_system = line.partition(" - ")
         kind, *_, options = file_system.split()

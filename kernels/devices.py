@@ -15,26 +15,26 @@ from torch import Tensor
 
 from chairlift.kernels import cgroups
 
-# What CUDA's own libraries and kernels can be thought to take. More than that is another process's growth.
-MOST_BYTES_OUTSIDE_TORCH = 2 << 30
+# We assume that CUDA's own libraries take at most this much. Any further loss of free memory is another process's.
+MAX_BYTES_OUTSIDE_TORCH = 2 << 30
 GRAPH_BYTES = 512 << 20  # Always left free, for the CUDA graphs that are captured after the KV cache is allocated.
 
 
 class Mark(Protocol):
-    """A point in the device's queue of work. `torch.cuda.Event` is one."""
+    """A point in the device's queue of work, such as a `torch.cuda.Event`."""
 
     def query(self) -> bool:
-        """Whether the device has passed it."""
+        """Whether the device has passed this mark."""
 
     def synchronize(self) -> None:
-        """Wait until it has."""
+        """Wait until the device has passed this mark."""
 
     def elapsed_time(self, end_event: Any) -> float:
         """Milliseconds from here to a later mark."""
 
 
 class Device(Protocol):
-    """A CPU or a GPU. Only `free_bytes` and `spare_bytes` wait for it to finish its work."""
+    """A CPU or a GPU. Only `free_bytes` and `spare_bytes` wait for the device to finish its work."""
 
     where: torch.device
 
@@ -44,16 +44,16 @@ class Device(Protocol):
         """The array as a host tensor that a non-blocking copy can read. The array may then be rewritten."""
 
     def read_back(self, tensor: Tensor) -> NDArray[Any]:
-        """A copy, which is complete once the device passes the next mark."""
+        """Start a copy of the tensor to the host. The copy is complete once the device passes the next mark."""
 
     def mark(self) -> Mark:
         """A mark behind all the work that has been queued so far."""
 
     def free_bytes(self) -> int:
-        """What this process could still allocate."""
+        """The bytes that this process could still allocate."""
 
     def spare_bytes(self) -> int:
-        """What the KV cache takes, unless it is given a size."""
+        """The bytes to give the KV cache, if the user has not set its size."""
 
 
 def untouched(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
@@ -61,7 +61,7 @@ def untouched(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = Fal
     count = math.prod(shape)
     pages = mmap.mmap(-1, max(1, count) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge_pages:
-        with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+        with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
             pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype)[:count].view(shape)
 
@@ -98,12 +98,12 @@ class HostMark:
 
 
 class Host:
-    """The CPU. Its work is done by the time that the call returns."""
+    """The CPU. It has no queue: its work is complete when a call returns."""
 
     where = torch.device("cpu")
 
     def __init__(self, cache_share: float = 0.5) -> None:
-        """The KV cache gets this share of what is free, since the rest of the machine needs memory too."""
+        """The KV cache gets `cache_share` of the free memory, since the rest of the machine needs memory too."""
         self._cache_share = cache_share
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -129,8 +129,8 @@ class Host:
 class Cuda:
     """The current NVIDIA GPU.
 
-    Each copy gets a pinned buffer from torch's host allocator, which hands a buffer out again only after the copy
-    that used it has run. So preparing the next step cannot corrupt the one in flight.
+    Each copy gets a pinned buffer from torch's host allocator, which reuses a buffer only after the buffer's
+    last copy has run. So preparing the next step cannot corrupt the one in flight.
     """
 
     where = torch.device("cuda")
@@ -139,7 +139,7 @@ class Cuda:
         """`utilization` is this engine's share of the card's memory, whatever other processes hold, as in vLLM."""
         free, total = torch.cuda.mem_get_info()
         self._share_bytes = int(utilization * total)
-        self._bytes_at_start = free + torch.cuda.memory_reserved()  # Free, or in torch's hands.
+        self._bytes_at_start = free + torch.cuda.memory_reserved()  # Free, or reserved by torch.
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.where)
@@ -163,10 +163,10 @@ class Cuda:
         return free
 
     def spare_bytes(self) -> int:
-        """What is left of this engine's share, as far as it is free."""
+        """The unused part of this engine's share of the card, or the free memory if that is less."""
         free = self.free_bytes()
         in_torch = torch.cuda.memory_reserved()
-        # CUDA does not say which process holds what, so this is known only from what has gone since the start.
+        # CUDA does not say which process holds what, so we infer our use outside torch from the fall in free memory.
         gone = self._bytes_at_start - free - in_torch
-        outside_torch = min(max(0, gone), MOST_BYTES_OUTSIDE_TORCH)
+        outside_torch = min(max(0, gone), MAX_BYTES_OUTSIDE_TORCH)
         return min(self._share_bytes - in_torch - outside_torch, free - GRAPH_BYTES)

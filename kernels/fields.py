@@ -1,28 +1,28 @@
-"""The columns of the sampler's input and output. Each sample has a row of float32 in both."""
+"""The columns of the sampler's input and output. Each sampled position has one row of float32 in each."""
 
 # Input
-TEMPERATURE = 0  # Zero is greedy.
-TOP_K = 1  # Zero is no limit.
+TEMPERATURE = 0  # Zero means greedy decoding.
+TOP_K = 1  # Zero means no limit.
 TOP_P = 2
 MIN_P = 3
-KEY_LOW = 4  # With `KEY_HIGH`, the random key of the request's choice. Each has 24 bits, which a float32 holds exactly.
+KEY_LOW = 4  # `KEY_LOW` and `KEY_HIGH` are the sequence's random key. Each has 24 bits, which a float32 holds exactly.
 WANTS_LOGPROB = 5
 TOP_LOGPROBS = 6  # How many of the likeliest tokens to report.
 GIVEN = 7  # For prompt log-probabilities: draw nothing, and report on the next token in the token table.
-ADJUSTED = 8  # Whether any penalty, bias or mask applies. The columns below describe them.
+ADJUSTED = 8  # Whether any penalty, logit bias or mask applies. `REPETITION` to `MASKED` describe these adjustments.
 REPETITION = 9
 PRESENCE = 10
 FREQUENCY = 11
 PROMPT_LENGTH = 12
-BIASES = 13  # How many entries of the row's bias table count.
+BIASES = 13  # The number of logit biases in the sequence's row of the bias table.
 MASKED = 14  # Whether the sample's mask of allowed tokens applies.
 KEY_HIGH = 15
 INPUTS = 16  # The length of a row.
 
 # Output
-MOST_TOP_LOGPROBS = 100
+MAX_TOP_LOGPROBS = 100
 TOKEN = 0
-RANK = 1  # Only for a `GIVEN` token: how many tokens are at least as likely.
+RANK = 1  # Set only for a `GIVEN` token: how many tokens are at least as likely.
 LOGPROB = 2
-TOP = 3  # Pairs of a token and its log-probability, likeliest first.
-OUTPUTS = TOP + 2 * MOST_TOP_LOGPROBS  # The length of a row.
+TOP = 3  # From this column on come pairs of a token and its log-probability, likeliest first.
+OUTPUTS = TOP + 2 * MAX_TOP_LOGPROBS  # The length of a row.

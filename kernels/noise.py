@@ -1,10 +1,11 @@
 """How a token is drawn, on any device: by the Gumbel-max trick, in its form as an exponential race.
 
-Each candidate arrives after an exponential time divided by its weight, and the first one wins. Chunks of the
-vocabulary race first, and then the tokens of the winning chunk, so a draw needs only a few hundred random numbers.
+Each candidate arrives after an exponential time divided by its probability, and the first to arrive wins. The
+vocabulary is cut into chunks of `CHUNK_TOKENS` consecutive ids. The chunks race first, and then the tokens of the
+winning chunk, so a draw needs only a few hundred random numbers.
 
-A candidate's time is a hash of the request's key, the position, and its own id: a token's id, or -1 minus a chunk's
-index. So nothing that the engine does can change a draw. A draft model and its target see the same noise, and agree
+A candidate's time is a hash of the request's key, the position, and the candidate's id, which for a chunk is -1 minus
+its index. So batching and preemption cannot change a draw. A draft model and its target see the same noise, and agree
 more often than if they shared one uniform number.
 """
 
@@ -14,4 +15,4 @@ CHUNK_TOKENS = 256
 STEP = 0x9E3779B1
 FIRST_MULTIPLIER = 0x85EBCA6B
 SECOND_MULTIPLIER = 0xC2B2AE35
-UNIFORM_BITS = 23  # With half a step added they are exact in a float32, so the number is never 0 or 1.
+UNIFORM_BITS = 23  # A uniform number is (bits + 0.5) / 2**23, which is exact in a float32 and is never 0 or 1.

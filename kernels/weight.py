@@ -1,4 +1,4 @@
-"""A matrix that carries its own format. Cutting, joining and dequantizing in torch, for any device."""
+"""A matrix that carries its own format, with the torch code that cuts, joins and dequantizes it on any device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from chairlift.kernels.weight_format import (
     ceil_div,
 )
 
-ROWS_AT_ONCE = 4096  # Bounds the float32 copy that quantizing makes.
+ROWS_AT_ONCE = 4096  # Quantizing makes a float32 copy, so it takes only this many rows at a time.
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Weight:
 
     format: WeightFormat
     values: Tensor  # [outputs, inputs] of the format's dtype, or with a `packing`, [outputs, bytes] of uint8.
-    # Those that `format.coefficients` names, each [outputs, groups or super-groups].
+    # Only the coefficients that `format.coefficients` names are set. Each is [outputs, groups or super-groups].
     scales: Tensor | None = None
     zero_points: Tensor | None = None
     minimums: Tensor | None = None
@@ -53,31 +53,31 @@ class Weight:
         return {name: getattr(self, name) for name in self.format.coefficients}
 
     def with_coefficients(self, to: WeightFormat, coefficients: dict[str, Any]) -> "Weight":
-        """The same values, with these in the place of all its coefficients."""
+        """The same values in the format `to`, with all coefficients replaced by the given ones."""
         return Weight(to, self.values, packing=self.packing, order=self.order, **coefficients)
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Weight":
-        """Apply something that only moves rows or adds rows of zeros, to values and coefficients alike."""
+        """Apply `change` to the values and to each coefficient. It may only move rows or add rows of zeros."""
         coefficients = {name: change(movable(each)).view(each.dtype) for name, each in self.coefficients.items()}
         values = change(movable(self.values)).view(self.values.dtype)
         return replace(self, values=values).with_coefficients(self.format, coefficients)
 
     def rows(self, start: int, count: int) -> "Weight":
-        """A range of the outputs. Those past the matrix's end are zeros."""
+        """A range of the outputs. Outputs past the matrix's end are zeros."""
         return self.map_rows(lambda tensor: cut_columns(tensor.T, start, count).T)
 
     def columns(self, start: int, count: int) -> "Weight":
-        """A range of the inputs. Those past the matrix's end are zeros.
+        """A range of the inputs. Inputs past the matrix's end are zeros.
 
-        Groups shrink until the cut falls between them. If they would be too short, the result is float32. So it is if
-        the matrix has an `order`, since a range of its inputs holds no whole groups.
+        Groups are split until the cut falls between two groups. The result is float32 if that would make the groups too
+        short. It is also float32 if the matrix has an `order`, since a range of its inputs then holds no whole groups.
         """
         if (start, count) == (0, self.shape[1]):
             return self
         if not self.format.group:
             return Weight(self.format, cut_columns(self.values, start, count))
         keeps_every_input = start == 0 and count > self.shape[1]
-        # Padding is zeros only if it starts a group, or if the number zero stands for zero.
+        # If a stored zero does not mean a weight of zero, the padding needs groups of its own, with scales of zero.
         pads_a_group = start + count > self.shape[1] and (self.format.is_coded or self.format.offset != "none")
         group = self.format.group if keeps_every_input else math.gcd(self.format.group, start, count)
         group = math.gcd(group, self.shape[1]) if pads_a_group else group
@@ -91,7 +91,7 @@ class Weight:
         return whole._cut_values(start, count).with_coefficients(whole.format, coefficients)
 
     def convert(self, to: WeightFormat) -> "Weight":
-        """To a format without groups, to what `common_format` gave, or from a dense format to what `quantize` takes."""
+        """`to` must have no groups, or come from `common_format`. A dense matrix may also be quantized to `to`."""
         if to == self.format:
             return self
         if not to.group:
@@ -103,7 +103,7 @@ class Weight:
         return self._as_int8(to.offset)._with_group(to.group)
 
     def dequantize(self) -> Tensor:
-        """In float32 if there are scales, and with the inputs in their own order."""
+        """The plain matrix, with any `order` undone. It is float32 if the format has scales."""
         if not self.format.group:
             return self.values
         by_input = self.without_super_groups()._with_group(1).coefficients
@@ -116,7 +116,7 @@ class Weight:
         return matrix if self.order is None else matrix[:, self.order.argsort()]
 
     def unpacked(self) -> "Weight":
-        """With one number in each element of `values`."""
+        """The same weights, with one number in each element of `values`."""
         if not self.packing:
             return self
         return replace(self, values=self.packing.unpack(self.values).view(self.format.dtype), packing=None)
@@ -143,7 +143,7 @@ class Weight:
         return torch.tensor(self.format.levels, dtype=torch.int8, device=numbers.device)[numbers.int()]
 
     def _as_int8(self, offset: Offset) -> "Weight":
-        """The same weights, with scales of float32, and perhaps minimums. Zero points become minimums."""
+        """The same weights as int8, with float32 scales. If `offset` is "minimum", zero points become minimums."""
         given = self.without_super_groups().coefficients
         scales = given["scales"].float()
         minimums = None
@@ -172,19 +172,19 @@ class Weight:
         return self.with_coefficients(to, coefficients)
 
     def _repeated(self, name: str, inputs: int, fewer_inputs: int) -> Tensor:
-        """A coefficient that is shared by `inputs`, repeated so that each is shared by fewer."""
+        """Repeat each entry of a coefficient, so that it covers `fewer_inputs` inputs instead of `inputs`."""
         tensor = self.coefficients[name]
         repeated = movable(tensor).repeat_interleave(inputs // fewer_inputs, 1)
         return repeated[:, : ceil_div(self.shape[1], fewer_inputs)].view(tensor.dtype)
 
 
 def movable(tensor: Tensor) -> Tensor:
-    """FP8 is seen as int8, because torch cannot index, pad or join FP8 tensors."""
+    """View an FP8 tensor as int8, because torch cannot index, pad or join FP8 tensors."""
     return tensor.view(torch.int8) if tensor.dtype == torch.float8_e4m3fn else tensor
 
 
 def cut_columns(tensor: Tensor, start: int, count: int) -> Tensor:
-    """Those past the tensor's end are zeros."""
+    """A range of a matrix's columns. Columns past its end are zeros."""
     part = tensor[:, start : start + count]
     if part.shape[1] == count:
         return part
@@ -202,12 +202,12 @@ def same_order(first: Weight, second: Weight) -> bool:
 
 
 def are_alike(first: Weight, second: Weight) -> bool:
-    """Whether they can be joined with no number widened. Only the sizes of their groups may differ."""
+    """Whether two weights can be joined without widening any number. Only their group sizes may differ."""
     return replace(first.format, group=0) == replace(second.format, group=0) and same_order(first, second)
 
 
 def common_format(weights: Sequence[Weight]) -> WeightFormat:
-    """The format in which these can be joined. Different integer formats meet in int8, which holds them exactly."""
+    """The format in which the weights can be joined. Different integer formats become int8, which is exact."""
     first = weights[0]
     formats = {weight.format for weight in weights}
     group = math.gcd(*(each.group for each in formats))
@@ -228,7 +228,7 @@ def unify(weights: Sequence[Weight]) -> list[Weight]:
 
 
 def concatenate(weights: Sequence[Weight]) -> Weight:
-    """One matrix with the rows of all."""
+    """One matrix with the rows of all the given matrices."""
     parts = unify(weights)
     coefficients = {name: join_rows([part.coefficients[name] for part in parts]) for name in parts[0].coefficients}
     values = join_rows([part.values for part in parts])
@@ -238,7 +238,7 @@ def concatenate(weights: Sequence[Weight]) -> Weight:
 def quantize(matrix: Tensor, to: WeightFormat) -> Weight:
     """Each group's largest magnitude becomes the lowest level, whatever its sign, so that no level goes unused.
 
-    The CPU's packer has a faster twin, `round_weights`, which must give the same bits.
+    `round_weights` in `cpu/quantize_weights.py` is a faster version, which must give the same bits.
     """
     outputs, inputs = matrix.shape
     lowest = to.levels[0]

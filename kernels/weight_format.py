@@ -4,8 +4,9 @@ Every quantized format is a case of
 
     weight = (level - zero point) * scale + minimum
 
-The level is what the stored number stands for. The other three belong to a group of consecutive inputs of one output.
-Scales and minimums may be quantized in turn: then each is multiplied by a number that belongs to its super-group.
+The level is the value that the stored number stands for. The zero point, scale and minimum are the coefficients of a
+quantization group: consecutive inputs of one output. Scales and minimums may be quantized in turn. Each is then
+multiplied by a factor that belongs to its super-group, which is `SUPER_GROUP` consecutive inputs.
 
 Kernels dequantize as they multiply, in `cpu/dequantize.py` and `gpu/dequantize.py`.
 """
@@ -19,10 +20,10 @@ import torch
 Kind = Literal["float", "bfloat", "int", "uint", "table"]
 Offset = Literal["none", "zero_point", "minimum"]
 
-# The sizes of quantization groups: the consecutive inputs of one output that share a scale.
-LONGEST_GROUP = 128  # In a checkpoint. Every group there divides it: a reader repeats the scale of a longer one.
-SHORTEST_GROUP = 8  # That the kernels take. It divides every group.
-SHORTEST_INTEGER_GROUP = 16  # The same, for integer formats.
+# The sizes of quantization groups, in inputs.
+LONGEST_GROUP = 128  # A checkpoint's groups must divide this size. A reader splits longer groups, repeating the scale.
+SHORTEST_GROUP = 8  # The kernels need every group to be a multiple of this size.
+SHORTEST_INTEGER_GROUP = 16  # The groups of an integer format must be a multiple of this size.
 FIXED_POINT_GROUP = 256
 SUPER_GROUP = 256
 
@@ -36,7 +37,7 @@ DTYPES: dict[tuple[Kind, int], torch.dtype] = {
     ("int", 8): torch.int8,
 }
 FLOAT4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-"""Twice the values of FP4 (E2M1), which makes them whole. So MXFP4 and NVFP4 come with their scales halved."""
+"""Twice the values of FP4 (E2M1), which makes them integers. MXFP4's and NVFP4's scales are halved to match."""
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -48,7 +49,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 class Coefficient(NamedTuple):
-    """A kind of number that consecutive inputs share, such as a scale."""
+    """A scale, zero point or minimum: how many consecutive inputs share one, and its type."""
 
     inputs: int
     dtype: torch.dtype
@@ -56,15 +57,16 @@ class Coefficient(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """A number of 8 bits or more is its own level. One of 2 to 6 bits is a code: an index into `levels`."""
+    """A stored number of 8 bits or more is its own level. A number of 2 to 6 bits is a code: an index into `levels`."""
 
-    kind: Kind  # "uint" is only for codes, and "table" only for those of up to 4 bits.
+    kind: Kind  # "uint" is only for codes, and "table" is only for codes of up to 4 bits.
     bits: int
-    group: int = 0  # Zero if there are no scales. A row's last group may be short.
-    scale_dtype: torch.dtype = torch.float32  # Any of `DTYPES`. Minimums have it too, and zero points are int8.
+    group: int = 0  # The inputs in a quantization group, or zero if there are no scales. A row's last may be short.
+    scale_dtype: torch.dtype = torch.float32  # Any of `DTYPES`. Minimums have this type too.
     offset: Offset = "none"  # What a group has besides its scale.
-    super_dtype: torch.dtype | None = None  # If there are super-groups. Groups then have at most 32 inputs.
-    table: tuple[int, ...] = ()  # A level for every code. Each fits an int8.
+    # The type of super-groups' factors, if any. Groups then have at most 32 inputs.
+    super_dtype: torch.dtype | None = None
+    table: tuple[int, ...] = ()  # The level of each code, for the kind "table". Each level fits an int8.
 
     @classmethod
     def of(cls, dtype: torch.dtype, group: int = 0) -> "WeightFormat":
@@ -89,7 +91,7 @@ class WeightFormat:
 
     @property
     def levels(self) -> Sequence[int]:
-        """Of an integer format. A signed one's lowest level has the code zero."""
+        """The levels of an integer format, in the order of their codes. Without a table, code zero is the lowest."""
         lowest = -(2 ** (self.bits - 1)) if self.kind == "int" else 0
         return self.table or range(lowest, lowest + 2**self.bits)
 
@@ -122,4 +124,4 @@ INT6 = WeightFormat("int", 6, group=16, scale_dtype=torch.float16)
 INT5 = WeightFormat("int", 5, group=32, scale_dtype=torch.float16)
 INT4 = WeightFormat("int", 4, group=32, scale_dtype=torch.float16)
 FIXED_POINT = WeightFormat("int", 16, group=FIXED_POINT_GROUP)
-"""How a CPU keeps 16-bit floats, if its fastest instruction takes 16-bit integers."""
+"""The format to which a CPU converts 16-bit float weights, if its fastest instruction takes 16-bit integers."""

@@ -1,6 +1,7 @@
 """PagedAttention, for decodes and prompt chunks alike.
 
-A task is one span's queries for some of the KV heads. `online_softmax` has the arithmetic for each head.
+A span is consecutive tokens of one sequence: a decode, or a piece of a prompt. A task computes one span's queries for
+some of the KV heads. `online_softmax.py` has the arithmetic for each head.
 """
 
 import functools
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from chairlift.kernels.cpu.codegen.compiler import inlined, named_for
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
-from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_words, float_of_bits
+from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_longs, float_of_bits
 from chairlift.kernels.cpu.codegen.signature import FloatBits, Floats, Halves, Ints, OptionalFloats, Stride
 from chairlift.kernels.cpu.codegen.vectors import load, store
 from chairlift.kernels.cpu.kv_cache import key_halves, padded_head_size
@@ -19,7 +20,7 @@ from chairlift.kernels.cpu.online_softmax import (
     QUERY_STRIDE,
     SCORE_STRIDE,
     STATE_FLOATS,
-    Span,
+    QuerySpan,
     Workspace,
     head_attention,
     start_softmax,
@@ -28,9 +29,9 @@ from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import Recorder
 from chairlift.kernels.interface import Batch, Heads, Rows
 
-SPAN_QUERIES = 48
+SPAN_QUERIES = 48  # The most queries that a span has for one KV head.
 NO_WINDOW = 1 << 30
-# A decode with a context this short is not split by heads, if each thread has this many spans anyway.
+# A decode with a short context is not split by heads, if the step has enough spans to keep every thread busy.
 SHORT_CONTEXT = 1024
 SPANS_FOR_EACH_THREAD = 4
 
@@ -40,7 +41,7 @@ def span_tokens(heads: Heads) -> int:
 
 
 def heads_in_a_task(heads: Heads, threads: int) -> int:
-    """Neighbouring heads lie together and stream well, so a task takes as many as leave each thread an equal one."""
+    """Neighbouring KV heads are fastest to read together, so a task takes the most that leave each thread a task."""
     most = max(1, heads.kv // threads)
     return max(count for count in range(1, most + 1) if heads.kv % count == 0)
 
@@ -56,11 +57,11 @@ def lay_out_workspace(scratch: Floats, queries: int, padded_size: int) -> Worksp
     sums = after_streams + queries * QUERY_STRIDE
     scores = sums + queries * padded_size
     states = scores + queries * SCORE_STRIDE
-    return Workspace(streams=as_words(scratch), queries=after_streams, sums=sums, scores=scores, states=states)
+    return Workspace(streams=as_longs(scratch), queries=after_streams, sums=sums, scores=scores, states=states)
 
 
 @inlined
-def read_queries(span: Span, first_query: Floats, stride: int, scale: FloatBits, queries: Floats) -> None:
+def read_queries(span: QuerySpan, first_query: Floats, stride: int, scale: FloatBits, queries: Floats) -> None:
     for token in range(span.tokens):
         for head in range(span.group):
             source = first_query + (token * stride + head * span.size)
@@ -70,7 +71,7 @@ def read_queries(span: Span, first_query: Floats, stride: int, scale: FloatBits,
 
 
 @inlined
-def write_results(span: Span, sums: Floats, first_result: Floats, stride: int) -> None:
+def write_results(span: QuerySpan, sums: Floats, first_result: Floats, stride: int) -> None:
     panel_floats = span.tokens * span.group * PANEL
     whole_vectors = span.size - span.size % LANES
     for token in range(span.tokens):
@@ -114,10 +115,10 @@ def attend_kernel(instructions: InstructionSet) -> Callable[..., None]:
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """One span, and one part's KV heads."""
+        """Compute attention for one span, over the KV heads of one part."""
         index = span_count[0] - 1 - begin  # The last spans have the longest contexts, so start them first.
         first_token = spans[2 * index]
-        span = Span(
+        span = QuerySpan(
             position=positions[first_token],
             tokens=spans[2 * index + 1],
             context=positions[first_token] + spans[2 * index + 1],

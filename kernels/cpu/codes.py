@@ -1,11 +1,11 @@
-"""How codes of 2 to 6 bits lie in the planes: writing them, and reading them back. `layouts` has the terms.
+"""Writes and reads codes, which are stored weights of 2 to 6 bits. `layouts.py` defines panel, plane and K step.
 
-A K step is four quads of inputs. A quad is decoded at once, to the four bytes of a lane.
+A K step is four quads. A quad is four consecutive inputs of one column, and is decoded at once, into the four bytes of
+a 32-bit SIMD lane.
 
 A code is cut into fields of 4, 2 or 1 bits, which fill bytes without a gap. For example, a code of 3 bits has a field
-of 2 bits and then a field of 1. A field has as many planes as bits. Each byte of a lane holds that field eight times,
-from the lowest bit of the field's first plane up: for the four quads of a column in the panel's first half, and then
-for those of the same column in its second half.
+of 2 bits and then a field of 1. A field has as many planes as bits. In those planes, byte i of lane c holds the field
+for input i of eight quads, from the first plane's lowest bit up: column c's four quads, and then column c + 16's.
 """
 
 import functools
@@ -19,12 +19,12 @@ from chairlift.kernels.cpu.codegen.gemm import Gemm
 from chairlift.kernels.cpu.codegen.instructions import as_vector_of, filled, unpack_integer
 from chairlift.kernels.cpu.codegen.intrinsics import FLOAT, INT8, INT16, INT32, as_ints, emit_load
 from chairlift.kernels.cpu.codegen.loops import Constants
-from chairlift.kernels.cpu.codegen.signature import Bytes, Words
+from chairlift.kernels.cpu.codegen.signature import Bytes, Longs
 from chairlift.kernels.cpu.layouts import HALF_PANEL, K_STEPS, WORD_BYTES, Layout, line_address
 
 QUAD = 4
 STEP_QUADS = 4
-EACH_BYTE = 0x01010101
+EACH_BYTE = 0x01010101  # Multiplying a byte by this repeats it in all four bytes of a lane.
 
 
 def code_fields(bits: int) -> tuple[tuple[int, int], ...]:
@@ -35,14 +35,14 @@ def code_fields(bits: int) -> tuple[tuple[int, int], ...]:
 
 @also_compiled
 def locate_field(lowest: int, width: int, quad: int, column: int) -> tuple[int, int]:
-    """For a quad of a K step: the plane that has this field, and the field's lowest bit in each byte there."""
+    """The plane that holds this field of a column's quad, and the field's lowest bit in each byte of the lane."""
     bit = (column // HALF_PANEL * STEP_QUADS + quad) * width
     return lowest + bit // 8, bit % 8
 
 
 @also_compiled
 def in_lane_order(quad: int, depth: int) -> int:
-    """A 16-bit instruction takes a lane's even bytes and then its odd ones, so for it the middle two change places."""
+    """Swap a quad's middle bytes for a 16-bit instruction (depth 2), which takes the even bytes and then the odd."""
     if depth != 2:
         return quad
     return quad & 0xFF0000FF | quad >> 8 & 0xFF00 | quad << 8 & 0xFF0000
@@ -53,8 +53,8 @@ def code_spreader(layout: Layout) -> Callable[..., None]:
     depth = layout.arithmetic.depth
 
     @inlined
-    def spread_codes(staged: Bytes, staged_stride: int, weight: Words, panel: int, first_column: int) -> None:
-        """Half a panel, from a row of codes for each column. The planes start as zeros.
+    def spread_codes(staged: Bytes, staged_stride: int, weight: Longs, panel: int, first_column: int) -> None:
+        """Write half a panel into its planes, which start as zeros. `staged` has a row of codes for each column.
 
         Two quads are moved at once, because their fields always share a plane.
         """
@@ -77,8 +77,8 @@ def code_gatherer(layout: Layout) -> Callable[..., None]:
     levels = tuple(layout.format.levels)
 
     @inlined
-    def gather_levels(weight: Words, panel: int, column: int, out: Bytes) -> None:
-        """One column's levels, in input order."""
+    def gather_levels(weight: Longs, panel: int, column: int, out: Bytes) -> None:
+        """Write one column's levels to `out` as int8, in input order."""
         for index in range(STEP_QUADS * weight[K_STEPS]):
             quad = 0
             for lowest, width in fields:
@@ -95,9 +95,9 @@ def code_gatherer(layout: Layout) -> Callable[..., None]:
 def emit_code_operand(
     builder: Any, gemm: Gemm, constants: Constants, address_of: Callable[[int, int], Any], index: int, column: int
 ) -> Any:
-    """The weights from input `index` of a K step on, for a register of columns, as the instruction takes them.
+    """Decode one register of weights, from input `index` of a K step on, into the type that the instruction takes.
 
-    `address_of` gives a byte of the K step's line in a plane.
+    `address_of(plane, byte)` gives the address of a byte of the K step's cache line in that plane.
     """
     layout = gemm.layout
     register = ir.VectorType(INT32, gemm.instructions.lanes)

@@ -1,6 +1,7 @@
-"""The first step of packing: one output's weights are copied, unpacked or quantized.
+"""The first step of packing: a column, which is one output's weights, is copied, unpacked or quantized.
 
-A converter writes them in the layout's format, one to an element, in input order, and padded with zeros.
+A converter reads `inputs` weights at `given`. It writes them to `out` in the layout's format, in input order, and pads
+them with zeros to `padded` weights. A weight of fewer than 8 bits takes a whole byte there.
 """
 
 from collections.abc import Callable
@@ -36,8 +37,8 @@ from chairlift.kernels.weight_format import WeightFormat
 BYTES = ir.VectorType(INT8, LANES)
 
 
-class Source(NamedTuple):
-    """How the packer is given a matrix."""
+class SourceFormat(NamedTuple):
+    """The format and the bit packing in which a matrix reaches the packer."""
 
     format: WeightFormat
     packing: BitPacking | None
@@ -47,7 +48,7 @@ class Source(NamedTuple):
         return f"{self.format.name}_{short_hash(repr(self).encode())}"
 
 
-def column_converter(source: Source, layout: Layout) -> Callable[..., None]:
+def column_converter(source: SourceFormat, layout: Layout) -> Callable[..., None]:
     if source.format != layout.format:
         convert_column = column_quantizer(source.format, layout)
     elif source.packing:
@@ -84,7 +85,7 @@ def column_quantizer(source: WeightFormat, layout: Layout) -> Callable[..., None
 
 
 def column_unpacker(packing: BitPacking) -> Callable[..., None]:
-    piece_inputs = max(packing.block_inputs, K_ALIGNMENT)
+    piece_inputs = max(packing.block_inputs, K_ALIGNMENT)  # A piece is whole blocks and whole vectors.
     piece_bytes = piece_inputs // packing.block_inputs * packing.block_bytes
 
     @instruction(types.void, ANY_TYPE, ANY_TYPE)
@@ -107,7 +108,7 @@ def column_unpacker(packing: BitPacking) -> Callable[..., None]:
 
 
 def emit_field(builder: Any, packing: BitPacking, field: BitField, blocks: Any, inputs: range) -> Any:
-    """The field's bits for these inputs, each in the low bits of a byte."""
+    """Load one field of the given inputs, as a vector with each input's bits at the bottom of a byte."""
     places = []
     shifts = []
     for index in inputs:

@@ -1,4 +1,4 @@
-"""Where stored weights become numbers again.
+"""Turns stored weights back into numbers. `layouts.py` defines sum group, record, header and packed row.
 
 A matrix product never dequantizes a whole weight. Its micro-kernel widens one register of weights at a time to the
 instruction's type (`emit_weight_operand`, or `codes.emit_code_operand`), and applies the scales to each group's
@@ -36,7 +36,7 @@ from chairlift.kernels.cpu.codegen.vectors import emit_fma, emit_unpack_bfloat16
 from chairlift.kernels.cpu.layouts import SUM_SHIFT, SUM_START, WORD_BYTES, X_SCALE, X_TOTAL, Layout
 from chairlift.kernels.weight_format import BFLOAT16, WeightFormat
 
-# `emit_to_float32` gives FP8 values that are this many times too small. The scales of FP8 weights make up for it.
+# `emit_to_float32` gives FP8 values that are this many times too small. The packer multiplies their scales to match.
 FLOAT8_FACTOR = 256
 
 
@@ -54,7 +54,7 @@ def emit_to_float32(builder: Any, stored: WeightFormat, address: Any, lanes: int
         case "float", 16:
             return builder.fpext(builder.bitcast(numbers, halves), floats)
         case "float", 8:
-            # Its sign, exponent and mantissa move to their places in a float16, whose exponent has one bit more.
+            # The sign, exponent and mantissa move to their places in a float16, whose exponent has one bit more.
             wide = ir.VectorType(INT16, lanes)
             moved = builder.shl(builder.sext(numbers, wide), wide([7] * lanes))
             extra_bit_cleared = builder.and_(moved, wide([~0x4000] * lanes))
@@ -63,7 +63,7 @@ def emit_to_float32(builder: Any, stored: WeightFormat, address: Any, lanes: int
 
 
 def float32_reader(stored: WeightFormat) -> Any:
-    """`emit_to_float32` for one vector, callable from compiled code."""
+    """Wrap `emit_to_float32`, so that compiled code can call it to read one vector."""
     return instruction(VECTOR, ANY_TYPE)(lambda builder, address: emit_to_float32(builder, stored, address, LANES))
 
 
@@ -83,7 +83,7 @@ def emit_weight_operand(builder: Any, layout: Layout, address: Any, input_index:
 
 
 class Coefficients:
-    """Emits the reading of what `lanes` columns have for one sum group, as float32. A column is an LLVM value."""
+    """Emits code that reads one sum group's coefficients as float32, for `lanes` columns from `column` on."""
 
     def __init__(self, builder: Any, layout: Layout, lanes: int, record: Any, header: Any) -> None:
         self._builder = builder
@@ -96,7 +96,7 @@ class Coefficients:
         return self._read_whole("scales", column)
 
     def emit_minimum(self, column: Any) -> Any:
-        """What is added to each scaled level. A zero point comes to the same."""
+        """The number that is added to each scaled level. For a zero point it is -zero_point * scale."""
         if self._layout.format.offset == "minimum":
             return self._read_whole("minimums", column)
         zero_points = self._read("zero_points", column)
@@ -104,6 +104,7 @@ class Coefficients:
         return self._builder.fmul(negated, self.emit_scale(column))
 
     def _read_whole(self, name: str, column: Any) -> Any:
+        """Read a coefficient, multiplied by its super-group's factor if the format has super-groups."""
         value = self._read(name, column)
         if self._layout.format.super_dtype:
             return self._builder.fmul(value, self._read(f"super_{name}", column))
@@ -122,7 +123,7 @@ class Coefficients:
 
 
 class GroupScaler:
-    """Emits what turns the sums of one sum group into outputs. Each number is read once, when it is first needed."""
+    """Emits code that turns the sums of one sum group into outputs. Each number is loaded once, at its first use."""
 
     def __init__(
         self, builder: Any, gemm: Gemm, constants: Constants, metadata: Cursor, records: Cursor, header: Any
@@ -206,7 +207,7 @@ def column_dequantizer(layout: Layout) -> Callable[..., None]:
             store(out + k, read_float32(numbers + k * level_bytes))
 
     def dequantize_column(numbers: Bytes, count: int, sections: Bytes, column: int, out: Floats) -> None:
-        """`numbers` has a column's levels in input order. A group that is shorter than a vector overwrites the rest."""
+        """`numbers` has a column's levels in input order. If a store runs past its group, the next overwrites it."""
         for k in range(0, count, min(group, LANES)):
             header = sections + k // section * section_bytes
             record = header + (header_bytes + k % section // group * record_bytes)

@@ -1,11 +1,14 @@
-"""Reads embeddings out of a packed weight, so that a table that is tied to the LM head is stored once."""
+"""Reads embeddings out of a packed weight, so that a table that is tied to the LM head is stored once.
+
+A token's embedding is one column of a panel. `layouts.py` defines these terms.
+"""
 
 import functools
 from collections.abc import Callable
 
 from chairlift.kernels.cpu.codegen.compiler import inlined, named_for
 from chairlift.kernels.cpu.codegen.intrinsics import as_bytes
-from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Ints, Stride, Words
+from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Ints, Longs, Stride
 from chairlift.kernels.cpu.codes import code_gatherer
 from chairlift.kernels.cpu.dequantize import column_dequantizer
 from chairlift.kernels.cpu.layouts import (
@@ -30,7 +33,8 @@ def element_gatherer(layout: Layout) -> Callable[..., None]:
     weight_offset = layout.weight_offset
 
     @inlined
-    def gather_elements(weight: Words, panel: int, column: int, out: Bytes) -> None:
+    def gather_elements(weight: Longs, panel: int, column: int, out: Bytes) -> None:
+        """Copy one column's levels to `out` in input order. The XOR undoes the packer's offset of 128, if any."""
         for word in range(STEP_WORDS * weight[K_STEPS]):
             line = as_bytes(line_address(weight, plane_of(word, column), panel, word // STEP_WORDS))
             for byte in range(WORD_BYTES):
@@ -51,7 +55,7 @@ def embed_kernel(layout: Layout) -> Callable[..., None]:
         end: int,
         part: int,
         scratch: Floats,
-        weight: Words,
+        weight: Longs,
         rows: Ints,
         positions: Ints,
         token_table: Ints,
@@ -59,7 +63,7 @@ def embed_kernel(layout: Layout) -> Callable[..., None]:
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """A token's embedding is one column of a panel. Its levels are gathered, and then dequantized."""
+        """Gather the levels of each token's column into scratch memory, and then dequantize them."""
         gathered = as_bytes(scratch)
         k_steps = weight[K_STEPS]
         for index in range(begin, end):

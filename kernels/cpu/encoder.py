@@ -1,4 +1,4 @@
-"""What only an encoder needs: LayerNorm, exact GELU, bidirectional attention and mean pooling."""
+"""The kernels that only an encoder needs: LayerNorm, exact GELU, bidirectional attention and mean pooling."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_floats, as_halves
 from chairlift.kernels.cpu.codegen.signature import FloatBits, Floats, Ints, Stride
 from chairlift.kernels.cpu.codegen.vectors import exp, fma, lane_sum, load, maximum, splat, store
 from chairlift.kernels.cpu.kv_cache import key_halves, padded_head_size, store_key_and_value
-from chairlift.kernels.cpu.online_softmax import Span, head_attention, start_softmax
+from chairlift.kernels.cpu.online_softmax import QuerySpan, head_attention, start_softmax
 from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import ROWS_IN_A_TASK, Recorder
 from chairlift.kernels.interface import Heads, LayerNorm, Rows
@@ -48,7 +48,7 @@ def add_layer_norm(
     bias: Floats,
     epsilon: FloatBits,
 ) -> None:
-    """The width is whole vectors."""
+    """x = LayerNorm(x + update). The width must be a multiple of `LANES`."""
     for index in range(begin, end):
         row = x + index * x_stride
         sums = splat(0)
@@ -79,7 +79,7 @@ def record_add_layer_norm(recorder: Recorder, x: Rows, update: Rows, norm: Layer
 
 
 def gelu(begin: int, end: int, part: int, scratch: Floats, x: Floats, x_stride: Stride, width: int) -> None:
-    """GELU(x) is max(x, 0) - |x| * tail(|x|)."""
+    """GELU(x) is max(x, 0) - |x| * tail(|x|), where tail is the upper tail of the normal distribution."""
     for row in range(begin, end):
         for k in range(row * x_stride, row * x_stride + width, LANES):
             values = load(x + k)
@@ -135,7 +135,7 @@ def bidirectional_kernel(instructions: InstructionSet) -> Callable[..., None]:
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """One head of one run. Its keys and values go to the scratch memory, in the layout of a KV cache."""
+        """Compute one head of one sequence. Its keys and values are copied to `scratch`, laid out as a KV cache."""
         first_token = runs[2 * begin]
         length = runs[2 * begin + 1]
         queries = qkv + (first_token * qkv_stride + head * size)
@@ -147,7 +147,7 @@ def bidirectional_kernel(instructions: InstructionSet) -> Callable[..., None]:
             block = cache + position // BLOCK_SIZE * block_stride
             store_key_and_value(key, key + width, size, padded_size, position % BLOCK_SIZE, block, as_halves(scratch))
         for position in range(0, length, SPAN_QUERIES):
-            span = Span(
+            span = QuerySpan(
                 position=position,
                 tokens=min(SPAN_QUERIES, length - position),
                 context=length,
@@ -172,7 +172,7 @@ def record_attend_bidirectional(
     recorder: Recorder, instructions: InstructionSet, *, qkv: Rows, heads: Heads, runs: Rows, out: Rows
 ) -> None:
     blocks = math.ceil(len(qkv.data) / BLOCK_SIZE)
-    cache_floats = blocks * key_halves(padded_head_size(heads))  # A key's half and a value's make one float.
+    cache_floats = blocks * key_halves(padded_head_size(heads))  # A key's float16 and a value's fill one float32.
     recorder.add(
         bidirectional_kernel(instructions),
         Grid(runs.live, task_size=1, parts=heads.queries, scratch_floats=workspace_floats(heads) + cache_floats),

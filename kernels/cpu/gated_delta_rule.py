@@ -1,4 +1,6 @@
-"""The gated delta rule and its causal convolution. Both go token by token, so where a chunk ends changes no bit.
+"""The gated delta rule and its causal convolution.
+
+Both go token by token, so the results do not depend on how a prompt is chunked.
 
 A block of the cache holds each head's state as [value size / 16, key size, 16], and then the convolution's history:
 its last inputs, as [taps - 1, channels], with the row stride of the taps.
@@ -26,7 +28,7 @@ NORM_EPSILON = 1e-6
 
 
 def state_floats(rule: DeltaRule) -> int:
-    """Of all heads."""
+    """The size of all heads' states together."""
     return rule.value_heads * rule.key_size * round_up(rule.value_size, LANES)
 
 
@@ -34,25 +36,27 @@ def block_floats(rule: DeltaRule) -> int:
     return state_floats(rule) + (len(rule.taps) - 1) * rule.taps.stride(0)
 
 
-class Run(NamedTuple):
-    """One sequence's tokens in this step."""
+class RecurrentRun(NamedTuple):
+    """A run is one sequence's tokens in this step."""
 
     first_token: int
     length: int
-    source_block: int  # Has the state from before them.
-    target_block: int  # Gets the state from after them. It may be the same block.
-    starts_sequence: bool  # If so, there is no state from before.
+    source_block: int  # The block that holds the state from before the run.
+    target_block: int  # The block that gets the state from after the run. It may be the source block.
+    starts_sequence: bool  # If true, there is no earlier state.
 
 
 @subroutine
-def find_run(index: int, runs: Ints, rows: Ints, positions: Ints, block_table: Ints, block_table_stride: int) -> Run:
+def find_run(
+    index: int, runs: Ints, rows: Ints, positions: Ints, block_table: Ints, block_table_stride: int
+) -> RecurrentRun:
     first_token = runs[2 * index]
     length = runs[2 * index + 1]
     position = positions[first_token]
     blocks = block_table + rows[first_token] * block_table_stride
     target = blocks[(position + length - 1) // BLOCK_SIZE]
     source = blocks[(position - 1) // BLOCK_SIZE] if position > 0 else target
-    return Run(first_token, length, source_block=source, target_block=target, starts_sequence=position == 0)
+    return RecurrentRun(first_token, length, source_block=source, target_block=target, starts_sequence=position == 0)
 
 
 def convolve(
@@ -77,7 +81,7 @@ def convolve(
     out: Floats,
     out_stride: Stride,
 ) -> None:
-    """One run, and one part's channels. `at` counts inputs from the run's first, and is negative in the history."""
+    """Convolve one part's channels of one run. `at` is a token's index in the run, and is negative in the history."""
     run = find_run(begin, runs, rows, positions, block_table, block_table_stride)
     low = part * CHANNELS_IN_A_TASK
     high = min(channels, low + CHANNELS_IN_A_TASK)
@@ -94,7 +98,7 @@ def convolve(
                     total = fma(load(taps + (tap * taps_stride + k)), value, total)
             store(out + ((run.first_token + token) * out_stride + k), activate(total, SILU))
 
-    if begin >= kept_run_count[0]:
+    if begin >= kept_run_count[0]:  # The run holds drafts, so its history is not saved.
         return
     new_history = histories + run.target_block * histories_stride
     for index in range(kept):
@@ -126,7 +130,7 @@ def update_state(
     beta: float32,
     out: Floats,
 ) -> None:
-    """One token, for 16 of a head's values. Each sum is split into chains, to hide the latency of an addition.
+    """Apply one token to 16 of a head's values. Several partial sums hide the latency of an addition.
 
     new_state = decay * state + outer(key, beta * (value - decay * key @ state)), and out = query @ new_state
     """
@@ -175,7 +179,7 @@ def gated_delta_rule(
     out: Floats,
     out_stride: Stride,
 ) -> None:
-    """One run, and one value head. A state that is not to be kept lives in `scratch`."""
+    """Compute one value head of one run. A run with drafts keeps its new state in `scratch`, not in the cache."""
     run = find_run(begin, runs, rows, positions, block_table, block_table_stride)
     head_floats = key_size * ((value_size + LANES - 1) // LANES * LANES)
     state = states + (run.source_block * states_stride + head * head_floats)

@@ -4,18 +4,18 @@ The product is out[rows, N] = x[rows, K] @ weights[K, N]. So a weight's outputs 
 along K.
 
 panel       32 columns of the weights. The micro-kernel multiplies a few rows by one panel, and walks along K.
-K step      The inputs that fill 8 bytes of a column: two words of 32 bits. A panel's K step is four cache lines, each
-            with one of those words for 16 columns.
+K step      The inputs that fill 8 bytes of a column, which are two words of 32 bits. A panel's K step is four cache
+            lines. Each cache line holds one of the two words, for 16 columns.
 plane       The four cache lines of a K step lie far apart, each in its own quarter of the weight, because a core
-            draws a third more from memory through four streams than through one. Such a quarter is a plane, and a
+            reads memory a third faster as four sequential streams than as one. Such a quarter is a plane, and a
             packed weight is [planes, panels, K steps, cache line].
 element     The inputs of one column that lie side by side in a cache line, because one instruction takes them
             together. It is a word, or a half or a quarter of one.
-codes       Weights of 2 to 6 bits have a plane for each bit, and a K step of 16 inputs. `codes` says how they lie.
+code        A stored weight of 2 to 6 bits. Codes have as many planes as bits, and 16 inputs in a K step. See codes.py.
 sum group   The inputs whose products are summed before any scale is applied. Activations are quantized in these groups.
 record      The coefficients, such as scales, that 32 columns have for one sum group. A panel's records lie end to end.
-section     The longest run of inputs that share a coefficient. If that is more than a sum group, those coefficients
-            are a header, which comes before the section's records.
+section     The longest range of inputs that share a coefficient, such as a super-group.
+header      The coefficients that cover more than one sum group. A section's header comes before the section's records.
 K block     1024 inputs. A panel's K block stays in the processor's cache while all rows pass over it.
 packed row  One K block of one row of x, in the type that the instruction takes. Metadata for each sum group
             follows. Activations are [K blocks, rows, packed row], so the micro-kernel finds its rows in one place.
@@ -39,41 +39,41 @@ from chairlift.kernels.cpu.codegen.instructions import (
     Dot,
     InstructionSet,
 )
-from chairlift.kernels.cpu.codegen.signature import Words
+from chairlift.kernels.cpu.codegen.signature import Longs
 from chairlift.kernels.interface import Linear
 from chairlift.kernels.weight_format import BFLOAT16, FIXED_POINT, FLOAT16, LARGEST_INT8, WeightFormat, ceil_div
 
 PANEL = 32
 HALF_PANEL = PANEL // 2
-PLANES = 4
+PLANES = 4  # For weights of 8 bits or more.
 K_BLOCK = 1024  # Every quantization group divides it.
 K_ALIGNMENT = 32  # A matrix's inputs are padded to a multiple of this.
-STEP_WORDS = 2  # Of each column, in a K step.
+STEP_WORDS = 2  # The 32-bit words that one column has in a K step.
 WORD_BYTES = 4
 FLOAT_BYTES = 4
 CACHE_LINE = 64
-KV_STREAMS = 4  # Keys and values have no planes, but are prefetched as this many streams, for the same reason.
-UNROLL = 4  # Instructions for each sum, in one iteration of the inner loop.
+KV_STREAMS = 4  # Keys and values have no planes, but are prefetched as this many streams, which is faster than one.
+UNROLL = 4  # The dot-product instructions that each sum gets in one iteration of the inner loop.
 
 CODED_STEP_INPUTS = CACHE_LINE * 8 // PANEL  # A cache line has one bit for each code of a K step.
-LONGEST_CODED_SUM = 32  # Longer ones would overflow 16 bits, and would round activations more coarsely.
+LONGEST_CODED_SUM = 32  # A longer sum group would overflow 16-bit sums, and would round activations more coarsely.
 LARGEST_INT16 = 32767
 
-# A packed row's metadata is arrays with a word for each sum group. These number the arrays.
-X_SCALE = 0  # float32. With `Layout.sums_in_mantissa`, the value that a sum of zero has.
-SUM_START = 1  # The integer, or two of 16 bits, from which the group's sums start. It takes `Layout.centre` off.
-SUM_SHIFT = 2  # float32. It is added to the scaled sums, for what that leaves of `Layout.weight_offset`.
+# A packed row's metadata is four arrays, in this order. Each array has a 32-bit word for each sum group.
+X_SCALE = 0  # float32: the activations' scale. With `Layout.sums_in_mantissa`, the float that means a sum of zero.
+SUM_START = 1  # int32, or two int16: the initial value of the group's sums, which subtracts `Layout.centre`.
+SUM_SHIFT = 2  # float32: added to the scaled sums, to undo the part of `Layout.weight_offset` that `centre` leaves.
 X_TOTAL = 3  # float32: the sum of the activations, by which a minimum is multiplied.
 METADATA_ARRAYS = 4
 
-# A descriptor is an array of int64 that tells a kernel about a packed weight. These index it.
+# A descriptor is an array of int64 that tells a kernel about a packed weight. These are its entries.
 WEIGHT_ADDRESS = 0
 PANELS = 1
 K_STEPS = 2
-SCALES_ADDRESS = 3  # Of [panels, sections], or zero.
-PANEL_SCALE_BYTES = 4
-BIAS_ADDRESS = 5  # Or zero.
-GATE_ACTIVATION = 6  # Or zero.
+SCALES_ADDRESS = 3  # The address of the panels' headers and records, or zero if the format has no scales.
+PANEL_SCALE_BYTES = 4  # The size of one panel's headers and records.
+BIAS_ADDRESS = 5  # Zero if there is no bias.
+GATE_ACTIVATION = 6  # Zero if the projection is not gated.
 
 
 def descriptor_of(linear: Linear) -> Tensor:
@@ -103,26 +103,26 @@ def place_in_line(element: int, column: int) -> int:
 
 
 @inlined
-def line_address(weight: Words, plane: int, panel: int, k_step: int) -> int:
-    """`weight` is a descriptor."""
+def line_address(weight: Longs, plane: int, panel: int, k_step: int) -> int:
+    """The address of a K step's cache line in one plane. `weight` is a descriptor."""
     address: int = weight[WEIGHT_ADDRESS] + ((plane * weight[PANELS] + panel) * weight[K_STEPS] + k_step) * CACHE_LINE
     return address
 
 
 @inlined
-def scales_address(weight: Words, panel: int) -> int:
+def scales_address(weight: Longs, panel: int) -> int:
     address: int = weight[SCALES_ADDRESS] + panel * weight[PANEL_SCALE_BYTES]
     return address
 
 
-class Record(NamedTuple):
-    """Or a header. It has each coefficient for the 32 columns, and then the next."""
+class RecordLayout(NamedTuple):
+    """The layout of a record or a header: the first coefficient for all 32 columns, then the second, and so on."""
 
-    starts: dict[str, int]  # In bytes, by the coefficient's name.
+    starts: dict[str, int]  # The byte offset of each coefficient, by its name.
     size: int
 
     @classmethod
-    def of(cls, dtypes: dict[str, torch.dtype]) -> "Record":
+    def of(cls, dtypes: dict[str, torch.dtype]) -> "RecordLayout":
         starts = {}
         size = 0
         for name, dtype in dtypes.items():
@@ -152,7 +152,7 @@ class Layout:
 
     @property
     def element_inputs(self) -> int:
-        """bfloat16 always lies in pairs, since those widen fastest. Codes have no elements."""
+        """The inputs in an element. bfloat16 always lies in pairs, which widen fastest. Codes have no elements."""
         return 2 if self.format == BFLOAT16 else self.arithmetic.depth
 
     @property
@@ -161,19 +161,19 @@ class Layout:
 
     @property
     def step_inputs(self) -> int:
-        """In a K step."""
+        """The inputs in a K step."""
         return CODED_STEP_INPUTS if self.format.is_coded else STEP_WORDS * WORD_BYTES * 8 // self.format.bits
 
     @property
     def unrolled_steps(self) -> int:
         """The K steps in one iteration of the inner loop."""
-        if self.arithmetic == SHORT_INT8_DOT:  # With no loop, a sum's first product needs no addition.
+        if self.arithmetic == SHORT_INT8_DOT:  # Fully unrolled, a sum's first product needs no addition.
             return self.sum_group // self.step_inputs
         return max(1, UNROLL * self.arithmetic.depth // self.step_inputs)
 
     @property
     def sum_group(self) -> int:
-        """Zero if there are no scales."""
+        """The inputs in a sum group, or zero if the format has no scales."""
         return sum_group_of(self.format)
 
     @property
@@ -181,14 +181,14 @@ class Layout:
         return max((each.inputs for each in self.format.coefficients.values()), default=K_BLOCK)
 
     @property
-    def header(self) -> Record:
+    def header(self) -> RecordLayout:
         coefficients = self.format.coefficients.items()
-        return Record.of({name: each.dtype for name, each in coefficients if each.inputs > self.sum_group})
+        return RecordLayout.of({name: each.dtype for name, each in coefficients if each.inputs > self.sum_group})
 
     @property
-    def record(self) -> Record:
+    def record(self) -> RecordLayout:
         coefficients = self.format.coefficients.items()
-        return Record.of({name: each.dtype for name, each in coefficients if each.inputs == self.sum_group})
+        return RecordLayout.of({name: each.dtype for name, each in coefficients if each.inputs == self.sum_group})
 
     @property
     def section_bytes(self) -> int:
@@ -197,7 +197,11 @@ class Layout:
 
     @property
     def weight_offset(self) -> int:
-        """An 8-bit instruction gets each level plus this, if it wants no negative weight or if that spares decoding."""
+        """A constant that is added to each level before an 8-bit instruction multiplies it.
+
+        The offset is needed if the instruction takes unsigned weights. It also saves decoding a code that has no table,
+        because the code then equals its level plus the offset.
+        """
         is_own_code = self.format.is_coded and not self.format.table
         if self.arithmetic.bits == 8 and (self.dot.unsigned_weights or is_own_code):
             return -min(self.format.levels)
@@ -205,10 +209,10 @@ class Layout:
 
     @property
     def centre(self) -> int:
-        """The sums start from this times the activations, negated, as if it had been taken off each weight.
+        """A constant that is in effect subtracted from each weight: sums start from -centre * sum(activations).
 
-        Where it costs nothing, that undoes `weight_offset`. With 16-bit sums it costs an addition, so it is only done
-        to keep them in range. On the way they may wrap, since they wrap back.
+        With 32-bit sums that costs nothing, and undoes `weight_offset`. With 16-bit sums it costs an addition, so it is
+        done only if the final sums would overflow otherwise. Partial sums may wrap around, which does no harm.
         """
         if self.arithmetic != SHORT_INT8_DOT:
             return self.weight_offset
@@ -225,7 +229,7 @@ class Layout:
         return self.arithmetic == INT8_DOT and self.format.is_coded
 
     def locate(self, input_index: int, column: int) -> tuple[int, int]:
-        """For an input of a K step: the plane of its element, and that element's byte in the cache line."""
+        """The plane that holds a column's input of a K step, and the byte of that input's element in the cache line."""
         word, within_word = divmod(input_index, self.step_inputs // STEP_WORDS)
         element = within_word // self.element_inputs
         return plane_of(word, column), place_in_line(element, column) * self.element_bytes
@@ -237,7 +241,7 @@ class Layout:
 
     @property
     def packed_row_bytes(self) -> int:
-        """An odd number of cache lines, so that rows fall in different cache sets."""
+        """The size is an odd number of cache lines, so that rows fall in different cache sets."""
         lines = ceil_div(self.metadata_at(METADATA_ARRAYS), CACHE_LINE)
         return (lines | 1) * CACHE_LINE
 
@@ -255,7 +259,7 @@ class KvLayout(Layout):
 
 
 def variant_name(stored: WeightFormat) -> str:
-    """For the kernels that are compiled for a format. No two formats share it."""
+    """A name for the kernels that are compiled for this format. No two formats get the same name."""
     return f"{stored.name}_{stored.group}_{short_hash(repr(stored).encode())}"
 
 
@@ -268,12 +272,12 @@ def level_span(stored: WeightFormat) -> int:
 
 
 def fits_short_sums(largest_weight: int, sum_group: int) -> bool:
-    """Each of a lane's two 16-bit sums takes half the products."""
+    """Whether a sum group's products fit in 16-bit sums. Each of a lane's two sums takes half the products."""
     return largest_weight * LARGEST_INT8 * sum_group // 2 <= LARGEST_INT16
 
 
 def kv_layout(instructions: InstructionSet) -> Layout:
-    """Attention is always float32, over a float16 cache."""
+    """The layout of keys and values. Attention always computes in float32, over a float16 cache."""
     return KvLayout(FLOAT16, choose_layout(FLOAT16, instructions, exact=True).dot)
 
 
@@ -288,7 +292,7 @@ def choose_layout(weights: WeightFormat, instructions: InstructionSet, exact: bo
 
 
 def narrow_choices(weights: WeightFormat) -> list[tuple[WeightFormat, Arithmetic]]:
-    """The formats to store such weights in, each with an arithmetic that is narrower than float32. Fastest first."""
+    """Pairs of a format to store such weights in and an arithmetic narrower than float32, fastest first."""
     if weights == BFLOAT16:
         return [(BFLOAT16, BFLOAT16_DOT), (FIXED_POINT, INT16_DOT)]
     if weights == FLOAT16:

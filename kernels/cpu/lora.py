@@ -1,6 +1,7 @@
-"""Adds each row's LoRA adapter to a projection. A task takes one tile through both products.
+"""Adds each row's LoRA adapter to a projection.
 
-Sums are float32 and in a fixed order, so a row gets the same bits whichever rows share its tile.
+A tile is up to 16 rows that use one adapter, and a task multiplies one tile by A and then by B. `kernels/lora.py` has
+the weights' layout. Sums are float32 and in a fixed order, so a row's result does not depend on the other rows.
 """
 
 import functools
@@ -40,8 +41,8 @@ from chairlift.kernels.lora import (
     LoraTiles,
 )
 
-GROUP = 4  # Rows that are multiplied together. Fewer would take as long, waiting for each sum's last addition.
-PREFETCH_WEIGHTS = 1024  # How far ahead to fetch.
+GROUP = 4  # Rows that are multiplied together. Fewer would be no faster, because of the latency of an addition.
+PREFETCH_WEIGHTS = 1024  # How many weights ahead to prefetch.
 
 
 @instruction(VECTOR, ANY_TYPE)
@@ -51,7 +52,7 @@ def load_halves(builder: Any, pointer: Any) -> Any:
 
 @inlined
 def group_of(matrix: Floats, stride: int, rows: Ints, last: int) -> Any:
-    """Pointers to the next rows. If there are too few, the last is repeated."""
+    """Pointers to the first `GROUP` rows that `rows` lists. Past index `last`, the last row is repeated."""
     return (
         matrix + rows[0] * stride,
         matrix + rows[min(1, last)] * stride,
@@ -66,7 +67,7 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
     load_weights = load_halves if dtype == torch.float16 else load
 
     def multiply(x: Any, inputs: int, panel: Weights) -> Any:
-        """A group of rows times a panel. Gives a vector for each row."""
+        """Multiply a group of rows by a panel, which is 16 outputs. Returns a vector for each row."""
         first = second = third = fourth = splat(0)
         for k in range(inputs):
             prefetch(panel + (k * PANEL + PREFETCH_WEIGHTS))
@@ -99,7 +100,7 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """One task has all parts of its rows, because a part's last vector may reach into the next, adding zeros."""
+        """One task does all of a tile's parts (such as q, k and v), since a part's last store may overlap the next."""
         tile = tiles + begin * TILE_WORDS
         slot = tile[SLOT]
         reduced = (scratch, scratch + max_rank, scratch + 2 * max_rank, scratch + 3 * max_rank)

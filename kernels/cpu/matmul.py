@@ -1,7 +1,7 @@
 """Products of activations and packed weights. Each layout has a kernel of its own, compiled when it is first used.
 
-From the outside in, the loops go over ranges of rows, panels, K blocks, and then the micro-kernel's tiles. `layouts`
-defines those terms.
+From the outside in, the loops go over ranges of rows, panels, K blocks, and then the micro-kernel's tiles. A panel is
+32 outputs of the weight, and a K block is 1024 inputs. `layouts.py` defines the other terms.
 """
 
 import functools
@@ -16,7 +16,7 @@ from chairlift.kernels.cpu.codegen.gemm import Gemm
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
 from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_bytes, as_floats, is_null
 from chairlift.kernels.cpu.codegen.micro_kernel import panel_multiplier
-from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, OptionalFloats, Stride, Words
+from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Longs, OptionalFloats, Stride
 from chairlift.kernels.cpu.codegen.vectors import load, splat, store
 from chairlift.kernels.cpu.layouts import (
     BIAS_ADDRESS,
@@ -39,20 +39,21 @@ from chairlift.kernels.cpu.recorder import Recorder
 from chairlift.kernels.cpu.rowwise import apply_gate
 from chairlift.kernels.interface import Linear, Rows
 
-ROWS_IN_A_PASS = 96  # Rows that share one pass over a panel: they stay in the second-level cache.
-# Each task quantizes a few short rows for itself, which is quicker than waiting for one thread to.
+ROWS_IN_A_PASS = 96  # This many rows share one pass over a panel, and stay in the second-level cache meanwhile.
+# With few short rows, each task quantizes them all for itself. That is quicker than waiting for one thread to do so.
 FEW_ROWS = 4
-FEW_INPUTS = 2048  # In all those rows together.
-# How far ahead to fetch, if the weights are read only once. These were timed on Zen 3 and on Zen 5.
+FEW_INPUTS = 2048  # The limit on the total length of those few rows.
+# How far ahead to prefetch, if the weights are read only once. The distances were timed on Zen 3 and on Zen 5.
 PREFETCH_BYTES = 512
 AVX512_PREFETCH_BYTES = 2048
 WAVE_SHARE = 0.75
 
 
 def cut_into_parts(panels: int, threads: int) -> Tensor:
-    """The bounds of the parts, which come in waves of one for each thread. A wave takes `WAVE_SHARE` of what is left.
+    """Cut the panels into parts for the threads, and return the parts' bounds.
 
-    Long parts stream well, so they come first, and short ones then let the threads end together.
+    The parts come in waves, with one part for each thread, and a wave takes `WAVE_SHARE` of the remaining panels. Long
+    parts come first because they read memory efficiently. The short parts at the end let the threads finish together.
     """
     bounds = [0]
     while bounds[-1] < panels:
@@ -98,7 +99,7 @@ def panels_multiplier(instructions: InstructionSet, layout: Layout) -> Callable[
         rows: int,
         x: Bytes,
         k_block_bytes: int,
-        weight: Words,
+        weight: Longs,
         begin: int,
         end: int,
         first_panel: int,
@@ -106,7 +107,7 @@ def panels_multiplier(instructions: InstructionSet, layout: Layout) -> Callable[
         out: Floats,
         out_stride: int,
     ) -> None:
-        """Packed rows times panels [begin, end) of the weight. The output's columns count from `first_panel`.
+        """Multiply packed rows by the weight's panels [begin, end). The output's columns count from `first_panel`.
 
         A panel's K block stays in the processor's cache while all rows pass over it, and the next is fetched meanwhile.
         """
@@ -154,12 +155,12 @@ def project_kernel(instructions: InstructionSet, layout: Layout) -> Callable[...
         few_rows: int,
         packed: Bytes,
         packed_stride: Stride,
-        weight: Words,
-        bounds: Words,
+        weight: Longs,
+        bounds: Longs,
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """Rows [begin, end) times one part's panels. `packed` has `x` quantized, unless there are only `few_rows`."""
+        """Multiply rows [begin, end) by one part's panels. `packed` is `x` quantized, or unset up to `few_rows`."""
         packed_rows = packed + begin * row_bytes
         k_block_bytes = packed_stride
         if end <= few_rows:

@@ -1,6 +1,6 @@
 """A mixture of experts (MoE). Rows are sorted by expert, so that each chosen expert's weights are read once.
 
-`moe_routing` does the sorting, and defines pairs, places and segments.
+`moe_routing.py` does the sorting, and defines pairs, places and segments. `row_pairs` is the number of experts per row.
 """
 
 import functools
@@ -11,7 +11,7 @@ from torch import Tensor
 from chairlift.kernels.cpu.codegen.compiler import named_for
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
 from chairlift.kernels.cpu.codegen.intrinsics import LANES, is_null
-from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Ints, OptionalFloats, Stride, Words
+from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Ints, Longs, OptionalFloats, Stride
 from chairlift.kernels.cpu.codegen.vectors import fma, load, splat, store
 from chairlift.kernels.cpu.layouts import PANEL, PANELS, Layout, descriptor_of
 from chairlift.kernels.cpu.matmul import ROWS_IN_A_PASS, cut_into_parts, panels_multiplier
@@ -22,7 +22,7 @@ from chairlift.kernels.cpu.recorder import ALL_ROWS, ROWS_IN_A_TASK, Recorder
 from chairlift.kernels.interface import Experts, Linear, Rows
 from chairlift.kernels.weight_format import WeightFormat
 
-SHARES_FOR_EACH_THREAD = 64  # The finest cut of the experts' work.
+SHARES_FOR_EACH_THREAD = 64  # The experts' work is divided into this many equal shares for each thread.
 
 
 def scatter(
@@ -56,17 +56,17 @@ def project_experts_kernel(instructions: InstructionSet, layout: Layout) -> Call
         scratch: Floats,
         packed: Bytes,
         packed_stride: Stride,
-        weight: Words,
+        weight: Longs,
         experts: int,
         segments: Ints,
-        bounds: Words,
+        bounds: Longs,
         shares: int,
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """A grouped GEMM. The work is every segment's panels, end to end.
+        """A grouped GEMM. The work is a list of panels: for each segment in turn, all the panels of its expert.
 
-        Its amount depends on the routing, so a part's `bounds` count shares of the whole.
+        The list's length depends on the routing, so a part's `bounds` are counted in shares of the list, not in panels.
         """
         expert_panels = weight[PANELS] // experts
         work = segments[SEGMENT_COUNT] * expert_panels

@@ -1,7 +1,7 @@
 """Chooses each row's experts, and sorts the rows by expert.
 
-A pair is a row and one of the experts that it goes through, and its place is its index in the sorted order. A segment
-is consecutive places of one expert, at most as many as share one pass over its weights.
+A pair is a row and one of the experts that the row goes through. A pair's place is its index once the pairs are sorted
+by expert. A segment is up to `ROWS_IN_A_PASS` consecutive places of one expert, which share a pass over its weights.
 """
 
 import math
@@ -18,7 +18,7 @@ from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import ALL_ROWS, ROWS_IN_A_TASK, Recorder
 from chairlift.kernels.interface import Experts, Rows
 
-# The array of segments starts with their count. Three numbers follow for each, which these index.
+# The array of segments starts with their count. Each segment then has the entries `EXPERT`, `FIRST_PLACE` and `ROWS`.
 SEGMENT_COUNT = 0
 EXPERT = 0
 FIRST_PLACE = 1
@@ -26,9 +26,9 @@ ROWS = 2
 SEGMENT_INTS = 3
 
 
-class Routing(NamedTuple):
-    weights: Tensor  # Of each pair.
-    places: Tensor  # Of each pair.
+class SortedPairs(NamedTuple):
+    weights: Tensor  # The routing weight of each pair.
+    places: Tensor  # The place of each pair.
     segments: Tensor
 
 
@@ -52,7 +52,7 @@ def route(
     choices: Ints,
     weights: Floats,
 ) -> None:
-    """Softmax and top-k: each pair's expert and weight. `Experts` describes the parameters."""
+    """Choose each pair's expert and weight, by softmax and top-k. `interface.Experts` describes the parameters."""
     exponentials = scratch
     for row in range(begin, end):
         row_scores = scores + row * scores_stride
@@ -73,7 +73,7 @@ def route(
                     best = expert
             choices[pair] = best
             weights[pair] = exponentials[best]
-            exponentials[best] = -1.0  # Below all others, so it is not chosen again.
+            exponentials[best] = -1.0  # Below all others, so that this expert is not chosen again.
             chosen_total += weights[pair]
         for pair in range(first_pair, first_pair + top_k):
             weights[pair] /= chosen_total if normalised else total
@@ -96,7 +96,7 @@ def sort_pairs(
     places: Ints,
     segments: Ints,
 ) -> None:
-    """A counting sort, in one task. `counters` has first each expert's number of pairs, and then its next place."""
+    """A counting sort, in one task. `counters` first holds each expert's number of pairs, and later its next place."""
     pairs = end * row_pairs
     for expert in range(experts):
         counters[expert] = 0
@@ -121,17 +121,15 @@ def sort_pairs(
         counters[choices[pair]] += 1
 
 
-def record_routing(recorder: Recorder, scores: Rows, experts: Experts) -> Routing:
+def record_routing(recorder: Recorder, scores: Rows, experts: Experts) -> SortedPairs:
     row_pairs = experts.top_k + experts.shared
     pairs = len(scores.data) * row_pairs
     all_experts = experts.count + experts.shared
     choices = recorder.temporary("choices", 1, pairs, torch.int32)
-    routing = Routing(
+    routing = SortedPairs(
         weights=recorder.temporary("weights", 1, pairs),
         places=recorder.temporary("places", 1, pairs, torch.int32),
-        segments=recorder.temporary(
-            "segments", 1, 1 + SEGMENT_INTS * pairs, torch.int32
-        ),  # At worst one for each pair.
+        segments=recorder.temporary("segments", 1, 1 + SEGMENT_INTS * pairs, torch.int32),  # At most one per pair.
     )
     recorder.add(
         route,

@@ -1,9 +1,9 @@
 """Attention for one KV head over the paged cache, with an online softmax as in FlashAttention.
 
-The context is walked in key tiles that are fixed by absolute position. A key that a query cannot see adds an exact
-zero, so the query's result does not depend on which span it came in.
+The context is walked in tiles of `KEY_TILE` keys, which start at fixed positions. A key that a query cannot see adds an
+exact zero, so the query's result does not depend on how its prompt was cut into spans.
 
-While a tile's keys are multiplied its values are prefetched, and while those are, the next tile's keys.
+A tile's values are prefetched while its keys are multiplied, and the next tile's keys while its values are multiplied.
 """
 
 import functools
@@ -17,34 +17,34 @@ from chairlift.kernels.cpu.codegen.gemm import Gemm
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
 from chairlift.kernels.cpu.codegen.intrinsics import LANES, is_null
 from chairlift.kernels.cpu.codegen.micro_kernel import panel_multiplier
-from chairlift.kernels.cpu.codegen.signature import Floats, Halves, Ints, OptionalFloats, Words
+from chairlift.kernels.cpu.codegen.signature import Floats, Halves, Ints, Longs, OptionalFloats
 from chairlift.kernels.cpu.codegen.vectors import exp, lane_max, lane_sum, load, mask_outside, maximum, splat, store
 from chairlift.kernels.cpu.kv_cache import HALF_BYTES, key_halves
 from chairlift.kernels.cpu.layouts import FLOAT_BYTES, KV_STREAMS, PANEL, kv_layout
 from chairlift.kernels.paging import BLOCK_SIZE
 
-KEY_TILE = 8 * BLOCK_SIZE  # Positions.
+KEY_TILE = 8 * BLOCK_SIZE  # The keys in one tile.
 LARGEST_HEAD = 512
 # Neither stride is a power of two, so that rows fall in different cache sets.
 SCORE_STRIDE = KEY_TILE + LANES
 QUERY_STRIDE = LARGEST_HEAD + LANES
-NO_SCORE = -1e30  # Finite, so that the difference of two is zero.
+NO_SCORE = -1e30  # Used in place of -infinity, because -infinity minus itself would be NaN.
 
-# A query's softmax state is two floats. These index it.
+# A query's softmax state is these two floats.
 RUNNING_MAX = 0
 RUNNING_SUM = 1
 STATE_FLOATS = 2
 
 
-class Span(NamedTuple):
+class QuerySpan(NamedTuple):
     """Consecutive tokens of one sequence, and how they attend."""
 
-    position: int  # Of the first.
+    position: int  # The position of the first token.
     tokens: int
-    context: int  # The positions that have keys.
-    causal: bool  # Whether a query sees none after its own.
+    context: int  # The number of positions that have keys.
+    causal: bool  # Whether keys after a query's own position are hidden from that query.
     group: int  # Query heads for each KV head.
-    size: int  # Of a head.
+    size: int  # The size of a head.
     padded_size: int
     window: int
     blocks: Ints  # The sequence's row of the block table.
@@ -54,7 +54,7 @@ class Span(NamedTuple):
 class Workspace(NamedTuple):
     """A task's scratch memory. There is a query for each token and each head of the group."""
 
-    streams: Words  # [KV_STREAMS]
+    streams: Longs  # [KV_STREAMS]: the byte offsets at which the micro-kernel prefetches
     queries: Floats  # [queries, QUERY_STRIDE], already scaled
     sums: Floats  # [padded size / 32, queries, 32]: the weighted values so far, and in the end the result
     scores: Floats  # [queries, SCORE_STRIDE]
@@ -62,7 +62,7 @@ class Workspace(NamedTuple):
 
 
 def kv_gemms(instructions: InstructionSet) -> tuple[Gemm, Gemm]:
-    """Queries times keys, and softmax weights times values."""
+    """The two products of attention: queries times keys, and softmax weights times values."""
     layout = kv_layout(instructions)
     return (
         Gemm(instructions, layout, x_row_bytes=FLOAT_BYTES * QUERY_STRIDE, out_stride=SCORE_STRIDE, accumulates=False),
@@ -71,8 +71,8 @@ def kv_gemms(instructions: InstructionSet) -> tuple[Gemm, Gemm]:
 
 
 @inlined
-def start_softmax(span: Span, work: Workspace, sinks: OptionalFloats, first_head: int) -> None:
-    """Before any key. A sink counts as a first score, whose value is zero."""
+def start_softmax(span: QuerySpan, work: Workspace, sinks: OptionalFloats, first_head: int) -> None:
+    """Set each query's state to what it is before any key. An attention sink is a first score with a value of zero."""
     queries = span.tokens * span.group
     for k in range(0, queries * span.padded_size, LANES):
         store(work.sums + k, splat(0))
@@ -90,7 +90,7 @@ def start_softmax(span: Span, work: Workspace, sinks: OptionalFloats, first_head
 def update_softmax(scores: Floats, begin: int, end: int, seen_begin: int, seen_end: int, state: Floats) -> float32:
     """Turn one query's scores[begin:end] into unnormalised weights, with zeros outside the range that it sees.
 
-    Returns the factor by which its earlier sums must shrink, if the running maximum has grown.
+    Returns the factor by which its earlier sums must shrink, which is 1 unless the running maximum has grown.
     """
     if seen_begin > begin or seen_end < end:
         for k in range(begin, end, LANES):
@@ -121,7 +121,7 @@ def scale_sums(sums: Floats, query: int, queries: int, padded_size: int, factor:
 
 
 @inlined
-def scores_to_weights(span: Span, work: Workspace, tile_start: int, first_block: int, block_count: int) -> None:
+def scores_to_weights(span: QuerySpan, work: Workspace, tile_start: int, first_block: int, block_count: int) -> None:
     """The online softmax's update for one key tile, for every query."""
     begin = first_block * BLOCK_SIZE - tile_start
     end = begin + block_count * BLOCK_SIZE
@@ -136,10 +136,11 @@ def scores_to_weights(span: Span, work: Workspace, tile_start: int, first_block:
 
 
 @subroutine
-def plan_prefetch(streams: Words, blocks: Ints, count: int, index: int, block_stride: int, halves: int) -> None:
-    """Cut the keys or values of `count` blocks into equal streams, and each stream into `count` pieces.
+def plan_prefetch(streams: Longs, blocks: Ints, count: int, index: int, block_stride: int, halves: int) -> None:
+    """Choose what to prefetch while block number `index` of a tile is multiplied.
 
-    `streams` gets the byte offset of each one's piece number `index`. One block's keys or values are `halves` long.
+    The keys or values of `count` blocks are cut into `KV_STREAMS` equal streams, and each stream into `count` pieces.
+    `streams` gets the byte offset of each stream's piece `index`. One block's keys or values are `halves` float16s.
     """
     for stream in range(KV_STREAMS):
         piece = stream * count + min(index, count - 1)
@@ -149,7 +150,7 @@ def plan_prefetch(streams: Words, blocks: Ints, count: int, index: int, block_st
 
 @subroutine
 def blocks_of_tile(tile_start: int, oldest: int, context: int) -> tuple[int, int]:
-    """Of the tile's blocks that hold any of the positions [oldest, context): the first one's index, and the count."""
+    """The first index and the count of the tile's blocks that hold any of the positions [oldest, context)."""
     first = max(tile_start, oldest) // BLOCK_SIZE
     end = (min(tile_start + KEY_TILE, context) + BLOCK_SIZE - 1) // BLOCK_SIZE
     return first, end - first
@@ -159,8 +160,11 @@ def blocks_of_tile(tile_start: int, oldest: int, context: int) -> tuple[int, int
 def head_attention(instructions: InstructionSet) -> Callable[..., None]:
     multiply_keys, multiply_values = map(panel_multiplier, kv_gemms(instructions))
 
-    def attend_head(span: Span, work: Workspace, keys: Halves, next_keys: Halves) -> None:
-        """From `work.queries` to `work.sums`. `keys` is this head's in block 0, and `next_keys` the next head's."""
+    def attend_head(span: QuerySpan, work: Workspace, keys: Halves, next_keys: Halves) -> None:
+        """Compute `work.sums` from `work.queries`. `keys` points to this head's keys in block 0 of the cache.
+
+        `next_keys` belongs to the head that will be computed next, and is only prefetched.
+        """
         queries = span.tokens * span.group
         halves = key_halves(span.padded_size)
         values = keys + halves

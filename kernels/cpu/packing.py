@@ -1,4 +1,7 @@
-"""Puts matrices into their layouts, once, as they are loaded. Weights that become integers are quantized on the way."""
+"""Puts matrices into their layouts, once, as they are loaded. `layouts.py` defines the terms.
+
+Float weights that are to be stored as integers are quantized on the way.
+"""
 
 import functools
 import math
@@ -10,9 +13,9 @@ from torch import Tensor
 
 from chairlift.kernels.cpu.codegen.compiler import inlined, named_for
 from chairlift.kernels.cpu.codegen.intrinsics import as_bytes, pointer_to
-from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Words
+from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Longs
 from chairlift.kernels.cpu.codes import EACH_BYTE, code_spreader
-from chairlift.kernels.cpu.column_converters import Source, column_converter
+from chairlift.kernels.cpu.column_converters import SourceFormat, column_converter
 from chairlift.kernels.cpu.dequantize import FLOAT8_FACTOR
 from chairlift.kernels.cpu.layouts import (
     CACHE_LINE,
@@ -36,12 +39,12 @@ from chairlift.kernels.interface import Linear
 from chairlift.kernels.weight import Weight
 from chairlift.kernels.weight_format import ceil_div, round_up
 
-ARENA_BYTES = 1 << 26
+ARENA_BYTES = 1 << 26  # Memory for packed weights is mapped in pieces of at least this size.
 PANELS_IN_A_TASK = 4
 
 
 def in_panel_order(parts: Sequence[Tensor], gated: int) -> Tensor:
-    """Join [outputs, n] matrices, padded to whole panels. A gated panel holds 16 gates, then the 16 that they gate."""
+    """Join [outputs, n] matrices, padded to whole panels. A gated panel has 16 gate outputs, then their 16 ups."""
     if gated:
         halves = [torch.unflatten(pad_rows(part, HALF_PANEL), 0, (-1, HALF_PANEL)) for part in parts]
         return torch.stack(halves, dim=1).flatten(0, 2)
@@ -53,7 +56,7 @@ def pad_rows(tensor: Tensor, multiple: int) -> Tensor:
 
 
 def row_addresses(matrix: Tensor) -> Tensor:
-    """[rows, 1]"""
+    """The address of each row, as [rows, 1]."""
     row_bytes = matrix.stride(0) * matrix.itemsize
     return (matrix.data_ptr() + torch.arange(len(matrix)) * row_bytes)[:, None]
 
@@ -64,7 +67,8 @@ def element_spreader(layout: Layout) -> Callable[..., None]:
     offset_bits = layout.weight_offset * EACH_BYTE  # To add 128 to a byte is to flip its top bit.
 
     @inlined
-    def spread_elements(staged: Bytes, staged_stride: int, weight: Words, panel: int, first_column: int) -> None:
+    def spread_elements(staged: Bytes, staged_stride: int, weight: Longs, panel: int, first_column: int) -> None:
+        """Write half a panel into its planes. `staged` has a row of weights for each column."""
         for word in range(STEP_WORDS * weight[K_STEPS]):
             line = as_elements(line_address(weight, plane_of(word, first_column), panel, word // STEP_WORDS))
             for column in range(HALF_PANEL):
@@ -76,20 +80,20 @@ def element_spreader(layout: Layout) -> Callable[..., None]:
 
 
 @functools.cache
-def pack_kernel(source: Source, layout: Layout) -> Callable[..., None]:
+def pack_kernel(source: SourceFormat, layout: Layout) -> Callable[..., None]:
     convert_column = column_converter(source, layout)
     spread = code_spreader(layout) if layout.format.is_coded else element_spreader(layout)
     staged_bytes = layout.format.dtype.itemsize
     scale_bytes = layout.format.scale_dtype.itemsize
     step_inputs = layout.step_inputs
 
-    def pack(begin: int, end: int, part: int, scratch: Floats, addresses: Words, inputs: int, weight: Words) -> None:
-        """Panels [begin, end). `addresses` has where each output's weights are, or zero if it is padding.
+    def pack(begin: int, end: int, part: int, scratch: Floats, addresses: Longs, inputs: int, weight: Longs) -> None:
+        """Pack panels [begin, end). `addresses` has the address of each output's weights, or zero for padding.
 
         Half a panel at a time is converted into scratch memory, and then spread over its cache lines.
         """
         padded = weight[K_STEPS] * step_inputs
-        staged = as_bytes(scratch + 2 * padded)  # `convert_column` uses what comes before.
+        staged = as_bytes(scratch + 2 * padded)  # The scratch memory before this is for `convert_column`.
         staged_stride = padded * staged_bytes + CACHE_LINE
         for half in range(2 * begin, 2 * end):
             panel = half // 2
@@ -118,13 +122,13 @@ def coefficient_kernel(item_bytes: int) -> Callable[..., None]:
         end: int,
         part: int,
         scratch: Floats,
-        addresses: Words,
-        strides: Words,
-        places: Words,
+        addresses: Longs,
+        strides: Longs,
+        places: Longs,
         count: int,
-        weight: Words,
+        weight: Longs,
     ) -> None:
-        """Panels [begin, end). Each output has `count` of them, which go to `places` in its panel's sections."""
+        """Copy each output's `count` coefficients to the byte offsets `places` in its panel's sections."""
         for output in range(begin * PANEL, end * PANEL):
             given = as_items(addresses[output])
             stride = strides[output]
@@ -136,7 +140,7 @@ def coefficient_kernel(item_bytes: int) -> Callable[..., None]:
 
 
 def coefficient_places(layout: Layout, name: str, count: int) -> Tensor:
-    """The byte of a panel's sections at which each group has this coefficient for its first column."""
+    """For each group, the byte offset in a panel's sections of the first column's coefficient `name`."""
     index = torch.arange(count)
     if name in layout.header.starts:
         return index * layout.section_bytes + layout.header.starts[name]
@@ -152,7 +156,7 @@ class Packer:
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, weights: Sequence[Weight], biases: Sequence[Tensor], gated: int, layout: Layout) -> Linear:
-        """The weights are alike. Their format is the layout's, or one without groups that is to be quantized to it."""
+        """The weights must share one format: the layout's, or a format without groups that is quantized here."""
         inputs = weights[0].shape[1]
         padded = round_up(inputs, K_ALIGNMENT)
         if inputs < padded:  # The kernel unpacks only whole vectors.
@@ -173,7 +177,7 @@ class Packer:
         )
         scratch_floats = 2 * padded + HALF_PANEL * (padded + CACHE_LINE)
         self._recorder.run_now(
-            pack_kernel(Source(weights[0].format, weights[0].packing), layout),
+            pack_kernel(SourceFormat(weights[0].format, weights[0].packing), layout),
             Grid(fixed_count(panels), PANELS_IN_A_TASK, scratch_floats=scratch_floats),
             addresses=addresses,
             inputs=inputs,
@@ -198,7 +202,7 @@ class Packer:
         )
 
     def _allocate(self, *shape: int) -> Tensor:
-        """Bytes that are zero, from the start of a cache line."""
+        """Allocate zeroed bytes that start at a cache line."""
         size = math.prod(shape)
         if size > len(self._arena):
             self._arena = untouched((max(size, ARENA_BYTES),), torch.uint8, huge_pages=True)

@@ -1,4 +1,4 @@
-"""A loop of nothing but one dot-product instruction. Its rate is the limit of every product that is built on it."""
+"""A loop of nothing but one dot-product instruction. `bin/cpu_rates.py` times it to find the peak rate."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +15,12 @@ from chairlift.kernels.cpu.codegen.signature import Floats
 
 
 def independent_sums(instructions: InstructionSet) -> int:
-    """Enough to hide the instruction's latency."""
+    """How many sums the loop keeps. They are enough to hide the instruction's latency."""
     return instructions.registers * 3 // 4
 
 
 def peak_kernel(instructions: InstructionSet, dot: Dot) -> Callable[..., None]:
-    """For each item of its grid, it runs the instruction `iterations` times on each of the independent sums."""
+    """For each item of its grid, the kernel runs the instruction `iterations` times on each independent sum."""
     ints = ir.VectorType(INT32, instructions.lanes)
     sum_type = ints if dot.arithmetic.integer else ir.VectorType(FLOAT, instructions.lanes)
     constraint = instructions.constraint or "x"

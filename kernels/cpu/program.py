@@ -1,8 +1,8 @@
 """Replays a recorded list of operations on a team of threads, without returning to Python in between.
 
 An operation is cut into tasks, and all tasks of a program are numbered in order. A thread takes the next number, waits
-until the earlier operations are complete, and runs that task. So a thread that the system holds up delays only the
-task that it has, and the result does not depend on who ran what.
+until the earlier operations are complete, and runs that task. So a thread that the system preempts delays only its
+current task, and the result does not depend on which thread ran which task.
 """
 
 import platform
@@ -21,19 +21,19 @@ from torch import Tensor
 from chairlift.kernels.cpu.codegen.cache import CacheFolder
 from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
 from chairlift.kernels.cpu.codegen.intrinsics import ANY_TYPE, INT32, INT64, emit_call, instruction
-from chairlift.kernels.cpu.codegen.signature import Floats, Words
+from chairlift.kernels.cpu.codegen.signature import Floats, Longs
 
-# Compiled code reads an operation as a row of int64. These index it.
+# Compiled code reads an operation as a row of int64, with these entries.
 FUNCTION = 0  # The address of the kernel.
 COUNT = 1  # The address of `Grid.count`.
 TASK_SIZE = 2
 PARTS = 3
 SKIP_UP_TO = 4
 ARGUMENTS = 5
-MOST_ARGUMENTS = 22
-OPERATION_WORDS = ARGUMENTS + MOST_ARGUMENTS
+MAX_ARGUMENTS = 22
+OPERATION_WORDS = ARGUMENTS + MAX_ARGUMENTS
 
-# The threads of one replay share an array of int64. These index it. The two counters have cache lines of their own.
+# The threads of one replay share an array of int64, with these entries. Each counter has a cache line to itself.
 TAKEN = 0  # The number of the next task.
 DONE = 16  # How many tasks are complete.
 ENDS = 32  # From here on: the task number at which each operation ends.
@@ -45,8 +45,8 @@ SPINS_BEFORE_YIELD = 1000
 class Grid:
     """How an operation is cut into tasks, each of which is one call: kernel(begin, end, part, scratch, *arguments).
 
-    The items, which are usually rows, are cut into ranges [begin, end) of about equal length. Each range has a task
-    for each part. `scratch` is memory that belongs to the calling thread.
+    The items, which are usually rows, are cut into ranges [begin, end) of about equal length. A range's work may be
+    cut again into parts, such as heads, and has a task for each. `scratch` is private to the calling thread.
     """
 
     count: Tensor  # [1] int32: the number of items, which is read at each replay.
@@ -58,7 +58,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Operation:
-    function: int  # An address.
+    function: int  # The address of the compiled kernel.
     grid: Grid
     arguments: list[int]
     tensors: object  # Keeps alive what the arguments point to.
@@ -71,7 +71,7 @@ def read_int32(builder: Any, address: Any) -> Any:
 
 @instruction(types.int64, ANY_TYPE)
 def atomic_increment(builder: Any, counter: Any) -> Any:
-    """Gives the value from before."""
+    """Returns the counter's value from before the increment."""
     return builder.atomic_rmw("add", counter, INT64(1), "acq_rel")
 
 
@@ -93,14 +93,14 @@ def pause(builder: Any) -> None:
 
 @instruction(types.void, ANY_TYPE, types.int64, types.int64, types.int64, ANY_TYPE)
 def call_kernel(builder: Any, operation: Any, begin: Any, end: Any, part: Any, scratch: Any) -> None:
-    """Every argument is one word, and a C function ignores those beyond its own, so one call fits all kernels."""
+    """One call fits all kernels, because every argument is 64 bits, and a C function ignores surplus arguments."""
     words = [builder.load(builder.gep(operation, [INT64(index)])) for index in range(OPERATION_WORDS)]
     arguments = [begin, end, part, scratch, *words[ARGUMENTS:]]
     signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     builder.call(builder.inttoptr(words[FUNCTION], signature.as_pointer()), arguments)
 
 
-def number_tasks(operations: Words, length: int, shared: Words) -> None:
+def number_tasks(operations: Longs, length: int, shared: Longs) -> None:
     total = 0
     for index in range(length):
         operation = operations + index * OPERATION_WORDS
@@ -111,10 +111,10 @@ def number_tasks(operations: Words, length: int, shared: Words) -> None:
         shared[ENDS + index] = total
 
 
-def run_tasks(operations: Words, length: int, shared: Words, scratch: Floats, wait_for_all: bool) -> None:
-    """Take tasks until none is left. With `wait_for_all`, return only once the other threads' are complete too."""
-    index = 0  # Of the operation that this thread has reached.
-    first_task = 0  # Of that operation.
+def run_tasks(operations: Longs, length: int, shared: Longs, scratch: Floats, wait_for_all: bool) -> None:
+    """Take tasks until none is left. With `wait_for_all`, also wait for the other threads to complete theirs."""
+    index = 0  # The operation that this thread has reached.
+    first_task = 0  # The number of that operation's first task.
     total = shared[ENDS + length - 1]
     while True:
         task = atomic_increment(shared + TAKEN)
@@ -148,7 +148,7 @@ class ThreadTeam:
 
     def __init__(self, threads: int, cache_folder: CacheFolder) -> None:
         self.threads = threads
-        self.limit: Callable[[], int] = lambda: threads  # On how many of them the next replay runs.
+        self.limit: Callable[[], int] = lambda: threads  # Gives the number of threads that the next replay may use.
         self._number_tasks = CompiledFunction(number_tasks, cache_folder)
         self._run_tasks = CompiledFunction(run_tasks, cache_folder)
         self._calls: SimpleQueue[tuple[tuple[int, ...], NDArray[np.int64]]] = SimpleQueue()
@@ -157,7 +157,7 @@ class ThreadTeam:
             threading.Thread(target=self._work, daemon=True).start()
 
     def run(self, program: "Program", meanwhile: Callable[[], None] | None) -> None:
-        shared = np.zeros(ENDS + program.length, np.int64)  # A new one, since a worker may wake after its replay.
+        shared = np.zeros(ENDS + program.length, np.int64)  # Never reused, since a worker may wake after a replay.
         self._shared = shared
         arguments = (program.address, program.length, shared.ctypes.data)
         self._number_tasks.call(*arguments)
@@ -178,7 +178,7 @@ class ThreadTeam:
 
 
 class Program:
-    """Operations in the form that compiled code reads. Calling it replays them."""
+    """Operations in the form that compiled code reads. Calling the program replays them."""
 
     def __init__(self, team: ThreadTeam, operations: Sequence[Operation], scratch: Tensor) -> None:
         """`scratch` has a row for each thread."""

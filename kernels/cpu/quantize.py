@@ -1,10 +1,10 @@
-"""Converts activations to the type that a product's instruction takes, at every step.
+"""Converts activations to the type that a product's instruction takes, at every step. See `layouts.py` for terms.
 
-A group's sum of 16-bit products must fit in 32 bits. It is at most the product of the two vectors' Euclidean norms, so
-those norms are what the scales limit. Partial sums may wrap, since they wrap back. A typical activation then keeps
-about 13 bits, where bfloat16 keeps 8.
+A group's sum of 16-bit products must fit in 32 bits. That sum is at most the product of the two vectors' Euclidean
+norms, so the scales are chosen to limit those norms. Partial sums may wrap around, which does no harm. A typical
+activation then keeps about 13 bits, where bfloat16 keeps 8.
 
-An integer cannot be NaN, so a group with a number that is not finite gets a scale that is not finite.
+An integer cannot be NaN or infinite, so a group that holds such a number gets a scale that is not finite.
 """
 
 import functools
@@ -61,10 +61,10 @@ from chairlift.kernels.cpu.recorder import ROWS_IN_A_TASK, Recorder
 from chairlift.kernels.interface import Linear, Rows
 from chairlift.kernels.weight_format import LARGEST_INT8, ceil_div
 
-# Rounding adds at most 8 to the norm of a `FIXED_POINT` group, and the product of the two then stays below 2**31.
+# Rounding adds at most 8 to the norm of a `FIXED_POINT` group, and the product of the two norms stays below 2**31.
 LARGEST_WEIGHT_NORM = 2**15 - 16
 LARGEST_ACTIVATION_NORM = 2**16 - 16
-SMALLEST_SCALE = 1e-15  # Its square is no subnormal number, which would be slow.
+SMALLEST_SCALE = 1e-15  # The product of two scales must not be a subnormal number, which would be slow.
 MANTISSA_MASK = (1 << MANTISSA_BITS) - 1
 
 
@@ -153,7 +153,7 @@ def int8_quantizer(layout: Layout) -> Callable[..., None]:
 
 
 def group_quantizer(layout: Layout) -> Callable[..., None]:
-    """It converts one sum group. `metadata` is that group's word of the first array."""
+    """A function that converts one sum group. Its `metadata` points to that group's entry in the `X_SCALE` array."""
     if layout.arithmetic.bits == 8:
         return int8_quantizer(layout)
     to_int16 = layout.arithmetic == INT16_DOT
@@ -225,7 +225,7 @@ def quantize_kernel(layout: Layout) -> Callable[..., None]:
 def record_quantize(
     recorder: Recorder, x: Rows, linear: Linear, layout: Layout, repeats: int = 1, skip_up_to: int = 0
 ) -> Tensor:
-    """Gives the activations as [K blocks, packed rows end to end]. `x` has `repeats` rows for each that it counts."""
+    """Returns the activations as [K blocks, packed rows end to end]. `x` has `repeats` rows for each live row."""
     rows, width = x.data.shape
     k_blocks = ceil_div(linear.inputs, K_BLOCK)
     packed = recorder.temporary("packed", k_blocks, rows * layout.packed_row_bytes, torch.int8)
@@ -259,7 +259,7 @@ def reorder(
 
 
 def record_reorder(recorder: Recorder, x: Rows, linear: Linear, repeats: int = 1) -> Rows:
-    """Gives the activations in the order in which the weight has its inputs."""
+    """Returns the activations, permuted to the order of the weight's inputs if the weight has GPTQ's act-order."""
     if linear.order is None:
         return x
     out = recorder.temporary("reordered", len(x.data), linear.inputs)

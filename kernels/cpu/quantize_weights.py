@@ -1,6 +1,6 @@
 """Rounds 16- and 32-bit weights to integers as they are packed.
 
-A group with a number that is not finite gets a scale that is not finite.
+An integer cannot be NaN or infinite, so a group that holds such a number gets a scale that is not finite.
 """
 
 import math
@@ -9,13 +9,7 @@ from collections.abc import Callable
 from numpy import float32
 
 from chairlift.kernels.cpu.codegen.compiler import inlined, named_for, subroutine
-from chairlift.kernels.cpu.codegen.intrinsics import (
-    LANES,
-    as_floats,
-    as_halves,
-    float_of_half,
-    half_of_float,
-)
+from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_floats, as_halves, float_of_half, half_of_float
 from chairlift.kernels.cpu.codegen.signature import Bytes, Floats
 from chairlift.kernels.cpu.codegen.vectors import (
     fma,
@@ -36,7 +30,7 @@ from chairlift.kernels.weight_format import FIXED_POINT, FIXED_POINT_GROUP
 
 @inlined
 def negated_extreme(x: Floats, count: int) -> float32:
-    """NaN if any number is not finite."""
+    """The number with the largest magnitude, negated. The result is NaN if any number is not finite."""
     highs = splat(0)
     negated_lows = splat(0)
     zeros_or_nans = splat(0)
@@ -58,9 +52,9 @@ def weight_rounder(layout: Layout) -> Callable[..., None]:
     lowest_number = 0 if layout.format.is_coded else lowest
 
     def round_weights(x: Floats, count: int, out: Bytes, scales: Bytes) -> None:
-        """Gives exactly what `weight.quantize` gives, which any device can run, but many times faster.
+        """Gives exactly the result of `quantize` in `kernels/weight.py`, but many times faster.
 
-        With two loops the processor works on several groups at once, where with one it would wait for each scale.
+        Scales and levels have separate loops, so that the processor need not wait for each group's scale in turn.
         """
         for index in range(count // group):
             scale = negated_extreme(x + index * group, group) * float32(1 / -lowest)
@@ -77,7 +71,7 @@ def weight_rounder(layout: Layout) -> Callable[..., None]:
 
 
 def weights_to_fixed_point(x: Floats, count: int, out: Bytes, scales: Bytes) -> None:
-    """A scale is a power of two, so all but the smallest twentieth or so of bfloat16 weights stay exact."""
+    """Each scale is a power of two, so bfloat16 weights stay exact, apart from about the smallest twentieth."""
     for start in range(0, count, FIXED_POINT_GROUP):
         end = min(start + FIXED_POINT_GROUP, count)
         _, squares = peak_and_squares(x + start, end - start)
@@ -90,7 +84,7 @@ def weights_to_fixed_point(x: Floats, count: int, out: Bytes, scales: Bytes) -> 
 
 
 def weight_quantizer(layout: Layout) -> Callable[..., None]:
-    """It rounds the `count` weights of one output. `scales` is where its panel has the first of their scales."""
+    """A function that rounds one output's `count` weights. Its `scales` points to that output's first scale."""
     if layout.format == FIXED_POINT:
         return subroutine(weights_to_fixed_point)
     return subroutine(named_for(layout.name, weight_rounder(layout)))

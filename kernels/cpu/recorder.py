@@ -11,7 +11,7 @@ from chairlift.kernels.cpu.codegen.cache import CacheFolder
 from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
 from chairlift.kernels.cpu.codegen.signature import Signature
 from chairlift.kernels.cpu.layouts import CACHE_LINE
-from chairlift.kernels.cpu.program import MOST_ARGUMENTS, Grid, Operation, Program, ThreadTeam
+from chairlift.kernels.cpu.program import MAX_ARGUMENTS, Grid, Operation, Program, ThreadTeam
 from chairlift.kernels.devices import untouched
 from chairlift.kernels.interface import Replay
 from chairlift.kernels.weight_format import LONGEST_GROUP, round_up
@@ -20,19 +20,19 @@ Kernel = Callable[..., None]
 Argument = int | float | Tensor | None
 
 TASK_PARAMETERS = 4  # begin, end, part and scratch, with which every kernel starts. See `Grid`.
-ROWS_IN_A_TASK = 8  # For an operation that does little with each row.
+ROWS_IN_A_TASK = 8  # The task size for an operation that does little work on each row.
 ALL_ROWS = 1 << 30  # A task size that never cuts the rows.
 
 
 def padded_matrix(rows: int, width: int, dtype: torch.dtype) -> Tensor:
-    """Zeros. Rows are padded, so that kernels can read and write whole vectors, panels and groups."""
+    """A matrix of zeros whose rows are padded, so that kernels can read and write whole vectors, panels and groups."""
     stride = round_up(width, LONGEST_GROUP) + 2 * CACHE_LINE // dtype.itemsize
     return untouched((rows, stride), dtype)[:, :width]
 
 
 class CompiledKernel(NamedTuple):
     code: CompiledFunction
-    signature: Signature  # Of the parameters that follow the task's.
+    signature: Signature  # Covers only the parameters after the first `TASK_PARAMETERS`.
 
 
 class Recorder:
@@ -41,13 +41,13 @@ class Recorder:
         self.team = ThreadTeam(threads, self._cache_folder)
         self._compiled = functools.cache(self._compile)
         self._temporaries: dict[tuple[str, int, int, torch.dtype], Tensor] = {}
-        self._scratch_floats = 0  # It only grows, so that programs share their scratch memory.
-        # A recording is programs, with any Python functions between them.
+        self._scratch_floats = 0  # The size only grows, so that programs share their scratch memory.
+        # A recording is a list of segments: programs, and any Python functions that run between them.
         self._segments: list[Any] = []
         self._operations: list[Operation] = []
 
     def record(self, operations: Callable[[], None]) -> Replay:
-        """Capture what the function adds."""
+        """Call `operations`, and return a function that replays the kernel calls that it added."""
         self._segments = []
         self._operations = []
         operations()
@@ -78,7 +78,7 @@ class Recorder:
         program()
 
     def temporary(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A matrix for use within one method of the kernel set. All who ask for the same name and shape share it."""
+        """A matrix for use within one method of the kernel set. Callers that give the same name and shape share it."""
         key = (name, rows, width, dtype)
         if key not in self._temporaries:
             self._temporaries[key] = padded_matrix(rows, width, dtype)
@@ -87,8 +87,8 @@ class Recorder:
     def _compile(self, kernel: Kernel) -> CompiledKernel:
         code = CompiledFunction(kernel, self._cache_folder)
         parameters = dict(list(code.parameters.items())[TASK_PARAMETERS:])
-        if len(parameters) > MOST_ARGUMENTS:
-            raise TypeError(f"{kernel.__name__} has more than {MOST_ARGUMENTS} parameters of its own")
+        if len(parameters) > MAX_ARGUMENTS:
+            raise TypeError(f"{kernel.__name__} has more than {MAX_ARGUMENTS} parameters of its own")
         return CompiledKernel(code, Signature(kernel.__name__, parameters))
 
     def _operation(self, kernel: Kernel, grid: Grid, arguments: Mapping[str, Argument]) -> Operation:
@@ -109,5 +109,5 @@ class Recorder:
 
 
 def fixed_count(count: int) -> Tensor:
-    """For a grid whose number of items never changes."""
+    """The `Grid.count` of a grid whose number of items never changes."""
     return torch.tensor([count], dtype=torch.int32)

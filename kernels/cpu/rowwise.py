@@ -18,7 +18,7 @@ LOWEST_SIGMOID_ARGUMENT = -80  # Keeps `exp` within its range.
 
 @subroutine
 def activate(x: Any, activation: int) -> Any:
-    """Of a vector. SiLU is x * sigmoid(x), and GELU's tanh form is x * sigmoid(a cubic in x)."""
+    """Activate a vector. SiLU is x * sigmoid(x), and GELU's tanh form is x * sigmoid(a cubic in x)."""
     argument = x * (x * x * GELU_CUBIC + 1) * GELU_SLOPE if activation == GELU else x
     numerator = splat(1) if activation == SIGMOID else x
     return numerator / (exp(splat(0) - maximum(LOWEST_SIGMOID_ARGUMENT, argument)) + 1)
@@ -26,7 +26,7 @@ def activate(x: Any, activation: int) -> Any:
 
 @subroutine
 def apply_gate(gate: Any, up: Any, activation: int) -> Any:
-    """Of two vectors: the output of a gated projection."""
+    """The output of a gated projection, from a vector of gate values and a vector of up values."""
     if activation == CLAMPED_SWIGLU:
         gate = minimum(SWIGLU_LIMIT, gate)
         up = maximum(-SWIGLU_LIMIT, minimum(SWIGLU_LIMIT, up))
@@ -108,6 +108,7 @@ def modulate(
     plus: OptionalFloats,
     plus_stride: Stride,
 ) -> None:
+    """x = (x + plus) * activation(by)"""
     for row in range(begin, end):
         for k in range(0, width, LANES):
             values = load(x + (row * x_stride + k))
@@ -120,7 +121,7 @@ def modulate(
 def cap(
     begin: int, end: int, part: int, scratch: Floats, x: Floats, x_stride: Stride, width: int, limit: FloatBits
 ) -> None:
-    """tanh(y) is 2 * sigmoid(2 * y) - 1."""
+    """Soft-capping: x = limit * tanh(x / limit), where tanh(y) is computed as 2 * sigmoid(2 * y) - 1."""
     bound = float_of_bits(limit)
     for row in range(begin, end):
         for k in range(row * x_stride, row * x_stride + width, LANES):

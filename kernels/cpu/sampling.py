@@ -1,7 +1,7 @@
 """Draws one token from each row of logits, without sorting them.
 
 A token's weight is its unnormalised probability, which is 1 for the likeliest. Top-k, top-p and min-p each come down
-to a threshold: the lowest weight that is kept.
+to a threshold: the lowest weight that is kept. `width` is the vocabulary's size, rounded up to whole vectors.
 """
 
 import math
@@ -12,15 +12,53 @@ from chairlift.kernels import fields, noise
 from chairlift.kernels.cpu.codegen.compiler import subroutine
 from chairlift.kernels.cpu.codegen.intrinsics import LANES, float_of_bits
 from chairlift.kernels.cpu.codegen.signature import Floats, Ints, Stride
-from chairlift.kernels.cpu.codegen.vectors import exp, lane_max, lane_sum, load, maximum, splat, store, where_at_least
-from chairlift.kernels.cpu.penalties import adjust_logits
+from chairlift.kernels.cpu.codegen.vectors import (
+    exp,
+    lane_max,
+    lane_sum,
+    load,
+    mask_by_bits,
+    maximum,
+    splat,
+    store,
+    where_at_least,
+)
 from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import Recorder
 from chairlift.kernels.interface import Batch, Rows
 
-BITS_OF_ONE = 0x3F800000  # As a float32.
+BITS_OF_ONE = 0x3F800000  # The bits of the float32 1.0.
 LOW_32_BITS = 0xFFFFFFFF
-CHUNK = noise.CHUNK_TOKENS  # Weights are summed in float32 within a chunk, and in float64 across chunks.
+# A chunk is a range of token ids. Weights are summed in float32 within a chunk, and in float64 across chunks.
+CHUNK = noise.CHUNK_TOKENS
+MASK_BITS = 32  # Tokens in each int32 of a mask.
+EVERY_BIT = -1
+
+
+@subroutine
+def adjust_logits(
+    logits: Floats, width: int, options: Floats, history: Ints, length: int, biases: Ints, mask: Ints, out: Floats
+) -> None:
+    """Apply the mask of allowed tokens, the penalties and the logit biases. `history` has the `length` tokens so far.
+
+    The repetition and presence penalties apply once for each distinct token. They are computed from `logits` and
+    written to `out`, so a token that comes again gets the same value again, and no counts are needed.
+    """
+    for k in range(0, width, LANES):
+        allowed = mask[k // MASK_BITS] >> (k % MASK_BITS) if options[fields.MASKED] else EVERY_BIT
+        store(out + k, mask_by_bits(load(logits + k), allowed))
+    repetition = options[fields.REPETITION]
+    prompt_length = int(options[fields.PROMPT_LENGTH])
+    first_penalised = prompt_length if repetition == 1 else 0  # Only the repetition penalty looks at the prompt.
+    for position in range(first_penalised, length):
+        token = history[position]
+        if out[token] > -math.inf:
+            logit = logits[token] / repetition if logits[token] > 0 else logits[token] * repetition
+            out[token] = logit - options[fields.PRESENCE] if position >= prompt_length else logit
+    for position in range(prompt_length, length):
+        out[history[position]] -= options[fields.FREQUENCY]
+    for entry in range(int(options[fields.BIASES])):
+        out[biases[2 * entry]] += float_of_bits(biases[2 * entry + 1])
 
 
 @subroutine
@@ -47,7 +85,7 @@ def count_and_mass(weights: Floats, begin: int, end: int, threshold: float) -> t
 
 @subroutine
 def find_threshold(weights: Floats, width: int, count: float, mass: float) -> float:
-    """A threshold that keeps the fewest weights that reach both the count and the mass.
+    """A threshold that keeps as few weights as possible, but at least `count`, with a sum of at least `mass`.
 
     Positive floats are ordered as their bits are, so this bisects the bits, until one weight is left in between.
     """
@@ -107,7 +145,7 @@ def race(weights: Floats, width: int, threshold: float, seed: int) -> int:
 
 @subroutine
 def argmax(logits: Floats, width: int) -> tuple[int, bool]:
-    """The first of the largest logits, and whether the row is a distribution at all."""
+    """The first token with the largest logit, and whether the logits are valid: no NaN, and a finite maximum."""
     peak = -math.inf
     peak_chunk = 0
     positive_sums = splat(0)  # Not finite if any logit is NaN or +infinity.
@@ -140,7 +178,7 @@ def draw_token(logits: Floats, width: int, peak: float, options: Floats, positio
 
 @subroutine
 def list_top_logprobs(logits: Floats, width: int, count: int, log_total: float, pairs: Floats) -> None:
-    """Pairs of a token and its log-probability. An insertion sort, which skips each vector that has no candidate."""
+    """Write the `count` likeliest tokens to `pairs`, each with its log-probability. This is an insertion sort."""
     for place in range(count):
         pairs[2 * place] = 0
         pairs[2 * place + 1] = -math.inf
@@ -179,7 +217,7 @@ def sample(
     bias_table_stride: Stride,
     outputs: Floats,
 ) -> None:
-    """One sample. `scratch` has room for two rows of logits: the weights, and then the adjusted logits."""
+    """Sample one row of logits. `scratch` has room for two rows: the weights, and then the adjusted logits."""
     logits = all_logits + begin * all_logits_stride
     options = sampling + begin * fields.INPUTS
     out = outputs + begin * fields.OUTPUTS

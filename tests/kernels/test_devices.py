@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from chairlift.kernels.devices import GRAPH_BYTES, MOST_BYTES_OUTSIDE_TORCH, Cuda, Host
+from chairlift.kernels.devices import GRAPH_BYTES, MAX_BYTES_OUTSIDE_TORCH, Cuda, Host
 from tests.support.fake_cuda import GIB, FakeCard
 
 
@@ -34,7 +34,7 @@ def test_an_engine_that_starts_at_the_same_time_takes_little_from_this_ones_shar
     device = Cuda(0.45)
     load_weights(card, "engine")
     card.in_torch["other"] = 36 * GIB
-    assert device.spare_bytes() == (36 - 15) * GIB - MOST_BYTES_OUTSIDE_TORCH
+    assert device.spare_bytes() == (36 - 15) * GIB - MAX_BYTES_OUTSIDE_TORCH
 
 
 def test_a_process_that_ends_does_not_enlarge_the_share(card):

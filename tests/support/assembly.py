@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from llvmlite import binding, ir
 
-from chairlift.kernels.cpu.codegen.gemm import Operands
+from chairlift.kernels.cpu.codegen.gemm import MicroKernelOperands
 from chairlift.kernels.cpu.codegen.instructions import instructions_for
 from chairlift.kernels.cpu.codegen.intrinsics import ANY_TYPE
 from chairlift.kernels.cpu.codegen.micro_kernel import OPERAND_TYPES, emit_micro_kernels
@@ -60,7 +60,7 @@ def compile_micro_kernels(processor, gemm, rows=None):
     types = [pointer if each is ANY_TYPE else word for each in OPERAND_TYPES]
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [word, *types]), "tiles")
     builder = ir.IRBuilder(function.append_basic_block())
-    emit_micro_kernels(builder, gemm, word(rows) if rows else function.args[0], Operands(*function.args[1:]))
+    emit_micro_kernels(builder, gemm, word(rows) if rows else function.args[0], MicroKernelOperands(*function.args[1:]))
     builder.ret_void()
     return compile_module(processor, function.module)
 

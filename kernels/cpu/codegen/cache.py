@@ -1,4 +1,4 @@
-"""Keeps compiled kernels on disk. The cache only saves time, so nothing that is wrong with it may stop a start.
+"""Keeps compiled kernels on disk. The cache only saves time, so a faulty cache must never stop the engine.
 
 Numba's own cache does not fit. It notices a change to a function's own file only, keys a closure by values that differ
 between runs, raises on a damaged file or a full disk, and imports the whole compiler before it reads anything.
@@ -22,7 +22,7 @@ import numba
 from numba.core import serialize
 from numba.core.compiler import CompileResult
 
-KEPT_FOLDERS = 8  # One for each version of the source, of a few megabytes.
+KEPT_FOLDERS = 8  # Each version of the source has a folder of a few megabytes.
 HASH_DIGITS = 16
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -33,7 +33,7 @@ def short_hash(data: bytes) -> str:
 
 @functools.cache
 def source_hash() -> str:
-    """Of every file whose code or constants can end up in a kernel."""
+    """A hash of every file whose code or constants can end up in a kernel."""
     kernels = Path(__file__).parents[2]
     files = sorted([*kernels.glob("*.py"), *kernels.glob("cpu/**/*.py")])
     return short_hash(b"".join(path.read_bytes() for path in files))
@@ -47,7 +47,7 @@ def remove_old_folders(parent: Path, keep: int) -> None:
 
 
 def write_atomically(path: Path, contents: bytes) -> None:
-    """Another process may be reading or writing the same file."""
+    """Write through a temporary file, because another process may be reading or writing the same path."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
@@ -58,10 +58,10 @@ def write_atomically(path: Path, contents: bytes) -> None:
 
 
 class CacheFolder:
-    """The files for this version of the source. Each starts with a checksum."""
+    """The compiled kernels for this version of the source. Each file starts with a checksum."""
 
     def __init__(self) -> None:
-        """If the folder is new, the least recently used ones make way for it."""
+        """If the folder is new, the least recently used folders are deleted to make room."""
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.path = home / "chairlift" / "numba" / source_hash()
         self._has_warned = False
@@ -73,7 +73,7 @@ class CacheFolder:
                 self.path.mkdir(parents=True, exist_ok=True)
 
     def read(self, name: str) -> bytes | None:
-        """None if the file is missing or damaged."""
+        """The file's payload, or None if the file is missing or damaged."""
         try:
             contents = (self.path / name).read_bytes()
         except OSError:
@@ -83,7 +83,7 @@ class CacheFolder:
         return payload if hashlib.sha256(payload).digest() == checksum else None
 
     def write(self, name: str, payload: bytes) -> None:
-        """The first failure gives a warning."""
+        """Save a file if possible. Only the first failure gives a warning."""
         try:
             write_atomically(self.path / name, hashlib.sha256(payload).digest() + payload)
         except OSError as error:

@@ -20,11 +20,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Kernels work on bare pointers, so they need no reference counts, and they cannot raise.
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-ARM_FEATURES = {"asimddp": "dotprod", "bf16": "bf16"}  # Linux's names, and LLVM's.
+ARM_FEATURES = {"asimddp": "dotprod", "bf16": "bf16"}  # Maps Linux's name for a feature to LLVM's.
 
 
 def host_features() -> str:
-    """In LLVM's form. LLVM does not look for Arm's dot products itself."""
+    """The processor's features, as in "+avx2,-avx512f". LLVM does not detect Arm's dot products, so we add them."""
     features: str = binding.get_host_cpu_features().flatten()
     if "+neon" not in features:
         return features
@@ -38,7 +38,7 @@ numba.config.CPU_FEATURES = HOST_FEATURES
 
 
 def subroutine(function: Function) -> Function:
-    """Let compiled code, and only that, call the function. LLVM decides whether to inline it."""
+    """Compile a function that only compiled code can call. LLVM decides whether to inline it."""
     return cast(Function, numba.njit(**NO_WRAPPERS, **OPTIONS)(function))
 
 
@@ -69,4 +69,4 @@ class CompiledFunction:
         self._code.compile()
         self.address: int = self._code.address
         prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(numba_types))
-        self.call = prototype(self.address)  # Releases the GIL.
+        self.call = prototype(self.address)  # A call through ctypes releases the GIL.

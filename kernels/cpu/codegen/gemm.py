@@ -1,4 +1,7 @@
-"""Describes a matrix product (GEMM) to the code generator. `layouts` defines the terms."""
+"""Describes a matrix product (GEMM) to the code generator. `layouts.py` defines the terms.
+
+A tile is the outputs that the micro-kernel sums in registers at once: a few rows of a panel, or of half a panel.
+"""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,14 +9,14 @@ from typing import Any, NamedTuple
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
 from chairlift.kernels.cpu.layouts import HALF_PANEL, PANEL, Layout
 
-# 8-bit sums are scaled every 32 inputs. A short tile's scaling overlaps the next group's products, and a tall one's
-# does not: on Zen 5, six rows are a sixth faster than twelve.
-MOST_8_BIT_ROWS = 6
+# 8-bit sums are scaled every 32 inputs. The processor overlaps that scaling with the next products only if the tile
+# has few rows: on Zen 5, six rows are a sixth faster than twelve.
+MAX_8_BIT_ROWS = 6
 
 
 @dataclass(frozen=True)
 class Gemm:
-    """All that is known of a product with one panel when it is compiled."""
+    """What is known at compile time about the product of some rows with one panel."""
 
     instructions: InstructionSet
     layout: Layout
@@ -29,10 +32,10 @@ class Gemm:
     def tile_rows(self) -> int:
         """The most rows in a tile."""
         most = self.instructions.tile_rows
-        return min(most, MOST_8_BIT_ROWS) if self.layout.arithmetic.bits == 8 else most
+        return min(most, MAX_8_BIT_ROWS) if self.layout.arithmetic.bits == 8 else most
 
     def tile_width(self, rows: int) -> int:
-        """A tile that has too many rows for the registers takes the panel in two halves."""
+        """The columns in a tile. If a whole panel would need too many registers, the panel is taken in two halves."""
         registers_across = PANEL // self.instructions.lanes
         sums = rows * registers_across
         held_operands = min(rows, registers_across)
@@ -42,15 +45,15 @@ class Gemm:
         return PANEL if needed <= self.instructions.registers else HALF_PANEL
 
 
-class Operands(NamedTuple):
-    """What the micro-kernel is given when it runs, as LLVM values."""
+class MicroKernelOperands(NamedTuple):
+    """The micro-kernel's run-time arguments, as LLVM values."""
 
     x: Any
-    weights: Any  # The first K step, in the first plane.
-    plane_bytes: Any  # From one plane to the next.
+    weights: Any  # The address of the first K step, in the first plane.
+    plane_bytes: Any  # The distance from one plane to the next.
     k_steps: Any
-    scales: Any  # The first section, for a format that has scales.
+    scales: Any  # The address of the panel's coefficients, if the format has scales.
     out: Any
     prefetch: Any  # Where prefetching starts, in the first plane.
-    prefetch_step: Any  # The bytes that it moves on for each K step.
-    streams: Any  # For a layout without planes: the byte offset of each stream from `prefetch`.
+    prefetch_step: Any  # The bytes by which prefetching advances for each K step.
+    streams: Any  # For keys and values, which have no planes: the byte offset of each stream from `prefetch`.

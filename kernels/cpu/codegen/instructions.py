@@ -1,6 +1,6 @@
 """What each kind of processor offers a matrix product: its vector registers, and its dot-product instructions.
 
-They are chosen by the processor's features and never by timing, so one kind of processor always gives the same bits.
+Instructions are chosen by the processor's features, never by timing, so a kind of processor always gives the same bits.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,11 +21,11 @@ class Arithmetic:
     name: str
     bits: int
     integer: bool = False
-    sum_bits: int = 32  # With 16, a lane holds two sums, each of half its inputs.
+    sum_bits: int = 32  # If this is 16, a 32-bit lane holds two sums, each over half of the lane's inputs.
 
     @property
     def depth(self) -> int:
-        """The inputs in a 32-bit lane, all of which one instruction takes."""
+        """The number of inputs in a 32-bit lane. One instruction multiplies all of them."""
         return 32 // self.bits
 
 
@@ -39,7 +39,7 @@ SHORT_INT8_DOT = Arithmetic("int8", bits=8, integer=True, sum_bits=16)
 class Term(NamedTuple):
     """The operands of one dot-product instruction: three vectors of 32-bit lanes."""
 
-    sums: Any  # If it is a constant, it is zero.
+    sums: Any  # If this is an LLVM constant, it must be zero.
     weights: Any
     activations: Any
 
@@ -54,26 +54,26 @@ def emit_assembly(builder: Any, text: str, constraints: str, *operands: Any) -> 
 class Dot:
     """An instruction that multiplies weights by activations, and adds each lane's products to that lane's sum.
 
-    On x86 it is given as assembly, because LLVM would split `vpdpwssd` in two. On Arm it is an intrinsic, because
-    llvmlite can only assemble for its host. With neither it is spelled out in plain LLVM, which runs anywhere.
+    x86 instructions are given as assembly, because LLVM would split `vpdpwssd` in two. Arm's are intrinsics, because
+    llvmlite can only assemble for its host. A `Dot` that has neither is emitted as plain LLVM, which runs anywhere.
     """
 
     arithmetic: Arithmetic
     mnemonic: str
     assembly: str = ""  # The result is $0, the weights are $1, and the activations $2.
     intrinsic: str = ""
-    accumulates: bool = True  # If not, an addition follows, and the product needs a register until then.
+    accumulates: bool = True  # If false, a separate addition follows, and the product needs a register until then.
     unsigned_weights: bool = False
 
     def emit(self, builder: Any, terms: list[Term]) -> list[Any]:
-        """The new sums."""
+        """Emit the instruction for each term, and return the new sums."""
         if self.intrinsic:
             return [self._emit_intrinsic(builder, *term) for term in terms]
         if not self.assembly:
             return [self._emit_portable(builder, *term) for term in terms]
         if self.accumulates:
             return [emit_assembly(builder, self.assembly, "=v,v,v,0", w, x, sums) for sums, w, x in terms]
-        # On Zen 3, two products and then two additions are 5% faster than taking turns.
+        # On Zen 3, two products and then two additions are 5% faster than alternating them.
         products = [emit_assembly(builder, self.assembly, "=v,v,v", w, x) for _, w, x in terms]
         if all(isinstance(term.sums, ir.Constant) for term in terms):
             return products
@@ -123,7 +123,7 @@ def filled(like: Any, value: int) -> Any:
 
 
 def add_halves(builder: Any, first: Any, second: Any) -> Any:
-    """Adds the 16-bit halves of each lane by themselves."""
+    """Add two vectors as 16-bit integers, so that no carry passes between the halves of a lane."""
     total = builder.add(as_vector_of(builder, first, INT16), as_vector_of(builder, second, INT16))
     return builder.bitcast(total, first.type)
 
@@ -137,7 +137,7 @@ def unpack_integer(builder: Any, lanes: Any, bits: int, index: int, signed: bool
 
 
 class BFloatType(ir.Type):  # type: ignore[misc]
-    """LLVM has this type, and llvmlite does not."""
+    """LLVM's bfloat type, which llvmlite lacks."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, BFloatType)
@@ -152,16 +152,16 @@ class BFloatType(ir.Type):  # type: ignore[misc]
 @dataclass(frozen=True)
 class InstructionSet:
     name: str
-    features: str  # LLVM's names for what it needs.
-    lanes: int  # Of 32 bits, in a register.
-    registers: int  # Vector registers.
+    features: str  # The processor features that it needs, by LLVM's names.
+    lanes: int  # The 32-bit lanes in a vector register.
+    registers: int  # The number of vector registers.
     tile_rows: int  # The most rows that the micro-kernel multiplies at once.
     constraint: str | None  # How inline assembly asks for a vector register. None if no assembly is used.
     dots: tuple[Dot, ...]
 
     @property
     def by_element(self) -> bool:
-        """Arm's instructions can take one lane of a register for all, so it need not be broadcast first."""
+        """Whether an instruction can multiply by one lane of a register, as on Arm, which saves a broadcast."""
         return self.constraint == "w"
 
     def dot(self, arithmetic: Arithmetic) -> Dot | None:
@@ -173,14 +173,14 @@ class InstructionSet:
         return replace(self, name=f"portable {self.name}", features="", constraint=None, dots=dots)
 
     def emit_add_pairs(self, builder: Any, sums: Any, read: Callable[[Any], Any]) -> Any:
-        """Widens the two 16-bit sums of each lane to their total. `read` is `Constants.read`."""
+        """Add the two 16-bit sums of each lane, giving 32 bits. `read` loads a constant, as `loops.Constants.read`."""
         if not self.constraint:
             return builder.add(unpack_integer(builder, sums, 16, 0), unpack_integer(builder, sums, 16, 1))
         halves = as_vector_of(builder, sums, INT16)
         return emit_call(builder, MULTIPLY_PAIRS[self.lanes], sums.type, halves, read(filled(halves, 1)))
 
     def emit_look_up(self, builder: Any, table: Sequence[int], indices: Any, read: Callable[[Any], Any]) -> Any:
-        """Replaces each byte, which is an index, by that entry of a table of 4, 8 or 16."""
+        """Replace each byte of `indices` by that entry of the table, which has 4, 8 or 16 entries."""
         if self.constraint:
             repeated = indices.type([*table] * (indices.type.count // len(table)))
             return emit_call(builder, LOOK_UP[self.lanes], indices.type, read(repeated), indices)
@@ -191,13 +191,13 @@ class InstructionSet:
         return choices[0]
 
 
-# LLVM's intrinsics, by the lanes of a register.
+# The names of LLVM's intrinsics, by the number of lanes in a register.
 MULTIPLY_PAIRS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 LOOK_UP = {4: "llvm.aarch64.neon.tbl1.v16i8", 8: "llvm.x86.avx2.pshuf.b", 16: "llvm.x86.avx512.pshuf.b.512"}
 
 FMA = Dot(FLOAT32_DOT, "vfmadd231ps", assembly="vfmadd231ps $2, $1, $0")
 DPBF16 = Dot(BFLOAT16_DOT, "vdpbf16ps", assembly="vdpbf16ps $2, $1, $0")
-# Without VNNI the one 8-bit instruction has 16-bit sums, so only weights of few bits can take it.
+# Without VNNI the only 8-bit instruction has 16-bit sums, so only weights of few bits can use it.
 MADD = (
     Dot(INT16_DOT, "vpmaddwd", assembly="vpmaddwd $2, $1, $0", accumulates=False),
     Dot(SHORT_INT8_DOT, "vpmaddubsw", assembly="vpmaddubsw $2, $1, $0", accumulates=False, unsigned_weights=True),
@@ -206,75 +206,29 @@ VNNI = (
     Dot(INT16_DOT, "vpdpwssd", assembly="vpdpwssd $2, $1, $0"),
     Dot(INT8_DOT, "vpdpbusd", assembly="vpdpbusd $2, $1, $0", unsigned_weights=True),
 )
-VEX_VNNI = tuple(replace(dot, assembly=f"{{vex}} {dot.assembly}") for dot in VNNI)  # Their encoding without AVX-512.
+VEX_VNNI = tuple(replace(dot, assembly=f"{{vex}} {dot.assembly}") for dot in VNNI)  # VNNI without AVX-512.
 FMLA = Dot(FLOAT32_DOT, "fmla")
 SDOT = Dot(INT8_DOT, "sdot", intrinsic="llvm.aarch64.neon.sdot.v4i32.v16i8")
 BFDOT = Dot(BFLOAT16_DOT, "bfdot", intrinsic="llvm.aarch64.neon.bfdot.v4f32.v8bf16")
+PLAIN_FMA = Dot(FLOAT32_DOT, "fma")
 binding.initialize_native_asmparser()
 
-# The first whose features a processor has is used. Only AMD has SSE4a: Intel's `vdpbf16ps` is no faster than float32.
+AVX512 = InstructionSet("AVX-512", "avx512bw", lanes=16, registers=32, tile_rows=12, constraint="v", dots=(FMA, *MADD))
+AVX2 = InstructionSet("AVX2", "avx2 fma", lanes=8, registers=16, tile_rows=6, constraint="x", dots=(FMA, *MADD))
+NEON = InstructionSet("NEON", "neon", lanes=4, registers=32, tile_rows=6, constraint="w", dots=(FMLA,))
+
+# A processor gets the first set whose features it has. The first set asks for SSE4a, which only AMD has, because
+# Intel's `vdpbf16ps` is no faster than float32.
 INSTRUCTION_SETS = (
-    InstructionSet(
-        name="AVX-512 BF16",
-        features="avx512bw avx512vnni avx512bf16 sse4a",
-        lanes=16,
-        registers=32,
-        tile_rows=12,
-        constraint="v",
-        dots=(FMA, *VNNI, DPBF16),
-    ),
-    InstructionSet(
-        name="AVX-512 VNNI",
-        features="avx512bw avx512vnni",
-        lanes=16,
-        registers=32,
-        tile_rows=12,
-        constraint="v",
-        dots=(FMA, *VNNI),
-    ),
-    InstructionSet(
-        name="AVX-512", features="avx512bw", lanes=16, registers=32, tile_rows=12, constraint="v", dots=(FMA, *MADD)
-    ),
-    InstructionSet(
-        name="AVX-VNNI",
-        features="avx2 fma avxvnni",
-        lanes=8,
-        registers=16,
-        tile_rows=6,
-        constraint="x",
-        dots=(FMA, *VEX_VNNI),
-    ),
-    InstructionSet(
-        name="AVX2", features="avx2 fma", lanes=8, registers=16, tile_rows=6, constraint="x", dots=(FMA, *MADD)
-    ),
-    InstructionSet(
-        name="NEON BF16",
-        features="neon dotprod bf16",
-        lanes=4,
-        registers=32,
-        tile_rows=6,
-        constraint="w",
-        dots=(FMLA, SDOT, BFDOT),
-    ),
-    InstructionSet(
-        name="NEON DotProd",
-        features="neon dotprod",
-        lanes=4,
-        registers=32,
-        tile_rows=6,
-        constraint="w",
-        dots=(FMLA, SDOT),
-    ),
-    InstructionSet(name="NEON", features="neon", lanes=4, registers=32, tile_rows=6, constraint="w", dots=(FMLA,)),
-    InstructionSet(
-        name="Plain LLVM",
-        features="",
-        lanes=4,
-        registers=16,
-        tile_rows=2,
-        constraint=None,
-        dots=(Dot(FLOAT32_DOT, "fma"),),
-    ),
+    replace(AVX512, name="AVX-512 BF16", features="avx512bw avx512vnni avx512bf16 sse4a", dots=(FMA, *VNNI, DPBF16)),
+    replace(AVX512, name="AVX-512 VNNI", features="avx512bw avx512vnni", dots=(FMA, *VNNI)),
+    AVX512,
+    replace(AVX2, name="AVX-VNNI", features="avx2 fma avxvnni", dots=(FMA, *VEX_VNNI)),
+    AVX2,
+    replace(NEON, name="NEON BF16", features="neon dotprod bf16", dots=(FMLA, SDOT, BFDOT)),
+    replace(NEON, name="NEON DotProd", features="neon dotprod", dots=(FMLA, SDOT)),
+    NEON,
+    InstructionSet("Plain LLVM", "", lanes=4, registers=16, tile_rows=2, constraint=None, dots=(PLAIN_FMA,)),
 )
 
 

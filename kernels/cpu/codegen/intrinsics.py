@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 16  # The floats in a vector.
+LANES = 16  # The floats in a `VECTOR`, whatever the width of the processor's registers.
 
 FLOAT = ir.FloatType()
 HALF_FLOAT = ir.HalfType()
@@ -28,11 +28,11 @@ class VectorType(types.Type):  # type: ignore[misc]
 VECTOR = VectorType("Vector")
 register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
-ANY_TYPE = None  # For a parameter whose argument is passed on as it is, such as any pointer.
+ANY_TYPE = None  # Declares a parameter whose argument is passed on unconverted, such as any pointer.
 
 
 def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Make `emit(builder, *values)` callable from compiled code, with these Numba types."""
+    """A decorator that makes `emit(builder, *values)` callable from compiled code, with the given Numba types."""
 
     def define(emit: Callable[..., Any]) -> Any:
         def resolve(typing_context: Any, *argument_types: Any) -> Any:
@@ -53,7 +53,7 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]],
 
 
 def convert(context: Any, builder: Any, value: Any, given: Any, wanted: Any) -> Any:
-    """A number that is given for a vector fills all its lanes."""
+    """Cast an argument to its parameter's type. A number that is given for a vector fills all the lanes."""
     if wanted is ANY_TYPE:
         return value
     if wanted is VECTOR and given is not VECTOR:
@@ -80,7 +80,7 @@ def emit_store(builder: Any, pointer: Any, value: Any) -> None:
 
 
 def pointer_to(element: Any) -> Any:
-    """A cast to a pointer to this Numba type, from an address or from another pointer."""
+    """Make a function that casts an address, or any pointer, to a pointer to this Numba type."""
     target = (FLOAT if element == types.float32 else ir.IntType(element.bitwidth)).as_pointer()
 
     @instruction(types.CPointer(element), ANY_TYPE)
@@ -93,7 +93,7 @@ def pointer_to(element: Any) -> Any:
 as_bytes = pointer_to(types.int8)
 as_halves = pointer_to(types.uint16)
 as_ints = pointer_to(types.int32)
-as_words = pointer_to(types.int64)
+as_longs = pointer_to(types.int64)
 as_floats = pointer_to(types.float32)
 is_null = instruction(types.boolean, ANY_TYPE)(cgutils.is_null)
 

@@ -1,4 +1,4 @@
-"""Loops in LLVM IR that keep their registers and their order."""
+"""Building blocks for loops in LLVM IR, which keep LLVM from reordering a loop's body or spilling its registers."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from chairlift.kernels.cpu.codegen.intrinsics import INT8, INT64
 def count_down(builder: Any, count: Any, step: Any) -> Iterator[Any]:
     """Emit a loop around the body of the `with`, and give what is left of the count in each iteration.
 
-    It runs at least once, because a path that skips it would make LLVM keep a second copy of every sum.
+    The body runs at least once, because a path that skips it would make LLVM keep a second copy of every sum.
     """
     before = builder.block
     body = builder.append_basic_block("loop")
@@ -35,7 +35,7 @@ def at_most(builder: Any, count: Any, limit: Any) -> Any:
 
 
 class Cursor:
-    """A byte address that moves on as the loops run. LLVM cannot see how, so it keeps one register for it."""
+    """A byte address that advances as the loops run. LLVM cannot see its updates, so keeps it in one register."""
 
     def __init__(self, builder: Any, start: Any) -> None:
         self._builder = builder
@@ -55,7 +55,7 @@ class Cursor:
 class Constants:
     """Gives constant vectors. If registers are scarce, each use reads its constant from the stack.
 
-    Left to itself, LLVM keeps them in registers throughout a loop, and spills sums instead.
+    Otherwise LLVM would keep the constants in registers throughout a loop, and spill sums instead.
     """
 
     def __init__(self, builder: Any, on_stack: bool) -> None:
@@ -71,7 +71,7 @@ class Constants:
             with builder.goto_entry_block():
                 slot = builder.alloca(constant.type)
                 builder.store(constant, slot)
-                pin(builder, slot, "r")  # From here on, LLVM must assume that any assembly may change it.
+                pin(builder, slot, "r")  # From here on, LLVM must assume that any assembly may change the slot.
             self._slots[str(constant)] = slot
         return builder.load(self._slots[str(constant)])
 

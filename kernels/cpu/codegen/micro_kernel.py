@@ -1,8 +1,8 @@
-"""The inner loop of every matrix product: a few rows times one panel, summed in registers. `layouts` has the terms.
+"""The inner loop of every matrix product: a few rows times one panel of 32 columns, summed in registers.
 
-The outputs that are summed at once are a tile. The code is generated as LLVM IR, for a layout and an instruction set.
-Each output is one chain of multiply-adds in input order. The tile's shape only decides which chains advance together,
-so a row gets the same bits at any row count.
+The outputs that are summed at once are a tile, and `layouts.py` defines the other terms. The code is generated as LLVM
+IR, for a layout and an instruction set. Each output is one chain of multiply-adds in input order. The tile's shape only
+decides which chains advance together, so a row gets the same bits at any row count.
 """
 
 import functools
@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from chairlift.kernels.cpu.codegen.compiler import named_for, subroutine
-from chairlift.kernels.cpu.codegen.gemm import Gemm, Operands
+from chairlift.kernels.cpu.codegen.gemm import Gemm, MicroKernelOperands
 from chairlift.kernels.cpu.codegen.instructions import Term
 from chairlift.kernels.cpu.codegen.intrinsics import (
     ANY_TYPE,
@@ -29,12 +29,12 @@ from chairlift.kernels.cpu.codegen.intrinsics import (
 )
 from chairlift.kernels.cpu.codegen.loops import Constants, Cursor, at_most, count_down, pin
 from chairlift.kernels.cpu.codegen.prefetch import Prefetcher
-from chairlift.kernels.cpu.codegen.signature import Floats, Words
+from chairlift.kernels.cpu.codegen.signature import Floats, Longs
 from chairlift.kernels.cpu.codes import emit_code_operand
 from chairlift.kernels.cpu.dequantize import GroupScaler, emit_weight_operand
 from chairlift.kernels.cpu.layouts import CACHE_LINE, K_ALIGNMENT, KV_STREAMS, PANEL
 
-OPERAND_TYPES = Operands(
+OPERAND_TYPES = MicroKernelOperands(
     x=ANY_TYPE,
     weights=ANY_TYPE,
     plane_bytes=types.int64,
@@ -47,17 +47,17 @@ OPERAND_TYPES = Operands(
 )
 
 
-class Cell(NamedTuple):
+class TileCell(NamedTuple):
     """The outputs of a tile that one register sums."""
 
     row: int
-    column: int  # The first.
+    column: int  # The first of the register's columns.
 
 
 class MicroKernel:
     """Emits the code for one shape of tile."""
 
-    def __init__(self, builder: Any, gemm: Gemm, operands: Operands, rows: int, columns: range) -> None:
+    def __init__(self, builder: Any, gemm: Gemm, operands: MicroKernelOperands, rows: int, columns: range) -> None:
         """`columns` has the first column of each register."""
         self._builder = builder
         self._gemm = gemm
@@ -67,15 +67,15 @@ class MicroKernel:
         self._floats = ir.VectorType(FLOAT, self._lanes)
         self._ints = ir.VectorType(INT32, self._lanes)
         self._sum_type = self._ints if self._layout.arithmetic.integer else self._floats
-        # The shorter side's operands stay in registers, while each of the longer side's serves one sweep of cells.
+        # A sweep is the cells along the tile's shorter side. That side's operands stay in registers for all sweeps.
         if rows >= len(columns):
-            self._sweeps = [[Cell(row, column) for column in columns] for row in range(rows)]
+            self._sweeps = [[TileCell(row, column) for column in columns] for row in range(rows)]
         else:
-            self._sweeps = [[Cell(row, column) for row in range(rows)] for column in columns]
+            self._sweeps = [[TileCell(row, column) for row in range(rows)] for column in columns]
         self._sums = {cell: cgutils.alloca_once(builder, self._sum_type) for sweep in self._sweeps for cell in sweep}
         self._plane_offsets = [builder.mul(operands.plane_bytes, INT64(plane)) for plane in range(self._layout.planes)]
         self._constants = Constants(builder, on_stack=2 * len(self._sums) > gemm.instructions.registers)
-        # Only 16-bit sums have their whole group unrolled, so only there is it known which product is the first.
+        # A group's first product can skip its addition only if the whole group is unrolled, as it is for 16-bit sums.
         self._starts_from_zero = self._layout.arithmetic.sum_bits == 16 and not self._layout.centre
         self._x = Cursor(builder, operands.x)
         self._weights = Cursor(builder, operands.weights)
@@ -90,7 +90,8 @@ class MicroKernel:
     def _emit_without_groups(self) -> None:
         builder = self._builder
         for cell, total in self._sums.items():
-            builder.store(self._read_out(cell) if self._gemm.accumulates else self._floats(None), total)
+            start = emit_load(builder, self._out(cell), self._floats) if self._gemm.accumulates else self._floats(None)
+            builder.store(start, total)
         self._add_steps(self._operands.k_steps)
         for cell, total in self._sums.items():
             emit_store(builder, self._out(cell), builder.load(total))
@@ -100,16 +101,16 @@ class MicroKernel:
         layout = self._layout
         records = Cursor(builder, self._operands.scales)
         metadata = Cursor(builder, self._x.at(0))
-        scaler_under = functools.partial(GroupScaler, builder, self._gemm, self._constants, metadata, records)
+        make_scaler = functools.partial(GroupScaler, builder, self._gemm, self._constants, metadata, records)
         if not layout.header.size:
-            self._add_groups(self._operands.k_steps, scaler_under(header=None))
+            self._add_groups(self._operands.k_steps, make_scaler(header=None))
             return
         section_steps = INT64(layout.section // layout.step_inputs)
         with count_down(builder, self._operands.k_steps, section_steps) as left:
             header = records.at(0)
             self._prefetcher.emit_coefficients(header, layout.header.size)
             records.advance(INT64(layout.header.size))
-            self._add_groups(at_most(builder, left, section_steps), scaler_under(header))
+            self._add_groups(at_most(builder, left, section_steps), make_scaler(header))
 
     def _add_groups(self, steps: Any, scaler: GroupScaler) -> None:
         """Each sum group is summed by itself, then scaled and added to the output."""
@@ -128,11 +129,11 @@ class MicroKernel:
             scaler.advance()
 
     def _finish_group(self, scaler: GroupScaler) -> None:
-        """The minimums take a second pass, because the registers cannot hold them and the scales at once."""
+        """Scale the sums into the output. Minimums take a second pass, for lack of registers to do both at once."""
         builder = self._builder
         has_minimums = self._layout.format.offset != "none"
         waiting = {}
-        if has_minimums:  # No register comes free, so make the scales before the rows' metadata takes any.
+        if has_minimums:  # The results will keep their registers, so compute the scales while others are still free.
             for cell in self._sweeps[0]:
                 scaler.emit_scale(cell.column)
         for cell, total in self._sums.items():
@@ -157,7 +158,7 @@ class MicroKernel:
             self._x.advance(INT64(unrolled * layout.step_inputs * layout.arithmetic.bits // 8))
 
     def _multiply(self, step: int, index: int) -> None:
-        """One instruction for each sum, on the inputs from `index` of a K step. Each operand is read once."""
+        """Emit one instruction for each sum, on the inputs from `index` of a K step. Each operand is read once."""
         builder = self._builder
         weights = functools.cache(lambda column: self._pin(self._read_weights(step, index, column)))
         activations = functools.cache(lambda row: self._read_activations(row, step * self._layout.step_inputs + index))
@@ -178,33 +179,27 @@ class MicroKernel:
         return emit_weight_operand(self._builder, self._layout, address, index, self._lanes)
 
     def _read_activations(self, row: int, index: int) -> Any:
-        """The same 32 bits of one row, in every lane."""
+        """Load 32 bits of one row's activations, from input `index` on, into every lane."""
         builder = self._builder
         lane_type = self._sum_type.element
         address = self._x.at(row * self._gemm.x_row_bytes + index * self._layout.arithmetic.bits // 8)
         if not self._gemm.instructions.by_element:
-            return self._broadcast(address, lane_type)
+            return broadcast(builder, emit_load(builder, address, lane_type), self._lanes)
         # With a pin between the load and the shuffle, LLVM folds the shuffle into the instruction that uses it.
         value = emit_load(builder, address, lane_type)
         register = self._pin(builder.insert_element(self._sum_type(ir.Undefined), value, INT32(0)))
         return builder.shuffle_vector(register, register, self._ints([0] * self._lanes))
 
-    def _out(self, cell: Cell) -> Any:
+    def _out(self, cell: TileCell) -> Any:
         return self._builder.gep(self._operands.out, [INT64(cell.row * self._gemm.out_stride + cell.column)])
-
-    def _read_out(self, cell: Cell) -> Any:
-        return emit_load(self._builder, self._out(cell), self._floats)
-
-    def _broadcast(self, address: Any, kind: Any) -> Any:
-        return broadcast(self._builder, emit_load(self._builder, address, kind), self._lanes)
 
     def _pin(self, vector: Any) -> Any:
         constraint = self._gemm.instructions.constraint
         return pin(self._builder, vector, constraint) if constraint else vector
 
 
-def emit_micro_kernels(builder: Any, gemm: Gemm, rows: Any, operands: Operands) -> None:
-    """A micro-kernel for each row count that a tile can have, and a branch to the one for `rows`."""
+def emit_micro_kernels(builder: Any, gemm: Gemm, rows: Any, operands: MicroKernelOperands) -> None:
+    """Emit a micro-kernel for each row count that a tile can have, and a switch on `rows` that selects one."""
     done = builder.append_basic_block("done")
     switch = builder.switch(rows, done)
     for count in range(1, gemm.tile_rows + 1):
@@ -223,11 +218,11 @@ def panel_multiplier(gemm: Gemm) -> Callable[..., None]:
     tile_rows = gemm.tile_rows
     x_row_bytes = gemm.x_row_bytes
     out_stride = gemm.out_stride
-    step_bytes = CACHE_LINE // KV_STREAMS if gemm.layout.planes == 1 else CACHE_LINE  # In each stream or plane.
+    step_bytes = CACHE_LINE // KV_STREAMS if gemm.layout.planes == 1 else CACHE_LINE  # Per stream or plane.
 
     @instruction(types.void, types.int64, *OPERAND_TYPES)
     def multiply_tile(builder: Any, rows: Any, *operands: Any) -> None:
-        emit_micro_kernels(builder, gemm, rows, Operands(*operands))
+        emit_micro_kernels(builder, gemm, rows, MicroKernelOperands(*operands))
 
     def multiply_panel(
         rows: int,
@@ -238,11 +233,11 @@ def panel_multiplier(gemm: Gemm) -> Callable[..., None]:
         upcoming: Any,
         plane_bytes: int = 0,
         scales: Any = None,
-        streams: Words = None,
+        streams: Longs = None,
     ) -> None:
-        """Any number of rows, in tiles of about equal height. `Operands` says which layouts take the last three.
+        """Multiply any number of rows, in tiles of about equal height. See `MicroKernelOperands` for the rest.
 
-        Between them the tiles prefetch `k_steps` more from `upcoming` on, so memory stays busy while they all compute.
+        Together the tiles prefetch `k_steps` K steps from `upcoming` on, so that memory stays busy while they compute.
         """
         tiles = (rows + tile_rows - 1) // tile_rows
         height = rows // tiles

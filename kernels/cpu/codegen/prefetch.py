@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 
 from chairlift.kernels.cpu.codegen.compiler import inlined
-from chairlift.kernels.cpu.codegen.gemm import Operands
+from chairlift.kernels.cpu.codegen.gemm import MicroKernelOperands
 from chairlift.kernels.cpu.codegen.intrinsics import ANY_TYPE, INT32, INT64, as_bytes, emit_call, instruction
 from chairlift.kernels.cpu.codegen.loops import Cursor
 from chairlift.kernels.cpu.layouts import CACHE_LINE, KV_STREAMS, PANEL, Layout
@@ -26,20 +26,20 @@ prefetch = instruction(types.void, ANY_TYPE)(emit_prefetch)
 
 @inlined
 def prefetch_range(start: Any, size: int) -> None:
-    """`size` is in bytes."""
+    """Prefetch `size` bytes from `start` on."""
     for offset in range(0, size, CACHE_LINE):
         prefetch(as_bytes(start) + offset)
 
 
 class Prefetcher:
-    """Fetches what a later tile will read, a little in each iteration of the inner loop."""
+    """Emits prefetches of the weights that a later tile will read, a few in each iteration of the inner loop."""
 
-    def __init__(self, builder: Any, layout: Layout, operands: Operands, columns: range) -> None:
+    def __init__(self, builder: Any, layout: Layout, operands: MicroKernelOperands, columns: range) -> None:
         self._builder = builder
         self._layout = layout
         self._operands = operands
         self._cursor = Cursor(builder, operands.prefetch)
-        # If a panel is taken in two passes, each fetches half of every plane or stream.
+        # If a panel is taken in two halves, each half prefetches half of every plane or stream. See `layouts.py`.
         self._passes = PANEL // (columns.stop - columns.start)
         if columns.start:
             whole = builder.mul(operands.k_steps, operands.prefetch_step)
@@ -58,7 +58,7 @@ class Prefetcher:
             self._cursor.advance(distance)
 
     def emit_coefficients(self, address: Any, size: int) -> None:
-        """Called for each record or header that is read."""
+        """Prefetch `size` bytes of scales, a fixed distance ahead of those that are being read at `address`."""
         for offset in range(0, size, CACHE_LINE):
             emit_prefetch(self._builder, self._builder.gep(address, [INT64(COEFFICIENTS_AHEAD + offset)]))
 

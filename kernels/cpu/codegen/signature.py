@@ -1,6 +1,6 @@
 """The types of a kernel's parameters, and the check of its arguments against them.
 
-A compiled kernel takes every argument as one 64-bit word, and would use a wrong one as an address without complaint.
+A compiled kernel takes every argument as one 64-bit machine word, and cannot notice a wrong argument itself.
 """
 
 import inspect
@@ -31,7 +31,7 @@ class Integer:
 
 
 class RowStride(Integer):
-    """The elements from one row of a tensor to the next."""
+    """A parameter that gets the number of elements from one row of a tensor to the next."""
 
 
 class Float32Bits:
@@ -46,8 +46,8 @@ class Float32Bits:
 
 @dataclass(frozen=True)
 class Pointer:
-    element: Any  # Its type in compiled code.
-    dtype: torch.dtype  # Of the tensors that it may point into.
+    element: Any  # The Numba type that it points to.
+    dtype: torch.dtype  # The type of the tensors that it may point into.
     optional: bool = False  # Whether None is allowed, which becomes a null pointer.
 
     @property
@@ -66,9 +66,10 @@ class Pointer:
         return value.data_ptr()
 
 
+# Annotations for pointers, named after what they point to.
 Bytes = Annotated[Any, Pointer(types.int8, torch.int8)]
 Ints = Annotated[Any, Pointer(types.int32, torch.int32)]
-Words = Annotated[Any, Pointer(types.int64, torch.int64)]
+Longs = Annotated[Any, Pointer(types.int64, torch.int64)]
 Floats = Annotated[Any, Pointer(types.float32, torch.float32)]
 OptionalFloats = Annotated[Any, Pointer(types.float32, torch.float32, optional=True)]
 # Numba has no float16 on a CPU, so kernels handle its bits.
@@ -79,13 +80,13 @@ FloatBits = Annotated[int, Float32Bits()]
 """The caller gives a float, and the kernel gets it back with `float_of_bits`."""
 
 Stride = Annotated[int, RowStride()]
-"""The caller gives none: a parameter `x_stride` gets the row stride of the tensor that is given for `x`."""
+"""Callers omit this argument: a parameter `x_stride` gets the row stride of the tensor that is given for `x`."""
 
 ParameterType = Integer | Float32Bits | Pointer
 
 
 def parameter_types(function: Callable[..., None]) -> dict[str, ParameterType]:
-    """By name, in the order of the signature."""
+    """The type of each parameter by its name, in the order of the signature."""
     hints = typing.get_type_hints(function, include_extras=True)
     return {
         name: Integer() if hints[name] in (int, bool) else hints[name].__metadata__[0]
@@ -102,7 +103,7 @@ class Signature:
         self._keywords = {keyword for keyword, kind in parameters.items() if not isinstance(kind, RowStride)}
 
     def to_words(self, arguments: Mapping[str, object]) -> list[int]:
-        """In the order of the parameters. Raises TypeError unless the arguments are exactly what those ask for."""
+        """The words, in the order of the parameters. Raises TypeError for a missing, unexpected or wrong argument."""
         if missing := self._keywords - arguments.keys():
             raise TypeError(f"{self._name} is missing {', '.join(sorted(missing))}")
         if unexpected := arguments.keys() - self._keywords:

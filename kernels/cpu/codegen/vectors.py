@@ -1,7 +1,7 @@
 """SIMD operations on vectors of 16 floats, for compiled code. Vectors also have + - * and /.
 
 LLVM splits a vector into as many registers as the host needs. Nothing here may be reassociated or contracted, so a
-result depends on its inputs alone. A function named `emit_` is for code generators, and takes LLVM values.
+result depends on its inputs alone. Functions whose names start with `emit_` take LLVM values, for code generators.
 """
 
 import functools
@@ -62,7 +62,7 @@ def emit_minimum(builder: Any, a: Any, b: Any) -> Any:
 
 
 def emit_unpack_bfloat16(builder: Any, pairs: Any, index: int) -> Any:
-    """The first or second bfloat16 of each 32-bit lane, as a float32, of which a bfloat16 is the high half."""
+    """Widen the first or second bfloat16 of each 32-bit lane to float32. A bfloat16 is a float32's high half."""
     lanes = pairs.type.count
     if index == 0:
         wide = builder.shl(pairs, pairs.type([16] * lanes))
@@ -168,8 +168,8 @@ def mask_by_bits(builder: Any, vector: Any, bits: Any) -> Any:
 def exp(builder: Any, x: Any) -> Any:
     """e^x for x below 88, to a few units in the last place. It is exactly 1 at 0, and 0 below -60.
 
-    It is 2^power * e^rest, the second by a Taylor series. The cut at -60 keeps later products clear of subnormal
-    numbers, which are slow.
+    The result is 2^power * e^rest, where e^rest comes from a Taylor series. The cut at -60 keeps later products clear
+    of subnormal numbers, which are slow.
     """
     shifted = emit_fma(builder, x, constant(1 / math.log(2)), constant(ROUNDER))
     power = builder.fsub(shifted, constant(ROUNDER))
@@ -185,7 +185,7 @@ def exp(builder: Any, x: Any) -> Any:
 
 
 def define_arithmetic(operators: list[Any], llvm_name: str) -> None:
-    """Give Python's operators this meaning wherever either operand is a vector."""
+    """Make the Python operators emit the given LLVM instruction wherever either operand is a vector."""
     apply = instruction(VECTOR, VECTOR, VECTOR)(lambda builder, a, b: getattr(builder, llvm_name)(a, b))
     for symbol in operators:
         overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if VECTOR in (a, b) else None)

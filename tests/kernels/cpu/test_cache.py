@@ -11,10 +11,10 @@ import pytest
 
 from chairlift.kernels.cpu.codegen.cache import KEPT_FOLDERS, CacheFolder
 from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
-from chairlift.kernels.cpu.codegen.signature import Words
+from chairlift.kernels.cpu.codegen.signature import Longs
 
 
-def double(value: int, out: Words) -> None:
+def double(value: int, out: Longs) -> None:
     out[0] = 2 * value
 
 
