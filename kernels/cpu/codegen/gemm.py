@@ -31,8 +31,12 @@ class Gemm:
     @property
     def tile_rows(self) -> int:
         """The most rows in a tile."""
-        most = self.instructions.tile_rows
-        return min(most, MAX_8_BIT_ROWS) if self.layout.arithmetic.bits == 8 else most
+        layout = self.layout
+        if layout.arithmetic.bits != 8:
+            return self.instructions.tile_rows
+        # With minimums in groups of 16, as in Q2_K, Arm's tallest tile would spill a register.
+        would_spill = self.instructions.by_element and layout.format.offset != "none" and layout.sum_group == 16
+        return min(self.instructions.tile_rows, MAX_8_BIT_ROWS - 1 if would_spill else MAX_8_BIT_ROWS)
 
     def tile_width(self, rows: int) -> int:
         """The columns in a tile. If a whole panel would need too many registers, the panel is taken in two halves."""
