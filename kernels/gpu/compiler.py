@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import triton
 
 KERNELS_FOLDER = Path(__file__).parents[1]
-MOST_REGISTERS = 255  # Without this limit, the assembler spills a few registers to reach a round number.
+MAX_REGISTERS = 255  # Without this limit, the assembler spills a few registers to reach a round number.
 
 Pointer: TypeAlias = Any  # A tensor on the host, which a kernel sees as a pointer to its first element.
 
@@ -40,7 +40,7 @@ def use_own_cache_folder(kernels: Path = KERNELS_FOLDER) -> None:
         triton.knobs.cache.dir = str(folder / name)
 
 
-def mend_interpreter() -> None:
+def patch_interpreter() -> None:
     """Triton 3.6's interpreter reads a loop's bound with `int` on an array, which NumPy refuses from 2.4 on."""
     from triton.runtime import interpreter
 
@@ -54,4 +54,4 @@ def mend_interpreter() -> None:
 
 
 if triton.knobs.runtime.interpret and triton.__version__.startswith("3.6."):
-    mend_interpreter()
+    patch_interpreter()

@@ -15,7 +15,7 @@ from chairlift.kernels.gpu.rowwise import modulate
 from chairlift.kernels.interface import Linear, Rows
 from chairlift.kernels.weight_format import round_up
 
-FEWEST_DEQUANTIZED_ROWS = 512
+MIN_DEQUANTIZED_ROWS = 512
 MAX_DEQUANTIZED_BYTES = 128 << 20  # A larger matrix is dequantized and multiplied in slices of its outputs.
 TILE_OUTPUTS = tl.constexpr(16)  # A slice has a multiple of this many outputs, which keeps cuBLAS's addresses aligned.
 TILE_INPUTS = tl.constexpr(256)

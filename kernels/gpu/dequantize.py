@@ -76,7 +76,7 @@ class MatrixShape:
         )
 
 
-class Tile(NamedTuple):
+class WeightTile(NamedTuple):
     """Some inputs of some outputs, as loaded. Triton 3.6 takes no None here, so what a format lacks is `stored`."""
 
     stored: tl.tensor
@@ -117,7 +117,7 @@ def narrow_to(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
 
 
 @jit
-def load_tile(matrix: Matrix, output: tl.tensor, k: tl.tensor, start: tl.tensor, SHAPE: tl.constexpr) -> Tile:
+def load_tile(matrix: Matrix, output: tl.tensor, k: tl.tensor, start: tl.tensor, SHAPE: tl.constexpr) -> WeightTile:
     """For the consecutive inputs `k`, which begin with `start`. Past the end, everything is zero."""
     row = output[:, None] * SHAPE.row_length
     if SHAPE.levels == "stored":
@@ -137,7 +137,7 @@ def load_tile(matrix: Matrix, output: tl.tensor, k: tl.tensor, start: tl.tensor,
         scales = _load_scales(matrix, output, start, k.shape[1], SHAPE)
     if SHAPE.has_minimums:
         scales, minimums = tl.split(tl.reshape(scales, (scales.shape[0], scales.shape[1] // 2, 2)))
-    return Tile(stored, high_bits, scales, minimums)
+    return WeightTile(stored, high_bits, scales, minimums)
 
 
 @jit
@@ -153,7 +153,7 @@ def _load_scales(
 
 
 @jit
-def levels_of(tile: Tile, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def levels_of(tile: WeightTile, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """[outputs, inputs]. Those of codes are of the 16-bit `DTYPE`, or of float16."""
     if SHAPE.levels == "stored":
         levels = widen(tile.stored)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import cdiv, jit
 from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape, load_weights
+from chairlift.kernels.gpu.indexing import Table, row_of
 from chairlift.kernels.gpu.rowwise import COLUMNS, own_columns
-from chairlift.kernels.gpu.tables import Table, row_of
 from chairlift.kernels.interface import Batch, Linear, Rows
 
 

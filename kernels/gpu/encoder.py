@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels.gpu.attention.online_softmax import TO_BASE_2, empty_softmax
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, jit, next_power_of_2
-from chairlift.kernels.gpu.ragged import find_tile
+from chairlift.kernels.gpu.compiler import MAX_REGISTERS, cdiv, jit, next_power_of_2
+from chairlift.kernels.gpu.indexing import find_tile
 from chairlift.kernels.gpu.rowwise import COLUMNS, own_columns
 from chairlift.kernels.gpu.tiles import SMALLEST_DOT
 from chairlift.kernels.interface import Heads, LayerNorm, Rows
@@ -76,10 +76,10 @@ def _attend_bidirectional(
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
-    MOST_RUNS: tl.constexpr,
+    PADDED_RUNS: tl.constexpr,
 ) -> None:
     """One head of one tile of queries. The tiles of all runs are numbered in order."""
-    every_run = tl.arange(0, MOST_RUNS)
+    every_run = tl.arange(0, PADDED_RUNS)
     lengths = tl.load(runs + 2 * every_run + 1, every_run < tl.load(run_count), 0)
     run, first_query = find_tile(lengths, tl.program_id(0), TILE)
     if run < tl.load(run_count):
@@ -110,8 +110,8 @@ def _attend_bidirectional(
 
 def attend_bidirectional(qkv: Rows, heads: Heads, runs: Rows, out: Rows) -> None:
     tokens, width = out.data.shape
-    most_tiles = min(tokens, len(runs.data) + tokens // TILE.value)
-    _attend_bidirectional[most_tiles, heads.queries](
+    max_tiles = min(tokens, len(runs.data) + tokens // TILE.value)
+    _attend_bidirectional[max_tiles, heads.queries](
         qkv=qkv.data,
         runs=runs.data,
         run_count=runs.live,
@@ -120,9 +120,9 @@ def attend_bidirectional(qkv: Rows, heads: Heads, runs: Rows, out: Rows) -> None
         WIDTH=width,
         SIZE=heads.size,
         PADDED_SIZE=max(SMALLEST_DOT, next_power_of_2(heads.size)),
-        MOST_RUNS=next_power_of_2(len(runs.data)),
+        PADDED_RUNS=next_power_of_2(len(runs.data)),
         num_stages=2,
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
     )
 
 

@@ -21,7 +21,7 @@ from chairlift.kernels.gpu import (
     sampling,
 )
 from chairlift.kernels.gpu.attention import decode, prefill
-from chairlift.kernels.gpu.attention.plan import Launches, Plan, plan_attention
+from chairlift.kernels.gpu.attention.plan import AttentionLaunches, AttentionPlan, plan_attention
 from chairlift.kernels.gpu.compiler import use_own_cache_folder
 from chairlift.kernels.gpu.gated_delta_rule import gated_delta_rule
 from chairlift.kernels.gpu.gated_delta_rule.runs import block_floats
@@ -147,10 +147,10 @@ class GpuKernels:
         embedding.gather(x, index, out)
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
-        x = Rows(matmul.in_order(x.data, linear), x.live)
+        x = Rows(matmul.in_weight_order(x.data, linear), x.live)
         if len(out.data) == 1:
             matvec.project_row(x, linear, out, self.chip)
-        elif linear.scales is None or len(out.data) >= cublas.FEWEST_DEQUANTIZED_ROWS:
+        elif linear.scales is None or len(out.data) >= cublas.MIN_DEQUANTIZED_ROWS:
             cublas.project(x, linear, out)
         else:
             matmul.project_quantized(x, linear, out, self.tiles)
@@ -196,8 +196,8 @@ class GpuKernels:
 
     def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
         launches = self.attention_launches(heads, batch)
-        views = Plan.of(plan, launches)
-        if batch.has_prompts and launches.most_long_spans:
+        views = AttentionPlan.of(plan, launches)
+        if batch.has_prompts and launches.max_long_spans:
             prefill.attend_prefill(launches, views, qkv, cache, out)
         decode.attend_decodes(launches, views, qkv, cache, out)
 
@@ -209,7 +209,7 @@ class GpuKernels:
             self.attend(qkv, heads, batch, plan, cache, out)
         else:
             launches = self.attention_launches(heads, batch)
-            decode.attend_decodes(launches, Plan.of(plan, launches), qkv, cache, out, rotation)
+            decode.attend_decodes(launches, AttentionPlan.of(plan, launches), qkv, cache, out, rotation)
 
     def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm) -> None:
         encoder.add_layer_norm(x, update, norm)
@@ -226,8 +226,8 @@ class GpuKernels:
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
         sampling.sample(logits, batch, out)
 
-    def attention_launches(self, heads: Heads, batch: Batch) -> Launches:
-        return Launches(
+    def attention_launches(self, heads: Heads, batch: Batch) -> AttentionLaunches:
+        return AttentionLaunches(
             heads=heads,
             batch=batch,
             chip=self.chip,

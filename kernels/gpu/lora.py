@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 
 from chairlift.kernels import lora as layout
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, jit
+from chairlift.kernels.gpu.compiler import MAX_REGISTERS, cdiv, jit
 from chairlift.kernels.interface import Rows
 from chairlift.kernels.lora import Lora, LoraTiles
 
@@ -15,8 +15,8 @@ PANEL = tl.constexpr(layout.PANEL)
 TILE_ROWS = tl.constexpr(layout.TILE_ROWS)
 DEPTH = tl.constexpr(128)  # Inputs in one pass of the first product.
 COLUMNS = tl.constexpr(128)  # Outputs of a program of the second.
-MOST_SPLITS = 8
-FEW_ROWS = 512  # With more, the tiles alone keep the chip busy.
+MAX_SPLITS = 8
+MAX_SPLIT_ROWS = 512  # With more, the tiles alone keep the chip busy.
 
 
 @jit
@@ -103,7 +103,7 @@ def add_lora(x: Rows, lora: Lora, tiles: LoraTiles, out: Rows) -> None:
     rows, inputs = x.data.shape
     _, panels, max_rank, _ = lora.expand.shape
     parts = len(lora.widths)
-    splits = min(MOST_SPLITS, cdiv(inputs, DEPTH.value)) if rows <= FEW_ROWS else 1
+    splits = min(MAX_SPLITS, cdiv(inputs, DEPTH.value)) if rows <= MAX_SPLIT_ROWS else 1
     reduced = torch.empty((rows, splits, parts, max_rank), dtype=torch.float32, device=x.data.device)
     shared = {
         "tiles": tiles.table,
@@ -113,7 +113,7 @@ def add_lora(x: Rows, lora: Lora, tiles: LoraTiles, out: Rows) -> None:
         "PARTS": parts,
         "MAX_RANK": max_rank,
         "SPLITS": splits,
-        "maxnreg": MOST_REGISTERS,
+        "maxnreg": MAX_REGISTERS,
     }
     _shrink_lora[tiles.max_tiles(rows), parts * max_rank // PANEL.value, splits](
         x=x.data, shrink=lora.shrink, X_STRIDE=x.data.stride(0), INPUTS=inputs, **shared

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels.gpu import rowwise
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, has_wgmma_race, jit
+from chairlift.kernels.gpu.compiler import MAX_REGISTERS, cdiv, has_wgmma_race, jit
 from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape, load_weights
 from chairlift.kernels.gpu.packing import BLOCK_INPUTS
 from chairlift.kernels.gpu.rowwise import apply_gate, own_columns
@@ -31,8 +31,8 @@ def tile_arguments(
     tiles: ProductTiles, linear: Linear, dtype: torch.dtype, chip: Chip, parts: int = 1
 ) -> dict[str, object]:
     """For a kernel around `multiply_tile`, whose activations have this `dtype`."""
-    fewest_inputs = max(BLOCK_INPUTS if linear.format.is_coded else 0, SMALLEST_DOT * tiles.splits)
-    depth = max(tiles.depth_bytes // dtype.itemsize, fewest_inputs)
+    min_inputs = max(BLOCK_INPUTS if linear.format.is_coded else 0, SMALLEST_DOT * tiles.splits)
+    depth = max(tiles.depth_bytes // dtype.itemsize, min_inputs)
     loop = ProductLoop(
         inputs=round_up(cdiv(linear.inputs, parts), depth),
         depth=depth,
@@ -46,7 +46,7 @@ def tile_arguments(
         "LOOP": loop,
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
-        "maxnreg": MOST_REGISTERS,
+        "maxnreg": MAX_REGISTERS,
     }
 
 
@@ -169,7 +169,7 @@ def _add_parts(
         tl.store(out + row * OUT_STRIDE + column, result, inside)
 
 
-def in_order(x: Tensor, linear: Linear) -> Tensor:
+def in_weight_order(x: Tensor, linear: Linear) -> Tensor:
     """The activations, in the order of the matrix's columns."""
     return x if linear.order is None else x.index_select(1, linear.order)
 

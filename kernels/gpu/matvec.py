@@ -6,8 +6,8 @@ from typing import NamedTuple
 import triton.language as tl
 
 from chairlift.kernels.gpu import codes
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, Pointer, cdiv, jit, next_power_of_2
-from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape, Tile, levels_of, load_tile, repeat_columns
+from chairlift.kernels.gpu.compiler import MAX_REGISTERS, Pointer, cdiv, jit, next_power_of_2
+from chairlift.kernels.gpu.dequantize import Matrix, MatrixShape, WeightTile, levels_of, load_tile, repeat_columns
 from chairlift.kernels.gpu.packing import BLOCK_INPUTS
 from chairlift.kernels.gpu.rowwise import apply_gate
 from chairlift.kernels.gpu.tiles import Chip
@@ -16,7 +16,7 @@ from chairlift.kernels.weight_format import round_up
 
 READ = tl.constexpr(8)  # Consecutive inputs that one thread holds: its widest read of 16-bit activations.
 WARPS = 4
-LONGEST_PIECE = 32  # The codes in one thread's widest read.
+MAX_PIECE_INPUTS = 32  # The codes in one thread's widest read.
 
 
 class RowTiles(NamedTuple):
@@ -32,15 +32,15 @@ def row_tiles(linear: Linear, chip: Chip) -> RowTiles:
     if stored.is_coded:
         depth = min(2048, next_power_of_2(round_up(linear.inputs, BLOCK_INPUTS)))
         tile_weights = 32768 if stored.bits <= 4 and not stored.table else 16384  # The others need more registers.
-        piece = min(LONGEST_PIECE, stored.group // 2)
+        piece = min(MAX_PIECE_INPUTS, stored.group // 2)
         read = 4  # Activations pass through shared memory anyway. This suits the float32 residual stream.
     else:
         depth = min(1024, next_power_of_2(linear.inputs))
         tile_weights = 8192
         piece = read = math.gcd(depth, READ.value)
-    most_columns = tile_weights // depth // (2 if linear.gated else 1)
-    fewest_programs = 2 * chip.multiprocessors
-    columns = min(most_columns, max(WARPS, next_power_of_2(cdiv(linear.outputs, fewest_programs))))
+    max_columns = tile_weights // depth // (2 if linear.gated else 1)
+    min_programs = 2 * chip.multiprocessors
+    columns = min(max_columns, max(WARPS, next_power_of_2(cdiv(linear.outputs, min_programs))))
     return RowTiles(columns=columns, depth=depth, piece=piece, read=read)
 
 
@@ -75,7 +75,7 @@ def _sum_pieces(values: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _multiply(tile: Tile, values: tl.tensor, SHAPE: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
+def _multiply(tile: WeightTile, values: tl.tensor, SHAPE: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
     """One thread holds a piece, and it lies within one group. So its sum takes one scale, and no other thread."""
     pieces: tl.constexpr = values.shape[1] // PIECE
     if SHAPE.levels == "consecutive":
@@ -162,5 +162,5 @@ def project_row(x: Rows, linear: Linear, out: Rows, chip: Chip, norm: AddNorm | 
         PIECE=tiles.piece,
         ACTIVATIONS_READ=tiles.read,
         num_warps=WARPS,
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
     )

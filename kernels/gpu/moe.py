@@ -14,8 +14,8 @@ from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import Pointer, cdiv, jit, next_power_of_2
 from chairlift.kernels.gpu.dequantize import Matrix
-from chairlift.kernels.gpu.matmul import in_order, multiply_tile, tile_arguments
-from chairlift.kernels.gpu.ragged import find_tile
+from chairlift.kernels.gpu.indexing import find_tile
+from chairlift.kernels.gpu.matmul import in_weight_order, multiply_tile, tile_arguments
 from chairlift.kernels.gpu.rowwise import COLUMNS, own_columns
 from chairlift.kernels.gpu.tile_table import TileChooser
 from chairlift.kernels.interface import Experts, Linear, Rows
@@ -166,10 +166,10 @@ def project_experts(x: Tensor, linear: Linear, routing: Routing, chooser: TileCh
     experts = len(routing.pairs)
     outputs = linear.outputs // experts
     tiles = chooser.experts(cdiv(pairs, experts), linear)
-    most_tiles = min(pairs, experts + pairs // tiles.rows)
+    max_tiles = min(pairs, experts + pairs // tiles.rows)
     out = x.new_empty(pairs, outputs)
-    _project_experts[cdiv(outputs, tiles.columns), most_tiles](
-        x=in_order(x, linear),
+    _project_experts[cdiv(outputs, tiles.columns), max_tiles](
+        x=in_weight_order(x, linear),
         routing=routing,
         matrix=Matrix.of(linear),
         out=out,

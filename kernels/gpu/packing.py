@@ -45,7 +45,7 @@ def pack_scales(weights: Sequence[Weight], to: WeightFormat, device: Device) -> 
     outputs = sum(weight.shape[0] for weight in weights)
     groups = ceil_div(weights[0].shape[1], to.group)
     packed = device.zeros((outputs, groups, len(to.coefficients)), to.scale_dtype)
-    for rows, weight in slices_of(weights):
+    for rows, weight in row_slices(weights):
         given = weight.without_super_groups().coefficients
         scales = given["scales"].float()
         packed[rows, :, 0] = scales
@@ -61,7 +61,7 @@ def pack_codes(weights: Sequence[Weight], device: Device) -> Tensor:
     outputs = sum(weight.shape[0] for weight in weights)
     inputs = round_up(weights[0].shape[1], BLOCK_INPUTS)
     packed = device.zeros((bits, outputs, inputs // WORD_INPUTS), torch.uint8)
-    for rows, weight in slices_of(weights):
+    for rows, weight in row_slices(weights):
         codes = cut_columns(weight.unpacked().values, 0, inputs)
         low_words(packed)[rows] = fold(to_words(codes & 2**low_count - 1), low_count)
         if bits > low_count:
@@ -103,7 +103,7 @@ def fold(words: Tensor, bits: int) -> Tensor:
     return folded
 
 
-def slices_of(weights: Sequence[Weight]) -> list[tuple[slice, Weight]]:
+def row_slices(weights: Sequence[Weight]) -> list[tuple[slice, Weight]]:
     """A few rows at a time, which bounds the temporary copies. Each comes with its place among the rows of all."""
     slices = []
     first = 0

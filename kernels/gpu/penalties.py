@@ -8,7 +8,7 @@ from torch import Tensor
 
 from chairlift.kernels import fields
 from chairlift.kernels.gpu.compiler import jit
-from chairlift.kernels.gpu.tables import Table, row_of
+from chairlift.kernels.gpu.indexing import Table, row_of
 from chairlift.kernels.interface import Batch, Rows
 
 AT_ONCE = tl.constexpr(4096)  # Also at least the most entries that a row of the bias table has.

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels import interface
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, jit, next_power_of_2
+from chairlift.kernels.gpu.compiler import MAX_REGISTERS, cdiv, jit, next_power_of_2
 from chairlift.kernels.interface import Norm, Rows
 
 COLUMNS = tl.constexpr(1024)  # For each program, where a row is shared among several.
@@ -66,7 +66,7 @@ def add_norm(residual: Rows | None, update: Rows, total: Rows | None, norm: Norm
         WIDTH=width,
         PADDED_WIDTH=next_power_of_2(width),
         num_warps=min(8, next_power_of_2(cdiv(width, NORM_COLUMNS_PER_WARP))),
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
     )
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels import fields, noise
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, Pointer, cdiv, jit, next_power_of_2
+from chairlift.kernels.gpu.compiler import MAX_REGISTERS, Pointer, cdiv, jit, next_power_of_2
 from chairlift.kernels.gpu.filters import (
     CHUNK,
     CHUNKS_AT_ONCE,
@@ -21,8 +21,8 @@ from chairlift.kernels.gpu.filters import (
     load_chunk,
     weights_of,
 )
+from chairlift.kernels.gpu.indexing import Table, row_of
 from chairlift.kernels.gpu.penalties import adjust
-from chairlift.kernels.gpu.tables import Table, row_of
 from chairlift.kernels.interface import Batch, Rows
 
 LOWEST = tl.constexpr(-1e30)  # Stands in for the peak of a chunk that is all -infinity.
@@ -210,6 +210,6 @@ def sample(logits: Rows, batch: Batch, out: Tensor) -> None:
         tokens=Table.of(batch.token_table, batch),
         outputs=out,
         num_warps=8,
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
         **shared,
     )

@@ -17,10 +17,10 @@ from chairlift.kernels.gpu.dequantize import MatrixShape
 from chairlift.kernels.gpu.kv_cache import padded_size
 from chairlift.kernels.gpu.tiles import (
     SMALLEST_DOT,
+    AttentionTiles,
     Chip,
     ProductTiles,
     ProjectionTiles,
-    Tiles,
     Tunable,
     decode_tiles,
     prefill_tiles,
@@ -32,8 +32,8 @@ from chairlift.kernels.weight_format import WeightFormat
 
 TABLES_FOLDER = Path(__file__).with_name("tile_tables")
 TILES_BY_KERNEL: dict[str, type[Tunable]] = {  # A key begins with one of these words.
-    "prefill": Tiles,
-    "decode": Tiles,
+    "prefill": AttentionTiles,
+    "decode": AttentionTiles,
     "product": ProjectionTiles,
     "experts": ProductTiles,
 }
@@ -88,11 +88,11 @@ class TileChooser:
     table: TileTable
     chosen: dict[str, Tunable] = field(default_factory=dict)  # For each launch so far. A sweep reads its keys here.
 
-    def prefill(self, heads: Heads) -> Tiles:
+    def prefill(self, heads: Heads) -> AttentionTiles:
         default = prefill_tiles(self.chip, padded_size(heads), self.dtype, self.float8_cache)
         return self._for_attention("prefill", heads, default)
 
-    def decode(self, heads: Heads, has_prompts: bool) -> Tiles:
+    def decode(self, heads: Heads, has_prompts: bool) -> AttentionTiles:
         default = decode_tiles(self.chip, padded_size(heads), heads.group, self.dtype, has_prompts)
         return self._for_attention("decode with-prompts" if has_prompts else "decode", heads, default)
 
@@ -103,7 +103,7 @@ class TileChooser:
         """`mean_rows` is how many rows an expert gets on average."""
         return self._for_product("experts", mean_rows, linear, product_tiles(mean_rows, linear, self.chip))
 
-    def _for_attention(self, kernel: str, heads: Heads, default: Tiles) -> Tiles:
+    def _for_attention(self, kernel: str, heads: Heads, default: AttentionTiles) -> AttentionTiles:
         """Whatever the table says, a tile holds all the query heads of one token."""
         cache = "float8" if self.float8_cache else WeightFormat.of(self.dtype).name
         tiles = self._choose(f"{kernel} head={heads.size} group={heads.group} cache={cache}", default)

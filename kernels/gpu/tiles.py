@@ -8,13 +8,13 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from msgspec import Struct, structs
 
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, next_power_of_2
+from chairlift.kernels.gpu.compiler import MAX_REGISTERS, cdiv, next_power_of_2
 from chairlift.kernels.gpu.dequantize import MatrixShape
 from chairlift.kernels.interface import Linear
 
 SMALLEST_DOT = 16  # `tl.dot` takes no shorter side.
 SHORT_SPAN_TOKENS = 8  # Enough to check a draft.
-FEWEST_PART_INPUTS = 512  # With fewer, a program of a split product would spend most of its time starting and storing.
+MIN_PART_INPUTS = 512  # With fewer, a program of a split product would spend most of its time starting and storing.
 PRODUCT_WARPS = 12  # How many warps of a product a multiprocessor has the registers for.
 
 
@@ -67,7 +67,7 @@ class Tunable(Struct, frozen=True, forbid_unknown_fields=True):
         return found
 
 
-class Tiles(Tunable, frozen=True):
+class AttentionTiles(Tunable, frozen=True):
     """For attention."""
 
     CHOICES: ClassVar = {
@@ -76,7 +76,7 @@ class Tiles(Tunable, frozen=True):
         "warps": (4, 8),
         "stages": (3, 5, 7),
         "programs": (1, 2, 3, 4),
-        "registers": (128, MOST_REGISTERS),
+        "registers": (128, MAX_REGISTERS),
     }
 
     queries: int  # A query is one head of one token.
@@ -84,7 +84,7 @@ class Tiles(Tunable, frozen=True):
     warps: int
     stages: int  # Of the load pipeline. Looking up blocks in the block table takes half of them.
     programs: int = 1  # How many share a multiprocessor.
-    registers: int = MOST_REGISTERS  # For each thread.
+    registers: int = MAX_REGISTERS  # For each thread.
 
     @property
     def launch_options(self) -> dict[str, int]:
@@ -119,38 +119,38 @@ class ProjectionTiles(ProductTiles, frozen=True):
     parts: int = 1  # The inputs are cut into this many parts (split-K), and a second kernel adds the parts' sums.
 
 
-def prefill_tiles(chip: Chip, head_size: int, dtype: torch.dtype, float8_cache: bool) -> Tiles:
+def prefill_tiles(chip: Chip, head_size: int, dtype: torch.dtype, float8_cache: bool) -> AttentionTiles:
     """The queries, and each stage's keys and values, must all fit in shared memory."""
     if chip.has_wide_products and dtype != torch.float32 and head_size <= 256:
         return wide_prefill_tiles(chip, head_size, float8_cache)
     return narrow_prefill_tiles(chip, head_size * dtype.itemsize)
 
 
-def wide_prefill_tiles(chip: Chip, head_size: int, float8_cache: bool) -> Tiles:
+def wide_prefill_tiles(chip: Chip, head_size: int, float8_cache: bool) -> AttentionTiles:
     """Hopper's and the B200's large products need at least 64 queries. With heads over 256, so many would spill."""
     if head_size <= 64 and chip.capability == 90 and not float8_cache:  # The others would spill at this limit.
-        return Tiles(queries=128, keys=64, warps=8, stages=5, programs=2, registers=128)
+        return AttentionTiles(queries=128, keys=64, warps=8, stages=5, programs=2, registers=128)
     if head_size <= 128:
-        return Tiles(queries=128, keys=64, warps=8, stages=5)
+        return AttentionTiles(queries=128, keys=64, warps=8, stages=5)
     if chip.capability == 90:
-        return Tiles(queries=128, keys=64, warps=8, stages=3)
-    return Tiles(queries=128, keys=32, warps=8, stages=5)
+        return AttentionTiles(queries=128, keys=64, warps=8, stages=3)
+    return AttentionTiles(queries=128, keys=32, warps=8, stages=5)
 
 
-def narrow_prefill_tiles(chip: Chip, head_bytes: int) -> Tiles:
+def narrow_prefill_tiles(chip: Chip, head_bytes: int) -> AttentionTiles:
     """For `mma.sync`, which holds its operands in registers. Consumer Blackwell takes the same tiles as Ada."""
     if head_bytes <= 128:
-        return Tiles(queries=128, keys=64, warps=8, stages=5)
+        return AttentionTiles(queries=128, keys=64, warps=8, stages=5)
     if head_bytes <= 256 and chip.capability == 80:
-        return Tiles(queries=128, keys=32, warps=8, stages=5)
+        return AttentionTiles(queries=128, keys=32, warps=8, stages=5)
     if head_bytes <= 256:
-        return Tiles(queries=64, keys=32, warps=4, stages=5)
+        return AttentionTiles(queries=64, keys=32, warps=4, stages=5)
     if head_bytes <= 512:
-        return Tiles(queries=32, keys=32, warps=8, stages=3)
-    return Tiles(queries=16, keys=16, warps=8, stages=3)
+        return AttentionTiles(queries=32, keys=32, warps=8, stages=3)
+    return AttentionTiles(queries=16, keys=16, warps=8, stages=3)
 
 
-def decode_tiles(chip: Chip, head_size: int, group: int, dtype: torch.dtype, has_prompts: bool) -> Tiles:
+def decode_tiles(chip: Chip, head_size: int, group: int, dtype: torch.dtype, has_prompts: bool) -> AttentionTiles:
     """Two programs share a multiprocessor, so that one reads while the other moves to its next sequence.
 
     In a step with prompts, the tile has room for a short span, as far as registers allow.
@@ -158,13 +158,13 @@ def decode_tiles(chip: Chip, head_size: int, group: int, dtype: torch.dtype, has
     head_bytes = head_size * dtype.itemsize
     queries = max(SMALLEST_DOT, next_power_of_2(group))
     if has_prompts:
-        most_queries = min(64, (16 << 10) // head_bytes)
-        queries = max(queries, min(most_queries, next_power_of_2(SHORT_SPAN_TOKENS * group)))
-    most_keys = 32 if queries >= 64 and chip.capability == 120 else 64  # There, so many scores would spill.
+        max_queries = min(64, (16 << 10) // head_bytes)
+        queries = max(queries, min(max_queries, next_power_of_2(SHORT_SPAN_TOKENS * group)))
+    max_keys = 32 if queries >= 64 and chip.capability == 120 else 64  # There, so many scores would spill.
     stage_bytes = (32 if chip.has_large_shared_memory else 16) << 10
-    return Tiles(
+    return AttentionTiles(
         queries=queries,
-        keys=max(SMALLEST_DOT, min(most_keys, stage_bytes // (2 * head_bytes))),
+        keys=max(SMALLEST_DOT, min(max_keys, stage_bytes // (2 * head_bytes))),
         warps=4 if head_bytes <= 256 else 8,
         stages=5,
         programs=2,
@@ -193,7 +193,7 @@ def projection_tiles(rows: int, linear: Linear, chip: Chip) -> ProjectionTiles:
     if 16 < rows <= 32:  # The experts do not take this tile, because many of them get more rows than their mean.
         tiles = structs.replace(tiles, rows=32)
     programs = cdiv(rows, tiles.rows) * cdiv(linear.outputs * (2 if linear.gated else 1), tiles.columns)
-    most_programs = PRODUCT_WARPS // tiles.warps * chip.multiprocessors
-    most_parts = 1 if tiles.splits > 1 else min(most_programs // programs, linear.inputs // FEWEST_PART_INPUTS)
-    parts = max((parts for parts in ProjectionTiles.CHOICES["parts"] if parts <= most_parts), default=1)
+    max_programs = PRODUCT_WARPS // tiles.warps * chip.multiprocessors
+    max_parts = 1 if tiles.splits > 1 else min(max_programs // programs, linear.inputs // MIN_PART_INPUTS)
+    parts = max((parts for parts in ProjectionTiles.CHOICES["parts"] if parts <= max_parts), default=1)
     return ProjectionTiles(**structs.asdict(tiles), parts=parts)

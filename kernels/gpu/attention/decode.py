@@ -5,19 +5,19 @@ from torch import Tensor
 
 from chairlift.kernels.gpu.attention.merge import Parts, Split, finish, merge_constants
 from chairlift.kernels.gpu.attention.online_softmax import (
-    Operands,
+    AttentionOperands,
     accumulate,
     empty_softmax,
-    for_products,
     load_queries,
     read_span,
     tile_range,
+    to_product_dtype,
 )
-from chairlift.kernels.gpu.attention.plan import Launches, Plan
+from chairlift.kernels.gpu.attention.plan import AttentionLaunches, AttentionPlan
 from chairlift.kernels.gpu.compiler import jit, next_power_of_2
+from chairlift.kernels.gpu.indexing import Table
 from chairlift.kernels.gpu.kv_cache import HeadShape
 from chairlift.kernels.gpu.rope import RopeArguments, rope_arguments, rotated_queries, store_key_and_value
-from chairlift.kernels.gpu.tables import Table
 from chairlift.kernels.interface import Rotation, Rows
 
 NO_ROPE = {"rope": None, "PAIRS": None, "STORES": False}
@@ -25,10 +25,10 @@ NO_ROPE = {"rope": None, "PAIRS": None, "STORES": False}
 
 @jit
 def _attend_decodes(
-    operands: Operands,
+    operands: AttentionOperands,
     blocks: Table,
     spans: tl.tensor,
-    plan: Plan,
+    plan: AttentionPlan,
     parts: Parts,
     rope: RopeArguments,
     PAIRS: tl.constexpr,
@@ -69,7 +69,7 @@ def _attend_decodes(
                         )
                     tl.debug_barrier()
                 rotated = rotated_queries(row, span.kv_head, rope, span.token, PAIRS, SHAPE, QUERIES)
-                queries = for_products(rotated, operands)
+                queries = to_product_dtype(rotated, operands)
             softmax = empty_softmax(QUERIES, SHAPE.padded_size)
             softmax = accumulate(softmax, queries, operands, span, first_key, end_key, SHAPE, KEYS, MASKED=True)
 
@@ -87,7 +87,12 @@ def _attend_decodes(
 
 
 def attend_decodes(
-    launches: Launches, plan: Plan, qkv: Rows, cache: Tensor, out: Rows, rotation: Rotation | None = None
+    launches: AttentionLaunches,
+    plan: AttentionPlan,
+    qkv: Rows,
+    cache: Tensor,
+    out: Rows,
+    rotation: Rotation | None = None,
 ) -> None:
     """With a rotation, every span must be one token, and `qkv` is as it was projected."""
     heads = launches.heads
@@ -95,7 +100,7 @@ def attend_decodes(
     tiles = launches.decode_tiles
     lanes = launches.lanes(tiles)
     _attend_decodes[heads.kv, lanes](
-        operands=Operands.of(qkv, heads, cache, out),
+        operands=AttentionOperands.of(qkv, heads, cache, out),
         blocks=Table.of(batch.block_table, batch),
         spans=batch.spans if batch.has_prompts else None,
         plan=plan,

@@ -12,17 +12,17 @@ import triton.language as tl
 
 from chairlift.kernels.gpu.attention.online_softmax import (
     NO_SCORE,
-    Operands,
+    AttentionOperands,
+    AttentionSpan,
     Softmax,
-    Span,
     add_sinks,
     normalise,
     store_output,
 )
-from chairlift.kernels.gpu.attention.plan import Plan
+from chairlift.kernels.gpu.attention.plan import AttentionPlan
 from chairlift.kernels.gpu.compiler import Pointer, jit
 from chairlift.kernels.gpu.kv_cache import padded_size
-from chairlift.kernels.gpu.tiles import Tiles
+from chairlift.kernels.gpu.tiles import AttentionTiles
 from chairlift.kernels.interface import Heads
 
 FLOATS_PER_WARP = 1024  # Read at once while merging.
@@ -34,7 +34,7 @@ class Parts(NamedTuple):
     arrivals: Pointer
 
     @classmethod
-    def allocate(cls, count: int, heads: Heads, tiles: Tiles, plan: Plan) -> "Parts":
+    def allocate(cls, count: int, heads: Heads, tiles: AttentionTiles, plan: AttentionPlan) -> "Parts":
         log_totals = plan.arrivals.new_empty((count, heads.kv, tiles.queries), dtype=torch.float32)
         outputs = log_totals.new_empty((*log_totals.shape, padded_size(heads)))
         return cls(outputs=outputs, log_totals=log_totals, arrivals=plan.arrivals)
@@ -49,7 +49,7 @@ class Split(NamedTuple):
     counter: tl.tensor  # A row of `arrivals` that no other split span uses.
 
 
-def merge_constants(heads: Heads, tiles: Tiles, queries: int) -> dict[str, int]:
+def merge_constants(heads: Heads, tiles: AttentionTiles, queries: int) -> dict[str, int]:
     """How many queries and parts are merged at once, for up to this many queries."""
     vectors = FLOATS_PER_WARP * tiles.warps // padded_size(heads)
     queries = min(queries, vectors // 4)
@@ -58,9 +58,9 @@ def merge_constants(heads: Heads, tiles: Tiles, queries: int) -> dict[str, int]:
 
 @jit
 def _merge(
-    operands: Operands,
+    operands: AttentionOperands,
     parts: Parts,
-    span: Span,
+    span: AttentionSpan,
     split: Split,
     query: tl.tensor,
     SHAPE: tl.constexpr,
@@ -92,9 +92,9 @@ def _merge(
 @jit
 def finish(
     softmax: Softmax,
-    operands: Operands,
+    operands: AttentionOperands,
     parts: Parts,
-    span: Span,
+    span: AttentionSpan,
     split: Split,
     SHAPE: tl.constexpr,
     MERGED_QUERIES: tl.constexpr,

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import Pointer, jit
 from chairlift.kernels.gpu.dequantize import widen
+from chairlift.kernels.gpu.indexing import BLOCK, Table, row_of
 from chairlift.kernels.gpu.kv_cache import STORED_PEAK, Cache, key_page, scale_pointer, slot_pointer
-from chairlift.kernels.gpu.tables import BLOCK, Table, row_of
 from chairlift.kernels.interface import Heads, Rows
 
 NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is zero and not NaN.
@@ -18,7 +18,7 @@ SMALLEST_TOTAL = tl.constexpr(1e-30)
 LARGEST_FLOAT16 = tl.constexpr(65504.0)
 
 
-class Operands(NamedTuple):
+class AttentionOperands(NamedTuple):
     qkv: Pointer
     cache: Cache
     out: Pointer
@@ -26,12 +26,12 @@ class Operands(NamedTuple):
     sinks: Pointer | None
 
     @classmethod
-    def of(cls, qkv: Rows, heads: Heads, cache: Tensor, out: Rows) -> "Operands":
+    def of(cls, qkv: Rows, heads: Heads, cache: Tensor, out: Rows) -> "AttentionOperands":
         score_scale = TO_BASE_2.value * heads.score_scale
         return cls(qkv=qkv.data, cache=Cache.of(cache), out=out.data, score_scale=score_scale, sinks=heads.sinks)
 
 
-class Span(NamedTuple):
+class AttentionSpan(NamedTuple):
     """Consecutive tokens of one sequence, for one KV head. Its query q is head q % group of token q // group."""
 
     token: tl.tensor  # The first one's index in the batch.
@@ -59,7 +59,7 @@ def empty_softmax(QUERIES: tl.constexpr, SIZE: tl.constexpr) -> Softmax:
 
 
 @jit
-def read_span(spans: tl.tensor, index: tl.tensor, blocks: Table, kv_head: tl.tensor) -> Span:
+def read_span(spans: tl.tensor, index: tl.tensor, blocks: Table, kv_head: tl.tensor) -> AttentionSpan:
     """Without `spans`, every span is one decode."""
     if spans is None:
         token = index
@@ -68,7 +68,7 @@ def read_span(spans: tl.tensor, index: tl.tensor, blocks: Table, kv_head: tl.ten
         token = tl.load(spans + 2 * index)
         tokens = tl.load(spans + 2 * index + 1)
     position = tl.load(blocks.positions + token)
-    return Span(token=token, tokens=tokens, position=position, blocks=row_of(blocks, token), kv_head=kv_head)
+    return AttentionSpan(token=token, tokens=tokens, position=position, blocks=row_of(blocks, token), kv_head=kv_head)
 
 
 @jit
@@ -84,7 +84,7 @@ def tile_range(position: tl.tensor, tokens: tl.tensor, WINDOW: tl.constexpr, KEY
 
 
 @jit
-def _query_offsets(span: Span, query: tl.tensor, STRIDE: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
+def _query_offsets(span: AttentionSpan, query: tl.tensor, STRIDE: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
     """Where these queries lie in a matrix with a row for each token, and which of the elements exist."""
     k = tl.arange(0, SHAPE.padded_size)[None, :]
     token = span.token + query // SHAPE.group
@@ -94,13 +94,15 @@ def _query_offsets(span: Span, query: tl.tensor, STRIDE: tl.constexpr, SHAPE: tl
 
 
 @jit
-def load_queries(operands: Operands, span: Span, SHAPE: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
+def load_queries(
+    operands: AttentionOperands, span: AttentionSpan, SHAPE: tl.constexpr, QUERIES: tl.constexpr
+) -> tl.tensor:
     offsets, inside = _query_offsets(span, tl.arange(0, QUERIES), SHAPE.qkv_stride, SHAPE)
-    return for_products(tl.load(operands.qkv + offsets, inside, 0.0), operands)
+    return to_product_dtype(tl.load(operands.qkv + offsets, inside, 0.0), operands)
 
 
 @jit
-def for_products(queries: tl.tensor, operands: Operands) -> tl.tensor:
+def to_product_dtype(queries: tl.tensor, operands: AttentionOperands) -> tl.tensor:
     """With an FP8 cache the products are in float16, because a GPU widens FP8 only to that."""
     queries = queries.to(operands.qkv.dtype.element_ty)
     if operands.cache.scales is not None and queries.dtype == tl.bfloat16:
@@ -110,7 +112,9 @@ def for_products(queries: tl.tensor, operands: Operands) -> tl.tensor:
 
 
 @jit
-def store_output(operands: Operands, span: Span, query: tl.tensor, values: tl.tensor, SHAPE: tl.constexpr) -> None:
+def store_output(
+    operands: AttentionOperands, span: AttentionSpan, query: tl.tensor, values: tl.tensor, SHAPE: tl.constexpr
+) -> None:
     offsets, inside = _query_offsets(span, query, SHAPE.kv_heads * SHAPE.group * SHAPE.size, SHAPE)
     tl.store(operands.out + offsets, values, inside)
 
@@ -119,8 +123,8 @@ def store_output(operands: Operands, span: Span, query: tl.tensor, values: tl.te
 def accumulate(
     softmax: Softmax,
     queries: tl.tensor,
-    operands: Operands,
-    span: Span,
+    operands: AttentionOperands,
+    span: AttentionSpan,
     begin: tl.tensor,
     end: tl.tensor,
     SHAPE: tl.constexpr,
@@ -175,7 +179,9 @@ def accumulate(
 
 
 @jit
-def add_sinks(softmax: Softmax, operands: Operands, span: Span, wanted: tl.tensor, SHAPE: tl.constexpr) -> Softmax:
+def add_sinks(
+    softmax: Softmax, operands: AttentionOperands, span: AttentionSpan, wanted: tl.tensor, SHAPE: tl.constexpr
+) -> Softmax:
     """If `wanted`, fold in each head's sink: one more score, whose value is zero."""
     head = span.kv_head * SHAPE.group + tl.arange(0, softmax.peaks.shape[0]) % SHAPE.group
     scores = tl.where(wanted, tl.load(operands.sinks + head) * TO_BASE_2, -math.inf)
@@ -186,7 +192,7 @@ def add_sinks(softmax: Softmax, operands: Operands, span: Span, wanted: tl.tenso
 
 
 @jit
-def normalise(softmax: Softmax, operands: Operands) -> tl.tensor:
+def normalise(softmax: Softmax, operands: AttentionOperands) -> tl.tensor:
     """Each query's output, and the log-sum-exp of its scores in base 2. A query may have seen none of a part's keys."""
     totals = tl.maximum(softmax.totals, SMALLEST_TOTAL, tl.PropagateNan.ALL)
     factors = 1 / totals

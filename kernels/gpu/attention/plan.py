@@ -13,22 +13,22 @@ from torch import Tensor
 
 from chairlift.kernels.gpu.attention.online_softmax import tile_range
 from chairlift.kernels.gpu.compiler import Pointer, jit, next_power_of_2
-from chairlift.kernels.gpu.tiles import Chip, Tiles
+from chairlift.kernels.gpu.tiles import AttentionTiles, Chip
 from chairlift.kernels.interface import Batch, Heads
 
-FEWEST_SPANS = 512  # A plan has room for at least this many, so that most buckets share one compiled variant.
+MIN_PADDED_SPANS = 512  # A plan has room for at least this many, so that most buckets share one compiled variant.
 
 
-class Launches(NamedTuple):
+class AttentionLaunches(NamedTuple):
     """The sizes of a layer's attention kernels, for one recording."""
 
     heads: Heads
     batch: Batch
     chip: Chip
-    decode_tiles: Tiles
-    prefill_tiles: Tiles
+    decode_tiles: AttentionTiles
+    prefill_tiles: AttentionTiles
 
-    def lanes(self, tiles: Tiles) -> int:
+    def lanes(self, tiles: AttentionTiles) -> int:
         """As many as the chip runs at once."""
         return max(1, tiles.programs * self.chip.multiprocessors // self.heads.kv)
 
@@ -38,15 +38,15 @@ class Launches(NamedTuple):
         return self.decode_tiles.queries // self.heads.group
 
     @property
-    def most_long_spans(self) -> int:
+    def max_long_spans(self) -> int:
         return min(len(self.batch.spans), len(self.batch.rows) // (self.short_tokens + 1))
 
     @property
     def padded_spans(self) -> int:
-        return max(FEWEST_SPANS, next_power_of_2(len(self.batch.spans)))
+        return max(MIN_PADDED_SPANS, next_power_of_2(len(self.batch.spans)))
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     """Views of the one tensor that `plan_attention` returns."""
 
     share: Pointer  # [1]: the tiles of the work list that a lane takes
@@ -57,11 +57,11 @@ class Plan(NamedTuple):
     arrivals: Pointer  # [lanes, KV heads]: the counters of `merge`, which are zero between launches
 
     @staticmethod
-    def sizes(launches: Launches) -> list[int]:
+    def sizes(launches: AttentionLaunches) -> list[int]:
         """Each is rounded up, so that the views start on 16 bytes whatever the sizes are."""
         lanes = max(launches.lanes(launches.decode_tiles), launches.lanes(launches.prefill_tiles))
         spans = launches.padded_spans
-        sizes = Plan(
+        sizes = AttentionPlan(
             share=1,
             lane_spans=2 * lanes,
             tile_starts=spans + 1,
@@ -72,13 +72,13 @@ class Plan(NamedTuple):
         return [size + -size % 4 for size in sizes]
 
     @classmethod
-    def of(cls, plan: Tensor, launches: Launches) -> "Plan":
+    def of(cls, plan: Tensor, launches: AttentionLaunches) -> "AttentionPlan":
         return cls(*torch.split(plan, cls.sizes(launches)))
 
 
 @jit
 def _plan(
-    plan: Plan,
+    plan: AttentionPlan,
     span_count: tl.tensor,
     spans: tl.tensor,
     positions: tl.tensor,
@@ -116,12 +116,12 @@ def _plan(
         tl.store(plan.long_spans + long_count - tl.cumsum(is_long.to(tl.int32), 0), index, is_long)
 
 
-def plan_attention(launches: Launches) -> Tensor:
+def plan_attention(launches: AttentionLaunches) -> Tensor:
     heads = launches.heads
     batch = launches.batch
-    plan = batch.rows.new_zeros(sum(Plan.sizes(launches)))
+    plan = batch.rows.new_zeros(sum(AttentionPlan.sizes(launches)))
     _plan[(launches.lanes(launches.decode_tiles),)](
-        plan=Plan.of(plan, launches),
+        plan=AttentionPlan.of(plan, launches),
         span_count=batch.span_count,
         spans=batch.spans,
         positions=batch.positions,

@@ -8,28 +8,28 @@ from torch import Tensor
 
 from chairlift.kernels.gpu.attention.merge import Parts, Split, finish, merge_constants
 from chairlift.kernels.gpu.attention.online_softmax import (
-    Operands,
+    AttentionOperands,
     accumulate,
     empty_softmax,
     load_queries,
     read_span,
     tile_range,
 )
-from chairlift.kernels.gpu.attention.plan import Launches, Plan
+from chairlift.kernels.gpu.attention.plan import AttentionLaunches, AttentionPlan
 from chairlift.kernels.gpu.compiler import jit
+from chairlift.kernels.gpu.indexing import Table
 from chairlift.kernels.gpu.kv_cache import HeadShape
-from chairlift.kernels.gpu.tables import Table
 from chairlift.kernels.interface import Rows
 
-FEWEST_KEYS = tl.constexpr(512)  # In a part. Storing and merging it moves as many bytes as 256 keys and values have.
+MIN_PART_KEYS = tl.constexpr(512)  # In a part. Storing and merging it moves as many bytes as 256 keys and values have.
 
 
 @jit
 def _attend_prefill(
-    operands: Operands,
+    operands: AttentionOperands,
     blocks: Table,
     spans: tl.tensor,
-    plan: Plan,
+    plan: AttentionPlan,
     parts: Parts,
     SHAPE: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -39,17 +39,17 @@ def _attend_prefill(
     MERGED_PARTS: tl.constexpr,
 ) -> None:
     long_count = tl.load(plan.long_count)
-    most_parts = tl.maximum(LANES // tl.maximum(long_count, 1), 1)
-    listed = tl.program_id(1) // most_parts
-    part = tl.program_id(1) % most_parts
+    max_parts = tl.maximum(LANES // tl.maximum(long_count, 1), 1)
+    listed = tl.program_id(1) // max_parts
+    part = tl.program_id(1) % max_parts
     if listed < long_count:
         span = read_span(spans, tl.load(plan.long_spans + listed), blocks, kv_head=tl.program_id(0))
         first_tile, end_tile = tile_range(span.position, span.tokens, SHAPE.window, KEYS)
-        share = tl.maximum(tl.cdiv(end_tile - first_tile, most_parts), FEWEST_KEYS // KEYS)
+        share = tl.maximum(tl.cdiv(end_tile - first_tile, max_parts), MIN_PART_KEYS // KEYS)
         begin = (first_tile + part * share) * KEYS
         end = tl.minimum(begin + share * KEYS, end_tile * KEYS)
         if begin < end:
-            first_part = listed * most_parts
+            first_part = listed * max_parts
             split = Split(
                 own_part=tl.program_id(1),
                 first_part=first_part,
@@ -67,13 +67,13 @@ def _attend_prefill(
             finish(softmax, operands, parts, span, split, SHAPE, MERGED_QUERIES, MERGED_PARTS)
 
 
-def attend_prefill(launches: Launches, plan: Plan, qkv: Rows, cache: Tensor, out: Rows) -> None:
+def attend_prefill(launches: AttentionLaunches, plan: AttentionPlan, qkv: Rows, cache: Tensor, out: Rows) -> None:
     heads = launches.heads
     batch = launches.batch
     tiles = launches.prefill_tiles
     lanes = launches.lanes(tiles)
-    _attend_prefill[heads.kv, max(launches.most_long_spans, lanes)](
-        operands=Operands.of(qkv, heads, cache, out),
+    _attend_prefill[heads.kv, max(launches.max_long_spans, lanes)](
+        operands=AttentionOperands.of(qkv, heads, cache, out),
         blocks=Table.of(batch.block_table, batch),
         spans=batch.spans,
         plan=plan,

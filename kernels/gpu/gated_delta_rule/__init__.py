@@ -8,12 +8,12 @@ from torch import Tensor
 from chairlift.kernels.gpu.gated_delta_rule.chunked import run_chunked
 from chairlift.kernels.gpu.gated_delta_rule.convolution import convolve
 from chairlift.kernels.gpu.gated_delta_rule.recurrent import run_recurrent
-from chairlift.kernels.gpu.gated_delta_rule.runs import SHORTEST_CHUNKED, Operands
+from chairlift.kernels.gpu.gated_delta_rule.runs import MIN_CHUNKED_TOKENS, DeltaRuleOperands
 from chairlift.kernels.interface import Batch, DeltaRule, Rows
 
 
 def gated_delta_rule(qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
-    operands = Operands(
+    operands = DeltaRuleOperands(
         qkv=convolve(qkv, rule, batch, cache),
         rates=rates.data,
         decay=rule.decay,
@@ -22,5 +22,5 @@ def gated_delta_rule(qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cach
         out=out.data,
     )
     run_recurrent(operands, rule, batch)
-    if batch.has_prompts and len(batch.rows) >= SHORTEST_CHUNKED.value:
+    if batch.has_prompts and len(batch.rows) >= MIN_CHUNKED_TOKENS.value:
         run_chunked(operands, rule, batch)

@@ -20,21 +20,21 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, Pointer, cdiv, jit
+from chairlift.kernels.gpu.compiler import MAX_REGISTERS, Pointer, cdiv, jit
 from chairlift.kernels.gpu.gated_delta_rule.runs import (
+    MIN_CHUNKED_TOKENS,
     NORM_EPSILON,
-    SHORTEST_CHUNKED,
-    Operands,
+    DeltaRuleOperands,
     RuleShape,
-    Run,
-    Runs,
+    SequenceRun,
+    StepRuns,
     find_chunk,
     find_long_run,
     head_columns,
     load_gates,
     load_state,
-    most_chunks,
-    most_runs,
+    max_chunks,
+    max_runs,
     padded_runs,
     read_run,
     store_state,
@@ -47,7 +47,7 @@ CHUNK = tl.constexpr(32)
 VALUES = tl.constexpr(32)  # Rows of the state for each program of the scan.
 
 
-class Prepared(NamedTuple):
+class ChunkTerms(NamedTuple):
     """For each token and value head."""
 
     solver: Pointer  # [tokens, heads, chunk]: its row of the inverse, times b
@@ -59,7 +59,7 @@ class Prepared(NamedTuple):
 
 @jit
 def _load_head(
-    operands: Operands, token: tl.tensor, present: tl.tensor, column: tl.tensor, SHAPE: tl.constexpr
+    operands: DeltaRuleOperands, token: tl.tensor, present: tl.tensor, column: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
     """The queries or keys of one head, not yet normalised."""
     k = tl.arange(0, SHAPE.padded_key_size)[None, :]
@@ -93,10 +93,10 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @jit
 def _prepare_chunks(
-    operands: Operands, runs: Runs, prepared: Prepared, SHAPE: tl.constexpr, RUNS: tl.constexpr
+    operands: DeltaRuleOperands, runs: StepRuns, prepared: ChunkTerms, SHAPE: tl.constexpr, RUNS: tl.constexpr
 ) -> None:
     head = tl.program_id(0)
-    index, start = find_chunk(runs, tl.program_id(1), SHORTEST_CHUNKED, RUNS, CHUNK)
+    index, start = find_chunk(runs, tl.program_id(1), MIN_CHUNKED_TOKENS, RUNS, CHUNK)
     if index < RUNS:
         run = read_run(runs, index, SHAPE)
         step = tl.arange(0, CHUNK)
@@ -128,9 +128,9 @@ def _prepare_chunks(
 @jit
 def _scan_chunk(
     state: tl.tensor,
-    operands: Operands,
-    prepared: Prepared,
-    run: Run,
+    operands: DeltaRuleOperands,
+    prepared: ChunkTerms,
+    run: SequenceRun,
     start: tl.tensor,
     head: tl.tensor,
     v: tl.tensor,
@@ -173,7 +173,9 @@ def _scan_chunk(
 
 
 @jit
-def _scan_chunks(operands: Operands, runs: Runs, prepared: Prepared, SHAPE: tl.constexpr, RUNS: tl.constexpr) -> None:
+def _scan_chunks(
+    operands: DeltaRuleOperands, runs: StepRuns, prepared: ChunkTerms, SHAPE: tl.constexpr, RUNS: tl.constexpr
+) -> None:
     head = tl.program_id(1)
     index = find_long_run(runs, tl.program_id(2), RUNS)
     if index < RUNS:
@@ -185,13 +187,13 @@ def _scan_chunks(operands: Operands, runs: Runs, prepared: Prepared, SHAPE: tl.c
         store_state(operands, run, head, v, state, SHAPE)
 
 
-def run_chunked(operands: Operands, rule: DeltaRule, batch: Batch) -> None:
+def run_chunked(operands: DeltaRuleOperands, rule: DeltaRule, batch: Batch) -> None:
     qkv = operands.qkv
     heads = (len(qkv), rule.value_heads)
     shared = {
         "operands": operands,
-        "runs": Runs.of(batch),
-        "prepared": Prepared(
+        "runs": StepRuns.of(batch),
+        "prepared": ChunkTerms(
             solver=qkv.new_empty(*heads, CHUNK.value),
             attention=qkv.new_empty(*heads, CHUNK.value),
             log_decays=qkv.new_empty(heads, dtype=torch.float32),
@@ -200,9 +202,9 @@ def run_chunked(operands: Operands, rule: DeltaRule, batch: Batch) -> None:
         ),
         "SHAPE": RuleShape.of(rule),
         "RUNS": padded_runs(batch),
-        "maxnreg": MOST_REGISTERS,
+        "maxnreg": MAX_REGISTERS,
     }
-    shortest = SHORTEST_CHUNKED.value
-    _prepare_chunks[rule.value_heads, most_chunks(batch, shortest, CHUNK.value)](**shared)
+    shortest = MIN_CHUNKED_TOKENS.value
+    _prepare_chunks[rule.value_heads, max_chunks(batch, shortest, CHUNK.value)](**shared)
     value_tiles = cdiv(rule.value_size, VALUES.value)
-    _scan_chunks[value_tiles, rule.value_heads, most_runs(batch, shortest)](num_stages=2, **shared)
+    _scan_chunks[value_tiles, rule.value_heads, max_runs(batch, shortest)](num_stages=2, **shared)

@@ -6,13 +6,13 @@ A program takes some channels of one chunk of a run, and slides a window of inpu
 import triton.language as tl
 from torch import Tensor
 
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, jit
+from chairlift.kernels.gpu.compiler import MAX_REGISTERS, cdiv, jit
 from chairlift.kernels.gpu.gated_delta_rule.runs import (
     RuleShape,
-    Run,
-    Runs,
+    SequenceRun,
+    StepRuns,
     find_chunk,
-    most_chunks,
+    max_chunks,
     padded_runs,
     read_run,
     state_floats,
@@ -30,7 +30,7 @@ def _inputs_before(
     channel: tl.tensor,
     x: tl.tensor,
     histories: tl.tensor,
-    run: Run,
+    run: SequenceRun,
     STRIDE: tl.constexpr,
     SHAPE: tl.constexpr,
     HISTORY: tl.constexpr,
@@ -55,7 +55,7 @@ def _convolve(
     all_taps: tl.tensor,
     out: tl.tensor,
     histories: tl.tensor,
-    runs: Runs,
+    runs: StepRuns,
     RUNS: tl.constexpr,  # Or None, if every run is one decode.
     STRIDE: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -102,19 +102,19 @@ def convolve(qkv: Rows, rule: DeltaRule, batch: Batch, cache: Tensor) -> Tensor:
     """Also leaves each run's last inputs in the cache."""
     shape = RuleShape.of(rule)
     out = qkv.data.new_empty(len(qkv.data), shape.channels)
-    chunks = most_chunks(batch, shortest=1, chunk=CHUNK.value) if batch.has_prompts else len(batch.runs)
+    chunks = max_chunks(batch, shortest=1, chunk=CHUNK.value) if batch.has_prompts else len(batch.runs)
     _convolve[cdiv(shape.channels, CHANNELS.value), chunks](
         x=qkv.data,
         all_taps=rule.taps,
         out=out,
         histories=cache[:, state_floats(rule) :],
-        runs=Runs.of(batch),
+        runs=StepRuns.of(batch),
         RUNS=padded_runs(batch) if batch.has_prompts else None,
         STRIDE=qkv.data.stride(0),
         SHAPE=shape,
         HISTORY=len(rule.taps) - 1,
         TOKENS=TOKENS_AT_ONCE if batch.has_prompts else 1,
         num_warps=4,
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
     )
     return out

@@ -2,14 +2,14 @@
 
 import triton.language as tl
 
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, cdiv, jit
+from chairlift.kernels.gpu.compiler import MAX_REGISTERS, cdiv, jit
 from chairlift.kernels.gpu.gated_delta_rule.runs import (
+    MIN_CHUNKED_TOKENS,
     NORM_EPSILON,
-    SHORTEST_CHUNKED,
-    Operands,
+    DeltaRuleOperands,
     RuleShape,
-    Run,
-    Runs,
+    SequenceRun,
+    StepRuns,
     head_columns,
     load_gates,
     load_state,
@@ -22,7 +22,9 @@ VALUES = tl.constexpr(16)  # Rows of the state for each program.
 
 
 @jit
-def _step_through(operands: Operands, run: Run, head: tl.tensor, v: tl.tensor, SHAPE: tl.constexpr) -> None:
+def _step_through(
+    operands: DeltaRuleOperands, run: SequenceRun, head: tl.tensor, v: tl.tensor, SHAPE: tl.constexpr
+) -> None:
     k = tl.arange(0, SHAPE.padded_key_size)
     state = load_state(operands, run, head, v, SHAPE)
     query_column, key_column, value_column = head_columns(head, SHAPE)
@@ -46,19 +48,19 @@ def _step_through(operands: Operands, run: Run, head: tl.tensor, v: tl.tensor, S
 
 
 @jit
-def _run_recurrent(operands: Operands, runs: Runs, SHAPE: tl.constexpr) -> None:
+def _run_recurrent(operands: DeltaRuleOperands, runs: StepRuns, SHAPE: tl.constexpr) -> None:
     if tl.program_id(2) < tl.load(runs.live):
         run = read_run(runs, tl.program_id(2), SHAPE)
-        if run.tokens < SHORTEST_CHUNKED:
+        if run.tokens < MIN_CHUNKED_TOKENS:
             v = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
             _step_through(operands, run, head=tl.program_id(1), v=v, SHAPE=SHAPE)
 
 
-def run_recurrent(operands: Operands, rule: DeltaRule, batch: Batch) -> None:
+def run_recurrent(operands: DeltaRuleOperands, rule: DeltaRule, batch: Batch) -> None:
     _run_recurrent[cdiv(rule.value_size, VALUES.value), rule.value_heads, len(batch.runs)](
         operands=operands,
-        runs=Runs.of(batch),
+        runs=StepRuns.of(batch),
         SHAPE=RuleShape.of(rule),
         num_warps=1,
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
     )

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import triton.language as tl
 
 from chairlift.kernels.gpu.compiler import Pointer, jit, next_power_of_2
-from chairlift.kernels.gpu.ragged import find_tile
-from chairlift.kernels.gpu.tables import BLOCK, Table, row_of
+from chairlift.kernels.gpu.indexing import BLOCK, Table, find_tile, row_of
 from chairlift.kernels.gpu.tiles import SMALLEST_DOT
 from chairlift.kernels.interface import Batch, DeltaRule
 
 NORM_EPSILON = tl.constexpr(1e-6)
-SHORTEST_CHUNKED = tl.constexpr(16)  # Shorter runs go token by token.
-FEWEST_RUNS = 256  # Kernels have room for at least this many, so that most buckets share one compiled variant.
+MIN_CHUNKED_TOKENS = tl.constexpr(16)  # Shorter runs go token by token.
+MIN_PADDED_RUNS = 256  # Kernels have room for at least this many, so that most buckets share one compiled variant.
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class RuleShape:
         )
 
 
-class Operands(NamedTuple):
+class DeltaRuleOperands(NamedTuple):
     qkv: Pointer  # [tokens, channels], after the convolution
     rates: Pointer  # [tokens, 2 * value heads]
     decay: Pointer
@@ -51,14 +50,14 @@ class Operands(NamedTuple):
     out: Pointer
 
 
-class Runs(NamedTuple):
+class StepRuns(NamedTuple):
     live: Pointer  # [1]: how many there are
     kept: Pointer  # [1]: how many of them leave their state. The others are drafts, which are always short.
     ranges: Pointer  # [runs, 2]: first token and token count
     blocks: Table
 
     @classmethod
-    def of(cls, batch: Batch) -> "Runs":
+    def of(cls, batch: Batch) -> "StepRuns":
         return cls(
             live=batch.run_count,
             kept=batch.kept_run_count,
@@ -67,7 +66,7 @@ class Runs(NamedTuple):
         )
 
 
-class Run(NamedTuple):
+class SequenceRun(NamedTuple):
     token: tl.tensor  # The first one's index in the batch.
     tokens: tl.tensor
     position: tl.tensor  # The first one's position in the sequence.
@@ -85,28 +84,28 @@ def block_floats(rule: DeltaRule) -> int:
 
 
 def padded_runs(batch: Batch) -> int:
-    return max(FEWEST_RUNS, next_power_of_2(len(batch.runs)))
+    return max(MIN_PADDED_RUNS, next_power_of_2(len(batch.runs)))
 
 
-def most_runs(batch: Batch, shortest: int) -> int:
+def max_runs(batch: Batch, shortest: int) -> int:
     """The most that a step can have, of at least this length."""
     return min(len(batch.runs), len(batch.rows) // shortest)
 
 
-def most_chunks(batch: Batch, shortest: int, chunk: int) -> int:
+def max_chunks(batch: Batch, shortest: int, chunk: int) -> int:
     """The most that a step can have, if those runs are cut into chunks of this many tokens."""
-    return most_runs(batch, shortest) + len(batch.rows) // chunk
+    return max_runs(batch, shortest) + len(batch.rows) // chunk
 
 
 @jit
-def _run_lengths(runs: Runs, RUNS: tl.constexpr) -> tl.tensor:
+def _run_lengths(runs: StepRuns, RUNS: tl.constexpr) -> tl.tensor:
     index = tl.arange(0, RUNS)
     return tl.load(runs.ranges + 2 * index + 1, index < tl.load(runs.live), 0)
 
 
 @jit
 def find_chunk(
-    runs: Runs, chunk: tl.tensor, SHORTEST: tl.constexpr, RUNS: tl.constexpr, CHUNK: tl.constexpr
+    runs: StepRuns, chunk: tl.tensor, SHORTEST: tl.constexpr, RUNS: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tensor:
     """A chunk's run, or RUNS if there is no such chunk, and its first step there. Shorter runs are left out."""
     tokens = _run_lengths(runs, RUNS)
@@ -114,22 +113,22 @@ def find_chunk(
 
 
 @jit
-def find_long_run(runs: Runs, number: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
+def find_long_run(runs: StepRuns, number: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
     """Counting only those that are taken in chunks, the index of this run. RUNS if there are fewer."""
-    is_long = _run_lengths(runs, RUNS) >= SHORTEST_CHUNKED
+    is_long = _run_lengths(runs, RUNS) >= MIN_CHUNKED_TOKENS
     index, _ = find_tile(is_long.to(tl.int32), number, TILE_SIZE=1)
     return index
 
 
 @jit
-def read_run(runs: Runs, index: tl.tensor, SHAPE: tl.constexpr) -> Run:
+def read_run(runs: StepRuns, index: tl.tensor, SHAPE: tl.constexpr) -> SequenceRun:
     token = tl.load(runs.ranges + 2 * index)
     tokens = tl.load(runs.ranges + 2 * index + 1)
     position = tl.load(runs.blocks.positions + token)
     own_blocks = row_of(runs.blocks, token)
     source = tl.load(own_blocks + (position - 1) // BLOCK, position > 0, 0)
     target = tl.load(own_blocks + (position + tokens - 1) // BLOCK)
-    return Run(
+    return SequenceRun(
         token=token.to(tl.int64),
         tokens=tokens,
         position=position,
@@ -148,7 +147,7 @@ def head_columns(head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def load_gates(operands: Operands, token: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+def load_gates(operands: DeltaRuleOperands, token: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """How much these tokens write (beta), and the logarithm of the factor by which they shrink the state."""
     rates = operands.rates + token * (2 * SHAPE.value_heads) + head
     write = tl.sigmoid(tl.load(rates).to(tl.float32))
@@ -166,7 +165,9 @@ def _state_offsets(head: tl.tensor, v: tl.tensor, SHAPE: tl.constexpr) -> tl.ten
 
 
 @jit
-def load_state(operands: Operands, run: Run, head: tl.tensor, v: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+def load_state(
+    operands: DeltaRuleOperands, run: SequenceRun, head: tl.tensor, v: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
     """The rows `v` of the state that a run starts from. At the start of a sequence it is zero."""
     offsets, inside = _state_offsets(head, v, SHAPE)
     continues = tl.broadcast_to(run.position, offsets.shape) > 0
@@ -175,7 +176,7 @@ def load_state(operands: Operands, run: Run, head: tl.tensor, v: tl.tensor, SHAP
 
 @jit
 def store_state(
-    operands: Operands, run: Run, head: tl.tensor, v: tl.tensor, state: tl.tensor, SHAPE: tl.constexpr
+    operands: DeltaRuleOperands, run: SequenceRun, head: tl.tensor, v: tl.tensor, state: tl.tensor, SHAPE: tl.constexpr
 ) -> None:
     offsets, inside = _state_offsets(head, v, SHAPE)
     tl.store(operands.states + run.target + offsets, state, inside)

@@ -14,14 +14,14 @@ import triton.language as tl
 
 from chairlift.kernels.gpu import matmul, tile_table
 from chairlift.kernels.gpu.kernel_set import GpuKernels
-from chairlift.kernels.gpu.tiles import Chip, Tiles
+from chairlift.kernels.gpu.tiles import AttentionTiles, Chip
 from tests.support import cross_compile
 from tests.support.steps import rows_of
 from tests.support.weights import QUANTIZED, random_weight
 
-TOO_NARROW_FOR_WGMMA = Tiles(queries=32, keys=32, warps=4, stages=5)
-TOO_MANY_STAGES = Tiles(queries=128, keys=128, warps=8, stages=7)
-TOO_FEW_WARPS = Tiles(queries=256, keys=32, warps=4, stages=3)
+TOO_NARROW_FOR_WGMMA = AttentionTiles(queries=32, keys=32, warps=4, stages=5)
+TOO_MANY_STAGES = AttentionTiles(queries=128, keys=128, warps=8, stages=7)
+TOO_FEW_WARPS = AttentionTiles(queries=256, keys=32, warps=4, stages=3)
 
 
 def attend_with(tiles, chip):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from chairlift.kernels.gpu.attention.plan import Plan
+from chairlift.kernels.gpu.attention.plan import AttentionPlan
 from chairlift.kernels.interface import Heads
 from tests.support import oracle
 from tests.support.engines import SLOW_IF_INTERPRETED
@@ -30,7 +30,7 @@ def last_tokens(kernels, heads, contexts, tokens, scale=1, float8_cache=False):
 
 def plan_of(layer):
     launches = layer.kernels.attention_launches(layer.heads, layer.batch)
-    return Plan.of(layer.kernels.plan_attention(layer.heads, layer.batch), launches)
+    return AttentionPlan.of(layer.kernels.plan_attention(layer.heads, layer.batch), launches)
 
 
 def test_a_short_chunk_on_a_long_context_is_split_and_merged(kernels_for, assert_near):

@@ -96,7 +96,7 @@ def test_every_tile_that_a_sweep_tries_next_gives_the_right_product(kernels_for,
     [("Q6_K", SILU, None), ("AWQ", 0, None), ("MXFP4", 0, torch.float32), ("fp8", 0, None), ("int8", 0, None)],
 )
 def test_a_long_prompt_is_multiplied_by_slices_of_bounded_size(kernels, assert_near, monkeypatch, name, gated, dtype):
-    rows = cublas.FEWEST_DEQUANTIZED_ROWS
+    rows = cublas.MIN_DEQUANTIZED_ROWS
     linear, x, expected = random_projection(kernels, name, 35, 280, rows, gated)
     out = rows_of(kernels, torch.zeros(rows, linear.outputs), live=3 if gated else rows, dtype=dtype)
     monkeypatch.setattr(cublas, "MAX_DEQUANTIZED_BYTES", 40 * 280 * kernels.dtype.itemsize)

@@ -8,7 +8,7 @@ from chairlift.kernels.devices import Host
 from chairlift.kernels.gpu import tile_table
 from chairlift.kernels.gpu.kernel_set import GpuKernels
 from chairlift.kernels.gpu.tile_table import DamagedTileTable, load_table, save_table, table_path
-from chairlift.kernels.gpu.tiles import Chip, Tiles
+from chairlift.kernels.gpu.tiles import AttentionTiles, Chip
 from chairlift.kernels.interface import Heads
 from tests.support import oracle
 from tests.support.steps import RandomExperts, rows_of, run
@@ -65,7 +65,7 @@ def test_each_of_the_experts_two_products_takes_its_own_tiles_from_a_table(kerne
 
 
 def test_each_neighbour_is_one_step_away_in_one_field():
-    tiles = Tiles(**TILES)
+    tiles = AttentionTiles(**TILES)
     changes = [structs.asdict(each).items() - structs.asdict(tiles).items() for each in tiles.neighbours()]
     assert [change for (change,) in changes] == [
         *[("queries", 32), ("queries", 128), ("keys", 16), ("keys", 64)],

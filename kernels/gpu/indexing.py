@@ -29,3 +29,14 @@ class Table(NamedTuple):
 def row_of(table: Table, token: tl.tensor) -> tl.tensor:
     """A pointer to the row of the sequence that this token of the batch belongs to."""
     return table.entries + tl.load(table.rows + token).to(tl.int64) * table.stride
+
+
+@jit
+def find_tile(sizes: tl.tensor, tile: tl.tensor, TILE_SIZE: tl.constexpr) -> tl.tensor:
+    """Cut each group into tiles, and count them in order. Returns this tile's group, and its first item there.
+
+    Past the last tile, the group is the length of `sizes`.
+    """
+    tiles = tl.cdiv(sizes, TILE_SIZE)
+    before = tl.cumsum(tiles, 0) <= tile
+    return tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * TILE_SIZE
