@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from chairlift.kernels.gpu.compiler import Pointer, jit, next_power_of_2
-from chairlift.kernels.gpu.tables import BLOCK
+from chairlift.kernels.gpu.indexing import BLOCK
 from chairlift.kernels.gpu.tiles import SMALLEST_DOT
 from chairlift.kernels.interface import Heads, Rows
 from chairlift.kernels.paging import BLOCK_SIZE

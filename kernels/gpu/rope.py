@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from chairlift.kernels.gpu.compiler import MOST_REGISTERS, Pointer, jit, next_power_of_2
+from chairlift.kernels.gpu.compiler import MAX_REGISTERS, Pointer, jit, next_power_of_2
 from chairlift.kernels.gpu.dequantize import narrow_to
+from chairlift.kernels.gpu.indexing import BLOCK, Table, row_of
 from chairlift.kernels.gpu.kv_cache import (
     STORED_PEAK,
     Cache,
@@ -20,7 +21,6 @@ from chairlift.kernels.gpu.kv_cache import (
     scale_pointer,
     slot_pointer,
 )
-from chairlift.kernels.gpu.tables import BLOCK, Table, row_of
 from chairlift.kernels.interface import Batch, Heads, Rotation, Rows
 
 ELEMENTS_FOR_ONE_WARP = 1024
@@ -178,5 +178,5 @@ def rotate_and_store(qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, 
         PADDED_GROUP=next_power_of_2(heads.group),
         **rope_arguments(rotation, batch),
         num_warps=1 if heads.group * heads.size <= ELEMENTS_FOR_ONE_WARP else 4,
-        maxnreg=MOST_REGISTERS,
+        maxnreg=MAX_REGISTERS,
     )

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from chairlift.kernels.gpu.cublas import FEWEST_DEQUANTIZED_ROWS
+from chairlift.kernels.gpu.cublas import MIN_DEQUANTIZED_ROWS
 from chairlift.kernels.interface import Heads
 from tests.gpu_check import attention, correct, cpu_cases, layers, products, reference
 from tests.gpu_check.attention import attention_trials, heads_of
@@ -28,7 +28,7 @@ PUBLISHED_FILTERS = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
 # Two random models agree on no greedy token. At this temperature the noise that they share decides most draws.
 AGREEING_DRAFTS = {"temperature": 3}
 LONG_TIME_LIMIT = 300  # For the cases that compile the most, or that write and read the 8B model.
-AROUND_CUBLAS_ROWS = [FEWEST_DEQUANTIZED_ROWS - 32, FEWEST_DEQUANTIZED_ROWS]  # They show where the switch should be.
+AROUND_CUBLAS_ROWS = [MIN_DEQUANTIZED_ROWS - 32, MIN_DEQUANTIZED_ROWS]  # They show where the switch should be.
 SWEPT_ROWS = sized([64, 32, 16, 128, 256], toy=[20])
 SWEPT_EXPERT_ROWS = sized([64, 4096, 1024, 512, 2048], toy=[20])  # An expert gets a sixteenth of them.
 
