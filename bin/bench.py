@@ -5,7 +5,6 @@ import secrets
 import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from json import loads
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,6 +30,7 @@ from chairlift.engine.benchmark.workloads import (
     replay,
 )
 from chairlift.engine.errors import ChairliftError
+from chairlift.engine.vllm_flags import as_object
 from chairlift.engine.weights.checkpoint import read_checkpoint
 from chairlift.engine.weights.text_files import read_json
 
@@ -57,7 +57,7 @@ def bench(
     limit: Annotated[int | None, typer.Option(min=1, help="Send only the first requests.")] = None,
     options: Annotated[str, typer.Option(help='JSON to add to each request, such as {"top_p": 0.9}.')] = "{}",
     seed: Annotated[int | None, typer.Option(help="Seeds the prompts. Default: random, to miss any cache.")] = None,
-    share: Annotated[bool, typer.Option("--share", help="With --model, show the share of this CPU's limit.")] = False,
+    share: Annotated[bool, typer.Option("--share", help="With --model, compare with this CPU's roofline.")] = False,
     compare: Annotated[list[Path] | None, typer.Option(help="Show a run saved from --json too. Repeatable.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf file.")] = None,
     json: Json = False,
@@ -73,7 +73,7 @@ def bench(
     only_comparing = compare and not (workloads or connect or model or url)
     if not only_comparing:
         names = list(dict.fromkeys(workloads or DEFAULT_WORKLOADS))
-        added_options = parse_options(options) | model_option(connect, model)
+        added_options = as_object("options", options) | model_option(connect, model)
         plan = BenchmarkPlan(
             workloads=names,
             traffic={name: read_traffic_file(name) for name in names if name not in WORKLOADS},
@@ -139,16 +139,6 @@ def read_traffic_file(name: str) -> list[Arrival]:
     if not Path(name).exists():
         raise ChairliftError(f"{name} is neither a file nor one of the workloads: {', '.join(WORKLOADS)}.")
     return read_traffic(Path(name))
-
-
-def parse_options(text: str) -> dict[str, Any]:
-    try:
-        options = loads(text)
-    except ValueError:
-        options = None
-    if not isinstance(options, dict):
-        raise ChairliftError("--options must be a JSON object.")
-    return options
 
 
 def measure_roofline(model: str | None, engine: Flags) -> Roofline:

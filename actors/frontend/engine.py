@@ -53,7 +53,7 @@ class Engine:
     def __init__(self, shared: ServerResources, settings: Settings) -> None:
         self._shared = shared
         self._events = EngineLog(shared.logfile, Monitor(shared.metrics, shared.console.print))
-        self.run = self._events.run
+        self.run = self._events.run  # The id of this engine in the log.
         self.log = self._events.log
         self.ledger = Ledger(
             shared.quotas, shared.outbox, shared.request_numbers, self.log, self._events.count_delivered
@@ -118,7 +118,7 @@ class Engine:
         self.actors.dispatcher.add(entry)
 
     def dispatch(self) -> bool:
-        """Sends the actors a turn's worth of waiting requests. Returns whether more could be sent."""
+        """Sends some waiting requests to the actors. Returns whether more could be sent right away."""
         self.actors.dispatcher.dispatch()
         return self.actors.dispatcher.can_dispatch
 

@@ -65,9 +65,9 @@ class Engines:
         next(engine for engine in self.all if entry.request in engine.ledger.entries).end_early(entry, error)
 
     def dispatch(self) -> bool:
-        """Sends the actors a turn's worth of waiting requests. Returns whether more could be sent."""
+        """Sends some waiting requests to the actors. Returns whether more could be sent right away."""
         busy = [engine for engine in self.all if engine.ledger.entries and engine.runs_on("cpu")]
-        self._shared.busy_engines.set(len(busy))  # Their executors divide the cores.
+        self._shared.busy_engines.set(len(busy))  # The busy engines' executors divide the cores.
         has_more = False
         for engine in self.all:
             has_more |= engine.dispatch()

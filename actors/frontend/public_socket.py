@@ -47,7 +47,7 @@ class Identified(msgspec.Struct):
 @dataclass(slots=True, eq=False)
 class Peer:
     caller: Caller
-    credential: str  # The key that the client proved when it connected, or empty if none was needed.
+    credential: str  # The key that the client authenticated with, or empty if none was needed.
     descriptor: int
     backlog: Backlog = field(default_factory=Backlog)
     large_frames: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)

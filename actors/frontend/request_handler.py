@@ -34,7 +34,7 @@ from chairlift.engine.protocol import (
 from chairlift.engine.requests.entry import Caller, Entry
 from chairlift.engine.requests.ledger import logged_names
 
-LIGHT_BYTES = 4 << 10  # A chat of this size has too few messages for any template to take long.
+LIGHT_BYTES = 4 << 10  # A request up to this size is light: it has too few messages for a template to take long.
 LATE = RequestError("The request's deadline has passed.", "deadline", "deadline_seconds")
 
 
@@ -88,7 +88,7 @@ class RequestHandler:
         self._next_flush: asyncio.Handle | None = None
 
     def flush(self) -> None:
-        """Send what is ready, to clients and to actors. Thousands of requests at once take several turns."""
+        """Send what is ready, to clients and to actors. Thousands of requests take several turns of the event loop."""
         if self._abandoned:
             self._end_abandoned()
         if self._awaiting_info:

@@ -1,8 +1,8 @@
-"""API keys: those of a key file, and those that the operator has chosen.
+"""API keys: those of a key file, and chosen keys, which the operator gives with `--api-key`.
 
 One string from `chairlift keys` serves a client both as its ZeroMQ CURVE key and as its HTTP bearer token. That string
 is the server's public key followed by the client's secret key. The server's file holds its own secret key, and only the
-public keys of clients. A chosen key (`--api-key`) is any string. It is a bearer token too, and its digest is a ZeroMQ
+public keys of clients. A chosen key is any string. It is a bearer token too, and its digest is a ZeroMQ
 PLAIN password.
 """
 
@@ -72,7 +72,7 @@ class KeyFile(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Keys(msgspec.Struct):
-    """Who is let in right now. While the file is missing or damaged, what it last held still counts."""
+    """The keys that are valid right now. While the file is missing or damaged, its last good keys stay valid."""
 
     chosen: dict[str, str]  # The names of the chosen keys, by their digests.
     path: str | None
@@ -128,7 +128,7 @@ def digest(key: str) -> str:
 
 
 def socket_options(key: str) -> dict[str, Any]:
-    """How a client's socket proves that it has this key."""
+    """The options with which a client's socket authenticates with this key."""
     if not key.strip().startswith(PREFIX):
         return {"plain_username": b"chairlift", "plain_password": digest(key).encode()}
     names = ("curve_serverkey", "curve_publickey", "curve_secretkey")
