@@ -103,7 +103,7 @@ class Connection:
         self._link: Link | None = None
         self._next_check: asyncio.TimerHandle | None = None
         self._silent_checks = 0
-        self._greeted = False
+        self._handshake_done = False
         self._closed = False
         self._pid = os.getpid()
 
@@ -127,7 +127,7 @@ class Connection:
             reader=SocketReader(socket, lambda: self._receive(socket), turn_seconds=READ_SECONDS),
             monitor=SocketReader(monitor, lambda: self._watch(monitor)),
         )
-        self._greeted = False
+        self._handshake_done = False
         socket.connect(self._endpoint)
         return self._link
 
@@ -182,8 +182,8 @@ class Connection:
     def _watch(self, monitor: Socket) -> None:
         event = parse_monitor_message(monitor.recv_multipart(NOBLOCK))["event"]
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._greeted = True
-        elif self._greeted:
+            self._handshake_done = True
+        elif self._handshake_done:
             while self._link and self._link.socket.poll(0):  # The engine's last events come before the error.
                 self._receive(self._link.socket)
             self._fail_all(f"The engine at {self._endpoint} has gone.")

@@ -8,8 +8,8 @@ from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failur
 from chairlift.engine.requests.backlog import RawAccepted
 
 OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)}
-LARGE_OPTIONS_BYTES = 2048
-LARGE_OPTION_BYTES = 256
+MAX_PLAIN_BYTES = 2048  # Options that are smaller than this together are decoded in one call.
+MIN_SHARED_BYTES = 256  # Otherwise, each option that is larger than this is shared between requests.
 
 
 class EventDecoder:
@@ -28,10 +28,10 @@ class EventDecoder:
         return Accepted(event.id, event.request, token_ids, self._options(event.options), event.model)
 
     def _options(self, encoded: Raw) -> Options:
-        if len(encoded) < LARGE_OPTIONS_BYTES:
+        if len(encoded) < MAX_PLAIN_BYTES:
             return msgpack.decode(encoded, type=Options)
         fields = msgpack.decode(encoded, type=dict[str, Raw])
-        large = [name for name in OPTION_TYPES if len(fields.get(name, b"")) > LARGE_OPTION_BYTES]
+        large = [name for name in OPTION_TYPES if len(fields.get(name, b"")) > MIN_SHARED_BYTES]
         shared = {name: self._shared_value(name, fields.pop(name)) for name in large}
         return structs.replace(msgpack.decode(msgpack.encode(fields), type=Options), **shared)
 

@@ -1,4 +1,4 @@
-"""Counts the gateway's responses, and logs the refusals that the engine never hears of."""
+"""Counts the gateway's responses, logs the refusals that never reach the engine, and handles `X-Request-Id`."""
 
 from collections.abc import Awaitable, Callable
 

@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from chairlift.actors.client.connection import encode_field, encode_options
 from chairlift.actors.gateway.access import Access, Forbidden, HttpCaller
 from chairlift.actors.gateway.access_log import AccessLog, echoing_request_id, request_id
-from chairlift.actors.gateway.calls import EngineApi, Translator, encoded, pieces_of
+from chairlift.actors.gateway.calls import EngineApi, Translator, encoded, fetch_token_bytes
 from chairlift.actors.gateway.memory import ID_BYTES, TOKEN_TEXT_BYTES, CallMemory, MemoryBudget
 from chairlift.actors.gateway.uploads import BodyReader
 from chairlift.actors.gateway.writer import ResponseWriter
@@ -31,7 +31,7 @@ from chairlift.engine.api.routes import DIALECTS, dialect_of
 from chairlift.engine.api.tokenizing import (
     DetokenizeBody,
     TokenizeBody,
-    decoded,
+    decode_utf8,
     read_detokenize,
     read_tokenize,
     tokenizer_info,
@@ -211,7 +211,7 @@ class Gateway:
         reply = {"count": len(ids), "max_model_len": info.max_model_len, "tokens": listed_ids(ids)}
         if body.return_token_strs:
             context.memory.grow(TOKEN_TEXT_BYTES * len(ids))
-            texts = [list(map(token_text, pieces)) async for pieces in pieces_of(ids, context.engine, info)]
+            texts = [list(map(token_text, pieces)) async for pieces in fetch_token_bytes(ids, context.engine, info)]
             reply["token_strs"] = LongList(texts)
         await context.writer.send_json(reply)
 
@@ -222,10 +222,10 @@ class Gateway:
     async def _send_text(self, body: DetokenizeBody, context: RequestContext) -> None:
         info = await context.engine.info(body.model)
         parts = []
-        async for pieces in pieces_of(body.token_ids, context.engine, info):
+        async for pieces in fetch_token_bytes(body.token_ids, context.engine, info):
             parts.append(b"".join(pieces))
             context.memory.grow(len(parts[-1]))
-        await context.writer.send_json({"prompt": LongText(decoded(parts))})
+        await context.writer.send_json({"prompt": LongText(decode_utf8(parts))})
 
     async def _tokenizer_info(self, request: Request, context: RequestContext) -> None:
         await context.writer.send_json(tokenizer_info(await context.engine.info(request.query_params.get("model"))))

@@ -195,12 +195,12 @@ class Translator:
         if vocabulary is None or vocabulary.run != info.run:
             vocabulary = self._vocabularies[info.model] = FetchedVocabulary(info.run)
         async with vocabulary.fetching:
-            async for pieces in pieces_of(range(len(vocabulary.pieces), info.vocab_size), self.engine, info):
+            async for pieces in fetch_token_bytes(range(len(vocabulary.pieces), info.vocab_size), self.engine, info):
                 vocabulary.pieces += pieces
         return vocabulary.pieces
 
 
-async def pieces_of(ids: Sequence[int], engine: EngineApi, info: EngineInfo) -> AsyncGenerator[list[bytes]]:
+async def fetch_token_bytes(ids: Sequence[int], engine: EngineApi, info: EngineInfo) -> AsyncGenerator[list[bytes]]:
     """Yields the bytes of each token, fetched from the engine in batches."""
     for start in range(0, len(ids), PIECES_AT_ONCE):
         tokens = await engine.tokenize(list(ids[start : start + PIECES_AT_ONCE]), model=info.model, run=info.run)

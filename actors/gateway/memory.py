@@ -24,7 +24,7 @@ FLOAT_BYTES = 32
 TOKEN_TEXT_BYTES = 64  # A short string in a list.
 PACKED_LOGPROB_BYTES = 13  # A token's id and its log-probability, in msgpack.
 # Each of these options can end an answer before `max_tokens`, even with `ignore_eos`.
-ENDS_EARLY = ("stop", "stop_token_ids", "response_format", "structured_outputs", "tools", "resume")
+EARLY_END_OPTIONS = ("stop", "stop_token_ids", "response_format", "structured_outputs", "tools", "resume")
 
 
 class MemoryBudget:
@@ -82,7 +82,7 @@ class CallMemory:
         per_prompt_token = ID_BYTES + (FLOAT_BYTES + top_bytes if options.prompt_logprobs else 0)
         self.grow(per_prompt_token * len(accepted.prompt_token_ids))
         if not call.stream:
-            runs_to_the_end = options.ignore_eos and call.options.keys().isdisjoint(ENDS_EARLY)
+            runs_to_the_end = options.ignore_eos and call.options.keys().isdisjoint(EARLY_END_OPTIONS)
             tokens = options.n * (options.max_tokens if runs_to_the_end else options.min_tokens)
             self._certain_reply_bytes += tokens * (PACKED_LOGPROB_BYTES + top_bytes if options.logprobs else ID_BYTES)
             self._check_fits(self._certain_reply_bytes)

@@ -17,6 +17,7 @@ class Pacer:
         self._queue = asyncio.Lock()
 
     async def wait(self) -> None:
+        """Waits in line, and lets the event loop run its other tasks once."""
         async with self._queue:
             await asyncio.sleep(0)
 

@@ -83,7 +83,9 @@ class Results:
         self._digests = digests
         self._path = path
         self._in_place = 0  # How many results at the start of the file already match their input lines.
-        self._spare: defaultdict[str, list[int]] = defaultdict(list)  # File offsets of later results, by line digest.
+        self._unassigned: defaultdict[str, list[int]] = defaultdict(
+            list
+        )  # File offsets of later results, by line digest.
         self._assigned: dict[int, int] = {}  # From an input line's number to the file offset of its result.
         self._needs_sorting = False
         self.failed = 0
@@ -91,9 +93,9 @@ class Results:
         self.of_unknown_model = 0  # Earlier releases did not store the model's digest.
         remaining = iter(lines)
         size, first_unmatched = self._read(remaining)
-        if self._spare:
-            self._assign_spare_results(chain(first_unmatched, remaining))
-        if any(self._spare.values()) and not self.done:
+        if self._unassigned:
+            self._assign_results(chain(first_unmatched, remaining))
+        if any(self._unassigned.values()) and not self.done:
             raise self._not_our_result(1)
         file.truncate(size)
 
@@ -121,7 +123,7 @@ class Results:
         """Leave one result for each line, in order. Results whose lines are gone move to `superseded_path`."""
         if not self._needs_sorting:
             return
-        orphans = sorted(chain.from_iterable(self._spare.values()))
+        orphans = sorted(chain.from_iterable(self._unassigned.values()))
         if orphans:
             with self.superseded_path.open("ab") as kept:
                 kept.writelines(map(self._result_at, orphans))
@@ -158,7 +160,7 @@ class Results:
                 if line:
                     first_unmatched.append(line)
                 if not is_error(result):
-                    self._spare[head["digest"].decode()].append(size)
+                    self._unassigned[head["digest"].decode()].append(size)
             size += len(result)
         return size, first_unmatched
 
@@ -172,10 +174,10 @@ class Results:
                 "to compute everything again, or add --keep-results to keep those answers."
             )
 
-    def _assign_spare_results(self, lines: Iterable[Line]) -> None:
+    def _assign_results(self, lines: Iterable[Line]) -> None:
         for line in lines:
-            if self._spare.get(line.digest):
-                self._assigned[line.number] = self._spare[line.digest].pop(0)
+            if self._unassigned.get(line.digest):
+                self._assigned[line.number] = self._unassigned[line.digest].pop(0)
 
     def _result_at(self, offset: int) -> bytes:
         self._file.seek(offset)

@@ -38,7 +38,7 @@ def read_arguments(text: str, partial_mode: Literal["on", "trailing-strings"]) -
     return arguments if isinstance(arguments, dict) else {}
 
 
-def framed(event: Json) -> bytes:
+def sse_event(event: Json) -> bytes:
     """A server-sent event that is named after its type."""
     try:
         data = msgspec.json.encode(event)
@@ -58,41 +58,41 @@ class BlockResponder(ABC):
         return b"".join(map(self._frame, self._events(delta)))
 
     def last_events(self) -> bytes:
-        """There are none, because `_ending` has already written the stream's end."""
+        """There are none, because `_answer_end` has already written the stream's end."""
         return b""
 
     def _events(self, delta: Delta) -> Iterator[Json]:
         if self._open_block and delta.tool_calls and not delta.tool_calls[0].id:
-            yield from self._adding(self._open_block, delta.tool_calls[0].arguments)
+            yield from self._block_content(self._open_block, delta.tool_calls[0].arguments)
         for block, content in blocks_of(delta):
             if block != self._open_block:
                 yield from self._close_block(is_cut=False)
                 self._open_block = block
-                yield from self._opening(block)
+                yield from self._block_start(block)
             if content:
-                yield from self._adding(block, content)
+                yield from self._block_content(block, content)
         if delta.finish_reason:
             yield from self._close_block(is_cut=delta.finish_reason == "length")
-            yield from self._ending(delta)
+            yield from self._answer_end(delta)
 
     def _close_block(self, is_cut: bool) -> Iterator[Json]:
         if self._open_block:
-            yield from self._closing(self._open_block, is_cut)
+            yield from self._block_stop(self._open_block, is_cut)
             self._open_block = None
             self._index += 1
 
     def _frame(self, event: Json) -> bytes:
-        return framed(event)
+        return sse_event(event)
 
     @abstractmethod
-    def _opening(self, block: Block) -> Iterator[Json]: ...
+    def _block_start(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _adding(self, block: Block, content: str) -> Iterator[Json]: ...
+    def _block_content(self, block: Block, content: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _closing(self, block: Block, is_cut: bool) -> Iterator[Json]: ...
+    def _block_stop(self, block: Block, is_cut: bool) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _ending(self, last: Delta) -> Iterator[Json]:
+    def _answer_end(self, last: Delta) -> Iterator[Json]:
         """The events that follow the last block."""

@@ -13,8 +13,8 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import POOLING_OPTIONS, Delta, ErrorCode, Options
 
 OPTION_NAMES = frozenset({*Options.__struct_fields__, "resume"}) - POOLING_OPTIONS
-KEEPS_NOTHING = "This server keeps no conversations."
-WAITING = b": waiting\n\n"  # A comment, which a reader of server-sent events skips.
+NO_STORED_STATE = "This server keeps no conversations."
+KEEP_ALIVE_COMMENT = b": waiting\n\n"  # A comment, which a reader of server-sent events skips.
 STATUSES: dict[ErrorCode, int] = {
     "invalid_request": 400,
     "denied": 401,

@@ -43,7 +43,7 @@ class Fields:
     """The fields of a body that are still unread. A route takes out its own, and then the engine's options."""
 
     def __init__(self, body: Json) -> None:
-        self.remaining = {name: as_whole(value) for name, value in body.items() if value is not None}
+        self.remaining = {name: int_if_whole(value) for name, value in body.items() if value is not None}
         self.ignored: list[str] = []  # `take_options` fills it. The route passes it on as `ApiCall.ignored_fields`.
 
     def take(self, name: str, kind: Any, default: Any = None) -> Any:
@@ -89,7 +89,7 @@ class IgnoredFields:
         return [name.encode("unicode_escape").decode() for name in new]
 
 
-def as_whole(value: Any) -> Any:
+def int_if_whole(value: Any) -> Any:
     """Turns 5.0 into 5, because some languages write every number with a decimal point."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 

@@ -62,6 +62,6 @@ def tokenizer_info(info: EngineInfo) -> Json:
     return without_nulls({**fields, **info.special_tokens, "chat_template": info.chat_template})
 
 
-def decoded(parts: list[bytes]) -> Iterator[str]:
+def decode_utf8(parts: list[bytes]) -> Iterator[str]:
     """Decodes the parts as one UTF-8 text, because a character may be split between two parts."""
     return codecs.iterdecode(parts, "utf-8", errors="replace")

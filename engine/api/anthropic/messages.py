@@ -9,14 +9,14 @@ from chairlift.engine.api.anthropic.conversation import InputMessage, latest_eff
 from chairlift.engine.api.anthropic.output import MessagesResponder, error_body
 from chairlift.engine.api.anthropic.tools import ToolChoice, read_toolbox
 from chairlift.engine.api.chat_forms import NO_HOSTED_TOOLS, schema_format
-from chairlift.engine.api.dialect import KEEPS_NOTHING, ApiCall, Dialect
+from chairlift.engine.api.dialect import NO_STORED_STATE, ApiCall, Dialect
 from chairlift.engine.api.fields import Fields, without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError
 
 REFUSED = {
-    "thread": KEEPS_NOTHING,
-    "resumption": KEEPS_NOTHING,
+    "thread": NO_STORED_STATE,
+    "resumption": NO_STORED_STATE,
     "container": NO_HOSTED_TOOLS,
     "mcp_servers": NO_HOSTED_TOOLS,
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from chairlift.engine.api.blocks import Block, BlockResponder, blocks_of, framed, read_arguments
+from chairlift.engine.api.blocks import Block, BlockResponder, blocks_of, read_arguments, sse_event
 from chairlift.engine.api.dialect import status_of
 from chairlift.engine.api.fields import with_field_renamed
 from chairlift.engine.api.json_pieces import Json
@@ -49,7 +49,7 @@ def content_block(block: Block, content: str) -> Json:
 
 
 class MessagesResponder(BlockResponder):
-    keep_alive = framed({"type": "ping"})
+    keep_alive = sse_event({"type": "ping"})
 
     def __init__(self, max_tokens: int | None, reply: Reply) -> None:
         super().__init__()
@@ -66,24 +66,24 @@ class MessagesResponder(BlockResponder):
         """The usage starts at 0, because the cached tokens are not known yet and a count may never decrease."""
         usage = {"input_tokens": 0, "output_tokens": 0}
         message: Json = {**self._header, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        return framed({"type": "message_start", "message": message})
+        return sse_event({"type": "message_start", "message": message})
 
     def error_events(self, error: RequestError) -> bytes:
-        return framed(error_body(error))
+        return sse_event(error_body(error))
 
-    def _opening(self, block: Block) -> Iterator[Json]:
+    def _block_start(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": self._index, "content_block": content_block(block, "")}
 
-    def _adding(self, block: Block, content: str) -> Iterator[Json]:
+    def _block_content(self, block: Block, content: str) -> Iterator[Json]:
         delta_type, field = DELTA_TYPES[block.kind]
         yield self._block_delta({"type": delta_type, field: content})
 
-    def _closing(self, block: Block, is_cut: bool) -> Iterator[Json]:
+    def _block_stop(self, block: Block, is_cut: bool) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield self._block_delta({"type": "signature_delta", "signature": SIGNATURE})
         yield {"type": "content_block_stop", "index": self._index}
 
-    def _ending(self, last: Delta) -> Iterator[Json]:
+    def _answer_end(self, last: Delta) -> Iterator[Json]:
         yield {"type": "message_delta", "delta": self._stop(last), "usage": self._usage(last)}
         yield {"type": "message_stop"}
 

@@ -6,7 +6,7 @@ from chairlift.engine.api.bodies import read_messages
 from chairlift.engine.api.dialect import ApiCall, Dialect
 from chairlift.engine.api.fields import Fields, with_field_renamed
 from chairlift.engine.api.json_pieces import Json
-from chairlift.engine.api.openai.choices import ChoicesResponder, Runs, listed, with_logprobs
+from chairlift.engine.api.openai.choices import ChoicesResponder, Runs, json_list, with_logprobs
 from chairlift.engine.api.openai.errors import error_body
 from chairlift.engine.api.openai.requests import ReplyForm, TopCount, take_options, take_reply_form
 from chairlift.engine.api.replies import HeldChoice, Reply, TokenRun, listed_ids
@@ -17,7 +17,7 @@ from chairlift.engine.protocol import Delta, ToolCall
 def read_call(body: Json) -> ApiCall:
     fields = Fields(body)
     model = fields.take("model", str)
-    form = take_reply_form(fields, take_output_tops(fields))
+    form = take_reply_form(fields, take_output_top_count(fields))
     shows_reasoning = fields.take("include_reasoning", bool, True)
     messages = read_messages(fields.take("messages", list))
     options = take_options(fields) | form.logprob_options()
@@ -32,7 +32,7 @@ def read_call(body: Json) -> ApiCall:
     )
 
 
-def take_output_tops(fields: Fields) -> int | None:
+def take_output_top_count(fields: Fields) -> int | None:
     count: int = fields.take("top_logprobs", TopCount, 0)
     if fields.take("logprobs", bool):
         return count
@@ -58,7 +58,7 @@ class ChatResponder(ChoicesResponder):
         response = super().whole(choices)
         if self._form.return_token_ids:
             response["prompt_token_ids"] = listed_ids(self._reply.prompts[0].token_ids)
-        if self._form.prompt_tops is not None:
+        if self._form.prompt_top_count is not None:
             response["prompt_logprobs"] = self._prompt_logprobs(prompt=0)
         return response
 
@@ -72,7 +72,7 @@ class ChatResponder(ChoicesResponder):
             message["content"] = delta.text if delta.text.strip() else None
         content: Json = {"delta" if self._form.stream else "message": message}
         if delta.logprobs is not None:
-            content["logprobs"] = {"content": listed(runs, self._logprobs)}
+            content["logprobs"] = {"content": json_list(runs, self._logprobs)}
         return content
 
     def _tool_call(self, call: ToolCall) -> Json:
@@ -84,7 +84,7 @@ class ChatResponder(ChoicesResponder):
     def _logprobs(self, run: TokenRun) -> list[Json]:
         return [
             self._token(token, logprob) | {"top_logprobs": [self._token(*pair) for pair in top_logprobs]}
-            for token, logprob, top_logprobs in with_logprobs(run, self._form.output_tops)
+            for token, logprob, top_logprobs in with_logprobs(run, self._form.output_top_count)
         ]
 
     def _token(self, token: int, logprob: float | None) -> Json:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from chairlift.engine.api.dialect import WAITING
+from chairlift.engine.api.dialect import KEEP_ALIVE_COMMENT
 from chairlift.engine.api.json_pieces import Json, LongList, Pieces, encode_json
 from chairlift.engine.api.openai.errors import error_body
 from chairlift.engine.api.openai.requests import ReplyForm
@@ -20,7 +20,7 @@ Runs = Iterable[TokenRun]  # Can be iterated repeatedly. A list is short; any ot
 DONE = b"data: [DONE]\n\n"
 
 
-def listed(runs: Runs, render: Callable[[TokenRun], list[Any]]) -> list[Any] | LongList:
+def json_list(runs: Runs, render: Callable[[TokenRun], list[Any]]) -> list[Any] | LongList:
     """Concatenates what `render` returns for each run into one JSON list."""
     if isinstance(runs, list):
         return [item for run in runs for item in render(run)]
@@ -36,7 +36,7 @@ def with_logprobs(run: TokenRun, top_count: int | None) -> Iterator[tuple[int, f
 class ChoicesResponder(ABC):
     """A whole choice is written like one delta that holds everything."""
 
-    keep_alive = WAITING
+    keep_alive = KEEP_ALIVE_COMMENT
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -85,7 +85,7 @@ class ChoicesResponder(ABC):
         choice: Json = {"index": index, "logprobs": None, "finish_reason": delta.finish_reason}
         choice |= self._content(prompt, index, delta, runs, first)
         if self._form.return_token_ids:
-            choice["token_ids"] = listed(runs, lambda run: run.token_ids)
+            choice["token_ids"] = json_list(runs, lambda run: run.token_ids)
             if first:
                 choice["prompt_token_ids"] = listed_ids(self._reply.prompts[prompt].token_ids)
         return choice
@@ -111,7 +111,7 @@ class ChoicesResponder(ABC):
         return LongList(
             [
                 None if logprob is None else self._scores_by_id(token, logprob, next(ranks), top_logprobs)
-                for token, logprob, top_logprobs in with_logprobs(run, self._form.prompt_tops)
+                for token, logprob, top_logprobs in with_logprobs(run, self._form.prompt_top_count)
             ]
             for run in accepted.logprobs
         )

@@ -11,7 +11,7 @@ from chairlift.engine.api.bodies import is_token_ids
 from chairlift.engine.api.dialect import ApiCall, Dialect
 from chairlift.engine.api.fields import Fields
 from chairlift.engine.api.json_pieces import Json
-from chairlift.engine.api.openai.choices import ChoicesResponder, Runs, listed, with_logprobs
+from chairlift.engine.api.openai.choices import ChoicesResponder, Runs, json_list, with_logprobs
 from chairlift.engine.api.openai.errors import error_body
 from chairlift.engine.api.openai.requests import ReplyForm, TopCount, take_options, take_reply_form, take_top_count
 from chairlift.engine.api.replies import Reply, TokenRun
@@ -27,20 +27,20 @@ class Echo:
     """The option `echo`, with which each choice's text begins with its prompt."""
 
     texts: dict[int, bytes]  # From a prompt's index to its UTF-8 text. Prompts given as ids are left out.
-    only: bool  # `max_tokens` was 0. The engine generates one token, which is left out.
+    prompt_only: bool  # `max_tokens` was 0. The engine generates one token, which is left out.
 
 
 def read_call(body: Json) -> ApiCall:
     fields = Fields(body)
     model = fields.take("model", str)
-    form = take_reply_form(fields, take_output_tops(fields))
+    form = take_reply_form(fields, take_output_top_count(fields))
     prompts = read_prompts(fields.remaining.pop("prompt", None))
     echoes = fields.take("echo", bool, False)
     options = {"max_tokens": DEFAULT_MAX_TOKENS} | take_options(fields) | form.logprob_options()
-    if echoes and form.output_tops is not None:
+    if echoes and form.output_top_count is not None:
         options["prompt_logprobs"] = True
-    echo = Echo(texts=texts_of(prompts), only=options["max_tokens"] == 0) if echoes else None
-    if echo and echo.only:
+    echo = Echo(texts=utf8_prompts(prompts), prompt_only=options["max_tokens"] == 0) if echoes else None
+    if echo and echo.prompt_only:
         options["max_tokens"] = 1
     return ApiCall(
         model=model,
@@ -53,7 +53,7 @@ def read_call(body: Json) -> ApiCall:
     )
 
 
-def take_output_tops(fields: Fields) -> int | None:
+def take_output_top_count(fields: Fields) -> int | None:
     """On this route, `logprobs` is the count of top log-probabilities, unless `top_logprobs` is given too."""
     count = take_top_count(fields, "logprobs")
     return None if count is None else int(fields.take("top_logprobs", TopCount, count))
@@ -69,7 +69,7 @@ def read_prompts(prompt: Any) -> list[Any]:
     return prompts
 
 
-def texts_of(prompts: list[Any]) -> dict[int, bytes]:
+def utf8_prompts(prompts: list[Any]) -> dict[int, bytes]:
     """A lone surrogate is refused later, with the name of its field."""
     return {index: each.encode(errors="replace") for index, each in enumerate(prompts) if isinstance(each, str)}
 
@@ -91,7 +91,7 @@ class CompletionResponder(ChoicesResponder):
     def __init__(self, form: ReplyForm, echo: Echo | None, reply: Reply) -> None:
         super().__init__(form, reply)
         self._echo = echo
-        self._echo_only = echo is not None and echo.only
+        self._echo_only = echo is not None and echo.prompt_only
         self._text_offsets: Counter[int] = Counter()  # Where each choice's next token starts in its text.
 
     def _choice(self, prompt: int, delta: Delta, runs: Runs) -> Json:
@@ -100,7 +100,7 @@ class CompletionResponder(ChoicesResponder):
             delta = Delta(0, "", [], delta.index, logprobs=logprobs, finish_reason="length")
             runs = []
         choice = super()._choice(prompt, delta, runs)
-        if self._form.prompt_tops is not None:
+        if self._form.prompt_top_count is not None:
             choice["prompt_logprobs"] = self._prompt_logprobs(prompt)
         return choice
 
@@ -115,10 +115,10 @@ class CompletionResponder(ChoicesResponder):
         if delta.logprobs is None:
             return {"text": text}
         logprobs = {
-            "tokens": listed(runs, lambda run: list(map(self._token_name, run.token_ids))),
-            "token_logprobs": listed(runs, lambda run: run.logprobs or []),
-            "top_logprobs": listed(runs, self._top_logprobs),
-            "text_offset": listed(runs, lambda run: self._advance_offset(index, run)),
+            "tokens": json_list(runs, lambda run: list(map(self._token_name, run.token_ids))),
+            "token_logprobs": json_list(runs, lambda run: run.logprobs or []),
+            "top_logprobs": json_list(runs, self._top_logprobs),
+            "text_offset": json_list(runs, lambda run: self._advance_offset(index, run)),
         }
         return {"text": text, "logprobs": logprobs}
 
@@ -131,7 +131,7 @@ class CompletionResponder(ChoicesResponder):
     def _top_logprobs(self, run: TokenRun) -> list[Json | None]:
         """Each position lists its own token too."""
         positions: list[Json | None] = []
-        for token, logprob, top_logprobs in with_logprobs(run, self._form.output_tops):
+        for token, logprob, top_logprobs in with_logprobs(run, self._form.output_top_count):
             if logprob is None:
                 positions.append(None)
             else:

@@ -26,25 +26,25 @@ class ReplyForm:
     include_usage: bool
     continuous_usage: bool  # Each chunk has its choice's usage so far.
     # How many of the likeliest tokens to list at each position, or None for no log-probabilities at all.
-    output_tops: int | None
-    prompt_tops: int | None
+    output_top_count: int | None
+    prompt_top_count: int | None
 
     def logprob_options(self) -> Json:
         """The engine has one count for the prompt and the output, so it is asked for the larger."""
         options: Json = {}
-        if self.output_tops is not None:
+        if self.output_top_count is not None:
             options["logprobs"] = True
-        if self.prompt_tops is not None:
+        if self.prompt_top_count is not None:
             options["prompt_logprobs"] = True
         if options:
-            options["top_logprobs"] = max(self.output_tops or 0, self.prompt_tops or 0)
+            options["top_logprobs"] = max(self.output_top_count or 0, self.prompt_top_count or 0)
         return options
 
 
-def take_reply_form(fields: Fields, output_tops: int | None) -> ReplyForm:
+def take_reply_form(fields: Fields, output_top_count: int | None) -> ReplyForm:
     stream = fields.take("stream", bool, False)
-    prompt_tops = take_top_count(fields, "prompt_logprobs")
-    if stream and prompt_tops is not None:
+    prompt_top_count = take_top_count(fields, "prompt_logprobs")
+    if stream and prompt_top_count is not None:
         raise RequestError.invalid("prompt_logprobs", "a stream has no place for them, so turn `stream` off")
     stream_options = fields.take("stream_options", dict, {})
     include_usage = stream_options.get("include_usage") is True
@@ -54,8 +54,8 @@ def take_reply_form(fields: Fields, output_tops: int | None) -> ReplyForm:
         tokens_as_ids=fields.take("return_tokens_as_token_ids", bool, False),
         include_usage=include_usage,
         continuous_usage=include_usage and stream_options.get("continuous_usage_stats") is True,
-        output_tops=output_tops,
-        prompt_tops=prompt_tops,
+        output_top_count=output_top_count,
+        prompt_top_count=prompt_top_count,
     )
 
 

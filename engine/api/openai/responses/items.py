@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from chairlift.engine.api.chat_forms import ChatMessage, document_text, unreadable_part
-from chairlift.engine.api.dialect import KEEPS_NOTHING
+from chairlift.engine.api.dialect import NO_STORED_STATE
 from chairlift.engine.api.fields import convert, convert_by_type, without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.responses.builtin_tools import BUILTIN_TOOLS
@@ -57,7 +57,7 @@ class Reasoning(Struct):
         """If another server wrote `encrypted_content`, we cannot read it, and use the content or the summary."""
         if self.encrypted_content and self.encrypted_content.startswith(NOT_ENCRYPTED):
             return [self.encrypted_content.removeprefix(NOT_ENCRYPTED)]
-        return texts_of(field, self.content or self.summary or [])
+        return part_texts(field, self.content or self.summary or [])
 
 
 class FunctionCall(ToolName, kw_only=True):
@@ -165,12 +165,12 @@ class Conversation:
 
     def read_item(self, field: str, item: Json) -> None:
         if item.get("type") == "item_reference":
-            raise RequestError.invalid(field, f"it refers to a stored item. {KEEPS_NOTHING} Set `store` to false.")
+            raise RequestError.invalid(field, f"it refers to a stored item. {NO_STORED_STATE} Set `store` to false.")
         match convert_by_type(field, item, ITEMS, default="message"):
             case MessageItem("assistant", content):
-                self._current_answer().texts += texts_of(field, content)
+                self._current_answer().texts += part_texts(field, content)
             case MessageItem(role, content):
-                self._append(ChatMessage(role, texts_of(field, content)))
+                self._append(ChatMessage(role, part_texts(field, content)))
             case Reasoning() as reasoning:
                 if thoughts := reasoning.texts(field):
                     self._current_answer().thoughts += thoughts
@@ -182,7 +182,7 @@ class Conversation:
                 self._add_builtin_call(field, call, item)
             case CallOutput(output, call_id, name, namespace):
                 tool_name = ToolName(name, namespace).qualified if name and not call_id else None
-                self._add_result(call_id, texts_of(field, output, in_result=True), tool_name)
+                self._add_result(call_id, part_texts(field, output, in_result=True), tool_name)
             case LocalShellOutput(output, call_id, id):
                 self._add_result(call_id or self._call_ids.get(id, id), [output])
             case ShellOutput(call_id, outputs):
@@ -229,5 +229,5 @@ class Conversation:
         self.updated_fields |= without_nulls({"reasoning": update.reasoning, "text": update.text})
 
 
-def texts_of(field: str, content: str | list[Part], in_result: bool = False) -> list[str]:
+def part_texts(field: str, content: str | list[Part], in_result: bool = False) -> list[str]:
     return [content] if isinstance(content, str) else [part.as_text(field, in_result) for part in content]

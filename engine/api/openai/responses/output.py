@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Raw
 
-from chairlift.engine.api.blocks import Block, BlockResponder, blocks_of, framed, read_arguments
-from chairlift.engine.api.dialect import WAITING
+from chairlift.engine.api.blocks import Block, BlockResponder, blocks_of, read_arguments, sse_event
+from chairlift.engine.api.dialect import KEEP_ALIVE_COMMENT
 from chairlift.engine.api.fields import with_field_renamed, without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.errors import error_body
@@ -56,7 +56,7 @@ def custom_input(arguments: str) -> str:
 
 
 class ResponsesResponder(BlockResponder):
-    keep_alive = WAITING
+    keep_alive = KEEP_ALIVE_COMMENT
 
     def __init__(self, echoed: dict[str, Raw], callees: dict[str, Callee], reply: Reply) -> None:
         super().__init__()
@@ -96,21 +96,21 @@ class ResponsesResponder(BlockResponder):
         return b"".join(map(self._frame, events))
 
     def _frame(self, event: Json) -> bytes:
-        return framed(event | {"sequence_number": next(self._sequence_numbers)})
+        return sse_event(event | {"sequence_number": next(self._sequence_numbers)})
 
-    def _opening(self, block: Block) -> Iterator[Json]:
+    def _block_start(self, block: Block) -> Iterator[Json]:
         self._content = io.StringIO()
         if not self._builtin(block):
             yield self._item_event("added", self._item(block, "", "in_progress"))
         if block.kind != "call":
             yield {"type": "response.content_part.added", **self._place(block), "part": content_part(block, "")}
 
-    def _adding(self, block: Block, content: str) -> Iterator[Json]:
+    def _block_content(self, block: Block, content: str) -> Iterator[Json]:
         self._content.write(content)
         if self._item_type(block) in STREAMED_ITEMS:
             yield self._content_event(block, "delta", {"delta": content})
 
-    def _closing(self, block: Block, is_cut: bool) -> Iterator[Json]:
+    def _block_stop(self, block: Block, is_cut: bool) -> Iterator[Json]:
         content = self._content.getvalue()
         builtin = self._builtin(block)
         if not builtin:
@@ -133,7 +133,7 @@ class ResponsesResponder(BlockResponder):
             yield self._content_event(block, "done", {"text": content})
             yield {"type": "response.content_part.done", **self._place(block), "part": content_part(block, content)}
 
-    def _ending(self, last: Delta) -> Iterator[Json]:
+    def _answer_end(self, last: Delta) -> Iterator[Json]:
         response = self._final_response(last)
         yield {"type": f"response.{response['status']}", "response": response}
 

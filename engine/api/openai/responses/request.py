@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from chairlift.engine.api.chat_forms import ChatMessage, schema_format
-from chairlift.engine.api.dialect import KEEPS_NOTHING, ApiCall, Dialect
+from chairlift.engine.api.dialect import NO_STORED_STATE, ApiCall, Dialect
 from chairlift.engine.api.fields import Fields, json_of, without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.responses.items import Conversation
@@ -15,8 +15,8 @@ from chairlift.engine.api.openai.responses.tools import Tools, read_tool_choice
 from chairlift.engine.errors import RequestError
 
 REFUSED = {
-    "previous_response_id": f"{KEEPS_NOTHING} Send all the earlier items as `input`.",
-    "conversation": f"{KEEPS_NOTHING} Send all the earlier items as `input`.",
+    "previous_response_id": f"{NO_STORED_STATE} Send all the earlier items as `input`.",
+    "conversation": f"{NO_STORED_STATE} Send all the earlier items as `input`.",
     "prompt": "This server keeps no prompts. Send the text as `instructions` or `input`.",
     "background": "This server keeps no responses, so none can be fetched later.",
     "moderation": "This server does no moderation.",
