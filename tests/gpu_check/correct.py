@@ -37,7 +37,7 @@ def run_tests(arguments, context):
 def results_of(arguments, time_limit):
     """A test that hangs ends its own process, before the whole case runs past the time limit."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "triton", "-p", pytest_plugin.__name__]
-    command += ["--continue-on-collection-errors"]
+    command += ["--continue-on-collection-errors", "-p", "no:benchmark"]  # That plugin warns about xdist.
     command += [f"--numprocesses={min(usable_cores(), MAX_PROCESSES)}", f"--max-worker-restart={MAX_RESTARTS}"]
     command += [f"--override-ini=faulthandler_{each}" for each in (f"timeout={0.8 * time_limit}", "exit_on_timeout=1")]
     reader, writer = os.pipe()
