@@ -34,16 +34,16 @@ from chairlift.kernels.devices import usable_cores
 from chairlift.kernels.paging import BLOCK_SIZE
 
 STUCK_FACTOR = 6  # A GPU gives no sign of progress within a step, so a step gets this many times `hang_seconds`.
-MAX_POLL_SECONDS = 1.0  # A longer time between two polls means that this process was stopped, and does not count.
+MAX_POLL_SECONDS = 1.0  # A longer gap between polls means that this process was paused, so only this much counts.
 GRAMMAR_THREADS = 2
 FAKE_CACHE_TOKENS = 1 << 20  # The default size of the KV cache that `--device none` pretends to have.
 
 
 class SideThreads(NamedTuple):
-    """Thread pools that compile grammars and read adapters while steps run. The pools outlive an epoch."""
+    """Thread pools that compile grammars and read adapters while steps run. They outlive a scheduler restart."""
 
     grammars: ThreadPoolExecutor
-    adapters: ThreadPoolExecutor  # One thread, so that a read from the previous epoch ends before the next begins.
+    adapters: ThreadPoolExecutor  # One thread, so that a read from before a restart ends before the next begins.
 
 
 def start(config: ActorConfig, log: Log) -> Actor:
@@ -79,7 +79,7 @@ class ExecutorActor:
         self._last_poll = 0.0
         self._loop = asyncio.get_running_loop()
         self._next_poll: asyncio.Handle | None = None
-        runner.collect(wait=True)  # Discard the steps that the previous epoch left running.
+        runner.collect(wait=True)  # After a scheduler restart, discard the steps that are still running.
         runner.grammars.loaded.clear()
         mailbox.connect("scheduler")
         if self._sends_results:

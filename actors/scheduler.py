@@ -1,4 +1,4 @@
-"""The scheduler actor: feeds the scheduler messages and the time, and reports its events for the metrics."""
+"""The scheduler actor: passes messages and the time to `Scheduler`, and reports its events for the metrics."""
 
 import asyncio
 import math
@@ -23,7 +23,7 @@ def start(config: ActorConfig, log: Log) -> Actor:
 
 
 class SchedulerActor:
-    _service: SchedulerService  # Made from the executor's capacity, which is the first message of an epoch.
+    _service: SchedulerService  # Made from the executor's capacity, the first message after each (re)start.
 
     def __init__(self, mailbox: Mailbox, config: ActorConfig, log: Log, mark: Callable[[int], None]) -> None:
         self._mark = mark

@@ -14,7 +14,7 @@ from chairlift.engine.protocol import Options, Tokens
 
 
 class Tokenized(Struct):
-    """A request that asks only for its tokens."""
+    """The result of a request that asks only for its prompt's tokens."""
 
     request: int
     tokens: Tokens
@@ -27,11 +27,11 @@ class Thinking(Struct, frozen=True, array_like=True):
     end: int
     state: Literal["open", "possible"]  # Whether the prompt ends inside the reasoning, or the model may start it.
     syntax: str = "think"
-    line_breaks: list[int] = []  # The tokens of the blank line that templates write after the end.
+    line_breaks: list[int] = []  # The tokens of the blank line that chat templates write after `end`.
 
 
 class TokenFilter(Struct, frozen=True, array_like=True):
-    """What `allowed_token_ids` and `bad_words` leave to be drawn."""
+    """The tokens that may be sampled, given `allowed_token_ids` and `bad_words`."""
 
     mask: bytes  # A bit for each token, in words of 32 bits, as the sampler takes them.
     bad_sequences: list[list[int]]  # The last token of a bad sequence may not follow its other tokens.
@@ -45,8 +45,8 @@ class OutputRules(Struct, frozen=True, array_like=True):
     thinking: Thinking | None = None
     tool_format: str | None = None
     checked_tools: list[str] = []  # The tools whose calls are checked against their schemas at the end.
-    checked_answer: str | None = None  # The answer's schema as JSON, if the grammar holds only a part of it.
-    first_text_tokens: int = sys.maxsize  # In a cross-encoder's pair, later tokens are of the second type.
+    checked_answer: str | None = None  # The answer's schema as JSON, if the grammar enforces only a part of it.
+    first_text_tokens: int = sys.maxsize  # The length of the first text in a cross-encoder's pair.
     must_call: bool = False  # The grammar allows nothing but tool calls.
     token_filter: TokenFilter | None = None
 
@@ -61,12 +61,12 @@ class Encoded(Struct):
     rules: OutputRules = OutputRules()
     outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []})  # Each unfinished choice's output.
     key: str = ""
-    finished_tokens: int = 0  # The output of choices that had finished before the client resumed.
+    finished_tokens: int = 0  # The token count of choices that had finished before the client resumed.
     opening_tokens: int = 0  # The length of a chat's system messages and tools. Only recurrent models need it.
 
 
 class SharedOptions:
-    """Options in msgpack. The requests of one call have equal options, so each process holds them only once."""
+    """Options in msgpack. The prompts of one API call have equal options, so each process holds one copy."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -118,8 +118,8 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
     cache_salt: str
     prompt_logprobs: bool
     has_grammar: bool
-    generates: bool  # False for an embedding or a score, which ends with its prompt.
-    first_turn_tokens: int  # The length of the chat's opening, which other chats may share.
+    generates: bool  # False for an embedding or a score, which samples no token.
+    first_turn_tokens: int  # The length of a chat's system messages and tools, which other chats may share.
     recovered: bool = False  # The request was streaming before a restart.
     adapter_path: str = ""  # The server's own copy of the request's LoRA adapter, if it uses one.
     adapter_hash: str = ""  # A hash of that adapter's files. Unlike the path, it is the same in every run.
@@ -128,7 +128,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
     def pack(cls, encoded: Encoded, first_turn_tokens: int = 0) -> "PackedRequest":
         options = encoded.options
         rules = encoded.rules
-        # The seed and max_tokens differ between the requests of one call. Only the tokenizer needs the other fields.
+        # Clear what only the tokenizer needs, and the seed and max_tokens, which differ between one call's prompts.
         common = structs.replace(
             options,
             seed=0,

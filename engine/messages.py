@@ -1,4 +1,4 @@
-"""What the actors say to each other.
+"""The messages between the engine's processes, which are called actors.
 
     frontend -Task-> tokenizer -Checked-> frontend
     frontend -PackedRequest-> scheduler -Generated-> detokenizer -Texts-> frontend
@@ -19,7 +19,7 @@ from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, Top
 Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest tokens in its place.
 
 NO_REQUEST = 0  # Requests are numbered from 1.
-MAX_UNVERIFIED_TOKENS = 16  # Two steps of drafts can put a sequence this far ahead of its known tokens.
+MAX_UNVERIFIED_TOKENS = 16  # The two steps in flight can hold this many tokens of a sequence, drafts included.
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
@@ -46,7 +46,7 @@ class GenerateTask(Message):
     tenant: int = 0
     key: str = ""
     light: bool = False
-    brief_accepted: bool = False  # As in the client's command.
+    brief_accepted: bool = False  # Copied from the client's `Generate` command.
 
 
 Task = TokenizeTask | GenerateTask
@@ -58,7 +58,7 @@ class Checked(Message):
     packed: PackedRequest
     prompt_token_ids: Raw
     options: Raw
-    finished_tokens: int = 0  # The output of choices that had finished before the client resumed.
+    finished_tokens: int = 0  # The token count of choices that had finished before the client resumed.
 
 
 class PackedTokens(Message):
@@ -134,7 +134,7 @@ class NewRequest(Struct, array_like=True, gc=False):
 class DraftWork(Struct, array_like=True, gc=False):
     """What the draft model computes at the start of a step."""
 
-    chunks: list[tuple[int, int, int]]  # (row, first position, tokens) of each sequence that the model still lags.
+    chunks: list[tuple[int, int, int]]  # (row, first position, tokens) for rows that only catch up, and draft nothing.
     rows: dict[int, int]  # The rows to draft for, and how many of their tokens are in the draft model's cache.
     acceptance: float  # How often the draft model's guesses have been right.
     min_gain: float  # One more draft pass is worth its time if it adds this many tokens to the step.
@@ -157,9 +157,9 @@ class Step(Message):
     decodes: list[int]  # Rows that compute their last token.
     chunks: list[tuple[int, int]]  # The prefill chunks: (row, number of tokens).
     draft_budget: dict[int, int] = {}  # How many draft tokens each decoding row may verify.
-    min_acceptance: list[float] = []  # For the first, second, ... draft token: the chance at which it pays.
+    min_acceptance: list[float] = []  # For each draft position, the chance of acceptance that repays checking it.
     draft_work: DraftWork | None = None
-    min_batch_gain: float = 0.0  # The tokens that the batch's drafts must gain to pay for making a GPU wait once.
+    min_batch_gain: float = 0.0  # The extra tokens that the batch's drafts must yield to repay one stall of the GPU.
 
 
 class StepResult(Message):
@@ -176,7 +176,7 @@ class StepResult(Message):
     broken: list[int] = []  # Indices into `tokens` from which nothing could be drawn, or whose request has failed.
     draft_lengths: dict[int, int] = {}  # How many draft tokens were verified.
     draft_passes: list[DraftPass] = []
-    right_guesses: int = 0  # The draft model's right guesses, at the positions that this step has settled.
+    right_guesses: int = 0  # How many of the draft model's guesses this step has shown to be right.
     wrong_guesses: int = 0
     failures: dict[int, Failure] = {}  # Why a row is broken, if the executor knows. The keys are request numbers.
     pooled: dict[int, bytes] = {}  # The embedding or the score of each prompt that is complete.
@@ -207,7 +207,7 @@ class Generated(Message):
     tokens: list[list[int]] = []
     positions: list[int] = []  # Where each sequence's new tokens begin in its output.
     finished: dict[int, FinishReason] = {}
-    drafted: dict[int, int] = {}  # The draft tokens that the step checked.
+    drafted: dict[int, int] = {}  # How many draft tokens the step checked.
     logprobs: dict[int, list[Logprob]] = {}
     # The next three fields come with a sequence's first token. `begun` lists only the choices that begin now.
     begun: list[PackedRequest] = []
@@ -232,7 +232,7 @@ class Texts(Message):
     """The detokenizer's output. The deltas' ids are still request numbers, and not the clients' own ids."""
 
     replay: int  # The number of the `StartDetokenizer` that this detokenizer started from.
-    done_serial: int = 0  # Every `Generated` up to this one has been dealt with.
+    done_serial: int = 0  # Every `Generated` up to this `serial` has been detokenized.
     deltas: list[Delta] = []
     prompt_logprobs: dict[int, PromptLogprobs] = {}
     cached_tokens: dict[int, int] = {}
@@ -277,7 +277,7 @@ class CacheGroup(Struct, frozen=True):
     def quota(self, length: int, block_size: int) -> int:
         """The most blocks that a sequence of up to this length holds, apart from those of a long chunk."""
         if self.window is None:
-            # A snapshot that waits for its last token, the state that is read, and those that may be written.
+            # One saved state that is not cached yet, the state that a step reads, and the states that it may write.
             return 2 + -(-MAX_UNVERIFIED_TOKENS // block_size)
         # Two more blocks allow for the window's two ends falling inside blocks.
         whole_sequence = -(-length // block_size)
@@ -299,7 +299,7 @@ class Capacity(Message):
     max_num_seqs: int
     max_num_batched_tokens: int
     can_draft: bool = False
-    groups: list[CacheGroup] = []  # The caches other than full attention, whose size is `blocks`.
+    groups: list[CacheGroup] = []  # The caches other than full attention. `blocks` sizes only full attention.
     kernels: str = ""  # A description of the chosen kernels, for the console.
     draft_cache: Literal["paged", "recurrent"] | None = None  # What the draft model keeps, if there is one.
     bidirectional: bool = False  # An encoder takes each prompt whole, in one step, and caches nothing.
@@ -319,12 +319,12 @@ class Capacity(Message):
 
     @property
     def longest_sequence(self) -> int:
-        """A sequence's last token is never computed, so it needs no slot."""
+        """A sequence's last token is never computed, so it needs no room in the KV cache."""
         return min(self.max_model_len, self.blocks * self.block_size + 1)
 
 
 class Ready(Message):
-    """The actor has joined this epoch, and holds no request."""
+    """The actor has started or been reset after a crash, and holds no request."""
 
     actor: str
 

@@ -1,7 +1,7 @@
 """The operations that a decoder is written in, and the values that they work on.
 
-Operations write into buffers that the caller owns, and run only inside `Kernels.record`. A recording is replayed for
-every step, so whatever changes between steps, row counts included, is read from a tensor.
+Operations write into buffers that the caller owns, and run only inside `Kernels.record`. A recording (on a GPU, a
+CUDA graph) is replayed for every step, so whatever changes between steps, row counts included, is read from a tensor.
 """
 
 import math
@@ -81,7 +81,7 @@ class LayerNorm:
 
 
 class CacheBlock(NamedTuple):
-    """The memory that one layer takes in each block of its cache. Only that layer's kernels know what lies where."""
+    """The memory that one layer takes in each block of its cache. Only that layer's kernels know the layout."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -100,7 +100,7 @@ class Heads:
     size: int  # The size of one head.
     window: int | None = None  # For sliding-window attention: the keys that a query sees, counting its own.
     scale: float | None = None  # The factor for the attention scores. The default is 1 / sqrt(size).
-    # [queries] float32: attention sinks. They are not compared, so that layers of one shape can share a plan.
+    # [queries] float32: attention sinks. `==` ignores them, so that layers of one shape share `plan_attention`.
     sinks: Tensor | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -173,7 +173,7 @@ class Batch:
     decode_count: Tensor  # [1]
     span_count: Tensor  # [1]
     run_count: Tensor  # [1]
-    kept_run_count: Tensor  # [1]: the first runs write their recurrent state. The rest hold drafts, and do not.
+    kept_run_count: Tensor  # [1]: this many leading runs write their recurrent state. The rest hold drafts.
     sample_count: Tensor  # [1]
     rows: Tensor  # [tokens]: each token's row in the tables below
     positions: Tensor  # [tokens]: each token's index in its sequence, which also gives its slot in the cache
@@ -281,7 +281,7 @@ class Kernels(Protocol):
         """`add_norm`, then out = linear(the norm). This may overwrite `update`."""
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
-        """Share out the step's attention work, once for all layers of this shape."""
+        """Divide the step's attention work among threads or GPU blocks, once for all layers of this shape."""
 
     def rotate_and_attend(
         self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, plan: Tensor, cache: Tensor, out: Rows

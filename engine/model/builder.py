@@ -79,7 +79,7 @@ class LayerBuilder:
         self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
 
     def fuse(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = ()) -> Linear | SplitLinear:
-        """Like `pack`, but only neighbours of the same format are joined, so that each matrix keeps its format."""
+        """Like `pack`, but joins only adjacent matrices of the same format, so that each matrix keeps its format."""
         changes = [index for index in range(1, len(matrices)) if not are_alike(matrices[index - 1], matrices[index])]
         bounds = itertools.pairwise([0, *changes, len(matrices)])
         parts = [self.pack(matrices[start:stop], biases[start:stop]) for start, stop in bounds]

@@ -14,7 +14,7 @@ Allocator = Callable[[str, int, torch.dtype], Tensor]
 
 
 class ForwardContext:
-    """A context exists only while a forward pass is being recorded. A replay runs no Python code of the model.
+    """A context exists only while a forward pass is recorded (as a CUDA graph, on a GPU). Steps replay the recording.
 
     A sublayer does not add its output to the residual stream. The output stays in `update`, and the addition is fused
     with the next sublayer's norm.

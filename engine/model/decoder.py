@@ -42,7 +42,7 @@ class RecurrentSublayer(Sublayer, Protocol):
 
 @dataclass(frozen=True)
 class Stage:
-    """A sublayer, with the steps that its output goes through before joining the residual stream."""
+    """A sublayer, with the operations that its output goes through before joining the residual stream."""
 
     sublayer: Sublayer
     all_reduce: Callable[[Rows], None] | None  # Under tensor parallelism, this sums the ranks' partial outputs.
@@ -80,9 +80,9 @@ class Decoder:
     def forward(
         self, embeddings: Rows, batch: Batch, caches: list[Tensor], token_buffers: Allocator, sample_buffers: Allocator
     ) -> HiddenStates:
-        """Run the layers, and return the hidden states of the tokens that sample. `embeddings` is overwritten.
+        """Run the layers, and return the hidden states of the samples: the tokens whose logits are needed.
 
-        The buffers from `token_buffers` have a row for each token, and those from `sample_buffers` for each sample.
+        `embeddings` is overwritten. `token_buffers` have a row for each token, and `sample_buffers` for each sample.
         """
         context = ForwardContext(self.kernels, batch, caches, token_buffers, embeddings)
         last_on_all_tokens = [stage for stage in self.stages if stage.sublayer.needs_all_tokens][-1]
@@ -92,7 +92,7 @@ class Decoder:
                 stage.all_reduce(context.update)
             if stage.output_norm:
                 self.kernels.normalise(context.update, stage.output_norm)
-            # Once the caches are written, only the tokens that sample are needed. Every decode token samples.
+            # Once the caches are written, only the samples are needed. Without prompts, every token is a sample.
             if stage is last_on_all_tokens and batch.has_prompts:
                 context.keep_sampled_rows(sample_buffers)
         return HiddenStates(context, self.final_norm)

@@ -1,7 +1,7 @@
 """The formats that `--dtype` and `--quantize` give to matrices that are not stored quantized.
 
-`--quantize int4` spends a few more bits where an error costs most: on what writes to the residual stream, and on the
-head. This gains more accuracy than a search for better scales would, and does not slow the start.
+`--quantize int4` spends a few more bits where an error costs most: on the projections into the residual stream, and
+on the LM head. This gains more accuracy than searching for better scales would, and does not slow the start.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class DenseFormats(NamedTuple):
 
     inputs: WeightFormat | None = None  # For every matrix of a sublayer but its last projection.
     outputs: WeightFormat | None = None  # For a sublayer's last projection.
-    vocabulary: WeightFormat | None = None  # For the embedding and the head.
+    vocabulary: WeightFormat | None = None  # For the embedding and the LM head.
 
     @classmethod
     def chosen_by(cls, dtype: torch.dtype | None, quantize: str | None) -> "DenseFormats":

@@ -21,7 +21,7 @@ class EncoderBatch:
     token_ids: Tensor  # [tokens]
     places: Tensor  # [tokens]: each token's row in `Encoder.place_embedding`, from its token type and position
     runs: Rows  # [prompts, 2]: each prompt's first token and token count
-    pooled_ranges: Tensor  # [prompts, 2]: the first and the count of the tokens that are averaged for each prompt
+    pooled_ranges: Tensor  # [prompts, 2]: the first token and token count that each prompt averages
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The head for generation. It is separate from the decoder, because an embedder uses the hidden states directly."""
+"""Computes the logits. The head is separate from the decoder, because an embedder uses the hidden states directly."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,6 @@ from chairlift.kernels.interface import Kernels, Linear, Rows
 
 @dataclass(frozen=True)
 class LmHead:
-    """Gives a logit for each token of the vocabulary."""
-
     kernels: Kernels
     projection: Linear
     logit_cap: float | None  # Gemma's soft cap.

@@ -20,7 +20,7 @@ class Target:
 
     module: str  # Chairlift's name for the module.
     parts: Sequence[int]  # The lengths of its groups of rows, as `WeightSource` takes them for sharding.
-    select: Callable[[Tensor], Tensor] = lambda rows: rows  # Picks and orders B's rows as the layer did its matrix's.
+    select: Callable[[Tensor], Tensor] = lambda rows: rows  # Picks B's rows as the base matrix's rows were picked.
 
     @property
     def width(self) -> int:
@@ -33,7 +33,7 @@ class AdapterSource(Protocol):
 
 
 class LoraSlots:
-    """Fixed memory for `count` adapters. Recordings hold its addresses, so a swap overwrites a slot in place."""
+    """Fixed memory for `count` adapters. CUDA graphs hold its addresses, so a new adapter overwrites a slot."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class LoraSlots:
         self.sample_tiles = LoraTiles(kernels.device, max_batch_tokens, count)
 
     def size(self, config: ModelConfig) -> int:
-        """The bytes that the slots need. A CPU's slot takes memory only once it is filled, so one slot is counted."""
+        """The bytes that the slots need. On a CPU an empty slot takes no memory, so only one slot is counted."""
         sublayers = [sublayer for layer in config.layers for sublayer in layer.sublayers]
         shapes = [shape for sublayer in sublayers for shape in sublayer.adaptable(config.hidden_size).values()]
         numbers = round_up(self._max_rank, PANEL) * sum(outputs + inputs for outputs, inputs in shapes)

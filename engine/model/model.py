@@ -17,7 +17,7 @@ class CacheSpec(NamedTuple):
 
     group: CacheGroup  # Says which blocks a sequence needs. Caches with equal groups share a block table.
     block: CacheBlock
-    span_tokens: int | None = None  # The most tokens in a span, if the sublayer's kernels read `Batch.spans`.
+    span_tokens: int | None = None  # How many tokens of one sequence attention can take at once. None if recurrent.
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from chairlift.kernels.lora import Lora, LoraTiles
 
 @dataclass(frozen=True)
 class SplitLinear:
-    """Matrices with the same input and outputs side by side. Their formats differ, so joining them would widen some."""
+    """Matrices that read one input and write adjacent columns. Joining them would need one wider format for all."""
 
     parts: Sequence[Linear]
     inputs: int

@@ -1,4 +1,4 @@
-"""Prefix-aware routing: a request goes to the replica that has seen most of its prefix, unless it is too busy."""
+"""Prefix-aware routing: a request goes to the replica that has seen its longest prefix, if that is not too busy."""
 
 import zlib
 from collections import OrderedDict
@@ -25,7 +25,7 @@ Replica = TypeVar("Replica", bound=Hashable)
 
 
 def hash_prefixes(key: str, prompt: bytes) -> list[int]:
-    """Hashes of the first 128, 256, 512, ... bytes of a prompt in msgpack, under the name of the caller's key.
+    """Hashes of the first 128, 256, 512, ... bytes of a prompt in msgpack, seeded with the API key's name.
 
     The header is left out, because it holds the whole prompt's length. A collision does no harm: it only sends a
     request to a replica that has nothing cached for it.

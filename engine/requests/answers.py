@@ -72,12 +72,12 @@ class GivenOptions(TypedDict, total=False):
 
 
 class Answer:
-    """Follows a stream, so that an error can say how to resume it."""
+    """Records a stream's tokens, so that an error can carry the options that resume the stream."""
 
     def __init__(self, options: GivenOptions) -> None:
         self._options: dict[str, Any] = dict(options)
         self._outputs: list[array[int]] = []  # Each choice's tokens. Empty until the request is accepted.
-        self._finished: dict[int, int] = {}  # The count of tokens of each choice that has finished.
+        self._finished: dict[int, int] = {}  # The number of output tokens in each finished choice.
         self.ended = False
 
     @property

@@ -1,4 +1,4 @@
-"""Events that wait for a slow reader."""
+"""The queue of events for a client that reads more slowly than they are generated."""
 
 from collections import deque
 from collections.abc import Sized

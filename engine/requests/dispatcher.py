@@ -1,4 +1,4 @@
-"""Takes each request through the tokenizer to the scheduler, and again after a crash. It has no socket and no clock."""
+"""Sends each request to the tokenizer and then the scheduler, and resends it after a crash. It does no I/O itself."""
 
 from collections import deque
 from collections.abc import Callable
@@ -42,7 +42,7 @@ FindAdapter = Callable[[str], Adapter | None]  # Finds a served adapter by its n
 
 
 class Dispatcher:
-    """Each `..._lost` method returns whether a request is under suspicion for the crash."""
+    """Each `..._lost` method handles a crash, and returns whether some request is suspected of causing it."""
 
     def __init__(self, ledger: Ledger, send: Send, find_adapter: FindAdapter = lambda name: None) -> None:
         self._ledger = ledger
@@ -51,9 +51,9 @@ class Dispatcher:
         self._tokenizer_queue = TokenizerQueue()
         self._recovery = Recovery()
         self._longest_sequence = 0
-        self.epoch_is_open = False  # An epoch is open while the scheduler and the executor are both up.
+        self.epoch_is_open = False  # An epoch lasts from when the scheduler and the executor are up until one fails.
         self._tokenizer_is_ready = False
-        self._replays = 0  # Counts the detokenizers that have started. Only the latest one's output is used.
+        self._detokenizer_starts = 0  # Only the output of the latest detokenizer is used.
         self._delivered_serial = 0
         self._detokenizer_suspects = Suspects()
         self._skipped: deque[int] = deque(maxlen=1024)  # The sequences whose tokens a new detokenizer must ignore.
@@ -88,7 +88,7 @@ class Dispatcher:
 
     def handle(self, message: AnyMessage) -> None:
         match message:
-            case Texts() if message.replay == self._replays:
+            case Texts() if message.replay == self._detokenizer_starts:
                 self._deliver(message)
             case Running(numbers):
                 for number in numbers:
@@ -139,14 +139,15 @@ class Dispatcher:
 
     def detokenizer_ready(self) -> None:
         """Start a new detokenizer. The scheduler has kept the undelivered tokens, so nothing is computed again."""
-        self._replays += 1
+        self._detokenizer_starts += 1
         streams = [entry.resumed() for entry in self._recovery.running]
-        for stream in streams:  # The scheduler announces a choice that has no output yet, with its first token.
+        for stream in streams:  # A choice with no output yet is left out: it arrives with its first token.
             stream.outputs = {choice: output for choice, output in stream.outputs.items() if output}
-        self._send("scheduler", StartDetokenizer(self._replays, self._delivered_serial, streams, list(self._skipped)))
+        start = StartDetokenizer(self._detokenizer_starts, self._delivered_serial, streams, list(self._skipped))
+        self._send("scheduler", start)
 
     def detokenizer_lost(self, working_on: int) -> bool:
-        """`working_on` is the number of the sequence that the detokenizer had marked when it died."""
+        """`working_on` is the request number of the sequence that the detokenizer was handling when it died."""
         if working_on == NO_REQUEST:
             return False
         entry = self._ledger.by_choice.get(working_on)

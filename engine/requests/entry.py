@@ -18,11 +18,11 @@ class Caller:
     """One client's connection."""
 
     address: bytes
-    key: str = ""  # The name of the API key that the client has proved, if any.
+    key: str = ""  # The name of the API key that the client authenticated with, if any.
     entries: "dict[RequestId, Entry]" = field(default_factory=dict)
     events: list[OutgoingEvent] = field(default_factory=list)  # The events that have not been sent yet.
     info_requests: list[Describe] = field(default_factory=list)  # These wait until their model has started.
-    reservations: set[tuple[Hashable, str]] = field(default_factory=set)  # The tenant and the name of each.
+    reservations: set[tuple[Hashable, str]] = field(default_factory=set)  # Its quota reservations: (tenant, name).
 
     @property
     def is_waiting(self) -> bool:
@@ -34,7 +34,7 @@ class Caller:
 
 
 class Outbox:
-    """The callers that have something to be sent. All engines of a server share one outbox."""
+    """The callers that have unsent events. All engines of a server share one outbox."""
 
     def __init__(self) -> None:
         self.callers: set[Caller] = set()
@@ -54,7 +54,7 @@ class Entry:
 
     caller: Caller
     id: RequestId  # The id that the client chose.
-    request: int  # The number that the actors and the log use. Choice n has this number plus n.
+    request: int  # The internal request number, for the actors and the log. Choice n is numbered `request + n`.
     tenant: Hashable
     charge: Charge
     message: Task | PackedRequest  # A task until the tokenizer has answered, and then the packed request.
@@ -65,7 +65,7 @@ class Entry:
     model: str = ""  # The model's name, as the answer reports it.
     adapter_name: str = ""  # The LoRA adapter that the request asks for, if any.
     generated: int = 0  # Output tokens in all choices, including choices that finished before the client resumed.
-    streaming: bool = False  # This engine has sent the client a token.
+    has_sent_token: bool = False  # Tokens that the request was resumed from do not count.
     cached_tokens: int = 0
     draft_counts: dict[int, tuple[int, int]] = field(default_factory=dict)  # Each choice's (drafted, accepted).
     ended: bool = False
@@ -84,4 +84,4 @@ class Entry:
         """The packed request, with all the output that the client has been sent."""
         assert isinstance(self.message, PackedRequest)
         outputs = {choice: pack_tokens(output) for choice, output in self.outputs.items()}
-        return structs.replace(self.message, outputs=outputs, recovered=self.streaming)
+        return structs.replace(self.message, outputs=outputs, recovered=self.has_sent_token)

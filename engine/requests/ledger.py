@@ -50,7 +50,7 @@ class Ledger:
         return {each.adapter_path for each in messages if isinstance(each, PackedRequest)}
 
     def open(self, caller: Caller, command: Tokenize, choices: int, light: bool) -> Entry:
-        """Enter a new request. Raises RequestError if it would exceed a quota."""
+        """Record a new request. Raises RequestError if it would exceed a quota."""
         key = caller.key or command.key
         tenant = caller.tenant_of(command)
         shared = self._shared_options.intern(bytes(command.options))
@@ -69,7 +69,7 @@ class Ledger:
         entry = Entry(caller, command.id, request, tenant, charge, task, outputs, asked_model=command.model)
         entry.reservation = command.response_id
         entry.log_fields |= logged_names(caller, command)
-        if command.arrived and not caller.key:  # The gateway connects without a key. Others could lie.
+        if command.arrived and not caller.key:  # Trust only the gateway's time. The gateway has no API key.
             entry.log_fields["gateway_seconds"] = round(max(0.0, time.time() - command.arrived), 6)
         caller.entries[command.id] = entry
         self._add(entry)
@@ -112,7 +112,7 @@ class Ledger:
         finished = []
         for number, count in texts.cached_tokens.items():
             entry = self.by_choice.get(number)
-            if entry and not entry.streaming and number == entry.numbers[0]:
+            if entry and not entry.has_sent_token and number == entry.numbers[0]:
                 entry.cached_tokens = min(count, entry.prompt_tokens)
         drafts = [draft for draft in texts.drafts if draft.request in self.by_choice]
         for draft in drafts:
@@ -133,7 +133,7 @@ class Ledger:
             output.fromlist(delta.token_ids)
             entry.generated += len(delta.token_ids)
             delivered_tokens += len(delta.token_ids)
-            entry.streaming = True
+            entry.has_sent_token = True
             self._post(entry.caller, delta)
             if delta.finish_reason:
                 self._finish_choice(entry, delta)
@@ -172,9 +172,9 @@ class Ledger:
 
     def _begin_choice(self, entry: Entry, delta: Delta, texts: Texts) -> None:
         number = entry.request + delta.index
-        cached_tokens = 0 if entry.streaming else entry.cached_tokens  # A prompt counts once for all its choices.
+        cached_tokens = 0 if entry.has_sent_token else entry.cached_tokens  # A prompt counts once for all its choices.
         self._log("request_first_token", request=number, cached_tokens=cached_tokens)
-        if prompt := texts.prompt_logprobs.get(number):  # Raw values are encoded as the lists that they hold.
+        if prompt := texts.prompt_logprobs.get(number):  # Raw is sent as the list that it holds, hence the casts.
             delta.prompt_logprobs = cast(Any, prompt.logprobs)
             delta.prompt_top_logprobs = cast(Any, prompt.top_logprobs)
             delta.prompt_ranks = cast(Any, prompt.ranks)

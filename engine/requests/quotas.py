@@ -1,4 +1,4 @@
-"""Limits how much the live requests may hold. One tenant may hold half of each limit."""
+"""Limits the number, prompt tokens and bytes of live requests. One tenant may use half of each limit."""
 
 import itertools
 from collections import Counter
@@ -36,7 +36,7 @@ class Account:
     number: int
     held: Amount = field(default_factory=Amount)
     shared: Counter[SharedOptions] = field(default_factory=Counter)
-    reserved: dict[str, Amount] = field(default_factory=dict)  # What is left of each. `held` includes these amounts.
+    reserved: dict[str, Amount] = field(default_factory=dict)  # What is left of each reservation. Counted in `held`.
 
     def apply(self, charge: Charge, sign: int) -> None:
         """Add the charge if `sign` is +1, and remove it if `sign` is -1."""
@@ -78,7 +78,7 @@ class Quotas:
         return self._accounts[tenant].number
 
     def reserve(self, tenant: Hashable, name: str, requests: int, tokens: int) -> None:
-        """Holds room for requests that will be taken under this name, so that others cannot fill it meanwhile.
+        """Set aside quota for requests that will arrive under this name, so that others cannot use it meanwhile.
 
         The tenant must have no other reservation of that name.
         """
@@ -97,7 +97,7 @@ class Quotas:
             self.give_back(tenant, Charge(account.reserved.pop(name)))
 
     def take(self, tenant: Hashable, charge: Charge, instead_of: Charge = NOTHING, reservation: str = "") -> None:
-        """Charge the tenant, in place of an earlier charge. As much as possible comes from the named reservation.
+        """Charge the tenant, replacing the charge `instead_of`. The named reservation is used up first.
 
         Raises RequestError, and changes nothing, if there is no room. A tenant's only request may exceed the tenant's
         half of the limits.

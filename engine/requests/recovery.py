@@ -1,8 +1,8 @@
 """The order in which requests go to the scheduler, and go back after the scheduler or the executor has crashed.
 
-Live streams go back first, all together. Then come the suspects, one at a time, which singles out a request that causes
-crashes. A suspect is a request that had been admitted at a crash, and had got no token since its admission. Each group
-must get a token before the next group goes. Last comes the queue, in order of arrival.
+Requests that have sent tokens go back first, as one group. Then each suspect goes back as a group of its own, which
+singles out a request that causes crashes. A suspect had been admitted to the batch at a crash, but had no new token.
+Every request of a group must get a token before the next group goes. All other requests go last, in order of arrival.
 """
 
 from collections import OrderedDict, deque
@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from chairlift.engine.requests.entry import Entry
 from chairlift.engine.requests.suspects import Suspects
 
-CRASHES_TO_BLAME = 3  # A long prompt goes a long time without a token, so unrelated crashes are likelier to hit it.
+CRASHES_TO_BLAME = 3  # A long prompt has no token for a long time, so it may sit through two unrelated crashes.
 MAX_RELEASED_AT_ONCE = 64  # Sending a deep queue in one go would hold up the streams' tokens.
 
 
@@ -20,7 +20,7 @@ class Recovery:
         self.suspects = Suspects(CRASHES_TO_BLAME)
         self.running: dict[Entry, int] = {}  # The requests admitted since the last crash, and their token counts then.
         self._groups: deque[list[Entry]] = deque()
-        self._awaited: dict[Entry, int] = {}  # The group that was released last, and its token counts at the release.
+        self._awaited: dict[Entry, int] = {}  # The last group's requests with no new token, and their token counts.
         self._queue: OrderedDict[Entry, None] = OrderedDict()
 
     @property
@@ -57,9 +57,9 @@ class Recovery:
         involved = {entry: generated for entry, generated in self.running.items() if entry.generated == generated}
         self.suspects.note_crash(involved, alone=len(involved) == 1)
         cleared = [entry for entry in accepted if entry not in records]
-        trials = sorted(records, key=lambda entry: (not entry.streaming, records[entry].lone_crashes, entry.request))
-        self._groups = deque([[entry for entry in cleared if entry.streaming], *([entry] for entry in trials)])
-        self._queue = OrderedDict.fromkeys(entry for entry in cleared if not entry.streaming)
+        alone = sorted(records, key=lambda each: (not each.has_sent_token, records[each].lone_crashes, each.request))
+        self._groups = deque([[entry for entry in cleared if entry.has_sent_token], *([entry] for entry in alone)])
+        self._queue = OrderedDict.fromkeys(entry for entry in cleared if not entry.has_sent_token)
         self._awaited = {}
         self.running = {}
         return bool(involved)

@@ -19,7 +19,7 @@ class Suspects:
     """The requests that an actor was working on when it crashed.
 
     A request is to blame once it has been through `min_crashes` crashes with no progress in between, and was the
-    actor's only work in two of them.
+    actor's only work in LONE_CRASHES_TO_BLAME of those crashes.
     """
 
     def __init__(self, min_crashes: int = LONE_CRASHES_TO_BLAME) -> None:

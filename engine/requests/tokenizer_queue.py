@@ -1,4 +1,4 @@
-"""Feeds the tokenizer a few tasks at a time, so that no tenant's requests can bury another's there."""
+"""Feeds the tokenizer a few tasks at a time, so that one tenant cannot fill its queue and delay the others."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
@@ -9,7 +9,7 @@ from chairlift.engine.messages import Task
 from chairlift.engine.requests.entry import Entry
 from chairlift.engine.requests.suspects import Suspects
 
-LARGE_BYTES = 1 << 20
+HUGE_BYTES = 1 << 20
 
 
 class Lane:
@@ -56,19 +56,19 @@ class Lane:
 
 class SentTask(NamedTuple):
     entry: Entry
-    lane: Lane | None  # A suspect is sent outside the lanes.
+    lane: Lane | None  # None for a task suspected of a crash, which is retried alone.
 
 
 class TokenizerQueue:
-    """A task counts as sent until it is answered, even if its client has given it up.
+    """A task counts as sent until it is answered, even if its client has aborted it.
 
     After a crash, the tasks that were in the tokenizer go back one at a time, which shows whether one is the cause.
     """
 
     def __init__(self) -> None:
-        self._light = Lane(max_sent=256, max_per_tenant=64)
-        self._heavy = Lane(max_sent=8, max_per_tenant=2)
-        self._large = Lane(max_sent=1, max_per_tenant=1)  # Reading a large task can take hundreds of megabytes.
+        self._light = Lane(max_sent=256, max_per_tenant=64)  # Short prompts without a schema.
+        self._medium = Lane(max_sent=8, max_per_tenant=2)  # Other tasks of up to HUGE_BYTES.
+        self._huge = Lane(max_sent=1, max_per_tenant=1)  # Reading a huge task can take hundreds of megabytes.
         self._sent: dict[int, SentTask] = {}
         self.suspects = Suspects()
 
@@ -85,7 +85,7 @@ class TokenizerQueue:
             released = [] if self._sent else [SentTask(next(iter(self.suspects.records)), None)]
         else:
             released = []
-            for lane in (self._light, self._heavy, self._large):
+            for lane in (self._light, self._medium, self._huge):
                 while entry := lane.next():
                     released.append(SentTask(entry, lane))
         self._sent.update((each.entry.request, each) for each in released)
@@ -123,7 +123,7 @@ class TokenizerQueue:
         task = task_of(entry)
         if task.light:
             return self._light
-        return self._large if len(task.prompt) + len(task.options) > LARGE_BYTES else self._heavy
+        return self._huge if len(task.prompt) + len(task.options) > HUGE_BYTES else self._medium
 
 
 def task_of(entry: Entry) -> Task:

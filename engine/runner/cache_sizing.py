@@ -6,7 +6,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.messages import CacheGroup, Capacity
 
 TYPICAL_TOKENS = 8192  # When memory is short, it is shared as if sequences were this long.
-FULL_BATCHES = 2  # A bounded group ideally holds this many full batches, so that it can also keep cached prefixes.
+FULL_BATCHES = 2  # A window or state cache ideally holds this many full batches, to leave room for cached prefixes.
 
 
 def size_caches(

@@ -67,7 +67,7 @@ class Constraint:
     def __init__(self, options: Options, rules: OutputRules, compiled: CompiledGrammar | None) -> None:
         self.prompt_tokens = 0  # The output starts at this index of `tokens`.
         self.grammar = rules.grammar
-        self.overdrawn_seconds = 0.0  # The time that the masks have taken beyond what `masks.py` allows.
+        self.overdrawn_seconds = 0.0  # How far the masks' total time exceeds the allowance in `masks.py`.
         self._matcher = compiled.matcher if compiled else None
         self._can_rewind = compiled is None or compiled.can_rewind
         self._thinking = rules.thinking
@@ -77,9 +77,9 @@ class Constraint:
         phase = OutputPhase.ANSWERING
         if rules.thinking:
             phase = OutputPhase.THINKING if rules.thinking.state == "open" else OutputPhase.MAY_THINK
-        self._followed = 0  # How many tokens of the output have been followed.
+        self._followed = 0  # How many output tokens `_progress` and the matcher have been advanced over.
         self._before_draft = OutputProgress(phase)
-        self._draft: list[int] = []  # The drafted tokens that have been followed.
+        self._draft: list[int] = []  # The drafted tokens that they have been advanced over after those.
         self._progress = self._before_draft
 
     @staticmethod
@@ -89,7 +89,7 @@ class Constraint:
 
     @property
     def can_draft(self) -> bool:
-        """Each drafted token needs a mask, so a slow grammar gets none."""
+        """Each drafted token needs a mask and may be rewound, so a slow or unrewindable grammar gets no drafts."""
         return self._can_rewind and not self.overdrawn_seconds
 
     def fill(self, tokens: Sequence[int], mask: Mask, draft: Sequence[int] = ()) -> None:
@@ -138,7 +138,7 @@ class Constraint:
 
     def _fill_while_thinking(self, thinking: Thinking, mask: Mask) -> None:
         mask[:] = 0 if self._must_end_thinking else ALL_ALLOWED
-        if self._matcher and not self._matcher.is_accepting():  # An answer must follow.
+        if self._matcher and not self._matcher.is_accepting():  # The grammar requires an answer, so forbid ending.
             forbid(mask, self._eos_token_ids)
         allow(mask, thinking.end)
 
@@ -160,7 +160,7 @@ class Constraint:
         self._draft = []
 
     def _follow(self, token: int, is_drafted: bool) -> bool:
-        """A drafted token that does not fit returns False. A real one leaves the matcher in its error state."""
+        """Advance by one token. A forbidden token returns False if drafted, and otherwise fails the matcher."""
         after = progress_after(self._progress, token, self._thinking)
         if self._matcher and after.answer_tokens > self._progress.answer_tokens:
             if not is_drafted:

@@ -1,7 +1,8 @@
-"""Lays out one forward pass as a flat batch, in the fixed buffers that recordings read.
+"""Lays out one forward pass as a flat batch, in fixed buffers, because a recorded pass (a CUDA graph) reads those.
 
 A run is all the tokens that one sequence has in the step. Plain decodes, which are runs of one token, come first.
-Attention reads a row's KV cache once for each span, so a longer run is cut into as few spans as possible.
+A span is the piece of a run that attention takes at once. Each span reads the KV cache again, so spans are made as long
+as possible. A sample is a token whose logits are computed. A row is a sequence's place in the batch's tables.
 """
 
 import numpy as np
@@ -22,14 +23,14 @@ class FlatBatch:
     """Call `begin`, then `add_run` for each run, then `send`."""
 
     def __init__(
-        self, device: Device, capacity: Capacity, tables: RowTables, vocabulary: int, span_tokens: int
+        self, device: Device, capacity: Capacity, tables: RowTables, vocabulary: int, max_span_tokens: int
     ) -> None:
         tokens = capacity.max_num_batched_tokens
         samples = capacity.max_samples
         self._device = device
         self._tables = tables
-        self._span_tokens = span_tokens
-        self._inputs = PackedInputs(device, tokens=tokens, spans=samples + tokens // span_tokens, samples=samples)
+        self._max_span_tokens = max_span_tokens
+        self._inputs = PackedInputs(device, tokens=tokens, spans=samples + tokens // max_span_tokens, samples=samples)
         self._arange = np.arange(max(tokens, capacity.max_model_len), dtype=np.int32)
         self._device_masks = device.zeros((samples, -(-vocabulary // 32)), torch.int32)
         self.masks = np.zeros(self._device_masks.shape, np.uint32)
@@ -96,8 +97,8 @@ class FlatBatch:
         host.rows[first:end] = row
         host.positions[first:end] = self._arange[position : position + tokens]
         host.runs[self.runs] = first, tokens
-        for offset in range(0, tokens, self._span_tokens):
-            self._spans.append((position + offset, first + offset, min(self._span_tokens, tokens - offset)))
+        for offset in range(0, tokens, self._max_span_tokens):
+            self._spans.append((position + offset, first + offset, min(self._max_span_tokens, tokens - offset)))
         added = range(self.samples, self.samples + samples)
         host.sample_at[added.start : added.stop] = self._arange[end - samples : end]
         self.tokens = end
@@ -105,8 +106,7 @@ class FlatBatch:
         self.runs += 1
         return added
 
-    def sample_places(self) -> tuple[Integers, Integers]:
-        """The row and the position of each token that samples."""
+    def sample_rows_and_positions(self) -> tuple[Integers, Integers]:
         host = self._inputs.host
         sample_at = host.sample_at[: self.samples]
         return host.rows[sample_at], host.positions[sample_at]
@@ -133,12 +133,12 @@ class FlatBatch:
         self._device_masks[: self.samples].copy_(staged, non_blocking=True)
 
     def move_back(self, by_row: Tensor) -> None:
-        """After `send`, lower each row's positions on the device, by a number that only the device knows yet."""
+        """After `send`, lower each row's positions by its entry in `by_row`, which the host has not read yet."""
         inputs = self._inputs.on_device
         inputs.positions[: self.tokens].sub_(by_row[inputs.rows[: self.tokens]])
 
     def cut_short(self, by_row: Tensor) -> None:
-        """After `send`, shorten each row's run on the device, by a number that only the device knows yet."""
+        """After `send`, shorten each row's run by its entry in `by_row`, which the host has not read yet."""
         inputs = self._inputs.on_device
         sample_at = inputs.sample_at[: self.samples]
         sample_at.sub_(by_row[inputs.rows[sample_at]])

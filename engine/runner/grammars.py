@@ -13,7 +13,7 @@ from chairlift.engine.messages import LoadGrammar, NewRequest
 from chairlift.engine.runner.constraint import CompiledGrammar, Constraint
 from chairlift.engine.weights.checkpoint import Checkpoint, read_tokenizer_json
 
-# A recursive GBNF grammar is parsed by single characters. With 100 keywords, a mask passes the default 50,000 items.
+# A recursive GBNF grammar is parsed character by character, so 100 keywords exceed the default limit of 50,000 items.
 LIMITS = llguidance.LLParserLimits(verbose_errors=False, step_max_items=250_000)
 CACHE_BYTES = 64 << 20
 
@@ -64,7 +64,7 @@ class Grammars:
         return constraint
 
     def _compile(self, grammar: str) -> CompiledGrammar:
-        """The result's matcher belongs to the cache, so the caller must copy it before using it."""
+        """The returned matcher goes into the cache, so each sequence must use a copy of it."""
         with self._lock:
             tokenizer = self._tokenizer
         matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)

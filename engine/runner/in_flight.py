@@ -28,7 +28,7 @@ class RequestState:
     failure: Failure | None = None
 
     def fail(self, error: Exception) -> None:
-        """The next result reports the failure. The row is still computed until the scheduler has heard of it."""
+        """The next step result reports the failure. The row keeps running until the scheduler ends the sequence."""
         self.failure = as_request_error(error, "executor", self.request).as_event(None)
 
     @contextlib.contextmanager
@@ -41,13 +41,13 @@ class RequestState:
 
 
 class InFlightStep(NamedTuple):
-    """A step's entries are its decodes, followed by its prompt chunks. `StepResult` uses the same order."""
+    """A step that the device has been given, and whose result the host has not read yet."""
 
     step: Step
-    states: list[RequestState]  # One for each entry. When the result comes, other sequences may have taken the rows.
+    states: list[RequestState]  # Of the decodes, then the chunks. By the step's end, their rows may be reassigned.
     inputs: PreparedInputs
     output: NDArray[np.float32]  # The head's output. It is valid only once the device has passed `end`.
-    # The host does not see a GPU start or end a step, so steps are timed by marks in the device's queue.
+    # The host does not see a GPU start or end a step, so steps are timed by marks (CUDA events) in its queue.
     previous_end: Mark
     start: Mark
     end: Mark
@@ -65,9 +65,9 @@ class InFlightStep(NamedTuple):
 
     def settle(self, result: StepResult) -> None:
         """Add the result's tokens to the sequences, and the sequences' failures to the result."""
-        for entry, state in enumerate(self.states):
-            state.tokens.fromlist(result.tokens[entry])
+        for index, state in enumerate(self.states):
+            state.tokens.fromlist(result.tokens[index])
             if state.failure:
                 result.failures[state.request] = state.failure
-                if entry not in result.broken:
-                    result.broken.append(entry)
+                if index not in result.broken:
+                    result.broken.append(index)

@@ -19,8 +19,8 @@ class PromptExtent(NamedTuple):
     logprobs_from: int  # The first position that reports a prompt log-probability. It equals `length` if none does.
 
 
-class EntrySamples(NamedTuple):
-    """The samples of one decode or one chunk. A sample is a token whose logits are computed."""
+class SequenceSamples(NamedTuple):
+    """One sequence's samples in a step, as indices. A sample is a token whose logits are computed."""
 
     prompt_logprobs: range  # The samples that give the log-probabilities of the prompt's own tokens.
     drawn: range  # The samples that draw new tokens.
@@ -30,24 +30,24 @@ class PreparedInputs(NamedTuple):
     """What the host remembers of a step, to run it and to read its result."""
 
     tokens: int
-    has_spans: bool  # Whether the step has prompt chunks or drafts, and not only plain decodes.
+    has_spans: bool  # Whether any token is part of a prompt chunk or a draft, and not a plain decode.
     sample_rows: NDArray[np.integer]  # [samples]: the row that each sample belongs to.
     sampling: NDArray[np.float32]  # [samples, fields.INPUTS]
     draft_samples: dict[int, range]  # For each row with a draft: the samples at its last token and its drafted tokens.
-    chunk_samples: list[EntrySamples]
+    chunk_samples: list[SequenceSamples]
 
 
 class InputBatch(FlatBatch):
     """Each sequence has a row, with its tokens, blocks and biases on the device, and its length and options here.
 
-    The sampler appends to the tokens on the device, so a step can be prepared before the last one's result is known.
+    The sampler appends to the tokens on the device, so a step can be prepared before the previous step has ended.
     """
 
-    def __init__(self, device: Device, capacity: Capacity, vocabulary: int, span_tokens: int) -> None:
+    def __init__(self, device: Device, capacity: Capacity, vocabulary: int, max_span_tokens: int) -> None:
         self.tables = RowTables(device, capacity)
-        super().__init__(device, capacity, self.tables, vocabulary, span_tokens)
+        super().__init__(device, capacity, self.tables, vocabulary, max_span_tokens)
         self.sampling_options = SamplingOptions(capacity.max_num_seqs)
-        self.computed = np.zeros(capacity.max_num_seqs, np.int32)  # Each row's tokens in all prepared steps.
+        self.computed = np.zeros(capacity.max_num_seqs, np.int32)  # Each row's length once the prepared steps have run.
         self._prompts: dict[int, PromptExtent] = {}  # The prompt in each row.
         self._has_draft_model = capacity.draft_cache is not None
 
@@ -74,7 +74,7 @@ class InputBatch(FlatBatch):
         self.tables.write_prompt(new.row, first, new.tokens[first:])
 
     def prepare(self, step: Step, draft_lengths: Mapping[int, int] = MappingProxyType({})) -> PreparedInputs:
-        """Send the step to the device. Drafted tokens count as computed, until the drafter takes back rejections."""
+        """Send the step to the device. Drafted tokens count as computed until the drafter subtracts those rejected."""
         decodes = [row for row in step.decodes if row not in draft_lengths] if draft_lengths else step.decodes
         rows = np.array(decodes, np.intp)
         self.begin(rows, self.computed[rows])
@@ -82,12 +82,13 @@ class InputBatch(FlatBatch):
         draft_samples = {row: self._advance(row, 1 + length, 1 + length) for row, length in draft_lengths.items()}
         chunk_samples = [self._add_chunk(row, count) for row, count in step.chunks]
 
-        sample_rows, positions = self.sample_places()
+        sample_rows, positions = self.sample_rows_and_positions()
         sampling = self.sampling_options.for_samples(sample_rows, positions)
         for samples, _ in chunk_samples:
             if samples:
                 report_prompt_tokens(sampling[samples.start : samples.stop])
-        self.send(sampling, tentative_runs=len(draft_samples))  # A step with drafts has no chunks.
+        # Drafts and chunks never share a step, so the runs with drafts are the last runs, as `send` requires.
+        self.send(sampling, tentative_runs=len(draft_samples))
         return PreparedInputs(
             tokens=self.tokens,
             has_spans=self.has_spans,
@@ -97,17 +98,17 @@ class InputBatch(FlatBatch):
             chunk_samples=chunk_samples,
         )
 
-    def _add_chunk(self, row: int, count: int) -> EntrySamples:
+    def _add_chunk(self, row: int, count: int) -> SequenceSamples:
         prompt = self._prompts[row]
         start = self.computed.item(row)
         end = start + count
         drawn = 1 if end == prompt.length else 0
         reported = max(0, end - drawn - max(start, prompt.logprobs_from))
         samples = self._advance(row, count, reported + drawn)
-        return EntrySamples(prompt_logprobs=samples[:reported], drawn=samples[reported:])
+        return SequenceSamples(prompt_logprobs=samples[:reported], drawn=samples[reported:])
 
     def _advance(self, row: int, tokens: int, samples: int) -> range:
-        """Add a run of the row's next tokens."""
+        """Add the row's next tokens to the batch, as one run. Returns the indices of the run's samples."""
         position = self.computed.item(row)
         self.computed[row] = position + tokens
         return self.add_run(row, position, tokens, samples)

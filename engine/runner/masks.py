@@ -12,8 +12,8 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.runner.constraint import Constraint, Mask
 from chairlift.engine.runner.in_flight import RequestState
 
-SLOW_SECONDS = 0.01  # A mask that takes longer is slow.
-MAX_OVERDRAWN_SECONDS = 0.25  # A request fails once its masks have taken this long beyond SLOW_SECONDS each.
+SLOW_SECONDS = 0.01  # The time allowed for each mask. A mask that takes longer counts as slow.
+MAX_OVERDRAWN_SECONDS = 0.25  # A request fails once its masks, in total, have exceeded their allowance by this much.
 # Once slow masks have taken this long in one step, a request whose next mask is likely to be slow fails at once.
 MAX_SLOW_SECONDS_IN_STEP = 0.1
 

@@ -1,4 +1,4 @@
-"""Runs the scheduler's steps. Each step is prepared, passed forward through the model, and sampled.
+"""Runs the scheduler's steps. For each step, it prepares the inputs, runs the forward pass, and samples.
 
 The runner is made of three parts. The backbone is the decoder or the encoder, with its inputs. The head turns the
 backbone's output into tokens, embeddings or scores. The drafter adds guessed tokens, for speculative decoding.
@@ -29,17 +29,15 @@ class Backbone(Protocol):
 
     def record(self, caches: list[Tensor], is_rehearsal: bool) -> None: ...
 
-    def add_request(self, new: NewRequest) -> None:
-        """Give the sequence its row."""
+    def add_request(self, new: NewRequest) -> None: ...
 
-    def set_blocks(self, step: Step) -> None:
-        """Enter the step's new blocks in the rows' block tables."""
+    def set_blocks(self, step: Step) -> None: ...
 
     def prepare(self, step: Step, drafts: Drafts) -> PreparedInputs:
         """Send the step's inputs to the device."""
 
     def forward(self, inputs: PreparedInputs, meanwhile: Callable[[], None] | None) -> Tensor:
-        """Start the forward pass, then call `meanwhile`. The result's first rows belong to the step's samples."""
+        """Start the forward pass, then call `meanwhile`. Returns [samples, width], which may be followed by padding."""
 
 
 class Head(Protocol):
@@ -51,7 +49,7 @@ class Head(Protocol):
         """What the host must do while the forward pass runs. `wait` brings `states` up to date with earlier steps."""
 
     def run(self, features: Tensor, inputs: PreparedInputs) -> Tensor:
-        """Turn the backbone's output into the float32 matrix that the host will read, with a row for each sample."""
+        """Turn the backbone's output into what the host will read: [samples, width] float32."""
 
     def read(self, in_flight: InFlightStep, accepted_samples: Mapping[int, range], result: StepResult) -> None:
         """Fill in the result of a step that has ended. `accepted_samples` comes from `Drafter.accept`."""
@@ -74,7 +72,7 @@ class ModelRunner:
         self._last_end = self._device.mark()
 
     def record(self, caches: list[Tensor], draft_caches: Sequence[Tensor] = (), is_rehearsal: bool = False) -> None:
-        """Record all that a step will replay. `Recordings.record` says what a rehearsal is."""
+        """Capture the work that steps replay (CUDA graphs on a GPU). A rehearsal only measures the memory needed."""
         self._backbone.record(caches, is_rehearsal)
         self._head.record(is_rehearsal)
         self._drafter.record(caches, list(draft_caches), is_rehearsal)
@@ -102,13 +100,12 @@ class ModelRunner:
     def collect(self, wait: bool = False) -> list[StepResult]:
         """The results that are ready, in order. With `wait`, the results of all steps that have been launched."""
         self._finish_steps(wait)
-        results = self._results
-        self._results = []
+        results, self._results = self._results, []
         return results
 
     def _prepare(self, step: Step) -> tuple[PreparedInputs, Drafts]:
         self._finish_steps(wait=False)
-        if self._in_flight and self._drafter.needs_results(step):
+        if self._in_flight and self._drafter.must_wait(step):
             self._wait_for_all_steps()
         for new in step.new_requests:
             self._add_request(new)

@@ -28,10 +28,10 @@ class Recordings:
         self._outputs: dict[int, Tensor] = {}
 
     def record(self, work: Callable[[int], Tensor], is_rehearsal: bool) -> None:
-        """`work` takes a bucket and returns its output. The largest goes first, so that the rest reuse its memory.
+        """`work` takes a bucket and returns its output. Smaller buckets come later, and reuse the largest's memory.
 
-        A rehearsal records only the largest bucket, and keeps no recording. It takes the memory that recordings need,
-        so that what is left for the KV cache can be measured.
+        A rehearsal records only the largest bucket, and keeps no recording. Its purpose is to allocate the memory that
+        recordings need, so that what is left for the KV cache can be measured.
         """
 
         def run(bucket: int) -> None:
@@ -95,7 +95,7 @@ class RecordedSampler:
         self._recordings = Recordings(model.kernels, capacity.max_samples)
 
     def compute_logits(self, hidden: HiddenStates, batch: Batch) -> Tensor:
-        """The `Readout` of a forward pass that this sampler follows."""
+        """The `Readout` that ends a forward pass by writing its logits to this sampler's buffer."""
         if self._model.head:
             self._model.head.forward(hidden, Rows(self._logits[: len(batch.rows)], batch.sample_count))
         return self._logits

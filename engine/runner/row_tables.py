@@ -18,7 +18,7 @@ BIAS_ENTRIES = 3 * MAX_LISTED_TOKENS  # Room for `logit_bias`, the stop tokens, 
 
 
 class RowTables:
-    """The tables are columns of one tensor.
+    """The tables lie side by side in one tensor.
 
     Each `write_` method copies to the device at once. The `set_` methods collect changes on the host, and `send`
     applies them all in one scatter.
@@ -35,9 +35,7 @@ class RowTables:
         self.tokens = tables[:, : self._blocks_column]
         self.blocks = torch.split(tables[:, self._blocks_column : self._biases_column], self._blocks_in_table, dim=1)
         self.biases = tables[:, self._biases_column :]
-        self._changes: dict[
-            int, int
-        ] = {}  # New values, by index in `_words`. An entry that is set twice keeps the last.
+        self._changes: dict[int, int] = {}  # The values that `send` will write, by their index in `_words`.
 
     def write_prompt(self, row: int, position: int, tokens: Sequence[int]) -> None:
         self._write(self.tokens[row, position : position + len(tokens)], np.asarray(array("i", tokens)))

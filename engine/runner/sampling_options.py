@@ -83,7 +83,7 @@ class SamplingOptions:
         return bool(self._options[row, fields.ADJUSTED])
 
     def is_near_min_length(self, row: int, length: int) -> bool:
-        """Whether `min_tokens` is so near that unverified drafts decide if the end tokens are still banned."""
+        """Whether the length is so near `min_tokens` that the ban on end tokens depends on unverified drafts."""
         return row in self._rows_with_min_tokens and abs(self._min_lengths.item(row) - length) <= MAX_UNVERIFIED_TOKENS
 
     def for_samples(self, rows: NDArray[np.integer], positions: NDArray[np.integer]) -> NDArray[np.float32]:

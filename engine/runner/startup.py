@@ -49,7 +49,7 @@ def start_runner(
     ranks: Ranks | None = None,
     report: Callable[[str], None] = lambda stage: None,
 ) -> tuple[ModelRunner, Capacity]:
-    """`report` is told each stage of the work, in words for people. A draft model must be given by its path."""
+    """`report` gets a progress message at each stage. `settings.draft_model`, if set, must be a local path."""
     device = choose_device(settings)
     dtype = choose_dtype(device, settings, checkpoint.config.dtype)
     if checkpoint.config.encoder and settings.dtype == "auto":
@@ -107,7 +107,7 @@ def decoder_runner(
     ranks: Ranks | None = None,
     pooling: Pooling | None = None,
 ) -> ModelRunner:
-    """Give a decoder its head and its drafter. The runner has yet to be recorded."""
+    """Give a decoder its head and its drafter. The caller must then call the runner's `record`."""
     batch = InputBatch(model.kernels.device, capacity, vocab_size, model.span_tokens)
     drafter: Drafter = NoDrafter()
     if pooling:
@@ -159,7 +159,7 @@ def load_draft_model(
 
 
 def check_draft_model(settings: Settings, device: str, target: Checkpoint) -> Checkpoint | None:
-    """Call this before any weights are loaded, so that a draft model that does not fit is refused at once."""
+    """Call this before any weights are loaded, so that an unusable draft model is refused at once."""
     if not settings.draft_model:
         return None
     if not settings.speculate:
@@ -239,7 +239,7 @@ def fit_caches(
     wanted_tokens: int | None,
     ranks: Ranks | None,
 ) -> Capacity:
-    """Memory is measured after the largest step has been recorded, so that no step can run out of it."""
+    """Size the KV cache from the memory left after a trial of the largest step, so that no step can run out."""
     one_block = model.allocate_caches([1] * len(model.groups))
     block_bytes = model.block_bytes
     draft_caches = []

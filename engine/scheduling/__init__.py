@@ -1,1 +1,1 @@
-"""Every decision about who runs, and in which blocks."""
+"""Decides which sequences run in each step, and in which KV cache blocks. Start at `scheduler.py`."""

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Past each of these token counts, a further token may cost more. A step is bound by memory for its first 3 to 30 tokens
-# on a CPU, and for over a hundred on a GPU.
+# Past each of these token counts, a further token may cost more. That is because a step is limited by memory bandwidth,
+# not arithmetic, up to between 3 and 30 tokens on a CPU, and to over a hundred on a GPU.
 KNEES = (3, 7, 15, 31, 128)
 RIDGE = 1e-5  # A little regularisation, since the terms often move together.
-# Until steps have differed in their number of rows, the fit could take a step's fixed cost for a cost of each row, and
+# Until steps have differed in their number of rows, the fit could mistake the fixed cost for a cost per row, and
 # drafts would seem expensive. A stronger penalty on the row term prevents that.
 ROW_RIDGE = 1e-3
 
@@ -103,8 +103,8 @@ class CostModel:
 
     def __init__(self) -> None:
         self.costs = self.FIRST_GUESS
-        self.most_tokens = 0  # The tokens of the largest step so far.
-        # Steps are grouped by the power of two of their tokens, and by whether they had more than plain decodes.
+        self.largest_step_tokens = 0  # The token count of the largest step so far.
+        # Steps are grouped by their token count's power of two, and by whether they had prompt or draft tokens.
         self._steps: defaultdict[tuple[int, bool], deque[tuple[Work, float]]] = defaultdict(
             lambda: deque(maxlen=self.STEPS_PER_SIZE)
         )
@@ -113,7 +113,7 @@ class CostModel:
     def observe(self, work: Work, seconds: float) -> None:
         similar = self._steps[work.tokens.bit_length(), work.pairs > 0]
         similar.append((work, seconds))
-        self.most_tokens = max(self.most_tokens, work.tokens)
+        self.largest_step_tokens = max(self.largest_step_tokens, work.tokens)
         self._error_seconds += abs(seconds - self.costs.seconds(work))
         if len(similar) <= 2 or self._error_seconds >= self.REFIT_SECONDS:
             self.costs = Costs.fit(step for steps in self._steps.values() for step in steps)

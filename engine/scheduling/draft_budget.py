@@ -1,7 +1,8 @@
 """Decides whether a step drafts, how many drafted tokens each sequence may check, and how likely they must be.
 
 All costs of speculative decoding are weighed here. The executor only compares its guesses with the thresholds that the
-step carries. A sequence's budget counts as computed until the step's result says how many tokens were accepted.
+step carries. A sequence's budget is the number of drafted tokens that it may check. The whole budget counts as computed
+until the step's result says how many were accepted. Gains and costs are measured in tokens.
 """
 
 import itertools
@@ -14,15 +15,15 @@ from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.sequence import Sequence
 from chairlift.engine.scheduling.step_plan import StepPlan
 
-# A drafted token must gain this many times its cost, since with drafts a token takes less time than a plain step.
+# A drafted token must gain this many times its cost, since drafts make tokens faster, and so time worth more tokens.
 DRAFT_PREMIUM = 1.3
-MAX_REQUIRED_ACCEPTANCE = 0.9  # A token that would need a higher chance of acceptance to pay gets no budget.
+MAX_REQUIRED_ACCEPTANCE = 0.9  # No token is drafted that would repay its cost only above this chance of acceptance.
 # While drafts are unverified we do not know a sequence's length, so no step may be treated as its final one.
 # A budget therefore stops this many tokens before the sequence's end.
 END_MARGIN = 3
 # With steps this long, waiting for a result costs next to nothing. The scheduler then waits, and needs no margin.
 LONG_STEP_SECONDS = 0.02
-# The cost of a GPU's wait is measured only when it waits. So the figure fades at each step, until it is measured again.
+# A GPU's wait is measured only when it happens. The estimate decays at other steps, so a high one cannot last forever.
 WAIT_DECAY = 0.99
 
 
@@ -51,7 +52,7 @@ class DraftScheduler:
         plan.step.min_acceptance = needed[: forecast.longest_draft]
         plan.step.min_batch_gain = premium * plan.work.rows * self._wait_seconds / plain
         for sequence in plan.sequences:
-            self._grant_budget(plan, sequence, can_await=plain >= LONG_STEP_SECONDS)
+            self._grant_budget(plan, sequence, can_block=plain >= LONG_STEP_SECONDS)
 
     def begin(self, plan: StepPlan) -> None:
         """Called for every step, once the results of all earlier steps are in."""
@@ -77,7 +78,7 @@ class DraftScheduler:
             self._model.observe_answer(sequence.output_tokens)
 
     def _observe_wait(self, plan: StepPlan, result: StepResult) -> None:
-        """Only drafts from the host make a GPU wait. The shorter of two waits counts, so that a pause is ignored."""
+        """Only drafts from the host make a GPU wait. The shorter of the last two waits is used, to ignore outliers."""
         if result.draft_lengths and not plan.step.draft_work:
             self._wait_seconds = min(result.idle_seconds, self._latest_wait_seconds)
             self._latest_wait_seconds = result.idle_seconds
@@ -94,10 +95,10 @@ class DraftScheduler:
             seconds.append(after)
         return seconds
 
-    def _grant_budget(self, plan: StepPlan, sequence: Sequence, can_await: bool) -> None:
+    def _grant_budget(self, plan: StepPlan, sequence: Sequence, can_block: bool) -> None:
         longest = len(plan.step.min_acceptance)
         left = sequence.max_length - sequence.computed
-        wanted = min(longest, left - (1 if can_await else END_MARGIN))
+        wanted = min(longest, left - (1 if can_block else END_MARGIN))
         blocks_to_spare = self._cache.available > len(plan.sequences)
         if sequence.computed + wanted > sequence.slots and blocks_to_spare:
             plan.step.blocks.append(self._cache.append_block(sequence))
@@ -105,5 +106,5 @@ class DraftScheduler:
         if budget > 0:
             plan.step.draft_budget[sequence.row] = budget
             sequence.computed += budget
-            if can_await and left - budget < longest + END_MARGIN:
-                plan.is_awaited = True
+            if can_block and left - budget < longest + END_MARGIN:
+                plan.blocks_next_step = True

@@ -1,7 +1,7 @@
 """Decides when the draft model runs, and for which sequences, from what it costs and how often it is right.
 
 The draft model does not read a prompt until the answer has begun and drafts are expected to pay. So it delays no first
-token, and costs a full batch nothing. It then catches up with the sequence, in chunks that fit the latency target.
+token, and never runs for a batch too large to gain. It reads a prompt in chunks that fit the latency target.
 """
 
 import bisect
@@ -14,21 +14,21 @@ from chairlift.engine.scheduling.sequence import Sequence
 from chairlift.engine.scheduling.step_plan import StepPlan
 
 MAX_DRAFT_TOKENS = 7  # The longest draft for one row in one step.
-# The forecast speedup that the draft model needs. Both are above 1, since forecasts err and n-grams gain something for
-# free. Starting needs more than going on, so that the model does not catch up only to stop again.
+# The forecast speedup that the draft model needs. Both exceed 1, since forecasts err and n-gram drafts give some
+# speedup anyway. Starting needs more than continuing, so that the model does not read prompts only to stop again.
 SPEEDUP_TO_START = 1.25
 SPEEDUP_TO_GO_ON = 1.1
-PASS_PREMIUM = 1.5  # A further pass must gain this many times its cost. The value was tuned on recorded answers.
+PASS_PREMIUM = 1.5  # Each extra pass of the draft model must gain this many times its cost. Tuned on saved answers.
 
 # While the draft model seems not to pay, it runs in occasional trials, to find out whether that is still so.
 TRIAL_SHARE = 0.005  # Each step saves this share of its time for trials.
 MAX_TRIAL_STEPS = 0.75  # The most time that can be saved up, measured in plain steps.
 
-# The acceptance rate is a running average, whose weight is between MIN_GUESSES and MAX_GUESSES guesses.
+# The acceptance rate is a running average, over between MIN_GUESSES and MAX_GUESSES recent guesses.
 FIRST_ACCEPTANCE = 0.7
 MIN_GUESSES = 10.0
 MAX_GUESSES = 200.0
-FORGETTING = 0.99  # Each step without the draft model shrinks that weight, so that the few guesses of a trial count.
+FORGETTING = 0.99  # Each step without the draft model shrinks that number, so that a trial's few guesses count.
 
 # The expected length of an answer is a running average too.
 FIRST_ANSWER_TOKENS = 128.0
@@ -47,11 +47,11 @@ class DraftModelScheduler:
         self._cost_model = CostModel()
         self._cost_model.costs = Costs()  # The draft model counts as free until it has been measured.
         self._acceptance = FIRST_ACCEPTANCE
-        self._guesses = MIN_GUESSES  # The weight of the acceptance rate, in guesses.
+        self._guesses = MIN_GUESSES  # How many guesses the acceptance rate is averaged over.
         self._answer_tokens = FIRST_ANSWER_TOKENS  # The average length of recent answers.
         self._trial_steps = MAX_TRIAL_STEPS  # The time that is saved up for trials.
         self._pays = True
-        self._computed = [0] * capacity.max_num_seqs  # Each row's tokens in the draft model's cache, without drafts.
+        self._computed = [0] * capacity.max_num_seqs  # How many of each row's tokens are in the draft model's cache.
         self._marked = [0] * capacity.max_num_seqs  # How many of each row's blocks have been added to `_filled`.
         # The blocks that the draft model has computed. The block pool removes a block from this set when it reuses it.
         self._filled = filled_blocks
@@ -66,7 +66,7 @@ class DraftModelScheduler:
         pass_seconds = self._cost_model.costs.seconds(plan.work)
         speedup = self._speedup(seconds, pass_seconds, allowed, share=1.0)
         plain_token = seconds[0] / plan.work.rows
-        chosen = [each for each in plan.sequences if self._is_worth_it(each, saving=plain_token * (1 - 1 / speedup))]
+        chosen = [each for each in plan.sequences if self._repays_reading(each, saving=plain_token * (1 - 1 / speedup))]
         if len(chosen) < plan.work.rows:
             speedup = self._speedup(seconds, pass_seconds, allowed, share=len(chosen) / plan.work.rows)
         self._pays = speedup >= (SPEEDUP_TO_GO_ON if self._pays else SPEEDUP_TO_START)
@@ -85,7 +85,7 @@ class DraftModelScheduler:
         return Forecast(speedup, longest_draft=bisect.bisect(totals, allowed), is_trial=not self._pays)
 
     def begin(self, plan: StepPlan) -> None:
-        """The step's first pass takes each row to its last token. With the earlier results in, that token is known."""
+        """Note what the step's first draft pass computes: each row up to its last token, which is known by now."""
         for new in plan.step.new_requests:
             self._computed[new.row] = self._marked[new.row] = 0
         work = plan.step.draft_work
@@ -132,8 +132,8 @@ class DraftModelScheduler:
                 best = max(best, tokens * plain / total)
         return best
 
-    def _is_worth_it(self, sequence: Sequence, saving: float) -> bool:
-        """Whether catching up with the sequence is repaid, if each remaining token saves `saving` seconds.
+    def _repays_reading(self, sequence: Sequence, saving: float) -> bool:
+        """Whether reading the tokens that the draft model lacks pays, if each remaining token saves `saving` seconds.
 
         An answer that is already longer than recent answers is assumed to be half done.
         """
@@ -144,7 +144,7 @@ class DraftModelScheduler:
         return costs.seconds(catching_up) - costs.step < saving * left
 
     def _choose_for_trial(self, sequences: list[Sequence], seconds: float) -> list[Sequence]:
-        """The sequences that the draft model can catch up with in this time. The last may be only partly done."""
+        """The sequences that the draft model can catch up with in this time. The last one may not fit completely."""
         chosen = []
         work = Work()
         left = seconds
@@ -165,7 +165,7 @@ class DraftModelScheduler:
         def seconds_with(count: int) -> float:
             return self._cost_model.costs.seconds(planned.with_chunk(start, count))
 
-        trusted = max(MIN_TRUSTED_TOKENS, 2 * self._cost_model.most_tokens)
+        trusted = max(MIN_TRUSTED_TOKENS, 2 * self._cost_model.largest_step_tokens)
         count = min(behind, min(trusted, self._capacity.max_num_batched_tokens) - planned.tokens)
         if seconds_with(count) > spare:
             count = bisect.bisect(range(1, count + 1), spare, key=seconds_with)

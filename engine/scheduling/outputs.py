@@ -46,7 +46,7 @@ def append_tokens(plan: StepPlan, result: StepResult) -> Generated:
 
 
 def _collect_prompts(plan: StepPlan, result: StepResult, generated: Generated) -> None:
-    """All that the detokenizer and the client learn of a prompt goes out with the sequence's first token."""
+    """When a sequence gets its first token, add its request, cached-token count and prompt log-probabilities."""
     begun: dict[int, PackedRequest] = {}
     for index in range(len(plan.step.decodes), len(plan.sequences)):
         sequence = plan.sequences[index]

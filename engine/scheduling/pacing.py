@@ -1,4 +1,4 @@
-"""Turns the latency target into decisions: how large a chunk, how full a batch, and when to send the next step."""
+"""Turns the latency target (the longest gap between a stream's tokens) into chunk sizes, batch sizes and timing."""
 
 import bisect
 import math
@@ -9,15 +9,15 @@ DEFAULT_GAP_SECONDS = 0.1
 DECODE_MULTIPLE = 2.5  # Where decoding alone is slow, the default gap is this many decode-only steps.
 MARGIN = 0.9  # Aim below the target, since a step's time is not known exactly.
 MIN_CHUNK = 8  # A prompt advances by at least this many tokens in a step, whatever the target.
-# The cost model is not trusted far past what it has seen. A step that carries streams may hold twice the tokens of the
+# The cost model is not trusted far past what it has seen. A step that has decodes may hold twice the tokens of the
 # largest step so far, and may always hold this many.
 MIN_TRUSTED_TOKENS = 32
 
-# The next step is decided just before the running step should end. The lead is the longer of these two.
+# The next step is decided just before the running step should end. It is early by the longer of these two times.
 LEAD_SECONDS = 0.01
 LEAD_SHARE = 0.15  # A share of the running step's time.
 
-# An idle engine waits for a burst for a share of the first prompt's time. A wait under the minimum is skipped.
+# An idle engine waits for more requests, for this share of the first prompt's time. A very short wait is skipped.
 BURST_SHARE = 0.03
 MIN_BURST_SECONDS = 0.002
 MAX_BURST_SECONDS = 0.025
@@ -41,7 +41,7 @@ class Pacer:
         limit = min(wanted, self._token_budget - planned.tokens)
         if not decodes.rows:
             return limit
-        trusted = max(MIN_TRUSTED_TOKENS, 2 * self.model.most_tokens) - planned.tokens
+        trusted = max(MIN_TRUSTED_TOKENS, 2 * self.model.largest_step_tokens) - planned.tokens
         fitting = bisect.bisect(
             range(1, min(limit, trusted) + 1),
             self.allowed_seconds(decodes),
@@ -59,9 +59,9 @@ class Pacer:
     def burst_wait(self, prompt_tokens: int) -> float:
         """How long an idle engine waits for the rest of a burst, which can then share its first step.
 
-        Once one request streams, the target holds every later prompt to small chunks, and the batch stays ragged.
+        Otherwise the first request would start to decode, and the target would force later prompts into small chunks.
         """
-        if not self._run_ahead or prompt_tokens >= self._token_budget or not self.model.most_tokens:
+        if not self._run_ahead or prompt_tokens >= self._token_budget or not self.model.largest_step_tokens:
             return 0.0
         seconds = BURST_SHARE * self.seconds(Work().with_chunk(0, prompt_tokens))
         return min(seconds, MAX_BURST_SECONDS) if seconds >= MIN_BURST_SECONDS else 0.0

@@ -1,7 +1,8 @@
-"""Continuous batching: decides at every step who is in the batch, with how many tokens, and in which blocks.
+"""Continuous batching: decides which sequences are in each step, with how many tokens, and in which blocks.
 
-A sequence has tokens and a count of those computed, and a step advances some counts. Steps run whole and in order, so
-a row or a block that is freed here can be given to the very next step, even while an earlier one still uses it.
+Each sequence counts how many of its tokens are computed, and a step advances the counts of the sequences in it.
+A row is a sequence's place in the batch, and a slot is one token's place in the KV cache. Steps run whole and in order,
+so a row or a block that is freed here can go to the very next step, even while an earlier step still uses it.
 """
 
 import math
@@ -24,7 +25,7 @@ from chairlift.engine.scheduling.waiting import WaitingQueue
 from chairlift.engine.settings import Settings
 
 STEPS_IN_FLIGHT = 2
-# A cached prompt takes no tokens from a step, but admitting it takes time, so a step admits only this many bytes.
+# A cached prompt uses none of a step's token budget but takes time to admit, so a step also limits its requests' bytes.
 MAX_ADMITTED_BYTES = 256 << 10
 
 
@@ -62,7 +63,7 @@ class Scheduler:
 
     @property
     def due(self) -> float:
-        """The time from which `schedule` may have a step to give."""
+        """The earliest time at which `schedule` may return a step."""
         if len(self.in_flight) == STEPS_IN_FLIGHT or not self._live:
             return math.inf
         return self._next_step_at if self.in_flight else self._first_step_at
@@ -138,7 +139,7 @@ class Scheduler:
         self._log("grammar_loaded", request=request)
 
     def waiting_for(self, adapter_path: str) -> list[int]:
-        """The numbers of the sequences that wait for this adapter, which must not be in a slot."""
+        """The request numbers of the sequences that wait for this adapter. Call it only for an unloaded adapter."""
         waiting = [each for each in self._live.values() if each.status in QUEUED]
         return [each.request for each in waiting if each.source.adapter_path == adapter_path]
 
@@ -185,7 +186,7 @@ class Scheduler:
 
     def _begin(self, plan: StepPlan, now: float) -> None:
         """Note that the executor has begun this step, because the results of all earlier steps are in."""
-        self._next_step_at = math.inf if plan.is_awaited else now + self._pacer.next_step_delay(plan.work)
+        self._next_step_at = math.inf if plan.blocks_next_step else now + self._pacer.next_step_delay(plan.work)
         self._drafts.begin(plan)
 
     def _schedule_decodes(self, plan: StepPlan) -> None:
@@ -244,12 +245,12 @@ class Scheduler:
 
     def _admit_next(self, plan: StepPlan, order_to_beat: float, now: float) -> Sequence | None:
         """Admit the next waiting sequence, if there is room and its prefill order is lower than `order_to_beat`."""
-        plan.blocked_by = "step_size" if self._free_rows else "slots"
+        plan.blocked_by = "step_size" if self._free_rows else "slots"  # The log's word for rows and adapter slots.
         if not self._free_rows or plan.admitted_bytes > MAX_ADMITTED_BYTES:
             return None
         sequence = self._next_waiting(now)
         if sequence is None:
-            plan.blocked_by = "slots" if self.adapter_slots.is_awaited else "nothing"
+            plan.blocked_by = "slots" if self.adapter_slots.has_waiting_sequences else "nothing"
             return None
         order = self.waiting.policy.prefill_order(sequence, now)
         if order >= order_to_beat:
@@ -261,8 +262,8 @@ class Scheduler:
             plan.blocked_by = "latency_target"
             return None
         prefix = self.cache.find_prefix(sequence)
-        if self.cache.will_extend(self._prefilling, sequence, prefix):
-            plan.blocked_by = "prefix"
+        if self.cache.prefix_will_grow(self._prefilling, sequence, prefix):
+            plan.blocked_by = "prefix"  # A running prompt is about to cache more of this one, so wait and reuse that.
             return None
         # A spare block for each running sequence keeps this admission from causing a preemption at once.
         if not self.cache.has_room(sequence, prefix, spare=len(running)):
@@ -296,7 +297,7 @@ class Scheduler:
 
     def _next_waiting(self, now: float) -> Sequence | None:
         sequence = self.waiting.peek(self._running, now)
-        if sequence and sequence.status is Status.PREEMPTED:  # It cannot resume until its last token has come in.
+        if sequence and sequence.status is Status.PREEMPTED:  # It cannot resume while a step in flight may add a token.
             token_in_flight = self.in_flight and self.in_flight[0].step.number <= self._last_preemption
             return None if token_in_flight else sequence
         return sequence
@@ -317,9 +318,9 @@ class Scheduler:
 
 
 def choose_victim(prefilling: list[Sequence], decoding: list[Sequence]) -> Sequence:
-    """Pick a sequence to preempt from the tenant with the most blocks, so that filling the cache pauses only itself.
+    """Pick a sequence of the tenant with the most blocks, so that a tenant that fills the cache pauses no other.
 
-    The tenant's last prompt in line goes first, since nobody reads that answer yet. Otherwise its newest stream goes.
+    Pick the tenant's last prefilling sequence, which is not streaming, or else its newest decoding sequence.
     """
     candidates = [*reversed(prefilling), *reversed(decoding)]
     held: Counter[int] = Counter()

@@ -1,4 +1,4 @@
-"""One choice of a request, as the scheduler knows it."""
+"""A sequence: one of a request's `n` choices, as the scheduler knows it."""
 
 import enum
 from array import array
@@ -58,9 +58,9 @@ class Sequence:
     prompt_logprobs: PromptLogprobsCollector | None  # None if they are not wanted, or have been sent.
     status: Status = Status.WAITING
     has_begun: bool = False  # The first output token has been sent to the detokenizer.
-    cached_tokens: int = 0  # The tokens that the prefix cache had at the first admission.
-    drafted: int = 0  # The draft tokens that have been verified.
-    accepted: int = 0  # The draft tokens that have been accepted.
+    cached_tokens: int = 0  # How many prompt tokens the prefix cache had at the first admission.
+    drafted: int = 0  # How many draft tokens have been verified.
+    accepted: int = 0  # How many draft tokens have been accepted.
 
     # `unpack` sets these two fields. Until then, a request's choices share one packed prompt.
     tokens: "array[int]" = field(default_factory=lambda: array("i"))  # The prompt, then the output so far.
@@ -69,10 +69,10 @@ class Sequence:
     # Item n is the hash of the first n blocks. The cache extends the list, which survives a preemption.
     prefix_hashes: list[bytes] = field(default_factory=list)
 
-    # The fields below hold only while the sequence runs.
+    # The fields below are valid only while the sequence runs.
     row: int = 0
     prefill_order: float = 0.0  # The prompt with the lowest value gets its chunk first.
-    computed: int = 0  # The tokens in steps that have been sent, including any draft budget that is in flight.
+    computed: int = 0  # How many tokens are computed once all sent steps have run, if all drafts are accepted.
     blocks: list[int] = field(default_factory=list)
     slots: int = 0  # The number of KV positions in `blocks`.
     cached_blocks: int = 0  # How many of the leading blocks have been entered in the prefix cache.
@@ -99,7 +99,7 @@ class Sequence:
 
     @property
     def cacheable_tokens(self) -> int:
-        """The leading tokens whose logits nobody needs, and which can therefore come from the prefix cache."""
+        """How many leading tokens need no logits, and can therefore come from the prefix cache."""
         if self.prompt_logprobs:
             return self.prompt_logprobs.count
         return len(self.tokens) - 1

@@ -1,4 +1,4 @@
-"""The scheduler's side of the actors' protocol. It is handed the time and a way to send, and has no socket."""
+"""Handles the scheduler's messages to and from the other processes. Its caller supplies the time and does the I/O."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class Sender(Protocol):
 
 
 class ReplayBuffer:
-    """Keeps each message to the detokenizer until it has been delivered, so that a new detokenizer can get it again."""
+    """Keeps each message to the detokenizer until it has been delivered, to resend it if the detokenizer restarts."""
 
     def __init__(self, encode: Callable[[Generated], bytes]) -> None:
         self.frames: deque[bytes] = deque()

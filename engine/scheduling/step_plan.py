@@ -19,7 +19,7 @@ class StepPlan:
     sequences: list[Sequence] = field(default_factory=list)  # The decodes, then the prefill chunks.
     work: Work = field(default_factory=Work)
     samples: int = 0  # The rows of logits that the step computes.
-    is_awaited: bool = False  # The next step is not decided before this step's result is in.
+    blocks_next_step: bool = False  # The next step is not decided before this step's result is in.
     draft_model_work: Work = field(default_factory=Work)  # The work of the draft model's first pass.
     admitted_bytes: int = 0  # The size of the requests that the step admits.
     blocked_by: Obstacle = "nothing"  # What kept the next waiting sequence out of this step, for the log.

@@ -12,9 +12,9 @@ MAX_HELD_AT_ONCE = 256  # Setting aside more sequences than this in one call wou
 class WaitingQueue:
     """Preempted sequences go first, and then new sequences in the policy's order.
 
-    A prerequisite can hold a new sequence at two points. The `on_arrival` prerequisites are met before the sequence
-    joins the policy's queue. The `at_front` prerequisites compete with running sequences, so they are taken up only
-    when the policy picks the sequence. After that wait the sequence has had its turn, and goes ahead of the queue.
+    A prerequisite can hold a new sequence at two points. Those `on_arrival` (grammars) are met before the sequence
+    joins the policy's queue. The `at_front` prerequisites (adapter slots) are scarce, so they are sought only when the
+    policy picks the sequence. That uses up the sequence's turn, so after its wait it goes ahead of the queue.
     """
 
     def __init__(self, policy: Policy, on_arrival: list[Prerequisite], at_front: list[Prerequisite], rows: int) -> None:
@@ -39,7 +39,7 @@ class WaitingQueue:
         else:
             self._preempted.append(sequence)
         for prerequisite in self._on_arrival:
-            prerequisite.demand(sequence, running)
+            prerequisite.check_or_load(sequence, running)
 
     def release_arrivals(self, running: list[Sequence]) -> None:
         """Queue the sequences whose `on_arrival` prerequisites are met, before later arrivals can overtake them."""
@@ -51,7 +51,7 @@ class WaitingQueue:
     def peek(self, running: list[Sequence], now: float) -> Sequence | None:
         """The sequence to admit next, if any may be admitted. All of its prerequisites are met."""
         head = self._preempted[0] if self._preempted else self._next_new(running, now)
-        return head if head and all(each.demand(head, running) for each in self._prerequisites) else None
+        return head if head and all(each.check_or_load(head, running) for each in self._prerequisites) else None
 
     def pop(self, sequence: Sequence, now: float) -> None:
         """Remove the sequence that `peek` returned, because it has been admitted."""
@@ -76,7 +76,7 @@ class WaitingQueue:
         return False
 
     def _enqueue(self, sequence: Sequence, running: list[Sequence]) -> None:
-        if not any(each.hold(sequence, running) for each in self._on_arrival):
+        if not any(each.hold_back(sequence, running) for each in self._on_arrival):
             self.policy.add(sequence)
 
     def _next_new(self, running: list[Sequence], now: float) -> Sequence | None:
@@ -85,7 +85,7 @@ class WaitingQueue:
             return next(iter(self._released))
         for _ in range(MAX_HELD_AT_ONCE):
             head = self.policy.peek(len(running))
-            if head is None or not any(each.hold(head, running) for each in self._at_front):
+            if head is None or not any(each.hold_back(head, running) for each in self._at_front):
                 return head
             self.policy.admit(head, now)
         return None
@@ -94,7 +94,7 @@ class WaitingQueue:
         self.release_arrivals(running)
         for prerequisite in self._at_front:
             while group := prerequisite.release([*running, *self._released]):
-                # Only a batch's worth go ahead, so that a long wait does not become a long hold on the engine.
+                # At most one batch of them goes ahead of the queue, so that a large group cannot take over the engine.
                 self._released.update(dict.fromkeys(group[: self._rows]))
                 for sequence in group[self._rows :]:
                     self.policy.add(sequence)

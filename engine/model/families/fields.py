@@ -17,7 +17,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 @contextlib.contextmanager
 def explain_config_errors() -> Iterator[None]:
-    """Turn the exception from a missing or mistyped field into a StartError, so that readers need not check."""
+    """Turn the exception from a missing or mistyped field into a StartError, so that no field needs a check."""
     try:
         yield
     except KeyError as error:

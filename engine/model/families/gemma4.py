@@ -113,7 +113,7 @@ def read_layer_types(fields: Fields) -> list[str]:
 
 
 def read_head_shape(fields: Fields, index: int, full_attention: bool) -> Fields:
-    """The fields in which this layer differs from the model. Older configs give them in fields named "global"."""
+    """The fields in which this layer differs from the model. Older configs have "global" in their names."""
     if "per_layer_config" in fields:
         by_layer = {int(layer): overrides for layer, overrides in (fields["per_layer_config"] or {}).items()}
         overrides: Fields = by_layer.get(index, {})
@@ -130,7 +130,7 @@ def read_head_shape(fields: Fields, index: int, full_attention: bool) -> Fields:
 
 
 def find_kv_source_layer(fields: Fields, layer_types: list[str], index: int) -> int | None:
-    """The last layers have no KV cache. Each of them reads the last cache that a layer of the same type writes."""
+    """The final layers have no KV cache of their own. Each reads that of the last same-type layer that has one."""
     layers_with_cache = fields["num_hidden_layers"] - fields.get("num_kv_shared_layers", 0)
     if index < layers_with_cache:
         return None

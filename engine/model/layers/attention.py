@@ -23,7 +23,7 @@ Selection = slice | list[int]  # Indices of elements within one head.
 @dataclass(frozen=True)
 class Attention:
     norm: Norm
-    qkv: AnyLinear  # Gives queries, then keys and values unless the cache is shared, then any output gate.
+    qkv: AnyLinear  # Gives queries, then keys and values unless another layer's are used, then any output gate.
     heads: Heads
     rotation: Rotation
     gated: bool
@@ -37,7 +37,7 @@ class Attention:
         batch = context.batch.for_group(self.index.group)
         cache = context.caches[self.index.cache]
         qkv = context.add_norm_project(self.norm, self.qkv)
-        attended = context.buffer("mixed", self.output.inputs)
+        attended = context.buffer("scratch", self.output.inputs)
         plan = context.attention_plan(self.heads)
         kernels.rotate_and_attend(qkv, self.heads, self.rotation, batch, plan, cache, attended)
         if self.gated:

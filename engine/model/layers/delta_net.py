@@ -52,7 +52,7 @@ class DeltaNet:
         self, kernels: Kernels, inputs: list[Rows], batch: Batch, caches: list[Tensor], allocate: Allocator
     ) -> Rows:
         qkv_gate, rates = inputs
-        mixed = Rows(allocate("mixed", self.output.inputs, kernels.dtype)[: len(qkv_gate.data)], qkv_gate.live)
+        mixed = Rows(allocate("scratch", self.output.inputs, kernels.dtype)[: len(qkv_gate.data)], qkv_gate.live)
         cache = caches[self.index.cache]
         kernels.gated_delta_rule(qkv_gate, rates, self.rule, batch.for_group(self.index.group), cache, mixed)
         return mixed

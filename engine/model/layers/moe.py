@@ -22,12 +22,12 @@ class SharedExpert:
     """The expert that every token takes, in the case where it cannot be stacked with the routed experts."""
 
     gate_up: AnyLinear
-    score: AnyLinear  # The token's one score for this expert, repeated for each intermediate value.
+    score: AnyLinear  # Gives the token's gate score for this expert, repeated to the intermediate width.
     down: AnyLinear
 
     def forward(self, context: ForwardContext, normed: Rows) -> Rows:
         intermediate = context.buffer("projected", self.down.inputs)
-        scores = context.buffer("mixed", self.down.inputs)
+        scores = context.buffer("scratch", self.down.inputs)
         out = context.buffer("shared expert", self.down.outputs)
         context.project(normed, self.gate_up, intermediate)
         context.project(normed, self.score, scores)
@@ -67,7 +67,7 @@ class ExpertSlice(NamedTuple):
 def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm, adapts_router: bool = False) -> MoE:
     """A shared expert joins the stack as one or more entries that are always chosen. Its gate joins the router.
 
-    `adapts_router` lets LoRA adapters add to the router. PEFT adapts only a router that is nn.Linear, like Gemma's.
+    `adapts_router` lets LoRA adapters add to the router. PEFT allows that only where it is nn.Linear, as in Gemma.
     """
     name = f"layers.{layer}.moe"
     router = [builder.weights.matrix(f"{name}.router.weight", spec.experts, builder.hidden_size)]

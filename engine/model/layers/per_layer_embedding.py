@@ -29,9 +29,9 @@ class PerLayerEmbedding:
     def forward(self, context: ForwardContext) -> None:
         kernels = context.kernels
         gates = context.add_norm_project(self.norm, self.gate)
-        projected = context.buffer("mixed", self.gate.outputs)
+        projected = context.buffer("scratch", self.gate.outputs)
         looked_up = context.buffer("looked up", self.gate.outputs)
-        embedded = context.update  # This buffer is free until the output is written.
+        embedded = context.update  # This buffer is unused until the output is written.
         kernels.embed(self.main_embedding, context.batch, embedded)
         context.project(embedded, self.projection, projected)
         kernels.normalise(projected, self.projection_norm)

@@ -42,7 +42,7 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
     value_norm: bool = False  # Each head's value goes through an RMS norm that has no learned weight.
     value_is_key: bool = False  # The key projection also gives the values.
     output_gate: bool = False  # The query projection also gives a sigmoid gate for each head's output.
-    sinks: bool = False  # Each head has a learned score that takes part in its softmax, and has no value.
+    sinks: bool = False  # Attention sinks: each head's softmax has an extra learned score, with no value vector.
     query_growth: float = 0.0  # How fast queries grow past the original context. `rope.query_scales` has the formula.
     kv_source_layer: int | None = None  # The earlier layer whose KV cache this layer reads, in place of its own.
 

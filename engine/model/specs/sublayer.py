@@ -11,7 +11,7 @@ Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]  # The bound keep
 
 
 class Cost(Struct, frozen=True, kw_only=True):
-    """The work that one token makes in a sublayer. `benchmark/limits.py` turns it into a lower bound on time."""
+    """The work that one token causes in a sublayer. `benchmark/limits.py` turns it into a lower bound on time."""
 
     weights: int = 0  # The number of weights that every token is multiplied by.
     expert_weights: int = 0  # The number of weights in all routed experts together.

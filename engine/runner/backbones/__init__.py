@@ -1,1 +1,1 @@
-"""The runner's two backbones. Each sends a step's inputs to the device, and replays a forward pass."""
+"""The decoder and the encoder as the runner uses them: each sends a step's inputs, and runs a forward pass."""

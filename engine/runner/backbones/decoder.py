@@ -1,4 +1,4 @@
-"""The decoder as the runner's backbone. It serves generation, and the embedders and rerankers that are decoders."""
+"""The `Backbone` (see `model_runner.py`) for decoders: models that generate, and some embedders and rerankers."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""An encoder as the runner's backbone. A step's prompts are whole, and lie end to end with no padding."""
+"""The `Backbone` (see `model_runner.py`) for encoders. Prompts are never chunked, and are joined without padding."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from chairlift.engine.messages import Capacity, NewRequest, Step
 from chairlift.engine.model.encoder import Encoder, EncoderBatch
 from chairlift.engine.model.lora import LoraSlots
-from chairlift.engine.runner.input_batch import EntrySamples, PreparedInputs
+from chairlift.engine.runner.input_batch import PreparedInputs, SequenceSamples
 from chairlift.engine.runner.recordings import Recordings, shared_buffers
 from chairlift.engine.runner.speculation.drafter import Drafts
 from chairlift.engine.weights.pooling_config import PoolingMode
@@ -36,7 +36,7 @@ class EncoderBackbone:
         self._token_buffers = shared_buffers(self.kernels, tokens)
         self._prompt_buffers = shared_buffers(self.kernels, prompts)
         self._recordings = Recordings(self.kernels, tokens)
-        self._requests: dict[int, NewRequest] = {}  # By row. A request may get its row a step before its prompt fits.
+        self._requests: dict[int, NewRequest] = {}  # Each row's request, until its prompt fits in a step.
 
     def record(self, caches: list[Tensor], is_rehearsal: bool) -> None:
         token_count, prompt_count = self._counts
@@ -63,7 +63,7 @@ class EncoderBackbone:
         token_ids: list[int] = []
         places: list[int] = []
         runs = []
-        second_type = self._encoder.positions  # Where the place embeddings of a pair's second text start.
+        second_type = self._encoder.positions  # A pair's second text has token type 1, whose rows start here.
         for row, count in step.chunks:
             new = self._requests.pop(row)
             first_text = min(count, new.rules.first_text_tokens)
@@ -81,7 +81,7 @@ class EncoderBackbone:
             sample_rows=np.array([row for row, _ in step.chunks]),
             sampling=np.zeros((len(runs), fields.INPUTS), np.float32),
             draft_samples={},
-            chunk_samples=[EntrySamples(range(0), drawn=range(chunk, chunk + 1)) for chunk in range(len(runs))],
+            chunk_samples=[SequenceSamples(range(0), drawn=range(chunk, chunk + 1)) for chunk in range(len(runs))],
         )
 
     def forward(self, inputs: PreparedInputs, meanwhile: Callable[[], None] | None) -> Tensor:

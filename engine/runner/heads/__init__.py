@@ -1,1 +1,1 @@
-"""The runner's two heads. Sampling draws tokens, and pooling gives an embedding or a score for each prompt."""
+"""What follows the forward pass: sampling draws tokens, and pooling gives an embedding or a score for each prompt."""

@@ -1,4 +1,4 @@
-"""The head of embedders and rerankers. Their requests draw no token, and end with their prompts."""
+"""The `Head` of embedders and rerankers. Their requests sample no token, and finish once the prompt is computed."""
 
 from collections.abc import Callable, Mapping
 
@@ -29,7 +29,7 @@ class PoolingHead:
         self._pooling = pooling
 
     def record(self, is_rehearsal: bool) -> None:
-        """This head's arithmetic runs on the host, so there is nothing to record."""
+        """This head's arithmetic runs on the host, so it has no CUDA graph to capture."""
 
     def work_during_forward(
         self, inputs: PreparedInputs, drafts: Drafts, states: Mapping[int, RequestState], wait: Callable[[], None]
@@ -41,13 +41,13 @@ class PoolingHead:
 
     def read(self, in_flight: InFlightStep, accepted_samples: Mapping[int, range], result: StepResult) -> None:
         result.tokens = [[] for _ in in_flight.states]
-        for entry, samples in enumerate(in_flight.inputs.chunk_samples):
+        for index, samples in enumerate(in_flight.inputs.chunk_samples):
             if not samples.drawn:  # The chunk does not end its prompt.
                 continue
-            state = in_flight.states[entry]
+            state = in_flight.states[index]
             values = in_flight.output[samples.drawn.start]
             if np.isfinite(values).all():
-                result.pooled[entry] = self._answer(values, state.options)
+                result.pooled[index] = self._answer(values, state.options)
             else:
                 state.failure = NOT_FINITE.as_event(None)
 

@@ -1,4 +1,4 @@
-"""The head of a model that generates. It fills the token masks, samples, and reads tokens and log-probabilities."""
+"""The `Head` of a model that generates. It fills token masks, samples, and reads back tokens and log-probabilities."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from chairlift.engine.messages import Logprob, StepResult
 from chairlift.engine.runner.in_flight import InFlightStep, RequestState
-from chairlift.engine.runner.input_batch import EntrySamples, InputBatch, PreparedInputs
+from chairlift.engine.runner.input_batch import InputBatch, PreparedInputs, SequenceSamples
 from chairlift.engine.runner.masks import MaskFiller, MaskTask
 from chairlift.engine.runner.recordings import RecordedSampler
 from chairlift.engine.runner.speculation.drafter import Drafts
@@ -44,7 +44,7 @@ class SamplingHead:
         return wait_and_fill_masks
 
     def run(self, features: Tensor, inputs: PreparedInputs) -> Tensor:
-        """`features` is the sampler's own buffer of logits, which its recordings already read."""
+        """`features` is unused: the forward pass has written the logits straight into the sampler's own buffer."""
         samples = len(inputs.sample_rows)
         output = self._sampler.sample(samples) if self._samples_here else self._sampler.output[:samples]
         if self._ranks and samples:
@@ -63,16 +63,16 @@ class SamplingHead:
             result.tokens = [[token] for token in tokens]
             return
 
-        entries = decode_samples(in_flight.step.decodes, accepted_samples) + inputs.chunk_samples
-        for entry, (of_prompt, drawn) in enumerate(entries):
+        by_sequence = decode_samples(in_flight.step.decodes, accepted_samples) + inputs.chunk_samples
+        for index, (of_prompt, drawn) in enumerate(by_sequence):
             result.tokens.append(tokens[drawn.start : drawn.stop])
             if any(is_broken[of_prompt.start : drawn.stop].tolist()):
-                result.broken.append(entry)
+                result.broken.append(index)
             if of_prompt:
-                result.prompt_logprobs[entry] = [read_logprob(in_flight, sample) for sample in of_prompt]
-                result.prompt_ranks[entry] = [int(output.item(sample, fields.RANK)) for sample in of_prompt]
+                result.prompt_logprobs[index] = [read_logprob(in_flight, sample) for sample in of_prompt]
+                result.prompt_ranks[index] = [int(output.item(sample, fields.RANK)) for sample in of_prompt]
             if drawn and wants_logprob[drawn.start]:
-                result.logprobs[entry] = [read_logprob(in_flight, sample) for sample in drawn]
+                result.logprobs[index] = [read_logprob(in_flight, sample) for sample in drawn]
 
     def _fill_masks(
         self, inputs: PreparedInputs, drafted: Mapping[int, list[int]], states: Mapping[int, RequestState]
@@ -93,11 +93,11 @@ class SamplingHead:
         batch.token_table[batch.rows[sample_at], batch.positions[sample_at] + 1] = output[:, fields.TOKEN].int()
 
 
-def decode_samples(rows: list[int], accepted_samples: Mapping[int, range]) -> list[EntrySamples]:
-    """The samples of each decoding row. Rows without a draft come first in the batch, with one sample each."""
+def decode_samples(rows: list[int], accepted_samples: Mapping[int, range]) -> list[SequenceSamples]:
+    """Each decoding row's indices into the sampler's output. Rows without a draft come first there, one each."""
     plain_samples = (range(sample, sample + 1) for sample in itertools.count())
     drawn = [accepted_samples.get(row) or next(plain_samples) for row in rows]
-    return [EntrySamples(prompt_logprobs=samples[:0], drawn=samples) for samples in drawn]
+    return [SequenceSamples(prompt_logprobs=samples[:0], drawn=samples) for samples in drawn]
 
 
 def read_logprob(in_flight: InFlightStep, sample: int) -> Logprob:

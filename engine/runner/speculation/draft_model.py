@@ -67,10 +67,10 @@ class DraftModel:
         self.sampler.record(is_rehearsal)
 
     def load(self, runs: Sequence[DraftRun], is_tentative: bool, for_host: bool) -> NDArray[np.float32]:
-        """Returns the sampler's inputs. They hold the requests' own options, so both models draw with the same noise.
+        """Send a pass's inputs. Returns its sampling options: the requests' own, so both models use the same noise.
 
         A tentative pass computes drafted tokens, which may be rejected, so it leaves the recurrent states unchanged.
-        Only a pass whose guesses the host will read applies masks and reports probabilities.
+        Only a pass `for_host`, whose guessed tokens the host will read, applies masks and reports probabilities.
         """
         self._start = self.device.mark()
         are_decodes = all(run.tokens == run.samples for run in runs)
@@ -78,7 +78,7 @@ class DraftModel:
         self.inputs.begin(rows=decodes[:, 0], positions=decodes[:, 1])
         for run in runs[len(decodes) :]:
             self.inputs.add_run(*run)
-        sampling = self._options.for_samples(*self.inputs.sample_places())
+        sampling = self._options.for_samples(*self.inputs.sample_rows_and_positions())
         sampling[:, fields.TOP_LOGPROBS] = 0
         sampling[:, fields.WANTS_LOGPROB] = for_host
         if not for_host:
@@ -96,8 +96,7 @@ class DraftModel:
 
     def take_passes(self) -> list[TimedPass]:
         """The passes that have run since the last call."""
-        passes = self._passes
-        self._passes = []
+        passes, self._passes = self._passes, []
         return passes
 
     def _batch(self, tokens: int, has_prompts: bool) -> Batch:
@@ -115,7 +114,7 @@ def allocate_draft_caches(model: Model, blocks: int, rows: int) -> list[Tensor]:
 
 
 def read_draft_checkpoint(path: Path, target: Checkpoint) -> Checkpoint:
-    """The draft model takes sequences as long as the target's. Past its own context length, it only guesses worse."""
+    """The draft model is given the target's context length. Past its own trained length, it only guesses worse."""
     checkpoint = read_checkpoint(path)
     check_vocabulary(read_tokenizer(checkpoint), read_tokenizer(target))
     return msgspec.structs.replace(checkpoint, max_model_len=target.max_model_len)
@@ -126,7 +125,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> TokenizerFile:
 
 
 def check_vocabulary(draft: TokenizerFile, target: TokenizerFile) -> None:
-    """Added tokens may differ, because the models of one family name their spare ids in different ways."""
+    """Added tokens may differ, because the models of one family name their unused token ids differently."""
     draft_tokens = {number: repr(token) for token, number in draft.model.ids.items()}
     target_tokens = {number: repr(token) for token, number in target.model.ids.items()}
     added = {token.id for token in draft.added_tokens + target.added_tokens}

@@ -19,7 +19,7 @@ from chairlift.engine.runner.input_batch import PreparedInputs
 class Drafts(NamedTuple):
     """One step's drafts. Their tokens are already in the rows' token tables."""
 
-    lengths: Mapping[int, int] = MappingProxyType({})  # The drafted tokens of each row that has any.
+    lengths: Mapping[int, int] = MappingProxyType({})  # The number of drafted tokens in each row that has a draft.
     read: Callable[[], Mapping[int, list[int]]] = dict  # Gives each row's tokens. It may have to wait for the device.
     on_device: Tensor | None = None  # [rows with a draft, length], if the tokens were guessed on the device.
     # [rows], on the device: how many drafted tokens the previous step rejected, if the host has not read that yet.
@@ -34,20 +34,20 @@ class Drafter(Protocol):
     """The runner calls `draft`, `verify` and `accept` for every step, even for a step with prompts and no drafts."""
 
     def instrument(self, model: Model) -> Model:
-        """The model to record in place of the given one. The drafter may add work that keeps activations for it."""
+        """Returns the model that the runner should run: the given one, or a copy that saves activations for drafts."""
 
     def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_rehearsal: bool) -> None: ...
 
     def add_request(self, row: int, state: RequestState) -> None: ...
 
-    def needs_results(self, step: Step) -> bool:
-        """Whether the runner must wait for the step that is running before it prepares this one."""
+    def must_wait(self, step: Step) -> bool:
+        """Whether the runner must wait for the step that is running before it prepares `step`."""
 
     def draft(self, step: Step) -> Drafts:
         """Called before the step's inputs are prepared."""
 
     def verify(self, inputs: PreparedInputs, output: Tensor) -> None:
-        """Queue whatever the device must do after the sampler, whose output this is. It must not wait."""
+        """Queue the device's work on the drafts, given the sampler's `output`. This must not wait for the device."""
 
     def accept(self, in_flight: InFlightStep, result: StepResult) -> Mapping[int, range]:
         """Called once the step has ended. For each row with a draft, returns the samples that give its new tokens."""
@@ -65,7 +65,7 @@ class NoDrafter:
     def add_request(self, row: int, state: RequestState) -> None:
         pass
 
-    def needs_results(self, step: Step) -> bool:
+    def must_wait(self, step: Step) -> bool:
         return False
 
     def draft(self, step: Step) -> Drafts:

@@ -59,7 +59,7 @@ class NgramMatcher:
 
 
 class Lookahead:
-    """Keeps the match up to date along a draft, without changing the matcher. Any source may guess the tokens."""
+    """Keeps the match up to date along a draft, without changing the matcher. It follows a draft model's tokens too."""
 
     def __init__(self, text: str, match: Match, chances: list[float], lookback: int) -> None:
         self._text = text
@@ -80,7 +80,7 @@ class Lookahead:
 def next_match(text: str, position: int, match: Match, lookback: int) -> Match:
     """Given the match for the text before `position`, return the match for the text that includes `position`.
 
-    A longer n-gram cannot occur later than a shorter one did, so all lengths together take one pass.
+    An n-gram's last occurrence is no later than that of its own suffix, so one backward pass covers all lengths.
     """
     if match.length >= MAX_NGRAM and text[match.end] == text[position]:
         return Match(match.end + 1, match.length + 1)

@@ -1,4 +1,4 @@
-"""Drafts with a draft model on a GPU. The guesses stay on the device, so the host goes on running a step ahead.
+"""Drafts with a draft model on a GPU. Its guesses stay on the device, so the host can prepare steps without waiting.
 
 The host does not learn how sure the model is, so all drafts of a step have one length, chosen from recent acceptance.
 """
@@ -30,7 +30,7 @@ class DeviceGuesser:
     def draft(
         self, work: DraftWork, budgets: Mapping[int, int], min_acceptance: Sequence[float], rejections: Tensor | None
     ) -> Drafts:
-        """`Drafts.unread_rejections` describes `rejections`."""
+        """`rejections` has, for each row, how many drafted tokens the previous step rejected, unknown to the host."""
         model = self._model
         length = draft_length(work, min_acceptance)
         sequence_lengths = {row: self._batch.computed.item(row) + 1 for row in work.rows}
@@ -83,7 +83,7 @@ class DeviceGuesser:
 
 
 def draft_length(work: DraftWork, min_acceptance: Sequence[float]) -> int:
-    """The first token comes from the pass that runs in any case. Each further token must pay for a pass of its own."""
+    """Drafting the first token costs no extra pass, but each further token must repay a pass of the draft model."""
     for drafted, needed in enumerate(min_acceptance):
         gain = len(work.rows) * (work.acceptance ** (drafted + 1) - needed)
         if gain <= (work.min_gain if drafted else 0):

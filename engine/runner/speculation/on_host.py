@@ -46,7 +46,7 @@ class ModelGuess(NamedTuple):
 
 @dataclass(slots=True)
 class DraftAttempt:
-    """The draft model's work on one row's draft."""
+    """The draft model's work on one row's draft. A guess is a proposed token, which may or may not join the draft."""
 
     row: int
     draft: RowDraft
@@ -62,12 +62,12 @@ class HostGuesser:
         self._tables = tables
         self._chances: dict[GuessKind, float] = {}
         self._attempts: list[DraftAttempt] = []  # These belong to the step that is running.
-        # The scheduler says where each row's pass starts, and cannot know which drafted tokens the model has seen.
-        # This is where the accepted ones of the latest step end. The next pass need not compute them again.
+        # The scheduler does not know that the draft model's cache already holds some accepted drafted tokens.
+        # This is the position where those tokens end, so that the next pass can start there.
         self._cached_draft_ends: dict[RequestState, int] = {}
 
     def extend(self, work: DraftWork, states: Mapping[int, RequestState], drafts: Mapping[int, RowDraft]) -> None:
-        """The first pass brings the model up to date. Further passes follow for as long as they are expected to pay."""
+        """The first pass computes the tokens that the draft model lacks. More passes run while they should pay."""
         runs = [DraftRun(*chunk, samples=0) for chunk in work.chunks]
         self._attempts = []
         for row, cached in work.rows.items():
@@ -105,7 +105,7 @@ class HostGuesser:
         return self._chances.get(kind) or kind.prior_chance
 
     def _feed(self, attempt: DraftAttempt) -> DraftRun:
-        """The drafted tokens that the model has yet to see. A recurrent model caches none, so it gets all again."""
+        """The run of drafted tokens that are not in the draft model's cache. A recurrent model caches none of them."""
         tokens = attempt.draft.tokens
         start = attempt.fed
         if not self._model.is_recurrent:
@@ -126,7 +126,7 @@ class HostGuesser:
             attempt.is_open = False
             with attempt.draft.state.failing_alone():
                 self._take(attempt, tokens[sample], probabilities[sample], is_sampled[sample])
-                attempt.draft.add_free_guesses(min_chance=acceptance)
+                attempt.draft.add_guesses_without_model(min_chance=acceptance)
 
     def _take(self, attempt: DraftAttempt, token: int, probability: float, is_sampled: bool) -> None:
         """Add the model's guess to the draft, unless the grammar or the n-grams have a likelier guess."""
@@ -138,8 +138,8 @@ class HostGuesser:
         )
         attempt.guesses.append(ModelGuess(len(draft.tokens), token, kind))
         from_model = Guess(token, self._chance(kind))
-        free = draft.free_guess()
-        attempt.is_open = draft.add(free if free.chance > from_model.chance else from_model)
+        cheap = draft.guess_without_model()
+        attempt.is_open = draft.add(cheap if cheap.chance > from_model.chance else from_model)
 
     def _fill_masks(self, attempts: list[DraftAttempt]) -> None:
         inputs = self._model.inputs

@@ -12,7 +12,7 @@ class RowDraft:
     """The draft grows a token at a time, for as long as the next token is likely enough to pay for being checked."""
 
     def __init__(self, state: RequestState, ngrams: Lookahead, min_acceptance: Sequence[float]) -> None:
-        """`min_acceptance` has an entry for each token that may be drafted."""
+        """`min_acceptance` has, for each token that may be drafted, the chance that repays the cost of checking it."""
         self.state = state
         self.tokens: list[int] = []
         self.gain = 0.0  # The expected number of accepted tokens, less the cost of checking, in tokens.
@@ -40,14 +40,14 @@ class RowDraft:
         self._chance *= guess.chance
         return True
 
-    def free_guess(self) -> Guess:
+    def guess_without_model(self) -> Guess:
         """The best guess that needs no model: the token that the grammar forces, or else the n-grams' suggestion."""
         state = self.state
         forced = state.constraint.forced_tokens(state.tokens, self.tokens) if state.constraint else []
         return Guess(forced[0], chance=1.0) if forced else self._ngrams.guess()
 
-    def add_free_guesses(self, min_chance: float = 0.0) -> None:
-        while (guess := self.free_guess()).chance > min_chance and self.add(guess):
+    def add_guesses_without_model(self, min_chance: float = 0.0) -> None:
+        while (guess := self.guess_without_model()).chance > min_chance and self.add(guess):
             pass
 
 

@@ -1,10 +1,11 @@
 """The `Drafter` of an engine that speculates. It gets each step's drafts from the host or the device, and checks them.
 
-The scheduler decides whether drafts pay, and sends its budgets and thresholds with the step. Nothing here is measured.
+The scheduler weighs the costs of drafting, and sends budgets and thresholds with each step. A draft's gain is its
+expected number of accepted tokens, less the cost of checking them, also in tokens. A guesser runs the draft model.
 
-A GPU is given its next step while it runs one. But drafting on the host needs the previous step's tokens, and the
-following step needs to know how many were accepted. The GPU stands idle while the host prepares each of those two
-steps, so the drafts must gain `Step.min_batch_gain` for each wait.
+A GPU normally gets its next step while it runs one. Drafting on the host stalls it twice: the step with the drafts
+waits for the previous step's tokens, and the step after it waits for the count of accepted drafts. So the drafts must
+gain `Step.min_batch_gain` for each of those two waits.
 """
 
 from collections import deque
@@ -74,7 +75,8 @@ class Speculator:
         self._states[row] = state
         self._ngrams[row] = NgramMatcher()
 
-    def needs_results(self, step: Step) -> bool:
+    def must_wait(self, step: Step) -> bool:
+        """Whether `step` cannot be prepared until the running step has returned its tokens."""
         running, _ = self._in_flight[-1]
         if running.lengths and running.on_device is None:
             return True
@@ -82,7 +84,7 @@ class Speculator:
             return self._host_guesser is not None
         if not step.draft_budget:
             return False
-        # The next drafts cannot be known yet, so they are assumed to be as good as drafts after the known tokens.
+        # The running step has not returned its tokens, so estimate the gain by drafting from the tokens that we have.
         stride = max(1, len(step.draft_budget) // SAMPLED_ROWS)
         sampled = self._draft_on_host(step, list(step.draft_budget)[::stride])
         return stride * total_gain(sampled) > 2 * step.min_batch_gain
@@ -102,7 +104,7 @@ class Speculator:
         return drafts
 
     def verify(self, inputs: PreparedInputs, output: Tensor) -> None:
-        """The next step's positions and the recurrent states cannot wait for the host to accept the drafts."""
+        """Count accepted tokens on the device: the next step and recurrent states need that before the host has it."""
         drafts, _ = self._in_flight[-1]
         if not drafts.lengths or (drafts.on_device is None and not self._tentative_states):
             return
@@ -146,7 +148,7 @@ class Speculator:
             self._host_guesser.extend(step.draft_work, self._states, drafts)
         for draft in drafts.values():
             with draft.state.failing_alone():
-                draft.add_free_guesses()
+                draft.add_guesses_without_model()
         return drafts
 
     def _send_to_device(self, step: Step, drafts: Mapping[int, RowDraft]) -> Drafts:
@@ -160,7 +162,7 @@ class Speculator:
     def _unread_rejections(self, step: Step) -> Tensor | None:
         if not self._in_flight or self._in_flight[-1][0].on_device is None:
             return None
-        for new in step.new_requests:  # The row's rejections belong to the sequence that has left it.
+        for new in step.new_requests:  # A new sequence takes this row, so clear the previous one's rejections.
             self._rejections[new.row].zero_()
         return self._rejections
 
@@ -178,18 +180,18 @@ class Speculator:
         return (drawn == drafted).cumprod(1).sum(1, dtype=torch.int32)
 
     def _accept_drafts(self, drafts: Drafts, in_flight: InFlightStep, result: StepResult) -> dict[int, range]:
-        """A row keeps the sample at its last token, and the sample at each accepted token, up to an end token."""
+        """A row keeps the tokens drawn after its last token and after each accepted token, stopping at an end token."""
         drafted = drafts.read()
         drawn: list[int] = in_flight.output[:, fields.TOKEN].astype(np.int64).tolist()
         accepted_samples = {}
-        for entry, row in enumerate(in_flight.step.decodes):
+        for index, row in enumerate(in_flight.step.decodes):
             if row not in drafted:
                 continue
             draft = drafted[row]
-            state = in_flight.states[entry]
+            state = in_flight.states[index]
             samples = in_flight.inputs.draft_samples[row]
             accepted = common_prefix_length(draft, drawn[samples.start : samples.stop])
-            result.draft_lengths[entry] = drafts.lengths[row]
+            result.draft_lengths[index] = drafts.lengths[row]
             if self._states[row] is state:  # Otherwise another sequence has taken the row.
                 self._batch.computed[row] -= drafts.lengths[row] - accepted
             if drafts.on_device is not None:  # Every token of such a draft is a guess of the draft model.

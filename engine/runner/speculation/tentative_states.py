@@ -1,7 +1,7 @@
 """Speculative decoding for recurrent layers, whose state cannot be rewound after a rejection.
 
 So a forward pass does not change the state of a row with drafts, and each layer keeps the inputs of its state update.
-Those are far smaller than a state for each token. After sampling, the update runs again over the accepted tokens.
+Those inputs are far smaller than a state for each token. After sampling, the update is run over the accepted tokens.
 """
 
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from chairlift.kernels.interface import Replay, Rows
 
 @dataclass(frozen=True)
 class RepeatableSublayer:
-    """Keeps the inputs of a state update for the tokens that sample. In a step with drafts, every token samples."""
+    """Saves a state update's inputs for the tokens whose logits are computed: in a step with drafts, all tokens."""
 
     layer: RecurrentSublayer
     inputs: list[Tensor]
@@ -39,7 +39,7 @@ class RepeatableSublayer:
 
 
 class TentativeStates:
-    """Record `self.model` in place of the given model, because its recurrent sublayers keep their inputs."""
+    """The runner must run `self.model`, a copy of the given model whose recurrent sublayers save their inputs."""
 
     _commit: Replay
 

@@ -4,14 +4,14 @@ from collections import OrderedDict
 
 
 class BlockPool:
-    """A block is free, held by one or more sequences, or cached. A cached block has no holder, but can be found."""
+    """A block is free, held by one or more sequences, or cached. A cached block is unheld, but found by hash."""
 
     def __init__(self, total: int) -> None:
         self.total = total
         self.by_hash: dict[bytes, int] = {}
         self.cached: OrderedDict[int, None] = OrderedDict()  # The least recently used block is first.
         self.filled_by_draft: set[int] = set()  # The full blocks that the draft model has computed in its own cache.
-        # The count of each block that has ever been used. Other blocks are untouched memory, and are taken last.
+        # The reference count of each block that has ever been used. A new block is taken only if none of those is free.
         self._references: list[int] = []
         self._free: list[int] = []
         self._hashes: dict[int, bytes] = {}

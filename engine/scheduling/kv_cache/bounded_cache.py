@@ -33,7 +33,7 @@ class BoundedCache(ABC):
     def admit(self, sequence: Sequence, matched: int | None) -> BlockTable:
         """Hold the blocks that the sequence resumes from.
 
-        `matched` counts the blocks that the sequence shares with earlier prompts. It is None without prefix caching.
+        `matched` counts the leading blocks that the full-attention cache has. It is None without prefix caching.
         """
         self._unreserved -= self._reservation(sequence)
         table = {}

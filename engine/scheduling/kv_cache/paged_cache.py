@@ -18,15 +18,15 @@ BOUNDED_CACHES: dict[str, type[BoundedCache]] = {"window": SlidingWindowCache, "
 
 
 class CachedPrefix(NamedTuple):
-    blocks: list[int]  # The leading blocks after which every kind of cache can resume.
+    blocks: list[int]  # The leading cached blocks, up to a point from which every kind of cache can resume.
     matched: int  # How many leading blocks the full-attention cache has. This can be more than `blocks`.
 
 
 class PagedCache:
-    """Keeps the blocks of full attention. The other kinds of cache are in `bounded`.
+    """Keeps the blocks of full attention. The caches of sliding windows and recurrent states are in `bounded`.
 
     A full block is named by a SHA-256 hash of its tokens and of the hash of the block before it. The chain starts
-    from the model and the request's scope, so a name means the same in every process, and no client can forge one.
+    from the model and `cache_scope`, so a name means the same in every process, and no client can forge one.
     """
 
     def __init__(self, capacity: Capacity, prefix_caching: bool = True, model_digest: str = "") -> None:
@@ -52,8 +52,8 @@ class PagedCache:
             blocks.pop()
         return CachedPrefix(blocks, matched)
 
-    def will_extend(self, prefilling: list[Sequence], sequence: Sequence, prefix: CachedPrefix) -> bool:
-        """Whether the running sequences are about to compute something that would lengthen the sequence's prefix."""
+    def prefix_will_grow(self, prefilling: list[Sequence], sequence: Sequence, prefix: CachedPrefix) -> bool:
+        """Whether a running sequence is about to cache more of this sequence's prompt than `prefix` covers."""
         matched = prefix.matched
         if matched and any(cache.will_cache(sequence.prefix_hashes[matched]) for cache in self.bounded):
             return True
@@ -67,7 +67,7 @@ class PagedCache:
         )
 
     def shares_next_block(self, prefilling: Sequence, waiting: Sequence) -> bool:
-        """A cheap estimate of `will_extend`, from the packed prompts alone. Only the log uses it."""
+        """A cheap estimate of `prefix_will_grow`, from the packed prompts alone. Only the log uses it."""
         size = (prefilling.computed // self.block_size + 1) * self.block_size * prefilling.tokens.itemsize
         one, other = prefilling.source, waiting.source
         may_share = self._prefix_caching and one.cache_scope == other.cache_scope
@@ -125,7 +125,7 @@ class PagedCache:
                 cache.free_unneeded(sequence)
 
     def cache_full_blocks(self, sequence: Sequence) -> None:
-        """Enter in the prefix cache each full block whose tokens are known and are in a step that has been sent."""
+        """Add to the prefix cache each full block whose tokens are known, and have been scheduled."""
         if not self._prefix_caching:
             return
         full_blocks = min(sequence.computed, len(sequence.tokens)) // self.block_size

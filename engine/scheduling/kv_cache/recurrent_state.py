@@ -6,15 +6,15 @@ from chairlift.engine.messages import CacheGroup, Capacity
 from chairlift.engine.scheduling.kv_cache.bounded_cache import BlockTable, BoundedCache
 from chairlift.engine.scheduling.sequence import Sequence, Status
 
-# A prompt's last tokens open the answer, and may be rendered differently in the chat's next turn.
+# A prompt's last tokens open the answer. The chat's next turn may render them differently, so no snapshot covers them.
 GENERATION_PROMPT_TOKENS = 4
 
 
 class RecurrentStateCache(BoundedCache):
     """A step reads the state of the block where it starts, and writes that of the block where it ends.
 
-    A step that ends on a block's edge therefore leaves a snapshot behind, and nothing is ever copied. A prompt is
-    chunked to leave three snapshots: after its system messages and tools, where it parts from an earlier prompt, and
+    A step that ends on a block's edge therefore leaves a snapshot (a state to resume from), without a copy. A prompt is
+    chunked to leave three snapshots: after its system messages and tools, where it diverges from a cached prompt, and
     near its end. An answer leaves a snapshot at every edge, because the executor accepts no draft across an edge.
     """
 
@@ -22,7 +22,7 @@ class RecurrentStateCache(BoundedCache):
         super().__init__(group, capacity)
         self._snapshot_positions: dict[Sequence, list[int]] = {}  # Where each prompt's chunks must end.
         self._pending_snapshot: dict[Sequence, int] = {}  # The index of the block that will hold the next snapshot.
-        # For a prompt that will leave a snapshot where it parts from an earlier prompt: the blocks that they share.
+        # For each prompt that will leave a snapshot where it diverges from a cached prompt: how many blocks they share.
         self._shared_blocks: dict[Sequence, int] = {}
 
     def admit(self, sequence: Sequence, matched: int | None) -> BlockTable:

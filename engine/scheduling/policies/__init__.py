@@ -15,7 +15,7 @@ class Policy(Protocol):
         """The sequence to admit next, if any may be admitted. `running` counts the sequences in the batch."""
 
     def admit(self, sequence: Sequence, now: float) -> None:
-        """Remove the sequence that `peek` returned, because it has had its turn."""
+        """Remove the sequence that `peek` returned, and count that as its turn."""
 
     def discard(self, sequence: Sequence) -> None:
         """Remove a waiting sequence. Its status must already be FINISHED."""

@@ -9,7 +9,7 @@ from chairlift.engine.scheduling.sequence import Sequence, Status
 
 
 class Queued(NamedTuple):
-    due: float
+    due: float  # The arrival time plus the handicap. The earliest goes first.
     request: int
     sequence: Sequence
 
@@ -32,7 +32,7 @@ class TenantTurn(NamedTuple):
 
 
 class Fair:
-    """Tenants take turns, and each tenant's requests go in order of arrival plus a handicap.
+    """Tenants take turns, and each tenant's requests go in order of arrival plus a delay, the handicap.
 
     The handicap is for a long prompt or a low priority. It is a fixed time, so a request that has waited that long is
     ahead of all newcomers, and nothing starves. A tenant's next turn is due at the end of its last turn plus the

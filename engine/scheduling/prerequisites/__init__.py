@@ -1,4 +1,4 @@
-"""What a sequence may have to wait for before it is admitted. The work runs beside the steps, and delays none."""
+"""What a sequence may have to wait for before it is admitted. Loading it delays no step."""
 
 from typing import Protocol
 
@@ -6,19 +6,19 @@ from chairlift.engine.scheduling.sequence import Sequence
 
 
 class Prerequisite(Protocol):
-    """Holds the sequences that lack something, so that they do not block the queue behind them.
+    """Holds back the sequences that lack a grammar or an adapter, so that they do not block the queue behind them.
 
-    `users` are the sequences that run or are about to. A prerequisite must not take from them what they have.
+    `running` lists the sequences that run or are about to. What they use must not be unloaded.
     """
 
-    def hold(self, sequence: Sequence, users: list[Sequence]) -> bool:
+    def hold_back(self, sequence: Sequence, running: list[Sequence]) -> bool:
         """Keep a new sequence here if it has to wait. Returns whether it was kept."""
 
-    def release(self, users: list[Sequence]) -> list[Sequence]:
+    def release(self, running: list[Sequence]) -> list[Sequence]:
         """Give back one group of held sequences whose wait is over. The list is empty if there is no such group."""
 
-    def demand(self, sequence: Sequence, users: list[Sequence]) -> bool:
-        """Returns whether a sequence at the front of the queue has what it needs, and starts the work if it has not."""
+    def check_or_load(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        """Returns whether a sequence that is next in line has what it needs. If not, starts to load that."""
 
     def remove(self, sequence: Sequence) -> bool:
         """Forget a sequence that has been admitted or has ended. Returns whether it was being held here."""

@@ -1,4 +1,4 @@
-"""Decides which LoRA adapters the executor holds. A sequence is admitted only once its adapter is in a slot."""
+"""Decides which LoRA adapters the executor has loaded. A sequence is admitted only once its adapter is in a slot."""
 
 from chairlift.engine.messages import LoadAdapter, SlottedAdapter
 from chairlift.engine.scheduling.sequence import Sequence
@@ -17,42 +17,44 @@ class AdapterSlots:
         self._free = list(reversed(range(count)))
         self._loaded: dict[str, int] = {}  # The slot of each adapter, with the least recently admitted adapter first.
         self._loading: dict[str, int] = {}
-        self._held: dict[str, dict[Sequence, None]] = {}  # Each adapter's sequences, with the longest wait first.
-        self._leaving: str | None = None  # The adapter that gets no new sequences.
+        self._held_back: dict[str, dict[Sequence, None]] = {}  # Sequences held back, by adapter, longest wait first.
+        self._leaving: str | None = None  # The adapter that gets no new sequences, so that its slot comes free.
         self._front_is_waiting = False  # The sequence at the front of the queue has lost its adapter's slot.
         self._messages: list[LoadAdapter] = []
 
     @property
-    def is_awaited(self) -> bool:
-        return bool(self._held) or self._front_is_waiting
+    def has_waiting_sequences(self) -> bool:
+        return bool(self._held_back) or self._front_is_waiting
 
-    def hold(self, sequence: Sequence, users: list[Sequence]) -> bool:
+    def hold_back(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        """Keep the sequence here if it must wait for its adapter. Returns whether it was kept."""
         path = sequence.source.adapter_path
-        if path in self._held:
-            self._held[path][sequence] = None
+        if path in self._held_back:
+            self._held_back[path][sequence] = None
         elif not self._is_ready(path) or path == self._leaving:
-            self._held[path] = {sequence: None}
-            self._assign_slots(users)
-        return path in self._held
+            self._held_back[path] = {sequence: None}
+            self._assign_slots(running)
+        return path in self._held_back
 
-    def release(self, users: list[Sequence]) -> list[Sequence]:
-        ready = self._assign_slots(users)
-        return list(self._held.pop(ready)) if ready else []
+    def release(self, running: list[Sequence]) -> list[Sequence]:
+        ready = self._assign_slots(running)
+        return list(self._held_back.pop(ready)) if ready else []
 
-    def demand(self, sequence: Sequence, users: list[Sequence]) -> bool:
+    def check_or_load(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        """Returns whether the adapter of the sequence at the queue's front is ready. If not, tries to load it."""
         self._front_is_waiting = not self._is_ready(sequence.source.adapter_path)
         if self._front_is_waiting:
-            self._reserve(sequence.source.adapter_path, in_use=adapter_paths(users))
+            self._reserve(sequence.source.adapter_path, in_use=adapter_paths(running))
         return not self._front_is_waiting
 
     def remove(self, sequence: Sequence) -> bool:
         self._front_is_waiting = False
         path = sequence.source.adapter_path
-        if sequence not in self._held.get(path, ()):
+        if sequence not in self._held_back.get(path, ()):
             return False
-        del self._held[path][sequence]
-        if not self._held[path]:
-            del self._held[path]
+        del self._held_back[path][sequence]
+        if not self._held_back[path]:
+            del self._held_back[path]
         return True
 
     def use(self, path: str) -> SlottedAdapter | None:
@@ -77,11 +79,11 @@ class AdapterSlots:
         """The base model, whose adapter path is empty, needs no slot."""
         return not path or path in self._loaded
 
-    def _assign_slots(self, users: list[Sequence]) -> str | None:
-        """Give out slots in the order of waiting. Stops at the first awaited adapter that is ready, and returns it."""
+    def _assign_slots(self, running: list[Sequence]) -> str | None:
+        """Give out slots in the order of waiting. Returns the first wanted adapter that is ready, if any."""
         self._leaving = None
-        in_use = adapter_paths(users) if self._held else set()
-        for path in self._held:
+        in_use = adapter_paths(running) if self._held_back else set()
+        for path in self._held_back:
             if self._is_ready(path):
                 return path
             if not self._reserve(path, in_use):

@@ -4,7 +4,7 @@ from chairlift.engine.messages import DropGrammar, LoadGrammar
 from chairlift.engine.scheduling.policies import Policy
 from chairlift.engine.scheduling.sequence import Sequence, Status
 
-MAX_LOADED_BYTES = 1 << 20  # Counts the grammars' text. A compiled grammar is up to a hundred times larger.
+MAX_LOADED_BYTES = 1 << 20  # A limit on the loaded grammars' text. Compiled, they are up to 100 times larger.
 MAX_COMPILING = 4  # Compiling more distinct grammars at once would only delay the next tenant's grammar.
 
 
@@ -14,32 +14,32 @@ class GrammarLoads:
     def __init__(self, policy: Policy, max_loaded: int) -> None:
         self._policy = policy  # Orders the held sequences whose grammars have not been sent to the executor.
         self._max_loaded = max_loaded
-        self._held: set[Sequence] = set()
+        self._held_back: set[Sequence] = set()
         self._loading: dict[int, Sequence] = {}  # The keys are request numbers.
         self._loaded: dict[Sequence, None] = {}  # Loaded and not admitted yet, in the order of loading.
         self._messages: list[LoadGrammar | DropGrammar] = []
 
-    def hold(self, sequence: Sequence, users: list[Sequence]) -> bool:
+    def hold_back(self, sequence: Sequence, running: list[Sequence]) -> bool:
         if self._is_met(sequence):
             return False
-        self._held.add(sequence)
+        self._held_back.add(sequence)
         self._policy.add(sequence)
         return True
 
-    def release(self, users: list[Sequence]) -> list[Sequence]:
-        released = [sequence for sequence in self._loaded if sequence in self._held]
-        self._held.difference_update(released)
+    def release(self, running: list[Sequence]) -> list[Sequence]:
+        released = [sequence for sequence in self._loaded if sequence in self._held_back]
+        self._held_back.difference_update(released)
         return released
 
-    def demand(self, sequence: Sequence, users: list[Sequence]) -> bool:
+    def check_or_load(self, sequence: Sequence, running: list[Sequence]) -> bool:
         is_met = self._is_met(sequence)
         if not is_met and sequence.request not in self._loading:
             self._load(sequence)
         return is_met
 
     def remove(self, sequence: Sequence) -> bool:
-        was_held = sequence in self._held
-        self._held.discard(sequence)
+        was_held = sequence in self._held_back
+        self._held_back.discard(sequence)
         if sequence in self._loaded:
             del self._loaded[sequence]
             if sequence.status is Status.FINISHED:
@@ -57,7 +57,7 @@ class GrammarLoads:
         return messages
 
     def finish_loading(self, request: int) -> None:
-        """Take the executor's answer. If the grammar has failed, the caller must end the sequence first."""
+        """Note that the executor has finished compiling. If that failed, the caller must end the sequence first."""
         sequence = self._loading.pop(request)
         if sequence.status is Status.FINISHED:
             self._messages.append(DropGrammar(request))

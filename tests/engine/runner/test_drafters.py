@@ -24,7 +24,7 @@ def ngram_drafter(max_searched=1 << 20, eos_token_ids=()):
     def draft(tokens, min_acceptance):
         state.tokens = tokens
         draft = RowDraft(state, matcher.look_ahead(tokens, max_searched), min_acceptance)
-        draft.add_free_guesses()
+        draft.add_guesses_without_model()
         return draft.tokens
 
     return draft
@@ -60,7 +60,7 @@ def test_a_draft_stops_before_an_end_token():
 
 
 def test_a_rows_last_token_and_its_draft_are_one_span_after_the_plain_decodes():
-    input_batch = InputBatch(Host(), Capacity("cpu", 0, BLOCK_SIZE, 64, 4, 32), vocabulary=32, span_tokens=4)
+    input_batch = InputBatch(Host(), Capacity("cpu", 0, BLOCK_SIZE, 64, 4, 32), vocabulary=32, max_span_tokens=4)
     input_batch.load(Step(1, [NewRequest(row, [1] * 10, 9, Options()) for row in range(3)], [], [], []))
     inputs = input_batch.prepare(Step(2, [], [], decodes=[0, 1, 2], chunks=[]), draft_lengths={0: 3, 2: 5})
     batch = input_batch.batch(32, has_prompts=True)

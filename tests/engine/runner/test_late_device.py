@@ -85,8 +85,8 @@ def never_wait(monkeypatch):
 
 def run_ahead_of_drafts(monkeypatch):
     """The host still waits in order to draft, but not for the step that checks the drafts."""
-    original = Speculator.needs_results
-    monkeypatch.setattr(Speculator, "needs_results", lambda self, step: step.number % 3 == 0 and original(self, step))
+    original = Speculator.must_wait
+    monkeypatch.setattr(Speculator, "must_wait", lambda self, step: step.number % 3 == 0 and original(self, step))
 
 
 @pytest.mark.parametrize(
