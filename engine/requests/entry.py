@@ -25,7 +25,7 @@ class Caller:
     reservations: set[tuple[Hashable, str]] = field(default_factory=set)  # Its quota reservations: (tenant, name).
 
     @property
-    def is_waiting(self) -> bool:
+    def has_unfinished_work(self) -> bool:
         return bool(self.entries or self.events or self.info_requests or self.reservations)
 
     def tenant_of(self, command: Tokenize | Reserve) -> Hashable:
