@@ -274,13 +274,13 @@ class PublicSocket:
     def _send_keep_alives(self) -> None:
         """A send is the only way to learn that a client has gone. It also tells the client that we are alive."""
         for peer in list(self._peers.values()):
-            is_idle = not (peer.caller.is_waiting or peer in self._stalled or peer.unsent_frame_bytes)
+            is_idle = not (peer.caller.has_unfinished_work or peer in self._stalled or peer.unsent_frame_bytes)
             if is_idle:
                 self._forget(peer)
             elif has_vanished(peer.descriptor):
                 hang_up(peer.descriptor)  # If the host comes back, the client learns that its requests ended.
                 self._forget(peer)
-            elif peer.caller.is_waiting:
+            elif peer.caller.has_unfinished_work:
                 self._outbox.callers.add(peer.caller)
         self.flush()
         self._keep_alive = self._loop.call_later(KEEP_ALIVE_SECONDS, self._send_keep_alives) if self._peers else None
