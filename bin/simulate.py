@@ -42,7 +42,7 @@ class StepCost(NamedTuple):
     origin: str  # Where the cost comes from, in words for the report.
 
 
-class Outcome(NamedTuple):
+class SimulationOutcome(NamedTuple):
     setup: Figures  # The flags that may vary, and the rate.
     summary: Figures
 
@@ -196,7 +196,7 @@ def run_variant(
     arrivals: list[Arrival],
     p99_ms: dict[str, float],
     write: Callable[[LogEvent], object] | None,
-) -> Outcome:
+) -> SimulationOutcome:
     """With latency targets, the traffic is replayed at the highest rate that meets them."""
     deployment = Deployment(**variant, **shared)
     if p99_ms:
@@ -204,10 +204,10 @@ def run_variant(
         rate = {"highest_requests_per_s": mean_rate(arrivals)}
     else:
         rate = {"offered_requests_per_s": mean_rate(arrivals)}
-    return Outcome(setup=variant | rate, summary=deployment.simulate(arrivals, write))
+    return SimulationOutcome(setup=variant | rate, summary=deployment.simulate(arrivals, write))
 
 
-def report(outcomes: list[Outcome], cost_origin: str, json: bool) -> None:
+def report(outcomes: list[SimulationOutcome], cost_origin: str, json: bool) -> None:
     if json:
         results = [{"costs": cost_origin, **outcome.setup, **outcome.summary} for outcome in outcomes]
         print_json(results[0] if len(results) == 1 else results)

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from chairlift.actors.cluster.config import Arguments
+from chairlift.actors.cluster.config import AppArguments
 from chairlift.actors.cluster.ports import bind_replica_port_to_node_address
 from chairlift.actors.cluster.remote import RemoteEngine
 from chairlift.actors.cluster.replica import Replica
@@ -54,7 +54,7 @@ class Ingress:
 
 def build(args: dict[str, Any]) -> serve.Application:
     """`args` holds the settings, and `prefix_routing`."""
-    arguments = Arguments.checked(args)
+    arguments = AppArguments.checked(args)
     engine_options = dict(DEPLOYMENT_OPTIONS)
     if arguments.prefix_routing:
         router = RequestRouterConfig.model_validate({"request_router_class": PREFIX_ROUTER})

@@ -21,7 +21,7 @@ HOME_PREFIX = re.compile(r"(^|(?<==))~/")  # An adapter is NAME=PATH.
 
 
 @dataclass(frozen=True)
-class Arguments:
+class AppArguments:
     """The `args` of one application."""
 
     settings: dict[str, Any]  # For each replica's engine.
@@ -29,7 +29,7 @@ class Arguments:
     prefix_routing: bool
 
     @classmethod
-    def checked(cls, args: dict[str, Any]) -> "Arguments":
+    def checked(cls, args: dict[str, Any]) -> "AppArguments":
         settings = dict(args)
         prefix_routing = settings.pop("prefix_routing", True)
         if not isinstance(prefix_routing, bool):
@@ -91,7 +91,7 @@ def check_outline(outline: Outline, local: bool) -> None:
     for application in outline.applications:
         if application.import_path != IMPORT_PATH:
             raise StartError(f"Each import_path must be {IMPORT_PATH}. Run other applications with Ray's `serve run`.")
-        arguments = Arguments.checked(application.args)
+        arguments = AppArguments.checked(application.args)
         if not (arguments.access.may_leave_loopback or is_loopback(host)):
             advice = "Make one with `chairlift keys FILE`, and add `keys: FILE` to the application's args."
             raise StartError(f"Listening on {host}, beyond loopback, needs a key. {advice}")

@@ -20,7 +20,7 @@ from ray.serve._private.constants import SERVE_NAMESPACE
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview, ServeDeploySchema
 
-from chairlift.actors.cluster.launch import ClusterReady, DriverConfig, Failed, Progress, Report
+from chairlift.actors.cluster.launch import ClusterFailed, ClusterReady, DriverConfig, Progress, Report
 from chairlift.actors.runtime.subprocesses import interrupt_when_input_ends
 from chairlift.engine.errors import StartError, first_line
 
@@ -165,9 +165,9 @@ def main() -> None:
             watcher.start()
             run(msgspec.json.decode(line, type=DriverConfig), send)
         except StartError as error:
-            send(Failed(str(error)))
+            send(ClusterFailed(str(error)))
         except (RayError, OSError, RuntimeError, ValueError) as error:
-            send(Failed(f"Ray failed: {first_line(error)}"))
+            send(ClusterFailed(f"Ray failed: {first_line(error)}"))
         time.sleep(60)  # Until the launcher has read the failure, and stops this process.
 
 

@@ -42,11 +42,11 @@ class ClusterReady(Struct, tag=True):
     urls: list[str]  # One for each application.
 
 
-class Failed(Struct, tag=True):
+class ClusterFailed(Struct, tag=True):
     message: str
 
 
-Report = Progress | ClusterReady | Failed  # A line that the driver writes.
+Report = Progress | ClusterReady | ClusterFailed  # A line that the driver writes.
 Show = Callable[[Progress | ClusterReady], None]
 
 
@@ -98,7 +98,7 @@ def follow(driver: subprocess.Popen[bytes], config: DriverConfig, show: Show) ->
         pipe.flush()
     for line in cast(IO[bytes], driver.stdout):
         report = msgspec.json.decode(line, type=Report)
-        if isinstance(report, Failed):
+        if isinstance(report, ClusterFailed):
             raise StartError(report.message)
         show(report)
     raise StartError(f"Ray's driver {describe_exit(driver.wait())}.")

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar, cast
 from chairlift.actors.client.connection import encode_field
 from chairlift.actors.gateway.exchange import Events, Exchange
 from chairlift.actors.gateway.memory import STREAM_BYTES, CallMemory
-from chairlift.actors.gateway.pacer import Pacer
+from chairlift.actors.gateway.pacer import LoopPacer
 from chairlift.engine.api.call_sizes import (
     check_choices,
     choices_per_prompt,
@@ -83,7 +83,7 @@ class Translator:
 
     def __init__(self, engine: EngineApi) -> None:
         self.engine = engine
-        self.pacer = Pacer()
+        self.pacer = LoopPacer()
         self._vocabularies: dict[str, FetchedVocabulary] = {}  # The keys are model names.
 
     @contextlib.asynccontextmanager

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from typing import cast
 
 from chairlift.actors.gateway.memory import CHARACTER_BYTES, CallMemory
-from chairlift.actors.gateway.pacer import Pacer
+from chairlift.actors.gateway.pacer import LoopPacer
 from chairlift.engine.api.dialect import ApiCall, Responder
 from chairlift.engine.api.json_pieces import Json, Pieces
 from chairlift.engine.api.replies import HeldChoice, Reply, texts_of
@@ -16,7 +16,9 @@ MERGED_TOKENS = 16  # A delta with more tokens than this was merged while it wai
 
 
 class Exchange:
-    def __init__(self, call: ApiCall, reply: Reply, streams: list[Events], memory: CallMemory, pacer: Pacer) -> None:
+    def __init__(
+        self, call: ApiCall, reply: Reply, streams: list[Events], memory: CallMemory, pacer: LoopPacer
+    ) -> None:
         self.responder = cast(Responder, call.make_responder(reply))  # A call that streams has a full `Responder`.
         self.request = reply.request
         self._reply = reply

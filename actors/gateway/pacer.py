@@ -10,7 +10,7 @@ from chairlift.actors.runtime.transport import TURN_SECONDS
 T = TypeVar("T")
 
 
-class Pacer:
+class LoopPacer:
     """Long jobs queue for short turns on the event loop, so a stream waits for one turn however many jobs run."""
 
     def __init__(self) -> None:

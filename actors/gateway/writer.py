@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator
 
 from starlette.types import Send
 
-from chairlift.actors.gateway.pacer import Pacer
+from chairlift.actors.gateway.pacer import LoopPacer
 from chairlift.engine.api.json_pieces import Json, Pieces, encode_json
 
 Headers = list[tuple[bytes, bytes]]
@@ -20,7 +20,7 @@ LARGE_EVENT_BYTES = 16 << 10
 
 
 class ResponseWriter:
-    def __init__(self, send: Send, pacer: Pacer) -> None:
+    def __init__(self, send: Send, pacer: LoopPacer) -> None:
         self.has_started = False
         self._send = send
         self._pacer = pacer

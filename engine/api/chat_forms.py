@@ -11,7 +11,7 @@ NO_HOSTED_TOOLS = "This server runs no tools itself."
 
 
 @dataclass
-class ChatMessage:
+class MessageBuilder:
     role: str
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from chairlift.engine.api.anthropic.tools import read_tool
-from chairlift.engine.api.chat_forms import ChatMessage, document_text, unreadable_part
+from chairlift.engine.api.chat_forms import MessageBuilder, document_text, unreadable_part
 from chairlift.engine.api.fields import convert, convert_by_type
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.toolbox import Toolbox
@@ -109,7 +109,7 @@ BLOCKS: dict[str, dict[str, type]] = {
 }
 
 
-def read_conversation(system: str | list[Json], turns: list[InputMessage], toolbox: Toolbox) -> list[ChatMessage]:
+def read_conversation(system: str | list[Json], turns: list[InputMessage], toolbox: Toolbox) -> list[MessageBuilder]:
     messages = read_turn("system", InputMessage("system", system), toolbox)
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
@@ -130,10 +130,10 @@ def as_blocks(content: str | list[Json]) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def read_turn(field: str, turn: InputMessage, toolbox: Toolbox) -> list[ChatMessage]:
+def read_turn(field: str, turn: InputMessage, toolbox: Toolbox) -> list[MessageBuilder]:
     """Each tool result becomes a chat message of its own, placed before the turn's other content."""
     results = []
-    message = ChatMessage(turn.role)
+    message = MessageBuilder(turn.role)
     for index, block in enumerate(as_blocks(turn.content)):
         place = f"{field}[{index}]"
         match convert_by_type(place, block, BLOCKS[turn.role]):
@@ -159,11 +159,11 @@ def read_turn(field: str, turn: InputMessage, toolbox: Toolbox) -> list[ChatMess
     return [*results, message]
 
 
-def read_result(field: str, result: ToolResult, toolbox: Toolbox) -> ChatMessage:
+def read_result(field: str, result: ToolResult, toolbox: Toolbox) -> MessageBuilder:
     texts = [read_result_block(field, block, toolbox) for block in as_blocks(result.content or "")]
     if note := STATUS_NOTES.get("failed" if result.is_error else result.status or ""):
         texts.insert(0, note)
-    return ChatMessage("tool", texts, answered_call=result.tool_use_id)
+    return MessageBuilder("tool", texts, answered_call=result.tool_use_id)
 
 
 def read_result_block(field: str, block: Json, toolbox: Toolbox) -> str:

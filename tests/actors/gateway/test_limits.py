@@ -18,7 +18,7 @@ from chairlift.actors.gateway.actor import make_server
 from chairlift.actors.gateway.app import Gateway
 from chairlift.actors.gateway.engine_client import GatewayClient
 from chairlift.actors.gateway.memory import MemoryBudget
-from chairlift.actors.gateway.pacer import Pacer
+from chairlift.actors.gateway.pacer import LoopPacer
 from chairlift.actors.runtime.keys import Keys, add_key
 from chairlift.engine.api.dialect import ApiCall, Dialect
 from chairlift.engine.api.routes import DIALECTS
@@ -157,7 +157,7 @@ def test_a_request_that_never_all_comes_has_its_connection_closed(gateway, monke
 
 
 async def test_however_many_long_jobs_there_are_one_takes_its_turn_at_a_time():
-    pacer = Pacer()
+    pacer = LoopPacer()
     order = []
 
     async def long_job():

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from chairlift.engine.api.chat_forms import ChatMessage, document_text, unreadable_part
+from chairlift.engine.api.chat_forms import MessageBuilder, document_text, unreadable_part
 from chairlift.engine.api.dialect import NO_STORED_STATE
 from chairlift.engine.api.fields import convert, convert_by_type, without_nulls
 from chairlift.engine.api.json_pieces import Json
@@ -157,7 +157,7 @@ class Conversation:
     """The reasoning, the text and the calls of one answer are separate items, and become one message."""
 
     def __init__(self, tools: Tools) -> None:
-        self.messages: list[ChatMessage] = []
+        self.messages: list[MessageBuilder] = []
         self.updated_fields: Json = {}  # The request's `reasoning` and `text`, if an item has replaced them.
         self._tools = tools
         self._call_ids: dict[str | None, str] = {}  # From an item's `id` to its `call_id`.
@@ -170,7 +170,7 @@ class Conversation:
             case MessageItem("assistant", content):
                 self._current_answer().texts += part_texts(field, content)
             case MessageItem(role, content):
-                self._append(ChatMessage(role, part_texts(field, content)))
+                self._append(MessageBuilder(role, part_texts(field, content)))
             case Reasoning() as reasoning:
                 if thoughts := reasoning.texts(field):
                     self._current_answer().thoughts += thoughts
@@ -196,14 +196,14 @@ class Conversation:
             case ConfigurationUpdate() as update:
                 self._update(field, update)
 
-    def _append(self, message: ChatMessage) -> None:
+    def _append(self, message: MessageBuilder) -> None:
         self.messages.append(message)
         self._has_begun |= message.role not in ("system", "developer")
 
-    def _current_answer(self) -> ChatMessage:
+    def _current_answer(self) -> MessageBuilder:
         """The last message if it is the assistant's, or else a new one."""
         if not self.messages or self.messages[-1].role != "assistant":
-            self._append(ChatMessage("assistant"))
+            self._append(MessageBuilder("assistant"))
         return self.messages[-1]
 
     def _add_builtin_call(self, field: str, call: BuiltinCall, item: Json) -> None:
@@ -213,14 +213,14 @@ class Conversation:
         self._current_answer().add_call(call_id, tool.name, tool.arguments(given))
 
     def _add_result(self, call_id: str | None, texts: list[str], tool_name: str | None = None) -> None:
-        self._append(ChatMessage("tool", texts, answered_call=call_id, tool_name=tool_name))
+        self._append(MessageBuilder("tool", texts, answered_call=call_id, tool_name=tool_name))
 
     def _add_tools(self, field: str, tools: list[Json]) -> None:
         """Tools that come before the conversation begins are the same as those in the request's `tools`."""
         if not self._has_begun:
             self._tools.declare(field, tools)
         elif descriptions := self._tools.add(field, tools):
-            self._append(ChatMessage("system", ["These tools can be called from now on:", *descriptions]))
+            self._append(MessageBuilder("system", ["These tools can be called from now on:", *descriptions]))
 
     def _update(self, field: str, update: ConfigurationUpdate) -> None:
         if update.tools:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from chairlift.engine.api.chat_forms import ChatMessage, schema_format
+from chairlift.engine.api.chat_forms import MessageBuilder, schema_format
 from chairlift.engine.api.dialect import NO_STORED_STATE, ApiCall, Dialect
 from chairlift.engine.api.fields import Fields, json_of, without_nulls
 from chairlift.engine.api.json_pieces import Json
@@ -80,7 +80,7 @@ def read_call(body: Json) -> ApiCall:
 def take_conversation(fields: Fields, tools: Tools) -> Conversation:
     conversation = Conversation(tools)
     if instructions := fields.take("instructions", str):
-        conversation.messages.append(ChatMessage("system", [instructions]))
+        conversation.messages.append(MessageBuilder("system", [instructions]))
     given = fields.take("input", str | list[Json], [])
     for index, item in enumerate([{"role": "user", "content": given}] if isinstance(given, str) else given):
         conversation.read_item(f"input[{index}]", item)
