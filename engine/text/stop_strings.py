@@ -22,7 +22,7 @@ class StopMatcher:
     def __init__(self, stops: StopStrings, include_stop: bool) -> None:
         self._stops = stops
         self._include_stop = include_stop
-        self.held = ""  # The longest end of the answer that a stop string starts with.
+        self.held = ""  # The answer's longest suffix that is the start of a stop string.
         self.found = ""  # The stop string that has matched.
 
     def release(self, new_text: str, may_stop: bool) -> str:
@@ -30,11 +30,11 @@ class StopMatcher:
         if not self.held and self._stops.first_characters.isdisjoint(new_text):
             return new_text
         text = self.held + new_text
-        if may_stop and (matches := self._matches_in(text)):
+        if may_stop and any(map(text.__contains__, self._stops.sorted)) and (matches := self._matches_in(text)):
             start, self.found = min(matches)
             self.held = ""
             return text[:start] + (self.found if self._include_stop else "")
-        # A start that fails here is released, and is never tried again. So the work is constant for each character.
+        # Text before `safe` is released and never looked at again, so on average a character costs two look-ups.
         safe = next((start for start in range(len(text)) if self._stops.any_starts_with(text[start:])), len(text))
         if text[safe:] in self._stops.sorted:  # This stop string came before `min_tokens`, so it does not count.
             safe = len(text)

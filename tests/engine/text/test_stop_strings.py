@@ -50,13 +50,15 @@ NEAR_MISSES = {
 
 
 @pytest.mark.parametrize(("stops", "text"), NEAR_MISSES.values(), ids=NEAR_MISSES)
-def test_the_look_ups_for_a_character_do_not_grow_with_the_stops_length(monkeypatch, stops, text):
+def test_look_ups_average_two_a_character_and_the_longest_stop_bounds_the_worst(monkeypatch, stops, text):
     shared = StopStrings(stops)
     look_ups = []
     look_up = shared.any_starts_with
     monkeypatch.setattr(shared, "any_starts_with", lambda text: look_ups.append(1) or look_up(text))
     matcher = StopMatcher(shared, include_stop=False)
     for character in text:
+        before = len(look_ups)
         matcher.release(character, may_stop=True)
+        assert len(look_ups) - before <= max(map(len, stops)) + 1
     assert not matcher.found
     assert len(look_ups) <= 2 * len(text)
