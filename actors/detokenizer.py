@@ -15,16 +15,16 @@ from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
 def start(config: ActorConfig, log: Log) -> Actor:
     vocabulary = Vocabulary(load_tokenizer(config.checkpoint.tokenizer_path))
     mark = marker_setter(config.work_marker, "detokenizer")
-    return Actor(lambda mailbox: DetokenizerActor(mailbox, lambda replay: Detokenizer(replay, vocabulary, log, mark)))
+    return Actor(lambda mailbox: DetokenizerActor(mailbox, lambda begin: Detokenizer(begin, vocabulary, log, mark)))
 
 
 class DetokenizerActor:
     def __init__(self, mailbox: Mailbox, make_detokenizer: Callable[[StartDetokenizer], Detokenizer]) -> None:
         self._mailbox = mailbox
         self._make_detokenizer = make_detokenizer
-        # Messages before the first `StartDetokenizer` were for a dead process.
+        # None until `StartDetokenizer` arrives. Earlier messages were meant for the process that this one replaces.
         self._detokenizer: Detokenizer | None = None
-        self._next_turn: asyncio.Handle | None = None
+        self._scheduled_work: asyncio.Handle | None = None
         mailbox.listen(self._handle, self._work)
 
     def _handle(self, message: AnyMessage) -> None:
@@ -35,15 +35,15 @@ class DetokenizerActor:
                 self._detokenizer = self._make_detokenizer(message)
 
     def _work(self) -> None:
-        if self._next_turn:
-            self._next_turn.cancel()
-            self._next_turn = None
+        if self._scheduled_work:
+            self._scheduled_work.cancel()
+            self._scheduled_work = None
         detokenizer = self._detokenizer
         if detokenizer is None or self._mailbox.closed:
             return
-        end_of_turn = time.perf_counter() + TURN_SECONDS
-        while detokenizer.has_work and time.perf_counter() < end_of_turn:
+        deadline = time.perf_counter() + TURN_SECONDS
+        while detokenizer.has_work and time.perf_counter() < deadline:
             detokenizer.work()
         self._mailbox.send("frontend", detokenizer.flush())
         if detokenizer.has_work:
-            self._next_turn = asyncio.get_running_loop().call_soon(self._work)
+            self._scheduled_work = asyncio.get_running_loop().call_soon(self._work)

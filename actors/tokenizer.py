@@ -1,4 +1,4 @@
-"""The tokenizer actor: checks and encodes each request. It keeps only caches."""
+"""The tokenizer actor: checks and encodes each request. Its only state is caches, so a restart loses nothing."""
 
 import asyncio
 from collections.abc import Sequence
@@ -58,12 +58,12 @@ class TokenizerActor:
 
     def _check(self, task: GenerateTask) -> Checked:
         encoded = self._encoder.encode(task)
-        packed = PackedRequest.pack(encoded, encoded.opening_tokens or self._first_turn_tokens(encoded.prompt))
+        packed = PackedRequest.pack(encoded, encoded.opening_tokens or self._guess_opening_tokens(encoded.prompt))
         options = encoded.options.scalars() if task.brief_accepted else encoded.options
         return Checked(packed, raw(encoded.prompt), raw(options), encoded.finished_tokens)
 
-    def _first_turn_tokens(self, prompt: Sequence[int]) -> int:
-        """In a chat that the client has rendered itself, the first end token usually closes the system message."""
+    def _guess_opening_tokens(self, prompt: Sequence[int]) -> int:
+        """The system message's length, in a chat that the client rendered. It usually ends at the first end token."""
         return min((prompt.index(token) + 1 for token in self._eos_token_ids if token in prompt), default=0)
 
     def _send(self, reply: Reply) -> None:

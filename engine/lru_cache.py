@@ -1,4 +1,4 @@
-"""Keeps the results of costly work on requests, so that requests which repeat a schema share that work."""
+"""A cache for costly work, such as building a grammar, so that requests with the same input share the result."""
 
 import threading
 from collections import OrderedDict
@@ -9,7 +9,7 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Failure
 
 Value = TypeVar("Value")
-ENTRY_BYTES = 1024  # More than an entry and its key take. Keys must be small, such as digests.
+ENTRY_BYTES = 1024  # Charged for each entry and its key, besides its value. Keys must be small, such as digests.
 
 
 class CacheEntry(Generic[Value]):
@@ -32,7 +32,7 @@ class LruCache(Generic[Value]):
         self._bytes = 0
 
     def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        """The cached value, or else the result of `compute`. A RequestError from it is cached too, and raised again."""
+        """The cached value, or else the result of `compute`. If that raises RequestError, the error is cached too."""
         entry = self._entry(key)
         with entry.lock:
             if not entry.is_filled:

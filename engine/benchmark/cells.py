@@ -1,4 +1,4 @@
-"""Token counts and times as people and spreadsheets write them. What could mean two things is refused."""
+"""Token counts and times as people and spreadsheets write them. An ambiguous value is refused."""
 
 import re
 import warnings
@@ -18,7 +18,7 @@ NAMED_SECONDS = re.compile(r"(s|sec)\W*$")
 
 MAX_TOKENS = 10_000_000
 
-# A spreadsheet keeps a date as a number of days. These are the years 2000 and 2100.
+# A spreadsheet keeps a date as a number of days. These two numbers are the first days of 2000 and 2100.
 FIRST_SPREADSHEET_DAY = 36_526
 LAST_SPREADSHEET_DAY = 73_051
 
@@ -37,7 +37,7 @@ class Cell(NamedTuple):
 
 def read_count(cell: Cell) -> int:
     if THOUSANDS_OR_DECIMALS.fullmatch(cell.text):
-        raise cell.error("could be in thousands or have decimals. Write it without separators.")
+        raise cell.error("could have a thousands separator or a decimal mark. Write it without separators.")
     value = 0.0
     if IN_GROUPS_OF_THREE.fullmatch(cell.text):
         value = float(re.sub(r"\D", "", cell.text))
@@ -58,7 +58,7 @@ def read_times(cells: list[Cell]) -> list[float]:
 def read_numeric_times(cells: list[Cell]) -> list[float]:
     for cell in cells:
         if not NUMBER.fullmatch(cell.text):
-            raise cell.error("is not a number of seconds, as the first time is.")
+            raise cell.error("is not a number, but the column's first timestamp is.")
     values = [cell.number() for cell in cells]
     column = cells[0].column.lower()
     if NAMED_MILLISECONDS.search(column):
@@ -110,7 +110,7 @@ def read_date(cell: Cell, day_first: bool) -> datetime:
         raise cell.error("is not a date and time, such as 2024-01-31 18:15:46.") from None
     if not TIME_WITH_SECONDS.search(cell.text):
         raise cell.error("has no hours, minutes and seconds, so arrivals cannot be told apart.")
-    if day_and_month:  # dateutil silently swaps the two if they do not fit the order that it was given.
+    if day_and_month:  # dateutil silently swaps day and month if the requested order gives no valid date.
         first, second = map(int, day_and_month.groups())
         if date.day != (first if day_first else second):
             raise cell.error("does not have its day and month in the order of the other dates.")
@@ -120,6 +120,6 @@ def read_date(cell: Cell, day_first: bool) -> datetime:
 def seconds_since_first(cells: list[Cell], dates: list[datetime]) -> list[float]:
     for cell, date in zip(cells, dates, strict=True):
         if (date.tzinfo is None) != (dates[0].tzinfo is None):
-            raise cell.error("and the first time must both have a time zone, or both have none.")
+            raise cell.error("and the column's first timestamp must both have a time zone, or both have none.")
     zoned = [date if date.tzinfo else date.replace(tzinfo=UTC) for date in dates]
     return [(date - zoned[0]).total_seconds() for date in zoned]

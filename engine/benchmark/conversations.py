@@ -25,7 +25,7 @@ class AgentTurn(NamedTuple):
     messages: list[Json]
     tools: list[Json]
     max_tokens: int
-    pause: float  # Seconds from the end of its answer to the next turn, in which the tool runs.
+    pause: float  # The seconds that the tool takes, between this request's answer and the next request.
 
 
 class Conversation(NamedTuple):

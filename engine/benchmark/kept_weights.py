@@ -1,4 +1,4 @@
-"""The format in which an engine keeps a model's weights, as far as a roofline needs to know it."""
+"""The format in which an engine keeps a model's weights, for computing its roofline (the hardware's top speed)."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ class KeptWeights(NamedTuple):
 
 
 def kept_weights(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> KeptWeights:
-    """`dtype` and `quantize` are the engine's flags, which leave quantized weights as they are."""
+    """`dtype` and `quantize` are the engine's flags. Neither affects a checkpoint that is already quantized."""
     stored_dtype = checkpoint.config.dtype or "float32"
     if checkpoint.is_gguf:
         stored = gguf_weights(msgspec.convert(checkpoint.reader.options, StoredWeights))
@@ -27,7 +27,7 @@ def kept_weights(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Ke
             return stored
         stored_dtype = GGUF_DTYPES[stored.format]
     elif checkpoint.reader.options:
-        raise ChairliftError("--share does not know the limit for a quantized safetensors checkpoint.")
+        raise ChairliftError("--share cannot compute the hardware's top speed for a quantized safetensors checkpoint.")
     keeps_stored = dtype in ("auto", "float32")
     return KeptWeights(quantize or (stored_dtype if keeps_stored else dtype))
 

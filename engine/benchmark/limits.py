@@ -16,11 +16,11 @@ FLOPS_PER_WEIGHT = 2  # A multiplication and an addition.
 class Rates(Struct, frozen=True):
     """A device's limits, for one format of weights."""
 
-    arithmetic: str  # The kind of number in which weights are multiplied.
+    arithmetic: str  # The data type in which weights are multiplied, such as "int8".
     product_flops: float  # The peak rate of the products with weights.
-    attention_flops: float  # The rate in attention and in recurrent layers. On a CPU both are float32.
+    attention_flops: float  # The peak rate in attention and recurrent layers, which use float32 on a CPU.
     bytes_per_s: float
-    weight_bytes: float  # The size of one weight, with its share of a scale.
+    weight_bytes: float  # The size of one weight, including its share of any quantization scale.
 
 
 class WorkloadTokens(NamedTuple):

@@ -19,7 +19,7 @@ from chairlift.kernels.paging import BLOCK_SIZE
 
 UNBOUNDED = 1 << 40
 RATE_PRECISION = 1.05  # The search for the highest rate stops when its bounds are within this factor.
-WIDEST_SEARCH = 1024  # The search gives up at this factor above or below the traffic's own rate.
+MAX_RATE_FACTOR = 1024  # The search gives up at this factor above or below the traffic's own rate.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Deployment:
     replicas: int
     target_gap_ms: float | None
     run_ahead: bool
-    cost: Callable[[Work], float]  # A step's seconds.
+    cost: Callable[[Work], float]  # Predicts how many seconds a step takes.
 
     def simulate(self, arrivals: list[Arrival], on_event: Callable[[LogEvent], object] | None = None) -> dict[str, Any]:
         """The summary of the simulated log. Requests go to the replicas round-robin."""
@@ -79,9 +79,9 @@ class Deployment:
             else:
                 rate = math.sqrt(passing * failing)
 
-            if rate < own_rate / WIDEST_SEARCH:
+            if rate < own_rate / MAX_RATE_FACTOR:
                 raise out_of_reach("No rate", missed)
-            if rate > own_rate * WIDEST_SEARCH:
+            if rate > own_rate * MAX_RATE_FACTOR:
                 raise ChairliftError("Every rate meets this target: the traffic is too short to fill a queue.")
         return passing
 
@@ -93,7 +93,7 @@ class Deployment:
 
         if is_enough(1):
             return 1
-        # The best case is a replica for each request. A first token then does not depend on later requests.
+        # The best case is a replica for each request. Without a gap target, only first tokens need simulating.
         alone = arrivals if "gap_ms" in p99_ms else [arrival._replace(output_tokens=1) for arrival in arrivals]
         if missed := replace(self, replicas=len(alone))._missed(alone, p99_ms):
             raise out_of_reach("No number of replicas", missed)

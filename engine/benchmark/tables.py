@@ -20,8 +20,6 @@ STARTS_LIKE_JSON = re.compile(r"\s*\[?\s*\{")
 
 
 class Record(NamedTuple):
-    """One request's cells, in the order of COLUMNS."""
-
     timestamp: Cell
     prompt_tokens: Cell
     output_tokens: Cell
@@ -79,7 +77,7 @@ def is_comment(first_field: str, too_few_fields: bool) -> bool:
 
 
 def find_header(lines: list[str]) -> Header:
-    """The line and the delimiter that give the most known names. Titles may stand above it."""
+    """The line and delimiter that match the most column names. Other text, such as a title, may precede the header."""
     candidates = []
     for line, text in enumerate(lines[:HEADER_WITHIN_LINES], 1):
         for delimiter in DELIMITERS:

@@ -56,7 +56,7 @@ def mean_rate(arrivals: list[Arrival]) -> float:
 
 
 def arrivals_in_log(path: Path) -> list[Arrival]:
-    """A log has no token ids, so a replay can share no prefixes. Cached tokens are taken off each prompt instead."""
+    """A log has no token ids, so a replay can share no prefixes. Each prompt is shortened by its cached tokens."""
     return [
         Arrival(
             time=request.received,

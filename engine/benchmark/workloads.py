@@ -1,4 +1,4 @@
-"""The built-in workloads. Prompts are random and each request runs to its length, so the work is fixed.
+"""The built-in workloads. Prompts are random and each request runs to `max_tokens`, so the work is fixed.
 
 A workload is a function in WORKLOADS. Its docstring is its description in `chairlift bench --help`.
 """

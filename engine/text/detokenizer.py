@@ -1,4 +1,4 @@
-"""Turns the scheduler's tokens into every stream's text, without letting one stream hold up the others."""
+"""Turns the scheduler's tokens into text. A stream is one choice's output, and no stream may hold up the others."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -27,7 +27,7 @@ CATCH_UP_TOKENS = 256  # A resumed stream replays its earlier output in pieces o
 class PendingTokens(NamedTuple):
     """What one `Generated` message holds for one stream."""
 
-    serial: int
+    serial: int  # The message's serial number.
     tokens: list[int]
     finish_reason: FinishReason | None
     logprobs: list[Logprob] | None
@@ -39,31 +39,31 @@ class PendingTokens(NamedTuple):
 class ChoiceState:
     source: PackedRequest
     index: int
-    sent: int  # How many tokens the client already had when this detokenizer took the stream on.
+    sent: int  # How many tokens the client already had when this detokenizer took over the stream.
     text: TextStream | None = None  # Made later, in `work`, because making a stream can be slow.
     caught_up: int = 0  # How many of the `sent` tokens `text` has replayed.
     updates: deque[PendingTokens] = field(default_factory=deque)
 
 
 class Detokenizer:
-    """`take` decodes the next tokens of running streams at once. What can be slow waits for `work`, a piece at a time.
+    """`take` decodes running streams' tokens at once, and leaves slow jobs to `work`, which does one piece a call.
 
-    The slow parts are a stream's start, which replays any earlier output, and its end, which checks a schema.
-    `mark` is told which sequence is being worked on, so that a crash can be blamed on it.
+    The slow jobs are a stream's start, which replays any earlier output, and its end, which checks a schema.
+    `mark` is called with the number of the stream in progress, so that a crash can be blamed on that stream.
     """
 
     def __init__(
-        self, replay: StartDetokenizer, vocabulary: Vocabulary, log: Callable[..., object], mark: Callable[[int], None]
+        self, start: StartDetokenizer, vocabulary: Vocabulary, log: Callable[..., object], mark: Callable[[int], None]
     ) -> None:
         self._vocabulary = vocabulary
         self._log = log
         self._mark = mark
-        self._skipped = set(replay.skipped)
+        self._ignored_numbers = set(start.skipped)  # These streams have crashed an earlier detokenizer.
         self._choices: dict[int, ChoiceState] = {}
         self._behind: OrderedDict[int, ChoiceState] = OrderedDict()  # The choices with pending work, which take turns.
-        self._serial = replay.serial
-        self._texts = Texts(replay.number)
-        for request in replay.streams:
+        self._serial = start.serial  # The serial number of the latest `Generated` message.
+        self._texts = Texts(start.number)  # Tells the frontend which detokenizer sent these texts.
+        for request in start.streams:
             self._add(request)
 
     @property
@@ -95,8 +95,8 @@ class Detokenizer:
             try:
                 delta = choice.text.push(tokens, None)
                 if delta.finish_reason or number in logprobs:
-                    self._complete(delta, choice.text, logprobs.get(number), was_finished=False)
-                self._release(delta, drafted)
+                    self._annotate(delta, choice.text, logprobs.get(number), is_scheduler_done=False)
+                self._queue_delta(delta, drafted)
             except Exception as error:
                 self._fail(number, error)
         self._mark(NO_REQUEST)
@@ -121,7 +121,7 @@ class Detokenizer:
             self._behind.pop(number, None)
 
     def flush(self) -> Texts:
-        """All that has been decoded since the last call."""
+        """All that was decoded since the last call. `done_serial` is the last message with no tokens left pending."""
         texts = self._texts
         self._texts = Texts(texts.replay)
         texts.done_serial = min((each.updates[0].serial - 1 for each in self._behind.values()), default=self._serial)
@@ -130,14 +130,14 @@ class Detokenizer:
     def _add(self, request: PackedRequest) -> None:
         for index, output in request.outputs.items():
             number = request.request + index
-            if number not in self._choices and number not in self._skipped:
+            if number not in self._choices and number not in self._ignored_numbers:
                 self._choices[number] = ChoiceState(request, index, count_tokens(output))
 
     def _advance(self, number: int, choice: ChoiceState) -> None:
         if choice.text is None:
             choice.text = self._open_stream(choice)
         elif choice.caught_up < choice.sent:
-            # The same tokens release the same text, so this skips exactly what the client has.
+            # The client has this text, so it is discarded. The replay only restores the stream's state.
             output = unpack_tokens(choice.source.outputs[choice.index])
             tokens = output[choice.caught_up : choice.caught_up + CATCH_UP_TOKENS].tolist()
             choice.text.push(tokens, None)
@@ -147,11 +147,11 @@ class Detokenizer:
             if update.prompt_logprobs:
                 self._texts.prompt_logprobs[number] = update.prompt_logprobs
             delta = choice.text.push(update.tokens, update.finish_reason)
-            self._complete(delta, choice.text, update.logprobs, was_finished=update.finish_reason is not None)
-            self._release(delta, update.drafted)
+            self._annotate(delta, choice.text, update.logprobs, is_scheduler_done=update.finish_reason is not None)
+            self._queue_delta(delta, update.drafted)
 
-    def _release(self, delta: Delta, drafted: int) -> None:
-        """A step gives a stream one token of its own, so all the others in the delta were drafted."""
+    def _queue_delta(self, delta: Delta, drafted: int) -> None:
+        """A step samples one token for each stream, so any further tokens in the delta are accepted drafts."""
         self._texts.deltas.append(delta)
         if drafted:
             self._texts.drafts.append(CheckedDraft(cast(int, delta.id), drafted, len(delta.token_ids[1:])))
@@ -163,15 +163,15 @@ class Detokenizer:
         request = Encoded(source.request, source.tenant, prompt, options, rules)
         return TextStream(request, choice.index, self._vocabulary)
 
-    def _complete(self, delta: Delta, text: TextStream, logprobs: list[Logprob] | None, was_finished: bool) -> None:
-        """Add the log-probabilities, and end the stream if this is its last delta. The end can raise RequestError."""
-        if logprobs:
-            delta.logprobs, delta.top_logprobs = text.unpack(logprobs[: len(delta.token_ids)])
+    def _annotate(self, delta: Delta, text: TextStream, scores: list[Logprob] | None, is_scheduler_done: bool) -> None:
+        """Add the log-probabilities. A last delta also ends the stream, whose schema check may raise RequestError."""
+        if scores:
+            delta.logprobs, delta.top_logprobs = text.split_logprobs(scores[: len(delta.token_ids)])
         if delta.finish_reason:
             number = cast(int, delta.id)
             self._remove(number)
             self._log("request_decoded", request=number)
-            if not was_finished:  # A stop string has ended it, and the scheduler does not know yet.
+            if not is_scheduler_done:  # A stop string has ended the stream, and the scheduler does not know yet.
                 self._texts.stopped.append(number)
             text.check(delta.finish_reason)
 

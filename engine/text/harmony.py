@@ -4,7 +4,7 @@
     <|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{...}<|call|>
 
 The prompt ends with the first `<|start|>assistant`. The channel "analysis" is thinking, and "final" is the answer.
-"commentary" is a call if it has a recipient, before or after the channel, and otherwise a preamble for the user.
+"commentary" is a call if its header names a recipient (`to=`), and otherwise text for the user.
 """
 
 import re
@@ -32,7 +32,7 @@ TO_FUNCTION = " to=functions."
 HEADER_OPENINGS = (START, CHANNEL, "to=")
 RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.-]+)")
 ANY_NAME = "/[A-Za-z0-9_.-]+/"  # Any tool's name, as a Lark expression.
-MESSAGE_SEPARATOR = "\n"  # Between two messages that are both thinking, or both for the user.
+MESSAGE_SEPARATOR = "\n"  # Joins two messages of thinking, or two messages for the user.
 
 
 def parse_messages(scanner: Scanner, sink: CallSink, emit_thinking: Emit) -> Scan[None]:
@@ -64,7 +64,7 @@ def sees_header(scanner: Scanner) -> Scan[bool]:
 
 
 def parse_content(scanner: Scanner, emit: Emit) -> Scan[None]:
-    """Emit a message's content. An end marker that is followed by plain text is a quotation, and is emitted too."""
+    """Emit a message's content. An end marker that is followed by plain text is only being quoted, and is kept."""
     ends = (END, *TURN_ENDS)
     while (yield from scanner.until(ends, emit)):
         marker = next(end for end in ends if scanner.peek(len(end)) == end)
@@ -99,7 +99,7 @@ class AnalysisCounter:
 
 
 class HarmonyChannels(NamedTuple):
-    """What a request's options say of the channels that its output may use."""
+    """The limits that a request's options put on the thinking and answer channels."""
 
     thinking_budget: int | None
     continues_answer: bool  # The prompt ends inside the final message.
@@ -131,13 +131,13 @@ class HarmonyGrammar:
             options.append(f"{header} {answer or ANY_TEXT}")
         if tools:
             arguments = {literal(name): JsonArguments().grammar(schema, self._lark) for name, schema in tools.items()}
-            options.append(f"{self._before_call(may_speak=not (answer or must_call))} {self._call(arguments)}")
+            options.append(f"{self._text_before_call(allows_text=not (answer or must_call))} {self._call(arguments)}")
         return f"{self._thinking()} {either(options)}"
 
     def endless_turn(self, end_token_ids: list[int], may_call: bool) -> str:
         """Optional thinking, and then any number of answers and calls. This serves `min_tokens` and `ignore_eos`.
 
-        A completed grammar allows only an end token, which those options ban or ignore. So this grammar never ends.
+        A completed grammar allows only an end token, which those options ban or ignore. So this one never completes.
         """
         messages = [f"{self._header(channel)} {ANY_TEXT}" for channel in ("final", "commentary")]
         if may_call:
@@ -154,10 +154,10 @@ class HarmonyGrammar:
         limit = "" if budget is None else f"[max_tokens={budget}]"
         return f"({self._header('analysis')} {self._lark.rule(ANY_TEXT, attributes=limit)} {self._next_message()})?"
 
-    def _before_call(self, may_speak: bool) -> str:
+    def _text_before_call(self, allows_text: bool) -> str:
         if self._channels.continues_answer:
-            return f"{ANY_TEXT if may_speak else ''} {self._next_message()}"
-        return f"({self._header('commentary')} {ANY_TEXT} {self._next_message()})?" if may_speak else ""
+            return f"{ANY_TEXT if allows_text else ''} {self._next_message()}"
+        return f"({self._header('commentary')} {ANY_TEXT} {self._next_message()})?" if allows_text else ""
 
     def _call(self, arguments_by_name: dict[str, str]) -> str:
         """A call may also use the analysis channel, because the model was trained to call its built-in tools there."""

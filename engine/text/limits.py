@@ -1,7 +1,7 @@
-"""What one request may cost the tokenizer. Past these limits it is refused as `too_large`.
+"""Limits on what one request may cost the tokenizer. A request that exceeds a limit is refused as `too_large`.
 
 A byte of msgpack can become a hundred bytes of Python objects, and a small schema or conversation can take minutes to
-expand. So the size of a request is no bound on its cost.
+expand. So limiting a request's size does not limit its cost.
 """
 
 import time
@@ -13,7 +13,7 @@ from chairlift.engine.errors import RequestError
 MAX_SCHEMA_OPTION_BYTES = 2 << 20  # The msgpack size of each option that can hold a schema, such as `tools`.
 MAX_VALUES = 500_000  # In a chat, and in each option but `resume`. Keys, lists and maps count too.
 MAX_MESSAGES = 50_000
-MAX_ARGUMENT_VALUES = 1_000_000  # In the JSON strings of a chat's earlier calls, judged by their commas and brackets.
+MAX_ARGUMENT_VALUES = 1_000_000  # In the JSON strings of a chat's earlier calls, estimated from commas and brackets.
 MAX_RENDERED_CHARACTERS = 32 << 20
 MAX_ENCODED_CHARACTERS = 8 << 20  # The tokenizer needs about 50 bytes of memory for each character.
 MAX_GRAMMAR_BYTES = 256 << 10
@@ -22,7 +22,7 @@ MAX_PATTERN_CHARACTERS = 32 << 10
 MAX_TEMPLATE_SECONDS = 5.0
 MAX_SCHEMA_SECONDS = 3.0
 
-# These three tables give the size of a msgpack value from its first byte. A list's or a map's entries count apart.
+# These three tables give the size of a msgpack value from its first byte. Lists and maps exclude their entries.
 SHORT_STRINGS = range(0xA0, 0xC0)
 LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
 FIXED_BYTES = {
@@ -61,7 +61,7 @@ def count_values(field: str, raw: Raw) -> int:
 
 
 class TimeLimit:
-    """A limit on this thread's processor time from now on. Unlike wall time, a busy machine does not use it up."""
+    """A limit on this thread's processor time from now on. Waiting for a busy processor does not count against it."""
 
     def __init__(self, seconds: float, field: str, work: str) -> None:
         self._deadline = time.thread_time() + seconds

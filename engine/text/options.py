@@ -14,7 +14,7 @@ from chairlift.engine.text.limits import MAX_SCHEMA_OPTION_BYTES, count_values, 
 
 OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)}
 SCHEMA_OPTIONS = ("tools", "tool_choice", "response_format", "structured_outputs")
-RawOptions = Annotated[dict[str, Raw], Meta(max_length=1024)]  # The length is checked before any entry is built.
+RawOptions = Annotated[dict[str, Raw], Meta(max_length=1024)]  # Too many keys are refused before decoding.
 NULL = Raw(msgspec.msgpack.encode(None))
 MAX_NESTING = 64
 SMALL_OPTION_BYTES = 256  # An option up to this size is quicker to read again than to cache.
@@ -38,7 +38,7 @@ class OptionReader:
         self._large: LruCache[LargeOption] = LruCache(CACHE_BYTES, size_of=lambda option: option.size)
 
     def read(self, raw: Raw) -> GivenOptions:
-        """A null is the same as leaving an option out."""
+        """Decode and check the options. An option that is null counts as left out."""
         fields: dict[str, Raw] = decode_field("options", raw, RawOptions)
         resume = fields.pop("resume", NULL)
         values = {}
@@ -53,7 +53,7 @@ class OptionReader:
                 schemas.update(name.encode())
                 schemas.update(field)
             values[name] = self._read_one(name, field)
-        if values.get("top_p") == 0:  # The likeliest token is always kept.
+        if values.get("top_p") == 0:  # The likeliest token is always kept, so this means greedy sampling.
             values |= {"top_p": 1.0, "top_k": 1}
         if values.get("truncate_prompt_tokens") == 0:
             raise RequestError.invalid("truncate_prompt_tokens", "it must be a count of tokens, or -1 for all that fit")
@@ -75,7 +75,7 @@ def decode_field(name: str, raw: Raw, kind: Any) -> Any:
 
 def convert_option(name: str, value: Any, kind: Any) -> Any:
     try:
-        return msgspec.convert(value, kind, str_keys=name == "logit_bias")  # From JSON, its keys are strings.
+        return msgspec.convert(value, kind, str_keys=name == "logit_bias")  # JSON makes its token ids strings.
     except msgspec.ValidationError as error:
         raise RequestError.invalid(name, first_line(error)) from None
 

@@ -13,7 +13,7 @@ from chairlift.engine.text.tool_calls.parser import parse_answer
 
 
 class SpaceHolder:
-    """Holds back trailing white space. Templates write some before each marker, outside the message."""
+    """Holds back trailing white space. The space before a marker such as `</think>` is not part of the message."""
 
     def __init__(self) -> None:
         self._held: list[str] = []
@@ -39,9 +39,9 @@ class OutputParser:
         rules = request.rules
         self.tools = {} if request.options.tool_choice == "none" else tools
         self.calls: list[ParsedCall] = []
-        self.is_cut = False
+        self.is_cut = False  # The output ended at a limit, and not by the model's choice.
         self._syntax = CALL_SYNTAXES[rules.tool_format] if rules.tool_format else None
-        self._id_seed = f"{request.options.seed} {len(request.prompt)} {choice}"  # A replay gives the same call ids.
+        self._id_seed = f"{request.options.seed} {len(request.prompt)} {choice}"  # Call ids survive a restart.
         self._allows_several_calls = request.options.parallel_tool_calls
         self._must_call = rules.must_call
         self._is_dropping_calls = False
@@ -55,7 +55,7 @@ class OutputParser:
             self._parsing = self._parse(rules.thinking)
 
     def split(self, delta: Delta) -> None:
-        """Move what is not the answer out of the delta's text."""
+        """Move thinking and tool calls from `delta.text` to their own fields."""
         self._scanner.feed(delta.text, ended=delta.finish_reason is not None)
         self.is_cut = delta.finish_reason not in (None, "stop")
         self._delta = delta
@@ -67,7 +67,7 @@ class OutputParser:
             delta.finish_reason = "tool_calls"
 
     def text(self, text: str) -> None:
-        if self._must_call:  # The grammar allows only calls, so this text is the start of a call that was cut.
+        if self._must_call:  # The grammar allows only calls, so this text must be a truncated call.
             return
         self._delta.text += self._answer_space.release(text) if self._syntax else text
 

@@ -1,4 +1,4 @@
-"""Checks and encodes the requests of an embedder or a reranker."""
+"""Checks and encodes the requests of an embedder, or of a reranker, whose input is a pair: a query and a document."""
 
 import secrets
 import sys
@@ -21,10 +21,10 @@ from chairlift.engine.text.prompts import PromptEncoder, truncate
 from chairlift.engine.weights.checkpoint import Checkpoint
 
 ALL_THAT_FITS = -1
-MIN_ROOM = 2  # Truncation must leave a token for the query and one for the document.
+MIN_TEXT_TOKENS = 2  # Truncation must leave a token for the query and one for the document.
 KEEP_THE_START = Options(truncate_prompt_tokens=ALL_THAT_FITS, truncation_side="right")
 INPUT_TYPE_ALIASES = {"search_query": "query", "search_document": "document", "passage": "document"}
-# A seed changes nothing here. It is allowed because a cluster adds a seed when it retries a request.
+# A seed has no effect on pooling. It is allowed because a cluster adds a seed when it retries a request.
 ALLOWED_OPTIONS = {task: {"task", "seed", *names} for task, names in OPTIONS_BY_POOLING_TASK.items()}
 
 
@@ -47,7 +47,7 @@ class SpecialTokenFrame(NamedTuple):
 
 
 class PairTemplate:
-    """The chat template of a language model that reranks. Its roles are `query` and `document`."""
+    """The chat template of a language model used as a reranker. The template's roles are `query` and `document`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._template = LimitedTemplate(find_sources(checkpoint).get("default", ""))
@@ -86,12 +86,12 @@ class PoolingPromptEncoder(PromptEncoder):
         if checkpoint.task == "rerank" and not encoder and has_template:
             self._pair_template = PairTemplate(checkpoint)
         self._default_truncation = settings.truncate_prompt_tokens
-        shortest = self._pair_frame.tokens + MIN_ROOM
+        shortest = self._pair_frame.tokens + MIN_TEXT_TOKENS
         if self._default_truncation in range(shortest):
             raise StartError(f"--truncate-prompt-tokens must be at least {shortest}, or -1 for all that fit.")
 
     def tokenize(self, task: TokenizeTask) -> Tokenized:
-        """With the option `task`, the ids include the model's prompt, and a reranker's query."""
+        """If the option `task` is set, the ids are the model's whole input, with its instruction and any query."""
         if "task" not in self._options.read(task.options).values:
             return super().tokenize(task)
         ids, _ = self._encode_input(task.prompt, self._read_options(task))
@@ -121,30 +121,30 @@ class PoolingPromptEncoder(PromptEncoder):
         instruction = self._instruction(options)
         rules = OutputRules()
         if options.task == "embed":
-            ids = self._single(decode_field("prompt", prompt, str | list[int]), instruction, options)
+            ids = self._encode_single(decode_field("prompt", prompt, str | list[int]), instruction, options)
         else:
             query, document = read_pair(prompt, options)
             query = self._first_tokens(query, options.max_tokens_per_query or 0)
             document = self._first_tokens(document, options.max_tokens_per_doc or 0)
             if self._pair_template:
                 before, after = self._pair_template.around_document(instruction, query)
-                ids = self._rendered_pair(before, document, after, options)
+                ids = self._encode_chat_pair(before, document, after, options)
             else:
-                ids, rules = self._pair(instruction + query, document, options)
+                ids, rules = self._encode_pair(instruction + query, document, options)
         if not ids:
             raise RequestError.invalid("prompt", "it is empty")
         self._check_ids("prompt", ids)
         return ids, rules
 
     def _instruction(self, options: Options) -> str:
-        """An `input_type` for which the model has no prompt is only a hint, and gets the default prompt."""
+        """The text that goes before the input. An `input_type` that the model does not know gets the default text."""
         if options.instruction is not UNSET:
             return options.instruction
         prompts = self._pooling.prompts
         name = options.input_type or ""
         return prompts.get(name if name in prompts else INPUT_TYPE_ALIASES.get(name, ""), self._pooling.prompt)
 
-    def _single(self, prompt: str | list[int], instruction: str, options: Options) -> list[int]:
+    def _encode_single(self, prompt: str | list[int], instruction: str, options: Options) -> list[int]:
         frame = SpecialTokenFrame() if options.add_special_tokens is False else self._text_frame
         if isinstance(prompt, str):
             ids = self._ids_of(instruction + prompt, options)
@@ -152,32 +152,32 @@ class PoolingPromptEncoder(PromptEncoder):
             ids, frame = prompt, SpecialTokenFrame()
         else:
             ids = ids_inside(frame, prompt)
-        return [*frame.before, *truncate(ids, self._room(len(ids), frame, options), options), *frame.after]
+        return [*frame.before, *truncate(ids, self._text_limit(len(ids), frame, options), options), *frame.after]
 
-    def _pair(self, query: str, document: str, options: Options) -> tuple[list[int], OutputRules]:
+    def _encode_pair(self, query: str, document: str, options: Options) -> tuple[list[int], OutputRules]:
         """When the query and the document are too long together, the longer of the two is truncated first."""
         frame = self._pair_frame
         texts = [self._ids_of(query, options), self._ids_of(document, options)]
-        room = self._room(sum(map(len, texts)), frame, options)
+        limit = self._text_limit(sum(map(len, texts)), frame, options)
         shorter, longer = sorted(range(2), key=lambda index: len(texts[index]))
-        texts[shorter] = truncate(texts[shorter], room // 2, options)
-        texts[longer] = truncate(texts[longer], room - len(texts[shorter]), options)
+        texts[shorter] = truncate(texts[shorter], limit // 2, options)
+        texts[longer] = truncate(texts[longer], limit - len(texts[shorter]), options)
         first = [*frame.before, *texts[0], *frame.between]
         rules = OutputRules(first_text_tokens=len(first) if self._has_second_type else sys.maxsize)
         return [*first, *texts[1], *frame.after], rules
 
-    def _rendered_pair(self, before: str, document: str, after: str, options: Options) -> list[int]:
-        """Truncation keeps the template's end, which asks for the answer."""
+    def _encode_chat_pair(self, before: str, document: str, after: str, options: Options) -> list[int]:
+        """Truncation keeps `after`, the end of the template, because that part asks the model for its verdict."""
         frame = SpecialTokenFrame(after=self._encode_text(after, add_special_tokens=False))
         ids = self._ids_of(before + document, options)
-        room = self._room(len(ids), frame, options)
-        if len(ids) > room and options.truncation_side != "right":
+        limit = self._text_limit(len(ids), frame, options)
+        if len(ids) > limit and options.truncation_side != "right":
             raise RequestError.invalid("truncation_side", "this model cuts only the end of a document")
-        return [*ids[:room], *frame.after]
+        return [*ids[:limit], *frame.after]
 
     def _first_tokens(self, text: str, limit: int) -> str:
-        """The start of the text that its first `limit` tokens stand for. A limit of 0 keeps the whole text."""
-        if not 0 < limit <= self._checkpoint.max_model_len:  # The context is then the tighter limit.
+        """The text, cut after its first `limit` tokens. A limit of 0 keeps the whole text."""
+        if not 0 < limit <= self._checkpoint.max_model_len:  # A limit beyond the context has no effect.
             return text
         start = self._text_to_encode(text, KEEP_THE_START)
         (encoding,) = self._tokenizer.encode_batch([start], add_special_tokens=False)
@@ -192,16 +192,18 @@ class PoolingPromptEncoder(PromptEncoder):
         except RequestError as error:
             raise self._too_long(f"{len(text):,} characters") if error.reason else error from None
 
-    def _room(self, tokens: int, frame: SpecialTokenFrame, options: Options) -> int:
-        """How many tokens fit between the special tokens. Refuses more than that, unless truncation was asked for."""
+    def _text_limit(self, tokens: int, frame: SpecialTokenFrame, options: Options) -> int:
+        """How many tokens fit between the special tokens. Raises if `tokens` is more, unless truncation is on."""
         context = self._checkpoint.max_model_len
         asked = options.truncate_prompt_tokens
         if asked is UNSET and tokens + frame.tokens > context:
             raise self._too_long(f"{tokens + frame.tokens}")
-        room = (context if asked is UNSET or asked == ALL_THAT_FITS else min(asked, context)) - frame.tokens
-        if room < MIN_ROOM:
-            raise RequestError.invalid("truncate_prompt_tokens", f"it must be at least {frame.tokens + MIN_ROOM}")
-        return room
+        limit = (context if asked is UNSET or asked == ALL_THAT_FITS else min(asked, context)) - frame.tokens
+        if limit < MIN_TEXT_TOKENS:
+            raise RequestError.invalid(
+                "truncate_prompt_tokens", f"it must be at least {frame.tokens + MIN_TEXT_TOKENS}"
+            )
+        return limit
 
     def _too_long(self, length: str) -> RequestError:
         subject = "with the query it has" if self._pooling.task == "rerank" else "it has"
@@ -224,9 +226,9 @@ def read_pair(prompt: Raw, options: Options) -> tuple[str, str]:
 
 
 def ids_inside(frame: SpecialTokenFrame, ids: list[int]) -> list[int]:
-    """The ids without their special tokens, which are the only sign that this model's tokenizer made them.
+    """The ids without the special tokens around them. Raises RequestError if those special tokens are missing.
 
-    Another tokenizer's ids would give a meaningless vector, so ids without that sign are refused.
+    They are the only sign that this model's tokenizer made the ids. Other ids would give a meaningless vector.
     """
     inside = ids[len(frame.before) : len(ids) - len(frame.after)]
     if frame.tokens and ids == [*frame.before, *inside, *frame.after]:

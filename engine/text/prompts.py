@@ -38,14 +38,14 @@ from chairlift.engine.weights.checkpoint import Checkpoint
 
 MAX_TOKENIZE_LENGTH = 1 << 20  # The most characters or ids in a `tokenize` command.
 MAX_TOKENIZE_TOKENS = 2 << 20  # The most tokens that such a command's text may have.
-CHARACTERS_PER_TOKEN = 64  # Text with more than this for each token of the context is refused without being encoded.
-# The tokenizer needs hundreds of bytes for a token, so long text is first counted in pieces.
+MAX_CHARACTERS_PER_TOKEN = 64  # Text longer than this times the context length is never encoded whole.
+# The tokenizer needs hundreds of bytes of memory for each token, so a long text's tokens are first counted in pieces.
 PIECE_CHARACTERS = 1 << 16
-CUT_TOKENS = 64  # Cutting a text in two adds fewer than this many tokens to its count.
+MAX_TOKENS_PER_CUT = 64  # Cutting a text in two adds fewer than this many tokens to its count.
 SECTION_CACHE_BYTES = 32 << 20
-MAX_PROMPT_TOP_LOGPROBS = 20 << 18  # A prompt's top log-probabilities travel in one message, here of 70 MB.
+MAX_PROMPT_TOP_LOGPROBS = 20 << 18  # Prompt tokens times `top_logprobs`. This many make a message of 70 MB.
 HOW_TO_CALL = {
-    "generate": "It generates text. An embedder or a reranker is known by its sentence-transformers files.",
+    "generate": "It generates text. To embed or rerank, serve a checkpoint that has sentence-transformers files.",
     "embed": "It is an embedder, for /v1/embeddings and client.embed.",
     "rerank": "It is a reranker, for /v1/rerank and client.rerank.",
 }
@@ -87,7 +87,7 @@ class PromptEncoder:
         length = len(prompt.content)
         is_too_long = length > MAX_TOKENIZE_LENGTH
         if not is_too_long and isinstance(prompt.content, str):
-            is_too_long = self._length_past(MAX_TOKENIZE_TOKENS, prompt.content, options) < length
+            is_too_long = self._characters_exceeding(MAX_TOKENIZE_TOKENS, prompt.content, options) < length
         if is_too_long:
             raise too_large("prompt", f"at a length of {length:,} it is far too long")
         ids = self._token_ids(prompt, options)
@@ -99,10 +99,10 @@ class PromptEncoder:
         options = self._with_defaults({"seed": task.seed, **given.values})
         self._check_options(options, task)
         prompt = self._read_prompt(task.prompt, options)
-        opening_tokens = 0
+        opening_tokens = 0  # The tokens before the user's first message: the system messages and the tools.
         if (chat := prompt.chat) and not (options.truncate_prompt_tokens or options.add_special_tokens):
             prompt = prompt._replace(content=self._encode_chat(chat.text, options, task.key))
-            if chat.opening:  # Its last token is left out, because it may join with the text that follows.
+            if chat.opening:  # The opening's last token is not counted, because it may merge with the text after it.
                 opening_tokens = len(self._encode_chat(chat.opening, options, task.key)) - 1
         elif isinstance(prompt.content, str):
             prompt = prompt._replace(content=self._text_to_encode(prompt.content, options))
@@ -115,8 +115,8 @@ class PromptEncoder:
         if options.min_tokens > options.max_tokens:
             raise RequestError.invalid("min_tokens", f"it is above max_tokens, which is {options.max_tokens}")
         if options.prompt_logprobs and len(ids) * options.top_logprobs > MAX_PROMPT_TOP_LOGPROBS:
-            problem = f"a prompt of {len(ids):,} tokens can have at most {MAX_PROMPT_TOP_LOGPROBS // len(ids)} for each"
-            raise too_large("top_logprobs", problem)
+            limit = MAX_PROMPT_TOP_LOGPROBS // len(ids)
+            raise too_large("top_logprobs", f"with a prompt of {len(ids):,} tokens, it can be at most {limit}")
         rules = self._rules.make(options, given.schemas_digest, prompt.chat)
         rules = structs.replace(rules, token_filter=self._token_filter(options))
         choices = resumed_choices(decode_field("resume", given.resume, self._resume_type), options.n)
@@ -134,7 +134,7 @@ class PromptEncoder:
         )
 
     def _with_defaults(self, given: dict[str, Any]) -> Options:
-        """Apply the model's defaults. Its suppressed tokens stay suppressed, unless the request gives them a bias."""
+        """Apply the model's defaults. The request's `logit_bias` is merged into the model's, which bans some tokens."""
         defaults = self._checkpoint.default_options
         biases = {**defaults.get("logit_bias", {}), **given.get("logit_bias", {})}
         if len(biases) > MAX_LISTED_TOKENS:
@@ -154,7 +154,7 @@ class PromptEncoder:
     def _check_options(self, options: Options, task: GenerateTask) -> None:
         self._check_task(options)
         if options.n != task.choices:  # The frontend has read a different `n` from the same options.
-            raise RequestError.invalid("options", "a name is given twice")
+            raise RequestError.invalid("options", "the option n is given twice")
         self._check_ids("stop_token_ids", options.stop_token_ids)
         self._check_ids("logit_bias", options.logit_bias)
         self._check_ids("allowed_token_ids", options.allowed_token_ids or ())
@@ -177,10 +177,10 @@ class PromptEncoder:
         return outputs
 
     def _read_prompt(self, raw: Raw, options: Options) -> Prompt:
-        with contextlib.suppress(*UNREADABLE):  # Decoding a chat fails at its first message, so this costs little.
+        with contextlib.suppress(*UNREADABLE):  # Try text or ids first. A chat fails this attempt at once.
             return Prompt(msgspec.msgpack.decode(raw, type=str | list[int]))
-        if len(raw) > MAX_VALUES:
-            count_values("prompt", raw)
+        if len(raw) > MAX_VALUES:  # Every value takes at least one byte.
+            count_values("prompt", raw)  # Raises RequestError if there are too many.
         messages = decode_field("prompt", raw, str | list[int | ChatMessage])
         if any(isinstance(message, int) for message in messages):
             raise RequestError.invalid("prompt", "it mixes token ids and chat messages")
@@ -188,7 +188,7 @@ class PromptEncoder:
         return Prompt(chat.text, chat)
 
     def _encode_chat(self, text: str, options: Options, key: str) -> list[int]:
-        """Encode a chat in cached sections. Each key and salt has its own, so timing reveals nobody else's text."""
+        """Encode a chat in sections, cached for each API key and salt, so timing cannot reveal other clients' text."""
         context = self._checkpoint.max_model_len
         ids: list[int] = []
         for section in split_sections(text, self._boundaries):
@@ -205,24 +205,24 @@ class PromptEncoder:
     def _text_to_encode(self, text: str, options: Options) -> str:
         """Text that cannot fit the context is refused, or truncated if that was asked for, before it is encoded."""
         context = self._checkpoint.max_model_len
-        candidate = truncate(text, CHARACTERS_PER_TOKEN * context, options)
+        candidate = truncate(text, MAX_CHARACTERS_PER_TOKEN * context, options)
         if options.truncate_prompt_tokens:
-            text = truncate(candidate, self._length_past(context, candidate, options), options)
-        elif len(candidate) < len(text) or self._length_past(context, text, options) < len(text):
+            text = truncate(candidate, self._characters_exceeding(context, candidate, options), options)
+        elif len(candidate) < len(text) or self._characters_exceeding(context, text, options) < len(text):
             raise RequestError.too_long(f"its {len(text):,} characters", context)
         check_characters(text)
         return text
 
-    def _length_past(self, tokens: int, text: str, options: Options) -> int:
-        """A length of the text that surely has more than this many tokens, or else its whole length.
+    def _characters_exceeding(self, tokens: int, text: str, options: Options) -> int:
+        """How many characters of `text` surely hold more than `tokens` tokens, or `len(text)` if no shorter part does.
 
-        The length is counted from the end of the text that truncation keeps.
+        Characters are counted from whichever end truncation keeps.
         """
         counted = 0
         for length in range(PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
             start = length - PIECE_CHARACTERS if options.truncation_side == "right" else len(text) - length
             counted += len(self._encode_text(text[start : start + PIECE_CHARACTERS], add_special_tokens=False))
-            counted -= CUT_TOKENS
+            counted -= MAX_TOKENS_PER_CUT
             if counted > tokens:
                 return length
         return len(text)

@@ -30,19 +30,19 @@ class AllowedCalls(NamedTuple):
 
     syntax: str
     schemas: dict[str, Schema]  # The schemas that the grammar enforces, by the tool's name.
-    checked_tools: list[str]
-    required: bool
-    several: bool
+    checked_tools: list[str]  # The tools with a valid schema. Their finished calls are validated against it.
+    required: bool  # The output must be a call.
+    several: bool  # The output may hold more than one call.
 
 
 class OutputGrammar(NamedTuple):
     text: str | None = None
-    checked_answer: str | None = None  # The answer's schema as JSON, if the grammar enforces only a part of it.
+    checked_answer: str | None = None  # A schema, as JSON, to validate the answer with, if the grammar is not enough.
     can_end: bool = False  # Whether some output completes the grammar.
 
 
 class OutputForm(NamedTuple):
-    """The costly part of the rules, which requests with the same schemas share."""
+    """The part of `OutputRules` that is costly to make. It is cached for requests with the same schemas."""
 
     grammar: OutputGrammar
     tool_format: str | None
@@ -71,13 +71,13 @@ class RuleMaker:
         key = (schemas_digest, style, channels, options.parallel_tool_calls, options.min_tokens > 0, options.ignore_eos)
         form = self._forms.get(key, lambda: self._make_form(options, style, channels))
         eos_token_ids = list(options.stop_token_ids)
-        if form.grammar.can_end or not options.ignore_eos:  # Only an end token can follow a grammar's end.
+        if form.grammar.can_end or not options.ignore_eos:  # A completed grammar allows only an end token.
             eos_token_ids += self._end_token_ids(style)
         return OutputRules(
             eos_token_ids=eos_token_ids,
             grammar=form.grammar.text,
             thinking=None if channels else self._thinking(chat),
-            tool_format=style.syntax if style and channels else form.tool_format,  # Channels are always parsed.
+            tool_format=style.syntax if style and channels else form.tool_format,  # Harmony always needs parsing.
             checked_tools=form.checked_tools,
             checked_answer=form.grammar.checked_answer,
             must_call=form.must_call,
@@ -94,7 +94,7 @@ class RuleMaker:
         calls = self._read_calls(options, style, time_limit)
         must_call = calls is not None and calls.required
         answer = None if must_call else read_answer_form(options)
-        # Only a grammar ends a harmony model's thinking, or keeps it from calling the tools that it is shown.
+        # A harmony (gpt-oss) model needs a grammar to keep to a thinking budget, or to `tool_choice: none`.
         limits_channels = channels and (channels.limits_thinking or options.tools)
         if must_call or answer:
             grammar = self._make_grammar(options, answer, calls, channels, time_limit)
@@ -127,7 +127,7 @@ class RuleMaker:
     def _try_grammar(
         self, options: Options, calls: AllowedCalls | None, channels: HarmonyChannels | None, time_limit: TimeLimit
     ) -> OutputGrammar:
-        """Optional calls can do without a grammar that cannot be built. They are then checked only at the end."""
+        """The grammar for optional calls. If it cannot be built, there is none, and calls are validated at the end."""
         try:
             return self._make_grammar(options, None, calls, channels, time_limit)
         except RequestError:
@@ -136,7 +136,7 @@ class RuleMaker:
     def _endless_grammar(
         self, style: CallStyle | None, calls: AllowedCalls | None, channels: HarmonyChannels, time_limit: TimeLimit
     ) -> OutputGrammar:
-        """A grammar that only limits a harmony model's thinking. Calls are checked at the end."""
+        """A grammar that limits a harmony model's thinking and never completes, for `min_tokens` and `ignore_eos`."""
         lark = LarkWriter(self._added_tokens, time_limit)
         turn = HarmonyGrammar(lark, channels).endless_turn(self._end_token_ids(style), may_call=calls is not None)
         return OutputGrammar(lark.grammar(turn))
@@ -189,13 +189,13 @@ def write_grammar(
             start = grammar.turn(expression, calls.schemas if calls else {}, must_call=bool(calls and calls.required))
         else:
             start = answer_or_calls(expression, calls, lark)
-    except SCHEMA_FAULTS as error:  # Schemas that are valid one by one can still pass a limit together.
+    except SCHEMA_FAULTS as error:  # Schemas that are valid one by one can still exceed a limit together.
         raise RequestError.invalid("tools", f"their schemas are not valid: {first_line(error)}") from None
     return OutputGrammar(lark.grammar(start), checked_answer, can_end=True)
 
 
 def answer_or_calls(answer: str | None, calls: AllowedCalls | None, lark: LarkWriter) -> str:
-    """The output is an answer in its form, or calls. With no form, free text may come before optional calls."""
+    """The output fits the expression `answer`, or is calls. If `answer` is None, text may precede optional calls."""
     alternatives = [answer] if answer else []
     if calls:
         call_grammar = CallGrammar(CALL_SYNTAXES[calls.syntax], calls.schemas, calls.several, lark)

@@ -1,7 +1,7 @@
 """Reads text that is still arriving, at a constant cost for each character.
 
 A parser is a generator, which yields when it needs more text. While it waits, at most a few times `MAX_LOOKAHEAD`
-characters lie unread, so a new token never costs more because of what came before it.
+characters lie unread, so a token's cost does not grow with the text. A marker is a fixed string, such as `</think>`.
 """
 
 import functools
@@ -62,7 +62,7 @@ class Scanner:
         return text
 
     def start_recording(self) -> None:
-        """Keep all that is taken from here on."""
+        """Record the text that is taken from now on, until `stop_recording` returns it."""
         self._recording = True
         self._recorded = []
 
@@ -89,7 +89,7 @@ class Scanner:
             yield
 
     def until(self, markers: tuple[str, ...], emit: Emit) -> Scan[bool]:
-        """Emit what comes before the first marker, and stop in front of it. False if the text ends first."""
+        """Emit what comes before the first marker, and leave the marker unread. False if the text ends first."""
         while True:
             found = marker_pattern(markers, self.ended).search(self._buffer, self._position)
             emit(self.take(found.start() - self._position if found else self.unread))
@@ -115,7 +115,7 @@ class Scanner:
             yield
 
     def accept(self, word: str) -> Scan[bool]:
-        """Take the word if it comes next, after any white space. A partial word that ends the text is dropped too."""
+        """Take the word if it comes next, after any white space. If the text ends mid-word, take that part too."""
         word = word.strip()
         if not word:
             return True
@@ -125,7 +125,7 @@ class Scanner:
         return seen
 
     def span(self, characters: re.Pattern[str]) -> Scan[str]:
-        """Take the longest run of these characters. The pattern is a character class and a star."""
+        """Take the longest run of these characters. The pattern must have the form `[...]*`."""
         pieces = []
         while True:
             pieces.append(self.take(self._run_length(characters)))

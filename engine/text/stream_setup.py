@@ -17,7 +17,7 @@ from chairlift.engine.text.vocabulary import Vocabulary
 class StreamSetup:
     @classmethod
     def shared(cls, options: Options, rules: OutputRules, vocabulary: Vocabulary) -> "StreamSetup":
-        """The setup that a live stream already has for these same option objects, or else a new setup."""
+        """Reuse the setup of a live stream that has these same option objects, or else make a new setup."""
         # A setup keeps these objects alive, so Python cannot reuse their ids while the setup is in the table.
         key = (id(rules), id(options.stop), id(options.tools), options.skip_special_tokens)
         setup: StreamSetup | None = vocabulary.stream_setups.get(key)
@@ -34,17 +34,17 @@ class StreamSetup:
 
         marker_ids = vocabulary.ids_of(markers_of(rules))
         stop_ids = vocabulary.ids_of(options.stop)
-        # A stop string that is the text of a special token or a marker fires on that token, wherever it comes.
+        # A stop string that is one special token or marker stops the output at that token, even in thinking or a call.
         self.stop_token_ids = (stop_ids & vocabulary.special) | (stop_ids & marker_ids)
 
-        # A special token is decoded after all if the parser needs it, or if a longer stop string holds its text.
+        # Despite `skip_special_tokens`, a token is decoded if the parser needs it or a stop string contains its text.
         texts_in_stops = {text for stop in options.stop for text in MARKER.findall(stop)}
         ids_in_stops = vocabulary.ids_of(texts_in_stops & vocabulary.special_texts) & self.skipped_ids
         self.unskipped_ids = marker_ids | ids_in_stops
         self._hidden_texts = {vocabulary.text_of(token) for token in ids_in_stops - marker_ids}
 
     def without_hidden_tokens(self, text: str) -> str:
-        """Take out the special tokens that were decoded only for the stop strings to see."""
+        """Remove the special tokens that were decoded only so that stop strings could match them."""
         if not self._hidden_texts:
             return text
         return MARKER.sub(lambda marker: "" if marker[0] in self._hidden_texts else marker[0], text)
@@ -54,14 +54,14 @@ class StreamSetup:
         return StopStrings(self._options.stop)
 
     @functools.cached_property
-    def checked_tools(self) -> frozenset[str]:
+    def tools_to_validate(self) -> frozenset[str]:
         return frozenset(self._rules.checked_tools)
 
     @functools.cached_property
     def tools(self) -> dict[str, Schema]:
-        """Each tool's schema, by name. An unchecked tool's schema may be faulty, so it is replaced by an empty one."""
+        """Each tool's schema, by name. A schema that was not found valid before the request ran becomes empty."""
         return {
-            function.name: function.schema if function.name in self.checked_tools else Schema({})
+            function.name: function.schema if function.name in self.tools_to_validate else Schema({})
             for function in read_tools(self._options.tools)
         }
 
@@ -77,7 +77,7 @@ class StreamSetup:
 
 
 def markers_of(rules: OutputRules) -> list[str]:
-    """The texts that the output's parser looks for, and that may be special tokens."""
+    """The markers, such as `<tool_call>` and `</think>`, that the parser looks for. They may be special tokens."""
     markers = []
     if rules.tool_format:
         markers += CALL_SYNTAXES[rules.tool_format].markers

@@ -16,11 +16,11 @@ MAX_CHARACTER_BYTES = 4  # A UTF-8 character has at most this many bytes, so it 
 
 
 class ThinkingCounter:
-    """Counts a choice's tokens of thinking, with its markers."""
+    """Counts a choice's tokens of thinking, including the start and end markers, such as `<think>`."""
 
     def __init__(self, thinking: Thinking) -> None:
         self._thinking = thinking
-        self._state: str = thinking.state
+        self._state: str = thinking.state  # "possible" means that the next token may start the thinking.
         self._tokens = 0
 
     def count(self, delta: Delta) -> None:
@@ -85,13 +85,13 @@ class TextStream:
         cut_by_stop_string = self._stops is not None and self._stops.found
         if finish_reason == "tool_calls" and self._parser:
             for call in self._parser.calls:
-                if call.name in setup.checked_tools:
+                if call.name in setup.tools_to_validate:
                     setup.tool_validator(call.name).check(call.arguments, f"the model's call of {call.name}", "tools")
         elif finish_reason == "stop" and self._rules.checked_answer and not cut_by_stop_string:
             setup.answer_validator.check("".join(self._answer), "the model's answer", self._options.answer_field)
 
-    def unpack(self, scores: list[Logprob]) -> tuple[list[float], list[TopLogprobs] | None]:
-        """The tokens' log-probabilities, and the likeliest tokens in their places if those were asked for."""
+    def split_logprobs(self, scores: list[Logprob]) -> tuple[list[float], list[TopLogprobs] | None]:
+        """The tokens' log-probabilities, and each position's likeliest tokens if `top_logprobs` is set."""
         logprobs = [logprob for logprob, _ in scores]
         if not self._options.top_logprobs:
             return logprobs, None

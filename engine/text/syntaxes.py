@@ -1,6 +1,6 @@
 """The ways in which models write tool calls and thinking.
 
-Each syntax is described once, here. Its parser, its grammar and its detection in a template follow from that.
+Each syntax is described once, here. Its parser, its grammar and its detection in a template use that description.
 To add a syntax, add its entry, and its flag's value to `ToolCallParser` or `ReasoningParser` in `settings.py`.
 """
 
@@ -36,11 +36,11 @@ class CallSyntax:
     body: JsonBody | NamedBody
     end: str = ""
     padding: str = ""  # The white space inside the markers, and between two calls.
-    forms: tuple[Literal["single", "list"], ...] = ("single",)  # What the markers may enclose. We write the first.
-    start_is_optional: bool = False  # The body's opening alone begins a call too.
+    forms: tuple[Literal["single", "list"], ...] = ("single",)  # One call or a list. `write` uses the first.
+    start_is_optional: bool = False  # A call may also begin at `body.opening`, without `start`.
     whole_answer: bool = False  # A call must be the whole answer, with no text and no other call.
     short_ids: bool = False  # The template takes only ids of nine letters and digits.
-    # With this, the fields above only recognise the syntax in a template. Its thinking syntax has the same name.
+    # If set, the fields above only detect the syntax in a template, and THINKING_SYNTAXES has an entry of this name.
     turn: TurnSyntax | None = None
 
     @property
@@ -68,7 +68,7 @@ class CallSyntax:
         return self.padding.join(f"{start}{self.padding}{body}{self.padding}{self.end}" for body in bodies)
 
 
-CALL_SYNTAXES = {  # The order matters: a template gets the first syntax that matches a call which it renders.
+CALL_SYNTAXES = {  # The order matters: a template gets the first syntax that matches how it renders a test call.
     "hermes": CallSyntax(
         parsers=("hermes",),
         start="<tool_call>",
@@ -157,8 +157,8 @@ class ThinkingSyntax:
     parsers: tuple[str, ...]  # The values of `--reasoning-parser` that select this syntax, as in vLLM.
     start: str  # Each marker is one token.
     end: str
-    label: str = ""  # What follows the start, and is not thinking.
-    efforts: tuple[str, ...] = EFFORTS  # The efforts that the model knows. Its template may print any word.
+    label: str = ""  # Fixed text after `start`, which is not part of the thinking.
+    efforts: tuple[str, ...] = EFFORTS  # The efforts that the model was trained on. Its template may accept more.
 
 
 THINKING_SYNTAXES = {

@@ -1,4 +1,4 @@
-"""Turns the options `allowed_token_ids` and `bad_words` into the tokens that a request may draw."""
+"""Turns the options `allowed_token_ids` and `bad_words` into the tokens that a request may sample."""
 
 from collections.abc import Callable, Iterable
 
@@ -6,7 +6,7 @@ from chairlift.engine.encoded import TokenFilter
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Options
 
-MAX_BAD_WORD_TOKENS = 4096  # For all words together, because the executor indexes them between two steps.
+MAX_BAD_WORD_TOKENS = 4096  # In all words together. The executor indexes them while the next step waits.
 MASK_WORD_BITS = 32
 
 
@@ -24,7 +24,7 @@ def make_token_filter(options: Options, encode: Callable[[str], list[int]], voca
 
 
 def encode_bad_words(words: Iterable[str], encode: Callable[[str], list[int]]) -> list[list[int]]:
-    """A word has other tokens after a space than at the start of a line, so both spellings are banned."""
+    """A word is tokenized differently with and without a leading space, so both token sequences are banned."""
     sequences = []
     tokens = 0
     for word in words:

@@ -74,7 +74,7 @@ class Vocabulary(dict[int, bytes]):
                 self._subword_prefix = prefix
                 self._separator = b" "
             case {"type": "Fuse"} | {"type": "Strip", "stop": 0}:
-                pass  # These stages act only on the start of a whole text, and output always follows a prompt.
+                pass  # Fuse only joins tokens. Strip trims only a text's start, and output follows a prompt.
             case _:
                 raise StartError(f"The tokenizer's {stage['type']} decoder is not supported.")
 

@@ -1,4 +1,4 @@
-"""A line of the log, as its readers see it. `docs/tracing.md` says which event has which fields."""
+"""One line of the engine's log, parsed. `docs/tracing.md` says which event has which fields."""
 
 import codecs
 from collections.abc import Iterable, Iterator
@@ -51,15 +51,15 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     chunks: list[tuple[int, int, int]] = []  # Chunked prefill: the request, its tokens, and 1 if they end its prompt.
     generated: int = 0
     drafted: int = 0
-    accepted: int | list[int] = 0  # Draft tokens: a request's, or those of each draft in a step.
+    accepted: int | list[int] = 0  # Accepted draft tokens: a request's total, or a count for each draft of a step.
     draft_seconds: float = 0.0
     tokens: int = 0
-    context: int = 0
+    context: int = 0  # `context` and `pairs` measure attention's work. See `Work` in `scheduling/costs.py`.
     pairs: int = 0
     blocked_by: str = ""  # What kept the next waiting request out of the step. Older logs do not say.
     waiting: int = 0
     running: int = 0
-    held_slots: int = 0
+    held_slots: int = 0  # These three fields count token positions in the KV cache.
     cached_slots: int = 0
     empty_slots: int = 0
 

@@ -1,4 +1,4 @@
-"""Where single requests' time went."""
+"""Explains where the time of individual requests went: to which phases, and to which causes of waiting."""
 
 import heapq
 from collections import defaultdict
@@ -30,7 +30,7 @@ def total_seconds(run: EngineRun, request: TracedRequest) -> float:
 
 
 def explain_request(run: EngineRun, request: TracedRequest, waits: Waits) -> Figures:
-    """The phases add up to the total. What the log does not say is None."""
+    """The phases add up to the total. A figure that is missing from the log is None."""
     spans = run.spans(request)
     phases_ms: defaultdict[str, float] = defaultdict(float)
     for span in spans:

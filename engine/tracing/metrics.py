@@ -1,4 +1,4 @@
-"""Prometheus metrics. Where vLLM has a series, this has its name, labels and buckets, so that its dashboards work."""
+"""Prometheus metrics. Series that vLLM also has use vLLM's names, labels and buckets, so vLLM's dashboards work."""
 
 import bisect
 import itertools
@@ -108,7 +108,7 @@ class ModelMetrics:
         self.has_served = False
         self._counts = {name: Counter[tuple[tuple[str, str], ...]]() for name in COUNTERS | LABELLED_COUNTERS}
         self._histograms = {name: Histogram(bounds) for name, (_, bounds) in HISTOGRAMS.items()}
-        # Prometheus cannot see the first increase of a series that was not there before it.
+        # Counters start at zero, because Prometheus misses an increase that also creates its series.
         for name in COUNTERS:
             self.count(name, 0)
         for reason in FINISHED_REASONS:
@@ -176,8 +176,7 @@ class Metrics:
     def remove_engine(self, occupancy: Occupancy) -> None:
         self._engines.pop(occupancy, None)
 
-    def collect(self) -> list[Metric]:
-        """What prometheus_client asks of a collector."""
+    def collect(self) -> list[Metric]:  # prometheus_client calls this method.
         families = {name: Metric(name, text, "gauge") for name, text in GAUGES.items()}
         families |= {name: Metric(name, text, "counter") for name, text in (COUNTERS | LABELLED_COUNTERS).items()}
         families |= {name: Metric(name, text, "histogram") for name, (text, _) in HISTOGRAMS.items()}

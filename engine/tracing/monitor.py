@@ -8,13 +8,13 @@ from chairlift.engine.messages import CheckedDraft, Report, Running
 from chairlift.engine.tracing.metrics import Metrics, ModelMetrics, Occupancy
 
 Fields = Mapping[str, Any]
-NAMES = ("request_id", "response_id", "key")  # The fields that a console line copies from a request's first event.
+ID_FIELDS = ("request_id", "response_id", "key")  # The fields that a console line copies from a request's first event.
 FINISHED_REASONS = {"stop": "stop", "tool_calls": "stop", "length": "length", "abort": "abort"}  # In vLLM's words.
 
 
 @dataclass(slots=True)
 class LiveRequest:
-    """`admitted` and `first_tokens` hold, for each choice's number, the time at which that first happened."""
+    """`admitted` and `first_tokens` map each choice's number to the time of its first admission and first token."""
 
     first_event: Fields
     received: float
@@ -46,14 +46,14 @@ class Monitor:
                 self._accept(fields)
             case "request_first_token":
                 self._begin_choice(fields, now)
-            case "request_ended" if fields["request"] in self._requests:  # A `tokenize` command is not in that table.
+            case "request_ended" if fields["request"] in self._requests:  # `tokenize` commands are not tracked.
                 self._end_choice(fields, now)
             case "request_refused" if fields["reason"] == "model_not_found":  # No model's metrics count this refusal.
-                self._print(event, reason=fields["reason"], **names_in(fields))
+                self._print(event, reason=fields["reason"], **ids_in(fields))
             case "request_refused" | "request_ended":
                 self._metrics.count("chairlift_requests_refused", reason=fields["reason"])
                 self._print(
-                    "request_refused", reason=fields["reason"], **names_in(fields), model=self._metrics.model_name
+                    "request_refused", reason=fields["reason"], **ids_in(fields), model=self._metrics.model_name
                 )
             case "actor_died" | "gateway_died":
                 self._restart(fields)
@@ -92,7 +92,7 @@ class Monitor:
                     self._occupancy.reusable_tokens = fields["cached_slots"]
 
     def count_delivered(self, tokens: int, drafts: list[CheckedDraft]) -> None:
-        """Steps also make tokens that no client gets, because the scheduler hears of a stop string or an abort late."""
+        """Count tokens on delivery. Steps make extra tokens until the scheduler hears of a stop string or an abort."""
         count = self._metrics.count
         count("vllm:generation_tokens", tokens)
         if not drafts:
@@ -200,7 +200,7 @@ class Monitor:
         first_token = min(request.first_tokens.values(), default=None)
         return {
             "request": request.first_event["request"],
-            **names_in(request.first_event),
+            **ids_in(request.first_event),
             "model": self._metrics.model_name,
             "outcome": outcome,
             "prompt_tokens": request.prompt_tokens,
@@ -220,5 +220,5 @@ class Monitor:
             self._occupancy.reusable_tokens = 0
 
 
-def names_in(fields: Fields) -> dict[str, str]:
-    return {name: fields[name] for name in NAMES if fields.get(name)}
+def ids_in(fields: Fields) -> dict[str, str]:
+    return {name: fields[name] for name in ID_FIELDS if fields.get(name)}

@@ -1,4 +1,4 @@
-"""Traces as one self-contained HTML page. This lays out the data, and the scripts in `browser/` draw it."""
+"""Traces as one self-contained HTML page. This module lays out the data, and the scripts in `browser/` draw it."""
 
 import base64
 import heapq
@@ -18,10 +18,10 @@ from chairlift.engine.tracing.waits import CAUSES, Cause, Waits, queue_lengths
 SCRIPTS = ("text", "run", "view", "bands", "curves", "panel", "list", "details", "main")
 UNFAILED_OUTCOMES = (*COMPLETE_OUTCOMES, "abort", "unfinished")
 FAILED = "failed"
-KINDS: list[Phase | Cause | str] = [*Phase, *CAUSES, FAILED]  # What a bar can stand for. Each has a colour.
+KINDS: list[Phase | Cause | str] = [*Phase, *CAUSES, FAILED]  # What a timeline bar can show. Each has a colour.
 KIND_INDICES = {kind: index for index, kind in enumerate(KINDS)}
 
-# The tables that the scripts read. Times are on the run's clock, and NaN is what the log does not say.
+# The tables that the scripts read. Times are seconds from the run's origin. NaN marks a value that the log lacks.
 REQUEST = np.dtype(
     [(name, "<f8") for name in ("number", "start", "end", "firstToken")]
     + [(name, "<f4") for name in ("promptTokens", "cachedTokens", "outputTokens", "drafted", "accepted", "preemptions")]
@@ -105,7 +105,7 @@ def request_row(run: EngineRun, request: TracedRequest, origin: float) -> tuple[
 
 
 class TimelineLayout:
-    """Turns a run's requests into bars, and puts those in lanes. A lane lists its bars' indices in order of time."""
+    """Turns a run's requests into bars, and bars into lanes. A lane lists the bars on one line of the timeline."""
 
     def __init__(self, run: EngineRun, origin: float) -> None:
         self.bars: list[Bar] = []
@@ -165,7 +165,6 @@ class TimelineLayout:
 
 
 def pack_table(table: NDArray[np.void]) -> dict[str, list[str]]:
-    """Pack each column of the table by itself."""
     return {name: pack(table[name]) for name in table.dtype.names or ()}
 
 

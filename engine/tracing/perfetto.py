@@ -1,4 +1,4 @@
-"""A trace in Chrome's trace event format, which Perfetto opens: a process for each run, and a thread for each row."""
+"""A trace in Chrome's trace event format, for Perfetto: a process per engine run, and a thread per batch row."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,9 +26,7 @@ ASYNC_END = "e"
 
 @dataclass(frozen=True)
 class PerfettoProcess:
-    """Makes the events of one run."""
-
-    pid: int
+    pid: int  # Each engine run is one process.
     origin: float
 
     def microseconds(self, time: float) -> int:
@@ -80,7 +78,7 @@ def step_events(process: PerfettoProcess, run: EngineRun) -> Iterator[Event]:
 
 
 def request_events(process: PerfettoProcess, spans: list[tuple[PhaseSpan, TracedRequest]]) -> Iterator[Event]:
-    """A phase that holds a row is a slice of that row's thread. Other phases go on the request's own track."""
+    """A phase that occupies a batch row is a slice of that row's thread. Other phases go on the request's own track."""
     row_free_from: dict[int, float] = {}
     for span, request in spans:
         name = span.phase.name.lower()

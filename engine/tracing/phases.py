@@ -59,7 +59,7 @@ class TracedRequest:
     """A field that may be None is None until the log has shown that event."""
 
     number: int  # NO_REQUEST if it was refused before it got one.
-    transitions: list[Transition] = field(default_factory=list)  # In the log's order, which is not that of time.
+    transitions: list[Transition] = field(default_factory=list)  # In the log's order, which is not chronological.
     row: int = 0  # Its latest row in the batch.
     tenant: int = 0
     key: str = ""
@@ -68,10 +68,10 @@ class TracedRequest:
     priority: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
-    cached_at_admission: int | None = None  # At its first admission. After a preemption it finds its own blocks.
+    cached_at_admission: int | None = None  # At the first admission only: a readmission hits its own blocks.
     cached_at_first_token: int | None = None
     output_tokens: int = 0
-    computed: TokenCounts = NO_TOKENS  # By the scheduler's count, which goes on a little past a stop string.
+    computed: TokenCounts = NO_TOKENS  # The scheduler's counts, which may include tokens after a stop string.
     delivered_drafts: tuple[int, int] | None = None
     preemptions: int = 0
     received: float | None = None
@@ -104,15 +104,15 @@ def spans_between(transitions: list[Transition], end: float) -> list[PhaseSpan]:
     ends = [each.time for each in ordered[1:]] + [end]
     spans: list[PhaseSpan] = []
     for transition, until in zip(ordered, ends, strict=False):
-        if spans and goes_on(spans[-1].phase, transition.phase):
+        if spans and continues_phase(spans[-1].phase, transition.phase):
             spans[-1] = spans[-1]._replace(end=until)
         elif until > transition.time:
             spans.append(PhaseSpan(transition.phase, transition.time, until, transition.row))
     return spans
 
 
-def goes_on(phase: Phase, following: Phase) -> bool:
-    """Whether the event that begins `following` leaves a request in the phase that it was in."""
+def continues_phase(phase: Phase, following: Phase) -> bool:
+    """Whether a request stays in `phase`, despite an event that would normally begin `following`."""
     if phase in OUTAGES:  # After an outage, the frontend holds new requests back until the older ones run again.
         return following in (phase, Phase.TO_SCHEDULER)
     # After a stop string the scheduler is the last to learn of the end, so its events come too late to count.

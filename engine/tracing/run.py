@@ -1,6 +1,6 @@
 """Rebuilds one run of an engine from its events: each step, and each request's phases.
 
-Actors write in batches, so only the events of one actor are in order. Any event may be missing.
+Each actor writes its events in batches, so events of different actors may be out of order. Any event may be missing.
 """
 
 import math
@@ -36,7 +36,7 @@ LOGGED_STEP_FIELDS = (
 )
 STEP_FIELDS = (*LOGGED_STEP_FIELDS, "began", "rows", "obstacle")
 STEP = np.dtype([(name, np.float64) for name in STEP_FIELDS])
-OBSTACLES = (*get_args(Obstacle), "unknown")  # A step's `obstacle` is an index into these.
+OBSTACLES = (*get_args(Obstacle), "unknown")  # What kept waiting requests out of a step. `obstacle` indexes this.
 logged_step_values = attrgetter(*LOGGED_STEP_FIELDS)
 
 
@@ -54,7 +54,7 @@ class Outage:
 
 
 class Decision(NamedTuple):
-    """An admission or a preemption. The scheduler runs ahead, so it takes effect only when its step starts."""
+    """An admission or a preemption. The scheduler plans ahead, so a decision takes effect when its step starts."""
 
     request: TracedRequest
     phase: Phase
@@ -101,7 +101,7 @@ class EngineRun:
 
     @property
     def delivered(self) -> TokenCounts:
-        """Steps also make tokens that come too late, so the requests' own counts are used if the log has them all."""
+        """The tokens that clients got. Steps also make tokens after a request's end, so requests' counts come first."""
         made = TokenCounts(*(int(self.steps[name].sum()) for name in ("generated", "drafted", "accepted_tokens")))
         requests = self.requests.values()
         if not requests or any(request.delivered_drafts is None for request in requests):
@@ -120,7 +120,7 @@ class EngineRun:
 
     @property
     def model(self) -> str:
-        """The name that its answers carry, if the log says."""
+        """The served model's name, or an empty string if the log's start is missing."""
         return (self.engine.served_name or self.engine.model) if self.has_its_start else ""
 
     @property
@@ -193,7 +193,7 @@ class EngineRun:
                 outage.end = time
 
     def _obstacle_of(self, step: LogEvent) -> str:
-        """Older logs do not say what kept requests out of a step, but most of their steps show it."""
+        """Older logs do not say what kept requests out of a step, so it is inferred from the step's sizes."""
         if step.blocked_by in OBSTACLES:
             return step.blocked_by
         if step.running >= self.capacity.max_num_seqs > 0:

@@ -1,4 +1,4 @@
-"""The figures that a trace gives: for the whole log, and for what steps cost."""
+"""Summary statistics of a log, and a model of step times that is fitted to the log's steps."""
 
 import math
 from collections import Counter
@@ -54,7 +54,7 @@ def summarise_models(trace: Trace) -> dict[str, Figures]:
 
 
 def active_seconds(runs: list[EngineRun]) -> float:
-    """Time between runs does not count, and time in which they overlap counts once."""
+    """Time between runs does not count, and time in which runs overlap counts once."""
     seconds = 0.0
     counted_until = -math.inf
     for start, end in sorted((run.start, run.end) for run in runs):
@@ -136,7 +136,7 @@ def idle_figures(runs: list[EngineRun], steps: Steps) -> Figures:
 
 
 def fit_costs(trace: Trace) -> Costs:
-    """What a step costs, with the pause before it. The fit is scaled so that it gives the log's own total time."""
+    """Fit a model of a step's time, including the pause before the step. It is scaled to the log's total time."""
     steps = all_steps(trace)
     if not len(steps):
         raise ChairliftError("The log has no steps to fit costs to.")

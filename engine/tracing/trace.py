@@ -1,4 +1,4 @@
-"""A whole log, read into its runs."""
+"""A whole log, read into its runs. A run is one engine, from its start to its stop."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -73,7 +73,7 @@ class Trace:
     def find(self, name: str) -> list[tuple[EngineRun, TracedRequest]]:
         """Find requests by the caller's id, the response's id or a number.
 
-        The choices and prompts of one call share its ids.
+        An id can match several requests, because all choices and prompts of one API call share their ids.
         """
         found = [
             (run, request)
@@ -86,7 +86,7 @@ class Trace:
     def _find_by_number(self, name: str) -> list[tuple[EngineRun, TracedRequest]]:
         """`7` is request 7 of the latest run that has such a request. `1:7` is request 7 of the first run."""
         runs = self.runs
-        if match := RESPONSE_ID.fullmatch(name):  # In a log that has no ids, only the number in it can be found.
+        if match := RESPONSE_ID.fullmatch(name):  # An older log has no ids, so use the request number inside the id.
             runs = [run for run in runs if not any(request.response_id for request in run.requests.values())]
         elif (match := RUN_AND_NUMBER.fullmatch(name)) and match["run"]:
             runs = [run for position, run in enumerate(runs, 1) if position == int(match["run"])]
@@ -94,7 +94,7 @@ class Trace:
         return [(run, run.requests[number]) for run in runs if number in run.requests][-1:]
 
     def shown_runs(self, title: str) -> list[ShownRun]:
-        """Each run is drawn from its own time zero. Engines that were up together, such as replicas, share theirs."""
+        """Each run is drawn from its own time zero. Engines that were up together, such as replicas, share a zero."""
         runs = self.runs
         groups: list[list[EngineRun]] = []
         for run in sorted(runs, key=lambda run: run.first_line):
@@ -110,7 +110,7 @@ class Trace:
         ]
 
     def notices(self) -> list[str]:
-        """What the log cannot show."""
+        """Warnings for the user about what is missing from the log."""
         notices = []
         if not self.runs:
             notices.append("The log has no requests yet.")

@@ -1,4 +1,4 @@
-"""Why requests waited. Each step says what kept the queue out of it, and a wait is shared among the steps it spans."""
+"""Why requests waited. Each step logs why it admitted no more requests, and a wait gets the causes of its steps."""
 
 import bisect
 import enum
@@ -51,7 +51,7 @@ Share = tuple[Cause, float]  # In seconds.
 
 
 class CauseTimeline:
-    """Which cause held at each moment. With running totals, a wait costs the same however many steps it spans."""
+    """Which cause held at each moment. Running totals let `shares` split a wait without visiting every step."""
 
     def __init__(self, run: EngineRun, step_causes: NDArray[np.intp]) -> None:
         """`step_causes` index CAUSES. A step's cause lasts until the next step, unless all streams have ended."""
@@ -85,17 +85,17 @@ class Waits:
         steps = run.steps
         causes = OBSTACLE_CAUSES | ({"nothing": Cause.STATIC_BATCH} if run.engine.policy == "static" else {})
         by_obstacle = np.array([CAUSES.index(causes[obstacle]) for obstacle in OBSTACLES])
-        # The latency target limits only a step that carries streams.
+        # The latency target applies only to steps with decodes. Other full steps are limited by the token budget.
         at_budget = (steps["decodes"] == 0) | (steps["tokens"] >= (run.capacity.max_num_batched_tokens or math.inf))
         size_limits = np.where(at_budget, CAUSES.index(Cause.TOKEN_BUDGET), CAUSES.index(Cause.LATENCY_TARGET))
         obstacles = steps["obstacle"].astype(np.intp)
         is_full = obstacles == OBSTACLES.index("step_size")
         self._in_queue = CauseTimeline(run, np.where(is_full, size_limits, by_obstacle[obstacles]))
         self._in_slot = CauseTimeline(run, size_limits)
-        self._turns = turns_in_arrival_order(run)
+        self._fcfs_times = fcfs_admission_times(run)
 
     def of(self, request: TracedRequest, spans: list[PhaseSpan]) -> dict[Cause, float]:
-        """The seconds that each cause has in these spans of the request, most first."""
+        """How many seconds of these spans the request waited for each cause, longest first."""
         totals: defaultdict[Cause, float] = defaultdict(float)
         for span in spans:
             for cause, seconds in self._shares(request, span):
@@ -114,16 +114,16 @@ class Waits:
     def _shares_in_queue(self, request: TracedRequest, span: PhaseSpan) -> Iterator[Share]:
         admissible = clamp(request.admissible or span.start, span.start, span.end)
         is_first_wait = request.admitted is None or span.start < request.admitted
-        turn = clamp(self._turns.get(request.number, span.end), admissible, span.end) if is_first_wait else span.end
+        due = clamp(self._fcfs_times.get(request.number, span.end), admissible, span.end) if is_first_wait else span.end
         yield Cause.GRAMMAR, admissible - span.start
-        for cause, seconds in self._in_queue.shares(admissible, turn):
+        for cause, seconds in self._in_queue.shares(admissible, due):
             is_anothers_prefix = cause is Cause.SHARED_PREFIX and request.cached_tokens == 0
             yield Cause.TURNS if is_anothers_prefix else cause, seconds
-        yield Cause.TURNS, span.end - turn
+        yield Cause.TURNS, span.end - due  # After its turn was due, it waited because later requests went first.
 
 
-def turns_in_arrival_order(run: EngineRun) -> dict[int, float]:
-    """When each request would have been admitted, had the same admissions gone to requests in the order they came."""
+def fcfs_admission_times(run: EngineRun) -> dict[int, float]:
+    """When each request would have been admitted, had the run's admission times been given out in arrival order."""
     arrivals = sorted((each.admissible, each.number) for each in run.requests.values() if each.admissible is not None)
     times = (run.requests[number].admitted for _, number in arrivals)
     admissions = sorted((time for time in times if time is not None), reverse=True)

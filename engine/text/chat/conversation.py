@@ -1,4 +1,4 @@
-"""Fits a conversation to what its template can render."""
+"""Rewrites a conversation so that its chat template can render it. A turn is a message, and a result is a tool's."""
 
 import hashlib
 import re
@@ -29,12 +29,12 @@ def fit_conversation(
     turns = merge_repeated_roles(demote_system_turns(turns, traits), traits)
     turns = place_text_beside_calls(turns, traits)
     if not traits.user_after_result:
-        turns = answer_results(turns)
+        turns = insert_replies_to_results(turns)
     return [for_template(turn, traits) for turn in turns]
 
 
 def one_call_at_a_time(turns: list[ChatTurn]) -> list[ChatTurn]:
-    """Each call gets a turn of its own, which its result follows. The results are already in the calls' order."""
+    """Give each call its own turn, followed by its result. The results must already be in the calls' order."""
     pending = deque(turns)
     fitted = []
     while pending:
@@ -64,7 +64,7 @@ def with_short_ids(turn: ChatTurn) -> ChatTurn:
 
 
 def demote_system_turns(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
-    """A system message that the template would refuse or drop becomes the user's."""
+    """A system message that the template would refuse or drop becomes a user message."""
     fitted = []
     takes_system = traits.system and (traits.system_before_result or turns[-1].role != "tool")
     for turn in turns:
@@ -77,7 +77,7 @@ def demote_system_turns(turns: list[ChatTurn], traits: TemplateTraits) -> list[C
 
 
 def merge_repeated_roles(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
-    """Messages in a row from one role become one, unless the template takes them as they are."""
+    """Merge consecutive messages of one role, unless the template accepts repeated roles."""
     runs: list[list[ChatTurn]] = []
     previous = None
     for turn in turns:
@@ -96,7 +96,7 @@ def may_repeat(role: str, traits: TemplateTraits) -> bool:
 
 
 def place_text_beside_calls(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
-    """Templates treat the assistant's text beside its calls differently before and after the user's last message."""
+    """Move text out of messages with calls, if the template would lose it. Past and current calls can differ."""
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     past, current = turns[: last_user + 1], turns[last_user + 1 :]
     if not traits.text_beside_past_calls:
@@ -107,7 +107,7 @@ def place_text_beside_calls(turns: list[ChatTurn], traits: TemplateTraits) -> li
 
 
 def with_text_after_results(turns: list[ChatTurn]) -> list[ChatTurn]:
-    """Text beside calls moves to the start of the assistant's answer, or becomes the answer if there is none."""
+    """Move the text of a message with calls to the start of the assistant's next answer, which is added if missing."""
     fitted = []
     held: list[ChatTurn] = []
     for turn in turns:
@@ -129,7 +129,7 @@ def with_text_as_thinking(turn: ChatTurn) -> ChatTurn:
     return replace(turn, content="", extras=turn.extras | {"reasoning_content": thinking})
 
 
-def answer_results(turns: list[ChatTurn]) -> list[ChatTurn]:
+def insert_replies_to_results(turns: list[ChatTurn]) -> list[ChatTurn]:
     """Insert a short assistant message wherever a user message directly follows a tool's result."""
     fitted: list[ChatTurn] = []
     for turn in turns:

@@ -31,7 +31,7 @@ def raise_exception(message: str) -> NoReturn:
 
 
 def to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own `tojson` escapes for HTML."""
+    """Replaces Jinja's own `tojson`, which escapes characters for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
@@ -47,7 +47,7 @@ def make_environment() -> ImmutableSandboxedEnvironment:
 
 
 class LimitedTemplate:
-    """Some templates look through all the messages for each message, so a rendering's time and length are limited."""
+    """A template with limits on its time and output, because some templates take quadratic time in the messages."""
 
     def __init__(self, source: str) -> None:
         environment = make_environment()

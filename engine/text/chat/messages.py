@@ -30,7 +30,7 @@ class ChatTurn:
 
 
 def merge_turns(turns: list[ChatTurn]) -> ChatTurn:
-    """The last turn, with the text, the thinking and the calls of them all."""
+    """One turn with the text, thinking and calls of all the turns. Its role and other fields are the last turn's."""
     if len(turns) == 1:
         return turns[0]
     extras = turns[-1].extras
@@ -63,7 +63,7 @@ class PastCall(Struct):
     id: str | None = None
 
     def read(self) -> HistoryCall:
-        """The history can hold a call that was cut short. Templates need an object, so its arguments become empty."""
+        """Templates need the arguments as an object. Anything else, such as truncated JSON, becomes an empty object."""
         arguments: Any = self.function.arguments
         if isinstance(arguments, str):
             with contextlib.suppress(ValueError, RecursionError):
@@ -74,7 +74,7 @@ class PastCall(Struct):
 
 
 class ChatMessage(Struct):
-    """A message as a client sends it. Unknown keys are ignored, because clients echo replies and add their own."""
+    """A message as a client sends it. Unknown keys are ignored, because clients send replies back with extra keys."""
 
     role: str
     content: str | list[Part | str] | None = None

@@ -11,8 +11,7 @@ def as_reasoning_content(message: dict[str, Any], thinking: str) -> dict[str, An
 
 
 def as_thinking_field(message: dict[str, Any], thinking: str) -> dict[str, Any]:
-    """gpt-oss's template reads this field."""
-    return message | {"thinking": thinking}
+    return message | {"thinking": thinking}  # For gpt-oss's template.
 
 
 def as_content_part(message: dict[str, Any], thinking: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Writes tools, calls and results into a conversation as text, for a template that cannot render them.
 
-A model that was not trained on results either stops after one call or calls for ever. So each result ends by saying
-what can come next. That hint depends only on earlier messages, so a longer conversation keeps its cached prefix.
+A model that was not trained on tool results stops after one call, or calls for ever. So each result ends with a hint
+on what to do next. That hint depends only on earlier messages, so a longer conversation keeps its cached prefix.
 """
 
 import itertools
@@ -40,7 +40,7 @@ def describe_tools(turns: list[ChatTurn], tools: list[dict[str, Any]], syntax: C
 
 
 def write_out_calls(turns: list[ChatTurn], syntax: CallSyntax, tools: list[dict[str, Any]]) -> list[ChatTurn]:
-    """Calls become the assistant's text, and each round's results become one user message."""
+    """Calls become the assistant's text, and consecutive tool results become one user message."""
     calls = CallsSinceUser([function.name for function in read_tools(tools)])
     written: list[ChatTurn] = []
     for are_results, run in itertools.groupby(turns, key=is_result):

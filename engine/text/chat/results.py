@@ -1,4 +1,4 @@
-"""Puts each tool result behind its call.
+"""Puts each tool result after its call.
 
 Clients pair a result with its call by id, and send results in the order in which they finish. Most templates print no
 id, so the model can pair them only by position.
@@ -17,18 +17,18 @@ MAX_QUOTED_ARGUMENTS = 200  # Characters.
 
 
 def pair_results(turns: list[ChatTurn], takes_lone_results: bool) -> list[ChatTurn]:
-    """Reorder the turns, so that each assistant message is followed by the results of its calls, in their order.
+    """Reorder the turns, so that each assistant message is followed by the results of its calls, in call order.
 
-    A lone result answers none of those calls, and stays in its place. If the template would drop or refuse a lone
+    A "lone" result answers no call of that message, and is not moved. If the template would drop or refuse a lone
     result, the result becomes a user message.
     """
     paired: list[ChatTurn] = []
     call_descriptions: dict[str, str] = {}  # By id.
-    for asking, following in split_rounds(turns):
-        results, others = match_results(asking.calls if asking else [], following, call_descriptions)
-        if asking:
-            call_descriptions.update((call.id, describe_call(call)) for call in asking.calls if call.id)
-            paired += answered_calls(asking, results)
+    for assistant, following in split_rounds(turns):
+        results, others = match_results(assistant.calls if assistant else [], following, call_descriptions)
+        if assistant:
+            call_descriptions.update((call.id, describe_call(call)) for call in assistant.calls if call.id)
+            paired += answered_calls(assistant, results)
         for turn in others:
             paired.append(lone_result(turn, call_descriptions, takes_lone_results) if turn.role == "tool" else turn)
     return paired
@@ -37,18 +37,18 @@ def pair_results(turns: list[ChatTurn], takes_lone_results: bool) -> list[ChatTu
 def split_rounds(turns: list[ChatTurn]) -> list[tuple[ChatTurn | None, list[ChatTurn]]]:
     """Each assistant message, with the messages that follow it. The first round has None for its assistant message.
 
-    Some clients send each of several parallel calls as a message of its own. Those messages become one.
+    Some clients send each of several parallel calls as a message of its own. Those messages are merged.
     """
     rounds: list[tuple[list[ChatTurn], list[ChatTurn]]] = [([], [])]
     for turn in turns:
-        asking, following = rounds[-1]
+        assistant, following = rounds[-1]
         if turn.role != "assistant":
             following.append(turn)
-        elif turn.calls and asking and asking[-1].calls and not following:
-            asking.append(turn)
+        elif turn.calls and assistant and assistant[-1].calls and not following:
+            assistant.append(turn)
         else:
             rounds.append(([turn], []))
-    return [(merge_turns(asking) if asking else None, following) for asking, following in rounds]
+    return [(merge_turns(assistant) if assistant else None, following) for assistant, following in rounds]
 
 
 def match_results(
@@ -56,7 +56,7 @@ def match_results(
 ) -> tuple[dict[int, ChatTurn], list[ChatTurn]]:
     """The results by the index of their call, and the messages that remain.
 
-    A result is matched by its id. If the id names no call, its tool's name or its position decides.
+    A result is matched by its id. If no call has that id, the result is matched by its tool's name, or else by order.
     """
     remaining = dict(enumerate(following))
     results: dict[int, ChatTurn] = {}
@@ -81,15 +81,15 @@ def match_results(
     return results, list(remaining.values())
 
 
-def answered_calls(asking: ChatTurn, results: dict[int, ChatTurn]) -> list[ChatTurn]:
-    """The message, and its results in order. A missing result becomes a note, so later ones keep their places.
+def answered_calls(assistant: ChatTurn, results: dict[int, ChatTurn]) -> list[ChatTurn]:
+    """The message, then its results. `NO_RESULT` stands in for a missing result, so later results keep their places.
 
-    Some templates find a result's call by its id, so calls get new ids unless each has its own.
+    Some templates find a result's call by its id, so the calls get new ids if any id is missing or repeated.
     """
-    calls = asking.calls
+    calls = assistant.calls
     if len({call.id for call in calls} - {""}) < len(calls):
         calls = [call._replace(id=f"call_{index}") for index, call in enumerate(calls)]
-    turns = [replace(asking, calls=calls)]
+    turns = [replace(assistant, calls=calls)]
     for index in range(max(results, default=-1) + 1):
         result = results.get(index) or ChatTurn("tool", NO_RESULT)
         turns.append(replace(result, extras=result.extras | {"tool_call_id": calls[index].id}))
@@ -101,7 +101,7 @@ def describe_call(call: HistoryCall) -> str:
 
 
 def lone_result(result: ChatTurn, call_descriptions: dict[str, str], takes_lone_results: bool) -> ChatTurn:
-    """The result's position does not say which call it answers, so its text must."""
+    """A result that does not follow its call names the call in its text, because its position cannot tell."""
     call = call_descriptions.get(result.extras.get("tool_call_id", ""))
     if takes_lone_results and not call:
         return result

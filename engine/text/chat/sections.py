@@ -1,6 +1,6 @@
 """Cuts a rendered chat into sections that can be encoded one at a time.
 
-An agent sends its whole conversation at each turn. Its earlier sections stay the same, so their ids can be kept.
+An agent sends its whole conversation at each turn. Its earlier sections stay the same, so their ids can be cached.
 """
 
 from collections.abc import Iterator

@@ -11,9 +11,9 @@ SPACE_AFTER_TAG = re.compile(r"(?<=%\})(\s+\Z|[ \t]+$)", re.MULTILINE)  # At the
 
 
 def find_sources(checkpoint: Checkpoint) -> dict[str, str]:
-    """The templates `default` and `tool_use`, as far as they exist. Template files go before the config's templates."""
+    """The templates `default` and `tool_use`, if they exist. Template files take precedence over the config."""
     if checkpoint.chat_template is not None:
-        # An editor can leave white space after a tag, and it would enter every prompt.
+        # White space that an editor left after a tag would end up in every prompt.
         sources = {"default": SPACE_AFTER_TAG.sub("", checkpoint.chat_template)}
     elif checkpoint.is_gguf:
         sources = checkpoint.gguf_templates

@@ -1,4 +1,4 @@
-"""Renders chat messages with the model's own template, and says how the model will write its answer."""
+"""Renders chat messages with the model's own template, and finds the syntax of the model's calls and thinking."""
 
 import contextlib
 import itertools
@@ -31,16 +31,16 @@ from chairlift.engine.text.syntaxes import CALL_SYNTAXES, EFFORTS, PLAIN_SYNTAX,
 from chairlift.engine.text.tool_calls.tools import shown_tools
 from chairlift.engine.weights.checkpoint import Checkpoint
 
-CONTINUE_HERE = "CONTINUE\ue000HERE"  # Marks the end of a message that the model is to go on with.
+CONTINUE_HERE = "CONTINUE\ue000HERE"  # Marks the end of a message that the model must continue.
 USER_SPEAKS_HERE = "USER\ue000HERE"
-ThinkingState = Literal["open", "possible", "closed"]
+ThinkingState = Literal["open", "possible", "closed"]  # "possible" means that the next token may start thinking.
 
 
 class CallStyle(NamedTuple):
     """How a model writes tool calls."""
 
     syntax: str
-    is_native: bool  # If False, the model learns the syntax only from its prompt, and gets one call a turn.
+    is_native: bool  # The template writes this syntax. If not, the prompt teaches it, and a turn has one call.
 
 
 @dataclass(frozen=True)
@@ -86,13 +86,13 @@ class ChatTemplate:
         self._default_kwargs = settings.default_chat_template_kwargs
         self._traits = find_traits(self._render_probe)
         syntax = choose_call_syntax(self._traits, settings.tool_call_parser)
-        # A turn syntax covers both calls and thinking, so whatever selects it for either selects it for both.
+        # Harmony is one syntax for both calls and thinking, so choosing it for either chooses it for both.
         reasoning_parser = THINKING_SYNTAXES[syntax].parsers[0] if turn_syntax(syntax) else settings.reasoning_parser
         self._thinking_syntax = choose_thinking_syntax(source, added_tokens, reasoning_parser)
         if self._thinking_syntax and turn_syntax(self._thinking_syntax):
             syntax = self._thinking_syntax
         self._call_style = CallStyle(syntax, is_native=syntax == self._traits.call_syntax)
-        if not self._call_style.is_native:  # Calls that the template wrote would teach the model another syntax.
+        if not self._call_style.is_native:  # The template must not render past calls, because its syntax differs.
             self._traits = replace(self._traits, call_syntax=None)
         known_efforts = THINKING_SYNTAXES[self._thinking_syntax].efforts if self._thinking_syntax else EFFORTS
         self._efforts = [effort for effort in known_efforts if self._takes_effort(effort)]
@@ -110,7 +110,7 @@ class ChatTemplate:
         return RenderedChat(text, self._call_style, self._thinking_syntax, self._thinking_state(text, last.text))
 
     def render_opening(self, messages: list[ChatMessage], options: Options) -> str:
-        """The text before the user's first message. Other chats with these system messages and tools begin with it."""
+        """The text before the user's first message. It is shared by all chats with these system messages and tools."""
         system_turns = itertools.takewhile(lambda turn: turn.role == "system", map(ChatMessage.read, messages))
         try:
             text = self._render_or_refuse([*system_turns, ChatTurn("user", USER_SPEAKS_HERE)], options)
@@ -156,7 +156,7 @@ class ChatTemplate:
         time_limit = TimeLimit.for_template()
         tools_to_describe = [] if options.tool_choice == "none" else options.tools
         if options.tools and traits.call_syntax and traits.shows_tools:
-            # Some templates fail on a schema with a `$ref`.
+            # Some templates fail on a schema with a `$ref`. The tools are then described in plain text, below.
             with contextlib.suppress(Exception):
                 messages = fit_conversation(turns, traits, syntax, tools_to_describe=[])
                 tools = tools_for_template(options.tools, traits)
@@ -203,7 +203,7 @@ def choose_thinking_syntax(source: str, added_tokens: Collection[str], parser: s
 
 
 def nearest_effort(wanted: str, efforts: list[str]) -> str:
-    """Of two efforts that are equally near, the higher. A request for some thinking never gets `none`."""
+    """The nearest of `efforts`, and the higher in a tie. A request for some thinking never gets `none`."""
     candidates = [effort for effort in reversed(efforts) if effort != "none" or wanted == "none"]
     return min(candidates, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)), default=wanted)
 
@@ -226,7 +226,7 @@ def with_ending(turn: ChatTurn, ending: str) -> ChatTurn:
 
 
 def cut_for_continuing(text: str) -> str:
-    """Cut the text at `CONTINUE_HERE`. If the template trimmed the space after it, trim the message's end too."""
+    """Cut the text at `CONTINUE_HERE`. If the space after that mark is gone, the template trims, so trim too."""
     before, mark, after = text.rpartition(CONTINUE_HERE)
     if not mark:
         raise RequestError.invalid("continue_final_message", "the chat template does not render that message")

@@ -1,4 +1,4 @@
-"""Finds out what a chat template can render, by giving it small conversations."""
+"""Finds out what a chat template can render, by rendering small test conversations, called probes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,15 +27,15 @@ ROLES = ("system", "user", "assistant", "tool")
 
 @dataclass(frozen=True)
 class TemplateTraits:
-    """What a template can render. With the defaults, messages reach the template unchanged."""
+    """What a template can render. True means that it accepts the case described. The defaults change no message."""
 
     call_syntax: str | None = None  # Set only if the template renders both calls and their results.
-    shows_tools: bool = False
+    shows_tools: bool = False  # The template prints the tools' definitions.
     needs_tool_list: bool = False  # The template fails unless `tools` is a list, even an empty list.
     needs_descriptions: bool = False  # The template fails on a tool that has no `description` key.
-    parallel_calls: bool = True
+    parallel_calls: bool = True  # Several calls in one message.
     null_content: bool = False  # The content of a message with calls may be None.
-    roles_with_parts: frozenset[str] = frozenset()
+    roles_with_parts: frozenset[str] = frozenset()  # The roles whose content may be a list of parts.
     system: bool = True  # A system message at the start.
     system_before_result: bool = True  # A system message, in a conversation that ends with a tool's result.
     several_systems: bool = True
@@ -44,8 +44,8 @@ class TemplateTraits:
     user_after_result: bool = True  # A user message directly after a tool's result.
     place_thinking: PlaceThinking = as_reasoning_content
     lone_results: bool = True  # A tool's result that follows no call.
-    text_beside_current_calls: bool = True  # The assistant's text beside calls, since the user's last message.
-    text_beside_past_calls: bool = True  # The assistant's text beside calls, before the user's last message.
+    text_beside_current_calls: bool = True  # Text and calls in one message, after the user's last message.
+    text_beside_past_calls: bool = True  # Text and calls in one message, before the user's last message.
 
 
 def say(role: str, content: Any) -> Message:
@@ -88,7 +88,7 @@ def without_space(text: str) -> str:
 
 
 def drops_role(render: Render, role: str) -> bool:
-    """Many templates pass over a message whose role they do not know."""
+    """Many templates silently drop a message whose role they do not know."""
     try:
         return FIRST not in render([say("user", "Go"), say(role, FIRST)], TOOLS)
     except Exception:  # If the template refuses the role, the request's own rendering will say so.
@@ -141,12 +141,12 @@ class TemplateProber:
         )
 
     def _shows_thinking(self, place: PlaceThinking) -> bool:
-        """A template that expects a string may print a list of parts, with their types."""
+        """Whether the thinking is rendered. An extra "type" means that the template printed a raw list of parts."""
         text = self._round_with_thinking(place, content="")
         return THOUGHT in text and text.count("type") == self._with_tools(tool_round()).count("type")
 
     def _takes_text_beside_calls(self, place: PlaceThinking) -> bool:
-        """gpt-oss's template refuses such text beside thinking. Gemma's ends the turn with it, after the results."""
+        """Given text, thinking and calls together, gpt-oss's template fails, and Gemma's puts the text last."""
         _, result, after_result = self._round_with_thinking(place, content=SECOND).partition(FIRST)
         return bool(result) and SECOND not in after_result
 
@@ -154,7 +154,7 @@ class TemplateProber:
         return SECOND in self._round_with_thinking(place, SECOND, say("assistant", "Gone"), say("user", "Go"))
 
     def _round_with_thinking(self, place: PlaceThinking, content: str, *later: Message) -> str:
-        """The thinking goes beside a call, because many templates drop it once the assistant has answered."""
+        """Put the thinking in a message with a call, because many templates drop the thinking of a finished answer."""
         user, asked, answered = tool_round(content)
         return self._with_tools([user, place(asked, THOUGHT), answered, *later])
 

@@ -1,4 +1,4 @@
-"""The form that a request asks of its answer, by OpenAI's `response_format` or vLLM's `structured_outputs`."""
+"""The format that a request requires of its answer, from OpenAI's `response_format` or vLLM's `structured_outputs`."""
 
 import json
 from typing import Annotated, Any, Literal, NamedTuple
@@ -44,7 +44,7 @@ class AnswerGrammar(NamedTuple):
 
 
 def read_answer_form(options: Options) -> StructuredOutputs | None:
-    """The form that is asked for, with exactly one of `json`, `regex`, `choice` and `grammar` set. None if free."""
+    """The required form, with exactly one of `json`, `regex`, `choice` and `grammar` set. None for free text."""
     outputs = convert_option("structured_outputs", options.structured_outputs or {}, StructuredOutputs)
     response = convert_option("response_format", options.response_format or {"type": "text"}, ResponseFormat)
     if (response.type == "json_schema") != (response.json_schema is not None):
@@ -92,7 +92,7 @@ def answer_grammar(form: StructuredOutputs, field: str, lark: LarkWriter) -> Ans
         expression = lark.json(schema, root, form.whitespace_pattern)
         if lark.is_exact:
             return AnswerGrammar(expression)
-        Validator(schema)
+        Validator(schema)  # Raises ValueError now, before generation, if the schema is not valid.
         return AnswerGrammar(expression, checked_schema=json.dumps(root))
     except SCHEMA_FAULTS as error:
         raise RequestError.invalid(field, f"its schema is not valid: {first_line(error)}") from None

@@ -30,7 +30,7 @@ CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\
 CONTROL_CHARACTERS = {"n": "\n", "r": "\r", "t": "\t"}
 CLASS_SYNTAX = {"-", *(f"\\{letter}" for letter in "dDsSwW")}  # These mean the same in a regex's character class.
 
-# llguidance follows rules and groups by recursion, and some thousands inside each other overflow its stack.
+# llguidance follows rules and groups by recursion, and a few thousand nested levels overflow its stack.
 MAX_RULES_AND_GROUPS = 1000
 
 Rule = list[re.Match[str]]  # A GBNF rule is held as the tokens of its body.
@@ -125,7 +125,7 @@ def write_token(token: re.Match[str], names: dict[str, str]) -> str:
 
 
 def read_character(written: str) -> str:
-    """For one character of a literal or a class, which may be written as an escape."""
+    """Decode one character of a literal or a character class, which may be written as an escape."""
     if len(written) > 2:
         return chr(int(written[2:], 16))
     return CONTROL_CHARACTERS.get(written[1], written[1]) if len(written) == 2 else written

@@ -1,8 +1,8 @@
-"""The values of a string's `format` that pydantic and zod write.
+"""The string `format` values that pydantic and zod put in schemas.
 
-A grammar holds a string to its format's pattern, and the format's check runs when the output has ended. zod writes a
-`pattern` of its own beside most formats, so those need no entry. JSON Schema's standard formats are checked by the
-validator's library, and have an entry only for a grammar's sake.
+A grammar enforces a format's entry in PATTERNS, and its entry in CHECKS validates the finished output. zod adds its own
+`pattern` to most formats, so those need no entry. jsonschema_rs validates JSON Schema's standard formats, so those are
+only in PATTERNS.
 """
 
 import base64
@@ -29,9 +29,9 @@ EMAIL = rf"[A-Za-z0-9_+'-]+(\.[A-Za-z0-9_+'-]+)*@({LABEL}\.)+[A-Za-z]{{2,63}}"
 URL_SAFE = "[A-Za-z0-9_-]"
 
 
-def ipv6_groups(most: int) -> str:
-    """Up to this many groups of an address, with colons between them."""
-    return f"({HEX}{{1,4}}(:{HEX}{{1,4}}){{0,{most - 1}}})?" if most else ""
+def ipv6_groups(limit: int) -> str:
+    """A pattern for up to `limit` groups of an address, with colons between them."""
+    return f"({HEX}{{1,4}}(:{HEX}{{1,4}}){{0,{limit - 1}}})?" if limit else ""
 
 
 SHORTENED_IPV6 = "|".join(f"{ipv6_groups(before)}::{ipv6_groups(7 - before)}" for before in range(8))
@@ -74,7 +74,7 @@ PATTERNS = {
 
 
 def format_pattern(node: Node) -> str | None:
-    """The pattern for a whole string in this schema's format, if there is one. zod 3 names base64 as an encoding."""
+    """The pattern for a whole string in this schema's format, or None. zod 3 puts base64 in `contentEncoding`."""
     return PATTERNS.get(node.get("format") or node.get("contentEncoding") or "")
 
 
@@ -119,7 +119,7 @@ def is_card_number(text: str) -> bool:
 
 
 def is_iban(text: str) -> bool:
-    """With its first four characters moved to the end, and letters read as 10 to 35, it is 1 modulo 97."""
+    """An IBAN is 1 modulo 97, once its first four characters move to the end and letters are read as 10 to 35."""
     if not re.fullmatch("[A-Z0-9]{15,34}", text):
         return False
     return int("".join(str(int(character, 36)) for character in text[4:] + text[:4])) % 97 == 1

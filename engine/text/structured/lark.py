@@ -12,7 +12,7 @@ from chairlift.engine.text.structured.formats import format_pattern
 from chairlift.engine.text.structured.reduction import SchemaReducer
 from chairlift.engine.text.structured.schemas import Node, Schema
 
-# With free white space, a weak model can fill its whole answer with it.
+# White space is fixed, because a weak model that may add any amount can fill its whole answer with spaces.
 JSON_STYLE = {
     "whitespace_flexible": False,
     "item_separator": ", ",
@@ -20,11 +20,11 @@ JSON_STYLE = {
     "json_allow_general_unicode_escapes": True,
 }
 BARE_SEPARATORS = {"item_separator": ",", "key_separator": ":"}
-MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # The shapes of the added tokens that are part of a syntax.
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # Text that may be an added token, such as <think> or [ARGS].
 ANCHORED = re.compile(r"\^((?:[^^$]|(?<=\[)\^)*)\$")  # A pattern for the whole string, with no other anchor in it.
 ANY_TEXT = "/(?s:.*)/"
 MAX_COUNTED_LENGTH = 4096  # A larger `maxLength` is only checked at the end.
-MAX_COUNTED_KEYS = 64  # A rule's parameter has 64 bits. Further keys are neither required nor kept from repeating.
+MAX_COUNTED_KEYS = 64  # A rule's parameter has one bit for each key. Further keys may be missing or repeated.
 
 
 def literal(text: str) -> str:
@@ -43,13 +43,13 @@ class Member(NamedTuple):
     """The expressions for one key of an object."""
 
     key: str
-    value_then_more: str  # The value, and all up to the next key.
-    value_then_end: str
+    value_then_more: str  # The value, and the separator before the next key.
+    value_then_end: str  # The value, and the end of the object.
     required: bool
 
 
 class LarkWriter:
-    """Raises GrammarTooLarge as soon as what it has written passes the limit."""
+    """Raises GrammarTooLarge as soon as what it has written exceeds `MAX_GRAMMAR_BYTES`."""
 
     def __init__(self, added_tokens: dict[str, int], time_limit: TimeLimit) -> None:
         self._added_tokens = added_tokens
@@ -69,7 +69,7 @@ class LarkWriter:
         return text in self._added_tokens
 
     def text(self, text: str) -> str:
-        """A marker that the model has as one token must be written as that token."""
+        """An expression for exactly this text. Any added token in the text must be generated as that one token."""
         self._time_limit.check()
         pieces = []
         written = 0
@@ -116,7 +116,7 @@ class LarkWriter:
     def members(self, members: list[Member]) -> str:
         """An object's keys, each once and in any order. In a fixed order, a model could not go back to a skipped key.
 
-        These are llguidance's parametric rules. The parameter has a bit for each key that has come.
+        These are llguidance's parametric rules. The parameter has a bit for each key generated so far.
         """
         required = [member for member in members if member.required]
         optional = [member for member in members if not member.required]
@@ -147,7 +147,7 @@ class LarkWriter:
         return name
 
     def reserve(self) -> str:
-        """A name for a rule that refers to itself."""
+        """Reserve a rule's name before `define` gives its body, so that the rule can refer to itself."""
         self._reserved_names += 1
         return f"rule_{self._reserved_names}"
 

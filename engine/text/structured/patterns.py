@@ -22,7 +22,7 @@ PATTERN_PART = re.compile(
 def unrolled_cost(pattern: str) -> int:
     """Roughly the pattern's size when compiled, with each counted repetition written out."""
     groups = [0]  # The cost so far of each group that is open.
-    latest = 0  # The cost of what a count would repeat.
+    latest = 0  # The cost of the latest item, which a following {n,m} would repeat.
     for part in PATTERN_PART.finditer(pattern):
         if part[0] == "(":
             groups.append(0)

@@ -22,7 +22,7 @@ from chairlift.engine.text.structured.schemas import (
     without,
 )
 
-SOMETIMES_ENFORCED = {  # llguidance enforces these keywords for some values. Each maps to its type.
+SOMETIMES_ENFORCED = {  # llguidance enforces these keywords for some values. Each maps to the type it constrains.
     "pattern": "string",
     "format": "string",
     "multipleOf": "number",
@@ -47,7 +47,7 @@ NEVER_ENFORCED = {
 SCHEMA_MAPS = ("properties", "patternProperties")
 SCHEMAS_OR_LISTS = ("items", "prefixItems", "additionalItems", "additionalProperties")
 
-# Combined references are copied, so a small schema could otherwise grow without bound.
+# A `$ref` that is combined with other schemas is inlined, so without these limits a small schema could become huge.
 MAX_PARTS = 100_000
 MAX_COPIED_CHARACTERS = 16 * MAX_GRAMMAR_BYTES
 MAX_PROPERTIES = 5000  # As in OpenAI's API. llguidance's time grows faster than the square of an object's keys.
@@ -73,7 +73,7 @@ class SchemaReducer:
         references = References(schema)
         reduced = as_node(self._reduce(node, references))
         definitions = {}
-        for number, target in enumerate(references.targets):  # The list grows meanwhile.
+        for number, target in enumerate(references.targets):  # Reducing a target may append more targets.
             definitions[str(number)] = self._reduce(target, references)
         if depth_through_references(definitions) > MAX_DEPTH:
             raise ValueError(f"through its references, it is nested more than {MAX_DEPTH:,} deep")
@@ -86,23 +86,23 @@ class SchemaReducer:
             value = dict.fromkeys(value, True)
         if keyword in ("minProperties", "maxProperties") and "properties" in node:
             return False
-        if keyword == "multipleOf" and not self._afford_multiple(value):
+        if keyword == "multipleOf" and not self._spend_on_multiple(value):
             return False
         grammar = json.dumps({"grammars": [{"json_schema": {"type": SOMETIMES_ENFORCED[keyword], keyword: value}}]})
         if grammar not in self._compiles:
-            if keyword in ("pattern", "patternProperties") and not self._afford_pattern(str(value)):
+            if keyword in ("pattern", "patternProperties") and not self._spend_on_pattern(str(value)):
                 return False
             self._compiles[grammar] = not llguidance.LLMatcher.validate_grammar(grammar)
         return self._compiles[grammar]
 
-    def _afford_pattern(self, pattern: str) -> bool:
+    def _spend_on_pattern(self, pattern: str) -> bool:
         if self._pattern_characters + len(pattern) > MAX_PATTERN_CHARACTERS:
             return False
         self._pattern_characters += len(pattern)
         return True
 
-    def _afford_multiple(self, value: Any) -> bool:
-        """Whether a `multipleOf` fits `MAX_REMAINDERS`. Combined schemas need the least common multiple of all."""
+    def _spend_on_multiple(self, value: Any) -> bool:
+        """Whether a `multipleOf` fits `MAX_REMAINDERS`. The cost is the least common multiple of all values so far."""
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             return False
         digits = Decimal(str(float(value))).normalize().as_tuple().digits
@@ -119,7 +119,7 @@ class SchemaReducer:
         if isinstance(node, bool):
             return node
         schema = references.schema
-        schema.resolve(node)  # Refuses what is no schema, and references that lead nowhere.
+        schema.resolve(node)  # Raises ValueError if the node is not a schema, or has a broken reference.
         if "$ref" in node and (is_combined or "properties" in node):
             node = without(node, "$ref") | {"allOf": [schema.look_up(node["$ref"]), *node.get("allOf", [True])]}
         reduced = self._enforced_keywords(node)
@@ -148,7 +148,7 @@ class SchemaReducer:
                 reduced[keyword] = value
             elif keyword in SOMETIMES_ENFORCED or keyword in NEVER_ENFORCED:
                 self.is_exact = False
-        if "format" in node:  # No pattern holds all of some formats, such as a network or a URI.
+        if "format" in node:  # A pattern cannot fully enforce some formats, such as a network or a URI.
             self.is_exact = False
         if "pattern" not in reduced and (pattern := format_pattern(node)):
             self._count_copy(pattern)
@@ -156,7 +156,6 @@ class SchemaReducer:
         return reduced
 
     def _reduce_children(self, node: Node, reduced: Node, references: "References") -> None:
-        """The schemas of an object's values and of an array's items."""
         drops_patterns = "patternProperties" in node and "patternProperties" not in reduced
         if drops_patterns:
             node = without(node, "patternProperties")
@@ -238,7 +237,7 @@ def nesting_depth(value: Any) -> int:
 
 
 def forbid_unlisted_keys(reduced: Node) -> None:
-    """An object that lists its keys gets no others unless it asks for them: a model would invent keys for ever."""
+    """Forbid keys outside `properties`, unless the schema asks for them. A model could invent keys for ever."""
     parts = list(combined_parts(reduced))
     lists_keys = any("properties" in part for part in parts)
     asks_for_others = any("additionalProperties" in part or "patternProperties" in part for part in parts)
@@ -251,7 +250,7 @@ def forbid_unlisted_keys(reduced: Node) -> None:
 
 
 def combined_parts(reduced: Any) -> Iterator[Node]:
-    """The schema, and all that it combines."""
+    """The schema, and every schema nested in its `allOf` and `anyOf`."""
     node = as_node(reduced)
     yield node
     for each in (*node.get("allOf", ()), *node.get("anyOf", ())):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-Node = dict[str, Any]
+Node = dict[str, Any]  # A schema, or a part of a schema that is a schema itself.
 
 # What reading a faulty schema can raise.
 SCHEMA_FAULTS = (TypeError, AttributeError, ValueError, LookupError, OverflowError, RecursionError)
@@ -71,7 +71,7 @@ def properties_of(node: Node) -> list[Property]:
 
 
 class ValueTypes:
-    """What a value's alternatives allow, in a form that answers in constant time."""
+    """The types and `enum` values that a value's schema allows, indexed for quick look-ups."""
 
     def __init__(self, branches: list[Node]) -> None:
         self._types = {branch.get("type") for branch in branches if "enum" not in branch}  # None allows any.
@@ -101,7 +101,7 @@ class ValueTypes:
 
 
 class Schema:
-    """A whole schema, in which the references of its parts are looked up. A fault raises one of `SCHEMA_FAULTS`."""
+    """A whole schema, which resolves its parts' references. An invalid schema raises one of `SCHEMA_FAULTS`."""
 
     def __init__(self, root: Node) -> None:
         self.root = root
@@ -113,7 +113,7 @@ class Schema:
         return self.resolve(self.root)
 
     def resolve(self, schema: Any) -> Node:
-        """The schema with its reference, or its `allOf` of one, replaced by what that stands for."""
+        """The schema with its `$ref`, or an `allOf` that has a single entry, replaced by the target's keywords."""
         if not isinstance(schema, dict | bool | None):
             raise ValueError(f"{json.dumps(schema)[:60]} is no schema")
         node = as_node(schema)
@@ -187,7 +187,7 @@ class Schema:
 
     @functools.cached_property
     def _named_parts(self) -> dict[str, Node]:
-        """The parts with an `$id` or an `$anchor`, by the reference that means them."""
+        """The parts with an `$id` or an `$anchor`, keyed by the `$ref` value that points to each."""
         named: dict[str, Node] = {}
         for node in objects_in(self.root):
             if isinstance(node.get("$id"), str):
@@ -198,7 +198,7 @@ class Schema:
 
 
 def with_implied_type(node: Node) -> Node:
-    """A schema with `properties` and no `type` is meant to be an object, and so on."""
+    """Add a missing `type` from `IMPLIED_TYPES`. For example, a schema with `properties` describes an object."""
     implied: Node = {}
     for keyword, kind in IMPLIED_TYPES.items():
         if keyword in node:

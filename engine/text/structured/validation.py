@@ -13,9 +13,9 @@ from chairlift.engine.text.structured.patterns import limited_pattern_options, p
 from chairlift.engine.text.structured.schemas import MAX_REFERENCE_CHAIN, Schema, as_node, objects_in
 
 ROOT_URI = "urn:chairlift:schema"
-MAX_PLACES = 200  # The search for the part that does not fit looks at this many keys or items of each value.
-# Each level of that search can compile the schema again, so it goes less deep in a costly schema.
-SEARCH_BUDGET = 50_000  # In the schema's objects, and the `unrolled_cost` of its patterns.
+MAX_PLACES = 200  # To say where an output is invalid, we search at most this many keys or items of each value.
+# Each level of that search can compile the schema again, so its depth is this budget over the schema's cost.
+SEARCH_BUDGET = 50_000  # The cost is the number of objects in the schema, plus its patterns' `unrolled_cost`.
 MIN_LEVELS = 2
 MAX_LEVELS = 64
 
@@ -60,7 +60,7 @@ class Validator:
         raise RequestError.invalid(field, f"{subject} does not fit its schema at {where}: {shown}")
 
     def _find_misfit(self, value: Any) -> Place:
-        """Go down into the first part that does not fit. The library's own report can take exponential time."""
+        """Descend to the first invalid part of the value. The library's own error report can take exponential time."""
         misfit = Place(path=(), value=value, pointer="#")
         for _ in range(self._levels):
             deeper = self._first_misfit(self._places_inside(misfit))

@@ -1,6 +1,7 @@
 """The two shapes of one call: a JSON object with the name and the arguments, or the name and then the arguments.
 
-A body's `parse` returns False if the text is no call. Its `grammar` starts at the name if `opened` is set.
+A body is a call without its markers. `parse` returns False if the text is not a call. With `opened` set, `grammar`
+leaves out the body's `opening`, which the caller has already matched.
 """
 
 import json
@@ -48,7 +49,7 @@ class JsonBody:
 
     @staticmethod
     def _parse_whole(scanner: Scanner, sink: CallSink) -> Scan[bool]:
-        """A call with its keys in another order cannot be passed on as it comes."""
+        """Read the whole object first. A call cannot be streamed unless its name comes before its arguments."""
         pieces: list[str] = []
         yield from scanner.json_object(pieces.append)
         try:

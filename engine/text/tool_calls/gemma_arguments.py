@@ -66,9 +66,8 @@ class ValueGrammar:
     def __init__(self, schema: Schema, lark: LarkWriter) -> None:
         self._schema = schema
         self._lark = lark
-        self._rule_names: dict[
-            str, str
-        ] = {}  # By each schema's JSON, so that a recursive schema refers to its own rule.
+        # Keyed by each schema's JSON, so that a recursive schema refers to its own rule.
+        self._rule_names: dict[str, str] = {}
 
     def value(self, node: Any) -> str:
         key = json.dumps(node)
@@ -104,15 +103,15 @@ class ValueGrammar:
         if leading := branch.get("prefixItems"):
             return '"[" ' + ' "," '.join(map(self.value, leading)) + ' "]"'
         item = self.value(branch.get("items"))
-        least = min(int(branch.get("minItems", 0)), MAX_COUNTED_ITEMS)
-        most = int(branch.get("maxItems", MAX_COUNTED_ITEMS + 1))
-        if most == 0:
+        min_items = min(int(branch.get("minItems", 0)), MAX_COUNTED_ITEMS)
+        max_items = int(branch.get("maxItems", MAX_COUNTED_ITEMS + 1))
+        if max_items == 0:
             return '"[]"'
         items = item
-        if most > 1:
-            most_further = most - 1 if most <= MAX_COUNTED_ITEMS else ""
-            items += f' ("," {item}){{{max(0, least - 1)},{most_further}}}'
-        return f'"[" {items} "]"' if least else f'"[" ({items})? "]"'
+        if max_items > 1:
+            max_further = max_items - 1 if max_items <= MAX_COUNTED_ITEMS else ""
+            items += f' ("," {item}){{{max(0, min_items - 1)},{max_further}}}'
+        return f'"[" {items} "]"' if min_items else f'"[" ({items})? "]"'
 
     def _object(self, branch: Node) -> str:
         if "properties" not in branch:

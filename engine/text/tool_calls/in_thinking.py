@@ -1,4 +1,4 @@
-"""A model can forget to close its thinking. Calls inside the thinking then count, if the output ends with them."""
+"""A model can forget to close its thinking. If the output ends with calls inside it, they are taken as real calls."""
 
 from chairlift.engine.text.scanner import Emit, Scanner
 from chairlift.engine.text.structured.schemas import Schema
@@ -8,9 +8,9 @@ from chairlift.engine.text.tool_calls.parser import parse_answer
 
 
 class CallsInThinking:
-    """Passes thinking on, but holds back calls until other text follows them. It implements `CallSink`."""
+    """A `CallSink` that emits thinking, but holds back calls. If text follows a call, the call was only thinking."""
 
-    is_cut = False  # Thinking that was cut is never searched for calls.
+    is_cut = False  # Required by `CallSink`. Truncated thinking never reaches `end_with_calls`.
 
     def __init__(self, syntax: CallSyntax, tools: dict[str, Schema], emit_thinking: Emit) -> None:
         self.tools = tools
@@ -20,7 +20,7 @@ class CallsInThinking:
         self._calls: list[ParsedCall] = []  # The calls since the last plain text.
         self._held: list[str] = []  # What has been fed and not passed on, as the model wrote it.
         self._passed_on = 0  # The count of characters that have been emitted as thinking.
-        self._known_thinking = 0  # The characters up to the end of the last text.
+        self._known_thinking = 0  # The count of characters that are known to be thinking, and not a final call.
 
     def feed(self, text: str, ended: bool = False) -> None:
         self._held.append(text)

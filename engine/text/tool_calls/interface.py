@@ -1,4 +1,4 @@
-"""The parts that a tool call syntax is put together from. Each can write itself, parse itself, and give its grammar."""
+"""The types that all tool call syntaxes share: calls, the receiver of a parser's results, and argument notations."""
 
 import json
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ class CallSink(Protocol):
     is_cut: bool  # The output has ended at a limit, and not by the model's choice.
 
     def text(self, text: str) -> None:
-        """Text that is no part of a call. It ends where the parser's scanner stands."""
+        """Text that is not part of a call. It ends at the scanner's current position."""
 
     def call(self, name: str) -> None: ...
 
@@ -74,7 +74,7 @@ def to_json(value: Any) -> str:
 
 
 def inside_quotes(text: str) -> str:
-    """A piece of a JSON string."""
+    """The text escaped as a JSON string, without the quotes around it."""
     return to_json(text)[1:-1]
 
 

@@ -1,4 +1,4 @@
-"""Finds the tool calls in an answer, as it comes, for any syntax. What only looks like a call stays text."""
+"""Finds the tool calls in an answer, as it comes, for any syntax. Text that is not a valid call stays text."""
 
 from chairlift.engine.text.scanner import Scan, Scanner
 from chairlift.engine.text.syntaxes import CallSyntax
@@ -32,14 +32,14 @@ def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: CallSink) -> Scan[bo
         return True
     text = scanner.stop_recording()
     if sink.is_cut and not scanner.peek(scanner.unread).strip() and began_call(syntax, text, sink):
-        scanner.take(scanner.unread)  # The limit came before the call's arguments. Its markup is no part of the answer.
+        scanner.take(scanner.unread)  # The output was cut before the call's arguments, so drop the partial call.
     else:
         sink.text(text)
     return False
 
 
 def began_call(syntax: CallSyntax, text: str, sink: CallSink) -> bool:
-    """A trigger always begins a call. Without one, the text may be an answer in JSON until it has named a tool."""
+    """Whether the text is surely a call. With `whole_answer`, it may be a plain JSON answer until it names a tool."""
     if not syntax.whole_answer:
         return True
     return text.lstrip().startswith((syntax.start, *(f'{syntax.body.opening}{name}"' for name in sink.tools)))

@@ -1,4 +1,4 @@
-"""Finds the tools whose schemas are faulty. An agent sends the same tools at every turn, so the answers are kept."""
+"""Finds the tools whose schemas are faulty. An agent sends the same tools at every turn, so the results are cached."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ class ToolSchemaChecker:
         self._faults: LruCache[str] = LruCache(CACHE_BYTES, size_of=len)
 
     def valid_schemas(self, choice: ToolChoice, syntax: str, time_limit: TimeLimit) -> dict[str, Schema]:
-        """The valid schemas, by name. An optional tool's faulty schema is forgiven, as other servers never read it."""
+        """The valid schemas, by name. As in other servers, a faulty schema passes unless required or strict."""
         schemas = {}
         for function in choice.functions:
             time_limit.check()

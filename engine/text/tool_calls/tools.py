@@ -37,8 +37,8 @@ class AllowedTools(Struct):
 
 class ToolChoice(NamedTuple):
     functions: list[Function]  # The functions that may be called.
-    required: bool
-    several: bool
+    required: bool  # The output must be a call.
+    several: bool  # The output may hold more than one call.
 
 
 def read_tools(tools: list[dict[str, Any]]) -> list[Function]:
@@ -46,7 +46,7 @@ def read_tools(tools: list[dict[str, Any]]) -> list[Function]:
 
 
 def shown_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The tools as a prompt shows them. A deferred tool is left out, because a later message describes it.
+    """The tools as a prompt shows them. A tool with `defer_loading` is left out: the message that loads it defines it.
 
     Tools come near the prompt's start, where any change loses the whole cached prefix. So the same tools are always
     shown alike, in whatever order and through whichever API they were sent.

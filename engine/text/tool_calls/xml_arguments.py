@@ -69,7 +69,7 @@ class XmlArguments:
 
     @staticmethod
     def _parse_value(scanner: Scanner, types: ValueTypes, emit: Emit) -> Scan[bool]:
-        """A string is passed on as it comes. False if the text ends inside the value."""
+        """Emit a string as it arrives, and any other value once it is whole. False if the value is cut short."""
         if types.has_only_strings:
             emit('"')
             is_whole = yield from scanner.until(VALUE_ENDS, lambda piece: emit(inside_quotes(piece)))
@@ -107,7 +107,7 @@ class XmlArguments:
 
     @staticmethod
     def _value(schema: Schema, node: Any, next_tag: str, lark: LarkWriter) -> str:
-        """A value, and all up to and including the tag that follows it."""
+        """The expression for a value, its optional `</parameter>`, and then `next_tag`."""
         ending = lark.terminal(f"{either(map(literal, CLOSINGS))}? {literal(next_tag)}")
         options = []
         for branch in schema.branches(node):

@@ -17,7 +17,7 @@ class Band {
     this.lanes = run.lanes[name];
   }
 
-  // Every run's lanes get the same height, so it follows from the run that has most. A lane needs at least a pixel.
+  // Every run's lanes get the same height, which is set by the run with the most lanes. The least is 1 pixel.
   layOut(top, mostHeight, mostLanes) {
     this.top = top;
     this.stride = Math.max(1, Math.ceil(mostLanes / mostHeight));
@@ -98,7 +98,7 @@ class Band {
     }
   }
 
-  // Those of a request's bars that lie in this band, each with the top of its lane.
+  // The request's bars that lie in this band, each with the top of its lane.
   barsOf(request) {
     const laneOf = bar => this.laneOfBar.get(bar);
     const bars = indicesOf(this.run.bars, request).filter(bar => laneOf(bar) !== undefined);
@@ -133,7 +133,7 @@ class Band {
     return Math.floor((y - this.top) / this.laneHeight) * this.stride;
   }
 
-  // The bar that is drawn there, if there is one.
+  // The bar that is drawn at this point, if there is one.
   barAt(x, y, scale) {
     const visible = [...this.visibleBars(this.lanes[this.laneAt(y)] ?? [], scale)];
     const found = visible.find(({ left, right }) => left <= x && x < right);

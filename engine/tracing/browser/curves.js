@@ -46,7 +46,7 @@ class Curve {
 }
 
 function curvesOf(run) {
-  const { cacheSize } = run.data; // A log that has lost its start does not say.
+  const { cacheSize } = run.data; // The size is unknown if the log's start is missing.
   const shareOfCache = tokens => (cacheSize ? ` (${formatShare(tokens / cacheSize)})` : "");
   const describeStep = step => [
     `step of ${formatDuration(step.seconds)}: ${step.rows} rows, ${formatCount(step.tokens)} tokens`,

@@ -49,7 +49,7 @@ class RequestList {
     return header;
   }
 
-  // What the log does not say comes last, in either order.
+  // Values that are missing from the log come last, in either sort order.
   sort(field, sign) {
     const known = this.requests.filter(request => !Number.isNaN(request[field]));
     const unknown = this.requests.filter(request => Number.isNaN(request[field]));

@@ -124,7 +124,7 @@ class Panel {
     }
   }
 
-  // Scrolls the page as little as will put the request's bars above `bottom`. If they do not all fit, its slot wins.
+  // Scrolls the page as little as will put the request's bars above `bottom`. If they do not all fit, show its slot.
   scrollTo(request, bottom) {
     const canvasTop = this.canvas.getBoundingClientRect().top;
     const tops = this.bands.flatMap(band => band.barsOf(request)).map(({ top }) => canvasTop + top);

@@ -89,7 +89,7 @@ class TracedRequest {
     return `${formatCount(this.promptTokens)} in (${formatCount(this.cachedTokens)} cached), ${output}`;
   }
 
-  // Whether this is its number or its response's id. An older log has only the number that such an id holds.
+  // Whether the text is the request's number or response id. An older log has only the number inside such an id.
   isCalled(text) {
     if (text === this.name || text === String(this.number)) return true;
     return this.response_id ? text.endsWith(this.response_id) : text.includes(`-${this.number}-`);

@@ -4,7 +4,7 @@ const SHORTEST_VIEW_SECONDS = 1e-3;
 const WHEEL_UNITS_PER_ZOOM = 400; // Scrolling this far zooms by a factor of e.
 const KEY_ZOOM = 1.5;
 const KEY_PAN_SHARE = 0.15;
-const MARGIN_SHARE = 0.25; // When the view moves to a request, this share of its life is added on each side.
+const MARGIN_SHARE = 0.25; // When the view moves to a request, this share of its duration is added on each side.
 
 function clamp(value, low, high) {
   return Math.max(low, Math.min(high, value));
