@@ -17,7 +17,7 @@ from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.families import FAMILIES
 from chairlift.engine.model.families.family import NESTING, NOT_TEXT_MODEL
 from chairlift.engine.model.specs.per_layer_embedding import PerLayerEmbeddingSpec
-from chairlift.engine.weights.text_files import read_json
+from chairlift.engine.weights.text_files import explain_invalid, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -65,9 +65,17 @@ class AdaptedModule(NamedTuple):
 
 
 def read_adapter(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule]:
-    """Checks the adapter, including its values, and returns what `adapted_modules` returns."""
+    """Returns `adapted_modules`, after also checking that all the adapter's weights are finite."""
     modules = adapted_modules(folder, model)
-    check_finite(folder)
+    try:
+        tensors = deserialize((folder / ADAPTER_WEIGHTS).read_bytes())  # type: ignore[no-untyped-call]
+    except (SafetensorError, OSError) as error:
+        raise StartError(f"Cannot read its {ADAPTER_WEIGHTS}: {error}") from None
+    for key, tensor in tensors:
+        if belongs_to_text_model(key) and tensor["dtype"] in FLOATS:
+            integer, exponent = FLOATS[tensor["dtype"]]
+            if (numpy.frombuffer(tensor["data"], integer) & exponent == exponent).any():
+                raise StartError(f"Its tensor {key} holds NaN or infinity. Its training has probably diverged.")
     return modules
 
 
@@ -106,10 +114,8 @@ def read_peft_config(folder: Path) -> PeftConfig:
     if not (folder / ADAPTER_CONFIG).is_file():
         raise StartError(f"{folder} has no {ADAPTER_CONFIG}.")
     fields = read_json(folder / ADAPTER_CONFIG)
-    try:
+    with explain_invalid(f"Its {ADAPTER_CONFIG}"):
         config = msgspec.convert(fields, PeftConfig)
-    except msgspec.ValidationError as error:
-        raise StartError(f"Its {ADAPTER_CONFIG} is not valid: {error}.") from None
     if config.peft_type != "LORA":
         raise unsupported(f"the method {config.peft_type}", "peft_type")
     if config.bias != "none":
@@ -141,18 +147,6 @@ def read_shapes(folder: Path) -> dict[str, list[int]]:
 def belongs_to_text_model(key: str) -> bool:
     """`target_modules="all-linear"` also adapts a vision tower, which has no effect on a text."""
     return not NOT_TEXT_MODEL.match(key.removeprefix(PEFT_PREFIX))
-
-
-def check_finite(folder: Path) -> None:
-    try:
-        tensors = deserialize((folder / ADAPTER_WEIGHTS).read_bytes())  # type: ignore[no-untyped-call]
-    except (SafetensorError, OSError) as error:
-        raise StartError(f"Cannot read its {ADAPTER_WEIGHTS}: {error}") from None
-    for key, tensor in tensors:
-        if belongs_to_text_model(key) and tensor["dtype"] in FLOATS:
-            integer, exponent = FLOATS[tensor["dtype"]]
-            if (numpy.frombuffer(tensor["data"], integer) & exponent == exponent).any():
-                raise StartError(f"Its tensor {key} holds NaN or infinity. Its training has probably diverged.")
 
 
 def module_of(key: str) -> str:

@@ -13,7 +13,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.checkpoint import Checkpoint
 
-DIGITS = 16
+DIGEST_LENGTH = 16
 HUB_BLOB_NAME = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")  # The hub's cache names a file by the hash of its content.
 CONFIG_FILES = ("*.json", "*.jinja", "[0-9]*_*/config.json", "additional_chat_templates/*.jinja")
 # Limits such as --max-model-len are left out, because people raise them to run the lines that failed.
@@ -62,4 +62,4 @@ def identify_file(path: Path) -> str:
 
 
 def digest_of(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:DIGITS]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:DIGEST_LENGTH]

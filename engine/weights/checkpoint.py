@@ -28,7 +28,7 @@ from chairlift.engine.weights.gguf.tensors import StoredWeights
 from chairlift.engine.weights.gguf.tokenizer import read_chat_templates, read_tokenizer
 from chairlift.engine.weights.gguf.tokenizer_json import tokenizer_json
 from chairlift.engine.weights.pooling_config import Pooling, read_pooling
-from chairlift.engine.weights.text_files import read_json, read_text
+from chairlift.engine.weights.text_files import explain_invalid, read_json, read_text
 from chairlift.engine.weights.tokenizer_files import TOKENIZER, TokenizerFile, join_tokenizer_files, read_special_tokens
 
 WEIGHTS = "model.safetensors"
@@ -90,10 +90,8 @@ def with_operator_defaults(checkpoint: Checkpoint, settings: Settings) -> Checkp
     if settings.generation_config == "vllm":
         checkpoint = replace(checkpoint, default_options={}, unapplied_defaults=[])
     fields: dict[Any, Any] = settings.override_generation_config
-    try:
+    with explain_invalid("--override-generation-config"):
         overrides = read_default_options(fields, checkpoint.config.vocab_size)
-    except msgspec.ValidationError as error:
-        raise StartError(f"--override-generation-config is not valid: {error}") from None
     return replace(checkpoint, default_options=checkpoint.default_options | overrides)
 
 
@@ -127,10 +125,8 @@ def read_gguf_file(path: Path) -> Checkpoint:
     config = read_model_config(path, header)
     tokenizer = read_tokenizer(path, header.metadata)
     generation_json = generation_config(header.metadata)
-    try:
+    with explain_invalid(f"One of the sampling defaults of {path}"):
         default_options = read_default_options(generation_json, config.vocab_size)
-    except msgspec.ValidationError as error:
-        raise StartError(f"The sampling defaults of {path} are not valid: {error}") from None
     return Checkpoint(
         folder=str(path.parent),
         config=config,
@@ -163,11 +159,9 @@ def read_folder(folder: Path) -> Checkpoint:
     for name in (TOKENIZER, *files):
         if not (folder / name).is_file():
             raise StartError(f"{folder} has no {name}. A model is safetensors weights with a {TOKENIZER}, or GGUF.")
-    try:
+    with explain_invalid("generation_config.json" if generation_json else "config.json"):
         default_options = read_default_options(defaults_json, config.vocab_size)
         eos_token_ids = configured_eos_token_ids(config_json, generation_json)
-    except msgspec.ValidationError as error:
-        raise StartError(f"{'generation_config' if generation_json else 'config'}.json is not valid: {error}") from None
     special_tokens = read_special_tokens(folder)
     return Checkpoint(
         folder=str(folder),

@@ -9,7 +9,7 @@ keys record how the checkpoint was calibrated, or choose another engine's kernel
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
@@ -57,13 +57,8 @@ class Quantization(Struct, frozen=True):
     zero_points_less_one: bool = False  # GPTQ's first layout stores each zero point minus one.
 
 
-class CheckpointFormat(NamedTuple):
-    reader: str  # A key of `readers.SAFETENSORS_READERS`.
-    read_options: Callable[[Fields], Quantization]  # Checks `quantization_config`, and returns the reader's options.
-
-
 class ReaderConfig(Struct, frozen=True):
-    name: str
+    name: str  # "gguf", "safetensors" for unquantized weights, or a key of `QUANTIZED_FORMATS`.
     options: Fields
 
 
@@ -187,14 +182,14 @@ def read_modelopt_options(quantization: Fields) -> Quantization:
     return Quantization(tiles=[FP8_TILE])
 
 
-# The keys are the values of `quant_method` in `quantization_config`.
-QUANTIZED_FORMATS = {
-    "awq": CheckpointFormat("awq", read_awq_options),
-    "compressed-tensors": CheckpointFormat("compressed_tensors", read_compressed_tensors_options),
-    "fp8": CheckpointFormat("safetensors", read_fp8_options),
-    "gptq": CheckpointFormat("gptq", read_gptq_options),
-    "modelopt": CheckpointFormat("modelopt", read_modelopt_options),
-    "mxfp4": CheckpointFormat("mxfp4", lambda _: Quantization()),
+# For each `quant_method`, the function that checks its settings and returns its reader's options.
+QUANTIZED_FORMATS: dict[str, Callable[[Fields], Quantization]] = {
+    "awq": read_awq_options,
+    "compressed-tensors": read_compressed_tensors_options,
+    "fp8": read_fp8_options,
+    "gptq": read_gptq_options,
+    "modelopt": read_modelopt_options,
+    "mxfp4": lambda _: Quantization(),
 }
 
 
@@ -208,11 +203,11 @@ def choose_reader(config_json: Fields, folder: Path) -> ReaderConfig:
                 raise StartError(f"This model's quantization has {meaning} (`{key}`), which is not supported.")
         if quantization["quant_method"] == "auto-round":
             quantization = translate_auto_round(quantization)
-        require("quantization", quantization["quant_method"], QUANTIZED_FORMATS)
-        checkpoint_format = QUANTIZED_FORMATS[quantization["quant_method"]]
-        options = msgspec.to_builtins(checkpoint_format.read_options(quantization))
+        method = quantization["quant_method"]
+        require("quantization", method, QUANTIZED_FORMATS)
+        options = msgspec.to_builtins(QUANTIZED_FORMATS[method](quantization))
         msgspec.convert(options, Quantization)  # Checks the types and ranges of the options.
-        return ReaderConfig(checkpoint_format.reader, options)
+        return ReaderConfig(method, options)
 
 
 def find_settings(config_json: Fields, folder: Path) -> Fields:

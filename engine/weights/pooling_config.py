@@ -14,7 +14,7 @@ from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.families import POOLING_FAMILIES
 from chairlift.engine.model.families.fields import Fields, explain_config_errors, require
 from chairlift.engine.settings import Settings, flag_of
-from chairlift.engine.weights.text_files import read_json, read_text
+from chairlift.engine.weights.text_files import explain_invalid, read_json, read_text
 
 PoolingMode = Literal["cls", "mean", "lasttoken"]
 OLDER_MODE_NAMES = {"cls_token": "cls", "mean_tokens": "mean"}
@@ -164,10 +164,8 @@ def read_pooling(folder: Path, config_json: Fields, config: ModelConfig) -> Pool
 
 def read_modules(folder: Path) -> list[ModuleEntry]:
     path = folder / "modules.json"
-    try:
+    with explain_invalid(path):
         return msgspec.json.decode(read_text(path), type=list[ModuleEntry]) if path.exists() else []
-    except msgspec.MsgspecError as error:
-        raise StartError(f"{path} is not valid: {error}") from None
 
 
 def has_chat_template(folder: Path) -> bool:

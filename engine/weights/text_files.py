@@ -1,10 +1,23 @@
 """Reads a checkpoint's small files, with errors that name the file."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from chairlift.engine.errors import StartError
+
+
+@contextlib.contextmanager
+def explain_invalid(subject: object) -> Iterator[None]:
+    """Turns an error from msgspec into a StartError that names the file or flag at fault."""
+    try:
+        yield
+    except msgspec.MsgspecError as error:
+        raise StartError(f"{subject} is not valid: {error}") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from chairlift.kernels.weight import Weight
 
 SAFETENSORS_READERS: dict[str, type[SafetensorsReader]] = {
     "awq": AwqReader,
-    "compressed_tensors": CompressedTensorsReader,
+    "compressed-tensors": CompressedTensorsReader,
+    "fp8": SafetensorsReader,
     "gptq": GptqReader,
     "modelopt": ModelOptReader,
     "mxfp4": Mxfp4Reader,
