@@ -63,7 +63,7 @@ def load_table(path: Path) -> TileTable:
     try:
         entries = msgspec.json.decode(path.read_bytes(), type=dict[str, object])
         return {key: read_entry(key, entry) for key, entry in entries.items()}
-    except ValueError as error:
+    except (ValueError, msgspec.DecodeError) as error:  # In msgspec 0.19, DecodeError is not a ValueError.
         advice = "Delete it to use the default tiles, or write it again with bin/gpu-check --sweep."
         raise DamagedTileTable(f"The table of GPU tiles {path} is damaged: {error}. {advice}") from None
 
