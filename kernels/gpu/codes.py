@@ -1,7 +1,7 @@
-"""Turns the words of `packing.py` into floats. Conversion instructions are slow, so their bits are put together.
+"""Turns the words of `packing.py` into floats. Conversion instructions are slow, so the floats are built from bits.
 
-Only constants, joins and operations on single elements are used here. With any other step between a load and a
-tensor-core product, such as one with `tl.arange`, Triton would pass the weights through shared memory.
+Only constants, joins and elementwise operations are used here. With any other step between a load and a tensor-core
+product, such as one with `tl.arange`, Triton would pass the weights through shared memory.
 """
 
 import triton.language as tl
@@ -15,16 +15,17 @@ BLOCK_WORDS = tl.constexpr(packing.BLOCK_WORDS)
 WORD_INPUTS = tl.constexpr(packing.WORD_INPUTS)
 
 EVERY_HALF = tl.constexpr(0x0001_0001)  # A factor that puts a constant in both halves of a word.
-EVERY_NIBBLE = tl.constexpr(0x1111_1111)
+EVERY_NIBBLE = tl.constexpr(0x1111_1111)  # A factor that puts a constant in all eight nibbles of a word.
 
 SMALLEST_SUBNORMAL = 2.0**-149
-SUBNORMAL_LIFT = tl.constexpr(2.0**64)  # An activation times this is finite, and its product with a code is normal.
+# `lift` scales activations by this factor. They stay finite, and their products with subnormal codes do not underflow.
+SUBNORMAL_LIFT = tl.constexpr(2.0**64)
 SUBNORMAL_UNIT = tl.constexpr(SMALLEST_SUBNORMAL * SUBNORMAL_LIFT.value)
 
 
 @jit
 def _unfold(folded: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Undoes `packing.fold`, but leaves anything in the bits of each nibble that are not in use."""
+    """Undoes `packing.fold`. The unused bits of each nibble hold garbage, which the caller must mask."""
     lowest_part = folded.to(tl.int32)
     words = lowest_part
     for part in tl.static_range(1, 4 // BITS):
@@ -34,7 +35,7 @@ def _unfold(folded: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 @jit
 def as_nibbles(low_bits: tl.tensor, high_bits: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """Codes of 2 or 3 bits, in the words that they would have if they had 4."""
+    """Expands codes of 2 or 3 bits into the word layout of 4-bit codes."""
     words = _unfold(low_bits, 2) & (EVERY_NIBBLE * 0b11)
     if SHAPE.bits == 3:
         words |= (_unfold(high_bits, 1) & EVERY_NIBBLE) << 2
@@ -48,7 +49,7 @@ def _join_runs(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl
 
 @jit
 def _by_input(low_halves: tl.tensor, high_halves: tl.tensor) -> tl.tensor:
-    """From what `_join_runs` gives to [outputs, inputs]. Nothing moves: the elements only get other indexes."""
+    """Reshapes two results of `_join_runs` to [outputs, inputs]. Only indices change, so no data moves."""
     outputs: tl.constexpr = low_halves.shape[0]
     words: tl.constexpr = low_halves.shape[1]
     blocks = tl.reshape(tl.join(low_halves, high_halves), (outputs, words // BLOCK_WORDS, BLOCK_WORDS, RUNS, 2))
@@ -57,7 +58,7 @@ def _by_input(low_halves: tl.tensor, high_halves: tl.tensor) -> tl.tensor:
 
 @jit
 def _pairs(words: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
-    """For each run, these bits of its two nibbles, as the lowest bits of a word's halves."""
+    """For each run, moves its two nibbles to the bottom of the word's two halves, and keeps the bits of MASK."""
     return _join_runs(words, words >> 4, words >> 8, words >> 12) & (EVERY_HALF * MASK)
 
 
@@ -68,7 +69,11 @@ def _halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @jit
 def consecutive_levels(words: tl.tensor, high_bits: tl.tensor, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """From 2**mantissa on, 16-bit floats are consecutive whole numbers. So a code in the low bits is added to that."""
+    """Returns code + lowest level, as 16-bit floats.
+
+    The floats from 2**mantissa on are consecutive integers. So writing a code into the low bits of 2**mantissa gives
+    2**mantissa + code, and one subtraction gives the level.
+    """
     mantissa: tl.constexpr = DTYPE.fp_mantissa_width
     pairs = _pairs(words, 0xF) | EVERY_HALF * ((DTYPE.exponent_bias + mantissa) << mantissa)
     if SHAPE.bits > 4:
@@ -79,7 +84,7 @@ def consecutive_levels(words: tl.tensor, high_bits: tl.tensor, SHAPE: tl.constex
 
 @jit
 def float4_levels(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """FP4's two bits of exponent become the lowest two of a 16-bit float's. The product corrects their bias."""
+    """Moves FP4's sign, exponent and mantissa into a 16-bit float. The last factor corrects the exponent's bias."""
     magnitudes = _pairs(words, 0b0111) << (DTYPE.fp_mantissa_width - 1)
     signs = _pairs(words, 0b1000) << 12
     return _halves(signs | magnitudes, DTYPE) * 2.0**DTYPE.exponent_bias
@@ -87,25 +92,27 @@ def float4_levels(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @jit
 def table_levels(words: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """As int8."""
+    """Looks up each code's int8 level in the format's table, whose 16 bytes are held in two int64 constants."""
     code = _halves(_pairs(words, 0xF), tl.int16).to(tl.int32)
     return (tl.where(code < 8, SHAPE.low_table, SHAPE.high_table) >> (code & 7) * 8).to(tl.int8)
 
 
 @jit
 def _in_place(words: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
-    """These bits of the first run, and the same bits of the nibble of each later run, where they are."""
+    """For each run, keeps the bits of MASK in that run's nibble, without shifting them down."""
     return _join_runs(words & MASK, words & (MASK << 4), words & (MASK << 8), words & (MASK << 12))
 
 
 @jit
 def as_subnormals(words: tl.tensor, high_bits: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """An integer of 24 bits, read as a float32, is that integer times the smallest subnormal.
+    """Returns the codes as subnormal float32 numbers, at the cost of one mask for each code.
 
-    So a code costs only a mask. It is too large by 16 for each nibble below it, which `lift` makes up for.
+    An integer of up to 24 bits, read as a float32, is that integer times the smallest subnormal. The codes are not
+    shifted down, so each is too large by a factor of 16 for every nibble below it. `lift` divides the activations by
+    the same factors.
     """
     low_halves = _in_place(words, 0x0F)
-    high_halves = _in_place(words >> 12, 0xF0)  # Shifted all the way, the lowest nibble would take two instructions.
+    high_halves = _in_place(words >> 12, 0xF0)  # A shift by 16 would cost the lowest nibble two instructions.
     if SHAPE.bits > 4:
         high_words = _unfold(high_bits, SHAPE.bits - 4)
         high_mask: tl.constexpr = 2**SHAPE.bits - 16
@@ -116,7 +123,7 @@ def as_subnormals(words: tl.tensor, high_bits: tl.tensor, SHAPE: tl.constexpr) -
 
 @jit
 def lift(values: tl.tensor) -> tl.tensor:
-    """Activations, such that a product with `as_subnormals` is the true one times `SUBNORMAL_UNIT`."""
+    """Scales activations so that their product with `as_subnormals` is the true product times `SUBNORMAL_UNIT`."""
     k = tl.arange(0, values.shape[1])[None, :]
     nibbles_below = k // RUN_INPUTS % RUNS + k % 2
     factors = tl.full(k.shape, 16**4, tl.int32) >> 4 * nibbles_below

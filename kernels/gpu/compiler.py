@@ -1,4 +1,4 @@
-"""What every Triton kernel here is compiled with."""
+"""Triton's entry points with their types, the folder for compiled kernels, and workarounds for Triton's bugs."""
 
 import hashlib
 from collections.abc import Callable
@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 import triton
 
 KERNELS_FOLDER = Path(__file__).parents[1]
-MAX_REGISTERS = 255  # Without this limit, the assembler spills a few registers to reach a round number.
+# The hardware's limit for one thread. Unless a launch passes it as `maxnreg`, the assembler may spill a few registers
+# to reach a rounder number.
+MAX_REGISTERS = 255
 
 Pointer: TypeAlias = Any  # A tensor on the host, which a kernel sees as a pointer to its first element.
 
@@ -18,9 +20,9 @@ next_power_of_2: Callable[[int], int] = triton.next_power_of_2
 
 
 def has_wgmma_race(capability: int) -> bool:
-    """Whether compiled code may overwrite the registers that an unfinished `wgmma` of the loop's last pass still reads.
+    """Whether compiled code may overwrite the registers that an unfinished `wgmma` of the previous iteration reads.
 
-    It happens on Hopper before Triton 3.9 (https://github.com/triton-lang/triton/issues/9433).
+    The race occurs on Hopper before Triton 3.9 (https://github.com/triton-lang/triton/issues/9433).
     """
     version = tuple(int(number) for number in triton.__version__.split(".")[:2])
     return capability == 90 and version < (3, 9) and not triton.knobs.runtime.interpret
@@ -30,7 +32,7 @@ def use_own_cache_folder(kernels: Path = KERNELS_FOLDER) -> None:
     """Give this version of the source a folder of its own, inside Triton's cache.
 
     Triton's key for a compiled kernel leaves out what the kernel reads through a module, such as `fields.INPUTS`. After
-    an upgrade that changed only such a constant, it would load the old machine code.
+    an upgrade that changed only such a constant, Triton would load the old machine code.
     """
     files = sorted([*kernels.glob("*.py"), *kernels.glob("gpu/**/*.py")])
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,8 +1,8 @@
 """Projections of several rows that go to cuBLAS through torch: dense ones, and quantized ones of very many rows.
 
 The kernel of `matmul.py` dequantizes a matrix again for each tile of rows. For a long prompt it is less work to
-dequantize the matrix once, into a temporary. The temporary is part of the largest step, which is recorded before the
-KV cache is sized.
+dequantize the matrix once, into a temporary. The largest step is recorded before the KV cache is sized, so the cache
+leaves room for that temporary.
 """
 
 import torch
@@ -15,7 +15,7 @@ from chairlift.kernels.gpu.rowwise import modulate
 from chairlift.kernels.interface import Linear, Rows
 from chairlift.kernels.weight_format import round_up
 
-MIN_DEQUANTIZED_ROWS = 512
+MIN_DEQUANTIZED_ROWS = 512  # With fewer rows, a quantized projection uses `matmul.py`.
 MAX_DEQUANTIZED_BYTES = 128 << 20  # A larger matrix is dequantized and multiplied in slices of its outputs.
 TILE_OUTPUTS = tl.constexpr(16)  # A slice has a multiple of this many outputs, which keeps cuBLAS's addresses aligned.
 TILE_INPUTS = tl.constexpr(256)
@@ -23,7 +23,7 @@ TILE_INPUTS = tl.constexpr(256)
 
 @jit
 def _dequantize(matrix: Matrix, first: tl.tensor, count: tl.tensor, out: tl.tensor, SHAPE: tl.constexpr) -> None:
-    """Writes the weights of `count` outputs, from the output `first` on."""
+    """Writes rows [first, first + count) of the matrix to `out`, as floats."""
     row = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)
     start = tl.program_id(0) * TILE_INPUTS
     weights = load_weights(matrix, first + tl.minimum(row, count - 1), start, TILE_INPUTS, SHAPE, out.dtype.element_ty)
@@ -36,7 +36,7 @@ def multiply_dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) 
         torch.addmm(bias, x, weight.T, out=out)
     elif out.dtype == weight.dtype:
         torch.mm(x, weight.T, out=out)
-    elif out.is_cpu:  # Under the interpreter. Only CUDA has products with a wider result.
+    elif out.is_cpu:  # In Triton's interpreter. Only CUDA's `torch.mm` takes an `out_dtype`.
         torch.mm(x.float(), weight.T.float(), out=out)
     else:
         torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
@@ -45,7 +45,7 @@ def multiply_dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) 
 
 
 def multiply_dequantized(x: Tensor, linear: Linear, out: Tensor) -> None:
-    """The slices are about equally large, and take turns in one temporary."""
+    """Dequantizes the matrix in slices of about equal size, which reuse one temporary, and multiplies each slice."""
     outputs = out.shape[1]
     tile_bytes = TILE_OUTPUTS.value * linear.inputs * x.itemsize
     slices = cdiv(outputs, max(1, MAX_DEQUANTIZED_BYTES // tile_bytes) * TILE_OUTPUTS.value)

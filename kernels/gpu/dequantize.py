@@ -1,6 +1,6 @@
 """Reads weights in the layouts of `packing.py`, and converts the FP8 (E4M3) cache.
 
-A chip that has no FP8 type keeps its bits in uint8.
+On a chip that has no FP8 type, FP8 numbers are stored as uint8.
 """
 
 from dataclasses import dataclass
@@ -14,14 +14,18 @@ from chairlift.kernels.interface import Linear
 from chairlift.kernels.weight_format import FLOAT4_LEVELS
 
 LARGEST_FLOAT8 = tl.constexpr(448.0)
-FLOAT8_IN_FLOAT16 = tl.constexpr(256.0)  # The exponents' biases differ by 8, so the same bits mean 2**8 times less.
-FLOAT8_TO_FLOAT32_BITS = tl.constexpr(2.0**-120)  # Likewise: a number times this has its FP8 exponent bits.
-INTEGER_ZERO = tl.constexpr(1152.0)  # The 256 float16 numbers around it are whole, and differ only in their low byte.
+# FP8 bits read as float16 are too small by this factor, because the two exponent biases differ by 8.
+FLOAT8_IN_FLOAT16 = tl.constexpr(256.0)
+# A float32 times this factor has the exponent bits of its FP8 form, because the two biases differ by 120.
+FLOAT8_TO_FLOAT32_BITS = tl.constexpr(2.0**-120)
+# The float16 numbers from 1024 to 1279 differ only in their low byte. So an int8 XORed into the bits of 1152 gives 1152
+# plus that int8.
+INTEGER_ZERO = tl.constexpr(1152.0)
 INTEGER_ZERO_BITS = tl.constexpr(0x6480)
 
 
 class Matrix(NamedTuple):
-    """The tensors of a `Linear`. A gated one has all gate rows, then all up rows."""
+    """The tensors of a `Linear`. A gated matrix has all the gate's rows, and then all the up projection's rows."""
 
     weight: Pointer  # [outputs, inputs], or for codes [outputs, words]
     high_bits: Pointer | None  # [outputs, words]
@@ -42,19 +46,20 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class MatrixShape:
-    """The constants of a `Linear`."""
+    """The compile-time constants of a `Linear`."""
 
     inputs: int
     outputs: int
-    activation: int  # Of the gate, or zero if there is none.
+    activation: int  # The gate's activation, or zero if there is no gate.
     bits: int
-    row_length: int  # Of `Matrix.weight`.
+    row_length: int  # Elements in a row of `Matrix.weight`.
     group: int  # Inputs that share a scale.
     has_minimums: bool
-    levels: str  # They are "stored", or codes stand for "consecutive" numbers, for "float4", or for a "table".
+    # "stored" if weights are not codes. Otherwise what the codes stand for: "consecutive", "float4" or "table".
+    levels: str
     lowest_level: int
     low_table: int  # The levels of the first eight codes, as the bytes of an int64.
-    high_table: int
+    high_table: int  # The levels of the last eight codes.
 
     @classmethod
     def of(cls, linear: Linear) -> "MatrixShape":
@@ -77,7 +82,10 @@ class MatrixShape:
 
 
 class WeightTile(NamedTuple):
-    """Some inputs of some outputs, as loaded. Triton 3.6 takes no None here, so what a format lacks is `stored`."""
+    """A tile of a matrix, as it was loaded from memory.
+
+    Triton 3.6 allows no None in this tuple, so a field that the format lacks holds `stored` as a placeholder.
+    """
 
     stored: tl.tensor
     high_bits: tl.tensor
@@ -104,7 +112,7 @@ def widen(stored: tl.tensor) -> tl.tensor:
 
 @jit
 def narrow_to(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
-    """float32 values as the pointer stores them. FP8 rounds to the nearest even, with the same code on every chip."""
+    """Converts float32 to the pointer's element type. FP8 is rounded to nearest even, in the same way on all chips."""
     if pointer.dtype.element_ty.primitive_bitwidth == 8:
         magnitude = tl.minimum(tl.abs(values), LARGEST_FLOAT8) * FLOAT8_TO_FLOAT32_BITS
         bits = magnitude.to(tl.int32, bitcast=True)
@@ -118,13 +126,14 @@ def narrow_to(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
 
 @jit
 def load_tile(matrix: Matrix, output: tl.tensor, k: tl.tensor, start: tl.tensor, SHAPE: tl.constexpr) -> WeightTile:
-    """For the consecutive inputs `k`, which begin with `start`. Past the end, everything is zero."""
+    """Loads the rows `output` at the consecutive inputs `k`, which begin at `start`. Inputs past the end are zero."""
     row = output[:, None] * SHAPE.row_length
     if SHAPE.levels == "stored":
         place = k
     else:
         word = start // codes.WORD_INPUTS + tl.arange(0, k.shape[1] // codes.WORD_INPUTS)
-        place = tl.max_contiguous(word, 4)[None, :]  # So a thread reads the high bits of just its own four words.
+        # Limit a thread to four consecutive words, so that it loads the high bits and the low bits of the same codes.
+        place = tl.max_contiguous(word, 4)[None, :]
     stored = tl.load(matrix.weight + row + place, place < SHAPE.row_length, 0.0)
     high_bits = stored
     scales = stored
@@ -144,7 +153,7 @@ def load_tile(matrix: Matrix, output: tl.tensor, k: tl.tensor, start: tl.tensor,
 def _load_scales(
     matrix: Matrix, output: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    """Those of the groups of these inputs. If there are minimums, each follows its scale."""
+    """Loads the scales for COUNT inputs from `start` on. If the format has minimums, each follows its scale."""
     groups: tl.constexpr = (COUNT + SHAPE.group - 1) // SHAPE.group
     width: tl.constexpr = 2 if SHAPE.has_minimums else 1
     row_length: tl.constexpr = (SHAPE.inputs + SHAPE.group - 1) // SHAPE.group * width
@@ -154,7 +163,7 @@ def _load_scales(
 
 @jit
 def levels_of(tile: WeightTile, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """[outputs, inputs]. Those of codes are of the 16-bit `DTYPE`, or of float16."""
+    """Returns the unscaled weights, [outputs, inputs]. Codes become DTYPE, or float16 if they index a table."""
     if SHAPE.levels == "stored":
         levels = widen(tile.stored)
     elif SHAPE.levels == "table":
@@ -168,7 +177,7 @@ def levels_of(tile: WeightTile, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.
 
 @jit
 def repeat_columns(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Each column as often as gives this many."""
+    """Repeats each column in place, so that the result has COUNT columns."""
     rows: tl.constexpr = values.shape[0]
     columns: tl.constexpr = values.shape[1]
     return tl.reshape(tl.broadcast_to(values[:, :, None], (rows, columns, COUNT // columns)), (rows, COUNT))
@@ -178,11 +187,12 @@ def repeat_columns(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 def load_weights(
     matrix: Matrix, output: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, SHAPE: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    """[outputs, COUNT] of `DTYPE`, from the input `start` on."""
+    """Returns the dequantized rows `output`, for COUNT inputs from `start` on, as [outputs, COUNT] of DTYPE."""
     tile = load_tile(matrix, output, start + tl.arange(0, COUNT)[None, :], start, SHAPE)
     weights = levels_of(tile, SHAPE, tl.float16 if tl.float32 == DTYPE else DTYPE)
     if SHAPE.group:
-        # Codes are scaled as 16-bit floats, two to an instruction. 8-bit numbers may have scales too small for that.
+        # Codes are scaled in 16 bits, two for each instruction. The scales of 8-bit weights can be too small for 16
+        # bits, so they keep their own dtype.
         precision: tl.constexpr = DTYPE if SHAPE.bits < 8 else tile.scales.dtype
         weights = weights.to(precision) * repeat_columns(tile.scales.to(precision), COUNT)
         if SHAPE.has_minimums:

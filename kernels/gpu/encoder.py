@@ -13,7 +13,7 @@ from chairlift.kernels.gpu.tiles import SMALLEST_DOT
 from chairlift.kernels.interface import Heads, LayerNorm, Rows
 
 SQRT_HALF = tl.constexpr(math.sqrt(0.5))
-TILE = tl.constexpr(64)  # Queries or keys in attention, and rows or columns in a mean.
+TILE = tl.constexpr(64)  # A tile's side: queries or keys in attention, and rows or columns in mean pooling.
 
 
 @jit
@@ -78,7 +78,7 @@ def _attend_bidirectional(
     PADDED_SIZE: tl.constexpr,
     PADDED_RUNS: tl.constexpr,
 ) -> None:
-    """One head of one tile of queries. The tiles of all runs are numbered in order."""
+    """Computes one head for one tile of queries. A run is one text, and the tiles of all runs are numbered in order."""
     every_run = tl.arange(0, PADDED_RUNS)
     lengths = tl.load(runs + 2 * every_run + 1, every_run < tl.load(run_count), 0)
     run, first_query = find_tile(lengths, tl.program_id(0), TILE)

@@ -1,7 +1,8 @@
 """Top-k, top-p and min-p, without sorting. Each comes down to a floor: the lowest weight that is kept.
 
 A token's "weight" is its probability divided by the likeliest token's, and a "mass" is a sum of weights.
-The search for the floor reads only the chunks of the row whose peak reaches it, which are usually few.
+The search for the floor reads only the chunks of logits whose "peak" (highest weight) reaches the floor. Usually
+few chunks do.
 """
 
 import math
@@ -14,9 +15,9 @@ from chairlift.kernels.gpu.compiler import jit
 
 CHUNK = tl.constexpr(noise.CHUNK_TOKENS)  # Logits that are summarised together.
 CHUNKS_AT_ONCE = tl.constexpr(8)
-BITS_OF_ONE = tl.constexpr(0x3F800000)
-PIVOTS = tl.constexpr(4)  # Floors that one pass tries.
-BOUND_STEPS = tl.constexpr(12)  # Of bisection, which find the first floor to within a few percent.
+BITS_OF_ONE = tl.constexpr(0x3F800000)  # The float32 bits of 1.0, which is the highest weight.
+PIVOTS = tl.constexpr(4)  # How many candidate floors one pass over the chunks measures.
+BOUND_STEPS = tl.constexpr(12)  # Bisection steps in `_bound_by_peaks`, which bring its bound within a few percent.
 
 
 class Distribution(NamedTuple):
@@ -28,9 +29,9 @@ class Distribution(NamedTuple):
 class Chunks(NamedTuple):
     """A row's chunks."""
 
-    peaks: tl.tensor  # [chunks]: each one's highest weight
-    listed: tl.tensor  # A pointer to room for a list of them.
-    masses: tl.tensor  # A pointer to their summaries' masses, which the filters overwrite.
+    peaks: tl.tensor  # [chunks]: each chunk's highest weight
+    listed: tl.tensor  # A pointer to scratch space for a list of chunk indices.
+    masses: tl.tensor  # A pointer to the chunks' masses, which the filters overwrite.
 
 
 @jit
@@ -46,15 +47,15 @@ def weights_of(logits: tl.tensor, distribution: Distribution) -> tl.tensor:
 
 @jit
 def _as_weight(bits: tl.tensor) -> tl.tensor:
-    """Positive floats are in the order of their bits, so a search can step by bits."""
+    """Reads bits as a float. Positive floats sort like their bits, so the search for a floor can bisect integers."""
     return bits.to(tl.float32, bitcast=True)
 
 
 @jit
 def _list_chunks(chunks: Chunks, floor: tl.tensor) -> tl.tensor:
-    """List the chunks that keep anything at this floor. Returns their number."""
+    """Lists the chunks that have a weight at or above `floor`, and returns how many there are."""
     keeps = (chunks.peaks >= floor) & (chunks.peaks > 0)
-    tl.debug_barrier()  # All threads must be done with the last list, and then see the whole of this one.
+    tl.debug_barrier()  # Every thread must finish with the old list before the store, and see the new one after it.
     tl.store(chunks.listed + tl.cumsum(keeps.to(tl.int32), 0) - 1, tl.arange(0, keeps.shape[0]), keeps)
     tl.debug_barrier()
     return tl.sum(keeps.to(tl.int32))
@@ -64,7 +65,7 @@ def _list_chunks(chunks: Chunks, floor: tl.tensor) -> tl.tensor:
 def _load_listed(
     distribution: Distribution, chunks: Chunks, start: tl.tensor, listed: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
-    """Some chunks of the list, and their weights. Past the list's end they are chunks past the vocabulary."""
+    """Returns some listed chunks, from `start` on, and their weights. Past the list's end, the weights are zero."""
     place = start + tl.arange(0, CHUNKS_AT_ONCE)
     chunk = tl.load(chunks.listed + place, place < listed, chunks.peaks.shape[0])
     return chunk, weights_of(load_chunk(distribution.logits, chunk[:, None], VOCABULARY), distribution)
@@ -72,7 +73,10 @@ def _load_listed(
 
 @jit
 def _bound_by_peaks(peaks: tl.tensor, count: tl.tensor, mass: tl.tensor) -> tl.tensor:
-    """The bits of a floor at which the chunks' peaks alone have this count and mass, or zero. It reads no logits."""
+    """Returns the bits of a lower bound for the floor, without reading any logits.
+
+    At that bound, the chunks' peaks alone reach `count` and `mass`. The bound is zero if they never do.
+    """
     low = tl.zeros((), tl.int32)
     high = tl.full((), BITS_OF_ONE + 1, tl.int32)
     for _ in range(BOUND_STEPS):
@@ -109,7 +113,8 @@ def _raise_floor(
 ) -> tl.tensor:
     """The highest floor that keeps at least this count and this mass, and the mass that it keeps.
 
-    `low` always keeps enough, and `high` never does. The first pass measures `low` itself.
+    The search narrows the range from `low`, a floor that keeps enough, to `high`, a floor that does not.
+    The first pass measures `low` itself.
     """
     low = tl.maximum(floor.to(tl.int32, bitcast=True), _bound_by_peaks(chunks.peaks, count, mass))
     low_count = tl.full((), math.inf, tl.float32)

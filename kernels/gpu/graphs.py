@@ -21,7 +21,7 @@ class GraphRecorder:
         self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        """A plain run comes first, since kernels cannot be compiled or loaded during a capture."""
+        """Runs `operations` once before capturing them, because kernels cannot compile or load during a capture."""
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -35,14 +35,14 @@ class GraphRecorder:
         torch.cuda.current_stream().wait_stream(self._stream)
         return functools.partial(self._replay, graph, operations)
 
-    def _replay(self, graph: torch.cuda.CUDAGraph, _holds_the_tensors: Callable[[], None]) -> None:
-        """It is a method so that every replay keeps the recorder, and with it all the graphs, alive."""
+    def _replay(self, graph: torch.cuda.CUDAGraph, _operations: Callable[[], None]) -> None:
+        """A replay function refers to `self` and to the recorded function, which keeps all graphs and tensors alive."""
         graph.replay()
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """The garbage collector could destroy an old graph or event, and such a CUDA call spoils a capture in progress."""
+    """Pauses the garbage collector, because destroying an old graph or event would invalidate a running capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

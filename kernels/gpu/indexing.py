@@ -1,4 +1,4 @@
-"""Finds a token's sequence in the executor's tables, which have a row for each sequence."""
+"""Finds a program's place in a batch: a token's row in the executor's tables, or a tile in groups of unequal size."""
 
 from typing import NamedTuple
 
@@ -17,8 +17,8 @@ class Table(NamedTuple):
 
     entries: Pointer
     stride: int
-    rows: Pointer  # [tokens]
-    positions: Pointer  # [tokens]
+    rows: Pointer  # [tokens]: the table's row for each token's sequence
+    positions: Pointer  # [tokens]: each token's position in its sequence
 
     @classmethod
     def of(cls, entries: Tensor, batch: Batch) -> "Table":
@@ -33,9 +33,10 @@ def row_of(table: Table, token: tl.tensor) -> tl.tensor:
 
 @jit
 def find_tile(sizes: tl.tensor, tile: tl.tensor, TILE_SIZE: tl.constexpr) -> tl.tensor:
-    """Cut each group into tiles, and count them in order. Returns this tile's group, and its first item there.
+    """Cut each group, such as an expert's rows, into tiles. Returns the group of tile number `tile`, and its start.
 
-    Past the last tile, the group is the length of `sizes`.
+    The start is the index of the tile's first item within the group. For a number past the last tile, the returned
+    group is the length of `sizes`.
     """
     tiles = tl.cdiv(sizes, TILE_SIZE)
     before = tl.cumsum(tiles, 0) <= tile

@@ -46,8 +46,10 @@ from chairlift.kernels.lora import Lora, LoraTiles
 from chairlift.kernels.weight import Weight, common_format, unify
 from chairlift.kernels.weight_format import WeightFormat
 
-INTERPRETED_CHIP = Chip(capability=90, multiprocessors=3)  # Few programs, and yet long decodes are split.
-NEARLY_FREE_ROWS = 32
+# The chip that Triton's interpreter pretends to be. Three multiprocessors keep the tests fast, and are enough for long
+# decodes to be split.
+INTERPRETED_CHIP = Chip(capability=90, multiprocessors=3)
+NEARLY_FREE_ROWS = 32  # Padding a step by this many rows costs almost no time.
 
 
 class GpuKernels:
@@ -115,11 +117,11 @@ class GpuKernels:
         return self.tiles.prefill(heads).queries // heads.group
 
     def buckets(self, max_batch_tokens: int) -> list[int]:
-        """Doubling while rows are nearly free, then in steps of an eighth, which bounds the padding's cost."""
+        """Sizes double up to NEARLY_FREE_ROWS. Then they grow by that many rows, or by about an eighth if more."""
         sizes = [1]
         while sizes[-1] < max_batch_tokens:
             size = sizes[-1]
-            eighth = 1 << max(0, size.bit_length() - 4)  # Of the power of two below.
+            eighth = 1 << max(0, size.bit_length() - 4)  # An eighth of `size` rounded down to a power of two.
             sizes.append(size + max(min(size, NEARLY_FREE_ROWS), eighth))
         return [*sizes[:-1], max_batch_tokens]
 
@@ -138,7 +140,7 @@ class GpuKernels:
         return 0 if self._graphs else time.process_time_ns() // 10**8
 
     def limit_threads(self, limit: Callable[[], int]) -> None:
-        """These kernels have none."""
+        """Does nothing, because GPU kernels use no CPU threads."""
 
     def embed(self, table: Linear, batch: Batch, out: Rows) -> None:
         embedding.embed(table, batch, out)

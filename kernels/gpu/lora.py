@@ -1,6 +1,7 @@
-"""Adds each row's LoRA adapter to a projection, in two launches: x times A, and that times B.
+"""Adds each row's LoRA adapter to a projection, in two launches: "shrink" multiplies by A, and "expand" by B.
 
-The first product has few outputs, so it is also split along its inputs, and the second adds up the splits.
+Shrinking has few outputs, so it is also split along its inputs (split-K), and expanding adds up the splits. A "part" is
+one of the projections that are fused into one matrix. `kernels/lora.py` describes tiles, slots and panels.
 """
 
 import torch
@@ -13,15 +14,15 @@ from chairlift.kernels.lora import Lora, LoraTiles
 
 PANEL = tl.constexpr(layout.PANEL)
 TILE_ROWS = tl.constexpr(layout.TILE_ROWS)
-DEPTH = tl.constexpr(128)  # Inputs in one pass of the first product.
-COLUMNS = tl.constexpr(128)  # Outputs of a program of the second.
+DEPTH = tl.constexpr(128)  # Inputs in one pass of the shrinking loop.
+COLUMNS = tl.constexpr(128)  # Outputs that one expanding program computes.
 MAX_SPLITS = 8
-MAX_SPLIT_ROWS = 512  # With more, the tiles alone keep the chip busy.
+MAX_SPLIT_ROWS = 512  # With more rows, the tiles keep the chip busy without split-K.
 
 
 @jit
 def _read_tile(tiles: tl.tensor) -> tl.tensor:
-    """The slot of this program's tile, its rows, and which of those it has."""
+    """Returns the adapter slot of this program's tile, the indices of its rows, and a mask of the rows that exist."""
     tile = tiles + tl.program_id(0) * layout.TILE_WORDS
     index = tl.arange(0, TILE_ROWS)
     rows = tl.load(tile + layout.ROWS + index).to(tl.int64)

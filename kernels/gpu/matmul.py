@@ -1,4 +1,8 @@
-"""Projections of several rows by quantized weights, which are dequantized in registers. The experts share the loop."""
+"""Projections of several rows by quantized weights, which are dequantized in registers.
+
+`moe.py` uses the same loop, `multiply_tile`. The inputs can be divided in two ways: into "splits" among the warps of
+one program, and into "parts" among several programs (split-K).
+"""
 
 from dataclasses import dataclass, replace
 
@@ -24,20 +28,21 @@ class ProductLoop:
     inputs: int  # How many inputs one program covers: a multiple of `depth`, which may reach past the matrix's end.
     depth: int  # How many inputs one pass of the loop covers.
     splits: int  # How many warps share out the inputs of a pass.
-    waits: bool  # Whether each product must finish before the next weights are dequantized.
+    waits: bool  # Whether to wait for each product before dequantizing the next weights. See `has_wgmma_race`.
 
 
 def tile_arguments(
     tiles: ProductTiles, linear: Linear, dtype: torch.dtype, chip: Chip, parts: int = 1
 ) -> dict[str, object]:
-    """For a kernel around `multiply_tile`, whose activations have this `dtype`."""
+    """The launch arguments for a kernel that calls `multiply_tile`. `dtype` is that of the activations."""
     min_inputs = max(BLOCK_INPUTS if linear.format.is_coded else 0, SMALLEST_DOT * tiles.splits)
     depth = max(tiles.depth_bytes // dtype.itemsize, min_inputs)
     loop = ProductLoop(
         inputs=round_up(cdiv(linear.inputs, parts), depth),
         depth=depth,
         splits=tiles.splits,
-        waits=linear.scales is not None and has_wgmma_race(chip.capability),  # Dense weights stay in shared memory.
+        # Dense weights cannot race, because `wgmma` reads them from shared memory and not from registers.
+        waits=linear.scales is not None and has_wgmma_race(chip.capability),
     )
     return {
         "SHAPE": MatrixShape.of(linear),
@@ -52,16 +57,18 @@ def tile_arguments(
 
 @jit
 def _split_inputs(tile: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    """From [rows, inputs] to [splits, rows, inputs of a split]."""
+    """Reshapes [rows, inputs] to [splits, rows, inputs of a split]."""
     return tl.permute(tl.reshape(tile, (tile.shape[0], SPLITS, tile.shape[1] // SPLITS)), (1, 0, 2))
 
 
 @jit
 def _add_product(sums: tl.tensor, weights: tl.tensor, x: tl.tensor, LOOP: tl.constexpr) -> tl.tensor:
-    """The weights are the left operand, because Hopper's tensor cores read only that one from registers."""
+    """Returns sums + weights @ x.T. The weights go left, the only operand that Hopper reads from registers."""
     if LOOP.splits == 1:
         sums = tl.dot(weights, tl.trans(x), sums, input_precision="ieee")
-        if LOOP.waits:  # Triton cannot see into this copy, so it waits for the sums. The assembler removes the copy.
+        # Triton cannot see into inline assembly, so it waits for the product before this copy of the sums. The
+        # assembler then removes the copy, and only the wait remains.
+        if LOOP.waits:
             sums = tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
     else:
         x_splits = tl.permute(_split_inputs(x, sums.shape[0]), (0, 2, 1))
@@ -71,6 +78,7 @@ def _add_product(sums: tl.tensor, weights: tl.tensor, x: tl.tensor, LOOP: tl.con
 
 @jit
 def _finish(sums: tl.tensor, matrix: Matrix, output: tl.tensor) -> tl.tensor:
+    """Adds up the splits, if there are several, and adds the bias."""
     if len(sums.shape) == 3:
         sums = tl.sum(sums, 0)
     if matrix.bias is not None:
@@ -88,7 +96,10 @@ def multiply_tile(
     SHAPE: tl.constexpr,
     LOOP: tl.constexpr,
 ) -> tl.tensor:
-    """These outputs of the projection, as [outputs, rows]. `rows` points at each row of activations."""
+    """Computes the projection's outputs with the indices `output`, as [outputs, rows].
+
+    `rows` holds a pointer to each row of activations, and `present` says which of those rows exist.
+    """
     splits: tl.constexpr = LOOP.splits
     if splits == 1:
         sums = tl.zeros((output.shape[0], rows.shape[0]), tl.float32)
@@ -134,7 +145,7 @@ def _project_quantized(
 
 
 @jit
-def _total(
+def _sum_of_parts(
     row_sums: tl.tensor, bias: tl.tensor, output: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr, PARTS: tl.constexpr
 ) -> tl.tensor:
     total = tl.zeros(output.shape, tl.float32)
@@ -156,21 +167,23 @@ def _add_parts(
     ACTIVATION: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """Ends a split projection. The parts are added in a fixed order, so every run gives the same bits."""
+    """Finishes a split-K projection. The parts are added in a fixed order, so the result is deterministic."""
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         width: tl.constexpr = 2 * OUTPUTS if ACTIVATION else OUTPUTS
         row_sums = sums + row * (PARTS * width)
         column = own_columns()
         inside = column < OUTPUTS
-        result = _total(row_sums, bias, column, inside, width, PARTS)
+        result = _sum_of_parts(row_sums, bias, column, inside, width, PARTS)
         if ACTIVATION:
-            result = apply_gate(result, _total(row_sums, bias, OUTPUTS + column, inside, width, PARTS), ACTIVATION)
+            result = apply_gate(
+                result, _sum_of_parts(row_sums, bias, OUTPUTS + column, inside, width, PARTS), ACTIVATION
+            )
         tl.store(out + row * OUT_STRIDE + column, result, inside)
 
 
 def in_weight_order(x: Tensor, linear: Linear) -> Tensor:
-    """The activations, in the order of the matrix's columns."""
+    """Permutes the activations to match a matrix whose columns are reordered, as by GPTQ's act-order."""
     return x if linear.order is None else x.index_select(1, linear.order)
 
 
@@ -180,7 +193,8 @@ def project_quantized(x: Rows, linear: Linear, out: Rows, chooser: TileChooser) 
     if tiles.parts == 1:
         multiply_parts(x, linear, out.data, tiles, chooser.chip)
         return
-    # The bias and the gate need the whole sums, so the parts are plain products.
+    # The bias and the gate apply to complete sums, so the parts are computed without them, and `_add_parts` applies
+    # both.
     plain = replace(linear, outputs=linear.outputs * (2 if linear.gated else 1), gated=0, bias=None)
     sums = x.data.new_empty(rows, tiles.parts * plain.outputs, dtype=torch.float32)
     multiply_parts(x, plain, sums, tiles, chooser.chip)

@@ -1,4 +1,7 @@
-"""The projection of a single row, fused with the norm before it and the gate after it. Memory bandwidth limits it."""
+"""The projection of a single row, fused with the norm before it and the gate after it. Memory bandwidth limits it.
+
+A "piece" is a set of inputs whose products one thread sums. All weights of a piece share one scale.
+"""
 
 import math
 from typing import NamedTuple
@@ -14,26 +17,29 @@ from chairlift.kernels.gpu.tiles import Chip
 from chairlift.kernels.interface import Linear, Norm, Rows
 from chairlift.kernels.weight_format import round_up
 
-READ = tl.constexpr(8)  # Consecutive inputs that one thread holds: its widest read of 16-bit activations.
+READ = tl.constexpr(8)  # The 16-bit activations in the widest load that one thread can make.
 WARPS = 4
-MAX_PIECE_INPUTS = 32  # The codes in one thread's widest read.
+MAX_PIECE_INPUTS = 32  # The 4-bit codes in the widest load that one thread can make.
 
 
 class RowTiles(NamedTuple):
-    columns: int
+    columns: int  # Outputs that one program computes.
     depth: int  # Inputs in one pass of the loop.
     piece: int  # Inputs whose products one thread sums before it scales them.
     read: int  # Consecutive activations that one thread loads.
 
 
 def row_tiles(linear: Linear, chip: Chip) -> RowTiles:
-    """A program reads about 16 KB at once: enough in flight, over all programs, to saturate memory."""
+    """Sizes tiles at about 16 KB, so that all programs together have enough loads in flight to saturate memory."""
     stored = linear.format
     if stored.is_coded:
         depth = min(2048, next_power_of_2(round_up(linear.inputs, BLOCK_INPUTS)))
-        tile_weights = 32768 if stored.bits <= 4 and not stored.table else 16384  # The others need more registers.
+        # Wider codes, and codes that index a table, need more registers for each weight.
+        tile_weights = 32768 if stored.bits <= 4 and not stored.table else 16384
         piece = min(MAX_PIECE_INPUTS, stored.group // 2)
-        read = 4  # Activations pass through shared memory anyway. This suits the float32 residual stream.
+        # Four float32 values of the residual stream fill one load. A wider read would not help, because activations
+        # pass through shared memory anyway.
+        read = 4
     else:
         depth = min(1024, next_power_of_2(linear.inputs))
         tile_weights = 8192
@@ -66,7 +72,11 @@ class AddNorm(NamedTuple):
 
 @jit
 def _sum_pieces(values: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
-    """A piece that is longer than a read has the same half of each of several runs of codes."""
+    """Sums each piece: [rows, inputs] becomes [rows, pieces].
+
+    A piece that is longer than READ is not contiguous. In the layout of `packing.py`, a thread's words hold the first
+    half, or the second half, of each of several runs of 16 inputs.
+    """
     rows: tl.constexpr = values.shape[0]
     pieces: tl.constexpr = values.shape[1] // PIECE
     if PIECE > READ:
@@ -76,7 +86,7 @@ def _sum_pieces(values: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
 
 @jit
 def _multiply(tile: WeightTile, values: tl.tensor, SHAPE: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
-    """One thread holds a piece, and it lies within one group. So its sum takes one scale, and no other thread."""
+    """Returns each piece's sum of weights times `values`. A piece has one scale, so the sum is scaled only once."""
     pieces: tl.constexpr = values.shape[1] // PIECE
     if SHAPE.levels == "consecutive":
         subnormals = codes.as_subnormals(tile.stored, tile.high_bits, SHAPE)
@@ -112,7 +122,7 @@ def _project_row(
     PIECE: tl.constexpr,
     ACTIVATIONS_READ: tl.constexpr,
 ) -> None:
-    """The norm's scale is a factor of every output, so each program finds it on the way and applies it last."""
+    """The norm's 1 / RMS is a factor of every output, so each program computes it in the loop and applies it last."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     output = tl.minimum(column, SHAPE.outputs - 1).to(tl.int64)
     sums = tl.zeros((COLUMNS, DEPTH // PIECE), tl.float32)
@@ -121,7 +131,8 @@ def _project_row(
     for start in range(0, SHAPE.inputs, DEPTH):
         k = start + tl.max_contiguous(tl.arange(0, DEPTH), ACTIVATIONS_READ)[None, :]
         inside = k < SHAPE.inputs
-        # All loads come before the first barrier. Were the weights first, Triton would move them between threads.
+        # Start all loads before the first barrier, so that they overlap. The activations are loaded first, because
+        # otherwise Triton would move the weights between threads.
         values = tl.load(x + k, inside, 0.0).to(tl.float32)
         if norm is not None:
             residual = tl.load(norm.residual + k, inside, 0.0)
@@ -149,7 +160,7 @@ def _project_row(
 
 
 def project_row(x: Rows, linear: Linear, out: Rows, chip: Chip, norm: AddNorm | None = None) -> None:
-    """out = linear(x), or with a norm, `Kernels.add_norm_project`"""
+    """Computes out = linear(x). With a `norm`, does what `Kernels.add_norm_project` describes."""
     tiles = row_tiles(linear, chip)
     _project_row[(cdiv(linear.outputs, tiles.columns),)](
         x=x.data,

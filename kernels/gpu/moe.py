@@ -20,12 +20,14 @@ from chairlift.kernels.gpu.rowwise import COLUMNS, own_columns
 from chairlift.kernels.gpu.tile_table import TileChooser
 from chairlift.kernels.interface import Experts, Linear, Rows
 
-CAPACITY_MULTIPLE = 16  # Triton compiles a variant for arguments that are multiples of it, and one for the others.
+# Triton compiles one variant for integer arguments that are multiples of 16, and another for the rest. Rounding the
+# capacity up avoids the second variant.
+CAPACITY_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
 class RouterShape:
-    routed: int  # Experts to choose from. The shared ones follow them.
+    routed: int  # How many experts the router chooses from. The shared experts are numbered after them.
     padded_routed: int
     top_k: int
     pairs_per_row: int  # The chosen experts, then the shared ones.
@@ -34,9 +36,10 @@ class RouterShape:
 
 
 class Routing(NamedTuple):
-    weights: Pointer  # [pairs]
-    counts: Pointer  # [experts, padded]: how many pairs each has
-    pairs: Pointer  # [experts, capacity]: which, in no fixed order. A pair's result does not depend on its place.
+    weights: Pointer  # [pairs]: each pair's weight in its row's sum
+    counts: Pointer  # [experts, padded to a power of two]: how many pairs each expert has
+    # [experts, capacity]: each expert's pairs. Their order varies from launch to launch, but changes no result.
+    pairs: Pointer
     capacity: int
 
 
@@ -49,7 +52,7 @@ def _route(
     STRIDE: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    """Softmax, then top-k, for one row."""
+    """Takes the softmax and then the top-k of one row's scores, and adds the row's pairs to their experts' lists."""
     row = tl.program_id(0)
     if row < tl.load(live):
         expert = tl.arange(0, SHAPE.padded_routed)
@@ -59,7 +62,7 @@ def _route(
         shares = tl.where(shares > 0, shares, 0.0)  # A row of NaN must still choose different experts.
 
         place = tl.arange(0, SHAPE.padded_pairs)
-        picked = place + (SHAPE.routed - SHAPE.top_k)  # Right already for the shared experts.
+        picked = place + (SHAPE.routed - SHAPE.top_k)  # The shared experts' numbers. The loop fills in the first top_k.
         weights = tl.zeros(place.shape, tl.float32)
         for choice in range(SHAPE.top_k):
             share, best = tl.max(shares, 0, return_indices=True)
@@ -88,8 +91,8 @@ def _project_experts(
     out: tl.tensor,
     SHAPE: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,  # Of one expert.
-    PAIRS_PER_ROW: tl.constexpr,  # Of `x`.
+    OUTPUTS: tl.constexpr,  # The outputs of one expert.
+    PAIRS_PER_ROW: tl.constexpr,  # How many pairs read each row of `x`.
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LOOP: tl.constexpr,
@@ -161,7 +164,7 @@ def route(scores: Rows, experts: Experts) -> Routing:
 
 
 def project_experts(x: Tensor, linear: Linear, routing: Routing, chooser: TileChooser) -> Tensor:
-    """A row for each pair, through its own expert. `x` has a row for each token, or for each pair."""
+    """Projects each pair through its expert, and returns a row for each pair. `x` has a row for each token or pair."""
     pairs = len(routing.weights)
     experts = len(routing.pairs)
     outputs = linear.outputs // experts

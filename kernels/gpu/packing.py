@@ -1,14 +1,16 @@
-"""Lays weights out for the Triton kernels. `dequantize.py` reads what this writes.
+"""Lays weights out for the Triton kernels. `dequantize.py` reads what this module writes.
 
-Whatever the file's format, a weight here is `level * scale + minimum`, with one float for each of the two.
+Whatever the file's format, a weight here is `level * scale + minimum`. Each group of inputs has one float for its
+scale, and perhaps one for its minimum. A level of 8 bits or more is stored as it is, in row-major order. A narrower
+level is stored as a "code" of 2 to 6 bits.
 
-Numbers of 8 bits or more lie in rows, as they come. Codes lie in blocks of 64 inputs, which are four runs of 16. The
-low four bits of a block's codes fill eight 32-bit words. Word w has inputs 2w and 2w + 1 of every run: run r has the
-r-th nibble of the word's low half, and of its high half. So one shift and one mask give a pair of 16-bit numbers, and
-the tensor cores of every chip want all of a word's inputs in one thread.
+Codes lie in blocks of 64 inputs, and a block is four "runs" of 16 consecutive inputs. The low four bits of a block's
+codes fill eight 32-bit words. Word w holds inputs 2w and 2w + 1 of every run: for run r, they are nibble r of the
+word's low half and nibble r of its high half. So one shift and one mask give a pair of 16-bit numbers. The layout also
+suits the tensor cores of every chip, which need all eight inputs of a word in the same thread.
 
-Codes of 2 or 3 bits have only two low bits, so each of their words is folded to 16 bits. The high bits of codes of 3, 5
-or 6 bits are folded in the same way, and lie apart.
+Codes of 2 or 3 bits use only two bits of each nibble, so `fold` shrinks each of their words to 16 bits. The remaining
+high bits of codes of 3, 5 or 6 bits are folded in the same way, and are stored after all the low bits.
 """
 
 from collections.abc import Sequence
@@ -26,11 +28,14 @@ RUNS = 4
 WORD_INPUTS = 8
 BLOCK_WORDS = BLOCK_INPUTS // WORD_INPUTS
 NIBBLE_BITS = 4
-FOLDED_DTYPES = {4: torch.int32, 2: torch.uint16, 1: torch.uint8}  # By the bits in use in each nibble of a word.
+FOLDED_DTYPES = {4: torch.int32, 2: torch.uint16, 1: torch.uint8}  # The key is how many bits of each nibble are in use.
 
 
 def packed_format(stored: WeightFormat, dtype: torch.dtype) -> WeightFormat:
-    """`dtype` is that of the activations. Beside codes a scale is a large part of what is read, so it is kept short."""
+    """The format in which the GPU keeps weights of the `stored` format, for activations of this `dtype`.
+
+    The scales of codes are float16, because they are a large share of the bytes that a product reads.
+    """
     takes_short_scales = dtype != torch.float32 and (stored.is_coded or stored.scale_dtype == torch.float16)
     return replace(
         stored,
@@ -41,7 +46,7 @@ def packed_format(stored: WeightFormat, dtype: torch.dtype) -> WeightFormat:
 
 
 def pack_scales(weights: Sequence[Weight], to: WeightFormat, device: Device) -> Tensor:
-    """[outputs, groups, 1], or with each scale's minimum beside it, [outputs, groups, 2]."""
+    """Returns [outputs, groups, 1], or [outputs, groups, 2] if each scale has a minimum beside it."""
     outputs = sum(weight.shape[0] for weight in weights)
     groups = ceil_div(weights[0].shape[1], to.group)
     packed = device.zeros((outputs, groups, len(to.coefficients)), to.scale_dtype)
@@ -55,7 +60,7 @@ def pack_scales(weights: Sequence[Weight], to: WeightFormat, device: Device) -> 
 
 
 def pack_codes(weights: Sequence[Weight], device: Device) -> Tensor:
-    """[bits, outputs, words] bytes, for `low_words` and `high_bits` to take apart."""
+    """Returns [bits, outputs, words] bytes. The shape only gives the size: read it with `low_words` and `high_bits`."""
     bits = weights[0].format.bits
     low_count = count_low_bits(bits)
     outputs = sum(weight.shape[0] for weight in weights)
@@ -89,14 +94,14 @@ def as_folded_words(part: Tensor) -> Tensor:
 
 
 def to_words(nibbles: Tensor) -> Tensor:
-    """From [outputs, inputs] uint8 to [outputs, words] int32."""
+    """Packs [outputs, inputs] uint8 into [outputs, words] int32, in the layout that the module's docstring gives."""
     blocks = nibbles.reshape(len(nibbles), -1, RUNS, BLOCK_WORDS, 2)
     by_word = blocks.permute(0, 1, 3, 4, 2).flatten(1)
     return (by_word[:, ::2] | by_word[:, 1::2] << 4).view(torch.int32)
 
 
 def fold(words: Tensor, bits: int) -> Tensor:
-    """Each nibble has only this many bits in use. The word's upper parts move into the gaps of its lowest part."""
+    """Shrinks words that use `bits` bits of each nibble, by moving the upper nibbles into the unused bits below."""
     folded = torch.zeros_like(words)
     for part in range(NIBBLE_BITS // bits):
         folded |= words >> (part * (WORD_INPUTS - 1) * bits)
@@ -104,7 +109,7 @@ def fold(words: Tensor, bits: int) -> Tensor:
 
 
 def row_slices(weights: Sequence[Weight]) -> list[tuple[slice, Weight]]:
-    """A few rows at a time, which bounds the temporary copies. Each comes with its place among the rows of all."""
+    """Cuts the weights into a few rows each, to bound temporary copies. A `slice` is a place in the joined matrix."""
     slices = []
     first = 0
     for weight in weights:

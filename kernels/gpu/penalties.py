@@ -11,14 +11,15 @@ from chairlift.kernels.gpu.compiler import jit
 from chairlift.kernels.gpu.indexing import Table, row_of
 from chairlift.kernels.interface import Batch, Rows
 
-AT_ONCE = tl.constexpr(4096)  # Also at least the most entries that a row of the bias table has.
+# Tokens in one pass of a loop. `_add_biases` makes only one pass, so a row of the bias table must fit.
+AT_ONCE = tl.constexpr(4096)
 
 
 @jit
 def _copy_allowed(
     logits: tl.tensor, out: tl.tensor, mask: tl.tensor, options: tl.tensor, VOCABULARY: tl.constexpr
 ) -> None:
-    """Tokens whose bit in the mask is clear get -infinity."""
+    """Copies the logits to `out`. Tokens whose bit in the grammar mask is clear get -infinity."""
     masked_end = tl.where(tl.load(options + fields.MASKED) != 0, VOCABULARY, 0)
     for start in tl.range(0, VOCABULARY, AT_ONCE, num_stages=3):
         token = start + tl.arange(0, AT_ONCE)
@@ -38,7 +39,7 @@ def _penalise_once(
     repetition: tl.tensor,
     presence: tl.tensor,
 ) -> None:
-    """Every occurrence of a token writes the same value, so each is penalised once without being counted."""
+    """Penalises each token of history[begin:end] once: all occurrences of a token store the same value."""
     for start in range(begin, end, AT_ONCE):
         position = start + tl.arange(0, AT_ONCE)
         token = tl.load(history + position, position < end, 0)
@@ -87,7 +88,7 @@ def _adjust(
     VOCABULARY: tl.constexpr,
     MASK_WORDS: tl.constexpr,
 ) -> None:
-    """Each stage changes what other threads wrote in the one before, so barriers stand between them."""
+    """Barriers separate the stages, because each stage changes logits that other threads wrote in the previous one."""
     sample = tl.program_id(0).to(tl.int64)
     options = sampling + sample * fields.INPUTS
     if (sample < tl.load(live)) & (tl.load(options + fields.ADJUSTED) != 0):
@@ -102,7 +103,7 @@ def _adjust(
 
 
 def adjust(logits: Rows, batch: Batch) -> Tensor:
-    """The rows of samples that have nothing to apply are left unwritten."""
+    """Returns the adjusted logits. The row of a sample with no mask, penalty or bias is left unwritten."""
     out = torch.empty_like(logits.data)
     _adjust[(len(out),)](
         all_logits=logits.data,

@@ -9,7 +9,7 @@ from chairlift.kernels import interface
 from chairlift.kernels.gpu.compiler import MAX_REGISTERS, cdiv, jit, next_power_of_2
 from chairlift.kernels.interface import Norm, Rows
 
-COLUMNS = tl.constexpr(1024)  # For each program, where a row is shared among several.
+COLUMNS = tl.constexpr(1024)  # The columns that one program handles, in kernels that divide a row among programs.
 NORM_COLUMNS_PER_WARP = 512
 GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 GELU_CUBIC = tl.constexpr(0.044715)
@@ -19,7 +19,7 @@ SWIGLU_LIMIT = tl.constexpr(interface.SWIGLU_LIMIT)
 
 @jit
 def own_columns() -> tl.tensor:
-    """This program's part of its row, in a grid of (rows, parts)."""
+    """The columns that this program handles, in a grid of (rows, parts of a row)."""
     return tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
 
 
@@ -36,7 +36,7 @@ def _add_norm(
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
 ) -> None:
-    """Without a residual it only normalises. A row can then hold several heads of this width, with a program each."""
+    """Without a residual, the kernel only normalises. A row may then hold several heads of WIDTH, one per program."""
     row = tl.program_id(0)
     if row < tl.load(live):
         column = tl.arange(0, PADDED_WIDTH)
@@ -51,7 +51,7 @@ def _add_norm(
 
 
 def add_norm(residual: Rows | None, update: Rows, total: Rows | None, norm: Norm, out: Rows | None = None) -> None:
-    """Without `out`, the norm replaces `update`."""
+    """Without `out`, the normalised rows overwrite `update`."""
     rows, row_width = update.data.shape
     width = len(norm.weight)
     _add_norm[rows, row_width // width](
@@ -74,7 +74,7 @@ def add_norm(residual: Rows | None, update: Rows, total: Rows | None, norm: Norm
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == interface.SIGMOID:
         result = tl.sigmoid(x)
-    elif ACTIVATION == interface.GELU:  # Its tanh form, written with a sigmoid.
+    elif ACTIVATION == interface.GELU:  # GELU's tanh approximation, written with a sigmoid.
         result = x * tl.sigmoid(x * (1 + GELU_CUBIC * x * x) * GELU_SLOPE)
     else:
         result = x * tl.sigmoid(x)

@@ -1,7 +1,8 @@
-"""Draws one token from each row of logits, without sorting them.
+"""Draws one token from each row of logits, without sorting them. `filters.py` defines weight, mass and floor.
 
-One kernel summarises the rows in chunks, all at once. A second, with a program for each row, needs only those
-summaries and one chunk, unless a filter makes it search for the lowest weight to keep.
+The first kernel computes the peak and the mass of every chunk of every row. The second kernel has a program for each
+row. It draws a chunk from those summaries and then a token from that chunk, so it reads no other logits unless a filter
+needs them.
 """
 
 import math
@@ -29,18 +30,18 @@ LOWEST = tl.constexpr(-1e30)  # Stands in for the peak of a chunk that is all -i
 
 
 class Logits(NamedTuple):
-    raw: Pointer  # [samples, vocabulary]: log-probabilities are of these
-    adjusted: Pointer  # The same after penalties, for the samples that have any.
+    raw: Pointer  # [samples, vocabulary]: the reported log-probabilities come from these logits
+    adjusted: Pointer  # The logits after masks, penalties and biases, for the samples that have any.
     options: Pointer  # [samples, fields.INPUTS]
     live: Pointer
 
 
 class Summaries(NamedTuple):
-    """Each is [samples, chunks]. A chunk's mass is relative to its own peak."""
+    """Each field is [samples, chunks]. A chunk's mass is relative to the chunk's own peak."""
 
     raw_peaks: Pointer
     raw_masses: Pointer
-    peaks: Pointer  # These two are of what is drawn from: after penalties, and at the temperature.
+    peaks: Pointer  # `peaks` and `masses` are of the adjusted logits. `masses` also applies the temperature.
     masses: Pointer
 
 
@@ -78,10 +79,11 @@ def _mix(state: tl.tensor, number: tl.tensor) -> tl.tensor:
 
 @jit
 def _race(weights: tl.tensor, candidates: tl.tensor, seed: tl.tensor) -> tl.tensor:
-    """The index of the winner."""
+    """Draws an index in proportion to `weights`, by the largest weight / exponential noise (the Gumbel-max trick)."""
     bits = _mix(seed, candidates) >> (32 - noise.UNIFORM_BITS)
     uniform = (bits.to(tl.float32) + 0.5) / (1 << noise.UNIFORM_BITS)
-    exponential = tl.maximum(-tl.log(uniform), 1 - uniform)  # Above zero, even if the logarithm is approximate.
+    # The maximum keeps the noise above zero, even though the logarithm is approximate.
+    exponential = tl.maximum(-tl.log(uniform), 1 - uniform)
     return tl.argmax(weights / exponential, 0)
 
 
@@ -112,7 +114,7 @@ def _list_top_logprobs(
     pairs: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> None:
-    """`peaks` holds each chunk's best logit that is not yet listed, so each entry costs the reading of one chunk."""
+    """Stores the `count` likeliest tokens. `peaks` tracks each chunk's best unlisted logit, so each reads one chunk."""
     last = tl.full((), math.inf, tl.float32)
     last_token = tl.zeros((), tl.int32)
     for place in range(count):
@@ -166,7 +168,7 @@ def _sample(
         distribution = Distribution(logits=drawn_from, peak=peak, inverse_temperature=_inverse_temperature(options))
         peak_weights = weights_of(peaks, distribution)
         masses = tl.load(summaries.masses + place, present, 0.0) * peak_weights
-        valid = (raw_total > 0) & (tl.sum(masses) > 0)  # They are NaN if any logit is NaN or +infinity.
+        valid = (raw_total > 0) & (tl.sum(masses) > 0)  # Both sums are NaN if any logit is NaN or +infinity.
 
         out = outputs + sample * fields.OUTPUTS
         at = tl.load(sample_at + sample)

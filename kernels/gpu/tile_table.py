@@ -43,7 +43,7 @@ T = TypeVar("T", bound=Tunable)
 
 
 class DamagedTileTable(Exception):
-    """Its message is for the user."""
+    """The table's file cannot be used. The message is written for the operator."""
 
 
 def table_path(chip: Chip) -> Path:
@@ -80,13 +80,14 @@ def read_entry(key: str, entry: object) -> Tunable:
 
 @dataclass
 class TileChooser:
-    """Gives each launch the tiles that the table has for it, or else those of the rules."""
+    """Gives each launch the tiles that the table lists for it, or else the default tiles of `tiles.py`."""
 
     chip: Chip
     dtype: torch.dtype
     float8_cache: bool
     table: TileTable
-    chosen: dict[str, Tunable] = field(default_factory=dict)  # For each launch so far. A sweep reads its keys here.
+    # The tiles of every launch so far, by key. A sweep reads this to learn which keys to tune.
+    chosen: dict[str, Tunable] = field(default_factory=dict)
 
     def prefill(self, heads: Heads) -> AttentionTiles:
         default = prefill_tiles(self.chip, padded_size(heads), self.dtype, self.float8_cache)
@@ -104,13 +105,13 @@ class TileChooser:
         return self._for_product("experts", mean_rows, linear, product_tiles(mean_rows, linear, self.chip))
 
     def _for_attention(self, kernel: str, heads: Heads, default: AttentionTiles) -> AttentionTiles:
-        """Whatever the table says, a tile holds all the query heads of one token."""
+        """Enlarges the table's tile if necessary, because a tile must hold all the query heads of one token's group."""
         cache = "float8" if self.float8_cache else WeightFormat.of(self.dtype).name
         tiles = self._choose(f"{kernel} head={heads.size} group={heads.group} cache={cache}", default)
         return structs.replace(tiles, queries=max(tiles.queries, next_power_of_2(heads.group)))
 
     def _for_product(self, kernel: str, rows: int, linear: Linear, default: T) -> T:
-        """An entry serves every number of rows up to a power of two."""
+        """The key rounds `rows` up to a power of two, so one entry serves a range of row counts."""
         shape = MatrixShape.of(linear)
         weights = shape.levels if linear.format.table else linear.format.name
         features = {"minimums": shape.has_minimums, "gated": linear.gated, "bias": linear.bias is not None}

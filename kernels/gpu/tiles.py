@@ -13,9 +13,9 @@ from chairlift.kernels.gpu.dequantize import MatrixShape
 from chairlift.kernels.interface import Linear
 
 SMALLEST_DOT = 16  # `tl.dot` takes no shorter side.
-SHORT_SPAN_TOKENS = 8  # Enough to check a draft.
-MIN_PART_INPUTS = 512  # With fewer, a program of a split product would spend most of its time starting and storing.
-PRODUCT_WARPS = 12  # How many warps of a product a multiprocessor has the registers for.
+SHORT_SPAN_TOKENS = 8  # The decode kernel takes spans of up to this many tokens, which is enough to verify a draft.
+MIN_PART_INPUTS = 512  # With fewer inputs, a program of a split-K product would mostly be starting and storing.
+PRODUCT_WARPS = 12  # A multiprocessor has enough registers for this many warps of a product.
 
 
 class Chip(NamedTuple):
@@ -43,7 +43,7 @@ class Chip(NamedTuple):
 
     @property
     def float8_dtype(self) -> torch.dtype:
-        """How FP8 is stored. From Ada on, one instruction widens two numbers. Ampere has to move their bits."""
+        """The dtype that holds FP8. Chips before Ada cannot convert FP8, so their kernels read it as plain bytes."""
         return torch.float8_e4m3fn if self.capability >= 89 else torch.uint8
 
 
@@ -68,7 +68,7 @@ class Tunable(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class AttentionTiles(Tunable, frozen=True):
-    """For attention."""
+    """The launch sizes of an attention kernel."""
 
     CHOICES: ClassVar = {
         "queries": (16, 32, 64, 128, 256),
@@ -82,9 +82,9 @@ class AttentionTiles(Tunable, frozen=True):
     queries: int  # A query is one head of one token.
     keys: int
     warps: int
-    stages: int  # Of the load pipeline. Looking up blocks in the block table takes half of them.
-    programs: int = 1  # How many share a multiprocessor.
-    registers: int = MAX_REGISTERS  # For each thread.
+    stages: int  # The depth of the load pipeline. Block table lookups use half of the stages.
+    programs: int = 1  # How many programs share a multiprocessor.
+    registers: int = MAX_REGISTERS  # The limit for each thread.
 
     @property
     def launch_options(self) -> dict[str, int]:
@@ -92,7 +92,7 @@ class AttentionTiles(Tunable, frozen=True):
 
 
 class ProductTiles(Tunable, frozen=True):
-    """For the loop of `matmul.py`, which the experts and the quantized projections share."""
+    """The launch sizes of `matmul.multiply_tile`, which the experts and the quantized projections share."""
 
     CHOICES: ClassVar = {
         "rows": (16, 32, 64, 128),
@@ -105,14 +105,14 @@ class ProductTiles(Tunable, frozen=True):
 
     rows: int
     columns: int
-    depth_bytes: int  # Of each row of activations, in one pass of the loop.
+    depth_bytes: int  # How many bytes of each row of activations one pass of the loop reads.
     warps: int
     stages: int
-    splits: int = 1  # Of each pass's inputs. With several, each warp has its own, and all of the tile's outputs.
+    splits: int = 1  # How many warps divide a pass's inputs. Each such warp computes all of the tile's outputs.
 
 
 class ProjectionTiles(ProductTiles, frozen=True):
-    """For one quantized matrix. Its outputs may be too few to keep the chip busy, so programs can share them."""
+    """The launch sizes of a quantized projection, which can use split-K if it has too few tiles to fill the chip."""
 
     CHOICES: ClassVar = ProductTiles.CHOICES | {"parts": (1, 2, 4, 8)}
 
@@ -127,8 +127,10 @@ def prefill_tiles(chip: Chip, head_size: int, dtype: torch.dtype, float8_cache: 
 
 
 def wide_prefill_tiles(chip: Chip, head_size: int, float8_cache: bool) -> AttentionTiles:
-    """Hopper's and the B200's large products need at least 64 queries. With heads over 256, so many would spill."""
-    if head_size <= 64 and chip.capability == 90 and not float8_cache:  # The others would spill at this limit.
+    """`wgmma` and `tcgen05` need at least 64 queries, which would spill registers with heads larger than 256."""
+    # Two programs fit on a multiprocessor at 128 registers. Larger heads, the FP8 cache and the B200 would spill at
+    # that limit.
+    if head_size <= 64 and chip.capability == 90 and not float8_cache:
         return AttentionTiles(queries=128, keys=64, warps=8, stages=5, programs=2, registers=128)
     if head_size <= 128:
         return AttentionTiles(queries=128, keys=64, warps=8, stages=5)
@@ -138,7 +140,7 @@ def wide_prefill_tiles(chip: Chip, head_size: int, float8_cache: bool) -> Attent
 
 
 def narrow_prefill_tiles(chip: Chip, head_bytes: int) -> AttentionTiles:
-    """For `mma.sync`, which holds its operands in registers. Consumer Blackwell takes the same tiles as Ada."""
+    """Tiles for `mma.sync`, which holds its operands in registers. Consumer Blackwell takes the same tiles as Ada."""
     if head_bytes <= 128:
         return AttentionTiles(queries=128, keys=64, warps=8, stages=5)
     if head_bytes <= 256 and chip.capability == 80:
@@ -160,7 +162,8 @@ def decode_tiles(chip: Chip, head_size: int, group: int, dtype: torch.dtype, has
     if has_prompts:
         max_queries = min(64, (16 << 10) // head_bytes)
         queries = max(queries, min(max_queries, next_power_of_2(SHORT_SPAN_TOKENS * group)))
-    max_keys = 32 if queries >= 64 and chip.capability == 120 else 64  # There, so many scores would spill.
+    # On consumer Blackwell, 64 x 64 scores would spill registers.
+    max_keys = 32 if queries >= 64 and chip.capability == 120 else 64
     stage_bytes = (32 if chip.has_large_shared_memory else 16) << 10
     return AttentionTiles(
         queries=queries,
@@ -172,25 +175,28 @@ def decode_tiles(chip: Chip, head_size: int, group: int, dtype: torch.dtype, has
 
 
 def product_tiles(rows: int, linear: Linear, chip: Chip) -> ProductTiles:
-    """Few rows take narrow tiles, so that enough programs draw on memory. Many take as wide ones as fit."""
-    if rows <= 16 and linear.format.is_coded:  # Deeper, to keep as many bytes on their way from memory.
+    """Few rows get narrow tiles, so that enough programs read memory at once. Many rows get the widest that fit."""
+    # Codes are small, so a deeper tile is needed to keep as many bytes in flight from memory.
+    if rows <= 16 and linear.format.is_coded:
         return ProductTiles(rows=16, columns=32, depth_bytes=512, warps=4, stages=4, splits=4)
     if rows <= 16:
         return ProductTiles(rows=16, columns=32, depth_bytes=256, warps=4, stages=3, splits=4)
-    # Only in a deep tile does a thread have enough scales to read them ahead. Only Hopper has the registers for one.
+    # Triton prefetches scales only if each thread loads enough of them, which takes a deep tile. Only Hopper has the
+    # registers for such a tile.
     deep = chip.capability == 90 and MatrixShape.of(linear).levels in ("consecutive", "float4")
     depth_bytes = 256 if deep else 128
     if rows <= 128:
         return ProductTiles(rows=64, columns=64, depth_bytes=depth_bytes, warps=4, stages=3)
-    # A gate doubles the sums and the weights that a program holds. Only Hopper takes that, and only without a bias.
+    # A gate doubles the sums and weights that a program holds. At 128 rows they fit only on Hopper, without a bias.
     narrow = linear.gated and (chip.capability != 90 or linear.bias is not None)
     return ProductTiles(rows=64 if narrow else 128, columns=128, depth_bytes=depth_bytes, warps=8, stages=3)
 
 
 def projection_tiles(rows: int, linear: Linear, chip: Chip) -> ProjectionTiles:
-    """The inputs are split into as many parts as the chip can run at once, unless the tile's warps split them."""
+    """Adds split-K to `product_tiles`: as many parts as the chip can run at once, unless warps split the inputs."""
     tiles = product_tiles(rows, linear, chip)
-    if 16 < rows <= 32:  # The experts do not take this tile, because many of them get more rows than their mean.
+    # Experts get no 32-row tile: theirs is chosen by the mean number of rows, which many experts exceed.
+    if 16 < rows <= 32:
         tiles = structs.replace(tiles, rows=32)
     programs = cdiv(rows, tiles.rows) * cdiv(linear.outputs * (2 if linear.gated else 1), tiles.columns)
     max_programs = PRODUCT_WARPS // tiles.warps * chip.multiprocessors

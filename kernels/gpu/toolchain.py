@@ -1,4 +1,4 @@
-"""What Triton needs from the system. On its first start it compiles a small C module that launches the kernels."""
+"""Checks for the C build tools with which Triton compiles its kernel launcher on the first start."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 def missing_build_tools() -> str | None:
     """A message for the user that says what to install, or None if nothing is missing."""
     missing = []
-    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]  # Those that Triton tries.
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]  # Triton tries these compilers.
     if not any(map(shutil.which, compilers)):
         missing.append(f"a C compiler ({' or '.join(compilers)})")
     if not (python_headers() / "Python.h").exists():
@@ -21,6 +21,6 @@ def missing_build_tools() -> str | None:
 
 
 def python_headers() -> Path:
-    """Where Triton looks for them. Debian's own scheme names a folder under /usr/local, which it avoids."""
+    """The folder in which Triton looks for Python.h. Like Triton, this ignores Debian's scheme under /usr/local."""
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     return Path(sysconfig.get_path("include", scheme))

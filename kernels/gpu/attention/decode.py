@@ -47,10 +47,10 @@ def _attend_decodes(
         span = read_span(spans, index, blocks, kv_head=tl.program_id(0))
         if begin < end:
             first_tile, _ = tile_range(span.position, span.tokens, SHAPE.window, KEYS)
-            shift = first_tile - begin  # From the work list's tiles to the sequence's own.
+            shift = first_tile - begin  # Converts a tile's index in the work list to its index in the sequence.
             first_key = (tl.maximum(begin, lane * share) + shift) * KEYS
             end_key = (tl.minimum(end, (lane + 1) * share) + shift) * KEYS
-            if PAIRS is None:  # There is no `rope`. Triton 3.6 cannot compare such a tuple with None.
+            if PAIRS is None:  # This tests for `rope is None`, which Triton 3.6 cannot evaluate for a tuple.
                 queries = load_queries(operands, span, SHAPE, QUERIES)
             else:
                 row = operands.qkv + span.token * SHAPE.qkv_stride
@@ -73,8 +73,9 @@ def _attend_decodes(
             softmax = empty_softmax(QUERIES, SHAPE.padded_size)
             softmax = accumulate(softmax, queries, operands, span, first_key, end_key, SHAPE, KEYS, MASKED=True)
 
-            # At most one split span starts in a lane, and the next starts no earlier than this one's last lane.
-            # So no two of them share a counter or a part.
+            # At most one split span starts in each lane, so a span's first lane identifies its counter. Its parts
+            # are numbered from 2 * first_lane. The next split span starts no earlier than this span's last lane, so
+            # the numbers of their parts cannot overlap.
             first_lane = begin // share
             last_lane = (end - 1) // share
             split = Split(
@@ -94,7 +95,7 @@ def attend_decodes(
     out: Rows,
     rotation: Rotation | None = None,
 ) -> None:
-    """With a rotation, every span must be one token, and `qkv` is as it was projected."""
+    """With a `rotation`, the kernel applies RoPE and writes the cache itself. Every span must then be one token."""
     heads = launches.heads
     batch = launches.batch
     tiles = launches.decode_tiles

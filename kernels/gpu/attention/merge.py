@@ -1,7 +1,7 @@
 """Ends a program's attention. If a span's keys were split among programs, the last one to finish merges their parts.
 
-That saves a launch, and no program ever waits for another. Each stores its part, passes a barrier, and counts itself
-with an atomic that releases its stores and acquires those of the programs before it.
+Merging in the same kernel saves a launch, and no program ever waits for another. Each program stores its part, passes a
+barrier, and increments a counter. That atomic publishes its own stores, and makes earlier programs' stores visible.
 """
 
 import math
@@ -25,13 +25,13 @@ from chairlift.kernels.gpu.kv_cache import padded_size
 from chairlift.kernels.gpu.tiles import AttentionTiles
 from chairlift.kernels.interface import Heads
 
-FLOATS_PER_WARP = 1024  # Read at once while merging.
+FLOATS_PER_WARP = 1024  # How many floats a warp reads at once while merging.
 
 
 class Parts(NamedTuple):
     outputs: Pointer  # [parts, KV heads, queries, padded size]: the attention over one part's keys
-    log_totals: Pointer  # [parts, KV heads, queries]: the log-sum-exp of its scores, in base 2
-    arrivals: Pointer
+    log_totals: Pointer  # [parts, KV heads, queries]: the log-sum-exp of the part's scores, in base 2
+    arrivals: Pointer  # See `AttentionPlan.arrivals`.
 
     @classmethod
     def allocate(cls, count: int, heads: Heads, tiles: AttentionTiles, plan: AttentionPlan) -> "Parts":
@@ -41,7 +41,7 @@ class Parts(NamedTuple):
 
 
 class Split(NamedTuple):
-    """A program's place among those that share its span."""
+    """A program's place among the programs that divide one span's keys."""
 
     own_part: tl.tensor
     first_part: tl.tensor  # The span's parts are consecutive.
@@ -50,7 +50,7 @@ class Split(NamedTuple):
 
 
 def merge_constants(heads: Heads, tiles: AttentionTiles, queries: int) -> dict[str, int]:
-    """How many queries and parts are merged at once, for up to this many queries."""
+    """How many queries and how many parts one pass of `_merge` takes. `queries` is an upper limit."""
     vectors = FLOATS_PER_WARP * tiles.warps // padded_size(heads)
     queries = min(queries, vectors // 4)
     return {"MERGED_QUERIES": queries, "MERGED_PARTS": vectors // queries}
@@ -67,7 +67,7 @@ def _merge(
     QUERIES: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    """The online softmax again, with a part in the place of a key. ".cg" reads past the multiprocessor's own cache."""
+    """An online softmax over the parts. ".cg" bypasses the L1 cache, which may not have other programs' stores."""
     size: tl.constexpr = SHAPE.padded_size
     sums = tl.zeros((query.shape[0], size), tl.float32)
     peaks = tl.full(query.shape, NO_SCORE, tl.float32)
@@ -102,7 +102,7 @@ def finish(
 ) -> None:
     queries: tl.constexpr = softmax.sums.shape[0]
     query = tl.arange(0, queries)
-    if operands.sinks is not None:  # Only one of a span's parts counts them.
+    if operands.sinks is not None:  # Only the span's first part adds the sinks, so that they count once.
         softmax = add_sinks(softmax, operands, span, split.own_part == split.first_part, SHAPE)
     outputs, log_totals = normalise(softmax, operands)
     if split.parts == 1:
@@ -113,7 +113,7 @@ def finish(
         elements = place[:, None] * SHAPE.padded_size + tl.arange(0, SHAPE.padded_size)[None, :]
         tl.store(parts.outputs + elements, outputs, exists[:, None])
         tl.store(parts.log_totals + place, log_totals, exists)
-        tl.debug_barrier()  # One thread makes the atomic, so all the others' stores must come before it.
+        tl.debug_barrier()  # One thread performs the atomic, so every other thread must finish its stores first.
         counter = parts.arrivals + split.counter * SHAPE.kv_heads + span.kv_head
         if tl.atomic_add(counter, 1, sem="acq_rel") == split.parts - 1:
             tl.atomic_xchg(counter, 0, sem="relaxed")

@@ -12,7 +12,7 @@ from chairlift.kernels.gpu.indexing import BLOCK, Table, row_of
 from chairlift.kernels.gpu.kv_cache import STORED_PEAK, Cache, key_page, scale_pointer, slot_pointer
 from chairlift.kernels.interface import Heads, Rows
 
-NO_SCORE = tl.constexpr(-1e30)  # Finite, so that the difference of two is zero and not NaN.
+NO_SCORE = tl.constexpr(-1e30)  # Stands for -infinity. It is finite so that NO_SCORE - NO_SCORE is zero, not NaN.
 TO_BASE_2 = tl.constexpr(math.log2(math.e))
 SMALLEST_TOTAL = tl.constexpr(1e-30)
 LARGEST_FLOAT16 = tl.constexpr(65504.0)
@@ -22,7 +22,7 @@ class AttentionOperands(NamedTuple):
     qkv: Pointer
     cache: Cache
     out: Pointer
-    score_scale: float  # It includes the change to base 2.
+    score_scale: float  # Includes the factor log2(e), because the softmax uses exp2.
     sinks: Pointer | None
 
     @classmethod
@@ -34,9 +34,9 @@ class AttentionOperands(NamedTuple):
 class AttentionSpan(NamedTuple):
     """Consecutive tokens of one sequence, for one KV head. Its query q is head q % group of token q // group."""
 
-    token: tl.tensor  # The first one's index in the batch.
+    token: tl.tensor  # The first token's index in the batch.
     tokens: tl.tensor
-    position: tl.tensor  # The first one's position in the sequence.
+    position: tl.tensor  # The first token's position in the sequence.
     blocks: tl.tensor  # A pointer to the sequence's block table.
     kv_head: tl.tensor
 
@@ -60,7 +60,7 @@ def empty_softmax(QUERIES: tl.constexpr, SIZE: tl.constexpr) -> Softmax:
 
 @jit
 def read_span(spans: tl.tensor, index: tl.tensor, blocks: Table, kv_head: tl.tensor) -> AttentionSpan:
-    """Without `spans`, every span is one decode."""
+    """If `spans` is None, the step has only decodes, so span i is token i."""
     if spans is None:
         token = index
         tokens = 1
@@ -73,7 +73,7 @@ def read_span(spans: tl.tensor, index: tl.tensor, blocks: Table, kv_head: tl.ten
 
 @jit
 def _oldest_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    """The first position that a query at this one attends to."""
+    """The first position that a query at `position` attends to."""
     return tl.zeros_like(position) if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
 
 
@@ -103,7 +103,7 @@ def load_queries(
 
 @jit
 def to_product_dtype(queries: tl.tensor, operands: AttentionOperands) -> tl.tensor:
-    """With an FP8 cache the products are in float16, because a GPU widens FP8 only to that."""
+    """Converts queries to the activations' dtype, or to float16 with an FP8 cache: a GPU widens FP8 only to float16."""
     queries = queries.to(operands.qkv.dtype.element_ty)
     if operands.cache.scales is not None and queries.dtype == tl.bfloat16:
         queries = tl.clamp(queries.to(tl.float32), -LARGEST_FLOAT16, LARGEST_FLOAT16, tl.PropagateNan.ALL)
@@ -140,7 +140,8 @@ def accumulate(
     newest = span.position + span.tokens - 1
     for start in range(begin, end, KEYS):
         position = start + step
-        # Tiles are aligned to their size. Written like this, most of the addressing stays outside the loop.
+        # Tiles are aligned to their size, so `start` and `step` can be divided separately. The compiler then moves most
+        # of the addressing out of the loop.
         block_index = start // BLOCK + step // BLOCK
         offset = step % BLOCK if KEYS >= BLOCK else (start + step) % BLOCK
         if MASKED:  # Unwritten slots can hold NaN, which a weight of zero would not hide, so they are not read.
@@ -170,7 +171,8 @@ def accumulate(
         decay = tl.exp2(peaks - new_peaks)
         totals = totals * decay + tl.sum(weights, 1)
         peaks = new_peaks
-        if operands.cache.scales is not None:  # STORED_PEAK waits until the end: here, small weights would underflow.
+        # `normalise` divides by STORED_PEAK at the end. Dividing here would make small weights underflow.
+        if operands.cache.scales is not None:
             value_scales = tl.load(scale_pointer(operands.cache, page + 1, offset, SHAPE))
             weights *= tl.where(written, value_scales, 0.0)[None, :]
         values = widen(tl.load(slots + SHAPE.page_elements, inside, 0.0)).to(queries.dtype)

@@ -1,8 +1,8 @@
-"""Shares out a step's attention, on the device, once for all layers of one shape.
+"""Divides a step's attention among programs. The plan is made on the device, once for all layers of one shape.
 
-Short spans (decodes, and the few tokens that check a draft) are limited by reading the cache. Their tiles of keys lie
-end to end in a work list, and each "lane" takes an equal share of it. A lane is one program for each KV head.
-Long spans are limited by arithmetic. They are only listed, and each gets programs of its own.
+Short spans (decodes, and the few tokens that verify a draft) are limited by reading the cache. Their tiles of keys lie
+end to end in a work list, and each "lane" takes an equal share of that list. A lane is a set of programs, one for each
+KV head. Long spans are limited by arithmetic, so the plan only lists them, and each gets its own programs.
 """
 
 from typing import NamedTuple
@@ -29,12 +29,12 @@ class AttentionLaunches(NamedTuple):
     prefill_tiles: AttentionTiles
 
     def lanes(self, tiles: AttentionTiles) -> int:
-        """As many as the chip runs at once."""
+        """The number of lanes that the chip can run at once."""
         return max(1, tiles.programs * self.chip.multiprocessors // self.heads.kv)
 
     @property
     def short_tokens(self) -> int:
-        """The most that a short span has."""
+        """The most tokens that a short span can have."""
         return self.decode_tiles.queries // self.heads.group
 
     @property
@@ -49,16 +49,16 @@ class AttentionLaunches(NamedTuple):
 class AttentionPlan(NamedTuple):
     """Views of the one tensor that `plan_attention` returns."""
 
-    share: Pointer  # [1]: the tiles of the work list that a lane takes
-    lane_spans: Pointer  # [lanes, 2]: each lane has tiles of the spans in this range
+    share: Pointer  # [1]: how many tiles of the work list each lane takes
+    lane_spans: Pointer  # [lanes, 2]: the range of spans that each lane has tiles of
     tile_starts: Pointer  # [spans + 1]: where each span starts in the work list. A long span takes no room there.
-    long_count: Pointer  # [1]
-    long_spans: Pointer  # [spans]: their indices, with the longest context first
-    arrivals: Pointer  # [lanes, KV heads]: the counters of `merge`, which are zero between launches
+    long_count: Pointer  # [1]: the number of long spans
+    long_spans: Pointer  # [spans]: the long spans' indices, last first, so a prompt's longest context starts first
+    arrivals: Pointer  # [lanes, KV heads]: counts of finished parts for `merge.py`, zero between launches
 
     @staticmethod
     def sizes(launches: AttentionLaunches) -> list[int]:
-        """Each is rounded up, so that the views start on 16 bytes whatever the sizes are."""
+        """The length of each field, rounded up so that every view is aligned to 16 bytes."""
         lanes = max(launches.lanes(launches.decode_tiles), launches.lanes(launches.prefill_tiles))
         spans = launches.padded_spans
         sizes = AttentionPlan(
@@ -88,7 +88,7 @@ def _plan(
     GROUP: tl.constexpr,
     SPANS: tl.constexpr,
 ) -> None:
-    """A program for each lane. All of them work out the whole list, and the first also stores it."""
+    """Runs one program for each lane. Every program computes the whole work list, and only the first stores it."""
     index = tl.arange(0, SPANS)
     live = index < tl.load(span_count)
     tokens = tl.load(spans + 2 * index + 1, live, 0)
@@ -99,8 +99,8 @@ def _plan(
     ends = tl.cumsum(tiles, 0)
     all_tiles = tl.sum(tiles)
 
-    # One program merges all parts of a span, and a part has GROUP / KEYS of a tile's bytes. With a smaller share than
-    # this, merging the longest span would take longer than reading a share.
+    # One program merges all parts of a span, and a part has GROUP / KEYS of a tile's bytes. With a share below
+    # `smallest_share`, merging the longest span would take longer than reading a share.
     smallest_share = tl.sqrt(tl.max(tiles) * (GROUP / KEYS)).to(tl.int32) + 1
     share = tl.maximum(tl.cdiv(all_tiles, tl.num_programs(0)), smallest_share)
 

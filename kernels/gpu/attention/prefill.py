@@ -1,6 +1,6 @@
 """Attention for the long spans of prompt chunks: a program for each span and KV head.
 
-If those are too few to fill the chip, as for a short chunk on a long cached context, each span's keys are split too.
+If those programs are too few to fill the chip, as for a short chunk after a long context, the keys are split too.
 """
 
 import triton.language as tl
@@ -21,7 +21,8 @@ from chairlift.kernels.gpu.indexing import Table
 from chairlift.kernels.gpu.kv_cache import HeadShape
 from chairlift.kernels.interface import Rows
 
-MIN_PART_KEYS = tl.constexpr(512)  # In a part. Storing and merging it moves as many bytes as 256 keys and values have.
+# A smaller part would not pay: storing and merging a part moves as many bytes as reading 256 keys and values.
+MIN_PART_KEYS = tl.constexpr(512)
 
 
 @jit

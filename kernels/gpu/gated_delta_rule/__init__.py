@@ -1,6 +1,7 @@
-"""The gated delta rule (Gated DeltaNet), behind its causal convolution.
+"""The gated delta rule (Gated DeltaNet), and the causal convolution that comes before it.
 
-Decodes and other short runs take the `recurrent` kernel, and longer runs the `chunked` ones.
+A "run" is all the tokens that one sequence has in the step. Decodes and other short runs use the kernel in
+`recurrent.py`, and longer runs use the kernels in `chunked.py`.
 """
 
 from torch import Tensor

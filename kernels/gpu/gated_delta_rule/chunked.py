@@ -48,13 +48,13 @@ VALUES = tl.constexpr(32)  # Rows of the state for each program of the scan.
 
 
 class ChunkTerms(NamedTuple):
-    """For each token and value head."""
+    """The terms of the module's formulas that do not depend on the state, for each token and value head."""
 
-    solver: Pointer  # [tokens, heads, chunk]: its row of the inverse, times b
-    attention: Pointer  # [tokens, heads, chunk]: its row of lower(D * Q K^T)
+    solver: Pointer  # [tokens, heads, chunk]: the token's row of inverse(I + strictly_lower(b D * K K^T)), times b
+    attention: Pointer  # [tokens, heads, chunk]: the token's row of lower(D * Q K^T)
     log_decays: Pointer  # [tokens, heads]: g
-    query_factors: Pointer  # [tokens, heads]: what normalises its query
-    key_factors: Pointer
+    query_factors: Pointer  # [tokens, heads]: the factor that normalises and scales the token's query
+    key_factors: Pointer  # [tokens, heads]: the factor that normalises the token's key
 
 
 @jit
@@ -77,7 +77,7 @@ def _inverse_length(vectors: tl.tensor) -> tl.tensor:
 def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The inverse of I + lower, by block forward substitution: each round doubles the solved blocks on the diagonal.
 
-    The shorter series in powers of `lower` would lose all precision when keys repeat.
+    Summing a series in powers of `lower` takes fewer products, but would lose all precision when keys repeat.
     """
     precision: tl.constexpr = "ieee" if tl.float32 == DTYPE else "tf32"
     i = tl.arange(0, CHUNK)[:, None]

@@ -19,7 +19,8 @@ from chairlift.kernels.gpu.gated_delta_rule.runs import (
 )
 from chairlift.kernels.interface import Batch, DeltaRule, Rows
 
-CHANNELS = tl.constexpr(512)  # Four for each thread, so that 16-bit and 32-bit tensors are spread over threads alike.
+# Four channels per thread give 16-bit and 32-bit tensors the same layout, so no data moves between threads.
+CHANNELS = tl.constexpr(512)
 CHUNK = tl.constexpr(32)
 TOKENS_AT_ONCE = 8
 
@@ -35,9 +36,9 @@ def _inputs_before(
     SHAPE: tl.constexpr,
     HISTORY: tl.constexpr,
 ) -> tl.tuple:
-    """The history that this step of the run needs, oldest first.
+    """Returns the HISTORY inputs before the run's token number `end`, oldest first.
 
-    Inputs before the run come from the cache, and those before the sequence are zero.
+    Inputs from before the run come from the cache, and inputs from before the sequence are zero.
     """
     inside = channel < SHAPE.channels
     inputs: tl.tuple = ()
@@ -56,7 +57,7 @@ def _convolve(
     out: tl.tensor,
     histories: tl.tensor,
     runs: StepRuns,
-    RUNS: tl.constexpr,  # Or None, if every run is one decode.
+    RUNS: tl.constexpr,  # None if every run is one decode.
     STRIDE: tl.constexpr,
     SHAPE: tl.constexpr,
     HISTORY: tl.constexpr,
@@ -90,7 +91,8 @@ def _convolve(
                     )
             history = window[TOKENS:]
 
-        # The new history can overwrite the old, so the one program that reads that also writes this.
+        # The new history may overwrite the old one in the same block. Only the first chunk reads the old history, so
+        # its program also writes the new one, which avoids a race.
         if (first == 0) & run.is_kept:
             last = _inputs_before(run.tokens, channel, x, histories, run, STRIDE, SHAPE, HISTORY)
             tl.debug_barrier()
@@ -99,7 +101,7 @@ def _convolve(
 
 
 def convolve(qkv: Rows, rule: DeltaRule, batch: Batch, cache: Tensor) -> Tensor:
-    """Also leaves each run's last inputs in the cache."""
+    """Returns the convolved rows, and stores each run's last inputs in the cache."""
     shape = RuleShape.of(rule)
     out = qkv.data.new_empty(len(qkv.data), shape.channels)
     chunks = max_chunks(batch, shortest=1, chunk=CHUNK.value) if batch.has_prompts else len(batch.runs)

@@ -25,8 +25,8 @@ class RuleShape:
     key_size: int
     padded_key_size: int
     value_size: int
-    channels: int  # Of a token: all queries, then all keys, then all values.
-    block_floats: int
+    channels: int  # The width of a token's row: all queries, then all keys, then all values.
+    block_floats: int  # The size of a cache block.
 
     @classmethod
     def of(cls, rule: DeltaRule) -> "RuleShape":
@@ -51,8 +51,8 @@ class DeltaRuleOperands(NamedTuple):
 
 
 class StepRuns(NamedTuple):
-    live: Pointer  # [1]: how many there are
-    kept: Pointer  # [1]: how many of them leave their state. The others are drafts, which are always short.
+    live: Pointer  # [1]: the number of runs
+    kept: Pointer  # [1]: how many runs, from the first, store their state. The rest hold drafts, and are short.
     ranges: Pointer  # [runs, 2]: first token and token count
     blocks: Table
 
@@ -67,12 +67,12 @@ class StepRuns(NamedTuple):
 
 
 class SequenceRun(NamedTuple):
-    token: tl.tensor  # The first one's index in the batch.
+    token: tl.tensor  # The first token's index in the batch.
     tokens: tl.tensor
-    position: tl.tensor  # The first one's position in the sequence.
-    source: tl.tensor  # The offset of the block that it starts from, unless its position is zero.
-    target: tl.tensor  # The offset of the block that it leaves its state in,
-    is_kept: tl.tensor  # if it leaves one.
+    position: tl.tensor  # The first token's position in the sequence.
+    source: tl.tensor  # The offset of the cache block with the initial state. Unused if `position` is zero.
+    target: tl.tensor  # The offset of the cache block for the final state.
+    is_kept: tl.tensor  # Whether the final state is stored.
 
 
 def state_floats(rule: DeltaRule) -> int:
@@ -88,12 +88,12 @@ def padded_runs(batch: Batch) -> int:
 
 
 def max_runs(batch: Batch, shortest: int) -> int:
-    """The most that a step can have, of at least this length."""
+    """The most runs of at least `shortest` tokens that a step can have."""
     return min(len(batch.runs), len(batch.rows) // shortest)
 
 
 def max_chunks(batch: Batch, shortest: int, chunk: int) -> int:
-    """The most that a step can have, if those runs are cut into chunks of this many tokens."""
+    """The most chunks of `chunk` tokens that a step can have, counting only runs of at least `shortest` tokens."""
     return max_runs(batch, shortest) + len(batch.rows) // chunk
 
 
@@ -107,14 +107,17 @@ def _run_lengths(runs: StepRuns, RUNS: tl.constexpr) -> tl.tensor:
 def find_chunk(
     runs: StepRuns, chunk: tl.tensor, SHORTEST: tl.constexpr, RUNS: tl.constexpr, CHUNK: tl.constexpr
 ) -> tl.tensor:
-    """A chunk's run, or RUNS if there is no such chunk, and its first step there. Shorter runs are left out."""
+    """Returns the run of chunk number `chunk`, and the chunk's offset in that run.
+
+    Runs shorter than SHORTEST have no chunks. If there is no such chunk, the returned run is RUNS.
+    """
     tokens = _run_lengths(runs, RUNS)
     return find_tile(tl.where(tokens >= SHORTEST, tokens, 0), chunk, CHUNK)
 
 
 @jit
 def find_long_run(runs: StepRuns, number: tl.tensor, RUNS: tl.constexpr) -> tl.tensor:
-    """Counting only those that are taken in chunks, the index of this run. RUNS if there are fewer."""
+    """Returns the index of the `number`-th run that is long enough for chunks, or RUNS if there is no such run."""
     is_long = _run_lengths(runs, RUNS) >= MIN_CHUNKED_TOKENS
     index, _ = find_tile(is_long.to(tl.int32), number, TILE_SIZE=1)
     return index
@@ -148,7 +151,7 @@ def head_columns(head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 
 @jit
 def load_gates(operands: DeltaRuleOperands, token: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """How much these tokens write (beta), and the logarithm of the factor by which they shrink the state."""
+    """Returns the tokens' write strengths (beta), and the logarithms of the factors by which they decay the state."""
     rates = operands.rates + token * (2 * SHAPE.value_heads) + head
     write = tl.sigmoid(tl.load(rates).to(tl.float32))
     rate = tl.load(rates + SHAPE.value_heads).to(tl.float32) + tl.load(operands.rate_bias + head)
