@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import statistics
 
 import torch
@@ -73,7 +74,11 @@ class Card:
         self.random(1).item()
 
     def seconds(self, calls):
-        """The mean time of a call, inside a graph."""
+        """The mean time of a call, inside a graph.
+
+        The replays are queued without a wait between them. An idle card would count the time that the host takes to
+        launch a graph, which is as long as several small kernels.
+        """
         calls = calls * sized(-(-10 // len(calls)), toy=1)
 
         def call_all():
@@ -81,13 +86,12 @@ class Card:
                 call()
 
         replay = self._recorder.record(call_all)
-        times = []
-        for _ in range(sized(5, toy=1)):
-            start = self.device.mark()
+        marks = [self.device.mark()]
+        for _ in range(sized(9, toy=1)):
             replay()
-            end = self.device.mark()
-            end.synchronize()
-            times.append(start.elapsed_time(end) / 1e3)
+            marks.append(self.device.mark())
+        marks[-1].synchronize()
+        times = [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(marks)]
         return statistics.median(times) / len(calls)
 
     @functools.cached_property

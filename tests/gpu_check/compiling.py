@@ -8,6 +8,7 @@ import traceback
 from unittest import mock
 
 import triton
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import KernelInterface
 
 from chairlift.kernels.devices import usable_cores
@@ -25,6 +26,8 @@ def compile_launches(functions):
                 function()
             except Exception:
                 traceback.print_exc(limit=-3)
+    if jobs:
+        triton_key()  # It hashes Triton's library of 400 MB, once in a process. Otherwise every fork would do that.
     with collector_paused():  # In a fork, the garbage collector could free something of CUDA's.
         run_in_forks(jobs.values())
 

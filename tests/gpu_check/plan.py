@@ -27,7 +27,7 @@ WIDE_HEADS = sized(
 PUBLISHED_FILTERS = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
 # Two random models agree on no greedy token. At this temperature the noise that they share decides most draws.
 AGREEING_DRAFTS = {"temperature": 3}
-LONG_TIME_LIMIT = 300  # For the cases that compile the most, or that write and read the 8B model.
+LONG_TIME_LIMIT = 300  # For the cases that compile the most, run under the sanitizer, or write the 8B model.
 AROUND_CUBLAS_ROWS = [MIN_DEQUANTIZED_ROWS - 32, MIN_DEQUANTIZED_ROWS]  # They show where the switch should be.
 SWEPT_ROWS = sized([64, 32, 16, 128, 256], toy=[20])
 SWEPT_EXPERT_ROWS = sized([64, 4096, 1024, 512, 2048], toy=[20])  # An expert gets a sixteenth of them.
@@ -39,9 +39,9 @@ def all_cases(full):
     yield Case("smoke", "engine", partial(serve, smoke))
     yield from headline_cases()
     yield tests_case("kernels", correct.KERNEL_TESTS)
-    yield from sanitizer_cases("delta rule")
     yield from feature_cases()
     yield tests_case("engine", correct.ENGINE_TESTS)
+    yield from sanitizer_cases("delta rule")
     if full:
         yield from large_model_cases()
     yield from common_kernel_cases()
@@ -72,7 +72,8 @@ def kernel_case(subject, name, builders, **options):
 
 def engine_case(*arguments, **options):
     setup = Setup(*arguments, **options)
-    time_limit = LONG_TIME_LIMIT if LARGE in setup.models else TIME_LIMIT
+    is_slow_to_start = LARGE in setup.models or setup.quantize or setup.draft  # A draft model is quantized too.
+    time_limit = LONG_TIME_LIMIT if is_slow_to_start else TIME_LIMIT
     return Case(setup.name, "engine", partial(serve, setup), time_limit)
 
 
@@ -101,7 +102,7 @@ def headline_cases():
     yield products_case("int4")
     yield experts_case("16 bits")
     yield kernel_case("delta rule", "", layers.delta_rule_trials(sized([(256, 1), (1, 2048)], toy=[(2, 1), (1, 20)])))
-    yield engine_case([MEDIUM], ["single", "32 streams", "256 streams"], is_compared=True)
+    yield engine_case([MEDIUM], ["single", "4 streams", "32 streams", "256 streams"], is_compared=True)
 
 
 def feature_cases():
@@ -162,7 +163,7 @@ def transformers_case(model, workload):
 def sanitizer_cases(*groups):
     for group in groups:
         for tool in ("memcheck", "racecheck"):
-            yield Case(f"sanitizer {tool} {group}", tool, partial(sanitize, tool, group))
+            yield Case(f"sanitizer {tool} {group}", tool, partial(sanitize, tool, group), LONG_TIME_LIMIT)
 
 
 def sweep_cases():
