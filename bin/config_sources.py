@@ -101,7 +101,8 @@ def from_file(path: str) -> Given:
                 if not isinstance(defaults, dict):
                     raise yaml.MarkedYAMLError(problem_mark=node.start_mark)
                 given = {str(name).replace("-", "_") for name in mapping}
-                mapping |= {name: value for name, value in defaults.items() if name.replace("-", "_") not in given}
+                inherited = {name: value for name, value in defaults.items() if name.replace("-", "_") not in given}
+                mapping = inherited | mapping  # A later key wins, also over another spelling of its setting.
             return mapping
 
     try:

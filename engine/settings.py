@@ -181,7 +181,8 @@ class ServerSettings(Struct, frozen=True, forbid_unknown_fields=True):
         f"The port of the HTTP API. 0 takes a free one. Default: {DEFAULT_PORT}, but no HTTP if only --bind is given.",
     ] = None
     root_path: Annotated[
-        Annotated[str, Meta(pattern="^/")] | None, "Also serve the HTTP API under this prefix, as in /llm, for a proxy."
+        Annotated[str, Meta(pattern="^/(?!v[12]/?$)")] | None,
+        "Also serve the HTTP API under this prefix, as in /llm, for a proxy.",
     ] = None
     ssl_certfile: Annotated[Text | None, "Serve HTTPS with the certificate chain in this PEM file."] = None
     ssl_keyfile: Annotated[Text | None, "The certificate's private key, if --ssl-certfile does not hold it."] = None

@@ -11,7 +11,7 @@ from typing import Any
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.protocol import MAX_TOP_LOGPROBS
-from chairlift.engine.settings import flag_of, with_home
+from chairlift.engine.settings import FIELDS, flag_of, with_home
 
 SHORT_NAMES = {
     "tp": "tensor_parallel_size",
@@ -123,7 +123,7 @@ IGNORED_VALUES = {
     "*_parallel_size": ["1"],
     "config_format": ["auto", "hf", "mistral"],
     "convert": ["auto", "none"],
-    "cpu_offload_gb": ["0"],
+    "cpu_offload_gb": ["0", "0.0"],
     "load_format": ["auto", "*safetensors", "gguf", "mistral", "runai_streamer"],
     "lora_dtype": ["auto"],
     "max_logprobs": [str(count) for count in range(MAX_TOP_LOGPROBS + 1)],
@@ -169,6 +169,14 @@ class UnusedFlags:
     notes: list[str] = field(default_factory=list)  # One note for each flag that is ignored.
     hub_variables: dict[str, str] = field(default_factory=dict)
 
+    def keep_ours(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Translates Python keywords, and takes out those that are only vLLM's. There, None means "not given"."""
+        given = translated({name: value for name, value in keywords.items() if value is not None or name in FIELDS})
+        for name in given.keys() & {"model", "models"}:
+            if isinstance(given[name], list | tuple):
+                given[name] = [self.keep_ours(each) if isinstance(each, dict) else each for each in given[name]]
+        return {name: value for name, value in given.items() if name in FIELDS or not self.take(name, value)}
+
     def take(self, name: str, value: Any) -> bool:
         """Returns False if the flag is unknown. Raises StartError for a vLLM flag that we do not support."""
         if name in HUB_VARIABLES:
@@ -212,10 +220,8 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
             ours[name] = as_object(name, ours.get(name, {})) | {part: value}
         elif name in NEGATED:
             ours[NEGATED[name]] = not value
-        elif isinstance(value, str):
-            ours[name] = VALUES.get(name, {}).get(value, value)
         else:
-            ours[name] = value
+            ours[name] = VALUES.get(name, {}).get(str(value), value)
     if "speculative_config" in ours:
         ours |= speculation(as_object("speculative_config", ours.pop("speculative_config")))
     if "num_gpu_blocks_override" in ours:

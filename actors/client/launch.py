@@ -14,7 +14,7 @@ from chairlift.actors.client.clients import Client
 from chairlift.actors.runtime.subprocesses import describe_exit, python_module
 from chairlift.engine import vllm_flags
 from chairlift.engine.errors import StartError
-from chairlift.engine.settings import DEFAULT_MODEL, FIELDS, AllSettings
+from chairlift.engine.settings import DEFAULT_MODEL, AllSettings
 
 ModelName = str | os.PathLike[str]
 
@@ -41,8 +41,7 @@ def launch(model: ModelName | Sequence[ModelName | dict[str, Any]] = DEFAULT_MOD
     In a list of models, each is a name, or a dict with a `model` and settings of its own.
     """
     unused = vllm_flags.UnusedFlags()
-    given = vllm_flags.translated({"model": model, "log_requests": False} | settings)
-    ours = {name: value for name, value in given.items() if name in FIELDS or not unused.take(name, value)}
+    ours = unused.keep_ours({"model": model, "log_requests": False} | settings)
     line = msgspec.json.encode(AllSettings.checked(**ours)) + b"\n"
     for note in unused.notes:
         warnings.warn(note, stacklevel=2)

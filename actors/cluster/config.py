@@ -12,11 +12,12 @@ from msgspec import Meta, Struct
 from chairlift.actors.runtime.keys import Keys, is_loopback, read_keys
 from chairlift.engine.errors import StartError
 from chairlift.engine.settings import DEFAULT_HOST, AllSettings, ServerSettings
+from chairlift.engine.vllm_flags import UnusedFlags
 from chairlift.engine.weights.text_files import read_text
 
 IMPORT_PATH = "chairlift.actors.cluster.app:build"
 ACCESS_SETTINGS = ("keys", "api_key", "allow_keyless", "allowed_origins")
-PATH_SETTINGS = ("model", "models", "draft_model", "lora_modules")
+PATH_SETTINGS = ("model", "models", "draft_model", "lora_modules", "keys", "chat_template", "log")
 HOME_PREFIX = re.compile(r"(^|(?<==))~/")  # An adapter is NAME=PATH.
 
 
@@ -30,12 +31,14 @@ class AppArguments:
 
     @classmethod
     def checked(cls, args: dict[str, Any]) -> "AppArguments":
-        settings = dict(args)
+        settings = UnusedFlags().keep_ours(args)
         prefix_routing = settings.pop("prefix_routing", True)
         if not isinstance(prefix_routing, bool):
             raise StartError("Bad setting: prefix_routing is true or false.")
         for_engines = {name: value for name, value in settings.items() if name not in ACCESS_SETTINGS}
         server = AllSettings.checked(**settings).server
+        if server.ssl_certfile or server.root_path:
+            raise StartError("In a cluster, Ray serves HTTP. Set TLS in http_options, and a prefix in route_prefix.")
         return cls(for_engines | {"log_requests": server.log_requests}, server, prefix_routing)
 
     def read_keys(self) -> Keys | None:
@@ -69,7 +72,8 @@ def read_config(path: Path, local: bool) -> dict[str, Any]:
         config: dict[str, Any] = yaml.safe_load(read_text(path))
         outline = msgspec.convert(config, Outline)
     except (yaml.YAMLError, msgspec.ValidationError) as error:
-        problem = " ".join(str(error).split())
+        mark = getattr(error, "problem_mark", None)  # PyYAML's own message quotes the line, which may hold a key.
+        problem = f"its YAML is not valid at line {mark.line + 1}" if mark else " ".join(str(error).split())
         raise StartError(f"{path} is not a Ray Serve config: {problem}") from None
     try:
         check_outline(outline, local)

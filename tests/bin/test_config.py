@@ -13,6 +13,7 @@ from chairlift.actors.frontend.model_list import each_model
 from chairlift.actors.runtime.keys import add_key
 from chairlift.bin.config import Config
 from chairlift.engine.settings import AllSettings, ServerSettings, Settings
+from chairlift.engine.vllm_flags import UnusedFlags
 from tests.support.processes import ROOT
 
 SECRET = "s3cr3t"
@@ -166,6 +167,21 @@ def test_a_file_means_what_it_means_to_pyyaml(file):
     plain = {name.replace("_", "-"): value for name, value in document.items() if not name.startswith(("x-", "."))}
     line = "" if "models" in plain else "m"
     assert read(line, file).settings() == read(line, json.dumps(plain)).settings()
+
+
+def test_a_mappings_own_value_wins_over_another_spelling_in_a_merged_one():
+    assert read("m", "tensor-parallel-size: 1\n<<: {tp: 2}").settings().common.tensor_parallel_size == 1
+
+
+def test_vllms_python_keywords_are_translated_in_a_list_of_models_too():
+    keywords = {
+        "model": ["a", {"model": "b", "dtype": "half"}],
+        "max_model_len": -1,
+        "tokenizer": None,
+        "swap_space": 4,
+    }
+    expected = {"model": ["a", {"model": "b", "dtype": "float16"}], "max_model_len": None}
+    assert UnusedFlags().keep_ours(keywords) == expected
 
 
 def test_a_path_may_start_at_the_home_folder(monkeypatch, tmp_path):

@@ -33,6 +33,8 @@ BAD_CONFIGS = [
     ("applications: [", "not a Ray Serve config.*line 1"),
     ("applications: []", "not a Ray Serve config.*applications"),
     ("applications: [{import_path: 'other:app'}]", "import_path must be"),
+    ('api_key: "secret\n', "not valid at line 2$"),
+    (config_with({"model": "m", "ssl_certfile": "c"}), "Set TLS in http_options"),
     (config_with({}), "model"),
     (config_with({"model": "m", "treads": 1}), "unknown field `treads`"),
     (config_with({"model": "m", "prefix_routing": "off"}), "true or false"),
