@@ -123,7 +123,7 @@ def test_a_window_that_is_switched_off_is_ignored(tmp_path):
     ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
     ({"hidden_act": "relu"}, "relu"),
     ({"dtype": "float8_e5m2"}, "float8_e5m2"),
-    ({"num_key_value_heads": 3}, "KV heads"),
+    ({"num_key_value_heads": 3}, "a multiple of num_key_value_heads"),
     ({"vocab_size": "many"}, "vocab_size"),
 ])  # fmt: skip
 def test_a_config_that_cannot_be_run_exactly_is_refused_by_name(fields, named, tiny, tmp_path):
