@@ -27,7 +27,7 @@ Name = Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
 LoggedId = Annotated[str, Meta(max_length=MAX_LOGGED_ID_LENGTH)]  # An id that `chairlift trace` can search for.
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
-Priority = Annotated[int, Meta(ge=-100, le=100)]  # The lowest goes first.
+Priority = Annotated[int, Meta(ge=-100, le=100)]  # The lowest value is scheduled first.
 Deadline = Annotated[float, Meta(gt=0, le=1e6)]
 TopLogprobs = list[tuple[int, float]]  # Tokens and their log-probabilities.
 
@@ -78,25 +78,25 @@ class Options(Struct, frozen=True):
     truncation: bool | UnsetType = UNSET  # Whether an embedder or a reranker truncates input that is too long.
     max_tokens_per_query: Annotated[int, Meta(ge=0)] | UnsetType = UNSET  # 0 is no limit.
     max_tokens_per_doc: Annotated[int, Meta(ge=0)] | UnsetType = UNSET
-    use_activation: bool | UnsetType = UNSET  # Whether an embedding is normalised, or a score is activated.
+    use_activation: bool | UnsetType = UNSET  # Normalises an embedding, or applies the activation to a score.
     priority: Priority = 0
     deadline_seconds: Deadline | None = None
     cache_salt: Name = ""
 
     def scalars(self) -> dict[str, float]:
-        """The options that are numbers or booleans, which are all that a brief `Accepted` carries."""
+        """The options that are numbers or booleans. With `brief_accepted`, `Accepted` carries only these."""
         return {name: value for name, value in structs.asdict(self).items() if isinstance(value, int | float)}
 
     @property
     def answer_field(self) -> str:
-        """The option to blame for a fault in the answer's form."""
+        """The option that an error about the answer's required format should name."""
         return "structured_outputs" if self.structured_outputs else "response_format"
 
     @property
     def grammar_field(self) -> str:
-        """The option to blame for a faulty grammar."""
-        has_form = self.response_format or self.structured_outputs
-        return self.answer_field if has_form and self.tool_choice in ("auto", "none") else "tools"
+        """The option that an error about the grammar should name."""
+        has_format = self.response_format or self.structured_outputs
+        return self.answer_field if has_format and self.tool_choice in ("auto", "none") else "tools"
 
 
 POOLING_OPTIONS = frozenset({
@@ -153,14 +153,14 @@ class Tokenize(Struct, tag="tokenize", frozen=True, forbid_unknown_fields=True):
     id: RequestId
     prompt: Raw  # A string, token ids or chat messages. Only the tokenizer decodes it.
     options: Raw = Raw(b"\x80")  # A map of some of the Options, and `resume`. The default is an empty map.
-    # A gateway names its caller with `tenant` and `key`. Both are ignored on a connection that has a key of its own.
+    # A gateway names its caller with `tenant` and `key`. Both are ignored if the connection authenticated with a key.
     tenant: Name = ""
     key: Name = ""
     request_id: LoggedId = ""  # The caller's own name for the request.
     response_id: LoggedId = ""  # The random part of the id of a gateway's response.
     arrived: Annotated[float, Meta(ge=0)] = 0.0  # When the HTTP request reached a gateway, in Unix time.
     model: Name = ""  # A served name. Default: the first model that can do the task.
-    run: Name = ""  # An `EngineInfo.run`. The request goes to that engine, even if a reload has replaced it.
+    run: Name = ""  # An engine's id, from `EngineInfo.run`. That engine gets the request even after a reload.
     brief_accepted: bool = False  # `Accepted.options` then has only numbers and booleans, and so no tools or schemas.
 
 
@@ -177,12 +177,12 @@ class Reserve(Struct, tag="reserve", frozen=True, forbid_unknown_fields=True):
 
     id: RequestId
     response_id: Annotated[str, Meta(min_length=1, max_length=MAX_LOGGED_ID_LENGTH)]
-    requests: Annotated[int, Meta(ge=0)] = 0  # With 0, the room that is left is given back.
+    requests: Annotated[int, Meta(ge=0)] = 0  # 0 releases the unused room.
     tokens: Annotated[int, Meta(ge=0)] = 0
     tenant: Name = ""
     key: Name = ""
     request_id: LoggedId = ""
-    model: Name = ""  # The model whose log and metrics count a refusal.
+    model: Name = ""  # If the room is refused, this model's log and metrics record it.
 
 
 class Describe(Struct, tag="describe", frozen=True, forbid_unknown_fields=True):
@@ -221,7 +221,7 @@ class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
     top_logprobs: list[TopLogprobs] | None = None
     prompt_logprobs: list[float] | None = None  # From the prompt's second token on.
     prompt_top_logprobs: list[TopLogprobs] | None = None
-    prompt_ranks: list[int] | None = None  # How many tokens were at least as likely as the prompt's own.
+    prompt_ranks: list[int] | None = None  # Each prompt token's rank among the predictions. 1 is the likeliest.
     reasoning: str = ""
     tool_calls: list[ToolCall] | None = None
     finish_reason: FinishReason | None = None
@@ -236,12 +236,12 @@ class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
         self.reasoning += later.reasoning
         self.token_ids += later.token_ids
         if later.logprobs is not None:
-            self.logprobs = joined(self.logprobs, later.logprobs)
-            self.top_logprobs = joined(self.top_logprobs, later.top_logprobs)
+            self.logprobs = concatenated(self.logprobs, later.logprobs)
+            self.top_logprobs = concatenated(self.top_logprobs, later.top_logprobs)
         if later.prompt_logprobs is not None:
-            self.prompt_logprobs = joined(self.prompt_logprobs, later.prompt_logprobs)
-            self.prompt_top_logprobs = joined(self.prompt_top_logprobs, later.prompt_top_logprobs)
-            self.prompt_ranks = joined(self.prompt_ranks, later.prompt_ranks)
+            self.prompt_logprobs = concatenated(self.prompt_logprobs, later.prompt_logprobs)
+            self.prompt_top_logprobs = concatenated(self.prompt_top_logprobs, later.prompt_top_logprobs)
+            self.prompt_ranks = concatenated(self.prompt_ranks, later.prompt_ranks)
         for call in later.tool_calls or ():
             if self.tool_calls and self.tool_calls[-1].index == call.index:
                 self.tool_calls[-1].arguments += call.arguments
@@ -254,7 +254,7 @@ class Delta(Struct, tag="delta", omit_defaults=True, gc=False):
         self.pooled = later.pooled
 
 
-def joined(items: list[Any] | None, more: list[Any] | None) -> list[Any] | None:
+def concatenated(items: list[Any] | None, more: list[Any] | None) -> list[Any] | None:
     """Concatenates two optional lists. `items` is extended in place."""
     if more is None:
         return items
@@ -280,7 +280,7 @@ class EngineInfo(Struct, tag="info", frozen=True):
     max_model_len: int
     max_num_seqs: int
     kv_cache_tokens: int
-    log: str
+    log: str  # The path of the engine's trace log.
     kernels: str = ""  # Which kernels were chosen, in words for people.
     task: TaskName = "generate"
     max_tenant_requests: int = sys.maxsize  # The most choices that one tenant may have live at once.
@@ -288,7 +288,7 @@ class EngineInfo(Struct, tag="info", frozen=True):
     aliases: tuple[str, ...] = ()  # Other names of the model.
     run: str = ""  # The id of this engine, as in the log. An engine that replaces it has another id.
     adapters: tuple[str, ...] = ()
-    # For the model and each adapter, by name: a value that changes with the files and settings that decide its answers.
+    # For the model and each adapter, by name: a hash of the files and settings that determine its answers.
     digests: dict[str, str] = {}
     special_tokens: dict[str, str] = {}  # From a name such as `eos_token` to that token's text.
     chat_template: str | None = None

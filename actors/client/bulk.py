@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 from array import array
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypedDict, TypeVar
 
 from chairlift.engine.api.fields import with_field_renamed
@@ -43,11 +43,11 @@ class RerankOptions(PoolingOptions, total=False):
 
 
 async def pool_each(
-    events: Callable[..., AsyncGenerator[Accepted | Delta]], name: str, texts: Iterable[Any], options: Mapping[str, Any]
+    events: Callable[..., AsyncGenerator[Accepted | Delta]], field: str, texts: Iterable[Any], options: dict[str, Any]
 ) -> list[list[float]]:
-    """Runs one request for each text. The first failure aborts the rest, and names its text as `name[index]`."""
+    """Runs one request for each text. The first failure aborts the rest, and names its text as `field[index]`."""
     if isinstance(texts, str):
-        raise RequestError.invalid(name, "it is one string, not a list of them")
+        raise RequestError.invalid(field, "it is one string, not a list of them")
     texts = list(texts)
     results: dict[int, list[float]] = {}
 
@@ -56,18 +56,18 @@ async def pool_each(
             pooled = [event.pooled async for event in stream if type(event) is Delta]
         return array("f", pooled[0]).tolist()
 
-    async def work(pending: Iterator[tuple[int, Any]]) -> None:
+    async def worker(pending: Iterator[tuple[int, Any]]) -> None:
         for index, text in pending:
             try:
                 results[index] = await retry_while_overloaded(functools.partial(pool, text))
             except RequestError as error:
-                raise with_field_renamed(error, {"prompt": f"{name}[{index}]"}) from None
+                raise with_field_renamed(error, {"prompt": f"{field}[{index}]"}) from None
 
     pending = enumerate(texts)
     try:
         async with asyncio.TaskGroup() as group:
             for _ in range(min(len(texts), TEXTS_AT_ONCE)):
-                group.create_task(work(pending))
+                group.create_task(worker(pending))
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [results[index] for index in range(len(texts))]

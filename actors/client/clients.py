@@ -43,11 +43,11 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 10.0
-# These keywords are sent as fields of the command. The remaining options are then often equal between requests, and the
-# engine stores them once.
-ENVELOPE = ("model", "run", "request_id", "response_id")
+# These keywords are sent as fields of the command, and not among its options. Many requests then have identical
+# options, which the engine stores only once.
+COMMAND_FIELDS = ("model", "run", "request_id", "response_id")
 MAX_LIVE_REQUESTS = 1024  # One `generate_many` has at most this many requests in flight.
-MAX_LIVE_OPTION_BYTES = 32 << 20  # Large options lower that count, because each request carries them both ways.
+MAX_LIVE_OPTION_BYTES = 32 << 20  # A limit on the options of those requests, which the engine also sends back.
 
 
 class AsyncClient:
@@ -89,16 +89,17 @@ class AsyncClient:
         name: Any = encode_field("model", (model or "")[:MAX_NAME_LENGTH])
         return cast(EngineInfo, await self._ask(Describe(self._new_id(), name, task)))
 
-    async def reserve(self, response_id: str, requests: int, tokens: int, **names: Any) -> None:
-        """Holds room in the queue for the requests with this `response_id`. Counts of 0 give back what is left."""
-        await self._ask(Reserve(self._new_id(), response_id, requests, tokens, self._tenant, self._key_name, **names))
+    async def reserve(self, response_id: str, requests: int, tokens: int, **log_fields: Any) -> None:
+        """Holds room in the queue for the requests with this `response_id`. Counts of 0 release the unused room."""
+        command = Reserve(self._new_id(), response_id, requests, tokens, self._tenant, self._key_name, **log_fields)
+        await self._ask(command)
 
     async def health(self, metrics: bool = False) -> Health:
         """Whether the engine can serve right now."""
         return cast(Health, await self._ask(Check(self._new_id(), metrics)))
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Tokens:
-        """The ids that the prompt would be run as, and the bytes that each stands for."""
+        """The token ids that the model would get for this prompt, and the bytes of each token."""
         return cast(Tokens, await self._ask(self._command(Tokenize, self._new_id(), prompt, options)))
 
     def events(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> AsyncGenerator[Accepted | Delta]:
@@ -134,28 +135,28 @@ class AsyncClient:
             raise RequestError.invalid("prompts", "it is one prompt, not a list of prompts. Pass it to generate.")
         if each is not None and len(each) != len(prompts):
             raise RequestError.invalid("each", f"it has {len(each)} entries for {len(prompts)} prompts")
-        common = {}
+        encoded_common = {}
         with contextlib.suppress(RequestError):  # Bad options fail again below, as each prompt's result.
-            common = encode_options(options)
+            encoded_common = encode_options(options)
         results: dict[int, Completion | RequestError] = {}
 
-        async def generate(prompt: Prompt, own: GivenOptions) -> Completion | RequestError:
-            encoded = {name: value for name, value in common.items() if name not in own}
+        async def generate(prompt: Prompt, overrides: GivenOptions) -> Completion | RequestError:
+            encoded = {name: value for name, value in encoded_common.items() if name not in overrides}
             try:
-                return await retry_while_overloaded(lambda: self._generate(prompt, options | own, encoded))
+                return await retry_while_overloaded(lambda: self._generate(prompt, options | overrides, encoded))
             except RequestError as error:
                 return error
 
-        async def work(pending: Iterator[tuple[int, Prompt]]) -> None:
+        async def worker(pending: Iterator[tuple[int, Prompt]]) -> None:
             for index, prompt in pending:
                 results[index] = await generate(prompt, each[index] if each else {})
                 advance()
 
-        common_bytes = 1 + sum(map(len, common.values()))
+        common_bytes = 1 + sum(map(len, encoded_common.values()))
         workers = min(len(prompts), MAX_LIVE_REQUESTS, 1 + MAX_LIVE_OPTION_BYTES // common_bytes)
         pending = enumerate(prompts)
         with progress_bar(total=len(prompts), wanted=progress) as advance:
-            await asyncio.gather(*(work(pending) for _ in range(workers)))
+            await asyncio.gather(*(worker(pending) for _ in range(workers)))
         return [results[index] for index in range(len(prompts))]
 
     async def embed(self, texts: Iterable[str | Sequence[int]], **options: Unpack[EmbedOptions]) -> list[list[float]]:
@@ -192,14 +193,14 @@ class AsyncClient:
         return Inbox()
 
     def _command(self, kind: type[Tokenize], id: RequestId, prompt: Prompt, options: Mapping[str, Any]) -> Tokenize:
-        is_several = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple)
-        if is_several and "task" not in options:  # A reranker's prompt may be a pair of texts.
+        is_list_of_prompts = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple)
+        if is_list_of_prompts and "task" not in options:  # A reranker's prompt may be a pair of texts.
             raise RequestError.invalid("prompt", "it is a list of prompts. Pass such a list to generate_many.")
         options = dict(options)
-        names: dict[str, Any] = {name: encode_field(name, options.pop(name, None) or "") for name in ENVELOPE}
-        names |= {name: options.pop(name) for name in ("arrived", "brief_accepted") if name in options}
+        fields: dict[str, Any] = {name: encode_field(name, options.pop(name, None) or "") for name in COMMAND_FIELDS}
+        fields |= {name: options.pop(name) for name in ("arrived", "brief_accepted") if name in options}
         encoded_prompt, encoded_options = encode_request(prompt, options)
-        return kind(id, encoded_prompt, encoded_options, tenant=self._tenant, key=self._key_name, **names)
+        return kind(id, encoded_prompt, encoded_options, tenant=self._tenant, key=self._key_name, **fields)
 
     async def _ask(self, command: Command) -> Event:
         inbox = Inbox()
@@ -217,7 +218,7 @@ class ThreadClient(AsyncClient):
     """Runs on a `Client`'s thread. Each delta goes straight to the caller's thread, so none are merged."""
 
     def _new_inbox(self, id: RequestId) -> Inbox:
-        return Inbox(merge_past=sys.maxsize)
+        return Inbox(max_unmerged=sys.maxsize)
 
 
 class Client:
@@ -241,7 +242,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        if self._closed or self._connection.is_inherited:
+        if self._closed or self._connection.is_in_forked_child:
             return
         self._closed = True
         asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
@@ -259,18 +260,18 @@ class Client:
         return self._wait(self._client.tokenize(prompt, **options))
 
     def stream(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Generator[Delta]:
-        queue: SimpleQueue[Delta | Future[None]] = SimpleQueue()  # The deltas, and then how the stream ended.
+        queue: SimpleQueue[Delta | Future[None]] = SimpleQueue()  # The deltas, and then the finished future.
 
-        async def hand_over() -> None:
+        async def forward_deltas() -> None:
             async for delta in self._client.stream(prompt, **options):
                 queue.put(delta)
 
-        with self._running(hand_over()) as outcome:
+        with self._running(forward_deltas()) as outcome:
             outcome.add_done_callback(queue.put)
             while isinstance(item := queue.get(), Delta):
                 yield item
-                if queue.empty():  # In a child that was forked meanwhile, nothing more would ever come.
-                    self._connection.check_process()
+                if queue.empty():  # A forked child lacks the client's thread, so it would wait forever.
+                    self._connection.raise_if_forked()
             outcome.result()
 
     def generate(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Completion:
@@ -299,15 +300,15 @@ class Client:
     @contextlib.contextmanager
     def _running(self, call: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
         """Runs the call on the client's thread. Leaving early, as on Ctrl-C, aborts its requests."""
-        if self._closed or self._connection.is_inherited:
+        if self._closed or self._connection.is_in_forked_child:
             call.close()
-            self._connection.check_process()
+            self._connection.raise_if_forked()
             raise RequestError(CLOSED, "unavailable")
         outcome = asyncio.run_coroutine_threadsafe(call, self._loop)
         try:
             yield outcome
         finally:
-            if not self._connection.is_inherited:
+            if not self._connection.is_in_forked_child:
                 outcome.cancel()
 
     async def _wind_down(self) -> None:

@@ -24,12 +24,12 @@ Sink = Callable[[Event], None]
 ENVELOPE_BYTES = 4096  # Room in a message for the fields besides the prompt and the options.
 NESTING_MARGIN = b"\x91" * 100  # In msgpack, this prefix wraps a value in 100 nested lists.
 REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-FAREWELL_MS = 200  # Closing waits this long for the last aborts to be sent.
+CLOSE_LINGER_MS = 200  # Closing waits this long for the last aborts to be sent.
 # A client that has fallen behind reads the socket for this long before its streams run. Their deltas merge meanwhile,
 # which lets the client catch up.
 READ_SECONDS = 0.02
-# The engine is silent if this many checks in a row have heard nothing. A clock would also count our own pauses.
-SILENT_CHECKS = 10
+# The timeout is counted in periodic checks instead of seconds, so that a pause of this process does not trigger it.
+MAX_SILENT_CHECKS = 10
 CLOSED = "The client is closed."
 FORKED = "This client belongs to the process that made it. After fork(), make a new one: Client(client.endpoint)."
 
@@ -39,7 +39,7 @@ def encode_field(name: str, value: Any) -> Raw:
     if isinstance(value, Raw):
         return value
     try:
-        encoded = msgspec.msgpack.encode(value, enc_hook=plain_value)
+        encoded = msgspec.msgpack.encode(value, enc_hook=to_encodable)
         # If a value were nested too deeply for the engine to skip over, it could not find the command's id, and its
         # error would fail every stream of this connection.
         msgspec.msgpack.decode(NESTING_MARGIN + encoded, type=Raw)
@@ -52,7 +52,7 @@ def is_pydantic_class(value: Any) -> bool:
     return isinstance(value, type) and hasattr(value, "model_json_schema")
 
 
-def plain_value(value: Any) -> Any:
+def to_encodable(value: Any) -> Any:
     if is_pydantic_class(value):
         return value.model_json_schema()
     if not hasattr(value, "tolist"):  # NumPy arrays and torch tensors have this method.
@@ -76,14 +76,14 @@ def encode_request(prompt: Any, options: Mapping[str, Any]) -> tuple[Raw, Raw]:
     return encoded_prompt, encoded_options
 
 
-class Link(NamedTuple):
+class OpenSocket(NamedTuple):
     socket: Socket
     reader: SocketReader
     monitor: SocketReader
 
 
 class Connection:
-    """Connects on the first `send`. Only `is_inherited` and `check_process` may be used outside the event loop."""
+    """Connects on the first `send`. Only the two checks for a fork may be used outside the event loop."""
 
     def __init__(self, endpoint: str, timeout: float, key: str | None, decoder: EventDecoder) -> None:
         if endpoint.startswith(("http://", "https://")):
@@ -96,11 +96,11 @@ class Connection:
         self.ids = itertools.count()
         self._endpoint = endpoint
         self._timeout = timeout
-        self._security = socket_options(key) if key else {}
+        self._key_options = socket_options(key) if key else {}
         self._encoder = msgspec.msgpack.Encoder()
         self._decoder = decoder
         self._sinks: dict[RequestId | None, Sink] = {}
-        self._link: Link | None = None
+        self._opened: OpenSocket | None = None
         self._next_check: asyncio.TimerHandle | None = None
         self._silent_checks = 0
         self._handshake_done = False
@@ -108,32 +108,32 @@ class Connection:
         self._pid = os.getpid()
 
     @property
-    def is_inherited(self) -> bool:
+    def is_in_forked_child(self) -> bool:
         """Whether we are in a forked child, which has the parent's descriptors but not ZeroMQ's threads."""
         return os.getpid() != self._pid
 
-    def check_process(self) -> None:
-        if self.is_inherited:
+    def raise_if_forked(self) -> None:
+        if self.is_in_forked_child:
             raise ChairliftError(FORKED)
 
-    def connect(self) -> Link:
-        if self._link:
-            return self._link
-        socket = open_socket(zmq.DEALER, ipv6=self._endpoint.startswith("tcp://["), **self._security)
+    def connect(self) -> OpenSocket:
+        if self._opened:
+            return self._opened
+        socket = open_socket(zmq.DEALER, ipv6=self._endpoint.startswith("tcp://["), **self._key_options)
         events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | REFUSED
         monitor = socket.get_monitor_socket(events, f"inproc://chairlift-{uuid.uuid4()}")
-        self._link = Link(
+        self._opened = OpenSocket(
             socket=socket,
             reader=SocketReader(socket, lambda: self._receive(socket), turn_seconds=READ_SECONDS),
-            monitor=SocketReader(monitor, lambda: self._watch(monitor)),
+            monitor=SocketReader(monitor, lambda: self._on_monitor_event(monitor)),
         )
         self._handshake_done = False
         socket.connect(self._endpoint)
-        return self._link
+        return self._opened
 
     def send(self, command: Command, sink: Sink) -> None:
         """The sink gets the command's events, up to and including a final one."""
-        self.check_process()
+        self.raise_if_forked()
         if not self._sinks:
             self._silent_checks = 0
         self._sinks[command.id] = sink
@@ -146,27 +146,27 @@ class Connection:
             self._fail_all(f"Cannot connect to {self._endpoint}: {error}; {ENDPOINT_FORMS}.")
             return
         if self._next_check is None:
-            self._check_later()
+            self._schedule_check()
 
     def abort(self, id: RequestId) -> None:
-        if self._sinks.pop(id, None) and not self.is_inherited:
+        if self._sinks.pop(id, None) and not self.is_in_forked_child:
             self._transmit(Cancel(id))
 
     def close(self) -> None:
-        if self.is_inherited:
+        if self.is_in_forked_child:
             return
         self._closed = True
         for id in self._sinks:
             if id is not None:
                 self._transmit(Cancel(id))
-        self._fail_all(CLOSED, linger_ms=FAREWELL_MS)
+        self._fail_all(CLOSED, linger_ms=CLOSE_LINGER_MS)
 
     def _transmit(self, command: Command) -> None:
-        link = self.connect()
-        # ZeroMQ drops its queue when a handshake fails, and then takes no message. The monitor is about to say why.
+        opened = self.connect()
+        # After a failed handshake, ZeroMQ refuses messages. `_on_monitor_event` will then report the failure.
         with contextlib.suppress(zmq.Again):
-            link.socket.send(self._encoder.encode(command), NOBLOCK)
-        link.reader.poke()
+            opened.socket.send(self._encoder.encode(command), NOBLOCK)
+        opened.reader.poke()
 
     def _receive(self, socket: Socket) -> None:
         self._silent_checks = 0
@@ -179,45 +179,46 @@ class Connection:
                 self._fail_all(event.message, code=event.code)
                 return
 
-    def _watch(self, monitor: Socket) -> None:
+    def _on_monitor_event(self, monitor: Socket) -> None:
         event = parse_monitor_message(monitor.recv_multipart(NOBLOCK))["event"]
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._handshake_done = True
         elif self._handshake_done:
-            while self._link and self._link.socket.poll(0):  # The engine's last events come before the error.
-                self._receive(self._link.socket)
+            while self._opened and self._opened.socket.poll(0):  # Deliver the engine's last events before the error.
+                self._receive(self._opened.socket)
             self._fail_all(f"The engine at {self._endpoint} has gone.")
         else:
-            cause = "does not know this key" if self._security else "needs a key (set CHAIRLIFT_KEY)"
+            cause = "does not know this key" if self._key_options else "needs a key (set CHAIRLIFT_KEY)"
             problem = f"The server at {self._endpoint} {cause}, or is not a Chairlift engine."
             self._fail_all(f"{problem} An engine's HTTP port does not speak ZeroMQ.", code="denied")
 
-    def _check_later(self) -> None:
-        self._next_check = asyncio.get_running_loop().call_later(self._timeout / SILENT_CHECKS, self._check_silence)
+    def _schedule_check(self) -> None:
+        interval = self._timeout / MAX_SILENT_CHECKS
+        self._next_check = asyncio.get_running_loop().call_later(interval, self._check_silence)
 
     def _check_silence(self) -> None:
         """The engine sends something every second while a request is live."""
         self._next_check = None
         self._silent_checks += 1
-        if self._link:
-            self._link.reader.drain()
+        if self._opened:
+            self._opened.reader.drain()
         if not self._sinks:
             return
-        if self._silent_checks > SILENT_CHECKS:
+        if self._silent_checks > MAX_SILENT_CHECKS:
             self._fail_all(f"No engine answers at {self._endpoint}. Start one with `chairlift serve MODEL`.")
         else:
-            self._check_later()
+            self._schedule_check()
 
     def _fail_all(self, message: str, linger_ms: int = 0, code: ErrorCode = "unavailable") -> None:
-        """Fails every live request. The socket is closed, or it would send its queue to the next engine there."""
+        """Fails every live request. Closes the socket too, or its queued commands would reach a restarted engine."""
         if self._next_check:
             self._next_check.cancel()
             self._next_check = None
-        if self._link:
-            self._link.socket.disable_monitor()
-            self._link.monitor.close()
-            self._link.reader.close(linger_ms)
-            self._link = None
+        if self._opened:
+            self._opened.socket.disable_monitor()
+            self._opened.monitor.close()
+            self._opened.reader.close(linger_ms)
+            self._opened = None
         sinks = self._sinks
         self._sinks = {}
         for id, sink in sinks.items():

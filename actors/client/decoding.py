@@ -8,27 +8,27 @@ from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failur
 from chairlift.engine.requests.backlog import RawAccepted
 
 OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)}
-MAX_PLAIN_BYTES = 2048  # Options that are smaller than this together are decoded in one call.
-MIN_SHARED_BYTES = 256  # Otherwise, each option that is larger than this is shared between requests.
+MAX_UNSHARED_BYTES = 2048  # If a request's options are smaller than this in total, none of them is shared.
+MIN_SHARED_BYTES = 256  # Only an option that is larger than this is worth sharing between requests.
 
 
 class EventDecoder:
     """Equal large options, such as one schema for many prompts, are decoded once and shared."""
 
     def __init__(self) -> None:
-        self._frames = msgpack.Decoder(list[RawAccepted | Delta | Failure | EngineInfo | Tokens | Reserved | Health])
-        self._latest: dict[str, tuple[Raw, Any]] = {}  # Each option's last large value, encoded and decoded.
+        self._decoder = msgpack.Decoder(list[RawAccepted | Delta | Failure | EngineInfo | Tokens | Reserved | Health])
+        self._last_values: dict[str, tuple[Raw, Any]] = {}  # Each option's last large value, encoded and decoded.
 
     def decode(self, frame: bytes) -> list[Event]:
-        events: list[Any] = self._frames.decode(frame)
-        return [self._accepted(each) if type(each) is RawAccepted else each for each in events]
+        events: list[Any] = self._decoder.decode(frame)
+        return [self._decode_accepted(each) if type(each) is RawAccepted else each for each in events]
 
-    def _accepted(self, event: RawAccepted) -> Accepted:
+    def _decode_accepted(self, event: RawAccepted) -> Accepted:
         token_ids = msgpack.decode(event.prompt_token_ids, type=list[int])
-        return Accepted(event.id, event.request, token_ids, self._options(event.options), event.model)
+        return Accepted(event.id, event.request, token_ids, self._decode_options(event.options), event.model)
 
-    def _options(self, encoded: Raw) -> Options:
-        if len(encoded) < MAX_PLAIN_BYTES:
+    def _decode_options(self, encoded: Raw) -> Options:
+        if len(encoded) < MAX_UNSHARED_BYTES:
             return msgpack.decode(encoded, type=Options)
         fields = msgpack.decode(encoded, type=dict[str, Raw])
         large = [name for name in OPTION_TYPES if len(fields.get(name, b"")) > MIN_SHARED_BYTES]
@@ -36,7 +36,7 @@ class EventDecoder:
         return structs.replace(msgpack.decode(msgpack.encode(fields), type=Options), **shared)
 
     def _shared_value(self, name: str, encoded: Raw) -> Any:
-        if name not in self._latest or self._latest[name][0] != encoded:
+        if name not in self._last_values or self._last_values[name][0] != encoded:
             # The bytes are copied, because a view would keep the whole frame in memory.
-            self._latest[name] = (encoded.copy(), msgpack.decode(encoded, type=OPTION_TYPES[name]))
-        return self._latest[name][1]
+            self._last_values[name] = (encoded.copy(), msgpack.decode(encoded, type=OPTION_TYPES[name]))
+        return self._last_values[name][1]

@@ -7,28 +7,28 @@ from typing import cast
 from chairlift.engine.protocol import Event
 from chairlift.engine.requests.backlog import Backlog
 
-MERGE_PAST = 16
-COUNTED_BYTES = 4096  # A smaller backlog is not worth reporting for every token.
+MERGE_PAST = 16  # Deltas are merged once this many events are unread.
+MIN_REPORTED_BYTES = 4096  # `put` calls `_on_backlog_resized` only for a backlog that is larger than this.
 
 
 class Inbox:
-    """Up to `merge_past` unread events wait unchanged. Later events go to a backlog, where deltas are merged."""
+    """Up to `max_unmerged` unread events wait unchanged. Later events go to a backlog, where deltas are merged."""
 
-    def __init__(self, merge_past: int = MERGE_PAST) -> None:
+    def __init__(self, max_unmerged: int = MERGE_PAST) -> None:
         self.unmerged: deque[Event] = deque()
-        self._merge_past = merge_past
+        self._max_unmerged = max_unmerged
         self._backlog: Backlog | None = None  # None when it would be empty.
         self._waiter: asyncio.Future[None] | None = None
 
     def put(self, event: Event) -> None:
-        if self._backlog is None and len(self.unmerged) < self._merge_past:
+        if self._backlog is None and len(self.unmerged) < self._max_unmerged:
             self.unmerged.append(event)
         else:
             if self._backlog is None:
                 self._backlog = Backlog()
             self._backlog.put(event)
-            if self._backlog.bytes > COUNTED_BYTES:
-                self._on_backlog(self._backlog.bytes)
+            if self._backlog.bytes > MIN_REPORTED_BYTES:
+                self._on_backlog_resized(self._backlog.bytes)
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
@@ -41,7 +41,7 @@ class Inbox:
         backlog = cast(Backlog, self._backlog)
         event = backlog.pop()
         if backlog:
-            self._on_backlog(backlog.bytes)
+            self._on_backlog_resized(backlog.bytes)
         else:
             self.drop_backlog()
         return cast(Event, event)
@@ -49,7 +49,7 @@ class Inbox:
     def drop_backlog(self) -> None:
         if self._backlog is not None:
             self._backlog = None
-            self._on_backlog(0)
+            self._on_backlog_resized(0)
 
-    def _on_backlog(self, size: int) -> None:
+    def _on_backlog_resized(self, size: int) -> None:
         """Called with each new size of the backlog, in bytes. The gateway overrides this to enforce its limit."""

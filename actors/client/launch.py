@@ -28,7 +28,7 @@ class LaunchedClient(Client):
         self.url = url
         self.pid = process.pid
         self._stop_engine = weakref.finalize(self, stop, process, launcher_pid=os.getpid())
-        self.info()  # This connects now, while the private socket's file is sure to exist.
+        self.info()  # Connect now, while the private socket's file is sure to exist.
 
     def close(self) -> None:
         super().close()
@@ -41,13 +41,12 @@ def launch(model: ModelName | Sequence[ModelName | dict[str, Any]] = DEFAULT_MOD
     In a list of models, each is a name, or a dict with a `model` and settings of its own.
     """
     unused = vllm_flags.UnusedFlags()
-    ours = unused.keep_ours({"model": model, "log_requests": False} | settings)
-    line = msgspec.json.encode(AllSettings.checked(**ours)) + b"\n"
+    own_settings = unused.keep_ours({"model": model, "log_requests": False} | settings)
+    settings_line = msgspec.json.encode(AllSettings.checked(**own_settings)) + b"\n"
     for note in unused.notes:
         warnings.warn(note, stacklevel=2)
-    command = python_module("chairlift.actors.frontend")
     process = subprocess.Popen(
-        command,
+        python_module("chairlift.actors.frontend"),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,
@@ -58,7 +57,7 @@ def launch(model: ModelName | Sequence[ModelName | dict[str, Any]] = DEFAULT_MOD
     # The engine ends when this pipe closes, so a forked child must not keep it open.
     os.register_at_fork(after_in_child=pipe.close)
     try:
-        pipe.write(line)
+        pipe.write(settings_line)
         with cast(IO[bytes], process.stdout) as output:
             reply = output.readline()
         if not reply:
@@ -73,7 +72,7 @@ def launch(model: ModelName | Sequence[ModelName | dict[str, Any]] = DEFAULT_MOD
 
 
 def stop(process: subprocess.Popen[bytes], launcher_pid: int) -> None:
-    if os.getpid() != launcher_pid:  # A forked child is ending, and the engine is still its parent's.
+    if os.getpid() != launcher_pid:  # A forked child must not stop its parent's engine.
         return
     process.send_signal(signal.SIGINT)
     cast(IO[bytes], process.stdin).close()

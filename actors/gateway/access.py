@@ -1,4 +1,4 @@
-"""Who may call the gateway: the holder of a key, or, if there are no keys, whoever the operator has let in."""
+"""Who may call the gateway: a key holder, or, without keys, the addresses and web pages that the flags allow."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,11 +14,11 @@ from chairlift.engine.errors import RequestError
 OPEN_PATHS = ("/live", "/health", "/version")
 NO_VALID_KEY = "A valid key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
 NOT_LOCAL = "Without keys, the server answers only at a loopback address. Give it a key, or --allow-keyless."
-NOT_AN_ALLOWED_PAGE = "Without keys, the server answers only the web pages that --allowed-origins names."
+ORIGIN_NOT_ALLOWED = "Without keys, the server answers only the web pages that --allowed-origins names."
 
 
 class Forbidden(RequestError):
-    """No key would help, so the status is 403 and not 401."""
+    """A refusal by a server that has no keys. Sending a key would not help, so the status is 403 and not 401."""
 
 
 class HttpCaller(NamedTuple):
@@ -51,7 +51,7 @@ class Access:
         return HttpCaller(connection, key_name)
 
     def with_cors(self, app: ASGIApp) -> ASGIApp:
-        """Lets the allowed pages read the app's responses. The app itself refuses other pages' preflights."""
+        """Adds CORS for the allowed origins. Preflights from other origins go to the app, which refuses them."""
         if not self.allowed_origins:
             return app
         cors = CORSMiddleware(
@@ -69,13 +69,13 @@ class Access:
         return answer
 
     def _check_keyless(self, request: Request) -> None:
-        """A web page can reach any address that its browser can, but cannot forge the Origin or Host header."""
+        """Any web page can make a browser call localhost, so we check Origin and Host, which a page cannot forge."""
         if not self.allow_keyless and not is_local(request):
             raise Forbidden(NOT_LOCAL, "denied")
-        if is_from_a_page(request) and not self._allows_page(request):
-            raise Forbidden(NOT_AN_ALLOWED_PAGE, "denied")
+        if is_from_web_page(request) and not self._is_origin_allowed(request):
+            raise Forbidden(ORIGIN_NOT_ALLOWED, "denied")
 
-    def _allows_page(self, request: Request) -> bool:
+    def _is_origin_allowed(self, request: Request) -> bool:
         headers = request.headers
         if "*" in self.allowed_origins:
             return True
@@ -99,5 +99,5 @@ def is_local(request: Request) -> bool:
     return is_loopback(peer) and is_loopback(host)
 
 
-def is_from_a_page(request: Request) -> bool:
+def is_from_web_page(request: Request) -> bool:
     return "origin" in request.headers or request.headers.get("sec-fetch-site", "none") != "none"

@@ -10,7 +10,6 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import MAX_LOGGED_ID_LENGTH
 
 UNCOUNTED_ROUTES = ("/live", "/health", "/version", "/metrics")
-NO_ROUTE = "none"
 REQUEST_ID_HEADER = b"x-request-id"  # The caller's own name for a request, which is logged and sent back.
 
 
@@ -24,21 +23,21 @@ class AccessLog:
         labels = ["handler", "method", "status"]
         self._responses = Counter("http_requests", "Responses, by route and status.", labels, registry=self._registry)
 
-    def answered(self, scope: Scope) -> None:
+    def count_success(self, scope: Scope) -> None:
         route = self._route_of(scope)
         if route not in UNCOUNTED_ROUTES:
             self._responses.labels(route, scope["method"], "2xx").inc()
 
-    def refused(self, scope: Scope, status: int, error: RequestError, key_name: str) -> None:
+    def record_refusal(self, scope: Scope, status: int, error: RequestError, key_name: str) -> None:
         route = self._route_of(scope)
         self._responses.labels(route, scope["method"], f"{status // 100}xx").inc()
         if not error.is_from_engine:
             client = scope["client"][0] if scope.get("client") else ""
-            names = {"route": route, "client": client, "key": key_name, "request_id": request_id(scope)}
-            given = {name: value for name, value in names.items() if value}
-            self._log("request_refused", reason=error.reason or error.code, status=status, **given)
+            details = {"route": route, "client": client, "key": key_name, "request_id": request_id(scope)}
+            known = {name: value for name, value in details.items() if value}
+            self._log("request_refused", reason=error.reason or error.code, status=status, **known)
 
-    def unreadable(self, client: str) -> None:
+    def log_invalid_http(self, client: str) -> None:
         """Logs a connection whose bytes were not HTTP, or whose headers were too large."""
         self._log("request_refused", reason="invalid_http", status=400, client=client)
 
@@ -46,7 +45,7 @@ class AccessLog:
         return generate_latest(self._registry)
 
     def _route_of(self, scope: Scope) -> str:
-        return next((route.path for route in self._routes if route.matches(scope)[0] is not Match.NONE), NO_ROUTE)
+        return next((route.path for route in self._routes if route.matches(scope)[0] is not Match.NONE), "none")
 
 
 def raw_request_id(scope: Scope) -> bytes:

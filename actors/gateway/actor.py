@@ -18,12 +18,12 @@ from chairlift.actors.runtime.connections import SPARE_DESCRIPTORS, raise_descri
 from chairlift.actors.runtime.console import Console
 from chairlift.actors.runtime.process import Actor, GatewayConfig, Log, ProcessConfig
 
-LAST_RESPONSES_SECONDS = 2.0
+FINISH_RESPONSES_SECONDS = 2.0  # At shutdown, responses in progress get this long to end.
 MAX_CONNECTIONS = 20_000
 # In each turn of the event loop, libuv accepts only one connection from each listening socket. Copies of the socket let
 # a busy loop accept more.
 LISTENER_COPIES = 16
-# Clients drop idle connections sooner, so we never close one that a client is about to reuse.
+# This is longer than clients' own idle timeouts, so that we do not close a connection that is about to be reused.
 IDLE_CONNECTION_SECONDS = 75
 
 
@@ -49,17 +49,9 @@ def under_prefix(app: ASGIApp, prefix: str) -> ASGIApp:
     return answer
 
 
-def make_server(
-    app: Gateway,
-    max_connections: int,
-    root_path: str | None = None,
-    ssl_certfile: str | None = None,
-    ssl_keyfile: str | None = None,
-) -> HttpServer:
+def make_server(app: Gateway, max_connections: int, root_path: str | None = None, **uvicorn_options: Any) -> HttpServer:
     config = uvicorn.Config(
         under_prefix(app, root_path.rstrip("/")) if root_path else app,
-        ssl_certfile=ssl_certfile,
-        ssl_keyfile=ssl_keyfile,
         http=cast(Any, functools.partial(HttpConnection, ConnectionTable(max_connections), app.access_log)),
         ws="none",
         lifespan="off",
@@ -68,17 +60,19 @@ def make_server(
         proxy_headers=False,
         backlog=4096,
         timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+        **uvicorn_options,
     )
     return HttpServer(config)
 
 
 def start(config: GatewayConfig, log: Log) -> Actor:
     max_connections = min(MAX_CONNECTIONS, raise_descriptor_limit() - SPARE_DESCRIPTORS)
-    console = Console(config.settings.log_requests)
-    run = config.run
+    settings = config.settings
+    console = Console(settings.log_requests)
+    run_id = config.run
 
     def log_and_print(event: str, **fields: Any) -> None:
-        log(event, run=run, **fields)
+        log(event, run=run_id, **fields)
         console.print(event, **fields)
 
     engine = GatewayClient(config.private_endpoint)
@@ -86,20 +80,20 @@ def start(config: GatewayConfig, log: Log) -> Actor:
         engine,
         config.keys,
         bulk_engine=engine.on_another_connection(),
-        allowed_origins=config.settings.allowed_origins,
-        allow_keyless=config.settings.allow_keyless,
+        allowed_origins=settings.allowed_origins,
+        allow_keyless=settings.allow_keyless,
         log=log_and_print,
     )
-    settings = config.settings
-    server = make_server(gateway, max_connections, settings.root_path, settings.ssl_certfile, settings.ssl_keyfile)
+    tls_files = {"ssl_certfile": settings.ssl_certfile, "ssl_keyfile": settings.ssl_keyfile}
+    server = make_server(gateway, max_connections, settings.root_path, **tls_files)
     listener = socket.socket(fileno=config.http_socket)
     enable_tcp_keep_alive(listener)
     listeners = [listener.dup() for _ in range(LISTENER_COPIES)]
     serving = asyncio.create_task(server.serve(listeners))
-    serving.add_done_callback(lambda task: task.result())
+    serving.add_done_callback(lambda task: task.result())  # Raises the error if the server fails.
 
     def finish_responses() -> None:
-        deadline = time.monotonic() + LAST_RESPONSES_SECONDS
+        deadline = time.monotonic() + FINISH_RESPONSES_SECONDS
         while server.server_state.tasks and time.monotonic() < deadline:
             time.sleep(0.02)
         console.flush()
@@ -107,8 +101,8 @@ def start(config: GatewayConfig, log: Log) -> Actor:
     def join(mailbox: object) -> object:
         return serving  # The runtime keeps this reference, because the event loop holds a task only weakly.
 
-    def follow(later: ProcessConfig) -> None:
-        nonlocal run
-        run = later.run
+    def update_run_id(new_config: ProcessConfig) -> None:
+        nonlocal run_id
+        run_id = new_config.run
 
-    return Actor(join=join, wind_down=finish_responses, follow=follow)
+    return Actor(join=join, wind_down=finish_responses, follow=update_run_id)

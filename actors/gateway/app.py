@@ -1,6 +1,7 @@
-"""The gateway's ASGI app: its routes, and how a request's failure becomes that request's error."""
+"""The gateway's ASGI app: its routes, and how an exception becomes an error response."""
 
 import asyncio
+import codecs
 import contextlib
 import time
 import traceback
@@ -26,33 +27,24 @@ from chairlift.actors.runtime.keys import Keys
 from chairlift.engine.api.dialect import ApiCall, Dialect, status_of
 from chairlift.engine.api.fields import IgnoredFields
 from chairlift.engine.api.json_pieces import Json, LongList, LongText
-from chairlift.engine.api.replies import IDS_AT_ONCE, listed_ids, token_text
+from chairlift.engine.api.replies import IDS_AT_ONCE, long_id_list, token_text
 from chairlift.engine.api.routes import DIALECTS, dialect_of
-from chairlift.engine.api.tokenizing import (
-    DetokenizeBody,
-    TokenizeBody,
-    decode_utf8,
-    read_detokenize,
-    read_tokenize,
-    tokenizer_info,
-)
+from chairlift.engine.api.tokenizing import DetokenizeBody, TokenizeBody, read_detokenize, read_tokenize, tokenizer_info
 from chairlift.engine.errors import RequestError, as_request_error
 from chairlift.engine.messages import NO_REQUEST
 from chairlift.engine.protocol import EngineInfo
 
-BULK_PROMPTS = 8  # A call with this many prompts uses the second connection, so as not to delay other calls.
-QUOTED_PATH_LENGTH = 200
+BULK_PROMPTS = 8  # A call with this many prompts uses `bulk_engine`, so as not to delay other calls.
+QUOTED_PATH_LENGTH = 200  # A 404 error quotes at most this much of the path.
 LOADING_POLL_SECONDS = 0.1
 PROMETHEUS_TEXT = [(b"content-type", b"text/plain; version=0.0.4; charset=utf-8")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RequestContext:
-    """All that a route needs to answer one request."""
-
     dialect: Dialect
     caller: HttpCaller
-    engine: EngineApi  # Its requests count against the caller's limits.
+    engine: EngineApi  # Requests that are sent through this client count against the caller's limits.
     memory: CallMemory
     writer: ResponseWriter
 
@@ -88,7 +80,7 @@ class Gateway:
         self._bulk_engine = bulk_engine or engine
         self._access = Access(keys, allowed_origins, allow_keyless)
         self._budget = budget or MemoryBudget()
-        self._bodies = BodyReader()
+        self._body_reader = BodyReader()
         self._ignored_fields = IgnoredFields()
         self._log = log
         self._routes = [
@@ -129,18 +121,18 @@ class Gateway:
                 scope["chairlift"] = RequestContext(
                     dialect=dialect, caller=caller, engine=engine, memory=memory, writer=writer
                 )
-                scope["app"] = self  # With this key, the router raises a 404 or 405 instead of sending plain text.
+                scope["app"] = self  # With "app" set, the router raises a 404 or 405 instead of answering in text.
                 await self._router(scope, receive, send)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # Frees a large reply that the frames still hold.
-            status, refusal = self._refusal(error, f"{scope['method']} {path[:QUOTED_PATH_LENGTH]}")
-            self.access_log.refused(scope, status, refusal, key_name)
+            status, refusal = self._status_and_error(error, f"{scope['method']} {path[:QUOTED_PATH_LENGTH]}")
+            self.access_log.record_refusal(scope, status, refusal, key_name)
             if not writer.has_started:
-                await writer.send_status(status, dialect.error_body(refusal))
+                await writer.send_short_json(status, dialect.error_body(refusal))
         else:
-            self.access_log.answered(scope)
+            self.access_log.count_success(scope)
 
-    def _refusal(self, error: Exception, asked_for: str) -> tuple[int, RequestError]:
+    def _status_and_error(self, error: Exception, method_and_path: str) -> tuple[int, RequestError]:
         match error:
             case Forbidden():
                 return 403, error
@@ -148,20 +140,20 @@ class Gateway:
                 return 400, RequestError("The body is incomplete.")
             case HTTPException():
                 routes = ", ".join(f"{min(route.methods or ())} {route.path_format}" for route in self._routes)
-                message = f"There is no route {asked_for}. The routes are {routes}."
+                message = f"There is no route {method_and_path}. The routes are {routes}."
                 return error.status_code, RequestError(message, reason="route_not_found")
         refusal = as_request_error(error, "gateway", NO_REQUEST)
         return status_of(refusal), refusal
 
-    async def _read(self, request: Request, context: RequestContext, translate: Callable[[Json], Body]) -> Body:
-        body = await self._bodies.read(request, context.memory, translate)
+    async def _read_body(self, request: Request, context: RequestContext, translate: Callable[[Json], Body]) -> Body:
+        body = await self._body_reader.read(request, context.memory, translate)
         for name in self._ignored_fields.to_name(body.ignored_fields):
             self._log("field_ignored", field=name, route=request.scope["path"])
         return body
 
     async def _generate(self, request: Request, context: RequestContext) -> None:
         arrived = time.time()
-        call = await self._read(request, context, lambda body: encoded(context.dialect.read_call(body)))
+        call = await self._read_body(request, context, lambda body: encoded(context.dialect.read_call(body)))
         call = replace(call, options=call.options | {"request_id": request_id(request.scope), "arrived": arrived})
         if len(call.prompts) >= BULK_PROMPTS:
             context = replace(context, engine=self._bulk_engine.on_behalf_of(*context.caller))
@@ -180,35 +172,35 @@ class Gateway:
                 await context.writer.send_events(exchange.events(), responder.keep_alive)
                 ending = responder.last_events()
             except Exception as error:
-                ending = responder.error_events(as_request_error(error, "gateway", exchange.request))
+                ending = responder.error_events(as_request_error(error, "gateway", exchange.reply.request))
         await context.writer.end(ending)
 
     async def _count_tokens(self, request: Request, context: RequestContext) -> None:
-        call = await self._read(request, context, lambda body: encoded(context.dialect.read_call(body)))
-        kind = {"object": "response.input_tokens"} if request.scope["path"].endswith("/input_tokens") else {}
-        await unless_disconnected(request, self._send_count(call, kind, context))
+        call = await self._read_body(request, context, lambda body: encoded(context.dialect.read_call(body)))
+        extra_fields = {"object": "response.input_tokens"} if request.scope["path"].endswith("/input_tokens") else {}
+        await unless_disconnected(request, self._send_count(call, extra_fields, context))
 
-    async def _send_count(self, call: ApiCall, kind: Json, context: RequestContext) -> None:
+    async def _send_count(self, call: ApiCall, extra_fields: Json, context: RequestContext) -> None:
         tokens = await context.engine.tokenize(call.prompts[0], **call.options)
-        await context.writer.send_json({**kind, "input_tokens": len(tokens.token_ids)})
+        await context.writer.send_json({**extra_fields, "input_tokens": len(tokens.token_ids)})
 
     async def _tokenize(self, request: Request, context: RequestContext) -> None:
         def translate(json: Json) -> TokenizeBody:
             body = read_tokenize(json)
             return body._replace(prompt=encode_field("prompt", body.prompt), options=encode_options(body.options))
 
-        body = await self._read(request, context, translate)
+        body = await self._read_body(request, context, translate)
         await unless_disconnected(request, self._send_token_ids(body, context))
 
     async def _send_token_ids(self, body: TokenizeBody, context: RequestContext) -> None:
         info = await context.engine.info(body.model)
-        listed = (await context.engine.tokenize(body.prompt, **body.options, model=info.model, run=info.run)).token_ids
+        tokens = await context.engine.tokenize(body.prompt, **body.options, model=info.model, run=info.run)
         ids = array("i")
-        context.memory.grow(ID_BYTES * len(listed))
-        async for start in self._translator.pacer.paced(range(0, len(listed), IDS_AT_ONCE)):
-            ids.fromlist(listed[start : start + IDS_AT_ONCE])
-        del listed  # The client may read slowly, and the array takes a tenth of the list's memory.
-        reply = {"count": len(ids), "max_model_len": info.max_model_len, "tokens": listed_ids(ids)}
+        context.memory.grow(ID_BYTES * len(tokens.token_ids))
+        async for start in self._translator.pacer.paced(range(0, len(tokens.token_ids), IDS_AT_ONCE)):
+            ids.fromlist(tokens.token_ids[start : start + IDS_AT_ONCE])
+        del tokens  # The client may read slowly, and the array takes a tenth of the memory of the list of ids.
+        reply = {"count": len(ids), "max_model_len": info.max_model_len, "tokens": long_id_list(ids)}
         if body.return_token_strs:
             context.memory.grow(TOKEN_TEXT_BYTES * len(ids))
             texts = [list(map(token_text, pieces)) async for pieces in fetch_token_bytes(ids, context.engine, info)]
@@ -216,7 +208,7 @@ class Gateway:
         await context.writer.send_json(reply)
 
     async def _detokenize(self, request: Request, context: RequestContext) -> None:
-        body = await self._read(request, context, read_detokenize)
+        body = await self._read_body(request, context, read_detokenize)
         await unless_disconnected(request, self._send_text(body, context))
 
     async def _send_text(self, body: DetokenizeBody, context: RequestContext) -> None:
@@ -225,7 +217,7 @@ class Gateway:
         async for pieces in fetch_token_bytes(body.token_ids, context.engine, info):
             parts.append(b"".join(pieces))
             context.memory.grow(len(parts[-1]))
-        await context.writer.send_json({"prompt": LongText(decode_utf8(parts))})
+        await context.writer.send_json({"prompt": LongText(codecs.iterdecode(parts, "utf-8", errors="replace"))})
 
     async def _tokenizer_info(self, request: Request, context: RequestContext) -> None:
         await context.writer.send_json(tokenizer_info(await context.engine.info(request.query_params.get("model"))))
@@ -235,16 +227,16 @@ class Gateway:
             await context.writer.send_json(model_object(name, await context.engine.info(name)))
             return
         while (health := await context.engine.health()).state == "loading":
-            if await request.is_disconnected():  # A script that waits for the start may give up and ask again.
+            if await request.is_disconnected():  # A client may give up while the model is loading.
                 return
             await asyncio.sleep(LOADING_POLL_SECONDS)
         models = [model_object(name, info) for info in health.engines for name in info.names]
         await context.writer.send_json({"object": "list", "data": models, "has_more": False})
 
     async def _live(self, request: Request, context: RequestContext) -> None:
-        """An engine replaces its own actors. A restart of the server helps only when every engine has given up."""
+        """Engines restart their own crashed processes, so the server needs a restart only if every engine failed."""
         live = (await self._translator.engine.health()).state != "failed"
-        await context.writer.send_status(200 if live else 503, {"live": live})
+        await context.writer.send_short_json(200 if live else 503, {"live": live})
 
     async def _health(self, request: Request, context: RequestContext) -> None:
         health = await self._translator.engine.health()
@@ -261,7 +253,7 @@ class Gateway:
             with contextlib.suppress(RequestError):  # Only a caller who may list the models gets their names.
                 self._access.identify(request, "/v1/models")
                 body["models"] = health.models
-        await context.writer.send_status(200 if body["healthy"] else 503, body)
+        await context.writer.send_short_json(200 if body["healthy"] else 503, body)
 
     async def _version(self, request: Request, context: RequestContext) -> None:
         await context.writer.send_json({"version": version("chairlift")})
@@ -282,11 +274,11 @@ def model_object(name: str, info: EngineInfo) -> Json:
 async def unless_disconnected(request: Request, answer: Coroutine[Any, Any, None]) -> None:
     """Runs `answer`, and cancels it if the client leaves. Cancelling aborts the call's requests in the engine."""
     answering = asyncio.create_task(answer)
-    leaving = asyncio.ensure_future(request.receive())  # After the body, the only ASGI message is a disconnect.
+    disconnected = asyncio.ensure_future(request.receive())  # After the body, the only ASGI message is a disconnect.
     try:
-        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([answering, disconnected], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        leaving.cancel()
+        disconnected.cancel()
         answering.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await answering

@@ -12,29 +12,21 @@ from typing import Any, Protocol, TypeVar, cast
 
 from chairlift.actors.client.connection import encode_field
 from chairlift.actors.gateway.exchange import Events, Exchange
-from chairlift.actors.gateway.memory import STREAM_BYTES, CallMemory
+from chairlift.actors.gateway.memory import PROMPT_OVERHEAD_BYTES, CallMemory
 from chairlift.actors.gateway.pacer import LoopPacer
-from chairlift.engine.api.call_sizes import (
-    check_choices,
-    choices_per_prompt,
-    max_prompt_tokens,
-    options_bytes,
-    resumed_tokens,
-    task_of,
-    too_many_tokens,
-)
+from chairlift.engine.api import call_sizes
 from chairlift.engine.api.dialect import ApiCall
 from chairlift.engine.api.replies import AcceptedPrompt, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import MAX_NAME_LENGTH, Accepted, EngineInfo, Health, TaskName, Tokens
 
-PIECES_AT_ONCE = 4096  # A piece is the bytes that one token stands for.
+TOKENS_PER_FETCH = 4096  # `fetch_token_bytes` asks the engine about this many tokens at a time.
 # A call's prompts are sent in groups of at most this count and about this size. A group waits until the engine has
 # accepted the previous group.
 PROMPTS_AT_ONCE = 64
 BYTES_AT_ONCE = 1 << 20
-# A call reserves room in the queue by an upper bound on its tokens. If the bound is over this share of a tenant's
-# limit, the prompts are tokenized first for an exact count.
+# A call reserves room in the queue for an upper bound on its tokens. If the bound is over this share of a tenant's
+# token limit, the prompts are tokenized first for an exact count.
 MAX_ESTIMATED_SHARE = 0.25
 T = TypeVar("T")
 
@@ -49,7 +41,7 @@ class EngineApi(Protocol):
 
     async def info(self, model: str | None = None, task: TaskName | None = None) -> EngineInfo: ...
 
-    async def reserve(self, response_id: str, requests: int, tokens: int, **names: Any) -> None: ...
+    async def reserve(self, response_id: str, requests: int, tokens: int, **log_fields: Any) -> None: ...
 
     async def health(self, metrics: bool = False) -> Health: ...
 
@@ -71,7 +63,7 @@ def encoded(call: ApiCall) -> ApiCall:
 
 @dataclasses.dataclass
 class FetchedVocabulary:
-    """The bytes of each token, as far as they have been fetched from the engine that `run` names."""
+    """The bytes of the tokens fetched so far. `run` is the id of the engine that they came from."""
 
     run: str
     pieces: list[bytes] = dataclasses.field(default_factory=list)
@@ -90,20 +82,20 @@ class Translator:
     async def open(self, call: ApiCall, engine: EngineApi, memory: CallMemory) -> AsyncIterator[Exchange]:
         """Raises RequestError, before any output, if a prompt is refused. Leaving the block aborts all the prompts."""
         response_id = secrets.token_hex(8)
-        room: AbstractAsyncContextManager[None] = contextlib.nullcontext()
+        reservation: AbstractAsyncContextManager[None] = contextlib.nullcontext()
         info = None
-        task = task_of(call)
+        task = call_sizes.task_of(call)
         needs_info = len(call.prompts) > 1 or call.needs_vocabulary or call.needs_max_model_len
         if needs_info or (task != "generate" and not call.model):
             info = await engine.info(call.model, task)
             # A reload can come at any moment, and all of the call's requests must go to the same engine.
             call = dataclasses.replace(call, options=call.options | {"run": encode_field("run", info.run)})
             if len(call.prompts) > 1:
-                room = self._room_for(call, engine, info, response_id)
+                reservation = self._reserve_room(call, engine, info, response_id)
         vocabulary = await self._vocabulary_of(info) if info and call.needs_vocabulary else []
         streams: list[Events] = []
         try:
-            async with room:
+            async with reservation:
                 reply = await self._submit(call, engine, memory, streams, response_id)
             reply.vocabulary = vocabulary
             reply.max_model_len = info.max_model_len if info else 0
@@ -113,18 +105,18 @@ class Translator:
                 await stream.aclose()
 
     @contextlib.asynccontextmanager
-    async def _room_for(
+    async def _reserve_room(
         self, call: ApiCall, engine: EngineApi, info: EngineInfo, response_id: str
     ) -> AsyncIterator[None]:
         """Holds room in the engine's queue for all of the call's prompts, so it is admitted whole or not at all."""
-        requests = check_choices(call, info)
-        tokens = len(call.prompts) * resumed_tokens(call)
-        prompt_tokens = max_prompt_tokens(call, info)
-        if tokens + prompt_tokens > MAX_ESTIMATED_SHARE * info.max_tenant_tokens:
-            prompt_tokens = await self._count_tokens(call, engine, info, limit=info.max_tenant_tokens - tokens)
-        names = {"model": info.model, "request_id": call.options.get("request_id", "")}
+        requests = call_sizes.count_choices(call, info)
+        resumed_tokens = len(call.prompts) * call_sizes.resumed_tokens(call)
+        prompt_tokens = call_sizes.max_prompt_tokens(call, info)
+        if resumed_tokens + prompt_tokens > MAX_ESTIMATED_SHARE * info.max_tenant_tokens:
+            prompt_tokens = await self._count_tokens(call, engine, info, limit=info.max_tenant_tokens - resumed_tokens)
+        log_fields = {"model": info.model, "request_id": call.options.get("request_id", "")}
         try:
-            await engine.reserve(response_id, requests, tokens + prompt_tokens, **names)
+            await engine.reserve(response_id, requests, resumed_tokens + prompt_tokens, **log_fields)
             yield
         finally:
             with contextlib.suppress(RequestError):  # If the engine has gone, its reservations have too.
@@ -143,25 +135,26 @@ class Translator:
             return min(length, info.max_model_len)
 
         tokens = 0
-        async for lengths in self._ask_in_groups(call, count):
+        async for lengths in self._map_prompts(call, count):
             tokens += sum(lengths)
             if tokens > limit:
-                raise too_many_tokens(info)
+                problem = f"together the prompts are over a tenant's limit of {info.max_tenant_tokens:,} tokens at once"
+                raise RequestError.invalid("prompt", problem, "too_large")
         return tokens
 
-    async def _ask_in_groups(self, call: ApiCall, ask: Callable[[Any], Awaitable[T]]) -> AsyncGenerator[list[T]]:
-        """Yields the results of `ask` for one group of prompts at a time. An error names its prompt's index."""
+    async def _map_prompts(self, call: ApiCall, function: Callable[[Any], Awaitable[T]]) -> AsyncGenerator[list[T]]:
+        """Yields the results of `function` for one group of prompts at a time. Errors name the prompt's index."""
 
-        async def ask_about(index: int) -> T:
+        async def apply_to_prompt(index: int) -> T:
             try:
-                return await ask(call.prompts[index])
+                return await function(call.prompts[index])
             except RequestError as error:
                 raise error if len(call.prompts) == 1 else with_prompt_index(error, index) from None
 
         for group in prompt_groups(call):
             if len(group) > 1:
                 await self.pacer.wait()
-            yield await all_of(map(ask_about, group))
+            yield await gather_all(map(apply_to_prompt, group))
 
     async def _submit(
         self, call: ApiCall, engine: EngineApi, memory: CallMemory, streams: list[Events], response_id: str
@@ -172,10 +165,10 @@ class Translator:
             streams.append(engine.events(prompt, **call.options, response_id=response_id, brief_accepted=True))
             return cast(Awaitable[Accepted], anext(streams[-1]))
 
-        memory.grow(STREAM_BYTES * len(call.prompts))
+        memory.grow(PROMPT_OVERHEAD_BYTES * len(call.prompts))
         prompts: list[AcceptedPrompt] = []
         first_request = 0
-        async for acceptances in self._ask_in_groups(call, submit):
+        async for acceptances in self._map_prompts(call, submit):
             for accepted in acceptances:
                 memory.add_prompt(call, accepted)
                 if not prompts:
@@ -186,7 +179,7 @@ class Translator:
             request=first_request,
             id=f"{first_request}-{response_id}",
             created=int(time.time()),
-            choices_per_prompt=choices_per_prompt(call),
+            choices_per_prompt=call_sizes.choices_per_prompt(call),
             prompts=prompts,
         )
 
@@ -202,8 +195,8 @@ class Translator:
 
 async def fetch_token_bytes(ids: Sequence[int], engine: EngineApi, info: EngineInfo) -> AsyncGenerator[list[bytes]]:
     """Yields the bytes of each token, fetched from the engine in batches."""
-    for start in range(0, len(ids), PIECES_AT_ONCE):
-        tokens = await engine.tokenize(list(ids[start : start + PIECES_AT_ONCE]), model=info.model, run=info.run)
+    for start in range(0, len(ids), TOKENS_PER_FETCH):
+        tokens = await engine.tokenize(list(ids[start : start + TOKENS_PER_FETCH]), model=info.model, run=info.run)
         yield tokens.pieces
 
 
@@ -215,7 +208,7 @@ def with_prompt_index(error: RequestError, index: int) -> RequestError:
 
 def prompt_groups(call: ApiCall) -> Iterator[range]:
     """The indexes of the prompts that are sent together."""
-    common_bytes = options_bytes(call)
+    common_bytes = call_sizes.options_bytes(call)
     start = 0
     size = 0
     for end, prompt in enumerate(call.prompts, start=1):
@@ -226,8 +219,8 @@ def prompt_groups(call: ApiCall) -> Iterator[range]:
             size = 0
 
 
-async def all_of(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """Runs the jobs concurrently. If any fail, waits for the rest and then raises the first job's error."""
+async def gather_all(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """Runs the jobs concurrently. If any fail, waits for the rest and then raises the first error in order."""
     first, *others = jobs
     if not others:
         return [await first]

@@ -9,7 +9,7 @@ from msgspec import Raw, msgpack, structs
 from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.client.decoding import EventDecoder
 from chairlift.actors.client.inbox import Inbox
-from chairlift.actors.gateway.calls import PIECES_AT_ONCE
+from chairlift.actors.gateway.calls import TOKENS_PER_FETCH
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failure, Health, RequestId, Reserved, Tokens
 from chairlift.engine.requests.backlog import RawTokens
@@ -19,7 +19,7 @@ LARGE_FRAME_BYTES = 256 << 10
 MAX_BACKLOG_BYTES = 256 << 20  # For all slow readers together.
 # Deltas are merged as soon as this many are unread. Sending an HTTP chunk costs far more than merging, and only the
 # memory of merged deltas is counted.
-MERGE_PAST = 2
+MAX_UNMERGED_EVENTS = 2
 TOO_SLOW = RequestError("This stream has not been read, and the gateway's backlog is full.", "overloaded")
 NIL = Raw(b"\xc0")  # None, in msgpack.
 
@@ -37,31 +37,31 @@ class LeanDecoder(EventDecoder):
 
     def __init__(self) -> None:
         super().__init__()
-        self._large_frames = msgpack.Decoder(
+        self._large_frame_decoder = msgpack.Decoder(
             list[Accepted | LazyDelta | Failure | EngineInfo | RawTokens | Reserved | Health]
         )
 
     def decode(self, frame: bytes) -> list[Event]:
         if len(frame) < LARGE_FRAME_BYTES:
             return super().decode(frame)
-        return [self._lean(event) for event in self._large_frames.decode(frame)]
+        return [self._decode_partly(event) for event in self._large_frame_decoder.decode(frame)]
 
-    def _lean(self, event: Any) -> Event:
+    def _decode_partly(self, event: Any) -> Event:
         match event:
             case LazyDelta():
                 delta = Delta(*structs.astuple(event))
-                tops = event.prompt_top_logprobs
-                delta.prompt_top_logprobs = None if tops == NIL else cast(Any, tops.copy())
+                top_logprobs = event.prompt_top_logprobs
+                delta.prompt_top_logprobs = None if top_logprobs == NIL else cast(Any, top_logprobs.copy())
                 return delta
             case RawTokens():
                 ids = msgpack.decode(event.token_ids, type=list[int])
-                pieces = msgpack.decode(event.pieces, type=list[bytes]) if len(ids) <= PIECES_AT_ONCE else []
+                pieces = msgpack.decode(event.pieces, type=list[bytes]) if len(ids) <= TOKENS_PER_FETCH else []
                 return Tokens(event.id, ids, pieces)
         return cast(Event, event)
 
 
 class BacklogLimit:
-    """Limits the unread bytes of all streams. Past the limit, the tenant with the most loses its slowest streams."""
+    """Limits the unread bytes of all streams. Past the limit, the tenant with most bytes loses its slowest streams."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -82,24 +82,24 @@ class BacklogLimit:
             by_tenant[inbox.tenant] += size
         largest_first = sorted(self._sizes, key=lambda each: (by_tenant[each.tenant], self._sizes[each]), reverse=True)
         for inbox in largest_first:
-            inbox.give_up()
-            if self._total < self._limit * 0.9:  # The spare room keeps this sort from running for every token.
+            inbox.fail_as_too_slow()
+            if self._total < self._limit * 0.9:  # Free 10% more, so that we need not sort again at the next token.
                 return
 
 
 class LimitedInbox(Inbox):
-    def __init__(self, merge_past: int, tenant: str, limit: BacklogLimit, abort: Callable[[], None]) -> None:
-        super().__init__(merge_past)
+    def __init__(self, tenant: str, limit: BacklogLimit, abort: Callable[[], None]) -> None:
+        super().__init__(MAX_UNMERGED_EVENTS)
         self.tenant = tenant
         self._limit = limit
         self._abort = abort
 
-    def give_up(self) -> None:
+    def fail_as_too_slow(self) -> None:
         self._abort()
         self.drop_backlog()
         self.unmerged.append(TOO_SLOW.as_event(None))
 
-    def _on_backlog(self, size: int) -> None:
+    def _on_backlog_resized(self, size: int) -> None:
         self._limit.resize(self, size)
 
 
@@ -118,9 +118,4 @@ class GatewayClient(AsyncClient):
         return other
 
     def _new_inbox(self, id: RequestId) -> Inbox:
-        return LimitedInbox(
-            merge_past=MERGE_PAST,
-            tenant=self._key_name or self._tenant,
-            limit=self._backlog_limit,
-            abort=lambda: self._connection.abort(id),
-        )
+        return LimitedInbox(self._key_name or self._tenant, self._backlog_limit, lambda: self._connection.abort(id))

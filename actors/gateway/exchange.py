@@ -1,4 +1,4 @@
-"""Reads the streams of a call whose prompts have all been accepted."""
+"""Turns the engine's deltas into a call's response, once all of the call's prompts have been accepted."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -12,7 +12,7 @@ from chairlift.engine.api.replies import HeldChoice, Reply, texts_of
 from chairlift.engine.protocol import Accepted, Delta
 
 Events = AsyncGenerator[Accepted | Delta]
-MERGED_TOKENS = 16  # A delta with more tokens than this was merged while it waited in a backlog.
+MAX_UNMERGED_TOKENS = 16  # A delta with more tokens than this was merged while it waited in a backlog.
 
 
 class Exchange:
@@ -20,8 +20,7 @@ class Exchange:
         self, call: ApiCall, reply: Reply, streams: list[Events], memory: CallMemory, pacer: LoopPacer
     ) -> None:
         self.responder = cast(Responder, call.make_responder(reply))  # A call that streams has a full `Responder`.
-        self.request = reply.request
-        self._reply = reply
+        self.reply = reply
         self._streams = cast(list[AsyncIterator[Delta]], streams)
         self._memory = memory
         self._pacer = pacer
@@ -37,15 +36,15 @@ class Exchange:
                     yield self.responder.events(prompt, delta)
             async for delta in stream:
                 if delta.usage or delta.prompt_logprobs is not None:
-                    await self._record(prompt, delta)
+                    await self._move_to_reply(prompt, delta)
                 if self._holds_output:
                     self._memory.grow(CHARACTER_BYTES * sum(map(len, texts_of(delta))))
                 yield self.responder.events(prompt, delta)
-            if len(self._streams) > 1:  # If the next prompts have finished, reading them never yields the loop.
+            if len(self._streams) > 1:  # If the next prompts have finished, reading them would block the event loop.
                 await self._pacer.wait()
 
     async def whole(self) -> Json:
-        """The unstreamed response. All streams are read at once, because a `HeldChoice` is smaller than a backlog."""
+        """The unstreamed response. Streams are read concurrently, because unread deltas take more memory."""
         if len(self._streams) == 1:
             return self.responder.whole(await self._collect(0))
         tasks = []
@@ -62,29 +61,30 @@ class Exchange:
         choices: dict[int, HeldChoice] = {}
         async for delta in self._streams[prompt]:
             if delta.usage or delta.prompt_logprobs is not None:
-                await self._record(prompt, delta)
+                await self._move_to_reply(prompt, delta)
             if delta.index not in choices:
                 choices[delta.index] = HeldChoice(prompt, delta.index)
             if growth := choices[delta.index].add(delta):
                 self._memory.grow(growth)
-                if len(delta.token_ids) > MERGED_TOKENS:  # Reading a backlog never yields the event loop.
+                if len(delta.token_ids) > MAX_UNMERGED_TOKENS:  # Reading a long backlog would block the event loop.
                     await asyncio.sleep(0)
         return [choices[index] for index in sorted(choices)]
 
     async def _read_to_prompt_logprobs(self, prompt: int) -> list[Delta]:
-        """Reads up to choice 0's first delta, which has the prompt's log-probabilities that every choice echoes."""
+        """Reads up to choice 0's first delta. Only it has the prompt's log-probabilities, which all choices need."""
         deltas = []
         async for delta in self._streams[prompt]:
-            await self._record(prompt, delta)
+            await self._move_to_reply(prompt, delta)
             deltas.append(delta)
             if delta.index == 0:
                 break
         return deltas
 
-    async def _record(self, prompt: int, delta: Delta) -> None:
+    async def _move_to_reply(self, prompt: int, delta: Delta) -> None:
         """Moves the delta's usage and its prompt's log-probabilities into the reply."""
         if delta.usage:
-            self._reply.add_usage(delta.usage)
+            self.reply.add_usage(delta.usage)
         if delta.prompt_logprobs is not None:
             await self._pacer.wait()
-            await self._pacer.run(self._reply.prompts[prompt].pack_logprobs(delta))
+            async for _ in self._pacer.paced(self.reply.prompts[prompt].pack_logprobs(delta)):
+                pass

@@ -20,14 +20,14 @@ MAX_HEADERS = 256
 MAX_PIPELINED = 16  # Requests that were sent before the answer to an earlier one.
 FEED_BYTES = 8 << 10  # The parser gets this much at a time, and the limits are checked in between.
 WRITE_BUFFER_BYTES = 16 << 10  # Writing pauses when this much waits outside the kernel's buffer.
-# Timeouts are counted in periodic checks and not by the clock, so a pause of this process is not a client's fault.
+# Timeouts count periodic checks instead of seconds, so that a pause of this process does not time out its clients.
 CHECK_SECONDS = 2.5
-REQUEST_CHECKS = 12  # A client has this many checks to send a whole head, or the next part of a body.
+MAX_CHECKS_WITHOUT_DATA = 12  # The time limit, in checks, for a whole head or for the next part of a body.
 TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}  # Seconds, seconds, and probes.
 
 
 def enable_tcp_keep_alive(listener: socket.socket) -> None:
-    """An unstreamed call sends nothing while it waits, so only the kernel's probes can find that its host has gone.
+    """An unstreamed call sends nothing while it waits, so only TCP probes can detect that the client's host is gone.
 
     Accepted connections inherit these options.
     """
@@ -82,13 +82,13 @@ class HttpConnection(HttpToolsProtocol):
         super().connection_made(transport)
         self._descriptor: int = transport.get_extra_info("socket").fileno()
         transport.set_write_buffer_limits(WRITE_BUFFER_BYTES)
-        self._next_check = self.loop.call_later(CHECK_SECONDS, self._check)
+        self._next_check = self.loop.call_later(CHECK_SECONDS, self._check_client)
         self._table.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._next_check.cancel()
         self._table.remove(self)
-        for cycle in self._unanswered:  # uvicorn tells only the newest request.
+        for cycle in self._unanswered:  # uvicorn reports the disconnect only to the newest request.
             cycle.disconnected = True
             cycle.message_event.set()
         super().connection_lost(exc)
@@ -147,10 +147,10 @@ class HttpConnection(HttpToolsProtocol):
                     self._refuse("This server is not a proxy.")
                     return
                 (end_of_head,) = upgrade.args
-                data = self._head_without_offer() + data[end_of_head:]
+                data = self._head_without_upgrade() + data[end_of_head:]
                 self.parser = httptools.HttpRequestParser(self)
 
-    def _head_without_offer(self) -> bytes:
+    def _head_without_upgrade(self) -> bytes:
         version = self.parser.get_http_version().encode()
         lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
         lines += [b"%s: %s" % (name, value) for name, value in self.headers if name != b"upgrade"]
@@ -158,7 +158,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def _refuse(self, reason: str) -> None:
         if not self.transport.is_closing():
-            self._access_log.unreadable(self.client[0] if self.client else "")
+            self._access_log.log_invalid_http(self.client[0] if self.client else "")
             self.send_400_response(reason)
 
     def _is_answering(self) -> bool:
@@ -171,13 +171,13 @@ class HttpConnection(HttpToolsProtocol):
         if not self._is_answering():
             self._table.mark_idle(self)
 
-    def _check(self) -> None:
-        self._next_check = self.loop.call_later(CHECK_SECONDS, self._check)
-        # uvicorn itself times the wait from a response to the next request.
+    def _check_client(self) -> None:
+        self._next_check = self.loop.call_later(CHECK_SECONDS, self._check_client)
+        # Between a response and the next request, uvicorn's own idle timeout applies.
         has_idle_timer = self.timeout_keep_alive_task is not None
         if not has_idle_timer and not self._is_answering():
             self._checks_without_data += 1
-            if self._checks_without_data > REQUEST_CHECKS:
+            if self._checks_without_data > MAX_CHECKS_WITHOUT_DATA:
                 self.transport.close()
         if self._unanswered and has_vanished(self._descriptor):
             self.transport.abort()

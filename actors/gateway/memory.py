@@ -16,8 +16,8 @@ MAX_CALL_BYTES = 128 << 20
 MAX_TENANT_BYTES = 256 << 20
 MAX_TOTAL_BYTES = 512 << 20
 
-BODY_COPIES = 3  # A body is held as it arrived, as it is encoded for the engine, and in the socket's queue.
-STREAM_BYTES = 16 << 10  # Each prompt has a task, an inbox, and a few deltas that wait in the inbox.
+BODY_COPIES = 3  # The copies are the JSON as received, its msgpack for the engine, and the one in the socket's queue.
+PROMPT_OVERHEAD_BYTES = 16 << 10  # A prompt's asyncio task, its event queue, and a few queued deltas.
 CHARACTER_BYTES = 4
 ID_BYTES = 4
 FLOAT_BYTES = 32
@@ -43,18 +43,18 @@ class MemoryBudget:
         try:
             yield memory
         finally:
-            self.held -= memory.bytes
-            self._held_by_tenant[tenant] -= memory.bytes
+            self.held -= memory.held
+            self._held_by_tenant[tenant] -= memory.held
             if not self._held_by_tenant[tenant]:
                 del self._held_by_tenant[tenant]
 
     def take(self, tenant: str, size: int) -> None:
-        for who, held, limit in (
+        for holder, held, limit in (
             ("The gateway", self.held, self._total),
             ("This tenant", self._held_by_tenant[tenant], self._per_tenant),
         ):
             if held + size > limit:
-                message = f"{who} is at its limit of {limit >> 20} MiB of bodies and replies. Retry later."
+                message = f"{holder} is at its limit of {limit >> 20} MiB of bodies and replies. Retry later."
                 raise RequestError(message, "overloaded")
         self.held += size
         self._held_by_tenant[tenant] += size
@@ -64,30 +64,31 @@ class CallMemory:
     """One call's share of the budget. The share only grows, and is given back when the call ends."""
 
     def __init__(self, budget: MemoryBudget, tenant: str) -> None:
-        self.bytes = 0
+        self.held = 0
         self._budget = budget
         self._tenant = tenant
-        self._certain_reply_bytes = 0
+        self._min_reply_bytes = 0
 
     def grow(self, size: int) -> None:
-        """Raises `too_large` if the call could never have that much, and `overloaded` if there is no room now."""
+        """Raises `too_large` if the call would pass its own limit, and `overloaded` if there is no room now."""
         self._check_fits(size)
         self._budget.take(self._tenant, size)
-        self.bytes += size
+        self.held += size
 
     def add_prompt(self, call: ApiCall, accepted: Accepted) -> None:
         """Counts an accepted prompt. A reply that is sure to be too large is refused here, before it is generated."""
         options = accepted.options
-        top_bytes = PACKED_LOGPROB_BYTES * options.top_logprobs
-        per_prompt_token = ID_BYTES + (FLOAT_BYTES + top_bytes if options.prompt_logprobs else 0)
+        top_logprobs_bytes = PACKED_LOGPROB_BYTES * options.top_logprobs
+        per_prompt_token = ID_BYTES + (FLOAT_BYTES + top_logprobs_bytes if options.prompt_logprobs else 0)
         self.grow(per_prompt_token * len(accepted.prompt_token_ids))
         if not call.stream:
-            runs_to_the_end = options.ignore_eos and call.options.keys().isdisjoint(EARLY_END_OPTIONS)
-            tokens = options.n * (options.max_tokens if runs_to_the_end else options.min_tokens)
-            self._certain_reply_bytes += tokens * (PACKED_LOGPROB_BYTES + top_bytes if options.logprobs else ID_BYTES)
-            self._check_fits(self._certain_reply_bytes)
+            reaches_max_tokens = options.ignore_eos and call.options.keys().isdisjoint(EARLY_END_OPTIONS)
+            tokens = options.n * (options.max_tokens if reaches_max_tokens else options.min_tokens)
+            per_output_token = PACKED_LOGPROB_BYTES + top_logprobs_bytes if options.logprobs else ID_BYTES
+            self._min_reply_bytes += tokens * per_output_token
+            self._check_fits(self._min_reply_bytes)
 
     def _check_fits(self, size: int) -> None:
-        if self.bytes + size > self._budget.per_call:
+        if self.held + size > self._budget.per_call:
             problem = f"The call and its reply need more than the limit of {self._budget.per_call >> 20} MiB."
             raise RequestError(f"{problem} Stream it, or ask for less at once.", "too_large")

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class LoopPacer:
-    """Long jobs queue for short turns on the event loop, so a stream waits for one turn however many jobs run."""
+    """Long jobs run in time slices, one job at a time, so a stream waits for only one slice however many jobs run."""
 
     def __init__(self) -> None:
         self._queue = asyncio.Lock()
@@ -22,14 +22,10 @@ class LoopPacer:
             await asyncio.sleep(0)
 
     async def paced(self, items: Iterable[T]) -> AsyncGenerator[T]:
-        """Yields the items, and queues again after each turn. A turn includes the consumer's time."""
-        end_of_turn = time.perf_counter() + TURN_SECONDS
+        """Yields the items, and calls `wait` after each time slice. The consumer's work counts towards the slice."""
+        end_of_slice = time.perf_counter() + TURN_SECONDS
         for item in items:
             yield item
-            if time.perf_counter() > end_of_turn:
+            if time.perf_counter() > end_of_slice:
                 await self.wait()
-                end_of_turn = time.perf_counter() + TURN_SECONDS
-
-    async def run(self, steps: Iterable[None]) -> None:
-        async for _ in self.paced(steps):
-            pass
+                end_of_slice = time.perf_counter() + TURN_SECONDS

@@ -20,10 +20,10 @@ T = TypeVar("T")
 
 class BodyReader:
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1)  # One body at a time, because parsing multiplies its memory.
+        self._thread = ThreadPoolExecutor(1)  # One body at a time, because parsed JSON is many times larger.
 
     async def read(self, request: Request, memory: CallMemory, translate: Callable[[Json], T]) -> T:
-        """`translate` may run on a thread. Its result is kept in place of the JSON, so it should be compact."""
+        """`translate` may run on a thread. Its result is kept for the whole call, so it should be compact."""
         check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         async for part in request.stream():

@@ -1,4 +1,4 @@
-"""Sends one HTTP response. A long response is encoded in short turns, only as fast as its client reads."""
+"""Sends an HTTP response. A long one is encoded bit by bit as its client reads, so other tasks can run in between."""
 
 import asyncio
 import contextlib
@@ -24,28 +24,28 @@ class ResponseWriter:
         self.has_started = False
         self._send = send
         self._pacer = pacer
-        self._sent_lately = False
-        self._writing_event = asyncio.Lock()  # No keep-alive may come between the pieces of an event.
+        self._sent_since_last_check = False
+        self._event_lock = asyncio.Lock()  # No keep-alive may come between the pieces of an event.
 
     async def send_bytes(self, body: bytes, headers: Headers, status: int = 200) -> None:
         retry = RETRY_SOON if status in (429, 503) else []
         await self._start(status, [*headers, *retry, (b"content-length", b"%d" % len(body))])
         await self.end(body)
 
-    async def send_status(self, status: int, body: Json) -> None:
-        """Sends a short body. It uses `json`, because an error can quote a lone surrogate, which msgspec refuses."""
+    async def send_short_json(self, status: int, body: Json) -> None:
+        """Encodes with `json`, because an error message can quote a lone surrogate, which msgspec refuses."""
         await self.send_bytes(json.dumps(body).encode(), JSON, status)
 
     async def send_json(self, body: Json) -> None:
         """A short body is sent with its length, and a long one with chunked encoding."""
-        async with contextlib.aclosing(self._writes(encode_json(body))) as writes:
-            first = await anext(writes)
+        async with contextlib.aclosing(self._chunks(encode_json(body))) as chunks:
+            first = await anext(chunks)
             if len(first) < WRITE_BYTES:
                 await self.send_bytes(first, JSON)
                 return
             await self._start(200, JSON)
             await self._write(first)
-            async for data in writes:
+            async for data in chunks:
                 await self._write(data)
         await self.end(b"")
 
@@ -55,9 +55,9 @@ class ResponseWriter:
         keeping_alive = asyncio.create_task(self._keep_alive(keep_alive))
         try:
             async for event in events:
-                if not event:  # The client hears nothing, so it may still need a keep-alive.
+                if not event:  # An empty event sends nothing, so it must not postpone the keep-alive.
                     continue
-                self._sent_lately = True
+                self._sent_since_last_check = True
                 if type(event) is bytes and len(event) < LARGE_EVENT_BYTES:
                     await self._write(event)
                 else:
@@ -79,15 +79,15 @@ class ResponseWriter:
 
     async def _write_large_event(self, event: Pieces) -> None:
         written = 0
-        async with self._writing_event:
-            async for data in self._writes(event):
+        async with self._event_lock:
+            async for data in self._chunks(event):
                 written += len(data)
                 await self._write(data)
         if written >= LARGE_EVENT_BYTES:
             await self._pacer.wait()
 
-    async def _writes(self, pieces: Pieces) -> AsyncGenerator[bytes]:
-        """Regroups the pieces into writes of WRITE_BYTES. The last write is shorter."""
+    async def _chunks(self, pieces: Pieces) -> AsyncGenerator[bytes]:
+        """Regroups the pieces into chunks of WRITE_BYTES. The last chunk is shorter."""
         pending = bytearray()
         async for piece in self._pacer.paced(split_long_pieces([pieces] if isinstance(pieces, bytes) else pieces)):
             pending += piece
@@ -101,10 +101,10 @@ class ResponseWriter:
         with contextlib.suppress(OSError, RuntimeError):  # The connection has closed, and the stream is about to end.
             while True:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                if not self._sent_lately:
-                    async with self._writing_event:
+                if not self._sent_since_last_check:
+                    async with self._event_lock:
                         await self._write(line)
-                self._sent_lately = False
+                self._sent_since_last_check = False
 
 
 def split_long_pieces(pieces: Iterable[bytes]) -> Iterator[bytes]:

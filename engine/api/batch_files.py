@@ -21,7 +21,7 @@ ARRAY_OF_OBJECTS = re.compile(r'\s*\[\s*(\{\s*(".*)?)?')
 class Line(NamedTuple):
     number: int
     text: str
-    digest: str  # A hash of the text, and of the settings that decide the line's result.
+    digest: str  # A hash of the text, and of the settings that affect the line's result.
 
     @property
     def id(self) -> str:
@@ -29,7 +29,7 @@ class Line(NamedTuple):
 
 
 def read_lines(file: IO[str], settings: object) -> Iterator[Line]:
-    """The lines that are not blank. `settings` is whatever else decides their results."""
+    """Yields the lines that are not blank. `settings` is hashed into each digest, since it affects the results."""
     number = 0
     while text := file.readline(MAX_MESSAGE_BYTES):
         number += 1
@@ -53,7 +53,7 @@ def is_json_name(name: str) -> bool:
 
 
 def check_layout(name: str, first_line: str) -> None:
-    """Refuse a file whose lines are not its requests."""
+    """Refuses a file that does not have one request or prompt on each line, such as a CSV table or a JSON array."""
     opens_array = first_line.lstrip().startswith("[")
     if name.lower().endswith((".csv", ".tsv")):
         problem = "is a table, and which column holds the prompts cannot be told"

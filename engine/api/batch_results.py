@@ -19,9 +19,9 @@ from chairlift.engine.api.batch_files import Line, default_custom_id
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import ChairliftError, RequestError
 
-HEAD = re.compile(rb'\{"id": "batch_req_(?P<number>\d+)_(?P<digest>[0-9a-f]{16})", ')
-MODEL_DIGEST = re.compile(rb'"model_digest": "([0-9a-f]+)", ')  # This comes right after HEAD.
-HEAD_START = b'{"id": "batch_req_'
+RESULT_ID = re.compile(rb'\{"id": "batch_req_(?P<number>\d+)_(?P<digest>[0-9a-f]{16})", ')
+MODEL_DIGEST = re.compile(rb'"model_digest": "([0-9a-f]+)", ')  # This comes right after RESULT_ID.
+RESULT_START = b'{"id": "batch_req_'
 
 
 def answer_line(line: Line, custom_id: Any, body: Json, model_digest: str | None) -> bytes:
@@ -57,7 +57,7 @@ def is_torn(result: bytes) -> bool:
     if result.endswith(b"\n"):
         return False
     written = result.rstrip(b"\0")  # A crash can leave the file longer than what reached the disk.
-    return written.startswith(HEAD_START) or HEAD_START.startswith(written)
+    return written.startswith(RESULT_START) or RESULT_START.startswith(written)
 
 
 def renumbered(result: bytes, line: Line) -> bytes:
@@ -82,34 +82,35 @@ class Results:
         self._file = file
         self._digests = digests
         self._path = path
-        self._in_place = 0  # How many results at the start of the file already match their input lines.
-        self._unassigned: defaultdict[str, list[int]] = defaultdict(
-            list
-        )  # File offsets of later results, by line digest.
+        self._in_order_count = 0  # The results at the start of the file that already match their input lines.
+        # From a line's digest to the file offsets of its out-of-order results, until an input line claims them.
+        self._unassigned: defaultdict[str, list[int]] = defaultdict(list)
         self._assigned: dict[int, int] = {}  # From an input line's number to the file offset of its result.
         self._needs_sorting = False
         self.failed = 0
-        self.superseded = 0
-        self.of_unknown_model = 0  # Earlier releases did not store the model's digest.
+        self.superseded = 0  # The count of results whose input lines are gone.
+        self.of_unknown_model = 0  # The count of results without a model digest, which old releases did not store.
         remaining = iter(lines)
         size, first_unmatched = self._read(remaining)
         if self._unassigned:
-            self._assign_results(chain(first_unmatched, remaining))
+            for line in chain(first_unmatched, remaining):
+                if offsets := self._unassigned.get(line.digest):
+                    self._assigned[line.number] = offsets.pop(0)
         if any(self._unassigned.values()) and not self.done:
-            raise self._not_our_result(1)
+            raise self._foreign_result_error(1)
         file.truncate(size)
 
     @property
     def done(self) -> int:
         """The count of lines that need not run again."""
-        return self._in_place + len(self._assigned)
+        return self._in_order_count + len(self._assigned)
 
     @property
     def superseded_path(self) -> Path:
         return self._path.with_name(f"{self._path.name}.superseded")
 
     def to_run(self, lines: Iterable[Line]) -> Iterator[Line]:
-        return (line for line in islice(lines, self._in_place, None) if line.number not in self._assigned)
+        return (line for line in islice(lines, self._in_order_count, None) if line.number not in self._assigned)
 
     def append(self, line: Line, result: bytes) -> None:
         if self._needs_sorting:
@@ -125,20 +126,20 @@ class Results:
             return
         orphans = sorted(chain.from_iterable(self._unassigned.values()))
         if orphans:
-            with self.superseded_path.open("ab") as kept:
-                kept.writelines(map(self._result_at, orphans))
+            with self.superseded_path.open("ab") as superseded_file:
+                superseded_file.writelines(map(self._result_at, orphans))
             self.superseded = len(orphans)
         target = self._path.resolve()
-        draft = target.with_name(f".{target.name}.sorting")
-        with draft.open("wb") as ordered:
-            shutil.copymode(target, draft)
+        temporary = target.with_name(f".{target.name}.sorting")
+        with temporary.open("wb") as ordered:
+            shutil.copymode(target, temporary)
             self._file.seek(0)
-            ordered.writelines(islice(self._file, self._in_place))
-            for line in islice(lines, self._in_place, None):
+            ordered.writelines(islice(self._file, self._in_order_count))
+            for line in islice(lines, self._in_order_count, None):
                 ordered.write(renumbered(self._result_at(self._assigned[line.number]), line))
             ordered.flush()
             os.fsync(ordered.fileno())
-        draft.replace(target)
+        temporary.replace(target)
 
     def _read(self, lines: Iterator[Line]) -> tuple[int, list[Line]]:
         """Returns the file's size without a torn last line, and the first unmatched input line, if any."""
@@ -147,43 +148,38 @@ class Results:
         for number, result in enumerate(self._file, 1):
             if is_torn(result):
                 break
-            head = HEAD.match(result)
-            if not head:
-                raise self._not_our_result(number)
+            id_match = RESULT_ID.match(result)
+            if not id_match:
+                raise self._foreign_result_error(number)
             if not is_error(result):
-                self._check_model(number, MODEL_DIGEST.match(result, head.end()))
+                self._check_model(number, MODEL_DIGEST.match(result, id_match.end()))
             line = None if self._needs_sorting else next(lines, None)
             if line and has_id_of(result, line) and not is_error(result):
-                self._in_place += 1
+                self._in_order_count += 1
             else:
                 self._needs_sorting = True
                 if line:
                     first_unmatched.append(line)
                 if not is_error(result):
-                    self._unassigned[head["digest"].decode()].append(size)
+                    self._unassigned[id_match["digest"].decode()].append(size)
             size += len(result)
         return size, first_unmatched
 
-    def _check_model(self, number: int, stored: re.Match[bytes] | None) -> None:
-        if not stored:
+    def _check_model(self, number: int, digest_match: re.Match[bytes] | None) -> None:
+        if not digest_match:
             self.of_unknown_model += 1
-        elif self._digests is not None and stored[1].decode() not in self._digests:
+        elif self._digests is not None and digest_match[1].decode() not in self._digests:
             raise ChairliftError(
                 f"Line {number} of {self._path} was answered by another model: its name, its files, its chat template "
                 "or a setting such as --quantize has changed since. The file is left as it is. Choose another output "
                 "to compute everything again, or add --keep-results to keep those answers."
             )
 
-    def _assign_results(self, lines: Iterable[Line]) -> None:
-        for line in lines:
-            if self._unassigned.get(line.digest):
-                self._assigned[line.number] = self._unassigned[line.digest].pop(0)
-
     def _result_at(self, offset: int) -> bytes:
         self._file.seek(offset)
         return self._file.readline()
 
-    def _not_our_result(self, number: int) -> ChairliftError:
+    def _foreign_result_error(self, number: int) -> ChairliftError:
         return ChairliftError(
             f"Line {number} of {self._path} is not a result of this input with these flags and this model, "
             "so the file is left as it is. Choose another output, or remove it."

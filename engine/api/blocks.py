@@ -52,10 +52,10 @@ class BlockResponder(ABC):
 
     def __init__(self) -> None:
         self._open_block: Block | None = None
-        self._index = 0  # The index of the open block, or of the next block if none is open.
+        self._block_index = 0  # The index of the open block, or of the next block if none is open.
 
     def events(self, prompt: int, delta: Delta) -> bytes:
-        return b"".join(map(self._frame, self._events(delta)))
+        return b"".join(map(self._encode_event, self._events(delta)))
 
     def last_events(self) -> bytes:
         """There are none, because `_answer_end` has already written the stream's end."""
@@ -66,22 +66,22 @@ class BlockResponder(ABC):
             yield from self._block_content(self._open_block, delta.tool_calls[0].arguments)
         for block, content in blocks_of(delta):
             if block != self._open_block:
-                yield from self._close_block(is_cut=False)
+                yield from self._close_block(is_truncated=False)
                 self._open_block = block
                 yield from self._block_start(block)
             if content:
                 yield from self._block_content(block, content)
         if delta.finish_reason:
-            yield from self._close_block(is_cut=delta.finish_reason == "length")
+            yield from self._close_block(is_truncated=delta.finish_reason == "length")
             yield from self._answer_end(delta)
 
-    def _close_block(self, is_cut: bool) -> Iterator[Json]:
+    def _close_block(self, is_truncated: bool) -> Iterator[Json]:
         if self._open_block:
-            yield from self._block_stop(self._open_block, is_cut)
+            yield from self._block_stop(self._open_block, is_truncated)
             self._open_block = None
-            self._index += 1
+            self._block_index += 1
 
-    def _frame(self, event: Json) -> bytes:
+    def _encode_event(self, event: Json) -> bytes:
         return sse_event(event)
 
     @abstractmethod
@@ -91,7 +91,7 @@ class BlockResponder(ABC):
     def _block_content(self, block: Block, content: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _block_stop(self, block: Block, is_cut: bool) -> Iterator[Json]: ...
+    def _block_stop(self, block: Block, is_truncated: bool) -> Iterator[Json]: ...
 
     @abstractmethod
     def _answer_end(self, last: Delta) -> Iterator[Json]:

@@ -18,7 +18,7 @@ DIGITS_BETWEEN_PAUSES = 2048
 
 
 def read_body(data: bytes | bytearray, **parser_hooks: Any) -> Json:
-    """Python's own parser lets NaN and lone surrogates through, so that their field can be named."""
+    """Uses `json`, which accepts NaN and lone surrogates, so that a later check can name the field that has them."""
     try:
         body = json.loads(data.decode("utf-8-sig", "surrogatepass"), **parser_hooks)
     except (ValueError, RecursionError) as error:
@@ -65,13 +65,13 @@ def check_value_count(data: bytes | bytearray, pause: Callable[[], None]) -> Non
         commas += outside.count(b",")
         containers += outside.count(b"[") + outside.count(b"{")
         if quotes // 2 + containers > MAX_STRINGS_AND_CONTAINERS:
-            raise too_many(MAX_STRINGS_AND_CONTAINERS, "strings, lists and objects")
+            raise too_many_error(MAX_STRINGS_AND_CONTAINERS, "strings, lists and objects")
         if commas + containers > MAX_VALUES:
-            raise too_many(MAX_VALUES, "values")
+            raise too_many_error(MAX_VALUES, "values")
         pause()
 
 
-def too_many(limit: int, what: str) -> RequestError:
+def too_many_error(limit: int, what: str) -> RequestError:
     return RequestError(f"The body is over the limit of {limit:,} JSON {what}.", "too_large")
 
 

@@ -7,7 +7,7 @@ from chairlift.engine.api.dialect import ApiCall
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import MAX_CHOICES, UNREADABLE, EngineInfo, Resume, TaskName, resumed_choices
 
-SPECIAL_TOKENS = 8  # No tokenizer adds this many special tokens to a text.
+MAX_SPECIAL_TOKENS = 8  # An upper bound on the special tokens that a tokenizer adds to a text.
 
 
 def options_bytes(call: ApiCall) -> int:
@@ -15,7 +15,7 @@ def options_bytes(call: ApiCall) -> int:
 
 
 def choices_per_prompt(call: ApiCall) -> int:
-    """The engine refuses a bad `n`, so here it counts as 1."""
+    """An invalid `n` counts as 1 here. The engine will refuse it later."""
     n = call.options.get("n", 1)
     return n if isinstance(n, int) and 1 <= n <= MAX_CHOICES else 1
 
@@ -25,8 +25,8 @@ def task_of(call: ApiCall) -> TaskName:
     return task
 
 
-def check_choices(call: ApiCall, info: EngineInfo) -> int:
-    """Returns the count of all the call's choices. Raises RequestError if a tenant may never have so many."""
+def count_choices(call: ApiCall, info: EngineInfo) -> int:
+    """Raises RequestError if the choices of all the prompts together are over a tenant's limit."""
     choices = len(call.prompts) * choices_per_prompt(call)
     if choices > info.max_tenant_requests:
         problem = f"the call has {choices:,} choices, and a tenant's limit is {info.max_tenant_requests:,} at once"
@@ -37,13 +37,8 @@ def check_choices(call: ApiCall, info: EngineInfo) -> int:
 def max_prompt_tokens(call: ApiCall, info: EngineInfo) -> int:
     """An upper bound on the tokens of all the prompts. It needs no tokenizer, since a token is at least a byte."""
     shared_texts = [call.options.get("query"), call.options.get("instruction")]
-    common = SPECIAL_TOKENS + sum(len(text) for text in shared_texts if isinstance(text, Raw))
-    return sum(min(common + len(prompt), info.max_model_len) for prompt in call.prompts)
-
-
-def too_many_tokens(info: EngineInfo) -> RequestError:
-    problem = f"together the prompts are over a tenant's limit of {info.max_tenant_tokens:,} tokens at once"
-    return RequestError.invalid("prompt", problem, "too_large")
+    shared_tokens = MAX_SPECIAL_TOKENS + sum(len(text) for text in shared_texts if isinstance(text, Raw))
+    return sum(min(shared_tokens + len(prompt), info.max_model_len) for prompt in call.prompts)
 
 
 def resumed_tokens(call: ApiCall) -> int:

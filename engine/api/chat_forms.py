@@ -14,9 +14,9 @@ NO_HOSTED_TOOLS = "This server runs no tools itself."
 class MessageBuilder:
     role: str
     texts: list[str] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
+    reasoning_texts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
-    answered_call: str | None = None  # The id of the call that a tool's message is the result of.
+    tool_call_id: str | None = None  # In a tool's result: the id of the call that it answers.
     tool_name: str | None = None  # Names the tool, for a result that has no call id.
 
     def add_call(self, id: str, name: str, arguments: str | Json) -> None:
@@ -26,15 +26,15 @@ class MessageBuilder:
         fields = {
             "role": self.role,
             "content": self._content(),
-            "reasoning": "\n".join(self.thoughts) or None,
+            "reasoning": "\n".join(self.reasoning_texts) or None,
             "tool_calls": self.calls or None,
-            "tool_call_id": self.answered_call,
+            "tool_call_id": self.tool_call_id,
             "name": self.tool_name,
         }
         return without_nulls(fields)
 
     def _content(self) -> str | list[str] | None:
-        """A client may send one text as a part in this turn and as a string in the next. Both must render alike."""
+        """A single text becomes a string, so that it renders the same whether it was sent as a string or as a part."""
         if len(self.texts) > 1:
             return self.texts
         if self.texts:
@@ -42,7 +42,7 @@ class MessageBuilder:
         return None if self.calls else ""
 
 
-def unreadable_part(field: str, kind: str, in_result: bool) -> str:
+def unsupported_part(field: str, kind: str, in_result: bool) -> str:
     """In a message, a part that is not text is refused. In a tool's result it becomes a note.
 
     A result stays in the agent's history, so refusing it would also refuse every later turn.
@@ -71,9 +71,8 @@ def allowed_tools(mode: str, names: list[str]) -> Json:
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(map(named_tool, names))}}
 
 
-def typed(kind: str, description: str) -> Json:
-    """The schema of one of a tool's arguments."""
-    return {"type": kind, "description": description}
+def argument(json_type: str, description: str) -> Json:
+    return {"type": json_type, "description": description}
 
 
 def object_schema(properties: Json, required: Sequence[str] = ()) -> Json:

@@ -27,14 +27,14 @@ STATUSES: dict[ErrorCode, int] = {
 
 
 class WholeResponder(Protocol):
-    """Enough for a dialect that never streams."""
+    """Writes an unstreamed response. A dialect that never streams needs no more than this."""
 
     def whole(self, choices: list[HeldChoice]) -> Json:
         """The unstreamed response. Any list that grows with the answer's length should be a `LongList`."""
 
 
 class Responder(WholeResponder, Protocol):
-    """Writes one call's answer: either whole, or as a stream of events with their framing."""
+    """Writes one call's answer, either whole or as server-sent events."""
 
     keep_alive: bytes  # Sent while a stream has nothing else to send.
 

@@ -1,7 +1,7 @@
 """Reads the fields of a body. A field that is one of the engine's options is passed on, and checked there.
 
-One rule covers every field that a route does not read. Clients and proxies add fields with each release, so such a
-field is ignored, and the console names it once. The exceptions are in `UNSUPPORTED`, as they would change the answer.
+A field that a route does not read is ignored, because clients and proxies add fields with each release. The console
+names each such field once. The fields in `UNSUPPORTED` are refused instead, because they would change the answer.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -13,7 +13,7 @@ from chairlift.engine.api.dialect import OPTION_NAMES
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError, first_line
 
-# A route refuses any of these fields that it does not read. The value given here has no effect, and so is accepted.
+# A route that does not read one of these fields refuses it, unless it has the value here, which turns the feature off.
 UNSUPPORTED: Json = {
     # OpenAI's and Anthropic's
     "audio": None, "best_of": 1, "compaction": None, "echo": False, "function_call": "none", "functions": [],
@@ -29,25 +29,25 @@ UNSUPPORTED: Json = {
     "dry_multiplier": 0, "dynatemp_range": 0, "grammar": "", "json_schema": None, "lora": [], "mirostat": 0,
     "n_predict": -1, "top_n_sigma": -1, "typical_p": 1, "xtc_probability": 0,
 }  # fmt: skip
-# The Responses and Messages APIs answer with one choice, and have no place for tokens.
+# The Responses and Messages APIs answer with one choice, without log-probabilities, so they accept only these values.
 CHAT_ONLY_OPTIONS = {"n": 1, "logprobs": False, "top_logprobs": 0, "prompt_logprobs": False, "resume": None}
 MAX_NAMED_FIELDS = 100
-MAX_NAME_LENGTH = 64
+MAX_FIELD_NAME_LENGTH = 64
 
 
 class RefusedField(RequestError):
-    """An error whose field is the body's own, so `with_field_renamed` must not take it for an engine's option."""
+    """An error that already uses the body's name for its field, so `with_field_renamed` must leave it alone."""
 
 
 class Fields:
-    """The fields of a body that are still unread. A route takes out its own, and then the engine's options."""
+    """The fields of a body that are still unread. A route takes out its own fields, and then the engine's options."""
 
     def __init__(self, body: Json) -> None:
         self.remaining = {name: int_if_whole(value) for name, value in body.items() if value is not None}
         self.ignored: list[str] = []  # `take_options` fills it. The route passes it on as `ApiCall.ignored_fields`.
 
-    def take(self, name: str, kind: Any, default: Any = None) -> Any:
-        return convert(name, self.remaining.pop(name), kind) if name in self.remaining else default
+    def take(self, name: str, as_type: Any, default: Any = None) -> Any:
+        return convert(name, self.remaining.pop(name), as_type) if name in self.remaining else default
 
     def refuse(self, problems: Mapping[str, str]) -> None:
         """Raises RequestError if the body turns on any of these fields."""
@@ -65,10 +65,10 @@ class Fields:
                 if value != UNSUPPORTED[name]:
                     raise RequestError.invalid(name, "this field is not supported")
             elif len(self.ignored) < MAX_NAMED_FIELDS:
-                self.ignored.append(name[:MAX_NAME_LENGTH])
+                self.ignored.append(name[:MAX_FIELD_NAME_LENGTH])
         return options
 
-    def take_agent_options(self) -> Json:
+    def take_single_choice_options(self) -> Json:
         """`take_options` for the Responses and Messages APIs."""
         for name, neutral in CHAT_ONLY_OPTIONS.items():
             if self.remaining.pop(name, neutral) != neutral:
@@ -94,10 +94,10 @@ def int_if_whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def convert(field: str, value: Any, kind: Any) -> Any:
-    """Validates a field's value as the type `kind`. A struct ignores keys that it does not declare."""
+def convert(field: str, value: Any, as_type: Any) -> Any:
+    """Raises RequestError if the value does not have that type. A struct ignores keys that it does not declare."""
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, as_type)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise RequestError.invalid(field, first_line(error)) from None
 

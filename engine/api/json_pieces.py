@@ -12,7 +12,7 @@ PLACEHOLDER = b"\0"  # Encoded JSON never holds this byte.
 
 
 class LongList:
-    """Stands for a list. Its items are made when they are encoded, a batch at a time, and only once."""
+    """A lazy list. Its items are made a batch at a time while it is encoded, so it can be encoded only once."""
 
     def __init__(self, batches: Iterable[list[Any]]) -> None:
         self._batches = batches
@@ -31,7 +31,7 @@ class LongList:
 
 
 class LongText:
-    """Stands for a string. Its parts are made when they are encoded, and only once."""
+    """A lazy string. Its parts are made while it is encoded, so it can be encoded only once."""
 
     def __init__(self, parts: Iterable[str]) -> None:
         self._parts = parts
@@ -68,8 +68,8 @@ def _encode_short_parts(value: Any) -> tuple[bytes, list[LongList | LongText]]:
     """The JSON with a placeholder for each long part, and those parts."""
     postponed: list[LongList | LongText] = []
 
-    def postpone(long: LongList | LongText) -> msgspec.Raw:
-        postponed.append(long)
+    def postpone(long_value: LongList | LongText) -> msgspec.Raw:
+        postponed.append(long_value)
         return msgspec.Raw(PLACEHOLDER)
 
     return msgspec.json.encode(value, enc_hook=postpone), postponed
@@ -77,7 +77,7 @@ def _encode_short_parts(value: Any) -> tuple[bytes, list[LongList | LongText]]:
 
 def _fill_in(encoded: bytes, postponed: list[LongList | LongText]) -> Iterator[bytes]:
     *parts, last = encoded.split(PLACEHOLDER)
-    for part, long in zip(parts, postponed, strict=True):
+    for part, long_value in zip(parts, postponed, strict=True):
         yield part
-        yield from long.pieces()
+        yield from long_value.pieces()
     yield last

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from chairlift.engine.api.dialect import ApiCall, Dialect, WholeResponder
-from chairlift.engine.api.fields import Fields, with_field_renamed, without_nulls
+from chairlift.engine.api.fields import Fields, without_nulls
 from chairlift.engine.api.json_pieces import Json, LongList
 from chairlift.engine.api.openai.completions import MAX_PROMPTS, read_prompts
 from chairlift.engine.api.openai.errors import error_body
@@ -19,7 +19,7 @@ from chairlift.engine.api.replies import HeldChoice, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import OPTIONS_BY_POOLING_TASK, TaskName
 
-Encode = Callable[[bytes], Any]  # From an embedding as the engine sends it to its JSON value.
+Encode = Callable[[bytes], Any]  # Converts the engine's float32 bytes to the value in the response.
 # Both tables map to the format characters of the `struct` module.
 BYTE_ORDERS = {"native": "=", "little": "<", "big": ">"}
 NUMBER_FORMATS = {"float32": "f", "float16": "e"}
@@ -78,9 +78,9 @@ def read_rerank(body: Json) -> ApiCall:
         raise RequestError.invalid("max_chunks_per_doc", "a document is scored as one chunk. Split it yourself")
     fields.refuse({"relevant_spans": "this field is not supported"})
     top_n = fields.take("top_n", Annotated[int, Meta(ge=0)]) or len(texts)
-    returned = texts if fields.take("return_documents", bool, True) else []
+    echoed_texts = texts if fields.take("return_documents", bool, True) else []
     options = {"truncation": True, "instruction": take_template_instruction(fields)}
-    return make_call(fields, "rerank", texts, options, functools.partial(RerankResponder, top_n, returned))
+    return make_call(fields, "rerank", texts, options, functools.partial(RerankResponder, top_n, echoed_texts))
 
 
 def read_score(body: Json) -> ApiCall:
@@ -144,13 +144,13 @@ def take_encoding(fields: Fields) -> Encode:
     byte_order = BYTE_ORDERS[fields.take("endianness", Literal["native", "little", "big"], "native")]
     number_format = NUMBER_FORMATS[fields.take("embed_dtype", Literal["float32", "float16"], "float32")]
 
-    def as_other_base64(pooled: bytes) -> str:
+    def as_converted_base64(pooled: bytes) -> str:
         values = as_floats(pooled)
         return as_base64(struct.pack(f"{byte_order}{len(values)}{number_format}", *values))
 
     if not is_base64:
         return as_floats
-    return as_base64 if number_format == "f" and byte_order != ">" else as_other_base64
+    return as_base64 if number_format == "f" and byte_order != ">" else as_converted_base64
 
 
 def as_floats(pooled: bytes) -> list[float]:
@@ -179,8 +179,8 @@ COHERE_ENCODINGS: dict[str, Encode] = {
 class ListResponder:
     """Answers as OpenAI's embeddings do, with an object for each prompt."""
 
-    object_name: str
-    value_name: str
+    object_name: str  # Each item's "object".
+    value_name: str  # The key under which an item holds its embedding or score.
     encode: Encode
     reply: Reply
 
@@ -247,10 +247,7 @@ def usage_of(reply: Reply) -> Json:
 
 def make_dialect(read_call: Callable[[Json], ApiCall], prompt_field: str) -> Dialect:
     """The dialect's errors say `prompt_field` where the engine's say `prompt`."""
-
-    def renamed_error_body(error: RequestError) -> Json:
-        return error_body(with_field_renamed(error, {"prompt": prompt_field}))
-
+    renamed_error_body = functools.partial(error_body, field_names={"prompt": prompt_field})
     return Dialect(read_call=read_call, error_body=renamed_error_body, generates=False)
 
 

@@ -1,7 +1,7 @@
-"""What is held of a call's answer until it has been sent.
+"""Holds a call's answer in memory until it has been sent.
 
 As Python objects, a token with 20 top log-probabilities takes 2.5 KB. So tokens are held as msgpack, which takes a
-tenth of that, in runs that are each quick to decode and to render.
+tenth of that, in short runs of consecutive tokens. Each run is quick to decode and to render.
 """
 
 import operator
@@ -9,7 +9,7 @@ import sys
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 from msgspec import Raw, Struct, msgpack, structs
 
@@ -28,7 +28,7 @@ class TokenRun(Struct, array_like=True, gc=False):
     """Consecutive tokens. A `Delta` has the same fields, and can be used as a run."""
 
     token_ids: list[int]
-    logprobs: list[float | None] | None  # A prompt's first token has none.
+    logprobs: list[float | None] | None  # A prompt's first token has None.
     top_logprobs: list[TopLogprobs] | None
 
 
@@ -38,7 +38,7 @@ class PackedRuns:
         self._runs: list[bytes] = []
 
     def append(self, run: TokenRun) -> None:
-        packed = bytes(memoryview(msgpack.encode(run)))  # A copy has no spare capacity.
+        packed = bytes(memoryview(msgpack.encode(run)))  # Copying frees the encoder's spare capacity.
         self._runs.append(packed)
         self.bytes += RUN_OVERHEAD_BYTES + len(packed)
 
@@ -56,10 +56,10 @@ class HeldChoice:
         self._counted_bytes = 0
 
     def add(self, later: Delta) -> int:
-        """Appends a delta, and returns how many bytes the choice has grown by. Growth is reported once for each run."""
+        """Appends a delta, and returns the growth in bytes. That is 0 until a run is full or the choice ends."""
         delta = self.delta
         delta.extend(later)
-        if len(delta.token_ids) < run_tokens(delta.top_logprobs) and not delta.finish_reason:
+        if len(delta.token_ids) < run_length(delta.top_logprobs) and not delta.finish_reason:
             return 0
         self._pack_tokens()
         size = CHOICE_OVERHEAD_BYTES + self.runs.bytes + len(delta.pooled) + sum(map(sys.getsizeof, texts_of(delta)))
@@ -86,14 +86,14 @@ class AcceptedPrompt:
     def pack_logprobs(self, delta: Delta) -> Iterator[None]:
         """Moves the prompt's log-probabilities here from the delta, and yields between short stretches of work."""
         logprobs = [None, *(delta.prompt_logprobs or ())]
-        tops: Any = delta.prompt_top_logprobs
+        top_logprobs: Any = delta.prompt_top_logprobs
         self.ranks = array("i", delta.prompt_ranks or ())
         delta.prompt_ranks = None
         delta.prompt_logprobs = None
         delta.prompt_top_logprobs = None
-        if isinstance(tops, Raw):  # `LeanDecoder` leaves a long list encoded. Split it by token, still encoded.
-            tops = msgpack.decode(tops, type=list[Raw])
-        for run in split_runs(self.token_ids, logprobs, [[], *tops] if tops else None):
+        if isinstance(top_logprobs, Raw):  # `LeanDecoder` leaves a long list encoded. Split it by token, still encoded.
+            top_logprobs = msgpack.decode(top_logprobs, type=list[Raw])
+        for run in split_runs(self.token_ids, logprobs, [[], *top_logprobs] if top_logprobs else None):
             self.logprobs.append(run)
             yield
 
@@ -120,25 +120,21 @@ def texts_of(delta: Delta) -> list[str]:
     return [delta.text, delta.reasoning, *(call.arguments for call in delta.tool_calls or ())]
 
 
-def run_tokens(top_logprobs: list[Any] | None) -> int:
+def run_length(top_logprobs: list[Any] | None) -> int:
     return RUN_TOKENS_WITH_TOP_LOGPROBS if top_logprobs else RUN_TOKENS
 
 
 def split_runs(token_ids: Sequence[int], logprobs: list[Any] | None, tops: list[Any] | None) -> Iterator[TokenRun]:
-    length = run_tokens(tops)
+    length = run_length(tops)
     for start in range(0, len(token_ids), length):
         span = slice(start, start + length)
         yield TokenRun(list(token_ids[span]), logprobs[span] if logprobs else None, tops[span] if tops else None)
 
 
 def token_text(piece: bytes) -> str:
-    """Part of a character is written as escapes, so that different tokens keep different names."""
+    """Bytes of an incomplete character are written as escapes, so that different tokens have different texts."""
     return piece.decode(errors="backslashreplace")
 
 
-def as_run(delta: Delta) -> TokenRun:
-    return cast(TokenRun, delta)
-
-
-def listed_ids(ids: Sequence[int]) -> LongList:
+def long_id_list(ids: Sequence[int]) -> LongList:
     return LongList(list(ids[start : start + IDS_AT_ONCE]) for start in range(0, len(ids), IDS_AT_ONCE))

@@ -1,8 +1,6 @@
 """The bodies of `/tokenize`, `/detokenize` and `/tokenizer_info`, which follow vLLM's."""
 
-import codecs
 from array import array
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from chairlift.engine.api.bodies import is_token_ids, read_messages
@@ -12,7 +10,7 @@ from chairlift.engine.api.openai.requests import take_options
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import EngineInfo
 
-MAX_DETOKENIZED = 1 << 20
+MAX_DETOKENIZE_IDS = 1 << 20
 
 
 class TokenizeBody(NamedTuple):
@@ -45,11 +43,11 @@ def read_detokenize(body: Json) -> DetokenizeBody:
     fields = Fields(body)
     model = fields.take("model", str)
     ids: Any = fields.remaining.pop("tokens", None)
-    fields.take_options(names=())
+    fields.take_options(names=())  # There are no options, but this refuses or ignores the remaining fields.
     if not is_token_ids(ids):
         raise RequestError.invalid("tokens", "it must be a list of token ids")
-    if len(ids) > MAX_DETOKENIZED:
-        raise RequestError.invalid("tokens", f"it has more than {MAX_DETOKENIZED:,} ids", "too_large")
+    if len(ids) > MAX_DETOKENIZE_IDS:
+        raise RequestError.invalid("tokens", f"it has more than {MAX_DETOKENIZE_IDS:,} ids", "too_large")
     try:
         return DetokenizeBody(model, array("i", ids), fields.ignored)
     except OverflowError:
@@ -57,11 +55,6 @@ def read_detokenize(body: Json) -> DetokenizeBody:
 
 
 def tokenizer_info(info: EngineInfo) -> Json:
-    """vLLM names the transformers class that it uses. We name the class that reads the same file as we do."""
+    """vLLM reports its transformers class. We use none, so we report the class that reads tokenizer.json."""
     fields = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": info.max_model_len}
     return without_nulls({**fields, **info.special_tokens, "chat_template": info.chat_template})
-
-
-def decode_utf8(parts: list[bytes]) -> Iterator[str]:
-    """Decodes the parts as one UTF-8 text, because a character may be split between two parts."""
-    return codecs.iterdecode(parts, "utf-8", errors="replace")

@@ -9,11 +9,6 @@ from chairlift.engine.api.fields import json_of
 from chairlift.engine.api.json_pieces import Json
 
 
-def name_of(tool: Json) -> str:
-    name: str = tool["function"]["name"]
-    return name
-
-
 class Toolbox:
     """`load`, `add` and `remove` each return the text that tells the model about the change."""
 
@@ -25,11 +20,12 @@ class Toolbox:
 
     def declare(self, tool: Json, is_deferred: bool = False) -> None:
         """Registers a tool that the request lists before its conversation."""
+        name = tool["function"]["name"]
         if is_deferred:
-            self._deferred[name_of(tool)] = tool
+            self._deferred[name] = tool
         else:
-            self._callable[name_of(tool)] = tool
-            self._shown_at_start.add(name_of(tool))
+            self._callable[name] = tool
+            self._shown_at_start.add(name)
 
     def load(self, name: str) -> str:
         if name in self._deferred:
@@ -38,8 +34,9 @@ class Toolbox:
         return f"The tool {name} is described above."
 
     def add(self, tool: Json) -> str:
-        self._callable[name_of(tool)] = tool
-        self._removed.discard(name_of(tool))
+        name = tool["function"]["name"]
+        self._callable[name] = tool
+        self._removed.discard(name)
         definition = {key: value for key, value in tool["function"].items() if key != "strict"}
         return f"<function>{json_of('tools', definition).decode()}</function>"
 
@@ -49,7 +46,7 @@ class Toolbox:
 
     def options(self, choice: str | Json) -> Json:
         """The engine's `tools` and `tool_choice`. A removed tool stays in the prompt, but cannot be called."""
-        # A template says how to write a call only if it shows some tool.
+        # Chat templates explain the call syntax only if they list a tool, so if none was declared, all are listed.
         shown = self._shown_at_start or self._callable
         tools = [tool if name in shown else tool | {"defer_loading": True} for name, tool in self._callable.items()]
         if tools and self._removed and choice in ("auto", "required"):

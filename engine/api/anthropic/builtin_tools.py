@@ -8,22 +8,22 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from chairlift.engine.api.chat_forms import object_schema, typed
+from chairlift.engine.api.chat_forms import argument, object_schema
 from chairlift.engine.api.json_pieces import Json
 
 # The editor's versions in which a command or an argument changed. Their dates make them sort in order.
 EDITOR_WITHOUT_UNDO = "text_editor_20250429"
 EDITOR_WITH_INSERT_TEXT = "text_editor_20250728"
 FILE_ARGUMENTS = {
-    "path": typed("string", "The absolute path of the file or folder."),
-    "view_range": typed("array", "For view: the first and last line, counted from 1. A last line of -1 is the end.")
+    "path": argument("string", "The absolute path of the file or folder."),
+    "view_range": argument("array", "For view: the first and last line, counted from 1. A last line of -1 is the end.")
     | {"items": {"type": "integer"}, "minItems": 2, "maxItems": 2},
-    "file_text": typed("string", "For create: the whole content of the file."),
-    "old_str": typed("string", "For str_replace: the exact text to replace, which must occur once in the file."),
-    "new_str": typed("string", "The new text."),
-    "insert_line": typed("integer", "For insert: the line after which the text goes. 0 is the start of the file."),
+    "file_text": argument("string", "For create: the whole content of the file."),
+    "old_str": argument("string", "For str_replace: the exact text to replace, which must occur once in the file."),
+    "new_str": argument("string", "The new text."),
+    "insert_line": argument("integer", "For insert: the line after which the text goes. 0 is the start of the file."),
 }
-INSERT_TEXT = {"insert_text": typed("string", "For insert: the text to insert.")}
+INSERT_TEXT = {"insert_text": argument("string", "For insert: the text to insert.")}
 
 
 class BuiltinToolConfig(Struct):
@@ -35,15 +35,15 @@ class BuiltinToolConfig(Struct):
 def bash(tool: BuiltinToolConfig) -> tuple[str, Json]:
     description = "Runs a command in a bash shell. The shell keeps its folder and its variables between calls."
     arguments = {
-        "command": typed("string", "The command to run. It is required, unless the shell is restarted."),
-        "restart": typed("boolean", "True restarts the shell."),
+        "command": argument("string", "The command to run. It is required, unless the shell is restarted."),
+        "restart": argument("boolean", "True restarts the shell."),
     }
     return description, object_schema(arguments)
 
 
 def text_editor(tool: BuiltinToolConfig) -> tuple[str, Json]:
     has_insert_text = tool.type >= EDITOR_WITH_INSERT_TEXT
-    commands = file_commands(inserted="insert_text" if has_insert_text else "new_str")
+    commands = file_command_effects(insert_argument="insert_text" if has_insert_text else "new_str")
     if tool.type < EDITOR_WITHOUT_UNDO:
         commands["undo_edit"] = "reverts the last edit of the file at path"
     description = f"Views, creates and edits text files. {describe_commands(commands)}"
@@ -54,13 +54,13 @@ def text_editor(tool: BuiltinToolConfig) -> tuple[str, Json]:
 
 
 def memory(tool: BuiltinToolConfig) -> tuple[str, Json]:
-    commands = file_commands(inserted="insert_text")
+    commands = file_command_effects(insert_argument="insert_text")
     commands |= {"delete": "removes the file or folder at path", "rename": "moves old_path to new_path"}
     description = (
         "Your memory, which lasts between conversations: the files in the folder /memories. View that folder before "
         f"you start a task, and save there what you will need later. {describe_commands(commands)}"
     )
-    paths = {"old_path": typed("string", "For rename."), "new_path": typed("string", "For rename.")}
+    paths = {"old_path": argument("string", "For rename."), "new_path": argument("string", "For rename.")}
     return description, object_schema(command_argument(commands) | FILE_ARGUMENTS | INSERT_TEXT | paths, ["command"])
 
 
@@ -68,16 +68,15 @@ def wait(tool: BuiltinToolConfig) -> tuple[str, Json]:
     description = "Waits until a call that is still running has a result. Use it when there is nothing else to do."
     if tool.max_wait_seconds:
         description += f" A wait lasts at most {tool.max_wait_seconds} seconds."
-    return description, object_schema({"timeout_seconds": typed("integer", "The longest time to wait.")})
+    return description, object_schema({"timeout_seconds": argument("integer", "The longest time to wait.")})
 
 
-def file_commands(inserted: str) -> dict[str, str]:
-    """What each command does. `inserted` is the argument that holds the text to insert."""
+def file_command_effects(insert_argument: str) -> dict[str, str]:
     return {
         "view": "shows the file or lists the folder at path",
         "create": "writes file_text to path",
         "str_replace": "replaces old_str with new_str in the file at path",
-        "insert": f"adds {inserted} after insert_line in the file at path",
+        "insert": f"adds {insert_argument} after insert_line in the file at path",
     }
 
 
@@ -86,7 +85,7 @@ def describe_commands(commands: dict[str, str]) -> str:
 
 
 def command_argument(commands: dict[str, str]) -> Json:
-    return {"command": typed("string", "What to do.") | {"enum": list(commands)}}
+    return {"command": argument("string", "What to do.") | {"enum": list(commands)}}
 
 
 BUILTIN_TOOLS: dict[str, Callable[[BuiltinToolConfig], tuple[str, Json]]] = {  # The keys are types without their dates.

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from chairlift.engine.api.anthropic.tools import read_tool
-from chairlift.engine.api.chat_forms import MessageBuilder, document_text, unreadable_part
+from chairlift.engine.api.chat_forms import MessageBuilder, document_text, unsupported_part
 from chairlift.engine.api.fields import convert, convert_by_type
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.toolbox import Toolbox
@@ -51,9 +51,9 @@ class Document(Struct):
 
     def as_text(self, field: str, in_result: bool) -> str:
         if self.source.type not in ("text", "content"):
-            return unreadable_part(field, f"document, with a {self.source.type} source", in_result)
+            return unsupported_part(field, f"document, with a {self.source.type} source", in_result)
         content = self.source.data if self.source.type == "text" else self.source.content
-        return document_text(joined_parts(field, content, in_result), title=self.title, context=self.context)
+        return document_text(join_parts(field, content, in_result), title=self.title, context=self.context)
 
 
 class SearchResult(Struct):
@@ -62,7 +62,7 @@ class SearchResult(Struct):
     content: list[DocumentPart]
 
     def as_text(self, field: str, in_result: bool) -> str:
-        return document_text(joined_parts(field, self.content, in_result), title=self.title, source=self.source)
+        return document_text(join_parts(field, self.content, in_result), title=self.title, source=self.source)
 
 
 class Thinking(Struct):
@@ -111,12 +111,12 @@ BLOCKS: dict[str, dict[str, type]] = {
 
 def read_conversation(system: str | list[Json], turns: list[InputMessage], toolbox: Toolbox) -> list[MessageBuilder]:
     messages = read_turn("system", InputMessage("system", system), toolbox)
-    last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
+    last_user_index = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
-        read = read_turn(f"messages[{index}].content", turn, toolbox)
-        is_cleared = turn.role == "system" and turn.clear_at == "next_user_message" and index < last_user
+        turn_messages = read_turn(f"messages[{index}].content", turn, toolbox)
+        is_cleared = turn.role == "system" and turn.clear_at == "next_user_message" and index < last_user_index
         if not is_cleared:
-            messages += read
+            messages += turn_messages
     return messages
 
 
@@ -135,20 +135,20 @@ def read_turn(field: str, turn: InputMessage, toolbox: Toolbox) -> list[MessageB
     results = []
     message = MessageBuilder(turn.role)
     for index, block in enumerate(as_blocks(turn.content)):
-        place = f"{field}[{index}]"
-        match convert_by_type(place, block, BLOCKS[turn.role]):
+        block_field = f"{field}[{index}]"
+        match convert_by_type(block_field, block, BLOCKS[turn.role]):
             case Text(text):
                 message.texts.append(BILLING_LINE.sub("", text) if turn.role == "system" else text)
             case Document() | SearchResult() as document:
-                message.texts.append(document.as_text(place, in_result=False))
+                message.texts.append(document.as_text(block_field, in_result=False))
             case Thinking(thinking):
-                message.thoughts.append(thinking)
+                message.reasoning_texts.append(thinking)
             case ToolUse(id, name, arguments):
                 message.add_call(id, name, arguments)
             case ToolResult() as result:
-                results.append(read_result(place, result, toolbox))
+                results.append(read_result(block_field, result, toolbox))
             case ToolAddition(ChangedTool(definition=dict(definition))):
-                message.texts.append(toolbox.add(read_tool(place, definition).for_engine()))
+                message.texts.append(toolbox.add(read_tool(block_field, definition).for_engine()))
             case ToolAddition(tool):
                 message.texts.append(toolbox.load(tool.name))
             case ToolRemoval(tool):
@@ -163,7 +163,7 @@ def read_result(field: str, result: ToolResult, toolbox: Toolbox) -> MessageBuil
     texts = [read_result_block(field, block, toolbox) for block in as_blocks(result.content or "")]
     if note := STATUS_NOTES.get("failed" if result.is_error else result.status or ""):
         texts.insert(0, note)
-    return MessageBuilder("tool", texts, answered_call=result.tool_use_id)
+    return MessageBuilder("tool", texts, tool_call_id=result.tool_use_id)
 
 
 def read_result_block(field: str, block: Json, toolbox: Toolbox) -> str:
@@ -175,11 +175,11 @@ def read_result_block(field: str, block: Json, toolbox: Toolbox) -> str:
             return document.as_text(field, in_result=True)
         case ToolReference(name):
             return toolbox.load(name)
-    return unreadable_part(field, kind, in_result=True)
+    return unsupported_part(field, kind, in_result=True)
 
 
-def joined_parts(field: str, content: str | list[DocumentPart], in_result: bool) -> str:
+def join_parts(field: str, content: str | list[DocumentPart], in_result: bool) -> str:
     if isinstance(content, str):
         return content
-    texts = [part.text if part.type == "text" else unreadable_part(field, part.type, in_result) for part in content]
+    texts = [part.text if part.type == "text" else unsupported_part(field, part.type, in_result) for part in content]
     return "\n".join(texts)

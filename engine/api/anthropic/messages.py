@@ -62,7 +62,7 @@ def read_call(body: Json) -> ApiCall:
         stream=stream,
         ignored_fields=fields.ignored,
         make_responder=functools.partial(MessagesResponder, options.get("max_tokens")),
-        needs_max_model_len="max_tokens" not in options,  # To tell a full context from the model's default limit.
+        needs_max_model_len="max_tokens" not in options,  # Without `max_tokens`, the stop reason depends on it.
     )
 
 
@@ -79,10 +79,10 @@ def take_options(fields: Fields) -> Json:
         options["tool_choice"] = tool_choice.for_engine()
         options["parallel_tool_calls"] = not tool_choice.disable_parallel_tool_use
     if thinking := fields.take("thinking", ThinkingConfig):
-        variables = fields.take("chat_template_kwargs", Json, {})
-        options["chat_template_kwargs"] = {"enable_thinking": thinking.type != "disabled"} | variables
+        template_kwargs = fields.take("chat_template_kwargs", Json, {})
+        options["chat_template_kwargs"] = {"enable_thinking": thinking.type != "disabled"} | template_kwargs
         options["thinking_token_budget"] = thinking.budget_tokens
-    return fields.take_agent_options() | without_nulls(options)
+    return fields.take_single_choice_options() | without_nulls(options)
 
 
 DIALECT = Dialect(read_call=read_call, error_body=error_body)

@@ -10,7 +10,7 @@ from chairlift.engine.api.replies import HeldChoice, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta
 
-SIGNATURE = "unsigned"  # Some clients drop thinking that has no signature from their history.
+SIGNATURE = "unsigned"  # Some clients drop a thinking block from their history if it has no signature.
 ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -60,7 +60,7 @@ class MessagesResponder(BlockResponder):
     def whole(self, choices: list[HeldChoice]) -> Json:
         answer = choices[0].delta
         content = [content_block(block, content) for block, content in blocks_of(answer)]
-        return {**self._header, "content": content, **self._stop(answer), "usage": self._usage(answer)}
+        return {**self._header, "content": content, **self._stop_fields(answer), "usage": self._usage(answer)}
 
     def first_events(self) -> bytes:
         """The usage starts at 0, because the cached tokens are not known yet and a count may never decrease."""
@@ -72,25 +72,25 @@ class MessagesResponder(BlockResponder):
         return sse_event(error_body(error))
 
     def _block_start(self, block: Block) -> Iterator[Json]:
-        yield {"type": "content_block_start", "index": self._index, "content_block": content_block(block, "")}
+        yield {"type": "content_block_start", "index": self._block_index, "content_block": content_block(block, "")}
 
     def _block_content(self, block: Block, content: str) -> Iterator[Json]:
         delta_type, field = DELTA_TYPES[block.kind]
         yield self._block_delta({"type": delta_type, field: content})
 
-    def _block_stop(self, block: Block, is_cut: bool) -> Iterator[Json]:
+    def _block_stop(self, block: Block, is_truncated: bool) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield self._block_delta({"type": "signature_delta", "signature": SIGNATURE})
-        yield {"type": "content_block_stop", "index": self._index}
+        yield {"type": "content_block_stop", "index": self._block_index}
 
     def _answer_end(self, last: Delta) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._stop(last), "usage": self._usage(last)}
+        yield {"type": "message_delta", "delta": self._stop_fields(last), "usage": self._usage(last)}
         yield {"type": "message_stop"}
 
     def _block_delta(self, delta: Json) -> Json:
-        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+        return {"type": "content_block_delta", "index": self._block_index, "delta": delta}
 
-    def _stop(self, last: Delta) -> Json:
+    def _stop_fields(self, last: Delta) -> Json:
         return {"stop_reason": self._stop_reason(last), "stop_sequence": last.stop_string}
 
     def _stop_reason(self, last: Delta) -> str:

@@ -35,16 +35,16 @@ class ToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
     def for_engine(self) -> str | Json:
-        choices: Json = {"auto": "auto", "any": "required", "tool": named_tool(self.name), "none": "none"}
-        choice: str | Json = choices[self.type]
-        return choice
+        if self.type == "tool":
+            return named_tool(self.name)
+        return "required" if self.type == "any" else self.type
 
 
 def read_tool(field: str, given: Json) -> Tool:
-    """One of Anthropic's own tools gets the description and the schema that the request leaves out."""
-    family, _, _ = str(given.get("type")).rpartition("_")
-    if family in BUILTIN_TOOLS:
-        description, schema = BUILTIN_TOOLS[family](convert(field, given, BuiltinToolConfig))
+    """For Anthropic's built-in tools, fills in the description and the schema, which the request leaves out."""
+    undated_type, _, _ = str(given.get("type")).rpartition("_")
+    if undated_type in BUILTIN_TOOLS:
+        description, schema = BUILTIN_TOOLS[undated_type](convert(field, given, BuiltinToolConfig))
         given = given | {"type": "custom", "description": description, "input_schema": schema}
     tool: Tool = convert_by_type(field, given, {"custom": Tool}, default="custom", hint=HINT)
     return tool

@@ -5,17 +5,17 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from chairlift.engine.api.dialect import KEEP_ALIVE_COMMENT
 from chairlift.engine.api.json_pieces import Json, LongList, Pieces, encode_json
 from chairlift.engine.api.openai.errors import error_body
-from chairlift.engine.api.openai.requests import ReplyForm
-from chairlift.engine.api.replies import HeldChoice, Reply, TokenRun, as_run, listed_ids, token_text
+from chairlift.engine.api.openai.requests import ReplyFormat
+from chairlift.engine.api.replies import HeldChoice, Reply, TokenRun, long_id_list, token_text
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, TopLogprobs
 
-Runs = Iterable[TokenRun]  # Can be iterated repeatedly. A list is short; any other iterable may be long.
+Runs = Iterable[TokenRun]  # Can be iterated repeatedly. Pass a list only for few runs, as it is rendered at once.
 
 DONE = b"data: [DONE]\n\n"
 
@@ -34,19 +34,18 @@ def with_logprobs(run: TokenRun, top_count: int | None) -> Iterator[tuple[int, f
 
 
 class ChoicesResponder(ABC):
-    """A whole choice is written like one delta that holds everything."""
+    """Streamed and unstreamed choices share their code: an unstreamed choice is one delta with the whole answer."""
 
     keep_alive = KEEP_ALIVE_COMMENT
     id_prefix: str
-    whole_object: str
-    chunk_object: str
+    whole_object: str  # The "object" field of an unstreamed response.
+    chunk_object: str  # The "object" field of a streamed chunk.
 
-    def __init__(self, form: ReplyForm, reply: Reply) -> None:
-        self._form = form
+    def __init__(self, reply_format: ReplyFormat, reply: Reply) -> None:
+        self._format = reply_format
         self._reply = reply
-        id = f"{self.id_prefix}-{reply.id}"
-        self._header = {"id": id, "created": reply.created, "model": reply.model}
-        self._begun: set[int] = set()  # The indexes of the choices that have had output.
+        self._header = {"id": f"{self.id_prefix}-{reply.id}", "created": reply.created, "model": reply.model}
+        self._started_choices: set[int] = set()  # The indexes of the choices that have had output.
         self._streamed_tokens: Counter[int] = Counter()  # Each choice's tokens so far, for `continuous_usage`.
 
     def whole(self, choices: list[HeldChoice]) -> Json:
@@ -57,37 +56,36 @@ class ChoicesResponder(ABC):
         return b""
 
     def events(self, prompt: int, delta: Delta) -> Pieces:
-        choice = self._choice(prompt, delta, [as_run(delta)])
+        choice = self._choice(prompt, delta, [cast(TokenRun, delta)])
         chunk = {**self._header, "object": self.chunk_object, "choices": [choice]}
-        if self._form.continuous_usage:
+        if self._format.continuous_usage:
             self._streamed_tokens[choice["index"]] += len(delta.token_ids)
             prompt_tokens = len(self._reply.prompts[prompt].token_ids)
             chunk["usage"] = token_counts(prompt_tokens, self._streamed_tokens[choice["index"]])
         return encode_json(chunk, b"data: ", b"\n\n")
 
     def last_events(self) -> bytes:
-        if not self._form.include_usage:
+        if not self._format.include_usage:
             return DONE
-        return last_chunk({**self._header, "object": self.chunk_object, "choices": [], "usage": self._usage()})
+        return chunk_and_done({**self._header, "object": self.chunk_object, "choices": [], "usage": self._usage()})
 
     def error_events(self, error: RequestError) -> bytes:
-        return last_chunk(error_body(error))
+        return chunk_and_done(error_body(error))
 
     @abstractmethod
-    def _content(self, prompt: int, index: int, delta: Delta, runs: Runs, first: bool) -> Json:
-        """The route's own fields of a choice. `first` says that nothing of this choice has been written yet."""
+    def _content(self, prompt: int, index: int, delta: Delta, runs: Runs, is_first: bool) -> Json:
+        """The route's own fields of a choice. `is_first` marks the choice's first delta."""
 
     def _choice(self, prompt: int, delta: Delta, runs: Runs) -> Json:
         index = prompt * self._reply.choices_per_prompt + delta.index
-        first = index not in self._begun
-        if first:
-            self._begun.add(index)
+        is_first = index not in self._started_choices
+        self._started_choices.add(index)
         choice: Json = {"index": index, "logprobs": None, "finish_reason": delta.finish_reason}
-        choice |= self._content(prompt, index, delta, runs, first)
-        if self._form.return_token_ids:
+        choice |= self._content(prompt, index, delta, runs, is_first)
+        if self._format.return_token_ids:
             choice["token_ids"] = json_list(runs, lambda run: run.token_ids)
-            if first:
-                choice["prompt_token_ids"] = listed_ids(self._reply.prompts[prompt].token_ids)
+            if is_first:
+                choice["prompt_token_ids"] = long_id_list(self._reply.prompts[prompt].token_ids)
         return choice
 
     def _completion_tokens(self) -> int:
@@ -111,7 +109,7 @@ class ChoicesResponder(ABC):
         return LongList(
             [
                 None if logprob is None else self._scores_by_id(token, logprob, next(ranks), top_logprobs)
-                for token, logprob, top_logprobs in with_logprobs(run, self._form.prompt_top_count)
+                for token, logprob, top_logprobs in with_logprobs(run, self._format.prompt_top_count)
             ]
             for run in accepted.logprobs
         )
@@ -120,12 +118,12 @@ class ChoicesResponder(ABC):
         """Clients rely on the prompt's own token coming first."""
         scores = [(rank, (token, logprob)), *enumerate(top_logprobs, start=1)]
         return {
-            str(each): {"logprob": value, "rank": place, "decoded_token": self._token_text(each)}
-            for place, (each, value) in scores
+            str(id): {"logprob": score, "rank": its_rank, "decoded_token": self._token_text(id)}
+            for its_rank, (id, score) in scores
         }
 
     def _token_name(self, token: int) -> str:
-        return f"token_id:{token}" if self._form.tokens_as_ids else self._token_text(token)
+        return f"token_id:{token}" if self._format.tokens_as_ids else self._token_text(token)
 
     def _token_text(self, token: int) -> str:
         return token_text(self._reply.vocabulary[token])
@@ -135,6 +133,6 @@ def token_counts(prompt: int, completion: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
-def last_chunk(chunk: Json) -> bytes:
+def chunk_and_done(chunk: Json) -> bytes:
     """Uses `json`, because an error can quote a lone surrogate, which msgspec refuses."""
     return f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n".encode() + DONE

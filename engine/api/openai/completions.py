@@ -13,13 +13,13 @@ from chairlift.engine.api.fields import Fields
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.choices import ChoicesResponder, Runs, json_list, with_logprobs
 from chairlift.engine.api.openai.errors import error_body
-from chairlift.engine.api.openai.requests import ReplyForm, TopCount, take_options, take_reply_form, take_top_count
+from chairlift.engine.api.openai.requests import ReplyFormat, TopCount, take_options, take_reply_format, take_top_count
 from chairlift.engine.api.replies import Reply, TokenRun
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta
 
 MAX_PROMPTS = 2048
-DEFAULT_MAX_TOKENS = 16  # As at OpenAI.
+DEFAULT_MAX_TOKENS = 16  # OpenAI's default.
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class Echo:
 def read_call(body: Json) -> ApiCall:
     fields = Fields(body)
     model = fields.take("model", str)
-    form = take_reply_form(fields, take_output_top_count(fields))
+    reply_format = take_reply_format(fields, take_output_top_count(fields))
     prompts = read_prompts(fields.remaining.pop("prompt", None))
     echoes = fields.take("echo", bool, False)
-    options = {"max_tokens": DEFAULT_MAX_TOKENS} | take_options(fields) | form.logprob_options()
-    if echoes and form.output_top_count is not None:
+    options = {"max_tokens": DEFAULT_MAX_TOKENS} | take_options(fields) | reply_format.logprob_options()
+    if echoes and reply_format.output_top_count is not None:
         options["prompt_logprobs"] = True
     echo = Echo(texts=utf8_prompts(prompts), prompt_only=options["max_tokens"] == 0) if echoes else None
     if echo and echo.prompt_only:
@@ -46,8 +46,8 @@ def read_call(body: Json) -> ApiCall:
         model=model,
         prompts=prompts,
         options=options,
-        stream=form.stream,
-        make_responder=functools.partial(CompletionResponder, form, echo),
+        stream=reply_format.stream,
+        make_responder=functools.partial(CompletionResponder, reply_format, echo),
         ignored_fields=fields.ignored,
         needs_vocabulary=echo is not None or "top_logprobs" in options,
     )
@@ -70,7 +70,7 @@ def read_prompts(prompt: Any) -> list[Any]:
 
 
 def utf8_prompts(prompts: list[Any]) -> dict[int, bytes]:
-    """A lone surrogate is refused later, with the name of its field."""
+    """Lone surrogates are replaced here. A later check refuses them, with an error that names the field."""
     return {index: each.encode(errors="replace") for index, each in enumerate(prompts) if isinstance(each, str)}
 
 
@@ -88,8 +88,8 @@ class CompletionResponder(ChoicesResponder):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, form: ReplyForm, echo: Echo | None, reply: Reply) -> None:
-        super().__init__(form, reply)
+    def __init__(self, reply_format: ReplyFormat, echo: Echo | None, reply: Reply) -> None:
+        super().__init__(reply_format, reply)
         self._echo = echo
         self._echo_only = echo is not None and echo.prompt_only
         self._text_offsets: Counter[int] = Counter()  # Where each choice's next token starts in its text.
@@ -100,16 +100,16 @@ class CompletionResponder(ChoicesResponder):
             delta = Delta(0, "", [], delta.index, logprobs=logprobs, finish_reason="length")
             runs = []
         choice = super()._choice(prompt, delta, runs)
-        if self._form.prompt_top_count is not None:
+        if self._format.prompt_top_count is not None:
             choice["prompt_logprobs"] = self._prompt_logprobs(prompt)
         return choice
 
     def _completion_tokens(self) -> int:
         return 0 if self._echo_only else super()._completion_tokens()
 
-    def _content(self, prompt: int, index: int, delta: Delta, runs: Runs, first: bool) -> Json:
+    def _content(self, prompt: int, index: int, delta: Delta, runs: Runs, is_first: bool) -> Json:
         text = delta.text
-        if first and self._echo:
+        if is_first and self._echo:
             text = self._prompt_text(self._echo, prompt) + text
             runs = EchoedRuns(self._reply.prompts[prompt].logprobs, runs)
         if delta.logprobs is None:
@@ -129,14 +129,11 @@ class CompletionResponder(ChoicesResponder):
         return b"".join(pieces).decode(errors="replace")
 
     def _top_logprobs(self, run: TokenRun) -> list[Json | None]:
-        """Each position lists its own token too."""
-        positions: list[Json | None] = []
-        for token, logprob, top_logprobs in with_logprobs(run, self._form.output_top_count):
-            if logprob is None:
-                positions.append(None)
-            else:
-                positions.append({self._token_name(each): value for each, value in [*top_logprobs, (token, logprob)]})
-        return positions
+        """Each position lists the chosen token too, even if it is not among the likeliest."""
+        return [
+            None if logprob is None else {self._token_name(id): score for id, score in [*likeliest, (token, logprob)]}
+            for token, logprob, likeliest in with_logprobs(run, self._format.output_top_count)
+        ]
 
     def _advance_offset(self, index: int, run: TokenRun) -> list[int]:
         """Returns where each of the run's tokens starts."""

@@ -1,5 +1,6 @@
 """OpenAI's form of an error."""
 
+from chairlift.engine.api.fields import with_field_renamed
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import ErrorCode
@@ -15,6 +16,8 @@ ERROR_TYPES: dict[ErrorCode, str] = {
 }
 
 
-def error_body(error: RequestError) -> Json:
+def error_body(error: RequestError, field_names: dict[str, str] | None = None) -> Json:
+    """`field_names` maps the engine's names of options to the route's own."""
+    error = with_field_renamed(error, field_names or {})
     code = error.reason or error.code
     return {"error": {"message": str(error), "type": ERROR_TYPES[error.code], "param": error.field, "code": code}}

@@ -10,15 +10,15 @@ from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import MAX_TOP_LOGPROBS
 
-RENAMED = {"max_completion_tokens": "max_tokens", "repeat_penalty": "repetition_penalty"}
+OPTION_ALIASES = {"max_completion_tokens": "max_tokens", "repeat_penalty": "repetition_penalty"}
 # vLLM's older names for the kinds of `structured_outputs`.
 GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice", "guided_grammar": "grammar"}
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplyForm:
-    """The fields that say how to answer."""
+class ReplyFormat:
+    """The request's fields that shape the response, as opposed to what is generated."""
 
     stream: bool
     return_token_ids: bool
@@ -41,14 +41,14 @@ class ReplyForm:
         return options
 
 
-def take_reply_form(fields: Fields, output_top_count: int | None) -> ReplyForm:
+def take_reply_format(fields: Fields, output_top_count: int | None) -> ReplyFormat:
     stream = fields.take("stream", bool, False)
     prompt_top_count = take_top_count(fields, "prompt_logprobs")
     if stream and prompt_top_count is not None:
         raise RequestError.invalid("prompt_logprobs", "a stream has no place for them, so turn `stream` off")
     stream_options = fields.take("stream_options", dict, {})
     include_usage = stream_options.get("include_usage") is True
-    return ReplyForm(
+    return ReplyFormat(
         stream=stream,
         return_token_ids=fields.take("return_token_ids", bool, False),
         tokens_as_ids=fields.take("return_tokens_as_token_ids", bool, False),
@@ -66,9 +66,9 @@ def take_top_count(fields: Fields, name: str) -> int | None:
 
 
 def take_options(fields: Fields) -> Json:
-    """`Fields.take_options`, with the other names that some options have. Call it last."""
+    """`Fields.take_options`, but it also accepts the aliases of some options. Call it last."""
     remaining = fields.remaining
-    options = {name: remaining.pop(alias) for alias, name in RENAMED.items() if alias in remaining}
+    options = {name: remaining.pop(alias) for alias, name in OPTION_ALIASES.items() if alias in remaining}
     if documents := fields.take("documents", list):
         options["chat_template_kwargs"] = {"documents": documents} | fields.take("chat_template_kwargs", dict, {})
     guided = {kind: remaining.pop(name) for name, kind in GUIDED.items() if name in remaining}

@@ -1,7 +1,7 @@
 """The tools that OpenAI defines and the client runs.
 
 A request gives little more than their type, because OpenAI's models were trained on them. Here the model is shown a
-function that is named after the type. The client sends and receives each call as the tool's own type of item.
+function that is named after the type. The client sees each call as an item such as `shell_call`.
 The computer tools are not here, because they need screenshots.
 """
 
@@ -9,12 +9,12 @@ from typing import ClassVar, Literal
 
 from msgspec import Struct
 
-from chairlift.engine.api.chat_forms import function_tool, object_schema, typed
+from chairlift.engine.api.chat_forms import argument, function_tool, object_schema
 from chairlift.engine.api.fields import without_nulls
 from chairlift.engine.api.json_pieces import Json
 
 STRINGS = {"items": {"type": "string"}, "minItems": 1}
-TIMEOUT = typed("integer", "The longest time that it may run, in milliseconds.")
+TIMEOUT = argument("integer", "The longest time that it may run, in milliseconds.")
 PATCH_DESCRIPTION = """\
 Creates, changes or deletes one file.
 For create_file, the diff is the whole file, with + before each line.
@@ -32,7 +32,7 @@ class BuiltinTool(Struct):
 
     name: ClassVar[str]  # The tool's type, and the function's name. A call's item has the type NAME_call.
     id_prefix: ClassVar[str]
-    call_field: ClassVar[str]  # The item's field that says what to do.
+    call_field: ClassVar[str]  # The field of a call's item that holds the call's arguments.
 
     def function(self) -> Json:
         raise NotImplementedError
@@ -54,9 +54,10 @@ class LocalShell(BuiltinTool):
     call_field = "action"
 
     def function(self) -> Json:
+        command = argument("array", 'The program and its arguments, such as ["bash", "-lc", "ls | head"].')
         arguments = {
-            "command": typed("array", 'The program and its arguments, such as ["bash", "-lc", "ls | head"].') | STRINGS,
-            "working_directory": typed("string", "The folder to run it in."),
+            "command": command | STRINGS,
+            "working_directory": argument("string", "The folder to run it in."),
             "timeout_ms": TIMEOUT,
         }
         description = "Runs a program on the user's machine, and returns its output."
@@ -96,15 +97,15 @@ class Shell(BuiltinTool):
             for skill in self.environment.skills:
                 description += f"\n- {skill.name}, in {skill.path}: {skill.description}"
         arguments = {
-            "commands": typed("array", "The command lines, which run in order.") | STRINGS,
+            "commands": argument("array", "The command lines, which run in order.") | STRINGS,
             "timeout_ms": TIMEOUT,
-            "max_output_length": typed("integer", "The most characters of output to return."),
+            "max_output_length": argument("integer", "The most characters of output to return."),
         }
         return function_tool(self.name, description, object_schema(arguments, required=["commands"]))
 
 
 class ApplyPatch(BuiltinTool):
-    """The operation's `type` is the function's argument `operation`, as some templates hide one named `type`."""
+    """The API's `type` becomes the argument `operation`, because some chat templates hide an argument named `type`."""
 
     name = "apply_patch"
     id_prefix = "apc"
@@ -112,9 +113,9 @@ class ApplyPatch(BuiltinTool):
 
     def function(self) -> Json:
         arguments = {
-            "operation": typed("string", "What to do.") | {"enum": ["create_file", "update_file", "delete_file"]},
-            "path": typed("string", "The file's path, from the root of the workspace."),
-            "diff": typed("string", "The change. For delete_file, it is empty."),
+            "operation": argument("string", "What to do.") | {"enum": ["create_file", "update_file", "delete_file"]},
+            "path": argument("string", "The file's path, from the root of the workspace."),
+            "diff": argument("string", "The change. For delete_file, it is empty."),
         }
         return function_tool(self.name, PATCH_DESCRIPTION, object_schema(arguments, required=list(arguments)))
 
@@ -141,7 +142,7 @@ class ToolSearch(BuiltinTool):
 
     def function(self) -> Json:
         description = self.description or "Searches for more tools. Those that it finds can then be called."
-        query = object_schema({"query": typed("string", "What the tool should do.")}, required=["query"])
+        query = object_schema({"query": argument("string", "What the tool should do.")}, required=["query"])
         return function_tool(self.name, description, self.parameters or query)
 
     @classmethod

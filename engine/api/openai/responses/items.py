@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from chairlift.engine.api.chat_forms import MessageBuilder, document_text, unreadable_part
+from chairlift.engine.api.chat_forms import MessageBuilder, document_text, unsupported_part
 from chairlift.engine.api.dialect import NO_STORED_STATE
 from chairlift.engine.api.fields import convert, convert_by_type, without_nulls
 from chairlift.engine.api.json_pieces import Json
@@ -30,7 +30,7 @@ class Part(Struct):
                 return text
         if (text := self._file_text()) is not None:
             return document_text(text, title=self.filename)
-        return unreadable_part(field, self.type, in_result)
+        return unsupported_part(field, self.type, in_result)
 
     def _file_text(self) -> str | None:
         """None unless the part holds a file of plain text."""
@@ -71,7 +71,7 @@ class CustomCall(ToolName, kw_only=True):
 
 
 class BuiltinCall(Struct):
-    """The tool's `call_field` is read separately."""
+    """A call of a built-in tool. Its arguments are read separately, as each tool keeps them in another field."""
 
     type: str
     call_id: str | None = None
@@ -91,7 +91,7 @@ class LocalShellOutput(Struct):
     id: str | None = None  # The API's own name for the id of the call. Clients also send `call_id`.
 
 
-class Outcome(Struct):
+class CommandOutcome(Struct):
     type: Literal["exit", "timeout"]
     exit_code: int | None = None
 
@@ -99,7 +99,7 @@ class Outcome(Struct):
 class CommandOutput(Struct):
     stdout: str
     stderr: str
-    outcome: Outcome
+    outcome: CommandOutcome
 
     def as_text(self) -> str:
         ending = "The command timed out." if self.outcome.type == "timeout" else f"Exit code: {self.outcome.exit_code}"
@@ -161,7 +161,7 @@ class Conversation:
         self.updated_fields: Json = {}  # The request's `reasoning` and `text`, if an item has replaced them.
         self._tools = tools
         self._call_ids: dict[str | None, str] = {}  # From an item's `id` to its `call_id`.
-        self._has_begun = False  # True after the first message that is not a system or developer message.
+        self._has_conversation_begun = False  # True after the first message that is not a system or developer message.
 
     def read_item(self, field: str, item: Json) -> None:
         if item.get("type") == "item_reference":
@@ -172,8 +172,8 @@ class Conversation:
             case MessageItem(role, content):
                 self._append(MessageBuilder(role, part_texts(field, content)))
             case Reasoning() as reasoning:
-                if thoughts := reasoning.texts(field):
-                    self._current_answer().thoughts += thoughts
+                if reasoning_texts := reasoning.texts(field):
+                    self._current_answer().reasoning_texts += reasoning_texts
             case FunctionCall() as call:
                 self._current_answer().add_call(call.call_id, call.qualified, call.arguments)
             case CustomCall() as call:
@@ -198,7 +198,7 @@ class Conversation:
 
     def _append(self, message: MessageBuilder) -> None:
         self.messages.append(message)
-        self._has_begun |= message.role not in ("system", "developer")
+        self._has_conversation_begun |= message.role not in ("system", "developer")
 
     def _current_answer(self) -> MessageBuilder:
         """The last message if it is the assistant's, or else a new one."""
@@ -213,11 +213,11 @@ class Conversation:
         self._current_answer().add_call(call_id, tool.name, tool.arguments(given))
 
     def _add_result(self, call_id: str | None, texts: list[str], tool_name: str | None = None) -> None:
-        self._append(MessageBuilder("tool", texts, answered_call=call_id, tool_name=tool_name))
+        self._append(MessageBuilder("tool", texts, tool_call_id=call_id, tool_name=tool_name))
 
     def _add_tools(self, field: str, tools: list[Json]) -> None:
-        """Tools that come before the conversation begins are the same as those in the request's `tools`."""
-        if not self._has_begun:
+        """Tools that are added before the conversation begins count as part of the request's `tools`."""
+        if not self._has_conversation_begun:
             self._tools.declare(field, tools)
         elif descriptions := self._tools.add(field, tools):
             self._append(MessageBuilder("system", ["These tools can be called from now on:", *descriptions]))

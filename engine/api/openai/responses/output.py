@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from chairlift.engine.api.blocks import Block, BlockResponder, blocks_of, read_arguments, sse_event
 from chairlift.engine.api.dialect import KEEP_ALIVE_COMMENT
-from chairlift.engine.api.fields import with_field_renamed, without_nulls
+from chairlift.engine.api.fields import without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.errors import error_body
 from chairlift.engine.api.openai.responses.builtin_tools import BuiltinTool
@@ -37,11 +37,7 @@ CONTENT_EVENTS = {  # From an item's type to its events' name, which is followed
     "function_call": "response.function_call_arguments",
     "custom_tool_call": "response.custom_tool_call_input",
 }
-STREAMED_ITEMS = ("reasoning", "message", "function_call")  # The arguments of other calls must be decoded first.
-
-
-def responses_error_body(error: RequestError) -> Json:
-    return error_body(with_field_renamed(error, FIELD_NAMES))
+STREAMED_ITEMS = ("reasoning", "message", "function_call")  # Other calls are sent whole, once their JSON is parsed.
 
 
 def content_part(block: Block, text: str) -> Json:
@@ -50,7 +46,7 @@ def content_part(block: Block, text: str) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
 
 
-def custom_input(arguments: str) -> str:
+def custom_tool_input(arguments: str) -> str:
     text = read_arguments(arguments, "trailing-strings").get(CUSTOM_ARGUMENT)
     return text if isinstance(text, str) else ""
 
@@ -71,10 +67,10 @@ class ResponsesResponder(BlockResponder):
         answer = choices[0].delta
         blocks = list(blocks_of(answer))
         for index, (block, content) in enumerate(blocks):
-            is_cut = answer.finish_reason == "length" and index == len(blocks) - 1
+            is_truncated = answer.finish_reason == "length" and index == len(blocks) - 1
             builtin = self._builtin(block)
             if not builtin:
-                self._output.append(self._item(block, content, "incomplete" if is_cut else "completed"))
+                self._output.append(self._item(block, content, "incomplete" if is_truncated else "completed"))
             elif item := self._builtin_item(block, builtin, content):
                 self._output.append(item)
         return self._final_response(answer)
@@ -82,20 +78,20 @@ class ResponsesResponder(BlockResponder):
     def first_events(self) -> bytes:
         response = self._response("in_progress")
         events = [{"type": f"response.{name}", "response": response} for name in ("created", "in_progress")]
-        return b"".join(map(self._frame, events))
+        return b"".join(map(self._encode_event, events))
 
     def error_events(self, error: RequestError) -> bytes:
-        """The `openai` package raises on an event with an `error`, and Codex looks for the failed response."""
-        body = responses_error_body(error)
+        """Sends two events: the `openai` package raises on the `error` event, and Codex reads `response.failed`."""
+        body = error_body(error, FIELD_NAMES)
         message = body["error"]["message"].encode(errors="backslashreplace").decode()
         failure = {"code": FAILURE_CODES.get(error.code, "server_error"), "message": message}
         events = [
             {**body["error"], **body, "type": "error"},
             {"type": "response.failed", "response": self._response("failed") | {"error": failure}},
         ]
-        return b"".join(map(self._frame, events))
+        return b"".join(map(self._encode_event, events))
 
-    def _frame(self, event: Json) -> bytes:
+    def _encode_event(self, event: Json) -> bytes:
         return sse_event(event | {"sequence_number": next(self._sequence_numbers)})
 
     def _block_start(self, block: Block) -> Iterator[Json]:
@@ -103,19 +99,19 @@ class ResponsesResponder(BlockResponder):
         if not self._builtin(block):
             yield self._item_event("added", self._item(block, "", "in_progress"))
         if block.kind != "call":
-            yield {"type": "response.content_part.added", **self._place(block), "part": content_part(block, "")}
+            yield {"type": "response.content_part.added", **self._position(block), "part": content_part(block, "")}
 
     def _block_content(self, block: Block, content: str) -> Iterator[Json]:
         self._content.write(content)
         if self._item_type(block) in STREAMED_ITEMS:
             yield self._content_event(block, "delta", {"delta": content})
 
-    def _block_stop(self, block: Block, is_cut: bool) -> Iterator[Json]:
+    def _block_stop(self, block: Block, is_truncated: bool) -> Iterator[Json]:
         content = self._content.getvalue()
         builtin = self._builtin(block)
         if not builtin:
-            item = self._item(block, content, "incomplete" if is_cut else "completed")
-            yield from self._content_ends(block, content, item)
+            item = self._item(block, content, "incomplete" if is_truncated else "completed")
+            yield from self._content_done_events(block, content, item)
         elif item := self._builtin_item(block, builtin, content):
             yield self._item_event("added", item | {"status": "in_progress"})
         else:
@@ -123,7 +119,7 @@ class ResponsesResponder(BlockResponder):
         yield self._item_event("done", item)
         self._output.append(item)
 
-    def _content_ends(self, block: Block, content: str, item: Json) -> Iterator[Json]:
+    def _content_done_events(self, block: Block, content: str, item: Json) -> Iterator[Json]:
         if item["type"] == "function_call":
             yield self._content_event(block, "done", {"name": item["name"], "arguments": content})
         elif item["type"] == "custom_tool_call":
@@ -131,7 +127,7 @@ class ResponsesResponder(BlockResponder):
             yield self._content_event(block, "done", {"input": item["input"]})
         else:
             yield self._content_event(block, "done", {"text": content})
-            yield {"type": "response.content_part.done", **self._place(block), "part": content_part(block, content)}
+            yield {"type": "response.content_part.done", **self._position(block), "part": content_part(block, content)}
 
     def _answer_end(self, last: Delta) -> Iterator[Json]:
         response = self._final_response(last)
@@ -141,16 +137,16 @@ class ResponsesResponder(BlockResponder):
         return {"type": f"response.output_item.{stage}", "output_index": len(self._output), "item": item}
 
     def _content_event(self, block: Block, stage: str, fields: Json) -> Json:
-        event = {"type": f"{CONTENT_EVENTS[self._item_type(block)]}.{stage}", **self._place(block), **fields}
+        event = {"type": f"{CONTENT_EVENTS[self._item_type(block)]}.{stage}", **self._position(block), **fields}
         if block.kind == "text":
             event["logprobs"] = []
         return event
 
-    def _place(self, block: Block) -> Json:
-        place = {"item_id": self._item_id(block), "output_index": len(self._output)}
+    def _position(self, block: Block) -> Json:
+        position = {"item_id": self._item_id(block), "output_index": len(self._output)}
         if block.kind != "call":
-            place["content_index"] = 0
-        return place
+            position["content_index"] = 0
+        return position
 
     def _callee(self, block: Block) -> Callee:
         """Without a grammar, a model can call a tool that does not exist."""
@@ -176,7 +172,7 @@ class ResponsesResponder(BlockResponder):
             tool = self._callee(block).tool
             is_custom = item["type"] == "custom_tool_call"
             names = without_nulls({"call_id": block.call_id, "name": tool.name, "namespace": tool.namespace})
-            return item | names | ({"input": custom_input(content)} if is_custom else {"arguments": content})
+            return item | names | ({"input": custom_tool_input(content)} if is_custom else {"arguments": content})
         parts = [content_part(block, content)] if content else []
         if block.kind == "reasoning":
             return item | {"summary": [], "content": parts, "encrypted_content": NOT_ENCRYPTED + content}

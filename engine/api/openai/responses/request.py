@@ -9,8 +9,9 @@ from chairlift.engine.api.chat_forms import MessageBuilder, schema_format
 from chairlift.engine.api.dialect import NO_STORED_STATE, ApiCall, Dialect
 from chairlift.engine.api.fields import Fields, json_of, without_nulls
 from chairlift.engine.api.json_pieces import Json
+from chairlift.engine.api.openai.errors import error_body
 from chairlift.engine.api.openai.responses.items import Conversation
-from chairlift.engine.api.openai.responses.output import ResponsesResponder, responses_error_body
+from chairlift.engine.api.openai.responses.output import FIELD_NAMES, ResponsesResponder
 from chairlift.engine.api.openai.responses.tools import Tools, read_tool_choice
 from chairlift.engine.errors import RequestError
 
@@ -99,7 +100,7 @@ def take_options(fields: Fields) -> Json:
         "response_format": text_format and text_format.for_engine(),
         "tool_choice": read_tool_choice(fields.take("tool_choice", str | Json, "auto")),
     }
-    return fields.take_agent_options() | without_nulls(options)
+    return fields.take_single_choice_options() | without_nulls(options)
 
 
 def echoed_fields(body: Json) -> dict[str, Raw]:
@@ -108,4 +109,4 @@ def echoed_fields(body: Json) -> dict[str, Raw]:
     return {name: Raw(json_of(name, given.get(name, default))) for name, default in ECHOED.items()}
 
 
-DIALECT = Dialect(read_call=read_call, error_body=responses_error_body)
+DIALECT = Dialect(read_call=read_call, error_body=functools.partial(error_body, field_names=FIELD_NAMES))

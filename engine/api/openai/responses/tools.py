@@ -1,6 +1,6 @@
 """The tools of a Responses request. The engine knows only functions, so every kind of tool becomes a function.
 
-A custom tool takes free text, which becomes its function's one argument. A tool in a namespace is NAMESPACE.NAME.
+A custom tool takes free text, which becomes its function's one argument. A namespaced tool is named NAMESPACE.NAME.
 """
 
 from typing import Annotated, Literal, NamedTuple
@@ -15,7 +15,7 @@ from chairlift.engine.api.toolbox import Toolbox
 from chairlift.engine.errors import RequestError
 
 CUSTOM_ARGUMENT = "input"
-HINT = f'{NO_HOSTED_TOOLS} In Codex, set web_search = "disabled".'
+UNKNOWN_TOOL_HINT = f'{NO_HOSTED_TOOLS} In Codex, set web_search = "disabled".'
 Name = Annotated[str, Meta(max_length=128)]
 
 
@@ -51,7 +51,7 @@ class CustomTool(Struct):
     defer_loading: bool | None = None
 
     def for_engine(self, name: str) -> Json:
-        """The text is written as a JSON string, in which a regex can be enforced but a Lark grammar cannot."""
+        """The model writes the text as a JSON string, in which a regex can be enforced but a Lark grammar cannot."""
         text = {"type": "string"}
         match self.format:
             case Grammar("regex", pattern):
@@ -90,7 +90,7 @@ class Callee(NamedTuple):
     builtin: BuiltinTool | None = None
 
 
-class ReadTool(NamedTuple):
+class ParsedTool(NamedTuple):
     function: Json  # In the engine's form.
     is_deferred: bool
 
@@ -109,44 +109,44 @@ class Tools:
 
     def declare(self, field: str, tools: list[Json]) -> None:
         """Registers the prompt's initial tools. A tool is deferred only if the model has a search tool to find it."""
-        read = self._read(field, tools)
+        parsed = self._read(field, tools)
         can_search = any(isinstance(callee.builtin, ToolSearch) for callee in self.callees.values())
-        for tool in read:
+        for tool in parsed:
             self.toolbox.declare(tool.function, is_deferred=tool.is_deferred and can_search)
 
     def add(self, field: str, tools: list[Json]) -> list[str]:
         """Adds tools in mid-conversation. Returns the texts that describe them to the model."""
         return [self.toolbox.add(tool.function) for tool in self._read(field, tools)]
 
-    def _read(self, field: str, tools: list[Json]) -> list[ReadTool]:
-        read = []
+    def _read(self, field: str, tools: list[Json]) -> list[ParsedTool]:
+        parsed = []
         for index, given in enumerate(tools):
-            place = f"{field}[{index}]"
-            match convert_by_type(place, given, TOOLS, hint=HINT):
+            path = f"{field}[{index}]"
+            match convert_by_type(path, given, TOOLS, hint=UNKNOWN_TOOL_HINT):
                 case ToolSearch(execution="server"):
-                    raise RequestError.invalid(place, f'{NO_HOSTED_TOOLS} A tool search needs execution: "client".')
+                    raise RequestError.invalid(path, f'{NO_HOSTED_TOOLS} A tool search needs execution: "client".')
                 case BuiltinTool() as tool:
                     self.callees[tool.name] = Callee(ToolName(tool.name), f"{tool.name}_call", builtin=tool)
-                    read.append(ReadTool(tool.function(), is_deferred=False))
+                    parsed.append(ParsedTool(tool.function(), is_deferred=False))
                 case Namespace() as namespace:
-                    read += self._read_namespace(place, namespace)
+                    parsed += self._read_namespace(path, namespace)
                 case tool:
-                    read.append(self._read_single(tool, namespace=None))
-        return read
+                    parsed.append(self._read_single(tool, namespace=None))
+        return parsed
 
-    def _read_namespace(self, field: str, namespace: Namespace) -> list[ReadTool]:
+    def _read_namespace(self, field: str, namespace: Namespace) -> list[ParsedTool]:
         """The namespace's description is added only to the first tool that the model is shown."""
-        tools = [convert_by_type(field, each, SINGLE_TOOLS, hint=HINT) for each in namespace.tools]
+        tools = [convert_by_type(field, each, SINGLE_TOOLS, hint=UNKNOWN_TOOL_HINT) for each in namespace.tools]
         tools.sort(key=lambda tool: (bool(tool.defer_loading), tool.name))
         if tools and namespace.description:
             tools[0].description = f"{namespace.name}: {namespace.description}\n\n{tools[0].description or ''}"
         return [self._read_single(tool, namespace.name) for tool in tools]
 
-    def _read_single(self, tool: FunctionTool | CustomTool, namespace: str | None) -> ReadTool:
+    def _read_single(self, tool: FunctionTool | CustomTool, namespace: str | None) -> ParsedTool:
         name = ToolName(tool.name, namespace)
         item_type = "custom_tool_call" if isinstance(tool, CustomTool) else "function_call"
         self.callees[name.qualified] = Callee(name, item_type)
-        return ReadTool(tool.for_engine(name.qualified), is_deferred=bool(tool.defer_loading))
+        return ParsedTool(tool.for_engine(name.qualified), is_deferred=bool(tool.defer_loading))
 
 
 def read_tool_choice(choice: str | Json) -> str | Json:
@@ -159,6 +159,6 @@ def read_tool_choice(choice: str | Json) -> str | Json:
 
 
 def chosen_name(choice: Json) -> str:
-    read = convert_by_type("tool_choice", choice, NAMED_CHOICES, default="function", hint=NO_HOSTED_TOOLS)
-    name: str = read.qualified if isinstance(read, ToolName) else read.name
+    tool = convert_by_type("tool_choice", choice, NAMED_CHOICES, default="function", hint=NO_HOSTED_TOOLS)
+    name: str = tool.qualified if isinstance(tool, ToolName) else tool.name
     return name
