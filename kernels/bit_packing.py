@@ -1,4 +1,4 @@
-"""Says where a file keeps the bits of each weight, so that a reader can hand over its bytes as they are."""
+"""Describes how a checkpoint packs each weight's bits, so that its bytes can go to a kernel set unchanged."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class BitField(NamedTuple):
     start: int = 0  # The block's byte at which the field begins.
 
     def locate(self, index: int) -> tuple[int, int]:
-        """The byte that holds this field of the block's number `index`, and the field's lowest bit in that byte."""
+        """The byte that holds this field of the block's index-th number, and the field's lowest bit in that byte."""
         run_index, within_run = divmod(index, self.run)
         full_runs, bit = divmod(run_index * self.bits, 8)
         return self.start + full_runs * self.run + within_run, bit

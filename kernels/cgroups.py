@@ -36,18 +36,18 @@ def cpu_limit(root: Path = FILE_SYSTEM) -> float | None:
 
 def memory_left(root: Path = FILE_SYSTEM) -> int | None:
     """The bytes left under the tightest limit, or None without a limit. Cached files count as free memory."""
-    left = []
+    bytes_left = []
     for group in _group_folders(root, V2):
         with contextlib.suppress(OSError, ValueError, KeyError):  # The controller is off here, or the limit is "max".
-            left.append(_read_number(group / "memory.max") - _memory_statistics(group)["anon"])
+            bytes_left.append(_read_number(group / "memory.max") - _memory_statistics(group)["anon"])
     for group in _group_folders(root, "memory"):
         with contextlib.suppress(OSError, ValueError, KeyError):
             statistics = _memory_statistics(group)
             limit = _read_number(group / "memory.limit_in_bytes")
-            limit = min(limit, statistics.get("hierarchical_memory_limit", limit))  # This covers hidden ancestors.
+            limit = min(limit, statistics.get("hierarchical_memory_limit", limit))  # Includes unmounted ancestors.
             if limit < NO_V1_MEMORY_LIMIT:
-                left.append(limit - statistics["total_rss"])
-    return max(0, min(left)) if left else None
+                bytes_left.append(limit - statistics["total_rss"])
+    return max(0, min(bytes_left)) if bytes_left else None
 
 
 def _group_folders(root: Path, controller: str) -> list[Path]:
@@ -78,10 +78,10 @@ def _own_groups(root: Path) -> dict[str, PurePosixPath]:
 def _mounts(root: Path) -> Iterator[Mount]:
     """The mounted cgroup hierarchies. The file's format is in the manual page proc_pid_mountinfo(5)."""
     for line in (root / "proc/self/mountinfo").read_text(errors="replace").splitlines():
-        place, _, file_system = line.partition(" - ")
+        mount_fields, _, file_system = line.partition(" - ")
         kind, *_, options = file_system.split()
         if kind in ("cgroup", "cgroup2"):
-            top_group, folder = place.split()[3:5]
+            top_group, folder = mount_fields.split()[3:5]
             controllers = [V2] if kind == "cgroup2" else options.split(",")
             yield Mount(controllers, PurePosixPath(top_group), root / folder.lstrip("/"))
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from chairlift.kernels import cgroups
 
-# We assume that CUDA's own libraries take at most this much. Any further loss of free memory is another process's.
+# We assume that CUDA's own libraries take at most this much. We blame any further loss of free memory on others.
 MAX_BYTES_OUTSIDE_TORCH = 2 << 30
 GRAPH_BYTES = 512 << 20  # Always left free, for the CUDA graphs that are captured after the KV cache is allocated.
 
@@ -47,7 +47,7 @@ class Device(Protocol):
         """Start a copy of the tensor to the host. The copy is complete once the device passes the next mark."""
 
     def mark(self) -> Mark:
-        """A mark behind all the work that has been queued so far."""
+        """A mark that the device passes once all the work that is queued so far is done."""
 
     def free_bytes(self) -> int:
         """The bytes that this process could still allocate."""
@@ -56,7 +56,7 @@ class Device(Protocol):
         """The bytes to give the KV cache, if the user has not set its size."""
 
 
-def untouched(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
     """Zeros that take address space only: a page becomes memory when it is first written."""
     count = math.prod(shape)
     pages = mmap.mmap(-1, max(1, count) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -107,7 +107,7 @@ class Host:
         self._cache_share = cache_share
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return untouched(shape, dtype)
+        return lazy_zeros(shape, dtype)
 
     def stage(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array)
@@ -167,6 +167,6 @@ class Cuda:
         free = self.free_bytes()
         in_torch = torch.cuda.memory_reserved()
         # CUDA does not say which process holds what, so we infer our use outside torch from the fall in free memory.
-        gone = self._bytes_at_start - free - in_torch
-        outside_torch = min(max(0, gone), MAX_BYTES_OUTSIDE_TORCH)
+        bytes_lost = self._bytes_at_start - free - in_torch
+        outside_torch = min(max(0, bytes_lost), MAX_BYTES_OUTSIDE_TORCH)
         return min(self._share_bytes - in_torch - outside_torch, free - GRAPH_BYTES)

@@ -65,12 +65,12 @@ class Lora:
         """`a` is [rank, inputs], and `b` is [the part's width, rank]."""
         rank = round_up(len(a), PANEL)
         first, end = first_panels(self.widths)[part : part + 2]
-        send_to(self.shrink[slot, part, : rank // PANEL], as_panels(a))
-        send_to(self.expand[slot, first:end, :rank], as_panels(torch.nn.functional.pad(b, (0, rank - len(a)))))
+        copy_async(self.shrink[slot, part, : rank // PANEL], as_panels(a))
+        copy_async(self.expand[slot, first:end, :rank], as_panels(torch.nn.functional.pad(b, (0, rank - len(a)))))
         self.ranks[slot, part].fill_(rank)
 
 
-def send_to(destination: Tensor, values: Tensor) -> None:
+def copy_async(destination: Tensor, values: Tensor) -> None:
     """Copy through pinned memory. Otherwise each of an adapter's hundreds of copies would wait for queued steps."""
     if destination.is_cuda:
         values = values.to(destination.dtype).contiguous().pin_memory()
@@ -109,11 +109,11 @@ class LoraTiles:
         for slot in set(slot_by_row.tolist()) - {NO_ADAPTER}:
             rows = np.flatnonzero(slot_by_row == slot).tolist()
             for first in range(0, len(rows), TILE_ROWS):
-                own = rows[first : first + TILE_ROWS]
-                tiles.append([slot, len(own), *own])
+                tile_rows = rows[first : first + TILE_ROWS]
+                tiles.append([slot, len(tile_rows), *tile_rows])
         tiles.sort(key=len, reverse=True)
-        words = np.zeros((1 + len(tiles), TILE_WORDS), np.int32)
-        words[0, 0] = len(tiles)
-        for place, tile in zip(words[1:], tiles, strict=True):
-            place[: len(tile)] = tile
-        self._words[: len(words)].copy_(self._device.stage(words), non_blocking=True)
+        staged = np.zeros((1 + len(tiles), TILE_WORDS), np.int32)
+        staged[0, 0] = len(tiles)
+        for table_row, tile in zip(staged[1:], tiles, strict=True):
+            table_row[: len(tile)] = tile
+        self._words[: len(staged)].copy_(self._device.stage(staged), non_blocking=True)

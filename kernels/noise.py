@@ -5,8 +5,8 @@ vocabulary is cut into chunks of `CHUNK_TOKENS` consecutive ids. The chunks race
 winning chunk, so a draw needs only a few hundred random numbers.
 
 A candidate's time is a hash of the request's key, the position, and the candidate's id, which for a chunk is -1 minus
-its index. So batching and preemption cannot change a draw. A draft model and its target see the same noise, and agree
-more often than if they shared one uniform number.
+its index. So batching and preemption cannot change a draw. A draft model and its target share the noise, so they draw
+the same token more often than they would by inverting their CDFs at one shared uniform number.
 """
 
 CHUNK_TOKENS = 256

@@ -28,7 +28,8 @@ class Weight:
 
     format: WeightFormat
     values: Tensor  # [outputs, inputs] of the format's dtype, or with a `packing`, [outputs, bytes] of uint8.
-    # Only the coefficients that `format.coefficients` names are set. Each is [outputs, groups or super-groups].
+    # The next five fields are the coefficients, each [outputs, groups or super-groups].
+    # Only those that `format.coefficients` lists are set.
     scales: Tensor | None = None
     zero_points: Tensor | None = None
     minimums: Tensor | None = None
@@ -69,8 +70,8 @@ class Weight:
     def columns(self, start: int, count: int) -> "Weight":
         """A range of the inputs. Inputs past the matrix's end are zeros.
 
-        Groups are split until the cut falls between two groups. The result is float32 if that would make the groups too
-        short. It is also float32 if the matrix has an `order`, since a range of its inputs then holds no whole groups.
+        The group size is reduced until both ends of the range are group boundaries. The result is dequantized to
+        float32 if the groups would become too short, or if the matrix has an `order`, which scatters its groups.
         """
         if (start, count) == (0, self.shape[1]):
             return self
@@ -83,15 +84,15 @@ class Weight:
         group = math.gcd(group, self.shape[1]) if pads_a_group else group
         if self.order is not None or group % (SHORTEST_INTEGER_GROUP if self.format.is_integer else SHORTEST_GROUP):
             return self.convert(FLOAT32).columns(start, count)
-        whole = (self.without_super_groups() if start % SUPER_GROUP else self)._with_group(group)
+        regrouped = (self.without_super_groups() if start % SUPER_GROUP else self)._with_group(group)
         coefficients = {
-            name: cut_columns(whole.coefficients[name], start // each.inputs, ceil_div(count, each.inputs))
-            for name, each in whole.format.coefficients.items()
+            name: cut_columns(regrouped.coefficients[name], start // each.inputs, ceil_div(count, each.inputs))
+            for name, each in regrouped.format.coefficients.items()
         }
-        return whole._cut_values(start, count).with_coefficients(whole.format, coefficients)
+        return regrouped._cut_values(start, count).with_coefficients(regrouped.format, coefficients)
 
     def convert(self, to: WeightFormat) -> "Weight":
-        """`to` must have no groups, or come from `common_format`. A dense matrix may also be quantized to `to`."""
+        """The matrix in the format `to`. If both formats have groups, `to` must come from `common_format`."""
         if to == self.format:
             return self
         if not to.group:
@@ -125,12 +126,12 @@ class Weight:
         """The same weights, with scales and minimums of float32."""
         if not self.format.super_dtype:
             return self
-        plain = replace(self.format, scale_dtype=torch.float32, super_dtype=None)
-        coefficients = {name: self.coefficients[name] for name in plain.coefficients}
+        plain_format = replace(self.format, scale_dtype=torch.float32, super_dtype=None)
+        coefficients = {name: self.coefficients[name] for name in plain_format.coefficients}
         for name in coefficients.keys() - {"zero_points"}:
             factors = self._repeated(f"super_{name}", SUPER_GROUP, self.format.group)
             coefficients[name] = coefficients[name].float() * factors.float()
-        return self.with_coefficients(plain, coefficients)
+        return self.with_coefficients(plain_format, coefficients)
 
     def to(self, device: torch.device) -> "Weight":
         order = None if self.order is None else self.order.to(device)
@@ -144,13 +145,13 @@ class Weight:
 
     def _as_int8(self, offset: Offset) -> "Weight":
         """The same weights as int8, with float32 scales. If `offset` is "minimum", zero points become minimums."""
-        given = self.without_super_groups().coefficients
-        scales = given["scales"].float()
+        coefficients = self.without_super_groups().coefficients
+        scales = coefficients["scales"].float()
         minimums = None
         if offset == "minimum":
-            minimums = given.get("minimums", 0) - given.get("zero_points", 0) * scales
-        wide = WeightFormat("int", 8, self.format.group, offset=offset)
-        return Weight(wide, self._levels(), scales, minimums=minimums, order=self.order)
+            minimums = coefficients.get("minimums", 0) - coefficients.get("zero_points", 0) * scales
+        int8_format = WeightFormat("int", 8, self.format.group, offset=offset)
+        return Weight(int8_format, self._levels(), scales, minimums=minimums, order=self.order)
 
     def _cut_values(self, start: int, count: int) -> "Weight":
         packing = self.packing
@@ -216,14 +217,14 @@ def common_format(weights: Sequence[Weight]) -> WeightFormat:
     if all(weight.format.is_integer and same_order(first, weight) for weight in weights):
         has_offsets = any(each.offset != "none" for each in formats)
         return WeightFormat("int", 8, group, offset="minimum" if has_offsets else "none")
-    dense = {each for each in formats if not each.group}
-    return dense.pop() if len(dense) == 1 else FLOAT32
+    dense_formats = {each for each in formats if not each.group}
+    return dense_formats.pop() if len(dense_formats) == 1 else FLOAT32
 
 
 def unify(weights: Sequence[Weight]) -> list[Weight]:
     """The same matrices with one format, one packing and one order."""
-    shared = common_format(weights)
-    parts = [weight.convert(shared) for weight in weights]
+    shared_format = common_format(weights)
+    parts = [weight.convert(shared_format) for weight in weights]
     return parts if len({part.packing for part in parts}) == 1 else [part.unpacked() for part in parts]
 
 
@@ -236,8 +237,9 @@ def concatenate(weights: Sequence[Weight]) -> Weight:
 
 
 def quantize(matrix: Tensor, to: WeightFormat) -> Weight:
-    """Each group's largest magnitude becomes the lowest level, whatever its sign, so that no level goes unused.
+    """Round each group with a scale, possibly negative, that maps its value of largest magnitude to the lowest level.
 
+    That level, such as -8 for int4, has no positive twin, and would otherwise go unused in half of the groups.
     `round_weights` in `cpu/quantize_weights.py` is a faster version, which must give the same bits.
     """
     outputs, inputs = matrix.shape

@@ -61,7 +61,7 @@ class WeightFormat:
 
     kind: Kind  # "uint" is only for codes, and "table" is only for codes of up to 4 bits.
     bits: int
-    group: int = 0  # The inputs in a quantization group, or zero if there are no scales. A row's last may be short.
+    group: int = 0  # The inputs in a quantization group, or zero without scales. A row's last group may be shorter.
     scale_dtype: torch.dtype = torch.float32  # Any of `DTYPES`. Minimums have this type too.
     offset: Offset = "none"  # What a group has besides its scale.
     # The type of super-groups' factors, if any. Groups then have at most 32 inputs.
@@ -98,18 +98,18 @@ class WeightFormat:
     @property
     def coefficients(self) -> dict[str, Coefficient]:
         """The tensors that a weight has besides its values."""
-        found = {}
+        by_name = {}
         if self.group:
-            found["scales"] = Coefficient(self.group, self.scale_dtype)
+            by_name["scales"] = Coefficient(self.group, self.scale_dtype)
         if self.offset == "zero_point":
-            found["zero_points"] = Coefficient(self.group, torch.int8)
+            by_name["zero_points"] = Coefficient(self.group, torch.int8)
         if self.offset == "minimum":
-            found["minimums"] = Coefficient(self.group, self.scale_dtype)
+            by_name["minimums"] = Coefficient(self.group, self.scale_dtype)
         if self.super_dtype:
-            found["super_scales"] = Coefficient(SUPER_GROUP, self.super_dtype)
+            by_name["super_scales"] = Coefficient(SUPER_GROUP, self.super_dtype)
         if self.super_dtype and self.offset == "minimum":
-            found["super_minimums"] = Coefficient(SUPER_GROUP, self.super_dtype)
-        return found
+            by_name["super_minimums"] = Coefficient(SUPER_GROUP, self.super_dtype)
+        return by_name
 
     @property
     def bytes_per_weight(self) -> float:

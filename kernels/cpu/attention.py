@@ -12,9 +12,9 @@ from torch import Tensor
 from chairlift.kernels.cpu.codegen.compiler import inlined, named_for
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
 from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_longs, float_of_bits
-from chairlift.kernels.cpu.codegen.signature import FloatBits, Floats, Halves, Ints, OptionalFloats, Stride
+from chairlift.kernels.cpu.codegen.signature import Float16s, FloatBits, Floats, Ints, OptionalFloats, Stride
 from chairlift.kernels.cpu.codegen.vectors import load, store
-from chairlift.kernels.cpu.kv_cache import key_halves, padded_head_size
+from chairlift.kernels.cpu.kv_cache import key_elements, padded_head_size
 from chairlift.kernels.cpu.layouts import PANEL
 from chairlift.kernels.cpu.online_softmax import (
     QUERY_STRIDE,
@@ -33,7 +33,7 @@ SPAN_QUERIES = 48  # The most queries that a span has for one KV head.
 NO_WINDOW = 1 << 30
 # A decode with a short context is not split by heads, if the step has enough spans to keep every thread busy.
 SHORT_CONTEXT = 1024
-SPANS_FOR_EACH_THREAD = 4
+ENOUGH_SPANS_PER_THREAD = 4
 
 
 def span_tokens(heads: Heads) -> int:
@@ -41,9 +41,9 @@ def span_tokens(heads: Heads) -> int:
 
 
 def heads_in_a_task(heads: Heads, threads: int) -> int:
-    """Neighbouring KV heads are fastest to read together, so a task takes the most that leave each thread a task."""
-    most = max(1, heads.kv // threads)
-    return max(count for count in range(1, most + 1) if heads.kv % count == 0)
+    """A task takes as many KV heads as still give every thread a task, because neighbouring heads read faster."""
+    max_heads = max(1, heads.kv // threads)
+    return max(count for count in range(1, max_heads + 1) if heads.kv % count == 0)
 
 
 def workspace_floats(heads: Heads) -> int:
@@ -53,11 +53,11 @@ def workspace_floats(heads: Heads) -> int:
 
 @inlined
 def lay_out_workspace(scratch: Floats, queries: int, padded_size: int) -> Workspace:
-    after_streams = scratch + LANES
-    sums = after_streams + queries * QUERY_STRIDE
+    query_rows = scratch + LANES
+    sums = query_rows + queries * QUERY_STRIDE
     scores = sums + queries * padded_size
     states = scores + queries * SCORE_STRIDE
-    return Workspace(streams=as_longs(scratch), queries=after_streams, sums=sums, scores=scores, states=states)
+    return Workspace(streams=as_longs(scratch), queries=query_rows, sums=sums, scores=scores, states=states)
 
 
 @inlined
@@ -96,7 +96,7 @@ def attend_kernel(instructions: InstructionSet) -> Callable[..., None]:
         qkv: Floats,
         qkv_stride: Stride,
         kv_heads: int,
-        task_heads: int,
+        heads_per_task: int,
         group: int,
         size: int,
         padded_size: int,
@@ -109,8 +109,8 @@ def attend_kernel(instructions: InstructionSet) -> Callable[..., None]:
         positions: Ints,
         block_table: Ints,
         block_table_stride: Stride,
-        many_spans: int,
-        cache: Halves,
+        enough_spans: int,
+        cache: Float16s,
         cache_stride: Stride,
         out: Floats,
         out_stride: Stride,
@@ -131,17 +131,17 @@ def attend_kernel(instructions: InstructionSet) -> Callable[..., None]:
             block_stride=cache_stride,
         )
         work = lay_out_workspace(scratch, span.tokens * group, padded_size)
-        if span.tokens == 1 and span.position < SHORT_CONTEXT and span_count[0] >= many_spans:
-            task_heads = kv_heads  # Part 0 takes all the heads, and the other parts none.
+        if span.tokens == 1 and span.position < SHORT_CONTEXT and span_count[0] >= enough_spans:
+            heads_per_task = kv_heads  # Part 0 takes all the heads, and the other parts none.
 
-        head_stride = 2 * key_halves(padded_size)
-        for kv_head in range(part * task_heads, min(kv_heads, (part + 1) * task_heads)):
+        head_stride = 2 * key_elements(padded_size)
+        for kv_head in range(part * heads_per_task, min(kv_heads, (part + 1) * heads_per_task)):
             column = kv_head * group * size
             keys = cache + kv_head * head_stride
-            is_last = (kv_head + 1) % task_heads == 0
+            is_last_head = (kv_head + 1) % heads_per_task == 0
             read_queries(span, qkv + (first_token * qkv_stride + column), qkv_stride, scale, work.queries)
             start_softmax(span, work, sinks, first_head=kv_head * group)
-            attend_head(span, work, keys, next_keys=keys if is_last else keys + head_stride)
+            attend_head(span, work, keys, next_keys=keys if is_last_head else keys + head_stride)
             write_results(span, work.sums, out + (first_token * out_stride + column), out_stride)
 
     return named_for(instructions.name, attend)
@@ -159,13 +159,13 @@ def record_attend(
     out: Rows,
 ) -> None:
     threads = recorder.team.threads
-    task_heads = heads_in_a_task(heads, threads)
+    heads_per_task = heads_in_a_task(heads, threads)
     recorder.add(
         attend_kernel(instructions),
-        Grid(batch.span_count, task_size=1, parts=heads.kv // task_heads, scratch_floats=workspace_floats(heads)),
+        Grid(batch.span_count, task_size=1, parts=heads.kv // heads_per_task, scratch_floats=workspace_floats(heads)),
         qkv=qkv.data,
         kv_heads=heads.kv,
-        task_heads=task_heads,
+        heads_per_task=heads_per_task,
         group=heads.group,
         size=heads.size,
         padded_size=padded_head_size(heads),
@@ -177,7 +177,7 @@ def record_attend(
         rows=batch.rows,
         positions=batch.positions,
         block_table=batch.block_table,
-        many_spans=SPANS_FOR_EACH_THREAD * threads,
+        enough_spans=ENOUGH_SPANS_PER_THREAD * threads,
         cache=cache,
         out=out.data,
     )

@@ -4,8 +4,9 @@ A K step is four quads. A quad is four consecutive inputs of one column, and is 
 a 32-bit SIMD lane.
 
 A code is cut into fields of 4, 2 or 1 bits, which fill bytes without a gap. For example, a code of 3 bits has a field
-of 2 bits and then a field of 1. A field has as many planes as bits. In those planes, byte i of lane c holds the field
-for input i of eight quads, from the first plane's lowest bit up: column c's four quads, and then column c + 16's.
+of 2 bits and then a field of 1. A field of w bits takes w planes. Read byte i of lane c from each of those planes, as
+one string of 8w bits with the first plane lowest. That string holds eight fields, each for input i of a quad: column
+c's four quads, and then column c + 16's.
 """
 
 import functools
@@ -16,7 +17,7 @@ from llvmlite import ir
 
 from chairlift.kernels.cpu.codegen.compiler import also_compiled, inlined
 from chairlift.kernels.cpu.codegen.gemm import Gemm
-from chairlift.kernels.cpu.codegen.instructions import as_vector_of, filled, unpack_integer
+from chairlift.kernels.cpu.codegen.instructions import as_vector_of, unpack_integer
 from chairlift.kernels.cpu.codegen.intrinsics import FLOAT, INT8, INT16, INT32, as_ints, emit_load
 from chairlift.kernels.cpu.codegen.loops import Constants
 from chairlift.kernels.cpu.codegen.signature import Bytes, Longs
@@ -34,58 +35,58 @@ def code_fields(bits: int) -> tuple[tuple[int, int], ...]:
 
 
 @also_compiled
-def locate_field(lowest: int, width: int, quad: int, column: int) -> tuple[int, int]:
+def locate_field(low_bit: int, width: int, quad: int, column: int) -> tuple[int, int]:
     """The plane that holds this field of a column's quad, and the field's lowest bit in each byte of the lane."""
     bit = (column // HALF_PANEL * STEP_QUADS + quad) * width
-    return lowest + bit // 8, bit % 8
+    return low_bit + bit // 8, bit % 8
 
 
 @also_compiled
-def in_lane_order(quad: int, depth: int) -> int:
-    """Swap a quad's middle bytes for a 16-bit instruction (depth 2), which takes the even bytes and then the odd."""
-    if depth != 2:
+def in_lane_order(quad: int, lane_inputs: int) -> int:
+    """A 16-bit instruction (2 inputs per lane) takes a quad's even bytes first, so the two middle bytes swap places."""
+    if lane_inputs != 2:
         return quad
     return quad & 0xFF0000FF | quad >> 8 & 0xFF00 | quad << 8 & 0xFF0000
 
 
 def code_spreader(layout: Layout) -> Callable[..., None]:
     fields = code_fields(layout.format.bits)
-    depth = layout.arithmetic.depth
+    lane_inputs = layout.arithmetic.depth
 
     @inlined
     def spread_codes(staged: Bytes, staged_stride: int, weight: Longs, panel: int, first_column: int) -> None:
-        """Write half a panel into its planes, which start as zeros. `staged` has a row of codes for each column.
+        """Write half a panel into its zeroed planes. `staged` has a row of codes for each column.
 
         Two quads are moved at once, because their fields always share a plane.
         """
-        for lowest, width in fields:
+        for low_bit, width in fields:
             mask = ((1 << width) - 1) * EACH_BYTE
             for index in range(0, STEP_QUADS * weight[K_STEPS], 2):
-                plane, shift = locate_field(lowest, width, index % STEP_QUADS, first_column)
+                plane, shift = locate_field(low_bit, width, index % STEP_QUADS, first_column)
                 line = as_ints(line_address(weight, plane, panel, index // STEP_QUADS))
                 for column in range(HALF_PANEL):
                     quads = as_ints(staged + column * staged_stride) + index
-                    both = quads[0] >> lowest & mask | (quads[1] >> lowest & mask) << width
-                    line[column] |= in_lane_order(both << shift, depth)
+                    two_fields = quads[0] >> low_bit & mask | (quads[1] >> low_bit & mask) << width
+                    line[column] |= in_lane_order(two_fields << shift, lane_inputs)
 
     return spread_codes
 
 
 def code_gatherer(layout: Layout) -> Callable[..., None]:
     fields = code_fields(layout.format.bits)
-    depth = layout.arithmetic.depth
+    lane_inputs = layout.arithmetic.depth
     levels = tuple(layout.format.levels)
 
     @inlined
     def gather_levels(weight: Longs, panel: int, column: int, out: Bytes) -> None:
-        """Write one column's levels to `out` as int8, in input order."""
+        """Write the integers that one column's codes stand for (`format.levels`) to `out`, as int8 in input order."""
         for index in range(STEP_QUADS * weight[K_STEPS]):
             quad = 0
-            for lowest, width in fields:
-                plane, shift = locate_field(lowest, width, index % STEP_QUADS, column)
+            for low_bit, width in fields:
+                plane, shift = locate_field(low_bit, width, index % STEP_QUADS, column)
                 lane = as_ints(line_address(weight, plane, panel, index // STEP_QUADS))[column % HALF_PANEL]
-                quad |= (lane >> shift & ((1 << width) - 1) * EACH_BYTE) << lowest
-            as_ints(out)[index] = in_lane_order(quad, depth)
+                quad |= (lane >> shift & ((1 << width) - 1) * EACH_BYTE) << low_bit
+            as_ints(out)[index] = in_lane_order(quad, lane_inputs)
         for k in range(QUAD * STEP_QUADS * weight[K_STEPS]):
             out[k] = levels[out[k]]
 
@@ -103,21 +104,21 @@ def emit_code_operand(
     register = ir.VectorType(INT32, gemm.instructions.lanes)
     quad, within_quad = divmod(index, QUAD)
 
-    def read_field(lowest: int, width: int) -> Any:
+    def read_field(low_bit: int, width: int) -> Any:
         """The field's bits, moved to their place in a code."""
-        plane, stored_at = locate_field(lowest, width, quad, column)
+        plane, stored_bit = locate_field(low_bit, width, quad, column)
         words = emit_load(builder, address_of(plane, column % HALF_PANEL * WORD_BYTES), register)
-        shift = builder.lshr if stored_at > lowest else builder.shl
-        moved = shift(words, filled(words, abs(stored_at - lowest)))
-        return builder.and_(moved, constants.read(filled(words, (2**width - 1 << lowest) * EACH_BYTE)))
+        shift = builder.lshr if stored_bit > low_bit else builder.shl
+        moved = shift(words, words.type(abs(stored_bit - low_bit)))
+        return builder.and_(moved, constants.read(words.type((2**width - 1 << low_bit) * EACH_BYTE)))
 
     fields = [read_field(*field) for field in code_fields(layout.format.bits)]
     codes = as_vector_of(builder, functools.reduce(builder.or_, fields), INT8)
-    wanted = [level + layout.weight_offset for level in layout.format.levels]
+    value_of_code = [level + layout.weight_offset for level in layout.format.levels]
     if layout.format.table:
-        numbers = gemm.instructions.emit_look_up(builder, wanted, codes, constants.read)
-    elif wanted[0]:
-        numbers = builder.add(codes, constants.read(filled(codes, wanted[0])))
+        numbers = gemm.instructions.emit_look_up(builder, value_of_code, codes, constants.read)
+    elif value_of_code[0]:
+        numbers = builder.add(codes, constants.read(codes.type(value_of_code[0])))
     else:
         numbers = codes
     if layout.arithmetic.bits == 16:

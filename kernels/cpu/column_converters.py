@@ -1,6 +1,6 @@
 """The first step of packing: a column, which is one output's weights, is copied, unpacked or quantized.
 
-A converter reads `inputs` weights at `given`. It writes them to `out` in the layout's format, in input order, and pads
+A converter reads `inputs` weights at `column`. It writes them to `out` in the layout's format, in input order, and pads
 them with zeros to `padded` weights. A weight of fewer than 8 bits takes a whole byte there.
 """
 
@@ -13,7 +13,6 @@ from numba import types
 from chairlift.kernels.bit_packing import BitField, BitPacking
 from chairlift.kernels.cpu.codegen.cache import short_hash
 from chairlift.kernels.cpu.codegen.compiler import named_for, subroutine
-from chairlift.kernels.cpu.codegen.instructions import filled
 from chairlift.kernels.cpu.codegen.intrinsics import (
     ANY_TYPE,
     INT8,
@@ -59,8 +58,8 @@ def column_converter(source: SourceFormat, layout: Layout) -> Callable[..., None
 
 
 def column_copier(item_bytes: int) -> Callable[..., None]:
-    def copy_column(given: Bytes, inputs: int, padded: int, out: Bytes, scales: Bytes, scratch: Floats) -> None:
-        copy_bytes(out, given, inputs * item_bytes)
+    def copy_column(column: Bytes, inputs: int, padded: int, out: Bytes, scales: Bytes, scratch: Floats) -> None:
+        copy_bytes(out, column, inputs * item_bytes)
         zero_bytes(out + inputs * item_bytes, (padded - inputs) * item_bytes)
 
     return copy_column
@@ -71,37 +70,37 @@ def column_quantizer(source: WeightFormat, layout: Layout) -> Callable[..., None
     read_float32 = float32_reader(source)
     quantize_weights = weight_quantizer(layout)
 
-    def quantize_column(given: Bytes, inputs: int, padded: int, out: Bytes, scales: Bytes, scratch: Floats) -> None:
+    def quantize_column(column: Bytes, inputs: int, padded: int, out: Bytes, scales: Bytes, scratch: Floats) -> None:
         if inputs < padded:
-            longer = as_bytes(scratch + padded)
-            copy_bytes(longer, given, inputs * source_bytes)
-            zero_bytes(longer + inputs * source_bytes, (padded - inputs) * source_bytes)
-            given = longer
+            padded_copy = as_bytes(scratch + padded)
+            copy_bytes(padded_copy, column, inputs * source_bytes)
+            zero_bytes(padded_copy + inputs * source_bytes, (padded - inputs) * source_bytes)
+            column = padded_copy
         for k in range(0, padded, LANES):
-            store(scratch + k, read_float32(given + k * source_bytes))
+            store(scratch + k, read_float32(column + k * source_bytes))
         quantize_weights(scratch, padded, out, scales)
 
     return quantize_column
 
 
 def column_unpacker(packing: BitPacking) -> Callable[..., None]:
-    piece_inputs = max(packing.block_inputs, K_ALIGNMENT)  # A piece is whole blocks and whole vectors.
+    piece_inputs = max(packing.block_inputs, K_ALIGNMENT)  # Unpacked at once: whole blocks and whole vectors.
     piece_bytes = piece_inputs // packing.block_inputs * packing.block_bytes
 
     @instruction(types.void, ANY_TYPE, ANY_TYPE)
-    def unpack_piece(builder: Any, given: Any, out: Any) -> None:
+    def unpack_piece(builder: Any, column: Any, out: Any) -> None:
         for start in range(0, piece_inputs, LANES):
             numbers = BYTES(None)
             lowest_bit = 0
             for field in packing.fields:
-                bits = emit_field(builder, packing, field, given, range(start, start + LANES))
-                numbers = builder.or_(numbers, builder.shl(bits, filled(bits, lowest_bit)))
+                bits = emit_field(builder, packing, field, column, range(start, start + LANES))
+                numbers = builder.or_(numbers, builder.shl(bits, bits.type(lowest_bit)))
                 lowest_bit += field.bits
             emit_store(builder, builder.gep(out, [INT64(start)]), numbers)
 
-    def unpack_column(given: Bytes, inputs: int, padded: int, out: Bytes, scales: Bytes, scratch: Floats) -> None:
+    def unpack_column(column: Bytes, inputs: int, padded: int, out: Bytes, scales: Bytes, scratch: Floats) -> None:
         for piece in range(inputs // piece_inputs):
-            unpack_piece(given + piece * piece_bytes, out + piece * piece_inputs)
+            unpack_piece(column + piece * piece_bytes, out + piece * piece_inputs)
         zero_bytes(out + inputs, padded - inputs)
 
     return unpack_column
@@ -109,15 +108,15 @@ def column_unpacker(packing: BitPacking) -> Callable[..., None]:
 
 def emit_field(builder: Any, packing: BitPacking, field: BitField, blocks: Any, inputs: range) -> Any:
     """Load one field of the given inputs, as a vector with each input's bits at the bottom of a byte."""
-    places = []
+    byte_offsets = []
     shifts = []
     for index in inputs:
         block, within_block = divmod(index, packing.block_inputs)
         byte, shift = field.locate(within_block)
-        places.append(block * packing.block_bytes + byte)
+        byte_offsets.append(block * packing.block_bytes + byte)
         shifts.append(shift)
-    first = min(places)
-    loaded = emit_load(builder, builder.gep(blocks, [INT64(first)]), ir.VectorType(INT8, max(places) - first + 1))
-    indices = ir.VectorType(INT32, len(places))([place - first for place in places])
+    first = min(byte_offsets)
+    loaded = emit_load(builder, builder.gep(blocks, [INT64(first)]), ir.VectorType(INT8, max(byte_offsets) - first + 1))
+    indices = ir.VectorType(INT32, len(byte_offsets))([offset - first for offset in byte_offsets])
     moved = builder.lshr(builder.shuffle_vector(loaded, loaded, indices), BYTES(shifts))
-    return builder.and_(moved, filled(moved, 2**field.bits - 1))
+    return builder.and_(moved, moved.type(2**field.bits - 1))

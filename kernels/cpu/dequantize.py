@@ -15,16 +15,16 @@ from numba import types
 
 from chairlift.kernels.cpu.codegen.compiler import inlined
 from chairlift.kernels.cpu.codegen.gemm import Gemm
-from chairlift.kernels.cpu.codegen.instructions import FLOAT32_DOT, filled
+from chairlift.kernels.cpu.codegen.instructions import FLOAT32_DOT
 from chairlift.kernels.cpu.codegen.intrinsics import (
     ANY_TYPE,
     FLOAT,
-    HALF_FLOAT,
     INT8,
     INT16,
     INT32,
     INT64,
     LANES,
+    LLVM_FLOAT16,
     VECTOR,
     broadcast,
     emit_load,
@@ -43,22 +43,22 @@ FLOAT8_FACTOR = 256
 def emit_to_float32(builder: Any, stored: WeightFormat, address: Any, lanes: int) -> Any:
     """Read consecutive numbers as float32, without their scales."""
     floats = ir.VectorType(FLOAT, lanes)
-    halves = ir.VectorType(HALF_FLOAT, lanes)
+    float16s = ir.VectorType(LLVM_FLOAT16, lanes)
     numbers = emit_load(builder, address, ir.VectorType(ir.IntType(stored.bits), lanes))
     match stored.kind, stored.bits:
         case "int", _:
             return builder.sitofp(numbers, floats)
         case "bfloat", 16:
             wide = ir.VectorType(INT32, lanes)
-            return builder.bitcast(builder.shl(builder.zext(numbers, wide), wide([16] * lanes)), floats)
+            return builder.bitcast(builder.shl(builder.zext(numbers, wide), wide(16)), floats)
         case "float", 16:
-            return builder.fpext(builder.bitcast(numbers, halves), floats)
+            return builder.fpext(builder.bitcast(numbers, float16s), floats)
         case "float", 8:
             # The sign, exponent and mantissa move to their places in a float16, whose exponent has one bit more.
             wide = ir.VectorType(INT16, lanes)
-            moved = builder.shl(builder.sext(numbers, wide), wide([7] * lanes))
-            extra_bit_cleared = builder.and_(moved, wide([~0x4000] * lanes))
-            return builder.fpext(builder.bitcast(extra_bit_cleared, halves), floats)
+            moved = builder.shl(builder.sext(numbers, wide), wide(7))
+            extra_bit_cleared = builder.and_(moved, wide(~0x4000))
+            return builder.fpext(builder.bitcast(extra_bit_cleared, float16s), floats)
     return builder.bitcast(numbers, floats)
 
 
@@ -93,18 +93,17 @@ class Coefficients:
         self._header = header
 
     def emit_scale(self, column: Any) -> Any:
-        return self._read_whole("scales", column)
+        return self._read_with_super_factor("scales", column)
 
     def emit_minimum(self, column: Any) -> Any:
         """The number that is added to each scaled level. For a zero point it is -zero_point * scale."""
         if self._layout.format.offset == "minimum":
-            return self._read_whole("minimums", column)
+            return self._read_with_super_factor("minimums", column)
         zero_points = self._read("zero_points", column)
-        negated = self._builder.fsub(filled(zero_points, 0), zero_points)  # `fneg` would hold a mask in a register.
+        negated = self._builder.fsub(zero_points.type(0), zero_points)  # `fneg` would hold a mask in a register.
         return self._builder.fmul(negated, self.emit_scale(column))
 
-    def _read_whole(self, name: str, column: Any) -> Any:
-        """Read a coefficient, multiplied by its super-group's factor if the format has super-groups."""
+    def _read_with_super_factor(self, name: str, column: Any) -> Any:
         value = self._read(name, column)
         if self._layout.format.super_dtype:
             return self._builder.fmul(value, self._read(f"super_{name}", column))
@@ -119,7 +118,7 @@ class Coefficients:
             first = builder.gep(self._record, [INT64(self._layout.record.starts[name])])
         address = builder.gep(first, [builder.mul(column, INT64(dtype.itemsize))])
         value = emit_to_float32(builder, WeightFormat.of(dtype), address, self._lanes)
-        return builder.fmul(value, filled(value, FLOAT8_FACTOR)) if dtype == torch.float8_e4m3fn else value
+        return builder.fmul(value, value.type(FLOAT8_FACTOR)) if dtype == torch.float8_e4m3fn else value
 
 
 class GroupScaler:
@@ -137,7 +136,7 @@ class GroupScaler:
         self._records = records
         self._header = header
         self._floats = ir.VectorType(FLOAT, gemm.instructions.lanes)
-        self._of_row = functools.cache(self._read_metadata)
+        self._row_metadata = functools.cache(self._read_metadata)
         self.emit_scale = functools.cache(lambda column: self._coefficients().emit_scale(INT64(column)))
         self._minimum = functools.cache(lambda column: self._coefficients().emit_minimum(INT64(column)))
 
@@ -149,7 +148,7 @@ class GroupScaler:
         self._records.advance(INT64(self._layout.record.size))
         self._metadata.advance(INT64(WORD_BYTES))
 
-    def emit_start(self, row: int) -> Any:
+    def emit_initial_sum(self, row: int) -> Any:
         return self._read_metadata(SUM_START, row, INT32)
 
     def emit_add_scaled(self, sums: Any, row: int, column: int, out: Any) -> Any:
@@ -160,23 +159,23 @@ class GroupScaler:
         if layout.arithmetic.sum_bits == 16:
             sums = self._gemm.instructions.emit_add_pairs(builder, sums, self._constants.read)
         if layout.sums_in_mantissa:
-            sums = builder.fsub(builder.bitcast(sums, self._floats), self._of_row(X_SCALE, row))
+            sums = builder.fsub(builder.bitcast(sums, self._floats), self._row_metadata(X_SCALE, row))
         elif layout.arithmetic.integer:
             floats = builder.sitofp(sums, self._floats)
             if layout.centre == layout.weight_offset:
-                sums = builder.fmul(floats, self._of_row(X_SCALE, row))
+                sums = builder.fmul(floats, self._row_metadata(X_SCALE, row))
             else:
-                sums = emit_fma(builder, floats, self._of_row(X_SCALE, row), self._of_row(SUM_SHIFT, row))
+                sums = emit_fma(builder, floats, self._row_metadata(X_SCALE, row), self._row_metadata(SUM_SHIFT, row))
         return emit_fma(builder, sums, scale, emit_load(builder, out, self._floats))
 
     def emit_add_minimum(self, outputs: Any, row: int, column: int) -> Any:
-        return emit_fma(self._builder, self._minimum(column), self._of_row(X_TOTAL, row), outputs)
+        return emit_fma(self._builder, self._minimum(column), self._row_metadata(X_TOTAL, row), outputs)
 
     def _coefficients(self) -> Coefficients:
         return Coefficients(self._builder, self._layout, self._floats.count, self.record, self._header)
 
     def _read_metadata(self, array: int, row: int, kind: Any = FLOAT) -> Any:
-        address = self._metadata.at(row * self._gemm.x_row_bytes + self._layout.metadata_at(array))
+        address = self._metadata.at(row * self._gemm.x_row_bytes + self._layout.metadata_offset(array))
         return broadcast(self._builder, emit_load(self._builder, address, kind), self._floats.count)
 
 
@@ -193,14 +192,14 @@ def column_dequantizer(layout: Layout) -> Callable[..., None]:
 
     @instruction(VECTOR, VECTOR, ANY_TYPE, ANY_TYPE, types.int64)
     def apply_coefficients(builder: Any, values: Any, record: Any, header: Any, column: Any) -> Any:
-        def everywhere(single: Any) -> Any:
+        def in_every_lane(single: Any) -> Any:
             return broadcast(builder, builder.extract_element(single, INT32(0)), LANES)
 
         coefficients = Coefficients(builder, layout, 1, record, header)
-        scaled = builder.fmul(values, everywhere(coefficients.emit_scale(column)))
+        scaled = builder.fmul(values, in_every_lane(coefficients.emit_scale(column)))
         if stored.offset == "none":
             return scaled
-        return builder.fadd(scaled, everywhere(coefficients.emit_minimum(column)))
+        return builder.fadd(scaled, in_every_lane(coefficients.emit_minimum(column)))
 
     def widen_column(numbers: Bytes, count: int, sections: Bytes, column: int, out: Floats) -> None:
         for k in range(0, count, LANES):

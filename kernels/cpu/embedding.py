@@ -34,12 +34,12 @@ def element_gatherer(layout: Layout) -> Callable[..., None]:
 
     @inlined
     def gather_elements(weight: Longs, panel: int, column: int, out: Bytes) -> None:
-        """Copy one column's levels to `out` in input order. The XOR undoes the packer's offset of 128, if any."""
+        """Copy one column's levels to `out` in input order. The XOR removes `weight_offset`, which is 0 or 128."""
         for word in range(STEP_WORDS * weight[K_STEPS]):
             line = as_bytes(line_address(weight, plane_of(word, column), panel, word // STEP_WORDS))
             for byte in range(WORD_BYTES):
-                at = place_in_line(byte // element_bytes, column) * element_bytes + byte % element_bytes
-                out[word * WORD_BYTES + byte] = line[at] ^ weight_offset
+                line_offset = place_in_line(byte // element_bytes, column) * element_bytes + byte % element_bytes
+                out[word * WORD_BYTES + byte] = line[line_offset] ^ weight_offset
 
     return gather_elements
 

@@ -17,14 +17,14 @@ from chairlift.kernels.cpu.attention import (
 )
 from chairlift.kernels.cpu.codegen.compiler import named_for
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
-from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_floats, as_halves, float_of_bits
+from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_floats, as_shorts, float_of_bits
 from chairlift.kernels.cpu.codegen.signature import FloatBits, Floats, Ints, Stride
 from chairlift.kernels.cpu.codegen.vectors import exp, fma, lane_sum, load, maximum, splat, store
-from chairlift.kernels.cpu.kv_cache import key_halves, padded_head_size, store_key_and_value
+from chairlift.kernels.cpu.kv_cache import key_elements, padded_head_size, store_key_and_value
 from chairlift.kernels.cpu.online_softmax import QuerySpan, head_attention, start_softmax
 from chairlift.kernels.cpu.program import Grid
-from chairlift.kernels.cpu.recorder import ROWS_IN_A_TASK, Recorder
-from chairlift.kernels.interface import Heads, LayerNorm, Rows
+from chairlift.kernels.cpu.recorder import Recorder
+from chairlift.kernels.interface import Heads, Rows
 from chairlift.kernels.paging import BLOCK_SIZE
 
 # The normal distribution's tail, to within 1e-7: formula 26.2.17 of Abramowitz and Stegun. The highest power is first.
@@ -65,34 +65,21 @@ def add_layer_norm(
             store(row + k, fma((load(row + k) - mean) * scale, load(weight + k), load(bias + k)))
 
 
-def record_add_layer_norm(recorder: Recorder, x: Rows, update: Rows, norm: LayerNorm) -> None:
-    recorder.add(
-        add_layer_norm,
-        Grid(x.live, ROWS_IN_A_TASK),
-        x=x.data,
-        update=update.data,
-        width=len(norm.weight),
-        weight=norm.weight,
-        bias=norm.bias,
-        epsilon=norm.epsilon,
-    )
-
-
 def gelu(begin: int, end: int, part: int, scratch: Floats, x: Floats, x_stride: Stride, width: int) -> None:
     """GELU(x) is max(x, 0) - |x| * tail(|x|), where tail is the upper tail of the normal distribution."""
     for row in range(begin, end):
         for k in range(row * x_stride, row * x_stride + width, LANES):
             values = load(x + k)
-            size = maximum(splat(0) - values, values)
-            t = splat(1) / fma(size, TAIL_SLOPE, 1)
+            magnitude = maximum(splat(0) - values, values)
+            t = splat(1) / fma(magnitude, TAIL_SLOPE, 1)
             series = splat(TAIL_SERIES[0])
             for power in range(1, len(TAIL_SERIES)):
                 series = fma(series, t, TAIL_SERIES[power])
             tail = series * t * exp(values * values * -0.5)
-            store(x + k, maximum(0, values) - size * tail)
+            store(x + k, maximum(0, values) - magnitude * tail)
 
 
-def average(
+def average_rows(
     begin: int,
     end: int,
     part: int,
@@ -105,13 +92,13 @@ def average(
     out_stride: Stride,
 ) -> None:
     for index in range(begin, end):
-        first = ranges[2 * index]
-        count = ranges[2 * index + 1]
+        first_row = ranges[2 * index]
+        row_count = ranges[2 * index + 1]
         for k in range(0, width, LANES):
             sums = splat(0)
-            for row in range(first, first + count):
+            for row in range(first_row, first_row + row_count):
                 sums += load(x + (row * x_stride + k))
-            store(out + (index * out_stride + k), sums / float32(count))
+            store(out + (index * out_stride + k), sums / float32(row_count))
 
 
 @functools.cache
@@ -140,12 +127,12 @@ def bidirectional_kernel(instructions: InstructionSet) -> Callable[..., None]:
         length = runs[2 * begin + 1]
         queries = qkv + (first_token * qkv_stride + head * size)
         results = out + (first_token * out_stride + head * size)
-        cache = as_halves(scratch + cache_offset)
-        block_stride = 2 * key_halves(padded_size)
+        cache = as_shorts(scratch + cache_offset)
+        block_stride = 2 * key_elements(padded_size)
         for position in range(length):
             key = queries + (position * qkv_stride + width)
             block = cache + position // BLOCK_SIZE * block_stride
-            store_key_and_value(key, key + width, size, padded_size, position % BLOCK_SIZE, block, as_halves(scratch))
+            store_key_and_value(key, key + width, size, padded_size, position % BLOCK_SIZE, block, as_shorts(scratch))
         for position in range(0, length, SPAN_QUERIES):
             span = QuerySpan(
                 position=position,
@@ -172,7 +159,7 @@ def record_attend_bidirectional(
     recorder: Recorder, instructions: InstructionSet, *, qkv: Rows, heads: Heads, runs: Rows, out: Rows
 ) -> None:
     blocks = math.ceil(len(qkv.data) / BLOCK_SIZE)
-    cache_floats = blocks * key_halves(padded_head_size(heads))  # A key's float16 and a value's fill one float32.
+    cache_floats = blocks * key_elements(padded_head_size(heads))  # Keys and values together: 2 float16s per float.
     recorder.add(
         bidirectional_kernel(instructions),
         Grid(runs.live, task_size=1, parts=heads.queries, scratch_floats=workspace_floats(heads) + cache_floats),

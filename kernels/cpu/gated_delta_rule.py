@@ -83,16 +83,16 @@ def convolve(
 ) -> None:
     """Convolve one part's channels of one run. `at` is a token's index in the run, and is negative in the history."""
     run = find_run(begin, runs, rows, positions, block_table, block_table_stride)
-    low = part * CHANNELS_IN_A_TASK
-    high = min(channels, low + CHANNELS_IN_A_TASK)
-    kept = tap_count - 1
+    first_channel = part * CHANNELS_IN_A_TASK
+    end_channel = min(channels, first_channel + CHANNELS_IN_A_TASK)
+    history_length = tap_count - 1
     inputs = x + run.first_token * x_stride
-    history_end = histories + (run.source_block * histories_stride + kept * taps_stride)
+    history_end = histories + (run.source_block * histories_stride + history_length * taps_stride)
     for token in range(run.length):
-        for k in range(low, high, LANES):
+        for k in range(first_channel, end_channel, LANES):
             total = splat(0)
             for tap in range(tap_count):
-                at = token + tap - kept
+                at = token + tap - history_length
                 if at >= 0 or not run.starts_sequence:
                     value = load(inputs + (at * x_stride + k) if at >= 0 else history_end + (at * taps_stride + k))
                     total = fma(load(taps + (tap * taps_stride + k)), value, total)
@@ -101,19 +101,19 @@ def convolve(
     if begin >= kept_run_count[0]:  # The run holds drafts, so its history is not saved.
         return
     new_history = histories + run.target_block * histories_stride
-    for index in range(kept):
-        at = run.length - kept + index
-        for k in range(low, high, LANES):
+    for index in range(history_length):
+        at = run.length - history_length + index
+        for k in range(first_channel, end_channel, LANES):
             value = load(inputs + (at * x_stride + k) if at >= 0 else history_end + (at * taps_stride + k))
             store(new_history + (index * taps_stride + k), splat(0) if run.starts_sequence and at < 0 else value)
 
 
 @subroutine
-def l2_normalise(x: Floats, size: int, length: float, out: Floats) -> None:
+def l2_normalise(x: Floats, size: int, target_norm: float, out: Floats) -> None:
     squares = 0.0
     for k in range(size):
         squares += x[k] * x[k]
-    factor = float32(length / math.sqrt(squares + NORM_EPSILON))
+    factor = float32(target_norm / math.sqrt(squares + NORM_EPSILON))
     for k in range(size):
         out[k] = x[k] * factor
 
@@ -204,8 +204,8 @@ def gated_delta_rule(
         decay = float32(math.exp(decays[head] * softplus))
         beta = float32(1 / (1 + math.exp(-token_rates[head])))
         for k in range(0, value_size, LANES):
-            at = k * key_size
-            update_state(state + at, new_state + at, key_size, query, key, value + k, decay, beta, result + k)
+            offset = k * key_size
+            update_state(state + offset, new_state + offset, key_size, query, key, value + k, decay, beta, result + k)
         for k in range(value_size):
             out[token * out_stride + head * value_size + k] = result[k]
         state = new_state
@@ -216,7 +216,7 @@ def record_gated_delta_rule(
 ) -> None:
     tap_count, channels = rule.taps.shape
     convolved = recorder.temporary("convolved", len(qkv.data), channels)
-    runs = {
+    run_arguments = {
         "runs": batch.runs,
         "kept_run_count": batch.kept_run_count,
         "rows": batch.rows,
@@ -232,7 +232,7 @@ def record_gated_delta_rule(
         channels=channels,
         histories=cache[:, state_floats(rule) :],
         out=convolved,
-        **runs,
+        **run_arguments,
     )
     scratch_floats = 2 * rule.key_size + (rule.key_size + 1) * round_up(rule.value_size, LANES)
     recorder.add(
@@ -248,5 +248,5 @@ def record_gated_delta_rule(
         rate_bias=rule.rate_bias,
         states=cache,
         out=out.data,
-        **runs,
+        **run_arguments,
     )

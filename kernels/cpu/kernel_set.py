@@ -23,7 +23,7 @@ from chairlift.kernels.cpu.lora import record_add_lora
 from chairlift.kernels.cpu.packing import Packer
 from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import ROWS_IN_A_TASK, Recorder, padded_matrix
-from chairlift.kernels.devices import Device, Host, untouched, usable_cores
+from chairlift.kernels.devices import Device, Host, lazy_zeros, usable_cores
 from chairlift.kernels.interface import (
     Batch,
     CacheBlock,
@@ -69,13 +69,13 @@ class CpuKernels:
     def pack(
         self, weights: Sequence[Weight], biases: Sequence[Tensor], gated: int = 0, to: WeightFormat | None = None
     ) -> Linear:
-        given = common_format(weights)
-        to = to or given
+        given_format = common_format(weights)
+        to = to or given_format
         layout = choose_layout(to, self._instructions, self._exact)
         self._layouts[layout.format] = layout
-        needs_quantizing = to.group and not given.group  # The packer quantizes faster than torch does.
-        source = given if needs_quantizing else to
-        return self._packer.pack(unify([weight.convert(source) for weight in weights]), biases, gated, layout)
+        needs_quantizing = to.group and not given_format.group  # The packer quantizes faster than torch does.
+        source_format = given_format if needs_quantizing else to
+        return self._packer.pack(unify([weight.convert(source_format) for weight in weights]), biases, gated, layout)
 
     def describe(self) -> str:
         dots = dict.fromkeys(layout.dot for layout in self._layouts.values())
@@ -83,13 +83,13 @@ class CpuKernels:
         return f"{self._instructions.name} on {self.recorder.team.threads} threads, products in {products}"
 
     def caches(self, blocks: int, layers: Sequence[CacheBlock]) -> list[Tensor]:
-        """All layers' parts of a block lie together. Otherwise a new block could clear a huge page for each layer."""
+        """A block's layers lie together. Otherwise its first use could make the OS zero a huge page for each layer."""
         sizes = [layer.nbytes for layer in layers]
-        parts = torch.split(untouched((blocks, sum(sizes)), torch.uint8, huge_pages=True), sizes, dim=1)
+        parts = torch.split(lazy_zeros((blocks, sum(sizes)), torch.uint8, huge_pages=True), sizes, dim=1)
         return [part.view(each.dtype).view(blocks, *each.shape) for part, each in zip(parts, layers, strict=True)]
 
     def kv_block(self, heads: Heads) -> CacheBlock:
-        return CacheBlock((kv_cache.block_halves(heads),), torch.float16)
+        return CacheBlock((kv_cache.block_elements(heads),), torch.float16)
 
     def delta_rule_block(self, rule: DeltaRule) -> CacheBlock:
         return CacheBlock((gated_delta_rule.block_floats(rule),), torch.float32)
@@ -98,7 +98,7 @@ class CpuKernels:
         return attention.span_tokens(heads)
 
     def buckets(self, max_batch_tokens: int) -> list[int]:
-        """Padding costs nothing here, so one recording serves every step."""
+        """Kernels skip unused rows, so one recording, of the largest batch, serves every step."""
         return [max_batch_tokens]
 
     def record(self, operations: Callable[[], None]) -> Replay:
@@ -194,7 +194,16 @@ class CpuKernels:
         )
 
     def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm) -> None:
-        encoder.record_add_layer_norm(self.recorder, x, update, norm)
+        self.recorder.add(
+            encoder.add_layer_norm,
+            Grid(x.live, ROWS_IN_A_TASK),
+            x=x.data,
+            update=update.data,
+            width=len(norm.weight),
+            weight=norm.weight,
+            bias=norm.bias,
+            epsilon=norm.epsilon,
+        )
 
     def gelu(self, x: Rows) -> None:
         self.recorder.add(encoder.gelu, Grid(x.live, ROWS_IN_A_TASK), x=x.data, width=x.data.shape[1])
@@ -204,7 +213,7 @@ class CpuKernels:
 
     def average(self, x: Rows, ranges: Tensor, out: Rows) -> None:
         grid = Grid(out.live, task_size=1)
-        self.recorder.add(encoder.average, grid, x=x.data, width=x.data.shape[1], ranges=ranges, out=out.data)
+        self.recorder.add(encoder.average_rows, grid, x=x.data, width=x.data.shape[1], ranges=ranges, out=out.data)
 
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
         sampling.record_sample(self.recorder, logits, batch, out)

@@ -9,14 +9,14 @@ values  [padded head size / 32, 32 positions, 32]: a panel for each 32 dimension
 
 from chairlift.kernels.cpu.codegen.compiler import also_compiled, inlined
 from chairlift.kernels.cpu.codegen.intrinsics import LANES
-from chairlift.kernels.cpu.codegen.signature import Floats, Halves
-from chairlift.kernels.cpu.codegen.vectors import load, store_halves
+from chairlift.kernels.cpu.codegen.signature import Float16s, Floats
+from chairlift.kernels.cpu.codegen.vectors import load, store_float16
 from chairlift.kernels.cpu.layouts import PANEL
 from chairlift.kernels.interface import Heads
 from chairlift.kernels.paging import BLOCK_SIZE
 from chairlift.kernels.weight_format import round_up
 
-HALF_BYTES = 2
+FLOAT16_BYTES = 2
 
 
 def padded_head_size(heads: Heads) -> int:
@@ -24,23 +24,23 @@ def padded_head_size(heads: Heads) -> int:
 
 
 @also_compiled
-def key_halves(padded_size: int) -> int:
+def key_elements(padded_size: int) -> int:
     """The number of float16 elements that one head's keys take in a block. Its values take as many."""
     return BLOCK_SIZE * padded_size
 
 
-def block_halves(heads: Heads) -> int:
-    return heads.kv * 2 * key_halves(padded_head_size(heads))
+def block_elements(heads: Heads) -> int:
+    return heads.kv * 2 * key_elements(padded_head_size(heads))
 
 
 @inlined
 def store_key_and_value(
-    key: Floats, value: Floats, size: int, padded_size: int, slot: int, keys: Halves, rounded_key: Halves
+    key: Floats, value: Floats, size: int, padded_size: int, slot: int, keys: Float16s, rounded_key: Float16s
 ) -> None:
     """Write one position into a block. `keys` points to the head's keys, and `rounded_key` is scratch memory."""
-    values = keys + (key_halves(padded_size) + slot * PANEL)
+    values = keys + (key_elements(padded_size) + slot * PANEL)
     for k in range(0, size, LANES):
-        store_halves(rounded_key + k, load(key + k))
-        store_halves(values + (k // PANEL * PANEL * BLOCK_SIZE + k % PANEL), load(value + k))
+        store_float16(rounded_key + k, load(key + k))
+        store_float16(values + (k // PANEL * PANEL * BLOCK_SIZE + k % PANEL), load(value + k))
     for k in range(size):
         keys[k * BLOCK_SIZE + slot] = rounded_key[k]

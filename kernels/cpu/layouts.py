@@ -10,8 +10,8 @@ plane       The four cache lines of a K step lie far apart, each in its own quar
             reads memory a third faster as four sequential streams than as one. Such a quarter is a plane, and a
             packed weight is [planes, panels, K steps, cache line].
 element     The inputs of one column that lie side by side in a cache line, because one instruction takes them
-            together. It is a word, or a half or a quarter of one.
-code        A stored weight of 2 to 6 bits. Codes have as many planes as bits, and 16 inputs in a K step. See codes.py.
+            together. An element takes 32, 16 or 8 bits.
+code        A stored weight of 2 to 6 bits. Codes of b bits take b planes, and have 16 inputs in a K step.
 sum group   The inputs whose products are summed before any scale is applied. Activations are quantized in these groups.
 record      The coefficients, such as scales, that 32 columns have for one sum group. A panel's records lie end to end.
 section     The longest range of inputs that share a coefficient, such as a super-group.
@@ -53,16 +53,16 @@ WORD_BYTES = 4
 FLOAT_BYTES = 4
 CACHE_LINE = 64
 KV_STREAMS = 4  # Keys and values have no planes, but are prefetched as this many streams, which is faster than one.
-UNROLL = 4  # The dot-product instructions that each sum gets in one iteration of the inner loop.
+DOTS_PER_ITERATION = 4  # The dot-product instructions that each sum gets in one iteration of the inner loop.
 
 CODED_STEP_INPUTS = CACHE_LINE * 8 // PANEL  # A cache line has one bit for each code of a K step.
 LONGEST_CODED_SUM = 32  # A longer sum group would overflow 16-bit sums, and would round activations more coarsely.
 LARGEST_INT16 = 32767
 
 # A packed row's metadata is four arrays, in this order. Each array has a 32-bit word for each sum group.
-X_SCALE = 0  # float32: the activations' scale. With `Layout.sums_in_mantissa`, the float that means a sum of zero.
+X_SCALE = 0  # float32: the activations' scale. With `Layout.sums_in_mantissa`, the float that the sums start from.
 SUM_START = 1  # int32, or two int16: the initial value of the group's sums, which subtracts `Layout.centre`.
-SUM_SHIFT = 2  # float32: added to the scaled sums, to undo the part of `Layout.weight_offset` that `centre` leaves.
+SUM_SHIFT = 2  # float32: added to the scaled sums, to undo `Layout.weight_offset - Layout.centre`.
 X_TOTAL = 3  # float32: the sum of the activations, by which a minimum is multiplied.
 METADATA_ARRAYS = 4
 
@@ -78,7 +78,7 @@ GATE_ACTIVATION = 6  # Zero if the projection is not gated.
 
 def descriptor_of(linear: Linear) -> Tensor:
     _, panels, k_steps, _ = linear.weight.shape
-    words = {
+    entries = {
         WEIGHT_ADDRESS: linear.weight.data_ptr(),
         PANELS: panels,
         K_STEPS: k_steps,
@@ -87,7 +87,7 @@ def descriptor_of(linear: Linear) -> Tensor:
         BIAS_ADDRESS: 0 if linear.bias is None else linear.bias.data_ptr(),
         GATE_ACTIVATION: linear.gated,
     }
-    return torch.tensor([words[index] for index in range(len(words))])
+    return torch.tensor([entries[index] for index in range(len(entries))])
 
 
 @also_compiled
@@ -98,7 +98,7 @@ def plane_of(word: int, column: int) -> int:
 
 @also_compiled
 def place_in_line(element: int, column: int) -> int:
-    """Where a cache line has this element of a column's word, counted in elements."""
+    """The index in the cache line, counted in elements, of the given element of a column's word."""
     return element * HALF_PANEL + column % HALF_PANEL
 
 
@@ -144,7 +144,8 @@ class Layout:
 
     @property
     def name(self) -> str:
-        return f"{variant_name(self.format)}_{self.dot.mnemonic}"
+        """Names the kernels that are compiled for this layout. No two formats get the same name."""
+        return f"{self.format.name}_{self.format.group}_{short_hash(repr(self.format).encode())}_{self.dot.mnemonic}"
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -152,7 +153,7 @@ class Layout:
 
     @property
     def element_inputs(self) -> int:
-        """The inputs in an element. bfloat16 always lies in pairs, which widen fastest. Codes have no elements."""
+        """The inputs in an element. bfloat16 is always in pairs, which convert fastest. Unused for codes."""
         return 2 if self.format == BFLOAT16 else self.arithmetic.depth
 
     @property
@@ -161,7 +162,6 @@ class Layout:
 
     @property
     def step_inputs(self) -> int:
-        """The inputs in a K step."""
         return CODED_STEP_INPUTS if self.format.is_coded else STEP_WORDS * WORD_BYTES * 8 // self.format.bits
 
     @property
@@ -169,7 +169,7 @@ class Layout:
         """The K steps in one iteration of the inner loop."""
         if self.arithmetic == SHORT_INT8_DOT:  # Fully unrolled, a sum's first product needs no addition.
             return self.sum_group // self.step_inputs
-        return max(1, UNROLL * self.arithmetic.depth // self.step_inputs)
+        return max(1, DOTS_PER_ITERATION * self.arithmetic.depth // self.step_inputs)
 
     @property
     def sum_group(self) -> int:
@@ -202,8 +202,8 @@ class Layout:
         The offset is needed if the instruction takes unsigned weights. It also saves decoding a code that has no table,
         because the code then equals its level plus the offset.
         """
-        is_own_code = self.format.is_coded and not self.format.table
-        if self.arithmetic.bits == 8 and (self.dot.unsigned_weights or is_own_code):
+        is_code_without_table = self.format.is_coded and not self.format.table
+        if self.arithmetic.bits == 8 and (self.dot.unsigned_weights or is_code_without_table):
             return -min(self.format.levels)
         return 0
 
@@ -216,8 +216,8 @@ class Layout:
         """
         if self.arithmetic != SHORT_INT8_DOT:
             return self.weight_offset
-        span = level_span(self.format)
-        return 0 if fits_short_sums(span, self.sum_group) else ceil_div(span, 2)
+        level_range = level_span(self.format)
+        return 0 if fits_short_sums(level_range, self.sum_group) else ceil_div(level_range, 2)
 
     @property
     def sums_in_mantissa(self) -> bool:
@@ -229,12 +229,12 @@ class Layout:
         return self.arithmetic == INT8_DOT and self.format.is_coded
 
     def locate(self, input_index: int, column: int) -> tuple[int, int]:
-        """The plane that holds a column's input of a K step, and the byte of that input's element in the cache line."""
+        """Where one weight of a K step lies: its plane, and the byte offset of its element in the cache line."""
         word, within_word = divmod(input_index, self.step_inputs // STEP_WORDS)
         element = within_word // self.element_inputs
         return plane_of(word, column), place_in_line(element, column) * self.element_bytes
 
-    def metadata_at(self, array: int) -> int:
+    def metadata_offset(self, array: int) -> int:
         """The byte of a packed row at which one of its metadata arrays starts."""
         groups = K_BLOCK // self.sum_group if self.sum_group else 0
         return K_BLOCK * self.arithmetic.bits // 8 + array * groups * WORD_BYTES
@@ -242,7 +242,7 @@ class Layout:
     @property
     def packed_row_bytes(self) -> int:
         """The size is an odd number of cache lines, so that rows fall in different cache sets."""
-        lines = ceil_div(self.metadata_at(METADATA_ARRAYS), CACHE_LINE)
+        lines = ceil_div(self.metadata_offset(METADATA_ARRAYS), CACHE_LINE)
         return (lines | 1) * CACHE_LINE
 
 
@@ -256,11 +256,6 @@ class KvLayout(Layout):
 
     def locate(self, input_index: int, column: int) -> tuple[int, int]:
         return 0, column * self.element_bytes
-
-
-def variant_name(stored: WeightFormat) -> str:
-    """A name for the kernels that are compiled for this format. No two formats get the same name."""
-    return f"{stored.name}_{stored.group}_{short_hash(repr(stored).encode())}"
 
 
 def sum_group_of(stored: WeightFormat) -> int:
@@ -282,7 +277,7 @@ def kv_layout(instructions: InstructionSet) -> Layout:
 
 
 def choose_layout(weights: WeightFormat, instructions: InstructionSet, exact: bool = False) -> Layout:
-    """The fastest way to multiply such weights. If `exact`, activations stay float32."""
+    """The fastest layout for weights of this format. If `exact`, activations stay float32."""
     choices = [] if exact else narrow_choices(weights)
     choices.append((weights, FLOAT32_DOT))
     for stored, arithmetic in choices:
@@ -292,7 +287,7 @@ def choose_layout(weights: WeightFormat, instructions: InstructionSet, exact: bo
 
 
 def narrow_choices(weights: WeightFormat) -> list[tuple[WeightFormat, Arithmetic]]:
-    """Pairs of a format to store such weights in and an arithmetic narrower than float32, fastest first."""
+    """The ways to multiply these weights in fewer than 32 bits, as (stored format, arithmetic), fastest first."""
     if weights == BFLOAT16:
         return [(BFLOAT16, BFLOAT16_DOT), (FIXED_POINT, INT16_DOT)]
     if weights == FLOAT16:

@@ -9,21 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from llvmlite import ir
 
 from chairlift.kernels.cpu.codegen.compiler import inlined, named_for
-from chairlift.kernels.cpu.codegen.intrinsics import (
-    ANY_TYPE,
-    FLOATS,
-    HALF_FLOAT,
-    LANES,
-    VECTOR,
-    emit_load,
-    instruction,
-)
 from chairlift.kernels.cpu.codegen.prefetch import prefetch
-from chairlift.kernels.cpu.codegen.signature import Floats, Halves, Ints, Stride
+from chairlift.kernels.cpu.codegen.signature import Float16s, Floats, Ints, Stride
 from chairlift.kernels.cpu.codegen.vectors import fma, load, splat, store
+from chairlift.kernels.cpu.dequantize import float32_reader
 from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import Recorder
 from chairlift.kernels.interface import Rows
@@ -40,19 +31,15 @@ from chairlift.kernels.lora import (
     Lora,
     LoraTiles,
 )
+from chairlift.kernels.weight_format import WeightFormat
 
-GROUP = 4  # Rows that are multiplied together. Fewer would be no faster, because of the latency of an addition.
+GROUP_ROWS = 4  # Rows that are multiplied together. Fewer would take as long, since additions have a latency.
 PREFETCH_WEIGHTS = 1024  # How many weights ahead to prefetch.
 
 
-@instruction(VECTOR, ANY_TYPE)
-def load_halves(builder: Any, pointer: Any) -> Any:
-    return builder.fpext(emit_load(builder, pointer, ir.VectorType(HALF_FLOAT, LANES)), FLOATS)
-
-
 @inlined
-def group_of(matrix: Floats, stride: int, rows: Ints, last: int) -> Any:
-    """Pointers to the first `GROUP` rows that `rows` lists. Past index `last`, the last row is repeated."""
+def row_pointers(matrix: Floats, stride: int, rows: Ints, last: int) -> Any:
+    """Pointers to the first `GROUP_ROWS` rows that `rows` lists. Past index `last`, the last row is repeated."""
     return (
         matrix + rows[0] * stride,
         matrix + rows[min(1, last)] * stride,
@@ -63,10 +50,11 @@ def group_of(matrix: Floats, stride: int, rows: Ints, last: int) -> Any:
 
 @functools.cache
 def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
-    Weights: Any = Halves if dtype == torch.float16 else Floats
-    load_weights = load_halves if dtype == torch.float16 else load
+    Weights: Any = Float16s if dtype == torch.float16 else Floats
+    load_weights = float32_reader(WeightFormat.of(dtype))
 
-    def multiply(x: Any, inputs: int, panel: Weights) -> Any:
+    @inlined
+    def multiply_group(x: Any, inputs: int, panel: Weights) -> Any:
         """Multiply a group of rows by a panel, which is 16 outputs. Returns a vector for each row."""
         first = second = third = fourth = splat(0)
         for k in range(inputs):
@@ -77,8 +65,6 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
             third = fma(x[2][k], weights, third)
             fourth = fma(x[3][k], weights, fourth)
         return first, second, third, fourth
-
-    multiply_group = inlined(multiply)
 
     def add_lora(
         begin: int,
@@ -100,28 +86,28 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """One task does all of a tile's parts (such as q, k and v), since a part's last store may overlap the next."""
+        """One task does all parts of the output (such as q, k and v), since a store may run into the next part."""
         tile = tiles + begin * TILE_WORDS
         slot = tile[SLOT]
-        reduced = (scratch, scratch + max_rank, scratch + 2 * max_rank, scratch + 3 * max_rank)
+        low_rank = (scratch, scratch + max_rank, scratch + 2 * max_rank, scratch + 3 * max_rank)
         for index in range(part_count):
             rank = ranks[slot * part_count + index]
             if rank == 0:
                 continue
-            bounds = parts + index * PART_WORDS
+            part_entry = parts + index * PART_WORDS
             a = shrink + (slot * shrink_stride + index * max_rank * inputs)
-            b = expand + (slot * expand_stride + bounds[FIRST_PANEL] * max_rank * PANEL)
-            for first in range(0, tile[ROW_COUNT], GROUP):
+            b = expand + (slot * expand_stride + part_entry[FIRST_PANEL] * max_rank * PANEL)
+            for first in range(0, tile[ROW_COUNT], GROUP_ROWS):
                 last = tile[ROW_COUNT] - 1 - first
-                x_rows = group_of(x, x_stride, tile + (ROWS + first), last)
-                out_rows = group_of(out + bounds[FIRST_COLUMN], out_stride, tile + (ROWS + first), last)
+                x_rows = row_pointers(x, x_stride, tile + (ROWS + first), last)
+                out_rows = row_pointers(out + part_entry[FIRST_COLUMN], out_stride, tile + (ROWS + first), last)
                 for column in range(0, rank, PANEL):
                     sums = multiply_group(x_rows, inputs, a + column * inputs)
-                    for row in range(GROUP):
-                        store(reduced[row] + column, sums[row])
-                for column in range(0, bounds[WIDTH], PANEL):
-                    sums = multiply_group(reduced, rank, b + column * max_rank)
-                    for row in range(GROUP):
+                    for row in range(GROUP_ROWS):
+                        store(low_rank[row] + column, sums[row])
+                for column in range(0, part_entry[WIDTH], PANEL):
+                    sums = multiply_group(low_rank, rank, b + column * max_rank)
+                    for row in range(GROUP_ROWS):
                         if row <= last:
                             store(out_rows[row] + column, load(out_rows[row] + column) + sums[row])
 
@@ -132,7 +118,7 @@ def record_add_lora(recorder: Recorder, x: Rows, lora: Lora, tiles: LoraTiles, o
     max_rank = lora.expand.shape[2]
     recorder.add(
         add_lora_kernel(lora.shrink.dtype),
-        Grid(tiles.count, task_size=1, scratch_floats=GROUP * max_rank),
+        Grid(tiles.count, task_size=1, scratch_floats=GROUP_ROWS * max_rank),
         tiles=tiles.table,
         x=x.data,
         inputs=x.data.shape[1],

@@ -49,7 +49,7 @@ AVX512_PREFETCH_BYTES = 2048
 WAVE_SHARE = 0.75
 
 
-def cut_into_parts(panels: int, threads: int) -> Tensor:
+def part_bounds(panels: int, threads: int) -> Tensor:
     """Cut the panels into parts for the threads, and return the parts' bounds.
 
     The parts come in waves, with one part for each thread, and a wave takes `WAVE_SHARE` of the remaining panels. Long
@@ -57,10 +57,10 @@ def cut_into_parts(panels: int, threads: int) -> Tensor:
     """
     bounds = [0]
     while bounds[-1] < panels:
-        length = math.ceil(WAVE_SHARE * (panels - bounds[-1]) / threads)
+        part_panels = math.ceil(WAVE_SHARE * (panels - bounds[-1]) / threads)
         for _ in range(threads):
             if bounds[-1] < panels:
-                bounds.append(min(panels, bounds[-1] + length))
+                bounds.append(min(panels, bounds[-1] + part_panels))
     return torch.tensor(bounds)
 
 
@@ -70,16 +70,16 @@ def finish_panel(
 ) -> None:
     """The epilogue: add the bias, apply the gate if there is one, and write the panel's outputs."""
     for row in range(rows):
-        first = load(sums + row * PANEL)
-        second = load(sums + (row * PANEL + LANES))
+        left_half = load(sums + row * PANEL)
+        right_half = load(sums + (row * PANEL + LANES))
         if not is_null(bias):
-            first += load(bias)
-            second += load(bias + LANES)
+            left_half += load(bias)
+            right_half += load(bias + LANES)
         if gate_activation:
-            store(out + row * out_stride, apply_gate(first, second, gate_activation))
+            store(out + row * out_stride, apply_gate(left_half, right_half, gate_activation))
         else:
-            store(out + row * out_stride, first)
-            store(out + (row * out_stride + LANES), second)
+            store(out + row * out_stride, left_half)
+            store(out + (row * out_stride + LANES), right_half)
 
 
 def weight_gemm(instructions: InstructionSet, layout: Layout) -> Gemm:
@@ -87,15 +87,15 @@ def weight_gemm(instructions: InstructionSet, layout: Layout) -> Gemm:
 
 
 @functools.cache
-def panels_multiplier(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
+def panel_range_multiplier(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
     gemm = weight_gemm(instructions, layout)
     multiply_panel = panel_multiplier(gemm)
-    one_tile_rows = max(rows for rows in range(1, gemm.tile_rows + 1) if gemm.tile_width(rows) == PANEL)
+    max_single_tile_rows = max(rows for rows in range(1, gemm.tile_rows + 1) if gemm.tile_width(rows) == PANEL)
     prefetch_bytes = AVX512_PREFETCH_BYTES if instructions.lanes == LANES else PREFETCH_BYTES
     k_block_steps = K_BLOCK // layout.step_inputs
     k_block_scale_bytes = K_BLOCK // layout.section * layout.section_bytes
 
-    def multiply_panels(
+    def multiply_panel_range(
         rows: int,
         x: Bytes,
         k_block_bytes: int,
@@ -114,7 +114,7 @@ def panels_multiplier(instructions: InstructionSet, layout: Layout) -> Callable[
         k_steps = weight[K_STEPS]
         gate_activation = weight[GATE_ACTIVATION]
         plane_bytes = weight[PANELS] * k_steps * CACHE_LINE
-        ahead = prefetch_bytes if rows <= one_tile_rows else k_block_steps * CACHE_LINE
+        prefetch_distance = prefetch_bytes if rows <= max_single_tile_rows else k_block_steps * CACHE_LINE
         for panel in range(begin, end):
             for k in range(0, rows * PANEL, LANES):
                 store(sums + k, splat(0))
@@ -127,7 +127,7 @@ def panels_multiplier(instructions: InstructionSet, layout: Layout) -> Callable[
                     weights=weights,
                     k_steps=min(k_block_steps, k_steps - k_step),
                     out=sums,
-                    upcoming=weights + ahead,
+                    upcoming=weights + prefetch_distance,
                     plane_bytes=plane_bytes,
                     scales=as_bytes(scales_address(weight, panel) + k_block * k_block_scale_bytes),
                 )
@@ -135,12 +135,12 @@ def panels_multiplier(instructions: InstructionSet, layout: Layout) -> Callable[
             panel_out = out + (panel - first_panel) * (HALF_PANEL if gate_activation else PANEL)
             finish_panel(rows, sums, as_floats(bias), gate_activation, panel_out, out_stride)
 
-    return subroutine(named_for(gemm.name, multiply_panels))
+    return subroutine(named_for(gemm.name, multiply_panel_range))
 
 
 @functools.cache
 def project_kernel(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
-    multiply_panels = panels_multiplier(instructions, layout)
+    multiply_panel_range = panel_range_multiplier(instructions, layout)
     quantize_row = row_quantizer(layout)
     row_bytes = layout.packed_row_bytes
 
@@ -160,7 +160,7 @@ def project_kernel(instructions: InstructionSet, layout: Layout) -> Callable[...
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """Multiply rows [begin, end) by one part's panels. `packed` is `x` quantized, or unset up to `few_rows`."""
+        """Multiply rows [begin, end) by one part's panels. `packed` is `x` quantized, unless `end <= few_rows`."""
         packed_rows = packed + begin * row_bytes
         k_block_bytes = packed_stride
         if end <= few_rows:
@@ -168,7 +168,7 @@ def project_kernel(instructions: InstructionSet, layout: Layout) -> Callable[...
             k_block_bytes = FEW_ROWS * row_bytes
             for row in range(end):
                 quantize_row(x + row * x_stride, width, packed_rows + row * row_bytes, k_block_bytes)
-        multiply_panels(
+        multiply_panel_range(
             rows=end - begin,
             x=packed_rows,
             k_block_bytes=k_block_bytes,
@@ -190,7 +190,7 @@ def record_project(
     x = record_reorder(recorder, x, linear)
     few_rows = min(FEW_ROWS, FEW_INPUTS // linear.inputs)
     packed = record_quantize(recorder, x, linear, layout, skip_up_to=few_rows)
-    bounds = cut_into_parts(panels=linear.weight.shape[1], threads=recorder.team.threads)
+    bounds = part_bounds(panels=linear.weight.shape[1], threads=recorder.team.threads)
     few_packed_floats = len(packed) * FEW_ROWS * layout.packed_row_bytes // FLOAT_BYTES
     scratch_floats = max(ROWS_IN_A_PASS * PANEL, FEW_ROWS * PANEL + few_packed_floats)
     recorder.add(

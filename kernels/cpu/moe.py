@@ -14,7 +14,7 @@ from chairlift.kernels.cpu.codegen.intrinsics import LANES, is_null
 from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Ints, Longs, OptionalFloats, Stride
 from chairlift.kernels.cpu.codegen.vectors import fma, load, splat, store
 from chairlift.kernels.cpu.layouts import PANEL, PANELS, Layout, descriptor_of
-from chairlift.kernels.cpu.matmul import ROWS_IN_A_PASS, cut_into_parts, panels_multiplier
+from chairlift.kernels.cpu.matmul import ROWS_IN_A_PASS, panel_range_multiplier, part_bounds
 from chairlift.kernels.cpu.moe_routing import EXPERT, FIRST_PLACE, ROWS, SEGMENT_COUNT, record_routing, segment_at
 from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.quantize import record_quantize, record_reorder
@@ -22,7 +22,7 @@ from chairlift.kernels.cpu.recorder import ALL_ROWS, ROWS_IN_A_TASK, Recorder
 from chairlift.kernels.interface import Experts, Linear, Rows
 from chairlift.kernels.weight_format import WeightFormat
 
-SHARES_FOR_EACH_THREAD = 64  # The experts' work is divided into this many equal shares for each thread.
+SHARES_FOR_EACH_THREAD = 64  # The experts' work is measured in equal shares, of which a task takes one or more.
 
 
 def scatter(
@@ -46,7 +46,7 @@ def scatter(
 
 @functools.cache
 def project_experts_kernel(instructions: InstructionSet, layout: Layout) -> Callable[..., None]:
-    multiply_panels = panels_multiplier(instructions, layout)
+    multiply_panel_range = panel_range_multiplier(instructions, layout)
     row_bytes = layout.packed_row_bytes
 
     def project_experts(
@@ -69,15 +69,15 @@ def project_experts_kernel(instructions: InstructionSet, layout: Layout) -> Call
         The list's length depends on the routing, so a part's `bounds` are counted in shares of the list, not in panels.
         """
         expert_panels = weight[PANELS] // experts
-        work = segments[SEGMENT_COUNT] * expert_panels
-        at = work * bounds[part] // shares
-        stop = work * bounds[part + 1] // shares
-        while at < stop:
-            segment = segment_at(segments, at // expert_panels)
+        total_panels = segments[SEGMENT_COUNT] * expert_panels
+        cursor = total_panels * bounds[part] // shares
+        stop = total_panels * bounds[part + 1] // shares
+        while cursor < stop:
+            segment = segment_at(segments, cursor // expert_panels)
             first_panel = segment[EXPERT] * expert_panels
-            start = first_panel + at % expert_panels
-            count = min(stop - at, expert_panels - at % expert_panels)
-            multiply_panels(
+            start = first_panel + cursor % expert_panels
+            count = min(stop - cursor, expert_panels - cursor % expert_panels)
+            multiply_panel_range(
                 rows=segment[ROWS],
                 x=packed + segment[FIRST_PLACE] * row_bytes,
                 k_block_bytes=packed_stride,
@@ -89,12 +89,12 @@ def project_experts_kernel(instructions: InstructionSet, layout: Layout) -> Call
                 out=out + segment[FIRST_PLACE] * out_stride,
                 out_stride=out_stride,
             )
-            at += count
+            cursor += count
 
     return named_for(f"{instructions.name}_{layout.name}", project_experts)
 
 
-def combine(
+def combine_results(
     begin: int,
     end: int,
     part: int,
@@ -133,9 +133,9 @@ def record_mix_experts(
     rows, width = x.data.shape
     row_pairs = experts.top_k + experts.shared
     routing = record_routing(recorder, scores, experts)
-    by_row = Grid(x.live, ROWS_IN_A_TASK)
+    grid = Grid(x.live, ROWS_IN_A_TASK)
     shares = SHARES_FOR_EACH_THREAD * recorder.team.threads
-    bounds = cut_into_parts(shares, recorder.team.threads)
+    bounds = part_bounds(shares, recorder.team.threads)
 
     def record_project(source: Tensor, linear: Linear, target: Tensor) -> None:
         layout = layouts[linear.format]
@@ -154,13 +154,13 @@ def record_mix_experts(
         )
 
     sorted_rows = recorder.temporary("sorted", rows * row_pairs, width)
-    inner = recorder.temporary("inner", rows * row_pairs, experts.down.inputs)
-    recorder.add(scatter, by_row, x=x.data, width=width, row_pairs=row_pairs, places=routing.places, out=sorted_rows)
-    record_project(sorted_rows, experts.gate_up, inner)
-    record_project(inner, experts.down, sorted_rows)
+    intermediate = recorder.temporary("intermediate", rows * row_pairs, experts.down.inputs)
+    recorder.add(scatter, grid, x=x.data, width=width, row_pairs=row_pairs, places=routing.places, out=sorted_rows)
+    record_project(sorted_rows, experts.gate_up, intermediate)
+    record_project(intermediate, experts.down, sorted_rows)
     recorder.add(
-        combine,
-        by_row,
+        combine_results,
+        grid,
         results=sorted_rows,
         row_pairs=row_pairs,
         places=routing.places,

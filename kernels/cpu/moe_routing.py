@@ -56,12 +56,12 @@ def route(
     exponentials = scratch
     for row in range(begin, end):
         row_scores = scores + row * scores_stride
-        peak = row_scores[0]
+        max_score = row_scores[0]
         for expert in range(count):
-            peak = max(peak, row_scores[expert])
+            max_score = max(max_score, row_scores[expert])
         total = 0.0
         for expert in range(count):
-            exponentials[expert] = math.exp(row_scores[expert] - peak)
+            exponentials[expert] = math.exp(row_scores[expert] - max_score)
             total += exponentials[expert]
 
         first_pair = row * (top_k + shared)
@@ -79,9 +79,9 @@ def route(
             weights[pair] /= chosen_total if normalised else total
             if not is_null(scales):
                 weights[pair] *= scales[choices[pair]]
-        for extra in range(shared):
-            choices[first_pair + top_k + extra] = count + extra
-            weights[first_pair + top_k + extra] = 1 / (1 + math.exp(-row_scores[count]))
+        for index in range(shared):
+            choices[first_pair + top_k + index] = count + index
+            weights[first_pair + top_k + index] = 1 / (1 + math.exp(-row_scores[count]))
 
 
 def sort_pairs(

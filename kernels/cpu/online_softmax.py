@@ -17,9 +17,9 @@ from chairlift.kernels.cpu.codegen.gemm import Gemm
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
 from chairlift.kernels.cpu.codegen.intrinsics import LANES, is_null
 from chairlift.kernels.cpu.codegen.micro_kernel import panel_multiplier
-from chairlift.kernels.cpu.codegen.signature import Floats, Halves, Ints, Longs, OptionalFloats
+from chairlift.kernels.cpu.codegen.signature import Float16s, Floats, Ints, Longs, OptionalFloats
 from chairlift.kernels.cpu.codegen.vectors import exp, lane_max, lane_sum, load, mask_outside, maximum, splat, store
-from chairlift.kernels.cpu.kv_cache import HALF_BYTES, key_halves
+from chairlift.kernels.cpu.kv_cache import FLOAT16_BYTES, key_elements
 from chairlift.kernels.cpu.layouts import FLOAT_BYTES, KV_STREAMS, PANEL, kv_layout
 from chairlift.kernels.paging import BLOCK_SIZE
 
@@ -88,9 +88,9 @@ def start_softmax(span: QuerySpan, work: Workspace, sinks: OptionalFloats, first
 
 @subroutine
 def update_softmax(scores: Floats, begin: int, end: int, seen_begin: int, seen_end: int, state: Floats) -> float32:
-    """Turn one query's scores[begin:end] into unnormalised weights, with zeros outside the range that it sees.
+    """Turn one query's scores[begin:end] into unnormalised weights, with zeros outside [seen_begin, seen_end).
 
-    Returns the factor by which its earlier sums must shrink, which is 1 unless the running maximum has grown.
+    Returns the factor by which the query's earlier sums must shrink, which is 1 unless the maximum has grown.
     """
     if seen_begin > begin or seen_end < end:
         for k in range(begin, end, LANES):
@@ -136,22 +136,22 @@ def scores_to_weights(span: QuerySpan, work: Workspace, tile_start: int, first_b
 
 
 @subroutine
-def plan_prefetch(streams: Longs, blocks: Ints, count: int, index: int, block_stride: int, halves: int) -> None:
+def plan_prefetch(streams: Longs, blocks: Ints, count: int, index: int, block_stride: int, float16s: int) -> None:
     """Choose what to prefetch while block number `index` of a tile is multiplied.
 
     The keys or values of `count` blocks are cut into `KV_STREAMS` equal streams, and each stream into `count` pieces.
-    `streams` gets the byte offset of each stream's piece `index`. One block's keys or values are `halves` float16s.
+    `streams` gets the byte offset of each stream's piece `index`. `float16s` is the size of a block's keys or values.
     """
     for stream in range(KV_STREAMS):
         piece = stream * count + min(index, count - 1)
-        offset = blocks[piece // KV_STREAMS] * block_stride + piece % KV_STREAMS * (halves // KV_STREAMS)
-        streams[stream] = offset * HALF_BYTES
+        offset = blocks[piece // KV_STREAMS] * block_stride + piece % KV_STREAMS * (float16s // KV_STREAMS)
+        streams[stream] = offset * FLOAT16_BYTES
 
 
 @subroutine
-def blocks_of_tile(tile_start: int, oldest: int, context: int) -> tuple[int, int]:
-    """The first index and the count of the tile's blocks that hold any of the positions [oldest, context)."""
-    first = max(tile_start, oldest) // BLOCK_SIZE
+def blocks_of_tile(tile_start: int, oldest_key: int, context: int) -> tuple[int, int]:
+    """The first index and the count of the tile's blocks that hold any of the positions [oldest_key, context)."""
+    first = max(tile_start, oldest_key) // BLOCK_SIZE
     end = (min(tile_start + KEY_TILE, context) + BLOCK_SIZE - 1) // BLOCK_SIZE
     return first, end - first
 
@@ -160,21 +160,21 @@ def blocks_of_tile(tile_start: int, oldest: int, context: int) -> tuple[int, int
 def head_attention(instructions: InstructionSet) -> Callable[..., None]:
     multiply_keys, multiply_values = map(panel_multiplier, kv_gemms(instructions))
 
-    def attend_head(span: QuerySpan, work: Workspace, keys: Halves, next_keys: Halves) -> None:
+    def attend_head(span: QuerySpan, work: Workspace, keys: Float16s, next_keys: Float16s) -> None:
         """Compute `work.sums` from `work.queries`. `keys` points to this head's keys in block 0 of the cache.
 
         `next_keys` belongs to the head that will be computed next, and is only prefetched.
         """
         queries = span.tokens * span.group
-        halves = key_halves(span.padded_size)
-        values = keys + halves
-        oldest = max(0, span.position + 1 - span.window)
+        float16s = key_elements(span.padded_size)
+        values = keys + float16s
+        oldest_key = max(0, span.position + 1 - span.window)
         context = span.context
-        first_tile_start = oldest - oldest % KEY_TILE
+        first_tile_start = oldest_key - oldest_key % KEY_TILE
         for tile_start in range(first_tile_start, context, KEY_TILE):
-            first, count = blocks_of_tile(tile_start, oldest, context)
+            first, count = blocks_of_tile(tile_start, oldest_key, context)
             for index in range(count):
-                plan_prefetch(work.streams, span.blocks + first, count, index, span.block_stride, halves)
+                plan_prefetch(work.streams, span.blocks + first, count, index, span.block_stride, float16s)
                 multiply_keys(
                     rows=queries,
                     x=work.queries,
@@ -187,12 +187,12 @@ def head_attention(instructions: InstructionSet) -> Callable[..., None]:
 
             scores_to_weights(span, work, tile_start, first, count)
 
-            is_last = tile_start + KEY_TILE >= context
-            next_tile_start = first_tile_start if is_last else tile_start + KEY_TILE
-            next_first, next_count = blocks_of_tile(next_tile_start, oldest, context)
+            is_last_tile = tile_start + KEY_TILE >= context
+            next_tile_start = first_tile_start if is_last_tile else tile_start + KEY_TILE
+            next_first, next_count = blocks_of_tile(next_tile_start, oldest_key, context)
             for index in range(count):
-                plan_prefetch(work.streams, span.blocks + next_first, next_count, index, span.block_stride, halves)
-                start = max(oldest, (first + index) * BLOCK_SIZE)
+                plan_prefetch(work.streams, span.blocks + next_first, next_count, index, span.block_stride, float16s)
+                start = max(oldest_key, (first + index) * BLOCK_SIZE)
                 stop = min(context, (first + index + 1) * BLOCK_SIZE)
                 block_values = values + (span.blocks[first + index] * span.block_stride + start % BLOCK_SIZE * PANEL)
                 for k in range(0, span.padded_size, PANEL):
@@ -202,7 +202,7 @@ def head_attention(instructions: InstructionSet) -> Callable[..., None]:
                         weights=block_values + k * BLOCK_SIZE,
                         k_steps=stop - start,
                         out=work.sums + k * queries,
-                        upcoming=(next_keys if is_last else keys) + k * BLOCK_SIZE // KV_STREAMS,
+                        upcoming=(next_keys if is_last_tile else keys) + k * BLOCK_SIZE // KV_STREAMS,
                         streams=work.streams,
                     )
         for query in range(queries):

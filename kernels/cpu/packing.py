@@ -34,7 +34,7 @@ from chairlift.kernels.cpu.layouts import (
 )
 from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import Recorder, fixed_count
-from chairlift.kernels.devices import untouched
+from chairlift.kernels.devices import lazy_zeros
 from chairlift.kernels.interface import Linear
 from chairlift.kernels.weight import Weight
 from chairlift.kernels.weight_format import ceil_div, round_up
@@ -44,7 +44,7 @@ PANELS_IN_A_TASK = 4
 
 
 def in_panel_order(parts: Sequence[Tensor], gated: int) -> Tensor:
-    """Join [outputs, n] matrices, padded to whole panels. A gated panel has 16 gate outputs, then their 16 ups."""
+    """Join [outputs, n] matrices, padded to whole panels. A gated panel has 16 gate, then 16 up outputs."""
     if gated:
         halves = [torch.unflatten(pad_rows(part, HALF_PANEL), 0, (-1, HALF_PANEL)) for part in parts]
         return torch.stack(halves, dim=1).flatten(0, 2)
@@ -101,7 +101,7 @@ def pack_kernel(source: SourceFormat, layout: Layout) -> Callable[..., None]:
             for column in range(HALF_PANEL):
                 address = addresses[half * HALF_PANEL + column]
                 convert_column(
-                    given=as_bytes(address),
+                    column=as_bytes(address),
                     inputs=inputs if address else 0,
                     padded=padded,
                     out=staged + column * staged_stride,
@@ -124,22 +124,22 @@ def coefficient_kernel(item_bytes: int) -> Callable[..., None]:
         scratch: Floats,
         addresses: Longs,
         strides: Longs,
-        places: Longs,
+        offsets: Longs,
         count: int,
         weight: Longs,
     ) -> None:
-        """Copy each output's `count` coefficients to the byte offsets `places` in its panel's sections."""
+        """Copy each output's `count` coefficients into its panel's sections. `offsets` is in bytes."""
         for output in range(begin * PANEL, end * PANEL):
-            given = as_items(addresses[output])
+            source_row = as_items(addresses[output])
             stride = strides[output]
             first = scales_address(weight, output // PANEL) + output % PANEL * item_bytes
             for index in range(count if addresses[output] else 0):
-                as_items(first + places[index])[0] = given[index * stride]
+                as_items(first + offsets[index])[0] = source_row[index * stride]
 
     return named_for(str(item_bytes), pack_coefficient)
 
 
-def coefficient_places(layout: Layout, name: str, count: int) -> Tensor:
+def coefficient_offsets(layout: Layout, name: str, count: int) -> Tensor:
     """For each group, the byte offset in a panel's sections of the first column's coefficient `name`."""
     index = torch.arange(count)
     if name in layout.header.starts:
@@ -196,7 +196,7 @@ class Packer:
             Grid(fixed_count(linear.weight.shape[1]), PANELS_IN_A_TASK),
             addresses=in_panel_order([row_addresses(part) for part in parts], linear.gated),
             strides=in_panel_order([torch.full((len(part), 1), part.stride(1)) for part in parts], linear.gated),
-            places=coefficient_places(layout, name, count),
+            offsets=coefficient_offsets(layout, name, count),
             count=count,
             weight=descriptor_of(linear),
         )
@@ -205,7 +205,7 @@ class Packer:
         """Allocate zeroed bytes that start at a cache line."""
         size = math.prod(shape)
         if size > len(self._arena):
-            self._arena = untouched((max(size, ARENA_BYTES),), torch.uint8, huge_pages=True)
-        taken = self._arena[:size]
+            self._arena = lazy_zeros((max(size, ARENA_BYTES),), torch.uint8, huge_pages=True)
+        allocated = self._arena[:size]
         self._arena = self._arena[round_up(size, CACHE_LINE) :]
-        return taken.view(shape)
+        return allocated.view(shape)

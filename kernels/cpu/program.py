@@ -20,7 +20,7 @@ from torch import Tensor
 
 from chairlift.kernels.cpu.codegen.cache import CacheFolder
 from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
-from chairlift.kernels.cpu.codegen.intrinsics import ANY_TYPE, INT32, INT64, emit_call, instruction
+from chairlift.kernels.cpu.codegen.intrinsics import ANY_TYPE, INT32, INT64, as_ints, emit_call, instruction
 from chairlift.kernels.cpu.codegen.signature import Floats, Longs
 
 # Compiled code reads an operation as a row of int64, with these entries.
@@ -34,9 +34,9 @@ MAX_ARGUMENTS = 22
 OPERATION_WORDS = ARGUMENTS + MAX_ARGUMENTS
 
 # The threads of one replay share an array of int64, with these entries. Each counter has a cache line to itself.
-TAKEN = 0  # The number of the next task.
-DONE = 16  # How many tasks are complete.
-ENDS = 32  # From here on: the task number at which each operation ends.
+NEXT_TASK = 0
+TASKS_DONE = 16
+TASK_ENDS = 32  # From here on: the task number at which each operation ends.
 
 SPINS_BEFORE_YIELD = 1000
 
@@ -61,12 +61,7 @@ class Operation:
     function: int  # The address of the compiled kernel.
     grid: Grid
     arguments: list[int]
-    tensors: object  # Keeps alive what the arguments point to.
-
-
-@instruction(types.int32, types.int64)
-def read_int32(builder: Any, address: Any) -> Any:
-    return builder.load(builder.inttoptr(address, INT32.as_pointer()))
+    keep_alive: object  # The tensors that the arguments point into.
 
 
 @instruction(types.int64, ANY_TYPE)
@@ -100,31 +95,31 @@ def call_kernel(builder: Any, operation: Any, begin: Any, end: Any, part: Any, s
     builder.call(builder.inttoptr(words[FUNCTION], signature.as_pointer()), arguments)
 
 
-def number_tasks(operations: Longs, length: int, shared: Longs) -> None:
+def assign_task_numbers(operations: Longs, operation_count: int, shared: Longs) -> None:
     total = 0
-    for index in range(length):
+    for index in range(operation_count):
         operation = operations + index * OPERATION_WORDS
-        count = read_int32(operation[COUNT])
+        count = as_ints(operation[COUNT])[0]
         if count > operation[SKIP_UP_TO]:
             ranges = (count + operation[TASK_SIZE] - 1) // operation[TASK_SIZE]
             total += ranges * operation[PARTS]
-        shared[ENDS + index] = total
+        shared[TASK_ENDS + index] = total
 
 
-def run_tasks(operations: Longs, length: int, shared: Longs, scratch: Floats, wait_for_all: bool) -> None:
+def run_tasks(operations: Longs, operation_count: int, shared: Longs, scratch: Floats, wait_for_all: bool) -> None:
     """Take tasks until none is left. With `wait_for_all`, also wait for the other threads to complete theirs."""
     index = 0  # The operation that this thread has reached.
     first_task = 0  # The number of that operation's first task.
-    total = shared[ENDS + length - 1]
+    total = shared[TASK_ENDS + operation_count - 1]
     while True:
-        task = atomic_increment(shared + TAKEN)
+        task = atomic_increment(shared + NEXT_TASK)
         if task >= total and not wait_for_all:
             return
-        while index < length and task >= shared[ENDS + index]:
-            first_task = shared[ENDS + index]
+        while index < operation_count and task >= shared[TASK_ENDS + index]:
+            first_task = shared[TASK_ENDS + index]
             index += 1
         spins = 0
-        while atomic_read(shared + DONE) < first_task:
+        while atomic_read(shared + TASKS_DONE) < first_task:
             spins += 1
             if spins < SPINS_BEFORE_YIELD:
                 pause()
@@ -133,14 +128,14 @@ def run_tasks(operations: Longs, length: int, shared: Longs, scratch: Floats, wa
         if task >= total:
             return
         operation = operations + index * OPERATION_WORDS
-        count = read_int32(operation[COUNT])
+        count = as_ints(operation[COUNT])[0]
         parts = operation[PARTS]
-        own_range = (task - first_task) // parts
-        ranges = (shared[ENDS + index] - first_task) // parts
-        begin = count * own_range // ranges
-        end = count * (own_range + 1) // ranges
+        range_index = (task - first_task) // parts
+        ranges = (shared[TASK_ENDS + index] - first_task) // parts
+        begin = count * range_index // ranges
+        end = count * (range_index + 1) // ranges
         call_kernel(operation, begin, end, (task - first_task) % parts, scratch)
-        atomic_increment(shared + DONE)
+        atomic_increment(shared + TASKS_DONE)
 
 
 class ThreadTeam:
@@ -149,18 +144,19 @@ class ThreadTeam:
     def __init__(self, threads: int, cache_folder: CacheFolder) -> None:
         self.threads = threads
         self.limit: Callable[[], int] = lambda: threads  # Gives the number of threads that the next replay may use.
-        self._number_tasks = CompiledFunction(number_tasks, cache_folder)
+        self._assign_task_numbers = CompiledFunction(assign_task_numbers, cache_folder)
         self._run_tasks = CompiledFunction(run_tasks, cache_folder)
         self._calls: SimpleQueue[tuple[tuple[int, ...], NDArray[np.int64]]] = SimpleQueue()
-        self._shared = np.zeros(ENDS, np.int64)
+        self._shared = np.zeros(TASK_ENDS, np.int64)
         for _ in range(threads - 1):
             threading.Thread(target=self._work, daemon=True).start()
 
     def run(self, program: "Program", meanwhile: Callable[[], None] | None) -> None:
-        shared = np.zeros(ENDS + program.length, np.int64)  # Never reused, since a worker may wake after a replay.
+        """The calling thread runs `meanwhile` after it has woken the workers, and then takes tasks too."""
+        shared = np.zeros(TASK_ENDS + program.length, np.int64)  # Never reused: a worker may wake after the replay.
         self._shared = shared
         arguments = (program.address, program.length, shared.ctypes.data)
-        self._number_tasks.call(*arguments)
+        self._assign_task_numbers.call(*arguments)
         tasks = shared.item(-1)
         for scratch in program.scratch_addresses[1 : min(tasks, self.limit())]:
             self._calls.put(((*arguments, scratch, False), shared))
@@ -169,7 +165,7 @@ class ThreadTeam:
         self._run_tasks.call(*arguments, program.scratch_addresses[0], True)
 
     def progress(self) -> int:
-        return self._shared.item(DONE)
+        return self._shared.item(TASKS_DONE)
 
     def _work(self) -> None:
         while True:

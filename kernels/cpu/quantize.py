@@ -23,8 +23,8 @@ from chairlift.kernels.cpu.codegen.intrinsics import (
     LANES,
     VECTOR,
     as_floats,
-    as_halves,
     as_ints,
+    as_shorts,
     bits_of_float,
     float_of_bits,
     instruction,
@@ -32,7 +32,7 @@ from chairlift.kernels.cpu.codegen.intrinsics import (
 from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Ints, Stride
 from chairlift.kernels.cpu.codegen.vectors import (
     MANTISSA_BITS,
-    ROUNDER,
+    ROUNDING_BIAS,
     fma,
     lane_max,
     lane_sum,
@@ -69,8 +69,8 @@ MANTISSA_MASK = (1 << MANTISSA_BITS) - 1
 
 
 @inlined
-def power_of_two_above(least: float32) -> float32:
-    power: float32 = float_of_bits((bits_of_float(least) + MANTISSA_MASK) & ~MANTISSA_MASK)
+def power_of_two_above(minimum: float32) -> float32:
+    power: float32 = float_of_bits((bits_of_float(minimum) + MANTISSA_MASK) & ~MANTISSA_MASK)
     return power
 
 
@@ -92,7 +92,7 @@ def activations_to_int16(x: Floats, count: int, out: Any, metadata: Floats) -> N
     scale = max(peak * float32(1 / LARGEST_INT16), math.sqrt(squares) * float32(1 / LARGEST_ACTIVATION_NORM))
     scale = max(scale, float32(SMALLEST_SCALE))
     for k in range(0, count, LANES):
-        store_int16(as_halves(out) + k, load(x + k) * (float32(1) / scale))
+        store_int16(as_shorts(out) + k, load(x + k) * (float32(1) / scale))
     zero_or_nan = squares * float32(0)
     metadata[0] = scale + zero_or_nan
 
@@ -106,7 +106,7 @@ def sum_of(x: Floats, count: int) -> float32:
 
 
 @instruction(VECTOR)
-def first_of_each_two_pairs(builder: Any) -> Any:
+def first_sum_mask(builder: Any) -> Any:
     """Ones for the inputs that go into the first of a lane's two 16-bit sums."""
     return FLOATS([1, 1, 0, 0] * (LANES // 4))
 
@@ -134,14 +134,14 @@ def int8_quantizer(layout: Layout) -> Callable[..., None]:
         zero_or_nan = squares * float32(0)
         metadata[X_SCALE * groups] = scale + zero_or_nan
         if sums_in_mantissa:
-            zero = scale * float32(ROUNDER)
-            metadata[X_SCALE * groups] = zero + zero_or_nan
-            as_ints(metadata)[SUM_START * groups] = bits_of_float(zero) - centre * int32(total)
+            empty_sum = scale * float32(ROUNDING_BIAS)
+            metadata[X_SCALE * groups] = empty_sum + zero_or_nan
+            as_ints(metadata)[SUM_START * groups] = bits_of_float(empty_sum) - centre * int32(total)
         elif centre and has_two_sums:
-            first = lane_sum(totals * first_of_each_two_pairs())
-            starts = as_halves(metadata + SUM_START * groups)
-            starts[0] = -centre * int32(first)
-            starts[1] = -centre * int32(total - first)
+            first_total = lane_sum(totals * first_sum_mask())
+            starts = as_shorts(metadata + SUM_START * groups)
+            starts[0] = -centre * int32(first_total)
+            starts[1] = -centre * int32(total - first_total)
         elif centre:
             as_ints(metadata)[SUM_START * groups] = -centre * int32(total)
         if shift:
@@ -159,7 +159,7 @@ def group_quantizer(layout: Layout) -> Callable[..., None]:
     to_int16 = layout.arithmetic == INT16_DOT
     to_bfloat16 = layout.arithmetic == BFLOAT16_DOT
     has_minimums = layout.format.offset != "none"
-    total_at = (layout.metadata_at(X_TOTAL) - layout.metadata_at(X_SCALE)) // WORD_BYTES
+    total_index = (layout.metadata_offset(X_TOTAL) - layout.metadata_offset(X_SCALE)) // WORD_BYTES
 
     @inlined
     def convert_activations(x: Floats, count: int, out: Any, metadata: Floats) -> None:
@@ -167,12 +167,12 @@ def group_quantizer(layout: Layout) -> Callable[..., None]:
             activations_to_int16(x, count, out, metadata)
         elif to_bfloat16:
             for k in range(0, count, LANES):
-                store_bfloat16(as_halves(out) + k, load(x + k))
+                store_bfloat16(as_shorts(out) + k, load(x + k))
         else:
             for k in range(0, count, LANES):
                 store(as_floats(out) + k, load(x + k))
         if has_minimums:
-            metadata[total_at] = sum_of(x, count)
+            metadata[total_index] = sum_of(x, count)
 
     return convert_activations
 
@@ -183,7 +183,7 @@ def row_quantizer(layout: Layout) -> Callable[..., None]:
     group = layout.sum_group if layout.format.is_integer else K_BLOCK
     may_be_short = group > K_ALIGNMENT
     input_bytes = layout.arithmetic.bits // 8
-    metadata_at = layout.metadata_at(X_SCALE)
+    metadata_offset = layout.metadata_offset(X_SCALE)
 
     def quantize_row(x: Floats, width: int, packed: Bytes, k_block_bytes: int) -> None:
         """Write a packed row for each K block, the first at `packed`. For float32 arithmetic it is only a copy."""
@@ -193,7 +193,7 @@ def row_quantizer(layout: Layout) -> Callable[..., None]:
         for start in range(0, padded, group):
             count = min(group, padded - start) if may_be_short else group
             packed_row = packed + start // K_BLOCK * k_block_bytes
-            metadata = as_floats(packed_row + metadata_at) + start % K_BLOCK // group
+            metadata = as_floats(packed_row + metadata_offset) + start % K_BLOCK // group
             quantize_group(x + start, count, packed_row + start % K_BLOCK * input_bytes, metadata)
 
     return subroutine(named_for(layout.name, quantize_row))
@@ -225,7 +225,7 @@ def quantize_kernel(layout: Layout) -> Callable[..., None]:
 def record_quantize(
     recorder: Recorder, x: Rows, linear: Linear, layout: Layout, repeats: int = 1, skip_up_to: int = 0
 ) -> Tensor:
-    """Returns the activations as [K blocks, packed rows end to end]. `x` has `repeats` rows for each live row."""
+    """Returns the activations as [K blocks, packed rows end to end]. `x` has `repeats * x.live` rows in use."""
     rows, width = x.data.shape
     k_blocks = ceil_div(linear.inputs, K_BLOCK)
     packed = recorder.temporary("packed", k_blocks, rows * layout.packed_row_bytes, torch.int8)

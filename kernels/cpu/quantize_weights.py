@@ -9,7 +9,7 @@ from collections.abc import Callable
 from numpy import float32
 
 from chairlift.kernels.cpu.codegen.compiler import inlined, named_for, subroutine
-from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_floats, as_halves, float_of_half, half_of_float
+from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_floats, as_shorts, from_float16, to_float16
 from chairlift.kernels.cpu.codegen.signature import Bytes, Floats
 from chairlift.kernels.cpu.codegen.vectors import (
     fma,
@@ -44,12 +44,15 @@ def negated_extreme(x: Floats, count: int) -> float32:
     return float32((-high if high > negated_low else negated_low) + lane_sum(zeros_or_nans))
 
 
-def weight_rounder(layout: Layout) -> Callable[..., None]:
+def weight_quantizer(layout: Layout) -> Callable[..., None]:
+    """A function that rounds one output's `count` weights. Its `scales` points to that output's first scale."""
+    if layout.format == FIXED_POINT:
+        return subroutine(weights_to_fixed_point)
     group = layout.format.group
     section_bytes = layout.section_bytes
-    lowest = layout.format.levels[0]
-    highest = layout.format.levels[-1]
-    lowest_number = 0 if layout.format.is_coded else lowest
+    lowest_level = layout.format.levels[0]
+    highest_level = layout.format.levels[-1]
+    lowest_stored = 0 if layout.format.is_coded else lowest_level
 
     def round_weights(x: Floats, count: int, out: Bytes, scales: Bytes) -> None:
         """Gives exactly the result of `quantize` in `kernels/weight.py`, but many times faster.
@@ -57,34 +60,27 @@ def weight_rounder(layout: Layout) -> Callable[..., None]:
         Scales and levels have separate loops, so that the processor need not wait for each group's scale in turn.
         """
         for index in range(count // group):
-            scale = negated_extreme(x + index * group, group) * float32(1 / -lowest)
-            as_halves(scales + index * section_bytes)[0] = half_of_float(scale)
+            scale = negated_extreme(x + index * group, group) * float32(1 / -lowest_level)
+            as_shorts(scales + index * section_bytes)[0] = to_float16(scale)
         for index in range(count // group):
-            divisor = float_of_half(as_halves(scales + index * section_bytes)[0])
+            divisor = from_float16(as_shorts(scales + index * section_bytes)[0])
             if divisor == 0:
                 divisor = float32(1)
             for k in range(index * group, (index + 1) * group, LANES):
-                levels = nearest_integer(minimum(maximum(load(x + k) / divisor, lowest), highest))
-                store_int8(out + k, levels + (lowest_number - lowest))
+                levels = nearest_integer(minimum(maximum(load(x + k) / divisor, lowest_level), highest_level))
+                store_int8(out + k, levels + (lowest_stored - lowest_level))
 
-    return round_weights
+    return subroutine(named_for(layout.name, round_weights))
 
 
 def weights_to_fixed_point(x: Floats, count: int, out: Bytes, scales: Bytes) -> None:
-    """Each scale is a power of two, so bfloat16 weights stay exact, apart from about the smallest twentieth."""
+    """Each scale is a power of two, so bfloat16 weights stay exact, except for about the smallest 5% of them."""
     for start in range(0, count, FIXED_POINT_GROUP):
         end = min(start + FIXED_POINT_GROUP, count)
         _, squares = peak_and_squares(x + start, end - start)
-        least = max(math.sqrt(squares) * float32(1 / LARGEST_WEIGHT_NORM), float32(SMALLEST_SCALE))
-        scale = power_of_two_above(least)
+        min_scale = max(math.sqrt(squares) * float32(1 / LARGEST_WEIGHT_NORM), float32(SMALLEST_SCALE))
+        scale = power_of_two_above(min_scale)
         for k in range(start, end, LANES):
-            store_int16(as_halves(out) + k, load(x + k) * (float32(1) / scale))
+            store_int16(as_shorts(out) + k, load(x + k) * (float32(1) / scale))
         zero_or_nan = squares * float32(0)
         as_floats(scales)[start // FIXED_POINT_GROUP * PANEL] = scale + zero_or_nan
-
-
-def weight_quantizer(layout: Layout) -> Callable[..., None]:
-    """A function that rounds one output's `count` weights. Its `scales` points to that output's first scale."""
-    if layout.format == FIXED_POINT:
-        return subroutine(weights_to_fixed_point)
-    return subroutine(named_for(layout.name, weight_rounder(layout)))

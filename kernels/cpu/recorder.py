@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
 from chairlift.kernels.cpu.codegen.signature import Signature
 from chairlift.kernels.cpu.layouts import CACHE_LINE
 from chairlift.kernels.cpu.program import MAX_ARGUMENTS, Grid, Operation, Program, ThreadTeam
-from chairlift.kernels.devices import untouched
+from chairlift.kernels.devices import lazy_zeros
 from chairlift.kernels.interface import Replay
 from chairlift.kernels.weight_format import LONGEST_GROUP, round_up
 
@@ -21,18 +21,13 @@ Argument = int | float | Tensor | None
 
 TASK_PARAMETERS = 4  # begin, end, part and scratch, with which every kernel starts. See `Grid`.
 ROWS_IN_A_TASK = 8  # The task size for an operation that does little work on each row.
-ALL_ROWS = 1 << 30  # A task size that never cuts the rows.
+ALL_ROWS = 1 << 30  # A task size that puts all rows into one range.
 
 
 def padded_matrix(rows: int, width: int, dtype: torch.dtype) -> Tensor:
     """A matrix of zeros whose rows are padded, so that kernels can read and write whole vectors, panels and groups."""
     stride = round_up(width, LONGEST_GROUP) + 2 * CACHE_LINE // dtype.itemsize
-    return untouched((rows, stride), dtype)[:, :width]
-
-
-class CompiledKernel(NamedTuple):
-    code: CompiledFunction
-    signature: Signature  # Covers only the parameters after the first `TASK_PARAMETERS`.
+    return lazy_zeros((rows, stride), dtype)[:, :width]
 
 
 class Recorder:
@@ -84,19 +79,18 @@ class Recorder:
             self._temporaries[key] = padded_matrix(rows, width, dtype)
         return self._temporaries[key]
 
-    def _compile(self, kernel: Kernel) -> CompiledKernel:
+    def _compile(self, kernel: Kernel) -> tuple[CompiledFunction, Signature]:
         code = CompiledFunction(kernel, self._cache_folder)
         parameters = dict(list(code.parameters.items())[TASK_PARAMETERS:])
         if len(parameters) > MAX_ARGUMENTS:
-            raise TypeError(f"{kernel.__name__} has more than {MAX_ARGUMENTS} parameters of its own")
-        return CompiledKernel(code, Signature(kernel.__name__, parameters))
+            raise TypeError(f"{kernel.__name__} has more than {MAX_ARGUMENTS} parameters after `scratch`")
+        return code, Signature(kernel.__name__, parameters)
 
     def _operation(self, kernel: Kernel, grid: Grid, arguments: Mapping[str, Argument]) -> Operation:
         if grid.count.dtype != torch.int32:
             raise TypeError(f"{kernel.__name__}: the grid's count must be torch.int32, not {grid.count.dtype}")
-        compiled = self._compiled(kernel)
-        words = compiled.signature.to_words(arguments)
-        return Operation(function=compiled.code.address, grid=grid, arguments=words, tensors=arguments)
+        code, signature = self._compiled(kernel)
+        return Operation(code.address, grid, signature.to_words(arguments), keep_alive=arguments)
 
     def _end_program(self) -> None:
         self._segments.append(self._program(self._operations, self._scratch_floats))

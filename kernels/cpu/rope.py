@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from chairlift.kernels.cpu.codegen.compiler import subroutine
-from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_halves, is_null
+from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_shorts, is_null
 from chairlift.kernels.cpu.codegen.prefetch import prefetch_range
-from chairlift.kernels.cpu.codegen.signature import FloatBits, Floats, Ints, OptionalFloats, OptionalHalves, Stride
+from chairlift.kernels.cpu.codegen.signature import FloatBits, Floats, Ints, OptionalFloat16s, OptionalFloats, Stride
 from chairlift.kernels.cpu.codegen.vectors import load, store
-from chairlift.kernels.cpu.kv_cache import key_halves, padded_head_size, store_key_and_value
+from chairlift.kernels.cpu.kv_cache import key_elements, padded_head_size, store_key_and_value
 from chairlift.kernels.cpu.layouts import FLOAT_BYTES
 from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import Recorder
@@ -63,7 +63,7 @@ def rotate_and_store(
     group: int,
     size: int,
     padded_size: int,
-    table: Floats,
+    rope_table: Floats,
     pairs: int,
     query_norm: OptionalFloats,
     key_norm: OptionalFloats,
@@ -76,18 +76,18 @@ def rotate_and_store(
     rope_positions: Ints,
     block_table: Ints,
     block_table_stride: Stride,
-    cache: OptionalHalves,
+    cache: OptionalFloat16s,
     cache_stride: Stride,
 ) -> None:
-    """Process one KV head and its query heads, for tokens [begin, end). Without a cache, there are only queries."""
-    rounded_key = as_halves(scratch)
+    """Process one KV head and its query heads, for tokens [begin, end). Without a cache, only the queries change."""
+    rounded_key = as_shorts(scratch)
     for token in range(begin, min(end, begin + TOKENS_AHEAD)):
         prefetch_heads(qkv + token * qkv_stride, kv_head, kv_heads, group, size)
     for token in range(begin, end):
         if token + TOKENS_AHEAD < end:
             prefetch_heads(qkv + (token + TOKENS_AHEAD) * qkv_stride, kv_head, kv_heads, group, size)
         rope_position = rope_positions[token]
-        angles = table + rope_position * 2 * pairs
+        angles = rope_table + rope_position * 2 * pairs
         for head in range(kv_head * group, (kv_head + 1) * group):
             norm_and_rotate(qkv + (token * qkv_stride + head * size), size, angles, pairs, query_norm, epsilon)
         if not is_null(query_scales):
@@ -104,7 +104,7 @@ def rotate_and_store(
 
         position = positions[token]
         block = block_table[rows[token] * block_table_stride + position // BLOCK_SIZE]
-        keys = cache + (block * cache_stride + kv_head * 2 * key_halves(padded_size))
+        keys = cache + (block * cache_stride + kv_head * 2 * key_elements(padded_size))
         store_key_and_value(key, value, size, padded_size, position % BLOCK_SIZE, keys, rounded_key)
 
 
@@ -120,7 +120,7 @@ def record_rotate_and_store(
         group=heads.group,
         size=heads.size,
         padded_size=padded_head_size(heads),
-        table=rotation.table,
+        rope_table=rotation.table,
         pairs=rotation.table.shape[1] // 2,
         query_norm=query_norm,
         key_norm=key_norm,

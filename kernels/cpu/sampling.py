@@ -32,7 +32,7 @@ LOW_32_BITS = 0xFFFFFFFF
 # A chunk is a range of token ids. Weights are summed in float32 within a chunk, and in float64 across chunks.
 CHUNK = noise.CHUNK_TOKENS
 MASK_BITS = 32  # Tokens in each int32 of a mask.
-EVERY_BIT = -1
+ALL_ALLOWED = -1
 
 
 @subroutine
@@ -45,7 +45,7 @@ def adjust_logits(
     written to `out`, so a token that comes again gets the same value again, and no counts are needed.
     """
     for k in range(0, width, LANES):
-        allowed = mask[k // MASK_BITS] >> (k % MASK_BITS) if options[fields.MASKED] else EVERY_BIT
+        allowed = mask[k // MASK_BITS] >> (k % MASK_BITS) if options[fields.MASKED] else ALL_ALLOWED
         store(out + k, mask_by_bits(load(logits + k), allowed))
     repetition = options[fields.REPETITION]
     prompt_length = int(options[fields.PROMPT_LENGTH])
@@ -63,9 +63,9 @@ def adjust_logits(
 
 @subroutine
 def logits_to_weights(logits: Floats, width: int, peak: float, temperature: float, weights: Floats) -> None:
-    inverse = 1 / temperature
+    inverse_temperature = 1 / temperature
     for k in range(0, width, LANES):
-        store(weights + k, exp((load(logits + k) - peak) * inverse))
+        store(weights + k, exp((load(logits + k) - peak) * inverse_temperature))
 
 
 @subroutine
@@ -87,7 +87,7 @@ def count_and_mass(weights: Floats, begin: int, end: int, threshold: float) -> t
 def find_threshold(weights: Floats, width: int, count: float, mass: float) -> float:
     """A threshold that keeps as few weights as possible, but at least `count`, with a sum of at least `mass`.
 
-    Positive floats are ordered as their bits are, so this bisects the bits, until one weight is left in between.
+    Positive floats are ordered as their bits are, so this bisects the bits, until the bounds differ by one weight.
     """
     low = 0
     high = BITS_OF_ONE + 1
@@ -107,7 +107,7 @@ def find_threshold(weights: Floats, width: int, count: float, mass: float) -> fl
 
 
 @subroutine
-def mix(state: int, number: int) -> int:
+def mix_hash(state: int, number: int) -> int:
     bits = (state + number * noise.STEP) & LOW_32_BITS
     bits = ((bits ^ (bits >> 16)) * noise.FIRST_MULTIPLIER) & LOW_32_BITS
     bits = ((bits ^ (bits >> 13)) * noise.SECOND_MULTIPLIER) & LOW_32_BITS
@@ -115,20 +115,20 @@ def mix(state: int, number: int) -> int:
 
 
 @subroutine
-def exponential(seed: int, candidate: int) -> float:
-    bits = mix(seed, candidate) >> (32 - noise.UNIFORM_BITS)
+def exponential_noise(seed: int, candidate: int) -> float:
+    bits = mix_hash(seed, candidate) >> (32 - noise.UNIFORM_BITS)
     return -math.log((bits + 0.5) / (1 << noise.UNIFORM_BITS))
 
 
 @subroutine
-def race(weights: Floats, width: int, threshold: float, seed: int) -> int:
+def exponential_race(weights: Floats, width: int, threshold: float, seed: int) -> int:
     """Draw among the weights that reach the threshold, as `kernels/noise.py` describes."""
     winning_chunk = 0
     earliest = math.inf
     for chunk in range(0, width, CHUNK):
         _, mass = count_and_mass(weights, chunk, min(chunk + CHUNK, width), threshold)
         if mass > 0:
-            arrival = exponential(seed, -1 - chunk // CHUNK) / mass
+            arrival = exponential_noise(seed, -1 - chunk // CHUNK) / mass
             if arrival < earliest:
                 earliest = arrival
                 winning_chunk = chunk
@@ -136,7 +136,7 @@ def race(weights: Floats, width: int, threshold: float, seed: int) -> int:
     earliest = math.inf
     for token in range(winning_chunk, min(winning_chunk + CHUNK, width)):
         if weights[token] >= threshold and weights[token] > 0:
-            arrival = exponential(seed, token) / weights[token]
+            arrival = exponential_noise(seed, token) / weights[token]
             if arrival < earliest:
                 earliest = arrival
                 winner = token
@@ -172,8 +172,8 @@ def draw_token(logits: Floats, width: int, peak: float, options: Floats, positio
     if top_p < 1:
         _, mass = count_and_mass(weights, 0, width, threshold)
         threshold = max(threshold, find_threshold(weights, width, count=1.0, mass=top_p * mass))
-    seed = mix(mix(int(options[fields.KEY_LOW]), position), int(options[fields.KEY_HIGH]))
-    return race(weights, width, max(threshold, options[fields.MIN_P]), seed)
+    seed = mix_hash(mix_hash(int(options[fields.KEY_LOW]), position), int(options[fields.KEY_HIGH]))
+    return exponential_race(weights, width, max(threshold, options[fields.MIN_P]), seed)
 
 
 @subroutine

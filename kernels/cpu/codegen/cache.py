@@ -1,6 +1,6 @@
 """Keeps compiled kernels on disk. The cache only saves time, so a faulty cache must never stop the engine.
 
-Numba's own cache does not fit. It notices a change to a function's own file only, keys a closure by values that differ
+Numba's own cache does not fit. It misses changes outside a function's own file, keys a closure by values that differ
 between runs, raises on a damaged file or a full disk, and imports the whole compiler before it reads anything.
 """
 
@@ -62,8 +62,8 @@ class CacheFolder:
 
     def __init__(self) -> None:
         """If the folder is new, the least recently used folders are deleted to make room."""
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self.path = home / "chairlift" / "numba" / source_hash()
+        cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self.path = cache_home / "chairlift" / "numba" / source_hash()
         self._has_warned = False
         with contextlib.suppress(OSError):  # A folder that cannot be written is reported by `write`.
             if self.path.exists():
@@ -101,11 +101,9 @@ class FunctionCache:
         self._name = f"{function.__module__.rpartition('.')[2]}.{function.__qualname__}"
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
-        """If this gives None, Numba compiles the function and saves it, which replaces a damaged file."""
+        """Returns None for a missing or damaged file. Numba then compiles the function and saves it anew."""
         payload = self._folder.read(self._file_name(target_context.codegen()))
-        if payload is None:
-            return None
-        return CompileResult._rebuild(target_context, *pickle.loads(payload))
+        return None if payload is None else CompileResult._rebuild(target_context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if compiled.library.has_dynamic_globals:  # It holds addresses that are only valid in this process.

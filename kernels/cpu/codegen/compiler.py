@@ -33,7 +33,7 @@ def host_features() -> str:
 
 
 HOST_FEATURES: str = numba.config.CPU_FEATURES or host_features()
-# Numba reads this when the first function is handed to it, which happens as the kernels' modules are imported.
+# This must be set at import, because Numba reads it when it wraps its first function, as the kernels are imported.
 numba.config.CPU_FEATURES = HOST_FEATURES
 
 

@@ -10,7 +10,7 @@ from chairlift.kernels.cpu.codegen.instructions import InstructionSet
 from chairlift.kernels.cpu.layouts import HALF_PANEL, PANEL, Layout
 
 # 8-bit sums are scaled every 32 inputs. The processor overlaps that scaling with the next products only if the tile
-# has few rows: on Zen 5, six rows are a sixth faster than twelve.
+# has few rows: on Zen 5, tiles of 6 rows are about 17% faster than tiles of 12.
 MAX_8_BIT_ROWS = 6
 
 
@@ -35,7 +35,7 @@ class Gemm:
         if layout.arithmetic.bits != 8:
             return self.instructions.tile_rows
         # With minimums in groups of 16, as in Q2_K, Arm's tallest tile would spill a register.
-        would_spill = self.instructions.by_element and layout.format.offset != "none" and layout.sum_group == 16
+        would_spill = self.instructions.multiplies_by_lane and layout.format.offset != "none" and layout.sum_group == 16
         return min(self.instructions.tile_rows, MAX_8_BIT_ROWS - 1 if would_spill else MAX_8_BIT_ROWS)
 
     def tile_width(self, rows: int) -> int:

@@ -39,7 +39,7 @@ SHORT_INT8_DOT = Arithmetic("int8", bits=8, integer=True, sum_bits=16)
 class Term(NamedTuple):
     """The operands of one dot-product instruction: three vectors of 32-bit lanes."""
 
-    sums: Any  # If this is an LLVM constant, it must be zero.
+    sums: Any  # The running sums. If they are an LLVM constant, it must be zero.
     weights: Any
     activations: Any
 
@@ -55,7 +55,7 @@ class Dot:
     """An instruction that multiplies weights by activations, and adds each lane's products to that lane's sum.
 
     x86 instructions are given as assembly, because LLVM would split `vpdpwssd` in two. Arm's are intrinsics, because
-    llvmlite can only assemble for its host. A `Dot` that has neither is emitted as plain LLVM, which runs anywhere.
+    llvmlite can only assemble for its host. A `Dot` with neither is emitted as plain LLVM, which runs anywhere.
     """
 
     arithmetic: Arithmetic
@@ -107,8 +107,12 @@ class Dot:
         if self.arithmetic.sum_bits == 32:
             return builder.add(sums, product)
         if index < self.arithmetic.depth // 2:
-            return add_halves(builder, sums, builder.and_(product, filled(product, 0xFFFF)))
-        return add_halves(builder, sums, builder.shl(product, filled(product, 16)))
+            in_its_half = builder.and_(product, product.type(0xFFFF))
+        else:
+            in_its_half = builder.shl(product, product.type(16))
+        # The addition is 16 bits wide, so that no carry passes between the halves of a lane.
+        total = builder.add(as_vector_of(builder, sums, INT16), as_vector_of(builder, in_its_half, INT16))
+        return builder.bitcast(total, sums.type)
 
 
 def as_vector_of(builder: Any, vector: Any, element: Any) -> Any:
@@ -117,23 +121,12 @@ def as_vector_of(builder: Any, vector: Any, element: Any) -> Any:
     return builder.bitcast(vector, ir.VectorType(element, count))
 
 
-def filled(like: Any, value: int) -> Any:
-    """A constant of the same type as a vector."""
-    return like.type([value] * like.type.count)
-
-
-def add_halves(builder: Any, first: Any, second: Any) -> Any:
-    """Add two vectors as 16-bit integers, so that no carry passes between the halves of a lane."""
-    total = builder.add(as_vector_of(builder, first, INT16), as_vector_of(builder, second, INT16))
-    return builder.bitcast(total, first.type)
-
-
 def unpack_integer(builder: Any, lanes: Any, bits: int, index: int, signed: bool = True) -> Any:
     """The index-th integer of this many bits in each lane, widened to fill it."""
     width = lanes.type.element.width
-    on_top = builder.shl(lanes, filled(lanes, width - bits * (index + 1)))
+    in_top_bits = builder.shl(lanes, lanes.type(width - bits * (index + 1)))
     shift_right = builder.ashr if signed else builder.lshr
-    return shift_right(on_top, filled(lanes, width - bits))
+    return shift_right(in_top_bits, lanes.type(width - bits))
 
 
 class BFloatType(ir.Type):  # type: ignore[misc]
@@ -160,7 +153,7 @@ class InstructionSet:
     dots: tuple[Dot, ...]
 
     @property
-    def by_element(self) -> bool:
+    def multiplies_by_lane(self) -> bool:
         """Whether an instruction can multiply by one lane of a register, as on Arm, which saves a broadcast."""
         return self.constraint == "w"
 
@@ -172,21 +165,23 @@ class InstructionSet:
         dots = tuple(replace(dot, assembly="", intrinsic="") for dot in self.dots)
         return replace(self, name=f"portable {self.name}", features="", constraint=None, dots=dots)
 
-    def emit_add_pairs(self, builder: Any, sums: Any, read: Callable[[Any], Any]) -> Any:
-        """Add the two 16-bit sums of each lane, giving 32 bits. `read` loads a constant, as `loops.Constants.read`."""
+    def emit_add_pairs(self, builder: Any, sums: Any, read_constant: Callable[[Any], Any]) -> Any:
+        """Add the two 16-bit sums of each lane, giving 32 bits. `read_constant` is `loops.Constants.read`."""
         if not self.constraint:
             return builder.add(unpack_integer(builder, sums, 16, 0), unpack_integer(builder, sums, 16, 1))
         halves = as_vector_of(builder, sums, INT16)
-        return emit_call(builder, MULTIPLY_PAIRS[self.lanes], sums.type, halves, read(filled(halves, 1)))
+        return emit_call(builder, MULTIPLY_PAIRS[self.lanes], sums.type, halves, read_constant(halves.type(1)))
 
-    def emit_look_up(self, builder: Any, table: Sequence[int], indices: Any, read: Callable[[Any], Any]) -> Any:
+    def emit_look_up(
+        self, builder: Any, table: Sequence[int], indices: Any, read_constant: Callable[[Any], Any]
+    ) -> Any:
         """Replace each byte of `indices` by that entry of the table, which has 4, 8 or 16 entries."""
         if self.constraint:
             repeated = indices.type([*table] * (indices.type.count // len(table)))
-            return emit_call(builder, LOOK_UP[self.lanes], indices.type, read(repeated), indices)
-        choices = [filled(indices, entry) for entry in table]
-        for bit in (2**place for place in range(len(table).bit_length() - 1)):
-            is_set = builder.icmp_unsigned("!=", builder.and_(indices, filled(indices, bit)), filled(indices, 0))
+            return emit_call(builder, LOOK_UP[self.lanes], indices.type, read_constant(repeated), indices)
+        choices = [indices.type(entry) for entry in table]
+        for bit in (2**power for power in range(len(table).bit_length() - 1)):
+            is_set = builder.icmp_unsigned("!=", builder.and_(indices, indices.type(bit)), indices.type(0))
             choices = [builder.select(is_set, odd, even) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
         return choices[0]
 

@@ -12,7 +12,7 @@ from numba.extending import intrinsic, models, overload, register_model
 LANES = 16  # The floats in a `VECTOR`, whatever the width of the processor's registers.
 
 FLOAT = ir.FloatType()
-HALF_FLOAT = ir.HalfType()
+LLVM_FLOAT16 = ir.HalfType()
 INT8 = ir.IntType(8)
 INT16 = ir.IntType(16)
 INT32 = ir.IntType(32)
@@ -39,7 +39,7 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]],
             def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
                 values = cgutils.unpack_tuple(builder, packed[0])
                 converted = [
-                    convert(context, builder, value, given, wanted)
+                    cast_argument(context, builder, value, given, wanted)
                     for value, given, wanted in zip(values, argument_types, parameters, strict=True)
                 ]
                 emitted = emit(builder, *converted)
@@ -52,7 +52,7 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]],
     return define
 
 
-def convert(context: Any, builder: Any, value: Any, given: Any, wanted: Any) -> Any:
+def cast_argument(context: Any, builder: Any, value: Any, given: Any, wanted: Any) -> Any:
     """Cast an argument to its parameter's type. A number that is given for a vector fills all the lanes."""
     if wanted is ANY_TYPE:
         return value
@@ -91,7 +91,7 @@ def pointer_to(element: Any) -> Any:
 
 
 as_bytes = pointer_to(types.int8)
-as_halves = pointer_to(types.uint16)
+as_shorts = pointer_to(types.uint16)
 as_ints = pointer_to(types.int32)
 as_longs = pointer_to(types.int64)
 as_floats = pointer_to(types.float32)
@@ -132,10 +132,10 @@ def bits_of_float(builder: Any, value: Any) -> Any:
 
 
 @instruction(types.float32, types.uint16)
-def float_of_half(builder: Any, bits: Any) -> Any:
-    return builder.fpext(builder.bitcast(bits, HALF_FLOAT), FLOAT)
+def from_float16(builder: Any, bits: Any) -> Any:
+    return builder.fpext(builder.bitcast(bits, LLVM_FLOAT16), FLOAT)
 
 
 @instruction(types.uint16, types.float32)
-def half_of_float(builder: Any, value: Any) -> Any:
-    return builder.bitcast(builder.fptrunc(value, HALF_FLOAT), INT16)
+def to_float16(builder: Any, value: Any) -> Any:
+    return builder.bitcast(builder.fptrunc(value, LLVM_FLOAT16), INT16)

@@ -20,13 +20,13 @@ def count_down(builder: Any, count: Any, step: Any) -> Iterator[Any]:
     body = builder.append_basic_block("loop")
     builder.branch(body)
     builder.position_at_end(body)
-    left = builder.phi(INT64)
-    left.add_incoming(count, before)
-    yield left
-    left_next = builder.sub(left, step)
+    remaining = builder.phi(INT64)
+    remaining.add_incoming(count, before)
+    yield remaining
+    next_remaining = builder.sub(remaining, step)
     after = builder.append_basic_block("after")
-    left.add_incoming(left_next, builder.block)
-    builder.cbranch(builder.icmp_signed(">", left_next, INT64(0)), body, after)
+    remaining.add_incoming(next_remaining, builder.block)
+    builder.cbranch(builder.icmp_signed(">", next_remaining, INT64(0)), body, after)
     builder.position_at_end(after)
 
 

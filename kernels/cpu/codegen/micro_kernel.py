@@ -106,25 +106,25 @@ class MicroKernel:
             self._add_groups(self._operands.k_steps, make_scaler(header=None))
             return
         section_steps = INT64(layout.section // layout.step_inputs)
-        with count_down(builder, self._operands.k_steps, section_steps) as left:
+        with count_down(builder, self._operands.k_steps, section_steps) as steps_left:
             header = records.at(0)
             self._prefetcher.emit_coefficients(header, layout.header.size)
             records.advance(INT64(layout.header.size))
-            self._add_groups(at_most(builder, left, section_steps), make_scaler(header))
+            self._add_groups(at_most(builder, steps_left, section_steps), make_scaler(header))
 
     def _add_groups(self, steps: Any, scaler: GroupScaler) -> None:
         """Each sum group is summed by itself, then scaled and added to the output."""
         builder = self._builder
         layout = self._layout
         group_steps = INT64(layout.sum_group // layout.step_inputs)
-        has_starts = layout.centre or layout.sums_in_mantissa
-        with count_down(builder, steps, group_steps) as left:
+        has_initial_sums = layout.centre or layout.sums_in_mantissa
+        with count_down(builder, steps, group_steps) as steps_left:
             self._prefetcher.emit_coefficients(scaler.record, layout.record.size)
             for cell, total in self._sums.items():
-                start = scaler.emit_start(cell.row) if has_starts else self._sum_type(None)
+                start = scaler.emit_initial_sum(cell.row) if has_initial_sums else self._sum_type(None)
                 builder.store(start if self._starts_from_zero else self._pin(start), total)
             may_be_short = layout.sum_group > K_ALIGNMENT
-            self._add_steps(at_most(builder, left, group_steps) if may_be_short else group_steps)
+            self._add_steps(at_most(builder, steps_left, group_steps) if may_be_short else group_steps)
             self._finish_group(scaler)
             scaler.advance()
 
@@ -132,25 +132,25 @@ class MicroKernel:
         """Scale the sums into the output. Minimums take a second pass, for lack of registers to do both at once."""
         builder = self._builder
         has_minimums = self._layout.format.offset != "none"
-        waiting = {}
-        if has_minimums:  # The results will keep their registers, so compute the scales while others are still free.
+        awaiting_minimum = {}
+        if has_minimums:  # The results will stay in registers, so compute the scales first, while registers are free.
             for cell in self._sweeps[0]:
                 scaler.emit_scale(cell.column)
         for cell, total in self._sums.items():
             result = self._pin(scaler.emit_add_scaled(builder.load(total), *cell, out=self._out(cell)))
             if has_minimums:
-                waiting[cell] = result
+                awaiting_minimum[cell] = result
             else:
                 emit_store(builder, self._out(cell), result)
-        for cell, result in waiting.items():
+        for cell, result in awaiting_minimum.items():
             emit_store(builder, self._out(cell), self._pin(scaler.emit_add_minimum(result, *cell)))
 
     def _add_steps(self, count: Any) -> None:
         """The inner loop: add the products of the next `count` K steps to the sums."""
         layout = self._layout
         unrolled = layout.unrolled_steps
-        with count_down(self._builder, count, INT64(unrolled)) as left:
-            self._prefetcher.emit_iteration(left)
+        with count_down(self._builder, count, INT64(unrolled)) as steps_left:
+            self._prefetcher.emit_iteration(steps_left)
             for step in range(unrolled):
                 for index in range(0, layout.step_inputs, layout.arithmetic.depth):
                     self._multiply(step, index)
@@ -183,7 +183,7 @@ class MicroKernel:
         builder = self._builder
         lane_type = self._sum_type.element
         address = self._x.at(row * self._gemm.x_row_bytes + index * self._layout.arithmetic.bits // 8)
-        if not self._gemm.instructions.by_element:
+        if not self._gemm.instructions.multiplies_by_lane:
             return broadcast(builder, emit_load(builder, address, lane_type), self._lanes)
         # With a pin between the load and the shuffle, LLVM folds the shuffle into the instruction that uses it.
         value = emit_load(builder, address, lane_type)

@@ -11,7 +11,7 @@ from chairlift.kernels.cpu.codegen.intrinsics import ANY_TYPE, INT32, INT64, as_
 from chairlift.kernels.cpu.codegen.loops import Cursor
 from chairlift.kernels.cpu.layouts import CACHE_LINE, KV_STREAMS, PANEL, Layout
 
-COEFFICIENTS_AHEAD = 1024  # Bytes.
+COEFFICIENT_BYTES_AHEAD = 1024
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
@@ -42,8 +42,8 @@ class Prefetcher:
         # If a panel is taken in two halves, each half prefetches half of every plane or stream. See `layouts.py`.
         self._passes = PANEL // (columns.stop - columns.start)
         if columns.start:
-            whole = builder.mul(operands.k_steps, operands.prefetch_step)
-            self._cursor.advance(builder.udiv(whole, INT64(2)))
+            total_bytes = builder.mul(operands.k_steps, operands.prefetch_step)
+            self._cursor.advance(builder.udiv(total_bytes, INT64(2)))
 
     def emit_iteration(self, steps_left: Any) -> None:
         builder = self._builder
@@ -60,10 +60,10 @@ class Prefetcher:
     def emit_coefficients(self, address: Any, size: int) -> None:
         """Prefetch `size` bytes of scales, a fixed distance ahead of those that are being read at `address`."""
         for offset in range(0, size, CACHE_LINE):
-            emit_prefetch(self._builder, self._builder.gep(address, [INT64(COEFFICIENTS_AHEAD + offset)]))
+            emit_prefetch(self._builder, self._builder.gep(address, [INT64(COEFFICIENT_BYTES_AHEAD + offset)]))
 
     def _stream_offsets(self, steps_left: Any) -> list[Any]:
-        """Every plane is fetched in every iteration. The streams of keys or values take turns."""
+        """Where this iteration prefetches: in every plane of a weight, or in the next stream of keys or values."""
         builder = self._builder
         if self._layout.planes > 1:
             return [builder.mul(self._operands.plane_bytes, INT64(plane)) for plane in range(self._layout.planes)]

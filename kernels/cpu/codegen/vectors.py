@@ -18,12 +18,12 @@ from chairlift.kernels.cpu.codegen.intrinsics import (
     ANY_TYPE,
     FLOAT,
     FLOATS,
-    HALF_FLOAT,
     INT8,
     INT16,
     INT32,
     INTS,
     LANES,
+    LLVM_FLOAT16,
     VECTOR,
     broadcast,
     emit_call,
@@ -32,18 +32,10 @@ from chairlift.kernels.cpu.codegen.intrinsics import (
     instruction,
 )
 
-LARGEST_HALF = 65504.0
+LARGEST_FLOAT16 = 65504.0
 BFLOAT16_NAN = 0x7FC0
 MANTISSA_BITS = 23  # Of a float32.
-ROUNDER = 1.5 * 2**MANTISSA_BITS  # Adding it to a float32 leaves the nearest integer in the low bits.
-
-
-def constant(value: float) -> Any:
-    return FLOATS([value] * LANES)
-
-
-def integer_constant(value: int) -> Any:
-    return INTS([value] * LANES)
+ROUNDING_BIAS = 1.5 * 2**MANTISSA_BITS  # Adding it to a float32 leaves the nearest integer in the low bits.
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -63,12 +55,8 @@ def emit_minimum(builder: Any, a: Any, b: Any) -> Any:
 
 def emit_unpack_bfloat16(builder: Any, pairs: Any, index: int) -> Any:
     """Widen the first or second bfloat16 of each 32-bit lane to float32. A bfloat16 is a float32's high half."""
-    lanes = pairs.type.count
-    if index == 0:
-        wide = builder.shl(pairs, pairs.type([16] * lanes))
-    else:
-        wide = builder.and_(pairs, pairs.type([-(1 << 16)] * lanes))
-    return builder.bitcast(wide, ir.VectorType(FLOAT, lanes))
+    wide = builder.shl(pairs, pairs.type(16)) if index == 0 else builder.and_(pairs, pairs.type(~0xFFFF))
+    return builder.bitcast(wide, ir.VectorType(FLOAT, pairs.type.count))
 
 
 def emit_reduce(builder: Any, combine: Callable[[Any, Any], Any], vector: Any) -> Any:
@@ -103,27 +91,26 @@ def lane_max(builder: Any, vector: Any) -> Any:
 
 @instruction(VECTOR, VECTOR)
 def nearest_integer(builder: Any, vector: Any) -> Any:
-    return builder.fsub(builder.fadd(vector, constant(ROUNDER)), constant(ROUNDER))
+    return builder.fsub(builder.fadd(vector, FLOATS(ROUNDING_BIAS)), FLOATS(ROUNDING_BIAS))
 
 
 @instruction(types.void, ANY_TYPE, VECTOR)
-def store_halves(builder: Any, pointer: Any, vector: Any) -> None:
+def store_float16(builder: Any, pointer: Any, vector: Any) -> None:
     """Round to float16. Values beyond its range saturate, and NaN stays NaN."""
-    vector = emit_maximum(builder, constant(-LARGEST_HALF), vector)
-    too_large = builder.fcmp_ordered(">", vector, constant(LARGEST_HALF))
-    vector = builder.select(too_large, constant(LARGEST_HALF), vector)
-    emit_store(builder, pointer, builder.fptrunc(vector, ir.VectorType(HALF_FLOAT, LANES)))
+    vector = emit_maximum(builder, FLOATS(-LARGEST_FLOAT16), vector)
+    vector = emit_minimum(builder, FLOATS(LARGEST_FLOAT16), vector)
+    emit_store(builder, pointer, builder.fptrunc(vector, ir.VectorType(LLVM_FLOAT16, LANES)))
 
 
 @instruction(types.void, ANY_TYPE, VECTOR)
 def store_bfloat16(builder: Any, pointer: Any, vector: Any) -> None:
     """Round to the nearest bfloat16, and a tie to the even one. NaN stays NaN."""
     bits = builder.bitcast(vector, INTS)
-    odd = builder.and_(builder.lshr(bits, integer_constant(16)), integer_constant(1))
-    biased = builder.add(builder.add(bits, integer_constant(0x7FFF)), odd)
-    rounded = builder.lshr(biased, integer_constant(16))
+    odd = builder.and_(builder.lshr(bits, INTS(16)), INTS(1))
+    biased = builder.add(builder.add(bits, INTS(0x7FFF)), odd)
+    rounded = builder.lshr(biased, INTS(16))
     is_nan = builder.fcmp_unordered("uno", vector, vector)
-    rounded = builder.select(is_nan, integer_constant(BFLOAT16_NAN), rounded)
+    rounded = builder.select(is_nan, INTS(BFLOAT16_NAN), rounded)
     emit_store(builder, pointer, builder.trunc(rounded, ir.VectorType(INT16, LANES)))
 
 
@@ -132,7 +119,7 @@ def integer_store(element: Any) -> Any:
 
     @instruction(types.void, ANY_TYPE, VECTOR)
     def store_integers(builder: Any, pointer: Any, vector: Any) -> None:
-        rounded = builder.bitcast(builder.fadd(vector, constant(ROUNDER)), INTS)
+        rounded = builder.bitcast(builder.fadd(vector, FLOATS(ROUNDING_BIAS)), INTS)
         emit_store(builder, pointer, builder.trunc(rounded, ir.VectorType(element, LANES)))
 
     return store_integers
@@ -145,7 +132,7 @@ store_int16 = integer_store(INT16)
 @instruction(VECTOR, VECTOR, VECTOR, VECTOR)
 def where_at_least(builder: Any, vector: Any, threshold: Any, value: Any) -> Any:
     """`value` in the lanes where `vector` reaches `threshold`, and zero in the others."""
-    return builder.select(builder.fcmp_ordered(">=", vector, threshold), value, constant(0))
+    return builder.select(builder.fcmp_ordered(">=", vector, threshold), value, FLOATS(0))
 
 
 @instruction(VECTOR, VECTOR, types.int32, types.int32)
@@ -154,34 +141,34 @@ def mask_outside(builder: Any, vector: Any, begin: Any, end: Any) -> Any:
     lane = INTS(list(range(LANES)))
     from_begin = builder.icmp_signed(">=", lane, broadcast(builder, begin, LANES))
     before_end = builder.icmp_signed("<", lane, broadcast(builder, end, LANES))
-    return builder.select(builder.and_(from_begin, before_end), vector, constant(-math.inf))
+    return builder.select(builder.and_(from_begin, before_end), vector, FLOATS(-math.inf))
 
 
 @instruction(VECTOR, VECTOR, types.int32)
 def mask_by_bits(builder: Any, vector: Any, bits: Any) -> Any:
     """Put -infinity in the lanes whose bit is clear."""
     own_bit = builder.and_(broadcast(builder, bits, LANES), INTS([1 << lane for lane in range(LANES)]))
-    return builder.select(builder.icmp_signed("!=", own_bit, integer_constant(0)), vector, constant(-math.inf))
+    return builder.select(builder.icmp_signed("!=", own_bit, INTS(0)), vector, FLOATS(-math.inf))
 
 
 @instruction(VECTOR, VECTOR)
 def exp(builder: Any, x: Any) -> Any:
     """e^x for x below 88, to a few units in the last place. It is exactly 1 at 0, and 0 below -60.
 
-    The result is 2^power * e^rest, where e^rest comes from a Taylor series. The cut at -60 keeps later products clear
-    of subnormal numbers, which are slow.
+    The result is 2^power * e^rest, where e^rest comes from a Taylor series. Giving 0 below -60 keeps later products
+    clear of subnormal numbers, which are slow.
     """
-    shifted = emit_fma(builder, x, constant(1 / math.log(2)), constant(ROUNDER))
-    power = builder.fsub(shifted, constant(ROUNDER))
+    shifted = emit_fma(builder, x, FLOATS(1 / math.log(2)), FLOATS(ROUNDING_BIAS))
+    power = builder.fsub(shifted, FLOATS(ROUNDING_BIAS))
     coarse_ln2 = 355 / 512  # Few bits, so that its product with `power` is exact.
-    rest = emit_fma(builder, power, constant(-coarse_ln2), x)
-    rest = emit_fma(builder, power, constant(coarse_ln2 - math.log(2)), rest)
-    series = constant(1 / math.factorial(6))
+    rest = emit_fma(builder, power, FLOATS(-coarse_ln2), x)
+    rest = emit_fma(builder, power, FLOATS(coarse_ln2 - math.log(2)), rest)
+    series = FLOATS(1 / math.factorial(6))
     for term in reversed(range(6)):
-        series = emit_fma(builder, series, rest, constant(1 / math.factorial(term)))
-    exponent = builder.shl(builder.bitcast(shifted, INTS), integer_constant(MANTISSA_BITS))
-    scale = builder.bitcast(builder.add(exponent, builder.bitcast(constant(1), INTS)), FLOATS)
-    return builder.select(builder.fcmp_ordered("<", x, constant(-60)), constant(0), builder.fmul(series, scale))
+        series = emit_fma(builder, series, rest, FLOATS(1 / math.factorial(term)))
+    exponent = builder.shl(builder.bitcast(shifted, INTS), INTS(MANTISSA_BITS))
+    scale = builder.bitcast(builder.add(exponent, builder.bitcast(FLOATS(1), INTS)), FLOATS)
+    return builder.select(builder.fcmp_ordered("<", x, FLOATS(-60)), FLOATS(0), builder.fmul(series, scale))
 
 
 def define_arithmetic(operators: list[Any], llvm_name: str) -> None:
