@@ -15,7 +15,7 @@ from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
 def start(config: ActorConfig, log: Log) -> Actor:
     vocabulary = Vocabulary(load_tokenizer(config.checkpoint.tokenizer_path))
     mark = marker_setter(config.work_marker, "detokenizer")
-    return Actor(lambda mailbox: DetokenizerActor(mailbox, lambda begin: Detokenizer(begin, vocabulary, log, mark)))
+    return Actor(lambda mailbox: DetokenizerActor(mailbox, lambda message: Detokenizer(message, vocabulary, log, mark)))
 
 
 class DetokenizerActor:

@@ -42,28 +42,28 @@ class TokenizerActor:
         assert isinstance(task, TokenizeTask | GenerateTask)
         if task.light:
             self._send(self._run(task))
-        else:  # A slow task runs on a thread, so that quick tasks can pass it.
+        else:  # A slow task runs on a thread, so that it does not hold up quick tasks.
             running = asyncio.get_running_loop().run_in_executor(self._threads, self._run, task)
             running.add_done_callback(lambda done: self._send(done.result()))
 
     def _run(self, task: Task) -> Reply:
         try:
-            return self._tokenize(task) if isinstance(task, TokenizeTask) else self._check(task)
+            return self._tokenize(task) if isinstance(task, TokenizeTask) else self._check_and_encode(task)
         except Exception as error:
             return Failed(task.request, as_request_error(error, "tokenizer", task.request).as_event(None))
 
     def _tokenize(self, task: TokenizeTask) -> PackedTokens:
         tokens = self._encoder.tokenize(task).tokens
-        return PackedTokens(task.request, raw(tokens.token_ids), raw(tokens.pieces))
+        return PackedTokens(task.request, as_msgpack(tokens.token_ids), as_msgpack(tokens.pieces))
 
-    def _check(self, task: GenerateTask) -> Checked:
+    def _check_and_encode(self, task: GenerateTask) -> Checked:
         encoded = self._encoder.encode(task)
         packed = PackedRequest.pack(encoded, encoded.opening_tokens or self._guess_opening_tokens(encoded.prompt))
         options = encoded.options.scalars() if task.brief_accepted else encoded.options
-        return Checked(packed, raw(encoded.prompt), raw(options), encoded.finished_tokens)
+        return Checked(packed, as_msgpack(encoded.prompt), as_msgpack(options), encoded.finished_tokens)
 
     def _guess_opening_tokens(self, prompt: Sequence[int]) -> int:
-        """The system message's length, in a chat that the client rendered. It usually ends at the first end token."""
+        """Guess the system message's length in a prompt that the client rendered: up to the first end token."""
         return min((prompt.index(token) + 1 for token in self._eos_token_ids if token in prompt), default=0)
 
     def _send(self, reply: Reply) -> None:
@@ -80,5 +80,5 @@ class TokenizerActor:
         self._mailbox.send("frontend", reply)
 
 
-def raw(value: object) -> Raw:
+def as_msgpack(value: object) -> Raw:
     return Raw(msgpack.encode(value))

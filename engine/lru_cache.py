@@ -33,7 +33,7 @@ class LruCache(Generic[Value]):
 
     def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         """The cached value, or else the result of `compute`. If that raises RequestError, the error is cached too."""
-        entry = self._entry(key)
+        entry = self._find_or_add_entry(key)
         with entry.lock:
             if not entry.is_filled:
                 self._fill(key, entry, compute)
@@ -41,14 +41,14 @@ class LruCache(Generic[Value]):
             raise RequestError.from_event(entry.outcome)
         return entry.outcome
 
-    def _entry(self, key: Hashable) -> CacheEntry[Value]:
+    def _find_or_add_entry(self, key: Hashable) -> CacheEntry[Value]:
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
                 return self._entries[key]
             entry: CacheEntry[Value] = CacheEntry()
             self._entries[key] = entry
-            self._grow(entry.size)
+            self._add_bytes_and_evict(entry.size)
             return entry
 
     def _fill(self, key: Hashable, entry: CacheEntry[Value], compute: Callable[[], Value]) -> None:
@@ -63,9 +63,9 @@ class LruCache(Generic[Value]):
         with self._lock:
             if self._entries.get(key) is entry:  # The entry may have been evicted during the computation.
                 entry.size += size
-                self._grow(size)
+                self._add_bytes_and_evict(size)
 
-    def _grow(self, size: int) -> None:
+    def _add_bytes_and_evict(self, size: int) -> None:
         self._bytes += size
         while self._bytes > self._max_bytes:
             _, evicted = self._entries.popitem(last=False)

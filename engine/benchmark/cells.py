@@ -9,14 +9,15 @@ from dateutil import parser
 
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")  # A point or a comma may be the decimal mark.
 IN_GROUPS_OF_THREE = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f])\d{3}(\1\d{3})*")  # As in 1,313 or 1.313.
-THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}[.,]000")  # 1.000 is a whole number whether it means 1 or 1000.
+THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}[.,]000")  # 1.000 could mean 1 or 1000, and both are valid counts.
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d([.,]\d+)?(Z|[+-]\d\d:\d\d)?")
 DAY_AND_MONTH = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d")  # The day or the month may come first.
 TIME_WITH_SECONDS = re.compile(r"\d:\d\d:\d\d")
-NAMED_MILLISECONDS = re.compile(r"ms\W*$")
-NAMED_SECONDS = re.compile(r"(s|sec)\W*$")
+MILLISECONDS_COLUMN = re.compile(r"ms\W*$")
+SECONDS_COLUMN = re.compile(r"(s|sec)\W*$")
 
 MAX_TOKENS = 10_000_000
+MIN_UNIX_SECONDS = 1e8  # 1973. A Unix time's size tells whether it is in nano-, micro- or milliseconds, or seconds.
 
 # A spreadsheet keeps a date as a number of days. These two numbers are the first days of 2000 and 2100.
 FIRST_SPREADSHEET_DAY = 36_526
@@ -61,24 +62,14 @@ def read_numeric_times(cells: list[Cell]) -> list[float]:
             raise cell.error("is not a number, but the column's first timestamp is.")
     values = [cell.number() for cell in cells]
     column = cells[0].column.lower()
-    if NAMED_MILLISECONDS.search(column):
+    if MILLISECONDS_COLUMN.search(column):
         return [value / 1e3 for value in values]
     could_be_days = min(values) > FIRST_SPREADSHEET_DAY and max(values) < LAST_SPREADSHEET_DAY
-    if could_be_days and not NAMED_SECONDS.search(column):
+    if could_be_days and not SECONDS_COLUMN.search(column):
         raise cells[0].error("could be seconds or a spreadsheet's days. Write dates, or name the column time_s.")
-    units = units_per_second(min(values))
-    return [value / units for value in values]
-
-
-def units_per_second(time: float) -> float:
-    """Tell nanoseconds, microseconds, milliseconds and seconds apart by the size of a Unix time."""
-    if time >= 1e17:
-        return 1e9
-    if time >= 1e14:
-        return 1e6
-    if time >= 1e11:
-        return 1e3
-    return 1.0
+    earliest = min(values)
+    units_per_second = next((units for units in (1e9, 1e6, 1e3) if earliest >= MIN_UNIX_SECONDS * units), 1.0)
+    return [value / units_per_second for value in values]
 
 
 def read_dates(cells: list[Cell]) -> list[float]:
@@ -93,8 +84,8 @@ def read_dates(cells: list[Cell]) -> list[float]:
             errors.append(error)
     if not readings:
         raise errors[0]
-    for cell, one, other in zip(cells, readings[0], readings[-1], strict=True):
-        if one != other:
+    for cell, month_first_time, day_first_time in zip(cells, readings[0], readings[-1], strict=True):
+        if month_first_time != day_first_time:
             raise cell.error("could have its day or its month first. Write dates as 2024-01-31 18:15:46.")
     return readings[0]
 

@@ -12,16 +12,14 @@ WORDS = (
     "file line code test run name value list type data error read write check call result change work use first last"
 )
 SYSTEM_WORDS = 1200
-TOOLS = 8
+TOOL_COUNT = 8
 DESCRIPTION_WORDS = 40
-RESULT_WORDS = (30, 300)
-TOOL_SECONDS = (0.1, 1.0)
+RESULT_WORDS_RANGE = (30, 300)
+TOOL_SECONDS_RANGE = (0.1, 1.0)
 REPLY_TOKENS = 32
 
 
 class AgentTurn(NamedTuple):
-    """One request of a conversation."""
-
     messages: list[Json]
     tools: list[Json]
     max_tokens: int
@@ -39,19 +37,20 @@ class ConversationMaker:
     Their history has made-up calls in place of the model's own replies, so every server gets the same prompts.
     """
 
-    def __init__(self, lengths: random.Random, content: random.Random) -> None:
-        self._lengths = lengths
-        self._content = content
+    def __init__(self, length_rng: random.Random, content_rng: random.Random) -> None:
+        self._length_rng = length_rng
+        self._content_rng = content_rng
         self._system = {"role": "system", "content": self._text(SYSTEM_WORDS)}
-        self._tools = [self._tool(f"tool_{number}") for number in range(TOOLS)]
+        self._tools = [self._tool(f"tool_{number}") for number in range(TOOL_COUNT)]
 
     def conversation(self, turns: int) -> Conversation:
         messages = [self._system, {"role": "user", "content": self._text(DESCRIPTION_WORDS)}]
-        made = []
+        agent_turns = []
         for number in range(turns):
-            made.append(AgentTurn(messages, self._tools, REPLY_TOKENS, pause=self._lengths.uniform(*TOOL_SECONDS)))
+            tool_seconds = self._length_rng.uniform(*TOOL_SECONDS_RANGE)
+            agent_turns.append(AgentTurn(messages, self._tools, REPLY_TOKENS, pause=tool_seconds))
             messages = [*messages, *self._call_and_result(id=f"call{number:05}")]
-        return Conversation(made)
+        return Conversation(agent_turns)
 
     def _tool(self, name: str) -> Json:
         parameters = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
@@ -59,11 +58,14 @@ class ConversationMaker:
         return {"type": "function", "function": function}
 
     def _call_and_result(self, id: str) -> list[Json]:
-        function = {"name": f"tool_{self._content.randrange(TOOLS)}", "arguments": json.dumps({"query": self._text(6)})}
+        function = {
+            "name": f"tool_{self._content_rng.randrange(TOOL_COUNT)}",
+            "arguments": json.dumps({"query": self._text(6)}),
+        }
         return [
             {"role": "assistant", "content": "", "tool_calls": [{"id": id, "type": "function", "function": function}]},
-            {"role": "tool", "tool_call_id": id, "content": self._text(self._lengths.randint(*RESULT_WORDS))},
+            {"role": "tool", "tool_call_id": id, "content": self._text(self._length_rng.randint(*RESULT_WORDS_RANGE))},
         ]
 
     def _text(self, words: int) -> str:
-        return " ".join(self._content.choices(WORDS.split(), k=words))
+        return " ".join(self._content_rng.choices(WORDS.split(), k=words))

@@ -1,4 +1,4 @@
-"""The format in which an engine keeps a model's weights, for computing its roofline (the hardware's top speed)."""
+"""The format of a model's weights in an engine's memory, for computing its roofline (the hardware's top speed)."""
 
 import math
 from collections import Counter
@@ -15,7 +15,7 @@ GGUF_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 class KeptWeights(NamedTuple):
     format: str  # The format of most weights: a dtype, a value of `--quantize`, or a GGUF block type.
-    mean_bytes: float | None = None  # The mean size of a weight, for a GGUF file that mixes types.
+    mean_bytes: float | None = None  # The mean bytes per weight, for a GGUF file that mixes types.
 
 
 def kept_weights(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> KeptWeights:

@@ -1,5 +1,6 @@
 """A roofline: the least time that a workload can take, from the arithmetic and the bytes that it needs."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +18,9 @@ class Rates(Struct, frozen=True):
     """A device's limits, for one format of weights."""
 
     arithmetic: str  # The data type in which weights are multiplied, such as "int8".
-    product_flops: float  # The peak rate of the products with weights.
+    product_flops: float  # The peak FLOP/s of matrix multiplications with weights.
     attention_flops: float  # The peak rate in attention and recurrent layers, which use float32 on a CPU.
-    bytes_per_s: float
+    bytes_per_s: float  # The memory bandwidth.
     weight_bytes: float  # The size of one weight, including its share of any quantization scale.
 
 
@@ -46,7 +47,8 @@ def least_seconds(jobs: list[Job], config: ModelConfig, rates: Rates) -> float:
 
 
 def count_tokens(jobs: list[Job]) -> WorkloadTokens:
-    common_prefix = common_prefix_length([job.prompt for job in jobs])
+    ids_by_position = zip(*(job.prompt for job in jobs), strict=False)
+    common_prefix = len(list(itertools.takewhile(lambda ids: len(set(ids)) == 1, ids_by_position)))
     prefill = [np.arange(common_prefix)]
     prefill += [np.arange(common_prefix, len(job.prompt)) for job in jobs]
     decode_steps = [job.max_tokens - 1 for job in jobs]  # The first token comes from the prefill.
@@ -55,15 +57,6 @@ def count_tokens(jobs: list[Job]) -> WorkloadTokens:
     for steps in decode_steps:
         batch_sizes[:steps] += 1
     return WorkloadTokens(common_prefix, np.concatenate(prefill), np.concatenate(decode), batch_sizes)
-
-
-def common_prefix_length(prompts: list[list[int]]) -> int:
-    length = 0
-    for column in zip(*prompts, strict=False):
-        if len(set(column)) > 1:
-            break
-        length += 1
-    return length
 
 
 def arithmetic_seconds(cost: Cost, positions: NDArray[np.int64], rates: Rates) -> float:

@@ -61,54 +61,54 @@ class Deployment:
 
         The rate is doubled or halved until one rate passes and another fails, and then bisected between them.
         """
-        own_rate = mean_rate(arrivals) or 1.0
-        rate = own_rate
-        passing = 0.0
-        failing = math.inf
-        while failing > passing * RATE_PRECISION:
-            missed = self._missed(at_rate(arrivals, rate), p99_ms)
-            if not missed:
-                passing = rate
+        traffic_rate = mean_rate(arrivals) or 1.0
+        rate = traffic_rate
+        passing_rate = 0.0
+        failing_rate = math.inf
+        while failing_rate > passing_rate * RATE_PRECISION:
+            missed = self._missed_targets(at_rate(arrivals, rate), p99_ms)
+            if missed:
+                failing_rate = rate
             else:
-                failing = rate
+                passing_rate = rate
 
-            if passing == 0:
-                rate = failing / 2
-            elif failing == math.inf:
-                rate = passing * 2
+            if passing_rate == 0:
+                rate = failing_rate / 2
+            elif failing_rate == math.inf:
+                rate = passing_rate * 2
             else:
-                rate = math.sqrt(passing * failing)
+                rate = math.sqrt(passing_rate * failing_rate)
 
-            if rate < own_rate / MAX_RATE_FACTOR:
-                raise out_of_reach("No rate", missed)
-            if rate > own_rate * MAX_RATE_FACTOR:
+            if rate < traffic_rate / MAX_RATE_FACTOR:
+                raise unreachable_target_error("No rate", missed)
+            if rate > traffic_rate * MAX_RATE_FACTOR:
                 raise ChairliftError("Every rate meets this target: the traffic is too short to fill a queue.")
-        return passing
+        return passing_rate
 
     def fewest_replicas(self, arrivals: list[Arrival], p99_ms: dict[str, float]) -> int:
         """The fewest replicas that meet the targets at the traffic's own rate, found by doubling and bisecting."""
 
         def is_enough(replicas: int) -> bool:
-            return not replace(self, replicas=replicas)._missed(arrivals, p99_ms)
+            return not replace(self, replicas=replicas)._missed_targets(arrivals, p99_ms)
 
         if is_enough(1):
             return 1
         # The best case is a replica for each request. Without a gap target, only first tokens need simulating.
-        alone = arrivals if "gap_ms" in p99_ms else [arrival._replace(output_tokens=1) for arrival in arrivals]
-        if missed := replace(self, replicas=len(alone))._missed(alone, p99_ms):
-            raise out_of_reach("No number of replicas", missed)
+        best_case = arrivals if "gap_ms" in p99_ms else [arrival._replace(output_tokens=1) for arrival in arrivals]
+        if missed := replace(self, replicas=len(best_case))._missed_targets(best_case, p99_ms):
+            raise unreachable_target_error("No number of replicas", missed)
         enough = 2
         while not is_enough(enough):
             enough *= 2
         return bisect.bisect_left(range(enough), True, lo=enough // 2 + 1, key=is_enough)
 
-    def _missed(self, arrivals: list[Arrival], p99_ms: dict[str, float]) -> dict[str, float]:
+    def _missed_targets(self, arrivals: list[Arrival], p99_ms: dict[str, float]) -> dict[str, float]:
         """The 99th percentiles that are above their targets."""
         summary = self.simulate(arrivals)
         reached = {name: summary[name]["p99"] for name in p99_ms if summary[name]}
         return {name: ms for name, ms in reached.items() if ms > p99_ms[name]}
 
 
-def out_of_reach(subject: str, missed: dict[str, float]) -> ChairliftError:
+def unreachable_target_error(subject: str, missed: dict[str, float]) -> ChairliftError:
     flags = " ".join(f"--p99-{name.replace('_', '-')} {math.floor(ms) + 1}" for name, ms in missed.items())
     return ChairliftError(f"{subject} meets this target. The best that can be met is {flags}.")

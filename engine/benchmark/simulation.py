@@ -28,7 +28,7 @@ class Simulation:
         capacity: Capacity,
         cost: Callable[[Work], float],
         record: Callable[[LogEvent], None],
-        run_ahead: bool = True,
+        run_ahead: bool,
     ) -> None:
         self._name = name
         self._cost = cost
@@ -43,21 +43,21 @@ class Simulation:
         self._log("engine_ready", "frontend", **{size: getattr(capacity, size) for size in sizes})
 
     def run(self, arrivals: list[Arrival]) -> None:
-        coming = deque(arrivals)
+        future_arrivals = deque(arrivals)
         requests = itertools.count(1)
-        while (next_time := self._next_event_time(coming)) < math.inf:
+        while (next_time := self._next_event_time(future_arrivals)) < math.inf:
             self._now = next_time
             while self._results and self._results[0].ended <= self._now:
                 self._commit(self._results.popleft())
-            while coming and coming[0].time <= self._now:
-                self._add(next(requests), coming.popleft())
+            while future_arrivals and future_arrivals[0].time <= self._now:
+                self._add(next(requests), future_arrivals.popleft())
             while step := self._scheduler.schedule(self._now):
                 self._execute(step)
 
-    def _next_event_time(self, coming: deque[Arrival]) -> float:
+    def _next_event_time(self, future_arrivals: deque[Arrival]) -> float:
         due = self._scheduler.due
         return min(
-            coming[0].time if coming else math.inf,
+            future_arrivals[0].time if future_arrivals else math.inf,
             self._results[0].ended if self._results else math.inf,
             due if due > self._now else math.inf,
         )
@@ -88,7 +88,7 @@ class Simulation:
 
     def _commit(self, result: StepResult) -> None:
         generated = self._scheduler.commit(result, self._now)
-        for request in sorted(generated.cached_tokens):  # A request is listed there with its first token.
+        for request in sorted(generated.cached_tokens):  # Only requests with a first token in this step are listed.
             self._log("request_first_token", "frontend", request=request)
         for request, reason in generated.finished.items():
             index = generated.requests.index(request)

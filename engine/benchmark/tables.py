@@ -83,11 +83,7 @@ def find_header(lines: list[str]) -> Header:
         for delimiter in DELIMITERS:
             names = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
             candidates.append(Header(line, delimiter, names))
-    return max(candidates, key=count_known_columns)
-
-
-def count_known_columns(header: Header) -> int:
-    return len([column for column in COLUMNS if positions_of(column, header.names)])
+    return max(candidates, key=lambda header: sum(bool(positions_of(column, header.names)) for column in COLUMNS))
 
 
 def positions_of(column: str, names: list[str]) -> list[int]:
@@ -96,7 +92,7 @@ def positions_of(column: str, names: list[str]) -> list[int]:
 
 
 def find_columns(names: list[str], line: int) -> list[int]:
-    """The position of each of COLUMNS. Exactly one name must fit each."""
+    """The index in `names` of each of COLUMNS. Raises ValueError unless exactly one name matches each column."""
     needed = f"The columns needed are {', '.join(COLUMNS)}."
     found = []
     for column in COLUMNS:

@@ -56,7 +56,7 @@ def mean_rate(arrivals: list[Arrival]) -> float:
 
 
 def arrivals_in_log(path: Path) -> list[Arrival]:
-    """A log has no token ids, so a replay can share no prefixes. Each prompt is shortened by its cached tokens."""
+    """A log has no token ids, so a replay cannot hit the prefix cache. To make up, prompts lose their cached tokens."""
     return [
         Arrival(
             time=request.received,
@@ -65,8 +65,7 @@ def arrivals_in_log(path: Path) -> list[Arrival]:
             tenant=request.tenant,
             priority=request.priority,
         )
-        for run in Trace.read(path).runs
-        for request in run.requests.values()
+        for _, request in Trace.read(path).requests
         if request.received is not None and request.prompt_tokens and request.output_tokens
     ]
 

@@ -16,8 +16,6 @@ CHAT_TEMPERATURE = 0.7
 
 
 class Job(NamedTuple):
-    """One request of a workload."""
-
     prompt: list[int]
     max_tokens: int
     at: float = 0.0  # When it is sent, in seconds from the start.
@@ -99,12 +97,12 @@ def streams(rng: WorkloadRng) -> list[Job]:
 
 def offline(rng: WorkloadRng) -> list[Job]:
     """nano-vllm's 256 requests of 100 to 1,024 tokens in and out, for a GPU"""
-    fixed = random.Random(0)
+    fixed_rng = random.Random(0)
     prompts = []
     for _ in range(256):
-        length = fixed.randint(100, 1024)
-        prompts.append([fixed.randint(0, 10_000) % rng.vocab_size for _ in range(length)])
-    return [Job(tokens, fixed.randint(100, 1024), temperature=0.6) for tokens in prompts]
+        length = fixed_rng.randint(100, 1024)
+        prompts.append([fixed_rng.randint(0, 10_000) % rng.vocab_size for _ in range(length)])
+    return [Job(tokens, fixed_rng.randint(100, 1024), temperature=0.6) for tokens in prompts]
 
 
 WORKLOADS: dict[str, Callable[[WorkloadRng], Workload]] = {
@@ -129,8 +127,8 @@ def replay(arrivals: list[Arrival], rng: WorkloadRng) -> list[Job]:
 def poisson(jobs: Workload, rate: float, rng: WorkloadRng) -> Workload:
     """The same jobs, arriving as a Poisson process with this mean rate."""
     time = 0.0
-    spread = []
+    timed_jobs = []
     for job in jobs:
-        spread.append(job._replace(at=time))
+        timed_jobs.append(job._replace(at=time))
         time += rng.lengths.expovariate(rate)
-    return spread
+    return timed_jobs

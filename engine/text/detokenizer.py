@@ -21,7 +21,7 @@ from chairlift.engine.protocol import Delta, FinishReason
 from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary
 
-CATCH_UP_TOKENS = 256  # A resumed stream replays its earlier output in pieces of this many tokens.
+REPLAY_PIECE_TOKENS = 256  # A resumed stream replays its earlier output in pieces of this many tokens.
 
 
 class PendingTokens(NamedTuple):
@@ -32,21 +32,21 @@ class PendingTokens(NamedTuple):
     finish_reason: FinishReason | None
     logprobs: list[Logprob] | None
     prompt_logprobs: PromptLogprobs | None
-    drafted: int
+    drafted: int  # How many draft tokens the step checked.
 
 
 @dataclass(slots=True)
 class ChoiceState:
-    source: PackedRequest
-    index: int
-    sent: int  # How many tokens the client already had when this detokenizer took over the stream.
-    text: TextStream | None = None  # Made later, in `work`, because making a stream can be slow.
-    caught_up: int = 0  # How many of the `sent` tokens `text` has replayed.
-    updates: deque[PendingTokens] = field(default_factory=deque)
+    request: PackedRequest
+    index: int  # Which of the request's `n` choices this is.
+    delivered_tokens: int  # How many tokens the client already had when this detokenizer took over the stream.
+    stream: TextStream | None = None  # Made later, in `work`, because making a stream can be slow.
+    replayed_tokens: int = 0  # How many of the delivered tokens have been pushed through `stream` again.
+    pending: deque[PendingTokens] = field(default_factory=deque)
 
 
 class Detokenizer:
-    """`take` decodes running streams' tokens at once, and leaves slow jobs to `work`, which does one piece a call.
+    """`take` decodes running streams' tokens at once, and leaves slow jobs to `work`, which does a little per call.
 
     The slow jobs are a stream's start, which replays any earlier output, and its end, which checks a schema.
     `mark` is called with the number of the stream in progress, so that a crash can be blamed on that stream.
@@ -57,10 +57,10 @@ class Detokenizer:
     ) -> None:
         self._vocabulary = vocabulary
         self._log = log
-        self._mark = mark
-        self._ignored_numbers = set(start.skipped)  # These streams have crashed an earlier detokenizer.
+        self._mark_in_progress = mark
+        self._ignored_streams = set(start.skipped)  # These streams have crashed an earlier detokenizer.
         self._choices: dict[int, ChoiceState] = {}
-        self._behind: OrderedDict[int, ChoiceState] = OrderedDict()  # The choices with pending work, which take turns.
+        self._backlog: OrderedDict[int, ChoiceState] = OrderedDict()  # The choices with work left for `work`.
         self._serial = start.serial  # The serial number of the latest `Generated` message.
         self._texts = Texts(start.number)  # Tells the frontend which detokenizer sent these texts.
         for request in start.streams:
@@ -68,7 +68,7 @@ class Detokenizer:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._behind)
+        return bool(self._backlog)
 
     def take(self, generated: Generated) -> None:
         self._serial = generated.serial
@@ -79,27 +79,27 @@ class Detokenizer:
         logprobs = generated.logprobs
         for number, tokens, position in zip(generated.requests, generated.tokens, generated.positions, strict=True):
             choice = self._choices.get(number)
-            if choice is None or position < choice.sent:
+            if choice is None or position < choice.delivered_tokens:
                 continue
             drafted = generated.drafted.get(number, 0)
-            if choice.updates or choice.text is None or number in finished:
+            if choice.pending or choice.stream is None or number in finished:
                 prompt_logprobs = generated.prompt_logprobs.get(number)
-                choice.updates.append(
+                choice.pending.append(
                     PendingTokens(
                         self._serial, tokens, finished.get(number), logprobs.get(number), prompt_logprobs, drafted
                     )
                 )
-                self._behind[number] = choice
+                self._backlog[number] = choice
                 continue
-            self._mark(number)
+            self._mark_in_progress(number)
             try:
-                delta = choice.text.push(tokens, None)
+                delta = choice.stream.push(tokens, None)
                 if delta.finish_reason or number in logprobs:
-                    self._annotate(delta, choice.text, logprobs.get(number), is_scheduler_done=False)
+                    self._fill_delta(delta, choice.stream, logprobs.get(number), scheduler_done=False)
                 self._queue_delta(delta, drafted)
             except Exception as error:
                 self._fail(number, error)
-        self._mark(NO_REQUEST)
+        self._mark_in_progress(NO_REQUEST)
         for number, values in generated.pooled.items():
             self._log("request_decoded", request=number)
             self._texts.deltas.append(Delta(number, "", [], finish_reason="stop", pooled=values))
@@ -108,47 +108,47 @@ class Detokenizer:
             self._remove(number)
 
     def work(self) -> None:
-        """Do the next piece for the stream whose turn it is."""
-        number, choice = next(iter(self._behind.items()))
-        self._behind.move_to_end(number)
-        self._mark(number)
+        """Do one piece of work for the first stream in the backlog, and move that stream to the back."""
+        number, choice = next(iter(self._backlog.items()))
+        self._backlog.move_to_end(number)
+        self._mark_in_progress(number)
         try:
-            self._advance(number, choice)
+            self._do_one_piece(number, choice)
         except Exception as error:
             self._fail(number, error)
-        self._mark(NO_REQUEST)
-        if not choice.updates:
-            self._behind.pop(number, None)
+        self._mark_in_progress(NO_REQUEST)
+        if not choice.pending:
+            self._backlog.pop(number, None)
 
     def flush(self) -> Texts:
         """All that was decoded since the last call. `done_serial` is the last message with no tokens left pending."""
         texts = self._texts
         self._texts = Texts(texts.replay)
-        texts.done_serial = min((each.updates[0].serial - 1 for each in self._behind.values()), default=self._serial)
+        texts.done_serial = min((each.pending[0].serial - 1 for each in self._backlog.values()), default=self._serial)
         return texts
 
     def _add(self, request: PackedRequest) -> None:
         for index, output in request.outputs.items():
             number = request.request + index
-            if number not in self._choices and number not in self._ignored_numbers:
+            if number not in self._choices and number not in self._ignored_streams:
                 self._choices[number] = ChoiceState(request, index, count_tokens(output))
 
-    def _advance(self, number: int, choice: ChoiceState) -> None:
-        if choice.text is None:
-            choice.text = self._open_stream(choice)
-        elif choice.caught_up < choice.sent:
+    def _do_one_piece(self, number: int, choice: ChoiceState) -> None:
+        if choice.stream is None:
+            choice.stream = self._open_stream(choice)
+        elif choice.replayed_tokens < choice.delivered_tokens:
             # The client has this text, so it is discarded. The replay only restores the stream's state.
-            output = unpack_tokens(choice.source.outputs[choice.index])
-            tokens = output[choice.caught_up : choice.caught_up + CATCH_UP_TOKENS].tolist()
-            choice.text.push(tokens, None)
-            choice.caught_up += len(tokens)
+            output = unpack_tokens(choice.request.outputs[choice.index])
+            tokens = output[choice.replayed_tokens : choice.replayed_tokens + REPLAY_PIECE_TOKENS].tolist()
+            choice.stream.push(tokens, None)
+            choice.replayed_tokens += len(tokens)
         else:
-            update = choice.updates.popleft()
-            if update.prompt_logprobs:
-                self._texts.prompt_logprobs[number] = update.prompt_logprobs
-            delta = choice.text.push(update.tokens, update.finish_reason)
-            self._annotate(delta, choice.text, update.logprobs, is_scheduler_done=update.finish_reason is not None)
-            self._queue_delta(delta, update.drafted)
+            pending = choice.pending.popleft()
+            if pending.prompt_logprobs:
+                self._texts.prompt_logprobs[number] = pending.prompt_logprobs
+            delta = choice.stream.push(pending.tokens, pending.finish_reason)
+            self._fill_delta(delta, choice.stream, pending.logprobs, scheduler_done=pending.finish_reason is not None)
+            self._queue_delta(delta, pending.drafted)
 
     def _queue_delta(self, delta: Delta, drafted: int) -> None:
         """A step samples one token for each stream, so any further tokens in the delta are accepted drafts."""
@@ -157,23 +157,22 @@ class Detokenizer:
             self._texts.drafts.append(CheckedDraft(cast(int, delta.id), drafted, len(delta.token_ids[1:])))
 
     def _open_stream(self, choice: ChoiceState) -> TextStream:
-        source = choice.source
-        options, rules = source.unpack(source.text)
-        prompt = unpack_tokens(source.prompt)
-        request = Encoded(source.request, source.tenant, prompt, options, rules)
+        packed = choice.request
+        options, rules = packed.unpack(packed.text)
+        request = Encoded(packed.request, packed.tenant, unpack_tokens(packed.prompt), options, rules)
         return TextStream(request, choice.index, self._vocabulary)
 
-    def _annotate(self, delta: Delta, text: TextStream, scores: list[Logprob] | None, is_scheduler_done: bool) -> None:
+    def _fill_delta(self, delta: Delta, stream: TextStream, scores: list[Logprob] | None, scheduler_done: bool) -> None:
         """Add the log-probabilities. A last delta also ends the stream, whose schema check may raise RequestError."""
         if scores:
-            delta.logprobs, delta.top_logprobs = text.split_logprobs(scores[: len(delta.token_ids)])
+            delta.logprobs, delta.top_logprobs = stream.split_logprobs(scores[: len(delta.token_ids)])
         if delta.finish_reason:
             number = cast(int, delta.id)
             self._remove(number)
             self._log("request_decoded", request=number)
-            if not is_scheduler_done:  # A stop string has ended the stream, and the scheduler does not know yet.
+            if not scheduler_done:  # A stop string has ended the stream, and the scheduler does not know yet.
                 self._texts.stopped.append(number)
-            text.check(delta.finish_reason)
+            stream.check(delta.finish_reason)
 
     def _fail(self, number: int, error: Exception) -> None:
         self._remove(number)
@@ -182,4 +181,4 @@ class Detokenizer:
 
     def _remove(self, number: int) -> None:
         self._choices.pop(number, None)
-        self._behind.pop(number, None)
+        self._backlog.pop(number, None)

@@ -37,7 +37,7 @@ MESSAGE_SEPARATOR = "\n"  # Joins two messages of thinking, or two messages for 
 
 def parse_messages(scanner: Scanner, sink: CallSink, emit_thinking: Emit) -> Scan[None]:
     """Parse a whole turn. Text without a header is for the user, as when the model continues the last message."""
-    used: set[Emit] = set()
+    emitted_to: set[Emit] = set()
     while scanner.unread or not scanner.ended:
         pieces: list[str] = []
         if (yield from sees_header(scanner)) and not (yield from scanner.through(MESSAGE, pieces.append)):
@@ -50,9 +50,9 @@ def parse_messages(scanner: Scanner, sink: CallSink, emit_thinking: Emit) -> Sca
             yield from parse_content(scanner, ignore)
             continue
         emit = emit_thinking if "analysis" in header else sink.text
-        if emit in used:
+        if emit in emitted_to:
             emit(MESSAGE_SEPARATOR)
-        used.add(emit)
+        emitted_to.add(emit)
         yield from parse_content(scanner, emit)
 
 
@@ -79,23 +79,23 @@ class AnalysisCounter:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._previous = b""
+        self._previous_piece = b""
         self._is_thinking = False
-        self._tokens = 0
+        self._thinking_tokens = 0
 
     def count(self, delta: Delta) -> None:
         """Count the delta's tokens. The choice's last delta gets the total in `reasoning_tokens`."""
         for token in delta.token_ids:
             piece = self._vocabulary[token]
-            if self._previous == CHANNEL.encode() and b"analysis".startswith(piece):
+            if self._previous_piece == CHANNEL.encode() and b"analysis".startswith(piece):
                 self._is_thinking = True
-                self._tokens += 1  # The `<|channel|>` before this token counts too.
+                self._thinking_tokens += 1  # The `<|channel|>` before this token counts too.
             if self._is_thinking:
-                self._tokens += 1
+                self._thinking_tokens += 1
                 self._is_thinking = piece != END.encode()
-            self._previous = piece
+            self._previous_piece = piece
         if delta.finish_reason:
-            delta.reasoning_tokens = self._tokens
+            delta.reasoning_tokens = self._thinking_tokens
 
 
 class HarmonyChannels(NamedTuple):
@@ -143,9 +143,9 @@ class HarmonyGrammar:
         if may_call:
             messages.append(self._call({ANY_NAME: ANY_TEXT}))
         ends = [self._lark.text(END), *(f"<[{token}]>" for token in end_token_ids)]
-        rest = self._lark.reserve()
-        self._lark.define(rest, f"{either(messages)} {either(ends)} {self._lark.text(f'{START}assistant')} {rest}")
-        return f"{self._thinking()} {rest}"
+        loop = self._lark.reserve()
+        self._lark.define(loop, f"{either(messages)} {either(ends)} {self._lark.text(f'{START}assistant')} {loop}")
+        return f"{self._thinking()} {loop}"
 
     def _thinking(self) -> str:
         budget = self._channels.thinking_budget
@@ -169,8 +169,8 @@ class HarmonyGrammar:
             content = self._lark.rule(f"{content_start} {arguments}")
             recipient_first.append(f"{name} {channel} {content}")
             channel_first.append(f"{name} {content}")
-        to = literal(TO_FUNCTION)
-        return f"({to} {either(recipient_first)} | {channel} {to} {either(channel_first)})"
+        recipient_prefix = literal(TO_FUNCTION)
+        return f"({recipient_prefix} {either(recipient_first)} | {channel} {recipient_prefix} {either(channel_first)})"
 
     def _header(self, channel: str) -> str:
         content_start = self._content_start() if channel == "final" else self._lark.text(MESSAGE)

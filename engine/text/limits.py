@@ -11,9 +11,9 @@ from msgspec import Raw
 from chairlift.engine.errors import RequestError
 
 MAX_SCHEMA_OPTION_BYTES = 2 << 20  # The msgpack size of each option that can hold a schema, such as `tools`.
-MAX_VALUES = 500_000  # In a chat, and in each option but `resume`. Keys, lists and maps count too.
+MAX_VALUES = 500_000  # The msgpack values in a chat, or in one option other than `resume`. Keys and containers count.
 MAX_MESSAGES = 50_000
-MAX_ARGUMENT_VALUES = 1_000_000  # In the JSON strings of a chat's earlier calls, estimated from commas and brackets.
+MAX_ARGUMENT_VALUES = 1_000_000  # The JSON values in the arguments of a chat's earlier tool calls.
 MAX_RENDERED_CHARACTERS = 32 << 20
 MAX_ENCODED_CHARACTERS = 8 << 20  # The tokenizer needs about 50 bytes of memory for each character.
 MAX_GRAMMAR_BYTES = 256 << 10
@@ -22,9 +22,9 @@ MAX_PATTERN_CHARACTERS = 32 << 10
 MAX_TEMPLATE_SECONDS = 5.0
 MAX_SCHEMA_SECONDS = 3.0
 
-# These three tables give the size of a msgpack value from its first byte. Lists and maps exclude their entries.
-SHORT_STRINGS = range(0xA0, 0xC0)
-LENGTH_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
+# These three tables give the size of a msgpack value from its first byte. A list's or map's entries are not included.
+SHORT_STRINGS = range(0xA0, 0xC0)  # The first byte holds the string's length.
+LENGTH_FIELD_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xC7: 1, 0xC8: 2, 0xC9: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
 FIXED_BYTES = {
     0xC7: 1, 0xC8: 1, 0xC9: 1,  # An extension's type.
     0xCA: 4, 0xCB: 8,  # Floats.
@@ -49,14 +49,14 @@ def count_values(field: str, raw: Raw) -> int:
     for count in range(MAX_VALUES + 1):
         if position >= len(data):
             return count
-        first = data[position]
+        first_byte = data[position]
         position += 1
-        if first in SHORT_STRINGS:
-            position += first - SHORT_STRINGS.start
-        elif first in LENGTH_BYTES:
-            length = data[position : position + LENGTH_BYTES[first]]
+        if first_byte in SHORT_STRINGS:
+            position += first_byte - SHORT_STRINGS.start
+        elif first_byte in LENGTH_FIELD_BYTES:
+            length = data[position : position + LENGTH_FIELD_BYTES[first_byte]]
             position += len(length) + int.from_bytes(length)
-        position += FIXED_BYTES.get(first, 0)
+        position += FIXED_BYTES.get(first_byte, 0)
     raise too_large(field, f"it holds more than {MAX_VALUES:,} values")
 
 

@@ -24,7 +24,7 @@ BYTES_PER_VALUE = 100  # About what Python needs for a small string, list or dic
 
 class GivenOptions(NamedTuple):
     values: dict[str, Any]  # Other requests may share these values, so they must not be changed.
-    resume: Raw
+    resume: Raw  # The option `resume`, still undecoded.
     schemas_digest: bytes  # The same for requests with the same `SCHEMA_OPTIONS`.
 
 
@@ -35,14 +35,14 @@ class LargeOption(NamedTuple):
 
 class OptionReader:
     def __init__(self) -> None:
-        self._large: LruCache[LargeOption] = LruCache(CACHE_BYTES, size_of=lambda option: option.size)
+        self._large_options: LruCache[LargeOption] = LruCache(CACHE_BYTES, size_of=lambda option: option.size)
 
     def read(self, raw: Raw) -> GivenOptions:
         """Decode and check the options. An option that is null counts as left out."""
         fields: dict[str, Raw] = decode_field("options", raw, RawOptions)
         resume = fields.pop("resume", NULL)
         values = {}
-        schemas = hashlib.sha256()
+        schemas_hash = hashlib.sha256()
         for name, field in fields.items():
             check_name(name)
             if field == NULL:
@@ -50,20 +50,20 @@ class OptionReader:
             if name in SCHEMA_OPTIONS:
                 if len(field) > MAX_SCHEMA_OPTION_BYTES:
                     raise too_large(name, f"it is over the limit of {MAX_SCHEMA_OPTION_BYTES >> 20} MiB")
-                schemas.update(name.encode())
-                schemas.update(field)
-            values[name] = self._read_one(name, field)
+                schemas_hash.update(name.encode())
+                schemas_hash.update(field)
+            values[name] = self._read_cached(name, field)
         if values.get("top_p") == 0:  # The likeliest token is always kept, so this means greedy sampling.
             values |= {"top_p": 1.0, "top_k": 1}
         if values.get("truncate_prompt_tokens") == 0:
             raise RequestError.invalid("truncate_prompt_tokens", "it must be a count of tokens, or -1 for all that fit")
-        return GivenOptions(values, resume, schemas.digest())
+        return GivenOptions(values, resume, schemas_hash.digest())
 
-    def _read_one(self, name: str, raw: Raw) -> Any:
+    def _read_cached(self, name: str, raw: Raw) -> Any:
         if len(raw) <= SMALL_OPTION_BYTES:
             return read_option(name, raw)
         key = (name, hashlib.sha256(raw).digest())
-        return self._large.get(key, lambda: read_large_option(name, raw)).value
+        return self._large_options.get(key, lambda: read_large_option(name, raw)).value
 
 
 def decode_field(name: str, raw: Raw, kind: Any) -> Any:
@@ -75,7 +75,7 @@ def decode_field(name: str, raw: Raw, kind: Any) -> Any:
 
 def convert_option(name: str, value: Any, kind: Any) -> Any:
     try:
-        return msgspec.convert(value, kind, str_keys=name == "logit_bias")  # JSON makes its token ids strings.
+        return msgspec.convert(value, kind, str_keys=name == "logit_bias")  # In JSON, these keys are strings.
     except msgspec.ValidationError as error:
         raise RequestError.invalid(name, first_line(error)) from None
 
@@ -105,15 +105,15 @@ def read_option(name: str, raw: Raw) -> Any:
 
 
 def check_nesting(name: str, value: Any) -> None:
-    level = [value]
+    current_level = [value]
     for _ in range(MAX_NESTING + 1):
-        below: list[Any] = []
-        for each in level:
+        next_level: list[Any] = []
+        for each in current_level:
             if isinstance(each, dict):
-                below += each.values()
+                next_level += each.values()
             elif isinstance(each, list):
-                below += each
-        if not below:
+                next_level += each
+        if not next_level:
             return
-        level = below
+        current_level = next_level
     raise RequestError.invalid(name, f"it is nested more than {MAX_NESTING} deep")

@@ -12,7 +12,7 @@ from chairlift.engine.text.tool_calls.interface import SHORT_ID_LENGTH, ParsedCa
 from chairlift.engine.text.tool_calls.parser import parse_answer
 
 
-class SpaceHolder:
+class TrailingSpace:
     """Holds back trailing white space. The space before a marker such as `</think>` is not part of the message."""
 
     def __init__(self) -> None:
@@ -39,26 +39,27 @@ class OutputParser:
         rules = request.rules
         self.tools = {} if request.options.tool_choice == "none" else tools
         self.calls: list[ParsedCall] = []
-        self.is_cut = False  # The output ended at a limit, and not by the model's choice.
+        self.is_truncated = False  # The output ended at a limit, such as `max_tokens`.
         self._syntax = CALL_SYNTAXES[rules.tool_format] if rules.tool_format else None
-        self._id_seed = f"{request.options.seed} {len(request.prompt)} {choice}"  # Call ids survive a restart.
+        # Call ids are derived from this text, so a restarted detokenizer gives the calls the same ids.
+        self._id_seed = f"{request.options.seed} {len(request.prompt)} {choice}"
         self._allows_several_calls = request.options.parallel_tool_calls
         self._must_call = rules.must_call
         self._is_dropping_calls = False
-        self._answer_space = SpaceHolder()
-        self._thinking_space = SpaceHolder()
+        self._answer_space = TrailingSpace()
+        self._thinking_space = TrailingSpace()
         self._scanner = Scanner()
-        self._delta = Delta(0, "", [])  # The delta that `split` is working on.
+        self._current_delta = Delta(0, "", [])  # The argument of the running `split` call.
         if self._syntax and self._syntax.turn:
-            self._parsing = self._syntax.turn.parse(self._scanner, self, self._reasoning)
+            self._parsing = self._syntax.turn.parse(self._scanner, self, self._emit_thinking)
         else:
             self._parsing = self._parse(rules.thinking)
 
     def split(self, delta: Delta) -> None:
         """Move thinking and tool calls from `delta.text` to their own fields."""
         self._scanner.feed(delta.text, ended=delta.finish_reason is not None)
-        self.is_cut = delta.finish_reason not in (None, "stop")
-        self._delta = delta
+        self.is_truncated = delta.finish_reason not in (None, "stop")
+        self._current_delta = delta
         delta.text = ""
         next(self._parsing, None)
         if delta.finish_reason:
@@ -69,7 +70,7 @@ class OutputParser:
     def text(self, text: str) -> None:
         if self._must_call:  # The grammar allows only calls, so this text must be a truncated call.
             return
-        self._delta.text += self._answer_space.release(text) if self._syntax else text
+        self._current_delta.text += self._answer_space.release(text) if self._syntax else text
 
     def call(self, name: str) -> None:
         self._answer_space.take_held()
@@ -77,19 +78,19 @@ class OutputParser:
             self._is_dropping_calls = True
             return
         self.calls.append(ParsedCall(name))
-        if self._delta.tool_calls is None:
-            self._delta.tool_calls = []
-        self._delta.tool_calls.append(ToolCall(len(self.calls) - 1, self._latest_call_id(), name))
+        if self._current_delta.tool_calls is None:
+            self._current_delta.tool_calls = []
+        self._current_delta.tool_calls.append(ToolCall(len(self.calls) - 1, self._latest_call_id(), name))
 
     def arguments(self, text: str) -> None:
         if not text or self._is_dropping_calls:
             return
-        text = text.encode(errors="backslashreplace").decode()  # JSON can spell a lone surrogate.
+        text = text.encode(errors="backslashreplace").decode()  # Escapes lone surrogates, which UTF-8 cannot hold.
         self.calls[-1].pieces.append(text)
-        if self._delta.tool_calls:
-            self._delta.tool_calls[-1].arguments += text
+        if self._current_delta.tool_calls:
+            self._current_delta.tool_calls[-1].arguments += text
         else:
-            self._delta.tool_calls = [ToolCall(len(self.calls) - 1, arguments=text)]
+            self._current_delta.tool_calls = [ToolCall(len(self.calls) - 1, arguments=text)]
 
     def _latest_call_id(self) -> str:
         digest = hashlib.sha256(f"{self._id_seed} {len(self.calls)}".encode()).hexdigest()
@@ -97,8 +98,8 @@ class OutputParser:
             return digest[:SHORT_ID_LENGTH]
         return f"call_{digest[:24]}"
 
-    def _reasoning(self, text: str) -> None:
-        self._delta.reasoning += self._thinking_space.release(text)
+    def _emit_thinking(self, text: str) -> None:
+        self._current_delta.reasoning += self._thinking_space.release(text)
 
     def _parse(self, thinking: Thinking | None) -> Scan[None]:
         if thinking:
@@ -118,12 +119,12 @@ class OutputParser:
             yield from scanner.accept(syntax.label)
         yield from scanner.skip_space()
         if self._syntax and self._syntax.triggers:
-            watcher = CallsInThinking(self._syntax, self.tools, self._reasoning)
+            watcher = CallsInThinking(self._syntax, self.tools, self._emit_thinking)
             was_closed = yield from scanner.through(syntax.end, watcher.feed)
-            if not was_closed and not self.is_cut:
+            if not was_closed and not self.is_truncated:
                 watcher.end_with_calls(self)
             else:
                 watcher.end_as_thinking()
         else:
-            yield from scanner.through(syntax.end, self._reasoning)
+            yield from scanner.through(syntax.end, self._emit_thinking)
         yield from scanner.skip_space()

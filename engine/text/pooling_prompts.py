@@ -37,9 +37,9 @@ class SpecialTokenFrame(NamedTuple):
 
     @classmethod
     def of(cls, encoding: Encoding) -> "SpecialTokenFrame":
-        places = [place for place, text in enumerate(encoding.sequence_ids) if text is not None]
-        between = [encoding.ids[place] for place in range(places[0], places[-1]) if place not in places]
-        return cls(encoding.ids[: places[0]], between, encoding.ids[places[-1] + 1 :])
+        in_text = [index for index, text_id in enumerate(encoding.sequence_ids) if text_id is not None]
+        between = [encoding.ids[index] for index in range(in_text[0], in_text[-1]) if index not in in_text]
+        return cls(encoding.ids[: in_text[0]], between, encoding.ids[in_text[-1] + 1 :])
 
     @property
     def tokens(self) -> int:
@@ -52,7 +52,7 @@ class PairTemplate:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._template = LimitedTemplate(find_sources(checkpoint).get("default", ""))
         self._special_tokens = checkpoint.special_tokens
-        self._marker = secrets.token_hex()
+        self._document_placeholder = secrets.token_hex()
         try:
             self.around_document(instruction="", query="query")
         except Exception as error:
@@ -60,11 +60,12 @@ class PairTemplate:
             raise StartError(f"{problem}. Give one with --chat-template. ({first_line(error)})") from None
 
     def around_document(self, instruction: str, query: str) -> tuple[str, str]:
+        """The rendered text before the document, and the text after it."""
         contents = {"system": instruction} if instruction else {}
-        contents |= {"query": query, "document": self._marker}
+        contents |= {"query": query, "document": self._document_placeholder}
         messages = [{"role": role, "content": content} for role, content in contents.items()]
         text = self._template.render({"messages": messages, **self._special_tokens}, TimeLimit.for_template())
-        before, after = text.split(self._marker)
+        before, after = text.split(self._document_placeholder)
         return before, after
 
 
@@ -73,26 +74,26 @@ class PoolingPromptEncoder(PromptEncoder):
         assert checkpoint.pooling
         self._pooling = checkpoint.pooling
         if self._pooling.lower_case:
-            later = [tokenizer.normalizer] if tokenizer.normalizer else []
-            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
+            own_normalizers = [tokenizer.normalizer] if tokenizer.normalizer else []
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own_normalizers])
         super().__init__(checkpoint, tokenizer, settings)
         self._text_frame = SpecialTokenFrame.of(tokenizer.encode("a"))
         pair = tokenizer.encode("a", "a")
         self._pair_frame = SpecialTokenFrame.of(pair)
         encoder = checkpoint.config.encoder
-        self._has_second_type = encoder and encoder.token_types > 1 and any(pair.type_ids)
+        self._uses_token_types = encoder and encoder.token_types > 1 and any(pair.type_ids)
         self._pair_template = None
         has_template = self._pooling.uses_chat_template or checkpoint.chat_template
         if checkpoint.task == "rerank" and not encoder and has_template:
             self._pair_template = PairTemplate(checkpoint)
         self._default_truncation = settings.truncate_prompt_tokens
-        shortest = self._pair_frame.tokens + MIN_TEXT_TOKENS
-        if self._default_truncation in range(shortest):
-            raise StartError(f"--truncate-prompt-tokens must be at least {shortest}, or -1 for all that fit.")
+        min_length = self._pair_frame.tokens + MIN_TEXT_TOKENS
+        if self._default_truncation in range(min_length):
+            raise StartError(f"--truncate-prompt-tokens must be at least {min_length}, or -1 for all that fit.")
 
     def tokenize(self, task: TokenizeTask) -> Tokenized:
         """If the option `task` is set, the ids are the model's whole input, with its instruction and any query."""
-        if "task" not in self._options.read(task.options).values:
+        if "task" not in self._option_reader.read(task.options).values:
             return super().tokenize(task)
         ids, _ = self._encode_input(task.prompt, self._read_options(task))
         return Tokenized(task.request, Tokens(0, ids, [self._vocabulary[token] for token in ids]))
@@ -104,7 +105,7 @@ class PoolingPromptEncoder(PromptEncoder):
         return Encoded(task.request, task.tenant, ids, options, rules, key=task.key)
 
     def _read_options(self, task: Task) -> Options:
-        given = self._options.read(task.options).values
+        given = self._option_reader.read(task.options).values
         defaults: dict[str, Any] = {"truncation_side": self._pooling.truncation_side}
         if given.get("truncation", self._default_truncation):
             defaults["truncate_prompt_tokens"] = self._default_truncation or ALL_THAT_FITS
@@ -124,8 +125,8 @@ class PoolingPromptEncoder(PromptEncoder):
             ids = self._encode_single(decode_field("prompt", prompt, str | list[int]), instruction, options)
         else:
             query, document = read_pair(prompt, options)
-            query = self._first_tokens(query, options.max_tokens_per_query or 0)
-            document = self._first_tokens(document, options.max_tokens_per_doc or 0)
+            query = self._cut_to_tokens(query, options.max_tokens_per_query or 0)
+            document = self._cut_to_tokens(document, options.max_tokens_per_doc or 0)
             if self._pair_template:
                 before, after = self._pair_template.around_document(instruction, query)
                 ids = self._encode_chat_pair(before, document, after, options)
@@ -147,58 +148,59 @@ class PoolingPromptEncoder(PromptEncoder):
     def _encode_single(self, prompt: str | list[int], instruction: str, options: Options) -> list[int]:
         frame = SpecialTokenFrame() if options.add_special_tokens is False else self._text_frame
         if isinstance(prompt, str):
-            ids = self._ids_of(instruction + prompt, options)
+            ids = self._encode_bare(instruction + prompt, options)
         elif not prompt or options.add_special_tokens is False:
             ids, frame = prompt, SpecialTokenFrame()
         else:
-            ids = ids_inside(frame, prompt)
+            ids = strip_special_tokens(frame, prompt)
         return [*frame.before, *truncate(ids, self._text_limit(len(ids), frame, options), options), *frame.after]
 
     def _encode_pair(self, query: str, document: str, options: Options) -> tuple[list[int], OutputRules]:
         """When the query and the document are too long together, the longer of the two is truncated first."""
         frame = self._pair_frame
-        texts = [self._ids_of(query, options), self._ids_of(document, options)]
+        texts = [self._encode_bare(query, options), self._encode_bare(document, options)]
         limit = self._text_limit(sum(map(len, texts)), frame, options)
         shorter, longer = sorted(range(2), key=lambda index: len(texts[index]))
         texts[shorter] = truncate(texts[shorter], limit // 2, options)
         texts[longer] = truncate(texts[longer], limit - len(texts[shorter]), options)
         first = [*frame.before, *texts[0], *frame.between]
-        rules = OutputRules(first_text_tokens=len(first) if self._has_second_type else sys.maxsize)
+        rules = OutputRules(first_text_tokens=len(first) if self._uses_token_types else sys.maxsize)
         return [*first, *texts[1], *frame.after], rules
 
     def _encode_chat_pair(self, before: str, document: str, after: str, options: Options) -> list[int]:
         """Truncation keeps `after`, the end of the template, because that part asks the model for its verdict."""
         frame = SpecialTokenFrame(after=self._encode_text(after, add_special_tokens=False))
-        ids = self._ids_of(before + document, options)
+        ids = self._encode_bare(before + document, options)
         limit = self._text_limit(len(ids), frame, options)
         if len(ids) > limit and options.truncation_side != "right":
             raise RequestError.invalid("truncation_side", "this model cuts only the end of a document")
         return [*ids[:limit], *frame.after]
 
-    def _first_tokens(self, text: str, limit: int) -> str:
+    def _cut_to_tokens(self, text: str, limit: int) -> str:
         """The text, cut after its first `limit` tokens. A limit of 0 keeps the whole text."""
         if not 0 < limit <= self._checkpoint.max_model_len:  # A limit beyond the context has no effect.
             return text
-        start = self._text_to_encode(text, KEEP_THE_START)
-        (encoding,) = self._tokenizer.encode_batch([start], add_special_tokens=False)
+        leading_text = self._fit_to_context(text, KEEP_THE_START)
+        (encoding,) = self._tokenizer.encode_batch([leading_text], add_special_tokens=False)
         if len(encoding) <= limit:
             return text
         (_, end_of_kept), (start_of_dropped, _) = encoding.offsets[limit - 1 : limit + 1]
         return text[: min(end_of_kept, start_of_dropped)]  # Two tokens can share one character.
 
-    def _ids_of(self, text: str, options: Options) -> list[int]:
+    def _encode_bare(self, text: str, options: Options) -> list[int]:
         try:
-            return self._encode_text(self._text_to_encode(text, options), add_special_tokens=False)
+            return self._encode_text(self._fit_to_context(text, options), add_special_tokens=False)
         except RequestError as error:
             raise self._too_long(f"{len(text):,} characters") if error.reason else error from None
 
     def _text_limit(self, tokens: int, frame: SpecialTokenFrame, options: Options) -> int:
         """How many tokens fit between the special tokens. Raises if `tokens` is more, unless truncation is on."""
         context = self._checkpoint.max_model_len
-        asked = options.truncate_prompt_tokens
-        if asked is UNSET and tokens + frame.tokens > context:
+        requested = options.truncate_prompt_tokens
+        if requested is UNSET and tokens + frame.tokens > context:
             raise self._too_long(f"{tokens + frame.tokens}")
-        limit = (context if asked is UNSET or asked == ALL_THAT_FITS else min(asked, context)) - frame.tokens
+        total = context if requested is UNSET or requested == ALL_THAT_FITS else min(requested, context)
+        limit = total - frame.tokens
         if limit < MIN_TEXT_TOKENS:
             raise RequestError.invalid(
                 "truncate_prompt_tokens", f"it must be at least {frame.tokens + MIN_TEXT_TOKENS}"
@@ -216,7 +218,7 @@ class PoolingPromptEncoder(PromptEncoder):
 
 
 def read_pair(prompt: Raw, options: Options) -> tuple[str, str]:
-    """The query and the document. A prompt is the document, or else a list of both."""
+    """The query and the document. The prompt is either both, or the document with the query in `options.query`."""
     given: str | tuple[str, str] = decode_field("prompt", prompt, str | tuple[str, str])
     if not isinstance(given, str):
         return given
@@ -225,7 +227,7 @@ def read_pair(prompt: Raw, options: Options) -> tuple[str, str]:
     return options.query, given
 
 
-def ids_inside(frame: SpecialTokenFrame, ids: list[int]) -> list[int]:
+def strip_special_tokens(frame: SpecialTokenFrame, ids: list[int]) -> list[int]:
     """The ids without the special tokens around them. Raises RequestError if those special tokens are missing.
 
     They are the only sign that this model's tokenizer made the ids. Other ids would give a meaningless vector.
@@ -234,7 +236,7 @@ def ids_inside(frame: SpecialTokenFrame, ids: list[int]) -> list[int]:
     if frame.tokens and ids == [*frame.before, *inside, *frame.after]:
         return inside
     if frame.tokens:
-        problem = "these token ids lack the special tokens that this model's tokenizer adds, so another one made them"
+        problem = "these token ids lack the special tokens that this model adds, so another tokenizer made them"
     else:
         problem = "it cannot be told whether these token ids come from this model's tokenizer"
     advice = (

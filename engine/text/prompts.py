@@ -12,7 +12,7 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, structs
 from tokenizers import Tokenizer
 
-from chairlift.engine.encoded import Encoded, TokenFilter, Tokenized
+from chairlift.engine.encoded import Encoded, Tokenized
 from chairlift.engine.errors import RequestError
 from chairlift.engine.lru_cache import LruCache
 from chairlift.engine.messages import GenerateTask, TokenizeTask
@@ -37,14 +37,14 @@ from chairlift.engine.text.vocabulary import Vocabulary
 from chairlift.engine.weights.checkpoint import Checkpoint
 
 MAX_TOKENIZE_LENGTH = 1 << 20  # The most characters or ids in a `tokenize` command.
-MAX_TOKENIZE_TOKENS = 2 << 20  # The most tokens that such a command's text may have.
+MAX_TOKENIZE_TOKENS = 2 << 20  # The most tokens that a `tokenize` command's text may have.
 MAX_CHARACTERS_PER_TOKEN = 64  # Text longer than this times the context length is never encoded whole.
 # The tokenizer needs hundreds of bytes of memory for each token, so a long text's tokens are first counted in pieces.
 PIECE_CHARACTERS = 1 << 16
 MAX_TOKENS_PER_CUT = 64  # Cutting a text in two adds fewer than this many tokens to its count.
 SECTION_CACHE_BYTES = 32 << 20
 MAX_PROMPT_TOP_LOGPROBS = 20 << 18  # Prompt tokens times `top_logprobs`. This many make a message of 70 MB.
-HOW_TO_CALL = {
+USAGE_HINTS = {
     "generate": "It generates text. To embed or rerank, serve a checkpoint that has sentence-transformers files.",
     "embed": "It is an embedder, for /v1/embeddings and client.embed.",
     "rerank": "It is a reranker, for /v1/rerank and client.rerank.",
@@ -74,20 +74,20 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._vocabulary = Vocabulary(tokenizer)
         self._templates = ChatTemplates(checkpoint, self._vocabulary.added_tokens, settings)
-        self._rules = RuleMaker(checkpoint, tokenizer, self._vocabulary.added_tokens)
-        self._options = OptionReader()
-        self._boundaries = find_boundaries(tokenizer)
-        self._sections: LruCache[array[int]] = LruCache(SECTION_CACHE_BYTES, size_of=sys.getsizeof)
+        self._rule_maker = RuleMaker(checkpoint, tokenizer, self._vocabulary.added_tokens)
+        self._option_reader = OptionReader()
+        self._section_boundaries = find_boundaries(tokenizer)
+        self._section_cache: LruCache[array[int]] = LruCache(SECTION_CACHE_BYTES, size_of=sys.getsizeof)
         longest_resume = max(checkpoint.max_model_len, MAX_CHOICES)
         self._resume_type = Annotated[Resume, Meta(max_length=longest_resume)] | None
 
     def tokenize(self, task: TokenizeTask) -> Tokenized:
-        options = Options(**self._options.read(task.options).values)
+        options = Options(**self._option_reader.read(task.options).values)
         prompt = self._read_prompt(task.prompt, options)
         length = len(prompt.content)
         is_too_long = length > MAX_TOKENIZE_LENGTH
         if not is_too_long and isinstance(prompt.content, str):
-            is_too_long = self._characters_exceeding(MAX_TOKENIZE_TOKENS, prompt.content, options) < length
+            is_too_long = self._length_exceeding_tokens(MAX_TOKENIZE_TOKENS, prompt.content, options) < length
         if is_too_long:
             raise too_large("prompt", f"at a length of {length:,} it is far too long")
         ids = self._token_ids(prompt, options)
@@ -95,7 +95,7 @@ class PromptEncoder:
 
     def encode(self, task: GenerateTask) -> Encoded:
         context = self._checkpoint.max_model_len
-        given = self._options.read(task.options)
+        given = self._option_reader.read(task.options)
         options = self._with_defaults({"seed": task.seed, **given.values})
         self._check_options(options, task)
         prompt = self._read_prompt(task.prompt, options)
@@ -105,7 +105,7 @@ class PromptEncoder:
             if chat.opening:  # The opening's last token is not counted, because it may merge with the text after it.
                 opening_tokens = len(self._encode_chat(chat.opening, options, task.key)) - 1
         elif isinstance(prompt.content, str):
-            prompt = prompt._replace(content=self._text_to_encode(prompt.content, options))
+            prompt = prompt._replace(content=self._fit_to_context(prompt.content, options))
         ids = self._token_ids(prompt, options)
         if not ids:
             raise RequestError.invalid("prompt", "it is empty")
@@ -117,19 +117,21 @@ class PromptEncoder:
         if options.prompt_logprobs and len(ids) * options.top_logprobs > MAX_PROMPT_TOP_LOGPROBS:
             limit = MAX_PROMPT_TOP_LOGPROBS // len(ids)
             raise too_large("top_logprobs", f"with a prompt of {len(ids):,} tokens, it can be at most {limit}")
-        rules = self._rules.make(options, given.schemas_digest, prompt.chat)
-        rules = structs.replace(rules, token_filter=self._token_filter(options))
+        rules = self._rule_maker.make(options, given.schemas_digest, prompt.chat)
+        encode_word = functools.partial(self._encode_text, add_special_tokens=False)
+        token_filter = make_token_filter(options, encode_word, self._checkpoint.config.vocab_size)
+        rules = structs.replace(rules, token_filter=token_filter)
         choices = resumed_choices(decode_field("resume", given.resume, self._resume_type), options.n)
-        finished_counts = [each for each in choices if isinstance(each, int)]
+        finished_choice_lengths = [each for each in choices if isinstance(each, int)]
         return Encoded(
             request=task.request,
             tenant=task.tenant,
             prompt=ids,
             options=options,
             rules=rules,
-            outputs=self._outputs(choices, options, rules.eos_token_ids),
+            outputs=self._resumed_outputs(choices, options, rules.eos_token_ids),
             key=task.key,
-            finished_tokens=sum(min(max(count, 0), context) for count in finished_counts),
+            finished_tokens=sum(min(max(count, 0), context) for count in finished_choice_lengths),
             opening_tokens=opening_tokens,
         )
 
@@ -142,18 +144,14 @@ class PromptEncoder:
             raise RequestError.invalid("logit_bias", problem)
         return Options(**{**defaults, **given, "logit_bias": biases})
 
-    def _token_filter(self, options: Options) -> TokenFilter | None:
-        encode = functools.partial(self._encode_text, add_special_tokens=False)
-        return make_token_filter(options, encode, self._checkpoint.config.vocab_size)
-
     def _check_task(self, options: Options) -> None:
         served = self._checkpoint.task
         if options.task != served:
-            raise RequestError.invalid("model", f"this model cannot {options.task}. {HOW_TO_CALL[served]}")
+            raise RequestError.invalid("model", f"this model cannot {options.task}. {USAGE_HINTS[served]}")
 
     def _check_options(self, options: Options, task: GenerateTask) -> None:
         self._check_task(options)
-        if options.n != task.choices:  # The frontend has read a different `n` from the same options.
+        if options.n != task.choices:  # The frontend read another `n` from these bytes, so the key is repeated.
             raise RequestError.invalid("options", "the option n is given twice")
         self._check_ids("stop_token_ids", options.stop_token_ids)
         self._check_ids("logit_bias", options.logit_bias)
@@ -161,7 +159,7 @@ class PromptEncoder:
         if options.top_logprobs and not (options.logprobs or options.prompt_logprobs):
             raise RequestError.invalid("top_logprobs", "it needs logprobs")
 
-    def _outputs(
+    def _resumed_outputs(
         self, choices: list[list[int] | int], options: Options, eos_token_ids: list[int]
     ) -> dict[int, list[int]]:
         """The output so far of each choice that is unfinished."""
@@ -188,32 +186,32 @@ class PromptEncoder:
         return Prompt(chat.text, chat)
 
     def _encode_chat(self, text: str, options: Options, key: str) -> list[int]:
-        """Encode a chat in sections, cached for each API key and salt, so timing cannot reveal other clients' text."""
+        """Encode a chat in cached sections. The cache is per API key and salt, so timing cannot leak others' text."""
         context = self._checkpoint.max_model_len
         ids: list[int] = []
-        for section in split_sections(text, self._boundaries):
+        for section in split_sections(text, self._section_boundaries):
             if len(ids) >= context:
                 raise RequestError.too_long(f"its first {len(ids)} tokens", context)
             digest = hashlib.sha256(msgspec.msgpack.encode((key, options.cache_salt, section))).digest()
-            ids += self._sections.get(digest, functools.partial(self._encode_section, section, options))
+            ids += self._section_cache.get(digest, functools.partial(self._encode_section, section, options))
         check_characters(text)
         return ids
 
     def _encode_section(self, section: str, options: Options) -> "array[int]":
-        return array("i", self._encode_text(self._text_to_encode(section, options), add_special_tokens=False))
+        return array("i", self._encode_text(self._fit_to_context(section, options), add_special_tokens=False))
 
-    def _text_to_encode(self, text: str, options: Options) -> str:
-        """Text that cannot fit the context is refused, or truncated if that was asked for, before it is encoded."""
+    def _fit_to_context(self, text: str, options: Options) -> str:
+        """Refuse text that is clearly too long for the context, or shorten it if the request allows truncation."""
         context = self._checkpoint.max_model_len
         candidate = truncate(text, MAX_CHARACTERS_PER_TOKEN * context, options)
         if options.truncate_prompt_tokens:
-            text = truncate(candidate, self._characters_exceeding(context, candidate, options), options)
-        elif len(candidate) < len(text) or self._characters_exceeding(context, text, options) < len(text):
+            text = truncate(candidate, self._length_exceeding_tokens(context, candidate, options), options)
+        elif len(candidate) < len(text) or self._length_exceeding_tokens(context, text, options) < len(text):
             raise RequestError.too_long(f"its {len(text):,} characters", context)
         check_characters(text)
         return text
 
-    def _characters_exceeding(self, tokens: int, text: str, options: Options) -> int:
+    def _length_exceeding_tokens(self, tokens: int, text: str, options: Options) -> int:
         """How many characters of `text` surely hold more than `tokens` tokens, or `len(text)` if no shorter part does.
 
         Characters are counted from whichever end truncation keeps.
@@ -232,10 +230,10 @@ class PromptEncoder:
             ids = prompt.content
         elif prompt.content:
             # A chat template writes its own special tokens.
-            wanted = prompt.chat is None if options.add_special_tokens is UNSET else options.add_special_tokens
+            wants_special = prompt.chat is None if options.add_special_tokens is UNSET else options.add_special_tokens
             bos_token = self._templates.special_tokens.get("bos_token")
             has_bos = bos_token and prompt.content.startswith(bos_token)
-            ids = self._encode_text(prompt.content, add_special_tokens=wanted and not has_bos)
+            ids = self._encode_text(prompt.content, add_special_tokens=wants_special and not has_bos)
         else:
             ids = []
         self._check_ids("prompt", ids)

@@ -26,8 +26,6 @@ CACHE_BYTES = 32 << 20
 
 
 class AllowedCalls(NamedTuple):
-    """The calls that a request's output may or must make."""
-
     syntax: str
     schemas: dict[str, Schema]  # The schemas that the grammar enforces, by the tool's name.
     checked_tools: list[str]  # The tools with a valid schema. Their finished calls are validated against it.
@@ -37,11 +35,11 @@ class AllowedCalls(NamedTuple):
 
 class OutputGrammar(NamedTuple):
     text: str | None = None
-    checked_answer: str | None = None  # A schema, as JSON, to validate the answer with, if the grammar is not enough.
-    can_end: bool = False  # Whether some output completes the grammar.
+    checked_answer: str | None = None  # The answer's schema as JSON, if the grammar enforces only a part of it.
+    can_end: bool = False  # False if there is no grammar, or one that never completes.
 
 
-class OutputForm(NamedTuple):
+class SharedRules(NamedTuple):
     """The part of `OutputRules` that is costly to make. It is cached for requests with the same schemas."""
 
     grammar: OutputGrammar
@@ -62,25 +60,25 @@ class RuleMaker:
         self._line_break_ids = sorted({ids[-1] for ids in line_breaks if ids})
         self._tool_checker = ToolSchemaChecker()
         self._grammar_checker = GrammarChecker(checkpoint.config.vocab_size)
-        self._forms: LruCache[OutputForm] = LruCache(CACHE_BYTES, size_of=OutputForm.size)
+        self._cache: LruCache[SharedRules] = LruCache(CACHE_BYTES, size_of=SharedRules.size)
 
     def make(self, options: Options, schemas_digest: bytes, chat: RenderedChat | None) -> OutputRules:
         style = chat.call_style if chat else None
         channels = HarmonyChannels.of(options) if style and turn_syntax(style.syntax) else None
-        # The key must hold everything that the form depends on.
+        # The key must hold everything that `_make_rules` depends on.
         key = (schemas_digest, style, channels, options.parallel_tool_calls, options.min_tokens > 0, options.ignore_eos)
-        form = self._forms.get(key, lambda: self._make_form(options, style, channels))
+        shared = self._cache.get(key, lambda: self._make_rules(options, style, channels))
         eos_token_ids = list(options.stop_token_ids)
-        if form.grammar.can_end or not options.ignore_eos:  # A completed grammar allows only an end token.
+        if shared.grammar.can_end or not options.ignore_eos:  # A completed grammar can only end, despite `ignore_eos`.
             eos_token_ids += self._end_token_ids(style)
         return OutputRules(
             eos_token_ids=eos_token_ids,
-            grammar=form.grammar.text,
+            grammar=shared.grammar.text,
             thinking=None if channels else self._thinking(chat),
-            tool_format=style.syntax if style and channels else form.tool_format,  # Harmony always needs parsing.
-            checked_tools=form.checked_tools,
-            checked_answer=form.grammar.checked_answer,
-            must_call=form.must_call,
+            tool_format=style.syntax if style and channels else shared.tool_format,  # Harmony always needs parsing.
+            checked_tools=shared.checked_tools,
+            checked_answer=shared.grammar.checked_answer,
+            must_call=shared.must_call,
         )
 
     def _end_token_ids(self, style: CallStyle | None) -> list[int]:
@@ -88,27 +86,30 @@ class RuleMaker:
         markers = turn.end_markers if turn else ()
         return [*self._eos_token_ids, *(self._added_tokens[each] for each in markers if each in self._added_tokens)]
 
-    def _make_form(self, options: Options, style: CallStyle | None, channels: HarmonyChannels | None) -> OutputForm:
+    def _make_rules(self, options: Options, style: CallStyle | None, channels: HarmonyChannels | None) -> SharedRules:
         field = options.grammar_field
         time_limit = TimeLimit.for_schemas(field)
-        calls = self._read_calls(options, style, time_limit)
+        calls = self._allowed_calls(options, style, time_limit)
         must_call = calls is not None and calls.required
         answer = None if must_call else read_answer_form(options)
         # A harmony (gpt-oss) model needs a grammar to keep to a thinking budget, or to `tool_choice: none`.
-        limits_channels = channels and (channels.limits_thinking or options.tools)
+        restricts_harmony = channels and (channels.limits_thinking or options.tools)
         if must_call or answer:
             grammar = self._make_grammar(options, answer, calls, channels, time_limit)
         elif channels and channels.limits_thinking and (options.min_tokens or options.ignore_eos):
             grammar = self._endless_grammar(style, calls, channels, time_limit)
-        elif (calls or limits_channels) and not options.ignore_eos:
-            grammar = self._try_grammar(options, calls, channels, time_limit)
+        elif (calls or restricts_harmony) and not options.ignore_eos:
+            try:
+                grammar = self._make_grammar(options, None, calls, channels, time_limit)
+            except RequestError:  # Optional calls can run without a grammar. They are still validated at the end.
+                grammar = OutputGrammar()
         else:
             grammar = OutputGrammar()
         if calls is None:
-            return OutputForm(grammar, tool_format=None, checked_tools=[])
-        return OutputForm(grammar, tool_format=calls.syntax, checked_tools=calls.checked_tools, must_call=must_call)
+            return SharedRules(grammar, tool_format=None, checked_tools=[])
+        return SharedRules(grammar, tool_format=calls.syntax, checked_tools=calls.checked_tools, must_call=must_call)
 
-    def _read_calls(self, options: Options, style: CallStyle | None, time_limit: TimeLimit) -> AllowedCalls | None:
+    def _allowed_calls(self, options: Options, style: CallStyle | None, time_limit: TimeLimit) -> AllowedCalls | None:
         choice = read_tool_choice(options)
         if options.tools and style is None:
             raise RequestError.invalid("tools", "they need a prompt of chat messages")
@@ -123,15 +124,6 @@ class RuleMaker:
             required=choice.required,
             several=choice.several and style.is_native,
         )
-
-    def _try_grammar(
-        self, options: Options, calls: AllowedCalls | None, channels: HarmonyChannels | None, time_limit: TimeLimit
-    ) -> OutputGrammar:
-        """The grammar for optional calls. If it cannot be built, there is none, and calls are validated at the end."""
-        try:
-            return self._make_grammar(options, None, calls, channels, time_limit)
-        except RequestError:
-            return OutputGrammar()
 
     def _endless_grammar(
         self, style: CallStyle | None, calls: AllowedCalls | None, channels: HarmonyChannels, time_limit: TimeLimit
@@ -185,8 +177,8 @@ def write_grammar(
     expression, checked_answer = answer_grammar(answer, answer_field, lark) if answer else (None, None)
     try:
         if channels:
-            grammar = HarmonyGrammar(lark, channels)
-            start = grammar.turn(expression, calls.schemas if calls else {}, must_call=bool(calls and calls.required))
+            harmony = HarmonyGrammar(lark, channels)
+            start = harmony.turn(expression, calls.schemas if calls else {}, must_call=bool(calls and calls.required))
         else:
             start = answer_or_calls(expression, calls, lark)
     except SCHEMA_FAULTS as error:  # Schemas that are valid one by one can still exceed a limit together.
@@ -195,7 +187,7 @@ def write_grammar(
 
 
 def answer_or_calls(answer: str | None, calls: AllowedCalls | None, lark: LarkWriter) -> str:
-    """The output fits the expression `answer`, or is calls. If `answer` is None, text may precede optional calls."""
+    """An expression for either `answer` or tool calls. If `answer` is None, free text may precede optional calls."""
     alternatives = [answer] if answer else []
     if calls:
         call_grammar = CallGrammar(CALL_SYNTAXES[calls.syntax], calls.schemas, calls.several, lark)

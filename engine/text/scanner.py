@@ -21,11 +21,11 @@ SPACE_BEFORE_WORD = re.compile(rf"\s{{0,{MAX_LOOKAHEAD}}}")
 @functools.cache
 def marker_pattern(markers: tuple[str, ...], ended: bool) -> re.Pattern[str]:
     """A pattern that finds a marker. While more text may come, it also finds a partial marker at the text's end."""
-    options = [re.escape(marker) for marker in markers]
+    alternatives = [re.escape(marker) for marker in markers]
     if not ended:
         for marker in markers:
-            options += [re.escape(marker[:length]) + r"\Z" for length in range(1, len(marker))]
-    return re.compile("|".join(options))
+            alternatives += [re.escape(marker[:length]) + r"\Z" for length in range(1, len(marker))]
+    return re.compile("|".join(alternatives))
 
 
 def ignore(text: str) -> None:
@@ -34,12 +34,11 @@ def ignore(text: str) -> None:
 
 class Scanner:
     def __init__(self) -> None:
-        self.ended = False
+        self.ended = False  # True once no more text will be fed.
         self.taken = 0  # The count of characters taken since the start.
         self._buffer = ""
         self._position = 0  # The index of the buffer's first unread character.
-        self._recording = False
-        self._recorded: list[str] = []
+        self._recorded: list[str] | None = None  # None unless a recording is in progress.
 
     def feed(self, text: str, ended: bool) -> None:
         self._buffer = self._buffer[self._position :] + text
@@ -57,19 +56,17 @@ class Scanner:
         text = self.peek(count)
         self._position += len(text)
         self.taken += len(text)
-        if self._recording:
+        if self._recorded is not None:
             self._recorded.append(text)
         return text
 
     def start_recording(self) -> None:
         """Record the text that is taken from now on, until `stop_recording` returns it."""
-        self._recording = True
         self._recorded = []
 
     def stop_recording(self) -> str:
-        text = "".join(self._recorded)
-        self._recording = False
-        self._recorded = []
+        text = "".join(self._recorded or ())
+        self._recorded = None
         return text
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
@@ -106,7 +103,7 @@ class Scanner:
         return found
 
     def sees(self, word: str) -> Scan[bool]:
-        """Whether this word comes next, after any white space."""
+        """Whether this word comes next, after any white space. Nothing is taken."""
         while True:
             upcoming = self._peek_past_space(len(word))
             undecided = upcoming != word and word.startswith(upcoming)
@@ -125,7 +122,7 @@ class Scanner:
         return seen
 
     def span(self, characters: re.Pattern[str]) -> Scan[str]:
-        """Take the longest run of these characters. The pattern must have the form `[...]*`."""
+        """Take the longest run of characters from a class. The pattern must have the form `[...]*`."""
         pieces = []
         while True:
             pieces.append(self.take(self._run_length(characters)))
@@ -140,10 +137,10 @@ class Scanner:
         """Emit the object that starts here, as it comes, up to its closing brace."""
         braces = BraceCounter()
         while True:
-            for place in range(self._position, len(self._buffer)):
-                braces.read(self._buffer[place])
+            for index in range(self._position, len(self._buffer)):
+                braces.read(self._buffer[index])
                 if braces.depth == 0:
-                    emit(self.take(place + 1 - self._position))
+                    emit(self.take(index + 1 - self._position))
                     return
             emit(self.take(self.unread))
             if self.ended:

@@ -34,12 +34,12 @@ class StopMatcher:
             start, self.found = min(matches)
             self.held = ""
             return text[:start] + (self.found if self._include_stop else "")
-        # Text before `safe` is released and never looked at again, so on average a character costs two look-ups.
-        safe = next((start for start in range(len(text)) if self._stops.any_starts_with(text[start:])), len(text))
-        if text[safe:] in self._stops.sorted:  # This stop string came before `min_tokens`, so it does not count.
-            safe = len(text)
-        self.held = text[safe:]
-        return text[:safe]
+        # Text before `hold_from` is never looked at again, so a character costs two look-ups on average.
+        hold_from = next((start for start in range(len(text)) if self._stops.any_starts_with(text[start:])), len(text))
+        if text[hold_from:] in self._stops.sorted:  # This stop string came before `min_tokens`, so it does not count.
+            hold_from = len(text)
+        self.held = text[hold_from:]
+        return text[:hold_from]
 
     def _matches_in(self, text: str) -> list[tuple[int, str]]:
         """The stop strings that end after the held text, each with the place where it starts."""

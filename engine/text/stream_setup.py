@@ -30,7 +30,7 @@ class StreamSetup:
         self._rules = rules
         self._tool_validators: dict[str, Validator] = {}
         self.eos_token_ids = frozenset(rules.eos_token_ids)
-        self.skipped_ids = vocabulary.special if options.skip_special_tokens else frozenset()
+        self.special_ids = vocabulary.special if options.skip_special_tokens else frozenset()  # Not decoded.
 
         marker_ids = vocabulary.ids_of(markers_of(rules))
         stop_ids = vocabulary.ids_of(options.stop)
@@ -39,8 +39,8 @@ class StreamSetup:
 
         # Despite `skip_special_tokens`, a token is decoded if the parser needs it or a stop string contains its text.
         texts_in_stops = {text for stop in options.stop for text in MARKER.findall(stop)}
-        ids_in_stops = vocabulary.ids_of(texts_in_stops & vocabulary.special_texts) & self.skipped_ids
-        self.unskipped_ids = marker_ids | ids_in_stops
+        ids_in_stops = vocabulary.ids_of(texts_in_stops & vocabulary.special_texts) & self.special_ids
+        self.kept_special_ids = marker_ids | ids_in_stops
         self._hidden_texts = {vocabulary.text_of(token) for token in ids_in_stops - marker_ids}
 
     def without_hidden_tokens(self, text: str) -> str:
@@ -59,7 +59,7 @@ class StreamSetup:
 
     @functools.cached_property
     def tools(self) -> dict[str, Schema]:
-        """Each tool's schema, by name. A schema that was not found valid before the request ran becomes empty."""
+        """Each tool's schema, by name. A tool whose schema is faulty gets the empty schema, which allows anything."""
         return {
             function.name: function.schema if function.name in self.tools_to_validate else Schema({})
             for function in read_tools(self._options.tools)

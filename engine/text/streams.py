@@ -21,7 +21,7 @@ class ThinkingCounter:
     def __init__(self, thinking: Thinking) -> None:
         self._thinking = thinking
         self._state: str = thinking.state  # "possible" means that the next token may start the thinking.
-        self._tokens = 0
+        self._thinking_tokens = 0
 
     def count(self, delta: Delta) -> None:
         """Count the delta's tokens. The choice's last delta gets the total in `reasoning_tokens`."""
@@ -30,9 +30,9 @@ class ThinkingCounter:
                 self._state = "closed"
                 break
             self._state = "closed" if token == self._thinking.end else "open"
-            self._tokens += 1
+            self._thinking_tokens += 1
         if delta.finish_reason:
-            delta.reasoning_tokens = self._tokens
+            delta.reasoning_tokens = self._thinking_tokens
 
 
 class TextStream:
@@ -45,7 +45,7 @@ class TextStream:
     def __init__(self, request: Encoded, choice: int, vocabulary: Vocabulary) -> None:
         options = request.options
         rules = request.rules
-        self._number = request.request + choice
+        self._choice_number = request.request + choice  # A request's choices have consecutive numbers.
         self._vocabulary = vocabulary
         self._options = options
         self._rules = rules
@@ -53,42 +53,42 @@ class TextStream:
         self._parser: OutputParser | None = None
         if rules.thinking or rules.tool_format:
             self._parser = OutputParser(request, choice, self._setup.tools if rules.tool_format else {})
-        self._stops: StopMatcher | None = None
+        self._stop_matcher: StopMatcher | None = None
         if options.stop:
-            self._stops = StopMatcher(self._setup.stop_strings, bool(options.include_stop_str_in_output))
-        self._thinking: ThinkingCounter | AnalysisCounter | None = None
+            self._stop_matcher = StopMatcher(self._setup.stop_strings, bool(options.include_stop_str_in_output))
+        self._thinking_counter: ThinkingCounter | AnalysisCounter | None = None
         if turn := turn_syntax(rules.tool_format):
-            self._thinking = turn.thinking_counter(vocabulary)
+            self._thinking_counter = turn.thinking_counter(vocabulary)
         elif rules.thinking:
-            self._thinking = ThinkingCounter(rules.thinking)
+            self._thinking_counter = ThinkingCounter(rules.thinking)
         self._token_count = 0
-        self._answer: list[str] = []  # The answer is kept only if `check` must compare it with a schema.
+        self._answer_pieces: list[str] = []  # The answer is kept only if `check` must compare it with a schema.
         # The bytes of a character that is not complete yet. The prompt can end inside one.
         prompt_end = b"".join(vocabulary[token] for token in request.prompt[-MAX_CHARACTER_BYTES:])
-        _, used = codecs.utf_8_decode(prompt_end, "replace", False)
-        self._undecoded = prompt_end[used:]
+        _, decoded_bytes = codecs.utf_8_decode(prompt_end, "replace", False)
+        self._undecoded = prompt_end[decoded_bytes:]
 
     def push(self, tokens: list[int], finish_reason: FinishReason | None) -> Delta:
-        if self._stops:
-            delta = self._decode_until_stop(tokens, finish_reason, self._stops)
+        if self._stop_matcher:
+            delta = self._decode_until_stop(tokens, finish_reason, self._stop_matcher)
         else:
             delta = self._decode(tokens, finish_reason)
         if self._rules.checked_answer:
-            self._answer.append(delta.text)
-        if self._thinking:
-            self._thinking.count(delta)
+            self._answer_pieces.append(delta.text)
+        if self._thinking_counter:
+            self._thinking_counter.count(delta)
         return delta
 
     def check(self, finish_reason: FinishReason) -> None:
-        """Raises RequestError if an output that ended by itself does not fit its schema."""
+        """Raises RequestError if the output does not fit its schema. Output that was cut off is not checked."""
         setup = self._setup
-        cut_by_stop_string = self._stops is not None and self._stops.found
+        cut_by_stop_string = self._stop_matcher is not None and self._stop_matcher.found
         if finish_reason == "tool_calls" and self._parser:
             for call in self._parser.calls:
                 if call.name in setup.tools_to_validate:
                     setup.tool_validator(call.name).check(call.arguments, f"the model's call of {call.name}", "tools")
         elif finish_reason == "stop" and self._rules.checked_answer and not cut_by_stop_string:
-            setup.answer_validator.check("".join(self._answer), "the model's answer", self._options.answer_field)
+            setup.answer_validator.check("".join(self._answer_pieces), "the model's answer", self._options.answer_field)
 
     def split_logprobs(self, scores: list[Logprob]) -> tuple[list[float], list[TopLogprobs] | None]:
         """The tokens' log-probabilities, and each position's likeliest tokens if `top_logprobs` is set."""
@@ -97,19 +97,19 @@ class TextStream:
             return logprobs, None
         return logprobs, [top for _, top in scores]
 
-    def _decode(self, tokens: list[int], finish_reason: FinishReason | None, ending: str = "") -> Delta:
+    def _decode(self, tokens: list[int], finish_reason: FinishReason | None, final_text: str = "") -> Delta:
         setup = self._setup
         data = self._undecoded
         for token in tokens:
-            if token in setup.eos_token_ids or (token in setup.skipped_ids and token not in setup.unskipped_ids):
+            if token in setup.eos_token_ids or (token in setup.special_ids and token not in setup.kept_special_ids):
                 continue
             data += self._vocabulary[token]
-        text, used = codecs.utf_8_decode(data, "replace", finish_reason is not None)
-        self._undecoded = data[used:]
-        delta = Delta(self._number, text, tokens)
+        text, decoded_bytes = codecs.utf_8_decode(data, "replace", finish_reason is not None)
+        self._undecoded = data[decoded_bytes:]
+        delta = Delta(self._choice_number, text, tokens)
         if finish_reason:
             delta.finish_reason = finish_reason
-            delta.text += ending
+            delta.text += final_text
         if self._parser:
             self._parser.split(delta)
         return delta
@@ -118,7 +118,7 @@ class TextStream:
         """Decodes one token at a time, so that no token after a stop string is delivered."""
         if len(tokens) <= 1:
             return self._decode_and_match(tokens, finish_reason, stops)
-        delta = Delta(self._number, "", [])
+        delta = Delta(self._choice_number, "", [])
         for count, token in enumerate(tokens, 1):
             is_last = count == len(tokens)
             delta.extend(self._decode_and_match([token], finish_reason if is_last else None, stops))
@@ -127,13 +127,13 @@ class TextStream:
         return delta
 
     def _decode_and_match(self, tokens: list[int], finish_reason: FinishReason | None, stops: StopMatcher) -> Delta:
-        """`tokens` has at most one token."""
+        """Decode at most one token, and end the choice if that token completes a stop string."""
         self._token_count += len(tokens)
         may_stop = self._token_count > self._options.min_tokens
         if may_stop and not self._setup.stop_token_ids.isdisjoint(tokens):
             stop_string = self._vocabulary.text_of(tokens[0])
-            ending = stop_string if self._options.include_stop_str_in_output else ""
-            delta = self._decode([], "stop", ending)
+            final_text = stop_string if self._options.include_stop_str_in_output else ""
+            delta = self._decode([], "stop", final_text)
             delta.stop_string = stop_string
         else:
             delta = self._decode(tokens, finish_reason)

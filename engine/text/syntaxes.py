@@ -21,7 +21,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # The va
 
 @dataclass(frozen=True, kw_only=True)
 class TurnSyntax:
-    """For a model whose whole turn is messages with headers, in place of markers within one text."""
+    """For a model, such as gpt-oss, that writes its thinking, answer and calls as separate messages with headers."""
 
     markers: tuple[str, ...]
     end_markers: tuple[str, ...]  # These end the turn, even if the model's configuration does not list them.
@@ -36,11 +36,12 @@ class CallSyntax:
     body: JsonBody | NamedBody
     end: str = ""
     padding: str = ""  # The white space inside the markers, and between two calls.
-    forms: tuple[Literal["single", "list"], ...] = ("single",)  # One call or a list. `write` uses the first.
+    forms: tuple[Literal["single", "list"], ...] = ("single",)  # Accepted between markers. `write` uses the first.
     start_is_optional: bool = False  # A call may also begin at `body.opening`, without `start`.
     whole_answer: bool = False  # A call must be the whole answer, with no text and no other call.
     short_ids: bool = False  # The template takes only ids of nine letters and digits.
-    # If set, the fields above only detect the syntax in a template, and THINKING_SYNTAXES has an entry of this name.
+    # If set, `turn` parses the output, and the fields above serve only to recognise the syntax in a template.
+    # THINKING_SYNTAXES must then have an entry under the same key.
     turn: TurnSyntax | None = None
 
     @property
@@ -144,7 +145,7 @@ CALL_SYNTAXES = {  # The order matters: a template gets the first syntax that ma
         whole_answer=True,
     ),
 }
-PLAIN_SYNTAX = "hermes_list"  # For a template that writes no calls. Small models know this syntax best.
+FALLBACK_SYNTAX = "hermes_list"  # For a template that writes no calls. Small models follow this syntax best.
 
 
 def turn_syntax(name: str | None) -> TurnSyntax | None:
@@ -158,7 +159,7 @@ class ThinkingSyntax:
     start: str  # Each marker is one token.
     end: str
     label: str = ""  # Fixed text after `start`, which is not part of the thinking.
-    efforts: tuple[str, ...] = EFFORTS  # The efforts that the model was trained on. Its template may accept more.
+    efforts: tuple[str, ...] = EFFORTS  # The `reasoning_effort` values that the model was trained on.
 
 
 THINKING_SYNTAXES = {

@@ -6,8 +6,8 @@ from chairlift.engine.encoded import TokenFilter
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Options
 
-MAX_BAD_WORD_TOKENS = 4096  # In all words together. The executor indexes them while the next step waits.
-MASK_WORD_BITS = 32
+MAX_BAD_WORD_TOKENS = 4096  # The limit for all words together, because indexing them delays the executor's next step.
+MASK_WORD_BITS = 32  # The mask has a bit for each token, and is padded to whole 32-bit words.
 
 
 def make_token_filter(options: Options, encode: Callable[[str], list[int]], vocab_size: int) -> TokenFilter | None:

@@ -74,12 +74,12 @@ class Vocabulary(dict[int, bytes]):
                 self._subword_prefix = prefix
                 self._separator = b" "
             case {"type": "Fuse"} | {"type": "Strip", "stop": 0}:
-                pass  # Fuse only joins tokens. Strip trims only a text's start, and output follows a prompt.
+                pass  # Fuse only joins tokens. Strip trims only a text's start, which is in the prompt.
             case _:
                 raise StartError(f"The tokenizer's {stage['type']} decoder is not supported.")
 
     def ids_of(self, texts: Iterable[str]) -> set[int]:
-        """The ids of those texts that are one token each."""
+        """The token id of each text that is a single token. Other texts are skipped."""
         tokens = map(self._tokenizer.token_to_id, texts)
         return {token for token in tokens if token is not None}
 

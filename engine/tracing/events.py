@@ -48,7 +48,7 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     seconds: float = 0.0
     idle_seconds: float = 0.0
     decodes: int = 0
-    chunks: list[tuple[int, int, int]] = []  # Chunked prefill: the request, its tokens, and 1 if they end its prompt.
+    chunks: list[tuple[int, int, int]] = []  # Each prefill chunk: request, token count, 1 if it ends the prompt.
     generated: int = 0
     drafted: int = 0
     accepted: int | list[int] = 0  # Accepted draft tokens: a request's total, or a count for each draft of a step.
@@ -59,9 +59,9 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     blocked_by: str = ""  # What kept the next waiting request out of the step. Older logs do not say.
     waiting: int = 0
     running: int = 0
-    held_slots: int = 0  # These three fields count token positions in the KV cache.
-    cached_slots: int = 0
-    empty_slots: int = 0
+    held_slots: int = 0  # Token positions in the KV cache that running requests hold.
+    cached_slots: int = 0  # Positions that only the prefix cache keeps.
+    empty_slots: int = 0  # Held, but not yet filled.
 
     @property
     def accepted_tokens(self) -> int:

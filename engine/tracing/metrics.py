@@ -24,7 +24,7 @@ GAUGES = {
     "vllm:lora_requests_info": "The adapters of live requests, in its labels. Its value is the present time.",
     "chairlift_kv_cache_size_tokens": "Positions in the KV cache.",
     "chairlift_kv_cache_held_tokens": "Positions that running requests hold.",
-    "chairlift_kv_cache_reusable_tokens": "Positions that only keep a prefix for later.",
+    "chairlift_kv_cache_reusable_tokens": "Positions that no request holds, kept by the prefix cache.",
 }
 COUNTERS = {
     "vllm:prompt_tokens": "Tokens in the prompts that have been computed, cached or not.",
@@ -79,8 +79,8 @@ class Histogram:
         self._sum += weight * value
 
     def samples(self) -> Iterator[Sample]:
-        names = [str(float(bound)) for bound in self._bounds] + ["+Inf"]
-        for name, count in zip(names, itertools.accumulate(self._counts), strict=True):
+        bound_labels = [str(float(bound)) for bound in self._bounds] + ["+Inf"]
+        for name, count in zip(bound_labels, itertools.accumulate(self._counts), strict=True):
             yield "_bucket", {"le": name}, count
         yield "_count", {}, sum(self._counts)
         yield "_sum", {}, self._sum
@@ -105,7 +105,7 @@ class ModelMetrics:
 
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
-        self.has_served = False
+        self.has_served = False  # True once an engine has been ready under this name.
         self._counts = {name: Counter[tuple[tuple[str, str], ...]]() for name in COUNTERS | LABELLED_COUNTERS}
         self._histograms = {name: Histogram(bounds) for name, (_, bounds) in HISTOGRAMS.items()}
         # Counters start at zero, because Prometheus misses an increase that also creates its series.
@@ -123,10 +123,10 @@ class ModelMetrics:
     def samples(self, engines: list[Occupancy]) -> Iterator[tuple[str, Sample]]:
         for name, value in gauges_of(engines).items():
             yield name, ("", {}, value)
-        if ready := [engine for engine in engines if engine.blocks]:
-            sizes = {"block_size": str(ready[-1].block_size), "num_gpu_blocks": str(ready[-1].blocks)}
+        if ready_engines := [engine for engine in engines if engine.blocks]:
+            sizes = {"block_size": str(ready_engines[-1].block_size), "num_gpu_blocks": str(ready_engines[-1].blocks)}
             yield "vllm:cache_config_info", ("", sizes, 1)
-            yield "vllm:lora_requests_info", ("", adapter_labels(ready), time.time())
+            yield "vllm:lora_requests_info", ("", adapter_labels(ready_engines), time.time())
         for name, counts in self._counts.items():
             for labels, count in counts.items():
                 yield name, ("_total", dict(labels), count)

@@ -9,7 +9,7 @@ from chairlift.engine.tracing.metrics import Metrics, ModelMetrics, Occupancy
 
 Fields = Mapping[str, Any]
 ID_FIELDS = ("request_id", "response_id", "key")  # The fields that a console line copies from a request's first event.
-FINISHED_REASONS = {"stop": "stop", "tool_calls": "stop", "length": "length", "abort": "abort"}  # In vLLM's words.
+VLLM_FINISH_REASONS = {"stop": "stop", "tool_calls": "stop", "length": "length", "abort": "abort"}
 
 
 @dataclass(slots=True)
@@ -18,7 +18,7 @@ class LiveRequest:
 
     first_event: Fields
     received: float
-    choices: int = 0
+    choices: int = 0  # How many choices the request has.
     admitted: dict[int, float] = field(default_factory=dict)
     first_tokens: dict[int, float] = field(default_factory=dict)
     is_accepted: bool = False
@@ -38,14 +38,14 @@ class Monitor:
         self._occupancy = Occupancy()
 
     def observe(self, event: str, fields: Fields, now: float) -> None:
-        """Take in one of the frontend's own log events."""
+        """Handle an event that the frontend logs. The scheduler's events go to `observe_scheduler`."""
         match event:
             case "request_received":
                 self._receive(fields, now)
             case "request_accepted":
                 self._accept(fields)
             case "request_first_token":
-                self._begin_choice(fields, now)
+                self._on_first_token(fields, now)
             case "request_ended" if fields["request"] in self._requests:  # `tokenize` commands are not tracked.
                 self._end_choice(fields, now)
             case "request_refused" if fields["reason"] == "model_not_found":  # No model's metrics count this refusal.
@@ -56,7 +56,7 @@ class Monitor:
                     "request_refused", reason=fields["reason"], **ids_in(fields), model=self._metrics.model_name
                 )
             case "actor_died" | "gateway_died":
-                self._restart(fields)
+                self._count_restart(fields)
             case "engine_started":
                 self._metrics = self._server_metrics.add_engine(self._occupancy, fields["served_name"])
                 self._occupancy.max_adapters = fields["max_loras"]
@@ -133,7 +133,7 @@ class Monitor:
         self._occupancy.waiting |= numbers & self._occupancy.running
         self._occupancy.running -= numbers
 
-    def _begin_choice(self, fields: Fields, now: float) -> None:
+    def _on_first_token(self, fields: Fields, now: float) -> None:
         number = fields["request"]
         request = self._requests[number]
         self._admit(number, now)  # The first token can arrive before the news of its admission.
@@ -159,7 +159,7 @@ class Monitor:
         self._occupancy.running.discard(number)
         self._occupancy.adapters.pop(number, None)
         request.output_tokens.append(fields["output_tokens"])
-        reason = FINISHED_REASONS.get(fields["reason"], "error")
+        reason = VLLM_FINISH_REASONS.get(fields["reason"], "error")
         is_refused = reason == "error" and not request.is_accepted
         is_complete = reason in ("stop", "length")
         if not is_refused:
@@ -173,7 +173,7 @@ class Monitor:
             return
         if is_complete:
             self._count_request(request)
-        self._print("request", **self._line_of(request, fields["reason"], now))
+        self._print("request", **self._console_fields(request, fields["reason"], now))
 
     def _count_choice(self, request: LiveRequest, number: int, now: float) -> None:
         observe = self._metrics.observe
@@ -196,7 +196,7 @@ class Monitor:
         observe("vllm:request_params_max_tokens", request.max_tokens)
         observe("vllm:request_params_n", request.choices)
 
-    def _line_of(self, request: LiveRequest, outcome: str, now: float) -> Fields:
+    def _console_fields(self, request: LiveRequest, outcome: str, now: float) -> Fields:
         first_token = min(request.first_tokens.values(), default=None)
         return {
             "request": request.first_event["request"],
@@ -210,7 +210,7 @@ class Monitor:
             "total_ms": round(1e3 * (now - request.received), 1),
         }
 
-    def _restart(self, fields: Fields) -> None:
+    def _count_restart(self, fields: Fields) -> None:
         self._metrics.count("chairlift_restarts")
         model = {} if fields["name"] == "gateway" else {"model": self._metrics.model_name}
         self._print("restart", actor=fields["name"], status=fields["status"], **model)

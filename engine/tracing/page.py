@@ -16,10 +16,10 @@ from chairlift.engine.tracing.trace import ShownRun
 from chairlift.engine.tracing.waits import CAUSES, Cause, Waits, queue_lengths
 
 SCRIPTS = ("text", "run", "view", "bands", "curves", "panel", "list", "details", "main")
-UNFAILED_OUTCOMES = (*COMPLETE_OUTCOMES, "abort", "unfinished")
+NORMAL_OUTCOMES = (*COMPLETE_OUTCOMES, "abort", "unfinished")
 FAILED = "failed"
-KINDS: list[Phase | Cause | str] = [*Phase, *CAUSES, FAILED]  # What a timeline bar can show. Each has a colour.
-KIND_INDICES = {kind: index for index, kind in enumerate(KINDS)}
+BAR_KINDS: list[Phase | Cause | str] = [*Phase, *CAUSES, FAILED]  # What a timeline bar can show. Each has a colour.
+KIND_INDICES = {kind: index for index, kind in enumerate(BAR_KINDS)}
 
 # The tables that the scripts read. Times are seconds from the run's origin. NaN marks a value that the log lacks.
 REQUEST = np.dtype(
@@ -34,14 +34,14 @@ STEP_SIZES = ("seconds", "rows", "tokens", "held_slots", "drafted", "accepted_to
 class Bar(NamedTuple):
     start: float
     end: float
-    phase: int  # `phase` and `kind` are indices into KINDS. A bar in the queue has the kind of its main cause.
+    phase: int  # `phase` and `kind` are indices into BAR_KINDS. A queued bar's kind is its main wait cause.
     kind: int
     request: int  # An index into the run's requests.
 
 
 def render_page(runs: list[ShownRun], notices: list[str]) -> str:
-    data = {"runs": list(map(run_data, runs)), "kinds": list(map(kind_data, KINDS)), "notices": notices}
-    text = json.dumps(data).replace("<", "\\u003c")  # A name must not be able to close the script.
+    data = {"runs": list(map(run_data, runs)), "kinds": list(map(kind_data, BAR_KINDS)), "notices": notices}
+    text = json.dumps(data).replace("<", "\\u003c")  # So that text in the log cannot close the <script> tag.
     folder = Path(__file__).with_name("browser")
     before, after = (folder / "page.html").read_text(encoding="utf-8").split("/*SCRIPT*/")
     scripts = "\n".join((folder / f"{name}.js").read_text(encoding="utf-8") for name in SCRIPTS)
@@ -113,9 +113,9 @@ class TimelineLayout:
         self.queued_spans: list[PhaseSpan] = []
         self._run = run
         self._origin = origin
-        self._causes = Waits(run)
+        self._wait_causes = Waits(run)
         self._rows: list[list[int]] = []  # For each batch row that was used, the indices of its bars.
-        self._queued: list[int] = []
+        self._queued: list[int] = []  # `_queued` and `_failures` hold indices of bars too.
         self._failures: list[int] = []
 
     def add(self, index: int, request: TracedRequest) -> None:
@@ -126,27 +126,28 @@ class TimelineLayout:
             elif span.phase in HOLDS_A_ROW:
                 self._rows += [[] for _ in range(span.row + 1 - len(self._rows))]
                 self._rows[span.row].append(len(self.bars))
-            waits = self._causes.of(request, [span])
+            waits = self._wait_causes.of(request, [span])
             self.waits += [(index, len(self.bars), KIND_INDICES[cause], seconds) for cause, seconds in waits.items()]
             kind = next(iter(waits)) if span.phase is Phase.WAITING else span.phase
             start = span.start - self._origin
             self.bars.append(Bar(start, span.end - self._origin, KIND_INDICES[span.phase], KIND_INDICES[kind], index))
-        if request.reason not in UNFAILED_OUTCOMES:
+        if request.reason not in NORMAL_OUTCOMES:
             end = self._run.interval_of(request)[1] - self._origin
             self._failures.append(len(self.bars))
             self.bars.append(Bar(end, end, KIND_INDICES[FAILED], KIND_INDICES[FAILED], index))
 
     def bands(self) -> dict[str, list[list[int]]]:
+        """The lanes of each horizontal section of the timeline."""
         return {
             "failures": [self._by_start(self._failures)] if self._failures else [],
-            "queue": self._stack(self._by_start(self._queued)),
+            "queue": self._assign_lanes(self._by_start(self._queued)),
             "slots": [self._by_start(row) for row in self._rows],
         }
 
     def _by_start(self, indices: list[int]) -> list[int]:
         return sorted(indices, key=lambda index: self.bars[index].start)
 
-    def _stack(self, indices: list[int]) -> list[list[int]]:
+    def _assign_lanes(self, indices: list[int]) -> list[list[int]]:
         """Each bar goes in the first lane that is free."""
         lanes: list[list[int]] = []
         free: list[int] = []  # `free` and `taken_until` are heaps of lanes.

@@ -29,16 +29,12 @@ QUEUED = (Phase.WAITING, Phase.PREEMPTED, *OUTAGES)
 
 
 class Transition(NamedTuple):
-    """The moment at which a request enters a phase."""
-
-    time: float
+    time: float  # When the request enters the phase.
     phase: Phase
     row: int  # The request's row in the batch. It is meaningful only in the phases of HOLDS_A_ROW.
 
 
 class PhaseSpan(NamedTuple):
-    """The time that a request spends in a phase."""
-
     phase: Phase
     start: float
     end: float
@@ -58,7 +54,7 @@ NO_TOKENS = TokenCounts()
 class TracedRequest:
     """A field that may be None is None until the log has shown that event."""
 
-    number: int  # NO_REQUEST if it was refused before it got one.
+    number: int  # NO_REQUEST if the request was refused before it got a number.
     transitions: list[Transition] = field(default_factory=list)  # In the log's order, which is not chronological.
     row: int = 0  # Its latest row in the batch.
     tenant: int = 0
@@ -68,15 +64,15 @@ class TracedRequest:
     priority: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
-    cached_at_admission: int | None = None  # At the first admission only: a readmission hits its own blocks.
+    cached_at_admission: int | None = None  # From the first admission. A readmission would count its own blocks.
     cached_at_first_token: int | None = None
     output_tokens: int = 0
     computed: TokenCounts = NO_TOKENS  # The scheduler's counts, which may include tokens after a stop string.
-    delivered_drafts: tuple[int, int] | None = None
+    delivered_drafts: tuple[int, int] | None = None  # The drafted and the accepted tokens.
     preemptions: int = 0
-    received: float | None = None
+    received: float | None = None  # This field and the next five are Unix times.
     encoded: float | None = None
-    admissible: float | None = None  # When it was in the queue, with its grammar compiled if it has one.
+    admissible_at: float | None = None  # When it was in the queue, with its grammar compiled if it has one.
     admitted: float | None = None  # When its first step began.
     first_token: float | None = None
     ended: float | None = None
@@ -84,14 +80,14 @@ class TracedRequest:
 
     @property
     def cached_tokens(self) -> int | None:
-        """The tokens found in the prefix cache. The frontend's count is used if a killed scheduler lost its lines."""
+        """The tokens found in the prefix cache. The frontend's count stands in if the scheduler's was not logged."""
         if self.cached_at_admission is not None:
             return self.cached_at_admission
         return self.cached_at_first_token
 
     @property
     def delivered(self) -> TokenCounts:
-        """For drafts, the scheduler's counts stand in if the log is too old to have the frontend's."""
+        """What the client got. An older log lacks the delivered draft counts, so the scheduler's counts stand in."""
         return TokenCounts(self.output_tokens, *(self.delivered_drafts or self.computed[1:]))
 
     def enter(self, phase: Phase, time: float) -> None:

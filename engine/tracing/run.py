@@ -36,7 +36,7 @@ LOGGED_STEP_FIELDS = (
 )
 STEP_FIELDS = (*LOGGED_STEP_FIELDS, "began", "rows", "obstacle")
 STEP = np.dtype([(name, np.float64) for name in STEP_FIELDS])
-OBSTACLES = (*get_args(Obstacle), "unknown")  # What kept waiting requests out of a step. `obstacle` indexes this.
+OBSTACLES = (*get_args(Obstacle), "unknown")  # A step's `obstacle` indexes this: why no more requests joined it.
 logged_step_values = attrgetter(*LOGGED_STEP_FIELDS)
 
 
@@ -47,9 +47,9 @@ class Outage:
     phase: Phase
     start: float
     end: float = math.inf
-    only_tokenizer: bool = False  # The scheduler kept running the requests that it had.
+    only_tokenizer: bool = False  # Only the tokenizer died, so requests that were already encoded kept running.
 
-    def holds_up(self, request: TracedRequest) -> bool:
+    def delays(self, request: TracedRequest) -> bool:
         return not self.only_tokenizer or request.encoded is None or request.encoded > self.start
 
 
@@ -64,15 +64,15 @@ class Decision(NamedTuple):
 class EngineRun:
     """One engine, from its start to its stop, across any restarts of its actors."""
 
-    def __init__(self, first: LogEvent) -> None:
-        self.engine = first  # The `engine_started` event, once it is seen.
-        self.capacity = first  # The `engine_ready` event, once it is seen.
+    def __init__(self, first_event: LogEvent) -> None:
+        self.engine = first_event  # The `engine_started` event, once it is seen.
+        self.capacity = first_event  # The `engine_ready` event, once it is seen.
         self.requests: dict[int, TracedRequest] = {}
         self.refusals: list[TracedRequest] = []  # Requests that were refused before they got a number.
         self.restarts = 0
-        self.first_line = first.ts  # `first_line` and `last_line` are the times of its earliest and latest events.
-        self.last_line = first.ts
-        self.end = first.ts  # The time of the latest step or request event.
+        self.first_event_time = first_event.ts
+        self.last_event_time = first_event.ts
+        self.end = first_event.ts  # The time of the latest step or request event.
         self._outages: list[Outage] = []
         self._steps = array("d")  # A flat array, because a log can hold millions of steps.
         self._last_step_end = 0.0
@@ -101,17 +101,17 @@ class EngineRun:
 
     @property
     def delivered(self) -> TokenCounts:
-        """The tokens that clients got. Steps also make tokens after a request's end, so requests' counts come first."""
-        made = TokenCounts(*(int(self.steps[name].sum()) for name in ("generated", "drafted", "accepted_tokens")))
+        """The tokens that clients got. Steps also count tokens after a stop, so requests' counts are preferred."""
+        computed = TokenCounts(*(int(self.steps[name].sum()) for name in ("generated", "drafted", "accepted_tokens")))
         requests = self.requests.values()
         if not requests or any(request.delivered_drafts is None for request in requests):
-            return made
+            return computed
         totals = map(sum, zip(*(request.delivered for request in requests), strict=True))
-        return TokenCounts(*map(min, made, totals))  # A resumed request's count includes tokens of an earlier run.
+        return TokenCounts(*map(min, computed, totals))  # A resumed request's count includes tokens of an earlier run.
 
     @property
     def max_rows(self) -> int:
-        """The most requests in a step. If the log does not say, it is the most that were seen."""
+        """The limit on requests in a step. If the log does not give it, the largest batch in the log stands in."""
         return self.capacity.max_num_seqs or int(self.steps["rows"].max(initial=1))
 
     @property
@@ -121,14 +121,14 @@ class EngineRun:
     @property
     def model(self) -> str:
         """The served model's name, or an empty string if the log's start is missing."""
-        return (self.engine.served_name or self.engine.model) if self.has_its_start else ""
+        return (self.engine.served_name or self.engine.model) if self.has_start_event else ""
 
     @property
-    def has_its_start(self) -> bool:
+    def has_start_event(self) -> bool:
         return self.engine.event == "engine_started"
 
     def add(self, event: LogEvent) -> None:
-        self.last_line = max(self.last_line, event.ts)
+        self.last_event_time = max(self.last_event_time, event.ts)
         if event.event == "step":
             self._add_step(event)
         elif event.request:
@@ -144,19 +144,18 @@ class EngineRun:
         return min((transition.time for transition in request.transitions), default=end), end
 
     def spans(self, request: TracedRequest) -> list[PhaseSpan]:
-        """The request's phases, end to end."""
+        """The request's phases, in order and without gaps."""
         if not request.transitions:
             return []
         start, end = self.interval_of(request)
         outages = [
             Transition(max(start, outage.start), outage.phase, row=0)
             for outage in self._outages
-            if outage.end > start and outage.holds_up(request)
+            if outage.end > start and outage.delays(request)
         ]
         return spans_between(request.transitions + outages, end)
 
     def spans_by_start(self) -> list[tuple[PhaseSpan, TracedRequest]]:
-        """The spans of all requests."""
         spans = [(span, request) for request in self.requests.values() for span in self.spans(request)]
         return sorted(spans, key=lambda pair: pair[0].start)
 
@@ -239,10 +238,10 @@ class EngineRun:
                 request.max_tokens = event.max_tokens
             case "request_queued":
                 request.enter(Phase.WAITING, event.ts)
-                if request.admissible is None:
-                    request.admissible = event.ts
+                if request.admissible_at is None:
+                    request.admissible_at = event.ts
             case "grammar_loaded" if request.cached_at_admission is None:
-                request.admissible = event.ts
+                request.admissible_at = event.ts
             case "request_admitted":
                 self._decisions[event.step].append(Decision(request, Phase.PAUSED, event.row))
                 if request.cached_at_admission is None:

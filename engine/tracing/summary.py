@@ -31,7 +31,7 @@ def all_steps(trace: Trace) -> Steps:
 def summarise(trace: Trace) -> Figures:
     runs = trace.runs
     steps = all_steps(trace)
-    requests = [request for run in runs for request in run.requests.values()]
+    requests = [request for _, request in trace.requests]
     delivered = [run.delivered for run in runs]
     return {
         **throughput_figures(runs, requests, sum(counts.output for counts in delivered)),
@@ -94,7 +94,7 @@ def latency_figures(requests: list[TracedRequest], steps: Steps) -> Figures:
     gaps = decoding["seconds"] + decoding["idle_seconds"]
     return {
         "first_token_ms": percentiles_ms(to_first_token),
-        "gap_ms": percentiles_ms(gaps, weights=decoding["decodes"]),  # Each stream in a step sees its gap.
+        "gap_ms": percentiles_ms(gaps, weights=decoding["decodes"]),  # A step's gap counts once per stream.
         "latency_ms": percentiles_ms(to_end),
     }
 

@@ -97,8 +97,8 @@ class Trace:
         """Each run is drawn from its own time zero. Engines that were up together, such as replicas, share a zero."""
         runs = self.runs
         groups: list[list[EngineRun]] = []
-        for run in sorted(runs, key=lambda run: run.first_line):
-            if not groups or run.first_line > max(each.last_line for each in groups[-1]):
+        for run in sorted(runs, key=lambda run: run.first_event_time):
+            if not groups or run.first_event_time > max(each.last_event_time for each in groups[-1]):
                 groups.append([])
             groups[-1].append(run)
         origins: dict[EngineRun, float] = {}
@@ -114,9 +114,9 @@ class Trace:
         notices = []
         if not self.runs:
             notices.append("The log has no requests yet.")
-        elif unused := sum(run.has_its_start for run in self._runs.values() if run not in self.runs):
-            notices.append(f"Engines that had no requests, and are left out: {unused:,}.")
-        if not all(run.has_its_start for run in self.runs):
+        elif idle_runs := sum(run.has_start_event for run in self._runs.values() if run not in self.runs):
+            notices.append(f"Engines that had no requests, and are left out: {idle_runs:,}.")
+        if not all(run.has_start_event for run in self.runs):
             notices.append("The log's start is missing, so its earliest requests may be incomplete.")
         if unfinished := sum(request.ended is None for _, request in self.requests):
             notices.append(f"Unfinished requests: {unfinished:,}. The log is still growing, or was cut short.")

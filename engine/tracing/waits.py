@@ -1,4 +1,4 @@
-"""Why requests waited. Each step logs why it admitted no more requests, and a wait gets the causes of its steps."""
+"""Why requests waited. Each step logs why it admitted no more requests, and a wait is split among those causes."""
 
 import bisect
 import enum
@@ -16,7 +16,7 @@ Times = NDArray[np.float64]
 
 
 class Cause(enum.Enum):
-    """What a request waited for, and what would shorten that."""
+    """Each value is a label, which says what a request waited for, and advice on how to shorten that wait."""
 
     SLOTS = "a free slot", "Raise --max-num-seqs (or --max-loras), or add a replica."
     KV_CACHE = "room in the KV cache", "Raise --kv-cache-tokens, or fit more tokens with --kv-cache-dtype fp8."
@@ -47,18 +47,18 @@ OBSTACLE_CAUSES = {
     "step_size": Cause.LATENCY_TARGET,  # Unless the step is at the token budget.
     "unknown": Cause.UNKNOWN,
 }
-Share = tuple[Cause, float]  # In seconds.
+CauseSeconds = tuple[Cause, float]
 
 
 class CauseTimeline:
-    """Which cause held at each moment. Running totals let `shares` split a wait without visiting every step."""
+    """Which cause held at each moment. Running totals make it quick to split a wait of many steps."""
 
     def __init__(self, run: EngineRun, step_causes: NDArray[np.intp]) -> None:
-        """`step_causes` index CAUSES. A step's cause lasts until the next step, unless all streams have ended."""
+        """`step_causes` holds an index into CAUSES for each step. It lasts until the next step, if that one decodes."""
         steps = run.steps
         idle = CAUSES.index(Cause.NEXT_STEP)
-        after_steps = np.where(np.append(steps["decodes"], 0)[1:] > 0, step_causes, idle)
-        causes = np.append(idle, np.column_stack([step_causes, after_steps]))
+        causes_between_steps = np.where(np.append(steps["decodes"], 0)[1:] > 0, step_causes, idle)
+        causes = np.append(idle, np.column_stack([step_causes, causes_between_steps]))
         times = np.maximum.accumulate(np.append(run.start, np.column_stack([steps["began"], steps["ended"]])))
         changes = np.diff(causes, prepend=-1) != 0
         self._times: list[float] = times[changes].tolist()
@@ -67,7 +67,7 @@ class CauseTimeline:
         seconds[np.arange(1, len(seconds)), self._causes[:-1]] = np.diff(self._times)
         self._totals = seconds.cumsum(axis=0)
 
-    def shares(self, start: float, end: float) -> Iterator[Share]:
+    def split_by_cause(self, start: float, end: float) -> Iterator[CauseSeconds]:
         first = max(0, bisect.bisect(self._times, start) - 1)
         last = max(0, bisect.bisect(self._times, end) - 1)
         if first == last:
@@ -87,51 +87,53 @@ class Waits:
         by_obstacle = np.array([CAUSES.index(causes[obstacle]) for obstacle in OBSTACLES])
         # The latency target applies only to steps with decodes. Other full steps are limited by the token budget.
         at_budget = (steps["decodes"] == 0) | (steps["tokens"] >= (run.capacity.max_num_batched_tokens or math.inf))
-        size_limits = np.where(at_budget, CAUSES.index(Cause.TOKEN_BUDGET), CAUSES.index(Cause.LATENCY_TARGET))
+        full_step_causes = np.where(at_budget, CAUSES.index(Cause.TOKEN_BUDGET), CAUSES.index(Cause.LATENCY_TARGET))
         obstacles = steps["obstacle"].astype(np.intp)
         is_full = obstacles == OBSTACLES.index("step_size")
-        self._in_queue = CauseTimeline(run, np.where(is_full, size_limits, by_obstacle[obstacles]))
-        self._in_slot = CauseTimeline(run, size_limits)
+        self._in_queue = CauseTimeline(run, np.where(is_full, full_step_causes, by_obstacle[obstacles]))
+        self._in_slot = CauseTimeline(run, full_step_causes)
         self._fcfs_times = fcfs_admission_times(run)
 
     def of(self, request: TracedRequest, spans: list[PhaseSpan]) -> dict[Cause, float]:
         """How many seconds of these spans the request waited for each cause, longest first."""
         totals: defaultdict[Cause, float] = defaultdict(float)
         for span in spans:
-            for cause, seconds in self._shares(request, span):
+            for cause, seconds in self._split_span(request, span):
                 if seconds > 0:
                     totals[cause] += seconds
         return dict(sorted(totals.items(), key=lambda total: total[1], reverse=True))
 
-    def _shares(self, request: TracedRequest, span: PhaseSpan) -> Iterator[Share]:
+    def _split_span(self, request: TracedRequest, span: PhaseSpan) -> Iterator[CauseSeconds]:
         if span.phase is Phase.WAITING:
-            yield from self._shares_in_queue(request, span)
+            yield from self._split_queue_wait(request, span)
         elif span.phase is Phase.PAUSED:
-            yield from self._in_slot.shares(span.start, span.end)
+            yield from self._in_slot.split_by_cause(span.start, span.end)
         elif span.phase in PHASE_CAUSES:
             yield PHASE_CAUSES[span.phase], span.end - span.start
 
-    def _shares_in_queue(self, request: TracedRequest, span: PhaseSpan) -> Iterator[Share]:
-        admissible = clamp(request.admissible or span.start, span.start, span.end)
+    def _split_queue_wait(self, request: TracedRequest, span: PhaseSpan) -> Iterator[CauseSeconds]:
+        admissible_at = clamp(request.admissible_at or span.start, span.start, span.end)
         is_first_wait = request.admitted is None or span.start < request.admitted
-        due = clamp(self._fcfs_times.get(request.number, span.end), admissible, span.end) if is_first_wait else span.end
-        yield Cause.GRAMMAR, admissible - span.start
-        for cause, seconds in self._in_queue.shares(admissible, due):
-            is_anothers_prefix = cause is Cause.SHARED_PREFIX and request.cached_tokens == 0
-            yield Cause.TURNS if is_anothers_prefix else cause, seconds
-        yield Cause.TURNS, span.end - due  # After its turn was due, it waited because later requests went first.
+        fcfs_time = self._fcfs_times.get(request.number, span.end) if is_first_wait else span.end
+        fcfs_time = clamp(fcfs_time, admissible_at, span.end)
+        yield Cause.GRAMMAR, admissible_at - span.start
+        for cause, seconds in self._in_queue.split_by_cause(admissible_at, fcfs_time):
+            gained_no_prefix = cause is Cause.SHARED_PREFIX and request.cached_tokens == 0
+            yield Cause.TURNS if gained_no_prefix else cause, seconds
+        yield Cause.TURNS, span.end - fcfs_time  # From `fcfs_time` on, it waited because later arrivals went first.
 
 
 def fcfs_admission_times(run: EngineRun) -> dict[int, float]:
     """When each request would have been admitted, had the run's admission times been given out in arrival order."""
-    arrivals = sorted((each.admissible, each.number) for each in run.requests.values() if each.admissible is not None)
+    requests = run.requests.values()
+    arrivals = sorted((each.admissible_at, each.number) for each in requests if each.admissible_at is not None)
     times = (run.requests[number].admitted for _, number in arrivals)
     admissions = sorted((time for time in times if time is not None), reverse=True)
-    turns = {}
+    fcfs_times = {}
     for _, number in arrivals:
         if admissions:
-            turns[number] = admissions[-1] if run.requests[number].admitted is None else admissions.pop()
-    return turns
+            fcfs_times[number] = admissions[-1] if run.requests[number].admitted is None else admissions.pop()
+    return fcfs_times
 
 
 def clamp(value: float, low: float, high: float) -> float:

@@ -1,4 +1,4 @@
-"""Rewrites a conversation so that its chat template can render it. A turn is a message, and a result is a tool's."""
+"""Rewrites a conversation to suit its chat template. A turn is one message, and a result is a tool's output."""
 
 import hashlib
 import re
@@ -78,15 +78,15 @@ def demote_system_turns(turns: list[ChatTurn], traits: TemplateTraits) -> list[C
 
 def merge_repeated_roles(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
     """Merge consecutive messages of one role, unless the template accepts repeated roles."""
-    runs: list[list[ChatTurn]] = []
+    groups: list[list[ChatTurn]] = []
     previous = None
     for turn in turns:
         if previous and previous.role == turn.role and not previous.calls and not may_repeat(turn.role, traits):
-            runs[-1].append(turn)
+            groups[-1].append(turn)
         else:
-            runs.append([turn])
+            groups.append([turn])
         previous = turn
-    return [merge_turns(run) for run in runs]
+    return [merge_turns(group) for group in groups]
 
 
 def may_repeat(role: str, traits: TemplateTraits) -> bool:
@@ -96,7 +96,7 @@ def may_repeat(role: str, traits: TemplateTraits) -> bool:
 
 
 def place_text_beside_calls(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
-    """Move text out of messages with calls, if the template would lose it. Past and current calls can differ."""
+    """Move text out of messages with calls if the template loses it, before or after the user's last message."""
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     past, current = turns[: last_user + 1], turns[last_user + 1 :]
     if not traits.text_beside_past_calls:
@@ -109,17 +109,17 @@ def place_text_beside_calls(turns: list[ChatTurn], traits: TemplateTraits) -> li
 def with_text_after_results(turns: list[ChatTurn]) -> list[ChatTurn]:
     """Move the text of a message with calls to the start of the assistant's next answer, which is added if missing."""
     fitted = []
-    held: list[ChatTurn] = []
+    moved_texts: list[ChatTurn] = []
     for turn in turns:
         if turn.calls and turn.text:
-            held.append(ChatTurn("assistant", turn.text))
+            moved_texts.append(ChatTurn("assistant", turn.text))
             turn = replace(turn, content="")
-        elif held and turn.role == "assistant" and not turn.calls:
-            turn = merge_turns([*held, turn])
-            held = []
-        elif held and turn.role == "user":
-            fitted.append(merge_turns(held))
-            held = []
+        elif moved_texts and turn.role == "assistant" and not turn.calls:
+            turn = merge_turns([*moved_texts, turn])
+            moved_texts = []
+        elif moved_texts and turn.role == "user":
+            fitted.append(merge_turns(moved_texts))
+            moved_texts = []
         fitted.append(turn)
     return fitted
 

@@ -53,7 +53,7 @@ class LimitedTemplate:
         environment = make_environment()
         try:
             tree = environment.parse(source)
-            for loop in list(tree.find_all(nodes.For)):
+            for loop in list(tree.find_all(nodes.For)):  # Insert a time check at the top of every loop's body.
                 check = environment.parse(f"{{% if {TIME_LIMIT_VARIABLE} | check_time %}}{{% endif %}}")
                 check.set_lineno(loop.lineno, override=True)
                 loop.body = [*check.body, *loop.body]

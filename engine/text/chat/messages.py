@@ -121,7 +121,7 @@ def read_turns(messages: list[ChatMessage]) -> list[ChatTurn]:
     if len(messages) > MAX_MESSAGES:
         raise too_large("prompt", f"it has more than {MAX_MESSAGES:,} messages")
     arguments = [call.function.arguments for message in messages for call in message.calls]
-    values = sum(text.count(mark) for text in arguments if isinstance(text, str) for mark in ",[{")
-    if values > MAX_ARGUMENT_VALUES:
+    estimated_values = sum(text.count(mark) for text in arguments if isinstance(text, str) for mark in ",[{")
+    if estimated_values > MAX_ARGUMENT_VALUES:
         raise too_large("prompt", f"the arguments of its calls hold more than {MAX_ARGUMENT_VALUES:,} values")
     return [message.read() for message in messages]

@@ -24,9 +24,9 @@ To call a function, reply with exactly this form and no other text:
 
 Call one function at a time, and wait for its result. \
 When you have all that you need, or no function fits, answer the user in plain words."""
-CALL_OR_ANSWER = "If my request also needs {}, call it now. If not, answer me in plain words."
-ANSWER = "Now answer my request in a plain sentence, unless you must call a function with new arguments."
-MAX_NAMED_TOOLS = 3
+CALL_OR_ANSWER_HINT = "If my request also needs {}, call it now. If not, answer me in plain words."
+ANSWER_HINT = "Now answer my request in a plain sentence, unless you must call a function with new arguments."
+MAX_NAMED_TOOLS = 3  # A hint names the unused tools only if there are at most this many.
 
 
 def describe_tools(turns: list[ChatTurn], tools: list[dict[str, Any]], syntax: CallSyntax) -> list[ChatTurn]:
@@ -43,11 +43,11 @@ def write_out_calls(turns: list[ChatTurn], syntax: CallSyntax, tools: list[dict[
     """Calls become the assistant's text, and consecutive tool results become one user message."""
     calls = CallsSinceUser([function.name for function in read_tools(tools)])
     written: list[ChatTurn] = []
-    for are_results, run in itertools.groupby(turns, key=is_result):
+    for are_results, group in itertools.groupby(turns, key=lambda turn: turn.role == "tool" and not turn.calls):
         if are_results:
-            written.append(calls.write_results(list(run)))
+            written.append(calls.write_results(list(group)))
             continue
-        for turn in run:
+        for turn in group:
             if turn.calls:
                 calls.add(turn.calls)
                 text = "\n".join(filter(None, [turn.text, syntax.write(turn.calls)]))
@@ -57,10 +57,6 @@ def write_out_calls(turns: list[ChatTurn], syntax: CallSyntax, tools: list[dict[
                     calls.clear()
                 written.append(turn)
     return written
-
-
-def is_result(turn: ChatTurn) -> bool:
-    return turn.role == "tool" and not turn.calls
 
 
 class CallsSinceUser:
@@ -86,11 +82,11 @@ class CallsSinceUser:
             name = self._names_by_id.get(result.extras.get("tool_call_id", "")) or result.extras.get("name", "the call")
             paragraphs.append(f"Result of {name}: {result.text}")
         if self._tool_names:
-            paragraphs.append(self._next_step())
+            paragraphs.append(self._hint())
         return ChatTurn("user", "\n\n".join(paragraphs))
 
-    def _next_step(self) -> str:
+    def _hint(self) -> str:
         unused = [name for name in self._tool_names if name not in self._called]
         if not unused:
-            return ANSWER
-        return CALL_OR_ANSWER.format(" or ".join(unused) if len(unused) <= MAX_NAMED_TOOLS else "another function")
+            return ANSWER_HINT
+        return CALL_OR_ANSWER_HINT.format(" or ".join(unused) if len(unused) <= MAX_NAMED_TOOLS else "another function")

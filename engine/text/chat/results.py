@@ -28,7 +28,7 @@ def pair_results(turns: list[ChatTurn], takes_lone_results: bool) -> list[ChatTu
         results, others = match_results(assistant.calls if assistant else [], following, call_descriptions)
         if assistant:
             call_descriptions.update((call.id, describe_call(call)) for call in assistant.calls if call.id)
-            paired += answered_calls(assistant, results)
+            paired += message_and_results(assistant, results)
         for turn in others:
             paired.append(lone_result(turn, call_descriptions, takes_lone_results) if turn.role == "tool" else turn)
     return paired
@@ -67,21 +67,23 @@ def match_results(
         for index, key in enumerate(call_keys):
             if index not in results:
                 waiting[key].append(index)
-        for place, wanted in result_keys.items():
-            if place in remaining and waiting[wanted]:
-                results[waiting[wanted].popleft()] = remaining.pop(place)
+        for position, result_key in result_keys.items():
+            if position in remaining and waiting[result_key]:
+                results[waiting[result_key].popleft()] = remaining.pop(position)
 
     call_ids = [call.id for call in calls]
-    result_ids = {place: turn.extras.get("tool_call_id") for place, turn in remaining.items() if turn.role == "tool"}
+    result_ids = {
+        position: turn.extras.get("tool_call_id") for position, turn in remaining.items() if turn.role == "tool"
+    }
     match(call_ids, result_ids)
     own_ids = set(call_ids)
-    unknown = [place for place, id in result_ids.items() if id not in own_ids and id not in earlier_ids]
-    match([call.name for call in calls], {place: following[place].extras.get("name") for place in unknown})
-    match([""] * len(calls), dict.fromkeys(unknown, ""))
+    unmatched = [position for position, id in result_ids.items() if id not in own_ids and id not in earlier_ids]
+    match([call.name for call in calls], {position: following[position].extras.get("name") for position in unmatched})
+    match([""] * len(calls), dict.fromkeys(unmatched, ""))  # With equal keys, the rest are matched in order.
     return results, list(remaining.values())
 
 
-def answered_calls(assistant: ChatTurn, results: dict[int, ChatTurn]) -> list[ChatTurn]:
+def message_and_results(assistant: ChatTurn, results: dict[int, ChatTurn]) -> list[ChatTurn]:
     """The message, then its results. `NO_RESULT` stands in for a missing result, so later results keep their places.
 
     Some templates find a result's call by its id, so the calls get new ids if any id is missing or repeated.
@@ -101,7 +103,7 @@ def describe_call(call: HistoryCall) -> str:
 
 
 def lone_result(result: ChatTurn, call_descriptions: dict[str, str], takes_lone_results: bool) -> ChatTurn:
-    """A result that does not follow its call names the call in its text, because its position cannot tell."""
+    """Add the call's name to the text of a result that does not follow its call, so the model can pair them."""
     call = call_descriptions.get(result.extras.get("tool_call_id", ""))
     if takes_lone_results and not call:
         return result

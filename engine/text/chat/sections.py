@@ -16,7 +16,7 @@ def find_boundaries(tokenizer: Tokenizer) -> frozenset[str]:
     """The added tokens before which a text can be cut without changing its ids.
 
     A tokenizer splits its text at added tokens before it does anything else. So every added token is safe, except a
-    token whose match depends on the text before it, and a token that could begin inside another.
+    token whose match depends on the text before it, and a token that could begin inside another added token.
     """
     added = tokenizer.get_added_tokens_decoder().values()
     inner_characters = {character for token in added for character in token.content[1:]}

@@ -23,24 +23,22 @@ from chairlift.engine.text.chat.traits import (
     Tools,
     drops_role,
     find_traits,
-    say,
+    said_by,
     tools_for_template,
 )
 from chairlift.engine.text.limits import TimeLimit
-from chairlift.engine.text.syntaxes import CALL_SYNTAXES, EFFORTS, PLAIN_SYNTAX, THINKING_SYNTAXES, turn_syntax
+from chairlift.engine.text.syntaxes import CALL_SYNTAXES, EFFORTS, FALLBACK_SYNTAX, THINKING_SYNTAXES, turn_syntax
 from chairlift.engine.text.tool_calls.tools import shown_tools
 from chairlift.engine.weights.checkpoint import Checkpoint
 
 CONTINUE_HERE = "CONTINUE\ue000HERE"  # Marks the end of a message that the model must continue.
-USER_SPEAKS_HERE = "USER\ue000HERE"
+USER_SPEAKS_HERE = "USER\ue000HERE"  # Marks where the template puts the user's first message.
 ThinkingState = Literal["open", "possible", "closed"]  # "possible" means that the next token may start thinking.
 
 
 class CallStyle(NamedTuple):
-    """How a model writes tool calls."""
-
-    syntax: str
-    is_native: bool  # The template writes this syntax. If not, the prompt teaches it, and a turn has one call.
+    syntax: str  # A key of CALL_SYNTAXES.
+    is_native: bool  # False if the template lacks this syntax. The prompt then teaches it, and allows one call a turn.
 
 
 @dataclass(frozen=True)
@@ -101,31 +99,31 @@ class ChatTemplate:
         turns = read_turns(messages)
         self._check_roles(turns)
         if not options.continue_final_message:
-            text = self._render_or_refuse(turns, options)
+            text = self._render_checked(turns, options)
             return RenderedChat(text, self._call_style, self._thinking_syntax, self._thinking_state(text))
         if options.add_generation_prompt:
             raise RequestError.invalid("continue_final_message", "it does not go with add_generation_prompt")
         *earlier, last = turns
-        text = cut_for_continuing(self._render_or_refuse([*earlier, with_ending(last, f"{CONTINUE_HERE} ")], options))
+        text = cut_for_continuing(self._render_checked([*earlier, with_suffix(last, f"{CONTINUE_HERE} ")], options))
         return RenderedChat(text, self._call_style, self._thinking_syntax, self._thinking_state(text, last.text))
 
     def render_opening(self, messages: list[ChatMessage], options: Options) -> str:
         """The text before the user's first message. It is shared by all chats with these system messages and tools."""
         system_turns = itertools.takewhile(lambda turn: turn.role == "system", map(ChatMessage.read, messages))
         try:
-            text = self._render_or_refuse([*system_turns, ChatTurn("user", USER_SPEAKS_HERE)], options)
+            text = self._render_checked([*system_turns, ChatTurn("user", USER_SPEAKS_HERE)], options)
         except RequestError:
             return ""
         return text.partition(USER_SPEAKS_HERE)[0]
 
-    def _render_probe(self, messages: list[Message], tools: Tools, **more: Any) -> str:
-        variables = self._variables | {"messages": messages, "tools": tools} | more
+    def _render_probe(self, messages: list[Message], tools: Tools, **extra_variables: Any) -> str:
+        variables = self._variables | {"messages": messages, "tools": tools} | extra_variables
         return self._template.render(variables, TimeLimit.for_template())
 
     def _takes_effort(self, effort: str) -> bool:
         """The effort is tried with thinking on, because some templates check it only then."""
         try:
-            self._render_probe([say("user", "Go")], [], reasoning_effort=effort, enable_thinking=True)
+            self._render_probe([said_by("user", "Go")], [], reasoning_effort=effort, enable_thinking=True)
         except Exception:  # A template is a program, and can raise anything.
             return False
         return True
@@ -138,10 +136,10 @@ class ChatTemplate:
                 problem = f"the chat template would drop the message with the role {role[:40]!r}"
                 raise RequestError.invalid("prompt", f"{problem}; use one of {', '.join(ROLES)}")
 
-    def _render_or_refuse(self, turns: list[ChatTurn], options: Options) -> str:
+    def _render_checked(self, turns: list[ChatTurn], options: Options) -> str:
         try:
             text = self._render_turns(turns, options)
-            text.encode()  # JSON inside a message can spell a lone surrogate.
+            text.encode()  # Raises on a lone surrogate, which an escape in a message's JSON can produce.
         except Exception as error:  # A template is a program, and can raise anything.
             if isinstance(error, RequestError) and error.code == "too_large":
                 raise
@@ -184,7 +182,7 @@ class ChatTemplate:
 
 def choose_call_syntax(traits: TemplateTraits, parser: str | None) -> str:
     if parser is None:
-        return traits.call_syntax or PLAIN_SYNTAX
+        return traits.call_syntax or FALLBACK_SYNTAX
     named = [name for name, syntax in CALL_SYNTAXES.items() if parser in syntax.parsers]
     return traits.call_syntax if traits.call_syntax in named else named[0]
 
@@ -218,15 +216,15 @@ def template_variables(options: Options, efforts: list[str]) -> dict[str, Any]:
     return variables | options.chat_template_kwargs
 
 
-def with_ending(turn: ChatTurn, ending: str) -> ChatTurn:
+def with_suffix(turn: ChatTurn, suffix: str) -> ChatTurn:
     if isinstance(turn.content, list):
         *earlier, last = turn.content
-        return replace(turn, content=[*earlier, last + ending])
-    return replace(turn, content=turn.text + ending)
+        return replace(turn, content=[*earlier, last + suffix])
+    return replace(turn, content=turn.text + suffix)
 
 
 def cut_for_continuing(text: str) -> str:
-    """Cut the text at `CONTINUE_HERE`. If the space after that mark is gone, the template trims, so trim too."""
+    """Cut the text at `CONTINUE_HERE`. If the template stripped the space after that mark, strip the cut text too."""
     before, mark, after = text.rpartition(CONTINUE_HERE)
     if not mark:
         raise RequestError.invalid("continue_final_message", "the chat template does not render that message")

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from chairlift.engine.text.chat.past_thinking import PLACES, PlaceThinking, as_reasoning_content
 from chairlift.engine.text.syntaxes import CALL_SYNTAXES
 from chairlift.engine.text.tool_calls.interface import HistoryCall
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 Render = Callable[[list[Message], Tools], str]
+PlaceThinking = Callable[[Message, str], Message]  # Adds thinking to a message, where some template looks for it.
 
-# Texts that no template writes by itself.
+# Probes hold these texts, which no template writes by itself. Finding one in the output shows that it was rendered.
 FIRST = "Probe1x"
 SECOND = "Probe2x"
 THOUGHT = "Probe3x"
@@ -23,6 +23,25 @@ PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "desc
 TOOLS = [{"type": "function", "function": {"name": CALL.name, "description": "Probes.", "parameters": PARAMETERS}}]
 UNDESCRIBED_TOOLS = [{"type": "function", "function": {"name": CALL.name, "parameters": PARAMETERS}}]
 ROLES = ("system", "user", "assistant", "tool")
+
+
+def as_reasoning_content(message: Message, thinking: str) -> Message:
+    return message | {"reasoning_content": thinking}
+
+
+def as_thinking_field(message: Message, thinking: str) -> Message:
+    return message | {"thinking": thinking}  # For gpt-oss's template.
+
+
+def as_content_part(message: Message, thinking: str) -> Message:
+    """Mistral's template reads thinking as the first part of the content."""
+    parts = message["content"] or []
+    if isinstance(parts, str):
+        parts = [{"type": "text", "text": parts}]
+    return message | {"content": [{"type": "thinking", "thinking": thinking}, *parts]}
+
+
+THINKING_PLACES = (as_reasoning_content, as_thinking_field, as_content_part)
 
 
 @dataclass(frozen=True)
@@ -38,7 +57,7 @@ class TemplateTraits:
     roles_with_parts: frozenset[str] = frozenset()  # The roles whose content may be a list of parts.
     system: bool = True  # A system message at the start.
     system_before_result: bool = True  # A system message, in a conversation that ends with a tool's result.
-    several_systems: bool = True
+    several_systems: bool = True  # Two system messages in a row.
     late_system: bool = True  # A system message after other messages.
     repeated_roles: bool = True  # Two user messages in a row.
     user_after_result: bool = True  # A user message directly after a tool's result.
@@ -48,7 +67,7 @@ class TemplateTraits:
     text_beside_past_calls: bool = True  # Text and calls in one message, before the user's last message.
 
 
-def say(role: str, content: Any) -> Message:
+def said_by(role: str, content: Any) -> Message:
     return {"role": role, "content": content}
 
 
@@ -65,22 +84,23 @@ def tools_for_template(tools: list[dict[str, Any]], traits: TemplateTraits) -> l
 
 
 def tool_round(content: str | None = "", result: Any = FIRST, calls: int = 1) -> list[Message]:
-    asked = say("assistant", content) | {"tool_calls": [call_for_template(CALL)] * calls}
-    answered = say("tool", result) | {"tool_call_id": CALL.id, "name": CALL.name}
-    return [say("user", "Go"), asked, *[answered] * calls]
+    """A user message, an assistant message with calls, and a result for each call."""
+    call_message = said_by("assistant", content) | {"tool_calls": [call_for_template(CALL)] * calls}
+    result_message = said_by("tool", result) | {"tool_call_id": CALL.id, "name": CALL.name}
+    return [said_by("user", "Go"), call_message, *[result_message] * calls]
 
 
 def conversation_with(role: str, content: Any) -> list[Message]:
     """The shortest conversation in which this role has a message with this content."""
-    user = say("user", "Go")
+    user = said_by("user", "Go")
     match role:
         case "system":
-            return [say(role, content), user]
+            return [said_by(role, content), user]
         case "assistant":
-            return [user, say(role, content), user]
+            return [user, said_by(role, content), user]
         case "tool":
             return tool_round(result=content)
-    return [say(role, content)]
+    return [said_by(role, content)]
 
 
 def without_space(text: str) -> str:
@@ -90,7 +110,7 @@ def without_space(text: str) -> str:
 def drops_role(render: Render, role: str) -> bool:
     """Many templates silently drop a message whose role they do not know."""
     try:
-        return FIRST not in render([say("user", "Go"), say(role, FIRST)], TOOLS)
+        return FIRST not in render([said_by("user", "Go"), said_by(role, FIRST)], TOOLS)
     except Exception:  # If the template refuses the role, the request's own rendering will say so.
         return False
 
@@ -109,74 +129,75 @@ class TemplateProber:
         self._needs_tool_list = needs_tool_list
 
     def shows_user(self) -> bool:
-        return FIRST in self._without_tools([say("user", FIRST)])
+        return FIRST in self._render_without_tools([said_by("user", FIRST)])
 
     def traits(self) -> TemplateTraits:
-        user = say("user", "Go")
-        assistant = say("assistant", "Gone")
-        one_call = self._with_tools(tool_round())
-        two_calls = self._with_tools(tool_round(calls=2))
+        user = said_by("user", "Go")
+        assistant = said_by("assistant", "Gone")
+        one_call = self._render_with_tools(tool_round())
+        two_calls = self._render_with_tools(tool_round(calls=2))
         shows_results = FIRST in one_call
-        with_system = self._with_tools([say("system", SECOND), *tool_round()])
-        with_null = self._with_tools(tool_round(content=None))
-        place = next(filter(self._shows_thinking, PLACES), None)
+        with_system = self._render_with_tools([said_by("system", SECOND), *tool_round()])
+        with_null = self._render_with_tools(tool_round(content=None))
+        place_thinking = next(filter(self._shows_thinking, THINKING_PLACES), None)
         return TemplateTraits(
             call_syntax=syntax_written_in(one_call) if shows_results else None,
             needs_tool_list=self._needs_tool_list,
-            needs_descriptions=not self._try([user], UNDESCRIBED_TOOLS),
-            shows_tools=CALL.name in self._with_tools([user]),
+            needs_descriptions=not self._render_or_empty([user], UNDESCRIBED_TOOLS),
+            shows_tools=CALL.name in self._render_with_tools([user]),
             parallel_calls=two_calls.count(ARGUMENT) == 2 * one_call.count(ARGUMENT),
             null_content=FIRST in with_null and with_null.count("None") == one_call.count("None"),
             roles_with_parts=frozenset(role for role in ROLES if self._takes_parts(role)),
-            system=self._shows_both(say("system", FIRST), say("user", SECOND)),
+            system=self._shows_both(said_by("system", FIRST), said_by("user", SECOND)),
             system_before_result=not shows_results or SECOND in with_system,
-            several_systems=self._shows_both(say("system", FIRST), say("system", SECOND), user),
-            late_system=self._shows_both(say("system", FIRST), user, assistant, say("system", SECOND), user),
-            repeated_roles=self._shows_both(say("user", FIRST), say("user", SECOND)),
-            user_after_result=SECOND in self._with_tools([*tool_round(), say("user", SECOND)]),
-            place_thinking=place or as_reasoning_content,
-            lone_results=FIRST in self._with_tools([user, assistant, tool_round()[-1]]),
-            text_beside_current_calls=place is None or self._takes_text_beside_calls(place),
-            text_beside_past_calls=not shows_results or self._keeps_past_text(place or as_reasoning_content),
+            several_systems=self._shows_both(said_by("system", FIRST), said_by("system", SECOND), user),
+            late_system=self._shows_both(said_by("system", FIRST), user, assistant, said_by("system", SECOND), user),
+            repeated_roles=self._shows_both(said_by("user", FIRST), said_by("user", SECOND)),
+            user_after_result=SECOND in self._render_with_tools([*tool_round(), said_by("user", SECOND)]),
+            place_thinking=place_thinking or as_reasoning_content,
+            lone_results=FIRST in self._render_with_tools([user, assistant, tool_round()[-1]]),
+            text_beside_current_calls=place_thinking is None or self._takes_text_beside_calls(place_thinking),
+            text_beside_past_calls=not shows_results or self._keeps_past_text(place_thinking or as_reasoning_content),
         )
 
-    def _shows_thinking(self, place: PlaceThinking) -> bool:
+    def _shows_thinking(self, place_thinking: PlaceThinking) -> bool:
         """Whether the thinking is rendered. An extra "type" means that the template printed a raw list of parts."""
-        text = self._round_with_thinking(place, content="")
-        return THOUGHT in text and text.count("type") == self._with_tools(tool_round()).count("type")
+        text = self._round_with_thinking(place_thinking, content="")
+        return THOUGHT in text and text.count("type") == self._render_with_tools(tool_round()).count("type")
 
-    def _takes_text_beside_calls(self, place: PlaceThinking) -> bool:
+    def _takes_text_beside_calls(self, place_thinking: PlaceThinking) -> bool:
         """Given text, thinking and calls together, gpt-oss's template fails, and Gemma's puts the text last."""
-        _, result, after_result = self._round_with_thinking(place, content=SECOND).partition(FIRST)
+        _, result, after_result = self._round_with_thinking(place_thinking, content=SECOND).partition(FIRST)
         return bool(result) and SECOND not in after_result
 
-    def _keeps_past_text(self, place: PlaceThinking) -> bool:
-        return SECOND in self._round_with_thinking(place, SECOND, say("assistant", "Gone"), say("user", "Go"))
+    def _keeps_past_text(self, place_thinking: PlaceThinking) -> bool:
+        later = [said_by("assistant", "Gone"), said_by("user", "Go")]
+        return SECOND in self._round_with_thinking(place_thinking, SECOND, *later)
 
-    def _round_with_thinking(self, place: PlaceThinking, content: str, *later: Message) -> str:
+    def _round_with_thinking(self, place_thinking: PlaceThinking, content: str, *later: Message) -> str:
         """Put the thinking in a message with a call, because many templates drop the thinking of a finished answer."""
-        user, asked, answered = tool_round(content)
-        return self._with_tools([user, place(asked, THOUGHT), answered, *later])
+        user, call_message, result_message = tool_round(content)
+        return self._render_with_tools([user, place_thinking(call_message, THOUGHT), result_message, *later])
 
     def _shows_both(self, *messages: Message) -> bool:
-        text = self._without_tools(list(messages))
+        text = self._render_without_tools(list(messages))
         return FIRST in text and SECOND in text
 
     def _takes_parts(self, role: str) -> bool:
         """A template that expects a string fails on a list, or prints it as Python or JSON does."""
         parts = [{"type": "text", "text": FIRST}, {"type": "text", "text": SECOND}]
-        text = self._without_tools(conversation_with(role, parts))
+        text = self._render_without_tools(conversation_with(role, parts))
         _, _, after_first = text.partition(FIRST)
         between, second, _ = after_first.partition(SECOND)
         return bool(second) and "text" not in between
 
-    def _with_tools(self, messages: list[Message]) -> str:
-        return self._try(messages, TOOLS)
+    def _render_with_tools(self, messages: list[Message]) -> str:
+        return self._render_or_empty(messages, TOOLS)
 
-    def _without_tools(self, messages: list[Message]) -> str:
-        return self._try(messages, [] if self._needs_tool_list else None)
+    def _render_without_tools(self, messages: list[Message]) -> str:
+        return self._render_or_empty(messages, [] if self._needs_tool_list else None)
 
-    def _try(self, messages: list[Message], tools: Tools) -> str:
+    def _render_or_empty(self, messages: list[Message], tools: Tools) -> str:
         try:
             return self._render(messages, tools)
         except Exception:  # A template is a program, and can raise anything.

@@ -42,14 +42,14 @@ def as_lark(grammar: str) -> str:
     openings = ("::=", "(") if is_gbnf else (":", "(", "[")
     if sum(map(grammar.count, openings)) > MAX_RULES_AND_GROUPS:
         raise ValueError(f"it has more than {MAX_RULES_AND_GROUPS:,} rules and groups")
-    lark = gbnf_as_lark(grammar) if is_gbnf else checked_lark(grammar)
+    lark = gbnf_as_lark(grammar) if is_gbnf else prepare_lark(grammar)
     if fault := llguidance.LLMatcher.validate_grammar(llguidance.LLMatcher.grammar_from_lark(lark)):
         raise ValueError(first_line(fault))
     return lark
 
 
-def checked_lark(grammar: str) -> str:
-    """As in vLLM, a grammar with no rule named `start` starts with its first rule."""
+def prepare_lark(grammar: str) -> str:
+    """Refuse `%json`, and add a `start` rule if there is none. As in vLLM, it points to the first rule."""
     if "%json" in grammar:  # Such a schema would escape the limits on what a schema may cost.
         raise ValueError("%json is not supported; give the schema as structured_outputs.json")
     names = LARK_RULE.findall(grammar)

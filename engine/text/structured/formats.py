@@ -1,8 +1,8 @@
 """The string `format` values that pydantic and zod put in schemas.
 
 A grammar enforces a format's entry in PATTERNS, and its entry in CHECKS validates the finished output. zod adds its own
-`pattern` to most formats, so those need no entry. jsonschema_rs validates JSON Schema's standard formats, so those are
-only in PATTERNS.
+`pattern` to most formats, so those need no entry. JSON Schema's standard formats need no entry in CHECKS, because
+jsonschema_rs validates them.
 """
 
 import base64
@@ -24,8 +24,8 @@ HEX = "[0-9a-fA-F]"
 OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 IPV4 = rf"{OCTET}(\.{OCTET}){{3}}"
 IPV4_WITH_PREFIX = f"{IPV4}(/(3[0-2]|[12]?[0-9]))?"
-LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
-EMAIL = rf"[A-Za-z0-9_+'-]+(\.[A-Za-z0-9_+'-]+)*@({LABEL}\.)+[A-Za-z]{{2,63}}"
+DOMAIN_LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
+EMAIL = rf"[A-Za-z0-9_+'-]+(\.[A-Za-z0-9_+'-]+)*@({DOMAIN_LABEL}\.)+[A-Za-z]{{2,63}}"
 URL_SAFE = "[A-Za-z0-9_-]"
 
 
@@ -78,7 +78,7 @@ def format_pattern(node: Node) -> str | None:
     return PATTERNS.get(node.get("format") or node.get("contentEncoding") or "")
 
 
-def parses(parse: Callable[[str], object]) -> Callable[[str], bool]:
+def check_by_parsing(parse: Callable[[str], object]) -> Callable[[str], bool]:
     def check(text: str) -> bool:
         try:
             parse(text)
@@ -89,13 +89,11 @@ def parses(parse: Callable[[str], object]) -> Callable[[str], bool]:
     return check
 
 
-def matches(pattern: str) -> Callable[[str], bool]:
+def check_by_pattern(pattern: str) -> Callable[[str], bool]:
     return lambda text: re.fullmatch(pattern, text) is not None
 
 
-@functools.cache
-def time_zones() -> set[str]:
-    return zoneinfo.available_timezones()
+time_zones = functools.cache(zoneinfo.available_timezones)
 
 
 def is_time_zone(text: str) -> bool:
@@ -126,18 +124,18 @@ def is_iban(text: str) -> bool:
 
 
 CHECKS: dict[str, Callable[[str], bool]] = {
-    **{name: matches(PATTERNS[name]) for name in (*UUID_PATTERNS, "base64", "fraction", "multi-host-uri")},
-    "name-email": matches(rf"{EMAIL}|[^<>]*<{EMAIL}>"),
-    "base64url": matches(f"{URL_SAFE}*={{0,2}}"),  # pydantic needs the padding, and zod forbids it.
-    "ipvanyaddress": parses(ipaddress.ip_address),
-    "ipv4interface": parses(ipaddress.IPv4Interface),
-    "ipv4network": parses(ipaddress.IPv4Network),
-    "ipv6interface": parses(ipaddress.IPv6Interface),
-    "ipv6network": parses(ipaddress.IPv6Network),
-    "ipvanyinterface": parses(ipaddress.ip_interface),
-    "ipvanynetwork": parses(ipaddress.ip_network),
-    "json-string": parses(json.loads),
-    "json_string": parses(json.loads),
+    **{name: check_by_pattern(PATTERNS[name]) for name in (*UUID_PATTERNS, "base64", "fraction", "multi-host-uri")},
+    "name-email": check_by_pattern(rf"{EMAIL}|[^<>]*<{EMAIL}>"),
+    "base64url": check_by_pattern(f"{URL_SAFE}*={{0,2}}"),  # pydantic needs the padding, and zod forbids it.
+    "ipvanyaddress": check_by_parsing(ipaddress.ip_address),
+    "ipv4interface": check_by_parsing(ipaddress.IPv4Interface),
+    "ipv4network": check_by_parsing(ipaddress.IPv4Network),
+    "ipv6interface": check_by_parsing(ipaddress.IPv6Interface),
+    "ipv6network": check_by_parsing(ipaddress.IPv6Network),
+    "ipvanyinterface": check_by_parsing(ipaddress.ip_interface),
+    "ipvanynetwork": check_by_parsing(ipaddress.ip_network),
+    "json-string": check_by_parsing(json.loads),
+    "json_string": check_by_parsing(json.loads),
     "zoneinfo": is_time_zone,
     "jwt": is_jwt,
     "credit_card": is_card_number,

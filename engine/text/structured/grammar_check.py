@@ -6,7 +6,7 @@ import llguidance
 
 from chairlift.engine.errors import first_line
 
-BYTES = 256
+BYTE_VALUES = 256
 # Precomputing only speeds up later masks, and the check computes just the first mask.
 LIMITS = llguidance.LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 
@@ -15,11 +15,11 @@ class ByteTokenizer:
     """What llguidance needs of a tokenizer: a token for each byte, an end token, and blanks for the other ids."""
 
     bos_token_id = None
-    eos_token_id = BYTES
-    special_token_ids = (BYTES,)
+    eos_token_id = BYTE_VALUES
+    special_token_ids = (BYTE_VALUES,)
 
     def __init__(self, vocab_size: int) -> None:
-        self.tokens = [bytes([byte]) for byte in range(BYTES)] + [b"<end>"]
+        self.tokens = [bytes([byte]) for byte in range(BYTE_VALUES)] + [b"<end>"]
         self.tokens += [b""] * (vocab_size - len(self.tokens))
 
     def __call__(self, text: bytes) -> list[int]:

@@ -23,8 +23,8 @@ BARE_SEPARATORS = {"item_separator": ",", "key_separator": ":"}
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # Text that may be an added token, such as <think> or [ARGS].
 ANCHORED = re.compile(r"\^((?:[^^$]|(?<=\[)\^)*)\$")  # A pattern for the whole string, with no other anchor in it.
 ANY_TEXT = "/(?s:.*)/"
-MAX_COUNTED_LENGTH = 4096  # A larger `maxLength` is only checked at the end.
-MAX_COUNTED_KEYS = 64  # A rule's parameter has one bit for each key. Further keys may be missing or repeated.
+MAX_COUNTED_LENGTH = 4096  # A grammar does not enforce a larger `maxLength`. The finished output is validated.
+MAX_COUNTED_KEYS = 64  # The grammar tracks generated keys in 64 bits. Further keys may be missing or repeated.
 
 
 def literal(text: str) -> str:
@@ -46,6 +46,11 @@ class Member(NamedTuple):
     value_then_more: str  # The value, and the separator before the next key.
     value_then_end: str  # The value, and the end of the object.
     required: bool
+
+
+def braced_member(key: str, value: str, separator: str, required: bool) -> Member:
+    """A member of an object that ends with a closing brace. `key` and `separator` are plain text."""
+    return Member(literal(key), f"{value} {literal(separator)}", f'{value} "}}"', required)
 
 
 class LarkWriter:
@@ -86,7 +91,7 @@ class LarkWriter:
     def json(self, schema: Schema, node: Any, whitespace: str | None = None) -> str:
         """JSON that fits this part of the schema, as far as llguidance can enforce it.
 
-        `whitespace` is a regex for what may come between its tokens.
+        `whitespace` is a regex for the white space that is allowed between JSON elements.
         """
         style = JSON_STYLE if whitespace is None else JSON_STYLE | BARE_SEPARATORS | {"whitespace_pattern": whitespace}
         reduced = self._reducer.reduce(schema, node)
@@ -123,21 +128,21 @@ class LarkWriter:
         if_keys_remain = f" %if not(is_ones([0:{len(members)}]))" if len(members) <= MAX_COUNTED_KEYS else ""
         if_complete = f" %if is_ones([0:{min(len(required), MAX_COUNTED_KEYS)}])" if required else ""
         name = self.reserve()
-        options = []
+        alternatives = []
         for bit, member in enumerate([*required, *optional]):
-            go_on = f"{member.value_then_more} {name}::_{if_keys_remain}"
-            finish = f"{member.value_then_end}{if_complete}"
-            after_key = self.rule(f"{go_on} | {finish}", attributes="::_")
+            then_more = f"{member.value_then_more} {name}::_{if_keys_remain}"
+            then_end = f"{member.value_then_end}{if_complete}"
+            after_key = self.rule(f"{then_more} | {then_end}", attributes="::_")
             parameter = f"set_bit({bit}) %if bit_clear({bit})" if bit < MAX_COUNTED_KEYS else "_"
-            options.append(f"{member.key} {after_key}::{parameter}")
-        self.define(name, " | ".join(options), attributes="::_")
+            alternatives.append(f"{member.key} {after_key}::{parameter}")
+        self.define(name, " | ".join(alternatives), attributes="::_")
         return f"{name}::0x0"
 
     def terminal(self, body: str) -> str:
-        """A terminal is matched as one regex. So unlike in a rule, a greedy part cannot swallow the next part."""
+        """Define a terminal. It is matched as one regex, so unlike in a rule, a greedy part cannot swallow the next."""
         self._time_limit.check()
         if body not in self._terminals:
-            self._count(body)
+            self._count_size(body)
             self._terminals[body] = f"TERMINAL_{len(self._terminals)}"
         return self._terminals[body]
 
@@ -153,7 +158,7 @@ class LarkWriter:
 
     def define(self, name: str, body: str, attributes: str = "") -> None:
         self._time_limit.check()
-        self._count(body)
+        self._count_size(body)
         self._rules.append(f"{name}{attributes}: {body}")
 
     def grammar(self, start: str) -> str:
@@ -163,7 +168,7 @@ class LarkWriter:
             raise GrammarTooLarge
         return grammar
 
-    def _count(self, body: str) -> None:
+    def _count_size(self, body: str) -> None:
         self._size += len(body)
         if self._size > MAX_GRAMMAR_BYTES:
             raise GrammarTooLarge

@@ -11,7 +11,7 @@ MAX_BACKTRACKING = 100_000
 MAX_COMPILED_BYTES = 10 << 20  # This is divided equally among a schema's patterns.
 MAX_LOOKAROUND_COST = 25_000  # In the units of `unrolled_cost`. A few hundred units take 1 ms to compile.
 UNICODE_CLASS_COST = 100
-CLASS_COST = 3
+CLASS_COST = 3  # A character class, an escape or a dot. A plain character costs 1.
 
 NEEDS_BACKTRACKING = re.compile(r"\(\?<?[=!>]|\\[1-9k]")
 PATTERN_PART = re.compile(
@@ -21,22 +21,22 @@ PATTERN_PART = re.compile(
 
 def unrolled_cost(pattern: str) -> int:
     """Roughly the pattern's size when compiled, with each counted repetition written out."""
-    groups = [0]  # The cost so far of each group that is open.
-    latest = 0  # The cost of the latest item, which a following {n,m} would repeat.
+    group_costs = [0]  # The cost so far of each group that is open.
+    last_item_cost = 0  # A following {n,m} would repeat this item.
     for part in PATTERN_PART.finditer(pattern):
         if part[0] == "(":
-            groups.append(0)
+            group_costs.append(0)
             continue
         if part["least"]:
-            latest *= max(0, int(part["most"] or part["least"]) - 1)
-        elif part[0] == ")" and len(groups) > 1:
-            latest = groups.pop()
+            last_item_cost *= max(0, int(part["most"] or part["least"]) - 1)
+        elif part[0] == ")" and len(group_costs) > 1:
+            last_item_cost = group_costs.pop()
         elif part["class"]:
-            latest = UNICODE_CLASS_COST if r"\p" in part[0].lower() else CLASS_COST
+            last_item_cost = UNICODE_CLASS_COST if r"\p" in part[0].lower() else CLASS_COST
         else:
-            latest = 1
-        groups[-1] += latest
-    return sum(groups)
+            last_item_cost = 1
+        group_costs[-1] += last_item_cost
+    return sum(group_costs)
 
 
 def patterns_in(objects: list[Node]) -> set[str]:

@@ -44,8 +44,8 @@ NEVER_ENFORCED = {
     "oneOf",
     "$dynamicRef",
 }
-SCHEMA_MAPS = ("properties", "patternProperties")
-SCHEMAS_OR_LISTS = ("items", "prefixItems", "additionalItems", "additionalProperties")
+KEYWORDS_WITH_SCHEMA_MAPS = ("properties", "patternProperties")
+KEYWORDS_WITH_SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
 
 # A `$ref` that is combined with other schemas is inlined, so without these limits a small schema could become huge.
 MAX_PARTS = 100_000
@@ -66,10 +66,10 @@ class SchemaReducer:
         self._properties = 0
         self._pattern_characters = 0
         self._remainders = 1
-        self._compiles: dict[str, bool] = {}
+        self._compiles_by_grammar: dict[str, bool] = {}
 
     def reduce(self, schema: Schema, node: Any) -> Node:
-        """A part of the schema as a schema that stands by itself, with only keywords that llguidance enforces."""
+        """Turn a part of the schema into a self-contained schema, with only the keywords that llguidance enforces."""
         references = References(schema)
         reduced = as_node(self._reduce(node, references))
         definitions = {}
@@ -86,22 +86,22 @@ class SchemaReducer:
             value = dict.fromkeys(value, True)
         if keyword in ("minProperties", "maxProperties") and "properties" in node:
             return False
-        if keyword == "multipleOf" and not self._spend_on_multiple(value):
+        if keyword == "multipleOf" and not self._try_count_multiple(value):
             return False
         grammar = json.dumps({"grammars": [{"json_schema": {"type": SOMETIMES_ENFORCED[keyword], keyword: value}}]})
-        if grammar not in self._compiles:
-            if keyword in ("pattern", "patternProperties") and not self._spend_on_pattern(str(value)):
+        if grammar not in self._compiles_by_grammar:
+            if keyword in ("pattern", "patternProperties") and not self._try_count_pattern(str(value)):
                 return False
-            self._compiles[grammar] = not llguidance.LLMatcher.validate_grammar(grammar)
-        return self._compiles[grammar]
+            self._compiles_by_grammar[grammar] = not llguidance.LLMatcher.validate_grammar(grammar)
+        return self._compiles_by_grammar[grammar]
 
-    def _spend_on_pattern(self, pattern: str) -> bool:
+    def _try_count_pattern(self, pattern: str) -> bool:
         if self._pattern_characters + len(pattern) > MAX_PATTERN_CHARACTERS:
             return False
         self._pattern_characters += len(pattern)
         return True
 
-    def _spend_on_multiple(self, value: Any) -> bool:
+    def _try_count_multiple(self, value: Any) -> bool:
         """Whether a `multipleOf` fits `MAX_REMAINDERS`. The cost is the least common multiple of all values so far."""
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             return False
@@ -114,7 +114,7 @@ class SchemaReducer:
         return True
 
     def _reduce(self, node: Any, references: "References", is_combined: bool = False) -> Any:
-        """`is_combined` says that other schemas describe the same value, so this one does not know all of its keys."""
+        """`is_combined` means that sibling schemas describe the same value, and may list keys that `node` lacks."""
         self._count_part()
         if isinstance(node, bool):
             return node
@@ -135,7 +135,7 @@ class SchemaReducer:
         if is_combined:
             return reduced
         if keys := schema.resolve(node.get("propertyNames")).get("enum"):
-            self._allow_only(keys, reduced)
+            self._allow_only_keys(keys, reduced)
         elif combines:
             forbid_unlisted_keys(reduced)
         return reduced
@@ -159,11 +159,11 @@ class SchemaReducer:
         drops_patterns = "patternProperties" in node and "patternProperties" not in reduced
         if drops_patterns:
             node = without(node, "patternProperties")
-        for keyword in SCHEMA_MAPS:
+        for keyword in KEYWORDS_WITH_SCHEMA_MAPS:
             if keyword in node:
                 self._count_keys(list(node[keyword]))
                 reduced[keyword] = {key: self._reduce(each, references) for key, each in node[keyword].items()}
-        for keyword in SCHEMAS_OR_LISTS:
+        for keyword in KEYWORDS_WITH_SUBSCHEMAS:
             if isinstance(node.get(keyword), list):
                 reduced[keyword] = [self._reduce(each, references) for each in node[keyword]]
             elif keyword in node:
@@ -171,7 +171,7 @@ class SchemaReducer:
         if drops_patterns:
             reduced["additionalProperties"] = True
 
-    def _allow_only(self, keys: list[str], reduced: Node) -> None:
+    def _allow_only_keys(self, keys: list[str], reduced: Node) -> None:
         value = reduced.get("additionalProperties", True)
         self._count_keys(keys)
         self._count_copy(value, times=len(keys))

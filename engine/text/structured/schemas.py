@@ -52,7 +52,7 @@ def without(node: Node, *keywords: str) -> Node:
 
 
 def objects_in(value: Any) -> Iterator[Node]:
-    """Every JSON object in the value, in the order of its text."""
+    """Every JSON object in the value, at any depth, in the order in which they are written."""
     pending = [value]
     while pending:
         value = pending.pop()
@@ -74,10 +74,10 @@ class ValueTypes:
     """The types and `enum` values that a value's schema allows, indexed for quick look-ups."""
 
     def __init__(self, branches: list[Node]) -> None:
-        self._types = {branch.get("type") for branch in branches if "enum" not in branch}  # None allows any.
+        self._types = {branch.get("type") for branch in branches if "enum" not in branch}  # None means any type.
         self._listed_scalars: set[Any] = set()
         self._listed_containers: list[Any] = []
-        are_strings = [kind == "string" for kind in self._types]
+        are_strings = [type_name == "string" for type_name in self._types]
         enums = {id(branch["enum"]): branch["enum"] for branch in branches if "enum" in branch}  # Each list once.
         for values in enums.values():
             are_strings.append(all(isinstance(value, str) for value in values))
@@ -86,18 +86,17 @@ class ValueTypes:
         self.has_strings = any(are_strings)
         self.has_only_strings = all(are_strings)
 
-    def lists(self, value: Any) -> bool:
-        """Whether an `enum` lists the value."""
+    def is_in_enum(self, value: Any) -> bool:
         if isinstance(value, list | dict):
             return value in self._listed_containers
         return value in self._listed_scalars
 
     def allows(self, value: Any) -> bool:
-        """Whether a value that is not a string has an allowed type, or is listed."""
-        kinds = {None, JSON_TYPES[type(value)]}
-        if "integer" in kinds:
-            kinds.add("number")
-        return not self._types.isdisjoint(kinds) or self.lists(value)
+        """Whether a value that is not a string has an allowed type, or is in an `enum`."""
+        type_names = {None, JSON_TYPES[type(value)]}
+        if "integer" in type_names:
+            type_names.add("number")
+        return not self._types.isdisjoint(type_names) or self.is_in_enum(value)
 
 
 class Schema:
@@ -132,24 +131,24 @@ class Schema:
         """The schema's alternatives. Each has an `enum`, or one `type`, or neither if it allows anything."""
         pending = deque([schema])
         found: list[Node] = []
-        seen = 1
+        branch_count = 1
         while pending:
             node = self.resolve(pending.popleft())
-            options = node.get("anyOf") or node.get("oneOf") or ()
-            kinds = node["type"] if isinstance(node.get("type"), list) else ()
-            seen += len(options) + len(kinds)
-            if seen > MAX_BRANCHES:
+            alternatives = node.get("anyOf") or node.get("oneOf") or ()
+            type_names = node["type"] if isinstance(node.get("type"), list) else ()
+            branch_count += len(alternatives) + len(type_names)
+            if branch_count > MAX_BRANCHES:
                 raise ValueError(f"it has more than {MAX_BRANCHES} alternatives")
-            if options:
+            if alternatives:
                 common = without(node, "anyOf", "oneOf")
                 if SIMPLE_KEYWORDS.isdisjoint(common):
-                    pending += options
+                    pending += alternatives
                 else:
-                    pending += [common | as_node(option) for option in options]
+                    pending += [common | as_node(alternative) for alternative in alternatives]
             elif "const" in node:
                 found.append({"enum": [node["const"]]})
-            elif kinds and "enum" not in node:
-                found += [node | {"type": kind} for kind in kinds]
+            elif type_names and "enum" not in node:
+                found += [node | {"type": type_name} for type_name in type_names]
             else:
                 found.append(with_implied_type(node))
         return found
@@ -200,7 +199,7 @@ class Schema:
 def with_implied_type(node: Node) -> Node:
     """Add a missing `type` from `IMPLIED_TYPES`. For example, a schema with `properties` describes an object."""
     implied: Node = {}
-    for keyword, kind in IMPLIED_TYPES.items():
+    for keyword, type_name in IMPLIED_TYPES.items():
         if keyword in node:
-            implied["type"] = kind
+            implied["type"] = type_name
     return implied | node

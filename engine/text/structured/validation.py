@@ -13,19 +13,19 @@ from chairlift.engine.text.structured.patterns import limited_pattern_options, p
 from chairlift.engine.text.structured.schemas import MAX_REFERENCE_CHAIN, Schema, as_node, objects_in
 
 ROOT_URI = "urn:chairlift:schema"
-MAX_PLACES = 200  # To say where an output is invalid, we search at most this many keys or items of each value.
-# Each level of that search can compile the schema again, so its depth is this budget over the schema's cost.
+MAX_SEARCHED_PARTS = 200  # The search for an output's invalid part tries this many keys or items of each value.
+# Each level of the search can recompile the schema, so its depth is this budget divided by the schema's cost.
 SEARCH_BUDGET = 50_000  # The cost is the number of objects in the schema, plus its patterns' `unrolled_cost`.
-MIN_LEVELS = 2
-MAX_LEVELS = 64
+MIN_SEARCH_DEPTH = 2
+MAX_SEARCH_DEPTH = 64
 
 
-class Place(NamedTuple):
+class OutputPart(NamedTuple):
     """A part of an output, and the part of the schema that describes it."""
 
     path: tuple[str, ...]
     value: Any
-    pointer: str
+    pointer: str  # A JSON pointer into the schema.
 
 
 class Validator:
@@ -35,42 +35,41 @@ class Validator:
         self._schema = schema
         objects = list(objects_in(schema.root))
         patterns = patterns_in(objects)
-        pattern_options = limited_pattern_options(patterns)
         self._options: dict[str, Any] = {
             "validate_formats": True,
-            "pattern_options": pattern_options,
+            "pattern_options": limited_pattern_options(patterns),
             "formats": CHECKS,
             "offline": True,
         }
         cost = len(objects) + sum(map(unrolled_cost, patterns))
-        self._levels = max(MIN_LEVELS, min(MAX_LEVELS, SEARCH_BUDGET // cost))
-        self._whole = jsonschema_rs.validator_for(schema.root, **self._options)
+        self._search_depth = max(MIN_SEARCH_DEPTH, min(MAX_SEARCH_DEPTH, SEARCH_BUDGET // cost))
+        self._root_validator = jsonschema_rs.validator_for(schema.root, **self._options)
 
     def check(self, text: str, subject: str, field: str) -> None:
-        """Raises RequestError, which blames this field, unless the text is JSON that fits."""
+        """Raises RequestError for `field` unless the text is JSON that fits. `subject` names the text in the error."""
         try:
             value = json.loads(text)
-            if self._whole.is_valid(value):
+            if self._root_validator.is_valid(value):
                 return
-            misfit = self._find_misfit(value)
+            invalid = self._find_invalid_part(value)
         except (ValueError, RecursionError) as error:
             raise RequestError.invalid(field, f"{subject} could not be checked against its schema: {error}") from None
-        where = ".".join(misfit.path) or "the top level"
-        shown = json.dumps(misfit.value)[:200]
+        where = ".".join(invalid.path) or "the top level"
+        shown = json.dumps(invalid.value)[:200]
         raise RequestError.invalid(field, f"{subject} does not fit its schema at {where}: {shown}")
 
-    def _find_misfit(self, value: Any) -> Place:
+    def _find_invalid_part(self, value: Any) -> OutputPart:
         """Descend to the first invalid part of the value. The library's own error report can take exponential time."""
-        misfit = Place(path=(), value=value, pointer="#")
-        for _ in range(self._levels):
-            deeper = self._first_misfit(self._places_inside(misfit))
+        invalid = OutputPart(path=(), value=value, pointer="#")
+        for _ in range(self._search_depth):
+            deeper = self._first_invalid(self._parts_inside(invalid))
             if deeper is None:
                 break
-            misfit = deeper
-        return misfit
+            invalid = deeper
+        return invalid
 
-    def _places_inside(self, place: Place) -> list[Place]:
-        path, value, pointer = place
+    def _parts_inside(self, part: OutputPart) -> list[OutputPart]:
+        path, value, pointer = part
         node = as_node(self._schema.look_up(pointer))
         for _ in range(MAX_REFERENCE_CHAIN):
             if not str(node.get("$ref")).startswith("#"):
@@ -78,18 +77,18 @@ class Validator:
             pointer = node["$ref"]
             node = as_node(self._schema.look_up(pointer))
         if isinstance(value, dict):
-            keys = [key for key in value if key and key in node.get("properties", ())]
-            return [Place((*path, key), value[key], f"{pointer}/properties/{escape(key)}") for key in keys[:MAX_PLACES]]
+            keys = [key for key in value if key and key in node.get("properties", ())][:MAX_SEARCHED_PARTS]
+            return [OutputPart((*path, key), value[key], f"{pointer}/properties/{escape(key)}") for key in keys]
         if isinstance(value, list) and isinstance(node.get("items"), dict):
-            items = enumerate(value[:MAX_PLACES])
-            return [Place((*path, str(index)), item, f"{pointer}/items") for index, item in items]
+            items = enumerate(value[:MAX_SEARCHED_PARTS])
+            return [OutputPart((*path, str(index)), item, f"{pointer}/items") for index, item in items]
         return []
 
-    def _first_misfit(self, places: list[Place]) -> Place | None:
-        """One validator checks all the places, so that what their schemas share is compiled once."""
-        by_pointer = {"properties": {place.pointer: {"$ref": ROOT_URI + place.pointer} for place in places}}
+    def _first_invalid(self, parts: list[OutputPart]) -> OutputPart | None:
+        """One validator checks all the parts, so that what their schemas share is compiled once."""
+        by_pointer = {"properties": {part.pointer: {"$ref": ROOT_URI + part.pointer} for part in parts}}
         validator = jsonschema_rs.validator_for(by_pointer, registry=self._registry, **self._options)
-        return next((place for place in places if not validator.is_valid({place.pointer: place.value})), None)
+        return next((part for part in parts if not validator.is_valid({part.pointer: part.value})), None)
 
     @functools.cached_property
     def _registry(self) -> jsonschema_rs.Registry:

@@ -1,7 +1,7 @@
 """The two shapes of one call: a JSON object with the name and the arguments, or the name and then the arguments.
 
-A body is a call without its markers. `parse` returns False if the text is not a call. With `opened` set, `grammar`
-leaves out the body's `opening`, which the caller has already matched.
+A body is a call without its markers. `parse` returns False if the text is not a call. With `skip_opening`,
+`grammar` leaves out the body's `opening`, which the caller has already matched.
 """
 
 import json
@@ -15,7 +15,8 @@ from chairlift.engine.text.tool_calls.interface import SHORT_ID, Arguments, Call
 from chairlift.engine.text.tool_calls.json_arguments import JsonArguments
 
 JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-ENOUGH_FOR_JSON_HEAD = re.compile(r"[^}]*\}|[^:]*:[^:]*:\s*\S")  # A closing brace, or the start of a second value.
+# Enough text to tell whether JSON_HEAD matches: a closing brace, or the start of a second value.
+ENOUGH_FOR_JSON_HEAD = re.compile(r"[^}]*\}|[^:]*:[^:]*:\s*\S")
 NAME = re.compile(r"[\w.-]*")
 
 
@@ -64,8 +65,8 @@ class JsonBody:
         sink.arguments(text)
         return True
 
-    def grammar(self, name: str, schema: Schema, lark: LarkWriter, opened: bool = False) -> str:
-        opening = "" if opened else self.opening
+    def grammar(self, name: str, schema: Schema, lark: LarkWriter, skip_opening: bool = False) -> str:
+        opening = "" if skip_opening else self.opening
         head = literal(f'{opening}{name}", "{self.arguments_key}": ')
         tail = f'/(, "id": "{SHORT_ID}")?\\}}/' if self.has_id else '"}"'
         return f"{head} {JsonArguments().grammar(schema, lark)} {tail}"
@@ -105,8 +106,8 @@ class NamedBody:
         yield from scanner.accept(self.closing)
         return True
 
-    def grammar(self, name: str, schema: Schema, lark: LarkWriter, opened: bool = False) -> str:
-        parts = [literal(name if opened else self.opening + name)]
+    def grammar(self, name: str, schema: Schema, lark: LarkWriter, skip_opening: bool = False) -> str:
+        parts = [literal(name if skip_opening else self.opening + name)]
         if self.id_marker:
             parts.append(f"({lark.text(self.id_marker)} /{SHORT_ID}/)?")
         if self.after_name:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
-from chairlift.engine.text.structured.lark import LarkWriter, Member, either, literal
+from chairlift.engine.text.structured.lark import LarkWriter, braced_member, either, literal
 from chairlift.engine.text.structured.schemas import Node, Schema, properties_of
 from chairlift.engine.text.tool_calls.interface import inside_quotes, read_json, to_json
 
@@ -14,7 +14,7 @@ BARE_WORD = re.compile(r"[^:,{}\[\]<]*")  # A key, a number or a constant.
 JSON_PUNCTUATION = {",": ", ", ":": ": "}
 ANY_KEY = r"/[^:,{}\[\]<\s]+/"
 ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
-MAX_COUNTED_ITEMS = 32  # A larger `minItems` or `maxItems` is only checked at the end.
+MAX_COUNTED_ITEMS = 32  # A larger `minItems` or `maxItems` is left to the validation of the finished call.
 
 
 def write_value(value: Any) -> str:
@@ -117,17 +117,10 @@ class ValueGrammar:
         if "properties" not in branch:
             any_member = f'{ANY_KEY} ":" {self.value(branch.get("additionalProperties"))}'
             return f'"{{" ({any_member} ("," {any_member})*)? "}}"'
-        members = []
-        for key, node, required in properties_of(branch):
-            value = self.value(node)
-            member = Member(
-                key=literal(f"{key}:"),
-                value_then_more=f'{value} ","',
-                value_then_end=f'{value} "}}"',
-                required=required,
-            )
-            members.append(member)
-        options = [self._lark.members(members)] if members else []
+        members = [
+            braced_member(f"{key}:", self.value(node), ",", required) for key, node, required in properties_of(branch)
+        ]
+        alternatives = [self._lark.members(members)] if members else []
         if not branch.get("required"):
-            options.append('"}"')
-        return '"{" ' + either(options)
+            alternatives.append('"}"')
+        return '"{" ' + either(alternatives)

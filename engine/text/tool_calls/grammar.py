@@ -13,12 +13,12 @@ class CallGrammar:
     def __init__(self, syntax: CallSyntax, tools: dict[str, Schema], several: bool, lark: LarkWriter) -> None:
         self._syntax = syntax
         self._tools = tools
-        self._several = several and not syntax.whole_answer
+        self._allows_several = several and not syntax.whole_answer
         self._lark = lark
 
     def required(self) -> str:
-        """An answer that is one call or more."""
-        return f"{self._from_start()} {self._further_calls()}"
+        """An answer that consists of one or more calls."""
+        return f"{self._marked_calls()} {self._further_calls()}"
 
     def optional(self) -> str:
         """Free text, until a call begins. From there on, only calls."""
@@ -27,21 +27,21 @@ class CallGrammar:
         if syntax.whole_answer:
             heads = either(literal(f'{syntax.body.opening}{name}"') for name in self._tools)
             text_without_call = lark.terminal(f"{ANY_TEXT} & ~({heads} {ANY_TEXT})")
-            return f"{text_without_call} | {self._from_start()}"
-        options = [ANY_TEXT]
+            return f"{text_without_call} | {self._marked_calls()}"
+        alternatives = [ANY_TEXT]
         if syntax.start:
-            options.append(f"{lark.text_through(syntax.start)} {self._after_start} {self._further_calls()}")
+            alternatives.append(f"{lark.text_through(syntax.start)} {self._after_start} {self._further_calls()}")
         if syntax.start_is_optional:
-            call = f"{lark.text_through(syntax.body.opening)} {self._body(opened=True)}"
+            call = f"{lark.text_through(syntax.body.opening)} {self._body(skip_opening=True)}"
             ending = f"({self._end()})?" if syntax.end else ""
-            options.append(f"{call} {ending} {self._further_calls()}")
-        return " | ".join(options)
+            alternatives.append(f"{call} {ending} {self._further_calls()}")
+        return " | ".join(alternatives)
 
-    def _body(self, opened: bool = False) -> str:
+    def _body(self, skip_opening: bool = False) -> str:
         """A call of any one tool, without the markers around it."""
         body = self._syntax.body
-        options = [body.grammar(name, schema, self._lark, opened) for name, schema in self._tools.items()]
-        return self._lark.rule(either(options))
+        alternatives = [body.grammar(name, schema, self._lark, skip_opening) for name, schema in self._tools.items()]
+        return self._lark.rule(either(alternatives))
 
     def _end(self) -> str:
         return f"{PADDING} {self._lark.text(self._syntax.end)}" if self._syntax.end else ""
@@ -51,12 +51,12 @@ class CallGrammar:
         """What follows the start marker, up to and including the end marker."""
         syntax = self._syntax
         body = self._body()
-        listed = f'{body} (", " {body})*' if self._several else body
+        listed = f'{body} (", " {body})*' if self._allows_several else body
         forms = {"single": body, "list": f'"[" {listed} "]"'}
         padding = PADDING if syntax.start and not syntax.whole_answer else ""
         return self._lark.rule(f"{padding} {either(forms[form] for form in syntax.forms)} {self._end()}")
 
-    def _from_start(self) -> str:
+    def _marked_calls(self) -> str:
         """One pair of markers, and the calls in it."""
         start = self._syntax.start
         if self._syntax.whole_answer and self._lark.is_token(start):
@@ -66,4 +66,4 @@ class CallGrammar:
         return f"{self._lark.text(start)} {self._after_start}"
 
     def _further_calls(self) -> str:
-        return f"({PADDING} {self._from_start()})*" if self._several else ""
+        return f"({PADDING} {self._marked_calls()})*" if self._allows_several else ""

@@ -10,7 +10,7 @@ from chairlift.engine.text.tool_calls.parser import parse_answer
 class CallsInThinking:
     """A `CallSink` that emits thinking, but holds back calls. If text follows a call, the call was only thinking."""
 
-    is_cut = False  # Required by `CallSink`. Truncated thinking never reaches `end_with_calls`.
+    is_truncated = False  # Required by `CallSink`. Truncated thinking never reaches `end_with_calls`.
 
     def __init__(self, syntax: CallSyntax, tools: dict[str, Schema], emit_thinking: Emit) -> None:
         self.tools = tools
@@ -18,20 +18,20 @@ class CallsInThinking:
         self._scanner = Scanner()
         self._parsing = parse_answer(syntax, self._scanner, self)
         self._calls: list[ParsedCall] = []  # The calls since the last plain text.
-        self._held: list[str] = []  # What has been fed and not passed on, as the model wrote it.
-        self._passed_on = 0  # The count of characters that have been emitted as thinking.
-        self._known_thinking = 0  # The count of characters that are known to be thinking, and not a final call.
+        self._held: list[str] = []  # The text that has been fed and not yet emitted.
+        self._emitted_length = 0  # The count of characters that have been emitted as thinking.
+        self._thinking_length = 0  # The count of characters that are known to be thinking, emitted or not.
 
     def feed(self, text: str, ended: bool = False) -> None:
         self._held.append(text)
         self._scanner.feed(text, ended)
         next(self._parsing, None)
-        if self._known_thinking > self._passed_on:
+        if self._thinking_length > self._emitted_length:
             held = "".join(self._held)
-            count = self._known_thinking - self._passed_on
+            count = self._thinking_length - self._emitted_length
             self._emit_thinking(held[:count])
             self._held = [held[count:]]
-            self._passed_on = self._known_thinking
+            self._emitted_length = self._thinking_length
 
     def end_as_thinking(self) -> None:
         self._emit_thinking("".join(self._held))
@@ -46,7 +46,7 @@ class CallsInThinking:
         if text.strip():
             self._calls.clear()
         if not self._calls:
-            self._known_thinking = self._scanner.taken
+            self._thinking_length = self._scanner.taken
 
     def call(self, name: str) -> None:
         self._calls.append(ParsedCall(name))

@@ -8,14 +8,12 @@ from chairlift.engine.text.scanner import Emit, Scan, Scanner
 from chairlift.engine.text.structured.lark import LarkWriter
 from chairlift.engine.text.structured.schemas import Schema
 
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # As a Jinja template prints them.
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Jinja templates print Python's spelling.
 SHORT_ID_LENGTH = 9
 SHORT_ID = f"[a-zA-Z0-9]{{{SHORT_ID_LENGTH}}}"  # The only call ids that Mistral's templates take.
 
 
 class HistoryCall(NamedTuple):
-    """A call in a conversation's history."""
-
     id: str
     name: str
     arguments: dict[str, Any]
@@ -23,14 +21,13 @@ class HistoryCall(NamedTuple):
 
 @dataclass
 class ParsedCall:
-    """A call in the model's output, as far as it has come."""
+    """A call in the model's output. Its arguments may still be arriving."""
 
     name: str
-    pieces: list[str] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)  # The JSON text of the arguments so far.
 
     @property
     def arguments(self) -> str:
-        """The arguments so far, as JSON."""
         return "".join(self.pieces)
 
 
@@ -38,7 +35,7 @@ class CallSink(Protocol):
     """Where a parser puts what it finds."""
 
     tools: dict[str, Schema]
-    is_cut: bool  # The output has ended at a limit, and not by the model's choice.
+    is_truncated: bool  # The output has ended at a limit, such as `max_tokens`.
 
     def text(self, text: str) -> None:
         """Text that is not part of a call. It ends at the scanner's current position."""

@@ -3,11 +3,11 @@
 from typing import Any
 
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
-from chairlift.engine.text.structured.lark import LarkWriter, Member, literal
+from chairlift.engine.text.structured.lark import LarkWriter, braced_member
 from chairlift.engine.text.structured.schemas import COMBINERS, Schema, properties_of
 from chairlift.engine.text.tool_calls.interface import to_json
 
-OTHER_KEYS = {*COMBINERS, "patternProperties"}  # With these, an object can have keys beside its `properties`.
+KEYWORDS_THAT_ADD_KEYS = {*COMBINERS, "patternProperties"}  # These can allow keys that `properties` does not list.
 
 
 class JsonArguments:
@@ -23,19 +23,13 @@ class JsonArguments:
 
     def grammar(self, schema: Schema, lark: LarkWriter) -> str:
         root = schema.resolved_root
-        may_have_other_keys = root.get("additionalProperties") or root.keys() & OTHER_KEYS
+        may_have_other_keys = root.get("additionalProperties") or root.keys() & KEYWORDS_THAT_ADD_KEYS
         if may_have_other_keys or not root.get("properties"):
             return lark.json(schema, schema.root)
-        members = []
-        for key, node, required in properties_of(root):
-            value = lark.json(schema, node)
-            member = Member(
-                key=literal(f"{to_json(key)}: "),
-                value_then_more=f'{value} ", "',
-                value_then_end=f'{value} "}}"',
-                required=required,
-            )
-            members.append(member)
+        members = [
+            braced_member(f"{to_json(key)}: ", lark.json(schema, node), ", ", required)
+            for key, node, required in properties_of(root)
+        ]
         if root.get("required"):
             return f'"{{" {lark.members(members)}'
         return f'"{{" ({lark.members(members)} | "}}")'

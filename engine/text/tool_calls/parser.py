@@ -16,7 +16,7 @@ def parse_answer(syntax: CallSyntax, scanner: Scanner, sink: CallSink) -> Scan[N
 
 
 def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: CallSink) -> Scan[bool]:
-    """One pair of markers, with the call or the list of calls in it. False if it turns out to be text."""
+    """Parse the call, or the list of calls, in one pair of markers. Returns False if it is only text."""
     scanner.start_recording()
     yield from scanner.accept(syntax.start)
     is_list = "list" in syntax.forms and (yield from scanner.accept("["))
@@ -31,7 +31,7 @@ def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: CallSink) -> Scan[bo
         yield from scanner.skip_space()
         return True
     text = scanner.stop_recording()
-    if sink.is_cut and not scanner.peek(scanner.unread).strip() and began_call(syntax, text, sink):
+    if sink.is_truncated and not scanner.peek(scanner.unread).strip() and began_call(syntax, text, sink):
         scanner.take(scanner.unread)  # The output was cut before the call's arguments, so drop the partial call.
     else:
         sink.text(text)

@@ -22,7 +22,7 @@ class ToolSchemaChecker:
         self._faults: LruCache[str] = LruCache(CACHE_BYTES, size_of=len)
 
     def valid_schemas(self, choice: ToolChoice, syntax: str, time_limit: TimeLimit) -> dict[str, Schema]:
-        """The valid schemas, by name. As in other servers, a faulty schema passes unless required or strict."""
+        """The valid schemas, by name. A faulty schema raises only if a call is required or its tool is strict."""
         schemas = {}
         for function in choice.functions:
             time_limit.check()
@@ -32,7 +32,7 @@ class ToolSchemaChecker:
             elif choice.required or function.strict:
                 raise RequestError.invalid("tools", f"the schema of {function.name} is not valid: {fault}")
             else:
-                schemas.pop(function.name, None)  # Of two tools with one name, the later counts.
+                schemas.pop(function.name, None)  # Drop any earlier tool of this name: the last one counts.
         return schemas
 
     def _fault_in(self, schema: Schema, syntax: str) -> str:
@@ -44,7 +44,8 @@ class ToolSchemaChecker:
 
 
 def find_fault(schema: Schema, syntax: str) -> str:
-    """The schema's fault, or an empty string. The check has its own time limit, because its result is cached."""
+    """The schema's fault, or an empty string."""
+    # The result is cached, so it must not depend on how much of the request's own time limit is left.
     lark = LarkWriter({}, TimeLimit.for_schemas("tools"))
     try:
         Validator(schema)

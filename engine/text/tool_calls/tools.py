@@ -46,7 +46,7 @@ def read_tools(tools: list[dict[str, Any]]) -> list[Function]:
 
 
 def shown_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The tools as a prompt shows them. A tool with `defer_loading` is left out: the message that loads it defines it.
+    """The tools as a prompt shows them. A `defer_loading` tool is left out, because a later message defines it.
 
     Tools come near the prompt's start, where any change loses the whole cached prefix. So the same tools are always
     shown alike, in whatever order and through whichever API they were sent.
@@ -58,6 +58,7 @@ def shown_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def shown_function(function: dict[str, Any]) -> dict[str, Any]:
+    """The function with its standard keys first, in a fixed order."""
     shown = {key: function[key] for key in ("name", "description", "parameters") if key in function} | function
     shown.pop("strict", None)  # This key instructs the server, not the model.
     return shown

@@ -25,7 +25,7 @@ CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 def spellings(value: Any) -> list[str]:
-    """Templates print a string as it is, and some print `true` and `null` as Python does."""
+    """The ways to write a value. A string has no quotes, and some templates print `True` or `None` as Python does."""
     if isinstance(value, str):
         return [value]
     if value is None or isinstance(value, bool):
@@ -36,7 +36,7 @@ def spellings(value: Any) -> list[str]:
 def value_as_json(text: str, types: ValueTypes) -> str:
     """A value stays a string, unless it reads as another type that the schema allows, or strings are not allowed."""
     parsed = read_json(text)
-    if not parsed or isinstance(parsed.value, str) or types.lists(text):
+    if not parsed or isinstance(parsed.value, str) or types.is_in_enum(text):
         return to_json(text)
     if types.allows(parsed.value) or not types.has_strings:
         return parsed.source
@@ -95,28 +95,28 @@ class XmlArguments:
             )
             for key, node, required in properties_of(root)
         ]
-        options = [f"{literal(NEXT_PARAMETER)} {lark.members(members)}"] if members else []
+        alternatives = [f"{literal(NEXT_PARAMETER)} {lark.members(members)}"] if members else []
         if not root.get("required"):
-            options.append(literal(NO_MORE_PARAMETERS))
-        return either(options)
+            alternatives.append(literal(NO_MORE_PARAMETERS))
+        return either(alternatives)
 
     def _any_parameters(self, schema: Schema, node: Any, lark: LarkWriter) -> str:
-        earlier = f"{ANY_KEY} {self._value(schema, node, NEXT_PARAMETER, lark)}"
-        last = f"{ANY_KEY} {self._value(schema, node, NO_MORE_PARAMETERS, lark)}"
-        return either([literal(NO_MORE_PARAMETERS), f"{literal(NEXT_PARAMETER)} ({earlier})* {last}"])
+        non_final = f"{ANY_KEY} {self._value(schema, node, NEXT_PARAMETER, lark)}"
+        final = f"{ANY_KEY} {self._value(schema, node, NO_MORE_PARAMETERS, lark)}"
+        return either([literal(NO_MORE_PARAMETERS), f"{literal(NEXT_PARAMETER)} ({non_final})* {final}"])
 
     @staticmethod
     def _value(schema: Schema, node: Any, next_tag: str, lark: LarkWriter) -> str:
         """The expression for a value, its optional `</parameter>`, and then `next_tag`."""
         ending = lark.terminal(f"{either(map(literal, CLOSINGS))}? {literal(next_tag)}")
-        options = []
+        alternatives = []
         for branch in schema.branches(node):
             values = branch.get("enum") or CONSTANTS.get(branch.get("type", ""))
             if values:
                 texts = either(literal(text) for value in values for text in spellings(value))
-                options.append(lark.terminal(f"{texts} {ending}"))
+                alternatives.append(lark.terminal(f"{texts} {ending}"))
             elif branch.get("type", "string") == "string":
-                options.append(lark.terminal(f"{lark.bare_string(branch, forbidden=VALUE_ENDS)} {ending}"))
+                alternatives.append(lark.terminal(f"{lark.bare_string(branch, forbidden=VALUE_ENDS)} {ending}"))
             else:
-                options.append(f"{lark.json(schema, branch)} {ending}")
-        return either(options)
+                alternatives.append(f"{lark.json(schema, branch)} {ending}")
+        return either(alternatives)
