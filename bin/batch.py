@@ -46,26 +46,26 @@ def batch(
     sampling: Flags,
 ) -> None:
     """Answer every line of a file."""
-    first_line, total = survey(source)
+    first_line, total = first_line_and_count(source)
     check_layout(source.name, first_line)
-    chosen = model_option(connect, model)
+    model_choice = model_option(connect, model)
     with open_client(connect, model, context.obj) as client, open_results(target) as file:
-        info = client.info(chosen.get("model"))
+        info = client.info(model_choice.get("model"))
         digests = served_digests(client)
-        defaults = sampling | chosen
+        defaults = sampling | model_choice
         if holds_requests(source.name, first_line):
-            plain_route = None
+            prompt_route = None
         elif info.task == "embed":
-            plain_route = EMBEDDINGS_ROUTE
+            prompt_route = EMBEDDINGS_ROUTE
         else:
-            plain_route = CHAT_ROUTE if chat else TEXT_ROUTE
+            prompt_route = CHAT_ROUTE if chat else TEXT_ROUTE
             defaults = {"max_tokens": sys.maxsize} | defaults
-        model_name = chosen.get("model", info.model)  # For an adapter, `info` names only its base model.
-        settings = (model_name, plain_route, sorted(sampling.items()))  # These are part of each result's id.
+        model_name = model_choice.get("model", info.model)  # For an adapter, `info` names only its base model.
+        result_id_inputs = (model_name, prompt_route, sorted(sampling.items()))
 
         def lines() -> Iterator[Line]:
             with open_source(source) as text:
-                yield from read_lines(text, settings)
+                yield from read_lines(text, result_id_inputs)
 
         def write(line: Line, result: bytes) -> None:
             results.append(line, result)
@@ -73,7 +73,7 @@ def batch(
 
         async def run() -> None:
             async with AsyncClient(client.endpoint) as async_client:
-                await BatchRun(async_client, plain_route, defaults, digests, say).run(results.to_run(lines()), write)
+                await BatchRun(async_client, prompt_route, defaults, digests, say).run(results.to_run(lines()), write)
 
         results = Results(file, target, lines(), None if keep_results else set(digests.values()))
         done_earlier = results.done
@@ -84,7 +84,7 @@ def batch(
 
 
 def served_digests(client: Client) -> dict[str, str]:
-    """By the names of the models and adapters. A model that is still loading is waited for."""
+    """The digest of each served model and adapter, by name. A model that is still loading is waited for."""
     engines = [client.info(name) for name, state in client.health().models.items() if state != "failed"]
     return {name: digest for engine in engines for name, digest in engine.digests.items()}
 
@@ -104,8 +104,7 @@ def open_source(path: Path) -> IO[str]:
     return path.open(encoding="utf-8-sig", errors="surrogateescape")
 
 
-def survey(path: Path) -> tuple[str, int]:
-    """Returns the first line, and the number of lines."""
+def first_line_and_count(path: Path) -> tuple[str, int]:
     if not path.is_file():
         raise ChairliftError(f"{path} is not a file. The input is read more than once, so it cannot be a pipe.")
     with open_source(path) as file:

@@ -19,9 +19,9 @@ from chairlift.engine.api.json_pieces import Json, made_whole
 from chairlift.engine.api.routes import DEFAULT_DIALECT, DIALECTS
 from chairlift.engine.errors import RequestError
 
-# These limit the lines that have started but whose results have not been written yet.
-WINDOW_LINES = 4096
-WINDOW_CHARACTERS = 64 << 20
+# The window holds the lines that have started, but whose results have not been written yet.
+MAX_WINDOW_LINES = 4096
+MAX_WINDOW_CHARACTERS = 64 << 20
 LONG_WAIT_SECONDS = 10.0
 NOTICE_INTERVAL_SECONDS = 60.0
 
@@ -35,48 +35,48 @@ class BatchRun:
     def __init__(
         self,
         engine: EngineApi,
-        plain_route: str | None,
+        prompt_route: str | None,
         defaults: Json,
         digests: dict[str, str],
         say: Callable[[str], None],
     ) -> None:
-        """Lines are prompts for `plain_route`, or else whole requests. `defaults` fill in what a body leaves out.
+        """With a `prompt_route`, each line is a bare prompt for that API route. Otherwise it is a whole request.
 
-        `digests` maps each served model's name to its digest.
+        `defaults` fill in what a body leaves out. `digests` maps each served model's name to its digest.
         """
         self._digests = digests
         self._translator = Translator(engine)
-        self._plain_route = plain_route
+        self._prompt_route = prompt_route
         self._defaults = defaults
         self._say = say
         self._ignored_fields = IgnoredFields()
         self._budget = MemoryBudget(per_call=sys.maxsize, per_tenant=sys.maxsize, total=sys.maxsize)
-        self._last_notice = -math.inf
+        self._last_notice_time = -math.inf
 
     async def run(self, lines: Iterable[Line], write: Callable[[Line, bytes], None]) -> None:
         """Raises RequestError if the engine goes away. No result is written then, so the next run tries again."""
         info = await self._translator.engine.info()
-        running = asyncio.Semaphore(2 * info.max_num_seqs)
+        running_limit = asyncio.Semaphore(2 * info.max_num_seqs)
         window: deque[StartedLine] = deque()
-        characters = 0
+        window_characters = 0
 
         async def write_oldest() -> None:
-            nonlocal characters
+            nonlocal window_characters
             oldest = window[0]
             write(oldest.line, await oldest.result)
             window.popleft()
-            characters -= len(oldest.line.text)
+            window_characters -= len(oldest.line.text)
 
         def is_full() -> bool:
-            return len(window) > WINDOW_LINES or characters > WINDOW_CHARACTERS
+            return len(window) > MAX_WINDOW_LINES or window_characters > MAX_WINDOW_CHARACTERS
 
         try:
             for line in lines:
-                await running.acquire()
+                await running_limit.acquire()
                 result = asyncio.create_task(self._result(line))
-                result.add_done_callback(lambda _: running.release())
+                result.add_done_callback(lambda _: running_limit.release())
                 window.append(StartedLine(line, result))
-                characters += len(line.text)
+                window_characters += len(line.text)
                 while window and (window[0].result.done() or is_full()):
                     await write_oldest()
             while window:
@@ -90,7 +90,7 @@ class BatchRun:
         custom_id: Any = default_custom_id(line.number)
         dialect = DEFAULT_DIALECT
         try:
-            request = plain_request(line, self._plain_route) if self._plain_route else read_request(line)
+            request = plain_request(line, self._prompt_route) if self._prompt_route else read_request(line)
             custom_id = request.get("custom_id")
             route, body = route_and_body(request)
             dialect = DIALECTS[route]
@@ -110,7 +110,7 @@ class BatchRun:
             return error_line(line, custom_id, status_of(error), dialect.error_body(error), error)
 
     def _defaults_for(self, dialect: Dialect) -> Json:
-        """Sampling flags are meant for the lines that generate."""
+        """Sampling flags apply only to the lines that generate text."""
         return self._defaults if dialect.generates else {"model": self._defaults.get("model")}
 
     async def _answer(self, call: ApiCall) -> Json:
@@ -120,6 +120,6 @@ class BatchRun:
 
     def _note_wait(self, line: Line, error: RequestError, waited: float) -> None:
         now = time.monotonic()
-        if waited >= LONG_WAIT_SECONDS and now - self._last_notice >= NOTICE_INTERVAL_SECONDS:
-            self._last_notice = now
+        if waited >= LONG_WAIT_SECONDS and now - self._last_notice_time >= NOTICE_INTERVAL_SECONDS:
+            self._last_notice_time = now
             self._say(f"Line {line.number} has waited {waited:.0f} s for room, and goes on trying. {error}")

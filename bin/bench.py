@@ -37,12 +37,11 @@ from chairlift.engine.weights.text_files import read_json
 Result = dict[str, Any]
 Connection = contextlib.AbstractAsyncContextManager[BenchTarget]
 Roofline = Callable[[list[Job]], float]
-"""The least seconds that this machine could take for some jobs."""
+"""Gives the shortest time, in seconds, in which this machine could run some jobs."""
 
 DEFAULT_WORKLOADS = ["single", "chat"]
 DESCRIPTIONS = "; ".join(f"{name} ({make.__doc__})" for name, make in WORKLOADS.items())
 WORKLOADS_HELP = f"Traffic files, or: {DESCRIPTIONS}. Default: {' '.join(DEFAULT_WORKLOADS)}."
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 THIS_RUN = "this run"
 HEADER = ["workload", "tokens/s", "of limit", "first token ms: p50", "p99", "max", "gap ms: p50", "p99", "max"]
 
@@ -63,10 +62,10 @@ def bench(
     json: Json = False,
 ) -> None:
     """Measure throughput, time to first token and the gaps between tokens. With only --compare, nothing is run."""
-    engine: Flags = context.obj
-    if plot and (plot.suffix not in PLOT_SUFFIXES or not plot.parent.is_dir()):
+    engine_flags: Flags = context.obj
+    if plot and (plot.suffix not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise ChairliftError("--plot needs a .png, .svg or .pdf file, in a folder that exists.")
-    if url and (connect or model or engine):
+    if url and (connect or model or engine_flags):
         raise ChairliftError("--url drives another server, so it takes no --connect, --model or engine flags.")
 
     runs = {path.stem: saved_results(path) for path in compare or ()}
@@ -80,9 +79,9 @@ def bench(
             rates=rate or [],
             limit=limit,
             seed=secrets.randbits(32) if seed is None else seed,
-            roofline=measure_roofline(None if connect else model, engine) if share else None,
+            roofline=measure_roofline(None if connect else model, engine_flags) if share else None,
         )
-        with open_connection(url, connect, model, engine, added_options) as connection:
+        with open_connection(url, connect, model, engine_flags, added_options) as connection:
             runs[THIS_RUN] = uvloop.run(plan.run(connection))
     report(runs, json, plot)
 
@@ -110,9 +109,9 @@ class BenchmarkPlan:
                     rng = WorkloadRng.of(name, seed, server.vocab_size)
                     jobs = self._jobs(name, rate, rng)
                     result = {"workload": Path(name).name, "rate": rate, **await measure(jobs, server.send)}
-                    at_once = [job for job in jobs if isinstance(job, Job) and job.at == 0]
-                    if self.roofline and len(at_once) == len(jobs):
-                        result["limit_share"] = self.roofline(at_once) / result["seconds"]
+                    jobs_at_start = [job for job in jobs if isinstance(job, Job) and job.at == 0]
+                    if self.roofline and len(jobs_at_start) == len(jobs):
+                        result["limit_share"] = self.roofline(jobs_at_start) / result["seconds"]
                     results.append(result)
         return results
 
@@ -126,12 +125,12 @@ class BenchmarkPlan:
 
 @contextlib.contextmanager
 def open_connection(
-    url: str | None, connect: str | None, model: str | None, engine: Flags, options: dict[str, Any]
+    url: str | None, connect: str | None, model: str | None, engine_flags: Flags, options: dict[str, Any]
 ) -> Iterator[Connection]:
     if url:
         yield over_http(url, options)
     else:
-        with open_client(connect, model, engine) as client:
+        with open_client(connect, model, engine_flags) as client:
             yield over_zeromq(client.endpoint, options)
 
 
@@ -141,13 +140,13 @@ def read_traffic_file(name: str) -> list[Arrival]:
     return read_traffic(Path(name))
 
 
-def measure_roofline(model: str | None, engine: Flags) -> Roofline:
+def measure_roofline(model: str | None, engine_flags: Flags) -> Roofline:
     """Measures this CPU's peak arithmetic and memory bandwidth, in a process that may import torch."""
-    if not model or engine.get("device", "cpu") != "cpu":
+    if not model or engine_flags.get("device", "cpu") != "cpu":
         raise ChairliftError("--share needs to start a --model on a CPU. For a GPU, bin/gpu-check gives the shares.")
-    checkpoint = read_checkpoint(find_model(model, engine.get("revision")))
-    dtype = engine.get("dtype", "auto")
-    weights = kept_weights(checkpoint, dtype, engine.get("quantize"))
+    checkpoint = read_checkpoint(find_model(model, engine_flags.get("revision")))
+    dtype = engine_flags.get("dtype", "auto")
+    weights = kept_weights(checkpoint, dtype, engine_flags.get("quantize"))
     output = subprocess.check_output([*python_module("chairlift.bin.cpu_rates"), weights.format, dtype])
     rates = msgspec.json.decode(output, type=Rates)
     if weights.mean_bytes:
@@ -165,7 +164,7 @@ def saved_results(path: Path) -> list[Result]:
 
 
 def report(runs: dict[str, list[Result]], json: bool, plot: Path | None) -> None:
-    """Failed requests are an error, but only after the figures have been shown."""
+    """Shows the figures, and then raises if any request has failed."""
     if not json:
         print_results(runs)
     elif THIS_RUN in runs:
@@ -182,7 +181,7 @@ def report(runs: dict[str, list[Result]], json: bool, plot: Path | None) -> None
 
 
 def print_results(runs: dict[str, list[Result]]) -> None:
-    """The runs of one workload stand together."""
+    """Prints a table whose rows are grouped by workload."""
     rows_by_workload: dict[str, list[list[str]]] = {}
     for name, results in runs.items():
         for result in results:

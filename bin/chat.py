@@ -22,7 +22,7 @@ HELP = """\
 /bye    Leave. Ctrl-D does too.
 /help   Show this.
 Ctrl-C stops an answer. Pasted lines are one message. To send a line that starts with /, put a space before it."""
-PASTE_SECONDS = 0.05  # A line that follows another within this time was not typed.
+PASTE_SECONDS = 0.05  # A line that follows another within this time was pasted.
 
 
 @sampling_flags
@@ -36,7 +36,7 @@ def chat(
     sampling: Flags,
 ) -> None:
     """Hold a conversation with a model, or with a running engine."""
-    opening: list[Message] = [{"role": "system", "content": system}] if system else []
+    initial_history: list[Message] = [{"role": "system", "content": system}] if system else []
     interactive = sys.stdin.isatty()
     model = name or model
     options = sampling | model_option(connect, model)
@@ -47,12 +47,12 @@ def chat(
                 import readline  # noqa: F401  Gives `input` line editing.
             print(f"Talking to {printable(model or info.model)}. /help lists the commands, and Ctrl-D leaves.")
 
-        history = opening
+        history = initial_history
         for text in read_messages(interactive):
             if not COMMAND.match(text):
                 history = take_turn(client, history, text.strip(), options, interactive)
             elif text in ("/new", "/clear"):
-                history = opening
+                history = initial_history
             elif text in ("/bye", "/exit", "/quit"):
                 return
             else:
@@ -70,11 +70,9 @@ def read_messages(interactive: bool) -> Iterator[str]:
 
 def read_typed_or_pasted() -> str:
     lines = [input("> ")]
-    while select.select([sys.stdin], [], [], PASTE_SECONDS)[0]:
-        try:
+    with contextlib.suppress(EOFError):
+        while select.select([sys.stdin], [], [], PASTE_SECONDS)[0]:
             lines.append(input())
-        except EOFError:
-            break
     return "\n".join(lines)
 
 

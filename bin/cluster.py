@@ -11,7 +11,7 @@ from chairlift.actors.cluster.launch import ClusterReady, DriverConfig, Progress
 from chairlift.bin.terminal import printable, say
 from chairlift.engine.errors import ChairliftError
 
-# Ray alone, without its own `serve` extra, lacks the others.
+# Ray Serve needs all of these. A Ray that was installed without its `serve` extra has only the first.
 RAY_SERVE_MODULES = ("ray", "fastapi", "grpc", "pydantic", "yaml")
 
 
@@ -22,7 +22,7 @@ def cluster(
     ] = None,
     state_dir: Annotated[
         Path | None,
-        typer.Option(help=f"Stands in for your home: downloads, kernels, logs. Default: {default_state_folder()}."),
+        typer.Option(help=f"Ray's HOME, for downloads, kernels and logs. Default: {default_state_folder()}."),
     ] = None,
 ) -> None:
     """Run several engines behind one address on Ray Serve, until Ctrl-C or SIGTERM."""

@@ -1,4 +1,4 @@
-"""The settings of `serve`. A flag wins over a variable, a variable over the config file, and that over the default."""
+"""The settings of `serve`. A flag overrides an environment variable, which overrides the config file."""
 
 import contextlib
 import difflib
@@ -22,13 +22,13 @@ from chairlift.engine.settings import (
     DEFAULT_MODEL,
     DEFAULT_PORT,
     FIELDS,
-    LISTS,
+    LIST_SETTINGS,
     AllSettings,
     flag_of,
     with_short_forms_expanded,
 )
 
-NUMBERS = {int: "a whole number", float: "a number"}
+NUMBER_NAMES = {int: "a whole number", float: "a number"}
 MODEL_KEYS = {"model", "models"}
 SCALED_NUMBER = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
 SCALES = {"k": 1000, "K": 1 << 10, "m": 1000_000, "M": 1 << 20}  # As in vLLM.
@@ -46,15 +46,15 @@ class Config(vllm_flags.UnusedFlags):
         variables = config_sources.from_variables(environment)
         config = cls()
         if path := (variables | flags).get("config"):
-            config.add(config_sources.from_file(path), place=f"{path}: ")
-        config.add(variables, place="In the environment, ")
-        config.add(flags, place="")
-        for wrong, right in config_sources.misspelt_variables(environment).items():
-            config.notes.append(f"{wrong} is no setting, and is ignored. Did you mean {right}?")
+            config.add(config_sources.from_file(path), error_prefix=f"{path}: ")
+        config.add(variables, error_prefix="In the environment, ")
+        config.add(flags, error_prefix="")
+        for misspelt, meant in config_sources.misspelt_variables(environment).items():
+            config.notes.append(f"{misspelt} is no setting, and is ignored. Did you mean {meant}?")
         return config
 
-    def add(self, given: Given, place: str) -> None:
-        """The given values replace earlier ones. `place` starts an error message, and says where they come from."""
+    def add(self, given: Given, error_prefix: str) -> None:
+        """The given values replace earlier ones. `error_prefix` says in an error message where they come from."""
         try:
             if given.keys() >= MODEL_KEYS:
                 raise StartError("Name all the models in one place: `model` or `models`, not both.")
@@ -63,7 +63,7 @@ class Config(vllm_flags.UnusedFlags):
             for name, value in with_short_forms_expanded(vllm_flags.translated(given)).items():
                 self._set(name, value)
         except StartError as error:
-            raise StartError(f"{place}{error}") from None
+            raise StartError(f"{error_prefix}{error}") from None
 
     def settings(self) -> AllSettings:
         if not any(self.values.get(name) for name in MODEL_KEYS):
@@ -79,33 +79,33 @@ class Config(vllm_flags.UnusedFlags):
         if name in ("key_priority", "key_priorities"):
             self.values["key_priorities"] = read_key_priorities(value)
         elif name == "models":
-            self.values[name] = [self._model_entry(item) for each in value for item in items_in(name, each)]
+            self.values[name] = [self._model_entry(item) for each in value for item in split_items(name, each)]
         elif name in FIELDS:
             self.values[name] = converted(name, value)
-        elif name != "config" and not self.take(name, value):
-            raise StartError(unknown(name, value))
+        elif name != "config" and not self.absorb(name, value):
+            raise StartError(unknown_flag_message(name, value))
 
     def _model_entry(self, item: Any) -> dict[str, Any]:
         """An entry of `models` is read as a config file is, so it may use vLLM's names too."""
         given = config_sources.from_mapping(item) if isinstance(item, dict) else {"model": item}
         entry = Config(notes=self.notes, hub_variables=self.hub_variables)
-        entry.add(given, place=f"{given.get('model', 'models')}: ")
+        entry.add(given, error_prefix=f"{given.get('model', 'models')}: ")
         return entry.values
 
 
 def converted(name: str, value: Any) -> Any:
     """Converts a value from text to the setting's type."""
     kind = SETTING_TYPES[name]
-    if name in LISTS:
-        value = [item for each in value for item in items_in(name, each)]
+    if name in LIST_SETTINGS:
+        value = [item for each in value for item in split_items(name, each)]
     elif kind is int and (number := SCALED_NUMBER.fullmatch(str(value))):
         value = round(float(number[1]) * SCALES[number[2]])
     elif kind is int and str(value).endswith(".000"):
         raise StartError(f"{flag_of(name)} could be in thousands or have decimals. Write it without separators.")
-    elif kind in NUMBERS and isinstance(value, str):
+    elif kind in NUMBER_NAMES and isinstance(value, str):
         value = as_number(value)
     elif get_origin(kind) is dict and isinstance(value, dict):
-        value = typed(value)
+        value = with_inferred_types(value)
     elif get_origin(kind) is dict:
         value = vllm_flags.as_object(name, value)
     try:
@@ -113,16 +113,16 @@ def converted(name: str, value: Any) -> Any:
     except msgspec.ValidationError as error:
         if get_origin(kind) is Literal:
             raise StartError(f"{flag_of(name)} must be one of {', '.join(get_args(kind))}.") from None
-        problem = f"it takes {NUMBERS[kind]}" if kind in NUMBERS and ", got " in str(error) else error
+        problem = f"it takes {NUMBER_NAMES[kind]}" if kind in NUMBER_NAMES and ", got " in str(error) else error
         raise StartError(f"{flag_of(name)}: {problem}. {SETTING_HELP[name]}") from None
 
 
-def typed(value: Any) -> Any:
+def with_inferred_types(value: Any) -> Any:
     """Gives types to values that came as text, from a file or a dotted flag. To a template, "false" would be true."""
     if isinstance(value, dict):
-        return {name: typed(each) for name, each in value.items()}
+        return {name: with_inferred_types(each) for name, each in value.items()}
     if isinstance(value, list):
-        return [typed(each) for each in value]
+        return [with_inferred_types(each) for each in value]
     if not isinstance(value, str):
         return value
     if value.lower() in ("true", "yes", "on", "false", "no", "off"):  # YAML's booleans.
@@ -143,8 +143,8 @@ def as_number(text: str) -> Any:
     return text
 
 
-def items_in(name: str, text: Any) -> list[Any]:
-    """One text can hold a list: as JSON, which is how vLLM takes origins, or with commas. A key is never split."""
+def split_items(name: str, text: Any) -> list[Any]:
+    """One text can hold a list: as JSON, like vLLM's --allowed-origins, or with commas. An API key is not split."""
     if not isinstance(text, str):
         return [text]
     if name == "api_key":
@@ -157,10 +157,10 @@ def items_in(name: str, text: Any) -> list[Any]:
         raise StartError(f"""{flag_of(name)} is not valid JSON. A list looks like '["a", "b"]'.""") from None
 
 
-def unknown(name: str, value: Any) -> str:
-    known = [*config_sources.NAMES, *vllm_flags.RENAMED, *vllm_flags.IGNORED_SWITCHES]
-    if close := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8):
-        return f"There is no {flag_of(name)}. Did you mean {flag_of(close[0])}?"
+def unknown_flag_message(name: str, value: Any) -> str:
+    known = [*config_sources.SETTING_NAMES, *vllm_flags.RENAMED, *vllm_flags.IGNORED_SWITCHES]
+    if similar := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8):
+        return f"There is no {flag_of(name)}. Did you mean {flag_of(similar[0])}?"
     if isinstance(value, dict):
         return f"There is no setting {name}. If it only holds a YAML anchor, start its name with x-."
     advice = "If this is a vLLM flag, Chairlift does not support it. See `chairlift serve --help`."
@@ -184,7 +184,7 @@ def read_key_priorities(value: Any) -> dict[str, int]:
 
 
 def check_key_priorities(settings: AllSettings) -> None:
-    """A name that no key has is refused, since a typing error would otherwise leave the key at 0 unnoticed."""
+    """A name that no key has is refused, since a typo would silently leave the real key at priority 0."""
     names = [name for model in each_model(settings) for name in model.key_priorities]
     if not names:
         return

@@ -1,4 +1,4 @@
-"""The three places that `serve` takes settings from, each read into the same form.
+"""Reads the settings of `serve` from flags, a config file or environment variables, each into a `Given`.
 
 Any value may be a secret, so no message here quotes one.
 """
@@ -13,56 +13,56 @@ from typing import Any
 from chairlift.bin.setting_table import SETTING_TYPES
 from chairlift.engine import vllm_flags
 from chairlift.engine.errors import StartError
-from chairlift.engine.settings import LISTS, flag_of, with_home
+from chairlift.engine.settings import LIST_SETTINGS, expand_home, flag_of
 from chairlift.engine.weights.text_files import read_text
 
 # Values by the setting's name, with underscores. A switch is a bool. Other values are text, or lists or dicts of text.
 Given = dict[str, Any]
 
-NAMES = (*SETTING_TYPES, "config", "http", "key_priority")
-REPEATED = (*LISTS, "key_priority")
-NAME = re.compile(r"[\w.+-]*")
+SETTING_NAMES = (*SETTING_TYPES, "config", "http", "key_priority")
+REPEATABLE = (*LIST_SETTINGS, "key_priority")
+VALID_NAME = re.compile(r"[\w.+-]*")
 SWITCH_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 YAML_NULLS: tuple[object, ...] = ("", "~", "null", "Null", "NULL", [])
-VARIABLE = re.compile(r"\$(\{.*\}|\(\w+\)|[A-Z_]+)")  # A placeholder in the syntax of a shell, Compose or Kubernetes.
-PREFIX = "CHAIRLIFT_"
-CLIENTS_KEY = "CHAIRLIFT_KEY"
+PLACEHOLDER = re.compile(r"\$(\{.*\}|\(\w+\)|[A-Z_]+)")  # A variable of a shell, Compose or Kubernetes.
+VARIABLE_PREFIX = "CHAIRLIFT_"
+CLIENT_KEY_VARIABLE = "CHAIRLIFT_KEY"
 
 
 def from_flags(words: Sequence[str]) -> Given:
     """Reads flags as vLLM does: a name may have underscores, and a list's items follow one flag."""
     given: Given = {}
-    left = deque(words)
+    remaining = deque(words)
     flag = "MODEL"
-    while left:
-        word = left.popleft()
+    while remaining:
+        word = remaining.popleft()
         if not word.startswith("-"):
             if "model" in given:
                 raise StartError(f"{flag} is followed by a word too many. The models are named together, and first.")
             models = [word]
-            while left and not left[0].startswith("-"):
-                models.append(left.popleft())
+            while remaining and not remaining[0].startswith("-"):
+                models.append(remaining.popleft())
             given["model"] = models if len(models) > 1 else word
             continue
         flag = word.partition("=")[0]
-        read_flag(word, left, given, takes_lists=True)
+        read_flag(word, remaining, given, takes_lists=True)
     return given
 
 
-def read_flag(word: str, left: deque[str], given: Given, takes_lists: bool) -> None:
-    """Adds the flag `word` to `given`, and takes its values from the words that are `left`."""
-    flag, has_value, attached = word.partition("=")
+def read_flag(word: str, remaining: deque[str], given: Given, takes_lists: bool) -> None:
+    """Adds the flag `word` to `given`, and takes its values from the `remaining` words."""
+    flag, has_value, attached_value = word.partition("=")
     name = name_of(flag)
     if not is_flag(word):
         raise StartError(f"There is no {flag}. See `chairlift serve --help`.")
     if is_switch(name) and not has_value:
-        given |= switch(name, "true")
+        given |= read_switch(name, "true")
         return
-    values = [attached] if has_value else take_values(name, left, takes_lists)
-    if name in REPEATED:
+    values = [attached_value] if has_value else take_values(name, remaining, takes_lists)
+    if name in REPEATABLE:
         given[name] = [*given.get(name, []), *values]
     else:
-        given |= entry(name, values[0] if values else True)
+        given |= read_value(name, values[0] if values else True)
 
 
 def is_flag(word: str) -> bool:
@@ -74,9 +74,9 @@ def take_values(name: str, words: deque[str], takes_lists: bool) -> list[str]:
     values = []
     if words and not is_flag(words[0]):  # The first value may start with a dash, as a number or a key can.
         values.append(words.popleft())
-    elif name in NAMES:
+    elif name in SETTING_NAMES:
         raise StartError(f"{flag_of(name)} needs a value.")
-    takes_several = name in LISTS or vllm_flags.matches(name, vllm_flags.SEVERAL_VALUES)
+    takes_several = name in LIST_SETTINGS or vllm_flags.matches(name, vllm_flags.MULTI_VALUE_FLAGS)
     while takes_lists and takes_several and words and not words[0].startswith("-"):
         values.append(words.popleft())
     return values
@@ -84,7 +84,7 @@ def take_values(name: str, words: deque[str], takes_lists: bool) -> list[str]:
 
 def from_file(path: str) -> Given:
     """Reads YAML with the flags' names as keys. Values stay text, so that an API key such as 0123 is no number."""
-    import yaml  # Most starts have no file.
+    import yaml  # Imported here, since most servers start without a config file.
 
     class Loader(yaml.BaseLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -106,14 +106,14 @@ def from_file(path: str) -> Given:
             return mapping
 
     try:
-        document = yaml.load(read_text(Path(with_home(path))), Loader) or {}
+        document = yaml.load(read_text(Path(expand_home(path))), Loader) or {}
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""
         raise StartError(f"{path} is not valid YAML{place}. Write one `name: value` on each line.") from None
     if not isinstance(document, dict):
         raise StartError(f"{path} holds no settings. Write one `name: value` on each line.")
-    # As in Compose and GitLab, such names only hold anchors for the rest of the file.
+    # As in Compose and GitLab, a name that starts with "x-" or "." only holds YAML anchors.
     settings = {name: value for name, value in document.items() if not name.startswith(("x-", "."))}
     return from_mapping(settings, place=f"{path}: ")
 
@@ -128,40 +128,41 @@ def from_mapping(document: dict[str, Any], place: str = "") -> Given:
         if name == "config":
             raise StartError(f"{place}a config file cannot name another.")
         if value not in YAML_NULLS:
-            given |= entry(name, value)
+            given |= read_value(name, value)
     return given
 
 
 def is_unfilled(value: Any) -> bool:
     if value and isinstance(value, list):
         return any(map(is_unfilled, value))
-    return value in YAML_NULLS or bool(VARIABLE.fullmatch(str(value)))
+    return value in YAML_NULLS or bool(PLACEHOLDER.fullmatch(str(value)))
 
 
 def from_variables(environment: Mapping[str, str]) -> Given:
     """An empty variable counts as not set. Variables that have our prefix but name no setting are ignored."""
     given: Given = {"api_key": key} if (key := environment.get("VLLM_API_KEY")) else {}
-    for name in NAMES:
+    for name in SETTING_NAMES:
         value = environment.get(variable_of(name), "")
-        is_from_kubernetes = name == "port" and "://" in value  # Each pod gets it if a Service is named chairlift.
+        is_from_kubernetes = name == "port" and "://" in value  # A Service named chairlift sets CHAIRLIFT_PORT.
         if value and not is_from_kubernetes:
-            given |= entry(name, value)
+            given |= read_value(name, value)
     return given
 
 
 def misspelt_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """Maps each variable that looks like a typing error to the name that was probably meant."""
-    known = [variable_of(name) for name in NAMES]
-    others = [each for each in environment if each.startswith(PREFIX) and each not in (*known, CLIENTS_KEY)]
-    return {each: close for each in others for close in difflib.get_close_matches(each, known, n=1, cutoff=0.93)}
+    known = [variable_of(name) for name in SETTING_NAMES]
+    valid = {*known, CLIENT_KEY_VARIABLE}
+    others = [each for each in environment if each.startswith(VARIABLE_PREFIX) and each not in valid]
+    return {each: similar for each in others for similar in difflib.get_close_matches(each, known, n=1, cutoff=0.93)}
 
 
 def variable_of(name: str) -> str:
-    return PREFIX + name.upper()
+    return VARIABLE_PREFIX + name.upper()
 
 
 def name_of(flag: str) -> str:
-    if not NAME.fullmatch(flag):
+    if not VALID_NAME.fullmatch(flag):
         start = re.split(r"[^\w-]", flag)[0] or "A flag"
         raise StartError(f"{start} runs on into something else. A name and its value must be separate words.")
     name, dot, part = flag.lstrip("-").replace("-", "_").partition(".")
@@ -172,11 +173,11 @@ def is_switch(name: str) -> bool:
     return SETTING_TYPES.get(name) is bool or vllm_flags.is_switch(name)
 
 
-def entry(name: str, value: Any) -> Given:
-    return switch(name, str(value)) if is_switch(name) else {name: value}
+def read_value(name: str, value: Any) -> Given:
+    return read_switch(name, str(value)) if is_switch(name) else {name: value}
 
 
-def switch(name: str, word: str) -> Given:
+def read_switch(name: str, word: str) -> Given:
     if word.lower() not in SWITCH_WORDS:
         raise StartError(f"{flag_of(name)} is a switch, so its value is true or false.")
     is_on = SWITCH_WORDS[word.lower()]

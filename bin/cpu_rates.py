@@ -1,6 +1,6 @@
 """Measures this CPU's limits for a weight format, and prints them as JSON.
 
-Usage: python -m chairlift.bin.cpu_rates FORMAT DTYPE, with the format of `KeptWeights` and the value of `--dtype`.
+Usage: python -m chairlift.bin.cpu_rates FORMAT DTYPE, where FORMAT is `KeptWeights.format` and DTYPE is `--dtype`.
 It is a process of its own, because only executors load torch.
 """
 
@@ -22,7 +22,7 @@ from chairlift.kernels.cpu.recorder import fixed_count
 from chairlift.kernels.interface import Rows
 from chairlift.kernels.weight import Weight
 
-ITEMS = 1024
+ITEMS = 1024  # The work items that the threads divide.
 ITEMS_IN_A_TASK = 4
 ITERATIONS = 10_000  # Iterations of the kernel for each item.
 
@@ -31,14 +31,14 @@ INPUTS = 2048
 OUTPUTS = 1 << 17
 
 
-def flops(kernels: CpuKernels, instructions: InstructionSet, dot: Dot) -> float:
+def peak_flops(kernels: CpuKernels, instructions: InstructionSet, dot: Dot) -> float:
     """The highest FLOP/s that all cores reach with this instruction, on registers alone."""
     kernel = peak_kernel(instructions, dot)
     grid = Grid(fixed_count(ITEMS), ITEMS_IN_A_TASK)
     replay = kernels.record(lambda: kernels.recorder.add(kernel, grid, iterations=ITERATIONS))
     seconds = min(timeit.repeat(replay, number=1, repeat=15))
-    executed = ITEMS * ITERATIONS * independent_sums(instructions)
-    multiply_adds = executed * instructions.lanes * dot.arithmetic.depth
+    instructions_run = ITEMS * ITERATIONS * independent_sums(instructions)
+    multiply_adds = instructions_run * instructions.lanes * dot.arithmetic.depth
     return 2 * multiply_adds / seconds
 
 
@@ -58,8 +58,8 @@ def measure(formats: DenseFormats, exact: bool) -> Rates:
     layout = choose_layout(formats.inputs, instructions, exact)
     return Rates(
         arithmetic=layout.arithmetic.name,
-        product_flops=flops(kernels, instructions, layout.dot),
-        attention_flops=flops(kernels, instructions, kv_layout(instructions).dot),
+        product_flops=peak_flops(kernels, instructions, layout.dot),
+        attention_flops=peak_flops(kernels, instructions, kv_layout(instructions).dot),
         bytes_per_s=bytes_per_second(kernels),
         weight_bytes=formats.layer_bytes,
     )
@@ -67,11 +67,11 @@ def measure(formats: DenseFormats, exact: bool) -> Rates:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    stored, dtype = sys.argv[1:]
-    if stored in LAYOUTS:
-        formats = DenseFormats(inputs=LAYOUTS[stored].format, outputs=LAYOUTS[stored].format)
-    elif stored.startswith("int"):
-        formats = DenseFormats.chosen_by(dtype=None, quantize=stored)
+    weight_format, dtype = sys.argv[1:]
+    if weight_format in LAYOUTS:
+        formats = DenseFormats(inputs=LAYOUTS[weight_format].format, outputs=LAYOUTS[weight_format].format)
+    elif weight_format.startswith("int"):
+        formats = DenseFormats.chosen_by(dtype=None, quantize=weight_format)
     else:
-        formats = DenseFormats.chosen_by(getattr(torch, stored), quantize=None)
+        formats = DenseFormats.chosen_by(getattr(torch, weight_format), quantize=None)
     sys.stdout.buffer.write(msgspec.json.encode(measure(formats, exact=dtype == "float32")))

@@ -59,13 +59,13 @@ class EngineCommand(TyperCommand):
         while words and words[0] != "--":
             word = words.popleft()
             if is_flag(word) and name_of(word.partition("=")[0]).removeprefix("no_") in ENGINE_FLAGS:
-                read_flag(word, words, given, takes_lists=False)  # A second word is the command's own argument.
+                read_flag(word, words, given, takes_lists=False)  # Later words are the command's arguments.
             else:
                 own_words.append(word)
                 if word in own_flags_with_value and words:
                     own_words.append(words.popleft())
         config = Config()
-        config.add(given, place="")
+        config.add(given, error_prefix="")
         ctx.obj = config.values
         return super().parse_args(ctx, [*own_words, *words])
 
@@ -78,7 +78,7 @@ class EngineCommand(TyperCommand):
 def sampling_flags(command: Command) -> Command:
     """A decorator that gives a command a flag for each sampling option.
 
-    Typer reads a command's signature, so the flags take the place of its parameter `sampling` there. The command is
+    Typer reads a command's signature, so the flags replace the `sampling` parameter in it. The command is
     then called with `sampling` set to a dict of the flags that were given.
     """
 
@@ -100,12 +100,12 @@ def sampling_flags(command: Command) -> Command:
     return wrapper
 
 
-def open_client(connect: str | None, model: str | None, engine: Flags) -> Client:
+def open_client(connect: str | None, model: str | None, engine_flags: Flags) -> Client:
     """A client for a running engine, or for a new one that stops when the client is closed."""
     if model and not connect:
-        return launch(model, **engine)
-    if engine:
-        flag = flag_of(next(iter(engine)))
+        return launch(model, **engine_flags)
+    if engine_flags:
+        flag = flag_of(next(iter(engine_flags)))
         raise ChairliftError(f"{flag} sets up a new engine, so it needs --model, and no --connect.")
     return Client(connect or DEFAULT_ENDPOINT)
 

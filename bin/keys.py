@@ -9,8 +9,7 @@ from chairlift.actors.runtime.keys import KeyFile, add_key, revoke_key
 from chairlift.bin.terminal import printable, say
 from chairlift.engine.errors import ChairliftError
 
-VERBS = ("add", "create", "new", "list", "revoke")  # As FILE, one of these is a guess at a subcommand.
-USAGE = "Write `chairlift keys FILE` with one of --name NAME, --list and --revoke NAME."
+VERBS = ("add", "create", "new", "list", "revoke")  # A FILE with such a name was probably meant as a subcommand.
 
 
 def keys(
@@ -20,9 +19,9 @@ def keys(
     revoke: Annotated[str | None, typer.Option(metavar="NAME", help="Remove this key.")] = None,
 ) -> None:
     """Make, list or revoke keys. A running server follows its file. A new key is printed only once."""
-    actions = [each for each in (name is not None, list_names, revoke is not None) if each]
-    if len(actions) > 1 or str(file) in VERBS:
-        raise ChairliftError(USAGE)
+    action_count = sum((name is not None, list_names, revoke is not None))
+    if action_count > 1 or str(file) in VERBS:
+        raise ChairliftError("Write `chairlift keys FILE` with one of --name NAME, --list and --revoke NAME.")
     if list_names:
         for each in KeyFile.read(file).clients:
             print(printable(each))

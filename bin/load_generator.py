@@ -34,7 +34,7 @@ async def measure(jobs: Workload, send: Send) -> dict[str, Any]:
     def now() -> float:
         return time.perf_counter() - start
 
-    async def request(job: Job | AgentTurn, at: float) -> None:
+    async def timed_request(job: Job | AgentTurn, at: float) -> None:
         timing = Timing(sent=at)
         timings.append(timing)
         await asyncio.sleep(at - now())
@@ -48,10 +48,10 @@ async def measure(jobs: Workload, send: Send) -> dict[str, Any]:
     async def converse(conversation: Conversation) -> None:
         at = conversation.at
         for turn in conversation.turns:
-            await request(turn, at)
+            await timed_request(turn, at)
             at = now() + turn.pause
 
-    await asyncio.gather(*(request(job, job.at) if isinstance(job, Job) else converse(job) for job in jobs))
+    await asyncio.gather(*(timed_request(job, job.at) if isinstance(job, Job) else converse(job) for job in jobs))
     return summarise_timings(timings, now())
 
 
@@ -120,8 +120,8 @@ async def over_http(url: str, options: dict[str, Any]) -> AsyncIterator[BenchTar
 
 
 async def count_tokens(lines: AsyncIterable[bytes]) -> AsyncIterator[int]:
-    """Each server-sent chunk counts as one token. It may hold several, which only the usage at the end reveals."""
-    counted = 0
+    """Each server-sent chunk counts as one token. The usage at the end corrects the total."""
+    tokens_so_far = 0
     async for line in lines:
         if not line.startswith(b"data: {"):
             continue
@@ -129,7 +129,7 @@ async def count_tokens(lines: AsyncIterable[bytes]) -> AsyncIterator[int]:
         if chunk.get("error"):
             raise RequestError(str(chunk["error"]))
         usage = chunk.get("usage") or {}
-        total = usage.get("completion_tokens", counted + 1)
-        if chunk.get("choices") or total != counted:
-            yield total - counted
-            counted = total
+        total = usage.get("completion_tokens", tokens_so_far + 1)
+        if chunk.get("choices") or total != tokens_so_far:
+            yield total - tokens_so_far
+            tokens_so_far = total

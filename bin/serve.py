@@ -28,7 +28,7 @@ OTHER_FLAGS = [
 
 
 class ServeCommand(TyperCommand):
-    """Typer gets only a request for help. All words go to `context.obj`, for `Config` to read."""
+    """Typer sees only --help. All arguments go to `context.obj`, for `Config` to read."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.obj = args
@@ -54,10 +54,10 @@ def serve(context: typer.Context) -> None:
 
 
 def announce(addresses: frontend.Addresses, infos: list[EngineInfo]) -> None:
-    places = [addresses.public]
+    endpoints = [addresses.public]
     if addresses.url:
-        places.append(f"{addresses.url}/v1")
-    lines = [f"Ready on {' and '.join(places)}"]
+        endpoints.append(f"{addresses.url}/v1")
+    lines = [f"Ready on {' and '.join(endpoints)}"]
     for info in infos:
         cache = f", {info.kv_cache_tokens:,} in the KV cache" if info.kv_cache_tokens else ""
         lines += [

@@ -1,4 +1,4 @@
-"""The settings as the command line sees them: each one's type, and its row in `--help`."""
+"""Derives each setting's command-line type and its row in `--help`."""
 
 from collections.abc import Iterable
 from types import NoneType, UnionType
@@ -32,7 +32,6 @@ def help_with_default(name: str) -> str:
 
 
 def help_rows(names: Iterable[str]) -> list[tuple[str, str]]:
-    """For each setting, its flag and its help text."""
     rows = []
     for name in names:
         kind, flag, text = SETTING_TYPES[name], flag_of(name), help_with_default(name)

@@ -24,13 +24,13 @@ from chairlift.engine.tracing.trace import Trace
 
 ASSUMED_STEP_MS = 10.0
 ASSUMED_TOKEN_MS = 0.05
-LARGEST_COST = 1e9
+MAX_COST = 1e9
 POLICIES = get_args(PolicyName)
 COMPARED_FIGURES = ("output_tokens_per_s", "steps", "wasted_slot_share", "peak_cache_tokens", "preemptions", "outcomes")
 
 
-class Sizes(NamedTuple):
-    """What is simulated where no flag says otherwise. The defaults are a GPU's."""
+class EngineSizes(NamedTuple):
+    """The engine's limits if no flag sets them. The defaults are those for a GPU."""
 
     max_num_seqs: int = 256
     max_num_batched_tokens: int = 4096
@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
 
 class StepCost(NamedTuple):
     seconds: Callable[[Work], float]
-    origin: str  # Where the cost comes from, in words for the report.
+    origin: str  # For the report, such as "from flags".
 
 
 class SimulationOutcome(NamedTuple):
@@ -57,8 +57,8 @@ class LinearCost:
     hybrid_ms: float = 0.0
 
     def __post_init__(self) -> None:
-        finite = all(value < LARGEST_COST for value in vars(self).values())
-        if not finite or self.step_ms + self.token_ms <= 0:
+        is_finite = all(value < MAX_COST for value in vars(self).values())
+        if not is_finite or self.step_ms + self.token_ms <= 0:
             raise ChairliftError("A step must take a finite time above zero: give --step-ms or --token-ms.")
 
     def seconds(self, work: Work) -> float:
@@ -72,7 +72,7 @@ def option(text: str, **more: Any) -> Any:
 
 
 def size_option(name: str) -> Any:
-    default = Sizes._field_defaults[name] or "no limit"
+    default = EngineSizes._field_defaults[name] or "no limit"
     return option(f"Default: the log's, else {default}.", min=1)
 
 
@@ -109,7 +109,7 @@ def simulate(
     if rate:
         arrivals = at_rate(arrivals, rate)
 
-    cost_flags = given(step_ms=step_ms, token_ms=token_ms, context_us=context_us, hybrid_ms=hybrid_ms)
+    cost_flags = without_none(step_ms=step_ms, token_ms=token_ms, context_us=context_us, hybrid_ms=hybrid_ms)
     if costs and cost_flags:
         raise ChairliftError("Step costs come from --costs or from flags, not from both.")
     engine_log = costs or (traffic if is_log(traffic) else None)
@@ -117,45 +117,41 @@ def simulate(
     cost = choose_cost(cost_flags, trace, engine_log)
     sizes = logged_sizes(trace)
 
+    for name in policy or ():
+        if name not in POLICIES:
+            raise ChairliftError(f"There is no policy {name}. The policies are: {', '.join(POLICIES)}.")
     variants = combinations(
-        policy=check_policies(policy or ["fair"]),
+        policy=policy or ["fair"],
         max_num_seqs=max_num_seqs or [sizes.max_num_seqs],
         kv_cache_tokens=kv_cache_tokens or [sizes.kv_cache_tokens],
         replicas=replicas or [1],
     )
     if log and len(variants) > 1:
         raise ChairliftError("--log holds one simulation, so give each engine flag once.")
-    shared: dict[str, Any] = {
+    common_flags: dict[str, Any] = {
         "max_num_batched_tokens": max_num_batched_tokens or sizes.max_num_batched_tokens,
         "target_gap_ms": target_gap_ms,
         "run_ahead": run_ahead,
         "cost": cost.seconds,
     }
-    p99_ms = given(first_token_ms=p99_first_token_ms, gap_ms=p99_gap_ms)
+    p99_ms = without_none(first_token_ms=p99_first_token_ms, gap_ms=p99_gap_ms)
     if fewest_replicas:
         if replicas or not p99_ms:
             raise ChairliftError("--fewest-replicas needs --p99-first-token-ms or --p99-gap-ms, and no --replicas.")
         for variant in variants:
-            variant["replicas"] = Deployment(**variant, **shared).fewest_replicas(arrivals, p99_ms)
+            variant["replicas"] = Deployment(**variant, **common_flags).fewest_replicas(arrivals, p99_ms)
     rate_targets = {} if fewest_replicas else p99_ms
     with event_writer(log, inputs=[traffic, engine_log or traffic]) as write:
-        outcomes = [run_variant(variant, shared, arrivals, rate_targets, write) for variant in variants]
+        outcomes = [run_variant(variant, common_flags, arrivals, rate_targets, write) for variant in variants]
     report(outcomes, cost.origin, json)
 
 
-def given(**flags: float | None) -> dict[str, float]:
+def without_none(**flags: float | None) -> dict[str, float]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
 def combinations(**choices: list[Any]) -> list[dict[str, Any]]:
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
-
-
-def check_policies(names: list[str]) -> list[str]:
-    for name in names:
-        if name not in POLICIES:
-            raise ChairliftError(f"There is no policy {name}. The policies are: {', '.join(POLICIES)}.")
-    return names
 
 
 def choose_cost(flags: dict[str, float], trace: Trace | None, engine_log: Path | None) -> StepCost:
@@ -168,13 +164,13 @@ def choose_cost(flags: dict[str, float], trace: Trace | None, engine_log: Path |
     return StepCost(assumed.seconds, f"assumed to be {figures} (give --costs LOG for real ones)")
 
 
-def logged_sizes(trace: Trace | None) -> Sizes:
+def logged_sizes(trace: Trace | None) -> EngineSizes:
     """The sizes in the log's last run. A log that has lost its start gives the defaults."""
-    defaults = Sizes()
+    defaults = EngineSizes()
     if not trace or not trace.runs:
         return defaults
     run = trace.runs[-1]
-    return Sizes(
+    return EngineSizes(
         max_num_seqs=run.capacity.max_num_seqs or defaults.max_num_seqs,
         max_num_batched_tokens=run.capacity.max_num_batched_tokens or defaults.max_num_batched_tokens,
         kv_cache_tokens=run.kv_cache_tokens or defaults.kv_cache_tokens,
@@ -192,13 +188,13 @@ def event_writer(log: Path | None, inputs: list[Path]) -> Iterator[Callable[[Log
 
 def run_variant(
     variant: dict[str, Any],
-    shared: dict[str, Any],
+    common_flags: dict[str, Any],
     arrivals: list[Arrival],
     p99_ms: dict[str, float],
     write: Callable[[LogEvent], object] | None,
 ) -> SimulationOutcome:
     """With latency targets, the traffic is replayed at the highest rate that meets them."""
-    deployment = Deployment(**variant, **shared)
+    deployment = Deployment(**variant, **common_flags)
     if p99_ms:
         arrivals = at_rate(arrivals, deployment.highest_rate(arrivals, p99_ms))
         rate = {"highest_requests_per_s": mean_rate(arrivals)}
@@ -213,10 +209,8 @@ def report(outcomes: list[SimulationOutcome], cost_origin: str, json: bool) -> N
         print_json(results[0] if len(results) == 1 else results)
         return
     print(f"Simulated, with step costs {cost_origin}.\n")
-    if len(outcomes) == 1:
-        print_figures([outcome.setup | outcome.summary for outcome in outcomes])
-    else:
-        print_figures([outcome.setup | for_comparison(outcome.summary) for outcome in outcomes])
+    is_comparison = len(outcomes) > 1
+    print_figures([setup | (for_comparison(summary) if is_comparison else summary) for setup, summary in outcomes])
 
 
 def for_comparison(summary: Figures) -> Figures:

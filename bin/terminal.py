@@ -14,13 +14,13 @@ from rich.text import Text
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.protocol import Delta
 
-# All control characters but the tab and the newline, and those that reorder the text after them or break its line.
+# Control characters other than tab and newline, plus Unicode's line separators and bidirectional controls.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 WIDTH_WITHOUT_TERMINAL = 200
 
 
 def printable(text: str) -> str:
-    """Control characters are shown as escapes, so that a model's text or a file's name cannot drive the terminal."""
+    """Control characters are shown as escapes, so that a model's text or a file's name cannot control the terminal."""
     return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0]).strip("'"), text.replace("\r", ""))
 
 
@@ -30,13 +30,13 @@ def say(message: str) -> None:
 
 def print_stream(deltas: Iterable[Delta]) -> str:
     """Print an answer as it comes, and return it. A pipe or a file gets it unchanged. Thinking goes to stderr."""
-    whole = ""
+    answer = ""
     for delta in deltas:
-        whole += delta.text
+        answer += delta.text
         print(printable(delta.reasoning), end="", file=sys.stderr, flush=True)
         print(printable(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
     print()
-    return whole
+    return answer
 
 
 def print_json(value: Any) -> None:
@@ -78,10 +78,7 @@ def print_table(header: list[str] | None, rows: Iterable[Iterable[str]], justify
 def print_figures(columns: list[dict[str, Any]], titles: list[str] | None = None) -> None:
     """Prints one row for each figure, and one column for each dict of figures."""
     names = dict.fromkeys(name for column in columns for name in column)
-    rows = []
-    for name in names:
-        values = [show(name, column.get(name)) for column in columns]
-        rows.append([label(name), *values])
+    rows = [[label(name), *(show(name, column.get(name)) for column in columns)] for name in names]
     header = ["", *titles] if titles else None
     print_table(header, rows, justify="left")
 

@@ -15,8 +15,8 @@ from chairlift.engine.tracing.perfetto import write_chrome_trace
 from chairlift.engine.tracing.summary import Figures, ratio, summarise, summarise_models
 from chairlift.engine.tracing.trace import ShownRun, Trace
 
-LOGS_HELP = "An engine's log, or several to compare. Default: the newest of those that had no --log."
-REQUEST_HELP = "Where this request's time went: the response's id, its X-Request-Id, NUMBER or RUN:NUMBER."
+LOGS_HELP = "An engine's log, or several to compare. Default: the newest log of a server started without --log."
+REQUEST_HELP = "Where this request's time went. ID is the response's id, its X-Request-Id, or its number in --slowest."
 LISTED_FIGURES = (
     "model",
     "request_id",
@@ -38,7 +38,9 @@ def trace(
     json: Json = False,
 ) -> None:
     """Explain an engine's log: a summary, one request, the slowest, or a timeline."""
-    paths = logs or [newest_log()]
+    paths = logs or default_logs()[:1]
+    if not paths:
+        raise ChairliftError(f"There is no log in {default_folder()}. Name the file that was given to --log.")
     traces = read_traces(paths)
     notices = [f"{name}: {notice}" for name, each in traces.items() for notice in each.notices()]
     if html:
@@ -55,25 +57,18 @@ def trace(
         if json:
             print_json(explained[0] if len(explained) == 1 and not slowest else explained)
         elif slowest:
-            print_list(explained, traces)
+            print_request_list(explained, traces)
         else:
             for figures in explained:
                 print_request(figures)
     elif json:
-        summaries = [with_models(each) for each in traces.values()]
+        summaries = [summary_with_models(each) for each in traces.values()]
         print_json(summaries[0] if len(summaries) == 1 else summaries)
     else:
         print_summaries(traces)
     if not json:
         for line in notices if logs else [*notices, f"The newest log is {paths[0]}"]:
             print(f"\n{printable(line)}")
-
-
-def newest_log() -> Path:
-    logs = default_logs()
-    if not logs:
-        raise ChairliftError(f"There is no log in {default_folder()}. Name the file that was given to --log.")
-    return logs[0]
 
 
 def read_traces(logs: list[Path]) -> dict[str, Trace]:
@@ -84,7 +79,7 @@ def read_traces(logs: list[Path]) -> dict[str, Trace]:
     return {name: Trace.read(log) for name, log in zip(names, logs, strict=True)}
 
 
-def with_models(trace: Trace) -> Figures:
+def summary_with_models(trace: Trace) -> Figures:
     models = summarise_models(trace)
     return summarise(trace) | ({"models": models} if models else {})
 
@@ -139,7 +134,7 @@ def print_request(explained: Figures) -> None:
         print_table(["it waited for", "ms", "share", "to change that"], rows, justify="left")
 
 
-def print_list(explained: list[Figures], traces: dict[str, Trace]) -> None:
+def print_request_list(explained: list[Figures], traces: dict[str, Trace]) -> None:
     if not explained:
         return  # A notice says that the log has no requests.
     names = ["log", *LISTED_FIGURES] if len(traces) > 1 else LISTED_FIGURES

@@ -16,7 +16,7 @@ class StartError(ChairliftError):
 
 
 class RequestError(ChairliftError):
-    """One request failed. `code` says whose fault that was, and `field` which part of the request."""
+    """One request failed. `code` says whose fault that was, and `field` names the faulty part of the request."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class RequestError(ChairliftError):
 
 
 def as_request_error(error: Exception, actor: str, request: int) -> RequestError:
-    """A fault of ours in handling one request ends that request, and no other."""
+    """Prints an unexpected exception, and turns it into an error that fails only this request."""
     if isinstance(error, RequestError):
         return error
     print_failure(f"The {actor} failed on request {request}", error)

@@ -1,7 +1,7 @@
 """What an operator can set. Each setting is declared once, here, with its type, its help and its default.
 
 `max_num_seqs` is a keyword of `launch`, the flag `--max-num-seqs`, the key `max-num-seqs` in a config file, and the
-variable CHAIRLIFT_MAX_NUM_SEQS. A help text names the default only if that depends on something else.
+variable CHAIRLIFT_MAX_NUM_SEQS. `--help` adds the default, so a help text states it only if it is computed.
 """
 
 import contextlib
@@ -157,7 +157,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     def adapter_paths(self) -> dict[str, str]:
         """Each LoRA adapter's path, by the adapter's name."""
         pairs = (module.split("=", 1) for module in self.lora_modules)
-        return {name: with_home(path) for name, path in pairs}
+        return {name: expand_home(path) for name, path in pairs}
 
     @property
     def executors(self) -> list[str]:
@@ -217,7 +217,7 @@ class ServerSettings(Struct, frozen=True, forbid_unknown_fields=True):
             raise StartError("--ssl-keyfile needs --ssl-certfile.")
 
     @property
-    def may_leave_loopback(self) -> bool:
+    def may_listen_beyond_loopback(self) -> bool:
         return bool(self.keys or self.api_key or self.allow_keyless)
 
     def with_limits_of(self, other: "ServerSettings") -> "ServerSettings":
@@ -260,7 +260,7 @@ FIELDS = {
     for field in structs.fields(struct)
     if get_origin(field.type) is Annotated
 }
-LISTS = [name for name, field in FIELDS.items() if field.default == ()]
+LIST_SETTINGS = [name for name, field in FIELDS.items() if field.default == ()]
 
 
 def with_short_forms_expanded(values: dict[str, Any]) -> dict[str, Any]:
@@ -276,14 +276,14 @@ def with_short_forms_expanded(values: dict[str, Any]) -> dict[str, Any]:
     if isinstance(fields.get("model"), list | tuple):
         fields["models"] = fields.pop("model")
     for name, value in fields.items():
-        if name in LISTS and not isinstance(value, list | tuple):
+        if name in LIST_SETTINGS and not isinstance(value, list | tuple):
             fields[name] = () if value is None else (value,)
         elif name in PATH_SETTINGS and isinstance(value, str | os.PathLike):
-            fields[name] = with_home(os.fspath(value))
+            fields[name] = expand_home(os.fspath(value))
     return fields
 
 
-def with_home(path: str) -> str:
+def expand_home(path: str) -> str:
     """Unlike `Path.expanduser`, this leaves the rest of the text as it is, since a model's path is also its name."""
     return os.path.expanduser(path)  # noqa: PTH111
 

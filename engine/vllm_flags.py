@@ -11,7 +11,7 @@ from typing import Any
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.protocol import MAX_TOP_LOGPROBS
-from chairlift.engine.settings import FIELDS, flag_of, with_home
+from chairlift.engine.settings import FIELDS, expand_home, flag_of
 
 SHORT_NAMES = {
     "tp": "tensor_parallel_size",
@@ -37,7 +37,7 @@ RENAMED = {
     "spec_method": "speculative_config.method",
 }
 NEGATED = {"disable_log_requests": "log_requests", "disable_uvicorn_access_log": "log_requests"}
-VALUES: dict[str, dict[str, str | None]] = {
+RENAMED_VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "kv_cache_dtype": {"fp8_e4m3": "fp8", "bfloat16": "auto", "float16": "auto"},  # The default has 16 bits.
     "max_model_len": {"auto": None, "-1": None},
@@ -46,7 +46,7 @@ VALUES: dict[str, dict[str, str | None]] = {
     "tool_call_parser": {"qwen3_json": "hermes"},
 }
 HUB_VARIABLES = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}  # The hub's library reads these.
-BLOCK_SIZE = 16  # vLLM's default.
+VLLM_BLOCK_SIZE = 16
 
 # These tune vLLM's own machinery, or turn on what is always on here. No answer depends on them.
 IGNORED_SWITCHES = [
@@ -134,7 +134,7 @@ IGNORED_VALUES = {
     "task": ["auto", "generate", "embed", "embedding", "score"],
     "tokenizer_mode": ["auto", "hf", "slow", "mistral"],
 }
-REASONS = {
+IGNORED_REASONS = {
     "trust_remote_code": "No code from a model's folder is ever run.",
     "enable_chunked_prefill": "Chunked prefill is always on.",
     "max_logprobs": f"A request may always ask for up to {MAX_TOP_LOGPROBS}.",
@@ -142,8 +142,8 @@ REASONS = {
     "task": "A model's own files decide whether it generates, embeds or reranks.",
     "seed": "Give a request its own seed.",
 }
-SEVERAL_VALUES = ("*_sizes", "*_modules")
-OTHER_SWITCHES = ("enable_*", "disable_*", "no_*")
+MULTI_VALUE_FLAGS = ("*_sizes", "*_modules")
+SWITCH_PATTERNS = ("enable_*", "disable_*", "no_*")
 REFUSED = {
     "*lora*": "Adapters are given with --lora-modules.",
     "ssl_*": "TLS takes only --ssl-certfile and --ssl-keyfile. For client certificates, put a proxy in front.",
@@ -170,20 +170,20 @@ class UnusedFlags:
     hub_variables: dict[str, str] = field(default_factory=dict)
 
     def keep_ours(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        """Translates Python keywords, and takes out those that are only vLLM's. There, None means "not given"."""
+        """Translates Python keywords, and drops those that only vLLM has. A vLLM keyword that is None is not set."""
         given = translated({name: value for name, value in keywords.items() if value is not None or name in FIELDS})
         for name in given.keys() & {"model", "models"}:
             if isinstance(given[name], list | tuple):
                 given[name] = [self.keep_ours(each) if isinstance(each, dict) else each for each in given[name]]
-        return {name: value for name, value in given.items() if name in FIELDS or not self.take(name, value)}
+        return {name: value for name, value in given.items() if name in FIELDS or not self.absorb(name, value)}
 
-    def take(self, name: str, value: Any) -> bool:
-        """Returns False if the flag is unknown. Raises StartError for a vLLM flag that we do not support."""
+    def absorb(self, name: str, value: Any) -> bool:
+        """Records a vLLM flag as a note or a variable, or raises if it is refused. Returns False if it is unknown."""
         if name in HUB_VARIABLES:
             if value and value is not True:  # A bare --hf-token means the stored token, which is the default.
-                self.hub_variables[HUB_VARIABLES[name]] = with_home(str(value))
-        elif is_needless(name, value):
-            reason = look_up(name, REASONS, "It is not needed here.")
+                self.hub_variables[HUB_VARIABLES[name]] = expand_home(str(value))
+        elif can_be_ignored(name, value):
+            reason = look_up(name, IGNORED_REASONS, "It is not needed here.")
             self.notes.append(f"vLLM's {flag_of(name)} is ignored. {reason}")
         elif matches(name, [*REFUSED, *IGNORED_VALUES]):
             remedy = look_up(name, REFUSED, "Leave it out.")
@@ -202,10 +202,10 @@ def look_up(name: str, table: dict[str, Any], default: Any) -> Any:
 
 
 def is_switch(name: str) -> bool:
-    return name in IGNORED_SWITCHES or (matches(name, OTHER_SWITCHES) and not matches(name, IGNORED_OPTIONS))
+    return name in IGNORED_SWITCHES or (matches(name, SWITCH_PATTERNS) and not matches(name, IGNORED_OPTIONS))
 
 
-def is_needless(name: str, value: Any) -> bool:
+def can_be_ignored(name: str, value: Any) -> bool:
     if is_switch(name):
         return name in IGNORED_SWITCHES or value is False
     return matches(name, IGNORED_OPTIONS) or matches(str(value), look_up(name, IGNORED_VALUES, ()))
@@ -215,18 +215,18 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
     """Replaces vLLM's names and values with ours, wherever we have the same setting."""
     ours: dict[str, Any] = {}
     for name, value in given.items():
-        name, _, part = RENAMED.get(name, name).partition(".")  # A part of a JSON value can be a flag of its own.
-        if part:
-            ours[name] = as_object(name, ours.get(name, {})) | {part: value}
+        name, _, json_key = RENAMED.get(name, name).partition(".")  # As in --speculative-config.model.
+        if json_key:
+            ours[name] = as_object(name, ours.get(name, {})) | {json_key: value}
         elif name in NEGATED:
             ours[NEGATED[name]] = not value
         else:
-            ours[name] = VALUES.get(name, {}).get(str(value), value)
+            ours[name] = RENAMED_VALUES.get(name, {}).get(str(value), value)
     if "speculative_config" in ours:
-        ours |= speculation(as_object("speculative_config", ours.pop("speculative_config")))
+        ours |= speculation_settings(as_object("speculative_config", ours.pop("speculative_config")))
     if "num_gpu_blocks_override" in ours:
         with contextlib.suppress(ValueError, TypeError):
-            block_size = int(ours.get("block_size", BLOCK_SIZE))
+            block_size = int(ours.get("block_size", VLLM_BLOCK_SIZE))
             ours["kv_cache_tokens"] = block_size * int(ours["num_gpu_blocks_override"])
             del ours["num_gpu_blocks_override"]
     if "tokenizer" in ours and ours["tokenizer"] == ours.get("model"):
@@ -234,7 +234,7 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
     return ours
 
 
-def speculation(config: dict[str, Any]) -> dict[str, Any]:
+def speculation_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Our settings for --speculative-config. Its number of draft tokens is ignored, as the scheduler picks that."""
     method = str(config.get("method") or "draft_model")
     model = config.get("model")

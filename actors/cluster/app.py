@@ -10,9 +10,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from chairlift.actors.cluster.config import AppArguments
-from chairlift.actors.cluster.ports import bind_replica_port_to_node_address
 from chairlift.actors.cluster.remote import RemoteEngine
-from chairlift.actors.cluster.replica import Replica
+from chairlift.actors.cluster.replica import Replica, bind_replica_port_to_node_address
 from chairlift.actors.gateway.app import Gateway
 from chairlift.actors.runtime.console import Console
 from chairlift.actors.runtime.keys import Keys

@@ -18,7 +18,7 @@ from chairlift.engine.weights.text_files import read_text
 IMPORT_PATH = "chairlift.actors.cluster.app:build"
 ACCESS_SETTINGS = ("keys", "api_key", "allow_keyless", "allowed_origins")
 PATH_SETTINGS = ("model", "models", "draft_model", "lora_modules", "keys", "chat_template", "log")
-HOME_PREFIX = re.compile(r"(^|(?<==))~/")  # An adapter is NAME=PATH.
+HOME_PREFIX = re.compile(r"(^|(?<==))~/")  # `~/` at the start, or after the `=` of an adapter's NAME=PATH.
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class AppArguments:
     """The `args` of one application."""
 
     settings: dict[str, Any]  # For each replica's engine.
-    access: ServerSettings  # For the gateway, which reads who is let in.
+    access: ServerSettings  # For the gateway, which takes its keys and allowed origins from here.
     prefix_routing: bool
 
     @classmethod
@@ -58,7 +58,7 @@ class GrpcOptions(Struct):
     grpc_servicer_functions: list[str] = []
 
 
-class Outline(Struct):
+class CheckedFields(Struct):
     """The fields that are checked here. Ray checks the rest."""
 
     applications: Annotated[list[Application], Meta(min_length=1)]
@@ -67,20 +67,20 @@ class Outline(Struct):
 
 
 def read_config(path: Path, local: bool) -> dict[str, Any]:
-    """The config to deploy. If it is to run on this machine alone (`local`), the files that it names are here."""
+    """The config to deploy. `local` means that Ray runs only on this machine, so the config's paths are local."""
     try:
         config: dict[str, Any] = yaml.safe_load(read_text(path))
-        outline = msgspec.convert(config, Outline)
+        fields = msgspec.convert(config, CheckedFields)
     except (yaml.YAMLError, msgspec.ValidationError) as error:
         mark = getattr(error, "problem_mark", None)  # PyYAML's own message quotes the line, which may hold a key.
         problem = f"its YAML is not valid at line {mark.line + 1}" if mark else " ".join(str(error).split())
         raise StartError(f"{path} is not a Ray Serve config: {problem}") from None
     try:
-        check_outline(outline, local)
+        check_fields(fields, local)
     except StartError as error:
         raise StartError(f"{path}: {error}") from None
 
-    config.setdefault("http_options", {})["host"] = outline.http_options.host
+    config.setdefault("http_options", {})["host"] = fields.http_options.host
     if local:
         for application in config["applications"]:
             for name in application["args"].keys() & PATH_SETTINGS:
@@ -88,15 +88,15 @@ def read_config(path: Path, local: bool) -> dict[str, Any]:
     return config
 
 
-def check_outline(outline: Outline, local: bool) -> None:
-    if outline.grpc_options.grpc_servicer_functions:
+def check_fields(fields: CheckedFields, local: bool) -> None:
+    if fields.grpc_options.grpc_servicer_functions:
         raise StartError("Chairlift has no gRPC API, and Ray's gRPC proxy listens everywhere. Remove grpc_options.")
-    host = outline.http_options.host
-    for application in outline.applications:
+    host = fields.http_options.host
+    for application in fields.applications:
         if application.import_path != IMPORT_PATH:
             raise StartError(f"Each import_path must be {IMPORT_PATH}. Run other applications with Ray's `serve run`.")
         arguments = AppArguments.checked(application.args)
-        if not (arguments.access.may_leave_loopback or is_loopback(host)):
+        if not (arguments.access.may_listen_beyond_loopback or is_loopback(host)):
             advice = "Make one with `chairlift keys FILE`, and add `keys: FILE` to the application's args."
             raise StartError(f"Listening on {host}, beyond loopback, needs a key. {advice}")
         if local:

@@ -36,7 +36,7 @@ def run(config: DriverConfig, send: Send) -> None:
     with contextlib.ExitStack() as stack:
         if not config.address:
             check_http_port(schema.http_options.host, schema.http_options.port)
-        ray_logs = stack.enter_context(connected(config.address))
+        ray_logs = stack.enter_context(connected_to_ray(config.address))
         send(Progress(f"Starting the replicas. Ray's logs are in {ray_logs}."))
         if config.address:
             refuse_to_replace_applications()
@@ -55,9 +55,9 @@ def check_schema(serve_config: dict[str, Any]) -> ServeDeploySchema:
     try:
         return ServeDeploySchema.model_validate(serve_config)
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "the top level"
-        raise StartError(f"Ray Serve refuses the config, at {place}: {first['msg']}") from None
+        first_error = error.errors()[0]
+        place = ".".join(map(str, first_error["loc"])) or "the top level"
+        raise StartError(f"Ray Serve refuses the config, at {place}: {first_error['msg']}") from None
 
 
 def check_http_port(host: str, port: int) -> None:
@@ -70,7 +70,7 @@ def check_http_port(host: str, port: int) -> None:
 
 
 @contextlib.contextmanager
-def connected(address: str | None) -> Iterator[str]:
+def connected_to_ray(address: str | None) -> Iterator[str]:
     """Join the cluster, or start a local Ray that ends with the block. Gives the folder of Ray's logs."""
     try:
         context: Any = ray.init(
@@ -109,37 +109,37 @@ def deploy(schema: ServeDeploySchema) -> ServeControllerClient:
 
 
 def wait_until_running(names: list[str], send: Send) -> None:
-    """There is no time limit, since a download can take hours. Ray's notes on a slow start are passed on."""
+    """There is no time limit, since a download can take hours. Ray's status messages are shown meanwhile."""
     shown: set[str] = set()
     while True:
         statuses = serve.status().applications
         for name in names:
-            notes = notes_of(statuses[name])
+            messages = status_messages(statuses[name])
             if statuses[name].status == ApplicationStatus.DEPLOY_FAILED:
-                raise StartError(f"{name} cannot start: {cause_of(notes)}")
-            for note in notes:
-                if first_line(note) not in shown:
-                    shown.add(first_line(note))
-                    send(Progress(first_line(note)))
+                raise StartError(f"{name} cannot start: {failure_cause(messages)}")
+            for message in messages:
+                if first_line(message) not in shown:
+                    shown.add(first_line(message))
+                    send(Progress(first_line(message)))
         if all(statuses[name].status == ApplicationStatus.RUNNING for name in names):
             return
         time.sleep(POLL_SECONDS)
 
 
-def notes_of(application: ApplicationStatusOverview) -> list[str]:
+def status_messages(application: ApplicationStatusOverview) -> list[str]:
     messages = [application.message, *(deployment.message for deployment in application.deployments.values())]
     return [message for message in messages if message.strip()]
 
 
-def cause_of(notes: list[str]) -> str:
-    """Ray's notes hold tracebacks. The engine's own message is the clearest, and otherwise the last line."""
-    lines = "\n".join(notes).strip().splitlines() or ["Ray gives no reason."]
-    ours = [line for line in lines if "StartError: " in line]
-    return (ours or lines)[-1].rpartition("StartError: ")[2]
+def failure_cause(messages: list[str]) -> str:
+    """Picks one line from Ray's tracebacks: our own StartError if there is one, or else the last line."""
+    lines = "\n".join(messages).strip().splitlines() or ["Ray gives no reason."]
+    start_errors = [line for line in lines if "StartError: " in line]
+    return (start_errors or lines)[-1].rpartition("StartError: ")[2]
 
 
 def remove_applications(names: list[str]) -> None:
-    """The cluster itself goes on, and so does its Ray Serve if others have deployed to it meanwhile."""
+    """The cluster keeps running. Ray Serve is shut down too, unless others have deployed to it meanwhile."""
     running = serve.status().applications
     if running.keys() <= set(names):
         serve.shutdown()  # type: ignore[no-untyped-call]
@@ -149,12 +149,12 @@ def remove_applications(names: list[str]) -> None:
 
 
 def main() -> None:
-    reports = os.dup(sys.stdout.fileno())
+    report_descriptor = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever Ray prints must not mix with the reports.
 
     def send(report: Report) -> None:
         with contextlib.suppress(BrokenPipeError):
-            os.write(reports, msgspec.json.encode(report) + b"\n")
+            os.write(report_descriptor, msgspec.json.encode(report) + b"\n")
 
     line = sys.stdin.buffer.readline()
     if not line:

@@ -9,8 +9,8 @@ from chairlift.engine.errors import StartError
 
 NO_USAGE_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 
+# Despite its name, this works on Linux too: the node's address becomes 127.0.0.1, and Ray's services bind to it.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""Despite its name, this works on Linux too: the node's address becomes 127.0.0.1, and Ray's services bind to it."""
 
 
 def default_state_folder() -> Path:
@@ -49,7 +49,7 @@ def prepare_home(home: Path) -> None:
 
 
 def is_private(folder: Path) -> bool:
-    """Compiled kernels are loaded from the folder, and another user could have made it, or a link, in its place."""
+    """Compiled kernels are loaded from the folder, so no other user may own it, link it or write to it."""
     owners = {folder.lstat().st_uid, folder.stat().st_uid}
     others_can_write = folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return owners == {os.getuid()} and not others_can_write

@@ -55,8 +55,8 @@ def run_cluster(config: DriverConfig, environment: dict[str, str], show: Show) -
     if config.address:
         check_address(config.address)
     adopt_orphans()
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.default_int_handler)
+    for signal_number in STOP_SIGNALS:
+        signal.signal(signal_number, signal.default_int_handler)
     driver = subprocess.Popen(
         python_module("chairlift.actors.cluster.driver"),
         env=environment,
@@ -66,7 +66,7 @@ def run_cluster(config: DriverConfig, environment: dict[str, str], show: Show) -
     )
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            follow(driver, config, show)
+            relay_reports(driver, config, show)
     finally:
         stop(driver)
 
@@ -90,7 +90,7 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def follow(driver: subprocess.Popen[bytes], config: DriverConfig, show: Show) -> None:
+def relay_reports(driver: subprocess.Popen[bytes], config: DriverConfig, show: Show) -> None:
     """Give the driver its config, and pass on its reports. The driver exits only if something is wrong."""
     pipe = cast(IO[bytes], driver.stdin)
     with contextlib.suppress(BrokenPipeError):
@@ -111,15 +111,15 @@ def stop(driver: subprocess.Popen[bytes]) -> None:
             cast(IO[bytes], driver.stdin).close()
             driver.wait(DRIVER_STOP_SECONDS)
         signal_descendants(signal.SIGTERM)
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    for signal_number in STOP_SIGNALS:
+        signal.signal(signal_number, signal.SIG_IGN)
     while psutil.Process().children():
         signal_descendants(signal.SIGKILL)
 
 
-def signal_descendants(number: signal.Signals) -> None:
+def signal_descendants(signal_number: signal.Signals) -> None:
     descendants = psutil.Process().children(recursive=True)
     for process in descendants:
         with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
+            process.send_signal(signal_number)
     psutil.wait_procs(descendants, LEFTOVER_STOP_SECONDS)

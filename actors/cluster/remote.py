@@ -17,10 +17,10 @@ from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failur
 from chairlift.engine.requests.affinity import hash_prefixes
 from chairlift.engine.requests.answers import Answer
 
-PAUSES_SECONDS = (0.0, 0.0, 0.5, 1.0, 1.5)
+RETRY_PAUSES_SECONDS = (0.0, 0.0, 0.5, 1.0, 1.5)
 """The pause before each attempt at a stream. When they run out, the stream fails. A new token resets the count."""
 
-ANSWER_SECONDS = 10.0
+REPLY_TIMEOUT_SECONDS = 10.0
 NO_REPLICA = "No replica could serve the request."
 decode_events = msgspec.msgpack.Decoder(list[Event]).decode
 
@@ -38,25 +38,25 @@ class RemoteEngine:
         return msgspec.structs.replace(cast(EngineInfo, await self._ask("info", model, task)), run="")
 
     async def reserve(self, response_id: str, requests: int, tokens: int, **names: Any) -> None:
-        """A call's requests spread over the replicas' queues, so there is no one queue in which to hold room."""
+        """A call's requests spread over the replicas' queues, so nothing is reserved."""
 
     async def health(self, metrics: bool = False) -> Health:
         return cast(Health, await self._ask("health", metrics))
 
     async def tokenize(self, prompt: Any, **options: Any) -> Tokens:
-        encode_request(prompt, options)  # What an engine could not be sent is refused before Ray has to carry it.
+        encode_request(prompt, options)  # Raises for a request that cannot be encoded, before Ray carries it.
         return cast(Tokens, await self._ask("tokenize", prompt, **options))
 
     async def events(self, prompt: Any, **options: Any) -> AsyncGenerator[Accepted | Delta]:
         encoded_prompt, _ = encode_request(prompt, options)
         prefix_hashes = hash_prefixes(self.caller.key, bytes(encoded_prompt))
         answer = Answer(cast(Any, options))
-        accepted = False
+        has_yielded_accepted = False
         attempts = 0  # Attempts since the last token.
         while not answer.ended:
-            if attempts == len(PAUSES_SECONDS):
+            if attempts == len(RETRY_PAUSES_SECONDS):
                 raise RequestError(NO_REPLICA, "unavailable")
-            await asyncio.sleep(PAUSES_SECONDS[attempts])
+            await asyncio.sleep(RETRY_PAUSES_SECONDS[attempts])
             attempts += 1
             streaming = self.replicas.options(stream=True)
             stream: Any = streaming.events.remote(prefix_hashes, self.caller, prompt, answer.resume)
@@ -66,8 +66,8 @@ class RemoteEngine:
                         if isinstance(event, Delta):
                             attempts = 0
                             yield event
-                        elif not accepted:  # Each attempt is accepted anew, and the caller hears only the first.
-                            accepted = True
+                        elif not has_yielded_accepted:  # Each attempt sends an `Accepted`.
+                            has_yielded_accepted = True
                             yield event
             except RequestError as error:
                 if error.code != "unavailable":
@@ -81,7 +81,7 @@ class RemoteEngine:
     async def _ask(self, method: str, *arguments: Any, **options: Any) -> Event:
         no_prefix: list[int] = []
         try:
-            async with asyncio.timeout(ANSWER_SECONDS):
+            async with asyncio.timeout(REPLY_TIMEOUT_SECONDS):
                 reply = await self.replicas.ask.remote(no_prefix, self.caller, method, *arguments, **options)
         except (RayError, RayServeException, TimeoutError):
             raise RequestError(NO_REPLICA, "unavailable") from None

@@ -7,16 +7,21 @@ from typing import Any, NamedTuple
 
 import msgspec
 import psutil
+import ray
+from ray._common.network_utils import build_address  # type: ignore[attr-defined]
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica as ray_replica
 
 from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.client.launch import launch
-from chairlift.actors.cluster.ports import bind_replica_port_to_node_address
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Event, is_final
 
+EVERY_INTERFACE = "[::]:"
+
 
 class Requester(NamedTuple):
-    """Whose request it is, as the gateway found out."""
+    """Who sent a request, as the gateway has authenticated them."""
 
     tenant: str = ""
     key: str = ""  # The key's name.
@@ -33,7 +38,7 @@ class Replica:
     async def events(
         self, prefix_hashes: list[int], caller: Requester, prompt: Any, options: Any
     ) -> AsyncIterator[bytes]:
-        """A message through Ray costs far more than a token, so each one carries all the events that are ready."""
+        """A message through Ray costs far more than a token, so each message carries all the events that are ready."""
         ready: asyncio.Queue[Event] = asyncio.Queue()
 
         async def read() -> None:
@@ -57,7 +62,7 @@ class Replica:
             reading.cancel()
 
     async def ask(self, prefix_hashes: list[int], caller: Requester, method: str, *args: Any, **options: Any) -> bytes:
-        """Call a method of the client that has one event as its answer."""
+        """Calls an `AsyncClient` method that returns one event, such as `info` or `health`."""
         try:
             event = await getattr(self._client_for(caller), method)(*args, **options)
         except RequestError as error:
@@ -72,3 +77,20 @@ class Replica:
 
     def _client_for(self, caller: Requester) -> AsyncClient:
         return self._client.on_behalf_of(tenant=caller.tenant, key=caller.key)
+
+
+def bind_replica_port_to_node_address() -> None:
+    """Keeps a replica's gRPC port off other interfaces. Call this in a deployment's constructor, before Ray binds.
+
+    Ray binds `[::]:0` and has no setting for that, so the function that it binds with is replaced. Other replicas
+    reach the port at the node's address, which on one machine is 127.0.0.1.
+    """
+    ray_replica.add_port_to_grpc_server = add_port_at_node_address  # type: ignore[attr-defined]
+
+
+def add_port_at_node_address(server: Any, address: str) -> Any:
+    if address.startswith(EVERY_INTERFACE):
+        port = address.removeprefix(EVERY_INTERFACE)
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        address = build_address(host, port)
+    return add_port_to_grpc_server(server, address)  # type: ignore[no-untyped-call]

@@ -23,16 +23,12 @@ class PrefixRouter(RequestRouter):
                 replica.replica_id: self.replica_queue_len_cache.get(replica.replica_id) or 0
                 for replica in candidate_replicas
             }
-            chosen = self._affinity.choose(prefix_hashes_of(pending_request), queue_lengths)
+            prefix_hashes = pending_request.args[0]  # The first argument of every call to a `Replica`.
+            chosen = self._affinity.choose(prefix_hashes, queue_lengths)
             preferred = [replica for replica in candidate_replicas if replica.replica_id == chosen]
         shuffled = random.sample(candidate_replicas, len(candidate_replicas))
         return [preferred, shuffled]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
-        self._affinity.remember(prefix_hashes_of(pending_request), replica_id)
-
-
-def prefix_hashes_of(request: PendingRequest) -> list[int]:
-    """The hashes are the first argument of every call to a `Replica`."""
-    hashes: list[int] = request.args[0]
-    return hashes
+        prefix_hashes = pending_request.args[0]
+        self._affinity.remember(prefix_hashes, replica_id)

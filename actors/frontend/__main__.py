@@ -17,7 +17,7 @@ from chairlift.engine.settings import AllSettings
 def reply(**fields: str | None) -> None:
     try:
         os.write(sys.stdout.fileno(), msgspec.json.encode(fields) + b"\n")
-    except BrokenPipeError:  # The launcher has had its reply, so this is a later failure.
+    except BrokenPipeError:  # The launcher reads only the first reply, so a later failure goes to standard error.
         print(*fields.values(), file=sys.stderr)
 
 

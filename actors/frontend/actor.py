@@ -32,12 +32,12 @@ from chairlift.engine.requests.quotas import Quotas
 from chairlift.engine.settings import AllSettings
 from chairlift.engine.tracing.metrics import Metrics
 
-KEY_FILE_SECONDS = 2.0  # How often the key file is checked for changes.
+KEY_FILE_POLL_SECONDS = 2.0
 
 
 class Addresses(NamedTuple):
-    private: str
-    public: str
+    private: str  # The ZeroMQ address that needs no key, in the server's folder.
+    public: str  # The ZeroMQ address for clients.
     url: str | None
 
 
@@ -69,35 +69,35 @@ class Frontend:
             request_numbers=itertools.count(1),
             busy_engines=BusyEngines(directory),
             flush=lambda: self._handler.flush(),
-            on_failure=self._notice_failure,
+            on_failure=self._handle_engine_failure,
         )
-        self._engines = Engines(self._shared, models, on_switch=self._notice_switch)
+        self._engines = Engines(self._shared, models, on_switch=self._handle_engine_switch)
         self._kept_files = KeptFiles(directory)
         self._reloader = Reloader(self._engines, server, read_settings, self._kept_files)
         private = f"ipc://{directory}/public"
         self._handler = RequestHandler(self._engines, self._shared, self._keys, private, self._watch_gateway)
         self._gateway: GatewayProcess | None = None
-        url = None if server.port is None else self._listen(server.host, server.port, private)
+        url = None if server.port is None else self._set_up_gateway(server.host, server.port, private)
         public = self._handler.socket.bind(server.bind) if server.bind else private
         self._addresses = Addresses(private, public, url)
-        self._outcome: asyncio.Future[BaseException | None] = asyncio.get_running_loop().create_future()
+        self._stop_reason: asyncio.Future[BaseException | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def run(self, on_ready: OnReady) -> None:
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, lambda: self._start(self._drain()))
+        loop.add_signal_handler(signal.SIGTERM, lambda: self._start_task(self._drain()))
         loop.add_signal_handler(signal.SIGINT, self._stop, None)
-        loop.add_signal_handler(signal.SIGHUP, self._notice_hangup)
+        loop.add_signal_handler(signal.SIGHUP, self._handle_sighup)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # The launcher has blocked it until now.
         loop.set_exception_handler(lambda _, context: self._stop(context.get("exception") or RuntimeError(context)))
-        self._start(self._run_engines(on_ready))
+        self._start_task(self._run_engines(on_ready))
         if self._keys:
-            self._start(self._follow_keys(self._keys))
+            self._start_task(self._watch_key_file(self._keys))
         if self._gateway:
             hang_seconds = self._settings.common.hang_seconds
-            self._start(self._gateway.run())
-            self._start(self._gateway.supervisor.kill_hung(hang_seconds, lambda: self._engines.have_requests))
-        error = await self._outcome
+            self._start_task(self._gateway.run())
+            self._start_task(self._gateway.supervisor.kill_hung(hang_seconds, lambda: self._engines.have_requests))
+        error = await self._stop_reason
 
         for task in self._tasks:
             task.cancel()
@@ -110,7 +110,7 @@ class Frontend:
         if error:
             raise error
 
-    def _listen(self, host: str, port: int, private_endpoint: str) -> str:
+    def _set_up_gateway(self, host: str, port: int, private_endpoint: str) -> str:
         """Returns the gateway's URL."""
         server = self._settings.server
         if certfile := server.ssl_certfile:
@@ -139,19 +139,19 @@ class Frontend:
         on_ready(self._addresses, infos)
         await self._reloader.run()
 
-    async def _follow_keys(self, keys: Keys) -> None:
-        known_problem = ""
+    async def _watch_key_file(self, keys: Keys) -> None:
+        logged_problem = ""
         while True:
-            await asyncio.sleep(KEY_FILE_SECONDS)
+            await asyncio.sleep(KEY_FILE_POLL_SECONDS)
             keys.refresh()
-            self._handler.socket.follow_server_secret()
-            if keys.problem not in ("", known_problem):
+            self._handler.socket.rebind_if_secret_changed()
+            if keys.problem not in ("", logged_problem):
                 message = f"{keys.problem} The keys that it last held still count."
                 self._engines.first.log("keys_unreadable", message=message)
-            known_problem = keys.problem
+            logged_problem = keys.problem
 
     async def _drain(self) -> None:
-        """Admit nothing more, and let live requests finish. A second signal does not wait."""
+        """Admit nothing more, and let live requests finish. A second SIGTERM stops the server at once."""
         seconds = 0 if self._handler.draining else self._reloader.server_settings.drain_seconds
         self._handler.draining = True
         self._engines.first.log("draining", message=f"Stopping. Live requests have {seconds:g} s to finish.")
@@ -161,21 +161,21 @@ class Frontend:
                     await asyncio.sleep(POLL_SECONDS)
         self._stop(None)
 
-    def _notice_hangup(self) -> None:
+    def _handle_sighup(self) -> None:
         """SIGHUP asks for a reload. A closing terminal sends it too, and then the server stops."""
         if terminal_has_closed():
             self._stop(None)
         elif not self._handler.draining:
             self._reloader.request()
 
-    def _notice_switch(self) -> None:
+    def _handle_engine_switch(self) -> None:
         if self._gateway:
-            self._gateway.follow_first_engine()
+            self._gateway.update_run_id()
 
-    def _notice_failure(self, engine: Engine, error: BaseException) -> None:
-        """The server ends with its last engine, unless a reload is under way or would start that engine again."""
+    def _handle_engine_failure(self, engine: Engine, error: BaseException) -> None:
+        """The server ends with its last engine, unless a reload is running or overwritten weights call for one."""
         awaits_reload = self._reloader.is_busy or engine.plan.files.is_overwritten
-        if self._engines.is_the_last(engine) and not awaits_reload:
+        if self._engines.is_last_working(engine) and not awaits_reload:
             self._stop(error)
         else:
             self._engines.give_up(engine, error)
@@ -185,7 +185,7 @@ class Frontend:
         if self._gateway:
             self._gateway.supervisor.watch()
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> None:
         def stop_if_failed(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and task.exception():
                 self._stop(task.exception())
@@ -195,12 +195,12 @@ class Frontend:
         self._tasks.append(task)
 
     def _stop(self, error: BaseException | None) -> None:
-        if not self._outcome.done():
-            self._outcome.set_result(error)
+        if not self._stop_reason.done():
+            self._stop_reason.set_result(error)
 
 
 def terminal_has_closed() -> bool:
-    """Only a closed terminal gives EIO. A file or a pipe gives another error."""
+    """Asking for the size of a closed terminal fails with EIO. For a file or a pipe, the error is different."""
     try:
         os.get_terminal_size(sys.stderr.fileno())
     except OSError as error:

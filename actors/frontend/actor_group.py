@@ -1,7 +1,7 @@
-"""Keeps one engine's actors running, and tells the dispatcher when they are not.
+"""Keeps one engine's actors running, and tells the dispatcher when one dies and when its replacement is ready.
 
 The scheduler and the executor share an epoch. When either dies a new one starts: every actor drops its requests and
-joins fresh sockets, and then the ledger is submitted again. The first start is an epoch with an empty ledger.
+joins fresh sockets, and then the ledger's live requests are sent again. The first start is an epoch too.
 Any other actor is replaced within the epoch, so the batch and the prefix cache are not touched.
 """
 
@@ -31,7 +31,7 @@ from chairlift.engine.text.chat.template_files import find_sources
 ACTORS = ("executor", "tokenizer", "scheduler", "detokenizer")  # The slowest to start goes first.
 TEXT_ACTORS = ("tokenizer", "detokenizer")
 CAPACITY = "capacity"  # An epoch opens when each actor is ready and the `Capacity` message has come.
-ACKNOWLEDGE_SECONDS = 0.1
+ACKNOWLEDGE_SECONDS = 0.1  # How often the scheduler is told which of its outputs have been delivered.
 
 
 class EngineLostError(StartError):
@@ -61,26 +61,26 @@ class ActorGroup:
         self._ledger = ledger
         self._events = events
         self._flush = flush
-        self._busy_engines = busy_engines.descriptor
+        self._busy_engines_descriptor = busy_engines.descriptor
         self._loop = asyncio.get_running_loop()
         self.started: asyncio.Future[EngineInfo] = self._loop.create_future()
         self.info: EngineInfo | None = None  # None until the engine has started.
         self.dispatcher = Dispatcher(ledger, lambda name, message: self.mailbox.send(name, message), find_adapter)
-        # If nothing else can serve the model, an actor that dies during the start is replaced like any other.
+        # True if no other engine can serve the model. An actor that dies while starting is then restarted.
         self.is_last_resort = False
         Path(self._directory).mkdir()
         self._work_marker = WorkMarker(server_directory)
-        wanted = {name: [self._work_marker.descriptor] if name in MARKING_ACTORS else [] for name in ACTORS}
-        wanted["executor"] = [self._busy_engines]
-        self.supervisor = Supervisor(server_directory, wanted, self._notice_death)
+        descriptors = {name: [self._work_marker.descriptor] if name in MARKING_ACTORS else [] for name in ACTORS}
+        descriptors["executor"] = [self._busy_engines_descriptor]
+        self.supervisor = Supervisor(server_directory, descriptors, self._notice_death)
         self.mailbox = Mailbox(self._directory, 0, "frontend")
         self.mailbox.close()  # No epoch has begun.
         self._awaited = {CAPACITY}  # The actors that are not ready yet, and `CAPACITY`.
         self._restarts = 0
         self._deaths: list[str] = []  # Descriptions of the deaths that have not been handled yet.
         self._fatal_error: StartError | None = None
-        self._trouble = asyncio.Event()
-        self._acknowledgement: asyncio.TimerHandle | None = None
+        self._needs_attention = asyncio.Event()
+        self._acknowledge_timer: asyncio.TimerHandle | None = None
 
     @property
     def state(self) -> State:
@@ -99,7 +99,7 @@ class ActorGroup:
             run=self._events.run,
             directory=self._directory,
             work_marker=self._work_marker.descriptor,
-            busy_engines=self._busy_engines,
+            busy_engines=self._busy_engines_descriptor,
         )
         hang_check = asyncio.create_task(self.supervisor.kill_hung(plan.settings.hang_seconds, self._is_busy))
         try:
@@ -108,7 +108,7 @@ class ActorGroup:
             hang_check.cancel()
             self.mailbox.close()
 
-    def has_room_for(self, adapters: dict[str, Adapter]) -> bool:
+    def has_lora_slots_for(self, adapters: dict[str, Adapter]) -> bool:
         settings = self._config.settings
         max_rank = settings.max_lora_rank or 0
         return all(settings.enable_lora and adapter.rank <= max_rank for adapter in adapters.values())
@@ -119,13 +119,13 @@ class ActorGroup:
         shutil.rmtree(self._directory, ignore_errors=True)
 
     async def _keep_running(self, executors: list[str]) -> None:
-        self.supervisor.wanted |= {name: [self._busy_engines] for name in executors}
+        self.supervisor.wanted |= {name: [self._busy_engines_descriptor] for name in executors}
         while not self._fatal_error:
-            self._trouble.clear()
+            self._needs_attention.clear()
             if self._deaths:
-                self._check_restart("The " + ", and the ".join(self._deaths))
+                self._check_may_restart("The " + ", and the ".join(self._deaths))
                 self._deaths.clear()
-                if self.mailbox.closed and len(executors) > 1:  # Ranks that outlive an epoch could be a step apart.
+                if self.mailbox.closed and len(executors) > 1:  # Surviving ranks could be at different steps.
                     await self.supervisor.discard(executors)
             if any(name not in self.supervisor.children for name in executors):
                 if self._plan.files.is_overwritten:
@@ -138,7 +138,7 @@ class ActorGroup:
                 self._begin_epoch()
             self.supervisor.configure(self._config)
             self.supervisor.watch()
-            await self._trouble.wait()
+            await self._needs_attention.wait()
         raise self._fatal_error
 
     @property
@@ -155,7 +155,7 @@ class ActorGroup:
         self.mailbox.listen(self._handle_message, self._flush)
         self._awaited = {*self.supervisor.wanted, CAPACITY}
 
-    def _check_restart(self, cause: str) -> None:
+    def _check_may_restart(self, cause: str) -> None:
         if not self._may_restart:
             hint = " The machine may be out of memory." if "SIGKILL" in cause else ""
             raise EngineLostError(f"{cause} while starting.{hint}")
@@ -165,7 +165,7 @@ class ActorGroup:
             raise EngineLostError(f"{cause}, and cannot be restarted, because the server's folder has been deleted.")
 
     def _drop_overwritten_draft(self) -> bool:
-        """A draft model changes no answer, so the engine can go on without it. Returns whether it was dropped now."""
+        """Stops using an overwritten draft model, which changes no answer. Returns whether this call dropped it."""
         draft_files = self._plan.draft_files
         if not (self._config.settings.draft_model and draft_files and draft_files.is_overwritten):
             return False
@@ -176,17 +176,17 @@ class ActorGroup:
         return True
 
     def _notice_death(self, name: str, child: Child) -> None:
-        self.mailbox.handle_waiting()  # The last messages tell which requests ran, and may hold tokens.
+        self.mailbox.handle_arrived_messages()  # The last messages tell which requests ran, and may hold tokens.
         status = child.process.returncode or 0
         self._events.log("actor_died", name=name, status=status, contained=name in TEXT_ACTORS)
         during_another_restart = bool(self._awaited) and child.has_started
         has_suspect = self._recover_from(name)
-        # A death that a request may have caused is not counted, because that request is soon cleared or dropped.
+        # A death that a request may have caused is not counted, because retries soon blame or acquit that request.
         if not has_suspect and not during_another_restart:
             self._restarts += 1
         self._awaited.add(name)
         self._deaths.append(f"{name} {describe_exit(status)}")
-        self._trouble.set()
+        self._needs_attention.set()
         self._flush()
 
     def _recover_from(self, name: str) -> bool:
@@ -208,12 +208,12 @@ class ActorGroup:
         match message:
             case Capacity():
                 self._capacity = message
-                self._report(CAPACITY)
+                self._stop_awaiting(CAPACITY)
             case Ready(name):
                 if name in self.supervisor.children:
                     self._note_ready(name)
             case CannotStart(reason):
-                self._note_refusal(reason)
+                self._note_cannot_start(reason)
             case Report():
                 self._events.observe(message)
             case Running():
@@ -223,11 +223,11 @@ class ActorGroup:
                 if isinstance(message, Texts) and message.deltas:
                     self._restarts = 0
                 self.dispatcher.handle(message)
-                if self._acknowledgement is None:
-                    self._acknowledgement = self._loop.call_later(ACKNOWLEDGE_SECONDS, self._acknowledge)
+                if self._acknowledge_timer is None:
+                    self._acknowledge_timer = self._loop.call_later(ACKNOWLEDGE_SECONDS, self._acknowledge)
 
     def _acknowledge(self) -> None:
-        self._acknowledgement = None
+        self._acknowledge_timer = None
         self.dispatcher.acknowledge()
 
     def _note_ready(self, name: str) -> None:
@@ -237,23 +237,23 @@ class ActorGroup:
             self._give_up(weights_overwritten())
             return
         child.has_started = True
-        self._report(name)
+        self._stop_awaiting(name)
 
-    def _note_refusal(self, reason: str) -> None:
+    def _note_cannot_start(self, reason: str) -> None:
         if self._plan.files.is_overwritten:
             self._give_up(weights_overwritten())
         elif self._may_restart and self._drop_overwritten_draft():
             for name in self.supervisor.children.keys() & self._plan.settings.executors:
                 self.supervisor.children[name].kill()  # Its replacement starts without the draft model.
         else:
-            self._give_up(StartError(self._plan.as_source(reason)))
+            self._give_up(StartError(self._plan.with_source_paths(reason)))
 
     def _give_up(self, error: StartError) -> None:
         self._fatal_error = error
         self.mailbox.close()
-        self._trouble.set()
+        self._needs_attention.set()
 
-    def _report(self, name: str) -> None:
+    def _stop_awaiting(self, name: str) -> None:
         self._awaited.discard(name)
         if not self._awaited and not self._ledger.entries:
             self._restarts = 0

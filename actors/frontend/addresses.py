@@ -14,12 +14,12 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.settings import DEFAULT_ENDPOINT, ServerSettings
 
 IN_USE = "the address is in use"
-PROBLEMS: dict[int | None, str] = {errno.EADDRINUSE: IN_USE, errno.EINVAL: ENDPOINT_FORMS}
+BIND_PROBLEMS: dict[int | None, str] = {errno.EADDRINUSE: IN_USE, errno.EINVAL: ENDPOINT_FORMS}
 ANY_PORT = "tcp://127.0.0.1:*"
 
 
 def require_keys_beyond_loopback(settings: ServerSettings) -> None:
-    if settings.may_leave_loopback:
+    if settings.may_listen_beyond_loopback:
         return
     hosts = [] if settings.port is None else [settings.host]
     if settings.bind and settings.bind.startswith("tcp://") and settings.bind.count(":") > 1:
@@ -31,20 +31,20 @@ def require_keys_beyond_loopback(settings: ServerSettings) -> None:
 
 
 class PublicAddress:
-    """The ZeroMQ address that `--bind` names. ZeroMQ fixes its security when it is bound."""
+    """The ZeroMQ address that `--bind` names. Its security options cannot change while it is bound."""
 
     def __init__(self, router: Socket, endpoint: str, keys: Keys | None) -> None:
         self._router = router
         self._keys = keys
-        self._secure()
+        self._set_security_options()
         self.endpoint = bind_zeromq(router, endpoint)
         self._is_bound = True
 
-    def follow_server_secret(self) -> None:
-        """A key file that is made anew has another secret. Unbinding takes a moment, so a later call binds again."""
+    def rebind_if_secret_changed(self) -> None:
+        """A recreated key file has a new secret. Unbinding takes a moment, so the next call does the binding."""
         if not self._is_bound:
             with contextlib.suppress(StartError):
-                self._secure()
+                self._set_security_options()
                 bind_zeromq(self._router, self.endpoint)
                 self._is_bound = True
         elif self._keys and self._keys.file.server_secret not in ("", self._secret):
@@ -55,7 +55,7 @@ class PublicAddress:
         if self.endpoint.startswith("ipc://"):
             Path(self.endpoint.removeprefix("ipc://")).unlink(missing_ok=True)
 
-    def _secure(self) -> None:
+    def _set_security_options(self) -> None:
         self._secret = ""
         if self._keys and self._keys.path:
             self._secret = self._keys.file.server_secret or new_server_secret()
@@ -71,18 +71,18 @@ def bind_zeromq(router: Socket, endpoint: str) -> str:
         with contextlib.suppress(StartError):
             return bind_zeromq(router, DEFAULT_ENDPOINT)
         return bind_zeromq(router, ANY_PORT)
-    scheme, _, place = endpoint.partition("://")
+    scheme, _, location = endpoint.partition("://")
     try:
-        if scheme == "tcp" and ":" in place:
-            router.ipv6 = place.startswith("[")
+        if scheme == "tcp" and ":" in location:
+            router.ipv6 = location.startswith("[")
         elif scheme == "ipc":  # ZeroMQ would take over the path, whatever is there.
-            if is_taken(Path(place)):
+            if is_taken(Path(location)):
                 raise zmq.ZMQError(errno.EADDRINUSE)
         else:
             raise zmq.ZMQError(errno.EINVAL)
         router.bind(endpoint.replace("tcp://localhost:", "tcp://127.0.0.1:"))
     except zmq.ZMQError as error:
-        problem = PROBLEMS.get(error.errno, error)
+        problem = BIND_PROBLEMS.get(error.errno, error)
         raise StartError(f"Cannot listen on {endpoint}: {problem}. Choose another with --bind.") from None
     return router.get_string(zmq.LAST_ENDPOINT)
 

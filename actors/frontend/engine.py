@@ -10,7 +10,7 @@ from msgspec import structs
 
 from chairlift.actors.frontend.actor_group import ActorGroup, EngineLostError
 from chairlift.actors.frontend.engine_log import EngineLog
-from chairlift.actors.frontend.model_files import read_prompts_alike
+from chairlift.actors.frontend.model_files import encode_requests_alike
 from chairlift.actors.frontend.plan import EnginePlan
 from chairlift.actors.runtime.console import Console
 from chairlift.actors.runtime.logfile import LogFile
@@ -47,7 +47,7 @@ class ServerResources:
 class Engine:
     """An engine takes requests from the moment that it is created. They wait until it has started."""
 
-    plan: EnginePlan  # Set by `follow`.
+    plan: EnginePlan  # Set by `set_plan`.
     actors: ActorGroup
 
     def __init__(self, shared: ServerResources, settings: Settings) -> None:
@@ -58,11 +58,11 @@ class Engine:
         self.ledger = Ledger(
             shared.quotas, shared.outbox, shared.request_numbers, self.log, self._events.count_delivered
         )
-        self._running: asyncio.Task[None] | None = None
+        self._actors_task: asyncio.Task[None] | None = None
         self.error: BaseException | None = None  # Why the engine has stopped for good.
         self.task: TaskName | None = None  # None until the model's files have been read.
-        self.was_asked_for = False  # Set by each request, so that `Engines` sees when a replaced engine is idle.
-        self._prepare(settings)
+        self.has_new_requests = False  # `Engines` sets and clears this, to see when a replaced engine is idle.
+        self._create_actor_group(settings)
 
     @property
     def name(self) -> str:
@@ -96,21 +96,21 @@ class Engine:
             reason = reason_for_clients(self.error)
             raise RequestError(f"The engine of {self.name} has stopped. {reason}", "unavailable")
 
-    def name_for(self, asked: str) -> str | None:
-        """The name that answers carry, if this engine serves the one that was asked for.
+    def name_for(self, asked_name: str) -> str | None:
+        """The model or adapter name to put in responses, or None if this engine does not serve `asked_name`.
 
-        Case does not matter, because the Agents SDK puts its default model's name in lower case.
+        Case does not matter, because OpenAI's Agents SDK puts its default model's name in lower case.
         """
-        if asked in self.settings.adapter_paths:
-            return asked
-        if not asked or asked.lower() in map(str.lower, self.settings.model_names):
+        if asked_name in self.settings.adapter_paths:
+            return asked_name
+        if not asked_name or asked_name.lower() in map(str.lower, self.settings.model_names):
             return self.name
-        return next((name for name in self.settings.adapter_paths if name.lower() == asked.lower()), None)
+        return next((name for name in self.settings.adapter_paths if name.lower() == asked_name.lower()), None)
 
-    def take(self, entry: Entry) -> None:
+    def add_request(self, entry: Entry) -> None:
         """Hands the actors a request that is already in this engine's ledger."""
         name = self.name_for(entry.asked_model)
-        if name is None:  # The request has waited for a model that could not start.
+        if name is None:  # The name belonged to a reloaded model that could not start.
             self.ledger.fail(entry, RequestError.not_served(entry.asked_model, [self.name]).as_event(None))
             return
         entry.model = name
@@ -133,56 +133,56 @@ class Engine:
 
     async def start(self, plan: EnginePlan) -> EngineInfo:
         """Returns when the engine is ready. Raises StartError if it cannot start."""
-        self.follow(plan)
+        self.set_plan(plan)
         if keys := plan.checkpoint.unapplied_defaults:
             self._shared.console.print("sampling_defaults_not_applied", model=plan.name, keys=keys)
-        self._running = asyncio.create_task(self.actors.run(plan, self._shared.log_path))
-        outcomes: list[asyncio.Future[Any]] = [self.actors.started, self._running]
+        self._actors_task = asyncio.create_task(self.actors.run(plan, self._shared.log_path))
+        outcomes: list[asyncio.Future[Any]] = [self.actors.started, self._actors_task]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
         if not self.actors.started.done():
-            await self._running
-        self._running.add_done_callback(self._report_failure)
+            await self._actors_task
+        self._actors_task.add_done_callback(self._report_failure)
         return self.actors.started.result()
 
-    async def start_instead(self, plan: EnginePlan) -> None:
+    async def restart_with(self, plan: EnginePlan) -> None:
         """After a failed start, starts from another plan. The waiting requests are kept."""
         await self.actors.stop()
-        self._prepare(plan.settings)
+        self._create_actor_group(plan.settings)
         self.actors.is_last_resort = True
         for entry in list(self.ledger.entries.values()):
-            self.take(entry)
+            self.add_request(entry)
         await self.start(plan)
 
-    def follow(self, plan: EnginePlan) -> None:
+    def set_plan(self, plan: EnginePlan) -> None:
         """From now on, new requests get the plan's names and adapters. Live requests keep theirs."""
         self.plan = plan
         self.settings = plan.settings
         self.task = plan.checkpoint.task
 
-    def can_become(self, plan: EnginePlan) -> bool:
+    def can_switch_in_place(self, plan: EnginePlan) -> bool:
         """Whether the running actors can serve this plan."""
-        return not self.error and self.plan.has_same_actors_as(plan) and self.actors.has_room_for(plan.adapters)
+        return not self.error and self.plan.has_same_actors_as(plan) and self.actors.has_lora_slots_for(plan.adapters)
 
-    def become(self, plan: EnginePlan) -> None:
+    def switch_in_place(self, plan: EnginePlan) -> None:
         if plan.name != self.name:
             self.log("engine_renamed", served_name=plan.name)
-        self.follow(replace(plan, memory_shares=self.plan.memory_shares))
+        self.set_plan(replace(plan, memory_shares=self.plan.memory_shares))
 
     def pass_requests_to(self, successor: "Engine") -> None:
         """Moves a failed engine's requests. A request with output is not moved, so no answer mixes two models."""
-        if not read_prompts_alike(self.plan.checkpoint, successor.plan.checkpoint):
+        if not encode_requests_alike(self.plan.checkpoint, successor.plan.checkpoint):
             return
         adapters = ("", *(adapter.folder for adapter in successor.plan.adapters.values()))
         for entry in list(self.ledger.entries.values()):
             has_lost_adapter = isinstance(entry.message, PackedRequest) and entry.message.adapter_path not in adapters
             if not entry.generated and not has_lost_adapter:
                 self.ledger.move(entry, successor.ledger)
-                successor.take(entry)
+                successor.add_request(entry)
 
     def close(self, error: BaseException | None = None) -> None:
         """Fails the requests that are still live. Call `stop` afterwards."""
-        if self._running:
-            self._running.cancel()
+        if self._actors_task:
+            self._actors_task.cancel()
         self.error = self.error or error
         self.actors.mailbox.close()
         message = f"The engine has stopped. {reason_for_clients(error)}" if error else "The engine has stopped."
@@ -192,7 +192,7 @@ class Engine:
         await self.actors.stop()
         self.log("engine_stopped", failed=self.error is not None)
 
-    def _prepare(self, settings: Settings) -> None:
+    def _create_actor_group(self, settings: Settings) -> None:
         self.settings = settings
         shared = self._shared
         self.actors = ActorGroup(

@@ -12,7 +12,7 @@ from chairlift.engine.tracing.monitor import Monitor
 
 
 class EngineLog:
-    """All engines write to one log. A random id, the run, marks each engine's events there."""
+    """All engines write to one log. A random run id marks each engine's events there."""
 
     def __init__(self, logfile: LogFile, monitor: Monitor) -> None:
         self.run = secrets.token_hex(4)

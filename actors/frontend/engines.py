@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from chairlift.actors.frontend.engine import Engine, ServerResources
-from chairlift.actors.frontend.kept_files import KeptFiles, check_settled
+from chairlift.actors.frontend.kept_files import KeptFiles, check_not_being_written
 from chairlift.actors.frontend.plan import EnginePlan, naming_model_in_errors
 from chairlift.engine.errors import RequestError, StartError
 from chairlift.engine.protocol import EngineInfo, State, TaskName
@@ -13,15 +13,15 @@ from chairlift.engine.requests.entry import Entry
 from chairlift.engine.settings import Settings
 
 POLL_SECONDS = 0.05
-LAST_REPORT_SECONDS = 0.5  # A scheduler reports its steps for the metrics a few times a second.
-# An HTTP call sends all its requests to one engine, so a replaced engine still accepts such requests for this long.
+LAST_REPORT_SECONDS = 0.5  # Long enough for an idle scheduler to send its last report for the metrics.
+# All requests of one HTTP call go to one engine, by its run id. A replaced engine accepts them for up to this long.
 FOLLOW_UP_SECONDS = 30.0
 
 
 class Engines:
     def __init__(self, shared: ServerResources, models: list[Settings], on_switch: Callable[[], None]) -> None:
         self._shared = shared
-        self._on_switch = on_switch
+        self._on_switch = on_switch  # Called when another engine may have become the first.
         self.all: list[Engine] = []  # Every engine that has processes.
         self._by_run: dict[str, Engine] = {}  # The engines that a request may ask for by their run id.
         self.serving = [self._create(settings) for settings in models]  # A failed engine stays in this list.
@@ -48,7 +48,7 @@ class Engines:
         return "loading" if "loading" in states else "recovering"
 
     def route(self, model: str, run: str = "", task: TaskName | None = None) -> Engine:
-        """The engine for a new request, even if it has failed. With no `model`, the first one that does the task."""
+        """The engine for a new request, even if it has failed. With no `model`, the first engine for `task`."""
         if run and run not in self._by_run:
             raise RequestError("The engine that this request was for has stopped, or been replaced.", "unavailable")
         candidates = [self._by_run[run]] if run else self.serving
@@ -56,7 +56,7 @@ class Engines:
             candidates = [engine for engine in candidates if engine.task == task] or candidates
         for engine in candidates:
             if engine.name_for(model):
-                engine.was_asked_for = True
+                engine.has_new_requests = True
                 return engine
         raise RequestError.not_served(model, [engine.name for engine in self.serving])
 
@@ -68,15 +68,13 @@ class Engines:
         """Sends some waiting requests to the actors. Returns whether more could be sent right away."""
         busy = [engine for engine in self.all if engine.ledger.entries and engine.runs_on("cpu")]
         self._shared.busy_engines.set(len(busy))  # The busy engines' executors divide the cores.
-        has_more = False
-        for engine in self.all:
-            has_more |= engine.dispatch()
-        return has_more
+        has_more = [engine.dispatch() for engine in self.all]
+        return any(has_more)
 
     def set_queue_limits(self, requests: int, tokens: int) -> None:
         self._shared.quotas.set_limits(requests, tokens)
 
-    def have_room_for(self, plan: EnginePlan) -> bool:
+    def have_memory_for(self, plan: EnginePlan) -> bool:
         """Whether a new engine can be loaded beside these."""
         on_gpu = [engine.plan for engine in self.all if engine.runs_on("cuda")]
         if on_gpu and plan.settings.device in ("auto", "cuda"):
@@ -87,19 +85,19 @@ class Engines:
         """Starts the engines one at a time, largest first, since each sizes its KV cache from the free memory."""
         pairs = list(zip(self.serving, plans, strict=True))
         for engine, plan in pairs:
-            engine.follow(plan)
+            engine.set_plan(plan)
         infos = {}
         for engine, plan in sorted(pairs, key=lambda pair: pair[1].weight_bytes, reverse=True):
-            with naming_model_in_errors(plan.settings, among=len(plans)):
+            with naming_model_in_errors(plan.settings, model_count=len(plans)):
                 infos[engine] = await engine.start(plan)
         self._have_started = True
         return [infos[engine] for engine in self.serving]
 
     async def add(self, plan: EnginePlan) -> None:
         """Starts an engine for a new model. Clients cannot ask for the model until it is ready."""
-        if not self.have_room_for(plan):
+        if not self.have_memory_for(plan):
             await asyncio.gather(*self._retiring.values())
-        if not self.have_room_for(plan):
+        if not self.have_memory_for(plan):
             raise StartError("It does not fit in memory beside the running models. A restart divides the memory anew.")
         new = self._create(plan.settings)
         try:
@@ -115,9 +113,9 @@ class Engines:
         self._retire(old)
         self._on_switch()
 
-    def put_in_order(self, names: list[str]) -> None:
-        places = {name: place for place, name in enumerate(names)}
-        self.serving.sort(key=lambda engine: places.get(engine.name, len(places)))
+    def sort_by_names(self, names: list[str]) -> None:
+        positions = {name: position for position, name in enumerate(names)}
+        self.serving.sort(key=lambda engine: positions.get(engine.name, len(positions)))
         self._on_switch()
 
     async def replace(self, old: Engine, plan: EnginePlan) -> None:
@@ -125,16 +123,16 @@ class Engines:
 
         If both do not fit in memory, new requests wait while the old engine finishes and the new one loads.
         """
-        stop_old_first = not self.have_room_for(plan)
+        stop_old_first = not self.have_memory_for(plan)
         new = self._create(plan.settings)
-        new.follow(plan)
+        new.set_plan(plan)
         if old in self.all:
             self._successors[old] = new
         try:
             if stop_old_first and plan.files is not old.plan.files:
-                await check_settled(plan.files)
+                await check_not_being_written(plan.files)
             if (stop_old_first or old.error) and old in self.serving:
-                self._wait_for(new, instead_of=old)
+                self._queue_requests_at(new, instead_of=old)
             if stop_old_first:
                 message = "Two engines do not fit in memory, so new requests wait for the new one."
                 new.log("reload_waiting", message=message)
@@ -150,7 +148,7 @@ class Engines:
         if old in self.serving:
             self._switch(old, new)
 
-    def is_the_last(self, engine: Engine) -> bool:
+    def is_last_working(self, engine: Engine) -> bool:
         """Whether the server has no other model that works."""
         return [each for each in self.serving if not each.error] == [engine]
 
@@ -159,7 +157,7 @@ class Engines:
         if successor := self._successors.get(engine):
             if engine in self.serving:
                 engine.log("reload_waiting", message=f"{error} Requests wait for the new engine.")
-                self._wait_for(successor, instead_of=engine)
+                self._queue_requests_at(successor, instead_of=engine)
             if successor in self.serving and not successor.error:
                 engine.pass_requests_to(successor)
         engine.close(error)
@@ -189,14 +187,14 @@ class Engines:
         del self._by_run[new.run]
         await self._destroy(new, error)
 
-    def _wait_for(self, new: Engine, instead_of: Engine) -> None:
+    def _queue_requests_at(self, new: Engine, instead_of: Engine) -> None:
         """Sends new requests to an engine that has yet to start, where they wait."""
         new.actors.is_last_resort = instead_of.plan.files.is_overwritten
         self._switch(instead_of, new)
 
     async def _roll_back(self, engine: Engine, plan: EnginePlan) -> None:
         try:
-            await engine.start_instead(plan)
+            await engine.restart_with(plan)
         except Exception as error:
             self.give_up(engine, error)
             self._shared.flush()
@@ -209,13 +207,13 @@ class Engines:
 
     def _retire(self, engine: Engine) -> None:
         if engine in self.all and engine not in self._retiring:
-            self._retiring[engine] = asyncio.create_task(self._let_finish(engine))
+            self._retiring[engine] = asyncio.create_task(self._destroy_when_idle(engine))
             self._retiring[engine].add_done_callback(lambda _: self._retiring.pop(engine))
 
-    async def _let_finish(self, engine: Engine) -> None:
+    async def _destroy_when_idle(self, engine: Engine) -> None:
         deadline = time.monotonic() + FOLLOW_UP_SECONDS
-        while (engine.was_asked_for or engine.ledger.entries) and not engine.error and time.monotonic() < deadline:
-            engine.was_asked_for = False
+        while (engine.has_new_requests or engine.ledger.entries) and not engine.error and time.monotonic() < deadline:
+            engine.has_new_requests = False
             await asyncio.sleep(LAST_REPORT_SECONDS)
         del self._by_run[engine.run]
         while engine.ledger.entries:

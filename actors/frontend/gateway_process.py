@@ -14,7 +14,7 @@ from chairlift.engine.messages import AnyMessage
 
 
 class GatewayProcess:
-    """The gateway logs under the first engine's run id. When that id changes, the gateway gets a new config."""
+    """The gateway logs under the first engine's run id. A change of that id is sent to it as a new epoch."""
 
     def __init__(self, config: GatewayConfig, engines: Engines) -> None:
         self.started = asyncio.Event()
@@ -38,7 +38,7 @@ class GatewayProcess:
             if self._restarts > MAX_RESTARTS:
                 raise StartError(f"{cause}, and {MAX_RESTARTS} restarts in a row have not helped.")
 
-    def follow_first_engine(self) -> None:
+    def update_run_id(self) -> None:
         if self._config.run == self._engines.first.run:
             return
         self.mailbox.close()

@@ -1,7 +1,7 @@
 """Keeps the files of models and adapters as they were found, so that a restarted actor reads what the first one read.
 
 Small files are copied into the server's folder. Weights are too large to copy, so the frontend holds them open, and
-links to its descriptors. The weights then survive being deleted or replaced, but not being overwritten in place.
+links to them in /proc. The weights then survive being deleted or replaced, but not being overwritten in place.
 """
 
 import asyncio
@@ -25,8 +25,8 @@ class FileVersion(NamedTuple):
     name: str
     inode: int
     size: int
-    modified: int
-    changed: int
+    mtime_ns: int
+    ctime_ns: int
 
 
 class KeptFolder:
@@ -35,45 +35,45 @@ class KeptFolder:
     def __init__(self, source: Path, path: Path) -> None:
         self.source = source
         self.path = path
-        self._held: dict[FileVersion, BinaryIO] = {}
+        self._open_files: dict[FileVersion, BinaryIO] = {}
 
     @property
     def is_overwritten(self) -> bool:
         """Whether one of the files that are held open has been written to."""
         try:
-            statuses = {version: os.fstat(file.fileno()) for version, file in self._held.items()}
+            statuses = {version: os.fstat(file.fileno()) for version, file in self._open_files.items()}
         except OSError:  # On NFS, a file that another machine deletes is gone even if it is open.
             return True
-        return any((now.st_size, now.st_mtime_ns) != (was.size, was.modified) for was, now in statuses.items())
+        return any((now.st_size, now.st_mtime_ns) != (was.size, was.mtime_ns) for was, now in statuses.items())
 
-    def as_source(self, message: str) -> str:
+    def with_source_paths(self, message: str) -> str:
         """Puts the operator's folder in place of the snapshot's path in an error message."""
         return message.replace(str(self.path), str(self.source))
 
     @contextlib.contextmanager
-    def naming_source(self) -> Iterator[None]:
+    def source_paths_in_errors(self) -> Iterator[None]:
         try:
             yield
         except StartError as error:
-            raise StartError(self.as_source(str(error))) from None
+            raise StartError(self.with_source_paths(str(error))) from None
 
     def copy(self, version: FileVersion) -> None:
-        shutil.copyfile(self.source / version.name, self._place_for(version.name))
+        shutil.copyfile(self.source / version.name, self._make_path_for(version.name))
 
-    def hold(self, version: FileVersion) -> None:
-        file = self._held[version] = (self.source / version.name).open("rb", buffering=0)
+    def hold_open(self, version: FileVersion) -> None:
+        file = self._open_files[version] = (self.source / version.name).open("rb", buffering=0)
         # Other processes cannot follow the link if the system hides our descriptors, as it does after `setcap`.
         is_visible = OWN_DESCRIPTORS.is_dir() and OWN_DESCRIPTORS.stat().st_uid == os.geteuid()
         target = OWN_DESCRIPTORS.resolve() / str(file.fileno()) if is_visible else self.source / version.name
-        self._place_for(version.name).symlink_to(target)
+        self._make_path_for(version.name).symlink_to(target)
 
     def delete(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
-        for file in self._held.values():
+        for file in self._open_files.values():
             file.close()
-        self._held.clear()
+        self._open_files.clear()
 
-    def _place_for(self, name: str) -> Path:
+    def _make_path_for(self, name: str) -> Path:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise StartError(f"{self.source} names the file {name}, which is outside that folder.")
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -82,21 +82,21 @@ class KeptFolder:
 
 class KeptFiles:
     def __init__(self, server_folder: str) -> None:
-        self._paths = (Path(server_folder, f"files-{number}.kept") for number in itertools.count())
+        self._fresh_paths = (Path(server_folder, f"files-{number}.kept") for number in itertools.count())
         self._folders: dict[tuple[Path, tuple[FileVersion, ...]], KeptFolder] = {}
 
     def keep(self, source: Path, copied: Collection[str], held: Collection[str] = ()) -> KeptFolder:
-        """Takes a snapshot, or returns the last one if no file has changed. Files that do not exist are left out."""
+        """Copies the files `copied` and holds the files `held` open, if they exist. An equal snapshot is reused."""
         versions = versions_of(source, [*copied, *held])
-        if known := self._folders.get((source, versions)):
-            return known
-        folder = KeptFolder(source, next(self._paths))
+        if existing := self._folders.get((source, versions)):
+            return existing
+        folder = KeptFolder(source, next(self._fresh_paths))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(folder.delete)
             try:
                 folder.path.mkdir()
                 for version in versions:
-                    (folder.hold if version.name in held else folder.copy)(version)
+                    (folder.hold_open if version.name in held else folder.copy)(version)
             except OSError as error:
                 raise StartError(f"Cannot keep the files of {source} in the server's folder: {error}") from None
             if versions_of(source, [*copied, *held]) != versions:
@@ -121,14 +121,12 @@ def versions_of(folder: Path, names: Collection[str]) -> tuple[FileVersion, ...]
     for name in sorted(set(names)):
         with contextlib.suppress(OSError):
             if (folder / name).is_file():
-                status = (folder / name).stat()
-                versions.append(
-                    FileVersion(name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-                )
+                stat = (folder / name).stat()
+                versions.append(FileVersion(name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return tuple(versions)
 
 
-async def check_settled(folder: KeptFolder) -> None:
+async def check_not_being_written(folder: KeptFolder) -> None:
     """Catches a download that has set a file's size and is still filling it, which no other check notices."""
     await asyncio.sleep(SETTLE_SECONDS)
     if folder.is_overwritten:

@@ -1,4 +1,4 @@
-"""Finds models and LoRA adapters, keeps their files, and checks them before a reload stops any engine."""
+"""Finds models and LoRA adapters, takes snapshots of their files, and checks them before a reload stops any engine."""
 
 import hashlib
 from pathlib import Path
@@ -43,7 +43,7 @@ def keep_model(
     else:
         small_files = [str(path.relative_to(source)) for pattern in SMALL_FILES for path in source.glob(pattern)]
         kept = kept_files.keep(source, copied=small_files, held=weight_files(source))
-    with kept.naming_source():
+    with kept.source_paths_in_errors():
         path = kept.path / gguf_file.name if gguf_file else kept.path
         checkpoint = read_checkpoint(path, max_model_len, chat_template_file)
         if gguf_file:
@@ -54,7 +54,7 @@ def keep_model(
 
 
 def with_own_tokenizer_file(checkpoint: Checkpoint) -> Checkpoint:
-    """A GGUF file holds its tokenizer too. The actors get a copy, so that only loading the weights needs the file."""
+    """Extracts a GGUF file's tokenizer, so that only the executor needs the GGUF file, which may be overwritten."""
     path = Path(checkpoint.folder, TOKENIZER)
     if not path.exists():
         unfinished = path.with_suffix(".part")
@@ -68,16 +68,16 @@ def check_templates(checkpoint: Checkpoint) -> None:
         LimitedTemplate(source)
 
 
-def read_prompts_alike(one: Checkpoint, other: Checkpoint) -> bool:
+def encode_requests_alike(one: Checkpoint, other: Checkpoint) -> bool:
     """Whether two models turn a request into the same tokens and options, whatever their weights are."""
 
-    def text_side(checkpoint: Checkpoint) -> list[object]:
+    def encoding_inputs(checkpoint: Checkpoint) -> list[object]:
         files = [read_tokenizer_json(checkpoint.tokenizer_path), find_sources(checkpoint)]
         tokens = [checkpoint.config.vocab_size, checkpoint.eos_token_ids, checkpoint.special_tokens]
         return [*files, *tokens, checkpoint.default_options, checkpoint.pooling]
 
     try:
-        return text_side(one) == text_side(other)
+        return encoding_inputs(one) == encoding_inputs(other)
     except StartError:  # The server's folder has been deleted.
         return False
 
@@ -95,7 +95,7 @@ async def find_adapters(settings: Settings, model: ModelConfig, kept_files: Kept
 
 def keep_adapter(path: str, model: ModelConfig, max_rank: int | None, kept_files: KeptFiles) -> Adapter:
     kept = kept_files.keep(find_adapter(path), copied=ADAPTER_FILES)
-    with kept.naming_source():
+    with kept.source_paths_in_errors():
         rank = max(module.rank for module in read_adapter(kept.path, model).values())
     if max_rank and rank > max_rank:
         raise StartError(f"Its rank is {rank}, and --max-lora-rank is {max_rank}.")

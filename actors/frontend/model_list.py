@@ -35,26 +35,26 @@ def settings_of(entry: dict[str, Any], common: Settings) -> Settings:
         raise StartError(f"{entry['model']}: {error}") from None
 
 
-def is_common(settings: AllSettings, index: int, name: str) -> bool:
-    """Whether a model of a list takes this setting from outside its entry."""
+def inherits_setting(settings: AllSettings, index: int, name: str) -> bool:
+    """Whether entry `index` of `models` leaves this setting to the common settings."""
     return bool(settings.models) and name not in settings.models[index]
 
 
-def fit_common_settings(settings: AllSettings, checkpoints: list[Checkpoint]) -> list[tuple[Settings, Checkpoint]]:
-    """A setting for all models must not stop one of them from starting, so each model takes what suits it."""
+def adapt_common_settings(settings: AllSettings, checkpoints: list[Checkpoint]) -> list[tuple[Settings, Checkpoint]]:
+    """Caps a common max_model_len at each model's own limit, and resets `GENERATOR_SETTINGS` for pooling models."""
     has_generator = any(not checkpoint.pooling for checkpoint in checkpoints)
-    fitted = []
+    adapted = []
     for index, (model, checkpoint) in enumerate(zip(each_model(settings), checkpoints, strict=True)):
-        if model.max_model_len and is_common(settings, index, "max_model_len"):
+        if model.max_model_len and inherits_setting(settings, index, "max_model_len"):
             checkpoint = structs.replace(checkpoint, max_model_len=min(model.max_model_len, checkpoint.max_model_len))
         if checkpoint.pooling and has_generator:
             defaults = Settings(model.model)
-            unsuited = [name for name in GENERATOR_SETTINGS if is_common(settings, index, name)]
-            model = structs.replace(model, **{name: getattr(defaults, name) for name in unsuited})
-            if "chat_template" in unsuited:
+            to_reset = [name for name in GENERATOR_SETTINGS if inherits_setting(settings, index, name)]
+            model = structs.replace(model, **{name: getattr(defaults, name) for name in to_reset})
+            if "chat_template" in to_reset:
                 checkpoint = structs.replace(checkpoint, chat_template=None)
-        fitted.append((model, checkpoint))
-    return fitted
+        adapted.append((model, checkpoint))
+    return adapted
 
 
 def check_names(models: list[Settings]) -> None:
@@ -77,14 +77,14 @@ def divide_memory(settings: AllSettings, sizes: list[int], encoders: Container[i
     models = each_model(settings)
     shares: list[dict[str, float]] = [{} for _ in models]
     for name, devices in DIVIDED_SETTINGS.items():
-        users = [index for index, model in enumerate(models) if model.device in devices]
+        sharers = [index for index, model in enumerate(models) if model.device in devices]
         if name == "cpu_kv_cache_share":
-            users = [index for index in users if index not in encoders]
-        with_own = [index for index in users if settings.models and name in settings.models[index]]
-        others = [index for index in users if index not in with_own]
-        left = getattr(settings.common, name) - sum(getattr(models[index], name) for index in with_own)
-        if others and left <= 0:
+            sharers = [index for index in sharers if index not in encoders]
+        with_own_share = [index for index in sharers if settings.models and name in settings.models[index]]
+        others = [index for index in sharers if index not in with_own_share]
+        remaining = getattr(settings.common, name) - sum(getattr(models[index], name) for index in with_own_share)
+        if others and remaining <= 0:
             raise StartError(f"The models that set {flag_of(name)} leave none of it for {models[others[0]].model}.")
         for index in others:
-            shares[index][name] = left * (sizes[index] / sum(sizes[other] for other in others))
+            shares[index][name] = remaining * (sizes[index] / sum(sizes[other] for other in others))
     return shares

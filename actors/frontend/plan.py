@@ -9,7 +9,7 @@ from msgspec import structs
 
 from chairlift.actors.frontend.kept_files import KeptFiles, KeptFolder
 from chairlift.actors.frontend.model_files import check_templates, find_adapters, keep_model
-from chairlift.actors.frontend.model_list import divide_memory, each_model, fit_common_settings, is_common
+from chairlift.actors.frontend.model_list import adapt_common_settings, divide_memory, each_model, inherits_setting
 from chairlift.actors.runtime.downloads import in_background
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.tensor_parallel import split_config
@@ -22,7 +22,7 @@ from chairlift.engine.weights.pooling_config import check_pooling_settings
 from chairlift.kernels import cgroups
 
 MIN_LORA_RANK = 16  # The kernels pad any smaller rank to this.
-PROCESS_BYTES = 1 << 30  # What an engine's processes and buffers take beside the model.
+ENGINE_OVERHEAD_BYTES = 1 << 30  # What an engine's processes and buffers take beside the model.
 # The frontend resolves these settings into an engine's names, adapters and checkpoints, and the actors get only those.
 # A reload that changes one of these settings therefore needs new actors only if a checkpoint has changed.
 FRONTEND_SETTINGS = (
@@ -50,7 +50,7 @@ class EnginePlan:
     adapters: dict[str, Adapter]
     draft_files: KeptFolder | None = None
     draft: Checkpoint | None = None
-    # The shares depend on the other models. They are not compared, so that a new model replaces no running engine.
+    # The shares depend on the other models. They are not compared, so adding a model restarts no other engine.
     memory_shares: dict[str, float] = field(default_factory=dict, compare=False)
 
     @property
@@ -61,7 +61,7 @@ class EnginePlan:
     def actor_settings(self) -> Settings:
         """The settings that actors get, with the model's share of memory, the draft model's path and adapter slots."""
         draft_model = str(self.draft.path) if self.draft else None
-        settings = with_room_for(self.adapters, without_frontend_settings(self.settings))
+        settings = with_lora_slots_for(self.adapters, without_frontend_settings(self.settings))
         return structs.replace(settings, draft_model=draft_model, **self.memory_shares)
 
     @property
@@ -83,14 +83,14 @@ class EnginePlan:
         return sum(map(estimate_weight_bytes, self.checkpoints))
 
     def has_same_actors_as(self, other: "EnginePlan") -> bool:
-        """Adapters are not compared. Files are, because a checkpoint holds the path of its files' snapshot."""
+        """Ignores adapters. Changed model files do count, because a checkpoint holds the path of their snapshot."""
         own_settings, other_settings = (without_frontend_settings(plan.settings) for plan in (self, other))
         return self.checkpoints == other.checkpoints and own_settings == other_settings
 
-    def as_source(self, message: str) -> str:
-        """An actor's error, with the operator's folders in place of the kept ones."""
-        message = self.files.as_source(message)
-        return self.draft_files.as_source(message) if self.draft_files else message
+    def with_source_paths(self, message: str) -> str:
+        """An actor's error, with the operator's folders in place of the snapshots' paths."""
+        message = self.files.with_source_paths(message)
+        return self.draft_files.with_source_paths(message) if self.draft_files else message
 
     def fits_in_host_memory(self) -> bool:
         """A cautious estimate, since a load that runs out of memory could get the serving engine killed."""
@@ -98,8 +98,8 @@ class EnginePlan:
         free = psutil.virtual_memory().available
         if (left_in_container := cgroups.memory_left()) is not None:
             free = min(free, left_in_container)
-        # The factor of two leaves room for the KV caches, which take their pages only as they fill.
-        return 2 * (self.weight_bytes + PROCESS_BYTES) + kv_cache <= free
+        # The factor of two leaves room for the KV caches, whose memory counts as free until they fill it.
+        return 2 * (self.weight_bytes + ENGINE_OVERHEAD_BYTES) + kv_cache <= free
 
 
 def without_frontend_settings(settings: Settings) -> Settings:
@@ -107,11 +107,11 @@ def without_frontend_settings(settings: Settings) -> Settings:
     return structs.replace(settings, **{name: getattr(defaults, name) for name in FRONTEND_SETTINGS})
 
 
-def with_room_for(adapters: dict[str, Adapter], settings: Settings) -> Settings:
+def with_lora_slots_for(adapters: dict[str, Adapter], settings: Settings) -> Settings:
     if not (adapters or settings.enable_lora):
         return settings
-    highest = max([MIN_LORA_RANK, *(adapter.rank for adapter in adapters.values())])
-    return structs.replace(settings, enable_lora=True, max_lora_rank=settings.max_lora_rank or highest)
+    highest_rank = max([MIN_LORA_RANK, *(adapter.rank for adapter in adapters.values())])
+    return structs.replace(settings, enable_lora=True, max_lora_rank=settings.max_lora_rank or highest_rank)
 
 
 def kv_bytes_per_token(checkpoint: Checkpoint) -> float:
@@ -125,35 +125,35 @@ async def make_plans(settings: AllSettings, kept_files: KeptFiles) -> list[Engin
     models = each_model(settings)
     found = []
     for index, model in enumerate(models):
-        length = None if is_common(settings, index, "max_model_len") else model.max_model_len
-        with naming_model_in_errors(model, among=len(models)):
-            arguments = (model.model, model.revision, length, model.chat_template)
+        max_model_len = None if inherits_setting(settings, index, "max_model_len") else model.max_model_len
+        with naming_model_in_errors(model, model_count=len(models)):
+            arguments = (model.model, model.revision, max_model_len, model.chat_template)
             found.append(await in_background(keep_model, kept_files, *arguments))
-    fitted = fit_common_settings(settings, [checkpoint for _, checkpoint in found])
+    adapted = adapt_common_settings(settings, [checkpoint for _, checkpoint in found])
     plans = []
-    for (files, _), (model, checkpoint) in zip(found, fitted, strict=True):
-        with naming_model_in_errors(model, among=len(models)), files.naming_source():
+    for (files, _), (model, checkpoint) in zip(found, adapted, strict=True):
+        with naming_model_in_errors(model, model_count=len(models)), files.source_paths_in_errors():
             plans.append(await make_plan(model, files, checkpoint, kept_files))
     encoders = [index for index, plan in enumerate(plans) if plan.checkpoint.config.encoder]
-    shares = divide_memory(settings, [plan.weight_bytes + PROCESS_BYTES for plan in plans], encoders)
-    return [replace(plan, memory_shares=own) for plan, own in zip(plans, shares, strict=True)]
+    shares = divide_memory(settings, [plan.weight_bytes + ENGINE_OVERHEAD_BYTES for plan in plans], encoders)
+    return [replace(plan, memory_shares=own_shares) for plan, own_shares in zip(plans, shares, strict=True)]
 
 
 @contextlib.contextmanager
-def naming_model_in_errors(model: Settings, among: int) -> Iterator[None]:
+def naming_model_in_errors(model: Settings, model_count: int) -> Iterator[None]:
     """If there are several models, an error says which one cannot start."""
     try:
         yield
     except StartError as error:
-        if among > 1:
+        if model_count > 1:
             raise StartError(f"{model.model_names[0]}: {error}") from None
         raise
 
 
 def check_quantization(settings: Settings, checkpoint: Checkpoint) -> None:
     """In vLLM, --quantization would shrink 16-bit weights, so ignoring it could double the memory that is needed."""
-    is_plain = checkpoint.reader == ReaderConfig("safetensors", options={})
-    if settings.quantization and is_plain and not (settings.quantize or checkpoint.pooling):
+    is_unquantized = checkpoint.reader == ReaderConfig("safetensors", options={})
+    if settings.quantization and is_unquantized and not (settings.quantize or checkpoint.pooling):
         advice = "Use --quantize int8 or --quantize int4 to convert its weights, or leave the flag out."
         raise StartError(f"--quantization {settings.quantization} needs a checkpoint that is quantized. {advice}")
 
@@ -162,7 +162,7 @@ async def make_plan(settings: Settings, files: KeptFolder, checkpoint: Checkpoin
     if checkpoint.pooling:
         check_pooling_settings(settings)
     check_quantization(settings, checkpoint)
-    split_config(checkpoint.config, settings.tensor_parallel_size)  # Refuses a size that does not fit.
+    split_config(checkpoint.config, settings.tensor_parallel_size)  # Raises if the model cannot be split so.
     await in_background(check_templates, checkpoint)
     checkpoint = with_operator_defaults(checkpoint, settings)
     plan = EnginePlan(

@@ -20,27 +20,27 @@ from chairlift.engine.requests.backlog import Backlog, OutgoingEvent
 from chairlift.engine.requests.entry import Caller, Outbox
 
 # ZeroMQ's queues for one client, in frames. When the send queue is full, events wait and merge in the client's backlog.
-SEND_QUEUE = 256
-RECEIVE_QUEUE = 16
+SEND_QUEUE_FRAMES = 256
+RECEIVE_QUEUE_FRAMES = 16
 LARGE_FRAME_BYTES = 32 << 10  # A frame of this size is tracked until ZeroMQ has sent it.
 MAX_UNSENT_BYTES = 4 << 20  # A client gets no more frames while this much of its large frames is unsent.
 BACKLOG_FRAME_BYTES = 1 << 20  # This much of a backlog is sent at a time.
 MAX_CLIENT_BACKLOG_BYTES = 160 << 20
 MAX_TOTAL_BACKLOG_BYTES = 320 << 20
-# A command is one frame. A message of a few frames is a mistake, and gets an error. More close the connection.
+# A command is one frame. A message of up to this many frames gets an error, and a longer one closes the connection.
 MAX_FRAMES = 8
-DISCARDED_AT_ONCE = 1000  # Surplus frames are read in runs of this many, so that other work gets a turn.
+DISCARDED_AT_ONCE = 1000  # Surplus frames are read this many at a time, with other work in between.
 RETRY_SECONDS = 0.01
 HANDSHAKE_MS = 10_000
-FAREWELL_MS = 500
-MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
+CLOSE_LINGER_MS = 500
+SEND_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 TOO_SLOW = RequestError("This connection has not read its events, and its backlog is full.", "overloaded")
 GONE = RequestError("The client has gone.", "unavailable")
 TOO_MANY_FRAMES = RequestError("message: it must be one frame, as a DEALER socket sends")
 REVOKED = RequestError("This key has been revoked.", "denied")
 
 
-class Identified(msgspec.Struct):
+class CommandId(msgspec.Struct):
     id: RequestId
 
 
@@ -87,22 +87,22 @@ class PublicSocket:
         self._decoder = msgspec.msgpack.Decoder(Command)
         self._loop = asyncio.get_running_loop()
         self._peers: dict[bytes, Peer] = {}  # By routing id.
-        self._stalled: set[Peer] = set()
+        self._backlogged: set[Peer] = set()
         self._is_discarding = False  # The rest of a message with too many frames is still to be read.
-        self._retry: asyncio.TimerHandle | None = None
+        self._retry_timer: asyncio.TimerHandle | None = None
         self._keep_alive: asyncio.TimerHandle | None = None
-        self._context = zmq.Context()  # With its own context, closing can wait for the last events to leave.
+        self._context = zmq.Context()  # A context of its own, so that `close` can wait for unsent events.
         self._authenticator = Authenticator(self._context, keys)
         self._socket = open_socket(
             zmq.ROUTER,
             self._context,
             router_mandatory=1,
-            sndhwm=SEND_QUEUE,
-            rcvhwm=RECEIVE_QUEUE,
+            sndhwm=SEND_QUEUE_FRAMES,
+            rcvhwm=RECEIVE_QUEUE_FRAMES,
             maxmsgsize=MAX_MESSAGE_BYTES,
             handshake_ivl=HANDSHAKE_MS,
             tcp_keepalive=1,
-            # Every peer must then authenticate. That shuts out ZeroMQ's first protocol, which a web page could speak.
+            # With a domain, every peer needs a handshake. That shuts out ZMTP 1.0, which a web page could imitate.
             zap_domain=b"chairlift",
         )
         self._connection_limit = ConnectionLimit(self._socket, private_endpoint)
@@ -112,7 +112,7 @@ class PublicSocket:
 
     @property
     def has_backlog(self) -> bool:
-        return bool(self._stalled)
+        return bool(self._backlogged)
 
     def bind(self, endpoint: str) -> str:
         """Returns the address with any wildcard filled in."""
@@ -120,9 +120,9 @@ class PublicSocket:
         self._reader.poke()
         return self._address.endpoint
 
-    def follow_server_secret(self) -> None:
+    def rebind_if_secret_changed(self) -> None:
         if self._address:
-            self._address.follow_server_secret()
+            self._address.rebind_if_secret_changed()
             self._reader.poke()
 
     def flush(self) -> None:
@@ -134,18 +134,18 @@ class PublicSocket:
             caller.events = []
             peer = self._peers.get(caller.address)
             if peer and peer.caller is caller:
-                self._send_or_keep(peer, events)
+                self._send_or_backlog(peer, events)
         self._reader.poke()
 
     def close(self) -> None:
         self.flush()
-        for timer in (self._retry, self._keep_alive):
+        for timer in (self._retry_timer, self._keep_alive):
             if timer:
                 timer.cancel()
         self._socket.disable_monitor()
         self._connection_limit.reader.close()
-        self._reader.close(FAREWELL_MS)
-        self._authenticator.reader.close(FAREWELL_MS)
+        self._reader.close(CLOSE_LINGER_MS)
+        self._authenticator.reader.close(CLOSE_LINGER_MS)
         self._context.term()
         if self._address:
             self._address.remove_file()
@@ -158,17 +158,17 @@ class PublicSocket:
         frames = [self._next_frame()]
         while frames[-1].more and len(frames) < MAX_FRAMES:
             frames.append(self._next_frame())
-        peer = self._peer(address.bytes, frames[0])
+        peer = self._get_or_add_peer(address.bytes, frames[0])
         caller = peer.caller
         if frames[-1].more:
             self._is_discarding = True
             self._close_connection(peer, TOO_MANY_FRAMES)
             return
         # A client may not choose its routing id, because it could pick the id of a connection that has just closed.
-        if address.bytes[0]:
+        if address.bytes[0]:  # The ids that ZeroMQ assigns start with a zero byte.
             self._outbox.post(caller, RequestError("message: a client may not set its routing id").as_event(None))
             return
-        if peer.credential and not self._name_of(peer.credential):
+        if peer.credential and not self._key_name_of(peer.credential):
             self._refuse(caller, frames[-1], REVOKED)
             return
         if len(frames) > 1:
@@ -185,57 +185,57 @@ class PublicSocket:
         return self._socket.recv(NOBLOCK, copy=False)
 
     def _close_connection(self, peer: Peer, error: RequestError) -> None:
-        """Sending first shows whether the client has gone, in which case its descriptor may have been reused."""
-        if self._begin_frame(peer):
-            self._finish_frame(peer, [error.as_event(None)])
+        """Sending the error shows whether the client has gone. If so, its descriptor may have been reused."""
+        if self._begin_message(peer):
+            self._finish_message(peer, [error.as_event(None)])
         if peer.caller.address in self._peers:
             hang_up(peer.descriptor)
             self._forget(peer)
 
-    def _peer(self, address: bytes, frame: zmq.Frame) -> Peer:
+    def _get_or_add_peer(self, address: bytes, frame: zmq.Frame) -> Peer:
         if address not in self._peers:
             credential = str(frame.get("User-Id"))
-            caller = Caller(address, key=self._name_of(credential))
+            caller = Caller(address, key=self._key_name_of(credential))
             self._peers[address] = Peer(caller, credential, descriptor=int(frame.get(zmq.SRCFD)))
         if self._keep_alive is None:
             self._keep_alive = self._loop.call_later(KEEP_ALIVE_SECONDS, self._send_keep_alives)
         return self._peers[address]
 
-    def _name_of(self, credential: str) -> str:
+    def _key_name_of(self, credential: str) -> str:
         return (self._keys.name_of(credential) or "") if self._keys and credential else ""
 
     def _refuse(self, caller: Caller, frame: zmq.Frame, error: RequestError) -> None:
         id = None
         with contextlib.suppress(*UNREADABLE):
-            id = msgspec.msgpack.decode(frame.buffer, type=Identified).id
+            id = msgspec.msgpack.decode(frame.buffer, type=CommandId).id
         if id in caller.entries:  # An error with this id would end the live request.
             id = None
         self._outbox.post(caller, error.as_event(id))
 
-    def _send_or_keep(self, peer: Peer, events: list[OutgoingEvent]) -> None:
-        if peer not in self._stalled and self._begin_frame(peer):
-            self._finish_frame(peer, events)
+    def _send_or_backlog(self, peer: Peer, events: list[OutgoingEvent]) -> None:
+        if peer not in self._backlogged and self._begin_message(peer):
+            self._finish_message(peer, events)
         elif peer.caller.address in self._peers:
             for event in events:
                 peer.backlog.put(event)
-            self._stalled.add(peer)
-            if self._retry is None:
-                self._retry = self._loop.call_later(RETRY_SECONDS, self._retry_stalled)
+            self._backlogged.add(peer)
+            if self._retry_timer is None:
+                self._retry_timer = self._loop.call_later(RETRY_SECONDS, self._retry_backlogs)
 
-    def _begin_frame(self, peer: Peer) -> bool:
-        """False if the client's queue is full, or it has gone."""
+    def _begin_message(self, peer: Peer) -> bool:
+        """Sends the routing id that starts a message. Returns False if the client's queue is full, or it has gone."""
         if peer.large_frames and peer.unsent_frame_bytes > MAX_UNSENT_BYTES:
             return False
         try:
-            self._socket.send(peer.caller.address, MORE)
+            self._socket.send(peer.caller.address, SEND_MORE)
         except zmq.Again:
             return False
-        except zmq.ZMQError:  # Unreachable.
+        except zmq.ZMQError:  # The client has disconnected.
             self._forget(peer)
             return False
         return True
 
-    def _finish_frame(self, peer: Peer, events: list[OutgoingEvent]) -> None:
+    def _finish_message(self, peer: Peer, events: list[OutgoingEvent]) -> None:
         frame = self._encoder.encode(events)
         if len(frame) < LARGE_FRAME_BYTES:
             self._socket.send(frame, NOBLOCK)
@@ -243,20 +243,20 @@ class PublicSocket:
             tracker = self._socket.send(zmq.Frame(frame, track=True, copy=False), NOBLOCK, copy=False, track=True)
             peer.large_frames.append((tracker, len(frame)))
 
-    def _retry_stalled(self) -> None:
+    def _retry_backlogs(self) -> None:
         delay = RETRY_SECONDS
-        for peer in list(self._stalled):
-            if self._begin_frame(peer):
-                self._finish_frame(peer, peer.backlog.pop_up_to(BACKLOG_FRAME_BYTES))
+        for peer in list(self._backlogged):
+            if self._begin_message(peer):
+                self._finish_message(peer, peer.backlog.pop_up_to(BACKLOG_FRAME_BYTES))
                 delay = 0  # The client is reading again, and may take more.
                 if not peer.backlog:
-                    self._stalled.remove(peer)
+                    self._backlogged.remove(peer)
         self._drop_largest_backlog()
-        self._retry = self._loop.call_later(delay, self._retry_stalled) if self._stalled else None
+        self._retry_timer = self._loop.call_later(delay, self._retry_backlogs) if self._backlogged else None
         self._reader.poke()
 
     def _drop_largest_backlog(self) -> None:
-        sizes = {peer: peer.held_bytes for peer in self._stalled}
+        sizes = {peer: peer.held_bytes for peer in self._backlogged}
         largest = max(sizes.values(), default=0)
         if largest <= MAX_CLIENT_BACKLOG_BYTES and sum(sizes.values()) <= MAX_TOTAL_BACKLOG_BYTES:
             return
@@ -268,13 +268,13 @@ class PublicSocket:
 
     def _forget(self, peer: Peer) -> None:
         del self._peers[peer.caller.address]
-        self._stalled.discard(peer)
+        self._backlogged.discard(peer)
         self._on_abandoned(peer.caller, GONE)
 
     def _send_keep_alives(self) -> None:
         """A send is the only way to learn that a client has gone. It also tells the client that we are alive."""
         for peer in list(self._peers.values()):
-            is_idle = not (peer.caller.has_unfinished_work or peer in self._stalled or peer.unsent_frame_bytes)
+            is_idle = not (peer.caller.has_unfinished_work or peer in self._backlogged or peer.unsent_frame_bytes)
             if is_idle:
                 self._forget(peer)
             elif has_vanished(peer.descriptor):

@@ -31,24 +31,24 @@ class Reloader:
         self._engines = engines
         self._read_settings = read_settings
         self._kept_files = kept_files
-        self._wanted = asyncio.Event()
+        self._is_requested = asyncio.Event()
         self._is_reloading = False
 
     @property
     def is_busy(self) -> bool:
-        return self._is_reloading or self._wanted.is_set()
+        return self._is_reloading or self._is_requested.is_set()
 
     def request(self) -> None:
         """Any number of calls during a start or a reload lead to one more reload afterwards."""
-        self._wanted.set()
+        self._is_requested.set()
 
     async def run(self) -> None:
         """Kept files are deleted only between reloads, because a reload keeps files before any engine uses them."""
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), CLEAN_UP_SECONDS)
-            if self._wanted.is_set():
-                self._wanted.clear()
+                await asyncio.wait_for(self._is_requested.wait(), CLEAN_UP_SECONDS)
+            if self._is_requested.is_set():
+                self._is_requested.clear()
                 self._is_reloading = True
                 try:
                     await self._reload()
@@ -60,14 +60,14 @@ class Reloader:
     async def _reload(self) -> None:
         settings = self._read_settings()
         plans = await make_plans(settings, self._kept_files)
-        limits_changed = self._follow_server_settings(settings.server)
+        limits_changed = self._apply_server_settings(settings.server)
         names = [plan.name for plan in plans]
         changes = find_changes(self._engines.serving, plans)
         if not limits_changed and not any(changes) and names == [engine.name for engine in self._engines.serving]:
             self._log("reload_unchanged", "The engine's settings and the model's files have not changed.")
             return
         problems = await self._apply(changes)
-        self._engines.put_in_order(names)
+        self._engines.sort_by_names(names)
         if problems:
             self._log("reload_failed", " ".join(problems))
         else:
@@ -92,26 +92,26 @@ class Reloader:
                 problems.append(f"The reload has failed to add {plan.name}. {error}")
         return problems
 
-    def _follow_server_settings(self, wanted: ServerSettings) -> bool:
+    def _apply_server_settings(self, requested: ServerSettings) -> bool:
         """Applies the new limits, and logs the changes that need a restart. Returns whether a limit has changed."""
         old = self.server_settings
-        new = self.server_settings = old.with_limits_of(wanted)
+        new = self.server_settings = old.with_limits_of(requested)
         self._engines.set_queue_limits(new.max_queued_requests, new.max_queued_tokens)
-        if ignored := differences(new, wanted):
-            self._log("reload_needs_restart", f"Only a restart can change {flags(ignored)}.", settings=ignored)
-        if changed := differences(old, new):
-            self._log("reload_started", f"The server takes a change of {flags(changed)}.", changed=changed)
+        if ignored := changed_fields(new, requested):
+            self._log("reload_needs_restart", f"Only a restart can change {as_flags(ignored)}.", settings=ignored)
+        if changed := changed_fields(old, new):
+            self._log("reload_started", f"The server takes a change of {as_flags(changed)}.", changed=changed)
         return bool(changed)
 
     async def _replace(self, old: Engine, plan: EnginePlan) -> None:
-        changed = differences(old.settings, plan.settings)
-        if old.can_become(plan):
-            change = flags(changed) or "the adapters' files"
+        changed = changed_fields(old.settings, plan.settings)
+        if old.can_switch_in_place(plan):
+            change = as_flags(changed) or "the adapters' files"
             message = f"The engine of {old.name} keeps running, with a change of {change}."
             self._log("reload_started", message, model=plan.name, changed=changed)
-            old.become(plan)
+            old.switch_in_place(plan)
             return
-        change = flags(changed) or "the model's files"
+        change = as_flags(changed) or "the model's files"
         cause = "in place of the one that has failed" if old.error else f"for a change of {change}"
         self._log("reload_started", f"Starting a new engine, {cause}.", model=plan.name, changed=changed)
         await self._engines.replace(old, plan)
@@ -121,7 +121,7 @@ class Reloader:
 
 
 def find_changes(engines: list[Engine], plans: list[EnginePlan]) -> Changes:
-    """A model is known by its first name. If one name goes and another comes, the second replaces the first."""
+    """Matches engines to plans by the model's first name. A new name replaces an engine whose name is gone."""
     by_name = {engine.name: engine for engine in engines}
     pairs = [(by_name[plan.name], plan) for plan in plans if plan.name in by_name]
     gone = [engine for engine in engines if all(plan.name != engine.name for plan in plans)]
@@ -134,9 +134,9 @@ def find_changes(engines: list[Engine], plans: list[EnginePlan]) -> Changes:
     )
 
 
-def differences(old: Struct, new: Struct) -> list[str]:
+def changed_fields(old: Struct, new: Struct) -> list[str]:
     return [name for name in old.__struct_fields__ if getattr(old, name) != getattr(new, name)]
 
 
-def flags(settings: list[str]) -> str:
+def as_flags(settings: list[str]) -> str:
     return ", ".join(map(flag_of, settings))

@@ -1,4 +1,4 @@
-"""The frontend's dealings with clients: it carries out their commands, and gives each request to an engine."""
+"""Carries out clients' commands, and gives each request to an engine."""
 
 import asyncio
 import time
@@ -34,8 +34,8 @@ from chairlift.engine.protocol import (
 from chairlift.engine.requests.entry import Caller, Entry
 from chairlift.engine.requests.ledger import logged_names
 
-LIGHT_BYTES = 4 << 10  # A request up to this size is light: it has too few messages for a template to take long.
-LATE = RequestError("The request's deadline has passed.", "deadline", "deadline_seconds")
+LIGHT_BYTES = 4 << 10  # A request up to this size has too few messages for its chat template to take long.
+DEADLINE_PASSED = RequestError("The request's deadline has passed.", "deadline", "deadline_seconds")
 
 
 class FrontendOptions(msgspec.Struct):
@@ -57,6 +57,7 @@ class FrontendOptions(msgspec.Struct):
 
     @property
     def has_schema(self) -> bool:
+        """An absent option has no bytes, and a null has one."""
         return any(len(option) > 1 for option in (self.tools, self.response_format, self.structured_outputs))
 
 
@@ -71,7 +72,7 @@ class RequestHandler:
     ) -> None:
         self._engines = engines
         self._shared = shared
-        self._post = shared.outbox.post
+        self._post_event = shared.outbox.post
         self._watch_gateway = watch_gateway
         self._loop = asyncio.get_running_loop()
         self.socket = PublicSocket(
@@ -92,7 +93,7 @@ class RequestHandler:
         if self._abandoned:
             self._end_abandoned()
         if self._awaiting_info:
-            self._describe()
+            self._answer_info_requests()
         has_more = self._engines.dispatch()
         self.socket.flush()
         if has_more or self._abandoned:
@@ -110,14 +111,14 @@ class RequestHandler:
                 if entry:
                     self._engines.end_early(entry)
             case _ if entry:  # The error has no id, because one with this id would end the live request.
-                self._post(caller, RequestError.invalid("id", f"{command.id!r} is in use").as_event(None))
+                self._post_event(caller, RequestError.invalid("id", f"{command.id!r} is in use").as_event(None))
             case Tokenize() | Reserve():
                 self._admit_or_refuse(caller, command)
             case Describe():
                 caller.info_requests.append(command)
                 self._awaiting_info.add(caller)
             case Check(id, with_metrics):
-                self._post(caller, self._health(id, with_metrics))
+                self._post_event(caller, self._health(id, with_metrics))
 
     def _health(self, id: RequestId, with_metrics: bool) -> Health:
         engines = self._engines.serving
@@ -140,7 +141,7 @@ class RequestHandler:
             print_failure("The metrics could not be written", error)
             return ""
 
-    def _describe(self) -> None:
+    def _answer_info_requests(self) -> None:
         for caller in self._awaiting_info:
             caller.info_requests = [each for each in caller.info_requests if not self._try_to_describe(caller, each)]
         self._awaiting_info = {caller for caller in self._awaiting_info if caller.info_requests}
@@ -151,10 +152,10 @@ class RequestHandler:
             engine = self._engines.route(command.model, task=command.task)
             engine.check_alive()
         except RequestError as error:
-            self._post(caller, error.as_event(command.id))
+            self._post_event(caller, error.as_event(command.id))
             return True
         if info := engine.info:
-            self._post(caller, structs.replace(info, id=command.id))
+            self._post_event(caller, structs.replace(info, id=command.id))
         return info is not None
 
     def _admit_or_refuse(self, caller: Caller, command: Tokenize | Reserve) -> None:
@@ -169,12 +170,11 @@ class RequestHandler:
                 self._admit(engine, caller, command, options)
         except Exception as error:
             refusal = as_request_error(error, "frontend", NO_REQUEST)
-            names = logged_names(caller, command)
             if refusal.reason != "model_not_found":
-                engine.log("request_refused", reason=refusal.code, **names)
-            elif not command.tenant:  # A gateway logs an unknown model itself, with its route.
-                engine.log("request_refused", reason=refusal.reason, **names)
-            self._post(caller, refusal.as_event(command.id))
+                engine.log("request_refused", reason=refusal.code, **logged_names(caller, command))
+            elif not command.tenant:  # Only a gateway sets `tenant`, and it logs an unknown model itself.
+                engine.log("request_refused", reason=refusal.reason, **logged_names(caller, command))
+            self._post_event(caller, refusal.as_event(command.id))
 
     def _route(self, command: Tokenize, task: TaskName) -> Engine:
         """Until the models' files have been read, it is not known which model can embed or rerank."""
@@ -190,19 +190,19 @@ class RequestHandler:
         if command.requests:
             self._shared.quotas.reserve(*reservation, command.requests, command.tokens)
             caller.reservations.add(reservation)
-        self._post(caller, Reserved(command.id))
+        self._post_event(caller, Reserved(command.id))
 
     def _admit(self, engine: Engine, caller: Caller, command: Tokenize, options: FrontendOptions) -> None:
         engine.check_alive()
         if self.draining:
             raise RequestError("The engine is shutting down.", "unavailable")
-        generates = isinstance(command, Generate)
-        choices = options.n if generates and options.n else 1
-        light = len(command.prompt) + len(command.options) <= LIGHT_BYTES and not options.has_schema
-        entry = engine.ledger.open(caller, command, choices, light)
-        if generates and options.deadline_seconds:
+        is_generate = isinstance(command, Generate)
+        choices = options.n if is_generate and options.n else 1
+        is_light = len(command.prompt) + len(command.options) <= LIGHT_BYTES and not options.has_schema
+        entry = engine.ledger.open(caller, command, choices, is_light)
+        if is_generate and options.deadline_seconds:
             entry.cancel_deadline = self._loop.call_later(options.deadline_seconds, self._expire, entry).cancel
-        engine.take(entry)
+        engine.add_request(entry)
         self._watch_for_hangs(engine)
 
     def _watch_for_hangs(self, engine: Engine) -> None:
@@ -210,7 +210,7 @@ class RequestHandler:
         self._watch_gateway()
 
     def _expire(self, entry: Entry) -> None:
-        self._abandoned.appendleft((entry, LATE))
+        self._abandoned.appendleft((entry, DEADLINE_PASSED))
         self._flush_soon()
 
     def _abandon(self, caller: Caller, error: RequestError) -> None:

@@ -1,6 +1,6 @@
-"""The server's private folder, which holds the actors' sockets and the files that its engines keep.
+"""The server's private folder, which holds the actors' sockets and the snapshots of models' files.
 
-A server runs for months, so the folder is not in /tmp, which gets cleaned, or in XDG_RUNTIME_DIR, which goes at logout.
+A server runs for months, so the folder is not in /tmp, which gets cleaned, or in XDG_RUNTIME_DIR, which logout deletes.
 """
 
 import contextlib
@@ -18,9 +18,8 @@ from pathlib import Path
 from chairlift.actors.runtime.logfile import default_folder
 from chairlift.engine.errors import StartError
 
-PRIVATE = 0o700
-LONGEST_SOCKET_NAME = "run-name/9999999-detokenizer"  # A socket's whole path can have about a hundred characters.
-UNLOCKED_SECONDS = 60  # A new folder is not locked yet, so a younger folder never counts as abandoned.
+LONGEST_SOCKET_NAME = "run-name/9999999-detokenizer"  # A socket's whole path is limited to about 100 characters.
+MIN_ABANDONED_SECONDS = 60  # A younger folder is never removed, as its server may not have locked it yet.
 
 
 @contextlib.contextmanager
@@ -29,7 +28,7 @@ def server_folder() -> Iterator[str]:
         problems = []
         for parent in possible_parents():
             try:
-                folder = stack.enter_context(folder_in(parent))
+                folder = stack.enter_context(locked_folder_in(parent))
                 break
             except OSError as error:
                 problems.append(f"{parent}: {error.strerror or error}.")
@@ -46,8 +45,8 @@ def possible_parents() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def folder_in(parent: Path) -> Iterator[str]:
-    """Raises OSError if `parent` will not do."""
+def locked_folder_in(parent: Path) -> Iterator[str]:
+    """Raises OSError if `parent` cannot hold a private folder with sockets."""
     # Machines that share a home do not see each other's locks, so each machine looks only at its own folders.
     prefix = f"chairlift-{zlib.crc32(socket.gethostname().encode()):08x}-"
     parent.mkdir(parents=True, exist_ok=True)
@@ -72,13 +71,13 @@ def locked(folder: str | Path) -> Iterator[None]:
 def remove_if_abandoned(folder: Path) -> None:
     """A folder is left behind if all of a server's processes are killed at once."""
     with contextlib.suppress(OSError):
-        if time.time() - folder.stat().st_mtime > UNLOCKED_SECONDS:
+        if time.time() - folder.stat().st_mtime > MIN_ABANDONED_SECONDS:
             with locked(folder):
                 shutil.rmtree(folder)
 
 
 def check_usable(folder: Path) -> None:
-    if stat.S_IMODE(folder.stat().st_mode) & 0o777 != PRIVATE:
+    if stat.S_IMODE(folder.stat().st_mode) & 0o777 != stat.S_IRWXU:
         raise OSError("its file system cannot keep a folder private")
     path = folder / ("x" * len(LONGEST_SOCKET_NAME))
     with socket.socket(socket.AF_UNIX) as probe:

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import msgspec
 import psutil
 
-from chairlift.actors.runtime.process import DISMISSAL, ProcessConfig
+from chairlift.actors.runtime.process import STOP_LINE, ProcessConfig
 from chairlift.actors.runtime.subprocesses import python_module
 
 MAX_RESTARTS = 10  # Restarts in a row, with no progress in between and no request to blame.
-EXIT_SECONDS = 3.0
-# An actor hangs if this many checks in a row find no progress. A clock would also count a pause of the whole engine.
-CHECKS = 10
-ENVIRONMENT = {
+EXIT_TIMEOUT_SECONDS = 3.0
+# An actor has hung if this many checks in a row find no progress. Unlike a clock, checks stop if the server is paused.
+MAX_SILENT_CHECKS = 10
+ACTOR_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # Libraries' own thread pools would compete with the kernels for cores.
     "TOKENIZERS_PARALLELISM": "false",
     "TRITON_DEFAULT_FP_FUSION": "1",  # The default differs between Triton's versions.
@@ -52,11 +52,12 @@ class Supervisor:
         self._directory = directory
         self._on_death = on_death
         self._watchers: dict[str, asyncio.Task[None]] = {}
-        self._watch_wanted = asyncio.Event()
+        self._checks_requested = asyncio.Event()
 
     @property
     def responsive(self) -> bool:
-        return not any(child.silent_checks > CHECKS // 2 or child.is_stopped() for child in self.children.values())
+        children = self.children.values()
+        return not any(child.silent_checks > MAX_SILENT_CHECKS // 2 or child.is_stopped() for child in children)
 
     async def start_missing(self) -> None:
         for name, descriptors in self.wanted.items():
@@ -69,11 +70,11 @@ class Supervisor:
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 pass_fds=descriptors,
-                env=os.environ | ENVIRONMENT,
+                env=os.environ | ACTOR_ENVIRONMENT,
                 start_new_session=True,  # Ctrl-C then reaches only the frontend, which stops the actors.
             )
             self.children[name] = Child(process)
-            self._watchers[name] = asyncio.create_task(self._follow(name, self.children[name]))
+            self._watchers[name] = asyncio.create_task(self._watch_child(name, self.children[name]))
 
     async def discard(self, names: list[str]) -> None:
         """Kills these actors, without reporting their deaths."""
@@ -88,20 +89,20 @@ class Supervisor:
         for name, child in self.children.items():
             if child.epoch != config.epoch:
                 child.epoch = config.epoch
-                _, _, rank = name.partition("-")
+                _, _, rank = name.partition("-")  # As in "executor-1".
                 child.write(msgspec.json.encode(msgspec.structs.replace(config, rank=int(rank)) if rank else config))
 
     def watch(self) -> None:
         """Starts a period of checks for hangs. An idle engine is not checked, so that its actors can sleep."""
-        self._watch_wanted.set()
+        self._checks_requested.set()
 
     async def kill_hung(self, hang_seconds: float, is_busy: Callable[[], bool]) -> None:
-        while await self._watch_wanted.wait():
-            self._watch_wanted.clear()
-            for _ in range(CHECKS + 2):
+        while await self._checks_requested.wait():
+            self._checks_requested.clear()
+            for _ in range(MAX_SILENT_CHECKS + 2):
                 for child in self.children.values():
-                    self._check(child)
-                await asyncio.sleep(hang_seconds / CHECKS)
+                    self._check_for_hang(child)
+                await asyncio.sleep(hang_seconds / MAX_SILENT_CHECKS)
             if is_busy():
                 self.watch()
 
@@ -109,23 +110,23 @@ class Supervisor:
         for watcher in self._watchers.values():
             watcher.cancel()
         for child in self.children.values():
-            child.write(DISMISSAL)
+            child.write(STOP_LINE)
             if child.process.stdin:
                 child.process.stdin.close()
         await asyncio.gather(*map(self._reap, self.children.values()))
 
     @staticmethod
-    def _check(child: Child) -> None:
+    def _check_for_hang(child: Child) -> None:
         """Loading can take any time, so a starting actor counts as hung only if a signal has stopped it."""
         if child.has_started or child.is_stopped():
             child.silent_checks += 1
         else:
             child.silent_checks = 0
-        if child.silent_checks > CHECKS:
+        if child.silent_checks > MAX_SILENT_CHECKS:
             child.kill()
-        child.write(b"")
+        child.write(b"")  # An empty line asks for a sign of life.
 
-    async def _follow(self, name: str, child: Child) -> None:
+    async def _watch_child(self, name: str, child: Child) -> None:
         assert child.process.stdout
         async for sign_of_life in child.process.stdout:
             if sign_of_life != child.sign_of_life:
@@ -138,7 +139,7 @@ class Supervisor:
     @staticmethod
     async def _reap(child: Child) -> None:
         try:
-            await asyncio.wait_for(child.process.wait(), EXIT_SECONDS)
+            await asyncio.wait_for(child.process.wait(), EXIT_TIMEOUT_SECONDS)
         except TimeoutError:
             child.kill()
             await child.process.wait()

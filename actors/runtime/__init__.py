@@ -1,1 +1,1 @@
-"""What every actor stands on: its process, its sockets, the log, keys and downloads."""
+"""What the actors share: processes, sockets, the log, keys and downloads."""

@@ -1,4 +1,4 @@
-"""What the operating system knows of a server's connections."""
+"""Works on connections by their descriptors: raises their limit, hangs up, and detects a vanished peer."""
 
 import contextlib
 import resource
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 SPARE_DESCRIPTORS = 128  # For restarts and the log, and for connections that are being accepted or closed.
 VANISHED_SECONDS = 8
-UNANSWERED_TRIES = 3
+MIN_UNANSWERED_TRIES = 3
 TCP_INFO = struct.Struct("2xBB52xI")  # From Linux's tcp_info: retransmits, window probes, and ms since the last ACK.
 
 
@@ -22,7 +22,7 @@ def raise_descriptor_limit() -> int:
 
 
 @contextlib.contextmanager
-def borrowed(descriptor: int) -> Iterator[socket.socket]:
+def borrowed_socket(descriptor: int) -> Iterator[socket.socket]:
     """A socket that someone else owns and closes. Raises OSError if the descriptor is no longer a socket."""
     connection = socket.socket(fileno=descriptor)
     try:
@@ -33,22 +33,22 @@ def borrowed(descriptor: int) -> Iterator[socket.socket]:
 
 def hang_up(descriptor: int) -> None:
     """The socket's owner then finds that the connection has ended, and closes it."""
-    with contextlib.suppress(OSError), borrowed(descriptor) as connection:
+    with contextlib.suppress(OSError), borrowed_socket(descriptor) as connection:
         connection.shutdown(socket.SHUT_RDWR)
 
 
 def has_vanished(descriptor: int) -> bool:
-    """Whether the peer's host has stopped acknowledging what we send. It takes a send every few seconds to tell.
+    """Whether the peer's host has stopped acknowledging what we send. This works only if we send every few seconds.
 
     A client that is only paused, or does not read, still has its kernel answer for it. A heartbeat that the client
-    itself had to answer would cut those off too.
+    itself had to answer would cut off such a client too.
     """
     if not hasattr(socket, "TCP_INFO"):
         return False
     try:
-        with borrowed(descriptor) as connection:
+        with borrowed_socket(descriptor) as connection:
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)
     except OSError:  # It is closed, or is not TCP.
         return False
     retransmits, probes, silent_ms = TCP_INFO.unpack(info)
-    return bool(max(retransmits, probes) >= UNANSWERED_TRIES and silent_ms > 1000 * VANISHED_SECONDS)
+    return bool(max(retransmits, probes) >= MIN_UNANSWERED_TRIES and silent_ms > 1000 * VANISHED_SECONDS)

@@ -23,28 +23,28 @@ class Console:
         self._render = as_pairs if os.isatty(descriptor) else as_json
         self._buffer = LineBuffer(self._write)
         self.flush = self._buffer.flush
-        self._dropped = 0
+        self._dropped_lines = 0
 
     def print(self, event: str, **fields: Any) -> None:
         if event in REQUEST_EVENTS and not self._with_requests:
             return
         if self._buffer.is_full:
-            self._dropped += 1
+            self._dropped_lines += 1
             return
-        if self._dropped:
-            self._buffer.append(self._render("lines_dropped", {"count": self._dropped}))
-            self._dropped = 0
+        if self._dropped_lines:
+            self._buffer.append(self._render("lines_dropped", {"count": self._dropped_lines}))
+            self._dropped_lines = 0
         self._buffer.append(self._render(event, fields))
 
     def _write(self, lines: list[bytes]) -> None:
         """Writes one line at a time, so that other processes' lines fall between ours.
 
-        Waiting for room leaves the rest of a pipe's last page to an actor that must print a traceback.
+        `poll` waits while a pipe is nearly full, which leaves a little room for a crashing actor's traceback.
         """
-        room = select.poll()
-        room.register(self._descriptor, select.POLLOUT)
+        writable = select.poll()
+        writable.register(self._descriptor, select.POLLOUT)
         for line in lines:
-            room.poll()
+            writable.poll()
             os.write(self._descriptor, line + b"\n")
 
 
@@ -59,5 +59,5 @@ def as_pairs(event: str, fields: dict[str, Any]) -> bytes:
 
 
 def quoted(value: Any) -> str:
-    """JSON's escapes keep a caller's id from ending the line or driving the terminal."""
+    """JSON's escapes keep a caller's id from adding newlines or terminal control codes."""
     return value if isinstance(value, str) and PLAIN_WORD.fullmatch(value) else json.dumps(value)

@@ -1,4 +1,4 @@
-"""Refuses a repository's model before its weights are downloaded.
+"""Checks that a repository's model can be served, before its weights are downloaded.
 
 The checks are those that a local model gets. They run on a temporary copy of the model in which each weight file is
 sparse: it has its header and its full size, and holes in place of its tensors.
@@ -27,29 +27,29 @@ def check_before_download(listing: Listing, small_files: list[str], weights: lis
     for name in weights:
         if name not in listing.files:
             raise StartError(f"{listing.repository} has no {name}, which is a part of its weights.")
-    absent_sizes = {name: listing.size_of(name) for name in weights if not (listing.folder / name).exists()}
-    if not absent_sizes:
+    missing_sizes = {name: listing.size_of(name) for name in weights if not (listing.folder / name).exists()}
+    if not missing_sizes:
         return
     with tempfile.TemporaryDirectory(prefix="chairlift-") as temporary:
         copy = Path(temporary)
         for name in small_files + weights:
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            if name in absent_sizes:
+            if name in missing_sizes:
                 (copy / name).touch()
             else:
                 (copy / name).symlink_to(listing.folder / name)
         try:
-            check_copy(listing, copy, weights, absent_sizes)
+            check_copy(listing, copy, weights, missing_sizes)
         except StartError as error:
             raise StartError(str(error).replace(temporary, listing.repository)) from None
-    check_disk_space(listing, sum(absent_sizes.values()))
+    check_disk_space(listing, sum(missing_sizes.values()))
 
 
-def check_copy(listing: Listing, copy: Path, weights: list[str], absent_sizes: dict[str, int]) -> None:
+def check_copy(listing: Listing, copy: Path, weights: list[str], missing_sizes: dict[str, int]) -> None:
     is_gguf = weights[0].endswith(SUFFIX)
     checkpoint = None if is_gguf else read_checkpoint(copy)  # The configs alone may be enough to refuse a model.
     try:
-        for name, size in absent_sizes.items():
+        for name, size in missing_sizes.items():
             copy_header(listing, name, size, copy / name)
     except OSError:  # The server refuses range requests, or the disk refuses sparse files. The start will check later.
         return
@@ -62,10 +62,10 @@ def check_copy(listing: Listing, copy: Path, weights: list[str], absent_sizes: d
 def copy_header(listing: Listing, name: str, size: int, path: Path) -> None:
     is_gguf = name.endswith(SUFFIX)
     needs_more_bytes = gguf_header.needs_more_bytes if is_gguf else safetensors_check.needs_more_bytes
-    start = b""
-    while len(start) < size and needs_more_bytes(start):
-        start += listing.read_range(name, len(start), min(max(len(start), FIRST_READ_BYTES), size - len(start)))
-    path.write_bytes(start)
+    header = b""
+    while len(header) < size and needs_more_bytes(header):
+        header += listing.read_range(name, len(header), min(max(len(header), FIRST_READ_BYTES), size - len(header)))
+    path.write_bytes(header)
     os.truncate(path, size)
     divisors = gguf_header.read_header(path).tensors.get(ROPE_DIVISORS) if is_gguf else None
     if divisors:  # RoPE's divisors are read as a part of the model's config, so this small tensor cannot be a hole.
@@ -74,12 +74,12 @@ def copy_header(listing: Listing, name: str, size: int, path: Path) -> None:
             file.write(listing.read_range(name, divisors.offset, min(divisors.bytes, FIRST_READ_BYTES)))
 
 
-def check_disk_space(listing: Listing, needed: int) -> None:
+def check_disk_space(listing: Listing, needed_bytes: int) -> None:
     cache = nearest_existing(listing.folder)
     with contextlib.suppress(OSError):
         # The cache may hold some of these bytes: in a download that broke off, or as the files of another commit.
-        cached = sum(path.stat().st_size for path in listing.folder.parent.with_name("blobs").glob("*"))
+        cached_bytes = sum(path.stat().st_size for path in listing.folder.parent.with_name("blobs").glob("*"))
         disk = shutil.disk_usage(cache)
-        if disk.total and needed - cached > disk.free:  # Some network file systems report no size.
-            sizes = f"{needed / 1e9:,.1f} GB, and the disk of {cache} has {disk.free / 1e9:,.1f} GB free"
+        if disk.total and needed_bytes - cached_bytes > disk.free:  # Some network file systems report no size.
+            sizes = f"{needed_bytes / 1e9:,.1f} GB, and the disk of {cache} has {disk.free / 1e9:,.1f} GB free"
             raise StartError(f"The weights of {listing.repository} take {sizes}. Choose another --download-dir.")

@@ -23,26 +23,26 @@ from chairlift.engine.weights.gguf.files import SUFFIX, find_tag, list_tags, par
 # sentence-transformers' modules. tekken.json and vocab.json are left out, as they are large copies of the vocabulary.
 SMALL_FILE = re.compile(r"(?!(tekken|vocab)\.json)(\d+_\w+/|additional_chat_templates/)?[^/]+\.(json|jinja)")
 HUB_NAME = re.compile(r"(?P<repository>([\w.-]+/)?[\w.-]+)(:(?P<tag>[^:\s]+))?", re.ASCII)
-HUB_ADDRESS = re.compile(r"(https?://)?(huggingface|hf)\.co/(?P<name>[^/]+/[^/?]+)")
-WAYS_TO_NAME = "Give a folder, a .gguf file, or a Hugging Face name: ORG/NAME, or for GGUF, ORG/NAME:Q4_K_M."
+HUB_URL = re.compile(r"(https?://)?(huggingface|hf)\.co/(?P<name>[^/]+/[^/?]+)")
+NAMING_ADVICE = "Give a folder, a .gguf file, or a Hugging Face name: ORG/NAME, or for GGUF, ORG/NAME:Q4_K_M."
 BRIEF_TIMEOUT_SECONDS = 2  # How long a model that could start without the hub waits for it.
 
-Found = TypeVar("Found")
+Result = TypeVar("Result")
 
 
-async def in_background(function: Callable[..., Found], *arguments: object) -> Found:
+async def in_background(function: Callable[..., Result], *arguments: object) -> Result:
     """Runs the function on a daemon thread. With `asyncio.to_thread`, Ctrl-C would have to wait for a download."""
-    found: Future[Found] = Future()
-    found.set_running_or_notify_cancel()
+    future: Future[Result] = Future()
+    future.set_running_or_notify_cancel()
 
-    def find() -> None:
+    def call() -> None:
         try:
-            found.set_result(function(*arguments))
+            future.set_result(function(*arguments))
         except Exception as error:
-            found.set_exception(error)
+            future.set_exception(error)
 
-    threading.Thread(target=find, daemon=True).start()
-    return await asyncio.wrap_future(found)
+    threading.Thread(target=call, daemon=True).start()
+    return await asyncio.wrap_future(future)
 
 
 def find_local(model: str) -> Path | None:
@@ -51,7 +51,7 @@ def find_local(model: str) -> Path | None:
         if path.is_dir():
             return path.resolve()
         if path.is_file():
-            return path.parent.resolve() / path.name  # A link keeps its name, by which the other parts are found.
+            return path.parent.resolve() / path.name  # A link is not resolved, as its name finds the other GGUF parts.
     except (OSError, RuntimeError) as error:  # `expanduser` raises RuntimeError for a user that does not exist.
         raise StartError(f"Cannot read {model}: {error}") from None
     return None
@@ -88,7 +88,6 @@ def find_model(model: str, revision: str | None) -> Path:
 
 @explain_cache_errors()
 def find_adapter(adapter: str) -> Path:
-    """The folder of a PEFT adapter."""
     if path := find_local(adapter):
         return path
     parse_hub_name(adapter)  # Refuses a path that does not exist.
@@ -104,7 +103,7 @@ def find_adapter(adapter: str) -> Path:
 
 def parse_hub_name(model: str) -> tuple[str, str | None]:
     """Splits `ORG/NAME:TAG` into the repository and the optional tag, which picks a GGUF model."""
-    if address := HUB_ADDRESS.match(model):
+    if address := HUB_URL.match(model):
         raise StartError(f"{model} is an address. Give the model's name: {address['name']}")
     before_tag = model.partition(":")[0]
     if before_tag.endswith(SUFFIX):
@@ -113,9 +112,9 @@ def parse_hub_name(model: str) -> tuple[str, str | None]:
         raise StartError(f"There is no folder {model}.")
     name = HUB_NAME.fullmatch(model)
     if not name:
-        raise StartError(f"{model!r} does not name a model. {WAYS_TO_NAME}")
+        raise StartError(f"{model!r} does not name a model. {NAMING_ADVICE}")
     if name["tag"] and "/" not in name["repository"]:
-        raise StartError(f"{model} looks like an Ollama name. {WAYS_TO_NAME}")
+        raise StartError(f"{model} looks like an Ollama name. {NAMING_ADVICE}")
     return name["repository"], name["tag"]
 
 
@@ -124,7 +123,7 @@ def has_safetensors_model(names: Collection[str]) -> bool:
 
 
 def find_in_cache(repository: str, revision: str | None, tag: str | None) -> Path | None:
-    """Finds what another program downloaded, for when the hub cannot be reached. The start checks for gaps."""
+    """Finds what another program downloaded, for when the hub cannot be reached. Missing files are caught later."""
     for folder in hub.cached_folders(repository, revision):
         names = {str(path.relative_to(folder)) for path in folder.rglob("*")}
         if not tag and has_safetensors_model(names):

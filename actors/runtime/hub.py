@@ -80,7 +80,8 @@ def fetch(repository: str, commit: str | None, names: Iterable[str]) -> Path:
     import huggingface_hub
 
     # The hub's Xet client keeps its own cache in HF_HOME, even with --download-dir, and HF_HOME may be read-only.
-    if not is_writable(Path(huggingface_hub.constants.HF_XET_CACHE)):
+    xet_cache_or_parent = nearest_existing(Path(huggingface_hub.constants.HF_XET_CACHE))
+    if not (xet_cache_or_parent.is_dir() and os.access(xet_cache_or_parent, os.W_OK)):
         os.environ.setdefault("HF_XET_CACHE", str(cache_folder(repository) / "xet"))
     patterns = [glob.escape(name) for name in names]
     try:
@@ -91,12 +92,6 @@ def fetch(repository: str, commit: str | None, names: Iterable[str]) -> Path:
 
 def nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if os.path.lexists(each))
-
-
-def is_writable(folder: Path) -> bool:
-    """A folder that does not exist counts as writable if it could be created."""
-    existing = nearest_existing(folder)
-    return existing.is_dir() and os.access(existing, os.W_OK)
 
 
 def download_error(repository: str, error: Exception) -> StartError:
@@ -137,12 +132,12 @@ def find_older_download(name: str, revision: str | None) -> Path | None:
 
 
 class Receipt:
-    """Lists the files of a finished download, so that a later start needs no server.
+    """Lists the files of a finished download, so that a later start need not ask Hugging Face.
 
     The hub's own cache cannot do that in every version that we support: it does not tell an optional file that was
     never fetched, such as a chat template, from one that the repository does not have.
 
-    A receipt lies in the cache and holds relative paths, so it follows --download-dir, and a cache that is moved.
+    A receipt is stored in the cache and holds relative paths, so it stays valid if the cache is moved.
     """
 
     def __init__(self, repository: str, revision: str | None, kind: str) -> None:

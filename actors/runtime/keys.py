@@ -1,4 +1,4 @@
-"""API keys: those of a key file, and chosen keys, which the operator gives with `--api-key`.
+"""API keys: those of a key file, and "chosen" keys, which the operator gives with `--api-key`.
 
 One string from `chairlift keys` serves a client both as its ZeroMQ CURVE key and as its HTTP bearer token. That string
 is the server's public key followed by the client's secret key. The server's file holds its own secret key, and only the
@@ -25,9 +25,9 @@ from zmq.utils import z85
 from chairlift.engine.errors import ChairliftError, RequestError, StartError
 from chairlift.engine.weights.text_files import read_text
 
-PREFIX = "cl-"
+CURVE_KEY_PREFIX = "cl-"
 CURVE_KEY_BYTES = 32
-LAST_COMMA = re.compile(r",(?=\s*\n\s*})")  # What is left when someone deletes the last key's line.
+TRAILING_COMMA = re.compile(r",(?=\s*\n\s*})")  # What is left when someone deletes the last key's line.
 
 
 class CurveKeys(NamedTuple):
@@ -45,7 +45,7 @@ class KeyFile(msgspec.Struct, forbid_unknown_fields=True):
     @classmethod
     def read(cls, path: Path) -> "KeyFile":
         try:
-            file = msgspec.json.decode(LAST_COMMA.sub("", read_text(path)).strip() or "{}", type=cls)
+            file = msgspec.json.decode(TRAILING_COMMA.sub("", read_text(path)).strip() or "{}", type=cls)
             if file != cls():
                 for key in (file.server_secret, *file.clients.values()):
                     if len(z85.decode(key)) != CURVE_KEY_BYTES:
@@ -78,7 +78,7 @@ class Keys(msgspec.Struct):
     path: str | None
     file: KeyFile
     file_version: tuple[int, ...] = ()
-    problem: str = ""  # Why the file's present version cannot be used.
+    problem: str = ""  # Why the file cannot be used now, or empty if it can.
 
     @classmethod
     def read(cls, path: str | Path | None, api_keys: Sequence[str] = ()) -> "Keys":
@@ -108,8 +108,8 @@ class Keys(msgspec.Struct):
     def name_of(self, credential: str) -> str | None:
         """The key's name. `credential` is a CURVE public key, or a chosen key's digest."""
         self.refresh()
-        in_file = (name for name, public in self.file.clients.items() if public == credential)
-        return self.chosen.get(credential) or next(in_file, None)
+        names_in_file = (name for name, public_key in self.file.clients.items() if public_key == credential)
+        return self.chosen.get(credential) or next(names_in_file, None)
 
     def name_of_bearer(self, key: str) -> str | None:
         try:
@@ -129,7 +129,7 @@ def digest(key: str) -> str:
 
 def socket_options(key: str) -> dict[str, Any]:
     """The options with which a client's socket authenticates with this key."""
-    if not key.strip().startswith(PREFIX):
+    if not key.strip().startswith(CURVE_KEY_PREFIX):
         return {"plain_username": b"chairlift", "plain_password": digest(key).encode()}
     names = ("curve_serverkey", "curve_publickey", "curve_secretkey")
     return dict(zip(names, split_key(key), strict=True))
@@ -139,7 +139,7 @@ def socket_options(key: str) -> dict[str, Any]:
 def split_key(key: str) -> CurveKeys:
     """Cached, because deriving the public key is slow and the gateway does it for every request."""
     try:
-        raw = base64.urlsafe_b64decode(key.strip().removeprefix(PREFIX) + "==")
+        raw = base64.urlsafe_b64decode(key.strip().removeprefix(CURVE_KEY_PREFIX) + "==")
     except ValueError:
         raw = b""
     if len(raw) != 2 * CURVE_KEY_BYTES:
@@ -152,11 +152,6 @@ def split_key(key: str) -> CurveKeys:
     )
 
 
-def join_key(server_public: bytes, client_secret: bytes) -> str:
-    raw = z85.decode(server_public) + z85.decode(client_secret)
-    return PREFIX + base64.urlsafe_b64encode(raw).decode().rstrip("=")
-
-
 def add_key(path: Path, name: str) -> str:
     """Add a client to the file, which is made if it is not there, and return the client's key."""
     file = KeyFile.read(path) if path.exists() else KeyFile()
@@ -166,7 +161,9 @@ def add_key(path: Path, name: str) -> str:
     client_public, client_secret = zmq.curve_keypair()
     file.clients[name] = client_public.decode()
     file.write(path)
-    return join_key(zmq.curve_public(file.server_secret.encode()), client_secret)
+    server_public = zmq.curve_public(file.server_secret.encode())
+    raw = z85.decode(server_public) + z85.decode(client_secret)
+    return CURVE_KEY_PREFIX + base64.urlsafe_b64encode(raw).decode().rstrip("=")
 
 
 def revoke_key(path: Path, name: str) -> None:

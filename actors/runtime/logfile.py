@@ -9,11 +9,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import msgspec
 import psutil
 import structlog
+from msgspec.json import encode
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.tracing.events import LOG_FORMAT
@@ -26,11 +25,12 @@ MAX_UNWRITTEN_LINES = 50_000  # Past this many, the oldest lines are dropped.
 FLUSH_TIMEOUT_SECONDS = 0.5
 
 
-def prepare_log(given: str | None) -> str:
+def prepare_log(given_path: str | None) -> str:
     """Check that the log can be written, and return its path. By default it goes in the user's state folder."""
-    path = Path(given).absolute() if given else default_path()
+    default_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"
+    path = Path(given_path).absolute() if given_path else default_folder() / default_name
     try:
-        if not given:
+        if not given_path:
             path.parent.mkdir(parents=True, exist_ok=True)
             remove_old_logs(path.parent)
         is_pipe_or_device = path.exists() and not path.is_file() and not path.is_dir()
@@ -43,10 +43,6 @@ def prepare_log(given: str | None) -> str:
 
 def default_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "chairlift"
-
-
-def default_path() -> Path:
-    return default_folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"
 
 
 def default_logs() -> list[Path]:
@@ -72,20 +68,15 @@ def is_in_use(log: Path, pid: int) -> bool:
 
 
 def end_last_line(path: Path) -> None:
-    """A run that was killed may have left half a line. The file is made if it is not there."""
+    """Adds a newline if a killed server has left half a line. Creates the file if it is missing."""
     with path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))
         if file.read() not in (b"", b"\n"):
             file.write(b"\n")
 
 
-def render_json(logger: object, method: str, event: Any) -> bytes:
-    """The last of structlog's processors."""
-    return msgspec.json.encode(event)
-
-
 class LineBuffer:
-    """Lines are written in batches by a thread, so a slow disk or reader loses lines and holds up no stream."""
+    """Lines are written in batches by a thread, so a slow disk or reader costs lines but delays no request."""
 
     def __init__(self, write: Callable[[list[bytes]], None]) -> None:
         self._write = write
@@ -100,7 +91,7 @@ class LineBuffer:
 
     def append(self, line: bytes) -> None:
         self._lines.append(line)
-        if not self._has_lines.is_set():  # Asking is cheaper than setting, which takes a lock.
+        if not self._has_lines.is_set():  # `is_set` is cheaper than `set`, which takes a lock.
             self._has_lines.set()
 
     def flush(self) -> None:
@@ -129,7 +120,7 @@ class LogFile:
         self.info = buffer.append  # structlog calls this with each rendered event.
         logger = structlog.wrap_logger(
             self,
-            processors=[structlog.processors.TimeStamper(key="ts"), render_json],
+            processors=[structlog.processors.TimeStamper(key="ts"), lambda _logger, _method, event: encode(event)],
             wrapper_class=structlog.make_filtering_bound_logger(0),
         )
         self.log: Callable[..., object] = logger.bind(run=run, actor=actor).info

@@ -2,7 +2,7 @@
 
 The supervisor writes lines to standard input. A `ProcessConfig` starts an epoch. An empty line asks for a sign of life,
 which is a line on standard output. When the input closes, for whatever reason, the process ends. Unless a
-`DISMISSAL` came first, the frontend has been killed, and the process removes the server's DIRECTORY in its place.
+`STOP_LINE` came first, the frontend has been killed, so this process removes the server's DIRECTORY.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ from chairlift.engine.settings import ServerSettings, Settings
 from chairlift.engine.weights.checkpoint import Checkpoint
 
 Log = Callable[..., object]
-DISMISSAL = b"stop"
+STOP_LINE = b"stop"
 
 
 class ProcessConfig(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -59,8 +59,8 @@ class GatewayConfig(ProcessConfig, frozen=True, kw_only=True):
 
 class Actor(NamedTuple):
     join: Callable[[Mailbox], object]  # Called with each epoch's mailbox. The actor drops its requests.
-    progress: Callable[[], int] = lambda: 0  # A counter that shows life while the actor's loop is held up.
-    wind_down: Callable[[], None] = lambda: None  # Called from another thread, just before the end.
+    progress: Callable[[], int] = lambda: 0  # A counter that grows during work that blocks the event loop.
+    wind_down: Callable[[], None] = lambda: None  # Called from another thread, just before the process exits.
     follow: Callable[[ProcessConfig], None] = lambda config: None  # Called with each later epoch's config.
 
 
@@ -73,26 +73,26 @@ class ActorProcess:
         self._actor = Actor(join=lambda mailbox: None)
         self._is_starting = True
         self._loop_turns = 0
-        self._signs_of_life = os.dup(sys.stdout.fileno())
+        self._sign_of_life_descriptor = os.dup(sys.stdout.fileno())
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A library may print.
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(lambda _, context: self.crash(context.get("exception")))
         threading.Thread(target=self._read_input, args=[loop], daemon=True).start()
-        kind, _, _ = self._name.partition("-")
+        role, _, _ = self._name.partition("-")
         # The import runs while the frontend finds the model. The module's `start(config, log)` returns an `Actor`.
-        module = importlib.import_module("chairlift.actors." + ("gateway.actor" if kind == "gateway" else kind))
+        module = importlib.import_module("chairlift.actors." + ("gateway.actor" if role == "gateway" else role))
         config = self._configs.get()
         self._logfile = LogFile(config.log, config.run, self._name)
         log = self._logfile.log
         log("actor_started", pid=os.getpid())
         self._logfile.flush()
-        greeting: Ready | CannotStart = Ready(self._name)
+        start_outcome: Ready | CannotStart = Ready(self._name)
         try:
             self._actor = module.start(config, log)
         except StartError as error:
-            greeting = CannotStart(str(error))
+            start_outcome = CannotStart(str(error))
         self._is_starting = False
         gc.freeze()  # What was loaded stays for good, so the collector need not look at it again.
         gc.enable()
@@ -100,7 +100,7 @@ class ActorProcess:
             mailbox = Mailbox(config.directory, config.epoch, self._name)
             mailbox.connect("frontend")
             self._actor.join(mailbox)
-            mailbox.send("frontend", greeting)
+            mailbox.send("frontend", start_outcome)
             log("actor_ready", run=config.run, epoch=config.epoch)
             config = await asyncio.to_thread(self._configs.get)
             mailbox.close()
@@ -118,22 +118,22 @@ class ActorProcess:
         os._exit(status)
 
     def _read_input(self, loop: asyncio.AbstractEventLoop) -> None:
-        is_dismissed = False
+        was_told_to_stop = False
         with contextlib.suppress(BrokenPipeError):
             for line in sys.stdin.buffer:
-                if line.strip() == DISMISSAL:
-                    is_dismissed = True
+                if line.strip() == STOP_LINE:
+                    was_told_to_stop = True
                 elif line.strip():
                     self._configs.put(msgspec.json.decode(line, type=ActorConfig | GatewayConfig))
                 else:
-                    loop.call_soon_threadsafe(self._count_turn)
-                    os.write(self._signs_of_life, f"{self._loop_turns} {self._actor.progress()}\n".encode())
+                    loop.call_soon_threadsafe(self._count_loop_turn)
+                    os.write(self._sign_of_life_descriptor, f"{self._loop_turns} {self._actor.progress()}\n".encode())
         self._actor.wind_down()
-        if not is_dismissed:
+        if not was_told_to_stop:
             shutil.rmtree(self._directory, ignore_errors=True)
         self._exit(0)
 
-    def _count_turn(self) -> None:
+    def _count_loop_turn(self) -> None:
         self._loop_turns += 1
 
 

@@ -10,7 +10,7 @@ from chairlift.engine.errors import StartError
 
 
 class ProcessGroup:
-    """Implements `Ranks` for tensor parallelism. Ranks meet through a file in a private folder, and use loopback."""
+    """Implements `Ranks` for tensor parallelism. Ranks find each other through a file, and talk on loopback."""
 
     def __init__(self, rank: int, size: int, meeting_file: str, on_gpu: bool) -> None:
         self.rank = rank
@@ -27,7 +27,7 @@ class ProcessGroup:
         distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size)
 
     def all_reduce(self, tensor: Tensor) -> None:
-        if len(tensor) > 0:  # A step may have no token that samples.
+        if len(tensor) > 0:  # The tensor is empty in a step that samples no token.
             distributed.all_reduce(tensor)
 
     def broadcast(self, tensor: Tensor) -> None:

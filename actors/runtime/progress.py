@@ -14,7 +14,7 @@ CLEAR_LINE = "\r\x1b[K"
 
 @contextlib.contextmanager
 def show_progress() -> Iterator[Callable[[str], None]]:
-    """Gives a function that sets the stage. A terminal gets one line that is rewritten; a file gets many."""
+    """Gives a function that sets the stage. A terminal's line is rewritten, and a file gets new lines."""
     began = time.monotonic()
     on_terminal = sys.stderr.isatty()
     finished = threading.Event()
@@ -48,5 +48,5 @@ def show_progress() -> Iterator[Callable[[str], None]]:
 
 
 def write(text: str) -> None:
-    with contextlib.suppress(OSError):  # Nobody may be reading any more.
+    with contextlib.suppress(OSError):  # The reader may have closed the pipe.
         print(text, end="", file=sys.stderr, flush=True)

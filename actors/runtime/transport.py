@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 import zmq
 
-from chairlift.engine.encoded import SharedOptions, SharedOptionsTable
+from chairlift.engine.encoded import SharedOptionsTable
 from chairlift.engine.messages import AnyMessage
 
 ENDPOINT_FORMS = "an address looks like tcp://127.0.0.1:5555 or ipc:///path"
-TURN_SECONDS = 0.002  # Long work gives the event loop a turn this often.
-LAST_MESSAGES_SECONDS = 0.1
+TURN_SECONDS = 0.002  # Long work yields to the event loop this often.
+LAST_MESSAGES_SECONDS = 0.1  # The time limit for handling the messages that a dead actor has left.
 # Plain integers: arithmetic on pyzmq's enums costs as much as a send.
 EVENTS = int(zmq.EVENTS)
 POLLIN = int(zmq.POLLIN)
@@ -24,7 +24,7 @@ Socket = zmq.Socket[bytes]
 
 
 def open_socket(kind: int, context: zmq.Context[Socket] | None = None, **options: Any) -> Socket:
-    """Queues are unbounded unless said otherwise, because work is bounded where it is admitted."""
+    """Queues are unbounded by default, because the frontend already limits the work that it admits."""
     socket = (context or zmq.Context.instance()).socket(kind)
     for name, value in ({"linger": 0, "sndhwm": 0, "rcvhwm": 0} | options).items():
         setattr(socket, name, value)
@@ -32,9 +32,9 @@ def open_socket(kind: int, context: zmq.Context[Socket] | None = None, **options
 
 
 class SocketReader:
-    """Calls `receive` for each message that a socket has, and `drained` after each run of them.
+    """Calls `receive` for each message that a socket has, and `drained` after each batch of messages.
 
-    ZeroMQ signals only changes, and a send can swallow the signal. So call `poke` after sending on the same socket.
+    ZeroMQ's descriptor is edge-triggered, and a send can consume the edge. So call `poke` after each send.
     """
 
     def __init__(
@@ -82,14 +82,14 @@ class SocketReader:
 
 
 class Mailbox:
-    """One actor's inbox, and its sockets to the other actors. Each epoch has new ones, so no old message arrives."""
+    """One actor's inbox, and its sockets to the other actors. Each epoch has new sockets, so no old message arrives."""
 
     def __init__(self, directory: str, epoch: int, name: str) -> None:
         self.closed = False
         self._prefix = f"{directory}/{epoch}-"
         self._path = Path(self._prefix + name)
         shared_options = SharedOptionsTable()
-        self.encode = msgspec.msgpack.Encoder(enc_hook=bytes_of).encode
+        self.encode = msgspec.msgpack.Encoder(enc_hook=lambda options: options.data).encode
         self._decoder = msgspec.msgpack.Decoder(AnyMessage, dec_hook=lambda _, data: shared_options.intern(data))
         self._outboxes: dict[str, Socket] = {}
         self._reader: SocketReader | None = None
@@ -101,8 +101,7 @@ class Mailbox:
             self._inbox, lambda: handle(self._decoder.decode(self._inbox.recv(NOBLOCK))), drained
         )
 
-    def handle_waiting(self) -> None:
-        """Handle the messages that have arrived, now."""
+    def handle_arrived_messages(self) -> None:
         if self._reader:
             self._reader.drain(LAST_MESSAGES_SECONDS)
 
@@ -130,7 +129,3 @@ class Mailbox:
         self._path.unlink(missing_ok=True)
         for socket in self._outboxes.values():
             socket.close()
-
-
-def bytes_of(options: SharedOptions) -> bytes:
-    return options.data
