@@ -147,7 +147,9 @@ class EngineRun:
         """The request's phases, in order and without gaps."""
         if not request.transitions:
             return []
-        start, end = self.interval_of(request)
+        _, end = self.interval_of(request)
+        # An outage delays a request only once the gateway has passed the request on.
+        start = min(each.time for each in request.transitions if each.phase is not Phase.GATEWAY)
         outages = [
             Transition(max(start, outage.start), outage.phase, row=0)
             for outage in self._outages

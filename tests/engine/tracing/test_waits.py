@@ -89,3 +89,14 @@ def test_the_queues_length_follows_the_waits_whatever_an_old_logs_steps_say():
     times, lengths = queue_lengths([span for span, _ in run.spans_by_start()])
     after_the_last_admission = (times >= run.requests[5].admitted) & (times < run.requests[6].received)
     assert (lengths.max(), lengths[after_the_last_admission].tolist()) == (4, [0])
+
+
+def test_an_http_call_that_arrives_while_the_engine_loads_waits_for_the_loading():
+    lines = [
+        line(0, "frontend", "engine_started"),
+        line(1, "frontend", "request_received", request=1, gateway_seconds=0.01),
+        line(4, "frontend", "engine_ready"),
+        line(4, "frontend", "request_ended", request=1, reason="abort"),
+    ]
+    (wait,) = explain(trace_of(lines), 1)["waits"]
+    assert (wait["cause"], wait["ms"]) == ("loading", 3000)
