@@ -10,7 +10,7 @@ from torch import Tensor
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.dense_formats import DenseFormats
-from chairlift.engine.model.lora import LoraSlots, Target
+from chairlift.engine.model.lora import LoraSlots, LoraTarget
 from chairlift.engine.model.model import CacheSpec
 from chairlift.engine.model.projections import AnyLinear, SplitLinear, UnfusedGate
 from chairlift.engine.model.rope import rope_table
@@ -25,8 +25,8 @@ ACTIVATIONS = {"silu": SILU, "gelu": GELU, "clamped_swiglu": CLAMPED_SWIGLU}
 class WeightSource(Protocol):
     """A checkpoint's tensors, under Chairlift's names. A missing tensor or an unexpected shape is an error.
 
-    Under tensor parallelism, the caller gives the shape of one rank's shard, and gets that shard. If a tensor's rows
-    hold several things, such as queries and keys, `parts` gives their lengths, so that each is sharded separately.
+    Under tensor parallelism, the caller gives the shape of one rank's shard, and gets that shard. If a tensor fuses
+    several groups of rows, such as queries and keys, `parts` gives their lengths, and each is sharded separately.
     """
 
     def __contains__(self, name: str) -> bool: ...
@@ -53,7 +53,7 @@ class CacheIndex(NamedTuple):
 
 
 class LayerBuilder:
-    # The loader sets these three before it builds any layer.
+    # The loader sets the next three attributes before it builds any layer.
     embedding: Linear  # The token embedding.
     all_reduce: Callable[[Rows], None] | None  # None without tensor parallelism.
     lora: LoraSlots | None = None  # None unless adapters may be served.
@@ -79,11 +79,11 @@ class LayerBuilder:
         self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
 
     def fuse(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = ()) -> Linear | SplitLinear:
-        """Like `pack`, but joins only adjacent matrices of the same format, so that each matrix keeps its format."""
-        changes = [index for index in range(1, len(matrices)) if not are_alike(matrices[index - 1], matrices[index])]
-        bounds = itertools.pairwise([0, *changes, len(matrices)])
+        """Make one projection of matrices that read the same input. Unlike with `pack`, each keeps its own format."""
+        format_changes = [i for i in range(1, len(matrices)) if not are_alike(matrices[i - 1], matrices[i])]
+        bounds = itertools.pairwise([0, *format_changes, len(matrices)])
         parts = [self.pack(matrices[start:stop], biases[start:stop]) for start, stop in bounds]
-        return SplitLinear(parts, parts[0].inputs, sum(part.outputs for part in parts)) if changes else parts[0]
+        return SplitLinear(parts, parts[0].inputs, sum(part.outputs for part in parts)) if format_changes else parts[0]
 
     def gate_up(self, name: str, gate: Weight, up: Weight, biases: Sequence[Tensor] = ()) -> AnyLinear:
         """The first half of the MLP called `name`: activation(gate(x)) * up(x), in one kernel where possible."""
@@ -91,15 +91,15 @@ class LayerBuilder:
             return self.pack([gate, up], biases, gated=self.activation)
         outputs = gate.shape[0]
         return UnfusedGate(
-            gate=self.adaptable(self.pack([gate], biases[:1]), Target(f"{name}.gate_proj", [outputs])),
-            up=self.adaptable(self.pack([up], biases[1:]), Target(f"{name}.up_proj", [outputs])),
+            gate=self.with_lora(self.pack([gate], biases[:1]), LoraTarget(f"{name}.gate_proj", [outputs])),
+            up=self.with_lora(self.pack([up], biases[1:]), LoraTarget(f"{name}.up_proj", [outputs])),
             activation=self.activation,
             inputs=self.hidden_size,
             outputs=outputs,
         )
 
     def pack(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = (), gated: int = 0) -> Linear:
-        """Join matrices that read the same input into one projection, which has one format."""
+        """Join matrices that read the same input into one projection, in one format. `gated` is a GLU's activation."""
         return self._pack(matrices, biases, gated, self._dense_formats.inputs)
 
     def pack_output(self, matrix: Weight, biases: Sequence[Tensor] = ()) -> Linear:
@@ -114,17 +114,17 @@ class LayerBuilder:
         return self.kernels.pack(matrices, biases)
 
     def output_projection(self, name: str, inputs: int, bias: bool = False) -> Linear:
-        """A sublayer's last projection, back to the hidden size. It is row-parallel: each rank has some inputs."""
+        """A sublayer's last projection, back to the hidden size. Tensor parallelism shards its inputs."""
         matrix = self.weights.matrix(f"{name}.weight", self.hidden_size, inputs)
         biases = [self.weights.output_bias(f"{name}.bias", self.hidden_size)] if bias else []
         return self.pack_output(matrix, biases)
 
-    def adaptable(self, linear: Linear | SplitLinear, *targets: Target) -> AnyLinear:
-        """Let LoRA adapters add to the projection. `targets` names the modules whose outputs it joins, in order."""
+    def with_lora(self, linear: Linear | SplitLinear, *targets: LoraTarget) -> AnyLinear:
+        """Let LoRA adapters add to the projection. `targets` are the modules that are fused in it, in order."""
         return self.lora.adapt(linear, targets) if self.lora else linear
 
-    def adaptable_output(self, name: str, inputs: int, bias: bool = False) -> AnyLinear:
-        return self.adaptable(self.output_projection(name, inputs, bias), Target(name, [self.hidden_size]))
+    def output_projection_with_lora(self, name: str, inputs: int, bias: bool = False) -> AnyLinear:
+        return self.with_lora(self.output_projection(name, inputs, bias), LoraTarget(name, [self.hidden_size]))
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         """Read an RMS norm. Its width is the hidden size by default."""
@@ -153,6 +153,6 @@ class LayerBuilder:
     def _pack(
         self, matrices: Sequence[Weight], biases: Sequence[Tensor], gated: int, dense_format: WeightFormat | None
     ) -> Linear:
-        """Convert the matrices to `dense_format`, unless they can be joined in the quantized format that they have."""
+        """Matrices that share a quantized format keep that format. Any others are converted to `dense_format`."""
         stays_quantized = common_format(matrices).group > 0
         return self.kernels.pack(matrices, biases, gated, to=None if stays_quantized else dense_format)

@@ -45,11 +45,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     layers: Annotated[tuple[Layer, ...], Meta(min_length=1)]
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
-    dtype: str | None = None  # As config.json gives it.
-    activation: Literal["silu", "gelu", "clamped_swiglu"] = "silu"  # The MLPs and experts use it.
+    dtype: str | None = None  # The weights' dtype according to config.json.
+    activation: Literal["silu", "gelu", "clamped_swiglu"] = "silu"  # The activation of the MLPs and the experts.
     norm_offset: float = 0.0  # Added to the stored weights of norms.
     output_norms: bool = False  # The outputs of the mixer and the feed-forward go through a norm too ("sandwich norm").
     layer_scalars: bool = False  # Each layer ends by multiplying the residual stream by a stored number.
     embedding_scale: float = 1.0
     logit_cap: Positive | None = None  # Gemma's soft cap on the logits.
-    encoder: EncoderSpec | None = None  # Set only for an encoder like BERT, which `encoder.py` runs.
+    encoder: EncoderSpec | None = None  # Set only for an encoder like BERT, which `model/encoder.py` runs.

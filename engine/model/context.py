@@ -16,11 +16,11 @@ Allocator = Callable[[str, int, torch.dtype], Tensor]
 class ForwardContext:
     """A context exists only while a forward pass is recorded (as a CUDA graph, on a GPU). Steps replay the recording.
 
-    A sublayer does not add its output to the residual stream. The output stays in `update`, and the addition is fused
-    with the next sublayer's norm.
+    A sublayer does not add its output to the residual stream. The output stays in `residual_update`, and the
+    addition is fused with the next sublayer's norm.
     """
 
-    _residual: Rows
+    residual: Rows  # The residual stream, as the last `add_norm` or `add_norm_project` left it.
     _next_residual: Rows
     _spare_residual: Rows
 
@@ -32,15 +32,10 @@ class ForwardContext:
         self.caches = caches
         # Layers whose heads have the same shape share one plan.
         self.attention_plan = functools.cache(lambda heads: kernels.plan_attention(heads, batch))
-        self.update = embeddings  # The residual stream starts at zero, and the embeddings are its first update.
+        self.residual_update = embeddings  # The embeddings are the first update to a residual stream of zeros.
         self._hidden_size = embeddings.data.shape[1]
         self._has_only_sampled_rows = False
         self._use_buffers(allocate, batch.token_count)
-
-    @property
-    def residual(self) -> Rows:
-        """The residual stream, as the last `add_norm` or `add_norm_project` left it."""
-        return self._residual
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Rows:
         """Scratch space. Sublayers that ask for the same name and width get the same memory."""
@@ -48,17 +43,17 @@ class ForwardContext:
         return Rows(data[: len(self.batch.rows)], self._live_rows)
 
     def add_norm(self, norm: Norm) -> Rows:
-        """Add `update` to the residual stream, and return the norm of the sum, which is written over `update`."""
-        before = self._advance_residual()
-        self.kernels.add_norm(before, self.update, self._residual, norm)
-        return self.update
+        """Add `residual_update` to the residual stream. Return the norm of the sum, written over the update."""
+        old_residual = self._swap_residual_buffer()
+        self.kernels.add_norm(old_residual, self.residual_update, self.residual, norm)
+        return self.residual_update
 
     def add_norm_project(self, norm: Norm, linear: AnyLinear, out: Rows | None = None) -> Rows:
-        """Add `update` to the residual stream, and return the projection of the norm of the sum."""
+        """Add `residual_update` to the residual stream, and return the projection of the norm of the sum."""
         out = out or self.buffer("projected", linear.outputs)
         if isinstance(linear, Linear):
-            before = self._advance_residual()
-            self.kernels.add_norm_project(before, self.update, self._residual, norm, linear, out)
+            old_residual = self._swap_residual_buffer()
+            self.kernels.add_norm_project(old_residual, self.residual_update, self.residual, norm, linear, out)
         else:
             self.project(self.add_norm(norm), linear, out)
         return out
@@ -83,25 +78,25 @@ class ForwardContext:
 
     def keep_sampled_rows(self, allocate: Allocator) -> None:
         """Continue with only the tokens whose logits are needed, in the smaller buffers that `allocate` gives."""
-        residual = self._residual
-        update = self.update
+        residual = self.residual
+        update = self.residual_update
         self._has_only_sampled_rows = True
         self._use_buffers(allocate, self.batch.sample_count)
-        self._residual = self._spare_residual
-        self.update = self.buffer("update", self._hidden_size)
-        self.kernels.gather(residual, self.batch.sample_at, self._residual)
-        self.kernels.gather(update, self.batch.sample_at, self.update)
+        self.residual = self._spare_residual
+        self.residual_update = self.buffer("update", self._hidden_size)
+        self.kernels.gather(residual, self.batch.sample_at, self.residual)
+        self.kernels.gather(update, self.batch.sample_at, self.residual_update)
 
     def _use_buffers(self, allocate: Allocator, live_rows: Tensor) -> None:
         self.allocate = allocate
         self._live_rows = live_rows
-        self._residual = self.buffer("zero", self._hidden_size, torch.float32)  # This buffer is never written.
+        self.residual = self.buffer("zero", self._hidden_size, torch.float32)  # Never written, so it stays all zeros.
         self._next_residual = self.buffer("residual a", self._hidden_size, torch.float32)
         self._spare_residual = self.buffer("residual b", self._hidden_size, torch.float32)
 
-    def _advance_residual(self) -> Rows:
+    def _swap_residual_buffer(self) -> Rows:
         """Switch the residual stream to its other buffer, and return the old buffer. Kernels cannot add in place."""
-        before = self._residual
-        self._residual = self._next_residual
+        old_residual = self.residual
+        self.residual = self._next_residual
         self._next_residual, self._spare_residual = self._spare_residual, self._next_residual
-        return before
+        return old_residual

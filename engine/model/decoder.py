@@ -13,10 +13,10 @@ from chairlift.kernels.interface import Batch, Kernels, Linear, Norm, Rows
 class Sublayer(Protocol):
     """A part of a decoder layer, such as its attention or its MLP. `layers/` has a file for each kind."""
 
-    needs_all_tokens: ClassVar[bool]  # False if the sublayer can run on a subset of the batch, as an MLP can.
+    needs_all_tokens: ClassVar[bool]  # False if the sublayer can run on only the sampled tokens, as an MLP can.
 
     def forward(self, context: ForwardContext) -> None:
-        """Read the residual stream, and leave the sublayer's output in `context.update`."""
+        """Read the residual stream, and leave the sublayer's output in `context.residual_update`."""
 
 
 @runtime_checkable
@@ -37,7 +37,7 @@ class RecurrentSublayer(Sublayer, Protocol):
     def advance_state(
         self, kernels: Kernels, inputs: list[Rows], batch: Batch, caches: list[Tensor], allocate: Allocator
     ) -> Rows:
-        """Update the state of each run in the batch from `inputs`, and return what each token reads from the state."""
+        """Update the state of each sequence in the batch from `inputs`, and return each token's output."""
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,26 @@ class Stage:
 
 @dataclass(frozen=True)
 class HiddenStates:
-    """The decoder's output. The head asks for the final norm, so that the norm can be fused with the head's matmul."""
+    """The decoder's output. The final norm is not applied yet, so that it can be fused with the head's matmul."""
 
     context: ForwardContext
     final_norm: Norm
 
-    def project(self, linear: Linear, out: Rows) -> None:
-        self.context.add_norm_project(self.final_norm, linear, out)
-
     def normalised(self) -> Rows:
         return self.context.add_norm(self.final_norm)
+
+
+@dataclass(frozen=True)
+class LmHead:
+    """Computes the logits. It is separate from the decoder, because an embedder uses the hidden states directly."""
+
+    projection: Linear
+    logit_cap: float | None  # Gemma's soft cap.
+
+    def forward(self, hidden: HiddenStates, logits: Rows) -> None:
+        hidden.context.add_norm_project(hidden.final_norm, self.projection, logits)
+        if self.logit_cap:
+            hidden.context.kernels.cap(logits, self.logit_cap)
 
 
 @dataclass(frozen=True)
@@ -85,14 +95,14 @@ class Decoder:
         `embeddings` is overwritten. `token_buffers` have a row for each token, and `sample_buffers` for each sample.
         """
         context = ForwardContext(self.kernels, batch, caches, token_buffers, embeddings)
-        last_on_all_tokens = [stage for stage in self.stages if stage.sublayer.needs_all_tokens][-1]
+        last_stage_on_all_tokens = [stage for stage in self.stages if stage.sublayer.needs_all_tokens][-1]
         for stage in self.stages:
             stage.sublayer.forward(context)
             if stage.all_reduce:
-                stage.all_reduce(context.update)
+                stage.all_reduce(context.residual_update)
             if stage.output_norm:
-                self.kernels.normalise(context.update, stage.output_norm)
-            # Once the caches are written, only the samples are needed. Without prompts, every token is a sample.
-            if stage is last_on_all_tokens and batch.has_prompts:
+                self.kernels.normalise(context.residual_update, stage.output_norm)
+            # Once the caches are written, only the samples are needed. With no prefill, every token is a sample.
+            if stage is last_stage_on_all_tokens and batch.has_prompts:
                 context.keep_sampled_rows(sample_buffers)
         return HiddenStates(context, self.final_norm)

@@ -1,7 +1,7 @@
 """The formats that `--dtype` and `--quantize` give to matrices that are not stored quantized.
 
 `--quantize int4` spends a few more bits where an error costs most: on the projections into the residual stream, and
-on the LM head. This gains more accuracy than searching for better scales would, and does not slow the start.
+on the LM head. This gains more accuracy than searching for better scales would, and does not slow down loading.
 """
 
 from typing import NamedTuple
@@ -10,11 +10,11 @@ import torch
 
 from chairlift.kernels.weight_format import FLOAT32, INT4, INT5, INT6, INT8, WeightFormat
 
-OUTPUT_SHARE = 1 / 3  # The last projection's share of an MLP's weights. Its share in attention is similar.
+OUTPUT_SHARE = 1 / 3  # The down projection's share of an MLP's weights. Attention's o_proj has a similar share.
 
 
 class DenseFormats(NamedTuple):
-    """None keeps the stored format."""
+    """The format for each kind of matrix. With None, a matrix keeps the format that the checkpoint has."""
 
     inputs: WeightFormat | None = None  # For every matrix of a sublayer but its last projection.
     outputs: WeightFormat | None = None  # For a sublayer's last projection.
@@ -26,18 +26,15 @@ class DenseFormats(NamedTuple):
             return cls(inputs=INT4, outputs=INT5, vocabulary=INT6)
         if quantize:
             return cls(INT8, INT8, INT8)
-        stored = WeightFormat.of(dtype) if dtype else None
-        return cls(stored, stored, stored)
+        float_format = WeightFormat.of(dtype) if dtype else None
+        return cls(float_format, float_format, float_format)
 
     @property
     def layer_bytes(self) -> float:
         """An upper bound on the average bytes per weight in a decoder layer."""
-        return (1 - OUTPUT_SHARE) * max_bytes(self.inputs) + OUTPUT_SHARE * max_bytes(self.outputs)
-
-    @property
-    def vocabulary_bytes(self) -> float:
-        return max_bytes(self.vocabulary)
+        input_bytes, output_bytes = max_bytes_per_weight(self.inputs), max_bytes_per_weight(self.outputs)
+        return (1 - OUTPUT_SHARE) * input_bytes + OUTPUT_SHARE * output_bytes
 
 
-def max_bytes(stored: WeightFormat | None) -> float:
-    return (stored or FLOAT32).bytes_per_weight
+def max_bytes_per_weight(weight_format: WeightFormat | None) -> float:
+    return (weight_format or FLOAT32).bytes_per_weight

@@ -21,7 +21,7 @@ class EncoderBatch:
     token_ids: Tensor  # [tokens]
     places: Tensor  # [tokens]: each token's row in `Encoder.place_embedding`, from its token type and position
     runs: Rows  # [prompts, 2]: each prompt's first token and token count
-    pooled_ranges: Tensor  # [prompts, 2]: the first token and token count that each prompt averages
+    pooled_ranges: Tensor  # [prompts, 2]: the first token and the count of the tokens that are averaged
 
 
 @dataclass(frozen=True)
@@ -58,37 +58,37 @@ class Encoder:
         kernels = self.kernels
         hidden_size = self.token_embedding.shape[1]
 
-        def by_token(name: str, width: int) -> Rows:
+        def token_buffer(name: str, width: int) -> Rows:
             return Rows(token_buffers(name, width, kernels.dtype)[: len(batch.token_ids)], batch.token_count)
 
-        def by_prompt(name: str, width: int, dtype: torch.dtype) -> Rows:
+        def prompt_buffer(name: str, width: int, dtype: torch.dtype) -> Rows:
             return Rows(prompt_buffers(name, width, dtype), batch.runs.live)
 
-        hidden = by_token("hidden", hidden_size)
-        update = by_token("update", hidden_size)
-        attended = by_token("attended", hidden_size)
+        hidden = token_buffer("hidden", hidden_size)
+        update = token_buffer("update", hidden_size)
+        attended = token_buffer("attended", hidden_size)
         kernels.gather(Rows(self.token_embedding, batch.token_count), batch.token_ids, hidden)
         kernels.gather(Rows(self.place_embedding, batch.token_count), batch.places, update)
         kernels.add_layer_norm(hidden, update, self.embedding_norm)
         for layer in self.layers:
-            qkv = by_token("qkv", layer.qkv.outputs)
+            qkv = token_buffer("qkv", layer.qkv.outputs)
             kernels.project(hidden, layer.qkv, qkv)
             kernels.attend_bidirectional(qkv, layer.heads, batch.runs, attended)
             kernels.project(attended, layer.output, update)
             kernels.add_layer_norm(hidden, update, layer.attention_norm)
 
-            intermediate = by_token("intermediate", layer.up.outputs)
+            intermediate = token_buffer("intermediate", layer.up.outputs)
             kernels.project(hidden, layer.up, intermediate)
             kernels.gelu(intermediate)
             kernels.project(intermediate, layer.down, update)
             kernels.add_layer_norm(hidden, update, layer.mlp_norm)
 
-        pooled = by_prompt("pooled", hidden_size, kernels.dtype)
+        pooled = prompt_buffer("pooled", hidden_size, kernels.dtype)
         kernels.average(hidden, batch.pooled_ranges, pooled)
         if not self.head:
             return pooled.data
-        dense = by_prompt("dense", hidden_size, kernels.dtype)
-        score = by_prompt("score", 1, torch.float32)
+        dense = prompt_buffer("dense", hidden_size, kernels.dtype)
+        score = prompt_buffer("score", 1, torch.float32)
         kernels.project(pooled, self.head.dense, dense)
         kernels.cap(dense, limit=1.0)  # A soft cap of 1 is tanh.
         kernels.project(dense, self.head.score, score)
@@ -96,7 +96,7 @@ class Encoder:
 
 
 def build_encoder(spec: EncoderSpec, builder: LayerBuilder, scores: bool) -> Encoder:
-    """`scores` is true for a cross-encoder, which has a head."""
+    """`scores` is true for a reranker (a cross-encoder), which has a head that gives the score."""
     config = builder.config
     weights = builder.weights
     hidden_size = config.hidden_size
@@ -112,8 +112,8 @@ def build_encoder(spec: EncoderSpec, builder: LayerBuilder, scores: bool) -> Enc
         )
     encoder = Encoder(
         kernels=builder.kernels,
-        token_embedding=as_table(builder.kernels, tokens),
-        place_embedding=as_table(builder.kernels, places.flatten(0, 1)),
+        token_embedding=embedding_table(builder.kernels, tokens),
+        place_embedding=embedding_table(builder.kernels, places.flatten(0, 1)),
         positions=config.context,
         embedding_norm=build_norm(spec, builder, "embedding_norm"),
         layers=[build_layer(spec, builder, layer, f"layers.{index}") for index, layer in enumerate(config.layers)],
@@ -146,12 +146,11 @@ def build_linear(builder: LayerBuilder, names: Sequence[str], outputs: int, inpu
 
 
 def build_norm(spec: EncoderSpec, builder: LayerBuilder, name: str) -> LayerNorm:
-    def read(parameter: str) -> Tensor:
-        return builder.on_device(builder.weights.vector(f"{name}.{parameter}", builder.hidden_size))
+    weight = builder.weights.vector(f"{name}.weight", builder.hidden_size)
+    bias = builder.weights.vector(f"{name}.bias", builder.hidden_size)
+    return LayerNorm(builder.on_device(weight), builder.on_device(bias), spec.layer_norm_eps)
 
-    return LayerNorm(read("weight"), read("bias"), spec.layer_norm_eps)
 
-
-def as_table(kernels: Kernels, rows: Tensor) -> Tensor:
-    """Copy an embedding table into a buffer for activations, which is the layout that `gather` reads."""
+def embedding_table(kernels: Kernels, rows: Tensor) -> Tensor:
+    """Copy the rows into the layout that activations have, because the `gather` kernel reads only that layout."""
     return kernels.matrix(len(rows), rows.shape[1], kernels.dtype).copy_(rows)

@@ -15,20 +15,17 @@ from chairlift.kernels.weight_format import round_up
 
 
 @dataclass(frozen=True)
-class Target:
+class LoraTarget:
     """A module that an adapter may target, such as q_proj. Its outputs are one part of a fused projection."""
 
     module: str  # Chairlift's name for the module.
-    parts: Sequence[int]  # The lengths of its groups of rows, as `WeightSource` takes them for sharding.
-    select: Callable[[Tensor], Tensor] = lambda rows: rows  # Picks B's rows as the base matrix's rows were picked.
-
-    @property
-    def width(self) -> int:
-        return len(self.select(torch.arange(sum(self.parts))))
+    parts: Sequence[int]  # The lengths of its groups of output rows. Tensor parallelism shards each separately.
+    # If the base matrix's rows were reordered or sliced at loading, this does the same to the rows of LoRA's B.
+    select: Callable[[Tensor], Tensor] = lambda rows: rows
 
 
 class AdapterSource(Protocol):
-    def matrices(self, target: Target, inputs: int) -> tuple[Tensor, Tensor] | None:
+    def matrices(self, target: LoraTarget, inputs: int) -> tuple[Tensor, Tensor] | None:
         """Return this rank's shards of A and of the scaled B, or None if the adapter does not adapt the module."""
 
 
@@ -47,21 +44,21 @@ class LoraSlots:
         self._count = count
         self._max_rank = max_rank
         self._open_adapter = open_adapter
-        self._projections: list[tuple[AdaptedLinear, Sequence[Target]]] = []
-        self._held: dict[int, str] = {}  # The folder of each slot's adapter.
+        self._projections: list[tuple[AdaptedLinear, Sequence[LoraTarget]]] = []
+        self._folder_by_slot: dict[int, str] = {}
         self.token_tiles = LoraTiles(kernels.device, max_batch_tokens, count)
         self.sample_tiles = LoraTiles(kernels.device, max_batch_tokens, count)
 
-    def size(self, config: ModelConfig) -> int:
-        """The bytes that the slots need. On a CPU an empty slot takes no memory, so only one slot is counted."""
+    def needed_bytes(self, config: ModelConfig) -> int:
+        """On a CPU an empty slot takes no memory, so only one slot is counted."""
         sublayers = [sublayer for layer in config.layers for sublayer in layer.sublayers]
-        shapes = [shape for sublayer in sublayers for shape in sublayer.adaptable(config.hidden_size).values()]
-        numbers = round_up(self._max_rank, PANEL) * sum(outputs + inputs for outputs, inputs in shapes)
+        shapes = [shape for sublayer in sublayers for shape in sublayer.lora_shapes(config.hidden_size).values()]
+        weights_per_slot = round_up(self._max_rank, PANEL) * sum(outputs + inputs for outputs, inputs in shapes)
         slots = 1 if self._kernels.device.where.type == "cpu" else self._count
-        return slots * numbers * self._kernels.lora_dtype.itemsize
+        return slots * weights_per_slot * self._kernels.lora_dtype.itemsize
 
-    def adapt(self, linear: Linear | SplitLinear, targets: Sequence[Target]) -> AdaptedLinear:
-        widths = [target.width for target in targets]
+    def adapt(self, linear: Linear | SplitLinear, targets: Sequence[LoraTarget]) -> AdaptedLinear:
+        widths = [len(target.select(torch.arange(sum(target.parts)))) for target in targets]
         device, dtype = self._kernels.device, self._kernels.lora_dtype
         lora = Lora.empty(device, dtype, slots=self._count, rank=self._max_rank, inputs=linear.inputs, widths=widths)
         adapted = AdaptedLinear(linear, lora, self.token_tiles, self.sample_tiles, linear.inputs, linear.outputs)
@@ -69,14 +66,14 @@ class LoraSlots:
         return adapted
 
     def hold(self, slot: int, folder: str) -> None:
-        """Load the adapter into the slot, unless already loaded. A thread may do this while steps use other slots."""
-        if self._held.get(slot) == folder:
+        """Load the adapter into the slot, unless already loaded. This is safe while running steps use other slots."""
+        if self._folder_by_slot.get(slot) == folder:
             return
-        self._held.pop(slot, None)  # If loading fails halfway, the slot must not count as holding an adapter.
+        self._folder_by_slot.pop(slot, None)  # If loading fails halfway, the slot must count as empty.
         adapter = self._open_adapter(folder)
         for projection, targets in self._projections:
             projection.lora.clear(slot)
             for part, target in enumerate(targets):
                 if matrices := adapter.matrices(target, projection.inputs):
                     projection.lora.write(slot, part, *matrices)
-        self._held[slot] = folder
+        self._folder_by_slot[slot] = folder

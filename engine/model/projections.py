@@ -9,7 +9,7 @@ from chairlift.kernels.lora import Lora, LoraTiles
 
 @dataclass(frozen=True)
 class SplitLinear:
-    """Matrices that read one input and write adjacent columns. Joining them would need one wider format for all."""
+    """Matrices that read one input and write adjacent columns. They are not joined, because their formats differ."""
 
     parts: Sequence[Linear]
     inputs: int
@@ -18,7 +18,7 @@ class SplitLinear:
 
 @dataclass(frozen=True)
 class AdaptedLinear:
-    """A projection to which LoRA adapters add."""
+    """A projection plus the products of the LoRA adapters. The tiles group a step's rows by their adapter's slot."""
 
     linear: Linear | SplitLinear
     lora: Lora

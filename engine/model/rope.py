@@ -24,41 +24,41 @@ def rope_table(rope: Rope, head_size: int, positions: int) -> Tensor:
 
 
 def query_scales(rope: Rope, growth: float, positions: int) -> Tensor:
-    """Llama 4's attention temperature: a factor for the queries in each stretch of the original context's length."""
-    stretches = math.ceil(positions / rope.original_max_position_embeddings)
-    return 1 + growth * torch.arange(stretches, dtype=torch.float32).log1p()
+    """Llama 4's attention temperature: a query factor for each successive original context length of positions."""
+    scale_count = math.ceil(positions / rope.original_max_position_embeddings)
+    return 1 + growth * torch.arange(scale_count, dtype=torch.float32).log1p()
 
 
 def frequencies(rope: Rope, head_size: int) -> Tensor:
     """Return [pairs]: the angle by which each pair turns from one position to the next."""
     pairs = rotated_pairs(rope, head_size)
-    # Proportional RoPE takes the first frequencies of a whole head. Other types span only the rotated part.
+    # The frequencies are spread over the rotated part of a head, but over the whole head in proportional RoPE.
     width = head_size if rope.rope_type == "proportional" else 2 * pairs
-    original: Tensor = 1 / rope.rope_theta ** (torch.arange(0, 2 * pairs, 2, dtype=torch.float32) / width)
+    unscaled: Tensor = 1 / rope.rope_theta ** (torch.arange(0, 2 * pairs, 2, dtype=torch.float32) / width)
     if rope.frequency_divisors:
-        original /= torch.tensor(rope.frequency_divisors)
+        unscaled /= torch.tensor(rope.frequency_divisors)
     if rope.rope_type == "default":
-        return original
+        return unscaled
     # To stretch the context, frequencies are divided by a factor. Llama 3 and YaRN keep the high ones as they are, and
-    # blend those in between. `kept` is 1 or more for a frequency that is kept, and 0 or less for one that is divided.
+    # blend those in between. `kept_share` is at least 1 for a kept frequency, and at most 0 for a divided one.
     if rope.rope_type == "llama3":
-        turns = rope.original_max_position_embeddings * original / (2 * math.pi)
-        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+        turns_in_context = rope.original_max_position_embeddings * unscaled / (2 * math.pi)
+        kept_share = (turns_in_context - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
     elif rope.rope_type == "yarn":
-        kept = yarn_ramp(rope, pairs)
+        kept_share = yarn_ramp(rope, pairs)
     else:
-        kept = torch.zeros(pairs)
-    return torch.lerp(original / rope.factor, original, kept.clamp(0, 1))
+        kept_share = torch.zeros(pairs)
+    return torch.lerp(unscaled / rope.factor, unscaled, kept_share.clamp(0, 1))
 
 
 def yarn_ramp(rope: Rope, pairs: int) -> Tensor:
     """A ramp over the pairs: 1 where a pair turns `beta_fast` times in the original context, and 0 at `beta_slow`."""
 
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(rope.original_max_position_embeddings / (2 * math.pi * times), rope.rope_theta)
+    def pair_index_with_turns(turns: float) -> float:
+        return pairs * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
 
-    first = pair_that_turns(rope.beta_fast)
-    last = pair_that_turns(rope.beta_slow)
+    first = pair_index_with_turns(rope.beta_fast)
+    last = pair_index_with_turns(rope.beta_slow)
     if rope.truncate:
         first = math.floor(first)
         last = math.ceil(last)

@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec import structs
 from torch import Tensor
 
-from chairlift.engine.model.lora import Target
+from chairlift.engine.model.lora import LoraTarget
 from chairlift.engine.weights.adapters import ADAPTER_WEIGHTS, adapted_modules
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.checkpoint_formats import ReaderConfig
@@ -21,10 +21,10 @@ class AdapterWeights:
         self._modules = adapted_modules(Path(folder), base.config)
         unquantized = ReaderConfig("safetensors", {})
         adapter = structs.replace(base, folder=folder, weight_files=[ADAPTER_WEIGHTS], reader=unquantized)
-        arguments = (SafetensorsReader(adapter), lambda progress: None)
-        self._weights = ShardedWeights(*arguments, ranks) if ranks else CheckpointWeights(*arguments)
+        reader, no_report = SafetensorsReader(adapter), lambda progress: None
+        self._weights = ShardedWeights(reader, no_report, ranks) if ranks else CheckpointWeights(reader, no_report)
 
-    def matrices(self, target: Target, inputs: int) -> tuple[Tensor, Tensor] | None:
+    def matrices(self, target: LoraTarget, inputs: int) -> tuple[Tensor, Tensor] | None:
         module = self._modules.get(target.module)
         if module is None:
             return None

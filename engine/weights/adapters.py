@@ -25,8 +25,8 @@ ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 PEFT_PREFIX = "base_model.model."
 LORA_TENSOR = re.compile(r"(?P<module>.+)\.lora_[AB]\.weight")
 VOCABULARY_MATRIX = re.compile(r"\b(embed_tokens|lm_head)(\.base_layer)?\.weight$")
-# For each type of float: an integer dtype of the same size, and the exponent's mask. NaN and infinity fill that mask.
-FLOATS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
+# For each float type: an integer dtype of its size, and the exponent's mask. NaN and infinity set all its bits.
+EXPONENT_MASKS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 
 # A field that is set, and is neither listed here nor in `PeftConfig`, is refused. So a variant that PEFT adds later is
 # never run as plain LoRA.
@@ -35,7 +35,7 @@ HARMLESS_FIELDS = re.compile(
     r"|(target|exclude)_modules|layers_(to_transform|pattern)|ensure_weight_tying|fan_in_fan_out"
     r"|megatron_core|qalora_group_size|eva_config"
 )
-UNSUPPORTED = {
+FEATURE_BY_UNSUPPORTED_FIELD = {
     "use_dora": "DoRA",
     "modules_to_save": "fully trained modules",
     "trainable_token_indices": "added or retrained tokens",
@@ -44,7 +44,7 @@ UNSUPPORTED = {
     "alora_invocation_tokens": "activated LoRA",
     "target_parameters": "adapters on experts",
 }
-PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # The rest change the base weights.
+SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # Others change the base weights.
 
 
 class PeftConfig(msgspec.Struct):
@@ -72,9 +72,9 @@ def read_adapter(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule]:
     except (SafetensorError, OSError) as error:
         raise StartError(f"Cannot read its {ADAPTER_WEIGHTS}: {error}") from None
     for key, tensor in tensors:
-        if belongs_to_text_model(key) and tensor["dtype"] in FLOATS:
-            integer, exponent = FLOATS[tensor["dtype"]]
-            if (numpy.frombuffer(tensor["data"], integer) & exponent == exponent).any():
+        if belongs_to_text_model(key) and tensor["dtype"] in EXPONENT_MASKS:
+            integer_dtype, mask = EXPONENT_MASKS[tensor["dtype"]]
+            if (numpy.frombuffer(tensor["data"], integer_dtype) & mask == mask).any():
                 raise StartError(f"Its tensor {key} holds NaN or infinity. Its training has probably diverged.")
     return modules
 
@@ -87,7 +87,7 @@ def adapted_modules(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule
         raise StartError(f"Its {ADAPTER_WEIGHTS} holds no tensors of the text model.")
     adaptable = adaptable_modules(model)
     modules = {}
-    for stored_name in dict.fromkeys(map(module_of, shapes)):
+    for stored_name in dict.fromkeys(map(module_of_tensor, shapes)):
         peft_name = stored_name.removeprefix(PEFT_PREFIX)
         if not (found := adaptable.get(NESTING.sub("model.", peft_name))):
             problem = "which this model lacks, or which is an embedding, the LM head or a routed expert"
@@ -120,16 +120,16 @@ def read_peft_config(folder: Path) -> PeftConfig:
         raise unsupported(f"the method {config.peft_type}", "peft_type")
     if config.bias != "none":
         raise unsupported("trained biases", "bias")
-    if config.init_lora_weights not in PLAIN_INITS:
+    if config.init_lora_weights not in SUPPORTED_INITS:
         raise unsupported(f"the changed base weights of {config.init_lora_weights}", "init_lora_weights")
     for name, value in fields.items():
         if value and name not in PeftConfig.__struct_fields__ and not HARMLESS_FIELDS.fullmatch(name):
-            raise unsupported(UNSUPPORTED.get(name, "an unknown option"), name)
+            raise unsupported(FEATURE_BY_UNSUPPORTED_FIELD.get(name, "an unknown option"), name)
     return config
 
 
-def unsupported(feature: str, place: str) -> StartError:
-    return StartError(f"It uses {feature} ({place}), and only plain LoRA is served. Merge it into the model.")
+def unsupported(feature: str, field_or_tensor: str) -> StartError:
+    return StartError(f"It uses {feature} ({field_or_tensor}), and only plain LoRA is served. Merge it into the model.")
 
 
 def read_shapes(folder: Path) -> dict[str, list[int]]:
@@ -139,17 +139,17 @@ def read_shapes(folder: Path) -> dict[str, list[int]]:
     except (SafetensorError, OSError) as error:
         raise StartError(f"Cannot read its {ADAPTER_WEIGHTS}: {error}") from None
     for key, header in headers.items():
-        if header.get_dtype() not in FLOATS or 0 in header.get_shape():
+        if header.get_dtype() not in EXPONENT_MASKS or 0 in header.get_shape():
             raise StartError(f"Its tensor {key} is empty, or is not of 16- or 32-bit floats.")
     return {key: header.get_shape() for key, header in headers.items()}
 
 
 def belongs_to_text_model(key: str) -> bool:
-    """`target_modules="all-linear"` also adapts a vision tower, which has no effect on a text."""
+    """`target_modules="all-linear"` also adapts a vision tower, which has no effect on text prompts."""
     return not NOT_TEXT_MODEL.match(key.removeprefix(PEFT_PREFIX))
 
 
-def module_of(key: str) -> str:
+def module_of_tensor(key: str) -> str:
     if tensor := LORA_TENSOR.fullmatch(key):
         return tensor["module"]
     if VOCABULARY_MATRIX.search(key):
@@ -163,7 +163,7 @@ def adaptable_modules(model: ModelConfig) -> dict[str, tuple[str, int, int]]:
     shapes = {}
     for index, layer in enumerate(model.layers):
         for sublayer in layer.sublayers:
-            for projection, shape in sublayer.adaptable(model.hidden_size).items():
+            for projection, shape in sublayer.lora_shapes(model.hidden_size).items():
                 shapes[f"layers.{index}.{projection}"] = shape
             if isinstance(sublayer, PerLayerEmbeddingSpec):  # All layers share one projection, a slice each.
                 shapes["per_layer_embedding.projection"] = (sublayer.size * len(model.layers), model.hidden_size)

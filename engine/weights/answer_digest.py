@@ -16,7 +16,7 @@ from chairlift.engine.weights.checkpoint import Checkpoint
 DIGEST_LENGTH = 16
 HUB_BLOB_NAME = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")  # The hub's cache names a file by the hash of its content.
 CONFIG_FILES = ("*.json", "*.jinja", "[0-9]*_*/config.json", "additional_chat_templates/*.jinja")
-# Limits such as --max-model-len are left out, because people raise them to run the lines that failed.
+# Limits such as --max-model-len are left out, because users raise them to rerun a batch's failed requests.
 ANSWER_SETTINGS = (
     "default_chat_template_kwargs",
     "dtype",
@@ -27,19 +27,19 @@ ANSWER_SETTINGS = (
     "reasoning_parser",
     "tool_call_parser",
 )
-# Hashing all the weights would take longer than the whole start, so only this much of each file's end is read.
+# Hashing all the weights would take longer than the rest of startup, so only this much of each file's end is read.
 HASHED_WEIGHT_BYTES = 1 << 20
 
 
 def model_digest(checkpoint: Checkpoint, settings: Settings) -> str:
     folder = Path(checkpoint.folder)
     configs = [] if checkpoint.is_gguf else sorted(path for pattern in CONFIG_FILES for path in folder.glob(pattern))
-    files = identify_files([*configs, *(folder / name for name in checkpoint.weight_files)])
-    chosen = {name: getattr(settings, name) for name in ANSWER_SETTINGS}
-    if checkpoint.pooling:  # A long text is truncated to this length, so here a limit does change answers.
-        asked = max(settings.truncate_prompt_tokens or 0, 0)
-        chosen["truncated_length"] = min(asked or checkpoint.max_model_len, checkpoint.max_model_len)
-    return digest_of(settings.model_names[0], files, chosen, checkpoint.chat_template)
+    file_identities = identify_files([*configs, *(folder / name for name in checkpoint.weight_files)])
+    answer_settings = {name: getattr(settings, name) for name in ANSWER_SETTINGS}
+    if checkpoint.pooling:  # Embedders and rerankers truncate long texts, so their length limit changes answers.
+        truncate_to = max(settings.truncate_prompt_tokens or 0, 0)
+        answer_settings["truncated_length"] = min(truncate_to or checkpoint.max_model_len, checkpoint.max_model_len)
+    return digest_of(settings.model_names[0], file_identities, answer_settings, checkpoint.chat_template)
 
 
 def identify_files(paths: list[Path]) -> list[str]:

@@ -21,7 +21,7 @@ from chairlift.engine.weights.generation_config import (
     find_unapplied_keys,
     read_default_options,
 )
-from chairlift.engine.weights.gguf.config import generation_config, list_weights, read_gguf_pooling, read_model_config
+from chairlift.engine.weights.gguf.config import SAMPLING_KEYS, list_weights, read_gguf_pooling, read_model_config
 from chairlift.engine.weights.gguf.files import list_models, part_names, read_parts
 from chairlift.engine.weights.gguf.header import read_header
 from chairlift.engine.weights.gguf.tensors import StoredWeights
@@ -47,7 +47,7 @@ class Checkpoint(Struct, frozen=True):
     reader: ReaderConfig
     special_tokens: dict[str, str]  # Each special token's text, by names such as `eos_token`.
     gguf_templates: dict[str, str] = {}  # A GGUF file's chat templates.
-    chat_template: str | None = None  # The text of --chat-template, since its file may be gone by a restart.
+    chat_template: str | None = None  # The text of --chat-template, since its file may be deleted before a restart.
     pooling: Pooling | None = None  # Set only for an embedder or a reranker.
     unapplied_defaults: list[str] = []  # The keys of generation_config.json that ask for unsupported sampling.
     tokenizer_file: str | None = None  # Where a server keeps the tokenizer.json that it has made from a GGUF file.
@@ -124,7 +124,7 @@ def read_gguf_file(path: Path) -> Checkpoint:
     header = read_parts(path)
     config = read_model_config(path, header)
     tokenizer = read_tokenizer(path, header.metadata)
-    generation_json = generation_config(header.metadata)
+    generation_json = {name: header.metadata.get(key) for name, key in SAMPLING_KEYS.items()}
     with explain_invalid(f"One of the sampling defaults of {path}"):
         default_options = read_default_options(generation_json, config.vocab_size)
     return Checkpoint(

@@ -1,10 +1,10 @@
-"""Chooses the reader for a checkpoint's weights, or refuses their format by name.
+"""Chooses the reader for a checkpoint's weights, or says which part of their format is not supported.
 
 Choosing needs only the config files, and no torch, so a model is refused before its weights are downloaded.
 
-A key that is not read here does not change the weights. Lists of the quantized matrices are not needed, because each
-matrix's own tensors tell its format. Activations and the KV cache are never rounded to the weights' format. The other
-keys record how the checkpoint was calibrated, or choose another engine's kernels.
+The quantization config's keys that are not read here are safe to ignore. They list the quantized matrices (each
+matrix's own tensors tell its format), quantize activations or the KV cache (we do not apply that), record how the
+checkpoint was calibrated, or choose another engine's kernels.
 """
 
 from collections.abc import Callable, Iterable
@@ -25,6 +25,7 @@ SETTINGS_FILES = {
     "quant_config.json": "gptq",
     "quantization_config.json": "auto-round",
 }
+UNNAMED_METHOD = "(unnamed)"  # An error shows this if config.json gives no `quant_method`.
 OLDER_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
 # With any of these keys set, the stored weights alone do not give the model's answers.
 UNSUPPORTED_KEYS = {
@@ -38,14 +39,14 @@ UNSUPPORTED_KEYS = {
 }
 WHOLE_ROW = -1  # The group size that means one scale for each row.
 FP8_TILE = (128, 128)
-NVFP4_GROUP = 16
+NVFP4_GROUP_SIZE = 16
 MAX_TILE_SIDE = 1 << 30
 TileRows = Annotated[int, Meta(ge=1, le=MAX_TILE_SIDE)]
 TileInputs = Annotated[int, Meta(ge=1, le=MAX_TILE_SIDE, multiple_of=8)]
 
 
 class Quantization(Struct, frozen=True):
-    """The options of the safetensors readers. Matrices may differ, so a reader picks `bits` and `tiles` by shape."""
+    """The options of the safetensors readers. Each matrix's shapes show which of `bits` and `tiles` it has."""
 
     bits: list[int] = []  # The possible widths of the integers that are packed in int32 words.
     # The possible sizes of a tile: the rows and inputs that share a scale. A whole row or matrix is always possible.
@@ -79,8 +80,8 @@ def read_fp8_options(quantization: Fields) -> Quantization:
 def read_integer_schemes(quantization: Fields) -> list[Fields]:
     """AWQ's or GPTQ's default settings, followed by each set of overrides that `dynamic` gives to some matrices."""
     require("pack_dtype", quantization.get("pack_dtype", "int32"), ("int32",))
-    usual = {"group_size": 128, "sym": False, "desc_act": False} | quantization
-    return [usual, *(usual | (other or {}) for other in quantization.get("dynamic", {}).values())]
+    defaults = {"group_size": 128, "sym": False, "desc_act": False} | quantization
+    return [defaults, *(defaults | (overrides or {}) for overrides in quantization.get("dynamic", {}).values())]
 
 
 def read_awq_options(quantization: Fields) -> Quantization:
@@ -126,12 +127,12 @@ def translate_auto_round(quantization: Fields) -> Fields:
     packing = quantization.get("packing_format") or (backend if "auto_round" in backend else "auto_round:gptq")
     require("AutoRound packing_format", packing, AUTO_ROUND_LAYOUTS)
     method, layout = AUTO_ROUND_LAYOUTS[packing]
-    usual: Fields = {"bits": 4, "data_type": "int"} | quantization
-    exceptions = {name: usual | without_nulls(each) for name, each in quantization.get("extra_config", {}).items()}
-    quantized = {name: scheme for name, scheme in exceptions.items() if scheme["bits"] < 16}
-    for scheme in (usual, *quantized.values()):
+    defaults: Fields = {"bits": 4, "data_type": "int"} | quantization
+    overrides = {name: defaults | without_nulls(keys) for name, keys in quantization.get("extra_config", {}).items()}
+    quantized = {name: scheme for name, scheme in overrides.items() if scheme["bits"] < 16}
+    for scheme in (defaults, *quantized.values()):
         require("AutoRound data_type", scheme["data_type"], ("int",))
-    return usual | {"quant_method": method, "checkpoint_format": layout, "dynamic": quantized}
+    return defaults | {"quant_method": method, "checkpoint_format": layout, "dynamic": quantized}
 
 
 FLOAT8_SCHEMES = ("float8 by channel", "float8 by tensor", "float8 by block")
@@ -145,7 +146,7 @@ COMPRESSED_TENSORS_SCHEMES = {
     "nvfp4-pack-quantized": ("float4 by tensor_group",),
     "mxfp4-pack-quantized": ("float4 by group",),
 }
-FLOAT4_GROUPS = {"nvfp4-pack-quantized": NVFP4_GROUP, "mxfp4-pack-quantized": 32}
+FLOAT4_GROUP_SIZES = {"nvfp4-pack-quantized": NVFP4_GROUP_SIZE, "mxfp4-pack-quantized": 32}
 
 
 def read_compressed_tensors_options(quantization: Fields) -> Quantization:
@@ -160,8 +161,8 @@ def read_compressed_tensors_options(quantization: Fields) -> Quantization:
         require("compressed-tensors format", layout, COMPRESSED_TENSORS_SCHEMES)
         name = f"{scheme['type']}{scheme['num_bits']} by {scheme['strategy']}"
         require(f"{layout} scheme", name, COMPRESSED_TENSORS_SCHEMES[layout])
-        if layout in FLOAT4_GROUPS:
-            require(f"{layout} group size", scheme["group_size"], (FLOAT4_GROUPS[layout],))
+        if layout in FLOAT4_GROUP_SIZES:
+            require(f"{layout} group size", scheme["group_size"], (FLOAT4_GROUP_SIZES[layout],))
     blocks = [scheme["block_structure"] for scheme in schemes if scheme["strategy"] == "block"]
     return Quantization(
         bits=[scheme["num_bits"] for scheme in schemes],
@@ -178,7 +179,7 @@ def read_modelopt_options(quantization: Fields) -> Quantization:
         supported = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4")
         require("ModelOpt quant_algo", algorithm, supported)
         if algorithm.endswith("NVFP4"):
-            require("NVFP4 group size", int(scheme.get("group_size", NVFP4_GROUP)), (NVFP4_GROUP,))
+            require("NVFP4 group size", int(scheme.get("group_size", NVFP4_GROUP_SIZE)), (NVFP4_GROUP_SIZE,))
     return Quantization(tiles=[FP8_TILE])
 
 
@@ -213,12 +214,12 @@ def choose_reader(config_json: Fields, folder: Path) -> ReaderConfig:
 def find_settings(config_json: Fields, folder: Path) -> Fields:
     """The quantization settings of config.json, with any missing keys taken from the same quantizer's own file."""
     config = config_json | (config_json.get("text_config") or {})
-    sources = [(config.get("quantization_config") or config.get("compression_config"), "of no name")]
+    sources = [(config.get("quantization_config") or config.get("compression_config"), UNNAMED_METHOD)]
     sources += [(read_json(folder / name), method) for name, method in SETTINGS_FILES.items()]
-    found = [normalize_settings(settings, method) for settings, method in sources if settings]
+    all_settings = [normalize_settings(settings, method) for settings, method in sources if settings]
     merged: Fields = {}
-    for settings in found:
-        if settings["quant_method"] == found[0]["quant_method"]:
+    for settings in all_settings:
+        if settings["quant_method"] == all_settings[0]["quant_method"]:
             merged = settings | merged
     return merged
 

@@ -76,7 +76,7 @@ def read_default_options(generation_json: Fields, vocab_size: int) -> DefaultOpt
 
 
 def find_unapplied_keys(generation_json: Fields) -> list[str]:
-    return [key for key, neutral in UNAPPLIED_KEYS.items() if generation_json.get(key) not in (None, [], neutral)]
+    return [key for key, no_effect in UNAPPLIED_KEYS.items() if generation_json.get(key) not in (None, [], no_effect)]
 
 
 def configured_eos_token_ids(config_json: Fields, generation_json: Fields) -> list[int]:

@@ -9,11 +9,10 @@ from msgspec import structs
 
 from chairlift.engine.model.builder import LayerBuilder, WeightSource
 from chairlift.engine.model.config import Layer, ModelConfig
-from chairlift.engine.model.decoder import Decoder, Stage
+from chairlift.engine.model.decoder import Decoder, LmHead, Stage
 from chairlift.engine.model.dense_formats import DenseFormats
 from chairlift.engine.model.encoder import Encoder, build_encoder
 from chairlift.engine.model.layers import build_sublayer
-from chairlift.engine.model.lm_head import LmHead
 from chairlift.engine.model.lora import LoraSlots
 from chairlift.engine.model.model import Model
 from chairlift.engine.model.specs.sublayer import SublayerSpec
@@ -44,22 +43,21 @@ def load_model(
 ) -> Model:
     """Load a decoder. Without a `dtype` or `quantize`, the weights keep their stored formats.
 
-    `report` is told the progress. `vocab_size` pads or cuts the vocabulary, so that a draft model matches its target.
+    `report` gets progress lines. `vocab_size` pads or cuts the vocabulary, so that a draft model matches its target.
     """
     dense_formats = DenseFormats.chosen_by(dtype, quantize)
     rank_count = ranks.size if ranks else 1
     config = split_config(checkpoint.config, rank_count)
     reader = open_reader(checkpoint)
-    size = weights_size(reader, checkpoint.config, dense_formats, rank_count)
-    check_memory("The weights need", size, kernels)
-    size += rope_tables_size(config, checkpoint.max_model_len)
-    check_memory(f"The weights and RoPE's table for --max-model-len {checkpoint.max_model_len} need", size, kernels)
+    needed = weights_size(reader, checkpoint.config, dense_formats, rank_count)
+    check_memory("The weights need", needed, kernels)
+    needed += rope_tables_size(config, checkpoint.max_model_len)
+    check_memory(f"The weights and RoPE's table for --max-model-len {checkpoint.max_model_len} need", needed, kernels)
     if lora:
-        check_memory("The weights and the slots of --max-loras need", size + lora.size(config), kernels)
-    on_progress = functools.partial(report_share, report)
-    weights = ShardedWeights(reader, on_progress, ranks) if ranks else CheckpointWeights(reader, on_progress)
+        check_memory("The weights and the slots of --max-loras need", needed + lora.needed_bytes(config), kernels)
+    weights = ShardedWeights(reader, report, ranks) if ranks else CheckpointWeights(reader, report)
     if vocab_size and vocab_size != config.vocab_size:
-        weights = ResizedVocabulary(reader, on_progress, stored_size=config.vocab_size)
+        weights = ResizedVocabulary(reader, report, stored_vocab_size=config.vocab_size)
         config = structs.replace(config, vocab_size=vocab_size)
     loader = Loader(config, checkpoint.max_model_len, weights, kernels, dense_formats, ranks)
     return loader.load(lora, checkpoint.pooling)
@@ -78,13 +76,9 @@ def load_encoder(
     dense_formats = DenseFormats.chosen_by(dtype, quantize)
     reader = open_reader(checkpoint)
     check_memory("The weights need", weights_size(reader, config, dense_formats), kernels)
-    weights = CheckpointWeights(reader, functools.partial(report_share, report))
+    weights = CheckpointWeights(reader, report)
     builder = LayerBuilder(config, checkpoint.max_model_len, weights, kernels, dense_formats)
     return build_encoder(config.encoder, builder, scores=checkpoint.task == "rerank")
-
-
-def report_share(report: Callable[[str], None], share: float) -> None:
-    report(f"Loading weights: {share:.0%}")
 
 
 class Loader:
@@ -111,11 +105,12 @@ class Loader:
         embedding, head = self._load_for_pooling(pooling) if pooling else self._load_for_generation()
         self._builder.embedding = embedding
         stages = []
-        # There is no kernel that only scales the residual stream. The next norm scales it while adding the last update.
+        has_scalars = self._config.layer_scalars
+        # No kernel only scales the residual stream, so each scale is left pending for the next norm's kernel to apply.
         pending_scale = self._config.embedding_scale
         for index, layer in enumerate(self._config.layers):
             stages += self._load_layer(index, layer, pending_scale)
-            pending_scale = self._read_layer_scalar(index)
+            pending_scale = float(self._weights.vector(f"layers.{index}.scalar", 1)) if has_scalars else 1.0
         final_norm = replace(self._builder.norm("final_norm"), residual_scale=pending_scale)
         self._weights.check_all_used()
         return Model(
@@ -133,12 +128,12 @@ class Loader:
         if not self._needs_head:
             return embedding, None
         projection = embedding if head_matrix is embedding_matrix else self._builder.pack_vocabulary(head_matrix)
-        return embedding, LmHead(self._kernels, projection, self._config.logit_cap)
+        return embedding, LmHead(projection, self._config.logit_cap)
 
     def _load_for_pooling(self, pooling: Pooling) -> tuple[Linear, LmHead | None]:
         """An embedder has no head. A reranker has a head whose only output is the score."""
         hidden_size = self._config.hidden_size
-        if pooling.answer_tokens:  # The score is the logit of "yes", less the logit of "no" if there is one.
+        if pooling.answer_tokens:  # The score is the logit of "yes", minus the logit of "no" if there is one.
             embedding, lm_head = self._read_vocabulary_matrices()
             yes, *no = lm_head.map_rows(lambda rows: rows[list(pooling.answer_tokens)]).dequantize().float()
             score = Weight.dense((yes - sum(no))[None])
@@ -148,11 +143,11 @@ class Loader:
             if pooling.task == "embed":
                 return self._builder.pack_vocabulary(embedding), None
             score = self._weights.matrix("score.weight", 1, hidden_size)
-        head = LmHead(self._kernels, self._builder.pack_as_stored([score]), logit_cap=None)
+        head = LmHead(self._builder.pack_as_stored([score]), logit_cap=None)
         return self._builder.pack_vocabulary(embedding), head
 
     def _read_vocabulary_matrices(self) -> tuple[Weight, Weight]:
-        """The embedding matrix and the head's matrix. Tied matrices are one object, stored under either name.
+        """The embedding matrix and the head's matrix. If tied, both are one object, stored under either name.
 
         As in transformers, two stored matrices that differ are not tied, whatever the config says.
         """
@@ -179,8 +174,8 @@ class Loader:
         output_norm = self._output_norm(f"{name}.feed_forward")
         stages.append(self._load_stage(layer.feed_forward, index, feed_forward_norm, output_norm))
         for extra in layer.extras:
-            no_norm = Norm.identity(self._builder.on_device(torch.ones(self._config.hidden_size)))
-            stages.append(self._load_stage(extra, index, no_norm, output_norm=None))
+            identity_norm = Norm.identity(self._builder.on_device(torch.ones(self._config.hidden_size)))
+            stages.append(self._load_stage(extra, index, identity_norm, output_norm=None))
         return stages
 
     def _load_stage(self, spec: SublayerSpec, layer: int, norm: Norm, output_norm: Norm | None) -> Stage:
@@ -192,8 +187,3 @@ class Loader:
 
     def _output_norm(self, sublayer: str) -> Norm | None:
         return self._builder.norm(f"{sublayer}_output_norm") if self._config.output_norms else None
-
-    def _read_layer_scalar(self, index: int) -> float:
-        if not self._config.layer_scalars:
-            return 1.0
-        return float(self._weights.vector(f"layers.{index}.scalar", 1))

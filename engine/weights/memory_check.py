@@ -2,7 +2,7 @@
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
-from chairlift.engine.model.dense_formats import OUTPUT_SHARE, DenseFormats
+from chairlift.engine.model.dense_formats import OUTPUT_SHARE, DenseFormats, max_bytes_per_weight
 from chairlift.engine.model.rope import rotated_pairs
 from chairlift.engine.model.specs.attention import AttentionSpec
 from chairlift.engine.weights.readers import CheckpointReader
@@ -11,12 +11,12 @@ from chairlift.kernels.weight_format import INT4
 
 
 def weights_size(reader: CheckpointReader, config: ModelConfig, dense_formats: DenseFormats, ranks: int = 1) -> int:
-    """The bytes that one rank's weights take once they are loaded."""
-    vocabulary_weights = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
-    extra = vocabulary_weights * (dense_formats.vocabulary_bytes - dense_formats.layer_bytes)
+    """The bytes of one rank's loaded weights. `extra_bytes` corrects for matrices that are not in the usual format."""
+    vocab_weights = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
+    extra_bytes = vocab_weights * (max_bytes_per_weight(dense_formats.vocabulary) - dense_formats.layer_bytes)
     if reader.has_act_order():
-        extra += dequantized_weights(config, ranks) * (dense_formats.layer_bytes - INT4.bytes_per_weight)
-    return (reader.size(max_float_bytes=dense_formats.layer_bytes) + round(extra)) // ranks
+        extra_bytes += dequantized_weights(config, ranks) * (dense_formats.layer_bytes - INT4.bytes_per_weight)
+    return (reader.loaded_bytes(max_bytes_per_float=dense_formats.layer_bytes) + round(extra_bytes)) // ranks
 
 
 def dequantized_weights(config: ModelConfig, ranks: int) -> float:
@@ -34,7 +34,7 @@ def rope_tables_size(config: ModelConfig, positions: int) -> int:
     return sum(8 * positions * rotated_pairs(rope, head_size) for rope, head_size in tables)
 
 
-def check_memory(subject: str, size: int, kernels: Kernels) -> None:
+def check_memory(what_needs: str, needed: int, kernels: Kernels) -> None:
     free = kernels.device.free_bytes()
-    if size > free:
-        raise StartError(f"Too little memory. {subject} {size / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB is free.")
+    if needed > free:
+        raise StartError(f"Too little memory. {what_needs} {needed / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB is free.")

@@ -18,7 +18,7 @@ from chairlift.engine.weights.text_files import explain_invalid, read_json, read
 
 PoolingMode = Literal["cls", "mean", "lasttoken"]
 OLDER_MODE_NAMES = {"cls_token": "cls", "mean_tokens": "mean"}
-DEFAULT_LABELS = 2  # transformers saves no labels for a classifier that has this many.
+DEFAULT_LABELS = 2  # transformers leaves the labels out of config.json if a classifier has this many.
 SIGMOID = "torch.nn.Sigmoid"
 # The Transformer module's file is sentence_NAME_config.json. The library reads the first of these that is not empty.
 TRANSFORMER_FILE_NAMES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -52,7 +52,7 @@ class Pooling(Struct, frozen=True, kw_only=True):
     normalise: bool = False
     truncate_dim: int | None = None  # How many values of an embedding are kept, after it is normalised.
     sigmoid: bool = False
-    uses_chat_template: bool = False  # Whether a reranker's query and document are written by its chat template.
+    uses_chat_template: bool = False  # Whether a reranker's query and document are formatted by its chat template.
     # A language model that reranks has a "yes" token, and perhaps a "no" token. Its score is their logits' difference.
     answer_tokens: tuple[int, ...] = ()
 
@@ -116,29 +116,30 @@ def read_pooling(folder: Path, config_json: Fields, config: ModelConfig) -> Pool
     modules = read_modules(folder)
     if not (modules or is_classifier or config.encoder):
         return None
-    require("family, as an embedder or a reranker", config.family, POOLING_FAMILIES)
+    require("embedder or reranker family", config.family, POOLING_FAMILIES)
     if (folder / "adapter_config.json").exists():
         raise StartError(f"{folder} has an adapter_config.json. Merge an embedder's or a reranker's adapter into it.")
     if modules:
         require("Transformer module's folder", modules[0].path, ("", "."))
         transformer = read_transformer_file(folder)
-        model = read_file(folder / "config_sentence_transformers.json", ModelFile)
+        model_file = read_file(folder / "config_sentence_transformers.json", ModelFile)
     else:  # Without modules.json, the library reads none of its own files.
         transformer = TransformerFile(transformer_task="sequence-classification")
-        model = ModelFile(model_type="CrossEncoder")
-        if config.encoder and has_chat_template(folder):  # The library would format each pair with it.
+        model_file = ModelFile(model_type="CrossEncoder")
+        if config.encoder and has_chat_template(folder):  # The library would apply it to each pair.
             raise StartError(f"{folder} has a chat template, which is not supported for an encoder.")
-    common = read_text_handling(folder, transformer, model, config)
+    text_fields = read_text_fields(folder, transformer, model_file, config)
     uses_chat_template = not config.encoder and (not modules or "message" in transformer.modality_config)
 
     match [module.name for module in modules]:
-        case ["Transformer", "Pooling", *rest] if rest in ([], ["Normalize"]) and not is_classifier:
-            require("model_type", model.model_type, ("SentenceTransformer",))
+        case ["Transformer", "Pooling", *normalize] if normalize in ([], ["Normalize"]) and not is_classifier:
+            require("model_type", model_file.model_type, ("SentenceTransformer",))
             check_transformer(transformer, "feature-extraction", uses_chat_template=False)
-            if rest:
+            if normalize:
                 read_file(folder / modules[2].path / "config.json", NormalizeFile)  # Refuses unsupported values.
             mode = read_mode(read_json(folder / modules[1].path / "config.json"), config)
-            return Pooling(task="embed", mode=mode, normalise=bool(rest), truncate_dim=model.truncate_dim, **common)
+            truncate_dim = model_file.truncate_dim
+            return Pooling(task="embed", mode=mode, normalise=bool(normalize), truncate_dim=truncate_dim, **text_fields)
         case ["Transformer", "LogitScore"] if not config.encoder:
             check_transformer(transformer, "text-generation", uses_chat_template)
             answer_tokens = read_answer_tokens(folder / modules[1].path / "config.json", config)
@@ -151,14 +152,14 @@ def read_pooling(folder: Path, config_json: Fields, config: ModelConfig) -> Pool
         case names:
             supported = "After the Transformer may come Pooling and then Normalize, or LogitScore."
             raise StartError(f"This model's modules, {', '.join(names)}, are not supported. {supported}")
-    require("model_type, as a reranker", model.model_type, ("CrossEncoder",))
+    require("reranker model_type", model_file.model_type, ("CrossEncoder",))
     return Pooling(
         task="rerank",
         mode="cls" if config.encoder else "lasttoken",
-        sigmoid=has_sigmoid(config_json, model),
+        sigmoid=has_sigmoid(config_json, model_file),
         uses_chat_template=uses_chat_template,
         answer_tokens=answer_tokens,
-        **common,
+        **text_fields,
     )
 
 
@@ -173,13 +174,13 @@ def has_chat_template(folder: Path) -> bool:
     return bool(in_config) or (folder / "chat_template.jinja").exists()
 
 
-def read_file(path: Path, kind: type[T]) -> T:
-    return convert_file(path, read_json(path), kind)
+def read_file(path: Path, schema: type[T]) -> T:
+    return convert_file(path, read_json(path), schema)
 
 
-def convert_file(path: Path, fields: Fields, kind: type[T]) -> T:
+def convert_file(path: Path, fields: Fields, schema: type[T]) -> T:
     try:
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields, schema)
     except msgspec.ValidationError as error:
         raise StartError(f"{path} has a value that is not valid, or not supported: {error}") from None
 
@@ -211,17 +212,17 @@ def check_transformer(file: TransformerFile, task: str, uses_chat_template: bool
         require("message format", modality.format, ("flat", "auto"))
 
 
-def read_text_handling(folder: Path, transformer: TransformerFile, model: ModelFile, config: ModelConfig) -> Fields:
+def read_text_fields(folder: Path, transformer: TransformerFile, model_file: ModelFile, config: ModelConfig) -> Fields:
     """The fields of `Pooling` that say how a text becomes tokens."""
     path = folder / "tokenizer_config.json"
-    length: Fields = {"model_max_length": transformer.max_seq_length} if transformer.max_seq_length else {}
-    tokenizer = convert_file(path, read_json(path) | length | (transformer.processor_kwargs or {}), TokenizerConfig)
+    max_length: Fields = {"model_max_length": transformer.max_seq_length} if transformer.max_seq_length else {}
+    tokenizer = convert_file(path, read_json(path) | max_length | (transformer.processor_kwargs or {}), TokenizerConfig)
     # The library gives every embedder these two prompts, which are empty unless the model has its own.
-    prompts = {"query": "", "document": ""} | {name: text or "" for name, text in model.prompts.items()}
-    require("default_prompt_name", model.default_prompt_name, (None, *prompts))
+    prompts = {"query": "", "document": ""} | {name: text or "" for name, text in model_file.prompts.items()}
+    require("default_prompt_name", model_file.default_prompt_name, (None, *prompts))
     return {
         "max_length": int(min(tokenizer.model_max_length or config.context, config.context)),
-        "prompt": prompts.get(model.default_prompt_name or "", ""),
+        "prompt": prompts.get(model_file.default_prompt_name or "", ""),
         "prompts": prompts,
         "lower_case": transformer.do_lower_case,
         "truncation_side": tokenizer.truncation_side,
@@ -229,7 +230,7 @@ def read_text_handling(folder: Path, transformer: TransformerFile, model: ModelF
 
 
 def read_mode(fields: Fields, config: ModelConfig) -> PoolingMode:
-    """Older files have a flag for each mode. A file that names no mode means the mean."""
+    """Older files have a flag for each mode. If a file names no mode, mean pooling is used."""
     if not fields:
         raise StartError("This model's Pooling module has no config.json.")
     flags = [name.removeprefix("pooling_mode_") for name in fields if name.startswith("pooling_mode_") and fields[name]]
@@ -253,16 +254,16 @@ def read_answer_tokens(path: Path, config: ModelConfig) -> tuple[int, ...]:
     return tokens
 
 
-def has_sigmoid(config_json: Fields, model: ModelFile) -> bool:
+def has_sigmoid(config_json: Fields, model_file: ModelFile) -> bool:
     """Whether a reranker's score goes through a sigmoid. Each version of the library saves that in its own place."""
     with explain_config_errors():
-        path = (
-            model.activation_fn
+        class_path = (
+            model_file.activation_fn
             or config_json.get("sentence_transformers", {}).get("activation_fn")
             or config_json.get("sbert_ce_default_activation_function")
             or SIGMOID
         )
-        name: str = path.rpartition(".")[2] if path.startswith("torch.") else path
+        name: str = class_path.rpartition(".")[2] if class_path.startswith("torch.") else class_path
     require("activation_fn", name, ("Sigmoid", "Identity"))
     return name == "Sigmoid"
 

@@ -68,11 +68,11 @@ def check_safetensors(checkpoint: Checkpoint) -> None:
             raise StartError(f"The tensor {name} has shape {shape}; the config implies {[config.hidden_size]}.")
 
     # A quantized matrix is stored as several tensors, whose names add a suffix to the module's name.
-    modules = [
+    module_patterns = [
         re.escape(name.removeprefix(family.prefix)).replace(r"\*", r"\d+") for name in family.tensor_names.values()
     ]
-    known = re.compile(rf"({'|'.join(modules)}|score)([._]|$)")
-    if unused := next((name for name in shapes if not known.match(name)), None):
+    known_name = re.compile(rf"({'|'.join(module_patterns)}|score)([._]|$)")
+    if unused := next((name for name in shapes if not known_name.match(name)), None):
         raise StartError(f"The checkpoint has tensors that this architecture does not use, such as {unused}.")
 
 

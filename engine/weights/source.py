@@ -12,11 +12,11 @@ MAX_NAMES_SHOWN = 3
 
 
 class CheckpointWeights:
-    """The `WeightSource` of an unsharded model. `on_progress` gets the fraction of the tensors that have been read."""
+    """The `WeightSource` of an unsharded model. `report` is called with a line of progress for each tensor."""
 
-    def __init__(self, reader: CheckpointReader, on_progress: Callable[[float], None]) -> None:
+    def __init__(self, reader: CheckpointReader, report: Callable[[str], None]) -> None:
         self._reader = reader
-        self._on_progress = on_progress
+        self._report = report
 
     def __contains__(self, name: str) -> bool:
         return name in self._reader
@@ -60,18 +60,18 @@ class CheckpointWeights:
             raise StartError(f"The tensor {stored_name} has shape {list(shape)}; the config implies {list(expected)}.")
 
     def _report_progress(self) -> None:
-        self._on_progress(1 - len(self._reader.unread) / self._reader.tensor_count)
+        self._report(f"Loading weights: {1 - len(self._reader.unread) / self._reader.tensor_count:.0%}")
 
 
 class ResizedVocabulary(CheckpointWeights):
-    """Gives a draft model its target's vocabulary size, since models with one tokenizer may pad it differently.
+    """Gives a draft model its target's vocabulary size. Models that share a tokenizer may pad it to different sizes.
 
     Each matrix that has a row for every token is cut to the requested size, or padded with rows of zeros.
     """
 
-    def __init__(self, reader: CheckpointReader, on_progress: Callable[[float], None], stored_size: int) -> None:
-        super().__init__(reader, on_progress)
-        self._stored_size = stored_size
+    def __init__(self, reader: CheckpointReader, report: Callable[[str], None], stored_vocab_size: int) -> None:
+        super().__init__(reader, report)
+        self._stored_vocab_size = stored_vocab_size
 
     def _shard_matrix(self, matrix: Weight, parts: Sequence[int], inputs: int) -> Weight:
-        return matrix.rows(0, sum(parts)) if matrix.shape[0] == self._stored_size else matrix
+        return matrix.rows(0, sum(parts)) if matrix.shape[0] == self._stored_vocab_size else matrix

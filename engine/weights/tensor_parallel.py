@@ -38,8 +38,8 @@ class ShardedWeights(CheckpointWeights):
     A projection is column-parallel if the layer asks for fewer outputs, and row-parallel if it asks for fewer inputs.
     """
 
-    def __init__(self, reader: CheckpointReader, on_progress: Callable[[float], None], ranks: Ranks) -> None:
-        super().__init__(reader, on_progress)
+    def __init__(self, reader: CheckpointReader, report: Callable[[str], None], ranks: Ranks) -> None:
+        super().__init__(reader, report)
         self._ranks = ranks
 
     def output_bias(self, name: str, size: int) -> Tensor:
@@ -51,7 +51,7 @@ class ShardedWeights(CheckpointWeights):
         shards = self._count_shards(matrix.shape[-1], inputs)
         if shards == 1:
             return matrix
-        return matrix.columns(self._own_shard(shards) * inputs, inputs)
+        return matrix.columns(self._own_shard_index(shards) * inputs, inputs)
 
     def _shard_rows(self, tensor: Tensor, parts: Sequence[int]) -> Tensor:
         """A fused tensor, such as QKV, has several `parts`, each sharded by itself. Their lengths are per shard."""
@@ -59,22 +59,22 @@ class ShardedWeights(CheckpointWeights):
         if shards == 1:
             return tensor
         stored_parts = torch.split(tensor, [shards * length for length in parts])
-        return torch.cat([part.chunk(shards)[self._own_shard(shards)] for part in stored_parts])
+        return torch.cat([part.chunk(shards)[self._own_shard_index(shards)] for part in stored_parts])
 
-    def _count_shards(self, stored: int, wanted: int) -> int:
+    def _count_shards(self, stored_length: int, shard_length: int) -> int:
         """A length that cannot be divided among the ranks is left whole, so that `_check_shape` refuses it."""
-        shards, remainder = divmod(stored, wanted)
+        shards, remainder = divmod(stored_length, shard_length)
         if shards == 0 or remainder or self._ranks.size % shards:
             return 1
         return shards
 
-    def _own_shard(self, shards: int) -> int:
+    def _own_shard_index(self, shards: int) -> int:
         """There may be fewer shards than ranks, as with few KV heads. Neighbouring ranks then share a shard."""
         return self._ranks.rank * shards // self._ranks.size
 
 
 def record_all_reduce(kernels: Kernels, ranks: Ranks, output: Rows) -> None:
-    """Record that a sublayer's output is summed over the ranks."""
+    """Add a call to the recorded forward pass that sums a sublayer's output over the ranks."""
     data = output.data
     # A buffer's rows may be padded. With the padding they are one contiguous tensor, which the collective needs.
     padded_width = data.stride(0)

@@ -55,12 +55,12 @@ def join_tokenizer_files(folder: Path) -> str:
     model_config = read_json(folder / "config.json")
     source = read_text(folder / TOKENIZER)
     try:
-        parts = msgspec.json.decode(source, type=dict[str, Raw])
+        sections = msgspec.json.decode(source, type=dict[str, Raw])
         saved = msgspec.json.decode(source, type=TokenizerFile)
         vocab_size = (model_config.get("text_config") or model_config).get("vocab_size")
         added_tokens = all_added_tokens(saved, config, read_json(folder / "added_tokens.json"), vocab_size)
-        changes = changed_stages(parts, config, model_config) | {"added_tokens": added_tokens}
-        return msgspec.json.encode(parts | changes).decode()
+        changes = changed_stages(sections, config, model_config) | {"added_tokens": added_tokens}
+        return msgspec.json.encode(sections | changes).decode()
     except (msgspec.MsgspecError, TypeError, AttributeError) as error:
         raise StartError(f"Cannot read the tokenizer of {folder}: {error}") from None
 
@@ -97,14 +97,14 @@ def as_special_token(value: str | Fields) -> AddedToken:
     return msgspec.convert(fields | {"special": True}, AddedToken)
 
 
-def wanted_tokens(saved: TokenizerFile, config: Fields, older_ids: Fields) -> list[AddedToken]:
-    """The tokens that the other files add or redefine, in order. `older_ids` is what added_tokens.json holds."""
+def tokens_from_other_files(saved: TokenizerFile, config: Fields, added_tokens_json: Fields) -> list[AddedToken]:
+    """The tokens that the files beside tokenizer.json add or redefine, in order."""
     special = [*named_tokens(config).values(), *unnamed_special_tokens(config)]
     if "added_tokens_decoder" in config:
         by_id = msgspec.convert(config["added_tokens_decoder"], dict[int, AddedToken], str_keys=True)
     else:
         special_texts = {token.content for token in special}
-        by_id = {number: AddedToken(text, special=text in special_texts) for text, number in older_ids.items()}
+        by_id = {number: AddedToken(text, special=text in special_texts) for text, number in added_tokens_json.items()}
         by_id |= {token.id: token for token in saved.added_tokens}
     declared = [by_id[number] for number in sorted(by_id)]
     known = {token.content for token in saved.added_tokens + declared}
@@ -112,14 +112,14 @@ def wanted_tokens(saved: TokenizerFile, config: Fields, older_ids: Fields) -> li
 
 
 def all_added_tokens(
-    saved: TokenizerFile, config: Fields, older_ids: Fields, vocab_size: int | None
+    saved: TokenizerFile, config: Fields, added_tokens_json: Fields, vocab_size: int | None
 ) -> list[AddedToken]:
     """As in transformers, a new token gets the next free id, whatever id its file declares."""
     tokens = {token.content: token for token in saved.added_tokens}
     ids = saved.model.ids | {token.content: token.id for token in saved.added_tokens}
     next_id = max(ids.values(), default=-1) + 1
     named_texts = {token.content for token in named_tokens(config).values()}
-    for token in wanted_tokens(saved, config, older_ids):
+    for token in tokens_from_other_files(saved, config, added_tokens_json):
         text = token.content
         if text not in ids:
             if not text or (vocab_size and next_id >= vocab_size):  # The model has no embedding for such a token.
@@ -134,11 +134,11 @@ def all_added_tokens(
     return sorted(tokens.values(), key=lambda token: token.id)
 
 
-def changed_stages(parts: dict[str, Raw], config: Fields, model_config: Fields) -> Fields:
+def changed_stages(sections: dict[str, Raw], config: Fields, model_config: Fields) -> Fields:
     """The stages of tokenizer.json that the options of a `BertTokenizer` or a `LlamaTokenizer` replace."""
     model_type = model_config.get("model_type")
     tokenizer_class = config.get("tokenizer_class") or ("BertTokenizer" if model_type == "bert" else "")
-    normalizer: Any = msgspec.json.decode(parts.get("normalizer", b"null")) or {}
+    normalizer: Any = msgspec.json.decode(sections.get("normalizer", b"null")) or {}
     if tokenizer_class.startswith("BertTokenizer") and normalizer.get("type") == "BertNormalizer":
         options = {
             "lowercase": config.get("do_lower_case", True),
@@ -147,7 +147,7 @@ def changed_stages(parts: dict[str, Raw], config: Fields, model_config: Fields) 
         }
         return {"normalizer": normalizer | options}
     # Mistral's models and byte-level models also name `LlamaTokenizer`, but transformers ignores the name for them.
-    marks_spaces = SPACE_MARK in str(msgspec.json.decode(parts.get("decoder", b"null")))
+    marks_spaces = SPACE_MARK in str(msgspec.json.decode(sections.get("decoder", b"null")))
     if tokenizer_class.startswith("LlamaTokenizer") and model_type == "llama" and marks_spaces:
         scheme = "always" if config.get("legacy") else "first"  # With "always", a space follows each added token.
         if config.get("add_prefix_space") is False:

@@ -44,7 +44,7 @@ FAMILIES = {
 GENERATION_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration")
 POOLING_SUFFIXES = ("Model", "ForSequenceClassification")
 POOLING_FAMILIES = ("Bert", "XLMRoberta", "Qwen3")  # The families that can be embedders and rerankers.
-COPIED_FIELDS = ("vocab_size", "hidden_size", "rms_norm_eps", "tie_word_embeddings")
+COPIED_FIELDS = ("vocab_size", "hidden_size", "rms_norm_eps", "tie_word_embeddings")  # Copied to `ModelConfig`.
 MAX_LAYERS = 1024
 MAX_CONTEXT = 1 << 24  # RoPE's angles are float32, which cannot tell larger positions apart.
 
@@ -75,13 +75,13 @@ def read_config(config_json: Fields) -> ModelConfig:
         layers = [family.describe_layer(fields, index) for index in range(fields["num_hidden_layers"])]
         description |= {"family": name, "dtype": dtype, "layers": layers}
         description.setdefault("context", context_length(fields, layers))
-        check_attention(fields, is_encoder="encoder" in description)
+        check_attention_direction(fields, is_encoder="encoder" in description)
         # A struct's types and bounds are checked when it is converted from plain values, not when it is constructed.
         return msgspec.convert(msgspec.to_builtins(description), ModelConfig)
 
 
 def unwrap_mistral3(config_json: Fields) -> Fields:
-    """Mistral3 is only a vision tower around a text model, whose own type says what its family is."""
+    """Mistral3 is only a vision tower around a text model, so the text model's `model_type` decides the family."""
     if config_json.get("architectures") != ["Mistral3ForConditionalGeneration"]:
         return config_json
     text_type = config_json["text_config"].get("model_type", "mistral")
@@ -102,17 +102,17 @@ def find_family(config_json: Fields) -> str:
 
 
 def text_model_fields(config_json: Fields, family: Family) -> Fields:
-    """A multimodal model nests these fields in `text_config`, but its outer `tie_word_embeddings` wins."""
+    """A multimodal config's `text_config` overrides its outer fields, except for `tie_word_embeddings`."""
     fields = family.defaults | config_json | (config_json.get("text_config") or {})
     if "tie_word_embeddings" in config_json:
         fields["tie_word_embeddings"] = config_json["tie_word_embeddings"]
     return fields
 
 
-def check_attention(fields: Fields, is_encoder: bool) -> None:
+def check_attention_direction(fields: Fields, is_encoder: bool) -> None:
     """Some embedders are decoders whose config makes them attend in both directions. Our decoder is always causal."""
     require("is_causal", fields.get("is_causal"), (None, not is_encoder))
-    if not is_encoder:  # With "vision", only the tokens of an image see ahead.
+    if not is_encoder:  # With "vision", only image tokens attend to later tokens, so text is causal.
         require("use_bidirectional_attention", fields.get("use_bidirectional_attention"), (None, False, "vision"))
 
 

@@ -1,4 +1,4 @@
-"""The encoders: BERT, as in MiniLM, BGE and E5, and XLM-RoBERTa, which differs in its positions and its names."""
+"""The encoders: BERT, as in MiniLM, BGE and E5, and XLM-RoBERTa, which has other position ids and tensor names."""
 
 from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families.family import Family
@@ -7,7 +7,7 @@ from chairlift.engine.model.specs.encoder import EncoderAttentionSpec, EncoderMl
 
 DEFAULTS = {"max_position_embeddings": 512, "type_vocab_size": 2, "layer_norm_eps": 1e-12}
 WIDTH_MULTIPLE = 16  # The CPU's LayerNorm kernel works in whole SIMD vectors of this length.
-BODY_NAMES = {
+TENSOR_NAMES = {
     "embedding": "embeddings.word_embeddings",
     "position_embedding": "embeddings.position_embeddings",
     "type_embedding": "embeddings.token_type_embeddings",
@@ -24,8 +24,8 @@ BODY_NAMES = {
 }
 
 
-def body_names(prefix: str) -> dict[str, str]:
-    return {name: prefix + stored for name, stored in BODY_NAMES.items()}
+def prefixed_names(prefix: str) -> dict[str, str]:
+    return {name: prefix + stored for name, stored in TENSOR_NAMES.items()}
 
 
 def describe_bert(fields: Fields, first_position: int = 0) -> Fields:
@@ -54,13 +54,13 @@ FAMILY = Family(
     defaults=DEFAULTS,
     describe_model=describe_bert,
     describe_layer=describe_layer,
-    tensor_names=body_names("bert.") | {"head.dense": "bert.pooler.dense", "head.score": "classifier"},
+    tensor_names=prefixed_names("bert.") | {"head.dense": "bert.pooler.dense", "head.score": "classifier"},
     prefix="bert.",
 )
 XLM_ROBERTA_FAMILY = Family(
     defaults=DEFAULTS,
     describe_model=describe_xlm_roberta,
     describe_layer=describe_layer,
-    tensor_names=body_names("roberta.") | {"head.dense": "classifier.dense", "head.score": "classifier.out_proj"},
+    tensor_names=prefixed_names("roberta.") | {"head.dense": "classifier.dense", "head.score": "classifier.out_proj"},
     prefix="roberta.",
 )

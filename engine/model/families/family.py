@@ -1,4 +1,4 @@
-"""What the file of each family provides."""
+"""`Family`: what each model family's file provides to describe its layers and to find its tensors."""
 
 import re
 from collections.abc import Callable
@@ -9,11 +9,11 @@ from chairlift.engine.model.families.fields import Fields, read_activation
 
 # Multimodal checkpoints nest the text model, and some exports nest it more than once.
 NESTING = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
-# Modules that are not loaded, because text does not need them: draft heads, and the encoders of images and sound.
+# Modules that are not loaded: multi-token prediction heads, and the encoders of images and sound.
 NOT_TEXT_MODEL = re.compile(
     r"(model\.)?(mtp|visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
 )
-INDEX = re.compile(r"(?<=\.)\d+(?=\.)")
+INDEX_IN_NAME = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,12 +30,12 @@ class Family:
 
     def stored_name(self, name: str) -> str:
         """Translate a tensor's name to the Hugging Face checkpoint's. A name that has no entry is unchanged."""
-        pattern = INDEX.sub("*", name)
+        pattern = INDEX_IN_NAME.sub("*", name)
         if pattern in self.tensor_names:
             stored = self.tensor_names[pattern]
         else:
             module, _, parameter = pattern.rpartition(".")
             stored = f"{self.tensor_names.get(module, module)}.{parameter}"
-        for index in INDEX.findall(name):
+        for index in INDEX_IN_NAME.findall(name):
             stored = stored.replace("*", index, 1)
         return stored

@@ -17,7 +17,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 @contextlib.contextmanager
 def explain_config_errors() -> Iterator[None]:
-    """Turn the exception from a missing or mistyped field into a StartError, so that no field needs a check."""
+    """Turn the exception from a missing or mistyped field into a StartError, so that readers need not check fields."""
     try:
         yield
     except KeyError as error:
@@ -37,7 +37,7 @@ def read_activation(fields: Fields) -> Fields:
 
 
 def read_attention(fields: Fields, partial_rope: bool = False) -> AttentionSpec:
-    """`partial_rope` says whether the family honours `partial_rotary_factor`. Most do not, in transformers."""
+    """`partial_rope` says whether the family honours `partial_rotary_factor`. In transformers, most ignore it."""
     require("dual_chunk_attention_config", fields.get("dual_chunk_attention_config"), (None,))
     require("per_layer_config", fields.get("per_layer_config") or None, (None,))
     heads = fields["num_attention_heads"]
@@ -87,7 +87,7 @@ def read_moe(fields: Fields, renormalise: bool, shared_intermediate_size: int = 
     experts = fields.get("num_local_experts") or fields["num_experts"]
     top_k = fields["num_experts_per_tok"]
     if top_k > experts:
-        raise ValueError("it routes each token to more experts than the model has")
+        raise ValueError("each token is routed to more experts than the model has")
     return MoESpec(
         experts=experts,
         top_k=top_k,

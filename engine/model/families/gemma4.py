@@ -5,7 +5,7 @@ import dataclasses
 from msgspec.structs import replace
 
 from chairlift.engine.model.config import Layer
-from chairlift.engine.model.families import llama
+from chairlift.engine.model.families import qwen3
 from chairlift.engine.model.families.family import Family
 from chairlift.engine.model.families.fields import Fields, read_attention, read_moe, require
 from chairlift.engine.model.specs.attention import AttentionSpec
@@ -27,9 +27,7 @@ UNIFIED_DEFAULTS = DEFAULTS | {
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
 }
-TENSOR_NAMES = llama.TENSOR_NAMES | {
-    "layers.*.attention.q_norm": "model.layers.*.self_attn.q_norm",
-    "layers.*.attention.k_norm": "model.layers.*.self_attn.k_norm",
+TENSOR_NAMES = qwen3.TENSOR_NAMES | {
     "layers.*.attention.v_norm": "model.layers.*.self_attn.v_norm",
     "layers.*.mixer_output_norm": "model.layers.*.post_attention_layernorm",
     "layers.*.feed_forward_norm": "model.layers.*.pre_feedforward_layernorm",
@@ -113,7 +111,7 @@ def read_layer_types(fields: Fields) -> list[str]:
 
 
 def read_head_shape(fields: Fields, index: int, full_attention: bool) -> Fields:
-    """The fields in which this layer differs from the model. Older configs have "global" in their names."""
+    """This layer's own head size and KV head count. Older configs have `global` fields for full-attention layers."""
     if "per_layer_config" in fields:
         by_layer = {int(layer): overrides for layer, overrides in (fields["per_layer_config"] or {}).items()}
         overrides: Fields = by_layer.get(index, {})
@@ -130,7 +128,7 @@ def read_head_shape(fields: Fields, index: int, full_attention: bool) -> Fields:
 
 
 def find_kv_source_layer(fields: Fields, layer_types: list[str], index: int) -> int | None:
-    """The final layers have no KV cache of their own. Each reads that of the last same-type layer that has one."""
+    """Each of the last `num_kv_shared_layers` layers reads the KV cache of the last unshared layer of its type."""
     layers_with_cache = fields["num_hidden_layers"] - fields.get("num_kv_shared_layers", 0)
     if index < layers_with_cache:
         return None

@@ -1,4 +1,4 @@
-"""Ministral 3 and Devstral 2: Mistral with YaRN, and with queries that grow with their position."""
+"""Ministral 3 and Devstral 2: Mistral with YaRN, and with queries that are scaled up at long positions."""
 
 from msgspec.structs import replace
 

@@ -13,6 +13,6 @@ from chairlift.kernels.interface import Norm
 
 def build_sublayer(spec: SublayerSpec, builder: LayerBuilder, layer: int, norm: Norm) -> Sublayer:
     """`layer` is the index of the decoder layer, and the sublayer reads the residual stream through `norm`."""
-    module = importlib.import_module(f"{__name__}.{spec.kind}")
+    module = importlib.import_module(f"{__name__}.{spec.__struct_config__.tag}")
     sublayer: Sublayer = module.build(spec, builder, layer, norm)
     return sublayer

@@ -9,7 +9,7 @@ from torch import Tensor
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.builder import CacheIndex, LayerBuilder
 from chairlift.engine.model.context import ForwardContext
-from chairlift.engine.model.lora import Target
+from chairlift.engine.model.lora import LoraTarget
 from chairlift.engine.model.model import CacheSpec
 from chairlift.engine.model.projections import AnyLinear
 from chairlift.engine.model.rope import query_scales, rotated_pairs
@@ -23,32 +23,32 @@ Selection = slice | list[int]  # Indices of elements within one head.
 @dataclass(frozen=True)
 class Attention:
     norm: Norm
-    qkv: AnyLinear  # Gives queries, then keys and values unless another layer's are used, then any output gate.
+    qkv: AnyLinear  # Gives the queries, then keys and values if the layer has its own cache, then any output gate.
     heads: Heads
     rotation: Rotation
-    gated: bool
+    has_output_gate: bool
     output: AnyLinear
-    index: CacheIndex
+    cache_index: CacheIndex
 
-    needs_all_tokens: ClassVar[bool] = True
+    needs_all_tokens: ClassVar[bool] = True  # Every token's key and value must reach the cache.
 
     def forward(self, context: ForwardContext) -> None:
         kernels = context.kernels
-        batch = context.batch.for_group(self.index.group)
-        cache = context.caches[self.index.cache]
+        batch = context.batch.for_group(self.cache_index.group)
+        cache = context.caches[self.cache_index.cache]
         qkv = context.add_norm_project(self.norm, self.qkv)
         attended = context.buffer("scratch", self.output.inputs)
         plan = context.attention_plan(self.heads)
         kernels.rotate_and_attend(qkv, self.heads, self.rotation, batch, plan, cache, attended)
-        if self.gated:
+        if self.has_output_gate:
             kernels.modulate(attended, qkv.last(self.output.inputs), SIGMOID)
-        context.project(attended, self.output, context.update)
+        context.project(attended, self.output, context.residual_update)
 
 
 class QkvPart(NamedTuple):
     matrix: Weight
     bias: Tensor | None
-    target: Target
+    target: LoraTarget
 
     def select(self, heads: int, selection: Selection) -> "QkvPart":
         """Keep the selected rows of each head, in the order of the selection."""
@@ -74,9 +74,9 @@ def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) ->
     if spec.kv_source_layer is None:
         group = CacheGroup("window", spec.window) if spec.window else CacheGroup("full")
         cache = CacheSpec(group, builder.kernels.kv_block(heads), builder.kernels.span_tokens(heads))
-        index = builder.add_cache(layer, cache)
+        cache_index = builder.add_cache(layer, cache)
     else:
-        index = builder.cache_by_layer[spec.kv_source_layer]
+        cache_index = builder.cache_by_layer[spec.kv_source_layer]
         for unused in ("k_proj", "k_norm", "v_proj", "v_norm"):  # Some checkpoints store these unused tensors.
             builder.weights.skip(f"{name}.{unused}")
     return Attention(
@@ -84,9 +84,9 @@ def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) ->
         qkv=build_qkv(spec, builder, name),
         heads=heads,
         rotation=build_rotation(spec, builder, name),
-        gated=spec.output_gate,
-        output=builder.adaptable_output(f"{name}.o_proj", spec.heads * spec.head_size, spec.output_bias),
-        index=index,
+        has_output_gate=spec.output_gate,
+        output=builder.output_projection_with_lora(f"{name}.o_proj", spec.heads * spec.head_size, spec.output_bias),
+        cache_index=cache_index,
     )
 
 
@@ -94,7 +94,7 @@ def build_qkv(spec: AttentionSpec, builder: LayerBuilder, name: str) -> AnyLinea
     def read(projection: str, rows: int) -> QkvPart:
         matrix = builder.weights.matrix(f"{name}.{projection}.weight", rows, builder.hidden_size)
         bias = builder.weights.vector(f"{name}.{projection}.bias", rows) if spec.qkv_bias else None
-        return QkvPart(matrix, bias, Target(f"{name}.{projection}", [rows]))
+        return QkvPart(matrix, bias, LoraTarget(f"{name}.{projection}", [rows]))
 
     order = rotation_order(spec)
     query_rows = spec.heads * spec.head_size
@@ -110,7 +110,7 @@ def build_qkv(spec: AttentionSpec, builder: LayerBuilder, name: str) -> AnyLinea
         parts.append(queries.select(spec.heads, slice(spec.head_size, None)))
     biases = [part.bias for part in parts if part.bias is not None]
     qkv = builder.fuse([part.matrix for part in parts], biases)
-    return builder.adaptable(qkv, *(part.target for part in parts))
+    return builder.with_lora(qkv, *(part.target for part in parts))
 
 
 def build_rotation(spec: AttentionSpec, builder: LayerBuilder, name: str) -> Rotation:
@@ -138,14 +138,14 @@ def rotation_order(spec: AttentionSpec) -> Selection:
     """The order in which the kernels need the elements of a query or a key.
 
     The kernels rotate element i with element i + head_size / 2. Partial RoPE rotates it with element i + pairs, so
-    those partners are moved to where the kernels look. Queries and keys move alike, so their products do not change.
+    those partners are moved to where the kernels look. Queries and keys get one order, so the scores do not change.
     """
     size = spec.head_size
     pairs = rotated_pairs(spec.rope, size)
     if 2 * pairs == size or spec.rope.rope_type == "proportional":
         return slice(size)
-    firsts = range(pairs)
-    partners = range(pairs, 2 * pairs)
+    first_of_pairs = range(pairs)
+    second_of_pairs = range(pairs, 2 * pairs)
     unrotated = range(2 * pairs, size)
     half = len(unrotated) // 2
-    return [*firsts, *unrotated[:half], *partners, *unrotated[half:]]
+    return [*first_of_pairs, *unrotated[:half], *second_of_pairs, *unrotated[half:]]

@@ -9,7 +9,7 @@ from torch import Tensor
 from chairlift.engine.messages import CacheGroup
 from chairlift.engine.model.builder import CacheIndex, LayerBuilder
 from chairlift.engine.model.context import Allocator, ForwardContext
-from chairlift.engine.model.lora import Target
+from chairlift.engine.model.lora import LoraTarget
 from chairlift.engine.model.model import CacheSpec
 from chairlift.engine.model.projections import AnyLinear
 from chairlift.engine.model.specs.delta_net import DeltaNetSpec
@@ -22,13 +22,13 @@ class DeltaNet:
 
     norm: Norm
     qkv_gate: AnyLinear  # Queries, keys, values and the output gate.
-    rates: AnyLinear  # For each head, how much to write and how much to forget.
+    rates: AnyLinear  # For each head, how strongly a token writes to the state, and how fast the state decays.
     rule: DeltaRule
     head_norm: Norm
     output: AnyLinear
-    index: CacheIndex
+    cache_index: CacheIndex
 
-    needs_all_tokens: ClassVar[bool] = True
+    needs_all_tokens: ClassVar[bool] = True  # Every token must update the state.
 
     @property
     def state_input_widths(self) -> list[int]:
@@ -40,10 +40,10 @@ class DeltaNet:
         qkv_gate, rates = self.state_inputs(context)
         context.project(normed, self.qkv_gate, qkv_gate)
         context.project(normed, self.rates, rates)
-        mixed = self.advance_state(kernels, [qkv_gate, rates], context.batch, context.caches, context.allocate)
-        kernels.normalise(mixed, self.head_norm)
-        kernels.modulate(mixed, qkv_gate.last(self.output.inputs), SILU)
-        context.project(mixed, self.output, context.update)
+        head_outputs = self.advance_state(kernels, [qkv_gate, rates], context.batch, context.caches, context.allocate)
+        kernels.normalise(head_outputs, self.head_norm)
+        kernels.modulate(head_outputs, qkv_gate.last(self.output.inputs), SILU)
+        context.project(head_outputs, self.output, context.residual_update)
 
     def state_inputs(self, context: ForwardContext) -> list[Rows]:
         return [context.buffer("projected", self.qkv_gate.outputs), context.buffer("rates", self.rates.outputs)]
@@ -52,10 +52,10 @@ class DeltaNet:
         self, kernels: Kernels, inputs: list[Rows], batch: Batch, caches: list[Tensor], allocate: Allocator
     ) -> Rows:
         qkv_gate, rates = inputs
-        mixed = Rows(allocate("scratch", self.output.inputs, kernels.dtype)[: len(qkv_gate.data)], qkv_gate.live)
-        cache = caches[self.index.cache]
-        kernels.gated_delta_rule(qkv_gate, rates, self.rule, batch.for_group(self.index.group), cache, mixed)
-        return mixed
+        out = Rows(allocate("scratch", self.output.inputs, kernels.dtype)[: len(qkv_gate.data)], qkv_gate.live)
+        cache = caches[self.cache_index.cache]
+        kernels.gated_delta_rule(qkv_gate, rates, self.rule, batch.for_group(self.cache_index.group), cache, out)
+        return out
 
 
 def build(spec: DeltaNetSpec, builder: LayerBuilder, layer: int, norm: Norm) -> DeltaNet:
@@ -68,18 +68,18 @@ def build(spec: DeltaNetSpec, builder: LayerBuilder, layer: int, norm: Norm) -> 
     gate = weights.matrix(f"{name}.in_proj_z.weight", spec.value_width, hidden_size)
     write_rate = weights.matrix(f"{name}.in_proj_b.weight", spec.value_heads, hidden_size)
     forget_rate = weights.matrix(f"{name}.in_proj_a.weight", spec.value_heads, hidden_size)
-    qkv_gate_targets = Target(f"{name}.in_proj_qkv", qkv_widths), Target(f"{name}.in_proj_z", [spec.value_width])
-    rate_targets = Target(f"{name}.in_proj_b", [spec.value_heads]), Target(f"{name}.in_proj_a", [spec.value_heads])
+    qkv_gate_lora = LoraTarget(f"{name}.in_proj_qkv", qkv_widths), LoraTarget(f"{name}.in_proj_z", [spec.value_width])
+    rates_lora = [LoraTarget(f"{name}.{module}", [spec.value_heads]) for module in ("in_proj_b", "in_proj_a")]
     # The model's `norm_offset` does not apply to this norm.
     head_norm_weight = builder.on_device(weights.vector(f"{name}.head_norm.weight", spec.value_size))
     return DeltaNet(
         norm=norm,
-        qkv_gate=builder.adaptable(builder.fuse([qkv, gate]), *qkv_gate_targets),
-        rates=builder.adaptable(builder.pack_as_stored([write_rate, forget_rate]), *rate_targets),
+        qkv_gate=builder.with_lora(builder.fuse([qkv, gate]), *qkv_gate_lora),
+        rates=builder.with_lora(builder.pack_as_stored([write_rate, forget_rate]), *rates_lora),
         rule=rule,
         head_norm=Norm(head_norm_weight, builder.config.rms_norm_eps),
-        output=builder.adaptable_output(f"{name}.out_proj", spec.value_width),
-        index=builder.add_cache(layer, CacheSpec(CacheGroup("state"), builder.kernels.delta_rule_block(rule))),
+        output=builder.output_projection_with_lora(f"{name}.out_proj", spec.value_width),
+        cache_index=builder.add_cache(layer, CacheSpec(CacheGroup("state"), builder.kernels.delta_rule_block(rule))),
     )
 
 

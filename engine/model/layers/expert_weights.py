@@ -20,14 +20,6 @@ class ExpertWeights(NamedTuple):
     down: Weight
 
 
-class ExpertBiases(NamedTuple):
-    """Each tensor is [experts, outputs]."""
-
-    gate: Tensor
-    up: Tensor
-    down: Tensor
-
-
 def read_expert(builder: LayerBuilder, name: str, intermediate_size: int) -> ExpertWeights:
     return ExpertWeights(
         gate=builder.weights.matrix(f"{name}.gate_proj.weight", intermediate_size, builder.hidden_size),
@@ -60,7 +52,8 @@ def split_rows(matrix: Weight, size: int) -> list[Weight]:
     return [matrix.rows(start, size) for start in range(0, matrix.shape[0], size)]
 
 
-def read_biases(spec: MoESpec, builder: LayerBuilder, name: str) -> ExpertBiases:
+def read_biases(spec: MoESpec, builder: LayerBuilder, name: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The biases of the gate, up and down projections, each as [experts, outputs]."""
     weights = builder.weights
     count = spec.experts
     size = spec.intermediate_size
@@ -68,10 +61,9 @@ def read_biases(spec: MoESpec, builder: LayerBuilder, name: str) -> ExpertBiases
         gate_up = weights.vector(f"{name}.interleaved.gate_up_proj_bias", 2 * size * count, parts=[2 * size] * count)
         down = weights.output_bias(f"{name}.interleaved.down_proj_bias", count * builder.hidden_size)
         gate, up = gate_up.view(count, size, 2).unbind(-1)
-        return ExpertBiases(gate, up, down.view(count, -1))
+        return gate, up, down.view(count, -1)
     experts = [f"{name}.experts.{index}" for index in range(count)]
-    return ExpertBiases(
-        gate=torch.stack([weights.vector(f"{expert}.gate_proj.bias", size) for expert in experts]),
-        up=torch.stack([weights.vector(f"{expert}.up_proj.bias", size) for expert in experts]),
-        down=torch.stack([weights.output_bias(f"{expert}.down_proj.bias", builder.hidden_size) for expert in experts]),
-    )
+    gate = torch.stack([weights.vector(f"{expert}.gate_proj.bias", size) for expert in experts])
+    up = torch.stack([weights.vector(f"{expert}.up_proj.bias", size) for expert in experts])
+    down = torch.stack([weights.output_bias(f"{expert}.down_proj.bias", builder.hidden_size) for expert in experts])
+    return gate, up, down

@@ -20,10 +20,10 @@ class MlpAndMoE:
     router_norm: Norm  # The router and the experts read the residual stream through different norms.
     routed: moe.MoE
     routed_output_norm: Norm
-    identity_norm: Norm
+    identity_norm: Norm  # With this norm, the `add_norm` kernel only adds.
     all_reduce: Callable[[Rows], None] | None
 
-    needs_all_tokens: ClassVar[bool] = False
+    needs_all_tokens: ClassVar[bool] = False  # In the last layer, it may run on only the sampled tokens.
 
     def forward(self, context: ForwardContext) -> None:
         kernels = context.kernels
@@ -32,19 +32,19 @@ class MlpAndMoE:
         intermediate = context.add_norm_project(self.dense.norm, self.dense.gate_up)
         context.project(intermediate, self.dense.down, dense_output)
 
-        normed = context.update
+        normed = context.residual_update  # This buffer is free until the experts write their output.
         kernels.normalise(context.residual, self.router_norm, out=normed)
         scores = self.routed.score(context, normed)
         kernels.normalise(context.residual, self.routed.norm, out=normed)
-        kernels.mix_experts(normed, scores, self.routed.experts, context.update)
+        kernels.mix_experts(normed, scores, self.routed.experts, context.residual_update)
 
         if self.all_reduce:
             self.all_reduce(dense_output)
-            self.all_reduce(context.update)
+            self.all_reduce(context.residual_update)
         kernels.normalise(dense_output, self.dense_output_norm)
-        kernels.normalise(context.update, self.routed_output_norm)
-        total = context.buffer("both outputs", hidden_size, torch.float32)
-        kernels.add_norm(dense_output, context.update, total, self.identity_norm)  # Leaves the sum in `update`.
+        kernels.normalise(context.residual_update, self.routed_output_norm)
+        total = context.buffer("both outputs", hidden_size, torch.float32)  # `residual_update` gets the sum too.
+        kernels.add_norm(dense_output, context.residual_update, total, self.identity_norm)
 
 
 def build(spec: MlpAndMoESpec, builder: LayerBuilder, layer: int, norm: Norm) -> MlpAndMoE:
@@ -55,7 +55,7 @@ def build(spec: MlpAndMoESpec, builder: LayerBuilder, layer: int, norm: Norm) ->
         dense=mlp.build(spec.mlp, builder, layer, norm),
         dense_output_norm=builder.norm(f"{name}.mlp.output_norm"),
         router_norm=Norm(router_scale / hidden_size**0.5, norm.epsilon),
-        routed=moe.build(spec.moe, builder, layer, builder.norm(f"{name}.moe.input_norm"), adapts_router=True),
+        routed=moe.build(spec.moe, builder, layer, builder.norm(f"{name}.moe.input_norm"), router_has_lora=True),
         routed_output_norm=builder.norm(f"{name}.moe.output_norm"),
         identity_norm=Norm.identity(builder.on_device(torch.ones(hidden_size))),
         all_reduce=builder.all_reduce,

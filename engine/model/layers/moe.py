@@ -9,7 +9,7 @@ from torch import Tensor
 from chairlift.engine.model.builder import LayerBuilder
 from chairlift.engine.model.context import ForwardContext
 from chairlift.engine.model.layers.expert_weights import ExpertWeights, read_biases, read_expert, read_routed_experts
-from chairlift.engine.model.lora import Target
+from chairlift.engine.model.lora import LoraTarget
 from chairlift.engine.model.projections import AnyLinear
 from chairlift.engine.model.specs.moe import MoESpec
 from chairlift.kernels.interface import EXPERT_ALIGNMENT, SIGMOID, Experts, Norm, Rows
@@ -19,7 +19,7 @@ from chairlift.kernels.weight_format import round_up
 
 @dataclass(frozen=True)
 class SharedExpert:
-    """The expert that every token takes, in the case where it cannot be stacked with the routed experts."""
+    """The expert that every token goes through, for when it cannot be stacked with the routed experts."""
 
     gate_up: AnyLinear
     score: AnyLinear  # Gives the token's gate score for this expert, repeated to the intermediate width.
@@ -41,15 +41,15 @@ class MoE:
     norm: Norm
     router: AnyLinear
     experts: Experts
-    unstacked: SharedExpert | None
+    shared_expert: SharedExpert | None  # None if the model has no shared expert, or if it is stacked in `experts`.
 
-    needs_all_tokens: ClassVar[bool] = False
+    needs_all_tokens: ClassVar[bool] = False  # In the last layer, it may run on only the sampled tokens.
 
     def forward(self, context: ForwardContext) -> None:
         normed = context.add_norm(self.norm)
         scores = self.score(context, normed)
-        shared_output = self.unstacked.forward(context, normed) if self.unstacked else None
-        context.kernels.mix_experts(normed, scores, self.experts, context.update, plus=shared_output)
+        shared_output = self.shared_expert.forward(context, normed) if self.shared_expert else None
+        context.kernels.mix_experts(normed, scores, self.experts, context.residual_update, plus=shared_output)
 
     def score(self, context: ForwardContext, normed: Rows) -> Rows:
         scores = context.buffer("scores", self.router.outputs, torch.float32)
@@ -64,31 +64,32 @@ class ExpertSlice(NamedTuple):
     start: int
 
 
-def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm, adapts_router: bool = False) -> MoE:
-    """A shared expert joins the stack as one or more entries that are always chosen. Its gate joins the router.
+def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm, router_has_lora: bool = False) -> MoE:
+    """A shared expert joins the stack as one or more entries that are always chosen. Its gate is a router row.
 
-    `adapts_router` lets LoRA adapters add to the router. PEFT allows that only where it is nn.Linear, as in Gemma.
+    `router_has_lora` lets LoRA adapters add to the router. PEFT allows that only for an nn.Linear, as in Gemma.
     """
     name = f"layers.{layer}.moe"
     router = [builder.weights.matrix(f"{name}.router.weight", spec.experts, builder.hidden_size)]
     router_biases = [builder.weights.vector(f"{name}.router.bias", spec.experts)] if spec.bias else []
     routed = read_routed_experts(spec, builder, name)
     entries = [ExpertSlice(expert, start=0) for expert in routed]
-    unstacked = None
+    shared_expert = None
     if spec.shared_intermediate_size:
         shared = read_expert(builder, f"{name}.shared_expert", spec.shared_intermediate_size)
         score = builder.weights.matrix(f"{name}.shared_expert_gate.weight", 1, builder.hidden_size)
         # Adapters cannot add to a stacked expert, and stacking experts of different formats would dequantize them.
         if builder.lora or not all(map(are_alike, shared, routed[0])):
-            unstacked = build_shared_expert(builder, name, shared, score)
+            shared_expert = build_shared_expert(builder, name, shared, score)
         else:
             starts = range(0, spec.shared_intermediate_size, round_up(spec.intermediate_size, EXPERT_ALIGNMENT))
             entries += [ExpertSlice(shared, start) for start in starts]
             router.append(score)
     experts = stack_experts(spec, builder, name, entries)
-    packed = builder.pack_as_stored(router, router_biases)
-    scorer = builder.adaptable(packed, Target(f"{name}.router", [spec.experts])) if adapts_router else packed
-    return MoE(norm=norm, router=scorer, experts=experts, unstacked=unstacked)
+    packed_router = builder.pack_as_stored(router, router_biases)
+    lora_target = LoraTarget(f"{name}.router", [spec.experts])
+    router_projection = builder.with_lora(packed_router, lora_target) if router_has_lora else packed_router
+    return MoE(norm=norm, router=router_projection, experts=experts, shared_expert=shared_expert)
 
 
 def stack_experts(spec: MoESpec, builder: LayerBuilder, name: str, entries: list[ExpertSlice]) -> Experts:
@@ -101,9 +102,9 @@ def stack_experts(spec: MoESpec, builder: LayerBuilder, name: str, entries: list
     gate_up_biases = []
     down_biases = []
     if spec.bias:
-        biases = read_biases(spec, builder, name)
-        gate_up_biases = [stack_biases(biases.gate, width), stack_biases(biases.up, width)]
-        down_biases = [stack_biases(biases.down, down_rows)]
+        gate_bias, up_bias, down_bias = read_biases(spec, builder, name)
+        gate_up_biases = [pad_and_flatten(gate_bias, width), pad_and_flatten(up_bias, width)]
+        down_biases = [pad_and_flatten(down_bias, down_rows)]
     scales = None
     if spec.expert_scales:
         scales = builder.on_device(builder.weights.vector(f"{name}.expert_scales", spec.experts))
@@ -118,7 +119,7 @@ def stack_experts(spec: MoESpec, builder: LayerBuilder, name: str, entries: list
     )
 
 
-def stack_biases(by_expert: Tensor, width: int) -> Tensor:
+def pad_and_flatten(by_expert: Tensor, width: int) -> Tensor:
     return torch.nn.functional.pad(by_expert, (0, width - by_expert.shape[1])).flatten()
 
 
@@ -130,6 +131,6 @@ def build_shared_expert(builder: LayerBuilder, name: str, expert: ExpertWeights,
     down = builder.pack_output(expert.down)
     return SharedExpert(
         gate_up=builder.gate_up(f"{name}.shared_expert", expert.gate, expert.up),
-        down=builder.adaptable(down, Target(f"{name}.shared_expert.down_proj", [builder.hidden_size])),
-        score=builder.adaptable(scores, Target(f"{name}.shared_expert_gate", [1], repeat)),
+        down=builder.with_lora(down, LoraTarget(f"{name}.shared_expert.down_proj", [builder.hidden_size])),
+        score=builder.with_lora(scores, LoraTarget(f"{name}.shared_expert_gate", [1], repeat)),
     )

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from chairlift.engine.model.builder import LayerBuilder
 from chairlift.engine.model.context import ForwardContext
-from chairlift.engine.model.lora import Target
+from chairlift.engine.model.lora import LoraTarget
 from chairlift.engine.model.projections import AnyLinear
 from chairlift.engine.model.specs.per_layer_embedding import PerLayerEmbeddingSpec
 from chairlift.kernels.interface import GELU, Linear, Norm
@@ -31,14 +31,14 @@ class PerLayerEmbedding:
         gates = context.add_norm_project(self.norm, self.gate)
         projected = context.buffer("scratch", self.gate.outputs)
         looked_up = context.buffer("looked up", self.gate.outputs)
-        embedded = context.update  # This buffer is unused until the output is written.
+        embedded = context.residual_update  # This buffer is unused until the output is written.
         kernels.embed(self.main_embedding, context.batch, embedded)
         context.project(embedded, self.projection, projected)
         kernels.normalise(projected, self.projection_norm)
         kernels.embed(self.table, context.batch, looked_up)
         kernels.modulate(projected, gates, GELU, plus=looked_up)
-        context.project(projected, self.output, context.update)
-        kernels.normalise(context.update, self.output_norm)
+        context.project(projected, self.output, context.residual_update)
+        kernels.normalise(context.residual_update, self.output_norm)
 
 
 def build(spec: PerLayerEmbeddingSpec, builder: LayerBuilder, layer: int, norm: Norm) -> PerLayerEmbedding:
@@ -51,20 +51,21 @@ def build(spec: PerLayerEmbeddingSpec, builder: LayerBuilder, layer: int, norm: 
     weights = builder.weights
     size = spec.size
     # The checkpoint has one table and one projection for all layers, of which this layer takes its slice.
-    all_layers = size * len(builder.config.layers)
-    table = weights.matrix("per_layer_embedding.table.weight", builder.config.vocab_size, all_layers)
-    projection = weights.matrix("per_layer_embedding.projection.weight", all_layers, builder.hidden_size)
+    start = layer * size
+    total_size = size * len(builder.config.layers)
+    table = weights.matrix("per_layer_embedding.table.weight", builder.config.vocab_size, total_size)
+    projection = weights.matrix("per_layer_embedding.projection.weight", total_size, builder.hidden_size)
     projection_norm = builder.norm("per_layer_embedding.projection_norm", size)
     output_norm = builder.norm(f"{name}.output_norm")
     gate = weights.matrix(f"{name}.gate_proj.weight", size, builder.hidden_size)
-    own_rows = Target("per_layer_embedding.projection", [all_layers], lambda rows: rows.narrow(0, layer * size, size))
+    lora_target = LoraTarget("per_layer_embedding.projection", [total_size], lambda rows: rows.narrow(0, start, size))
     return PerLayerEmbedding(
         norm=norm,
-        gate=builder.adaptable(builder.pack([gate]), Target(f"{name}.gate_proj", [size])),
-        table=builder.pack([table.columns(layer * size, size)]),
+        gate=builder.with_lora(builder.pack([gate]), LoraTarget(f"{name}.gate_proj", [size])),
+        table=builder.pack([table.columns(start, size)]),
         main_embedding=builder.embedding,
-        projection=builder.adaptable(builder.pack([projection.rows(layer * size, size)]), own_rows),
+        projection=builder.with_lora(builder.pack([projection.rows(start, size)]), lora_target),
         projection_norm=replace(projection_norm, weight=projection_norm.weight / size**0.5),
-        output=builder.adaptable_output(f"{name}.out_proj", size),
+        output=builder.output_projection_with_lora(f"{name}.out_proj", size),
         output_norm=replace(output_norm, epsilon=output_norm.epsilon * 2 / size),
     )

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from chairlift.engine.model.specs.sublayer import Cost, Positive, Size, SublayerSpec
 
-KV_VALUE_BYTES = 2
+BYTES_PER_KV_ELEMENT = 2
 
 
 class Rope(Struct, frozen=True):
@@ -43,7 +43,7 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
     value_is_key: bool = False  # The key projection also gives the values.
     output_gate: bool = False  # The query projection also gives a sigmoid gate for each head's output.
     sinks: bool = False  # Attention sinks: each head's softmax has an extra learned score, with no value vector.
-    query_growth: float = 0.0  # How fast queries grow past the original context. `rope.query_scales` has the formula.
+    query_growth: float = 0.0  # Llama 4's beta, which scales up the queries at long positions (`rope.query_scales`).
     kv_source_layer: int | None = None  # The earlier layer whose KV cache this layer reads, in place of its own.
 
     @property
@@ -58,7 +58,7 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
     def split(self, ranks: int) -> Self:
         return replace(self, heads=self.heads // ranks, kv_heads=max(1, self.kv_heads // ranks))
 
-    def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
+    def lora_shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         query_width = self.heads * self.head_size
         kv_width = self.kv_heads * self.head_size
         return {
@@ -71,14 +71,11 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
     def cost(self, hidden_size: int) -> Cost:
         query_width = self.heads * self.head_size
         kv_width = 2 * self.kv_heads * self.head_size
-        projected_width = 2 * query_width  # The query and output projections.
-        if self.output_gate:
-            projected_width += query_width
-        if self.has_own_cache:
-            projected_width += kv_width
+        gate_width = query_width if self.output_gate else 0
+        own_kv_width = kv_width if self.has_own_cache else 0
         return Cost(
-            weights=hidden_size * projected_width,
-            flops_per_key=4 * query_width,  # A multiplication and an addition, with the key and with the value.
-            bytes_per_key=kv_width * KV_VALUE_BYTES,
+            weights=hidden_size * (2 * query_width + gate_width + own_kv_width),  # The 2 is for q_proj and o_proj.
+            flops_per_key=4 * query_width,  # One multiply-add for each element of the key and of the value.
+            bytes_per_key=kv_width * BYTES_PER_KV_ELEMENT,
             window=self.window,
         )

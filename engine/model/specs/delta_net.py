@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from chairlift.engine.model.specs.sublayer import Cost, Size, SublayerSpec
 
-STATE_VALUE_BYTES = 4
+BYTES_PER_STATE_ELEMENT = 4
 
 
 class DeltaNetSpec(SublayerSpec, frozen=True, tag="delta_net"):
@@ -26,7 +26,7 @@ class DeltaNetSpec(SublayerSpec, frozen=True, tag="delta_net"):
     def value_width(self) -> int:
         return self.value_heads * self.value_size
 
-    def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
+    def lora_shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         return {
             "delta_net.in_proj_qkv": (2 * self.key_width + self.value_width, hidden_size),
             "delta_net.in_proj_z": (self.value_width, hidden_size),
@@ -40,6 +40,6 @@ class DeltaNetSpec(SublayerSpec, frozen=True, tag="delta_net"):
         state_size = self.value_width * self.key_size
         return Cost(
             weights=hidden_size * projected_width,
-            state_flops=6 * state_size,  # Three multiply-adds: recall by the key, correct, and read by the query.
-            state_bytes=2 * state_size * STATE_VALUE_BYTES,
+            state_flops=6 * state_size,  # Three multiply-adds: state @ key, the update, and state @ query.
+            state_bytes=2 * state_size * BYTES_PER_STATE_ELEMENT,
         )

@@ -18,7 +18,7 @@ class EncoderAttentionSpec(SublayerSpec, frozen=True, tag="encoder_attention"):
     head_size: Annotated[int, Meta(ge=1, le=128)]
 
     def can_split(self, ranks: int) -> bool:
-        """An encoder is too small for tensor parallelism to pay."""
+        """An encoder is too small to gain from tensor parallelism."""
         return ranks == 1
 
     def cost(self, hidden_size: int) -> Cost:

@@ -11,7 +11,7 @@ class MlpSpec(SublayerSpec, frozen=True, tag="mlp"):
 
     split_fields: ClassVar[tuple[str, ...]] = ("intermediate_size",)
 
-    def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
+    def lora_shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         return {
             "mlp.gate_proj": (self.intermediate_size, hidden_size),
             "mlp.up_proj": (self.intermediate_size, hidden_size),

@@ -21,8 +21,8 @@ class MlpAndMoESpec(SublayerSpec, frozen=True, tag="mlp_and_moe"):
     def split(self, ranks: int) -> Self:
         return replace(self, mlp=self.mlp.split(ranks), moe=self.moe.split(ranks))
 
-    def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
-        return self.mlp.adaptable(hidden_size) | {"moe.router": (self.moe.experts, hidden_size)}
+    def lora_shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:
+        return self.mlp.lora_shapes(hidden_size) | {"moe.router": (self.moe.experts, hidden_size)}
 
     def cost(self, hidden_size: int) -> Cost:
         moe = self.moe.cost(hidden_size)

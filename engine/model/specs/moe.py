@@ -10,14 +10,14 @@ class MoESpec(SublayerSpec, frozen=True, tag="moe"):
     top_k: Size
     intermediate_size: Size  # The size of one routed expert.
     renormalise: bool  # The chosen experts' routing weights are scaled to add up to one.
-    shared_intermediate_size: int = 0  # The size of the expert that every token takes, or zero if there is none.
+    shared_intermediate_size: int = 0  # The size of the expert that every token goes through, or zero if there is none.
     bias: bool = False  # The router and the routed experts' projections have biases.
     expert_scales: bool = False  # Each expert's routing weight is multiplied by a learned number.
 
     # Every rank holds a slice of every expert.
     split_fields: ClassVar[tuple[str, ...]] = ("intermediate_size", "shared_intermediate_size")
 
-    def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
+    def lora_shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         size = self.shared_intermediate_size
         shared_expert = {
             "moe.shared_expert.gate_proj": (size, hidden_size),

@@ -10,7 +10,7 @@ class PerLayerEmbeddingSpec(SublayerSpec, frozen=True, tag="per_layer_embedding"
 
     needs_all_reduce: ClassVar[bool] = False  # Every rank computes the whole sublayer.
 
-    def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
+    def lora_shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         return {
             "per_layer_embedding.gate_proj": (self.size, hidden_size),
             "per_layer_embedding.out_proj": (hidden_size, self.size),

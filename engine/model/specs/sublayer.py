@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 Size = Annotated[int, Meta(ge=1)]
-Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]  # The bound keeps out infinity.
+Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]  # The bound rejects infinity.
 
 
 class Cost(Struct, frozen=True, kw_only=True):
@@ -18,7 +18,7 @@ class Cost(Struct, frozen=True, kw_only=True):
     expert_share: float = 0.0  # The share of the routed experts that one token is routed to.
     flops_per_key: int = 0  # The operations for each position that the token attends to.
     bytes_per_key: int = 0  # The bytes read from the KV cache for each position that the token attends to.
-    window: int | None = None  # The most positions that the token attends to, if there is a limit.
+    window: int | None = None  # The size of the sliding window, if attention has one.
     state_flops: int = 0  # The operations that update a recurrent state.
     state_bytes: int = 0  # The bytes moved to read a recurrent state and write it back.
 
@@ -29,10 +29,6 @@ class SublayerSpec(Struct, frozen=True, tag_field="kind"):
     split_fields: ClassVar[tuple[str, ...]] = ()  # The sizes that tensor parallelism divides among the ranks.
     needs_all_reduce: ClassVar[bool] = True  # Under tensor parallelism, the ranks' outputs must be summed.
 
-    @property
-    def kind(self) -> str:
-        return str(self.__struct_config__.tag)
-
     def can_split(self, ranks: int) -> bool:
         return all(getattr(self, name) % ranks == 0 for name in self.split_fields)
 
@@ -40,7 +36,7 @@ class SublayerSpec(Struct, frozen=True, tag_field="kind"):
         """The spec of one rank's shard, under tensor parallelism."""
         return replace(self, **{name: getattr(self, name) // ranks for name in self.split_fields})
 
-    def adaptable(self, hidden_size: int) -> dict[str, tuple[int, int]]:
+    def lora_shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         """The (outputs, inputs) of each projection that a LoRA adapter may add to, by its name within the layer."""
         return {}
 

@@ -12,8 +12,8 @@ from chairlift.engine.weights.gguf.header import Header, Metadata
 from chairlift.engine.weights.gguf.tensors import StoredTensor
 
 ROPE_DIVISORS = "rope_freqs.weight"  # The tensor that divides the RoPE frequency of each pair of a head's elements.
-MAX_PAIRS = 256
-UNROTATED = 1e20  # A divisor above this value means that RoPE does not rotate the pair.
+MAX_ROPE_PAIRS = 256
+MIN_UNROTATED_DIVISOR = 1e20
 # The next three tables map names in `config.json` to the file's keys. Only `REQUIRED_KEYS` must be in the file.
 REQUIRED_KEYS = {
     "hidden_size": "embedding_length",
@@ -52,7 +52,7 @@ UNSUPPORTED_KEYS = {
     "rope.scaling.attn_factor": (1,),
     "rope.section_order": ("tyxz",),
 }
-# If the file has a key on the left, we need it to equal the key on the right.
+# If the file has both keys of a pair, we support it only if their values are equal.
 EQUAL_KEYS = {
     "attention.value_length": "attention.key_length",
     "attention.value_length_swa": "attention.key_length_swa",
@@ -65,7 +65,7 @@ def describe_decoder(header: Header) -> Fields:
     """The fields that all architectures have. The caller has removed the architecture's name from the keys."""
     keys, tensors = header
     refuse_unsupported_keys(keys)
-    layers = keys["block_count"] - keys.get("nextn_predict_layers", 0)  # Draft heads count as blocks.
+    layers = keys["block_count"] - keys.get("nextn_predict_layers", 0)  # Multi-token prediction heads are not run.
     for index in range(layers):
         if f"blk.{index}.attn_norm.weight" not in tensors:
             raise ValueError(f"it names {layers:,} layers, and the file has no tensor blk.{index}.attn_norm.weight")
@@ -96,7 +96,7 @@ def describe_rope(header: Header, head_size: int) -> Fields:
     rope = {name: keys[key] for name, key in ROPE_KEYS.items() if key in keys}
     rope["factor"] = keys.get("rope.scaling.factor", keys.get("rope.scale_linear")) or 1.0  # Zero means no scaling.
     if not all(map(math.isfinite, rope.values())):
-        raise ValueError("a number of its RoPE is not finite")
+        raise ValueError("one of its RoPE parameters is not finite")
     scaling = keys.get("rope.scaling.type", "none" if rope["factor"] == 1 else "linear")
     rope["rope_type"] = "default" if scaling == "none" else scaling
     rope["partial_rotary_factor"] = keys.get("rope.dimension_count", head_size) / head_size
@@ -108,7 +108,7 @@ def describe_rope(header: Header, head_size: int) -> Fields:
 
 
 def read_divisors(tensor: StoredTensor, pairs: int) -> tuple[float, ...]:
-    if tensor.type.name != "F32" or tensor.shape != (pairs,) or pairs > MAX_PAIRS:
+    if tensor.type.name != "F32" or tensor.shape != (pairs,) or pairs > MAX_ROPE_PAIRS:
         raise ValueError(f"{ROPE_DIVISORS} does not fit the size of a head")
     with Path(tensor.path).open("rb") as file:
         file.seek(tensor.offset)
@@ -139,12 +139,12 @@ def describe_qwen3_moe(header: Header) -> Fields:
 def describe_qwen3_5(header: Header) -> Fields:
     keys, tensors = header
     fields = describe_decoder(header)
-    # A text token has its position in the first three sections of RoPE, and zero in the fourth.
+    # Multimodal RoPE equals plain RoPE for text only in its first three sections, so the fourth must be empty.
     require("fourth of rope.dimension_sections", sum(keys.get("rope.dimension_sections", [])[3:]), (0,))
     is_recurrent = [f"blk.{index}.ssm_a" in tensors for index in range(fields["num_hidden_layers"])]
     return fields | {
         "model_type": "qwen3_5_moe" if "num_experts" in fields else "qwen3_5",
-        "layer_types": ["linear_attention" if each else "full_attention" for each in is_recurrent],
+        "layer_types": ["linear_attention" if recurrent else "full_attention" for recurrent in is_recurrent],
         "linear_num_key_heads": keys["ssm.group_count"],
         "linear_num_value_heads": keys["ssm.time_step_rank"],
         "linear_key_head_dim": keys["ssm.state_size"],
@@ -171,7 +171,7 @@ def describe_gemma4(header: Header) -> Fields:
         },
         "rope_parameters": {
             "sliding_attention": {"rope_theta": keys["rope.freq_base_swa"]},
-            "full_attention": as_proportional(fields["rope_parameters"]),
+            "full_attention": as_proportional_rope(fields["rope_parameters"]),
         },
         "attention_k_eq_v": tensors.keys().isdisjoint(f"{full_layer}.attn_{name}.weight" for name in ("v", "qkv")),
         "num_kv_shared_layers": keys.get("attention.shared_kv_layers", 0),
@@ -188,10 +188,11 @@ def for_each_layer(value: int | list[int], layers: range) -> list[int]:
     return value if isinstance(value, list) else [value] * len(layers)
 
 
-def as_proportional(rope: Fields) -> Fields:
+def as_proportional_rope(rope: Fields) -> Fields:
+    """GGUF stores proportional RoPE as a divisor of 1 for each rotated pair, and a huge divisor for the others."""
     divisors = rope["frequency_divisors"]
     rotated = divisors.count(1)
-    if any(divisor < UNROTATED for divisor in divisors[rotated:]):
+    if any(divisor < MIN_UNROTATED_DIVISOR for divisor in divisors[rotated:]):
         raise ValueError(f"{ROPE_DIVISORS} is not that of proportional RoPE")
     return rope | {
         "rope_type": "proportional",

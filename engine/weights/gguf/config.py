@@ -1,4 +1,4 @@
-"""Describes the model in a GGUF file, or refuses it by name."""
+"""Describes the model in a GGUF file, or says what about it is not supported."""
 
 import re
 from pathlib import Path
@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.families import POOLING_FAMILIES, read_config
-from chairlift.engine.model.families.fields import Fields, explain_config_errors, require
+from chairlift.engine.model.families.fields import explain_config_errors, require
 from chairlift.engine.weights.gguf.architectures import ARCHITECTURES, ROPE_DIVISORS
 from chairlift.engine.weights.gguf.header import Header, Metadata
 from chairlift.engine.weights.gguf.tensors import StoredWeights
 from chairlift.engine.weights.pooling_config import Pooling
 
-BLOCK = re.compile(r"blk\.(\d+)\.")
+LAYER_PREFIX = re.compile(r"blk\.(\d+)\.")
 # Maps the names in `generation_config.json` to the GGUF file's keys.
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
@@ -29,7 +29,7 @@ SAMPLING_KEYS = {
 # The meaning of each number in `pooling_type`.
 POOLING_TYPES = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 # The values of `general.type` for files that are not language models.
-OTHER_CONTENTS = {
+NON_MODELS = {
     "adapter": "a LoRA adapter",
     "mmproj": "an encoder of images or sound (mmproj)",
     "imatrix": "an importance matrix",
@@ -37,7 +37,7 @@ OTHER_CONTENTS = {
 
 
 def read_model_config(path: Path, header: Header) -> ModelConfig:
-    architecture = check_contents(path, header)
+    architecture = checked_architecture(path, header)
     keys = {key.removeprefix(f"{architecture}."): value for key, value in header.metadata.items()}
     try:
         with explain_config_errors():
@@ -47,19 +47,19 @@ def read_model_config(path: Path, header: Header) -> ModelConfig:
     return replace(config, norm_offset=0.0)  # llama.cpp's converter has added the offset to the norms' weights.
 
 
-def check_contents(path: Path, header: Header) -> str:
-    """Refuses a file that is not a language model of a supported architecture, and returns the architecture."""
+def checked_architecture(path: Path, header: Header) -> str:
+    """Refuses a file that is not a language model of a supported architecture."""
     metadata = header.metadata
-    architecture = str(metadata.get("general.architecture", "of no name"))
-    contents = "mmproj" if architecture == "clip" else str(metadata.get("general.type"))
-    if contents in OTHER_CONTENTS:
-        raise StartError(f"{path} holds {OTHER_CONTENTS[contents]}, not a language model. Give the model's own file.")
+    architecture = str(metadata.get("general.architecture", "(unnamed)"))
+    file_type = "mmproj" if architecture == "clip" else str(metadata.get("general.type"))
+    if file_type in NON_MODELS:
+        raise StartError(f"{path} holds {NON_MODELS[file_type]}, not a language model. Give the model's own file.")
     if architecture not in ARCHITECTURES:
         supported = ", ".join(ARCHITECTURES)
         raise StartError(f"The GGUF architecture {architecture} is not supported. Supported: {supported}.")
     if not header.tensors:
         raise StartError(f"{path} has no weights.")
-    if any(".hadamard." in key for key in metadata):  # Nothing else shows that such weights need rotated inputs.
+    if any(".hadamard." in key for key in metadata):  # Only these keys show that the inputs must be rotated.
         raise StartError(f"{path} has weights with a Hadamard transform, which is not supported.")
     return architecture
 
@@ -73,22 +73,18 @@ def read_gguf_pooling(path: Path, metadata: Metadata, config: ModelConfig) -> Po
     if pooling_type == "rank":
         raise StartError(f"{path} is a reranker (its pooling_type is rank). Rerankers need safetensors weights.")
     require("pooling_type", pooling_type, ("last",))
-    require("family, as an embedder", config.family, POOLING_FAMILIES)
+    require("embedding model family", config.family, POOLING_FAMILIES)
     return Pooling(task="embed", mode="lasttoken", max_length=config.context, normalise=True)
 
 
 def list_weights(header: Header, config: ModelConfig) -> StoredWeights:
-    """The tensors to load. Draft heads, which follow the last layer, and RoPE's divisors are left out."""
+    """The tensors to load. It omits multi-token prediction heads, stored as extra layers, and RoPE's divisors."""
     architecture = header.metadata["general.architecture"]
-    blocks = header.metadata.get(f"{architecture}.block_count", 0)
+    stored_layers = header.metadata.get(f"{architecture}.block_count", 0)
     tensors = {}
     for name, tensor in header.tensors.items():
-        block = BLOCK.match(name)
-        is_draft_head = block and len(config.layers) <= int(block[1]) < blocks
+        layer = LAYER_PREFIX.match(name)
+        is_draft_head = layer and len(config.layers) <= int(layer[1]) < stored_layers
         if not is_draft_head and name != ROPE_DIVISORS:
             tensors[name] = tensor
     return StoredWeights(architecture, tensors, expert_count=header.metadata.get(f"{architecture}.expert_count", 0))
-
-
-def generation_config(metadata: Metadata) -> Fields:
-    return {name: metadata.get(key) for name, key in SAMPLING_KEYS.items()}

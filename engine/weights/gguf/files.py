@@ -8,7 +8,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.weights.gguf.header import Header, damaged, read_header
 
 SUFFIX = ".gguf"
-PART = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf$")
+PART_SUFFIX = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf$")
 # A companion is a GGUF file beside a model: an encoder of images or sound, a draft model or calibration data.
 # The pattern is mostly case-sensitive, since a whole model that includes its draft head is often named "...-MTP-...".
 COMPANION = re.compile(r"(?i:mmproj)|imatrix|(mtp|dflash|eagle3|dspark)-")
@@ -24,18 +24,18 @@ def list_models(names: Iterable[str]) -> list[str]:
     """
     first_files: dict[str, str] = {}
     for name in sorted(names):
-        part = PART.search(name)
+        part = PART_SUFFIX.search(name)
         if name.endswith(SUFFIX) and (not part or int(part["number"]) == 1):
-            first_files.setdefault(PART.sub(SUFFIX, name), name)
+            first_files.setdefault(PART_SUFFIX.sub(SUFFIX, name), name)
     models = [name for name in first_files.values() if not COMPANION.search(PurePosixPath(name).name)]
     return models or list(first_files.values())
 
 
 def find_tag(tag: str | None, names: Collection[str]) -> str | None:
-    """The first file of the model that llama.cpp picks: the first whose name has the tag as a word, in any case.
+    """The first file of the model that llama.cpp picks: the first whose name has the tag as a word, ignoring case.
 
-    Unlike llama.cpp, we also take a file's whole name, and a tag that follows an underscore. Without a tag, and with
-    none of the default tags on offer, we do not guess among several models.
+    Unlike llama.cpp, we also take a file's whole name, and a tag that follows an underscore. Without a tag,
+    `DEFAULT_TAGS` are tried. If none matches and there are several models, the result is None.
     """
     models = list_models(names)
     if not tag:
@@ -54,14 +54,14 @@ def list_tags(names: Collection[str]) -> list[str]:
     """For each model, a tag that picks it: its quantization, or else its file's name."""
     tags = []
     for name in list_models(names):
-        found = TAG.findall(name)
-        tags.append(found[-1].upper() if found and find_tag(found[-1], names) == name else name)
+        candidates = TAG.findall(name)
+        tags.append(candidates[-1].upper() if candidates and find_tag(candidates[-1], names) == name else name)
     return tags
 
 
 def part_names(name: str) -> list[str]:
     """The names of all parts of the model that the named file belongs to."""
-    part = PART.search(name)
+    part = PART_SUFFIX.search(name)
     if not part:
         return [name]
     count = int(part["count"])

@@ -1,7 +1,7 @@
 """Reads and checks the header of a GGUF file: its metadata, and its list of tensors.
 
 The `gguf` package's reader makes NumPy arrays of every string, which for a vocabulary of 150,000 tokens takes 8 s and
-500 MB. It also believes any count that a damaged file gives it.
+500 MB. It also trusts any count that a damaged file gives it.
 """
 
 import io
@@ -20,8 +20,8 @@ MAGIC = b"GGUF"
 LFS_POINTER = b"version https://git-lfs"
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
-# The ids of the types of metadata values. `NUMBERS` maps each numeric type to its format character in `struct`.
-NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+# The ids of the types of metadata values. `NUMBER_FORMATS` maps each numeric type to its format character in `struct`.
+NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING = 8
 ARRAY = 9
 # These limits bound the time and memory that a damaged file can take. Gemma 4 needs 16 MB and 1.3 million values.
@@ -87,31 +87,31 @@ def check_layout(tensors: dict[str, StoredTensor], file_size: int) -> None:
 class HeaderParser:
     """Damage raises `ValueError`, and a header that does not end raises `struct.error`.
 
-    The file is read and not mapped, because a mapped file that is cut short meanwhile would kill the process.
+    The file is read and not mapped, because the process is killed if a mapped file is truncated while in use.
     """
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path = path
         self._file = file
         self._position = file.seek(len(MAGIC))
-        self._values = 0
+        self._value_count = 0
 
     def parse(self) -> Header:
         version = self._number("I")
         if version not in VERSIONS:
             raise StartError(f"{self._path} has GGUF version {version}. Only 2 and 3, little-endian, are supported.")
-        tensor_count = self._count("tensors")
-        key_count = self._count("keys")
+        tensor_count = self._entry_count("tensors")
+        key_count = self._entry_count("keys")
         metadata: Metadata = {}
         for _ in range(key_count):
-            key = self._new_name(metadata)
+            key = self._unique_name(metadata)
             metadata[key] = self._value()
         alignment = metadata.get("general.alignment", DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment < 8 or alignment.bit_count() != 1:
             raise ValueError("its alignment is not a power of two, from 8 up")
         tensors: dict[str, StoredTensor] = {}
         for _ in range(tensor_count):
-            name = self._new_name(tensors)
+            name = self._unique_name(tensors)
             tensors[name] = self._tensor(name, alignment)
         data_start = self._position + -self._position % alignment
         tensors = {name: replace(tensor, offset=data_start + tensor.offset) for name, tensor in tensors.items()}
@@ -137,34 +137,34 @@ class HeaderParser:
         return StoredTensor(str(self._path), offset, tensor_type, shape)
 
     def _value(self) -> Any:
-        kind = self._number("I")
-        if kind != ARRAY:
-            return self._list(kind, 1)[0]
-        kind = self._number("I")
-        return self._list(kind, self._number("Q"))
+        type_id = self._number("I")
+        if type_id != ARRAY:
+            return self._list(type_id, 1)[0]
+        type_id = self._number("I")
+        return self._list(type_id, self._number("Q"))
 
-    def _list(self, kind: int, count: int) -> list[Any]:
-        self._values += count
-        if self._values > MAX_VALUES:
-            raise ValueError(f"its metadata claims to have {self._values:,} values")
-        if kind == STRING:
+    def _list(self, type_id: int, count: int) -> list[Any]:
+        self._value_count += count
+        if self._value_count > MAX_VALUES:
+            raise ValueError(f"its metadata claims to have {self._value_count:,} values")
+        if type_id == STRING:
             return self._strings(count)
-        if kind not in NUMBERS:
-            raise ValueError(f"its metadata has a value of the unknown type {kind}")
-        return list(self._numbers(NUMBERS[kind], count))
+        if type_id not in NUMBER_FORMATS:
+            raise ValueError(f"its metadata has a value of the unknown type {type_id}")
+        return list(self._numbers(NUMBER_FORMATS[type_id], count))
 
-    def _new_name(self, earlier: dict[str, Any]) -> str:
+    def _unique_name(self, names_so_far: dict[str, Any]) -> str:
         (name,) = self._strings(1)
         if not 0 < len(name) <= MAX_NAME_LENGTH:
             raise ValueError(f"its header has a name of {len(name):,} characters")
-        if name in earlier:
+        if name in names_so_far:
             raise ValueError(f"it has {name} twice")
         return name
 
-    def _count(self, what: str) -> int:
+    def _entry_count(self, entries_name: str) -> int:
         count = self._number("Q")
         if count > MAX_ENTRIES:
-            raise ValueError(f"it claims to have {count:,} {what}")
+            raise ValueError(f"it claims to have {count:,} {entries_name}")
         return count
 
     def _strings(self, count: int) -> list[str]:

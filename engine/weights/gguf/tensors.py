@@ -47,7 +47,7 @@ TYPES = {
     41: TensorType("Q1_0", 128, 18),
 }
 UNSUPPORTED_TYPES = {9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 43: "F8_E4M3"}
-# The types of under 4 bits are decoded to wider codes when they are loaded. None then takes more bits than this.
+# Types of under 4 bits are decoded to wider codes at loading, and then take at most this many bits for each weight.
 MAX_WIDENED_BITS = 4.5
 
 
@@ -63,13 +63,13 @@ class StoredTensor(Struct, frozen=True):
 
     @property
     def loaded_bytes(self) -> int:
-        """A cautious estimate of the tensor's size in memory."""
+        """An upper estimate of the tensor's size in memory."""
         return max(self.bytes, math.ceil(math.prod(self.shape) * MAX_WIDENED_BITS / 8))
 
     def part(self, start: int, count: int) -> Self:
         """The slice `[start : start + count]` of the first dimension."""
-        before = replace(self, shape=(start, *self.shape[1:]))
-        return replace(self, offset=self.offset + before.bytes, shape=(count, *self.shape[1:]))
+        skipped_rows = replace(self, shape=(start, *self.shape[1:]))
+        return replace(self, offset=self.offset + skipped_rows.bytes, shape=(count, *self.shape[1:]))
 
 
 class StoredWeights(Struct, frozen=True):

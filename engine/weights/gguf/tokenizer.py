@@ -34,12 +34,12 @@ class TokenType(enum.IntEnum):
 
 
 class GgufTokenizer(Struct, frozen=True):
-    """The keys that begin with `tokenizer.ggml.`. Older files lack many of them."""
+    """Each field is a GGUF metadata key without its prefix `tokenizer.ggml.`. Older files lack many of them."""
 
     model: str
     tokens: list[str]
     token_type: list[TokenType]
-    pre: str = "of no name"
+    pre: str = "(unnamed)"  # The pre-tokenizer's name, a key of `PRE_TOKENIZERS`.
     merges: list[str] = []
     scores: list[float] = []
     bos_token_id: int | None = None
@@ -75,12 +75,12 @@ class GgufTokenizer(Struct, frozen=True):
             "unk_token": self.unknown_token_id,
             "pad_token": self.padding_token_id,
         }
-        known = range(len(self.tokens))
-        return {name: self.tokens[token] for name, token in ids.items() if token is not None and token in known}
+        valid_ids = range(len(self.tokens))
+        return {name: self.tokens[token] for name, token in ids.items() if token is not None and token in valid_ids}
 
     def eos_token_ids(self) -> list[int]:
-        named = [token for token in (self.eos_token_id, self.eot_token_id, self.eom_token_id) if token is not None]
-        return named + [token for token, text in enumerate(self.tokens) if text in END_TOKENS]
+        ids = [token for token in (self.eos_token_id, self.eot_token_id, self.eom_token_id) if token is not None]
+        return ids + [token for token, text in enumerate(self.tokens) if text in END_TOKENS]
 
 
 def read_tokenizer(path: Path, metadata: Metadata) -> GgufTokenizer:

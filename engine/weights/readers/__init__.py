@@ -33,8 +33,8 @@ class CheckpointReader(Protocol):
     def stored_name(self, name: str) -> str:
         """What the checkpoint calls the tensor."""
 
-    def size(self, max_float_bytes: float) -> int:
-        """The bytes that all tensors take, if each unquantized weight takes at most `max_float_bytes`."""
+    def loaded_bytes(self, max_bytes_per_float: float) -> int:
+        """The size of all tensors in memory, once unquantized weights are converted to at most this width."""
 
     def has_act_order(self) -> bool:
         """Whether each quantized matrix has its own order of inputs, as with GPTQ's `desc_act`."""

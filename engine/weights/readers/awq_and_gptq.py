@@ -48,10 +48,10 @@ class AwqReader(QweightReader):
         check_shape(f"{module}.qzeros", zero_words, [len(scales), row_words])
         by_nibble = quantized.unpack_words(zero_words, AWQ_BITS).view(-1, row_words, WORD_OUTPUTS)
         zero_points = quantized.to_signed(by_nibble[..., torch.tensor(OUTPUT_OF_NIBBLE).argsort()].flatten(1), AWQ_BITS)
-        return quantized.integer_weight(pair_inputs(words), AWQ_BITS, tiling, scales.T, zero_points.T)
+        return quantized.integer_weight(repack_as_input_pairs(words), AWQ_BITS, tiling, scales.T, zero_points.T)
 
 
-def pair_inputs(words: Tensor) -> Tensor:
+def repack_as_input_pairs(words: Tensor) -> Tensor:
     """Repacks AWQ's words as [outputs, inputs / 2] bytes, where a byte holds two inputs of one output."""
     even_inputs, odd_inputs = words[:-1:2], words[1::2]
     even_nibbles = (even_inputs & LOW_NIBBLES) | (odd_inputs & LOW_NIBBLES) << AWQ_BITS
@@ -91,7 +91,7 @@ class GptqReader(QweightReader):
 
         zero_points = unpack(words)
         if self.options.zero_points_less_one and zero_points.any():
-            # The ones were subtracted from whole words, so a zero point of zero borrowed from its neighbour.
+            # The quantizer subtracted from whole words, so a zero borrowed from its neighbour. Add to whole words too.
             zero_points = unpack(words + ONE_IN_EACH_NUMBER[bits])
         if self.options.symmetric and zero_points[:, 0].any():
             raise StartError(f"The zero points of {module} do not fit the config's sym and checkpoint_format.")

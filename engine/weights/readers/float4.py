@@ -14,8 +14,8 @@ class ModelOptReader(SafetensorsReader):
         if self.dtype_of(stored_name) != torch.uint8:
             return super().read_unpacked(stored_name)
         scales_name = self.scales_name(stored_name)
-        pairs = self.read_outputs_first(stored_name, [torch.uint8])
-        scales = self.read_outputs_first(scales_name, [FLOAT8])
+        pairs = self.read_output_major(stored_name, [torch.uint8])
+        scales = self.read_output_major(scales_name, [FLOAT8])
         return quantized.nvfp4_weight(scales_name, pairs, scales, factor=self.read_stored(f"{scales_name}_2", FLOATS))
 
 

@@ -47,6 +47,7 @@ class Tiling(NamedTuple):
 
     @property
     def group(self) -> int:
+        """The number of inputs that share a scale in the loaded weight. A longer tile becomes several groups."""
         return math.gcd(self.tile_inputs, LONGEST_GROUP)
 
     def by_group(self, by_tile: Tensor) -> Tensor:
@@ -91,14 +92,14 @@ def to_signed(numbers: Tensor, bits: int) -> Tensor:
 
 def integer_weight(values: Tensor, bits: int, tiling: Tiling, scales: Tensor, zero_points: Tensor | None) -> Weight:
     """`values` are int8, or pairs of unsigned nibbles. `zero_points` are signed, and dropped if all are zero."""
-    stored = WeightFormat("int", bits, tiling.group, scales.dtype)
-    weight = Weight(stored, values, tiling.by_group(scales), packing=NIBBLES if bits == 4 else None)
+    weight_format = WeightFormat("int", bits, tiling.group, scales.dtype)
+    weight = Weight(weight_format, values, tiling.by_group(scales), packing=NIBBLES if bits == 4 else None)
     if zero_points is None or not zero_points.any():
         return weight
-    if stored.is_coded:
-        stored = replace(stored, kind="uint")
+    if weight_format.is_coded:
+        weight_format = replace(weight_format, kind="uint")
         zero_points = zero_points + 2 ** (bits - 1)
-    return replace(weight, format=replace(stored, offset="zero_point"), zero_points=tiling.by_group(zero_points))
+    return replace(weight, format=replace(weight_format, offset="zero_point"), zero_points=tiling.by_group(zero_points))
 
 
 def values_of_words(words: Tensor, bits: int, inputs: int, order: Tensor | None) -> Tensor:
@@ -112,10 +113,10 @@ def values_of_words(words: Tensor, bits: int, inputs: int, order: Tensor | None)
 def reorder_inputs(words: Tensor, bits: int, order: Tensor) -> Tensor:
     per_word = WORD_BITS // bits
     reordered = torch.zeros_like(words)
-    for place in range(per_word):
-        sources = order[place::per_word]
+    for position in range(per_word):
+        sources = order[position::per_word]
         numbers = (words[sources // per_word] >> (sources % per_word * bits)[:, None]) & (2**bits - 1)
-        reordered[: len(sources)] |= numbers << (place * bits)
+        reordered[: len(sources)] |= numbers << (position * bits)
     return reordered
 
 
@@ -125,12 +126,12 @@ def find_order(name: str, group_index: Tensor, tiling: Tiling) -> Tensor | None:
     check_shape(name, group_index, [inputs])
     groups, order = group_index.sort(stable=True)
     if not torch.equal(groups, torch.arange(inputs, dtype=groups.dtype) // tiling.tile_inputs):
-        raise StartError(f"The tensor {name} does not share the inputs out in groups of {tiling.tile_inputs}.")
+        raise StartError(f"The tensor {name} does not divide the inputs into groups of {tiling.tile_inputs}.")
     return None if torch.equal(groups, group_index) else order.int()
 
 
 def mxfp4_weight(name: str, pairs: Tensor, exponents: Tensor) -> Weight:
-    """A scale is a power of two. It is halved, because `FLOAT4_LEVELS` are doubled."""
+    """A scale is a power of two. It is halved, because `FLOAT4_LEVELS` holds twice the true FP4 values."""
     scales = torch.exp2(float4_scales(name, pairs, exponents, MXFP4).bfloat16() - (MX_EXPONENT_BIAS + 1))
     return Weight(MXFP4, pairs.flatten(0, -2), scales, packing=NIBBLES)
 
@@ -146,9 +147,9 @@ def nvfp4_weight(name: str, pairs: Tensor, scales: Tensor, factor: Tensor) -> We
     return Weight(NVFP4, pairs, scales, super_scales=super_scales, packing=NIBBLES)
 
 
-def float4_scales(name: str, pairs: Tensor, scales: Tensor, stored: WeightFormat) -> Tensor:
+def float4_scales(name: str, pairs: Tensor, scales: Tensor, float4: WeightFormat) -> Tensor:
     if pairs.dim() < 2:
         raise StartError(f"The tensor that {name} belongs to is not a matrix.")
-    tiling = Tiling((*pairs.shape[:-1], 2 * pairs.shape[-1]), tile_rows=1, tile_inputs=stored.group)
+    tiling = Tiling((*pairs.shape[:-1], 2 * pairs.shape[-1]), tile_rows=1, tile_inputs=float4.group)
     check_shape(name, scales, tiling.grid)
     return tiling.by_group(scales)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import torch
@@ -26,11 +26,6 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 DTYPES: dict[str, torch.dtype] = {stored: getattr(torch, name) for stored, name in TORCH_DTYPE_NAMES.items()}
 
 
-class Location(NamedTuple):
-    path: Path
-    key: str  # The tensor's full name in that file.
-
-
 class SafetensorsReader:
     """A `CheckpointReader`, and the base class of the readers for other quantizations.
 
@@ -46,33 +41,33 @@ class SafetensorsReader:
         self.options = msgspec.convert(checkpoint.reader.options, Quantization)
         self._open = functools.cache(open_file)
         self._mapped_bytes = 0
-        self._locations: dict[str, Location] = {}  # The keys are the names that `text_model_name` gives.
+        self._locations: dict[str, tuple[Path, str]] = {}  # Maps a `text_model_name` to its file and its full key.
         for file in checkpoint.weight_files:
-            self._index(Path(checkpoint.folder, file))
+            self._index_file(Path(checkpoint.folder, file))
         self.tensor_count = len(self._locations)
         self.unread = set(self._locations)
         # A model that was saved without a head, as embedders are, has no prefix before its names.
         has_prefix = any(name.startswith(self._family.prefix) for name in self._locations)
-        self._absent_prefix = "" if has_prefix else self._family.prefix
+        self._prefix_to_remove = "" if has_prefix else self._family.prefix
 
     def __contains__(self, name: str) -> bool:
         stored_name = self.stored_name(name)
         return self.has(stored_name) or self.has(self.packed_name(stored_name))
 
     def stored_name(self, name: str) -> str:
-        return self._family.stored_name(name).removeprefix(self._absent_prefix)
+        return self._family.stored_name(name).removeprefix(self._prefix_to_remove)
 
-    def size(self, max_float_bytes: float) -> int:
+    def loaded_bytes(self, max_bytes_per_float: float) -> int:
         total = 0.0
         for stored_name in self._locations:
             dtype = self.dtype_of(stored_name)
             is_converted = dtype in FLOATS and "scale" not in stored_name
-            number_bytes = min(max_float_bytes, dtype.itemsize) if is_converted else dtype.itemsize
-            total += math.prod(self._header(stored_name).get_shape()) * number_bytes
+            element_bytes = min(max_bytes_per_float, dtype.itemsize) if is_converted else dtype.itemsize
+            total += math.prod(self._header(stored_name).get_shape()) * element_bytes
         return math.ceil(total)
 
     def has_act_order(self) -> bool:
-        """With static groups the config claims act-order although the inputs are in order, so one matrix is checked."""
+        """With GPTQ's static_groups, the config says act-order but the inputs are in order. So check one matrix."""
         name = next((name for name in self._locations if name.endswith("g_idx")), None)
         if not self.options.act_order or not name:
             return False
@@ -93,26 +88,27 @@ class SafetensorsReader:
         return stored_name
 
     def read_packed(self, stored_name: str) -> Weight:
-        raise missing(stored_name)
+        raise missing_tensor_error(stored_name)
 
     def read_unpacked(self, stored_name: str) -> Weight:
-        values = self.read_outputs_first(stored_name, [*FLOATS, FLOAT8])
+        values = self.read_output_major(stored_name, [*FLOATS, FLOAT8])
         if values.dim() < 2:  # The caller's shape check will refuse a tensor that is not a matrix.
             return Weight.dense(values)
         if values.dtype != FLOAT8:
             return Weight.dense(values.flatten(0, -2))
-        scales = self.read_outputs_first(self.scales_name(stored_name), FLOATS).float()
+        scales = self.read_output_major(self.scales_name(stored_name), FLOATS).float()
         if scales.numel() == 1:  # All experts may share a single scale.
             scales = scales.reshape(()).expand(values.shape[:-2])
         tiling = Tiling.find(stored_name, values.shape, scales, self.options.tiles)
         return Weight(WeightFormat.of(FLOAT8, tiling.group), values.flatten(0, -2), tiling.by_group(scales))
 
     def scales_name(self, stored_name: str) -> str:
-        """In spite of the name `scale_inv`, the values are multiplied by the scale."""
+        """The name of the matrix's scales. The weights are multiplied by them, even if they are called `scale_inv`."""
         rarer_names = [f"{stored_name}_scale_inv", f"{stored_name}_weight_scale"]
         return next(filter(self.has, rarer_names), f"{stored_name}_scale")
 
-    def read_outputs_first(self, stored_name: str, dtypes: Collection[torch.dtype]) -> Tensor:
+    def read_output_major(self, stored_name: str, dtypes: Collection[torch.dtype]) -> Tensor:
+        """The tensor as [..., outputs, inputs]."""
         tensor = self.read_stored(stored_name, dtypes)
         return tensor.mT if tensor.dim() == 3 and self._family.transposed_experts else tensor
 
@@ -127,18 +123,21 @@ class SafetensorsReader:
         for bits in self.options.bits:
             if words_for(count, bits) == words:
                 return bits
-        raise StartError(f"The tensor {stored_name} does not have the bits that the quantization's config names.")
+        raise StartError(f"The shape of {stored_name} does not match any bit width in the quantization config.")
 
     def has(self, stored_name: str) -> bool:
         return stored_name in self._locations
 
-    def dtype_of(self, stored_name: str) -> torch.dtype:
-        return DTYPES[self._checked_dtype(stored_name, DTYPES.values())]
+    def dtype_of(self, stored_name: str, allowed: Collection[torch.dtype] = DTYPES.values()) -> torch.dtype:
+        dtype = self._header(stored_name).get_dtype()
+        if DTYPES.get(dtype) not in allowed:
+            raise StartError(f"The tensor {stored_name} is stored as {dtype}, which is not supported.")
+        return DTYPES[dtype]
 
     def read_stored(self, stored_name: str, dtypes: Collection[torch.dtype], dimensions: int | None = None) -> Tensor:
         if not self.has(stored_name):
-            raise missing(stored_name)
-        self._checked_dtype(stored_name, dtypes)
+            raise missing_tensor_error(stored_name)
+        self.dtype_of(stored_name, allowed=dtypes)  # Refuses any other dtype.
         shape = self._header(stored_name).get_shape()
         if 0 in shape or dimensions not in (None, len(shape)):
             raise StartError(f"The tensor {stored_name} has shape {shape}, which does not fit its format.")
@@ -151,27 +150,21 @@ class SafetensorsReader:
             self._mapped_bytes = 0
         return tensor
 
-    def _index(self, path: Path) -> None:
+    def _index_file(self, path: Path) -> None:
         for key in self._open(path).keys():  # noqa: SIM118
             stored_name = text_model_name(key)
             if stored_name in self._locations:
                 raise StartError(f"The checkpoint has the tensor {stored_name} twice.")
             if stored_name:
-                self._locations[stored_name] = Location(path, key)
+                self._locations[stored_name] = (path, key)
 
     def _header(self, stored_name: str) -> Any:
         """An object that gives the tensor's shape and dtype without reading its values."""
         path, key = self._locations[stored_name]
         return self._open(path).get_slice(key)
 
-    def _checked_dtype(self, stored_name: str, allowed: Collection[torch.dtype]) -> str:
-        dtype: str = self._header(stored_name).get_dtype()
-        if DTYPES.get(dtype) not in allowed:
-            raise StartError(f"The tensor {stored_name} is stored as {dtype}, which is not supported.")
-        return dtype
 
-
-def missing(stored_name: str) -> StartError:
+def missing_tensor_error(stored_name: str) -> StartError:
     return StartError(f"The checkpoint lacks the tensor {stored_name}.")
 
 

@@ -73,7 +73,7 @@ def test_every_field_of_compressed_tensors_is_read_or_known_not_to_change_the_we
 @pytest.mark.parametrize(
     ("quantization", "named"),
     [
-        ({"bits": 4}, "quantization, of no name"),
+        ({"bits": 4}, r"quantization, \(unnamed\)"),
         (FP8_CONFIGS["block"] | {"fmt": "e5m2"}, "e5m2"),
         (FP8_CONFIGS["block"] | {"weight_block_size": [0, 128]}, "not valid"),
         (FP8_CONFIGS["channel"] | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),

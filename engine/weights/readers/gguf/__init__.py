@@ -36,7 +36,7 @@ class GgufReader:
         self._family = replace(FAMILIES[self._config.family], tensor_names=self._architecture.names)
         self._tensors = converter.split_fused(stored.tensors, self._config)
         self._expert_count = stored.expert_count
-        self._kept: dict[str, Weight] = {}
+        self._cached: dict[str, Weight] = {}
         self.tensor_count = len(self._tensors)
         self.unread = set(self._tensors)
 
@@ -46,11 +46,11 @@ class GgufReader:
     def stored_name(self, name: str) -> str:
         return self._family.stored_name(name)
 
-    def size(self, max_float_bytes: float) -> int:
+    def loaded_bytes(self, max_bytes_per_float: float) -> int:
         total = 0.0
         for tensor in self._tensors.values():
             if tensor.type.name in FLOAT_TYPES:
-                total += math.prod(tensor.shape) * min(tensor.type.block_bytes, max_float_bytes)
+                total += math.prod(tensor.shape) * min(tensor.type.block_bytes, max_bytes_per_float)
             else:
                 total += math.prod(tensor.shape) * FORMATS[tensor.type.name].bytes_per_weight
         return math.ceil(total)
@@ -60,7 +60,7 @@ class GgufReader:
 
     def tensor(self, name: str) -> Tensor:
         if expert := EXPERT.search(name):
-            return self._expert(name, int(expert[1])).dequantize().flatten()
+            return self._read_expert(name, int(expert[1])).dequantize().flatten()
         stored = self._mark_read(name)
         tensor = self._reorder_rows(name, as_weight(map_bytes(stored), stored.type).dequantize().view(stored.shape))
         if name.endswith(".log_decay"):  # The file stores -exp(log_decay).
@@ -69,31 +69,30 @@ class GgufReader:
 
     def matrix(self, name: str) -> Weight:
         if expert := EXPERT.search(name):
-            return self._expert(name, int(expert[1]))
+            return self._read_expert(name, int(expert[1]))
         if name in SHARED_BY_LAYERS:
-            return self._keep(name)
-        match self._mixer_of(name):
+            return self._read_cached(name)
+        match self._mixer_and_parameter(name):
             case DeltaNetSpec() as spec, "out_proj.weight":
                 return converter.regroup_columns(self._read(name), spec)
         return self._read(name)
 
-    def _expert(self, name: str, index: int) -> Weight:
+    def _read_expert(self, name: str, index: int) -> Weight:
         stored_name = self.stored_name(name)
-        stack = self._keep(name)
+        stack = self._read_cached(name)
         count = self._tensors[stored_name].shape[0]
         if count != self._expert_count:
             raise StartError(f"The tensor {stored_name} has {count} experts, and should have {self._expert_count}.")
         if index == count - 1:
-            del self._kept[stored_name]
+            del self._cached[stored_name]
         rows = stack.shape[0] // count
         return stack.rows(index * rows, rows)
 
-    def _keep(self, name: str) -> Weight:
-        """Reads a tensor that will be asked for many times, and keeps it."""
+    def _read_cached(self, name: str) -> Weight:
         stored_name = self.stored_name(name)
-        if stored_name not in self._kept:
-            self._kept[stored_name] = self._read(name)
-        return self._kept[stored_name]
+        if stored_name not in self._cached:
+            self._cached[stored_name] = self._read(name)
+        return self._cached[stored_name]
 
     def _read(self, name: str) -> Weight:
         stored = self._mark_read(name)
@@ -124,7 +123,7 @@ class GgufReader:
         return self._tensors[stored_name]
 
     def _reorder_rows(self, name: str, rows: Tensor) -> Tensor:
-        match self._mixer_of(name):
+        match self._mixer_and_parameter(name):
             case AttentionSpec() as spec, parameter if self._architecture.interleaved_rope:
                 if parameter.startswith(("q_proj", "k_proj")):
                     return converter.deinterleave(rows, spec.head_size)
@@ -132,8 +131,8 @@ class GgufReader:
                 return converter.regroup_rows(rows, spec, parameter)
         return rows
 
-    def _mixer_of(self, name: str) -> tuple[object, str] | None:
-        """The spec of the mixer that the tensor belongs to, and the rest of its name."""
+    def _mixer_and_parameter(self, name: str) -> tuple[object, str] | None:
+        """For a tensor of an attention or DeltaNet sublayer, that sublayer's spec and the rest of the tensor's name."""
         found = MIXER.fullmatch(name)
         return (self._config.layers[int(found["layer"])].mixer, found["parameter"]) if found else None
 

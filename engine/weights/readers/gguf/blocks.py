@@ -1,7 +1,7 @@
 """Turns the blocks of GGUF's quantized types into `Weight`s.
 
 A block holds a small integer, called a code, for each weight, and the coefficients that the codes share: scales,
-minimums, and super-scales that multiply the scales. For most types, only the coefficients are taken out.
+minimums, and super-scales that multiply the scales. For most types, the codes stay packed as stored.
 """
 
 from collections.abc import Callable
@@ -28,20 +28,20 @@ Q3_K_SCALES = BitPacking(block_inputs=16, block_bytes=12, fields=(BitField(4, ru
 IQ4_XS_SCALES = BitPacking(block_inputs=8, block_bytes=6, fields=(BitField(4, start=2), BitField(2, start=0)))
 
 
-def half_at(blocks: Tensor, byte: int) -> Tensor:
+def float16_at(blocks: Tensor, byte: int) -> Tensor:
     return blocks[..., byte : byte + 2].view(torch.float16)
 
 
 def read_scale(blocks: Tensor) -> Coefficients:
-    return {"scales": half_at(blocks, 0)}
+    return {"scales": float16_at(blocks, 0)}
 
 
 def read_scale_and_minimum(blocks: Tensor) -> Coefficients:
-    return {"scales": half_at(blocks, 0), "minimums": half_at(blocks, 2)}
+    return {"scales": float16_at(blocks, 0), "minimums": float16_at(blocks, 2)}
 
 
-def read_k_scales(blocks: Tensor) -> Coefficients:
-    """Eight scales and eight minimums, of 6 bits each, lie in 12 bytes.
+def read_q4_k_scales(blocks: Tensor) -> Coefficients:
+    """In Q4_K and Q5_K, eight scales and eight minimums, of 6 bits each, lie in 12 bytes.
 
     The first four of either kind have a byte each. The last four have their low bits in the final four bytes, and
     their high bits in what the first four left free. Four bytes are worked on at once, which is much faster in torch.
@@ -57,17 +57,17 @@ def read_k_scales(blocks: Tensor) -> Coefficients:
         "scales": six_bits(scales, low_bits),
         "minimums": six_bits(minimums, low_bits >> 4),
         "super_scales": super_scales,
-        "super_minimums": -super_minimums,  # GGUF subtracts them.
+        "super_minimums": -super_minimums,  # GGUF subtracts the minimums, and our kernels add them.
     }
 
 
 def read_q6_k_scales(blocks: Tensor) -> Coefficients:
-    return {"scales": blocks[..., 192:208].view(torch.int8), "super_scales": half_at(blocks, 208)}
+    return {"scales": blocks[..., 192:208].view(torch.int8), "super_scales": float16_at(blocks, 208)}
 
 
 def read_q3_k_scales(blocks: Tensor) -> Coefficients:
     codes = Q3_K_SCALES.unpack(blocks[..., 96:108].flatten(1))
-    return {"scales": codes.view(torch.int8) - 32, "super_scales": half_at(blocks, 108)}
+    return {"scales": codes.view(torch.int8) - 32, "super_scales": float16_at(blocks, 108)}
 
 
 def read_q2_k_scales(blocks: Tensor) -> Coefficients:
@@ -75,18 +75,18 @@ def read_q2_k_scales(blocks: Tensor) -> Coefficients:
     return {
         "scales": (pairs & 0xF).view(torch.int8),
         "minimums": (pairs >> 4).view(torch.int8),
-        "super_scales": half_at(blocks, 80),
-        "super_minimums": -half_at(blocks, 82),
+        "super_scales": float16_at(blocks, 80),
+        "super_minimums": -float16_at(blocks, 82),
     }
 
 
 def read_ternary_scale(blocks: Tensor) -> Coefficients:
     """A block ends with its scale. The scale is repeated, because a block is twice our `LONGEST_GROUP`."""
-    return {"scales": half_at(blocks, blocks.shape[-1] - 2).expand(-1, -1, 2)}
+    return {"scales": float16_at(blocks, blocks.shape[-1] - 2).expand(-1, -1, 2)}
 
 
 def read_nvfp4_scales(blocks: Tensor) -> Coefficients:
-    """The scales are FP8, except that the byte for NaN means zero. The super-scales halve them for `FLOAT4_LEVELS`."""
+    """The scales are FP8, except that the byte for NaN means zero. Super-scales of 0.5 undo the doubled FP4 levels."""
     rows, row_blocks, _ = blocks.shape
     scales = blocks[..., :4].masked_fill(blocks[..., :4] == 0x7F, 0)
     super_groups = ceil_div(row_blocks * 4 * NVFP4.group, SUPER_GROUP)
@@ -98,11 +98,11 @@ def read_nvfp4_scales(blocks: Tensor) -> Coefficients:
 
 def read_iq4_xs_scales(blocks: Tensor) -> Coefficients:
     codes = IQ4_XS_SCALES.unpack(blocks[..., 2:8].flatten(1))
-    return {"scales": codes.view(torch.int8) - 32, "super_scales": half_at(blocks, 0)}
+    return {"scales": codes.view(torch.int8) - 32, "super_scales": float16_at(blocks, 0)}
 
 
 def read_exponent(blocks: Tensor) -> Coefficients:
-    """The scale is 2 ** (byte - 127), and is halved for `FLOAT4_LEVELS`. bfloat16 has the same range."""
+    """The scale is 2 ** (byte - 127), halved because `FLOAT4_LEVELS` are doubled. It fits bfloat16's range."""
     return {"scales": torch.exp2(blocks[..., 0].float() - 128).bfloat16()}
 
 
@@ -139,12 +139,12 @@ LAYOUTS = {
     "Q4_K": BlockLayout(
         WeightFormat("uint", 4, group=32, scale_dtype=torch.int8, offset="minimum", super_dtype=torch.float16),
         (BitField(4, run=32, start=16),),
-        read_k_scales,
+        read_q4_k_scales,
     ),
     "Q5_K": BlockLayout(
         WeightFormat("uint", 5, group=32, scale_dtype=torch.int8, offset="minimum", super_dtype=torch.float16),
         (BitField(4, run=32, start=48), BitField(1, run=32, start=16)),
-        read_k_scales,
+        read_q4_k_scales,
     ),
     "Q6_K": BlockLayout(
         WeightFormat("int", 6, group=16, scale_dtype=torch.int8, super_dtype=torch.float16),

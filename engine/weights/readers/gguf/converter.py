@@ -18,16 +18,16 @@ def split_fused(tensors: dict[str, StoredTensor], config: ModelConfig) -> dict[s
     """The tensors that the file would have if none were fused."""
     tensors = dict(tensors)
     for index, layer in enumerate(config.layers):
-        for fused, parts in fusions(layer.mixer):
+        for fused, parts in possible_fusions(layer.mixer):
             for suffix in ("weight", "bias"):
                 name = f"blk.{index}.{fused}.{suffix}"
                 if name in tensors:
                     rows = {f"blk.{index}.{part}.{suffix}": count for part, count in parts.items()}
-                    tensors |= split(name, tensors.pop(name), rows)
+                    tensors |= split_rows(name, tensors.pop(name), rows)
     return tensors
 
 
-def fusions(mixer: object) -> Iterator[tuple[str, dict[str, int]]]:
+def possible_fusions(mixer: object) -> Iterator[tuple[str, dict[str, int]]]:
     """Each name that a fused tensor may have, with the rows of its parts."""
     if isinstance(mixer, AttentionSpec):
         query_rows = mixer.heads * mixer.head_size * (2 if mixer.output_gate else 1)
@@ -38,7 +38,7 @@ def fusions(mixer: object) -> Iterator[tuple[str, dict[str, int]]]:
         yield "ssm_beta_alpha", {"ssm_beta": mixer.value_heads, "ssm_alpha": mixer.value_heads}
 
 
-def split(name: str, tensor: StoredTensor, rows: dict[str, int]) -> dict[str, StoredTensor]:
+def split_rows(name: str, tensor: StoredTensor, rows: dict[str, int]) -> dict[str, StoredTensor]:
     expected = sum(rows.values())
     if tensor.shape[0] != expected:
         raise StartError(f"The tensor {name} has {tensor.shape[0]} rows; the file's metadata implies {expected}.")
@@ -71,7 +71,7 @@ def regroup_rows(rows: Tensor, spec: DeltaNetSpec, parameter: str) -> Tensor:
 
 
 def regroup_columns(matrix: Weight, spec: DeltaNetSpec) -> Weight:
-    """Regroups the output projection's columns. A block may span two heads, so a quantized matrix gets an `order`."""
+    """Like `regroup_rows`, for out_proj. Quantized blocks may span two heads, so they stay and get an input order."""
     if spec.key_heads == spec.value_heads or matrix.shape[1] != spec.value_width:
         return matrix
     column_of_input = regroup(torch.arange(spec.value_width), spec)

@@ -29,7 +29,7 @@ EVEN_PARITY = torch.tensor([bits | bits.bit_count() % 2 << 7 for bits in range(1
 
 class DecodedBlocks(NamedTuple):
     codes: Tensor  # Integers with one code in each nibble.
-    scales: Tensor  # Whole numbers.
+    scales: Tensor  # Integers, which the super-scales multiply.
     super_scales: Tensor
 
 
@@ -93,7 +93,7 @@ def with_eighth_sign(signs: Tensor) -> Tensor:
     return look_up(EVEN_PARITY, signs)
 
 
-def odd_numbers(stored: Tensor) -> Tensor:
+def decode_scales(stored: Tensor) -> Tensor:
     """In every type, a stored group scale of n stands for 2n + 1."""
     return 2 * stored + 1
 
@@ -103,45 +103,45 @@ def decode_iq2_xxs(blocks: Tensor) -> DecodedBlocks:
     indices = split_bits(groups[..., ::2], 8, 4)
     signs_and_scales = groups[..., 1::2]
     codes = signed_codes(quants.IQ2_XXS, indices, with_eighth_sign(split_bits(signs_and_scales, 7, 4)))
-    return DecodedBlocks(codes, odd_numbers(signs_and_scales >> 28 & 0xF), block_scales(blocks) / 8)
+    return DecodedBlocks(codes, decode_scales(signs_and_scales >> 28 & 0xF), block_scales(blocks) / 8)
 
 
 def decode_iq2_xs(blocks: Tensor) -> DecodedBlocks:
     vectors = numbers_at(blocks, 2, 66, torch.int16).int()
     codes = signed_codes(quants.IQ2_XS, vectors & 0x1FF, with_eighth_sign(vectors >> 9 & 0x7F))
-    return DecodedBlocks(codes, odd_numbers(split_bits(blocks[..., 66:74], 4, 2)), block_scales(blocks) / 8)
+    return DecodedBlocks(codes, decode_scales(split_bits(blocks[..., 66:74], 4, 2)), block_scales(blocks) / 8)
 
 
 def decode_iq2_s(blocks: Tensor) -> DecodedBlocks:
     indices = blocks[..., 2:34] | split_bits(blocks[..., 66:74], 2, 4) << 8
     codes = signed_codes(quants.IQ2_S, indices, signs=blocks[..., 34:66])
-    return DecodedBlocks(codes, odd_numbers(split_bits(blocks[..., 74:82], 4, 2)), block_scales(blocks) / 8)
+    return DecodedBlocks(codes, decode_scales(split_bits(blocks[..., 74:82], 4, 2)), block_scales(blocks) / 8)
 
 
 def decode_iq3_xxs(blocks: Tensor) -> DecodedBlocks:
     signs_and_scales = numbers_at(blocks, 66, 98, torch.int32)
     codes = signed_codes(quants.IQ3_XXS, blocks[..., 2:66], with_eighth_sign(split_bits(signs_and_scales, 7, 4)))
-    return DecodedBlocks(codes, odd_numbers(signs_and_scales >> 28 & 0xF), block_scales(blocks) / 4)
+    return DecodedBlocks(codes, decode_scales(signs_and_scales >> 28 & 0xF), block_scales(blocks) / 4)
 
 
 def decode_iq3_s(blocks: Tensor) -> DecodedBlocks:
     indices = blocks[..., 2:66] | split_bits(blocks[..., 66:74], 1, 8) << 8
     codes = signed_codes(quants.IQ3_S, indices, signs=blocks[..., 74:106])
-    return DecodedBlocks(codes, odd_numbers(split_bits(blocks[..., 106:110], 4, 2)), block_scales(blocks))
+    return DecodedBlocks(codes, decode_scales(split_bits(blocks[..., 106:110], 4, 2)), block_scales(blocks))
 
 
 def decode_iq1_s(blocks: Tensor) -> DecodedBlocks:
     """All the weights of a group are shifted in one direction, up or down.
 
-    A vector that is shifted down equals its negative, shifted up and negated again. So the direction can go into the
-    sign of the group's scale, and three levels are enough.
+    Since v - shift = -(-v + shift), a group that is shifted down is stored with its vectors and its scale negated.
+    Then every group is shifted up, and three levels are enough.
     """
     groups = numbers_at(blocks, 34, 50, torch.int16)
     indices = blocks[..., 2:34] | split_bits(groups, 3, 4) << 8
     is_shifted_down = groups < 0
     codes = torch.unflatten(look_up(grid_codes(quants.IQ1_S), indices), -1, (-1, 4))
     codes = torch.where(is_shifted_down[..., None], 2 * EACH_NIBBLE - codes, codes)
-    scales = odd_numbers(groups >> 12 & 7)
+    scales = decode_scales(groups >> 12 & 7)
     return DecodedBlocks(codes, torch.where(is_shifted_down, -scales, scales), block_scales(blocks) / 8)
 
 
@@ -153,7 +153,7 @@ def decode_iq1_m(blocks: Tensor) -> DecodedBlocks:
     scales = numbers_at(blocks, 48, 56, torch.int16)
     # The top nibbles of those four numbers make up the block's float16 scale.
     super_scales = join_nibbles((scales >> 12 & 0xF).view(-1, 4)).view(torch.float16).view(len(blocks), -1)
-    return DecodedBlocks(codes, odd_numbers(split_bits(scales, 3, 4)), super_scales.float() / 8)
+    return DecodedBlocks(codes, decode_scales(split_bits(scales, 3, 4)), super_scales.float() / 8)
 
 
 def table_format(levels: tuple[int, ...], group: int) -> WeightFormat:

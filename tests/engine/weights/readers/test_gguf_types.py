@@ -81,7 +81,9 @@ def test_the_types_that_only_llama_cpp_has_are_a_scale_and_then_codes_in_order(t
 def test_the_memory_check_counts_the_packed_weights_and_not_the_file(llama, tmp_path):
     def size_with(rows):
         data = quantize(torch.empty(rows, 256), "IQ2_S")
-        return reader_with(llama, tmp_path, {"blk.0.ffn_up.weight": (data, "IQ2_S")}).size(max_float_bytes=4)
+        return reader_with(llama, tmp_path, {"blk.0.ffn_up.weight": (data, "IQ2_S")}).loaded_bytes(
+            max_bytes_per_float=4
+        )
 
     codes, scales, super_scale = 256 * 3 // 8, 16, 4
     assert size_with(101) - size_with(1) == 100 * (codes + scales + super_scale)
@@ -92,7 +94,7 @@ def test_the_frontends_estimate_covers_a_narrow_type_as_it_is_loaded(type_name, 
     data = numpy.zeros((1000, BY_NAME[type_name].block_bytes), numpy.uint8)
     path = write_gguf(tmp_path / "model.gguf", llama[0], llama[1] | {"blk.0.ffn_up.weight": (data, type_name)})
     checkpoint = read_checkpoint(path)
-    loaded = open_reader(checkpoint).size(max_float_bytes=4)
+    loaded = open_reader(checkpoint).loaded_bytes(max_bytes_per_float=4)
     assert 0.99 * loaded <= estimate_weight_bytes(checkpoint) <= 1.25 * loaded
 
 

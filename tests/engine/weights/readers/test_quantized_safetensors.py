@@ -97,9 +97,9 @@ def halved(tensor):
         ("AWQ", "qweight", torch.flatten, "qweight has shape"),
         ("AWQ", "scales", halved, "scales of .*down_proj do not fit"),
         ("AWQ", "qzeros", halved, "qzeros has shape"),
-        ("GPTQ", "g_idx", lambda index: index + 10**9, "g_idx does not share the inputs out in groups of 32"),
+        ("GPTQ", "g_idx", lambda index: index + 10**9, "g_idx does not divide the inputs into groups of 32"),
         ("GPTQ symmetric by row", "qzeros", torch.zeros_like, "do not fit the config's sym"),
-        ("W4A16", "weight_shape", lambda shape: shape << 40, "does not have the bits"),
+        ("W4A16", "weight_shape", lambda shape: shape << 40, "does not match any bit width"),
         ("W4A16 asymmetric", "weight_zero_point", halved, "zero_point has shape"),
         ("NVFP4", "weight_global_scale", torch.zeros_like, "not one finite number"),
         ("MXFP4", "weight_scale", halved, "weight_scale has shape"),
@@ -128,7 +128,7 @@ def test_other_bits_than_the_config_names_are_refused_unless_it_names_them_for_s
     save_quantized(tmp_path, LLAMA, "GPTQ")
     config = SCHEMES["GPTQ"].config | {"bits": 8}
     edit_json(tmp_path / "config.json", quantization_config=config)
-    with pytest.raises(StartError, match="does not have the bits"):
+    with pytest.raises(StartError, match="does not match any bit width"):
         open_folder(tmp_path).matrix(DOWN)
     edit_json(tmp_path / "config.json", quantization_config=config | {"dynamic": {"+:.*mlp.*": {"bits": 4}}})
     assert open_folder(tmp_path).matrix(DOWN).format.bits == 4
