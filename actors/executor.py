@@ -33,13 +33,12 @@ from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.kernels.devices import usable_cores
 from chairlift.kernels.paging import BLOCK_SIZE
 
-STUCK_FACTOR = 6  # A GPU gives no sign of progress within a step, so a step gets this many times `hang_seconds`.
+GPU_HANG_FACTOR = 6  # A GPU gives no sign of progress within a step, so it gets this many times `hang_seconds`.
 MAX_POLL_SECONDS = 1.0  # A longer gap between polls means that this process was paused, so only this much counts.
-GRAMMAR_THREADS = 2
 FAKE_CACHE_TOKENS = 1 << 20  # The default size of the KV cache that `--device none` pretends to have.
 
 
-class SideThreads(NamedTuple):
+class BackgroundPools(NamedTuple):
     """Thread pools that compile grammars and read adapters while steps run. They outlive a scheduler restart."""
 
     grammars: ThreadPoolExecutor
@@ -49,12 +48,12 @@ class SideThreads(NamedTuple):
 def start(config: ActorConfig, log: Log) -> Actor:
     settings = config.settings
     if settings.device == "none":
-        return Actor(lambda mailbox: answer_at_once(mailbox, config))
+        return Actor(lambda mailbox: run_fake_executor(mailbox, config))
     on_gpu = choose_device(settings) == "cuda"
     ranks = None
     if settings.tensor_parallel_size > 1:
-        meeting_file = f"{config.directory}/{config.epoch}-ranks"
-        ranks = ProcessGroup(config.rank, settings.tensor_parallel_size, meeting_file, on_gpu)
+        rendezvous_file = f"{config.directory}/{config.epoch}-ranks"
+        ranks = ProcessGroup(config.rank, settings.tensor_parallel_size, rendezvous_file, on_gpu)
     if not on_gpu:
         torch.set_num_threads(1)  # torch's thread pool would only take cores from the kernels' threads.
     with show_progress() if config.rank == 0 else contextlib.nullcontext(lambda stage: None) as report:
@@ -62,20 +61,20 @@ def start(config: ActorConfig, log: Log) -> Actor:
     torch.set_num_threads(1)  # On a GPU, torch's thread pool was needed only to load the weights.
     cores = max(settings.threads or 1, usable_cores() // settings.tensor_parallel_size)
     runner.kernels.limit_threads(thread_limit(config.busy_engines, cores))
-    threads = SideThreads(grammars=ThreadPoolExecutor(GRAMMAR_THREADS), adapters=ThreadPoolExecutor(1))
-    return Actor(lambda mailbox: ExecutorActor(mailbox, config, runner, capacity, threads), runner.kernels.progress)
+    pools = BackgroundPools(grammars=ThreadPoolExecutor(max_workers=2), adapters=ThreadPoolExecutor(max_workers=1))
+    return Actor(lambda mailbox: ExecutorActor(mailbox, config, runner, capacity, pools), runner.kernels.progress)
 
 
 class ExecutorActor:
     def __init__(
-        self, mailbox: Mailbox, config: ActorConfig, runner: ModelRunner, capacity: Capacity, threads: SideThreads
+        self, mailbox: Mailbox, config: ActorConfig, runner: ModelRunner, capacity: Capacity, pools: BackgroundPools
     ) -> None:
         self._mailbox = mailbox
         self._runner = runner
-        self._threads = threads
+        self._pools = pools
         self._sends_results = config.rank == 0  # Under tensor parallelism, the other ranks only compute.
-        self._stuck_seconds = STUCK_FACTOR * config.settings.hang_seconds
-        self._waited_seconds = 0.0
+        self._stuck_seconds = GPU_HANG_FACTOR * config.settings.hang_seconds
+        self._waited_seconds = 0.0  # How long the device has been busy since the last launch.
         self._last_poll = 0.0
         self._loop = asyncio.get_running_loop()
         self._next_poll: asyncio.Handle | None = None
@@ -94,13 +93,13 @@ class ExecutorActor:
                 self._last_poll = time.monotonic()
                 self._poll()
             case LoadGrammar(request):
-                loading = self._loop.run_in_executor(self._threads.grammars, self._runner.grammars.load, message)
+                loading = self._loop.run_in_executor(self._pools.grammars, self._runner.grammars.load, message)
                 loading.add_done_callback(functools.partial(self._grammar_loaded, request))
             case DropGrammar(request):
                 self._runner.grammars.loaded.pop(request, None)
             case LoadAdapter(folder, slot):
                 assert self._runner.lora
-                reading = self._loop.run_in_executor(self._threads.adapters, self._runner.lora.hold, slot, folder)
+                reading = self._loop.run_in_executor(self._pools.adapters, self._runner.lora.hold, slot, folder)
                 reading.add_done_callback(functools.partial(self._adapter_loaded, folder))
 
     def _adapter_loaded(self, folder: str, reading: asyncio.Future[None]) -> None:
@@ -137,7 +136,7 @@ class ExecutorActor:
             self._next_poll = self._loop.call_soon(self._poll)
 
 
-def answer_at_once(mailbox: Mailbox, config: ActorConfig) -> None:
+def run_fake_executor(mailbox: Mailbox, config: ActorConfig) -> None:
     """`--device none`: no model runs, so a benchmark measures everything else."""
     checkpoint = config.checkpoint
     executor = FakeExecutor(token=checkpoint.config.vocab_size // 2)

@@ -18,18 +18,17 @@ REPORTED_EVENTS = ("step", "request_admitted", "request_preempted", "load")
 
 
 def start(config: ActorConfig, log: Log) -> Actor:
-    mark = marker_setter(config.work_marker, "scheduler")
-    return Actor(lambda mailbox: SchedulerActor(mailbox, config, log, mark))
+    mark_request = marker_setter(config.work_marker, "scheduler")
+    return Actor(lambda mailbox: SchedulerActor(mailbox, config, log, mark_request))
 
 
 class SchedulerActor:
     _service: SchedulerService  # Made from the executor's capacity, the first message after each (re)start.
 
-    def __init__(self, mailbox: Mailbox, config: ActorConfig, log: Log, mark: Callable[[int], None]) -> None:
-        self._mark = mark
+    def __init__(self, mailbox: Mailbox, config: ActorConfig, log: Log, mark_request: Callable[[int], None]) -> None:
+        self._mark_request = mark_request
         self._mailbox = mailbox
-        self._settings = config.settings
-        self._model_digest = config.model_digest
+        self._config = config
         self._write_log = log
         self._report: Report | None = None  # The events that have not been sent to the frontend yet.
         self._timer: asyncio.TimerHandle | None = None
@@ -38,8 +37,9 @@ class SchedulerActor:
 
     def _handle(self, message: AnyMessage) -> None:
         if isinstance(message, Capacity):
-            scheduler = Scheduler(message, self._settings, self._log, model_digest=self._model_digest)
-            self._service = SchedulerService(scheduler, self._mailbox, self._settings.executors, self._mark)
+            settings = self._config.settings
+            scheduler = Scheduler(message, settings, self._log, model_digest=self._config.model_digest)
+            self._service = SchedulerService(scheduler, self._mailbox, settings.executors, self._mark_request)
             self._mailbox.send("frontend", message)
         else:
             self._service.handle(message, time.monotonic())

@@ -181,8 +181,8 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
         return self.prompt_tokens + max(map(count_tokens, self.outputs.values()))
 
     def check_fits(self, longest_sequence: int) -> None:
-        first_token = 1 if self.generates else 0
-        if self.longest_tokens + first_token > longest_sequence:
+        min_output_tokens = 1 if self.generates else 0
+        if self.longest_tokens + min_output_tokens > longest_sequence:
             raise RequestError.too_long(f"its {self.longest_tokens} tokens", longest_sequence)
 
     def unpack(self, shared: SharedOptions) -> tuple[Options, OutputRules]:

@@ -45,7 +45,7 @@ class GenerateTask(Message):
     choices: int = 1  # How many request numbers have been set aside for the request.
     tenant: int = 0
     key: str = ""
-    light: bool = False
+    light: bool = False  # As in `TokenizeTask`.
     brief_accepted: bool = False  # Copied from the client's `Generate` command.
 
 
@@ -173,7 +173,7 @@ class StepResult(Message):
     logprobs: dict[int, list[Logprob]] = {}
     prompt_logprobs: dict[int, list[Logprob]] = {}
     prompt_ranks: dict[int, list[int]] = {}
-    broken: list[int] = []  # Indices into `tokens` from which nothing could be drawn, or whose request has failed.
+    broken: list[int] = []  # Indices into `tokens` of the rows that could sample no token, or have failed.
     draft_lengths: dict[int, int] = {}  # How many draft tokens were verified.
     draft_passes: list[DraftPass] = []
     right_guesses: int = 0  # How many of the draft model's guesses this step has shown to be right.
@@ -231,7 +231,7 @@ class CheckedDraft(Struct, array_like=True, gc=False):
 class Texts(Message):
     """The detokenizer's output. The deltas' ids are still request numbers, and not the clients' own ids."""
 
-    replay: int  # The number of the `StartDetokenizer` that this detokenizer started from.
+    replay: int  # The `number` of the `StartDetokenizer` that this detokenizer started from.
     done_serial: int = 0  # Every `Generated` up to this `serial` has been detokenized.
     deltas: list[Delta] = []
     prompt_logprobs: dict[int, PromptLogprobs] = {}

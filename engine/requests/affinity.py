@@ -48,10 +48,10 @@ class Affinity(Generic[Replica]):
 
     def choose(self, prefix_hashes: list[int], queue_lengths: Mapping[Replica, int]) -> Replica | None:
         """The replica with the longest prefix, among the replicas that are alive and not too busy."""
-        longest_queue = SPARE_REQUESTS + SPARE_FACTOR * min(queue_lengths.values())
+        max_queue_length = SPARE_REQUESTS + SPARE_FACTOR * min(queue_lengths.values())
         for prefix_hash in reversed(prefix_hashes):
             replica = self._replica_of.get(prefix_hash)
-            if replica is not None and replica in queue_lengths and queue_lengths[replica] <= longest_queue:
+            if replica is not None and replica in queue_lengths and queue_lengths[replica] <= max_queue_length:
                 return replica
         return None
 

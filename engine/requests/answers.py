@@ -107,15 +107,15 @@ class Answer:
             self._begin(event.options)
         return event
 
-    def _begin(self, used: Options) -> None:
-        self._options["seed"] = used.seed
-        given = self._options.get("resume")
-        if isinstance(given, Raw):  # The gateway holds options encoded.
-            given = msgpack.decode(given)
-        elif hasattr(given, "tolist"):  # A NumPy array or a torch tensor.
-            given = cast(Any, given).tolist()
-        for index, choice in enumerate(resumed_choices(given, used.n)):
-            if isinstance(choice, int):
+    def _begin(self, used_options: Options) -> None:
+        self._options["seed"] = used_options.seed
+        resume_option = self._options.get("resume")
+        if isinstance(resume_option, Raw):  # The gateway holds options encoded.
+            resume_option = msgpack.decode(resume_option)
+        elif hasattr(resume_option, "tolist"):  # A NumPy array or a torch tensor.
+            resume_option = cast(Any, resume_option).tolist()
+        for index, choice in enumerate(resumed_choices(resume_option, used_options.n)):
+            if isinstance(choice, int):  # A finished choice is given as its number of tokens.
                 self._finished[index] = choice
                 self._outputs.append(array("i"))
             else:
@@ -151,18 +151,18 @@ class Completion(Choice):
     @classmethod
     async def gather(cls, events: AsyncIterator[Accepted | Delta]) -> "Completion":
         accepted = cast(Accepted, await anext(events))
-        wholes = [Delta(0, "", []) for _ in range(accepted.options.n)]
+        merged_deltas = [Delta(0, "", []) for _ in range(accepted.options.n)]
         async for delta in cast(AsyncIterator[Delta], events):
-            wholes[delta.index].extend(delta)
-        choices = [Choice(**{name: getattr(whole, name) for name in Choice.__annotations__}) for whole in wholes]
+            merged_deltas[delta.index].extend(delta)
+        choices = [Choice(**{name: getattr(each, name) for name in Choice.__annotations__}) for each in merged_deltas]
         return cls(
             **vars(choices[0]),
             choices=choices,
             usage=cast(Usage, delta.usage),
             options=accepted.options,
             prompt_token_ids=accepted.prompt_token_ids,
-            prompt_logprobs=wholes[0].prompt_logprobs,
-            prompt_top_logprobs=wholes[0].prompt_top_logprobs,
-            prompt_ranks=wholes[0].prompt_ranks,
+            prompt_logprobs=merged_deltas[0].prompt_logprobs,
+            prompt_top_logprobs=merged_deltas[0].prompt_top_logprobs,
+            prompt_ranks=merged_deltas[0].prompt_ranks,
             request=accepted.request,
         )

@@ -55,7 +55,8 @@ class Backlog:
 
     def put(self, event: OutgoingEvent) -> None:
         size = memory_of(event)
-        if type(event) is not Delta or event.usage:  # A final event is never merged, since its id may be reused.
+        # A delta with `usage` ends its request. Merging stops there, because a new request may reuse the id.
+        if type(event) is not Delta or event.usage:
             self._open_deltas.pop(event.id, None)
             self._append(QueuedEvent(event, size))
             return
@@ -66,16 +67,16 @@ class Backlog:
             earlier.bytes += size - EVENT_BYTES
             self.bytes += size - EVENT_BYTES
         else:
-            waiting = QueuedEvent(event, size)
-            self._open_deltas.setdefault(event.id, {})[event.index] = waiting
-            self._append(waiting)
+            queued = QueuedEvent(event, size)
+            self._open_deltas.setdefault(event.id, {})[event.index] = queued
+            self._append(queued)
 
     def pop(self) -> OutgoingEvent:
-        waiting = self._events.popleft()
-        event: OutgoingEvent = waiting.event
-        self.bytes -= waiting.bytes
+        queued = self._events.popleft()
+        event: OutgoingEvent = queued.event
+        self.bytes -= queued.bytes
         choices = self._open_deltas.get(event.id, {})
-        if type(event) is Delta and choices.get(event.index) is waiting:
+        if type(event) is Delta and choices.get(event.index) is queued:
             del choices[event.index]
             if not choices:
                 del self._open_deltas[event.id]
@@ -84,14 +85,14 @@ class Backlog:
     def pop_up_to(self, size: int) -> list[OutgoingEvent]:
         """Remove and return the oldest events, up to about this many bytes."""
         events = []
-        remaining = self.bytes - size
-        while self._events and self.bytes > remaining:
+        bytes_to_keep = self.bytes - size
+        while self._events and self.bytes > bytes_to_keep:
             events.append(self.pop())
         return events
 
-    def _append(self, waiting: QueuedEvent) -> None:
-        self._events.append(waiting)
-        self.bytes += waiting.bytes
+    def _append(self, queued: QueuedEvent) -> None:
+        self._events.append(queued)
+        self.bytes += queued.bytes
 
 
 def memory_of(event: OutgoingEvent) -> int:
@@ -109,5 +110,5 @@ def memory_of(event: OutgoingEvent) -> int:
 def _logprob_bytes(logprobs: Sized, top_logprobs: list[list[tuple[int, float]]] | Raw | None) -> int:
     if isinstance(top_logprobs, Raw):
         return len(logprobs) + len(top_logprobs)
-    listed = len(top_logprobs[0]) if top_logprobs else 0
-    return len(logprobs) * (TOKEN_BYTES + TOP_LOGPROB_BYTES * listed)
+    top_count = len(top_logprobs[0]) if top_logprobs else 0
+    return len(logprobs) * (TOKEN_BYTES + TOP_LOGPROB_BYTES * top_count)

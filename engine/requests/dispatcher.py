@@ -25,7 +25,7 @@ from chairlift.engine.requests.recovery import Recovery
 from chairlift.engine.requests.suspects import Suspects
 from chairlift.engine.requests.tokenizer_queue import TokenizerQueue
 
-BLAMED = RequestError("This request crashed the engine each time that it ran, and has been dropped.", "internal")
+CRASH_ERROR = RequestError("This request crashed the engine each time that it ran, and has been dropped.", "internal")
 
 
 class Adapter(NamedTuple):
@@ -53,8 +53,8 @@ class Dispatcher:
         self._longest_sequence = 0
         self.epoch_is_open = False  # An epoch lasts from when the scheduler and the executor are up until one fails.
         self._tokenizer_is_ready = False
-        self._detokenizer_starts = 0  # Only the output of the latest detokenizer is used.
-        self._delivered_serial = 0
+        self._detokenizer_starts = 0  # This count tells the latest detokenizer's output from an older one's.
+        self._delivered_serial = 0  # The `serial` of the last `Generated` message that clients have been sent.
         self._detokenizer_suspects = Suspects()
         self._skipped: deque[int] = deque(maxlen=1024)  # The sequences whose tokens a new detokenizer must ignore.
 
@@ -94,11 +94,11 @@ class Dispatcher:
                 for number in numbers:
                     self.note_running(number)
             case Checked(packed):
-                if checked := self._tokenizer_queue.answered(packed.request):
-                    self._accept(checked, message)
+                if entry := self._tokenizer_queue.answered(packed.request):
+                    self._accept(entry, message)
             case PackedTokens(request):
-                if tokenized := self._tokenizer_queue.answered(request):
-                    self._ledger.answer(tokenized, message)
+                if entry := self._tokenizer_queue.answered(request):
+                    self._ledger.answer(entry, message)
             case Failed(request):
                 self._tokenizer_queue.answered(request)
                 self._fail_choice(message)
@@ -196,7 +196,7 @@ class Dispatcher:
 
     def _drop_culprits(self, suspects: Suspects) -> None:
         for entry in suspects.to_blame:
-            self.fail(entry, BLAMED.as_event(None))
+            self.fail(entry, CRASH_ERROR.as_event(None))
 
     def _withdraw(self, entry: Entry) -> None:
         if not isinstance(entry.message, PackedRequest):

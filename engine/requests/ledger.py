@@ -39,7 +39,7 @@ class Ledger:
         self.entries: dict[int, Entry] = {}  # The keys are request numbers, oldest first.
         self.by_choice: dict[int, Entry] = {}  # The keys are the numbers of the unfinished choices.
         self._post = outbox.post
-        self._numbers = numbers
+        self._request_numbers = numbers
         self._log = log
         self._shared_options = SharedOptionsTable()
 
@@ -50,26 +50,26 @@ class Ledger:
         return {each.adapter_path for each in messages if isinstance(each, PackedRequest)}
 
     def open(self, caller: Caller, command: Tokenize, choices: int, light: bool) -> Entry:
-        """Record a new request. Raises RequestError if it would exceed a quota."""
+        """Record a new request, or raise RequestError if it exceeds a quota. A `light` prompt is quick to tokenize."""
         key = caller.key or command.key
         tenant = caller.tenant_of(command)
-        shared = self._shared_options.intern(bytes(command.options))
-        charge = Charge(Amount(requests=choices, bytes=len(command.prompt)), (shared,))
+        options = self._shared_options.intern(bytes(command.options))
+        charge = Charge(Amount(requests=choices, bytes=len(command.prompt)), (options,))
         self.quotas.take(tenant, charge, reservation=command.response_id)
-        request, *_ = itertools.islice(self._numbers, choices)  # Each choice has a number.
+        request, *_ = itertools.islice(self._request_numbers, choices)  # Each choice has a number.
         prompt = command.prompt.copy()  # A view would keep the whole frame, options included.
-        task: Task = TokenizeTask(request, prompt, Raw(shared.data), light)
+        task: Task = TokenizeTask(request, prompt, Raw(options.data), light)
         if isinstance(command, Generate):
-            number = self.quotas.tenant_number(tenant)
+            tenant_id = self.quotas.tenant_number(tenant)
             seed = secrets.randbits(63)
             task = GenerateTask(
-                request, prompt, task.options, seed, choices, number, key, light, command.brief_accepted
+                request, prompt, task.options, seed, choices, tenant_id, key, light, command.brief_accepted
             )
         outputs = {choice: array("i") for choice in range(choices)}
         entry = Entry(caller, command.id, request, tenant, charge, task, outputs, asked_model=command.model)
         entry.reservation = command.response_id
         entry.log_fields |= logged_names(caller, command)
-        if command.arrived and not caller.key:  # Trust only the gateway's time. The gateway has no API key.
+        if command.arrived and not caller.key:  # Only the gateway, which has no API key, is trusted for the time.
             entry.log_fields["gateway_seconds"] = round(max(0.0, time.time() - command.arrived), 6)
         caller.entries[command.id] = entry
         self._add(entry)

@@ -55,7 +55,7 @@ class Account:
         )
 
 
-NOTHING = Charge(Amount())
+NO_CHARGE = Charge(Amount())
 
 
 class Quotas:
@@ -91,54 +91,54 @@ class Quotas:
         self._accounts[tenant].reserved[name] = amount
 
     def release(self, tenant: Hashable, name: str) -> None:
-        """Gives back what is left of a reservation."""
+        """Give back what is left of a reservation."""
         account = self._accounts.get(tenant)
         if account and name in account.reserved:
             self.give_back(tenant, Charge(account.reserved.pop(name)))
 
-    def take(self, tenant: Hashable, charge: Charge, instead_of: Charge = NOTHING, reservation: str = "") -> None:
+    def take(self, tenant: Hashable, charge: Charge, instead_of: Charge = NO_CHARGE, reservation: str = "") -> None:
         """Charge the tenant, replacing the charge `instead_of`. The named reservation is used up first.
 
         Raises RequestError, and changes nothing, if there is no room. A tenant's only request may exceed the tenant's
         half of the limits.
         """
         account = self._accounts.get(tenant)
-        left = account.reserved.get(reservation) if account else None
-        if not (account and left):
+        reserved = account.reserved.get(reservation) if account else None
+        if not (account and reserved):
             self._take(tenant, charge, instead_of)
             return
         old = instead_of.amount
-        requests = min(left.requests, charge.amount.requests - old.requests)
-        tokens = min(left.tokens, charge.amount.tokens - old.tokens)
+        requests = min(reserved.requests, charge.amount.requests - old.requests)
+        tokens = min(reserved.tokens, charge.amount.tokens - old.tokens)
         replaced = Amount(old.requests + requests, old.tokens + tokens, old.bytes)
         self._take(tenant, charge, Charge(replaced, instead_of.shared))
-        account.reserved[reservation] = Amount(left.requests - requests, left.tokens - tokens, left.bytes)
+        account.reserved[reservation] = Amount(reserved.requests - requests, reserved.tokens - tokens, reserved.bytes)
 
     def give_back(self, tenant: Hashable, charge: Charge) -> None:
         account = self._accounts[tenant]
-        self._swap(account, NOTHING, charge)
+        self._replace_charge(account, NO_CHARGE, charge)
         if not (account.held.requests or account.reserved):
             del self._accounts[tenant]
 
     def _take(self, tenant: Hashable, charge: Charge, instead_of: Charge) -> None:
-        alone = Account(0)
-        alone.apply(charge, +1)
-        for wanted, limit, unit in zip(alone.held, self.limit, UNITS, strict=True):
+        request_only = Account(0)
+        request_only.apply(charge, +1)
+        for wanted, limit, unit in zip(request_only.held, self.limit, UNITS, strict=True):
             if wanted > limit:
                 raise RequestError(f"The request needs {wanted:,} of the engine's {limit:,} {unit}.", "too_large")
         account = self._accounts.get(tenant) or Account(next(self._numbers))
-        has_others = account.held.requests > instead_of.amount.requests
-        self._swap(account, charge, instead_of)
+        has_other_requests = account.held.requests > instead_of.amount.requests
+        self._replace_charge(account, charge, instead_of)
         try:
             self._check("The engine", self._total.held, self.limit)
-            if has_others:
+            if has_other_requests:
                 self._check("This tenant", account.held, self.tenant_limit)
         except RequestError:
-            self._swap(account, instead_of, charge)
+            self._replace_charge(account, instead_of, charge)
             raise
         self._accounts[tenant] = account
 
-    def _swap(self, account: Account, new: Charge, old: Charge) -> None:
+    def _replace_charge(self, account: Account, new: Charge, old: Charge) -> None:
         for each in (self._total, account):
             each.apply(new, +1)
             each.apply(old, -1)

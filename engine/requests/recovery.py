@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from chairlift.engine.requests.entry import Entry
 from chairlift.engine.requests.suspects import Suspects
 
-CRASHES_TO_BLAME = 3  # A long prompt has no token for a long time, so it may sit through two unrelated crashes.
+CRASHES_TO_BLAME = 3  # A long prompt is slow to get a token, so two unrelated crashes may happen meanwhile.
 MAX_RELEASED_AT_ONCE = 64  # Sending a deep queue in one go would hold up the streams' tokens.
 
 
@@ -56,10 +56,10 @@ class Recovery:
             self.suspects.clear(entry)
         involved = {entry: generated for entry, generated in self.running.items() if entry.generated == generated}
         self.suspects.note_crash(involved, alone=len(involved) == 1)
-        cleared = [entry for entry in accepted if entry not in records]
-        alone = sorted(records, key=lambda each: (not each.has_sent_token, records[each].lone_crashes, each.request))
-        self._groups = deque([[entry for entry in cleared if entry.has_sent_token], *([entry] for entry in alone)])
-        self._queue = OrderedDict.fromkeys(entry for entry in cleared if not entry.has_sent_token)
+        innocent = [entry for entry in accepted if entry not in records]
+        suspects = sorted(records, key=lambda each: (not each.has_sent_token, records[each].lone_crashes, each.request))
+        self._groups = deque([[entry for entry in innocent if entry.has_sent_token], *([entry] for entry in suspects)])
+        self._queue = OrderedDict.fromkeys(entry for entry in innocent if not entry.has_sent_token)
         self._awaited = {}
         self.running = {}
         return bool(involved)

@@ -13,7 +13,7 @@ HUGE_BYTES = 1 << 20
 
 
 class Lane:
-    """The queue for one size of task. Tenants take turns, and only so many tasks are in the tokenizer at once."""
+    """The queue for one size of task. Tenants take turns, and at most `max_sent` tasks are in the tokenizer at once."""
 
     def __init__(self, max_sent: int, max_per_tenant: int) -> None:
         self._max_sent = max_sent
@@ -81,13 +81,13 @@ class TokenizerQueue:
 
     def release(self) -> list[Task]:
         """The tasks to send now."""
-        if self.suspects.records:
-            released = [] if self._sent else [SentTask(next(iter(self.suspects.records)), None)]
-        else:
-            released = []
+        released = []
+        if not self.suspects.records:
             for lane in (self._light, self._medium, self._huge):
                 while entry := lane.next():
                     released.append(SentTask(entry, lane))
+        elif not self._sent:
+            released.append(SentTask(next(iter(self.suspects.records)), lane=None))
         self._sent.update((each.entry.request, each) for each in released)
         return [task_of(each.entry) for each in released]
 

@@ -21,23 +21,23 @@ def size_caches(
     ideal_full = capacity.max_num_seqs * blocks_for(min(capacity.max_model_len, TYPICAL_TOKENS), capacity)
     quotas = [group.quota(capacity.max_model_len, capacity.block_size) for group in groups[1:]]
     ideal_bounded = [FULL_BATCHES * capacity.max_num_seqs * quota for quota in quotas]
-    share = 1.0 if wanted_blocks else min(1.0, spare_bytes / total_bytes([ideal_full, *ideal_bounded], block_bytes))
+    scale = 1.0 if wanted_blocks else min(1.0, spare_bytes / total_bytes([ideal_full, *ideal_bounded], block_bytes))
 
     bounded = []
     for group, ideal, quota in zip(groups[1:], ideal_bounded, quotas, strict=True):
-        blocks = int(share * ideal)
+        blocks = int(scale * ideal)
         if wanted_blocks and not group.is_recurrent:
             blocks = min(blocks, wanted_blocks)
         blocks = max(blocks, quota)
         bounded.append(structs.replace(group, blocks=blocks + group.headroom(capacity)))
 
-    left_bytes = spare_bytes - total_bytes([group.blocks for group in bounded], block_bytes[1:])
-    if not wanted_blocks and left_bytes < block_bytes[0]:
+    remaining_bytes = spare_bytes - total_bytes([group.blocks for group in bounded], block_bytes[1:])
+    if not wanted_blocks and remaining_bytes < block_bytes[0]:
         advice = " Raise --gpu-memory-utilization, or free memory on the GPU." if capacity.device == "cuda" else ""
         raise StartError(f"Too little memory: the model fits, but leaves no room for the KV cache.{advice}")
     full_blocks = capacity.max_num_seqs * blocks_for(capacity.max_model_len, capacity)  # No batch could use more.
     if block_bytes[0]:
-        full_blocks = wanted_blocks or min(full_blocks, left_bytes // block_bytes[0])
+        full_blocks = wanted_blocks or min(full_blocks, remaining_bytes // block_bytes[0])
     return structs.replace(capacity, blocks=full_blocks, groups=bounded)
 
 

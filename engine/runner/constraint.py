@@ -25,8 +25,6 @@ class OutputPhase(enum.Enum):
 
 
 class OutputProgress(NamedTuple):
-    """The phase that an output is in, and how many tokens each phase has had."""
-
     phase: OutputPhase
     thinking_tokens: int = 0
     line_breaks: int = 0
@@ -67,7 +65,7 @@ class Constraint:
     def __init__(self, options: Options, rules: OutputRules, compiled: CompiledGrammar | None) -> None:
         self.prompt_tokens = 0  # The output starts at this index of `tokens`.
         self.grammar = rules.grammar
-        self.overdrawn_seconds = 0.0  # How far the masks' total time exceeds the allowance in `masks.py`.
+        self.excess_mask_seconds = 0.0  # The time that this sequence's masks have taken beyond their allowance.
         self._matcher = compiled.matcher if compiled else None
         self._can_rewind = compiled is None or compiled.can_rewind
         self._thinking = rules.thinking
@@ -77,10 +75,10 @@ class Constraint:
         phase = OutputPhase.ANSWERING
         if rules.thinking:
             phase = OutputPhase.THINKING if rules.thinking.state == "open" else OutputPhase.MAY_THINK
-        self._followed = 0  # How many output tokens `_progress` and the matcher have been advanced over.
-        self._before_draft = OutputProgress(phase)
-        self._draft: list[int] = []  # The drafted tokens that they have been advanced over after those.
-        self._progress = self._before_draft
+        self._consumed_tokens = 0  # How many output tokens `_progress` and the matcher have consumed.
+        self._progress_before_draft = OutputProgress(phase)
+        self._draft: list[int] = []  # The drafted tokens that have been consumed after those output tokens.
+        self._progress = self._progress_before_draft
 
     @staticmethod
     def needed(new: NewRequest) -> bool:
@@ -90,7 +88,7 @@ class Constraint:
     @property
     def can_draft(self) -> bool:
         """Each drafted token needs a mask and may be rewound, so a slow or unrewindable grammar gets no drafts."""
-        return self._can_rewind and not self.overdrawn_seconds
+        return self._can_rewind and not self.excess_mask_seconds
 
     def fill(self, tokens: Sequence[int], mask: Mask, draft: Sequence[int] = ()) -> None:
         """Set a bit for each token that may follow."""
@@ -114,15 +112,15 @@ class Constraint:
 
     def allows(self, tokens: Sequence[int], draft: Sequence[int]) -> bool:
         """Whether the grammar allows the draft. This also moves the matcher to the draft's last allowed token."""
-        new = tokens[self.prompt_tokens + self._followed :]
-        if new or list(draft[: len(self._draft)]) != self._draft:
+        new_tokens = tokens[self.prompt_tokens + self._consumed_tokens :]
+        if new_tokens or list(draft[: len(self._draft)]) != self._draft:
             self._rewind()
-            for token in new:
-                self._follow(token, is_drafted=False)
-            self._followed += len(new)
-            self._before_draft = self._progress
+            for token in new_tokens:
+                self._consume(token, is_drafted=False)
+            self._consumed_tokens += len(new_tokens)
+            self._progress_before_draft = self._progress
         for token in draft[len(self._draft) :]:
-            if not self._follow(token, is_drafted=True):
+            if not self._consume(token, is_drafted=True):
                 return False
             self._draft.append(token)
         return True
@@ -130,11 +128,8 @@ class Constraint:
     @property
     def _must_end_thinking(self) -> bool:
         budget = self._thinking_budget
-        return (
-            self._progress.phase is OutputPhase.THINKING
-            and budget is not None
-            and self._progress.thinking_tokens >= budget
-        )
+        is_over_budget = budget is not None and self._progress.thinking_tokens >= budget
+        return is_over_budget and self._progress.phase is OutputPhase.THINKING
 
     def _fill_while_thinking(self, thinking: Thinking, mask: Mask) -> None:
         mask[:] = 0 if self._must_end_thinking else ALL_ALLOWED
@@ -153,21 +148,21 @@ class Constraint:
                 allow(mask, token)
 
     def _rewind(self) -> None:
-        drafted = self._progress.answer_tokens - self._before_draft.answer_tokens
+        drafted = self._progress.answer_tokens - self._progress_before_draft.answer_tokens
         if self._matcher and drafted:
             self._matcher.rollback(drafted)
-        self._progress = self._before_draft
+        self._progress = self._progress_before_draft
         self._draft = []
 
-    def _follow(self, token: int, is_drafted: bool) -> bool:
+    def _consume(self, token: int, is_drafted: bool) -> bool:
         """Advance by one token. A forbidden token returns False if drafted, and otherwise fails the matcher."""
-        after = progress_after(self._progress, token, self._thinking)
-        if self._matcher and after.answer_tokens > self._progress.answer_tokens:
+        progress = progress_after(self._progress, token, self._thinking)
+        if self._matcher and progress.answer_tokens > self._progress.answer_tokens:
             if not is_drafted:
                 self._matcher.consume_token(token)
             elif not self._matcher.try_consume_tokens([token]):
                 return False
-        self._progress = after
+        self._progress = progress
         return True
 
 

@@ -23,7 +23,7 @@ class FlatBatch:
     """Call `begin`, then `add_run` for each run, then `send`."""
 
     def __init__(
-        self, device: Device, capacity: Capacity, tables: RowTables, vocabulary: int, max_span_tokens: int
+        self, device: Device, capacity: Capacity, tables: RowTables, vocab_size: int, max_span_tokens: int
     ) -> None:
         tokens = capacity.max_num_batched_tokens
         samples = capacity.max_samples
@@ -32,8 +32,8 @@ class FlatBatch:
         self._max_span_tokens = max_span_tokens
         self._inputs = PackedInputs(device, tokens=tokens, spans=samples + tokens // max_span_tokens, samples=samples)
         self._arange = np.arange(max(tokens, capacity.max_model_len), dtype=np.int32)
-        self._device_masks = device.zeros((samples, -(-vocabulary // 32)), torch.int32)
-        self.masks = np.zeros(self._device_masks.shape, np.uint32)
+        self._device_masks = device.zeros((samples, -(-vocab_size // 32)), torch.int32)
+        self.masks = np.zeros(self._device_masks.shape, np.uint32)  # For each sample, a bit for each allowed token.
         # These count what has been added since `begin`.
         self.tokens = 0
         self.samples = 0
@@ -43,8 +43,7 @@ class FlatBatch:
         self._spans: list[tuple[int, int, int]] = []
 
     @property
-    def has_spans(self) -> bool:
-        """Whether the batch has more than plain decodes."""
+    def has_chunks_or_drafts(self) -> bool:
         return bool(self._spans)
 
     @property
@@ -112,7 +111,7 @@ class FlatBatch:
         return host.rows[sample_at], host.positions[sample_at]
 
     def send(self, sampling: NDArray[np.float32], tentative_runs: int = 0) -> None:
-        """Copy the batch to the device. The last `tentative_runs` runs hold drafts, and leave no recurrent state."""
+        """Copy the batch to the device. The last `tentative_runs` runs are drafts, which save no recurrent state."""
         host = self._inputs.host
         spans = self._decodes + len(self._spans)
         if self._spans:
@@ -132,15 +131,15 @@ class FlatBatch:
         staged = self._device.stage(self.masks[: self.samples].view(np.int32))
         self._device_masks[: self.samples].copy_(staged, non_blocking=True)
 
-    def move_back(self, by_row: Tensor) -> None:
-        """After `send`, lower each row's positions by its entry in `by_row`, which the host has not read yet."""
+    def rewind_positions(self, rejected_counts: Tensor) -> None:
+        """After `send`, subtract each row's count of rejected drafted tokens from its positions, on the device."""
         inputs = self._inputs.on_device
-        inputs.positions[: self.tokens].sub_(by_row[inputs.rows[: self.tokens]])
+        inputs.positions[: self.tokens].sub_(rejected_counts[inputs.rows[: self.tokens]])
 
-    def cut_short(self, by_row: Tensor) -> None:
-        """After `send`, shorten each row's run by its entry in `by_row`, which the host has not read yet."""
+    def shorten_runs(self, rejected_counts: Tensor) -> None:
+        """After `send`, subtract each row's count of rejected drafted tokens from its run's length, on the device."""
         inputs = self._inputs.on_device
         sample_at = inputs.sample_at[: self.samples]
-        sample_at.sub_(by_row[inputs.rows[sample_at]])
+        sample_at.sub_(rejected_counts[inputs.rows[sample_at]])
         runs = inputs.runs[: self.runs]
-        runs[:, 1].sub_(by_row[inputs.rows[runs[:, 0]]])
+        runs[:, 1].sub_(rejected_counts[inputs.rows[runs[:, 0]]])

@@ -13,8 +13,8 @@ from chairlift.engine.messages import LoadGrammar, NewRequest
 from chairlift.engine.runner.constraint import CompiledGrammar, Constraint
 from chairlift.engine.weights.checkpoint import Checkpoint, read_tokenizer_json
 
-# A recursive GBNF grammar is parsed character by character, so 100 keywords exceed the default limit of 50,000 items.
-LIMITS = llguidance.LLParserLimits(verbose_errors=False, step_max_items=250_000)
+# A recursive GBNF grammar is parsed by character, so 100 keywords exceed llguidance's default of 50,000 parser items.
+PARSER_LIMITS = llguidance.LLParserLimits(verbose_errors=False, step_max_items=250_000)
 CACHE_BYTES = 64 << 20
 
 
@@ -26,14 +26,14 @@ def compiled_bytes(grammar: str) -> int:
 def can_rewind(matcher: llguidance.LLMatcher, mask: bytes) -> bool:
     """A grammar with `stop` or `max_tokens` cannot be rewound. llguidance shows that only by failing, so try a copy."""
     allowed_token = int.from_bytes(mask, "little").bit_length() - 1
-    trial = matcher.deep_copy()
-    return trial.consume_token(allowed_token) and trial.rollback(1)
+    copy = matcher.deep_copy()
+    return copy.consume_token(allowed_token) and copy.rollback(1)
 
 
 class Grammars:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self.loaded: dict[int, Constraint] = {}  # By request number.
+        self.loaded: dict[int, Constraint] = {}  # The constraints of sequences not yet admitted, by request number.
         # Each compiled grammar is stored with its estimated size in bytes.
         self._cache: LruCache[tuple[CompiledGrammar, int]] = LruCache(CACHE_BYTES, size_of=lambda entry: entry[1])
         self._lock = threading.Lock()
@@ -44,10 +44,9 @@ class Grammars:
         assert rules.grammar
         grammar = rules.grammar
         compiled, _ = self._cache.get(grammar, lambda: (self._compile(grammar), compiled_bytes(grammar)))
-        matcher = compiled.matcher
-        if matcher.is_error():
-            raise RequestError.invalid(options.grammar_field, first_line(matcher.get_error()))
-        constraint = Constraint(options, rules, compiled._replace(matcher=matcher.deep_copy()))
+        if compiled.matcher.is_error():
+            raise RequestError.invalid(options.grammar_field, first_line(compiled.matcher.get_error()))
+        constraint = Constraint(options, rules, compiled._replace(matcher=compiled.matcher.deep_copy()))
         if message.output:
             mask = np.zeros(-(-self._checkpoint.config.vocab_size // 32), np.uint32)
             constraint.fill(unpack_tokens(message.output), mask)
@@ -67,7 +66,7 @@ class Grammars:
         """The returned matcher goes into the cache, so each sequence must use a copy of it."""
         with self._lock:
             tokenizer = self._tokenizer
-        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+        matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=PARSER_LIMITS)
         first_mask = matcher.compute_bitmask()  # The first mask is the slowest, and some grammars fail only here.
         return CompiledGrammar(matcher, can_rewind=not matcher.is_error() and can_rewind(matcher, first_mask))
 

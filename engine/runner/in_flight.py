@@ -32,7 +32,7 @@ class RequestState:
         self.failure = as_request_error(error, "executor", self.request).as_event(None)
 
     @contextlib.contextmanager
-    def failing_alone(self) -> Iterator[None]:
+    def isolating_errors(self) -> Iterator[None]:
         """An exception inside the block fails this request, and no other."""
         try:
             yield
@@ -44,7 +44,7 @@ class InFlightStep(NamedTuple):
     """A step that the device has been given, and whose result the host has not read yet."""
 
     step: Step
-    states: list[RequestState]  # Of the decodes, then the chunks. By the step's end, their rows may be reassigned.
+    states: list[RequestState]  # The decodes' sequences, then the chunks'. Their rows may since have been reassigned.
     inputs: PreparedInputs
     output: NDArray[np.float32]  # The head's output. It is valid only once the device has passed `end`.
     # The host does not see a GPU start or end a step, so steps are timed by marks (CUDA events) in its queue.

@@ -30,7 +30,7 @@ class PreparedInputs(NamedTuple):
     """What the host remembers of a step, to run it and to read its result."""
 
     tokens: int
-    has_spans: bool  # Whether any token is part of a prompt chunk or a draft, and not a plain decode.
+    has_chunks_or_drafts: bool  # False if the step has only plain decodes.
     sample_rows: NDArray[np.integer]  # [samples]: the row that each sample belongs to.
     sampling: NDArray[np.float32]  # [samples, fields.INPUTS]
     draft_samples: dict[int, range]  # For each row with a draft: the samples at its last token and its drafted tokens.
@@ -43,9 +43,9 @@ class InputBatch(FlatBatch):
     The sampler appends to the tokens on the device, so a step can be prepared before the previous step has ended.
     """
 
-    def __init__(self, device: Device, capacity: Capacity, vocabulary: int, max_span_tokens: int) -> None:
+    def __init__(self, device: Device, capacity: Capacity, vocab_size: int, max_span_tokens: int) -> None:
         self.tables = RowTables(device, capacity)
-        super().__init__(device, capacity, self.tables, vocabulary, max_span_tokens)
+        super().__init__(device, capacity, self.tables, vocab_size, max_span_tokens)
         self.sampling_options = SamplingOptions(capacity.max_num_seqs)
         self.computed = np.zeros(capacity.max_num_seqs, np.int32)  # Each row's length once the prepared steps have run.
         self._prompts: dict[int, PromptExtent] = {}  # The prompt in each row.
@@ -59,19 +59,17 @@ class InputBatch(FlatBatch):
         return self.prepare(step)
 
     def add_request(self, new: NewRequest) -> None:
-        """Write the sequence's prompt and options to its row."""
         length = len(new.tokens)
         self.computed[new.row] = new.computed
-        self._prompts[new.row] = PromptExtent(
-            length, logprobs_from=length if new.prompt_logprobs_from is None else new.prompt_logprobs_from
-        )
+        logprobs_from = length if new.prompt_logprobs_from is None else new.prompt_logprobs_from
+        self._prompts[new.row] = PromptExtent(length, logprobs_from)
         self.sampling_options.set_row(new)
         adjusts_logits = self.sampling_options.adjusts_logits(new.row)
         if adjusts_logits:
             self.tables.write_biases(new.row, *bias_entries(new))
         # Cached tokens need not be sent, unless penalties or a draft model will read them.
-        first = 0 if adjusts_logits or self._has_draft_model else new.computed
-        self.tables.write_prompt(new.row, first, new.tokens[first:])
+        first_sent = 0 if adjusts_logits or self._has_draft_model else new.computed
+        self.tables.write_prompt(new.row, first_sent, new.tokens[first_sent:])
 
     def prepare(self, step: Step, draft_lengths: Mapping[int, int] = MappingProxyType({})) -> PreparedInputs:
         """Send the step to the device. Drafted tokens count as computed until the drafter subtracts those rejected."""
@@ -91,7 +89,7 @@ class InputBatch(FlatBatch):
         self.send(sampling, tentative_runs=len(draft_samples))
         return PreparedInputs(
             tokens=self.tokens,
-            has_spans=self.has_spans,
+            has_chunks_or_drafts=self.has_chunks_or_drafts,
             sample_rows=sample_rows,
             sampling=sampling,
             draft_samples=draft_samples,
@@ -103,9 +101,9 @@ class InputBatch(FlatBatch):
         start = self.computed.item(row)
         end = start + count
         drawn = 1 if end == prompt.length else 0
-        reported = max(0, end - drawn - max(start, prompt.logprobs_from))
-        samples = self._advance(row, count, reported + drawn)
-        return SequenceSamples(prompt_logprobs=samples[:reported], drawn=samples[reported:])
+        logprob_samples = max(0, end - drawn - max(start, prompt.logprobs_from))
+        samples = self._advance(row, count, logprob_samples + drawn)
+        return SequenceSamples(prompt_logprobs=samples[:logprob_samples], drawn=samples[logprob_samples:])
 
     def _advance(self, row: int, tokens: int, samples: int) -> range:
         """Add the row's next tokens to the batch, as one run. Returns the indices of the run's samples."""

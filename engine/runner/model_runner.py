@@ -27,7 +27,7 @@ class Backbone(Protocol):
     kernels: Kernels
     lora: LoraSlots | None
 
-    def record(self, caches: list[Tensor], is_rehearsal: bool) -> None: ...
+    def record(self, caches: list[Tensor], is_memory_trial: bool) -> None: ...
 
     def add_request(self, new: NewRequest) -> None: ...
 
@@ -36,19 +36,19 @@ class Backbone(Protocol):
     def prepare(self, step: Step, drafts: Drafts) -> PreparedInputs:
         """Send the step's inputs to the device."""
 
-    def forward(self, inputs: PreparedInputs, meanwhile: Callable[[], None] | None) -> Tensor:
-        """Start the forward pass, then call `meanwhile`. Returns [samples, width], which may be followed by padding."""
+    def forward(self, inputs: PreparedInputs, host_work: Callable[[], None] | None) -> Tensor:
+        """Start the forward pass, then call `host_work`. Returns [samples, width], perhaps with padding rows."""
 
 
 class Head(Protocol):
-    def record(self, is_rehearsal: bool) -> None: ...
+    def record(self, is_memory_trial: bool) -> None: ...
 
     def work_during_forward(
         self, inputs: PreparedInputs, drafts: Drafts, states: Mapping[int, RequestState], wait: Callable[[], None]
     ) -> Callable[[], None] | None:
         """What the host must do while the forward pass runs. `wait` brings `states` up to date with earlier steps."""
 
-    def run(self, features: Tensor, inputs: PreparedInputs) -> Tensor:
+    def run(self, model_output: Tensor, inputs: PreparedInputs) -> Tensor:
         """Turn the backbone's output into what the host will read: [samples, width] float32."""
 
     def read(self, in_flight: InFlightStep, accepted_samples: Mapping[int, range], result: StepResult) -> None:
@@ -71,11 +71,11 @@ class ModelRunner:
         self._results: list[StepResult] = []
         self._last_end = self._device.mark()
 
-    def record(self, caches: list[Tensor], draft_caches: Sequence[Tensor] = (), is_rehearsal: bool = False) -> None:
-        """Capture the work that steps replay (CUDA graphs on a GPU). A rehearsal only measures the memory needed."""
-        self._backbone.record(caches, is_rehearsal)
-        self._head.record(is_rehearsal)
-        self._drafter.record(caches, list(draft_caches), is_rehearsal)
+    def record(self, caches: list[Tensor], draft_caches: Sequence[Tensor] = (), is_memory_trial: bool = False) -> None:
+        """Capture the work that steps replay (CUDA graphs on a GPU). A memory trial only measures the memory needed."""
+        self._backbone.record(caches, is_memory_trial)
+        self._head.record(is_memory_trial)
+        self._drafter.record(caches, list(draft_caches), is_memory_trial)
 
     @property
     def busy(self) -> bool:
@@ -85,10 +85,10 @@ class ModelRunner:
         inputs, drafts = self._prepare(step)
 
         start = self._device.mark()  # The time that the device has spent waiting for the inputs counts as idle.
-        meanwhile = self._head.work_during_forward(inputs, drafts, self._states, self._wait_for_all_steps)
-        features = self._backbone.forward(inputs, meanwhile)
+        host_work = self._head.work_during_forward(inputs, drafts, self._states, self._wait_for_all_steps)
+        model_output = self._backbone.forward(inputs, host_work)
 
-        output = self._head.run(features, inputs)
+        output = self._head.run(model_output, inputs)
         self._drafter.verify(inputs, output)
 
         host_output = self._device.read_back(output)

@@ -27,10 +27,10 @@ class Recordings:
         self._replays: dict[int, Replay] = {}
         self._outputs: dict[int, Tensor] = {}
 
-    def record(self, work: Callable[[int], Tensor], is_rehearsal: bool) -> None:
+    def record(self, work: Callable[[int], Tensor], is_memory_trial: bool) -> None:
         """`work` takes a bucket and returns its output. Smaller buckets come later, and reuse the largest's memory.
 
-        A rehearsal records only the largest bucket, and keeps no recording. Its purpose is to allocate the memory that
+        A memory trial records only the largest bucket, and keeps no recording. It only allocates the memory that
         recordings need, so that what is left for the KV cache can be measured.
         """
 
@@ -39,14 +39,14 @@ class Recordings:
 
         for bucket in reversed(self._buckets):
             replay = self._kernels.record(functools.partial(run, bucket))
-            if is_rehearsal:
+            if is_memory_trial:
                 return
             self._replays[bucket] = replay
 
-    def replay(self, rows: int, meanwhile: Callable[[], None] | None = None) -> Tensor:
-        """`meanwhile` is called once the work has been started."""
+    def replay(self, rows: int, host_work: Callable[[], None] | None = None) -> Tensor:
+        """`host_work` is called while the device runs the recording."""
         bucket = self._buckets[bisect.bisect_left(self._buckets, rows)]
-        self._replays[bucket](meanwhile)
+        self._replays[bucket](host_work)
         return self._outputs[bucket]
 
 
@@ -67,20 +67,20 @@ class RecordedDecoder:
         self._mixed_passes = Recordings(kernels, capacity.max_num_batched_tokens)  # These may hold prompts or drafts.
         self._decode_passes = Recordings(kernels, capacity.max_samples)
 
-    def record(self, caches: list[Tensor], is_rehearsal: bool) -> None:
+    def record(self, caches: list[Tensor], is_memory_trial: bool) -> None:
         def forward(bucket: int, has_prompts: bool) -> Tensor:
             batch = self._batch(bucket, has_prompts)
             embeddings = self._decoder.embed(batch, self._token_buffers)
             hidden = self._decoder.forward(embeddings, batch, caches, self._token_buffers, self._sample_buffers)
             return self._readout(hidden, batch)
 
-        self._mixed_passes.record(functools.partial(forward, has_prompts=True), is_rehearsal)
-        if self._generates and not is_rehearsal:
-            self._decode_passes.record(functools.partial(forward, has_prompts=False), is_rehearsal)
+        self._mixed_passes.record(functools.partial(forward, has_prompts=True), is_memory_trial)
+        if self._generates and not is_memory_trial:
+            self._decode_passes.record(functools.partial(forward, has_prompts=False), is_memory_trial)
 
-    def forward(self, tokens: int, has_spans: bool, meanwhile: Callable[[], None] | None) -> Tensor:
-        passes = self._mixed_passes if has_spans else self._decode_passes
-        return passes.replay(tokens, meanwhile)
+    def forward(self, tokens: int, has_chunks_or_drafts: bool, host_work: Callable[[], None] | None) -> Tensor:
+        passes = self._mixed_passes if has_chunks_or_drafts else self._decode_passes
+        return passes.replay(tokens, host_work)
 
 
 class RecordedSampler:
@@ -100,12 +100,12 @@ class RecordedSampler:
             self._model.head.forward(hidden, Rows(self._logits[: len(batch.rows)], batch.sample_count))
         return self._logits
 
-    def record(self, is_rehearsal: bool) -> None:
+    def record(self, is_memory_trial: bool) -> None:
         def sample(bucket: int) -> Tensor:
             self._model.kernels.sample(Rows(self._logits[:bucket], self.batch.sample_count), self.batch, self.output)
             return self.output
 
-        self._recordings.record(sample, is_rehearsal)
+        self._recordings.record(sample, is_memory_trial)
 
     def sample(self, samples: int) -> Tensor:
         """Returns [samples, fields.OUTPUTS]."""
@@ -115,6 +115,8 @@ class RecordedSampler:
 
 
 def shared_buffers(kernels: Kernels, rows: int) -> Allocator:
+    """An allocator that returns the same buffer whenever it is asked for the same name, width and type."""
+
     @functools.cache
     def allocate(name: str, width: int, dtype: torch.dtype) -> Tensor:
         return kernels.matrix(rows, width, dtype)

@@ -27,15 +27,15 @@ class RowTables:
     def __init__(self, device: Device, capacity: Capacity) -> None:
         self.device = device
         self._blocks_in_table = -(-capacity.max_model_len // BLOCK_SIZE)
-        self._blocks_column = capacity.max_model_len
-        self._biases_column = self._blocks_column + len(capacity.blocks_by_group) * self._blocks_in_table
-        self._width = self._biases_column + 2 * BIAS_ENTRIES
+        self._blocks_start = capacity.max_model_len
+        self._biases_start = self._blocks_start + len(capacity.blocks_by_group) * self._blocks_in_table
+        self._width = self._biases_start + 2 * BIAS_ENTRIES
         tables = device.zeros((capacity.max_num_seqs, self._width), torch.int32)
-        self._words = tables.view(-1)
-        self.tokens = tables[:, : self._blocks_column]
-        self.blocks = torch.split(tables[:, self._blocks_column : self._biases_column], self._blocks_in_table, dim=1)
-        self.biases = tables[:, self._biases_column :]
-        self._changes: dict[int, int] = {}  # The values that `send` will write, by their index in `_words`.
+        self._flat = tables.view(-1)
+        self.tokens = tables[:, : self._blocks_start]
+        self.blocks = torch.split(tables[:, self._blocks_start : self._biases_start], self._blocks_in_table, dim=1)
+        self.biases = tables[:, self._biases_start :]
+        self._changes: dict[int, int] = {}  # The values that `send` will write, by their index in `_flat`.
 
     def write_prompt(self, row: int, position: int, tokens: Sequence[int]) -> None:
         self._write(self.tokens[row, position : position + len(tokens)], np.asarray(array("i", tokens)))
@@ -48,7 +48,7 @@ class RowTables:
 
     def set_blocks(self, blocks: Iterable[tuple[int, int, int, int]]) -> None:
         for row, group, index, block in blocks:
-            column = self._blocks_column + group * self._blocks_in_table + index
+            column = self._blocks_start + group * self._blocks_in_table + index
             self._changes[row * self._width + column] = block
 
     def set_draft(self, row: int, position: int, tokens: list[int]) -> None:
@@ -60,8 +60,8 @@ class RowTables:
         changes = np.array([list(self._changes), list(self._changes.values())], np.int64)
         self._changes.clear()
         indices, values = upload(self.device, changes)
-        self._words.index_copy_(0, indices, values.int())
+        self._flat.index_copy_(0, indices, values.int())
 
-    def _write(self, place: Tensor, values: NDArray[np.int32]) -> None:
+    def _write(self, target: Tensor, values: NDArray[np.int32]) -> None:
         if len(values):
-            place.copy_(self.device.stage(values), non_blocking=True)
+            target.copy_(self.device.stage(values), non_blocking=True)

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chairlift.engine.messages import MAX_UNVERIFIED_TOKENS, NewRequest
-from chairlift.engine.protocol import Options
 from chairlift.engine.runner.constraint import Constraint
 from chairlift.kernels import fields
 
@@ -18,10 +17,6 @@ def random_key(seed: int, choice: int) -> tuple[int, int]:
     """Two numbers of 24 bits. `kernels/noise.py` makes all of a choice's randomness from them."""
     digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
     return int.from_bytes(digest[:3]), int.from_bytes(digest[3:6])
-
-
-def has_penalties(options: Options) -> bool:
-    return options.repetition_penalty != 1 or options.presence_penalty != 0 or options.frequency_penalty != 0
 
 
 def bias_entries(new: NewRequest) -> tuple[list[int], list[float]]:
@@ -52,7 +47,8 @@ class SamplingOptions:
         options = new.options
         prompt_length = len(new.tokens) - new.generated
         is_masked = Constraint.needed(new)
-        is_too_short = options.min_tokens > new.generated
+        is_below_min = options.min_tokens > new.generated
+        has_penalty = (options.repetition_penalty, options.presence_penalty, options.frequency_penalty) != (1, 0, 0)
         key_low, key_high = random_key(options.seed, new.choice)
         values = {
             fields.TEMPERATURE: options.temperature if options.temperature >= GREEDY_BELOW else 0,
@@ -63,7 +59,7 @@ class SamplingOptions:
             fields.KEY_HIGH: key_high,
             fields.WANTS_LOGPROB: options.logprobs,
             fields.TOP_LOGPROBS: options.top_logprobs,
-            fields.ADJUSTED: has_penalties(options) or bool(options.logit_bias) or is_too_short or is_masked,
+            fields.ADJUSTED: has_penalty or bool(options.logit_bias) or is_below_min or is_masked,
             fields.REPETITION: options.repetition_penalty,
             fields.PRESENCE: options.presence_penalty,
             fields.FREQUENCY: options.frequency_penalty,
@@ -74,7 +70,7 @@ class SamplingOptions:
         self._options[new.row, list(values)] = list(values.values())
         self._min_lengths[new.row] = prompt_length + options.min_tokens
         self._end_token_counts[new.row] = len(new.rules.eos_token_ids)
-        if is_too_short:
+        if is_below_min:
             self._rows_with_min_tokens.add(new.row)
         else:
             self._rows_with_min_tokens.discard(new.row)
@@ -90,6 +86,6 @@ class SamplingOptions:
         """[samples, fields.INPUTS], for the logits of the tokens at these rows and positions."""
         inputs: NDArray[np.float32] = self._options[rows]
         if self._rows_with_min_tokens:
-            is_too_short = positions + 1 < self._min_lengths[rows]
-            inputs[is_too_short, fields.BIASES] += self._end_token_counts[rows[is_too_short]]
+            is_below_min = positions + 1 < self._min_lengths[rows]
+            inputs[is_below_min, fields.BIASES] += self._end_token_counts[rows[is_below_min]]
         return inputs

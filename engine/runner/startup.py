@@ -40,6 +40,7 @@ from chairlift.kernels.lora import PANEL
 from chairlift.kernels.paging import BLOCK_SIZE
 
 AMPERE = (8, 0)  # The oldest compute capability that the GPU kernels run on.
+DEFAULT_LORA_RANK = PANEL  # The LoRA kernels store this many ranks in one panel.
 PREPARING_KERNELS = "Preparing kernels, which a first start must compile"
 
 
@@ -82,7 +83,7 @@ def start_runner(
             model = load_model(
                 checkpoint, kernels, dtype=dtype, quantize=settings.quantize, ranks=ranks, report=report, lora=lora
             )
-            capacity.groups = model.groups[1:]
+            capacity.groups = model.groups[1:]  # Cache group 0 is full attention, which `capacity.blocks` describes.
             draft_model = None
             if draft_checkpoint:
                 draft_model = load_draft_model(draft_checkpoint, kernels, dtype, vocab_size, report)
@@ -140,7 +141,7 @@ def make_lora_slots(
     if not settings.enable_lora:
         return None
     open_adapter = functools.partial(AdapterWeights, checkpoint, ranks)
-    return LoraSlots(kernels, settings.max_loras, settings.max_lora_rank or PANEL, max_tokens, open_adapter)
+    return LoraSlots(kernels, settings.max_loras, settings.max_lora_rank or DEFAULT_LORA_RANK, max_tokens, open_adapter)
 
 
 def load_draft_model(
@@ -170,7 +171,7 @@ def check_draft_model(settings: Settings, device: str, target: Checkpoint) -> Ch
 
 
 def can_draft(settings: Settings, device: str) -> bool:
-    """On a GPU, drafting depends on whether the previous step has ended, so the ranks could decide differently."""
+    """Tensor parallelism on GPUs cannot draft: whether a step drafts depends on timing, so ranks could disagree."""
     return settings.speculate and not (settings.tensor_parallel_size > 1 and device == "cuda")
 
 
@@ -180,13 +181,13 @@ def choose_device(settings: Settings) -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def choose_dtype(device: str, settings: Settings, stored: str | None) -> torch.dtype | None:
+def choose_dtype(device: str, settings: Settings, stored_dtype: str | None) -> torch.dtype | None:
     """The format that the weights are converted to, or None to leave them as they are stored."""
     name: str = settings.dtype
-    if device == "cpu" and name in ("auto", "float32"):  # CPU kernels widen weights exactly as they read them.
+    if device == "cpu" and name in ("auto", "float32"):  # CPU kernels convert weights on the fly, without loss.
         return None
     if name == "auto":
-        name = stored or "float32"
+        name = stored_dtype or "float32"
         if device == "cuda" and name == "float32":  # float32 would run without the tensor cores.
             name = "bfloat16"
     dtype: torch.dtype = getattr(torch, name)
@@ -215,9 +216,9 @@ def make_gpu_kernels(device: str, dtype: torch.dtype | None, settings: Settings)
     from chairlift.kernels.gpu.kernel_set import GpuKernels
     from chairlift.kernels.gpu.tile_table import DamagedTileTable
 
-    where = Cuda(settings.gpu_memory_utilization) if device == "cuda" else Host()
+    backend = Cuda(settings.gpu_memory_utilization) if device == "cuda" else Host()
     try:
-        return GpuKernels(where, dtype, float8_cache=settings.kv_cache_dtype == "fp8")
+        return GpuKernels(backend, dtype, float8_cache=settings.kv_cache_dtype == "fp8")
     except DamagedTileTable as error:
         raise StartError(str(error)) from None
 
@@ -239,15 +240,15 @@ def fit_caches(
     wanted_tokens: int | None,
     ranks: Ranks | None,
 ) -> Capacity:
-    """Size the KV cache from the memory left after a trial of the largest step, so that no step can run out."""
-    one_block = model.allocate_caches([1] * len(model.groups))
+    """Size the KV cache from the memory left after a trial of the largest step, so that no step runs out of it."""
+    one_block_caches = model.allocate_caches([1] * len(model.groups))
     block_bytes = model.block_bytes
     draft_caches = []
     if draft_model:
         draft_caches = allocate_draft_caches(draft_model, blocks=1, rows=capacity.max_num_seqs)
         sizes = zip(draft_model.groups, draft_model.block_bytes, strict=True)
         block_bytes[0] += sum(size for group, size in sizes if not group.is_recurrent)
-    runner.record(one_block, draft_caches, is_rehearsal=True)
+    runner.record(one_block_caches, draft_caches, is_memory_trial=True)
     spare_bytes = model.kernels.device.spare_bytes()
     if ranks:
         if capacity.device != "cuda":  # The ranks share the host's memory.
@@ -265,17 +266,11 @@ def explain_failures() -> Iterator[None]:
     """Turns a lack of memory, a full disk or another error of the system into a message that names it."""
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise too_little_memory(error) from None
-    except OSError as error:
-        if error.errno == errno.ENOMEM:
-            raise too_little_memory(error) from None
+    except (torch.OutOfMemoryError, MemoryError, OSError) as error:
+        if not isinstance(error, OSError) or error.errno == errno.ENOMEM:
+            advice = "Lower --kv-cache-tokens, --max-num-seqs, --max-num-batched-tokens or --max-model-len."
+            raise StartError(f"Too little memory for this model's buffers and KV cache. {advice} ({error})") from None
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             places = "Compiled kernels are written to ~/.cache/chairlift, ~/.triton and the temporary folder."
             raise StartError(f"A disk is full. {places} ({error})") from None
         raise StartError(f"The system refused something that the start needs: {error}") from None
-
-
-def too_little_memory(error: Exception) -> StartError:
-    advice = "Lower --kv-cache-tokens, --max-num-seqs, --max-num-batched-tokens or --max-model-len."
-    return StartError(f"Too little memory for this model's buffers and KV cache. {advice} ({error})")

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 # Past each of these token counts, a further token may cost more. That is because a step is limited by memory bandwidth,
 # not arithmetic, up to between 3 and 30 tokens on a CPU, and to over a hundred on a GPU.
-KNEES = (3, 7, 15, 31, 128)
+TOKEN_BREAKPOINTS = (3, 7, 15, 31, 128)
 RIDGE = 1e-5  # A little regularisation, since the terms often move together.
 # Until steps have differed in their number of rows, the fit could mistake the fixed cost for a cost per row, and
 # drafts would seem expensive. A stronger penalty on the row term prevents that.
@@ -26,12 +26,11 @@ class Work(NamedTuple):
 
     def with_chunk(self, start: int, count: int) -> "Work":
         """Add `count` prompt tokens of one sequence, from position `start`."""
-        pairs = count * start + count * (count + 1) // 2
         return Work(
             tokens=self.tokens + count,
             rows=self.rows + 1,
             context=self.context + start + count,
-            pairs=self.pairs + pairs,
+            pairs=self.pairs + count * start + count * (count + 1) // 2,
         )
 
     def with_drafts(self, count: int) -> "Work":
@@ -46,7 +45,7 @@ class Work(NamedTuple):
     def terms(self) -> tuple[int, ...]:
         """The variables of the linear model."""
         tokens, rows, context, pairs = self
-        return 1, tokens, *[max(0, tokens - knee) for knee in KNEES], rows, context, pairs
+        return 1, tokens, *[max(0, tokens - point) for point in TOKEN_BREAKPOINTS], rows, context, pairs
 
 
 class Costs(NamedTuple):
@@ -69,14 +68,14 @@ class Costs(NamedTuple):
 
     @classmethod
     def fit(cls, steps: Iterable[tuple[Work, float]]) -> "Costs":
-        """Least squares on relative errors, so that long steps and hiccups do not drown the rest."""
+        """Least squares on relative errors, so that long steps and outliers do not dominate the fit."""
         works, times = zip(*steps, strict=True)
         terms = np.array([work.terms() for work in works]) / np.maximum(times, 1e-6)[:, None]
         scales = np.maximum(np.linalg.norm(terms, axis=0), 1e-9)
         terms /= scales
         gram = terms.T @ terms + RIDGE * np.eye(len(scales))
-        row = cls._fields.index("row")
-        gram[row, row] += ROW_RIDGE
+        row_term = cls._fields.index("row")
+        gram[row_term, row_term] += ROW_RIDGE
         solution = solve_nonnegative(gram, terms.sum(axis=0))
         return cls(*(solution / scales).tolist())
 
@@ -84,10 +83,7 @@ class Costs(NamedTuple):
 def solve_nonnegative(gram: NDArray[np.float64], target: NDArray[np.float64]) -> NDArray[np.float64]:
     """Solves the normal equations, and drops the most negative term until no term is negative."""
     kept = list(range(len(target)))
-    while True:
-        solved = np.linalg.solve(gram[np.ix_(kept, kept)], target[kept])
-        if solved.min() >= 0:
-            break
+    while (solved := np.linalg.solve(gram[np.ix_(kept, kept)], target[kept])).min() < 0:
         del kept[solved.argmin()]
     solution = np.zeros(len(target))
     solution[kept] = solved
@@ -99,10 +95,9 @@ class CostModel:
 
     STEPS_PER_SIZE = 16
     REFIT_SECONDS = 0.02  # The model is fitted again once its errors add up to this.
-    FIRST_GUESS = Costs(step=0.005, token=0.001)
 
     def __init__(self) -> None:
-        self.costs = self.FIRST_GUESS
+        self.costs = Costs(step=0.005, token=0.001)  # A guess, until a step has been measured.
         self.largest_step_tokens = 0  # The token count of the largest step so far.
         # Steps are grouped by their token count's power of two, and by whether they had prompt or draft tokens.
         self._steps: defaultdict[tuple[int, bool], deque[tuple[Work, float]]] = defaultdict(

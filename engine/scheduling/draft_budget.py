@@ -1,8 +1,8 @@
 """Decides whether a step drafts, how many drafted tokens each sequence may check, and how likely they must be.
 
-All costs of speculative decoding are weighed here. The executor only compares its guesses with the thresholds that the
-step carries. A sequence's budget is the number of drafted tokens that it may check. The whole budget counts as computed
-until the step's result says how many were accepted. Gains and costs are measured in tokens.
+All costs of speculative decoding are weighed here, in tokens. The executor only compares each drafted token's estimated
+chance of acceptance with the step's thresholds. A sequence's budget is the number of drafted tokens that it may check.
+The whole budget counts as computed until the step's result says how many tokens were accepted.
 """
 
 import itertools
@@ -15,58 +15,60 @@ from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.sequence import Sequence
 from chairlift.engine.scheduling.step_plan import StepPlan
 
-# A drafted token must gain this many times its cost, since drafts make tokens faster, and so time worth more tokens.
+# A drafted token must gain this many times its cost. Costs are priced at the rate of plain decoding, but with drafting
+# the same time would yield more tokens.
 DRAFT_PREMIUM = 1.3
-MAX_REQUIRED_ACCEPTANCE = 0.9  # No token is drafted that would repay its cost only above this chance of acceptance.
+MAX_REQUIRED_ACCEPTANCE = 0.9  # A token is not drafted if it needs a higher chance than this to repay its cost.
 # While drafts are unverified we do not know a sequence's length, so no step may be treated as its final one.
 # A budget therefore stops this many tokens before the sequence's end.
 END_MARGIN = 3
-# With steps this long, waiting for a result costs next to nothing. The scheduler then waits, and needs no margin.
+# With steps this long, waiting for a result costs next to nothing. The scheduler then waits, and needs no END_MARGIN.
 LONG_STEP_SECONDS = 0.02
-# A GPU's wait is measured only when it happens. The estimate decays at other steps, so a high one cannot last forever.
-WAIT_DECAY = 0.99
+# The time that a GPU idles while the host drafts is measured only at steps that draft on the host. At other steps the
+# estimate decays, so that a high estimate cannot stop drafting forever.
+IDLE_DECAY = 0.99
 
 
 class DraftScheduler:
     def __init__(self, capacity: Capacity, cache: PagedCache, pacer: Pacer) -> None:
         self._max_samples = capacity.max_samples
         self._device_runs_ahead = capacity.device == "cuda"
-        self._wait_seconds = 0.0  # How long the GPU stands idle while the host drafts and prepares a step.
-        self._latest_wait_seconds = 0.0
+        self._idle_seconds = 0.0  # How long the GPU stands idle while the host drafts and prepares a step.
+        self._latest_idle_seconds = 0.0
         self._cache = cache
         self._pacer = pacer
-        self._model = DraftModelScheduler(capacity, cache.pool.filled_by_draft) if capacity.draft_cache else None
+        self._draft_model = DraftModelScheduler(capacity, cache.pool.filled_by_draft) if capacity.draft_cache else None
 
     def schedule(self, plan: StepPlan) -> None:
         """Add budgets and thresholds to a step that has only decodes."""
-        allowed = self._pacer.allowed_seconds(plan.work)
-        seconds = self._seconds_by_draft_length(plan.work, allowed)
+        max_seconds = self._pacer.allowed_seconds(plan.work)
+        seconds = self._seconds_by_draft_length(plan.work, max_seconds)
         if len(seconds) == 1:
             return
-        forecast = self._model.schedule(plan, seconds, allowed) if self._model else Forecast()
-        plain = seconds[0]
+        forecast = self._draft_model.schedule(plan, seconds, max_seconds) if self._draft_model else Forecast()
+        plain_seconds = seconds[0]
         premium = max(DRAFT_PREMIUM, forecast.speedup)
-        needed = [premium * (after - before) / plain for before, after in itertools.pairwise(seconds)]
-        if forecast.is_trial:
-            needed[0] = 0.0
-        plan.step.min_acceptance = needed[: forecast.longest_draft]
-        plan.step.min_batch_gain = premium * plan.work.rows * self._wait_seconds / plain
+        min_acceptance = [premium * (after - before) / plain_seconds for before, after in itertools.pairwise(seconds)]
+        if forecast.is_trial:  # Draft a token whatever it costs, to measure the draft model's acceptance rate.
+            min_acceptance[0] = 0.0
+        plan.step.min_acceptance = min_acceptance[: forecast.longest_draft]
+        plan.step.min_batch_gain = premium * plan.work.rows * self._idle_seconds / plain_seconds
         for sequence in plan.sequences:
-            self._grant_budget(plan, sequence, can_block=plain >= LONG_STEP_SECONDS)
+            self._grant_budget(plan, sequence, can_wait_for_result=plain_seconds >= LONG_STEP_SECONDS)
 
     def begin(self, plan: StepPlan) -> None:
         """Called for every step, once the results of all earlier steps are in."""
-        if self._model:
-            self._model.begin(plan)
+        if self._draft_model:
+            self._draft_model.begin(plan)
 
     def commit(self, plan: StepPlan, result: StepResult) -> None:
         """Learn from the step's result, and take back the part of each budget that was not accepted."""
-        if self._model:
-            self._model.observe(plan, result, plain_seconds=self._pacer.seconds(plan.work))
+        if self._draft_model:
+            self._draft_model.observe(plan, result, plain_seconds=self._pacer.seconds(plan.work))
         if not plan.step.draft_budget:
             return
         if self._device_runs_ahead:
-            self._observe_wait(plan, result)
+            self._observe_idle_time(plan, result)
         for sequence, row, tokens in zip(plan.sequences, plan.step.decodes, result.tokens, strict=True):
             if sequence.is_running:
                 accepted = len(tokens) - 1
@@ -74,37 +76,37 @@ class DraftScheduler:
         plan.work = plan.work.with_drafts(result.drafted)
 
     def observe_answer(self, sequence: Sequence) -> None:
-        if self._model:
-            self._model.observe_answer(sequence.output_tokens)
+        if self._draft_model:
+            self._draft_model.observe_answer(sequence.output_tokens)
 
-    def _observe_wait(self, plan: StepPlan, result: StepResult) -> None:
-        """Only drafts from the host make a GPU wait. The shorter of the last two waits is used, to ignore outliers."""
+    def _observe_idle_time(self, plan: StepPlan, result: StepResult) -> None:
+        """A GPU idles for drafts that the CPU looks up, but not for the draft model's."""
         if result.draft_lengths and not plan.step.draft_work:
-            self._wait_seconds = min(result.idle_seconds, self._latest_wait_seconds)
-            self._latest_wait_seconds = result.idle_seconds
+            self._idle_seconds = min(result.idle_seconds, self._latest_idle_seconds)  # This ignores one outlier.
+            self._latest_idle_seconds = result.idle_seconds
         else:
-            self._wait_seconds *= WAIT_DECAY
+            self._idle_seconds *= IDLE_DECAY
 
-    def _seconds_by_draft_length(self, decodes: Work, allowed: float) -> list[float]:
+    def _seconds_by_draft_length(self, decodes: Work, max_seconds: float) -> list[float]:
         """The step's time if every row checks 0, 1, ... drafted tokens, up to the longest draft that could pay."""
         seconds = [self._pacer.seconds(decodes)]
         for length in range(1, min(MAX_DRAFT_TOKENS + 1, self._max_samples // decodes.rows)):
             after = self._pacer.seconds(decodes.with_drafts(length * decodes.rows))
-            if after > allowed or DRAFT_PREMIUM * (after - seconds[-1]) >= MAX_REQUIRED_ACCEPTANCE * seconds[0]:
+            if after > max_seconds or DRAFT_PREMIUM * (after - seconds[-1]) >= MAX_REQUIRED_ACCEPTANCE * seconds[0]:
                 break
             seconds.append(after)
         return seconds
 
-    def _grant_budget(self, plan: StepPlan, sequence: Sequence, can_block: bool) -> None:
+    def _grant_budget(self, plan: StepPlan, sequence: Sequence, can_wait_for_result: bool) -> None:
         longest = len(plan.step.min_acceptance)
-        left = sequence.max_length - sequence.computed
-        wanted = min(longest, left - (1 if can_block else END_MARGIN))
-        blocks_to_spare = self._cache.available > len(plan.sequences)
-        if sequence.computed + wanted > sequence.slots and blocks_to_spare:
+        tokens_left = sequence.max_length - sequence.computed
+        wanted = min(longest, tokens_left - (1 if can_wait_for_result else END_MARGIN))
+        has_spare_blocks = self._cache.available > len(plan.sequences)
+        if sequence.computed + wanted > sequence.slots and has_spare_blocks:
             plan.step.blocks.append(self._cache.append_block(sequence))
         budget = min(wanted, sequence.slots - sequence.computed)
         if budget > 0:
             plan.step.draft_budget[sequence.row] = budget
             sequence.computed += budget
-            if can_block and left - budget < longest + END_MARGIN:
-                plan.blocks_next_step = True
+            if can_wait_for_result and tokens_left - budget < longest + END_MARGIN:
+                plan.next_step_waits = True

@@ -17,7 +17,7 @@ MAX_DRAFT_TOKENS = 7  # The longest draft for one row in one step.
 # The forecast speedup that the draft model needs. Both exceed 1, since forecasts err and n-gram drafts give some
 # speedup anyway. Starting needs more than continuing, so that the model does not read prompts only to stop again.
 SPEEDUP_TO_START = 1.25
-SPEEDUP_TO_GO_ON = 1.1
+SPEEDUP_TO_CONTINUE = 1.1
 PASS_PREMIUM = 1.5  # Each extra pass of the draft model must gain this many times its cost. Tuned on saved answers.
 
 # While the draft model seems not to pay, it runs in occasional trials, to find out whether that is still so.
@@ -25,13 +25,13 @@ TRIAL_SHARE = 0.005  # Each step saves this share of its time for trials.
 MAX_TRIAL_STEPS = 0.75  # The most time that can be saved up, measured in plain steps.
 
 # The acceptance rate is a running average, over between MIN_GUESSES and MAX_GUESSES recent guesses.
-FIRST_ACCEPTANCE = 0.7
+INITIAL_ACCEPTANCE = 0.7
 MIN_GUESSES = 10.0
 MAX_GUESSES = 200.0
-FORGETTING = 0.99  # Each step without the draft model shrinks that number, so that a trial's few guesses count.
+GUESS_COUNT_DECAY = 0.99  # Each step without the draft model shrinks the count, so a trial's few guesses matter.
 
 # The expected length of an answer is a running average too.
-FIRST_ANSWER_TOKENS = 128.0
+INITIAL_ANSWER_TOKENS = 128.0
 ANSWER_LEARNING_RATE = 0.2
 
 
@@ -46,13 +46,13 @@ class DraftModelScheduler:
         self._capacity = capacity
         self._cost_model = CostModel()
         self._cost_model.costs = Costs()  # The draft model counts as free until it has been measured.
-        self._acceptance = FIRST_ACCEPTANCE
-        self._guesses = MIN_GUESSES  # How many guesses the acceptance rate is averaged over.
-        self._answer_tokens = FIRST_ANSWER_TOKENS  # The average length of recent answers.
-        self._trial_steps = MAX_TRIAL_STEPS  # The time that is saved up for trials.
-        self._pays = True
+        self._acceptance = INITIAL_ACCEPTANCE
+        self._guess_count = MIN_GUESSES  # How many guesses the acceptance rate is averaged over.
+        self._answer_tokens = INITIAL_ANSWER_TOKENS  # The average length of recent answers.
+        self._trial_credit = MAX_TRIAL_STEPS  # The time that is saved up for trials, in plain steps.
+        self._is_worthwhile = True
         self._computed = [0] * capacity.max_num_seqs  # How many of each row's tokens are in the draft model's cache.
-        self._marked = [0] * capacity.max_num_seqs  # How many of each row's blocks have been added to `_filled`.
+        self._filled_counts = [0] * capacity.max_num_seqs  # How many of each row's blocks are in `_filled`.
         # The blocks that the draft model has computed. The block pool removes a block from this set when it reuses it.
         self._filled = filled_blocks
 
@@ -65,15 +65,16 @@ class DraftModelScheduler:
             self._skip_filled_blocks(sequence)
         pass_seconds = self._cost_model.costs.seconds(plan.work)
         speedup = self._speedup(seconds, pass_seconds, allowed, share=1.0)
-        plain_token = seconds[0] / plan.work.rows
-        chosen = [each for each in plan.sequences if self._repays_reading(each, saving=plain_token * (1 - 1 / speedup))]
+        token_seconds = seconds[0] / plan.work.rows
+        saving = token_seconds * (1 - 1 / speedup)
+        chosen = [each for each in plan.sequences if self._repays_reading(each, saving)]
         if len(chosen) < plan.work.rows:
             speedup = self._speedup(seconds, pass_seconds, allowed, share=len(chosen) / plan.work.rows)
-        self._pays = speedup >= (SPEEDUP_TO_GO_ON if self._pays else SPEEDUP_TO_START)
-        if not self._pays:
-            chosen = self._choose_for_trial(plan.sequences, self._trial_steps * seconds[0])
+        self._is_worthwhile = speedup >= (SPEEDUP_TO_CONTINUE if self._is_worthwhile else SPEEDUP_TO_START)
+        if not self._is_worthwhile:
+            chosen = self._choose_for_trial(plan.sequences, self._trial_credit * seconds[0])
 
-        min_gain = PASS_PREMIUM * speedup * pass_seconds / plain_token
+        min_gain = PASS_PREMIUM * speedup * pass_seconds / token_seconds
         work = DraftWork(chunks=[], rows={}, acceptance=self._acceptance, min_gain=min_gain)
         for sequence in sorted(chosen, key=self._tokens_behind):
             self._add_sequence(plan, work, sequence, spare=allowed - seconds[1])
@@ -82,40 +83,40 @@ class DraftModelScheduler:
         plan.step.draft_work = work
         first_pass = self._cost_model.costs.seconds(plan.draft_model_work)
         totals = [first_pass + drafted * pass_seconds + target for drafted, target in enumerate(seconds[1:])]
-        return Forecast(speedup, longest_draft=bisect.bisect(totals, allowed), is_trial=not self._pays)
+        return Forecast(speedup, longest_draft=bisect.bisect(totals, allowed), is_trial=not self._is_worthwhile)
 
     def begin(self, plan: StepPlan) -> None:
         """Note what the step's first draft pass computes: each row up to its last token, which is known by now."""
         for new in plan.step.new_requests:
-            self._computed[new.row] = self._marked[new.row] = 0
+            self._computed[new.row] = self._filled_counts[new.row] = 0
         work = plan.step.draft_work
         if not work:
             return
-        size = self._capacity.block_size
+        block_size = self._capacity.block_size
         for sequence in plan.sequences:
             if sequence.is_running and sequence.row in work.rows:
                 self._computed[sequence.row] = len(sequence.tokens)
-                filled = min(len(sequence.tokens) // size, sequence.cached_blocks)
-                self._filled.update(sequence.blocks[self._marked[sequence.row] : filled])
-                self._marked[sequence.row] = filled
+                filled = min(len(sequence.tokens) // block_size, sequence.cached_blocks)
+                self._filled.update(sequence.blocks[self._filled_counts[sequence.row] : filled])
+                self._filled_counts[sequence.row] = filled
 
     def observe(self, plan: StepPlan, result: StepResult, plain_seconds: float) -> None:
         """`plain_seconds` is what the step would have taken without drafts."""
-        first = plan.draft_model_work
+        first_pass = plan.draft_model_work
         for number, measured in enumerate(result.draft_passes[:2]):  # Later passes are like the second.
-            context = first.context * measured.rows // first.rows
-            pairs = first.pairs * measured.tokens // first.tokens if number == 0 else 0
+            context = first_pass.context * measured.rows // first_pass.rows
+            pairs = first_pass.pairs * measured.tokens // first_pass.tokens if number == 0 else 0
             self._cost_model.observe(Work(measured.tokens, measured.rows, context, pairs), measured.seconds)
         guesses = result.right_guesses + result.wrong_guesses
-        self._acceptance += (result.right_guesses - guesses * self._acceptance) / (self._guesses + guesses)
-        self._guesses = min(self._guesses + guesses, MAX_GUESSES)
-        if not self._pays and plan.step.draft_work:
+        self._acceptance += (result.right_guesses - guesses * self._acceptance) / (self._guess_count + guesses)
+        self._guess_count = min(self._guess_count + guesses, MAX_GUESSES)
+        if not self._is_worthwhile and plan.step.draft_work:
             seconds = result.seconds + sum(each.seconds for each in result.draft_passes)
             steps_gained = sum(map(len, result.tokens)) / len(result.tokens)
-            self._trial_steps += min(0.0, steps_gained - seconds / plain_seconds)
-        elif not self._pays:
-            self._trial_steps = min(self._trial_steps + TRIAL_SHARE, MAX_TRIAL_STEPS)
-            self._guesses = max(MIN_GUESSES, FORGETTING * self._guesses)
+            self._trial_credit += min(0.0, steps_gained - seconds / plain_seconds)
+        elif not self._is_worthwhile:
+            self._trial_credit = min(self._trial_credit + TRIAL_SHARE, MAX_TRIAL_STEPS)
+            self._guess_count = max(MIN_GUESSES, GUESS_COUNT_DECAY * self._guess_count)
 
     def observe_answer(self, tokens: int) -> None:
         self._answer_tokens += ANSWER_LEARNING_RATE * (tokens - self._answer_tokens)
@@ -165,8 +166,8 @@ class DraftModelScheduler:
         def seconds_with(count: int) -> float:
             return self._cost_model.costs.seconds(planned.with_chunk(start, count))
 
-        trusted = max(MIN_TRUSTED_TOKENS, 2 * self._cost_model.largest_step_tokens)
-        count = min(behind, min(trusted, self._capacity.max_num_batched_tokens) - planned.tokens)
+        trusted_tokens = max(MIN_TRUSTED_TOKENS, 2 * self._cost_model.largest_step_tokens)
+        count = min(behind, min(trusted_tokens, self._capacity.max_num_batched_tokens) - planned.tokens)
         if seconds_with(count) > spare:
             count = bisect.bisect(range(1, count + 1), spare, key=seconds_with)
         if count == behind:
@@ -182,10 +183,11 @@ class DraftModelScheduler:
     def _skip_filled_blocks(self, sequence: Sequence) -> None:
         """Skip the blocks that this sequence shares with another, if the draft model has already computed them."""
         if self._capacity.draft_cache == "paged":
-            size = self._capacity.block_size
-            shared = min(sequence.cached_blocks, (len(sequence.tokens) - 1) // size)
-            while (index := self._computed[sequence.row] // size) < shared and sequence.blocks[index] in self._filled:
-                self._computed[sequence.row] = (index + 1) * size
+            block_size = self._capacity.block_size
+            shared = min(sequence.cached_blocks, (len(sequence.tokens) - 1) // block_size)
+            row = sequence.row
+            while (index := self._computed[row] // block_size) < shared and sequence.blocks[index] in self._filled:
+                self._computed[row] = (index + 1) * block_size
 
     def _tokens_behind(self, sequence: Sequence) -> int:
         """An upper bound, because drafts that are still being checked count as accepted."""

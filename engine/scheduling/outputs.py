@@ -12,11 +12,11 @@ from chairlift.engine.scheduling.step_plan import StepPlan
 def append_tokens(plan: StepPlan, result: StepResult) -> Generated:
     """Add the sampled tokens to their sequences. The caller must end the finished and the failed sequences."""
     generated = Generated()
-    _collect_prompts(plan, result, generated)
+    _report_first_tokens(plan, result, generated)
     for index in result.broken:
         result.tokens[index] = []
         if plan.sequences[index].status is not Status.FINISHED:
-            generated.failed.append(_nothing_to_draw(plan.sequences[index]))
+            generated.failed.append(_sampling_failure(plan.sequences[index]))
     finished = Status.FINISHED  # Looking up an enum's member is slow, and this loop runs for every token.
     for sequence, tokens in zip(plan.sequences, result.tokens, strict=True):
         if not tokens or sequence.status is finished:
@@ -45,19 +45,19 @@ def append_tokens(plan: StepPlan, result: StepResult) -> Generated:
     return generated
 
 
-def _collect_prompts(plan: StepPlan, result: StepResult, generated: Generated) -> None:
+def _report_first_tokens(plan: StepPlan, result: StepResult, generated: Generated) -> None:
     """When a sequence gets its first token, add its request, cached-token count and prompt log-probabilities."""
     begun: dict[int, PackedRequest] = {}
     for index in range(len(plan.step.decodes), len(plan.sequences)):
         sequence = plan.sequences[index]
-        if sequence.has_begun or sequence.status is Status.FINISHED or index in result.broken:
+        if sequence.has_first_token or sequence.status is Status.FINISHED or index in result.broken:
             continue
         if sequence.prompt_logprobs:
             sequence.prompt_logprobs.add(result.prompt_logprobs.get(index, ()), result.prompt_ranks.get(index, ()))
         if not result.tokens[index]:
             continue
         source = sequence.source
-        sequence.has_begun = True
+        sequence.has_first_token = True
         packed = begun.setdefault(source.request, structs.replace(source, outputs={}))
         packed.outputs[sequence.choice] = source.outputs[sequence.choice]
         generated.cached_tokens[sequence.request] = sequence.cached_tokens
@@ -68,7 +68,7 @@ def _collect_prompts(plan: StepPlan, result: StepResult, generated: Generated) -
     generated.begun = list(begun.values())
 
 
-def _nothing_to_draw(sequence: Sequence) -> Failed:
+def _sampling_failure(sequence: Sequence) -> Failed:
     _, rules = sequence.source.sampling.unpacked
     if rules.token_filter:
         error = RequestError("With these allowed_token_ids and bad_words, no token may come next.")

@@ -7,7 +7,7 @@ from chairlift.engine.scheduling.costs import CostModel, Work
 
 DEFAULT_GAP_SECONDS = 0.1
 DECODE_MULTIPLE = 2.5  # Where decoding alone is slow, the default gap is this many decode-only steps.
-MARGIN = 0.9  # Aim below the target, since a step's time is not known exactly.
+TARGET_SHARE = 0.9  # Aim below the target, since a step's time is not known exactly.
 MIN_CHUNK = 8  # A prompt advances by at least this many tokens in a step, whatever the target.
 # The cost model is not trusted far past what it has seen. A step that has decodes may hold twice the tokens of the
 # largest step so far, and may always hold this many.
@@ -24,7 +24,7 @@ MAX_BURST_SECONDS = 0.025
 
 
 class Pacer:
-    def __init__(self, token_budget: int, target_seconds: float | None = None, run_ahead: bool = True) -> None:
+    def __init__(self, token_budget: int, target_seconds: float | None, run_ahead: bool) -> None:
         self.model = CostModel()
         self._token_budget = token_budget
         self._target_seconds = target_seconds
@@ -41,9 +41,9 @@ class Pacer:
         limit = min(wanted, self._token_budget - planned.tokens)
         if not decodes.rows:
             return limit
-        trusted = max(MIN_TRUSTED_TOKENS, 2 * self.model.largest_step_tokens) - planned.tokens
+        trusted_tokens = max(MIN_TRUSTED_TOKENS, 2 * self.model.largest_step_tokens) - planned.tokens
         fitting = bisect.bisect(
-            range(1, min(limit, trusted) + 1),
+            range(1, min(limit, trusted_tokens) + 1),
             self.allowed_seconds(decodes),
             key=lambda count: self.seconds(planned.with_chunk(start, count)),
         )
@@ -51,10 +51,10 @@ class Pacer:
         return max(fitting, min(limit, MIN_CHUNK)) if is_first_chunk else fitting
 
     def allows_batch(self, rows: int, context: int) -> bool:
-        """Whether this many rows could decode together within an explicit target. A single row always may."""
+        """Whether this many rows could decode together within --target-gap-ms. A single row always may."""
         if self._target_seconds is None or rows == 1:
             return True
-        return self.seconds(Work(tokens=rows, rows=rows, context=context)) <= MARGIN * self._target_seconds
+        return self.seconds(Work(tokens=rows, rows=rows, context=context)) <= TARGET_SHARE * self._target_seconds
 
     def burst_wait(self, prompt_tokens: int) -> float:
         """How long an idle engine waits for the rest of a burst, which can then share its first step.
@@ -76,4 +76,4 @@ class Pacer:
     def allowed_seconds(self, decodes: Work) -> float:
         """How long a step that carries these decodes may take."""
         target = self._target_seconds or max(DEFAULT_GAP_SECONDS, DECODE_MULTIPLE * self.seconds(decodes))
-        return MARGIN * target
+        return TARGET_SHARE * target

@@ -56,10 +56,10 @@ class Scheduler:
         self._prefilling: list[Sequence] = []  # Sorted by `prefill_order`.
         self._decoding: list[Sequence] = []  # The oldest stream is first.
         self.in_flight: deque[StepPlan] = deque()
-        self._steps = 0
-        self._last_preemption = 0  # The number of the last step that may bring a token for a preempted sequence.
+        self._step_count = 0
+        self._last_preemption_step = 0  # The last step that may bring a token for a preempted sequence.
         self._next_step_at = 0.0  # When to decide the next step, if a step is in flight.
-        self._first_step_at = -math.inf  # An idle engine waits until this time for the rest of a burst.
+        self._first_step_at = -math.inf  # An idle engine waits until this time for more requests to arrive.
 
     @property
     def due(self) -> float:
@@ -85,8 +85,8 @@ class Scheduler:
         return self._decoding + self._prefilling
 
     def add(self, request: PackedRequest, now: float) -> None:
-        longest = self._capacity.longest_sequence
-        request.check_fits(longest)
+        longest_sequence = self._capacity.longest_sequence
+        request.check_fits(longest_sequence)
         length = request.longest_tokens
         if not self._live and not self.in_flight:
             self._first_step_at = now + self._pacer.burst_wait(length)
@@ -99,7 +99,7 @@ class Scheduler:
                 request=request.request + choice,
                 source=request,
                 prompt_tokens=request.prompt_tokens,
-                max_length=min(request.prompt_tokens + request.max_tokens, longest),
+                max_length=min(request.prompt_tokens + request.max_tokens, longest_sequence),
                 arrived=now,
                 prompt_seconds=prompt_seconds,
                 tenant_priority=tenant_priority,
@@ -119,7 +119,7 @@ class Scheduler:
             return False
         status = sequence.status
         if sequence.is_running:
-            self._vacate(sequence)
+            self._remove_from_batch(sequence)
         sequence.status = Status.FINISHED
         if status in QUEUED:
             self.waiting.discard(sequence, status)
@@ -146,7 +146,7 @@ class Scheduler:
     def schedule(self, now: float) -> Step | None:
         if now < self.due:
             return None
-        plan = StepPlan(Step(self._steps + 1, new_requests=[], blocks=[], decodes=[], chunks=[]))
+        plan = StepPlan(Step(self._step_count + 1, new_requests=[], blocks=[], decodes=[], chunks=[]))
         self.cache.free_unneeded()
         self._schedule_decodes(plan)
         self._schedule_prefills(plan, now)
@@ -159,9 +159,9 @@ class Scheduler:
         # A sequence that this step takes to its end needs nothing more, so it leaves without waiting for the result.
         for sequence in [each for each in self._decoding if each.computed + 1 >= each.max_length]:
             if sequence.row not in plan.step.draft_budget:
-                self._vacate(sequence)
+                self._remove_from_batch(sequence)
                 sequence.status = Status.FINISHING
-        self._steps += 1
+        self._step_count += 1
         self.in_flight.append(plan)
         if len(self.in_flight) == 1:
             self._begin(plan, now)
@@ -186,7 +186,7 @@ class Scheduler:
 
     def _begin(self, plan: StepPlan, now: float) -> None:
         """Note that the executor has begun this step, because the results of all earlier steps are in."""
-        self._next_step_at = math.inf if plan.blocks_next_step else now + self._pacer.next_step_delay(plan.work)
+        self._next_step_at = math.inf if plan.next_step_waits else now + self._pacer.next_step_delay(plan.work)
         self._drafts.begin(plan)
 
     def _schedule_decodes(self, plan: StepPlan) -> None:
@@ -216,8 +216,8 @@ class Scheduler:
             sequence = admitted or started.popleft()
             wanted = self.cache.longest_chunk(sequence)
             if self._add_chunk(plan, decodes, sequence, wanted) < wanted:
-                head = self._next_waiting(now) if plan.blocked_by == "step_size" else None
-                if head and self.cache.shares_next_block(sequence, head):
+                next_waiting = self._next_waiting(now) if plan.blocked_by == "step_size" else None
+                if next_waiting and self.cache.shares_next_block(sequence, next_waiting):
                     plan.blocked_by = "prefix"
                 return
             if sequence.computed == len(sequence.tokens):
@@ -245,7 +245,7 @@ class Scheduler:
 
     def _admit_next(self, plan: StepPlan, order_to_beat: float, now: float) -> Sequence | None:
         """Admit the next waiting sequence, if there is room and its prefill order is lower than `order_to_beat`."""
-        plan.blocked_by = "step_size" if self._free_rows else "slots"  # The log's word for rows and adapter slots.
+        plan.blocked_by = "step_size" if self._free_rows else "slots"  # The log calls a batch row a slot.
         if not self._free_rows or plan.admitted_bytes > MAX_ADMITTED_BYTES:
             return None
         sequence = self._next_waiting(now)
@@ -298,19 +298,18 @@ class Scheduler:
     def _next_waiting(self, now: float) -> Sequence | None:
         sequence = self.waiting.peek(self._running, now)
         if sequence and sequence.status is Status.PREEMPTED:  # It cannot resume while a step in flight may add a token.
-            token_in_flight = self.in_flight and self.in_flight[0].step.number <= self._last_preemption
+            token_in_flight = self.in_flight and self.in_flight[0].step.number <= self._last_preemption_step
             return None if token_in_flight else sequence
         return sequence
 
     def _preempt(self, sequence: Sequence) -> None:
         """The sequence keeps its tokens, and their KV is computed again when it is readmitted."""
-        self._vacate(sequence)
+        self._remove_from_batch(sequence)
         self.waiting.add_preempted(sequence, self._running, first=True)
-        self._last_preemption = self._steps
-        self._log("request_preempted", request=sequence.request, step=self._steps + 1)
+        self._last_preemption_step = self._step_count
+        self._log("request_preempted", request=sequence.request, step=self._step_count + 1)
 
-    def _vacate(self, sequence: Sequence) -> None:
-        """Take the sequence out of the batch, and free its row and its blocks."""
+    def _remove_from_batch(self, sequence: Sequence) -> None:
         running = self._prefilling if sequence.status is Status.PREFILLING else self._decoding
         running.remove(sequence)
         self._free_rows.append(sequence.row)
@@ -323,7 +322,7 @@ def choose_victim(prefilling: list[Sequence], decoding: list[Sequence]) -> Seque
     Pick the tenant's last prefilling sequence, which is not streaming, or else its newest decoding sequence.
     """
     candidates = [*reversed(prefilling), *reversed(decoding)]
-    held: Counter[int] = Counter()
+    blocks_by_tenant: Counter[int] = Counter()
     for sequence in candidates:
-        held[sequence.source.tenant] += len(sequence.blocks)
-    return max(candidates, key=lambda sequence: held[sequence.source.tenant])
+        blocks_by_tenant[sequence.source.tenant] += len(sequence.blocks)
+    return max(candidates, key=lambda sequence: blocks_by_tenant[sequence.source.tenant])

@@ -57,7 +57,7 @@ class Sequence:
     tenant_priority: int  # The priority against other tenants' requests.
     prompt_logprobs: PromptLogprobsCollector | None  # None if they are not wanted, or have been sent.
     status: Status = Status.WAITING
-    has_begun: bool = False  # The first output token has been sent to the detokenizer.
+    has_first_token: bool = False  # The first output token has been sent to the detokenizer.
     cached_tokens: int = 0  # How many prompt tokens the prefix cache had at the first admission.
     drafted: int = 0  # How many draft tokens have been verified.
     accepted: int = 0  # How many draft tokens have been accepted.
@@ -87,13 +87,13 @@ class Sequence:
 
     @property
     def output_tokens(self) -> int:
-        if self.has_begun:
+        if self.has_first_token:
             return len(self.tokens) - self.prompt_tokens
         return count_tokens(self.source.outputs[self.choice])
 
     @property
     def packed_output(self) -> bytes:
-        if self.has_begun:
+        if self.has_first_token:
             return self.tokens[self.prompt_tokens :].tobytes()
         return self.source.outputs[self.choice]
 

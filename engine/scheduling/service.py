@@ -22,7 +22,6 @@ from chairlift.engine.messages import (
 from chairlift.engine.scheduling.scheduler import Scheduler
 
 MAX_REPLAY_BYTES = 64 << 20
-UNREADABLE_ADAPTER = RequestError("The adapter could not be read. The server's console has the reason.", "internal")
 
 
 class Sender(Protocol):
@@ -44,7 +43,7 @@ class ReplayBuffer:
 
     @property
     def is_full(self) -> bool:
-        """A full buffer means that nobody is taking the tokens, so the steps must wait."""
+        """A full buffer means that the frontend is not taking the tokens, so the steps must wait."""
         return self._bytes > MAX_REPLAY_BYTES
 
     def append(self, generated: Generated) -> bytes:
@@ -63,7 +62,7 @@ class ReplayBuffer:
 class SchedulerService:
     def __init__(self, scheduler: Scheduler, sender: Sender, executors: list[str], mark: Callable[[int], None]) -> None:
         """`mark` is told which new request is being queued, so that a crash can be blamed on it."""
-        self._mark = mark
+        self._mark_request = mark
         self.scheduler = scheduler
         self._sender = sender
         self._executors = executors
@@ -80,8 +79,7 @@ class SchedulerService:
             case PackedRequest():
                 self._add(message, now)
             case Abort(requests, reason):
-                ended = [request for request in requests if self.scheduler.finish(request, reason)]
-                self._aborted += ended
+                self._aborted += [request for request in requests if self.scheduler.finish(request, reason)]
             case GrammarLoaded(request):
                 self.scheduler.grammar_loaded(request)
             case Failed(request):  # The executor could not compile the sequence's grammar.
@@ -89,7 +87,7 @@ class SchedulerService:
                     self._send_generated(Generated(failed=[message]))
                 self.scheduler.grammars.finish_loading(request)
             case AdapterLoaded():
-                self._note_adapter(message)
+                self._note_adapter_loaded(message)
             case Delivered(serial):
                 self._replay_buffer.forget_through(serial)
             case StartDetokenizer():
@@ -116,15 +114,15 @@ class SchedulerService:
 
     def _add(self, request: PackedRequest, now: float) -> None:
         number = request.request + min(request.outputs)
-        self._mark(number)
+        self._mark_request(number)
         try:
             self.scheduler.add(request, now)
         except Exception as error:
             failure = as_request_error(error, "scheduler", request.request).as_event(None)
             self._sender.send("frontend", Failed(number, failure))
-        self._mark(NO_REQUEST)
+        self._mark_request(NO_REQUEST)
 
-    def _note_adapter(self, message: AdapterLoaded) -> None:
+    def _note_adapter_loaded(self, message: AdapterLoaded) -> None:
         """With tensor parallelism, an adapter is ready once every rank has read its shard."""
         self._load_outcomes[message.adapter_path].append(message.succeeded)
         if len(self._load_outcomes[message.adapter_path]) < len(self._executors):
@@ -135,8 +133,8 @@ class SchedulerService:
             requests = self.scheduler.waiting_for(message.adapter_path)
             for request in requests:
                 self.scheduler.finish(request, "error")
-            failure = UNREADABLE_ADAPTER.as_event(None)
-            self._send_generated(Generated(failed=[Failed(request, failure) for request in requests]))
+            error = RequestError("The adapter could not be read. The server's console has the reason.", "internal")
+            self._send_generated(Generated(failed=[Failed(request, error.as_event(None)) for request in requests]))
 
     def _send_generated(self, generated: Generated) -> None:
         self._sender.send_encoded("detokenizer", self._replay_buffer.append(generated))

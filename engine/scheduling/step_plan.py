@@ -7,22 +7,23 @@ from chairlift.engine.messages import Step, StepResult
 from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.scheduling.sequence import Sequence
 
-# These words are stored in the log. There, "slots" means that no row or no adapter slot was free.
+# Why a waiting sequence was left out of a step, as the log words it. "slots": no batch row or no LoRA slot was free.
+# "prefix": the sequence waits for a running sequence to cache a prefix that they share.
 Obstacle = Literal["nothing", "slots", "kv_cache", "prefix", "latency_target", "step_size"]
 
 
 @dataclass(slots=True)
 class StepPlan:
-    """A step's result is matched to its plan, because by then the rows may belong to other sequences."""
+    """Remembers which sequences a step ran, because their rows may be reassigned before its result arrives."""
 
     step: Step
     sequences: list[Sequence] = field(default_factory=list)  # The decodes, then the prefill chunks.
     work: Work = field(default_factory=Work)
     samples: int = 0  # The rows of logits that the step computes.
-    blocks_next_step: bool = False  # The next step is not decided before this step's result is in.
+    next_step_waits: bool = False  # The next step is not decided before this step's result is in.
     draft_model_work: Work = field(default_factory=Work)  # The work of the draft model's first pass.
     admitted_bytes: int = 0  # The size of the requests that the step admits.
-    blocked_by: Obstacle = "nothing"  # What kept the next waiting sequence out of this step, for the log.
+    blocked_by: Obstacle = "nothing"
     occupancy: dict[str, int] = field(default_factory=dict)  # The state of the queue and the cache, for the log.
 
     def log_fields(self, result: StepResult, generated: int) -> dict[str, Any]:
@@ -42,8 +43,8 @@ class StepPlan:
             "drafted": result.drafted,
             "accepted": [len(result.tokens[index][1:]) for index in result.draft_lengths],
             "tokens": self.work.tokens,
-            "context": self.work.context,
-            "pairs": self.work.pairs,
+            "context": self.work.context,  # The cached positions that were read.
+            "pairs": self.work.pairs,  # The query-key pairs of attention.
             "blocked_by": self.blocked_by,
             **self.occupancy,
         }

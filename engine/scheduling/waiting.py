@@ -12,9 +12,9 @@ MAX_HELD_AT_ONCE = 256  # Setting aside more sequences than this in one call wou
 class WaitingQueue:
     """Preempted sequences go first, and then new sequences in the policy's order.
 
-    A prerequisite can hold a new sequence at two points. Those `on_arrival` (grammars) are met before the sequence
-    joins the policy's queue. The `at_front` prerequisites (adapter slots) are scarce, so they are sought only when the
-    policy picks the sequence. That uses up the sequence's turn, so after its wait it goes ahead of the queue.
+    A prerequisite can hold a new sequence at two points. An `on_arrival` prerequisite (a grammar) is met before the
+    sequence joins the policy's queue. An `at_front` prerequisite (an adapter slot) is scarce, so it is sought only when
+    the policy picks the sequence. That uses up the sequence's turn, so after its wait it goes ahead of the queue.
     """
 
     def __init__(self, policy: Policy, on_arrival: list[Prerequisite], at_front: list[Prerequisite], rows: int) -> None:
@@ -23,7 +23,7 @@ class WaitingQueue:
         self._on_arrival = on_arrival
         self._at_front = at_front
         self._prerequisites = on_arrival + at_front
-        self._rows = rows
+        self._max_num_seqs = rows
         self._preempted: deque[Sequence] = deque()
         self._released: OrderedDict[Sequence, None] = OrderedDict()  # Given back by an `at_front` prerequisite.
 
@@ -95,6 +95,6 @@ class WaitingQueue:
         for prerequisite in self._at_front:
             while group := prerequisite.release([*running, *self._released]):
                 # At most one batch of them goes ahead of the queue, so that a large group cannot take over the engine.
-                self._released.update(dict.fromkeys(group[: self._rows]))
-                for sequence in group[self._rows :]:
+                self._released.update(dict.fromkeys(group[: self._max_num_seqs]))
+                for sequence in group[self._max_num_seqs :]:
                     self.policy.add(sequence)

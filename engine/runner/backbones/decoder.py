@@ -21,8 +21,9 @@ class DecoderBackbone:
         self._decoder = RecordedDecoder(model, batch.batch, readout, capacity, generates)
         self._adapter_slots = np.full(capacity.max_num_seqs, NO_ADAPTER, np.int32)  # One for each row.
 
-    def record(self, caches: list[Tensor], is_rehearsal: bool) -> None:
-        self._decoder.record(caches, is_rehearsal)
+    def record(self, caches: list[Tensor], is_memory_trial: bool) -> None:
+        """Capture the forward pass for replay. A memory trial only measures how much memory that takes."""
+        self._decoder.record(caches, is_memory_trial)
 
     def add_request(self, new: NewRequest) -> None:
         self._adapter_slots[new.row] = new.adapter.slot if new.adapter else NO_ADAPTER
@@ -36,9 +37,10 @@ class DecoderBackbone:
         if self.lora:
             self.lora.token_tiles.send(self._adapter_slots[self._batch.token_rows])
             self.lora.sample_tiles.send(self._adapter_slots[inputs.sample_rows])
-        if drafts.unread_rejections is not None:
-            self._batch.move_back(drafts.unread_rejections)
+        if drafts.rejected_counts is not None:  # The host has counted the rejected drafted tokens as computed.
+            self._batch.rewind_positions(drafts.rejected_counts)
         return inputs
 
-    def forward(self, inputs: PreparedInputs, meanwhile: Callable[[], None] | None) -> Tensor:
-        return self._decoder.forward(inputs.tokens, inputs.has_spans, meanwhile)
+    def forward(self, inputs: PreparedInputs, host_work: Callable[[], None] | None) -> Tensor:
+        """`host_work` is called while the device runs the forward pass."""
+        return self._decoder.forward(inputs.tokens, inputs.has_chunks_or_drafts, host_work)

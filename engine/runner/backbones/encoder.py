@@ -30,28 +30,28 @@ class EncoderBackbone:
         self._mode = mode
         self._counts = device.zeros((2, 1), torch.int32)  # The number of tokens, and the number of prompts.
         self._token_ids = device.zeros((tokens,), torch.int32)
-        self._places = device.zeros((tokens,), torch.int32)
-        self._runs = device.zeros((prompts, 2), torch.int32)
+        self._position_ids = device.zeros((tokens,), torch.int32)
+        self._runs = device.zeros((prompts, 2), torch.int32)  # Each prompt's first token, and its length.
         self._pooled_ranges = device.zeros((prompts, 2), torch.int32)
         self._token_buffers = shared_buffers(self.kernels, tokens)
         self._prompt_buffers = shared_buffers(self.kernels, prompts)
         self._recordings = Recordings(self.kernels, tokens)
         self._requests: dict[int, NewRequest] = {}  # Each row's request, until its prompt fits in a step.
 
-    def record(self, caches: list[Tensor], is_rehearsal: bool) -> None:
+    def record(self, caches: list[Tensor], is_memory_trial: bool) -> None:
         token_count, prompt_count = self._counts
 
         def forward(bucket: int) -> Tensor:
             batch = EncoderBatch(
                 token_count=token_count,
                 token_ids=self._token_ids[:bucket],
-                places=self._places[:bucket],
+                places=self._position_ids[:bucket],
                 runs=Rows(self._runs, prompt_count),
                 pooled_ranges=self._pooled_ranges,
             )
             return self._encoder.forward(batch, self._token_buffers, self._prompt_buffers)
 
-        self._recordings.record(forward, is_rehearsal)
+        self._recordings.record(forward, is_memory_trial)
 
     def add_request(self, new: NewRequest) -> None:
         self._requests[new.row] = new
@@ -61,31 +61,31 @@ class EncoderBackbone:
 
     def prepare(self, step: Step, drafts: Drafts) -> PreparedInputs:
         token_ids: list[int] = []
-        places: list[int] = []
+        position_ids: list[int] = []
         runs = []
-        second_type = self._encoder.positions  # A pair's second text has token type 1, whose rows start here.
+        second_offset = self._encoder.positions  # The embeddings for a pair's second text start here.
         for row, count in step.chunks:
             new = self._requests.pop(row)
-            first_text = min(count, new.rules.first_text_tokens)
+            first_length = min(count, new.rules.first_text_tokens)
             runs.append((len(token_ids), count))
             token_ids += new.tokens
-            places += [*range(first_text), *range(second_type + first_text, second_type + count)]
+            position_ids += [*range(first_length), *range(second_offset + first_length, second_offset + count)]
         self._send(self._counts, [[len(token_ids)], [len(runs)]])
         self._send(self._token_ids, token_ids)
-        self._send(self._places, places)
+        self._send(self._position_ids, position_ids)
         self._send(self._runs, runs)
         self._send(self._pooled_ranges, runs if self._mode == "mean" else [(first, 1) for first, _ in runs])
         return PreparedInputs(
             tokens=len(token_ids),
-            has_spans=True,
+            has_chunks_or_drafts=True,
             sample_rows=np.array([row for row, _ in step.chunks]),
             sampling=np.zeros((len(runs), fields.INPUTS), np.float32),
             draft_samples={},
             chunk_samples=[SequenceSamples(range(0), drawn=range(chunk, chunk + 1)) for chunk in range(len(runs))],
         )
 
-    def forward(self, inputs: PreparedInputs, meanwhile: Callable[[], None] | None) -> Tensor:
-        return self._recordings.replay(inputs.tokens, meanwhile)
+    def forward(self, inputs: PreparedInputs, host_work: Callable[[], None] | None) -> Tensor:
+        return self._recordings.replay(inputs.tokens, host_work)
 
     def _send(self, target: Tensor, values: list[Any]) -> None:
         target[: len(values)].copy_(self.kernels.device.stage(np.array(values, np.int32)), non_blocking=True)

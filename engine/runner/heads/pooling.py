@@ -21,14 +21,13 @@ from chairlift.engine.weights.pooling_config import Pooling
 from chairlift.kernels.interface import Batch, Rows
 
 MIN_NORM = 1e-12  # torch's `normalize` has the same bound, which avoids a division by zero.
-NOT_FINITE = RequestError("The model's output for this request was not finite.", "internal")
 
 
 class PoolingHead:
     def __init__(self, pooling: Pooling) -> None:
         self._pooling = pooling
 
-    def record(self, is_rehearsal: bool) -> None:
+    def record(self, is_memory_trial: bool) -> None:
         """This head's arithmetic runs on the host, so it has no CUDA graph to capture."""
 
     def work_during_forward(
@@ -36,8 +35,8 @@ class PoolingHead:
     ) -> None:
         return None
 
-    def run(self, features: Tensor, inputs: PreparedInputs) -> Tensor:
-        return features[: len(inputs.sample_rows)].float()
+    def run(self, model_output: Tensor, inputs: PreparedInputs) -> Tensor:
+        return model_output[: len(inputs.sample_rows)].float()
 
     def read(self, in_flight: InFlightStep, accepted_samples: Mapping[int, range], result: StepResult) -> None:
         result.tokens = [[] for _ in in_flight.states]
@@ -47,11 +46,11 @@ class PoolingHead:
             state = in_flight.states[index]
             values = in_flight.output[samples.drawn.start]
             if np.isfinite(values).all():
-                result.pooled[index] = self._answer(values, state.options)
+                result.pooled[index] = self._embedding_or_score(values, state.options)
             else:
-                state.failure = NOT_FINITE.as_event(None)
+                state.fail(RequestError("The model's output for this request was not finite.", "internal"))
 
-    def _answer(self, output: NDArray[np.float32], options: Options) -> bytes:
+    def _embedding_or_score(self, output: NDArray[np.float32], options: Options) -> bytes:
         pooling = self._pooling
         values = output[: options.dimensions or None].astype(np.float64)
         normalise = pooling.normalise if options.use_activation is UNSET else options.use_activation

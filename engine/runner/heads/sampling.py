@@ -9,7 +9,7 @@ from torch import Tensor
 from chairlift.engine.messages import Logprob, StepResult
 from chairlift.engine.runner.in_flight import InFlightStep, RequestState
 from chairlift.engine.runner.input_batch import InputBatch, PreparedInputs, SequenceSamples
-from chairlift.engine.runner.masks import MaskFiller, MaskTask
+from chairlift.engine.runner.masks import MaskTask, fill_masks
 from chairlift.engine.runner.recordings import RecordedSampler
 from chairlift.engine.runner.speculation.drafter import Drafts
 from chairlift.engine.weights.tensor_parallel import Ranks
@@ -25,16 +25,16 @@ class SamplingHead:
         self._sampler = sampler
         self._batch = batch
         self._ranks = ranks
-        self._samples_here = ranks is None or ranks.rank == 0
+        self._is_sampling_rank = ranks is None or ranks.rank == 0
 
-    def record(self, is_rehearsal: bool) -> None:
-        self._sampler.record(is_rehearsal)
+    def record(self, is_memory_trial: bool) -> None:
+        self._sampler.record(is_memory_trial)
 
     def work_during_forward(
         self, inputs: PreparedInputs, drafts: Drafts, states: Mapping[int, RequestState], wait: Callable[[], None]
     ) -> Callable[[], None] | None:
         """A mask depends on the previous step's tokens. Filling masks during the forward pass hides that wait."""
-        if not (self._samples_here and inputs.sampling[:, fields.MASKED].any()):
+        if not (self._is_sampling_rank and inputs.sampling[:, fields.MASKED].any()):
             return None
 
         def wait_and_fill_masks() -> None:
@@ -43,13 +43,13 @@ class SamplingHead:
 
         return wait_and_fill_masks
 
-    def run(self, features: Tensor, inputs: PreparedInputs) -> Tensor:
-        """`features` is unused: the forward pass has written the logits straight into the sampler's own buffer."""
+    def run(self, model_output: Tensor, inputs: PreparedInputs) -> Tensor:
+        """`model_output` is unused: the forward pass has written the logits straight into the sampler's own buffer."""
         samples = len(inputs.sample_rows)
-        output = self._sampler.sample(samples) if self._samples_here else self._sampler.output[:samples]
+        output = self._sampler.sample(samples) if self._is_sampling_rank else self._sampler.output[:samples]
         if self._ranks and samples:
             self._ranks.broadcast(output)
-            if not self._samples_here:
+            if not self._is_sampling_rank:
                 self._append_tokens(output)
         return output
 
@@ -57,20 +57,20 @@ class SamplingHead:
         output = in_flight.output
         inputs = in_flight.inputs
         tokens: list[int] = output[:, fields.TOKEN].astype(np.int64).tolist()
-        is_broken = np.isnan(output[:, fields.LOGPROB])
+        has_no_token = np.isnan(output[:, fields.LOGPROB])  # The sampler writes NaN if it could draw nothing.
         wants_logprob = inputs.sampling[:, fields.WANTS_LOGPROB]
-        if not inputs.has_spans and not np.logical_or(is_broken, wants_logprob).any():  # The usual step of decodes.
+        if not inputs.has_chunks_or_drafts and not np.logical_or(has_no_token, wants_logprob).any():  # The fast path.
             result.tokens = [[token] for token in tokens]
             return
 
-        by_sequence = decode_samples(in_flight.step.decodes, accepted_samples) + inputs.chunk_samples
-        for index, (of_prompt, drawn) in enumerate(by_sequence):
+        samples_by_sequence = decode_samples(in_flight.step.decodes, accepted_samples) + inputs.chunk_samples
+        for index, (prompt_samples, drawn) in enumerate(samples_by_sequence):
             result.tokens.append(tokens[drawn.start : drawn.stop])
-            if any(is_broken[of_prompt.start : drawn.stop].tolist()):
+            if any(has_no_token[prompt_samples.start : drawn.stop].tolist()):
                 result.broken.append(index)
-            if of_prompt:
-                result.prompt_logprobs[index] = [read_logprob(in_flight, sample) for sample in of_prompt]
-                result.prompt_ranks[index] = [int(output.item(sample, fields.RANK)) for sample in of_prompt]
+            if prompt_samples:
+                result.prompt_logprobs[index] = [read_logprob(in_flight, sample) for sample in prompt_samples]
+                result.prompt_ranks[index] = [int(output.item(sample, fields.RANK)) for sample in prompt_samples]
             if drawn and wants_logprob[drawn.start]:
                 result.logprobs[index] = [read_logprob(in_flight, sample) for sample in drawn]
 
@@ -83,7 +83,7 @@ class SamplingHead:
             row = inputs.sample_rows.item(sample)
             draft = drafted[row][: inputs.draft_samples[row].index(sample)] if row in drafted else []
             tasks.append(MaskTask(states[row], draft, self._batch.masks[sample]))
-        MaskFiller().fill(tasks)
+        fill_masks(tasks)
         self._batch.send_masks()
 
     def _append_tokens(self, output: Tensor) -> None:
@@ -94,7 +94,7 @@ class SamplingHead:
 
 
 def decode_samples(rows: list[int], accepted_samples: Mapping[int, range]) -> list[SequenceSamples]:
-    """Each decoding row's indices into the sampler's output. Rows without a draft come first there, one each."""
+    """Each decoding row's indices into the sampler's output. Rows without a draft come first, with one index each."""
     plain_samples = (range(sample, sample + 1) for sample in itertools.count())
     drawn = [accepted_samples.get(row) or next(plain_samples) for row in rows]
     return [SequenceSamples(prompt_logprobs=samples[:0], drawn=samples) for samples in drawn]
@@ -103,5 +103,5 @@ def decode_samples(rows: list[int], accepted_samples: Mapping[int, range]) -> li
 def read_logprob(in_flight: InFlightStep, sample: int) -> Logprob:
     top_count = int(in_flight.inputs.sampling.item(sample, fields.TOP_LOGPROBS))
     values = in_flight.output[sample, fields.LOGPROB : fields.TOP + 2 * top_count]
-    logprob, *pairs = np.fmax(values, MIN_LOGPROB).tolist()
-    return logprob, list(zip(map(int, pairs[::2]), pairs[1::2], strict=True))
+    logprob, *ids_and_logprobs = np.fmax(values, MIN_LOGPROB).tolist()
+    return logprob, list(zip(map(int, ids_and_logprobs[::2]), ids_and_logprobs[1::2], strict=True))

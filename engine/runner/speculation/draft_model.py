@@ -62,12 +62,12 @@ class DraftModel:
         self._passes: list[TimedPass] = []
         self._start = self.device.mark()
 
-    def record(self, caches: list[Tensor], is_rehearsal: bool) -> None:
-        self._decoder.record(caches, is_rehearsal)
-        self.sampler.record(is_rehearsal)
+    def record(self, caches: list[Tensor], is_memory_trial: bool) -> None:
+        self._decoder.record(caches, is_memory_trial)
+        self.sampler.record(is_memory_trial)
 
     def load(self, runs: Sequence[DraftRun], is_tentative: bool, for_host: bool) -> NDArray[np.float32]:
-        """Send a pass's inputs. Returns its sampling options: the requests' own, so both models use the same noise.
+        """Send a pass's inputs. Returns its sampling options: the requests' own, so both models sample alike.
 
         A tentative pass computes drafted tokens, which may be rejected, so it leaves the recurrent states unchanged.
         Only a pass `for_host`, whose guessed tokens the host will read, applies masks and reports probabilities.
@@ -86,16 +86,15 @@ class DraftModel:
         self.inputs.send(sampling, tentative_runs=len(runs) if is_tentative else 0)
         return sampling
 
-    def run(self, meanwhile: Callable[[], None] | None = None) -> Tensor:
+    def run(self, host_work: Callable[[], None] | None = None) -> Tensor:
         """Returns the sampler's output. Each guess is also written to its row's token table."""
         inputs = self.inputs
-        self._decoder.forward(inputs.tokens, inputs.has_spans, meanwhile)
+        self._decoder.forward(inputs.tokens, inputs.has_chunks_or_drafts, host_work)
         output = self.sampler.sample(inputs.samples)
         self._passes.append(TimedPass(inputs.tokens, inputs.runs, self._start, end=self.device.mark()))
         return output
 
     def take_passes(self) -> list[TimedPass]:
-        """The passes that have run since the last call."""
         passes, self._passes = self._passes, []
         return passes
 
@@ -103,10 +102,10 @@ class DraftModel:
         return replace(self.inputs.batch(tokens, has_prompts), block_tables=self._block_tables)
 
 
-def block_per_row(like: Tensor) -> Tensor:
+def block_per_row(template: Tensor) -> Tensor:
     """A block table in which every entry of row N is block N."""
-    rows, blocks = like.shape
-    return torch.arange(rows, dtype=like.dtype, device=like.device)[:, None].repeat(1, blocks)
+    rows, blocks = template.shape
+    return torch.arange(rows, dtype=template.dtype, device=template.device)[:, None].repeat(1, blocks)
 
 
 def allocate_draft_caches(model: Model, blocks: int, rows: int) -> list[Tensor]:

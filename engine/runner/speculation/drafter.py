@@ -23,8 +23,8 @@ class Drafts(NamedTuple):
     read: Callable[[], Mapping[int, list[int]]] = dict  # Gives each row's tokens. It may have to wait for the device.
     on_device: Tensor | None = None  # [rows with a draft, length], if the tokens were guessed on the device.
     # [rows], on the device: how many drafted tokens the previous step rejected, if the host has not read that yet.
-    # The host counts those tokens as computed, so this step's positions must be moved back by that many.
-    unread_rejections: Tensor | None = None
+    # The host counts those tokens as computed, so this step's positions must be lowered by that many.
+    rejected_counts: Tensor | None = None
 
 
 NO_DRAFTS = Drafts()
@@ -36,7 +36,7 @@ class Drafter(Protocol):
     def instrument(self, model: Model) -> Model:
         """Returns the model that the runner should run: the given one, or a copy that saves activations for drafts."""
 
-    def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_rehearsal: bool) -> None: ...
+    def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_memory_trial: bool) -> None: ...
 
     def add_request(self, row: int, state: RequestState) -> None: ...
 
@@ -54,12 +54,10 @@ class Drafter(Protocol):
 
 
 class NoDrafter:
-    """The drafter of an engine that does not speculate."""
-
     def instrument(self, model: Model) -> Model:
         return model
 
-    def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_rehearsal: bool) -> None:
+    def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_memory_trial: bool) -> None:
         pass
 
     def add_request(self, row: int, state: RequestState) -> None:

@@ -37,35 +37,34 @@ class NgramMatcher:
         self._chances = list(PRIOR_CHANCES)
 
     def look_ahead(self, tokens: Sequence[int], max_searched: int) -> "Lookahead":
-        """Take in the sequence's new tokens. If the text is too long for `max_searched`, only its end is searched."""
-        first = len(self._text)
-        if len(tokens) - first > MAX_LEARNT_TOKENS:
-            self._text += as_text(tokens[first:])
+        """Take in the sequence's new tokens. The searches cover at most `max_searched` tokens, at the text's end."""
+        first_new = len(self._text)
+        if len(tokens) - first_new > MAX_LEARNT_TOKENS:
+            self._text += as_text(tokens[first_new:])
             self._match = Match()
-            first = len(tokens) - MAX_LEARNT_TOKENS
+            first_new = len(tokens) - MAX_LEARNT_TOKENS
         else:
-            self._text += "".join(map(chr, tokens[first:]))
-        for position in range(first, len(tokens)):
+            self._text += "".join(map(chr, tokens[first_new:]))
+        for position in range(first_new, len(tokens)):
             self._learn(position)
-            self._match = next_match(self._text, position, self._match, max_searched // (len(tokens) - first))
+            self._match = next_match(self._text, position, self._match, max_searched // (len(tokens) - first_new))
         return Lookahead(self._text, self._match, self._chances, max_searched)
 
     def _learn(self, position: int) -> None:
-        """Learn from whether the current match predicted the token at this position."""
         if self._match.length:
             length = min(self._match.length, MAX_LEARNT_LENGTH)
-            outcome = 1.0 if self._text[self._match.end] == self._text[position] else 0.0
-            self._chances[length] += LEARNING_RATE * (outcome - self._chances[length])
+            was_right = 1.0 if self._text[self._match.end] == self._text[position] else 0.0
+            self._chances[length] += LEARNING_RATE * (was_right - self._chances[length])
 
 
 class Lookahead:
     """Keeps the match up to date along a draft, without changing the matcher. It follows a draft model's tokens too."""
 
-    def __init__(self, text: str, match: Match, chances: list[float], lookback: int) -> None:
+    def __init__(self, text: str, match: Match, chances: list[float], max_searched: int) -> None:
         self._text = text
         self._match = match
         self._chances = chances
-        self._lookback = lookback
+        self._max_searched = max_searched
 
     def guess(self) -> Guess:
         """If there is no match, the guess has a chance of zero."""
@@ -74,10 +73,10 @@ class Lookahead:
 
     def follow(self, token: int) -> None:
         self._text += chr(token)
-        self._match = next_match(self._text, len(self._text) - 1, self._match, self._lookback)
+        self._match = next_match(self._text, len(self._text) - 1, self._match, self._max_searched)
 
 
-def next_match(text: str, position: int, match: Match, lookback: int) -> Match:
+def next_match(text: str, position: int, match: Match, max_searched: int) -> Match:
     """Given the match for the text before `position`, return the match for the text that includes `position`.
 
     An n-gram's last occurrence is no later than that of its own suffix, so one backward pass covers all lengths.
@@ -85,7 +84,7 @@ def next_match(text: str, position: int, match: Match, lookback: int) -> Match:
     if match.length >= MAX_NGRAM and text[match.end] == text[position]:
         return Match(match.end + 1, match.length + 1)
     end = position + 1
-    start = max(0, end - lookback)
+    start = max(0, end - max_searched)
     match_end = position
     length = 0
     while length < MAX_NGRAM and (found := text.rfind(text[position - length : end], start, match_end)) >= 0:

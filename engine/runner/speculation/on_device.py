@@ -1,6 +1,6 @@
 """Drafts with a draft model on a GPU. Its guesses stay on the device, so the host can prepare steps without waiting.
 
-The host does not learn how sure the model is, so all drafts of a step have one length, chosen from recent acceptance.
+The host does not learn the guesses' probabilities, so a step's drafts all have one length, set by the acceptance rate.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ class DeviceGuesser:
     def draft(
         self, work: DraftWork, budgets: Mapping[int, int], min_acceptance: Sequence[float], rejections: Tensor | None
     ) -> Drafts:
-        """`rejections` has, for each row, how many drafted tokens the previous step rejected, unknown to the host."""
+        """`rejections` counts, for each row, the drafted tokens that the previous step rejected."""
         model = self._model
         length = draft_length(work, min_acceptance)
         sequence_lengths = {row: self._batch.computed.item(row) + 1 for row in work.rows}
@@ -46,17 +46,17 @@ class DeviceGuesser:
             runs.append(DraftRun(row, cached, sequence_lengths[row] - cached, samples=1 if row in drafting else 0))
         model.load(runs, is_tentative=False, for_host=False)
         if rejections is not None:
-            model.inputs.cut_short(rejections)
+            model.inputs.shorten_runs(rejections)
         guesses = [model.run()[:, fields.TOKEN].clone()]
         if not drafting:
             return NO_DRAFTS
 
         for drafted in range(1, length):
-            fed = 0 if model.is_recurrent else drafted - 1  # A recurrent model caches no drafted token.
-            runs = [DraftRun(row, end + fed, drafted - fed) for row, end in drafting.items()]
+            cached_drafts = 0 if model.is_recurrent else drafted - 1  # A recurrent model caches no drafted token.
+            runs = [DraftRun(row, end + cached_drafts, drafted - cached_drafts) for row, end in drafting.items()]
             model.load(runs, is_tentative=True, for_host=False)
             if rejections is not None:
-                model.inputs.move_back(rejections)
+                model.inputs.rewind_positions(rejections)
             guesses.append(model.run()[:, fields.TOKEN].clone())
         tokens = torch.stack(guesses, dim=1)
         if self._stops_at_block_edges:
@@ -76,8 +76,8 @@ class DeviceGuesser:
 
         def read() -> dict[int, list[int]]:
             copied.synchronize()
-            lines = zip(rows, host_copy.astype(np.int64).tolist(), strict=True)
-            return {row: list(takewhile(lambda token: token != NO_TOKEN, line)) for row, line in lines}
+            padded_drafts = zip(rows, host_copy.astype(np.int64).tolist(), strict=True)
+            return {row: list(takewhile(lambda token: token != NO_TOKEN, padded)) for row, padded in padded_drafts}
 
         return Drafts(lengths=dict.fromkeys(rows, tokens.shape[1]), read=read, on_device=tokens)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from chairlift.engine.messages import DraftWork, StepResult
 from chairlift.engine.runner.in_flight import InFlightStep, RequestState
-from chairlift.engine.runner.masks import MaskFiller, MaskTask
+from chairlift.engine.runner.masks import MaskTask, fill_masks
 from chairlift.engine.runner.row_tables import RowTables
 from chairlift.engine.runner.speculation.draft_model import DraftModel, DraftRun
 from chairlift.engine.runner.speculation.ngram import Guess
@@ -51,9 +51,9 @@ class DraftAttempt:
     row: int
     draft: RowDraft
     length: int  # The sequence's length, without the draft.
-    fed: int = 0  # How many drafted tokens are in the draft model's cache.
+    cached_drafts: int = 0  # How many drafted tokens are in the draft model's cache.
     guesses: list[ModelGuess] = field(default_factory=list)
-    is_open: bool = True  # The last guess was added, so the draft may grow further.
+    can_grow: bool = True  # False once a guess has been left out of the draft.
 
 
 class HostGuesser:
@@ -67,7 +67,7 @@ class HostGuesser:
         self._cached_draft_ends: dict[RequestState, int] = {}
 
     def extend(self, work: DraftWork, states: Mapping[int, RequestState], drafts: Mapping[int, RowDraft]) -> None:
-        """The first pass computes the tokens that the draft model lacks. More passes run while they should pay."""
+        """The first pass computes the tokens that the draft model lacks. More passes run while they seem to pay."""
         runs = [DraftRun(*chunk, samples=0) for chunk in work.chunks]
         self._attempts = []
         for row, cached in work.rows.items():
@@ -79,10 +79,10 @@ class HostGuesser:
         attempts = self._attempts
         self._guess(runs, attempts, work.acceptance, is_tentative=False)
         while True:
-            attempts = [each for each in attempts if each.is_open and each.draft.gain_from(work.acceptance)]
+            attempts = [each for each in attempts if each.can_grow and each.draft.gain_from(work.acceptance)]
             if sum(each.draft.gain_from(work.acceptance) for each in attempts) <= work.min_gain:
                 return
-            self._guess([self._feed(each) for each in attempts], attempts, work.acceptance, is_tentative=True)
+            self._guess([self._uncached_run(each) for each in attempts], attempts, work.acceptance, is_tentative=True)
 
     def observe(self, in_flight: InFlightStep, result: StepResult) -> None:
         """Learn from the tokens that the target model drew, and count the right and wrong guesses in the result."""
@@ -91,7 +91,7 @@ class HostGuesser:
         for attempt in self._attempts:
             drawn = tokens[in_flight.inputs.sample_rows == attempt.row].tolist()
             accepted = common_prefix_length(attempt.draft.tokens, drawn[:-1])
-            self._cached_draft_ends[attempt.draft.state] = attempt.length + min(attempt.fed, accepted)
+            self._cached_draft_ends[attempt.draft.state] = attempt.length + min(attempt.cached_drafts, accepted)
             for offset, token, kind in attempt.guesses:
                 if offset > accepted:
                     break
@@ -104,31 +104,31 @@ class HostGuesser:
     def _chance(self, kind: GuessKind) -> float:
         return self._chances.get(kind) or kind.prior_chance
 
-    def _feed(self, attempt: DraftAttempt) -> DraftRun:
+    def _uncached_run(self, attempt: DraftAttempt) -> DraftRun:
         """The run of drafted tokens that are not in the draft model's cache. A recurrent model caches none of them."""
         tokens = attempt.draft.tokens
-        start = attempt.fed
+        start = attempt.cached_drafts
         if not self._model.is_recurrent:
-            attempt.fed = len(tokens)
+            attempt.cached_drafts = len(tokens)
         self._tables.set_draft(attempt.row, attempt.length, tokens)
         return DraftRun(attempt.row, attempt.length + start, len(tokens) - start)
 
     def _guess(self, runs: list[DraftRun], attempts: list[DraftAttempt], acceptance: float, is_tentative: bool) -> None:
         """Run one pass of the draft model, which gives a guess for each attempt."""
         sampling = self._model.load(runs, is_tentative, for_host=True)
-        fill_masks = functools.partial(self._fill_masks, attempts) if sampling[:, fields.MASKED].any() else None
-        output = self._model.device.read_back(self._model.run(meanwhile=fill_masks))
+        host_work = functools.partial(self._fill_masks, attempts) if sampling[:, fields.MASKED].any() else None
+        output = self._model.device.read_back(self._model.run(host_work))
         self._model.device.mark().synchronize()
         tokens = output[:, fields.TOKEN].astype(np.int64).tolist()
         probabilities = np.nan_to_num(np.exp(output[:, fields.LOGPROB])).tolist()
         is_sampled = (sampling[:, fields.TEMPERATURE] > 0).tolist()
         for sample, attempt in enumerate(attempts):
-            attempt.is_open = False
-            with attempt.draft.state.failing_alone():
-                self._take(attempt, tokens[sample], probabilities[sample], is_sampled[sample])
+            attempt.can_grow = False
+            with attempt.draft.state.isolating_errors():
+                self._add_best_guess(attempt, tokens[sample], probabilities[sample], is_sampled[sample])
                 attempt.draft.add_guesses_without_model(min_chance=acceptance)
 
-    def _take(self, attempt: DraftAttempt, token: int, probability: float, is_sampled: bool) -> None:
+    def _add_best_guess(self, attempt: DraftAttempt, token: int, probability: float, is_sampled: bool) -> None:
         """Add the model's guess to the draft, unless the grammar or the n-grams have a likelier guess."""
         draft = attempt.draft
         kind = GuessKind(
@@ -138,11 +138,11 @@ class HostGuesser:
         )
         attempt.guesses.append(ModelGuess(len(draft.tokens), token, kind))
         from_model = Guess(token, self._chance(kind))
-        cheap = draft.guess_without_model()
-        attempt.is_open = draft.add(cheap if cheap.chance > from_model.chance else from_model)
+        without_model = draft.guess_without_model()
+        attempt.can_grow = draft.add(without_model if without_model.chance > from_model.chance else from_model)
 
     def _fill_masks(self, attempts: list[DraftAttempt]) -> None:
         inputs = self._model.inputs
         masks = zip(attempts, inputs.masks, strict=False)
-        MaskFiller().fill(MaskTask(attempt.draft.state, attempt.draft.tokens, mask) for attempt, mask in masks)
+        fill_masks(MaskTask(attempt.draft.state, attempt.draft.tokens, mask) for attempt, mask in masks)
         inputs.send_masks()

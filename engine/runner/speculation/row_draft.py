@@ -1,6 +1,8 @@
 """One row's draft, while the host is making it."""
 
+import operator
 from collections.abc import Sequence
+from itertools import takewhile
 
 from chairlift.engine.runner.in_flight import RequestState
 from chairlift.engine.runner.speculation.ngram import Guess, Lookahead
@@ -52,9 +54,4 @@ class RowDraft:
 
 
 def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
-    count = 0
-    for one, other in zip(first, second, strict=False):
-        if one != other:
-            break
-        count += 1
-    return count
+    return sum(takewhile(bool, map(operator.eq, first, second)))

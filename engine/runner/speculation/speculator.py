@@ -31,7 +31,7 @@ from chairlift.kernels import fields
 from chairlift.kernels.paging import BLOCK_SIZE
 
 MAX_SEARCHED_TOKENS = 1 << 20  # All rows together search this many tokens for n-grams, which takes 1 or 2 ms.
-SAMPLED_ROWS = 16  # The gain of a large batch is estimated from about this many rows.
+ESTIMATE_ROWS = 16  # The gain of a large batch is estimated from about this many rows.
 
 
 def drafts_on_device(capacity: Capacity) -> bool:
@@ -56,7 +56,7 @@ class Speculator:
         self._tentative_states: TentativeStates | None = None
         self._states: dict[int, RequestState] = {}  # The sequence in each row.
         self._ngrams: dict[int, NgramMatcher] = {}  # The matcher of each row.
-        self._rejections = self._device.zeros((capacity.max_num_seqs,), torch.int32)  # See `Drafts.unread_rejections`.
+        self._rejections = self._device.zeros((capacity.max_num_seqs,), torch.int32)  # See `Drafts.rejected_counts`.
         self._in_flight: deque[tuple[Drafts, list[TimedPass]]] = deque()  # One for each step that has not ended.
 
     def instrument(self, model: Model) -> Model:
@@ -65,11 +65,11 @@ class Speculator:
         self._tentative_states = TentativeStates(model, self._batch, self._capacity.max_samples)
         return self._tentative_states.model
 
-    def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_rehearsal: bool) -> None:
-        if self._tentative_states and not is_rehearsal:
+    def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_memory_trial: bool) -> None:
+        if self._tentative_states and not is_memory_trial:
             self._tentative_states.record(caches)
         if self._draft_model:
-            self._draft_model.record(draft_caches, is_rehearsal)
+            self._draft_model.record(draft_caches, is_memory_trial)
 
     def add_request(self, row: int, state: RequestState) -> None:
         self._states[row] = state
@@ -77,20 +77,20 @@ class Speculator:
 
     def must_wait(self, step: Step) -> bool:
         """Whether `step` cannot be prepared until the running step has returned its tokens."""
-        running, _ = self._in_flight[-1]
-        if running.lengths and running.on_device is None:
+        running_drafts, _ = self._in_flight[-1]
+        if running_drafts.lengths and running_drafts.on_device is None:
             return True
         if step.draft_work:
             return self._host_guesser is not None
         if not step.draft_budget:
             return False
         # The running step has not returned its tokens, so estimate the gain by drafting from the tokens that we have.
-        stride = max(1, len(step.draft_budget) // SAMPLED_ROWS)
-        sampled = self._draft_on_host(step, list(step.draft_budget)[::stride])
-        return stride * total_gain(sampled) > 2 * step.min_batch_gain
+        stride = max(1, len(step.draft_budget) // ESTIMATE_ROWS)
+        estimate = self._draft_on_host(step, list(step.draft_budget)[::stride])
+        return stride * total_gain(estimate) > 2 * step.min_batch_gain
 
     def draft(self, step: Step) -> Drafts:
-        rejections = self._unread_rejections(step)
+        rejections = self._previous_rejections(step)
         if step.draft_work and self._device_guesser:
             budgets = {row: budget for row, budget in step.draft_budget.items() if self._can_draft(row)}
             drafts = self._device_guesser.draft(step.draft_work, budgets, step.min_acceptance, rejections)
@@ -99,12 +99,12 @@ class Speculator:
         else:
             drafts = NO_DRAFTS
         if rejections is not None:
-            drafts = drafts._replace(unread_rejections=rejections)
+            drafts = drafts._replace(rejected_counts=rejections)
         self._in_flight.append((drafts, self._draft_model.take_passes() if self._draft_model else []))
         return drafts
 
     def verify(self, inputs: PreparedInputs, output: Tensor) -> None:
-        """Count accepted tokens on the device: the next step and recurrent states need that before the host has it."""
+        """Count accepted tokens on the device, since the next step and recurrent states cannot wait for the host."""
         drafts, _ = self._in_flight[-1]
         if not drafts.lengths or (drafts.on_device is None and not self._tentative_states):
             return
@@ -141,13 +141,13 @@ class Speculator:
             if self._stops_at_block_edges:
                 budget = min(budget, -len(state.tokens) % BLOCK_SIZE)
             if budget and self._can_draft(row):
-                with state.failing_alone():
+                with state.isolating_errors():
                     ngrams = self._ngrams[row].look_ahead(state.tokens, max_searched)
                     drafts[row] = RowDraft(state, ngrams, step.min_acceptance[:budget])
         if step.draft_work and self._host_guesser:
             self._host_guesser.extend(step.draft_work, self._states, drafts)
         for draft in drafts.values():
-            with draft.state.failing_alone():
+            with draft.state.isolating_errors():
                 draft.add_guesses_without_model()
         return drafts
 
@@ -159,7 +159,7 @@ class Speculator:
             self._batch.tables.set_draft(row, len(self._states[row].tokens), drafted)
         return Drafts(lengths={row: len(drafted) for row, drafted in tokens.items()}, read=lambda: tokens)
 
-    def _unread_rejections(self, step: Step) -> Tensor | None:
+    def _previous_rejections(self, step: Step) -> Tensor | None:
         if not self._in_flight or self._in_flight[-1][0].on_device is None:
             return None
         for new in step.new_requests:  # A new sequence takes this row, so clear the previous one's rejections.
@@ -171,12 +171,12 @@ class Speculator:
         drafted = drafts.on_device
         if drafted is None:
             padded = np.full((len(drafts.lengths), max(drafts.lengths.values())), NO_TOKEN, np.float32)
-            for line, tokens in zip(padded, drafts.read().values(), strict=True):
-                line[: len(tokens)] = tokens
+            for padded_row, tokens in zip(padded, drafts.read().values(), strict=True):
+                padded_row[: len(tokens)] = tokens
             drafted = upload(self._device, padded)
         first_samples = np.array([samples.start for samples in draft_samples.values()])
-        places = first_samples[:, None] + np.arange(drafted.shape[1])
-        drawn = output[:, fields.TOKEN][upload(self._device, places.clip(max=len(output) - 1))]
+        sample_indices = first_samples[:, None] + np.arange(drafted.shape[1])
+        drawn = output[:, fields.TOKEN][upload(self._device, sample_indices.clip(max=len(output) - 1))]
         return (drawn == drafted).cumprod(1).sum(1, dtype=torch.int32)
 
     def _accept_drafts(self, drafts: Drafts, in_flight: InFlightStep, result: StepResult) -> dict[int, range]:

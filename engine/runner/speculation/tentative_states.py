@@ -22,7 +22,7 @@ from chairlift.kernels.interface import Replay, Rows
 
 
 @dataclass(frozen=True)
-class RepeatableSublayer:
+class InputSavingSublayer:
     """Saves a state update's inputs for the tokens whose logits are computed: in a step with drafts, all tokens."""
 
     layer: RecurrentSublayer
@@ -34,8 +34,8 @@ class RepeatableSublayer:
         batch = context.batch
         self.layer.forward(context)
         if batch.has_prompts:
-            for inputs, kept in zip(self.layer.state_inputs(context), self.inputs, strict=True):
-                context.kernels.gather(inputs, batch.sample_at, Rows(kept[: len(batch.rows)], batch.sample_count))
+            for inputs, saved in zip(self.layer.state_inputs(context), self.inputs, strict=True):
+                context.kernels.gather(inputs, batch.sample_at, Rows(saved[: len(batch.rows)], batch.sample_count))
 
 
 class TentativeStates:
@@ -46,12 +46,12 @@ class TentativeStates:
     def __init__(self, model: Model, flat_batch: FlatBatch, samples: int) -> None:
         kernels = model.kernels
         self._kernels = kernels
-        self._layers: list[RepeatableSublayer] = []
+        self._layers: list[InputSavingSublayer] = []
         stages = list(model.decoder.stages)
         for index, stage in enumerate(stages):
             if isinstance(layer := stage.sublayer, RecurrentSublayer):
                 inputs = [kernels.matrix(samples, width, kernels.dtype) for width in layer.state_input_widths]
-                self._layers.append(RepeatableSublayer(layer, inputs))
+                self._layers.append(InputSavingSublayer(layer, inputs))
                 stages[index] = replace(stage, sublayer=self._layers[-1])
         self.model = replace(model, decoder=replace(model.decoder, stages=stages))
 
@@ -62,12 +62,10 @@ class TentativeStates:
         self._buffers = shared_buffers(kernels, samples)
 
     def record(self, caches: list[Tensor]) -> None:
-        live = self._batch.token_count
-
         def advance_states() -> None:
-            for kept in self._layers:
-                inputs = [Rows(buffer, live) for buffer in kept.inputs]
-                kept.layer.advance_state(self._kernels, inputs, self._batch, caches, self._buffers)
+            for saver in self._layers:
+                inputs = [Rows(buffer, self._batch.token_count) for buffer in saver.inputs]
+                saver.layer.advance_state(self._kernels, inputs, self._batch, caches, self._buffers)
 
         self._commit = self._kernels.record(advance_states)
 

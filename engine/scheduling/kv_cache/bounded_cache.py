@@ -20,7 +20,8 @@ class BoundedCache(ABC):
         self.tables: dict[Sequence, BlockTable] = {}  # Each running sequence has a table.
         self._group = group
         self._block_size = capacity.block_size
-        self._unreserved = group.blocks - group.headroom(capacity)
+        self._lookback = group.window - 1 if group.window else 1  # How many earlier positions a token reads.
+        self._unreserved_blocks = group.blocks - group.headroom(capacity)
 
     def can_resume(self, sequence: Sequence, blocks: int) -> bool:
         """Whether the cache has all that the sequence needs to continue after its first `blocks` blocks."""
@@ -28,14 +29,14 @@ class BoundedCache(ABC):
         return all(sequence.prefix_hashes[index + 1] in self.pool.by_hash for index in needed)
 
     def has_room(self, sequence: Sequence) -> bool:
-        return self._reservation(sequence) <= self._unreserved
+        return self._reservation(sequence) <= self._unreserved_blocks
 
     def admit(self, sequence: Sequence, matched: int | None) -> BlockTable:
         """Hold the blocks that the sequence resumes from.
 
         `matched` counts the leading blocks that the full-attention cache has. It is None without prefix caching.
         """
-        self._unreserved -= self._reservation(sequence)
+        self._unreserved_blocks -= self._reservation(sequence)
         table = {}
         for index in self._needed_blocks(sequence.computed):
             table[index] = self.pool.by_hash[sequence.prefix_hashes[index + 1]]
@@ -44,7 +45,7 @@ class BoundedCache(ABC):
         return dict(table)
 
     def free(self, sequence: Sequence) -> None:
-        self._unreserved += self._reservation(sequence)
+        self._unreserved_blocks += self._reservation(sequence)
         for block in self.tables.pop(sequence).values():
             self.pool.release(block)
 
@@ -53,7 +54,7 @@ class BoundedCache(ABC):
         return len(sequence.tokens)
 
     def will_cache(self, prefix_hash: bytes) -> bool:
-        """Whether a running sequence will soon make it possible to resume at this prefix."""
+        """Whether a running sequence will soon cache the blocks that another needs to resume after this prefix."""
         return False
 
     @abstractmethod
@@ -68,13 +69,9 @@ class BoundedCache(ABC):
     def free_unneeded(self, sequence: Sequence) -> None:
         """Between steps, let go of the blocks that no later step reads."""
 
-    @abstractmethod
-    def _lookback(self) -> int:
-        """How many earlier positions a token reads."""
-
     def _needed_blocks(self, position: int) -> range:
         """The indices of the blocks that hold what the token at this position reads."""
-        first = max(0, position - self._lookback()) // self._block_size
+        first = max(0, position - self._lookback) // self._block_size
         return range(first, -(-position // self._block_size))
 
     def _first_needed_block(self, sequence: Sequence) -> int:

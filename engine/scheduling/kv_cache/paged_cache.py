@@ -29,7 +29,7 @@ class PagedCache:
     from the model and `cache_scope`, so a name means the same in every process, and no client can forge one.
     """
 
-    def __init__(self, capacity: Capacity, prefix_caching: bool = True, model_digest: str = "") -> None:
+    def __init__(self, capacity: Capacity, prefix_caching: bool, model_digest: str) -> None:
         self.pool = BlockPool(capacity.blocks)
         self.block_size = capacity.block_size
         self.bounded = [BOUNDED_CACHES[group.kind](group, capacity) for group in capacity.groups]
@@ -59,28 +59,28 @@ class PagedCache:
             return True
         if matched == self._cacheable_blocks(sequence):
             return False
-        wanted = self._prefix_hash(sequence, matched + 1)
+        next_hash = self._prefix_hash(sequence, matched + 1)
         candidates = [other for other in prefilling if other.cached_blocks == matched]
         return any(
-            len(other.tokens) // self.block_size > matched and self._prefix_hash(other, matched + 1) == wanted
+            len(other.tokens) // self.block_size > matched and self._prefix_hash(other, matched + 1) == next_hash
             for other in candidates
         )
 
     def shares_next_block(self, prefilling: Sequence, waiting: Sequence) -> bool:
         """A cheap estimate of `prefix_will_grow`, from the packed prompts alone. Only the log uses it."""
-        size = (prefilling.computed // self.block_size + 1) * self.block_size * prefilling.tokens.itemsize
+        end_byte = (prefilling.computed // self.block_size + 1) * self.block_size * prefilling.tokens.itemsize
         one, other = prefilling.source, waiting.source
         may_share = self._prefix_caching and one.cache_scope == other.cache_scope
-        return may_share and size < len(other.prompt) and one.prompt[:size] == other.prompt[:size]
+        return may_share and end_byte < len(other.prompt) and one.prompt[:end_byte] == other.prompt[:end_byte]
 
     def has_room(self, sequence: Sequence, prefix: CachedPrefix, spare: int) -> bool:
-        """Whether the sequence's present tokens would fit, with `spare` blocks left over."""
+        """Whether the sequence's tokens so far would fit, with `spare` blocks left over."""
         held_by_others = [block for block in prefix.blocks if block not in self.pool.cached]
         needed = self._blocks_for(sequence) - len(held_by_others)
         return needed + spare <= self.available and all(cache.has_room(sequence) for cache in self.bounded)
 
     def admit(self, sequence: Sequence, prefix: CachedPrefix) -> list[TableUpdate]:
-        """Hold the prefix, and enough new blocks for the sequence's present tokens."""
+        """Hold the prefix, and enough new blocks for the sequence's tokens so far."""
         for block in prefix.blocks:
             self.pool.hold(block)
         missing = self._blocks_for(sequence) - len(prefix.blocks)
@@ -96,7 +96,7 @@ class PagedCache:
         ]
 
     def append_block(self, sequence: Sequence) -> TableUpdate:
-        """Give the sequence one more block. The caller must check that a block is available."""
+        """The caller must check that a block is available."""
         self.cache_full_blocks(sequence)
         block = self.pool.allocate()
         sequence.blocks.append(block)

@@ -6,7 +6,7 @@ from chairlift.engine.messages import CacheGroup, Capacity
 from chairlift.engine.scheduling.kv_cache.bounded_cache import BlockTable, BoundedCache
 from chairlift.engine.scheduling.sequence import Sequence, Status
 
-# A prompt's last tokens open the answer. The chat's next turn may render them differently, so no snapshot covers them.
+# A chat prompt ends with the assistant's header. The next turn may render that differently, so no snapshot covers it.
 GENERATION_PROMPT_TOKENS = 4
 
 
@@ -29,8 +29,8 @@ class RecurrentStateCache(BoundedCache):
         self._snapshot_positions[sequence] = []
         if matched is not None:
             shared = matched * self._block_size
-            wanted = (sequence.source.first_turn_tokens, shared, len(sequence.tokens) - GENERATION_PROMPT_TOKENS)
-            self._snapshot_positions[sequence] = [position - position % self._block_size for position in wanted]
+            positions = (sequence.source.first_turn_tokens, shared, len(sequence.tokens) - GENERATION_PROMPT_TOKENS)
+            self._snapshot_positions[sequence] = [position - position % self._block_size for position in positions]
             if shared > sequence.computed:
                 self._shared_blocks[sequence] = matched
         return super().admit(sequence, matched)
@@ -46,11 +46,11 @@ class RecurrentStateCache(BoundedCache):
         return min(ahead, default=len(sequence.tokens))
 
     def will_cache(self, prefix_hash: bytes) -> bool:
-        coming = [sequence.prefix_hashes[blocks] for sequence, blocks in self._shared_blocks.items()]
+        coming_hashes = [sequence.prefix_hashes[blocks] for sequence, blocks in self._shared_blocks.items()]
         for sequence, index in self._pending_snapshot.items():
             if index < sequence.cached_blocks:  # Otherwise the block's last token is not known yet.
-                coming.append(sequence.prefix_hashes[index + 1])
-        return prefix_hash in coming
+                coming_hashes.append(sequence.prefix_hashes[index + 1])
+        return prefix_hash in coming_hashes
 
     def allocate_slots(self, sequence: Sequence) -> BlockTable:
         table = self.tables[sequence]
@@ -60,9 +60,9 @@ class RecurrentStateCache(BoundedCache):
             self._pending_snapshot[sequence] = first
         elif sequence.computed % self._block_size == 0:
             self._pending_snapshot[sequence] = last
-        new = {index: self.pool.allocate() for index in range(first, last + 1) if index not in table}
-        table.update(new)
-        return new
+        new_blocks = {index: self.pool.allocate() for index in range(first, last + 1) if index not in table}
+        table.update(new_blocks)
+        return new_blocks
 
     def cache_block(self, sequence: Sequence, index: int) -> None:
         """`free_unneeded` caches a state one step later, because a step may not read a state that it also writes."""
@@ -85,6 +85,3 @@ class RecurrentStateCache(BoundedCache):
             del self._shared_blocks[sequence]
         if index * self._block_size > sequence.prompt_tokens:  # Of an answer's snapshots, only the last is kept.
             self.pool.evict(sequence.prefix_hashes[index])
-
-    def _lookback(self) -> int:
-        return 1

@@ -9,9 +9,9 @@ class SlidingWindowCache(BoundedCache):
         table = self.tables[sequence]
         first = next(reversed(table)) + 1 if table else 0
         last = (sequence.computed - 1) // self._block_size
-        new = {index: self.pool.allocate() for index in range(first, last + 1)}
-        table.update(new)
-        return new
+        new_blocks = {index: self.pool.allocate() for index in range(first, last + 1)}
+        table.update(new_blocks)
+        return new_blocks
 
     def cache_block(self, sequence: Sequence, index: int) -> None:
         table = self.tables[sequence]
@@ -23,7 +23,3 @@ class SlidingWindowCache(BoundedCache):
         first_needed = self._first_needed_block(sequence)
         while table and (oldest := next(iter(table))) < first_needed:
             self.pool.release(table.pop(oldest))
-
-    def _lookback(self) -> int:
-        assert self._group.window
-        return self._group.window - 1

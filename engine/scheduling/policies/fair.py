@@ -8,7 +8,7 @@ from typing import NamedTuple
 from chairlift.engine.scheduling.sequence import Sequence, Status
 
 
-class Queued(NamedTuple):
+class QueuedSequence(NamedTuple):
     due: float  # The arrival time plus the handicap. The earliest goes first.
     request: int
     sequence: Sequence
@@ -16,8 +16,8 @@ class Queued(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Tenant:
-    since: float  # When the tenant began to wait for its next turn.
-    queue: list[Queued] = field(default_factory=list)  # A heap. Ended requests stay until they reach its top.
+    waiting_since: float  # When the tenant began to wait for its next turn.
+    queue: list[QueuedSequence] = field(default_factory=list)  # A heap. Ended requests stay until they reach its top.
     waiting: int = 0  # The requests in the queue that have not ended.
 
     @property
@@ -27,7 +27,7 @@ class Tenant:
 
 class TenantTurn(NamedTuple):
     due: float
-    serial: int
+    serial: int  # Breaks ties.
     tenant: Tenant
 
 
@@ -51,7 +51,7 @@ class Fair:
     def add(self, sequence: Sequence) -> None:
         tenant = self._tenants.setdefault(sequence.source.tenant, Tenant(sequence.arrived))
         due = sequence.arrived + self._handicap(sequence, sequence.source.priority)
-        heapq.heappush(tenant.queue, Queued(due, sequence.request, sequence))
+        heapq.heappush(tenant.queue, QueuedSequence(due, sequence.request, sequence))
         tenant.waiting += 1
         if tenant.head is sequence:
             self._renew_turn(tenant)
@@ -67,7 +67,7 @@ class Fair:
     def admit(self, sequence: Sequence, now: float) -> None:
         tenant = self._tenants[sequence.source.tenant]
         heapq.heappop(tenant.queue)
-        tenant.since = now + sequence.prompt_seconds
+        tenant.waiting_since = now + sequence.prompt_seconds
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
@@ -91,7 +91,7 @@ class Fair:
         return self.PROMPT_WEIGHT * sequence.prompt_seconds + self.PRIORITY_SECONDS * priority
 
     def _renew_turn(self, tenant: Tenant) -> None:
-        turn = TenantTurn(self.prefill_order(tenant.head, tenant.since), next(self._serials), tenant)
+        turn = TenantTurn(self.prefill_order(tenant.head, tenant.waiting_since), next(self._serials), tenant)
         self._current_turns[tenant] = turn
         heapq.heappush(self._turns, turn)
         if len(self._turns) > 2 * len(self._tenants) + 64:

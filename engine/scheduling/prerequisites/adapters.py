@@ -14,11 +14,11 @@ class AdapterSlots:
     """
 
     def __init__(self, count: int) -> None:
-        self._free = list(reversed(range(count)))
+        self._free_slots = list(reversed(range(count)))
         self._loaded: dict[str, int] = {}  # The slot of each adapter, with the least recently admitted adapter first.
         self._loading: dict[str, int] = {}
         self._held_back: dict[str, dict[Sequence, None]] = {}  # Sequences held back, by adapter, longest wait first.
-        self._leaving: str | None = None  # The adapter that gets no new sequences, so that its slot comes free.
+        self._draining: str | None = None  # The adapter that gets no new sequences, so that its slot comes free.
         self._front_is_waiting = False  # The sequence at the front of the queue has lost its adapter's slot.
         self._messages: list[LoadAdapter] = []
 
@@ -27,11 +27,10 @@ class AdapterSlots:
         return bool(self._held_back) or self._front_is_waiting
 
     def hold_back(self, sequence: Sequence, running: list[Sequence]) -> bool:
-        """Keep the sequence here if it must wait for its adapter. Returns whether it was kept."""
         path = sequence.source.adapter_path
         if path in self._held_back:
             self._held_back[path][sequence] = None
-        elif not self._is_ready(path) or path == self._leaving:
+        elif not self._is_ready(path) or path == self._draining:
             self._held_back[path] = {sequence: None}
             self._assign_slots(running)
         return path in self._held_back
@@ -41,10 +40,9 @@ class AdapterSlots:
         return list(self._held_back.pop(ready)) if ready else []
 
     def check_or_load(self, sequence: Sequence, running: list[Sequence]) -> bool:
-        """Returns whether the adapter of the sequence at the queue's front is ready. If not, tries to load it."""
         self._front_is_waiting = not self._is_ready(sequence.source.adapter_path)
         if self._front_is_waiting:
-            self._reserve(sequence.source.adapter_path, in_use=adapter_paths(running))
+            self._start_loading(sequence.source.adapter_path, in_use=adapter_paths(running))
         return not self._front_is_waiting
 
     def remove(self, sequence: Sequence) -> bool:
@@ -73,7 +71,7 @@ class AdapterSlots:
         if succeeded:
             self._loaded[path] = adapter_slot
         else:
-            self._free.append(adapter_slot)
+            self._free_slots.append(adapter_slot)
 
     def _is_ready(self, path: str) -> bool:
         """The base model, whose adapter path is empty, needs no slot."""
@@ -81,22 +79,22 @@ class AdapterSlots:
 
     def _assign_slots(self, running: list[Sequence]) -> str | None:
         """Give out slots in the order of waiting. Returns the first wanted adapter that is ready, if any."""
-        self._leaving = None
+        self._draining = None
         in_use = adapter_paths(running) if self._held_back else set()
         for path in self._held_back:
             if self._is_ready(path):
                 return path
-            if not self._reserve(path, in_use):
-                self._leaving = next((each for each in self._loaded if each in in_use), None)
+            if not self._start_loading(path, in_use):
+                self._draining = next((each for each in self._loaded if each in in_use), None)
                 break
         return None
 
-    def _reserve(self, path: str, in_use: set[str]) -> bool:
+    def _start_loading(self, path: str, in_use: set[str]) -> bool:
         """Start to load an adapter that is not ready. Returns False if every slot is in use or is being loaded."""
         if path in self._loading:
             return True
-        if self._free:
-            adapter_slot = self._free.pop()
+        if self._free_slots:
+            adapter_slot = self._free_slots.pop()
         elif idle := next((each for each in self._loaded if each not in in_use), None):
             adapter_slot = self._loaded.pop(idle)
         else:

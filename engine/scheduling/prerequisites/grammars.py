@@ -20,7 +20,7 @@ class GrammarLoads:
         self._messages: list[LoadGrammar | DropGrammar] = []
 
     def hold_back(self, sequence: Sequence, running: list[Sequence]) -> bool:
-        if self._is_met(sequence):
+        if self._is_ready(sequence):
             return False
         self._held_back.add(sequence)
         self._policy.add(sequence)
@@ -32,10 +32,10 @@ class GrammarLoads:
         return released
 
     def check_or_load(self, sequence: Sequence, running: list[Sequence]) -> bool:
-        is_met = self._is_met(sequence)
-        if not is_met and sequence.request not in self._loading:
+        is_ready = self._is_ready(sequence)
+        if not is_ready and sequence.request not in self._loading:
             self._load(sequence)
-        return is_met
+        return is_ready
 
     def remove(self, sequence: Sequence) -> bool:
         was_held = sequence in self._held_back
@@ -64,7 +64,7 @@ class GrammarLoads:
         else:
             self._loaded[sequence] = None
 
-    def _is_met(self, sequence: Sequence) -> bool:
+    def _is_ready(self, sequence: Sequence) -> bool:
         return not sequence.source.has_grammar or sequence in self._loaded
 
     def _may_load(self, sequence: Sequence) -> bool:

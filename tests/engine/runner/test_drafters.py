@@ -60,11 +60,11 @@ def test_a_draft_stops_before_an_end_token():
 
 
 def test_a_rows_last_token_and_its_draft_are_one_span_after_the_plain_decodes():
-    input_batch = InputBatch(Host(), Capacity("cpu", 0, BLOCK_SIZE, 64, 4, 32), vocabulary=32, max_span_tokens=4)
+    input_batch = InputBatch(Host(), Capacity("cpu", 0, BLOCK_SIZE, 64, 4, 32), vocab_size=32, max_span_tokens=4)
     input_batch.load(Step(1, [NewRequest(row, [1] * 10, 9, Options()) for row in range(3)], [], [], []))
     inputs = input_batch.prepare(Step(2, [], [], decodes=[0, 1, 2], chunks=[]), draft_lengths={0: 3, 2: 5})
     batch = input_batch.batch(32, has_prompts=True)
-    assert inputs.has_spans
+    assert inputs.has_chunks_or_drafts
     assert (batch.decode_count.item(), batch.kept_run_count.item(), batch.run_count.item()) == (1, 1, 3)
     assert batch.spans[: batch.span_count].tolist() == [[0, 1], [1, 4], [5, 4], [9, 2]]  # The last is cut at 4 tokens.
     sample_at = batch.sample_at[: batch.sample_count]
