@@ -55,7 +55,7 @@ def test_a_prompts_top_logprobs_are_refused_before_they_are_computed_if_they_wou
     monkeypatch.setattr(prompts, "MAX_PROMPT_TOP_LOGPROBS", 50 * len(PROMPT))
     side = TextSide(tiny)
     assert side.encode(PROMPT, prompt_logprobs=True, top_logprobs=50).options.top_logprobs == 50
-    with pytest.raises(RequestError, match=r"top_logprobs: .* at most 50 for each"):
+    with pytest.raises(RequestError, match=r"top_logprobs: with a prompt of .* at most 50$"):
         side.encode(PROMPT, prompt_logprobs=True, top_logprobs=51)
 
 
