@@ -47,7 +47,7 @@ SAMPLING_HELP = {
 
 
 class EngineCommand(TyperCommand):
-    """A command that can start an engine. The parser of `serve` reads the engine's flags into `context.obj`."""
+    """A command that can start an engine. It reads the engine's flags into `ctx.obj`, with the parser of `serve`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         own_flags_with_value = {
@@ -59,7 +59,8 @@ class EngineCommand(TyperCommand):
         while words and words[0] != "--":
             word = words.popleft()
             if is_flag(word) and name_of(word.partition("=")[0]).removeprefix("no_") in ENGINE_FLAGS:
-                read_flag(word, words, given, takes_lists=False)  # Later words are the command's arguments.
+                # A flag takes only one value, so that it does not swallow the command's positional arguments.
+                read_flag(word, words, given, takes_lists=False)
             else:
                 own_words.append(word)
                 if word in own_flags_with_value and words:

@@ -38,10 +38,10 @@ class Rows:
     """A matrix of activations, padded to a bucket: the row count that a recording was made for."""
 
     data: Tensor  # [bucket, width]
-    live: Tensor  # [1] int32: how many rows are in use. Later rows hold anything, and change no result.
+    live: Tensor  # [1] int32: how many rows are in use. Later rows are padding, and change no result.
 
     def last(self, columns: int) -> "Rows":
-        """A view of the last columns."""
+        """A view of the last `columns` columns."""
         return Rows(self.data[:, -columns:], self.live)
 
 
@@ -55,7 +55,7 @@ class Linear:
     bias: Tensor | None
     inputs: int
     outputs: int
-    gated: int  # An activation, or zero. If not zero, the weights are two matrices, and give activation(gate) * up.
+    gate_activation: int  # SILU, GELU, ... if the weights are two matrices that give activation(gate) * up, or zero.
     order: Tensor | None = None  # If the weights' columns are permuted, column i multiplies input order[i].
 
 
@@ -98,7 +98,7 @@ class Heads:
     queries: int  # Query heads.
     kv: int  # KV heads.
     size: int  # The size of one head.
-    window: int | None = None  # For sliding-window attention: the keys that a query sees, counting its own.
+    window: int | None = None  # For sliding-window attention: how many keys a query sees, counting its own.
     scale: float | None = None  # The factor for the attention scores. The default is 1 / sqrt(size).
     # [queries] float32: attention sinks. `==` ignores them, so that layers of one shape share `plan_attention`.
     sinks: Tensor | None = field(default=None, compare=False, repr=False)
@@ -109,7 +109,7 @@ class Heads:
 
     @property
     def group(self) -> int:
-        """The query heads that share a KV head, in grouped-query attention."""
+        """How many query heads share a KV head, in grouped-query attention."""
         return self.queries // self.kv
 
 
@@ -121,7 +121,7 @@ class Rotation:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None
-    stores: bool = True  # False if the layer has only queries, and reads another layer's KV cache.
+    writes_kv_cache: bool = True  # False if the layer has only queries, and reads another layer's KV cache.
     query_scales: Tensor | None = None  # float32: a query's factor is entry `rope_position // positions_per_scale`.
     positions_per_scale: int = 1
 
@@ -144,7 +144,7 @@ class DeltaRule:
     key_size: int
     value_size: int
     taps: Tensor  # [taps, channels] float32: the convolution's weights, with the oldest position first
-    decay: Tensor  # [value heads]: the state shrinks by exp(decay * softplus(rate + rate_bias))
+    decay: Tensor  # [value heads]: each token multiplies the state by exp(decay * softplus(rate + rate_bias))
     rate_bias: Tensor  # [value heads]
 
 
@@ -156,9 +156,11 @@ class Experts:
     down: Linear
     count: int  # The number of routed experts.
     top_k: int  # How many routed experts each row goes through.
-    shared: int  # How many shared experts follow. Every row takes them, weighted by the sigmoid of its last score.
+    # How many shared experts follow the routed ones. Every row goes through them, weighted by the sigmoid of the last
+    # column of the row's router scores.
+    shared: int
     normalised: bool  # Whether the chosen experts' weights are scaled to add up to one.
-    scales: Tensor | None = None  # [count] float32: a last factor for each routed expert's weight.
+    scales: Tensor | None = None  # [count] float32: a factor for each routed expert's weight, applied last.
 
 
 @dataclass(frozen=True)
@@ -173,16 +175,16 @@ class Batch:
     decode_count: Tensor  # [1]
     span_count: Tensor  # [1]
     run_count: Tensor  # [1]
-    kept_run_count: Tensor  # [1]: this many leading runs write their recurrent state. The rest hold drafts.
+    kept_run_count: Tensor  # [1]: this many leading runs save their recurrent state. The rest verify draft tokens.
     sample_count: Tensor  # [1]
-    rows: Tensor  # [tokens]: each token's row in the tables below
+    rows: Tensor  # [tokens]: for each token, its sequence's row in the token, block and bias tables
     positions: Tensor  # [tokens]: each token's index in its sequence, which also gives its slot in the cache
     rope_positions: Tensor  # [tokens]: each token's row in `Rotation.table`
     spans: Tensor  # [spans, 2]: first token and token count
     runs: Tensor  # [runs, 2]: first token and token count. Only filled for a model with recurrent layers.
-    sample_at: Tensor  # [samples]: the tokens whose logits are sampled
+    sample_at: Tensor  # [samples]: the indices of the tokens whose logits are sampled
     sampling: Tensor  # [samples, fields.INPUTS] float32
-    masks: Tensor  # [samples, vocabulary / 32]: a bit for each token that is allowed
+    masks: Tensor  # [samples, vocabulary / 32]: a bit for each token id, set if the grammar allows it
     token_table: Tensor  # [rows, positions]: the token ids of each sequence
     block_tables: Sequence[Tensor]  # [rows, blocks] for each group of caches
     block_table: Tensor  # The entry of `block_tables` that the kernels read. `for_group` selects it.
@@ -205,7 +207,11 @@ class Kernels(Protocol):
         """A zeroed buffer for activations."""
 
     def pack(
-        self, weights: Sequence[Weight], biases: Sequence[Tensor], gated: int = 0, to: WeightFormat | None = None
+        self,
+        weights: Sequence[Weight],
+        biases: Sequence[Tensor],
+        gate_activation: int = 0,
+        to: WeightFormat | None = None,
     ) -> Linear:
         """Join matrices that read the same input, in the format `to` if given. Either all have a bias, or none does."""
 
@@ -213,7 +219,7 @@ class Kernels(Protocol):
         """Say, for the console, which kernels multiply the weights that have been packed."""
 
     def caches(self, blocks: int, layers: Sequence[CacheBlock]) -> list[Tensor]:
-        """Allocate a zeroed cache, [blocks, *shape], for each of some layers that share a block table."""
+        """Allocate a zeroed cache, [blocks, *shape], for each of `layers`, which share a block table."""
 
     def kv_block(self, heads: Heads) -> CacheBlock:
         """The block in which attention keeps the keys and values of `BLOCK_SIZE` positions."""
@@ -225,7 +231,7 @@ class Kernels(Protocol):
         """The most tokens that one span may hold."""
 
     def buckets(self, max_batch_tokens: int) -> list[int]:
-        """The ascending token counts that are worth a recording of their own."""
+        """The token counts to make recordings for, in ascending order. A step is padded to the next of them."""
 
     def record(self, operations: Callable[[], None]) -> Replay:
         """Capture the operations that the function calls."""
@@ -246,13 +252,13 @@ class Kernels(Protocol):
         """out = linear(x)"""
 
     def add_lora(self, x: Rows, lora: Lora, tiles: LoraTiles, out: Rows) -> None:
-        """out += B(A(x)), for the rows that are in a tile, with the adapter in that tile's slot."""
+        """out += B(A(x)), with each row's adapter. `tiles` groups the rows by adapter. Other rows stay unchanged."""
 
     def add_norm(self, residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
         """total = (residual + update) * norm.residual_scale; update = norm(total)"""
 
     def normalise(self, x: Rows, norm: Norm, out: Rows | None = None) -> None:
-        """out = norm(x), in place by default. A norm narrower than a row is applied to each piece of its width."""
+        """out = norm(x), in place by default. A row wider than the norm is normalised in pieces of the norm's width."""
 
     def modulate(self, x: Rows, by: Rows, activation: int, plus: Rows | None = None) -> None:
         """x = (x + plus) * activation(by)"""
@@ -267,7 +273,7 @@ class Kernels(Protocol):
         """
 
     def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
-        """Run the recurrence. `rates` is [rows, 2 * value heads]: how much to write, then how much to forget.
+        """Run the recurrence. `rates` is [rows, 2 * value heads]: raw write strengths (beta), then decay rates.
 
         A run reads the state from the block of the position before the run, and writes to its last position's block.
         """
@@ -301,11 +307,12 @@ class Kernels(Protocol):
         """Each query attends to its whole run, with no cache. `runs` holds int32 pairs: first token, token count."""
 
     def average(self, x: Rows, ranges: Tensor, out: Rows) -> None:
-        """out[i] = the mean of the ranges[i, 1] rows of x from ranges[i, 0] on"""
+        """out[i] = the mean of x[first : first + count], where (first, count) = ranges[i]"""
 
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
-        """Draw a token for each row of logits, into `out` and into the token table. `fields` names the columns.
+        """Draw a token for each row of logits, into `out` and into the token table.
 
+        `kernels/fields.py` names the columns of `out` and of `batch.sampling`.
         Penalties, biases and the mask come first, then temperature, top-k, top-p and min-p, which keep ties.
         Log-probabilities come from the raw logits. If no token can be drawn, because the logits hold NaN or +infinity
         or the mask allows nothing, the token's log-probability is NaN, even if the request did not ask for it.

@@ -98,11 +98,11 @@ def start(config: GatewayConfig, log: Log) -> Actor:
             time.sleep(0.02)
         console.flush()
 
-    def join(mailbox: object) -> object:
+    def attach_mailbox(mailbox: object) -> object:
         return serving  # The runtime keeps this reference, because the event loop holds a task only weakly.
 
     def update_run_id(new_config: ProcessConfig) -> None:
         nonlocal run_id
         run_id = new_config.run
 
-    return Actor(join=join, wind_down=finish_responses, follow=update_run_id)
+    return Actor(attach_mailbox=attach_mailbox, wind_down=finish_responses, on_new_config=update_run_id)

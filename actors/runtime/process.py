@@ -58,10 +58,10 @@ class GatewayConfig(ProcessConfig, frozen=True, kw_only=True):
 
 
 class Actor(NamedTuple):
-    join: Callable[[Mailbox], object]  # Called with each epoch's mailbox. The actor drops its requests.
+    attach_mailbox: Callable[[Mailbox], object]  # Called with each epoch's mailbox. The actor drops its requests.
     progress: Callable[[], int] = lambda: 0  # A counter that grows during work that blocks the event loop.
     wind_down: Callable[[], None] = lambda: None  # Called from another thread, just before the process exits.
-    follow: Callable[[ProcessConfig], None] = lambda config: None  # Called with each later epoch's config.
+    on_new_config: Callable[[ProcessConfig], None] = lambda config: None  # Called with each later epoch's config.
 
 
 class ActorProcess:
@@ -70,7 +70,7 @@ class ActorProcess:
         self._directory = directory
         self._configs: SimpleQueue[ProcessConfig] = SimpleQueue()
         self._logfile: LogFile | None = None
-        self._actor = Actor(join=lambda mailbox: None)
+        self._actor = Actor(attach_mailbox=lambda mailbox: None)
         self._is_starting = True
         self._loop_turns = 0
         self._sign_of_life_descriptor = os.dup(sys.stdout.fileno())
@@ -99,12 +99,12 @@ class ActorProcess:
         while True:
             mailbox = Mailbox(config.directory, config.epoch, self._name)
             mailbox.connect("frontend")
-            self._actor.join(mailbox)
+            self._actor.attach_mailbox(mailbox)
             mailbox.send("frontend", start_outcome)
             log("actor_ready", run=config.run, epoch=config.epoch)
             config = await asyncio.to_thread(self._configs.get)
             mailbox.close()
-            self._actor.follow(config)
+            self._actor.on_new_config(config)
 
     def crash(self, error: BaseException | None) -> NoReturn:
         """Exits after a fault outside any one request's handling, since the actor's state can no longer be trusted."""

@@ -88,7 +88,7 @@ class LayerBuilder:
     def gate_up(self, name: str, gate: Weight, up: Weight, biases: Sequence[Tensor] = ()) -> AnyLinear:
         """The first half of the MLP called `name`: activation(gate(x)) * up(x), in one kernel where possible."""
         if are_alike(gate, up) and not self.lora:
-            return self.pack([gate, up], biases, gated=self.activation)
+            return self.pack([gate, up], biases, gate_activation=self.activation)
         outputs = gate.shape[0]
         return UnfusedGate(
             gate=self.with_lora(self.pack([gate], biases[:1]), LoraTarget(f"{name}.gate_proj", [outputs])),
@@ -98,16 +98,16 @@ class LayerBuilder:
             outputs=outputs,
         )
 
-    def pack(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = (), gated: int = 0) -> Linear:
-        """Join matrices that read the same input into one projection, in one format. `gated` is a GLU's activation."""
-        return self._pack(matrices, biases, gated, self._dense_formats.inputs)
+    def pack(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = (), gate_activation: int = 0) -> Linear:
+        """Join matrices that read the same input into one projection, in one format. Only a GLU has a gate."""
+        return self._pack(matrices, biases, gate_activation, self._dense_formats.inputs)
 
     def pack_output(self, matrix: Weight, biases: Sequence[Tensor] = ()) -> Linear:
         """Pack a projection whose result is added to the residual stream."""
-        return self._pack([matrix], biases, gated=0, dense_format=self._dense_formats.outputs)
+        return self._pack([matrix], biases, gate_activation=0, dense_format=self._dense_formats.outputs)
 
     def pack_vocabulary(self, matrix: Weight) -> Linear:
-        return self._pack([matrix], [], gated=0, dense_format=self._dense_formats.vocabulary)
+        return self._pack([matrix], [], gate_activation=0, dense_format=self._dense_formats.vocabulary)
 
     def pack_as_stored(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = ()) -> Linear:
         """Pack small matrices that are sensitive to rounding, such as a router. --dtype and --quantize skip them."""
@@ -151,8 +151,12 @@ class LayerBuilder:
         return index
 
     def _pack(
-        self, matrices: Sequence[Weight], biases: Sequence[Tensor], gated: int, dense_format: WeightFormat | None
+        self,
+        matrices: Sequence[Weight],
+        biases: Sequence[Tensor],
+        gate_activation: int,
+        dense_format: WeightFormat | None,
     ) -> Linear:
         """Matrices that share a quantized format keep that format. Any others are converted to `dense_format`."""
         stays_quantized = common_format(matrices).group > 0
-        return self.kernels.pack(matrices, biases, gated, to=None if stays_quantized else dense_format)
+        return self.kernels.pack(matrices, biases, gate_activation, to=None if stays_quantized else dense_format)

@@ -23,10 +23,10 @@ def rope_table(rope: Rope, head_size: int, positions: int) -> Tensor:
     return table
 
 
-def query_scales(rope: Rope, growth: float, positions: int) -> Tensor:
-    """Llama 4's attention temperature: a query factor for each successive original context length of positions."""
+def query_scales(rope: Rope, beta: float, positions: int) -> Tensor:
+    """Llama 4's attention temperature: one query factor per `original_max_position_embeddings` positions."""
     scale_count = math.ceil(positions / rope.original_max_position_embeddings)
-    return 1 + growth * torch.arange(scale_count, dtype=torch.float32).log1p()
+    return 1 + beta * torch.arange(scale_count, dtype=torch.float32).log1p()
 
 
 def frequencies(rope: Rope, head_size: int) -> Tensor:

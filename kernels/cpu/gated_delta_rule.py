@@ -3,7 +3,7 @@
 Both go token by token, so the results do not depend on how a prompt is chunked.
 
 A block of the cache holds each head's state as [value size / 16, key size, 16], and then the convolution's history:
-its last inputs, as [taps - 1, channels], with the row stride of the taps.
+its last inputs, as [tap count - 1, channels], with rows padded like those of `DeltaRule.taps`.
 """
 
 import math
@@ -71,7 +71,7 @@ def convolve(
     tap_count: int,
     channels: int,
     runs: Ints,
-    kept_run_count: Ints,
+    kept_run_count: Ints,  # [1]: this many leading runs save their state. The rest verify draft tokens.
     rows: Ints,
     positions: Ints,
     block_table: Ints,
@@ -81,7 +81,10 @@ def convolve(
     out: Floats,
     out_stride: Stride,
 ) -> None:
-    """Convolve one part's channels of one run. `at` is a token's index in the run, and is negative in the history."""
+    """Convolve run number `begin`, for the `part`-th group of CHANNELS_IN_A_TASK channels.
+
+    `at` is a token's index in the run, and is negative in the history.
+    """
     run = find_run(begin, runs, rows, positions, block_table, block_table_stride)
     first_channel = part * CHANNELS_IN_A_TASK
     end_channel = min(channels, first_channel + CHANNELS_IN_A_TASK)
@@ -130,7 +133,7 @@ def update_state(
     beta: float32,
     out: Floats,
 ) -> None:
-    """Apply one token to 16 of a head's values. Several partial sums hide the latency of an addition.
+    """Update 16 value dimensions of a head's state with one token. Partial sums hide the latency of an addition.
 
     new_state = decay * state + outer(key, beta * (value - decay * key @ state)), and out = query @ new_state
     """
@@ -169,7 +172,7 @@ def gated_delta_rule(
     decays: Floats,
     rate_bias: Floats,
     runs: Ints,
-    kept_run_count: Ints,
+    kept_run_count: Ints,  # [1]: this many leading runs save their state. The rest verify draft tokens.
     rows: Ints,
     positions: Ints,
     block_table: Ints,

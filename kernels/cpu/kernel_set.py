@@ -67,7 +67,11 @@ class CpuKernels:
         return padded_matrix(rows, width, dtype)
 
     def pack(
-        self, weights: Sequence[Weight], biases: Sequence[Tensor], gated: int = 0, to: WeightFormat | None = None
+        self,
+        weights: Sequence[Weight],
+        biases: Sequence[Tensor],
+        gate_activation: int = 0,
+        to: WeightFormat | None = None,
     ) -> Linear:
         given_format = common_format(weights)
         to = to or given_format
@@ -75,7 +79,9 @@ class CpuKernels:
         self._layouts[layout.format] = layout
         needs_quantizing = to.group and not given_format.group  # The packer quantizes faster than torch does.
         source_format = given_format if needs_quantizing else to
-        return self._packer.pack(unify([weight.convert(source_format) for weight in weights]), biases, gated, layout)
+        return self._packer.pack(
+            unify([weight.convert(source_format) for weight in weights]), biases, gate_activation, layout
+        )
 
     def describe(self) -> str:
         dots = dict.fromkeys(layout.dot for layout in self._layouts.values())

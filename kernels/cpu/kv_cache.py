@@ -4,7 +4,7 @@ A block is [KV heads, 2, 32 positions * padded head size] float16: each head's k
 panels for the micro-kernel, which needs `BLOCK_SIZE` to equal `PANEL`:
 
 keys    [head size, 32 positions]: one panel, with a column for each position.
-values  [padded head size / 32, 32 positions, 32]: a panel for each 32 dimensions, with an input for each position.
+values  [padded head size / 32, 32 positions, 32]: a panel for each 32 dimensions, with a row for each position.
 """
 
 from chairlift.kernels.cpu.codegen.compiler import also_compiled, inlined

@@ -85,7 +85,7 @@ def descriptor_of(linear: Linear) -> Tensor:
         SCALES_ADDRESS: 0 if linear.scales is None else linear.scales.data_ptr(),
         PANEL_SCALE_BYTES: 0 if linear.scales is None else linear.scales[0].nbytes,
         BIAS_ADDRESS: 0 if linear.bias is None else linear.bias.data_ptr(),
-        GATE_ACTIVATION: linear.gated,
+        GATE_ACTIVATION: linear.gate_activation,
     }
     return torch.tensor([entries[index] for index in range(len(entries))])
 

@@ -40,9 +40,9 @@ from chairlift.kernels.cpu.rowwise import apply_gate
 from chairlift.kernels.interface import Linear, Rows
 
 ROWS_IN_A_PASS = 96  # This many rows share one pass over a panel, and stay in the second-level cache meanwhile.
-# With few short rows, each task quantizes them all for itself. That is quicker than waiting for one thread to do so.
+# If the rows are few and short, every task quantizes its own copy, which is quicker than waiting for a shared copy.
 FEW_ROWS = 4
-FEW_INPUTS = 2048  # The limit on the total length of those few rows.
+FEW_ROWS_MAX_ELEMENTS = 2048  # The limit on rows * inputs.
 # How far ahead to prefetch, if the weights are read only once. The distances were timed on Zen 3 and on Zen 5.
 PREFETCH_BYTES = 512
 AVX512_PREFETCH_BYTES = 2048
@@ -152,7 +152,7 @@ def project_kernel(instructions: InstructionSet, layout: Layout) -> Callable[...
         x: Floats,
         x_stride: Stride,
         width: int,
-        few_rows: int,
+        max_local_rows: int,
         packed: Bytes,
         packed_stride: Stride,
         weight: Longs,
@@ -160,10 +160,13 @@ def project_kernel(instructions: InstructionSet, layout: Layout) -> Callable[...
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """Multiply rows [begin, end) by one part's panels. `packed` is `x` quantized, unless `end <= few_rows`."""
+        """Multiply rows [begin, end) by one part's panels.
+
+        `packed` holds the quantized `x`. If `end <= max_local_rows`, the task ignores it and quantizes `x` itself.
+        """
         packed_rows = packed + begin * row_bytes
         k_block_bytes = packed_stride
-        if end <= few_rows:
+        if end <= max_local_rows:
             packed_rows = as_bytes(scratch + FEW_ROWS * PANEL)  # After the sums.
             k_block_bytes = FEW_ROWS * row_bytes
             for row in range(end):
@@ -188,8 +191,8 @@ def record_project(
     recorder: Recorder, instructions: InstructionSet, layout: Layout, x: Rows, linear: Linear, out: Rows
 ) -> None:
     x = record_reorder(recorder, x, linear)
-    few_rows = min(FEW_ROWS, FEW_INPUTS // linear.inputs)
-    packed = record_quantize(recorder, x, linear, layout, skip_up_to=few_rows)
+    max_local_rows = min(FEW_ROWS, FEW_ROWS_MAX_ELEMENTS // linear.inputs)
+    packed = record_quantize(recorder, x, linear, layout, skip_up_to=max_local_rows)
     bounds = part_bounds(panels=linear.weight.shape[1], threads=recorder.team.threads)
     few_packed_floats = len(packed) * FEW_ROWS * layout.packed_row_bytes // FLOAT_BYTES
     scratch_floats = max(ROWS_IN_A_PASS * PANEL, FEW_ROWS * PANEL + few_packed_floats)
@@ -198,7 +201,7 @@ def record_project(
         Grid(out.live, ROWS_IN_A_PASS, parts=len(bounds) - 1, scratch_floats=scratch_floats),
         x=x.data,
         width=x.data.shape[1],
-        few_rows=few_rows,
+        max_local_rows=max_local_rows,
         packed=packed,
         weight=descriptor_of(linear),
         bounds=bounds,

@@ -1,6 +1,7 @@
 """A mixture of experts (MoE). Rows are sorted by expert, so that each chosen expert's weights are read once.
 
-`moe_routing.py` does the sorting, and defines pairs, places and segments. `row_pairs` is the number of experts per row.
+`moe_routing.py` does the sorting. A pair is a row and one of its experts. A pair's place is its index after sorting,
+and a segment is consecutive places of one expert.
 """
 
 import functools
@@ -22,7 +23,8 @@ from chairlift.kernels.cpu.recorder import ALL_ROWS, ROWS_IN_A_TASK, Recorder
 from chairlift.kernels.interface import Experts, Linear, Rows
 from chairlift.kernels.weight_format import WeightFormat
 
-SHARES_FOR_EACH_THREAD = 64  # The experts' work is measured in equal shares, of which a task takes one or more.
+# The list of panels to multiply is cut into this many equal shares for each thread. A task takes one or more shares.
+SHARES_FOR_EACH_THREAD = 64
 
 
 def scatter(
@@ -33,15 +35,15 @@ def scatter(
     x: Floats,
     x_stride: Stride,
     width: int,
-    row_pairs: int,
+    experts_per_row: int,
     places: Ints,
     out: Floats,
     out_stride: Stride,
 ) -> None:
     """Copy each row to the places of its pairs."""
-    for pair in range(begin * row_pairs, end * row_pairs):
+    for pair in range(begin * experts_per_row, end * experts_per_row):
         for k in range(0, width, LANES):
-            store(out + (places[pair] * out_stride + k), load(x + (pair // row_pairs * x_stride + k)))
+            store(out + (places[pair] * out_stride + k), load(x + (pair // experts_per_row * x_stride + k)))
 
 
 @functools.cache
@@ -101,7 +103,7 @@ def combine_results(
     scratch: Floats,
     results: Floats,
     results_stride: Stride,
-    row_pairs: int,
+    experts_per_row: int,
     places: Ints,
     weights: Floats,
     plus: OptionalFloats,
@@ -114,7 +116,7 @@ def combine_results(
     for row in range(begin, end):
         for k in range(0, width, LANES):
             total = splat(0) if is_null(plus) else load(plus + (row * plus_stride + k))
-            for pair in range(row * row_pairs, (row + 1) * row_pairs):
+            for pair in range(row * experts_per_row, (row + 1) * experts_per_row):
                 total = fma(weights[pair], load(results + (places[pair] * results_stride + k)), total)
             store(out + (row * out_stride + k), total)
 
@@ -131,7 +133,7 @@ def record_mix_experts(
     plus: Rows | None,
 ) -> None:
     rows, width = x.data.shape
-    row_pairs = experts.top_k + experts.shared
+    experts_per_row = experts.top_k + experts.shared
     routing = record_routing(recorder, scores, experts)
     grid = Grid(x.live, ROWS_IN_A_TASK)
     shares = SHARES_FOR_EACH_THREAD * recorder.team.threads
@@ -139,8 +141,8 @@ def record_mix_experts(
 
     def record_project(source: Tensor, linear: Linear, target: Tensor) -> None:
         layout = layouts[linear.format]
-        ordered = record_reorder(recorder, Rows(source, x.live), linear, repeats=row_pairs)
-        packed = record_quantize(recorder, ordered, linear, layout, repeats=row_pairs)
+        ordered = record_reorder(recorder, Rows(source, x.live), linear, repeats=experts_per_row)
+        packed = record_quantize(recorder, ordered, linear, layout, repeats=experts_per_row)
         recorder.add(
             project_experts_kernel(instructions, layout),
             Grid(x.live, ALL_ROWS, parts=len(bounds) - 1, scratch_floats=ROWS_IN_A_PASS * PANEL),
@@ -153,16 +155,18 @@ def record_mix_experts(
             out=target,
         )
 
-    sorted_rows = recorder.temporary("sorted", rows * row_pairs, width)
-    intermediate = recorder.temporary("intermediate", rows * row_pairs, experts.down.inputs)
-    recorder.add(scatter, grid, x=x.data, width=width, row_pairs=row_pairs, places=routing.places, out=sorted_rows)
+    sorted_rows = recorder.temporary("sorted", rows * experts_per_row, width)
+    intermediate = recorder.temporary("intermediate", rows * experts_per_row, experts.down.inputs)
+    recorder.add(
+        scatter, grid, x=x.data, width=width, experts_per_row=experts_per_row, places=routing.places, out=sorted_rows
+    )
     record_project(sorted_rows, experts.gate_up, intermediate)
     record_project(intermediate, experts.down, sorted_rows)
     recorder.add(
         combine_results,
         grid,
         results=sorted_rows,
-        row_pairs=row_pairs,
+        experts_per_row=experts_per_row,
         places=routing.places,
         weights=routing.weights,
         plus=plus.data if plus else None,

@@ -90,14 +90,14 @@ def sort_pairs(
     part: int,
     scratch: Floats,
     choices: Ints,
-    row_pairs: int,
+    experts_per_row: int,
     experts: int,
     counters: Ints,
     places: Ints,
     segments: Ints,
 ) -> None:
     """A counting sort, in one task. `counters` first holds each expert's number of pairs, and later its next place."""
-    pairs = end * row_pairs
+    pairs = end * experts_per_row
     for expert in range(experts):
         counters[expert] = 0
     for pair in range(pairs):
@@ -122,8 +122,8 @@ def sort_pairs(
 
 
 def record_routing(recorder: Recorder, scores: Rows, experts: Experts) -> SortedPairs:
-    row_pairs = experts.top_k + experts.shared
-    pairs = len(scores.data) * row_pairs
+    experts_per_row = experts.top_k + experts.shared
+    pairs = len(scores.data) * experts_per_row
     all_experts = experts.count + experts.shared
     choices = recorder.temporary("choices", 1, pairs, torch.int32)
     routing = SortedPairs(
@@ -147,7 +147,7 @@ def record_routing(recorder: Recorder, scores: Rows, experts: Experts) -> Sorted
         sort_pairs,
         Grid(scores.live, ALL_ROWS),
         choices=choices,
-        row_pairs=row_pairs,
+        experts_per_row=experts_per_row,
         experts=all_experts,
         counters=recorder.temporary("counters", 1, all_experts, torch.int32),
         places=routing.places,

@@ -43,9 +43,9 @@ ARENA_BYTES = 1 << 26  # Memory for packed weights is mapped in pieces of at lea
 PANELS_IN_A_TASK = 4
 
 
-def in_panel_order(parts: Sequence[Tensor], gated: int) -> Tensor:
+def in_panel_order(parts: Sequence[Tensor], gate_activation: int) -> Tensor:
     """Join [outputs, n] matrices, padded to whole panels. A gated panel has 16 gate, then 16 up outputs."""
-    if gated:
+    if gate_activation:
         halves = [torch.unflatten(pad_rows(part, HALF_PANEL), 0, (-1, HALF_PANEL)) for part in parts]
         return torch.stack(halves, dim=1).flatten(0, 2)
     return pad_rows(torch.cat(list(parts)), PANEL)
@@ -155,24 +155,24 @@ class Packer:
         self._recorder = recorder
         self._arena = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, weights: Sequence[Weight], biases: Sequence[Tensor], gated: int, layout: Layout) -> Linear:
+    def pack(self, weights: Sequence[Weight], biases: Sequence[Tensor], gate_activation: int, layout: Layout) -> Linear:
         """The weights must share one format: the layout's, or a format without groups that is quantized here."""
         inputs = weights[0].shape[1]
         padded = round_up(inputs, K_ALIGNMENT)
         if inputs < padded:  # The kernel unpacks only whole vectors.
             weights = [weight.unpacked() for weight in weights]
         matrices = [each.values if each.values.stride(1) == 1 else each.values.contiguous() for each in weights]
-        addresses = in_panel_order([row_addresses(matrix) for matrix in matrices], gated)
+        addresses = in_panel_order([row_addresses(matrix) for matrix in matrices], gate_activation)
         panels = len(addresses) // PANEL
         scale_bytes = ceil_div(padded, layout.section) * layout.section_bytes
         linear = Linear(
             format=layout.format,
             weight=self._allocate(layout.planes, panels, padded // layout.step_inputs, CACHE_LINE),
             scales=self._allocate(panels, scale_bytes) if scale_bytes else None,
-            bias=in_panel_order([bias[:, None].float() for bias in biases], gated) if biases else None,
+            bias=in_panel_order([bias[:, None].float() for bias in biases], gate_activation) if biases else None,
             inputs=inputs,
-            outputs=len(matrices[0]) if gated else sum(map(len, matrices)),
-            gated=gated,
+            outputs=len(matrices[0]) if gate_activation else sum(map(len, matrices)),
+            gate_activation=gate_activation,
             order=None if weights[0].order is None else weights[0].order.clone(),
         )
         scratch_floats = 2 * padded + HALF_PANEL * (padded + CACHE_LINE)
@@ -194,8 +194,10 @@ class Packer:
         self._recorder.run_now(
             coefficient_kernel(dtype.itemsize),
             Grid(fixed_count(linear.weight.shape[1]), PANELS_IN_A_TASK),
-            addresses=in_panel_order([row_addresses(part) for part in parts], linear.gated),
-            strides=in_panel_order([torch.full((len(part), 1), part.stride(1)) for part in parts], linear.gated),
+            addresses=in_panel_order([row_addresses(part) for part in parts], linear.gate_activation),
+            strides=in_panel_order(
+                [torch.full((len(part), 1), part.stride(1)) for part in parts], linear.gate_activation
+            ),
             offsets=coefficient_offsets(layout, name, count),
             count=count,
             weight=descriptor_of(linear),

@@ -132,5 +132,5 @@ def record_rotate_and_store(
         positions=batch.positions,
         rope_positions=batch.rope_positions,
         block_table=batch.block_table,
-        cache=cache if rotation.stores else None,
+        cache=cache if rotation.writes_kv_cache else None,
     )

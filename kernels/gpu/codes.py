@@ -44,6 +44,7 @@ def as_nibbles(low_bits: tl.tensor, high_bits: tl.tensor, SHAPE: tl.constexpr) -
 
 @jit
 def _join_runs(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    """Stacks a tensor for each of a block's four runs of 16 inputs, along two new axes."""
     return tl.join(tl.join(first, third), tl.join(second, fourth))
 
 
@@ -64,12 +65,13 @@ def _pairs(words: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
 
 @jit
 def _halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Reads each half of each word as a 16-bit DTYPE, and returns [outputs, inputs]."""
     return _by_input(pairs.to(tl.int16).to(DTYPE, bitcast=True), (pairs >> 16).to(tl.int16).to(DTYPE, bitcast=True))
 
 
 @jit
 def consecutive_levels(words: tl.tensor, high_bits: tl.tensor, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Returns code + lowest level, as 16-bit floats.
+    """Returns the unscaled weights, code + lowest level, as 16-bit floats.
 
     The floats from 2**mantissa on are consecutive integers. So writing a code into the low bits of 2**mantissa gives
     2**mantissa + code, and one subtraction gives the level.

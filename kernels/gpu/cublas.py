@@ -48,8 +48,8 @@ def multiply_dequantized(x: Tensor, linear: Linear, out: Tensor) -> None:
     """Dequantizes the matrix in slices of about equal size, which reuse one temporary, and multiplies each slice."""
     outputs = out.shape[1]
     tile_bytes = TILE_OUTPUTS.value * linear.inputs * x.itemsize
-    slices = cdiv(outputs, max(1, MAX_DEQUANTIZED_BYTES // tile_bytes) * TILE_OUTPUTS.value)
-    temporary = x.new_empty(round_up(cdiv(outputs, slices), TILE_OUTPUTS.value), linear.inputs)
+    slice_count = cdiv(outputs, max(1, MAX_DEQUANTIZED_BYTES // tile_bytes) * TILE_OUTPUTS.value)
+    temporary = x.new_empty(round_up(cdiv(outputs, slice_count), TILE_OUTPUTS.value), linear.inputs)
     for first in range(0, outputs, len(temporary)):
         weight = temporary[: outputs - first]
         _dequantize[cdiv(linear.inputs, TILE_INPUTS.value), cdiv(len(weight), TILE_OUTPUTS.value)](
@@ -60,11 +60,11 @@ def multiply_dequantized(x: Tensor, linear: Linear, out: Tensor) -> None:
 
 
 def project(x: Rows, linear: Linear, out: Rows) -> None:
-    result = x.data.new_empty(len(x.data), 2 * linear.outputs) if linear.gated else out.data
+    result = x.data.new_empty(len(x.data), 2 * linear.outputs) if linear.gate_activation else out.data
     if linear.scales is None:
         multiply_dense(x.data, linear.weight, linear.bias, result)
     else:
         multiply_dequantized(x.data, linear, result)
-    if linear.gated:
+    if linear.gate_activation:
         gates, ups = result.chunk(2, dim=1)
-        modulate(ups, by=gates, activation=linear.gated, out=out)
+        modulate(ups, by=gates, activation=linear.gate_activation, out=out)

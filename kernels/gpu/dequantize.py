@@ -1,5 +1,6 @@
 """Reads weights in the layouts of `packing.py`, and converts the FP8 (E4M3) cache.
 
+A weight's "level" is its value before scaling. A "code" stands for a level in under 8 bits, and is packed into words.
 On a chip that has no FP8 type, FP8 numbers are stored as uint8.
 """
 
@@ -17,17 +18,17 @@ LARGEST_FLOAT8 = tl.constexpr(448.0)
 # FP8 bits read as float16 are too small by this factor, because the two exponent biases differ by 8.
 FLOAT8_IN_FLOAT16 = tl.constexpr(256.0)
 # A float32 times this factor has the exponent bits of its FP8 form, because the two biases differ by 120.
-FLOAT8_TO_FLOAT32_BITS = tl.constexpr(2.0**-120)
+FLOAT32_TO_FLOAT8_EXPONENT = tl.constexpr(2.0**-120)
 # The float16 numbers from 1024 to 1279 differ only in their low byte. So an int8 XORed into the bits of 1152 gives 1152
 # plus that int8.
-INTEGER_ZERO = tl.constexpr(1152.0)
-INTEGER_ZERO_BITS = tl.constexpr(0x6480)
+INT8_MAGIC_OFFSET = tl.constexpr(1152.0)
+INT8_MAGIC_BITS = tl.constexpr(0x6480)
 
 
 class Matrix(NamedTuple):
     """The tensors of a `Linear`. A gated matrix has all the gate's rows, and then all the up projection's rows."""
 
-    weight: Pointer  # [outputs, inputs], or for codes [outputs, words]
+    weight: Pointer  # [outputs, inputs], or [outputs, packed words] if the weights are codes
     high_bits: Pointer | None  # [outputs, words]
     scales: Pointer | None  # [outputs, groups, 1 or 2]
     bias: Pointer | None
@@ -55,7 +56,8 @@ class MatrixShape:
     row_length: int  # Elements in a row of `Matrix.weight`.
     group: int  # Inputs that share a scale.
     has_minimums: bool
-    # "stored" if weights are not codes. Otherwise what the codes stand for: "consecutive", "float4" or "table".
+    # How to get a weight's level. "stored": the weight is no code, and is its own level. "consecutive": the code is an
+    # integer counted from `lowest_level`. "float4": the code is an FP4 number. "table": the code indexes a table.
     levels: str
     lowest_level: int
     low_table: int  # The levels of the first eight codes, as the bytes of an int64.
@@ -63,19 +65,19 @@ class MatrixShape:
 
     @classmethod
     def of(cls, linear: Linear) -> "MatrixShape":
-        stored = linear.format
-        coded_levels = {(): "consecutive", FLOAT4_LEVELS: "float4"}.get(stored.table, "table")
-        table = bytes(level % 256 for level in stored.table)
+        weight_format = linear.format
+        code_kind = {(): "consecutive", FLOAT4_LEVELS: "float4"}.get(weight_format.table, "table")
+        table = bytes(level % 256 for level in weight_format.table)
         return cls(
             inputs=linear.inputs,
             outputs=linear.outputs,
-            activation=linear.gated,
-            bits=stored.bits,
+            activation=linear.gate_activation,
+            bits=weight_format.bits,
             row_length=linear.weight.shape[-1],
-            group=stored.group,
-            has_minimums=stored.offset == "minimum",
-            levels=coded_levels if stored.is_coded else "stored",
-            lowest_level=min(stored.levels) if stored.is_coded else 0,
+            group=weight_format.group,
+            has_minimums=weight_format.offset == "minimum",
+            levels=code_kind if weight_format.is_coded else "stored",
+            lowest_level=min(weight_format.levels) if weight_format.is_coded else 0,
             low_table=int.from_bytes(table[:8], "little", signed=True),
             high_table=int.from_bytes(table[8:], "little", signed=True),
         )
@@ -97,8 +99,8 @@ class WeightTile(NamedTuple):
 def widen(stored: tl.tensor) -> tl.tensor:
     """FP8 and int8 become float16, which holds them exactly. Other formats stay as they are."""
     if stored.dtype == tl.int8:  # The conversion instruction is too slow to keep up with memory.
-        shifted = (stored.to(tl.uint8, bitcast=True).to(tl.uint16) ^ INTEGER_ZERO_BITS).to(tl.float16, bitcast=True)
-        result = shifted - INTEGER_ZERO
+        shifted = (stored.to(tl.uint8, bitcast=True).to(tl.uint16) ^ INT8_MAGIC_BITS).to(tl.float16, bitcast=True)
+        result = shifted - INT8_MAGIC_OFFSET
     elif stored.dtype == tl.uint8:
         # Widening repeats the sign bit. The mask clears the copy that lands in float16's additional exponent bit.
         moved = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
@@ -114,7 +116,7 @@ def widen(stored: tl.tensor) -> tl.tensor:
 def narrow_to(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
     """Converts float32 to the pointer's element type. FP8 is rounded to nearest even, in the same way on all chips."""
     if pointer.dtype.element_ty.primitive_bitwidth == 8:
-        magnitude = tl.minimum(tl.abs(values), LARGEST_FLOAT8) * FLOAT8_TO_FLOAT32_BITS
+        magnitude = tl.minimum(tl.abs(values), LARGEST_FLOAT8) * FLOAT32_TO_FLOAT8_EXPONENT
         bits = magnitude.to(tl.int32, bitcast=True)
         rounded = (bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20  # float32 has 20 more bits of mantissa.
         signed = (rounded | tl.where(values < 0, 0x80, 0)).to(tl.uint8)
@@ -191,8 +193,8 @@ def load_weights(
     tile = load_tile(matrix, output, start + tl.arange(0, COUNT)[None, :], start, SHAPE)
     weights = levels_of(tile, SHAPE, tl.float16 if tl.float32 == DTYPE else DTYPE)
     if SHAPE.group:
-        # Codes are scaled in 16 bits, two for each instruction. The scales of 8-bit weights can be too small for 16
-        # bits, so they keep their own dtype.
+        # Codes are multiplied by their scales in a 16-bit dtype, so that one instruction handles two codes. The scales
+        # of 8-bit weights can be too small for a 16-bit dtype, so they keep their own.
         precision: tl.constexpr = DTYPE if SHAPE.bits < 8 else tile.scales.dtype
         weights = weights.to(precision) * repeat_columns(tile.scales.to(precision), COUNT)
         if SHAPE.has_minimums:

@@ -85,15 +85,15 @@ def _attend_bidirectional(
     if run < tl.load(run_count):
         first_token = tl.load(runs + 2 * run)
         length = tl.load(runs + 2 * run + 1)
-        step = tl.arange(0, TILE)
+        index_in_tile = tl.arange(0, TILE)
         k = tl.arange(0, PADDED_SIZE)[None, :]
         column = tl.program_id(1) * SIZE + k
-        query = first_query + step[:, None]
+        query = first_query + index_in_tile[:, None]
         is_query = (query < length) & (k < SIZE)
         queries = tl.load(qkv + (first_token + query) * (3 * WIDTH) + column, is_query, 0.0)
         sums, peaks, totals = empty_softmax(TILE, PADDED_SIZE)
         for start in range(0, length, TILE):
-            key = start + step
+            key = start + index_in_tile
             is_key = (key[:, None] < length) & (k < SIZE)
             keys = qkv + (first_token + key[:, None]) * (3 * WIDTH) + WIDTH + column
             scores = tl.dot(queries, tl.trans(tl.load(keys, is_key, 0.0)), input_precision="ieee")

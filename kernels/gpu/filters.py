@@ -22,7 +22,7 @@ BOUND_STEPS = tl.constexpr(12)  # Bisection steps in `_bound_by_peaks`, which br
 
 class Distribution(NamedTuple):
     logits: tl.tensor  # A pointer to the row.
-    peak: tl.tensor
+    peak: tl.tensor  # The row's highest logit.
     inverse_temperature: tl.tensor
 
 
@@ -54,18 +54,18 @@ def _as_weight(bits: tl.tensor) -> tl.tensor:
 @jit
 def _list_chunks(chunks: Chunks, floor: tl.tensor) -> tl.tensor:
     """Lists the chunks that have a weight at or above `floor`, and returns how many there are."""
-    keeps = (chunks.peaks >= floor) & (chunks.peaks > 0)
+    is_kept = (chunks.peaks >= floor) & (chunks.peaks > 0)
     tl.debug_barrier()  # Every thread must finish with the old list before the store, and see the new one after it.
-    tl.store(chunks.listed + tl.cumsum(keeps.to(tl.int32), 0) - 1, tl.arange(0, keeps.shape[0]), keeps)
+    tl.store(chunks.listed + tl.cumsum(is_kept.to(tl.int32), 0) - 1, tl.arange(0, is_kept.shape[0]), is_kept)
     tl.debug_barrier()
-    return tl.sum(keeps.to(tl.int32))
+    return tl.sum(is_kept.to(tl.int32))
 
 
 @jit
 def _load_listed(
     distribution: Distribution, chunks: Chunks, start: tl.tensor, listed: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
-    """Returns some listed chunks, from `start` on, and their weights. Past the list's end, the weights are zero."""
+    """Returns the chunks from entry `start` of the list on, and their weights, which are zero past `listed` entries."""
     place = start + tl.arange(0, CHUNKS_AT_ONCE)
     chunk = tl.load(chunks.listed + place, place < listed, chunks.peaks.shape[0])
     return chunk, weights_of(load_chunk(distribution.logits, chunk[:, None], VOCABULARY), distribution)
@@ -90,7 +90,7 @@ def _bound_by_peaks(peaks: tl.tensor, count: tl.tensor, mass: tl.tensor) -> tl.t
 
 @jit
 def _measure(distribution: Distribution, chunks: Chunks, floors: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    """The count and the mass that each of these floors keeps, in one pass."""
+    """The number of tokens and the mass that each of these floors keeps, in one pass."""
     counts = tl.zeros((PIVOTS, CHUNKS_AT_ONCE, CHUNK), tl.float32)
     masses = tl.zeros_like(counts)
     listed = _list_chunks(chunks, tl.min(floors))
@@ -111,7 +111,7 @@ def _raise_floor(
     mass: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor that keeps at least this count and this mass, and the mass that it keeps.
+    """The highest floor that keeps at least `count` tokens and `mass`, and the mass that it keeps.
 
     The search narrows the range from `low`, a floor that keeps enough, to `high`, a floor that does not.
     The first pass measures `low` itself.
@@ -121,10 +121,10 @@ def _raise_floor(
     low_mass = tl.full((), math.inf, tl.float32)
     high = tl.full((), BITS_OF_ONE + 1, tl.int32)
     high_count = 0.0
-    first_step = 0
-    while (high - low > first_step) & (low_count - high_count > 1):
-        steps = first_step + tl.arange(0, PIVOTS)
-        pivots = tl.minimum(low + tl.cdiv(high - low, first_step + PIVOTS) * steps, high - 1)
+    first_pivot = 0
+    while (high - low > first_pivot) & (low_count - high_count > 1):
+        pivot_numbers = first_pivot + tl.arange(0, PIVOTS)
+        pivots = tl.minimum(low + tl.cdiv(high - low, first_pivot + PIVOTS) * pivot_numbers, high - 1)
         kept_count, kept_mass = _measure(distribution, chunks, _as_weight(pivots), VOCABULARY)
         enough = (pivots == low) | ((kept_count >= count) & (kept_mass >= mass))
         low = tl.max(tl.where(enough, pivots, low))
@@ -132,7 +132,7 @@ def _raise_floor(
         low_mass = tl.min(tl.where(enough, kept_mass, low_mass))
         high = tl.min(tl.where(enough, high, pivots))
         high_count = tl.max(tl.where(enough, high_count, kept_count))
-        first_step = 1
+        first_pivot = 1
     return _as_weight(low), low_mass
 
 

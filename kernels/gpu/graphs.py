@@ -36,7 +36,7 @@ class GraphRecorder:
         return functools.partial(self._replay, graph, operations)
 
     def _replay(self, graph: torch.cuda.CUDAGraph, _operations: Callable[[], None]) -> None:
-        """A replay function refers to `self` and to the recorded function, which keeps all graphs and tensors alive."""
+        """`_operations` is passed only to keep its tensors alive, as `self` keeps all the graphs alive."""
         graph.replay()
 
 

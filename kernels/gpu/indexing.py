@@ -27,7 +27,7 @@ class Table(NamedTuple):
 
 @jit
 def row_of(table: Table, token: tl.tensor) -> tl.tensor:
-    """A pointer to the row of the sequence that this token of the batch belongs to."""
+    """A pointer to the table's row for the sequence of token number `token` of the batch."""
     return table.entries + tl.load(table.rows + token).to(tl.int64) * table.stride
 
 

@@ -53,7 +53,7 @@ NEARLY_FREE_ROWS = 32  # Padding a step by this many rows costs almost no time.
 
 
 class GpuKernels:
-    """Weights, activations and the cache share one format. Sums, the residual stream and logits are float32."""
+    """Dense weights, activations and a non-FP8 cache use `dtype`. Sums, residuals and logits are float32."""
 
     def __init__(
         self,
@@ -82,7 +82,11 @@ class GpuKernels:
         return self.device.zeros((rows, width), dtype)
 
     def pack(
-        self, weights: Sequence[Weight], biases: Sequence[Tensor], gated: int = 0, to: WeightFormat | None = None
+        self,
+        weights: Sequence[Weight],
+        biases: Sequence[Tensor],
+        gate_activation: int = 0,
+        to: WeightFormat | None = None,
     ) -> Linear:
         to = to or common_format(weights)
         if not to.group:
@@ -96,8 +100,8 @@ class GpuKernels:
             scales=packing.pack_scales(parts, packed, self.device) if to.group else None,
             bias=self._join(biases, self.dtype) if biases else None,
             inputs=parts[0].shape[1],
-            outputs=outputs // 2 if gated else outputs,
-            gated=gated,
+            outputs=outputs // 2 if gate_activation else outputs,
+            gate_activation=gate_activation,
             order=parts[0].order,
         )
 

@@ -1,7 +1,8 @@
 """Adds each row's LoRA adapter to a projection, in two launches: "shrink" multiplies by A, and "expand" by B.
 
 Shrinking has few outputs, so it is also split along its inputs (split-K), and expanding adds up the splits. A "part" is
-one of the projections that are fused into one matrix. `kernels/lora.py` describes tiles, slots and panels.
+one of the projections that are fused into one matrix. A tile is a group of rows with one adapter, and a slot is the
+memory of one loaded adapter. `kernels/lora.py` describes how the weights lie in panels.
 """
 
 import torch
@@ -46,18 +47,18 @@ def _shrink_lora(
     """The grid is (tiles, the panels of all parts, splits). `reduced` is [rows, splits, parts, rank]."""
     if tl.program_id(0) < tl.load(tile_count):
         slot, rows, present = _read_tile(tiles)
-        first = tl.program_id(1) * PANEL
+        first_rank = tl.program_id(1) * PANEL
         split = tl.program_id(2)
-        if first % MAX_RANK < tl.load(ranks + slot * PARTS + first // MAX_RANK):
-            lane = tl.arange(0, PANEL)[None, :]
-            panel = shrink + (slot * PARTS * MAX_RANK + first) * INPUTS + lane
+        if first_rank % MAX_RANK < tl.load(ranks + slot * PARTS + first_rank // MAX_RANK):
+            rank_in_panel = tl.arange(0, PANEL)[None, :]
+            panel = shrink + (slot * PARTS * MAX_RANK + first_rank) * INPUTS + rank_in_panel
             sums = tl.zeros((TILE_ROWS, PANEL), tl.float32)
             for start in range(0, INPUTS, SPLITS * DEPTH):
                 k = start + split * DEPTH + tl.arange(0, DEPTH)
                 values = tl.load(x + rows * X_STRIDE + k[None, :], present & (k < INPUTS)[None, :], 0.0)
                 weights = tl.load(panel + k[:, None] * PANEL, (k < INPUTS)[:, None], 0.0)
                 sums = tl.dot(values, weights, sums, input_precision="ieee")
-            tl.store(reduced + (rows * SPLITS + split) * PARTS * MAX_RANK + first + lane, sums, present)
+            tl.store(reduced + (rows * SPLITS + split) * PARTS * MAX_RANK + first_rank + rank_in_panel, sums, present)
 
 
 @jit
@@ -85,15 +86,15 @@ def _expand_lora(
         if rank > 0 and tl.program_id(2) * COLUMNS < width:
             column = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
             panel = slot * PANELS + tl.load(bounds + layout.FIRST_PANEL) + column // PANEL
-            b = expand + panel * MAX_RANK * PANEL + column % PANEL
+            b_columns = expand + panel * MAX_RANK * PANEL + column % PANEL
             sums = tl.zeros((TILE_ROWS, COLUMNS), tl.float32)
             for start in range(0, rank, PANEL):
                 k = start + tl.arange(0, PANEL)
                 values = tl.zeros((TILE_ROWS, PANEL), tl.float32)
                 for split in tl.static_range(SPLITS):
-                    own = reduced + ((rows * SPLITS + split) * PARTS + part) * MAX_RANK
-                    values += tl.load(own + k[None, :], present, 0.0)
-                weights = tl.load(b + k[:, None] * PANEL, column < width, 0.0)
+                    split_sums = reduced + ((rows * SPLITS + split) * PARTS + part) * MAX_RANK
+                    values += tl.load(split_sums + k[None, :], present, 0.0)
+                weights = tl.load(b_columns + k[:, None] * PANEL, column < width, 0.0)
                 sums = tl.dot(values.to(weights.dtype), weights, sums, input_precision="ieee")
             place = out + rows * OUT_STRIDE + tl.load(bounds + layout.FIRST_COLUMN) + column
             inside = present & (column < width)
@@ -106,7 +107,7 @@ def add_lora(x: Rows, lora: Lora, tiles: LoraTiles, out: Rows) -> None:
     parts = len(lora.widths)
     splits = min(MAX_SPLITS, cdiv(inputs, DEPTH.value)) if rows <= MAX_SPLIT_ROWS else 1
     reduced = torch.empty((rows, splits, parts, max_rank), dtype=torch.float32, device=x.data.device)
-    shared = {
+    shared_arguments = {
         "tiles": tiles.table,
         "tile_count": tiles.count,
         "ranks": lora.ranks,
@@ -117,7 +118,7 @@ def add_lora(x: Rows, lora: Lora, tiles: LoraTiles, out: Rows) -> None:
         "maxnreg": MAX_REGISTERS,
     }
     _shrink_lora[tiles.max_tiles(rows), parts * max_rank // PANEL.value, splits](
-        x=x.data, shrink=lora.shrink, X_STRIDE=x.data.stride(0), INPUTS=inputs, **shared
+        x=x.data, shrink=lora.shrink, X_STRIDE=x.data.stride(0), INPUTS=inputs, **shared_arguments
     )
     _expand_lora[tiles.max_tiles(rows), parts, cdiv(max(lora.widths), COLUMNS.value)](
         expand=lora.expand,
@@ -126,5 +127,5 @@ def add_lora(x: Rows, lora: Lora, tiles: LoraTiles, out: Rows) -> None:
         OUT_STRIDE=out.data.stride(0),
         PANELS=panels,
         num_stages=1,
-        **shared,
+        **shared_arguments,
     )

@@ -27,7 +27,7 @@ class ProductLoop:
 
     inputs: int  # How many inputs one program covers: a multiple of `depth`, which may reach past the matrix's end.
     depth: int  # How many inputs one pass of the loop covers.
-    splits: int  # How many warps share out the inputs of a pass.
+    splits: int  # How many warps share the inputs of one pass.
     waits: bool  # Whether to wait for each product before dequantizing the next weights. See `has_wgmma_race`.
 
 
@@ -63,7 +63,7 @@ def _split_inputs(tile: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
 
 @jit
 def _add_product(sums: tl.tensor, weights: tl.tensor, x: tl.tensor, LOOP: tl.constexpr) -> tl.tensor:
-    """Returns sums + weights @ x.T. The weights go left, the only operand that Hopper reads from registers."""
+    """Returns sums + weights @ x.T. The weights are the left operand, which alone Hopper reads from registers."""
     if LOOP.splits == 1:
         sums = tl.dot(weights, tl.trans(x), sums, input_precision="ieee")
         # Triton cannot see into inline assembly, so it waits for the product before this copy of the sums. The
@@ -195,9 +195,11 @@ def project_quantized(x: Rows, linear: Linear, out: Rows, chooser: TileChooser) 
         return
     # The bias and the gate apply to complete sums, so the parts are computed without them, and `_add_parts` applies
     # both.
-    plain = replace(linear, outputs=linear.outputs * (2 if linear.gated else 1), gated=0, bias=None)
-    sums = x.data.new_empty(rows, tiles.parts * plain.outputs, dtype=torch.float32)
-    multiply_parts(x, plain, sums, tiles, chooser.chip)
+    ungated = replace(
+        linear, outputs=linear.outputs * (2 if linear.gate_activation else 1), gate_activation=0, bias=None
+    )
+    sums = x.data.new_empty(rows, tiles.parts * ungated.outputs, dtype=torch.float32)
+    multiply_parts(x, ungated, sums, tiles, chooser.chip)
     _add_parts[rows, cdiv(linear.outputs, rowwise.COLUMNS.value)](
         sums=sums,
         bias=linear.bias,
@@ -205,7 +207,7 @@ def project_quantized(x: Rows, linear: Linear, out: Rows, chooser: TileChooser) 
         out=out.data,
         OUT_STRIDE=out.data.stride(0),
         OUTPUTS=linear.outputs,
-        ACTIVATION=linear.gated,
+        ACTIVATION=linear.gate_activation,
         PARTS=tiles.parts,
     )
 

@@ -17,9 +17,9 @@ from chairlift.kernels.gpu.tiles import Chip
 from chairlift.kernels.interface import Linear, Norm, Rows
 from chairlift.kernels.weight_format import round_up
 
-READ = tl.constexpr(8)  # The 16-bit activations in the widest load that one thread can make.
+LOAD_WIDTH = tl.constexpr(8)  # How many 16-bit activations fit in the widest load that one thread can make.
 WARPS = 4
-MAX_PIECE_INPUTS = 32  # The 4-bit codes in the widest load that one thread can make.
+MAX_PIECE_INPUTS = 32  # How many 4-bit codes fit in the widest load that one thread can make.
 
 
 class RowTiles(NamedTuple):
@@ -31,20 +31,20 @@ class RowTiles(NamedTuple):
 
 def row_tiles(linear: Linear, chip: Chip) -> RowTiles:
     """Sizes tiles at about 16 KB, so that all programs together have enough loads in flight to saturate memory."""
-    stored = linear.format
-    if stored.is_coded:
+    weight_format = linear.format
+    if weight_format.is_coded:
         depth = min(2048, next_power_of_2(round_up(linear.inputs, BLOCK_INPUTS)))
         # Wider codes, and codes that index a table, need more registers for each weight.
-        tile_weights = 32768 if stored.bits <= 4 and not stored.table else 16384
-        piece = min(MAX_PIECE_INPUTS, stored.group // 2)
+        tile_weights = 32768 if weight_format.bits <= 4 and not weight_format.table else 16384
+        piece = min(MAX_PIECE_INPUTS, weight_format.group // 2)
         # Four float32 values of the residual stream fill one load. A wider read would not help, because activations
         # pass through shared memory anyway.
         read = 4
     else:
         depth = min(1024, next_power_of_2(linear.inputs))
         tile_weights = 8192
-        piece = read = math.gcd(depth, READ.value)
-    max_columns = tile_weights // depth // (2 if linear.gated else 1)
+        piece = read = math.gcd(depth, LOAD_WIDTH.value)
+    max_columns = tile_weights // depth // (2 if linear.gate_activation else 1)
     min_programs = 2 * chip.multiprocessors
     columns = min(max_columns, max(WARPS, next_power_of_2(cdiv(linear.outputs, min_programs))))
     return RowTiles(columns=columns, depth=depth, piece=piece, read=read)
@@ -74,13 +74,15 @@ class AddNorm(NamedTuple):
 def _sum_pieces(values: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
     """Sums each piece: [rows, inputs] becomes [rows, pieces].
 
-    A piece that is longer than READ is not contiguous. In the layout of `packing.py`, a thread's words hold the first
-    half, or the second half, of each of several runs of 16 inputs.
+    A piece that is longer than one load is not contiguous. In the layout of `packing.py`, a thread's words hold the
+    first half, or the second half, of each of several runs of 16 inputs.
     """
     rows: tl.constexpr = values.shape[0]
     pieces: tl.constexpr = values.shape[1] // PIECE
-    if PIECE > READ:
-        values = tl.permute(tl.reshape(values, (rows, pieces // 2, PIECE // READ, 2, READ)), (0, 1, 3, 2, 4))
+    if PIECE > LOAD_WIDTH:
+        values = tl.permute(
+            tl.reshape(values, (rows, pieces // 2, PIECE // LOAD_WIDTH, 2, LOAD_WIDTH)), (0, 1, 3, 2, 4)
+        )
     return tl.sum(tl.reshape(values, (rows, pieces, PIECE)), 2)
 
 

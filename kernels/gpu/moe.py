@@ -1,6 +1,6 @@
 """A mixture of experts (MoE). The host needs to know nothing of the routing, so it runs inside a CUDA graph.
 
-A "pair" is a row and one of its experts. The router files each pair under its expert. One grouped matrix product then
+A "pair" is a row and one of its experts. The router lists each expert's pairs. One grouped matrix product then
 runs over tiles of pairs that share an expert, so only the experts that were chosen are read.
 """
 
@@ -40,7 +40,7 @@ class Routing(NamedTuple):
     counts: Pointer  # [experts, padded to a power of two]: how many pairs each expert has
     # [experts, capacity]: each expert's pairs. Their order varies from launch to launch, but changes no result.
     pairs: Pointer
-    capacity: int
+    capacity: int  # The most pairs that one expert can have.
 
 
 @jit
@@ -57,30 +57,30 @@ def _route(
     if row < tl.load(live):
         expert = tl.arange(0, SHAPE.padded_routed)
         scores = tl.load(all_scores + row * STRIDE + expert, expert < SHAPE.routed, -math.inf)
-        shares = tl.exp(scores - tl.max(scores))
-        total = tl.sum(shares)
-        shares = tl.where(shares > 0, shares, 0.0)  # A row of NaN must still choose different experts.
+        exps = tl.exp(scores - tl.max(scores))
+        total = tl.sum(exps)
+        exps = tl.where(exps > 0, exps, 0.0)  # A row of NaN must still choose different experts.
 
-        place = tl.arange(0, SHAPE.padded_pairs)
-        picked = place + (SHAPE.routed - SHAPE.top_k)  # The shared experts' numbers. The loop fills in the first top_k.
-        weights = tl.zeros(place.shape, tl.float32)
+        slot = tl.arange(0, SHAPE.padded_pairs)
+        chosen = slot + (SHAPE.routed - SHAPE.top_k)  # The shared experts' numbers. The loop fills in the first top_k.
+        weights = tl.zeros(slot.shape, tl.float32)
         for choice in range(SHAPE.top_k):
-            share, best = tl.max(shares, 0, return_indices=True)
-            picked = tl.where(place == choice, best, picked)
-            weights = tl.where(place == choice, share, weights)
-            shares = tl.where(expert == best, -1.0, shares)
+            best_exp, best = tl.max(exps, 0, return_indices=True)
+            chosen = tl.where(slot == choice, best, chosen)
+            weights = tl.where(slot == choice, best_exp, weights)
+            exps = tl.where(expert == best, -1.0, exps)
         weights /= tl.sum(weights) if SHAPE.normalised else total
         if scales is not None:
-            weights *= tl.load(scales + picked, place < SHAPE.top_k, 0.0)
+            weights *= tl.load(scales + chosen, slot < SHAPE.top_k, 0.0)
         if SHAPE.pairs_per_row > SHAPE.top_k:
             shared_weight = tl.sigmoid(tl.load(all_scores + row * STRIDE + SHAPE.routed))
-            weights = tl.where(place < SHAPE.top_k, weights, shared_weight)
+            weights = tl.where(slot < SHAPE.top_k, weights, shared_weight)
 
-        pair = row * SHAPE.pairs_per_row + place
-        present = place < SHAPE.pairs_per_row
+        pair = row * SHAPE.pairs_per_row + slot
+        present = slot < SHAPE.pairs_per_row
         tl.store(routing.weights + pair, weights, present)
-        earlier_pairs = tl.atomic_add(routing.counts + picked, 1, present, sem="relaxed")
-        tl.store(routing.pairs + picked * routing.capacity + earlier_pairs, pair, present)
+        earlier_pairs = tl.atomic_add(routing.counts + chosen, 1, present, sem="relaxed")
+        tl.store(routing.pairs + chosen * routing.capacity + earlier_pairs, pair, present)
 
 
 @jit
@@ -187,8 +187,8 @@ def project_experts(x: Tensor, linear: Linear, routing: Routing, chooser: TileCh
 def mix_experts(x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None, chooser: TileChooser) -> None:
     rows, width = x.data.shape
     routing = route(scores, experts)
-    inner = project_experts(x.data, experts.gate_up, routing, chooser)
-    results = project_experts(inner, experts.down, routing, chooser)
+    intermediate = project_experts(x.data, experts.gate_up, routing, chooser)
+    results = project_experts(intermediate, experts.down, routing, chooser)
     _combine[rows, cdiv(width, COLUMNS.value)](
         results=results,
         weights=routing.weights,

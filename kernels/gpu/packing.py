@@ -36,10 +36,10 @@ def packed_format(stored: WeightFormat, dtype: torch.dtype) -> WeightFormat:
 
     The scales of codes are float16, because they are a large share of the bytes that a product reads.
     """
-    takes_short_scales = dtype != torch.float32 and (stored.is_coded or stored.scale_dtype == torch.float16)
+    has_float16_scales = dtype != torch.float32 and (stored.is_coded or stored.scale_dtype == torch.float16)
     return replace(
         stored,
-        scale_dtype=torch.float16 if takes_short_scales else torch.float32,
+        scale_dtype=torch.float16 if has_float16_scales else torch.float32,
         offset="none" if stored.offset == "none" else "minimum",
         super_dtype=None,
     )
@@ -51,26 +51,26 @@ def pack_scales(weights: Sequence[Weight], to: WeightFormat, device: Device) -> 
     groups = ceil_div(weights[0].shape[1], to.group)
     packed = device.zeros((outputs, groups, len(to.coefficients)), to.scale_dtype)
     for rows, weight in row_slices(weights):
-        given = weight.without_super_groups().coefficients
-        scales = given["scales"].float()
+        source = weight.without_super_groups().coefficients
+        scales = source["scales"].float()
         packed[rows, :, 0] = scales
         if to.offset == "minimum":
-            packed[rows, :, 1] = given["minimums"] if "minimums" in given else -scales * given["zero_points"]
+            packed[rows, :, 1] = source["minimums"] if "minimums" in source else -scales * source["zero_points"]
     return packed
 
 
 def pack_codes(weights: Sequence[Weight], device: Device) -> Tensor:
     """Returns [bits, outputs, words] bytes. The shape only gives the size: read it with `low_words` and `high_bits`."""
     bits = weights[0].format.bits
-    low_count = count_low_bits(bits)
+    low_bit_count = count_low_bits(bits)
     outputs = sum(weight.shape[0] for weight in weights)
     inputs = round_up(weights[0].shape[1], BLOCK_INPUTS)
     packed = device.zeros((bits, outputs, inputs // WORD_INPUTS), torch.uint8)
     for rows, weight in row_slices(weights):
         codes = cut_columns(weight.unpacked().values, 0, inputs)
-        low_words(packed)[rows] = fold(to_words(codes & 2**low_count - 1), low_count)
-        if bits > low_count:
-            high_bits(packed)[rows] = fold(to_words(codes >> low_count), bits - low_count)
+        low_words(packed)[rows] = fold(to_words(codes & 2**low_bit_count - 1), low_bit_count)
+        if bits > low_bit_count:
+            high_bits(packed)[rows] = fold(to_words(codes >> low_bit_count), bits - low_bit_count)
     return packed
 
 
@@ -109,7 +109,7 @@ def fold(words: Tensor, bits: int) -> Tensor:
 
 
 def row_slices(weights: Sequence[Weight]) -> list[tuple[slice, Weight]]:
-    """Cuts the weights into a few rows each, to bound temporary copies. A `slice` is a place in the joined matrix."""
+    """Cuts the weights into pieces of a few rows, to bound temporary copies. Each has its rows in the joined matrix."""
     slices = []
     first = 0
     for weight in weights:

@@ -1,4 +1,4 @@
-"""Grammar masks, penalties and logit biases, applied to a copy of the logits of the samples that have any."""
+"""Applies grammar masks, penalties and logit biases to a copy of the logits. Rows that use none are skipped."""
 
 import math
 
@@ -12,7 +12,7 @@ from chairlift.kernels.gpu.indexing import Table, row_of
 from chairlift.kernels.interface import Batch, Rows
 
 # Tokens in one pass of a loop. `_add_biases` makes only one pass, so a row of the bias table must fit.
-AT_ONCE = tl.constexpr(4096)
+TOKENS_AT_ONCE = tl.constexpr(4096)
 
 
 @jit
@@ -21,8 +21,8 @@ def _copy_allowed(
 ) -> None:
     """Copies the logits to `out`. Tokens whose bit in the grammar mask is clear get -infinity."""
     masked_end = tl.where(tl.load(options + fields.MASKED) != 0, VOCABULARY, 0)
-    for start in tl.range(0, VOCABULARY, AT_ONCE, num_stages=3):
-        token = start + tl.arange(0, AT_ONCE)
+    for start in tl.range(0, VOCABULARY, TOKENS_AT_ONCE, num_stages=3):
+        token = start + tl.arange(0, TOKENS_AT_ONCE)
         word = tl.load(mask + token // 32, token < masked_end, -1)
         allowed = ((word >> (token % 32)) & 1) != 0
         values = tl.load(logits + token, token < VOCABULARY)
@@ -40,8 +40,8 @@ def _penalise_once(
     presence: tl.tensor,
 ) -> None:
     """Penalises each token of history[begin:end] once: all occurrences of a token store the same value."""
-    for start in range(begin, end, AT_ONCE):
-        position = start + tl.arange(0, AT_ONCE)
+    for start in range(begin, end, TOKENS_AT_ONCE):
+        position = start + tl.arange(0, TOKENS_AT_ONCE)
         token = tl.load(history + position, position < end, 0)
         logit = tl.load(logits + token)
         allowed = tl.load(out + token) > -math.inf
@@ -59,16 +59,16 @@ def _penalise(logits: tl.tensor, out: tl.tensor, history: tl.tensor, length: tl.
     tl.debug_barrier()
     _penalise_once(logits, out, history, prompt_end, length, repetition, tl.load(options + fields.PRESENCE))
     tl.debug_barrier()
-    frequency = tl.load(options + fields.FREQUENCY) + tl.zeros((AT_ONCE,), tl.float32)
-    for start in range(prompt_end, length, AT_ONCE):
-        position = start + tl.arange(0, AT_ONCE)
+    frequency = tl.load(options + fields.FREQUENCY) + tl.zeros((TOKENS_AT_ONCE,), tl.float32)
+    for start in range(prompt_end, length, TOKENS_AT_ONCE):
+        position = start + tl.arange(0, TOKENS_AT_ONCE)
         token = tl.load(history + position, position < length, 0)
         tl.atomic_add(out + token, -frequency, position < length)
 
 
 @jit
 def _add_biases(out: tl.tensor, pairs: tl.tensor, options: tl.tensor) -> None:
-    entry = tl.arange(0, AT_ONCE)
+    entry = tl.arange(0, TOKENS_AT_ONCE)
     present = entry < tl.load(options + fields.BIASES).to(tl.int32)
     token = tl.load(pairs + 2 * entry, present, 0)
     bias = tl.load(pairs + 2 * entry + 1, present, 0).to(tl.float32, bitcast=True)

@@ -1,4 +1,4 @@
-"""Head norms, RoPE and the write to the KV cache, for one token's heads of one KV head.
+"""Head norms, RoPE and the write to the KV cache. A program takes one token's KV head and that head's queries.
 
 A step with prompts launches the kernel in this file. In a step of only decodes, the attention kernel calls the same
 functions itself, which saves a launch.
@@ -44,7 +44,7 @@ def rope_arguments(rotation: Rotation, batch: Batch) -> dict[str, Any]:
     return {
         "rope": RopeArguments(batch.rope_positions, rotation.table, *rotation.norm_arguments, *scaling),
         "PAIRS": rotation.table.shape[1] // 2,
-        "STORES": rotation.stores,
+        "STORES": rotation.writes_kv_cache,
     }
 
 
@@ -69,13 +69,13 @@ def _load_rotated(
     if PAIRS > 0:
         pair = k % half
         partner = (k + half) % SHAPE.size  # The other element of the pair.
-        other = tl.load(heads + partner, present & inside, 0.0).to(tl.float32)
+        partner_values = tl.load(heads + partner, present & inside, 0.0).to(tl.float32)
         if norm is not None:
-            other *= scale * tl.load(norm + partner, inside, 0.0)
+            partner_values *= scale * tl.load(norm + partner, inside, 0.0)
         angles = rope.table + tl.load(rope.positions + token) * (2 * PAIRS)
         cos = tl.load(angles + pair, pair < PAIRS, 1.0)
         sin = tl.load(angles + PAIRS + pair, pair < PAIRS, 0.0)
-        x = x * cos + other * tl.where(k < half, -sin, sin)
+        x = x * cos + partner_values * tl.where(k < half, -sin, sin)
     return x
 
 
@@ -98,8 +98,8 @@ def _store_in_cache(cache: Cache, page: tl.tensor, offset: tl.tensor, x: tl.tens
 @jit
 def _query_heads(row: tl.tensor, kv_head: tl.tensor, SHAPE: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
     """Return pointers to a token's query heads for this KV head, and a mask of those that are not padding."""
-    member = tl.arange(0, QUERIES)[:, None]
-    return row + (kv_head * SHAPE.group + member) * SHAPE.size, member < SHAPE.group
+    head_in_group = tl.arange(0, QUERIES)[:, None]
+    return row + (kv_head * SHAPE.group + head_in_group) * SHAPE.size, head_in_group < SHAPE.group
 
 
 @jit

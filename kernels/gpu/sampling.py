@@ -26,12 +26,12 @@ from chairlift.kernels.gpu.indexing import Table, row_of
 from chairlift.kernels.gpu.penalties import adjust
 from chairlift.kernels.interface import Batch, Rows
 
-LOWEST = tl.constexpr(-1e30)  # Stands in for the peak of a chunk that is all -infinity.
+NO_PEAK = tl.constexpr(-1e30)  # Stands in for the peak of a chunk that is all -infinity.
 
 
 class Logits(NamedTuple):
     raw: Pointer  # [samples, vocabulary]: the reported log-probabilities come from these logits
-    adjusted: Pointer  # The logits after masks, penalties and biases, for the samples that have any.
+    adjusted: Pointer  # The logits after masks, penalties and biases. Rows that use none of them are unwritten.
     options: Pointer  # [samples, fields.INPUTS]
     live: Pointer
 
@@ -59,18 +59,19 @@ def _summarise(logits: Logits, summaries: Summaries, VOCABULARY: tl.constexpr, C
         options = logits.options + sample * fields.INPUTS
         place = sample * CHUNKS + chunk
         values = load_chunk(logits.raw + sample * VOCABULARY, chunk[:, None], VOCABULARY)
-        peak = tl.maximum(tl.max(values, 1), LOWEST)
+        peak = tl.maximum(tl.max(values, 1), NO_PEAK)
         tl.store(summaries.raw_peaks + place, peak)
         tl.store(summaries.raw_masses + place, tl.sum(tl.exp(values - peak[:, None]), 1))
         if tl.load(options + fields.ADJUSTED) != 0:
             values = load_chunk(logits.adjusted + sample * VOCABULARY, chunk[:, None], VOCABULARY)
-            peak = tl.maximum(tl.max(values, 1), LOWEST)
+            peak = tl.maximum(tl.max(values, 1), NO_PEAK)
         tl.store(summaries.peaks + place, peak)
         tl.store(summaries.masses + place, tl.sum(tl.exp((values - peak[:, None]) * _inverse_temperature(options)), 1))
 
 
 @jit
 def _mix(state: tl.tensor, number: tl.tensor) -> tl.tensor:
+    """Hashes `number` into `state`, and returns 32 random bits."""
     bits = state.to(tl.uint32) + number.to(tl.uint32) * noise.STEP
     bits = (bits ^ (bits >> 16)) * noise.FIRST_MULTIPLIER
     bits = (bits ^ (bits >> 13)) * noise.SECOND_MULTIPLIER
@@ -114,30 +115,30 @@ def _list_top_logprobs(
     pairs: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> None:
-    """Stores the `count` likeliest tokens. `peaks` tracks each chunk's best unlisted logit, so each reads one chunk."""
-    last = tl.full((), math.inf, tl.float32)
+    """Stores the `count` likeliest tokens. `peaks` has each chunk's best unlisted logit, to pick the next chunk."""
+    last_logit = tl.full((), math.inf, tl.float32)
     last_token = tl.zeros((), tl.int32)
-    for place in range(count):
+    for rank in range(count):
         chunk = tl.argmax(peaks, 0)
         values = load_chunk(logits, chunk, VOCABULARY)
         token = chunk * CHUNK + tl.arange(0, CHUNK)
-        unlisted = (values < last) | ((values == last) & (token > last_token))
+        unlisted = (values < last_logit) | ((values == last_logit) & (token > last_token))
         values = tl.where(unlisted, values, -math.inf)
-        last, offset = tl.max(values, 0, return_indices=True)
+        last_logit, offset = tl.max(values, 0, return_indices=True)
         last_token = chunk * CHUNK + offset
         next_best = tl.max(tl.where(token == last_token, -math.inf, values))
         peaks = tl.where(tl.arange(0, peaks.shape[0]) == chunk, next_best, peaks)
-        tl.store(pairs + 2 * place, last_token)
-        tl.store(pairs + 2 * place + 1, last - log_total)
+        tl.store(pairs + 2 * rank, last_token)
+        tl.store(pairs + 2 * rank + 1, last_logit - log_total)
 
 
 @jit
 def _rank_of(logits: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
     """How many logits are at least as large as this token's."""
-    own = tl.load(logits + token)
+    own_logit = tl.load(logits + token)
     counts = tl.zeros((CHUNK,), tl.int32)
     for chunk in range(tl.cdiv(VOCABULARY, CHUNK)):
-        counts += (load_chunk(logits, chunk, VOCABULARY) >= own).to(tl.int32)
+        counts += (load_chunk(logits, chunk, VOCABULARY) >= own_logit).to(tl.int32)
     return tl.sum(counts)
 
 
@@ -160,10 +161,10 @@ def _sample(
         place = sample * CHUNKS + tl.arange(0, CHUNKS)
         present = tl.arange(0, CHUNKS) < tl.cdiv(VOCABULARY, CHUNK)
 
-        raw_peaks = tl.load(summaries.raw_peaks + place, present, LOWEST)
+        raw_peaks = tl.load(summaries.raw_peaks + place, present, NO_PEAK)
         raw_peak = tl.max(raw_peaks)
         raw_total = tl.sum(tl.load(summaries.raw_masses + place, present, 0.0) * tl.exp(raw_peaks - raw_peak))
-        peaks = tl.load(summaries.peaks + place, present, LOWEST)
+        peaks = tl.load(summaries.peaks + place, present, NO_PEAK)
         peak, best_chunk = tl.max(peaks, 0, return_indices=True)
         distribution = Distribution(logits=drawn_from, peak=peak, inverse_temperature=_inverse_temperature(options))
         peak_weights = weights_of(peaks, distribution)
@@ -171,9 +172,9 @@ def _sample(
         valid = (raw_total > 0) & (tl.sum(masses) > 0)  # Both sums are NaN if any logit is NaN or +infinity.
 
         out = outputs + sample * fields.OUTPUTS
-        at = tl.load(sample_at + sample)
-        position = tl.load(tokens.positions + at)
-        next_in_table = row_of(tokens, at) + position + 1
+        token_index = tl.load(sample_at + sample)
+        position = tl.load(tokens.positions + token_index)
+        next_in_table = row_of(tokens, token_index) + position + 1
         if tl.load(options + fields.GIVEN) != 0:
             token = tl.load(next_in_table)
             tl.store(out + fields.RANK, _rank_of(raw, token, VOCABULARY))
@@ -199,13 +200,13 @@ def sample(logits: Rows, batch: Batch, out: Tensor) -> None:
     samples, vocabulary = logits.data.shape
     chunks = cdiv(vocabulary, CHUNK.value)
     padded_chunks = max(CHUNKS_AT_ONCE.value, next_power_of_2(chunks))
-    shared = {
+    shared_arguments = {
         "logits": Logits(raw=logits.data, adjusted=adjust(logits, batch), options=batch.sampling, live=logits.live),
         "summaries": Summaries(*(logits.data.new_empty(samples, padded_chunks) for _ in Summaries._fields)),
         "VOCABULARY": vocabulary,
         "CHUNKS": padded_chunks,
     }
-    _summarise[samples, cdiv(chunks, CHUNKS_AT_ONCE.value)](**shared)
+    _summarise[samples, cdiv(chunks, CHUNKS_AT_ONCE.value)](**shared_arguments)
     _sample[(samples,)](
         chunk_lists=logits.live.new_empty(samples, padded_chunks),
         sample_at=batch.sample_at,
@@ -213,5 +214,5 @@ def sample(logits: Rows, batch: Batch, out: Tensor) -> None:
         outputs=out,
         num_warps=8,
         maxnreg=MAX_REGISTERS,
-        **shared,
+        **shared_arguments,
     )

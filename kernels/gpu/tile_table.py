@@ -114,7 +114,7 @@ class TileChooser:
         """The key rounds `rows` up to a power of two, so one entry serves a range of row counts."""
         shape = MatrixShape.of(linear)
         weights = shape.levels if linear.format.table else linear.format.name
-        features = {"minimums": shape.has_minimums, "gated": linear.gated, "bias": linear.bias is not None}
+        features = {"minimums": shape.has_minimums, "gated": linear.gate_activation, "bias": linear.bias is not None}
         words = [
             f"{kernel} rows={max(SMALLEST_DOT, next_power_of_2(rows))} inputs={linear.inputs} outputs={linear.outputs}",
             f"weights={weights} group={shape.group}",

@@ -1,4 +1,4 @@
-"""The default tile sizes of attention and of the products, as fixed rules for each chip.
+"""The default tile sizes of attention and of matrix multiplications (products), as fixed rules for each chip.
 
 Nothing is tuned while serving. A table that was measured on a card can override these rules: see `tile_table.py`.
 """
@@ -12,9 +12,10 @@ from chairlift.kernels.gpu.compiler import MAX_REGISTERS, cdiv, next_power_of_2
 from chairlift.kernels.gpu.dequantize import MatrixShape
 from chairlift.kernels.interface import Linear
 
-SMALLEST_DOT = 16  # `tl.dot` takes no shorter side.
+SMALLEST_DOT = 16  # The smallest matrix dimension that `tl.dot` accepts.
 SHORT_SPAN_TOKENS = 8  # The decode kernel takes spans of up to this many tokens, which is enough to verify a draft.
-MIN_PART_INPUTS = 512  # With fewer inputs, a program of a split-K product would mostly be starting and storing.
+# With a shorter K range, a split-K program would spend most of its time on launch and on writing its partial sums.
+MIN_PART_INPUTS = 512
 PRODUCT_WARPS = 12  # A multiprocessor has enough registers for this many warps of a product.
 
 
@@ -37,7 +38,7 @@ class Chip(NamedTuple):
         return self.shared_bytes > 128 << 10
 
     @property
-    def has_wide_products(self) -> bool:
+    def has_async_mma(self) -> bool:
         """Whether tensor cores read large tiles straight from shared memory: with `wgmma`, or with `tcgen05`."""
         return self.capability in (90, 100, 103)
 
@@ -48,7 +49,7 @@ class Chip(NamedTuple):
 
 
 class Tunable(Struct, frozen=True, forbid_unknown_fields=True):
-    """The sizes of one kernel's launch, which a sweep may vary."""
+    """The sizes of one kernel's launch, which `bin/gpu-check --sweep` varies to find the fastest."""
 
     CHOICES: ClassVar[dict[str, tuple[int, ...]]]  # The values that each field may have, in ascending order.
 
@@ -105,10 +106,12 @@ class ProductTiles(Tunable, frozen=True):
 
     rows: int
     columns: int
-    depth_bytes: int  # How many bytes of each row of activations one pass of the loop reads.
+    depth_bytes: int  # How many bytes of each row of activations one loop iteration reads: the tile's depth.
     warps: int
     stages: int
-    splits: int = 1  # How many warps divide a pass's inputs. Each such warp computes all of the tile's outputs.
+    # How many warps share the K range of one loop iteration. Each computes partial sums for the whole tile.
+    # This is not split-K among programs, which is `ProjectionTiles.parts`.
+    splits: int = 1
 
 
 class ProjectionTiles(ProductTiles, frozen=True):
@@ -121,13 +124,13 @@ class ProjectionTiles(ProductTiles, frozen=True):
 
 def prefill_tiles(chip: Chip, head_size: int, dtype: torch.dtype, float8_cache: bool) -> AttentionTiles:
     """The queries, and each stage's keys and values, must all fit in shared memory."""
-    if chip.has_wide_products and dtype != torch.float32 and head_size <= 256:
-        return wide_prefill_tiles(chip, head_size, float8_cache)
-    return narrow_prefill_tiles(chip, head_size * dtype.itemsize)
+    if chip.has_async_mma and dtype != torch.float32 and head_size <= 256:
+        return async_mma_prefill_tiles(chip, head_size, float8_cache)
+    return mma_sync_prefill_tiles(chip, head_size * dtype.itemsize)
 
 
-def wide_prefill_tiles(chip: Chip, head_size: int, float8_cache: bool) -> AttentionTiles:
-    """`wgmma` and `tcgen05` need at least 64 queries, which would spill registers with heads larger than 256."""
+def async_mma_prefill_tiles(chip: Chip, head_size: int, float8_cache: bool) -> AttentionTiles:
+    """Tiles for `wgmma` and `tcgen05`. Both need 64 queries, so heads larger than 256 would spill registers."""
     # Two programs fit on a multiprocessor at 128 registers. Larger heads, the FP8 cache and the B200 would spill at
     # that limit.
     if head_size <= 64 and chip.capability == 90 and not float8_cache:
@@ -139,7 +142,7 @@ def wide_prefill_tiles(chip: Chip, head_size: int, float8_cache: bool) -> Attent
     return AttentionTiles(queries=128, keys=32, warps=8, stages=5)
 
 
-def narrow_prefill_tiles(chip: Chip, head_bytes: int) -> AttentionTiles:
+def mma_sync_prefill_tiles(chip: Chip, head_bytes: int) -> AttentionTiles:
     """Tiles for `mma.sync`, which holds its operands in registers. Consumer Blackwell takes the same tiles as Ada."""
     if head_bytes <= 128:
         return AttentionTiles(queries=128, keys=64, warps=8, stages=5)
@@ -155,7 +158,7 @@ def narrow_prefill_tiles(chip: Chip, head_bytes: int) -> AttentionTiles:
 def decode_tiles(chip: Chip, head_size: int, group: int, dtype: torch.dtype, has_prompts: bool) -> AttentionTiles:
     """Two programs share a multiprocessor, so that one reads while the other moves to its next sequence.
 
-    In a step with prompts, the tile has room for a short span, as far as registers allow.
+    If `has_prompts`, the tile grows to hold up to SHORT_SPAN_TOKENS tokens of one sequence, as far as registers allow.
     """
     head_bytes = head_size * dtype.itemsize
     queries = max(SMALLEST_DOT, next_power_of_2(group))
@@ -183,22 +186,23 @@ def product_tiles(rows: int, linear: Linear, chip: Chip) -> ProductTiles:
         return ProductTiles(rows=16, columns=32, depth_bytes=256, warps=4, stages=3, splits=4)
     # Triton prefetches scales only if each thread loads enough of them, which takes a deep tile. Only Hopper has the
     # registers for such a tile.
-    deep = chip.capability == 90 and MatrixShape.of(linear).levels in ("consecutive", "float4")
-    depth_bytes = 256 if deep else 128
+    has_deep_tile = chip.capability == 90 and MatrixShape.of(linear).levels in ("consecutive", "float4")
+    depth_bytes = 256 if has_deep_tile else 128
     if rows <= 128:
         return ProductTiles(rows=64, columns=64, depth_bytes=depth_bytes, warps=4, stages=3)
     # A gate doubles the sums and weights that a program holds. At 128 rows they fit only on Hopper, without a bias.
-    narrow = linear.gated and (chip.capability != 90 or linear.bias is not None)
-    return ProductTiles(rows=64 if narrow else 128, columns=128, depth_bytes=depth_bytes, warps=8, stages=3)
+    needs_fewer_rows = linear.gate_activation and (chip.capability != 90 or linear.bias is not None)
+    return ProductTiles(rows=64 if needs_fewer_rows else 128, columns=128, depth_bytes=depth_bytes, warps=8, stages=3)
 
 
 def projection_tiles(rows: int, linear: Linear, chip: Chip) -> ProjectionTiles:
-    """Adds split-K to `product_tiles`: as many parts as the chip can run at once, unless warps split the inputs."""
+    """Adds split-K to `product_tiles`: as many parts as the chip can run at once, or one part if `splits` > 1."""
     tiles = product_tiles(rows, linear, chip)
-    # Experts get no 32-row tile: theirs is chosen by the mean number of rows, which many experts exceed.
+    # The 32-row tile is chosen here, not in `product_tiles`, because experts must not use it: their tile is sized for
+    # the mean number of rows per expert, and many experts have more.
     if 16 < rows <= 32:
         tiles = structs.replace(tiles, rows=32)
-    programs = cdiv(rows, tiles.rows) * cdiv(linear.outputs * (2 if linear.gated else 1), tiles.columns)
+    programs = cdiv(rows, tiles.rows) * cdiv(linear.outputs * (2 if linear.gate_activation else 1), tiles.columns)
     max_programs = PRODUCT_WARPS // tiles.warps * chip.multiprocessors
     max_parts = 1 if tiles.splits > 1 else min(max_programs // programs, linear.inputs // MIN_PART_INPUTS)
     parts = max((parts for parts in ProjectionTiles.CHOICES["parts"] if parts <= max_parts), default=1)

@@ -62,7 +62,8 @@ def read_call(body: Json) -> ApiCall:
         stream=stream,
         ignored_fields=fields.ignored,
         make_responder=functools.partial(MessagesResponder, options.get("max_tokens")),
-        needs_max_model_len="max_tokens" not in options,  # Without `max_tokens`, the stop reason depends on it.
+        # Without `max_tokens`, the responder needs max_model_len to choose the stop reason.
+        needs_max_model_len="max_tokens" not in options,
     )
 
 

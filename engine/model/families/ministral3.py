@@ -30,7 +30,7 @@ def describe_layer(fields: Fields, index: int) -> Layer:
         window=fields.get("sliding_window"),
         qkv_bias=False,
         output_bias=False,
-        query_growth=rope_parameters(fields)["llama_4_scaling_beta"],
+        query_beta=rope_parameters(fields)["llama_4_scaling_beta"],
     )
     return Layer(attention, read_mlp(fields))
 

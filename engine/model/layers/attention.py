@@ -122,13 +122,13 @@ def build_rotation(spec: AttentionSpec, builder: LayerBuilder, name: str) -> Rot
     if spec.value_norm:
         value_norm = Norm(builder.on_device(torch.ones(spec.head_size)), builder.config.rms_norm_eps)
     table = builder.rope_table(spec.rope, spec.head_size)
-    scales = builder.on_device(query_scales(spec.rope, spec.query_growth, len(table))) if spec.query_growth else None
+    scales = builder.on_device(query_scales(spec.rope, spec.query_beta, len(table))) if spec.query_beta else None
     return Rotation(
         table=table,
         query_norm=head_norm("q_norm") if spec.qk_norm else None,
         key_norm=head_norm("k_norm") if spec.qk_norm and spec.has_own_cache else None,
         value_norm=value_norm,
-        stores=spec.has_own_cache,
+        writes_kv_cache=spec.has_own_cache,
         query_scales=scales,
         positions_per_scale=spec.rope.original_max_position_embeddings,
     )

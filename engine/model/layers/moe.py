@@ -109,7 +109,7 @@ def stack_experts(spec: MoESpec, builder: LayerBuilder, name: str, entries: list
     if spec.expert_scales:
         scales = builder.on_device(builder.weights.vector(f"{name}.expert_scales", spec.experts))
     return Experts(
-        gate_up=builder.pack([gate, up], gate_up_biases, gated=builder.activation),
+        gate_up=builder.pack([gate, up], gate_up_biases, gate_activation=builder.activation),
         down=builder.pack_output(down, down_biases),
         count=spec.experts,
         top_k=spec.top_k,

@@ -43,7 +43,7 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
     value_is_key: bool = False  # The key projection also gives the values.
     output_gate: bool = False  # The query projection also gives a sigmoid gate for each head's output.
     sinks: bool = False  # Attention sinks: each head's softmax has an extra learned score, with no value vector.
-    query_growth: float = 0.0  # Llama 4's beta, which scales up the queries at long positions (`rope.query_scales`).
+    query_beta: float = 0.0  # Llama 4's beta, which scales up the queries at long positions (`rope.query_scales`).
     kv_source_layer: int | None = None  # The earlier layer whose KV cache this layer reads, in place of its own.
 
     @property

@@ -34,7 +34,7 @@ class GrammarChecker:
         """The grammar's fault in words, or an empty string.
 
         Building a matcher does all that `validate_grammar` does. It also finds a token that the model does not have,
-        and its first mask finds a grammar that no text can begin, such as an empty character class.
+        and its first mask finds a grammar that allows no first token, such as an empty character class.
         """
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
         if not matcher.is_error():

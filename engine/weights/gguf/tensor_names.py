@@ -41,7 +41,7 @@ QWEN3_5 = COMMON | {
 GEMMA4 = COMMON | {
     "layers.*.mixer_output_norm": "blk.*.post_attention_norm",
     "layers.*.feed_forward_output_norm": "blk.*.post_ffw_norm",
-    "layers.*.scalar": "blk.*.layer_output_scale.weight",
+    "layers.*.scalar": "blk.*.layer_output_scale.weight",  # One number that multiplies the layer's output.
     "layers.*.mlp.output_norm": "blk.*.post_ffw_norm_1",
     "layers.*.moe.input_norm": "blk.*.pre_ffw_norm_2",
     "layers.*.moe.output_norm": "blk.*.post_ffw_norm_2",

@@ -1,4 +1,4 @@
-"""Attention for decodes and other short spans. Each lane works through its share of the plan's work list."""
+"""Attention for decodes and other short spans. Each lane takes a share of the work list: see `plan.py`."""
 
 import triton.language as tl
 from torch import Tensor

@@ -43,17 +43,17 @@ class Parts(NamedTuple):
 class Split(NamedTuple):
     """A program's place among the programs that divide one span's keys."""
 
-    own_part: tl.tensor
+    own_part: tl.tensor  # This program's index in `Parts`.
     first_part: tl.tensor  # The span's parts are consecutive.
-    parts: tl.tensor
+    parts: tl.tensor  # How many parts the span has.
     counter: tl.tensor  # A row of `arrivals` that no other split span uses.
 
 
 def merge_constants(heads: Heads, tiles: AttentionTiles, queries: int) -> dict[str, int]:
     """How many queries and how many parts one pass of `_merge` takes. `queries` is an upper limit."""
-    vectors = FLOATS_PER_WARP * tiles.warps // padded_size(heads)
-    queries = min(queries, vectors // 4)
-    return {"MERGED_QUERIES": queries, "MERGED_PARTS": vectors // queries}
+    vectors_per_pass = FLOATS_PER_WARP * tiles.warps // padded_size(heads)
+    queries = min(queries, vectors_per_pass // 4)
+    return {"MERGED_QUERIES": queries, "MERGED_PARTS": vectors_per_pass // queries}
 
 
 @jit
@@ -65,7 +65,7 @@ def _merge(
     query: tl.tensor,
     SHAPE: tl.constexpr,
     QUERIES: tl.constexpr,
-    AT_ONCE: tl.constexpr,
+    PARTS_AT_ONCE: tl.constexpr,
 ) -> None:
     """An online softmax over the parts. ".cg" bypasses the L1 cache, which may not have other programs' stores."""
     size: tl.constexpr = SHAPE.padded_size
@@ -73,13 +73,13 @@ def _merge(
     peaks = tl.full(query.shape, NO_SCORE, tl.float32)
     totals = tl.zeros(query.shape, tl.float32)
     exists = query < span.tokens * SHAPE.group
-    for start in range(0, split.parts, AT_ONCE):
-        part = start + tl.arange(0, AT_ONCE)[:, None]
+    for start in range(0, split.parts, PARTS_AT_ONCE):
+        part = start + tl.arange(0, PARTS_AT_ONCE)[:, None]
         present = (part < split.parts) & exists[None, :]
-        place = ((split.first_part + part) * SHAPE.kv_heads + span.kv_head) * QUERIES + query[None, :]
-        elements = place[:, :, None] * size + tl.arange(0, size)[None, None, :]
+        query_offset = ((split.first_part + part) * SHAPE.kv_heads + span.kv_head) * QUERIES + query[None, :]
+        elements = query_offset[:, :, None] * size + tl.arange(0, size)[None, None, :]
         outputs = tl.load(parts.outputs + elements, present[:, :, None], 0.0, cache_modifier=".cg")
-        scores = tl.load(parts.log_totals + place, present, -math.inf, cache_modifier=".cg")
+        scores = tl.load(parts.log_totals + query_offset, present, -math.inf, cache_modifier=".cg")
         new_peaks = tl.maximum(peaks, tl.max(scores, 0))
         weights = tl.exp2(scores - new_peaks[None, :])
         decay = tl.exp2(peaks - new_peaks)
@@ -109,14 +109,14 @@ def finish(
         store_output(operands, span, query, outputs, SHAPE)
     else:
         exists = query < span.tokens * SHAPE.group
-        place = (split.own_part * SHAPE.kv_heads + span.kv_head) * queries + query
-        elements = place[:, None] * SHAPE.padded_size + tl.arange(0, SHAPE.padded_size)[None, :]
+        query_offset = (split.own_part * SHAPE.kv_heads + span.kv_head) * queries + query
+        elements = query_offset[:, None] * SHAPE.padded_size + tl.arange(0, SHAPE.padded_size)[None, :]
         tl.store(parts.outputs + elements, outputs, exists[:, None])
-        tl.store(parts.log_totals + place, log_totals, exists)
+        tl.store(parts.log_totals + query_offset, log_totals, exists)
         tl.debug_barrier()  # One thread performs the atomic, so every other thread must finish its stores first.
         counter = parts.arrivals + split.counter * SHAPE.kv_heads + span.kv_head
         if tl.atomic_add(counter, 1, sem="acq_rel") == split.parts - 1:
             tl.atomic_xchg(counter, 0, sem="relaxed")
             for start in range(0, span.tokens * SHAPE.group, MERGED_QUERIES):
-                some = start + tl.arange(0, MERGED_QUERIES)
-                _merge(operands, parts, span, split, some, SHAPE, queries, MERGED_PARTS)
+                merged_query = start + tl.arange(0, MERGED_QUERIES)
+                _merge(operands, parts, span, split, merged_query, SHAPE, queries, MERGED_PARTS)

@@ -32,10 +32,13 @@ class AttentionOperands(NamedTuple):
 
 
 class AttentionSpan(NamedTuple):
-    """Consecutive tokens of one sequence, for one KV head. Its query q is head q % group of token q // group."""
+    """Consecutive tokens of one sequence, for one KV head.
+
+    Query number i is head i % group of token i // group, where `group` is the number of query heads per KV head.
+    """
 
     token: tl.tensor  # The first token's index in the batch.
-    tokens: tl.tensor
+    tokens: tl.tensor  # The number of tokens.
     position: tl.tensor  # The first token's position in the sequence.
     blocks: tl.tensor  # A pointer to the sequence's block table.
     kv_head: tl.tensor
@@ -79,7 +82,7 @@ def _oldest_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 @jit
 def tile_range(position: tl.tensor, tokens: tl.tensor, WINDOW: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
-    """The first tile of keys that a span attends to, and the one after its last."""
+    """The first tile of keys that a span attends to, and the tile after the last."""
     return _oldest_seen(position, WINDOW) // KEYS, tl.cdiv(position + tokens, KEYS)
 
 
@@ -131,22 +134,22 @@ def accumulate(
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> Softmax:
-    """Fold in the keys at positions [begin, end). Unless MASKED, every query sees them all."""
+    """Fold in the keys at positions [begin, end). MASKED may be false only if every query sees all those keys."""
     sums, peaks, totals = softmax
     k = tl.arange(0, SHAPE.padded_size)[None, :]
-    own_position = span.position + tl.minimum(tl.arange(0, queries.shape[0]) // SHAPE.group, span.tokens - 1)
-    oldest = _oldest_seen(span.position, SHAPE.window)
-    step = tl.arange(0, KEYS)
-    newest = span.position + span.tokens - 1
+    query_position = span.position + tl.minimum(tl.arange(0, queries.shape[0]) // SHAPE.group, span.tokens - 1)
+    oldest_key = _oldest_seen(span.position, SHAPE.window)
+    key_in_tile = tl.arange(0, KEYS)
+    newest_key = span.position + span.tokens - 1
     for start in range(begin, end, KEYS):
-        position = start + step
-        # Tiles are aligned to their size, so `start` and `step` can be divided separately. The compiler then moves most
-        # of the addressing out of the loop.
-        block_index = start // BLOCK + step // BLOCK
-        offset = step % BLOCK if KEYS >= BLOCK else (start + step) % BLOCK
+        position = start + key_in_tile
+        # Tiles are aligned to their size, so `start` and `key_in_tile` can be divided separately. The compiler then
+        # moves most of the addressing out of the loop.
+        block_index = start // BLOCK + key_in_tile // BLOCK
+        offset = key_in_tile % BLOCK if KEYS >= BLOCK else (start + key_in_tile) % BLOCK
         if MASKED:  # Unwritten slots can hold NaN, which a weight of zero would not hide, so they are not read.
-            written = (position >= oldest) & (position <= newest)
-            block_index = tl.minimum(tl.maximum(block_index, oldest // BLOCK), newest // BLOCK)
+            written = (position >= oldest_key) & (position <= newest_key)
+            block_index = tl.minimum(tl.maximum(block_index, oldest_key // BLOCK), newest_key // BLOCK)
         else:
             written = tl.full((KEYS,), True, tl.int1)
         page = key_page(tl.load(span.blocks + block_index), span.kv_head, SHAPE)
@@ -161,9 +164,9 @@ def accumulate(
             key_scales = tl.load(scale_pointer(operands.cache, page, offset, SHAPE))
             scores *= (key_scales * (operands.score_scale / STORED_PEAK))[None, :]
         if MASKED:
-            seen = position[None, :] <= own_position[:, None]
+            seen = position[None, :] <= query_position[:, None]
             if SHAPE.window is not None:
-                seen &= position[None, :] > own_position[:, None] - SHAPE.window
+                seen &= position[None, :] > query_position[:, None] - SHAPE.window
             scores = tl.where(seen, scores, -math.inf)
 
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))
@@ -182,11 +185,11 @@ def accumulate(
 
 @jit
 def add_sinks(
-    softmax: Softmax, operands: AttentionOperands, span: AttentionSpan, wanted: tl.tensor, SHAPE: tl.constexpr
+    softmax: Softmax, operands: AttentionOperands, span: AttentionSpan, is_first_part: tl.tensor, SHAPE: tl.constexpr
 ) -> Softmax:
-    """If `wanted`, fold in each head's sink: one more score, whose value is zero."""
+    """Fold in each head's sink: one more score, whose value is zero. Of a split span, only the first part does so."""
     head = span.kv_head * SHAPE.group + tl.arange(0, softmax.peaks.shape[0]) % SHAPE.group
-    scores = tl.where(wanted, tl.load(operands.sinks + head) * TO_BASE_2, -math.inf)
+    scores = tl.where(is_first_part, tl.load(operands.sinks + head) * TO_BASE_2, -math.inf)
     peaks = tl.maximum(softmax.peaks, scores)
     decay = tl.exp2(softmax.peaks - peaks)
     totals = softmax.totals * decay + tl.exp2(scores - peaks)
@@ -195,7 +198,10 @@ def add_sinks(
 
 @jit
 def normalise(softmax: Softmax, operands: AttentionOperands) -> tl.tensor:
-    """Each query's output, and the log-sum-exp of its scores in base 2. A query may have seen none of a part's keys."""
+    """Each query's output, and the log-sum-exp of its scores in base 2.
+
+    If the keys are split among programs, a query may see no key in this program, so its total is clamped above zero.
+    """
     totals = tl.maximum(softmax.totals, SMALLEST_TOTAL, tl.PropagateNan.ALL)
     factors = 1 / totals
     if operands.cache.scales is not None:

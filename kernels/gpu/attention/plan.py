@@ -16,7 +16,8 @@ from chairlift.kernels.gpu.compiler import Pointer, jit, next_power_of_2
 from chairlift.kernels.gpu.tiles import AttentionTiles, Chip
 from chairlift.kernels.interface import Batch, Heads
 
-MIN_PADDED_SPANS = 512  # A plan has room for at least this many, so that most buckets share one compiled variant.
+# The span count is a compile-time constant. Padding it to at least this lets most batch sizes share a compiled kernel.
+MIN_PADDED_SPANS = 512
 
 
 class AttentionLaunches(NamedTuple):
@@ -53,7 +54,7 @@ class AttentionPlan(NamedTuple):
     lane_spans: Pointer  # [lanes, 2]: the range of spans that each lane has tiles of
     tile_starts: Pointer  # [spans + 1]: where each span starts in the work list. A long span takes no room there.
     long_count: Pointer  # [1]: the number of long spans
-    long_spans: Pointer  # [spans]: the long spans' indices, last first, so a prompt's longest context starts first
+    long_spans: Pointer  # [spans]: the long spans' indices, reversed so that those with the most keys start first
     arrivals: Pointer  # [lanes, KV heads]: counts of finished parts for `merge.py`, zero between launches
 
     @staticmethod
@@ -97,17 +98,17 @@ def _plan(
     is_long = tokens > SHORT_TOKENS
     tiles = tl.where(live & ~is_long, end_tile - first_tile, 0)
     ends = tl.cumsum(tiles, 0)
-    all_tiles = tl.sum(tiles)
+    total_tiles = tl.sum(tiles)
 
     # One program merges all parts of a span, and a part has GROUP / KEYS of a tile's bytes. With a share below
     # `smallest_share`, merging the longest span would take longer than reading a share.
     smallest_share = tl.sqrt(tl.max(tiles) * (GROUP / KEYS)).to(tl.int32) + 1
-    share = tl.maximum(tl.cdiv(all_tiles, tl.num_programs(0)), smallest_share)
+    share = tl.maximum(tl.cdiv(total_tiles, tl.num_programs(0)), smallest_share)
 
     lane = tl.program_id(0)
-    own = (tiles > 0) & (ends > lane * share) & (ends - tiles < (lane + 1) * share)
-    tl.store(plan.lane_spans + 2 * lane, tl.min(tl.where(own, index, SPANS)))
-    tl.store(plan.lane_spans + 2 * lane + 1, tl.max(tl.where(own, index + 1, 0)))
+    is_in_lane = (tiles > 0) & (ends > lane * share) & (ends - tiles < (lane + 1) * share)
+    tl.store(plan.lane_spans + 2 * lane, tl.min(tl.where(is_in_lane, index, SPANS)))
+    tl.store(plan.lane_spans + 2 * lane + 1, tl.max(tl.where(is_in_lane, index + 1, 0)))
     if lane == 0:
         tl.store(plan.share, share)
         tl.store(plan.tile_starts + 1 + index, ends)

@@ -21,7 +21,7 @@ from chairlift.kernels.gpu.indexing import Table
 from chairlift.kernels.gpu.kv_cache import HeadShape
 from chairlift.kernels.interface import Rows
 
-# A smaller part would not pay: storing and merging a part moves as many bytes as reading 256 keys and values.
+# Parts must be large: storing and merging a part moves as many bytes as reading 256 keys and values.
 MIN_PART_KEYS = tl.constexpr(512)
 
 
@@ -41,20 +41,20 @@ def _attend_prefill(
 ) -> None:
     long_count = tl.load(plan.long_count)
     max_parts = tl.maximum(LANES // tl.maximum(long_count, 1), 1)
-    listed = tl.program_id(1) // max_parts
+    long_index = tl.program_id(1) // max_parts
     part = tl.program_id(1) % max_parts
-    if listed < long_count:
-        span = read_span(spans, tl.load(plan.long_spans + listed), blocks, kv_head=tl.program_id(0))
+    if long_index < long_count:
+        span = read_span(spans, tl.load(plan.long_spans + long_index), blocks, kv_head=tl.program_id(0))
         first_tile, end_tile = tile_range(span.position, span.tokens, SHAPE.window, KEYS)
-        share = tl.maximum(tl.cdiv(end_tile - first_tile, max_parts), MIN_PART_KEYS // KEYS)
-        begin = (first_tile + part * share) * KEYS
-        end = tl.minimum(begin + share * KEYS, end_tile * KEYS)
+        tiles_per_part = tl.maximum(tl.cdiv(end_tile - first_tile, max_parts), MIN_PART_KEYS // KEYS)
+        begin = (first_tile + part * tiles_per_part) * KEYS
+        end = tl.minimum(begin + tiles_per_part * KEYS, end_tile * KEYS)
         if begin < end:
-            first_part = listed * max_parts
+            first_part = long_index * max_parts
             split = Split(
                 own_part=tl.program_id(1),
                 first_part=first_part,
-                parts=tl.cdiv(end_tile - first_tile, share),
+                parts=tl.cdiv(end_tile - first_tile, tiles_per_part),
                 counter=first_part,
             )
             queries = load_queries(operands, span, SHAPE, QUERIES)

@@ -69,8 +69,8 @@ def _load_head(
 
 @jit
 def _inverse_length(vectors: tl.tensor) -> tl.tensor:
-    wide = vectors.to(tl.float32)
-    return tl.rsqrt(tl.sum(wide * wide, 1) + NORM_EPSILON)
+    floats = vectors.to(tl.float32)
+    return tl.rsqrt(tl.sum(floats * floats, 1) + NORM_EPSILON)
 
 
 @jit
@@ -99,15 +99,15 @@ def _prepare_chunks(
     index, start = find_chunk(runs, tl.program_id(1), MIN_CHUNKED_TOKENS, RUNS, CHUNK)
     if index < RUNS:
         run = read_run(runs, index, SHAPE)
-        step = tl.arange(0, CHUNK)
-        present = start + step < run.tokens
-        token = run.token + tl.minimum(start + step, run.tokens - 1)
+        in_chunk = tl.arange(0, CHUNK)
+        present = start + in_chunk < run.tokens
+        token = run.token + tl.minimum(start + in_chunk, run.tokens - 1)
         query_column, key_column, _ = head_columns(head, SHAPE)
         queries = _load_head(operands, token, present, query_column, SHAPE)
         keys = _load_head(operands, token, present, key_column, SHAPE)
         query_factors = _inverse_length(queries) * SHAPE.key_size**-0.5
         key_factors = _inverse_length(keys)
-        writes, own_log_decays = load_gates(operands, token, head, SHAPE)
+        betas, own_log_decays = load_gates(operands, token, head, SHAPE)
         log_decays = tl.cumsum(own_log_decays, 0)
 
         place = token * SHAPE.value_heads + head
@@ -115,14 +115,16 @@ def _prepare_chunks(
         tl.store(prepared.query_factors + place, query_factors, present)
         tl.store(prepared.key_factors + place, key_factors, present)
 
-        square = place[:, None] * CHUNK + step[None, :]
-        between = tl.where(step[:, None] >= step[None, :], log_decays[:, None] - log_decays[None, :], -math.inf)
-        decayed = tl.exp(between) * key_factors[None, :]
+        square_offsets = place[:, None] * CHUNK + in_chunk[None, :]
+        log_gaps = tl.where(
+            in_chunk[:, None] >= in_chunk[None, :], log_decays[:, None] - log_decays[None, :], -math.inf
+        )
+        decayed = tl.exp(log_gaps) * key_factors[None, :]
         attention = tl.dot(queries, tl.trans(keys), input_precision="ieee") * decayed * query_factors[:, None]
-        tl.store(prepared.attention + square, attention, present[:, None])
-        overlaps = tl.dot(keys, tl.trans(keys), input_precision="ieee") * decayed * (writes * key_factors)[:, None]
-        inverse = _invert(tl.where(step[:, None] > step[None, :], overlaps, 0.0), keys.dtype)
-        tl.store(prepared.solver + square, inverse * writes[None, :], present[:, None])
+        tl.store(prepared.attention + square_offsets, attention, present[:, None])
+        overlaps = tl.dot(keys, tl.trans(keys), input_precision="ieee") * decayed * (betas * key_factors)[:, None]
+        inverse = _invert(tl.where(in_chunk[:, None] > in_chunk[None, :], overlaps, 0.0), keys.dtype)
+        tl.store(prepared.solver + square_offsets, inverse * betas[None, :], present[:, None])
 
 
 @jit
@@ -140,18 +142,18 @@ def _scan_chunk(
 
     The formulas are transposed here, so that every product has a row for each value. The state is [values, key size].
     """
-    step = tl.arange(0, CHUNK)
-    present = start + step < run.tokens
-    token = run.token + start + step
+    in_chunk = tl.arange(0, CHUNK)
+    present = start + in_chunk < run.tokens
+    token = run.token + start + in_chunk
     place = token * SHAPE.value_heads + head
-    square = place[:, None] * CHUNK + step[None, :]
+    square_offsets = place[:, None] * CHUNK + in_chunk[None, :]
     inside = present[:, None] & (v < SHAPE.value_size)[None, :]
     query_column, key_column, value_column = head_columns(head, SHAPE)
     queries = _load_head(operands, token, present, query_column, SHAPE)
     keys = _load_head(operands, token, present, key_column, SHAPE)
     values = tl.load(operands.qkv + token[:, None] * SHAPE.channels + value_column + v[None, :], inside, 0.0)
-    solver = tl.load(prepared.solver + square, present[:, None], 0.0)
-    attention = tl.load(prepared.attention + square, present[:, None], 0.0)
+    solver = tl.load(prepared.solver + square_offsets, present[:, None], 0.0)
+    attention = tl.load(prepared.attention + square_offsets, present[:, None], 0.0)
     log_decays = tl.load(prepared.log_decays + place, present, 0.0)
     query_factors = tl.load(prepared.query_factors + place, present, 0.0)
     key_factors = tl.load(prepared.key_factors + place, present, 0.0)
@@ -167,9 +169,9 @@ def _scan_chunk(
     outputs = tl.dot(corrections.to(keys.dtype), tl.trans(attention), outputs, input_precision="ieee")
     tl.store(operands.out + place[:, None] * SHAPE.value_size + v[None, :], tl.trans(outputs), inside)
 
-    kept = corrections * (tl.exp(whole_log_decay - log_decays) * key_factors)[None, :]
+    state_updates = corrections * (tl.exp(whole_log_decay - log_decays) * key_factors)[None, :]
     state *= tl.exp(whole_log_decay)
-    return tl.dot(kept.to(keys.dtype), keys, state, input_precision="ieee")
+    return tl.dot(state_updates.to(keys.dtype), keys, state, input_precision="ieee")
 
 
 @jit
@@ -189,22 +191,22 @@ def _scan_chunks(
 
 def run_chunked(operands: DeltaRuleOperands, rule: DeltaRule, batch: Batch) -> None:
     qkv = operands.qkv
-    heads = (len(qkv), rule.value_heads)
-    shared = {
+    per_head_shape = (len(qkv), rule.value_heads)
+    shared_arguments = {
         "operands": operands,
         "runs": StepRuns.of(batch),
         "prepared": ChunkTerms(
-            solver=qkv.new_empty(*heads, CHUNK.value),
-            attention=qkv.new_empty(*heads, CHUNK.value),
-            log_decays=qkv.new_empty(heads, dtype=torch.float32),
-            query_factors=qkv.new_empty(heads, dtype=torch.float32),
-            key_factors=qkv.new_empty(heads, dtype=torch.float32),
+            solver=qkv.new_empty(*per_head_shape, CHUNK.value),
+            attention=qkv.new_empty(*per_head_shape, CHUNK.value),
+            log_decays=qkv.new_empty(per_head_shape, dtype=torch.float32),
+            query_factors=qkv.new_empty(per_head_shape, dtype=torch.float32),
+            key_factors=qkv.new_empty(per_head_shape, dtype=torch.float32),
         ),
         "SHAPE": RuleShape.of(rule),
         "RUNS": padded_runs(batch),
         "maxnreg": MAX_REGISTERS,
     }
     shortest = MIN_CHUNKED_TOKENS.value
-    _prepare_chunks[rule.value_heads, max_chunks(batch, shortest, CHUNK.value)](**shared)
+    _prepare_chunks[rule.value_heads, max_chunks(batch, shortest, CHUNK.value)](**shared_arguments)
     value_tiles = cdiv(rule.value_size, VALUES.value)
-    _scan_chunks[value_tiles, rule.value_heads, max_runs(batch, shortest)](num_stages=2, **shared)
+    _scan_chunks[value_tiles, rule.value_heads, max_runs(batch, shortest)](num_stages=2, **shared_arguments)

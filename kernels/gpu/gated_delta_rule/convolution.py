@@ -21,8 +21,8 @@ from chairlift.kernels.interface import Batch, DeltaRule, Rows
 
 # Four channels per thread give 16-bit and 32-bit tensors the same layout, so no data moves between threads.
 CHANNELS = tl.constexpr(512)
-CHUNK = tl.constexpr(32)
-TOKENS_AT_ONCE = 8
+CHUNK = tl.constexpr(32)  # Tokens for each program.
+TOKENS_AT_ONCE = 8  # Tokens in one iteration of a program's loop.
 
 
 @jit
@@ -42,11 +42,11 @@ def _inputs_before(
     """
     inside = channel < SHAPE.channels
     inputs: tl.tuple = ()
-    for age in tl.static_range(HISTORY):
-        step = tl.broadcast_to(end - HISTORY + age, channel.shape)
-        own = tl.load(x + (run.token + step) * STRIDE + channel, inside & (step >= 0), 0.0)
-        cached = histories + run.source + (step + HISTORY) * SHAPE.channels + channel
-        inputs += (own.to(tl.float32) + tl.load(cached, inside & (step < 0) & (run.position + step >= 0), 0.0),)
+    for slot in tl.static_range(HISTORY):
+        index = tl.broadcast_to(end - HISTORY + slot, channel.shape)
+        in_run = tl.load(x + (run.token + index) * STRIDE + channel, inside & (index >= 0), 0.0)
+        cached = histories + run.source + (index + HISTORY) * SHAPE.channels + channel
+        inputs += (in_run.to(tl.float32) + tl.load(cached, inside & (index < 0) & (run.position + index >= 0), 0.0),)
     return inputs
 
 
@@ -96,8 +96,8 @@ def _convolve(
         if (first == 0) & run.is_kept:
             last = _inputs_before(run.tokens, channel, x, histories, run, STRIDE, SHAPE, HISTORY)
             tl.debug_barrier()
-            for age in tl.static_range(HISTORY):
-                tl.store(histories + run.target + age * SHAPE.channels + channel, last[age], inside)
+            for slot in tl.static_range(HISTORY):
+                tl.store(histories + run.target + slot * SHAPE.channels + channel, last[slot], inside)
 
 
 def convolve(qkv: Rows, rule: DeltaRule, batch: Batch, cache: Tensor) -> Tensor:

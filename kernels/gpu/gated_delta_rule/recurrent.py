@@ -28,18 +28,18 @@ def _step_through(
     k = tl.arange(0, SHAPE.padded_key_size)
     state = load_state(operands, run, head, v, SHAPE)
     query_column, key_column, value_column = head_columns(head, SHAPE)
-    for step in tl.range(run.tokens, num_stages=3):
-        token = run.token + step
+    for token_in_run in tl.range(run.tokens, num_stages=3):
+        token = run.token + token_in_run
         row = operands.qkv + token * SHAPE.channels
         query = tl.load(row + query_column + k, k < SHAPE.key_size, 0.0).to(tl.float32)
         key = tl.load(row + key_column + k, k < SHAPE.key_size, 0.0).to(tl.float32)
         value = tl.load(row + value_column + v, v < SHAPE.value_size, 0.0).to(tl.float32)
-        write, log_decay = load_gates(operands, token, head, SHAPE)
+        beta, log_decay = load_gates(operands, token, head, SHAPE)
         query *= tl.rsqrt((tl.sum(query * query) + NORM_EPSILON) * SHAPE.key_size)
         key *= tl.rsqrt(tl.sum(key * key) + NORM_EPSILON)
 
         state *= tl.exp(log_decay)
-        correction = (value - tl.sum(state * key[None, :], 1)) * write
+        correction = (value - tl.sum(state * key[None, :], 1)) * beta
         state += correction[:, None] * key[None, :]
         out = operands.out + (token * SHAPE.value_heads + head) * SHAPE.value_size
         tl.store(out + v, tl.sum(state * query[None, :], 1), v < SHAPE.value_size)

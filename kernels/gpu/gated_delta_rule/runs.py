@@ -15,7 +15,8 @@ from chairlift.kernels.interface import Batch, DeltaRule
 
 NORM_EPSILON = tl.constexpr(1e-6)
 MIN_CHUNKED_TOKENS = tl.constexpr(16)  # Shorter runs go token by token.
-MIN_PADDED_RUNS = 256  # Kernels have room for at least this many, so that most buckets share one compiled variant.
+# The run count is a compile-time constant. Padding it to at least this lets most batch sizes share a compiled kernel.
+MIN_PADDED_RUNS = 256
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class DeltaRuleOperands(NamedTuple):
 
 class StepRuns(NamedTuple):
     live: Pointer  # [1]: the number of runs
-    kept: Pointer  # [1]: how many runs, from the first, store their state. The rest hold drafts, and are short.
+    # [1]: the first `kept` runs store their state. The rest verify drafts, and have under MIN_CHUNKED_TOKENS tokens.
+    kept: Pointer
     ranges: Pointer  # [runs, 2]: first token and token count
     blocks: Table
 
@@ -68,7 +70,7 @@ class StepRuns(NamedTuple):
 
 class SequenceRun(NamedTuple):
     token: tl.tensor  # The first token's index in the batch.
-    tokens: tl.tensor
+    tokens: tl.tensor  # The number of tokens.
     position: tl.tensor  # The first token's position in the sequence.
     source: tl.tensor  # The offset of the cache block with the initial state. Unused if `position` is zero.
     target: tl.tensor  # The offset of the cache block for the final state.
@@ -144,19 +146,19 @@ def read_run(runs: StepRuns, index: tl.tensor, SHAPE: tl.constexpr) -> SequenceR
 @jit
 def head_columns(head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """The channels at which a value head's query, key and value start."""
-    query = head // (SHAPE.value_heads // SHAPE.key_heads) * SHAPE.key_size
-    all_keys: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
-    return query, query + all_keys, head * SHAPE.value_size + 2 * all_keys
+    query_column = head // (SHAPE.value_heads // SHAPE.key_heads) * SHAPE.key_size
+    key_channels: tl.constexpr = SHAPE.key_heads * SHAPE.key_size
+    return query_column, query_column + key_channels, head * SHAPE.value_size + 2 * key_channels
 
 
 @jit
 def load_gates(operands: DeltaRuleOperands, token: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """Returns the tokens' write strengths (beta), and the logarithms of the factors by which they decay the state."""
     rates = operands.rates + token * (2 * SHAPE.value_heads) + head
-    write = tl.sigmoid(tl.load(rates).to(tl.float32))
+    beta = tl.sigmoid(tl.load(rates).to(tl.float32))
     rate = tl.load(rates + SHAPE.value_heads).to(tl.float32) + tl.load(operands.rate_bias + head)
     softplus = tl.maximum(rate, 0.0) + tl.log(1 + tl.exp(-tl.abs(rate)))
-    return write, tl.load(operands.decay + head) * softplus
+    return beta, tl.load(operands.decay + head) * softplus
 
 
 @jit
