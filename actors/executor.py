@@ -42,7 +42,7 @@ class BackgroundPools(NamedTuple):
     """Thread pools that compile grammars and read adapters while steps run. They outlive a scheduler restart."""
 
     grammars: ThreadPoolExecutor
-    adapters: ThreadPoolExecutor  # One thread, so that a read from before a restart ends before the next begins.
+    adapters: ThreadPoolExecutor  # With one thread, a read left over from a restart ends before a new read starts.
 
 
 def start(config: ActorConfig, log: Log) -> Actor:

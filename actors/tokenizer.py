@@ -58,11 +58,11 @@ class TokenizerActor:
 
     def _check_and_encode(self, task: GenerateTask) -> Checked:
         encoded = self._encoder.encode(task)
-        packed = PackedRequest.pack(encoded, encoded.opening_tokens or self._guess_opening_tokens(encoded.prompt))
+        packed = PackedRequest.pack(encoded, encoded.opening_tokens or self._guess_system_prompt_length(encoded.prompt))
         options = encoded.options.scalars() if task.brief_accepted else encoded.options
         return Checked(packed, as_msgpack(encoded.prompt), as_msgpack(options), encoded.finished_tokens)
 
-    def _guess_opening_tokens(self, prompt: Sequence[int]) -> int:
+    def _guess_system_prompt_length(self, prompt: Sequence[int]) -> int:
         """Guess the system message's length in a prompt that the client rendered: up to the first end token."""
         return min((prompt.index(token) + 1 for token in self._eos_token_ids if token in prompt), default=0)
 

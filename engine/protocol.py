@@ -89,7 +89,7 @@ class Options(Struct, frozen=True):
 
     @property
     def answer_field(self) -> str:
-        """The option that an error about the answer's required format should name."""
+        """The name of the option to blame in an error about the answer's format."""
         return "structured_outputs" if self.structured_outputs else "response_format"
 
     @property
@@ -115,7 +115,7 @@ OPTIONS_BY_POOLING_TASK = {
 Resume = list[int | list[int] | None]
 """The option `resume`: the output token ids of the only choice, or a list with an entry for each choice.
 
-An entry is the ids that the client has received. For a finished choice, the entry is the count of its ids, or null.
+An unfinished choice's entry lists the ids received so far. A finished choice's entry is their count, or null for 0.
 """
 
 
@@ -153,7 +153,7 @@ class Tokenize(Struct, tag="tokenize", frozen=True, forbid_unknown_fields=True):
     id: RequestId
     prompt: Raw  # A string, token ids or chat messages. Only the tokenizer decodes it.
     options: Raw = Raw(b"\x80")  # A map of some of the Options, and `resume`. The default is an empty map.
-    # A gateway names its caller with `tenant` and `key`. Both are ignored if the connection authenticated with a key.
+    # A gateway passes on its caller's tenant and API key name. Both are ignored if this connection has its own key.
     tenant: Name = ""
     key: Name = ""
     request_id: LoggedId = ""  # The caller's own name for the request.

@@ -11,7 +11,8 @@ class BitField(NamedTuple):
     """Where a block keeps one group of bits, such as the low four, of each of its numbers.
 
     The first `run` numbers have those bits in the lowest bits of `run` consecutive bytes, and the next `run` numbers in
-    the next bits of the same bytes. When those bytes are full, the following bytes are filled in the same way.
+    the next bits of the same bytes. When those bytes are full, the following bytes are filled in the same way. So with
+    4 bits and a run of 16, byte i holds number i in its low nibble, and number 16 + i in its high nibble.
     """
 
     bits: int  # 1, 2, 4 or 8.

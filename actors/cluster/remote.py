@@ -34,11 +34,11 @@ class RemoteEngine:
         return replace(self, caller=Requester(tenant, key))
 
     async def info(self, model: str | None = None, task: TaskName | None = None) -> EngineInfo:
-        """The run id is left out, since any replica may serve the requests that follow."""
+        """Clears `run`, which would pin later requests to one engine, since any replica may serve them."""
         return msgspec.structs.replace(cast(EngineInfo, await self._ask("info", model, task)), run="")
 
     async def reserve(self, response_id: str, requests: int, tokens: int, **names: Any) -> None:
-        """A call's requests spread over the replicas' queues, so nothing is reserved."""
+        """Does nothing: the prompts of one HTTP call may go to different replicas, so no single queue holds them."""
 
     async def health(self, metrics: bool = False) -> Health:
         return cast(Health, await self._ask("health", metrics))

@@ -13,7 +13,7 @@ from chairlift.engine.errors import RequestError
 
 OPEN_PATHS = ("/live", "/health", "/version")
 NO_VALID_KEY = "A valid key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-NOT_LOCAL = "Without keys, the server answers only at a loopback address. Give it a key, or --allow-keyless."
+NOT_LOCAL = "Without keys, the server answers only at a loopback address. Start it with a key, or --allow-keyless."
 ORIGIN_NOT_ALLOWED = "Without keys, the server answers only the web pages that --allowed-origins names."
 
 

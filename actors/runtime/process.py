@@ -1,8 +1,9 @@
 """The process around each supervised actor: `python -m chairlift.actors.runtime.process NAME DIRECTORY`.
 
-The supervisor writes lines to standard input. A `ProcessConfig` starts an epoch. An empty line asks for a sign of life,
-which is a line on standard output. When the input closes, for whatever reason, the process ends. Unless a
-`STOP_LINE` came first, the frontend has been killed, so this process removes the server's DIRECTORY.
+The supervisor writes lines to standard input. A `ProcessConfig` starts an epoch: the actor keeps what it has loaded,
+but gets a new mailbox and drops its requests. An empty line asks for a sign of life, which is a line on standard
+output. When the input closes, the process ends. If no `STOP_LINE` came first, the supervisor's process (the frontend)
+must have been killed, so this process removes the server's DIRECTORY.
 """
 
 import asyncio
@@ -58,7 +59,7 @@ class GatewayConfig(ProcessConfig, frozen=True, kw_only=True):
 
 
 class Actor(NamedTuple):
-    attach_mailbox: Callable[[Mailbox], object]  # Called with each epoch's mailbox. The actor drops its requests.
+    attach_mailbox: Callable[[Mailbox], object]  # Called for each epoch. The actor forgets earlier requests.
     progress: Callable[[], int] = lambda: 0  # A counter that grows during work that blocks the event loop.
     wind_down: Callable[[], None] = lambda: None  # Called from another thread, just before the process exits.
     on_new_config: Callable[[ProcessConfig], None] = lambda config: None  # Called with each later epoch's config.
@@ -108,7 +109,7 @@ class ActorProcess:
 
     def crash(self, error: BaseException | None) -> NoReturn:
         """Exits after a fault outside any one request's handling, since the actor's state can no longer be trusted."""
-        detail = f": {error}" if self._is_starting else ""  # After the start, a message could quote a prompt.
+        detail = f": {error}" if self._is_starting else ""  # Later, the error's text could quote a prompt.
         print_failure(f"The {self._name} failed", error, detail)
         self._exit(1)
 

@@ -42,7 +42,7 @@ def max_prompt_tokens(call: ApiCall, info: EngineInfo) -> int:
 
 
 def resumed_tokens(call: ApiCall) -> int:
-    """The count of output tokens that each prompt resumes from. The queue counts them as prompt tokens."""
+    """The tokens of earlier output that `resume` adds to a prompt. The queue counts them as prompt tokens."""
     if "resume" not in call.options:
         return 0
     try:

@@ -1,4 +1,4 @@
-"""The one decoder, for every family and both kernel sets. It turns embeddings into hidden states."""
+"""The one decoder, for every family, on a CPU or a GPU. It turns embeddings into hidden states."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from chairlift.kernels.interface import Batch, Kernels, Linear, Norm, Rows
 class Sublayer(Protocol):
     """A part of a decoder layer, such as its attention or its MLP. `layers/` has a file for each kind."""
 
-    needs_all_tokens: ClassVar[bool]  # False if the sublayer can run on only the sampled tokens, as an MLP can.
+    needs_all_tokens: ClassVar[bool]  # False if the sublayer can skip tokens whose logits are not needed, like an MLP.
 
     def forward(self, context: ForwardContext) -> None:
         """Read the residual stream, and leave the sublayer's output in `context.residual_update`."""

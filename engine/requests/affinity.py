@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 SHORTEST_PREFIX_BYTES = 128
 REMEMBERED_PREFIXES = 100_000
 
-# A replica is too busy if it has more than SPARE_REQUESTS + SPARE_FACTOR * (the least busy replica's requests).
-SPARE_REQUESTS = 4
-SPARE_FACTOR = 1.5
+# A replica is too busy if it has more than IMBALANCE_REQUESTS + IMBALANCE_FACTOR * (the least busy replica's requests).
+IMBALANCE_REQUESTS = 4
+IMBALANCE_FACTOR = 1.5
 
 # The size of a msgpack header, by its first byte. Short strings and arrays have a header of one byte.
 HEADER_BYTES = {
@@ -48,7 +48,7 @@ class Affinity(Generic[Replica]):
 
     def choose(self, prefix_hashes: list[int], queue_lengths: Mapping[Replica, int]) -> Replica | None:
         """The replica with the longest prefix, among the replicas that are alive and not too busy."""
-        max_queue_length = SPARE_REQUESTS + SPARE_FACTOR * min(queue_lengths.values())
+        max_queue_length = IMBALANCE_REQUESTS + IMBALANCE_FACTOR * min(queue_lengths.values())
         for prefix_hash in reversed(prefix_hashes):
             replica = self._replica_of.get(prefix_hash)
             if replica is not None and replica in queue_lengths and queue_lengths[replica] <= max_queue_length:

@@ -1,8 +1,9 @@
 """The order in which requests go to the scheduler, and go back after the scheduler or the executor has crashed.
 
 Requests that have sent tokens go back first, as one group. Then each suspect goes back as a group of its own, which
-singles out a request that causes crashes. A suspect had been admitted to the batch at a crash, but had no new token.
-Every request of a group must get a token before the next group goes. All other requests go last, in order of arrival.
+singles out a request that causes crashes. A suspect is a request that was in the batch at a crash, and had made no
+token since its admission. Every request of a group must get a token before the next group goes. All other requests go
+last, in order of arrival.
 """
 
 from collections import OrderedDict, deque
@@ -11,7 +12,7 @@ from collections.abc import Iterable
 from chairlift.engine.requests.entry import Entry
 from chairlift.engine.requests.suspects import Suspects
 
-CRASHES_TO_BLAME = 3  # A long prompt is slow to get a token, so two unrelated crashes may happen meanwhile.
+CRASHES_TO_BLAME = 3  # A suspect is blamed at this many crashes. Fewer could blame a long prompt that is merely slow.
 MAX_RELEASED_AT_ONCE = 64  # Sending a deep queue in one go would hold up the streams' tokens.
 
 
@@ -20,7 +21,7 @@ class Recovery:
         self.suspects = Suspects(CRASHES_TO_BLAME)
         self.running: dict[Entry, int] = {}  # The requests admitted since the last crash, and their token counts then.
         self._groups: deque[list[Entry]] = deque()
-        self._awaited: dict[Entry, int] = {}  # The last group's requests with no new token, and their token counts.
+        self._awaited: dict[Entry, int] = {}  # The released requests that have made no token yet, with their counts.
         self._queue: OrderedDict[Entry, None] = OrderedDict()
 
     @property

@@ -35,7 +35,7 @@ FIXED_BYTES = {
 
 
 class GrammarTooLarge(Exception):
-    """A grammar is past `MAX_GRAMMAR_BYTES`. A request whose calls are optional then runs without a grammar."""
+    """A grammar is past `MAX_GRAMMAR_BYTES`. If tool calls are optional, the request runs without one."""
 
 
 def too_large(field: str, problem: str) -> RequestError:

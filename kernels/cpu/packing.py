@@ -64,7 +64,7 @@ def row_addresses(matrix: Tensor) -> Tensor:
 def element_spreader(layout: Layout) -> Callable[..., None]:
     as_elements = pointer_to(types.Integer.from_bitwidth(8 * layout.element_bytes, signed=False))
     word_elements = WORD_BYTES // layout.element_bytes
-    offset_bits = layout.weight_offset * EACH_BYTE  # To add 128 to a byte is to flip its top bit.
+    offset_bits = layout.weight_offset * EACH_BYTE  # The offset is 0 or 128, so an XOR can add it.
 
     @inlined
     def spread_elements(staged: Bytes, staged_stride: int, weight: Longs, panel: int, first_column: int) -> None:
@@ -156,7 +156,7 @@ class Packer:
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, weights: Sequence[Weight], biases: Sequence[Tensor], gate_activation: int, layout: Layout) -> Linear:
-        """The weights must share one format: the layout's, or a format without groups that is quantized here."""
+        """The weights must all have the layout's format, or all have one float format, which is quantized here."""
         inputs = weights[0].shape[1]
         padded = round_up(inputs, K_ALIGNMENT)
         if inputs < padded:  # The kernel unpacks only whole vectors.

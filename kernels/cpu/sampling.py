@@ -87,7 +87,7 @@ def count_and_mass(weights: Floats, begin: int, end: int, threshold: float) -> t
 def find_threshold(weights: Floats, width: int, count: float, mass: float) -> float:
     """A threshold that keeps as few weights as possible, but at least `count`, with a sum of at least `mass`.
 
-    Positive floats are ordered as their bits are, so this bisects the bits, until the bounds differ by one weight.
+    Positive floats are ordered as their bits are, so this bisects the bits, until the bounds are one token apart.
     """
     low = 0
     high = BITS_OF_ONE + 1

@@ -1,4 +1,7 @@
-"""Turns the words of `packing.py` into floats. Conversion instructions are slow, so the floats are built from bits.
+"""Turns 32-bit words of weight codes, as `packing.py` lays them out, into floats.
+
+A code is a stored integer, and its level is the unscaled value that it stands for. Conversion instructions are slow, so
+the floats are built from bits.
 
 Only constants, joins and elementwise operations are used here. With any other step between a load and a tensor-core
 product, such as one with `tl.arange`, Triton would pass the weights through shared memory.
@@ -73,7 +76,7 @@ def _halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def consecutive_levels(words: tl.tensor, high_bits: tl.tensor, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Returns the unscaled weights, code + lowest level, as 16-bit floats.
 
-    The floats from 2**mantissa on are consecutive integers. So writing a code into the low bits of 2**mantissa gives
+    With m mantissa bits, floats just above 2**m are 1 apart. So writing a code into the low bits of 2**mantissa gives
     2**mantissa + code, and one subtraction gives the level.
     """
     mantissa: tl.constexpr = DTYPE.fp_mantissa_width

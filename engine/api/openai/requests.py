@@ -45,7 +45,7 @@ def take_reply_format(fields: Fields, output_top_count: int | None) -> ReplyForm
     stream = fields.take("stream", bool, False)
     prompt_top_count = take_top_count(fields, "prompt_logprobs")
     if stream and prompt_top_count is not None:
-        raise RequestError.invalid("prompt_logprobs", "a stream has no place for them, so turn `stream` off")
+        raise RequestError.invalid("prompt_logprobs", "these cannot be streamed, so turn `stream` off")
     stream_options = fields.take("stream_options", dict, {})
     include_usage = stream_options.get("include_usage") is True
     return ReplyFormat(

@@ -63,7 +63,7 @@ class EncoderBackbone:
         token_ids: list[int] = []
         position_ids: list[int] = []
         runs = []
-        second_offset = self._encoder.positions  # The embeddings for a pair's second text start here.
+        second_offset = self._encoder.positions  # A reranker's document uses the table's second half.
         for row, count in step.chunks:
             new = self._requests.pop(row)
             first_length = min(count, new.rules.first_text_tokens)

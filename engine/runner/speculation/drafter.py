@@ -17,7 +17,7 @@ from chairlift.engine.runner.input_batch import PreparedInputs
 
 
 class Drafts(NamedTuple):
-    """One step's drafts. Their tokens are already in the rows' token tables."""
+    """One step's drafts. The drafted tokens are already appended to each request's tokens."""
 
     lengths: Mapping[int, int] = MappingProxyType({})  # The number of drafted tokens in each row that has a draft.
     read: Callable[[], Mapping[int, list[int]]] = dict  # Gives each row's tokens. It may have to wait for the device.
@@ -50,7 +50,7 @@ class Drafter(Protocol):
         """Queue the device's work on the drafts, given the sampler's `output`. This must not wait for the device."""
 
     def accept(self, in_flight: InFlightStep, result: StepResult) -> Mapping[int, range]:
-        """Called once the step has ended. For each row with a draft, returns the samples that give its new tokens."""
+        """Called once the step has ended. For each drafted row, returns where the sampler's output has its tokens."""
 
 
 class NoDrafter:

@@ -1,4 +1,4 @@
-"""A model can forget to close its thinking. If the output ends with calls inside it, they are taken as real calls."""
+"""A model can forget to close its thinking. Tool calls that end such unclosed thinking are taken as real calls."""
 
 from chairlift.engine.text.scanner import Emit, Scanner
 from chairlift.engine.text.structured.schemas import Schema

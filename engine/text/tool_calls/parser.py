@@ -39,7 +39,7 @@ def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: CallSink) -> Scan[bo
 
 
 def began_call(syntax: CallSyntax, text: str, sink: CallSink) -> bool:
-    """Whether the text is surely a call. With `whole_answer`, it may be a plain JSON answer until it names a tool."""
+    """Whether the text is surely a call. Where a call has no marker, the text is a call only once it names a tool."""
     if not syntax.whole_answer:
         return True
     return text.lstrip().startswith((syntax.start, *(f'{syntax.body.opening}{name}"' for name in sink.tools)))
