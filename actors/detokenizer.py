@@ -14,7 +14,7 @@ from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
 
 def start(config: ActorConfig, log: Log) -> Actor:
     vocabulary = Vocabulary(load_tokenizer(config.checkpoint.tokenizer_path))
-    mark = marker_setter(config.work_marker, "detokenizer")
+    mark = marker_setter(config.work_marker, "detokenizer")  # Records which request a crash would be blamed on.
     return Actor(lambda mailbox: DetokenizerActor(mailbox, lambda message: Detokenizer(message, vocabulary, log, mark)))
 
 
@@ -35,6 +35,7 @@ class DetokenizerActor:
                 self._detokenizer = self._make_detokenizer(message)
 
     def _work(self) -> None:
+        """Runs whenever the mailbox is drained. Decodes for one time slice, and reschedules itself if work is left."""
         if self._scheduled_work:
             self._scheduled_work.cancel()
             self._scheduled_work = None

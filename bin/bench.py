@@ -91,7 +91,7 @@ class BenchmarkPlan:
     """What to measure: each workload at each rate."""
 
     workloads: list[str]  # The names of built-in workloads, and of traffic files.
-    traffic: dict[str, list[Arrival]]  # The arrivals in each traffic file.
+    traffic: dict[str, list[Arrival]]  # For each traffic file, the requests that it lists, with their times.
     rates: list[float]  # With no rates, each workload keeps its own arrival times.
     limit: int | None
     seed: int
@@ -110,8 +110,8 @@ class BenchmarkPlan:
                     jobs = self._jobs(name, rate, rng)
                     result = {"workload": Path(name).name, "rate": rate, **await measure(jobs, server.send)}
                     jobs_at_start = [job for job in jobs if isinstance(job, Job) and job.at == 0]
-                    if self.roofline and len(jobs_at_start) == len(jobs):
-                        result["limit_share"] = self.roofline(jobs_at_start) / result["seconds"]
+                    if self.roofline and len(jobs_at_start) == len(jobs):  # The roofline ignores arrival times.
+                        result["limit_share"] = self.roofline(jobs_at_start) / result["seconds"]  # 1 is the roofline.
                     results.append(result)
         return results
 
@@ -141,7 +141,7 @@ def read_traffic_file(name: str) -> list[Arrival]:
 
 
 def measure_roofline(model: str | None, engine_flags: Flags) -> Roofline:
-    """Measures this CPU's peak arithmetic and memory bandwidth, in a process that may import torch."""
+    """Measures this CPU's peak arithmetic and memory bandwidth, in a subprocess, so this one need not import torch."""
     if not model or engine_flags.get("device", "cpu") != "cpu":
         raise ChairliftError("--share needs to start a --model on a CPU. For a GPU, bin/gpu-check gives the shares.")
     checkpoint = read_checkpoint(find_model(model, engine_flags.get("revision")))

@@ -38,7 +38,7 @@ class RequestError(ChairliftError):
 
     @classmethod
     def too_long(cls, length: str, context: int) -> "RequestError":
-        """The message has the words that agents look for when they decide to shorten a conversation."""
+        """`length` is a phrase that counts the tokens. Agents match this error's wording to compact their history."""
         limit = f"This model's maximum context length is {context} tokens, and {length} leave no room in it."
         message = f"prompt: the prompt is too long. {limit}"
         return cls(message, "invalid_request", "prompt", "context_length_exceeded")
@@ -52,7 +52,7 @@ class RequestError(ChairliftError):
     @classmethod
     def from_event(cls, failure: Failure) -> "RequestError":
         error = cls(failure.message, failure.code, failure.field, failure.reason)
-        error.is_from_engine = failure.reason != "model_not_found"  # Such a request has reached no engine.
+        error.is_from_engine = failure.reason != "model_not_found"  # An unknown model has no engine to log it.
         return error
 
     @property

@@ -1,6 +1,6 @@
 """The flags of `vllm serve` that have no setting of the same name. Each is translated, ignored or refused.
 
-Names are written with underscores, and may be patterns. Values are text from `serve`, or keywords of `launch`.
+Names use underscores, and may be glob patterns. Values come from `chairlift serve` as text, or from `chairlift.launch`.
 """
 
 import contextlib
@@ -45,10 +45,10 @@ RENAMED_VALUES: dict[str, dict[str, str | None]] = {
     "quantization": {"None": None},
     "tool_call_parser": {"qwen3_json": "hermes"},
 }
-HUB_VARIABLES = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}  # The hub's library reads these.
+HUB_VARIABLES = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}  # `huggingface_hub` reads these variables.
 VLLM_BLOCK_SIZE = 16
 
-# These tune vLLM's own machinery, or turn on what is always on here. No answer depends on them.
+# These tune vLLM's own machinery, or turn on what is always on here. No answer depends on them. Switches take no value.
 IGNORED_SWITCHES = [
     "aggregate_engine_logging",
     "async_scheduling",
@@ -144,7 +144,7 @@ IGNORED_REASONS = {
 }
 MULTI_VALUE_FLAGS = ("*_sizes", "*_modules")
 SWITCH_PATTERNS = ("enable_*", "disable_*", "no_*")
-REFUSED = {
+REFUSED = {  # For each refused flag, the advice that its error gives.
     "*lora*": "Adapters are given with --lora-modules.",
     "ssl_*": "TLS takes only --ssl-certfile and --ssl-keyfile. For client certificates, put a proxy in front.",
     "max_logprobs": f"A request may ask for at most {MAX_TOP_LOGPROBS}.",
@@ -170,7 +170,7 @@ class UnusedFlags:
     hub_variables: dict[str, str] = field(default_factory=dict)
 
     def keep_ours(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        """Translates Python keywords, and drops those that only vLLM has. A vLLM keyword that is None is not set."""
+        """Translates Python keywords, and drops those that only vLLM has. A vLLM keyword set to None is ignored."""
         given = translated({name: value for name, value in keywords.items() if value is not None or name in FIELDS})
         for name in given.keys() & {"model", "models"}:
             if isinstance(given[name], list | tuple):

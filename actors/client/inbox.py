@@ -7,7 +7,7 @@ from typing import cast
 from chairlift.engine.protocol import Event
 from chairlift.engine.requests.backlog import Backlog
 
-MERGE_PAST = 16  # Deltas are merged once this many events are unread.
+MERGE_PAST = 16  # Once this many events are unread, further deltas (pieces of the answer) are merged.
 MIN_REPORTED_BYTES = 4096  # `put` calls `_on_backlog_resized` only for a backlog that is larger than this.
 
 

@@ -1,4 +1,4 @@
-"""The process that starts or joins Ray, deploys the config, and takes it down again. `launch.py` starts it."""
+"""The process that `launch.py` starts. It starts or joins Ray, deploys the Serve config, and removes it on exit."""
 
 import contextlib
 import logging
@@ -87,7 +87,7 @@ def connected_to_ray(address: str | None) -> Iterator[str]:
 
 
 def refuse_to_replace_applications() -> None:
-    """Deploying a config deletes the applications of any earlier one."""
+    """Raise if Ray Serve already runs applications, because deploying a config deletes those of an earlier config."""
     running = serve.status().applications
     if running:
         problem = f"This cluster's Ray Serve already runs {', '.join(running)}, which the config could replace."
@@ -157,7 +157,7 @@ def main() -> None:
             os.write(report_descriptor, msgspec.json.encode(report) + b"\n")
 
     line = sys.stdin.buffer.readline()
-    if not line:
+    if not line:  # The launcher was stopped before it sent the config.
         return  # The launcher was stopped before it wrote.
     watcher = threading.Thread(target=interrupt_when_input_ends, daemon=True)
     with contextlib.suppress(KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""The frontend's process, as `launch` starts it: settings come on standard input, and one line of reply goes out."""
+"""The frontend process of `client/launch.py`. It reads settings from stdin, and prints its addresses or an error."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ def reply(**fields: str | None) -> None:
 
 
 if __name__ == "__main__":
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # A launcher may have blocked SIGINT, and that is inherited.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Unblock signals: the parent may have blocked SIGINT for us too.
     settings = msgspec.json.decode(sys.stdin.buffer.readline(), type=AllSettings)
     threading.Thread(target=interrupt_when_input_ends, daemon=True).start()
     try:

@@ -1,4 +1,4 @@
-"""What an engine is started from: its settings, and the model's files as they were found."""
+"""What an engine is started from: its settings, and a snapshot (`KeptFolder`) of the model's files."""
 
 import contextlib
 from collections.abc import Iterator
@@ -41,16 +41,16 @@ FRONTEND_SETTINGS = (
 
 @dataclass(frozen=True)
 class EnginePlan:
-    """A reload compares plans, and leaves an engine alone if its new plan is equal to the old one."""
+    """Reloading the server's configuration makes new plans. An engine whose plan is unchanged is left running."""
 
     settings: Settings
     files: KeptFolder
     checkpoint: Checkpoint
-    answer_digest: str
+    answer_digest: str  # A hash of the files and settings that decide the model's answers.
     adapters: dict[str, Adapter]
     draft_files: KeptFolder | None = None
     draft: Checkpoint | None = None
-    # The shares depend on the other models. They are not compared, so adding a model restarts no other engine.
+    # This model's part of each memory setting. Plans are compared without it, so adding a model restarts no engine.
     memory_shares: dict[str, float] = field(default_factory=dict, compare=False)
 
     @property
@@ -83,7 +83,7 @@ class EnginePlan:
         return sum(map(estimate_weight_bytes, self.checkpoints))
 
     def has_same_actors_as(self, other: "EnginePlan") -> bool:
-        """Ignores adapters. Changed model files do count, because a checkpoint holds the path of their snapshot."""
+        """Whether the actors can be kept. Adapters may differ, but changed model files give an unequal checkpoint."""
         own_settings, other_settings = (without_frontend_settings(plan.settings) for plan in (self, other))
         return self.checkpoints == other.checkpoints and own_settings == other_settings
 
@@ -98,7 +98,7 @@ class EnginePlan:
         free = psutil.virtual_memory().available
         if (left_in_container := cgroups.memory_left()) is not None:
             free = min(free, left_in_container)
-        # The factor of two leaves room for the KV caches, whose memory counts as free until they fill it.
+        # The factor of two leaves room for the KV caches, whose pages count as free until tokens are written to them.
         return 2 * (self.weight_bytes + ENGINE_OVERHEAD_BYTES) + kv_cache <= free
 
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class LoopPacer:
-    """Long jobs run in time slices, one job at a time, so a stream waits for only one slice however many jobs run."""
+    """Runs long jobs in time slices, one job at a time. However many jobs run, a token stream waits only one slice."""
 
     def __init__(self) -> None:
         self._queue = asyncio.Lock()

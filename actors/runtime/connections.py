@@ -1,4 +1,4 @@
-"""Works on connections by their descriptors: raises their limit, hangs up, and detects a vanished peer."""
+"""Raises the limit on file descriptors, and uses a connection's descriptor to hang up or to detect a vanished peer."""
 
 import contextlib
 import resource
@@ -32,7 +32,7 @@ def borrowed_socket(descriptor: int) -> Iterator[socket.socket]:
 
 
 def hang_up(descriptor: int) -> None:
-    """The socket's owner then finds that the connection has ended, and closes it."""
+    """Shut the connection down without closing the descriptor. The socket's owner notices, and closes it."""
     with contextlib.suppress(OSError), borrowed_socket(descriptor) as connection:
         connection.shutdown(socket.SHUT_RDWR)
 
@@ -40,8 +40,8 @@ def hang_up(descriptor: int) -> None:
 def has_vanished(descriptor: int) -> bool:
     """Whether the peer's host has stopped acknowledging what we send. This works only if we send every few seconds.
 
-    A client that is only paused, or does not read, still has its kernel answer for it. A heartbeat that the client
-    itself had to answer would cut off such a client too.
+    The kernel of a client that is paused, or is not reading, still sends TCP acknowledgements, so that client is kept.
+    An application-level heartbeat would wrongly cut it off.
     """
     if not hasattr(socket, "TCP_INFO"):
         return False

@@ -51,7 +51,7 @@ def check_copy(listing: Listing, copy: Path, weights: list[str], missing_sizes: 
     try:
         for name, size in missing_sizes.items():
             copy_header(listing, name, size, copy / name)
-    except OSError:  # The server refuses range requests, or the disk refuses sparse files. The start will check later.
+    except OSError:  # Range requests or sparse files are refused. The model is checked after the download instead.
         return
     if checkpoint:
         safetensors_check.check_safetensors(checkpoint)
@@ -68,7 +68,7 @@ def copy_header(listing: Listing, name: str, size: int, path: Path) -> None:
     path.write_bytes(header)
     os.truncate(path, size)
     divisors = gguf_header.read_header(path).tensors.get(ROPE_DIVISORS) if is_gguf else None
-    if divisors:  # RoPE's divisors are read as a part of the model's config, so this small tensor cannot be a hole.
+    if divisors:  # This small tensor scales RoPE's frequencies and is read with the config, so it cannot be a hole.
         with path.open("r+b") as file:
             file.seek(divisors.offset)
             file.write(listing.read_range(name, divisors.offset, min(divisors.bytes, FIRST_READ_BYTES)))

@@ -18,7 +18,7 @@ from chairlift.engine.errors import StartError, first_line
 from chairlift.engine.weights.text_files import read_json
 
 TIMEOUT_SECONDS = 20
-RECEIPTS_FOLDER = "chairlift-receipts-1"  # In each repository's folder of the cache.
+RECEIPTS_FOLDER = "chairlift-receipts-1"  # Holds the `Receipt` files, in each repository's folder of the cache.
 
 
 class Listing(NamedTuple):
@@ -37,7 +37,7 @@ class Listing(NamedTuple):
         return fetch(self.repository, self.commit, names)
 
     def size_of(self, name: str) -> int:
-        """A mirror's listing may have no sizes, so the server is asked about each file."""
+        """The file's size in bytes. The server is asked for it, because a mirror's listing may have no sizes."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         try:
@@ -106,7 +106,7 @@ def download_error(repository: str, error: Exception) -> StartError:
 def cache_folder(repository: str) -> Path:
     from huggingface_hub import constants
 
-    # Links are resolved as the hub's library resolves them, so that the paths which it returns lie in this folder.
+    # Resolve symlinks as `huggingface_hub` does, so that the paths which that library returns lie in this folder.
     return Path(constants.HF_HUB_CACHE).expanduser().resolve() / ("models--" + repository.replace("/", "--"))
 
 
@@ -120,7 +120,7 @@ def cached_folders(repository: str, revision: str | None) -> list[Path]:
 
 
 def find_older_download(name: str, revision: str | None) -> Path | None:
-    """The first file of a complete download by an earlier release, which kept its receipts outside the cache."""
+    """The first file of a download that an earlier Chairlift release completed, and recorded outside the cache."""
     from huggingface_hub import constants
 
     receipt = Path(constants.HF_ASSETS_CACHE, "chairlift", quote(f"{name}@{revision or 'main'}", safe=""))
@@ -141,7 +141,7 @@ class Receipt:
     """
 
     def __init__(self, repository: str, revision: str | None, kind: str) -> None:
-        """`kind` tells apart the downloads from one repository, such as its GGUF models."""
+        """`kind` tells apart the downloads from one repository: it is "model", "adapter", or a GGUF model's tag."""
         self._cache = cache_folder(repository)
         self._path = self._cache / RECEIPTS_FOLDER / quote(f"{kind.lower()}@{revision or 'main'}", safe="")
 

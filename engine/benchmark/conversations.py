@@ -1,4 +1,4 @@
-"""Made-up conversations of an agent. They are chats, so the server's template and tokenizer are measured too."""
+"""Made-up chats of a tool-calling agent. Sent as messages, they also time the server's template and tokenizer."""
 
 import json
 import random
@@ -34,7 +34,7 @@ class Conversation(NamedTuple):
 class ConversationMaker:
     """Makes conversations that share one system prompt and one list of tools.
 
-    Their history has made-up calls in place of the model's own replies, so every server gets the same prompts.
+    Each history has made-up tool calls in place of the model's own replies, so every server gets the same prompts.
     """
 
     def __init__(self, length_rng: random.Random, content_rng: random.Random) -> None:

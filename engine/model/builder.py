@@ -49,7 +49,7 @@ class WeightSource(Protocol):
 
 class CacheIndex(NamedTuple):
     cache: int  # An index into `Model.caches`.
-    group: int  # An index into `Model.groups`.
+    group: int  # An index into `Model.groups`. A cache group is the layers that share a block table.
 
 
 class LayerBuilder:
@@ -79,7 +79,7 @@ class LayerBuilder:
         self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
 
     def fuse(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = ()) -> Linear | SplitLinear:
-        """Make one projection of matrices that read the same input. Unlike with `pack`, each keeps its own format."""
+        """Join matrices that read the same input into one projection. Unlike `pack`, this keeps each one's format."""
         format_changes = [i for i in range(1, len(matrices)) if not are_alike(matrices[i - 1], matrices[i])]
         bounds = itertools.pairwise([0, *format_changes, len(matrices)])
         parts = [self.pack(matrices[start:stop], biases[start:stop]) for start, stop in bounds]
@@ -99,7 +99,7 @@ class LayerBuilder:
         )
 
     def pack(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = (), gate_activation: int = 0) -> Linear:
-        """Join matrices that read the same input into one projection, in one format. Only a GLU has a gate."""
+        """Join matrices that read the same input, in one format. Pass `gate_activation` if they are [gate, up]."""
         return self._pack(matrices, biases, gate_activation, self._dense_formats.inputs)
 
     def pack_output(self, matrix: Weight, biases: Sequence[Tensor] = ()) -> Linear:
@@ -107,6 +107,7 @@ class LayerBuilder:
         return self._pack([matrix], biases, gate_activation=0, dense_format=self._dense_formats.outputs)
 
     def pack_vocabulary(self, matrix: Weight) -> Linear:
+        """Pack the token embedding or the LM head."""
         return self._pack([matrix], [], gate_activation=0, dense_format=self._dense_formats.vocabulary)
 
     def pack_as_stored(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = ()) -> Linear:
@@ -158,5 +159,5 @@ class LayerBuilder:
         dense_format: WeightFormat | None,
     ) -> Linear:
         """Matrices that share a quantized format keep that format. Any others are converted to `dense_format`."""
-        stays_quantized = common_format(matrices).group > 0
+        stays_quantized = common_format(matrices).group > 0  # Only quantized formats have a group size.
         return self.kernels.pack(matrices, biases, gate_activation, to=None if stays_quantized else dense_format)

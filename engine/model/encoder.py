@@ -20,8 +20,8 @@ class EncoderBatch:
     token_count: Tensor  # [1]
     token_ids: Tensor  # [tokens]
     places: Tensor  # [tokens]: each token's row in `Encoder.place_embedding`, from its token type and position
-    runs: Rows  # [prompts, 2]: each prompt's first token and token count
-    pooled_ranges: Tensor  # [prompts, 2]: the first token and the count of the tokens that are averaged
+    runs: Rows  # [prompts, 2]: the index of each prompt's first token, and the prompt's token count
+    pooled_ranges: Tensor  # [prompts, 2]: the start and length of the token range that each prompt's vector averages
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Encoder:
     head: ScoreHead | None
 
     def forward(self, batch: EncoderBatch, token_buffers: Allocator, prompt_buffers: Allocator) -> Tensor:
-        """Return the output buffer, which has a row for each prompt."""
+        """Return the output buffer, whose rows hold each prompt's pooled vector, or its score if there is a head."""
         kernels = self.kernels
         hidden_size = self.token_embedding.shape[1]
 

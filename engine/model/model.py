@@ -15,7 +15,7 @@ class CacheSpec(NamedTuple):
     """A sublayer's description of its own cache, from which the engine sizes, allocates and schedules the cache."""
 
     group: CacheGroup  # Says which blocks a sequence needs. Caches with equal groups share a block table.
-    block: CacheBlock
+    block: CacheBlock  # The shape and dtype of this sublayer's memory in one block.
     span_tokens: int | None = None  # The most query tokens in one attention work item. None for a recurrent cache.
 
 
@@ -24,7 +24,7 @@ class Model:
     kernels: Kernels
     decoder: Decoder
     head: LmHead | None  # Under tensor parallelism, only the first rank has a head.
-    groups: list[CacheGroup]  # No `blocks` count is set yet. Group 0 is full attention, even if no layer uses it.
+    groups: list[CacheGroup]  # Their `blocks` counts are still 0. Group 0 is full attention, even if unused.
     caches: list[CacheSpec]
     lora: LoraSlots | None = None
 
@@ -35,7 +35,7 @@ class Model:
 
     @property
     def span_tokens(self) -> int:
-        """The most tokens of one sequence that every attention layer can take as the queries of one work item."""
+        """The most consecutive query tokens of one sequence that every attention layer can handle as one unit."""
         return min((cache.span_tokens for cache in self.caches if cache.span_tokens), default=1)
 
     def allocate_caches(self, blocks_by_group: list[int]) -> list[Tensor]:

@@ -15,8 +15,8 @@ RESERVATION_BYTES = 1024  # Each reservation is charged this much, which bounds 
 
 class Amount(NamedTuple):
     requests: int = 0  # Each choice counts as a request.
-    tokens: int = 0  # Prompt tokens, counted once for all choices, and the output tokens that a request resumes from.
-    bytes: int = 0  # The size of options, and of prompts that are not encoded yet.
+    tokens: int = 0  # Prompt tokens, counted once for all choices, plus a resumed request's earlier output tokens.
+    bytes: int = 0  # The size of the requests' options, and of prompts that are not tokenized yet.
 
 
 UNITS = ("queued requests", "queued prompt tokens", "queued bytes")  # The words for an Amount's fields.
@@ -33,7 +33,7 @@ class Charge(NamedTuple):
 class Account:
     """What one tenant holds, or what all tenants hold together."""
 
-    number: int
+    number: int  # Identifies the tenant to the other processes.
     held: Amount = field(default_factory=Amount)
     shared: Counter[SharedOptions] = field(default_factory=Counter)
     reserved: dict[str, Amount] = field(default_factory=dict)  # What is left of each reservation. Counted in `held`.
@@ -78,7 +78,7 @@ class Quotas:
         return self._accounts[tenant].number
 
     def reserve(self, tenant: Hashable, name: str, requests: int, tokens: int) -> None:
-        """Set aside quota for requests that will arrive under this name, so that others cannot use it meanwhile.
+        """Set aside quota for requests that are yet to arrive. They draw on it by passing `name` to `take`.
 
         The tenant must have no other reservation of that name.
         """

@@ -1,18 +1,18 @@
-"""The one rule by which a request is blamed for crashing an actor."""
+"""Decides when a request is blamed for crashing an actor, which is one of the engine's processes."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 from chairlift.engine.requests.entry import Entry
 
-LONE_CRASHES_TO_BLAME = 2
+LONE_CRASHES_TO_BLAME = 2  # A lone crash is one at which the actor was working on only one request.
 
 
 @dataclass(slots=True)
 class Suspicion:
     progress: Hashable  # How far the request had got at these crashes.
     crashes: int = 0
-    lone_crashes: int = 0  # The crashes at which the actor was working on no other request.
+    lone_crashes: int = 0
 
 
 class Suspects:

@@ -33,7 +33,7 @@ class Sender(Protocol):
 
 
 class ReplayBuffer:
-    """Keeps each message to the detokenizer until it has been delivered, to resend it if the detokenizer restarts."""
+    """Numbers each message to the detokenizer, and keeps it for a resend until the frontend has recorded its tokens."""
 
     def __init__(self, encode: Callable[[Generated], bytes]) -> None:
         self.frames: deque[bytes] = deque()
@@ -61,7 +61,7 @@ class ReplayBuffer:
 
 class SchedulerService:
     def __init__(self, scheduler: Scheduler, sender: Sender, executors: list[str], mark: Callable[[int], None]) -> None:
-        """`mark` is told which new request is being queued, so that a crash can be blamed on it."""
+        """`mark` records the number of the request being queued, so that a crash can be blamed on that request."""
         self._mark_request = mark
         self.scheduler = scheduler
         self._sender = sender
@@ -102,7 +102,7 @@ class SchedulerService:
             self._send_generated(Generated(aborted=self._aborted))
             self._aborted = []
         while not self._replay_buffer.is_full and (step := self.scheduler.schedule(now)):
-            if step.new_requests:  # The frontend must hear first, in case the step crashes the executor.
+            if step.new_requests:  # Sent before the step, so the frontend knows whom to suspect if it crashes.
                 self._sender.send("frontend", Running([new.request for new in step.new_requests]))
             for executor in self._executors:
                 self._sender.send(executor, step)
@@ -113,7 +113,7 @@ class SchedulerService:
                 self._sender.send(executor, load)
 
     def _add(self, request: PackedRequest, now: float) -> None:
-        number = request.request + min(request.outputs)
+        number = request.request + min(request.outputs)  # The number of the request's first unfinished choice.
         self._mark_request(number)
         try:
             self.scheduler.add(request, now)

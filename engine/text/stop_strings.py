@@ -26,7 +26,7 @@ class StopMatcher:
         self.found = ""  # The stop string that has matched.
 
     def release(self, new_text: str, may_stop: bool) -> str:
-        """Take in one token's text, and give back what is safe to send."""
+        """Take in one token's text, and return what is safe to send. `may_stop` is false until `min_tokens` is met."""
         if not self.held and self._stops.first_characters.isdisjoint(new_text):
             return new_text
         text = self.held + new_text
@@ -34,7 +34,7 @@ class StopMatcher:
             start, self.found = min(matches)
             self.held = ""
             return text[:start] + (self.found if self._include_stop else "")
-        # Text before `hold_from` is never looked at again, so a character costs two look-ups on average.
+        # Text before `hold_from` is never searched again, so a character averages two calls of `any_starts_with`.
         hold_from = next((start for start in range(len(text)) if self._stops.any_starts_with(text[start:])), len(text))
         if text[hold_from:] in self._stops.sorted:  # This stop string came before `min_tokens`, so it does not count.
             hold_from = len(text)

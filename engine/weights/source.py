@@ -64,7 +64,7 @@ class CheckpointWeights:
 
 
 class ResizedVocabulary(CheckpointWeights):
-    """Gives a draft model its target's vocabulary size. Models that share a tokenizer may pad it to different sizes.
+    """Resizes a draft model's vocabulary to the main model's. Models that share a tokenizer may pad it differently.
 
     Each matrix that has a row for every token is cut to the requested size, or padded with rows of zeros.
     """

@@ -12,9 +12,10 @@ plane       The four cache lines of a K step lie far apart, each in its own quar
 element     The inputs of one column that lie side by side in a cache line, because one instruction takes them
             together. An element takes 32, 16 or 8 bits.
 code        A stored weight of 2 to 6 bits. Codes of b bits take b planes, and have 16 inputs in a K step.
+level       The integer that a stored weight stands for, before any scale or zero point is applied.
 sum group   The inputs whose products are summed before any scale is applied. Activations are quantized in these groups.
 record      The coefficients, such as scales, that 32 columns have for one sum group. A panel's records lie end to end.
-section     The longest range of inputs that share a coefficient, such as a super-group.
+section     The longest range of inputs that share a coefficient, such as the 256 whose scales share a second scale.
 header      The coefficients that cover more than one sum group. A section's header comes before the section's records.
 K block     1024 inputs. A panel's K block stays in the processor's cache while all rows pass over it.
 packed row  One K block of one row of x, in the type that the instruction takes. Metadata for each sum group
@@ -52,7 +53,7 @@ STEP_WORDS = 2  # The 32-bit words that one column has in a K step.
 WORD_BYTES = 4
 FLOAT_BYTES = 4
 CACHE_LINE = 64
-KV_STREAMS = 4  # Keys and values have no planes, but are prefetched as this many streams, which is faster than one.
+KV_STREAMS = 4  # Keys and values have no planes, but are prefetched as this many sequential streams, for speed.
 DOTS_PER_ITERATION = 4  # The dot-product instructions that each sum gets in one iteration of the inner loop.
 
 CODED_STEP_INPUTS = CACHE_LINE * 8 // PANEL  # A cache line has one bit for each code of a K step.
@@ -167,7 +168,7 @@ class Layout:
     @property
     def unrolled_steps(self) -> int:
         """The K steps in one iteration of the inner loop."""
-        if self.arithmetic == SHORT_INT8_DOT:  # Fully unrolled, a sum's first product needs no addition.
+        if self.arithmetic == SHORT_INT8_DOT:  # Unroll a whole sum group, so its first product needs no addition.
             return self.sum_group // self.step_inputs
         return max(1, DOTS_PER_ITERATION * self.arithmetic.depth // self.step_inputs)
 
@@ -248,7 +249,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class KvLayout(Layout):
-    """Keys or values in the place of the weights. A K step is one input, whose 32 columns fill one cache line."""
+    """The layout when attention multiplies by keys or values. A K step is one input, and fills one cache line."""
 
     planes = 1
     step_inputs = 1
@@ -267,7 +268,7 @@ def level_span(stored: WeightFormat) -> int:
 
 
 def fits_short_sums(largest_weight: int, sum_group: int) -> bool:
-    """Whether a sum group's products fit in 16-bit sums. Each of a lane's two sums takes half the products."""
+    """Whether a sum group's products fit in 16-bit sums. A 32-bit SIMD lane has two sums, each of half the products."""
     return largest_weight * LARGEST_INT8 * sum_group // 2 <= LARGEST_INT16
 
 

@@ -1,4 +1,7 @@
-"""What comes before attention: each head's norm, RoPE, and the write to the KV cache."""
+"""What comes before attention: each head's norm, RoPE, and the write to the KV cache.
+
+`size` is the head size, `group` the query heads per KV head, and `pairs` the element pairs that RoPE rotates in a head.
+"""
 
 from torch import Tensor
 
@@ -71,7 +74,7 @@ def rotate_and_store(
     epsilon: FloatBits,
     query_scales: OptionalFloats,
     positions_per_scale: int,
-    rows: Ints,
+    rows: Ints,  # For each token, its sequence's row in `block_table`.
     positions: Ints,
     rope_positions: Ints,
     block_table: Ints,
@@ -80,7 +83,7 @@ def rotate_and_store(
     cache_stride: Stride,
 ) -> None:
     """Process one KV head and its query heads, for tokens [begin, end). Without a cache, only the queries change."""
-    rounded_key = as_shorts(scratch)
+    rounded_key = as_shorts(scratch)  # Scratch space for the key, once it is rounded to float16.
     for token in range(begin, min(end, begin + TOKENS_AHEAD)):
         prefetch_heads(qkv + token * qkv_stride, kv_head, kv_heads, group, size)
     for token in range(begin, end):

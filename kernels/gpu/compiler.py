@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import triton
 
 KERNELS_FOLDER = Path(__file__).parents[1]
-# The hardware's limit for one thread. Unless a launch passes it as `maxnreg`, the assembler may spill a few registers
-# to reach a rounder number.
+# The hardware's limit for one thread. Unless a launch passes this limit as `maxnreg`, the assembler may spill a few
+# values to memory just to round the kernel's register count down.
 MAX_REGISTERS = 255
 
 Pointer: TypeAlias = Any  # A tensor on the host, which a kernel sees as a pointer to its first element.
@@ -20,7 +20,7 @@ next_power_of_2: Callable[[int], int] = triton.next_power_of_2
 
 
 def has_wgmma_race(capability: int) -> bool:
-    """Whether compiled code may overwrite the registers that an unfinished `wgmma` of the previous iteration reads.
+    """Whether a compiled loop may overwrite registers that its last asynchronous matmul (`wgmma`) is still reading.
 
     The race occurs on Hopper before Triton 3.9 (https://github.com/triton-lang/triton/issues/9433).
     """
@@ -31,7 +31,7 @@ def has_wgmma_race(capability: int) -> bool:
 def use_own_cache_folder(kernels: Path = KERNELS_FOLDER) -> None:
     """Give this version of the source a folder of its own, inside Triton's cache.
 
-    Triton's key for a compiled kernel leaves out what the kernel reads through a module, such as `fields.INPUTS`. After
+    Triton's cache key leaves out constants that a kernel reads as module attributes, such as `fields.INPUTS`. After
     an upgrade that changed only such a constant, Triton would load the old machine code.
     """
     files = sorted([*kernels.glob("*.py"), *kernels.glob("gpu/**/*.py")])

@@ -1,4 +1,4 @@
-"""Looks up rows: of the embedding table by token id, and of activations by index."""
+"""Looks up embeddings by token id, and activation rows by index. `live` points to the count of non-padding rows."""
 
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +15,7 @@ def _embed(matrix: Matrix, tokens: Table, live: tl.tensor, out: tl.tensor, SHAPE
     token = tl.program_id(0)
     if token < tl.load(live):
         token_id = tl.load(row_of(tokens, token) + tl.load(tokens.positions + token))
-        output = tl.full((1,), token_id, tl.int64)
+        output = tl.full((1,), token_id, tl.int64)  # The table is a `Linear` with one output for each token id.
         values = load_weights(matrix, output, tl.program_id(1) * COLUMNS, COLUMNS, SHAPE, tl.float32)
         column = own_columns()[None, :]
         tl.store(out + token * SHAPE.inputs + column, values, column < SHAPE.inputs)
@@ -30,7 +30,7 @@ def embed(table: Linear, batch: Batch, out: Rows) -> None:
         out=out.data,
         SHAPE=MatrixShape.of(table),
     )
-    if table.order is not None:
+    if table.order is not None:  # The table's columns are stored permuted, so put them back in order.
         out.data.index_copy_(1, table.order.long(), out.data.clone())
 
 

@@ -1,4 +1,7 @@
-"""What only an encoder needs: LayerNorm, exact GELU, bidirectional attention and mean pooling."""
+"""What only an encoder needs: LayerNorm, exact GELU, bidirectional attention and mean pooling.
+
+In the kernels, `live` points to the number of rows in use. Later rows are padding.
+"""
 
 import math
 
@@ -13,7 +16,7 @@ from chairlift.kernels.gpu.tiles import SMALLEST_DOT
 from chairlift.kernels.interface import Heads, LayerNorm, Rows
 
 SQRT_HALF = tl.constexpr(math.sqrt(0.5))
-TILE = tl.constexpr(64)  # A tile's side: queries or keys in attention, and rows or columns in mean pooling.
+TILE = tl.constexpr(64)  # The side of a tile, the block of queries, keys, rows or columns that is handled at once.
 
 
 @jit
@@ -78,7 +81,7 @@ def _attend_bidirectional(
     PADDED_SIZE: tl.constexpr,
     PADDED_RUNS: tl.constexpr,
 ) -> None:
-    """Computes one head for one tile of queries. A run is one text, and the tiles of all runs are numbered in order."""
+    """Computes one head for one tile of queries. A run is one prompt's tokens. Tiles are numbered across all runs."""
     every_run = tl.arange(0, PADDED_RUNS)
     lengths = tl.load(runs + 2 * every_run + 1, every_run < tl.load(run_count), 0)
     run, first_query = find_tile(lengths, tl.program_id(0), TILE)
@@ -91,7 +94,7 @@ def _attend_bidirectional(
         query = first_query + index_in_tile[:, None]
         is_query = (query < length) & (k < SIZE)
         queries = tl.load(qkv + (first_token + query) * (3 * WIDTH) + column, is_query, 0.0)
-        sums, peaks, totals = empty_softmax(TILE, PADDED_SIZE)
+        sums, peaks, totals = empty_softmax(TILE, PADDED_SIZE)  # Weighted values, top scores, total weights.
         for start in range(0, length, TILE):
             key = start + index_in_tile
             is_key = (key[:, None] < length) & (k < SIZE)

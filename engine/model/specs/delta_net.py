@@ -36,7 +36,7 @@ class DeltaNetSpec(SublayerSpec, frozen=True, tag="delta_net"):
         }
 
     def cost(self, hidden_size: int) -> Cost:
-        projected_width = 2 * self.key_width + 3 * self.value_width  # Q and K, plus V, the gate and the output.
+        projected_width = 2 * self.key_width + 3 * self.value_width  # Q and K, then V, output gate and out_proj.
         state_size = self.value_width * self.key_size
         return Cost(
             weights=hidden_size * projected_width,

@@ -1,4 +1,4 @@
-"""The base class of the sublayers' specs, and the types that they share."""
+"""The base class of specs. A spec holds the sizes and options of one sublayer, such as attention or an MLP."""
 
 import sys
 from typing import Annotated, ClassVar, Self
@@ -24,7 +24,7 @@ class Cost(Struct, frozen=True, kw_only=True):
 
 
 class SublayerSpec(Struct, frozen=True, tag_field="kind"):
-    """A subclass's tag is the name of the module in `layers/` that builds the sublayer."""
+    """A subclass's msgspec `tag` is the name of the module in `layers/` that builds the sublayer."""
 
     split_fields: ClassVar[tuple[str, ...]] = ()  # The sizes that tensor parallelism divides among the ranks.
     needs_all_reduce: ClassVar[bool] = True  # Under tensor parallelism, the ranks' outputs must be summed.

@@ -1,4 +1,7 @@
-"""The `Head` of a model that generates. It fills token masks, samples, and reads back tokens and log-probabilities."""
+"""The `Head` of a model that generates. It fills token masks, samples, and reads back tokens and log-probabilities.
+
+A sample is a position whose logits are computed, and its mask lists the allowed tokens. A row is a sequence's slot.
+"""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -28,12 +31,13 @@ class SamplingHead:
         self._is_sampling_rank = ranks is None or ranks.rank == 0
 
     def record(self, is_memory_trial: bool) -> None:
+        """Capture the sampler's kernels for replay. A memory trial only measures how much memory that takes."""
         self._sampler.record(is_memory_trial)
 
     def work_during_forward(
         self, inputs: PreparedInputs, drafts: Drafts, states: Mapping[int, RequestState], wait: Callable[[], None]
     ) -> Callable[[], None] | None:
-        """A mask depends on the previous step's tokens. Filling masks during the forward pass hides that wait."""
+        """Masks need the previous step's tokens, so they are filled during the forward pass, which hides the delay."""
         if not (self._is_sampling_rank and inputs.sampling[:, fields.MASKED].any()):
             return None
 
@@ -67,7 +71,7 @@ class SamplingHead:
         for index, (prompt_samples, drawn) in enumerate(samples_by_sequence):
             result.tokens.append(tokens[drawn.start : drawn.stop])
             if any(has_no_token[prompt_samples.start : drawn.stop].tolist()):
-                result.broken.append(index)
+                result.broken.append(index)  # The sequence could not sample a token.
             if prompt_samples:
                 result.prompt_logprobs[index] = [read_logprob(in_flight, sample) for sample in prompt_samples]
                 result.prompt_ranks[index] = [int(output.item(sample, fields.RANK)) for sample in prompt_samples]
@@ -87,7 +91,7 @@ class SamplingHead:
         self._batch.send_masks()
 
     def _append_tokens(self, output: Tensor) -> None:
-        """Write the first rank's tokens to this rank's token table, as the sampler would have done."""
+        """Append the first rank's tokens to this rank's token history of each sequence, as the sampler would have."""
         batch = self._sampler.batch
         sample_at = batch.sample_at[: len(output)]
         batch.token_table[batch.rows[sample_at], batch.positions[sample_at] + 1] = output[:, fields.TOKEN].int()

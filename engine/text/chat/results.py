@@ -1,4 +1,4 @@
-"""Puts each tool result after its call.
+"""Reorders a chat's messages, so that each tool result comes after the tool call that it answers.
 
 Clients pair a result with its call by id, and send results in the order in which they finish. Most templates print no
 id, so the model can pair them only by position.
@@ -19,8 +19,8 @@ MAX_QUOTED_ARGUMENTS = 200  # Characters.
 def pair_results(turns: list[ChatTurn], takes_lone_results: bool) -> list[ChatTurn]:
     """Reorder the turns, so that each assistant message is followed by the results of its calls, in call order.
 
-    A "lone" result answers no call of that message, and is not moved. If the template would drop or refuse a lone
-    result, the result becomes a user message.
+    A "lone" result answers no call of the assistant message before it, and is not moved. `takes_lone_results` is false
+    if the chat template would drop or refuse a lone result. Such a result then becomes a user message.
     """
     paired: list[ChatTurn] = []
     call_descriptions: dict[str, str] = {}  # By id.
@@ -56,7 +56,7 @@ def match_results(
 ) -> tuple[dict[int, ChatTurn], list[ChatTurn]]:
     """The results by the index of their call, and the messages that remain.
 
-    A result is matched by its id. If no call has that id, the result is matched by its tool's name, or else by order.
+    A result is matched by id. If its id is in neither `calls` nor `earlier_ids`, it is matched by tool name, or order.
     """
     remaining = dict(enumerate(following))
     results: dict[int, ChatTurn] = {}

@@ -1,7 +1,7 @@
-"""The two shapes of one call: a JSON object with the name and the arguments, or the name and then the arguments.
+"""The two shapes of a tool call: a JSON object with the name and the arguments, or the name and then the arguments.
 
-A body is a call without its markers. `parse` returns False if the text is not a call. With `skip_opening`,
-`grammar` leaves out the body's `opening`, which the caller has already matched.
+A body is the text between a call's start and end markers. Its `opening` is the fixed text before the tool's name, which
+`grammar` leaves out if `skip_opening` is set. `parse` returns False if the text is not a tool call.
 """
 
 import json
@@ -26,7 +26,7 @@ class JsonBody:
     has_id: bool = False
 
     opening = '{"name": "'
-    markers = ()
+    markers = ()  # The delimiters that occur inside the body. JSON needs none.
 
     def write(self, call: HistoryCall) -> str:
         fields = {"name": call.name, self.arguments_key: call.arguments}

@@ -22,7 +22,7 @@ import numba
 from numba.core import serialize
 from numba.core.compiler import CompileResult
 
-KEPT_FOLDERS = 8  # Each version of the source has a folder of a few megabytes.
+KEPT_FOLDERS = 8  # The most folders to keep. Each version of the kernels' source has one, of a few megabytes.
 HASH_DIGITS = 16
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -106,7 +106,7 @@ class FunctionCache:
         return None if payload is None else CompileResult._rebuild(target_context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        if compiled.library.has_dynamic_globals:  # It holds addresses that are only valid in this process.
+        if compiled.library.has_dynamic_globals:  # The code holds addresses that are valid only in this process.
             return
         self._folder.write(self._file_name(compiled.codegen), serialize.dumps(compiled._reduce()))
 

@@ -33,7 +33,7 @@ def host_features() -> str:
 
 
 HOST_FEATURES: str = numba.config.CPU_FEATURES or host_features()
-# This must be set at import, because Numba reads it when it wraps its first function, as the kernels are imported.
+# Numba reads this setting when it first decorates a function. Importing a kernel does that, so we must set it now.
 numba.config.CPU_FEATURES = HOST_FEATURES
 
 
@@ -53,7 +53,7 @@ def also_compiled(function: Function) -> Function:
 
 
 def named_for(variant: str, function: Function) -> Function:
-    """Machine code and its cache file are named after the function, so each variant needs a name of its own."""
+    """Rename one specialization of a function, because machine code and its cache file are known by that name."""
     function.__qualname__ = re.sub(r"\W", "_", f"{function.__name__}_{variant}")
     return function
 

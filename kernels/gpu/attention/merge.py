@@ -1,7 +1,8 @@
-"""Ends a program's attention. If a span's keys were split among programs, the last one to finish merges their parts.
+"""Writes attention's output. If a span's keys were split among Triton programs, the last to finish merges the parts.
 
+A span is consecutive query tokens of one sequence. A part is one program's result, over its share of the span's keys.
 Merging in the same kernel saves a launch, and no program ever waits for another. Each program stores its part, passes a
-barrier, and increments a counter. That atomic publishes its own stores, and makes earlier programs' stores visible.
+barrier, and atomically increments a counter, which publishes its stores and makes earlier programs' stores visible.
 """
 
 import math
@@ -31,7 +32,7 @@ FLOATS_PER_WARP = 1024  # How many floats a warp reads at once while merging.
 class Parts(NamedTuple):
     outputs: Pointer  # [parts, KV heads, queries, padded size]: the attention over one part's keys
     log_totals: Pointer  # [parts, KV heads, queries]: the log-sum-exp of the part's scores, in base 2
-    arrivals: Pointer  # See `AttentionPlan.arrivals`.
+    arrivals: Pointer  # [counters, KV heads]: how many of a span's parts have finished. Zero between launches.
 
     @classmethod
     def allocate(cls, count: int, heads: Heads, tiles: AttentionTiles, plan: AttentionPlan) -> "Parts":
@@ -67,7 +68,7 @@ def _merge(
     QUERIES: tl.constexpr,
     PARTS_AT_ONCE: tl.constexpr,
 ) -> None:
-    """An online softmax over the parts. ".cg" bypasses the L1 cache, which may not have other programs' stores."""
+    """An online softmax over the parts. Loads use ".cg" to skip the L1 cache, which may lack other programs' stores."""
     size: tl.constexpr = SHAPE.padded_size
     sums = tl.zeros((query.shape[0], size), tl.float32)
     peaks = tl.full(query.shape, NO_SCORE, tl.float32)
