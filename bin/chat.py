@@ -60,7 +60,7 @@ def chat(
 
 
 def read_messages(interactive: bool) -> Iterator[str]:
-    """The user's messages that are not blank. In a pipe or a file, each line is one message."""
+    """Yields the user's messages, skipping blank ones. If the input is a pipe or a file, each line is one message."""
     with contextlib.suppress(EOFError):
         while True:
             text = read_typed_or_pasted() if interactive else input()

@@ -43,7 +43,7 @@ class OutputRules(Struct, frozen=True, array_like=True):
     eos_token_ids: list[int] = []
     grammar: str | None = None  # The grammar is in llguidance's Lark syntax.
     thinking: Thinking | None = None
-    tool_format: str | None = None
+    tool_format: str | None = None  # The key in CALL_SYNTAXES of the syntax in which tool calls are parsed.
     checked_tools: list[str] = []  # The tools whose calls are checked against their schemas at the end.
     checked_answer: str | None = None  # The answer's schema as JSON, if the grammar enforces only a part of it.
     first_text_tokens: int = sys.maxsize  # The length of the first text in a cross-encoder's pair.
@@ -54,14 +54,14 @@ class OutputRules(Struct, frozen=True, array_like=True):
 class Encoded(Struct):
     """A request that the tokenizer has checked. It is sent and queued as a `PackedRequest`."""
 
-    request: int
-    tenant: int
+    request: int  # The request's internal number.
+    tenant: int  # The number of the client or user, for fair scheduling.
     prompt: Sequence[int]
     options: Options
     rules: OutputRules = OutputRules()
     outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []})  # Each unfinished choice's output.
-    key: str = ""
-    finished_tokens: int = 0  # The token count of choices that had finished before the client resumed.
+    key: str = ""  # The name of the client's API key.
+    finished_tokens: int = 0  # If the client is resuming an interrupted answer: its finished choices' token count.
     opening_tokens: int = 0  # The length of a chat's system messages and tools. Only recurrent models need it.
 
 
@@ -109,7 +109,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
     tenant: int
     key: str
     prompt: bytes
-    outputs: dict[int, bytes]  # Each unfinished choice's output. After a restart, all that the client has been sent.
+    outputs: dict[int, bytes]  # Each unfinished choice's output. After a crash, the tokens already sent to the client.
     sampling: SharedOptions  # The options that the executor reads.
     text: SharedOptions  # The options that the detokenizer reads.
     seed: int
@@ -122,7 +122,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
     first_turn_tokens: int  # The length of a chat's system messages and tools, which other chats may share.
     recovered: bool = False  # The request was streaming before a restart.
     adapter_path: str = ""  # The server's own copy of the request's LoRA adapter, if it uses one.
-    adapter_hash: str = ""  # A hash of that adapter's files. Unlike the path, it is the same in every run.
+    adapter_hash: str = ""  # A hash of that adapter's files. Unlike the path, it survives a server restart.
 
     @classmethod
     def pack(cls, encoded: Encoded, first_turn_tokens: int = 0) -> "PackedRequest":

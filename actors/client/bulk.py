@@ -45,7 +45,7 @@ class RerankOptions(PoolingOptions, total=False):
 async def pool_each(
     events: Callable[..., AsyncGenerator[Accepted | Delta]], field: str, texts: Iterable[Any], options: dict[str, Any]
 ) -> list[list[float]]:
-    """Runs one request for each text. The first failure aborts the rest, and names its text as `field[index]`."""
+    """Embeds or scores each text in its own request. The first error aborts the rest, and names `field[index]`."""
     if isinstance(texts, str):
         raise RequestError.invalid(field, "it is one string, not a list of them")
     texts = list(texts)

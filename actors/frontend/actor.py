@@ -1,4 +1,7 @@
-"""The frontend actor, which is the server's parent process. It starts the engines, and handles signals."""
+"""The frontend actor, which is the server's parent process. It starts the engines, and handles signals.
+
+An actor is a process with one job. An engine is the actors that serve one model. The gateway is the HTTP server.
+"""
 
 import asyncio
 import contextlib
@@ -119,7 +122,7 @@ class Frontend:
         config = GatewayConfig(
             settings=server,
             log=self._shared.log_path,
-            run=self._engines.first.run,
+            run=self._engines.first.run,  # The engine's id in the log.
             directory=self._shared.directory,
             keys=self._keys,
             private_endpoint=private_endpoint,
@@ -162,7 +165,7 @@ class Frontend:
         self._stop(None)
 
     def _handle_sighup(self) -> None:
-        """SIGHUP asks for a reload. A closing terminal sends it too, and then the server stops."""
+        """SIGHUP asks for a reload. A terminal also sends SIGHUP when it closes, and in that case the server stops."""
         if terminal_has_closed():
             self._stop(None)
         elif not self._handler.draining:
@@ -173,7 +176,7 @@ class Frontend:
             self._gateway.update_run_id()
 
     def _handle_engine_failure(self, engine: Engine, error: BaseException) -> None:
-        """The server ends with its last engine, unless a reload is running or overwritten weights call for one."""
+        """Stops the server if no engine is left, unless a reload is under way or could replace overwritten weights."""
         awaits_reload = self._reloader.is_busy or engine.plan.files.is_overwritten
         if self._engines.is_last_working(engine) and not awaits_reload:
             self._stop(error)

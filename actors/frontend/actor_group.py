@@ -1,8 +1,8 @@
-"""Keeps one engine's actors running, and tells the dispatcher when one dies and when its replacement is ready.
+"""Keeps one model's processes (actors) running. The dispatcher, which sends them requests, is told of each restart.
 
-The scheduler and the executor share an epoch. When either dies a new one starts: every actor drops its requests and
-joins fresh sockets, and then the ledger's live requests are sent again. The first start is an epoch too.
-Any other actor is replaced within the epoch, so the batch and the prefix cache are not touched.
+An epoch lasts until the scheduler or an executor dies. A new epoch then starts: every actor drops its requests and
+joins fresh sockets, and the unfinished requests, which the ledger records, are sent again. The first start also
+begins an epoch. Any other actor is replaced within the epoch, so the batch and the prefix cache are not touched.
 """
 
 import asyncio
@@ -69,7 +69,7 @@ class ActorGroup:
         # True if no other engine can serve the model. An actor that dies while starting is then restarted.
         self.is_last_resort = False
         Path(self._directory).mkdir()
-        self._work_marker = WorkMarker(server_directory)
+        self._work_marker = WorkMarker(server_directory)  # Shows which request an actor was handling when it died.
         descriptors = {name: [self._work_marker.descriptor] if name in MARKING_ACTORS else [] for name in ACTORS}
         descriptors["executor"] = [self._busy_engines_descriptor]
         self.supervisor = Supervisor(server_directory, descriptors, self._notice_death)
@@ -165,7 +165,7 @@ class ActorGroup:
             raise EngineLostError(f"{cause}, and cannot be restarted, because the server's folder has been deleted.")
 
     def _drop_overwritten_draft(self) -> bool:
-        """Stops using an overwritten draft model, which changes no answer. Returns whether this call dropped it."""
+        """Drops the draft model if its files were overwritten, and returns whether it did. Answers are unaffected."""
         draft_files = self._plan.draft_files
         if not (self._config.settings.draft_model and draft_files and draft_files.is_overwritten):
             return False
@@ -181,7 +181,7 @@ class ActorGroup:
         self._events.log("actor_died", name=name, status=status, contained=name in TEXT_ACTORS)
         during_another_restart = bool(self._awaited) and child.has_started
         has_suspect = self._recover_from(name)
-        # A death that a request may have caused is not counted, because retries soon blame or acquit that request.
+        # If a request may have caused the death, it does not count toward MAX_RESTARTS: retries will find the culprit.
         if not has_suspect and not during_another_restart:
             self._restarts += 1
         self._awaited.add(name)

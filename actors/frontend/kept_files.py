@@ -1,7 +1,7 @@
-"""Keeps the files of models and adapters as they were found, so that a restarted actor reads what the first one read.
+"""Snapshots the files of models and adapters, so that a restarted actor (child process) reads the same contents.
 
-Small files are copied into the server's folder. Weights are too large to copy, so the frontend holds them open, and
-links to them in /proc. The weights then survive being deleted or replaced, but not being overwritten in place.
+Small files are copied to the server's private folder. Weights are too large, so this process holds them open and
+links to them through /proc. The weights then survive being deleted or replaced, but not being overwritten in place.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Carries out clients' commands, and gives each request to an engine."""
+"""Carries out clients' commands, and gives each request to an engine: the processes (actors) that serve a model."""
 
 import asyncio
 import time
@@ -34,7 +34,7 @@ from chairlift.engine.protocol import (
 from chairlift.engine.requests.entry import Caller, Entry
 from chairlift.engine.requests.ledger import logged_names
 
-LIGHT_BYTES = 4 << 10  # A request up to this size has too few messages for its chat template to take long.
+LIGHT_BYTES = 4 << 10  # A request up to this size with no schema is "light": it is quick to template and tokenize.
 DEADLINE_PASSED = RequestError("The request's deadline has passed.", "deadline", "deadline_seconds")
 
 
@@ -57,7 +57,7 @@ class FrontendOptions(msgspec.Struct):
 
     @property
     def has_schema(self) -> bool:
-        """An absent option has no bytes, and a null has one."""
+        """Whether any of these options is set. As raw msgpack, an absent option has no bytes, and a null has one."""
         return any(len(option) > 1 for option in (self.tools, self.response_format, self.structured_outputs))
 
 
@@ -85,6 +85,7 @@ class RequestHandler:
         )
         self.draining = False
         self._awaiting_info: set[Caller] = set()
+        # Requests to end because their deadline has passed, or their client has gone or reads too slowly.
         self._abandoned: deque[tuple[Entry, RequestError]] = deque()
         self._next_flush: asyncio.Handle | None = None
 
@@ -177,7 +178,7 @@ class RequestHandler:
             self._post_event(caller, refusal.as_event(command.id))
 
     def _route(self, command: Tokenize, task: TaskName) -> Engine:
-        """Until the models' files have been read, it is not known which model can embed or rerank."""
+        """Picks the engine. While several models load, their tasks are unknown, so embed and rerank must name one."""
         engine = self._engines.route(command.model, command.run, task)
         if task != "generate" and not (command.model or engine.task) and len(self._engines.serving) > 1:
             raise RequestError("model: the models are still loading. Name one, or retry later.", "unavailable", "model")
@@ -224,5 +225,5 @@ class RequestHandler:
         end_of_turn = time.perf_counter() + TURN_SECONDS
         while self._abandoned and time.perf_counter() < end_of_turn:
             entry, error = self._abandoned.popleft()
-            if not entry.ended:  # A client that has gone has aborted its requests, which is no failure.
+            if not entry.ended:  # If the client has disconnected, its request ends as aborted, not as failed.
                 self._engines.end_early(entry, None if error is GONE else error)

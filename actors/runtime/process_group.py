@@ -1,4 +1,4 @@
-"""The executors of one engine, joined by torch.distributed: NCCL between GPUs, and gloo between CPU processes."""
+"""Joins a model's tensor-parallel worker processes with torch.distributed: NCCL on GPUs, and gloo on CPUs."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Tells the operator, on standard error, what a long start is doing."""
+"""Tells the operator, on standard error, which stage a slow start-up has reached."""
 
 import contextlib
 import sys
@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-QUIET_SECONDS = 2.0  # A shorter start says nothing.
+QUIET_SECONDS = 2.0  # Nothing is reported until start-up has taken this long.
 TERMINAL_SECONDS = 0.2  # The time between two reports on a terminal.
 LOG_SECONDS = 5.0  # The time between two reports in a file or a pipe.
 CLEAR_LINE = "\r\x1b[K"
@@ -14,7 +14,7 @@ CLEAR_LINE = "\r\x1b[K"
 
 @contextlib.contextmanager
 def show_progress() -> Iterator[Callable[[str], None]]:
-    """Gives a function that sets the stage. A terminal's line is rewritten, and a file gets new lines."""
+    """Yields a function that names the current stage. On a terminal, each report overwrites the previous one."""
     began = time.monotonic()
     on_terminal = sys.stderr.isatty()
     finished = threading.Event()

@@ -1,5 +1,6 @@
 """A dialect is one HTTP API, such as chat completions. It reads a request's body, and writes answers and errors.
 
+A "call" is one HTTP request. The engine sends its output in increments, called deltas.
 To add an API, define a `Dialect` and give it a line in `routes.py`. The gateway and `chairlift batch` do the rest.
 """
 
@@ -30,7 +31,7 @@ class WholeResponder(Protocol):
     """Writes an unstreamed response. A dialect that never streams needs no more than this."""
 
     def whole(self, choices: list[HeldChoice]) -> Json:
-        """The unstreamed response. Any list that grows with the answer's length should be a `LongList`."""
+        """The unstreamed response. A list that grows with the answer should be a lazily encoded `LongList`."""
 
 
 class Responder(WholeResponder, Protocol):
@@ -59,8 +60,8 @@ class ApiCall:
     options: dict[str, Any]  # The engine checks their values.
     stream: bool
     make_responder: Callable[[Reply], WholeResponder]  # Called once all the prompts are accepted.
-    ignored_fields: Sequence[str] = ()  # From `Fields.ignored`.
-    needs_vocabulary: bool = False
+    ignored_fields: Sequence[str] = ()  # The body's fields that were accepted but have no effect.
+    needs_vocabulary: bool = False  # The responder needs each token's bytes, in `Reply.vocabulary`.
     needs_max_model_len: bool = False
     holds_streamed_output: bool = False  # The stream's last event repeats the whole output, so it must be kept.
 

@@ -43,13 +43,13 @@ class ForwardContext:
         return Rows(data[: len(self.batch.rows)], self._live_rows)
 
     def add_norm(self, norm: Norm) -> Rows:
-        """Add `residual_update` to the residual stream. Return the norm of the sum, written over the update."""
+        """Add `residual_update` to the residual stream. Return the normalized sum, in the update's buffer."""
         old_residual = self._swap_residual_buffer()
         self.kernels.add_norm(old_residual, self.residual_update, self.residual, norm)
         return self.residual_update
 
     def add_norm_project(self, norm: Norm, linear: AnyLinear, out: Rows | None = None) -> Rows:
-        """Add `residual_update` to the residual stream, and return the projection of the norm of the sum."""
+        """Add `residual_update` to the residual stream, and return the projection of the normalized sum."""
         out = out or self.buffer("projected", linear.outputs)
         if isinstance(linear, Linear):
             old_residual = self._swap_residual_buffer()
@@ -64,7 +64,7 @@ class ForwardContext:
         elif isinstance(linear, AdaptedLinear):
             tiles = linear.sample_tiles if self._has_only_sampled_rows else linear.token_tiles
             self.project(x, linear.linear, out)
-            self.kernels.add_lora(x, linear.lora, tiles, out)
+            self.kernels.add_lora(x, linear.lora, tiles, out)  # `tiles` groups the rows by their LoRA adapter.
         elif isinstance(linear, UnfusedGate):
             gates = self.buffer("gates", linear.outputs)
             self.project(x, linear.gate, gates)
@@ -89,7 +89,7 @@ class ForwardContext:
 
     def _use_buffers(self, allocate: Allocator, live_rows: Tensor) -> None:
         self.allocate = allocate
-        self._live_rows = live_rows
+        self._live_rows = live_rows  # A device scalar: how many rows (tokens) of each buffer are not padding.
         self.residual = self.buffer("zero", self._hidden_size, torch.float32)  # Never written, so it stays all zeros.
         self._next_residual = self.buffer("residual a", self._hidden_size, torch.float32)
         self._spare_residual = self.buffer("residual b", self._hidden_size, torch.float32)

@@ -6,7 +6,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.messages import CacheGroup, Capacity
 
 TYPICAL_TOKENS = 8192  # When memory is short, it is shared as if sequences were this long.
-FULL_BATCHES = 2  # A window or state cache ideally holds this many full batches, to leave room for cached prefixes.
+FULL_BATCHES = 2  # A window or state cache ideally fits this many times max_num_seqs, to keep cached prefixes too.
 
 
 def size_caches(
@@ -14,8 +14,9 @@ def size_caches(
 ) -> Capacity:
     """Return the capacity with every group's number of blocks set. `wanted_tokens` is --kv-cache-tokens.
 
-    `groups[0]` is always full attention. In a model without such layers, its blocks take no bytes. The other groups
-    are bounded: a sequence needs only a few of their blocks, however long the sequence is.
+    A group is the layers with one kind of cache. `groups[0]` is always full attention, and its blocks take no bytes if
+    the model has no such layers. The other groups are bounded: however long a sequence is, it holds only a `quota` of
+    their blocks. A group's `headroom` is the extra blocks that one step's prefill chunks may take.
     """
     wanted_blocks = blocks_for(wanted_tokens, capacity) if wanted_tokens else None
     ideal_full = capacity.max_num_seqs * blocks_for(min(capacity.max_model_len, TYPICAL_TOKENS), capacity)

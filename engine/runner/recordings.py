@@ -19,7 +19,7 @@ Readout = Callable[[HiddenStates, Batch], Tensor]
 
 
 class Recordings:
-    """One piece of work, recorded for several row counts, which are called buckets. A replay pads to a bucket."""
+    """One piece of work, recorded for several batch sizes (buckets). A replay pads its rows to the next bucket."""
 
     def __init__(self, kernels: Kernels, max_rows: int) -> None:
         self._kernels = kernels
@@ -28,7 +28,7 @@ class Recordings:
         self._outputs: dict[int, Tensor] = {}
 
     def record(self, work: Callable[[int], Tensor], is_memory_trial: bool) -> None:
-        """`work` takes a bucket and returns its output. Smaller buckets come later, and reuse the largest's memory.
+        """`work` takes a bucket and returns its output. The largest is recorded first, and the rest reuse its memory.
 
         A memory trial records only the largest bucket, and keeps no recording. It only allocates the memory that
         recordings need, so that what is left for the KV cache can be measured.
@@ -56,7 +56,7 @@ class RecordedDecoder:
     def __init__(
         self, model: Model, batch: Callable[[int, bool], Batch], readout: Readout, capacity: Capacity, generates: bool
     ) -> None:
-        """`batch(bucket, has_prompts)` gives the inputs. Only a model that `generates` has steps of plain decodes."""
+        """`batch(bucket, has_prompts)` gives the inputs. `generates` is False for a model that never decodes."""
         kernels = model.kernels
         self._decoder = model.decoder
         self._batch = batch
@@ -64,7 +64,7 @@ class RecordedDecoder:
         self._generates = generates
         self._token_buffers = shared_buffers(kernels, capacity.max_num_batched_tokens)
         self._sample_buffers = shared_buffers(kernels, capacity.max_samples)
-        self._mixed_passes = Recordings(kernels, capacity.max_num_batched_tokens)  # These may hold prompts or drafts.
+        self._mixed_passes = Recordings(kernels, capacity.max_num_batched_tokens)  # For prefill or draft tokens.
         self._decode_passes = Recordings(kernels, capacity.max_samples)
 
     def record(self, caches: list[Tensor], is_memory_trial: bool) -> None:

@@ -1,4 +1,4 @@
-"""What each sequence keeps on the device, in its row: its tokens, its block tables and its logit biases."""
+"""Tables on the device, with one row for each running sequence: its tokens, block tables and logit biases."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,7 @@ class RowTables:
         self._blocks_in_table = -(-capacity.max_model_len // BLOCK_SIZE)
         self._blocks_start = capacity.max_model_len
         self._biases_start = self._blocks_start + len(capacity.blocks_by_group) * self._blocks_in_table
-        self._width = self._biases_start + 2 * BIAS_ENTRIES
+        self._width = self._biases_start + 2 * BIAS_ENTRIES  # An entry is a token id and its bias's float32 bits.
         tables = device.zeros((capacity.max_num_seqs, self._width), torch.int32)
         self._flat = tables.view(-1)
         self.tokens = tables[:, : self._blocks_start]
@@ -47,7 +47,7 @@ class RowTables:
         self._write(self.biases[row, : entries.size], entries.ravel())
 
     def set_blocks(self, blocks: Iterable[tuple[int, int, int, int]]) -> None:
-        for row, group, index, block in blocks:
+        for row, group, index, block in blocks:  # A group is the layers that share one kind of cache and a block table.
             column = self._blocks_start + group * self._blocks_in_table + index
             self._changes[row * self._width + column] = block
 

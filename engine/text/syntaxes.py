@@ -1,6 +1,6 @@
 """The ways in which models write tool calls and thinking.
 
-Each syntax is described once, here. Its parser, its grammar and its detection in a template use that description.
+Each syntax is described once, here. The output parser, the grammar and the detection in chat templates all use it.
 To add a syntax, add its entry, and its flag's value to `ToolCallParser` or `ReasoningParser` in `settings.py`.
 """
 
@@ -33,13 +33,14 @@ class TurnSyntax:
 class CallSyntax:
     parsers: tuple[str, ...]  # The values of `--tool-call-parser` that select this syntax, as in vLLM.
     start: str = ""
-    body: JsonBody | NamedBody
+    body: JsonBody | NamedBody  # The tool's name and arguments, which lie between the markers `start` and `end`.
     end: str = ""
     padding: str = ""  # The white space inside the markers, and between two calls.
-    forms: tuple[Literal["single", "list"], ...] = ("single",)  # Accepted between markers. `write` uses the first.
+    # What may lie between the markers: one call, or a JSON list of calls. `write` uses the first form.
+    forms: tuple[Literal["single", "list"], ...] = ("single",)
     start_is_optional: bool = False  # A call may also begin at `body.opening`, without `start`.
     whole_answer: bool = False  # A call must be the whole answer, with no text and no other call.
-    short_ids: bool = False  # The template takes only ids of nine letters and digits.
+    short_ids: bool = False  # The template takes only tool-call ids of nine letters and digits.
     # If set, `turn` parses the output, and the fields above serve only to recognise the syntax in a template.
     # THINKING_SYNTAXES must then have an entry under the same key.
     turn: TurnSyntax | None = None

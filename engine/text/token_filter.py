@@ -6,7 +6,7 @@ from chairlift.engine.encoded import TokenFilter
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Options
 
-MAX_BAD_WORD_TOKENS = 4096  # The limit for all words together, because indexing them delays the executor's next step.
+MAX_BAD_WORD_TOKENS = 4096  # For all bad words together. Building their lookup table delays the model's next step.
 MASK_WORD_BITS = 32  # The mask has a bit for each token, and is padded to whole 32-bit words.
 
 

@@ -21,13 +21,13 @@ BOUND_STEPS = tl.constexpr(12)  # Bisection steps in `_bound_by_peaks`, which br
 
 
 class Distribution(NamedTuple):
-    logits: tl.tensor  # A pointer to the row.
+    logits: tl.tensor  # A pointer to the row: the logits from which one token is sampled.
     peak: tl.tensor  # The row's highest logit.
     inverse_temperature: tl.tensor
 
 
 class Chunks(NamedTuple):
-    """A row's chunks."""
+    """Summaries of one row of logits, which is cut into chunks of CHUNK logits."""
 
     peaks: tl.tensor  # [chunks]: each chunk's highest weight
     listed: tl.tensor  # A pointer to scratch space for a list of chunk indices.
@@ -65,7 +65,7 @@ def _list_chunks(chunks: Chunks, floor: tl.tensor) -> tl.tensor:
 def _load_listed(
     distribution: Distribution, chunks: Chunks, start: tl.tensor, listed: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
-    """Returns the chunks from entry `start` of the list on, and their weights, which are zero past `listed` entries."""
+    """Returns the indices and weights of the listed chunks from `start` on. Past the list's end, weights are zero."""
     place = start + tl.arange(0, CHUNKS_AT_ONCE)
     chunk = tl.load(chunks.listed + place, place < listed, chunks.peaks.shape[0])
     return chunk, weights_of(load_chunk(distribution.logits, chunk[:, None], VOCABULARY), distribution)
@@ -75,7 +75,7 @@ def _load_listed(
 def _bound_by_peaks(peaks: tl.tensor, count: tl.tensor, mass: tl.tensor) -> tl.tensor:
     """Returns the bits of a lower bound for the floor, without reading any logits.
 
-    At that bound, the chunks' peaks alone reach `count` and `mass`. The bound is zero if they never do.
+    At least `count` peaks lie at or above the bound, and sum to at least `mass`. If no bound does this, it is zero.
     """
     low = tl.zeros((), tl.int32)
     high = tl.full((), BITS_OF_ONE + 1, tl.int32)
@@ -121,7 +121,7 @@ def _raise_floor(
     low_mass = tl.full((), math.inf, tl.float32)
     high = tl.full((), BITS_OF_ONE + 1, tl.int32)
     high_count = 0.0
-    first_pivot = 0
+    first_pivot = 0  # Pivots are the candidate floors. Pivot 0 is `low`, so later passes start at pivot 1.
     while (high - low > first_pivot) & (low_count - high_count > 1):
         pivot_numbers = first_pivot + tl.arange(0, PIVOTS)
         pivots = tl.minimum(low + tl.cdiv(high - low, first_pivot + PIVOTS) * pivot_numbers, high - 1)

@@ -1,4 +1,4 @@
-"""Finds a program's place in a batch: a token's row in the executor's tables, or a tile in groups of unequal size."""
+"""Index arithmetic for Triton kernels: finds a token's row in a per-sequence table, or which group a tile is in."""
 
 from typing import NamedTuple
 
@@ -33,10 +33,10 @@ def row_of(table: Table, token: tl.tensor) -> tl.tensor:
 
 @jit
 def find_tile(sizes: tl.tensor, tile: tl.tensor, TILE_SIZE: tl.constexpr) -> tl.tensor:
-    """Cut each group, such as an expert's rows, into tiles. Returns the group of tile number `tile`, and its start.
+    """Groups of `sizes` items, such as each expert's tokens, are cut into tiles of up to TILE_SIZE items.
 
-    The start is the index of the tile's first item within the group. For a number past the last tile, the returned
-    group is the length of `sizes`.
+    Returns the group that holds tile number `tile`, and the index of the tile's first item within that group. For a
+    number past the last tile, the returned group is the length of `sizes`.
     """
     tiles = tl.cdiv(sizes, TILE_SIZE)
     before = tl.cumsum(tiles, 0) <= tile

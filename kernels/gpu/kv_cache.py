@@ -27,7 +27,7 @@ EXPONENT_BITS = tl.constexpr(0x7F800000)
 
 @dataclass(frozen=True)
 class HeadShape:
-    """The constants of one layer's attention."""
+    """The compile-time sizes of one layer's attention. `size` is the head size."""
 
     kv_heads: int
     group: int  # Query heads for each KV head.
@@ -88,6 +88,6 @@ def scale_pointer(cache: Cache, page: tl.tensor, offset: tl.tensor, SHAPE: tl.co
 
 @jit
 def scale_for(magnitude: tl.tensor) -> tl.tensor:
-    """The power of two at or below a head's largest magnitude. Dividing by it adds no rounding."""
+    """The power of two at or below a head's largest magnitude. Dividing by a power of two is exact."""
     bits = tl.maximum(magnitude, SMALLEST_SCALE).to(tl.int32, bitcast=True)
     return (bits & EXPONENT_BITS).to(tl.float32, bitcast=True)

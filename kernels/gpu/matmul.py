@@ -1,7 +1,7 @@
 """Projections of several rows by quantized weights, which are dequantized in registers.
 
-`moe.py` uses the same loop, `multiply_tile`. The inputs can be divided in two ways: into "splits" among the warps of
-one program, and into "parts" among several programs (split-K).
+`moe.py` uses the same loop, `multiply_tile`. The "inputs" are the matmul's K dimension, which can be divided in two
+ways: into "splits" among the warps of one program, and into "parts" among several programs (split-K).
 """
 
 from dataclasses import dataclass, replace
@@ -35,6 +35,7 @@ def tile_arguments(
     tiles: ProductTiles, linear: Linear, dtype: torch.dtype, chip: Chip, parts: int = 1
 ) -> dict[str, object]:
     """The launch arguments for a kernel that calls `multiply_tile`. `dtype` is that of the activations."""
+    # A coded format has fewer than 8 bits for each weight, and is packed in blocks of BLOCK_INPUTS inputs.
     min_inputs = max(BLOCK_INPUTS if linear.format.is_coded else 0, SMALLEST_DOT * tiles.splits)
     depth = max(tiles.depth_bytes // dtype.itemsize, min_inputs)
     loop = ProductLoop(
@@ -63,11 +64,11 @@ def _split_inputs(tile: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
 
 @jit
 def _add_product(sums: tl.tensor, weights: tl.tensor, x: tl.tensor, LOOP: tl.constexpr) -> tl.tensor:
-    """Returns sums + weights @ x.T. The weights are the left operand, which alone Hopper reads from registers."""
+    """Returns sums + weights @ x.T. The weights go on the left, as Hopper reads only that operand from registers."""
     if LOOP.splits == 1:
         sums = tl.dot(weights, tl.trans(x), sums, input_precision="ieee")
-        # Triton cannot see into inline assembly, so it waits for the product before this copy of the sums. The
-        # assembler then removes the copy, and only the wait remains.
+        # This no-op copy forces a wait: Triton cannot see into inline assembly, so it lets the asynchronous product
+        # finish first. The assembler then removes the copy, and only the wait remains.
         if LOOP.waits:
             sums = tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
     else:
@@ -123,7 +124,7 @@ def multiply_tile(
 @jit
 def _project_quantized(
     x: tl.tensor,
-    live: tl.tensor,
+    live: tl.tensor,  # Points to the number of rows that are not padding.
     matrix: Matrix,
     out: tl.tensor,
     OUT_STRIDE: tl.constexpr,

@@ -1,4 +1,4 @@
-"""Head norms, RoPE and the write to the KV cache. A program takes one token's KV head and that head's queries.
+"""Per-head RMSNorm, RoPE and the KV-cache write. A program takes one KV head of one token, with its query heads.
 
 A step with prompts launches the kernel in this file. In a step of only decodes, the attention kernel calls the same
 functions itself, which saves a launch.
@@ -23,7 +23,7 @@ from chairlift.kernels.gpu.kv_cache import (
 )
 from chairlift.kernels.interface import Batch, Heads, Rotation, Rows
 
-ELEMENTS_FOR_ONE_WARP = 1024
+ELEMENTS_FOR_ONE_WARP = 1024  # A program with more query elements than this gets four warps.
 
 
 class RopeArguments(NamedTuple):
@@ -43,7 +43,7 @@ def rope_arguments(rotation: Rotation, batch: Batch) -> dict[str, Any]:
     scaling = rotation.query_scales, rotation.positions_per_scale
     return {
         "rope": RopeArguments(batch.rope_positions, rotation.table, *rotation.norm_arguments, *scaling),
-        "PAIRS": rotation.table.shape[1] // 2,
+        "PAIRS": rotation.table.shape[1] // 2,  # How many pairs of a head's elements RoPE rotates.
         "STORES": rotation.writes_kv_cache,
     }
 
@@ -148,7 +148,7 @@ def _rotate_and_store(
     qkv: tl.tensor,
     rope: RopeArguments,
     blocks: Table,
-    live: tl.tensor,
+    live: tl.tensor,  # Points to the number of tokens that are not padding.
     cache: Cache,
     SHAPE: tl.constexpr,
     PADDED_GROUP: tl.constexpr,

@@ -11,7 +11,7 @@ from msgspec import Struct
 from chairlift.engine.api.chat_forms import argument, object_schema
 from chairlift.engine.api.json_pieces import Json
 
-# The editor's versions in which a command or an argument changed. Their dates make them sort in order.
+# The text editor tool's versions that changed a command or an argument. Comparing them as strings orders them by date.
 EDITOR_WITHOUT_UNDO = "text_editor_20250429"
 EDITOR_WITH_INSERT_TEXT = "text_editor_20250728"
 FILE_ARGUMENTS = {

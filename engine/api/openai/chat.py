@@ -1,4 +1,4 @@
-"""The dialect of `/v1/chat/completions`."""
+"""Reads the requests of `/v1/chat/completions`, and writes its responses."""
 
 import functools
 
@@ -32,7 +32,7 @@ def read_call(body: Json) -> ApiCall:
     )
 
 
-def take_output_top_count(fields: Fields) -> int | None:
+def take_output_top_count(fields: Fields) -> int | None:  # The `top_logprobs` count, or None if logprobs are off.
     count: int = fields.take("top_logprobs", TopCount, 0)
     if fields.take("logprobs", bool):
         return count
@@ -73,12 +73,12 @@ class ChatResponder(ChoicesResponder):
 
     def _tool_call(self, call: ToolCall) -> Json:
         index_field = {"index": call.index} if self._format.stream else {}
-        if not call.id:
+        if not call.id:  # Only the first piece of a streamed tool call has the id and the name.
             return index_field | {"function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
         return index_field | {"id": call.id, "type": "function", "function": function}
 
-    def _logprobs(self, run: TokenRun) -> list[Json]:
+    def _logprobs(self, run: TokenRun) -> list[Json]:  # A run is some consecutive tokens, with their logprobs.
         return [
             self._token_entry(token, logprob) | {"top_logprobs": [self._token_entry(*pair) for pair in top_logprobs]}
             for token, logprob, top_logprobs in with_logprobs(run, self._format.output_top_count)

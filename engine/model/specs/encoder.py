@@ -8,7 +8,7 @@ from chairlift.engine.model.specs.sublayer import Cost, Positive, Size, Sublayer
 
 
 class EncoderSpec(Struct, frozen=True):
-    token_types: Size
+    token_types: Size  # BERT's `type_vocab_size`: the number of segment embeddings.
     first_position: Annotated[int, Meta(ge=0)]  # The row of the position embeddings for a prompt's first token.
     layer_norm_eps: Positive
 

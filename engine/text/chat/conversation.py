@@ -1,4 +1,7 @@
-"""Rewrites a conversation to suit its chat template. A turn is one message, and a result is a tool's output."""
+"""Rewrites a conversation to suit its chat template. `TemplateTraits` says what the template can render.
+
+A turn is one message, a call is a tool call, and a result is a tool's output.
+"""
 
 import hashlib
 import re
@@ -96,7 +99,7 @@ def may_repeat(role: str, traits: TemplateTraits) -> bool:
 
 
 def place_text_beside_calls(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
-    """Move text out of messages with calls if the template loses it, before or after the user's last message."""
+    """Move text that the template would lose beside calls. Turns after the last user message have their own rule."""
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     past, current = turns[: last_user + 1], turns[last_user + 1 :]
     if not traits.text_beside_past_calls:
@@ -107,7 +110,7 @@ def place_text_beside_calls(turns: list[ChatTurn], traits: TemplateTraits) -> li
 
 
 def with_text_after_results(turns: list[ChatTurn]) -> list[ChatTurn]:
-    """Move the text of a message with calls to the start of the assistant's next answer, which is added if missing."""
+    """Move the text of a message with calls to the start of the next assistant answer. If there is none, add one."""
     fitted = []
     moved_texts: list[ChatTurn] = []
     for turn in turns:

@@ -1,8 +1,8 @@
 """The string `format` values that pydantic and zod put in schemas.
 
-A grammar enforces a format's entry in PATTERNS, and its entry in CHECKS validates the finished output. zod adds its own
-`pattern` to most formats, so those need no entry. JSON Schema's standard formats need no entry in CHECKS, because
-jsonschema_rs validates them.
+PATTERNS has the regexes that the grammar enforces while decoding, and CHECKS has functions that validate the finished
+output. A format for which zod adds its own `pattern` to the schema needs neither. JSON Schema's standard formats need
+no entry in CHECKS, because jsonschema_rs validates them.
 """
 
 import base64

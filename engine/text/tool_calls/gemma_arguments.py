@@ -1,4 +1,4 @@
-"""Gemma 4's arguments: like JSON, but keys are bare and sorted, and a string lies unescaped between two markers."""
+"""Gemma 4's tool-call arguments: like JSON, but keys are unquoted and sorted, and strings lie raw between QUOTEs."""
 
 import json
 import re
@@ -35,6 +35,7 @@ class GemmaArguments:
         return write_value(arguments)
 
     def parse(self, scanner: Scanner, schema: Schema, emit: Emit) -> Scan[None]:
+        """Converts the streamed arguments to JSON, and passes each piece to `emit`."""
         depth = 0
         while True:
             if (yield from scanner.accept(QUOTE)):
@@ -77,7 +78,7 @@ class ValueGrammar:
             self._lark.define(name, either(map(self._branch, self._schema.branches(node))))
         return self._rule_names[key]
 
-    def _branch(self, branch: Node) -> str:
+    def _branch(self, branch: Node) -> str:  # A branch is one alternative of a schema, as in `anyOf`.
         if "enum" in branch:
             return either(self._lark.text(write_value(each)) for each in branch["enum"])
         match branch.get("type"):

@@ -1,7 +1,7 @@
 """Reads AWQ and GPTQ checkpoints.
 
 Both store a matrix as three tensors, `qweight`, `scales` and `qzeros`, whose last dimension is the outputs. A "word" is
-an int32 that holds several quantized numbers.
+an int32 that holds several quantized numbers. A `Tiling` says which weights share a scale.
 """
 
 from dataclasses import replace
@@ -80,10 +80,10 @@ class GptqReader(QweightReader):
         return replace(quantized.integer_weight(values, bits, tiling, scales.T, zero_points.T), order=order)
 
     def _unpack_zero_points(self, module: str, words: Tensor, bits: int, outputs: int) -> Tensor:
-        """GPTQ's first layout stores each zero point minus one.
+        """Returns signed zero points. GPTQ's v1 checkpoint format stores each zero point minus one.
 
-        Some symmetric checkpoints claim that layout and store the true zero points, as Qwen3.5's do. They are
-        recognised because every stored zero point is the middle of the range.
+        Some symmetric checkpoints claim to be v1 but store the true zero points, as Qwen3.5's do. They are
+        recognised because every stored zero point is the middle of the range, which unpacks to 0.
         """
 
         def unpack(stored: Tensor) -> Tensor:
@@ -91,13 +91,13 @@ class GptqReader(QweightReader):
 
         zero_points = unpack(words)
         if self.options.zero_points_less_one and zero_points.any():
-            # The quantizer subtracted from whole words, so a zero borrowed from its neighbour. Add to whole words too.
+            # The quantizer subtracted the ones from packed words, with borrows, so add them back to packed words.
             zero_points = unpack(words + ONE_IN_EACH_NUMBER[bits])
         if self.options.symmetric and zero_points[:, 0].any():
             raise StartError(f"The zero points of {module} do not fit the config's sym and checkpoint_format.")
         return zero_points
 
     def _skip_zero_bias(self, stored_name: str) -> None:
-        """AutoGPTQ stores a bias for every matrix. A bias of zeros counts as read, since the model may not use it."""
+        """Marks an all-zero bias as read, because AutoGPTQ stores a bias even for a matrix that should have none."""
         if self.has(stored_name) and self.read_stored(stored_name, FLOATS).any():
             self.unread.add(stored_name)

@@ -1,7 +1,8 @@
 """The delta rule for long runs, in its chunked (WY) form: a chunk of tokens at a time, on tensor cores.
 
+A "run" is all the tokens that one sequence has in this step. RUNS is the padded number of runs.
 Take a chunk's normalised queries Q and keys K, its values V and write strengths b, and the state S before it. Let g be
-the running sum of its log decays, and D[i, j] = exp(g[i] - g[j]). The corrections U that its tokens write then solve
+the running sum of the log decays, and D[i, j] = exp(g[i] - g[j]). The corrections U that the tokens write to S solve
 
     (I + strictly_lower(b D * K K^T)) U = b (V - exp(g) K S)
 
@@ -75,7 +76,7 @@ def _inverse_length(vectors: tl.tensor) -> tl.tensor:
 
 @jit
 def _invert(lower: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The inverse of I + lower, by block forward substitution: each round doubles the solved blocks on the diagonal.
+    """The inverse of I + lower, by block forward substitution: each round doubles the inverted blocks' size.
 
     Summing a series in powers of `lower` takes fewer products, but would lose all precision when keys repeat.
     """
@@ -135,7 +136,7 @@ def _scan_chunk(
     run: SequenceRun,
     start: tl.tensor,
     head: tl.tensor,
-    v: tl.tensor,
+    v: tl.tensor,  # The indices of the state's rows (value dimensions) that this program handles.
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
     """Store one chunk's outputs, and return the state after it.

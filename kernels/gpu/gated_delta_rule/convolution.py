@@ -1,6 +1,7 @@
 """The causal depthwise convolution of queries, keys and values, followed by SiLU.
 
-A program takes some channels of one chunk of a run, and slides a window of inputs along it in registers.
+A "run" is all the tokens that one sequence has in this step, and a "history" is the few inputs just before a token.
+A program takes some channels of one chunk of a run, and slides a window of inputs along the chunk in registers.
 """
 
 import triton.language as tl
@@ -57,7 +58,7 @@ def _convolve(
     out: tl.tensor,
     histories: tl.tensor,
     runs: StepRuns,
-    RUNS: tl.constexpr,  # None if every run is one decode.
+    RUNS: tl.constexpr,  # The padded number of runs, or None if every run is a single decode token.
     STRIDE: tl.constexpr,
     SHAPE: tl.constexpr,
     HISTORY: tl.constexpr,
@@ -67,7 +68,7 @@ def _convolve(
     first = 0
     if RUNS is not None:
         index, first = find_chunk(runs, tl.program_id(1), SHORTEST=1, RUNS=RUNS, CHUNK=CHUNK)
-    if index < tl.load(runs.live):
+    if index < tl.load(runs.live):  # `live` is the number of runs, without padding.
         run = read_run(runs, index, SHAPE)
         channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
         inside = channel < SHAPE.channels
@@ -93,7 +94,7 @@ def _convolve(
 
         # The new history may overwrite the old one in the same block. Only the first chunk reads the old history, so
         # its program also writes the new one, which avoids a race.
-        if (first == 0) & run.is_kept:
+        if (first == 0) & run.is_kept:  # A run that only verifies draft tokens is not kept.
             last = _inputs_before(run.tokens, channel, x, histories, run, STRIDE, SHAPE, HISTORY)
             tl.debug_barrier()
             for slot in tl.static_range(HISTORY):

@@ -92,16 +92,16 @@ class Callee(NamedTuple):
 
 class ParsedTool(NamedTuple):
     function: Json  # In the engine's form.
-    is_deferred: bool
+    is_deferred: bool  # The tool is left out of the prompt until the model finds it with a tool search.
 
 
-SINGLE_TOOLS: dict[str, type] = {"function": FunctionTool, "custom": CustomTool}
+SINGLE_TOOLS: dict[str, type] = {"function": FunctionTool, "custom": CustomTool}  # What a namespace may hold.
 TOOLS: dict[str, type] = {**SINGLE_TOOLS, "namespace": Namespace, **BUILTIN_TOOLS}
 NAMED_CHOICES: dict[str, type] = {"function": ToolName, "custom": ToolName, **BUILTIN_TOOLS}
 
 
 class Tools:
-    """Reads lists of tools, from the request and from its items. `field` names the list in errors."""
+    """Reads lists of tools, from the request's `tools` and from its `input` items. `field` names the list in errors."""
 
     def __init__(self) -> None:
         self.toolbox = Toolbox()
