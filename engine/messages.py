@@ -6,7 +6,7 @@
                               executor
 
 The frontend numbers the requests. Choice n of a request has the request's number plus n, and the scheduler runs each
-choice as a sequence of its own.
+choice as a sequence of its own. A row is a running sequence's index in the executor's tables.
 """
 
 from typing import Any, Literal
@@ -19,7 +19,7 @@ from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, Top
 Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest tokens in its place.
 
 NO_REQUEST = 0  # Requests are numbered from 1.
-MAX_UNVERIFIED_TOKENS = 16  # The two steps in flight can hold this many tokens of a sequence, drafts included.
+MAX_UNVERIFIED_TOKENS = 16  # The most tokens, drafts included, that one sequence has in the two steps in flight.
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
@@ -46,7 +46,7 @@ class GenerateTask(Message):
     tenant: int = 0
     key: str = ""
     light: bool = False  # As in `TokenizeTask`.
-    brief_accepted: bool = False  # Copied from the client's `Generate` command.
+    brief_accepted: bool = False  # The client wants only the numeric and boolean options echoed back to it.
 
 
 Task = TokenizeTask | GenerateTask
@@ -66,7 +66,7 @@ class PackedTokens(Message):
 
     request: int
     token_ids: Raw
-    pieces: Raw
+    pieces: Raw  # The bytes that each token stands for.
 
 
 class Failed(Message):
@@ -134,7 +134,7 @@ class NewRequest(Struct, array_like=True, gc=False):
 class DraftWork(Struct, array_like=True, gc=False):
     """What the draft model computes at the start of a step."""
 
-    chunks: list[tuple[int, int, int]]  # (row, first position, tokens) for rows that only catch up, and draft nothing.
+    chunks: list[tuple[int, int, int]]  # (row, first position, tokens) that only fill the draft model's KV cache.
     rows: dict[int, int]  # The rows to draft for, and how many of their tokens are in the draft model's cache.
     acceptance: float  # How often the draft model's guesses have been right.
     min_gain: float  # One more draft pass is worth its time if it adds this many tokens to the step.
@@ -157,9 +157,9 @@ class Step(Message):
     decodes: list[int]  # Rows that compute their last token.
     chunks: list[tuple[int, int]]  # The prefill chunks: (row, number of tokens).
     draft_budget: dict[int, int] = {}  # How many draft tokens each decoding row may verify.
-    min_acceptance: list[float] = []  # For each draft position, the chance of acceptance that repays checking it.
+    min_acceptance: list[float] = []  # For each draft position, the acceptance chance at which verifying breaks even.
     draft_work: DraftWork | None = None
-    min_batch_gain: float = 0.0  # The extra tokens that the batch's drafts must yield to repay one stall of the GPU.
+    min_batch_gain: float = 0.0  # The extra tokens that drafts must yield to repay each wait that they cause the GPU.
 
 
 class StepResult(Message):
@@ -209,7 +209,7 @@ class Generated(Message):
     finished: dict[int, FinishReason] = {}
     drafted: dict[int, int] = {}  # How many draft tokens the step checked.
     logprobs: dict[int, list[Logprob]] = {}
-    # The next three fields come with a sequence's first token. `begun` lists only the choices that begin now.
+    # The next three fields come with a sequence's first token. Each request in `begun` is cut down to such sequences.
     begun: list[PackedRequest] = []
     prompt_logprobs: dict[int, PromptLogprobs] = {}
     cached_tokens: dict[int, int] = {}
@@ -275,7 +275,7 @@ class CacheGroup(Struct, frozen=True):
         return self.kind == "state"
 
     def quota(self, length: int, block_size: int) -> int:
-        """The most blocks that a sequence of up to this length holds, apart from those of a long chunk."""
+        """The most blocks that a sequence of up to this length holds. Prefill chunks can take more: see `headroom`."""
         if self.window is None:
             # One saved state that is not cached yet, the state that a step reads, and the states that it may write.
             return 2 + -(-MAX_UNVERIFIED_TOKENS // block_size)

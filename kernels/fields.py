@@ -1,11 +1,11 @@
-"""The columns of the sampler's input and output. Each sampled position has one row of float32 in each."""
+"""The columns of the sampler's input and output. Both are float32 matrices, with a row per sampled position."""
 
 # Input
 TEMPERATURE = 0  # Zero means greedy decoding.
 TOP_K = 1  # Zero means no limit.
 TOP_P = 2
 MIN_P = 3
-KEY_LOW = 4  # `KEY_LOW` and `KEY_HIGH` are the sequence's random key. Each has 24 bits, which a float32 holds exactly.
+KEY_LOW = 4  # With `KEY_HIGH`, the seed of the sequence's random draws. Each has 24 bits, so it is exact in float32.
 WANTS_LOGPROB = 5
 TOP_LOGPROBS = 6  # How many of the likeliest tokens to report.
 GIVEN = 7  # Whether to score the prompt's next token instead of drawing one, for prompt log-probabilities.

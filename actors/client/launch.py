@@ -23,7 +23,7 @@ class LaunchedClient(Client):
     """A client that owns its engine. Other clients can connect to `endpoint`, or `url`, until this one is closed."""
 
     def __init__(self, process: subprocess.Popen[bytes], private: str, public: str, url: str | None) -> None:
-        super().__init__(private, key="")
+        super().__init__(private, key="")  # `private` and `public` are endpoints. The private one needs no API key.
         self.endpoint = public
         self.url = url
         self.pid = process.pid

@@ -9,7 +9,7 @@ from chairlift.engine.errors import StartError
 
 NO_USAGE_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 
-# Despite its name, this works on Linux too: the node's address becomes 127.0.0.1, and Ray's services bind to it.
+# Despite its name, the variable works on Linux too: Ray takes 127.0.0.1 as the node's address, and binds only there.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
@@ -49,7 +49,7 @@ def prepare_home(home: Path) -> None:
 
 
 def is_private(folder: Path) -> bool:
-    """Compiled kernels are loaded from the folder, so no other user may own it, link it or write to it."""
+    """Compiled kernels are loaded from the folder, so no other user may write to it, or own it or its symlink."""
     owners = {folder.lstat().st_uid, folder.stat().st_uid}
     others_can_write = folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return owners == {os.getuid()} and not others_can_write

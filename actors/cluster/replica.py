@@ -28,7 +28,7 @@ class Requester(NamedTuple):
 
 
 class Replica:
-    """The first argument of each call, `prefix_hashes`, is read only by the router."""
+    """`events` and `ask` ignore `prefix_hashes`. Only the request router reads that argument, to pick a replica."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         bind_replica_port_to_node_address()
@@ -70,7 +70,7 @@ class Replica:
         return msgspec.msgpack.encode([event])
 
     async def check_health(self) -> None:
-        """Ray calls this. The engine replaces its own actors, so Ray need only replace an engine that has given up."""
+        """Ray calls this. An engine restarts its own crashed processes, so this fails only once it has given up."""
         has_exited = psutil.Process(self._engine.pid).status() == psutil.STATUS_ZOMBIE
         if has_exited or (await self._client.health()).state == "failed":
             raise RuntimeError("The engine has stopped.")
@@ -82,7 +82,7 @@ class Replica:
 def bind_replica_port_to_node_address() -> None:
     """Keeps a replica's gRPC port off other interfaces. Call this in a deployment's constructor, before Ray binds.
 
-    Ray binds `[::]:0` and has no setting for that, so the function that it binds with is replaced. Other replicas
+    Ray binds `[::]:0` and has no setting for the address, so this patches Ray's binding function. Other replicas
     reach the port at the node's address, which on one machine is 127.0.0.1.
     """
     ray_replica.add_port_to_grpc_server = add_port_at_node_address  # type: ignore[attr-defined]

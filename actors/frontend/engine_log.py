@@ -17,7 +17,7 @@ class EngineLog:
     def __init__(self, logfile: LogFile, monitor: Monitor) -> None:
         self.run = secrets.token_hex(4)
         self._logfile = logfile
-        self._monitor = monitor
+        self._monitor = monitor  # Keeps the metrics and writes the console's lines.
         self._monitor_has_failed = False
 
     def log(self, event: str, **fields: Any) -> None:

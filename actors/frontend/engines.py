@@ -1,4 +1,4 @@
-"""A server's engines. Each model has a serving engine, and during a reload another may start or finish beside it."""
+"""A server's engines. One engine serves each model, but in a reload an old engine and its replacement can both run."""
 
 import asyncio
 import time
@@ -14,14 +14,15 @@ from chairlift.engine.settings import Settings
 
 POLL_SECONDS = 0.05
 LAST_REPORT_SECONDS = 0.5  # Long enough for an idle scheduler to send its last report for the metrics.
-# All requests of one HTTP call go to one engine, by its run id. A replaced engine accepts them for up to this long.
+# One HTTP call can make several engine requests, which all name one engine by its run id (a random id of that engine).
+# After an engine has been replaced, it still accepts such requests for up to this long.
 FOLLOW_UP_SECONDS = 30.0
 
 
 class Engines:
     def __init__(self, shared: ServerResources, models: list[Settings], on_switch: Callable[[], None]) -> None:
         self._shared = shared
-        self._on_switch = on_switch  # Called when another engine may have become the first.
+        self._on_switch = on_switch  # Called when `self.first` may have changed.
         self.all: list[Engine] = []  # Every engine that has processes.
         self._by_run: dict[str, Engine] = {}  # The engines that a request may ask for by their run id.
         self.serving = [self._create(settings) for settings in models]  # A failed engine stays in this list.
@@ -36,7 +37,7 @@ class Engines:
 
     @property
     def have_requests(self) -> bool:
-        return any(engine.ledger.entries for engine in self.all)
+        return any(engine.ledger.entries for engine in self.all)  # A ledger has an entry for each live request.
 
     @property
     def state(self) -> State:
@@ -65,7 +66,7 @@ class Engines:
         next(engine for engine in self.all if entry.request in engine.ledger.entries).end_early(entry, error)
 
     def dispatch(self) -> bool:
-        """Sends some waiting requests to the actors. Returns whether more could be sent right away."""
+        """Sends some waiting requests to the engines' processes. Returns whether more could be sent right away."""
         busy = [engine for engine in self.all if engine.ledger.entries and engine.runs_on("cpu")]
         self._shared.busy_engines.set(len(busy))  # The busy engines' executors divide the cores.
         has_more = [engine.dispatch() for engine in self.all]
@@ -119,7 +120,7 @@ class Engines:
         self._on_switch()
 
     async def replace(self, old: Engine, plan: EnginePlan) -> None:
-        """The old engine serves until the new one is ready. If this fails, the old engine goes on or is started again.
+        """The old engine serves until the new one is ready. If loading fails, the old engine goes on or is restarted.
 
         If both do not fit in memory, new requests wait while the old engine finishes and the new one loads.
         """
@@ -166,6 +167,7 @@ class Engines:
             self._retire(engine)
 
     async def delete_unused(self, kept_files: KeptFiles) -> None:
+        """Deletes the snapshots of model and adapter files that no engine or request uses any more."""
         unused = kept_files.paths.difference(*(engine.plan.kept_folders for engine in self.all + self.serving))
         if unused:  # Live requests may still have the adapters that they began with.
             unused.difference_update(*(engine.ledger.adapter_paths for engine in self.all))
@@ -189,6 +191,7 @@ class Engines:
 
     def _queue_requests_at(self, new: Engine, instead_of: Engine) -> None:
         """Sends new requests to an engine that has yet to start, where they wait."""
+        # If the old weights were overwritten, no rollback is possible, so processes that die starting are restarted.
         new.actors.is_last_resort = instead_of.plan.files.is_overwritten
         self._switch(instead_of, new)
 

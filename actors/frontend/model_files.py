@@ -36,7 +36,7 @@ def keep_model(
     max_model_len: int | None = None,
     chat_template_file: str | None = None,
 ) -> tuple[KeptFolder, Checkpoint]:
-    """Downloads the model if necessary. The checkpoint is read from the kept folder, and points into it."""
+    """Downloads the model if needed, and snapshots it into a "kept" folder, which the checkpoint's paths point into."""
     source = find_model(model, revision)
     if gguf_file := find_gguf_file(source):
         kept = kept_files.keep(gguf_file.parent, copied=(), held=part_names(gguf_file.name))
@@ -54,7 +54,7 @@ def keep_model(
 
 
 def with_own_tokenizer_file(checkpoint: Checkpoint) -> Checkpoint:
-    """Extracts a GGUF file's tokenizer, so that only the executor needs the GGUF file, which may be overwritten."""
+    """Saves a GGUF file's tokenizer separately, so that overwriting the GGUF file can affect only the executor."""
     path = Path(checkpoint.folder, TOKENIZER)
     if not path.exists():
         unfinished = path.with_suffix(".part")
@@ -78,7 +78,7 @@ def encode_requests_alike(one: Checkpoint, other: Checkpoint) -> bool:
 
     try:
         return encoding_inputs(one) == encoding_inputs(other)
-    except StartError:  # The server's folder has been deleted.
+    except StartError:  # The folder with the snapshots has been deleted.
         return False
 
 

@@ -1,4 +1,4 @@
-"""The public socket: reads clients' commands, and sends each client its events without ever waiting for one."""
+"""The public ZeroMQ socket: reads clients' commands and sends their events, and never blocks on a slow client."""
 
 import asyncio
 import contextlib
@@ -46,9 +46,9 @@ class CommandId(msgspec.Struct):
 
 @dataclass(slots=True, eq=False)
 class Peer:
-    caller: Caller
+    caller: Caller  # The engine's side of this connection: its live requests and unsent events.
     credential: str  # The key that the client authenticated with, or empty if none was needed.
-    descriptor: int
+    descriptor: int  # The connection's file descriptor.
     backlog: Backlog = field(default_factory=Backlog)
     large_frames: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)
 
@@ -102,7 +102,7 @@ class PublicSocket:
             maxmsgsize=MAX_MESSAGE_BYTES,
             handshake_ivl=HANDSHAKE_MS,
             tcp_keepalive=1,
-            # With a domain, every peer needs a handshake. That shuts out ZMTP 1.0, which a web page could imitate.
+            # A ZAP domain makes every peer authenticate, which shuts out ZMTP 1.0. A web page could imitate ZMTP 1.0.
             zap_domain=b"chairlift",
         )
         self._connection_limit = ConnectionLimit(self._socket, private_endpoint)
@@ -117,10 +117,10 @@ class PublicSocket:
     def bind(self, endpoint: str) -> str:
         """Returns the address with any wildcard filled in."""
         self._address = PublicAddress(self._socket, endpoint, self._keys)
-        self._reader.poke()
+        self._reader.poke()  # Using a ZeroMQ socket can swallow its "readable" signal, so `poke` checks for input.
         return self._address.endpoint
 
-    def rebind_if_secret_changed(self) -> None:
+    def rebind_if_secret_changed(self) -> None:  # A recreated key file has a new secret, which needs a new bind.
         if self._address:
             self._address.rebind_if_secret_changed()
             self._reader.poke()
@@ -185,7 +185,7 @@ class PublicSocket:
         return self._socket.recv(NOBLOCK, copy=False)
 
     def _close_connection(self, peer: Peer, error: RequestError) -> None:
-        """Sending the error shows whether the client has gone. If so, its descriptor may have been reused."""
+        """Sends the error, then hangs up, unless the send shows that the client left: its descriptor may be reused."""
         if self._begin_message(peer):
             self._finish_message(peer, [error.as_event(None)])
         if peer.caller.address in self._peers:

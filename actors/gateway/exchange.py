@@ -1,4 +1,4 @@
-"""Turns the engine's deltas into a call's response, once all of the call's prompts have been accepted."""
+"""Turns the engine's deltas (pieces of output) into one HTTP response, once the engine has accepted every prompt."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -12,14 +12,14 @@ from chairlift.engine.api.replies import HeldChoice, Reply, texts_of
 from chairlift.engine.protocol import Accepted, Delta
 
 Events = AsyncGenerator[Accepted | Delta]
-MAX_UNMERGED_TOKENS = 16  # A delta with more tokens than this was merged while it waited in a backlog.
+MAX_UNMERGED_TOKENS = 16  # A delta with more tokens than this is several deltas, merged while they waited unread.
 
 
 class Exchange:
     def __init__(
         self, call: ApiCall, reply: Reply, streams: list[Events], memory: CallMemory, pacer: LoopPacer
     ) -> None:
-        self.responder = cast(Responder, call.make_responder(reply))  # A call that streams has a full `Responder`.
+        self.responder = cast(Responder, call.make_responder(reply))  # Some responders can only do `whole`.
         self.reply = reply
         self._streams = cast(list[AsyncIterator[Delta]], streams)
         self._memory = memory
@@ -71,7 +71,7 @@ class Exchange:
         return [choices[index] for index in sorted(choices)]
 
     async def _read_to_prompt_logprobs(self, prompt: int) -> list[Delta]:
-        """Reads up to choice 0's first delta. Only it has the prompt's log-probabilities, which all choices need."""
+        """Reads through choice 0's first delta, the only one with the prompt logprobs. Every choice must show them."""
         deltas = []
         async for delta in self._streams[prompt]:
             await self._move_to_reply(prompt, delta)

@@ -17,7 +17,7 @@ from chairlift.actors.runtime.connections import has_vanished
 
 MAX_HEAD_BYTES = 64 << 10  # The head is the request line and the headers.
 MAX_HEADERS = 256
-MAX_PIPELINED = 16  # Requests that were sent before the answer to an earlier one.
+MAX_PIPELINED = 16  # How many requests may queue on a connection behind the one that is being answered.
 FEED_BYTES = 8 << 10  # The parser gets this much at a time, and the limits are checked in between.
 WRITE_BUFFER_BYTES = 16 << 10  # Writing pauses when this much waits outside the kernel's buffer.
 # Timeouts count periodic checks instead of seconds, so that a pause of this process does not time out its clients.
@@ -27,7 +27,7 @@ TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}  # Se
 
 
 def enable_tcp_keep_alive(listener: socket.socket) -> None:
-    """An unstreamed call sends nothing while it waits, so only TCP probes can detect that the client's host is gone.
+    """Nothing is sent until an unstreamed response is ready, so only TCP probes detect that the client's host is gone.
 
     Accepted connections inherit these options.
     """
@@ -38,7 +38,7 @@ def enable_tcp_keep_alive(listener: socket.socket) -> None:
 
 
 class ConnectionTable:
-    """At its limit, a new connection takes the place of the one that has been idle for longest.
+    """The open connections. When the table is full, a new connection replaces the one that has been idle for longest.
 
     A connection is idle while it waits for a request, or for the rest of one.
     """

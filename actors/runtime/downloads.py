@@ -25,7 +25,7 @@ SMALL_FILE = re.compile(r"(?!(tekken|vocab)\.json)(\d+_\w+/|additional_chat_temp
 HUB_NAME = re.compile(r"(?P<repository>([\w.-]+/)?[\w.-]+)(:(?P<tag>[^:\s]+))?", re.ASCII)
 HUB_URL = re.compile(r"(https?://)?(huggingface|hf)\.co/(?P<name>[^/]+/[^/?]+)")
 NAMING_ADVICE = "Give a folder, a .gguf file, or a Hugging Face name: ORG/NAME, or for GGUF, ORG/NAME:Q4_K_M."
-BRIEF_TIMEOUT_SECONDS = 2  # How long a model that could start without the hub waits for it.
+BRIEF_TIMEOUT_SECONDS = 2  # How long to wait for the hub when the cached files are enough to start.
 
 Result = TypeVar("Result")
 
@@ -51,7 +51,7 @@ def find_local(model: str) -> Path | None:
         if path.is_dir():
             return path.resolve()
         if path.is_file():
-            return path.parent.resolve() / path.name  # A link is not resolved, as its name finds the other GGUF parts.
+            return path.parent.resolve() / path.name  # Keep a symlink's name: other GGUF parts are found by that name.
     except (OSError, RuntimeError) as error:  # `expanduser` raises RuntimeError for a user that does not exist.
         raise StartError(f"Cannot read {model}: {error}") from None
     return None
@@ -71,8 +71,9 @@ def find_model(model: str, revision: str | None) -> Path:
         return path
     repository, tag = parse_hub_name(model)
     receipt = hub.Receipt(repository, revision, kind=tag or "model")
-    if path := receipt.read():
+    if path := receipt.read():  # A receipt records a finished download, so that we need not ask the hub again.
         return path
+    # Earlier releases of Chairlift recorded their downloads in another place.
     if path := hub.find_older_download(f"{repository}:{tag.upper()}" if tag else repository, revision):
         return path if tag else add_small_files(repository, path.parent, receipt)
     try:

@@ -48,7 +48,7 @@ def sse_event(event: Json) -> bytes:
 
 
 class BlockResponder(ABC):
-    """Streams one block at a time. A dialect says which events open a block, add to it and close it."""
+    """Streams one block at a time. Each API's subclass supplies the events that open, extend and close a block."""
 
     def __init__(self) -> None:
         self._open_block: Block | None = None
@@ -62,7 +62,7 @@ class BlockResponder(ABC):
         return b""
 
     def _events(self, delta: Delta) -> Iterator[Json]:
-        if self._open_block and delta.tool_calls and not delta.tool_calls[0].id:
+        if self._open_block and delta.tool_calls and not delta.tool_calls[0].id:  # No id: the open tool call continues.
             yield from self._block_content(self._open_block, delta.tool_calls[0].arguments)
         for block, content in blocks_of(delta):
             if block != self._open_block:

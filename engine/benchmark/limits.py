@@ -28,7 +28,7 @@ class WorkloadTokens(NamedTuple):
     """The tokens that a workload computes, if all its requests run in one batch."""
 
     common_prefix: int  # The length of the prefix that all prompts share. It is computed once.
-    prefill: NDArray[np.int64]  # The position of each prompt token.
+    prefill: NDArray[np.int64]  # For each computed prompt token, its position in its own sequence.
     decode: NDArray[np.int64]  # The position of each decoded token.
     batch_sizes: NDArray[np.int64]  # The number of requests in each decode step.
 
@@ -69,7 +69,7 @@ def arithmetic_seconds(cost: Cost, positions: NDArray[np.int64], rates: Rates) -
 def bytes_to_decode(cost: Cost, tokens: WorkloadTokens, weight_bytes: float) -> float:
     """A step reads a weight once for its whole batch, and likewise the keys and values of the common prefix."""
     steps = len(tokens.batch_sizes)
-    share_of_experts_read = 1 - (1 - cost.expert_share) ** tokens.batch_sizes  # In each step, if routing is even.
+    share_of_experts_read = 1 - (1 - cost.expert_share) ** tokens.batch_sizes  # Per step, with uniform routing.
     weights = cost.weights * steps + cost.expert_weights * float(share_of_experts_read.sum())
     keys = keys_attended(tokens.decode, cost.window)
     if cost.window is None:

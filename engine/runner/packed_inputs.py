@@ -17,7 +17,7 @@ Part = TypeVar("Part")
 
 
 class InputParts(NamedTuple, Generic[Part]):
-    """The parts of the array, in order. `Batch` says what each part holds."""
+    """A run is one sequence's tokens in the step, and a span is a piece of a run. See `kernels.interface.Batch`."""
 
     token_count: Part
     decode_count: Part

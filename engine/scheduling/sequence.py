@@ -49,12 +49,12 @@ class PromptLogprobsCollector:
 @dataclass(slots=True, eq=False)
 class Sequence:
     request: int  # Each choice of a request has a request number of its own.
-    source: PackedRequest  # Shared by all choices of a request.
+    source: PackedRequest  # The request, with its prompt and options still encoded. All its choices share it.
     prompt_tokens: int
     max_length: int  # The sequence ends when its prompt and output together reach this length.
     arrived: float
     prompt_seconds: float  # The time to compute the prompt, as estimated on arrival.
-    tenant_priority: int  # The priority against other tenants' requests.
+    tenant_priority: int  # Used against other tenants: the API key's priority if there is a key, else the request's.
     prompt_logprobs: PromptLogprobsCollector | None  # None if they are not wanted, or have been sent.
     status: Status = Status.WAITING
     has_first_token: bool = False  # The first output token has been sent to the detokenizer.
@@ -70,9 +70,9 @@ class Sequence:
     prefix_hashes: list[bytes] = field(default_factory=list)
 
     # The fields below are valid only while the sequence runs.
-    row: int = 0
+    row: int = 0  # The sequence's index in the executor's tables, such as its block table.
     prefill_order: float = 0.0  # The prompt with the lowest value gets its chunk first.
-    computed: int = 0  # How many tokens are computed once all sent steps have run, if all drafts are accepted.
+    computed: int = 0  # Tokens in the KV cache after the steps in flight, assuming that all drafts are accepted.
     blocks: list[int] = field(default_factory=list)
     slots: int = 0  # The number of KV positions in `blocks`.
     cached_blocks: int = 0  # How many of the leading blocks have been entered in the prefix cache.
@@ -89,7 +89,7 @@ class Sequence:
     def output_tokens(self) -> int:
         if self.has_first_token:
             return len(self.tokens) - self.prompt_tokens
-        return count_tokens(self.source.outputs[self.choice])
+        return count_tokens(self.source.outputs[self.choice])  # A resumed request arrives with earlier output.
 
     @property
     def packed_output(self) -> bytes:

@@ -12,9 +12,9 @@ LOG_FORMAT = 1
 
 class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     ts: float
-    actor: str
+    actor: str  # The engine process that wrote the line, such as "scheduler".
     event: str
-    run: str = ""
+    run: str = ""  # A random id of the engine instance. Several engines can share one log.
     format: int = 0
     # The engine
     model: str = ""
@@ -33,14 +33,14 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     key: str = ""
     request_id: str = ""
     response_id: str = ""
-    gateway_seconds: float = 0.0  # From the arrival of its HTTP call until the frontend received it.
+    gateway_seconds: float = 0.0  # From the HTTP request's arrival at the gateway until it reached the frontend.
     priority: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
-    cached_tokens: int | None = None  # Older logs do not have it in `request_first_token`.
+    cached_tokens: int | None = None  # Prefix cache hits. Older logs omit this field from `request_first_token`.
     output_tokens: int = 0
-    drafts: tuple[int, int] | None = None  # The drafted and accepted tokens that were delivered. Older logs lack it.
-    row: int = 0
+    drafts: tuple[int, int] | None = None  # (drafted, accepted) tokens, as in the client's usage. Not in older logs.
+    row: int = 0  # The request's place in the running batch.
     reason: str = ""
     # A step
     step: int = 0
@@ -61,7 +61,7 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     running: int = 0
     held_slots: int = 0  # Token positions in the KV cache that running requests hold.
     cached_slots: int = 0  # Positions that only the prefix cache keeps.
-    empty_slots: int = 0  # Held, but not yet filled.
+    empty_slots: int = 0  # Positions that running requests hold, but have not yet filled.
 
     @property
     def accepted_tokens(self) -> int:

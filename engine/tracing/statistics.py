@@ -14,7 +14,7 @@ class Timing:
     """One request. Times are in seconds from the start of its workload."""
 
     sent: float
-    delta_times: list[float] = field(default_factory=list)
+    delta_times: list[float] = field(default_factory=list)  # When each delta (streamed piece of output) arrived.
     tokens: int = 0
     error: str | None = None
 

@@ -54,7 +54,7 @@ def summarise_models(trace: Trace) -> dict[str, Figures]:
 
 
 def active_seconds(runs: list[EngineRun]) -> float:
-    """Time between runs does not count, and time in which runs overlap counts once."""
+    """The time in which at least one engine was up. A run is one engine's life, from its start to its stop."""
     seconds = 0.0
     counted_until = -math.inf
     for start, end in sorted((run.start, run.end) for run in runs):
@@ -100,6 +100,7 @@ def latency_figures(requests: list[TracedRequest], steps: Steps) -> Figures:
 
 
 def batch_figures(runs: list[EngineRun], steps: Steps) -> Figures:
+    """A row, or "slot" in these keys, is one sequence's place in the batch. A slot-step is one row for one step."""
     offered_rows = sum(run.max_rows * len(run.steps) for run in runs)
     used_rows = int(steps["rows"].sum())
     return {
@@ -136,7 +137,7 @@ def idle_figures(runs: list[EngineRun], steps: Steps) -> Figures:
 
 
 def fit_costs(trace: Trace) -> Costs:
-    """Fit a model of a step's time, including the pause before the step. It is scaled to the log's total time."""
+    """Fit a model of a step's time, including the pause before it. Predictions sum to the fitted steps' time."""
     steps = all_steps(trace)
     if not len(steps):
         raise ChairliftError("The log has no steps to fit costs to.")
@@ -145,7 +146,7 @@ def fit_costs(trace: Trace) -> Costs:
         raise ChairliftError(f"Costs are fitted to the steps of one model, and the log has {', '.join(models)}.")
     steps = steps[:: math.ceil(len(steps) / MAX_FITTED_STEPS)]
 
-    # A pause is overhead only while streams run. Otherwise the engine may just have had nothing to do.
+    # A pause is overhead only while requests are decoding. Otherwise the engine may just have had nothing to do.
     pauses = np.where(steps["decodes"] > 0, np.minimum(steps["idle_seconds"], steps["seconds"]), 0)
     times = (steps["seconds"] - steps["draft_seconds"] + pauses).tolist()
     works = [

@@ -15,7 +15,7 @@ from chairlift.engine.weights.tensor_parallel import Ranks, ShardedWeights
 
 
 class AdapterWeights:
-    """An `AdapterSource`. Either A or B is sharded along with its base matrix, so LoRA needs no extra all-reduce."""
+    """Under tensor parallelism, A or B is split as the base matrix is, so that LoRA needs no extra all-reduce."""
 
     def __init__(self, base: Checkpoint, ranks: Ranks | None, folder: str) -> None:
         self._modules = adapted_modules(Path(folder), base.config)

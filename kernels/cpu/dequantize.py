@@ -1,4 +1,7 @@
-"""Turns stored weights back into numbers. `layouts.py` defines sum group, record, header and packed row.
+"""Turns stored weights back into numbers: weight = (level - zero point) * scale + minimum.
+
+The level is the stored number's value, and the other three are coefficients. A sum group is the inputs that are summed
+before a scale is applied, and a record has its coefficients. `layouts.py` defines column, element, header and section.
 
 A matrix product never dequantizes a whole weight. Its micro-kernel widens one register of weights at a time to the
 instruction's type (`emit_weight_operand`, or `codes.emit_code_operand`), and applies the scales to each group's
@@ -100,7 +103,7 @@ class Coefficients:
         if self._layout.format.offset == "minimum":
             return self._read_with_super_factor("minimums", column)
         zero_points = self._read("zero_points", column)
-        negated = self._builder.fsub(zero_points.type(0), zero_points)  # `fneg` would hold a mask in a register.
+        negated = self._builder.fsub(zero_points.type(0), zero_points)  # `fneg` needs a register for a sign mask.
         return self._builder.fmul(negated, self.emit_scale(column))
 
     def _read_with_super_factor(self, name: str, column: Any) -> Any:
@@ -127,7 +130,7 @@ class GroupScaler:
     def __init__(
         self, builder: Any, gemm: Gemm, constants: Constants, metadata: Cursor, records: Cursor, header: Any
     ) -> None:
-        """`metadata` starts at the tile's first packed row."""
+        """`metadata` points to the activations' per-group numbers, such as scales, for the first row being computed."""
         self._builder = builder
         self._gemm = gemm
         self._layout = gemm.layout
@@ -206,7 +209,7 @@ def column_dequantizer(layout: Layout) -> Callable[..., None]:
             store(out + k, read_float32(numbers + k * level_bytes))
 
     def dequantize_column(numbers: Bytes, count: int, sections: Bytes, column: int, out: Floats) -> None:
-        """`numbers` has a column's levels in input order. If a store runs past its group, the next overwrites it."""
+        """`numbers` has a column's levels in input order. Lanes stored past a group's end are rewritten next."""
         for k in range(0, count, min(group, LANES)):
             header = sections + k // section * section_bytes
             record = header + (header_bytes + k % section // group * record_bytes)

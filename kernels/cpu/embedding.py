@@ -1,6 +1,7 @@
 """Reads embeddings out of a packed weight, so that a table that is tied to the LM head is stored once.
 
-A token's embedding is one column of a panel. `layouts.py` defines these terms.
+A token's embedding is one column of a panel (32 columns of the weight). A level is a stored value before scaling.
+`layouts.py` defines the other terms: element, plane, K step and section.
 """
 
 import functools

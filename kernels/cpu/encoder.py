@@ -28,7 +28,7 @@ from chairlift.kernels.interface import Heads, Rows
 from chairlift.kernels.paging import BLOCK_SIZE
 
 # The normal distribution's tail, to within 1e-7: formula 26.2.17 of Abramowitz and Stegun. The highest power is first.
-TAIL_SLOPE = 0.2316419
+TAIL_SLOPE = 0.2316419  # The series is a polynomial in t = 1 / (1 + TAIL_SLOPE * |x|).
 TAIL_SERIES = tuple(
     term / math.sqrt(2 * math.pi) for term in (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530)
 )
@@ -92,7 +92,7 @@ def average_rows(
     out_stride: Stride,
 ) -> None:
     for index in range(begin, end):
-        first_row = ranges[2 * index]
+        first_row = ranges[2 * index]  # `ranges` has a (first row, row count) pair for each row of `out`.
         row_count = ranges[2 * index + 1]
         for k in range(0, width, LANES):
             sums = splat(0)
@@ -123,7 +123,7 @@ def bidirectional_kernel(instructions: InstructionSet) -> Callable[..., None]:
         out_stride: Stride,
     ) -> None:
         """Compute one head of one sequence. Its keys and values are copied to `scratch`, laid out as a KV cache."""
-        first_token = runs[2 * begin]
+        first_token = runs[2 * begin]  # `runs` has a (first token, token count) pair for each sequence.
         length = runs[2 * begin + 1]
         queries = qkv + (first_token * qkv_stride + head * size)
         results = out + (first_token * out_stride + head * size)
@@ -133,7 +133,7 @@ def bidirectional_kernel(instructions: InstructionSet) -> Callable[..., None]:
             key = queries + (position * qkv_stride + width)
             block = cache + position // BLOCK_SIZE * block_stride
             store_key_and_value(key, key + width, size, padded_size, position % BLOCK_SIZE, block, as_shorts(scratch))
-        for position in range(0, length, SPAN_QUERIES):
+        for position in range(0, length, SPAN_QUERIES):  # A span is the queries that attention takes at once.
             span = QuerySpan(
                 position=position,
                 tokens=min(SPAN_QUERIES, length - position),

@@ -1,4 +1,4 @@
-"""Adds each row's LoRA adapter to a projection.
+"""Adds B(A(x)) to a projection's output, where each row (token) may use the A and B of a different LoRA adapter.
 
 A tile is up to 16 rows that use one adapter, and a task multiplies one tile by A and then by B. `kernels/lora.py` has
 the weights' layout. Sums are float32 and in a fixed order, so a row's result does not depend on the other rows.
@@ -33,7 +33,7 @@ from chairlift.kernels.lora import (
 )
 from chairlift.kernels.weight_format import WeightFormat
 
-GROUP_ROWS = 4  # Rows that are multiplied together. Fewer would take as long, since additions have a latency.
+GROUP_ROWS = 4  # Rows that are processed at once. Fewer would be no faster: each addition waits for the previous one.
 PREFETCH_WEIGHTS = 1024  # How many weights ahead to prefetch.
 
 
@@ -86,7 +86,7 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """One task does all parts of the output (such as q, k and v), since a store may run into the next part."""
+        """One thread does all output parts (such as q, k and v), as a vector store may overlap the next part."""
         tile = tiles + begin * TILE_WORDS
         slot = tile[SLOT]
         low_rank = (scratch, scratch + max_rank, scratch + 2 * max_rank, scratch + 3 * max_rank)

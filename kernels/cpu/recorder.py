@@ -19,9 +19,9 @@ from chairlift.kernels.weight_format import LONGEST_GROUP, round_up
 Kernel = Callable[..., None]
 Argument = int | float | Tensor | None
 
-TASK_PARAMETERS = 4  # begin, end, part and scratch, with which every kernel starts. See `Grid`.
+TASK_PARAMETERS = 4  # Every kernel starts with begin, end, part and scratch, which give a thread its task. See `Grid`.
 ROWS_IN_A_TASK = 8  # The task size for an operation that does little work on each row.
-ALL_ROWS = 1 << 30  # A task size that puts all rows into one range.
+ALL_ROWS = 1 << 30  # A task size so large that the rows are never divided among tasks.
 
 
 def padded_matrix(rows: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -37,7 +37,7 @@ class Recorder:
         self._compiled = functools.cache(self._compile)
         self._temporaries: dict[tuple[str, int, int, torch.dtype], Tensor] = {}
         self._scratch_floats = 0  # The size only grows, so that programs share their scratch memory.
-        # A recording is a list of segments: programs, and any Python functions that run between them.
+        # A recording is a list of segments: programs (kernel calls that run without Python), and Python functions.
         self._segments: list[Any] = []
         self._operations: list[Operation] = []
 
@@ -52,7 +52,7 @@ class Recorder:
         self._segments = []
 
         def replay(meanwhile: Callable[[], None] | None = None) -> None:
-            first(meanwhile)
+            first(meanwhile)  # `meanwhile` is other work to do while the first program runs.
             for segment in rest:
                 segment()
 
@@ -73,7 +73,7 @@ class Recorder:
         program()
 
     def temporary(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A matrix for use within one method of the kernel set. Callers that give the same name and shape share it."""
+        """A matrix for use within one `Kernels` method. Callers that give the same name and shape share it."""
         key = (name, rows, width, dtype)
         if key not in self._temporaries:
             self._temporaries[key] = padded_matrix(rows, width, dtype)

@@ -15,7 +15,8 @@ from chairlift.engine.api.replies import HeldChoice, Reply, TokenRun, long_id_li
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, TopLogprobs
 
-Runs = Iterable[TokenRun]  # Can be iterated repeatedly. Pass a list only for few runs, as it is rendered at once.
+# A run is some consecutive tokens with their log-probabilities. `Runs` must allow repeated iteration.
+Runs = Iterable[TokenRun]  # A list is rendered at once, so it must be short. Any other iterable is rendered lazily.
 
 DONE = b"data: [DONE]\n\n"
 
@@ -104,7 +105,7 @@ class ChoicesResponder(ABC):
 
     def _prompt_logprobs(self, prompt: int) -> LongList:
         """In vLLM's form: for each position but the first, a map from token ids to their scores."""
-        accepted = self._reply.prompts[prompt]
+        accepted = self._reply.prompts[prompt]  # The prompt as the engine accepted and tokenized it.
         ranks = iter(accepted.ranks)
         return LongList(
             [

@@ -14,7 +14,7 @@ class MoESpec(SublayerSpec, frozen=True, tag="moe"):
     bias: bool = False  # The router and the routed experts' projections have biases.
     expert_scales: bool = False  # Each expert's routing weight is multiplied by a learned number.
 
-    # Every rank holds a slice of every expert.
+    # Under tensor parallelism these sizes are divided, so every rank holds a slice of every expert.
     split_fields: ClassVar[tuple[str, ...]] = ("intermediate_size", "shared_intermediate_size")
 
     def lora_shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""One row's draft, while the host is making it."""
+"""The speculative tokens for one sequence (one row of the batch), while Python code is still choosing them."""
 
 import operator
 from collections.abc import Sequence
@@ -7,17 +7,17 @@ from itertools import takewhile
 from chairlift.engine.runner.in_flight import RequestState
 from chairlift.engine.runner.speculation.ngram import Guess, Lookahead
 
-MIN_CHANCE = 0.075  # A less likely token is not drafted, however little the scheduler says that checking it costs.
+MIN_CHANCE = 0.075  # A token with a lower chance of acceptance is never drafted, however cheap it is to verify.
 
 
 class RowDraft:
     """The draft grows a token at a time, for as long as the next token is likely enough to pay for being checked."""
 
     def __init__(self, state: RequestState, ngrams: Lookahead, min_acceptance: Sequence[float]) -> None:
-        """`min_acceptance` has, for each token that may be drafted, the chance that repays the cost of checking it."""
+        """`min_acceptance[i]` is the chance of acceptance at which verifying draft token i breaks even."""
         self.state = state
         self.tokens: list[int] = []
-        self.gain = 0.0  # The expected number of accepted tokens, less the cost of checking, in tokens.
+        self.gain = 0.0  # The expected accepted tokens, minus the tokens that the verifying time could have made.
         self._ngrams = ngrams
         self._min_acceptance = min_acceptance
         self._chance = 1.0  # The probability that the whole draft is accepted.

@@ -19,7 +19,7 @@ ROLE_ALIASES = {"developer": "system", "function": "tool"}
 class ChatTurn:
     role: str
     content: str | list[str] | None  # A list if the client sent the content in parts.
-    calls: list[HistoryCall] = field(default_factory=list)
+    calls: list[HistoryCall] = field(default_factory=list)  # The tool calls that the assistant made in this turn.
     extras: dict[str, str] = field(default_factory=dict)  # Further fields that a template may read.
 
     @property
@@ -122,6 +122,6 @@ def read_turns(messages: list[ChatMessage]) -> list[ChatTurn]:
         raise too_large("prompt", f"it has more than {MAX_MESSAGES:,} messages")
     arguments = [call.function.arguments for message in messages for call in message.calls]
     estimated_values = sum(text.count(mark) for text in arguments if isinstance(text, str) for mark in ",[{")
-    if estimated_values > MAX_ARGUMENT_VALUES:
+    if estimated_values > MAX_ARGUMENT_VALUES:  # Each comma or opening bracket starts about one JSON value.
         raise too_large("prompt", f"the arguments of its calls hold more than {MAX_ARGUMENT_VALUES:,} values")
     return [message.read() for message in messages]

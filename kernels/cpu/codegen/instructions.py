@@ -1,6 +1,6 @@
 """What each kind of processor offers a matrix product: its vector registers, and its dot-product instructions.
 
-Instructions are chosen by the processor's features, never by timing, so a kind of processor always gives the same bits.
+Instructions are chosen by the processor's features, never by timing, so results are bit-identical from run to run.
 """
 
 from collections.abc import Callable, Sequence
@@ -62,7 +62,7 @@ class Dot:
     mnemonic: str
     assembly: str = ""  # The result is $0, the weights are $1, and the activations $2.
     intrinsic: str = ""
-    accumulates: bool = True  # If false, a separate addition follows, and the product needs a register until then.
+    accumulates: bool = True  # If false, it only multiplies, into a spare register, and a separate addition follows.
     unsigned_weights: bool = False
 
     def emit(self, builder: Any, terms: list[Term]) -> list[Any]:
@@ -148,7 +148,7 @@ class InstructionSet:
     features: str  # The processor features that it needs, by LLVM's names.
     lanes: int  # The 32-bit lanes in a vector register.
     registers: int  # The number of vector registers.
-    tile_rows: int  # The most rows that the micro-kernel multiplies at once.
+    tile_rows: int  # The most rows of activations that a matrix product's inner loop multiplies at once.
     constraint: str | None  # How inline assembly asks for a vector register. None if no assembly is used.
     dots: tuple[Dot, ...]
 
@@ -192,7 +192,7 @@ LOOK_UP = {4: "llvm.aarch64.neon.tbl1.v16i8", 8: "llvm.x86.avx2.pshuf.b", 16: "l
 
 FMA = Dot(FLOAT32_DOT, "vfmadd231ps", assembly="vfmadd231ps $2, $1, $0")
 DPBF16 = Dot(BFLOAT16_DOT, "vdpbf16ps", assembly="vdpbf16ps $2, $1, $0")
-# Without VNNI the only 8-bit instruction has 16-bit sums, so only weights of few bits can use it.
+# Without VNNI the only 8-bit instruction has 16-bit sums. Only low-bit weights can use it without overflowing them.
 MADD = (
     Dot(INT16_DOT, "vpmaddwd", assembly="vpmaddwd $2, $1, $0", accumulates=False),
     Dot(SHORT_INT8_DOT, "vpmaddubsw", assembly="vpmaddubsw $2, $1, $0", accumulates=False, unsigned_weights=True),

@@ -1,4 +1,7 @@
-"""Software prefetching, mostly inside the micro-kernel, so that reading memory overlaps the arithmetic."""
+"""Software prefetching, mostly in a matrix product's micro-kernel, so that reading memory overlaps the arithmetic.
+
+A panel is 32 outputs of a weight. A weight is read as several sequential planes, and keys and values as "streams".
+"""
 
 from typing import Any
 
@@ -32,14 +35,14 @@ def prefetch_range(start: Any, size: int) -> None:
 
 
 class Prefetcher:
-    """Emits prefetches of the weights that a later tile will read, a few in each iteration of the inner loop."""
+    """Emits prefetches of the weights that a later micro-kernel call reads, a few in each inner-loop iteration."""
 
     def __init__(self, builder: Any, layout: Layout, operands: MicroKernelOperands, columns: range) -> None:
         self._builder = builder
         self._layout = layout
         self._operands = operands
         self._cursor = Cursor(builder, operands.prefetch)
-        # If a panel is taken in two halves, each half prefetches half of every plane or stream. See `layouts.py`.
+        # If the micro-kernel needs two passes for a panel, each pass prefetches half of every plane or stream.
         self._passes = PANEL // (columns.stop - columns.start)
         if columns.start:
             total_bytes = builder.mul(operands.k_steps, operands.prefetch_step)

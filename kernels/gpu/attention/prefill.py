@@ -1,6 +1,7 @@
-"""Attention for the long spans of prompt chunks: a program for each span and KV head.
+"""Prefill attention: a Triton program for each KV head and long span (consecutive query tokens of one prompt chunk).
 
-If those programs are too few to fill the chip, as for a short chunk after a long context, the keys are split too.
+If those programs are too few to fill the GPU, as for a short chunk after a long context, a span's keys are split into
+parts, whose results are merged. A tile is `KEYS` keys. `LANES` is how many programs the GPU runs at once per KV head.
 """
 
 import triton.language as tl

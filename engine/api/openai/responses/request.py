@@ -1,4 +1,4 @@
-"""The dialect of `/v1/responses`."""
+"""Reads the body of a `/v1/responses` request, and defines the route's `Dialect`: its body reader and error format."""
 
 import functools
 from typing import Literal
@@ -64,7 +64,7 @@ def read_call(body: Json) -> ApiCall:
     tools = Tools()
     tools.declare("tools", fields.take("tools", list[Json], []))
     conversation = take_conversation(fields, tools)
-    fields.remaining |= conversation.updated_fields
+    fields.remaining |= conversation.updated_fields  # An input item can override `reasoning` and `text`.
     options = take_options(fields)
     options |= tools.toolbox.options(options["tool_choice"])
     return ApiCall(
