@@ -118,7 +118,7 @@ def converted(name: str, value: Any) -> Any:
 
 
 def with_inferred_types(value: Any) -> Any:
-    """Gives types to values that came as text, from a file or a dotted flag. To a template, "false" would be true."""
+    """Gives types to values that came as text, from a file or a dotted flag. Jinja takes the text "false" as true."""
     if isinstance(value, dict):
         return {name: with_inferred_types(each) for name, each in value.items()}
     if isinstance(value, list):

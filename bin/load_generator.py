@@ -18,7 +18,7 @@ from chairlift.engine.tracing.statistics import Timing, summarise_timings
 CONNECT_SECONDS = 10
 
 Send = Callable[[Job | AgentTurn], AsyncIterator[int]]
-"""Sends a job, and yields the number of new tokens at each delta."""
+"""Sends one request, and yields the number of new tokens in each streamed piece of its answer."""
 
 
 class BenchTarget(NamedTuple):
@@ -56,7 +56,7 @@ async def measure(jobs: Workload, send: Send) -> dict[str, Any]:
 
 
 def job_options(job: Job | AgentTurn) -> dict[str, Any]:
-    if isinstance(job, AgentTurn):  # Its answer may end early, because llama.cpp refuses `ignore_eos` beside tools.
+    if isinstance(job, AgentTurn):  # `ignore_eos` is left out, because llama.cpp refuses it together with tools.
         return {"max_tokens": job.max_tokens, "temperature": 0.0, "tools": job.tools}
     options = {"max_tokens": job.max_tokens, "temperature": job.temperature, "ignore_eos": True}
     if job.priority:  # Another server may refuse the field.

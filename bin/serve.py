@@ -28,7 +28,7 @@ OTHER_FLAGS = [
 
 
 class ServeCommand(TyperCommand):
-    """Typer sees only --help. All arguments go to `context.obj`, for `Config` to read."""
+    """Hides every argument but --help from Typer, and leaves the arguments in `context.obj` for `Config` to read."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.obj = args

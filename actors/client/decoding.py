@@ -1,4 +1,4 @@
-"""Decodes the engine's frames. Each request's options come back in its `Accepted`, and can be large."""
+"""Decodes the engine's ZeroMQ frames into events. `Accepted` echoes a request's options, which can be large."""
 
 from typing import Any
 

@@ -72,7 +72,7 @@ def read_config(path: Path, local: bool) -> dict[str, Any]:
         config: dict[str, Any] = yaml.safe_load(read_text(path))
         fields = msgspec.convert(config, CheckedFields)
     except (yaml.YAMLError, msgspec.ValidationError) as error:
-        mark = getattr(error, "problem_mark", None)  # PyYAML's own message quotes the line, which may hold a key.
+        mark = getattr(error, "problem_mark", None)  # PyYAML's own message quotes the line, which may hold a secret.
         problem = f"its YAML is not valid at line {mark.line + 1}" if mark else " ".join(str(error).split())
         raise StartError(f"{path} is not a Ray Serve config: {problem}") from None
     try:
@@ -104,7 +104,7 @@ def check_fields(fields: CheckedFields, local: bool) -> None:
 
 
 def with_home_expanded(value: Any) -> Any:
-    """A local Ray runs with another HOME, so `~` has to be resolved before it starts."""
+    """We start a local Ray with a different HOME, so `~` has to be expanded before Ray reads the config."""
     match value:
         case str():
             return HOME_PREFIX.sub(lambda _: f"{Path.home()}/", value)

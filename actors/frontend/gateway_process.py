@@ -1,4 +1,4 @@
-"""Keeps the gateway running. It belongs to no engine, so it answers while a model loads, and through a reload."""
+"""Keeps the gateway (the HTTP server) running. It belongs to no engine, so it answers during loads and reloads."""
 
 import asyncio
 
@@ -14,7 +14,10 @@ from chairlift.engine.messages import AnyMessage
 
 
 class GatewayProcess:
-    """The gateway logs under the first engine's run id. A change of that id is sent to it as a new epoch."""
+    """The gateway's log lines carry the run id, which identifies an engine instance, of the first model's engine.
+
+    When that id changes, the gateway is sent a new config with the next `epoch` number, and a new mailbox is opened.
+    """
 
     def __init__(self, config: GatewayConfig, engines: Engines) -> None:
         self.started = asyncio.Event()

@@ -39,11 +39,11 @@ class Reloader:
         return self._is_reloading or self._is_requested.is_set()
 
     def request(self) -> None:
-        """Any number of calls during a start or a reload lead to one more reload afterwards."""
+        """Ask for a reload. All requests made during startup or during a reload lead to one more reload afterwards."""
         self._is_requested.set()
 
     async def run(self) -> None:
-        """Kept files are deleted only between reloads, because a reload keeps files before any engine uses them."""
+        """Unused copies of model files are deleted only between reloads, since a reload's new copies look unused."""
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._is_requested.wait(), CLEAN_UP_SECONDS)
@@ -121,7 +121,7 @@ class Reloader:
 
 
 def find_changes(engines: list[Engine], plans: list[EnginePlan]) -> Changes:
-    """Matches engines to plans by the model's first name. A new name replaces an engine whose name is gone."""
+    """Matches engines to plans by their first served name. A newly named model replaces one whose name is gone."""
     by_name = {engine.name: engine for engine in engines}
     pairs = [(by_name[plan.name], plan) for plan in plans if plan.name in by_name]
     gone = [engine for engine in engines if all(plan.name != engine.name for plan in plans)]

@@ -20,10 +20,10 @@ T = TypeVar("T")
 
 class BodyReader:
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1)  # One body at a time, because parsed JSON is many times larger.
+        self._thread = ThreadPoolExecutor(1)  # One at a time, since parsing takes many times a body's size in memory.
 
     async def read(self, request: Request, memory: CallMemory, translate: Callable[[Json], T]) -> T:
-        """`translate` may run on a thread. Its result is kept for the whole call, so it should be compact."""
+        """`translate` may run on a thread. Its result should be compact, since it lives until the response ends."""
         check_size(int(request.headers.get("content-length", 0)))
         body = bytearray()
         async for part in request.stream():

@@ -60,7 +60,7 @@ def remove_old_logs(folder: Path) -> None:
 
 
 def is_in_use(log: Path, pid: int) -> bool:
-    """A process that began after the log's last line has only reused the pid, as happens in containers."""
+    """Whether the log's writer still runs. A process newer than the log's last line has merely reused its pid."""
     try:
         return psutil.Process(pid).create_time() <= log.stat().st_mtime
     except (psutil.NoSuchProcess, FileNotFoundError):
@@ -76,7 +76,7 @@ def end_last_line(path: Path) -> None:
 
 
 class LineBuffer:
-    """Lines are written in batches by a thread, so a slow disk or reader costs lines but delays no request."""
+    """Lines are written in batches by a thread, so a slow disk or pipe may lose lines but delays no request."""
 
     def __init__(self, write: Callable[[list[bytes]], None]) -> None:
         self._write = write

@@ -1,4 +1,4 @@
-"""The lines of a batch's input."""
+"""Reads the input file of `chairlift batch`, in which each line is a prompt or an OpenAI batch request."""
 
 import hashlib
 import re

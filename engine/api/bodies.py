@@ -1,7 +1,7 @@
 """From the bytes of a request's body to its JSON.
 
 The parser holds the GIL, and its time and memory grow with the count of values more than with the bytes. So the values
-of a large body are counted first. The parser also pauses between numbers, because a list of token ids can be long.
+of a large body are counted first. The parser also releases the GIL between numbers, as token id lists can be long.
 """
 
 import json
@@ -11,7 +11,7 @@ from typing import Any
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError
 
-MAX_VALUES = 1_100_000  # Enough for the most ids that can be detokenized.
+MAX_VALUES = 1_100_000  # Enough for the longest list of token ids that a detokenize request may have.
 MAX_STRINGS_AND_CONTAINERS = 200_000
 BYTES_BETWEEN_PAUSES = 16 << 10
 DIGITS_BETWEEN_PAUSES = 2048

@@ -29,8 +29,8 @@ class Deployment:
     max_num_batched_tokens: int
     kv_cache_tokens: int | None  # None is no limit.
     replicas: int
-    target_gap_ms: float | None
-    run_ahead: bool
+    target_gap_ms: float | None  # The latency target for the gap between a request's tokens.
+    run_ahead: bool  # Whether each step is planned a little before the previous step ends.
     cost: Callable[[Work], float]  # Predicts how many seconds a step takes.
 
     def simulate(self, arrivals: list[Arrival], on_event: Callable[[LogEvent], object] | None = None) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class LoraTarget:
 
 class AdapterSource(Protocol):
     def matrices(self, target: LoraTarget, inputs: int) -> tuple[Tensor, Tensor] | None:
-        """Return this rank's shards of A and of the scaled B, or None if the adapter does not adapt the module."""
+        """This tensor-parallel rank's shards of A and of the scaled B, or None if the adapter skips the module."""
 
 
 class LoraSlots:
@@ -46,8 +46,8 @@ class LoraSlots:
         self._open_adapter = open_adapter
         self._projections: list[tuple[AdaptedLinear, Sequence[LoraTarget]]] = []
         self._folder_by_slot: dict[int, str] = {}
-        self.token_tiles = LoraTiles(kernels.device, max_batch_tokens, count)
-        self.sample_tiles = LoraTiles(kernels.device, max_batch_tokens, count)
+        self.token_tiles = LoraTiles(kernels.device, max_batch_tokens, count)  # A step's tokens, grouped by adapter.
+        self.sample_tiles = LoraTiles(kernels.device, max_batch_tokens, count)  # Likewise, only the sampled positions.
 
     def needed_bytes(self, config: ModelConfig) -> int:
         """On a CPU an empty slot takes no memory, so only one slot is counted."""

@@ -1,7 +1,7 @@
 """The description of one rank's shard of a model, under tensor parallelism.
 
-The decoder is built from that description as if the shard were a whole model. The frontend imports this module, so
-the part of tensor parallelism that needs torch is in `weights/tensor_parallel.py`.
+The decoder is built from that description as if the shard were a whole model. The frontend imports this module, and
+must not load torch. So the part of tensor parallelism that needs torch is in `weights/tensor_parallel.py`.
 """
 
 from msgspec.structs import replace

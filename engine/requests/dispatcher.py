@@ -1,4 +1,8 @@
-"""Sends each request to the tokenizer and then the scheduler, and resends it after a crash. It does no I/O itself."""
+"""Sends each request to the tokenizer and then the scheduler, and resends it after a crash. It does no I/O itself.
+
+An `Entry` is a live request. Its `message` becomes a `PackedRequest` once it has been tokenized. Each of its `n`
+choices is a sequence with a request number of its own.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -31,7 +35,7 @@ CRASH_ERROR = RequestError("This request crashed the engine each time that it ra
 class Adapter(NamedTuple):
     """A LoRA adapter that an engine serves."""
 
-    folder: str  # The server's own copy. The executor reads it whenever the adapter is given an adapter slot.
+    folder: str  # The server's own copy of the files, which the executor reads each time that it loads the adapter.
     rank: int  # The highest rank among its modules.
     identity: str  # A quick fingerprint of the operator's files, which is stored with batch results.
     content_hash: str  # A hash of every byte of the files, which separates adapters in the prefix cache.
@@ -53,7 +57,7 @@ class Dispatcher:
         self._longest_sequence = 0
         self.epoch_is_open = False  # An epoch lasts from when the scheduler and the executor are up until one fails.
         self._tokenizer_is_ready = False
-        self._detokenizer_starts = 0  # This count tells the latest detokenizer's output from an older one's.
+        self._detokenizer_starts = 0  # Echoed in `Texts.replay`, so that a dead detokenizer's output can be ignored.
         self._delivered_serial = 0  # The `serial` of the last `Generated` message that clients have been sent.
         self._detokenizer_suspects = Suspects()
         self._skipped: deque[int] = deque(maxlen=1024)  # The sequences whose tokens a new detokenizer must ignore.
@@ -138,10 +142,10 @@ class Dispatcher:
         return has_suspect
 
     def detokenizer_ready(self) -> None:
-        """Start a new detokenizer. The scheduler has kept the undelivered tokens, so nothing is computed again."""
+        """Have the scheduler resend the undelivered tokens to a new detokenizer, so that none is computed again."""
         self._detokenizer_starts += 1
         streams = [entry.resumed() for entry in self._recovery.running]
-        for stream in streams:  # A choice with no output yet is left out: it arrives with its first token.
+        for stream in streams:  # Skip choices with no output: the scheduler announces each at its first token.
             stream.outputs = {choice: output for choice, output in stream.outputs.items() if output}
         start = StartDetokenizer(self._detokenizer_starts, self._delivered_serial, streams, list(self._skipped))
         self._send("scheduler", start)

@@ -37,7 +37,7 @@ class Backbone(Protocol):
         """Send the step's inputs to the device."""
 
     def forward(self, inputs: PreparedInputs, host_work: Callable[[], None] | None) -> Tensor:
-        """Start the forward pass, then call `host_work`. Returns [samples, width], perhaps with padding rows."""
+        """Start the forward pass, then call `host_work`. Returns a row for each position to sample, plus padding."""
 
 
 class Head(Protocol):
@@ -52,7 +52,7 @@ class Head(Protocol):
         """Turn the backbone's output into what the host will read: [samples, width] float32."""
 
     def read(self, in_flight: InFlightStep, accepted_samples: Mapping[int, range], result: StepResult) -> None:
-        """Fill in the result of a step that has ended. `accepted_samples` comes from `Drafter.accept`."""
+        """Fill in an ended step's result. `accepted_samples`, from `Drafter.accept`, says which output rows to keep."""
 
 
 class ModelRunner:
@@ -66,13 +66,13 @@ class ModelRunner:
         self._head = head
         self._drafter = drafter
         self._device = self.kernels.device
-        self._states: dict[int, RequestState] = {}  # The sequence in each row.
+        self._states: dict[int, RequestState] = {}  # By row: the place in the batch that a running sequence holds.
         self._in_flight: deque[InFlightStep] = deque()
         self._results: list[StepResult] = []
         self._last_end = self._device.mark()
 
     def record(self, caches: list[Tensor], draft_caches: Sequence[Tensor] = (), is_memory_trial: bool = False) -> None:
-        """Capture the work that steps replay (CUDA graphs on a GPU). A memory trial only measures the memory needed."""
+        """Capture the work that steps replay (CUDA graphs on a GPU). `is_memory_trial` only measures their memory."""
         self._backbone.record(caches, is_memory_trial)
         self._head.record(is_memory_trial)
         self._drafter.record(caches, list(draft_caches), is_memory_trial)
@@ -84,7 +84,7 @@ class ModelRunner:
     def launch(self, step: Step) -> None:
         inputs, drafts = self._prepare(step)
 
-        start = self._device.mark()  # The time that the device has spent waiting for the inputs counts as idle.
+        start = self._device.mark()  # Marked after `_prepare`, so that the wait for the inputs counts as idle time.
         host_work = self._head.work_during_forward(inputs, drafts, self._states, self._wait_for_all_steps)
         model_output = self._backbone.forward(inputs, host_work)
 

@@ -1,7 +1,8 @@
 """Decides when the draft model runs, and for which sequences, from what it costs and how often it is right.
 
-The draft model does not read a prompt until the answer has begun and drafts are expected to pay. So it delays no first
-token, and never runs for a batch too large to gain. It reads a prompt in chunks that fit the latency target.
+The draft model "reads" (prefills) a prompt only once the answer has begun and drafts are expected to save time. So it
+delays no first token, and never runs for a batch too large to gain. It reads in chunks that fit the latency target.
+A "plain" step is one without drafts. A "guess" is one drafted token. A "row" is a sequence's place in the batch.
 """
 
 import bisect
@@ -18,7 +19,7 @@ MAX_DRAFT_TOKENS = 7  # The longest draft for one row in one step.
 # speedup anyway. Starting needs more than continuing, so that the model does not read prompts only to stop again.
 SPEEDUP_TO_START = 1.25
 SPEEDUP_TO_CONTINUE = 1.1
-PASS_PREMIUM = 1.5  # Each extra pass of the draft model must gain this many times its cost. Tuned on saved answers.
+PASS_PREMIUM = 1.5  # An extra draft pass must save this many times its cost. Tuned on recorded model output.
 
 # While the draft model seems not to pay, it runs in occasional trials, to find out whether that is still so.
 TRIAL_SHARE = 0.005  # Each step saves this share of its time for trials.
@@ -38,7 +39,7 @@ ANSWER_LEARNING_RATE = 0.2
 class Forecast(NamedTuple):
     speedup: float = 1.0  # Compared with plain decoding.
     longest_draft: int = MAX_DRAFT_TOKENS  # The longest draft that the latency target leaves time for.
-    is_trial: bool = False  # Drafts must be checked although they seem not to pay, since only that shows their cost.
+    is_trial: bool = False  # The step must verify drafts even though they seem not to pay, to measure their cost.
 
 
 class DraftModelScheduler:
@@ -86,7 +87,7 @@ class DraftModelScheduler:
         return Forecast(speedup, longest_draft=bisect.bisect(totals, allowed), is_trial=not self._is_worthwhile)
 
     def begin(self, plan: StepPlan) -> None:
-        """Note what the step's first draft pass computes: each row up to its last token, which is known by now."""
+        """As the step starts, note that its first draft pass computes each drafting row up to the row's last token."""
         for new in plan.step.new_requests:
             self._computed[new.row] = self._filled_counts[new.row] = 0
         work = plan.step.draft_work
@@ -134,7 +135,7 @@ class DraftModelScheduler:
         return best
 
     def _repays_reading(self, sequence: Sequence, saving: float) -> bool:
-        """Whether reading the tokens that the draft model lacks pays, if each remaining token saves `saving` seconds.
+        """Whether the draft model should catch up with the sequence, if each remaining token saves `saving` seconds.
 
         An answer that is already longer than recent answers is assumed to be half done.
         """
@@ -190,5 +191,5 @@ class DraftModelScheduler:
                 self._computed[row] = (index + 1) * block_size
 
     def _tokens_behind(self, sequence: Sequence) -> int:
-        """An upper bound, because drafts that are still being checked count as accepted."""
+        """How many tokens the draft model lags the target by, at most: unverified drafts count as accepted."""
         return sequence.computed - self._computed[sequence.row]

@@ -13,7 +13,7 @@ def append_tokens(plan: StepPlan, result: StepResult) -> Generated:
     """Add the sampled tokens to their sequences. The caller must end the finished and the failed sequences."""
     generated = Generated()
     _report_first_tokens(plan, result, generated)
-    for index in result.broken:
+    for index in result.broken:  # The sequences that have failed, or could sample no token.
         result.tokens[index] = []
         if plan.sequences[index].status is not Status.FINISHED:
             generated.failed.append(_sampling_failure(plan.sequences[index]))
@@ -46,7 +46,7 @@ def append_tokens(plan: StepPlan, result: StepResult) -> Generated:
 
 
 def _report_first_tokens(plan: StepPlan, result: StepResult, generated: Generated) -> None:
-    """When a sequence gets its first token, add its request, cached-token count and prompt log-probabilities."""
+    """At a sequence's first token, put its request, cached-token count and prompt log-probabilities in `generated`."""
     begun: dict[int, PackedRequest] = {}
     for index in range(len(plan.step.decodes), len(plan.sequences)):
         sequence = plan.sequences[index]

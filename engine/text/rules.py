@@ -64,12 +64,13 @@ class RuleMaker:
 
     def make(self, options: Options, schemas_digest: bytes, chat: RenderedChat | None) -> OutputRules:
         style = chat.call_style if chat else None
+        # Only for harmony, gpt-oss's format, which has separate channels for thinking, the answer and tool calls.
         channels = HarmonyChannels.of(options) if style and turn_syntax(style.syntax) else None
         # The key must hold everything that `_make_rules` depends on.
         key = (schemas_digest, style, channels, options.parallel_tool_calls, options.min_tokens > 0, options.ignore_eos)
         shared = self._cache.get(key, lambda: self._make_rules(options, style, channels))
         eos_token_ids = list(options.stop_token_ids)
-        if shared.grammar.can_end or not options.ignore_eos:  # A completed grammar can only end, despite `ignore_eos`.
+        if shared.grammar.can_end or not options.ignore_eos:  # Only an end token may follow a completed grammar.
             eos_token_ids += self._end_token_ids(style)
         return OutputRules(
             eos_token_ids=eos_token_ids,
@@ -92,7 +93,7 @@ class RuleMaker:
         calls = self._allowed_calls(options, style, time_limit)
         must_call = calls is not None and calls.required
         answer = None if must_call else read_answer_form(options)
-        # A harmony (gpt-oss) model needs a grammar to keep to a thinking budget, or to `tool_choice: none`.
+        # A harmony model needs a grammar to keep to a thinking budget, or to `tool_choice: none`.
         restricts_harmony = channels and (channels.limits_thinking or options.tools)
         if must_call or answer:
             grammar = self._make_grammar(options, answer, calls, channels, time_limit)
@@ -187,7 +188,7 @@ def write_grammar(
 
 
 def answer_or_calls(answer: str | None, calls: AllowedCalls | None, lark: LarkWriter) -> str:
-    """An expression for either `answer` or tool calls. If `answer` is None, free text may precede optional calls."""
+    """A Lark expression for either `answer` or tool calls. Without `answer`, free text may precede optional calls."""
     alternatives = [answer] if answer else []
     if calls:
         call_grammar = CallGrammar(CALL_SYNTAXES[calls.syntax], calls.schemas, calls.several, lark)

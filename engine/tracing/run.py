@@ -36,7 +36,7 @@ LOGGED_STEP_FIELDS = (
 )
 STEP_FIELDS = (*LOGGED_STEP_FIELDS, "began", "rows", "obstacle")
 STEP = np.dtype([(name, np.float64) for name in STEP_FIELDS])
-OBSTACLES = (*get_args(Obstacle), "unknown")  # A step's `obstacle` indexes this: why no more requests joined it.
+OBSTACLES = (*get_args(Obstacle), "unknown")  # What kept requests out of a step. `obstacle` is an index into this.
 logged_step_values = attrgetter(*LOGGED_STEP_FIELDS)
 
 
@@ -47,7 +47,7 @@ class Outage:
     phase: Phase
     start: float
     end: float = math.inf
-    only_tokenizer: bool = False  # Only the tokenizer died, so requests that were already encoded kept running.
+    only_tokenizer: bool = False  # Only the tokenizer died, so requests that were already tokenized kept running.
 
     def delays(self, request: TracedRequest) -> bool:
         return not self.only_tokenizer or request.encoded is None or request.encoded > self.start
@@ -68,7 +68,7 @@ class EngineRun:
         self.engine = first_event  # The `engine_started` event, once it is seen.
         self.capacity = first_event  # The `engine_ready` event, once it is seen.
         self.requests: dict[int, TracedRequest] = {}
-        self.refusals: list[TracedRequest] = []  # Requests that were refused before they got a number.
+        self.refusals: list[TracedRequest] = []  # Requests that were refused before the engine had numbered them.
         self.restarts = 0
         self.first_event_time = first_event.ts
         self.last_event_time = first_event.ts
@@ -85,7 +85,7 @@ class EngineRun:
 
     @property
     def start(self) -> float:
-        """The time of its first request or step."""
+        """The time of the run's first request or step."""
         times = [request.transitions[0].time for request in self.requests.values() if request.transitions]
         if len(self.steps):
             times.append(self.steps[0]["began"])
@@ -93,7 +93,7 @@ class EngineRun:
 
     @property
     def extent(self) -> tuple[float, float]:
-        """The times of its first and last request, step or refusal."""
+        """The times of the run's first and last request, step or refusal."""
         times = [self.interval_of(refusal)[0] for refusal in self.refusals]
         if self.requests or len(self.steps):
             times += [self.start, self.end]
@@ -101,7 +101,7 @@ class EngineRun:
 
     @property
     def delivered(self) -> TokenCounts:
-        """The tokens that clients got. Steps also count tokens after a stop, so requests' counts are preferred."""
+        """The tokens that clients got. Requests' counts are preferred, as steps count on past a stop string."""
         computed = TokenCounts(*(int(self.steps[name].sum()) for name in ("generated", "drafted", "accepted_tokens")))
         requests = self.requests.values()
         if not requests or any(request.delivered_drafts is None for request in requests):
@@ -176,7 +176,7 @@ class EngineRun:
                 self._end_outages(self._outages, event.ts)
             case "actor_died":
                 self.restarts += 1
-                if not event.contained or event.name == "tokenizer":
+                if not event.contained or event.name == "tokenizer":  # `contained`: the scheduler kept running.
                     self._outages.append(Outage(Phase.RECOVERY, event.ts, only_tokenizer=event.contained))
             case "actor_ready" if event.actor == "tokenizer":
                 self._end_outages([outage for outage in self._outages if outage.only_tokenizer], event.ts)
@@ -198,7 +198,7 @@ class EngineRun:
         if step.blocked_by in OBSTACLES:
             return step.blocked_by
         if step.running >= self.capacity.max_num_seqs > 0:
-            return "slots"
+            return "slots"  # The batch already had `max_num_seqs` sequences.
         if not step.waiting or self.engine.policy == "static":
             return "nothing"
         return "unknown" if all(ends_prompt for _, _, ends_prompt in step.chunks) else "step_size"

@@ -1,6 +1,6 @@
 """A short digest of what decides a model's answers. `chairlift batch` uses it to notice results of another model.
 
-The digest is stored with batch results, so it is made from the files and settings themselves, not from our structs.
+The digest is stored with batch results, so it is made from the files and settings, not from structs that may change.
 It stays the same when a hub model is downloaded again, or when a folder is copied with its modification times.
 """
 

@@ -47,7 +47,7 @@ class Checkpoint(Struct, frozen=True):
     reader: ReaderConfig
     special_tokens: dict[str, str]  # Each special token's text, by names such as `eos_token`.
     gguf_templates: dict[str, str] = {}  # A GGUF file's chat templates.
-    chat_template: str | None = None  # The text of --chat-template, since its file may be deleted before a restart.
+    chat_template: str | None = None  # The text of --chat-template, kept because its file may be gone at a restart.
     pooling: Pooling | None = None  # Set only for an embedder or a reranker.
     unapplied_defaults: list[str] = []  # The keys of generation_config.json that ask for unsupported sampling.
     tokenizer_file: str | None = None  # Where a server keeps the tokenizer.json that it has made from a GGUF file.

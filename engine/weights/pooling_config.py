@@ -53,7 +53,7 @@ class Pooling(Struct, frozen=True, kw_only=True):
     truncate_dim: int | None = None  # How many values of an embedding are kept, after it is normalised.
     sigmoid: bool = False
     uses_chat_template: bool = False  # Whether a reranker's query and document are formatted by its chat template.
-    # A language model that reranks has a "yes" token, and perhaps a "no" token. Its score is their logits' difference.
+    # A language model that reranks has a "yes" token, and perhaps a "no" token. It scores logit(yes) - logit(no).
     answer_tokens: tuple[int, ...] = ()
 
 
@@ -65,7 +65,7 @@ class ModuleEntry(Struct):
 
     @property
     def name(self) -> str:
-        """The library's own classes move between its versions, so only their last name is compared."""
+        """The library's own classes move between its versions, so their module path is dropped."""
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
 
@@ -255,7 +255,7 @@ def read_answer_tokens(path: Path, config: ModelConfig) -> tuple[int, ...]:
 
 
 def has_sigmoid(config_json: Fields, model_file: ModelFile) -> bool:
-    """Whether a reranker's score goes through a sigmoid. Each version of the library saves that in its own place."""
+    """Whether a reranker's score goes through a sigmoid. Library versions save that under different keys."""
     with explain_config_errors():
         class_path = (
             model_file.activation_fn

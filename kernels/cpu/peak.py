@@ -15,15 +15,15 @@ from chairlift.kernels.cpu.codegen.signature import Floats
 
 
 def independent_sums(instructions: InstructionSet) -> int:
-    """How many sums the loop keeps. They are enough to hide the instruction's latency."""
+    """How many accumulators the loop uses: enough that no instruction waits for an earlier one's result."""
     return instructions.registers * 3 // 4
 
 
 def peak_kernel(instructions: InstructionSet, dot: Dot) -> Callable[..., None]:
-    """For each item of its grid, the kernel runs the instruction `iterations` times on each independent sum."""
+    """For each work item from `begin` to `end`, the kernel runs the instruction `iterations` times on each sum."""
     ints = ir.VectorType(INT32, instructions.lanes)
     sum_type = ints if dot.arithmetic.integer else ir.VectorType(FLOAT, instructions.lanes)
-    constraint = instructions.constraint or "x"
+    constraint = instructions.constraint or "x"  # How inline assembly asks for a vector register.
 
     @instruction(types.void, types.int64)
     def repeat(builder: Any, iterations: Any) -> None:

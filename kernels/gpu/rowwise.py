@@ -1,4 +1,7 @@
-"""RMS norms, activations and the logit cap, which take each row by itself. A program for a padding row does nothing."""
+"""RMS norms, activations and the logit soft cap, which treat each row independently.
+
+`live` points to the number of rows in use. Later rows are padding, and their Triton programs do nothing.
+"""
 
 import math
 
@@ -51,7 +54,7 @@ def _add_norm(
 
 
 def add_norm(residual: Rows | None, update: Rows, total: Rows | None, norm: Norm, out: Rows | None = None) -> None:
-    """Without `out`, the normalised rows overwrite `update`."""
+    """Writes the scaled sum of `residual` and `update` to `total`, and its norm to `out`, or else over `update`."""
     rows, row_width = update.data.shape
     width = len(norm.weight)
     _add_norm[rows, row_width // width](

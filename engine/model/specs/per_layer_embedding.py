@@ -17,5 +17,5 @@ class PerLayerEmbeddingSpec(SublayerSpec, frozen=True, tag="per_layer_embedding"
         }
 
     def cost(self, hidden_size: int) -> Cost:
-        """The projections are small, and the cost is only a lower bound, so they are left out."""
+        """Counts no work: the projections are small, and `Cost` is only used for a lower bound on a step's time."""
         return Cost()

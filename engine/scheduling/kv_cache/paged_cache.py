@@ -23,10 +23,11 @@ class CachedPrefix(NamedTuple):
 
 
 class PagedCache:
-    """Keeps the blocks of full attention. The caches of sliding windows and recurrent states are in `bounded`.
+    """Keeps full attention's blocks. Sliding windows and recurrent states need only recent blocks: see `bounded`.
 
     A full block is named by a SHA-256 hash of its tokens and of the hash of the block before it. The chain starts
-    from the model and `cache_scope`, so a name means the same in every process, and no client can forge one.
+    from the model's digest and the request's `cache_scope` (its API key, salt and adapter). So a name means the same
+    in every process, and no client can forge one.
     """
 
     def __init__(self, capacity: Capacity, prefix_caching: bool, model_digest: str) -> None:
@@ -67,7 +68,7 @@ class PagedCache:
         )
 
     def shares_next_block(self, prefilling: Sequence, waiting: Sequence) -> bool:
-        """A cheap estimate of `prefix_will_grow`, from the packed prompts alone. Only the log uses it."""
+        """A cheap estimate of `prefix_will_grow`, from the prompts' bytes alone. Only the log uses it."""
         end_byte = (prefilling.computed // self.block_size + 1) * self.block_size * prefilling.tokens.itemsize
         one, other = prefilling.source, waiting.source
         may_share = self._prefix_caching and one.cache_scope == other.cache_scope
@@ -80,7 +81,7 @@ class PagedCache:
         return needed + spare <= self.available and all(cache.has_room(sequence) for cache in self.bounded)
 
     def admit(self, sequence: Sequence, prefix: CachedPrefix) -> list[TableUpdate]:
-        """Hold the prefix, and enough new blocks for the sequence's tokens so far."""
+        """Give the sequence its cached prefix's blocks, and enough new blocks for the rest of its tokens so far."""
         for block in prefix.blocks:
             self.pool.hold(block)
         missing = self._blocks_for(sequence) - len(prefix.blocks)
@@ -136,7 +137,7 @@ class PagedCache:
                 cache.cache_block(sequence, index)
 
     def free(self, sequence: Sequence) -> None:
-        """Release the sequence's blocks from last to first, so that a prefix is evicted after what follows it."""
+        """Release the sequence's blocks from last to first, so that the pool evicts a prefix's end first."""
         self.cache_full_blocks(sequence)
         for cache in self.bounded:
             cache.free_unneeded(sequence)

@@ -1,4 +1,4 @@
-"""Renders chat messages with the model's own template, and finds the syntax of the model's calls and thinking."""
+"""Renders chat messages with the model's own template, and finds its syntax for tool calls and for thinking."""
 
 import contextlib
 import itertools
@@ -84,7 +84,7 @@ class ChatTemplate:
         self._default_kwargs = settings.default_chat_template_kwargs
         self._traits = find_traits(self._render_probe)
         syntax = choose_call_syntax(self._traits, settings.tool_call_parser)
-        # Harmony is one syntax for both calls and thinking, so choosing it for either chooses it for both.
+        # Harmony (gpt-oss), a "turn syntax", covers both calls and thinking, so choosing it for either sets both.
         reasoning_parser = THINKING_SYNTAXES[syntax].parsers[0] if turn_syntax(syntax) else settings.reasoning_parser
         self._thinking_syntax = choose_thinking_syntax(source, added_tokens, reasoning_parser)
         if self._thinking_syntax and turn_syntax(self._thinking_syntax):
@@ -121,7 +121,7 @@ class ChatTemplate:
         return self._template.render(variables, TimeLimit.for_template())
 
     def _takes_effort(self, effort: str) -> bool:
-        """The effort is tried with thinking on, because some templates check it only then."""
+        """Whether the template accepts this `reasoning_effort`. Some templates check it only with thinking on."""
         try:
             self._render_probe([said_by("user", "Go")], [], reasoning_effort=effort, enable_thinking=True)
         except Exception:  # A template is a program, and can raise anything.

@@ -48,7 +48,7 @@ KEYWORDS_WITH_SCHEMA_MAPS = ("properties", "patternProperties")
 KEYWORDS_WITH_SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
 
 # A `$ref` that is combined with other schemas is inlined, so without these limits a small schema could become huge.
-MAX_PARTS = 100_000
+MAX_PARTS = 100_000  # A part is a subschema, counted each time that it is inlined.
 MAX_COPIED_CHARACTERS = 16 * MAX_GRAMMAR_BYTES
 MAX_PROPERTIES = 5000  # As in OpenAI's API. llguidance's time grows faster than the square of an object's keys.
 MAX_DEPTH = 1000  # The deepest nesting, counted through references. llguidance's stack overflows at about 1,500.
@@ -96,6 +96,7 @@ class SchemaReducer:
         return self._compiles_by_grammar[grammar]
 
     def _try_count_pattern(self, pattern: str) -> bool:
+        """Charge the pattern to the `MAX_PATTERN_CHARACTERS` budget. Returns False if it does not fit."""
         if self._pattern_characters + len(pattern) > MAX_PATTERN_CHARACTERS:
             return False
         self._pattern_characters += len(pattern)
@@ -237,7 +238,7 @@ def nesting_depth(value: Any) -> int:
 
 
 def forbid_unlisted_keys(reduced: Node) -> None:
-    """Forbid keys outside `properties`, unless the schema asks for them. A model could invent keys for ever."""
+    """Forbid keys outside `properties` unless the schema asks for them, or a model could invent keys for ever."""
     parts = list(combined_parts(reduced))
     lists_keys = any("properties" in part for part in parts)
     asks_for_others = any("additionalProperties" in part or "patternProperties" in part for part in parts)

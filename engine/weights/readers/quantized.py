@@ -1,6 +1,7 @@
 """Turns the tensors of the quantized safetensors formats into `Weight`s, without dequantizing them.
 
 A "word" is an int32 that holds several quantized numbers. `pairs` are bytes that each hold two 4-bit numbers.
+A matrix is [rows, inputs]: a row for each output feature, and a column for each input feature.
 """
 
 import math
@@ -96,7 +97,7 @@ def integer_weight(values: Tensor, bits: int, tiling: Tiling, scales: Tensor, ze
     weight = Weight(weight_format, values, tiling.by_group(scales), packing=NIBBLES if bits == 4 else None)
     if zero_points is None or not zero_points.any():
         return weight
-    if weight_format.is_coded:
+    if weight_format.is_coded:  # Values of under 8 bits are stored unsigned, so their zero points must be too.
         weight_format = replace(weight_format, kind="uint")
         zero_points = zero_points + 2 ** (bits - 1)
     return replace(weight, format=replace(weight_format, offset="zero_point"), zero_points=tiling.by_group(zero_points))

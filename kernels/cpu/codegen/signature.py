@@ -31,7 +31,7 @@ class Integer:
 
 
 class RowStride(Integer):
-    """A parameter that gets the number of elements from one row of a tensor to the next."""
+    """A parameter that holds a tensor's row stride, in elements."""
 
 
 class Float32Bits:

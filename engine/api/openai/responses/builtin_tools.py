@@ -1,7 +1,7 @@
 """The tools that OpenAI defines and the client runs.
 
-A request gives little more than their type, because OpenAI's models were trained on them. Here the model is shown a
-function that is named after the type. The client sees each call as an item such as `shell_call`.
+A request gives little more than such a tool's type, because OpenAI's models were trained on these tools. Other models
+were not, so we show them a function named after the type. The client sees each call as an item such as `shell_call`.
 The computer tools are not here, because they need screenshots.
 """
 

@@ -43,8 +43,8 @@ def read_scale_and_minimum(blocks: Tensor) -> Coefficients:
 def read_q4_k_scales(blocks: Tensor) -> Coefficients:
     """In Q4_K and Q5_K, eight scales and eight minimums, of 6 bits each, lie in 12 bytes.
 
-    The first four of either kind have a byte each. The last four have their low bits in the final four bytes, and
-    their high bits in what the first four left free. Four bytes are worked on at once, which is much faster in torch.
+    Scales 0-3 and minimums 0-3 have a byte each. Numbers 4-7 have their low bits in the final four bytes, and their
+    high bits in the top two bits of the first eight bytes. The bytes are handled as int32s, which is much faster.
     """
     super_pair, scales, minimums, low_bits = blocks[..., :16].view(torch.int32).movedim(-1, 0).contiguous()
     super_scales, super_minimums = super_pair[..., None].view(torch.float16).unbind(-1)
@@ -81,12 +81,12 @@ def read_q2_k_scales(blocks: Tensor) -> Coefficients:
 
 
 def read_ternary_scale(blocks: Tensor) -> Coefficients:
-    """A block ends with its scale. The scale is repeated, because a block is twice our `LONGEST_GROUP`."""
+    """A block ends with its scale, which we repeat: our kernels need a scale for each `LONGEST_GROUP`, half a block."""
     return {"scales": float16_at(blocks, blocks.shape[-1] - 2).expand(-1, -1, 2)}
 
 
 def read_nvfp4_scales(blocks: Tensor) -> Coefficients:
-    """The scales are FP8, except that the byte for NaN means zero. Super-scales of 0.5 undo the doubled FP4 levels."""
+    """The scales are FP8, but the byte for NaN means zero. Super-scales are 0.5, as our FP4 table is doubled."""
     rows, row_blocks, _ = blocks.shape
     scales = blocks[..., :4].masked_fill(blocks[..., :4] == 0x7F, 0)
     super_groups = ceil_div(row_blocks * 4 * NVFP4.group, SUPER_GROUP)
