@@ -1,4 +1,4 @@
-"""`chairlift batch`"""
+"""`chairlift batch`: answers each line of an input file, and resumes from the results of an earlier run."""
 
 import contextlib
 import fcntl
@@ -61,6 +61,7 @@ def batch(
             prompt_route = CHAT_ROUTE if chat else TEXT_ROUTE
             defaults = {"max_tokens": sys.maxsize} | defaults
         model_name = model_choice.get("model", info.model)  # For an adapter, `info` names only its base model.
+        # These are hashed with each line, so that an earlier result is reused only if they have not changed.
         result_id_inputs = (model_name, prompt_route, sorted(sampling.items()))
 
         def lines() -> Iterator[Line]:
@@ -84,7 +85,7 @@ def batch(
 
 
 def served_digests(client: Client) -> dict[str, str]:
-    """The digest of each served model and adapter, by name. A model that is still loading is waited for."""
+    """The hash that identifies each served model's or adapter's weights, by name. Waits for models that are loading."""
     engines = [client.info(name) for name, state in client.health().models.items() if state != "failed"]
     return {name: digest for engine in engines for name, digest in engine.digests.items()}
 
@@ -100,7 +101,7 @@ def summary(results: Results, target: Path, total: int, done_earlier: int) -> st
 
 
 def open_source(path: Path) -> IO[str]:
-    """A byte that is not UTF-8 spoils only its own line."""
+    """Invalid UTF-8 does not raise here, so that only the line that holds it gets an error as its result."""
     return path.open(encoding="utf-8-sig", errors="surrogateescape")
 
 

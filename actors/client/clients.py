@@ -1,4 +1,4 @@
-"""The clients: `AsyncClient`, and `Client`, which runs one on a thread of its own."""
+"""The Python clients: `AsyncClient`, and the blocking `Client`, which runs an `AsyncClient` on a background thread."""
 
 import asyncio
 import contextlib
@@ -45,9 +45,9 @@ T = TypeVar("T")
 TIMEOUT_SECONDS = 10.0
 # These keywords are sent as fields of the command, and not among its options. Many requests then have identical
 # options, which the engine stores only once.
-COMMAND_FIELDS = ("model", "run", "request_id", "response_id")
+COMMAND_FIELDS = ("model", "run", "request_id", "response_id")  # `run` is the id of one engine instance.
 MAX_LIVE_REQUESTS = 1024  # One `generate_many` has at most this many requests in flight.
-MAX_LIVE_OPTION_BYTES = 32 << 20  # A limit on the options of those requests, which the engine also sends back.
+MAX_LIVE_OPTION_BYTES = 32 << 20  # Caps the total size of in-flight requests' options, as the engine echoes them.
 
 
 class AsyncClient:
@@ -69,7 +69,7 @@ class AsyncClient:
         self._key_name = ""
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> Self:
-        """For a gateway: a client on the same socket, whose requests count against this tenant or key name."""
+        """For an HTTP server: a client on the same socket, whose requests count against this tenant or API key."""
         view = copy.copy(self)
         view._tenant = tenant
         view._key_name = key
@@ -103,7 +103,7 @@ class AsyncClient:
         return cast(Tokens, await self._ask(self._command(Tokenize, self._new_id(), prompt, options)))
 
     def events(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> AsyncGenerator[Accepted | Delta]:
-        """Like `stream`, but first comes the engine's acceptance, with the options and the prompt's ids."""
+        """Like `stream`, but first yields an `Accepted` event, which has the options and the prompt's token ids."""
         return self._events(prompt, options, Answer(options))
 
     async def stream(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> AsyncGenerator[Delta]:

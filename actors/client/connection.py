@@ -1,4 +1,4 @@
-"""A client's socket: many requests share it, and each one's events go to a callback."""
+"""A client's socket, which many requests share. The engine's events for a request go to its sink, a callback."""
 
 import asyncio
 import contextlib
@@ -25,8 +25,8 @@ ENVELOPE_BYTES = 4096  # Room in a message for the fields besides the prompt and
 NESTING_MARGIN = b"\x91" * 100  # In msgpack, this prefix wraps a value in 100 nested lists.
 REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 CLOSE_LINGER_MS = 200  # Closing waits this long for the last aborts to be sent.
-# A client that has fallen behind reads the socket for this long before its streams run. Their deltas merge meanwhile,
-# which lets the client catch up.
+# When messages pile up, the client reads the socket for this long before it yields to the code that consumes streams.
+# Each stream's unread deltas (pieces of output) are merged meanwhile, which lets the client catch up.
 READ_SECONDS = 0.02
 # The timeout is counted in periodic checks instead of seconds, so that a pause of this process does not trigger it.
 MAX_SILENT_CHECKS = 10
@@ -40,8 +40,8 @@ def encode_field(name: str, value: Any) -> Raw:
         return value
     try:
         encoded = msgspec.msgpack.encode(value, enc_hook=to_encodable)
-        # If a value were nested too deeply for the engine to skip over, it could not find the command's id, and its
-        # error would fail every stream of this connection.
+        # Refuse a value that is nested almost too deeply to decode. The engine could not read the command's id from
+        # such a message, and an error without an id fails every request on this connection.
         msgspec.msgpack.decode(NESTING_MARGIN + encoded, type=Raw)
         return Raw(encoded)
     except (TypeError, OverflowError, UnicodeEncodeError, RecursionError) as error:
@@ -83,7 +83,7 @@ class OpenSocket(NamedTuple):
 
 
 class Connection:
-    """Connects on the first `send`. Only the two checks for a fork may be used outside the event loop."""
+    """Connects on the first `send`. Other threads may use only `is_in_forked_child` and `raise_if_forked`."""
 
     def __init__(self, endpoint: str, timeout: float, key: str | None, decoder: EventDecoder) -> None:
         if endpoint.startswith(("http://", "https://")):
@@ -197,7 +197,7 @@ class Connection:
         self._next_check = asyncio.get_running_loop().call_later(interval, self._check_silence)
 
     def _check_silence(self) -> None:
-        """The engine sends something every second while a request is live."""
+        """Fails all requests after a long silence, as a working engine with requests sends a message every second."""
         self._next_check = None
         self._silent_checks += 1
         if self._opened:

@@ -41,7 +41,7 @@ class PublicAddress:
         self._is_bound = True
 
     def rebind_if_secret_changed(self) -> None:
-        """A recreated key file has a new secret. Unbinding takes a moment, so the next call does the binding."""
+        """A recreated key file has a new CURVE secret key. ZeroMQ unbinds slowly, so a later call binds again."""
         if not self._is_bound:
             with contextlib.suppress(StartError):
                 self._set_security_options()
@@ -66,7 +66,7 @@ class PublicAddress:
 
 
 def bind_zeromq(router: Socket, endpoint: str) -> str:
-    """Returns the address with any wildcard filled in."""
+    """Binds the socket, and returns its actual address, in which a port of `*` has become a number."""
     if endpoint == "auto":
         with contextlib.suppress(StartError):
             return bind_zeromq(router, DEFAULT_ENDPOINT)
@@ -106,7 +106,7 @@ def check_certificate(certfile: str, keyfile: str | None) -> None:
 
 
 def listen_http(host: str, port: int, scheme: str) -> tuple[int, str]:
-    """A socket's descriptor and its URL. The frontend keeps it open, so connections wait if the gateway restarts."""
+    """A listening socket's descriptor and URL. It stays open while the HTTP process restarts, so clients wait."""
     host = host.strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     host_in_url = f"[{host}]" if ":" in host else host

@@ -1,4 +1,4 @@
-"""The server's private folder, which holds the actors' sockets and the snapshots of models' files.
+"""The server's private folder, which holds its processes' Unix sockets and its snapshots of the models' files.
 
 A server runs for months, so the folder is not in /tmp, which gets cleaned, or in XDG_RUNTIME_DIR, which logout deletes.
 """
@@ -18,7 +18,7 @@ from pathlib import Path
 from chairlift.actors.runtime.logfile import default_folder
 from chairlift.engine.errors import StartError
 
-LONGEST_SOCKET_NAME = "run-name/9999999-detokenizer"  # A socket's whole path is limited to about 100 characters.
+LONGEST_SOCKET_NAME = "run-name/9999999-detokenizer"  # Tested at start, as a socket's path has a limit of ~100 bytes.
 MIN_ABANDONED_SECONDS = 60  # A younger folder is never removed, as its server may not have locked it yet.
 
 

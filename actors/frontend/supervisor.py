@@ -1,4 +1,4 @@
-"""Starts the actors' processes, notices when one dies or hangs, and ends them all."""
+"""Starts the actors (worker processes, such as the scheduler), notices when one dies or hangs, and ends them all."""
 
 import asyncio
 import contextlib
@@ -12,9 +12,9 @@ import psutil
 from chairlift.actors.runtime.process import STOP_LINE, ProcessConfig
 from chairlift.actors.runtime.subprocesses import python_module
 
-MAX_RESTARTS = 10  # Restarts in a row, with no progress in between and no request to blame.
+MAX_RESTARTS = 10  # We give up after this many restarts in a row with no progress and no request found at fault.
 EXIT_TIMEOUT_SECONDS = 3.0
-# An actor has hung if this many checks in a row find no progress. Unlike a clock, checks stop if the server is paused.
+# An actor has hung if this many checks in a row find no progress. A time limit would expire while the server is paused.
 MAX_SILENT_CHECKS = 10
 ACTOR_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # Libraries' own thread pools would compete with the kernels for cores.
@@ -26,9 +26,9 @@ ACTOR_ENVIRONMENT = {
 @dataclass
 class Child:
     process: asyncio.subprocess.Process
-    epoch: int = 0  # The last epoch that the actor was told to join.
+    epoch: int = 0  # The last epoch that the actor was told to join. Each restart after a crash begins a new epoch.
     has_started: bool = False
-    sign_of_life: bytes = b""
+    sign_of_life: bytes = b""  # The actor's last reply to a check. It holds counters that change as the actor works.
     silent_checks: int = 0
 
     def write(self, line: bytes) -> None:
@@ -71,7 +71,7 @@ class Supervisor:
                 stdout=asyncio.subprocess.PIPE,
                 pass_fds=descriptors,
                 env=os.environ | ACTOR_ENVIRONMENT,
-                start_new_session=True,  # Ctrl-C then reaches only the frontend, which stops the actors.
+                start_new_session=True,  # Ctrl-C then reaches only this process, which stops the actors.
             )
             self.children[name] = Child(process)
             self._watchers[name] = asyncio.create_task(self._watch_child(name, self.children[name]))

@@ -1,4 +1,4 @@
-"""Counts the gateway's responses, logs the refusals that never reach the engine, and handles `X-Request-Id`."""
+"""Counts HTTP responses, logs the requests refused before they reach the engine, and echoes `X-Request-Id`."""
 
 from collections.abc import Awaitable, Callable
 
@@ -14,7 +14,7 @@ REQUEST_ID_HEADER = b"x-request-id"  # The caller's own name for a request, whic
 
 
 class AccessLog:
-    """A path or an error's message may quote the caller's text, so only the route and the error's code are logged."""
+    """Logs a request's route and error code, never its path or error message, which may hold private user text."""
 
     def __init__(self, routes: list[Route], log: Callable[..., object]) -> None:
         self._routes = routes

@@ -1,4 +1,4 @@
-"""The gateway's ASGI app: its routes, and how an exception becomes an error response."""
+"""The ASGI app of the gateway (the HTTP server): its routes, and how an exception becomes an error response."""
 
 import asyncio
 import codecs
@@ -34,7 +34,7 @@ from chairlift.engine.errors import RequestError, as_request_error
 from chairlift.engine.messages import NO_REQUEST
 from chairlift.engine.protocol import EngineInfo
 
-BULK_PROMPTS = 8  # A call with this many prompts uses `bulk_engine`, so as not to delay other calls.
+BULK_PROMPTS = 8  # A call (one HTTP request) with this many prompts uses `bulk_engine`, so as not to delay others.
 QUOTED_PATH_LENGTH = 200  # A 404 error quotes at most this much of the path.
 LOADING_POLL_SECONDS = 0.1
 PROMETHEUS_TEXT = [(b"content-type", b"text/plain; version=0.0.4; charset=utf-8")]
@@ -42,10 +42,10 @@ PROMETHEUS_TEXT = [(b"content-type", b"text/plain; version=0.0.4; charset=utf-8"
 
 @dataclass(frozen=True, kw_only=True)
 class RequestContext:
-    dialect: Dialect
+    dialect: Dialect  # The route's API format, such as OpenAI's chat completions or Anthropic's messages.
     caller: HttpCaller
     engine: EngineApi  # Requests that are sent through this client count against the caller's limits.
-    memory: CallMemory
+    memory: CallMemory  # Counts this call's bytes against the gateway's memory budget.
     writer: ResponseWriter
 
 
@@ -54,7 +54,7 @@ Body = TypeVar("Body", ApiCall, TokenizeBody, DetokenizeBody)
 
 
 class Endpoint:
-    """Wraps a handler as an ASGI app, because Starlette then lets the handler send its own response."""
+    """Wraps a handler as an ASGI app, which sends its own response. Starlette would make a function return one."""
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
@@ -121,7 +121,7 @@ class Gateway:
                 scope["chairlift"] = RequestContext(
                     dialect=dialect, caller=caller, engine=engine, memory=memory, writer=writer
                 )
-                scope["app"] = self  # With "app" set, the router raises a 404 or 405 instead of answering in text.
+                scope["app"] = self  # This makes the router raise HTTPException for a 404 or 405, not send plain text.
                 await self._router(scope, receive, send)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # Frees a large reply that the frames still hold.
@@ -242,7 +242,7 @@ class Gateway:
         health = await self._translator.engine.health()
         body: Json = {"healthy": health.healthy, "state": health.state}
         if name := request.query_params.get("model"):
-            if name not in health.models:  # This route needs no key, so its error must not list the names.
+            if name not in health.models:  # This route needs no API key, so the error must not list the models.
                 raise RequestError(
                     "model: no model has this as its first name. An alias is not accepted here.",
                     field="model",

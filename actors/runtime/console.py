@@ -15,7 +15,7 @@ PLAIN_WORD = re.compile(r"[\w./:-]+", re.ASCII)
 
 
 class Console:
-    """A terminal gets `name=value` pairs, and anything else gets JSON. If nobody reads, lines are dropped."""
+    """Writes `name=value` pairs to a terminal, and otherwise JSON. Drops lines while its output is blocked."""
 
     def __init__(self, with_requests: bool, descriptor: int = STANDARD_ERROR) -> None:
         self._with_requests = with_requests
@@ -37,7 +37,7 @@ class Console:
         self._buffer.append(self._render(event, fields))
 
     def _write(self, lines: list[bytes]) -> None:
-        """Writes one line at a time, so that other processes' lines fall between ours.
+        """Writes one line at a time, so that another process's output cannot land in the middle of a line.
 
         `poll` waits while a pipe is nearly full, which leaves a little room for a crashing actor's traceback.
         """
@@ -59,5 +59,5 @@ def as_pairs(event: str, fields: dict[str, Any]) -> bytes:
 
 
 def quoted(value: Any) -> str:
-    """JSON's escapes keep a caller's id from adding newlines or terminal control codes."""
+    """JSON's escapes keep a client's text, such as a request id, from adding newlines or terminal control codes."""
     return value if isinstance(value, str) and PLAIN_WORD.fullmatch(value) else json.dumps(value)

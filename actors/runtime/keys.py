@@ -2,8 +2,8 @@
 
 One string from `chairlift keys` serves a client both as its ZeroMQ CURVE key and as its HTTP bearer token. That string
 is the server's public key followed by the client's secret key. The server's file holds its own secret key, and only the
-public keys of clients. A chosen key is any string. It is a bearer token too, and its digest is a ZeroMQ
-PLAIN password.
+public keys of clients. A chosen key is any string. Over HTTP, the client sends it as the bearer token. Over ZeroMQ,
+the client sends its SHA-256 digest as the password of the PLAIN mechanism.
 """
 
 import base64
@@ -61,7 +61,7 @@ class KeyFile(msgspec.Struct, forbid_unknown_fields=True):
         try:
             temporary.touch(0o600, exist_ok=False)
             temporary.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
-            if path.exists() and path.stat().st_size:  # A server that runs as another user must still read it.
+            if path.exists() and path.stat().st_size:  # The server may run as another user, and needs read access.
                 status = path.stat()
                 temporary.chmod(status.st_mode)
                 os.chown(temporary, status.st_uid, status.st_gid)

@@ -1,4 +1,4 @@
-"""ZeroMQ sockets on an asyncio loop, and the mailboxes through which actors talk to each other."""
+"""ZeroMQ sockets on an asyncio loop, and the mailboxes through which actors (the server's processes) talk."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ Socket = zmq.Socket[bytes]
 
 
 def open_socket(kind: int, context: zmq.Context[Socket] | None = None, **options: Any) -> Socket:
-    """Queues are unbounded by default, because the frontend already limits the work that it admits."""
+    """Queues are unbounded by default, because the server already limits how many requests it admits."""
     socket = (context or zmq.Context.instance()).socket(kind)
     for name, value in ({"linger": 0, "sndhwm": 0, "rcvhwm": 0} | options).items():
         setattr(socket, name, value)
@@ -82,7 +82,10 @@ class SocketReader:
 
 
 class Mailbox:
-    """One actor's inbox, and its sockets to the other actors. Each epoch has new sockets, so no old message arrives."""
+    """One actor's inbox, and its sockets to the other actors.
+
+    A restart after a crash begins a new epoch. Each epoch has new sockets, so no message from before the crash arrives.
+    """
 
     def __init__(self, directory: str, epoch: int, name: str) -> None:
         self.closed = False

@@ -1,7 +1,7 @@
-"""Reads the fields of a body. A field that is one of the engine's options is passed on, and checked there.
+"""Reads the fields of an HTTP request's JSON body. Those that are engine options are left for the engine to check.
 
-A field that a route does not read is ignored, because clients and proxies add fields with each release. The console
-names each such field once. The fields in `UNSUPPORTED` are refused instead, because they would change the answer.
+A field that a route does not read is ignored, because clients and proxies add fields with each release. The server
+logs each such name once. The fields in `UNSUPPORTED` are refused instead, because they would change the answer.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -123,7 +123,7 @@ def without_nulls(values: Json) -> Json:
 
 
 def with_field_renamed(error: RequestError, names: Mapping[str, str]) -> RequestError:
-    """The engine's errors name its own options, which a dialect may know by other names."""
+    """An engine error uses the engine's name for an option. `names` maps that to the field's name in the HTTP API."""
     if isinstance(error, RefusedField) or not error.field or error.field not in names:
         return error
     name = names[error.field]

@@ -1,7 +1,7 @@
-"""Holds a call's answer in memory until it has been sent.
+"""Holds the answer to a call (one HTTP request, with one or more prompts) in memory until it has been sent.
 
 As Python objects, a token with 20 top log-probabilities takes 2.5 KB. So tokens are held as msgpack, which takes a
-tenth of that, in short runs of consecutive tokens. Each run is quick to decode and to render.
+tenth of that. They are packed in runs, short groups of consecutive tokens, each quick to decode and write as JSON.
 """
 
 import operator
@@ -18,14 +18,14 @@ from chairlift.engine.protocol import Delta, TopLogprobs, Usage
 
 RUN_TOKENS = 256
 RUN_TOKENS_WITH_TOP_LOGPROBS = 16
-IDS_AT_ONCE = 8192
+IDS_AT_ONCE = 8192  # A long list of token ids is handled in slices of this length, so as not to block the event loop.
 # Rough sizes in memory of an empty run and an empty choice.
 RUN_OVERHEAD_BYTES = 50
 CHOICE_OVERHEAD_BYTES = 600
 
 
 class TokenRun(Struct, array_like=True, gc=False):
-    """Consecutive tokens. A `Delta` has the same fields, and can be used as a run."""
+    """Consecutive tokens. A `Delta`, the engine's piece of streamed output, has these fields too, and can stand in."""
 
     token_ids: list[int]
     logprobs: list[float | None] | None  # A prompt's first token has None.
@@ -91,7 +91,7 @@ class AcceptedPrompt:
         delta.prompt_ranks = None
         delta.prompt_logprobs = None
         delta.prompt_top_logprobs = None
-        if isinstance(top_logprobs, Raw):  # `LeanDecoder` leaves a long list encoded. Split it by token, still encoded.
+        if isinstance(top_logprobs, Raw):  # A long list arrives still in msgpack. Split it into one `Raw` per token.
             top_logprobs = msgpack.decode(top_logprobs, type=list[Raw])
         for run in split_runs(self.token_ids, logprobs, [[], *top_logprobs] if top_logprobs else None):
             self.logprobs.append(run)
@@ -100,7 +100,7 @@ class AcceptedPrompt:
 
 @dataclass(kw_only=True)
 class Reply:
-    """What a dialect may need to write an answer, besides its deltas."""
+    """What a dialect (an API format, such as OpenAI's chat) may need to write an answer, besides the deltas."""
 
     model: str
     request: int  # The engine's number for the first prompt.

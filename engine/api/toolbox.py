@@ -1,7 +1,7 @@
-"""The tools of a Responses or Messages request, including tools that its conversation adds or removes.
+"""The tools of an OpenAI Responses or Anthropic Messages request, with those that its conversation adds or removes.
 
-A tool that the conversation adds is described to the model at that place, and not at the start of the prompt. So an
-agent can load a tool without losing its cached prefix. Every tool here is in the engine's form, from `function_tool`.
+A tool that the conversation adds is described to the model where it is added, not at the start of the prompt. So an
+agent can load a tool without losing its cached prefix. Tools here have the chat form, `{"function": {"name": ...}}`.
 """
 
 from chairlift.engine.api.chat_forms import allowed_tools
@@ -46,7 +46,7 @@ class Toolbox:
 
     def options(self, choice: str | Json) -> Json:
         """The engine's `tools` and `tool_choice`. A removed tool stays in the prompt, but cannot be called."""
-        # Chat templates explain the call syntax only if they list a tool, so if none was declared, all are listed.
+        # A template explains how to call tools only if it lists one. So if none is shown at the start, we show all.
         shown = self._shown_at_start or self._callable
         tools = [tool if name in shown else tool | {"defer_loading": True} for name, tool in self._callable.items()]
         if tools and self._removed and choice in ("auto", "required"):

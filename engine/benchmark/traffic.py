@@ -56,7 +56,7 @@ def mean_rate(arrivals: list[Arrival]) -> float:
 
 
 def arrivals_in_log(path: Path) -> list[Arrival]:
-    """A log has no token ids, so a replay cannot hit the prefix cache. To make up, prompts lose their cached tokens."""
+    """A log has no token ids, so a replay cannot hit the prefix cache. We subtract the cached tokens to compensate."""
     return [
         Arrival(
             time=request.received,

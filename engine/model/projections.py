@@ -18,19 +18,19 @@ class SplitLinear:
 
 @dataclass(frozen=True)
 class AdaptedLinear:
-    """A projection plus the products of the LoRA adapters. The tiles group a step's rows by their adapter's slot."""
+    """A projection plus its LoRA adapters' outputs. A tile is a group of a step's tokens that use the same adapter."""
 
     linear: Linear | SplitLinear
     lora: Lora
     token_tiles: LoraTiles
-    sample_tiles: LoraTiles  # These replace `token_tiles` after `ForwardContext.keep_sampled_rows`.
+    sample_tiles: LoraTiles  # Used instead, once the forward pass has kept only the tokens that need logits.
     inputs: int
     outputs: int
 
 
 @dataclass(frozen=True)
 class UnfusedGate:
-    """activation(gate(x)) * up(x), for two matrices that differ in format or that adapters add to."""
+    """activation(gate(x)) * up(x), as two projections. Used if their weight formats differ, or they have adapters."""
 
     gate: "AnyLinear"
     up: "AnyLinear"

@@ -24,7 +24,7 @@ BYTES_PER_VALUE = 100  # About what Python needs for a small string, list or dic
 
 class GivenOptions(NamedTuple):
     values: dict[str, Any]  # Other requests may share these values, so they must not be changed.
-    resume: Raw  # The option `resume`, still undecoded.
+    resume: Raw  # The option `resume`, still undecoded. It holds the earlier output of a broken stream to continue.
     schemas_digest: bytes  # The same for requests with the same `SCHEMA_OPTIONS`.
 
 
@@ -53,7 +53,7 @@ class OptionReader:
                 schemas_hash.update(name.encode())
                 schemas_hash.update(field)
             values[name] = self._read_cached(name, field)
-        if values.get("top_p") == 0:  # The likeliest token is always kept, so this means greedy sampling.
+        if values.get("top_p") == 0:  # The likeliest token is always kept, so top_p=0 means greedy sampling.
             values |= {"top_p": 1.0, "top_k": 1}
         if values.get("truncate_prompt_tokens") == 0:
             raise RequestError.invalid("truncate_prompt_tokens", "it must be a count of tokens, or -1 for all that fit")

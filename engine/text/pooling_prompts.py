@@ -20,7 +20,7 @@ from chairlift.engine.text.options import decode_field
 from chairlift.engine.text.prompts import PromptEncoder, truncate
 from chairlift.engine.weights.checkpoint import Checkpoint
 
-ALL_THAT_FITS = -1
+ALL_THAT_FITS = -1  # As `truncate_prompt_tokens`, this means: truncate to the model's context length.
 MIN_TEXT_TOKENS = 2  # Truncation must leave a token for the query and one for the document.
 KEEP_THE_START = Options(truncate_prompt_tokens=ALL_THAT_FITS, truncation_side="right")
 INPUT_TYPE_ALIASES = {"search_query": "query", "search_document": "document", "passage": "document"}
@@ -92,7 +92,7 @@ class PoolingPromptEncoder(PromptEncoder):
             raise StartError(f"--truncate-prompt-tokens must be at least {min_length}, or -1 for all that fit.")
 
     def tokenize(self, task: TokenizeTask) -> Tokenized:
-        """If the option `task` is set, the ids are the model's whole input, with its instruction and any query."""
+        """If the request's options name a pooling task, returns the model's whole input, with instruction and query."""
         if "task" not in self._option_reader.read(task.options).values:
             return super().tokenize(task)
         ids, _ = self._encode_input(task.prompt, self._read_options(task))
@@ -188,6 +188,7 @@ class PoolingPromptEncoder(PromptEncoder):
         return text[: min(end_of_kept, start_of_dropped)]  # Two tokens can share one character.
 
     def _encode_bare(self, text: str, options: Options) -> list[int]:
+        """The text's token ids, without the special tokens that the tokenizer would put around them."""
         try:
             return self._encode_text(self._fit_to_context(text, options), add_special_tokens=False)
         except RequestError as error:
@@ -230,7 +231,7 @@ def read_pair(prompt: Raw, options: Options) -> tuple[str, str]:
 def strip_special_tokens(frame: SpecialTokenFrame, ids: list[int]) -> list[int]:
     """The ids without the special tokens around them. Raises RequestError if those special tokens are missing.
 
-    They are the only sign that this model's tokenizer made the ids. Other ids would give a meaningless vector.
+    Only those tokens show that this model's tokenizer made the ids. Another tokenizer's ids would embed as nonsense.
     """
     inside = ids[len(frame.before) : len(ids) - len(frame.after)]
     if frame.tokens and ids == [*frame.before, *inside, *frame.after]:

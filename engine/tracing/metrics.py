@@ -16,6 +16,7 @@ REQUEST_SECONDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60,
 REQUEST_TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 STEP_TOKENS = [1, *(2**power for power in range(3, 15))]
 
+# A "choice" is one of a request's `n` output sequences. An "actor" is one of the server's processes.
 GAUGES = {
     "vllm:num_requests_running": "Choices in the batch.",
     "vllm:num_requests_waiting": "Choices that have arrived and are not in the batch.",
@@ -67,7 +68,7 @@ Sample = tuple[str, Labels, float]  # The suffix of its name, its own labels, an
 
 
 class Histogram:
-    """Unlike prometheus_client's histogram, this one takes a weight, so one call counts all streams of a step."""
+    """Unlike prometheus_client's histogram, this one can count a value `weight` times, as for each stream in a step."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = bounds
@@ -101,7 +102,7 @@ class Occupancy:
 
 
 class ModelMetrics:
-    """The series of one served name. During a reload, two engines may add to them."""
+    """The series of one served model name. While a model is reloaded, its old and new engines both update them."""
 
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
@@ -184,7 +185,7 @@ class Metrics:
             engines = [engine for engine, name in self._engines.items() if name == model_name]
             if not engines and not model.has_served:  # A reload tried this model, and failed.
                 continue
-            common = {"model_name": model_name, "engine": "0"}  # vLLM numbers its data-parallel engines.
+            common = {"model_name": model_name, "engine": "0"}  # vLLM's dashboards expect the `engine` label.
             for name, (suffix, labels, value) in model.samples(engines):
                 families[name].add_sample(name + suffix, common | labels, value)
         return list(families.values())

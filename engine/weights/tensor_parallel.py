@@ -1,6 +1,6 @@
 """Tensor parallelism: each rank loads its shard of the weights, and the outputs are all-reduced.
 
-`model/tensor_parallel.py` computes the sizes of a shard. It is a separate file because the frontend has no torch.
+`model/tensor_parallel.py` computes the sizes of a shard. It is separate so that it can be used without torch.
 """
 
 import functools
@@ -17,7 +17,7 @@ from chairlift.kernels.weight import Weight
 
 
 class Ranks(Protocol):
-    """The group of executors. Every rank makes the same calls in the same order."""
+    """The group of processes that run the model together. Every rank makes the same calls in the same order."""
 
     rank: int
     size: int
@@ -54,7 +54,7 @@ class ShardedWeights(CheckpointWeights):
         return matrix.columns(self._own_shard_index(shards) * inputs, inputs)
 
     def _shard_rows(self, tensor: Tensor, parts: Sequence[int]) -> Tensor:
-        """A fused tensor, such as QKV, has several `parts`, each sharded by itself. Their lengths are per shard."""
+        """Shards each part of a fused tensor, such as QKV, separately. `parts` has each part's rows in one shard."""
         shards = self._count_shards(len(tensor), sum(parts))
         if shards == 1:
             return tensor
@@ -74,9 +74,9 @@ class ShardedWeights(CheckpointWeights):
 
 
 def record_all_reduce(kernels: Kernels, ranks: Ranks, output: Rows) -> None:
-    """Add a call to the recorded forward pass that sums a sublayer's output over the ranks."""
+    """The forward pass is recorded once, then replayed. Add an all-reduce of a sublayer's output to the recording."""
     data = output.data
-    # A buffer's rows may be padded. With the padding they are one contiguous tensor, which the collective needs.
+    # All-reduce needs a contiguous tensor, so this view includes any padding at the end of each row.
     padded_width = data.stride(0)
     padded = data.as_strided((len(data), padded_width), (padded_width, 1))
 

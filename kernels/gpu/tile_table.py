@@ -1,6 +1,6 @@
-"""Tile sizes that were measured on a card, which override the rules of `tiles.py`.
+"""Tile sizes (Triton block sizes) that measured fastest on one GPU model. They override the defaults in `tiles.py`.
 
-`bin/gpu-check --sweep` writes a table as a JSON file. Each key describes a launch, and each value holds its tiles.
+`bin/gpu-check --sweep` writes a table as a JSON file. It maps a kernel's name and shapes to the tile sizes to use.
 """
 
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ TABLES_FOLDER = Path(__file__).with_name("tile_tables")
 TILES_BY_KERNEL: dict[str, type[Tunable]] = {  # A key begins with one of these words.
     "prefill": AttentionTiles,
     "decode": AttentionTiles,
-    "product": ProjectionTiles,
+    "product": ProjectionTiles,  # A linear layer's matrix multiplication.
     "experts": ProductTiles,
 }
 
@@ -105,7 +105,7 @@ class TileChooser:
         return self._for_product("experts", mean_rows, linear, product_tiles(mean_rows, linear, self.chip))
 
     def _for_attention(self, kernel: str, heads: Heads, default: AttentionTiles) -> AttentionTiles:
-        """Enlarges the table's tile if necessary, because a tile must hold all the query heads of one token's group."""
+        """Enlarges the table's tile if necessary, because a tile must hold all the query heads that share a KV head."""
         cache = "float8" if self.float8_cache else WeightFormat.of(self.dtype).name
         tiles = self._choose(f"{kernel} head={heads.size} group={heads.group} cache={cache}", default)
         return structs.replace(tiles, queries=max(tiles.queries, next_power_of_2(heads.group)))
@@ -113,6 +113,7 @@ class TileChooser:
     def _for_product(self, kernel: str, rows: int, linear: Linear, default: T) -> T:
         """The key rounds `rows` up to a power of two, so one entry serves a range of row counts."""
         shape = MatrixShape.of(linear)
+        # If the format has a table of values, `shape.levels` says how the kernel decodes a weight, such as "float4".
         weights = shape.levels if linear.format.table else linear.format.name
         features = {"minimums": shape.has_minimums, "gated": linear.gate_activation, "bias": linear.bias is not None}
         words = [

@@ -17,7 +17,7 @@ ERROR_TYPES: dict[ErrorCode, str] = {
 
 
 def error_body(error: RequestError, field_names: dict[str, str] | None = None) -> Json:
-    """`field_names` maps the engine's names of options to the route's own."""
+    """`field_names` maps the engine's name for an option to its name in the HTTP body, which the error should use."""
     error = with_field_renamed(error, field_names or {})
     code = error.reason or error.code
     return {"error": {"message": str(error), "type": ERROR_TYPES[error.code], "param": error.field, "code": code}}

@@ -41,7 +41,7 @@ class Attention:
         plan = context.attention_plan(self.heads)
         kernels.rotate_and_attend(qkv, self.heads, self.rotation, batch, plan, cache, attended)
         if self.has_output_gate:
-            kernels.modulate(attended, qkv.last(self.output.inputs), SIGMOID)
+            kernels.modulate(attended, qkv.last(self.output.inputs), SIGMOID)  # attended *= sigmoid(gate)
         context.project(attended, self.output, context.residual_update)
 
 
@@ -73,6 +73,7 @@ def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) ->
     )
     if spec.kv_source_layer is None:
         group = CacheGroup("window", spec.window) if spec.window else CacheGroup("full")
+        # A span is the part of one sequence's query tokens that an attention kernel takes as one work item.
         cache = CacheSpec(group, builder.kernels.kv_block(heads), builder.kernels.span_tokens(heads))
         cache_index = builder.add_cache(layer, cache)
     else:
@@ -137,8 +138,8 @@ def build_rotation(spec: AttentionSpec, builder: LayerBuilder, name: str) -> Rot
 def rotation_order(spec: AttentionSpec) -> Selection:
     """The order in which the kernels need the elements of a query or a key.
 
-    The kernels rotate element i with element i + head_size / 2. Partial RoPE rotates it with element i + pairs, so
-    those partners are moved to where the kernels look. Queries and keys get one order, so the scores do not change.
+    The kernels pair element i with element i + head_size / 2, but partial RoPE pairs it with element i + `pairs`. So we
+    move each partner to the head's second half. Queries and keys are permuted alike, so the scores do not change.
     """
     size = spec.head_size
     pairs = rotated_pairs(spec.rope, size)

@@ -13,7 +13,7 @@ class FirstCome:
     def add(self, sequence: Sequence) -> None:
         self._queue[sequence] = None
 
-    def peek(self, running: int) -> Sequence | None:
+    def peek(self, running: int) -> Sequence | None:  # `running` is the number of sequences in the batch.
         return next(iter(self._queue), None)
 
     def admit(self, sequence: Sequence, now: float) -> None:
@@ -23,7 +23,7 @@ class FirstCome:
         del self._queue[sequence]
 
     def prefill_order(self, sequence: Sequence, now: float) -> float:
-        return now
+        return now  # The prompt with the lowest value is prefilled first, so prompts go in order of admission.
 
 
 class Static(FirstCome):

@@ -1,15 +1,18 @@
-"""Has the executor compile a sequence's grammar before the sequence is admitted."""
+"""Has the executor (the model's process) compile a sequence's grammar before the sequence is admitted."""
 
 from chairlift.engine.messages import DropGrammar, LoadGrammar
 from chairlift.engine.scheduling.policies import Policy
 from chairlift.engine.scheduling.sequence import Sequence, Status
 
 MAX_LOADED_BYTES = 1 << 20  # A limit on the loaded grammars' text. Compiled, they are up to 100 times larger.
-MAX_COMPILING = 4  # Compiling more distinct grammars at once would only delay the next tenant's grammar.
+MAX_COMPILING = 4  # Distinct grammars in compilation at once. With more, one client's grammars would delay another's.
 
 
 class GrammarLoads:
-    """A `Prerequisite`. To bound the executor's memory, only a batch's worth of grammars are loaded in advance."""
+    """Holds a sequence back from admission until its grammar is compiled. `Prerequisite` describes the methods.
+
+    To bound the executor's memory, at most `max_loaded` grammars, a batch's worth, are loaded in advance.
+    """
 
     def __init__(self, policy: Policy, max_loaded: int) -> None:
         self._policy = policy  # Orders the held sequences whose grammars have not been sent to the executor.

@@ -46,15 +46,15 @@ THINKING_PLACES = (as_reasoning_content, as_thinking_field, as_content_part)
 
 @dataclass(frozen=True)
 class TemplateTraits:
-    """What a template can render. True means that it accepts the case described. The defaults change no message."""
+    """What a template can render. True means it accepts the case described. By default, no message is rewritten."""
 
-    call_syntax: str | None = None  # Set only if the template renders both calls and their results.
+    call_syntax: str | None = None  # A key of `CALL_SYNTAXES`. None unless tool calls and their results render.
     shows_tools: bool = False  # The template prints the tools' definitions.
     needs_tool_list: bool = False  # The template fails unless `tools` is a list, even an empty list.
     needs_descriptions: bool = False  # The template fails on a tool that has no `description` key.
     parallel_calls: bool = True  # Several calls in one message.
     null_content: bool = False  # The content of a message with calls may be None.
-    roles_with_parts: frozenset[str] = frozenset()  # The roles whose content may be a list of parts.
+    roles_with_parts: frozenset[str] = frozenset()  # The roles whose content may be a list, not only a string.
     system: bool = True  # A system message at the start.
     system_before_result: bool = True  # A system message, in a conversation that ends with a tool's result.
     several_systems: bool = True  # Two system messages in a row.
@@ -166,7 +166,7 @@ class TemplateProber:
         return THOUGHT in text and text.count("type") == self._render_with_tools(tool_round()).count("type")
 
     def _takes_text_beside_calls(self, place_thinking: PlaceThinking) -> bool:
-        """Given text, thinking and calls together, gpt-oss's template fails, and Gemma's puts the text last."""
+        """False if text beside thinking and calls fails to render (gpt-oss), or lands after the result (Gemma)."""
         _, result, after_result = self._round_with_thinking(place_thinking, content=SECOND).partition(FIRST)
         return bool(result) and SECOND not in after_result
 

@@ -9,7 +9,7 @@ from chairlift.engine.text.structured.schemas import Node, as_node
 
 MAX_BACKTRACKING = 100_000
 MAX_COMPILED_BYTES = 10 << 20  # This is divided equally among a schema's patterns.
-MAX_LOOKAROUND_COST = 25_000  # In the units of `unrolled_cost`. A few hundred units take 1 ms to compile.
+MAX_LOOKAROUND_COST = 25_000  # Total `unrolled_cost` of backtracking patterns. A few hundred units compile in 1 ms.
 UNICODE_CLASS_COST = 100
 CLASS_COST = 3  # A character class, an escape or a dot. A plain character costs 1.
 
@@ -20,7 +20,7 @@ PATTERN_PART = re.compile(
 
 
 def unrolled_cost(pattern: str) -> int:
-    """Roughly the pattern's size when compiled, with each counted repetition written out."""
+    """Roughly the pattern's size when compiled, with each repetition such as `x{3}` written out as `xxx`."""
     group_costs = [0]  # The cost so far of each group that is open.
     last_item_cost = 0  # A following {n,m} would repeat this item.
     for part in PATTERN_PART.finditer(pattern):

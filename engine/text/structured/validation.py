@@ -1,4 +1,4 @@
-"""Checks a finished answer or call against its whole schema, for what the grammar could not enforce."""
+"""Checks a finished answer or tool call against its JSON schema, as constrained decoding enforces only part of it."""
 
 import functools
 import json
@@ -13,7 +13,7 @@ from chairlift.engine.text.structured.patterns import limited_pattern_options, p
 from chairlift.engine.text.structured.schemas import MAX_REFERENCE_CHAIN, Schema, as_node, objects_in
 
 ROOT_URI = "urn:chairlift:schema"
-MAX_SEARCHED_PARTS = 200  # The search for an output's invalid part tries this many keys or items of each value.
+MAX_SEARCHED_PARTS = 200  # To say where an output is invalid, we search this many keys or items of each value.
 # Each level of the search can recompile the schema, so its depth is this budget divided by the schema's cost.
 SEARCH_BUDGET = 50_000  # The cost is the number of objects in the schema, plus its patterns' `unrolled_cost`.
 MIN_SEARCH_DEPTH = 2
@@ -59,7 +59,7 @@ class Validator:
         raise RequestError.invalid(field, f"{subject} does not fit its schema at {where}: {shown}")
 
     def _find_invalid_part(self, value: Any) -> OutputPart:
-        """Descend to the first invalid part of the value. The library's own error report can take exponential time."""
+        """Descend to the first invalid part of the value. jsonschema_rs's error report can take exponential time."""
         invalid = OutputPart(path=(), value=value, pointer="#")
         for _ in range(self._search_depth):
             deeper = self._first_invalid(self._parts_inside(invalid))

@@ -1,4 +1,4 @@
-"""Arguments as a JSON object."""
+"""Writes, parses and constrains a tool call's arguments, for models that write them as a JSON object."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ KEYWORDS_THAT_ADD_KEYS = {*COMBINERS, "patternProperties"}  # These can allow ke
 
 
 class JsonArguments:
-    markers = ()
+    markers = ()  # The parts of this notation that may be special tokens. JSON has none.
 
     def write(self, arguments: dict[str, Any]) -> str:
         return to_json(arguments)
@@ -31,5 +31,5 @@ class JsonArguments:
             for key, node, required in properties_of(root)
         ]
         if root.get("required"):
-            return f'"{{" {lark.members(members)}'
+            return f'"{{" {lark.members(members)}'  # The last member's rule includes the closing brace.
         return f'"{{" ({lark.members(members)} | "}}")'

@@ -13,7 +13,7 @@ from chairlift.engine.weights.gguf.tensors import StoredTensor
 
 ROPE_DIVISORS = "rope_freqs.weight"  # The tensor that divides the RoPE frequency of each pair of a head's elements.
 MAX_ROPE_PAIRS = 256
-MIN_UNROTATED_DIVISOR = 1e20
+MIN_UNROTATED_DIVISOR = 1e20  # A divisor this large makes a pair's frequency zero in effect, so it is not rotated.
 # The next three tables map names in `config.json` to the file's keys. Only `REQUIRED_KEYS` must be in the file.
 REQUIRED_KEYS = {
     "hidden_size": "embedding_length",
@@ -62,7 +62,7 @@ EQUAL_KEYS = {
 
 
 def describe_decoder(header: Header) -> Fields:
-    """The fields that all architectures have. The caller has removed the architecture's name from the keys."""
+    """The fields that all architectures have. The keys have already lost their prefix, such as `llama.`."""
     keys, tensors = header
     refuse_unsupported_keys(keys)
     layers = keys["block_count"] - keys.get("nextn_predict_layers", 0)  # Multi-token prediction heads are not run.
@@ -116,7 +116,7 @@ def read_divisors(tensor: StoredTensor, pairs: int) -> tuple[float, ...]:
 
 
 def describe_llama(header: Header) -> Fields:
-    """Mistral's models before Ministral 3 are written as Llama, and the file does not keep their sliding window."""
+    """GGUF labels Mistral's models before Ministral 3 as Llama, and does not record their sliding window."""
     require("number of experts", header.metadata.get("expert_count", 0), (0,))
     is_ministral3 = header.metadata.get("attention.temperature_scale")
     return describe_decoder(header) | {"model_type": "ministral3" if is_ministral3 else "llama"}
@@ -139,7 +139,7 @@ def describe_qwen3_moe(header: Header) -> Fields:
 def describe_qwen3_5(header: Header) -> Fields:
     keys, tensors = header
     fields = describe_decoder(header)
-    # Multimodal RoPE equals plain RoPE for text only in its first three sections, so the fourth must be empty.
+    # We apply plain RoPE. On text, multimodal RoPE equals it in three of its four sections, so the last must be empty.
     require("fourth of rope.dimension_sections", sum(keys.get("rope.dimension_sections", [])[3:]), (0,))
     is_recurrent = [f"blk.{index}.ssm_a" in tensors for index in range(fields["num_hidden_layers"])]
     return fields | {

@@ -36,7 +36,7 @@ PRE_TOKENIZERS = {
     "dbrx": PreTokenizer((LLAMA3,)),
     "qwen2": PreTokenizer((QWEN2,), nfc=True),
     "deepseek-r1-qwen": PreTokenizer((QWEN2,), nfc=True),
-    "qwen35": PreTokenizer((QWEN3_5,)),  # llama.cpp's test vectors for it are not normalized.
+    "qwen35": PreTokenizer((QWEN3_5,)),  # No NFC, because llama.cpp's test cases for Qwen3.5 are not normalized.
     "tekken": PreTokenizer((TEKKEN,), ignore_merges=True, adds_bos=True),
     "pixtral": PreTokenizer((TEKKEN,), ignore_merges=True, adds_bos=True),
     "gpt-4o": PreTokenizer((O200K,), ignore_merges=True),

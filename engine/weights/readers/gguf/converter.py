@@ -28,7 +28,7 @@ def split_fused(tensors: dict[str, StoredTensor], config: ModelConfig) -> dict[s
 
 
 def possible_fusions(mixer: object) -> Iterator[tuple[str, dict[str, int]]]:
-    """Each name that a fused tensor may have, with the rows of its parts."""
+    """The fused tensors that an attention or recurrent sublayer (`mixer`) may have, with their parts' row counts."""
     if isinstance(mixer, AttentionSpec):
         query_rows = mixer.heads * mixer.head_size * (2 if mixer.output_gate else 1)
         kv_rows = mixer.kv_heads * mixer.head_size
@@ -71,7 +71,10 @@ def regroup_rows(rows: Tensor, spec: DeltaNetSpec, parameter: str) -> Tensor:
 
 
 def regroup_columns(matrix: Weight, spec: DeltaNetSpec) -> Weight:
-    """Like `regroup_rows`, for out_proj. Quantized blocks may span two heads, so they stay and get an input order."""
+    """Like `regroup_rows`, for the columns of out_proj.
+
+    A quantization block may span two heads, so quantized columns cannot move. `order` permutes the inputs instead.
+    """
     if spec.key_heads == spec.value_heads or matrix.shape[1] != spec.value_width:
         return matrix
     column_of_input = regroup(torch.arange(spec.value_width), spec)
