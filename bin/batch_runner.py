@@ -1,4 +1,4 @@
-"""Runs a batch's lines on an engine, and writes their results in input order."""
+"""Runs the requests of a batch file, one on each line, on an engine, and writes their results in input order."""
 
 import asyncio
 import math
@@ -22,7 +22,7 @@ from chairlift.engine.errors import RequestError
 # The window holds the lines that have started, but whose results have not been written yet.
 MAX_WINDOW_LINES = 4096
 MAX_WINDOW_CHARACTERS = 64 << 20
-LONG_WAIT_SECONDS = 10.0
+LONG_WAIT_SECONDS = 10.0  # The user is told about a line that an overloaded engine has refused for this long.
 NOTICE_INTERVAL_SECONDS = 60.0
 
 
@@ -42,7 +42,8 @@ class BatchRun:
     ) -> None:
         """With a `prompt_route`, each line is a bare prompt for that API route. Otherwise it is a whole request.
 
-        `defaults` fill in what a body leaves out. `digests` maps each served model's name to its digest.
+        `defaults` fill in what a request body leaves out. `digests` maps each served model's name to a hash of all
+        that decides its answers. Each result records that hash, so that a resumed run notices a changed model.
         """
         self._digests = digests
         self._translator = Translator(engine)
@@ -54,7 +55,7 @@ class BatchRun:
         self._last_notice_time = -math.inf
 
     async def run(self, lines: Iterable[Line], write: Callable[[Line, bytes], None]) -> None:
-        """Raises RequestError if the engine goes away. No result is written then, so the next run tries again."""
+        """Raises RequestError if the engine goes away. Unfinished lines get no result, so a rerun tries them again."""
         info = await self._translator.engine.info()
         running_limit = asyncio.Semaphore(2 * info.max_num_seqs)
         window: deque[StartedLine] = deque()
@@ -88,14 +89,14 @@ class BatchRun:
 
     async def _result(self, line: Line) -> bytes:
         custom_id: Any = default_custom_id(line.number)
-        dialect = DEFAULT_DIALECT
+        dialect = DEFAULT_DIALECT  # A dialect reads and writes the JSON of one API route.
         try:
             request = plain_request(line, self._prompt_route) if self._prompt_route else read_request(line)
             custom_id = request.get("custom_id")
             route, body = route_and_body(request)
             dialect = DIALECTS[route]
             call = dialect.read_call(self._defaults_for(dialect) | body)
-            for name in self._ignored_fields.to_name(call.ignored_fields):
+            for name in self._ignored_fields.to_name(call.ignored_fields):  # Gives only the fields not yet reported.
                 self._say(f"The field {name} is ignored. It first comes on line {line.number}.")
             if call.stream:
                 raise RequestError.invalid("stream", "a batch cannot stream")

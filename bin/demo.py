@@ -73,7 +73,7 @@ def demo(
     """Start an engine, and watch a dozen chat requests join and leave its batch."""
     print(f"Starting {printable(model)}. A first start also downloads it and compiles kernels.", flush=True)
     began = time.perf_counter()
-    with launch(model, **context.obj) as client:
+    with launch(model, **context.obj) as client:  # `context.obj` holds the engine flags from the command line.
         info = client.info()
         start_seconds = time.perf_counter() - began
         print(f"Ready on {info.device} after {start_seconds:.1f} s. Kernels: {info.kernels or 'none'}.\n", flush=True)
@@ -87,7 +87,7 @@ def demo(
 
 
 class Demo:
-    """A terminal gets a table that is redrawn. A pipe gets a line whenever a request joins or leaves the batch."""
+    """Redraws a table on a terminal. If output is piped, prints a line whenever a request joins or leaves the batch."""
 
     def __init__(self, requests: list[DemoRequest]) -> None:
         self._requests = requests

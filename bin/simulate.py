@@ -24,7 +24,7 @@ from chairlift.engine.tracing.trace import Trace
 
 ASSUMED_STEP_MS = 10.0
 ASSUMED_TOKEN_MS = 0.05
-MAX_COST = 1e9
+MAX_COST = 1e9  # A cost flag must be below this. The check rejects infinity and NaN.
 POLICIES = get_args(PolicyName)
 COMPARED_FIGURES = ("output_tokens_per_s", "steps", "wasted_slot_share", "peak_cache_tokens", "preemptions", "outcomes")
 
@@ -43,7 +43,7 @@ class StepCost(NamedTuple):
 
 
 class SimulationOutcome(NamedTuple):
-    setup: Figures  # The flags that may vary, and the rate.
+    setup: Figures  # This simulation's values of the repeatable flags, and its requests per second.
     summary: Figures
 
 
@@ -54,7 +54,7 @@ class LinearCost:
     step_ms: float = 0.0
     token_ms: float = 0.0
     context_us: float = 0.0
-    hybrid_ms: float = 0.0
+    hybrid_ms: float = 0.0  # The extra cost of a step that has a prompt chunk.
 
     def __post_init__(self) -> None:
         is_finite = all(value < MAX_COST for value in vars(self).values())
@@ -63,7 +63,7 @@ class LinearCost:
 
     def seconds(self, work: Work) -> float:
         seconds = self.step_ms / 1e3 + self.token_ms / 1e3 * work.tokens + self.context_us / 1e6 * work.context
-        has_prompt_chunk = work.pairs > 0
+        has_prompt_chunk = work.pairs > 0  # Query-key pairs, which plain decodes do not count toward.
         return seconds + self.hybrid_ms / 1e3 if has_prompt_chunk else seconds
 
 
@@ -165,7 +165,7 @@ def choose_cost(flags: dict[str, float], trace: Trace | None, engine_log: Path |
 
 
 def logged_sizes(trace: Trace | None) -> EngineSizes:
-    """The sizes in the log's last run. A log that has lost its start gives the defaults."""
+    """The limits of the last engine that the log shows. If the log lacks its start-up events, the defaults apply."""
     defaults = EngineSizes()
     if not trace or not trace.runs:
         return defaults

@@ -61,7 +61,7 @@ def _group_folders(root: Path, controller: str) -> list[Path]:
         if group.is_relative_to(mount.top_group):
             below_top = group.relative_to(mount.top_group)
             return [mount.folder / each for each in (below_top, *below_top.parents)]
-    # The two paths are from different cgroup namespaces. The mounted group is then the container's own group.
+    # `group` is under no mount, so it was named in another cgroup namespace. The mounted group is the container's own.
     return [mount.folder for mount in mounts]
 
 

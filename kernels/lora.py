@@ -1,6 +1,7 @@
-"""LoRA's weights, and the grouping of a step's rows by adapter, in the layout that both kernel sets read.
+"""LoRA's weights, and the grouping of a step's rows (tokens) by adapter, as both the CPU and GPU kernels read them.
 
-An adapter adds B(A(x)) to a projection. `shrink` holds the A's and `expand` the B's, with a slot for each adapter.
+An adapter adds B(A(x)) to a projection. `Lora.shrink` holds the A's and `Lora.expand` the B's. A slot is one loaded
+adapter's index in those tensors.
 """
 
 import itertools
@@ -16,10 +17,10 @@ from chairlift.kernels.devices import Device
 from chairlift.kernels.weight_format import round_up
 
 PANEL = 16  # A matrix is stored in panels of this many outputs, as [panels, inputs, PANEL].
-TILE_ROWS = 16  # The most rows that go through an adapter together.
+TILE_ROWS = 16  # The most rows in a tile: a set of rows that go through the same adapter together.
 
-# The columns of `Lora.parts`.
-FIRST_COLUMN = 0
+# The columns of `Lora.parts`, which has PART_WORDS int32 for each part of a fused projection, such as q, k or v.
+FIRST_COLUMN = 0  # The part's first output in the projection.
 WIDTH = 1
 FIRST_PANEL = 2  # The part's first panel in `Lora.expand`.
 PART_WORDS = 3

@@ -1,12 +1,12 @@
 """How a token is drawn, on any device: by the Gumbel-max trick, in its form as an exponential race.
 
-Each candidate arrives after an exponential time divided by its probability, and the first to arrive wins. The
+Each candidate gets an arrival time: an exponential random number divided by its probability. The earliest wins. The
 vocabulary is cut into chunks of `CHUNK_TOKENS` consecutive ids. The chunks race first, and then the tokens of the
 winning chunk, so a draw needs only a few hundred random numbers.
 
-A candidate's time is a hash of the request's key, the position, and the candidate's id, which for a chunk is -1 minus
-its index. So batching and preemption cannot change a draw. A draft model and its target share the noise, so they draw
-the same token more often than they would by inverting their CDFs at one shared uniform number.
+The random number is a hash of a key made from the request's seed, the position in the sequence, and the candidate's id
+(for a chunk, -1 minus its index). So batching and preemption cannot change a draw. A draft model and its target share
+these numbers, so they draw the same token more often than they would by inverting their CDFs at one uniform number.
 """
 
 CHUNK_TOKENS = 256

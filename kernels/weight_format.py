@@ -1,12 +1,12 @@
-"""Weight formats, as values.
+"""Describes how weights are stored. A format is a `WeightFormat` object, from which the kernels are generated.
 
 Every quantized format is a case of
 
     weight = (level - zero point) * scale + minimum
 
-The level is the value that the stored number stands for. The zero point, scale and minimum are the coefficients of a
-quantization group: consecutive inputs of one output. Scales and minimums may be quantized in turn. Each is then
-multiplied by a factor that belongs to its super-group, which is `SUPER_GROUP` consecutive inputs.
+The level is the number before scaling: the stored number, or what a code (see `WeightFormat`) stands for. The zero
+point, scale and minimum are the coefficients of a quantization group: one output's weights for consecutive inputs.
+Scales and minimums may be quantized too. Each is then multiplied by a factor for its super-group of 256 inputs.
 
 Kernels dequantize as they multiply, in `cpu/dequantize.py` and `gpu/dequantize.py`.
 """
@@ -21,10 +21,10 @@ Kind = Literal["float", "bfloat", "int", "uint", "table"]
 Offset = Literal["none", "zero_point", "minimum"]
 
 # The sizes of quantization groups, in inputs.
-LONGEST_GROUP = 128  # A checkpoint's groups must divide this size. A reader splits longer groups, repeating the scale.
+LONGEST_GROUP = 128  # A group's size must divide this. A checkpoint's longer groups are split, repeating the scale.
 SHORTEST_GROUP = 8  # The kernels need every group to be a multiple of this size.
 SHORTEST_INTEGER_GROUP = 16  # The groups of an integer format must be a multiple of this size.
-FIXED_POINT_GROUP = 256
+FIXED_POINT_GROUP = 256  # For the format `FIXED_POINT`, below.
 SUPER_GROUP = 256
 
 LARGEST_INT8 = 127
@@ -64,7 +64,7 @@ class WeightFormat:
     group: int = 0  # The inputs in a quantization group, or zero without scales. A row's last group may be shorter.
     scale_dtype: torch.dtype = torch.float32  # Any of `DTYPES`. Minimums have this type too.
     offset: Offset = "none"  # What a group has besides its scale.
-    # The type of super-groups' factors, if any. Groups then have at most 32 inputs.
+    # The type of the super-groups' factors, or None without super-groups. With them, a group has at most 32 inputs.
     super_dtype: torch.dtype | None = None
     table: tuple[int, ...] = ()  # The level of each code, for the kind "table". Each level fits an int8.
 

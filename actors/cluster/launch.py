@@ -1,7 +1,7 @@
-"""Runs the Ray driver in a process of its own, and sees that no process outlives it.
+"""Runs the Ray driver in a process of its own, and makes sure that none of the driver's descendants outlives it.
 
 The driver needs its own process because Ray reads its settings from the environment when it is imported, and because
-`ray.init` leaves the terminal's process group, where Ctrl-C arrives.
+`ray.init` moves its process out of the terminal's process group, so that process no longer receives Ctrl-C.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ PR_SET_CHILD_SUBREAPER = 36  # From <linux/prctl.h>.
 
 
 class DriverConfig(Struct):
-    """The one line that the driver reads. The end of its standard input tells it to stop."""
+    """The one JSON line that the driver reads from its standard input. Closing that input tells the driver to stop."""
 
     serve_config: dict[str, Any]
     address: str | None  # The cluster to join. Without an address, the driver starts Ray on this machine.
@@ -105,7 +105,7 @@ def relay_reports(driver: subprocess.Popen[bytes], config: DriverConfig, show: S
 
 
 def stop(driver: subprocess.Popen[bytes]) -> None:
-    """Asks the driver to stop, and then kills whatever is left. A second signal skips the wait."""
+    """Asks the driver to stop, and then kills whatever is left. Another SIGINT or SIGTERM to us skips the wait."""
     with contextlib.suppress(KeyboardInterrupt):
         with contextlib.suppress(subprocess.TimeoutExpired, BrokenPipeError):
             cast(IO[bytes], driver.stdin).close()

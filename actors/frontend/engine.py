@@ -1,4 +1,4 @@
-"""One engine: a model's actors, and the requests that have been given to them. A frontend can hold several."""
+"""One engine: a model's actors (its worker processes) and their requests. A frontend can hold several engines."""
 
 import asyncio
 import os
@@ -31,7 +31,7 @@ from chairlift.engine.tracing.monitor import Monitor
 class ServerResources:
     """What the engines of one server have in common."""
 
-    directory: str
+    directory: str  # Each engine's actors get a folder in this directory.
     log_path: str
     logfile: LogFile
     console: Console
@@ -47,7 +47,7 @@ class ServerResources:
 class Engine:
     """An engine takes requests from the moment that it is created. They wait until it has started."""
 
-    plan: EnginePlan  # Set by `set_plan`.
+    plan: EnginePlan  # What the engine serves: the settings, the checkpoint and the adapters. Set by `set_plan`.
     actors: ActorGroup
 
     def __init__(self, shared: ServerResources, settings: Settings) -> None:
@@ -108,9 +108,9 @@ class Engine:
         return next((name for name in self.settings.adapter_paths if name.lower() == asked_name.lower()), None)
 
     def add_request(self, entry: Entry) -> None:
-        """Hands the actors a request that is already in this engine's ledger."""
+        """Hands the actors a request that is already in this engine's ledger, its record of live requests."""
         name = self.name_for(entry.asked_model)
-        if name is None:  # The name belonged to a reloaded model that could not start.
+        if name is None:  # The name came with a new config whose model failed to start.
             self.ledger.fail(entry, RequestError.not_served(entry.asked_model, [self.name]).as_event(None))
             return
         entry.model = name
@@ -148,7 +148,7 @@ class Engine:
         """After a failed start, starts from another plan. The waiting requests are kept."""
         await self.actors.stop()
         self._create_actor_group(plan.settings)
-        self.actors.is_last_resort = True
+        self.actors.is_last_resort = True  # No other engine can take over, so an actor that dies is restarted.
         for entry in list(self.ledger.entries.values()):
             self.add_request(entry)
         await self.start(plan)
@@ -169,7 +169,7 @@ class Engine:
         self.set_plan(replace(plan, memory_shares=self.plan.memory_shares))
 
     def pass_requests_to(self, successor: "Engine") -> None:
-        """Moves a failed engine's requests. A request with output is not moved, so no answer mixes two models."""
+        """Moves a failed engine's requests to `successor`, except those with output, so no answer mixes two models."""
         if not encode_requests_alike(self.plan.checkpoint, successor.plan.checkpoint):
             return
         adapters = ("", *(adapter.folder for adapter in successor.plan.adapters.values()))

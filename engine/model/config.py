@@ -1,4 +1,4 @@
-"""The description of a model: all that the one decoder needs to know about it, whatever its family."""
+"""The description of a model: all that the decoder, which every model family shares, needs to know about it."""
 
 from typing import Annotated, Literal
 

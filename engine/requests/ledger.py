@@ -24,7 +24,7 @@ def logged_names(caller: Caller, command: Tokenize | Reserve) -> dict[str, str]:
 
 
 class Ledger:
-    """Turns what the actors report into each caller's events. A request gets exactly one final event."""
+    """Turns reports from the engine's processes into events for callers (clients). A request gets one final event."""
 
     def __init__(
         self,
@@ -37,6 +37,7 @@ class Ledger:
         self._count_delivered = count_delivered
         self.quotas = quotas
         self.entries: dict[int, Entry] = {}  # The keys are request numbers, oldest first.
+        # A choice is one of a request's `n` outputs. Choice i has the number `entry.request + i`.
         self.by_choice: dict[int, Entry] = {}  # The keys are the numbers of the unfinished choices.
         self._post = outbox.post
         self._request_numbers = numbers
@@ -45,7 +46,7 @@ class Ledger:
 
     @property
     def adapter_paths(self) -> set[str]:
-        """The adapters that live requests use. A reload may since have removed some of them."""
+        """The adapters that live requests use. A reload of the server's config may since have removed some of them."""
         messages = (entry.message for entry in self.entries.values())
         return {each.adapter_path for each in messages if isinstance(each, PackedRequest)}
 
@@ -54,10 +55,10 @@ class Ledger:
         key = caller.key or command.key
         tenant = caller.tenant_of(command)
         options = self._shared_options.intern(bytes(command.options))
-        charge = Charge(Amount(requests=choices, bytes=len(command.prompt)), (options,))
+        charge = Charge(Amount(requests=choices, bytes=len(command.prompt)), (options,))  # Counts toward quotas.
         self.quotas.take(tenant, charge, reservation=command.response_id)
         request, *_ = itertools.islice(self._request_numbers, choices)  # Each choice has a number.
-        prompt = command.prompt.copy()  # A view would keep the whole frame, options included.
+        prompt = command.prompt.copy()  # A view would keep the whole received message in memory, options included.
         task: Task = TokenizeTask(request, prompt, Raw(options.data), light)
         if isinstance(command, Generate):
             tenant_id = self.quotas.tenant_number(tenant)
@@ -69,7 +70,8 @@ class Ledger:
         entry = Entry(caller, command.id, request, tenant, charge, task, outputs, asked_model=command.model)
         entry.reservation = command.response_id
         entry.log_fields |= logged_names(caller, command)
-        if command.arrived and not caller.key:  # Only the gateway, which has no API key, is trusted for the time.
+        # Trust the arrival time only from a connection that did not log in with an API key, such as our HTTP gateway's.
+        if command.arrived and not caller.key:
             entry.log_fields["gateway_seconds"] = round(max(0.0, time.time() - command.arrived), 6)
         caller.entries[command.id] = entry
         self._add(entry)
@@ -95,7 +97,7 @@ class Ledger:
         entry.message = packed
         self._log_accepted(entry, packed)
         for choice in entry.outputs.keys() - packed.outputs.keys():
-            self._end_choice(entry, choice, "stop")  # This choice had finished before the client resumed.
+            self._end_choice(entry, choice, "stop")  # The client is resuming an answer in which this choice had ended.
         entry.outputs = {choice: unpack_tokens(output) for choice, output in packed.outputs.items()}
         entry.generated = resumed_tokens + checked.finished_tokens
         accepted = RawAccepted(entry.id, entry.request, checked.prompt_token_ids, checked.options, entry.model)
@@ -174,7 +176,7 @@ class Ledger:
         number = entry.request + delta.index
         cached_tokens = 0 if entry.has_sent_token else entry.cached_tokens  # A prompt counts once for all its choices.
         self._log("request_first_token", request=number, cached_tokens=cached_tokens)
-        if prompt := texts.prompt_logprobs.get(number):  # Raw is sent as the list that it holds, hence the casts.
+        if prompt := texts.prompt_logprobs.get(number):  # Each field is an already encoded list, hence the casts.
             delta.prompt_logprobs = cast(Any, prompt.logprobs)
             delta.prompt_top_logprobs = cast(Any, prompt.top_logprobs)
             delta.prompt_ranks = cast(Any, prompt.ranks)

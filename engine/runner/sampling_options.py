@@ -1,4 +1,4 @@
-"""Each row's sampling options, on the host, in the form that the sampler reads."""
+"""The sampling options of each row (running sequence), on the host, in the columns that `kernels/fields.py` names."""
 
 import hashlib
 import math
@@ -14,7 +14,7 @@ GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
 
 
 def random_key(seed: int, choice: int) -> tuple[int, int]:
-    """Two numbers of 24 bits. `kernels/noise.py` makes all of a choice's randomness from them."""
+    """Two 24-bit numbers, which seed the sampling (see `kernels/noise.py`) of one of a request's `n` choices."""
     digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
     return int.from_bytes(digest[:3]), int.from_bytes(digest[3:6])
 
@@ -30,7 +30,7 @@ def bias_entries(new: NewRequest) -> tuple[list[int], list[float]]:
 
 
 def report_prompt_tokens(inputs: NDArray[np.float32]) -> None:
-    """Change these samples' inputs so that they draw nothing, and give the log-probability of the next prompt token."""
+    """Make the sampler report the next prompt token's log-probability at these positions, and not draw a token."""
     inputs[:, fields.GIVEN] = 1
     inputs[:, fields.WANTS_LOGPROB] = 1
     inputs[:, fields.ADJUSTED] = 0
@@ -83,9 +83,9 @@ class SamplingOptions:
         return row in self._rows_with_min_tokens and abs(self._min_lengths.item(row) - length) <= MAX_UNVERIFIED_TOKENS
 
     def for_samples(self, rows: NDArray[np.integer], positions: NDArray[np.integer]) -> NDArray[np.float32]:
-        """[samples, fields.INPUTS], for the logits of the tokens at these rows and positions."""
+        """The sampler's input, [samples, fields.INPUTS]. A sample is the logits at one of these rows and positions."""
         inputs: NDArray[np.float32] = self._options[rows]
         if self._rows_with_min_tokens:
             is_below_min = positions + 1 < self._min_lengths[rows]
-            inputs[is_below_min, fields.BIASES] += self._end_token_counts[rows[is_below_min]]
+            inputs[is_below_min, fields.BIASES] += self._end_token_counts[rows[is_below_min]]  # Turns on the bans.
         return inputs

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Past each of these token counts, a further token may cost more. That is because a step is limited by memory bandwidth,
-# not arithmetic, up to between 3 and 30 tokens on a CPU, and to over a hundred on a GPU.
+# Past each of these token counts, a further token may cost more, because arithmetic replaces memory bandwidth as the
+# limit. That happens somewhere between 3 and 30 tokens on a CPU, and at over a hundred on a GPU.
 TOKEN_BREAKPOINTS = (3, 7, 15, 31, 128)
 RIDGE = 1e-5  # A little regularisation, since the terms often move together.
-# Until steps have differed in their number of rows, the fit could mistake the fixed cost for a cost per row, and
-# drafts would seem expensive. A stronger penalty on the row term prevents that.
+# Until steps have differed in `Work.rows`, the fit could mistake the fixed cost for a cost per row of logits, and draft
+# tokens, which add a row each, would seem expensive. A stronger penalty on the row term prevents that.
 ROW_RIDGE = 1e-3
 
 
@@ -94,7 +94,7 @@ class CostModel:
     """Keeps the latest steps of each size, so that an hour of decoding does not erase what prompts cost."""
 
     STEPS_PER_SIZE = 16
-    REFIT_SECONDS = 0.02  # The model is fitted again once its errors add up to this.
+    REFIT_SECONDS = 0.02  # The model is fitted again once its errors in predicting step times add up to this.
 
     def __init__(self) -> None:
         self.costs = Costs(step=0.005, token=0.001)  # A guess, until a step has been measured.

@@ -1,4 +1,4 @@
-"""Splits a choice's text, as it comes, into its thinking, its answer and its tool calls."""
+"""Splits the streamed text of a choice (one of a request's `n` outputs) into thinking, answer and tool calls."""
 
 import hashlib
 
@@ -19,7 +19,7 @@ class TrailingSpace:
         self._held: list[str] = []
 
     def release(self, text: str) -> str:
-        """Take in more text, and give back all up to its last character that is not white space."""
+        """Add `text` to the held white space, and return all of it but the trailing white space, which is held."""
         kept = text.rstrip()
         released = self.take_held() + kept if kept else ""
         if len(kept) < len(text):
@@ -33,7 +33,7 @@ class TrailingSpace:
 
 
 class OutputParser:
-    """Parses one choice. The tool call parser reports to this object, through the methods of `CallSink`."""
+    """Parses one choice. The tool call parser reports what it finds by calling `text`, `call` and `arguments`."""
 
     def __init__(self, request: Encoded, choice: int, tools: dict[str, Schema]) -> None:
         rules = request.rules
@@ -49,8 +49,8 @@ class OutputParser:
         self._answer_space = TrailingSpace()
         self._thinking_space = TrailingSpace()
         self._scanner = Scanner()
-        self._current_delta = Delta(0, "", [])  # The argument of the running `split` call.
-        if self._syntax and self._syntax.turn:
+        self._current_delta = Delta(0, "", [])  # The delta that `split` is filling in.
+        if self._syntax and self._syntax.turn:  # The syntax has a parser for the whole output, as gpt-oss's does.
             self._parsing = self._syntax.turn.parse(self._scanner, self, self._emit_thinking)
         else:
             self._parsing = self._parse(rules.thinking)
@@ -112,17 +112,17 @@ class OutputParser:
     def _parse_thinking(self, thinking: Thinking) -> Scan[None]:
         scanner = self._scanner
         syntax = THINKING_SYNTAXES[thinking.syntax]
-        if thinking.state == "possible":
+        if thinking.state == "possible":  # The prompt did not open the thinking, but the model may.
             if not (yield from scanner.sees(syntax.start)):
                 return
             yield from scanner.accept(syntax.start)
             yield from scanner.accept(syntax.label)
         yield from scanner.skip_space()
-        if self._syntax and self._syntax.triggers:
+        if self._syntax and self._syntax.triggers:  # Triggers are strings that begin a tool call in mid-text.
             watcher = CallsInThinking(self._syntax, self.tools, self._emit_thinking)
             was_closed = yield from scanner.through(syntax.end, watcher.feed)
             if not was_closed and not self.is_truncated:
-                watcher.end_with_calls(self)
+                watcher.end_with_calls(self)  # The output ended inside the thinking, so calls found there count.
             else:
                 watcher.end_as_thinking()
         else:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Phase(enum.Enum):
-    """The values are shown to users, who know a row of the batch as a "slot"."""
+    """The values are shown to users. They say "slot" for what the code calls a row: a request's place in the batch."""
 
     GATEWAY = "gateway: reading the call and passing it on"
     TOKENIZER = "tokenizer: checking and encoding"
@@ -58,14 +58,14 @@ class TracedRequest:
     transitions: list[Transition] = field(default_factory=list)  # In the log's order, which is not chronological.
     row: int = 0  # Its latest row in the batch.
     tenant: int = 0
-    key: str = ""
+    key: str = ""  # The name of the client's API key.
     request_id: str = ""
     response_id: str = ""
     priority: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
-    cached_at_admission: int | None = None  # From the first admission. A readmission would count its own blocks.
-    cached_at_first_token: int | None = None
+    cached_at_admission: int | None = None  # At the first admission only: a preempted request hits its own KV blocks.
+    cached_at_first_token: int | None = None  # Prompt tokens found in the prefix cache, as the frontend logged them.
     output_tokens: int = 0
     computed: TokenCounts = NO_TOKENS  # The scheduler's counts, which may include tokens after a stop string.
     delivered_drafts: tuple[int, int] | None = None  # The drafted and the accepted tokens.
@@ -109,7 +109,7 @@ def spans_between(transitions: list[Transition], end: float) -> list[PhaseSpan]:
 
 def continues_phase(phase: Phase, following: Phase) -> bool:
     """Whether a request stays in `phase`, despite an event that would normally begin `following`."""
-    if phase in OUTAGES:  # After an outage, the frontend holds new requests back until the older ones run again.
+    if phase in OUTAGES:  # Time spent held back behind resubmitted requests still counts as part of the outage.
         return following in (phase, Phase.TO_SCHEDULER)
     # After a stop string the scheduler is the last to learn of the end, so its events come too late to count.
     return phase is Phase.FRONTEND

@@ -25,7 +25,7 @@ ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 PEFT_PREFIX = "base_model.model."
 LORA_TENSOR = re.compile(r"(?P<module>.+)\.lora_[AB]\.weight")
 VOCABULARY_MATRIX = re.compile(r"\b(embed_tokens|lm_head)(\.base_layer)?\.weight$")
-# For each float type: an integer dtype of its size, and the exponent's mask. NaN and infinity set all its bits.
+# For each float type: an integer dtype of the same size, and the mask of exponent bits, all set in NaN and infinity.
 EXPONENT_MASKS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 
 # A field that is set, and is neither listed here nor in `PeftConfig`, is refused. So a variant that PEFT adds later is
@@ -44,7 +44,7 @@ FEATURE_BY_UNSUPPORTED_FIELD = {
     "alora_invocation_tokens": "activated LoRA",
     "target_parameters": "adapters on experts",
 }
-SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # Others change the base weights.
+SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # Other inits alter base weights.
 
 
 class PeftConfig(msgspec.Struct):
@@ -80,7 +80,7 @@ def read_adapter(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule]:
 
 
 def adapted_modules(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule]:
-    """The modules that the adapter changes, by our names. Only the config and the tensors' shapes are read."""
+    """The modules that the adapter changes, by Chairlift's module names. Reads only the config and tensor shapes."""
     config = read_peft_config(folder)
     shapes = read_shapes(folder)
     if not shapes:
@@ -158,7 +158,7 @@ def module_of_tensor(key: str) -> str:
 
 
 def adaptable_modules(model: ModelConfig) -> dict[str, tuple[str, int, int]]:
-    """Maps each module's name in transformers to our name for the module, its outputs and its inputs."""
+    """Maps each module's name in transformers to (Chairlift's name for the module, output size, input size)."""
     family = FAMILIES[model.family]
     shapes = {}
     for index, layer in enumerate(model.layers):

@@ -11,7 +11,7 @@ from chairlift.kernels.weight_format import INT4
 
 
 def weights_size(reader: CheckpointReader, config: ModelConfig, dense_formats: DenseFormats, ranks: int = 1) -> int:
-    """The bytes of one rank's loaded weights. `extra_bytes` corrects for matrices that are not in the usual format."""
+    """The bytes of one rank's loaded weights. `extra_bytes` corrects for matrices not sized like a typical layer's."""
     vocab_weights = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
     extra_bytes = vocab_weights * (max_bytes_per_weight(dense_formats.vocabulary) - dense_formats.layer_bytes)
     if reader.has_act_order():
@@ -20,7 +20,7 @@ def weights_size(reader: CheckpointReader, config: ModelConfig, dense_formats: D
 
 
 def dequantized_weights(config: ModelConfig, ranks: int) -> float:
-    """About how many weights of an act-order checkpoint cannot stay quantized: experts and row-parallel matrices."""
+    """About how many weights GPTQ's act-order (`desc_act`) forces to be dequantized: experts and row-parallel ones."""
     costs = [sublayer.cost(config.hidden_size) for layer in config.layers for sublayer in layer.sublayers]
     in_experts = sum(cost.expert_weights for cost in costs)
     row_parallel = OUTPUT_SHARE * sum(cost.weights for cost in costs) if ranks > 1 else 0
@@ -28,7 +28,7 @@ def dequantized_weights(config: ModelConfig, ranks: int) -> float:
 
 
 def rope_tables_size(config: ModelConfig, positions: int) -> int:
-    """The bytes for a float32 cosine and sine of each position and pair. Layers with the same RoPE share a table."""
+    """The bytes for a float32 cosine and sine of each position and frequency. Layers with the same RoPE share them."""
     mixers = [layer.mixer for layer in config.layers]
     tables = {(mixer.rope, mixer.head_size) for mixer in mixers if isinstance(mixer, AttentionSpec)}
     return sum(8 * positions * rotated_pairs(rope, head_size) for rope, head_size in tables)

@@ -1,7 +1,7 @@
 """PagedAttention, for decodes and prompt chunks alike.
 
-A span is consecutive tokens of one sequence: a decode, or a piece of a prompt. A task computes one span's queries for
-some of the KV heads. `online_softmax.py` has the arithmetic for each head.
+A span is consecutive tokens of one sequence: a decode, or a piece of a prompt. The KV heads are divided into parts, and
+a task, which one thread runs, computes one part of one span. `online_softmax.py` has the arithmetic for each head.
 """
 
 import functools
@@ -41,7 +41,7 @@ def span_tokens(heads: Heads) -> int:
 
 
 def heads_in_a_task(heads: Heads, threads: int) -> int:
-    """A task takes as many KV heads as still give every thread a task, because neighbouring heads read faster."""
+    """The most KV heads per task that still leave a task for every thread. Adjacent heads are faster to read."""
     max_heads = max(1, heads.kv // threads)
     return max(count for count in range(1, max_heads + 1) if heads.kv % count == 0)
 
@@ -72,7 +72,7 @@ def read_queries(span: QuerySpan, first_query: Floats, stride: int, scale: Float
 
 @inlined
 def write_results(span: QuerySpan, sums: Floats, first_result: Floats, stride: int) -> None:
-    panel_floats = span.tokens * span.group * PANEL
+    panel_floats = span.tokens * span.group * PANEL  # `sums` is stored in panels: slices of PANEL head dimensions.
     whole_vectors = span.size - span.size % LANES
     for token in range(span.tokens):
         for head in range(span.group):
@@ -97,8 +97,8 @@ def attend_kernel(instructions: InstructionSet) -> Callable[..., None]:
         qkv_stride: Stride,
         kv_heads: int,
         heads_per_task: int,
-        group: int,
-        size: int,
+        group: int,  # The query heads for each KV head.
+        size: int,  # The size of one head.
         padded_size: int,
         window: int,
         scale: FloatBits,

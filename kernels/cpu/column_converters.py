@@ -1,7 +1,7 @@
-"""The first step of packing: a column, which is one output's weights, is copied, unpacked or quantized.
+"""The first step in rearranging a matrix for the CPU kernels: each column is copied, unpacked or quantized.
 
-A converter reads `inputs` weights at `column`. It writes them to `out` in the layout's format, in input order, and pads
-them with zeros to `padded` weights. A weight of fewer than 8 bits takes a whole byte there.
+A column is one output's weights. A converter reads `inputs` weights at `column`, writes them in order to `out` in the
+target layout's format, and pads them with zeros to `padded` weights. In `out`, a weight under 8 bits takes a byte.
 """
 
 from collections.abc import Callable
@@ -37,7 +37,7 @@ BYTES = ir.VectorType(INT8, LANES)
 
 
 class SourceFormat(NamedTuple):
-    """The format and the bit packing in which a matrix reaches the packer."""
+    """A matrix's format before conversion, and how its weights share bytes (`packing`), if they do."""
 
     format: WeightFormat
     packing: BitPacking | None
@@ -84,7 +84,7 @@ def column_quantizer(source: WeightFormat, layout: Layout) -> Callable[..., None
 
 
 def column_unpacker(packing: BitPacking) -> Callable[..., None]:
-    piece_inputs = max(packing.block_inputs, K_ALIGNMENT)  # Unpacked at once: whole blocks and whole vectors.
+    piece_inputs = max(packing.block_inputs, K_ALIGNMENT)  # Unpacked at once: whole stored blocks and vectors.
     piece_bytes = piece_inputs // packing.block_inputs * packing.block_bytes
 
     @instruction(types.void, ANY_TYPE, ANY_TYPE)
@@ -107,7 +107,7 @@ def column_unpacker(packing: BitPacking) -> Callable[..., None]:
 
 
 def emit_field(builder: Any, packing: BitPacking, field: BitField, blocks: Any, inputs: range) -> Any:
-    """Load one field of the given inputs, as a vector with each input's bits at the bottom of a byte."""
+    """Load one field (a group of bits, such as the low four) of each given input, into the low bits of a byte."""
     byte_offsets = []
     shifts = []
     for index in inputs:

@@ -1,4 +1,4 @@
-"""The kernel interface on a CPU: each operation adds its kernels to the recording that is being made."""
+"""`interface.Kernels` on a CPU: each operation adds kernel calls to a recording, which is replayed for every step."""
 
 from collections.abc import Callable, Sequence
 
@@ -60,7 +60,7 @@ class CpuKernels:
         self.lora_dtype = torch.float32 if exact else torch.float16
         self._exact = exact
         self._instructions = instructions or host_instructions()
-        self._layouts: dict[WeightFormat, Layout] = {}  # The layout of each format that has been packed.
+        self._layouts: dict[WeightFormat, Layout] = {}  # How `pack` has arranged each format in memory.
         self._packer = Packer(self.recorder)
 
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -84,12 +84,12 @@ class CpuKernels:
         )
 
     def describe(self) -> str:
-        dots = dict.fromkeys(layout.dot for layout in self._layouts.values())
+        dots = dict.fromkeys(layout.dot for layout in self._layouts.values())  # The dot-product instructions in use.
         products = ", ".join(f"{dot.arithmetic.name} ({dot.mnemonic})" for dot in dots)
         return f"{self._instructions.name} on {self.recorder.team.threads} threads, products in {products}"
 
     def caches(self, blocks: int, layers: Sequence[CacheBlock]) -> list[Tensor]:
-        """A block's layers lie together. Otherwise its first use could make the OS zero a huge page for each layer."""
+        """All layers' shares of a cache block are adjacent, or a new block could cost a zeroed huge page per layer."""
         sizes = [layer.nbytes for layer in layers]
         parts = torch.split(lazy_zeros((blocks, sum(sizes)), torch.uint8, huge_pages=True), sizes, dim=1)
         return [part.view(each.dtype).view(blocks, *each.shape) for part, each in zip(parts, layers, strict=True)]
@@ -104,7 +104,7 @@ class CpuKernels:
         return attention.span_tokens(heads)
 
     def buckets(self, max_batch_tokens: int) -> list[int]:
-        """Kernels skip unused rows, so one recording, of the largest batch, serves every step."""
+        """The batch sizes to record. Kernels skip padding tokens, so the largest size alone serves every step."""
         return [max_batch_tokens]
 
     def record(self, operations: Callable[[], None]) -> Replay:
@@ -188,7 +188,7 @@ class CpuKernels:
         )
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
-        """The CPU needs no plan beyond the list of spans, which its threads take one by one."""
+        """The CPU's plan is just the list of spans (consecutive tokens of one sequence), which threads take in turn."""
         return batch.spans
 
     def rotate_and_attend(

@@ -1,4 +1,4 @@
-"""Replays a recorded list of operations on a team of threads, without returning to Python in between.
+"""Runs a program, a recorded list of kernel calls (operations), on a team of threads without returning to Python.
 
 An operation is cut into tasks, and all tasks of a program are numbered in order. A thread takes the next number, waits
 until the earlier operations are complete, and runs that task. So a thread that the system preempts delays only its
@@ -31,7 +31,7 @@ PARTS = 3
 SKIP_UP_TO = 4
 ARGUMENTS = 5
 MAX_ARGUMENTS = 22
-OPERATION_WORDS = ARGUMENTS + MAX_ARGUMENTS
+OPERATION_WORDS = ARGUMENTS + MAX_ARGUMENTS  # The length of the row.
 
 # The threads of one replay share an array of int64, with these entries. Each counter has a cache line to itself.
 NEXT_TASK = 0
@@ -88,7 +88,7 @@ def pause(builder: Any) -> None:
 
 @instruction(types.void, ANY_TYPE, types.int64, types.int64, types.int64, ANY_TYPE)
 def call_kernel(builder: Any, operation: Any, begin: Any, end: Any, part: Any, scratch: Any) -> None:
-    """One call fits all kernels, because every argument is 64 bits, and a C function ignores surplus arguments."""
+    """One signature serves all kernels, because every argument is 64 bits, and a C function ignores surplus ones."""
     words = [builder.load(builder.gep(operation, [INT64(index)])) for index in range(OPERATION_WORDS)]
     arguments = [begin, end, part, scratch, *words[ARGUMENTS:]]
     signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
@@ -153,7 +153,8 @@ class ThreadTeam:
 
     def run(self, program: "Program", meanwhile: Callable[[], None] | None) -> None:
         """The calling thread runs `meanwhile` after it has woken the workers, and then takes tasks too."""
-        shared = np.zeros(TASK_ENDS + program.length, np.int64)  # Never reused: a worker may wake after the replay.
+        # Each replay gets new counters, so that a worker that wakes late cannot take a task from the next replay.
+        shared = np.zeros(TASK_ENDS + program.length, np.int64)
         self._shared = shared
         arguments = (program.address, program.length, shared.ctypes.data)
         self._assign_task_numbers.call(*arguments)

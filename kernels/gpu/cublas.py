@@ -1,8 +1,8 @@
-"""Projections of several rows that go to cuBLAS through torch: dense ones, and quantized ones of very many rows.
+"""Projections through cuBLAS: of dense weights for two or more rows (tokens), and of quantized weights for many.
 
-The kernel of `matmul.py` dequantizes a matrix again for each tile of rows. For a long prompt it is less work to
-dequantize the matrix once, into a temporary. The largest step is recorded before the KV cache is sized, so the cache
-leaves room for that temporary.
+The kernel of `matmul.py` dequantizes a matrix again for each tile, the few rows that it multiplies at once. For a long
+prompt it is less work to dequantize the matrix once, into a temporary. There is room for that temporary, because the
+KV cache is sized from the memory that is left after the largest step has been captured in a CUDA graph.
 """
 
 import torch
@@ -23,7 +23,7 @@ TILE_INPUTS = tl.constexpr(256)
 
 @jit
 def _dequantize(matrix: Matrix, first: tl.tensor, count: tl.tensor, out: tl.tensor, SHAPE: tl.constexpr) -> None:
-    """Writes rows [first, first + count) of the matrix to `out`, as floats."""
+    """Writes the weights of outputs [first, first + count) to `out`, as floats, with one row for each output."""
     row = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)
     start = tl.program_id(0) * TILE_INPUTS
     weights = load_weights(matrix, first + tl.minimum(row, count - 1), start, TILE_INPUTS, SHAPE, out.dtype.element_ty)

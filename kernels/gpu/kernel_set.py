@@ -1,4 +1,4 @@
-"""The kernel interface on a GPU: each call launches kernels, and a recording is a CUDA graph of them."""
+"""`interface.Kernels` on a GPU: each operation launches kernels, and `record` captures them in a CUDA graph."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -46,8 +46,8 @@ from chairlift.kernels.lora import Lora, LoraTiles
 from chairlift.kernels.weight import Weight, common_format, unify
 from chairlift.kernels.weight_format import WeightFormat
 
-# The chip that Triton's interpreter pretends to be. Three multiprocessors keep the tests fast, and are enough for long
-# decodes to be split.
+# The chip that Triton's interpreter pretends to be. Three multiprocessors keep the tests fast, and are enough for the
+# attention of a decode with a long context to be split among them.
 INTERPRETED_CHIP = Chip(capability=90, multiprocessors=3)
 NEARLY_FREE_ROWS = 32  # Padding a step by this many rows costs almost no time.
 
@@ -89,7 +89,7 @@ class GpuKernels:
         to: WeightFormat | None = None,
     ) -> Linear:
         to = to or common_format(weights)
-        if not to.group:
+        if not to.group:  # The format is not quantized: it has no quantization groups.
             to = WeightFormat.of(self.dtype)
         parts = unify([weight.to(self.device.where).convert(to) for weight in weights])
         packed = packing.packed_format(to, self.dtype) if to.group else to
@@ -121,7 +121,7 @@ class GpuKernels:
         return self.tiles.prefill(heads).queries // heads.group
 
     def buckets(self, max_batch_tokens: int) -> list[int]:
-        """Sizes double up to NEARLY_FREE_ROWS. Then they grow by that many rows, or by about an eighth if more."""
+        """The CUDA graphs' batch sizes double up to NEARLY_FREE_ROWS, then grow by that or an eighth, if larger."""
         sizes = [1]
         while sizes[-1] < max_batch_tokens:
             size = sizes[-1]
@@ -140,7 +140,7 @@ class GpuKernels:
         return replay
 
     def progress(self) -> int:
-        """In the interpreter, the processor time used. On a GPU a replay returns at once, with nothing to report."""
+        """Changes while Triton's interpreter works, to show it has not hung. It is 0 on a GPU: replays do not block."""
         return 0 if self._graphs else time.process_time_ns() // 10**8
 
     def limit_threads(self, limit: Callable[[], int]) -> None:
@@ -153,7 +153,7 @@ class GpuKernels:
         embedding.gather(x, index, out)
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
-        x = Rows(matmul.in_weight_order(x.data, linear), x.live)
+        x = Rows(matmul.in_weight_order(x.data, linear), x.live)  # Act-order weights have permuted inputs.
         if len(out.data) == 1:
             matvec.project_row(x, linear, out, self.chip)
         elif linear.scales is None or len(out.data) >= cublas.MIN_DEQUANTIZED_ROWS:
@@ -203,7 +203,7 @@ class GpuKernels:
     def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
         launches = self.attention_launches(heads, batch)
         views = AttentionPlan.of(plan, launches)
-        if batch.has_prompts and launches.max_long_spans:
+        if batch.has_prompts and launches.max_long_spans:  # A span is consecutive tokens of one sequence.
             prefill.attend_prefill(launches, views, qkv, cache, out)
         decode.attend_decodes(launches, views, qkv, cache, out)
 
@@ -243,7 +243,7 @@ class GpuKernels:
 
     def _pack_values(self, parts: Sequence[Weight]) -> Tensor:
         stored = parts[0].format
-        if stored.is_coded:
+        if stored.is_coded:  # Each weight is a code of fewer than 8 bits.
             return packing.pack_codes(parts, self.device)
         dtype = self.chip.float8_dtype if stored.dtype == torch.float8_e4m3fn else stored.dtype
         return self._join([part.unpacked().values.view(dtype) for part in parts], dtype)

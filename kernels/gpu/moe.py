@@ -1,7 +1,7 @@
-"""A mixture of experts (MoE). The host needs to know nothing of the routing, so it runs inside a CUDA graph.
+"""A mixture of experts (MoE). The host never reads the routing, so the whole layer can run inside a CUDA graph.
 
-A "pair" is a row and one of its experts. The router lists each expert's pairs. One grouped matrix product then
-runs over tiles of pairs that share an expert, so only the experts that were chosen are read.
+A "pair" is a row (a token) and one of its experts. The router lists each expert's pairs. One grouped matrix product
+then runs over tiles, which are small sets of pairs that share an expert, so only the chosen experts are read.
 """
 
 import math
@@ -20,15 +20,15 @@ from chairlift.kernels.gpu.rowwise import COLUMNS, own_columns
 from chairlift.kernels.gpu.tile_table import TileChooser
 from chairlift.kernels.interface import Experts, Linear, Rows
 
-# Triton compiles one variant for integer arguments that are multiples of 16, and another for the rest. Rounding the
-# capacity up avoids the second variant.
+# Triton compiles one variant for integer arguments that are multiples of 16, and another for the rest. Rounding
+# `Routing.capacity` up avoids the second variant.
 CAPACITY_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
 class RouterShape:
     routed: int  # How many experts the router chooses from. The shared experts are numbered after them.
-    padded_routed: int
+    padded_routed: int  # Each padded count is rounded up to a power of two.
     top_k: int
     pairs_per_row: int  # The chosen experts, then the shared ones.
     padded_pairs: int
@@ -47,7 +47,7 @@ class Routing(NamedTuple):
 def _route(
     all_scores: tl.tensor,
     scales: tl.tensor,
-    live: tl.tensor,
+    live: tl.tensor,  # Points to the number of rows in use. Later rows are padding.
     routing: Routing,
     STRIDE: tl.constexpr,
     SHAPE: tl.constexpr,

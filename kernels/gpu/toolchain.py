@@ -21,6 +21,6 @@ def missing_build_tools() -> str | None:
 
 
 def python_headers() -> Path:
-    """The folder in which Triton looks for Python.h. Like Triton, this ignores Debian's scheme under /usr/local."""
+    """The folder in which Triton looks for Python.h. Like Triton, this skips Debian's install paths in /usr/local."""
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     return Path(sysconfig.get_path("include", scheme))

@@ -1,4 +1,4 @@
-"""Writes a Messages answer, whole or as events, and its errors."""
+"""Writes the answers and errors of Anthropic's Messages API, as one JSON body or as a stream of events."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-FIELD_NAMES = {
+FIELD_NAMES = {  # For error messages: from the engine's name for a field to this API's name.
     "prompt": "messages",
     "continue_final_message": "messages",
     "stop": "stop_sequences",
@@ -101,7 +101,7 @@ class MessagesResponder(BlockResponder):
         if last.finish_reason != "length":
             return "end_turn"
         usage = self._reply.usage
-        if self._max_tokens is None:  # The model may have a default limit, from its `max_new_tokens`.
+        if self._max_tokens is None:  # The limit that was hit is the context's, or the model's `max_new_tokens`.
             is_context_full = usage.prompt_tokens + usage.completion_tokens >= self._reply.max_model_len
         else:
             is_context_full = usage.completion_tokens < self._max_tokens

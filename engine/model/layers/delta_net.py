@@ -18,7 +18,7 @@ from chairlift.kernels.interface import SILU, Batch, DeltaRule, Kernels, Norm, R
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """Implements `RecurrentSublayer`."""
+    """Implements `decoder.RecurrentSublayer`, whose state update speculative decoding can repeat on its own."""
 
     norm: Norm
     qkv_gate: AnyLinear  # Queries, keys, values and the output gate.
@@ -42,7 +42,7 @@ class DeltaNet:
         context.project(normed, self.rates, rates)
         head_outputs = self.advance_state(kernels, [qkv_gate, rates], context.batch, context.caches, context.allocate)
         kernels.normalise(head_outputs, self.head_norm)
-        kernels.modulate(head_outputs, qkv_gate.last(self.output.inputs), SILU)
+        kernels.modulate(head_outputs, qkv_gate.last(self.output.inputs), SILU)  # Multiplies by SiLU(the output gate).
         context.project(head_outputs, self.output, context.residual_update)
 
     def state_inputs(self, context: ForwardContext) -> list[Rows]:
@@ -92,7 +92,7 @@ def build_rule(spec: DeltaNetSpec, builder: LayerBuilder, name: str, qkv_widths:
         value_heads=spec.value_heads,
         key_size=spec.key_size,
         value_size=spec.value_size,
-        taps=builder.kernels.matrix(spec.conv_size, channels, torch.float32).copy_(conv[:, 0].T),
+        taps=builder.kernels.matrix(spec.conv_size, channels, torch.float32).copy_(conv[:, 0].T),  # Filter weights.
         decay=builder.on_device(-log_decay.float().exp()),
         rate_bias=builder.on_device(builder.weights.vector(f"{name}.rate_bias", spec.value_heads)),
     )

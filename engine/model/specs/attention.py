@@ -26,7 +26,7 @@ class Rope(Struct, frozen=True):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
-    frequency_divisors: tuple[Positive, ...] = ()  # GGUF stores Llama 3's scaling as a divisor for each pair.
+    frequency_divisors: tuple[Positive, ...] = ()  # GGUF stores Llama 3's scaling as a divisor for each frequency.
 
 
 class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
@@ -51,7 +51,7 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
         return self.kv_source_layer is None
 
     def can_split(self, ranks: int) -> bool:
-        """With more ranks than KV heads, several ranks hold the same KV head."""
+        """Whether the heads divide among tensor-parallel ranks. With more ranks than KV heads, KV heads are copied."""
         kv_heads_fit = self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0
         return self.heads % ranks == 0 and kv_heads_fit
 

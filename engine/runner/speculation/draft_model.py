@@ -1,7 +1,7 @@
-"""Runs the draft model. It shares the target model's token tables and block tables, but has a cache of its own.
+"""Runs the draft model. It has its own cache, but shares the target's tables of each row's token ids and KV blocks.
 
-Block N of that cache holds the same tokens as the target's block N, so prefix sharing, eviction and preemption cover
-both caches. A recurrent state is too large to keep for every block, so the draft model keeps one state for each row.
+Block N of the draft cache holds the same tokens as the target's block N, so prefix sharing, eviction and preemption
+cover both. A recurrent state is too large to keep for every block, so there is one for each row (running sequence).
 """
 
 from collections.abc import Callable, Sequence
@@ -40,7 +40,7 @@ class DraftRun(NamedTuple):
 class TimedPass(NamedTuple):
     tokens: int
     rows: int
-    start: Mark
+    start: Mark  # A point in the device's queue of work, such as a CUDA event.
     end: Mark
 
     def measured(self) -> DraftPass:
@@ -48,7 +48,7 @@ class TimedPass(NamedTuple):
 
 
 class DraftModel:
-    """For each pass, call `load`, then make any corrections to `inputs`, then call `run`."""
+    """For each forward pass, call `load`, then change `self.inputs` if needed, then call `run`."""
 
     def __init__(self, model: Model, target_batch: InputBatch, capacity: Capacity, vocab_size: int) -> None:
         self.device = model.kernels.device
@@ -70,7 +70,7 @@ class DraftModel:
         """Send a pass's inputs. Returns its sampling options: the requests' own, so both models sample alike.
 
         A tentative pass computes drafted tokens, which may be rejected, so it leaves the recurrent states unchanged.
-        Only a pass `for_host`, whose guessed tokens the host will read, applies masks and reports probabilities.
+        Only a pass `for_host`, whose guesses the host will read, applies grammar masks and reports probabilities.
         """
         self._start = self.device.mark()
         are_decodes = all(run.tokens == run.samples for run in runs)
@@ -87,7 +87,7 @@ class DraftModel:
         return sampling
 
     def run(self, host_work: Callable[[], None] | None = None) -> Tensor:
-        """Returns the sampler's output. Each guess is also written to its row's token table."""
+        """Calls `host_work` during the pass. Returns the sampler's output, and adds each guess to its row's tokens."""
         inputs = self.inputs
         self._decoder.forward(inputs.tokens, inputs.has_chunks_or_drafts, host_work)
         output = self.sampler.sample(inputs.samples)

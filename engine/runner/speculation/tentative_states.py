@@ -1,7 +1,7 @@
 """Speculative decoding for recurrent layers, whose state cannot be rewound after a rejection.
 
-So a forward pass does not change the state of a row with drafts, and each layer keeps the inputs of its state update.
-Those inputs are far smaller than a state for each token. After sampling, the update is run over the accepted tokens.
+A forward pass therefore leaves the state of a row (a sequence) with drafts unchanged. Each layer saves its update's
+inputs, which are far smaller than a state for each token. After sampling, the update is run over the accepted tokens.
 """
 
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from chairlift.kernels.interface import Replay, Rows
 
 @dataclass(frozen=True)
 class InputSavingSublayer:
-    """Saves a state update's inputs for the tokens whose logits are computed: in a step with drafts, all tokens."""
+    """Saves the state update's inputs for each token that gets logits. In a step with drafts, every token does."""
 
     layer: RecurrentSublayer
     inputs: list[Tensor]
@@ -33,7 +33,7 @@ class InputSavingSublayer:
     def forward(self, context: ForwardContext) -> None:
         batch = context.batch
         self.layer.forward(context)
-        if batch.has_prompts:
+        if batch.has_prompts:  # This is also true for a step with drafts.
             for inputs, saved in zip(self.layer.state_inputs(context), self.inputs, strict=True):
                 context.kernels.gather(inputs, batch.sample_at, Rows(saved[: len(batch.rows)], batch.sample_count))
 
@@ -56,7 +56,7 @@ class TentativeStates:
         self.model = replace(model, decoder=replace(model.decoder, stages=stages))
 
         run_count = kernels.device.zeros((1,), torch.int32)
-        runs = kernels.device.zeros((samples, 2), torch.int32)
+        runs = kernels.device.zeros((samples, 2), torch.int32)  # A run is one row's tokens: (first index, count).
         batch = flat_batch.batch(samples, has_prompts=True)
         self._batch = replace(batch, runs=runs, run_count=run_count, kept_run_count=run_count)
         self._buffers = shared_buffers(kernels, samples)
@@ -70,7 +70,10 @@ class TentativeStates:
         self._commit = self._kernels.record(advance_states)
 
     def commit(self, samples: Mapping[int, range], accepted: Tensor) -> None:
-        """Advance each drafting row's state by its last token and its accepted drafted tokens."""
+        """Advance each drafting row's state by its last token and its accepted drafts.
+
+        `samples` maps each such row to the indices of its logits, and `accepted` has its count of accepted drafts.
+        """
         first_tokens = np.array([row_samples.start for row_samples in samples.values()], np.int32)
         runs = torch.stack([upload(self._kernels.device, first_tokens), 1 + accepted], dim=1)
         self._batch.runs[: len(runs)].copy_(runs)

@@ -1,4 +1,4 @@
-"""The grammar of tool calls, for any syntax. Each method gives a Lark expression."""
+"""The grammar of tool calls, for any syntax (a model family's way to write calls). Methods return Lark expressions."""
 
 import functools
 
@@ -24,8 +24,8 @@ class CallGrammar:
         """Free text, until a call begins. From there on, only calls."""
         syntax = self._syntax
         lark = self._lark
-        if syntax.whole_answer:
-            heads = either(literal(f'{syntax.body.opening}{name}"') for name in self._tools)
+        if syntax.whole_answer:  # In this syntax, a call must be the whole answer, with no text around it.
+            heads = either(literal(f'{syntax.body.opening}{name}"') for name in self._tools)  # How a call begins.
             text_without_call = lark.terminal(f"{ANY_TEXT} & ~({heads} {ANY_TEXT})")
             return f"{text_without_call} | {self._marked_calls()}"
         alternatives = [ANY_TEXT]
@@ -38,7 +38,7 @@ class CallGrammar:
         return " | ".join(alternatives)
 
     def _body(self, skip_opening: bool = False) -> str:
-        """A call of any one tool, without the markers around it."""
+        """A call of any one tool, without the start and end markers, such as `<tool_call>`, around it."""
         body = self._syntax.body
         alternatives = [body.grammar(name, schema, self._lark, skip_opening) for name, schema in self._tools.items()]
         return self._lark.rule(either(alternatives))

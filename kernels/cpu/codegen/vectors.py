@@ -1,7 +1,7 @@
 """SIMD operations on vectors of 16 floats, for compiled code. Vectors also have + - * and /.
 
-LLVM splits a vector into as many registers as the host needs. Nothing here may be reassociated or contracted, so a
-result depends on its inputs alone. Functions whose names start with `emit_` take LLVM values, for code generators.
+LLVM splits a vector into as many registers as the host needs. It may not reorder or fuse these operations, so rounding
+does not depend on the surrounding code. Functions whose names start with `emit_` take LLVM values, for code generators.
 """
 
 import functools
@@ -115,7 +115,7 @@ def store_bfloat16(builder: Any, pointer: Any, vector: Any) -> None:
 
 
 def integer_store(element: Any) -> Any:
-    """A store that rounds to the nearest integer. The values must be within the range of this type."""
+    """Makes a store that rounds to the nearest integer. The values must fit the LLVM integer type `element`."""
 
     @instruction(types.void, ANY_TYPE, VECTOR)
     def store_integers(builder: Any, pointer: Any, vector: Any) -> None:

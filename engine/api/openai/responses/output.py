@@ -1,4 +1,4 @@
-"""Writes a response, whole or as events. Each block of the answer is one output item."""
+"""Writes a Responses API answer, whole or as events. Each block (thinking, text or a tool call) is one output item."""
 
 import io
 import itertools
@@ -19,7 +19,7 @@ from chairlift.engine.api.replies import HeldChoice, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import UNREADABLE, Delta, ErrorCode
 
-FIELD_NAMES = {
+FIELD_NAMES = {  # For error messages: from the engine's name for a field to this API's name.
     "prompt": "input",
     "max_tokens": "max_output_tokens",
     "reasoning_effort": "reasoning.effort",
@@ -37,7 +37,8 @@ CONTENT_EVENTS = {  # From an item's type to its events' name, which is followed
     "function_call": "response.function_call_arguments",
     "custom_tool_call": "response.custom_tool_call_input",
 }
-STREAMED_ITEMS = ("reasoning", "message", "function_call")  # Other calls are sent whole, once their JSON is parsed.
+# Calls of custom and built-in tools are not streamed. They are sent whole, once their JSON arguments are parsed.
+STREAMED_ITEMS = ("reasoning", "message", "function_call")
 
 
 def content_part(block: Block, text: str) -> Json:
@@ -56,8 +57,8 @@ class ResponsesResponder(BlockResponder):
 
     def __init__(self, echoed: dict[str, Raw], callees: dict[str, Callee], reply: Reply) -> None:
         super().__init__()
-        self._echoed = echoed
-        self._callees = callees
+        self._echoed = echoed  # The request's fields that the response repeats.
+        self._callees = callees  # By the function name that the model calls: the request's tool that it stands for.
         self._reply = reply
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []  # The items that are done.
@@ -149,7 +150,7 @@ class ResponsesResponder(BlockResponder):
         return position
 
     def _callee(self, block: Block) -> Callee:
-        """Without a grammar, a model can call a tool that does not exist."""
+        """An unknown name is reported as a plain function, because a model without a grammar can invent a tool."""
         return self._callees.get(block.tool_name) or Callee(ToolName(block.tool_name))
 
     def _builtin(self, block: Block) -> BuiltinTool | None:
