@@ -1,4 +1,4 @@
-"""The scheduler actor: passes messages and the time to `Scheduler`, and reports its events for the metrics."""
+"""The scheduler's process, or actor. It passes messages and the time to `Scheduler`, and reports events for metrics."""
 
 import asyncio
 import math
@@ -23,7 +23,7 @@ def start(config: ActorConfig, log: Log) -> Actor:
 
 
 class SchedulerActor:
-    _service: SchedulerService  # Made from the executor's capacity, the first message after each (re)start.
+    _service: SchedulerService  # Made when `Capacity` arrives, which the executor sends first after each (re)start.
 
     def __init__(self, mailbox: Mailbox, config: ActorConfig, log: Log, mark_request: Callable[[int], None]) -> None:
         self._mark_request = mark_request
@@ -51,12 +51,12 @@ class SchedulerActor:
             return
         now = time.monotonic()
         self._service.send_steps(now)
-        due = self._service.scheduler.due
+        due = self._service.scheduler.due  # The earliest time at which another step may be scheduled.
         if now < due < math.inf:
             self._timer = asyncio.get_running_loop().call_later(due - now, self._send_steps)
 
     def _log(self, event: str, **fields: Any) -> None:
-        """The frontend keeps the metrics, so it is sent the events too, a few times a second."""
+        """Writes an event to the log. The frontend keeps the metrics, so it gets batches of `REPORTED_EVENTS` too."""
         self._write_log(event, **fields)
         if self._report is None:
             self._report = Report([])

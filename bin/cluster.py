@@ -1,4 +1,4 @@
-"""`chairlift cluster`"""
+"""`chairlift cluster`: runs several engines behind one address, on Ray Serve."""
 
 import importlib.util
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Reads the settings of `serve` from flags, a config file or environment variables, each into a `Given`.
+"""Reads the settings of `serve` from flags, a config file or environment variables. Each source gives a `Given` dict.
 
 Any value may be a secret, so no message here quotes one.
 """
@@ -30,7 +30,7 @@ CLIENT_KEY_VARIABLE = "CHAIRLIFT_KEY"
 
 
 def from_flags(words: Sequence[str]) -> Given:
-    """Reads flags as vLLM does: a name may have underscores, and a list's items follow one flag."""
+    """Reads flags as vLLM does: a name may have underscores, and one flag may be followed by several values."""
     given: Given = {}
     remaining = deque(words)
     flag = "MODEL"
@@ -50,7 +50,7 @@ def from_flags(words: Sequence[str]) -> Given:
 
 
 def read_flag(word: str, remaining: deque[str], given: Given, takes_lists: bool) -> None:
-    """Adds the flag `word` to `given`, and takes its values from the `remaining` words."""
+    """Adds the flag `word` to `given`, and pops its value from `remaining`. With `takes_lists`, it may pop several."""
     flag, has_value, attached_value = word.partition("=")
     name = name_of(flag)
     if not is_flag(word):
@@ -83,7 +83,7 @@ def take_values(name: str, words: deque[str], takes_lists: bool) -> list[str]:
 
 
 def from_file(path: str) -> Given:
-    """Reads YAML with the flags' names as keys. Values stay text, so that an API key such as 0123 is no number."""
+    """Reads YAML with the flags' names as keys. Values stay text, so that an API key such as 0123 keeps its zero."""
     import yaml  # Imported here, since most servers start without a config file.
 
     class Loader(yaml.BaseLoader):
@@ -123,7 +123,7 @@ def from_mapping(document: dict[str, Any], place: str = "") -> Given:
     given: Given = {}
     for key, value in document.items():
         name = name_of(key)
-        if name in ("api_key", "keys") and is_unfilled(value):  # The server would be open, or its key guessable.
+        if name in ("api_key", "keys") and is_unfilled(value):  # Accepting it would mean no key, or a guessable one.
             raise StartError(f"{place}{key} has no value. Variables are not expanded here, so set {variable_of(name)}.")
         if name == "config":
             raise StartError(f"{place}a config file cannot name another.")

@@ -1,4 +1,4 @@
-"""`chairlift keys`"""
+"""`chairlift keys`: makes, lists and revokes the API keys in a server's key file."""
 
 from pathlib import Path
 from typing import Annotated

@@ -29,7 +29,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 COMMANDS: list[Command] = [demo, serve, cluster, generate, chat, batch, keys, bench, trace, simulate]
-# These classes read the engine's flags, which Typer does not know.
+# The engine's flags are not declared to Typer. These command classes parse them instead.
 COMMAND_CLASSES: dict[Command, Any] = {
     serve: ServeCommand,
     **dict.fromkeys((demo, generate, chat, batch, bench), EngineCommand),

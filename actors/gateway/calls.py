@@ -1,4 +1,4 @@
-"""Runs an `ApiCall` of any dialect on an engine, for both the gateway and `chairlift batch`."""
+"""Runs a call (one HTTP request in any of the APIs) on an engine, for both the HTTP gateway and `chairlift batch`."""
 
 import asyncio
 import contextlib
@@ -25,14 +25,14 @@ TOKENS_PER_FETCH = 4096  # `fetch_token_bytes` asks the engine about this many t
 # accepted the previous group.
 PROMPTS_AT_ONCE = 64
 BYTES_AT_ONCE = 1 << 20
-# A call reserves room in the queue for an upper bound on its tokens. If the bound is over this share of a tenant's
-# token limit, the prompts are tokenized first for an exact count.
+# A call reserves queue room for its tokens, by an estimate that is never too low. If the estimate is over this share of
+# a tenant's token limit, the prompts are tokenized first for an exact count.
 MAX_ESTIMATED_SHARE = 0.25
 T = TypeVar("T")
 
 
 class EngineApi(Protocol):
-    """The part of `AsyncClient` that is used here. A prompt or an option may be given as `encode_field` encodes it.
+    """The part of `AsyncClient` that is used here. A prompt or an option may already be encoded by `encode_field`.
 
     The `*_` parameters let a type checker accept a client whose options are named keywords.
     """
@@ -88,7 +88,7 @@ class Translator:
         needs_info = len(call.prompts) > 1 or call.needs_vocabulary or call.needs_max_model_len
         if needs_info or (task != "generate" and not call.model):
             info = await engine.info(call.model, task)
-            # A reload can come at any moment, and all of the call's requests must go to the same engine.
+            # A reload can replace the engine at any moment, so `run`, its id, ties all the call's requests to this one.
             call = dataclasses.replace(call, options=call.options | {"run": encode_field("run", info.run)})
             if len(call.prompts) > 1:
                 reservation = self._reserve_room(call, engine, info, response_id)
@@ -108,7 +108,7 @@ class Translator:
     async def _reserve_room(
         self, call: ApiCall, engine: EngineApi, info: EngineInfo, response_id: str
     ) -> AsyncIterator[None]:
-        """Holds room in the engine's queue for all of the call's prompts, so it is admitted whole or not at all."""
+        """Holds room in the engine's queue for all the prompts, so that the call is admitted whole or not at all."""
         requests = call_sizes.count_choices(call, info)
         resumed_tokens = len(call.prompts) * call_sizes.resumed_tokens(call)
         prompt_tokens = call_sizes.max_prompt_tokens(call, info)

@@ -1,4 +1,4 @@
-"""Integers in memory that the frontend shares with its actors. An actor inherits the memory's descriptor."""
+"""Integers that the frontend process shares with its child processes, the actors, through an inherited mapped file."""
 
 import mmap
 import tempfile
@@ -26,7 +26,7 @@ def map_numbers(descriptor: int) -> "memoryview[int]":
 
 
 class BusyEngines(SharedNumbers):
-    """How many CPU engines have requests. They must divide the cores, since kernels' threads spin while they wait."""
+    """The count of busy CPU engines. They split the cores, since a kernel's waiting thread spins and holds its core."""
 
     def __init__(self, directory: str) -> None:
         super().__init__(count=1, directory=directory)

@@ -1,8 +1,8 @@
 """A batch's output file. Results are only appended while the batch runs, and put in order at the end.
 
-Each result's id has the number and the digest of its input line. So a later run knows which lines are done, even if
-other lines were edited, added or removed. An answer also has the digest of its model, so that a later run notices other
-weights or settings under the same name.
+A result is an answer or an error. Its id holds the number and the digest (a hash) of its input line, so a later run
+knows which lines are done, even if other lines were edited, added or removed. An answer also holds a digest of the
+model, so a later run notices when the weights or the settings have changed under the same model name.
 """
 
 import json
@@ -30,7 +30,7 @@ def answer_line(line: Line, custom_id: Any, body: Json, model_digest: str | None
 
 
 def error_line(line: Line, custom_id: Any, status: int, body: Json, error: RequestError) -> bytes:
-    message = body.get("error", {}).get("message", error)  # A dialect may have its own name for the field.
+    message = body.get("error", {}).get("message", error)  # The body's message names request fields as its API does.
     summary = {"code": error.reason or error.code, "message": f"Line {line.number}: {message}"}
     response = response_of(line, status, body)
     return encode({"id": line.id, "custom_id": custom_id, "response": response, "error": summary})
@@ -75,7 +75,7 @@ class Results:
     """Matches stored results to input lines. Only results that are out of order take memory."""
 
     def __init__(self, file: IO[bytes], path: Path, lines: Iterable[Line], digests: Container[str] | None) -> None:
-        """Raises ChairliftError, and leaves the file as it is, if it holds anything but this input's results.
+        """Raises ChairliftError, and changes nothing, if `file` holds anything but results of the input `lines`.
 
         `digests` has the digest of each served model. With None, the answers of any model are kept.
         """
@@ -142,7 +142,7 @@ class Results:
         temporary.replace(target)
 
     def _read(self, lines: Iterator[Line]) -> tuple[int, list[Line]]:
-        """Returns the file's size without a torn last line, and the first unmatched input line, if any."""
+        """Returns the file's size without an incomplete last line, and the first unmatched input line, if any."""
         size = 0
         first_unmatched = []
         for number, result in enumerate(self._file, 1):

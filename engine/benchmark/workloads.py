@@ -28,7 +28,7 @@ Workload = Sequence[Job | Conversation]
 
 @dataclass
 class WorkloadRng:
-    """A workload's two random number generators. A seed changes the tokens and the order, but never the lengths."""
+    """`content` takes the seed, and draws the tokens and the order. `lengths` ignores it, so the work never changes."""
 
     lengths: random.Random
     content: random.Random

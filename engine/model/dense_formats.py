@@ -16,8 +16,8 @@ OUTPUT_SHARE = 1 / 3  # The down projection's share of an MLP's weights. Attenti
 class DenseFormats(NamedTuple):
     """The format for each kind of matrix. With None, a matrix keeps the format that the checkpoint has."""
 
-    inputs: WeightFormat | None = None  # For every matrix of a sublayer but its last projection.
-    outputs: WeightFormat | None = None  # For a sublayer's last projection.
+    inputs: WeightFormat | None = None  # For every matrix of a sublayer (attention, an MLP) except its last projection.
+    outputs: WeightFormat | None = None  # For a sublayer's last projection, such as o_proj or down_proj.
     vocabulary: WeightFormat | None = None  # For the embedding and the LM head.
 
     @classmethod

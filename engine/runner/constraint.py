@@ -1,4 +1,4 @@
-"""Which tokens a row may draw next: its grammar, its budget for thinking, and its allowed and banned tokens."""
+"""Masks the tokens that a sequence may sample next, by its grammar, its thinking budget, and its token filters."""
 
 import enum
 from collections.abc import Sequence
@@ -58,14 +58,14 @@ class FilterMask:
 class Constraint:
     """Follows one sequence's output. Thinking is unconstrained, up to its budget, and the grammar starts after it.
 
-    The methods take `tokens`, the sequence so far, which only ever grows. They also take a `draft` that follows those
-    tokens. The draft may change from call to call, and the matcher is then rewound.
+    The methods take `tokens`, the sequence so far, which only ever grows, and a `draft` of speculative tokens after it.
+    The draft may change from call to call, and llguidance's matcher is then rewound.
     """
 
     def __init__(self, options: Options, rules: OutputRules, compiled: CompiledGrammar | None) -> None:
         self.prompt_tokens = 0  # The output starts at this index of `tokens`.
         self.grammar = rules.grammar
-        self.excess_mask_seconds = 0.0  # The time that this sequence's masks have taken beyond their allowance.
+        self.excess_mask_seconds = 0.0  # The time that its masks have taken beyond `masks.SLOW_SECONDS` for each.
         self._matcher = compiled.matcher if compiled else None
         self._can_rewind = compiled is None or compiled.can_rewind
         self._thinking = rules.thinking
@@ -73,7 +73,7 @@ class Constraint:
         self._eos_token_ids = np.array(rules.eos_token_ids, np.uint32)
         self._thinking_budget = options.thinking_token_budget
         phase = OutputPhase.ANSWERING
-        if rules.thinking:
+        if rules.thinking:  # The state is "open" if the prompt has already begun the thinking.
             phase = OutputPhase.THINKING if rules.thinking.state == "open" else OutputPhase.MAY_THINK
         self._consumed_tokens = 0  # How many output tokens `_progress` and the matcher have consumed.
         self._progress_before_draft = OutputProgress(phase)
@@ -155,7 +155,7 @@ class Constraint:
         self._draft = []
 
     def _consume(self, token: int, is_drafted: bool) -> bool:
-        """Advance by one token. A forbidden token returns False if drafted, and otherwise fails the matcher."""
+        """Returns False for a drafted token that the grammar forbids. Any other forbidden token is a matcher error."""
         progress = progress_after(self._progress, token, self._thinking)
         if self._matcher and progress.answer_tokens > self._progress.answer_tokens:
             if not is_drafted:

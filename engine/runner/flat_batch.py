@@ -1,4 +1,4 @@
-"""Lays out one forward pass as a flat batch, in fixed buffers, because a recorded pass (a CUDA graph) reads those.
+"""Lays out one forward pass as a flat batch. The buffers never move, because a CUDA graph replays fixed addresses.
 
 A run is all the tokens that one sequence has in the step. Plain decodes, which are runs of one token, come first.
 A span is the piece of a run that attention takes at once. Each span reads the KV cache again, so spans are made as long
@@ -39,7 +39,7 @@ class FlatBatch:
         self.samples = 0
         self.runs = 0
         self._decodes = 0
-        # For each span after the plain decodes: its position in its sequence, its first token, and its token count.
+        # For each span after the plain decodes: its position in its sequence, its index in the batch, and its length.
         self._spans: list[tuple[int, int, int]] = []
 
     @property

@@ -6,7 +6,7 @@ from chairlift.engine.messages import Step, StepResult
 class FakeExecutor:
     def __init__(self, token: int) -> None:
         self._sampled = [token]
-        self._uncomputed_tokens: dict[int, int] = {}  # The rest of the prompt, by row.
+        self._uncomputed_tokens: dict[int, int] = {}  # How many prompt tokens are left, by the request's batch row.
 
     def run(self, step: Step, seconds: float, idle_seconds: float, ended: float) -> StepResult:
         for new in step.new_requests:

@@ -6,18 +6,18 @@ import math
 from chairlift.engine.scheduling.costs import CostModel, Work
 
 DEFAULT_GAP_SECONDS = 0.1
-DECODE_MULTIPLE = 2.5  # Where decoding alone is slow, the default gap is this many decode-only steps.
+DECODE_MULTIPLE = 2.5  # The default target is the time of this many decode-only steps, if that exceeds the gap above.
 TARGET_SHARE = 0.9  # Aim below the target, since a step's time is not known exactly.
 MIN_CHUNK = 8  # A prompt advances by at least this many tokens in a step, whatever the target.
-# The cost model is not trusted far past what it has seen. A step that has decodes may hold twice the tokens of the
-# largest step so far, and may always hold this many.
+# The cost model is not trusted far past the sizes it has measured. So a step that has decodes is limited to twice the
+# tokens of the largest step so far, or to MIN_TRUSTED_TOKENS if that is more.
 MIN_TRUSTED_TOKENS = 32
 
-# The next step is decided just before the running step should end. It is early by the longer of these two times.
+# The next step is planned shortly before the running step should end, by the longer of LEAD_SECONDS and LEAD_SHARE.
 LEAD_SECONDS = 0.01
 LEAD_SHARE = 0.15  # A share of the running step's time.
 
-# An idle engine waits for more requests, for this share of the first prompt's time. A very short wait is skipped.
+# An idle engine that gets a request waits for more, for this share of its prefill time. A very short wait is skipped.
 BURST_SHARE = 0.03
 MIN_BURST_SECONDS = 0.002
 MAX_BURST_SECONDS = 0.025
@@ -28,7 +28,7 @@ class Pacer:
         self.model = CostModel()
         self._token_budget = token_budget
         self._target_seconds = target_seconds
-        self._run_ahead = run_ahead
+        self._run_ahead = run_ahead  # Whether the next step may be planned while a step is still running.
 
     def seconds(self, work: Work) -> float:
         return self.model.costs.seconds(work)
@@ -51,7 +51,7 @@ class Pacer:
         return max(fitting, min(limit, MIN_CHUNK)) if is_first_chunk else fitting
 
     def allows_batch(self, rows: int, context: int) -> bool:
-        """Whether this many rows could decode together within --target-gap-ms. A single row always may."""
+        """Whether `rows` sequences, with `context` tokens in all, can decode within --target-gap-ms. One always may."""
         if self._target_seconds is None or rows == 1:
             return True
         return self.seconds(Work(tokens=rows, rows=rows, context=context)) <= TARGET_SHARE * self._target_seconds

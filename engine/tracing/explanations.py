@@ -12,7 +12,7 @@ from chairlift.engine.tracing.waits import Waits
 
 
 def explain_slowest(trace: Trace, requests: list[tuple[EngineRun, TracedRequest]], count: int) -> list[Figures]:
-    """Explain the `count` slowest of these requests, slowest first."""
+    """Explain the `count` slowest requests, slowest first. Each comes with its run: the log of one engine's life."""
     slowest = heapq.nlargest(count, requests, key=lambda pair: total_seconds(*pair))
     waits = {run: Waits(run) for run in {run for run, _ in slowest}}
     runs = trace.runs
@@ -30,7 +30,7 @@ def total_seconds(run: EngineRun, request: TracedRequest) -> float:
 
 
 def explain_request(run: EngineRun, request: TracedRequest, waits: Waits) -> Figures:
-    """The phases add up to the total. A figure that is missing from the log is None."""
+    """The request's statistics, with None for any that the log lacks. Its time in each phase adds up to `total_ms`."""
     spans = run.spans(request)
     phases_ms: defaultdict[str, float] = defaultdict(float)
     for span in spans:

@@ -14,14 +14,14 @@ VLLM_FINISH_REASONS = {"stop": "stop", "tool_calls": "stop", "length": "length",
 
 @dataclass(slots=True)
 class LiveRequest:
-    """`admitted` and `first_tokens` map each choice's number to the time of its first admission and first token."""
+    """A request with `n` choices. Each choice has its own request number, which keys `admitted` and `first_tokens`."""
 
     first_event: Fields
     received: float
     choices: int = 0  # How many choices the request has.
-    admitted: dict[int, float] = field(default_factory=dict)
-    first_tokens: dict[int, float] = field(default_factory=dict)
-    is_accepted: bool = False
+    admitted: dict[int, float] = field(default_factory=dict)  # When each choice was first admitted to the batch.
+    first_tokens: dict[int, float] = field(default_factory=dict)  # When each choice's first token came.
+    is_accepted: bool = False  # Whether the prompt has been tokenized and found valid.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     max_tokens: int = 0
@@ -73,7 +73,7 @@ class Monitor:
                 self._print(event, **fields)
 
     def observe_scheduler(self, message: Report | Running, now: float) -> None:
-        """`Running` announces admissions at once. A `Report` comes later, with admissions and preemptions in order."""
+        """`Running` announces admissions without delay. A later `Report` lists admissions and preemptions in order."""
         if isinstance(message, Running):
             for number in message.requests:
                 self._admit(number, now)
@@ -92,7 +92,7 @@ class Monitor:
                     self._occupancy.reusable_tokens = fields["cached_slots"]
 
     def count_delivered(self, tokens: int, drafts: list[CheckedDraft]) -> None:
-        """Count tokens on delivery. Steps make extra tokens until the scheduler hears of a stop string or an abort."""
+        """Count delivered tokens. A count by steps would include those made after a stop string or an abort."""
         count = self._metrics.count
         count("vllm:generation_tokens", tokens)
         if not drafts:
@@ -214,7 +214,7 @@ class Monitor:
         self._metrics.count("chairlift_restarts")
         model = {} if fields["name"] == "gateway" else {"model": self._metrics.model_name}
         self._print("restart", actor=fields["name"], status=fields["status"], **model)
-        if not fields.get("contained", True):  # The scheduler has dropped its requests and its cache.
+        if not fields.get("contained", True):  # The crash made the scheduler drop its requests and its cache.
             self._requeue(set(self._occupancy.running))
             self._occupancy.held_tokens = 0
             self._occupancy.reusable_tokens = 0

@@ -1,4 +1,4 @@
-"""A trace in Chrome's trace event format, for Perfetto: a process per engine run, and a thread per batch row."""
+"""Writes Chrome's trace format. Perfetto then shows each engine start as a process, and each batch row as a thread."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from chairlift.engine.tracing.waits import queue_lengths
 Event = dict[str, Any]
 
 STEPS_THREAD = 0
-FIRST_ROW_THREAD = 1
+FIRST_ROW_THREAD = 1  # A row is the place that one running request has in the batch.
 
 # The format's kinds of event.
 METADATA = "M"
@@ -27,7 +27,7 @@ ASYNC_END = "e"
 @dataclass(frozen=True)
 class PerfettoProcess:
     pid: int  # Each engine run is one process.
-    origin: float
+    origin: float  # The Unix time that is shown as zero.
 
     def microseconds(self, time: float) -> int:
         return round(1e6 * (time - self.origin))

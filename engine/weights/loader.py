@@ -1,4 +1,4 @@
-"""Builds a decoder or an encoder from its description and its checkpoint, a layer at a time."""
+"""Builds a decoder or an encoder from its `ModelConfig` and its checkpoint, a layer at a time."""
 
 import functools
 from collections.abc import Callable
@@ -82,7 +82,7 @@ def load_encoder(
 
 
 class Loader:
-    """Builds what all decoders have in common: the embedding, the norms around the sublayers, and the head."""
+    """Builds what all decoders share: the embedding, the head, and the norms around each sublayer, such as an MLP."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Loader:
         self._builder.embedding = embedding
         stages = []
         has_scalars = self._config.layer_scalars
-        # No kernel only scales the residual stream, so each scale is left pending for the next norm's kernel to apply.
+        # Scaling the residual stream has no kernel of its own, so the kernel of the next norm applies each scale.
         pending_scale = self._config.embedding_scale
         for index, layer in enumerate(self._config.layers):
             stages += self._load_layer(index, layer, pending_scale)
@@ -147,7 +147,7 @@ class Loader:
         return self._builder.pack_vocabulary(embedding), head
 
     def _read_vocabulary_matrices(self) -> tuple[Weight, Weight]:
-        """The embedding matrix and the head's matrix. If tied, both are one object, stored under either name.
+        """The embedding and the head's matrix. If tied, they are one object, which the file may hold under either name.
 
         As in transformers, two stored matrices that differ are not tied, whatever the config says.
         """

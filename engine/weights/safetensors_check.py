@@ -43,7 +43,7 @@ def needs_more_bytes(start: bytes) -> bool:
 
 
 def text_model_name(key: str) -> str | None:
-    """A stored tensor's name without the nesting of a multimodal model. None if serving text does not need it."""
+    """A tensor's name without the prefix that a multimodal model adds. None if serving text does not need it."""
     name = NESTING.sub("model.", key).replace("model.lm_head.", "lm_head.")
     return None if NOT_TEXT_MODEL.match(name) or UNNEEDED_TENSOR.fullmatch(name) else name
 
@@ -54,11 +54,11 @@ def check_safetensors(checkpoint: Checkpoint) -> None:
     shapes: dict[str, list[int]] = {}
     for file in checkpoint.weight_files:
         shapes |= read_shapes(Path(checkpoint.folder, file))
-    # A model that was saved without a head, as embedders are, lacks the family's prefix, so we compare without it.
+    # A model that was saved without a head, as embedders are, lacks a prefix such as "model.", so we strip that prefix.
     shapes = {name.removeprefix(family.prefix): shape for name, shape in shapes.items()}
 
     # Norms are never quantized, so their names and shapes are the same in every format.
-    norm = "attention_norm" if config.encoder else "mixer_norm"
+    norm = "attention_norm" if config.encoder else "mixer_norm"  # A mixer is attention, or a recurrent layer.
     for index in range(len(config.layers)):
         name = family.stored_name(f"layers.{index}.{norm}.weight")
         shape = shapes.get(name.removeprefix(family.prefix))

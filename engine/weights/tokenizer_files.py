@@ -1,7 +1,7 @@
 """Joins a folder's tokenizer files into the text of one `tokenizer.json`, as transformers does when it loads them.
 
-`tokenizer.json` gives the vocabulary and the stages that split a text. The files beside it may add tokens, and for
-two of transformers' tokenizer classes they also change a stage.
+`tokenizer.json` gives the vocabulary, and stages such as the normalizer and the pre-tokenizer. The files beside it may
+add tokens, and for two of transformers' tokenizer classes they also change a stage.
 """
 
 from pathlib import Path
@@ -16,7 +16,7 @@ from chairlift.engine.weights.gguf.tokenizer_json import SPACE_MARK
 from chairlift.engine.weights.text_files import read_json, read_text
 
 TOKENIZER = "tokenizer.json"
-# If the vocabulary lacks some special tokens, transformers adds them in this order, and then any with other names.
+# transformers adds the special tokens that a vocabulary lacks in this order. Tokens with other names come after these.
 STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 

@@ -1,4 +1,7 @@
-"""Converts activations to the type that a product's instruction takes, at every step. See `layouts.py` for terms.
+"""Converts activations, at every step, to the type that the CPU's dot product instruction takes.
+
+A group, or sum group, is the inputs that share one scale. A K block is 1024 inputs. A packed row is one K block of one
+converted row, followed by metadata such as its groups' scales. `layouts.py` has the details.
 
 A group's sum of 16-bit products must fit in 32 bits. That sum is at most the product of the two vectors' Euclidean
 norms, so the scales are chosen to limit those norms. Partial sums may wrap around, which does no harm. A typical
@@ -61,7 +64,7 @@ from chairlift.kernels.cpu.recorder import ROWS_IN_A_TASK, Recorder
 from chairlift.kernels.interface import Linear, Rows
 from chairlift.kernels.weight_format import LARGEST_INT8, ceil_div
 
-# Rounding adds at most 8 to the norm of a `FIXED_POINT` group, and the product of the two norms stays below 2**31.
+# Rounding adds at most 8 to a `FIXED_POINT` group's norm. A margin of 16 keeps the product of two norms below 2**31.
 LARGEST_WEIGHT_NORM = 2**15 - 16
 LARGEST_ACTIVATION_NORM = 2**16 - 16
 SMALLEST_SCALE = 1e-15  # The product of two scales must not be a subnormal number, which would be slow.
@@ -107,7 +110,7 @@ def sum_of(x: Floats, count: int) -> float32:
 
 @instruction(VECTOR)
 def first_sum_mask(builder: Any) -> Any:
-    """Ones for the inputs that go into the first of a lane's two 16-bit sums."""
+    """Some instructions add four products into two 16-bit sums. This mask is 1 for the inputs of the first sum."""
     return FLOATS([1, 1, 0, 0] * (LANES // 4))
 
 
@@ -225,7 +228,7 @@ def quantize_kernel(layout: Layout) -> Callable[..., None]:
 def record_quantize(
     recorder: Recorder, x: Rows, linear: Linear, layout: Layout, repeats: int = 1, skip_up_to: int = 0
 ) -> Tensor:
-    """Returns the activations as [K blocks, packed rows end to end]. `x` has `repeats * x.live` rows in use."""
+    """Returns [K blocks, packed rows end to end]. `x` has `repeats` rows (one per expert) for each of `x.live` rows."""
     rows, width = x.data.shape
     k_blocks = ceil_div(linear.inputs, K_BLOCK)
     packed = recorder.temporary("packed", k_blocks, rows * layout.packed_row_bytes, torch.int8)

@@ -1,4 +1,4 @@
-"""Rounds 16- and 32-bit weights to integers as they are packed.
+"""Rounds 16- and 32-bit float weights to integers (levels) while packing them. Each group of weights shares a scale.
 
 An integer cannot be NaN or infinite, so a group that holds such a number gets a scale that is not finite.
 """
@@ -45,7 +45,7 @@ def negated_extreme(x: Floats, count: int) -> float32:
 
 
 def weight_quantizer(layout: Layout) -> Callable[..., None]:
-    """A function that rounds one output's `count` weights. Its `scales` points to that output's first scale."""
+    """Returns a function that rounds the `count` weights of one output feature. `scales` points to its first scale."""
     if layout.format == FIXED_POINT:
         return subroutine(weights_to_fixed_point)
     group = layout.format.group

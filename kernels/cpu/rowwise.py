@@ -1,4 +1,7 @@
-"""Operations that take each row by itself: RMSNorm, gating by an activation, soft-capping and gathering."""
+"""Operations that take each row by itself: RMSNorm, gating by an activation, soft-capping and gathering.
+
+Every kernel takes `begin`, `end`, `part` and `scratch` (see `program.Grid`). The ones here use only the row range.
+"""
 
 import math
 from typing import Any

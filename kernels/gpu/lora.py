@@ -1,8 +1,8 @@
-"""Adds each row's LoRA adapter to a projection, in two launches: "shrink" multiplies by A, and "expand" by B.
+"""Adds each row's (token's) LoRA adapter to a projection, in two launches: "shrink" multiplies by A, and "expand" by B.
 
 Shrinking has few outputs, so it is also split along its inputs (split-K), and expanding adds up the splits. A "part" is
 one of the projections that are fused into one matrix. A tile is a group of rows with one adapter, and a slot is the
-memory of one loaded adapter. `kernels/lora.py` describes how the weights lie in panels.
+memory of one loaded adapter. A panel is `PANEL` outputs of A or B, which are stored together (see `kernels/lora.py`).
 """
 
 import torch
@@ -44,7 +44,7 @@ def _shrink_lora(
     MAX_RANK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, the panels of all parts, splits). `reduced` is [rows, splits, parts, rank]."""
+    """The grid is (tiles, the panels of all parts, splits). Writes A(x) to `reduced`: [rows, splits, parts, rank]."""
     if tl.program_id(0) < tl.load(tile_count):
         slot, rows, present = _read_tile(tiles)
         first_rank = tl.program_id(1) * PANEL

@@ -1,6 +1,7 @@
-"""The projection of a single row, fused with the norm before it and the gate after it. Memory bandwidth limits it.
+"""One token's projection, fused with the norm before it and the gate after it. Memory bandwidth limits its speed.
 
-A "piece" is a set of inputs whose products one thread sums. All weights of a piece share one scale.
+A "tile" is the weights that a program loads at once. A "piece" is a set of inputs whose products one thread sums, and
+all its weights share one scale. A "code" is a quantized weight of 2 to 6 bits.
 """
 
 import math
@@ -51,7 +52,7 @@ def row_tiles(linear: Linear, chip: Chip) -> RowTiles:
 
 
 class AddNorm(NamedTuple):
-    """The arguments of `Kernels.add_norm`, apart from the row itself."""
+    """The arguments of `Kernels.add_norm`, apart from `update`, which the kernel takes as `x`."""
 
     residual: Pointer
     total: Pointer
@@ -90,7 +91,7 @@ def _sum_pieces(values: tl.tensor, PIECE: tl.constexpr) -> tl.tensor:
 def _multiply(tile: WeightTile, values: tl.tensor, SHAPE: tl.constexpr, PIECE: tl.constexpr) -> tl.tensor:
     """Returns each piece's sum of weights times `values`. A piece has one scale, so the sum is scaled only once."""
     pieces: tl.constexpr = values.shape[1] // PIECE
-    if SHAPE.levels == "consecutive":
+    if SHAPE.levels == "consecutive":  # A code stands for the integer `code + lowest_level`.
         subnormals = codes.as_subnormals(tile.stored, tile.high_bits, SHAPE)
         sums = _sum_pieces(subnormals * codes.lift(values), PIECE) * (1 / codes.SUBNORMAL_UNIT)
         if SHAPE.lowest_level:

@@ -1,8 +1,8 @@
 """Lays weights out for the Triton kernels. `dequantize.py` reads what this module writes.
 
-Whatever the file's format, a weight here is `level * scale + minimum`. Each group of inputs has one float for its
-scale, and perhaps one for its minimum. A level of 8 bits or more is stored as it is, in row-major order. A narrower
-level is stored as a "code" of 2 to 6 bits.
+Whatever the file's format, a weight here is `level * scale + minimum`, where the level is the quantized number. Each
+group of inputs (matrix columns) has one float for its scale, and perhaps one for its minimum. A level of 8 bits or more
+is stored as it is, in row-major order. A narrower level is stored as a "code" of 2 to 6 bits.
 
 Codes lie in blocks of 64 inputs, and a block is four "runs" of 16 consecutive inputs. The low four bits of a block's
 codes fill eight 32-bit words. Word w holds inputs 2w and 2w + 1 of every run: for run r, they are nibble r of the
@@ -34,7 +34,7 @@ FOLDED_DTYPES = {4: torch.int32, 2: torch.uint16, 1: torch.uint8}  # The key is 
 def packed_format(stored: WeightFormat, dtype: torch.dtype) -> WeightFormat:
     """The format in which the GPU keeps weights of the `stored` format, for activations of this `dtype`.
 
-    The scales of codes are float16, because they are a large share of the bytes that a product reads.
+    The scales of codes are float16, because they are a large share of the bytes that a matrix multiplication reads.
     """
     has_float16_scales = dtype != torch.float32 and (stored.is_coded or stored.scale_dtype == torch.float16)
     return replace(
@@ -109,7 +109,7 @@ def fold(words: Tensor, bits: int) -> Tensor:
 
 
 def row_slices(weights: Sequence[Weight]) -> list[tuple[slice, Weight]]:
-    """Cuts the weights into pieces of a few rows, to bound temporary copies. Each has its rows in the joined matrix."""
+    """Cuts the weights into pieces, to bound temporary copies. Each slice locates its piece in the stacked weights."""
     slices = []
     first = 0
     for weight in weights:

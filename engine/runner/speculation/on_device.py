@@ -1,6 +1,7 @@
 """Drafts with a draft model on a GPU. Its guesses stay on the device, so the host can prepare steps without waiting.
 
-The host does not learn the guesses' probabilities, so a step's drafts all have one length, set by the acceptance rate.
+The host never sees the guesses' probabilities, so it cannot end an unlikely draft early. Instead, the acceptance rate
+sets one draft length for all rows (the batch's sequences) of a step.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,12 +26,12 @@ class DeviceGuesser:
     def __init__(self, model: DraftModel, batch: InputBatch, stops_at_block_edges: bool) -> None:
         self._model = model
         self._batch = batch
-        self._stops_at_block_edges = stops_at_block_edges
+        self._stops_at_block_edges = stops_at_block_edges  # Recurrent models save their state at each cache block edge.
 
     def draft(
         self, work: DraftWork, budgets: Mapping[int, int], min_acceptance: Sequence[float], rejections: Tensor | None
     ) -> Drafts:
-        """`rejections` counts, for each row, the drafted tokens that the previous step rejected."""
+        """By row, `budgets` limits a draft's length, and `rejections` counts the previous step's rejected tokens."""
         model = self._model
         length = draft_length(work, min_acceptance)
         sequence_lengths = {row: self._batch.computed.item(row) + 1 for row in work.rows}
@@ -83,7 +84,8 @@ class DeviceGuesser:
 
 
 def draft_length(work: DraftWork, min_acceptance: Sequence[float]) -> int:
-    """Drafting the first token costs no extra pass, but each further token must repay a pass of the draft model."""
+    """The longest draft that pays off. `min_acceptance` has the chance at which each position is worth verifying."""
+    # Drafting the first token costs no extra pass, but each further token must gain enough to repay a draft model pass.
     for drafted, needed in enumerate(min_acceptance):
         gain = len(work.rows) * (work.acceptance ** (drafted + 1) - needed)
         if gain <= (work.min_gain if drafted else 0):

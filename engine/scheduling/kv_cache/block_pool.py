@@ -1,4 +1,4 @@
-"""A pool of blocks with reference counts. A released block keeps its content for as long as there is room."""
+"""A pool of KV cache blocks with reference counts. A released block keeps its content for as long as there is room."""
 
 from collections import OrderedDict
 
@@ -11,7 +11,7 @@ class BlockPool:
         self.by_hash: dict[bytes, int] = {}
         self.cached: OrderedDict[int, None] = OrderedDict()  # The least recently used block is first.
         self.filled_by_draft: set[int] = set()  # The full blocks that the draft model has computed in its own cache.
-        # The reference count of each block that has ever been used. A new block is taken only if none of those is free.
+        # The reference count of each block that has ever been used. A never-used block is taken only if none is free.
         self._references: list[int] = []
         self._free: list[int] = []
         self._hashes: dict[int, bytes] = {}
@@ -21,7 +21,7 @@ class BlockPool:
         return len(self._references) - len(self._free) - len(self.cached)
 
     def allocate(self) -> int:
-        """The caller must check that some block is not held."""
+        """Returns a block, and evicts a cached one if it must. The caller must first check that `held < total`."""
         if self._free:
             block = self._free.pop()
         elif len(self._references) < self.total:

@@ -6,12 +6,12 @@ from chairlift.engine.messages import CacheGroup, Capacity
 from chairlift.engine.scheduling.kv_cache.bounded_cache import BlockTable, BoundedCache
 from chairlift.engine.scheduling.sequence import Sequence, Status
 
-# A chat prompt ends with the assistant's header. The next turn may render that differently, so no snapshot covers it.
+# Snapshots stop this far before a prompt's end, since the next turn may render the final assistant header differently.
 GENERATION_PROMPT_TOKENS = 4
 
 
 class RecurrentStateCache(BoundedCache):
-    """A step reads the state of the block where it starts, and writes that of the block where it ends.
+    """A block holds one state. A step reads the state in the block where it starts, and writes the block where it ends.
 
     A step that ends on a block's edge therefore leaves a snapshot (a state to resume from), without a copy. A prompt is
     chunked to leave three snapshots: after its system messages and tools, where it diverges from a cached prompt, and
@@ -65,7 +65,7 @@ class RecurrentStateCache(BoundedCache):
         return new_blocks
 
     def cache_block(self, sequence: Sequence, index: int) -> None:
-        """`free_unneeded` caches a state one step later, because a step may not read a state that it also writes."""
+        """Does nothing. `free_unneeded` caches the state a step later, so that no step both reads and writes it."""
 
     def free_unneeded(self, sequence: Sequence) -> None:
         self._cache_pending_snapshot(sequence)

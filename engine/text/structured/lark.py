@@ -1,4 +1,4 @@
-"""Writes grammars in llguidance's Lark syntax. Each method returns an expression, and keeps the rules that it needs."""
+"""Writes grammars in llguidance's Lark syntax. `LarkWriter` returns expressions, and collects the rules they use."""
 
 import json
 import re
@@ -119,9 +119,9 @@ class LarkWriter:
         return self.terminal(" & ".join(conditions))
 
     def members(self, members: list[Member]) -> str:
-        """An object's keys, each once and in any order. In a fixed order, a model could not go back to a skipped key.
+        """An object's keys, each once. Any order is allowed, so that a model can go back to a key that it skipped.
 
-        These are llguidance's parametric rules. The parameter has a bit for each key generated so far.
+        This uses llguidance's parametric rules. Their parameter has a bit for each key generated so far.
         """
         required = [member for member in members if member.required]
         optional = [member for member in members if not member.required]
@@ -139,7 +139,7 @@ class LarkWriter:
         return f"{name}::0x0"
 
     def terminal(self, body: str) -> str:
-        """Define a terminal. It is matched as one regex, so unlike in a rule, a greedy part cannot swallow the next."""
+        """Define a terminal. It is one regex, so unlike in a rule, a greedy part cannot swallow the part after it."""
         self._time_limit.check()
         if body not in self._terminals:
             self._count_size(body)

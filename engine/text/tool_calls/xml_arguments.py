@@ -1,4 +1,4 @@
-"""Qwen's arguments: `<parameter=KEY>`, a bare value and `</parameter>` for each, and then `</function>`.
+"""Qwen's tool call arguments. Each is `<parameter=KEY>`, an unquoted value and `</parameter>`. `</function>` ends them.
 
 Only the schema tells whether `2.50` is a number or a string. Models sometimes leave out `</parameter>`.
 """
@@ -69,7 +69,7 @@ class XmlArguments:
 
     @staticmethod
     def _parse_value(scanner: Scanner, types: ValueTypes, emit: Emit) -> Scan[bool]:
-        """Emit a string as it arrives, and any other value once it is whole. False if the value is cut short."""
+        """Emit a string value as it arrives, and any other once it is whole. Returns False if the text ends first."""
         if types.has_only_strings:
             emit('"')
             is_whole = yield from scanner.until(VALUE_ENDS, lambda piece: emit(inside_quotes(piece)))
@@ -107,7 +107,7 @@ class XmlArguments:
 
     @staticmethod
     def _value(schema: Schema, node: Any, next_tag: str, lark: LarkWriter) -> str:
-        """The expression for a value, its optional `</parameter>`, and then `next_tag`."""
+        """The Lark expression for a value that fits `node`, its optional `</parameter>`, and then `next_tag`."""
         ending = lark.terminal(f"{either(map(literal, CLOSINGS))}? {literal(next_tag)}")
         alternatives = []
         for branch in schema.branches(node):

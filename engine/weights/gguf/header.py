@@ -20,14 +20,14 @@ MAGIC = b"GGUF"
 LFS_POINTER = b"version https://git-lfs"
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
-# The ids of the types of metadata values. `NUMBER_FORMATS` maps each numeric type to its format character in `struct`.
+# Metadata values have a type id. `NUMBER_FORMATS` maps the numeric ids to `struct` formats, and two other ids follow.
 NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING = 8
 ARRAY = 9
 # These limits bound the time and memory that a damaged file can take. Gemma 4 needs 16 MB and 1.3 million values.
 MAX_HEADER_BYTES = 64 << 20
 MAX_VALUES = 3_000_000
-MAX_ENTRIES = 1 << 14  # The limit for the metadata's keys, and for the tensors.
+MAX_ENTRIES = 1 << 14  # The most metadata keys, and also the most tensors.
 MAX_NAME_LENGTH = 256
 MAX_DIMENSIONS = 4
 
@@ -85,7 +85,7 @@ def check_layout(tensors: dict[str, StoredTensor], file_size: int) -> None:
 
 
 class HeaderParser:
-    """Damage raises `ValueError`, and a header that does not end raises `struct.error`.
+    """A damaged header raises `ValueError`. A header that is cut short or too long raises `struct.error`.
 
     The file is read and not mapped, because the process is killed if a mapped file is truncated while in use.
     """

@@ -14,7 +14,7 @@ from chairlift.kernels.cpu.codegen.intrinsics import INT8, INT64
 def count_down(builder: Any, count: Any, step: Any) -> Iterator[Any]:
     """Emit a loop around the body of the `with`, and give what is left of the count in each iteration.
 
-    The body runs at least once, because a path that skips it would make LLVM keep a second copy of every sum.
+    The body runs at least once, because a path that skips it would make LLVM keep a second copy of every accumulator.
     """
     before = builder.block
     body = builder.append_basic_block("loop")
@@ -53,9 +53,9 @@ class Cursor:
 
 
 class Constants:
-    """Gives constant vectors. If registers are scarce, each use reads its constant from the stack.
+    """Gives constant vectors. With `on_stack`, for when registers are scarce, each use reads from the stack.
 
-    Otherwise LLVM would keep the constants in registers throughout a loop, and spill sums instead.
+    Otherwise LLVM would keep the constants in registers throughout a loop, and spill the loop's accumulators instead.
     """
 
     def __init__(self, builder: Any, on_stack: bool) -> None:
@@ -79,6 +79,6 @@ class Constants:
 def pin(builder: Any, value: Any, constraint: str) -> Any:
     """Empty inline assembly that holds a value in a register, and that LLVM cannot move past loads or other pins.
 
-    Left to itself, LLVM hoists loads and reorders integer additions, and then spills sums to make room.
+    Left to itself, LLVM hoists loads and reorders integer additions, and then spills accumulators to make room.
     """
     return emit_assembly(builder, "", f"={constraint},0", value)

@@ -1,4 +1,8 @@
-"""Attention for decodes and other short spans. Each lane takes a share of the work list: see `plan.py`."""
+"""Attention for short spans, such as decodes. A span is one sequence's query tokens that are taken at once.
+
+The work list (see `plan.py`) holds the spans' tiles, or blocks of keys, end to end. Each lane, a set of programs with
+one for each KV head, takes an equal share. A span that is split between lanes gets a part (partial result) from each.
+"""
 
 import triton.language as tl
 from torch import Tensor
@@ -73,9 +77,9 @@ def _attend_decodes(
             softmax = empty_softmax(QUERIES, SHAPE.padded_size)
             softmax = accumulate(softmax, queries, operands, span, first_key, end_key, SHAPE, KEYS, MASKED=True)
 
-            # At most one split span starts in each lane, so a span's first lane identifies its counter. Its parts
-            # are numbered from 2 * first_lane. The next split span starts no earlier than this span's last lane, so
-            # the numbers of their parts cannot overlap.
+            # A split span needs a counter of its finished parts. At most one split span starts in each lane, so its
+            # first lane can index the counter. Its parts are numbered from 2 * first_lane. The next split span starts
+            # no earlier than this span's last lane, so the numbers of their parts cannot overlap.
             first_lane = begin // share
             last_lane = (end - 1) // share
             split = Split(

@@ -25,6 +25,7 @@ class Part(Struct):
     filename: str | None = None
 
     def as_text(self, field: str, in_result: bool) -> str:
+        """`field` locates the part in the request, for errors. `in_result` says that it is in a tool's result."""
         for text in (self.text, self.refusal):
             if text is not None:
                 return text
@@ -71,7 +72,7 @@ class CustomCall(ToolName, kw_only=True):
 
 
 class BuiltinCall(Struct):
-    """A call of a built-in tool. Its arguments are read separately, as each tool keeps them in another field."""
+    """A call of a built-in tool. Its arguments are read separately, as their field differs from tool to tool."""
 
     type: str
     call_id: str | None = None
@@ -154,7 +155,7 @@ ITEMS: dict[str, type] = {
 
 
 class Conversation:
-    """The reasoning, the text and the calls of one answer are separate items, and become one message."""
+    """Turns items into messages. One answer's reasoning, text and tool calls are separate items, but one message."""
 
     def __init__(self, tools: Tools) -> None:
         self.messages: list[MessageBuilder] = []
