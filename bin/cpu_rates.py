@@ -1,7 +1,7 @@
-"""Measures this CPU's limits for a weight format, and prints them as JSON.
+"""Measures this CPU's peak FLOP/s for a weight format, and its memory bandwidth, and prints them as JSON.
 
-Usage: python -m chairlift.bin.cpu_rates FORMAT DTYPE, where FORMAT is `KeptWeights.format` and DTYPE is `--dtype`.
-It is a process of its own, because only executors load torch.
+Usage: python -m chairlift.bin.cpu_rates FORMAT DTYPE, where FORMAT is a dtype, a `--quantize` value or a GGUF type, and
+DTYPE is the value of `--dtype`. This runs in its own process, so that the calling command need not load torch.
 """
 
 import sys

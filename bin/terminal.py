@@ -29,7 +29,7 @@ def say(message: str) -> None:
 
 
 def print_stream(deltas: Iterable[Delta]) -> str:
-    """Print an answer as it comes, and return it. A pipe or a file gets it unchanged. Thinking goes to stderr."""
+    """Print a streamed answer and return it. It is escaped only on a terminal. Reasoning goes to stderr."""
     answer = ""
     for delta in deltas:
         answer += delta.text
@@ -44,7 +44,7 @@ def print_json(value: Any) -> None:
 
 
 def show(name: str, value: Any) -> str:
-    """A figure as text. A figure whose name ends in `_share` is shown as a percentage."""
+    """Format a figure (a named statistic). One whose name ends in `_share` is shown as a percentage."""
     if value is None:
         return "-"
     if isinstance(value, dict):
@@ -64,7 +64,7 @@ def label(name: str) -> str:
 
 
 def print_table(header: list[str] | None, rows: Iterable[Iterable[str]], justify: JustifyMethod = "right") -> None:
-    """The first column is always on the left. `justify` is for the others."""
+    """The first column is always left-justified. `justify` applies to the other columns."""
     cells = [[Text(cell) for cell in row] for row in rows]
     titles = header or [""] * len(cells[0])
     columns = [Column(Text(title), justify=justify, overflow="fold") for title in titles]

@@ -1,7 +1,7 @@
 """What an operator can set. Each setting is declared once, here, with its type, its help and its default.
 
 `max_num_seqs` is a keyword of `launch`, the flag `--max-num-seqs`, the key `max-num-seqs` in a config file, and the
-variable CHAIRLIFT_MAX_NUM_SEQS. `--help` adds the default, so a help text states it only if it is computed.
+variable CHAIRLIFT_MAX_NUM_SEQS. `--help` adds the default, so a help text states only a computed default.
 """
 
 import contextlib
@@ -160,7 +160,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         return {name: expand_home(path) for name, path in pairs}
 
     @property
-    def executors(self) -> list[str]:
+    def executors(self) -> list[str]:  # The names of the processes that run the model, one for each rank.
         return ["executor", *(f"executor-{rank}" for rank in range(1, self.tensor_parallel_size))]
 
     def batch_limits(self, on_cpu: bool) -> tuple[int, int]:
@@ -221,7 +221,7 @@ class ServerSettings(Struct, frozen=True, forbid_unknown_fields=True):
         return bool(self.keys or self.api_key or self.allow_keyless)
 
     def with_limits_of(self, other: "ServerSettings") -> "ServerSettings":
-        """A reload can change these limits. The server's other settings need a restart."""
+        """A copy with `other`'s limits. Reloading the config can change only these server settings."""
         return structs.replace(
             self,
             max_queued_requests=other.max_queued_requests,
@@ -284,7 +284,7 @@ def with_short_forms_expanded(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def expand_home(path: str) -> str:
-    """Unlike `Path.expanduser`, this leaves the rest of the text as it is, since a model's path is also its name."""
+    """Unlike `Path.expanduser`, this does not normalise the path, since a model's path is also its name."""
     return os.path.expanduser(path)  # noqa: PTH111
 
 

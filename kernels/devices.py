@@ -15,7 +15,7 @@ from torch import Tensor
 
 from chairlift.kernels import cgroups
 
-# We assume that CUDA's own libraries take at most this much. We blame any further loss of free memory on others.
+# We assume that CUDA's own libraries take at most this much, and that other processes took any more that is missing.
 MAX_BYTES_OUTSIDE_TORCH = 2 << 30
 GRAPH_BYTES = 512 << 20  # Always left free, for the CUDA graphs that are captured after the KV cache is allocated.
 
@@ -41,7 +41,7 @@ class Device(Protocol):
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
     def stage(self, array: NDArray[Any]) -> Tensor:
-        """The array as a host tensor that a non-blocking copy can read. The array may then be rewritten."""
+        """The array as a host tensor, ready for a non-blocking copy. Once the copy is queued, the array may change."""
 
     def read_back(self, tensor: Tensor) -> NDArray[Any]:
         """Start a copy of the tensor to the host. The copy is complete once the device passes the next mark."""
@@ -130,7 +130,7 @@ class Cuda:
     """The current NVIDIA GPU.
 
     Each copy gets a pinned buffer from torch's host allocator, which reuses a buffer only after the buffer's
-    last copy has run. So preparing the next step cannot corrupt the one in flight.
+    last copy has run. So preparing the next step's inputs cannot corrupt those of the step that is running.
     """
 
     where = torch.device("cuda")

@@ -1,4 +1,4 @@
-"""How to start one of our modules as a process, how it ends with its parent, and how to describe its end."""
+"""Child processes: the command that starts one, stopping it when its parent exits, and describing its exit status."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ def python_module(name: str) -> list[str]:
 
 
 def interrupt_when_input_ends() -> None:
-    """Runs on a thread of the child. The input closes when the parent wants the child to stop, or dies."""
+    """Runs on a thread of the child. The child's stdin closes when the parent dies, or wants the child to stop."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     os.kill(os.getpid(), signal.SIGINT)

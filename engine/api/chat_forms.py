@@ -1,4 +1,4 @@
-"""The engine takes messages and tools in the form of chat completions. Other dialects build that form here."""
+"""Builds messages and tools in OpenAI's chat completions format, which the engine takes, for the other HTTP APIs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -43,7 +43,7 @@ class MessageBuilder:
 
 
 def unsupported_part(field: str, kind: str, in_result: bool) -> str:
-    """In a message, a part that is not text is refused. In a tool's result it becomes a note.
+    """Refuse a content part that is not text. If the part is in a tool's result, return a note to replace it.
 
     A result stays in the agent's history, so refusing it would also refuse every later turn.
     """
@@ -53,7 +53,7 @@ def unsupported_part(field: str, kind: str, in_result: bool) -> str:
 
 
 def document_text(text: str, **details: str | None) -> str:
-    """A document or a search result, with what the client says about it, such as its title."""
+    """Render a document or a search result as prompt text, headed by its `details`, such as its title."""
     header = "".join(f"{name}: {value}\n" for name, value in details.items() if value)
     return f"<document>\n{header}\n{text}\n</document>" if header else f"<document>\n{text}\n</document>"
 

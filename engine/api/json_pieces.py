@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 Json = dict[str, Any]
-Pieces = bytes | Iterator[bytes]  # Short output is one piece.
+Pieces = bytes | Iterator[bytes]  # Encoded JSON: plain bytes, unless it contains a LongList or a LongText.
 PLACEHOLDER = b"\0"  # Encoded JSON never holds this byte.
 
 
@@ -65,7 +65,7 @@ def made_whole(value: Json) -> Json:
 
 
 def _encode_short_parts(value: Any) -> tuple[bytes, list[LongList | LongText]]:
-    """The JSON with a placeholder for each long part, and those parts."""
+    """Returns the JSON with a placeholder for each `LongList` or `LongText`, and a list of the values left out."""
     postponed: list[LongList | LongText] = []
 
     def postpone(long_value: LongList | LongText) -> msgspec.Raw:

@@ -1,4 +1,4 @@
-"""A request as its client sees it: what it asks, how far it has got, and the whole answer."""
+"""A request as its client sees it: its options, the progress of its stream, and the finished answer."""
 
 from array import array
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -23,7 +23,7 @@ from chairlift.engine.protocol import (
 
 
 class GivenOptions(TypedDict, total=False):
-    """The keywords of a request. `docs/usage.md` explains each.
+    """The keyword arguments that a Python client accepts for a request. `docs/usage.md` explains each.
 
     This class repeats the fields of `Options` only so that editors can offer them, and a test keeps the two equal.
     """
@@ -95,22 +95,22 @@ class Answer:
             output.fromlist(event.token_ids)
             if event.finish_reason:
                 self._finished[event.index] = len(output)
-                self.ended = event.usage is not None
-                del output[:]
+                self.ended = event.usage is not None  # Only the stream's last delta carries the usage.
+                del output[:]  # Resuming a finished choice needs only its token count.
             return event
         if type(event) is Failure:
             error = RequestError.from_event(event)
             error.resume = self.resume
             raise error
         assert type(event) is Accepted
-        if not self._outputs:  # A cluster follows one answer through several replicas, and each accepts it.
+        if not self._outputs:  # If a cluster resumes the stream on another replica, `Accepted` comes again.
             self._begin(event.options)
         return event
 
     def _begin(self, used_options: Options) -> None:
         self._options["seed"] = used_options.seed
         resume_option = self._options.get("resume")
-        if isinstance(resume_option, Raw):  # The gateway holds options encoded.
+        if isinstance(resume_option, Raw):  # The HTTP server keeps this option encoded as msgpack.
             resume_option = msgpack.decode(resume_option)
         elif hasattr(resume_option, "tolist"):  # A NumPy array or a torch tensor.
             resume_option = cast(Any, resume_option).tolist()

@@ -1,4 +1,4 @@
-"""Compiles grammars for structured output on other threads, and keeps each until its sequence is admitted."""
+"""Compiles grammars for structured output on background threads, and keeps each until its sequence is admitted."""
 
 import functools
 import threading
@@ -13,18 +13,18 @@ from chairlift.engine.messages import LoadGrammar, NewRequest
 from chairlift.engine.runner.constraint import CompiledGrammar, Constraint
 from chairlift.engine.weights.checkpoint import Checkpoint, read_tokenizer_json
 
-# A recursive GBNF grammar is parsed by character, so 100 keywords exceed llguidance's default of 50,000 parser items.
+# llguidance's default of 50,000 parser items for each step is too few for a recursive GBNF grammar with 100 keywords.
 PARSER_LIMITS = llguidance.LLParserLimits(verbose_errors=False, step_max_items=250_000)
 CACHE_BYTES = 64 << 20
 
 
 def compiled_bytes(grammar: str) -> int:
-    """An estimate. We measured 110 KB for a small schema, and 30 to 110 times the text's size for a large schema."""
+    """A compiled grammar's estimated size. Small schemas took 110 KB, and large ones 30 to 110 times their text."""
     return (128 << 10) + 110 * len(grammar)
 
 
 def can_rewind(matcher: llguidance.LLMatcher, mask: bytes) -> bool:
-    """A grammar with `stop` or `max_tokens` cannot be rewound. llguidance shows that only by failing, so try a copy."""
+    """Whether tokens can be rolled back. A rule with `stop` or `max_tokens` forbids that, and only a trial tells."""
     allowed_token = int.from_bytes(mask, "little").bit_length() - 1
     copy = matcher.deep_copy()
     return copy.consume_token(allowed_token) and copy.rollback(1)
@@ -47,7 +47,7 @@ class Grammars:
         if compiled.matcher.is_error():
             raise RequestError.invalid(options.grammar_field, first_line(compiled.matcher.get_error()))
         constraint = Constraint(options, rules, compiled._replace(matcher=compiled.matcher.deep_copy()))
-        if message.output:
+        if message.output:  # A resumed request already has output tokens, which must fit the grammar.
             mask = np.zeros(-(-self._checkpoint.config.vocab_size // 32), np.uint32)
             constraint.fill(unpack_tokens(message.output), mask)
             if not mask.any():

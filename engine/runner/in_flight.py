@@ -28,7 +28,7 @@ class RequestState:
     failure: Failure | None = None
 
     def fail(self, error: Exception) -> None:
-        """The next step result reports the failure. The row keeps running until the scheduler ends the sequence."""
+        """The next step result reports the failure. The sequence keeps running until the scheduler ends it."""
         self.failure = as_request_error(error, "executor", self.request).as_event(None)
 
     @contextlib.contextmanager
@@ -44,16 +44,16 @@ class InFlightStep(NamedTuple):
     """A step that the device has been given, and whose result the host has not read yet."""
 
     step: Step
-    states: list[RequestState]  # The decodes' sequences, then the chunks'. Their rows may since have been reassigned.
+    states: list[RequestState]  # Decoding sequences, then prefilling ones. Others may have their batch rows by now.
     inputs: PreparedInputs
-    output: NDArray[np.float32]  # The head's output. It is valid only once the device has passed `end`.
+    output: NDArray[np.float32]  # The samples, or the pooled output. Valid only once the device has passed `end`.
     # The host does not see a GPU start or end a step, so steps are timed by marks (CUDA events) in its queue.
     previous_end: Mark
     start: Mark
     end: Mark
 
     def wait_for_end(self) -> StepResult:
-        """Returns a result that has only the step's times so far."""
+        """Wait for the device to finish the step. The result has the step's timings, and no tokens yet."""
         self.end.synchronize()
         return StepResult(
             number=self.step.number,

@@ -6,15 +6,16 @@ from chairlift.engine.scheduling.policies import Policy
 from chairlift.engine.scheduling.prerequisites import Prerequisite
 from chairlift.engine.scheduling.sequence import Sequence, Status
 
-MAX_HELD_AT_ONCE = 256  # Setting aside more sequences than this in one call would delay the step.
+MAX_HELD_AT_ONCE = 256  # One `peek` holds back at most this many sequences, so that it does not delay the step.
 
 
 class WaitingQueue:
     """Preempted sequences go first, and then new sequences in the policy's order.
 
-    A prerequisite can hold a new sequence at two points. An `on_arrival` prerequisite (a grammar) is met before the
-    sequence joins the policy's queue. An `at_front` prerequisite (an adapter slot) is scarce, so it is sought only when
-    the policy picks the sequence. That uses up the sequence's turn, so after its wait it goes ahead of the queue.
+    A prerequisite holds a sequence back until something is loaded. An `on_arrival` prerequisite (a compiled grammar) is
+    met before the sequence joins the policy's queue. An `at_front` prerequisite (a slot for a LoRA adapter) is scarce,
+    so it is sought only when the policy picks the sequence. Being picked uses up the sequence's turn, so once that
+    prerequisite is met, the sequence goes ahead of the queue.
     """
 
     def __init__(self, policy: Policy, on_arrival: list[Prerequisite], at_front: list[Prerequisite], rows: int) -> None:
@@ -87,14 +88,14 @@ class WaitingQueue:
             head = self.policy.peek(len(running))
             if head is None or not any(each.hold_back(head, running) for each in self._at_front):
                 return head
-            self.policy.admit(head, now)
+            self.policy.admit(head, now)  # The prerequisite now holds `head`, so take it off the policy's queue.
         return None
 
     def _take_released(self, running: list[Sequence]) -> None:
         self.release_arrivals(running)
         for prerequisite in self._at_front:
             while group := prerequisite.release([*running, *self._released]):
-                # At most one batch of them goes ahead of the queue, so that a large group cannot take over the engine.
+                # At most a batch of released sequences skips the queue, so that one adapter cannot fill the engine.
                 self._released.update(dict.fromkeys(group[: self._max_num_seqs]))
                 for sequence in group[self._max_num_seqs :]:
                     self.policy.add(sequence)

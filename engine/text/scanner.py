@@ -1,7 +1,7 @@
 """Reads text that is still arriving, at a constant cost for each character.
 
-A parser is a generator, which yields when it needs more text. While it waits, at most a few times `MAX_LOOKAHEAD`
-characters lie unread, so a token's cost does not grow with the text. A marker is a fixed string, such as `</think>`.
+A parser is a generator, which yields when it needs more text. It leaves at most a few times `MAX_LOOKAHEAD` characters
+unread. To take text is to consume it, and `emit` receives taken text. A marker is a fixed string, such as `</think>`.
 """
 
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
-Scan = Generator[None, None, T]
+Scan = Generator[None, None, T]  # A parser whose result is a T. Call it with `yield from`.
 Emit = Callable[[str], object]
 
 MAX_LOOKAHEAD = 1024  # The most characters that a parser may look at without taking them.
@@ -74,7 +74,7 @@ class Scanner:
         return pattern.match(self.peek(MAX_LOOKAHEAD))
 
     def wait_for(self, pattern: re.Pattern[str]) -> Scan[None]:
-        """Wait until the pattern matches what comes next, or more text could not make it match."""
+        """Wait until the pattern matches what comes next, the text ends, or `MAX_LOOKAHEAD` characters are unread."""
         while not (self.ended or self.unread >= MAX_LOOKAHEAD or self.match(pattern)):
             yield
 

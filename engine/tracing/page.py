@@ -1,4 +1,7 @@
-"""Traces as one self-contained HTML page. This module lays out the data, and the scripts in `browser/` draw it."""
+"""Shows a log as one self-contained HTML page. This module lays out the data, and the scripts in `browser/` draw it.
+
+A run is one engine's lifetime. A span is a request's stretch of time in one phase, and is drawn as a bar.
+"""
 
 import base64
 import heapq
@@ -21,7 +24,7 @@ FAILED = "failed"
 BAR_KINDS: list[Phase | Cause | str] = [*Phase, *CAUSES, FAILED]  # What a timeline bar can show. Each has a colour.
 KIND_INDICES = {kind: index for index, kind in enumerate(BAR_KINDS)}
 
-# The tables that the scripts read. Times are seconds from the run's origin. NaN marks a value that the log lacks.
+# The tables that the scripts read. Times are seconds from the run's time zero, `origin`. NaN marks a missing value.
 REQUEST = np.dtype(
     [(name, "<f8") for name in ("number", "start", "end", "firstToken")]
     + [(name, "<f4") for name in ("promptTokens", "cachedTokens", "outputTokens", "drafted", "accepted", "preemptions")]

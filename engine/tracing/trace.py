@@ -1,4 +1,4 @@
-"""A whole log, read into its runs. A run is one engine, from its start to its stop."""
+"""Reads a whole JSON log, and groups its events into runs. A run is one engine, from its start to its stop."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ class ShownRun(NamedTuple):
 
 
 class Trace:
-    """A log has several runs if an engine was started again on the same file, or reloaded, or if engines share it."""
+    """A log's runs. There are several if an engine was restarted or reloaded, or if engines share the log file."""
 
     def __init__(self, events: Iterable[LogEvent | None] = ()) -> None:
         self._runs: dict[str, EngineRun] = {}
@@ -71,7 +71,7 @@ class Trace:
         return [(run, request) for run in self.runs for request in run.requests.values()]
 
     def find(self, name: str) -> list[tuple[EngineRun, TracedRequest]]:
-        """Find requests by the caller's id, the response's id or a number.
+        """Find requests by the request id that the client gave, by the response's id, or by the request's number.
 
         An id can match several requests, because all choices and prompts of one API call share their ids.
         """
@@ -86,7 +86,7 @@ class Trace:
     def _find_by_number(self, name: str) -> list[tuple[EngineRun, TracedRequest]]:
         """`7` is request 7 of the latest run that has such a request. `1:7` is request 7 of the first run."""
         runs = self.runs
-        if match := RESPONSE_ID.fullmatch(name):  # An older log has no ids, so use the request number inside the id.
+        if match := RESPONSE_ID.fullmatch(name):  # Older logs omit response ids, so use the number inside `name`.
             runs = [run for run in runs if not any(request.response_id for request in run.requests.values())]
         elif (match := RUN_AND_NUMBER.fullmatch(name)) and match["run"]:
             runs = [run for position, run in enumerate(runs, 1) if position == int(match["run"])]

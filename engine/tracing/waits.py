@@ -1,4 +1,7 @@
-"""Why requests waited. Each step logs why it admitted no more requests, and a wait is split among those causes."""
+"""Why requests waited. Each step logs its obstacle: the reason that it admitted no more requests.
+
+A wait is split among those causes. A run is one engine's lifetime, and a span is a request's stretch in one phase.
+"""
 
 import bisect
 import enum
@@ -44,7 +47,7 @@ OBSTACLE_CAUSES = {
     "kv_cache": Cause.KV_CACHE,
     "prefix": Cause.SHARED_PREFIX,
     "latency_target": Cause.LATENCY_TARGET,
-    "step_size": Cause.LATENCY_TARGET,  # Unless the step is at the token budget.
+    "step_size": Cause.LATENCY_TARGET,  # `Waits` makes this TOKEN_BUDGET if that limit filled the step.
     "unknown": Cause.UNKNOWN,
 }
 CauseSeconds = tuple[Cause, float]
@@ -54,7 +57,7 @@ class CauseTimeline:
     """Which cause held at each moment. Running totals make it quick to split a wait of many steps."""
 
     def __init__(self, run: EngineRun, step_causes: NDArray[np.intp]) -> None:
-        """`step_causes` holds an index into CAUSES for each step. It lasts until the next step, if that one decodes."""
+        """`step_causes` indexes CAUSES. A step's cause also covers the gap after it, if the next step has decodes."""
         steps = run.steps
         idle = CAUSES.index(Cause.NEXT_STEP)
         causes_between_steps = np.where(np.append(steps["decodes"], 0)[1:] > 0, step_causes, idle)
@@ -91,7 +94,7 @@ class Waits:
         obstacles = steps["obstacle"].astype(np.intp)
         is_full = obstacles == OBSTACLES.index("step_size")
         self._in_queue = CauseTimeline(run, np.where(is_full, full_step_causes, by_obstacle[obstacles]))
-        self._in_slot = CauseTimeline(run, full_step_causes)
+        self._in_slot = CauseTimeline(run, full_step_causes)  # For admitted prompts that await their next chunk.
         self._fcfs_times = fcfs_admission_times(run)
 
     def of(self, request: TracedRequest, spans: list[PhaseSpan]) -> dict[Cause, float]:
@@ -118,6 +121,7 @@ class Waits:
         fcfs_time = clamp(fcfs_time, admissible_at, span.end)
         yield Cause.GRAMMAR, admissible_at - span.start
         for cause, seconds in self._in_queue.split_by_cause(admissible_at, fcfs_time):
+            # A request that got no cached tokens was only queued behind another that waited for a prefix.
             gained_no_prefix = cause is Cause.SHARED_PREFIX and request.cached_tokens == 0
             yield Cause.TURNS if gained_no_prefix else cause, seconds
         yield Cause.TURNS, span.end - fcfs_time  # From `fcfs_time` on, it waited because later arrivals went first.

@@ -1,7 +1,8 @@
-"""Chooses each row's experts, and sorts the rows by expert.
+"""Chooses the experts for each row (one token's activations), and sorts the rows by expert.
 
 A pair is a row and one of the experts that the row goes through. A pair's place is its index once the pairs are sorted
 by expert. A segment is up to `ROWS_IN_A_PASS` consecutive places of one expert, which share a pass over its weights.
+`route` and `sort_pairs` are kernels, whose first four parameters `program.Grid` explains.
 """
 
 import math
@@ -18,7 +19,7 @@ from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import ALL_ROWS, ROWS_IN_A_TASK, Recorder
 from chairlift.kernels.interface import Experts, Rows
 
-# The array of segments starts with their count. Each segment then has the entries `EXPERT`, `FIRST_PLACE` and `ROWS`.
+# Indices into the segments array. It starts with a count, and then each segment has `EXPERT`, `FIRST_PLACE` and `ROWS`.
 SEGMENT_COUNT = 0
 EXPERT = 0
 FIRST_PLACE = 1
@@ -96,7 +97,7 @@ def sort_pairs(
     places: Ints,
     segments: Ints,
 ) -> None:
-    """A counting sort, in one task. `counters` first holds each expert's number of pairs, and later its next place."""
+    """A counting sort, on one thread. `counters` holds each expert's number of pairs, and later its next place."""
     pairs = end * experts_per_row
     for expert in range(experts):
         counters[expert] = 0

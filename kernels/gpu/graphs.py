@@ -9,9 +9,9 @@ import torch
 
 
 class GraphRecorder:
-    """Graphs replay one at a time and keep no temporary between replays, so they share one pool of memory.
+    """Graphs replay one at a time and keep no temporary tensor between replays, so they share one memory pool.
 
-    No graph is destroyed while the recorder lives, even one that has been recorded again. Destroying a graph frees the
+    No graph is destroyed while the recorder lives, even one that a newer graph has replaced. Destroying it frees the
     cuBLAS workspace of its stream, which the other graphs still use (https://github.com/pytorch/pytorch/issues/193402).
     """
 
@@ -36,7 +36,7 @@ class GraphRecorder:
         return functools.partial(self._replay, graph, operations)
 
     def _replay(self, graph: torch.cuda.CUDAGraph, _operations: Callable[[], None]) -> None:
-        """`_operations` is passed only to keep its tensors alive, as `self` keeps all the graphs alive."""
+        """`_operations` is passed only to keep its tensors alive. Likewise, `self` keeps all the graphs alive."""
         graph.replay()
 
 

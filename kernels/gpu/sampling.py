@@ -1,5 +1,7 @@
-"""Draws one token from each row of logits, without sorting them. `filters.py` defines weight, mass and floor.
+"""Draws one token from each row of logits, without sorting the logits. A row is cut into chunks of `CHUNK` logits.
 
+A token's weight is its probability divided by the likeliest token's, and a mass is a sum of weights. A peak is a
+highest logit or weight. The floor is the lowest weight that the filters (top-k, top-p and min-p) keep.
 The first kernel computes the peak and the mass of every chunk of every row. The second kernel has a program for each
 row. It draws a chunk from those summaries and then a token from that chunk, so it reads no other logits unless a filter
 needs them.
@@ -33,7 +35,7 @@ class Logits(NamedTuple):
     raw: Pointer  # [samples, vocabulary]: the reported log-probabilities come from these logits
     adjusted: Pointer  # The logits after masks, penalties and biases. Rows that use none of them are unwritten.
     options: Pointer  # [samples, fields.INPUTS]
-    live: Pointer
+    live: Pointer  # [1]: how many rows are in use. The rest are padding.
 
 
 class Summaries(NamedTuple):
@@ -175,7 +177,7 @@ def _sample(
         token_index = tl.load(sample_at + sample)
         position = tl.load(tokens.positions + token_index)
         next_in_table = row_of(tokens, token_index) + position + 1
-        if tl.load(options + fields.GIVEN) != 0:
+        if tl.load(options + fields.GIVEN) != 0:  # For prompt log-probabilities: score the prompt's next token.
             token = tl.load(next_in_table)
             tl.store(out + fields.RANK, _rank_of(raw, token, VOCABULARY))
         else:

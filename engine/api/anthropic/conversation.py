@@ -1,4 +1,4 @@
-"""From the system prompt and the messages of a Messages request to the engine's chat messages."""
+"""Converts the system prompt and messages of an Anthropic Messages API request to the engine's chat messages."""
 
 import re
 from typing import Literal
@@ -23,7 +23,7 @@ class MessageConfig(Struct):
 class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Json] = []
-    clear_at: Literal["next_user_message", "never"] | None = None
+    clear_at: Literal["next_user_message", "never"] | None = None  # When a system message stops being in the prompt.
     output_config: MessageConfig | None = None
 
 
@@ -66,7 +66,7 @@ class SearchResult(Struct):
 
 
 class Thinking(Struct):
-    thinking: str = ""  # A redacted block has no text. A block's signature is not checked.
+    thinking: str = ""  # Empty for `redacted_thinking`. The `signature` field of a thinking block is ignored.
 
 
 class ToolUse(Struct):
@@ -121,7 +121,7 @@ def read_conversation(system: str | list[Json], turns: list[InputMessage], toolb
 
 
 def latest_effort(turns: list[InputMessage]) -> str | None:
-    """A system message can change the effort in mid-conversation."""
+    """The last reasoning effort that a message sets. A system message can change it in mid-conversation."""
     efforts = (turn.output_config.effort for turn in reversed(turns) if turn.output_config)
     return next(filter(None, efforts), None)
 

@@ -1,4 +1,4 @@
-"""The dialect of `/v1/completions`."""
+"""The dialect (request parser and response writer) of `/v1/completions`. A call is one HTTP request."""
 
 import functools
 import itertools
@@ -54,7 +54,7 @@ def read_call(body: Json) -> ApiCall:
 
 
 def take_output_top_count(fields: Fields) -> int | None:
-    """On this route, `logprobs` is the count of top log-probabilities, unless `top_logprobs` is given too."""
+    """On this route, `logprobs` is how many top log-probabilities to list. `top_logprobs` can override it."""
     count = take_top_count(fields, "logprobs")
     return None if count is None else int(fields.take("top_logprobs", TopCount, count))
 
@@ -76,7 +76,7 @@ def utf8_prompts(prompts: list[Any]) -> dict[int, bytes]:
 
 @dataclass(frozen=True)
 class EchoedRuns:
-    prompt: Runs
+    prompt: Runs  # A run is some consecutive tokens, with their log-probabilities.
     output: Runs
 
     def __iter__(self) -> Iterator[TokenRun]:

@@ -1,4 +1,4 @@
-"""`Family`: what each model family's file provides to describe its layers and to find its tensors."""
+"""Describes a model family, such as Llama: how to read its config.json, and what its tensors are named."""
 
 import re
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families.fields import Fields, read_activation
 
-# Multimodal checkpoints nest the text model, and some exports nest it more than once.
+# The prefix that a multimodal checkpoint adds to its text model's tensor names. Some exports repeat the prefix.
 NESTING = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
 # Modules that are not loaded: multi-token prediction heads, and the encoders of images and sound.
 NOT_TEXT_MODEL = re.compile(
@@ -18,8 +18,8 @@ INDEX_IN_NAME = re.compile(r"(?<=\.)\d+(?=\.)")
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    defaults: Fields  # transformers' values for the fields that config.json may leave out.
-    describe_model: Callable[[Fields], Fields] = read_activation  # Gives the family's own fields of `ModelConfig`.
+    defaults: Fields  # The defaults that the transformers library uses for fields that config.json leaves out.
+    describe_model: Callable[[Fields], Fields] = read_activation  # From config.json to extra `ModelConfig` fields.
     describe_layer: Callable[[Fields, int], Layer]
     # Maps the tensor names that `layers/` asks for to the names in a Hugging Face checkpoint. A `*` stands for the
     # index of a layer or an expert. An entry covers the tensor of that name, or its `.weight` and its `.bias`.

@@ -1,4 +1,4 @@
-"""Gemma's feed-forward with experts: the sum of an MLP and an MoE, each between two norms of its own."""
+"""Gemma's feed-forward with experts: the sum of an MLP and an MoE, each with its own input and output norms."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,10 +20,10 @@ class MlpAndMoE:
     router_norm: Norm  # The router and the experts read the residual stream through different norms.
     routed: moe.MoE
     routed_output_norm: Norm
-    identity_norm: Norm  # With this norm, the `add_norm` kernel only adds.
+    identity_norm: Norm  # A norm that changes nothing, so that the `add_norm` kernel can be used just to add.
     all_reduce: Callable[[Rows], None] | None
 
-    needs_all_tokens: ClassVar[bool] = False  # In the last layer, it may run on only the sampled tokens.
+    needs_all_tokens: ClassVar[bool] = False  # So the last layer computes it only for tokens that need logits.
 
     def forward(self, context: ForwardContext) -> None:
         kernels = context.kernels
@@ -43,7 +43,7 @@ class MlpAndMoE:
             self.all_reduce(context.residual_update)
         kernels.normalise(dense_output, self.dense_output_norm)
         kernels.normalise(context.residual_update, self.routed_output_norm)
-        total = context.buffer("both outputs", hidden_size, torch.float32)  # `residual_update` gets the sum too.
+        total = context.buffer("both outputs", hidden_size, torch.float32)  # Unused. `residual_update` gets the sum.
         kernels.add_norm(dense_output, context.residual_update, total, self.identity_norm)
 
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-MAX_NGRAM = 4  # The longest n-gram that is searched for. A match grows beyond this while the text keeps following it.
+MAX_NGRAM = 4  # The longest n-gram that is searched for. A match grows longer if new tokens keep matching.
 # The initial chance that a match of each length predicts the next token. Longer matches share the last entry.
 PRIOR_CHANCES = (0.0, 0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.87)
 MAX_LEARNT_LENGTH = len(PRIOR_CHANCES) - 1
 LEARNING_RATE = 0.1
-MAX_LEARNT_TOKENS = 16  # One call learns from at most this many new tokens, so that a long prompt costs little.
+MAX_LEARNT_TOKENS = 16  # `look_ahead` learns from at most this many new tokens, so that a long prompt costs little.
 
 
 class Guess(NamedTuple):
@@ -58,7 +58,7 @@ class NgramMatcher:
 
 
 class Lookahead:
-    """Keeps the match up to date along a draft, without changing the matcher. It follows a draft model's tokens too."""
+    """A copy of the matcher's state that advances over drafted tokens, whether n-grams or a model guessed them."""
 
     def __init__(self, text: str, match: Match, chances: list[float], max_searched: int) -> None:
         self._text = text

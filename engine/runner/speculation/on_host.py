@@ -1,6 +1,7 @@
-"""Drafts with a draft model on a CPU, where the host sees each guess as soon as it is made.
+"""Speculative decoding with a draft model on a CPU, where Python sees each guess (a proposed token) at once.
 
 So drafting can stop when the model is unsure, follow a grammar, and take an n-gram's guess where that is better.
+A row is a sequence's place in the batch, and a draft is the guesses that the target model will verify for that row.
 """
 
 import functools
@@ -27,8 +28,8 @@ class GuessKind(NamedTuple):
     """The chance that a guess is accepted is learnt separately for each kind of guess."""
 
     probability_bin: int  # How sure the draft model was, from 0 to PROBABILITY_BINS - 1.
-    is_sampled: bool  # Both models sample with the same noise, so even an unlikely token can be a safe guess.
-    is_masked: bool  # The probability was computed before the grammar's mask, so it is too low.
+    is_sampled: bool  # Not greedy. Both models use the same random numbers, so even an unlikely guess may be right.
+    is_masked: bool  # A grammar applies. The probability was computed before the grammar's mask, so it is too low.
 
     @property
     def prior_chance(self) -> float:
@@ -46,7 +47,7 @@ class ModelGuess(NamedTuple):
 
 @dataclass(slots=True)
 class DraftAttempt:
-    """The draft model's work on one row's draft. A guess is a proposed token, which may or may not join the draft."""
+    """The draft model's work on one row's draft. Not every guess joins the draft."""
 
     row: int
     draft: RowDraft
@@ -67,7 +68,7 @@ class HostGuesser:
         self._cached_draft_ends: dict[RequestState, int] = {}
 
     def extend(self, work: DraftWork, states: Mapping[int, RequestState], drafts: Mapping[int, RowDraft]) -> None:
-        """The first pass computes the tokens that the draft model lacks. More passes run while they seem to pay."""
+        """Extend the drafts. One pass fills the draft model's cache, and more run while they are worth their time."""
         runs = [DraftRun(*chunk, samples=0) for chunk in work.chunks]
         self._attempts = []
         for row, cached in work.rows.items():

@@ -1,4 +1,4 @@
-"""The default policy: fair between tenants, with priorities and a preference for short prompts."""
+"""The default admission policy: fair between tenants (clients), with priorities and a preference for short prompts."""
 
 import heapq
 import itertools
@@ -34,12 +34,12 @@ class TenantTurn(NamedTuple):
 class Fair:
     """Tenants take turns, and each tenant's requests go in order of arrival plus a delay, the handicap.
 
-    The handicap is for a long prompt or a low priority. It is a fixed time, so a request that has waited that long is
-    ahead of all newcomers, and nothing starves. A tenant's next turn is due at the end of its last turn plus the
-    handicap of its next request.
+    A longer prompt or a less urgent priority gives a larger handicap. It is a fixed time, so a request that has waited
+    that long is ahead of all newcomers, and nothing starves. A turn admits one request, and lasts for that prompt's
+    estimated compute time. A tenant's next turn is due at the end of its last turn plus its next request's handicap.
     """
 
-    PROMPT_WEIGHT = 4  # A prompt's handicap is this many times its estimated cost.
+    PROMPT_WEIGHT = 4  # A prompt's handicap is this many times the estimated seconds to compute the prompt.
     PRIORITY_SECONDS = 5.0  # Each level of priority adds this much to the handicap.
 
     def __init__(self) -> None:

@@ -1,7 +1,7 @@
 """Translates a grammar that a client has written, in GBNF or in Lark, into llguidance's Lark syntax.
 
-llguidance's own converter for GBNF is not used. It garbles `\\u` escapes, and it makes greedy terminals of rules that
-are not greedy in GBNF, so that a grammar such as `root ::= word "s"` can never end.
+llguidance's own converter for GBNF is not used. It garbles `\\u` escapes, and it turns some rules into terminals,
+which match greedily. So in `root ::= word "s"`, `word` would swallow the final "s", and the grammar could never end.
 """
 
 import graphlib
@@ -49,8 +49,8 @@ def as_lark(grammar: str) -> str:
 
 
 def prepare_lark(grammar: str) -> str:
-    """Refuse `%json`, and add a `start` rule if there is none. As in vLLM, it points to the first rule."""
-    if "%json" in grammar:  # Such a schema would escape the limits on what a schema may cost.
+    """Refuse `%json`, and add a `start` rule if there is none. As in vLLM, `start` is then the first rule."""
+    if "%json" in grammar:  # `%json` embeds a JSON schema, which would bypass our limits on a schema's cost.
         raise ValueError("%json is not supported; give the schema as structured_outputs.json")
     names = LARK_RULE.findall(grammar)
     return grammar if "start" in names or not names else f"{grammar}\nstart: {names[0]}"

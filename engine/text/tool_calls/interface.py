@@ -1,4 +1,4 @@
-"""The types that all tool call syntaxes share: calls, the receiver of a parser's results, and argument notations."""
+"""The types that the parsers and writers of all tool call formats share. Here a call is always a tool call."""
 
 import json
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ SHORT_ID_LENGTH = 9
 SHORT_ID = f"[a-zA-Z0-9]{{{SHORT_ID_LENGTH}}}"  # The only call ids that Mistral's templates take.
 
 
-class HistoryCall(NamedTuple):
+class HistoryCall(NamedTuple):  # A tool call from an earlier message of the conversation.
     id: str
     name: str
     arguments: dict[str, Any]
@@ -47,11 +47,11 @@ class CallSink(Protocol):
 
 
 class Arguments(Protocol):
-    """A notation for one call's arguments."""
+    """A way to write one call's arguments, such as JSON or XML tags."""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """The parts of the notation that may be special tokens."""
+        """The notation's fixed strings, such as tags, that the tokenizer may encode as special tokens."""
 
     def write(self, arguments: dict[str, Any]) -> str: ...
 

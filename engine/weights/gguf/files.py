@@ -1,4 +1,4 @@
-"""Finds the files of a GGUF model by their names, which give its tag, such as Q4_K_M, and its split parts."""
+"""Finds the files of a GGUF model by name. A name has a quantization tag, such as Q4_K_M, and maybe a part number."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -10,7 +10,7 @@ from chairlift.engine.weights.gguf.header import Header, damaged, read_header
 SUFFIX = ".gguf"
 PART_SUFFIX = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf$")
 # A companion is a GGUF file beside a model: an encoder of images or sound, a draft model or calibration data.
-# The pattern is mostly case-sensitive, since a whole model that includes its draft head is often named "...-MTP-...".
+# "mtp" matches only in lower case, since a whole model that includes its draft head is often named "...-MTP-...".
 COMPANION = re.compile(r"(?i:mmproj)|imatrix|(mtp|dflash|eagle3|dspark)-")
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 QUANTIZATION = r"[IT]?Q\d(?:_[A-Z\d]{1,3})+|BF16|FP?16|FP?32|[A-Z]{2}FP4(?:_MOE)?"
@@ -32,9 +32,9 @@ def list_models(names: Iterable[str]) -> list[str]:
 
 
 def find_tag(tag: str | None, names: Collection[str]) -> str | None:
-    """The first file of the model that llama.cpp picks: the first whose name has the tag as a word, ignoring case.
+    """Pick the first model whose name has the tag as a word, in any case, as llama.cpp does. Returns its first file.
 
-    Unlike llama.cpp, we also take a file's whole name, and a tag that follows an underscore. Without a tag,
+    Unlike llama.cpp, we also accept a whole file name as the tag, and a tag after an underscore. Without a tag,
     `DEFAULT_TAGS` are tried. If none matches and there are several models, the result is None.
     """
     models = list_models(names)

@@ -47,7 +47,7 @@ TYPES = {
     41: TensorType("Q1_0", 128, 18),
 }
 UNSUPPORTED_TYPES = {9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 43: "F8_E4M3"}
-# Types of under 4 bits are decoded to wider codes at loading, and then take at most this many bits for each weight.
+# Types of under 4 bits are unpacked at loading to a larger format, which takes at most this many bits for each weight.
 MAX_WIDENED_BITS = 4.5
 
 
@@ -73,7 +73,7 @@ class StoredTensor(Struct, frozen=True):
 
 
 class StoredWeights(Struct, frozen=True):
-    """The options of `GgufReader`. They hold what it needs from the header, so the header is parsed only once."""
+    """What `GgufReader` needs from the header. It is passed as the reader's options, so the header is parsed once."""
 
     architecture: str
     tensors: dict[str, StoredTensor]

@@ -1,4 +1,4 @@
-"""Reads compressed-tensors checkpoints, as llm-compressor writes them. The tensors tell which scheme a matrix has."""
+"""Reads compressed-tensors checkpoints, from llm-compressor. A matrix's quantization is inferred from its tensors."""
 
 from dataclasses import replace
 
@@ -46,7 +46,7 @@ class CompressedTensorsReader(SafetensorsReader):
         return replace(quantized.integer_weight(values, bits, tiling, scales, zero_points), order=order)
 
     def _read_zero_points(self, stored_name: str, bits: int, tiling: Tiling) -> Tensor | None:
-        """If the weights are packed in words, their zero points are packed too, along the outputs."""
+        """If the weights are packed into int32 words, their zero points are packed too, along the output dimension."""
         name = f"{stored_name}_zero_point"
         if not self.has(name) and not self.options.asymmetric:
             return None
@@ -54,7 +54,7 @@ class CompressedTensorsReader(SafetensorsReader):
         if zero_points.dtype == torch.int8:
             check_shape(name, zero_points, tiling.grid)
             return zero_points
-        rows, groups = tiling.grid
+        rows, groups = tiling.grid  # The shape of the scales. A tile is the weights that share one scale.
         check_shape(name, zero_points, [words_for(rows, bits), groups])
         unpacked = quantized.unpack_words(zero_points.view(-1, groups).T, bits)
         return quantized.to_signed(unpacked[:, :rows].T, bits)

@@ -14,13 +14,13 @@ class ModelOptReader(SafetensorsReader):
         if self.dtype_of(stored_name) != torch.uint8:
             return super().read_unpacked(stored_name)
         scales_name = self.scales_name(stored_name)
-        pairs = self.read_output_major(stored_name, [torch.uint8])
+        pairs = self.read_output_major(stored_name, [torch.uint8])  # Each byte holds two weights.
         scales = self.read_output_major(scales_name, [FLOAT8])
         return quantized.nvfp4_weight(scales_name, pairs, scales, factor=self.read_stored(f"{scales_name}_2", FLOATS))
 
 
 class Mxfp4Reader(SafetensorsReader):
-    """Reads gpt-oss's experts, which have 16 bytes and an exponent for each group of 32 inputs."""
+    """Reads gpt-oss's experts, in which each 32 weights take 16 bytes and share a power-of-two scale."""
 
     def packed_name(self, stored_name: str) -> str:
         return f"{stored_name}_blocks"

@@ -1,6 +1,7 @@
 """Describes a matrix product (GEMM) to the code generator. `layouts.py` defines the terms.
 
-A tile is the outputs that the micro-kernel sums in registers at once: a few rows of a panel, or of half a panel.
+A panel is 32 columns of the weights. A tile is the outputs that the micro-kernel sums in registers at once: a few rows
+of a panel, or of half a panel. A weight is split into planes, which are read side by side, one K step at a time.
 """
 
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ from typing import Any, NamedTuple
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
 from chairlift.kernels.cpu.layouts import HALF_PANEL, PANEL, Layout
 
-# 8-bit sums are scaled every 32 inputs. The processor overlaps that scaling with the next products only if the tile
-# has few rows: on Zen 5, tiles of 6 rows are about 17% faster than tiles of 12.
+# Sums of 8-bit products are scaled every 32 inputs. The processor overlaps the scaling with the next products only if
+# the tile has few rows: on Zen 5, tiles of 6 rows are about 17% faster than tiles of 12.
 MAX_8_BIT_ROWS = 6
 
 
@@ -34,7 +35,7 @@ class Gemm:
         layout = self.layout
         if layout.arithmetic.bits != 8:
             return self.instructions.tile_rows
-        # With minimums in groups of 16, as in Q2_K, Arm's tallest tile would spill a register.
+        # If each 16 weights have their own offset, as in Q2_K, a tile with the most rows would spill a register on Arm.
         would_spill = self.instructions.multiplies_by_lane and layout.format.offset != "none" and layout.sum_group == 16
         return min(self.instructions.tile_rows, MAX_8_BIT_ROWS - 1 if would_spill else MAX_8_BIT_ROWS)
 
@@ -60,4 +61,4 @@ class MicroKernelOperands(NamedTuple):
     out: Any
     prefetch: Any  # Where prefetching starts, in the first plane.
     prefetch_step: Any  # The bytes by which prefetching advances for each K step.
-    streams: Any  # For keys and values, which have no planes: the byte offset of each stream from `prefetch`.
+    streams: Any  # Only for the KV cache, which is prefetched at several places: their byte offsets from `prefetch`.

@@ -1,4 +1,4 @@
-"""What compiled code needs beyond Python: a vector type, pointer arithmetic, and the bits of floats."""
+"""What the Numba-compiled kernels need beyond Python: a vector type, pointer arithmetic, and the bits of floats."""
 
 import operator
 from collections.abc import Callable
@@ -22,7 +22,7 @@ INTS = ir.VectorType(INT32, LANES)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
-    """Numba's type for a value of `FLOATS`."""
+    """Numba's counterpart of the LLVM vector type `FLOATS`."""
 
 
 VECTOR = VectorType("Vector")
@@ -32,7 +32,7 @@ ANY_TYPE = None  # Declares a parameter whose argument is passed on unconverted,
 
 
 def instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
-    """A decorator that makes `emit(builder, *values)` callable from compiled code, with the given Numba types."""
+    """Decorates `emit(builder, *values)`, which writes LLVM IR, to make a Numba intrinsic with the given types."""
 
     def define(emit: Callable[..., Any]) -> Any:
         def resolve(typing_context: Any, *argument_types: Any) -> Any:

@@ -1,8 +1,9 @@
 """The inner loop of every matrix product: a few rows times one panel of 32 columns, summed in registers.
 
-The outputs that are summed at once are a tile, and `layouts.py` defines the other terms. The code is generated as LLVM
-IR, for a layout and an instruction set. Each output is one chain of multiply-adds in input order. The tile's shape only
-decides which chains advance together, so a row gets the same bits at any row count.
+A tile is the outputs that are summed at once. A K step is the few inputs that one cache line of each plane covers, and
+the planes are the parts of a weight that are read side by side. A sum group is the inputs summed before scaling.
+`layouts.py` has the details. The code is generated as LLVM IR, for a layout and an instruction set. Each output is one
+chain of multiply-adds in input order, whatever the tile's shape, so a row's result is identical at any row count.
 """
 
 import functools
@@ -67,7 +68,7 @@ class MicroKernel:
         self._floats = ir.VectorType(FLOAT, self._lanes)
         self._ints = ir.VectorType(INT32, self._lanes)
         self._sum_type = self._ints if self._layout.arithmetic.integer else self._floats
-        # A sweep is the cells along the tile's shorter side. That side's operands stay in registers for all sweeps.
+        # A sweep is one line of cells along the tile's shorter side. All sweeps reuse that side's operand registers.
         if rows >= len(columns):
             self._sweeps = [[TileCell(row, column) for column in columns] for row in range(rows)]
         else:
@@ -117,7 +118,7 @@ class MicroKernel:
         builder = self._builder
         layout = self._layout
         group_steps = INT64(layout.sum_group // layout.step_inputs)
-        has_initial_sums = layout.centre or layout.sums_in_mantissa
+        has_initial_sums = layout.centre or layout.sums_in_mantissa  # If so, the sums do not start at zero.
         with count_down(builder, steps, group_steps) as steps_left:
             self._prefetcher.emit_coefficients(scaler.record, layout.record.size)
             for cell, total in self._sums.items():
@@ -129,7 +130,7 @@ class MicroKernel:
             scaler.advance()
 
     def _finish_group(self, scaler: GroupScaler) -> None:
-        """Scale the sums into the output. Minimums take a second pass, for lack of registers to do both at once."""
+        """Add the scaled sums to the output. Groups' offsets (minimums) take a second pass, to save registers."""
         builder = self._builder
         has_minimums = self._layout.format.offset != "none"
         awaiting_minimum = {}
@@ -185,7 +186,7 @@ class MicroKernel:
         address = self._x.at(row * self._gemm.x_row_bytes + index * self._layout.arithmetic.bits // 8)
         if not self._gemm.instructions.multiplies_by_lane:
             return broadcast(builder, emit_load(builder, address, lane_type), self._lanes)
-        # With a pin between the load and the shuffle, LLVM folds the shuffle into the instruction that uses it.
+        # Pinning the loaded value to a register makes LLVM fold the shuffle into the multiplication, not the load.
         value = emit_load(builder, address, lane_type)
         register = self._pin(builder.insert_element(self._sum_type(ir.Undefined), value, INT32(0)))
         return builder.shuffle_vector(register, register, self._ints([0] * self._lanes))

@@ -1,5 +1,6 @@
-"""Divides a step's attention among programs. The plan is made on the device, once for all layers of one shape.
+"""Divides a step's attention among Triton programs. The plan is made on the device, once for all layers of one shape.
 
+A span is consecutive query tokens of one sequence, and a tile is the keys that a program reads at once.
 Short spans (decodes, and the few tokens that verify a draft) are limited by reading the cache. Their tiles of keys lie
 end to end in a work list, and each "lane" takes an equal share of that list. A lane is a set of programs, one for each
 KV head. Long spans are limited by arithmetic, so the plan only lists them, and each gets its own programs.
@@ -21,7 +22,7 @@ MIN_PADDED_SPANS = 512
 
 
 class AttentionLaunches(NamedTuple):
-    """The sizes of a layer's attention kernels, for one recording."""
+    """What decides the launch sizes of a layer's attention kernels, at one padded batch size."""
 
     heads: Heads
     batch: Batch
@@ -55,7 +56,7 @@ class AttentionPlan(NamedTuple):
     tile_starts: Pointer  # [spans + 1]: where each span starts in the work list. A long span takes no room there.
     long_count: Pointer  # [1]: the number of long spans
     long_spans: Pointer  # [spans]: the long spans' indices, reversed so that those with the most keys start first
-    arrivals: Pointer  # [lanes, KV heads]: counts of finished parts for `merge.py`, zero between launches
+    arrivals: Pointer  # [lanes, KV heads]: `merge.py` counts finished partial results here. Zero between launches.
 
     @staticmethod
     def sizes(launches: AttentionLaunches) -> list[int]:
@@ -100,8 +101,8 @@ def _plan(
     ends = tl.cumsum(tiles, 0)
     total_tiles = tl.sum(tiles)
 
-    # One program merges all parts of a span, and a part has GROUP / KEYS of a tile's bytes. With a share below
-    # `smallest_share`, merging the longest span would take longer than reading a share.
+    # Each lane that reads a span leaves a partial result, of GROUP / KEYS times a tile's bytes, and one program merges
+    # them all. With a share below `smallest_share`, merging the longest span would take longer than reading a share.
     smallest_share = tl.sqrt(tl.max(tiles) * (GROUP / KEYS)).to(tl.int32) + 1
     share = tl.maximum(tl.cdiv(total_tiles, tl.num_programs(0)), smallest_share)
 

@@ -1,8 +1,8 @@
-"""Decodes GGUF's IQ1, IQ2 and IQ3 types to plain codes, without rounding anything.
+"""Decodes GGUF's IQ1, IQ2 and IQ3 types, without rounding, to codes: small indices into a table of weight values.
 
-Their blocks hold indices into a grid, which is a fixed list of vectors of 4 or 8 weights. A lookup inside a
-matrix product is slow, so it is done once, here. All of a grid's vectors are made of the same few levels, so each
-weight becomes a code of 2 to 4 bits. The grids come from the `gguf` package.
+A block of these types holds indices into a grid, which is a fixed list of vectors of 4 or 8 weights. A grid lookup
+inside a matrix product is slow, so it is done once, here. All of a grid's vectors are made of the same few values,
+called levels, so each weight becomes a code of 2 to 4 bits. The grids come from the `gguf` package.
 
 Each decoder takes the file's bytes as [rows, blocks, bytes].
 """
@@ -20,7 +20,7 @@ from chairlift.kernels.weight import Weight, concatenate
 from chairlift.kernels.weight_format import WeightFormat, ceil_div
 
 BLOCKS_AT_ONCE = 4096
-EACH_NIBBLE = 0x1111_1111
+EACH_NIBBLE = 0x1111_1111  # Multiplying a number by this repeats the number in all eight nibbles.
 # For each byte: an int32 whose nibbles are that byte's bits.
 BITS_AS_NIBBLES = torch.tensor([int(f"{byte:b}", 16) for byte in range(256)], dtype=torch.int32)
 # For each seven bits: the byte that starts with them and has an even number of ones.
@@ -29,8 +29,8 @@ EVEN_PARITY = torch.tensor([bits | bits.bit_count() % 2 << 7 for bits in range(1
 
 class DecodedBlocks(NamedTuple):
     codes: Tensor  # Integers with one code in each nibble.
-    scales: Tensor  # Integers, which the super-scales multiply.
-    super_scales: Tensor
+    scales: Tensor  # An integer for each group of 16 or 32 weights.
+    super_scales: Tensor  # A float for each block of 256 weights. A weight is level * scale * super-scale.
 
 
 class GridLayout(NamedTuple):
@@ -76,7 +76,7 @@ def join_nibbles(nibbles: Tensor) -> Tensor:
 
 @functools.cache
 def grid_codes(grid_type: Any) -> Tensor:
-    """An integer for each vector of the grid. Each nibble is the index of a weight's level in `grid_map`."""
+    """An integer for each vector of the grid. Each nibble is the index of a weight's level in the list `grid_map`."""
     grid_type.init_grid()
     vectors = torch.tensor(grid_type.grid).reshape(grid_type.grid_shape)
     return join_nibbles(torch.searchsorted(torch.tensor(grid_type.grid_map), vectors))
@@ -166,7 +166,7 @@ def with_negatives(magnitudes: tuple[int, ...]) -> tuple[int, ...]:
     return (*magnitudes, *(-each for each in magnitudes))
 
 
-# A level of zero pads a table, and no weight has it.
+# The zeros below only pad a table's length to a power of two. No weight has the level zero.
 IQ2_LEVELS = with_negatives((*quants.IQ2_S.grid_map, 0))
 # An IQ1 weight is -1, 0 or 1, shifted by an eighth. The levels below count in eighths.
 IQ1_SHIFTED_UP = (-7, 1, 9, 0)
