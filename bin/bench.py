@@ -26,6 +26,7 @@ from chairlift.engine.benchmark.workloads import (
     Job,
     Workload,
     WorkloadRng,
+    cache_filling_jobs,
     poisson,
     replay,
 )
@@ -108,6 +109,8 @@ class BenchmarkPlan:
                     seed = self.seed + index  # New tokens, to miss the prefix cache.
                     rng = WorkloadRng.of(name, seed, server.vocab_size)
                     jobs = self._jobs(name, rate, rng)
+                    if filling_jobs := cache_filling_jobs(jobs):
+                        await measure(filling_jobs, server.send)
                     result = {"workload": Path(name).name, "rate": rate, **await measure(jobs, server.send)}
                     jobs_at_start = [job for job in jobs if isinstance(job, Job) and job.at == 0]
                     if self.roofline and len(jobs_at_start) == len(jobs):  # The roofline ignores arrival times.

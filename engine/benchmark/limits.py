@@ -27,7 +27,7 @@ class Rates(Struct, frozen=True):
 class WorkloadTokens(NamedTuple):
     """The tokens that a workload computes, if all its requests run in one batch."""
 
-    common_prefix: int  # The length of the prefix that all prompts share. It is computed once.
+    common_prefix: int  # The length of the prefix that all prompts share. It is computed once, unless it is cached.
     prefill: NDArray[np.int64]  # For each computed prompt token, its position in its own sequence.
     decode: NDArray[np.int64]  # The position of each decoded token.
     batch_sizes: NDArray[np.int64]  # The number of requests in each decode step.
@@ -49,8 +49,8 @@ def least_seconds(jobs: list[Job], config: ModelConfig, rates: Rates) -> float:
 def count_tokens(jobs: list[Job]) -> WorkloadTokens:
     ids_by_position = zip(*(job.prompt for job in jobs), strict=False)
     common_prefix = len(list(itertools.takewhile(lambda ids: len(set(ids)) == 1, ids_by_position)))
-    prefill = [np.arange(common_prefix)]
-    prefill += [np.arange(common_prefix, len(job.prompt)) for job in jobs]
+    prefill = [np.arange(min(job.cached_tokens for job in jobs), common_prefix)]
+    prefill += [np.arange(max(common_prefix, job.cached_tokens), len(job.prompt)) for job in jobs]
     decode_steps = [job.max_tokens - 1 for job in jobs]  # The first token comes from the prefill.
     decode = [len(job.prompt) + np.arange(steps) for job, steps in zip(jobs, decode_steps, strict=True)]
     batch_sizes = np.zeros(max(decode_steps), np.int64)

@@ -21,6 +21,7 @@ class Job(NamedTuple):
     at: float = 0.0  # When it is sent, in seconds from the start.
     temperature: float = 0.0
     priority: int = 0
+    cached_tokens: int = 0  # This many of the prompt's first tokens are put in the prefix cache before timing starts.
 
 
 Workload = Sequence[Job | Conversation]
@@ -78,6 +79,17 @@ def prefix(rng: WorkloadRng) -> list[Job]:
     return [Job(common + rng.prompt(rng.lengths.randint(8, 32)), 48) for _ in range(24)]
 
 
+def deep(rng: WorkloadRng) -> list[Job]:
+    """one prompt of 6,000 tokens"""
+    return [Job(rng.prompt(6000), 48)]
+
+
+def shared(rng: WorkloadRng) -> list[Job]:
+    """8 streams that continue one cached prompt of 2,048 tokens"""
+    common = rng.prompt(2048)
+    return [Job(common + rng.prompt(4), 48, temperature=CHAT_TEMPERATURE, cached_tokens=len(common)) for _ in range(8)]
+
+
 def agent(rng: WorkloadRng) -> list[Conversation]:
     """4 chats of 6 turns that share 2,000 tokens of system prompt and tools; a turn adds a call and its result"""
     maker = ConversationMaker(rng.lengths, rng.content)
@@ -106,8 +118,15 @@ def offline(rng: WorkloadRng) -> list[Job]:
 
 
 WORKLOADS: dict[str, Callable[[WorkloadRng], Workload]] = {
-    make.__name__: make for make in (single, few, chat, prompt, long, prefix, agent, stall, streams, offline)
+    make.__name__: make
+    for make in (single, few, chat, prompt, long, deep, prefix, shared, agent, stall, streams, offline)
 }
+
+
+def cache_filling_jobs(jobs: Workload) -> list[Job]:
+    """One request for each distinct prefix that the jobs expect to find in the prefix cache."""
+    prefixes = {tuple(job.prompt[: job.cached_tokens]) for job in jobs if isinstance(job, Job) and job.cached_tokens}
+    return [Job(list(tokens), max_tokens=1) for tokens in prefixes]
 
 
 def replay(arrivals: list[Arrival], rng: WorkloadRng) -> list[Job]:

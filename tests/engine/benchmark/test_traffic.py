@@ -2,9 +2,9 @@ import pytest
 
 from chairlift import ChairliftError
 from chairlift.actors.runtime.downloads import find_model
-from chairlift.engine.benchmark.limits import Rates, least_seconds
+from chairlift.engine.benchmark.limits import Rates, count_tokens, least_seconds
 from chairlift.engine.benchmark.traffic import Arrival, read_traffic
-from chairlift.engine.benchmark.workloads import WORKLOADS, Job, WorkloadRng
+from chairlift.engine.benchmark.workloads import WORKLOADS, Job, WorkloadRng, cache_filling_jobs
 from chairlift.engine.settings import DEFAULT_MODEL
 from chairlift.engine.weights.checkpoint import read_checkpoint
 
@@ -76,6 +76,12 @@ def test_a_seed_changes_the_tokens_and_not_the_work():
     one, other = (WORKLOADS["chat"](WorkloadRng.of("chat", seed, 50_000)) for seed in (1, 2))
     assert one != other
     assert sorted((len(j.prompt), j.max_tokens) for j in one) == sorted((len(j.prompt), j.max_tokens) for j in other)
+
+
+def test_the_shared_workloads_common_prompt_is_sent_beforehand_and_left_out_of_the_limit():
+    jobs = WORKLOADS["shared"](WorkloadRng.of("shared", 0, 50_000))
+    assert cache_filling_jobs(jobs) == [Job(jobs[0].prompt[:2048], max_tokens=1)]
+    assert count_tokens(jobs).prefill.tolist() == [2048, 2049, 2050, 2051] * 8
 
 
 def test_the_limit_of_one_stream_is_the_reading_of_the_weights_for_each_token():
