@@ -102,6 +102,7 @@ class Heads:
     scale: float | None = None  # The factor for the attention scores. The default is 1 / sqrt(size).
     # [queries] float32: attention sinks. `==` ignores them, so that layers of one shape share `plan_attention`.
     sinks: Tensor | None = field(default=None, compare=False, repr=False)
+    sees_whole_images: bool = False  # An image's tokens also attend to the later tokens of the same image.
 
     @property
     def score_scale(self) -> float:
@@ -190,6 +191,13 @@ class Batch:
     block_table: Tensor  # The entry of `block_tables` that the kernels read. `for_group` selects it.
     bias_table: Tensor  # [rows, 2 * entries]: logit biases, as pairs of a token id and the bits of a float32
     has_prompts: bool  # If false, no span is longer than one token in any step that replays this recording.
+    # [tokens]: the position of the last token of each token's image. For a text token, it is the token's own position.
+    # A run never ends inside an image. None if no layer has `Heads.sees_whole_images`.
+    image_ends: Tensor | None = None
+
+    def last_visible(self, heads: Heads) -> Tensor:
+        """[tokens]: the position of the last key that each token's query attends to. It never decreases in a run."""
+        return self.image_ends if heads.sees_whole_images and self.image_ends is not None else self.positions
 
     def for_group(self, cache_group: int) -> Self:
         """The same batch, with the block table of the given cache group selected."""
@@ -294,7 +302,7 @@ class Kernels(Protocol):
     ) -> None:
         """Apply RoPE, write the keys and values to the cache, and run PagedAttention. This may overwrite `qkv`.
 
-        Each query attends to its own sequence in the cache, up to its own position.
+        Each query attends to its own sequence in the cache, up to the position that `Batch.last_visible` gives.
         """
 
     def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm) -> None:

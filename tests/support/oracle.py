@@ -34,8 +34,8 @@ def round_to_float8(x):
     return (x / scale).float().to(torch.float8_e4m3fn).double() * scale
 
 
-def attention(qkv, heads, rotation, last=None, float8_cache=False):
-    """One whole sequence. With `last`, only that many tokens' outputs."""
+def attention(qkv, heads, rotation, last=None, float8_cache=False, images=()):
+    """One whole sequence. With `last`, only that many tokens' outputs. `images` are slices of the sequence."""
     queries, keys, values = qkv.double().unflatten(1, (-1, heads.size)).split([heads.queries, heads.kv, heads.kv], 1)
     queries = rotate(queries, rotation.table, rotation.query_norm)
     keys = rotate(keys, rotation.table, rotation.key_norm)
@@ -45,7 +45,11 @@ def attention(qkv, heads, rotation, last=None, float8_cache=False):
     wanted = slice(-(last or len(qkv)), None)
     position = torch.arange(len(qkv), device=qkv.device)
     distance = position[wanted, None] - position
-    seen = (distance >= 0) & (distance < (heads.window or len(qkv)))
+    image_of_token = -1 - position
+    for index, image in enumerate(images):
+        image_of_token[image] = index
+    in_same_image = image_of_token[wanted, None] == image_of_token
+    seen = ((distance >= 0) | in_same_image) & (distance < (heads.window or len(qkv)))
     outputs = []
     for head in range(heads.queries):  # One at a time, since a long prompt's scores are large.
         scores = queries[wanted, head] @ keys[:, head // heads.group].T * heads.score_scale

@@ -114,14 +114,15 @@ class CachedLayer:
 
 
 class AttentionLayer(CachedLayer):
-    def __init__(self, kernels, heads, lengths, bucket, head_norms=False, **options):
+    def __init__(self, kernels, heads, lengths, bucket, head_norms=False, span_tokens=None, **options):
         self.heads = heads
         table = rope_table(Rope("default", 1e4), heads.size, max(lengths) + 1).to(kernels.device.where)
         norms = [random_norm(kernels, heads.size) for _ in ("query", "key") if head_norms]
         self.rotation = Rotation(table, *norms)
         widths = (heads.queries + 2 * heads.kv) * heads.size, heads.queries * heads.size
         block = kernels.kv_block(heads)
-        super().__init__(kernels, block, lengths, bucket, widths, span_tokens=kernels.span_tokens(heads), **options)
+        span_tokens = span_tokens or kernels.span_tokens(heads)
+        super().__init__(kernels, block, lengths, bucket, widths, span_tokens=span_tokens, **options)
 
     def fill_cache(self, sequences, computed):
         """Store the keys and values of each sequence's first tokens, without attending."""

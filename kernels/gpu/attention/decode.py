@@ -48,9 +48,9 @@ def _attend_decodes(
     for index in range(tl.load(plan.lane_spans + 2 * lane), tl.load(plan.lane_spans + 2 * lane + 1)):
         begin = tl.load(plan.tile_starts + index)
         end = tl.load(plan.tile_starts + index + 1)
-        span = read_span(spans, index, blocks, kv_head=tl.program_id(0))
+        span = read_span(operands, spans, index, blocks, kv_head=tl.program_id(0))
         if begin < end:
-            first_tile, _ = tile_range(span.position, span.tokens, SHAPE.window, KEYS)
+            first_tile, _ = tile_range(span.position, span.newest_key, SHAPE.window, KEYS)
             shift = first_tile - begin  # Converts a tile's index in the work list to its index in the sequence.
             first_key = (tl.maximum(begin, lane * share) + shift) * KEYS
             end_key = (tl.minimum(end, (lane + 1) * share) + shift) * KEYS
@@ -105,7 +105,7 @@ def attend_decodes(
     tiles = launches.decode_tiles
     lanes = launches.lanes(tiles)
     _attend_decodes[heads.kv, lanes](
-        operands=AttentionOperands.of(qkv, heads, cache, out),
+        operands=AttentionOperands.of(qkv, heads, batch, cache, out),
         blocks=Table.of(batch.block_table, batch),
         spans=batch.spans if batch.has_prompts else None,
         plan=plan,

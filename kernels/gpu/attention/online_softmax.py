@@ -10,7 +10,7 @@ from chairlift.kernels.gpu.compiler import Pointer, jit
 from chairlift.kernels.gpu.dequantize import widen
 from chairlift.kernels.gpu.indexing import BLOCK, Table, row_of
 from chairlift.kernels.gpu.kv_cache import STORED_PEAK, Cache, key_page, scale_pointer, slot_pointer
-from chairlift.kernels.interface import Heads, Rows
+from chairlift.kernels.interface import Batch, Heads, Rows
 
 NO_SCORE = tl.constexpr(-1e30)  # Stands for -infinity. It is finite so that NO_SCORE - NO_SCORE is zero, not NaN.
 TO_BASE_2 = tl.constexpr(math.log2(math.e))
@@ -24,11 +24,18 @@ class AttentionOperands(NamedTuple):
     out: Pointer
     score_scale: float  # Includes the factor log2(e), because the softmax uses exp2.
     sinks: Pointer | None
+    last_visible: Pointer | None  # `Batch.last_visible`, or None if no query sees a key after its own.
 
     @classmethod
-    def of(cls, qkv: Rows, heads: Heads, cache: Tensor, out: Rows) -> "AttentionOperands":
-        score_scale = TO_BASE_2.value * heads.score_scale
-        return cls(qkv=qkv.data, cache=Cache.of(cache), out=out.data, score_scale=score_scale, sinks=heads.sinks)
+    def of(cls, qkv: Rows, heads: Heads, batch: Batch, cache: Tensor, out: Rows) -> "AttentionOperands":
+        return cls(
+            qkv=qkv.data,
+            cache=Cache.of(cache),
+            out=out.data,
+            score_scale=TO_BASE_2.value * heads.score_scale,
+            sinks=heads.sinks,
+            last_visible=batch.last_visible(heads) if heads.sees_whole_images and batch.has_prompts else None,
+        )
 
 
 class AttentionSpan(NamedTuple):
@@ -40,6 +47,7 @@ class AttentionSpan(NamedTuple):
     token: tl.tensor  # The first token's index in the batch.
     tokens: tl.tensor  # The number of tokens.
     position: tl.tensor  # The first token's position in the sequence.
+    newest_key: tl.tensor  # The last position that any of the span's queries attends to.
     blocks: tl.tensor  # A pointer to the sequence's block table.
     kv_head: tl.tensor
 
@@ -62,7 +70,9 @@ def empty_softmax(QUERIES: tl.constexpr, SIZE: tl.constexpr) -> Softmax:
 
 
 @jit
-def read_span(spans: tl.tensor, index: tl.tensor, blocks: Table, kv_head: tl.tensor) -> AttentionSpan:
+def read_span(
+    operands: AttentionOperands, spans: tl.tensor, index: tl.tensor, blocks: Table, kv_head: tl.tensor
+) -> AttentionSpan:
     """If `spans` is None, the step has only decodes, so span i is token i."""
     if spans is None:
         token = index
@@ -71,7 +81,18 @@ def read_span(spans: tl.tensor, index: tl.tensor, blocks: Table, kv_head: tl.ten
         token = tl.load(spans + 2 * index)
         tokens = tl.load(spans + 2 * index + 1)
     position = tl.load(blocks.positions + token)
-    return AttentionSpan(token=token, tokens=tokens, position=position, blocks=row_of(blocks, token), kv_head=kv_head)
+    if operands.last_visible is None:
+        newest_key = position + tokens - 1
+    else:
+        newest_key = tl.load(operands.last_visible + token + tokens - 1)
+    return AttentionSpan(
+        token=token,
+        tokens=tokens,
+        position=position,
+        newest_key=newest_key,
+        blocks=row_of(blocks, token),
+        kv_head=kv_head,
+    )
 
 
 @jit
@@ -81,9 +102,9 @@ def _oldest_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def tile_range(position: tl.tensor, tokens: tl.tensor, WINDOW: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+def tile_range(position: tl.tensor, newest_key: tl.tensor, WINDOW: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
     """The first tile of keys that a span attends to, and the tile after the last."""
-    return _oldest_seen(position, WINDOW) // KEYS, tl.cdiv(position + tokens, KEYS)
+    return _oldest_seen(position, WINDOW) // KEYS, newest_key // KEYS + 1
 
 
 @jit
@@ -137,10 +158,15 @@ def accumulate(
     """Fold in the keys at positions [begin, end). MASKED may be false only if every query sees all those keys."""
     sums, peaks, totals = softmax
     k = tl.arange(0, SHAPE.padded_size)[None, :]
-    query_position = span.position + tl.minimum(tl.arange(0, queries.shape[0]) // SHAPE.group, span.tokens - 1)
+    token_in_span = tl.minimum(tl.arange(0, queries.shape[0]) // SHAPE.group, span.tokens - 1)
+    query_position = span.position + token_in_span
+    if operands.last_visible is None:
+        last_visible = query_position
+    else:
+        last_visible = tl.load(operands.last_visible + span.token + token_in_span)
     oldest_key = _oldest_seen(span.position, SHAPE.window)
     key_in_tile = tl.arange(0, KEYS)
-    newest_key = span.position + span.tokens - 1
+    newest_key = span.newest_key
     for start in range(begin, end, KEYS):
         position = start + key_in_tile
         # Tiles are aligned to their size, so `start` and `key_in_tile` can be divided separately. The compiler then
@@ -164,7 +190,7 @@ def accumulate(
             key_scales = tl.load(scale_pointer(operands.cache, page, offset, SHAPE))
             scores *= (key_scales * (operands.score_scale / STORED_PEAK))[None, :]
         if MASKED:
-            seen = position[None, :] <= query_position[:, None]
+            seen = position[None, :] <= last_visible[:, None]
             if SHAPE.window is not None:
                 seen &= position[None, :] > query_position[:, None] - SHAPE.window
             scores = tl.where(seen, scores, -math.inf)

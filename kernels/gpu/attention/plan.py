@@ -84,6 +84,7 @@ def _plan(
     span_count: tl.tensor,
     spans: tl.tensor,
     positions: tl.tensor,
+    last_visible: tl.tensor,
     SHORT_TOKENS: tl.constexpr,
     WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
@@ -94,8 +95,10 @@ def _plan(
     index = tl.arange(0, SPANS)
     live = index < tl.load(span_count)
     tokens = tl.load(spans + 2 * index + 1, live, 0)
-    position = tl.load(positions + tl.load(spans + 2 * index, live, 0), live, 0)
-    first_tile, end_tile = tile_range(position, tokens, WINDOW, KEYS)
+    first_token = tl.load(spans + 2 * index, live, 0)
+    position = tl.load(positions + first_token, live, 0)
+    newest_key = tl.load(last_visible + first_token + tokens - 1, live, 0)
+    first_tile, end_tile = tile_range(position, newest_key, WINDOW, KEYS)
     is_long = tokens > SHORT_TOKENS
     tiles = tl.where(live & ~is_long, end_tile - first_tile, 0)
     ends = tl.cumsum(tiles, 0)
@@ -127,6 +130,7 @@ def plan_attention(launches: AttentionLaunches) -> Tensor:
         span_count=batch.span_count,
         spans=batch.spans,
         positions=batch.positions,
+        last_visible=batch.last_visible(heads),
         SHORT_TOKENS=launches.short_tokens,
         WINDOW=heads.window,
         KEYS=launches.decode_tiles.keys,

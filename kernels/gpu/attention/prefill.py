@@ -45,8 +45,8 @@ def _attend_prefill(
     long_index = tl.program_id(1) // max_parts
     part = tl.program_id(1) % max_parts
     if long_index < long_count:
-        span = read_span(spans, tl.load(plan.long_spans + long_index), blocks, kv_head=tl.program_id(0))
-        first_tile, end_tile = tile_range(span.position, span.tokens, SHAPE.window, KEYS)
+        span = read_span(operands, spans, tl.load(plan.long_spans + long_index), blocks, kv_head=tl.program_id(0))
+        first_tile, end_tile = tile_range(span.position, span.newest_key, SHAPE.window, KEYS)
         tiles_per_part = tl.maximum(tl.cdiv(end_tile - first_tile, max_parts), MIN_PART_KEYS // KEYS)
         begin = (first_tile + part * tiles_per_part) * KEYS
         end = tl.minimum(begin + tiles_per_part * KEYS, end_tile * KEYS)
@@ -75,7 +75,7 @@ def attend_prefill(launches: AttentionLaunches, plan: AttentionPlan, qkv: Rows, 
     tiles = launches.prefill_tiles
     lanes = launches.lanes(tiles)
     _attend_prefill[heads.kv, max(launches.max_long_spans, lanes)](
-        operands=AttentionOperands.of(qkv, heads, cache, out),
+        operands=AttentionOperands.of(qkv, heads, batch, cache, out),
         blocks=Table.of(batch.block_table, batch),
         spans=batch.spans,
         plan=plan,
