@@ -51,6 +51,33 @@ class OutputRules(Struct, frozen=True, array_like=True):
     token_filter: TokenFilter | None = None
 
 
+class Tile(Struct, frozen=True, array_like=True, gc=False):
+    """A rectangle of an image that the vision tower encodes as a whole, and the prompt's tokens that stand for it.
+
+    The token in row r and column c of the tile is at position `start + r * row_stride + c` of the prompt.
+    """
+
+    start: int
+    rows: int
+    columns: int
+    row_stride: int  # More than `columns` if the model puts a text token after each row.
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        """The position after the tile's last token."""
+        return self.start + (self.rows - 1) * self.row_stride + self.columns
+
+
+class PromptImage(Struct, frozen=True, array_like=True, gc=False):
+    digest: bytes  # The SHA-256 hash of `file`.
+    file: bytes  # The image as the client sent it, such as a PNG file.
+    tiles: list[Tile]  # In the prompt's order.
+
+
 class Encoded(Struct):
     """A request that the tokenizer has checked. It is sent and queued as a `PackedRequest`."""
 
@@ -63,6 +90,7 @@ class Encoded(Struct):
     key: str = ""  # The name of the client's API key.
     finished_tokens: int = 0  # If the client is resuming an interrupted answer: its finished choices' token count.
     opening_tokens: int = 0  # The length of a chat's system messages and tools. Only recurrent models need it.
+    images: list[PromptImage] = []  # In the prompt's order.
 
 
 class SharedOptions:
@@ -123,6 +151,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
     recovered: bool = False  # The request was streaming before a restart.
     adapter_path: str = ""  # The server's own copy of the request's LoRA adapter, if it uses one.
     adapter_hash: str = ""  # A hash of that adapter's files. Unlike the path, it survives a server restart.
+    images: list[PromptImage] = []  # In the prompt's order.
 
     @classmethod
     def pack(cls, encoded: Encoded, first_turn_tokens: int = 0) -> "PackedRequest":
@@ -164,6 +193,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
             has_grammar=rules.grammar is not None,
             generates=options.task == "generate",
             first_turn_tokens=first_turn_tokens,
+            images=encoded.images,
         )
 
     @property
@@ -174,6 +204,10 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
     @property
     def prompt_tokens(self) -> int:
         return count_tokens(self.prompt)
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(len(image.file) for image in self.images)
 
     @property
     def longest_tokens(self) -> int:

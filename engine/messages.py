@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from chairlift.engine.encoded import OutputRules, PackedRequest, SharedOptions
+from chairlift.engine.encoded import OutputRules, PackedRequest, SharedOptions, Tile
 from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, TopLogprobs
 
 Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest tokens in its place.
@@ -129,6 +129,7 @@ class NewRequest(Struct, array_like=True, gc=False):
     prompt_logprobs_from: int | None = None  # The first position whose logits are wanted, for prompt log-probabilities.
     request: int = 0
     adapter: SlottedAdapter | None = None
+    tiles: list[Tile] = []  # The tiles of all the prompt's images, including those in its cached prefix.
 
 
 class DraftWork(Struct, array_like=True, gc=False):

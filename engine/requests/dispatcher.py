@@ -147,6 +147,7 @@ class Dispatcher:
         streams = [entry.resumed() for entry in self._recovery.running]
         for stream in streams:  # Skip choices with no output: the scheduler announces each at its first token.
             stream.outputs = {choice: output for choice, output in stream.outputs.items() if output}
+            stream.images = []
         start = StartDetokenizer(self._detokenizer_starts, self._delivered_serial, streams, list(self._skipped))
         self._send("scheduler", start)
 

@@ -87,10 +87,10 @@ class Ledger:
             successor._log_accepted(entry, entry.message)
 
     def accept(self, entry: Entry, checked: Checked) -> None:
-        """Record the tokenizer's answer. Raises RequestError if the prompt's tokens would exceed a quota."""
+        """Record the tokenizer's answer. Raises RequestError if the prompt's tokens or images would exceed a quota."""
         packed = checked.packed
         resumed_tokens = sum(map(count_tokens, packed.outputs.values()))
-        amount = Amount(requests=entry.charge.amount.requests, tokens=packed.prompt_tokens + resumed_tokens)
+        amount = Amount(entry.charge.amount.requests, packed.prompt_tokens + resumed_tokens, packed.image_bytes)
         charge = Charge(amount, (packed.sampling, packed.text))
         self.quotas.take(entry.tenant, charge, instead_of=entry.charge, reservation=entry.reservation)
         entry.charge = charge

@@ -16,7 +16,7 @@ RESERVATION_BYTES = 1024  # Each reservation is charged this much, which bounds 
 class Amount(NamedTuple):
     requests: int = 0  # Each choice counts as a request.
     tokens: int = 0  # Prompt tokens, counted once for all choices, plus a resumed request's earlier output tokens.
-    bytes: int = 0  # The size of the requests' options, and of prompts that are not tokenized yet.
+    bytes: int = 0  # The size of the requests' options and images, and of prompts that are not tokenized yet.
 
 
 UNITS = ("queued requests", "queued prompt tokens", "queued bytes")  # The words for an Amount's fields.

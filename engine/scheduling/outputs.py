@@ -58,7 +58,7 @@ def _report_first_tokens(plan: StepPlan, result: StepResult, generated: Generate
             continue
         source = sequence.source
         sequence.has_first_token = True
-        packed = begun.setdefault(source.request, structs.replace(source, outputs={}))
+        packed = begun.setdefault(source.request, structs.replace(source, outputs={}, images=[]))
         packed.outputs[sequence.choice] = source.outputs[sequence.choice]
         generated.cached_tokens[sequence.request] = sequence.cached_tokens
         if sequence.prompt_logprobs:

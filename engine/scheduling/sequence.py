@@ -123,4 +123,5 @@ class Sequence:
             prompt_logprobs_from=self.prompt_logprobs.count if self.prompt_logprobs else None,
             request=self.request,
             adapter=adapter,
+            tiles=[tile for image in self.source.images for tile in image.tiles],
         )
