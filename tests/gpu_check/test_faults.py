@@ -133,6 +133,7 @@ def test_a_report_from_another_card_or_a_damaged_one_is_refused(tmp_path):
 def test_only_the_test_that_spoiled_its_process_or_lacks_a_needed_library_fails(context, tmp_path, monkeypatch):
     monkeypatch.setattr(correct, "ROOT", tmp_path)
     monkeypatch.setattr(correct, "MAX_PROCESSES", 1)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # The inner pytest would take itself for a worker.
     (tmp_path / "test_faulty.py").write_text(FAULTY_TESTS)
     (tmp_path / "test_on_import.py").write_text("""raise ModuleNotFoundError("No module named 'peft'")""")
     figures = {figure.name.rpartition("::")[2]: figure for figure in correct.run_tests(["."], context)}

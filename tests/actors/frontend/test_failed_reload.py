@@ -105,11 +105,12 @@ def test_a_stream_outlives_its_executor_after_all_files_are_deleted_and_the_draf
         with (draft / WEIGHTS).open("r+b") as draft_weights:
             shutil.rmtree(model)
             shutil.rmtree(draft)
-            for damage in (draft_weights.flush, draft_weights.truncate):
+            for starts, damage in ((2, draft_weights.flush), (3, draft_weights.truncate)):
                 damage()
                 stream = server.client.stream("Hello", **LONG)
                 tokens = list(next(stream).token_ids)
                 server.actors("executor")[0].kill()
                 assert tokens + [token for delta in stream for token in delta.token_ids] == expected
-        eventually(lambda: len(logged(server.log, "engine_ready")) == 3)
+                # The stream may have ended before the kill. The next damage must not meet an executor that is loading.
+                eventually(lambda starts=starts: len(logged(server.log, "engine_ready")) == starts)
         assert [each["draft_cache"] for each in logged(server.log, "engine_ready")] == ["paged", "paged", None]
