@@ -11,7 +11,8 @@ from chairlift.kernels.cpu.codegen.cache import CacheFolder
 from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
 from chairlift.kernels.cpu.codegen.signature import Signature
 from chairlift.kernels.cpu.layouts import CACHE_LINE
-from chairlift.kernels.cpu.program import MAX_ARGUMENTS, Grid, Operation, Program, ThreadTeam
+from chairlift.kernels.cpu.program import MAX_ARGUMENTS, Grid, Operation, Program
+from chairlift.kernels.cpu.team import ThreadTeam
 from chairlift.kernels.devices import lazy_zeros
 from chairlift.kernels.interface import Replay
 from chairlift.kernels.weight_format import LONGEST_GROUP, round_up
@@ -47,7 +48,7 @@ class Recorder:
         self._operations = []
         operations()
         self._end_program()
-        first: Program = self._segments[0]
+        first: Replay = self._segments[0]
         rest = self._segments[1:]
         self._segments = []
 
@@ -69,8 +70,7 @@ class Recorder:
 
     def run_now(self, kernel: Kernel, grid: Grid, /, **arguments: Argument) -> None:
         """Call the kernel on all threads, outside any recording."""
-        program = self._program([self._operation(kernel, grid, arguments)], grid.scratch_floats)
-        program()
+        self.team.run(self._program([self._operation(kernel, grid, arguments)], grid.scratch_floats))
 
     def temporary(self, name: str, rows: int, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A matrix for use within one `Kernels` method. Callers that give the same name and shape share it."""
@@ -90,16 +90,17 @@ class Recorder:
         if grid.count.dtype != torch.int32:
             raise TypeError(f"{kernel.__name__}: the grid's count must be torch.int32, not {grid.count.dtype}")
         code, signature = self._compiled(kernel)
-        return Operation(code.address, grid, signature.to_words(arguments), keep_alive=arguments)
+        return Operation(kernel.__name__, code.address, grid, signature.to_words(arguments), keep_alive=arguments)
 
     def _end_program(self) -> None:
-        self._segments.append(self._program(self._operations, self._scratch_floats))
+        program = self._program(self._operations, self._scratch_floats)
+        self._segments.append(functools.partial(self.team.run, program))
         self._operations = []
 
     def _program(self, operations: list[Operation], scratch_floats: int) -> Program:
         # A matrix without columns would have no address.
         scratch = self.temporary("scratch", self.team.threads, max(1, scratch_floats))
-        return Program(self.team, operations, scratch)
+        return Program(operations, scratch)
 
 
 def fixed_count(count: int) -> Tensor:
