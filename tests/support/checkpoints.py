@@ -98,9 +98,16 @@ def save_tiny_model(name, folder):
 
 
 def save_checkpoint(folder, family, dtype=torch.float32, shard=None, seed=0, **fields):
-    """Default random weights are so small that a wrong RoPE hardly shows. These make every part matter."""
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **SHAPE | fields))
+    randomise(model)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard or "1GB")
+    save_tokenizer(folder)
+    return folder
+
+
+def randomise(model):
+    """Default random weights are so small that a wrong RoPE hardly shows. These make every part matter."""
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             mean = float(parameter.data.mean()) if "norm" in name or name.endswith("scale") else 0.0
@@ -116,9 +123,6 @@ def save_checkpoint(folder, family, dtype=torch.float32, shard=None, seed=0, **f
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard or "1GB")
-    save_tokenizer(folder)
-    return folder
 
 
 def save_tokenizer(folder, vocab_size=0):

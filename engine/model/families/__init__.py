@@ -18,6 +18,7 @@ from chairlift.engine.model.families import (
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen3_vl,
 )
 from chairlift.engine.model.families.family import Family
 from chairlift.engine.model.families.fields import Fields, explain_config_errors, require
@@ -33,6 +34,8 @@ FAMILIES = {
     "Qwen2": qwen2.FAMILY,
     "Qwen3": qwen3.FAMILY,
     "Qwen3Moe": qwen3_moe.FAMILY,
+    "Qwen3VL": qwen3_vl.FAMILY,
+    "Qwen3VLMoe": qwen3_vl.MOE_FAMILY,
     "Qwen3_5": qwen3_5.FAMILY,
     "Qwen3_5Moe": qwen3_5.FAMILY,
     "Gemma4": gemma4.FAMILY,

@@ -26,7 +26,7 @@ class Family:
     tensor_names: dict[str, str]
     prefix: str = "model."  # The start of every stored name but the LM head's.
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # The types that config.json may list.
-    transposed_experts: bool = False  # Unquantized experts are stored as [experts, inputs, outputs].
+    transposed_experts: bool = False  # Unquantized experts may be stored as [experts, inputs, outputs].
 
     def stored_name(self, name: str) -> str:
         """Translate a tensor's name to the Hugging Face checkpoint's. A name that has no entry is unchanged."""

@@ -26,6 +26,7 @@ UNIFIED_DEFAULTS = DEFAULTS | {
     "max_position_embeddings": 262144,
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
 }
 TENSOR_NAMES = qwen3.TENSOR_NAMES | {
     "layers.*.attention.v_norm": "model.layers.*.self_attn.v_norm",
@@ -98,6 +99,7 @@ def describe_attention(fields: Fields, index: int) -> AttentionSpec:
         value_norm=True,
         value_is_key=full_attention and fields.get("attention_k_eq_v", False),
         kv_source_layer=find_kv_source_layer(fields, layer_types, index),
+        sees_whole_images=not full_attention and fields.get("use_bidirectional_attention") == "vision",
     )
 
 

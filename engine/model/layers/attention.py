@@ -70,6 +70,7 @@ def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) ->
         window=spec.window,
         scale=spec.scale,
         sinks=builder.on_device(builder.weights.vector(f"{name}.sinks", spec.heads)) if spec.sinks else None,
+        sees_whole_images=spec.sees_whole_images,
     )
     if spec.kv_source_layer is None:
         group = CacheGroup("window", spec.window) if spec.window else CacheGroup("full")

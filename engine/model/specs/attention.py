@@ -45,6 +45,7 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
     sinks: bool = False  # Attention sinks: each head's softmax has an extra learned score, with no value vector.
     query_beta: float = 0.0  # Llama 4's beta, which scales up the queries at long positions (`rope.query_scales`).
     kv_source_layer: int | None = None  # The earlier layer whose KV cache this layer reads, in place of its own.
+    sees_whole_images: bool = False  # An image's tokens also attend to the later tokens of the same image.
 
     @property
     def has_own_cache(self) -> bool:

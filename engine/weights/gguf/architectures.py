@@ -136,11 +136,22 @@ def describe_qwen3_moe(header: Header) -> Fields:
     }
 
 
+def describe_qwen3_vl(header: Header) -> Fields:
+    is_moe = header.metadata["general.architecture"] == "qwen3vlmoe"
+    fields = describe_qwen3_moe(header) if is_moe else describe_decoder(header)
+    return with_mrope_section(fields, header.metadata) | {"model_type": "qwen3_vl_moe" if is_moe else "qwen3_vl"}
+
+
+def with_mrope_section(fields: Fields, keys: Metadata) -> Fields:
+    """M-RoPE has a section of pairs for each of time, height and width. GGUF adds a fourth, which must be empty."""
+    sections = keys.get("rope.dimension_sections", [])
+    require("fourth of rope.dimension_sections", sum(sections[3:]), (0,))
+    return fields | {"rope_parameters": fields["rope_parameters"] | {"mrope_section": sections[:3] or None}}
+
+
 def describe_qwen3_5(header: Header) -> Fields:
     keys, tensors = header
-    fields = describe_decoder(header)
-    # We apply plain RoPE. On text, multimodal RoPE equals it in three of its four sections, so the last must be empty.
-    require("fourth of rope.dimension_sections", sum(keys.get("rope.dimension_sections", [])[3:]), (0,))
+    fields = with_mrope_section(describe_decoder(header), keys)
     is_recurrent = [f"blk.{index}.ssm_a" in tensors for index in range(fields["num_hidden_layers"])]
     return fields | {
         "model_type": "qwen3_5_moe" if "num_experts" in fields else "qwen3_5",
@@ -179,6 +190,8 @@ def describe_gemma4(header: Header) -> Fields:
         "use_double_wide_mlp": mlp_sizes[-1] != mlp_sizes[0],
         "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", 0),
         "vocab_size_per_layer_input": fields["vocab_size"],
+        # No key records this field. Of the published models, only those with per-layer embeddings leave it unset.
+        "use_bidirectional_attention": None if keys.get("embedding_length_per_layer_input") else "vision",
         "enable_moe_block": "blk.0.ffn_gate_inp.weight" in tensors,
         "top_k_experts": fields.get("num_experts_per_tok"),
     }
@@ -230,6 +243,8 @@ ARCHITECTURES = {
     "qwen2": Architecture(describe_qwen),
     "qwen3": Architecture(describe_qwen),
     "qwen3moe": Architecture(describe_qwen3_moe),
+    "qwen3vl": Architecture(describe_qwen3_vl),
+    "qwen3vlmoe": Architecture(describe_qwen3_vl),
     "qwen35": Architecture(describe_qwen3_5, tensor_names.QWEN3_5),
     "qwen35moe": Architecture(describe_qwen3_5, tensor_names.QWEN3_5),
     "gemma4": Architecture(describe_gemma4, tensor_names.GEMMA4),

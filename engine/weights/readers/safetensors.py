@@ -49,6 +49,7 @@ class SafetensorsReader:
         # A model that was saved without a head, as embedders are, has no prefix before its names.
         has_prefix = any(name.startswith(self._family.prefix) for name in self._locations)
         self._prefix_to_remove = "" if has_prefix else self._family.prefix
+        self._has_transposed_experts = self._find_transposed_experts(checkpoint.config.hidden_size)
 
     def __contains__(self, name: str) -> bool:
         stored_name = self.stored_name(name)
@@ -110,7 +111,7 @@ class SafetensorsReader:
     def read_output_major(self, stored_name: str, dtypes: Collection[torch.dtype]) -> Tensor:
         """The tensor as [..., outputs, inputs]."""
         tensor = self.read_stored(stored_name, dtypes)
-        return tensor.mT if tensor.dim() == 3 and self._family.transposed_experts else tensor
+        return tensor.mT if tensor.dim() == 3 and self._has_transposed_experts else tensor
 
     def read_order(self, stored_name: str, tiling: Tiling) -> Tensor | None:
         """Reads act-order's `g_idx` tensor, which gives each input's group, as an order of the inputs."""
@@ -157,6 +158,11 @@ class SafetensorsReader:
                 raise StartError(f"The checkpoint has the tensor {stored_name} twice.")
             if stored_name:
                 self._locations[stored_name] = (path, key)
+
+    def _find_transposed_experts(self, hidden_size: int) -> bool:
+        """Qwen3-VL is published with transposed experts, but may be saved again without. The shapes tell which."""
+        shapes = (self._header(name).get_shape() for name in self._locations if name.endswith("experts.down_proj"))
+        return self._family.transposed_experts and all(shape[-1:] == [hidden_size] for shape in shapes)
 
     def _header(self, stored_name: str) -> Any:
         """An object that gives the tensor's shape and dtype without reading its values."""
