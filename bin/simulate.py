@@ -19,7 +19,7 @@ from chairlift.engine.errors import ChairliftError
 from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.settings import PolicyName
 from chairlift.engine.tracing.events import LogEvent
-from chairlift.engine.tracing.summary import Figures, fit_costs
+from chairlift.engine.tracing.summary import Statistics, fit_costs
 from chairlift.engine.tracing.trace import Trace
 
 ASSUMED_STEP_MS = 10.0
@@ -43,8 +43,8 @@ class StepCost(NamedTuple):
 
 
 class SimulationOutcome(NamedTuple):
-    setup: Figures  # This simulation's values of the repeatable flags, and its requests per second.
-    summary: Figures
+    setup: Statistics  # This simulation's values of the repeatable flags, and its requests per second.
+    summary: Statistics
 
 
 @dataclass(frozen=True)
@@ -213,7 +213,7 @@ def report(outcomes: list[SimulationOutcome], cost_origin: str, json: bool) -> N
     print_figures([setup | (for_comparison(summary) if is_comparison else summary) for setup, summary in outcomes])
 
 
-def for_comparison(summary: Figures) -> Figures:
+def for_comparison(summary: Statistics) -> Statistics:
     """Fewer and narrower figures, so that several columns fit side by side."""
     figures = {name: summary[name] for name in COMPARED_FIGURES}
     for latency in ("first_token_ms", "gap_ms"):

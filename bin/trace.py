@@ -12,7 +12,7 @@ from chairlift.engine.errors import ChairliftError
 from chairlift.engine.tracing.explanations import explain_slowest
 from chairlift.engine.tracing.page import render_page
 from chairlift.engine.tracing.perfetto import write_chrome_trace
-from chairlift.engine.tracing.summary import Figures, ratio, summarise, summarise_models
+from chairlift.engine.tracing.summary import Statistics, ratio, summarise, summarise_models
 from chairlift.engine.tracing.trace import ShownRun, Trace
 
 LOGS_HELP = "An engine's log, or several to compare. Default: the newest log of a server started without --log."
@@ -79,14 +79,14 @@ def read_traces(logs: list[Path]) -> dict[str, Trace]:
     return {name: Trace.read(log) for name, log in zip(names, logs, strict=True)}
 
 
-def summary_with_models(trace: Trace) -> Figures:
+def summary_with_models(trace: Trace) -> Statistics:
     models = summarise_models(trace)
     return summarise(trace) | ({"models": models} if models else {})
 
 
 def print_summaries(traces: dict[str, Trace]) -> None:
     """A column for each log, followed by a column for each model if the log has several."""
-    columns: list[tuple[str, Figures]] = []
+    columns: list[tuple[str, Statistics]] = []
     for name, each in traces.items():
         columns += [(name, summarise(each)), *summarise_models(each).items()]
     titles = [printable(title) for title, _ in columns]
@@ -100,7 +100,7 @@ def runs_to_draw(traces: dict[str, Trace]) -> list[ShownRun]:
     return runs
 
 
-def explain(traces: dict[str, Trace], name: str | None, count: int) -> list[Figures]:
+def explain(traces: dict[str, Trace], name: str | None, count: int) -> list[Statistics]:
     """From each log, the slowest requests. With `name`, only the requests that have that id."""
     explained = []
     for log, each in traces.items():
@@ -113,7 +113,7 @@ def explain(traces: dict[str, Trace], name: str | None, count: int) -> list[Figu
     return explained
 
 
-def print_request(explained: Figures) -> None:
+def print_request(explained: Statistics) -> None:
     figures = {name: value for name, value in explained.items() if value is not None}
     phases_ms = figures.pop("phases_ms")
     waits = figures.pop("waits")
@@ -134,7 +134,7 @@ def print_request(explained: Figures) -> None:
         print_table(["it waited for", "ms", "share", "to change that"], rows, justify="left")
 
 
-def print_request_list(explained: list[Figures], traces: dict[str, Trace]) -> None:
+def print_request_list(explained: list[Statistics], traces: dict[str, Trace]) -> None:
     if not explained:
         return  # A notice says that the log has no requests.
     names = ["log", *LISTED_FIGURES] if len(traces) > 1 else LISTED_FIGURES

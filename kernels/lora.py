@@ -104,7 +104,7 @@ class LoraTiles:
         """An upper bound on the tiles for this many rows. Each adapter can have one tile that is not full."""
         return min(rows, rows // TILE_ROWS + self._slots)
 
-    def send(self, slot_by_row: NDArray[np.int32]) -> None:
+    def upload(self, slot_by_row: NDArray[np.int32]) -> None:
         """Build the tiles and copy them to the device. Full tiles come first, so that threads finish together."""
         tiles = []
         for slot in set(slot_by_row.tolist()) - {NO_ADAPTER}:

@@ -1,4 +1,4 @@
-"""Decodes the engine's ZeroMQ frames into events. `Accepted` echoes a request's options, which can be large."""
+"""Decodes the engine's ZeroMQ frames into events. Large options that many `Accepted` events repeat are decoded once."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failur
 from chairlift.engine.requests.backlog import RawAccepted
 
 OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)}
-MAX_UNSHARED_BYTES = 2048  # If a request's options are smaller than this in total, none of them is shared.
-MIN_SHARED_BYTES = 256  # Only an option that is larger than this is worth sharing between requests.
+SMALL_TOTAL_BYTES = 2048  # Options that are smaller than this in total are decoded in one go.
+LARGE_OPTION_BYTES = 256  # A single option is shared between requests only if it is larger than this.
 
 
 class EventDecoder:
-    """Equal large options, such as one schema for many prompts, are decoded once and shared."""
+    """Requests with an equal large option, such as one schema for many prompts, share its decoded value."""
 
     def __init__(self) -> None:
         self._decoder = msgpack.Decoder(list[RawAccepted | Delta | Failure | EngineInfo | Tokens | Reserved | Health])
@@ -28,10 +28,10 @@ class EventDecoder:
         return Accepted(event.id, event.request, token_ids, self._decode_options(event.options), event.model)
 
     def _decode_options(self, encoded: Raw) -> Options:
-        if len(encoded) < MAX_UNSHARED_BYTES:
+        if len(encoded) < SMALL_TOTAL_BYTES:
             return msgpack.decode(encoded, type=Options)
         fields = msgpack.decode(encoded, type=dict[str, Raw])
-        large = [name for name in OPTION_TYPES if len(fields.get(name, b"")) > MIN_SHARED_BYTES]
+        large = [name for name in OPTION_TYPES if len(fields.get(name, b"")) > LARGE_OPTION_BYTES]
         shared = {name: self._shared_value(name, fields.pop(name)) for name in large}
         return structs.replace(msgpack.decode(msgpack.encode(fields), type=Options), **shared)
 

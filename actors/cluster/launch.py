@@ -1,7 +1,7 @@
 """Runs the Ray driver in a process of its own, and makes sure that none of the driver's descendants outlives it.
 
-The driver needs its own process because Ray reads its settings from the environment when it is imported, and because
-`ray.init` moves its process out of the terminal's process group, so that process no longer receives Ctrl-C.
+The driver needs its own process for two reasons. Ray reads its settings from the environment at import. And `ray.init`
+leaves the terminal's process group, so if this process called `ray.init`, Ctrl-C would no longer reach it.
 """
 
 import contextlib

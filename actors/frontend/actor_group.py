@@ -30,7 +30,7 @@ from chairlift.engine.text.chat.template_files import find_sources
 
 ACTORS = ("executor", "tokenizer", "scheduler", "detokenizer")  # The slowest to start goes first.
 TEXT_ACTORS = ("tokenizer", "detokenizer")
-CAPACITY = "capacity"  # An epoch opens when each actor is ready and the `Capacity` message has come.
+CAPACITY = "capacity"  # A new epoch opens to requests once all actors are ready and `Capacity` has arrived.
 ACKNOWLEDGE_SECONDS = 0.1  # How often the scheduler is told which of its outputs have been delivered.
 
 
@@ -38,8 +38,8 @@ class EngineLostError(StartError):
     """This error's message names no file, so it may be shown to clients."""
 
 
-def weights_overwritten() -> EngineLostError:
-    return EngineLostError("The weights cannot be loaded, because the model's files have changed in place.")
+def weights_overwritten_error() -> EngineLostError:
+    return EngineLostError("The model's files have changed on disk, so its weights cannot load. Restart the server.")
 
 
 class ActorGroup:
@@ -57,7 +57,7 @@ class ActorGroup:
         busy_engines: BusyEngines,
         find_adapter: FindAdapter,
     ) -> None:
-        self._directory = f"{server_directory}/{events.run}"
+        self._directory = f"{server_directory}/{events.run_id}"
         self._ledger = ledger
         self._events = events
         self._flush = flush
@@ -94,9 +94,9 @@ class ActorGroup:
         self._config = ActorConfig(
             settings=plan.actor_settings,
             checkpoint=plan.checkpoint,
-            model_digest=plan.answer_digest,
+            model_digest=plan.model_digest,
             log=log_path,
-            run=self._events.run,
+            run=self._events.run_id,
             directory=self._directory,
             work_marker=self._work_marker.descriptor,
             busy_engines=self._busy_engines_descriptor,
@@ -123,13 +123,13 @@ class ActorGroup:
         while not self._fatal_error:
             self._needs_attention.clear()
             if self._deaths:
-                self._check_may_restart("The " + ", and the ".join(self._deaths))
+                self._raise_unless_restartable("The " + ", and the ".join(self._deaths))
                 self._deaths.clear()
                 if self.mailbox.closed and len(executors) > 1:  # Surviving ranks could be at different steps.
                     await self.supervisor.discard(executors)
             if any(name not in self.supervisor.children for name in executors):
                 if self._plan.files.is_overwritten:
-                    raise weights_overwritten()
+                    raise weights_overwritten_error()
                 self._drop_overwritten_draft()
             await self.supervisor.start_missing()
             if self._deaths:
@@ -155,7 +155,7 @@ class ActorGroup:
         self.mailbox.listen(self._handle_message, self._flush)
         self._awaited = {*self.supervisor.wanted, CAPACITY}
 
-    def _check_may_restart(self, cause: str) -> None:
+    def _raise_unless_restartable(self, cause: str) -> None:
         if not self._may_restart:
             hint = " The machine may be out of memory." if "SIGKILL" in cause else ""
             raise EngineLostError(f"{cause} while starting.{hint}")
@@ -178,10 +178,11 @@ class ActorGroup:
     def _notice_death(self, name: str, child: Child) -> None:
         self.mailbox.handle_arrived_messages()  # The last messages tell which requests ran, and may hold tokens.
         status = child.process.returncode or 0
-        self._events.log("actor_died", name=name, status=status, contained=name in TEXT_ACTORS)
+        epoch_continues = name in TEXT_ACTORS
+        self._events.log("actor_died", name=name, status=status, contained=epoch_continues)
         during_another_restart = bool(self._awaited) and child.has_started
         has_suspect = self._recover_from(name)
-        # If a request may have caused the death, it does not count toward MAX_RESTARTS: retries will find the culprit.
+        # A death that a request may have caused does not count toward MAX_RESTARTS, as retries will find that request.
         if not has_suspect and not during_another_restart:
             self._restarts += 1
         self._awaited.add(name)
@@ -234,14 +235,14 @@ class ActorGroup:
         child = self.supervisor.children[name]
         has_loaded_weights = name in self._plan.settings.executors and not child.has_started
         if has_loaded_weights and self._plan.files.is_overwritten:
-            self._give_up(weights_overwritten())
+            self._give_up(weights_overwritten_error())
             return
         child.has_started = True
         self._stop_awaiting(name)
 
     def _note_cannot_start(self, reason: str) -> None:
         if self._plan.files.is_overwritten:
-            self._give_up(weights_overwritten())
+            self._give_up(weights_overwritten_error())
         elif self._may_restart and self._drop_overwritten_draft():
             for name in self.supervisor.children.keys() & self._plan.settings.executors:
                 self.supervisor.children[name].kill()  # Its replacement starts without the draft model.
@@ -270,7 +271,7 @@ class ActorGroup:
         self.info = EngineInfo(
             id=0,
             model=self._plan.name,
-            run=self._events.run,
+            run=self._events.run_id,
             device=capacity.device,
             vocab_size=self._config.checkpoint.config.vocab_size,
             max_model_len=capacity.longest_sequence,

@@ -53,7 +53,7 @@ class Engine:
     def __init__(self, shared: ServerResources, settings: Settings) -> None:
         self._shared = shared
         self._events = EngineLog(shared.logfile, Monitor(shared.metrics, shared.console.print))
-        self.run = self._events.run  # The id of this engine in the log.
+        self.run = self._events.run_id  # The id of this engine in the log.
         self.log = self._events.log
         self.ledger = Ledger(
             shared.quotas, shared.outbox, shared.request_numbers, self.log, self._events.count_delivered

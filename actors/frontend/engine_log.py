@@ -15,13 +15,13 @@ class EngineLog:
     """All engines write to one log. A random run id marks each engine's events there."""
 
     def __init__(self, logfile: LogFile, monitor: Monitor) -> None:
-        self.run = secrets.token_hex(4)
+        self.run_id = secrets.token_hex(4)
         self._logfile = logfile
         self._monitor = monitor  # Keeps the metrics and writes the console's lines.
         self._monitor_has_failed = False
 
     def log(self, event: str, **fields: Any) -> None:
-        self._logfile.log(event, run=self.run, **fields)
+        self._logfile.log(event, run=self.run_id, **fields)
         self._tell_monitor(self._monitor.observe, event, fields, time.monotonic())
 
     def observe(self, message: Report | Running) -> None:

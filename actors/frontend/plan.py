@@ -16,7 +16,7 @@ from chairlift.engine.model.tensor_parallel import split_config
 from chairlift.engine.requests.dispatcher import Adapter
 from chairlift.engine.settings import AllSettings, Settings
 from chairlift.engine.weights.answer_digest import digest_of, model_digest
-from chairlift.engine.weights.checkpoint import Checkpoint, estimate_weight_bytes, with_operator_defaults
+from chairlift.engine.weights.checkpoint import Checkpoint, estimate_weight_bytes, with_generation_flags
 from chairlift.engine.weights.checkpoint_formats import ReaderConfig
 from chairlift.engine.weights.pooling_config import check_pooling_settings
 from chairlift.kernels import cgroups
@@ -46,7 +46,7 @@ class EnginePlan:
     settings: Settings
     files: KeptFolder
     checkpoint: Checkpoint
-    answer_digest: str  # A hash of the files and settings that decide the model's answers.
+    model_digest: str  # A hash of the files and settings that decide the model's answers.
     adapters: dict[str, Adapter]
     draft_files: KeptFolder | None = None
     draft: Checkpoint | None = None
@@ -67,8 +67,8 @@ class EnginePlan:
     @property
     def digests(self) -> dict[str, str]:
         """For the model and each adapter, by name, a digest of everything that decides its answers."""
-        adapters = {name: digest_of(self.answer_digest, name, each.identity) for name, each in self.adapters.items()}
-        return {self.name: self.answer_digest} | adapters
+        adapters = {name: digest_of(self.model_digest, name, each.identity) for name, each in self.adapters.items()}
+        return {self.name: self.model_digest} | adapters
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -164,12 +164,12 @@ async def make_plan(settings: Settings, files: KeptFolder, checkpoint: Checkpoin
     check_quantization(settings, checkpoint)
     split_config(checkpoint.config, settings.tensor_parallel_size)  # Raises if the model cannot be split so.
     await in_background(check_templates, checkpoint)
-    checkpoint = with_operator_defaults(checkpoint, settings)
+    checkpoint = with_generation_flags(checkpoint, settings)
     plan = EnginePlan(
         settings=settings,
         files=files,
         checkpoint=checkpoint,
-        answer_digest=await in_background(model_digest, checkpoint, settings),
+        model_digest=await in_background(model_digest, checkpoint, settings),
         adapters=await find_adapters(settings, checkpoint.config, kept_files),
     )
     if not settings.draft_model:

@@ -128,7 +128,7 @@ class Gateway:
             status, refusal = self._status_and_error(error, f"{scope['method']} {path[:QUOTED_PATH_LENGTH]}")
             self.access_log.record_refusal(scope, status, refusal, key_name)
             if not writer.has_started:
-                await writer.send_short_json(status, dialect.error_body(refusal))
+                await writer.send_json_with_status(status, dialect.error_body(refusal))
         else:
             self.access_log.count_success(scope)
 
@@ -236,7 +236,7 @@ class Gateway:
     async def _live(self, request: Request, context: RequestContext) -> None:
         """Engines restart their own crashed processes, so the server needs a restart only if every engine failed."""
         live = (await self._translator.engine.health()).state != "failed"
-        await context.writer.send_short_json(200 if live else 503, {"live": live})
+        await context.writer.send_json_with_status(200 if live else 503, {"live": live})
 
     async def _health(self, request: Request, context: RequestContext) -> None:
         health = await self._translator.engine.health()
@@ -253,7 +253,7 @@ class Gateway:
             with contextlib.suppress(RequestError):  # Only a caller who may list the models gets their names.
                 self._access.identify(request, "/v1/models")
                 body["models"] = health.models
-        await context.writer.send_short_json(200 if body["healthy"] else 503, body)
+        await context.writer.send_json_with_status(200 if body["healthy"] else 503, body)
 
     async def _version(self, request: Request, context: RequestContext) -> None:
         await context.writer.send_json({"version": version("chairlift")})

@@ -8,7 +8,7 @@ from chairlift.actors.gateway.memory import CHARACTER_BYTES, CallMemory
 from chairlift.actors.gateway.pacer import LoopPacer
 from chairlift.engine.api.dialect import ApiCall, Responder
 from chairlift.engine.api.json_pieces import Json, Pieces
-from chairlift.engine.api.replies import HeldChoice, Reply, texts_of
+from chairlift.engine.api.replies import BufferedChoice, Reply, texts_of
 from chairlift.engine.protocol import Accepted, Delta
 
 Events = AsyncGenerator[Accepted | Delta]
@@ -57,13 +57,13 @@ class Exchange:
             raise errors.exceptions[0] from None
         return self.responder.whole([choice for task in tasks for choice in task.result()])
 
-    async def _collect(self, prompt: int) -> list[HeldChoice]:
-        choices: dict[int, HeldChoice] = {}
+    async def _collect(self, prompt: int) -> list[BufferedChoice]:
+        choices: dict[int, BufferedChoice] = {}
         async for delta in self._streams[prompt]:
             if delta.usage or delta.prompt_logprobs is not None:
                 await self._move_to_reply(prompt, delta)
             if delta.index not in choices:
-                choices[delta.index] = HeldChoice(prompt, delta.index)
+                choices[delta.index] = BufferedChoice(prompt, delta.index)
             if growth := choices[delta.index].add(delta):
                 self._memory.grow(growth)
                 if len(delta.token_ids) > MAX_UNMERGED_TOKENS:  # Reading a long backlog would block the event loop.

@@ -1,6 +1,6 @@
 """Limits the memory that the gateway holds for calls: their bodies, and the replies that it has not sent yet.
 
-The sizes are estimates. An unstreamed choice reports its own size, from `HeldChoice.add`. The unread events of slow
+The sizes are estimates. An unstreamed choice reports its own size, from `BufferedChoice.add`. The unread events of slow
 streams have a separate limit, in `engine_client.py`.
 """
 

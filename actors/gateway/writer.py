@@ -32,7 +32,7 @@ class ResponseWriter:
         await self._start(status, [*headers, *retry, (b"content-length", b"%d" % len(body))])
         await self.end(body)
 
-    async def send_short_json(self, status: int, body: Json) -> None:
+    async def send_json_with_status(self, status: int, body: Json) -> None:
         """Encodes with `json`, because an error message can quote a lone surrogate, which msgspec refuses."""
         await self.send_bytes(json.dumps(body).encode(), JSON, status)
 

@@ -15,7 +15,7 @@ from typing import TypeVar
 from chairlift.actors.runtime import hub
 from chairlift.actors.runtime.download_check import check_before_download
 from chairlift.engine.errors import StartError
-from chairlift.engine.weights.adapters import ADAPTER_CONFIG, ADAPTER_FILES, adapter_is_no_model
+from chairlift.engine.weights.adapters import ADAPTER_CONFIG, ADAPTER_FILES, adapter_as_model_error
 from chairlift.engine.weights.checkpoint import WEIGHT_INDEX, WEIGHTS, weight_files
 from chairlift.engine.weights.gguf.files import SUFFIX, find_tag, list_tags, part_names
 
@@ -169,7 +169,7 @@ def nothing_to_serve(listing: hub.Listing, tag: str | None) -> StartError:
         advice = f"Its tags are: {tags}." if tags else "It has no GGUF files, so leave out the tag."
         return StartError(f"{repository} has no GGUF model {tag}. {advice}")
     if ADAPTER_CONFIG in listing.files:
-        return adapter_is_no_model(repository, listing.fetch([ADAPTER_CONFIG]))
+        return adapter_as_model_error(repository, listing.fetch([ADAPTER_CONFIG]))
     if tags:
         return StartError(f"{repository} has only GGUF models. Choose one as {repository}:TAG, from: {tags}.")
     return StartError(f"{repository} has neither a config.json with safetensors weights, nor a GGUF model.")

@@ -42,13 +42,13 @@ class MessageBuilder:
         return None if self.calls else ""
 
 
-def unsupported_part(field: str, kind: str, in_result: bool) -> str:
-    """Refuse a content part that is not text. If the part is in a tool's result, return a note to replace it.
+def refuse_or_replace_part(field: str, kind: str, in_result: bool) -> str:
+    """Handle a content part that is not text: raise an error or, in a tool's result, return a note to replace the part.
 
-    A result stays in the agent's history, so refusing it would also refuse every later turn.
+    An agent sends each tool result again in every later request, so refusing a result would end the conversation.
     """
     if not in_result:
-        raise RequestError.invalid(field, f"only text is supported, and it has a part of type {kind[:64]}")
+        raise RequestError.invalid(field, f"only text is supported, but a content part has the type {kind[:64]}")
     return f"[The result has a part of type {kind[:64]}, which this model cannot read.]"
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from chairlift.engine.api.json_pieces import Json, Pieces
-from chairlift.engine.api.replies import HeldChoice, Reply
+from chairlift.engine.api.replies import BufferedChoice, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import POOLING_OPTIONS, Delta, ErrorCode, Options
 
@@ -30,7 +30,7 @@ STATUSES: dict[ErrorCode, int] = {
 class WholeResponder(Protocol):
     """Writes an unstreamed response. A dialect that never streams needs no more than this."""
 
-    def whole(self, choices: list[HeldChoice]) -> Json:
+    def whole(self, choices: list[BufferedChoice]) -> Json:
         """The unstreamed response. A list that grows with the answer should be a lazily encoded `LongList`."""
 
 

@@ -15,7 +15,7 @@ from chairlift.engine.api.fields import Fields, without_nulls
 from chairlift.engine.api.json_pieces import Json, LongList
 from chairlift.engine.api.openai.completions import MAX_PROMPTS, read_prompts
 from chairlift.engine.api.openai.errors import error_body
-from chairlift.engine.api.replies import HeldChoice, Reply
+from chairlift.engine.api.replies import BufferedChoice, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import OPTIONS_BY_POOLING_TASK, TaskName
 
@@ -184,7 +184,7 @@ class ListResponder:
     encode: Encode
     reply: Reply
 
-    def whole(self, choices: list[HeldChoice]) -> Json:
+    def whole(self, choices: list[BufferedChoice]) -> Json:
         return {
             "id": f"embd-{self.reply.id}",
             "object": "list",
@@ -194,7 +194,7 @@ class ListResponder:
             "usage": usage_of(self.reply),
         }
 
-    def _item(self, choice: HeldChoice) -> Json:
+    def _item(self, choice: BufferedChoice) -> Json:
         return {"object": self.object_name, "index": choice.prompt, self.value_name: self.encode(choice.delta.pooled)}
 
 
@@ -204,7 +204,7 @@ class CohereEmbedResponder:
     texts: list[str]
     reply: Reply
 
-    def whole(self, choices: list[HeldChoice]) -> Json:
+    def whole(self, choices: list[BufferedChoice]) -> Json:
         def encoded_as(name: str) -> LongList:
             return LongList([COHERE_ENCODINGS[name](choice.delta.pooled)] for choice in choices)
 
@@ -224,7 +224,7 @@ class RerankResponder:
     documents: list[str]  # Empty if the response should not repeat the documents.
     reply: Reply
 
-    def whole(self, choices: list[HeldChoice]) -> Json:
+    def whole(self, choices: list[BufferedChoice]) -> Json:
         scores = array("f", b"".join(choice.delta.pooled for choice in choices))
         best = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: self.top_n]
         return {

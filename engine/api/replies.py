@@ -46,7 +46,7 @@ class PackedRuns:
         return (msgpack.decode(packed, type=TokenRun) for packed in self._runs)
 
 
-class HeldChoice:
+class BufferedChoice:
     """One choice of an unstreamed call. When it has finished, `delta` has its texts and `runs` has its tokens."""
 
     def __init__(self, prompt: int, index: int) -> None:

@@ -18,7 +18,7 @@ class Toolbox:
         self._shown_at_start: set[str] = set()
         self._removed: set[str] = set()
 
-    def declare(self, tool: Json, is_deferred: bool = False) -> None:
+    def add_initial(self, tool: Json, is_deferred: bool = False) -> None:
         """Registers a tool that the request lists before its conversation."""
         name = tool["function"]["name"]
         if is_deferred:
@@ -29,11 +29,11 @@ class Toolbox:
 
     def load(self, name: str) -> str:
         if name in self._deferred:
-            return self.add(self._deferred.pop(name))
+            return self.add_later(self._deferred.pop(name))
         self._removed.discard(name)
         return f"The tool {name} is described above."
 
-    def add(self, tool: Json) -> str:
+    def add_later(self, tool: Json) -> str:
         name = tool["function"]["name"]
         self._callable[name] = tool
         self._removed.discard(name)

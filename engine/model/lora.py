@@ -19,7 +19,7 @@ class LoraTarget:
     """A module that an adapter may target, such as q_proj. Its outputs are one part of a fused projection."""
 
     module: str  # Chairlift's name for the module.
-    parts: Sequence[int]  # The lengths of its groups of output rows. Tensor parallelism shards each separately.
+    row_counts: Sequence[int]  # The size of each group of output rows. Tensor parallelism shards each group separately.
     # If the base matrix's rows were reordered or sliced at loading, this does the same to the rows of LoRA's B.
     select: Callable[[Tensor], Tensor] = lambda rows: rows
 
@@ -58,7 +58,7 @@ class LoraSlots:
         return slots * weights_per_slot * self._kernels.lora_dtype.itemsize
 
     def adapt(self, linear: Linear | SplitLinear, targets: Sequence[LoraTarget]) -> AdaptedLinear:
-        widths = [len(target.select(torch.arange(sum(target.parts)))) for target in targets]
+        widths = [len(target.select(torch.arange(sum(target.row_counts)))) for target in targets]
         device, dtype = self._kernels.device, self._kernels.lora_dtype
         lora = Lora.empty(device, dtype, slots=self._count, rank=self._max_rank, inputs=linear.inputs, widths=widths)
         adapted = AdaptedLinear(linear, lora, self.token_tiles, self.sample_tiles, linear.inputs, linear.outputs)

@@ -15,7 +15,7 @@ from chairlift.kernels import fields
 from chairlift.kernels.interface import Batch, Kernels, Replay, Rows
 
 # The end of a recorded forward pass. It turns the hidden states into logits, embeddings or scores.
-Readout = Callable[[HiddenStates, Batch], Tensor]
+OutputHead = Callable[[HiddenStates, Batch], Tensor]
 
 
 class Recordings:
@@ -54,7 +54,12 @@ class RecordedDecoder:
     """A decoder's forward pass. All its recordings share one set of buffers for the activations."""
 
     def __init__(
-        self, model: Model, batch: Callable[[int, bool], Batch], readout: Readout, capacity: Capacity, generates: bool
+        self,
+        model: Model,
+        batch: Callable[[int, bool], Batch],
+        readout: OutputHead,
+        capacity: Capacity,
+        generates: bool,
     ) -> None:
         """`batch(bucket, has_prompts)` gives the inputs. `generates` is False for a model that never decodes."""
         kernels = model.kernels
@@ -95,7 +100,7 @@ class RecordedSampler:
         self._recordings = Recordings(model.kernels, capacity.max_samples)
 
     def compute_logits(self, hidden: HiddenStates, batch: Batch) -> Tensor:
-        """The `Readout` that ends a forward pass by writing its logits to this sampler's buffer."""
+        """The `OutputHead` that ends a forward pass by writing its logits to this sampler's buffer."""
         if self._model.head:
             self._model.head.forward(hidden, Rows(self._logits[: len(batch.rows)], batch.sample_count))
         return self._logits

@@ -53,7 +53,7 @@ class Scheduler:
         self.waiting = WaitingQueue(policy, on_arrival=[self.grammars], at_front=[self.adapter_slots], rows=rows)
         self._free_rows = list(reversed(range(rows)))
         self._live: dict[int, Sequence] = {}
-        self._prefilling: list[Sequence] = []  # Sorted by `prefill_order`.
+        self._prefilling: list[Sequence] = []  # Sorted by `prefill_due`.
         self._decoding: list[Sequence] = []  # The oldest stream is first.
         self.in_flight: deque[StepPlan] = deque()
         self._step_count = 0
@@ -210,7 +210,7 @@ class Scheduler:
         decodes = plan.work
         started = deque(self._prefilling)
         while True:
-            admitted = self._admit_next(plan, started[0].prefill_order if started else math.inf, now)
+            admitted = self._admit_next(plan, started[0].prefill_due if started else math.inf, now)
             if not admitted and not started:
                 return
             sequence = admitted or started.popleft()
@@ -252,7 +252,7 @@ class Scheduler:
         if sequence is None:
             plan.blocked_by = "slots" if self.adapter_slots.has_waiting_sequences else "nothing"
             return None
-        order = self.waiting.policy.prefill_order(sequence, now)
+        order = self.waiting.policy.prefill_due(sequence, now)
         if order >= order_to_beat:
             return None
         sequence.unpack()
@@ -278,12 +278,12 @@ class Scheduler:
         self.waiting.pop(sequence, now)
         sequence.status = Status.PREFILLING
         sequence.row = self._free_rows.pop()
-        sequence.prefill_order = order
+        sequence.prefill_due = order
         plan.step.blocks += self.cache.admit(sequence, prefix)
         if is_new:
             sequence.cached_tokens = sequence.computed
         self._prefilling.append(sequence)
-        self._prefilling.sort(key=lambda each: each.prefill_order)
+        self._prefilling.sort(key=lambda each: each.prefill_due)
         source = sequence.source
         plan.step.new_requests.append(sequence.as_new_request(self.adapter_slots.use(source.adapter_path)))
         plan.admitted_bytes += len(source.prompt) + len(source.sampling.data) + len(source.text.data)

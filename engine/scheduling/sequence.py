@@ -71,7 +71,7 @@ class Sequence:
 
     # The fields below are valid only while the sequence runs.
     row: int = 0  # The sequence's index in the executor's tables, such as its block table.
-    prefill_order: float = 0.0  # The prompt with the lowest value gets its chunk first.
+    prefill_due: float = 0.0  # The prompt with the lowest value gets its chunk first.
     computed: int = 0  # Tokens in the KV cache after the steps in flight, assuming that all drafts are accepted.
     blocks: list[int] = field(default_factory=list)
     slots: int = 0  # The number of KV positions in `blocks`.

@@ -38,7 +38,7 @@ MESSAGE_SEPARATOR = "\n"  # Joins two messages of thinking, or two messages for 
 def parse_messages(scanner: Scanner, sink: CallSink, emit_thinking: Emit) -> Scan[None]:
     """Parse a whole turn. Text without a header is for the user, as when the model continues the last message."""
     emitted_to: set[Emit] = set()
-    while scanner.unread or not scanner.ended:
+    while scanner.unread_count or not scanner.ended:
         pieces: list[str] = []
         if (yield from sees_header(scanner)) and not (yield from scanner.through(MESSAGE, pieces.append)):
             return
@@ -69,7 +69,7 @@ def parse_content(scanner: Scanner, emit: Emit) -> Scan[None]:
     while (yield from scanner.until(ends, emit)):
         marker = next(end for end in ends if scanner.peek(len(end)) == end)
         scanner.take(len(marker))
-        if (yield from sees_header(scanner)) or not scanner.unread:
+        if (yield from sees_header(scanner)) or not scanner.unread_count:
             return
         emit(marker)
 

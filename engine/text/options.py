@@ -14,7 +14,7 @@ from chairlift.engine.text.limits import MAX_SCHEMA_OPTION_BYTES, count_values, 
 
 OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)}
 SCHEMA_OPTIONS = ("tools", "tool_choice", "response_format", "structured_outputs")
-RawOptions = Annotated[dict[str, Raw], Meta(max_length=1024)]  # Too many keys are refused before decoding.
+RawOptions = Annotated[dict[str, Raw], Meta(max_length=1024)]  # A map with more keys is refused without being read.
 NULL = Raw(msgspec.msgpack.encode(None))
 MAX_NESTING = 64
 SMALL_OPTION_BYTES = 256  # An option up to this size is quicker to read again than to cache.
@@ -66,16 +66,16 @@ class OptionReader:
         return self._large_options.get(key, lambda: read_large_option(name, raw)).value
 
 
-def decode_field(name: str, raw: Raw, kind: Any) -> Any:
+def decode_field(name: str, raw: Raw, expected_type: Any) -> Any:
     try:
-        return msgspec.msgpack.decode(raw, type=kind)
+        return msgspec.msgpack.decode(raw, type=expected_type)
     except UNREADABLE as error:
         raise RequestError.invalid(name, first_line(error)) from None
 
 
-def convert_option(name: str, value: Any, kind: Any) -> Any:
+def convert_option(name: str, value: Any, expected_type: Any) -> Any:
     try:
-        return msgspec.convert(value, kind, str_keys=name == "logit_bias")  # In JSON, these keys are strings.
+        return msgspec.convert(value, expected_type, str_keys=name == "logit_bias")  # In JSON, these keys are strings.
     except msgspec.ValidationError as error:
         raise RequestError.invalid(name, first_line(error)) from None
 

@@ -46,7 +46,7 @@ class Scanner:
         self.ended = ended
 
     @property
-    def unread(self) -> int:
+    def unread_count(self) -> int:
         return len(self._buffer) - self._position
 
     def peek(self, count: int) -> str:
@@ -75,12 +75,12 @@ class Scanner:
 
     def wait_for(self, pattern: re.Pattern[str]) -> Scan[None]:
         """Wait until the pattern matches what comes next, the text ends, or `MAX_LOOKAHEAD` characters are unread."""
-        while not (self.ended or self.unread >= MAX_LOOKAHEAD or self.match(pattern)):
+        while not (self.ended or self.unread_count >= MAX_LOOKAHEAD or self.match(pattern)):
             yield
 
     def rest(self, emit: Emit) -> Scan[None]:
         while True:
-            emit(self.take(self.unread))
+            emit(self.take(self.unread_count))
             if self.ended:
                 return
             yield
@@ -89,7 +89,7 @@ class Scanner:
         """Emit what comes before the first marker, and leave the marker unread. False if the text ends first."""
         while True:
             found = marker_pattern(markers, self.ended).search(self._buffer, self._position)
-            emit(self.take(found.start() - self._position if found else self.unread))
+            emit(self.take(found.start() - self._position if found else self.unread_count))
             if found and found[0] in markers:
                 return True
             if self.ended:
@@ -126,7 +126,7 @@ class Scanner:
         pieces = []
         while True:
             pieces.append(self.take(self._run_length(characters)))
-            if self.unread or self.ended:
+            if self.unread_count or self.ended:
                 return "".join(pieces)
             yield
 
@@ -142,7 +142,7 @@ class Scanner:
                 if braces.depth == 0:
                     emit(self.take(index + 1 - self._position))
                     return
-            emit(self.take(self.unread))
+            emit(self.take(self.unread_count))
             if self.ended:
                 return
             yield

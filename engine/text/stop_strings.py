@@ -34,7 +34,7 @@ class StopMatcher:
             start, self.found = min(matches)
             self.held = ""
             return text[:start] + (self.found if self._include_stop else "")
-        # Text before `hold_from` is never searched again, so a character averages two calls of `any_starts_with`.
+        # This search looks quadratic, but is linear in the answer: text before `hold_from` is never searched again.
         hold_from = next((start for start in range(len(text)) if self._stops.any_starts_with(text[start:])), len(text))
         if text[hold_from:] in self._stops.sorted:  # This stop string came before `min_tokens`, so it does not count.
             hold_from = len(text)

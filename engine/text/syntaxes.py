@@ -39,7 +39,7 @@ class CallSyntax:
     # What may lie between the markers: one call, or a JSON list of calls. `write` uses the first form.
     forms: tuple[Literal["single", "list"], ...] = ("single",)
     start_is_optional: bool = False  # A call may also begin at `body.opening`, without `start`.
-    whole_answer: bool = False  # A call must be the whole answer, with no text and no other call.
+    call_is_whole_answer: bool = False  # A call must be the whole answer, with no text and no other call.
     short_ids: bool = False  # The template takes only tool-call ids of nine letters and digits.
     # If set, `turn` parses the output, and the fields above serve only to recognise the syntax in a template.
     # THINKING_SYNTAXES must then have an entry under the same key.
@@ -48,7 +48,7 @@ class CallSyntax:
     @property
     def triggers(self) -> tuple[str, ...]:
         """The strings that begin a call in the middle of a text."""
-        if self.whole_answer:
+        if self.call_is_whole_answer:
             return ()
         triggers = [self.start]
         if self.start_is_optional:
@@ -66,7 +66,7 @@ class CallSyntax:
         bodies = [self.body.write(call) for call in calls]
         if self.forms[0] == "list":
             bodies = [f"[{', '.join(bodies)}]"]
-        start = "" if self.whole_answer else self.start
+        start = "" if self.call_is_whole_answer else self.start
         return self.padding.join(f"{start}{self.padding}{body}{self.padding}{self.end}" for body in bodies)
 
 
@@ -143,7 +143,7 @@ CALL_SYNTAXES = {  # The order matters: a template gets the first syntax that ma
         start="<|python_tag|>",
         body=JsonBody(arguments_key="parameters"),
         start_is_optional=True,
-        whole_answer=True,
+        call_is_whole_answer=True,
     ),
 }
 FALLBACK_SYNTAX = "hermes_list"  # For a template that writes no calls. Small models follow this syntax best.

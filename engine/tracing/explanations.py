@@ -6,12 +6,12 @@ from collections import defaultdict
 from chairlift.engine.messages import NO_REQUEST
 from chairlift.engine.tracing.phases import TracedRequest
 from chairlift.engine.tracing.run import EngineRun
-from chairlift.engine.tracing.summary import Figures
+from chairlift.engine.tracing.summary import Statistics
 from chairlift.engine.tracing.trace import Trace
 from chairlift.engine.tracing.waits import Waits
 
 
-def explain_slowest(trace: Trace, requests: list[tuple[EngineRun, TracedRequest]], count: int) -> list[Figures]:
+def explain_slowest(trace: Trace, requests: list[tuple[EngineRun, TracedRequest]], count: int) -> list[Statistics]:
     """Explain the `count` slowest requests, slowest first. Each comes with its run: the log of one engine's life."""
     slowest = heapq.nlargest(count, requests, key=lambda pair: total_seconds(*pair))
     waits = {run: Waits(run) for run in {run for run, _ in slowest}}
@@ -29,7 +29,7 @@ def total_seconds(run: EngineRun, request: TracedRequest) -> float:
     return end - start
 
 
-def explain_request(run: EngineRun, request: TracedRequest, waits: Waits) -> Figures:
+def explain_request(run: EngineRun, request: TracedRequest, waits: Waits) -> Statistics:
     """The request's statistics, with None for any that the log lacks. Its time in each phase adds up to `total_ms`."""
     spans = run.spans(request)
     phases_ms: defaultdict[str, float] = defaultdict(float)
@@ -39,7 +39,7 @@ def explain_request(run: EngineRun, request: TracedRequest, waits: Waits) -> Fig
     return {
         "request": None if request.number == NO_REQUEST else request.number,
         "request_id": request.request_id or None,
-        "key": request.key or None,
+        "key": request.key or None,  # The name of the request's API key.
         "outcome": request.reason,
         "prompt_tokens": request.prompt_tokens or None,
         "cached_tokens": request.cached_tokens or 0,

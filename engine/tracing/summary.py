@@ -16,7 +16,7 @@ from chairlift.engine.tracing.trace import Trace
 
 MAX_FITTED_STEPS = 20_000
 
-Figures = dict[str, Any]
+Statistics = dict[str, Any]
 Steps = NDArray[np.void]
 
 
@@ -28,7 +28,7 @@ def all_steps(trace: Trace) -> Steps:
     return np.concatenate([np.empty(0, STEP), *(run.steps for run in trace.runs)])
 
 
-def summarise(trace: Trace) -> Figures:
+def summarise(trace: Trace) -> Statistics:
     runs = trace.runs
     steps = all_steps(trace)
     requests = [request for _, request in trace.requests]
@@ -47,7 +47,7 @@ def summarise(trace: Trace) -> Figures:
     }
 
 
-def summarise_models(trace: Trace) -> dict[str, Figures]:
+def summarise_models(trace: Trace) -> dict[str, Statistics]:
     """A summary for each model, by name. The result is empty unless the log has several models."""
     models = trace.by_model()
     return {name: summarise(each) for name, each in models.items()} if len(models) > 1 else {}
@@ -63,7 +63,7 @@ def active_seconds(runs: list[EngineRun]) -> float:
     return seconds
 
 
-def throughput_figures(runs: list[EngineRun], requests: list[TracedRequest], output_tokens: int) -> Figures:
+def throughput_figures(runs: list[EngineRun], requests: list[TracedRequest], output_tokens: int) -> Statistics:
     seconds = active_seconds(runs)
     ended = [request for request in requests if request.ended is not None]
     return {
@@ -79,7 +79,7 @@ def throughput_figures(runs: list[EngineRun], requests: list[TracedRequest], out
     }
 
 
-def latency_figures(requests: list[TracedRequest], steps: Steps) -> Figures:
+def latency_figures(requests: list[TracedRequest], steps: Steps) -> Statistics:
     """Time to first token, inter-token latency ("gap"), and the end-to-end latency of complete answers."""
     to_first_token = []
     to_end = []
@@ -99,7 +99,7 @@ def latency_figures(requests: list[TracedRequest], steps: Steps) -> Figures:
     }
 
 
-def batch_figures(runs: list[EngineRun], steps: Steps) -> Figures:
+def batch_figures(runs: list[EngineRun], steps: Steps) -> Statistics:
     """A row, or "slot" in these keys, is one sequence's place in the batch. A slot-step is one row for one step."""
     offered_rows = sum(run.max_rows * len(run.steps) for run in runs)
     used_rows = int(steps["rows"].sum())
@@ -113,7 +113,7 @@ def batch_figures(runs: list[EngineRun], steps: Steps) -> Figures:
     }
 
 
-def cache_figures(runs: list[EngineRun], requests: list[TracedRequest], steps: Steps) -> Figures:
+def cache_figures(runs: list[EngineRun], requests: list[TracedRequest], steps: Steps) -> Statistics:
     peak_shares = [ratio(run.steps["held_slots"].max(initial=0), run.kv_cache_tokens) for run in runs]
     admitted = [request for request in requests if request.cached_tokens is not None]
     cached_tokens = sum(request.cached_tokens or 0 for request in admitted)
@@ -126,7 +126,7 @@ def cache_figures(runs: list[EngineRun], requests: list[TracedRequest], steps: S
     }
 
 
-def idle_figures(runs: list[EngineRun], steps: Steps) -> Figures:
+def idle_figures(runs: list[EngineRun], steps: Steps) -> Statistics:
     busy_share = ratio(steps["seconds"].sum(), sum(run.end - run.start for run in runs))
     decoding = steps[steps["decodes"] > 0]
     gaps = decoding["seconds"] + decoding["idle_seconds"]

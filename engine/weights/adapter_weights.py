@@ -21,13 +21,14 @@ class AdapterWeights:
         self._modules = adapted_modules(Path(folder), base.config)
         unquantized = ReaderConfig("safetensors", {})
         adapter = structs.replace(base, folder=folder, weight_files=[ADAPTER_WEIGHTS], reader=unquantized)
-        reader, no_report = SafetensorsReader(adapter), lambda progress: None
-        self._weights = ShardedWeights(reader, no_report, ranks) if ranks else CheckpointWeights(reader, no_report)
+        reader, on_progress = SafetensorsReader(adapter), lambda _: None  # An adapter's loading shows no progress.
+        self._weights = ShardedWeights(reader, on_progress, ranks) if ranks else CheckpointWeights(reader, on_progress)
 
     def matrices(self, target: LoraTarget, inputs: int) -> tuple[Tensor, Tensor] | None:
         module = self._modules.get(target.module)
         if module is None:
             return None
         a = self._weights.matrix(f"{module.stored_name}.lora_A.weight", module.rank, inputs)
-        b = self._weights.matrix(f"{module.stored_name}.lora_B.weight", sum(target.parts), module.rank, target.parts)
+        row_counts = target.row_counts
+        b = self._weights.matrix(f"{module.stored_name}.lora_B.weight", sum(row_counts), module.rank, row_counts)
         return a.values, target.select(b.values).float() * module.scale

@@ -103,7 +103,7 @@ def adapted_modules(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule
     return modules
 
 
-def adapter_is_no_model(name: str, folder: Path) -> StartError:
+def adapter_as_model_error(name: str, folder: Path) -> StartError:
     """The error for an adapter that was given in place of a model."""
     base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path") or "BASE_MODEL"
     remedy = f"chairlift serve {base} --lora-modules NAME={name}"

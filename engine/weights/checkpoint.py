@@ -13,7 +13,7 @@ from chairlift.engine.model.families import read_config
 from chairlift.engine.model.families.fields import require
 from chairlift.engine.protocol import TaskName
 from chairlift.engine.settings import Settings
-from chairlift.engine.weights.adapters import ADAPTER_CONFIG, adapter_is_no_model
+from chairlift.engine.weights.adapters import ADAPTER_CONFIG, adapter_as_model_error
 from chairlift.engine.weights.checkpoint_formats import ReaderConfig, choose_reader
 from chairlift.engine.weights.generation_config import (
     DefaultOptions,
@@ -85,7 +85,7 @@ def read_checkpoint(model: Path, max_model_len: int | None = None, chat_template
     )
 
 
-def with_operator_defaults(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+def with_generation_flags(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
     """Applies --generation-config and --override-generation-config to the model's own defaults."""
     if settings.generation_config == "vllm":
         checkpoint = replace(checkpoint, default_options={}, unapplied_defaults=[])
@@ -145,7 +145,7 @@ def read_gguf_file(path: Path) -> Checkpoint:
 def read_folder(folder: Path) -> Checkpoint:
     has_config = (folder / "config.json").is_file()
     if (folder / ADAPTER_CONFIG).is_file() and not (has_config and has_safetensors(folder)):
-        raise adapter_is_no_model(str(folder), folder)
+        raise adapter_as_model_error(str(folder), folder)
     if not has_config:
         raise StartError(f"{folder} has no config.json and no GGUF model.")
     config_json = read_json(folder / "config.json")
@@ -158,7 +158,7 @@ def read_folder(folder: Path) -> Checkpoint:
     files = weight_files(folder)
     for name in (TOKENIZER, *files):
         if not (folder / name).is_file():
-            raise StartError(f"{folder} has no {name}. A model is safetensors weights with a {TOKENIZER}, or GGUF.")
+            raise StartError(f"{folder} has no {name}. A model needs a GGUF file, or safetensors and a {TOKENIZER}.")
     with explain_invalid("generation_config.json" if generation_json else "config.json"):
         default_options = read_default_options(defaults_json, config.vocab_size)
         eos_token_ids = configured_eos_token_ids(config_json, generation_json)

@@ -33,7 +33,7 @@ from chairlift.kernels.lora import (
 )
 from chairlift.kernels.weight_format import WeightFormat
 
-GROUP_ROWS = 4  # Rows that are processed at once. Fewer would be no faster: each addition waits for the previous one.
+GROUP_ROWS = 4  # Rows processed at once. Their sums are independent, which hides the latency of each addition.
 PREFETCH_WEIGHTS = 1024  # How many weights ahead to prefetch.
 
 
@@ -86,7 +86,10 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """One thread does all output parts (such as q, k and v), as a vector store may overlap the next part."""
+        """Runs tile number `begin`. Every task gets `begin`, `end` and `part`, but this kernel needs only the first.
+
+        One thread does all of q, k and v, because the last SIMD store of one may overlap the start of the next.
+        """
         tile = tiles + begin * TILE_WORDS
         slot = tile[SLOT]
         low_rank = (scratch, scratch + max_rank, scratch + 2 * max_rank, scratch + 3 * max_rank)

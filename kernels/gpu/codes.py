@@ -61,13 +61,13 @@ def _by_input(low_halves: tl.tensor, high_halves: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _pairs(words: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+def _nibble_pairs(words: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
     """For each run, moves its two nibbles to the bottom of the word's two halves, and keeps the bits of MASK."""
     return _join_runs(words, words >> 4, words >> 8, words >> 12) & (EVERY_HALF * MASK)
 
 
 @jit
-def _halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def _halves_as(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Reads each half of each word as a 16-bit DTYPE, and returns [outputs, inputs]."""
     return _by_input(pairs.to(tl.int16).to(DTYPE, bitcast=True), (pairs >> 16).to(tl.int16).to(DTYPE, bitcast=True))
 
@@ -76,34 +76,34 @@ def _halves(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def consecutive_levels(words: tl.tensor, high_bits: tl.tensor, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Returns the unscaled weights, code + lowest level, as 16-bit floats.
 
-    With m mantissa bits, floats just above 2**m are 1 apart. So writing a code into the low bits of 2**mantissa gives
-    2**mantissa + code, and one subtraction gives the level.
+    With m mantissa bits, floats just above 2**m are 1 apart. So writing a code into the low bits of the float 2**m
+    gives 2**m + code, and one subtraction gives the level.
     """
     mantissa: tl.constexpr = DTYPE.fp_mantissa_width
-    pairs = _pairs(words, 0xF) | EVERY_HALF * ((DTYPE.exponent_bias + mantissa) << mantissa)
+    pairs = _nibble_pairs(words, 0xF) | EVERY_HALF * ((DTYPE.exponent_bias + mantissa) << mantissa)
     if SHAPE.bits > 4:
         high_words = _unfold(high_bits, SHAPE.bits - 4)
-        pairs |= _pairs(high_words, 2 ** (SHAPE.bits - 4) - 1) << 4
-    return _halves(pairs, DTYPE) - (2.0**mantissa - SHAPE.lowest_level)
+        pairs |= _nibble_pairs(high_words, 2 ** (SHAPE.bits - 4) - 1) << 4
+    return _halves_as(pairs, DTYPE) - (2.0**mantissa - SHAPE.lowest_level)
 
 
 @jit
 def float4_levels(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Moves FP4's sign, exponent and mantissa into a 16-bit float. The last factor corrects the exponent's bias."""
-    magnitudes = _pairs(words, 0b0111) << (DTYPE.fp_mantissa_width - 1)
-    signs = _pairs(words, 0b1000) << 12
-    return _halves(signs | magnitudes, DTYPE) * 2.0**DTYPE.exponent_bias
+    magnitudes = _nibble_pairs(words, 0b0111) << (DTYPE.fp_mantissa_width - 1)
+    signs = _nibble_pairs(words, 0b1000) << 12
+    return _halves_as(signs | magnitudes, DTYPE) * 2.0**DTYPE.exponent_bias
 
 
 @jit
 def table_levels(words: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """Looks up each code's int8 level in the format's table, whose 16 bytes are held in two int64 constants."""
-    code = _halves(_pairs(words, 0xF), tl.int16).to(tl.int32)
+    code = _halves_as(_nibble_pairs(words, 0xF), tl.int16).to(tl.int32)
     return (tl.where(code < 8, SHAPE.low_table, SHAPE.high_table) >> (code & 7) * 8).to(tl.int8)
 
 
 @jit
-def _in_place(words: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+def _unshifted_nibbles(words: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
     """For each run, keeps the bits of MASK in that run's nibble, without shifting them down."""
     return _join_runs(words & MASK, words & (MASK << 4), words & (MASK << 8), words & (MASK << 12))
 
@@ -116,13 +116,13 @@ def as_subnormals(words: tl.tensor, high_bits: tl.tensor, SHAPE: tl.constexpr) -
     shifted down, so each is too large by a factor of 16 for every nibble below it. `lift` divides the activations by
     the same factors.
     """
-    low_halves = _in_place(words, 0x0F)
-    high_halves = _in_place(words >> 12, 0xF0)  # A shift by 16 would cost the lowest nibble two instructions.
+    low_halves = _unshifted_nibbles(words, 0x0F)
+    high_halves = _unshifted_nibbles(words >> 12, 0xF0)  # A shift by 16 would cost the lowest nibble two instructions.
     if SHAPE.bits > 4:
         high_words = _unfold(high_bits, SHAPE.bits - 4)
         high_mask: tl.constexpr = 2**SHAPE.bits - 16
-        low_halves |= _in_place(high_words << 4, high_mask)
-        high_halves |= _in_place(high_words >> 8, high_mask << 4)
+        low_halves |= _unshifted_nibbles(high_words << 4, high_mask)
+        high_halves |= _unshifted_nibbles(high_words >> 8, high_mask << 4)
     return _by_input(low_halves, high_halves).to(tl.float32, bitcast=True)
 
 

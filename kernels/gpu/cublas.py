@@ -1,6 +1,6 @@
 """Projections through cuBLAS: of dense weights for two or more rows (tokens), and of quantized weights for many.
 
-The kernel of `matmul.py` dequantizes a matrix again for each tile, the few rows that it multiplies at once. For a long
+The kernel of `matmul.py` multiplies a few rows at a time, and dequantizes the matrix again each time. For a long
 prompt it is less work to dequantize the matrix once, into a temporary. There is room for that temporary, because the
 KV cache is sized from the memory that is left after the largest step has been captured in a CUDA graph.
 """

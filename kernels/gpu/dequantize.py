@@ -56,7 +56,7 @@ class MatrixShape:
     row_length: int  # Elements in a row of `Matrix.weight`.
     group: int  # Inputs that share a scale.
     has_minimums: bool
-    # How to get a weight's level. "stored": the weight is no code, and is its own level. "consecutive": the code is an
+    # How to get a weight's level. "stored": the weight is stored as its own level. "consecutive": the code is an
     # integer counted from `lowest_level`. "float4": the code is an FP4 number. "table": the code indexes a table.
     levels: str
     lowest_level: int
@@ -129,19 +129,19 @@ def narrow_to(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
 @jit
 def load_tile(matrix: Matrix, output: tl.tensor, k: tl.tensor, start: tl.tensor, SHAPE: tl.constexpr) -> WeightTile:
     """Loads the rows `output` at the consecutive inputs `k`, which begin at `start`. Inputs past the end are zero."""
-    row = output[:, None] * SHAPE.row_length
+    row_offset = output[:, None] * SHAPE.row_length
     if SHAPE.levels == "stored":
-        place = k
+        column = k
     else:
         word = start // codes.WORD_INPUTS + tl.arange(0, k.shape[1] // codes.WORD_INPUTS)
         # Limit a thread to four consecutive words, so that it loads the high bits and the low bits of the same codes.
-        place = tl.max_contiguous(word, 4)[None, :]
-    stored = tl.load(matrix.weight + row + place, place < SHAPE.row_length, 0.0)
+        column = tl.max_contiguous(word, 4)[None, :]
+    stored = tl.load(matrix.weight + row_offset + column, column < SHAPE.row_length, 0.0)
     high_bits = stored
     scales = stored
     minimums = stored
     if matrix.high_bits is not None:
-        high_bits = tl.load(matrix.high_bits + row + place, place < SHAPE.row_length, 0)
+        high_bits = tl.load(matrix.high_bits + row_offset + column, column < SHAPE.row_length, 0)
     if SHAPE.bits < 4:
         stored = codes.as_nibbles(stored, high_bits, SHAPE)
     if matrix.scales is not None:
@@ -157,10 +157,10 @@ def _load_scales(
 ) -> tl.tensor:
     """Loads the scales for COUNT inputs from `start` on. If the format has minimums, each follows its scale."""
     groups: tl.constexpr = (COUNT + SHAPE.group - 1) // SHAPE.group
-    width: tl.constexpr = 2 if SHAPE.has_minimums else 1
-    row_length: tl.constexpr = (SHAPE.inputs + SHAPE.group - 1) // SHAPE.group * width
-    place = start // SHAPE.group * width + tl.arange(0, groups * width)[None, :]
-    return tl.load(matrix.scales + output[:, None] * row_length + place, place < row_length, 0.0)
+    floats_per_group: tl.constexpr = 2 if SHAPE.has_minimums else 1
+    row_length: tl.constexpr = (SHAPE.inputs + SHAPE.group - 1) // SHAPE.group * floats_per_group
+    column = start // SHAPE.group * floats_per_group + tl.arange(0, groups * floats_per_group)[None, :]
+    return tl.load(matrix.scales + output[:, None] * row_length + column, column < row_length, 0.0)
 
 
 @jit

@@ -11,10 +11,10 @@ from chairlift.kernels.interface import Batch, Linear, Rows
 
 
 @jit
-def _embed(matrix: Matrix, tokens: Table, live: tl.tensor, out: tl.tensor, SHAPE: tl.constexpr) -> None:
+def _embed(matrix: Matrix, token_table: Table, live: tl.tensor, out: tl.tensor, SHAPE: tl.constexpr) -> None:
     token = tl.program_id(0)
     if token < tl.load(live):
-        token_id = tl.load(row_of(tokens, token) + tl.load(tokens.positions + token))
+        token_id = tl.load(row_of(token_table, token) + tl.load(token_table.positions + token))
         output = tl.full((1,), token_id, tl.int64)  # The table is a `Linear` with one output for each token id.
         values = load_weights(matrix, output, tl.program_id(1) * COLUMNS, COLUMNS, SHAPE, tl.float32)
         column = own_columns()[None, :]
@@ -25,7 +25,7 @@ def embed(table: Linear, batch: Batch, out: Rows) -> None:
     rows, width = out.data.shape
     _embed[rows, cdiv(width, COLUMNS.value)](
         matrix=Matrix.of(table),
-        tokens=Table.of(batch.token_table, batch),
+        token_table=Table.of(batch.token_table, batch),
         live=out.live,
         out=out.data,
         SHAPE=MatrixShape.of(table),

@@ -34,11 +34,13 @@ def _add_layer_norm(
     if row < tl.load(live):
         column = tl.arange(0, PADDED_WIDTH)
         inside = column < WIDTH
-        place = row * WIDTH + column
-        total = tl.load(x + place, inside, 0.0).to(tl.float32) + tl.load(update + place, inside, 0.0)
+        offsets = row * WIDTH + column
+        total = tl.load(x + offsets, inside, 0.0).to(tl.float32) + tl.load(update + offsets, inside, 0.0)
         centred = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
         scale = tl.rsqrt(tl.sum(centred * centred) / WIDTH + epsilon)
-        tl.store(x + place, centred * scale * tl.load(weight + column, inside) + tl.load(bias + column, inside), inside)
+        tl.store(
+            x + offsets, centred * scale * tl.load(weight + column, inside) + tl.load(bias + column, inside), inside
+        )
 
 
 def add_layer_norm(x: Rows, update: Rows, norm: LayerNorm) -> None:
@@ -77,8 +79,8 @@ def _attend_bidirectional(
     out: tl.tensor,
     score_scale: tl.tensor,
     WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED_SIZE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_HEAD_SIZE: tl.constexpr,
     PADDED_RUNS: tl.constexpr,
 ) -> None:
     """Computes one head for one tile of queries. A run is one prompt's tokens. Tiles are numbered across all runs."""
@@ -89,26 +91,28 @@ def _attend_bidirectional(
         first_token = tl.load(runs + 2 * run)
         length = tl.load(runs + 2 * run + 1)
         index_in_tile = tl.arange(0, TILE)
-        k = tl.arange(0, PADDED_SIZE)[None, :]
-        column = tl.program_id(1) * SIZE + k
+        dim = tl.arange(0, PADDED_HEAD_SIZE)[None, :]
+        column = tl.program_id(1) * HEAD_SIZE + dim
         query = first_query + index_in_tile[:, None]
-        is_query = (query < length) & (k < SIZE)
+        is_query = (query < length) & (dim < HEAD_SIZE)
         queries = tl.load(qkv + (first_token + query) * (3 * WIDTH) + column, is_query, 0.0)
-        sums, peaks, totals = empty_softmax(TILE, PADDED_SIZE)  # Weighted values, top scores, total weights.
+        weighted_values, max_scores, weight_sums = empty_softmax(TILE, PADDED_HEAD_SIZE)
         for start in range(0, length, TILE):
             key = start + index_in_tile
-            is_key = (key[:, None] < length) & (k < SIZE)
-            keys = qkv + (first_token + key[:, None]) * (3 * WIDTH) + WIDTH + column
-            scores = tl.dot(queries, tl.trans(tl.load(keys, is_key, 0.0)), input_precision="ieee")
+            is_key = (key[:, None] < length) & (dim < HEAD_SIZE)
+            key_pointers = qkv + (first_token + key[:, None]) * (3 * WIDTH) + WIDTH + column
+            scores = tl.dot(queries, tl.trans(tl.load(key_pointers, is_key, 0.0)), input_precision="ieee")
             scores = tl.where(key[None, :] < length, scores * score_scale, -math.inf)
-            new_peaks = tl.maximum(peaks, tl.max(scores, 1))
-            weights = tl.exp2(scores - new_peaks[:, None])
-            decay = tl.exp2(peaks - new_peaks)
-            totals = totals * decay + tl.sum(weights, 1)
-            peaks = new_peaks
-            values = tl.load(keys + WIDTH, is_key, 0.0)
-            sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
-        tl.store(out + (first_token + query) * WIDTH + column, sums / totals[:, None], is_query)
+            new_max_scores = tl.maximum(max_scores, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_max_scores[:, None])
+            decay = tl.exp2(max_scores - new_max_scores)
+            weight_sums = weight_sums * decay + tl.sum(weights, 1)
+            max_scores = new_max_scores
+            values = tl.load(key_pointers + WIDTH, is_key, 0.0)
+            weighted_values = tl.dot(
+                weights.to(values.dtype), values, weighted_values * decay[:, None], input_precision="ieee"
+            )
+        tl.store(out + (first_token + query) * WIDTH + column, weighted_values / weight_sums[:, None], is_query)
 
 
 def attend_bidirectional(qkv: Rows, heads: Heads, runs: Rows, out: Rows) -> None:
@@ -121,8 +125,8 @@ def attend_bidirectional(qkv: Rows, heads: Heads, runs: Rows, out: Rows) -> None
         out=out.data,
         score_scale=TO_BASE_2.value * heads.score_scale,
         WIDTH=width,
-        SIZE=heads.size,
-        PADDED_SIZE=max(SMALLEST_DOT, next_power_of_2(heads.size)),
+        HEAD_SIZE=heads.size,
+        PADDED_HEAD_SIZE=max(SMALLEST_DOT, next_power_of_2(heads.size)),
         PADDED_RUNS=next_power_of_2(len(runs.data)),
         num_stages=2,
         maxnreg=MAX_REGISTERS,

@@ -63,11 +63,11 @@ def _list_chunks(chunks: Chunks, floor: tl.tensor) -> tl.tensor:
 
 @jit
 def _load_listed(
-    distribution: Distribution, chunks: Chunks, start: tl.tensor, listed: tl.tensor, VOCABULARY: tl.constexpr
+    distribution: Distribution, chunks: Chunks, start: tl.tensor, listed_count: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
     """Returns the indices and weights of the listed chunks from `start` on. Past the list's end, weights are zero."""
-    place = start + tl.arange(0, CHUNKS_AT_ONCE)
-    chunk = tl.load(chunks.listed + place, place < listed, chunks.peaks.shape[0])
+    index = start + tl.arange(0, CHUNKS_AT_ONCE)
+    chunk = tl.load(chunks.listed + index, index < listed_count, chunks.peaks.shape[0])
     return chunk, weights_of(load_chunk(distribution.logits, chunk[:, None], VOCABULARY), distribution)
 
 
@@ -82,20 +82,22 @@ def _bound_by_peaks(peaks: tl.tensor, count: tl.tensor, mass: tl.tensor) -> tl.t
     for _ in range(BOUND_STEPS):
         middle = (low + high) // 2
         kept = peaks >= _as_weight(middle)
-        enough = (tl.sum(tl.where(kept, 1.0, 0.0)) >= count) & (tl.sum(tl.where(kept, peaks, 0.0)) >= mass)
-        low = tl.where(enough, middle, low)
-        high = tl.where(enough, high, middle)
+        is_enough = (tl.sum(tl.where(kept, 1.0, 0.0)) >= count) & (tl.sum(tl.where(kept, peaks, 0.0)) >= mass)
+        low = tl.where(is_enough, middle, low)
+        high = tl.where(is_enough, high, middle)
     return low
 
 
 @jit
-def _measure(distribution: Distribution, chunks: Chunks, floors: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
+def _measure_floors(
+    distribution: Distribution, chunks: Chunks, floors: tl.tensor, VOCABULARY: tl.constexpr
+) -> tl.tensor:
     """The number of tokens and the mass that each of these floors keeps, in one pass."""
     counts = tl.zeros((PIVOTS, CHUNKS_AT_ONCE, CHUNK), tl.float32)
     masses = tl.zeros_like(counts)
-    listed = _list_chunks(chunks, tl.min(floors))
-    for start in tl.range(0, listed, CHUNKS_AT_ONCE, num_stages=3):
-        _, weights = _load_listed(distribution, chunks, start, listed, VOCABULARY)
+    listed_count = _list_chunks(chunks, tl.min(floors))
+    for start in tl.range(0, listed_count, CHUNKS_AT_ONCE, num_stages=3):
+        _, weights = _load_listed(distribution, chunks, start, listed_count, VOCABULARY)
         kept = weights[None, :, :] >= floors[:, None, None]
         counts += tl.where(kept, 1.0, 0.0)
         masses += tl.where(kept, weights[None, :, :], 0.0)
@@ -111,7 +113,7 @@ def _raise_floor(
     mass: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor that keeps at least `count` tokens and `mass`, and the mass that it keeps.
+    """Returns the highest floor that keeps at least `count` tokens and `mass`. Also returns that floor's mass.
 
     The search narrows the range from `low`, a floor that keeps enough, to `high`, a floor that does not.
     The first pass measures `low` itself.
@@ -125,13 +127,13 @@ def _raise_floor(
     while (high - low > first_pivot) & (low_count - high_count > 1):
         pivot_numbers = first_pivot + tl.arange(0, PIVOTS)
         pivots = tl.minimum(low + tl.cdiv(high - low, first_pivot + PIVOTS) * pivot_numbers, high - 1)
-        kept_count, kept_mass = _measure(distribution, chunks, _as_weight(pivots), VOCABULARY)
-        enough = (pivots == low) | ((kept_count >= count) & (kept_mass >= mass))
-        low = tl.max(tl.where(enough, pivots, low))
-        low_count = tl.min(tl.where(enough, kept_count, low_count))
-        low_mass = tl.min(tl.where(enough, kept_mass, low_mass))
-        high = tl.min(tl.where(enough, high, pivots))
-        high_count = tl.max(tl.where(enough, high_count, kept_count))
+        kept_count, kept_mass = _measure_floors(distribution, chunks, _as_weight(pivots), VOCABULARY)
+        is_enough = (pivots == low) | ((kept_count >= count) & (kept_mass >= mass))
+        low = tl.max(tl.where(is_enough, pivots, low))
+        low_count = tl.min(tl.where(is_enough, kept_count, low_count))
+        low_mass = tl.min(tl.where(is_enough, kept_mass, low_mass))
+        high = tl.min(tl.where(is_enough, high, pivots))
+        high_count = tl.max(tl.where(is_enough, high_count, kept_count))
         first_pivot = 1
     return _as_weight(low), low_mass
 
@@ -139,9 +141,9 @@ def _raise_floor(
 @jit
 def _kept_masses(distribution: Distribution, chunks: Chunks, floor: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
     padded_chunks: tl.constexpr = chunks.peaks.shape[0]
-    listed = _list_chunks(chunks, floor)
-    for start in tl.range(0, listed, CHUNKS_AT_ONCE, num_stages=3):
-        chunk, weights = _load_listed(distribution, chunks, start, listed, VOCABULARY)
+    listed_count = _list_chunks(chunks, floor)
+    for start in tl.range(0, listed_count, CHUNKS_AT_ONCE, num_stages=3):
+        chunk, weights = _load_listed(distribution, chunks, start, listed_count, VOCABULARY)
         tl.store(chunks.masses + chunk, tl.sum(tl.where(weights >= floor, weights, 0.0), 1), chunk < padded_chunks)
     tl.debug_barrier()
     return tl.load(chunks.masses + tl.arange(0, padded_chunks), chunks.peaks >= floor, 0.0)

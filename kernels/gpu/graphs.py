@@ -25,7 +25,7 @@ class GraphRecorder:
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream), collector_paused():
+        with torch.cuda.stream(self._stream), gc_paused():
             operations()
             graph.capture_begin(self._pool)
             try:
@@ -41,7 +41,7 @@ class GraphRecorder:
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pauses the garbage collector, because destroying an old graph or event would invalidate a running capture."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -39,5 +39,5 @@ def find_tile(sizes: tl.tensor, tile: tl.tensor, TILE_SIZE: tl.constexpr) -> tl.
     number past the last tile, the returned group is the length of `sizes`.
     """
     tiles = tl.cdiv(sizes, TILE_SIZE)
-    before = tl.cumsum(tiles, 0) <= tile
-    return tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * TILE_SIZE
+    ends_before_tile = tl.cumsum(tiles, 0) <= tile
+    return tl.sum(ends_before_tile.to(tl.int32)), (tile - tl.sum(tl.where(ends_before_tile, tiles, 0))) * TILE_SIZE

@@ -106,7 +106,7 @@ class GpuKernels:
         )
 
     def describe(self) -> str:
-        return f"Triton for sm_{self.chip.capability}, {WeightFormat.of(self.dtype).name} products"
+        return f"Triton for sm_{self.chip.capability}, {WeightFormat.of(self.dtype).name} matrix multiplications"
 
     def caches(self, blocks: int, layers: Sequence[CacheBlock]) -> list[Tensor]:
         return [self.device.zeros((blocks, *layer.shape), layer.dtype) for layer in layers]
@@ -118,10 +118,11 @@ class GpuKernels:
         return CacheBlock((block_floats(rule),), torch.float32)
 
     def span_tokens(self, heads: Heads) -> int:
+        """The most tokens in a span: the consecutive tokens of one sequence that attention takes as one work item."""
         return self.tiles.prefill(heads).queries // heads.group
 
     def buckets(self, max_batch_tokens: int) -> list[int]:
-        """The CUDA graphs' batch sizes double up to NEARLY_FREE_ROWS, then grow by that or an eighth, if larger."""
+        """The CUDA graphs' batch sizes. They double up to NEARLY_FREE_ROWS, then grow by at least that many rows."""
         sizes = [1]
         while sizes[-1] < max_batch_tokens:
             size = sizes[-1]
@@ -140,7 +141,7 @@ class GpuKernels:
         return replay
 
     def progress(self) -> int:
-        """Changes while Triton's interpreter works, to show it has not hung. It is 0 on a GPU: replays do not block."""
+        """Only Triton's interpreter blocks in a replay, so only there must a changing number show that it is alive."""
         return 0 if self._graphs else time.process_time_ns() // 10**8
 
     def limit_threads(self, limit: Callable[[], int]) -> None:
@@ -183,7 +184,7 @@ class GpuKernels:
         gated_delta_rule(qkv, rates, rule, batch, cache, out)
 
     def call(self, function: Callable[[], object]) -> None:
-        function()
+        function()  # Under `record`, the CUDA graph captures whatever kernels the function launches.
 
     def add_norm_project(
         self, residual: Rows, update: Rows, total: Rows, norm: Norm, linear: Linear, out: Rows
@@ -202,10 +203,10 @@ class GpuKernels:
 
     def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
         launches = self.attention_launches(heads, batch)
-        views = AttentionPlan.of(plan, launches)
-        if batch.has_prompts and launches.max_long_spans:  # A span is consecutive tokens of one sequence.
-            prefill.attend_prefill(launches, views, qkv, cache, out)
-        decode.attend_decodes(launches, views, qkv, cache, out)
+        plan_views = AttentionPlan.of(plan, launches)
+        if batch.has_prompts and launches.max_long_spans:  # Spans that are too long for the decode kernel.
+            prefill.attend_prefill(launches, plan_views, qkv, cache, out)
+        decode.attend_decodes(launches, plan_views, qkv, cache, out)
 
     def rotate_and_attend(
         self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, plan: Tensor, cache: Tensor, out: Rows

@@ -37,14 +37,14 @@ def _shrink_lora(
     x: tl.tensor,
     shrink: tl.tensor,
     ranks: tl.tensor,
-    reduced: tl.tensor,
+    low_rank: tl.tensor,
     X_STRIDE: tl.constexpr,
     INPUTS: tl.constexpr,
     PARTS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, the panels of all parts, splits). Writes A(x) to `reduced`: [rows, splits, parts, rank]."""
+    """The grid is (tiles, the panels of all parts, splits). Writes A(x) to `low_rank`: [rows, splits, parts, rank]."""
     if tl.program_id(0) < tl.load(tile_count):
         slot, rows, present = _read_tile(tiles)
         first_rank = tl.program_id(1) * PANEL
@@ -58,14 +58,14 @@ def _shrink_lora(
                 values = tl.load(x + rows * X_STRIDE + k[None, :], present & (k < INPUTS)[None, :], 0.0)
                 weights = tl.load(panel + k[:, None] * PANEL, (k < INPUTS)[:, None], 0.0)
                 sums = tl.dot(values, weights, sums, input_precision="ieee")
-            tl.store(reduced + (rows * SPLITS + split) * PARTS * MAX_RANK + first_rank + rank_in_panel, sums, present)
+            tl.store(low_rank + (rows * SPLITS + split) * PARTS * MAX_RANK + first_rank + rank_in_panel, sums, present)
 
 
 @jit
 def _expand_lora(
     tiles: tl.tensor,
     tile_count: tl.tensor,
-    reduced: tl.tensor,
+    low_rank: tl.tensor,
     expand: tl.tensor,
     ranks: tl.tensor,
     parts: tl.tensor,
@@ -80,25 +80,25 @@ def _expand_lora(
     if tl.program_id(0) < tl.load(tile_count):
         slot, rows, present = _read_tile(tiles)
         part = tl.program_id(1)
-        bounds = parts + part * layout.PART_WORDS
-        width = tl.load(bounds + layout.WIDTH)
+        part_entry = parts + part * layout.PART_WORDS
+        width = tl.load(part_entry + layout.WIDTH)
         rank = tl.load(ranks + slot * PARTS + part)
         if rank > 0 and tl.program_id(2) * COLUMNS < width:
             column = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-            panel = slot * PANELS + tl.load(bounds + layout.FIRST_PANEL) + column // PANEL
-            b_columns = expand + panel * MAX_RANK * PANEL + column % PANEL
+            panel = slot * PANELS + tl.load(part_entry + layout.FIRST_PANEL) + column // PANEL
+            b_pointers = expand + panel * MAX_RANK * PANEL + column % PANEL
             sums = tl.zeros((TILE_ROWS, COLUMNS), tl.float32)
             for start in range(0, rank, PANEL):
                 k = start + tl.arange(0, PANEL)
                 values = tl.zeros((TILE_ROWS, PANEL), tl.float32)
                 for split in tl.static_range(SPLITS):
-                    split_sums = reduced + ((rows * SPLITS + split) * PARTS + part) * MAX_RANK
-                    values += tl.load(split_sums + k[None, :], present, 0.0)
-                weights = tl.load(b_columns + k[:, None] * PANEL, column < width, 0.0)
+                    split_pointers = low_rank + ((rows * SPLITS + split) * PARTS + part) * MAX_RANK
+                    values += tl.load(split_pointers + k[None, :], present, 0.0)
+                weights = tl.load(b_pointers + k[:, None] * PANEL, column < width, 0.0)
                 sums = tl.dot(values.to(weights.dtype), weights, sums, input_precision="ieee")
-            place = out + rows * OUT_STRIDE + tl.load(bounds + layout.FIRST_COLUMN) + column
+            out_pointers = out + rows * OUT_STRIDE + tl.load(part_entry + layout.FIRST_COLUMN) + column
             inside = present & (column < width)
-            tl.store(place, tl.load(place, inside, 0.0).to(tl.float32) + sums, inside)
+            tl.store(out_pointers, tl.load(out_pointers, inside, 0.0).to(tl.float32) + sums, inside)
 
 
 def add_lora(x: Rows, lora: Lora, tiles: LoraTiles, out: Rows) -> None:
@@ -106,12 +106,12 @@ def add_lora(x: Rows, lora: Lora, tiles: LoraTiles, out: Rows) -> None:
     _, panels, max_rank, _ = lora.expand.shape
     parts = len(lora.widths)
     splits = min(MAX_SPLITS, cdiv(inputs, DEPTH.value)) if rows <= MAX_SPLIT_ROWS else 1
-    reduced = torch.empty((rows, splits, parts, max_rank), dtype=torch.float32, device=x.data.device)
+    low_rank = torch.empty((rows, splits, parts, max_rank), dtype=torch.float32, device=x.data.device)
     shared_arguments = {
         "tiles": tiles.table,
         "tile_count": tiles.count,
         "ranks": lora.ranks,
-        "reduced": reduced,
+        "low_rank": low_rank,
         "PARTS": parts,
         "MAX_RANK": max_rank,
         "SPLITS": splits,

@@ -28,7 +28,7 @@ class ProductLoop:
     inputs: int  # How many inputs one program covers: a multiple of `depth`, which may reach past the matrix's end.
     depth: int  # How many inputs one pass of the loop covers.
     splits: int  # How many warps share the inputs of one pass.
-    waits: bool  # Whether to wait for each product before dequantizing the next weights. See `has_wgmma_race`.
+    must_wait: bool  # Whether to wait for each product before dequantizing the next weights. See `has_wgmma_race`.
 
 
 def tile_arguments(
@@ -43,7 +43,7 @@ def tile_arguments(
         depth=depth,
         splits=tiles.splits,
         # Dense weights cannot race, because `wgmma` reads them from shared memory and not from registers.
-        waits=linear.scales is not None and has_wgmma_race(chip.capability),
+        must_wait=linear.scales is not None and has_wgmma_race(chip.capability),
     )
     return {
         "SHAPE": MatrixShape.of(linear),
@@ -69,7 +69,7 @@ def _add_product(sums: tl.tensor, weights: tl.tensor, x: tl.tensor, LOOP: tl.con
         sums = tl.dot(weights, tl.trans(x), sums, input_precision="ieee")
         # This no-op copy forces a wait: Triton cannot see into inline assembly, so it lets the asynchronous product
         # finish first. The assembler then removes the copy, and only the wait remains.
-        if LOOP.waits:
+        if LOOP.must_wait:
             sums = tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
     else:
         x_splits = tl.permute(_split_inputs(x, sums.shape[0]), (0, 2, 1))
@@ -89,7 +89,7 @@ def _finish(sums: tl.tensor, matrix: Matrix, output: tl.tensor) -> tl.tensor:
 
 @jit
 def multiply_tile(
-    rows: tl.tensor,
+    row_pointers: tl.tensor,
     present: tl.tensor,
     matrix: Matrix,
     output: tl.tensor,
@@ -99,18 +99,18 @@ def multiply_tile(
 ) -> tl.tensor:
     """Computes the projection's outputs with the indices `output`, as [outputs, rows].
 
-    `rows` holds a pointer to each row of activations, and `present` says which of those rows exist.
+    `row_pointers` point to the rows of activations, and `present` says which of those rows exist.
     """
     splits: tl.constexpr = LOOP.splits
     if splits == 1:
-        sums = tl.zeros((output.shape[0], rows.shape[0]), tl.float32)
+        sums = tl.zeros((output.shape[0], row_pointers.shape[0]), tl.float32)
     else:
-        sums = tl.zeros((splits, output.shape[0], rows.shape[0]), tl.float32)
+        sums = tl.zeros((splits, output.shape[0], row_pointers.shape[0]), tl.float32)
     up_sums = tl.zeros_like(sums)
     for offset in range(0, LOOP.inputs, LOOP.depth):
         start = first_input + offset
         k = start + tl.arange(0, LOOP.depth)[None, :]
-        x = tl.load(rows[:, None] + k, present[:, None] & (k < SHAPE.inputs), 0.0)
+        x = tl.load(row_pointers[:, None] + k, present[:, None] & (k < SHAPE.inputs), 0.0)
         sums = _add_product(sums, load_weights(matrix, output, start, LOOP.depth, SHAPE, x.dtype), x, LOOP)
         if SHAPE.activation:
             up_weights = load_weights(matrix, SHAPE.outputs + output, start, LOOP.depth, SHAPE, x.dtype)

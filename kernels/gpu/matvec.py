@@ -27,7 +27,7 @@ class RowTiles(NamedTuple):
     columns: int  # Outputs that one program computes.
     depth: int  # Inputs in one pass of the loop.
     piece: int  # Inputs whose products one thread sums before it scales them.
-    read: int  # Consecutive activations that one thread loads.
+    activations_per_load: int  # For each thread.
 
 
 def row_tiles(linear: Linear, chip: Chip) -> RowTiles:
@@ -40,15 +40,15 @@ def row_tiles(linear: Linear, chip: Chip) -> RowTiles:
         piece = min(MAX_PIECE_INPUTS, weight_format.group // 2)
         # Four float32 values of the residual stream fill one load. A wider read would not help, because activations
         # pass through shared memory anyway.
-        read = 4
+        activations_per_load = 4
     else:
         depth = min(1024, next_power_of_2(linear.inputs))
         tile_weights = 8192
-        piece = read = math.gcd(depth, LOAD_WIDTH.value)
+        piece = activations_per_load = math.gcd(depth, LOAD_WIDTH.value)
     max_columns = tile_weights // depth // (2 if linear.gate_activation else 1)
     min_programs = 2 * chip.multiprocessors
     columns = min(max_columns, max(WARPS, next_power_of_2(cdiv(linear.outputs, min_programs))))
-    return RowTiles(columns=columns, depth=depth, piece=piece, read=read)
+    return RowTiles(columns=columns, depth=depth, piece=piece, activations_per_load=activations_per_load)
 
 
 class AddNorm(NamedTuple):
@@ -123,7 +123,7 @@ def _project_row(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     PIECE: tl.constexpr,
-    ACTIVATIONS_READ: tl.constexpr,
+    ACTIVATIONS_PER_LOAD: tl.constexpr,
 ) -> None:
     """The norm's 1 / RMS is a factor of every output, so each program computes it in the loop and applies it last."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -132,7 +132,7 @@ def _project_row(
     up_sums = tl.zeros((COLUMNS, DEPTH // PIECE), tl.float32)
     squares = tl.zeros((1, DEPTH), tl.float32)
     for start in range(0, SHAPE.inputs, DEPTH):
-        k = start + tl.max_contiguous(tl.arange(0, DEPTH), ACTIVATIONS_READ)[None, :]
+        k = start + tl.max_contiguous(tl.arange(0, DEPTH), ACTIVATIONS_PER_LOAD)[None, :]
         inside = k < SHAPE.inputs
         # Start all loads before the first barrier, so that they overlap. The activations are loaded first, because
         # otherwise Triton would move the weights between threads.
@@ -174,7 +174,7 @@ def project_row(x: Rows, linear: Linear, out: Rows, chip: Chip, norm: AddNorm | 
         COLUMNS=tiles.columns,
         DEPTH=tiles.depth,
         PIECE=tiles.piece,
-        ACTIVATIONS_READ=tiles.read,
+        ACTIVATIONS_PER_LOAD=tiles.activations_per_load,
         num_warps=WARPS,
         maxnreg=MAX_REGISTERS,
     )

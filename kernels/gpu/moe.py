@@ -50,34 +50,36 @@ def _route(
     live: tl.tensor,  # Points to the number of rows in use. Later rows are padding.
     routing: Routing,
     STRIDE: tl.constexpr,
-    SHAPE: tl.constexpr,
+    ROUTER: tl.constexpr,
 ) -> None:
     """Takes the softmax and then the top-k of one row's scores, and adds the row's pairs to their experts' lists."""
     row = tl.program_id(0)
     if row < tl.load(live):
-        expert = tl.arange(0, SHAPE.padded_routed)
-        scores = tl.load(all_scores + row * STRIDE + expert, expert < SHAPE.routed, -math.inf)
+        expert = tl.arange(0, ROUTER.padded_routed)
+        scores = tl.load(all_scores + row * STRIDE + expert, expert < ROUTER.routed, -math.inf)
         exps = tl.exp(scores - tl.max(scores))
         total = tl.sum(exps)
-        exps = tl.where(exps > 0, exps, 0.0)  # A row of NaN must still choose different experts.
+        exps = tl.where(exps > 0, exps, 0.0)  # NaN becomes 0, or else the loop could choose one expert twice.
 
-        slot = tl.arange(0, SHAPE.padded_pairs)
-        chosen = slot + (SHAPE.routed - SHAPE.top_k)  # The shared experts' numbers. The loop fills in the first top_k.
+        slot = tl.arange(0, ROUTER.padded_pairs)
+        chosen = slot + (
+            ROUTER.routed - ROUTER.top_k
+        )  # The shared experts' numbers. The loop fills in the first top_k.
         weights = tl.zeros(slot.shape, tl.float32)
-        for choice in range(SHAPE.top_k):
+        for choice in range(ROUTER.top_k):
             best_exp, best = tl.max(exps, 0, return_indices=True)
             chosen = tl.where(slot == choice, best, chosen)
             weights = tl.where(slot == choice, best_exp, weights)
             exps = tl.where(expert == best, -1.0, exps)
-        weights /= tl.sum(weights) if SHAPE.normalised else total
+        weights /= tl.sum(weights) if ROUTER.normalised else total
         if scales is not None:
-            weights *= tl.load(scales + chosen, slot < SHAPE.top_k, 0.0)
-        if SHAPE.pairs_per_row > SHAPE.top_k:
-            shared_weight = tl.sigmoid(tl.load(all_scores + row * STRIDE + SHAPE.routed))
-            weights = tl.where(slot < SHAPE.top_k, weights, shared_weight)
+            weights *= tl.load(scales + chosen, slot < ROUTER.top_k, 0.0)
+        if ROUTER.pairs_per_row > ROUTER.top_k:
+            shared_weight = tl.sigmoid(tl.load(all_scores + row * STRIDE + ROUTER.routed))
+            weights = tl.where(slot < ROUTER.top_k, weights, shared_weight)
 
-        pair = row * SHAPE.pairs_per_row + slot
-        present = slot < SHAPE.pairs_per_row
+        pair = row * ROUTER.pairs_per_row + slot
+        present = slot < ROUTER.pairs_per_row
         tl.store(routing.weights + pair, weights, present)
         earlier_pairs = tl.atomic_add(routing.counts + chosen, 1, present, sem="relaxed")
         tl.store(routing.pairs + chosen * routing.capacity + earlier_pairs, pair, present)
@@ -89,22 +91,22 @@ def _project_experts(
     routing: Routing,
     matrix: Matrix,
     out: tl.tensor,
-    SHAPE: tl.constexpr,
+    SHAPE: tl.constexpr,  # A `MatrixShape`.
     PADDED_EXPERTS: tl.constexpr,
     OUTPUTS: tl.constexpr,  # The outputs of one expert.
-    PAIRS_PER_ROW: tl.constexpr,  # How many pairs read each row of `x`.
+    PAIRS_PER_X_ROW: tl.constexpr,  # 1 if `x` has a row for each pair. More if `x` has a row for each token.
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    LOOP: tl.constexpr,
+    LOOP: tl.constexpr,  # A `ProductLoop`: how `multiply_tile` steps through the inputs.
 ) -> None:
     expert, first = find_tile(tl.load(routing.counts + tl.arange(0, PADDED_EXPERTS)), tl.program_id(1), ROWS)
     if expert < PADDED_EXPERTS:
-        place = first + tl.arange(0, ROWS)
-        present = place < tl.load(routing.counts + expert)
-        pair = tl.load(routing.pairs + expert * routing.capacity + place, present, 0).to(tl.int64)
+        index_in_expert = first + tl.arange(0, ROWS)
+        present = index_in_expert < tl.load(routing.counts + expert)
+        pair = tl.load(routing.pairs + expert * routing.capacity + index_in_expert, present, 0).to(tl.int64)
         column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
         output = expert.to(tl.int64) * OUTPUTS + tl.minimum(column, OUTPUTS - 1)
-        sums = multiply_tile(x + pair // PAIRS_PER_ROW * SHAPE.inputs, present, matrix, output, 0, SHAPE, LOOP)
+        sums = multiply_tile(x + pair // PAIRS_PER_X_ROW * SHAPE.inputs, present, matrix, output, 0, SHAPE, LOOP)
         tl.store(out + pair[None, :] * OUTPUTS + column[:, None], sums, present[None, :] & (column < OUTPUTS)[:, None])
 
 
@@ -157,7 +159,7 @@ def route(scores: Rows, experts: Experts) -> Routing:
         live=scores.live,
         routing=routing,
         STRIDE=scores.data.stride(0),
-        SHAPE=shape,
+        ROUTER=shape,
         num_warps=1,
     )
     return routing
@@ -178,7 +180,7 @@ def project_experts(x: Tensor, linear: Linear, routing: Routing, chooser: TileCh
         out=out,
         PADDED_EXPERTS=len(routing.counts),
         OUTPUTS=outputs,
-        PAIRS_PER_ROW=pairs // len(x),
+        PAIRS_PER_X_ROW=pairs // len(x),
         **tile_arguments(tiles, linear, x.dtype, chooser.chip),
     )
     return out

@@ -24,9 +24,9 @@ def _copy_allowed(
     for start in tl.range(0, VOCABULARY, TOKENS_AT_ONCE, num_stages=3):
         token = start + tl.arange(0, TOKENS_AT_ONCE)
         word = tl.load(mask + token // 32, token < masked_end, -1)
-        allowed = ((word >> (token % 32)) & 1) != 0
+        is_allowed = ((word >> (token % 32)) & 1) != 0
         values = tl.load(logits + token, token < VOCABULARY)
-        tl.store(out + token, tl.where(allowed, values, -math.inf), token < VOCABULARY)
+        tl.store(out + token, tl.where(is_allowed, values, -math.inf), token < VOCABULARY)
 
 
 @jit
@@ -44,9 +44,9 @@ def _penalise_once(
         position = start + tl.arange(0, TOKENS_AT_ONCE)
         token = tl.load(history + position, position < end, 0)
         logit = tl.load(logits + token)
-        allowed = tl.load(out + token) > -math.inf
+        is_allowed = tl.load(out + token) > -math.inf
         penalised = tl.where(logit > 0, logit / repetition, logit * repetition) - presence
-        tl.store(out + token, penalised, allowed & (position < end))
+        tl.store(out + token, penalised, is_allowed & (position < end))
 
 
 @jit
@@ -67,11 +67,11 @@ def _penalise(logits: tl.tensor, out: tl.tensor, history: tl.tensor, length: tl.
 
 
 @jit
-def _add_biases(out: tl.tensor, pairs: tl.tensor, options: tl.tensor) -> None:
+def _add_biases(out: tl.tensor, token_bias_pairs: tl.tensor, options: tl.tensor) -> None:
     entry = tl.arange(0, TOKENS_AT_ONCE)
     present = entry < tl.load(options + fields.BIASES).to(tl.int32)
-    token = tl.load(pairs + 2 * entry, present, 0)
-    bias = tl.load(pairs + 2 * entry + 1, present, 0).to(tl.float32, bitcast=True)
+    token = tl.load(token_bias_pairs + 2 * entry, present, 0)
+    bias = tl.load(token_bias_pairs + 2 * entry + 1, present, 0).to(tl.float32, bitcast=True)
     tl.atomic_add(out + token, bias, present)
 
 
@@ -79,27 +79,27 @@ def _add_biases(out: tl.tensor, pairs: tl.tensor, options: tl.tensor) -> None:
 def _adjust(
     all_logits: tl.tensor,
     all_out: tl.tensor,
-    sampling: tl.tensor,
+    all_options: tl.tensor,
     live: tl.tensor,
     masks: tl.tensor,
     sample_at: tl.tensor,
-    tokens: Table,
-    biases: Table,
+    token_table: Table,
+    bias_table: Table,
     VOCABULARY: tl.constexpr,
     MASK_WORDS: tl.constexpr,
 ) -> None:
     """Barriers separate the stages, because each stage changes logits that other threads wrote in the previous one."""
     sample = tl.program_id(0).to(tl.int64)
-    options = sampling + sample * fields.INPUTS
+    options = all_options + sample * fields.INPUTS
     if (sample < tl.load(live)) & (tl.load(options + fields.ADJUSTED) != 0):
         logits = all_logits + sample * VOCABULARY
         out = all_out + sample * VOCABULARY
         token = tl.load(sample_at + sample)
         _copy_allowed(logits, out, masks + sample * MASK_WORDS, options, VOCABULARY)
         tl.debug_barrier()
-        _penalise(logits, out, row_of(tokens, token), tl.load(tokens.positions + token) + 1, options)
+        _penalise(logits, out, row_of(token_table, token), tl.load(token_table.positions + token) + 1, options)
         tl.debug_barrier()
-        _add_biases(out, row_of(biases, token), options)
+        _add_biases(out, row_of(bias_table, token), options)
 
 
 def adjust(logits: Rows, batch: Batch) -> Tensor:
@@ -108,12 +108,12 @@ def adjust(logits: Rows, batch: Batch) -> Tensor:
     _adjust[(len(out),)](
         all_logits=logits.data,
         all_out=out,
-        sampling=batch.sampling,
+        all_options=batch.sampling,
         live=logits.live,
         masks=batch.masks,
         sample_at=batch.sample_at,
-        tokens=Table.of(batch.token_table, batch),
-        biases=Table.of(batch.bias_table, batch),
+        token_table=Table.of(batch.token_table, batch),
+        bias_table=Table.of(batch.bias_table, batch),
         VOCABULARY=out.shape[1],
         MASK_WORDS=batch.masks.shape[1],
         num_warps=16,

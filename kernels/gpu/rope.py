@@ -50,7 +50,7 @@ def rope_arguments(rotation: Rotation, batch: Batch) -> dict[str, Any]:
 
 @jit
 def _load_rotated(
-    heads: tl.tensor,
+    head_pointers: tl.tensor,
     present: tl.tensor,
     norm: tl.tensor,
     rope: RopeArguments,
@@ -58,31 +58,31 @@ def _load_rotated(
     PAIRS: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """Load heads as float32, and apply their norm and RoPE. The pointers `heads` and mask `present` are [heads, 1]."""
+    """Load heads as float32, and apply their norm and RoPE. `head_pointers` and the mask `present` are [heads, 1]."""
     half: tl.constexpr = SHAPE.size // 2
-    k = tl.arange(0, SHAPE.padded_size)[None, :]
-    inside = k < SHAPE.size
-    x = tl.load(heads + k, present & inside, 0.0).to(tl.float32)
+    dim = tl.arange(0, SHAPE.padded_size)[None, :]
+    inside = dim < SHAPE.size
+    x = tl.load(head_pointers + dim, present & inside, 0.0).to(tl.float32)
     if norm is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SHAPE.size + rope.epsilon)
-        x *= scale * tl.load(norm + k, inside, 0.0)
+        x *= scale * tl.load(norm + dim, inside, 0.0)
     if PAIRS > 0:
-        pair = k % half
-        partner = (k + half) % SHAPE.size  # The other element of the pair.
-        partner_values = tl.load(heads + partner, present & inside, 0.0).to(tl.float32)
+        pair = dim % half
+        partner = (dim + half) % SHAPE.size  # The other element of the pair.
+        partner_values = tl.load(head_pointers + partner, present & inside, 0.0).to(tl.float32)
         if norm is not None:
             partner_values *= scale * tl.load(norm + partner, inside, 0.0)
-        angles = rope.table + tl.load(rope.positions + token) * (2 * PAIRS)
-        cos = tl.load(angles + pair, pair < PAIRS, 1.0)
-        sin = tl.load(angles + PAIRS + pair, pair < PAIRS, 0.0)
-        x = x * cos + partner_values * tl.where(k < half, -sin, sin)
+        table_row = rope.table + tl.load(rope.positions + token) * (2 * PAIRS)
+        cos = tl.load(table_row + pair, pair < PAIRS, 1.0)
+        sin = tl.load(table_row + PAIRS + pair, pair < PAIRS, 0.0)
+        x = x * cos + partner_values * tl.where(dim < half, -sin, sin)
     return x
 
 
 @jit
-def _store_heads(heads: tl.tensor, present: tl.tensor, x: tl.tensor, SHAPE: tl.constexpr) -> None:
-    k = tl.arange(0, SHAPE.padded_size)[None, :]
-    tl.store(heads + k, narrow_to(x, heads), present & (k < SHAPE.size))
+def _store_heads(head_pointers: tl.tensor, present: tl.tensor, x: tl.tensor, SHAPE: tl.constexpr) -> None:
+    dim = tl.arange(0, SHAPE.padded_size)[None, :]
+    tl.store(head_pointers + dim, narrow_to(x, head_pointers), present & (dim < SHAPE.size))
 
 
 @jit
@@ -113,8 +113,8 @@ def rotated_queries(
     QUERIES: tl.constexpr,
 ) -> tl.tensor:
     """Return the token's queries for this KV head. `row` points to the token's queries, keys and values."""
-    heads, present = _query_heads(row, kv_head, SHAPE, QUERIES)
-    queries = _load_rotated(heads, present, rope.query_norm, rope, token, PAIRS, SHAPE)
+    head_pointers, present = _query_heads(row, kv_head, SHAPE, QUERIES)
+    queries = _load_rotated(head_pointers, present, rope.query_norm, rope, token, PAIRS, SHAPE)
     if rope.query_scales is not None:
         queries *= tl.load(rope.query_scales + tl.load(rope.positions + token) // rope.positions_per_scale)
     return queries
@@ -162,8 +162,8 @@ def _rotate_and_store(
         row = qkv + token * SHAPE.qkv_stride
         queries = rotated_queries(row, kv_head, rope, token, PAIRS, SHAPE, PADDED_GROUP)
         tl.debug_barrier()  # Several threads read each element, so all reads must end before any write.
-        heads, present = _query_heads(row, kv_head, SHAPE, PADDED_GROUP)
-        _store_heads(heads, present, queries, SHAPE)
+        head_pointers, present = _query_heads(row, kv_head, SHAPE, PADDED_GROUP)
+        _store_heads(head_pointers, present, queries, SHAPE)
         if STORES:
             store_key_and_value(row, kv_head, rope, token, position, row_of(blocks, token), cache, PAIRS, SHAPE)
 

@@ -39,22 +39,22 @@ def _add_norm(
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
 ) -> None:
-    """Without a residual, the kernel only normalises. A row may then hold several heads of WIDTH, one per program."""
+    """If there is no residual, a row may hold several heads of WIDTH elements, and each is normalised separately."""
     row = tl.program_id(0)
     if row < tl.load(live):
         column = tl.arange(0, PADDED_WIDTH)
         inside = column < WIDTH
-        place = (row * tl.num_programs(1) + tl.program_id(1)) * WIDTH + column
-        x = tl.load(update + place, inside, 0.0).to(tl.float32)
+        offsets = (row * tl.num_programs(1) + tl.program_id(1)) * WIDTH + column
+        x = tl.load(update + offsets, inside, 0.0).to(tl.float32)
         if residual is not None:
-            x = (x + tl.load(residual + place, inside, 0.0)) * residual_scale
-            tl.store(total + place, x, inside)
+            x = (x + tl.load(residual + offsets, inside, 0.0)) * residual_scale
+            tl.store(total + offsets, x, inside)
         scale = tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
-        tl.store(out + place, x * scale * tl.load(weight + column, inside), inside)
+        tl.store(out + offsets, x * scale * tl.load(weight + column, inside), inside)
 
 
 def add_norm(residual: Rows | None, update: Rows, total: Rows | None, norm: Norm, out: Rows | None = None) -> None:
-    """Writes the scaled sum of `residual` and `update` to `total`, and its norm to `out`, or else over `update`."""
+    """total = (residual + update) * residual_scale, and out = RMSNorm(total). `out` defaults to `update`."""
     rows, row_width = update.data.shape
     width = len(norm.weight)
     _add_norm[rows, row_width // width](
@@ -97,7 +97,7 @@ def apply_gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.t
 
 
 @jit
-def _modulate(
+def _multiply_by_gate(
     x: tl.tensor,
     plus: tl.tensor,
     by: tl.tensor,
@@ -122,7 +122,7 @@ def _modulate(
 def modulate(x: Tensor, by: Tensor, activation: int, out: Rows, plus: Tensor | None = None) -> None:
     """out = (x + plus) * activation(by)"""
     rows, width = out.data.shape
-    _modulate[rows, cdiv(width, COLUMNS.value)](
+    _multiply_by_gate[rows, cdiv(width, COLUMNS.value)](
         x=x,
         plus=plus,
         by=by,

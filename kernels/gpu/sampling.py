@@ -59,20 +59,22 @@ def _summarise(logits: Logits, summaries: Summaries, VOCABULARY: tl.constexpr, C
     chunk = tl.program_id(1) * CHUNKS_AT_ONCE + tl.arange(0, CHUNKS_AT_ONCE)
     if sample < tl.load(logits.live):
         options = logits.options + sample * fields.INPUTS
-        place = sample * CHUNKS + chunk
+        offsets = sample * CHUNKS + chunk
         values = load_chunk(logits.raw + sample * VOCABULARY, chunk[:, None], VOCABULARY)
         peak = tl.maximum(tl.max(values, 1), NO_PEAK)
-        tl.store(summaries.raw_peaks + place, peak)
-        tl.store(summaries.raw_masses + place, tl.sum(tl.exp(values - peak[:, None]), 1))
+        tl.store(summaries.raw_peaks + offsets, peak)
+        tl.store(summaries.raw_masses + offsets, tl.sum(tl.exp(values - peak[:, None]), 1))
         if tl.load(options + fields.ADJUSTED) != 0:
             values = load_chunk(logits.adjusted + sample * VOCABULARY, chunk[:, None], VOCABULARY)
             peak = tl.maximum(tl.max(values, 1), NO_PEAK)
-        tl.store(summaries.peaks + place, peak)
-        tl.store(summaries.masses + place, tl.sum(tl.exp((values - peak[:, None]) * _inverse_temperature(options)), 1))
+        tl.store(summaries.peaks + offsets, peak)
+        tl.store(
+            summaries.masses + offsets, tl.sum(tl.exp((values - peak[:, None]) * _inverse_temperature(options)), 1)
+        )
 
 
 @jit
-def _mix(state: tl.tensor, number: tl.tensor) -> tl.tensor:
+def _hash(state: tl.tensor, number: tl.tensor) -> tl.tensor:
     """Hashes `number` into `state`, and returns 32 random bits."""
     bits = state.to(tl.uint32) + number.to(tl.uint32) * noise.STEP
     bits = (bits ^ (bits >> 16)) * noise.FIRST_MULTIPLIER
@@ -81,9 +83,9 @@ def _mix(state: tl.tensor, number: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _race(weights: tl.tensor, candidates: tl.tensor, seed: tl.tensor) -> tl.tensor:
+def _gumbel_max(weights: tl.tensor, candidates: tl.tensor, seed: tl.tensor) -> tl.tensor:
     """Draws an index in proportion to `weights`, by the largest weight / exponential noise (the Gumbel-max trick)."""
-    bits = _mix(seed, candidates) >> (32 - noise.UNIFORM_BITS)
+    bits = _hash(seed, candidates) >> (32 - noise.UNIFORM_BITS)
     uniform = (bits.to(tl.float32) + 0.5) / (1 << noise.UNIFORM_BITS)
     # The maximum keeps the noise above zero, even though the logarithm is approximate.
     exponential = tl.maximum(-tl.log(uniform), 1 - uniform)
@@ -101,11 +103,11 @@ def _draw(
 ) -> tl.tensor:
     """Draw among the weights that the filters keep, as `kernels/noise.py` describes."""
     floor, masses = apply_filters(distribution, chunks, masses, options, VOCABULARY)
-    seed = _mix(_mix(tl.load(options + fields.KEY_LOW), position), tl.load(options + fields.KEY_HIGH))
-    chunk = _race(masses, -1 - tl.arange(0, masses.shape[0]), seed)
+    seed = _hash(_hash(tl.load(options + fields.KEY_LOW), position), tl.load(options + fields.KEY_HIGH))
+    chunk = _gumbel_max(masses, -1 - tl.arange(0, masses.shape[0]), seed)
     weights = weights_of(load_chunk(distribution.logits, chunk, VOCABULARY), distribution)
     first = chunk * CHUNK
-    return first + _race(tl.where(weights >= floor, weights, 0.0), first + tl.arange(0, CHUNK), seed)
+    return first + _gumbel_max(tl.where(weights >= floor, weights, 0.0), first + tl.arange(0, CHUNK), seed)
 
 
 @jit
@@ -117,7 +119,7 @@ def _list_top_logprobs(
     pairs: tl.tensor,
     VOCABULARY: tl.constexpr,
 ) -> None:
-    """Stores the `count` likeliest tokens. `peaks` has each chunk's best unlisted logit, to pick the next chunk."""
+    """Stores the `count` likeliest tokens. `peaks` holds each chunk's highest logit that is not stored yet."""
     last_logit = tl.full((), math.inf, tl.float32)
     last_token = tl.zeros((), tl.int32)
     for rank in range(count):
@@ -150,7 +152,7 @@ def _sample(
     summaries: Summaries,
     chunk_lists: tl.tensor,
     sample_at: tl.tensor,
-    tokens: Table,
+    token_table: Table,
     outputs: tl.tensor,
     VOCABULARY: tl.constexpr,
     CHUNKS: tl.constexpr,
@@ -160,42 +162,42 @@ def _sample(
         options = logits.options + sample * fields.INPUTS
         raw = logits.raw + sample * VOCABULARY
         drawn_from = tl.where(tl.load(options + fields.ADJUSTED) != 0, logits.adjusted + sample * VOCABULARY, raw)
-        place = sample * CHUNKS + tl.arange(0, CHUNKS)
+        offsets = sample * CHUNKS + tl.arange(0, CHUNKS)
         present = tl.arange(0, CHUNKS) < tl.cdiv(VOCABULARY, CHUNK)
 
-        raw_peaks = tl.load(summaries.raw_peaks + place, present, NO_PEAK)
+        raw_peaks = tl.load(summaries.raw_peaks + offsets, present, NO_PEAK)
         raw_peak = tl.max(raw_peaks)
-        raw_total = tl.sum(tl.load(summaries.raw_masses + place, present, 0.0) * tl.exp(raw_peaks - raw_peak))
-        peaks = tl.load(summaries.peaks + place, present, NO_PEAK)
+        raw_total = tl.sum(tl.load(summaries.raw_masses + offsets, present, 0.0) * tl.exp(raw_peaks - raw_peak))
+        peaks = tl.load(summaries.peaks + offsets, present, NO_PEAK)
         peak, best_chunk = tl.max(peaks, 0, return_indices=True)
         distribution = Distribution(logits=drawn_from, peak=peak, inverse_temperature=_inverse_temperature(options))
         peak_weights = weights_of(peaks, distribution)
-        masses = tl.load(summaries.masses + place, present, 0.0) * peak_weights
-        valid = (raw_total > 0) & (tl.sum(masses) > 0)  # Both sums are NaN if any logit is NaN or +infinity.
+        masses = tl.load(summaries.masses + offsets, present, 0.0) * peak_weights
+        is_valid = (raw_total > 0) & (tl.sum(masses) > 0)  # Both sums are NaN if any logit is NaN or +infinity.
 
         out = outputs + sample * fields.OUTPUTS
         token_index = tl.load(sample_at + sample)
-        position = tl.load(tokens.positions + token_index)
-        next_in_table = row_of(tokens, token_index) + position + 1
+        position = tl.load(token_table.positions + token_index)
+        next_in_table = row_of(token_table, token_index) + position + 1
         if tl.load(options + fields.GIVEN) != 0:  # For prompt log-probabilities: score the prompt's next token.
             token = tl.load(next_in_table)
             tl.store(out + fields.RANK, _rank_of(raw, token, VOCABULARY))
         else:
-            if valid & (tl.load(options + fields.TEMPERATURE) > 0):
+            if is_valid & (tl.load(options + fields.TEMPERATURE) > 0):
                 chunks = Chunks(
                     peaks=peak_weights, listed=chunk_lists + sample * CHUNKS, masses=summaries.masses + sample * CHUNKS
                 )
                 token = _draw(distribution, chunks, masses, options, position, VOCABULARY)
             else:
                 likeliest = best_chunk * CHUNK + tl.argmax(load_chunk(drawn_from, best_chunk, VOCABULARY), 0)
-                token = tl.where(valid, likeliest, 0)
+                token = tl.where(is_valid, likeliest, 0)
             tl.store(next_in_table, token)
 
         log_total = raw_peak + tl.log(raw_total)
         tl.store(out + fields.TOKEN, token)
-        tl.store(out + fields.LOGPROB, tl.where(valid, tl.load(raw + token) - log_total, math.nan))
-        listed = tl.where(valid, tl.load(options + fields.TOP_LOGPROBS), 0).to(tl.int32)
-        _list_top_logprobs(raw, raw_peaks, listed, log_total, out + fields.TOP, VOCABULARY)
+        tl.store(out + fields.LOGPROB, tl.where(is_valid, tl.load(raw + token) - log_total, math.nan))
+        top_count = tl.where(is_valid, tl.load(options + fields.TOP_LOGPROBS), 0).to(tl.int32)
+        _list_top_logprobs(raw, raw_peaks, top_count, log_total, out + fields.TOP, VOCABULARY)
 
 
 def sample(logits: Rows, batch: Batch, out: Tensor) -> None:
@@ -212,7 +214,7 @@ def sample(logits: Rows, batch: Batch, out: Tensor) -> None:
     _sample[(samples,)](
         chunk_lists=logits.live.new_empty(samples, padded_chunks),
         sample_at=batch.sample_at,
-        tokens=Table.of(batch.token_table, batch),
+        token_table=Table.of(batch.token_table, batch),
         outputs=out,
         num_warps=8,
         maxnreg=MAX_REGISTERS,

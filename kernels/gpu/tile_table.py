@@ -43,7 +43,7 @@ T = TypeVar("T", bound=Tunable)
 
 
 class DamagedTileTable(Exception):
-    """The table's file cannot be used. The message is written for the operator."""
+    """The table's file cannot be used. The message is written for the user."""
 
 
 def table_path(chip: Chip) -> Path:

@@ -12,7 +12,7 @@ from triton.runtime.cache import triton_key
 from triton.runtime.jit import KernelInterface
 
 from chairlift.kernels.devices import usable_cores
-from chairlift.kernels.gpu.graphs import collector_paused
+from chairlift.kernels.gpu.graphs import gc_paused
 
 
 def compile_launches(functions):
@@ -28,7 +28,7 @@ def compile_launches(functions):
                 traceback.print_exc(limit=-3)
     if jobs:
         triton_key()  # It hashes Triton's library of 400 MB, once in a process. Otherwise every fork would do that.
-    with collector_paused():  # In a fork, the garbage collector could free something of CUDA's.
+    with gc_paused():  # In a fork, the garbage collector could free something of CUDA's.
         run_in_forks(jobs.values())
 
 

@@ -16,7 +16,7 @@ class LoraLayer:
             kernels.device, kernels.lora_dtype, slots=len(ranks), rank=most, inputs=inputs, widths=widths
         )
         self.tiles = LoraTiles(kernels.device, len(slot_by_row) + PADDING_ROWS, len(ranks))
-        self.tiles.send(np.array(slot_by_row, np.int32))
+        self.tiles.upload(np.array(slot_by_row, np.int32))
         self._slot_by_row = torch.tensor(slot_by_row)
         self._widths = widths
         self._matrices = {}

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from chairlift.engine.api.anthropic.tools import read_tool
-from chairlift.engine.api.chat_forms import MessageBuilder, document_text, unsupported_part
+from chairlift.engine.api.chat_forms import MessageBuilder, document_text, refuse_or_replace_part
 from chairlift.engine.api.fields import convert, convert_by_type
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.toolbox import Toolbox
@@ -51,7 +51,7 @@ class Document(Struct):
 
     def as_text(self, field: str, in_result: bool) -> str:
         if self.source.type not in ("text", "content"):
-            return unsupported_part(field, f"document, with a {self.source.type} source", in_result)
+            return refuse_or_replace_part(field, f"document, with a {self.source.type} source", in_result)
         content = self.source.data if self.source.type == "text" else self.source.content
         return document_text(join_parts(field, content, in_result), title=self.title, context=self.context)
 
@@ -148,7 +148,7 @@ def read_turn(field: str, turn: InputMessage, toolbox: Toolbox) -> list[MessageB
             case ToolResult() as result:
                 results.append(read_result(block_field, result, toolbox))
             case ToolAddition(ChangedTool(definition=dict(definition))):
-                message.texts.append(toolbox.add(read_tool(block_field, definition).for_engine()))
+                message.texts.append(toolbox.add_later(read_tool(block_field, definition).for_engine()))
             case ToolAddition(tool):
                 message.texts.append(toolbox.load(tool.name))
             case ToolRemoval(tool):
@@ -175,11 +175,13 @@ def read_result_block(field: str, block: Json, toolbox: Toolbox) -> str:
             return document.as_text(field, in_result=True)
         case ToolReference(name):
             return toolbox.load(name)
-    return unsupported_part(field, kind, in_result=True)
+    return refuse_or_replace_part(field, kind, in_result=True)
 
 
 def join_parts(field: str, content: str | list[DocumentPart], in_result: bool) -> str:
     if isinstance(content, str):
         return content
-    texts = [part.text if part.type == "text" else unsupported_part(field, part.type, in_result) for part in content]
+    texts = [
+        part.text if part.type == "text" else refuse_or_replace_part(field, part.type, in_result) for part in content
+    ]
     return "\n".join(texts)

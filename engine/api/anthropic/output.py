@@ -6,7 +6,7 @@ from chairlift.engine.api.blocks import Block, BlockResponder, blocks_of, read_a
 from chairlift.engine.api.dialect import status_of
 from chairlift.engine.api.fields import with_field_renamed
 from chairlift.engine.api.json_pieces import Json
-from chairlift.engine.api.replies import HeldChoice, Reply
+from chairlift.engine.api.replies import BufferedChoice, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta
 
@@ -57,7 +57,7 @@ class MessagesResponder(BlockResponder):
         self._reply = reply
         self._header = {"id": f"msg_{reply.id}", "type": "message", "role": "assistant", "model": reply.model}
 
-    def whole(self, choices: list[HeldChoice]) -> Json:
+    def whole(self, choices: list[BufferedChoice]) -> Json:
         answer = choices[0].delta
         content = [content_block(block, content) for block, content in blocks_of(answer)]
         return {**self._header, "content": content, **self._stop_fields(answer), "usage": self._usage(answer)}

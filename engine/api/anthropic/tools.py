@@ -54,5 +54,5 @@ def read_toolbox(tools: list[Json]) -> Toolbox:
     toolbox = Toolbox()
     for index, given in enumerate(tools):
         tool = read_tool(f"tools[{index}]", given)
-        toolbox.declare(tool.for_engine(), is_deferred=bool(tool.defer_loading))
+        toolbox.add_initial(tool.for_engine(), is_deferred=bool(tool.defer_loading))
     return toolbox

@@ -9,7 +9,7 @@ from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.choices import ChoicesResponder, Runs, json_list, with_logprobs
 from chairlift.engine.api.openai.errors import error_body
 from chairlift.engine.api.openai.requests import ReplyFormat, TopCount, take_options, take_reply_format
-from chairlift.engine.api.replies import HeldChoice, Reply, TokenRun, long_id_list
+from chairlift.engine.api.replies import BufferedChoice, Reply, TokenRun, long_id_list
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, ToolCall
 
@@ -50,7 +50,7 @@ class ChatResponder(ChoicesResponder):
         super().__init__(reply_format, reply)
         self._shows_reasoning = shows_reasoning
 
-    def whole(self, choices: list[HeldChoice]) -> Json:
+    def whole(self, choices: list[BufferedChoice]) -> Json:
         response = super().whole(choices)
         if self._format.return_token_ids:
             response["prompt_token_ids"] = long_id_list(self._reply.prompts[0].token_ids)

@@ -11,7 +11,7 @@ from chairlift.engine.api.dialect import KEEP_ALIVE_COMMENT
 from chairlift.engine.api.json_pieces import Json, LongList, Pieces, encode_json
 from chairlift.engine.api.openai.errors import error_body
 from chairlift.engine.api.openai.requests import ReplyFormat
-from chairlift.engine.api.replies import HeldChoice, Reply, TokenRun, long_id_list, token_text
+from chairlift.engine.api.replies import BufferedChoice, Reply, TokenRun, long_id_list, token_text
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, TopLogprobs
 
@@ -49,7 +49,7 @@ class ChoicesResponder(ABC):
         self._started_choices: set[int] = set()  # The indexes of the choices that have had output.
         self._streamed_tokens: Counter[int] = Counter()  # Each choice's tokens so far, for `continuous_usage`.
 
-    def whole(self, choices: list[HeldChoice]) -> Json:
+    def whole(self, choices: list[BufferedChoice]) -> Json:
         rendered = LongList([self._choice(each.prompt, each.delta, each.runs)] for each in choices)
         return {**self._header, "object": self.whole_object, "choices": rendered, "usage": self._usage()}
 

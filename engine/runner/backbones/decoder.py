@@ -8,18 +8,20 @@ from torch import Tensor
 from chairlift.engine.messages import Capacity, NewRequest, Step
 from chairlift.engine.model.model import Model
 from chairlift.engine.runner.input_batch import InputBatch, PreparedInputs
-from chairlift.engine.runner.recordings import Readout, RecordedDecoder
+from chairlift.engine.runner.recordings import OutputHead, RecordedDecoder
 from chairlift.engine.runner.speculation.drafter import Drafts
 from chairlift.kernels.lora import NO_ADAPTER
 
 
 class DecoderBackbone:
-    def __init__(self, model: Model, batch: InputBatch, readout: Readout, capacity: Capacity, generates: bool) -> None:
+    def __init__(
+        self, model: Model, input_batch: InputBatch, readout: OutputHead, capacity: Capacity, generates: bool
+    ) -> None:
         self.kernels = model.kernels
         self.lora = model.lora
-        self._batch = batch
-        self._decoder = RecordedDecoder(model, batch.batch, readout, capacity, generates)
-        self._adapter_slots = np.full(capacity.max_num_seqs, NO_ADAPTER, np.int32)  # One for each row.
+        self._input_batch = input_batch
+        self._decoder = RecordedDecoder(model, input_batch.batch, readout, capacity, generates)
+        self._adapter_slots = np.full(capacity.max_num_seqs, NO_ADAPTER, np.int32)  # One for each running sequence.
 
     def record(self, caches: list[Tensor], is_memory_trial: bool) -> None:
         """Capture the forward pass for replay. A memory trial only measures how much memory that takes."""
@@ -27,18 +29,18 @@ class DecoderBackbone:
 
     def add_request(self, new: NewRequest) -> None:
         self._adapter_slots[new.row] = new.adapter.slot if new.adapter else NO_ADAPTER
-        self._batch.add_request(new)
+        self._input_batch.add_request(new)
 
     def set_blocks(self, step: Step) -> None:
-        self._batch.tables.set_blocks(step.blocks)
+        self._input_batch.tables.set_blocks(step.blocks)
 
     def prepare(self, step: Step, drafts: Drafts) -> PreparedInputs:
-        inputs = self._batch.prepare(step, drafts.lengths)
+        inputs = self._input_batch.prepare(step, drafts.lengths)
         if self.lora:
-            self.lora.token_tiles.send(self._adapter_slots[self._batch.token_rows])
-            self.lora.sample_tiles.send(self._adapter_slots[inputs.sample_rows])
-        if drafts.rejected_counts is not None:  # The host has counted the rejected drafted tokens as computed.
-            self._batch.rewind_positions(drafts.rejected_counts)
+            self.lora.token_tiles.upload(self._adapter_slots[self._input_batch.token_rows])
+            self.lora.sample_tiles.upload(self._adapter_slots[inputs.sample_rows])
+        if drafts.rejected_counts is not None:  # The step's positions still include the rejected draft tokens.
+            self._input_batch.rewind_positions(drafts.rejected_counts)
         return inputs
 
     def forward(self, inputs: PreparedInputs, host_work: Callable[[], None] | None) -> Tensor:

@@ -15,7 +15,7 @@ from chairlift.engine.model.model import Model
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.in_flight import InFlightStep, RequestState
 from chairlift.engine.runner.input_batch import PreparedInputs
-from chairlift.engine.runner.recordings import Readout
+from chairlift.engine.runner.recordings import OutputHead
 from chairlift.engine.runner.speculation.drafter import Drafts
 from chairlift.engine.weights.pooling_config import Pooling
 from chairlift.kernels.interface import Batch, Rows
@@ -63,7 +63,7 @@ class PoolingHead:
         return values.astype("<f4").tobytes()
 
 
-def last_token_readout(model: Model, capacity: Capacity) -> Readout:
+def last_token_readout(model: Model, capacity: Capacity) -> OutputHead:
     """A decoder's embedding is the hidden state of the last token. A reranker projects that state to one score."""
     scores = model.kernels.matrix(capacity.max_samples, 1, torch.float32)
 

@@ -20,8 +20,8 @@ class Policy(Protocol):
     def discard(self, sequence: Sequence) -> None:
         """Remove a waiting sequence. Its status must already be FINISHED."""
 
-    def prefill_order(self, sequence: Sequence, now: float) -> float:
-        """The sequence's rank among the prompts in progress, if it were admitted now. The lowest gets tokens first."""
+    def prefill_due(self, sequence: Sequence, now: float) -> float:
+        """When the sequence's prefill would be due if it were admitted now. The prompt due first gets tokens first."""
 
 
 def make_policy(name: PolicyName, max_num_seqs: int) -> Policy:

@@ -16,9 +16,9 @@ class QueuedSequence(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Tenant:
-    waiting_since: float  # When the tenant began to wait for its next turn.
+    last_turn_end: float  # When the tenant's last turn ends, which may be in the future. At first, its arrival time.
     queue: list[QueuedSequence] = field(default_factory=list)  # A heap. Ended requests stay until they reach its top.
-    waiting: int = 0  # The requests in the queue that have not ended.
+    waiting_count: int = 0  # The requests in the queue that have not ended.
 
     @property
     def head(self) -> Sequence:
@@ -34,9 +34,10 @@ class TenantTurn(NamedTuple):
 class Fair:
     """Tenants take turns, and each tenant's requests go in order of arrival plus a delay, the handicap.
 
-    A longer prompt or a less urgent priority gives a larger handicap. It is a fixed time, so a request that has waited
-    that long is ahead of all newcomers, and nothing starves. A turn admits one request, and lasts for that prompt's
-    estimated compute time. A tenant's next turn is due at the end of its last turn plus its next request's handicap.
+    A longer prompt or a less urgent priority gives a larger handicap. Handicaps are finite, so every request ends up
+    ahead of all newcomers, and none starves. A turn admits one request, and lasts for that prompt's estimated compute
+    time. A tenant's next turn is due at the end of its last turn plus its next request's handicap.
+    Within a tenant, a request's own `priority` counts. Between tenants, its `tenant_priority` counts.
     """
 
     PROMPT_WEIGHT = 4  # A prompt's handicap is this many times the estimated seconds to compute the prompt.
@@ -52,7 +53,7 @@ class Fair:
         tenant = self._tenants.setdefault(sequence.source.tenant, Tenant(sequence.arrived))
         due = sequence.arrived + self._handicap(sequence, sequence.source.priority)
         heapq.heappush(tenant.queue, QueuedSequence(due, sequence.request, sequence))
-        tenant.waiting += 1
+        tenant.waiting_count += 1
         if tenant.head is sequence:
             self._renew_turn(tenant)
 
@@ -67,31 +68,31 @@ class Fair:
     def admit(self, sequence: Sequence, now: float) -> None:
         tenant = self._tenants[sequence.source.tenant]
         heapq.heappop(tenant.queue)
-        tenant.waiting_since = now + sequence.prompt_seconds
+        tenant.last_turn_end = now + sequence.prompt_seconds
         self.discard(sequence)
 
     def discard(self, sequence: Sequence) -> None:
         tenant = self._tenants[sequence.source.tenant]
-        tenant.waiting -= 1
-        if not tenant.waiting:
+        tenant.waiting_count -= 1
+        if not tenant.waiting_count:
             tenant.queue.clear()
             del self._current_turns[tenant]
             del self._tenants[sequence.source.tenant]
             return
-        if len(tenant.queue) > 2 * tenant.waiting:
+        if len(tenant.queue) > 2 * tenant.waiting_count:
             tenant.queue = sorted(each for each in tenant.queue if each.sequence.status is not Status.FINISHED)
         while tenant.head.status is Status.FINISHED:
             heapq.heappop(tenant.queue)
         self._renew_turn(tenant)
 
-    def prefill_order(self, sequence: Sequence, now: float) -> float:
+    def prefill_due(self, sequence: Sequence, now: float) -> float:
         return now + self._handicap(sequence, sequence.tenant_priority)
 
     def _handicap(self, sequence: Sequence, priority: int) -> float:
         return self.PROMPT_WEIGHT * sequence.prompt_seconds + self.PRIORITY_SECONDS * priority
 
     def _renew_turn(self, tenant: Tenant) -> None:
-        turn = TenantTurn(self.prefill_order(tenant.head, tenant.waiting_since), next(self._serials), tenant)
+        turn = TenantTurn(self.prefill_due(tenant.head, tenant.last_turn_end), next(self._serials), tenant)
         self._current_turns[tenant] = turn
         heapq.heappush(self._turns, turn)
         if len(self._turns) > 2 * len(self._tenants) + 64:

@@ -22,7 +22,7 @@ class FirstCome:
     def discard(self, sequence: Sequence) -> None:
         del self._queue[sequence]
 
-    def prefill_order(self, sequence: Sequence, now: float) -> float:
+    def prefill_due(self, sequence: Sequence, now: float) -> float:
         return now  # The prompt with the lowest value is prefilled first, so prompts go in order of admission.
 
 

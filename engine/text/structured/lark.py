@@ -48,7 +48,7 @@ class Member(NamedTuple):
     required: bool
 
 
-def braced_member(key: str, value: str, separator: str, required: bool) -> Member:
+def object_member(key: str, value: str, separator: str, required: bool) -> Member:
     """A member of an object that ends with a closing brace. `key` and `separator` are plain text."""
     return Member(literal(key), f"{value} {literal(separator)}", f'{value} "}}"', required)
 

@@ -95,7 +95,7 @@ class NamedBody:
             return False
         yield from scanner.skip_space()
         name = yield from scanner.span(NAME)
-        if name not in sink.tools or not scanner.unread:
+        if name not in sink.tools or not scanner.unread_count:
             return False
         if self.id_marker and (yield from scanner.accept(self.id_marker)):
             yield from scanner.span(NAME)

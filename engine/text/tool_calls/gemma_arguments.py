@@ -1,11 +1,11 @@
-"""Gemma 4's tool-call arguments: like JSON, but keys are unquoted and sorted, and strings lie raw between QUOTEs."""
+"""Gemma 4's tool-call arguments: JSON with unquoted, sorted keys and unescaped strings, as in {city:<|"|>Oslo<|"|>}."""
 
 import json
 import re
 from typing import Any
 
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
-from chairlift.engine.text.structured.lark import LarkWriter, braced_member, either, literal
+from chairlift.engine.text.structured.lark import LarkWriter, either, literal, object_member
 from chairlift.engine.text.structured.schemas import Node, Schema, properties_of
 from chairlift.engine.text.tool_calls.interface import inside_quotes, read_json, to_json
 
@@ -119,7 +119,7 @@ class ValueGrammar:
             any_member = f'{ANY_KEY} ":" {self.value(branch.get("additionalProperties"))}'
             return f'"{{" ({any_member} ("," {any_member})*)? "}}"'
         members = [
-            braced_member(f"{key}:", self.value(node), ",", required) for key, node, required in properties_of(branch)
+            object_member(f"{key}:", self.value(node), ",", required) for key, node, required in properties_of(branch)
         ]
         alternatives = [self._lark.members(members)] if members else []
         if not branch.get("required"):

@@ -10,10 +10,10 @@ PADDING = r"/[ \n]{1,2}/?"
 
 
 class CallGrammar:
-    def __init__(self, syntax: CallSyntax, tools: dict[str, Schema], several: bool, lark: LarkWriter) -> None:
+    def __init__(self, syntax: CallSyntax, tools: dict[str, Schema], allows_several: bool, lark: LarkWriter) -> None:
         self._syntax = syntax
         self._tools = tools
-        self._allows_several = several and not syntax.whole_answer
+        self._allows_several = allows_several and not syntax.call_is_whole_answer
         self._lark = lark
 
     def required(self) -> str:
@@ -24,9 +24,9 @@ class CallGrammar:
         """Free text, until a call begins. From there on, only calls."""
         syntax = self._syntax
         lark = self._lark
-        if syntax.whole_answer:  # In this syntax, a call must be the whole answer, with no text around it.
-            heads = either(literal(f'{syntax.body.opening}{name}"') for name in self._tools)  # How a call begins.
-            text_without_call = lark.terminal(f"{ANY_TEXT} & ~({heads} {ANY_TEXT})")
+        if syntax.call_is_whole_answer:
+            call_openings = either(literal(f'{syntax.body.opening}{name}"') for name in self._tools)
+            text_without_call = lark.terminal(f"{ANY_TEXT} & ~({call_openings} {ANY_TEXT})")
             return f"{text_without_call} | {self._marked_calls()}"
         alternatives = [ANY_TEXT]
         if syntax.start:
@@ -53,15 +53,15 @@ class CallGrammar:
         body = self._body()
         listed = f'{body} (", " {body})*' if self._allows_several else body
         forms = {"single": body, "list": f'"[" {listed} "]"'}
-        padding = PADDING if syntax.start and not syntax.whole_answer else ""
+        padding = PADDING if syntax.start and not syntax.call_is_whole_answer else ""
         return self._lark.rule(f"{padding} {either(forms[form] for form in syntax.forms)} {self._end()}")
 
     def _marked_calls(self) -> str:
         """One pair of markers, and the calls in it."""
         start = self._syntax.start
-        if self._syntax.whole_answer and self._lark.is_token(start):
+        if self._syntax.call_is_whole_answer and self._lark.is_token(start):
             return f"{self._lark.text(start)}? {self._after_start}"
-        if self._syntax.whole_answer or not start:
+        if self._syntax.call_is_whole_answer or not start:
             return self._after_start
         return f"{self._lark.text(start)} {self._after_start}"
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
-from chairlift.engine.text.structured.lark import LarkWriter, braced_member
+from chairlift.engine.text.structured.lark import LarkWriter, object_member
 from chairlift.engine.text.structured.schemas import COMBINERS, Schema, properties_of
 from chairlift.engine.text.tool_calls.interface import to_json
 
@@ -27,7 +27,7 @@ class JsonArguments:
         if may_have_other_keys or not root.get("properties"):
             return lark.json(schema, schema.root)
         members = [
-            braced_member(f"{to_json(key)}: ", lark.json(schema, node), ", ", required)
+            object_member(f"{to_json(key)}: ", lark.json(schema, node), ", ", required)
             for key, node, required in properties_of(root)
         ]
         if root.get("required"):

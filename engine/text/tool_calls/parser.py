@@ -6,7 +6,7 @@ from chairlift.engine.text.tool_calls.interface import CallSink
 
 
 def parse_answer(syntax: CallSyntax, scanner: Scanner, sink: CallSink) -> Scan[None]:
-    if syntax.whole_answer:
+    if syntax.call_is_whole_answer:
         while (yield from parse_calls(syntax, scanner, sink)):
             yield from scanner.accept(";")
     else:
@@ -31,15 +31,15 @@ def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: CallSink) -> Scan[bo
         yield from scanner.skip_space()
         return True
     text = scanner.stop_recording()
-    if sink.is_truncated and not scanner.peek(scanner.unread).strip() and began_call(syntax, text, sink):
-        scanner.take(scanner.unread)  # The output was cut before the call's arguments, so drop the partial call.
+    if sink.is_truncated and not scanner.peek(scanner.unread_count).strip() and began_call(syntax, text, sink):
+        scanner.take(scanner.unread_count)  # The output was cut off before the call's arguments, so drop the call.
     else:
         sink.text(text)
     return False
 
 
 def began_call(syntax: CallSyntax, text: str, sink: CallSink) -> bool:
-    """Whether the text is surely a call. Where a call has no marker, the text is a call only once it names a tool."""
-    if not syntax.whole_answer:
+    """Whether the text is surely the start of a call: it has a start marker, or it names one of the tools."""
+    if not syntax.call_is_whole_answer:
         return True
     return text.lstrip().startswith((syntax.start, *(f'{syntax.body.opening}{name}"' for name in sink.tools)))

@@ -64,7 +64,7 @@ class XmlArguments:
                 return
             yield from scanner.accept(CLOSE_PARAMETER)
             separator = ", "
-        if (yield from scanner.accept(CLOSE_FUNCTION)) or scanner.unread:
+        if (yield from scanner.accept(CLOSE_FUNCTION)) or scanner.unread_count:
             emit("}")
 
     @staticmethod

@@ -59,7 +59,7 @@ def checked_architecture(path: Path, header: Header) -> str:
         raise StartError(f"The GGUF architecture {architecture} is not supported. Supported: {supported}.")
     if not header.tensors:
         raise StartError(f"{path} has no weights.")
-    if any(".hadamard." in key for key in metadata):  # Only these keys show that the inputs must be rotated.
+    if any(".hadamard." in key for key in metadata):  # The tensors look ordinary, so only these keys can tell.
         raise StartError(f"{path} has weights with a Hadamard transform, which is not supported.")
     return architecture
 
@@ -78,7 +78,7 @@ def read_gguf_pooling(path: Path, metadata: Metadata, config: ModelConfig) -> Po
 
 
 def list_weights(header: Header, config: ModelConfig) -> StoredWeights:
-    """The tensors to load. It omits multi-token prediction heads, stored as extra layers, and RoPE's divisors."""
+    """The tensors to load: all but RoPE's divisors and the extra layers that hold multi-token prediction heads."""
     architecture = header.metadata["general.architecture"]
     stored_layers = header.metadata.get(f"{architecture}.block_count", 0)
     tensors = {}

@@ -1,7 +1,7 @@
-"""Attention for short spans, such as decodes. A span is one sequence's query tokens that are taken at once.
+"""Attention for short spans, such as decodes. A span is some consecutive query tokens of one sequence.
 
-The work list (see `plan.py`) holds the spans' tiles, or blocks of keys, end to end. Each lane, a set of programs with
-one for each KV head, takes an equal share. A span that is split between lanes gets a part (partial result) from each.
+The work list (see `plan.py`) holds all spans' tiles of keys, end to end. A lane is a set of programs, one for each KV
+head, and takes an equal share of that list. A span that is split between lanes gets a part (partial result) from each.
 """
 
 import triton.language as tl
@@ -30,7 +30,7 @@ NO_ROPE = {"rope": None, "PAIRS": None, "STORES": False}
 @jit
 def _attend_decodes(
     operands: AttentionOperands,
-    blocks: Table,
+    block_table: Table,
     spans: tl.tensor,
     plan: AttentionPlan,
     parts: Parts,
@@ -44,22 +44,24 @@ def _attend_decodes(
     MERGED_PARTS: tl.constexpr,
 ) -> None:
     lane = tl.program_id(1)
-    share = tl.load(plan.share)
+    tiles_per_lane = tl.load(plan.share)
     for index in range(tl.load(plan.lane_spans + 2 * lane), tl.load(plan.lane_spans + 2 * lane + 1)):
         begin = tl.load(plan.tile_starts + index)
         end = tl.load(plan.tile_starts + index + 1)
-        span = read_span(operands, spans, index, blocks, kv_head=tl.program_id(0))
+        span = read_span(operands, spans, index, block_table, kv_head=tl.program_id(0))
         if begin < end:
             first_tile, _ = tile_range(span.position, span.newest_key, SHAPE.window, KEYS)
             shift = first_tile - begin  # Converts a tile's index in the work list to its index in the sequence.
-            first_key = (tl.maximum(begin, lane * share) + shift) * KEYS
-            end_key = (tl.minimum(end, (lane + 1) * share) + shift) * KEYS
+            first_key = (tl.maximum(begin, lane * tiles_per_lane) + shift) * KEYS
+            end_key = (tl.minimum(end, (lane + 1) * tiles_per_lane) + shift) * KEYS
             if PAIRS is None:  # This tests for `rope is None`, which Triton 3.6 cannot evaluate for a tuple.
                 queries = load_queries(operands, span, SHAPE, QUERIES)
             else:
                 row = operands.qkv + span.token * SHAPE.qkv_stride
                 if STORES:
-                    if end <= (lane + 1) * share:  # Only the lane with the last tile reads the new key and value.
+                    if (
+                        end <= (lane + 1) * tiles_per_lane
+                    ):  # Only the lane with the last tile reads the new key and value.
                         store_key_and_value(
                             row,
                             span.kv_head,
@@ -80,8 +82,8 @@ def _attend_decodes(
             # A split span needs a counter of its finished parts. At most one split span starts in each lane, so its
             # first lane can index the counter. Its parts are numbered from 2 * first_lane. The next split span starts
             # no earlier than this span's last lane, so the numbers of their parts cannot overlap.
-            first_lane = begin // share
-            last_lane = (end - 1) // share
+            first_lane = begin // tiles_per_lane
+            last_lane = (end - 1) // tiles_per_lane
             split = Split(
                 own_part=first_lane + lane,
                 first_part=2 * first_lane,
@@ -106,7 +108,7 @@ def attend_decodes(
     lanes = launches.lanes(tiles)
     _attend_decodes[heads.kv, lanes](
         operands=AttentionOperands.of(qkv, heads, batch, cache, out),
-        blocks=Table.of(batch.block_table, batch),
+        block_table=Table.of(batch.block_table, batch),
         spans=batch.spans if batch.has_prompts else None,
         plan=plan,
         parts=Parts.allocate(2 * lanes, heads, tiles, plan),
@@ -114,6 +116,6 @@ def attend_decodes(
         SHAPE=HeadShape.of(heads, qkv, cache),
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
-        **merge_constants(heads, tiles, queries=next_power_of_2(heads.group)),
+        **merge_constants(heads, tiles, max_queries=next_power_of_2(heads.group)),
         **tiles.launch_options,
     )

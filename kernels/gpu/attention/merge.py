@@ -50,10 +50,10 @@ class Split(NamedTuple):
     counter: tl.tensor  # A row of `arrivals` that no other split span uses.
 
 
-def merge_constants(heads: Heads, tiles: AttentionTiles, queries: int) -> dict[str, int]:
-    """How many queries and how many parts one pass of `_merge` takes. `queries` is an upper limit."""
+def merge_constants(heads: Heads, tiles: AttentionTiles, max_queries: int) -> dict[str, int]:
+    """How many queries and how many parts one pass of `_merge` takes."""
     vectors_per_pass = FLOATS_PER_WARP * tiles.warps // padded_size(heads)
-    queries = min(queries, vectors_per_pass // 4)
+    queries = min(max_queries, vectors_per_pass // 4)
     return {"MERGED_QUERIES": queries, "MERGED_PARTS": vectors_per_pass // queries}
 
 
@@ -78,8 +78,8 @@ def _merge(
         part = start + tl.arange(0, PARTS_AT_ONCE)[:, None]
         present = (part < split.parts) & exists[None, :]
         query_offset = ((split.first_part + part) * SHAPE.kv_heads + span.kv_head) * QUERIES + query[None, :]
-        elements = query_offset[:, :, None] * size + tl.arange(0, size)[None, None, :]
-        outputs = tl.load(parts.outputs + elements, present[:, :, None], 0.0, cache_modifier=".cg")
+        offsets = query_offset[:, :, None] * size + tl.arange(0, size)[None, None, :]
+        outputs = tl.load(parts.outputs + offsets, present[:, :, None], 0.0, cache_modifier=".cg")
         scores = tl.load(parts.log_totals + query_offset, present, -math.inf, cache_modifier=".cg")
         new_peaks = tl.maximum(peaks, tl.max(scores, 0))
         weights = tl.exp2(scores - new_peaks[None, :])
@@ -101,8 +101,8 @@ def finish(
     MERGED_QUERIES: tl.constexpr,
     MERGED_PARTS: tl.constexpr,
 ) -> None:
-    queries: tl.constexpr = softmax.sums.shape[0]
-    query = tl.arange(0, queries)
+    query_count: tl.constexpr = softmax.sums.shape[0]
+    query = tl.arange(0, query_count)
     if operands.sinks is not None:  # Only the span's first part adds the sinks, so that they count once.
         softmax = add_sinks(softmax, operands, span, split.own_part == split.first_part, SHAPE)
     outputs, log_totals = normalise(softmax, operands)
@@ -110,9 +110,9 @@ def finish(
         store_output(operands, span, query, outputs, SHAPE)
     else:
         exists = query < span.tokens * SHAPE.group
-        query_offset = (split.own_part * SHAPE.kv_heads + span.kv_head) * queries + query
-        elements = query_offset[:, None] * SHAPE.padded_size + tl.arange(0, SHAPE.padded_size)[None, :]
-        tl.store(parts.outputs + elements, outputs, exists[:, None])
+        query_offset = (split.own_part * SHAPE.kv_heads + span.kv_head) * query_count + query
+        offsets = query_offset[:, None] * SHAPE.padded_size + tl.arange(0, SHAPE.padded_size)[None, :]
+        tl.store(parts.outputs + offsets, outputs, exists[:, None])
         tl.store(parts.log_totals + query_offset, log_totals, exists)
         tl.debug_barrier()  # One thread performs the atomic, so every other thread must finish its stores first.
         counter = parts.arrivals + split.counter * SHAPE.kv_heads + span.kv_head
@@ -120,4 +120,4 @@ def finish(
             tl.atomic_xchg(counter, 0, sem="relaxed")
             for start in range(0, span.tokens * SHAPE.group, MERGED_QUERIES):
                 merged_query = start + tl.arange(0, MERGED_QUERIES)
-                _merge(operands, parts, span, split, merged_query, SHAPE, queries, MERGED_PARTS)
+                _merge(operands, parts, span, split, merged_query, SHAPE, query_count, MERGED_PARTS)

@@ -96,7 +96,7 @@ def read_span(
 
 
 @jit
-def _oldest_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+def _first_visible(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
     """The first position that a query at `position` attends to."""
     return tl.zeros_like(position) if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
 
@@ -104,17 +104,17 @@ def _oldest_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 @jit
 def tile_range(position: tl.tensor, newest_key: tl.tensor, WINDOW: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
     """The first tile of keys that a span attends to, and the tile after the last."""
-    return _oldest_seen(position, WINDOW) // KEYS, newest_key // KEYS + 1
+    return _first_visible(position, WINDOW) // KEYS, newest_key // KEYS + 1
 
 
 @jit
 def _query_offsets(span: AttentionSpan, query: tl.tensor, STRIDE: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
     """Where these queries lie in a matrix with a row for each token, and which of the elements exist."""
-    k = tl.arange(0, SHAPE.padded_size)[None, :]
+    dim = tl.arange(0, SHAPE.padded_size)[None, :]
     token = span.token + query // SHAPE.group
     head = span.kv_head * SHAPE.group + query % SHAPE.group
-    inside = (query < span.tokens * SHAPE.group)[:, None] & (k < SHAPE.size)
-    return (token * STRIDE + head * SHAPE.size)[:, None] + k, inside
+    inside = (query < span.tokens * SHAPE.group)[:, None] & (dim < SHAPE.size)
+    return (token * STRIDE + head * SHAPE.size)[:, None] + dim, inside
 
 
 @jit
@@ -157,14 +157,14 @@ def accumulate(
 ) -> Softmax:
     """Fold in the keys at positions [begin, end). MASKED may be false only if every query sees all those keys."""
     sums, peaks, totals = softmax
-    k = tl.arange(0, SHAPE.padded_size)[None, :]
+    dim = tl.arange(0, SHAPE.padded_size)[None, :]
     token_in_span = tl.minimum(tl.arange(0, queries.shape[0]) // SHAPE.group, span.tokens - 1)
     query_position = span.position + token_in_span
     if operands.last_visible is None:
         last_visible = query_position
     else:
         last_visible = tl.load(operands.last_visible + span.token + token_in_span)
-    oldest_key = _oldest_seen(span.position, SHAPE.window)
+    oldest_key = _first_visible(span.position, SHAPE.window)
     key_in_tile = tl.arange(0, KEYS)
     newest_key = span.newest_key
     for start in range(begin, end, KEYS):
@@ -173,16 +173,16 @@ def accumulate(
         # moves most of the addressing out of the loop.
         block_index = start // BLOCK + key_in_tile // BLOCK
         offset = key_in_tile % BLOCK if KEYS >= BLOCK else (start + key_in_tile) % BLOCK
-        if MASKED:  # Unwritten slots can hold NaN, which a weight of zero would not hide, so they are not read.
-            written = (position >= oldest_key) & (position <= newest_key)
+        if MASKED:  # Unwritten slots are not read, because they can hold NaN, and 0 * NaN is NaN.
+            is_written = (position >= oldest_key) & (position <= newest_key)
             block_index = tl.minimum(tl.maximum(block_index, oldest_key // BLOCK), newest_key // BLOCK)
         else:
-            written = tl.full((KEYS,), True, tl.int1)
+            is_written = tl.full((KEYS,), True, tl.int1)
         page = key_page(tl.load(span.blocks + block_index), span.kv_head, SHAPE)
-        slots = slot_pointer(operands.cache, page, offset, SHAPE)[:, None] + k
-        inside = written[:, None] & (k < SHAPE.size)
+        key_pointers = slot_pointer(operands.cache, page, offset, SHAPE)[:, None] + dim
+        inside = is_written[:, None] & (dim < SHAPE.size)
 
-        keys = widen(tl.load(slots, inside, 0.0)).to(queries.dtype)
+        keys = widen(tl.load(key_pointers, inside, 0.0)).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if operands.cache.scales is None:
             scores *= operands.score_scale
@@ -190,10 +190,10 @@ def accumulate(
             key_scales = tl.load(scale_pointer(operands.cache, page, offset, SHAPE))
             scores *= (key_scales * (operands.score_scale / STORED_PEAK))[None, :]
         if MASKED:
-            seen = position[None, :] <= last_visible[:, None]
+            is_visible = position[None, :] <= last_visible[:, None]
             if SHAPE.window is not None:
-                seen &= position[None, :] > query_position[:, None] - SHAPE.window
-            scores = tl.where(seen, scores, -math.inf)
+                is_visible &= position[None, :] > query_position[:, None] - SHAPE.window
+            scores = tl.where(is_visible, scores, -math.inf)
 
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peaks[:, None])
@@ -203,8 +203,8 @@ def accumulate(
         # `normalise` divides by STORED_PEAK at the end. Dividing here would make small weights underflow.
         if operands.cache.scales is not None:
             value_scales = tl.load(scale_pointer(operands.cache, page + 1, offset, SHAPE))
-            weights *= tl.where(written, value_scales, 0.0)[None, :]
-        values = widen(tl.load(slots + SHAPE.page_elements, inside, 0.0)).to(queries.dtype)
+            weights *= tl.where(is_written, value_scales, 0.0)[None, :]
+        values = widen(tl.load(key_pointers + SHAPE.page_elements, inside, 0.0)).to(queries.dtype)
         sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
     return Softmax(sums=sums, peaks=peaks, totals=totals)
 

@@ -35,13 +35,13 @@ class AttentionLaunches(NamedTuple):
         return max(1, tiles.programs * self.chip.multiprocessors // self.heads.kv)
 
     @property
-    def short_tokens(self) -> int:
+    def max_short_tokens(self) -> int:
         """The most tokens that a short span can have."""
         return self.decode_tiles.queries // self.heads.group
 
     @property
     def max_long_spans(self) -> int:
-        return min(len(self.batch.spans), len(self.batch.rows) // (self.short_tokens + 1))
+        return min(len(self.batch.spans), len(self.batch.rows) // (self.max_short_tokens + 1))
 
     @property
     def padded_spans(self) -> int:
@@ -85,7 +85,7 @@ def _plan(
     spans: tl.tensor,
     positions: tl.tensor,
     last_visible: tl.tensor,
-    SHORT_TOKENS: tl.constexpr,
+    MAX_SHORT_TOKENS: tl.constexpr,
     WINDOW: tl.constexpr,
     KEYS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -93,14 +93,14 @@ def _plan(
 ) -> None:
     """Runs one program for each lane. Every program computes the whole work list, and only the first stores it."""
     index = tl.arange(0, SPANS)
-    live = index < tl.load(span_count)
-    tokens = tl.load(spans + 2 * index + 1, live, 0)
-    first_token = tl.load(spans + 2 * index, live, 0)
-    position = tl.load(positions + first_token, live, 0)
-    newest_key = tl.load(last_visible + first_token + tokens - 1, live, 0)
+    present = index < tl.load(span_count)
+    tokens = tl.load(spans + 2 * index + 1, present, 0)
+    first_token = tl.load(spans + 2 * index, present, 0)
+    position = tl.load(positions + first_token, present, 0)
+    newest_key = tl.load(last_visible + first_token + tokens - 1, present, 0)
     first_tile, end_tile = tile_range(position, newest_key, WINDOW, KEYS)
-    is_long = tokens > SHORT_TOKENS
-    tiles = tl.where(live & ~is_long, end_tile - first_tile, 0)
+    is_long = tokens > MAX_SHORT_TOKENS
+    tiles = tl.where(present & ~is_long, end_tile - first_tile, 0)
     ends = tl.cumsum(tiles, 0)
     total_tiles = tl.sum(tiles)
 
@@ -131,7 +131,7 @@ def plan_attention(launches: AttentionLaunches) -> Tensor:
         spans=batch.spans,
         positions=batch.positions,
         last_visible=batch.last_visible(heads),
-        SHORT_TOKENS=launches.short_tokens,
+        MAX_SHORT_TOKENS=launches.max_short_tokens,
         WINDOW=heads.window,
         KEYS=launches.decode_tiles.keys,
         GROUP=heads.group,

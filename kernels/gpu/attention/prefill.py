@@ -84,6 +84,6 @@ def attend_prefill(launches: AttentionLaunches, plan: AttentionPlan, qkv: Rows, 
         QUERIES=tiles.queries,
         KEYS=tiles.keys,
         LANES=lanes,
-        **merge_constants(heads, tiles, queries=tiles.queries),
+        **merge_constants(heads, tiles, max_queries=tiles.queries),
         **tiles.launch_options,
     )

@@ -45,7 +45,7 @@ from chairlift.kernels.interface import Batch, DeltaRule
 # No product here has more than 32 rows, so every chip uses `mma.sync`. With 64 rows, Hopper would use `wgmma` and the
 # B200 `tcgen05`, and Triton is known to miscompile both in chains of products like these (docs/gpu.md has the list).
 CHUNK = tl.constexpr(32)
-VALUES = tl.constexpr(32)  # Rows of the state for each program of the scan.
+STATE_ROWS = tl.constexpr(32)  # Rows of the state for each program of the scan.
 
 
 class ChunkTerms(NamedTuple):
@@ -69,7 +69,7 @@ def _load_head(
 
 
 @jit
-def _inverse_length(vectors: tl.tensor) -> tl.tensor:
+def _inverse_norm(vectors: tl.tensor) -> tl.tensor:
     floats = vectors.to(tl.float32)
     return tl.rsqrt(tl.sum(floats * floats, 1) + NORM_EPSILON)
 
@@ -100,31 +100,31 @@ def _prepare_chunks(
     index, start = find_chunk(runs, tl.program_id(1), MIN_CHUNKED_TOKENS, RUNS, CHUNK)
     if index < RUNS:
         run = read_run(runs, index, SHAPE)
-        in_chunk = tl.arange(0, CHUNK)
-        present = start + in_chunk < run.tokens
-        token = run.token + tl.minimum(start + in_chunk, run.tokens - 1)
+        index_in_chunk = tl.arange(0, CHUNK)
+        present = start + index_in_chunk < run.tokens
+        token = run.token + tl.minimum(start + index_in_chunk, run.tokens - 1)
         query_column, key_column, _ = head_columns(head, SHAPE)
         queries = _load_head(operands, token, present, query_column, SHAPE)
         keys = _load_head(operands, token, present, key_column, SHAPE)
-        query_factors = _inverse_length(queries) * SHAPE.key_size**-0.5
-        key_factors = _inverse_length(keys)
+        query_factors = _inverse_norm(queries) * SHAPE.key_size**-0.5
+        key_factors = _inverse_norm(keys)
         betas, own_log_decays = load_gates(operands, token, head, SHAPE)
         log_decays = tl.cumsum(own_log_decays, 0)
 
-        place = token * SHAPE.value_heads + head
-        tl.store(prepared.log_decays + place, log_decays, present)
-        tl.store(prepared.query_factors + place, query_factors, present)
-        tl.store(prepared.key_factors + place, key_factors, present)
+        offsets = token * SHAPE.value_heads + head
+        tl.store(prepared.log_decays + offsets, log_decays, present)
+        tl.store(prepared.query_factors + offsets, query_factors, present)
+        tl.store(prepared.key_factors + offsets, key_factors, present)
 
-        square_offsets = place[:, None] * CHUNK + in_chunk[None, :]
+        square_offsets = offsets[:, None] * CHUNK + index_in_chunk[None, :]
         log_gaps = tl.where(
-            in_chunk[:, None] >= in_chunk[None, :], log_decays[:, None] - log_decays[None, :], -math.inf
+            index_in_chunk[:, None] >= index_in_chunk[None, :], log_decays[:, None] - log_decays[None, :], -math.inf
         )
         decayed = tl.exp(log_gaps) * key_factors[None, :]
         attention = tl.dot(queries, tl.trans(keys), input_precision="ieee") * decayed * query_factors[:, None]
         tl.store(prepared.attention + square_offsets, attention, present[:, None])
         overlaps = tl.dot(keys, tl.trans(keys), input_precision="ieee") * decayed * (betas * key_factors)[:, None]
-        inverse = _invert(tl.where(in_chunk[:, None] > in_chunk[None, :], overlaps, 0.0), keys.dtype)
+        inverse = _invert(tl.where(index_in_chunk[:, None] > index_in_chunk[None, :], overlaps, 0.0), keys.dtype)
         tl.store(prepared.solver + square_offsets, inverse * betas[None, :], present[:, None])
 
 
@@ -143,11 +143,11 @@ def _scan_chunk(
 
     The formulas are transposed here, so that every product has a row for each value. The state is [values, key size].
     """
-    in_chunk = tl.arange(0, CHUNK)
-    present = start + in_chunk < run.tokens
-    token = run.token + start + in_chunk
-    place = token * SHAPE.value_heads + head
-    square_offsets = place[:, None] * CHUNK + in_chunk[None, :]
+    index_in_chunk = tl.arange(0, CHUNK)
+    present = start + index_in_chunk < run.tokens
+    token = run.token + start + index_in_chunk
+    offsets = token * SHAPE.value_heads + head
+    square_offsets = offsets[:, None] * CHUNK + index_in_chunk[None, :]
     inside = present[:, None] & (v < SHAPE.value_size)[None, :]
     query_column, key_column, value_column = head_columns(head, SHAPE)
     queries = _load_head(operands, token, present, query_column, SHAPE)
@@ -155,9 +155,9 @@ def _scan_chunk(
     values = tl.load(operands.qkv + token[:, None] * SHAPE.channels + value_column + v[None, :], inside, 0.0)
     solver = tl.load(prepared.solver + square_offsets, present[:, None], 0.0)
     attention = tl.load(prepared.attention + square_offsets, present[:, None], 0.0)
-    log_decays = tl.load(prepared.log_decays + place, present, 0.0)
-    query_factors = tl.load(prepared.query_factors + place, present, 0.0)
-    key_factors = tl.load(prepared.key_factors + place, present, 0.0)
+    log_decays = tl.load(prepared.log_decays + offsets, present, 0.0)
+    query_factors = tl.load(prepared.query_factors + offsets, present, 0.0)
+    key_factors = tl.load(prepared.key_factors + offsets, present, 0.0)
     last_token = run.token + tl.minimum(start + CHUNK, run.tokens) - 1
     whole_log_decay = tl.load(prepared.log_decays + last_token * SHAPE.value_heads + head)
 
@@ -168,7 +168,7 @@ def _scan_chunk(
 
     outputs = tl.dot(rounded_state, tl.trans(queries), input_precision="ieee") * (decays * query_factors)[None, :]
     outputs = tl.dot(corrections.to(keys.dtype), tl.trans(attention), outputs, input_precision="ieee")
-    tl.store(operands.out + place[:, None] * SHAPE.value_size + v[None, :], tl.trans(outputs), inside)
+    tl.store(operands.out + offsets[:, None] * SHAPE.value_size + v[None, :], tl.trans(outputs), inside)
 
     state_updates = corrections * (tl.exp(whole_log_decay - log_decays) * key_factors)[None, :]
     state *= tl.exp(whole_log_decay)
@@ -183,7 +183,7 @@ def _scan_chunks(
     index = find_long_run(runs, tl.program_id(2), RUNS)
     if index < RUNS:
         run = read_run(runs, index, SHAPE)
-        v = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+        v = tl.program_id(0) * STATE_ROWS + tl.arange(0, STATE_ROWS)
         state = load_state(operands, run, head, v, SHAPE)
         for start in range(0, run.tokens, CHUNK):
             state = _scan_chunk(state, operands, prepared, run, start, head, v, SHAPE)
@@ -209,5 +209,5 @@ def run_chunked(operands: DeltaRuleOperands, rule: DeltaRule, batch: Batch) -> N
     }
     shortest = MIN_CHUNKED_TOKENS.value
     _prepare_chunks[rule.value_heads, max_chunks(batch, shortest, CHUNK.value)](**shared_arguments)
-    value_tiles = cdiv(rule.value_size, VALUES.value)
+    value_tiles = cdiv(rule.value_size, STATE_ROWS.value)
     _scan_chunks[value_tiles, rule.value_heads, max_runs(batch, shortest)](num_stages=2, **shared_arguments)

@@ -46,8 +46,10 @@ def _inputs_before(
     for slot in tl.static_range(HISTORY):
         index = tl.broadcast_to(end - HISTORY + slot, channel.shape)
         in_run = tl.load(x + (run.token + index) * STRIDE + channel, inside & (index >= 0), 0.0)
-        cached = histories + run.source + (index + HISTORY) * SHAPE.channels + channel
-        inputs += (in_run.to(tl.float32) + tl.load(cached, inside & (index < 0) & (run.position + index >= 0), 0.0),)
+        history_pointers = histories + run.source + (index + HISTORY) * SHAPE.channels + channel
+        inputs += (
+            in_run.to(tl.float32) + tl.load(history_pointers, inside & (index < 0) & (run.position + index >= 0), 0.0),
+        )
     return inputs
 
 
@@ -80,8 +82,8 @@ def _convolve(
         for start in range(first, tl.minimum(first + CHUNK, run.tokens), TOKENS):
             window = history
             for i in tl.static_range(TOKENS):  # All the reads come first, so that they are in flight together.
-                newest = x + (run.token + tl.minimum(start + i, run.tokens - 1)) * STRIDE + channel
-                window += (tl.load(newest, inside, 0.0).to(tl.float32),)
+                input_pointers = x + (run.token + tl.minimum(start + i, run.tokens - 1)) * STRIDE + channel
+                window += (tl.load(input_pointers, inside, 0.0).to(tl.float32),)
             for i in tl.static_range(TOKENS):
                 total = tl.zeros((CHANNELS,), tl.float32)
                 for tap in tl.static_range(HISTORY + 1):
@@ -94,11 +96,11 @@ def _convolve(
 
         # The new history may overwrite the old one in the same block. Only the first chunk reads the old history, so
         # its program also writes the new one, which avoids a race.
-        if (first == 0) & run.is_kept:  # A run that only verifies draft tokens is not kept.
-            last = _inputs_before(run.tokens, channel, x, histories, run, STRIDE, SHAPE, HISTORY)
+        if (first == 0) & run.is_kept:  # A run that only verifies draft tokens stores no state.
+            new_history = _inputs_before(run.tokens, channel, x, histories, run, STRIDE, SHAPE, HISTORY)
             tl.debug_barrier()
             for slot in tl.static_range(HISTORY):
-                tl.store(histories + run.target + slot * SHAPE.channels + channel, last[slot], inside)
+                tl.store(histories + run.target + slot * SHAPE.channels + channel, new_history[slot], inside)
 
 
 def convolve(qkv: Rows, rule: DeltaRule, batch: Batch, cache: Tensor) -> Tensor:

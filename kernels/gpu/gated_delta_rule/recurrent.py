@@ -18,22 +18,22 @@ from chairlift.kernels.gpu.gated_delta_rule.runs import (
 )
 from chairlift.kernels.interface import Batch, DeltaRule
 
-VALUES = tl.constexpr(16)  # Rows of the state for each program.
+STATE_ROWS = tl.constexpr(16)  # Rows of the state for each program.
 
 
 @jit
 def _step_through(
-    operands: DeltaRuleOperands, run: SequenceRun, head: tl.tensor, v: tl.tensor, SHAPE: tl.constexpr
+    operands: DeltaRuleOperands, run: SequenceRun, head: tl.tensor, state_rows: tl.tensor, SHAPE: tl.constexpr
 ) -> None:
-    k = tl.arange(0, SHAPE.padded_key_size)
-    state = load_state(operands, run, head, v, SHAPE)
+    key_dim = tl.arange(0, SHAPE.padded_key_size)
+    state = load_state(operands, run, head, state_rows, SHAPE)
     query_column, key_column, value_column = head_columns(head, SHAPE)
     for token_in_run in tl.range(run.tokens, num_stages=3):
         token = run.token + token_in_run
         row = operands.qkv + token * SHAPE.channels
-        query = tl.load(row + query_column + k, k < SHAPE.key_size, 0.0).to(tl.float32)
-        key = tl.load(row + key_column + k, k < SHAPE.key_size, 0.0).to(tl.float32)
-        value = tl.load(row + value_column + v, v < SHAPE.value_size, 0.0).to(tl.float32)
+        query = tl.load(row + query_column + key_dim, key_dim < SHAPE.key_size, 0.0).to(tl.float32)
+        key = tl.load(row + key_column + key_dim, key_dim < SHAPE.key_size, 0.0).to(tl.float32)
+        value = tl.load(row + value_column + state_rows, state_rows < SHAPE.value_size, 0.0).to(tl.float32)
         beta, log_decay = load_gates(operands, token, head, SHAPE)
         query *= tl.rsqrt((tl.sum(query * query) + NORM_EPSILON) * SHAPE.key_size)
         key *= tl.rsqrt(tl.sum(key * key) + NORM_EPSILON)
@@ -42,9 +42,9 @@ def _step_through(
         correction = (value - tl.sum(state * key[None, :], 1)) * beta
         state += correction[:, None] * key[None, :]
         out = operands.out + (token * SHAPE.value_heads + head) * SHAPE.value_size
-        tl.store(out + v, tl.sum(state * query[None, :], 1), v < SHAPE.value_size)
+        tl.store(out + state_rows, tl.sum(state * query[None, :], 1), state_rows < SHAPE.value_size)
     if run.is_kept:
-        store_state(operands, run, head, v, state, SHAPE)
+        store_state(operands, run, head, state_rows, state, SHAPE)
 
 
 @jit
@@ -52,12 +52,12 @@ def _run_recurrent(operands: DeltaRuleOperands, runs: StepRuns, SHAPE: tl.conste
     if tl.program_id(2) < tl.load(runs.live):
         run = read_run(runs, tl.program_id(2), SHAPE)
         if run.tokens < MIN_CHUNKED_TOKENS:
-            v = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
-            _step_through(operands, run, head=tl.program_id(1), v=v, SHAPE=SHAPE)
+            state_rows = tl.program_id(0) * STATE_ROWS + tl.arange(0, STATE_ROWS)
+            _step_through(operands, run, head=tl.program_id(1), state_rows=state_rows, SHAPE=SHAPE)
 
 
 def run_recurrent(operands: DeltaRuleOperands, rule: DeltaRule, batch: Batch) -> None:
-    _run_recurrent[cdiv(rule.value_size, VALUES.value), rule.value_heads, len(batch.runs)](
+    _run_recurrent[cdiv(rule.value_size, STATE_ROWS.value), rule.value_heads, len(batch.runs)](
         operands=operands,
         runs=StepRuns.of(batch),
         SHAPE=RuleShape.of(rule),

@@ -44,7 +44,7 @@ class RuleShape:
 
 class DeltaRuleOperands(NamedTuple):
     qkv: Pointer  # [tokens, channels], after the convolution
-    rates: Pointer  # [tokens, 2 * value heads]
+    rates: Pointer  # [tokens, 2 * value heads]: the inputs of the gates, write strength (beta) and then decay
     decay: Pointer
     rate_bias: Pointer
     states: Pointer
@@ -130,15 +130,15 @@ def read_run(runs: StepRuns, index: tl.tensor, SHAPE: tl.constexpr) -> SequenceR
     token = tl.load(runs.ranges + 2 * index)
     tokens = tl.load(runs.ranges + 2 * index + 1)
     position = tl.load(runs.blocks.positions + token)
-    own_blocks = row_of(runs.blocks, token)
-    source = tl.load(own_blocks + (position - 1) // BLOCK, position > 0, 0)
-    target = tl.load(own_blocks + (position + tokens - 1) // BLOCK)
+    block_table = row_of(runs.blocks, token)
+    source_block = tl.load(block_table + (position - 1) // BLOCK, position > 0, 0)
+    target_block = tl.load(block_table + (position + tokens - 1) // BLOCK)
     return SequenceRun(
         token=token.to(tl.int64),
         tokens=tokens,
         position=position,
-        source=source.to(tl.int64) * SHAPE.block_floats,
-        target=target.to(tl.int64) * SHAPE.block_floats,
+        source=source_block.to(tl.int64) * SHAPE.block_floats,
+        target=target_block.to(tl.int64) * SHAPE.block_floats,
         is_kept=index < tl.load(runs.kept),
     )
 
@@ -154,9 +154,9 @@ def head_columns(head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
 @jit
 def load_gates(operands: DeltaRuleOperands, token: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
     """Returns the tokens' write strengths (beta), and the logarithms of the factors by which they decay the state."""
-    rates = operands.rates + token * (2 * SHAPE.value_heads) + head
-    beta = tl.sigmoid(tl.load(rates).to(tl.float32))
-    rate = tl.load(rates + SHAPE.value_heads).to(tl.float32) + tl.load(operands.rate_bias + head)
+    rate_pointers = operands.rates + token * (2 * SHAPE.value_heads) + head
+    beta = tl.sigmoid(tl.load(rate_pointers).to(tl.float32))
+    rate = tl.load(rate_pointers + SHAPE.value_heads).to(tl.float32) + tl.load(operands.rate_bias + head)
     softplus = tl.maximum(rate, 0.0) + tl.log(1 + tl.exp(-tl.abs(rate)))
     return beta, tl.load(operands.decay + head) * softplus
 
@@ -175,8 +175,8 @@ def load_state(
 ) -> tl.tensor:
     """The rows `v` of the state that a run starts from. At the start of a sequence it is zero."""
     offsets, inside = _state_offsets(head, v, SHAPE)
-    continues = tl.broadcast_to(run.position, offsets.shape) > 0
-    return tl.load(operands.states + run.source + offsets, inside & continues, 0.0)
+    has_earlier_tokens = tl.broadcast_to(run.position, offsets.shape) > 0
+    return tl.load(operands.states + run.source + offsets, inside & has_earlier_tokens, 0.0)
 
 
 @jit

@@ -8,7 +8,7 @@ from msgspec import Raw, msgpack
 
 from chairlift import Delta
 from chairlift.engine.api.json_pieces import LongList, LongText, encode_json, made_whole
-from chairlift.engine.api.replies import AcceptedPrompt, HeldChoice, Reply
+from chairlift.engine.api.replies import AcceptedPrompt, BufferedChoice, Reply
 from chairlift.engine.api.routes import DIALECTS
 
 TOP = [(token, -0.1 * token) for token in range(20)]
@@ -32,7 +32,7 @@ def test_long_parts_encode_as_their_plain_values_do():
 
 
 def test_a_choice_with_top_logprobs_is_held_in_few_bytes_and_written_in_small_pieces():
-    choice = HeldChoice(prompt=0, index=0)
+    choice = BufferedChoice(prompt=0, index=0)
     counted = 0
     for position in range(1000):
         reason = "length" if position == 999 else None
@@ -68,7 +68,7 @@ def test_a_long_prompts_logprobs_are_echoed_in_small_pieces(is_encoded):
 
 @pytest.mark.parametrize(("include_reasoning", "shown"), [(None, "Hmm"), (True, "Hmm"), (False, None)])
 def test_a_chat_can_leave_out_its_thinking(include_reasoning, shown):
-    choice = HeldChoice(prompt=0, index=0)
+    choice = BufferedChoice(prompt=0, index=0)
     choice.add(Delta(0, "Yes", [97], reasoning="Hmm", finish_reason="stop"))
     body = {"messages": [{}], "include_reasoning": include_reasoning}
     chat = responder("/v1/chat/completions", body, AcceptedPrompt(array("i", [1])))

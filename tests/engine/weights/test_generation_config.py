@@ -8,7 +8,7 @@ import transformers
 
 from chairlift import StartError, launch
 from chairlift.engine.settings import Settings
-from chairlift.engine.weights.checkpoint import read_checkpoint, with_operator_defaults
+from chairlift.engine.weights.checkpoint import read_checkpoint, with_generation_flags
 from chairlift.engine.weights.generation_config import find_unapplied_keys
 from tests.support.checkpoints import edit_json, load_reference
 
@@ -21,7 +21,7 @@ def folder(tiny, tmp_path):
 
 
 def defaults(folder, **settings):
-    return with_operator_defaults(read_checkpoint(folder), Settings.checked(model=folder, **settings)).default_options
+    return with_generation_flags(read_checkpoint(folder), Settings.checked(model=folder, **settings)).default_options
 
 
 @pytest.mark.slow

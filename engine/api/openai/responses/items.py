@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from chairlift.engine.api.chat_forms import MessageBuilder, document_text, unsupported_part
+from chairlift.engine.api.chat_forms import MessageBuilder, document_text, refuse_or_replace_part
 from chairlift.engine.api.dialect import NO_STORED_STATE
 from chairlift.engine.api.fields import convert, convert_by_type, without_nulls
 from chairlift.engine.api.json_pieces import Json
@@ -25,13 +25,13 @@ class Part(Struct):
     filename: str | None = None
 
     def as_text(self, field: str, in_result: bool) -> str:
-        """`field` locates the part in the request, for errors. `in_result` says that it is in a tool's result."""
+        """`field` is the part's path in the request, for errors. `in_result` is true for a part of a tool's result."""
         for text in (self.text, self.refusal):
             if text is not None:
                 return text
         if (text := self._file_text()) is not None:
             return document_text(text, title=self.filename)
-        return unsupported_part(field, self.type, in_result)
+        return refuse_or_replace_part(field, self.type, in_result)
 
     def _file_text(self) -> str | None:
         """None unless the part holds a file of plain text."""
@@ -89,7 +89,7 @@ class CallOutput(Struct):
 class LocalShellOutput(Struct):
     output: str
     call_id: str | None = None
-    id: str | None = None  # The API's own name for the id of the call. Clients also send `call_id`.
+    id: str | None = None  # The API documents `id` as the id of the call, but some clients send `call_id` instead.
 
 
 class CommandOutcome(Struct):
@@ -191,7 +191,7 @@ class Conversation:
             case PatchOutput() as patch:
                 self._add_result(patch.call_id, patch.texts())
             case FoundTools(tools, call_id):
-                self._add_result(call_id, self._tools.add(f"{field}.tools", tools) or ["No tools were found."])
+                self._add_result(call_id, self._tools.add_later(f"{field}.tools", tools) or ["No tools were found."])
             case AdditionalTools(tools):
                 self._add_tools(f"{field}.tools", tools)
             case ConfigurationUpdate() as update:
@@ -219,8 +219,8 @@ class Conversation:
     def _add_tools(self, field: str, tools: list[Json]) -> None:
         """Tools that are added before the conversation begins count as part of the request's `tools`."""
         if not self._has_conversation_begun:
-            self._tools.declare(field, tools)
-        elif descriptions := self._tools.add(field, tools):
+            self._tools.add_initial(field, tools)
+        elif descriptions := self._tools.add_later(field, tools):
             self._append(MessageBuilder("system", ["These tools can be called from now on:", *descriptions]))
 
     def _update(self, field: str, update: ConfigurationUpdate) -> None:

@@ -15,7 +15,7 @@ from chairlift.engine.api.openai.errors import error_body
 from chairlift.engine.api.openai.responses.builtin_tools import BuiltinTool
 from chairlift.engine.api.openai.responses.items import NOT_ENCRYPTED
 from chairlift.engine.api.openai.responses.tools import CUSTOM_ARGUMENT, Callee, ToolName
-from chairlift.engine.api.replies import HeldChoice, Reply
+from chairlift.engine.api.replies import BufferedChoice, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import UNREADABLE, Delta, ErrorCode
 
@@ -64,7 +64,7 @@ class ResponsesResponder(BlockResponder):
         self._output: list[Json] = []  # The items that are done.
         self._content = io.StringIO()  # The open block's text so far.
 
-    def whole(self, choices: list[HeldChoice]) -> Json:
+    def whole(self, choices: list[BufferedChoice]) -> Json:
         answer = choices[0].delta
         blocks = list(blocks_of(answer))
         for index, (block, content) in enumerate(blocks):

@@ -62,7 +62,7 @@ def read_call(body: Json) -> ApiCall:
     model = fields.take("model", str)
     stream = fields.take("stream", bool, False)
     tools = Tools()
-    tools.declare("tools", fields.take("tools", list[Json], []))
+    tools.add_initial("tools", fields.take("tools", list[Json], []))
     conversation = take_conversation(fields, tools)
     fields.remaining |= conversation.updated_fields  # An input item can override `reasoning` and `text`.
     options = take_options(fields)

@@ -107,16 +107,16 @@ class Tools:
         self.toolbox = Toolbox()
         self.callees: dict[str, Callee] = {}  # The keys are function names.
 
-    def declare(self, field: str, tools: list[Json]) -> None:
+    def add_initial(self, field: str, tools: list[Json]) -> None:
         """Registers the prompt's initial tools. A tool is deferred only if the model has a search tool to find it."""
         parsed = self._read(field, tools)
         can_search = any(isinstance(callee.builtin, ToolSearch) for callee in self.callees.values())
         for tool in parsed:
-            self.toolbox.declare(tool.function, is_deferred=tool.is_deferred and can_search)
+            self.toolbox.add_initial(tool.function, is_deferred=tool.is_deferred and can_search)
 
-    def add(self, field: str, tools: list[Json]) -> list[str]:
+    def add_later(self, field: str, tools: list[Json]) -> list[str]:
         """Adds tools in mid-conversation. Returns the texts that describe them to the model."""
-        return [self.toolbox.add(tool.function) for tool in self._read(field, tools)]
+        return [self.toolbox.add_later(tool.function) for tool in self._read(field, tools)]
 
     def _read(self, field: str, tools: list[Json]) -> list[ParsedTool]:
         parsed = []
