@@ -73,7 +73,7 @@ class Tile(Struct, frozen=True, array_like=True, gc=False):
 
 
 class PromptImage(Struct, frozen=True, array_like=True, gc=False):
-    digest: bytes  # The SHA-256 hash of `file`.
+    digest: bytes  # A SHA-256 hash of `file`, and of the settings that decide its pixels.
     file: bytes  # The image as the client sent it, such as a PNG file.
     tiles: list[Tile]  # In the prompt's order.
 
@@ -91,6 +91,7 @@ class Encoded(Struct):
     finished_tokens: int = 0  # If the client is resuming an interrupted answer: its finished choices' token count.
     opening_tokens: int = 0  # The length of a chat's system messages and tools. Only recurrent models need it.
     images: list[PromptImage] = []  # In the prompt's order.
+    replaced_images: int = 0  # How many images in tools' results became notes, because the model reads no images.
 
 
 class SharedOptions:

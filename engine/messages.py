@@ -33,6 +33,8 @@ class TokenizeTask(Message):
     prompt: Raw
     options: Raw
     light: bool = False  # The prompt is short and has no schema, so the task cannot take long.
+    key: str = ""
+    has_images: bool = False
 
 
 class GenerateTask(Message):
@@ -47,6 +49,7 @@ class GenerateTask(Message):
     key: str = ""
     light: bool = False  # As in `TokenizeTask`.
     brief_accepted: bool = False  # The client wants only the numeric and boolean options echoed back to it.
+    has_images: bool = False
 
 
 Task = TokenizeTask | GenerateTask
@@ -59,6 +62,7 @@ class Checked(Message):
     prompt_token_ids: Raw
     options: Raw
     finished_tokens: int = 0  # The token count of choices that had finished before the client resumed.
+    replaced_images: int = 0  # As in `Encoded`.
 
 
 class PackedTokens(Message):

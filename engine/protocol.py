@@ -1,12 +1,14 @@
 """What clients and the engine say to each other. `docs/protocol.md` describes the same in words."""
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, MsgspecError, Raw, Struct, UnsetType, structs
 
-MAX_MESSAGE_BYTES = 16 << 20
+MAX_MESSAGE_BYTES = 64 << 20  # Only a request with images may be this large.
+MAX_TEXT_REQUEST_BYTES = 16 << 20
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 100
 MAX_LISTED_TOKENS = 1024  # The limit on each of `logit_bias`, `stop_token_ids` and `bad_words`.
@@ -14,6 +16,10 @@ MAX_LOGGED_ID_LENGTH = 200
 MAX_NAME_LENGTH = 1024
 KEEP_ALIVE_SECONDS = 1.0
 UNREADABLE = (MsgspecError, UnicodeDecodeError, RecursionError, TypeError)  # What decoding a client's bytes can raise.
+IMAGE_PART_TYPES = ("image_url", "input_image", "image")
+# In msgpack: the key `type`, the header of a string in any of its four forms, and the start of an image part's type.
+IMAGE_PART = re.compile(rb"type(?:[\xa0-\xbf]|\xd9.|\xda..|\xdb....)(?:input_)?image", re.DOTALL)
+UNREADABLE_PART_NOTE = "[The result has a part of type {}, which this model cannot read.]"
 
 RequestId = int | Annotated[str, Meta(max_length=256)]
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
@@ -127,6 +133,11 @@ def resumed_choices(resume: Sequence[Any] | None, n: int) -> list[list[int] | in
         return [list(resume)]
     counts_or_ids = [0 if each is None else each for each in resume]
     return [each if isinstance(each, int) else list(each) for each in counts_or_ids]
+
+
+def has_images(prompt: Raw) -> bool:
+    """Whether an encoded prompt has an image part. This does not decode the prompt, which could take long."""
+    return bool(IMAGE_PART.search(memoryview(prompt)))
 
 
 class Usage(Struct, frozen=True):

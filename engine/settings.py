@@ -20,6 +20,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5555"
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
+DEFAULT_MAX_IMAGES = 1000
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=1, le=1 << 40)]
@@ -63,6 +64,16 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     reasoning_parser: Annotated[
         ReasoningParser | None, "The markers around thinking. Default: the ones that the chat template has."
     ] = None
+    limit_mm_per_prompt: Annotated[
+        dict[str, int | dict[str, int]],
+        f"""The most images in a request, as in '{{"image": 8}}'. Default: {DEFAULT_MAX_IMAGES}.""",
+    ] = {}
+    mm_processor_kwargs: Annotated[
+        dict[str, Any], """Overrides how the model resizes images, as in '{"max_pixels": 1000000}'."""
+    ] = {}
+    allowed_media_domains: Annotated[
+        tuple[Text, ...], "Fetch the images that requests name by URL from these hosts. Default: no URL is fetched."
+    ] = ()
 
     device: Annotated[
         DeviceName, "auto is cuda if there is a GPU, else cpu. interpreter and none are for tests and benchmarks."
@@ -143,6 +154,10 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     def checked(cls, **values: Any) -> "Settings":
         settings = convert(with_short_forms_expanded(values), cls)
         convert(settings.override_generation_config, Options)  # This only checks the values' ranges.
+        if settings.max_images < 0:
+            raise StartError("--limit-mm-per-prompt: the number of images cannot be negative.")
+        if any(re.search(r"[/*@]", host) for host in settings.allowed_media_domains):
+            raise StartError("--allowed-media-domains takes exact hosts, as in images.example.com or localhost:9000.")
         if settings.device == "none" and settings.tensor_parallel_size > 1:
             raise StartError("With --device none there is no model to split.")
         if len(settings.adapter_paths.keys() - settings.model_names) < len(settings.lora_modules):
@@ -152,6 +167,12 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    @property
+    def max_images(self) -> int:
+        """The most images in a request. vLLM also writes this limit as {"image": {"count": 8}}."""
+        limit = self.limit_mm_per_prompt.get("image", DEFAULT_MAX_IMAGES)
+        return limit.get("count", DEFAULT_MAX_IMAGES) if isinstance(limit, dict) else limit
 
     @property
     def adapter_paths(self) -> dict[str, str]:

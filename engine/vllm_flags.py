@@ -5,6 +5,7 @@ Names use underscores, and may be glob patterns. Values come from `chairlift ser
 
 import contextlib
 import json
+import re
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -47,6 +48,7 @@ RENAMED_VALUES: dict[str, dict[str, str | None]] = {
 }
 HUB_VARIABLES = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN"}  # `huggingface_hub` reads these variables.
 VLLM_BLOCK_SIZE = 16
+OLD_MEDIA_LIMIT = re.compile(r"(\w+)=(\d+)")  # Older versions of vLLM took --limit-mm-per-prompt image=4,video=0.
 
 # These tune vLLM's own machinery, or turn on what is always on here. No answer depends on them. Switches take no value.
 IGNORED_SWITCHES = [
@@ -92,7 +94,6 @@ IGNORED_OPTIONS = [
     "*cuda*graph_*size*",
     "disable_access_log_for_endpoints",
     "kernel_config",
-    "limit_mm_per_prompt",
     "log_level",
     "long_prefill_token_threshold",
     "mamba_*",
@@ -148,6 +149,7 @@ REFUSED = {  # For each refused flag, the advice that its error gives.
     "*lora*": "Adapters are given with --lora-modules.",
     "ssl_*": "TLS takes only --ssl-certfile and --ssl-keyfile. For client certificates, put a proxy in front.",
     "max_logprobs": f"A request may ask for at most {MAX_TOP_LOGPROBS}.",
+    "allowed_local_media_path": "The server reads no files for clients. Send each image as a data URL.",
     "uds": "Give --host and --port.",
     "data_parallel_*": "`chairlift cluster` runs several engines.",
     "*_parallel_size": "Split the model with --tensor-parallel-size.",
@@ -224,6 +226,8 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
             ours[name] = RENAMED_VALUES.get(name, {}).get(str(value), value)
     if "speculative_config" in ours:
         ours |= speculation_settings(as_object("speculative_config", ours.pop("speculative_config")))
+    if counts := OLD_MEDIA_LIMIT.findall(str(ours.get("limit_mm_per_prompt"))):
+        ours["limit_mm_per_prompt"] = {kind: int(count) for kind, count in counts}
     if "num_gpu_blocks_override" in ours:
         with contextlib.suppress(ValueError, TypeError):
             block_size = int(ours.get("block_size", VLLM_BLOCK_SIZE))

@@ -17,11 +17,21 @@ from chairlift.actors.client.decoding import EventDecoder
 from chairlift.actors.runtime.keys import socket_options
 from chairlift.actors.runtime.transport import ENDPOINT_FORMS, NOBLOCK, Socket, SocketReader, open_socket
 from chairlift.engine.errors import ChairliftError, RequestError
-from chairlift.engine.protocol import MAX_MESSAGE_BYTES, Cancel, Command, ErrorCode, Event, Failure, RequestId, is_final
+from chairlift.engine.protocol import (
+    MAX_TEXT_REQUEST_BYTES,
+    Cancel,
+    Command,
+    ErrorCode,
+    Event,
+    Failure,
+    RequestId,
+    has_images,
+    is_final,
+)
 from chairlift.engine.settings import DEFAULT_ENDPOINT
+from chairlift.engine.text.limits import check_request_size
 
 Sink = Callable[[Event], None]
-ENVELOPE_BYTES = 4096  # Room in a message for the fields besides the prompt and the options.
 NESTING_MARGIN = b"\x91" * 100  # In msgpack, this prefix wraps a value in 100 nested lists.
 REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 CLOSE_LINGER_MS = 200  # Closing waits this long for the last aborts to be sent.
@@ -70,9 +80,8 @@ def encode_options(options: Mapping[str, Any]) -> dict[str, Raw]:
 def encode_request(prompt: Any, options: Mapping[str, Any]) -> tuple[Raw, Raw]:
     encoded_options = Raw(msgspec.msgpack.encode(encode_options(options)))
     encoded_prompt = encode_field("prompt", prompt)
-    if len(encoded_prompt) + len(encoded_options) + ENVELOPE_BYTES > MAX_MESSAGE_BYTES:
-        problem = f"the request is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB"
-        raise RequestError.invalid("prompt", problem, "too_large")
+    if len(encoded_prompt) + len(encoded_options) > MAX_TEXT_REQUEST_BYTES:
+        check_request_size(encoded_prompt, encoded_options, has_images(encoded_prompt))
     return encoded_prompt, encoded_options
 
 

@@ -15,9 +15,17 @@ from chairlift.actors.runtime.connections import hang_up, has_vanished
 from chairlift.actors.runtime.keys import Keys
 from chairlift.actors.runtime.transport import NOBLOCK, SocketReader, open_socket
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import KEEP_ALIVE_SECONDS, MAX_MESSAGE_BYTES, UNREADABLE, Command, RequestId
+from chairlift.engine.protocol import (
+    KEEP_ALIVE_SECONDS,
+    MAX_MESSAGE_BYTES,
+    MAX_TEXT_REQUEST_BYTES,
+    UNREADABLE,
+    Command,
+    RequestId,
+)
 from chairlift.engine.requests.backlog import Backlog, OutgoingEvent
 from chairlift.engine.requests.entry import Caller, Outbox
+from chairlift.engine.text.limits import ENVELOPE_BYTES, count_values
 
 # ZeroMQ's queues for one client, in frames. When the send queue is full, events wait and merge in the client's backlog.
 SEND_QUEUE_FRAMES = 256
@@ -30,6 +38,9 @@ MAX_TOTAL_BACKLOG_BYTES = 320 << 20
 # A command is one frame. A message of up to this many frames gets an error, and a longer one closes the connection.
 MAX_FRAMES = 8
 DISCARDED_AT_ONCE = 1000  # Surplus frames are read this many at a time, with other work in between.
+# Reading a frame takes time for each of its values, and stalls every stream meanwhile. So a frame that is large enough
+# to hold images may have only this many values, which is more than any request that the tokenizer accepts.
+MAX_LARGE_FRAME_VALUES = 2_000_000
 RETRY_SECONDS = 0.01
 HANDSHAKE_MS = 10_000
 CLOSE_LINGER_MS = 500
@@ -37,7 +48,17 @@ SEND_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 TOO_SLOW = RequestError("This connection has not read its events, and its backlog is full.", "overloaded")
 GONE = RequestError("The client has gone.", "unavailable")
 TOO_MANY_FRAMES = RequestError("message: it must be one frame, as a DEALER socket sends")
+TOO_MANY_VALUES = RequestError("message: it is too large, and holds too many values", "too_large")
 REVOKED = RequestError("This key has been revoked.", "denied")
+
+
+def has_too_many_values(frame: zmq.Frame) -> bool:
+    if len(frame) > MAX_TEXT_REQUEST_BYTES + ENVELOPE_BYTES:
+        try:
+            count_values("message", frame.buffer, MAX_LARGE_FRAME_VALUES)
+        except RequestError:
+            return True
+    return False
 
 
 class CommandId(msgspec.Struct):
@@ -163,6 +184,9 @@ class PublicSocket:
         if frames[-1].more:
             self._is_discarding = True
             self._close_connection(peer, TOO_MANY_FRAMES)
+            return
+        if any(map(has_too_many_values, frames)):
+            self._close_connection(peer, TOO_MANY_VALUES)
             return
         # A client may not choose its routing id, because it could pick the id of a connection that has just closed.
         if address.bytes[0]:  # The ids that ZeroMQ assigns start with a zero byte.

@@ -30,11 +30,13 @@ from chairlift.engine.protocol import (
     Reserved,
     TaskName,
     Tokenize,
+    has_images,
 )
 from chairlift.engine.requests.entry import Caller, Entry
 from chairlift.engine.requests.ledger import logged_names
+from chairlift.engine.text.limits import check_request_size
 
-LIGHT_BYTES = 4 << 10  # A request up to this size with no schema is "light": it is quick to template and tokenize.
+LIGHT_BYTES = 4 << 10  # A request up to this size with no schema or image is "light": it is quick to tokenize.
 DEADLINE_PASSED = RequestError("The request's deadline has passed.", "deadline", "deadline_seconds")
 
 
@@ -199,8 +201,10 @@ class RequestHandler:
             raise RequestError("The engine is shutting down.", "unavailable")
         is_generate = isinstance(command, Generate)
         choices = options.n if is_generate and options.n else 1
-        is_light = len(command.prompt) + len(command.options) <= LIGHT_BYTES and not options.has_schema
-        entry = engine.ledger.open(caller, command, choices, is_light)
+        with_images = has_images(command.prompt)
+        check_request_size(command.prompt, command.options, with_images)
+        is_light = len(command.prompt) + len(command.options) <= LIGHT_BYTES and not (options.has_schema or with_images)
+        entry = engine.ledger.open(caller, command, choices, is_light, with_images)
         if is_generate and options.deadline_seconds:
             entry.cancel_deadline = self._loop.call_later(options.deadline_seconds, self._expire, entry).cancel
         engine.add_request(entry)

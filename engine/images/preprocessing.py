@@ -67,6 +67,7 @@ class CommonPreprocessing(Struct, frozen=True, kw_only=True, tag=True):
 
     image_token: ClassVar[str]  # The placeholder for one image token. A chat template writes it once for each image.
     template_form: ClassVar[str] = "{}"  # What the family's chat template writes around that placeholder.
+    framing_tokens: ClassVar[tuple[str, ...]] = ()  # The other special tokens that `placeholders` always needs.
     tokens_between_rows: ClassVar[int] = 0  # How many text tokens separate the rows of a tile.
 
     patch_size: int  # In pixels.
@@ -124,6 +125,7 @@ class Idefics3Preprocessing(CommonPreprocessing, frozen=True, kw_only=True):
     """SmolVLM and Idefics3 scale an image to a grid of square tiles, and add one tile that shows the whole image."""
 
     image_token: ClassVar[str] = "<image>"
+    framing_tokens: ClassVar[tuple[str, ...]] = ("<fake_token_around_image>",)
 
     resample: int = LANCZOS
     tile_side: int
@@ -220,9 +222,8 @@ class Gemma4Preprocessing(CommonPreprocessing, frozen=True, kw_only=True):
     """Gemma 4 scales every image, up or down, to the largest size that has at most `max_tokens` image tokens."""
 
     image_token: ClassVar[str] = "<|image|>"
+    framing_tokens: ClassVar[tuple[str, ...]] = ("<|image>", "<image|>")
 
-    mean: PerChannel = ZEROS
-    std: PerChannel = ONES
     max_tokens: int = 280
 
     @property
@@ -242,13 +243,15 @@ class Gemma4Preprocessing(CommonPreprocessing, frozen=True, kw_only=True):
         return f"<|image>{self.image_token * math.prod(grid)}<image|>"
 
     def _family_fields(self, config: ProcessorConfig) -> Json:
-        return {"max_tokens": config.max_soft_tokens}
+        # Gemma's processor does not normalise. Its tower maps 0..1 to -1..1, which this mean and std do in its place.
+        return {"max_tokens": config.max_soft_tokens, "mean": HALVES, "std": HALVES}
 
 
 class PixtralPreprocessing(CommonPreprocessing, frozen=True, kw_only=True):
     """Mistral 3 keeps an image's own size, unless a side is over `longest_edge`. A text token ends each row."""
 
     image_token: ClassVar[str] = "[IMG]"
+    framing_tokens: ClassVar[tuple[str, ...]] = ("[IMG_BREAK]", "[IMG_END]")
     tokens_between_rows: ClassVar[int] = 1
 
     mean: PerChannel = (0.48145466, 0.4578275, 0.40821073)

@@ -17,6 +17,8 @@ from chairlift.engine.requests.backlog import RawAccepted, RawTokens
 from chairlift.engine.requests.entry import Caller, Entry, Outbox
 from chairlift.engine.requests.quotas import Amount, Charge, Quotas
 
+IMAGES_REPLACED = "This model is served without a vision tower, so a note replaced each image in a tool's result."
+
 
 def logged_names(caller: Caller, command: Tokenize | Reserve) -> dict[str, str]:
     names = {"key": caller.key or command.key, "request_id": command.request_id, "response_id": command.response_id}
@@ -50,7 +52,7 @@ class Ledger:
         messages = (entry.message for entry in self.entries.values())
         return {each.adapter_path for each in messages if isinstance(each, PackedRequest)}
 
-    def open(self, caller: Caller, command: Tokenize, choices: int, light: bool) -> Entry:
+    def open(self, caller: Caller, command: Tokenize, choices: int, light: bool, has_images: bool = False) -> Entry:
         """Record a new request, or raise RequestError if it exceeds a quota. A `light` prompt is quick to tokenize."""
         key = caller.key or command.key
         tenant = caller.tenant_of(command)
@@ -59,12 +61,12 @@ class Ledger:
         self.quotas.take(tenant, charge, reservation=command.response_id)
         request, *_ = itertools.islice(self._request_numbers, choices)  # Each choice has a number.
         prompt = command.prompt.copy()  # A view would keep the whole received message in memory, options included.
-        task: Task = TokenizeTask(request, prompt, Raw(options.data), light)
+        task: Task = TokenizeTask(request, prompt, Raw(options.data), light, key, has_images)
         if isinstance(command, Generate):
             tenant_id = self.quotas.tenant_number(tenant)
             seed = secrets.randbits(63)
             task = GenerateTask(
-                request, prompt, task.options, seed, choices, tenant_id, key, light, command.brief_accepted
+                request, prompt, task.options, seed, choices, tenant_id, key, light, command.brief_accepted, has_images
             )
         outputs = {choice: array("i") for choice in range(choices)}
         entry = Entry(caller, command.id, request, tenant, charge, task, outputs, asked_model=command.model)
@@ -96,6 +98,8 @@ class Ledger:
         entry.charge = charge
         entry.message = packed
         self._log_accepted(entry, packed)
+        if checked.replaced_images:
+            self._log("images_replaced", request=entry.request, count=checked.replaced_images, message=IMAGES_REPLACED)
         for choice in entry.outputs.keys() - packed.outputs.keys():
             self._end_choice(entry, choice, "stop")  # The client is resuming an answer in which this choice had ended.
         entry.outputs = {choice: unpack_tokens(output) for choice, output in packed.outputs.items()}

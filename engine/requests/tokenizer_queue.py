@@ -69,6 +69,7 @@ class TokenizerQueue:
         self._light = Lane(max_sent=256, max_per_tenant=64)  # Short prompts without a schema.
         self._medium = Lane(max_sent=8, max_per_tenant=2)  # Other tasks of up to HUGE_BYTES.
         self._huge = Lane(max_sent=1, max_per_tenant=1)  # Reading a huge task can take hundreds of megabytes.
+        self._images = Lane(max_sent=4, max_per_tenant=2)  # Decoding or fetching a task's images can take seconds.
         self._sent: dict[int, SentTask] = {}
         self.suspects = Suspects()
 
@@ -83,7 +84,7 @@ class TokenizerQueue:
         """The tasks to send now."""
         released = []
         if not self.suspects.records:
-            for lane in (self._light, self._medium, self._huge):
+            for lane in (self._light, self._medium, self._huge, self._images):
                 while entry := lane.next():
                     released.append(SentTask(entry, lane))
         elif not self._sent:
@@ -123,6 +124,8 @@ class TokenizerQueue:
         task = task_of(entry)
         if task.light:
             return self._light
+        if task.has_images and len(task.options) <= HUGE_BYTES:
+            return self._images
         return self._huge if len(task.prompt) + len(task.options) > HUGE_BYTES else self._medium
 
 

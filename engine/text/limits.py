@@ -9,7 +9,9 @@ import time
 from msgspec import Raw
 
 from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import MAX_MESSAGE_BYTES, MAX_TEXT_REQUEST_BYTES
 
+ENVELOPE_BYTES = 4096  # Room in a message for the fields besides the prompt and the options.
 MAX_SCHEMA_OPTION_BYTES = 2 << 20  # The msgpack size of each option that can hold a schema, such as `tools`.
 MAX_VALUES = 500_000  # The msgpack values in a chat, or in one option other than `resume`. Keys and containers count.
 MAX_MESSAGES = 50_000
@@ -42,11 +44,18 @@ def too_large(field: str, problem: str) -> RequestError:
     return RequestError.invalid(field, problem, "too_large")
 
 
-def count_values(field: str, raw: Raw) -> int:
-    """Count the values in some msgpack, without decoding them. Raises RequestError past `MAX_VALUES`."""
+def check_request_size(prompt: Raw, options: Raw, with_images: bool) -> None:
+    size = len(prompt) + len(options)
+    if size + ENVELOPE_BYTES > MAX_MESSAGE_BYTES or (len(options) if with_images else size) > MAX_TEXT_REQUEST_BYTES:
+        limit = f"{MAX_TEXT_REQUEST_BYTES >> 20} MiB, or {MAX_MESSAGE_BYTES >> 20} MiB with its images"
+        raise too_large("prompt", f"the request is over the limit of {limit}")
+
+
+def count_values(field: str, raw: Raw | memoryview, max_values: int = MAX_VALUES) -> int:
+    """Count the values in some msgpack, without decoding them. Raises RequestError past `max_values`."""
     data = memoryview(raw)
     position = 0
-    for count in range(MAX_VALUES + 1):
+    for count in range(max_values + 1):
         if position >= len(data):
             return count
         first_byte = data[position]
@@ -57,7 +66,7 @@ def count_values(field: str, raw: Raw) -> int:
             length = data[position : position + LENGTH_FIELD_BYTES[first_byte]]
             position += len(length) + int.from_bytes(length)
         position += FIXED_BYTES.get(first_byte, 0)
-    raise too_large(field, f"it holds more than {MAX_VALUES:,} values")
+    raise too_large(field, f"it holds more than {max_values:,} values")
 
 
 class TimeLimit:

@@ -75,7 +75,7 @@ def test_a_command_line_of_vllms_means_the_same_here(line):
         "--pipeline-parallel-size 1",
         "--max-logprobs 20",
         "--cudagraph-capture-sizes 1 2 4",
-        "--limit-mm-per-prompt.image 0",
+        "--mm-processor-cache-gb 0",
         "-O3 -tp 1",
     ],
 )
@@ -86,7 +86,16 @@ def test_a_flag_that_is_not_needed_gets_one_note(flag):
     assert "is ignored" in note
 
 
+@pytest.mark.parametrize("value", [".image 4", "=image=4,video=0", '={"image":4,"audio":1}', '={"image":{"count":4}}'])
+def test_each_of_vllms_forms_of_the_limit_on_images_is_read(value):
+    config = Config.read(f"m --limit-mm-per-prompt{value}".split(), {})
+    assert (config.settings().common.max_images, config.notes) == (4, [])
+
+
 REFUSED_LINES = {
+    "m --limit-mm-per-prompt.image -1": "cannot be negative",
+    "m --allowed-media-domains https://example.com": "takes exact hosts",
+    "m --allowed-local-media-path /": "reads no files",
     "": "Name a model",
     "m --lora-extra-vocab-size 256": "--lora-extra-vocab-size cannot be honoured",
     "m --lora-modules a=b c": "takes NAME=PATH",

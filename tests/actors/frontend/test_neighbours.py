@@ -117,7 +117,8 @@ async def test_thousands_of_streams_are_aborted_when_their_connection_closes(eng
         eventually(lambda: metric(engine, "num_requests_waiting") + metric(engine, "num_requests_running") <= 1, 60)
 
 
-def test_a_message_of_many_frames_is_refused_and_one_frame_past_the_limit_closes_the_connection(engine):
+@pytest.mark.parametrize("size", [17 << 20, (64 << 20) + 1], ids=["too many values", "too many bytes"])
+def test_a_message_of_many_frames_is_refused_and_one_frame_past_the_limit_closes_the_connection(engine, size):
     with healthy_streams(engine), zmq.Context.instance().socket(zmq.DEALER) as noisy:
         noisy.linger = 0
         disconnects = noisy.get_monitor_socket(zmq.EVENT_DISCONNECTED)
@@ -125,7 +126,7 @@ def test_a_message_of_many_frames_is_refused_and_one_frame_past_the_limit_closes
         noisy.send_multipart([bytes(15 << 20)] * 4)
         assert noisy.poll(30_000)
         assert "one frame" in msgpack.unpackb(noisy.recv())[0]["message"]
-        noisy.send(bytes((16 << 20) + 1))
+        noisy.send(bytes(size))
         assert disconnects.poll(30_000)
         noisy.disable_monitor()
         disconnects.close()

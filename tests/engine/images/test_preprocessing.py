@@ -83,7 +83,8 @@ def test_gemmas_resizing_matches_its_processor():
         (tile,) = normalised_tiles(ours, image)
         patches = tile.reshape(3, tile.shape[1] // PATCH, PATCH, -1, PATCH).transpose(1, 3, 2, 4, 0)
         (tokens,) = theirs["num_soft_tokens_per_image"]
-        assert_same_pixels(patches.reshape(-1, 3 * PATCH**2), theirs["pixel_values"][0][: tokens * MERGE**2])
+        tower_input = 2 * theirs["pixel_values"][0][: tokens * MERGE**2] - 1  # The first step of Gemma's tower.
+        assert_same_pixels(patches.reshape(-1, 3 * PATCH**2), tower_input)
         assert ours.placeholders(ImageSize(*size)) == f"<|image>{'<|image|>' * tokens}<image|>"
 
 
