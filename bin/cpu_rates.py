@@ -15,7 +15,8 @@ from chairlift.engine.model.dense_formats import DenseFormats
 from chairlift.engine.weights.readers.gguf.blocks import LAYOUTS
 from chairlift.kernels.cpu.codegen.instructions import Dot, InstructionSet, host_instructions
 from chairlift.kernels.cpu.kernel_set import CpuKernels
-from chairlift.kernels.cpu.layouts import choose_layout, kv_layout
+from chairlift.kernels.cpu.kv_cache import KvFormat
+from chairlift.kernels.cpu.layouts import choose_layout
 from chairlift.kernels.cpu.peak import independent_sums, peak_kernel
 from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import fixed_count
@@ -59,7 +60,7 @@ def measure(formats: DenseFormats, exact: bool) -> Rates:
     return Rates(
         arithmetic=layout.arithmetic.name,
         product_flops=peak_flops(kernels, instructions, layout.dot),
-        attention_flops=peak_flops(kernels, instructions, kv_layout(instructions).dot),
+        attention_flops=peak_flops(kernels, instructions, KvFormat.choose(instructions, exact).dot),
         bytes_per_s=bytes_per_second(kernels),
         weight_bytes=formats.layer_bytes,
     )

@@ -30,8 +30,10 @@ class ForwardContext:
         self.kernels = kernels
         self.batch = batch
         self.caches = caches
-        # Layers whose heads have the same shape share one plan.
-        self.attention_plan = functools.cache(lambda heads: kernels.plan_attention(heads, batch))
+        # Layers whose heads have the same shape, and whose caches are in the same group, share one plan.
+        self.attention_plan = functools.cache(
+            lambda heads, cache_group: kernels.plan_attention(heads, batch.for_group(cache_group))
+        )
         self.residual_update = embeddings  # The embeddings are the first update to a residual stream of zeros.
         self._hidden_size = embeddings.data.shape[1]
         self._has_only_sampled_rows = False

@@ -6,18 +6,20 @@ import torch
 from torch import Tensor
 
 from chairlift.kernels.cpu import (
-    attention,
     embedding,
     encoder,
     gated_delta_rule,
-    kv_cache,
     matmul,
     moe,
     rope,
     rowwise,
     sampling,
 )
+from chairlift.kernels.cpu.attention.bidirectional import record_attend_bidirectional
+from chairlift.kernels.cpu.attention.paged import record_attend
+from chairlift.kernels.cpu.attention.plan import AttentionTables, record_plan, span_tokens
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet, host_instructions
+from chairlift.kernels.cpu.kv_cache import KvFormat
 from chairlift.kernels.cpu.layouts import Layout, choose_layout
 from chairlift.kernels.cpu.lora import record_add_lora
 from chairlift.kernels.cpu.packing import Packer
@@ -43,7 +45,7 @@ from chairlift.kernels.weight_format import WeightFormat
 
 
 class CpuKernels:
-    """Activations are float32 and the KV cache is float16. Matrix products use whichever types are fastest here."""
+    """Activations are float32. Matrix products and the KV cache use whichever types are fastest here."""
 
     dtype = torch.float32
 
@@ -53,6 +55,7 @@ class CpuKernels:
         exact: bool = False,
         instructions: InstructionSet | None = None,
         device: Host | None = None,
+        int8_cache: bool = False,
     ) -> None:
         """If `exact`, products are float32 whatever the weights' format."""
         self.device: Device = device or Host()
@@ -60,6 +63,8 @@ class CpuKernels:
         self.lora_dtype = torch.float32 if exact else torch.float16
         self._exact = exact
         self._instructions = instructions or host_instructions()
+        self._kv = KvFormat.choose(self._instructions, exact, int8_cache)
+        self._encoder_kv = KvFormat.choose(self._instructions, exact)
         self._layouts: dict[WeightFormat, Layout] = {}  # How `pack` has arranged each format in memory.
         self._packer = Packer(self.recorder)
 
@@ -95,13 +100,13 @@ class CpuKernels:
         return [part.view(each.dtype).view(blocks, *each.shape) for part, each in zip(parts, layers, strict=True)]
 
     def kv_block(self, heads: Heads) -> CacheBlock:
-        return CacheBlock((kv_cache.block_elements(heads),), torch.float16)
+        return CacheBlock((self._kv.block_bytes(heads),), torch.int8)
 
     def delta_rule_block(self, rule: DeltaRule) -> CacheBlock:
         return CacheBlock((gated_delta_rule.block_floats(rule),), torch.float32)
 
     def span_tokens(self, heads: Heads) -> int:
-        return attention.span_tokens(heads)
+        return span_tokens(heads)
 
     def buckets(self, max_batch_tokens: int) -> list[int]:
         """The batch sizes to record. Kernels skip padding tokens, so the largest size alone serves every step."""
@@ -188,15 +193,21 @@ class CpuKernels:
         )
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
-        """The CPU's plan is just the list of spans (consecutive tokens of one sequence), which threads take in turn."""
-        return batch.spans
+        return record_plan(self.recorder, heads, batch)
 
     def rotate_and_attend(
         self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, plan: Tensor, cache: Tensor, out: Rows
     ) -> None:
-        rope.record_rotate_and_store(self.recorder, qkv, heads, rotation, batch, cache)
-        attention.record_attend(
-            self.recorder, self._instructions, qkv=qkv, heads=heads, batch=batch, spans=plan, cache=cache, out=out
+        rope.record_rotate_and_store(self.recorder, self._kv, qkv, heads, rotation, batch, cache)
+        record_attend(
+            self.recorder,
+            self._kv,
+            qkv=qkv,
+            heads=heads,
+            tables=AttentionTables.of(plan),
+            block_table=batch.block_table,
+            cache=cache,
+            out=out,
         )
 
     def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm) -> None:
@@ -215,7 +226,7 @@ class CpuKernels:
         self.recorder.add(encoder.gelu, Grid(x.live, ROWS_IN_A_TASK), x=x.data, width=x.data.shape[1])
 
     def attend_bidirectional(self, qkv: Rows, heads: Heads, runs: Rows, out: Rows) -> None:
-        encoder.record_attend_bidirectional(self.recorder, self._instructions, qkv=qkv, heads=heads, runs=runs, out=out)
+        record_attend_bidirectional(self.recorder, self._encoder_kv, qkv=qkv, heads=heads, runs=runs, out=out)
 
     def average(self, x: Rows, ranges: Tensor, out: Rows) -> None:
         grid = Grid(out.live, task_size=1)

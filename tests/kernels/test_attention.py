@@ -55,7 +55,9 @@ def test_three_rows_after_four_in_one_bucket_write_only_three_slots(kernels, ass
     inputs = layer.random_inputs()
     layer.step([0, 1, 2, 3], [], torch.stack([sequence[0] for sequence in inputs]))
     actual = layer.step([0, 1, 2], [], torch.stack([sequence[1] for sequence in inputs[:3]]))
-    assert layer.cache.isfinite().sum() == (4 + 3) * 2 * heads.size
+    halves = layer.cache.view(torch.float16) if layer.cache.dtype == torch.int8 else layer.cache
+    scale_halves = 2 if layer.cache.dtype == torch.int8 else 0  # On a CPU, each key and value has a float32 scale.
+    assert halves.isfinite().sum() == (4 + 3) * 2 * (heads.size + scale_halves)
     expected = [oracle.attention(sequence, heads, layer.rotation)[1] for sequence in inputs[:3]]
     assert_near(actual, torch.stack(expected), torch.float16)
 

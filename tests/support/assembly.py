@@ -12,13 +12,12 @@ from typing import NamedTuple
 import torch
 from llvmlite import binding, ir
 
-from chairlift.kernels.cpu.codegen.gemm import MicroKernelOperands
+from chairlift.kernels.cpu.attention import products
 from chairlift.kernels.cpu.codegen.instructions import instructions_for
 from chairlift.kernels.cpu.codegen.intrinsics import ANY_TYPE
 from chairlift.kernels.cpu.codegen.micro_kernel import OPERAND_TYPES, emit_micro_kernels
 from chairlift.kernels.cpu.layouts import choose_layout
 from chairlift.kernels.cpu.matmul import weight_gemm
-from chairlift.kernels.cpu.online_softmax import kv_gemms
 from chairlift.kernels.weight_format import BFLOAT16, FLOAT16, FLOAT32, INT8, WeightFormat
 
 X86 = "x86_64-linux-gnu"
@@ -50,17 +49,25 @@ def instructions_of(processor):
 
 def every_gemm(instructions):
     layouts = dict.fromkeys(choose_layout(each, instructions, exact) for each in FORMATS for exact in (False, True))
-    return [*(weight_gemm(instructions, layout) for layout in layouts), *kv_gemms(instructions)]
+    return [weight_gemm(instructions, layout) for layout in layouts]
 
 
 def compile_micro_kernels(processor, gemm, rows=None):
     """The assembly for one row count, or for all."""
+    return compile_tiles(processor, emit_micro_kernels, gemm, OPERAND_TYPES, rows)
+
+
+def compile_attention_products(processor, kv_format):
+    return compile_tiles(processor, products.emit_products, kv_format, products.OPERAND_TYPES)
+
+
+def compile_tiles(processor, emit, description, operand_types, rows=None):
     word = ir.IntType(64)
     pointer = ir.FloatType().as_pointer()
-    types = [pointer if each is ANY_TYPE else word for each in OPERAND_TYPES]
+    types = [pointer if each is ANY_TYPE else word for each in operand_types]
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [word, *types]), "tiles")
     builder = ir.IRBuilder(function.append_basic_block())
-    emit_micro_kernels(builder, gemm, word(rows) if rows else function.args[0], MicroKernelOperands(*function.args[1:]))
+    emit(builder, description, word(rows) if rows else function.args[0], operand_types._make(function.args[1:]))
     builder.ret_void()
     return compile_module(processor, function.module)
 

@@ -38,7 +38,7 @@ class Attention:
         cache = context.caches[self.cache_index.cache]
         qkv = context.add_norm_project(self.norm, self.qkv)
         attended = context.buffer("scratch", self.output.inputs)
-        plan = context.attention_plan(self.heads)
+        plan = context.attention_plan(self.heads, self.cache_index.group)
         kernels.rotate_and_attend(qkv, self.heads, self.rotation, batch, plan, cache, attended)
         if self.has_output_gate:
             kernels.modulate(attended, qkv.last(self.output.inputs), SIGMOID)  # attended *= sigmoid(gate)

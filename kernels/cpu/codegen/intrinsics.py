@@ -95,6 +95,7 @@ as_shorts = pointer_to(types.uint16)
 as_ints = pointer_to(types.int32)
 as_longs = pointer_to(types.int64)
 as_floats = pointer_to(types.float32)
+address_of = instruction(types.int64, ANY_TYPE)(lambda builder, pointer: builder.ptrtoint(pointer, INT64))
 is_null = instruction(types.boolean, ANY_TYPE)(cgutils.is_null)
 
 

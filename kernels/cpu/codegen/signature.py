@@ -68,13 +68,13 @@ class Pointer:
 
 # Annotations for pointers, named after what they point to.
 Bytes = Annotated[Any, Pointer(types.int8, torch.int8)]
+OptionalBytes = Annotated[Any, Pointer(types.int8, torch.int8, optional=True)]
 Ints = Annotated[Any, Pointer(types.int32, torch.int32)]
 Longs = Annotated[Any, Pointer(types.int64, torch.int64)]
 Floats = Annotated[Any, Pointer(types.float32, torch.float32)]
 OptionalFloats = Annotated[Any, Pointer(types.float32, torch.float32, optional=True)]
 # Numba has no float16 on a CPU, so kernels handle its bits.
 Float16s = Annotated[Any, Pointer(types.uint16, torch.float16)]
-OptionalFloat16s = Annotated[Any, Pointer(types.uint16, torch.float16, optional=True)]
 
 FloatBits = Annotated[int, Float32Bits()]
 """The caller gives a float, and the kernel gets it back with `float_of_bits`."""

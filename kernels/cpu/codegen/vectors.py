@@ -35,7 +35,12 @@ from chairlift.kernels.cpu.codegen.intrinsics import (
 LARGEST_FLOAT16 = 65504.0
 BFLOAT16_NAN = 0x7FC0
 MANTISSA_BITS = 23  # Of a float32.
+EXPONENT_BIAS = 127
 ROUNDING_BIAS = 1.5 * 2**MANTISSA_BITS  # Adding it to a float32 leaves the nearest integer in the low bits.
+LOWEST_EXPONENT = -60  # `exp2` gives 0 below this, which keeps later products clear of the slow subnormal numbers.
+# A polynomial that is within 1e-7 of 2^x on [-0.5, 0.5], from interpolation at Chebyshev nodes. The constant is first.
+EXP2_SERIES = (1.00000008, 0.69314719, 0.24022107, 0.05550357, 0.00967603, 0.00133909)
+MINUS_INFINITY = FLOATS(-math.inf)
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -129,19 +134,31 @@ store_int8 = integer_store(INT8)
 store_int16 = integer_store(INT16)
 
 
+@instruction(types.void, ANY_TYPE, VECTOR, VECTOR, VECTOR)
+def store_uint16_pairs(builder: Any, pointer: Any, first: Any, second: Any, factor: Any) -> None:
+    """Multiply two vectors by `factor`, round them to integers that must fit a uint16, and store them interleaved."""
+    low, high = (
+        builder.bitcast(emit_fma(builder, each, factor, FLOATS(ROUNDING_BIAS)), INTS) for each in (first, second)
+    )
+    emit_store(builder, pointer, builder.or_(builder.and_(low, INTS(0xFFFF)), builder.shl(high, INTS(16))))
+
+
 @instruction(VECTOR, VECTOR, VECTOR, VECTOR)
 def where_at_least(builder: Any, vector: Any, threshold: Any, value: Any) -> Any:
     """`value` in the lanes where `vector` reaches `threshold`, and zero in the others."""
     return builder.select(builder.fcmp_ordered(">=", vector, threshold), value, FLOATS(0))
 
 
-@instruction(VECTOR, VECTOR, types.int32, types.int32)
-def mask_outside(builder: Any, vector: Any, begin: Any, end: Any) -> Any:
-    """Put -infinity in the lanes outside [begin, end)."""
+def emit_fill_outside(builder: Any, vector: Any, begin: Any, end: Any, fill: Any = MINUS_INFINITY) -> Any:
+    """Put `fill` in the lanes outside [begin, end)."""
     lane = INTS(list(range(LANES)))
     from_begin = builder.icmp_signed(">=", lane, broadcast(builder, begin, LANES))
     before_end = builder.icmp_signed("<", lane, broadcast(builder, end, LANES))
-    return builder.select(builder.and_(from_begin, before_end), vector, FLOATS(-math.inf))
+    return builder.select(builder.and_(from_begin, before_end), vector, fill)
+
+
+fill_outside = instruction(VECTOR, VECTOR, types.int32, types.int32, VECTOR)(emit_fill_outside)
+mask_outside = instruction(VECTOR, VECTOR, types.int32, types.int32)(emit_fill_outside)  # Fills with -infinity.
 
 
 @instruction(VECTOR, VECTOR, types.int32)
@@ -169,6 +186,20 @@ def exp(builder: Any, x: Any) -> Any:
     exponent = builder.shl(builder.bitcast(shifted, INTS), INTS(MANTISSA_BITS))
     scale = builder.bitcast(builder.add(exponent, builder.bitcast(FLOATS(1), INTS)), FLOATS)
     return builder.select(builder.fcmp_ordered("<", x, FLOATS(-60)), FLOATS(0), builder.fmul(series, scale))
+
+
+@instruction(VECTOR, VECTOR)
+def exp2(builder: Any, x: Any) -> Any:
+    """2^x for x below 127, to a few units in the last place. It takes fewer instructions than `exp`."""
+    bias = FLOATS(ROUNDING_BIAS + EXPONENT_BIAS)
+    shifted = builder.fadd(x, bias)  # The low bits are now the exponent field of 2^round(x).
+    rest = builder.fsub(x, builder.fsub(shifted, bias))
+    series = FLOATS(EXP2_SERIES[-1])
+    for coefficient in reversed(EXP2_SERIES[:-1]):
+        series = emit_fma(builder, series, rest, FLOATS(coefficient))
+    power = builder.bitcast(builder.shl(builder.bitcast(shifted, INTS), INTS(MANTISSA_BITS)), FLOATS)
+    is_negligible = builder.fcmp_ordered("<", x, FLOATS(LOWEST_EXPONENT))
+    return builder.select(is_negligible, FLOATS(0), builder.fmul(series, power))
 
 
 def define_arithmetic(operators: list[Any], llvm_name: str) -> None:

@@ -5,10 +5,18 @@ from dataclasses import replace
 
 import pytest
 
+from chairlift.kernels.cpu.kv_cache import KvFormat
 from chairlift.kernels.cpu.layouts import HALF_PANEL, PANEL, choose_layout
 from chairlift.kernels.cpu.matmul import weight_gemm
 from chairlift.kernels.weight_format import BFLOAT16, FLOAT16, INT8
-from tests.support.assembly import PROCESSORS, compile_micro_kernels, every_gemm, inner_loops, instructions_of
+from tests.support.assembly import (
+    PROCESSORS,
+    compile_attention_products,
+    compile_micro_kernels,
+    every_gemm,
+    inner_loops,
+    instructions_of,
+)
 from tests.support.weights import QUANTIZED
 
 WIDEST_REGISTER = {16: "zmm", 8: "ymm", 4: r"\.4s"}
@@ -46,6 +54,21 @@ def test_every_inner_loop_has_its_dot_instruction_at_full_width_and_does_not_spi
         assert all(loop.count(dot) for loop in loops), gemm.name
         assert not any(loop.spills for loop in loops), gemm.name
         assert not re.search(SCALAR_OR_CALL, assembly), gemm.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processor", ["znver3", "skylake-avx512", "alderlake", "znver5", "neoverse-n1"])
+@pytest.mark.parametrize("eight_bits", [False, True])
+def test_attention_has_its_dot_instruction_at_full_width_and_does_not_spill(processor, eight_bits):
+    instructions = instructions_of(processor)
+    kv_format = KvFormat.choose(instructions, eight_bits=eight_bits)
+    assert kv_format.dot.arithmetic.name == ("float32" if processor == "neoverse-n1" else "int16")
+    assembly = compile_attention_products(processor, kv_format)
+    loops = inner_loops(assembly)
+    assert len(loops) >= instructions.tile_rows
+    assert all(loop.count(f"{kv_format.dot.mnemonic}.*{WIDEST_REGISTER[instructions.lanes]}") for loop in loops)
+    assert not any(loop.spills for loop in loops)
+    assert not re.search(SCALAR_OR_CALL, assembly)
 
 
 @pytest.mark.parametrize(
