@@ -3,7 +3,6 @@
 import contextlib
 import math
 import mmap
-import os
 import resource
 import time
 from typing import Any, Protocol
@@ -13,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chairlift.kernels import cgroups
+from chairlift.kernels import cgroups, topology
 
 # We assume that CUDA's own libraries take at most this much, and that other processes took any more that is missing.
 MAX_BYTES_OUTSIDE_TORCH = 2 << 30
@@ -57,20 +56,24 @@ class Device(Protocol):
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
-    """Zeros that take address space only: a page becomes memory when it is first written."""
+    """Zeros that take address space only: a page becomes memory when it is first written.
+
+    `huge_pages` is for memory that all threads stream through: the weights and the caches. Any thread may read any of
+    those pages, so they are also spread evenly over the NUMA nodes, which lets all memory controllers work.
+    """
     count = math.prod(shape)
     pages = mmap.mmap(-1, max(1, count) * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    zeros = torch.frombuffer(pages, dtype=dtype)
     if huge_pages:
+        topology.interleave(zeros.data_ptr(), len(pages), topology.nodes_to_interleave())
         with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
             pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype)[:count].view(shape)
+    return zeros[:count].view(shape)
 
 
 def usable_cores() -> int:
-    """The physical cores that this process may run on, inside its container's quota if it has one."""
-    logical = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    cores: int = min(allowed, psutil.cpu_count(logical=False) or logical)
+    """The physical cores that are worth a thread each, inside the container's quota if there is one."""
+    cores = topology.useful_cores()
     quota = cgroups.cpu_limit()
     return cores if quota is None else min(cores, math.ceil(quota))
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from chairlift.kernels import cgroups
+from chairlift.kernels import cgroups, topology
 from chairlift.kernels.devices import Host, usable_cores
 
 GIB = 1 << 30
@@ -57,8 +57,7 @@ def test_a_v1_container_on_a_large_host_gets_its_own_threads_and_memory(tmp_path
     limit_v1(tmp_path, ".", quota=400_000, memory=4 * GIB, used=GIB)
     monkeypatch.setattr(cgroups, "cpu_limit", functools.partial(cgroups.cpu_limit, tmp_path))
     monkeypatch.setattr(cgroups, "memory_left", functools.partial(cgroups.memory_left, tmp_path))
-    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(128), raising=False)
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(topology, "useful_cores", lambda: 64)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * GIB))
     assert usable_cores() == 4
     assert Host().free_bytes() == 3 * GIB
