@@ -15,7 +15,7 @@ from torch import Tensor
 from chairlift.kernels.cpu.codegen.compiler import subroutine
 from chairlift.kernels.cpu.codegen.intrinsics import LANES
 from chairlift.kernels.cpu.codegen.signature import Floats, Ints, Stride
-from chairlift.kernels.cpu.codegen.vectors import fma, load, splat, store
+from chairlift.kernels.cpu.codegen.vectors import fma, lane_sum, load, splat, store
 from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import Recorder
 from chairlift.kernels.cpu.rowwise import activate
@@ -23,7 +23,9 @@ from chairlift.kernels.interface import SILU, Batch, DeltaRule, Rows
 from chairlift.kernels.paging import BLOCK_SIZE
 from chairlift.kernels.weight_format import ceil_div, round_up
 
-CHANNELS_IN_A_TASK = 1024
+# The bounds on the channels in one task of the convolution. Longer tasks read memory more efficiently.
+MIN_CHANNELS_IN_A_TASK = 128
+MAX_CHANNELS_IN_A_TASK = 1024
 NORM_EPSILON = 1e-6
 
 
@@ -70,6 +72,7 @@ def convolve(
     taps_stride: Stride,
     tap_count: int,
     channels: int,
+    part_channels: int,
     runs: Ints,
     kept_run_count: Ints,  # [1]: this many leading runs save their state. The rest verify draft tokens.
     rows: Ints,
@@ -81,13 +84,13 @@ def convolve(
     out: Floats,
     out_stride: Stride,
 ) -> None:
-    """Convolve run number `begin`, for the `part`-th group of CHANNELS_IN_A_TASK channels.
+    """Convolve run number `begin`, for the `part`-th group of `part_channels` channels.
 
     `at` is a token's index in the run, and is negative in the history.
     """
     run = find_run(begin, runs, rows, positions, block_table, block_table_stride)
-    first_channel = part * CHANNELS_IN_A_TASK
-    end_channel = min(channels, first_channel + CHANNELS_IN_A_TASK)
+    first_channel = part * part_channels
+    end_channel = min(channels, first_channel + part_channels)
     history_length = tap_count - 1
     inputs = x + run.first_token * x_stride
     history_end = histories + (run.source_block * histories_stride + history_length * taps_stride)
@@ -113,10 +116,14 @@ def convolve(
 
 @subroutine
 def l2_normalise(x: Floats, size: int, target_norm: float, out: Floats) -> None:
-    squares = 0.0
-    for k in range(size):
-        squares += x[k] * x[k]
-    factor = float32(target_norm / math.sqrt(squares + NORM_EPSILON))
+    whole_vectors = size - size % LANES
+    squares = splat(0)
+    for k in range(0, whole_vectors, LANES):
+        squares = fma(load(x + k), load(x + k), squares)
+    total = lane_sum(squares)
+    for k in range(whole_vectors, size):
+        total += x[k] * x[k]
+    factor = float32(target_norm / math.sqrt(total + NORM_EPSILON))
     for k in range(size):
         out[k] = x[k] * factor
 
@@ -159,7 +166,7 @@ def update_state(
 def gated_delta_rule(
     begin: int,
     end: int,
-    head: int,
+    part: int,
     scratch: Floats,
     qkv: Floats,
     qkv_stride: Stride,
@@ -169,6 +176,7 @@ def gated_delta_rule(
     value_heads: int,
     key_size: int,
     value_size: int,
+    slice_size: int,
     decays: Floats,
     rate_bias: Floats,
     runs: Ints,
@@ -182,15 +190,23 @@ def gated_delta_rule(
     out: Floats,
     out_stride: Stride,
 ) -> None:
-    """Compute one value head of one run. A run with drafts keeps its new state in `scratch`, not in the cache."""
+    """Compute one slice of one value head, for run number `begin`.
+
+    A slice is `slice_size` of the head's value dimensions, whose states are independent of the other dimensions'.
+    A run with drafts keeps its new state in `scratch`, not in the cache.
+    """
     run = find_run(begin, runs, rows, positions, block_table, block_table_stride)
+    slices = (value_size + slice_size - 1) // slice_size
+    head = part // slices
+    first_value = part % slices * slice_size
+    end_value = min(value_size, first_value + slice_size)
     head_floats = key_size * ((value_size + LANES - 1) // LANES * LANES)
     state = states + (run.source_block * states_stride + head * head_floats)
     new_state = states + (run.target_block * states_stride + head * head_floats)
     if begin >= kept_run_count[0]:
         new_state = scratch
     if run.starts_sequence:
-        for k in range(0, head_floats, LANES):
+        for k in range(first_value * key_size, min(head_floats, (first_value + slice_size) * key_size), LANES):
             store(new_state + k, splat(0))
     query = scratch + head_floats
     key = query + key_size
@@ -206,12 +222,23 @@ def gated_delta_rule(
         softplus = max(forget_rate, 0.0) + math.log1p(math.exp(-abs(forget_rate)))
         decay = float32(math.exp(decays[head] * softplus))
         beta = float32(1 / (1 + math.exp(-token_rates[head])))
-        for k in range(0, value_size, LANES):
+        for k in range(first_value, end_value, LANES):
             offset = k * key_size
             update_state(state + offset, new_state + offset, key_size, query, key, value + k, decay, beta, result + k)
-        for k in range(value_size):
+        for k in range(first_value, end_value):
             out[token * out_stride + head * value_size + k] = result[k]
         state = new_state
+
+
+def choose_slice_size(rule: DeltaRule, threads: int) -> int:
+    """The slice with which the threads finish one run soonest. Results do not depend on it."""
+
+    def duration(vectors: int) -> int:
+        """Each task also normalises the queries and keys, which costs about as much as one vector of values."""
+        tasks = rule.value_heads * ceil_div(rule.value_size, vectors * LANES)
+        return ceil_div(tasks, threads) * (vectors + 1)
+
+    return LANES * min(range(1, ceil_div(rule.value_size, LANES) + 1), key=duration)
 
 
 def record_gated_delta_rule(
@@ -219,6 +246,11 @@ def record_gated_delta_rule(
 ) -> None:
     tap_count, channels = rule.taps.shape
     convolved = recorder.temporary("convolved", len(qkv.data), channels)
+    threads = recorder.team.threads
+    channels_per_thread = round_up(ceil_div(channels, threads), LANES)
+    part_channels = min(max(channels_per_thread, MIN_CHANNELS_IN_A_TASK), MAX_CHANNELS_IN_A_TASK)
+    slice_size = choose_slice_size(rule, threads)
+    slices = rule.value_heads * ceil_div(rule.value_size, slice_size)
     run_arguments = {
         "runs": batch.runs,
         "kept_run_count": batch.kept_run_count,
@@ -228,11 +260,12 @@ def record_gated_delta_rule(
     }
     recorder.add(
         convolve,
-        Grid(batch.run_count, task_size=1, parts=ceil_div(channels, CHANNELS_IN_A_TASK)),
+        Grid(batch.run_count, task_size=1, parts=ceil_div(channels, part_channels)),
         x=qkv.data,
         taps=rule.taps,
         tap_count=tap_count,
         channels=channels,
+        part_channels=part_channels,
         histories=cache[:, state_floats(rule) :],
         out=convolved,
         **run_arguments,
@@ -240,13 +273,14 @@ def record_gated_delta_rule(
     scratch_floats = 2 * rule.key_size + (rule.key_size + 1) * round_up(rule.value_size, LANES)
     recorder.add(
         gated_delta_rule,
-        Grid(batch.run_count, task_size=1, parts=rule.value_heads, scratch_floats=scratch_floats),
+        Grid(batch.run_count, task_size=1, parts=slices, scratch_floats=scratch_floats),
         qkv=convolved,
         rates=rates.data,
         key_heads=rule.key_heads,
         value_heads=rule.value_heads,
         key_size=rule.key_size,
         value_size=rule.value_size,
+        slice_size=slice_size,
         decays=rule.decay,
         rate_bias=rule.rate_bias,
         states=cache,

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from chairlift.kernels.cpu.kernel_set import CpuKernels
 from tests.support import oracle
 from tests.support.steps import DeltaRuleLayer
 
@@ -24,6 +25,19 @@ def test_hybrid_steps_match_the_token_by_token_rule_in_a_pool_of_nan(kernels, as
     sequences = layer.random_inputs()
     for sequence, actual in zip(sequences, layer.play(sequences, HYBRID_STEPS), strict=True):
         assert_near(actual, expected(layer, sequence))
+
+
+def test_on_the_cpu_the_number_of_threads_changes_no_bit():
+    """With more threads, the channels and each head's values are cut into more tasks."""
+    results = []
+    for threads in (1, 4, 16):
+        torch.manual_seed(0)
+        kernels = CpuKernels(threads)
+        layer = DeltaRuleLayer(
+            kernels, key_heads=1, value_heads=2, key_size=36, value_size=72, lengths=LENGTHS, bucket=96
+        )
+        results.append(torch.cat(layer.play(layer.random_inputs(), HYBRID_STEPS)))
+    assert all(torch.equal(result, results[0]) for result in results)
 
 
 def test_a_prompt_that_repeats_one_token_stays_accurate(kernels, assert_near):
