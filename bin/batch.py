@@ -93,8 +93,10 @@ def served_digests(client: Client) -> dict[str, str]:
 def summary(results: Results, target: Path, total: int, done_earlier: int) -> str:
     earlier = f" ({done_earlier:,} from an earlier run)" if done_earlier else ""
     text = f"{total:,} results are in {target}{earlier}. {results.failed:,} of them are errors."
-    if results.of_unknown_model:
-        text += f" {results.of_unknown_model:,} earlier results do not record their weights, so those were not checked."
+    if results.without_digest_count:
+        text += (
+            f" {results.without_digest_count:,} earlier results do not record their weights, so those were not checked."
+        )
     if results.superseded:
         text += f" {results.superseded:,} earlier results of lines that have changed are in {results.superseded_path}."
     return text

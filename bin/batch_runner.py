@@ -15,7 +15,7 @@ from chairlift.engine.api.batch_files import Line, default_custom_id, plain_requ
 from chairlift.engine.api.batch_results import answer_line, error_line
 from chairlift.engine.api.dialect import ApiCall, Dialect, status_of
 from chairlift.engine.api.fields import IgnoredFields
-from chairlift.engine.api.json_pieces import Json, made_whole
+from chairlift.engine.api.json_pieces import Json, materialized
 from chairlift.engine.api.routes import DEFAULT_DIALECT, DIALECTS
 from chairlift.engine.errors import RequestError
 
@@ -117,7 +117,7 @@ class BatchRun:
     async def _answer(self, call: ApiCall) -> Json:
         with self._budget.reservation(tenant="") as memory:
             async with self._translator.open(call, self._translator.engine, memory) as exchange:
-                return made_whole(await exchange.whole())
+                return materialized(await exchange.whole())
 
     def _note_wait(self, line: Line, error: RequestError, waited: float) -> None:
         now = time.monotonic()

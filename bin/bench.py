@@ -18,7 +18,7 @@ from chairlift.bin.flags import Connect, Flags, Json, Model, model_option, open_
 from chairlift.bin.load_generator import BenchTarget, measure, over_http, over_zeromq
 from chairlift.bin.terminal import print_json, print_table, say, show
 from chairlift.engine.benchmark.kept_weights import kept_weights
-from chairlift.engine.benchmark.limits import Rates, least_seconds
+from chairlift.engine.benchmark.limits import Rates, roofline_seconds
 from chairlift.engine.benchmark.traffic import Arrival, at_rate, read_traffic
 from chairlift.engine.benchmark.workloads import (
     CHAT_TEMPERATURE,
@@ -156,7 +156,7 @@ def measure_roofline(model: str | None, engine_flags: Flags) -> Roofline:
         rates = msgspec.structs.replace(rates, weight_bytes=weights.mean_bytes)
     products = f"{rates.product_flops / 1e9:.0f} GFLOP/s in {rates.arithmetic} products"
     say(f"This CPU: {products}, {rates.attention_flops / 1e9:.0f} in float32, and {rates.bytes_per_s / 1e9:.1f} GB/s.")
-    return lambda jobs: least_seconds(jobs, checkpoint.config, rates)
+    return lambda jobs: roofline_seconds(jobs, checkpoint.config, rates)
 
 
 def saved_results(path: Path) -> list[Result]:

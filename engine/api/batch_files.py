@@ -33,9 +33,10 @@ def read_lines(file: IO[str], settings: object) -> Iterator[Line]:
     number = 0
     while text := file.readline(MAX_MESSAGE_BYTES):
         number += 1
-        rest = text
-        while rest and not rest.endswith("\n"):  # Skip the rest of a line that is too long. It is refused later.
-            rest = file.readline(MAX_MESSAGE_BYTES)
+        last_piece = text
+        # Skip the rest of a line that is too long. It is refused later.
+        while last_piece and not last_piece.endswith("\n"):
+            last_piece = file.readline(MAX_MESSAGE_BYTES)
         if text.strip():
             text = text.removesuffix("\n")
             digest = hashlib.sha256(ascii((settings, text)).encode()).hexdigest()[:16]
@@ -56,7 +57,7 @@ def check_layout(name: str, first_line: str) -> None:
     """Refuses a file that does not have one request or prompt on each line, such as a CSV table or a JSON array."""
     opens_array = first_line.lstrip().startswith("[")
     if name.lower().endswith((".csv", ".tsv")):
-        problem = "is a table, and which column holds the prompts cannot be told"
+        problem = "is a table, and it is not clear which column holds the prompts"
     elif ARRAY_OF_OBJECTS.fullmatch(first_line) or (opens_array and is_json_name(name)):
         problem = "is a JSON array"
     elif first_line.strip() == "{":

@@ -80,41 +80,41 @@ class Results:
         `digests` has the digest of each served model. With None, the answers of any model are kept.
         """
         self._file = file
-        self._digests = digests
+        self._model_digests = digests
         self._path = path
         self._in_order_count = 0  # The results at the start of the file that already match their input lines.
-        # From a line's digest to the file offsets of its out-of-order results, until an input line claims them.
-        self._unassigned: defaultdict[str, list[int]] = defaultdict(list)
-        self._assigned: dict[int, int] = {}  # From an input line's number to the file offset of its result.
+        # The file offsets of out-of-order results that no input line has claimed yet.
+        self._offsets_by_digest: defaultdict[str, list[int]] = defaultdict(list)
+        self._offset_by_line: dict[int, int] = {}  # The keys are input line numbers.
         self._needs_sorting = False
         self.failed = 0
         self.superseded = 0  # The count of results whose input lines are gone.
-        self.of_unknown_model = 0  # The count of results without a model digest, which old releases did not store.
-        remaining = iter(lines)
-        size, first_unmatched = self._read(remaining)
-        if self._unassigned:
-            for line in chain(first_unmatched, remaining):
-                if offsets := self._unassigned.get(line.digest):
-                    self._assigned[line.number] = offsets.pop(0)
-        if any(self._unassigned.values()) and not self.done:
+        self.without_digest_count = 0  # The count of results without a model digest, which old releases did not store.
+        remaining_lines = iter(lines)
+        size, first_unmatched = self._read(remaining_lines)
+        if self._offsets_by_digest:
+            for line in chain(first_unmatched, remaining_lines):
+                if offsets := self._offsets_by_digest.get(line.digest):
+                    self._offset_by_line[line.number] = offsets.pop(0)
+        if any(self._offsets_by_digest.values()) and not self.done:
             raise self._foreign_result_error(1)
         file.truncate(size)
 
     @property
     def done(self) -> int:
         """The count of lines that need not run again."""
-        return self._in_order_count + len(self._assigned)
+        return self._in_order_count + len(self._offset_by_line)
 
     @property
     def superseded_path(self) -> Path:
         return self._path.with_name(f"{self._path.name}.superseded")
 
     def to_run(self, lines: Iterable[Line]) -> Iterator[Line]:
-        return (line for line in islice(lines, self._in_order_count, None) if line.number not in self._assigned)
+        return (line for line in islice(lines, self._in_order_count, None) if line.number not in self._offset_by_line)
 
     def append(self, line: Line, result: bytes) -> None:
         if self._needs_sorting:
-            self._assigned[line.number] = self._file.seek(0, os.SEEK_END)
+            self._offset_by_line[line.number] = self._file.seek(0, os.SEEK_END)
         self._file.write(result)
         self._file.flush()
         if is_error(result):
@@ -124,21 +124,21 @@ class Results:
         """Leave one result for each line, in order. Results whose lines are gone move to `superseded_path`."""
         if not self._needs_sorting:
             return
-        orphans = sorted(chain.from_iterable(self._unassigned.values()))
+        orphans = sorted(chain.from_iterable(self._offsets_by_digest.values()))
         if orphans:
             with self.superseded_path.open("ab") as superseded_file:
                 superseded_file.writelines(map(self._result_at, orphans))
             self.superseded = len(orphans)
         target = self._path.resolve()
         temporary = target.with_name(f".{target.name}.sorting")
-        with temporary.open("wb") as ordered:
+        with temporary.open("wb") as sorted_file:
             shutil.copymode(target, temporary)
             self._file.seek(0)
-            ordered.writelines(islice(self._file, self._in_order_count))
+            sorted_file.writelines(islice(self._file, self._in_order_count))
             for line in islice(lines, self._in_order_count, None):
-                ordered.write(renumbered(self._result_at(self._assigned[line.number]), line))
-            ordered.flush()
-            os.fsync(ordered.fileno())
+                sorted_file.write(renumbered(self._result_at(self._offset_by_line[line.number]), line))
+            sorted_file.flush()
+            os.fsync(sorted_file.fileno())
         temporary.replace(target)
 
     def _read(self, lines: Iterator[Line]) -> tuple[int, list[Line]]:
@@ -161,14 +161,14 @@ class Results:
                 if line:
                     first_unmatched.append(line)
                 if not is_error(result):
-                    self._unassigned[id_match["digest"].decode()].append(size)
+                    self._offsets_by_digest[id_match["digest"].decode()].append(size)
             size += len(result)
         return size, first_unmatched
 
     def _check_model(self, number: int, digest_match: re.Match[bytes] | None) -> None:
         if not digest_match:
-            self.of_unknown_model += 1
-        elif self._digests is not None and digest_match[1].decode() not in self._digests:
+            self.without_digest_count += 1
+        elif self._model_digests is not None and digest_match[1].decode() not in self._model_digests:
             raise ChairliftError(
                 f"Line {number} of {self._path} was answered by another model: its name, its files, its chat template "
                 "or a setting such as --quantize has changed since. The file is left as it is. Choose another output "

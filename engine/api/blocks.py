@@ -58,7 +58,7 @@ class BlockResponder(ABC):
         return b"".join(map(self._encode_event, self._events(delta)))
 
     def last_events(self) -> bytes:
-        """There are none, because `_answer_end` has already written the stream's end."""
+        """No events follow the last delta's, because `_answer_end` has already ended the stream."""
         return b""
 
     def _events(self, delta: Delta) -> Iterator[Json]:

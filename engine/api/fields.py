@@ -24,14 +24,14 @@ UNSUPPORTED: Json = {
     "previous_input_messages": [], "prompt_embeds": None, "repetition_detection": None, "return_prompt_text": False,
     "return_weight_versions": False, "structural_tag": None, "use_beam_search": False, "vllm_xargs": {},
     "watermarking": False,
-    "add_special_tokens": True,  # It is one of the engine's options, but a reranker does not take it.
+    "add_special_tokens": True,  # This entry is for rerankers. Other routes read the field as an engine option.
     # llama.cpp's
     "dry_multiplier": 0, "dynatemp_range": 0, "grammar": "", "json_schema": None, "lora": [], "mirostat": 0,
     "n_predict": -1, "top_n_sigma": -1, "typical_p": 1, "xtc_probability": 0,
 }  # fmt: skip
 # The Responses and Messages APIs answer with one choice, without log-probabilities, so they accept only these values.
 CHAT_ONLY_OPTIONS = {"n": 1, "logprobs": False, "top_logprobs": 0, "prompt_logprobs": False, "resume": None}
-MAX_NAMED_FIELDS = 100
+MAX_LOGGED_FIELDS = 100
 MAX_FIELD_NAME_LENGTH = 64
 
 
@@ -56,7 +56,7 @@ class Fields:
                 raise RefusedField.invalid(name, problem)
 
     def take_options(self, names: Collection[str] = OPTION_NAMES) -> Json:
-        """Returns the engine's options with these names. Call it last, because it ignores or refuses all the rest."""
+        """Returns the engine's options with these names. Call this last: all other fields are ignored or refused."""
         options = {}
         for name, value in self.remaining.items():
             if name in names:
@@ -64,28 +64,30 @@ class Fields:
             elif name in UNSUPPORTED:
                 if value != UNSUPPORTED[name]:
                     raise RequestError.invalid(name, "this field is not supported")
-            elif len(self.ignored) < MAX_NAMED_FIELDS:
+            elif len(self.ignored) < MAX_LOGGED_FIELDS:
                 self.ignored.append(name[:MAX_FIELD_NAME_LENGTH])
         return options
 
     def take_single_choice_options(self) -> Json:
         """`take_options` for the Responses and Messages APIs."""
-        for name, neutral in CHAT_ONLY_OPTIONS.items():
-            if self.remaining.pop(name, neutral) != neutral:
+        for name, off_value in CHAT_ONLY_OPTIONS.items():
+            if self.remaining.pop(name, off_value) != off_value:
                 raise RequestError.invalid(name, "it is not supported on this route; use /v1/chat/completions")
         return self.take_options()
 
 
 class IgnoredFields:
-    """Remembers which ignored fields the operator has been told of, so that each is named only once."""
+    """Remembers which ignored fields have been logged, so that each is logged only once."""
 
     def __init__(self) -> None:
-        self._named: set[str] = set()
+        self._logged: set[str] = set()
 
     def to_name(self, names: Iterable[str]) -> list[str]:
-        """Returns the names not seen before, escaped for a terminal. At most `MAX_NAMED_FIELDS` are ever returned."""
-        new = [name for name in dict.fromkeys(names) if name not in self._named][: MAX_NAMED_FIELDS - len(self._named)]
-        self._named.update(new)
+        """Returns the names not seen before, escaped for a terminal. At most `MAX_LOGGED_FIELDS` are ever returned."""
+        new = [name for name in dict.fromkeys(names) if name not in self._logged][
+            : MAX_LOGGED_FIELDS - len(self._logged)
+        ]
+        self._logged.update(new)
         return [name.encode("unicode_escape").decode() for name in new]
 
 

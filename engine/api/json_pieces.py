@@ -54,7 +54,7 @@ def encode_json(value: Any, before: bytes = b"", after: bytes = b"") -> Pieces:
         return _fill_in(before + encoded + after, postponed)
 
 
-def made_whole(value: Json) -> Json:
+def materialized(value: Json) -> Json:
     """A copy of the value in which every `LongList`, `LongText` and `Raw` has become a plain value."""
 
     def plain(part: LongList | LongText | msgspec.Raw) -> Any:

@@ -19,7 +19,7 @@ from chairlift.engine.api.replies import BufferedChoice, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import OPTIONS_BY_POOLING_TASK, TaskName
 
-Encode = Callable[[bytes], Any]  # Converts the engine's float32 bytes to the value in the response.
+EncodeOutput = Callable[[bytes], Any]  # Converts the engine's float32 bytes to the value in the response.
 # Both tables map to the format characters of the `struct` module.
 BYTE_ORDERS = {"native": "=", "little": "<", "big": ">"}
 NUMBER_FORMATS = {"float32": "f", "float16": "e"}
@@ -40,15 +40,15 @@ Texts = Annotated[list[str | TextObject], Meta(min_length=1, max_length=MAX_PROM
 
 def read_embeddings(body: Json) -> ApiCall:
     fields = Fields(body)
-    responder = functools.partial(ListResponder, "embedding", "embedding", take_encoding(fields))
-    return make_call(fields, "embed", take_input(fields), {}, responder)
+    make_responder = functools.partial(ListResponder, "embedding", "embedding", take_encoding(fields))
+    return make_call(fields, "embed", take_input(fields), {}, make_responder)
 
 
 def read_pooling(body: Json) -> ApiCall:
     fields = Fields(body)
     fields.take("task", Literal["embed"])
-    responder = functools.partial(ListResponder, "pooling", "data", take_encoding(fields))
-    return make_call(fields, "embed", take_input(fields), {}, responder)
+    make_responder = functools.partial(ListResponder, "pooling", "data", take_encoding(fields))
+    return make_call(fields, "embed", take_input(fields), {}, make_responder)
 
 
 def read_cohere_embed(body: Json) -> ApiCall:
@@ -56,12 +56,12 @@ def read_cohere_embed(body: Json) -> ApiCall:
     fields.refuse({"images": ONLY_TEXT, "inputs": f"{ONLY_TEXT}. Give them as `texts`"})
     texts = take_texts(fields, "texts")
     types = fields.take("embedding_types", list[Literal["float", "base64", "binary", "ubinary"]]) or ["float"]
-    truncate = fields.take("truncate", Literal["NONE", "START", "END"], "END")
-    if truncate == "NONE":
+    truncation_mode = fields.take("truncate", Literal["NONE", "START", "END"], "END")
+    if truncation_mode == "NONE":
         fields.refuse({"max_tokens": "it truncates the texts, so `truncate` must be START or END"})
     options = {
-        "truncation": truncate != "NONE",
-        "truncation_side": "left" if truncate == "START" else "right",
+        "truncation": truncation_mode != "NONE",
+        "truncation_side": "left" if truncation_mode == "START" else "right",
         "truncate_prompt_tokens": fields.take("max_tokens", Annotated[int, Meta(ge=1)]),
         "dimensions": fields.take("output_dimension", int),
     }
@@ -69,7 +69,7 @@ def read_cohere_embed(body: Json) -> ApiCall:
 
 
 def read_rerank(body: Json) -> ApiCall:
-    """Cohere's and Jina's APIs truncate a document that is too long, and so does this one."""
+    """A document that is too long is truncated, as in Cohere's and Jina's APIs."""
     fields = Fields(body)
     texts = take_texts(fields, "documents")
     if fields.take("rank_fields", list[str], ["text"]) != ["text"]:
@@ -96,8 +96,8 @@ def read_score(body: Json) -> ApiCall:
         prompts = list(zip(queries, documents, strict=True))
     else:
         raise RequestError.invalid("queries", f"give one query, or one for each of the {len(documents)} documents")
-    responder = functools.partial(ListResponder, "score", "score", lambda pooled: as_floats(pooled)[0])
-    return make_call(fields, "rerank", prompts, options, responder)
+    make_responder = functools.partial(ListResponder, "score", "score", lambda pooled: as_floats(pooled)[0])
+    return make_call(fields, "rerank", prompts, options, make_responder)
 
 
 def make_call(
@@ -139,7 +139,7 @@ def take_template_instruction(fields: Fields) -> str | None:
     return arguments.instruction
 
 
-def take_encoding(fields: Fields) -> Encode:
+def take_encoding(fields: Fields) -> EncodeOutput:
     is_base64 = fields.take("encoding_format", Literal["float", "base64"]) == "base64"
     byte_order = BYTE_ORDERS[fields.take("endianness", Literal["native", "little", "big"], "native")]
     number_format = NUMBER_FORMATS[fields.take("embed_dtype", Literal["float32", "float16"], "float32")]
@@ -167,7 +167,7 @@ def as_sign_bits(pooled: bytes, offset: int = 0) -> list[int]:
     return [int(bits[start : start + 8].ljust(8, "0"), 2) + offset for start in range(0, len(bits), 8)]
 
 
-COHERE_ENCODINGS: dict[str, Encode] = {
+COHERE_ENCODINGS: dict[str, EncodeOutput] = {
     "float": as_floats,
     "base64": as_base64,
     "ubinary": as_sign_bits,
@@ -181,7 +181,7 @@ class ListResponder:
 
     object_name: str  # Each item's "object".
     value_name: str  # The key under which an item holds its embedding or score.
-    encode: Encode
+    encode: EncodeOutput
     reply: Reply
 
     def whole(self, choices: list[BufferedChoice]) -> Json:

@@ -25,7 +25,7 @@ CHOICE_OVERHEAD_BYTES = 600
 
 
 class TokenRun(Struct, array_like=True, gc=False):
-    """Consecutive tokens. A `Delta`, the engine's piece of streamed output, has these fields too, and can stand in."""
+    """Consecutive tokens. A `Delta` (a piece of streamed output) has the same fields, so it can be used as a run."""
 
     token_ids: list[int]
     logprobs: list[float | None] | None  # A prompt's first token has None.
@@ -56,7 +56,7 @@ class BufferedChoice:
         self._counted_bytes = 0
 
     def add(self, later: Delta) -> int:
-        """Appends a delta, and returns the growth in bytes. That is 0 until a run is full or the choice ends."""
+        """Appends a delta, and returns the added bytes. They are counted only when a run fills or the choice ends."""
         delta = self.delta
         delta.extend(later)
         if len(delta.token_ids) < run_length(delta.top_logprobs) and not delta.finish_reason:

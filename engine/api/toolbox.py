@@ -10,7 +10,7 @@ from chairlift.engine.api.json_pieces import Json
 
 
 class Toolbox:
-    """`load`, `add` and `remove` each return the text that tells the model about the change."""
+    """`load`, `add_later` and `remove` each return the text that tells the model about the change."""
 
     def __init__(self) -> None:
         self._callable: dict[str, Json] = {}
@@ -46,7 +46,7 @@ class Toolbox:
 
     def options(self, choice: str | Json) -> Json:
         """The engine's `tools` and `tool_choice`. A removed tool stays in the prompt, but cannot be called."""
-        # A template explains how to call tools only if it lists one. So if none is shown at the start, we show all.
+        # A template explains the call syntax only if it gets some tool. So if there is no initial tool, we show all.
         shown = self._shown_at_start or self._callable
         tools = [tool if name in shown else tool | {"defer_loading": True} for name, tool in self._callable.items()]
         if tools and self._removed and choice in ("auto", "required"):

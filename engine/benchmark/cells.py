@@ -73,21 +73,21 @@ def read_numeric_times(cells: list[Cell]) -> list[float]:
 
 
 def read_dates(cells: list[Cell]) -> list[float]:
-    """The column is read with the month first and with the day first. If both readings work, they must agree."""
-    readings = []
+    """The column is read with the month first and with the day first. If both ways work, they must agree."""
+    interpretations = []
     errors = []
     for day_first in (False, True):
         try:
             dates = [read_date(cell, day_first) for cell in cells]
-            readings.append(seconds_since_first(cells, dates))
+            interpretations.append(seconds_since_first(cells, dates))
         except ValueError as error:
             errors.append(error)
-    if not readings:
+    if not interpretations:
         raise errors[0]
-    for cell, month_first_time, day_first_time in zip(cells, readings[0], readings[-1], strict=True):
+    for cell, month_first_time, day_first_time in zip(cells, interpretations[0], interpretations[-1], strict=True):
         if month_first_time != day_first_time:
             raise cell.error("could have its day or its month first. Write dates as 2024-01-31 18:15:46.")
-    return readings[0]
+    return interpretations[0]
 
 
 def read_date(cell: Cell, day_first: bool) -> datetime:

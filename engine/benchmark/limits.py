@@ -33,7 +33,7 @@ class WorkloadTokens(NamedTuple):
     batch_sizes: NDArray[np.int64]  # The number of requests in each decode step.
 
 
-def least_seconds(jobs: list[Job], config: ModelConfig, rates: Rates) -> float:
+def roofline_seconds(jobs: list[Job], config: ModelConfig, rates: Rates) -> float:
     """Prefill is bound by arithmetic. Decoding is bound by arithmetic or by memory, whichever takes longer."""
     tokens = count_tokens(jobs)
     costs = [sublayer.cost(config.hidden_size) for layer in config.layers for sublayer in layer.sublayers]

@@ -97,16 +97,16 @@ class Deployment:
         best_case = arrivals if "gap_ms" in p99_ms else [arrival._replace(output_tokens=1) for arrival in arrivals]
         if missed := replace(self, replicas=len(best_case))._missed_targets(best_case, p99_ms):
             raise unreachable_target_error("No number of replicas", missed)
-        enough = 2
-        while not is_enough(enough):
-            enough *= 2
-        return bisect.bisect_left(range(enough), True, lo=enough // 2 + 1, key=is_enough)
+        upper_bound = 2
+        while not is_enough(upper_bound):
+            upper_bound *= 2
+        return bisect.bisect_left(range(upper_bound), True, lo=upper_bound // 2 + 1, key=is_enough)
 
     def _missed_targets(self, arrivals: list[Arrival], p99_ms: dict[str, float]) -> dict[str, float]:
         """The 99th percentiles that are above their targets."""
         summary = self.simulate(arrivals)
-        reached = {name: summary[name]["p99"] for name in p99_ms if summary[name]}
-        return {name: ms for name, ms in reached.items() if ms > p99_ms[name]}
+        measured_ms = {name: summary[name]["p99"] for name in p99_ms if summary[name]}
+        return {name: ms for name, ms in measured_ms.items() if ms > p99_ms[name]}
 
 
 def unreachable_target_error(subject: str, missed: dict[str, float]) -> ChairliftError:

@@ -44,13 +44,13 @@ class Simulation:
 
     def run(self, arrivals: list[Arrival]) -> None:
         future_arrivals = deque(arrivals)
-        requests = itertools.count(1)
+        request_numbers = itertools.count(1)
         while (next_time := self._next_event_time(future_arrivals)) < math.inf:
             self._now = next_time
             while self._results and self._results[0].ended <= self._now:
                 self._commit(self._results.popleft())
             while future_arrivals and future_arrivals[0].time <= self._now:
-                self._add(next(requests), future_arrivals.popleft())
+                self._add(next(request_numbers), future_arrivals.popleft())
             while step := self._scheduler.schedule(self._now):
                 self._execute(step)
 

@@ -38,7 +38,7 @@ def read_records(text: str) -> list[Record]:
 
 
 def json_records(lines: list[str]) -> Iterator[Record]:
-    for line, text in enumerate(lines, 1):
+    for line_number, text in enumerate(lines, 1):
         if not text.strip():
             continue
         try:
@@ -46,10 +46,10 @@ def json_records(lines: list[str]) -> Iterator[Record]:
         except (ValueError, RecursionError):
             fields = None
         if not fields or not isinstance(fields, dict):
-            raise ValueError(f"line {line} is not a JSON object with fields. Each request takes one line.")
+            raise ValueError(f"line {line_number} is not a JSON object with fields. Each request takes one line.")
         names = list(fields)
-        wanted = [names[index] for index in find_columns(names, line)]
-        yield Record(*(Cell(line, name, str(fields[name]).strip()) for name in wanted))
+        wanted = [names[index] for index in find_columns(names, line_number)]
+        yield Record(*(Cell(line_number, name, str(fields[name]).strip()) for name in wanted))
 
 
 def csv_records(lines: list[str]) -> Iterator[Record]:
@@ -57,12 +57,12 @@ def csv_records(lines: list[str]) -> Iterator[Record]:
     columns = find_columns(header.names, header.line)
     reader = csv.reader(lines[header.line :], delimiter=header.delimiter, skipinitialspace=True)
     for fields in reader:
-        too_few = len(fields) <= max(columns)
-        if is_blank(fields) or fields == header.names or is_comment(fields[0], too_few):
+        has_too_few = len(fields) <= max(columns)
+        if is_blank(fields) or fields == header.names or is_comment(fields[0], has_too_few):
             continue
         line = header.line + reader.line_num
-        too_many = not is_blank(fields[len(header.names) :])
-        if too_few or too_many:
+        has_too_many = not is_blank(fields[len(header.names) :])
+        if has_too_few or has_too_many:
             raise ValueError(f"line {line} has {len(fields)} fields, and the header has {len(header.names)}.")
         yield Record(*(Cell(line, header.names[index], fields[index].strip()) for index in columns))
 

@@ -29,7 +29,7 @@ Workload = Sequence[Job | Conversation]
 
 @dataclass
 class WorkloadRng:
-    """`content` takes the seed, and draws the tokens and the order. `lengths` ignores it, so the work never changes."""
+    """`content` draws the tokens and their order from the seed. `lengths` ignores the seed, so the work is fixed."""
 
     lengths: random.Random
     content: random.Random

@@ -1,4 +1,4 @@
-"""Prefix-aware routing: a request goes to the replica that has seen its longest prefix, if that is not too busy."""
+"""Prefix-aware routing: a request goes to the replica that has seen its longest prefix, if that replica has room."""
 
 import zlib
 from collections import OrderedDict

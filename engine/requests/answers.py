@@ -77,7 +77,7 @@ class Answer:
     def __init__(self, options: GivenOptions) -> None:
         self._options: dict[str, Any] = dict(options)
         self._outputs: list[array[int]] = []  # Each choice's tokens. Empty until the request is accepted.
-        self._finished: dict[int, int] = {}  # The number of output tokens in each finished choice.
+        self._finished_lengths: dict[int, int] = {}  # The number of output tokens in each finished choice.
         self.ended = False
 
     @property
@@ -85,7 +85,7 @@ class Answer:
         """The options that would resume the stream from here."""
         if not self._outputs:
             return dict(self._options)
-        choices = [self._finished.get(index, output.tolist()) for index, output in enumerate(self._outputs)]
+        choices = [self._finished_lengths.get(index, output.tolist()) for index, output in enumerate(self._outputs)]
         return self._options | {"resume": choices}
 
     def follow(self, event: Event) -> Accepted | Delta:
@@ -94,7 +94,7 @@ class Answer:
             output = self._outputs[event.index]
             output.fromlist(event.token_ids)
             if event.finish_reason:
-                self._finished[event.index] = len(output)
+                self._finished_lengths[event.index] = len(output)
                 self.ended = event.usage is not None  # Only the stream's last delta carries the usage.
                 del output[:]  # Resuming a finished choice needs only its token count.
             return event
@@ -116,7 +116,7 @@ class Answer:
             resume_option = cast(Any, resume_option).tolist()
         for index, choice in enumerate(resumed_choices(resume_option, used_options.n)):
             if isinstance(choice, int):  # A finished choice is given as its number of tokens.
-                self._finished[index] = choice
+                self._finished_lengths[index] = choice
                 self._outputs.append(array("i"))
             else:
                 self._outputs.append(array("i", choice))

@@ -54,7 +54,7 @@ class Backlog:
         return len(self._events)
 
     def put(self, event: OutgoingEvent) -> None:
-        size = memory_of(event)
+        size = estimate_bytes(event)
         # A delta with `usage` ends its request. Merging stops there, because a new request may reuse the id.
         if type(event) is not Delta or event.usage:
             self._open_deltas.pop(event.id, None)
@@ -82,10 +82,10 @@ class Backlog:
                 del self._open_deltas[event.id]
         return event
 
-    def pop_up_to(self, size: int) -> list[OutgoingEvent]:
+    def pop_up_to(self, max_bytes: int) -> list[OutgoingEvent]:
         """Remove and return the oldest events, up to about this many bytes."""
         events = []
-        bytes_to_keep = self.bytes - size
+        bytes_to_keep = self.bytes - max_bytes
         while self._events and self.bytes > bytes_to_keep:
             events.append(self.pop())
         return events
@@ -95,7 +95,7 @@ class Backlog:
         self.bytes += queued.bytes
 
 
-def memory_of(event: OutgoingEvent) -> int:
+def estimate_bytes(event: OutgoingEvent) -> int:
     if type(event) is Delta:
         content = len(event.text) + len(event.reasoning) + len(event.pooled) + TOKEN_BYTES * len(event.token_ids)
         if event.logprobs:

@@ -37,7 +37,7 @@ class Adapter(NamedTuple):
 
     folder: str  # The server's own copy of the files, which the executor reads each time that it loads the adapter.
     rank: int  # The highest rank among its modules.
-    identity: str  # A quick fingerprint of the operator's files, which is stored with batch results.
+    identity: str  # A quick fingerprint of the original files, which is stored with batch results.
     content_hash: str  # A hash of every byte of the files, which separates adapters in the prefix cache.
 
 
@@ -60,7 +60,8 @@ class Dispatcher:
         self._detokenizer_starts = 0  # Echoed in `Texts.replay`, so that a dead detokenizer's output can be ignored.
         self._delivered_serial = 0  # The `serial` of the last `Generated` message that clients have been sent.
         self._detokenizer_suspects = Suspects()
-        self._skipped: deque[int] = deque(maxlen=1024)  # The sequences whose tokens a new detokenizer must ignore.
+        # The sequences whose tokens a new detokenizer must ignore.
+        self._ignored: deque[int] = deque(maxlen=1024)
 
     @property
     def can_dispatch(self) -> bool:
@@ -148,7 +149,7 @@ class Dispatcher:
         for stream in streams:  # Skip choices with no output: the scheduler announces each at its first token.
             stream.outputs = {choice: output for choice, output in stream.outputs.items() if output}
             stream.images = []
-        start = StartDetokenizer(self._detokenizer_starts, self._delivered_serial, streams, list(self._skipped))
+        start = StartDetokenizer(self._detokenizer_starts, self._delivered_serial, streams, list(self._ignored))
         self._send("scheduler", start)
 
     def detokenizer_lost(self, working_on: int) -> bool:
@@ -157,12 +158,12 @@ class Dispatcher:
             return False
         entry = self._ledger.by_choice.get(working_on)
         if entry is None:  # The request has ended, so nobody needs its tokens.
-            self._skipped.append(working_on)
+            self._ignored.append(working_on)
             return True
         progress = (working_on, len(entry.outputs[working_on - entry.request]))
         self._detokenizer_suspects.note_crash({entry: progress}, alone=True)
         for culprit in self._detokenizer_suspects.to_blame:
-            self._skipped.extend(culprit.numbers)
+            self._ignored.extend(culprit.numbers)
         self._drop_culprits(self._detokenizer_suspects)
         return True
 

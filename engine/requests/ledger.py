@@ -72,7 +72,7 @@ class Ledger:
         entry = Entry(caller, command.id, request, tenant, charge, task, outputs, asked_model=command.model)
         entry.reservation = command.response_id
         entry.log_fields |= logged_names(caller, command)
-        # Trust the arrival time only from a connection that did not log in with an API key, such as our HTTP gateway's.
+        # A client with an API key could fake its arrival time. Our HTTP gateway has no key, so its times are trusted.
         if command.arrived and not caller.key:
             entry.log_fields["gateway_seconds"] = round(max(0.0, time.time() - command.arrived), 6)
         caller.entries[command.id] = entry

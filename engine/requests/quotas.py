@@ -63,7 +63,7 @@ class Quotas:
         self.set_limits(requests, tokens, size)
         self._total = Account(0)
         self._accounts: dict[Hashable, Account] = {}
-        self._numbers = itertools.count(1)
+        self._tenant_numbers = itertools.count(1)
 
     @property
     def held(self) -> Amount:
@@ -99,8 +99,8 @@ class Quotas:
     def take(self, tenant: Hashable, charge: Charge, instead_of: Charge = NO_CHARGE, reservation: str = "") -> None:
         """Charge the tenant, replacing the charge `instead_of`. The named reservation is used up first.
 
-        Raises RequestError, and changes nothing, if there is no room. A tenant's only request may exceed the tenant's
-        half of the limits.
+        Raises RequestError, and changes nothing, if there is no room. If a tenant has no other request, this one may
+        exceed the tenant's half of the limits.
         """
         account = self._accounts.get(tenant)
         reserved = account.reserved.get(reservation) if account else None
@@ -126,7 +126,7 @@ class Quotas:
         for wanted, limit, unit in zip(request_only.held, self.limit, UNITS, strict=True):
             if wanted > limit:
                 raise RequestError(f"The request needs {wanted:,} of the engine's {limit:,} {unit}.", "too_large")
-        account = self._accounts.get(tenant) or Account(next(self._numbers))
+        account = self._accounts.get(tenant) or Account(next(self._tenant_numbers))
         has_other_requests = account.held.requests > instead_of.amount.requests
         self._replace_charge(account, charge, instead_of)
         try:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from chairlift.engine.requests.entry import Entry
 from chairlift.engine.requests.suspects import Suspects
 
-CRASHES_TO_BLAME = 3  # A suspect is blamed at this many crashes. Fewer could blame a long prompt that is merely slow.
+CRASHES_TO_BLAME = 3  # With fewer, a long prompt could be blamed only because it is slow to make its first token.
 MAX_RELEASED_AT_ONCE = 64  # Sending a deep queue in one go would hold up the streams' tokens.
 
 

@@ -60,7 +60,7 @@ class Detokenizer:
         self._mark_in_progress = mark
         self._ignored_streams = set(start.skipped)  # These streams have crashed an earlier detokenizer.
         self._choices: dict[int, ChoiceState] = {}
-        self._backlog: OrderedDict[int, ChoiceState] = OrderedDict()  # The choices with work left for `work`.
+        self._slow_jobs: OrderedDict[int, ChoiceState] = OrderedDict()  # The choices with work left for `work`.
         self._serial = start.serial  # The serial number of the latest `Generated` message.
         self._texts = Texts(start.number)  # Tells the frontend which detokenizer sent these texts.
         for request in start.streams:
@@ -68,7 +68,7 @@ class Detokenizer:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._backlog)
+        return bool(self._slow_jobs)
 
     def take(self, generated: Generated) -> None:
         self._serial = generated.serial
@@ -89,7 +89,7 @@ class Detokenizer:
                         self._serial, tokens, finished.get(number), logprobs.get(number), prompt_logprobs, drafted
                     )
                 )
-                self._backlog[number] = choice
+                self._slow_jobs[number] = choice
                 continue
             self._mark_in_progress(number)
             try:
@@ -109,8 +109,8 @@ class Detokenizer:
 
     def work(self) -> None:
         """Do one piece of work for the first stream in the backlog, and move that stream to the back."""
-        number, choice = next(iter(self._backlog.items()))
-        self._backlog.move_to_end(number)
+        number, choice = next(iter(self._slow_jobs.items()))
+        self._slow_jobs.move_to_end(number)
         self._mark_in_progress(number)
         try:
             self._do_one_piece(number, choice)
@@ -118,13 +118,13 @@ class Detokenizer:
             self._fail(number, error)
         self._mark_in_progress(NO_REQUEST)
         if not choice.pending:
-            self._backlog.pop(number, None)
+            self._slow_jobs.pop(number, None)
 
     def flush(self) -> Texts:
         """All that was decoded since the last call. `done_serial` is the last message with no tokens left pending."""
         texts = self._texts
         self._texts = Texts(texts.replay)
-        texts.done_serial = min((each.pending[0].serial - 1 for each in self._backlog.values()), default=self._serial)
+        texts.done_serial = min((each.pending[0].serial - 1 for each in self._slow_jobs.values()), default=self._serial)
         return texts
 
     def _add(self, request: PackedRequest) -> None:
@@ -162,10 +162,12 @@ class Detokenizer:
         request = Encoded(packed.request, packed.tenant, unpack_tokens(packed.prompt), options, rules)
         return TextStream(request, choice.index, self._vocabulary)
 
-    def _fill_delta(self, delta: Delta, stream: TextStream, scores: list[Logprob] | None, scheduler_done: bool) -> None:
+    def _fill_delta(
+        self, delta: Delta, stream: TextStream, logprobs: list[Logprob] | None, scheduler_done: bool
+    ) -> None:
         """Add the log-probabilities. A last delta also ends the stream, whose schema check may raise RequestError."""
-        if scores:
-            delta.logprobs, delta.top_logprobs = stream.split_logprobs(scores[: len(delta.token_ids)])
+        if logprobs:
+            delta.logprobs, delta.top_logprobs = stream.split_logprobs(logprobs[: len(delta.token_ids)])
         if delta.finish_reason:
             number = cast(int, delta.id)
             self._remove(number)
@@ -181,4 +183,4 @@ class Detokenizer:
 
     def _remove(self, number: int) -> None:
         self._choices.pop(number, None)
-        self._backlog.pop(number, None)
+        self._slow_jobs.pop(number, None)

@@ -125,19 +125,21 @@ class HarmonyGrammar:
 
     def turn(self, answer: str | None, tools: dict[str, Schema], must_call: bool) -> str:
         """Optional thinking, and then the answer or one call. If `answer` is None, any text will do."""
-        options = []
+        alternatives = []
         if not must_call:
             header = "" if self._channels.continues_answer else self._header("final")
-            options.append(f"{header} {answer or ANY_TEXT}")
+            alternatives.append(f"{header} {answer or ANY_TEXT}")
         if tools:
             arguments = {literal(name): JsonArguments().grammar(schema, self._lark) for name, schema in tools.items()}
-            options.append(f"{self._text_before_call(allows_text=not (answer or must_call))} {self._call(arguments)}")
-        return f"{self._thinking()} {either(options)}"
+            alternatives.append(
+                f"{self._text_before_call(allows_text=not (answer or must_call))} {self._call(arguments)}"
+            )
+        return f"{self._thinking()} {either(alternatives)}"
 
     def endless_turn(self, end_token_ids: list[int], may_call: bool) -> str:
         """Optional thinking, and then any number of answers and calls. This serves `min_tokens` and `ignore_eos`.
 
-        A completed grammar allows only an end token, which those options ban or ignore. So this one never completes.
+        A completed grammar allows only an end token, which those options ban or ignore, so this grammar has no end.
         """
         messages = [f"{self._header(channel)} {ANY_TEXT}" for channel in ("final", "commentary")]
         if may_call:

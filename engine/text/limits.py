@@ -37,7 +37,7 @@ FIXED_BYTES = {
 
 
 class GrammarTooLarge(Exception):
-    """A grammar is past `MAX_GRAMMAR_BYTES`. If tool calls are optional, the request runs without one."""
+    """A grammar is past `MAX_GRAMMAR_BYTES`. If tool calls are optional, the request runs without a grammar."""
 
 
 def too_large(field: str, problem: str) -> RequestError:

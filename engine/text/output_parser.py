@@ -51,9 +51,9 @@ class OutputParser:
         self._scanner = Scanner()
         self._current_delta = Delta(0, "", [])  # The delta that `split` is filling in.
         if self._syntax and self._syntax.turn:  # The syntax has a parser for the whole output, as gpt-oss's does.
-            self._parsing = self._syntax.turn.parse(self._scanner, self, self._emit_thinking)
+            self._parse_generator = self._syntax.turn.parse(self._scanner, self, self._emit_thinking)
         else:
-            self._parsing = self._parse(rules.thinking)
+            self._parse_generator = self._parse(rules.thinking)
 
     def split(self, delta: Delta) -> None:
         """Move thinking and tool calls from `delta.text` to their own fields."""
@@ -61,7 +61,7 @@ class OutputParser:
         self.is_truncated = delta.finish_reason not in (None, "stop")
         self._current_delta = delta
         delta.text = ""
-        next(self._parsing, None)
+        next(self._parse_generator, None)
         if delta.finish_reason:
             delta.text += self._answer_space.take_held()
         if delta.finish_reason == "stop" and self.calls and read_json(self.calls[-1].arguments):
@@ -94,7 +94,7 @@ class OutputParser:
 
     def _latest_call_id(self) -> str:
         digest = hashlib.sha256(f"{self._id_seed} {len(self.calls)}".encode()).hexdigest()
-        if self._syntax and self._syntax.short_ids:
+        if self._syntax and self._syntax.needs_short_ids:
             return digest[:SHORT_ID_LENGTH]
         return f"call_{digest[:24]}"
 
@@ -119,12 +119,13 @@ class OutputParser:
             yield from scanner.accept(syntax.label)
         yield from scanner.skip_space()
         if self._syntax and self._syntax.triggers:  # Triggers are strings that begin a tool call in mid-text.
-            watcher = CallsInThinking(self._syntax, self.tools, self._emit_thinking)
-            was_closed = yield from scanner.through(syntax.end, watcher.feed)
+            calls_in_thinking = CallsInThinking(self._syntax, self.tools, self._emit_thinking)
+            was_closed = yield from scanner.through(syntax.end, calls_in_thinking.feed)
             if not was_closed and not self.is_truncated:
-                watcher.end_with_calls(self)  # The output ended inside the thinking, so calls found there count.
+                # The output ended inside the thinking, so calls found there count.
+                calls_in_thinking.end_with_calls(self)
             else:
-                watcher.end_as_thinking()
+                calls_in_thinking.end_as_thinking()
         else:
             yield from scanner.through(syntax.end, self._emit_thinking)
         yield from scanner.skip_space()

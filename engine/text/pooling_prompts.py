@@ -22,7 +22,7 @@ from chairlift.engine.weights.checkpoint import Checkpoint
 
 ALL_THAT_FITS = -1  # As `truncate_prompt_tokens`, this means: truncate to the model's context length.
 MIN_TEXT_TOKENS = 2  # Truncation must leave a token for the query and one for the document.
-KEEP_THE_START = Options(truncate_prompt_tokens=ALL_THAT_FITS, truncation_side="right")
+TRUNCATE_THE_END = Options(truncate_prompt_tokens=ALL_THAT_FITS, truncation_side="right")
 INPUT_TYPE_ALIASES = {"search_query": "query", "search_document": "document", "passage": "document"}
 # A seed has no effect on pooling. It is allowed because a cluster adds a seed when it retries a request.
 ALLOWED_OPTIONS = {task: {"task", "seed", *names} for task, names in OPTIONS_BY_POOLING_TASK.items()}
@@ -148,7 +148,7 @@ class PoolingPromptEncoder(PromptEncoder):
     def _encode_single(self, prompt: str | list[int], instruction: str, options: Options) -> list[int]:
         frame = SpecialTokenFrame() if options.add_special_tokens is False else self._text_frame
         if isinstance(prompt, str):
-            ids = self._encode_bare(instruction + prompt, options)
+            ids = self._encode_unframed(instruction + prompt, options)
         elif not prompt or options.add_special_tokens is False:
             ids, frame = prompt, SpecialTokenFrame()
         else:
@@ -158,7 +158,7 @@ class PoolingPromptEncoder(PromptEncoder):
     def _encode_pair(self, query: str, document: str, options: Options) -> tuple[list[int], OutputRules]:
         """When the query and the document are too long together, the longer of the two is truncated first."""
         frame = self._pair_frame
-        texts = [self._encode_bare(query, options), self._encode_bare(document, options)]
+        texts = [self._encode_unframed(query, options), self._encode_unframed(document, options)]
         limit = self._text_limit(sum(map(len, texts)), frame, options)
         shorter, longer = sorted(range(2), key=lambda index: len(texts[index]))
         texts[shorter] = truncate(texts[shorter], limit // 2, options)
@@ -170,7 +170,7 @@ class PoolingPromptEncoder(PromptEncoder):
     def _encode_chat_pair(self, before: str, document: str, after: str, options: Options) -> list[int]:
         """Truncation keeps `after`, the end of the template, because that part asks the model for its verdict."""
         frame = SpecialTokenFrame(after=self._encode_text(after, add_special_tokens=False))
-        ids = self._encode_bare(before + document, options)
+        ids = self._encode_unframed(before + document, options)
         limit = self._text_limit(len(ids), frame, options)
         if len(ids) > limit and options.truncation_side != "right":
             raise RequestError.invalid("truncation_side", "this model cuts only the end of a document")
@@ -180,26 +180,26 @@ class PoolingPromptEncoder(PromptEncoder):
         """The text, cut after its first `limit` tokens. A limit of 0 keeps the whole text."""
         if not 0 < limit <= self._checkpoint.max_model_len:  # A limit beyond the context has no effect.
             return text
-        leading_text = self._fit_to_context(text, KEEP_THE_START)
+        leading_text = self._fit_to_context(text, TRUNCATE_THE_END)
         (encoding,) = self._tokenizer.encode_batch([leading_text], add_special_tokens=False)
         if len(encoding) <= limit:
             return text
         (_, end_of_kept), (start_of_dropped, _) = encoding.offsets[limit - 1 : limit + 1]
         return text[: min(end_of_kept, start_of_dropped)]  # Two tokens can share one character.
 
-    def _encode_bare(self, text: str, options: Options) -> list[int]:
+    def _encode_unframed(self, text: str, options: Options) -> list[int]:
         """The text's token ids, without the special tokens that the tokenizer would put around them."""
         try:
             return self._encode_text(self._fit_to_context(text, options), add_special_tokens=False)
         except RequestError as error:
-            raise self._too_long(f"{len(text):,} characters") if error.reason else error from None
+            raise self._too_long_error(f"{len(text):,} characters") if error.reason else error from None
 
     def _text_limit(self, tokens: int, frame: SpecialTokenFrame, options: Options) -> int:
-        """How many tokens fit between the special tokens. Raises if `tokens` is more, unless truncation is on."""
+        """How many tokens fit between the special tokens. Raises if the text is too long and may not be cut."""
         context = self._checkpoint.max_model_len
         requested = options.truncate_prompt_tokens
         if requested is UNSET and tokens + frame.tokens > context:
-            raise self._too_long(f"{tokens + frame.tokens}")
+            raise self._too_long_error(f"{tokens + frame.tokens}")
         total = context if requested is UNSET or requested == ALL_THAT_FITS else min(requested, context)
         limit = total - frame.tokens
         if limit < MIN_TEXT_TOKENS:
@@ -208,7 +208,7 @@ class PoolingPromptEncoder(PromptEncoder):
             )
         return limit
 
-    def _too_long(self, length: str) -> RequestError:
+    def _too_long_error(self, length: str) -> RequestError:
         subject = "with the query it has" if self._pooling.task == "rerank" else "it has"
         message = (
             f"prompt: it is too long. This model's maximum context length is {self._checkpoint.max_model_len} tokens, "
@@ -239,7 +239,7 @@ def strip_special_tokens(frame: SpecialTokenFrame, ids: list[int]) -> list[int]:
     if frame.tokens:
         problem = "these token ids lack the special tokens that this model adds, so another tokenizer made them"
     else:
-        problem = "it cannot be told whether these token ids come from this model's tokenizer"
+        problem = "there is no way to tell whether these token ids come from this model's tokenizer"
     advice = (
         "Send text: in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. "
         "To run this model's own ids as they are, set add_special_tokens to false."

@@ -30,7 +30,7 @@ class AllowedCalls(NamedTuple):
     schemas: dict[str, Schema]  # The schemas that the grammar enforces, by the tool's name.
     checked_tools: list[str]  # The tools with a valid schema. Their finished calls are validated against it.
     required: bool  # The output must be a call.
-    several: bool  # The output may hold more than one call.
+    allows_several: bool  # The output may hold more than one call.
 
 
 class OutputGrammar(NamedTuple):
@@ -68,18 +68,19 @@ class RuleMaker:
         channels = HarmonyChannels.of(options) if style and turn_syntax(style.syntax) else None
         # The key must hold everything that `_make_rules` depends on.
         key = (schemas_digest, style, channels, options.parallel_tool_calls, options.min_tokens > 0, options.ignore_eos)
-        shared = self._cache.get(key, lambda: self._make_rules(options, style, channels))
+        shared_rules = self._cache.get(key, lambda: self._make_rules(options, style, channels))
         eos_token_ids = list(options.stop_token_ids)
-        if shared.grammar.can_end or not options.ignore_eos:  # Only an end token may follow a completed grammar.
+        if shared_rules.grammar.can_end or not options.ignore_eos:  # Only an end token may follow a completed grammar.
             eos_token_ids += self._end_token_ids(style)
         return OutputRules(
             eos_token_ids=eos_token_ids,
-            grammar=shared.grammar.text,
+            grammar=shared_rules.grammar.text,
             thinking=None if channels else self._thinking(chat),
-            tool_format=style.syntax if style and channels else shared.tool_format,  # Harmony always needs parsing.
-            checked_tools=shared.checked_tools,
-            checked_answer=shared.grammar.checked_answer,
-            must_call=shared.must_call,
+            # Harmony always needs parsing.
+            tool_format=style.syntax if style and channels else shared_rules.tool_format,
+            checked_tools=shared_rules.checked_tools,
+            checked_answer=shared_rules.grammar.checked_answer,
+            must_call=shared_rules.must_call,
         )
 
     def _end_token_ids(self, style: CallStyle | None) -> list[int]:
@@ -123,7 +124,7 @@ class RuleMaker:
             schemas={function.name: valid.get(function.name, any_arguments) for function in choice.functions},
             checked_tools=list(valid),
             required=choice.required,
-            several=choice.several and style.is_native,
+            allows_several=choice.allows_several and style.is_native,
         )
 
     def _endless_grammar(
@@ -191,6 +192,6 @@ def answer_or_calls(answer: str | None, calls: AllowedCalls | None, lark: LarkWr
     """A Lark expression for either `answer` or tool calls. Without `answer`, free text may precede optional calls."""
     alternatives = [answer] if answer else []
     if calls:
-        call_grammar = CallGrammar(CALL_SYNTAXES[calls.syntax], calls.schemas, calls.several, lark)
+        call_grammar = CallGrammar(CALL_SYNTAXES[calls.syntax], calls.schemas, calls.allows_several, lark)
         alternatives.append(call_grammar.required() if calls.required or answer else call_grammar.optional())
     return " | ".join(alternatives)

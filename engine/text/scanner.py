@@ -35,7 +35,7 @@ def ignore(text: str) -> None:
 class Scanner:
     def __init__(self) -> None:
         self.ended = False  # True once no more text will be fed.
-        self.taken = 0  # The count of characters taken since the start.
+        self.taken_count = 0  # Characters taken since the start.
         self._buffer = ""
         self._position = 0  # The index of the buffer's first unread character.
         self._recorded: list[str] | None = None  # None unless a recording is in progress.
@@ -55,7 +55,7 @@ class Scanner:
     def take(self, count: int) -> str:
         text = self.peek(count)
         self._position += len(text)
-        self.taken += len(text)
+        self.taken_count += len(text)
         if self._recorded is not None:
             self._recorded.append(text)
         return text
@@ -106,8 +106,8 @@ class Scanner:
         """Whether this word comes next, after any white space. Nothing is taken."""
         while True:
             upcoming = self._peek_past_space(len(word))
-            undecided = upcoming != word and word.startswith(upcoming)
-            if self.ended or not undecided:
+            could_still_match = upcoming != word and word.startswith(upcoming)
+            if self.ended or not could_still_match:
                 return upcoming == word
             yield
 
@@ -116,10 +116,10 @@ class Scanner:
         word = word.strip()
         if not word:
             return True
-        seen = yield from self.sees(word)
+        was_seen = yield from self.sees(word)
         if word.startswith(self._peek_past_space(len(word))):
             self.take(self._run_length(SPACE_BEFORE_WORD) + len(word))
-        return seen
+        return was_seen
 
     def span(self, characters: re.Pattern[str]) -> Scan[str]:
         """Take the longest run of characters from a class. The pattern must have the form `[...]*`."""

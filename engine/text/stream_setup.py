@@ -41,13 +41,13 @@ class StreamSetup:
         texts_in_stops = {text for stop in options.stop for text in MARKER.findall(stop)}
         ids_in_stops = vocabulary.ids_of(texts_in_stops & vocabulary.special_texts) & self.special_ids
         self.kept_special_ids = marker_ids | ids_in_stops
-        self._hidden_texts = {vocabulary.text_of(token) for token in ids_in_stops - marker_ids}
+        self._stop_only_texts = {vocabulary.text_of(token) for token in ids_in_stops - marker_ids}
 
     def without_hidden_tokens(self, text: str) -> str:
         """Remove the special tokens that were decoded only so that stop strings could match them."""
-        if not self._hidden_texts:
+        if not self._stop_only_texts:
             return text
-        return MARKER.sub(lambda marker: "" if marker[0] in self._hidden_texts else marker[0], text)
+        return MARKER.sub(lambda marker: "" if marker[0] in self._stop_only_texts else marker[0], text)
 
     @functools.cached_property
     def stop_strings(self) -> StopStrings:

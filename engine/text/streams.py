@@ -82,12 +82,12 @@ class TextStream:
     def check(self, finish_reason: FinishReason) -> None:
         """Raises RequestError if the output does not fit its schema. Output that was cut off is not checked."""
         setup = self._setup
-        cut_by_stop_string = self._stop_matcher is not None and self._stop_matcher.found
+        ended_at_stop_string = self._stop_matcher is not None and self._stop_matcher.found
         if finish_reason == "tool_calls" and self._parser:
             for call in self._parser.calls:
                 if call.name in setup.tools_to_validate:
                     setup.tool_validator(call.name).check(call.arguments, f"the model's call of {call.name}", "tools")
-        elif finish_reason == "stop" and self._rules.checked_answer and not cut_by_stop_string:
+        elif finish_reason == "stop" and self._rules.checked_answer and not ended_at_stop_string:
             setup.answer_validator.check("".join(self._answer_pieces), "the model's answer", self._options.answer_field)
 
     def split_logprobs(self, scores: list[Logprob]) -> tuple[list[float], list[TopLogprobs] | None]:

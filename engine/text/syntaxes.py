@@ -40,7 +40,7 @@ class CallSyntax:
     forms: tuple[Literal["single", "list"], ...] = ("single",)
     start_is_optional: bool = False  # A call may also begin at `body.opening`, without `start`.
     call_is_whole_answer: bool = False  # A call must be the whole answer, with no text and no other call.
-    short_ids: bool = False  # The template takes only tool-call ids of nine letters and digits.
+    needs_short_ids: bool = False  # The template takes only tool-call ids of nine letters and digits.
     # If set, `turn` parses the output, and the fields above serve only to recognise the syntax in a template.
     # THINKING_SYNTAXES must then have an entry under the same key.
     turn: TurnSyntax | None = None
@@ -104,20 +104,20 @@ CALL_SYNTAXES = {  # The order matters: a template gets the first syntax that ma
         parsers=("mistral",),
         start="[TOOL_CALLS]",
         body=NamedBody(opening="", after_name="[ARGS]", arguments=JsonArguments()),
-        short_ids=True,
+        needs_short_ids=True,
     ),
     "mistral_ids": CallSyntax(
         parsers=("mistral",),
         start="[TOOL_CALLS]",
         body=NamedBody(opening="", id_marker="[CALL_ID]", after_name="[ARGS]", arguments=JsonArguments()),
-        short_ids=True,
+        needs_short_ids=True,
     ),
     "mistral_list": CallSyntax(
         parsers=("mistral",),
         start="[TOOL_CALLS]",
         body=JsonBody(arguments_key="arguments", has_id=True),
         forms=("list",),
-        short_ids=True,
+        needs_short_ids=True,
     ),
     "harmony": CallSyntax(
         parsers=("openai",),

@@ -54,7 +54,7 @@ class Vocabulary(dict[int, bytes]):
         self.stream_setups: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._alphabet: dict[str, bytes] = {}
         self._replacements: list[tuple[str, str]] = []
-        self._byte_fallback = False
+        self._has_byte_fallback = False
         self._subword_prefix = ""
         self._separator = b"" if tokenizer.decoder else b" "  # Without a decoder, tokens are words.
         for stage in decoder_stages(tokenizer):
@@ -69,7 +69,7 @@ class Vocabulary(dict[int, bytes]):
             case {"type": "Replace", "pattern": {"String": old}, "content": new}:
                 self._replacements.append((old, new))
             case {"type": "ByteFallback"}:
-                self._byte_fallback = True
+                self._has_byte_fallback = True
             case {"type": "WordPiece", "prefix": prefix}:
                 self._subword_prefix = prefix
                 self._separator = b" "
@@ -90,7 +90,7 @@ class Vocabulary(dict[int, bytes]):
         piece = self._tokenizer.id_to_token(token) or ""  # A model's vocabulary can be padded past the tokenizer's.
         for old, new in self._replacements:
             piece = piece.replace(old, new)
-        if self._byte_fallback and (byte := BYTE_TOKEN.fullmatch(piece)):
+        if self._has_byte_fallback and (byte := BYTE_TOKEN.fullmatch(piece)):
             self[token] = bytes.fromhex(byte[1])
         elif self._subword_prefix and piece.startswith(self._subword_prefix):
             self[token] = piece.removeprefix(self._subword_prefix).encode()

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from prometheus_client import Metric, generate_latest
 
-FIRST_TOKEN_SECONDS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40]
-FIRST_TOKEN_SECONDS += [80, 160, 640, 2560]
-GAP_SECONDS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
-REQUEST_SECONDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
-REQUEST_TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
-STEP_TOKENS = [1, *(2**power for power in range(3, 15))]
+FIRST_TOKEN_BUCKETS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40]
+FIRST_TOKEN_BUCKETS += [80, 160, 640, 2560]
+GAP_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+REQUEST_TIME_BUCKETS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+TOKEN_BUCKETS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
+STEP_TOKEN_BUCKETS = [1, *(2**power for power in range(3, 15))]
 
 # A "choice" is one of a request's `n` output sequences. An "actor" is one of the server's processes.
 GAUGES = {
@@ -45,21 +45,21 @@ LABELLED_COUNTERS = {
     "chairlift_requests_refused": "Requests that the engine did not accept, by reason.",
 }
 HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
-    "vllm:time_to_first_token_seconds": ("From arrival to the first token.", FIRST_TOKEN_SECONDS),
-    "vllm:inter_token_latency_seconds": ("Between two outputs of a stream.", GAP_SECONDS),
-    "vllm:request_time_per_output_token_seconds": ("A choice's mean time for a token after its first.", GAP_SECONDS),
-    "vllm:e2e_request_latency_seconds": ("From arrival to the end.", REQUEST_SECONDS),
-    "vllm:request_queue_time_seconds": ("From arrival to admission.", REQUEST_SECONDS),
-    "vllm:request_prefill_time_seconds": ("From admission to the first token.", REQUEST_SECONDS),
-    "vllm:request_decode_time_seconds": ("From the first token to the end.", REQUEST_SECONDS),
-    "vllm:request_inference_time_seconds": ("From admission to the end.", REQUEST_SECONDS),
-    "vllm:request_prompt_tokens": ("A choice's prompt tokens.", REQUEST_TOKENS),
-    "vllm:request_generation_tokens": ("A choice's output tokens.", REQUEST_TOKENS),
-    "vllm:request_max_num_generation_tokens": ("The output tokens of a request's longest choice.", REQUEST_TOKENS),
-    "vllm:request_prefill_kv_computed_tokens": ("A request's prompt tokens that were not cached.", REQUEST_TOKENS),
-    "vllm:request_params_max_tokens": ("A request's max_tokens.", REQUEST_TOKENS),
+    "vllm:time_to_first_token_seconds": ("From arrival to the first token.", FIRST_TOKEN_BUCKETS),
+    "vllm:inter_token_latency_seconds": ("Between two outputs of a stream.", GAP_BUCKETS),
+    "vllm:request_time_per_output_token_seconds": ("A choice's mean time for a token after its first.", GAP_BUCKETS),
+    "vllm:e2e_request_latency_seconds": ("From arrival to the end.", REQUEST_TIME_BUCKETS),
+    "vllm:request_queue_time_seconds": ("From arrival to admission.", REQUEST_TIME_BUCKETS),
+    "vllm:request_prefill_time_seconds": ("From admission to the first token.", REQUEST_TIME_BUCKETS),
+    "vllm:request_decode_time_seconds": ("From the first token to the end.", REQUEST_TIME_BUCKETS),
+    "vllm:request_inference_time_seconds": ("From admission to the end.", REQUEST_TIME_BUCKETS),
+    "vllm:request_prompt_tokens": ("A choice's prompt tokens.", TOKEN_BUCKETS),
+    "vllm:request_generation_tokens": ("A choice's output tokens.", TOKEN_BUCKETS),
+    "vllm:request_max_num_generation_tokens": ("The output tokens of a request's longest choice.", TOKEN_BUCKETS),
+    "vllm:request_prefill_kv_computed_tokens": ("A request's prompt tokens that were not cached.", TOKEN_BUCKETS),
+    "vllm:request_params_max_tokens": ("A request's max_tokens.", TOKEN_BUCKETS),
     "vllm:request_params_n": ("A request's choices.", (1, 2, 5, 10, 20)),
-    "vllm:iteration_tokens_total": ("The tokens in a step.", STEP_TOKENS),
+    "vllm:iteration_tokens_total": ("The tokens in a step.", STEP_TOKEN_BUCKETS),
 }
 FINISHED_REASONS = ("stop", "length", "abort", "error")
 
@@ -68,7 +68,7 @@ Sample = tuple[str, Labels, float]  # The suffix of its name, its own labels, an
 
 
 class Histogram:
-    """Unlike prometheus_client's histogram, this one can count a value `weight` times, as for each stream in a step."""
+    """prometheus_client's histogram cannot count one value many times, as we do for each stream in a step."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = bounds

@@ -14,13 +14,13 @@ VLLM_FINISH_REASONS = {"stop": "stop", "tool_calls": "stop", "length": "length",
 
 @dataclass(slots=True)
 class LiveRequest:
-    """A request with `n` choices. Each choice has its own request number, which keys `admitted` and `first_tokens`."""
+    """A request with `n` choices. Each choice has its own request number, which is its key in the dicts below."""
 
     first_event: Fields
-    received: float
-    choices: int = 0  # How many choices the request has.
-    admitted: dict[int, float] = field(default_factory=dict)  # When each choice was first admitted to the batch.
-    first_tokens: dict[int, float] = field(default_factory=dict)  # When each choice's first token came.
+    received_at: float
+    choice_count: int = 0
+    admitted_at: dict[int, float] = field(default_factory=dict)  # When each choice was first admitted to the batch.
+    first_token_at: dict[int, float] = field(default_factory=dict)  # When each choice's first token came.
     is_accepted: bool = False  # Whether the prompt has been tokenized and found valid.
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -92,7 +92,7 @@ class Monitor:
                     self._occupancy.reusable_tokens = fields["cached_slots"]
 
     def count_delivered(self, tokens: int, drafts: list[CheckedDraft]) -> None:
-        """Count delivered tokens. A count by steps would include those made after a stop string or an abort."""
+        """Tokens are counted at delivery, because steps also make tokens after a stop string or an abort."""
         count = self._metrics.count
         count("vllm:generation_tokens", tokens)
         if not drafts:
@@ -110,7 +110,7 @@ class Monitor:
         first_number = number - fields["choice"]
         arrived = now - fields.get("gateway_seconds", 0.0)
         request = LiveRequest(fields, arrived) if number == first_number else self._requests[first_number]
-        request.choices += 1
+        request.choice_count += 1
         self._requests[number] = request
         self._occupancy.waiting.add(number)
 
@@ -120,14 +120,14 @@ class Monitor:
         request.prompt_tokens = fields["prompt_tokens"]
         request.max_tokens = fields["max_tokens"]
         if adapter := fields.get("adapter"):
-            numbers = range(fields["request"], fields["request"] + request.choices)
+            numbers = range(fields["request"], fields["request"] + request.choice_count)
             self._occupancy.adapters |= dict.fromkeys(numbers, str(adapter))
 
     def _admit(self, number: int, now: float) -> None:
         if number in self._occupancy.waiting:
             self._occupancy.waiting.remove(number)
             self._occupancy.running.add(number)
-            self._requests[number].admitted.setdefault(number, now)
+            self._requests[number].admitted_at.setdefault(number, now)
 
     def _requeue(self, numbers: set[int]) -> None:
         self._occupancy.waiting |= numbers & self._occupancy.running
@@ -137,14 +137,14 @@ class Monitor:
         number = fields["request"]
         request = self._requests[number]
         self._admit(number, now)  # The first token can arrive before the news of its admission.
-        if not request.first_tokens:
+        if not request.first_token_at:
             request.cached_tokens = fields["cached_tokens"]
             self._metrics.count("vllm:prompt_tokens", request.prompt_tokens)
             self._metrics.count("vllm:prompt_tokens_cached", request.cached_tokens)
             self._metrics.count("vllm:prefix_cache_queries", request.prompt_tokens)
             self._metrics.count("vllm:prefix_cache_hits", request.cached_tokens)
-        request.first_tokens[number] = now
-        self._metrics.observe("vllm:time_to_first_token_seconds", now - request.received)
+        request.first_token_at[number] = now
+        self._metrics.observe("vllm:time_to_first_token_seconds", now - request.received_at)
 
     def _count_step(self, fields: Fields) -> None:
         metrics = self._metrics
@@ -164,9 +164,9 @@ class Monitor:
         is_complete = reason in ("stop", "length")
         if not is_refused:
             self._metrics.count("vllm:request_success", finished_reason=reason)
-        if is_complete and number in request.first_tokens:
+        if is_complete and number in request.first_token_at:
             self._count_choice(request, number, now)
-        if len(request.output_tokens) < request.choices:
+        if len(request.output_tokens) < request.choice_count:
             return
         if is_refused:
             self.observe("request_refused", {**request.first_event, "reason": fields["reason"]}, now)
@@ -177,14 +177,14 @@ class Monitor:
 
     def _count_choice(self, request: LiveRequest, number: int, now: float) -> None:
         observe = self._metrics.observe
-        admitted = request.admitted[number]
-        first_token = request.first_tokens[number]
+        admitted_at = request.admitted_at[number]
+        first_token = request.first_token_at[number]
         output_tokens = request.output_tokens[-1]
-        observe("vllm:e2e_request_latency_seconds", now - request.received)
-        observe("vllm:request_queue_time_seconds", admitted - request.received)
-        observe("vllm:request_prefill_time_seconds", first_token - admitted)
+        observe("vllm:e2e_request_latency_seconds", now - request.received_at)
+        observe("vllm:request_queue_time_seconds", admitted_at - request.received_at)
+        observe("vllm:request_prefill_time_seconds", first_token - admitted_at)
         observe("vllm:request_decode_time_seconds", now - first_token)
-        observe("vllm:request_inference_time_seconds", now - admitted)
+        observe("vllm:request_inference_time_seconds", now - admitted_at)
         observe("vllm:request_time_per_output_token_seconds", (now - first_token) / max(1, output_tokens - 1))
         observe("vllm:request_prompt_tokens", request.prompt_tokens)
         observe("vllm:request_generation_tokens", output_tokens)
@@ -194,10 +194,10 @@ class Monitor:
         observe("vllm:request_max_num_generation_tokens", max(request.output_tokens))
         observe("vllm:request_prefill_kv_computed_tokens", request.prompt_tokens - request.cached_tokens)
         observe("vllm:request_params_max_tokens", request.max_tokens)
-        observe("vllm:request_params_n", request.choices)
+        observe("vllm:request_params_n", request.choice_count)
 
     def _console_fields(self, request: LiveRequest, outcome: str, now: float) -> Fields:
-        first_token = min(request.first_tokens.values(), default=None)
+        first_token = min(request.first_token_at.values(), default=None)
         return {
             "request": request.first_event["request"],
             **ids_in(request.first_event),
@@ -206,8 +206,8 @@ class Monitor:
             "prompt_tokens": request.prompt_tokens,
             "cached_tokens": request.cached_tokens,
             "output_tokens": sum(request.output_tokens),
-            "first_token_ms": None if first_token is None else round(1e3 * (first_token - request.received), 1),
-            "total_ms": round(1e3 * (now - request.received), 1),
+            "first_token_ms": None if first_token is None else round(1e3 * (first_token - request.received_at), 1),
+            "total_ms": round(1e3 * (now - request.received_at), 1),
         }
 
     def _count_restart(self, fields: Fields) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.tracing.phases import COMPLETE_OUTCOMES, HOLDS_A_ROW, QUEUED, Phase, PhaseSpan, TracedRequest
+from chairlift.engine.tracing.phases import COMPLETE_OUTCOMES, PHASES_IN_BATCH, QUEUED, Phase, PhaseSpan, TracedRequest
 from chairlift.engine.tracing.run import EngineRun
 from chairlift.engine.tracing.trace import ShownRun
 from chairlift.engine.tracing.waits import CAUSES, Cause, Waits, queue_lengths
@@ -25,12 +25,12 @@ BAR_KINDS: list[Phase | Cause | str] = [*Phase, *CAUSES, FAILED]  # What a timel
 KIND_INDICES = {kind: index for index, kind in enumerate(BAR_KINDS)}
 
 # The tables that the scripts read. Times are seconds from the run's time zero, `origin`. NaN marks a missing value.
-REQUEST = np.dtype(
+REQUEST_DTYPE = np.dtype(
     [(name, "<f8") for name in ("number", "start", "end", "firstToken")]
     + [(name, "<f4") for name in ("promptTokens", "cachedTokens", "outputTokens", "drafted", "accepted", "preemptions")]
 )
-BAR = np.dtype([("start", "<f8"), ("end", "<f8"), ("phase", "u1"), ("kind", "u1"), ("request", "<u4")])
-WAIT = np.dtype([("request", "<u4"), ("bar", "<u4"), ("kind", "u1"), ("seconds", "<f4")])
+BAR_DTYPE = np.dtype([("start", "<f8"), ("end", "<f8"), ("phase", "u1"), ("kind", "u1"), ("request", "<u4")])
+WAIT_DTYPE = np.dtype([("request", "<u4"), ("bar", "<u4"), ("kind", "u1"), ("seconds", "<f4")])
 STEP_SIZES = ("seconds", "rows", "tokens", "held_slots", "drafted", "accepted_tokens")
 
 
@@ -80,10 +80,10 @@ def run_data(shown: ShownRun) -> dict[str, Any]:
         "generated": run.delivered.output,
         "slots": run.max_rows,
         "cacheSize": run.kv_cache_tokens,
-        "requests": pack_table(np.array([request_row(run, request, origin) for request in requests], REQUEST)),
+        "requests": pack_table(np.array([request_row(run, request, origin) for request in requests], REQUEST_DTYPE)),
         "texts": {name: [getattr(request, name) for request in requests] for name in texts},
-        "bars": pack_table(np.array(layout.bars, BAR)),
-        "waits": pack_table(np.array(layout.waits, WAIT)),
+        "bars": pack_table(np.array(layout.bars, BAR_DTYPE)),
+        "waits": pack_table(np.array(layout.waits, WAIT_DTYPE)),
         "lanes": {name: [pack(np.array(lane, "<u4")) for lane in lanes] for name, lanes in layout.bands().items()},
         "queue": {name: pack(column) for name, column in queue.items()},
         "steps": {name: pack(column) for name, column in steps.items()},
@@ -91,7 +91,7 @@ def run_data(shown: ShownRun) -> dict[str, Any]:
 
 
 def request_row(run: EngineRun, request: TracedRequest, origin: float) -> tuple[float, ...]:
-    """The request's values, in the order of the columns of REQUEST."""
+    """The request's values, in the order of the columns of REQUEST_DTYPE."""
     start, end = run.interval_of(request)
     return (
         request.number or math.nan,
@@ -112,7 +112,7 @@ class TimelineLayout:
 
     def __init__(self, run: EngineRun, origin: float) -> None:
         self.bars: list[Bar] = []
-        self.waits: list[tuple[int, int, int, float]] = []  # Rows of the WAIT table.
+        self.waits: list[tuple[int, int, int, float]] = []  # Rows of the WAIT_DTYPE table.
         self.queued_spans: list[PhaseSpan] = []
         self._run = run
         self._origin = origin
@@ -126,7 +126,7 @@ class TimelineLayout:
             if span.phase in QUEUED:
                 self._queued.append(len(self.bars))
                 self.queued_spans.append(span)
-            elif span.phase in HOLDS_A_ROW:
+            elif span.phase in PHASES_IN_BATCH:
                 self._rows += [[] for _ in range(span.row + 1 - len(self._rows))]
                 self._rows[span.row].append(len(self.bars))
             waits = self._wait_causes.of(request, [span])

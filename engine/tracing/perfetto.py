@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import msgspec
 
-from chairlift.engine.tracing.phases import HOLDS_A_ROW, PhaseSpan, TracedRequest
+from chairlift.engine.tracing.phases import PHASES_IN_BATCH, PhaseSpan, TracedRequest
 from chairlift.engine.tracing.run import STEP_FIELDS, EngineRun
 from chairlift.engine.tracing.trace import ShownRun
 from chairlift.engine.tracing.waits import queue_lengths
@@ -71,9 +71,9 @@ def step_events(process: PerfettoProcess, run: EngineRun) -> Iterator[Event]:
     for record in run.steps:
         step = dict(zip(STEP_FIELDS, record.item(), strict=True))
         start = step["began"]
-        sizes = {key: step[key] for key in ("rows", "tokens", "context")}
+        step_sizes = {key: step[key] for key in ("rows", "tokens", "context")}
         has_prompt_chunk = step["tokens"] > step["decodes"] + step["drafted"]
-        yield process.slice("hybrid" if has_prompt_chunk else "decode", start, step["ended"], STEPS_THREAD, sizes)
+        yield process.slice("hybrid" if has_prompt_chunk else "decode", start, step["ended"], STEPS_THREAD, step_sizes)
         yield process.event(COUNTER, "cache", start, args={"held": step["held_slots"], "cached": step["cached_slots"]})
 
 
@@ -83,7 +83,7 @@ def request_events(process: PerfettoProcess, spans: list[tuple[PhaseSpan, Traced
     for span, request in spans:
         name = span.phase.name.lower()
         args = {"request": request.number}
-        if span.phase in HOLDS_A_ROW:
+        if span.phase in PHASES_IN_BATCH:
             start = max(span.start, row_free_from.get(span.row, process.origin))
             row_free_from[span.row] = span.end
             yield process.slice(name, start, span.end, FIRST_ROW_THREAD + span.row, args)

@@ -23,7 +23,7 @@ class Phase(enum.Enum):
 
 
 COMPLETE_OUTCOMES = ("stop", "length", "tool_calls")
-HOLDS_A_ROW = (Phase.PROMPT, Phase.DECODING, Phase.PAUSED)
+PHASES_IN_BATCH = (Phase.PROMPT, Phase.DECODING, Phase.PAUSED)
 OUTAGES = (Phase.LOADING, Phase.RECOVERY)
 QUEUED = (Phase.WAITING, Phase.PREEMPTED, *OUTAGES)
 
@@ -31,7 +31,7 @@ QUEUED = (Phase.WAITING, Phase.PREEMPTED, *OUTAGES)
 class Transition(NamedTuple):
     time: float  # When the request enters the phase.
     phase: Phase
-    row: int  # The request's row in the batch. It is meaningful only in the phases of HOLDS_A_ROW.
+    row: int  # The request's row in the batch. It is meaningful only in the phases of PHASES_IN_BATCH.
 
 
 class PhaseSpan(NamedTuple):
@@ -64,7 +64,7 @@ class TracedRequest:
     priority: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
-    cached_at_admission: int | None = None  # At the first admission only: a preempted request hits its own KV blocks.
+    cached_at_admission: int | None = None  # Not set again after preemption, when a request hits its own blocks.
     cached_at_first_token: int | None = None  # Prompt tokens found in the prefix cache, as the frontend logged them.
     output_tokens: int = 0
     computed: TokenCounts = NO_TOKENS  # The scheduler's counts, which may include tokens after a stop string.
@@ -80,7 +80,7 @@ class TracedRequest:
 
     @property
     def cached_tokens(self) -> int | None:
-        """The tokens found in the prefix cache. The frontend's count stands in if the scheduler's was not logged."""
+        """The tokens found in the prefix cache. The frontend's count is used if the scheduler's is missing."""
         if self.cached_at_admission is not None:
             return self.cached_at_admission
         return self.cached_at_first_token

@@ -53,7 +53,7 @@ class Outage:
         return not self.only_tokenizer or request.encoded is None or request.encoded > self.start
 
 
-class Decision(NamedTuple):
+class SchedulingDecision(NamedTuple):
     """An admission or a preemption. The scheduler plans ahead, so a decision takes effect when its step starts."""
 
     request: TracedRequest
@@ -76,7 +76,7 @@ class EngineRun:
         self._outages: list[Outage] = []
         self._steps = array("d")  # A flat array, because a log can hold millions of steps.
         self._last_step_end = 0.0
-        self._decisions: defaultdict[int, list[Decision]] = defaultdict(list)  # By step.
+        self._decisions: defaultdict[int, list[SchedulingDecision]] = defaultdict(list)  # By step.
 
     @property
     def steps(self) -> NDArray[np.void]:
@@ -101,13 +101,13 @@ class EngineRun:
 
     @property
     def delivered(self) -> TokenCounts:
-        """The tokens that clients got. Requests' counts are preferred, as steps count on past a stop string."""
+        """The tokens that clients got. Steps also count tokens after a stop string, so we prefer requests' counts."""
         computed = TokenCounts(*(int(self.steps[name].sum()) for name in ("generated", "drafted", "accepted_tokens")))
         requests = self.requests.values()
         if not requests or any(request.delivered_drafts is None for request in requests):
             return computed
         totals = map(sum, zip(*(request.delivered for request in requests), strict=True))
-        return TokenCounts(*map(min, computed, totals))  # A resumed request's count includes tokens of an earlier run.
+        return TokenCounts(*map(min, computed, totals))  # `min`, as a resumed request also counts its earlier tokens.
 
     @property
     def max_rows(self) -> int:
@@ -245,11 +245,11 @@ class EngineRun:
             case "grammar_loaded" if request.cached_at_admission is None:
                 request.admissible_at = event.ts
             case "request_admitted":
-                self._decisions[event.step].append(Decision(request, Phase.PAUSED, event.row))
+                self._decisions[event.step].append(SchedulingDecision(request, Phase.PAUSED, event.row))
                 if request.cached_at_admission is None:
                     request.cached_at_admission = event.cached_tokens or 0
             case "request_preempted":
-                self._decisions[event.step].append(Decision(request, Phase.PREEMPTED, request.row))
+                self._decisions[event.step].append(SchedulingDecision(request, Phase.PREEMPTED, request.row))
                 request.preemptions += 1
             case "request_finished":
                 request.enter(Phase.DETOKENIZER, event.ts)

@@ -34,15 +34,15 @@ def summarise(trace: Trace) -> Statistics:
     requests = [request for _, request in trace.requests]
     delivered = [run.delivered for run in runs]
     return {
-        **throughput_figures(runs, requests, sum(counts.output for counts in delivered)),
-        **latency_figures(requests, steps),
-        **batch_figures(runs, steps),
-        **cache_figures(runs, requests, steps),
+        **throughput_statistics(runs, requests, sum(counts.output for counts in delivered)),
+        **latency_statistics(requests, steps),
+        **batch_statistics(runs, steps),
+        **cache_statistics(runs, requests, steps),
         "drafted_tokens": sum(counts.drafted for counts in delivered),
         "accepted_draft_tokens": sum(counts.accepted for counts in delivered),
         "preemptions": sum(request.preemptions for request in requests),
         "restarts": sum(run.restarts for run in runs),
-        **idle_figures(runs, steps),
+        **idle_statistics(runs, steps),
         "skipped_lines": trace.skipped_lines,
     }
 
@@ -63,7 +63,7 @@ def active_seconds(runs: list[EngineRun]) -> float:
     return seconds
 
 
-def throughput_figures(runs: list[EngineRun], requests: list[TracedRequest], output_tokens: int) -> Statistics:
+def throughput_statistics(runs: list[EngineRun], requests: list[TracedRequest], output_tokens: int) -> Statistics:
     seconds = active_seconds(runs)
     ended = [request for request in requests if request.ended is not None]
     return {
@@ -79,27 +79,27 @@ def throughput_figures(runs: list[EngineRun], requests: list[TracedRequest], out
     }
 
 
-def latency_figures(requests: list[TracedRequest], steps: Steps) -> Statistics:
+def latency_statistics(requests: list[TracedRequest], steps: Steps) -> Statistics:
     """Time to first token, inter-token latency ("gap"), and the end-to-end latency of complete answers."""
-    to_first_token = []
-    to_end = []
+    first_token_seconds = []
+    end_to_end_seconds = []
     for request in requests:
         if request.received is None:
             continue
         if request.first_token is not None:
-            to_first_token.append(request.first_token - request.received)
+            first_token_seconds.append(request.first_token - request.received)
         if request.ended is not None and request.reason in COMPLETE_OUTCOMES:
-            to_end.append(request.ended - request.received)
+            end_to_end_seconds.append(request.ended - request.received)
     decoding = steps[steps["decodes"] > 0]
     gaps = decoding["seconds"] + decoding["idle_seconds"]
     return {
-        "first_token_ms": percentiles_ms(to_first_token),
+        "first_token_ms": percentiles_ms(first_token_seconds),
         "gap_ms": percentiles_ms(gaps, weights=decoding["decodes"]),  # A step's gap counts once per stream.
-        "latency_ms": percentiles_ms(to_end),
+        "latency_ms": percentiles_ms(end_to_end_seconds),
     }
 
 
-def batch_figures(runs: list[EngineRun], steps: Steps) -> Statistics:
+def batch_statistics(runs: list[EngineRun], steps: Steps) -> Statistics:
     """A row, or "slot" in these keys, is one sequence's place in the batch. A slot-step is one row for one step."""
     offered_rows = sum(run.max_rows * len(run.steps) for run in runs)
     used_rows = int(steps["rows"].sum())
@@ -113,7 +113,7 @@ def batch_figures(runs: list[EngineRun], steps: Steps) -> Statistics:
     }
 
 
-def cache_figures(runs: list[EngineRun], requests: list[TracedRequest], steps: Steps) -> Statistics:
+def cache_statistics(runs: list[EngineRun], requests: list[TracedRequest], steps: Steps) -> Statistics:
     peak_shares = [ratio(run.steps["held_slots"].max(initial=0), run.kv_cache_tokens) for run in runs]
     admitted = [request for request in requests if request.cached_tokens is not None]
     cached_tokens = sum(request.cached_tokens or 0 for request in admitted)
@@ -126,7 +126,7 @@ def cache_figures(runs: list[EngineRun], requests: list[TracedRequest], steps: S
     }
 
 
-def idle_figures(runs: list[EngineRun], steps: Steps) -> Statistics:
+def idle_statistics(runs: list[EngineRun], steps: Steps) -> Statistics:
     busy_share = ratio(steps["seconds"].sum(), sum(run.end - run.start for run in runs))
     decoding = steps[steps["decodes"] > 0]
     gaps = decoding["seconds"] + decoding["idle_seconds"]

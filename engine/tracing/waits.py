@@ -89,12 +89,12 @@ class Waits:
         causes = OBSTACLE_CAUSES | ({"nothing": Cause.STATIC_BATCH} if run.engine.policy == "static" else {})
         by_obstacle = np.array([CAUSES.index(causes[obstacle]) for obstacle in OBSTACLES])
         # The latency target applies only to steps with decodes. Other full steps are limited by the token budget.
-        at_budget = (steps["decodes"] == 0) | (steps["tokens"] >= (run.capacity.max_num_batched_tokens or math.inf))
-        full_step_causes = np.where(at_budget, CAUSES.index(Cause.TOKEN_BUDGET), CAUSES.index(Cause.LATENCY_TARGET))
+        is_at_budget = (steps["decodes"] == 0) | (steps["tokens"] >= (run.capacity.max_num_batched_tokens or math.inf))
+        full_step_causes = np.where(is_at_budget, CAUSES.index(Cause.TOKEN_BUDGET), CAUSES.index(Cause.LATENCY_TARGET))
         obstacles = steps["obstacle"].astype(np.intp)
         is_full = obstacles == OBSTACLES.index("step_size")
-        self._in_queue = CauseTimeline(run, np.where(is_full, full_step_causes, by_obstacle[obstacles]))
-        self._in_slot = CauseTimeline(run, full_step_causes)  # For admitted prompts that await their next chunk.
+        self._queue_timeline = CauseTimeline(run, np.where(is_full, full_step_causes, by_obstacle[obstacles]))
+        self._batch_timeline = CauseTimeline(run, full_step_causes)  # For admitted prompts that await their next chunk.
         self._fcfs_times = fcfs_admission_times(run)
 
     def of(self, request: TracedRequest, spans: list[PhaseSpan]) -> dict[Cause, float]:
@@ -110,7 +110,7 @@ class Waits:
         if span.phase is Phase.WAITING:
             yield from self._split_queue_wait(request, span)
         elif span.phase is Phase.PAUSED:
-            yield from self._in_slot.split_by_cause(span.start, span.end)
+            yield from self._batch_timeline.split_by_cause(span.start, span.end)
         elif span.phase in PHASE_CAUSES:
             yield PHASE_CAUSES[span.phase], span.end - span.start
 
@@ -120,8 +120,8 @@ class Waits:
         fcfs_time = self._fcfs_times.get(request.number, span.end) if is_first_wait else span.end
         fcfs_time = clamp(fcfs_time, admissible_at, span.end)
         yield Cause.GRAMMAR, admissible_at - span.start
-        for cause, seconds in self._in_queue.split_by_cause(admissible_at, fcfs_time):
-            # A request that got no cached tokens was only queued behind another that waited for a prefix.
+        for cause, seconds in self._queue_timeline.split_by_cause(admissible_at, fcfs_time):
+            # If the request got no cached tokens, it did not wait for a prefix itself, but behind a request that did.
             gained_no_prefix = cause is Cause.SHARED_PREFIX and request.cached_tokens == 0
             yield Cause.TURNS if gained_no_prefix else cause, seconds
         yield Cause.TURNS, span.end - fcfs_time  # From `fcfs_time` on, it waited because later arrivals went first.

@@ -117,18 +117,18 @@ def read_peft_config(folder: Path) -> PeftConfig:
     with explain_invalid(f"Its {ADAPTER_CONFIG}"):
         config = msgspec.convert(fields, PeftConfig)
     if config.peft_type != "LORA":
-        raise unsupported(f"the method {config.peft_type}", "peft_type")
+        raise unsupported_error(f"the method {config.peft_type}", "peft_type")
     if config.bias != "none":
-        raise unsupported("trained biases", "bias")
+        raise unsupported_error("trained biases", "bias")
     if config.init_lora_weights not in SUPPORTED_INITS:
-        raise unsupported(f"the changed base weights of {config.init_lora_weights}", "init_lora_weights")
+        raise unsupported_error(f"the changed base weights of {config.init_lora_weights}", "init_lora_weights")
     for name, value in fields.items():
         if value and name not in PeftConfig.__struct_fields__ and not HARMLESS_FIELDS.fullmatch(name):
-            raise unsupported(FEATURE_BY_UNSUPPORTED_FIELD.get(name, "an unknown option"), name)
+            raise unsupported_error(FEATURE_BY_UNSUPPORTED_FIELD.get(name, "an unknown option"), name)
     return config
 
 
-def unsupported(feature: str, field_or_tensor: str) -> StartError:
+def unsupported_error(feature: str, field_or_tensor: str) -> StartError:
     return StartError(f"It uses {feature} ({field_or_tensor}), and only plain LoRA is served. Merge it into the model.")
 
 
@@ -153,8 +153,8 @@ def module_of_tensor(key: str) -> str:
     if tensor := LORA_TENSOR.fullmatch(key):
         return tensor["module"]
     if VOCABULARY_MATRIX.search(key):
-        raise unsupported("added tokens, or a vocabulary matrix of its own", key)
-    raise unsupported("a tensor that is not a projection's A or B", key)
+        raise unsupported_error("added tokens, or a vocabulary matrix of its own", key)
+    raise unsupported_error("a tensor that is not a projection's A or B", key)
 
 
 def adaptable_modules(model: ModelConfig) -> dict[str, tuple[str, int, int]]:

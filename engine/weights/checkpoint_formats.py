@@ -26,7 +26,7 @@ SETTINGS_FILES = {
     "quantization_config.json": "auto-round",
 }
 UNNAMED_METHOD = "(unnamed)"  # An error shows this if config.json gives no `quant_method`.
-OLDER_KEYS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
+OLDER_KEY_NAMES = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
 # With any of these keys set, the stored weights alone do not give the model's answers.
 UNSUPPORTED_KEYS = {
     "rotation": "rotated weights",
@@ -163,10 +163,10 @@ def read_compressed_tensors_options(quantization: Fields) -> Quantization:
         require(f"{layout} scheme", name, COMPRESSED_TENSORS_SCHEMES[layout])
         if layout in FLOAT4_GROUP_SIZES:
             require(f"{layout} group size", scheme["group_size"], (FLOAT4_GROUP_SIZES[layout],))
-    blocks = [scheme["block_structure"] for scheme in schemes if scheme["strategy"] == "block"]
+    block_shapes = [scheme["block_structure"] for scheme in schemes if scheme["strategy"] == "block"]
     return Quantization(
         bits=[scheme["num_bits"] for scheme in schemes],
-        tiles=blocks + group_tiles(scheme["group_size"] for scheme in schemes if scheme["strategy"] == "group"),
+        tiles=block_shapes + group_tiles(scheme["group_size"] for scheme in schemes if scheme["strategy"] == "group"),
         asymmetric=all(scheme.get("symmetric") is False for scheme in schemes),
         act_order=all(scheme.get("actorder") in ("group", "dynamic", True) for scheme in schemes),
     )
@@ -227,7 +227,7 @@ def find_settings(config_json: Fields, folder: Path) -> Fields:
 def normalize_settings(settings: Fields, implied_method: str) -> Fields:
     """Renames older keys, drops nulls, and sets `quant_method` in lower case."""
     settings = settings | (settings.get("quantization") or {})  # ModelOpt nests its settings.
-    settings = {OLDER_KEYS.get(key, key): value for key, value in without_nulls(settings).items()}
+    settings = {OLDER_KEY_NAMES.get(key, key): value for key, value in without_nulls(settings).items()}
     # AWQ's files have the same names as GPTQ's, so only their keys tell them apart.
     if implied_method == "gptq" and settings.keys() & {"zero_point", "version"}:
         implied_method = "awq"

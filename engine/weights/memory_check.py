@@ -11,16 +11,16 @@ from chairlift.kernels.weight_format import INT4
 
 
 def weights_size(reader: CheckpointReader, config: ModelConfig, dense_formats: DenseFormats, ranks: int = 1) -> int:
-    """The bytes of one rank's loaded weights. `extra_bytes` corrects for matrices not sized like a typical layer's."""
+    """The bytes of one rank's loaded weights. `extra_bytes` corrects for the matrices that get a different format."""
     vocab_weights = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
     extra_bytes = vocab_weights * (max_bytes_per_weight(dense_formats.vocabulary) - dense_formats.layer_bytes)
     if reader.has_act_order():
-        extra_bytes += dequantized_weights(config, ranks) * (dense_formats.layer_bytes - INT4.bytes_per_weight)
+        extra_bytes += count_dequantized_weights(config, ranks) * (dense_formats.layer_bytes - INT4.bytes_per_weight)
     return (reader.loaded_bytes(max_bytes_per_float=dense_formats.layer_bytes) + round(extra_bytes)) // ranks
 
 
-def dequantized_weights(config: ModelConfig, ranks: int) -> float:
-    """About how many weights GPTQ's act-order (`desc_act`) forces to be dequantized: experts and row-parallel ones."""
+def count_dequantized_weights(config: ModelConfig, ranks: int) -> float:
+    """With GPTQ's act-order, experts and row-parallel matrices must be dequantized. This estimates their weights."""
     costs = [sublayer.cost(config.hidden_size) for layer in config.layers for sublayer in layer.sublayers]
     in_experts = sum(cost.expert_weights for cost in costs)
     row_parallel = OUTPUT_SHARE * sum(cost.weights for cost in costs) if ranks > 1 else 0
@@ -34,7 +34,7 @@ def rope_tables_size(config: ModelConfig, positions: int) -> int:
     return sum(8 * positions * rotated_pairs(rope, head_size) for rope, head_size in tables)
 
 
-def check_memory(what_needs: str, needed: int, kernels: Kernels) -> None:
+def check_memory(subject: str, needed: int, kernels: Kernels) -> None:
     free = kernels.device.free_bytes()
     if needed > free:
-        raise StartError(f"Too little memory. {what_needs} {needed / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB is free.")
+        raise StartError(f"Too little memory. {subject} {needed / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB is free.")

@@ -62,9 +62,8 @@ def _route(
         exps = tl.where(exps > 0, exps, 0.0)  # NaN becomes 0, or else the loop could choose one expert twice.
 
         slot = tl.arange(0, ROUTER.padded_pairs)
-        chosen = slot + (
-            ROUTER.routed - ROUTER.top_k
-        )  # The shared experts' numbers. The loop fills in the first top_k.
+        # The slots after the first `top_k` get the shared experts' numbers here. The loop fills in the others.
+        chosen = slot + (ROUTER.routed - ROUTER.top_k)
         weights = tl.zeros(slot.shape, tl.float32)
         for choice in range(ROUTER.top_k):
             best_exp, best = tl.max(exps, 0, return_indices=True)

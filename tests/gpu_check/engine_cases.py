@@ -11,7 +11,7 @@ import uvloop
 
 from chairlift import AsyncClient, RequestError, launch
 from chairlift.bin.load_generator import job_options, measure
-from chairlift.engine.benchmark.limits import Rates, least_seconds
+from chairlift.engine.benchmark.limits import Rates, roofline_seconds
 from chairlift.engine.benchmark.workloads import WORKLOADS, Job, WorkloadRng, poisson
 from chairlift.engine.model.dense_formats import DenseFormats
 from chairlift.engine.runner.startup import start_runner
@@ -175,7 +175,7 @@ def run_workload(context, client, setup, workload, served, rates):
     is_one_model = len(setup.models) == 1
     figure = Figure(workload, speed, "tokens/s")
     if is_one_model and workload != "poisson":
-        figure.limit_share = least_seconds(jobs, configs[0], rates) / result["seconds"]
+        figure.limit_share = roofline_seconds(jobs, configs[0], rates) / result["seconds"]
     if is_one_model and setup.label:
         figure.peers = context.times_earlier("plain", case_name(setup.models[0]), workload, speed)
     yield figure

@@ -93,8 +93,8 @@ def measure(card, name, trial):
     """Returns its figure and its baselines, so that the trial's memory can be freed."""
     check(trial)
     seconds = trial.seconds(card)
-    least_seconds = max(trial.moved_bytes / card.bytes_per_s, trial.flops / card.flops)
-    return Figure(name, 1e6 * seconds, "µs", limit_share=least_seconds / seconds), trial.baselines
+    roofline_seconds = max(trial.moved_bytes / card.bytes_per_s, trial.flops / card.flops)
+    return Figure(name, 1e6 * seconds, "µs", limit_share=roofline_seconds / seconds), trial.baselines
 
 
 def beside_baselines(card, figure, baselines):

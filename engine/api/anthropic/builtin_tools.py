@@ -11,7 +11,7 @@ from msgspec import Struct
 from chairlift.engine.api.chat_forms import argument, object_schema
 from chairlift.engine.api.json_pieces import Json
 
-# The text editor tool's versions that changed a command or an argument. Comparing them as strings orders them by date.
+# The versions in which the text editor changed a command or an argument. Versions end in a date, so they sort by age.
 EDITOR_WITHOUT_UNDO = "text_editor_20250429"
 EDITOR_WITH_INSERT_TEXT = "text_editor_20250728"
 FILE_ARGUMENTS = {
@@ -80,12 +80,12 @@ def file_command_effects(insert_argument: str) -> dict[str, str]:
     }
 
 
-def describe_commands(commands: dict[str, str]) -> str:
-    return " ".join(f"The command {name} {effect}." for name, effect in commands.items())
+def describe_commands(effects: dict[str, str]) -> str:
+    return " ".join(f"The command {name} {effect}." for name, effect in effects.items())
 
 
-def command_argument(commands: dict[str, str]) -> Json:
-    return {"command": argument("string", "What to do.") | {"enum": list(commands)}}
+def command_argument(effects: dict[str, str]) -> Json:
+    return {"command": argument("string", "What to do.") | {"enum": list(effects)}}
 
 
 BUILTIN_TOOLS: dict[str, Callable[[BuiltinToolConfig], tuple[str, Json]]] = {  # The keys are types without their dates.

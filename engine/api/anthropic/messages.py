@@ -14,7 +14,7 @@ from chairlift.engine.api.fields import Fields, without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError
 
-REFUSED = {
+REFUSED_FIELDS = {
     "thread": NO_STORED_STATE,
     "resumption": NO_STORED_STATE,
     "container": NO_HOSTED_TOOLS,
@@ -39,7 +39,7 @@ class OutputConfig(Struct):
 
 def read_call(body: Json) -> ApiCall:
     fields = Fields(body)
-    fields.refuse(REFUSED)
+    fields.refuse(REFUSED_FIELDS)
     model = fields.take("model", str)
     stream = fields.take("stream", bool, False)
     toolbox = read_toolbox(fields.take("tools", list[Json], []))
@@ -53,7 +53,7 @@ def read_call(body: Json) -> ApiCall:
         options["reasoning_effort"] = effort
     if turns[-1].role == "assistant":
         if messages[-1].calls:
-            raise RequestError.invalid("messages", "the last one has a tool_use, which a tool_result must follow")
+            raise RequestError.invalid("messages", "the last message has a tool_use, so a tool_result must follow")
         options["continue_final_message"] = True
     return ApiCall(
         model=model,

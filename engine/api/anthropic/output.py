@@ -10,7 +10,7 @@ from chairlift.engine.api.replies import BufferedChoice, Reply
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta
 
-SIGNATURE = "unsigned"  # Some clients drop a thinking block from their history if it has no signature.
+PLACEHOLDER_SIGNATURE = "unsigned"  # Some clients drop a thinking block from their history if it has no signature.
 ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -42,7 +42,7 @@ def error_body(error: RequestError) -> Json:
 
 def content_block(block: Block, content: str) -> Json:
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": content, "signature": SIGNATURE if content else ""}
+        return {"type": "thinking", "thinking": content, "signature": PLACEHOLDER_SIGNATURE if content else ""}
     if block.kind == "text":
         return {"type": "text", "text": content}
     return {"type": "tool_use", "id": block.call_id, "name": block.tool_name, "input": read_arguments(content, "on")}
@@ -63,7 +63,7 @@ class MessagesResponder(BlockResponder):
         return {**self._header, "content": content, **self._stop_fields(answer), "usage": self._usage(answer)}
 
     def first_events(self) -> bytes:
-        """The usage starts at 0, because the cached tokens are not known yet and a count may never decrease."""
+        """Usage starts at 0: `input_tokens` excludes cache hits, which are not known yet, and may never decrease."""
         usage = {"input_tokens": 0, "output_tokens": 0}
         message: Json = {**self._header, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return sse_event({"type": "message_start", "message": message})
@@ -80,7 +80,7 @@ class MessagesResponder(BlockResponder):
 
     def _block_stop(self, block: Block, is_truncated: bool) -> Iterator[Json]:
         if block.kind == "reasoning":
-            yield self._block_delta({"type": "signature_delta", "signature": SIGNATURE})
+            yield self._block_delta({"type": "signature_delta", "signature": PLACEHOLDER_SIGNATURE})
         yield {"type": "content_block_stop", "index": self._block_index}
 
     def _answer_end(self, last: Delta) -> Iterator[Json]:

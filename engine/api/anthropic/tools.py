@@ -10,7 +10,9 @@ from chairlift.engine.api.fields import convert, convert_by_type, json_of
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.toolbox import Toolbox
 
-HINT = f"{NO_HOSTED_TOOLS} Of Anthropic's own tools, these work: {', '.join(f'{name}_*' for name in BUILTIN_TOOLS)}."
+UNKNOWN_TOOL_HINT = (
+    f"{NO_HOSTED_TOOLS} Of Anthropic's own tools, these work: {', '.join(f'{name}_*' for name in BUILTIN_TOOLS)}."
+)
 
 
 class Tool(Struct):
@@ -46,7 +48,7 @@ def read_tool(field: str, given: Json) -> Tool:
     if undated_type in BUILTIN_TOOLS:
         description, schema = BUILTIN_TOOLS[undated_type](convert(field, given, BuiltinToolConfig))
         given = given | {"type": "custom", "description": description, "input_schema": schema}
-    tool: Tool = convert_by_type(field, given, {"custom": Tool}, default="custom", hint=HINT)
+    tool: Tool = convert_by_type(field, given, {"custom": Tool}, default="custom", hint=UNKNOWN_TOOL_HINT)
     return tool
 
 

@@ -15,7 +15,7 @@ from chairlift.engine.api.replies import BufferedChoice, Reply, TokenRun, long_i
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Delta, TopLogprobs
 
-# A run is some consecutive tokens with their log-probabilities. `Runs` must allow repeated iteration.
+# A run is some consecutive tokens with their log-probabilities. A `Runs` is iterated several times.
 Runs = Iterable[TokenRun]  # A list is rendered at once, so it must be short. Any other iterable is rendered lazily.
 
 DONE = b"data: [DONE]\n\n"
@@ -119,8 +119,8 @@ class ChoicesResponder(ABC):
         """Clients rely on the prompt's own token coming first."""
         scores = [(rank, (token, logprob)), *enumerate(top_logprobs, start=1)]
         return {
-            str(id): {"logprob": score, "rank": its_rank, "decoded_token": self._token_text(id)}
-            for its_rank, (id, score) in scores
+            str(id): {"logprob": score, "rank": token_rank, "decoded_token": self._token_text(id)}
+            for token_rank, (id, score) in scores
         }
 
     def _token_name(self, token: int) -> str:

@@ -35,11 +35,11 @@ def read_call(body: Json) -> ApiCall:
     model = fields.take("model", str)
     reply_format = take_reply_format(fields, take_output_top_count(fields))
     prompts = read_prompts(fields.remaining.pop("prompt", None))
-    echoes = fields.take("echo", bool, False)
+    has_echo = fields.take("echo", bool, False)
     options = {"max_tokens": DEFAULT_MAX_TOKENS} | take_options(fields) | reply_format.logprob_options()
-    if echoes and reply_format.output_top_count is not None:
+    if has_echo and reply_format.output_top_count is not None:
         options["prompt_logprobs"] = True
-    echo = Echo(texts=utf8_prompts(prompts), prompt_only=options["max_tokens"] == 0) if echoes else None
+    echo = Echo(texts=utf8_prompts(prompts), prompt_only=options["max_tokens"] == 0) if has_echo else None
     if echo and echo.prompt_only:
         options["max_tokens"] = 1
     return ApiCall(
@@ -118,7 +118,7 @@ class CompletionResponder(ChoicesResponder):
             "tokens": json_list(runs, lambda run: list(map(self._token_name, run.token_ids))),
             "token_logprobs": json_list(runs, lambda run: run.logprobs or []),
             "top_logprobs": json_list(runs, self._top_logprobs),
-            "text_offset": json_list(runs, lambda run: self._advance_offset(index, run)),
+            "text_offset": json_list(runs, lambda run: self._take_text_offsets(index, run)),
         }
         return {"text": text, "logprobs": logprobs}
 
@@ -135,7 +135,7 @@ class CompletionResponder(ChoicesResponder):
             for token, logprob, likeliest in with_logprobs(run, self._format.output_top_count)
         ]
 
-    def _advance_offset(self, index: int, run: TokenRun) -> list[int]:
+    def _take_text_offsets(self, index: int, run: TokenRun) -> list[int]:
         """Returns where each of the run's tokens starts."""
         lengths = (len(self._token_text(token)) for token in run.token_ids)
         *starts, end = itertools.accumulate(lengths, initial=self._text_offsets[index])

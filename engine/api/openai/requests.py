@@ -12,7 +12,12 @@ from chairlift.engine.protocol import MAX_TOP_LOGPROBS
 
 OPTION_ALIASES = {"max_completion_tokens": "max_tokens", "repeat_penalty": "repetition_penalty"}
 # vLLM's older names for the kinds of `structured_outputs`.
-GUIDED = {"guided_json": "json", "guided_regex": "regex", "guided_choice": "choice", "guided_grammar": "grammar"}
+GUIDED_NAMES = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+}
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
@@ -30,7 +35,7 @@ class ReplyFormat:
     prompt_top_count: int | None
 
     def logprob_options(self) -> Json:
-        """The engine has one count for the prompt and the output, so it is asked for the larger."""
+        """The engine has one `top_logprobs` for both the prompt and the output, so we ask for the larger count."""
         options: Json = {}
         if self.output_top_count is not None:
             options["logprobs"] = True
@@ -66,12 +71,12 @@ def take_top_count(fields: Fields, name: str) -> int | None:
 
 
 def take_options(fields: Fields) -> Json:
-    """`Fields.take_options`, but it also accepts the aliases of some options. Call it last."""
+    """Like `Fields.take_options`, but also accepts the aliases of some options. Call this after all other reads."""
     remaining = fields.remaining
     options = {name: remaining.pop(alias) for alias, name in OPTION_ALIASES.items() if alias in remaining}
     if documents := fields.take("documents", list):
         options["chat_template_kwargs"] = {"documents": documents} | fields.take("chat_template_kwargs", dict, {})
-    guided = {kind: remaining.pop(name) for name, kind in GUIDED.items() if name in remaining}
+    guided = {kind: remaining.pop(name) for name, kind in GUIDED_NAMES.items() if name in remaining}
     if guided:
         options["structured_outputs"] = guided | fields.take("structured_outputs", dict, {})
     return fields.take_options() | options

@@ -20,18 +20,18 @@ from chairlift.engine.text.tool_calls.interface import SHORT_ID, SHORT_ID_LENGTH
 def fit_conversation(
     turns: list[ChatTurn], traits: TemplateTraits, syntax: CallSyntax, tools_to_describe: list[dict[str, Any]]
 ) -> list[Message]:
-    turns = pair_results(turns, takes_lone_results=traits.lone_results or not traits.call_syntax)
+    turns = pair_results(turns, takes_lone_results=traits.takes_lone_results or not traits.call_syntax)
     if not traits.call_syntax:
         turns = write_out_calls(turns, syntax, tools_to_describe)
     elif not traits.parallel_calls:
         turns = one_call_at_a_time(turns)
-    if syntax.short_ids:
+    if syntax.needs_short_ids:
         turns = [with_short_ids(turn) for turn in turns]
     if tools_to_describe:
         turns = describe_tools(turns, tools_to_describe, syntax)
     turns = merge_repeated_roles(demote_system_turns(turns, traits), traits)
     turns = place_text_beside_calls(turns, traits)
-    if not traits.user_after_result:
+    if not traits.takes_user_after_result:
         turns = insert_replies_to_results(turns)
     return [for_template(turn, traits) for turn in turns]
 
@@ -69,10 +69,10 @@ def with_short_ids(turn: ChatTurn) -> ChatTurn:
 def demote_system_turns(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
     """A system message that the template would refuse or drop becomes a user message."""
     fitted = []
-    takes_system = traits.system and (traits.system_before_result or turns[-1].role != "tool")
+    takes_system = traits.system and (traits.takes_system_before_result or turns[-1].role != "tool")
     for turn in turns:
         if turn.role != "system":
-            takes_system = traits.late_system
+            takes_system = traits.takes_late_system
         elif not takes_system:
             turn = replace(turn, role="user")
         fitted.append(turn)
@@ -94,12 +94,12 @@ def merge_repeated_roles(turns: list[ChatTurn], traits: TemplateTraits) -> list[
 
 def may_repeat(role: str, traits: TemplateTraits) -> bool:
     if role == "system":
-        return traits.several_systems
-    return role == "tool" or traits.repeated_roles
+        return traits.takes_several_systems
+    return role == "tool" or traits.takes_repeated_roles
 
 
 def place_text_beside_calls(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
-    """Move text that the template would lose beside calls. Turns after the last user message have their own rule."""
+    """Some templates drop the text of a message that also has calls. This moves such text to where it is rendered."""
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     past, current = turns[: last_user + 1], turns[last_user + 1 :]
     if not traits.text_beside_past_calls:
@@ -146,7 +146,7 @@ def for_template(turn: ChatTurn, traits: TemplateTraits) -> Message:
     content: Any = turn.text
     if isinstance(turn.content, list) and turn.role in traits.roles_with_parts:
         content = [{"type": "text", "text": text} for text in turn.content]
-    elif turn.content is None and turn.calls and traits.null_content:
+    elif turn.content is None and turn.calls and traits.takes_null_content:
         content = None
     message = {"role": turn.role, "content": content, **turn.extras}
     if turn.calls:

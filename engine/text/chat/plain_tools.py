@@ -14,8 +14,8 @@ from chairlift.engine.text.syntaxes import CallSyntax
 from chairlift.engine.text.tool_calls.interface import HistoryCall
 from chairlift.engine.text.tool_calls.tools import MAX_NAME_LENGTH, read_tools
 
-EXAMPLE = HistoryCall("a1b2c3d4e", "function_name", {"argument_name": "value"})
-DESCRIPTION = """\
+EXAMPLE_CALL = HistoryCall("a1b2c3d4e", "function_name", {"argument_name": "value"})
+TOOLS_PROMPT = """\
 You can call functions to get what you need for the user's request. These are the functions:
 <tools>{tools}</tools>
 
@@ -32,7 +32,7 @@ MAX_NAMED_TOOLS = 3  # A hint names the unused tools only if there are at most t
 def describe_tools(turns: list[ChatTurn], tools: list[dict[str, Any]], syntax: CallSyntax) -> list[ChatTurn]:
     """Describe the tools in the system message, which is added if the chat has none."""
     listed = json.dumps(tools, ensure_ascii=False, default=str)
-    description = ChatTurn("system", DESCRIPTION.format(tools=listed, example=syntax.write([EXAMPLE])))
+    description = ChatTurn("system", TOOLS_PROMPT.format(tools=listed, example=syntax.write([EXAMPLE_CALL])))
     first, *later = turns
     if first.role == "system":
         return [merge_turns([first, description]), *later]
@@ -41,20 +41,20 @@ def describe_tools(turns: list[ChatTurn], tools: list[dict[str, Any]], syntax: C
 
 def write_out_calls(turns: list[ChatTurn], syntax: CallSyntax, tools: list[dict[str, Any]]) -> list[ChatTurn]:
     """Calls become the assistant's text, and consecutive tool results become one user message."""
-    calls = CallsSinceUser([function.name for function in read_tools(tools)])
+    calls_since_user = CallsSinceUser([function.name for function in read_tools(tools)])
     written: list[ChatTurn] = []
     for are_results, group in itertools.groupby(turns, key=lambda turn: turn.role == "tool" and not turn.calls):
         if are_results:
-            written.append(calls.write_results(list(group)))
+            written.append(calls_since_user.write_results(list(group)))
             continue
         for turn in group:
             if turn.calls:
-                calls.add(turn.calls)
+                calls_since_user.add(turn.calls)
                 text = "\n".join(filter(None, [turn.text, syntax.write(turn.calls)]))
                 written.append(replace(turn, content=text, calls=[]))
             else:
                 if turn.role == "user":
-                    calls.clear()
+                    calls_since_user.clear()
                 written.append(turn)
     return written
 
@@ -69,7 +69,7 @@ class CallsSinceUser:
 
     def add(self, calls: list[HistoryCall]) -> None:
         for call in calls:
-            self._names_by_id[call.id] = call.name[:MAX_NAME_LENGTH]  # Cut, because every result repeats it.
+            self._names_by_id[call.id] = call.name[:MAX_NAME_LENGTH]  # Truncated, as every result repeats the name.
             self._called.add(call.name)
 
     def clear(self) -> None:

@@ -12,7 +12,7 @@ SPACE_AFTER_TAG = re.compile(r"(?<=%\})(\s+\Z|[ \t]+$)", re.MULTILINE)  # At the
 
 def find_sources(checkpoint: Checkpoint) -> dict[str, str]:
     """The templates `default` and `tool_use`, if they exist. Template files take precedence over the config."""
-    if checkpoint.chat_template is not None:  # The operator has supplied a template, which replaces the model's own.
+    if checkpoint.chat_template is not None:  # --chat-template replaces the model's own template.
         # White space that an editor left after a tag would end up in every prompt.
         sources = {"default": SPACE_AFTER_TAG.sub("", checkpoint.chat_template)}
     elif checkpoint.is_gguf:

@@ -53,16 +53,16 @@ class TemplateTraits:
     needs_tool_list: bool = False  # The template fails unless `tools` is a list, even an empty list.
     needs_descriptions: bool = False  # The template fails on a tool that has no `description` key.
     parallel_calls: bool = True  # Several calls in one message.
-    null_content: bool = False  # The content of a message with calls may be None.
+    takes_null_content: bool = False  # The content of a message with calls may be None.
     roles_with_parts: frozenset[str] = frozenset()  # The roles whose content may be a list, not only a string.
     system: bool = True  # A system message at the start.
-    system_before_result: bool = True  # A system message, in a conversation that ends with a tool's result.
-    several_systems: bool = True  # Two system messages in a row.
-    late_system: bool = True  # A system message after other messages.
-    repeated_roles: bool = True  # Two user messages in a row.
-    user_after_result: bool = True  # A user message directly after a tool's result.
+    takes_system_before_result: bool = True  # A system message, in a conversation that ends with a tool's result.
+    takes_several_systems: bool = True  # Two system messages in a row.
+    takes_late_system: bool = True  # A system message after other messages.
+    takes_repeated_roles: bool = True  # Two user messages in a row.
+    takes_user_after_result: bool = True  # A user message directly after a tool's result.
     place_thinking: PlaceThinking = as_reasoning_content
-    lone_results: bool = True  # A tool's result that follows no call.
+    takes_lone_results: bool = True  # A tool's result that follows no call.
     text_beside_current_calls: bool = True  # Text and calls in one message, after the user's last message.
     text_beside_past_calls: bool = True  # Text and calls in one message, before the user's last message.
 
@@ -146,16 +146,18 @@ class TemplateProber:
             needs_descriptions=not self._render_or_empty([user], UNDESCRIBED_TOOLS),
             shows_tools=CALL.name in self._render_with_tools([user]),
             parallel_calls=two_calls.count(ARGUMENT) == 2 * one_call.count(ARGUMENT),
-            null_content=FIRST in with_null and with_null.count("None") == one_call.count("None"),
+            takes_null_content=FIRST in with_null and with_null.count("None") == one_call.count("None"),
             roles_with_parts=frozenset(role for role in ROLES if self._takes_parts(role)),
             system=self._shows_both(said_by("system", FIRST), said_by("user", SECOND)),
-            system_before_result=not shows_results or SECOND in with_system,
-            several_systems=self._shows_both(said_by("system", FIRST), said_by("system", SECOND), user),
-            late_system=self._shows_both(said_by("system", FIRST), user, assistant, said_by("system", SECOND), user),
-            repeated_roles=self._shows_both(said_by("user", FIRST), said_by("user", SECOND)),
-            user_after_result=SECOND in self._render_with_tools([*tool_round(), said_by("user", SECOND)]),
+            takes_system_before_result=not shows_results or SECOND in with_system,
+            takes_several_systems=self._shows_both(said_by("system", FIRST), said_by("system", SECOND), user),
+            takes_late_system=self._shows_both(
+                said_by("system", FIRST), user, assistant, said_by("system", SECOND), user
+            ),
+            takes_repeated_roles=self._shows_both(said_by("user", FIRST), said_by("user", SECOND)),
+            takes_user_after_result=SECOND in self._render_with_tools([*tool_round(), said_by("user", SECOND)]),
             place_thinking=place_thinking or as_reasoning_content,
-            lone_results=FIRST in self._render_with_tools([user, assistant, tool_round()[-1]]),
+            takes_lone_results=FIRST in self._render_with_tools([user, assistant, tool_round()[-1]]),
             text_beside_current_calls=place_thinking is None or self._takes_text_beside_calls(place_thinking),
             text_beside_past_calls=not shows_results or self._keeps_past_text(place_thinking or as_reasoning_content),
         )

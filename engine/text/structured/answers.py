@@ -32,7 +32,7 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     grammar: str | None = None
     structural_tag: str | dict[str, Any] | None = None
     whitespace_pattern: Annotated[str, Meta(max_length=256)] | None = None
-    # These have no effect, because our JSON has fixed white space and no unlisted keys, and we have one backend.
+    # These three are accepted and ignored: we always fix white space and forbid unlisted keys, and never fall back.
     disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None
     disable_fallback: bool | None = None

@@ -28,7 +28,7 @@ GBNF_TOKEN = re.compile(
 )
 CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\?.", re.DOTALL)
 CONTROL_CHARACTERS = {"n": "\n", "r": "\r", "t": "\t"}
-CLASS_SYNTAX = {"-", *(f"\\{letter}" for letter in "dDsSwW")}  # These mean the same in a regex's character class.
+CLASS_SYNTAX = {"-", *(f"\\{letter}" for letter in "dDsSwW")}  # These need no translation.
 
 # llguidance follows rules and groups by recursion, and a few thousand nested levels overflow its stack.
 MAX_RULES_AND_GROUPS = 1000

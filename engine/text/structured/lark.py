@@ -23,7 +23,7 @@ BARE_SEPARATORS = {"item_separator": ",", "key_separator": ":"}
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # Text that may be an added token, such as <think> or [ARGS].
 ANCHORED = re.compile(r"\^((?:[^^$]|(?<=\[)\^)*)\$")  # A pattern for the whole string, with no other anchor in it.
 ANY_TEXT = "/(?s:.*)/"
-MAX_COUNTED_LENGTH = 4096  # A grammar does not enforce a larger `maxLength`. The finished output is validated.
+MAX_ENFORCED_LENGTH = 4096  # A grammar does not enforce a larger `maxLength`. The finished output is validated.
 MAX_COUNTED_KEYS = 64  # The grammar tracks generated keys in 64 bits. Further keys may be missing or repeated.
 
 
@@ -31,8 +31,8 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def either(options: Iterable[str]) -> str:
-    return f"({' | '.join(dict.fromkeys(options))})"
+def either(alternatives: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(alternatives))})"
 
 
 def regex(pattern: str) -> str:
@@ -61,7 +61,7 @@ class LarkWriter:
         self._time_limit = time_limit
         self._reducer = SchemaReducer(time_limit)
         self._rules: list[str] = []
-        self._reserved_names = 0
+        self._rule_count = 0
         self._terminals: dict[str, str] = {}  # Each terminal's name, by its body.
         self._size = 0
 
@@ -77,15 +77,15 @@ class LarkWriter:
         """An expression for exactly this text. Any added token in the text must be generated as that one token."""
         self._time_limit.check()
         pieces = []
-        written = 0
+        written_length = 0
         for marker in MARKER.finditer(text):
             if self.is_token(marker[0]):
-                if marker.start() > written:
-                    pieces.append(literal(text[written : marker.start()]))
+                if marker.start() > written_length:
+                    pieces.append(literal(text[written_length : marker.start()]))
                 pieces.append(f"<[{self._added_tokens[marker[0]]}]>")
-                written = marker.end()
-        if written < len(text) or not pieces:
-            pieces.append(literal(text[written:]))
+                written_length = marker.end()
+        if written_length < len(text) or not pieces:
+            pieces.append(literal(text[written_length:]))
         return " ".join(pieces)
 
     def json(self, schema: Schema, node: Any, whitespace: str | None = None) -> str:
@@ -104,9 +104,9 @@ class LarkWriter:
 
     def bare_string(self, node: Node, forbidden: Iterable[str]) -> str:
         """A terminal for a string's own characters, without quotes or escapes."""
-        shortest = min(int(node.get("minLength", 0)), MAX_COUNTED_LENGTH)
-        longest = int(node.get("maxLength", MAX_COUNTED_LENGTH + 1))
-        upper_bound = longest if longest <= MAX_COUNTED_LENGTH else ""
+        shortest = min(int(node.get("minLength", 0)), MAX_ENFORCED_LENGTH)
+        longest = int(node.get("maxLength", MAX_ENFORCED_LENGTH + 1))
+        upper_bound = longest if longest <= MAX_ENFORCED_LENGTH else ""
         conditions = [
             f"~({ANY_TEXT} {either(map(literal, forbidden))} {ANY_TEXT})",
             f"/(?s:.{{{shortest},{upper_bound}}})/",
@@ -139,7 +139,7 @@ class LarkWriter:
         return f"{name}::0x0"
 
     def terminal(self, body: str) -> str:
-        """Define a terminal. It is one regex, so unlike in a rule, a greedy part cannot swallow the part after it."""
+        """Define a terminal. A terminal is one regex, so a greedy part cannot swallow the next, as it can in a rule."""
         self._time_limit.check()
         if body not in self._terminals:
             self._count_size(body)
@@ -153,8 +153,8 @@ class LarkWriter:
 
     def reserve(self) -> str:
         """Reserve a rule's name before `define` gives its body, so that the rule can refer to itself."""
-        self._reserved_names += 1
-        return f"rule_{self._reserved_names}"
+        self._rule_count += 1
+        return f"rule_{self._rule_count}"
 
     def define(self, name: str, body: str, attributes: str = "") -> None:
         self._time_limit.check()

@@ -61,11 +61,11 @@ class SchemaReducer:
     def __init__(self, time_limit: TimeLimit) -> None:
         self.is_exact = True  # False once any keyword has been left out.
         self._time_limit = time_limit
-        self._parts = 0
+        self._part_count = 0
         self._copied_characters = 0
-        self._properties = 0
+        self._property_count = 0
         self._pattern_characters = 0
-        self._remainders = 1
+        self._remainder_count = 1
         self._compiles_by_grammar: dict[str, bool] = {}
 
     def reduce(self, schema: Schema, node: Any) -> Node:
@@ -103,15 +103,15 @@ class SchemaReducer:
         return True
 
     def _try_count_multiple(self, value: Any) -> bool:
-        """Whether a `multipleOf` fits `MAX_REMAINDERS`. The cost is the least common multiple of all values so far."""
+        """Charge a `multipleOf` to `MAX_REMAINDERS`, if it fits. The total cost is the least common multiple."""
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             return False
         digits = Decimal(str(float(value))).normalize().as_tuple().digits
         divisor = int(value) if value == int(value) else int("".join(map(str, digits)))
-        remainders = math.lcm(self._remainders, divisor)
+        remainders = math.lcm(self._remainder_count, divisor)
         if remainders > MAX_REMAINDERS:
             return False
-        self._remainders = remainders
+        self._remainder_count = remainders
         return True
 
     def _reduce(self, node: Any, references: "References", is_combined: bool = False) -> Any:
@@ -128,16 +128,16 @@ class SchemaReducer:
         if "$ref" in node:
             reduced["$ref"] = references.renumber(node["$ref"])
         self._reduce_children(node, reduced, references)
-        combines = "properties" in node or len(node.get("allOf", ())) > 1
+        has_combined_parts = "properties" in node or len(node.get("allOf", ())) > 1
         for keyword in COMBINERS:
             if keyword in node:
-                parts = [self._reduce(each, references, is_combined or combines) for each in node[keyword]]
+                parts = [self._reduce(each, references, is_combined or has_combined_parts) for each in node[keyword]]
                 reduced.setdefault("anyOf" if keyword == "oneOf" else keyword, parts)
         if is_combined:
             return reduced
         if keys := schema.resolve(node.get("propertyNames")).get("enum"):
             self._allow_only_keys(keys, reduced)
-        elif combines:
+        elif has_combined_parts:
             forbid_unlisted_keys(reduced)
         return reduced
 
@@ -181,14 +181,14 @@ class SchemaReducer:
 
     def _count_part(self) -> None:
         self._time_limit.check()
-        self._parts += 1
-        if self._parts > MAX_PARTS:
+        self._part_count += 1
+        if self._part_count > MAX_PARTS:
             raise ValueError(f"it has more than {MAX_PARTS:,} parts")
 
     def _count_keys(self, keys: list[str]) -> None:
         self._count_copy(keys)
-        self._properties += len(keys)
-        if self._properties > MAX_PROPERTIES:
+        self._property_count += len(keys)
+        if self._property_count > MAX_PROPERTIES:
             raise ValueError(f"it has more than {MAX_PROPERTIES:,} properties")
 
     def _count_copy(self, value: Any, times: int = 1) -> None:

@@ -51,22 +51,22 @@ class Validator:
             value = json.loads(text)
             if self._root_validator.is_valid(value):
                 return
-            invalid = self._find_invalid_part(value)
+            invalid_part = self._find_invalid_part(value)
         except (ValueError, RecursionError) as error:
             raise RequestError.invalid(field, f"{subject} could not be checked against its schema: {error}") from None
-        where = ".".join(invalid.path) or "the top level"
-        shown = json.dumps(invalid.value)[:200]
+        where = ".".join(invalid_part.path) or "the top level"
+        shown = json.dumps(invalid_part.value)[:200]
         raise RequestError.invalid(field, f"{subject} does not fit its schema at {where}: {shown}")
 
     def _find_invalid_part(self, value: Any) -> OutputPart:
-        """Descend to the first invalid part of the value. jsonschema_rs's error report can take exponential time."""
-        invalid = OutputPart(path=(), value=value, pointer="#")
+        """Descend to the first invalid part. We do not ask jsonschema_rs, as its report can take exponential time."""
+        invalid_part = OutputPart(path=(), value=value, pointer="#")
         for _ in range(self._search_depth):
-            deeper = self._first_invalid(self._parts_inside(invalid))
+            deeper = self._first_invalid(self._parts_inside(invalid_part))
             if deeper is None:
                 break
-            invalid = deeper
-        return invalid
+            invalid_part = deeper
+        return invalid_part
 
     def _parts_inside(self, part: OutputPart) -> list[OutputPart]:
         path, value, pointer = part
@@ -78,7 +78,7 @@ class Validator:
             node = as_node(self._schema.look_up(pointer))
         if isinstance(value, dict):
             keys = [key for key in value if key and key in node.get("properties", ())][:MAX_SEARCHED_PARTS]
-            return [OutputPart((*path, key), value[key], f"{pointer}/properties/{escape(key)}") for key in keys]
+            return [OutputPart((*path, key), value[key], f"{pointer}/properties/{escape_key(key)}") for key in keys]
         if isinstance(value, list) and isinstance(node.get("items"), dict):
             items = enumerate(value[:MAX_SEARCHED_PARTS])
             return [OutputPart((*path, str(index)), item, f"{pointer}/items") for index, item in items]
@@ -95,6 +95,6 @@ class Validator:
         return jsonschema_rs.Registry([(ROOT_URI, self._schema.root)])
 
 
-def escape(key: str) -> str:
+def escape_key(key: str) -> str:
     """Escape a key for a JSON pointer in a URI."""
     return quote(key.replace("~", "~0").replace("/", "~1"), safe="")

@@ -7,14 +7,14 @@ from typing import Any
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
 from chairlift.engine.text.structured.lark import LarkWriter, either, literal, object_member
 from chairlift.engine.text.structured.schemas import Node, Schema, properties_of
-from chairlift.engine.text.tool_calls.interface import inside_quotes, read_json, to_json
+from chairlift.engine.text.tool_calls.interface import json_escape, read_json, to_json
 
 QUOTE = '<|"|>'
 BARE_WORD = re.compile(r"[^:,{}\[\]<]*")  # A key, a number or a constant.
 JSON_PUNCTUATION = {",": ", ", ":": ": "}
 ANY_KEY = r"/[^:,{}\[\]<\s]+/"
 ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
-MAX_COUNTED_ITEMS = 32  # A larger `minItems` or `maxItems` is left to the validation of the finished call.
+MAX_ENFORCED_ITEMS = 32  # A larger `minItems` or `maxItems` is left to the validation of the finished call.
 
 
 def write_value(value: Any) -> str:
@@ -40,7 +40,7 @@ class GemmaArguments:
         while True:
             if (yield from scanner.accept(QUOTE)):
                 emit('"')
-                if not (yield from scanner.through(QUOTE, lambda piece: emit(inside_quotes(piece)))):
+                if not (yield from scanner.through(QUOTE, lambda piece: emit(json_escape(piece)))):
                     return
                 emit('"')
             word = (yield from scanner.span(BARE_WORD)).strip()
@@ -104,13 +104,13 @@ class ValueGrammar:
         if leading := branch.get("prefixItems"):
             return '"[" ' + ' "," '.join(map(self.value, leading)) + ' "]"'
         item = self.value(branch.get("items"))
-        min_items = min(int(branch.get("minItems", 0)), MAX_COUNTED_ITEMS)
-        max_items = int(branch.get("maxItems", MAX_COUNTED_ITEMS + 1))
+        min_items = min(int(branch.get("minItems", 0)), MAX_ENFORCED_ITEMS)
+        max_items = int(branch.get("maxItems", MAX_ENFORCED_ITEMS + 1))
         if max_items == 0:
             return '"[]"'
         items = item
         if max_items > 1:
-            max_further = max_items - 1 if max_items <= MAX_COUNTED_ITEMS else ""
+            max_further = max_items - 1 if max_items <= MAX_ENFORCED_ITEMS else ""
             items += f' ("," {item}){{{max(0, min_items - 1)},{max_further}}}'
         return f'"[" {items} "]"' if min_items else f'"[" ({items})? "]"'
 

@@ -16,7 +16,7 @@ class CallsInThinking:
         self.tools = tools
         self._emit_thinking = emit_thinking
         self._scanner = Scanner()
-        self._parsing = parse_answer(syntax, self._scanner, self)
+        self._parse_generator = parse_answer(syntax, self._scanner, self)
         self._calls: list[ParsedCall] = []  # The calls since the last plain text.
         self._held: list[str] = []  # The text that has been fed and not yet emitted.
         self._emitted_length = 0  # The count of characters that have been emitted as thinking.
@@ -25,7 +25,7 @@ class CallsInThinking:
     def feed(self, text: str, ended: bool = False) -> None:
         self._held.append(text)
         self._scanner.feed(text, ended)
-        next(self._parsing, None)
+        next(self._parse_generator, None)
         if self._thinking_length > self._emitted_length:
             held = "".join(self._held)
             count = self._thinking_length - self._emitted_length
@@ -46,7 +46,7 @@ class CallsInThinking:
         if text.strip():
             self._calls.clear()
         if not self._calls:
-            self._thinking_length = self._scanner.taken
+            self._thinking_length = self._scanner.taken_count
 
     def call(self, name: str) -> None:
         self._calls.append(ParsedCall(name))

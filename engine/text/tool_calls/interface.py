@@ -70,7 +70,7 @@ def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def inside_quotes(text: str) -> str:
+def json_escape(text: str) -> str:
     """The text escaped as a JSON string, without the quotes around it."""
     return to_json(text)[1:-1]
 

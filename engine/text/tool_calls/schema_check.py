@@ -52,7 +52,7 @@ def find_fault(schema: Schema, syntax: str) -> str:
         schema.resolve(schema.root)
         grammar = lark.grammar(CALL_SYNTAXES[syntax].body.grammar("name", schema, lark))
     except GrammarTooLarge:
-        return ""  # Its calls can still be checked at the end.
+        return ""  # The schema is not faulty: a call can run without a grammar, and be validated at the end.
     except SCHEMA_FAULTS as error:
         return first_line(error)
     return first_line(llguidance.LLMatcher.validate_grammar(grammar))

@@ -38,7 +38,7 @@ class AllowedTools(Struct):
 class ToolChoice(NamedTuple):
     functions: list[Function]  # The functions that may be called.
     required: bool  # The output must be a call.
-    several: bool  # The output may hold more than one call.
+    allows_several: bool
 
 
 def read_tools(tools: list[dict[str, Any]]) -> list[Function]:
@@ -73,20 +73,22 @@ def read_tool_choice(options: Options) -> ToolChoice | None:
     if not functions or choice == "none":
         return None
     if isinstance(choice, str):
-        return ToolChoice(functions, required=choice == "required", several=options.parallel_tool_calls)
+        return ToolChoice(functions, required=choice == "required", allows_several=options.parallel_tool_calls)
     if choice.get("type") != "allowed_tools":
         named = convert_option("tool_choice", choice, Tool)
-        return ToolChoice(select(functions, [named]), required=True, several=False)
+        return ToolChoice(select_functions(functions, [named]), required=True, allows_several=False)
     allowed = convert_option("tool_choice", choice.get("allowed_tools"), AllowedTools)
     required = allowed.mode == "required"
     if allowed.tools:
-        return ToolChoice(select(functions, allowed.tools), required=required, several=options.parallel_tool_calls)
+        return ToolChoice(
+            select_functions(functions, allowed.tools), required=required, allows_several=options.parallel_tool_calls
+        )
     if required:
         raise RequestError.invalid("tool_choice", "it requires a call, and allows no tool")
     return None
 
 
-def select(functions: list[Function], named: list[Tool]) -> list[Function]:
+def select_functions(functions: list[Function], named: list[Tool]) -> list[Function]:
     """The functions that are named, each once."""
     by_name = {function.name: function for function in functions}
     selected = {}

@@ -9,7 +9,7 @@ from typing import Any
 from chairlift.engine.text.scanner import Emit, Scan, Scanner
 from chairlift.engine.text.structured.lark import LarkWriter, Member, either, literal
 from chairlift.engine.text.structured.schemas import Schema, ValueTypes, properties_of
-from chairlift.engine.text.tool_calls.interface import inside_quotes, read_json, to_json
+from chairlift.engine.text.tool_calls.interface import json_escape, read_json, to_json
 
 OPEN_PARAMETER = "<parameter="
 CLOSE_PARAMETER = "</parameter>"
@@ -72,14 +72,14 @@ class XmlArguments:
         """Emit a string value as it arrives, and any other once it is whole. Returns False if the text ends first."""
         if types.has_only_strings:
             emit('"')
-            is_whole = yield from scanner.until(VALUE_ENDS, lambda piece: emit(inside_quotes(piece)))
+            is_whole = yield from scanner.until(VALUE_ENDS, lambda piece: emit(json_escape(piece)))
             if is_whole:
                 emit('"')
             return is_whole
         pieces: list[str] = []
         is_whole = yield from scanner.until(VALUE_ENDS, pieces.append)
         text = "".join(pieces)
-        emit(value_as_json(text, types) if is_whole else '"' + inside_quotes(text))
+        emit(value_as_json(text, types) if is_whole else '"' + json_escape(text))
         return is_whole
 
     def grammar(self, schema: Schema, lark: LarkWriter) -> str:

@@ -81,14 +81,14 @@ def merges_from_scores(tokenizer: GgufTokenizer) -> list[tuple[str, str]]:
 def added_tokens(tokenizer: GgufTokenizer) -> list[Fields]:
     """The tokens that are matched before a text is split. Special tokens are also left out of an answer's text."""
     bos_eos = {tokenizer.bos_token_id, *tokenizer.eos_token_ids()}
-    control = {TokenType.CONTROL, TokenType.UNKNOWN}
+    control_types = {TokenType.CONTROL, TokenType.UNKNOWN}
     if tokenizer.model == "gemma4":  # llama.cpp's converter marks some of its control tokens as user-defined.
-        control.add(TokenType.USER_DEFINED)
+        control_types.add(TokenType.USER_DEFINED)
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
     return [
-        flags | {"id": token, "content": tokenizer.tokens[token], "special": kind in control or token in bos_eos}
+        flags | {"id": token, "content": tokenizer.tokens[token], "special": kind in control_types or token in bos_eos}
         for token, kind in enumerate(tokenizer.token_type)
-        if kind in control or kind == TokenType.USER_DEFINED or token in bos_eos
+        if kind in control_types or kind == TokenType.USER_DEFINED or token in bos_eos
     ]
 
 

@@ -59,9 +59,8 @@ def _attend_decodes(
             else:
                 row = operands.qkv + span.token * SHAPE.qkv_stride
                 if STORES:
-                    if (
-                        end <= (lane + 1) * tiles_per_lane
-                    ):  # Only the lane with the last tile reads the new key and value.
+                    # Only the lane with the last tile reads the new key and value, so that lane stores them.
+                    if end <= (lane + 1) * tiles_per_lane:
                         store_key_and_value(
                             row,
                             span.kv_head,

@@ -47,9 +47,8 @@ def _inputs_before(
         index = tl.broadcast_to(end - HISTORY + slot, channel.shape)
         in_run = tl.load(x + (run.token + index) * STRIDE + channel, inside & (index >= 0), 0.0)
         history_pointers = histories + run.source + (index + HISTORY) * SHAPE.channels + channel
-        inputs += (
-            in_run.to(tl.float32) + tl.load(history_pointers, inside & (index < 0) & (run.position + index >= 0), 0.0),
-        )
+        is_cached = inside & (index < 0) & (run.position + index >= 0)
+        inputs += (in_run.to(tl.float32) + tl.load(history_pointers, is_cached, 0.0),)
     return inputs
 
 

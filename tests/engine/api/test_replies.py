@@ -7,7 +7,7 @@ import pytest
 from msgspec import Raw, msgpack
 
 from chairlift import Delta
-from chairlift.engine.api.json_pieces import LongList, LongText, encode_json, made_whole
+from chairlift.engine.api.json_pieces import LongList, LongText, encode_json, materialized
 from chairlift.engine.api.replies import AcceptedPrompt, BufferedChoice, Reply
 from chairlift.engine.api.routes import DIALECTS
 
@@ -28,7 +28,7 @@ def test_long_parts_encode_as_their_plain_values_do():
         return {"a": "\0", "list": LongList([[], [1, 2], [], [inner]]), "z": Raw(b"1")}
 
     expected = {"a": "\0", "list": [1, 2, {"text": 'a\0"b', "none": []}], "z": 1}
-    assert json.loads(b"".join(encode_json(value()))) == made_whole(value()) == expected
+    assert json.loads(b"".join(encode_json(value()))) == materialized(value()) == expected
 
 
 def test_a_choice_with_top_logprobs_is_held_in_few_bytes_and_written_in_small_pieces():
@@ -72,5 +72,5 @@ def test_a_chat_can_leave_out_its_thinking(include_reasoning, shown):
     choice.add(Delta(0, "Yes", [97], reasoning="Hmm", finish_reason="stop"))
     body = {"messages": [{}], "include_reasoning": include_reasoning}
     chat = responder("/v1/chat/completions", body, AcceptedPrompt(array("i", [1])))
-    message = made_whole(chat.whole([choice]))["choices"][0]["message"]
+    message = materialized(chat.whole([choice]))["choices"][0]["message"]
     assert (message["content"], message.get("reasoning"), message.get("reasoning_content")) == ("Yes", shown, shown)

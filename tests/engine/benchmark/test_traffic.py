@@ -2,7 +2,7 @@ import pytest
 
 from chairlift import ChairliftError
 from chairlift.actors.runtime.downloads import find_model
-from chairlift.engine.benchmark.limits import Rates, count_tokens, least_seconds
+from chairlift.engine.benchmark.limits import Rates, count_tokens, roofline_seconds
 from chairlift.engine.benchmark.traffic import Arrival, read_traffic
 from chairlift.engine.benchmark.workloads import WORKLOADS, Job, WorkloadRng, cache_filling_jobs
 from chairlift.engine.settings import DEFAULT_MODEL
@@ -87,13 +87,13 @@ def test_the_shared_workloads_common_prompt_is_sent_beforehand_and_left_out_of_t
 def test_the_limit_of_one_stream_is_the_reading_of_the_weights_for_each_token():
     config = read_checkpoint(find_model(DEFAULT_MODEL, None)).config
     rates = Rates("int16", product_flops=1e30, attention_flops=1e30, bytes_per_s=1e9, weight_bytes=2)
-    assert least_seconds([Job([1], 11)], config, rates) == pytest.approx(10 * 2 * 134.5e6 / 1e9, rel=0.002)
+    assert roofline_seconds([Job([1], 11)], config, rates) == pytest.approx(10 * 2 * 134.5e6 / 1e9, rel=0.002)
 
 
 def test_a_prompts_products_and_its_attention_each_count_at_the_rate_of_their_own_arithmetic():
     config = read_checkpoint(find_model(DEFAULT_MODEL, None)).config
     jobs = [Job([1] * 1000, 1)]
-    products = least_seconds(jobs, config, Rates("int8", 1e9, 1e30, bytes_per_s=1e30, weight_bytes=1))
-    attention = least_seconds(jobs, config, Rates("int8", 1e30, 1e9, bytes_per_s=1e30, weight_bytes=1))
+    products = roofline_seconds(jobs, config, Rates("int8", 1e9, 1e30, bytes_per_s=1e30, weight_bytes=1))
+    attention = roofline_seconds(jobs, config, Rates("int8", 1e30, 1e9, bytes_per_s=1e30, weight_bytes=1))
     assert products == pytest.approx(1000 * 2 * 106.2e6 / 1e9, rel=0.002)
     assert attention == pytest.approx(30 * 4 * 576 * 1000 * 1001 / 2 / 1e9)

@@ -1,7 +1,7 @@
 import random
 
 from chairlift.engine.protocol import Delta, Usage
-from chairlift.engine.requests.backlog import MAX_MERGED_BYTES, Backlog, memory_of
+from chairlift.engine.requests.backlog import MAX_MERGED_BYTES, Backlog, estimate_bytes
 
 
 def test_a_merged_backlog_keeps_each_choice_whole_and_the_final_event_last():
@@ -23,7 +23,7 @@ def test_its_size_counts_log_probabilities_and_no_merged_delta_grows_without_bou
     assert backlog.bytes > 3000 * 20 * 100
     popped += backlog.pop_up_to(backlog.bytes)
     assert (len(backlog), backlog.bytes) == (0, 0)
-    assert max(map(memory_of, popped)) < 1.1 * MAX_MERGED_BYTES
+    assert max(map(estimate_bytes, popped)) < 1.1 * MAX_MERGED_BYTES
     for index in range(2):
         tokens = [token for delta in popped if delta.index == index for token in delta.token_ids]
         assert tokens == sorted(tokens)

@@ -13,8 +13,8 @@ from chairlift.engine.api.chat_forms import argument, function_tool, object_sche
 from chairlift.engine.api.fields import without_nulls
 from chairlift.engine.api.json_pieces import Json
 
-STRINGS = {"items": {"type": "string"}, "minItems": 1}
-TIMEOUT = argument("integer", "The longest time that it may run, in milliseconds.")
+STRING_ITEMS = {"items": {"type": "string"}, "minItems": 1}
+TIMEOUT_ARGUMENT = argument("integer", "The longest time that it may run, in milliseconds.")
 PATCH_DESCRIPTION = """\
 Creates, changes or deletes one file.
 For create_file, the diff is the whole file, with + before each line.
@@ -56,9 +56,9 @@ class LocalShell(BuiltinTool):
     def function(self) -> Json:
         command = argument("array", 'The program and its arguments, such as ["bash", "-lc", "ls | head"].')
         arguments = {
-            "command": command | STRINGS,
+            "command": command | STRING_ITEMS,
             "working_directory": argument("string", "The folder to run it in."),
-            "timeout_ms": TIMEOUT,
+            "timeout_ms": TIMEOUT_ARGUMENT,
         }
         description = "Runs a program on the user's machine, and returns its output."
         return function_tool(self.name, description, object_schema(arguments, required=["command"]))
@@ -97,8 +97,8 @@ class Shell(BuiltinTool):
             for skill in self.environment.skills:
                 description += f"\n- {skill.name}, in {skill.path}: {skill.description}"
         arguments = {
-            "commands": argument("array", "The command lines, which run in order.") | STRINGS,
-            "timeout_ms": TIMEOUT,
+            "commands": argument("array", "The command lines, which run in order.") | STRING_ITEMS,
+            "timeout_ms": TIMEOUT_ARGUMENT,
             "max_output_length": argument("integer", "The most characters of output to return."),
         }
         return function_tool(self.name, description, object_schema(arguments, required=["commands"]))

@@ -100,7 +100,11 @@ class ResponsesResponder(BlockResponder):
         if not self._builtin(block):
             yield self._item_event("added", self._item(block, "", "in_progress"))
         if block.kind != "call":
-            yield {"type": "response.content_part.added", **self._position(block), "part": content_part(block, "")}
+            yield {
+                "type": "response.content_part.added",
+                **self._position(block),
+                "part": content_part(block, ""),
+            }
 
     def _block_content(self, block: Block, content: str) -> Iterator[Json]:
         self._content.write(content)
@@ -128,7 +132,11 @@ class ResponsesResponder(BlockResponder):
             yield self._content_event(block, "done", {"input": item["input"]})
         else:
             yield self._content_event(block, "done", {"text": content})
-            yield {"type": "response.content_part.done", **self._position(block), "part": content_part(block, content)}
+            yield {
+                "type": "response.content_part.done",
+                **self._position(block),
+                "part": content_part(block, content),
+            }
 
     def _answer_end(self, last: Delta) -> Iterator[Json]:
         response = self._final_response(last)
@@ -180,7 +188,7 @@ class ResponsesResponder(BlockResponder):
         return item | {"role": "assistant", "content": parts}
 
     def _builtin_item(self, block: Block, builtin: BuiltinTool, content: str) -> Json:
-        """Empty if the call was cut short, because the client would run half a command or half a patch."""
+        """Returns {} for a truncated call, because otherwise the client would run half a command or half a patch."""
         try:
             arguments = msgspec.json.decode(content, type=Json)
         except UNREADABLE:

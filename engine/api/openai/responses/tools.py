@@ -95,8 +95,8 @@ class ParsedTool(NamedTuple):
     is_deferred: bool  # The tool is left out of the prompt until the model finds it with a tool search.
 
 
-SINGLE_TOOLS: dict[str, type] = {"function": FunctionTool, "custom": CustomTool}  # What a namespace may hold.
-TOOLS: dict[str, type] = {**SINGLE_TOOLS, "namespace": Namespace, **BUILTIN_TOOLS}
+NAMESPACE_MEMBERS: dict[str, type] = {"function": FunctionTool, "custom": CustomTool}
+TOOLS: dict[str, type] = {**NAMESPACE_MEMBERS, "namespace": Namespace, **BUILTIN_TOOLS}
 NAMED_CHOICES: dict[str, type] = {"function": ToolName, "custom": ToolName, **BUILTIN_TOOLS}
 
 
@@ -131,18 +131,18 @@ class Tools:
                 case Namespace() as namespace:
                     parsed += self._read_namespace(path, namespace)
                 case tool:
-                    parsed.append(self._read_single(tool, namespace=None))
+                    parsed.append(self._read_function_or_custom(tool, namespace=None))
         return parsed
 
     def _read_namespace(self, field: str, namespace: Namespace) -> list[ParsedTool]:
         """The namespace's description is added only to the first tool that the model is shown."""
-        tools = [convert_by_type(field, each, SINGLE_TOOLS, hint=UNKNOWN_TOOL_HINT) for each in namespace.tools]
+        tools = [convert_by_type(field, each, NAMESPACE_MEMBERS, hint=UNKNOWN_TOOL_HINT) for each in namespace.tools]
         tools.sort(key=lambda tool: (bool(tool.defer_loading), tool.name))
         if tools and namespace.description:
             tools[0].description = f"{namespace.name}: {namespace.description}\n\n{tools[0].description or ''}"
-        return [self._read_single(tool, namespace.name) for tool in tools]
+        return [self._read_function_or_custom(tool, namespace.name) for tool in tools]
 
-    def _read_single(self, tool: FunctionTool | CustomTool, namespace: str | None) -> ParsedTool:
+    def _read_function_or_custom(self, tool: FunctionTool | CustomTool, namespace: str | None) -> ParsedTool:
         name = ToolName(tool.name, namespace)
         item_type = "custom_tool_call" if isinstance(tool, CustomTool) else "function_call"
         self.callees[name.qualified] = Callee(name, item_type)

@@ -20,8 +20,8 @@ from chairlift.engine.weights.readers.gguf import converter
 from chairlift.engine.weights.readers.gguf.blocks import FLOAT_TYPES, FORMATS, as_weight
 from chairlift.kernels.weight import Weight
 
-MIXER = re.compile(r"layers\.(?P<layer>\d+)\.(attention|delta_net)\.(?P<parameter>.*)")
-EXPERT = re.compile(r"\.experts\.(\d+)\.")
+MIXER_TENSOR = re.compile(r"layers\.(?P<layer>\d+)\.(attention|delta_net)\.(?P<parameter>.*)")
+EXPERT_INDEX = re.compile(r"\.experts\.(\d+)\.")
 # Every layer asks for these whole tensors and takes its own slice, so they are read once and kept.
 SHARED_BY_LAYERS = ("per_layer_embedding.table.weight", "per_layer_embedding.projection.weight")
 
@@ -59,7 +59,7 @@ class GgufReader:
         return False
 
     def tensor(self, name: str) -> Tensor:
-        if expert := EXPERT.search(name):
+        if expert := EXPERT_INDEX.search(name):
             return self._read_expert(name, int(expert[1])).dequantize().flatten()
         stored = self._mark_read(name)
         tensor = self._reorder_rows(name, as_weight(map_bytes(stored), stored.type).dequantize().view(stored.shape))
@@ -68,7 +68,7 @@ class GgufReader:
         return tensor[:, None] if name.endswith(".conv.weight") else tensor
 
     def matrix(self, name: str) -> Weight:
-        if expert := EXPERT.search(name):
+        if expert := EXPERT_INDEX.search(name):
             return self._read_expert(name, int(expert[1]))
         if name in SHARED_BY_LAYERS:
             return self._read_cached(name)
@@ -133,7 +133,7 @@ class GgufReader:
 
     def _mixer_and_parameter(self, name: str) -> tuple[object, str] | None:
         """For a tensor of an attention or DeltaNet sublayer, that sublayer's spec and the rest of the tensor's name."""
-        found = MIXER.fullmatch(name)
+        found = MIXER_TENSOR.fullmatch(name)
         return (self._config.layers[int(found["layer"])].mixer, found["parameter"]) if found else None
 
 

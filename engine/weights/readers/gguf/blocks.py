@@ -81,7 +81,7 @@ def read_q2_k_scales(blocks: Tensor) -> Coefficients:
 
 
 def read_ternary_scale(blocks: Tensor) -> Coefficients:
-    """A block ends with its scale, which we repeat: our kernels need a scale for each `LONGEST_GROUP`, half a block."""
+    """A block ends with its one scale. Our kernels' longest group is half a block, so the scale is repeated."""
     return {"scales": float16_at(blocks, blocks.shape[-1] - 2).expand(-1, -1, 2)}
 
 
