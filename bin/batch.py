@@ -62,11 +62,11 @@ def batch(
             defaults = {"max_tokens": sys.maxsize} | defaults
         model_name = model_choice.get("model", info.model)  # For an adapter, `info` names only its base model.
         # These are hashed with each line, so that an earlier result is reused only if they have not changed.
-        result_id_inputs = (model_name, prompt_route, sorted(sampling.items()))
+        digest_inputs = (model_name, prompt_route, sorted(sampling.items()))
 
         def lines() -> Iterator[Line]:
             with open_source(source) as text:
-                yield from read_lines(text, result_id_inputs)
+                yield from read_lines(text, digest_inputs)
 
         def write(line: Line, result: bytes) -> None:
             results.append(line, result)
@@ -93,10 +93,8 @@ def served_digests(client: Client) -> dict[str, str]:
 def summary(results: Results, target: Path, total: int, done_earlier: int) -> str:
     earlier = f" ({done_earlier:,} from an earlier run)" if done_earlier else ""
     text = f"{total:,} results are in {target}{earlier}. {results.failed:,} of them are errors."
-    if results.without_digest_count:
-        text += (
-            f" {results.without_digest_count:,} earlier results do not record their weights, so those were not checked."
-        )
+    if unchecked := results.without_digest_count:
+        text += f" {unchecked:,} earlier results do not record their weights, so those were not checked."
     if results.superseded:
         text += f" {results.superseded:,} earlier results of lines that have changed are in {results.superseded_path}."
     return text

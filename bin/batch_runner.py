@@ -57,7 +57,7 @@ class BatchRun:
     async def run(self, lines: Iterable[Line], write: Callable[[Line, bytes], None]) -> None:
         """Raises RequestError if the engine goes away. Unfinished lines get no result, so a rerun tries them again."""
         info = await self._translator.engine.info()
-        running_limit = asyncio.Semaphore(2 * info.max_num_seqs)
+        running_slots = asyncio.Semaphore(2 * info.max_num_seqs)
         window: deque[StartedLine] = deque()
         window_characters = 0
 
@@ -73,9 +73,9 @@ class BatchRun:
 
         try:
             for line in lines:
-                await running_limit.acquire()
+                await running_slots.acquire()
                 result = asyncio.create_task(self._result(line))
-                result.add_done_callback(lambda _: running_limit.release())
+                result.add_done_callback(lambda _: running_slots.release())
                 window.append(StartedLine(line, result))
                 window_characters += len(line.text)
                 while window and (window[0].result.done() or is_full()):

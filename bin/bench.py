@@ -37,14 +37,13 @@ from chairlift.engine.weights.text_files import read_json
 
 Result = dict[str, Any]
 Connection = contextlib.AbstractAsyncContextManager[BenchTarget]
-Roofline = Callable[[list[Job]], float]
-"""Gives the shortest time, in seconds, in which this machine could run some jobs."""
+Roofline = Callable[[list[Job]], float]  # Gives the fewest seconds in which this machine could run some jobs.
 
 DEFAULT_WORKLOADS = ["single", "chat"]
 DESCRIPTIONS = "; ".join(f"{name} ({make.__doc__})" for name, make in WORKLOADS.items())
 WORKLOADS_HELP = f"Traffic files, or: {DESCRIPTIONS}. Default: {' '.join(DEFAULT_WORKLOADS)}."
 THIS_RUN = "this run"
-HEADER = ["workload", "tokens/s", "of limit", "first token ms: p50", "p99", "max", "gap ms: p50", "p99", "max"]
+TABLE_HEADER = ["workload", "tokens/s", "of limit", "first token ms: p50", "p99", "max", "gap ms: p50", "p99", "max"]
 
 
 def bench(
@@ -70,8 +69,8 @@ def bench(
         raise ChairliftError("--url drives another server, so it takes no --connect, --model or engine flags.")
 
     runs = {path.stem: saved_results(path) for path in compare or ()}
-    only_comparing = compare and not (workloads or connect or model or url)
-    if not only_comparing:
+    is_only_comparing = compare and not (workloads or connect or model or url)
+    if not is_only_comparing:
         names = list(dict.fromkeys(workloads or DEFAULT_WORKLOADS))
         added_options = as_object("options", options) | model_option(connect, model)
         plan = BenchmarkPlan(
@@ -190,7 +189,7 @@ def print_results(runs: dict[str, list[Result]]) -> None:
         for result in results:
             row = result_row(result, run_name=name if len(runs) > 1 else None)
             rows_by_workload.setdefault(result["workload"], []).append(row)
-    print_table(HEADER, [row for rows in rows_by_workload.values() for row in rows])
+    print_table(TABLE_HEADER, [row for rows in rows_by_workload.values() for row in rows])
 
 
 def result_row(result: Result, run_name: str | None) -> list[str]:

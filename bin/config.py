@@ -81,7 +81,7 @@ class Config(vllm_flags.UnusedFlags):
         elif name == "models":
             self.values[name] = [self._model_entry(item) for each in value for item in split_items(name, each)]
         elif name in FIELDS:
-            self.values[name] = converted(name, value)
+            self.values[name] = convert_setting(name, value)
         elif name != "config" and not self.absorb(name, value):
             raise StartError(unknown_flag_message(name, value))
 
@@ -93,7 +93,7 @@ class Config(vllm_flags.UnusedFlags):
         return entry.values
 
 
-def converted(name: str, value: Any) -> Any:
+def convert_setting(name: str, value: Any) -> Any:
     """Converts a value from text to the setting's type."""
     kind = SETTING_TYPES[name]
     if name in LIST_SETTINGS:

@@ -20,7 +20,7 @@ from chairlift.engine.weights.text_files import read_text
 Given = dict[str, Any]
 
 SETTING_NAMES = (*SETTING_TYPES, "config", "http", "key_priority")
-REPEATABLE = (*LIST_SETTINGS, "key_priority")
+REPEATABLE_SETTINGS = (*LIST_SETTINGS, "key_priority")
 VALID_NAME = re.compile(r"[\w.+-]*")
 SWITCH_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 YAML_NULLS: tuple[object, ...] = ("", "~", "null", "Null", "NULL", [])
@@ -38,7 +38,7 @@ def from_flags(words: Sequence[str]) -> Given:
         word = remaining.popleft()
         if not word.startswith("-"):
             if "model" in given:
-                raise StartError(f"{flag} is followed by a word too many. The models are named together, and first.")
+                raise StartError(f"{flag} is followed by a word too many. Name all the models before the flags.")
             models = [word]
             while remaining and not remaining[0].startswith("-"):
                 models.append(remaining.popleft())
@@ -59,7 +59,7 @@ def read_flag(word: str, remaining: deque[str], given: Given, takes_lists: bool)
         given |= read_switch(name, "true")
         return
     values = [attached_value] if has_value else take_values(name, remaining, takes_lists)
-    if name in REPEATABLE:
+    if name in REPEATABLE_SETTINGS:
         given[name] = [*given.get(name, []), *values]
     else:
         given |= read_value(name, values[0] if values else True)

@@ -24,7 +24,7 @@ from chairlift.kernels.interface import Rows
 from chairlift.kernels.weight import Weight
 
 ITEMS = 1024  # The work items that the threads divide.
-ITEMS_IN_A_TASK = 4
+ITEMS_PER_TASK = 4
 ITERATIONS = 10_000  # Iterations of the kernel for each item.
 
 # A float32 matrix of this shape has a gigabyte, which no cache holds.
@@ -35,7 +35,7 @@ OUTPUTS = 1 << 17
 def peak_flops(kernels: CpuKernels, instructions: InstructionSet, dot: Dot) -> float:
     """The highest FLOP/s that all cores reach with this instruction, on registers alone."""
     kernel = peak_kernel(instructions, dot)
-    grid = Grid(fixed_count(ITEMS), ITEMS_IN_A_TASK)
+    grid = Grid(fixed_count(ITEMS), ITEMS_PER_TASK)
     replay = kernels.record(lambda: kernels.recorder.add(kernel, grid, iterations=ITERATIONS))
     seconds = min(timeit.repeat(replay, number=1, repeat=15))
     instructions_run = ITEMS * ITERATIONS * independent_sums(instructions)

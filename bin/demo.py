@@ -17,7 +17,7 @@ from rich.text import Text
 from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.client.launch import launch
 from chairlift.bin.flags import MODEL_FORMS
-from chairlift.bin.terminal import print_figures, printable
+from chairlift.bin.terminal import print_statistics, printable
 from chairlift.engine.settings import DEFAULT_MODEL
 from chairlift.engine.tracing.statistics import Timing, summarise_timings
 
@@ -79,10 +79,10 @@ def demo(
         print(f"Ready on {info.device} after {start_seconds:.1f} s. Kernels: {info.kernels or 'none'}.\n", flush=True)
         requests = [DemoRequest(number, each, Timing(sent=each.at)) for number, each in enumerate(QUESTIONS, 1)]
         seconds = uvloop.run(Demo(requests).run(client.endpoint))
-    figures = summarise_timings([request.timing for request in requests], seconds)
-    del figures["failed"], figures["first_error"]  # A failure would have ended the demo.
+    statistics = summarise_timings([request.timing for request in requests], seconds)
+    del statistics["failed"], statistics["first_error"]  # A failure would have ended the demo.
     print()
-    print_figures([figures])
+    print_statistics([statistics])
     print(f"\nTo see every step: chairlift trace {printable(info.log)} --html trace.html")
 
 

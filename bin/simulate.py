@@ -12,7 +12,7 @@ import typer
 
 from chairlift.bin.flags import Json
 from chairlift.bin.setting_table import help_with_default
-from chairlift.bin.terminal import open_output, print_figures, print_json
+from chairlift.bin.terminal import open_output, print_json, print_statistics
 from chairlift.engine.benchmark.planning import Deployment
 from chairlift.engine.benchmark.traffic import Arrival, at_rate, is_log, mean_rate, read_traffic
 from chairlift.engine.errors import ChairliftError
@@ -26,7 +26,7 @@ ASSUMED_STEP_MS = 10.0
 ASSUMED_TOKEN_MS = 0.05
 MAX_COST = 1e9  # A cost flag must be below this. The check rejects infinity and NaN.
 POLICIES = get_args(PolicyName)
-COMPARED_FIGURES = ("output_tokens_per_s", "steps", "wasted_slot_share", "peak_cache_tokens", "preemptions", "outcomes")
+COMPARED_STATS = ("output_tokens_per_s", "steps", "wasted_slot_share", "peak_cache_tokens", "preemptions", "outcomes")
 
 
 class EngineSizes(NamedTuple):
@@ -63,7 +63,7 @@ class LinearCost:
 
     def seconds(self, work: Work) -> float:
         seconds = self.step_ms / 1e3 + self.token_ms / 1e3 * work.tokens + self.context_us / 1e6 * work.context
-        has_prompt_chunk = work.pairs > 0  # Query-key pairs, which plain decodes do not count toward.
+        has_prompt_chunk = work.pairs > 0  # `pairs` counts query-key pairs, and is 0 if a step only decodes.
         return seconds + self.hybrid_ms / 1e3 if has_prompt_chunk else seconds
 
 
@@ -210,14 +210,14 @@ def report(outcomes: list[SimulationOutcome], cost_origin: str, json: bool) -> N
         return
     print(f"Simulated, with step costs {cost_origin}.\n")
     is_comparison = len(outcomes) > 1
-    print_figures([setup | (for_comparison(summary) if is_comparison else summary) for setup, summary in outcomes])
+    print_statistics([setup | (for_comparison(summary) if is_comparison else summary) for setup, summary in outcomes])
 
 
 def for_comparison(summary: Statistics) -> Statistics:
     """Fewer and narrower figures, so that several columns fit side by side."""
-    figures = {name: summary[name] for name in COMPARED_FIGURES}
+    statistics = {name: summary[name] for name in COMPARED_STATS}
     for latency in ("first_token_ms", "gap_ms"):
         percentiles = summary[latency] or {}
         for percentile in ("p50", "p99"):
-            figures[f"{percentile}_{latency}"] = percentiles.get(percentile)
-    return figures
+            statistics[f"{percentile}_{latency}"] = percentiles.get(percentile)
+    return statistics

@@ -44,7 +44,7 @@ def print_json(value: Any) -> None:
 
 
 def show(name: str, value: Any) -> str:
-    """Format a figure (a named statistic). One whose name ends in `_share` is shown as a percentage."""
+    """Format a statistic. If its name ends in `_share`, it is shown as a percentage."""
     if value is None:
         return "-"
     if isinstance(value, dict):
@@ -75,8 +75,8 @@ def print_table(header: list[str] | None, rows: Iterable[Iterable[str]], justify
     Console(width=None if sys.stdout.isatty() else WIDTH_WITHOUT_TERMINAL).print(table)
 
 
-def print_figures(columns: list[dict[str, Any]], titles: list[str] | None = None) -> None:
-    """Prints one row for each figure, and one column for each dict of figures."""
+def print_statistics(columns: list[dict[str, Any]], titles: list[str] | None = None) -> None:
+    """Prints one row for each statistic, and one column for each dict of statistics."""
     names = dict.fromkeys(name for column in columns for name in column)
     rows = [[label(name), *(show(name, column.get(name)) for column in columns)] for name in names]
     header = ["", *titles] if titles else None

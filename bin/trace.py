@@ -7,7 +7,7 @@ import typer
 
 from chairlift.actors.runtime.logfile import default_folder, default_logs
 from chairlift.bin.flags import Json
-from chairlift.bin.terminal import label, open_output, print_figures, print_json, print_table, printable, show
+from chairlift.bin.terminal import label, open_output, print_json, print_statistics, print_table, printable, show
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.tracing.explanations import explain_slowest
 from chairlift.engine.tracing.page import render_page
@@ -17,7 +17,7 @@ from chairlift.engine.tracing.trace import ShownRun, Trace
 
 LOGS_HELP = "An engine's log, or several to compare. Default: the newest log of a server started without --log."
 REQUEST_HELP = "Where this request's time went. ID is the response's id, its X-Request-Id, or its number in --slowest."
-LISTED_FIGURES = (
+LISTED_STATISTICS = (
     "model",
     "request_id",
     "key",
@@ -59,8 +59,8 @@ def trace(
         elif slowest:
             print_request_list(explained, traces)
         else:
-            for figures in explained:
-                print_request(figures)
+            for stats in explained:
+                print_request(stats)
     elif json:
         summaries = [summary_with_models(each) for each in traces.values()]
         print_json(summaries[0] if len(summaries) == 1 else summaries)
@@ -90,7 +90,7 @@ def print_summaries(traces: dict[str, Trace]) -> None:
     for name, each in traces.items():
         columns += [(name, summarise(each)), *summarise_models(each).items()]
     titles = [printable(title) for title, _ in columns]
-    print_figures([figures for _, figures in columns], titles if len(columns) > 1 else None)
+    print_statistics([stats for _, stats in columns], titles if len(columns) > 1 else None)
 
 
 def runs_to_draw(traces: dict[str, Trace]) -> list[ShownRun]:
@@ -106,7 +106,7 @@ def explain(traces: dict[str, Trace], name: str | None, count: int) -> list[Stat
     for log, each in traces.items():
         requests = each.find(name) if name else each.requests
         matches = {"matches": len(requests)} if name else {}
-        explained += [{"log": log, **figures, **matches} for figures in explain_slowest(each, requests, count)]
+        explained += [{"log": log, **stats, **matches} for stats in explain_slowest(each, requests, count)]
     if name and not explained:
         advice = "If another start of the server answered it, name that log. --slowest 10 lists requests."
         raise ChairliftError(f"There is no request {name!r} in {' or '.join(traces)}. {advice}")
@@ -114,16 +114,16 @@ def explain(traces: dict[str, Trace], name: str | None, count: int) -> list[Stat
 
 
 def print_request(explained: Statistics) -> None:
-    figures = {name: value for name, value in explained.items() if value is not None}
-    phases_ms = figures.pop("phases_ms")
-    waits = figures.pop("waits")
-    matches = figures.pop("matches")
+    stats = {name: value for name, value in explained.items() if value is not None}
+    phases_ms = stats.pop("phases_ms")
+    waits = stats.pop("waits")
+    matches = stats.pop("matches")
     if matches > 1:
         print(f"{matches:,} requests or choices have this id, and this is the slowest. Add --slowest N to list them.\n")
-    print_figures([figures])
+    print_statistics([stats])
 
     def time_cells(ms: float) -> list[str]:
-        return [f"{ms:,.1f}", f"{ratio(ms, figures['total_ms']):.1%}"]
+        return [f"{ms:,.1f}", f"{ratio(ms, stats['total_ms']):.1%}"]
 
     if phases_ms:
         print()
@@ -137,13 +137,13 @@ def print_request(explained: Statistics) -> None:
 def print_request_list(explained: list[Statistics], traces: dict[str, Trace]) -> None:
     if not explained:
         return  # A notice says that the log has no requests.
-    names = ["log", *LISTED_FIGURES] if len(traces) > 1 else LISTED_FIGURES
-    columns = [name for name in names if any(figures[name] is not None for figures in explained)]
+    names = ["log", *LISTED_STATISTICS] if len(traces) > 1 else LISTED_STATISTICS
+    columns = [name for name in names if any(stats[name] is not None for stats in explained)]
     rows = []
-    for figures in explained:
-        number = str(figures["request"] or "-")
-        has_several_runs = len(traces[figures["log"]].runs) > 1
-        longest_waits = [f"{wait['waited_for']}, {wait['ms']:,.0f} ms" for wait in figures["waits"][:1]]
-        cells = [show(name, figures[name]) for name in columns]
-        rows.append([f"{figures['run']}:{number}" if has_several_runs else number, *cells, *longest_waits])
+    for stats in explained:
+        number = str(stats["request"] or "-")
+        has_several_runs = len(traces[stats["log"]].runs) > 1
+        longest_waits = [f"{wait['waited_for']}, {wait['ms']:,.0f} ms" for wait in stats["waits"][:1]]
+        cells = [show(name, stats[name]) for name in columns]
+        rows.append([f"{stats['run']}:{number}" if has_several_runs else number, *cells, *longest_waits])
     print_table(["request", *map(label, columns), "waited most for"], rows, justify="left")

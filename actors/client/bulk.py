@@ -43,7 +43,10 @@ class RerankOptions(PoolingOptions, total=False):
 
 
 async def pool_each(
-    events: Callable[..., AsyncGenerator[Accepted | Delta]], field: str, texts: Iterable[Any], options: dict[str, Any]
+    request_events: Callable[..., AsyncGenerator[Accepted | Delta]],
+    field: str,
+    texts: Iterable[Any],
+    options: dict[str, Any],
 ) -> list[list[float]]:
     """Embeds or scores each text in its own request. The first error aborts the rest, and names `field[index]`."""
     if isinstance(texts, str):
@@ -52,7 +55,7 @@ async def pool_each(
     results: dict[int, list[float]] = {}
 
     async def pool(text: Any) -> list[float]:
-        async with contextlib.aclosing(events(text, **options)) as stream:
+        async with contextlib.aclosing(request_events(text, **options)) as stream:
             pooled = [event.pooled async for event in stream if type(event) is Delta]
         return array("f", pooled[0]).tolist()
 
@@ -91,13 +94,13 @@ async def retry_while_overloaded(
 
 
 @contextlib.contextmanager
-def progress_bar(total: int, done: int = 0, wanted: bool = True) -> Iterator[Callable[[], None]]:
+def progress_bar(total: int, done: int = 0, is_enabled: bool = True) -> Iterator[Callable[[], None]]:
     """Yields a function that advances the bar by one. The bar is drawn only on a terminal."""
     from rich.console import Console  # Slow to import, and most calls do not need it.
     from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not (wanted and console.is_terminal)) as bar:
+    with Progress(*columns, console=console, disable=not (is_enabled and console.is_terminal)) as bar:
         task = bar.add_task("Generating", total=total, completed=done)
         yield lambda: bar.advance(task)

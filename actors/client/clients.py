@@ -71,10 +71,10 @@ class AsyncClient:
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> Self:
         """For an HTTP server: a client on the same socket, whose requests count against this tenant or API key."""
-        view = copy.copy(self)
-        view._tenant = tenant
-        view._key_name = key
-        return view
+        client = copy.copy(self)
+        client._tenant = tenant
+        client._key_name = key
+        return client
 
     async def __aenter__(self) -> Self:
         return self
@@ -157,7 +157,7 @@ class AsyncClient:
         common_bytes = 1 + sum(map(len, encoded_common.values()))
         workers = min(len(prompts), MAX_LIVE_REQUESTS, 1 + MAX_LIVE_OPTION_BYTES // common_bytes)
         pending = enumerate(prompts)
-        with progress_bar(total=len(prompts), wanted=progress) as advance:
+        with progress_bar(total=len(prompts), is_enabled=progress) as advance:
             await asyncio.gather(*(worker(pending) for _ in range(workers)))
         return [results[index] for index in range(len(prompts))]
 
@@ -218,7 +218,7 @@ class AsyncClient:
 
 
 class ThreadClient(AsyncClient):
-    """Runs on a `Client`'s thread. Each delta goes straight to the caller's thread, so none are merged."""
+    """The `AsyncClient` inside a `Client`. Each delta goes straight to the caller's thread, so none are merged."""
 
     def _new_inbox(self, id: RequestId) -> Inbox:
         return Inbox(max_unmerged=sys.maxsize)

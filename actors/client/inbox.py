@@ -7,14 +7,14 @@ from typing import cast
 from chairlift.engine.protocol import Event
 from chairlift.engine.requests.backlog import Backlog
 
-MERGE_PAST = 16  # Once this many events are unread, further deltas (pieces of the answer) are merged.
+DEFAULT_MAX_UNMERGED = 16  # Once this many events are unread, further deltas (pieces of the answer) are merged.
 MIN_REPORTED_BYTES = 4096  # `put` calls `_on_backlog_resized` only for a backlog that is larger than this.
 
 
 class Inbox:
     """Up to `max_unmerged` unread events wait unchanged. Later events go to a backlog, where deltas are merged."""
 
-    def __init__(self, max_unmerged: int = MERGE_PAST) -> None:
+    def __init__(self, max_unmerged: int = DEFAULT_MAX_UNMERGED) -> None:
         self.unmerged: deque[Event] = deque()
         self._max_unmerged = max_unmerged
         self._backlog: Backlog | None = None  # None when it would be empty.

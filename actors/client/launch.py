@@ -27,7 +27,7 @@ class LaunchedClient(Client):
         self.endpoint = public
         self.url = url
         self.pid = process.pid
-        self._stop_engine = weakref.finalize(self, stop, process, launcher_pid=os.getpid())
+        self._stop_engine = weakref.finalize(self, stop_engine_process, process, launcher_pid=os.getpid())
         self.info()  # Connect now, while the private socket's file is sure to exist.
 
     def close(self) -> None:
@@ -66,12 +66,12 @@ def launch(model: ModelName | Sequence[ModelName | dict[str, Any]] = DEFAULT_MOD
         if "error" in outcome:
             raise StartError(outcome["error"])
     except BaseException:
-        stop(process, launcher_pid=os.getpid())
+        stop_engine_process(process, launcher_pid=os.getpid())
         raise
     return LaunchedClient(process, **outcome)
 
 
-def stop(process: subprocess.Popen[bytes], launcher_pid: int) -> None:
+def stop_engine_process(process: subprocess.Popen[bytes], launcher_pid: int) -> None:
     if os.getpid() != launcher_pid:  # A forked child must not stop its parent's engine.
         return
     process.send_signal(signal.SIGINT)

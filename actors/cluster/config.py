@@ -88,7 +88,7 @@ def read_config(path: Path, local: bool) -> dict[str, Any]:
     return config
 
 
-def check_fields(fields: CheckedFields, local: bool) -> None:
+def check_fields(fields: CheckedFields, is_local: bool) -> None:
     if fields.grpc_options.grpc_servicer_functions:
         raise StartError("Chairlift has no gRPC API, and Ray's gRPC proxy listens everywhere. Remove grpc_options.")
     host = fields.http_options.host
@@ -99,7 +99,7 @@ def check_fields(fields: CheckedFields, local: bool) -> None:
         if not (arguments.access.may_listen_beyond_loopback or is_loopback(host)):
             advice = "Make one with `chairlift keys FILE`, and add `keys: FILE` to the application's args."
             raise StartError(f"Listening on {host}, beyond loopback, needs a key. {advice}")
-        if local:
+        if is_local:
             arguments.read_keys()
 
 
@@ -109,7 +109,7 @@ def with_home_expanded(value: Any) -> Any:
         case str():
             return HOME_PREFIX.sub(lambda _: f"{Path.home()}/", value)
         case list():
-            return [with_home_expanded(each) for each in value]
+            return [with_home_expanded(item) for item in value]
         case dict():
-            return {name: with_home_expanded(each) for name, each in value.items()}
+            return {name: with_home_expanded(item) for name, item in value.items()}
     return value

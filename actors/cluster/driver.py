@@ -87,7 +87,7 @@ def connected_to_ray(address: str | None) -> Iterator[str]:
 
 
 def refuse_to_replace_applications() -> None:
-    """Raise if Ray Serve already runs applications, because deploying a config deletes those of an earlier config."""
+    """Raise if Ray Serve already runs applications, because deploying our config could delete them."""
     running = serve.status().applications
     if running:
         problem = f"This cluster's Ray Serve already runs {', '.join(running)}, which the config could replace."
@@ -158,7 +158,7 @@ def main() -> None:
 
     line = sys.stdin.buffer.readline()
     if not line:  # The launcher was stopped before it sent the config.
-        return  # The launcher was stopped before it wrote.
+        return
     watcher = threading.Thread(target=interrupt_when_input_ends, daemon=True)
     with contextlib.suppress(KeyboardInterrupt):
         try:

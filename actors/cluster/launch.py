@@ -68,7 +68,7 @@ def run_cluster(config: DriverConfig, environment: dict[str, str], show: Show) -
         with contextlib.suppress(KeyboardInterrupt):
             relay_reports(driver, config, show)
     finally:
-        stop(driver)
+        stop_driver(driver)
 
 
 def check_address(address: str) -> None:
@@ -85,7 +85,7 @@ def check_address(address: str) -> None:
 
 
 def adopt_orphans() -> None:
-    """A descendant whose parent dies becomes a child of this process and not of init, so `stop` can still find it."""
+    """Makes orphaned descendants children of this process instead of init, so that `stop_driver` can find them."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -104,7 +104,7 @@ def relay_reports(driver: subprocess.Popen[bytes], config: DriverConfig, show: S
     raise StartError(f"Ray's driver {describe_exit(driver.wait())}.")
 
 
-def stop(driver: subprocess.Popen[bytes]) -> None:
+def stop_driver(driver: subprocess.Popen[bytes]) -> None:
     """Asks the driver to stop, and then kills whatever is left. Another SIGINT or SIGTERM to us skips the wait."""
     with contextlib.suppress(KeyboardInterrupt):
         with contextlib.suppress(subprocess.TimeoutExpired, BrokenPipeError):

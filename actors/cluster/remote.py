@@ -17,8 +17,8 @@ from chairlift.engine.protocol import Accepted, Delta, EngineInfo, Event, Failur
 from chairlift.engine.requests.affinity import hash_prefixes
 from chairlift.engine.requests.answers import Answer
 
+# The pause before each attempt at a stream. After the last attempt, the stream fails. A new token resets the count.
 RETRY_PAUSES_SECONDS = (0.0, 0.0, 0.5, 1.0, 1.5)
-"""The pause before each attempt at a stream. When they run out, the stream fails. A new token resets the count."""
 
 REPLY_TIMEOUT_SECONDS = 10.0
 NO_REPLICA = "No replica could serve the request."
@@ -58,8 +58,8 @@ class RemoteEngine:
                 raise RequestError(NO_REPLICA, "unavailable")
             await asyncio.sleep(RETRY_PAUSES_SECONDS[attempts])
             attempts += 1
-            streaming = self.replicas.options(stream=True)
-            stream: Any = streaming.events.remote(prefix_hashes, self.caller, prompt, answer.resume)
+            streaming_handle = self.replicas.options(stream=True)
+            stream: Any = streaming_handle.events.remote(prefix_hashes, self.caller, prompt, answer.resume)
             try:
                 async for batch in stream:
                     for event in map(answer.follow, decode_events(batch)):

@@ -49,7 +49,7 @@ class Replica:
             except RequestError as error:
                 ready.put_nowait(error.as_event(0))
 
-        reading = asyncio.create_task(read())
+        reader_task = asyncio.create_task(read())
         try:
             while True:
                 batch = [await ready.get()]
@@ -59,7 +59,7 @@ class Replica:
                 if is_final(batch[-1]):
                     return
         finally:
-            reading.cancel()
+            reader_task.cancel()
 
     async def ask(self, prefix_hashes: list[int], caller: Requester, method: str, *args: Any, **options: Any) -> bytes:
         """Calls an `AsyncClient` method that returns one event, such as `info` or `health`."""

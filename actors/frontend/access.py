@@ -23,7 +23,7 @@ class Authenticator:
 
     def _answer(self) -> None:
         version, request_id, _, _, _, mechanism, *credentials = self._socket.recv_multipart(NOBLOCK)
-        credential = b""  # It stays empty on a server without keys.
+        credential = b""  # The credential stays empty on a server without keys.
         is_known = True
         if self._keys and mechanism != b"NULL":
             credential = z85.encode(credentials[0]) if mechanism == b"CURVE" else credentials[1]

@@ -77,12 +77,12 @@ class Frontend:
         self._engines = Engines(self._shared, models, on_switch=self._handle_engine_switch)
         self._kept_files = KeptFiles(directory)
         self._reloader = Reloader(self._engines, server, read_settings, self._kept_files)
-        private = f"ipc://{directory}/public"
-        self._handler = RequestHandler(self._engines, self._shared, self._keys, private, self._watch_gateway)
+        private_endpoint = f"ipc://{directory}/public"
+        self._handler = RequestHandler(self._engines, self._shared, self._keys, private_endpoint, self._watch_gateway)
         self._gateway: GatewayProcess | None = None
-        url = None if server.port is None else self._set_up_gateway(server.host, server.port, private)
-        public = self._handler.socket.bind(server.bind) if server.bind else private
-        self._addresses = Addresses(private, public, url)
+        url = None if server.port is None else self._set_up_gateway(server.host, server.port, private_endpoint)
+        public = self._handler.socket.bind(server.bind) if server.bind else private_endpoint
+        self._addresses = Addresses(private_endpoint, public, url)
         self._stop_reason: asyncio.Future[BaseException | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -91,7 +91,7 @@ class Frontend:
         loop.add_signal_handler(signal.SIGTERM, lambda: self._start_task(self._drain()))
         loop.add_signal_handler(signal.SIGINT, self._stop, None)
         loop.add_signal_handler(signal.SIGHUP, self._handle_sighup)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # The launcher has blocked it until now.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # The launcher has blocked SIGHUP until now.
         loop.set_exception_handler(lambda _, context: self._stop(context.get("exception") or RuntimeError(context)))
         self._start_task(self._run_engines(on_ready))
         if self._keys:
@@ -122,7 +122,7 @@ class Frontend:
         config = GatewayConfig(
             settings=server,
             log=self._shared.log_path,
-            run=self._engines.first.run,  # The engine's id in the log.
+            run=self._engines.first.run_id,
             directory=self._shared.directory,
             keys=self._keys,
             private_endpoint=private_endpoint,
@@ -176,7 +176,7 @@ class Frontend:
             self._gateway.update_run_id()
 
     def _handle_engine_failure(self, engine: Engine, error: BaseException) -> None:
-        """Stops the server if no engine is left, unless a reload is under way or could replace overwritten weights."""
+        """Stops the server if its last engine has failed, unless a reload is under way or could repair that engine."""
         awaits_reload = self._reloader.is_busy or engine.plan.files.is_overwritten
         if self._engines.is_last_working(engine) and not awaits_reload:
             self._stop(error)

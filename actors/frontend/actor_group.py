@@ -39,7 +39,7 @@ class EngineLostError(StartError):
 
 
 def weights_overwritten_error() -> EngineLostError:
-    return EngineLostError("The model's files have changed on disk, so its weights cannot load. Restart the server.")
+    return EngineLostError("The model's files have changed on disk, so its weights cannot load. Reload the server.")
 
 
 class ActorGroup:
@@ -52,14 +52,14 @@ class ActorGroup:
         self,
         server_directory: str,
         ledger: Ledger,
-        events: EngineLog,
+        engine_log: EngineLog,
         flush: Callable[[], None],
         busy_engines: BusyEngines,
         find_adapter: FindAdapter,
     ) -> None:
-        self._directory = f"{server_directory}/{events.run_id}"
+        self._directory = f"{server_directory}/{engine_log.run_id}"
         self._ledger = ledger
-        self._events = events
+        self._engine_log = engine_log
         self._flush = flush
         self._busy_engines_descriptor = busy_engines.descriptor
         self._loop = asyncio.get_running_loop()
@@ -76,7 +76,7 @@ class ActorGroup:
         self.mailbox = Mailbox(self._directory, 0, "frontend")
         self.mailbox.close()  # No epoch has begun.
         self._awaited = {CAPACITY}  # The actors that are not ready yet, and `CAPACITY`.
-        self._restarts = 0
+        self._restarts_in_a_row = 0
         self._deaths: list[str] = []  # Descriptions of the deaths that have not been handled yet.
         self._fatal_error: StartError | None = None
         self._needs_attention = asyncio.Event()
@@ -96,7 +96,7 @@ class ActorGroup:
             checkpoint=plan.checkpoint,
             model_digest=plan.model_digest,
             log=log_path,
-            run=self._events.run_id,
+            run=self._engine_log.run_id,
             directory=self._directory,
             work_marker=self._work_marker.descriptor,
             busy_engines=self._busy_engines_descriptor,
@@ -159,7 +159,7 @@ class ActorGroup:
         if not self._may_restart:
             hint = " The machine may be out of memory." if "SIGKILL" in cause else ""
             raise EngineLostError(f"{cause} while starting.{hint}")
-        if self._restarts > MAX_RESTARTS:
+        if self._restarts_in_a_row > MAX_RESTARTS:
             raise EngineLostError(f"{cause}, and {MAX_RESTARTS} restarts in a row have not helped.")
         if not Path(self._directory).exists():
             raise EngineLostError(f"{cause}, and cannot be restarted, because the server's folder has been deleted.")
@@ -172,19 +172,19 @@ class ActorGroup:
         settings = structs.replace(self._config.settings, draft_model=None)
         self._config = structs.replace(self._config, settings=settings)
         message = "The draft model's weights have been written over, so it is not used until the next reload."
-        self._events.log("draft_model_dropped", message=message)
+        self._engine_log.log("draft_model_dropped", message=message)
         return True
 
     def _notice_death(self, name: str, child: Child) -> None:
         self.mailbox.handle_arrived_messages()  # The last messages tell which requests ran, and may hold tokens.
         status = child.process.returncode or 0
         epoch_continues = name in TEXT_ACTORS
-        self._events.log("actor_died", name=name, status=status, contained=epoch_continues)
-        during_another_restart = bool(self._awaited) and child.has_started
+        self._engine_log.log("actor_died", name=name, status=status, contained=epoch_continues)
+        is_during_restart = bool(self._awaited) and child.has_started
         has_suspect = self._recover_from(name)
         # A death that a request may have caused does not count toward MAX_RESTARTS, as retries will find that request.
-        if not has_suspect and not during_another_restart:
-            self._restarts += 1
+        if not has_suspect and not is_during_restart:
+            self._restarts_in_a_row += 1
         self._awaited.add(name)
         self._deaths.append(f"{name} {describe_exit(status)}")
         self._needs_attention.set()
@@ -216,13 +216,13 @@ class ActorGroup:
             case CannotStart(reason):
                 self._note_cannot_start(reason)
             case Report():
-                self._events.observe(message)
+                self._engine_log.observe(message)
             case Running():
-                self._events.observe(message)
+                self._engine_log.observe(message)
                 self.dispatcher.handle(message)
             case _:
                 if isinstance(message, Texts) and message.deltas:
-                    self._restarts = 0
+                    self._restarts_in_a_row = 0
                 self.dispatcher.handle(message)
                 if self._acknowledge_timer is None:
                     self._acknowledge_timer = self._loop.call_later(ACKNOWLEDGE_SECONDS, self._acknowledge)
@@ -257,7 +257,7 @@ class ActorGroup:
     def _stop_awaiting(self, name: str) -> None:
         self._awaited.discard(name)
         if not self._awaited and not self._ledger.entries:
-            self._restarts = 0
+            self._restarts_in_a_row = 0
         if not self.dispatcher.epoch_is_open:
             if not self._awaited:
                 self._open_epoch()
@@ -271,7 +271,7 @@ class ActorGroup:
         self.info = EngineInfo(
             id=0,
             model=self._plan.name,
-            run=self._events.run_id,
+            run=self._engine_log.run_id,
             device=capacity.device,
             vocab_size=self._config.checkpoint.config.vocab_size,
             max_model_len=capacity.longest_sequence,
@@ -283,7 +283,9 @@ class ActorGroup:
             special_tokens=self._config.checkpoint.special_tokens,
             chat_template=find_sources(self._config.checkpoint).get("default"),
         )
-        self._events.log("engine_ready", **structs.asdict(capacity) | {"groups": msgspec.to_builtins(capacity.groups)})
+        self._engine_log.log(
+            "engine_ready", **structs.asdict(capacity) | {"groups": msgspec.to_builtins(capacity.groups)}
+        )
         self.dispatcher.open_epoch(self.info.max_model_len)
         if not self.started.done():
             self.started.set_result(self.info)

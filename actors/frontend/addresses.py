@@ -76,7 +76,7 @@ def bind_zeromq(router: Socket, endpoint: str) -> str:
         if scheme == "tcp" and ":" in location:
             router.ipv6 = location.startswith("[")
         elif scheme == "ipc":  # ZeroMQ would take over the path, whatever is there.
-            if is_taken(Path(location)):
+            if is_path_in_use(Path(location)):
                 raise zmq.ZMQError(errno.EADDRINUSE)
         else:
             raise zmq.ZMQError(errno.EINVAL)
@@ -87,7 +87,7 @@ def bind_zeromq(router: Socket, endpoint: str) -> str:
     return router.get_string(zmq.LAST_ENDPOINT)
 
 
-def is_taken(path: Path) -> bool:
+def is_path_in_use(path: Path) -> bool:
     """A socket's file that nobody listens on is left over from a killed engine, and is free."""
     if not path.is_socket():
         return path.exists()
@@ -106,7 +106,7 @@ def check_certificate(certfile: str, keyfile: str | None) -> None:
 
 
 def listen_http(host: str, port: int, scheme: str) -> tuple[int, str]:
-    """A listening socket's descriptor and URL. It stays open while the HTTP process restarts, so clients wait."""
+    """A listening socket's descriptor and URL. The socket outlives a gateway's restart, so clients only wait."""
     host = host.strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     host_in_url = f"[{host}]" if ":" in host else host

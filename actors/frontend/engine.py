@@ -52,11 +52,11 @@ class Engine:
 
     def __init__(self, shared: ServerResources, settings: Settings) -> None:
         self._shared = shared
-        self._events = EngineLog(shared.logfile, Monitor(shared.metrics, shared.console.print))
-        self.run = self._events.run_id  # The id of this engine in the log.
-        self.log = self._events.log
+        self._engine_log = EngineLog(shared.logfile, Monitor(shared.metrics, shared.console.print))
+        self.run_id = self._engine_log.run_id  # Identifies this engine in the log.
+        self.log = self._engine_log.log
         self.ledger = Ledger(
-            shared.quotas, shared.outbox, shared.request_numbers, self.log, self._events.count_delivered
+            shared.quotas, shared.outbox, shared.request_numbers, self.log, self._engine_log.count_delivered
         )
         self._actors_task: asyncio.Task[None] | None = None
         self.error: BaseException | None = None  # Why the engine has stopped for good.
@@ -172,9 +172,9 @@ class Engine:
         """Moves a failed engine's requests to `successor`, except those with output, so no answer mixes two models."""
         if not encode_requests_alike(self.plan.checkpoint, successor.plan.checkpoint):
             return
-        adapters = ("", *(adapter.folder for adapter in successor.plan.adapters.values()))
+        folders = ("", *(adapter.folder for adapter in successor.plan.adapters.values()))
         for entry in list(self.ledger.entries.values()):
-            has_lost_adapter = isinstance(entry.message, PackedRequest) and entry.message.adapter_path not in adapters
+            has_lost_adapter = isinstance(entry.message, PackedRequest) and entry.message.adapter_path not in folders
             if not entry.generated and not has_lost_adapter:
                 self.ledger.move(entry, successor.ledger)
                 successor.add_request(entry)
@@ -198,7 +198,7 @@ class Engine:
         self.actors = ActorGroup(
             shared.directory,
             self.ledger,
-            self._events,
+            self._engine_log,
             shared.flush,
             shared.busy_engines,
             lambda name: self.plan.adapters.get(name),
@@ -207,8 +207,8 @@ class Engine:
         self.log("engine_started", format=LOG_FORMAT, policy=settings.policy, max_loras=settings.max_loras, **names)
         self.log("actor_started", pid=os.getpid())
 
-    def _report_failure(self, running: asyncio.Task[None]) -> None:
-        if not running.cancelled() and (error := running.exception()):
+    def _report_failure(self, actors_task: asyncio.Task[None]) -> None:
+        if not actors_task.cancelled() and (error := actors_task.exception()):
             self._shared.on_failure(self, error)
 
 

@@ -24,7 +24,7 @@ class Engines:
         self._shared = shared
         self._on_switch = on_switch  # Called when `self.first` may have changed.
         self.all: list[Engine] = []  # Every engine that has processes.
-        self._by_run: dict[str, Engine] = {}  # The engines that a request may ask for by their run id.
+        self._by_run_id: dict[str, Engine] = {}  # The engines that a request may ask for by their run id.
         self.serving = [self._create(settings) for settings in models]  # A failed engine stays in this list.
         self._retiring: dict[Engine, asyncio.Task[None]] = {}
         self._successors: dict[Engine, Engine] = {}  # Maps an engine that is being replaced to its replacement.
@@ -48,11 +48,11 @@ class Engines:
             return "degraded"
         return "loading" if "loading" in states else "recovering"
 
-    def route(self, model: str, run: str = "", task: TaskName | None = None) -> Engine:
+    def route(self, model: str, run_id: str = "", task: TaskName | None = None) -> Engine:
         """The engine for a new request, even if it has failed. With no `model`, the first engine for `task`."""
-        if run and run not in self._by_run:
+        if run_id and run_id not in self._by_run_id:
             raise RequestError("The engine that this request was for has stopped, or been replaced.", "unavailable")
-        candidates = [self._by_run[run]] if run else self.serving
+        candidates = [self._by_run_id[run_id]] if run_id else self.serving
         if task and not model:
             candidates = [engine for engine in candidates if engine.task == task] or candidates
         for engine in candidates:
@@ -124,17 +124,17 @@ class Engines:
 
         If both do not fit in memory, new requests wait while the old engine finishes and the new one loads.
         """
-        stop_old_first = not self.have_memory_for(plan)
+        must_stop_old_first = not self.have_memory_for(plan)
         new = self._create(plan.settings)
         new.set_plan(plan)
         if old in self.all:
             self._successors[old] = new
         try:
-            if stop_old_first and plan.files is not old.plan.files:
+            if must_stop_old_first and plan.files is not old.plan.files:
                 await check_not_being_written(plan.files)
-            if (stop_old_first or old.error) and old in self.serving:
+            if (must_stop_old_first or old.error) and old in self.serving:
                 self._queue_requests_at(new, instead_of=old)
-            if stop_old_first:
+            if must_stop_old_first:
                 message = "Two engines do not fit in memory, so new requests wait for the new one."
                 new.log("reload_waiting", message=message)
                 await asyncio.gather(*self._retiring.values())
@@ -143,7 +143,7 @@ class Engines:
             if new in self.serving:
                 await self._roll_back(new, old.plan)
             else:
-                self._successors.pop(old, None)  # An old engine that has already ended is not listed.
+                self._successors.pop(old, None)  # The entry is missing if the old engine has already ended.
                 await self._discard(new, error)
             raise
         if old in self.serving:
@@ -181,17 +181,17 @@ class Engines:
     def _create(self, settings: Settings) -> Engine:
         engine = Engine(self._shared, settings)
         self.all.append(engine)
-        self._by_run[engine.run] = engine
+        self._by_run_id[engine.run_id] = engine
         return engine
 
     async def _discard(self, new: Engine, error: Exception) -> None:
         """Removes an engine that could not start, and that no request waits for."""
-        del self._by_run[new.run]
+        del self._by_run_id[new.run_id]
         await self._destroy(new, error)
 
     def _queue_requests_at(self, new: Engine, instead_of: Engine) -> None:
         """Sends new requests to an engine that has yet to start, where they wait."""
-        # If the old weights were overwritten, no rollback is possible, so processes that die starting are restarted.
+        # Overwritten weights allow no rollback, so the new engine must retry even if an actor dies while starting.
         new.actors.is_last_resort = instead_of.plan.files.is_overwritten
         self._switch(instead_of, new)
 
@@ -218,7 +218,7 @@ class Engines:
         while (engine.has_new_requests or engine.ledger.entries) and not engine.error and time.monotonic() < deadline:
             engine.has_new_requests = False
             await asyncio.sleep(LAST_REPORT_SECONDS)
-        del self._by_run[engine.run]
+        del self._by_run_id[engine.run_id]
         while engine.ledger.entries:
             await asyncio.sleep(POLL_SECONDS)
         await asyncio.sleep(LAST_REPORT_SECONDS)

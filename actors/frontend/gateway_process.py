@@ -25,7 +25,7 @@ class GatewayProcess:
         self._config = config
         self._engines = engines
         self._deaths: asyncio.Queue[int] = asyncio.Queue()  # The exit status of each dead gateway.
-        self._restarts = 0
+        self._restarts_in_a_row = 0
         self._open_mailbox()
 
     async def run(self) -> None:
@@ -37,12 +37,12 @@ class GatewayProcess:
             cause = f"The gateway {describe_exit(await self._deaths.get())}"
             if not self.started.is_set():
                 raise StartError(f"{cause} while starting.")
-            self._restarts += 1
-            if self._restarts > MAX_RESTARTS:
+            self._restarts_in_a_row += 1
+            if self._restarts_in_a_row > MAX_RESTARTS:
                 raise StartError(f"{cause}, and {MAX_RESTARTS} restarts in a row have not helped.")
 
     def update_run_id(self) -> None:
-        if self._config.run == self._engines.first.run:
+        if self._config.run == self._engines.first.run_id:
             return
         self.mailbox.close()
         self._open_mailbox()
@@ -53,14 +53,14 @@ class GatewayProcess:
         await self.supervisor.stop()
 
     def _open_mailbox(self) -> None:
-        self._config = structs.replace(self._config, epoch=self._config.epoch + 1, run=self._engines.first.run)
+        self._config = structs.replace(self._config, epoch=self._config.epoch + 1, run=self._engines.first.run_id)
         self.mailbox = Mailbox(self._config.directory, self._config.epoch, "frontend")
         self.mailbox.listen(self._handle_ready)
 
     def _handle_ready(self, message: AnyMessage) -> None:
         for child in self.supervisor.children.values():
             child.has_started = True
-        self._restarts = 0
+        self._restarts_in_a_row = 0
         self.started.set()
 
     def _notice_death(self, name: str, child: Child) -> None:

@@ -77,11 +77,11 @@ def divide_memory(settings: AllSettings, sizes: list[int], encoders: Container[i
     models = each_model(settings)
     shares: list[dict[str, float]] = [{} for _ in models]
     for name, devices in DIVIDED_SETTINGS.items():
-        sharers = [index for index, model in enumerate(models) if model.device in devices]
+        sharing_models = [index for index, model in enumerate(models) if model.device in devices]
         if name == "cpu_kv_cache_share":
-            sharers = [index for index in sharers if index not in encoders]
-        with_own_share = [index for index in sharers if settings.models and name in settings.models[index]]
-        others = [index for index in sharers if index not in with_own_share]
+            sharing_models = [index for index in sharing_models if index not in encoders]
+        with_own_share = [index for index in sharing_models if settings.models and name in settings.models[index]]
+        others = [index for index in sharing_models if index not in with_own_share]
         remaining = getattr(settings.common, name) - sum(getattr(models[index], name) for index in with_own_share)
         if others and remaining <= 0:
             raise StartError(f"The models that set {flag_of(name)} leave none of it for {models[others[0]].model}.")

@@ -45,11 +45,11 @@ RETRY_SECONDS = 0.01
 HANDSHAKE_MS = 10_000
 CLOSE_LINGER_MS = 500
 SEND_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
-TOO_SLOW = RequestError("This connection has not read its events, and its backlog is full.", "overloaded")
+TOO_SLOW_ERROR = RequestError("This connection has not read its events, and its backlog is full.", "overloaded")
 GONE = RequestError("The client has gone.", "unavailable")
 TOO_MANY_FRAMES = RequestError("message: it must be one frame, as a DEALER socket sends")
 TOO_MANY_VALUES = RequestError("message: it is too large, and holds too many values", "too_large")
-REVOKED = RequestError("This key has been revoked.", "denied")
+REVOKED_ERROR = RequestError("This key has been revoked.", "denied")
 
 
 def has_too_many_values(frame: zmq.Frame) -> bool:
@@ -193,7 +193,7 @@ class PublicSocket:
             self._outbox.post(caller, RequestError("message: a client may not set its routing id").as_event(None))
             return
         if peer.credential and not self._key_name_of(peer.credential):
-            self._refuse(caller, frames[-1], REVOKED)
+            self._refuse(caller, frames[-1], REVOKED_ERROR)
             return
         if len(frames) > 1:
             self._refuse(caller, frames[-1], TOO_MANY_FRAMES)
@@ -209,7 +209,7 @@ class PublicSocket:
         return self._socket.recv(NOBLOCK, copy=False)
 
     def _close_connection(self, peer: Peer, error: RequestError) -> None:
-        """Sends the error, then hangs up, unless the send shows that the client left: its descriptor may be reused."""
+        """Sends the error, and hangs up if the client is still there. Otherwise its descriptor may have been reused."""
         if self._begin_message(peer):
             self._finish_message(peer, [error.as_event(None)])
         if peer.caller.address in self._peers:
@@ -285,10 +285,10 @@ class PublicSocket:
         if largest <= MAX_CLIENT_BACKLOG_BYTES and sum(sizes.values()) <= MAX_TOTAL_BACKLOG_BYTES:
             return
         peer = max(sizes, key=lambda each: each.backlog.bytes)
-        self._on_abandoned(peer.caller, TOO_SLOW)
+        self._on_abandoned(peer.caller, TOO_SLOW_ERROR)
         peer.caller = Caller(peer.caller.address, peer.caller.key)  # Events for the old caller are dropped.
         peer.backlog = Backlog()
-        peer.backlog.put(TOO_SLOW.as_event(None))
+        peer.backlog.put(TOO_SLOW_ERROR.as_event(None))
 
     def _forget(self, peer: Peer) -> None:
         del self._peers[peer.caller.address]

@@ -60,10 +60,10 @@ class Reloader:
     async def _reload(self) -> None:
         settings = self._read_settings()
         plans = await make_plans(settings, self._kept_files)
-        limits_changed = self._apply_server_settings(settings.server)
+        has_new_limits = self._apply_server_settings(settings.server)
         names = [plan.name for plan in plans]
         changes = find_changes(self._engines.serving, plans)
-        if not limits_changed and not any(changes) and names == [engine.name for engine in self._engines.serving]:
+        if not has_new_limits and not any(changes) and names == [engine.name for engine in self._engines.serving]:
             self._log("reload_unchanged", "The engine's settings and the model's files have not changed.")
             return
         problems = await self._apply(changes)
@@ -124,13 +124,13 @@ def find_changes(engines: list[Engine], plans: list[EnginePlan]) -> Changes:
     """Matches engines to plans by their first served name. A newly named model replaces one whose name is gone."""
     by_name = {engine.name: engine for engine in engines}
     pairs = [(by_name[plan.name], plan) for plan in plans if plan.name in by_name]
-    gone = [engine for engine in engines if all(plan.name != engine.name for plan in plans)]
-    new = [plan for plan in plans if plan.name not in by_name]
-    pairs += zip(gone, new, strict=False)
+    unmatched_engines = [engine for engine in engines if all(plan.name != engine.name for plan in plans)]
+    unmatched_plans = [plan for plan in plans if plan.name not in by_name]
+    pairs += zip(unmatched_engines, unmatched_plans, strict=False)
     return Changes(
-        removed=gone[len(new) :],
+        removed=unmatched_engines[len(unmatched_plans) :],
         replaced=[(engine, plan) for engine, plan in pairs if engine.error or engine.plan != plan],
-        added=new[len(gone) :],
+        added=unmatched_plans[len(unmatched_engines) :],
     )
 
 

@@ -37,7 +37,7 @@ from chairlift.engine.requests.ledger import logged_names
 from chairlift.engine.text.limits import check_request_size
 
 LIGHT_BYTES = 4 << 10  # A request up to this size with no schema or image is "light": it is quick to tokenize.
-DEADLINE_PASSED = RequestError("The request's deadline has passed.", "deadline", "deadline_seconds")
+DEADLINE_ERROR = RequestError("The request's deadline has passed.", "deadline", "deadline_seconds")
 
 
 class FrontendOptions(msgspec.Struct):
@@ -215,7 +215,7 @@ class RequestHandler:
         self._watch_gateway()
 
     def _expire(self, entry: Entry) -> None:
-        self._abandoned.appendleft((entry, DEADLINE_PASSED))
+        self._abandoned.appendleft((entry, DEADLINE_ERROR))
         self._flush_soon()
 
     def _abandon(self, caller: Caller, error: RequestError) -> None:

@@ -18,7 +18,8 @@ from pathlib import Path
 from chairlift.actors.runtime.logfile import default_folder
 from chairlift.engine.errors import StartError
 
-LONGEST_SOCKET_NAME = "run-name/9999999-detokenizer"  # Tested at start, as a socket's path has a limit of ~100 bytes.
+# A socket's path is limited to about 100 bytes, so we try this one.
+LONGEST_SOCKET_NAME = "run-name/9999999-detokenizer"
 MIN_ABANDONED_SECONDS = 60  # A younger folder is never removed, as its server may not have locked it yet.
 
 

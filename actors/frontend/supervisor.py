@@ -14,7 +14,8 @@ from chairlift.actors.runtime.subprocesses import python_module
 
 MAX_RESTARTS = 10  # We give up after this many restarts in a row with no progress and no request found at fault.
 EXIT_TIMEOUT_SECONDS = 3.0
-# An actor has hung if this many checks in a row find no progress. A time limit would expire while the server is paused.
+# An actor has hung if this many checks in a row find no progress. We count checks and not seconds, because a pause of
+# the whole server would otherwise look like a hang.
 MAX_SILENT_CHECKS = 10
 ACTOR_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # Libraries' own thread pools would compete with the kernels for cores.

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from chairlift.actors.runtime.keys import Keys, is_loopback
 from chairlift.engine.errors import RequestError
 
-OPEN_PATHS = ("/live", "/health", "/version")
+KEYLESS_PATHS = ("/live", "/health", "/version")
 NO_VALID_KEY = "A valid key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
 NOT_LOCAL = "Without keys, the server answers only at a loopback address. Start it with a key, or --allow-keyless."
 ORIGIN_NOT_ALLOWED = "Without keys, the server answers only the web pages that --allowed-origins names."
@@ -39,7 +39,7 @@ class Access:
     def identify(self, request: Request, path: str) -> HttpCaller:
         """Raises RequestError if the caller is not let in."""
         connection = str(request.scope.get("client"))
-        if path in OPEN_PATHS:
+        if path in KEYLESS_PATHS:
             return HttpCaller(connection)
         if self.keys is None:
             self._check_keyless(request)

@@ -28,7 +28,7 @@ IDLE_CONNECTION_SECONDS = 75
 
 
 class HttpServer(uvicorn.Server):
-    """The server ends with its process, so it needs neither uvicorn's signal handlers nor its polling for exit."""
+    """The server ends with its process, so we turn off uvicorn's signal handlers and uvicorn's polling for exit."""
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None]:
@@ -89,8 +89,8 @@ def start(config: GatewayConfig, log: Log) -> Actor:
     listener = socket.socket(fileno=config.http_socket)
     enable_tcp_keep_alive(listener)
     listeners = [listener.dup() for _ in range(LISTENER_COPIES)]
-    serving = asyncio.create_task(server.serve(listeners))
-    serving.add_done_callback(lambda task: task.result())  # Raises the error if the server fails.
+    server_task = asyncio.create_task(server.serve(listeners))
+    server_task.add_done_callback(lambda task: task.result())  # Raises the error if the server fails.
 
     def finish_responses() -> None:
         deadline = time.monotonic() + FINISH_RESPONSES_SECONDS
@@ -99,7 +99,7 @@ def start(config: GatewayConfig, log: Log) -> Actor:
         console.flush()
 
     def attach_mailbox(mailbox: object) -> object:
-        return serving  # The runtime keeps this reference, because the event loop holds a task only weakly.
+        return server_task  # The runtime keeps this reference, because the event loop holds a task only weakly.
 
     def update_run_id(new_config: ProcessConfig) -> None:
         nonlocal run_id

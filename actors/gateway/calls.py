@@ -67,7 +67,7 @@ class FetchedVocabulary:
 
     run: str
     pieces: list[bytes] = dataclasses.field(default_factory=list)
-    fetching: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
+    fetch_lock: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
 
 class Translator:
@@ -88,7 +88,7 @@ class Translator:
         needs_info = len(call.prompts) > 1 or call.needs_vocabulary or call.needs_max_model_len
         if needs_info or (task != "generate" and not call.model):
             info = await engine.info(call.model, task)
-            # A reload can replace the engine at any moment, so `run`, its id, ties all the call's requests to this one.
+            # A reload can replace the engine at any moment, so we pin all the call's requests to this engine's id.
             call = dataclasses.replace(call, options=call.options | {"run": encode_field("run", info.run)})
             if len(call.prompts) > 1:
                 reservation = self._reserve_room(call, engine, info, response_id)
@@ -187,7 +187,7 @@ class Translator:
         vocabulary = self._vocabularies.get(info.model)
         if vocabulary is None or vocabulary.run != info.run:
             vocabulary = self._vocabularies[info.model] = FetchedVocabulary(info.run)
-        async with vocabulary.fetching:
+        async with vocabulary.fetch_lock:
             async for pieces in fetch_token_bytes(range(len(vocabulary.pieces), info.vocab_size), self.engine, info):
                 vocabulary.pieces += pieces
         return vocabulary.pieces

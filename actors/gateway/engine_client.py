@@ -20,12 +20,12 @@ MAX_BACKLOG_BYTES = 256 << 20  # For all slow readers together.
 # Deltas are merged as soon as this many are unread. Sending an HTTP chunk costs far more than merging, and only the
 # memory of merged deltas is counted.
 MAX_UNMERGED_EVENTS = 2
-TOO_SLOW = RequestError("This stream has not been read, and the gateway's backlog is full.", "overloaded")
-NIL = Raw(b"\xc0")  # None, in msgpack.
+TOO_SLOW_ERROR = RequestError("This stream has not been read, and the gateway's backlog is full.", "overloaded")
+ENCODED_NONE = Raw(b"\xc0")  # In msgpack.
 
 
 class LazyDelta(Delta, tag="delta"):
-    prompt_top_logprobs: Raw = NIL  # type: ignore[assignment]
+    prompt_top_logprobs: Raw = ENCODED_NONE  # type: ignore[assignment]
 
 
 class LeanDecoder(EventDecoder):
@@ -51,7 +51,7 @@ class LeanDecoder(EventDecoder):
             case LazyDelta():
                 delta = Delta(*structs.astuple(event))
                 top_logprobs = event.prompt_top_logprobs
-                delta.prompt_top_logprobs = None if top_logprobs == NIL else cast(Any, top_logprobs.copy())
+                delta.prompt_top_logprobs = None if top_logprobs == ENCODED_NONE else cast(Any, top_logprobs.copy())
                 return delta
             case RawTokens():
                 ids = msgpack.decode(event.token_ids, type=list[int])
@@ -61,7 +61,7 @@ class LeanDecoder(EventDecoder):
 
 
 class BacklogLimit:
-    """Limits the unread bytes of all streams. Past the limit, the tenant with most bytes loses its slowest streams."""
+    """Limits the unread bytes of all streams. Past the limit, the largest tenant's slowest streams are failed."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -97,7 +97,7 @@ class LimitedInbox(Inbox):
     def fail_as_too_slow(self) -> None:
         self._abort()
         self.drop_backlog()
-        self.unmerged.append(TOO_SLOW.as_event(None))
+        self.unmerged.append(TOO_SLOW_ERROR.as_event(None))
 
     def _on_backlog_resized(self, size: int) -> None:
         self._limit.resize(self, size)

@@ -40,7 +40,7 @@ class Exchange:
                 if self._holds_output:
                     self._memory.grow(CHARACTER_BYTES * sum(map(len, texts_of(delta))))
                 yield self.responder.events(prompt, delta)
-            if len(self._streams) > 1:  # If the next prompts have finished, reading them would block the event loop.
+            if len(self._streams) > 1:  # Later prompts may have finished, and reading those never yields to the loop.
                 await self._pacer.wait()
 
     async def whole(self) -> Json:

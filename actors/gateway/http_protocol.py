@@ -72,7 +72,7 @@ class ConnectionTable:
 class HttpConnection(HttpToolsProtocol):
     def __init__(self, table: ConnectionTable, access_log: AccessLog, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
-        self._table = table
+        self._connection_table = table
         self._access_log = access_log
         self._unanswered: list[RequestResponseCycle] = []  # Oldest first. Only the last may be incomplete.
         self._checks_without_data = 0
@@ -83,11 +83,11 @@ class HttpConnection(HttpToolsProtocol):
         self._descriptor: int = transport.get_extra_info("socket").fileno()
         transport.set_write_buffer_limits(WRITE_BUFFER_BYTES)
         self._next_check = self.loop.call_later(CHECK_SECONDS, self._check_client)
-        self._table.add(self)
+        self._connection_table.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._next_check.cancel()
-        self._table.remove(self)
+        self._connection_table.remove(self)
         for cycle in self._unanswered:  # uvicorn reports the disconnect only to the newest request.
             cycle.disconnected = True
             cycle.message_event.set()
@@ -121,12 +121,12 @@ class HttpConnection(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         super().on_message_complete()
         if self._is_answering():
-            self._table.mark_busy(self)
+            self._connection_table.mark_busy(self)
 
     def on_response_complete(self) -> None:
         del self._unanswered[0]
         if not self._is_answering():
-            self._table.mark_idle(self)
+            self._connection_table.mark_idle(self)
         super().on_response_complete()
 
     def _should_upgrade(self) -> bool:
@@ -169,7 +169,7 @@ class HttpConnection(HttpToolsProtocol):
         self._head_bytes = 0
         self._checks_without_data = 0
         if not self._is_answering():
-            self._table.mark_idle(self)
+            self._connection_table.mark_idle(self)
 
     def _check_client(self) -> None:
         self._next_check = self.loop.call_later(CHECK_SECONDS, self._check_client)

@@ -14,11 +14,11 @@ class LoopPacer:
     """Runs long jobs in time slices, one job at a time. However many jobs run, a token stream waits only one slice."""
 
     def __init__(self) -> None:
-        self._queue = asyncio.Lock()
+        self._turn_lock = asyncio.Lock()
 
     async def wait(self) -> None:
         """Waits in line, and lets the event loop run its other tasks once."""
-        async with self._queue:
+        async with self._turn_lock:
             await asyncio.sleep(0)
 
     async def paced(self, items: Iterable[T]) -> AsyncGenerator[T]:

@@ -11,9 +11,9 @@ from chairlift.actors.gateway.pacer import LoopPacer
 from chairlift.engine.api.json_pieces import Json, Pieces, encode_json
 
 Headers = list[tuple[bytes, bytes]]
-JSON = [(b"content-type", b"application/json")]
-EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
-RETRY_SOON = [(b"retry-after", b"1")]
+JSON_HEADERS = [(b"content-type", b"application/json")]
+SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+RETRY_HEADERS = [(b"retry-after", b"1")]
 KEEP_ALIVE_SECONDS = 3.0
 WRITE_BYTES = 32 << 10
 LARGE_EVENT_BYTES = 16 << 10
@@ -28,22 +28,22 @@ class ResponseWriter:
         self._event_lock = asyncio.Lock()  # No keep-alive may come between the pieces of an event.
 
     async def send_bytes(self, body: bytes, headers: Headers, status: int = 200) -> None:
-        retry = RETRY_SOON if status in (429, 503) else []
+        retry = RETRY_HEADERS if status in (429, 503) else []
         await self._start(status, [*headers, *retry, (b"content-length", b"%d" % len(body))])
         await self.end(body)
 
     async def send_json_with_status(self, status: int, body: Json) -> None:
         """Encodes with `json`, because an error message can quote a lone surrogate, which msgspec refuses."""
-        await self.send_bytes(json.dumps(body).encode(), JSON, status)
+        await self.send_bytes(json.dumps(body).encode(), JSON_HEADERS, status)
 
     async def send_json(self, body: Json) -> None:
         """A short body is sent with its length, and a long one with chunked encoding."""
         async with contextlib.aclosing(self._chunks(encode_json(body))) as chunks:
             first = await anext(chunks)
             if len(first) < WRITE_BYTES:
-                await self.send_bytes(first, JSON)
+                await self.send_bytes(first, JSON_HEADERS)
                 return
-            await self._start(200, JSON)
+            await self._start(200, JSON_HEADERS)
             await self._write(first)
             async for data in chunks:
                 await self._write(data)
@@ -51,8 +51,8 @@ class ResponseWriter:
 
     async def send_events(self, events: AsyncGenerator[Pieces], keep_alive: bytes) -> None:
         """Streams the events. The caller must then call `end`."""
-        await self._start(200, EVENT_STREAM)
-        keeping_alive = asyncio.create_task(self._keep_alive(keep_alive))
+        await self._start(200, SSE_HEADERS)
+        keep_alive_task = asyncio.create_task(self._keep_alive(keep_alive))
         try:
             async for event in events:
                 if not event:  # An empty event sends nothing, so it must not postpone the keep-alive.
@@ -63,7 +63,7 @@ class ResponseWriter:
                 else:
                     await self._write_large_event(event)
         finally:
-            keeping_alive.cancel()
+            keep_alive_task.cancel()
             await events.aclose()
 
     async def end(self, data: bytes) -> None:

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 
 SPARE_DESCRIPTORS = 128  # For restarts and the log, and for connections that are being accepted or closed.
-VANISHED_SECONDS = 8
+MAX_SILENT_SECONDS = 8
 MIN_UNANSWERED_TRIES = 3
 TCP_INFO = struct.Struct("2xBB52xI")  # From Linux's tcp_info: retransmits, window probes, and ms since the last ACK.
 
@@ -48,7 +48,7 @@ def has_vanished(descriptor: int) -> bool:
     try:
         with borrowed_socket(descriptor) as connection:
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO.size)
-    except OSError:  # It is closed, or is not TCP.
+    except OSError:  # The socket is closed, or is not TCP.
         return False
     retransmits, probes, silent_ms = TCP_INFO.unpack(info)
-    return bool(max(retransmits, probes) >= MIN_UNANSWERED_TRIES and silent_ms > 1000 * VANISHED_SECONDS)
+    return bool(max(retransmits, probes) >= MIN_UNANSWERED_TRIES and silent_ms > 1000 * MAX_SILENT_SECONDS)

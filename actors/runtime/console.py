@@ -1,4 +1,4 @@
-"""The operator's console: a line on standard error for each request and each restart."""
+"""The server's console: a line on standard error for each request and each restart."""
 
 import json
 import os
@@ -18,7 +18,7 @@ class Console:
     """Writes `name=value` pairs to a terminal, and otherwise JSON. Drops lines while its output is blocked."""
 
     def __init__(self, with_requests: bool, descriptor: int = STANDARD_ERROR) -> None:
-        self._with_requests = with_requests
+        self._prints_requests = with_requests
         self._descriptor = descriptor
         self._render = as_pairs if os.isatty(descriptor) else as_json
         self._buffer = LineBuffer(self._write)
@@ -26,7 +26,7 @@ class Console:
         self._dropped_lines = 0
 
     def print(self, event: str, **fields: Any) -> None:
-        if event in REQUEST_EVENTS and not self._with_requests:
+        if event in REQUEST_EVENTS and not self._prints_requests:
             return
         if self._buffer.is_full:
             self._dropped_lines += 1

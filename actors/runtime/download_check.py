@@ -31,15 +31,15 @@ def check_before_download(listing: Listing, small_files: list[str], weights: lis
     if not missing_sizes:
         return
     with tempfile.TemporaryDirectory(prefix="chairlift-") as temporary:
-        copy = Path(temporary)
+        sparse_copy = Path(temporary)
         for name in small_files + weights:
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (sparse_copy / name).parent.mkdir(parents=True, exist_ok=True)
             if name in missing_sizes:
-                (copy / name).touch()
+                (sparse_copy / name).touch()
             else:
-                (copy / name).symlink_to(listing.folder / name)
+                (sparse_copy / name).symlink_to(listing.folder / name)
         try:
-            check_copy(listing, copy, weights, missing_sizes)
+            check_copy(listing, sparse_copy, weights, missing_sizes)
         except StartError as error:
             raise StartError(str(error).replace(temporary, listing.repository)) from None
     check_disk_space(listing, sum(missing_sizes.values()))

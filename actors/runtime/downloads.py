@@ -154,7 +154,7 @@ def add_small_files(repository: str, folder: Path, receipt: hub.Receipt) -> Path
 def download_gguf(listing: hub.Listing, tag: str | None, receipt: hub.Receipt) -> Path:
     name = find_tag(tag, listing.files)
     if not name:
-        raise nothing_to_serve(listing, tag)
+        raise nothing_to_serve_error(listing, tag)
     parts = part_names(name)
     check_before_download(listing, small_files=[], weights=parts)
     folder = listing.fetch(parts)
@@ -162,7 +162,7 @@ def download_gguf(listing: hub.Listing, tag: str | None, receipt: hub.Receipt) -
     return folder / name
 
 
-def nothing_to_serve(listing: hub.Listing, tag: str | None) -> StartError:
+def nothing_to_serve_error(listing: hub.Listing, tag: str | None) -> StartError:
     repository = listing.repository
     tags = ", ".join(list_tags(listing.files))
     if tag:

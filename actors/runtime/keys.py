@@ -1,4 +1,4 @@
-"""API keys: those of a key file, and "chosen" keys, which the operator gives with `--api-key`.
+"""API keys: those of a key file, and "chosen" keys, which are given with `--api-key`.
 
 One string from `chairlift keys` serves a client both as its ZeroMQ CURVE key and as its HTTP bearer token. That string
 is the server's public key followed by the client's secret key. The server's file holds its own secret key, and only the

@@ -12,7 +12,7 @@ from chairlift.engine.errors import StartError
 class ProcessGroup:
     """Implements `Ranks` for tensor parallelism. Ranks find each other through a file, and talk on loopback."""
 
-    def __init__(self, rank: int, size: int, meeting_file: str, on_gpu: bool) -> None:
+    def __init__(self, rank: int, size: int, rendezvous_file: str, on_gpu: bool) -> None:
         self.rank = rank
         self.size = size
         self._device = "cuda" if on_gpu else "cpu"
@@ -23,7 +23,7 @@ class ProcessGroup:
             torch.cuda.set_device(rank)
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        store = distributed.FileStore(meeting_file, size)  # type: ignore[attr-defined]
+        store = distributed.FileStore(rendezvous_file, size)  # type: ignore[attr-defined]
         distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size)
 
     def all_reduce(self, tensor: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Tells the operator, on standard error, which stage a slow start-up has reached."""
+"""Tells the user, on standard error, which stage a slow start-up has reached."""
 
 import contextlib
 import sys
@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 
 QUIET_SECONDS = 2.0  # Nothing is reported until start-up has taken this long.
-TERMINAL_SECONDS = 0.2  # The time between two reports on a terminal.
-LOG_SECONDS = 5.0  # The time between two reports in a file or a pipe.
+TERMINAL_INTERVAL_SECONDS = 0.2  # Between two reports on a terminal.
+LOG_INTERVAL_SECONDS = 5.0  # Between two reports in a file or a pipe.
 CLEAR_LINE = "\r\x1b[K"
 
 
@@ -31,10 +31,10 @@ def show_progress() -> Iterator[Callable[[str], None]]:
             line = f"{stage} ({time.monotonic() - began:.0f} s)"
             if on_terminal:
                 write(CLEAR_LINE + line)
-                finished.wait(TERMINAL_SECONDS)
+                finished.wait(TERMINAL_INTERVAL_SECONDS)
             else:
                 write(line + "\n")
-                finished.wait(LOG_SECONDS)
+                finished.wait(LOG_INTERVAL_SECONDS)
         if on_terminal:
             write(CLEAR_LINE)
 

@@ -26,7 +26,7 @@ def map_numbers(descriptor: int) -> "memoryview[int]":
 
 
 class BusyEngines(SharedNumbers):
-    """The count of busy CPU engines. They split the cores, since a kernel's waiting thread spins and holds its core."""
+    """The count of busy CPU engines. They must divide the cores, since a waiting thread spins and keeps its core."""
 
     def __init__(self, directory: str) -> None:
         super().__init__(count=1, directory=directory)

@@ -84,9 +84,8 @@ class IgnoredFields:
 
     def to_name(self, names: Iterable[str]) -> list[str]:
         """Returns the names not seen before, escaped for a terminal. At most `MAX_LOGGED_FIELDS` are ever returned."""
-        new = [name for name in dict.fromkeys(names) if name not in self._logged][
-            : MAX_LOGGED_FIELDS - len(self._logged)
-        ]
+        room = MAX_LOGGED_FIELDS - len(self._logged)
+        new = [name for name in dict.fromkeys(names) if name not in self._logged][:room]
         self._logged.update(new)
         return [name.encode("unicode_escape").decode() for name in new]
 

@@ -12,11 +12,11 @@ MAX_NAMES_SHOWN = 3
 
 
 class CheckpointWeights:
-    """The `WeightSource` of an unsharded model. `report` is called with a line of progress for each tensor."""
+    """The `WeightSource` of an unsharded model. `on_progress` is called with a line of progress for each tensor."""
 
-    def __init__(self, reader: CheckpointReader, report: Callable[[str], None]) -> None:
+    def __init__(self, reader: CheckpointReader, on_progress: Callable[[str], None]) -> None:
         self._reader = reader
-        self._report = report
+        self._on_progress = on_progress
 
     def __contains__(self, name: str) -> bool:
         return name in self._reader
@@ -60,7 +60,7 @@ class CheckpointWeights:
             raise StartError(f"The tensor {stored_name} has shape {list(shape)}; the config implies {list(expected)}.")
 
     def _report_progress(self) -> None:
-        self._report(f"Loading weights: {1 - len(self._reader.unread) / self._reader.tensor_count:.0%}")
+        self._on_progress(f"Loading weights: {1 - len(self._reader.unread) / self._reader.tensor_count:.0%}")
 
 
 class ResizedVocabulary(CheckpointWeights):
@@ -69,8 +69,8 @@ class ResizedVocabulary(CheckpointWeights):
     Each matrix that has a row for every token is cut to the requested size, or padded with rows of zeros.
     """
 
-    def __init__(self, reader: CheckpointReader, report: Callable[[str], None], stored_vocab_size: int) -> None:
-        super().__init__(reader, report)
+    def __init__(self, reader: CheckpointReader, on_progress: Callable[[str], None], stored_vocab_size: int) -> None:
+        super().__init__(reader, on_progress)
         self._stored_vocab_size = stored_vocab_size
 
     def _shard_matrix(self, matrix: Weight, parts: Sequence[int], inputs: int) -> Weight:

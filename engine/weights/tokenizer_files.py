@@ -99,16 +99,16 @@ def as_special_token(value: str | Fields) -> AddedToken:
 
 def tokens_from_other_files(saved: TokenizerFile, config: Fields, added_tokens_json: Fields) -> list[AddedToken]:
     """The tokens that the files beside tokenizer.json add or redefine, in order."""
-    special = [*named_tokens(config).values(), *unnamed_special_tokens(config)]
+    special_tokens = [*named_tokens(config).values(), *unnamed_special_tokens(config)]
     if "added_tokens_decoder" in config:
         by_id = msgspec.convert(config["added_tokens_decoder"], dict[int, AddedToken], str_keys=True)
     else:
-        special_texts = {token.content for token in special}
+        special_texts = {token.content for token in special_tokens}
         by_id = {number: AddedToken(text, special=text in special_texts) for text, number in added_tokens_json.items()}
         by_id |= {token.id: token for token in saved.added_tokens}
     declared = [by_id[number] for number in sorted(by_id)]
     known = {token.content for token in saved.added_tokens + declared}
-    return declared + [token for token in special if token.content not in known]
+    return declared + [token for token in special_tokens if token.content not in known]
 
 
 def all_added_tokens(
@@ -128,9 +128,9 @@ def all_added_tokens(
             next_id += 1
         token = structs.replace(token, id=ids[text])
         if token != tokens.get(text):
-            special = token.special or text in named_texts
-            normalized = not special if token.normalized is None else token.normalized
-            tokens[text] = structs.replace(token, special=special, normalized=normalized)
+            is_special = token.special or text in named_texts
+            is_normalized = not is_special if token.normalized is None else token.normalized
+            tokens[text] = structs.replace(token, special=is_special, normalized=is_normalized)
     return sorted(tokens.values(), key=lambda token: token.id)
 
 

@@ -10,9 +10,8 @@ from chairlift.engine.api.fields import convert, convert_by_type, json_of
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.toolbox import Toolbox
 
-UNKNOWN_TOOL_HINT = (
-    f"{NO_HOSTED_TOOLS} Of Anthropic's own tools, these work: {', '.join(f'{name}_*' for name in BUILTIN_TOOLS)}."
-)
+BUILTIN_TYPES = ", ".join(f"{name}_*" for name in BUILTIN_TOOLS)
+UNKNOWN_TOOL_HINT = f"{NO_HOSTED_TOOLS} Of Anthropic's own tools, these work: {BUILTIN_TYPES}."
 
 
 class Tool(Struct):

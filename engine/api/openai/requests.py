@@ -12,12 +12,7 @@ from chairlift.engine.protocol import MAX_TOP_LOGPROBS
 
 OPTION_ALIASES = {"max_completion_tokens": "max_tokens", "repeat_penalty": "repetition_penalty"}
 # vLLM's older names for the kinds of `structured_outputs`.
-GUIDED_NAMES = {
-    "guided_json": "json",
-    "guided_regex": "regex",
-    "guided_choice": "choice",
-    "guided_grammar": "grammar",
-}
+GUIDED_NAMES = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 

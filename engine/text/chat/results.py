@@ -13,7 +13,7 @@ from chairlift.engine.text.tool_calls.interface import HistoryCall, to_json
 from chairlift.engine.text.tool_calls.tools import MAX_NAME_LENGTH
 
 NO_RESULT = "This call has no result."
-MAX_QUOTED_ARGUMENTS = 200  # Characters.
+MAX_QUOTED_CHARACTERS = 200  # Of a call's arguments.
 
 
 def pair_results(turns: list[ChatTurn], takes_lone_results: bool) -> list[ChatTurn]:
@@ -56,7 +56,7 @@ def match_results(
 ) -> tuple[dict[int, ChatTurn], list[ChatTurn]]:
     """The results by the index of their call, and the messages that remain.
 
-    A result is matched by id. If its id is in neither `calls` nor `earlier_ids`, it is matched by tool name, or order.
+    A result is matched by id. A result with an unknown id is matched by its tool's name and, failing that, by order.
     """
     remaining = dict(enumerate(following))
     results: dict[int, ChatTurn] = {}
@@ -99,7 +99,7 @@ def message_and_results(assistant: ChatTurn, results: dict[int, ChatTurn]) -> li
 
 
 def describe_call(call: HistoryCall) -> str:
-    return f"the earlier call {call.name[:MAX_NAME_LENGTH]} {to_json(call.arguments)[:MAX_QUOTED_ARGUMENTS]}"
+    return f"the earlier call {call.name[:MAX_NAME_LENGTH]} {to_json(call.arguments)[:MAX_QUOTED_CHARACTERS]}"
 
 
 def lone_result(result: ChatTurn, call_descriptions: dict[str, str], takes_lone_results: bool) -> ChatTurn:

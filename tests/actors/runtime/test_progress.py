@@ -11,7 +11,7 @@ def test_a_long_load_reports_its_stage_and_a_short_one_says_nothing(monkeypatch)
     assert not lines
 
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(progress, "LOG_SECONDS", 0.01)
+    monkeypatch.setattr(progress, "LOG_INTERVAL_SECONDS", 0.01)
     with progress.show_progress() as report:
         report("Loading")
         assert eventually(lambda: any("Loading (" in line for line in lines))

@@ -100,11 +100,7 @@ class ResponsesResponder(BlockResponder):
         if not self._builtin(block):
             yield self._item_event("added", self._item(block, "", "in_progress"))
         if block.kind != "call":
-            yield {
-                "type": "response.content_part.added",
-                **self._position(block),
-                "part": content_part(block, ""),
-            }
+            yield {"type": "response.content_part.added", **self._position(block), "part": content_part(block, "")}
 
     def _block_content(self, block: Block, content: str) -> Iterator[Json]:
         self._content.write(content)
@@ -132,11 +128,7 @@ class ResponsesResponder(BlockResponder):
             yield self._content_event(block, "done", {"input": item["input"]})
         else:
             yield self._content_event(block, "done", {"text": content})
-            yield {
-                "type": "response.content_part.done",
-                **self._position(block),
-                "part": content_part(block, content),
-            }
+            yield {"type": "response.content_part.done", **self._position(block), "part": content_part(block, content)}
 
     def _answer_end(self, last: Delta) -> Iterator[Json]:
         response = self._final_response(last)
