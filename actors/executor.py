@@ -22,13 +22,16 @@ from chairlift.engine.messages import (
     DropGrammar,
     Failed,
     GrammarLoaded,
+    ImageLoaded,
     LoadAdapter,
     LoadGrammar,
+    LoadImage,
     Step,
 )
 from chairlift.engine.runner.constraint import Constraint
 from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.runner.startup import choose_device, start_runner
+from chairlift.engine.runner.tower_inputs import TileInputs
 from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.kernels.devices import usable_cores
 from chairlift.kernels.paging import BLOCK_SIZE
@@ -39,10 +42,11 @@ FAKE_CACHE_TOKENS = 1 << 20  # The default size of the KV cache that `--device n
 
 
 class BackgroundPools(NamedTuple):
-    """Thread pools that compile grammars and read adapters while steps run. They outlive a scheduler restart."""
+    """Thread pools that compile grammars, read adapters and decode images beside steps. They outlive a restart."""
 
     grammars: ThreadPoolExecutor
     adapters: ThreadPoolExecutor  # With one thread, a read left over from a restart ends before a new read starts.
+    images: ThreadPoolExecutor  # With one thread, only one image is in memory at its full size.
 
 
 def start(config: ActorConfig, log: Log) -> Actor:
@@ -61,7 +65,9 @@ def start(config: ActorConfig, log: Log) -> Actor:
     torch.set_num_threads(1)  # On a GPU, torch's thread pool was needed only to load the weights.
     cores = max(settings.threads or 1, usable_cores() // settings.tensor_parallel_size)
     runner.kernels.limit_threads(thread_limit(config.busy_engines, cores))
-    pools = BackgroundPools(grammars=ThreadPoolExecutor(max_workers=2), adapters=ThreadPoolExecutor(max_workers=1))
+    pools = BackgroundPools(
+        grammars=ThreadPoolExecutor(2), adapters=ThreadPoolExecutor(1), images=ThreadPoolExecutor(1)
+    )
     return Actor(lambda mailbox: ExecutorActor(mailbox, config, runner, capacity, pools), runner.kernels.progress)
 
 
@@ -101,6 +107,18 @@ class ExecutorActor:
                 assert self._runner.lora
                 reading = self._loop.run_in_executor(self._pools.adapters, self._runner.lora.hold, slot, folder)
                 reading.add_done_callback(functools.partial(self._adapter_loaded, folder))
+            case LoadImage(slot, image):
+                assert self._runner.tower
+                decoding = self._loop.run_in_executor(self._pools.images, self._runner.tower.decode, image)
+                decoding.add_done_callback(functools.partial(self._image_decoded, slot))
+
+    def _image_decoded(self, slot: int, decoding: asyncio.Future[list[TileInputs]]) -> None:
+        assert self._runner.tower
+        if error := decoding.exception():
+            print_failure("An image could not be decoded", error, f": {error}")
+        elif not self._mailbox.closed:  # After a scheduler restart, the slot may belong to another image.
+            self._runner.tower.images[slot] = decoding.result()
+        self._mailbox.send("scheduler", ImageLoaded(slot, succeeded=error is None))
 
     def _adapter_loaded(self, folder: str, reading: asyncio.Future[None]) -> None:
         if error := reading.exception():

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
-from chairlift.engine.encoded import OutputRules, PackedRequest, SharedOptions, Tile
+from chairlift.engine.encoded import OutputRules, PackedRequest, PromptImage, SharedOptions, Tile
 from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, TopLogprobs
 
 Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest tokens in its place.
@@ -113,6 +113,37 @@ class AdapterLoaded(Message):
     succeeded: bool
 
 
+class LoadImage(Message):
+    """Decode and resize an image, outside any step. Its pixels replace those that the slot held."""
+
+    slot: int
+    image: PromptImage
+
+
+class ImageLoaded(Message):
+    slot: int
+    succeeded: bool
+
+
+class TowerPiece(Struct, array_like=True, gc=False):
+    """One stage of the vision tower (see `model/tower.py`), on the patches of a range of a tile's image tokens."""
+
+    slot: int  # The slot of the decoded image.
+    tile: int  # The tile's index in the image.
+    stage: int
+    first: int
+    count: int
+    pages: list[int]  # For the last stage only: the tile's pages of the embedding cache.
+
+
+class ChunkTile(Struct, array_like=True, gc=False):
+    """A tile that has tokens in a row's prefill chunk, and the pages of the embedding cache that hold the tile."""
+
+    row: int
+    tile: Tile
+    pages: list[int]
+
+
 class SlottedAdapter(Struct, array_like=True, gc=False):
     """A LoRA adapter, and the slot that it has been read into."""
 
@@ -165,6 +196,8 @@ class Step(Message):
     min_acceptance: list[float] = []  # For each draft position, the acceptance chance at which verifying breaks even.
     draft_work: DraftWork | None = None
     min_batch_gain: float = 0.0  # The extra tokens that drafts must yield to repay each wait that they cause the GPU.
+    tower_pieces: list[TowerPiece] = []  # These run first, so the chunks can use their results.
+    chunk_tiles: list[ChunkTile] = []
 
 
 class StepResult(Message):
@@ -172,7 +205,7 @@ class StepResult(Message):
 
     number: int
     tokens: list[list[int]]  # The sampled tokens of each decode, and then of each chunk.
-    seconds: float  # The device's time in this step, apart from `draft_passes`.
+    seconds: float  # The device's time in this step, apart from `draft_passes` and `tower_seconds`.
     idle_seconds: float  # The device's idle time between the previous step and this step.
     ended: float  # When the executor saw the step end, in Unix time.
     logprobs: dict[int, list[Logprob]] = {}
@@ -185,6 +218,7 @@ class StepResult(Message):
     wrong_guesses: int = 0
     failures: dict[int, Failure] = {}  # Why a row is broken, if the executor knows. The keys are request numbers.
     pooled: dict[int, bytes] = {}  # The embedding or the score of each prompt that is complete.
+    tower_seconds: float = 0.0  # The device's time in the vision tower.
 
     @property
     def drafted(self) -> int:
@@ -294,6 +328,16 @@ class CacheGroup(Struct, frozen=True):
         return capacity.max_num_batched_tokens // capacity.block_size if self.window else 0
 
 
+class TowerCapacity(Struct, frozen=True):
+    """What the scheduler needs to know about the vision tower."""
+
+    pages: int  # The size of the embedding cache. A page holds as many image tokens as a block of the KV cache.
+    patches_per_token: int
+    stage_weights: list[int]  # For each stage, the number of weights that a patch is multiplied by.
+    attention_width: int  # The heads times their size.
+    whole_images: bool  # A prefill chunk may not end inside a tile.
+
+
 class Capacity(Message):
     """What the executor has room for. It goes to the scheduler, and from there to the frontend."""
 
@@ -308,6 +352,7 @@ class Capacity(Message):
     kernels: str = ""  # A description of the chosen kernels, for the console.
     draft_cache: Literal["paged", "recurrent"] | None = None  # What the draft model keeps, if there is one.
     bidirectional: bool = False  # An encoder takes each prompt whole, in one step, and caches nothing.
+    tower: TowerCapacity | None = None
 
     @property
     def blocks_by_group(self) -> list[int]:
@@ -350,6 +395,8 @@ AnyMessage = (
     | DropGrammar
     | LoadAdapter
     | AdapterLoaded
+    | LoadImage
+    | ImageLoaded
     | Step
     | StepResult
     | Running

@@ -88,6 +88,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         Text | None,
         "vLLM's flag. It only checks that the checkpoint is quantized, since the checkpoint names its format.",
     ] = None
+    language_model_only: Annotated[bool, "Leave out the model's vision tower, and refuse images."] = False
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8"],
         "fp8 halves the KV cache on a GPU, and costs some accuracy.",

@@ -74,7 +74,6 @@ IGNORED_SWITCHES = [
     "enable_server_load_tracking",
     "enforce_eager",
     "fully_sharded_loras",
-    "language_model_only",
     "log_error_stack",
     "skip_mm_profiling",
     "trust_remote_code",

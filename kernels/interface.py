@@ -103,6 +103,7 @@ class Heads:
     # [queries] float32: attention sinks. `==` ignores them, so that layers of one shape share `plan_attention`.
     sinks: Tensor | None = field(default=None, compare=False, repr=False)
     sees_whole_images: bool = False  # An image's tokens also attend to the later tokens of the same image.
+    keeps_kv_unquantized: bool = False  # The layer's cache is never 8-bit, whatever the kernel set's other caches are.
 
     @property
     def score_scale(self) -> float:
@@ -194,6 +195,9 @@ class Batch:
     # [tokens]: the position of the last token of each token's image. For a text token, it is the token's own position.
     # A run never ends inside an image. None if no layer has `Heads.sees_whole_images`.
     image_ends: Tensor | None = None
+    # [tokens]: each image token's row in `image_embeddings`, and -1 for a text token. None if no step can have images.
+    image_rows: Tensor | None = None
+    image_embeddings: Sequence[Tensor] = ()  # [rows, hidden size]: the vision tower's cached outputs.
 
     def last_visible(self, heads: Heads) -> Tensor:
         """[tokens]: the position of the last key that each token's query attends to. It never decreases in a run."""
@@ -254,7 +258,10 @@ class Kernels(Protocol):
         """out[t] = table[the batch's t-th token]"""
 
     def gather(self, x: Rows, index: Tensor, out: Rows) -> None:
-        """out[i] = x[index[i]]"""
+        """out[i] = x[index[i]]. Where the index is negative, out[i] is left as it is."""
+
+    def scatter(self, x: Rows, index: Tensor, out: Tensor) -> None:
+        """out[index[i]] = the leading columns of x[i]"""
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
         """out = linear(x)"""
@@ -305,11 +312,17 @@ class Kernels(Protocol):
         Each query attends to its own sequence in the cache, up to the position that `Batch.last_visible` gives.
         """
 
-    def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm) -> None:
-        """x = norm(x + update)"""
+    def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
+        """The first half of `rotate_and_attend`. It leaves the rotated queries in `qkv`."""
 
-    def gelu(self, x: Rows) -> None:
-        """x = gelu(x), in the exact form with erf."""
+    def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
+        """The second half of `rotate_and_attend`. It reads only the queries' columns of `qkv`."""
+
+    def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm, keeps_sum: bool = False) -> None:
+        """x = norm(x + update). With `keeps_sum`, for a pre-norm model: x = x + update, and then update = norm(x)."""
+
+    def gelu(self, x: Rows, approximate: bool = False) -> None:
+        """x = gelu(x), in the exact form with erf, or in the approximate form with tanh."""
 
     def attend_bidirectional(self, qkv: Rows, heads: Heads, runs: Rows, out: Rows) -> None:
         """Each query attends to its whole run, with no cache. `runs` holds int32 pairs: first token, token count."""

@@ -23,7 +23,7 @@ from chairlift.engine.weights.checkpoint import (
     weight_files,
 )
 from chairlift.engine.weights.gguf.files import part_names
-from chairlift.engine.weights.safetensors_check import check_safetensors
+from chairlift.engine.weights.safetensors_check import check_safetensors, without_absent_tower
 from chairlift.engine.weights.tokenizer_files import TOKENIZER
 
 SMALL_FILES = ("*.json", "*.jinja", "*/config.json", "additional_chat_templates/*.jinja")
@@ -50,6 +50,7 @@ def keep_model(
             checkpoint = with_own_tokenizer_file(checkpoint)
         else:
             check_safetensors(checkpoint)
+            checkpoint = without_absent_tower(checkpoint)
     return kept, checkpoint
 
 
@@ -74,7 +75,7 @@ def encode_requests_alike(one: Checkpoint, other: Checkpoint) -> bool:
     def encoding_inputs(checkpoint: Checkpoint) -> list[object]:
         files = [read_tokenizer_json(checkpoint.tokenizer_path), find_sources(checkpoint)]
         tokens = [checkpoint.config.vocab_size, checkpoint.eos_token_ids, checkpoint.special_tokens]
-        return [*files, *tokens, checkpoint.default_options, checkpoint.pooling]
+        return [*files, *tokens, checkpoint.default_options, checkpoint.pooling, checkpoint.preprocessing]
 
     try:
         return encoding_inputs(one) == encoding_inputs(other)

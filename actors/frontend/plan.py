@@ -36,6 +36,7 @@ FRONTEND_SETTINGS = (
     "override_generation_config",
     "max_model_len",
     "quantization",
+    "language_model_only",
 )
 
 

@@ -81,10 +81,12 @@ class Decoder:
     final_norm: Norm
 
     def embed(self, batch: Batch, token_buffers: Allocator) -> Rows:
-        """Look up the batch's tokens. `ModelConfig.embedding_scale` is applied later, by `forward`."""
+        """Look up the batch's text and image tokens. `ModelConfig.embedding_scale` is applied later, by `forward`."""
         buffer = token_buffers("embeddings", self.embedding.inputs, self.kernels.dtype)
         embeddings = Rows(buffer[: len(batch.rows)], batch.token_count)
         self.kernels.embed(self.embedding, batch, embeddings)
+        if batch.image_rows is not None:
+            self.kernels.gather(Rows(batch.image_embeddings[0], batch.token_count), batch.image_rows, embeddings)
         return embeddings
 
     def forward(

@@ -50,6 +50,10 @@ class FlatBatch:
     def token_rows(self) -> Integers:
         return self._inputs.host.rows[: self.tokens]
 
+    @property
+    def token_positions(self) -> Integers:
+        return self._inputs.host.positions[: self.tokens]
+
     def batch(self, tokens: int, has_prompts: bool) -> Batch:
         """The device's view of the inputs, for passes of up to this many tokens."""
         inputs = self._inputs.on_device

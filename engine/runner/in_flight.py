@@ -51,14 +51,17 @@ class InFlightStep(NamedTuple):
     previous_end: Mark
     start: Mark
     end: Mark
+    tower_end: Mark | None = None  # Set if the step began with work of the vision tower.
 
     def wait_for_end(self) -> StepResult:
         """Wait for the device to finish the step. The result has the step's timings, and no tokens yet."""
         self.end.synchronize()
+        tower_seconds = self.start.elapsed_time(self.tower_end) / 1e3 if self.tower_end else 0.0
         return StepResult(
             number=self.step.number,
             tokens=[],
-            seconds=self.start.elapsed_time(self.end) / 1e3,
+            seconds=self.start.elapsed_time(self.end) / 1e3 - tower_seconds,
+            tower_seconds=tower_seconds,
             idle_seconds=self.previous_end.elapsed_time(self.start) / 1e3,
             ended=time.time(),
         )

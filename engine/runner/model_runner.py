@@ -2,6 +2,7 @@
 
 The runner is made of three parts. The backbone is the decoder or the encoder, with its inputs. The head turns the
 backbone's output into tokens, embeddings or scores. The drafter adds guessed tokens, for speculative decoding.
+A model that takes images also has a vision tower, which runs before the backbone.
 """
 
 from array import array
@@ -20,6 +21,7 @@ from chairlift.engine.runner.grammars import Grammars
 from chairlift.engine.runner.in_flight import InFlightStep, RequestState
 from chairlift.engine.runner.input_batch import PreparedInputs
 from chairlift.engine.runner.speculation.drafter import Drafter, Drafts
+from chairlift.engine.runner.tower_runner import TowerRunner
 from chairlift.kernels.interface import Kernels
 
 
@@ -58,10 +60,13 @@ class Head(Protocol):
 class ModelRunner:
     """`launch` returns as soon as a GPU has been given the step, and `collect` gives the result later."""
 
-    def __init__(self, backbone: Backbone, head: Head, drafter: Drafter, grammars: Grammars) -> None:
+    def __init__(
+        self, backbone: Backbone, head: Head, drafter: Drafter, grammars: Grammars, tower: TowerRunner | None = None
+    ) -> None:
         self.kernels = backbone.kernels
         self.lora = backbone.lora
         self.grammars = grammars
+        self.tower = tower
         self._backbone = backbone
         self._head = head
         self._drafter = drafter
@@ -85,6 +90,10 @@ class ModelRunner:
         inputs, drafts = self._prepare(step)
 
         start = self._device.mark()  # Marked after `_prepare`, so that the wait for the inputs counts as idle time.
+        tower_end = None
+        if self.tower and step.tower_pieces:
+            self.tower.run(step.tower_pieces)
+            tower_end = self._device.mark()
         host_work = self._head.work_during_forward(inputs, drafts, self._states, self._wait_for_all_steps)
         model_output = self._backbone.forward(inputs, host_work)
 
@@ -94,7 +103,7 @@ class ModelRunner:
         host_output = self._device.read_back(output)
         end = self._device.mark()
         states = [self._states[row] for row in step.decodes + [row for row, _ in step.chunks]]
-        self._in_flight.append(InFlightStep(step, states, inputs, host_output, self._last_end, start, end))
+        self._in_flight.append(InFlightStep(step, states, inputs, host_output, self._last_end, start, end, tower_end))
         self._last_end = end
 
     def collect(self, wait: bool = False) -> list[StepResult]:

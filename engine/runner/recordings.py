@@ -46,7 +46,8 @@ class Recordings:
     def replay(self, rows: int, host_work: Callable[[], None] | None = None) -> Tensor:
         """`host_work` is called while the device runs the recording."""
         bucket = self._buckets[bisect.bisect_left(self._buckets, rows)]
-        self._replays[bucket](host_work)
+        if rows:  # A step may have work for the vision tower alone.
+            self._replays[bucket](host_work)
         return self._outputs[bucket]
 
 

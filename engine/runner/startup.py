@@ -26,10 +26,11 @@ from chairlift.engine.runner.recordings import RecordedSampler
 from chairlift.engine.runner.speculation.draft_model import DraftModel, allocate_draft_caches, read_draft_checkpoint
 from chairlift.engine.runner.speculation.drafter import Drafter, NoDrafter
 from chairlift.engine.runner.speculation.speculator import Speculator
+from chairlift.engine.runner.tower_runner import TowerRunner
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.adapter_weights import AdapterWeights
 from chairlift.engine.weights.checkpoint import Checkpoint
-from chairlift.engine.weights.loader import load_encoder, load_model
+from chairlift.engine.weights.loader import load_encoder, load_model, load_tower
 from chairlift.engine.weights.memory_check import check_memory
 from chairlift.engine.weights.pooling_config import Pooling
 from chairlift.engine.weights.tensor_parallel import Ranks
@@ -79,7 +80,8 @@ def start_runner(
             runner = ModelRunner(backbone, PoolingHead(pooling), NoDrafter(), grammars)
             runner.record(caches=[])
         else:
-            lora = make_lora_slots(checkpoint, settings, kernels, ranks, max_num_batched_tokens)
+            capacity.max_num_batched_tokens = max(max_num_batched_tokens, min_step_tokens(checkpoint, max_num_seqs))
+            lora = make_lora_slots(checkpoint, settings, kernels, ranks, capacity.max_num_batched_tokens)
             model = load_model(
                 checkpoint, kernels, dtype=dtype, quantize=settings.quantize, ranks=ranks, report=report, lora=lora
             )
@@ -89,8 +91,14 @@ def start_runner(
                 draft_model = load_draft_model(draft_checkpoint, kernels, dtype, vocab_size, report)
                 is_recurrent = any(group.is_recurrent for group in draft_model.groups)
                 capacity.draft_cache = "recurrent" if is_recurrent else "paged"
+            tower = None
+            if checkpoint.preprocessing:
+                weights = load_tower(checkpoint, kernels, dtype=dtype, quantize=settings.quantize, report=report)
+                report(PREPARING_KERNELS)
+                tower = TowerRunner(weights, checkpoint.preprocessing, kernels, capacity.max_num_batched_tokens)
+                capacity.tower = tower.capacity
             report(PREPARING_KERNELS)
-            runner = decoder_runner(model, capacity, vocab_size, grammars, draft_model, ranks, pooling)
+            runner = decoder_runner(model, capacity, vocab_size, grammars, draft_model, ranks, pooling, tower)
             capacity = fit_caches(model, draft_model, runner, capacity, settings.kv_cache_tokens, ranks)
             draft_caches = allocate_draft_caches(draft_model, capacity.blocks, max_num_seqs) if draft_model else []
             runner.record(model.allocate_caches(capacity.blocks_by_group), draft_caches)
@@ -107,6 +115,7 @@ def decoder_runner(
     draft_model: Model | None = None,
     ranks: Ranks | None = None,
     pooling: Pooling | None = None,
+    tower: TowerRunner | None = None,
 ) -> ModelRunner:
     """Give a decoder its head and its drafter. The caller must then call the runner's `record`."""
     batch = InputBatch(model.kernels.device, capacity, vocab_size, model.span_tokens)
@@ -118,8 +127,16 @@ def decoder_runner(
         recorded_draft_model = DraftModel(draft_model, batch, capacity, vocab_size) if draft_model else None
         drafter = Speculator(batch, capacity, recorded_draft_model, is_sharded=ranks is not None)
     sampler = RecordedSampler(model, batch.batch(capacity.max_num_batched_tokens, True), capacity, vocab_size)
-    backbone = DecoderBackbone(drafter.instrument(model), batch, sampler.compute_logits, capacity, generates=True)
-    return ModelRunner(backbone, SamplingHead(sampler, batch, ranks), drafter, grammars)
+    model = drafter.instrument(model)
+    backbone = DecoderBackbone(model, batch, sampler.compute_logits, capacity, generates=True, tower=tower)
+    return ModelRunner(backbone, SamplingHead(sampler, batch, ranks), drafter, grammars, tower)
+
+
+def min_step_tokens(checkpoint: Checkpoint, max_num_seqs: int) -> int:
+    """If an image's tokens attend to each other, a step must have room for a whole image beside the decodes."""
+    if not (checkpoint.tower and checkpoint.preprocessing and checkpoint.tower.whole_images):
+        return 1
+    return max_num_seqs + checkpoint.preprocessing.max_tile_patches // checkpoint.tower.patches_per_token
 
 
 def encoder_capacity(capacity: Capacity, settings: Settings) -> Capacity:

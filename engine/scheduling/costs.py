@@ -23,6 +23,12 @@ class Work(NamedTuple):
     rows: int = 0  # Rows of logits: one for each sequence, and one for each draft token.
     context: int = 0  # Cached positions that are read, summed over sequences.
     pairs: int = 0  # The query-key pairs that attention computes for prompt tokens and draft tokens.
+    tower_products: int = 0  # The multiply-adds in the vision tower's matrix products.
+    tower_attention: int = 0  # The multiply-adds in the vision tower's attention.
+
+    @property
+    def tower_size(self) -> int:
+        return self.tower_products + self.tower_attention
 
     def with_chunk(self, start: int, count: int) -> "Work":
         """Add `count` prompt tokens of one sequence, from position `start`."""
@@ -31,6 +37,8 @@ class Work(NamedTuple):
             rows=self.rows + 1,
             context=self.context + start + count,
             pairs=self.pairs + count * start + count * (count + 1) // 2,
+            tower_products=self.tower_products,
+            tower_attention=self.tower_attention,
         )
 
     def with_drafts(self, count: int) -> "Work":
@@ -44,8 +52,14 @@ class Work(NamedTuple):
 
     def terms(self) -> tuple[int, ...]:
         """The variables of the linear model."""
-        tokens, rows, context, pairs = self
-        return 1, tokens, *[max(0, tokens - point) for point in TOKEN_BREAKPOINTS], rows, context, pairs
+        tokens, *others = self
+        runs_decoder = 1 if tokens or not self.tower_size else 0
+        return runs_decoder, tokens, *[max(0, tokens - point) for point in TOKEN_BREAKPOINTS], *others
+
+    def split(self) -> tuple["Work", "Work"]:
+        """The decoder's part and the vision tower's part, which the executor times separately."""
+        tower = Work(tower_products=self.tower_products, tower_attention=self.tower_attention)
+        return Work(self.tokens, self.rows, self.context, self.pairs), tower
 
 
 class Costs(NamedTuple):
@@ -61,6 +75,8 @@ class Costs(NamedTuple):
     row: float = 0.0
     context: float = 0.0
     pair: float = 0.0
+    tower_product: float = 0.0
+    tower_attention: float = 0.0
 
     def seconds(self, work: Work) -> float:
         total: float = sum(map(float.__mul__, self, work.terms()))
@@ -99,17 +115,30 @@ class CostModel:
     def __init__(self) -> None:
         self.costs = Costs(step=0.005, token=0.001)  # A guess, until a step has been measured.
         self.largest_step_tokens = 0  # The token count of the largest step so far.
-        # Steps are grouped by their token count's power of two, and by whether they had prompt or draft tokens.
-        self._steps: defaultdict[tuple[int, bool], deque[tuple[Work, float]]] = defaultdict(
+        self.largest_tower_size = 0  # The largest `Work.tower_size` so far.
+        # Steps are grouped by their sizes' powers of two, and by whether they had prompt or draft tokens.
+        self._steps: defaultdict[tuple[int, bool, int], deque[tuple[Work, float]]] = defaultdict(
             lambda: deque(maxlen=self.STEPS_PER_SIZE)
         )
         self._error_seconds = 0.0
 
-    def observe(self, work: Work, seconds: float) -> None:
-        similar = self._steps[work.tokens.bit_length(), work.pairs > 0]
+    def observe(self, work: Work, seconds: float, tower_seconds: float = 0.0) -> None:
+        """`seconds` is the decoder's time. Either the decoder or the vision tower may have had no work."""
+        decoder_work, tower_work = work.split()
+        if decoder_work.tokens:
+            self._observe_part(decoder_work, seconds)
+        if tower_work.tower_size:
+            self._observe_part(tower_work, tower_seconds)
+
+    def _observe_part(self, work: Work, seconds: float) -> None:
+        similar = self._steps[work.tokens.bit_length(), work.pairs > 0, work.tower_size.bit_length()]
         similar.append((work, seconds))
         self.largest_step_tokens = max(self.largest_step_tokens, work.tokens)
+        self.largest_tower_size = max(self.largest_tower_size, work.tower_size)
         self._error_seconds += abs(seconds - self.costs.seconds(work))
         if len(similar) <= 2 or self._error_seconds >= self.REFIT_SECONDS:
-            self.costs = Costs.fit(step for steps in self._steps.values() for step in steps)
+            fitted = Costs.fit(step for steps in self._steps.values() for step in steps)
+            if not self.largest_step_tokens:  # Only the tower has run, so keep the guess for the decoder.
+                fitted = fitted._replace(step=self.costs.step, token=self.costs.token)
+            self.costs = fitted
             self._error_seconds = 0.0

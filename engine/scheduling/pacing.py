@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Callable
 
 from chairlift.engine.scheduling.costs import CostModel, Work
 
@@ -12,6 +13,7 @@ MIN_CHUNK = 8  # A prompt advances by at least this many tokens in a step, whate
 # The cost model is not trusted far past the sizes it has measured. So a step that has decodes is limited to twice the
 # tokens of the largest step so far, or to MIN_TRUSTED_TOKENS if that is more.
 MIN_TRUSTED_TOKENS = 32
+MIN_TRUSTED_TOWER_SIZE = 10**9  # The same lower limit for the vision tower's multiply-adds in a step.
 
 # The next step is planned shortly before the running step should end, by the longer of LEAD_SECONDS and LEAD_SHARE.
 LEAD_SECONDS = 0.01
@@ -49,6 +51,22 @@ class Pacer:
         )
         is_first_chunk = planned == decodes
         return max(fitting, min(limit, MIN_CHUNK)) if is_first_chunk else fitting
+
+    def piece_size(self, decodes: Work, planned: Work, with_piece: Callable[[int], Work], wanted: int) -> int:
+        """For how many of the wanted image tokens a stage of the vision tower fits in the step.
+
+        `with_piece(count)` is `planned` plus the piece. A step without decodes keeps to the target too: short steps
+        cost the tower almost nothing, and let a new request join sooner.
+        """
+        allowed_seconds = self.allowed_seconds(decodes)
+        trusted_size = max(MIN_TRUSTED_TOWER_SIZE, 2 * self.model.largest_tower_size)
+
+        def is_too_large(count: int) -> bool:
+            work = with_piece(count)
+            return work.tower_size > trusted_size or self.seconds(work) > allowed_seconds
+
+        fitting = bisect.bisect(range(1, wanted + 1), False, key=is_too_large) if is_too_large(wanted) else wanted
+        return max(fitting, min(wanted, MIN_CHUNK)) if planned == decodes else fitting
 
     def allows_batch(self, rows: int, context: int) -> bool:
         """Whether `rows` sequences, with `context` tokens in all, can decode within --target-gap-ms. One always may."""

@@ -13,6 +13,7 @@ from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.messages import Capacity, Generated, Step, StepResult
 from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.scheduling.draft_budget import DraftScheduler
+from chairlift.engine.scheduling.images import ImageScheduler
 from chairlift.engine.scheduling.kv_cache.paged_cache import CachedPrefix, PagedCache
 from chairlift.engine.scheduling.outputs import append_tokens
 from chairlift.engine.scheduling.pacing import Pacer
@@ -46,6 +47,7 @@ class Scheduler:
         target_seconds = settings.target_gap_ms / 1e3 if settings.target_gap_ms else None
         self._pacer = Pacer(capacity.max_num_batched_tokens, target_seconds, run_ahead)
         self._drafts = DraftScheduler(capacity, self.cache, self._pacer)
+        self.images = ImageScheduler(capacity, self._pacer, settings.prefix_cache) if capacity.tower else None
         rows = capacity.max_num_seqs
         self.grammars = GrammarLoads(make_policy(settings.policy, rows), max_loaded=rows)
         self.adapter_slots = AdapterSlots(settings.max_loras)
@@ -90,7 +92,8 @@ class Scheduler:
         length = request.longest_tokens
         if not self._live and not self.in_flight:
             self._first_step_at = now + self._pacer.burst_wait(length)
-        prompt_seconds = self._pacer.seconds(Work().with_chunk(0, length))
+        tower_work = self.images.encoding_work(request) if self.images else Work()
+        prompt_seconds = self._pacer.seconds(tower_work.with_chunk(0, length))
         # With API keys, only the operator ranks tenants. A request's priority then orders only its own key's requests.
         tenant_priority = self._key_priorities.get(request.key, 0) if request.key else request.priority
         for choice, output in request.outputs.items():
@@ -138,6 +141,11 @@ class Scheduler:
         self.waiting.release_arrivals(self._running)
         self._log("grammar_loaded", request=request)
 
+    def image_loaded(self, slot: int, succeeded: bool) -> list[int]:
+        """If the image could not be decoded, returns the request numbers of the sequences that the caller must end."""
+        assert self.images
+        return [sequence.request for sequence in self.images.finish_loading(slot, succeeded, self._prefilling)]
+
     def waiting_for(self, adapter_path: str) -> list[int]:
         """The request numbers of the sequences that wait for this adapter. Call it only for an unloaded adapter."""
         waiting = [each for each in self._live.values() if each.status in QUEUED]
@@ -150,9 +158,9 @@ class Scheduler:
         self.cache.free_unneeded()
         self._schedule_decodes(plan)
         self._schedule_prefills(plan, now)
-        if not plan.sequences:
+        if plan.is_empty:
             return None
-        if self._capacity.can_draft and not plan.step.chunks:
+        if self._capacity.can_draft and plan.step.decodes and not (plan.step.chunks or plan.step.tower_pieces):
             self._drafts.schedule(plan)
         plan.step.blocks += self.cache.allocate_slots(plan.sequences[: len(plan.step.decodes)])
         plan.occupancy = self.occupancy
@@ -178,7 +186,7 @@ class Scheduler:
         for request, reason in generated.finished.items():
             self._drafts.observe_answer(self._live[request])
             self.finish(request, reason)
-        self._pacer.model.observe(plan.work, result.seconds)
+        self._pacer.model.observe(plan.work, result.seconds, result.tower_seconds)
         if self.in_flight:
             self._begin(self.in_flight[0], now)
         self._log("step", **plan.log_fields(result, sum(map(len, generated.tokens))))
@@ -216,6 +224,8 @@ class Scheduler:
             sequence = admitted or started.popleft()
             wanted = self.cache.longest_chunk(sequence)
             if self._add_chunk(plan, decodes, sequence, wanted) < wanted:
+                if self.images and self.images.is_decoding_for(sequence):
+                    continue  # Other prompts go on while the executor decodes this sequence's image.
                 next_waiting = self._next_waiting(now) if plan.blocked_by == "step_size" else None
                 if next_waiting and self.cache.shares_next_block(sequence, next_waiting):
                     plan.blocked_by = "prefix"
@@ -230,7 +240,10 @@ class Scheduler:
         spare_samples = self._capacity.max_samples - plan.samples
         if sequence.prompt_logprobs or not spare_samples:
             wanted = min(wanted, spare_samples)
-        count = self._pacer.chunk_size(decodes, plan.work, sequence.computed, wanted)
+        if self.images and sequence.source.images:
+            count = self.images.plan_chunk(plan, decodes, sequence, wanted)
+        else:
+            count = self._pacer.chunk_size(decodes, plan.work, sequence.computed, wanted)
         if self._capacity.bidirectional and count < len(sequence.tokens):
             return 0
         if count:

@@ -15,6 +15,7 @@ from chairlift.engine.messages import (
     Failed,
     Generated,
     GrammarLoaded,
+    ImageLoaded,
     Running,
     StartDetokenizer,
     StepResult,
@@ -68,7 +69,8 @@ class SchedulerService:
         self._executors = executors
         self._replay_buffer = ReplayBuffer(sender.encode)
         self._aborted: list[int] = []
-        self._load_outcomes: defaultdict[str, list[bool]] = defaultdict(list)  # The executors' answers, by adapter.
+        # The executors' answers so far, by an adapter's path or by an image's slot.
+        self._load_outcomes: defaultdict[str | int, list[bool]] = defaultdict(list)
 
     def handle(self, message: AnyMessage, now: float) -> None:
         match message:
@@ -86,8 +88,14 @@ class SchedulerService:
                 if self.scheduler.finish(request, "error"):
                     self._send_generated(Generated(failed=[message]))
                 self.scheduler.grammars.finish_loading(request)
-            case AdapterLoaded():
-                self._note_adapter_loaded(message)
+            case AdapterLoaded(path, succeeded):
+                if (outcome := self._outcome_on_all_ranks(path, succeeded)) is not None:
+                    self.scheduler.adapter_slots.finish_loading(path, outcome)
+                    if not outcome:
+                        self._fail(self.scheduler.waiting_for(path), "The adapter could not be read.")
+            case ImageLoaded(slot, succeeded):
+                if (outcome := self._outcome_on_all_ranks(slot, succeeded)) is not None:
+                    self._fail(self.scheduler.image_loaded(slot, outcome), "An image could not be decoded.")
             case Delivered(serial):
                 self._replay_buffer.forget_through(serial)
             case StartDetokenizer():
@@ -108,7 +116,8 @@ class SchedulerService:
                 self._sender.send(executor, step)
         for message in self.scheduler.grammars.take_messages(now):
             self._sender.send(self._executors[0], message)  # Only the first rank samples.
-        for load in self.scheduler.adapter_slots.take_messages():
+        image_loads = self.scheduler.images.take_messages() if self.scheduler.images else []
+        for load in (*self.scheduler.adapter_slots.take_messages(), *image_loads):
             for executor in self._executors:
                 self._sender.send(executor, load)
 
@@ -122,19 +131,19 @@ class SchedulerService:
             self._sender.send("frontend", Failed(number, failure))
         self._mark_request(NO_REQUEST)
 
-    def _note_adapter_loaded(self, message: AdapterLoaded) -> None:
-        """With tensor parallelism, an adapter is ready once every rank has read its shard."""
-        self._load_outcomes[message.adapter_path].append(message.succeeded)
-        if len(self._load_outcomes[message.adapter_path]) < len(self._executors):
-            return
-        succeeded = all(self._load_outcomes.pop(message.adapter_path))
-        self.scheduler.adapter_slots.finish_loading(message.adapter_path, succeeded)
-        if not succeeded:
-            requests = self.scheduler.waiting_for(message.adapter_path)
-            for request in requests:
-                self.scheduler.finish(request, "error")
-            error = RequestError("The adapter could not be read. The server's console has the reason.", "internal")
-            self._send_generated(Generated(failed=[Failed(request, error.as_event(None)) for request in requests]))
+    def _outcome_on_all_ranks(self, loaded: str | int, succeeded: bool) -> bool | None:
+        """With tensor parallelism, every rank loads an adapter or an image. None until the last rank has answered."""
+        self._load_outcomes[loaded].append(succeeded)
+        if len(self._load_outcomes[loaded]) < len(self._executors):
+            return None
+        return all(self._load_outcomes.pop(loaded))
+
+    def _fail(self, requests: list[int], problem: str) -> None:
+        for request in requests:
+            self.scheduler.finish(request, "error")
+        if requests:
+            failure = RequestError(f"{problem} The server's console has the reason.", "internal").as_event(None)
+            self._send_generated(Generated(failed=[Failed(request, failure) for request in requests]))
 
     def _send_generated(self, generated: Generated) -> None:
         self._sender.send_encoded("detokenizer", self._replay_buffer.append(generated))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from chairlift.engine.messages import Step, StepResult
+from chairlift.engine.messages import Step, StepResult, TowerPiece
 from chairlift.engine.scheduling.costs import Work
 from chairlift.engine.scheduling.sequence import Sequence
 
@@ -25,16 +25,34 @@ class StepPlan:
     admitted_bytes: int = 0  # The size of the requests that the step admits.
     blocked_by: Obstacle = "nothing"
     occupancy: dict[str, int] = field(default_factory=dict)  # The state of the queue and the cache, for the log.
+    tower_requests: dict[int, None] = field(default_factory=dict)  # The sequences that the vision tower works for.
+
+    @property
+    def is_empty(self) -> bool:
+        """A step that only admits a sequence is not empty. That sequence waits for its image to be decoded."""
+        return not (self.sequences or self.step.tower_pieces or self.step.new_requests)
+
+    def add_piece(self, sequence: Sequence, piece: TowerPiece, work: Work) -> None:
+        """`work` is the step's work with the piece."""
+        self.step.tower_pieces.append(piece)
+        self.tower_requests[sequence.request] = None
+        self.work = work
 
     def log_fields(self, result: StepResult, generated: int) -> dict[str, Any]:
         """The log's `step` event."""
         decodes = len(self.step.decodes)
         chunks = zip(self.sequences[decodes:], self.step.chunks, result.tokens[decodes:], strict=True)
         draft_seconds = sum(each.seconds for each in result.draft_passes)
+        tower_fields = {
+            "tower_seconds": result.tower_seconds,
+            "tower_requests": list(self.tower_requests),
+            "tower_products": self.work.tower_products,
+            "tower_attention": self.work.tower_attention,
+        }
         return {
             "step": result.number,
             "ended": result.ended,
-            "seconds": result.seconds + draft_seconds,
+            "seconds": result.seconds + draft_seconds + result.tower_seconds,
             "draft_seconds": draft_seconds,
             "idle_seconds": result.idle_seconds,
             "decodes": decodes,
@@ -47,4 +65,5 @@ class StepPlan:
             "pairs": self.work.pairs,  # The query-key pairs of attention.
             "blocked_by": self.blocked_by,
             **self.occupancy,
+            **(tower_fields if self.tower_requests else {}),
         }

@@ -1,5 +1,6 @@
 """Reads what a model's folder or GGUF file says about the model, without touching the weights and without torch."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from chairlift.engine.errors import StartError
+from chairlift.engine.images.preprocessing import Preprocessing, read_preprocessing
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.families import read_config
-from chairlift.engine.model.families.fields import require
+from chairlift.engine.model.families.fields import Fields, require
+from chairlift.engine.model.specs.tower import TowerSpec
+from chairlift.engine.model.towers import read_tower
 from chairlift.engine.protocol import TaskName
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.adapters import ADAPTER_CONFIG, adapter_as_model_error
@@ -51,6 +55,13 @@ class Checkpoint(Struct, frozen=True):
     pooling: Pooling | None = None  # Set only for an embedder or a reranker.
     unapplied_defaults: list[str] = []  # The keys of generation_config.json that ask for unsupported sampling.
     tokenizer_file: str | None = None  # Where a server keeps the tokenizer.json that it has made from a GGUF file.
+    # The next two fields are both set if the model takes images, and both None otherwise.
+    tower: TowerSpec | None = None
+    preprocessing: Preprocessing | None = None
+    unused_tower_reason: str = ""  # Why a model that has a vision tower is served for text only, for the console.
+
+    def without_tower(self, reason: str = "") -> "Checkpoint":
+        return replace(self, tower=None, preprocessing=None, unused_tower_reason=reason)
 
     @property
     def task(self) -> TaskName:
@@ -86,7 +97,9 @@ def read_checkpoint(model: Path, max_model_len: int | None = None, chat_template
 
 
 def with_generation_flags(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    """Applies --generation-config and --override-generation-config to the model's own defaults."""
+    """Applies --language-model-only, --generation-config and --override-generation-config."""
+    if settings.language_model_only:
+        checkpoint = checkpoint.without_tower()
     if settings.generation_config == "vllm":
         checkpoint = replace(checkpoint, default_options={}, unapplied_defaults=[])
     fields: dict[Any, Any] = settings.override_generation_config
@@ -163,7 +176,7 @@ def read_folder(folder: Path) -> Checkpoint:
         default_options = read_default_options(defaults_json, config.vocab_size)
         eos_token_ids = configured_eos_token_ids(config_json, generation_json)
     special_tokens = read_special_tokens(folder)
-    return Checkpoint(
+    checkpoint = Checkpoint(
         folder=str(folder),
         config=config,
         max_model_len=pooling.max_length if pooling else config.context,
@@ -175,6 +188,27 @@ def read_folder(folder: Path) -> Checkpoint:
         pooling=pooling,
         unapplied_defaults=[] if pooling else find_unapplied_keys(defaults_json),
     )
+    return checkpoint if pooling else with_tower(checkpoint, config_json, lambda: read_processor_json(folder))
+
+
+def with_tower(checkpoint: Checkpoint, config_json: Fields, processor_json: Callable[[], Fields]) -> Checkpoint:
+    """A tower that is not supported is left out, since the model can still serve text."""
+    try:
+        tower = read_tower(config_json)
+        if tower is None:
+            return checkpoint
+        preprocessing = read_preprocessing(tower, config_json, processor_json())
+    except StartError as error:
+        return checkpoint.without_tower(str(error))
+    except (TypeError, ValueError, AttributeError, msgspec.ValidationError) as error:
+        return checkpoint.without_tower(f"The image processor's config is not supported: {error}")
+    return replace(checkpoint, tower=tower, preprocessing=preprocessing)
+
+
+def read_processor_json(folder: Path) -> Fields:
+    """transformers has kept an image processor's settings in each of these places."""
+    processor = read_json(folder / "processor_config.json")
+    return processor | processor.get("image_processor", {}) | read_json(folder / "preprocessor_config.json")
 
 
 def weight_files(folder: Path) -> list[str]:

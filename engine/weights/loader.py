@@ -17,10 +17,11 @@ from chairlift.engine.model.lora import LoraSlots
 from chairlift.engine.model.model import Model
 from chairlift.engine.model.specs.sublayer import SublayerSpec
 from chairlift.engine.model.tensor_parallel import split_config
+from chairlift.engine.model.tower import Tower, build_tower
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.memory_check import check_memory, rope_tables_size, weights_size
 from chairlift.engine.weights.pooling_config import Pooling
-from chairlift.engine.weights.readers import open_reader
+from chairlift.engine.weights.readers import open_reader, open_tower_reader
 from chairlift.engine.weights.source import CheckpointWeights, ResizedVocabulary
 from chairlift.engine.weights.tensor_parallel import Ranks, ShardedWeights, record_all_reduce
 from chairlift.kernels.interface import Kernels, Linear, Norm
@@ -79,6 +80,24 @@ def load_encoder(
     weights = CheckpointWeights(reader, report)
     builder = LayerBuilder(config, checkpoint.max_model_len, weights, kernels, dense_formats)
     return build_encoder(config.encoder, builder, scores=checkpoint.task == "rerank")
+
+
+def load_tower(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    *,
+    dtype: torch.dtype | None,
+    quantize: str | None,
+    report: Callable[[str], None],
+) -> Tower:
+    assert checkpoint.tower
+    dense_formats = DenseFormats.chosen_by(dtype, quantize)
+    reader = open_tower_reader(checkpoint)
+    needed = reader.loaded_bytes(dense_formats.layer_bytes)
+    check_memory("The vision tower, which --language-model-only leaves out, needs", needed, kernels)
+    weights = CheckpointWeights(reader, lambda stage: report(f"{stage} (vision tower)"))
+    builder = LayerBuilder(checkpoint.config, checkpoint.max_model_len, weights, kernels, dense_formats)
+    return build_tower(checkpoint.tower, builder)
 
 
 class Loader:

@@ -13,6 +13,7 @@ from msgspec import Raw, Struct
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.families import FAMILIES
 from chairlift.engine.model.families.family import NESTING, NOT_TEXT_MODEL
+from chairlift.engine.model.towers import TOWERS
 from chairlift.engine.weights.checkpoint import Checkpoint
 
 UNNEEDED_TENSOR = re.compile(
@@ -74,6 +75,16 @@ def check_safetensors(checkpoint: Checkpoint) -> None:
     known_name = re.compile(rf"({'|'.join(module_patterns)}|score)([._]|$)")
     if unused := next((name for name in shapes if not known_name.match(name)), None):
         raise StartError(f"The checkpoint has tensors that this architecture does not use, such as {unused}.")
+
+
+def without_absent_tower(checkpoint: Checkpoint) -> Checkpoint:
+    """Some text-only copies of a model keep the tower in config.json, and drop its tensors."""
+    if checkpoint.tower is None:
+        return checkpoint
+    keys = (key for file in checkpoint.weight_files for key in read_entries(Path(checkpoint.folder, file)))
+    if any(map(TOWERS[checkpoint.tower.family].own_name, keys)):
+        return checkpoint
+    return checkpoint.without_tower("The checkpoint has none of the tower's tensors.")
 
 
 def read_shapes(path: Path) -> dict[str, list[int]]:

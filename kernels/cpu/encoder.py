@@ -28,8 +28,10 @@ def add_layer_norm(
     weight: Floats,
     bias: Floats,
     epsilon: FloatBits,
+    out: Floats,
+    out_stride: Stride,
 ) -> None:
-    """x = LayerNorm(x + update). The width must be a multiple of `LANES`."""
+    """x = x + update, and then out = LayerNorm(x). `out` is `x` or `update`. The width is a multiple of `LANES`."""
     for index in range(begin, end):
         row = x + index * x_stride
         sums = splat(0)
@@ -43,7 +45,8 @@ def add_layer_norm(
             squares = fma(centred, centred, squares)
         scale = float32(1 / math.sqrt(lane_sum(squares) / width + float_of_bits(epsilon)))
         for k in range(0, width, LANES):
-            store(row + k, fma((load(row + k) - mean) * scale, load(weight + k), load(bias + k)))
+            normalised = fma((load(row + k) - mean) * scale, load(weight + k), load(bias + k))
+            store(out + (index * out_stride + k), normalised)
 
 
 def gelu(begin: int, end: int, part: int, scratch: Floats, x: Floats, x_stride: Stride, width: int) -> None:

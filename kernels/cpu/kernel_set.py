@@ -100,7 +100,7 @@ class CpuKernels:
         return [part.view(each.dtype).view(blocks, *each.shape) for part, each in zip(parts, layers, strict=True)]
 
     def kv_block(self, heads: Heads) -> CacheBlock:
-        return CacheBlock((self._kv.block_bytes(heads),), torch.int8)
+        return CacheBlock((self._kv_format(heads).block_bytes(heads),), torch.int8)
 
     def delta_rule_block(self, rule: DeltaRule) -> CacheBlock:
         return CacheBlock((gated_delta_rule.block_floats(rule),), torch.float32)
@@ -130,6 +130,10 @@ class CpuKernels:
     def gather(self, x: Rows, index: Tensor, out: Rows) -> None:
         grid = Grid(out.live, ROWS_IN_A_TASK)
         self.recorder.add(rowwise.gather, grid, x=x.data, width=out.data.shape[1], index=index, out=out.data)
+
+    def scatter(self, x: Rows, index: Tensor, out: Tensor) -> None:
+        grid = Grid(x.live, ROWS_IN_A_TASK)
+        self.recorder.add(rowwise.scatter, grid, x=x.data, width=out.shape[1], index=index, out=out)
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
         matmul.record_project(self.recorder, self._instructions, self._layouts[linear.format], x, linear, out)
@@ -195,13 +199,13 @@ class CpuKernels:
     def plan_attention(self, heads: Heads, batch: Batch) -> Tensor:
         return record_plan(self.recorder, heads, batch)
 
-    def rotate_and_attend(
-        self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, plan: Tensor, cache: Tensor, out: Rows
-    ) -> None:
-        rope.record_rotate_and_store(self.recorder, self._kv, qkv, heads, rotation, batch, cache)
+    def rotate_and_store(self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, cache: Tensor) -> None:
+        rope.record_rotate_and_store(self.recorder, self._kv_format(heads), qkv, heads, rotation, batch, cache)
+
+    def attend(self, qkv: Rows, heads: Heads, batch: Batch, plan: Tensor, cache: Tensor, out: Rows) -> None:
         record_attend(
             self.recorder,
-            self._kv,
+            self._kv_format(heads),
             qkv=qkv,
             heads=heads,
             tables=AttentionTables.of(plan),
@@ -210,7 +214,13 @@ class CpuKernels:
             out=out,
         )
 
-    def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm) -> None:
+    def rotate_and_attend(
+        self, qkv: Rows, heads: Heads, rotation: Rotation, batch: Batch, plan: Tensor, cache: Tensor, out: Rows
+    ) -> None:
+        self.rotate_and_store(qkv, heads, rotation, batch, cache)
+        self.attend(qkv, heads, batch, plan, cache, out)
+
+    def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm, keeps_sum: bool = False) -> None:
         self.recorder.add(
             encoder.add_layer_norm,
             Grid(x.live, ROWS_IN_A_TASK),
@@ -220,10 +230,12 @@ class CpuKernels:
             weight=norm.weight,
             bias=norm.bias,
             epsilon=norm.epsilon,
+            out=update.data if keeps_sum else x.data,
         )
 
-    def gelu(self, x: Rows) -> None:
-        self.recorder.add(encoder.gelu, Grid(x.live, ROWS_IN_A_TASK), x=x.data, width=x.data.shape[1])
+    def gelu(self, x: Rows, approximate: bool = False) -> None:
+        kernel = rowwise.approximate_gelu if approximate else encoder.gelu
+        self.recorder.add(kernel, Grid(x.live, ROWS_IN_A_TASK), x=x.data, width=x.data.shape[1])
 
     def attend_bidirectional(self, qkv: Rows, heads: Heads, runs: Rows, out: Rows) -> None:
         record_attend_bidirectional(self.recorder, self._encoder_kv, qkv=qkv, heads=heads, runs=runs, out=out)
@@ -234,3 +246,6 @@ class CpuKernels:
 
     def sample(self, logits: Rows, batch: Batch, out: Tensor) -> None:
         sampling.record_sample(self.recorder, logits, batch, out)
+
+    def _kv_format(self, heads: Heads) -> KvFormat:
+        return self._encoder_kv if heads.keeps_kv_unquantized else self._kv

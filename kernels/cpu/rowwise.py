@@ -1,4 +1,4 @@
-"""Operations that take each row by itself: RMSNorm, gating by an activation, soft-capping and gathering.
+"""Operations that take each row by itself: RMSNorm, activations, soft-capping, gathering and scattering.
 
 Every kernel takes `begin`, `end`, `part` and `scratch` (see `program.Grid`). The ones here use only the row range.
 """
@@ -121,6 +121,12 @@ def modulate(
             store(x + (row * x_stride + k), values * gate)
 
 
+def approximate_gelu(begin: int, end: int, part: int, scratch: Floats, x: Floats, x_stride: Stride, width: int) -> None:
+    for row in range(begin, end):
+        for k in range(row * x_stride, row * x_stride + width, LANES):
+            store(x + k, activate(load(x + k), GELU))
+
+
 def cap(
     begin: int, end: int, part: int, scratch: Floats, x: Floats, x_stride: Stride, width: int, limit: FloatBits
 ) -> None:
@@ -145,5 +151,23 @@ def gather(
     out_stride: Stride,
 ) -> None:
     for row in range(begin, end):
+        if index[row] >= 0:
+            for k in range(0, width, LANES):
+                store(out + (row * out_stride + k), load(x + (index[row] * x_stride + k)))
+
+
+def scatter(
+    begin: int,
+    end: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: Stride,
+    width: int,
+    index: Ints,
+    out: Floats,
+    out_stride: Stride,
+) -> None:
+    for row in range(begin, end):
         for k in range(0, width, LANES):
-            store(out + (row * out_stride + k), load(x + (index[row] * x_stride + k)))
+            store(out + (index[row] * out_stride + k), load(x + (row * x_stride + k)))

@@ -35,14 +35,43 @@ def embed(table: Linear, batch: Batch, out: Rows) -> None:
 
 
 @jit
-def _gather(x: tl.tensor, index: tl.tensor, live: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr) -> None:
-    row = tl.program_id(0)
+def _copy_rows(
+    x: tl.tensor,
+    index: tl.tensor,
+    live: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    SCATTERS: tl.constexpr,
+) -> None:
+    """`index` gives the rows of `out` if SCATTERS, and otherwise the rows of `x`. A negative index copies nothing."""
+    row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
+        indexed = tl.load(index + row).to(tl.int64)
         column = own_columns()
-        values = tl.load(x + tl.load(index + row) * WIDTH + column, column < WIDTH)
-        tl.store(out + row * WIDTH + column, values, column < WIDTH)
+        is_copied = (column < WIDTH) & (indexed >= 0)
+        values = tl.load(x + (row if SCATTERS else indexed) * X_STRIDE + column, is_copied)
+        tl.store(out + (indexed if SCATTERS else row) * OUT_STRIDE + column, values, is_copied)
+
+
+def copy_rows(x: Tensor, index: Tensor, live: Tensor, out: Tensor, scatters: bool) -> None:
+    width = out.shape[1]
+    _copy_rows[len(x if scatters else out), cdiv(width, COLUMNS.value)](
+        x=x,
+        index=index,
+        live=live,
+        out=out,
+        WIDTH=width,
+        X_STRIDE=x.stride(0),
+        OUT_STRIDE=out.stride(0),
+        SCATTERS=scatters,
+    )
 
 
 def gather(x: Rows, index: Tensor, out: Rows) -> None:
-    rows, width = out.data.shape
-    _gather[rows, cdiv(width, COLUMNS.value)](x=x.data, index=index, live=out.live, out=out.data, WIDTH=width)
+    copy_rows(x.data, index, out.live, out.data, scatters=False)
+
+
+def scatter(x: Rows, index: Tensor, out: Tensor) -> None:
+    copy_rows(x.data, index, x.live, out, scatters=True)

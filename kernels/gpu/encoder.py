@@ -8,10 +8,11 @@ import math
 import triton.language as tl
 from torch import Tensor
 
+from chairlift.kernels import interface
 from chairlift.kernels.gpu.attention.online_softmax import TO_BASE_2, empty_softmax
 from chairlift.kernels.gpu.compiler import MAX_REGISTERS, cdiv, jit, next_power_of_2
 from chairlift.kernels.gpu.indexing import find_tile
-from chairlift.kernels.gpu.rowwise import COLUMNS, own_columns
+from chairlift.kernels.gpu.rowwise import COLUMNS, activate, own_columns
 from chairlift.kernels.gpu.tiles import SMALLEST_DOT
 from chairlift.kernels.interface import Heads, LayerNorm, Rows
 
@@ -29,6 +30,7 @@ def _add_layer_norm(
     live: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
+    KEEPS_SUM: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     if row < tl.load(live):
@@ -38,12 +40,15 @@ def _add_layer_norm(
         total = tl.load(x + offsets, inside, 0.0).to(tl.float32) + tl.load(update + offsets, inside, 0.0)
         centred = tl.where(inside, total - tl.sum(total) / WIDTH, 0.0)
         scale = tl.rsqrt(tl.sum(centred * centred) / WIDTH + epsilon)
-        tl.store(
-            x + offsets, centred * scale * tl.load(weight + column, inside) + tl.load(bias + column, inside), inside
-        )
+        normalised = centred * scale * tl.load(weight + column, inside) + tl.load(bias + column, inside)
+        if KEEPS_SUM:
+            tl.store(x + offsets, total, inside)
+            tl.store(update + offsets, normalised, inside)
+        else:
+            tl.store(x + offsets, normalised, inside)
 
 
-def add_layer_norm(x: Rows, update: Rows, norm: LayerNorm) -> None:
+def add_layer_norm(x: Rows, update: Rows, norm: LayerNorm, keeps_sum: bool) -> None:
     rows, width = x.data.shape
     _add_layer_norm[rows,](
         x=x.data,
@@ -54,21 +59,23 @@ def add_layer_norm(x: Rows, update: Rows, norm: LayerNorm) -> None:
         live=x.live,
         WIDTH=width,
         PADDED_WIDTH=next_power_of_2(width),
+        KEEPS_SUM=keeps_sum,
     )
 
 
 @jit
-def _gelu(x: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
+def _gelu(x: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, APPROXIMATE: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         column = own_columns()
         values = tl.load(x + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
-        tl.store(x + row * WIDTH + column, 0.5 * values * (1 + tl.erf(values * SQRT_HALF)), column < WIDTH)
+        result = activate(values, interface.GELU) if APPROXIMATE else 0.5 * values * (1 + tl.erf(values * SQRT_HALF))
+        tl.store(x + row * WIDTH + column, result, column < WIDTH)
 
 
-def gelu(x: Rows) -> None:
+def gelu(x: Rows, approximate: bool) -> None:
     rows, width = x.data.shape
-    _gelu[rows, cdiv(width, COLUMNS.value)](x=x.data, live=x.live, WIDTH=width)
+    _gelu[rows, cdiv(width, COLUMNS.value)](x=x.data, live=x.live, WIDTH=width, APPROXIMATE=approximate)
 
 
 @jit

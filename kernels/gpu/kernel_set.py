@@ -112,7 +112,8 @@ class GpuKernels:
         return [self.device.zeros((blocks, *layer.shape), layer.dtype) for layer in layers]
 
     def kv_block(self, heads: Heads) -> CacheBlock:
-        return CacheBlock(kv_cache.block_shape(heads, self._cache_dtype), self._cache_dtype)
+        dtype = self.dtype if heads.keeps_kv_unquantized else self._cache_dtype
+        return CacheBlock(kv_cache.block_shape(heads, dtype), dtype)
 
     def delta_rule_block(self, rule: DeltaRule) -> CacheBlock:
         return CacheBlock((block_floats(rule),), torch.float32)
@@ -152,6 +153,9 @@ class GpuKernels:
 
     def gather(self, x: Rows, index: Tensor, out: Rows) -> None:
         embedding.gather(x, index, out)
+
+    def scatter(self, x: Rows, index: Tensor, out: Tensor) -> None:
+        embedding.scatter(x, index, out)
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
         x = Rows(matmul.in_weight_order(x.data, linear), x.live)  # Act-order weights have permuted inputs.
@@ -218,11 +222,11 @@ class GpuKernels:
             launches = self.attention_launches(heads, batch)
             decode.attend_decodes(launches, AttentionPlan.of(plan, launches), qkv, cache, out, rotation)
 
-    def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm) -> None:
-        encoder.add_layer_norm(x, update, norm)
+    def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm, keeps_sum: bool = False) -> None:
+        encoder.add_layer_norm(x, update, norm, keeps_sum)
 
-    def gelu(self, x: Rows) -> None:
-        encoder.gelu(x)
+    def gelu(self, x: Rows, approximate: bool = False) -> None:
+        encoder.gelu(x, approximate)
 
     def attend_bidirectional(self, qkv: Rows, heads: Heads, runs: Rows, out: Rows) -> None:
         encoder.attend_bidirectional(qkv, heads, runs, out)

@@ -42,6 +42,8 @@ def random_prompt(length, seed=0, vocabulary=256):
 
 
 class LocalEngine:
+    seconds_per_multiply_add = 1e-12  # The pretended cost of the vision tower, which sets the size of its pieces.
+
     def __init__(self, folder, **settings):
         defaults = {"device": "cpu", "max_num_seqs": 32, "kv_cache_tokens": 8192, "target_gap_ms": 1e9}
         settings = Settings.checked(model=folder, **defaults | settings)
@@ -52,27 +54,30 @@ class LocalEngine:
         self.events = []
         self.scheduler = Scheduler(capacity, settings, lambda event, **_: self.events.append(event))
         self.drafted = 0
+        self.decoded_images = 0
+        self.tower_pieces = []
         self.answers = defaultdict(Answer)
         self.failures = {}
         self._results = []
         self._requests = 0
         self._clock = 0.0
 
-    def add(self, prompt, grammar=None, adapter="", token_filter=None, **options):
+    def add(self, prompt, grammar=None, adapter="", token_filter=None, images=(), **options):
         self._requests += 1
         options = Options(**{"max_tokens": 8, "temperature": 0, "logprobs": True} | options)
         end_tokens = [END] if grammar else []
         rules = OutputRules([*options.stop_token_ids, *end_tokens], grammar, token_filter=token_filter)
-        packed = PackedRequest.pack(Encoded(self._requests, 0, prompt, options, rules))
+        packed = PackedRequest.pack(Encoded(self._requests, 0, prompt, options, rules, images=list(images)))
         self.scheduler.add(structs.replace(packed, adapter_path=str(adapter), adapter_hash=str(adapter)), self._clock)
         return self._requests
 
     def step(self):
         """Send what can be sent, then take in one result. False if there was nothing to do."""
         self._load_grammars()
-        while (step := self.scheduler.schedule(self._tick())) or self._load_adapters():
+        while (step := self.scheduler.schedule(self._tick())) or self._load_adapters() or self._load_images():
             if step:
                 self.runner.launch(step)
+                self.tower_pieces += step.tower_pieces
         self._load_grammars()
         if not self.scheduler.in_flight:
             return False
@@ -81,6 +86,7 @@ class LocalEngine:
         self.drafted += self._results[0].drafted
         result = msgpack.decode(msgpack.encode(self._results.pop(0)), type=StepResult)
         result.seconds = 0.01  # All steps cost the same, so drafts always pay.
+        result.tower_seconds = self.seconds_per_multiply_add * self.scheduler.in_flight[0].work.tower_size
         self._add_to_answers(self.scheduler.commit(result, self._tick()))
         return True
 
@@ -132,6 +138,15 @@ class LocalEngine:
         for message in messages:
             self.runner.lora.hold(message.slot, message.adapter_path)
             slots.finish_loading(message.adapter_path, succeeded=True)
+        return bool(messages)
+
+    def _load_images(self):
+        """Returns whether there were any."""
+        messages = self.scheduler.images.take_messages() if self.scheduler.images else []
+        for message in messages:
+            self.runner.tower.images[message.slot] = self.runner.tower.decode(message.image)
+            self.scheduler.image_loaded(message.slot, succeeded=True)
+            self.decoded_images += 1
         return bool(messages)
 
     def _tick(self):

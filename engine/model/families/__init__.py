@@ -44,6 +44,13 @@ FAMILIES = {
     "Bert": bert.FAMILY,
     "XLMRoberta": bert.XLM_ROBERTA_FAMILY,
 }
+# Architectures that only put a vision tower before another family's text model. Each has transformers' defaults for the
+# text model's type and for `tie_word_embeddings`.
+WRAPPERS = {
+    "Mistral3ForConditionalGeneration": ("mistral", True),
+    "Idefics3ForConditionalGeneration": ("llama", False),
+    "SmolVLMForConditionalGeneration": ("llama", False),
+}
 GENERATION_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration")
 POOLING_SUFFIXES = ("Model", "ForSequenceClassification")
 POOLING_FAMILIES = ("Bert", "XLMRoberta", "Qwen3")  # The families that can be embedders and rerankers.
@@ -63,7 +70,7 @@ class CommonFields(Struct):
 
 def read_config(config_json: Fields) -> ModelConfig:
     with explain_config_errors():
-        config_json = unwrap_mistral3(config_json)
+        config_json = unwrap_text_model(config_json)
         name = find_family(config_json)
         family = FAMILIES[name]
         fields = text_model_fields(config_json, family)
@@ -83,12 +90,14 @@ def read_config(config_json: Fields) -> ModelConfig:
         return msgspec.convert(msgspec.to_builtins(description), ModelConfig)
 
 
-def unwrap_mistral3(config_json: Fields) -> Fields:
-    """Mistral3 is only a vision tower around a text model, so the text model's `model_type` decides the family."""
-    if config_json.get("architectures") != ["Mistral3ForConditionalGeneration"]:
+def unwrap_text_model(config_json: Fields) -> Fields:
+    """For an architecture in `WRAPPERS`, the text model's `model_type` decides the family."""
+    architecture = (config_json.get("architectures") or [None])[0]
+    if architecture not in WRAPPERS:
         return config_json
-    text_type = config_json["text_config"].get("model_type", "mistral")
-    return {"tie_word_embeddings": True} | config_json | {"architectures": [text_type]}
+    default_text_type, ties_embeddings = WRAPPERS[architecture]
+    text_type = config_json["text_config"].get("model_type", default_text_type)
+    return {"tie_word_embeddings": ties_embeddings} | config_json | {"architectures": [text_type]}
 
 
 def find_family(config_json: Fields) -> str:

@@ -8,24 +8,23 @@ from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families.fields import Fields, read_activation
 
 # The prefix that a multimodal checkpoint adds to its text model's tensor names. Some exports repeat the prefix.
-NESTING = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
-# Modules that are not loaded: multi-token prediction heads, and the encoders of images and sound.
+NESTING = re.compile(r"^(model\.)?(language_model\.|text_model\.)+(model\.)?")
+# Modules that are no part of the decoder: multi-token prediction heads, and the encoders of images and sound.
 NOT_TEXT_MODEL = re.compile(
-    r"(model\.)?(mtp|visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
+    r"(model\.)?(mtp|visual|vision_tower|vision_model|vision_embedder|embed_vision|multi_modal_projector|connector"
+    r"|audio_tower|embed_audio)\."
 )
 INDEX_IN_NAME = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
-    defaults: Fields  # The defaults that the transformers library uses for fields that config.json leaves out.
-    describe_model: Callable[[Fields], Fields] = read_activation  # From config.json to extra `ModelConfig` fields.
-    describe_layer: Callable[[Fields, int], Layer]
+class TensorNaming:
+    """How a Hugging Face checkpoint stores a decoder's or a vision tower's tensors."""
+
     # Maps the tensor names that `layers/` asks for to the names in a Hugging Face checkpoint. A `*` stands for the
     # index of a layer or an expert. An entry covers the tensor of that name, or its `.weight` and its `.bias`.
     tensor_names: dict[str, str]
     prefix: str = "model."  # The start of every stored name but the LM head's.
-    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # The types that config.json may list.
     transposed_experts: bool = False  # Unquantized experts may be stored as [experts, inputs, outputs].
 
     def stored_name(self, name: str) -> str:
@@ -39,3 +38,11 @@ class Family:
         for index in INDEX_IN_NAME.findall(name):
             stored = stored.replace("*", index, 1)
         return stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family(TensorNaming):
+    defaults: Fields  # The defaults that the transformers library uses for fields that config.json leaves out.
+    describe_model: Callable[[Fields], Fields] = read_activation  # From config.json to extra `ModelConfig` fields.
+    describe_layer: Callable[[Fields, int], Layer]
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")  # The types that config.json may list.

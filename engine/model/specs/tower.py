@@ -14,7 +14,7 @@ COLOURS = 3
 MAX_TOWER_LAYERS = 256
 
 # "norm" and "linear" have weights. "merge" lays the rows of one image token's patches end to end, as one row.
-ConnectorStep = Literal["norm", "merge", "linear", "gelu"]
+ConnectorStep = Literal["norm", "merge", "linear"]
 
 
 class TowerSpec(Struct, frozen=True, kw_only=True):

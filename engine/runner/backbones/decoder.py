@@ -10,17 +10,26 @@ from chairlift.engine.model.model import Model
 from chairlift.engine.runner.input_batch import InputBatch, PreparedInputs
 from chairlift.engine.runner.recordings import OutputHead, RecordedDecoder
 from chairlift.engine.runner.speculation.drafter import Drafts
+from chairlift.engine.runner.tower_runner import TowerRunner
+from chairlift.kernels.interface import Batch
 from chairlift.kernels.lora import NO_ADAPTER
 
 
 class DecoderBackbone:
     def __init__(
-        self, model: Model, input_batch: InputBatch, readout: OutputHead, capacity: Capacity, generates: bool
+        self,
+        model: Model,
+        input_batch: InputBatch,
+        readout: OutputHead,
+        capacity: Capacity,
+        generates: bool,
+        tower: TowerRunner | None = None,
     ) -> None:
         self.kernels = model.kernels
         self.lora = model.lora
         self._input_batch = input_batch
-        self._decoder = RecordedDecoder(model, input_batch.batch, readout, capacity, generates)
+        self._tower = tower
+        self._decoder = RecordedDecoder(model, self._device_inputs, readout, capacity, generates)
         self._adapter_slots = np.full(capacity.max_num_seqs, NO_ADAPTER, np.int32)  # One for each running sequence.
 
     def record(self, caches: list[Tensor], is_memory_trial: bool) -> None:
@@ -36,6 +45,8 @@ class DecoderBackbone:
 
     def prepare(self, step: Step, drafts: Drafts) -> PreparedInputs:
         inputs = self._input_batch.prepare(step, drafts.lengths)
+        if self._tower:
+            self._tower.send_image_rows(step.chunk_tiles, self._input_batch)
         if self.lora:
             self.lora.token_tiles.upload(self._adapter_slots[self._input_batch.token_rows])
             self.lora.sample_tiles.upload(self._adapter_slots[inputs.sample_rows])
@@ -46,3 +57,7 @@ class DecoderBackbone:
     def forward(self, inputs: PreparedInputs, host_work: Callable[[], None] | None) -> Tensor:
         """`host_work` is called while the device runs the forward pass."""
         return self._decoder.forward(inputs.tokens, inputs.has_chunks_or_drafts, host_work)
+
+    def _device_inputs(self, bucket: int, has_prompts: bool) -> Batch:
+        batch = self._input_batch.batch(bucket, has_prompts)
+        return self._tower.with_embeddings(batch) if self._tower else batch

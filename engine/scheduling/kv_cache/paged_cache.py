@@ -25,9 +25,9 @@ class CachedPrefix(NamedTuple):
 class PagedCache:
     """Keeps full attention's blocks. Sliding windows and recurrent states need only recent blocks: see `bounded`.
 
-    A full block is named by a SHA-256 hash of its tokens and of the hash of the block before it. The chain starts
-    from the model's digest and the request's `cache_scope` (its API key, salt and adapter). So a name means the same
-    in every process, and no client can forge one.
+    A full block is named by a SHA-256 hash of its tokens, of the images that start in it, and of the hash of the block
+    before it. The chain starts from the model's digest and the request's `cache_scope` (its API key, salt and adapter).
+    So a name means the same in every process, and no client can forge one.
     """
 
     def __init__(self, capacity: Capacity, prefix_caching: bool, model_digest: str) -> None:
@@ -162,5 +162,10 @@ class PagedCache:
             hashes.append(sha256(msgpack.encode((self._model_digest, *sequence.source.cache_scope))).digest())
         while len(hashes) <= blocks:
             end = len(hashes) * self.block_size
-            hashes.append(sha256(hashes[-1] + sequence.tokens[end - self.block_size : end].tobytes()).digest())
+            start = end - self.block_size
+            content = sequence.tokens[start:end].tobytes()
+            for image in sequence.source.images:
+                if start <= image.tiles[0].start < end:  # Every image has the same placeholder tokens.
+                    content += msgpack.encode((image.digest, image.tiles))
+            hashes.append(sha256(hashes[-1] + content).digest())
         return hashes[blocks]

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from chairlift.engine.model.towers import TOWERS
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.readers.awq_and_gptq import AwqReader, GptqReader
 from chairlift.engine.weights.readers.compressed_tensors import CompressedTensorsReader
@@ -25,7 +26,7 @@ SAFETENSORS_READERS: dict[str, type[SafetensorsReader]] = {
 class CheckpointReader(Protocol):
     """Reads whole tensors by our names. The caller checks their shapes, shards them and converts them."""
 
-    tensor_count: int  # How many stored tensors belong to the text model, scales included.
+    tensor_count: int  # How many stored tensors belong to the text model or the tower, scales included.
     unread: set[str]  # The stored names of the tensors that have not been read yet.
 
     def __contains__(self, name: str) -> bool: ...
@@ -51,3 +52,8 @@ def open_reader(checkpoint: Checkpoint) -> CheckpointReader:
 
         return GgufReader(checkpoint)
     return SAFETENSORS_READERS[checkpoint.reader.name](checkpoint)
+
+
+def open_tower_reader(checkpoint: Checkpoint) -> CheckpointReader:
+    assert checkpoint.tower
+    return SAFETENSORS_READERS[checkpoint.reader.name](checkpoint, TOWERS[checkpoint.tower.family])

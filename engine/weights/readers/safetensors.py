@@ -13,10 +13,11 @@ from torch import Tensor
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.families import FAMILIES
+from chairlift.engine.model.towers.family import TowerFamily
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.checkpoint_formats import Quantization
 from chairlift.engine.weights.readers.quantized import Tiling, find_order, words_for
-from chairlift.engine.weights.safetensors_check import TORCH_DTYPE_NAMES, text_model_name
+from chairlift.engine.weights.safetensors_check import TORCH_DTYPE_NAMES, UNNEEDED_TENSOR, text_model_name
 from chairlift.kernels.weight import Weight
 from chairlift.kernels.weight_format import WeightFormat
 
@@ -36,12 +37,14 @@ class SafetensorsReader:
     dropped every so often, and there is never a second whole copy of the model in memory.
     """
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._family = FAMILIES[checkpoint.config.family]
+    def __init__(self, checkpoint: Checkpoint, tower: TowerFamily | None = None) -> None:
+        """The reader sees only the text model's tensors, or with `tower` only the vision tower's."""
+        self._family = tower or FAMILIES[checkpoint.config.family]
+        self._own_name = tower.own_name if tower else text_model_name
         self.options = msgspec.convert(checkpoint.reader.options, Quantization)
         self._open = functools.cache(open_file)
         self._mapped_bytes = 0
-        self._locations: dict[str, tuple[Path, str]] = {}  # Maps a `text_model_name` to its file and its full key.
+        self._locations: dict[str, tuple[Path, str]] = {}  # Maps a stored name to its file and its full key.
         for file in checkpoint.weight_files:
             self._index_file(Path(checkpoint.folder, file))
         self.tensor_count = len(self._locations)
@@ -153,7 +156,7 @@ class SafetensorsReader:
 
     def _index_file(self, path: Path) -> None:
         for key in self._open(path).keys():  # noqa: SIM118
-            stored_name = text_model_name(key)
+            stored_name = None if UNNEEDED_TENSOR.fullmatch(key) else self._own_name(key)
             if stored_name in self._locations:
                 raise StartError(f"The checkpoint has the tensor {stored_name} twice.")
             if stored_name:

@@ -1,0 +1,22 @@
+"""Describes a family of vision towers: how to read its part of config.json, and what its tensors are named."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from chairlift.engine.model.families.family import NESTING, TensorNaming
+from chairlift.engine.model.families.fields import Fields
+from chairlift.engine.model.specs.tower import TowerSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerFamily(TensorNaming):
+    """`tensor_names` maps the names that `model/tower.py` asks for to stored names without a leading "model."."""
+
+    describe: Callable[[Fields], TowerSpec]  # Takes the whole of config.json.
+    modules: tuple[str, ...]  # Every stored name of the tower and its connector starts with one of these.
+    prefix: str = ""
+
+    def own_name(self, key: str) -> str | None:
+        """A stored tensor's name in the form that `tensor_names` has. None if the tensor is no part of the tower."""
+        name = NESTING.sub("", key).removeprefix("model.")
+        return name if name.startswith(self.modules) else None
