@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from chairlift import Accepted, AsyncClient, Delta, Options, RequestError, Usage, launch
-from chairlift.actors.client.inbox import MERGE_PAST, Inbox
+from chairlift.actors.client.inbox import DEFAULT_MAX_UNMERGED, Inbox
 from chairlift.engine.api.dialect import OPTION_NAMES
 from chairlift.engine.requests.answers import Answer, GivenOptions
 from tests.support.http import healthy_neighbour
@@ -129,7 +129,7 @@ async def test_deltas_merge_only_once_their_reader_is_far_behind():
     for token in range(100):
         inbox.put(Delta(0, "", [token]))
     inbox.put(Delta(0, "", [100], finish_reason="length", usage=Usage(1, 101)))
-    expected = [*([token] for token in range(MERGE_PAST)), list(range(MERGE_PAST, 100)), [100]]
+    expected = [*([token] for token in range(DEFAULT_MAX_UNMERGED)), list(range(DEFAULT_MAX_UNMERGED, 100)), [100]]
     assert [(await inbox.get()).token_ids for _ in expected] == expected
 
     for token in range(2):

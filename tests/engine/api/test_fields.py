@@ -9,7 +9,7 @@ from openai.resources import Completions, Embeddings
 from openai.resources.chat import Completions as ChatCompletions
 from openai.resources.responses import InputTokens, Responses
 
-from chairlift.engine.api.fields import MAX_NAMED_FIELDS, UNSUPPORTED, IgnoredFields
+from chairlift.engine.api.fields import MAX_LOGGED_FIELDS, UNSUPPORTED, IgnoredFields
 from chairlift.engine.api.routes import DIALECTS
 from chairlift.engine.api.tokenizing import read_detokenize, read_tokenize
 from chairlift.engine.errors import RequestError
@@ -93,7 +93,7 @@ def test_the_neutral_values_of_unsupported_fields_change_nothing():
 def test_only_so_many_ignored_fields_are_kept_and_named():
     many = dict.fromkeys(map(str, range(10_000)), 1)
     names = READERS["/v1/completions"]({"prompt": "Hi"} | many).ignored_fields
-    assert len(names) == MAX_NAMED_FIELDS
+    assert len(names) == MAX_LOGGED_FIELDS
     told = IgnoredFields()
     assert [told.to_name(each) for each in (["a"], ["a", "b\n"])] == [["a"], [r"b\n"]]
-    assert (len(told.to_name(names)), told.to_name(["c"])) == (MAX_NAMED_FIELDS - 2, [])
+    assert (len(told.to_name(names)), told.to_name(["c"])) == (MAX_LOGGED_FIELDS - 2, [])
