@@ -10,6 +10,7 @@ from chairlift.actors.runtime.process import Actor, ActorConfig, Log
 from chairlift.actors.runtime.transport import Mailbox
 from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.errors import as_request_error
+from chairlift.engine.images.sources import Download, refuse_download
 from chairlift.engine.messages import AnyMessage, Checked, Failed, GenerateTask, PackedTokens, Task, TokenizeTask
 from chairlift.engine.text.pooling_prompts import PoolingPromptEncoder
 from chairlift.engine.text.prompts import PromptEncoder
@@ -21,10 +22,23 @@ Reply = Checked | PackedTokens | Failed
 
 def start(config: ActorConfig, log: Log) -> Actor:
     checkpoint = config.checkpoint
-    encoder_type = PoolingPromptEncoder if checkpoint.pooling else PromptEncoder
-    encoder = encoder_type(checkpoint, load_tokenizer(checkpoint.tokenizer_path), config.settings)
+    settings = config.settings
+    tokenizer = load_tokenizer(checkpoint.tokenizer_path)
+    encoder: PromptEncoder
+    if checkpoint.pooling:
+        encoder = PoolingPromptEncoder(checkpoint, tokenizer, settings)
+    else:
+        encoder = PromptEncoder(checkpoint, tokenizer, settings, choose_download(settings.allowed_media_domains))
     threads = ThreadPoolExecutor(THREADS)
     return Actor(lambda mailbox: TokenizerActor(mailbox, encoder, threads, checkpoint.eos_token_ids, log))
+
+
+def choose_download(allowed_hosts: Sequence[str]) -> Download:
+    if not allowed_hosts:
+        return refuse_download
+    from chairlift.actors.runtime.image_downloads import ImageDownloader  # aiohttp is slow to import.
+
+    return ImageDownloader(allowed_hosts).download
 
 
 class TokenizerActor:
@@ -60,7 +74,8 @@ class TokenizerActor:
         encoded = self._encoder.encode(task)
         packed = PackedRequest.pack(encoded, encoded.opening_tokens or self._guess_system_prompt_length(encoded.prompt))
         options = encoded.options.scalars() if task.brief_accepted else encoded.options
-        return Checked(packed, as_msgpack(encoded.prompt), as_msgpack(options), encoded.finished_tokens)
+        token_ids = as_msgpack(encoded.prompt)
+        return Checked(packed, token_ids, as_msgpack(options), encoded.finished_tokens, encoded.replaced_images)
 
     def _guess_system_prompt_length(self, prompt: Sequence[int]) -> int:
         """Guess the system message's length in a prompt that the client rendered: up to the first end token."""

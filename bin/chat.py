@@ -3,24 +3,28 @@
 import contextlib
 import re
 import select
+import shlex
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from chairlift.actors.client.clients import Client
+from chairlift.actors.client.images import file_of
 from chairlift.bin.flags import MODEL_HELP, Connect, Flags, model_option, open_client, sampling_flags
 from chairlift.bin.terminal import print_stream, printable, say
 from chairlift.engine.errors import RequestError
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 COMMAND = re.compile(r"/[a-z?]+(?= |$)")
 HELP = """\
-/new    Start afresh.
-/bye    Leave. Ctrl-D does too.
-/help   Show this.
+/image FILE   Show the model this image with your next message.
+/new          Start afresh.
+/bye          Leave. Ctrl-D does too.
+/help         Show this.
 Ctrl-C stops an answer. Pasted lines are one message. To send a line that starts with /, put a space before it."""
 PASTE_SECONDS = 0.05  # A line that follows another within this time was pasted.
 
@@ -48,11 +52,17 @@ def chat(
             print(f"Talking to {printable(model or info.model)}. /help lists the commands, and Ctrl-D leaves.")
 
         history = initial_history
+        images: list[bytes] = []  # The files that go with the next message.
         for text in read_messages(interactive):
             if not COMMAND.match(text):
-                history = take_turn(client, history, text.strip(), options, interactive)
+                content = [*images, text.strip()] if images else text.strip()
+                history = take_turn(client, history, content, options, interactive)
+                images = []
+            elif text.startswith("/image "):
+                images += read_image(client, text.removeprefix("/image "), options, interactive)
             elif text in ("/new", "/clear"):
                 history = initial_history
+                images = []
             elif text in ("/bye", "/exit", "/quit"):
                 return
             else:
@@ -76,9 +86,28 @@ def read_typed_or_pasted() -> str:
     return "\n".join(lines)
 
 
-def take_turn(client: Client, history: list[Message], text: str, options: Flags, interactive: bool) -> list[Message]:
+def read_image(client: Client, name: str, options: Flags, interactive: bool) -> list[bytes]:
+    """A list with the image's file, if the model accepts it. Otherwise the user is told why, and the list is empty."""
+    path = Path(name.strip())
+    if not path.exists():  # A terminal quotes or escapes the name of a file that is dropped on it.
+        with contextlib.suppress(ValueError):
+            path = Path(" ".join(shlex.split(name)))
+    try:
+        file = file_of(path)
+        client.tokenize([{"role": "user", "content": [file]}], model=options.get("model") or "")
+    except RequestError as error:
+        if not interactive:
+            raise
+        say(str(error))
+        return []
+    return [file]
+
+
+def take_turn(
+    client: Client, history: list[Message], content: object, options: Flags, interactive: bool
+) -> list[Message]:
     """Prints the answer, and returns the longer history. A turn that is interrupted or too long is not added."""
-    messages = [*history, {"role": "user", "content": text}]
+    messages = [*history, {"role": "user", "content": content}]
     try:
         with contextlib.closing(client.stream(messages, **options)) as stream:
             return [*messages, {"role": "assistant", "content": print_stream(stream)}]

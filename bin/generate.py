@@ -1,6 +1,7 @@
 """`chairlift generate`"""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -16,6 +17,10 @@ def generate(
     context: typer.Context,
     prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it.", show_default=False)],
     chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(exists=True, dir_okay=False, help="An image file to show the model. It implies --chat."),
+    ] = None,
     connect: Connect = None,
     model: Model = None,
     json: Json = False,
@@ -24,7 +29,8 @@ def generate(
 ) -> None:
     """Stream the answer to one prompt."""
     text = read_standard_input() if prompt == "-" else prompt
-    request = [{"role": "user", "content": text}] if chat else text
+    content = [*image, text] if image else text
+    request = [{"role": "user", "content": content}] if chat or image else text
     options = sampling | model_option(connect, model)
     with open_client(connect, model, context.obj) as client:
         if json:

@@ -19,6 +19,7 @@ from chairlift.engine.weights.answer_digest import digest_of, model_digest
 from chairlift.engine.weights.checkpoint import Checkpoint, estimate_weight_bytes, with_generation_flags
 from chairlift.engine.weights.checkpoint_formats import ReaderConfig
 from chairlift.engine.weights.pooling_config import check_pooling_settings
+from chairlift.engine.weights.text_files import explain_invalid
 from chairlift.kernels import cgroups
 
 MIN_LORA_RANK = 16  # The kernels pad any smaller rank to this.
@@ -37,6 +38,7 @@ FRONTEND_SETTINGS = (
     "max_model_len",
     "quantization",
     "language_model_only",
+    "mm_processor_kwargs",
 )
 
 
@@ -165,7 +167,7 @@ async def make_plan(settings: Settings, files: KeptFolder, checkpoint: Checkpoin
     check_quantization(settings, checkpoint)
     split_config(checkpoint.config, settings.tensor_parallel_size)  # Raises if the model cannot be split so.
     await in_background(check_templates, checkpoint)
-    checkpoint = with_generation_flags(checkpoint, settings)
+    checkpoint = with_image_flags(with_generation_flags(checkpoint, settings), settings)
     plan = EnginePlan(
         settings=settings,
         files=files,
@@ -177,3 +179,15 @@ async def make_plan(settings: Settings, files: KeptFolder, checkpoint: Checkpoin
         return plan
     draft_files, draft = await in_background(keep_model, kept_files, settings.draft_model)
     return replace(plan, draft_files=draft_files, draft=draft)
+
+
+def with_image_flags(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    """Applies --limit-mm-per-prompt and --mm-processor-kwargs. As in vLLM, a limit of 0 leaves the tower out."""
+    if settings.max_images == 0:
+        return checkpoint.without_tower()
+    if checkpoint.preprocessing is None:
+        return checkpoint
+    with explain_invalid("--mm-processor-kwargs"):
+        return structs.replace(
+            checkpoint, preprocessing=checkpoint.preprocessing.configured(settings.mm_processor_kwargs)
+        )

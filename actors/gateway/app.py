@@ -146,7 +146,8 @@ class Gateway:
         return status_of(refusal), refusal
 
     async def _read_body(self, request: Request, context: RequestContext, translate: Callable[[Json], Body]) -> Body:
-        body = await self._body_reader.read(request, context.memory, translate)
+        takes_images = context.dialect.takes_images or request.scope["path"].endswith("/tokenize")
+        body = await self._body_reader.read(request, context.memory, translate, takes_images)
         for name in self._ignored_fields.to_name(body.ignored_fields):
             self._log("field_ignored", field=name, route=request.scope["path"])
         return body

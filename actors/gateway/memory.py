@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from chairlift.engine.api.dialect import ApiCall
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import Accepted
+from chairlift.engine.protocol import MAX_TEXT_REQUEST_BYTES, Accepted
 
 MAX_CALL_BYTES = 128 << 20
 MAX_TENANT_BYTES = 256 << 20
@@ -68,12 +68,18 @@ class CallMemory:
         self._budget = budget
         self._tenant = tenant
         self._min_reply_bytes = 0
+        self._body_bytes = 0
 
     def grow(self, size: int) -> None:
         """Raises `too_large` if the call would pass its own limit, and `overloaded` if there is no room now."""
         self._check_fits(size)
         self._budget.take(self._tenant, size)
         self.held += size
+
+    def add_body(self, size: int) -> None:
+        """Counts one more piece of the body."""
+        self._body_bytes += size
+        self.grow(BODY_COPIES * size)
 
     def add_prompt(self, call: ApiCall, accepted: Accepted) -> None:
         """Counts an accepted prompt. A reply that is sure to be too large is refused here, before it is generated."""
@@ -89,6 +95,8 @@ class CallMemory:
             self._check_fits(self._min_reply_bytes)
 
     def _check_fits(self, size: int) -> None:
-        if self.held + size > self._budget.per_call:
+        # Images may make a body larger than text can. That excess counts for the tenant, but not for the call's limit.
+        image_bytes = BODY_COPIES * max(0, self._body_bytes - MAX_TEXT_REQUEST_BYTES)
+        if self.held + size - image_bytes > self._budget.per_call:
             problem = f"The call and its reply need more than the limit of {self._budget.per_call >> 20} MiB."
             raise RequestError(f"{problem} Stream it, or ask for less at once.", "too_large")

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from chairlift.actors.gateway.memory import BODY_COPIES, CallMemory
+from chairlift.actors.gateway.memory import CallMemory
 from chairlift.engine.api.bodies import read_body, read_large_body
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError
-from chairlift.engine.protocol import MAX_MESSAGE_BYTES
+from chairlift.engine.protocol import MAX_MESSAGE_BYTES, MAX_TEXT_REQUEST_BYTES
 
 LARGE_BODY_BYTES = 32 << 10
 T = TypeVar("T")
@@ -22,13 +22,14 @@ class BodyReader:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)  # One at a time, since parsing takes many times a body's size in memory.
 
-    async def read(self, request: Request, memory: CallMemory, translate: Callable[[Json], T]) -> T:
+    async def read(self, request: Request, memory: CallMemory, translate: Callable[[Json], T], takes_images: bool) -> T:
         """`translate` may run on a thread. Its result should be compact, since it lives until the response ends."""
-        check_size(int(request.headers.get("content-length", 0)))
+        limit = MAX_MESSAGE_BYTES if takes_images else MAX_TEXT_REQUEST_BYTES
+        check_size(int(request.headers.get("content-length", 0)), limit)
         body = bytearray()
         async for part in request.stream():
-            check_size(len(body) + len(part))
-            memory.grow(BODY_COPIES * len(part))
+            check_size(len(body) + len(part), limit)
+            memory.add_body(len(part))
             body += part
         if len(body) < LARGE_BODY_BYTES:
             return translate(read_body(body))
@@ -36,9 +37,9 @@ class BodyReader:
         return await loop.run_in_executor(self._thread, lambda: translate(read_large_body(body, release_gil)))
 
 
-def check_size(size: int) -> None:
-    if size > MAX_MESSAGE_BYTES:
-        raise RequestError(f"The body is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB.", "too_large")
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise RequestError(f"The body is over the limit of {limit >> 20} MiB.", "too_large")
 
 
 def release_gil() -> None:

@@ -4,12 +4,16 @@ The parser holds the GIL, and its time and memory grow with the count of values 
 of a large body are counted first. The parser also releases the GIL between numbers, as token id lists can be long.
 """
 
+import codecs
 import json
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import MAX_TEXT_REQUEST_BYTES
 
 MAX_VALUES = 1_100_000  # Enough for the longest list of token ids that a detokenize request may have.
 MAX_STRINGS_AND_CONTAINERS = 200_000
@@ -18,10 +22,18 @@ DIGITS_BETWEEN_PAUSES = 2048
 
 
 def read_body(data: bytes | bytearray, **parser_hooks: Any) -> Json:
-    """Uses `json`, which accepts NaN and lone surrogates, so that a later check can name the field that has them."""
+    """Uses `json`, which accepts NaN and lone surrogates, so that a later check can name the field that has them.
+
+    A body that is large enough to be mostly images goes to msgspec instead, which parses the bytes in place. `json`
+    needs them as one string first, and a single emoji makes that string take four bytes for each character.
+    """
     try:
-        body = json.loads(data.decode("utf-8-sig", "surrogatepass"), **parser_hooks)
-    except (ValueError, RecursionError) as error:
+        if len(data) > MAX_TEXT_REQUEST_BYTES:
+            start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
+            body = msgspec.json.decode(memoryview(data)[start:])
+        else:
+            body = json.loads(data.decode("utf-8-sig", "surrogatepass"), **parser_hooks)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise RequestError(f"The body is not valid JSON: {error}") from None
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.")

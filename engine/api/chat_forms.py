@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 from chairlift.engine.api.fields import without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import UNREADABLE_PART_NOTE
 
 NO_HOSTED_TOOLS = "This server runs no tools itself."
+ContentPart = str | Json  # A text, or an image as `image_part` makes it.
 
 
 @dataclass
 class MessageBuilder:
     role: str
-    texts: list[str] = field(default_factory=list)
+    parts: list[ContentPart] = field(default_factory=list)
     reasoning_texts: list[str] = field(default_factory=list)
     calls: list[Json] = field(default_factory=list)
     tool_call_id: str | None = None  # In a tool's result: the id of the call that it answers.
@@ -33,23 +35,30 @@ class MessageBuilder:
         }
         return without_nulls(fields)
 
-    def _content(self) -> str | list[str] | None:
+    def _content(self) -> str | list[ContentPart] | None:
         """A single text becomes a string, so that it renders the same whether it was sent as a string or as a part."""
-        if len(self.texts) > 1:
-            return self.texts
-        if self.texts:
-            return self.texts[0]
-        return None if self.calls else ""
+        match self.parts:
+            case []:
+                return None if self.calls else ""
+            case [str(text)]:
+                return text
+        return self.parts
+
+
+def image_part(field: str, kind: str, url: object) -> Json:
+    """The engine checks the image, since only it knows the model. Its errors use the API's own `field` and `kind`."""
+    return {"type": kind, "image_url": url, "location": field}
 
 
 def refuse_or_replace_part(field: str, kind: str, in_result: bool) -> str:
-    """Handle a content part that is not text: raise an error or, in a tool's result, return a note to replace the part.
+    """Handle a part that no model can read: raise an error or, in a tool's result, return a note to replace the part.
 
     An agent sends each tool result again in every later request, so refusing a result would end the conversation.
     """
     if not in_result:
-        raise RequestError.invalid(field, f"only text is supported, but a content part has the type {kind[:64]}")
-    return f"[The result has a part of type {kind[:64]}, which this model cannot read.]"
+        problem = f"only text and images are supported, but a content part has the type {kind[:64]}"
+        raise RequestError.invalid(field, problem)
+    return UNREADABLE_PART_NOTE.format(kind[:64])
 
 
 def document_text(text: str, **details: str | None) -> str:

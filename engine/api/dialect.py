@@ -71,6 +71,7 @@ class Dialect:
     read_call: Callable[[Json], ApiCall]  # Raises RequestError.
     error_body: Callable[[RequestError], Json]
     generates: bool = True  # False for embedding and reranking, which take no sampling options.
+    takes_images: bool = False  # Such a route accepts a larger body.
 
 
 def status_of(error: RequestError) -> int:

@@ -4,16 +4,18 @@ import contextlib
 import functools
 import hashlib
 import sys
+import threading
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, structs
 from tokenizers import Tokenizer
 
-from chairlift.engine.encoded import Encoded, Tokenized
+from chairlift.engine.encoded import Encoded, PromptImage, Tokenized
 from chairlift.engine.errors import RequestError
+from chairlift.engine.images.sources import Download, refuse_download
 from chairlift.engine.lru_cache import LruCache
 from chairlift.engine.messages import GenerateTask, TokenizeTask
 from chairlift.engine.protocol import (
@@ -26,11 +28,17 @@ from chairlift.engine.protocol import (
     resumed_choices,
 )
 from chairlift.engine.settings import Settings
-from chairlift.engine.text.chat.messages import ChatMessage
+from chairlift.engine.text.chat.messages import (
+    ChatMessage,
+    ImagePart,
+    replace_images_with_marks,
+    replace_images_with_notes,
+)
 from chairlift.engine.text.chat.sections import find_boundaries, split_sections
 from chairlift.engine.text.chat.templates import ChatTemplates, RenderedChat
 from chairlift.engine.text.limits import MAX_ENCODED_CHARACTERS, MAX_VALUES, count_values, too_large
 from chairlift.engine.text.options import OptionReader, decode_field
+from chairlift.engine.text.prompt_images import EncodeText, ImagePlacer
 from chairlift.engine.text.rules import RuleMaker
 from chairlift.engine.text.token_filter import make_token_filter
 from chairlift.engine.text.vocabulary import Vocabulary
@@ -43,6 +51,7 @@ MAX_CHARACTERS_PER_TOKEN = 64  # Text longer than this times the context length 
 PIECE_CHARACTERS = 1 << 16
 MAX_TOKENS_PER_CUT = 64  # Cutting a text in two adds fewer than this many tokens to its count.
 SECTION_CACHE_BYTES = 32 << 20
+HUGE_TEXT_CHARACTERS = 1 << 20
 MAX_PROMPT_TOP_LOGPROBS = 20 << 18  # Prompt tokens times `top_logprobs`. This many make a message of 70 MB.
 USAGE_HINTS = {
     "generate": "It generates text. To embed or rerank, serve a checkpoint that has sentence-transformers files.",
@@ -55,6 +64,8 @@ TextOrIds = TypeVar("TextOrIds", str, list[int])
 class Prompt(NamedTuple):
     content: str | list[int]
     chat: RenderedChat | None = None  # Set if the text was rendered from messages.
+    image_parts: Sequence[ImagePart] = ()  # The text has a mark for each of these.
+    replaced_images: int = 0  # How many images became notes, because the model reads no images.
 
 
 def truncate(content: TextOrIds, length: int, options: Options) -> TextOrIds:
@@ -69,7 +80,9 @@ def check_characters(text: str) -> None:
 class PromptEncoder:
     """Several threads may use one encoder at once."""
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings, download: Download = refuse_download
+    ) -> None:
         self._checkpoint = checkpoint
         self._tokenizer = tokenizer
         self._vocabulary = Vocabulary(tokenizer)
@@ -78,6 +91,11 @@ class PromptEncoder:
         self._option_reader = OptionReader()
         self._section_boundaries = find_boundaries(tokenizer)
         self._section_cache: LruCache[array[int]] = LruCache(SECTION_CACHE_BYTES, size_of=sys.getsizeof)
+        self._image_placer = None
+        if preprocessing := checkpoint.preprocessing:
+            added_tokens = self._vocabulary.added_tokens
+            self._image_placer = ImagePlacer(preprocessing, added_tokens, settings.max_images, download)
+        self._huge_text_lock = threading.Lock()
         longest_resume = max(checkpoint.max_model_len, MAX_CHOICES)
         self._resume_type = Annotated[Resume, Meta(max_length=longest_resume)] | None
 
@@ -90,7 +108,11 @@ class PromptEncoder:
             is_too_long = self._length_exceeding_tokens(MAX_TOKENIZE_TOKENS, prompt.content, options) < length
         if is_too_long:
             raise too_large("prompt", f"at a length of {length:,} it is far too long")
-        ids = self._token_ids(prompt, options)
+        if prompt.image_parts:
+            encode = functools.partial(self._encode_text, add_special_tokens=False)
+            ids, _ = self._encode_with_images(prompt, options, task.key, encode, MAX_TOKENIZE_TOKENS)
+        else:
+            ids = self._token_ids(prompt, options)
         return Tokenized(task.request, Tokens(0, ids, [self._vocabulary[token] for token in ids]))
 
     def encode(self, task: GenerateTask) -> Encoded:
@@ -100,10 +122,17 @@ class PromptEncoder:
         self._check_options(options, task)
         prompt = self._read_prompt(task.prompt, options)
         opening_tokens = 0  # The tokens before the user's first message: the system messages and the tools.
-        if (chat := prompt.chat) and not (options.truncate_prompt_tokens or options.add_special_tokens):
-            prompt = prompt._replace(content=self._encode_chat(chat.text, options, task.key))
+        images: list[PromptImage] = []
+        encodes_whole_text = options.truncate_prompt_tokens or options.add_special_tokens
+        if (chat := prompt.chat) and (prompt.image_parts or not encodes_whole_text):
+            encode = functools.partial(self._encode_chat, options=options, key=task.key)
+            if prompt.image_parts:
+                ids, images = self._encode_with_images(prompt, options, task.key, encode, context)
+            else:
+                ids = encode(chat.text)
+            prompt = prompt._replace(content=ids)
             if chat.opening:  # The opening's last token is not counted, because it may merge with the text after it.
-                opening_tokens = len(self._encode_chat(chat.opening, options, task.key)) - 1
+                opening_tokens = len(encode(chat.opening)) - 1
         elif isinstance(prompt.content, str):
             prompt = prompt._replace(content=self._fit_to_context(prompt.content, options))
         ids = self._token_ids(prompt, options)
@@ -133,6 +162,8 @@ class PromptEncoder:
             key=task.key,
             finished_tokens=sum(min(max(count, 0), context) for count in finished_choice_lengths),
             opening_tokens=opening_tokens,
+            images=images,
+            replaced_images=prompt.replaced_images,
         )
 
     def _with_defaults(self, given: dict[str, Any]) -> Options:
@@ -182,8 +213,31 @@ class PromptEncoder:
         messages = decode_field("prompt", raw, str | list[int | ChatMessage])
         if any(isinstance(message, int) for message in messages):
             raise RequestError.invalid("prompt", "it mixes token ids and chat messages")
+        image_parts = replace_images_with_marks(messages) if self._image_placer else []
+        replaced_images = 0 if self._image_placer else replace_images_with_notes(messages)
         chat = self._templates.render(messages, options)
-        return Prompt(chat.text, chat)
+        return Prompt(chat.text, chat, image_parts, replaced_images)
+
+    def _encode_with_images(
+        self, prompt: Prompt, options: Options, key: str, encode: EncodeText, max_tokens: int
+    ) -> tuple[list[int], list[PromptImage]]:
+        assert self._image_placer
+        assert isinstance(prompt.content, str)
+        tower = self._checkpoint.tower
+        if options.add_special_tokens:
+            raise RequestError.invalid("add_special_tokens", "it does not go with images")
+        if options.prompt_logprobs and tower and tower.whole_images:
+            raise RequestError.invalid("prompt_logprobs", "this model cannot give them for a prompt with images")
+        check_characters(prompt.content)
+        files = self._image_placer.read_files(prompt.image_parts)
+        # The frontend sends one huge text at a time, because encoding it takes so much memory. It cannot tell how much
+        # of a prompt with images is text, so such prompts take turns here.
+        with self._huge_text_lock if len(prompt.content) > HUGE_TEXT_CHARACTERS else contextlib.nullcontext():
+            ids, images = self._image_placer.place(prompt.content, files, encode, max_tokens, (key, options.cache_salt))
+        if len(self._truncated(ids, options)) < len(ids):
+            problem = f"the prompt has {len(ids):,} tokens, and a prompt with images cannot be truncated"
+            raise RequestError.invalid("truncate_prompt_tokens", problem)
+        return ids, images
 
     def _encode_chat(self, text: str, options: Options, key: str) -> list[int]:
         """Encode a chat in cached sections. The cache is per API key and salt, so timing cannot leak others' text."""
@@ -237,6 +291,9 @@ class PromptEncoder:
         else:
             ids = []
         self._check_ids("prompt", ids)
+        return self._truncated(ids, options)
+
+    def _truncated(self, ids: list[int], options: Options) -> list[int]:
         length = options.truncate_prompt_tokens
         if length is UNSET:
             return ids

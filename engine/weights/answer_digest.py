@@ -36,6 +36,8 @@ def model_digest(checkpoint: Checkpoint, settings: Settings) -> str:
     configs = [] if checkpoint.is_gguf else sorted(path for pattern in CONFIG_FILES for path in folder.glob(pattern))
     file_identities = identify_files([*configs, *(folder / name for name in checkpoint.weight_files)])
     answer_settings = {name: getattr(settings, name) for name in ANSWER_SETTINGS}
+    if checkpoint.preprocessing and settings.mm_processor_kwargs:  # Left out if unset, so stored digests still match.
+        answer_settings["mm_processor_kwargs"] = settings.mm_processor_kwargs
     if checkpoint.pooling:  # Embedders and rerankers truncate long texts, so their length limit changes answers.
         truncate_to = max(settings.truncate_prompt_tokens or 0, 0)
         answer_settings["truncated_length"] = min(truncate_to or checkpoint.max_model_len, checkpoint.max_model_len)

@@ -124,7 +124,8 @@ def test_a_deferred_tool_can_be_called_once_a_result_refers_to_it(model):
     [
         ({"model": "claude"}, 404, "model: 'claude' is not served"),
         ({"messages": []}, 400, "messages: "),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "messages[0].content[0]: the type"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "messages: only text is supported"),
+        ({"messages": [{"role": "user", "content": [{"type": "video"}]}]}, 400, "messages[0].content[0]: the type"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "messages: "),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, 400, "tools[0]: the type 'web_search"),
         ({"mcp_servers": [{}]}, 400, "mcp_servers: This server runs no tools"),

@@ -51,7 +51,7 @@ def test_a_closed_connection_aborts_its_request(client, route, stream):
 
 @pytest.mark.parametrize("route", [*BODIES, "/v1/messages/count_tokens"])
 def test_a_body_over_the_limit_gets_413(client, route):
-    status, body = fetch(client, route, b"", **{"Content-Length": str(17 << 20)})
+    status, body = fetch(client, route, b"", **{"Content-Length": str(65 << 20)})
     assert (status, body["error"]["type"]) == (413, "invalid_request_error")
 
 

@@ -6,7 +6,13 @@ from typing import Literal
 from msgspec import Struct
 
 from chairlift.engine.api.anthropic.tools import read_tool
-from chairlift.engine.api.chat_forms import MessageBuilder, document_text, refuse_or_replace_part
+from chairlift.engine.api.chat_forms import (
+    ContentPart,
+    MessageBuilder,
+    document_text,
+    image_part,
+    refuse_or_replace_part,
+)
 from chairlift.engine.api.fields import convert, convert_by_type
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.toolbox import Toolbox
@@ -29,6 +35,20 @@ class InputMessage(Struct):
 
 class Text(Struct):
     text: str
+
+
+class ImageSource(Struct):
+    data: str = ""  # In base64.
+    url: str | None = None
+
+
+class Image(Struct):
+    source: ImageSource | None = None
+
+    def as_part(self, field: str) -> Json:
+        """A source with neither data nor a URL refers to a stored file. The engine refuses such an image."""
+        source = self.source or ImageSource()
+        return image_part(field, "image", f"data:;base64,{source.data}" if source.data else source.url)
 
 
 class DocumentPart(Struct):
@@ -100,11 +120,11 @@ class ToolRemoval(Struct):
     tool: ChangedTool
 
 
-TEXT_BLOCKS: dict[str, type] = {"text": Text, "document": Document, "search_result": SearchResult}
-RESULT_BLOCKS: dict[str, type] = TEXT_BLOCKS | {"tool_reference": ToolReference}
+CONTENT_BLOCKS: dict[str, type] = {"text": Text, "image": Image, "document": Document, "search_result": SearchResult}
+RESULT_BLOCKS: dict[str, type] = CONTENT_BLOCKS | {"tool_reference": ToolReference}
 BLOCKS: dict[str, dict[str, type]] = {
     "system": {"text": Text, "tool_addition": ToolAddition, "tool_removal": ToolRemoval},
-    "user": TEXT_BLOCKS | {"tool_result": ToolResult},
+    "user": CONTENT_BLOCKS | {"tool_result": ToolResult},
     "assistant": {"text": Text, "thinking": Thinking, "redacted_thinking": Thinking, "tool_use": ToolUse},
 }
 
@@ -138,9 +158,11 @@ def read_turn(field: str, turn: InputMessage, toolbox: Toolbox) -> list[MessageB
         block_field = f"{field}[{index}]"
         match convert_by_type(block_field, block, BLOCKS[turn.role]):
             case Text(text):
-                message.texts.append(BILLING_LINE.sub("", text) if turn.role == "system" else text)
+                message.parts.append(BILLING_LINE.sub("", text) if turn.role == "system" else text)
+            case Image() as image:
+                message.parts.append(image.as_part(block_field))
             case Document() | SearchResult() as document:
-                message.texts.append(document.as_text(block_field, in_result=False))
+                message.parts.append(document.as_text(block_field, in_result=False))
             case Thinking(thinking):
                 message.reasoning_texts.append(thinking)
             case ToolUse(id, name, arguments):
@@ -148,29 +170,32 @@ def read_turn(field: str, turn: InputMessage, toolbox: Toolbox) -> list[MessageB
             case ToolResult() as result:
                 results.append(read_result(block_field, result, toolbox))
             case ToolAddition(ChangedTool(definition=dict(definition))):
-                message.texts.append(toolbox.add_later(read_tool(block_field, definition).for_engine()))
+                message.parts.append(toolbox.add_later(read_tool(block_field, definition).for_engine()))
             case ToolAddition(tool):
-                message.texts.append(toolbox.load(tool.name))
+                message.parts.append(toolbox.load(tool.name))
             case ToolRemoval(tool):
-                message.texts.append(toolbox.remove(tool.name))
-    message.texts = [text for text in message.texts if text]
-    if not message.texts and (results or turn.role == "system"):
+                message.parts.append(toolbox.remove(tool.name))
+    message.parts = [part for part in message.parts if part]
+    if not message.parts and (results or turn.role == "system"):
         return results
     return [*results, message]
 
 
 def read_result(field: str, result: ToolResult, toolbox: Toolbox) -> MessageBuilder:
-    texts = [read_result_block(field, block, toolbox) for block in as_blocks(result.content or "")]
+    blocks = enumerate(as_blocks(result.content or ""))
+    parts = [read_result_block(f"{field}.content[{index}]", block, toolbox) for index, block in blocks]
     if note := STATUS_NOTES.get("failed" if result.is_error else result.status or ""):
-        texts.insert(0, note)
-    return MessageBuilder("tool", texts, tool_call_id=result.tool_use_id)
+        parts.insert(0, note)
+    return MessageBuilder("tool", parts, tool_call_id=result.tool_use_id)
 
 
-def read_result_block(field: str, block: Json, toolbox: Toolbox) -> str:
+def read_result_block(field: str, block: Json, toolbox: Toolbox) -> ContentPart:
     kind = convert(field, block.get("type"), str)
     match convert(field, block, RESULT_BLOCKS[kind]) if kind in RESULT_BLOCKS else None:
         case Text(text):
             return text
+        case Image() as image:
+            return image.as_part(field)
         case Document() | SearchResult() as document:
             return document.as_text(field, in_result=True)
         case ToolReference(name):

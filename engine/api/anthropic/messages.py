@@ -86,4 +86,4 @@ def take_options(fields: Fields) -> Json:
     return fields.take_single_choice_options() | without_nulls(options)
 
 
-DIALECT = Dialect(read_call=read_call, error_body=error_body)
+DIALECT = Dialect(read_call=read_call, error_body=error_body, takes_images=True)

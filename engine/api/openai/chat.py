@@ -88,4 +88,6 @@ class ChatResponder(ChoicesResponder):
         return {"token": self._token_name(token), "logprob": logprob, "bytes": list(self._reply.vocabulary[token])}
 
 
-DIALECT = Dialect(read_call=read_call, error_body=functools.partial(error_body, field_names={"prompt": "messages"}))
+DIALECT = Dialect(
+    read_call=read_call, error_body=functools.partial(error_body, field_names={"prompt": "messages"}), takes_images=True
+)

@@ -1,17 +1,22 @@
 """Chat messages, read from the forms that clients send into `ChatTurn` objects."""
 
 import contextlib
+import itertools
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import IMAGE_PART_TYPES, UNREADABLE_PART_NOTE
+from chairlift.engine.text.chat.image_marks import mark_of
 from chairlift.engine.text.limits import MAX_ARGUMENT_VALUES, MAX_MESSAGES, too_large
 from chairlift.engine.text.tool_calls.interface import HistoryCall
 
 TEXT_PARTS = ("text", "input_text", "output_text")
+MAX_LOCATION_LENGTH = 100
 ROLE_ALIASES = {"developer": "system", "function": "tool"}
 
 
@@ -44,13 +49,22 @@ class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image: Any = None  # An image file's bytes, or its URL.
+    image_url: Any = None  # The same, or an object that has it as `url`.
+    location: str | None = None  # Where an image was in the body of an HTTP API that has other fields than these.
+
+    @property
+    def image_source(self) -> object:
+        source = self.image_url if self.image is None else self.image
+        return source.get("url") if isinstance(source, dict) else source
 
     def read(self) -> str:
         if self.type in TEXT_PARTS and self.text is not None:
             return self.text
         if self.type == "refusal" and self.refusal is not None:
             return self.refusal
-        raise RequestError.invalid("prompt", f"only text is supported, and it has a part of type {self.type[:40]}")
+        problem = f"only text and images are supported, and it has a part of type {self.type[:40]}"
+        raise RequestError.invalid("prompt", problem)
 
 
 class PastFunction(Struct):
@@ -115,6 +129,48 @@ class ChatMessage(Struct):
             return self.content
         parts = [part if isinstance(part, str) else part.read() for part in self.content]
         return parts or ""
+
+
+class ImagePart(NamedTuple):
+    name: str  # How an error names the image, as in "image 2 (messages[0].content[1])".
+    source: object  # The file's bytes or its URL, unless the request is invalid.
+
+
+def find_image_parts(messages: list[ChatMessage]) -> Iterator[tuple[ChatMessage, Part, str]]:
+    """Yields each image part, with its message and the name by which errors call it."""
+    numbers = itertools.count(1)
+    for message_index, message in enumerate(messages):
+        for part_index, part in enumerate(message.content if isinstance(message.content, list) else ()):
+            if isinstance(part, Part) and part.type in IMAGE_PART_TYPES:
+                location = part.location or f"messages[{message_index}].content[{part_index}]"
+                yield message, part, f"image {next(numbers)} ({location[:MAX_LOCATION_LENGTH]})"
+
+
+def replace_images_with_marks(messages: list[ChatMessage]) -> list[ImagePart]:
+    """Turns each image part into text that holds its mark (see `image_marks.py`), and returns the images."""
+    images: list[ImagePart] = []
+    for _, part, name in find_image_parts(messages):
+        part.type = "text"
+        part.text = mark_of(len(images))
+        images.append(ImagePart(name, part.image_source))
+    return images
+
+
+def replace_images_with_notes(messages: list[ChatMessage]) -> int:
+    """For a model that reads no images. Returns how many were replaced. Only those in tools' results are accepted.
+
+    A result stays in an agent's history, so refusing it would also refuse every later turn.
+    """
+    replaced = 0
+    for message, part, name in find_image_parts(messages):
+        if ROLE_ALIASES.get(message.role, message.role) != "tool":
+            raise RequestError.invalid("prompt", f"only text is supported by this model, and it has {name}")
+        part.text = UNREADABLE_PART_NOTE.format(part.type)
+        part.type = "text"
+        if message.content == [part]:  # The HTTP APIs send a result that has a single text as a string.
+            message.content = part.text
+        replaced += 1
+    return replaced
 
 
 def read_turns(messages: list[ChatMessage]) -> list[ChatTurn]:

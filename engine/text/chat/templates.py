@@ -1,6 +1,7 @@
 """Renders chat messages with the model's own template, and finds its syntax for tool calls and for thinking."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -9,10 +10,12 @@ from typing import Any, Literal, NamedTuple
 from msgspec import structs
 
 from chairlift.engine.errors import RequestError, StartError, first_line
+from chairlift.engine.images.preprocessing import Preprocessing
 from chairlift.engine.model.specs.delta_net import DeltaNetSpec
 from chairlift.engine.protocol import Options
 from chairlift.engine.settings import Settings
 from chairlift.engine.text.chat.conversation import fit_conversation
+from chairlift.engine.text.chat.image_marks import MARK_WORD, ImageRenderer, source_with_marks
 from chairlift.engine.text.chat.jinja import LimitedTemplate
 from chairlift.engine.text.chat.messages import ChatMessage, ChatTurn, read_turns
 from chairlift.engine.text.chat.template_files import find_sources
@@ -57,7 +60,7 @@ class ChatTemplates:
         self.special_tokens = checkpoint.special_tokens
         self._is_recurrent = any(isinstance(layer.mixer, DeltaNetSpec) for layer in checkpoint.config.layers)
         self._templates = {
-            name: ChatTemplate(source, self.special_tokens, added_tokens, settings)
+            name: ChatTemplate(source, self.special_tokens, added_tokens, settings, checkpoint.preprocessing)
             for name, source in find_sources(checkpoint).items()
         }
 
@@ -77,12 +80,21 @@ class ChatTemplates:
 
 class ChatTemplate:
     def __init__(
-        self, source: str, special_tokens: dict[str, str], added_tokens: Collection[str], settings: Settings
+        self,
+        source: str,
+        special_tokens: dict[str, str],
+        added_tokens: Collection[str],
+        settings: Settings,
+        preprocessing: Preprocessing | None = None,
     ) -> None:
-        self._template = LimitedTemplate(source)
+        """`preprocessing` is None for a model that reads no images."""
+        self._template = LimitedTemplate(source_with_marks(source, preprocessing) if preprocessing else source)
         self._variables: dict[str, Any] = {"add_generation_prompt": True, "documents": None, **special_tokens}
         self._default_kwargs = settings.default_chat_template_kwargs
         self._traits = find_traits(self._render_probe)
+        self._no_tools: Tools = [] if self._traits.needs_tool_list else None
+        render_probe = functools.partial(self._render_probe, tools=self._no_tools)
+        self._image_renderer = ImageRenderer(preprocessing, render_probe) if preprocessing else None
         syntax = choose_call_syntax(self._traits, settings.tool_call_parser)
         # Harmony (gpt-oss), a "turn syntax", covers both calls and thinking, so choosing it for either sets both.
         reasoning_parser = THINKING_SYNTAXES[syntax].parsers[0] if turn_syntax(syntax) else settings.reasoning_parser
@@ -114,7 +126,8 @@ class ChatTemplate:
             text = self._render_checked([*system_turns, ChatTurn("user", USER_SPEAKS_HERE)], options)
         except RequestError:
             return ""
-        return text.partition(USER_SPEAKS_HERE)[0]
+        before_user = text.partition(USER_SPEAKS_HERE)[0]
+        return before_user.partition(MARK_WORD)[0]  # An image in a system message ends the opening early.
 
     def _render_probe(self, messages: list[Message], tools: Tools, **extra_variables: Any) -> str:
         variables = self._variables | {"messages": messages, "tools": tools} | extra_variables
@@ -158,12 +171,17 @@ class ChatTemplate:
             with contextlib.suppress(Exception):
                 messages = fit_conversation(turns, traits, syntax, tools_to_describe=[])
                 tools = tools_for_template(options.tools, traits)
-                return self._template.render(variables | {"messages": messages, "tools": tools}, time_limit)
+                return self._render_messages(messages, variables | {"tools": tools}, time_limit)
             time_limit.check()
             tools_to_describe = options.tools
         messages = fit_conversation(turns, traits, syntax, tools_to_describe)
-        no_tools: Tools = [] if traits.needs_tool_list else None
-        return self._template.render(variables | {"messages": messages, "tools": no_tools}, time_limit)
+        return self._render_messages(messages, variables | {"tools": self._no_tools}, time_limit)
+
+    def _render_messages(self, messages: list[Message], variables: dict[str, Any], time_limit: TimeLimit) -> str:
+        def render(messages: list[Message]) -> str:
+            return self._template.render(variables | {"messages": messages}, time_limit)
+
+        return self._image_renderer.render(messages, render) if self._image_renderer else render(messages)
 
     def _thinking_state(self, text: str, continued_message: str = "") -> ThinkingState:
         if not self._thinking_syntax:

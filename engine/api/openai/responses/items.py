@@ -1,17 +1,25 @@
 """From the input items of a Responses request to the engine's chat messages."""
 
 import base64
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from chairlift.engine.api.chat_forms import MessageBuilder, document_text, refuse_or_replace_part
+from chairlift.engine.api.chat_forms import (
+    ContentPart,
+    MessageBuilder,
+    document_text,
+    image_part,
+    refuse_or_replace_part,
+)
 from chairlift.engine.api.dialect import NO_STORED_STATE
 from chairlift.engine.api.fields import convert, convert_by_type, without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.responses.builtin_tools import BUILTIN_TOOLS
 from chairlift.engine.api.openai.responses.tools import CUSTOM_ARGUMENT, ToolName, Tools
 from chairlift.engine.errors import RequestError
+from chairlift.engine.protocol import IMAGE_PART_TYPES
 
 # Some clients send back only the `encrypted_content` of reasoning. We fill it with this prefix and the plain text.
 NOT_ENCRYPTED = "plain:"
@@ -23,6 +31,7 @@ class Part(Struct):
     refusal: str | None = None
     file_data: str | None = None  # Base64, with or without the start of a data URL.
     filename: str | None = None
+    image_url: Any = None  # A URL. Some clients send an object that holds it, as for chat completions.
 
     def as_text(self, field: str, in_result: bool) -> str:
         """`field` is the part's path in the request, for errors. `in_result` is true for a part of a tool's result."""
@@ -58,7 +67,7 @@ class Reasoning(Struct):
         """If another server wrote `encrypted_content`, we cannot read it, and use the content or the summary."""
         if self.encrypted_content and self.encrypted_content.startswith(NOT_ENCRYPTED):
             return [self.encrypted_content.removeprefix(NOT_ENCRYPTED)]
-        return part_texts(field, self.content or self.summary or [])
+        return [part.as_text(field, in_result=False) for part in self.content or self.summary or []]
 
 
 class FunctionCall(ToolName, kw_only=True):
@@ -169,9 +178,9 @@ class Conversation:
             raise RequestError.invalid(field, f"it refers to a stored item. {NO_STORED_STATE} Set `store` to false.")
         match convert_by_type(field, item, ITEMS, default="message"):
             case MessageItem("assistant", content):
-                self._current_answer().texts += part_texts(field, content)
+                self._current_answer().parts += content_parts(field, "content", content)
             case MessageItem(role, content):
-                self._append(MessageBuilder(role, part_texts(field, content)))
+                self._append(MessageBuilder(role, content_parts(field, "content", content)))
             case Reasoning() as reasoning:
                 if reasoning_texts := reasoning.texts(field):
                     self._current_answer().reasoning_texts += reasoning_texts
@@ -183,7 +192,7 @@ class Conversation:
                 self._add_builtin_call(field, call, item)
             case CallOutput(output, call_id, name, namespace):
                 tool_name = ToolName(name, namespace).qualified if name and not call_id else None
-                self._add_result(call_id, part_texts(field, output, in_result=True), tool_name)
+                self._add_result(call_id, content_parts(field, "output", output), tool_name)
             case LocalShellOutput(output, call_id, id):
                 self._add_result(call_id or self._call_ids.get(id, id), [output])
             case ShellOutput(call_id, outputs):
@@ -213,8 +222,8 @@ class Conversation:
         call_id = self._call_ids[call.id] = call.call_id or call.id or ""
         self._current_answer().add_call(call_id, tool.name, tool.arguments(given))
 
-    def _add_result(self, call_id: str | None, texts: list[str], tool_name: str | None = None) -> None:
-        self._append(MessageBuilder("tool", texts, tool_call_id=call_id, tool_name=tool_name))
+    def _add_result(self, call_id: str | None, parts: Sequence[ContentPart], tool_name: str | None = None) -> None:
+        self._append(MessageBuilder("tool", list(parts), tool_call_id=call_id, tool_name=tool_name))
 
     def _add_tools(self, field: str, tools: list[Json]) -> None:
         """Tools that are added before the conversation begins count as part of the request's `tools`."""
@@ -230,5 +239,13 @@ class Conversation:
         self.updated_fields |= without_nulls({"reasoning": update.reasoning, "text": update.text})
 
 
-def part_texts(field: str, content: str | list[Part], in_result: bool = False) -> list[str]:
-    return [content] if isinstance(content, str) else [part.as_text(field, in_result) for part in content]
+def content_parts(field: str, name: str, content: str | list[Part]) -> list[ContentPart]:
+    """`content` is the value of the key `name` in the item at `field`. The key `output` holds a tool's result."""
+    if isinstance(content, str):
+        return [content]
+    return [
+        image_part(f"{field}.{name}[{index}]", part.type, part.image_url)
+        if part.type in IMAGE_PART_TYPES
+        else part.as_text(field, in_result=name == "output")
+        for index, part in enumerate(content)
+    ]

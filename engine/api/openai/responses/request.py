@@ -109,4 +109,6 @@ def echoed_fields(body: Json) -> dict[str, Raw]:
     return {name: Raw(json_of(name, given.get(name, default))) for name, default in ECHOED.items()}
 
 
-DIALECT = Dialect(read_call=read_call, error_body=functools.partial(error_body, field_names=FIELD_NAMES))
+DIALECT = Dialect(
+    read_call=read_call, error_body=functools.partial(error_body, field_names=FIELD_NAMES), takes_images=True
+)
