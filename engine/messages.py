@@ -133,7 +133,7 @@ class TowerPiece(Struct, array_like=True, gc=False):
     stage: int
     first: int
     count: int
-    pages: list[int]  # For the last stage only: the tile's pages of the embedding cache.
+    pages: list[int]  # The tile's pages of the embedding cache, which the stages that end with a connector write.
 
 
 class ChunkTile(Struct, array_like=True, gc=False):

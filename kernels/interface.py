@@ -19,7 +19,8 @@ from chairlift.kernels.weight_format import WeightFormat
 
 EXPERT_ALIGNMENT = 32  # Each expert's outputs are padded to a multiple of this number.
 
-# Activation functions. Zero means none.
+# Activation functions.
+NO_ACTIVATION = 0
 SILU = 1
 GELU = 2  # The tanh approximation.
 SIGMOID = 3
@@ -280,6 +281,9 @@ class Kernels(Protocol):
 
     def cap(self, x: Rows, limit: float) -> None:
         """Soft-capping: x = limit * tanh(x / limit)"""
+
+    def clamp(self, x: Rows, low: float, high: float, out: Rows) -> None:
+        """out = min(max(x, low), high). `out` may be `x`."""
 
     def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
         """Each row goes through the experts with its highest scores, weighted by the softmax of the scores.

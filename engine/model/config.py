@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from chairlift.engine.model.specs.attention import AttentionSpec
+from chairlift.engine.model.specs.deep_stack import DeepStackSpec
 from chairlift.engine.model.specs.delta_net import DeltaNetSpec
 from chairlift.engine.model.specs.encoder import EncoderAttentionSpec, EncoderMlpSpec, EncoderSpec
 from chairlift.engine.model.specs.mlp import MlpSpec
@@ -20,6 +21,7 @@ AnySublayerSpec = (
     | MoESpec
     | MlpAndMoESpec
     | PerLayerEmbeddingSpec
+    | DeepStackSpec
     | EncoderAttentionSpec
     | EncoderMlpSpec
 )

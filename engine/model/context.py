@@ -78,6 +78,11 @@ class ForwardContext:
                 self.kernels.project(x, part, Rows(out.data[:, start : start + part.outputs], out.live))
                 start += part.outputs
 
+    def fill_rows(self, row: Tensor, selected: Tensor, out: Rows) -> None:
+        """out[i] = row, for each i at which the int32 tensor `selected` is not negative. `row` is [1, width]."""
+        at_every_index = row.expand(torch.iinfo(torch.int32).max, -1)
+        self.kernels.gather(Rows(at_every_index, out.live), selected, out)
+
     def keep_sampled_rows(self, allocate: Allocator) -> None:
         """Continue with only the tokens whose logits are needed, in the smaller buffers that `allocate` gives."""
         residual = self.residual

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from chairlift.engine.encoded import PromptImage
 from chairlift.engine.images.preprocessing import Preprocessing
 from chairlift.engine.messages import Capacity, ChunkTile, TowerCapacity, TowerPiece
-from chairlift.engine.model.tower import TileState, Tower, TowerPass
+from chairlift.engine.model.tower import Tower
+from chairlift.engine.model.tower_pass import TileState, TowerPass
 from chairlift.engine.runner.flat_batch import FlatBatch, Integers
 from chairlift.engine.runner.packed_inputs import upload
 from chairlift.engine.runner.recordings import shared_buffers
@@ -46,7 +47,8 @@ class TowerRunner:
 
         # A step's chunks may start inside one tile and end inside another, and the tower may be at work on a third.
         needed_tokens = max_step_tokens + 3 * max_tile_tokens
-        affordable_tokens = EMBEDDING_CACHE_BYTES // (tower.embedding_size * kernels.dtype.itemsize)
+        token_bytes = len(tower.connectors) * tower.embedding_size * kernels.dtype.itemsize
+        affordable_tokens = EMBEDDING_CACHE_BYTES // token_bytes
         self.capacity = TowerCapacity(
             pages=ceil_div(max(needed_tokens, affordable_tokens), BLOCK_SIZE),
             patches_per_token=spec.patches_per_token,
@@ -54,7 +56,8 @@ class TowerRunner:
             attention_width=spec.heads * spec.head_size,
             whole_images=spec.whole_images,
         )
-        self._embedding_cache = kernels.matrix(self.capacity.pages * BLOCK_SIZE, tower.embedding_size, kernels.dtype)
+        cache_shape = (self.capacity.pages * BLOCK_SIZE, tower.embedding_size)
+        self._embedding_cache = [kernels.matrix(*cache_shape, kernels.dtype) for _ in tower.connectors]
         self._image_rows = device.zeros((max_step_tokens,), torch.int32).fill_(NO_IMAGE)
         self._last_step_had_images = False
 
@@ -83,7 +86,7 @@ class TowerRunner:
         """The decoder's inputs, with the tensors from which its image tokens get their embeddings."""
         if not batch.has_prompts:
             return batch
-        return replace(batch, image_rows=self._image_rows, image_embeddings=[self._embedding_cache])
+        return replace(batch, image_rows=self._image_rows, image_embeddings=self._embedding_cache)
 
     def send_image_rows(self, tiles: list[ChunkTile], batch: FlatBatch) -> None:
         """Fill `Batch.image_rows` for the step that has just been laid out in the decoder's `batch`."""
@@ -99,8 +102,8 @@ class TowerRunner:
         self._image_rows.copy_(self._device.stage(image_rows), non_blocking=True)
 
     def _record_stage(self, stage: int) -> None:
-        if embeddings := self._tower.run_stage(stage, self._work):
-            self._kernels.scatter(embeddings, self._output_rows, self._embedding_cache)
+        for connector, embeddings in self._tower.run_stage(stage, self._work).items():
+            self._kernels.scatter(embeddings, self._output_rows, self._embedding_cache[connector])
 
     def _run_pass(self, piece: TowerPiece, tokens: range) -> None:
         """Run one stage on the patches of a range of the tile's image tokens."""
@@ -112,7 +115,7 @@ class TowerRunner:
         self._patches.send(NO_SAMPLES)
         if piece.stage == 0:
             self._send_patches(inputs, patches)
-        if piece.pages:
+        if any(stage == piece.stage for stage, _ in self._tower.connectors):
             output_rows = cache_rows(piece.pages, np.arange(tokens.start, tokens.stop))
             self._output_rows[: len(tokens)].copy_(self._device.stage(output_rows), non_blocking=True)
             self._work.token_count.fill_(len(tokens))
@@ -154,15 +157,19 @@ class TowerRunner:
             residual=kernels.matrix(max_patches, tower.spec.hidden_size, torch.float32),
             queries=kernels.matrix(max_patches, self.capacity.attention_width, kernels.dtype),
             caches=kernels.caches(ceil_div(max_patches, BLOCK_SIZE), 2 * [kernels.kv_block(tower.heads)]),
-            rope_table=self._device.zeros((max_patches, 0), torch.float32),
+            rope_table=self._device.zeros((max_patches, 2 * tower.spec.rotated_pairs), torch.float32),
         )
         batch = self._patches.batch(pass_patches, has_prompts=True)
-        token_patches = np.arange(pass_patches, dtype=np.int32).reshape(self._pass_tokens, -1).T.copy()
+        patch_indices = np.arange(pass_patches, dtype=np.int32)
+        token_patches = patch_indices.reshape(self._pass_tokens, -1).T.copy()
+        token_ranges = np.stack([token_patches[0], np.full_like(token_patches[0], len(token_patches))], axis=1)
         return TowerPass(
             kernels=kernels,
             batch=replace(batch, image_ends=self._device.zeros((pass_patches,), torch.int32)),
             state=state,
             token_count=self._device.zeros((1,), torch.int32),
+            patch_indices=upload(self._device, patch_indices),
+            token_ranges=upload(self._device, token_ranges),
             token_patches=upload(self._device, token_patches),
             allocate_for_patches=shared_buffers(kernels, pass_patches),
             allocate_for_tokens=shared_buffers(kernels, self._pass_tokens),

@@ -192,8 +192,9 @@ class ImageScheduler:
             with_piece = functools.partial(self._with_stages, plan.work, tile, range(stage, stage + 1))
             count = self._pacer.piece_size(decodes, plan.work, with_piece, wanted=tile.tokens - first)
             if count:
-                pages = current.pages if stage == last_stage else []
-                piece = TowerPiece(current.slot.number, current.needed.index_in_image, stage, first, count, pages)
+                piece = TowerPiece(
+                    current.slot.number, current.needed.index_in_image, stage, first, count, current.pages
+                )
                 plan.add_piece(current.sequence, piece, with_piece(count))
                 current.done += count
             if first + count < tile.tokens:

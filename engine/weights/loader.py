@@ -15,7 +15,9 @@ from chairlift.engine.model.encoder import Encoder, build_encoder
 from chairlift.engine.model.layers import build_sublayer
 from chairlift.engine.model.lora import LoraSlots
 from chairlift.engine.model.model import Model
+from chairlift.engine.model.specs.deep_stack import DeepStackSpec
 from chairlift.engine.model.specs.sublayer import SublayerSpec
+from chairlift.engine.model.specs.tower import TowerSpec
 from chairlift.engine.model.tensor_parallel import split_config
 from chairlift.engine.model.tower import Tower, build_tower
 from chairlift.engine.weights.checkpoint import Checkpoint
@@ -48,7 +50,7 @@ def load_model(
     """
     dense_formats = DenseFormats.chosen_by(dtype, quantize)
     rank_count = ranks.size if ranks else 1
-    config = split_config(checkpoint.config, rank_count)
+    config = split_config(with_deep_stack(checkpoint.config, checkpoint.tower), rank_count)
     reader = open_reader(checkpoint)
     needed = weights_size(reader, checkpoint.config, dense_formats, rank_count)
     check_memory("The weights need", needed, kernels)
@@ -62,6 +64,13 @@ def load_model(
         config = structs.replace(config, vocab_size=vocab_size)
     loader = Loader(config, checkpoint.max_model_len, weights, kernels, dense_formats, ranks)
     return loader.load(lora, checkpoint.pooling)
+
+
+def with_deep_stack(config: ModelConfig, tower: TowerSpec | None) -> ModelConfig:
+    """Give each of the first layers the sublayer that adds one of the tower's DeepStack outputs, if it has any."""
+    count = len(tower.deep_stack_layers) if tower else 0
+    first_layers = [structs.replace(layer, extras=(*layer.extras, DeepStackSpec())) for layer in config.layers[:count]]
+    return structs.replace(config, layers=(*first_layers, *config.layers[count:]))
 
 
 def load_encoder(

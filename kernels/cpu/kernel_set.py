@@ -186,6 +186,10 @@ class CpuKernels:
     def cap(self, x: Rows, limit: float) -> None:
         self.recorder.add(rowwise.cap, Grid(x.live, task_size=1), x=x.data, width=x.data.shape[1], limit=limit)
 
+    def clamp(self, x: Rows, low: float, high: float, out: Rows) -> None:
+        grid = Grid(x.live, ROWS_IN_A_TASK)
+        self.recorder.add(rowwise.clamp, grid, x=x.data, width=x.data.shape[1], low=low, high=high, out=out.data)
+
     def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
         moe.record_mix_experts(
             self.recorder, self._instructions, self._layouts, x=x, scores=scores, experts=experts, out=out, plus=plus

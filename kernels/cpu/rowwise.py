@@ -1,4 +1,4 @@
-"""Operations that take each row by itself: RMSNorm, activations, soft-capping, gathering and scattering.
+"""Operations that take each row by itself: RMSNorm, activations, soft-capping, clamping, gathering and scattering.
 
 Every kernel takes `begin`, `end`, `part` and `scratch` (see `program.Grid`). The ones here use only the row range.
 """
@@ -12,7 +12,7 @@ from chairlift.kernels.cpu.codegen.compiler import subroutine
 from chairlift.kernels.cpu.codegen.intrinsics import LANES, float_of_bits, is_null
 from chairlift.kernels.cpu.codegen.signature import FloatBits, Floats, Ints, OptionalFloats, Stride
 from chairlift.kernels.cpu.codegen.vectors import exp, fma, lane_sum, load, maximum, minimum, splat, store
-from chairlift.kernels.interface import CLAMPED_SWIGLU, GELU, SIGMOID, SWIGLU_ALPHA, SWIGLU_LIMIT
+from chairlift.kernels.interface import CLAMPED_SWIGLU, GELU, NO_ACTIVATION, SIGMOID, SWIGLU_ALPHA, SWIGLU_LIMIT
 
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
@@ -117,7 +117,9 @@ def modulate(
             values = load(x + (row * x_stride + k))
             if not is_null(plus):
                 values += load(plus + (row * plus_stride + k))
-            gate = activate(load(by + (row * by_stride + k)), activation)
+            gate = load(by + (row * by_stride + k))
+            if activation != NO_ACTIVATION:
+                gate = activate(gate, activation)
             store(x + (row * x_stride + k), values * gate)
 
 
@@ -136,6 +138,25 @@ def cap(
         for k in range(row * x_stride, row * x_stride + width, LANES):
             tanh = activate(load(x + k) * (2 / bound), SIGMOID) * 2 - 1
             store(x + k, tanh * bound)
+
+
+def clamp(
+    begin: int,
+    end: int,
+    part: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: Stride,
+    width: int,
+    low: FloatBits,
+    high: FloatBits,
+    out: Floats,
+    out_stride: Stride,
+) -> None:
+    for row in range(begin, end):
+        for k in range(0, width, LANES):
+            values = maximum(float_of_bits(low), load(x + (row * x_stride + k)))
+            store(out + (row * out_stride + k), minimum(float_of_bits(high), values))
 
 
 def gather(

@@ -181,6 +181,9 @@ class GpuKernels:
     def cap(self, x: Rows, limit: float) -> None:
         rowwise.cap(x, limit)
 
+    def clamp(self, x: Rows, low: float, high: float, out: Rows) -> None:
+        rowwise.clamp(x, low, high, out)
+
     def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
         moe.mix_experts(x, scores, experts, out, plus, self.tiles)
 

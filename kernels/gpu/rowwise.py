@@ -1,4 +1,4 @@
-"""RMS norms, activations and the logit soft cap, which treat each row independently.
+"""RMS norms, activations, clamping and the logit soft cap, which treat each row independently.
 
 `live` points to the number of rows in use. Later rows are padding, and their Triton programs do nothing.
 """
@@ -75,7 +75,9 @@ def add_norm(residual: Rows | None, update: Rows, total: Rows | None, norm: Norm
 
 @jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == interface.SIGMOID:
+    if ACTIVATION == interface.NO_ACTIVATION:
+        result = x
+    elif ACTIVATION == interface.SIGMOID:
         result = tl.sigmoid(x)
     elif ACTIVATION == interface.GELU:  # GELU's tanh approximation, written with a sigmoid.
         result = x * tl.sigmoid(x * (1 + GELU_CUBIC * x * x) * GELU_SLOPE)
@@ -148,3 +150,35 @@ def _cap(x: tl.tensor, limit: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -
 def cap(x: Rows, limit: float) -> None:
     rows, width = x.data.shape
     _cap[rows, cdiv(width, COLUMNS.value)](x=x.data, limit=limit, live=x.live, WIDTH=width)
+
+
+@jit
+def _clamp(
+    x: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    live: tl.tensor,
+    out: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(live):
+        column = own_columns()
+        values = tl.load(x + row * X_STRIDE + column, column < WIDTH, 0.0).to(tl.float32)
+        tl.store(out + row * OUT_STRIDE + column, tl.clamp(values, low, high, tl.PropagateNan.ALL), column < WIDTH)
+
+
+def clamp(x: Rows, low: float, high: float, out: Rows) -> None:
+    rows, width = x.data.shape
+    _clamp[rows, cdiv(width, COLUMNS.value)](
+        x=x.data,
+        low=low,
+        high=high,
+        live=x.live,
+        out=out.data,
+        X_STRIDE=x.data.stride(0),
+        OUT_STRIDE=out.data.stride(0),
+        WIDTH=width,
+    )

@@ -1,6 +1,9 @@
 """Tiny checkpoints of Qwen3-VL, Qwen3.5, Gemma 4 and Mistral 3 with their towers, and transformers' inputs for them."""
 
+import hashlib
+import io
 import json
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -8,6 +11,7 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer
 
+from chairlift.engine.encoded import PromptImage, Tile
 from tests.support.checkpoints import (
     DELTA_NET,
     END,
@@ -19,6 +23,7 @@ from tests.support.checkpoints import (
     randomise,
     save_tokenizer,
 )
+from tests.support.pictures import saved
 
 IMAGE_START, IMAGE, IMAGE_END = range(END + 1, END + 4)  # Mistral's token between rows takes the id of IMAGE_START.
 # By the kind of tower: the texts of the three tokens above, and what a chat template writes for an image.
@@ -51,7 +56,7 @@ GEMMA_TOWER = TOWER | {
     "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16,
     "position_embedding_size": 640,
 }  # fmt: skip
-PIXTRAL_TOWER = TOWER | {"model_type": "pixtral", "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 80}
+PIXTRAL_TOWER = TOWER | {"model_type": "pixtral", "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 80}
 # A low base makes every pair turn, so that a pair that follows the wrong axis changes the result.
 MROPE = {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [7, 5, 4]}}
 QWEN3_5 = DELTA_NET | MROPE | {"head_dim": 128}
@@ -59,7 +64,7 @@ QWEN3_5 = DELTA_NET | MROPE | {"head_dim": 128}
 VISION_MODELS = {
     "qwen3-vl": ("qwen3_vl", MROPE | {"num_hidden_layers": 3}, QWEN3_VL_TOWER),
     "qwen3-vl-moe": ("qwen3_vl_moe", EXPERTS | MROPE | {"num_hidden_layers": 3}, QWEN3_VL_TOWER),
-    "qwen3.5": ("qwen3_5", QWEN3_5, QWEN_TOWER | {"hidden_size": 72, "num_heads": 1}),
+    "qwen3.5": ("qwen3_5", QWEN3_5, QWEN_TOWER | {"hidden_size": 144, "num_heads": 2}),
     "qwen3.5-moe": ("qwen3_5_moe", QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 96}, QWEN_TOWER),
     "gemma4-large": (
         "gemma4", TINY_MODELS["gemma4-large"][1] | {"use_bidirectional_attention": "vision"},
@@ -69,6 +74,7 @@ VISION_MODELS = {
     "ministral3": (
         "mistral3", TINY_MODELS["ministral3"][1] | {"model_type": "ministral3"}, PIXTRAL_TOWER | {"hidden_act": "silu"}
     ),
+    "mistral3": ("mistral3", {"model_type": "mistral", "head_dim": 16}, PIXTRAL_TOWER | {"hidden_act": "gelu"}),
 }  # fmt: skip
 
 
@@ -82,7 +88,7 @@ def save_vision_model(name, folder, tower_fields=None, **outer_fields):
     token_ids = {
         "qwen": {"image_token_id": IMAGE, "vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END},
         "gemma4": {"image_token_id": IMAGE, "boi_token_id": IMAGE_START, "eoi_token_id": IMAGE_END},
-        "mistral3": {"image_token_index": IMAGE},
+        "mistral3": {"image_token_index": IMAGE, "multimodal_projector_bias": name == "mistral3"},
     }
     config = transformers.AutoConfig.for_model(
         model_type,
@@ -134,40 +140,62 @@ def image_processor(kind, **changed_fields):
     return getattr(transformers, f"{name}Pil")(**fields | changed_fields)
 
 
+class ImagePrompt(NamedTuple):
+    tokens: list
+    images: list  # For our engine.
+    inputs: dict  # For transformers' model.
+
+
+def picture_file(width, height):
+    """Blotches of colour, so that neighbouring patches differ after any resizing."""
+    blotches = numpy.random.default_rng([width, height]).integers(256, size=(height // 3 + 1, width // 3 + 1, 3))
+    return saved(Image.fromarray(blotches.astype(numpy.uint8)).resize((width, height)))
+
+
+def image_prompt(name, *parts, **processor_fields):
+    """Each part is a list of token ids, or an image's file. transformers' image processor decides each image's size.
+
+    transformers' whole processors need torchvision for videos, so this function writes the placeholders as they would.
+    """
+    kind = kind_of(VISION_MODELS[name][0])
+    pictures = [Image.open(io.BytesIO(part)) for part in parts if isinstance(part, bytes)]
+    options = {"patch_size": 8} if kind == "mistral3" else {}  # Mistral's processor passes the side of a token.
+    inputs = dict(image_processor(kind, **processor_fields)(pictures, return_tensors="pt", **options))
+    inputs.pop("num_soft_tokens_per_image", None)
+    grids = iter(token_grids(kind, inputs).tolist())
+    tokens, images = [], []
+    for part in parts:
+        if isinstance(part, list):
+            tokens += part
+            continue
+        rows, columns = next(grids)
+        if kind == "mistral3":
+            tile = Tile(len(tokens), rows, columns, row_stride=columns + 1)
+            tokens += [*(([IMAGE] * columns + [IMAGE_START]) * rows)[:-1], IMAGE_END]
+        else:
+            tile = Tile(len(tokens) + 1, rows, columns, row_stride=columns)
+            tokens += [IMAGE_START, *[IMAGE] * (rows * columns), IMAGE_END]
+        images.append(PromptImage(hashlib.sha256(part).digest(), part, [tile]))
+    return ImagePrompt(tokens, images, inputs)
+
+
+def token_grids(kind, inputs):
+    """[images, 2]: each image's rows and columns of tokens."""
+    if kind == "qwen":
+        return inputs["image_grid_thw"][:, 1:] // 2
+    if kind == "gemma4":
+        return (inputs["image_position_ids"].amax(1).flip(1) + 1) // 3
+    return torch.as_tensor(inputs["image_sizes"]) // 8
+
+
 def load_vision_reference(folder):
     return transformers.AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
 
 
-def random_picture(width, height):
-    """Blotches of colour, so that neighbouring patches differ after any resizing."""
-    blotches = numpy.random.default_rng([width, height]).integers(256, size=(height // 3 + 1, width // 3 + 1, 3))
-    return Image.fromarray(blotches.astype(numpy.uint8)).resize((width, height))
-
-
-def reference_inputs(reference, parts, **processor_fields):
-    """The token ids of a prompt whose parts are lists of ids and pictures, and the model's other inputs for it.
-
-    transformers' processors need torchvision for videos, so this function writes the placeholders as they would.
-    """
-    kind = kind_of(reference.config.model_type)
-    pictures = [part for part in parts if isinstance(part, Image.Image)]
-    options = {"patch_size": 8} if kind == "mistral3" else {}
-    inputs = dict(image_processor(kind, **processor_fields)(pictures, return_tensors="pt", **options))
-    if kind == "mistral3":
-        grids = [(int(height) // 8, int(width) // 8) for height, width in inputs["image_sizes"]]
-        placeholders = [[*(([IMAGE] * columns + [IMAGE_START]) * rows)[:-1], IMAGE_END] for rows, columns in grids]
-    else:
-        counts = inputs["image_grid_thw"].prod(1) // 4 if kind == "qwen" else inputs.pop("num_soft_tokens_per_image")
-        placeholders = [[IMAGE_START, *[IMAGE] * int(count), IMAGE_END] for count in counts]
-    tokens = [token for part in parts for token in (part if isinstance(part, list) else placeholders.pop(0))]
-    return tokens, inputs
-
-
 @torch.no_grad()
-def vision_error(reference, prompt, inputs, output, logprobs):
+def vision_error(reference, prompt, output, logprobs):
     """The largest difference between these log-probabilities of the output and transformers'."""
-    tokens = torch.tensor([prompt + output[:-1]])
-    if reference.config.model_type != "mistral3":
-        inputs = inputs | {"mm_token_type_ids": (tokens == IMAGE).int()}
-    expected = reference(tokens, **inputs).logits[0, len(prompt) - 1 :].log_softmax(-1)
-    return float((expected[range(len(output)), output] - torch.tensor(logprobs)).abs().max())
+    tokens = torch.tensor([prompt.tokens + output[:-1]])
+    token_types = {} if reference.config.model_type == "mistral3" else {"mm_token_type_ids": (tokens == IMAGE).int()}
+    logits = reference(tokens, **prompt.inputs, **token_types).logits[0, len(prompt.tokens) - 1 :]
+    return float((logits.log_softmax(-1)[range(len(output)), output] - torch.tensor(logprobs)).abs().max())

@@ -74,7 +74,11 @@ def describe_layer(fields: Fields, index: int) -> Layer:
     if fields.get("use_double_wide_mlp") and not attention.has_own_cache:
         intermediate_size *= 2
     embedding_size = fields["hidden_size_per_layer_input"]
-    extras = (PerLayerEmbeddingSpec(embedding_size),) if embedding_size else ()
+    extras = (
+        (PerLayerEmbeddingSpec(embedding_size, image_token_id=fields.get("pad_token_id") or 0),)
+        if embedding_size
+        else ()
+    )
     mlp = MlpSpec(intermediate_size)
     feed_forward = MlpAndMoESpec(mlp, describe_moe(fields)) if fields.get("enable_moe_block") else mlp
     return Layer(attention, feed_forward, extras)

@@ -5,7 +5,14 @@ from msgspec.structs import replace
 from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families import qwen2, qwen3_moe
 from chairlift.engine.model.families.family import Family
-from chairlift.engine.model.families.fields import Fields, read_activation, read_attention, read_mlp, read_moe
+from chairlift.engine.model.families.fields import (
+    Fields,
+    read_activation,
+    read_attention,
+    read_mlp,
+    read_moe,
+    rope_parameters,
+)
 from chairlift.engine.model.specs.attention import AttentionSpec
 from chairlift.engine.model.specs.delta_net import DeltaNetSpec
 from chairlift.engine.model.specs.mlp import MlpSpec
@@ -26,6 +33,7 @@ TENSOR_NAMES = qwen3_moe.TENSOR_NAMES | {
     "layers.*.moe.shared_expert.down_proj": "model.layers.*.mlp.shared_expert.down_proj",
     "layers.*.moe.shared_expert_gate": "model.layers.*.mlp.shared_expert_gate",
 }
+DEFAULT_MROPE_SECTION = (11, 11, 10)
 
 
 def describe_model(fields: Fields) -> Fields:
@@ -42,7 +50,8 @@ def describe_mixer(fields: Fields, index: int) -> AttentionSpec | DeltaNetSpec:
     else:
         full_attention = (index + 1) % fields.get("full_attention_interval", 4) == 0
     if full_attention:
-        return replace(read_attention(fields, partial_rope=True), qk_norm=True, output_gate=True)
+        section = rope_parameters(fields).get("mrope_section") or DEFAULT_MROPE_SECTION
+        return replace(read_attention(fields, partial_rope=True), qk_norm=True, output_gate=True, mrope_section=section)
     return DeltaNetSpec(
         key_heads=fields["linear_num_key_heads"],
         value_heads=fields["linear_num_value_heads"],

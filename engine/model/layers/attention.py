@@ -29,6 +29,7 @@ class Attention:
     has_output_gate: bool
     output: AnyLinear
     cache_index: CacheIndex
+    mrope_section: tuple[int, int, int] | None  # As in `AttentionSpec`. `runner/image_positions.py` applies it.
 
     needs_all_tokens: ClassVar[bool] = True  # Every token's key and value must reach the cache.
 
@@ -89,6 +90,7 @@ def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) ->
         has_output_gate=spec.output_gate,
         output=builder.output_projection_with_lora(f"{name}.o_proj", spec.heads * spec.head_size, spec.output_bias),
         cache_index=cache_index,
+        mrope_section=spec.mrope_section,
     )
 
 

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from torch import Tensor
+
 from chairlift.engine.model.builder import LayerBuilder
 from chairlift.engine.model.context import ForwardContext
 from chairlift.engine.model.lora import LoraTarget
 from chairlift.engine.model.projections import AnyLinear
 from chairlift.engine.model.specs.per_layer_embedding import PerLayerEmbeddingSpec
-from chairlift.kernels.interface import GELU, Linear, Norm
+from chairlift.kernels.interface import GELU, Linear, Norm, Rows
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class PerLayerEmbedding:
     norm: Norm
     gate: AnyLinear
     table: Linear
+    image_entry: Tensor  # [1, size]: the entry of `table` that every token of an image gets.
     main_embedding: Linear
     projection: AnyLinear
     projection_norm: Norm
@@ -32,10 +35,14 @@ class PerLayerEmbedding:
         projected = context.buffer("scratch", self.gate.outputs)
         looked_up = context.buffer("looked up", self.gate.outputs)
         embedded = context.residual_update  # This buffer is unused until the output is written.
-        kernels.embed(self.main_embedding, context.batch, embedded)
+        batch = context.batch
+        kernels.embed(self.main_embedding, batch, embedded)
+        kernels.embed(self.table, batch, looked_up)
+        if batch.image_rows is not None:
+            kernels.gather(Rows(batch.image_embeddings[0], embedded.live), batch.image_rows, embedded)
+            context.fill_rows(self.image_entry, batch.image_rows, looked_up)
         context.project(embedded, self.projection, projected)
         kernels.normalise(projected, self.projection_norm)
-        kernels.embed(self.table, context.batch, looked_up)
         kernels.modulate(projected, gates, GELU, plus=looked_up)
         context.project(projected, self.output, context.residual_update)
         kernels.normalise(context.residual_update, self.output_norm)
@@ -59,10 +66,12 @@ def build(spec: PerLayerEmbeddingSpec, builder: LayerBuilder, layer: int, norm: 
     output_norm = builder.norm(f"{name}.output_norm")
     gate = weights.matrix(f"{name}.gate_proj.weight", size, builder.hidden_size)
     lora_target = LoraTarget("per_layer_embedding.projection", [total_size], lambda rows: rows.narrow(0, start, size))
+    image_entry = table.rows(spec.image_token_id, 1).dequantize()[:, start : start + size]
     return PerLayerEmbedding(
         norm=norm,
         gate=builder.with_lora(builder.pack([gate]), LoraTarget(f"{name}.gate_proj", [size])),
         table=builder.pack([table.columns(start, size)]),
+        image_entry=builder.kernels.matrix(1, size, builder.kernels.dtype).copy_(image_entry),
         main_embedding=builder.embedding,
         projection=builder.with_lora(builder.pack([projection.rows(start, size)]), lora_target),
         projection_norm=replace(projection_norm, weight=projection_norm.weight / size**0.5),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from chairlift.engine.model.families.family import NESTING, TensorNaming
-from chairlift.engine.model.families.fields import Fields
+from chairlift.engine.model.families.fields import Fields, require, rope_parameters
 from chairlift.engine.model.specs.tower import TowerSpec
 
 
@@ -20,3 +20,11 @@ class TowerFamily(TensorNaming):
         """A stored tensor's name in the form that `tensor_names` has. None if the tensor is no part of the tower."""
         name = NESTING.sub("", key).removeprefix("model.")
         return name if name.startswith(self.modules) else None
+
+
+def read_rope_theta(fields: Fields, default: float) -> float:
+    """The base of a tower's 2D RoPE. Older configs call that type of RoPE "default"."""
+    rope = rope_parameters(fields)
+    require("vision tower's RoPE type", rope.get("rope_type", rope.get("type")), (None, "default", "axial"))
+    theta: float = rope.get("rope_theta") or fields.get("rope_theta") or default
+    return theta

@@ -1,7 +1,7 @@
 """The tower of Idefics3 and SmolVLM: SigLIP on square tiles, with a pixel shuffle and one projection as connector."""
 
 from chairlift.engine.model.families.fields import Fields, require
-from chairlift.engine.model.specs.tower import COLOURS, TowerSpec
+from chairlift.engine.model.specs.tower import COLOURS, Merge, Normalise, Project, TowerSpec
 from chairlift.engine.model.towers.family import TowerFamily
 
 DEFAULTS = {
@@ -27,7 +27,7 @@ TENSOR_NAMES = {
     "layers.*.mlp.up_proj": "vision_model.encoder.layers.*.mlp.fc1",
     "layers.*.mlp.down_proj": "vision_model.encoder.layers.*.mlp.fc2",
     "connector.norm": "vision_model.post_layernorm",
-    "connector.first": "connector.modality_projection.proj",
+    "connector.out_proj": "connector.modality_projection.proj",
 }
 
 
@@ -46,7 +46,7 @@ def describe(config_json: Fields) -> TowerSpec:
         intermediate_size=fields["intermediate_size"],
         norm_eps=fields["layer_norm_eps"],
         position_rows=(fields["image_size"] // fields["patch_size"]) ** 2,
-        connector=("norm", "merge", "linear"),
+        connector=(Normalise(fields["layer_norm_eps"]), Merge(), Project("out_proj")),
     )
 
 

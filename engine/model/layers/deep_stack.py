@@ -1,0 +1,32 @@
+"""Qwen3-VL's DeepStack: a decoder layer ends by adding another output of the vision tower to each image token."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from chairlift.engine.model.builder import LayerBuilder
+from chairlift.engine.model.context import ForwardContext
+from chairlift.engine.model.specs.deep_stack import DeepStackSpec
+from chairlift.kernels.interface import Norm, Rows
+
+
+@dataclass(frozen=True)
+class DeepStack:
+    norm: Norm
+    table_index: int  # Which of `Batch.image_embeddings` this layer adds.
+    zeros: Tensor  # [1, hidden size]
+
+    needs_all_tokens: ClassVar[bool] = True  # `Batch.image_rows` has an entry for every token of the batch.
+
+    def forward(self, context: ForwardContext) -> None:
+        batch = context.batch
+        if batch.image_rows is None:
+            return
+        update = context.add_norm(self.norm)  # This adds the last sublayer's output, which frees its buffer.
+        context.fill_rows(self.zeros, batch.rows, update)  # This clears every token's row. Text tokens keep the zeros.
+        context.kernels.gather(Rows(batch.image_embeddings[self.table_index], update.live), batch.image_rows, update)
+
+
+def build(spec: DeepStackSpec, builder: LayerBuilder, layer: int, norm: Norm) -> DeepStack:
+    return DeepStack(norm, 1 + layer, builder.kernels.matrix(1, builder.hidden_size, builder.kernels.dtype))
