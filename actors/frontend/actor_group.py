@@ -283,9 +283,7 @@ class ActorGroup:
             special_tokens=self._config.checkpoint.special_tokens,
             chat_template=find_sources(self._config.checkpoint).get("default"),
         )
-        self._engine_log.log(
-            "engine_ready", **structs.asdict(capacity) | {"groups": msgspec.to_builtins(capacity.groups)}
-        )
+        self._engine_log.log("engine_ready", **msgspec.to_builtins(structs.asdict(capacity)))
         self.dispatcher.open_epoch(self.info.max_model_len)
         if not self.started.done():
             self.started.set_result(self.info)

@@ -136,6 +136,8 @@ class Engine:
         self.set_plan(plan)
         if keys := plan.checkpoint.unapplied_defaults:
             self._shared.console.print("sampling_defaults_not_applied", model=plan.name, keys=keys)
+        if reason := plan.checkpoint.unused_tower_reason:
+            self._shared.console.print("vision_tower_not_loaded", model=plan.name, reason=reason)
         self._actors_task = asyncio.create_task(self.actors.run(plan, self._shared.log_path))
         outcomes: list[asyncio.Future[Any]] = [self.actors.started, self._actors_task]
         await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)

@@ -53,6 +53,8 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     drafted: int = 0
     accepted: int | list[int] = 0  # Accepted draft tokens: a request's total, or a count for each draft of a step.
     draft_seconds: float = 0.0
+    tower_seconds: float = 0.0  # The vision tower's part of `seconds`. The tower runs at the start of the step.
+    tower_requests: list[int] = []  # The requests whose images the tower worked on.
     tokens: int = 0
     context: int = 0  # `context` and `pairs` measure attention's work. See `Work` in `scheduling/costs.py`.
     pairs: int = 0

@@ -73,7 +73,8 @@ def step_events(process: PerfettoProcess, run: EngineRun) -> Iterator[Event]:
         start = step["began"]
         step_sizes = {key: step[key] for key in ("rows", "tokens", "context")}
         has_prompt_chunk = step["tokens"] > step["decodes"] + step["drafted"]
-        yield process.slice("hybrid" if has_prompt_chunk else "decode", start, step["ended"], STEPS_THREAD, step_sizes)
+        name = "tower" if step["tower_seconds"] else "hybrid" if has_prompt_chunk else "decode"
+        yield process.slice(name, start, step["ended"], STEPS_THREAD, step_sizes)
         yield process.event(COUNTER, "cache", start, args={"held": step["held_slots"], "cached": step["cached_slots"]})
 
 

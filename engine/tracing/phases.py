@@ -13,6 +13,7 @@ class Phase(enum.Enum):
     TO_SCHEDULER = "on its way to the scheduler"
     WAITING = "scheduler: waiting in the queue"
     PAUSED = "scheduler: in a slot, waiting for its next chunk"
+    TOWER = "executor: encoding its images"
     PROMPT = "executor: prompt chunks"
     DECODING = "executor: decoding"
     PREEMPTED = "scheduler: preempted"
@@ -23,7 +24,7 @@ class Phase(enum.Enum):
 
 
 COMPLETE_OUTCOMES = ("stop", "length", "tool_calls")
-PHASES_IN_BATCH = (Phase.PROMPT, Phase.DECODING, Phase.PAUSED)
+PHASES_IN_BATCH = (Phase.TOWER, Phase.PROMPT, Phase.DECODING, Phase.PAUSED)
 OUTAGES = (Phase.LOADING, Phase.RECOVERY)
 QUEUED = (Phase.WAITING, Phase.PREEMPTED, *OUTAGES)
 

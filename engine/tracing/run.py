@@ -23,6 +23,7 @@ LOGGED_STEP_FIELDS = (
     "seconds",
     "idle_seconds",
     "draft_seconds",
+    "tower_seconds",
     "decodes",
     "generated",
     "tokens",
@@ -215,9 +216,13 @@ class EngineRun:
             request.enter(phase, start)
             if request.admitted is None:
                 request.admitted = start
+        decoder_start = min(start + event.tower_seconds, event.ended)
+        for number in event.tower_requests:
+            self._request(number).enter(Phase.TOWER, start)
+            self._request(number).enter(Phase.PAUSED, decoder_start)
         for number, _, ends_prompt in event.chunks:
             request = self._request(number)
-            request.enter(Phase.PROMPT, start)
+            request.enter(Phase.PROMPT, decoder_start)
             request.enter(Phase.DECODING if ends_prompt else Phase.PAUSED, event.ended)
 
     def _add_request_event(self, event: LogEvent) -> None:

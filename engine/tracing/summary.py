@@ -40,6 +40,7 @@ def summarise(trace: Trace) -> Statistics:
         **cache_statistics(runs, requests, steps),
         "drafted_tokens": sum(counts.drafted for counts in delivered),
         "accepted_draft_tokens": sum(counts.accepted for counts in delivered),
+        "vision_tower_seconds": float(steps["tower_seconds"].sum()) or None,
         "preemptions": sum(request.preemptions for request in requests),
         "restarts": sum(run.restarts for run in runs),
         **idle_statistics(runs, steps),
@@ -139,6 +140,7 @@ def idle_statistics(runs: list[EngineRun], steps: Steps) -> Statistics:
 def fit_costs(trace: Trace) -> Costs:
     """Fit a model of a step's time, including the pause before it. Predictions sum to the fitted steps' time."""
     steps = all_steps(trace)
+    steps = steps[steps["tokens"] > 0]  # A simulation has no images, so the vision tower's time is left out.
     if not len(steps):
         raise ChairliftError("The log has no steps to fit costs to.")
     models = [name for name, each in trace.by_model().items() if len(all_steps(each))]
@@ -148,7 +150,7 @@ def fit_costs(trace: Trace) -> Costs:
 
     # A pause is overhead only while requests are decoding. Otherwise the engine may just have had nothing to do.
     pauses = np.where(steps["decodes"] > 0, np.minimum(steps["idle_seconds"], steps["seconds"]), 0)
-    times = (steps["seconds"] - steps["draft_seconds"] + pauses).tolist()
+    times = (steps["seconds"] - steps["draft_seconds"] - steps["tower_seconds"] + pauses).tolist()
     works = [
         Work(
             tokens=int(step["tokens"]),

@@ -25,6 +25,7 @@ class Cause(enum.Enum):
     KV_CACHE = "room in the KV cache", "Raise --kv-cache-tokens, or fit more tokens with --kv-cache-dtype fp8."
     LATENCY_TARGET = "the latency target", "Raise --target-gap-ms, which lengthens streams' gaps, or add a replica."
     TOKEN_BUDGET = "room in a full step", "Raise --max-num-batched-tokens, or add a replica."
+    TOWER = "the vision tower", "Images were being encoded. Send smaller images, or add a replica."
     SHARED_PREFIX = "a shared prefix", "Another request computes it. Raise --target-gap-ms or --max-num-batched-tokens."
     TURNS = "others' turns", "Give it a lower priority number (with keys, --key-priority), or use --policy fcfs."
     STATIC_BATCH = "a static batch to end", "Use --policy fair."
@@ -91,6 +92,7 @@ class Waits:
         # The latency target applies only to steps with decodes. Other full steps are limited by the token budget.
         is_at_budget = (steps["decodes"] == 0) | (steps["tokens"] >= (run.capacity.max_num_batched_tokens or math.inf))
         full_step_causes = np.where(is_at_budget, CAUSES.index(Cause.TOKEN_BUDGET), CAUSES.index(Cause.LATENCY_TARGET))
+        full_step_causes[steps["tower_seconds"] > steps["seconds"] / 2] = CAUSES.index(Cause.TOWER)
         obstacles = steps["obstacle"].astype(np.intp)
         is_full = obstacles == OBSTACLES.index("step_size")
         self._queue_timeline = CauseTimeline(run, np.where(is_full, full_step_causes, by_obstacle[obstacles]))

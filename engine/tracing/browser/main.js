@@ -4,6 +4,7 @@ const BOTTOM_MARGIN = 12;
 const MIN_PANEL_HEIGHT = 150; // More runs than fit at this height make the page scroll.
 const OTHER_COLOURS = ["text", "muted", "line", "idle", "curve", "chosen", "decoding_alternate"];
 const SLOT_LEGEND = [
+  { label: "encoding images", names: ["tower"] },
   { label: "prompt chunk", names: ["prompt"] },
   { label: "between chunks", names: ["paused"] },
   { label: "decoding (odd and even requests)", names: ["decoding", "decoding_alternate"] },

@@ -117,6 +117,22 @@ def test_costs_are_fitted_from_a_log(read, crowded):
     assert fit_costs(read(crowded)).seconds(work) == pytest.approx(COST(work), rel=0.02)
 
 
+def test_time_in_the_vision_tower_is_a_phase_of_its_request_and_a_cause_for_those_who_wait():
+    def step(number, **fields):
+        return line(number, "scheduler", "step", step=number, ended=number, seconds=1, blocked_by="step_size", **fields)
+
+    trace = trace_of([
+        *(line(0, "scheduler", "request_queued", request=request) for request in (1, 2)),
+        line(0, "scheduler", "request_admitted", request=1, step=1),
+        step(1, tower_seconds=1, tower_requests=[1]),
+        step(2, tower_seconds=0.75, tower_requests=[1], tokens=64, chunks=[(1, 64, 1)]),
+    ])  # fmt: skip
+    assert explain(trace, 1)["phases_ms"] == {"executor: encoding its images": 1750, "executor: prompt chunks": 250}
+    assert [(wait["cause"], wait["ms"]) for wait in explain(trace, 2)["waits"]] == [("tower", 2000)]
+    assert summarise(trace)["vision_tower_seconds"] == 1.75
+    assert fit_costs(trace).seconds(Work(tokens=64, rows=1)) == pytest.approx(0.25)
+
+
 def test_slices_of_a_chrome_trace_do_not_overlap_in_a_thread(read, crowded):
     slices = [event for event in chrome_events(*read(crowded).shown_runs("log"), 1) if event["ph"] == "X"]
     assert {event["name"] for event in slices} >= {"hybrid", "decode", "prompt", "decoding"}
