@@ -79,7 +79,7 @@ class ExecutorActor:
         self._runner = runner
         self._pools = pools
         self._sends_results = config.rank == 0  # Under tensor parallelism, the other ranks only compute.
-        self._stuck_seconds = GPU_HANG_FACTOR * config.settings.hang_seconds
+        self._max_step_seconds = GPU_HANG_FACTOR * config.settings.hang_seconds
         self._waited_seconds = 0.0  # How long the device has been busy since the last launch.
         self._last_poll = 0.0
         self._loop = asyncio.get_running_loop()
@@ -99,14 +99,14 @@ class ExecutorActor:
                 self._last_poll = time.monotonic()
                 self._poll()
             case LoadGrammar(request):
-                loading = self._loop.run_in_executor(self._pools.grammars, self._runner.grammars.load, message)
-                loading.add_done_callback(functools.partial(self._grammar_loaded, request))
+                load_future = self._loop.run_in_executor(self._pools.grammars, self._runner.grammars.load, message)
+                load_future.add_done_callback(functools.partial(self._grammar_loaded, request))
             case DropGrammar(request):
                 self._runner.grammars.loaded.pop(request, None)
             case LoadAdapter(folder, slot):
                 assert self._runner.lora
-                reading = self._loop.run_in_executor(self._pools.adapters, self._runner.lora.hold, slot, folder)
-                reading.add_done_callback(functools.partial(self._adapter_loaded, folder))
+                read_future = self._loop.run_in_executor(self._pools.adapters, self._runner.lora.hold, slot, folder)
+                read_future.add_done_callback(functools.partial(self._adapter_loaded, folder))
             case LoadImage(slot, image):
                 assert self._runner.tower
                 decoding = self._loop.run_in_executor(self._pools.images, self._runner.tower.decode, image)
@@ -149,7 +149,7 @@ class ExecutorActor:
             now = time.monotonic()
             self._waited_seconds += min(now - self._last_poll, MAX_POLL_SECONDS)
             self._last_poll = now
-            if self._waited_seconds > self._stuck_seconds:
+            if self._waited_seconds > self._max_step_seconds:
                 raise TimeoutError
             self._next_poll = self._loop.call_soon(self._poll)
 

@@ -1,4 +1,4 @@
-"""What an operator can set. Each setting is declared once, here, with its type, its help and its default.
+"""The server's settings. Each setting is declared once, here, with its type, its help and its default.
 
 `max_num_seqs` is a keyword of `launch`, the flag `--max-num-seqs`, the key `max-num-seqs` in a config file, and the
 variable CHAIRLIFT_MAX_NUM_SEQS. `--help` adds the default, so a help text states only a computed default.

@@ -100,10 +100,10 @@ def build_encoder(spec: EncoderSpec, builder: LayerBuilder, scores: bool) -> Enc
     config = builder.config
     weights = builder.weights
     hidden_size = config.hidden_size
-    tokens = weights.vector("embedding.weight", config.vocab_size, hidden_size)
+    token_embedding = weights.vector("embedding.weight", config.vocab_size, hidden_size)
     positions = weights.vector("position_embedding.weight", spec.first_position + config.context, hidden_size)
     types = weights.vector("type_embedding.weight", spec.token_types, hidden_size)
-    places = types[:, None].float() + positions[spec.first_position :].float()
+    place_embedding = types[:, None].float() + positions[spec.first_position :].float()
     head = None
     if scores:
         head = ScoreHead(
@@ -112,8 +112,8 @@ def build_encoder(spec: EncoderSpec, builder: LayerBuilder, scores: bool) -> Enc
         )
     encoder = Encoder(
         kernels=builder.kernels,
-        token_embedding=embedding_table(builder.kernels, tokens),
-        place_embedding=embedding_table(builder.kernels, places.flatten(0, 1)),
+        token_embedding=embedding_table(builder.kernels, token_embedding),
+        place_embedding=embedding_table(builder.kernels, place_embedding.flatten(0, 1)),
         positions=config.context,
         embedding_norm=build_norm(spec, builder, "embedding_norm"),
         layers=[build_layer(spec, builder, layer, f"layers.{index}") for index, layer in enumerate(config.layers)],

@@ -6,7 +6,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.messages import CacheGroup, Capacity
 
 TYPICAL_TOKENS = 8192  # When memory is short, it is shared as if sequences were this long.
-FULL_BATCHES = 2  # A window or state cache ideally fits this many times max_num_seqs, to keep cached prefixes too.
+CACHED_BATCHES = 2  # A window or state cache ideally fits this many full batches, so it can keep prefixes too.
 
 
 def size_caches(
@@ -21,25 +21,25 @@ def size_caches(
     wanted_blocks = blocks_for(wanted_tokens, capacity) if wanted_tokens else None
     ideal_full = capacity.max_num_seqs * blocks_for(min(capacity.max_model_len, TYPICAL_TOKENS), capacity)
     quotas = [group.quota(capacity.max_model_len, capacity.block_size) for group in groups[1:]]
-    ideal_bounded = [FULL_BATCHES * capacity.max_num_seqs * quota for quota in quotas]
+    ideal_bounded = [CACHED_BATCHES * capacity.max_num_seqs * quota for quota in quotas]
     scale = 1.0 if wanted_blocks else min(1.0, spare_bytes / total_bytes([ideal_full, *ideal_bounded], block_bytes))
 
-    bounded = []
-    for group, ideal, quota in zip(groups[1:], ideal_bounded, quotas, strict=True):
-        blocks = int(scale * ideal)
+    bounded_groups = []
+    for group, ideal_blocks, quota in zip(groups[1:], ideal_bounded, quotas, strict=True):
+        blocks = int(scale * ideal_blocks)
         if wanted_blocks and not group.is_recurrent:
             blocks = min(blocks, wanted_blocks)
         blocks = max(blocks, quota)
-        bounded.append(structs.replace(group, blocks=blocks + group.headroom(capacity)))
+        bounded_groups.append(structs.replace(group, blocks=blocks + group.headroom(capacity)))
 
-    remaining_bytes = spare_bytes - total_bytes([group.blocks for group in bounded], block_bytes[1:])
+    remaining_bytes = spare_bytes - total_bytes([group.blocks for group in bounded_groups], block_bytes[1:])
     if not wanted_blocks and remaining_bytes < block_bytes[0]:
         advice = " Raise --gpu-memory-utilization, or free memory on the GPU." if capacity.device == "cuda" else ""
         raise StartError(f"Too little memory: the model fits, but leaves no room for the KV cache.{advice}")
     full_blocks = capacity.max_num_seqs * blocks_for(capacity.max_model_len, capacity)  # No batch could use more.
     if block_bytes[0]:
         full_blocks = wanted_blocks or min(full_blocks, remaining_bytes // block_bytes[0])
-    return structs.replace(capacity, blocks=full_blocks, groups=bounded)
+    return structs.replace(capacity, blocks=full_blocks, groups=bounded_groups)
 
 
 def blocks_for(tokens: int, capacity: Capacity) -> int:

@@ -65,7 +65,7 @@ class Constraint:
     def __init__(self, options: Options, rules: OutputRules, compiled: CompiledGrammar | None) -> None:
         self.prompt_tokens = 0  # The output starts at this index of `tokens`.
         self.grammar = rules.grammar
-        self.excess_mask_seconds = 0.0  # The time that its masks have taken beyond `masks.SLOW_SECONDS` for each.
+        self.excess_mask_seconds = 0.0  # The sum of each mask's time beyond `masks.SLOW_MASK_SECONDS`.
         self._matcher = compiled.matcher if compiled else None
         self._can_rewind = compiled is None or compiled.can_rewind
         self._thinking = rules.thinking
@@ -77,7 +77,7 @@ class Constraint:
             phase = OutputPhase.THINKING if rules.thinking.state == "open" else OutputPhase.MAY_THINK
         self._consumed_tokens = 0  # How many output tokens `_progress` and the matcher have consumed.
         self._progress_before_draft = OutputProgress(phase)
-        self._draft: list[int] = []  # The drafted tokens that have been consumed after those output tokens.
+        self._consumed_draft: list[int] = []  # The drafted tokens that have been consumed after those output tokens.
         self._progress = self._progress_before_draft
 
     @staticmethod
@@ -113,16 +113,16 @@ class Constraint:
     def allows(self, tokens: Sequence[int], draft: Sequence[int]) -> bool:
         """Whether the grammar allows the draft. This also moves the matcher to the draft's last allowed token."""
         new_tokens = tokens[self.prompt_tokens + self._consumed_tokens :]
-        if new_tokens or list(draft[: len(self._draft)]) != self._draft:
+        if new_tokens or list(draft[: len(self._consumed_draft)]) != self._consumed_draft:
             self._rewind()
             for token in new_tokens:
                 self._consume(token, is_drafted=False)
             self._consumed_tokens += len(new_tokens)
             self._progress_before_draft = self._progress
-        for token in draft[len(self._draft) :]:
+        for token in draft[len(self._consumed_draft) :]:
             if not self._consume(token, is_drafted=True):
                 return False
-            self._draft.append(token)
+            self._consumed_draft.append(token)
         return True
 
     @property
@@ -148,14 +148,14 @@ class Constraint:
                 allow(mask, token)
 
     def _rewind(self) -> None:
-        drafted = self._progress.answer_tokens - self._progress_before_draft.answer_tokens
-        if self._matcher and drafted:
-            self._matcher.rollback(drafted)
+        drafted_count = self._progress.answer_tokens - self._progress_before_draft.answer_tokens
+        if self._matcher and drafted_count:
+            self._matcher.rollback(drafted_count)
         self._progress = self._progress_before_draft
-        self._draft = []
+        self._consumed_draft = []
 
     def _consume(self, token: int, is_drafted: bool) -> bool:
-        """Returns False for a drafted token that the grammar forbids. Any other forbidden token is a matcher error."""
+        """Returns False if the grammar forbids a drafted token. A forbidden output token makes the matcher fail."""
         progress = progress_after(self._progress, token, self._thinking)
         if self._matcher and progress.answer_tokens > self._progress.answer_tokens:
             if not is_drafted:

@@ -12,11 +12,11 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.runner.constraint import Mask
 from chairlift.engine.runner.in_flight import RequestState
 
-SLOW_SECONDS = 0.01  # The time allowed for each mask. A mask that takes longer counts as slow.
+SLOW_MASK_SECONDS = 0.01  # The time allowed for each mask. A mask that takes longer counts as slow.
 MAX_EXCESS_SECONDS = 0.25  # A request fails once its masks, in total, have exceeded their allowance by this much.
 # Once slow masks have taken this long in one step, a request whose next mask is likely to be slow fails at once.
 MAX_SLOW_SECONDS_IN_STEP = 0.1
-TOO_SLOW = "The grammar takes too long to follow. Make it simpler or less ambiguous."
+TOO_SLOW_MESSAGE = "The grammar takes too long to follow. Make it simpler or less ambiguous."
 
 
 class MaskTask(NamedTuple):
@@ -36,13 +36,13 @@ def fill_masks(tasks: Iterable[MaskTask]) -> None:
         with state.isolating_errors():
             is_likely_slow = constraint.excess_mask_seconds > 0 or constraint.grammar in slow_grammars
             if is_likely_slow and slow_seconds > MAX_SLOW_SECONDS_IN_STEP:
-                raise RequestError(TOO_SLOW)
-            began = thread_time()
+                raise RequestError(TOO_SLOW_MESSAGE)
+            started_at = thread_time()
             constraint.fill(state.tokens, mask, draft)
-            seconds = thread_time() - began
-            if seconds > SLOW_SECONDS:
+            seconds = thread_time() - started_at
+            if seconds > SLOW_MASK_SECONDS:
                 slow_seconds += seconds
                 slow_grammars.add(constraint.grammar)
-            constraint.excess_mask_seconds = max(0.0, constraint.excess_mask_seconds + seconds - SLOW_SECONDS)
+            constraint.excess_mask_seconds = max(0.0, constraint.excess_mask_seconds + seconds - SLOW_MASK_SECONDS)
             if constraint.excess_mask_seconds > MAX_EXCESS_SECONDS:
-                raise RequestError(TOO_SLOW)
+                raise RequestError(TOO_SLOW_MESSAGE)

@@ -42,7 +42,7 @@ class SafetensorsReader:
         self._family = tower or FAMILIES[checkpoint.config.family]
         self._own_name = tower.own_name if tower else text_model_name
         self.options = msgspec.convert(checkpoint.reader.options, Quantization)
-        self._open = functools.cache(open_file)
+        self._open_cached = functools.cache(open_file)
         self._mapped_bytes = 0
         self._locations: dict[str, tuple[Path, str]] = {}  # Maps a stored name to its file and its full key.
         for file in checkpoint.weight_files:
@@ -146,16 +146,16 @@ class SafetensorsReader:
         if 0 in shape or dimensions not in (None, len(shape)):
             raise StartError(f"The tensor {stored_name} has shape {shape}, which does not fit its format.")
         path, key = self._locations[stored_name]
-        tensor: Tensor = self._open(path).get_tensor(key)
+        tensor: Tensor = self._open_cached(path).get_tensor(key)
         self.unread.discard(stored_name)
         self._mapped_bytes += tensor.nbytes
         if self._mapped_bytes > REMAP_AFTER_BYTES or not self.unread:
-            self._open.cache_clear()
+            self._open_cached.cache_clear()
             self._mapped_bytes = 0
         return tensor
 
     def _index_file(self, path: Path) -> None:
-        for key in self._open(path).keys():  # noqa: SIM118
+        for key in self._open_cached(path).keys():  # noqa: SIM118
             stored_name = None if UNNEEDED_TENSOR.fullmatch(key) else self._own_name(key)
             if stored_name in self._locations:
                 raise StartError(f"The checkpoint has the tensor {stored_name} twice.")
@@ -170,7 +170,7 @@ class SafetensorsReader:
     def _header(self, stored_name: str) -> Any:
         """An object that gives the tensor's shape and dtype without reading its values."""
         path, key = self._locations[stored_name]
-        return self._open(path).get_slice(key)
+        return self._open_cached(path).get_slice(key)
 
 
 def missing_tensor_error(stored_name: str) -> StartError:
