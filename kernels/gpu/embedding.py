@@ -49,10 +49,10 @@ def _copy_rows(
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         indexed = tl.load(index + row).to(tl.int64)
-        column = own_columns()
-        is_copied = (column < WIDTH) & (indexed >= 0)
-        values = tl.load(x + (row if SCATTERS else indexed) * X_STRIDE + column, is_copied)
-        tl.store(out + (indexed if SCATTERS else row) * OUT_STRIDE + column, values, is_copied)
+        if indexed >= 0:
+            column = own_columns()
+            values = tl.load(x + (row if SCATTERS else indexed) * X_STRIDE + column, column < WIDTH)
+            tl.store(out + (indexed if SCATTERS else row) * OUT_STRIDE + column, values, column < WIDTH)
 
 
 def copy_rows(x: Tensor, index: Tensor, live: Tensor, out: Tensor, scatters: bool) -> None:

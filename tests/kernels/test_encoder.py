@@ -35,10 +35,44 @@ def test_layer_norm_is_of_the_sum(kernels, assert_near):
     assert_near(x.data, expected)
 
 
-def test_gelu_is_the_exact_form(kernels, assert_near):
+def test_layer_norm_can_keep_the_sum_in_float32(kernels, assert_near):
+    x = rows_of(kernels, torch.randn(3, 48) + 2, dtype=torch.float32)
+    update = rows_of(kernels, torch.randn(3, 48))
+    weight, bias = torch.randn(2, 48)
+    total = x.data.cpu() + update.data.cpu()
+    where = kernels.device.where
+    run(kernels, kernels.add_layer_norm, x, update, LayerNorm(weight.to(where), bias.to(where), 0.1), True)
+    assert torch.equal(x.data.cpu(), total)
+    assert_near(update.data, functional.layer_norm(total, [48], weight, bias, 0.1))
+
+
+def test_gathering_and_scattering_change_only_their_own_rows_and_columns(kernels):
+    x = rows_of(kernels, torch.randn(4, 48), live=3)
+    out = kernels.matrix(6, 32, kernels.dtype)
+    index = torch.tensor([5, 0, 2, 1], dtype=torch.int32, device=kernels.device.where)
+    run(kernels, kernels.scatter, x, index, out)
+    assert torch.equal(out[[5, 0, 2]], x.data[:3, :32])
+    assert not out[[1, 3, 4]].any()
+
+    expected = x.data.clone()
+    expected[[0, 2], 16:] = out[[2, 5]]
+    index = torch.tensor([2, -1, 5, 0], dtype=torch.int32, device=kernels.device.where)
+    run(kernels, kernels.gather, Rows(out, x.live), index, x.last(32))
+    assert torch.equal(x.data, expected)
+
+
+def test_clamping_writes_only_its_own_columns(kernels):
+    x, out = (rows_of(kernels, torch.randn(3, width)) for width in (32, 48))
+    expected = torch.cat([out.data[:, :16], x.data.clamp(-0.5, 0.25)], dim=1)
+    run(kernels, kernels.clamp, x, -0.5, 0.25, out.last(32))
+    assert torch.equal(out.data, expected)
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_gelu_has_an_exact_and_an_approximate_form(kernels, assert_near, form):
     x = rows_of(kernels, torch.linspace(-15, 15, 600).view(2, 300))
-    expected = functional.gelu(x.data.cpu().double())
-    run(kernels, kernels.gelu, x)
+    expected = functional.gelu(x.data.cpu().double(), approximate=form)
+    run(kernels, kernels.gelu, x, form == "tanh")
     assert_near(x.data, expected)
 
 
