@@ -25,11 +25,14 @@ TOWER = {
     "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 3,
     "image_size": 48,
 }  # fmt: skip
-TILE_SIDE = 8  # In image tokens.
-PROCESSOR = {
-    "size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 48}, "image_mean": [0.48, 0.45, 0.4],
-    "image_std": [0.27, 0.26, 0.28],
-}  # fmt: skip
+TOKEN_PIXELS = 6  # The side of an image token, which is 2 x 2 patches.
+COLOURS = {"image_mean": [0.48, 0.45, 0.4], "image_std": [0.27, 0.26, 0.28]}
+
+
+def processor_fields(tower):
+    """An image's longer side becomes two tiles."""
+    tile_pixels = tower["image_size"]
+    return COLOURS | {"size": {"longest_edge": 2 * tile_pixels}, "max_image_size": {"longest_edge": tile_pixels}}
 
 
 def save_idefics3(folder, model_type="idefics3", tower=TOWER, **text_fields):
@@ -49,7 +52,7 @@ def save_idefics3(folder, model_type="idefics3", tower=TOWER, **text_fields):
     tokenizer.add_special_tokens(TOKENS)
     tokenizer.save(str(folder / "tokenizer.json"))
     edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
-    (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor_fields(tower)))
     return folder
 
 
@@ -59,9 +62,10 @@ class ImagePrompt(NamedTuple):
     pixel_values: torch.Tensor  # [1, tiles, colours, height, width], from transformers' processor
 
 
-def image_prompt(*parts):
+def image_prompt(*parts, tower=TOWER):
     """Each part is a list of token ids, or an image's file. One text token follows each of an image's tiles."""
-    processor = transformers.Idefics3ImageProcessorPil(**PROCESSOR)
+    processor = transformers.Idefics3ImageProcessorPil(**processor_fields(tower))
+    side = tower["image_size"] // TOKEN_PIXELS
     tokens, images, pixels = [], [], []
     for part in parts:
         if isinstance(part, list):
@@ -70,8 +74,8 @@ def image_prompt(*parts):
         pixels.append(processor([Image.open(io.BytesIO(part))], return_tensors="pt").pixel_values[0])
         tiles = []
         for _ in pixels[-1]:
-            tiles.append(Tile(start=len(tokens), rows=TILE_SIDE, columns=TILE_SIDE, row_stride=TILE_SIDE))
-            tokens += [*[IMAGE] * TILE_SIDE**2, IMAGE + 1]
+            tiles.append(Tile(start=len(tokens), rows=side, columns=side, row_stride=side))
+            tokens += [*[IMAGE] * side**2, IMAGE + 1]
         images.append(PromptImage(hashlib.sha256(part).digest(), part, tiles))
     return ImagePrompt(tokens, images, torch.cat(pixels)[None])
 
