@@ -36,7 +36,7 @@ SamplingDefault = Literal["max_new_tokens", "temperature", "top_k", "top_p", "mi
 PolicyName = Literal["fair", "fcfs", "static"]
 
 # No shell expands the `~` of a path in a config file, in a variable or after `--flag=`, so we do.
-PATH_SETTINGS = ("model", "draft_model", "chat_template", "ssl_certfile", "ssl_keyfile", "keys", "log")
+PATH_SETTINGS = ("model", "draft_model", "mmproj", "chat_template", "ssl_certfile", "ssl_keyfile", "keys", "log")
 
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
@@ -87,6 +87,9 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     quantization: Annotated[
         Text | None,
         "vLLM's flag. It only checks that the checkpoint is quantized, since the checkpoint names its format.",
+    ] = None
+    mmproj: Annotated[
+        Text | None, "The file with a GGUF model's vision tower. Default: the mmproj file that comes with the model."
     ] = None
     language_model_only: Annotated[bool, "Leave out the model's vision tower, and refuse images."] = False
     kv_cache_dtype: Annotated[

@@ -17,7 +17,7 @@ from chairlift.engine.weights.text_files import read_text
 
 IMPORT_PATH = "chairlift.actors.cluster.app:build"
 ACCESS_SETTINGS = ("keys", "api_key", "allow_keyless", "allowed_origins")
-PATH_SETTINGS = ("model", "models", "draft_model", "lora_modules", "keys", "chat_template", "log")
+PATH_SETTINGS = ("model", "models", "draft_model", "mmproj", "lora_modules", "keys", "chat_template", "log")
 HOME_PREFIX = re.compile(r"(^|(?<==))~/")  # `~/` at the start, or after the `=` of an adapter's NAME=PATH.
 
 

@@ -30,11 +30,16 @@ class FileVersion(NamedTuple):
 
 
 class KeptFolder:
-    """A snapshot of the operator's folder `source`. The actors read the snapshot, at `path`."""
+    """A snapshot of the operator's folder `source`. The actors read the snapshot, at `path`.
 
-    def __init__(self, source: Path, path: Path) -> None:
+    A GGUF model's `mmproj` file may lie in any folder, so it is named by its absolute path, and kept in a subfolder.
+    """
+
+    def __init__(self, source: Path, path: Path, mmproj: Path | None = None) -> None:
         self.source = source
         self.path = path
+        self.mmproj = path / "mmproj" / mmproj.name if mmproj else None  # Where the actors read that file.
+        self._source_mmproj = str(mmproj)
         self._open_files: dict[FileVersion, BinaryIO] = {}
 
     @property
@@ -48,6 +53,8 @@ class KeptFolder:
 
     def with_source_paths(self, message: str) -> str:
         """Puts the operator's folder in place of the snapshot's path in an error message."""
+        if self.mmproj:
+            message = message.replace(str(self.mmproj), self._source_mmproj)
         return message.replace(str(self.path), str(self.source))
 
     @contextlib.contextmanager
@@ -74,6 +81,8 @@ class KeptFolder:
         self._open_files.clear()
 
     def _make_path_for(self, name: str) -> Path:
+        if self.mmproj and name == self._source_mmproj:
+            name = str(self.mmproj.relative_to(self.path))
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise StartError(f"{self.source} names the file {name}, which is outside that folder.")
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -85,12 +94,16 @@ class KeptFiles:
         self._fresh_paths = (Path(server_folder, f"files-{number}.kept") for number in itertools.count())
         self._folders: dict[tuple[Path, tuple[FileVersion, ...]], KeptFolder] = {}
 
-    def keep(self, source: Path, copied: Collection[str], held: Collection[str] = ()) -> KeptFolder:
+    def keep(
+        self, source: Path, copied: Collection[str], held: Collection[str] = (), mmproj: Path | None = None
+    ) -> KeptFolder:
         """Copies the files `copied` and holds the files `held` open, if they exist. An equal snapshot is reused."""
+        if mmproj:
+            held = [*held, str(mmproj)]
         versions = versions_of(source, [*copied, *held])
         if existing := self._folders.get((source, versions)):
             return existing
-        folder = KeptFolder(source, next(self._fresh_paths))
+        folder = KeptFolder(source, next(self._fresh_paths), mmproj)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(folder.delete)
             try:

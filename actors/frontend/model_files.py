@@ -1,12 +1,15 @@
 """Finds models and LoRA adapters, takes snapshots of their files, and checks them before a reload stops any engine."""
 
+import functools
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec import structs
 
 from chairlift.actors.frontend.kept_files import KeptFiles, KeptFolder
 from chairlift.actors.runtime.downloads import find_adapter, find_model, in_background
+from chairlift.actors.runtime.mmproj_files import choose_mmproj
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.requests.dispatcher import Adapter
@@ -21,12 +24,15 @@ from chairlift.engine.weights.checkpoint import (
     read_checkpoint,
     read_tokenizer_json,
     weight_files,
+    with_mmproj,
 )
 from chairlift.engine.weights.gguf.files import part_names
 from chairlift.engine.weights.safetensors_check import check_safetensors, without_absent_tower
 from chairlift.engine.weights.tokenizer_files import TOKENIZER
 
 SMALL_FILES = ("*.json", "*.jinja", "*/config.json", "additional_chat_templates/*.jinja")
+
+ReadCheckpoint = Callable[[Path], Checkpoint]
 
 
 def keep_model(
@@ -35,23 +41,45 @@ def keep_model(
     revision: str | None = None,
     max_model_len: int | None = None,
     chat_template_file: str | None = None,
+    settings: Settings | None = None,
 ) -> tuple[KeptFolder, Checkpoint]:
-    """Downloads the model if needed, and snapshots it into a "kept" folder, which the checkpoint's paths point into."""
+    """Downloads the model if needed, and snapshots it into a "kept" folder, which the checkpoint's paths point into.
+
+    `settings` chooses a GGUF model's `mmproj` file. A draft model has no settings, and gets no such file.
+    """
     source = find_model(model, revision)
-    if gguf_file := find_gguf_file(source):
-        kept = kept_files.keep(gguf_file.parent, copied=(), held=part_names(gguf_file.name))
-    else:
-        small_files = [str(path.relative_to(source)) for pattern in SMALL_FILES for path in source.glob(pattern)]
-        kept = kept_files.keep(source, copied=small_files, held=weight_files(source))
+    gguf_file = find_gguf_file(source)
+    read = functools.partial(read_checkpoint, max_model_len=max_model_len, chat_template_file=chat_template_file)
+    if not gguf_file:
+        if settings and settings.mmproj:
+            raise StartError("--mmproj is for GGUF models. A safetensors checkpoint holds its own vision tower.")
+        return keep_safetensors(kept_files, source, read)
+    try:
+        return keep_gguf(kept_files, gguf_file, read, mmproj=choose_mmproj(settings, gguf_file) if settings else None)
+    except StartError as error:
+        if not settings or settings.mmproj:
+            raise
+        # The operator did not ask for the `mmproj` file, so we serve text without it. A fault of the model recurs here.
+        kept, checkpoint = keep_gguf(kept_files, gguf_file, read, mmproj=None)
+        return kept, checkpoint.without_tower(str(error))
+
+
+def keep_safetensors(kept_files: KeptFiles, folder: Path, read: ReadCheckpoint) -> tuple[KeptFolder, Checkpoint]:
+    small_files = [str(path.relative_to(folder)) for pattern in SMALL_FILES for path in folder.glob(pattern)]
+    kept = kept_files.keep(folder, copied=small_files, held=weight_files(folder))
     with kept.source_paths_in_errors():
-        path = kept.path / gguf_file.name if gguf_file else kept.path
-        checkpoint = read_checkpoint(path, max_model_len, chat_template_file)
-        if gguf_file:
-            checkpoint = with_own_tokenizer_file(checkpoint)
-        else:
-            check_safetensors(checkpoint)
-            checkpoint = without_absent_tower(checkpoint)
-    return kept, checkpoint
+        checkpoint = read(kept.path)
+        check_safetensors(checkpoint)
+        return kept, without_absent_tower(checkpoint)
+
+
+def keep_gguf(
+    kept_files: KeptFiles, file: Path, read: ReadCheckpoint, mmproj: Path | None
+) -> tuple[KeptFolder, Checkpoint]:
+    kept = kept_files.keep(file.parent, copied=(), held=part_names(file.name), mmproj=mmproj)
+    with kept.source_paths_in_errors():
+        checkpoint = with_own_tokenizer_file(read(kept.path / file.name))
+        return kept, with_mmproj(checkpoint, kept.mmproj) if kept.mmproj and not checkpoint.pooling else checkpoint
 
 
 def with_own_tokenizer_file(checkpoint: Checkpoint) -> Checkpoint:

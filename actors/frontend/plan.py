@@ -38,6 +38,7 @@ FRONTEND_SETTINGS = (
     "max_model_len",
     "quantization",
     "language_model_only",
+    "mmproj",
     "mm_processor_kwargs",
 )
 
@@ -130,7 +131,7 @@ async def make_plans(settings: AllSettings, kept_files: KeptFiles) -> list[Engin
     for index, model in enumerate(models):
         max_model_len = None if inherits_setting(settings, index, "max_model_len") else model.max_model_len
         with naming_model_in_errors(model, model_count=len(models)):
-            arguments = (model.model, model.revision, max_model_len, model.chat_template)
+            arguments = (model.model, model.revision, max_model_len, model.chat_template, model)
             found.append(await in_background(keep_model, kept_files, *arguments))
     adapted = adapt_common_settings(settings, [checkpoint for _, checkpoint in found])
     plans = []

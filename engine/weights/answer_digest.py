@@ -12,6 +12,7 @@ from pathlib import Path
 from chairlift.engine.errors import StartError
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.checkpoint import Checkpoint
+from chairlift.engine.weights.gguf.files import part_names
 
 DIGEST_LENGTH = 16
 HUB_BLOB_NAME = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")  # The hub's cache names a file by the hash of its content.
@@ -34,7 +35,10 @@ HASHED_WEIGHT_BYTES = 1 << 20
 def model_digest(checkpoint: Checkpoint, settings: Settings) -> str:
     folder = Path(checkpoint.folder)
     configs = [] if checkpoint.is_gguf else sorted(path for pattern in CONFIG_FILES for path in folder.glob(pattern))
-    file_identities = identify_files([*configs, *(folder / name for name in checkpoint.weight_files)])
+    weight_files = checkpoint.weight_files
+    if checkpoint.is_gguf and not settings.mmproj:  # A model's own `mmproj` is left out, so stored digests still match.
+        weight_files = part_names(weight_files[0])
+    file_identities = identify_files([*configs, *(folder / name for name in weight_files)])
     answer_settings = {name: getattr(settings, name) for name in ANSWER_SETTINGS}
     if checkpoint.preprocessing and settings.mm_processor_kwargs:  # Left out if unset, so stored digests still match.
         answer_settings["mm_processor_kwargs"] = settings.mm_processor_kwargs

@@ -1,5 +1,6 @@
 """Reads what a model's folder or GGUF file says about the model, without touching the weights and without torch."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from chairlift.engine.errors import StartError
 from chairlift.engine.images.preprocessing import Preprocessing, read_preprocessing
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.model.families import read_config
+from chairlift.engine.model.families.family import TensorNaming
 from chairlift.engine.model.families.fields import Fields, require
 from chairlift.engine.model.specs.tower import TowerSpec
 from chairlift.engine.model.towers import read_tower
@@ -28,12 +30,14 @@ from chairlift.engine.weights.generation_config import (
 from chairlift.engine.weights.gguf.config import SAMPLING_KEYS, list_weights, read_gguf_pooling, read_model_config
 from chairlift.engine.weights.gguf.files import list_models, part_names, read_parts
 from chairlift.engine.weights.gguf.header import read_header
+from chairlift.engine.weights.gguf.mmproj import PROJECTORS, describe_mmproj
 from chairlift.engine.weights.gguf.tensors import StoredWeights
 from chairlift.engine.weights.gguf.tokenizer import read_chat_templates, read_tokenizer
 from chairlift.engine.weights.gguf.tokenizer_json import tokenizer_json
 from chairlift.engine.weights.pooling_config import Pooling, read_pooling
 from chairlift.engine.weights.text_files import explain_invalid, read_json, read_text
 from chairlift.engine.weights.tokenizer_files import TOKENIZER, TokenizerFile, join_tokenizer_files, read_special_tokens
+from chairlift.engine.weights.tower_check import check_tower_tensors
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -112,7 +116,7 @@ def estimate_weight_bytes(checkpoint: Checkpoint) -> int:
     """About how much memory the weights take once they are loaded, estimated without torch."""
     if checkpoint.is_gguf:
         stored = msgspec.convert(checkpoint.reader.options, StoredWeights)
-        return sum(tensor.loaded_bytes for tensor in stored.tensors.values())
+        return sum(tensor.loaded_bytes for file in (stored, stored.tower) if file for tensor in file.tensors.values())
     paths = [Path(checkpoint.folder, name) for name in checkpoint.weight_files]
     return sum(path.stat().st_size for path in paths if path.exists())
 
@@ -205,10 +209,33 @@ def with_tower(checkpoint: Checkpoint, config_json: Fields, processor_json: Call
     return replace(checkpoint, tower=tower, preprocessing=preprocessing)
 
 
+def with_mmproj(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+    """Adds the tower in an `mmproj` file to a GGUF model. Raises StartError if that tower cannot be served."""
+    header = read_header(path)
+    try:
+        configs, tower_weights = describe_mmproj(header, checkpoint.config)
+        checkpoint = with_tower(checkpoint, configs.config_json, lambda: configs.processor_json)
+        if not (checkpoint.tower and checkpoint.preprocessing):
+            raise StartError(checkpoint.unused_tower_reason)
+        if checkpoint.preprocessing.image_token not in added_token_ids(read_tokenizer_json(checkpoint.tokenizer_path)):
+            raise StartError(f"It is for a model with the token {checkpoint.preprocessing.image_token}.")
+        naming = TensorNaming(tensor_names=PROJECTORS[tower_weights.architecture].names)
+        shapes = {name: tensor.shape for name, tensor in tower_weights.tensors.items()}
+        check_tower_tensors(checkpoint.tower, naming, shapes, checkpoint.config.hidden_size)
+    except StartError as error:
+        raise StartError(f"{path} cannot be used. {error}".replace("config.json", "Its metadata")) from None
+    return replace(
+        checkpoint,
+        weight_files=[*checkpoint.weight_files, os.path.relpath(path, checkpoint.folder)],
+        reader=ReaderConfig("gguf", checkpoint.reader.options | {"tower": msgspec.to_builtins(tower_weights)}),
+    )
+
+
 def read_processor_json(folder: Path) -> Fields:
     """transformers has kept an image processor's settings in each of these places."""
     processor = read_json(folder / "processor_config.json")
-    return processor | processor.get("image_processor", {}) | read_json(folder / "preprocessor_config.json")
+    image_processor: Fields = processor.get("image_processor", {})
+    return processor | image_processor | read_json(folder / "preprocessor_config.json")
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -221,8 +248,12 @@ def weight_files(folder: Path) -> list[str]:
 
 def tokenizer_eos_token_ids(folder: Path, eos_token: str | None) -> list[int]:
     """Some configs name only the token that ends a document, and leave the end-of-turn token to the tokenizer."""
-    tokenizer = msgspec.json.decode(join_tokenizer_files(folder), type=TokenizerFile)
-    return [token.id for token in tokenizer.added_tokens if token.content == eos_token]
+    token_ids = added_token_ids(join_tokenizer_files(folder))
+    return [token_ids[eos_token]] if eos_token in token_ids else []
+
+
+def added_token_ids(tokenizer_text: str) -> dict[str, int]:
+    return {token.content: token.id for token in msgspec.json.decode(tokenizer_text, type=TokenizerFile).added_tokens}
 
 
 def read_tokenizer_json(model: Path) -> str:

@@ -269,7 +269,7 @@ def has_sigmoid(config_json: Fields, model_file: ModelFile) -> bool:
 
 
 def check_pooling_settings(settings: Settings) -> None:
-    for name in ("tensor_parallel_size", "draft_model", "lora_modules", "enable_lora"):
+    for name in ("tensor_parallel_size", "draft_model", "mmproj", "lora_modules", "enable_lora"):
         if getattr(settings, name) != getattr(Settings(settings.model), name):
             raise StartError(f"{flag_of(name)} is not supported for an embedder or a reranker.")
     if settings.device == "none":

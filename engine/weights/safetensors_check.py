@@ -15,6 +15,7 @@ from chairlift.engine.model.families import FAMILIES
 from chairlift.engine.model.families.family import NESTING, NOT_TEXT_MODEL
 from chairlift.engine.model.towers import TOWERS
 from chairlift.engine.weights.checkpoint import Checkpoint
+from chairlift.engine.weights.tower_check import check_tower_tensors
 
 UNNEEDED_TENSOR = re.compile(
     # We compute RoPE's tables and an encoder's position and token type ids from the config.
@@ -78,13 +79,21 @@ def check_safetensors(checkpoint: Checkpoint) -> None:
 
 
 def without_absent_tower(checkpoint: Checkpoint) -> Checkpoint:
-    """Some text-only copies of a model keep the tower in config.json, and drop its tensors."""
+    """Some copies of a model keep the tower in config.json, but drop or change its tensors. They still serve text."""
     if checkpoint.tower is None:
         return checkpoint
-    keys = (key for file in checkpoint.weight_files for key in read_entries(Path(checkpoint.folder, file)))
-    if any(map(TOWERS[checkpoint.tower.family].own_name, keys)):
-        return checkpoint
-    return checkpoint.without_tower("The checkpoint has none of the tower's tensors.")
+    family = TOWERS[checkpoint.tower.family]
+    shapes = {
+        name: entry.shape
+        for file in checkpoint.weight_files
+        for key, entry in read_entries(Path(checkpoint.folder, file)).items()
+        if not UNNEEDED_TENSOR.fullmatch(key) and (name := family.own_name(key))
+    }
+    try:
+        check_tower_tensors(checkpoint.tower, family, shapes, checkpoint.config.hidden_size)
+    except StartError as error:
+        return checkpoint.without_tower(str(error))
+    return checkpoint
 
 
 def read_shapes(path: Path) -> dict[str, list[int]]:

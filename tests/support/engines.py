@@ -4,18 +4,20 @@ import math
 import random
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import torch
 from msgspec import msgpack, structs
 
+from chairlift.actors.frontend.plan import with_image_flags
 from chairlift.engine.encoded import Encoded, OutputRules, PackedRequest
 from chairlift.engine.messages import LoadGrammar, StepResult
 from chairlift.engine.protocol import Options, TopLogprobs
 from chairlift.engine.runner.startup import start_runner
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
-from chairlift.engine.weights.checkpoint import read_checkpoint
+from chairlift.engine.weights.checkpoint import read_checkpoint, with_mmproj
 from tests.support.checkpoints import END
 
 TopLogprobsList = list[TopLogprobs] | None
@@ -48,6 +50,9 @@ class LocalEngine:
         defaults = {"device": "cpu", "max_num_seqs": 32, "kv_cache_tokens": 8192, "target_gap_ms": 1e9}
         settings = Settings.checked(model=folder, **defaults | settings)
         checkpoint = read_checkpoint(folder, settings.max_model_len)
+        if settings.mmproj:
+            checkpoint = with_mmproj(checkpoint, Path(settings.mmproj))
+        checkpoint = with_image_flags(checkpoint, settings)
         if (settings.device, settings.dtype) == ("cuda", "auto"):  # The tests' tolerances are for the stored format.
             settings = structs.replace(settings, dtype=checkpoint.config.dtype or "float32")
         self.runner, capacity = start_runner(checkpoint, settings)

@@ -23,6 +23,8 @@ ARCHITECTURES = {
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "qwen3_vl_text": gguf.MODEL_ARCH.QWEN3VL,
+    "qwen3_vl_moe_text": gguf.MODEL_ARCH.QWEN3VLMOE,
     "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
     "qwen3_5_moe_text": gguf.MODEL_ARCH.QWEN35MOE,
     "gemma4_text": gguf.MODEL_ARCH.GEMMA4,
@@ -189,6 +191,8 @@ def model_keys(config):
     keys = {key: next(filter(None, map(fields.get, names.split("|"))), None) for key, names in COPIED.items()}
     if fields["rope_type"] in ("linear", "yarn"):
         keys |= {"rope.scaling.type": fields["rope_type"], "rope.scaling.factor": fields["factor"]}
+    if "mrope_section" in rope:
+        keys["rope.dimension_sections"] = [*rope["mrope_section"], 0]
     if config["model_type"] == "gpt_oss":
         keys["expert_feed_forward_length"] = config["intermediate_size"]
     if "linear_num_key_heads" in config:

@@ -59,6 +59,38 @@ def list_tags(names: Collection[str]) -> list[str]:
     return tags
 
 
+def find_mmproj(model: str, names: Iterable[str]) -> str | None:
+    """The name of the file with the model's vision tower. It lies in the model's folder, or in a folder above.
+
+    The nearest folder wins, then a file that is named after the model, and then the quantization whose bits are
+    closest to the model's.
+    """
+    folders = list(PurePosixPath(model).parents)
+    candidates = [
+        path
+        for path in map(PurePosixPath, sorted(names))
+        if path.suffix == SUFFIX and "mmproj" in path.name.lower() and path.parent in folders
+    ]
+
+    def distance(path: PurePosixPath) -> tuple[int, bool, int]:
+        has_other_name = model_name(path.name) != model_name(model)
+        return folders.index(path.parent), has_other_name, abs(bits_in_name(path.name) - bits_in_name(model))
+
+    return str(min(candidates, key=distance)) if candidates else None
+
+
+def model_name(path: str) -> str:
+    """What the names of one model's files have in common: no tag, part number, "mmproj", punctuation or upper case."""
+    name = TAG.sub("", PART_SUFFIX.sub("", PurePosixPath(path).name).removesuffix(SUFFIX))
+    return re.sub(r"mmproj|[\W_]", "", name.lower())
+
+
+def bits_in_name(name: str) -> int:
+    """The first number in the name's quantization tag, such as 4 for Q4_K_M. A name without a tag counts as 16 bits."""
+    tags = TAG.findall(name)
+    return int(re.findall(r"\d+", tags[-1])[0]) if tags else 16
+
+
 def part_names(name: str) -> list[str]:
     """The names of all parts of the model that the named file belongs to."""
     part = PART_SUFFIX.search(name)

@@ -58,3 +58,45 @@ GPT_OSS = COMMON | {
     "layers.*.feed_forward_norm": "blk.*.post_attention_norm",
     "layers.*.attention.sinks": "blk.*.attn_sinks.weight",
 }
+
+# The vision towers, in `mmproj` files.
+COMMON_TOWER = {
+    "patch_embedding": "v.patch_embd",
+    "position_embedding": "v.position_embd",
+    "layers.*.attention_norm": "v.blk.*.ln1",
+    "layers.*.attention.qkv_proj": "v.blk.*.attn_qkv",
+    "layers.*.attention.q_proj": "v.blk.*.attn_q",
+    "layers.*.attention.k_proj": "v.blk.*.attn_k",
+    "layers.*.attention.v_proj": "v.blk.*.attn_v",
+    "layers.*.attention.o_proj": "v.blk.*.attn_out",
+    "layers.*.mlp_norm": "v.blk.*.ln2",
+    "layers.*.mlp.gate_proj": "v.blk.*.ffn_gate",
+    "layers.*.mlp.up_proj": "v.blk.*.ffn_up",
+    "layers.*.mlp.down_proj": "v.blk.*.ffn_down",
+    "connector.norm": "v.post_ln",
+}
+IDEFICS3_TOWER = COMMON_TOWER | {"connector.out_proj": "mm.model.fc"}
+QWEN3_VL_TOWER = COMMON_TOWER | {
+    "patch_embedding.second_frame": "v.patch_embd.weight.1",
+    "connector.up_proj": "mm.0",
+    "connector.out_proj": "mm.2",
+    "deep_stack.*.norm": "v.deepstack.*.norm",
+    "deep_stack.*.up_proj": "v.deepstack.*.fc1",
+    "deep_stack.*.out_proj": "v.deepstack.*.fc2",
+}
+GEMMA4_TOWER = COMMON_TOWER | {
+    "layers.*.attention.q_norm": "v.blk.*.attn_q_norm",
+    "layers.*.attention.k_norm": "v.blk.*.attn_k_norm",
+    "layers.*.attention_output_norm": "v.blk.*.attn_post_norm",
+    "layers.*.mlp_output_norm": "v.blk.*.ffn_post_norm",
+    "connector.mean": "v.std_bias",
+    "connector.scale": "v.std_scale",
+    "connector.out_proj": "mm.input_projection",
+}
+PIXTRAL_TOWER = COMMON_TOWER | {
+    "patch_norm": "v.pre_ln",
+    "connector.norm": "mm.input_norm",
+    "connector.merge_proj": "mm.patch_merger",
+    "connector.up_proj": "mm.1",
+    "connector.out_proj": "mm.2",
+}

@@ -78,3 +78,4 @@ class StoredWeights(Struct, frozen=True):
     architecture: str
     tensors: dict[str, StoredTensor]
     expert_count: int
+    tower: "StoredWeights | None" = None  # The same for the `mmproj` file. Its architecture is the projector type.

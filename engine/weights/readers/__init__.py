@@ -56,4 +56,8 @@ def open_reader(checkpoint: Checkpoint) -> CheckpointReader:
 
 def open_tower_reader(checkpoint: Checkpoint) -> CheckpointReader:
     assert checkpoint.tower
+    if checkpoint.is_gguf:
+        from chairlift.engine.weights.readers.gguf.mmproj import MmprojReader
+
+        return MmprojReader(checkpoint.tower, checkpoint.reader)
     return SAFETENSORS_READERS[checkpoint.reader.name](checkpoint, TOWERS[checkpoint.tower.family])

@@ -1,23 +1,22 @@
 """Reads the weights of a GGUF file, or of its split parts."""
 
-import math
 import re
 from dataclasses import replace
 
 import msgspec
-import numpy
 import torch
 from torch import Tensor
 
 from chairlift.engine.errors import StartError
-from chairlift.engine.model.families import FAMILIES
+from chairlift.engine.model.families.family import TensorNaming
 from chairlift.engine.model.specs.attention import AttentionSpec
 from chairlift.engine.model.specs.delta_net import DeltaNetSpec
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.gguf.architectures import ARCHITECTURES
-from chairlift.engine.weights.gguf.tensors import StoredTensor, StoredWeights
+from chairlift.engine.weights.gguf.tensors import StoredWeights
 from chairlift.engine.weights.readers.gguf import converter
-from chairlift.engine.weights.readers.gguf.blocks import FLOAT_TYPES, FORMATS, as_weight
+from chairlift.engine.weights.readers.gguf.blocks import as_weight
+from chairlift.engine.weights.readers.gguf.stored_tensors import StoredTensors, map_bytes
 from chairlift.kernels.weight import Weight
 
 MIXER_TENSOR = re.compile(r"layers\.(?P<layer>\d+)\.(attention|delta_net)\.(?P<parameter>.*)")
@@ -26,37 +25,17 @@ EXPERT_INDEX = re.compile(r"\.experts\.(\d+)\.")
 SHARED_BY_LAYERS = ("per_layer_embedding.table.weight", "per_layer_embedding.projection.weight")
 
 
-class GgufReader:
+class GgufReader(StoredTensors):
     """A `CheckpointReader`. Each tensor is mapped by itself, so its pages are freed once it has been loaded."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         stored = msgspec.convert(checkpoint.reader.options, StoredWeights)
         self._config = checkpoint.config
         self._architecture = ARCHITECTURES[stored.architecture]
-        self._family = replace(FAMILIES[self._config.family], tensor_names=self._architecture.names)
-        self._tensors = converter.split_fused(stored.tensors, self._config)
+        naming = TensorNaming(tensor_names=self._architecture.names)
+        super().__init__(converter.split_fused(stored.tensors, self._config), naming)
         self._expert_count = stored.expert_count
         self._cached: dict[str, Weight] = {}
-        self.tensor_count = len(self._tensors)
-        self.unread = set(self._tensors)
-
-    def __contains__(self, name: str) -> bool:
-        return self.stored_name(name) in self._tensors
-
-    def stored_name(self, name: str) -> str:
-        return self._family.stored_name(name)
-
-    def loaded_bytes(self, max_bytes_per_float: float) -> int:
-        total = 0.0
-        for tensor in self._tensors.values():
-            if tensor.type.name in FLOAT_TYPES:
-                total += math.prod(tensor.shape) * min(tensor.type.block_bytes, max_bytes_per_float)
-            else:
-                total += math.prod(tensor.shape) * FORMATS[tensor.type.name].bytes_per_weight
-        return math.ceil(total)
-
-    def has_act_order(self) -> bool:
-        return False
 
     def tensor(self, name: str) -> Tensor:
         if expert := EXPERT_INDEX.search(name):
@@ -115,13 +94,6 @@ class GgufReader:
         row_factors = factors.repeat_interleave(weight.shape[0] // len(factors))
         return replace(weight, super_scales=weight.coefficients["super_scales"] * row_factors[:, None])
 
-    def _mark_read(self, name: str) -> StoredTensor:
-        stored_name = self.stored_name(name)
-        if stored_name not in self._tensors:
-            raise StartError(f"The checkpoint lacks the tensor {stored_name}.")
-        self.unread.discard(stored_name)
-        return self._tensors[stored_name]
-
     def _reorder_rows(self, name: str, rows: Tensor) -> Tensor:
         match self._mixer_and_parameter(name):
             case AttentionSpec() as spec, parameter if self._architecture.interleaved_rope:
@@ -135,12 +107,3 @@ class GgufReader:
         """For a tensor of an attention or DeltaNet sublayer, that sublayer's spec and the rest of the tensor's name."""
         found = MIXER_TENSOR.fullmatch(name)
         return (self._config.layers[int(found["layer"])].mixer, found["parameter"]) if found else None
-
-
-def map_bytes(tensor: StoredTensor) -> Tensor:
-    """Maps the tensor as [rows, bytes]. The mapping is copy-on-write, because torch needs writable memory."""
-    try:
-        data = numpy.memmap(tensor.path, numpy.uint8, mode="c", offset=tensor.offset, shape=tensor.bytes)
-    except (OSError, ValueError) as error:
-        raise StartError(f"Cannot read {tensor.path}: {error}") from None
-    return torch.from_numpy(data).view(math.prod(tensor.shape[:-1]), -1)
