@@ -20,12 +20,12 @@ from chairlift.engine.protocol import ErrorCode
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_PIXELS = 1 << 26  # 67 megapixels. Pillow takes 4 bytes for each pixel.
-MAX_SIDE = 65_535  # In pixels. This is also the longest side that JPEG and GIF can store.
+MAX_SIDE_PIXELS = 65_535  # This is also the longest side that JPEG and GIF can store.
 MAX_JPEG_SCANS = 100  # Encoders write about 10. Each scan is a pass over the whole image, yet may take only 20 bytes.
 JPEG_SCAN_HEADER = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
-PIXEL_LIMIT = f"an image may have {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side"
+PIXEL_LIMIT_MESSAGE = f"an image may have {MAX_PIXELS:,} pixels, and {MAX_SIDE_PIXELS:,} on a side"
 # For each EXIF orientation, the operation that makes the image upright.
-UPRIGHTING = {
+TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -36,7 +36,7 @@ UPRIGHTING = {
 }
 SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 # Formats that people often send, and that are refused by name. Each pattern matches the start of such a file.
-OTHER_FORMATS = {
+REFUSED_FORMATS = {
     "a PDF": rb"%PDF",
     "a HEIC or AVIF image": rb"....ftyp(hei|mif1|avi)",
     "a video": rb"....ftyp|\x1aE\xdf\xa3",
@@ -75,9 +75,9 @@ def check_and_measure(file: bytes) -> ImageSize:
 def decode_rgb(file: bytes) -> Image.Image:
     with open_image(file) as image:
         image.load()
-        uprighting = UPRIGHTING.get(orientation_of(image))
+        transpose = TRANSPOSE_BY_ORIENTATION.get(orientation_of(image))
         rgb = as_rgb(image)
-        return rgb if uprighting is None else rgb.transpose(uprighting)
+        return rgb if transpose is None else rgb.transpose(transpose)
 
 
 @contextlib.contextmanager
@@ -85,15 +85,15 @@ def open_image(file: bytes) -> Iterator[Image.Image]:
     """Checks the limits, without decoding any pixel. An error of Pillow's within the block becomes BadImage."""
     try:
         image = Image.open(io.BytesIO(file), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
-            raise BadImage(f"has {image.width:,} x {image.height:,} pixels, but {PIXEL_LIMIT}", "too_large")
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE_PIXELS:
+            raise BadImage(f"has {image.width:,} x {image.height:,} pixels, but {PIXEL_LIMIT_MESSAGE}", "too_large")
         if image.format in ("JPEG", "MPO") and has_too_many_scans(file):
             raise BadImage(f"is a JPEG with more than {MAX_JPEG_SCANS} scans", "too_large")
         yield image
     except (BadImage, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise BadImage(f"is too large: {PIXEL_LIMIT}", "too_large") from None
+        raise BadImage(f"is too large: {PIXEL_LIMIT_MESSAGE}", "too_large") from None
     except UnidentifiedImageError:
         raise BadImage(f"{describe_unreadable(file)}. Send a PNG, JPEG, WebP or GIF file") from None
     except Exception as error:  # Pillow's parsers raise many kinds of error on damaged input.
@@ -105,7 +105,7 @@ def has_too_many_scans(file: bytes) -> bool:
 
 
 def describe_unreadable(file: bytes) -> str:
-    for name, pattern in OTHER_FORMATS.items():
+    for name, pattern in REFUSED_FORMATS.items():
         if re.match(pattern, file[:64], re.DOTALL):
             return f"is {name}, which is not supported"
     return "is damaged, or is not an image" if file else "is empty"

@@ -25,20 +25,22 @@ class FlatBatch:
     def __init__(
         self, device: Device, capacity: Capacity, tables: RowTables, vocab_size: int, max_span_tokens: int
     ) -> None:
-        tokens = capacity.max_num_batched_tokens
-        samples = capacity.max_samples
+        max_tokens = capacity.max_num_batched_tokens
+        max_samples = capacity.max_samples
         self._device = device
         self._tables = tables
         self._max_span_tokens = max_span_tokens
-        self._inputs = PackedInputs(device, tokens=tokens, spans=samples + tokens // max_span_tokens, samples=samples)
-        self._arange = np.arange(max(tokens, capacity.max_model_len), dtype=np.int32)
-        self._device_masks = device.zeros((samples, -(-vocab_size // 32)), torch.int32)
+        self._inputs = PackedInputs(
+            device, tokens=max_tokens, spans=max_samples + max_tokens // max_span_tokens, samples=max_samples
+        )
+        self._arange = np.arange(max(max_tokens, capacity.max_model_len), dtype=np.int32)
+        self._device_masks = device.zeros((max_samples, -(-vocab_size // 32)), torch.int32)
         self.masks = np.zeros(self._device_masks.shape, np.uint32)  # For each sample, a bit for each allowed token.
         # These count what has been added since `begin`.
         self.tokens = 0
         self.samples = 0
         self.runs = 0
-        self._decodes = 0
+        self._decode_count = 0
         # For each span after the plain decodes: its position in its sequence, its index in the batch, and its length.
         self._spans: list[tuple[int, int, int]] = []
 
@@ -89,7 +91,7 @@ class FlatBatch:
         host.spans[:count, 0] = self._arange[:count]
         host.spans[:count, 1] = 1
         host.runs[:count] = host.spans[:count]
-        self.tokens = self.samples = self.runs = self._decodes = count
+        self.tokens = self.samples = self.runs = self._decode_count = count
         self._spans = []
 
     def add_run(self, row: int, position: int, tokens: int, samples: int) -> range:
@@ -102,12 +104,12 @@ class FlatBatch:
         host.runs[self.runs] = first, tokens
         for offset in range(0, tokens, self._max_span_tokens):
             self._spans.append((position + offset, first + offset, min(self._max_span_tokens, tokens - offset)))
-        added = range(self.samples, self.samples + samples)
-        host.sample_at[added.start : added.stop] = self._arange[end - samples : end]
+        sample_indices = range(self.samples, self.samples + samples)
+        host.sample_at[sample_indices.start : sample_indices.stop] = self._arange[end - samples : end]
         self.tokens = end
-        self.samples = added.stop
+        self.samples = sample_indices.stop
         self.runs += 1
-        return added
+        return sample_indices
 
     def sample_rows_and_positions(self) -> tuple[Integers, Integers]:
         host = self._inputs.host
@@ -117,14 +119,14 @@ class FlatBatch:
     def send(self, sampling: NDArray[np.float32], tentative_runs: int = 0) -> None:
         """Copy the batch to the device. The last `tentative_runs` runs are drafts, which save no recurrent state."""
         host = self._inputs.host
-        spans = self._decodes + len(self._spans)
+        span_count = self._decode_count + len(self._spans)
         if self._spans:
             self._spans.sort()  # Sort by position, so that the kernels can start with the longest context.
-            host.spans[self._decodes : spans] = [(first, tokens) for _, first, tokens in self._spans]
+            host.spans[self._decode_count : span_count] = [(first, tokens) for _, first, tokens in self._spans]
         host.sampling[: self.samples] = sampling
         host.token_count[0] = self.tokens
-        host.decode_count[0] = self._decodes
-        host.span_count[0] = spans
+        host.decode_count[0] = self._decode_count
+        host.span_count[0] = span_count
         host.run_count[0] = self.runs
         host.kept_run_count[0] = self.runs - tentative_runs
         host.sample_count[0] = self.samples

@@ -18,7 +18,7 @@ PARSER_LIMITS = llguidance.LLParserLimits(verbose_errors=False, step_max_items=2
 CACHE_BYTES = 64 << 20
 
 
-def compiled_bytes(grammar: str) -> int:
+def estimate_compiled_bytes(grammar: str) -> int:
     """A compiled grammar's estimated size. Small schemas took 110 KB, and large ones 30 to 110 times their text."""
     return (128 << 10) + 110 * len(grammar)
 
@@ -36,14 +36,14 @@ class Grammars:
         self.loaded: dict[int, Constraint] = {}  # The constraints of sequences not yet admitted, by request number.
         # Each compiled grammar is stored with its estimated size in bytes.
         self._cache: LruCache[tuple[CompiledGrammar, int]] = LruCache(CACHE_BYTES, size_of=lambda entry: entry[1])
-        self._lock = threading.Lock()
+        self._tokenizer_lock = threading.Lock()
 
     def load(self, message: LoadGrammar) -> Constraint:
         """This is slow, and may be called on any thread. The caller puts the result in `loaded`."""
         options, rules = message.sampling.unpacked
         assert rules.grammar
         grammar = rules.grammar
-        compiled, _ = self._cache.get(grammar, lambda: (self._compile(grammar), compiled_bytes(grammar)))
+        compiled, _ = self._cache.get(grammar, lambda: (self._compile(grammar), estimate_compiled_bytes(grammar)))
         if compiled.matcher.is_error():
             raise RequestError.invalid(options.grammar_field, first_line(compiled.matcher.get_error()))
         constraint = Constraint(options, rules, compiled._replace(matcher=compiled.matcher.deep_copy()))
@@ -64,7 +64,7 @@ class Grammars:
 
     def _compile(self, grammar: str) -> CompiledGrammar:
         """The returned matcher goes into the cache, so each sequence must use a copy of it."""
-        with self._lock:
+        with self._tokenizer_lock:
             tokenizer = self._tokenizer
         matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=PARSER_LIMITS)
         first_mask = matcher.compute_bitmask()  # The first mask is the slowest, and some grammars fail only here.

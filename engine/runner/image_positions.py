@@ -33,9 +33,9 @@ class Chunk(NamedTuple):
 
     def overlap(self, tile: Tile) -> tuple[NDArray[np.intp], NDArray[np.integer]]:
         """The chunk's tokens that belong to the image: their indices in the batch, and their indices in the image."""
-        in_image = self.positions - tile.start
-        inside = (in_image >= 0) & (in_image < tile.tokens)
-        return self.tokens[inside], in_image[inside]
+        index_in_image = self.positions - tile.start
+        is_inside = (index_in_image >= 0) & (index_in_image < tile.tokens)
+        return self.tokens[is_inside], index_in_image[is_inside]
 
 
 class ImagePositions:
@@ -47,8 +47,8 @@ class ImagePositions:
     def __init__(self, device: Device, flat_batch: FlatBatch, capacity: Capacity) -> None:
         self._device = device
         self._flat_batch = flat_batch
-        self._indices = flat_batch.batch(capacity.max_num_batched_tokens, has_prompts=True).positions
-        self._positions = torch.zeros_like(self._indices)
+        self._indices_in_sequence = flat_batch.batch(capacity.max_num_batched_tokens, has_prompts=True).positions
+        self._positions = torch.zeros_like(self._indices_in_sequence)
         self._tiles_by_row: dict[int, Sequence[Tile]] = {}
 
     def batch(self, tokens: int, has_prompts: bool) -> Batch:
@@ -62,8 +62,10 @@ class ImagePositions:
     def send(self, chunk_rows: Sequence[int]) -> None:
         """Call this once the step's flat batch is on the device. `chunk_rows` are the rows that compute a prompt."""
         offsets = self._offsets(self._chunks_with_images(chunk_rows))
-        tokens = len(offsets)
-        torch.add(self._indices[:tokens], upload(self._device, offsets), out=self._positions[:tokens])
+        token_count = len(offsets)
+        torch.add(
+            self._indices_in_sequence[:token_count], upload(self._device, offsets), out=self._positions[:token_count]
+        )
 
     def _offsets(self, chunks: Iterator[Chunk]) -> NDArray[np.int32]:
         raise NotImplementedError
@@ -85,8 +87,8 @@ class ImageEnds(ImagePositions):
         offsets = np.zeros(self._flat_batch.tokens, np.int32)
         for chunk in chunks:
             for tile in chunk.tiles:
-                tokens, in_image = chunk.overlap(tile)
-                offsets[tokens] = tile.tokens - 1 - in_image
+                tokens, index_in_image = chunk.overlap(tile)
+                offsets[tokens] = tile.tokens - 1 - index_in_image
         return offsets
 
 
@@ -103,10 +105,10 @@ class MultimodalRope(ImagePositions):
     ) -> None:
         super().__init__(device, flat_batch, capacity)
         self._final_shifts = np.zeros(capacity.max_num_seqs, np.int32)  # For each row: the sum of its images' shifts.
-        self._table = table
-        self._first_spare_row, columns = self._table.shape
+        self._rope_table = table
+        self._first_spare_row, columns = self._rope_table.shape
         # All layers hold this one tensor, so we grow it in place, by a spare row for each token of a step.
-        self._table.resize_(self._first_spare_row + capacity.max_num_batched_tokens, columns)
+        self._rope_table.resize_(self._first_spare_row + capacity.max_num_batched_tokens, columns)
         self._axis_of_columns = axis_of_pairs(section, columns // 2).repeat(2).to(self._device.where)
 
     def batch(self, tokens: int, has_prompts: bool) -> Batch:
@@ -114,7 +116,7 @@ class MultimodalRope(ImagePositions):
 
     def set_images(self, row: int, tiles: Sequence[Tile]) -> None:
         super().set_images(row, tiles)
-        self._final_shifts[row] = sum(map(shift_after, tiles))
+        self._final_shifts[row] = sum(map(rope_shift_after, tiles))
 
     def _offsets(self, chunks: Iterator[Chunk]) -> NDArray[np.int32]:
         offsets = self._final_shifts[self._flat_batch.token_rows]  # Every decode and draft follows all the images.
@@ -122,12 +124,12 @@ class MultimodalRope(ImagePositions):
             shift = 0
             offsets[chunk.tokens] = shift
             for tile in chunk.tiles:
-                tokens, in_image = chunk.overlap(tile)
+                tokens, index_in_image = chunk.overlap(tile)
                 if len(tokens):
                     first_row = self._first_spare_row + int(tokens[0])
-                    self._write_angles(first_row, tile.start + shift, *np.divmod(in_image, tile.columns))
-                    offsets[tokens] = self._first_spare_row + tokens - (tile.start + in_image)
-                shift += shift_after(tile)
+                    self._write_angles(first_row, tile.start + shift, *np.divmod(index_in_image, tile.columns))
+                    offsets[tokens] = self._first_spare_row + tokens - (tile.start + index_in_image)
+                shift += rope_shift_after(tile)
                 offsets[chunk.tokens[chunk.positions >= tile.end]] = shift
         return offsets
 
@@ -137,7 +139,7 @@ class MultimodalRope(ImagePositions):
         """Fill spare rows for the tokens at these rows and columns of an image whose RoPE position is `start`."""
         by_axis = start + np.stack([np.zeros_like(rows), rows, columns], axis=1, dtype=np.int64)  # [tokens, 3]
         by_column = upload(self._device, by_axis)[:, self._axis_of_columns]
-        self._table[first_row : first_row + len(rows)] = self._table.gather(0, by_column)
+        self._rope_table[first_row : first_row + len(rows)] = self._rope_table.gather(0, by_column)
 
 
 def image_positions_for(model: Model, flat_batch: FlatBatch, capacity: Capacity) -> ImagePositions | None:
@@ -152,7 +154,7 @@ def image_positions_for(model: Model, flat_batch: FlatBatch, capacity: Capacity)
     return None
 
 
-def shift_after(tile: Tile) -> int:
+def rope_shift_after(tile: Tile) -> int:
     """An image advances the RoPE position by its longer side. So later tokens lag behind their index by this much."""
     return max(tile.rows, tile.columns) - tile.tokens
 

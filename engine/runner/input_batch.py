@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from chairlift.engine.messages import Capacity, NewRequest, Step
 from chairlift.engine.runner.flat_batch import FlatBatch
 from chairlift.engine.runner.row_tables import RowTables
-from chairlift.engine.runner.sampling_options import SamplingOptions, bias_entries, report_prompt_tokens
+from chairlift.engine.runner.sampling_options import SamplingOptions, bias_entries, request_prompt_logprobs
 from chairlift.kernels.devices import Device
 
 
@@ -73,8 +73,8 @@ class InputBatch(FlatBatch):
 
     def prepare(self, step: Step, draft_lengths: Mapping[int, int] = MappingProxyType({})) -> PreparedInputs:
         """Send the step to the device. Drafted tokens count as computed until the drafter subtracts those rejected."""
-        decodes = [row for row in step.decodes if row not in draft_lengths] if draft_lengths else step.decodes
-        rows = np.array(decodes, np.intp)
+        plain_decode_rows = [row for row in step.decodes if row not in draft_lengths] if draft_lengths else step.decodes
+        rows = np.array(plain_decode_rows, np.intp)
         self.begin(rows, self.computed[rows])
         self.computed[rows] += 1
         draft_samples = {row: self._advance(row, 1 + length, 1 + length) for row, length in draft_lengths.items()}
@@ -84,7 +84,7 @@ class InputBatch(FlatBatch):
         sampling = self.sampling_options.for_samples(sample_rows, positions)
         for samples, _ in chunk_samples:
             if samples:
-                report_prompt_tokens(sampling[samples.start : samples.stop])
+                request_prompt_logprobs(sampling[samples.start : samples.stop])
         # Drafts and chunks never share a step, so the runs with drafts are the last runs, as `send` requires.
         self.send(sampling, tentative_runs=len(draft_samples))
         return PreparedInputs(
@@ -100,10 +100,10 @@ class InputBatch(FlatBatch):
         prompt = self._prompts[row]
         start = self.computed.item(row)
         end = start + count
-        drawn = 1 if end == prompt.length else 0
-        logprob_samples = max(0, end - drawn - max(start, prompt.logprobs_from))
-        samples = self._advance(row, count, logprob_samples + drawn)
-        return SequenceSamples(prompt_logprobs=samples[:logprob_samples], drawn=samples[logprob_samples:])
+        drawn_count = 1 if end == prompt.length else 0
+        logprob_count = max(0, end - drawn_count - max(start, prompt.logprobs_from))
+        samples = self._advance(row, count, logprob_count + drawn_count)
+        return SequenceSamples(prompt_logprobs=samples[:logprob_count], drawn=samples[logprob_count:])
 
     def _advance(self, row: int, tokens: int, samples: int) -> range:
         """Add the row's next tokens to the batch, as one run. Returns the indices of the run's samples."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from chairlift.kernels import fields
 from chairlift.kernels.devices import Device
 
-ALIGNMENT = 4  # Each part starts on a multiple of this many 32-bit words, which is 16 bytes.
+ALIGNMENT_WORDS = 4  # Each part starts on a multiple of this many 32-bit words, which is 16 bytes.
 
 Part = TypeVar("Part")
 
@@ -52,16 +52,16 @@ class PackedInputs:
             sampling=(samples, fields.INPUTS),
         )
         layout = []
-        words = 0
+        word_count = 0
         for shape in shapes:
             size = math.prod(shape)
-            layout.append((slice(words, words + size), shape))
-            words += size + -size % ALIGNMENT
+            layout.append((slice(word_count, word_count + size), shape))
+            word_count += size + -size % ALIGNMENT_WORDS
         self._device = device
-        self._host_words = np.zeros(words, np.int32)
-        self._device_words = device.zeros((words,), torch.int32)
-        host = InputParts[NDArray[Any]](*(self._host_words[place].reshape(shape) for place, shape in layout))
-        on_device = InputParts[Tensor](*(self._device_words[place].view(shape) for place, shape in layout))
+        self._host_words = np.zeros(word_count, np.int32)
+        self._device_words = device.zeros((word_count,), torch.int32)
+        host = InputParts[NDArray[Any]](*(self._host_words[word_slice].reshape(shape) for word_slice, shape in layout))
+        on_device = InputParts[Tensor](*(self._device_words[word_slice].view(shape) for word_slice, shape in layout))
         self.host = host._replace(sampling=host.sampling.view(np.float32))
         self.on_device = on_device._replace(sampling=on_device.sampling.view(torch.float32))
 

@@ -65,7 +65,7 @@ class RecordedDecoder:
         """`batch(bucket, has_prompts)` gives the inputs. `generates` is False for a model that never decodes."""
         kernels = model.kernels
         self._decoder = model.decoder
-        self._batch = batch
+        self._inputs_for_bucket = batch
         self._readout = readout
         self._generates = generates
         self._token_buffers = shared_buffers(kernels, capacity.max_num_batched_tokens)
@@ -75,7 +75,7 @@ class RecordedDecoder:
 
     def record(self, caches: list[Tensor], is_memory_trial: bool) -> None:
         def forward(bucket: int, has_prompts: bool) -> Tensor:
-            batch = self._batch(bucket, has_prompts)
+            batch = self._inputs_for_bucket(bucket, has_prompts)
             embeddings = self._decoder.embed(batch, self._token_buffers)
             hidden = self._decoder.forward(embeddings, batch, caches, self._token_buffers, self._sample_buffers)
             return self._readout(hidden, batch)

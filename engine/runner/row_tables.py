@@ -14,7 +14,7 @@ from chairlift.engine.runner.packed_inputs import upload
 from chairlift.kernels.devices import Device
 from chairlift.kernels.paging import BLOCK_SIZE
 
-BIAS_ENTRIES = 3 * MAX_LISTED_TOKENS  # Room for `logit_bias`, the stop tokens, and the model's own end tokens.
+MAX_BIAS_ENTRIES = 3 * MAX_LISTED_TOKENS  # Room for `logit_bias`, the stop tokens, and the model's own end tokens.
 
 
 class RowTables:
@@ -29,13 +29,15 @@ class RowTables:
         self._blocks_in_table = -(-capacity.max_model_len // BLOCK_SIZE)
         self._blocks_start = capacity.max_model_len
         self._biases_start = self._blocks_start + len(capacity.blocks_by_group) * self._blocks_in_table
-        self._width = self._biases_start + 2 * BIAS_ENTRIES  # An entry is a token id and its bias's float32 bits.
-        tables = device.zeros((capacity.max_num_seqs, self._width), torch.int32)
+        self._row_width = (
+            self._biases_start + 2 * MAX_BIAS_ENTRIES
+        )  # An entry is a token id and its bias's float32 bits.
+        tables = device.zeros((capacity.max_num_seqs, self._row_width), torch.int32)
         self._flat = tables.view(-1)
         self.tokens = tables[:, : self._blocks_start]
         self.blocks = torch.split(tables[:, self._blocks_start : self._biases_start], self._blocks_in_table, dim=1)
         self.biases = tables[:, self._biases_start :]
-        self._changes: dict[int, int] = {}  # The values that `send` will write, by their index in `_flat`.
+        self._pending_writes: dict[int, int] = {}  # The values that `send` will write, by their index in `_flat`.
 
     def write_prompt(self, row: int, position: int, tokens: Sequence[int]) -> None:
         self._write(self.tokens[row, position : position + len(tokens)], np.asarray(array("i", tokens)))
@@ -49,16 +51,16 @@ class RowTables:
     def set_blocks(self, blocks: Iterable[tuple[int, int, int, int]]) -> None:
         for row, group, index, block in blocks:  # A group is the layers that share one kind of cache and a block table.
             column = self._blocks_start + group * self._blocks_in_table + index
-            self._changes[row * self._width + column] = block
+            self._pending_writes[row * self._row_width + column] = block
 
     def set_draft(self, row: int, position: int, tokens: list[int]) -> None:
-        self._changes.update(enumerate(tokens, row * self._width + position))
+        self._pending_writes.update(enumerate(tokens, row * self._row_width + position))
 
     def send(self) -> None:
-        if not self._changes:
+        if not self._pending_writes:
             return
-        changes = np.array([list(self._changes), list(self._changes.values())], np.int64)
-        self._changes.clear()
+        changes = np.array([list(self._pending_writes), list(self._pending_writes.values())], np.int64)
+        self._pending_writes.clear()
         indices, values = upload(self.device, changes)
         self._flat.index_copy_(0, indices, values.int())
 

@@ -10,7 +10,7 @@ from chairlift.engine.messages import MAX_UNVERIFIED_TOKENS, NewRequest
 from chairlift.engine.runner.constraint import Constraint
 from chairlift.kernels import fields
 
-GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
+GREEDY_BELOW_TEMPERATURE = 1e-5  # Dividing by a smaller temperature could overflow.
 
 
 def random_key(seed: int, choice: int) -> tuple[int, int]:
@@ -29,7 +29,7 @@ def bias_entries(new: NewRequest) -> tuple[list[int], list[float]]:
     return tokens, biases
 
 
-def report_prompt_tokens(inputs: NDArray[np.float32]) -> None:
+def request_prompt_logprobs(inputs: NDArray[np.float32]) -> None:
     """Make the sampler report the next prompt token's log-probability at these positions, and not draw a token."""
     inputs[:, fields.GIVEN] = 1
     inputs[:, fields.WANTS_LOGPROB] = 1
@@ -51,7 +51,7 @@ class SamplingOptions:
         has_penalty = (options.repetition_penalty, options.presence_penalty, options.frequency_penalty) != (1, 0, 0)
         key_low, key_high = random_key(options.seed, new.choice)
         values = {
-            fields.TEMPERATURE: options.temperature if options.temperature >= GREEDY_BELOW else 0,
+            fields.TEMPERATURE: options.temperature if options.temperature >= GREEDY_BELOW_TEMPERATURE else 0,
             fields.TOP_K: options.top_k,
             fields.TOP_P: options.top_p,
             fields.MIN_P: options.min_p,

@@ -54,10 +54,10 @@ def position_terms(
 ) -> tuple[NDArray[np.int64], NDArray[np.floating]]:
     """`TileInputs.position_rows` and their weights, in a tile of this many rows and columns of patches."""
     if spec.positions == "interpolated":
-        side = math.isqrt(spec.position_rows)
-        y_neighbours, y_weights = nearest_grid_lines(y, rows, side)
-        x_neighbours, x_weights = nearest_grid_lines(x, columns, side)
-        corners = y_neighbours[:, :, None] * side + x_neighbours[:, None, :]
+        grid_side = math.isqrt(spec.position_rows)
+        y_neighbours, y_weights = nearest_grid_lines(y, rows, grid_side)
+        x_neighbours, x_weights = nearest_grid_lines(x, columns, grid_side)
+        corners = y_neighbours[:, :, None] * grid_side + x_neighbours[:, None, :]
         return corners.reshape(-1, 4), (y_weights[:, :, None] * x_weights[:, None, :]).reshape(-1, 4)
     terms = {"by_patch": [y * columns + x], "by_axis": [x, spec.position_rows + y], "none": []}[spec.positions]
     table_rows = np.array(terms, np.int64).reshape(len(terms), len(y)).T.copy()

@@ -67,10 +67,10 @@ class TowerRunner:
         self._pixel_offsets = upload(device, (-mean / std).astype(np.float32))
 
         self._output_rows = device.zeros((self._pass_tokens,), torch.int32)  # Rows of the embedding cache.
-        self._patches = self._make_patch_batch()
-        self._work = self._make_pass()
+        self._patch_batch = self._make_patch_batch()
+        self._tower_pass = self._make_pass()
         stages = range(len(tower.stage_weights))  # On a GPU, each stage is recorded as one CUDA graph.
-        self._stages = [kernels.record(functools.partial(self._record_stage, stage)) for stage in stages]
+        self._stage_replays = [kernels.record(functools.partial(self._compute_stage, stage)) for stage in stages]
 
     def decode(self, image: PromptImage) -> list[TileInputs]:
         """Any thread may call this method. The caller puts the result in `images`."""
@@ -94,15 +94,17 @@ class TowerRunner:
             return
         self._last_step_had_images = bool(tiles)
         image_rows = np.full(len(self._image_rows), NO_IMAGE, np.int32)
-        for each in tiles:
-            tile = each.tile
+        for chunk_tile in tiles:
+            tile = chunk_tile.tile
             y, x = np.divmod(batch.token_positions - tile.start, tile.row_stride)
-            (in_tile,) = np.nonzero((batch.token_rows == each.row) & (y >= 0) & (y < tile.rows) & (x < tile.columns))
-            image_rows[in_tile] = cache_rows(each.pages, tokens=(y * tile.columns + x)[in_tile])
+            (in_tile,) = np.nonzero(
+                (batch.token_rows == chunk_tile.row) & (y >= 0) & (y < tile.rows) & (x < tile.columns)
+            )
+            image_rows[in_tile] = cache_rows(chunk_tile.pages, tokens=(y * tile.columns + x)[in_tile])
         self._image_rows.copy_(self._device.stage(image_rows), non_blocking=True)
 
-    def _record_stage(self, stage: int) -> None:
-        for connector, embeddings in self._tower.run_stage(stage, self._work).items():
+    def _compute_stage(self, stage: int) -> None:
+        for connector, embeddings in self._tower.run_stage(stage, self._tower_pass).items():
             self._kernels.scatter(embeddings, self._output_rows, self._embedding_cache[connector])
 
     def _run_pass(self, piece: TowerPiece, tokens: range) -> None:
@@ -110,27 +112,29 @@ class TowerRunner:
         inputs = self.images[piece.slot][piece.tile]
         patches_per_token = self.capacity.patches_per_token
         patches = slice(tokens.start * patches_per_token, tokens.stop * patches_per_token)
-        self._patches.begin(rows=NO_DECODES, positions=NO_DECODES)
-        self._patches.add_run(row=0, position=patches.start, tokens=patches.stop - patches.start, samples=0)
-        self._patches.send(NO_SAMPLES)
+        self._patch_batch.begin(rows=NO_DECODES, positions=NO_DECODES)
+        self._patch_batch.add_run(row=0, position=patches.start, tokens=patches.stop - patches.start, samples=0)
+        self._patch_batch.send(NO_SAMPLES)
         if piece.stage == 0:
             self._send_patches(inputs, patches)
         if any(stage == piece.stage for stage, _ in self._tower.connectors):
             output_rows = cache_rows(piece.pages, np.arange(tokens.start, tokens.stop))
             self._output_rows[: len(tokens)].copy_(self._device.stage(output_rows), non_blocking=True)
-            self._work.token_count.fill_(len(tokens))
-        self._stages[piece.stage]()
+            self._tower_pass.token_count.fill_(len(tokens))
+        self._stage_replays[piece.stage]()
 
     def _send_patches(self, inputs: TileInputs, patches: slice) -> None:
         """Each torch operation here rounds every element alike, so the result does not depend on the range."""
         pixels, position_rows, position_weights, rope_table = (upload(self._device, each[patches]) for each in inputs)
-        pixel_buffer, position_buffer = (rows.data[: len(pixels)] for rows in self._tower.input_buffers(self._work))
+        pixel_buffer, position_buffer = (
+            rows.data[: len(pixels)] for rows in self._tower.input_buffers(self._tower_pass)
+        )
         pixel_buffer.copy_((pixels * self._pixel_scales).add_(self._pixel_offsets))
         position_buffer.zero_()
         for rows, weights in zip(position_rows.T, position_weights.T, strict=True):
             position_buffer.add_(self._tower.position_embedding.index_select(0, rows).mul_(weights[:, None]))
-        self._work.state.rope_table[patches] = rope_table
-        self._work.batch.last_visible(self._tower.heads).fill_(len(inputs.pixels) - 1)
+        self._tower_pass.state.rope_table[patches] = rope_table
+        self._tower_pass.batch.last_visible(self._tower.heads).fill_(len(inputs.pixels) - 1)
 
     def _make_patch_batch(self) -> FlatBatch:
         """To the attention kernels, a tile is the only sequence of a batch, and its patches are tokens."""
@@ -159,7 +163,7 @@ class TowerRunner:
             caches=kernels.caches(ceil_div(max_patches, BLOCK_SIZE), 2 * [kernels.kv_block(tower.heads)]),
             rope_table=self._device.zeros((max_patches, 2 * tower.spec.rotated_pairs), torch.float32),
         )
-        batch = self._patches.batch(pass_patches, has_prompts=True)
+        batch = self._patch_batch.batch(pass_patches, has_prompts=True)
         patch_indices = np.arange(pass_patches, dtype=np.int32)
         token_patches = patch_indices.reshape(self._pass_tokens, -1).T.copy()
         token_ranges = np.stack([token_patches[0], np.full_like(token_patches[0], len(token_patches))], axis=1)

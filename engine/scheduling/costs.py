@@ -85,8 +85,8 @@ class Costs(NamedTuple):
     @classmethod
     def fit(cls, steps: Iterable[tuple[Work, float]]) -> "Costs":
         """Least squares on relative errors, so that long steps and outliers do not dominate the fit."""
-        works, times = zip(*steps, strict=True)
-        terms = np.array([work.terms() for work in works]) / np.maximum(times, 1e-6)[:, None]
+        works, seconds = zip(*steps, strict=True)
+        terms = np.array([work.terms() for work in works]) / np.maximum(seconds, 1e-6)[:, None]
         scales = np.maximum(np.linalg.norm(terms, axis=0), 1e-9)
         terms /= scales
         gram = terms.T @ terms + RIDGE * np.eye(len(scales))
@@ -98,11 +98,11 @@ class Costs(NamedTuple):
 
 def solve_nonnegative(gram: NDArray[np.float64], target: NDArray[np.float64]) -> NDArray[np.float64]:
     """Solves the normal equations, and drops the most negative term until no term is negative."""
-    kept = list(range(len(target)))
-    while (solved := np.linalg.solve(gram[np.ix_(kept, kept)], target[kept])).min() < 0:
-        del kept[solved.argmin()]
+    kept_terms = list(range(len(target)))
+    while (solved := np.linalg.solve(gram[np.ix_(kept_terms, kept_terms)], target[kept_terms])).min() < 0:
+        del kept_terms[solved.argmin()]
     solution = np.zeros(len(target))
-    solution[kept] = solved
+    solution[kept_terms] = solved
     return solution
 
 
@@ -117,7 +117,7 @@ class CostModel:
         self.largest_step_tokens = 0  # The token count of the largest step so far.
         self.largest_tower_size = 0  # The largest `Work.tower_size` so far.
         # Steps are grouped by their sizes' powers of two, and by whether they had prompt or draft tokens.
-        self._steps: defaultdict[tuple[int, bool, int], deque[tuple[Work, float]]] = defaultdict(
+        self._steps_by_size: defaultdict[tuple[int, bool, int], deque[tuple[Work, float]]] = defaultdict(
             lambda: deque(maxlen=self.STEPS_PER_SIZE)
         )
         self._error_seconds = 0.0
@@ -131,13 +131,14 @@ class CostModel:
             self._observe_part(tower_work, tower_seconds)
 
     def _observe_part(self, work: Work, seconds: float) -> None:
-        similar = self._steps[work.tokens.bit_length(), work.pairs > 0, work.tower_size.bit_length()]
-        similar.append((work, seconds))
+        similar_steps = self._steps_by_size[work.tokens.bit_length(), work.pairs > 0, work.tower_size.bit_length()]
+        similar_steps.append((work, seconds))
         self.largest_step_tokens = max(self.largest_step_tokens, work.tokens)
         self.largest_tower_size = max(self.largest_tower_size, work.tower_size)
         self._error_seconds += abs(seconds - self.costs.seconds(work))
-        if len(similar) <= 2 or self._error_seconds >= self.REFIT_SECONDS:
-            fitted = Costs.fit(step for steps in self._steps.values() for step in steps)
+        is_new_size = len(similar_steps) <= 2
+        if is_new_size or self._error_seconds >= self.REFIT_SECONDS:
+            fitted = Costs.fit(step for steps in self._steps_by_size.values() for step in steps)
             if not self.largest_step_tokens:  # Only the tower has run, so keep the guess for the decoder.
                 fitted = fitted._replace(step=self.costs.step, token=self.costs.token)
             self.costs = fitted

@@ -21,8 +21,8 @@ DRAFT_PREMIUM = 1.3
 MAX_REQUIRED_ACCEPTANCE = 0.9  # A token is not drafted if it needs a higher chance than this to repay its cost.
 # While drafts are unverified we do not know a sequence's length, so no step may be treated as its final one.
 # A budget therefore stops this many tokens before the sequence's end.
-END_MARGIN = 3
-# With steps this long, waiting for a result costs next to nothing. The scheduler then waits, and needs no END_MARGIN.
+END_MARGIN_TOKENS = 3
+# With steps this long, waiting for a result costs next to nothing. The scheduler then waits, and needs no margin.
 LONG_STEP_SECONDS = 0.02
 # The time that a GPU idles while the host drafts is measured only at steps that draft on the host. At other steps the
 # estimate decays, so that a high estimate cannot stop drafting forever.
@@ -42,13 +42,15 @@ class DraftScheduler:
     def schedule(self, plan: StepPlan) -> None:
         """Add budgets and thresholds to a step that has only decodes."""
         max_seconds = self._pacer.allowed_seconds(plan.work)
-        seconds = self._seconds_by_draft_length(plan.work, max_seconds)
-        if len(seconds) == 1:
+        seconds_by_length = self._seconds_by_draft_length(plan.work, max_seconds)
+        if len(seconds_by_length) == 1:
             return
-        forecast = self._draft_model.schedule(plan, seconds, max_seconds) if self._draft_model else Forecast()
-        plain_seconds = seconds[0]
+        forecast = self._draft_model.schedule(plan, seconds_by_length, max_seconds) if self._draft_model else Forecast()
+        plain_seconds = seconds_by_length[0]
         premium = max(DRAFT_PREMIUM, forecast.speedup)
-        min_acceptance = [premium * (after - before) / plain_seconds for before, after in itertools.pairwise(seconds)]
+        min_acceptance = [
+            premium * (after - before) / plain_seconds for before, after in itertools.pairwise(seconds_by_length)
+        ]
         if forecast.is_trial:  # Draft a token whatever it costs, to measure the draft model's acceptance rate.
             min_acceptance[0] = 0.0
         plan.step.min_acceptance = min_acceptance[: forecast.longest_draft]
@@ -91,22 +93,25 @@ class DraftScheduler:
         """The step's time if every row checks 0, 1, ... drafted tokens, up to the longest draft that could pay."""
         seconds = [self._pacer.seconds(decodes)]
         for length in range(1, min(MAX_DRAFT_TOKENS + 1, self._max_samples // decodes.rows)):
-            after = self._pacer.seconds(decodes.with_drafts(length * decodes.rows))
-            if after > max_seconds or DRAFT_PREMIUM * (after - seconds[-1]) >= MAX_REQUIRED_ACCEPTANCE * seconds[0]:
+            step_seconds = self._pacer.seconds(decodes.with_drafts(length * decodes.rows))
+            if (
+                step_seconds > max_seconds
+                or DRAFT_PREMIUM * (step_seconds - seconds[-1]) >= MAX_REQUIRED_ACCEPTANCE * seconds[0]
+            ):
                 break
-            seconds.append(after)
+            seconds.append(step_seconds)
         return seconds
 
     def _grant_budget(self, plan: StepPlan, sequence: Sequence, can_wait_for_result: bool) -> None:
-        longest = len(plan.step.min_acceptance)
+        longest_draft = len(plan.step.min_acceptance)
         tokens_left = sequence.max_length - sequence.computed
-        wanted = min(longest, tokens_left - (1 if can_wait_for_result else END_MARGIN))
+        wanted_tokens = min(longest_draft, tokens_left - (1 if can_wait_for_result else END_MARGIN_TOKENS))
         has_spare_blocks = self._cache.available > len(plan.sequences)
-        if sequence.computed + wanted > sequence.slots and has_spare_blocks:
+        if sequence.computed + wanted_tokens > sequence.slots and has_spare_blocks:
             plan.step.blocks.append(self._cache.append_block(sequence))
-        budget = min(wanted, sequence.slots - sequence.computed)
+        budget = min(wanted_tokens, sequence.slots - sequence.computed)
         if budget > 0:
             plan.step.draft_budget[sequence.row] = budget
             sequence.computed += budget
-            if can_wait_for_result and tokens_left - budget < longest + END_MARGIN:
+            if can_wait_for_result and tokens_left - budget < longest_draft + END_MARGIN_TOKENS:
                 plan.next_step_waits = True

@@ -57,7 +57,7 @@ class TileInProgress:
     sequence: Sequence  # The sequence that last asked for the tile.
     slot: ImageSlot
     pages: list[int]
-    done: int = 0  # The tile's tokens for each stage that is complete, plus those done of the current stage.
+    done_tokens: int = 0  # The tile's tokens for each stage that is complete, plus those done of the current stage.
 
 
 class ImageScheduler:
@@ -71,17 +71,17 @@ class ImageScheduler:
         self._shares_embeddings = shares_embeddings
         self._slots = [ImageSlot(number) for number in range(IMAGE_SLOTS)]
         self._free_pages = list(reversed(range(self._tower.pages)))
-        self._cached: OrderedDict[Hashable, CachedTile] = OrderedDict()  # The least recently used tile is first.
-        self._current: TileInProgress | None = None
+        self._cached_tiles: OrderedDict[Hashable, CachedTile] = OrderedDict()  # The least recently used tile is first.
+        self._tile_in_progress: TileInProgress | None = None
         self._messages: list[LoadImage] = []
 
     def encoding_work(self, request: PackedRequest) -> Work:
         """The tower's work for those of the prompt's tiles whose embeddings are not cached."""
         work = Work()
         all_stages = range(len(self._tower.stage_weights))
-        for needed in self._tiles(request, 0, request.prompt_tokens):
-            if needed.key not in self._cached:
-                work = self._with_stages(work, needed.tile, all_stages, needed.tile.tokens)
+        for needed in self._overlapping_tiles(request, 0, request.prompt_tokens):
+            if needed.key not in self._cached_tiles:
+                work = self._work_with_stages(work, needed.tile, all_stages, needed.tile.tokens)
         return work
 
     def plan_chunk(self, plan: StepPlan, decodes: Work, sequence: Sequence, wanted: int) -> int:
@@ -91,19 +91,19 @@ class ImageScheduler:
         """
         start = sequence.computed
         wanted = min(wanted, self._max_step_tokens - plan.work.tokens)
-        ready = self._encode_ahead(plan, decodes, sequence, wanted)
-        count = self._pacer.chunk_size(decodes, plan.work, start, ready)
+        ready_tokens = self._encode_ahead(plan, decodes, sequence, wanted)
+        count = self._pacer.chunk_size(decodes, plan.work, start, ready_tokens)
         if count and self._tower.whole_images:
             count = self._end_outside_tiles(sequence, count, is_first_work=plan.work == decodes)
-        for needed in self._tiles(sequence.source, start, start + count) if count else ():
-            plan.step.chunk_tiles.append(ChunkTile(sequence.row, needed.tile, self._cached[needed.key].pages))
+        for needed in self._overlapping_tiles(sequence.source, start, start + count) if count else ():
+            plan.step.chunk_tiles.append(ChunkTile(sequence.row, needed.tile, self._cached_tiles[needed.key].pages))
         return count
 
     def is_decoding_for(self, sequence: Sequence) -> bool:
         """Whether the executor is still decoding the image that the sequence's next token belongs to."""
-        loading = [slot.image_key for slot in self._slots if slot.is_loading]
-        next_tiles = self._tiles(sequence.source, sequence.computed, sequence.computed + 1)
-        return any(needed.image_key in loading for needed in next_tiles)
+        loading_keys = [slot.image_key for slot in self._slots if slot.is_loading]
+        next_tiles = self._overlapping_tiles(sequence.source, sequence.computed, sequence.computed + 1)
+        return any(needed.image_key in loading_keys for needed in next_tiles)
 
     def take_messages(self) -> list[LoadImage]:
         messages, self._messages = self._messages, []
@@ -118,7 +118,7 @@ class ImageScheduler:
         image_key, slot.image_key = slot.image_key, None
 
         def needs_image(sequence: Sequence) -> bool:
-            remaining = self._tiles(sequence.source, sequence.computed, sequence.prompt_tokens)
+            remaining = self._overlapping_tiles(sequence.source, sequence.computed, sequence.prompt_tokens)
             return any(needed.image_key == image_key for needed in remaining)
 
         return list(filter(needs_image, prefilling))
@@ -126,14 +126,14 @@ class ImageScheduler:
     def _encode_ahead(self, plan: StepPlan, decodes: Work, sequence: Sequence, wanted: int) -> int:
         """Returns how many of the sequence's next `wanted` tokens are text or have their embeddings."""
         start = sequence.computed
-        for needed in self._tiles(sequence.source, start, start + wanted) if wanted else ():
-            while needed.key not in self._cached:
-                if not self._choose_tile(plan, sequence, needed):
+        for needed in self._overlapping_tiles(sequence.source, start, start + wanted) if wanted else ():
+            while needed.key not in self._cached_tiles:
+                if not self._start_or_continue_tile(plan, sequence, needed):
                     return max(0, needed.tile.start - start)
                 if not self._finish_current_tile(plan, decodes):
                     return 0  # The step is full.
-            self._cached.move_to_end(needed.key)
-            self._cached[needed.key].last_step = plan.step.number
+            self._cached_tiles.move_to_end(needed.key)
+            self._cached_tiles[needed.key].last_step = plan.step.number
         return wanted
 
     def _end_outside_tiles(self, sequence: Sequence, count: int, is_first_work: bool) -> int:
@@ -143,14 +143,14 @@ class ImageScheduler:
         then takes the whole tile, even if that exceeds the latency target.
         """
         start = sequence.computed
-        cut = next(self._tiles(sequence.source, start + count, start + count), None)
-        if cut is None:
+        split = next(self._overlapping_tiles(sequence.source, start + count, start + count), None)
+        if split is None:
             return count
-        if cut.tile.start > start:
-            return cut.tile.start - start
-        return cut.tile.end - start if is_first_work else 0
+        if split.tile.start > start:
+            return split.tile.start - start
+        return split.tile.end - start if is_first_work else 0
 
-    def _tiles(self, source: PackedRequest, start: int, end: int) -> Iterator[NeededTile]:
+    def _overlapping_tiles(self, source: PackedRequest, start: int, end: int) -> Iterator[NeededTile]:
         """The prompt's tiles that begin before position `end`, and end after position `start`."""
         # As in the prefix cache, API keys and salts keep requests from finding out, by timing, what others have sent.
         scope = (source.key, source.cache_salt) if self._shares_embeddings else source.request
@@ -159,51 +159,51 @@ class ImageScheduler:
                 if tile.start < end and start < tile.end:
                     yield NeededTile((scope, image.digest), image, index)
 
-    def _choose_tile(self, plan: StepPlan, sequence: Sequence, needed: NeededTile) -> bool:
-        """Set `_current` to the needed tile, or leave it at a tile that another sequence still needs.
+    def _start_or_continue_tile(self, plan: StepPlan, sequence: Sequence, needed: NeededTile) -> bool:
+        """Set `_tile_in_progress` to the needed tile, or leave it at a tile that another sequence still needs.
 
         Returns False if the needed tile cannot be started yet, for lack of its pixels or of pages.
         """
-        current = self._current
+        current = self._tile_in_progress
         if current and current.needed.key == needed.key:
             current.sequence = sequence
         elif current and current.sequence.status is not Status.PREFILLING:
             self._free_pages += current.pages
-            self._current = None
-        if self._current:
+            self._tile_in_progress = None
+        if self._tile_in_progress:
             return True
-        slot = self._slot_for(needed, plan.step.number)
+        slot = self._find_or_load_slot(needed, plan.step.number)
         if slot is None or slot.is_loading:
             return False
         pages = self._take_pages(needed.tile, plan.step.number)
         if pages:
-            self._current = TileInProgress(needed, sequence, slot, pages)
+            self._tile_in_progress = TileInProgress(needed, sequence, slot, pages)
         return bool(pages)
 
     def _finish_current_tile(self, plan: StepPlan, decodes: Work) -> bool:
         """Add pieces to the step until the tile is encoded. Returns False if the step's time runs out first."""
-        current = self._current
+        current = self._tile_in_progress
         assert current
         tile = current.needed.tile
         last_stage = len(self._tower.stage_weights) - 1
         current.slot.last_step = plan.step.number
-        while (stage := current.done // tile.tokens) <= last_stage:
-            first = current.done % tile.tokens
-            with_piece = functools.partial(self._with_stages, plan.work, tile, range(stage, stage + 1))
+        while (stage := current.done_tokens // tile.tokens) <= last_stage:
+            first = current.done_tokens % tile.tokens
+            with_piece = functools.partial(self._work_with_stages, plan.work, tile, range(stage, stage + 1))
             count = self._pacer.piece_size(decodes, plan.work, with_piece, wanted=tile.tokens - first)
             if count:
                 piece = TowerPiece(
                     current.slot.number, current.needed.index_in_image, stage, first, count, current.pages
                 )
                 plan.add_piece(current.sequence, piece, with_piece(count))
-                current.done += count
+                current.done_tokens += count
             if first + count < tile.tokens:
                 return False
-        self._cached[current.needed.key] = CachedTile(current.pages, plan.step.number)
-        self._current = None
+        self._cached_tiles[current.needed.key] = CachedTile(current.pages, plan.step.number)
+        self._tile_in_progress = None
         return True
 
-    def _with_stages(self, work: Work, tile: Tile, stages: range, count: int) -> Work:
+    def _work_with_stages(self, work: Work, tile: Tile, stages: range, count: int) -> Work:
         """Add these stages' work on the patches of `count` of the tile's tokens."""
         patches = count * self._tower.patches_per_token
         weights = sum(self._tower.stage_weights[stages.start : stages.stop])
@@ -214,7 +214,7 @@ class ImageScheduler:
             tower_attention=work.tower_attention + 2 * pairs * self._tower.attention_width,  # Keys, then values.
         )
 
-    def _slot_for(self, needed: NeededTile, step: int) -> ImageSlot | None:
+    def _find_or_load_slot(self, needed: NeededTile, step: int) -> ImageSlot | None:
         """The slot with the image. If it has none, starts to load it into the slot that was wanted least recently."""
         slot = next((each for each in self._slots if each.image_key == needed.image_key), None)
         if slot is None:
@@ -230,10 +230,10 @@ class ImageScheduler:
 
     def _take_pages(self, tile: Tile, step: int) -> list[int]:
         """Evicts tiles as needed, but none that this step reads. The list is empty if there is no room."""
-        count = -(-tile.tokens // self._page_tokens)
-        while len(self._free_pages) < count:
-            oldest_key, oldest = next(iter(self._cached.items()))
+        page_count = -(-tile.tokens // self._page_tokens)
+        while len(self._free_pages) < page_count:
+            oldest_key, oldest = next(iter(self._cached_tiles.items()))
             if oldest.last_step == step:
                 return []
-            self._free_pages += self._cached.pop(oldest_key).pages
-        return [self._free_pages.pop() for _ in range(count)]
+            self._free_pages += self._cached_tiles.pop(oldest_key).pages
+        return [self._free_pages.pop() for _ in range(page_count)]

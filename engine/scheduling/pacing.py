@@ -7,9 +7,9 @@ from collections.abc import Callable
 from chairlift.engine.scheduling.costs import CostModel, Work
 
 DEFAULT_GAP_SECONDS = 0.1
-DECODE_MULTIPLE = 2.5  # The default target is the time of this many decode-only steps, if that exceeds the gap above.
+DEFAULT_GAP_DECODE_STEPS = 2.5  # The default target is at least the time of this many decode-only steps.
 TARGET_SHARE = 0.9  # Aim below the target, since a step's time is not known exactly.
-MIN_CHUNK = 8  # A prompt advances by at least this many tokens in a step, whatever the target.
+MIN_CHUNK_TOKENS = 8  # A prompt advances by at least this many tokens in a step, whatever the target.
 # The cost model is not trusted far past the sizes it has measured. So a step that has decodes is limited to twice the
 # tokens of the largest step so far, or to MIN_TRUSTED_TOKENS if that is more.
 MIN_TRUSTED_TOKENS = 32
@@ -20,9 +20,9 @@ LEAD_SECONDS = 0.01
 LEAD_SHARE = 0.15  # A share of the running step's time.
 
 # An idle engine that gets a request waits for more, for this share of its prefill time. A very short wait is skipped.
-BURST_SHARE = 0.03
-MIN_BURST_SECONDS = 0.002
-MAX_BURST_SECONDS = 0.025
+BURST_WAIT_SHARE = 0.03
+MIN_BURST_WAIT_SECONDS = 0.002
+MAX_BURST_WAIT_SECONDS = 0.025
 
 
 class Pacer:
@@ -30,7 +30,7 @@ class Pacer:
         self.model = CostModel()
         self._token_budget = token_budget
         self._target_seconds = target_seconds
-        self._run_ahead = run_ahead  # Whether the next step may be planned while a step is still running.
+        self._may_run_ahead = run_ahead  # Whether the next step may be planned while a step is still running.
 
     def seconds(self, work: Work) -> float:
         return self.model.costs.seconds(work)
@@ -40,17 +40,17 @@ class Pacer:
 
         `planned` is all that the step holds so far, and `decodes` is the part of that which is decoding.
         """
-        limit = min(wanted, self._token_budget - planned.tokens)
+        max_tokens = min(wanted, self._token_budget - planned.tokens)
         if not decodes.rows:
-            return limit
+            return max_tokens
         trusted_tokens = max(MIN_TRUSTED_TOKENS, 2 * self.model.largest_step_tokens) - planned.tokens
-        fitting = bisect.bisect(
-            range(1, min(limit, trusted_tokens) + 1),
+        fitting_tokens = bisect.bisect(
+            range(1, min(max_tokens, trusted_tokens) + 1),
             self.allowed_seconds(decodes),
             key=lambda count: self.seconds(planned.with_chunk(start, count)),
         )
         is_first_chunk = planned == decodes
-        return max(fitting, min(limit, MIN_CHUNK)) if is_first_chunk else fitting
+        return max(fitting_tokens, min(max_tokens, MIN_CHUNK_TOKENS)) if is_first_chunk else fitting_tokens
 
     def piece_size(self, decodes: Work, planned: Work, with_piece: Callable[[int], Work], wanted: int) -> int:
         """For how many of the wanted image tokens a stage of the vision tower fits in the step.
@@ -65,8 +65,10 @@ class Pacer:
             work = with_piece(count)
             return work.tower_size > trusted_size or self.seconds(work) > allowed_seconds
 
-        fitting = bisect.bisect(range(1, wanted + 1), False, key=is_too_large) if is_too_large(wanted) else wanted
-        return max(fitting, min(wanted, MIN_CHUNK)) if planned == decodes else fitting
+        fitting_tokens = (
+            bisect.bisect(range(1, wanted + 1), False, key=is_too_large) if is_too_large(wanted) else wanted
+        )
+        return max(fitting_tokens, min(wanted, MIN_CHUNK_TOKENS)) if planned == decodes else fitting_tokens
 
     def allows_batch(self, rows: int, context: int) -> bool:
         """Whether `rows` sequences, with `context` tokens in all, can decode within --target-gap-ms. One always may."""
@@ -75,23 +77,25 @@ class Pacer:
         return self.seconds(Work(tokens=rows, rows=rows, context=context)) <= TARGET_SHARE * self._target_seconds
 
     def burst_wait(self, prompt_tokens: int) -> float:
-        """How long an idle engine waits for the rest of a burst, which can then share its first step.
+        """How many seconds an idle engine waits for the rest of a burst, which can then share its first step.
 
         Otherwise the first request would start to decode, and the target would force later prompts into small chunks.
         """
-        if not self._run_ahead or prompt_tokens >= self._token_budget or not self.model.largest_step_tokens:
+        if not self._may_run_ahead or prompt_tokens >= self._token_budget or not self.model.largest_step_tokens:
             return 0.0
-        seconds = BURST_SHARE * self.seconds(Work().with_chunk(0, prompt_tokens))
-        return min(seconds, MAX_BURST_SECONDS) if seconds >= MIN_BURST_SECONDS else 0.0
+        seconds = BURST_WAIT_SHARE * self.seconds(Work().with_chunk(0, prompt_tokens))
+        return min(seconds, MAX_BURST_WAIT_SECONDS) if seconds >= MIN_BURST_WAIT_SECONDS else 0.0
 
     def next_step_delay(self, running: Work) -> float:
-        """How long after this step starts to wait before deciding the next, so that a late arrival can join."""
-        if not self._run_ahead:
+        """The seconds to wait, from this step's start, before deciding the next, so that a late arrival can join."""
+        if not self._may_run_ahead:
             return math.inf
         seconds = self.seconds(running)
         return max(0.0, seconds - max(LEAD_SECONDS, LEAD_SHARE * seconds))
 
     def allowed_seconds(self, decodes: Work) -> float:
         """How long a step that carries these decodes may take."""
-        target = self._target_seconds or max(DEFAULT_GAP_SECONDS, DECODE_MULTIPLE * self.seconds(decodes))
-        return TARGET_SHARE * target
+        target_seconds = self._target_seconds or max(
+            DEFAULT_GAP_SECONDS, DEFAULT_GAP_DECODE_STEPS * self.seconds(decodes)
+        )
+        return TARGET_SHARE * target_seconds

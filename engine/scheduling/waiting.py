@@ -51,20 +51,20 @@ class WaitingQueue:
 
     def peek(self, running: list[Sequence], now: float) -> Sequence | None:
         """The sequence to admit next, if any may be admitted. All of its prerequisites are met."""
-        head = self._preempted[0] if self._preempted else self._next_new(running, now)
+        head = self._preempted[0] if self._preempted else self._peek_new(running, now)
         return head if head and all(each.check_or_load(head, running) for each in self._prerequisites) else None
 
     def pop(self, sequence: Sequence, now: float) -> None:
         """Remove the sequence that `peek` returned, because it has been admitted."""
-        if self._remove(sequence, sequence.status):
+        if self._remove_outside_policy(sequence, sequence.status):
             self.policy.admit(sequence, now)
 
     def discard(self, sequence: Sequence, status: Status) -> None:
         """Remove a sequence that has ended while it waited with this status."""
-        if self._remove(sequence, status):
+        if self._remove_outside_policy(sequence, status):
             self.policy.discard(sequence)
 
-    def _remove(self, sequence: Sequence, status: Status) -> bool:
+    def _remove_outside_policy(self, sequence: Sequence, status: Status) -> bool:
         """Returns whether the sequence is in the policy's queue, from which the caller must then remove it."""
         self.length -= 1
         holders = [each for each in self._prerequisites if each.remove(sequence)]
@@ -80,7 +80,7 @@ class WaitingQueue:
         if not any(each.hold_back(sequence, running) for each in self._on_arrival):
             self.policy.add(sequence)
 
-    def _next_new(self, running: list[Sequence], now: float) -> Sequence | None:
+    def _peek_new(self, running: list[Sequence], now: float) -> Sequence | None:
         self._take_released(running)
         if self._released:
             return next(iter(self._released))

@@ -24,18 +24,18 @@ class EncoderBackbone:
     def __init__(self, encoder: Encoder, mode: PoolingMode, capacity: Capacity) -> None:
         self.kernels = encoder.kernels
         device = self.kernels.device
-        tokens = capacity.max_num_batched_tokens
-        prompts = capacity.max_num_seqs
+        max_tokens = capacity.max_num_batched_tokens
+        max_prompts = capacity.max_num_seqs
         self._encoder = encoder
-        self._mode = mode
+        self._pooling_mode = mode
         self._counts = device.zeros((2, 1), torch.int32)  # The number of tokens, and the number of prompts.
-        self._token_ids = device.zeros((tokens,), torch.int32)
-        self._position_ids = device.zeros((tokens,), torch.int32)
-        self._runs = device.zeros((prompts, 2), torch.int32)  # Each prompt's first token, and its length.
-        self._pooled_ranges = device.zeros((prompts, 2), torch.int32)
-        self._token_buffers = shared_buffers(self.kernels, tokens)
-        self._prompt_buffers = shared_buffers(self.kernels, prompts)
-        self._recordings = Recordings(self.kernels, tokens)
+        self._token_ids = device.zeros((max_tokens,), torch.int32)
+        self._position_ids = device.zeros((max_tokens,), torch.int32)
+        self._runs = device.zeros((max_prompts, 2), torch.int32)  # Each prompt's first token, and its length.
+        self._pooled_ranges = device.zeros((max_prompts, 2), torch.int32)  # Likewise, the tokens that are averaged.
+        self._token_buffers = shared_buffers(self.kernels, max_tokens)
+        self._prompt_buffers = shared_buffers(self.kernels, max_prompts)
+        self._recordings = Recordings(self.kernels, max_tokens)
         self._requests: dict[int, NewRequest] = {}  # Each row's request, until its prompt fits in a step.
 
     def record(self, caches: list[Tensor], is_memory_trial: bool) -> None:
@@ -63,18 +63,21 @@ class EncoderBackbone:
         token_ids: list[int] = []
         position_ids: list[int] = []
         runs = []
-        second_offset = self._encoder.positions  # A reranker's document uses the table's second half.
+        second_text_offset = self._encoder.positions  # A pair's second text uses the position table's second half.
         for row, count in step.chunks:
             new = self._requests.pop(row)
-            first_length = min(count, new.rules.first_text_tokens)
+            first_text_length = min(count, new.rules.first_text_tokens)
             runs.append((len(token_ids), count))
             token_ids += new.tokens
-            position_ids += [*range(first_length), *range(second_offset + first_length, second_offset + count)]
+            position_ids += [
+                *range(first_text_length),
+                *range(second_text_offset + first_text_length, second_text_offset + count),
+            ]
         self._send(self._counts, [[len(token_ids)], [len(runs)]])
         self._send(self._token_ids, token_ids)
         self._send(self._position_ids, position_ids)
         self._send(self._runs, runs)
-        self._send(self._pooled_ranges, runs if self._mode == "mean" else [(first, 1) for first, _ in runs])
+        self._send(self._pooled_ranges, runs if self._pooling_mode == "mean" else [(first, 1) for first, _ in runs])
         return PreparedInputs(
             tokens=len(token_ids),
             has_chunks_or_drafts=True,

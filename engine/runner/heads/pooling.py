@@ -53,8 +53,8 @@ class PoolingHead:
     def _embedding_or_score(self, output: NDArray[np.float32], options: Options) -> bytes:
         pooling = self._pooling
         values = output[: options.dimensions or None].astype(np.float64)
-        normalise = pooling.normalise if options.use_activation is UNSET else options.use_activation
-        if normalise and pooling.task == "embed":
+        should_normalise = pooling.normalise if options.use_activation is UNSET else options.use_activation
+        if should_normalise and pooling.task == "embed":
             values /= max(np.sqrt(np.square(values).sum()), MIN_NORM)
         if not options.dimensions:
             values = values[: pooling.truncate_dim]

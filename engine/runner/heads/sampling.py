@@ -1,6 +1,6 @@
 """The `Head` of a model that generates. It fills token masks, samples, and reads back tokens and log-probabilities.
 
-A sample is a position whose logits are computed, and its mask lists the allowed tokens. A row is a sequence's slot.
+A sample is a position whose logits are computed, and its mask lists the allowed tokens. A row is one running sequence.
 """
 
 import itertools
@@ -49,9 +49,9 @@ class SamplingHead:
 
     def run(self, model_output: Tensor, inputs: PreparedInputs) -> Tensor:
         """`model_output` is unused: the forward pass has written the logits straight into the sampler's own buffer."""
-        samples = len(inputs.sample_rows)
-        output = self._sampler.sample(samples) if self._is_sampling_rank else self._sampler.output[:samples]
-        if self._ranks and samples:
+        sample_count = len(inputs.sample_rows)
+        output = self._sampler.sample(sample_count) if self._is_sampling_rank else self._sampler.output[:sample_count]
+        if self._ranks and sample_count:
             self._ranks.broadcast(output)
             if not self._is_sampling_rank:
                 self._append_tokens(output)

@@ -34,7 +34,7 @@ class NgramMatcher:
     def __init__(self) -> None:
         self._text = ""  # A character for each token, since strings are searched quickly.
         self._match = Match()
-        self._chances = list(PRIOR_CHANCES)
+        self._chance_by_length = list(PRIOR_CHANCES)
 
     def look_ahead(self, tokens: Sequence[int], max_searched: int) -> "Lookahead":
         """Take in the sequence's new tokens. The searches cover at most `max_searched` tokens, at the text's end."""
@@ -46,15 +46,15 @@ class NgramMatcher:
         else:
             self._text += "".join(map(chr, tokens[first_new:]))
         for position in range(first_new, len(tokens)):
-            self._learn(position)
+            self._update_chance(position)
             self._match = next_match(self._text, position, self._match, max_searched // (len(tokens) - first_new))
-        return Lookahead(self._text, self._match, self._chances, max_searched)
+        return Lookahead(self._text, self._match, self._chance_by_length, max_searched)
 
-    def _learn(self, position: int) -> None:
+    def _update_chance(self, position: int) -> None:
         if self._match.length:
             length = min(self._match.length, MAX_LEARNT_LENGTH)
             was_right = 1.0 if self._text[self._match.end] == self._text[position] else 0.0
-            self._chances[length] += LEARNING_RATE * (was_right - self._chances[length])
+            self._chance_by_length[length] += LEARNING_RATE * (was_right - self._chance_by_length[length])
 
 
 class Lookahead:
@@ -63,13 +63,13 @@ class Lookahead:
     def __init__(self, text: str, match: Match, chances: list[float], max_searched: int) -> None:
         self._text = text
         self._match = match
-        self._chances = chances
+        self._chance_by_length = chances
         self._max_searched = max_searched
 
     def guess(self) -> Guess:
         """If there is no match, the guess has a chance of zero."""
         end, length = self._match
-        return Guess(ord(self._text[end]), self._chances[min(length, MAX_LEARNT_LENGTH)])
+        return Guess(ord(self._text[end]), self._chance_by_length[min(length, MAX_LEARNT_LENGTH)])
 
     def follow(self, token: int) -> None:
         self._text += chr(token)

@@ -36,33 +36,42 @@ class DeviceGuesser:
         length = draft_length(work, min_acceptance)
         sequence_lengths = {row: self._batch.computed.item(row) + 1 for row in work.rows}
         options = self._batch.sampling_options
-        drafting = {
+        drafting_lengths = {
             row: end
             for row, end in sequence_lengths.items()
             if budgets.get(row, 0) >= length > 0 and not options.is_near_min_length(row, end)
         }
 
         runs = [DraftRun(*chunk, samples=0) for chunk in work.chunks]
-        for row, cached in work.rows.items():
-            runs.append(DraftRun(row, cached, sequence_lengths[row] - cached, samples=1 if row in drafting else 0))
+        for row, cached_tokens in work.rows.items():
+            runs.append(
+                DraftRun(
+                    row,
+                    cached_tokens,
+                    sequence_lengths[row] - cached_tokens,
+                    samples=1 if row in drafting_lengths else 0,
+                )
+            )
         model.load(runs, is_tentative=False, for_host=False)
         if rejections is not None:
             model.inputs.shorten_runs(rejections)
         guesses = [model.run()[:, fields.TOKEN].clone()]
-        if not drafting:
+        if not drafting_lengths:
             return NO_DRAFTS
 
         for drafted in range(1, length):
             cached_drafts = 0 if model.is_recurrent else drafted - 1  # A recurrent model caches no drafted token.
-            runs = [DraftRun(row, end + cached_drafts, drafted - cached_drafts) for row, end in drafting.items()]
+            runs = [
+                DraftRun(row, end + cached_drafts, drafted - cached_drafts) for row, end in drafting_lengths.items()
+            ]
             model.load(runs, is_tentative=True, for_host=False)
             if rejections is not None:
                 model.inputs.rewind_positions(rejections)
             guesses.append(model.run()[:, fields.TOKEN].clone())
         tokens = torch.stack(guesses, dim=1)
         if self._stops_at_block_edges:
-            self._cut_at_block_edges(tokens, drafting, rejections)
-        return self._as_drafts(list(drafting), tokens)
+            self._cut_at_block_edges(tokens, drafting_lengths, rejections)
+        return self._as_drafts(list(drafting_lengths), tokens)
 
     def _cut_at_block_edges(self, tokens: Tensor, lengths: Mapping[int, int], rejections: Tensor | None) -> None:
         rows, ends = upload(self._model.device, np.array([list(lengths), list(lengths.values())]))
@@ -86,8 +95,8 @@ class DeviceGuesser:
 def draft_length(work: DraftWork, min_acceptance: Sequence[float]) -> int:
     """The longest draft that pays off. `min_acceptance` has the chance at which each position is worth verifying."""
     # Drafting the first token costs no extra pass, but each further token must gain enough to repay a draft model pass.
-    for drafted, needed in enumerate(min_acceptance):
-        gain = len(work.rows) * (work.acceptance ** (drafted + 1) - needed)
+    for drafted, break_even_chance in enumerate(min_acceptance):
+        gain = len(work.rows) * (work.acceptance ** (drafted + 1) - break_even_chance)
         if gain <= (work.min_gain if drafted else 0):
             return drafted
     return len(min_acceptance)

@@ -35,8 +35,8 @@ class GuessKind(NamedTuple):
     def prior_chance(self) -> float:
         """A small model agrees with a large one about as often as its own probability says."""
         probability = (self.probability_bin + 0.5) / PROBABILITY_BINS
-        lowest = 0.3 if self.is_sampled or self.is_masked else 0.05
-        return lowest + (1 - lowest) * probability
+        min_chance = 0.3 if self.is_sampled or self.is_masked else 0.05
+        return min_chance + (1 - min_chance) * probability
 
 
 class ModelGuess(NamedTuple):
@@ -61,7 +61,7 @@ class HostGuesser:
     def __init__(self, model: DraftModel, tables: RowTables) -> None:
         self._model = model
         self._tables = tables
-        self._chances: dict[GuessKind, float] = {}
+        self._chance_by_kind: dict[GuessKind, float] = {}
         self._attempts: list[DraftAttempt] = []  # These belong to the step that is running.
         # The scheduler does not know that the draft model's cache already holds some accepted drafted tokens.
         # This is the position where those tokens end, so that the next pass can start there.
@@ -71,19 +71,21 @@ class HostGuesser:
         """Extend the drafts. One pass fills the draft model's cache, and more run while they are worth their time."""
         runs = [DraftRun(*chunk, samples=0) for chunk in work.chunks]
         self._attempts = []
-        for row, cached in work.rows.items():
+        for row, cached_tokens in work.rows.items():
             length = len(states[row].tokens)
-            start = max(cached, self._cached_draft_ends.get(states[row], 0))
+            start = max(cached_tokens, self._cached_draft_ends.get(states[row], 0))
             runs.append(DraftRun(row, start, length - start, samples=1 if row in drafts else 0))
             if row in drafts:
                 self._attempts.append(DraftAttempt(row, drafts[row], length))
         attempts = self._attempts
-        self._guess(runs, attempts, work.acceptance, is_tentative=False)
+        self._run_guessing_pass(runs, attempts, work.acceptance, is_tentative=False)
         while True:
             attempts = [each for each in attempts if each.can_grow and each.draft.gain_from(work.acceptance)]
             if sum(each.draft.gain_from(work.acceptance) for each in attempts) <= work.min_gain:
                 return
-            self._guess([self._uncached_run(each) for each in attempts], attempts, work.acceptance, is_tentative=True)
+            self._run_guessing_pass(
+                [self._stage_uncached_drafts(each) for each in attempts], attempts, work.acceptance, is_tentative=True
+            )
 
     def observe(self, in_flight: InFlightStep, result: StepResult) -> None:
         """Learn from the tokens that the target model drew, and count the right and wrong guesses in the result."""
@@ -91,22 +93,22 @@ class HostGuesser:
         self._cached_draft_ends = {}
         for attempt in self._attempts:
             drawn = tokens[in_flight.inputs.sample_rows == attempt.row].tolist()
-            accepted = common_prefix_length(attempt.draft.tokens, drawn[:-1])
-            self._cached_draft_ends[attempt.draft.state] = attempt.length + min(attempt.cached_drafts, accepted)
+            accepted_count = common_prefix_length(attempt.draft.tokens, drawn[:-1])
+            self._cached_draft_ends[attempt.draft.state] = attempt.length + min(attempt.cached_drafts, accepted_count)
             for offset, token, kind in attempt.guesses:
-                if offset > accepted:
+                if offset > accepted_count:
                     break
                 is_right = token == drawn[offset]
-                self._chances[kind] = self._chance(kind) + LEARNING_RATE * (is_right - self._chance(kind))
+                self._chance_by_kind[kind] = self._chance(kind) + LEARNING_RATE * (is_right - self._chance(kind))
                 result.right_guesses += is_right
                 result.wrong_guesses += not is_right
         self._attempts = []
 
     def _chance(self, kind: GuessKind) -> float:
-        return self._chances.get(kind) or kind.prior_chance
+        return self._chance_by_kind.get(kind) or kind.prior_chance
 
-    def _uncached_run(self, attempt: DraftAttempt) -> DraftRun:
-        """The run of drafted tokens that are not in the draft model's cache. A recurrent model caches none of them."""
+    def _stage_uncached_drafts(self, attempt: DraftAttempt) -> DraftRun:
+        """Returns the drafted tokens that the draft model has not cached, as a run. A recurrent model caches none."""
         tokens = attempt.draft.tokens
         start = attempt.cached_drafts
         if not self._model.is_recurrent:
@@ -114,7 +116,9 @@ class HostGuesser:
         self._tables.set_draft(attempt.row, attempt.length, tokens)
         return DraftRun(attempt.row, attempt.length + start, len(tokens) - start)
 
-    def _guess(self, runs: list[DraftRun], attempts: list[DraftAttempt], acceptance: float, is_tentative: bool) -> None:
+    def _run_guessing_pass(
+        self, runs: list[DraftRun], attempts: list[DraftAttempt], acceptance: float, is_tentative: bool
+    ) -> None:
         """Run one pass of the draft model, which gives a guess for each attempt."""
         sampling = self._model.load(runs, is_tentative, for_host=True)
         host_work = functools.partial(self._fill_masks, attempts) if sampling[:, fields.MASKED].any() else None

@@ -20,13 +20,13 @@ class RowDraft:
         self.gain = 0.0  # The expected accepted tokens, minus the tokens that the verifying time could have made.
         self._ngrams = ngrams
         self._min_acceptance = min_acceptance
-        self._chance = 1.0  # The probability that the whole draft is accepted.
+        self._whole_draft_chance = 1.0  # The probability that the whole draft is accepted.
 
     def gain_from(self, chance: float) -> float:
         """What one more token with this chance would add to `gain`, or zero if the token would not pay."""
-        if len(self.tokens) == len(self._min_acceptance) or self._chance * chance <= MIN_CHANCE:
+        if len(self.tokens) == len(self._min_acceptance) or self._whole_draft_chance * chance <= MIN_CHANCE:
             return 0.0
-        return max(0.0, self._chance * chance - self._min_acceptance[len(self.tokens)])
+        return max(0.0, self._whole_draft_chance * chance - self._min_acceptance[len(self.tokens)])
 
     def add(self, guess: Guess) -> bool:
         """Returns whether the guess was added. An end token is never added, because no token can follow it."""
@@ -39,7 +39,7 @@ class RowDraft:
         self.tokens.append(guess.token)
         self._ngrams.follow(guess.token)
         self.gain += gain
-        self._chance *= guess.chance
+        self._whole_draft_chance *= guess.chance
         return True
 
     def guess_without_model(self) -> Guess:

@@ -10,6 +10,7 @@ gain `Step.min_batch_gain` for each of those two waits.
 
 from collections import deque
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,11 +32,18 @@ from chairlift.kernels import fields
 from chairlift.kernels.paging import BLOCK_SIZE
 
 MAX_SEARCHED_TOKENS = 1 << 20  # All rows together search this many tokens for n-grams, which takes 1 or 2 ms.
-ESTIMATE_ROWS = 16  # The gain of a large batch is estimated from about this many rows.
+GAIN_ESTIMATE_ROWS = 16  # The gain of a large batch is estimated from about this many rows.
 
 
 def drafts_on_device(capacity: Capacity) -> bool:
     return capacity.device != "cpu"
+
+
+class InFlightDrafts(NamedTuple):
+    """The drafts of a step that has not ended, and the draft model's passes that made them."""
+
+    drafts: Drafts
+    passes: list[TimedPass]
 
 
 class Speculator:
@@ -43,7 +51,7 @@ class Speculator:
         self._batch = batch
         self._capacity = capacity
         self._device = batch.tables.device
-        self._is_sharded = is_sharded
+        self._is_tensor_parallel = is_sharded
         # The scheduler keeps the recurrent state at the end of each full block, so a step must end exactly there.
         self._stops_at_block_edges = capacity.has_recurrent_cache
         self._draft_model = draft_model
@@ -57,7 +65,7 @@ class Speculator:
         self._states: dict[int, RequestState] = {}  # The sequence in each row.
         self._ngrams: dict[int, NgramMatcher] = {}  # The matcher of each row.
         self._rejections = self._device.zeros((capacity.max_num_seqs,), torch.int32)  # See `Drafts.rejected_counts`.
-        self._in_flight: deque[tuple[Drafts, list[TimedPass]]] = deque()  # One for each step that has not ended.
+        self._in_flight: deque[InFlightDrafts] = deque()
 
     def instrument(self, model: Model) -> Model:
         if not self._capacity.has_recurrent_cache:
@@ -77,7 +85,7 @@ class Speculator:
 
     def must_wait(self, step: Step) -> bool:
         """Whether `step` cannot be prepared until the running step has returned its tokens."""
-        running_drafts, _ = self._in_flight[-1]
+        running_drafts = self._in_flight[-1].drafts
         if running_drafts.lengths and running_drafts.on_device is None:
             return True
         if step.draft_work:
@@ -85,7 +93,7 @@ class Speculator:
         if not step.draft_budget:
             return False
         # The running step has not returned its tokens, so estimate the gain by drafting from the tokens that we have.
-        stride = max(1, len(step.draft_budget) // ESTIMATE_ROWS)
+        stride = max(1, len(step.draft_budget) // GAIN_ESTIMATE_ROWS)
         estimate = self._draft_on_host(step, list(step.draft_budget)[::stride])
         return stride * total_gain(estimate) > 2 * step.min_batch_gain
 
@@ -100,25 +108,25 @@ class Speculator:
             drafts = NO_DRAFTS
         if rejections is not None:
             drafts = drafts._replace(rejected_counts=rejections)
-        self._in_flight.append((drafts, self._draft_model.take_passes() if self._draft_model else []))
+        self._in_flight.append(InFlightDrafts(drafts, self._draft_model.take_passes() if self._draft_model else []))
         return drafts
 
     def verify(self, inputs: PreparedInputs, output: Tensor) -> None:
         """Count accepted tokens on the device, since the next step and recurrent states cannot wait for the host."""
-        drafts, _ = self._in_flight[-1]
+        drafts = self._in_flight[-1].drafts
         if not drafts.lengths or (drafts.on_device is None and not self._tentative_states):
             return
-        accepted = self._count_accepted(drafts, inputs.draft_samples, output)
+        accepted_counts = self._count_accepted(drafts, inputs.draft_samples, output)
         if drafts.on_device is not None:
-            rows, drafted = upload(self._device, np.array([list(drafts.lengths), list(drafts.lengths.values())]))
-            self._rejections.zero_().index_copy_(0, rows, (drafted - accepted).int())
+            rows, draft_lengths = upload(self._device, np.array([list(drafts.lengths), list(drafts.lengths.values())]))
+            self._rejections.zero_().index_copy_(0, rows, (draft_lengths - accepted_counts).int())
         if self._tentative_states:
-            self._tentative_states.commit(inputs.draft_samples, accepted)
+            self._tentative_states.commit(inputs.draft_samples, accepted_counts)
 
     def accept(self, in_flight: InFlightStep, result: StepResult) -> Mapping[int, range]:
         drafts, passes = self._in_flight.popleft()
-        for timed in passes:
-            result.draft_passes.append(timed.measured())
+        for timed_pass in passes:
+            result.draft_passes.append(timed_pass.measured())
             result.idle_seconds -= result.draft_passes[-1].seconds
         if in_flight.step.draft_work and self._host_guesser:
             self._host_guesser.observe(in_flight, result)
@@ -130,7 +138,7 @@ class Speculator:
         if state.failure or state.tokens[-1] in state.eos_token_ids:
             return False
         # Under tensor parallelism only the first rank follows constraints, so the ranks' drafts would differ.
-        return state.constraint is None or (state.constraint.can_draft and not self._is_sharded)
+        return state.constraint is None or (state.constraint.can_draft and not self._is_tensor_parallel)
 
     def _draft_on_host(self, step: Step, rows: Iterable[int]) -> dict[int, RowDraft]:
         drafts = {}
@@ -160,7 +168,7 @@ class Speculator:
         return Drafts(lengths={row: len(drafted) for row, drafted in tokens.items()}, read=lambda: tokens)
 
     def _previous_rejections(self, step: Step) -> Tensor | None:
-        if not self._in_flight or self._in_flight[-1][0].on_device is None:
+        if not self._in_flight or self._in_flight[-1].drafts.on_device is None:
             return None
         for new in step.new_requests:  # A new sequence takes this row, so clear the previous one's rejections.
             self._rejections[new.row].zero_()
@@ -190,15 +198,17 @@ class Speculator:
             draft = drafted[row]
             state = in_flight.states[index]
             samples = in_flight.inputs.draft_samples[row]
-            accepted = common_prefix_length(draft, drawn[samples.start : samples.stop])
+            accepted_count = common_prefix_length(draft, drawn[samples.start : samples.stop])
             result.draft_lengths[index] = drafts.lengths[row]
             if self._states[row] is state:  # Otherwise another sequence has taken the row.
-                self._batch.computed[row] -= drafts.lengths[row] - accepted
+                self._batch.computed[row] -= drafts.lengths[row] - accepted_count
             if drafts.on_device is not None:  # Every token of such a draft is a guess of the draft model.
-                result.right_guesses += accepted
-                result.wrong_guesses += 1 if accepted < len(draft) else 0
-            last = next((offset for offset in range(accepted) if draft[offset] in state.eos_token_ids), accepted)
-            accepted_samples[row] = samples[: last + 1]
+                result.right_guesses += accepted_count
+                result.wrong_guesses += 1 if accepted_count < len(draft) else 0
+            last_kept = next(
+                (offset for offset in range(accepted_count) if draft[offset] in state.eos_token_ids), accepted_count
+            )
+            accepted_samples[row] = samples[: last_kept + 1]
         return accepted_samples
 
 

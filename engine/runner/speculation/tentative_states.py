@@ -41,7 +41,7 @@ class InputSavingSublayer:
 class TentativeStates:
     """The runner must run `self.model`, a copy of the given model whose recurrent sublayers save their inputs."""
 
-    _commit: Replay
+    _replay_state_update: Replay
 
     def __init__(self, model: Model, flat_batch: FlatBatch, samples: int) -> None:
         kernels = model.kernels
@@ -67,7 +67,7 @@ class TentativeStates:
                 inputs = [Rows(buffer, self._batch.token_count) for buffer in saver.inputs]
                 saver.layer.advance_state(self._kernels, inputs, self._batch, caches, self._buffers)
 
-        self._commit = self._kernels.record(advance_states)
+        self._replay_state_update = self._kernels.record(advance_states)
 
     def commit(self, samples: Mapping[int, range], accepted: Tensor) -> None:
         """Advance each drafting row's state by its last token and its accepted drafts.
@@ -78,4 +78,4 @@ class TentativeStates:
         runs = torch.stack([upload(self._kernels.device, first_tokens), 1 + accepted], dim=1)
         self._batch.runs[: len(runs)].copy_(runs)
         self._batch.run_count.fill_(len(runs))
-        self._commit()
+        self._replay_state_update()

@@ -28,10 +28,14 @@ class RecurrentStateCache(BoundedCache):
     def admit(self, sequence: Sequence, matched: int | None) -> BlockTable:
         self._snapshot_positions[sequence] = []
         if matched is not None:
-            shared = matched * self._block_size
-            positions = (sequence.source.first_turn_tokens, shared, len(sequence.tokens) - GENERATION_PROMPT_TOKENS)
+            shared_tokens = matched * self._block_size
+            positions = (
+                sequence.source.first_turn_tokens,
+                shared_tokens,
+                len(sequence.tokens) - GENERATION_PROMPT_TOKENS,
+            )
             self._snapshot_positions[sequence] = [position - position % self._block_size for position in positions]
-            if shared > sequence.computed:
+            if shared_tokens > sequence.computed:
                 self._shared_blocks[sequence] = matched
         return super().admit(sequence, matched)
 
@@ -42,8 +46,8 @@ class RecurrentStateCache(BoundedCache):
         super().free(sequence)
 
     def chunk_end(self, sequence: Sequence) -> int:
-        ahead = [position for position in self._snapshot_positions[sequence] if position > sequence.computed]
-        return min(ahead, default=len(sequence.tokens))
+        snapshots_ahead = [position for position in self._snapshot_positions[sequence] if position > sequence.computed]
+        return min(snapshots_ahead, default=len(sequence.tokens))
 
     def will_cache(self, prefix_hash: bytes) -> bool:
         coming_hashes = [sequence.prefix_hashes[blocks] for sequence, blocks in self._shared_blocks.items()]

@@ -9,7 +9,7 @@ from chairlift.engine.scheduling.sequence import Sequence, Status
 
 
 class QueuedSequence(NamedTuple):
-    due: float  # The arrival time plus the handicap. The earliest goes first.
+    due_at: float  # The arrival time plus the handicap. The earliest goes first.
     request: int
     sequence: Sequence
 
@@ -26,7 +26,7 @@ class Tenant:
 
 
 class TenantTurn(NamedTuple):
-    due: float
+    due_at: float
     serial: int  # Breaks ties.
     tenant: Tenant
 
@@ -51,8 +51,8 @@ class Fair:
 
     def add(self, sequence: Sequence) -> None:
         tenant = self._tenants.setdefault(sequence.source.tenant, Tenant(sequence.arrived))
-        due = sequence.arrived + self._handicap(sequence, sequence.source.priority)
-        heapq.heappush(tenant.queue, QueuedSequence(due, sequence.request, sequence))
+        due_at = sequence.arrived + self._handicap_seconds(sequence, sequence.source.priority)
+        heapq.heappush(tenant.queue, QueuedSequence(due_at, sequence.request, sequence))
         tenant.waiting_count += 1
         if tenant.head is sequence:
             self._renew_turn(tenant)
@@ -79,21 +79,21 @@ class Fair:
             del self._current_turns[tenant]
             del self._tenants[sequence.source.tenant]
             return
-        if len(tenant.queue) > 2 * tenant.waiting_count:
+        if len(tenant.queue) > 2 * tenant.waiting_count:  # Most entries have ended, so rebuild the heap.
             tenant.queue = sorted(each for each in tenant.queue if each.sequence.status is not Status.FINISHED)
         while tenant.head.status is Status.FINISHED:
             heapq.heappop(tenant.queue)
         self._renew_turn(tenant)
 
     def prefill_due(self, sequence: Sequence, now: float) -> float:
-        return now + self._handicap(sequence, sequence.tenant_priority)
+        return now + self._handicap_seconds(sequence, sequence.tenant_priority)
 
-    def _handicap(self, sequence: Sequence, priority: int) -> float:
+    def _handicap_seconds(self, sequence: Sequence, priority: int) -> float:
         return self.PROMPT_WEIGHT * sequence.prompt_seconds + self.PRIORITY_SECONDS * priority
 
     def _renew_turn(self, tenant: Tenant) -> None:
         turn = TenantTurn(self.prefill_due(tenant.head, tenant.last_turn_end), next(self._serials), tenant)
         self._current_turns[tenant] = turn
         heapq.heappush(self._turns, turn)
-        if len(self._turns) > 2 * len(self._tenants) + 64:
+        if len(self._turns) > 2 * len(self._tenants) + 64:  # Most turns are outdated, so rebuild the heap.
             self._turns = sorted(self._current_turns.values())

@@ -18,7 +18,7 @@ class AdapterSlots:
         self._loaded: dict[str, int] = {}  # The slot of each adapter, with the least recently admitted adapter first.
         self._loading: dict[str, int] = {}
         self._held_back: dict[str, dict[Sequence, None]] = {}  # Sequences held back, by adapter, longest wait first.
-        self._draining: str | None = None  # The adapter that gets no new sequences, so that its slot comes free.
+        self._draining_path: str | None = None  # The adapter that gets no new sequences, so that its slot comes free.
         self._front_is_waiting = False  # The sequence at the front of the queue has lost its adapter's slot.
         self._messages: list[LoadAdapter] = []
 
@@ -30,14 +30,14 @@ class AdapterSlots:
         path = sequence.source.adapter_path
         if path in self._held_back:
             self._held_back[path][sequence] = None
-        elif not self._is_ready(path) or path == self._draining:
+        elif not self._is_ready(path) or path == self._draining_path:
             self._held_back[path] = {sequence: None}
             self._assign_slots(running)
         return path in self._held_back
 
     def release(self, running: list[Sequence]) -> list[Sequence]:
-        ready = self._assign_slots(running)
-        return list(self._held_back.pop(ready)) if ready else []
+        ready_path = self._assign_slots(running)
+        return list(self._held_back.pop(ready_path)) if ready_path else []
 
     def check_or_load(self, sequence: Sequence, running: list[Sequence]) -> bool:
         self._front_is_waiting = not self._is_ready(sequence.source.adapter_path)
@@ -79,13 +79,13 @@ class AdapterSlots:
 
     def _assign_slots(self, running: list[Sequence]) -> str | None:
         """Give out slots in the order of waiting. Returns the first wanted adapter that is ready, if any."""
-        self._draining = None
+        self._draining_path = None
         in_use = adapter_paths(running) if self._held_back else set()
         for path in self._held_back:
             if self._is_ready(path):
                 return path
             if not self._start_loading(path, in_use):
-                self._draining = next((each for each in self._loaded if each in in_use), None)
+                self._draining_path = next((each for each in self._loaded if each in in_use), None)
                 break
         return None
 
@@ -95,8 +95,8 @@ class AdapterSlots:
             return True
         if self._free_slots:
             adapter_slot = self._free_slots.pop()
-        elif idle := next((each for each in self._loaded if each not in in_use), None):
-            adapter_slot = self._loaded.pop(idle)
+        elif idle_path := next((each for each in self._loaded if each not in in_use), None):
+            adapter_slot = self._loaded.pop(idle_path)
         else:
             return False
         self._loading[path] = adapter_slot
