@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-FILE_SYSTEM = Path("/")
-V2 = ""  # Stands in for a controller's name, because v2 has one hierarchy for all controllers.
+FILE_SYSTEM_ROOT = Path("/")
+V2_CONTROLLER = ""  # Stands in for a controller's name, because v2 has one hierarchy for all controllers.
 NO_V1_MEMORY_LIMIT = 1 << 62  # v1 writes "no limit" as a number above this.
 
 
@@ -19,10 +19,10 @@ class Mount(NamedTuple):
     folder: Path
 
 
-def cpu_limit(root: Path = FILE_SYSTEM) -> float | None:
+def cpu_limit(root: Path = FILE_SYSTEM_ROOT) -> float | None:
     """How many CPUs' worth of time this process may use, or None without a limit."""
     limits = []
-    for group in _group_folders(root, V2):
+    for group in _group_folders(root, V2_CONTROLLER):
         with contextlib.suppress(OSError, ValueError):  # The controller is off here, or the quota is "max".
             quota, period = (group / "cpu.max").read_text().split()
             limits.append(int(quota) / int(period))
@@ -34,10 +34,10 @@ def cpu_limit(root: Path = FILE_SYSTEM) -> float | None:
     return min(limits, default=None)
 
 
-def memory_left(root: Path = FILE_SYSTEM) -> int | None:
+def memory_left(root: Path = FILE_SYSTEM_ROOT) -> int | None:
     """The bytes left under the tightest limit, or None without a limit. Cached files count as free memory."""
     bytes_left = []
-    for group in _group_folders(root, V2):
+    for group in _group_folders(root, V2_CONTROLLER):
         with contextlib.suppress(OSError, ValueError, KeyError):  # The controller is off here, or the limit is "max".
             bytes_left.append(_read_number(group / "memory.max") - _memory_statistics(group)["anon"])
     for group in _group_folders(root, "memory"):
@@ -82,7 +82,7 @@ def _mounts(root: Path) -> Iterator[Mount]:
         kind, *_, options = file_system.split()
         if kind in ("cgroup", "cgroup2"):
             top_group, folder = mount_fields.split()[3:5]
-            controllers = [V2] if kind == "cgroup2" else options.split(",")
+            controllers = [V2_CONTROLLER] if kind == "cgroup2" else options.split(",")
             yield Mount(controllers, PurePosixPath(top_group), root / folder.lstrip("/"))
 
 

@@ -16,7 +16,7 @@ from chairlift.kernels import cgroups, topology
 
 # We assume that CUDA's own libraries take at most this much, and that other processes took any more that is missing.
 MAX_BYTES_OUTSIDE_TORCH = 2 << 30
-GRAPH_BYTES = 512 << 20  # Always left free, for the CUDA graphs that are captured after the KV cache is allocated.
+CUDA_GRAPH_RESERVE_BYTES = 512 << 20  # Always left free, because graphs are captured after the KV cache is allocated.
 
 
 class Mark(Protocol):
@@ -78,7 +78,7 @@ def usable_cores() -> int:
     return cores if quota is None else min(cores, math.ceil(quota))
 
 
-def left_under_ulimits() -> list[int]:
+def bytes_left_under_ulimits() -> list[int]:
     """The bytes left under `ulimit -v` and `ulimit -d`. Both count mapped memory, even where it is untouched."""
     memory = psutil.Process().memory_info()
     used = {resource.RLIMIT_AS: memory.vms, resource.RLIMIT_DATA: getattr(memory, "data", 0)}  # Only Linux has `data`.
@@ -122,7 +122,7 @@ class Host:
         return HostMark()
 
     def free_bytes(self) -> int:
-        limits = [psutil.virtual_memory().available, cgroups.memory_left(), *left_under_ulimits()]
+        limits = [psutil.virtual_memory().available, cgroups.memory_left(), *bytes_left_under_ulimits()]
         return max(0, min(left for left in limits if left is not None))
 
     def spare_bytes(self) -> int:
@@ -168,8 +168,8 @@ class Cuda:
     def spare_bytes(self) -> int:
         """The unused part of this engine's share of the card, or the free memory if that is less."""
         free = self.free_bytes()
-        in_torch = torch.cuda.memory_reserved()
+        torch_bytes = torch.cuda.memory_reserved()
         # CUDA does not say which process holds what, so we infer our use outside torch from the fall in free memory.
-        bytes_lost = self._bytes_at_start - free - in_torch
-        outside_torch = min(max(0, bytes_lost), MAX_BYTES_OUTSIDE_TORCH)
-        return min(self._share_bytes - in_torch - outside_torch, free - GRAPH_BYTES)
+        bytes_lost = self._bytes_at_start - free - torch_bytes
+        bytes_outside_torch = min(max(0, bytes_lost), MAX_BYTES_OUTSIDE_TORCH)
+        return min(self._share_bytes - torch_bytes - bytes_outside_torch, free - CUDA_GRAPH_RESERVE_BYTES)

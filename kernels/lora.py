@@ -94,7 +94,7 @@ class LoraTiles:
 
     def __init__(self, device: Device, max_rows: int, slots: int) -> None:
         self._device = device
-        self._slots = slots
+        self._slot_count = slots
         # The count and the table share a tensor, so that one copy fills both.
         self._words = device.zeros((1 + self.max_tiles(max_rows), TILE_WORDS), torch.int32)
         self.count = self._words[0, :1]
@@ -102,7 +102,7 @@ class LoraTiles:
 
     def max_tiles(self, rows: int) -> int:
         """An upper bound on the tiles for this many rows. Each adapter can have one tile that is not full."""
-        return min(rows, rows // TILE_ROWS + self._slots)
+        return min(rows, rows // TILE_ROWS + self._slot_count)
 
     def upload(self, slot_by_row: NDArray[np.int32]) -> None:
         """Build the tiles and copy them to the device. Full tiles come first, so that threads finish together."""

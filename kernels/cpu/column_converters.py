@@ -33,7 +33,7 @@ from chairlift.kernels.cpu.layouts import K_ALIGNMENT, Layout
 from chairlift.kernels.cpu.quantize_weights import weight_quantizer
 from chairlift.kernels.weight_format import WeightFormat
 
-BYTES = ir.VectorType(INT8, LANES)
+BYTE_VECTOR = ir.VectorType(INT8, LANES)
 
 
 class SourceFormat(NamedTuple):
@@ -90,7 +90,7 @@ def column_unpacker(packing: BitPacking) -> Callable[..., None]:
     @instruction(types.void, ANY_TYPE, ANY_TYPE)
     def unpack_piece(builder: Any, column: Any, out: Any) -> None:
         for start in range(0, piece_inputs, LANES):
-            numbers = BYTES(None)
+            numbers = BYTE_VECTOR(None)
             lowest_bit = 0
             for field in packing.fields:
                 bits = emit_field(builder, packing, field, column, range(start, start + LANES))
@@ -118,5 +118,5 @@ def emit_field(builder: Any, packing: BitPacking, field: BitField, blocks: Any, 
     first = min(byte_offsets)
     loaded = emit_load(builder, builder.gep(blocks, [INT64(first)]), ir.VectorType(INT8, max(byte_offsets) - first + 1))
     indices = ir.VectorType(INT32, len(byte_offsets))([offset - first for offset in byte_offsets])
-    moved = builder.lshr(builder.shuffle_vector(loaded, loaded, indices), BYTES(shifts))
+    moved = builder.lshr(builder.shuffle_vector(loaded, loaded, indices), BYTE_VECTOR(shifts))
     return builder.and_(moved, moved.type(2**field.bits - 1))

@@ -233,12 +233,12 @@ def gated_delta_rule(
 def choose_slice_size(rule: DeltaRule, threads: int) -> int:
     """The slice with which the threads finish one run soonest. Results do not depend on it."""
 
-    def duration(vectors: int) -> int:
+    def estimated_cost(vectors: int) -> int:
         """Each task also normalises the queries and keys, which costs about as much as one vector of values."""
         tasks = rule.value_heads * ceil_div(rule.value_size, vectors * LANES)
         return ceil_div(tasks, threads) * (vectors + 1)
 
-    return LANES * min(range(1, ceil_div(rule.value_size, LANES) + 1), key=duration)
+    return LANES * min(range(1, ceil_div(rule.value_size, LANES) + 1), key=estimated_cost)
 
 
 def record_gated_delta_rule(

@@ -33,13 +33,13 @@ from chairlift.kernels.lora import (
 )
 from chairlift.kernels.weight_format import WeightFormat
 
-GROUP_ROWS = 4  # Rows processed at once. Their sums are independent, which hides the latency of each addition.
-PREFETCH_WEIGHTS = 1024  # How many weights ahead to prefetch.
+ROWS_AT_ONCE = 4  # Rows processed at once. Their sums are independent, which hides the latency of each addition.
+PREFETCH_DISTANCE_WEIGHTS = 1024  # How many weights ahead to prefetch.
 
 
 @inlined
 def row_pointers(matrix: Floats, stride: int, rows: Ints, last: int) -> Any:
-    """Pointers to the first `GROUP_ROWS` rows that `rows` lists. Past index `last`, the last row is repeated."""
+    """Pointers to the first `ROWS_AT_ONCE` rows that `rows` lists. Past index `last`, the last row is repeated."""
     return (
         matrix + rows[0] * stride,
         matrix + rows[min(1, last)] * stride,
@@ -58,7 +58,7 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
         """Multiply a group of rows by a panel, which is 16 outputs. Returns a vector for each row."""
         first = second = third = fourth = splat(0)
         for k in range(inputs):
-            prefetch(panel + (k * PANEL + PREFETCH_WEIGHTS))
+            prefetch(panel + (k * PANEL + PREFETCH_DISTANCE_WEIGHTS))
             weights = load_weights(panel + k * PANEL)
             first = fma(x[0][k], weights, first)
             second = fma(x[1][k], weights, second)
@@ -92,7 +92,7 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
         """
         tile = tiles + begin * TILE_WORDS
         slot = tile[SLOT]
-        low_rank = (scratch, scratch + max_rank, scratch + 2 * max_rank, scratch + 3 * max_rank)
+        shrunk_rows = (scratch, scratch + max_rank, scratch + 2 * max_rank, scratch + 3 * max_rank)
         for index in range(part_count):
             rank = ranks[slot * part_count + index]
             if rank == 0:
@@ -100,17 +100,17 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
             part_entry = parts + index * PART_WORDS
             a = shrink + (slot * shrink_stride + index * max_rank * inputs)
             b = expand + (slot * expand_stride + part_entry[FIRST_PANEL] * max_rank * PANEL)
-            for first in range(0, tile[ROW_COUNT], GROUP_ROWS):
+            for first in range(0, tile[ROW_COUNT], ROWS_AT_ONCE):
                 last = tile[ROW_COUNT] - 1 - first
                 x_rows = row_pointers(x, x_stride, tile + (ROWS + first), last)
                 out_rows = row_pointers(out + part_entry[FIRST_COLUMN], out_stride, tile + (ROWS + first), last)
                 for column in range(0, rank, PANEL):
                     sums = multiply_group(x_rows, inputs, a + column * inputs)
-                    for row in range(GROUP_ROWS):
-                        store(low_rank[row] + column, sums[row])
+                    for row in range(ROWS_AT_ONCE):
+                        store(shrunk_rows[row] + column, sums[row])
                 for column in range(0, part_entry[WIDTH], PANEL):
-                    sums = multiply_group(low_rank, rank, b + column * max_rank)
-                    for row in range(GROUP_ROWS):
+                    sums = multiply_group(shrunk_rows, rank, b + column * max_rank)
+                    for row in range(ROWS_AT_ONCE):
                         if row <= last:
                             store(out_rows[row] + column, load(out_rows[row] + column) + sums[row])
 
@@ -121,7 +121,7 @@ def record_add_lora(recorder: Recorder, x: Rows, lora: Lora, tiles: LoraTiles, o
     max_rank = lora.expand.shape[2]
     recorder.add(
         add_lora_kernel(lora.shrink.dtype),
-        Grid(tiles.count, task_size=1, scratch_floats=GROUP_ROWS * max_rank),
+        Grid(tiles.count, task_size=1, scratch_floats=ROWS_AT_ONCE * max_rank),
         tiles=tiles.table,
         x=x.data,
         inputs=x.data.shape[1],

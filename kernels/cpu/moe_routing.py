@@ -98,26 +98,26 @@ def sort_pairs(
     segments: Ints,
 ) -> None:
     """A counting sort, on one thread. `counters` holds each expert's number of pairs, and later its next place."""
-    pairs = end * experts_per_row
+    pair_count = end * experts_per_row
     for expert in range(experts):
         counters[expert] = 0
-    for pair in range(pairs):
+    for pair in range(pair_count):
         counters[choices[pair]] += 1
 
     place = 0
     segments[SEGMENT_COUNT] = 0
     for expert in range(experts):
-        rows = counters[expert]
+        expert_pair_count = counters[expert]
         counters[expert] = place
-        for start in range(0, rows, ROWS_IN_A_PASS):
+        for start in range(0, expert_pair_count, ROWS_IN_A_PASS):
             segment = segment_at(segments, segments[SEGMENT_COUNT])
             segment[EXPERT] = expert
             segment[FIRST_PLACE] = place + start
-            segment[ROWS] = min(ROWS_IN_A_PASS, rows - start)
+            segment[ROWS] = min(ROWS_IN_A_PASS, expert_pair_count - start)
             segments[SEGMENT_COUNT] += 1
-        place += rows
+        place += expert_pair_count
 
-    for pair in range(pairs):
+    for pair in range(pair_count):
         places[pair] = counters[choices[pair]]
         counters[choices[pair]] += 1
 

@@ -30,7 +30,7 @@ from chairlift.kernels.interface import Batch, Rows
 BITS_OF_ONE = 0x3F800000  # The bits of the float32 1.0.
 LOW_32_BITS = 0xFFFFFFFF
 # A chunk is a range of token ids. Weights are summed in float32 within a chunk, and in float64 across chunks.
-CHUNK = noise.CHUNK_TOKENS
+CHUNK_TOKENS = noise.CHUNK_TOKENS
 MASK_BITS = 32  # Tokens in each int32 of a mask.
 ALL_ALLOWED = -1
 
@@ -73,9 +73,9 @@ def count_and_mass(weights: Floats, begin: int, end: int, threshold: float) -> t
     """The number and the sum of the weights that reach the threshold."""
     counts = splat(0)
     mass = 0.0
-    for chunk in range(begin, end, CHUNK):
+    for chunk in range(begin, end, CHUNK_TOKENS):
         masses = splat(0)
-        for k in range(chunk, min(chunk + CHUNK, end), LANES):
+        for k in range(chunk, min(chunk + CHUNK_TOKENS, end), LANES):
             vector = load(weights + k)
             counts += where_at_least(vector, threshold, 1)
             masses += where_at_least(vector, threshold, vector)
@@ -89,20 +89,20 @@ def find_threshold(weights: Floats, width: int, count: float, mass: float) -> fl
 
     Positive floats are ordered as their bits are, so this bisects the bits, until the bounds are one token apart.
     """
-    low = 0
-    high = BITS_OF_ONE + 1
+    low_bits = 0
+    high_bits = BITS_OF_ONE + 1
     kept_by_low = float(width)
     kept_by_high = 0.0
-    while high - low > 1 and kept_by_low - kept_by_high > 1:
-        middle = (low + high) // 2
+    while high_bits - low_bits > 1 and kept_by_low - kept_by_high > 1:
+        middle = (low_bits + high_bits) // 2
         kept, kept_mass = count_and_mass(weights, 0, width, float_of_bits(middle))
         if kept >= count and kept_mass >= mass:
-            low = middle
+            low_bits = middle
             kept_by_low = kept
         else:
-            high = middle
+            high_bits = middle
             kept_by_high = kept
-    threshold: float = float_of_bits(low)
+    threshold: float = float_of_bits(low_bits)
     return threshold
 
 
@@ -125,16 +125,16 @@ def exponential_race(weights: Floats, width: int, threshold: float, seed: int) -
     """Draw among the weights that reach the threshold, as `kernels/noise.py` describes."""
     winning_chunk = 0
     earliest = math.inf
-    for chunk in range(0, width, CHUNK):
-        _, mass = count_and_mass(weights, chunk, min(chunk + CHUNK, width), threshold)
+    for chunk in range(0, width, CHUNK_TOKENS):
+        _, mass = count_and_mass(weights, chunk, min(chunk + CHUNK_TOKENS, width), threshold)
         if mass > 0:
-            arrival = exponential_noise(seed, -1 - chunk // CHUNK) / mass
+            arrival = exponential_noise(seed, -1 - chunk // CHUNK_TOKENS) / mass
             if arrival < earliest:
                 earliest = arrival
                 winning_chunk = chunk
     winner = 0
     earliest = math.inf
-    for token in range(winning_chunk, min(winning_chunk + CHUNK, width)):
+    for token in range(winning_chunk, min(winning_chunk + CHUNK_TOKENS, width)):
         if weights[token] >= threshold and weights[token] > 0:
             arrival = exponential_noise(seed, token) / weights[token]
             if arrival < earliest:
@@ -149,15 +149,15 @@ def argmax(logits: Floats, width: int) -> tuple[int, bool]:
     peak = -math.inf
     peak_chunk = 0
     positive_sums = splat(0)  # Not finite if any logit is NaN or +infinity.
-    for chunk in range(0, width, CHUNK):
+    for chunk in range(0, width, CHUNK_TOKENS):
         peaks = splat(-math.inf)
-        for k in range(chunk, min(chunk + CHUNK, width), LANES):
+        for k in range(chunk, min(chunk + CHUNK_TOKENS, width), LANES):
             peaks = maximum(load(logits + k), peaks)
             positive_sums += maximum(0, load(logits + k))
         if lane_max(peaks) > peak:
             peak = lane_max(peaks)
             peak_chunk = chunk
-    for token in range(peak_chunk, min(peak_chunk + CHUNK, width)):
+    for token in range(peak_chunk, min(peak_chunk + CHUNK_TOKENS, width)):
         if logits[token] == peak:
             return token, math.isfinite(peak) and math.isfinite(lane_sum(positive_sums))
     return 0, False
@@ -228,7 +228,7 @@ def sample(
     for k in range(vocabulary, width):
         logits[k] = -math.inf
 
-    token, valid = argmax(logits, width)
+    token, is_valid = argmax(logits, width)
     peak = logits[token]
     if options[fields.GIVEN]:
         token = history[length]
@@ -236,18 +236,18 @@ def sample(
         out[fields.RANK] = rank
     else:
         adjusted = logits
-        if valid and options[fields.ADJUSTED]:
+        if is_valid and options[fields.ADJUSTED]:
             adjusted = scratch + all_logits_stride
             biases = bias_table + row * bias_table_stride
             adjust_logits(logits, width, options, history, length, biases, masks + begin * masks_stride, adjusted)
-            token, valid = argmax(adjusted, width)
-        if valid and options[fields.TEMPERATURE] > 0:
+            token, is_valid = argmax(adjusted, width)
+        if is_valid and options[fields.TEMPERATURE] > 0:
             token = draw_token(adjusted, width, adjusted[token], options, position=length - 1, weights=scratch)
         history[length] = token
 
     out[fields.TOKEN] = token
-    out[fields.LOGPROB] = 0.0 if valid else math.nan
-    if valid and options[fields.WANTS_LOGPROB]:
+    out[fields.LOGPROB] = 0.0 if is_valid else math.nan
+    if is_valid and options[fields.WANTS_LOGPROB]:
         logits_to_weights(logits, width, peak, temperature=1.0, weights=scratch)
         _, total = count_and_mass(scratch, 0, width, 0.0)
         log_total = peak + math.log(total)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from chairlift.kernels.devices import GRAPH_BYTES, MAX_BYTES_OUTSIDE_TORCH, Cuda, Host
+from chairlift.kernels.devices import CUDA_GRAPH_RESERVE_BYTES, MAX_BYTES_OUTSIDE_TORCH, Cuda, Host
 from tests.support.fake_cuda import GIB, FakeCard
 
 
@@ -48,7 +48,7 @@ def test_a_share_that_is_not_all_free_shrinks_to_what_is(card):
     card.in_torch["other"] = 50 * GIB
     device = Cuda(0.9)
     load_weights(card, "engine")
-    assert device.spare_bytes() == 14 * GIB - GRAPH_BYTES
+    assert device.spare_bytes() == 14 * GIB - CUDA_GRAPH_RESERVE_BYTES
 
 
 @pytest.mark.parametrize(("kind", "used"), [(resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")])

@@ -28,16 +28,16 @@ class Machine:
             lowest = cpu - (cpu - first) % hyperthreads
             siblings = f"{lowest}-{lowest + hyperthreads - 1}" if hyperthreads > 1 else cpu
             self.add_cpu(cpu, siblings, node)
-            self.write(f"{topology.CPUS}/cpu{cpu}/cpu_capacity", capacity)
+            self.write(f"{topology.CPUS_FOLDER}/cpu{cpu}/cpu_capacity", capacity)
             if megahertz:
-                self.write(f"{topology.CPUS}/cpu{cpu}/cpufreq/cpuinfo_max_freq", 1000 * megahertz)
+                self.write(f"{topology.CPUS_FOLDER}/cpu{cpu}/cpufreq/cpuinfo_max_freq", 1000 * megahertz)
         if intel_efficient:
-            self.write(topology.INTEL_EFFICIENT_CPUS, f"{cpus[0]}-{cpus[-1]}")
+            self.write(topology.INTEL_EFFICIENT_CPUS_FILE, f"{cpus[0]}-{cpus[-1]}")
 
     def add_cpu(self, cpu, siblings, node=0):
         self.allowed.add(cpu)
-        self.write(f"{topology.CPUS}/cpu{cpu}/topology/thread_siblings_list", siblings)
-        (self.root / f"{topology.CPUS}/cpu{cpu}/node{node}").mkdir()
+        self.write(f"{topology.CPUS_FOLDER}/cpu{cpu}/topology/thread_siblings_list", siblings)
+        (self.root / f"{topology.CPUS_FOLDER}/cpu{cpu}/node{node}").mkdir()
 
 
 @pytest.fixture

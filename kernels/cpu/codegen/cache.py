@@ -22,7 +22,7 @@ import numba
 from numba.core import serialize
 from numba.core.compiler import CompileResult
 
-KEPT_FOLDERS = 8  # The most folders to keep. Each version of the kernels' source has one, of a few megabytes.
+MAX_FOLDERS = 8  # Each version of the kernels' source has a folder, of a few megabytes.
 HASH_DIGITS = 16
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -69,7 +69,7 @@ class CacheFolder:
             if self.path.exists():
                 os.utime(self.path)
             else:
-                remove_old_folders(self.path.parent, keep=KEPT_FOLDERS - 1)
+                remove_old_folders(self.path.parent, keep=MAX_FOLDERS - 1)
                 self.path.mkdir(parents=True, exist_ok=True)
 
     def read(self, name: str) -> bytes | None:

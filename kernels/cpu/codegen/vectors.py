@@ -172,17 +172,17 @@ def mask_by_bits(builder: Any, vector: Any, bits: Any) -> Any:
 def exp(builder: Any, x: Any) -> Any:
     """e^x for x below 88, to a few units in the last place. It is exactly 1 at 0, and 0 below -60.
 
-    The result is 2^power * e^rest, where e^rest comes from a Taylor series. Giving 0 below -60 keeps later products
-    clear of subnormal numbers, which are slow.
+    The result is 2^power * e^remainder, whose second factor comes from a Taylor series.
+    Giving 0 below -60 keeps later products clear of subnormal numbers, which are slow.
     """
     shifted = emit_fma(builder, x, FLOATS(1 / math.log(2)), FLOATS(ROUNDING_BIAS))
     power = builder.fsub(shifted, FLOATS(ROUNDING_BIAS))
     coarse_ln2 = 355 / 512  # Few bits, so that its product with `power` is exact.
-    rest = emit_fma(builder, power, FLOATS(-coarse_ln2), x)
-    rest = emit_fma(builder, power, FLOATS(coarse_ln2 - math.log(2)), rest)
+    remainder = emit_fma(builder, power, FLOATS(-coarse_ln2), x)
+    remainder = emit_fma(builder, power, FLOATS(coarse_ln2 - math.log(2)), remainder)
     series = FLOATS(1 / math.factorial(6))
     for term in reversed(range(6)):
-        series = emit_fma(builder, series, rest, FLOATS(1 / math.factorial(term)))
+        series = emit_fma(builder, series, remainder, FLOATS(1 / math.factorial(term)))
     exponent = builder.shl(builder.bitcast(shifted, INTS), INTS(MANTISSA_BITS))
     scale = builder.bitcast(builder.add(exponent, builder.bitcast(FLOATS(1), INTS)), FLOATS)
     return builder.select(builder.fcmp_ordered("<", x, FLOATS(-60)), FLOATS(0), builder.fmul(series, scale))
@@ -193,10 +193,10 @@ def exp2(builder: Any, x: Any) -> Any:
     """2^x for x below 127, to a few units in the last place. It takes fewer instructions than `exp`."""
     bias = FLOATS(ROUNDING_BIAS + EXPONENT_BIAS)
     shifted = builder.fadd(x, bias)  # The low bits are now the exponent field of 2^round(x).
-    rest = builder.fsub(x, builder.fsub(shifted, bias))
+    remainder = builder.fsub(x, builder.fsub(shifted, bias))
     series = FLOATS(EXP2_SERIES[-1])
     for coefficient in reversed(EXP2_SERIES[:-1]):
-        series = emit_fma(builder, series, rest, FLOATS(coefficient))
+        series = emit_fma(builder, series, remainder, FLOATS(coefficient))
     power = builder.bitcast(builder.shl(builder.bitcast(shifted, INTS), INTS(MANTISSA_BITS)), FLOATS)
     is_negligible = builder.fcmp_ordered("<", x, FLOATS(LOWEST_EXPONENT))
     return builder.select(is_negligible, FLOATS(0), builder.fmul(series, power))

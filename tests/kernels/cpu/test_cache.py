@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from chairlift.kernels.cpu.codegen.cache import KEPT_FOLDERS, CacheFolder
+from chairlift.kernels.cpu.codegen.cache import MAX_FOLDERS, CacheFolder
 from chairlift.kernels.cpu.codegen.compiler import CompiledFunction
 from chairlift.kernels.cpu.codegen.signature import Longs
 
@@ -78,14 +78,14 @@ def test_only_the_first_failed_write_gives_a_warning(home, recwarn):
 
 def test_a_new_version_removes_the_least_recently_used_folders_and_nothing_else(home):
     parent = home / "chairlift" / "numba"
-    newest_first = [parent / f"{age:016x}" for age in range(KEPT_FOLDERS + 3)]
+    newest_first = [parent / f"{age:016x}" for age in range(MAX_FOLDERS + 3)]
     foreign = parent / "notes"
     for age, folder in enumerate([*newest_first, foreign]):
         folder.mkdir(parents=True)
         (folder / "file").touch()
         os.utime(folder, (0, 1000 - age))
     current = CacheFolder().path
-    assert set(parent.iterdir()) == {current, foreign, *newest_first[: KEPT_FOLDERS - 1]}
+    assert set(parent.iterdir()) == {current, foreign, *newest_first[: MAX_FOLDERS - 1]}
 
 
 def test_a_start_counts_as_a_use_of_its_folder():
