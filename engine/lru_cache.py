@@ -9,7 +9,7 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Failure
 
 Value = TypeVar("Value")
-ENTRY_BYTES = 1024  # The assumed size of an entry without its value. So keys must be small, such as digests.
+ENTRY_OVERHEAD_BYTES = 1024  # The assumed size of an entry without its value. So keys must be small, such as digests.
 
 
 class CacheEntry(Generic[Value]):
@@ -18,7 +18,7 @@ class CacheEntry(Generic[Value]):
     def __init__(self) -> None:
         self.lock = threading.Lock()  # Held while the outcome is worked out.
         self.is_filled = False
-        self.size = ENTRY_BYTES
+        self.size_bytes = ENTRY_OVERHEAD_BYTES
 
 
 class LruCache(Generic[Value]):
@@ -29,7 +29,7 @@ class LruCache(Generic[Value]):
         self._size_of = size_of
         self._lock = threading.Lock()
         self._entries: OrderedDict[Hashable, CacheEntry[Value]] = OrderedDict()
-        self._bytes = 0
+        self._used_bytes = 0
 
     def get(self, key: Hashable, compute: Callable[[], Value]) -> Value:
         """The cached value, or else the result of `compute`. If that raises RequestError, the error is cached too."""
@@ -48,25 +48,25 @@ class LruCache(Generic[Value]):
                 return self._entries[key]
             entry: CacheEntry[Value] = CacheEntry()
             self._entries[key] = entry
-            self._add_bytes_and_evict(entry.size)
+            self._add_bytes_and_evict(entry.size_bytes)
             return entry
 
     def _fill(self, key: Hashable, entry: CacheEntry[Value], compute: Callable[[], Value]) -> None:
         try:
             value = compute()
             entry.outcome = value
-            size = self._size_of(value)
+            size_bytes = self._size_of(value)
         except RequestError as error:
             entry.outcome = error.as_event(None)
-            size = len(str(error))
+            size_bytes = len(str(error))
         entry.is_filled = True
         with self._lock:
             if self._entries.get(key) is entry:  # The entry may have been evicted during the computation.
-                entry.size += size
-                self._add_bytes_and_evict(size)
+                entry.size_bytes += size_bytes
+                self._add_bytes_and_evict(size_bytes)
 
-    def _add_bytes_and_evict(self, size: int) -> None:
-        self._bytes += size
-        while self._bytes > self._max_bytes:
+    def _add_bytes_and_evict(self, size_bytes: int) -> None:
+        self._used_bytes += size_bytes
+        while self._used_bytes > self._max_bytes:
             _, evicted = self._entries.popitem(last=False)
-            self._bytes -= evicted.size
+            self._used_bytes -= evicted.size_bytes

@@ -144,7 +144,7 @@ IGNORED_REASONS = {
 }
 MULTI_VALUE_FLAGS = ("*_sizes", "*_modules")
 SWITCH_PATTERNS = ("enable_*", "disable_*", "no_*")
-REFUSED = {  # For each refused flag, the advice that its error gives.
+ADVICE_BY_REFUSED_FLAG = {
     "*lora*": "Adapters are given with --lora-modules.",
     "ssl_*": "TLS takes only --ssl-certfile and --ssl-keyfile. For client certificates, put a proxy in front.",
     "max_logprobs": f"A request may ask for at most {MAX_TOP_LOGPROBS}.",
@@ -184,11 +184,11 @@ class UnusedFlags:
             if value and value is not True:  # A bare --hf-token means the stored token, which is the default.
                 self.hub_variables[HUB_VARIABLES[name]] = expand_home(str(value))
         elif can_be_ignored(name, value):
-            reason = look_up(name, IGNORED_REASONS, "It is not needed here.")
+            reason = look_up_by_pattern(name, IGNORED_REASONS, "It is not needed here.")
             self.notes.append(f"vLLM's {flag_of(name)} is ignored. {reason}")
-        elif matches(name, [*REFUSED, *IGNORED_VALUES]):
-            remedy = look_up(name, REFUSED, "Leave it out.")
-            raise StartError(f"vLLM's {flag_of(name)} cannot be honoured as given. {remedy}")
+        elif matches(name, [*ADVICE_BY_REFUSED_FLAG, *IGNORED_VALUES]):
+            advice = look_up_by_pattern(name, ADVICE_BY_REFUSED_FLAG, "Leave it out.")
+            raise StartError(f"vLLM's {flag_of(name)} cannot be honoured as given. {advice}")
         else:
             return False
         return True
@@ -198,7 +198,7 @@ def matches(name: str, patterns: Any) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def look_up(name: str, table: dict[str, Any], default: Any) -> Any:
+def look_up_by_pattern(name: str, table: dict[str, Any], default: Any) -> Any:
     return next((value for pattern, value in table.items() if fnmatchcase(name, pattern)), default)
 
 
@@ -209,32 +209,32 @@ def is_switch(name: str) -> bool:
 def can_be_ignored(name: str, value: Any) -> bool:
     if is_switch(name):
         return name in IGNORED_SWITCHES or value is False
-    return matches(name, IGNORED_OPTIONS) or matches(str(value), look_up(name, IGNORED_VALUES, ()))
+    return matches(name, IGNORED_OPTIONS) or matches(str(value), look_up_by_pattern(name, IGNORED_VALUES, ()))
 
 
 def translated(given: dict[str, Any]) -> dict[str, Any]:
     """Replaces vLLM's names and values with ours, wherever we have the same setting."""
-    ours: dict[str, Any] = {}
+    our_settings: dict[str, Any] = {}
     for name, value in given.items():
         name, _, json_key = RENAMED.get(name, name).partition(".")  # As in --speculative-config.model.
         if json_key:
-            ours[name] = as_object(name, ours.get(name, {})) | {json_key: value}
+            our_settings[name] = as_object(name, our_settings.get(name, {})) | {json_key: value}
         elif name in NEGATED:
-            ours[NEGATED[name]] = not value
+            our_settings[NEGATED[name]] = not value
         else:
-            ours[name] = RENAMED_VALUES.get(name, {}).get(str(value), value)
-    if "speculative_config" in ours:
-        ours |= speculation_settings(as_object("speculative_config", ours.pop("speculative_config")))
-    if counts := OLD_MEDIA_LIMIT.findall(str(ours.get("limit_mm_per_prompt"))):
-        ours["limit_mm_per_prompt"] = {kind: int(count) for kind, count in counts}
-    if "num_gpu_blocks_override" in ours:
+            our_settings[name] = RENAMED_VALUES.get(name, {}).get(str(value), value)
+    if "speculative_config" in our_settings:
+        our_settings |= speculation_settings(as_object("speculative_config", our_settings.pop("speculative_config")))
+    if counts := OLD_MEDIA_LIMIT.findall(str(our_settings.get("limit_mm_per_prompt"))):
+        our_settings["limit_mm_per_prompt"] = {kind: int(count) for kind, count in counts}
+    if "num_gpu_blocks_override" in our_settings:
         with contextlib.suppress(ValueError, TypeError):
-            block_size = int(ours.get("block_size", VLLM_BLOCK_SIZE))
-            ours["kv_cache_tokens"] = block_size * int(ours["num_gpu_blocks_override"])
-            del ours["num_gpu_blocks_override"]
-    if "tokenizer" in ours and ours["tokenizer"] == ours.get("model"):
-        del ours["tokenizer"]
-    return ours
+            block_size = int(our_settings.get("block_size", VLLM_BLOCK_SIZE))
+            our_settings["kv_cache_tokens"] = block_size * int(our_settings["num_gpu_blocks_override"])
+            del our_settings["num_gpu_blocks_override"]
+    if "tokenizer" in our_settings and our_settings["tokenizer"] == our_settings.get("model"):
+        del our_settings["tokenizer"]
+    return our_settings
 
 
 def speculation_settings(config: dict[str, Any]) -> dict[str, Any]:

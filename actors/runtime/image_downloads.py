@@ -7,7 +7,7 @@ import aiohttp
 from yarl import URL
 
 from chairlift.engine.images.files import BadImage
-from chairlift.engine.images.sources import SEND_DATA
+from chairlift.engine.images.sources import SEND_BASE64_ADVICE
 
 MAX_REDIRECTS = 5
 MAX_URL_LENGTH = 8192
@@ -35,7 +35,7 @@ class ImageDownloader:
 
     async def _follow_redirects(self, url: URL, max_bytes: int) -> bytes:
         if not self._is_allowed(url):
-            raise BadImage(f"is on a host that --allowed-media-domains does not list. {SEND_DATA}")
+            raise BadImage(f"is on a host that --allowed-media-domains does not list. {SEND_BASE64_ADVICE}")
         async with aiohttp.ClientSession(headers=HEADERS, auto_decompress=False) as session:
             for _ in range(1 + MAX_REDIRECTS):
                 async with session.get(url, allow_redirects=False) as response:

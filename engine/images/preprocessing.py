@@ -29,7 +29,7 @@ ONES = (1.0, 1.0, 1.0)
 # sized for the largest image, so larger images are scaled down to this many patches unless the operator allows more.
 DEFAULT_MAX_PATCHES = 16_384
 MAX_QWEN_ASPECT_RATIO = 200
-MAX_IDEFICS3_SIDE = 4096
+MAX_IDEFICS3_SIDE_PIXELS = 4096
 
 
 class ImageSize(NamedTuple):
@@ -37,7 +37,7 @@ class ImageSize(NamedTuple):
     height: int
 
 
-class Edges(Struct):
+class SizeLimits(Struct):
     shortest_edge: Positive | None = None
     longest_edge: Positive | None = None
 
@@ -51,15 +51,15 @@ class ProcessorConfig(Struct):
     image_mean: PerChannel | None = None
     image_std: PerChannel | None = None
     resample: Literal[0, 1, 2, 3, 4, 5] | None = None
-    size: Edges | None = None
+    size: SizeLimits | None = None
     do_image_splitting: bool | None = None  # Idefics3
     min_pixels: Positive | None = None  # Qwen
     max_pixels: Positive | None = None  # Qwen
     max_soft_tokens: Literal[70, 140, 280, 560, 1120] | None = None  # Gemma 4
 
     @property
-    def edges(self) -> Edges:
-        return self.size or Edges()
+    def size_limits(self) -> SizeLimits:
+        return self.size or SizeLimits()
 
 
 class CommonPreprocessing(Struct, frozen=True, kw_only=True, tag=True):
@@ -143,8 +143,8 @@ class Idefics3Preprocessing(CommonPreprocessing, frozen=True, kw_only=True):
         else:
             scaled = ImageSize(max(1, width + width % 2), height)
         sizes = [scaled]
-        if max(scaled) > MAX_IDEFICS3_SIDE:
-            sizes = [ImageSize(*(max(1, side) for side in with_longer_side(scaled, MAX_IDEFICS3_SIDE)))]
+        if max(scaled) > MAX_IDEFICS3_SIDE_PIXELS:
+            sizes = [ImageSize(*(max(1, side) for side in with_longer_side(scaled, MAX_IDEFICS3_SIDE_PIXELS)))]
         if not self.splits:
             return [*sizes, ImageSize(self.tile_side, self.tile_side)]
         stretched = with_longer_side(sizes[-1], round_up(max(sizes[-1]), self.tile_side))
@@ -159,20 +159,20 @@ class Idefics3Preprocessing(CommonPreprocessing, frozen=True, kw_only=True):
         return ImageSize(self.tile_side, self.tile_side) if len(self.crops(original)) > 1 else None
 
     def placeholders(self, original: ImageSize) -> str:
-        edge = "<fake_token_around_image>"
-        tile = self.image_token * (self.tile_side // self.token_side) ** 2
-        whole_image = f"{edge}<global-img>{tile}{edge}"
+        separator = "<fake_token_around_image>"
+        tile_tokens = self.image_token * (self.tile_side // self.token_side) ** 2
+        whole_image = f"{separator}<global-img>{tile_tokens}{separator}"
         if not self.overview_size(original):
             return whole_image
         columns, rows = (side // self.tile_side for side in self.resizes(original)[-1])
         lines = [
-            "".join(f"{edge}<row_{row}_col_{column}>{tile}" for column in range(1, columns + 1))
+            "".join(f"{separator}<row_{row}_col_{column}>{tile_tokens}" for column in range(1, columns + 1))
             for row in range(1, rows + 1)
         ]
         return "\n".join([*lines, "", whole_image])
 
     def _family_fields(self, config: ProcessorConfig) -> Json:
-        return {"longest_edge": config.edges.longest_edge, "splits": config.do_image_splitting}
+        return {"longest_edge": config.size_limits.longest_edge, "splits": config.do_image_splitting}
 
 
 class QwenPreprocessing(CommonPreprocessing, frozen=True, kw_only=True):
@@ -188,24 +188,24 @@ class QwenPreprocessing(CommonPreprocessing, frozen=True, kw_only=True):
     def max_tile_patches(self) -> int:
         min_tokens, max_tokens = (pixels / self.token_side**2 for pixels in (self.min_pixels, self.max_pixels))
         # Scaling up rounds both sides up, which adds at most one row and one column of tokens.
-        scaled_up = min_tokens + math.sqrt(min_tokens * MAX_QWEN_ASPECT_RATIO) + math.sqrt(min_tokens) + 1
+        scaled_up_tokens = min_tokens + math.sqrt(min_tokens * MAX_QWEN_ASPECT_RATIO) + math.sqrt(min_tokens) + 1
         # Scaling a very long image down leaves it one token wide, even if its share of `max_pixels` is narrower.
-        one_token_wide = math.sqrt(max_tokens * MAX_QWEN_ASPECT_RATIO)
-        return math.ceil(max(max_tokens, scaled_up, one_token_wide)) * self.merge_size**2
+        thin_image_tokens = math.sqrt(max_tokens * MAX_QWEN_ASPECT_RATIO)
+        return math.ceil(max(max_tokens, scaled_up_tokens, thin_image_tokens)) * self.merge_size**2
 
     def resizes(self, original: ImageSize) -> list[ImageSize]:
         # Qwen's processor refuses an image that is longer than its largest aspect ratio. We squeeze it to that ratio.
         sides = [min(side, MAX_QWEN_ASPECT_RATIO * min(original)) for side in original]
         area = math.prod(sides)
-        tokens = [round(side / self.token_side) for side in sides]
-        rounded_area = math.prod(tokens) * self.token_side**2
+        tokens_by_side = [round(side / self.token_side) for side in sides]
+        rounded_area = math.prod(tokens_by_side) * self.token_side**2
         if rounded_area > self.max_pixels:
             shrink = math.sqrt(area / self.max_pixels)
-            tokens = [max(1, math.floor(side / shrink / self.token_side)) for side in sides]
+            tokens_by_side = [max(1, math.floor(side / shrink / self.token_side)) for side in sides]
         elif rounded_area < self.min_pixels:
             grow = math.sqrt(self.min_pixels / area)
-            tokens = [math.ceil(side * grow / self.token_side) for side in sides]
-        return [ImageSize(*(count * self.token_side for count in tokens))]
+            tokens_by_side = [math.ceil(side * grow / self.token_side) for side in sides]
+        return [ImageSize(*(count * self.token_side for count in tokens_by_side))]
 
     def placeholders(self, original: ImageSize) -> str:
         (grid,) = self.token_grids(original)
@@ -213,8 +213,8 @@ class QwenPreprocessing(CommonPreprocessing, frozen=True, kw_only=True):
 
     def _family_fields(self, config: ProcessorConfig) -> Json:
         return {
-            "min_pixels": config.min_pixels or config.edges.shortest_edge,
-            "max_pixels": config.max_pixels or config.edges.longest_edge,
+            "min_pixels": config.min_pixels or config.size_limits.shortest_edge,
+            "max_pixels": config.max_pixels or config.size_limits.longest_edge,
         }
 
 
@@ -271,7 +271,7 @@ class PixtralPreprocessing(CommonPreprocessing, frozen=True, kw_only=True):
         return "[IMG_BREAK]".join([self.image_token * columns] * rows) + "[IMG_END]"
 
     def _family_fields(self, config: ProcessorConfig) -> Json:
-        return {"longest_edge": config.edges.longest_edge}
+        return {"longest_edge": config.size_limits.longest_edge}
 
 
 Preprocessing = Idefics3Preprocessing | QwenPreprocessing | Gemma4Preprocessing | PixtralPreprocessing
@@ -280,7 +280,7 @@ Preprocessing = Idefics3Preprocessing | QwenPreprocessing | Gemma4Preprocessing 
 def read_preprocessing(tower: TowerSpec, config_json: Json, processor_json: Json) -> Preprocessing:
     """Keys that `processor_json` lacks get the values of the family's published models. Fine-tunes often lack all."""
     sizes: Json = {"patch_size": tower.patch_size, "merge_size": tower.merge_size}
-    image_side = (config_json.get("vision_config") or {}).get("image_size")
+    image_side: Any = (config_json.get("vision_config") or {}).get("image_size")
     match tower.family:
         case "idefics3":
             tile_side = processor_json.get("max_image_size", {}).get("longest_edge") or image_side

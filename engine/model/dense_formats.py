@@ -10,7 +10,7 @@ import torch
 
 from chairlift.kernels.weight_format import FLOAT32, INT4, INT5, INT6, INT8, WeightFormat
 
-OUTPUT_SHARE = 1 / 3  # The down projection's share of an MLP's weights. Attention's o_proj has a similar share.
+OUTPUT_PROJECTION_SHARE = 1 / 3  # down_proj's share of an MLP's weights. Attention's o_proj has a similar share.
 
 
 class DenseFormats(NamedTuple):
@@ -33,7 +33,7 @@ class DenseFormats(NamedTuple):
     def layer_bytes(self) -> float:
         """An upper bound on the average bytes per weight in a decoder layer."""
         input_bytes, output_bytes = max_bytes_per_weight(self.inputs), max_bytes_per_weight(self.outputs)
-        return (1 - OUTPUT_SHARE) * input_bytes + OUTPUT_SHARE * output_bytes
+        return (1 - OUTPUT_PROJECTION_SHARE) * input_bytes + OUTPUT_PROJECTION_SHARE * output_bytes
 
 
 def max_bytes_per_weight(weight_format: WeightFormat | None) -> float:

@@ -101,9 +101,9 @@ def build_encoder(spec: EncoderSpec, builder: LayerBuilder, scores: bool) -> Enc
     weights = builder.weights
     hidden_size = config.hidden_size
     token_embedding = weights.vector("embedding.weight", config.vocab_size, hidden_size)
-    positions = weights.vector("position_embedding.weight", spec.first_position + config.context, hidden_size)
-    types = weights.vector("type_embedding.weight", spec.token_types, hidden_size)
-    place_embedding = types[:, None].float() + positions[spec.first_position :].float()
+    position_embedding = weights.vector("position_embedding.weight", spec.first_position + config.context, hidden_size)
+    type_embedding = weights.vector("type_embedding.weight", spec.token_types, hidden_size)
+    place_embedding = type_embedding[:, None].float() + position_embedding[spec.first_position :].float()
     head = None
     if scores:
         head = ScoreHead(

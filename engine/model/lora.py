@@ -41,7 +41,7 @@ class LoraSlots:
         open_adapter: Callable[[str], AdapterSource],
     ) -> None:
         self._kernels = kernels
-        self._count = count
+        self._slot_count = count
         self._max_rank = max_rank
         self._open_adapter = open_adapter
         self._projections: list[tuple[AdaptedLinear, Sequence[LoraTarget]]] = []
@@ -54,13 +54,15 @@ class LoraSlots:
         sublayers = [sublayer for layer in config.layers for sublayer in layer.sublayers]
         shapes = [shape for sublayer in sublayers for shape in sublayer.lora_shapes(config.hidden_size).values()]
         weights_per_slot = round_up(self._max_rank, PANEL) * sum(outputs + inputs for outputs, inputs in shapes)
-        slots = 1 if self._kernels.device.where.type == "cpu" else self._count
+        slots = 1 if self._kernels.device.where.type == "cpu" else self._slot_count
         return slots * weights_per_slot * self._kernels.lora_dtype.itemsize
 
     def adapt(self, linear: Linear | SplitLinear, targets: Sequence[LoraTarget]) -> AdaptedLinear:
         widths = [len(target.select(torch.arange(sum(target.row_counts)))) for target in targets]
         device, dtype = self._kernels.device, self._kernels.lora_dtype
-        lora = Lora.empty(device, dtype, slots=self._count, rank=self._max_rank, inputs=linear.inputs, widths=widths)
+        lora = Lora.empty(
+            device, dtype, slots=self._slot_count, rank=self._max_rank, inputs=linear.inputs, widths=widths
+        )
         adapted = AdaptedLinear(linear, lora, self.token_tiles, self.sample_tiles, linear.inputs, linear.outputs)
         self._projections.append((adapted, targets))
         return adapted

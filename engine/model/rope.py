@@ -57,15 +57,15 @@ def yarn_ramp(rope: Rope, pairs: int) -> Tensor:
     def pair_index_with_turns(turns: float) -> float:
         return pairs * math.log(rope.original_max_position_embeddings / (2 * math.pi * turns), rope.rope_theta)
 
-    first = pair_index_with_turns(rope.beta_fast)
-    last = pair_index_with_turns(rope.beta_slow)
+    ramp_start = pair_index_with_turns(rope.beta_fast)
+    ramp_end = pair_index_with_turns(rope.beta_slow)
     if rope.truncate:
-        first = math.floor(first)
-        last = math.ceil(last)
-    first = max(first, 0)
-    last = min(last, 2 * pairs - 1)
-    length = last - first if last != first else 1e-3
-    return 1 - (torch.arange(pairs) - first) / length
+        ramp_start = math.floor(ramp_start)
+        ramp_end = math.ceil(ramp_end)
+    ramp_start = max(ramp_start, 0)
+    ramp_end = min(ramp_end, 2 * pairs - 1)
+    length = ramp_end - ramp_start if ramp_end != ramp_start else 1e-3
+    return 1 - (torch.arange(pairs) - ramp_start) / length
 
 
 def yarn_attention_factor(rope: Rope) -> float:

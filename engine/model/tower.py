@@ -43,30 +43,30 @@ class Tower:
             counts[stage] += connector.weights_per_patch
         return counts
 
-    def input_buffers(self, work: TowerPass) -> tuple[Rows, Rows]:
+    def input_buffers(self, tower_pass: TowerPass) -> tuple[Rows, Rows]:
         """The caller fills these buffers for stage 0: the patches' normalised pixels, and their position embeddings."""
-        pixels = work.patch_buffer("pixels", self.spec.patch_values)
-        return pixels, work.patch_buffer("residual", self.spec.hidden_size, torch.float32)
+        pixels = tower_pass.patch_buffer("pixels", self.spec.patch_values)
+        return pixels, tower_pass.patch_buffer("residual", self.spec.hidden_size, torch.float32)
 
-    def run_stage(self, stage: int, work: TowerPass) -> dict[int, Rows]:
+    def run_stage(self, stage: int, tower_pass: TowerPass) -> dict[int, Rows]:
         """Returns the embeddings of the range's image tokens from each connector that ran, by the connector's index."""
-        kernels = work.kernels
-        pixels, residual = self.input_buffers(work)
-        update = work.patch_buffer("update", self.spec.hidden_size)  # What is yet to be added to `residual`.
+        kernels = tower_pass.kernels
+        pixels, residual = self.input_buffers(tower_pass)
+        update = tower_pass.patch_buffer("update", self.spec.hidden_size)  # What is yet to be added to `residual`.
         if stage == 0:
             kernels.project(pixels, self.patch_embedding, update)
             if self.patch_norm:
                 kernels.normalise(update, self.patch_norm)
         else:
-            self.layers[stage - 1].finish(work, self.heads, residual, update)
+            self.layers[stage - 1].finish(tower_pass, self.heads, residual, update)
         if stage < len(self.layers):
-            self.layers[stage].start(work, self.heads, residual, update)
+            self.layers[stage].start(tower_pass, self.heads, residual, update)
         else:
             kernels.add_norm(residual, update, residual, self.identity_norm)
         return {
-            index: connector.forward(work, residual)
-            for index, (own_stage, connector) in enumerate(self.connectors)
-            if own_stage == stage
+            index: connector.forward(tower_pass, residual)
+            for index, (connector_stage, connector) in enumerate(self.connectors)
+            if connector_stage == stage
         }
 
 
@@ -113,6 +113,8 @@ def read_position_table(spec: TowerSpec, builder: LayerBuilder) -> Tensor:
     """[rows, hidden size]. With a table for each axis, the rows for x come first, and the rows for y follow."""
     if spec.positions == "none":
         return torch.zeros(0, spec.hidden_size)
-    tables = [2] if spec.positions == "by_axis" else []
-    stored = builder.weights.vector("position_embedding.weight", *tables, spec.position_rows, spec.hidden_size)
+    leading_dimensions = [2] if spec.positions == "by_axis" else []
+    stored = builder.weights.vector(
+        "position_embedding.weight", *leading_dimensions, spec.position_rows, spec.hidden_size
+    )
     return stored.flatten(0, -2)

@@ -21,12 +21,12 @@ class Connector:
     operations: list[Operation]
     weights_per_patch: int
 
-    def forward(self, work: TowerPass, hidden_states: Rows) -> Rows:
+    def forward(self, tower_pass: TowerPass, hidden_states: Rows) -> Rows:
         """`hidden_states` is left unchanged."""
-        rows = work.patch_buffer("update", hidden_states.data.shape[1])
-        work.kernels.gather(hidden_states, work.patch_indices, rows)  # This copy also converts from float32.
+        rows = tower_pass.patch_buffer("update", hidden_states.data.shape[1])
+        tower_pass.kernels.gather(hidden_states, tower_pass.patch_indices, rows)  # This also converts from float32.
         for operation in self.operations:
-            rows = operation(work, rows)
+            rows = operation(tower_pass, rows)
         return rows
 
 
@@ -78,35 +78,35 @@ def build_average(spec: TowerSpec, step: Average, builder: LayerBuilder, name: s
     return [*operations, functools.partial(normalise, Norm(weight, spec.norm_eps / width))]
 
 
-def normalise(norm: AnyNorm, work: TowerPass, rows: Rows) -> Rows:
+def normalise(norm: AnyNorm, tower_pass: TowerPass, rows: Rows) -> Rows:
     if isinstance(norm, LayerNorm):
-        zeros = work.buffer_like(rows, "zeros", len(norm.weight))  # Nothing writes to this buffer.
-        work.kernels.add_layer_norm(rows, zeros, norm)
+        zeros = tower_pass.buffer_like(rows, "zeros", len(norm.weight))  # Nothing writes to this buffer.
+        tower_pass.kernels.add_layer_norm(rows, zeros, norm)
     else:
-        work.kernels.normalise(rows, norm)
+        tower_pass.kernels.normalise(rows, norm)
     return rows
 
 
-def merge_patches(work: TowerPass, rows: Rows) -> Rows:
+def merge_patches(tower_pass: TowerPass, rows: Rows) -> Rows:
     width = rows.data.shape[1]
-    merged = work.token_buffer("merged", len(work.token_patches) * width)
-    for patch_rows, columns in zip(work.token_patches, merged.data.split(width, dim=1), strict=True):
-        work.kernels.gather(rows, patch_rows, replace(merged, data=columns))
+    merged = tower_pass.token_buffer("merged", len(tower_pass.token_patches) * width)
+    for patch_rows, columns in zip(tower_pass.token_patches, torch.split(merged.data, width, dim=1), strict=True):
+        tower_pass.kernels.gather(rows, patch_rows, replace(merged, data=columns))
     return merged
 
 
-def average_patches(work: TowerPass, rows: Rows) -> Rows:
-    averages = work.token_buffer("averages", rows.data.shape[1])
-    work.kernels.average(rows, work.token_ranges, averages)
+def average_patches(tower_pass: TowerPass, rows: Rows) -> Rows:
+    averages = tower_pass.token_buffer("averages", rows.data.shape[1])
+    tower_pass.kernels.average(rows, tower_pass.token_ranges, averages)
     return averages
 
 
-def gelu(work: TowerPass, rows: Rows) -> Rows:
-    work.kernels.gelu(rows)
+def gelu(tower_pass: TowerPass, rows: Rows) -> Rows:
+    tower_pass.kernels.gelu(rows)
     return rows
 
 
-def project(linear: Linear, work: TowerPass, rows: Rows) -> Rows:
-    out = work.buffer_like(rows, f"projected by {id(linear)}", linear.outputs)
-    work.kernels.project(rows, linear, out)
+def project(linear: Linear, tower_pass: TowerPass, rows: Rows) -> Rows:
+    out = tower_pass.buffer_like(rows, f"projected by {id(linear)}", linear.outputs)
+    tower_pass.kernels.project(rows, linear, out)
     return out

@@ -33,16 +33,16 @@ class Projection(NamedTuple):
     def linears(self) -> list[Linear]:
         return [part.linear if isinstance(part, ClippedLinear) else part for part in self.parts]
 
-    def apply(self, work: TowerPass, x: Rows, out: Rows | str) -> Rows:
+    def apply(self, tower_pass: TowerPass, x: Rows, out: Rows | str) -> Rows:
         """`out` is the buffer for the result, or a name for that buffer."""
-        kernels = work.kernels
+        kernels = tower_pass.kernels
         widths = [linear.outputs for linear in self.linears]
         if isinstance(out, str):
-            out = work.patch_buffer(out, sum(widths))
-        for part, columns in zip(self.parts, out.data.split(widths, dim=1), strict=True):
+            out = tower_pass.patch_buffer(out, sum(widths))
+        for part, columns in zip(self.parts, torch.split(out.data, widths, dim=1), strict=True):
             result = replace(out, data=columns)
             if isinstance(part, ClippedLinear):
-                clamped = work.patch_buffer("clamped", part.linear.inputs)
+                clamped = tower_pass.patch_buffer("clamped", part.linear.inputs)
                 kernels.clamp(x, *part.input_limits, clamped)
                 kernels.project(clamped, part.linear, result)
                 kernels.clamp(result, *part.output_limits, result)
@@ -69,58 +69,60 @@ class TowerLayer:
     @property
     def weight_counts(self) -> tuple[int, int]:
         """How many weights a patch is multiplied by before attention, and after it."""
-        later = [linear for each in (self.output, self.gate, self.up, self.down) if each for linear in each.linears]
-        return sum(map(count_weights, self.qkv.linears)), sum(map(count_weights, later))
+        after_attention = [
+            linear for each in (self.output, self.gate, self.up, self.down) if each for linear in each.linears
+        ]
+        return sum(map(count_weights, self.qkv.linears)), sum(map(count_weights, after_attention))
 
-    def start(self, work: TowerPass, heads: Heads, residual: Rows, update: Rows) -> None:
+    def start(self, tower_pass: TowerPass, heads: Heads, residual: Rows, update: Rows) -> None:
         """Add `update` to `residual`, and save the sum, the queries, the keys and the values for the next stage."""
-        state = work.state
-        add_norm(work, residual, update, self.attention_norm)
-        qkv = self.qkv.apply(work, update, "qkv")
+        state = tower_pass.state
+        add_norm(tower_pass, residual, update, self.attention_norm)
+        qkv = self.qkv.apply(tower_pass, update, "qkv")
         query_norm, key_norm, value_norm = self.head_norms or (None, None, None)
         rotation = Rotation(state.rope_table, query_norm, key_norm, value_norm)
-        work.kernels.rotate_and_store(qkv, heads, rotation, work.batch, state.caches[self.cache_index])
-        work.save(residual, state.residual)
-        work.save(qkv, state.queries)
+        tower_pass.kernels.rotate_and_store(qkv, heads, rotation, tower_pass.batch, state.caches[self.cache_index])
+        tower_pass.save(residual, state.residual)
+        tower_pass.save(qkv, state.queries)
 
-    def finish(self, work: TowerPass, heads: Heads, residual: Rows, update: Rows) -> None:
+    def finish(self, tower_pass: TowerPass, heads: Heads, residual: Rows, update: Rows) -> None:
         """Run attention and the MLP. The layer's output is `residual` plus `update`."""
-        kernels = work.kernels
-        state = work.state
-        queries = work.patch_buffer("queries", heads.queries * heads.size)
-        attended = work.patch_buffer("attended", heads.queries * heads.size)
-        work.restore(state.residual, residual)
-        work.restore(state.queries, queries)
-        plan = kernels.plan_attention(heads, work.batch)
-        kernels.attend(queries, heads, work.batch, plan, state.caches[self.cache_index], attended)
-        self.output.apply(work, attended, update)
+        kernels = tower_pass.kernels
+        state = tower_pass.state
+        queries = tower_pass.patch_buffer("queries", heads.queries * heads.size)
+        attended = tower_pass.patch_buffer("attended", heads.queries * heads.size)
+        tower_pass.restore(state.residual, residual)
+        tower_pass.restore(state.queries, queries)
+        plan = kernels.plan_attention(heads, tower_pass.batch)
+        kernels.attend(queries, heads, tower_pass.batch, plan, state.caches[self.cache_index], attended)
+        self.output.apply(tower_pass, attended, update)
         if self.attention_output_norm:
             kernels.normalise(update, self.attention_output_norm)
 
-        add_norm(work, residual, update, self.mlp_norm)
-        self.down.apply(work, self._expand(work, update), update)
+        add_norm(tower_pass, residual, update, self.mlp_norm)
+        self.down.apply(tower_pass, self._mlp_up_and_activate(tower_pass, update), update)
         if self.mlp_output_norm:
             kernels.normalise(update, self.mlp_output_norm)
 
-    def _expand(self, work: TowerPass, x: Rows) -> Rows:
+    def _mlp_up_and_activate(self, tower_pass: TowerPass, x: Rows) -> Rows:
         """The first half of the MLP, with its activation."""
-        intermediate = self.up.apply(work, x, "intermediate")
+        intermediate = self.up.apply(tower_pass, x, "intermediate")
         if not self.spec.gated:
-            work.kernels.gelu(intermediate, approximate=True)
+            tower_pass.kernels.gelu(intermediate, approximate=True)
         elif self.gate:
-            gates = self.gate.apply(work, x, "gates")
+            gates = self.gate.apply(tower_pass, x, "gates")
             if self.spec.activation == "exact_gelu":
-                work.kernels.gelu(gates)
-            work.kernels.modulate(intermediate, gates, ACTIVATIONS.get(self.spec.activation, NO_ACTIVATION))
+                tower_pass.kernels.gelu(gates)
+            tower_pass.kernels.modulate(intermediate, gates, ACTIVATIONS.get(self.spec.activation, NO_ACTIVATION))
         return intermediate
 
 
-def add_norm(work: TowerPass, residual: Rows, update: Rows, norm: AnyNorm) -> None:
+def add_norm(tower_pass: TowerPass, residual: Rows, update: Rows, norm: AnyNorm) -> None:
     """residual += update; update = norm(residual)"""
     if isinstance(norm, LayerNorm):
-        work.kernels.add_layer_norm(residual, update, norm, keeps_sum=True)
+        tower_pass.kernels.add_layer_norm(residual, update, norm, keeps_sum=True)
     else:
-        work.kernels.add_norm(residual, update, residual, norm)
+        tower_pass.kernels.add_norm(residual, update, residual, norm)
 
 
 def count_weights(linear: Linear) -> int:
@@ -130,7 +132,7 @@ def count_weights(linear: Linear) -> int:
 class StoredLinear(NamedTuple):
     matrix: Weight
     biases: list[torch.Tensor]  # One bias, or none.
-    limits: list[Limits]  # Those of the inputs and of the outputs, or none.
+    limits: list[Limits]  # The inputs' limits and the outputs' limits. Empty if the projection is not clipped.
 
 
 def build_layer(spec: TowerSpec, builder: LayerBuilder, index: int) -> TowerLayer:
@@ -165,7 +167,7 @@ def build_layer(spec: TowerSpec, builder: LayerBuilder, index: int) -> TowerLaye
     fused_activation = ACTIVATIONS.get(spec.activation) if spec.gated and not spec.clipped else None
     return TowerLayer(
         spec=spec,
-        cache_index=index % 2,
+        cache_index=index % 2,  # Layers alternate between the two caches of `TileState`.
         attention_norm=build_norm(spec, builder, f"{name}.attention_norm", hidden_size, spec.norm_eps),
         qkv=pack(builder, qkv),
         head_norms=build_head_norms(spec, builder, f"{name}.attention") if spec.head_norms else (),

@@ -30,9 +30,8 @@ class FlatBatch:
         self._device = device
         self._tables = tables
         self._max_span_tokens = max_span_tokens
-        self._inputs = PackedInputs(
-            device, tokens=max_tokens, spans=max_samples + max_tokens // max_span_tokens, samples=max_samples
-        )
+        max_spans = max_samples + max_tokens // max_span_tokens
+        self._inputs = PackedInputs(device, tokens=max_tokens, spans=max_spans, samples=max_samples)
         self._arange = np.arange(max(max_tokens, capacity.max_model_len), dtype=np.int32)
         self._device_masks = device.zeros((max_samples, -(-vocab_size // 32)), torch.int32)
         self.masks = np.zeros(self._device_masks.shape, np.uint32)  # For each sample, a bit for each allowed token.

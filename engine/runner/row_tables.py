@@ -29,9 +29,7 @@ class RowTables:
         self._blocks_in_table = -(-capacity.max_model_len // BLOCK_SIZE)
         self._blocks_start = capacity.max_model_len
         self._biases_start = self._blocks_start + len(capacity.blocks_by_group) * self._blocks_in_table
-        self._row_width = (
-            self._biases_start + 2 * MAX_BIAS_ENTRIES
-        )  # An entry is a token id and its bias's float32 bits.
+        self._row_width = self._biases_start + 2 * MAX_BIAS_ENTRIES  # An entry is a token id and a float32's bits.
         tables = device.zeros((capacity.max_num_seqs, self._row_width), torch.int32)
         self._flat = tables.view(-1)
         self.tokens = tables[:, : self._blocks_start]

@@ -94,10 +94,8 @@ class DraftScheduler:
         seconds = [self._pacer.seconds(decodes)]
         for length in range(1, min(MAX_DRAFT_TOKENS + 1, self._max_samples // decodes.rows)):
             step_seconds = self._pacer.seconds(decodes.with_drafts(length * decodes.rows))
-            if (
-                step_seconds > max_seconds
-                or DRAFT_PREMIUM * (step_seconds - seconds[-1]) >= MAX_REQUIRED_ACCEPTANCE * seconds[0]
-            ):
+            added_seconds = step_seconds - seconds[-1]
+            if step_seconds > max_seconds or DRAFT_PREMIUM * added_seconds >= MAX_REQUIRED_ACCEPTANCE * seconds[0]:
                 break
             seconds.append(step_seconds)
         return seconds

@@ -52,9 +52,7 @@ class DraftModelScheduler:
         self._mean_answer_tokens = INITIAL_ANSWER_TOKENS  # The average length of recent answers.
         self._trial_credit_steps = MAX_TRIAL_CREDIT_STEPS  # The time that is saved up for trials, in plain steps.
         self._is_worthwhile = True
-        self._cached_tokens = [
-            0
-        ] * capacity.max_num_seqs  # How many of each row's tokens are in the draft model's cache.
+        self._cached_tokens = [0] * capacity.max_num_seqs  # How many of each row's tokens the draft model has cached.
         self._filled_counts = [0] * capacity.max_num_seqs  # How many of each row's blocks are in `_filled_blocks`.
         # The blocks that the draft model has computed. The block pool removes a block from this set when it reuses it.
         self._filled_blocks = filled_blocks
@@ -88,9 +86,8 @@ class DraftModelScheduler:
         total_seconds = [
             first_pass_seconds + drafted * pass_seconds + target for drafted, target in enumerate(seconds[1:])
         ]
-        return Forecast(
-            speedup, longest_draft=bisect.bisect(total_seconds, max_seconds), is_trial=not self._is_worthwhile
-        )
+        longest_draft = bisect.bisect(total_seconds, max_seconds)
+        return Forecast(speedup, longest_draft, is_trial=not self._is_worthwhile)
 
     def begin(self, plan: StepPlan) -> None:
         """As the step starts, note that its first draft pass computes each drafting row up to the row's last token."""
@@ -146,9 +143,8 @@ class DraftModelScheduler:
         An answer that is already longer than recent answers is assumed to be half done.
         """
         output_tokens = sequence.output_tokens
-        tokens_left = min(
-            max(self._mean_answer_tokens - output_tokens, output_tokens), sequence.max_length - len(sequence.tokens)
-        )
+        expected_left = max(self._mean_answer_tokens - output_tokens, output_tokens)
+        tokens_left = min(expected_left, sequence.max_length - len(sequence.tokens))
         costs = self._cost_model.costs
         catching_up = Work().with_chunk(self._cached_tokens[sequence.row], self._tokens_behind(sequence))
         return costs.seconds(catching_up) - costs.step < saved_seconds * tokens_left
@@ -195,9 +191,9 @@ class DraftModelScheduler:
             block_size = self._capacity.block_size
             shared_blocks = min(sequence.cached_blocks, (len(sequence.tokens) - 1) // block_size)
             row = sequence.row
-            while (index := self._cached_tokens[row] // block_size) < shared_blocks and sequence.blocks[
-                index
-            ] in self._filled_blocks:
+            for index in range(self._cached_tokens[row] // block_size, shared_blocks):
+                if sequence.blocks[index] not in self._filled_blocks:
+                    break
                 self._cached_tokens[row] = (index + 1) * block_size
 
     def _tokens_behind(self, sequence: Sequence) -> int:

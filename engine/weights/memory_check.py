@@ -2,7 +2,7 @@
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
-from chairlift.engine.model.dense_formats import OUTPUT_SHARE, DenseFormats, max_bytes_per_weight
+from chairlift.engine.model.dense_formats import OUTPUT_PROJECTION_SHARE, DenseFormats, max_bytes_per_weight
 from chairlift.engine.model.rope import rotated_pairs
 from chairlift.engine.model.specs.attention import AttentionSpec
 from chairlift.engine.weights.readers import CheckpointReader
@@ -23,7 +23,7 @@ def count_dequantized_weights(config: ModelConfig, ranks: int) -> float:
     """With GPTQ's act-order, experts and row-parallel matrices must be dequantized. This estimates their weights."""
     costs = [sublayer.cost(config.hidden_size) for layer in config.layers for sublayer in layer.sublayers]
     in_experts = sum(cost.expert_weights for cost in costs)
-    row_parallel = OUTPUT_SHARE * sum(cost.weights for cost in costs) if ranks > 1 else 0
+    row_parallel = OUTPUT_PROJECTION_SHARE * sum(cost.weights for cost in costs) if ranks > 1 else 0
     return in_experts + row_parallel
 
 

@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chairlift import RequestError
-from chairlift.engine.lru_cache import ENTRY_BYTES, LruCache
+from chairlift.engine.lru_cache import ENTRY_OVERHEAD_BYTES, LruCache
 
 
 def test_the_least_recently_used_values_leave_when_the_bytes_run_out():
-    cache = LruCache(2 * (ENTRY_BYTES + 5000), size_of=len)
+    cache = LruCache(2 * (ENTRY_OVERHEAD_BYTES + 5000), size_of=len)
     computed = []
     for key in "abacab":
         assert cache.get(key, lambda key=key: computed.append(key) or key * 5000) == key * 5000

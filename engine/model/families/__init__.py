@@ -1,6 +1,6 @@
 """Describes a model from its `config.json`, or says what is not supported. transformers defines the fields."""
 
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -44,12 +44,20 @@ FAMILIES = {
     "Bert": bert.FAMILY,
     "XLMRoberta": bert.XLM_ROBERTA_FAMILY,
 }
-# Architectures that only put a vision tower before another family's text model. Each has transformers' defaults for the
-# text model's type and for `tie_word_embeddings`.
+
+
+class WrapperDefaults(NamedTuple):
+    """What transformers assumes where config.json does not say."""
+
+    text_model_type: str
+    tie_word_embeddings: bool
+
+
+# Wrappers are the architectures that only put a vision tower before another family's text model.
 WRAPPERS = {
-    "Mistral3ForConditionalGeneration": ("mistral", True),
-    "Idefics3ForConditionalGeneration": ("llama", False),
-    "SmolVLMForConditionalGeneration": ("llama", False),
+    "Mistral3ForConditionalGeneration": WrapperDefaults("mistral", tie_word_embeddings=True),
+    "Idefics3ForConditionalGeneration": WrapperDefaults("llama", tie_word_embeddings=False),
+    "SmolVLMForConditionalGeneration": WrapperDefaults("llama", tie_word_embeddings=False),
 }
 GENERATION_SUFFIXES = ("ForCausalLM", "ForConditionalGeneration")
 POOLING_SUFFIXES = ("Model", "ForSequenceClassification")

@@ -91,19 +91,19 @@ def describe_moe(fields: Fields) -> MoESpec:
 
 def describe_attention(fields: Fields, index: int) -> AttentionSpec:
     layer_types = read_layer_types(fields)
-    full_attention = layer_types[index] == "full_attention"
-    layer_fields = fields | read_head_shape(fields, index, full_attention)
+    is_full_attention = layer_types[index] == "full_attention"
+    layer_fields = fields | read_head_shape(fields, index, is_full_attention)
     layer_fields.pop("per_layer_config", None)  # `read_head_shape` has applied this field.
     layer_fields["rope_parameters"] = fields["rope_parameters"][layer_types[index]]
     return replace(
         read_attention(layer_fields),
-        window=None if full_attention else fields["sliding_window"],
+        window=None if is_full_attention else fields["sliding_window"],
         scale=1.0,
         qk_norm=True,
         value_norm=True,
-        value_is_key=full_attention and fields.get("attention_k_eq_v", False),
+        value_is_key=is_full_attention and fields.get("attention_k_eq_v", False),
         kv_source_layer=find_kv_source_layer(fields, layer_types, index),
-        sees_whole_images=not full_attention and fields.get("use_bidirectional_attention") == "vision",
+        sees_whole_images=not is_full_attention and fields.get("use_bidirectional_attention") == "vision",
     )
 
 
@@ -116,7 +116,7 @@ def read_layer_types(fields: Fields) -> list[str]:
     return [*layer_types[:-1], "full_attention"]
 
 
-def read_head_shape(fields: Fields, index: int, full_attention: bool) -> Fields:
+def read_head_shape(fields: Fields, index: int, is_full_attention: bool) -> Fields:
     """This layer's own head size and KV head count. Older configs have `global` fields for full-attention layers."""
     if "per_layer_config" in fields:
         by_layer = {int(layer): overrides for layer, overrides in (fields["per_layer_config"] or {}).items()}
@@ -124,7 +124,7 @@ def read_head_shape(fields: Fields, index: int, full_attention: bool) -> Fields:
         for name in overrides:
             require("per-layer setting", name, ("head_dim", "num_key_value_heads"))
         return overrides
-    if not full_attention:
+    if not is_full_attention:
         return {}
     if fields.get("attention_k_eq_v") and fields.get("num_global_key_value_heads"):
         kv_heads = fields["num_global_key_value_heads"]

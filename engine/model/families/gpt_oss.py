@@ -8,8 +8,8 @@ from chairlift.engine.model.families.family import Family
 from chairlift.engine.model.families.fields import Fields, read_attention, read_moe, require
 
 # The kernels hard-code these two values, so a config with other values is refused.
-SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
-DEFAULTS = SWIGLU | {
+SWIGLU_FIELDS = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
+DEFAULTS = SWIGLU_FIELDS | {
     "max_position_embeddings": 131072,
     "rms_norm_eps": 1e-5,
     "head_dim": 64,
@@ -38,15 +38,15 @@ TENSOR_NAMES = llama.TENSOR_NAMES | {
 
 
 def describe_model(fields: Fields) -> Fields:
-    for name, value in SWIGLU.items():
+    for name, value in SWIGLU_FIELDS.items():
         require(name, fields[name], (value,))
     return {"activation": "clamped_swiglu"}
 
 
 def describe_layer(fields: Fields, index: int) -> Layer:
     layer_types = fields.get("layer_types")
-    sliding = layer_types[index] == "sliding_attention" if layer_types else index % 2 == 0
-    attention = replace(read_attention(fields), window=fields["sliding_window"] if sliding else None, sinks=True)
+    is_sliding = layer_types[index] == "sliding_attention" if layer_types else index % 2 == 0
+    attention = replace(read_attention(fields), window=fields["sliding_window"] if is_sliding else None, sinks=True)
     moe = read_moe(fields | {"moe_intermediate_size": fields["intermediate_size"]}, renormalise=True)
     return Layer(attention, replace(moe, bias=True))
 

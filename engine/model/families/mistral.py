@@ -10,8 +10,8 @@ from chairlift.engine.model.families.fields import Fields, read_attention, read_
 
 def describe_layer(fields: Fields, index: int) -> Layer:
     layer_types = fields.get("layer_types")
-    sliding = not layer_types or layer_types[index] == "sliding_attention"
-    window = fields["sliding_window"] if sliding else None
+    is_sliding = not layer_types or layer_types[index] == "sliding_attention"
+    window = fields["sliding_window"] if is_sliding else None
     attention = replace(read_attention(fields), window=window, qkv_bias=False, output_bias=False)
     return Layer(attention, read_mlp(fields))
 

@@ -12,10 +12,10 @@ DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_v
 
 def read_window(fields: Fields, index: int) -> int | None:
     if layer_types := fields.get("layer_types"):
-        sliding = layer_types[index] == "sliding_attention"
+        is_sliding = layer_types[index] == "sliding_attention"
     else:
-        sliding = index >= fields.get("max_window_layers", 28)
-    return fields["sliding_window"] if sliding and fields.get("use_sliding_window") else None
+        is_sliding = index >= fields.get("max_window_layers", 28)
+    return fields["sliding_window"] if is_sliding and fields.get("use_sliding_window") else None
 
 
 def describe_layer(fields: Fields, index: int) -> Layer:

@@ -46,10 +46,10 @@ def describe_layer(fields: Fields, index: int) -> Layer:
 
 def describe_mixer(fields: Fields, index: int) -> AttentionSpec | DeltaNetSpec:
     if layer_types := fields.get("layer_types"):
-        full_attention = layer_types[index] == "full_attention"
+        is_full_attention = layer_types[index] == "full_attention"
     else:
-        full_attention = (index + 1) % fields.get("full_attention_interval", 4) == 0
-    if full_attention:
+        is_full_attention = (index + 1) % fields.get("full_attention_interval", 4) == 0
+    if is_full_attention:
         section = rope_parameters(fields).get("mrope_section") or DEFAULT_MROPE_SECTION
         return replace(read_attention(fields, partial_rope=True), qk_norm=True, output_gate=True, mrope_section=section)
     return DeltaNetSpec(

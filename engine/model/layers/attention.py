@@ -17,7 +17,7 @@ from chairlift.engine.model.specs.attention import AttentionSpec
 from chairlift.kernels.interface import SIGMOID, Heads, Norm, Rotation
 from chairlift.kernels.weight import Weight
 
-Selection = slice | list[int]  # Indices of elements within one head.
+HeadElements = slice | list[int]  # Indices of elements within one head.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class QkvPart(NamedTuple):
     bias: Tensor | None
     target: LoraTarget
 
-    def select(self, heads: int, selection: Selection) -> "QkvPart":
+    def select(self, heads: int, selection: HeadElements) -> "QkvPart":
         """Keep the selected rows of each head, in the order of the selection."""
 
         def select_rows(rows: Tensor) -> Tensor:
@@ -138,7 +138,7 @@ def build_rotation(spec: AttentionSpec, builder: LayerBuilder, name: str) -> Rot
     )
 
 
-def rotation_order(spec: AttentionSpec) -> Selection:
+def rotation_order(spec: AttentionSpec) -> HeadElements:
     """The order in which the kernels need the elements of a query or a key.
 
     The kernels pair element i with element i + head_size / 2, but partial RoPE pairs it with element i + `pairs`. So we

@@ -29,4 +29,5 @@ class DeepStack:
 
 
 def build(spec: DeepStackSpec, builder: LayerBuilder, layer: int, norm: Norm) -> DeepStack:
-    return DeepStack(norm, 1 + layer, builder.kernels.matrix(1, builder.hidden_size, builder.kernels.dtype))
+    zeros = builder.kernels.matrix(1, builder.hidden_size, builder.kernels.dtype)
+    return DeepStack(norm, table_index=1 + layer, zeros=zeros)  # Table 0 holds the main image embeddings.

@@ -70,23 +70,23 @@ def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm, router_h
     `router_has_lora` lets LoRA adapters add to the router. PEFT allows that only for an nn.Linear, as in Gemma.
     """
     name = f"layers.{layer}.moe"
-    router = [builder.weights.matrix(f"{name}.router.weight", spec.experts, builder.hidden_size)]
+    router_matrices = [builder.weights.matrix(f"{name}.router.weight", spec.experts, builder.hidden_size)]
     router_biases = [builder.weights.vector(f"{name}.router.bias", spec.experts)] if spec.bias else []
     routed = read_routed_experts(spec, builder, name)
     entries = [ExpertSlice(expert, start=0) for expert in routed]
     shared_expert = None
     if spec.shared_intermediate_size:
         shared = read_expert(builder, f"{name}.shared_expert", spec.shared_intermediate_size)
-        score = builder.weights.matrix(f"{name}.shared_expert_gate.weight", 1, builder.hidden_size)
+        shared_expert_gate = builder.weights.matrix(f"{name}.shared_expert_gate.weight", 1, builder.hidden_size)
         # Adapters cannot add to a stacked expert, and stacking experts of different formats would dequantize them.
         if builder.lora or not all(map(are_alike, shared, routed[0])):
-            shared_expert = build_shared_expert(builder, name, shared, score)
+            shared_expert = build_shared_expert(builder, name, shared, shared_expert_gate)
         else:
             starts = range(0, spec.shared_intermediate_size, round_up(spec.intermediate_size, EXPERT_ALIGNMENT))
             entries += [ExpertSlice(shared, start) for start in starts]
-            router.append(score)
+            router_matrices.append(shared_expert_gate)
     experts = stack_experts(spec, builder, name, entries)
-    packed_router = builder.pack_as_stored(router, router_biases)
+    packed_router = builder.pack_as_stored(router_matrices, router_biases)
     lora_target = LoraTarget(f"{name}.router", [spec.experts])
     router_projection = builder.with_lora(packed_router, lora_target) if router_has_lora else packed_router
     return MoE(norm=norm, router=router_projection, experts=experts, shared_expert=shared_expert)

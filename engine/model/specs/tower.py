@@ -12,6 +12,7 @@ from chairlift.engine.model.specs.sublayer import Positive, Size
 
 COLOURS = 3
 MAX_TOWER_LAYERS = 256
+TowerActivation = Literal["gelu", "exact_gelu", "silu"]
 
 
 class Normalise(Struct, frozen=True, tag=True):
@@ -79,7 +80,7 @@ class TowerSpec(Struct, frozen=True, kw_only=True):
     bias: bool = True  # Whether the patch embedding and the layers' projections have biases.
     clipped: bool = False  # The inputs and outputs of each layer's projections are clamped to stored limits.
     gated: bool = False  # The MLP has a gate.
-    activation: Literal["gelu", "exact_gelu", "silu"] = "gelu"  # The gate's. Without a gate, it is GELU's tanh form.
+    activation: TowerActivation = "gelu"  # The gate's. Without a gate, it is GELU's tanh form.
 
     connector: tuple[ConnectorStep, ...]
     # DeepStack: the output of the i-th of these layers goes through a connector of its own, into the decoder's layer i.

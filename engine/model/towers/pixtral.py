@@ -1,7 +1,7 @@
 """Pixtral, the tower of Mistral 3: layers like Llama's, with 2D RoPE and no learned positions."""
 
 from chairlift.engine.model.families.fields import Fields, require
-from chairlift.engine.model.specs.tower import COLOURS, Gelu, Merge, Normalise, Project, TowerSpec
+from chairlift.engine.model.specs.tower import COLOURS, Gelu, Merge, Normalise, Project, TowerActivation, TowerSpec
 from chairlift.engine.model.towers.family import TowerFamily, read_rope_theta
 
 NORM_EPS = 1e-5
@@ -14,7 +14,8 @@ DEFAULTS = {
     "num_channels": COLOURS,
     "hidden_act": "gelu",
 }
-ACTIVATIONS = {"gelu": "exact_gelu", "gelu_pytorch_tanh": "gelu", "silu": "silu"}  # By their names in config.json.
+# `TowerSpec.activation`, by the activation's name in config.json.
+ACTIVATIONS: dict[str, TowerActivation] = {"gelu": "exact_gelu", "gelu_pytorch_tanh": "gelu", "silu": "silu"}
 LAYER = "vision_tower.transformer.layers.*"
 TENSOR_NAMES = {
     "patch_embedding": "vision_tower.patch_conv",

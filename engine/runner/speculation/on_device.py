@@ -44,14 +44,8 @@ class DeviceGuesser:
 
         runs = [DraftRun(*chunk, samples=0) for chunk in work.chunks]
         for row, cached_tokens in work.rows.items():
-            runs.append(
-                DraftRun(
-                    row,
-                    cached_tokens,
-                    sequence_lengths[row] - cached_tokens,
-                    samples=1 if row in drafting_lengths else 0,
-                )
-            )
+            new_tokens = sequence_lengths[row] - cached_tokens
+            runs.append(DraftRun(row, cached_tokens, new_tokens, samples=1 if row in drafting_lengths else 0))
         model.load(runs, is_tentative=False, for_host=False)
         if rejections is not None:
             model.inputs.shorten_runs(rejections)

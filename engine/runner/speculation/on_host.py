@@ -83,9 +83,8 @@ class HostGuesser:
             attempts = [each for each in attempts if each.can_grow and each.draft.gain_from(work.acceptance)]
             if sum(each.draft.gain_from(work.acceptance) for each in attempts) <= work.min_gain:
                 return
-            self._run_guessing_pass(
-                [self._stage_uncached_drafts(each) for each in attempts], attempts, work.acceptance, is_tentative=True
-            )
+            runs = [self._stage_uncached_drafts(each) for each in attempts]
+            self._run_guessing_pass(runs, attempts, work.acceptance, is_tentative=True)
 
     def observe(self, in_flight: InFlightStep, result: StepResult) -> None:
         """Learn from the tokens that the target model drew, and count the right and wrong guesses in the result."""

@@ -205,9 +205,8 @@ class Speculator:
             if drafts.on_device is not None:  # Every token of such a draft is a guess of the draft model.
                 result.right_guesses += accepted_count
                 result.wrong_guesses += 1 if accepted_count < len(draft) else 0
-            last_kept = next(
-                (offset for offset in range(accepted_count) if draft[offset] in state.eos_token_ids), accepted_count
-            )
+            eos_offsets = (offset for offset in range(accepted_count) if draft[offset] in state.eos_token_ids)
+            last_kept = next(eos_offsets, accepted_count)
             accepted_samples[row] = samples[: last_kept + 1]
         return accepted_samples
 

@@ -29,11 +29,8 @@ class RecurrentStateCache(BoundedCache):
         self._snapshot_positions[sequence] = []
         if matched is not None:
             shared_tokens = matched * self._block_size
-            positions = (
-                sequence.source.first_turn_tokens,
-                shared_tokens,
-                len(sequence.tokens) - GENERATION_PROMPT_TOKENS,
-            )
+            near_the_end = len(sequence.tokens) - GENERATION_PROMPT_TOKENS
+            positions = (sequence.source.first_turn_tokens, shared_tokens, near_the_end)
             self._snapshot_positions[sequence] = [position - position % self._block_size for position in positions]
             if shared_tokens > sequence.computed:
                 self._shared_blocks[sequence] = matched
