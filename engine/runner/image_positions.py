@@ -116,7 +116,7 @@ class MultimodalRope(ImagePositions):
 
     def set_images(self, row: int, tiles: Sequence[Tile]) -> None:
         super().set_images(row, tiles)
-        self._final_shifts[row] = sum(map(rope_shift_after, tiles))
+        self._final_shifts[row] = sum(map(shift_after, tiles))
 
     def _offsets(self, chunks: Iterator[Chunk]) -> NDArray[np.int32]:
         offsets = self._final_shifts[self._flat_batch.token_rows]  # Every decode and draft follows all the images.
@@ -129,7 +129,7 @@ class MultimodalRope(ImagePositions):
                     first_row = self._first_spare_row + int(tokens[0])
                     self._write_angles(first_row, tile.start + shift, *np.divmod(index_in_image, tile.columns))
                     offsets[tokens] = self._first_spare_row + tokens - (tile.start + index_in_image)
-                shift += rope_shift_after(tile)
+                shift += shift_after(tile)
                 offsets[chunk.tokens[chunk.positions >= tile.end]] = shift
         return offsets
 
@@ -154,7 +154,7 @@ def image_positions_for(model: Model, flat_batch: FlatBatch, capacity: Capacity)
     return None
 
 
-def rope_shift_after(tile: Tile) -> int:
+def shift_after(tile: Tile) -> int:
     """An image advances the RoPE position by its longer side. So later tokens lag behind their index by this much."""
     return max(tile.rows, tile.columns) - tile.tokens
 
