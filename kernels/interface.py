@@ -105,6 +105,7 @@ class Heads:
     sinks: Tensor | None = field(default=None, compare=False, repr=False)
     sees_whole_images: bool = False  # An image's tokens also attend to the later tokens of the same image.
     keeps_kv_unquantized: bool = False  # The layer's cache is never 8-bit, whatever the kernel set's other caches are.
+    skips_first_key: bool = False  # No later query attends to position 0, where a draft head's cache has no entry.
 
     @property
     def score_scale(self) -> float:
@@ -262,7 +263,7 @@ class Kernels(Protocol):
         """out[i] = x[index[i]]. Where the index is negative, out[i] is left as it is."""
 
     def scatter(self, x: Rows, index: Tensor, out: Tensor) -> None:
-        """out[index[i]] = the leading columns of x[i]"""
+        """out[index[i]] = the leading columns of x[i]. Where the index is negative, nothing is written."""
 
     def project(self, x: Rows, linear: Linear, out: Rows) -> None:
         """out = linear(x)"""

@@ -190,5 +190,6 @@ def scatter(
     out_stride: Stride,
 ) -> None:
     for row in range(begin, end):
-        for k in range(0, width, LANES):
-            store(out + (index[row] * out_stride + k), load(x + (row * x_stride + k)))
+        if index[row] >= 0:
+            for k in range(0, width, LANES):
+                store(out + (index[row] * out_stride + k), load(x + (row * x_stride + k)))

@@ -34,6 +34,7 @@ class HeadShape:
     size: int
     padded_size: int
     window: int | None
+    skips_first_key: bool
     qkv_stride: int
     page_elements: int
 
@@ -45,6 +46,7 @@ class HeadShape:
             size=heads.size,
             padded_size=padded_size(heads),
             window=heads.window,
+            skips_first_key=heads.skips_first_key,
             qkv_stride=qkv.data.stride(0),
             page_elements=cache.shape[-1],
         )

@@ -19,6 +19,7 @@ HYBRID_HEADS = {  # Each with whether it has head norms.
     "odd sizes": (Heads(queries=3, kv=1, size=24), True),
     "groups of 7 in a window": (Heads(queries=7, kv=1, size=128, window=70), True),
     "short window": (Heads(queries=2, kv=2, size=16, window=5), False),
+    "without the first key": (Heads(queries=2, kv=1, size=16, skips_first_key=True), False),
 }
 QUICK_IN_THE_INTERPRETER = [("float16", "odd sizes"), ("float16", "short window")]
 

@@ -53,6 +53,8 @@ def test_gathering_and_scattering_change_only_their_own_rows_and_columns(kernels
     run(kernels, kernels.scatter, x, index, out)
     assert torch.equal(out[[5, 0, 2]], x.data[:3, :32])
     assert not out[[1, 3, 4]].any()
+    run(kernels, kernels.scatter, x, torch.full_like(index, -1), out[2:])
+    assert not out[[1, 3, 4]].any()
 
     expected = x.data.clone()
     expected[[0, 2], 16:] = out[[2, 5]]

@@ -50,6 +50,8 @@ def attention(qkv, heads, rotation, last=None, float8_cache=False, images=()):
         image_of_token[image] = index
     in_same_image = image_of_token[wanted, None] == image_of_token
     seen = ((distance >= 0) | in_same_image) & (distance < (heads.window or len(qkv)))
+    if heads.skips_first_key:
+        seen[:, 0] &= position[wanted] == 0
     outputs = []
     for head in range(heads.queries):  # One at a time, since a long prompt's scores are large.
         scores = queries[wanted, head] @ keys[:, head // heads.group].T * heads.score_scale

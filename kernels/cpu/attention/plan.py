@@ -101,6 +101,7 @@ class Step(NamedTuple):
     block_table: Ints
     block_table_stride: int
     window: int
+    skipped_keys: int  # 1 with `Heads.skips_first_key`, and otherwise 0.
     group: int  # The query heads for each KV head.
     max_tokens: int  # The most tokens in an item.
     first_partials: Ints  # [spans]: the first row that a split span has in the buffer of partial results, or NONE
@@ -205,7 +206,8 @@ def add_span(item: Ints, members: Ints, step: Step, span: int) -> None:
         partial = NONE
         if step.first_partials[span] != NONE:
             partial = step.first_partials[span] + index * (end_tile - first_tile) + step.next_tiles[span] - first_tile
-        first_key = max(0, step.positions[token] + 1 - step.window)
+        position = step.positions[token]
+        first_key = max(min(step.skipped_keys, position), position + 1 - step.window)
         add_member(item, members, token, first_key, step.last_visible[token] + 1, partial)
     step.next_tiles[span] += 1
 
@@ -310,6 +312,7 @@ def plan_attention(
     block_table: Ints,
     block_table_stride: Stride,
     window: int,
+    skipped_keys: int,
     kv_heads: int,
     group: int,
     max_tokens: int,
@@ -330,6 +333,7 @@ def plan_attention(
         block_table=block_table,
         block_table_stride=block_table_stride,
         window=window,
+        skipped_keys=skipped_keys,
         group=group,
         max_tokens=max_tokens,
         first_partials=notes,
@@ -355,6 +359,7 @@ def record_plan(recorder: Recorder, heads: Heads, batch: Batch) -> Tensor:
         last_visible=batch.last_visible(heads),
         block_table=batch.block_table,
         window=heads.window or NO_WINDOW,
+        skipped_keys=int(heads.skips_first_key),
         kv_heads=heads.kv,
         group=heads.group,
         max_tokens=span_tokens(heads),

@@ -193,6 +193,8 @@ def accumulate(
             is_visible = position[None, :] <= last_visible[:, None]
             if SHAPE.window is not None:
                 is_visible &= position[None, :] > query_position[:, None] - SHAPE.window
+            if SHAPE.skips_first_key:
+                is_visible &= position[None, :] >= tl.minimum(query_position, 1)[:, None]
             scores = tl.where(is_visible, scores, -math.inf)
 
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))

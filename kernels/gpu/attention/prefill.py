@@ -62,7 +62,7 @@ def _attend_prefill(
             softmax = empty_softmax(QUERIES, SHAPE.padded_size)
             masked_from = begin
             # Tiles that end before the span need no causal mask. With wider heads, a second loop would spill registers.
-            if SHAPE.window is None and SHAPE.padded_size <= 128:
+            if (SHAPE.window is None and not SHAPE.skips_first_key) and SHAPE.padded_size <= 128:
                 masked_from = tl.minimum(tl.maximum(span.position // KEYS * KEYS, begin), end)
                 softmax = accumulate(softmax, queries, operands, span, begin, masked_from, SHAPE, KEYS, MASKED=False)
             softmax = accumulate(softmax, queries, operands, span, masked_from, end, SHAPE, KEYS, MASKED=True)
