@@ -14,6 +14,9 @@ from chairlift.actors.runtime.process_group import ProcessGroup
 from chairlift.actors.runtime.progress import show_progress
 from chairlift.actors.runtime.shared_numbers import thread_limit
 from chairlift.actors.runtime.transport import Mailbox
+from chairlift.engine.disk_cache.location import cache_location
+from chairlift.engine.disk_cache.weight_hashes import weight_versions
+from chairlift.engine.disk_messages import DiskCommand, DiskReport
 from chairlift.engine.errors import as_request_error, print_failure
 from chairlift.engine.messages import (
     AdapterLoaded,
@@ -29,8 +32,10 @@ from chairlift.engine.messages import (
     Step,
 )
 from chairlift.engine.runner.constraint import Constraint
+from chairlift.engine.runner.disk.recipe import make_recipe
+from chairlift.engine.runner.disk.transfers import BlockTransfers
 from chairlift.engine.runner.model_runner import ModelRunner
-from chairlift.engine.runner.startup import choose_device, start_runner
+from chairlift.engine.runner.startup import choose_device, explain_failures, start_runner
 from chairlift.engine.runner.tower_inputs import TileInputs
 from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.kernels.devices import usable_cores
@@ -60,6 +65,9 @@ def start(config: ActorConfig, log: Log) -> Actor:
         ranks = ProcessGroup(config.rank, settings.tensor_parallel_size, rendezvous_file, on_gpu)
     if not on_gpu:
         torch.set_num_threads(1)  # torch's thread pool would only take cores from the kernels' threads.
+    location = cache_location(settings, config.checkpoint)
+    with explain_failures():
+        weight_files = weight_versions(config.checkpoint) if location else []
     with show_progress() if config.rank == 0 else contextlib.nullcontext(lambda stage: None) as report:
         runner, capacity = start_runner(config.checkpoint, settings, ranks, report)
     torch.set_num_threads(1)  # On a GPU, torch's thread pool was needed only to load the weights.
@@ -68,13 +76,28 @@ def start(config: ActorConfig, log: Log) -> Actor:
     pools = BackgroundPools(
         grammars=ThreadPoolExecutor(2), adapters=ThreadPoolExecutor(1), images=ThreadPoolExecutor(1)
     )
-    return Actor(lambda mailbox: ExecutorActor(mailbox, config, runner, capacity, pools), runner.kernels.progress)
+    disk = None
+    if location:
+        recipe = make_recipe(config.checkpoint, settings, capacity.device, weight_files, runner.caches_by_group)
+        disk = BlockTransfers(location.folder(), recipe, runner.caches_by_group, runner.kernels.device, config.rank)
+    return Actor(
+        lambda mailbox: ExecutorActor(mailbox, config, runner, capacity, pools, disk),
+        runner.kernels.progress,
+        wind_down=disk.finish_writes if disk else lambda: None,
+    )
 
 
 class ExecutorActor:
     def __init__(
-        self, mailbox: Mailbox, config: ActorConfig, runner: ModelRunner, capacity: Capacity, pools: BackgroundPools
+        self,
+        mailbox: Mailbox,
+        config: ActorConfig,
+        runner: ModelRunner,
+        capacity: Capacity,
+        pools: BackgroundPools,
+        disk: BlockTransfers | None = None,
     ) -> None:
+        self._disk = disk
         self._mailbox = mailbox
         self._runner = runner
         self._pools = pools
@@ -87,7 +110,11 @@ class ExecutorActor:
         runner.collect(wait=True)  # After a scheduler restart, discard the steps that are still running.
         runner.grammars.loaded.clear()
         mailbox.connect("scheduler")
+        if disk:
+            disk.attach(self._report_from_thread)
         if self._sends_results:
+            if disk:
+                mailbox.send("scheduler", disk.recipe)
             mailbox.send("scheduler", capacity)
         mailbox.listen(self._handle)
 
@@ -111,6 +138,11 @@ class ExecutorActor:
                 assert self._runner.tower
                 decoding = self._loop.run_in_executor(self._pools.images, self._runner.tower.decode, image)
                 decoding.add_done_callback(functools.partial(self._image_decoded, slot))
+            case _ if self._disk and isinstance(message, DiskCommand):
+                self._disk.handle(message)
+
+    def _report_from_thread(self, report: DiskReport) -> None:
+        self._loop.call_soon_threadsafe(self._mailbox.send, "scheduler", report)
 
     def _image_decoded(self, slot: int, decoding: asyncio.Future[list[TileInputs]]) -> None:
         assert self._runner.tower

@@ -30,6 +30,7 @@ from chairlift.engine.benchmark.workloads import (
     poisson,
     replay,
 )
+from chairlift.engine.disk_cache.location import temporary_cache
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.vllm_flags import as_object
 from chairlift.engine.weights.checkpoint import read_checkpoint
@@ -132,8 +133,10 @@ def open_connection(
     if url:
         yield over_http(url, options)
     else:
-        with open_client(connect, model, engine_flags) as client:
-            yield over_zeromq(client.endpoint, options)
+        with temporary_cache() as own_cache:
+            flags = own_cache | engine_flags if model and not connect else engine_flags
+            with open_client(connect, model, flags) as client:
+                yield over_zeromq(client.endpoint, options)
 
 
 def read_traffic_file(name: str) -> list[Arrival]:

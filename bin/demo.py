@@ -18,6 +18,7 @@ from chairlift.actors.client.clients import AsyncClient
 from chairlift.actors.client.launch import launch
 from chairlift.bin.flags import MODEL_FORMS
 from chairlift.bin.terminal import print_statistics, printable
+from chairlift.engine.disk_cache.location import temporary_cache
 from chairlift.engine.settings import DEFAULT_MODEL
 from chairlift.engine.tracing.statistics import Timing, summarise_timings
 
@@ -73,7 +74,8 @@ def demo(
     """Start an engine, and watch a dozen chat requests join and leave its batch."""
     print(f"Starting {printable(model)}. A first start also downloads it and compiles kernels.", flush=True)
     began = time.perf_counter()
-    with launch(model, **context.obj) as client:  # `context.obj` holds the engine flags from the command line.
+    # `context.obj` holds the engine flags from the command line.
+    with temporary_cache() as own_cache, launch(model, **own_cache | context.obj) as client:
         info = client.info()
         start_seconds = time.perf_counter() - began
         print(f"Ready on {info.device} after {start_seconds:.1f} s. Kernels: {info.kernels or 'none'}.\n", flush=True)

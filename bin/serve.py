@@ -65,5 +65,6 @@ def announce(addresses: frontend.Addresses, infos: list[EngineInfo]) -> None:
             f"  kernels  {info.kernels or 'none'}",
             f"  context  {info.max_model_len:,} tokens a request{cache}",
         ]
+    lines += [f"  disk     {cache}" for cache in dict.fromkeys(info.disk_cache for info in infos) if cache]
     lines.append(f"  log      {infos[0].log}")
     print(printable("\n".join(lines)), flush=True)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from msgspec import Raw, Struct
 
+from chairlift.engine.disk_messages import DiskMessage
 from chairlift.engine.encoded import OutputRules, PackedRequest, PromptImage, SharedOptions, Tile
 from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, TopLogprobs
 
@@ -248,10 +249,11 @@ class Generated(Message):
     finished: dict[int, FinishReason] = {}
     drafted: dict[int, int] = {}  # How many draft tokens the step checked.
     logprobs: dict[int, list[Logprob]] = {}
-    # The next three fields come with a sequence's first token. Each request in `begun` is cut down to such sequences.
+    # The next four fields come with a sequence's first token. Each request in `begun` is cut down to such sequences.
     begun: list[PackedRequest] = []
     prompt_logprobs: dict[int, PromptLogprobs] = {}
     cached_tokens: dict[int, int] = {}
+    disk_tokens: dict[int, int] = {}  # The part of `cached_tokens` that was read from the disk, unless that is 0.
     # The next three fields are for sequences that end without a token.
     pooled: dict[int, bytes] = {}
     failed: list[Failed] = []
@@ -275,6 +277,7 @@ class Texts(Message):
     deltas: list[Delta] = []
     prompt_logprobs: dict[int, PromptLogprobs] = {}
     cached_tokens: dict[int, int] = {}
+    disk_tokens: dict[int, int] = {}
     drafts: list[CheckedDraft] = []
     stopped: list[int] = []  # The sequences that a stop string has ended. The scheduler has yet to be told.
     failed: list[Failed] = []
@@ -397,6 +400,7 @@ AnyMessage = (
     | AdapterLoaded
     | LoadImage
     | ImageLoaded
+    | DiskMessage
     | Step
     | StepResult
     | Running

@@ -146,6 +146,7 @@ class Usage(Struct, frozen=True):
     cached_tokens: int = 0
     accepted_draft_tokens: int = 0
     rejected_draft_tokens: int = 0
+    disk_cached_tokens: int = 0  # The part of `cached_tokens` that was read from the disk.
 
 
 class ToolCall(Struct, omit_defaults=True):
@@ -303,6 +304,7 @@ class EngineInfo(Struct, tag="info", frozen=True):
     digests: dict[str, str] = {}
     special_tokens: dict[str, str] = {}  # From a name such as `eos_token` to that token's text.
     chat_template: str | None = None
+    disk_cache: str = ""  # The size and the folder of the prefix cache on disk, in words for people.
 
     @property
     def names(self) -> tuple[str, ...]:

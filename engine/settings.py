@@ -125,6 +125,17 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     ] = None
     kv_cache_tokens: Annotated[Count | None, "The size of the KV cache. Default: from the free memory."] = None
     prefix_cache: Annotated[bool, "Prefix caching: reuse the KV cache for prompts that start alike."] = True
+    prefix_cache_gb: Annotated[
+        float, Meta(ge=0, le=1e6), "The most that the prefix cache on disk may take. 0 keeps prefixes only in memory."
+    ] = 20.0
+    prefix_cache_dir: Annotated[
+        Text | None, "The folder of the prefix cache on disk. Default: ~/.cache/chairlift/prefixes."
+    ] = None
+    prefix_cache_secret_file: Annotated[
+        Text | None,
+        "The file with the secret that encrypts the cache on disk. It is made if it is missing. "
+        "Default: ~/.local/state/chairlift/prefix-cache-secret.",
+    ] = None
     policy: Annotated[PolicyName, "Which waiting request goes next."] = "fair"
     key_priorities: Annotated[
         dict[str, Priority], "The priorities of keys' requests, from -100 to 100, lowest first. Default: 0."

@@ -1,11 +1,14 @@
 import os
+import tempfile
 import uuid
+from pathlib import Path
 
 import psutil
 import pytest
 from hypothesis import settings
 
 from chairlift import launch
+from chairlift.engine.disk_cache.location import FOLDER_VARIABLE, SECRET_VARIABLE
 from chairlift.engine.settings import DEFAULT_MODEL
 from tests.support.checkpoints import save_checkpoint
 from tests.support.processes import eventually
@@ -13,9 +16,17 @@ from tests.support.processes import eventually
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+PREFIX_CACHES = pytest.StashKey[Path]()
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the slower checks instead of the others")
+
+
+def pytest_configure(config):
+    folder = tempfile.TemporaryDirectory(prefix="chairlift-test-prefixes-", ignore_cleanup_errors=True)
+    config.stash[PREFIX_CACHES] = Path(folder.name)
+    config.add_cleanup(folder.cleanup)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -32,6 +43,18 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"Skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Each test's engines get an empty prefix cache on disk, so that no test finds another's blocks, or the user's.
+
+    This is a hook and not a fixture, so that it also covers the engines that fixtures of a wider scope start.
+    """
+    folder = item.config.stash[PREFIX_CACHES] / uuid.uuid4().hex
+    os.environ[FOLDER_VARIABLE] = str(folder)
+    os.environ[SECRET_VARIABLE] = str(folder / "secret")
+    return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,6 +21,7 @@ from chairlift.actors.runtime.shared_numbers import BusyEngines
 from chairlift.actors.runtime.subprocesses import describe_exit
 from chairlift.actors.runtime.transport import Mailbox
 from chairlift.actors.runtime.work_marker import MARKING_ACTORS, WorkMarker
+from chairlift.engine.disk_cache.location import cache_location
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import AnyMessage, CannotStart, Capacity, Ready, Report, Running, Texts
 from chairlift.engine.protocol import EngineInfo, State
@@ -94,7 +95,6 @@ class ActorGroup:
         self._config = ActorConfig(
             settings=plan.actor_settings,
             checkpoint=plan.checkpoint,
-            model_digest=plan.model_digest,
             log=log_path,
             run=self._engine_log.run_id,
             directory=self._directory,
@@ -268,8 +268,10 @@ class ActorGroup:
 
     def _open_epoch(self) -> None:
         capacity = self._capacity
+        disk_cache = cache_location(self._config.settings, self._config.checkpoint)
         self.info = EngineInfo(
             id=0,
+            disk_cache=disk_cache.describe() if disk_cache else "",
             model=self._plan.name,
             run=self._engine_log.run_id,
             device=capacity.device,

@@ -45,7 +45,6 @@ class ProcessConfig(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 class ActorConfig(ProcessConfig, frozen=True, kw_only=True):
     settings: Settings
     checkpoint: Checkpoint
-    model_digest: str  # Identifies the model in the hashes of the prefix cache.
     work_marker: int  # The inherited descriptor of a `WorkMarker`.
     busy_engines: int  # The inherited descriptor of the server's `BusyEngines`.
     rank: int = 0

@@ -67,6 +67,7 @@ class Entry:
     generated: int = 0  # Output tokens in all choices, including choices that finished before the client resumed.
     has_sent_token: bool = False  # Tokens that the request was resumed from do not count.
     cached_tokens: int = 0
+    disk_cached_tokens: int = 0  # The part of `cached_tokens` that was read from the disk.
     draft_counts: dict[int, tuple[int, int]] = field(default_factory=dict)  # Each choice's (drafted, accepted).
     ended: bool = False
     cancel_deadline: Callable[[], None] | None = None

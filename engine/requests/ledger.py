@@ -120,6 +120,7 @@ class Ledger:
             entry = self.by_choice.get(number)
             if entry and not entry.has_sent_token and number == entry.numbers[0]:
                 entry.cached_tokens = min(count, entry.prompt_tokens)
+                entry.disk_cached_tokens = min(texts.disk_tokens.get(number, 0), entry.cached_tokens)
         drafts = [draft for draft in texts.drafts if draft.request in self.by_choice]
         for draft in drafts:
             counts = self.by_choice[draft.request].draft_counts
@@ -179,7 +180,10 @@ class Ledger:
     def _begin_choice(self, entry: Entry, delta: Delta, texts: Texts) -> None:
         number = entry.request + delta.index
         cached_tokens = 0 if entry.has_sent_token else entry.cached_tokens  # A prompt counts once for all its choices.
-        self._log("request_first_token", request=number, cached_tokens=cached_tokens)
+        from_disk = (
+            {"disk_cached_tokens": entry.disk_cached_tokens} if cached_tokens and entry.disk_cached_tokens else {}
+        )
+        self._log("request_first_token", request=number, cached_tokens=cached_tokens, **from_disk)
         if prompt := texts.prompt_logprobs.get(number):  # Each field is an already encoded list, hence the casts.
             delta.prompt_logprobs = cast(Any, prompt.logprobs)
             delta.prompt_top_logprobs = cast(Any, prompt.top_logprobs)
@@ -192,6 +196,7 @@ class Ledger:
                 prompt_tokens=entry.prompt_tokens,
                 completion_tokens=entry.generated,
                 cached_tokens=entry.cached_tokens,
+                disk_cached_tokens=entry.disk_cached_tokens,
                 accepted_draft_tokens=sum(accepted for _, accepted in entry.draft_counts.values()),
                 rejected_draft_tokens=sum(drafted - accepted for drafted, accepted in entry.draft_counts.values()),
             )

@@ -67,6 +67,7 @@ class ModelRunner:
         self.lora = backbone.lora
         self.grammars = grammars
         self.tower = tower
+        self.caches_by_group: list[list[Tensor]] = []  # Each cache group's tensors, once they are allocated.
         self._backbone = backbone
         self._head = head
         self._drafter = drafter

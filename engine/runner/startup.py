@@ -101,7 +101,10 @@ def start_runner(
             runner = decoder_runner(model, capacity, vocab_size, grammars, draft_model, ranks, pooling, tower)
             capacity = fit_caches(model, draft_model, runner, capacity, settings.kv_cache_tokens, ranks)
             draft_caches = allocate_draft_caches(draft_model, capacity.blocks, max_num_seqs) if draft_model else []
-            runner.record(model.allocate_caches(capacity.blocks_by_group), draft_caches)
+            caches = model.allocate_caches(capacity.blocks_by_group)
+            runner.record(caches, draft_caches)
+            layers = list(zip(caches, model.caches, strict=True))
+            runner.caches_by_group = [[cache for cache, spec in layers if spec.group == each] for each in model.groups]
     if pooling:  # Generation never computes a sequence's last token. Pooling does, so every token needs a slot.
         capacity.max_model_len = min(capacity.max_model_len, capacity.blocks * BLOCK_SIZE)
     return runner, structs.replace(capacity, kernels=kernels.describe())

@@ -61,6 +61,8 @@ def _report_first_tokens(plan: StepPlan, result: StepResult, generated: Generate
         packed = begun.setdefault(source.request, structs.replace(source, outputs={}, images=[]))
         packed.outputs[sequence.choice] = source.outputs[sequence.choice]
         generated.cached_tokens[sequence.request] = sequence.cached_tokens
+        if sequence.disk_tokens:
+            generated.disk_tokens[sequence.request] = sequence.disk_tokens
         if sequence.prompt_logprobs:
             options, _ = source.sampling.unpacked
             generated.prompt_logprobs[sequence.request] = sequence.prompt_logprobs.result(options.top_logprobs > 0)

@@ -9,15 +9,18 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable
 
+from chairlift.engine.disk_cache.searcher import DiskSearcher
 from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.messages import Capacity, Generated, Step, StepResult
 from chairlift.engine.scheduling.costs import Work
+from chairlift.engine.scheduling.disk.tier import DiskTier
 from chairlift.engine.scheduling.draft_budget import DraftScheduler
 from chairlift.engine.scheduling.images import ImageScheduler
 from chairlift.engine.scheduling.kv_cache.paged_cache import CachedPrefix, PagedCache
 from chairlift.engine.scheduling.outputs import append_tokens
 from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.policies import make_policy
+from chairlift.engine.scheduling.prerequisites import Prerequisite
 from chairlift.engine.scheduling.prerequisites.adapters import AdapterSlots
 from chairlift.engine.scheduling.prerequisites.grammars import GrammarLoads
 from chairlift.engine.scheduling.sequence import QUEUED, PromptLogprobsCollector, Sequence, Status
@@ -37,13 +40,13 @@ class Scheduler:
         settings: Settings,
         log: Callable[..., object],
         run_ahead: bool = True,
-        model_digest: str = "",
+        disk: DiskSearcher | None = None,
     ) -> None:
         """Without `run_ahead`, a step is decided only after the result of the step before it has come in."""
         self._capacity = capacity
         self._key_priorities = settings.key_priorities
         self._log = log
-        self.cache = PagedCache(capacity, settings.prefix_cache and not capacity.bidirectional, model_digest)
+        self.cache = PagedCache(capacity, settings.prefix_cache and not capacity.bidirectional)
         target_seconds = settings.target_gap_ms / 1e3 if settings.target_gap_ms else None
         self._pacer = Pacer(capacity.max_num_batched_tokens, target_seconds, run_ahead)
         self._drafts = DraftScheduler(capacity, self.cache, self._pacer)
@@ -51,8 +54,10 @@ class Scheduler:
         rows = capacity.max_num_seqs
         self.grammars = GrammarLoads(make_policy(settings.policy, rows), max_loaded=rows)
         self.adapter_slots = AdapterSlots(settings.max_loras)
+        self.disk = DiskTier(disk, self.cache, self._pacer, log, len(settings.executors), rows) if disk else None
+        at_front: list[Prerequisite] = [self.adapter_slots, self.disk.reads] if self.disk else [self.adapter_slots]
         policy = make_policy(settings.policy, rows)
-        self.waiting = WaitingQueue(policy, on_arrival=[self.grammars], at_front=[self.adapter_slots], rows=rows)
+        self.waiting = WaitingQueue(policy, on_arrival=[self.grammars], at_front=at_front, rows=rows)
         self._free_rows = list(reversed(range(rows)))
         self._live: dict[int, Sequence] = {}
         self._prefilling: list[Sequence] = []  # Sorted by `prefill_due`.
@@ -111,6 +116,8 @@ class Scheduler:
             self._live[sequence.request] = sequence
             if request.recovered and output:
                 self.waiting.add_preempted(sequence, self._running, first=False)
+                if self.disk:  # Start now, so that the streams' blocks are read one straight after another.
+                    self.disk.reads.check_or_load(sequence, self._running)
             else:
                 self.waiting.add_new(sequence, self._running)
             self._log("request_queued", request=sequence.request)
@@ -295,6 +302,9 @@ class Scheduler:
         plan.step.blocks += self.cache.admit(sequence, prefix)
         if is_new:
             sequence.cached_tokens = sequence.computed
+            sequence.disk_tokens = min(sequence.disk_tokens, sequence.computed)  # Blocks may have been evicted again.
+        if self.disk:
+            self.disk.writes.follow(sequence, prefix.matched)
         self._prefilling.append(sequence)
         self._prefilling.sort(key=lambda each: each.prefill_due)
         source = sequence.source

@@ -59,6 +59,7 @@ class Sequence:
     status: Status = Status.WAITING
     has_first_token: bool = False  # The first output token has been sent to the detokenizer.
     cached_tokens: int = 0  # How many prompt tokens the prefix cache had at the first admission.
+    disk_tokens: int = 0  # How many of the cached tokens were read from the disk for this sequence.
     drafted: int = 0  # How many draft tokens have been verified.
     accepted: int = 0  # How many draft tokens have been accepted.
 

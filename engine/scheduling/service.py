@@ -1,9 +1,10 @@
 """Handles the scheduler's messages to and from the other processes. Its caller supplies the time and does the I/O."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from chairlift.engine.disk_messages import BlocksRead, BlocksWritten
 from chairlift.engine.encoded import PackedRequest
 from chairlift.engine.errors import RequestError, as_request_error
 from chairlift.engine.messages import (
@@ -96,6 +97,8 @@ class SchedulerService:
             case ImageLoaded(slot, succeeded):
                 if (outcome := self._outcome_on_all_ranks(slot, succeeded)) is not None:
                     self._fail(self.scheduler.image_loaded(slot, outcome), "An image could not be decoded.")
+            case BlocksRead() | BlocksWritten() if self.scheduler.disk:
+                self.scheduler.disk.handle(message)
             case Delivered(serial):
                 self._replay_buffer.forget_through(serial)
             case StartDetokenizer():
@@ -109,17 +112,22 @@ class SchedulerService:
         if self._aborted:
             self._send_generated(Generated(aborted=self._aborted))
             self._aborted = []
+        disk = self.scheduler.disk
         while not self._replay_buffer.is_full and (step := self.scheduler.schedule(now)):
             if step.new_requests:  # Sent before the step, so the frontend knows whom to suspect if it crashes.
                 self._sender.send("frontend", Running([new.request for new in step.new_requests]))
-            for executor in self._executors:
-                self._sender.send(executor, step)
+            self._send_to_executors([*disk.commands_before_step(), step] if disk else [step])
+        if disk:
+            self._send_to_executors(disk.commands_after_steps())
         for message in self.scheduler.grammars.take_messages(now):
             self._sender.send(self._executors[0], message)  # Only the first rank samples.
         image_loads = self.scheduler.images.take_messages() if self.scheduler.images else []
-        for load in (*self.scheduler.adapter_slots.take_messages(), *image_loads):
+        self._send_to_executors([*self.scheduler.adapter_slots.take_messages(), *image_loads])
+
+    def _send_to_executors(self, messages: Iterable[AnyMessage]) -> None:
+        for message in messages:
             for executor in self._executors:
-                self._sender.send(executor, load)
+                self._sender.send(executor, message)
 
     def _add(self, request: PackedRequest, now: float) -> None:
         number = request.request + min(request.outputs)  # The number of the request's first unfinished choice.

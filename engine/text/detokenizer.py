@@ -73,6 +73,7 @@ class Detokenizer:
     def take(self, generated: Generated) -> None:
         self._serial = generated.serial
         self._texts.cached_tokens.update(generated.cached_tokens)
+        self._texts.disk_tokens.update(generated.disk_tokens)
         for request in generated.begun:
             self._add(request)
         finished = generated.finished

@@ -38,6 +38,7 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     prompt_tokens: int = 0
     max_tokens: int = 0
     cached_tokens: int | None = None  # Prefix cache hits. Older logs omit this field from `request_first_token`.
+    disk_cached_tokens: int = 0  # The part of `cached_tokens` that was read from the disk.
     output_tokens: int = 0
     drafts: tuple[int, int] | None = None  # (drafted, accepted) tokens, as in the client's usage. Not in older logs.
     row: int = 0  # The request's place in the running batch.

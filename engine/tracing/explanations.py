@@ -43,6 +43,7 @@ def explain_request(run: EngineRun, request: TracedRequest, waits: Waits) -> Sta
         "outcome": request.reason,
         "prompt_tokens": request.prompt_tokens or None,
         "cached_tokens": request.cached_tokens or 0,
+        "disk_cached_tokens": request.disk_cached_tokens,
         "output_tokens": None if request.ended is None else request.output_tokens,
         "drafted_tokens": request.delivered.drafted,
         "accepted_draft_tokens": request.delivered.accepted,

@@ -29,9 +29,13 @@ GAUGES = {
 }
 COUNTERS = {
     "vllm:prompt_tokens": "Tokens in the prompts that have been computed, cached or not.",
-    "vllm:prompt_tokens_cached": "Prompt tokens that were found in the prefix cache.",
+    "vllm:prompt_tokens_cached": "Prompt tokens that were found in the prefix cache, in memory or on disk.",
     "vllm:prefix_cache_queries": "Tokens looked up in the prefix cache.",
-    "vllm:prefix_cache_hits": "Tokens found in the prefix cache.",
+    "vllm:prefix_cache_hits": "Tokens found in the prefix cache in memory.",
+    "vllm:external_prefix_cache_queries": "Prompt tokens that the prefix cache in memory did not have.",
+    "vllm:external_prefix_cache_hits": "Prompt tokens found in the prefix cache on disk.",
+    "chairlift_disk_cache_read_bytes": "Bytes read from the prefix cache on disk.",
+    "chairlift_disk_cache_written_bytes": "Bytes written to the prefix cache on disk.",
     "vllm:generation_tokens": "Tokens delivered to clients.",
     "vllm:num_preemptions": "Choices that were preempted.",
     "vllm:spec_decode_num_drafts": "Drafts checked.",

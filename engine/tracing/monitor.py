@@ -24,6 +24,7 @@ class LiveRequest:
     is_accepted: bool = False  # Whether the prompt has been tokenized and found valid.
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    disk_cached_tokens: int = 0
     max_tokens: int = 0
     output_tokens: list[int] = field(default_factory=list)  # The token count of each choice that has ended.
 
@@ -87,6 +88,10 @@ class Monitor:
                 case "request_preempted":
                     self._metrics.count("vllm:num_preemptions")
                     self._requeue({fields["request"]})
+                case "disk_read":
+                    self._metrics.count("chairlift_disk_cache_read_bytes", fields["bytes"])
+                case "disk_write":
+                    self._metrics.count("chairlift_disk_cache_written_bytes", fields["bytes"])
                 case "load":
                     self._occupancy.held_tokens = fields["held_slots"]
                     self._occupancy.reusable_tokens = fields["cached_slots"]
@@ -139,10 +144,14 @@ class Monitor:
         self._admit(number, now)  # The first token can arrive before the news of its admission.
         if not request.first_token_at:
             request.cached_tokens = fields["cached_tokens"]
+            request.disk_cached_tokens = fields.get("disk_cached_tokens", 0)
             self._metrics.count("vllm:prompt_tokens", request.prompt_tokens)
             self._metrics.count("vllm:prompt_tokens_cached", request.cached_tokens)
             self._metrics.count("vllm:prefix_cache_queries", request.prompt_tokens)
-            self._metrics.count("vllm:prefix_cache_hits", request.cached_tokens)
+            memory_hits = request.cached_tokens - request.disk_cached_tokens
+            self._metrics.count("vllm:prefix_cache_hits", memory_hits)
+            self._metrics.count("vllm:external_prefix_cache_queries", request.prompt_tokens - memory_hits)
+            self._metrics.count("vllm:external_prefix_cache_hits", request.disk_cached_tokens)
         request.first_token_at[number] = now
         self._metrics.observe("vllm:time_to_first_token_seconds", now - request.received_at)
 
@@ -205,6 +214,7 @@ class Monitor:
             "outcome": outcome,
             "prompt_tokens": request.prompt_tokens,
             "cached_tokens": request.cached_tokens,
+            **({"disk_cached_tokens": request.disk_cached_tokens} if request.disk_cached_tokens else {}),
             "output_tokens": sum(request.output_tokens),
             "first_token_ms": None if first_token is None else round(1e3 * (first_token - request.received_at), 1),
             "total_ms": round(1e3 * (now - request.received_at), 1),

@@ -67,6 +67,8 @@ class TracedRequest:
     max_tokens: int = 0
     cached_at_admission: int | None = None  # Not set again after preemption, when a request hits its own blocks.
     cached_at_first_token: int | None = None  # Prompt tokens found in the prefix cache, as the frontend logged them.
+    disk_cached_tokens: int = 0  # The part of the cached tokens that was read from the disk.
+    disk_waits: tuple[tuple[float, float], ...] = ()  # When each wait for the disk began and ended.
     output_tokens: int = 0
     computed: TokenCounts = NO_TOKENS  # The scheduler's counts, which may include tokens after a stop string.
     delivered_drafts: tuple[int, int] | None = None  # The drafted and the accepted tokens.

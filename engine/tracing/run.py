@@ -249,6 +249,8 @@ class EngineRun:
                     request.admissible_at = event.ts
             case "grammar_loaded" if request.cached_at_admission is None:
                 request.admissible_at = event.ts
+            case "disk_read":
+                request.disk_waits += ((event.ts - event.seconds, event.ts),)
             case "request_admitted":
                 self._decisions[event.step].append(SchedulingDecision(request, Phase.PAUSED, event.row))
                 if request.cached_at_admission is None:
@@ -264,6 +266,7 @@ class EngineRun:
             case "request_first_token":
                 request.first_token = event.ts
                 request.cached_at_first_token = event.cached_tokens
+                request.disk_cached_tokens = event.disk_cached_tokens
             case "request_ended":
                 request.ended = event.ts
                 request.reason = event.reason

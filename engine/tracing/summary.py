@@ -123,6 +123,7 @@ def cache_statistics(runs: list[EngineRun], requests: list[TracedRequest], steps
         "peak_cache_share": max(peak_shares, default=0.0),
         "empty_cache_share": ratio(steps["empty_slots"].sum(), steps["held_slots"].sum()),
         "cached_tokens": cached_tokens,
+        "disk_cached_tokens": sum(request.disk_cached_tokens for request in requests),
         "cache_hit_share": ratio(cached_tokens, sum(request.prompt_tokens for request in admitted)),
     }
 

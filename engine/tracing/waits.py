@@ -30,6 +30,7 @@ class Cause(enum.Enum):
     TURNS = "others' turns", "Give it a lower priority number (with keys, --key-priority), or use --policy fcfs."
     STATIC_BATCH = "a static batch to end", "Use --policy fair."
     GRAMMAR = "its grammar to compile", "No flag. A schema that is sent again is found in the cache."
+    DISK = "its prefix to be read from disk", "Put --prefix-cache-dir on a faster disk, or raise --kv-cache-tokens."
     NEXT_STEP = "the next step to begin", "A lower --max-num-batched-tokens makes steps with prompts shorter."
     RESTART = "the engine restarting", "No flag. The console says which actor died."
     LOADING = "the engine loading", "No flag. Send requests once /health gives 200."
@@ -109,6 +110,15 @@ class Waits:
         return dict(sorted(totals.items(), key=lambda total: total[1], reverse=True))
 
     def _split_span(self, request: TracedRequest, span: PhaseSpan) -> Iterator[CauseSeconds]:
+        for disk_start, disk_end in request.disk_waits if span.phase in (Phase.WAITING, Phase.PREEMPTED) else ():
+            start, end = clamp(disk_start, span.start, span.end), clamp(disk_end, span.start, span.end)
+            if start < end:
+                yield from self._split_by_phase(request, span._replace(end=start))
+                yield Cause.DISK, end - start
+                span = span._replace(start=end)
+        yield from self._split_by_phase(request, span)
+
+    def _split_by_phase(self, request: TracedRequest, span: PhaseSpan) -> Iterator[CauseSeconds]:
         if span.phase is Phase.WAITING:
             yield from self._split_queue_wait(request, span)
         elif span.phase is Phase.PAUSED:

@@ -94,9 +94,10 @@ class ChoicesResponder(ABC):
 
     def _usage(self) -> Json:
         usage = self._reply.usage
+        from_disk = {"disk_cached_tokens": usage.disk_cached_tokens} if usage.disk_cached_tokens else {}
         return {
             **token_counts(usage.prompt_tokens, self._completion_tokens()),
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens} | from_disk,
             "completion_tokens_details": {
                 "accepted_prediction_tokens": usage.accepted_draft_tokens,
                 "rejected_prediction_tokens": usage.rejected_draft_tokens,

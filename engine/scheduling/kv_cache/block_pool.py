@@ -1,6 +1,7 @@
 """A pool of KV cache blocks with reference counts. A released block keeps its content for as long as there is room."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 
 class BlockPool:
@@ -11,6 +12,7 @@ class BlockPool:
         self.by_hash: dict[bytes, int] = {}
         self.cached: OrderedDict[int, None] = OrderedDict()  # The least recently used block is first.
         self.filled_by_draft: set[int] = set()  # The full blocks that the draft model has computed in its own cache.
+        self.on_allocate: Callable[[int], None] = lambda block: None  # Told of each block that gets new content.
         # The reference count of each block that has ever been used. A never-used block is taken only if none is free.
         self._references: list[int] = []
         self._free: list[int] = []
@@ -32,6 +34,7 @@ class BlockPool:
             del self.by_hash[self._hashes.pop(block)]
         self._references[block] = 1
         self.filled_by_draft.discard(block)
+        self.on_allocate(block)
         return block
 
     def hold(self, block: int) -> None:

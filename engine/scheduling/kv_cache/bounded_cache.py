@@ -25,27 +25,33 @@ class BoundedCache(ABC):
 
     def can_resume(self, sequence: Sequence, blocks: int) -> bool:
         """Whether the cache has all that the sequence needs to continue after its first `blocks` blocks."""
-        needed = self._needed_blocks(blocks * self._block_size)
+        needed = self.needed_blocks(blocks * self._block_size)
         return all(sequence.prefix_hashes[index + 1] in self.pool.by_hash for index in needed)
 
     def has_room(self, sequence: Sequence) -> bool:
         return self._reservation(sequence) <= self._unreserved_blocks
+
+    def reserve(self, sequence: Sequence) -> None:
+        self._unreserved_blocks -= self._reservation(sequence)
+
+    def unreserve(self, sequence: Sequence) -> None:
+        self._unreserved_blocks += self._reservation(sequence)
 
     def admit(self, sequence: Sequence, matched: int | None) -> BlockTable:
         """Hold the blocks that the sequence resumes from.
 
         `matched` counts the leading blocks that the full-attention cache has. It is None without prefix caching.
         """
-        self._unreserved_blocks -= self._reservation(sequence)
+        self.reserve(sequence)
         table = {}
-        for index in self._needed_blocks(sequence.computed):
+        for index in self.needed_blocks(sequence.computed):
             table[index] = self.pool.by_hash[sequence.prefix_hashes[index + 1]]
             self.pool.hold(table[index])
         self.tables[sequence] = table
         return dict(table)
 
     def free(self, sequence: Sequence) -> None:
-        self._unreserved_blocks += self._reservation(sequence)
+        self.unreserve(sequence)
         for block in self.tables.pop(sequence).values():
             self.pool.release(block)
 
@@ -69,14 +75,14 @@ class BoundedCache(ABC):
     def free_unneeded(self, sequence: Sequence) -> None:
         """Between steps, let go of the blocks that no later step reads."""
 
-    def _needed_blocks(self, position: int) -> range:
+    def needed_blocks(self, position: int) -> range:
         """The indices of the blocks that hold what the token at this position reads."""
         first = max(0, position - self._lookback) // self._block_size
         return range(first, -(-position // self._block_size))
 
     def _first_needed_block(self, sequence: Sequence) -> int:
         position = min(sequence.computed, len(sequence.tokens) - 1)  # Drafts may be rejected, so they do not count.
-        return self._needed_blocks(position).start
+        return self.needed_blocks(position).start
 
     def _reservation(self, sequence: Sequence) -> int:
         return self._group.quota(sequence.max_length, self._block_size)

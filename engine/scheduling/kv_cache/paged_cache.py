@@ -1,5 +1,6 @@
 """The block tables of PagedAttention, with prefix caching: what is cached, and whether there is room."""
 
+from bisect import bisect_left
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -26,16 +27,16 @@ class PagedCache:
     """Keeps full attention's blocks. Sliding windows and recurrent states need only recent blocks: see `bounded`.
 
     A full block is named by a SHA-256 hash of its tokens, of the images that start in it, and of the hash of the block
-    before it. The chain starts from the model's digest and the request's `cache_scope` (its API key, salt and adapter).
-    So a name means the same in every process, and no client can forge one.
+    before it. The chain starts from the request's `cache_scope` (its API key, salt and adapter). So a name means the
+    same in every process, and no client can forge one. On disk, a name is also bound to the model by the engine key.
     """
 
-    def __init__(self, capacity: Capacity, prefix_caching: bool, model_digest: str) -> None:
+    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
         self.pool = BlockPool(capacity.blocks)
         self.block_size = capacity.block_size
         self.bounded = [BOUNDED_CACHES[group.kind](group, capacity) for group in capacity.groups]
+        self.pools = [self.pool, *(cache.pool for cache in self.bounded)]  # One for each cache group.
         self._prefix_caching = prefix_caching
-        self._model_digest = model_digest
 
     @property
     def available(self) -> int:
@@ -43,7 +44,7 @@ class PagedCache:
 
     def find_prefix(self, sequence: Sequence) -> CachedPrefix:
         blocks: list[int] = []
-        for count in range(1, self._cacheable_blocks(sequence) + 1):
+        for count in range(1, self.cacheable_blocks(sequence) + 1):
             block = self.pool.by_hash.get(self._prefix_hash(sequence, count))
             if block is None:
                 break
@@ -58,7 +59,7 @@ class PagedCache:
         matched = prefix.matched
         if matched and any(cache.will_cache(sequence.prefix_hashes[matched]) for cache in self.bounded):
             return True
-        if matched == self._cacheable_blocks(sequence):
+        if matched == self.cacheable_blocks(sequence):
             return False
         next_hash = self._prefix_hash(sequence, matched + 1)
         candidates = [other for other in prefilling if other.cached_blocks == matched]
@@ -149,23 +150,34 @@ class PagedCache:
         sequence.computed = 0
         sequence.slots = 0
 
+    def cacheable_blocks(self, sequence: Sequence) -> int:
+        return sequence.cacheable_tokens // self.block_size if self._prefix_caching else 0
+
+    def cacheable_hashes(self, sequence: Sequence) -> list[bytes]:
+        """The hash of each block that the sequence could take from a prefix cache."""
+        count = self.cacheable_blocks(sequence)
+        self._prefix_hash(sequence, count)
+        return sequence.prefix_hashes[1 : count + 1]
+
+    def bounded_blocks_at(self, blocks: int) -> list[tuple[int, int]]:
+        """The cache group and index of each window block or state that is needed to resume after `blocks` blocks."""
+        needed = [cache.needed_blocks(blocks * self.block_size) for cache in self.bounded]
+        return [(group, index) for group, indices in enumerate(needed, start=1) for index in indices]
+
     def _blocks_for(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self.block_size)
-
-    def _cacheable_blocks(self, sequence: Sequence) -> int:
-        return sequence.cacheable_tokens // self.block_size if self._prefix_caching else 0
 
     def _prefix_hash(self, sequence: Sequence, blocks: int) -> bytes:
         """The hash of the sequence's first `blocks` blocks, which must be full. Each block is hashed only once."""
         hashes = sequence.prefix_hashes
         if not hashes:
-            hashes.append(sha256(msgpack.encode((self._model_digest, *sequence.source.cache_scope))).digest())
+            hashes.append(sha256(msgpack.encode(sequence.source.cache_scope)).digest())
         while len(hashes) <= blocks:
             end = len(hashes) * self.block_size
             start = end - self.block_size
             content = sequence.tokens[start:end].tobytes()
-            for image in sequence.source.images:
-                if start <= image.tiles[0].start < end:  # Every image has the same placeholder tokens.
-                    content += msgpack.encode((image.digest, image.tiles))
+            if images := sequence.source.images:  # Every image has the same placeholder tokens.
+                first, stop = (bisect_left(images, at, key=lambda image: image.tiles[0].start) for at in (start, end))
+                content += b"".join(msgpack.encode((image.digest, image.tiles)) for image in images[first:stop])
             hashes.append(sha256(hashes[-1] + content).digest())
         return hashes[blocks]

@@ -1,4 +1,4 @@
-"""A cached block's name depends on its tokens, its scope and the model, and on nothing that belongs to one process."""
+"""A cached block's name depends on its tokens and its scope, and on nothing that belongs to one process."""
 
 import pytest
 from msgspec.structs import replace
@@ -10,9 +10,9 @@ from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.settings import Settings
 
 
-def block_names(prompt=(1, 2, 3, 4, 5), model="m", **changes):
+def block_names(prompt=(1, 2, 3, 4, 5), **changes):
     """The names of the blocks that a fresh scheduler caches for one prompt, in blocks of two tokens."""
-    scheduler = Scheduler(Capacity("none", 8, 2, 100, 1, 16), Settings("-"), lambda *_, **__: None, model_digest=model)
+    scheduler = Scheduler(Capacity("none", 8, 2, 100, 1, 16), Settings("-"), lambda *_, **__: None)
     packed = PackedRequest.pack(Encoded(1, 0, prompt, Options(max_tokens=5)))
     fields = {"key": "k", "cache_salt": "s", "adapter_path": "/first", "adapter_hash": "a"} | changes
     scheduler.add(replace(packed, **fields), now=0)
@@ -31,7 +31,6 @@ def test_another_scheduler_gives_the_same_names_wherever_the_adapter_is_kept():
 @pytest.mark.parametrize(
     "change",
     [
-        {"model": "other"},
         {"key": "other"},
         {"cache_salt": "other"},
         {"adapter_hash": "other"},
@@ -39,5 +38,5 @@ def test_another_scheduler_gives_the_same_names_wherever_the_adapter_is_kept():
         {"prompt": (9, 2, 3, 4, 5)},
     ],
 )
-def test_no_block_is_shared_across_models_scopes_or_earlier_tokens(change):
+def test_no_block_is_shared_across_scopes_or_earlier_tokens(change):
     assert not set(block_names()) & set(block_names(**change))
