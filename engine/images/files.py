@@ -20,6 +20,7 @@ from chairlift.engine.protocol import ErrorCode
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_PIXELS = 1 << 26  # 67 megapixels. Pillow takes 4 bytes for each pixel.
+MAX_WEBP_PIXELS = 1 << 25  # Pillow decodes a WebP file into three copies, and holds the GIL while it makes them.
 MAX_SIDE_PIXELS = 65_535  # This is also the longest side that JPEG and GIF can store.
 MAX_JPEG_SCANS = 100  # Encoders write about 10. Each scan is a pass over the whole image, yet may take only 20 bytes.
 JPEG_SCAN_HEADER = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
@@ -77,6 +78,8 @@ def decode_rgb(file: bytes) -> Image.Image:
         image.load()
         transpose = TRANSPOSE_BY_ORIENTATION.get(orientation_of(image))
         rgb = as_rgb(image)
+        if rgb is not image:
+            image.close()  # This frees the original pixels before the image is turned, which makes another copy.
         return rgb if transpose is None else rgb.transpose(transpose)
 
 
@@ -87,6 +90,8 @@ def open_image(file: bytes) -> Iterator[Image.Image]:
         image = Image.open(io.BytesIO(file), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE_PIXELS:
             raise BadImage(f"has {image.width:,} x {image.height:,} pixels, but {PIXEL_LIMIT_MESSAGE}", "too_large")
+        if image.format == "WEBP" and image.width * image.height > MAX_WEBP_PIXELS:
+            raise BadImage(f"is a WebP image with more than {MAX_WEBP_PIXELS:,} pixels", "too_large")
         if image.format in ("JPEG", "MPO") and has_too_many_scans(file):
             raise BadImage(f"is a JPEG with more than {MAX_JPEG_SCANS} scans", "too_large")
         yield image

@@ -107,6 +107,16 @@ def test_too_many_pixels_are_refused_from_the_header_alone(size):
     assert refusal.value.code == "too_large"
 
 
+def test_a_webp_file_has_a_lower_limit_on_pixels():
+    def file_of_size(width, height):
+        file = saved(PICTURE, "WEBP", lossless=True)
+        return file[:21] + ((width - 1) | (height - 1) << 14).to_bytes(4, "little") + file[25:]
+
+    assert count_pixels(file_of_size(7680, 4320)) == 7680 * 4320
+    with pytest.raises(BadImage, match="33,554,432 pixels"):
+        count_pixels(file_of_size(8192, 4097))
+
+
 def test_a_jpeg_that_repeats_its_last_scan_endlessly_is_refused_from_its_bytes():
     file = saved(PICTURE, "JPEG", progressive=True)
     last_scan = file[file.rindex(b"\xff\xda") : -2]
