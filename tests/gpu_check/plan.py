@@ -14,6 +14,7 @@ from tests.gpu_check.models import shape_of
 from tests.gpu_check.products import FORMATS
 from tests.gpu_check.sanitizer import sanitize
 from tests.gpu_check.sweep import sweep
+from tests.gpu_check.tower import tower_trials
 from tests.gpu_check.trials import measure_limits, run_trials
 
 SMALL = "qwen3-0.6b"
@@ -138,6 +139,7 @@ def common_kernel_cases():
     yield kernel_case("rowwise", "", layers.rowwise_trials(small, tokens=sized(8192, toy=4)))
     yield kernel_case("LoRA", "", layers.lora_trials(products.ROWS))
     yield kernel_case("encoder", "", encoder_trials(sized([(64, 100), (1, 8192)], toy=[(2, 20)])))
+    yield kernel_case("vision tower", "", tower_trials(patches=sized(1024, toy=20)))
 
 
 def rarer_kernel_cases():

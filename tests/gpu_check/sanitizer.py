@@ -18,6 +18,7 @@ from tests.gpu_check.cases import MAX_ERROR_LENGTH, Figure
 from tests.gpu_check.compiling import compile_launches
 from tests.gpu_check.encoder import encoder_trials
 from tests.gpu_check.models import shape_of
+from tests.gpu_check.tower import tower_trials
 from tests.gpu_check.trials import build, check, launch_once
 from tests.support.engines import ON_GPU
 
@@ -41,7 +42,8 @@ GROUPS = {
     "other kernels": layers.rowwise_trials(SHAPE, tokens=4)
     | layers.sampling_trials(SHAPE["vocab_size"], row_counts=[1])
     | layers.lora_trials(row_counts=[16])
-    | encoder_trials([(2, sized(100, toy=20))]),
+    | encoder_trials([(2, sized(100, toy=20))])
+    | tower_trials(patches=sized(100, toy=20)),
 }
 FOUND_ERRORS = 86  # An exit status that Python does not use.
 OPTIONS = [

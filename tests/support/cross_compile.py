@@ -22,14 +22,18 @@ import transformers
 import triton
 from triton.backends.compiler import GPUTarget
 
+from chairlift.engine.images.preprocessing import read_preprocessing
 from chairlift.engine.messages import Capacity
 from chairlift.engine.model.builder import LayerBuilder
 from chairlift.engine.model.dense_formats import DenseFormats
 from chairlift.engine.model.encoder import build_encoder
 from chairlift.engine.model.families import read_config
 from chairlift.engine.model.lora import LoraSlots
+from chairlift.engine.model.tower import build_tower
+from chairlift.engine.model.towers import read_tower
 from chairlift.engine.runner.backbones.encoder import EncoderBackbone
 from chairlift.engine.runner.startup import decoder_runner
+from chairlift.engine.runner.tower_runner import TowerRunner
 from chairlift.engine.weights.loader import Loader
 from chairlift.kernels.devices import Host
 from chairlift.kernels.gpu.dequantize import MatrixShape
@@ -50,6 +54,10 @@ ONE_LAYER = {"num_hidden_layers": 1}
 TWO_LAYERS = {"num_hidden_layers": 2}  # The last layer's MLP gets only the rows that sample.
 HYBRID = TWO_LAYERS | {"full_attention_interval": 2}
 ODD_HEADS = {"num_attention_heads": 28, "num_key_value_heads": 4, "head_dim": 96, "hidden_size": 3584}
+# Fields that are not given have the published towers' values. Qwen's heads have 72 elements.
+QWEN3_VL_TOWER = {"model_type": "qwen3_vl", "vision_config": {"depth": 1, "deepstack_visual_indexes": [0]}}
+GEMMA4_TOWER = {"model_type": "gemma4", "vision_config": ONE_LAYER | {"use_clipped_linears": True}}
+OPTIONAL_OPERANDS = ("sinks", "last_visible")  # Attention compiles to other code with each of these.
 FEATURES = {  # Patterns in PTX.
     "wgmma": r"wgmma\.mma_async",
     "tcgen05": r"tcgen05\.mma",
@@ -82,6 +90,7 @@ class Case(NamedTuple):
     float8_cache: bool = False
     exceptions: tuple[tuple[str, str], ...] = ()  # A pattern for the names of some matrices, and their format.
     lora_rank: int = 0
+    tower: dict | None = None  # The `model_type` and `vision_config` of a model that reads images.
 
 
 CASES = {
@@ -114,6 +123,8 @@ RARER_CASES = {  # Only when they are named.
     ),
     "qwen3-moe-int8": Case(SHAPES["qwen3-moe-small"] | TWO_LAYERS, quantized=INT8),
     "gemma4-fp8-cache": CASES["gemma4"]._replace(float8_cache=True),
+    "qwen3-vl-tower": Case(SHAPES["qwen3-0.6b"] | ONE_LAYER, tower=QWEN3_VL_TOWER),
+    "gemma4-tower": Case(CASES["gemma4"].shape | {"use_bidirectional_attention": "vision"}, tower=GEMMA4_TOWER),
     "qwen3.5-moe-float32": Case(SHAPES["qwen3.5-moe-small"] | HYBRID, torch.float32),
 }
 
@@ -203,7 +214,15 @@ def record(case, chip):
     lora = LoraSlots(kernels, 8, case.lora_rank, max_batch_tokens=4096, open_adapter=None) if case.lora_rank else None
     model = Loader(config, POSITIONS, AnyWeights(case), kernels, DenseFormats()).load(lora)
     capacity.groups = model.groups[1:]
-    decoder_runner(model, capacity, config.vocab_size, grammars=None).record(model.allocate_caches([8, 8]))
+    tower = record_tower(case, config, kernels) if case.tower else None
+    decoder_runner(model, capacity, config.vocab_size, grammars=None, tower=tower).record(model.allocate_caches([8, 8]))
+
+
+def record_tower(case, config, kernels):
+    config_json = case.tower | {"text_config": case.shape}
+    spec = read_tower(config_json)
+    tower = build_tower(spec, LayerBuilder(config, POSITIONS, AnyWeights(case), kernels, DenseFormats()))
+    return TowerRunner(tower, read_preprocessing(spec, config_json, processor_json={}), kernels, max_step_tokens=4096)
 
 
 def innermost_loops(code):
@@ -269,9 +288,9 @@ def kind_of_variant(function, arguments):
     elif isinstance(shape, HeadShape):
         shape = dataclasses.replace(shape, kv_heads=0, group=0, qkv_stride=0)
     constants = tuple(arguments.get(name) for name in ("QUERIES", "ROWS", "COLUMNS", "num_warps", "ACTIVATION"))
-    has_sinks = getattr(arguments.get("operands"), "sinks", None) is not None
+    optional_operands = tuple(getattr(arguments.get("operands"), name, None) is None for name in OPTIONAL_OPERANDS)
     is_split = function.__name__ == "_project_quantized" and arguments["PARTS"] > 1
-    return function.__name__, shape, constants, is_split, arguments.get("norm") is None, has_sinks
+    return function.__name__, shape, constants, is_split, arguments.get("norm") is None, optional_operands
 
 
 def main():

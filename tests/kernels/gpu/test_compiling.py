@@ -31,6 +31,7 @@ TARGETS = [
 ]
 DELTA_RULE_KERNELS = ("_prepare_chunks", "_scan_chunks")
 NARROW_KERNELS = ("_attend_decodes", "_shrink_lora", "_expand_lora", *DELTA_RULE_KERNELS)  # Their tiles have few rows.
+TOWER_KERNELS = {"_clamp"}  # Only a vision tower launches these, and the towers have a test of their own.
 HAVE_PRODUCTS = ("_attend_", "_project_quantized", "_project_experts", *NARROW_KERNELS)
 
 
@@ -113,7 +114,7 @@ def miscompiled(variants):
 
 @each_target
 def test_every_kernel_compiles_fits_in_shared_memory_and_does_not_spill(variants, capability):
-    assert {variant["name"] for variant in variants} == launched_kernels()
+    assert {variant["name"] for variant in variants} == launched_kernels() - TOWER_KERNELS
     assert too_large(variants, capability) == []
 
 
@@ -156,6 +157,13 @@ def test_heads_that_are_no_power_of_two_are_indexed_without_a_known_hazard():
     variants = compile_for(*MAIN_TARGET, "odd-heads", "--few", "--kernels", "_rotate|_attend")
     assert {variant["name"] for variant in variants} == {"_rotate_and_store", "_attend_prefill", "_attend_decodes"}
     assert too_large(variants, 90) == miscompiled(variants) == []
+
+
+def test_vision_towers_and_attention_within_an_image_compile_too():
+    kernels = "_attend|_rotate|_clamp|_copy_rows|_gelu|_add_layer_norm|_average"
+    variants = compile_for(*MAIN_TARGET, "qwen3-vl-tower", "gemma4-tower", "--few", "--kernels", kernels)
+    assert {variant["name"] for variant in variants} >= TOWER_KERNELS | {"_attend_prefill", "_copy_rows"}
+    assert too_large(variants, 90) == without_their_products(variants, 90) == miscompiled(variants) == []
 
 
 def test_4_bit_codes_are_unpacked_in_registers_with_few_instructions():
