@@ -1,10 +1,13 @@
-"""A tenant that cycles through the heaviest legal requests. Arguments: URL, ENDPOINT, KEY, CONTEXT, SECONDS_EACH.
+"""A tenant that cycles through the heaviest legal requests.
+
+Usage: python -m tests.soak.noisy_neighbour URL ENDPOINT KEY CONTEXT SECONDS_EACH [--images]
 
 It is a process of its own, and does not read its replies, so that it costs the measuring process and the cores little.
 It prints the outcomes of each kind as a line of JSON.
 """
 
 import asyncio
+import itertools
 import json
 import sys
 from collections import Counter
@@ -13,12 +16,17 @@ import aiohttp
 import msgpack
 import zmq
 import zmq.asyncio
+from PIL import ExifTags, Image
 
 from chairlift.actors.runtime.keys import split_key
+from chairlift.engine.images.files import MAX_PIXELS, MAX_WEBP_PIXELS
+from chairlift.engine.text.prompt_images import MAX_REQUEST_PIXELS
+from tests.support.pictures import image_part, saved
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"max_tokens": 1000, "ignore_eos": True}
 NEARLY_16_MIB = (16 << 20) - 8192
+NEARLY_48_MIB = (48 << 20) - 8192  # In base64, a file of this size fills a body of 64 MiB.
 
 
 def tool(number, description):
@@ -51,6 +59,36 @@ def http_bodies(context):
     }
 
 
+def image_bodies():
+    """Each image is new to the engine, and is stored sideways, which costs one more copy of its pixels."""
+    serials = itertools.count()
+    sideways = Image.Exif()
+    sideways[ExifTags.Base.Orientation] = 6
+
+    def flat_file(mode, pixels, format, **options):
+        return saved(Image.new(mode, (8192, pixels // 8192), (1, 2, 3, 4)), format, exif=sideways, **options)
+
+    def chat_with(files):  # Decoders ignore what follows an image, but its hash does not.
+        content = [image_part(file + next(serials).to_bytes(4)) for file in files]
+        return {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+
+    # The decoders of these three kinds of file take the most memory.
+    largest = [
+        flat_file("CMYK", MAX_PIXELS, "JPEG", progressive=True),
+        flat_file("RGBA", MAX_PIXELS, "PNG", compress_level=1),
+        flat_file("RGBA", MAX_WEBP_PIXELS, "WEBP", lossless=True, method=0, quality=0),
+    ]
+    one_pixel = saved(Image.new("RGB", (1, 1)))
+    return {
+        # The first requests soon reach the executor, which then decodes while the tokenizer checks the later ones.
+        "huge images": [
+            chat_with([file] * count) for count in (1, MAX_REQUEST_PIXELS // MAX_PIXELS) for file in largest
+        ],
+        "huge files": [chat_with([largest[0] + bytes(NEARLY_48_MIB - len(largest[0]))]) for _ in range(4)],
+        "many images": [chat_with([one_pixel] * count) for count in (40, 1000) for _ in range(8)],
+    }
+
+
 def zeromq_commands():
     return {
         "huge frames": [{"prompt": "a", "options": {"chat_template_kwargs": {"a": [0] * NEARLY_16_MIB}}}] * 4,
@@ -80,12 +118,12 @@ async def send_and_vanish(endpoint, key, frames, seconds):
         await asyncio.sleep(seconds)
 
 
-async def main(url, endpoint, key, context, seconds):
+async def main(url, endpoint, key, context, seconds, sends_images):
     posts = {
         kind: [
             ("/v1/chat/completions" if "messages" in each else "/v1/completions", json.dumps(each)) for each in bodies
         ]
-        for kind, bodies in http_bodies(context).items()
+        for kind, bodies in (http_bodies(context) | (image_bodies() if sends_images else {})).items()
     }
     frames = {
         kind: [msgpack.packb({"type": "generate", "id": id} | each) for id, each in enumerate(commands)]
@@ -103,5 +141,5 @@ async def main(url, endpoint, key, context, seconds):
 
 
 if __name__ == "__main__":
-    url, endpoint, key, context, seconds = sys.argv[1:]
-    asyncio.run(main(url, endpoint, key, int(context), float(seconds)))
+    url, endpoint, key, context, seconds, *flags = sys.argv[1:]
+    asyncio.run(main(url, endpoint, key, int(context), float(seconds), sends_images="--images" in flags))

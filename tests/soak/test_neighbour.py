@@ -24,6 +24,7 @@ from chairlift.engine.settings import DEFAULT_MODEL
 from tests.soak.conftest import SOAKING, slow_unless_soaking
 from tests.support.neighbour import deaths
 from tests.support.processes import ROOT, logged, pid_of
+from tests.support.vision import save_idefics3
 
 MEMORY_BOUND = 2 << 30  # As `docs/reliability.md` states it: beyond the engine at rest, and the KV cache.
 OPTIONS = {"max_tokens": 400, "seed": 1, "ignore_eos": True}
@@ -39,8 +40,10 @@ def cap_memory(processes):
 @slow_unless_soaking
 @pytest.mark.parametrize("model", ["tiny", DEFAULT_MODEL] if SOAKING else ["tiny"])
 async def test_a_noisy_neighbour_costs_a_healthy_tenant_no_stream_and_memory_stays_bounded(
-    model, tiny, tmp_path, size, report_time
+    model, tmp_path, size, report_time
 ):
+    """The tiny model has a vision tower, so its noisy tenant also sends images."""
+
     async def over_zeromq():
         async for delta in client.stream("Hello", **OPTIONS):
             yield delta.token_ids
@@ -71,13 +74,15 @@ async def test_a_noisy_neighbour_costs_a_healthy_tenant_no_stream_and_memory_sta
     healthy_key, noisy_key = (add_key(tmp_path / "keys.json", name) for name in ("healthy", "noisy"))
     settings = {"bind": "tcp://127.0.0.1:*", "http": "127.0.0.1:0", "keys": tmp_path / "keys.json"}
     gaps, memory, phases = [], [], []
-    with launch(tiny if model == "tiny" else model, device="cpu", kv_cache_tokens=32_768, **settings) as engine:
+    is_tiny = model == "tiny"
+    weights = save_idefics3(tmp_path / "model", max_position_embeddings=32_768) if is_tiny else model
+    with launch(weights, device="cpu", kv_cache_tokens=32_768, **settings) as engine:
         processes = [psutil.Process(engine.pid), *psutil.Process(engine.pid).children()]
         twin = engine.generate("Hello", **OPTIONS)
         at_rest = sum(process.memory_info().rss for process in processes)
         cap_memory(processes)
         context = min(engine.info().max_model_len, 16_384)
-        arguments = [engine.url, engine.endpoint, noisy_key, str(context), size("2", "10")]
+        arguments = [engine.url, engine.endpoint, noisy_key, str(context), size("2", "10"), *["--images"] * is_tiny]
         noisy = await asyncio.create_subprocess_exec(
             sys.executable, "-m", "tests.soak.noisy_neighbour", *arguments, cwd=ROOT, stdout=asyncio.subprocess.PIPE
         )
@@ -94,7 +99,7 @@ async def test_a_noisy_neighbour_costs_a_healthy_tenant_no_stream_and_memory_sta
             if noisy.returncode is None:
                 noisy.kill()
         assert deaths(engine) == []
-        cache_bytes = 0 if model == "tiny" else 32_768 * 23_040  # Its pages are first touched during the run.
+        cache_bytes = 0 if is_tiny else 32_768 * 23_040  # Its pages are first touched during the run.
 
     print(f"\n{model}: healthy gaps in ms (p99, longest), memory above rest in MiB, and the noisy tenant's statuses")
     for (began, _, _), (ended, kind, outcomes) in pairwise(phases):

@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+import signal
 import subprocess
 
 import anthropic
@@ -13,7 +15,7 @@ from chairlift import RequestError, launch
 from tests.support.http import fetch
 from tests.support.image_host import serving
 from tests.support.pictures import as_base64, data_url, image_part, noise, saved
-from tests.support.processes import CHAIRLIFT, eventually, logged
+from tests.support.processes import CHAIRLIFT, eventually, logged, pid_of
 from tests.support.vision import save_idefics3
 
 pytestmark = pytest.mark.slow
@@ -168,6 +170,21 @@ def test_the_commands_take_images(server, tmp_path):
     good, bad = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert good["response"]["body"]["choices"][0]["message"]["content"] == expected.text
     assert "image 1 (messages[0].content[0]) is damaged" in bad["error"]["message"]
+
+
+def test_a_stream_with_an_image_is_the_same_after_its_executor_and_its_scheduler_are_killed(server):
+    options = {"max_tokens": 1500, "seed": 1, "ignore_eos": True, "logprobs": True}
+    expected = server.generate(asking(FILE), **options)
+    log = server.info().log
+    for actor in ("executor", "scheduler"):
+        pid = pid_of(log, actor)
+        stream = server.stream(asking(FILE), **options)
+        answer = next(stream)
+        os.kill(pid, signal.SIGKILL)
+        for delta in stream:
+            answer.extend(delta)
+        assert answer.logprobs == expected.logprobs
+    assert len(logged(log, "actor_died")) == 2
 
 
 def test_the_flags_resize_limit_and_fetch_images(folder, server):

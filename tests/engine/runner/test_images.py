@@ -85,9 +85,9 @@ def test_two_images_with_the_same_placeholders_share_only_the_text_before_them(m
 def test_a_quantized_tower_with_smolvlm2s_names_and_odd_sizes_stays_close(tmp_path):
     model = save_idefics3(tmp_path, "smolvlm", TOWER | {"hidden_size": 144, "intermediate_size": 208})
     prompt = image_prompt([1, 2], WIDE, [7])
-    engine = LocalEngine(model, quantize="int8", kv_cache_dtype="int8")
+    engine = LocalEngine(model, quantize="int8")
     (answer,) = ask(engine, prompt)
-    assert engine.runner.tower._tower.layers[0].up.format.bits == 8
+    assert engine.runner.tower._tower.layers[0].up.linears[0].format.bits == 8
     assert error_of(model, prompt, answer) < 0.15
 
 
