@@ -2,7 +2,7 @@
 
 A request gives little more than such a tool's type, because OpenAI's models were trained on these tools. Other models
 were not, so we show them a function named after the type. The client sees each call as an item such as `shell_call`.
-The computer tools are not here, because they need screenshots.
+The computer tools have no description here, and are refused.
 """
 
 from typing import ClassVar, Literal
