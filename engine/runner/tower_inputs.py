@@ -29,6 +29,8 @@ def prepare_image(spec: TowerSpec, preprocessing: Preprocessing, image: PromptIm
     inputs = []
     for tile, pixels in zip(image.tiles, decode_tiles(preprocessing, image.file), strict=True):
         rows, columns = tile.rows * spec.merge_size, tile.columns * spec.merge_size  # These count patches.
+        # SmolVLM's tile may be a few pixels larger than its patches. Its convolution leaves those pixels out.
+        pixels = pixels[: rows * spec.patch_size, : columns * spec.patch_size]
         patches = pixels.reshape(rows, spec.patch_size, columns, spec.patch_size, COLOURS).transpose(0, 2, 4, 1, 3)
         y, x = patch_coordinates(tile.rows, tile.columns, spec.merge_size)
         position_rows, position_weights = position_terms(spec, y, x, rows, columns)

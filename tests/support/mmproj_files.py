@@ -60,7 +60,7 @@ def convert_tower(folder, matrix_type="F32"):
     tensors = {}
     for name in filter(TOWER_TENSOR.match, list(weights)):
         type_name = "F32"
-        if weights[name].dim() == 2 and not re.search("pos_embed|position_embedding|patch_embed", name):
+        if weights[name].dim() == 2 and not re.search("pos_embed|position_embedding|patch_embed|patch_merger", name):
             fits_blocks = weights[name].shape[1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[matrix_type]][0] == 0
             type_name = matrix_type if fits_blocks else "F16"
         data = quantize(torch.atleast_1d(weights[name]), type_name)

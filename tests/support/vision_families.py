@@ -70,6 +70,8 @@ LARGE_TOWER = {"hidden_size": 288, "intermediate_size": 112}
 # A low base makes every pair turn, so that a pair that follows the wrong axis changes the result.
 MROPE = {"head_dim": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [7, 5, 4]}}
 QWEN3_5 = DELTA_NET | MROPE | {"head_dim": 128}
+# Several sliding layers and the published, mild cap on logits let a mask that is wrong by one token show.
+GEMMA_WHOLE_IMAGES = {"use_bidirectional_attention": "vision", "num_hidden_layers": 4, "final_logit_softcapping": 30.0}
 # A model type of transformers, the text model's fields that differ from SHAPE, and the tower's fields.
 VISION_MODELS = {
     "qwen3-vl": ("qwen3_vl", MROPE | {"num_hidden_layers": 3}, QWEN3_VL_TOWER),
@@ -77,7 +79,7 @@ VISION_MODELS = {
     "qwen3.5": ("qwen3_5", QWEN3_5, QWEN_TOWER | LARGE_TOWER | {"num_heads": 4}),
     "qwen3.5-moe": ("qwen3_5_moe", QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 96}, QWEN_TOWER),
     "gemma4-large": (
-        "gemma4", TINY_MODELS["gemma4-large"][1] | {"use_bidirectional_attention": "vision"},
+        "gemma4", TINY_MODELS["gemma4-large"][1] | GEMMA_WHOLE_IMAGES,
         GEMMA_TOWER | LARGE_TOWER | {"head_dim": 72, "standardize": True},
     ),
     "gemma4-small": ("gemma4", TINY_MODELS["gemma4-small"][1], GEMMA_TOWER | {"use_clipped_linears": True}),

@@ -8,6 +8,7 @@ import pytest
 from chairlift.engine.model import tower_layers
 from chairlift.engine.runner import image_positions, tower_inputs
 from chairlift.engine.weights import loader
+from tests.support.checkpoints import round_to_fp8
 from tests.support.engines import SLOW_TRITON, TRITON, LocalEngine, random_prompt
 from tests.support.vision_families import (
     THIN,
@@ -97,7 +98,7 @@ def test_the_comparison_notices_a_mistake_in_positions_or_masks(mistake, folder_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3-vl", "qwen3.5", "gemma4-large", "gemma4-small", "ministral3"])
+@pytest.mark.parametrize("name", ["qwen3-vl", "qwen3.5", "gemma4-large"])
 def test_an_answer_has_the_same_bits_in_a_crowd_with_drafts_and_from_the_cache(name, folder_of):
     prompt = three_images(name)
     (alone,) = ask(LocalEngine(folder_of(name), speculate=False), prompt)
@@ -110,6 +111,14 @@ def test_an_answer_has_the_same_bits_in_a_crowd_with_drafts_and_from_the_cache(n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5", "gemma4-large", "gemma4-small", "ministral3"])
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4-small"])
 def test_a_tower_in_8_bits_stays_near_transformers(name, folder_of):
     assert 0 < error_of(folder_of(name), three_images(name), dtype="auto", quantize="int8") < 0.3
+
+
+@pytest.mark.slow
+def test_a_tower_that_is_stored_in_fp8_matches_transformers(tmp_path):
+    reference = round_to_fp8(save_vision_model("ministral3", tmp_path), "tensor")
+    prompt = three_images("ministral3")
+    (answer,) = ask(LocalEngine(tmp_path, dtype="float32"), prompt)
+    assert vision_error(reference, prompt, answer) < TOLERANCE

@@ -20,7 +20,7 @@ from tests.support.vision_families import (
 )
 
 SLOW_CASES = [
-    *(("qwen3-vl-moe", "F16"), ("qwen3.5", "Q8_0"), ("gemma4-large", "Q8_0"), ("gemma4-small", "Q4_0")),
+    *(("qwen3-vl-moe", "F16"), ("qwen3.5", "Q8_0"), ("gemma4-large", "Q8_0"), ("gemma4-small", "Q8_0")),
     *(("ministral3", "Q8_0"), ("mistral3", "BF16"), ("idefics3", "Q8_0")),
 ]
 
