@@ -67,7 +67,8 @@ class ModelRunner:
         self.lora = backbone.lora
         self.grammars = grammars
         self.tower = tower
-        self.caches_by_group: list[list[Tensor]] = []  # Each cache group's tensors, once they are allocated.
+        # What the cache on disk stores: each cache group's tensors, and then the vision tower's embedding cache.
+        self.caches_by_group: list[list[Tensor]] = []
         self._backbone = backbone
         self._head = head
         self._drafter = drafter

@@ -105,6 +105,8 @@ def start_runner(
             runner.record(caches, draft_caches)
             layers = list(zip(caches, model.caches, strict=True))
             runner.caches_by_group = [[cache for cache, spec in layers if spec.group == each] for each in model.groups]
+            if tower:
+                runner.caches_by_group.append(tower.embedding_pages)
     if pooling:  # Generation never computes a sequence's last token. Pooling does, so every token needs a slot.
         capacity.max_model_len = min(capacity.max_model_len, capacity.blocks * BLOCK_SIZE)
     return runner, structs.replace(capacity, kernels=kernels.describe())

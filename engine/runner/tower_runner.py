@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from chairlift.engine.encoded import PromptImage
 from chairlift.engine.images.preprocessing import Preprocessing
@@ -71,6 +72,16 @@ class TowerRunner:
         self._tower_pass = self._make_pass()
         stages = range(len(tower.stage_weights))  # On a GPU, each stage is recorded as one CUDA graph.
         self._stage_replays = [kernels.record(functools.partial(self._compute_stage, stage)) for stage in stages]
+
+    @property
+    def embedding_pages(self) -> list[Tensor]:
+        """The embedding cache of each connector as [pages, values], with any padding between a page's rows."""
+        pages = []
+        for cache in self._embedding_cache:
+            row_stride = cache.stride(0)
+            shape = (self.capacity.pages, (BLOCK_SIZE - 1) * row_stride + cache.shape[1])
+            pages.append(cache.as_strided(shape, (BLOCK_SIZE * row_stride, 1)))
+        return pages
 
     def decode(self, image: PromptImage) -> list[TileInputs]:
         """Any thread may call this method. The caller puts the result in `images`."""

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from chairlift.engine.encoded import PackedRequest, PromptImage, Tile
 from chairlift.engine.messages import Capacity, ChunkTile, LoadImage, TowerPiece
 from chairlift.engine.scheduling.costs import Work
+from chairlift.engine.scheduling.disk.tiles import DiskTiles
 from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.sequence import Sequence, Status
 from chairlift.engine.scheduling.step_plan import StepPlan
@@ -61,7 +62,9 @@ class TileInProgress:
 
 
 class ImageScheduler:
-    def __init__(self, capacity: Capacity, pacer: Pacer, shares_embeddings: bool) -> None:
+    def __init__(
+        self, capacity: Capacity, pacer: Pacer, shares_embeddings: bool, disk: DiskTiles | None = None
+    ) -> None:
         """Without `shares_embeddings`, as with --no-prefix-cache, no request gets the embeddings of another."""
         assert capacity.tower
         self._tower = capacity.tower
@@ -73,6 +76,8 @@ class ImageScheduler:
         self._free_pages = list(reversed(range(self._tower.pages)))
         self._cached_tiles: OrderedDict[Hashable, CachedTile] = OrderedDict()  # The least recently used tile is first.
         self._tile_in_progress: TileInProgress | None = None
+        self._disk = disk
+        self._key_being_read: Hashable = None  # A tile is read from the disk only while no tile is in progress.
         self._messages: list[LoadImage] = []
 
     def encoding_work(self, request: PackedRequest) -> Work:
@@ -99,11 +104,11 @@ class ImageScheduler:
             plan.step.chunk_tiles.append(ChunkTile(sequence.row, needed.tile, self._cached_tiles[needed.key].pages))
         return count
 
-    def is_decoding_for(self, sequence: Sequence) -> bool:
-        """Whether the executor is still decoding the image that the sequence's next token belongs to."""
+    def is_loading_for(self, sequence: Sequence) -> bool:
+        """Whether the executor is still decoding or reading the image that the sequence's next token belongs to."""
         loading_keys = [slot.image_key for slot in self._slots if slot.is_loading]
         next_tiles = self._overlapping_tiles(sequence.source, sequence.computed, sequence.computed + 1)
-        return any(needed.image_key in loading_keys for needed in next_tiles)
+        return any(needed.image_key in loading_keys or needed.key == self._key_being_read for needed in next_tiles)
 
     def take_messages(self) -> list[LoadImage]:
         messages, self._messages = self._messages, []
@@ -172,6 +177,8 @@ class ImageScheduler:
             self._tile_in_progress = None
         if self._tile_in_progress:
             return True
+        if self._key_being_read or self._waits_for_disk(sequence, needed, plan.step.number):
+            return False
         slot = self._find_or_load_slot(needed, plan.step.number)
         if slot is None or slot.is_loading:
             return False
@@ -179,6 +186,25 @@ class ImageScheduler:
         if pages:
             self._tile_in_progress = TileInProgress(needed, sequence, slot, pages)
         return bool(pages)
+
+    def _waits_for_disk(self, sequence: Sequence, needed: NeededTile, step: int) -> bool:
+        """Starts to read the tile if the disk has it. Returns False if the tile must be encoded instead."""
+        if not self._disk or any(slot.image_key == needed.image_key for slot in self._slots):
+            return False
+        is_stored = self._disk.has(needed.key, self._page_count(needed.tile))
+        if is_stored and (pages := self._take_pages(needed.tile, step)):
+            self._key_being_read = needed.key
+            all_stages = range(len(self._tower.stage_weights))
+            seconds = self._pacer.seconds(self._work_with_stages(Work(), needed.tile, all_stages, needed.tile.tokens))
+            self._disk.read(needed.key, pages, sequence.request, seconds, functools.partial(self._finish_read, pages))
+        return is_stored is not False
+
+    def _finish_read(self, pages: list[int], succeeded: bool) -> None:
+        if succeeded:
+            self._cached_tiles[self._key_being_read] = CachedTile(pages, last_step=0)
+        else:
+            self._free_pages += pages
+        self._key_being_read = None
 
     def _finish_current_tile(self, plan: StepPlan, decodes: Work) -> bool:
         """Add pieces to the step until the tile is encoded. Returns False if the step's time runs out first."""
@@ -200,6 +226,8 @@ class ImageScheduler:
             if first + count < tile.tokens:
                 return False
         self._cached_tiles[current.needed.key] = CachedTile(current.pages, plan.step.number)
+        if self._disk:
+            self._disk.store(current.needed.key, current.pages)
         self._tile_in_progress = None
         return True
 
@@ -228,12 +256,17 @@ class ImageScheduler:
         slot.last_step = step
         return slot
 
+    def _page_count(self, tile: Tile) -> int:
+        return -(-tile.tokens // self._page_tokens)
+
     def _take_pages(self, tile: Tile, step: int) -> list[int]:
         """Evicts tiles as needed, but none that this step reads. The list is empty if there is no room."""
-        page_count = -(-tile.tokens // self._page_tokens)
+        page_count = self._page_count(tile)
         while len(self._free_pages) < page_count:
             oldest_key, oldest = next(iter(self._cached_tiles.items()))
             if oldest.last_step == step:
                 return []
             self._free_pages += self._cached_tiles.pop(oldest_key).pages
+            if self._disk:
+                self._disk.note_reuse(oldest.pages)
         return [self._free_pages.pop() for _ in range(page_count)]

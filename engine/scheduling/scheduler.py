@@ -50,11 +50,14 @@ class Scheduler:
         target_seconds = settings.target_gap_ms / 1e3 if settings.target_gap_ms else None
         self._pacer = Pacer(capacity.max_num_batched_tokens, target_seconds, run_ahead)
         self._drafts = DraftScheduler(capacity, self.cache, self._pacer)
-        self.images = ImageScheduler(capacity, self._pacer, settings.prefix_cache) if capacity.tower else None
         rows = capacity.max_num_seqs
         self.grammars = GrammarLoads(make_policy(settings.policy, rows), max_loaded=rows)
         self.adapter_slots = AdapterSlots(settings.max_loras)
         self.disk = DiskTier(disk, self.cache, self._pacer, log, len(settings.executors), rows) if disk else None
+        disk_tiles = self.disk.tiles if self.disk else None
+        self.images = (
+            ImageScheduler(capacity, self._pacer, settings.prefix_cache, disk_tiles) if capacity.tower else None
+        )
         at_front: list[Prerequisite] = [self.adapter_slots, self.disk.reads] if self.disk else [self.adapter_slots]
         policy = make_policy(settings.policy, rows)
         self.waiting = WaitingQueue(policy, on_arrival=[self.grammars], at_front=at_front, rows=rows)
@@ -231,8 +234,8 @@ class Scheduler:
             sequence = admitted or started.popleft()
             wanted = self.cache.longest_chunk(sequence)
             if self._add_chunk(plan, decodes, sequence, wanted) < wanted:
-                if self.images and self.images.is_decoding_for(sequence):
-                    continue  # Other prompts go on while the executor decodes this sequence's image.
+                if self.images and self.images.is_loading_for(sequence):
+                    continue  # Other prompts go on while the executor decodes this sequence's image, or reads a tile.
                 next_waiting = self._next_waiting(now) if plan.blocked_by == "step_size" else None
                 if next_waiting and self.cache.shares_next_block(sequence, next_waiting):
                     plan.blocked_by = "prefix"

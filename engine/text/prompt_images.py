@@ -9,12 +9,14 @@ import functools
 import hashlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 import PIL
 
+from chairlift.engine.disk_cache.image_sizes import StoredImageSizes
+from chairlift.engine.disk_cache.location import CacheLocation
 from chairlift.engine.encoded import PromptImage, Tile
 from chairlift.engine.errors import RequestError
 from chairlift.engine.images.files import BadImage, check_and_measure, count_pixels
@@ -44,8 +46,14 @@ class ImagePlacer:
     """Several threads may use one placer at once."""
 
     def __init__(
-        self, preprocessing: Preprocessing, added_tokens: Mapping[str, int], max_images: int, download: Download
+        self,
+        preprocessing: Preprocessing,
+        added_tokens: Mapping[str, int],
+        max_images: int,
+        download: Download,
+        disk: CacheLocation | None,
     ) -> None:
+        self._stored_sizes = StoredImageSizes(disk) if disk else None
         self._preprocessing = preprocessing
         self._added_tokens = added_tokens
         self._max_images = max_images
@@ -100,12 +108,19 @@ class ImagePlacer:
             image = files[index]
             digest = hashlib.sha256(self._digest_prefix + hashlib.sha256(image.file).digest()).digest()
             with naming_image(image.name):
-                size = self._sizes.get((scope, digest), functools.partial(self._decode, image))
+                size = self._size_of(image, name=(scope, digest))
             start = len(ids)
             ids += encode(self._preprocessing.placeholders(size))
             images.append(PromptImage(digest, image.file, self._find_tiles(ids, start, size)))
             ids += encode(text_after)
         return ids, images
+
+    def _size_of(self, image: ImageFile, name: Hashable) -> ImageSize:
+        """Decodes the image, unless its size is remembered under this name in memory or on disk."""
+        measure: Callable[[], ImageSize] = functools.partial(self._decode, image)
+        if self._stored_sizes:
+            measure = functools.partial(self._stored_sizes.get, name, measure)
+        return self._sizes.get(name, measure)
 
     def _decode(self, image: ImageFile) -> ImageSize:
         with self._large_image_lock if image.pixels > LARGE_IMAGE_PIXELS else contextlib.nullcontext():

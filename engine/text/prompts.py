@@ -13,6 +13,7 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, structs
 from tokenizers import Tokenizer
 
+from chairlift.engine.disk_cache.location import cache_location
 from chairlift.engine.encoded import Encoded, PromptImage, Tokenized
 from chairlift.engine.errors import RequestError
 from chairlift.engine.images.sources import Download, refuse_download
@@ -94,7 +95,8 @@ class PromptEncoder:
         self._image_placer = None
         if preprocessing := checkpoint.preprocessing:
             added_tokens = self._vocabulary.added_tokens
-            self._image_placer = ImagePlacer(preprocessing, added_tokens, settings.max_images, download)
+            disk = cache_location(settings, checkpoint)
+            self._image_placer = ImagePlacer(preprocessing, added_tokens, settings.max_images, download, disk)
         self._huge_text_lock = threading.Lock()
         longest_resume = max(checkpoint.max_model_len, MAX_CHOICES)
         self._resume_type = Annotated[Resume, Meta(max_length=longest_resume)] | None

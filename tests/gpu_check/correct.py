@@ -15,7 +15,7 @@ from tests.gpu_check.cases import MAX_ERROR_LENGTH, Figure
 ROOT = Path(__file__).parents[2]
 IMPORT_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # For the plugin.
 KERNEL_TESTS = ["tests/kernels"]
-ENGINE_TESTS = ["tests/engine/model", "tests/engine/runner", "tests/engine/weights/readers"]
+ENGINE_TESTS = ["tests/engine/disk_cache", "tests/engine/model", "tests/engine/runner", "tests/engine/weights/readers"]
 MAX_PROCESSES = sized(16, toy=1)  # Compiling takes most of the time. Each process takes some of the card's memory.
 MAX_RESTARTS = 8  # Of processes that a test has spoiled. More than that is one fault that all tests meet.
 

@@ -7,12 +7,14 @@ import contextlib
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from collections import Counter
 
 import psutil
 
 from chairlift.bin.terminal import printable
+from chairlift.engine.disk_cache.location import FOLDER_VARIABLE, SECRET_VARIABLE
 from tests.gpu_check.card import Card, release_memory
 from tests.gpu_check.cases import Context, Figure
 from tests.gpu_check.report import Outcome
@@ -132,8 +134,10 @@ def work(connection, scratch):
         connection.send(None)
         case, earlier = connection.recv()
         try:
-            for figure in case.measure(Context(card, scratch, case.time_limit, earlier)):
-                connection.send(figure)
+            with tempfile.TemporaryDirectory(dir=scratch) as prefixes:  # No case may find another's prompts on disk.
+                os.environ.update({FOLDER_VARIABLE: prefixes, SECRET_VARIABLE: f"{prefixes}/secret"})
+                for figure in case.measure(Context(card, scratch, case.time_limit, earlier)):
+                    connection.send(figure)
             release_memory()
         except Exception as error:
             connection.send(Figure.of_failure(CASE_FAILURE, error))

@@ -54,7 +54,10 @@ def main(model=DEFAULT_MODEL, rounds="3"):
     config = read_checkpoint(find_model(model, revision=None)).config
     with tempfile.TemporaryDirectory() as folder:
         adapters = {f"a{index}": save_random_adapter(config, Path(folder, str(index))) for index in range(ADAPTERS)}
-        with launch(model) as plain, launch(model, lora_modules=adapters) as adapted:
+        with (
+            launch(model, prefix_cache_gb=0) as plain,
+            launch(model, lora_modules=adapters, prefix_cache_gb=0) as adapted,
+        ):
             for name in adapters:  # The first request of each reads it into a slot.
                 adapted.generate("Hello", model=name, max_tokens=1)
             shares = []

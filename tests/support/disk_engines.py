@@ -4,6 +4,7 @@ import contextlib
 import math
 import queue
 import threading
+from unittest import mock
 
 import torch
 from msgspec import structs
@@ -13,10 +14,13 @@ from chairlift.engine.disk_cache.location import cache_location
 from chairlift.engine.disk_cache.searcher import DiskSearcher
 from chairlift.engine.disk_cache.weight_hashes import WeightHasher, weight_versions
 from chairlift.engine.disk_messages import DiskCommand
-from chairlift.engine.messages import AdapterLoaded, ImageLoaded, LoadAdapter, LoadImage, Step
+from chairlift.engine.encoded import Encoded, PackedRequest
+from chairlift.engine.messages import AdapterLoaded, ImageLoaded, LoadAdapter, LoadImage, Step, StepResult
+from chairlift.engine.protocol import Options
 from chairlift.engine.runner.disk.recipe import make_recipe
 from chairlift.engine.runner.disk.transfers import BlockTransfers
 from chairlift.engine.scheduling.scheduler import Scheduler
+from chairlift.engine.scheduling.sequence import Sequence
 from chairlift.engine.scheduling.service import SchedulerService
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.checkpoint import read_checkpoint
@@ -31,8 +35,22 @@ PATIENT = {
 STALE_BYTE = 0x3C  # A restart fills the caches with this byte, which makes a finite number in every format.
 
 
+@contextlib.contextmanager
+def always_using_the_disk():
+    """Even a prefix of one block is stored and read, whatever that costs."""
+    package = "chairlift.engine.scheduling.disk"
+    limits = {f"{package}.reads.MIN_PREFIX_TOKENS": 32, f"{package}.writes.MIN_PREFIX_TOKENS": 32}
+    with contextlib.ExitStack() as stack:
+        for name, value in (PATIENT | limits | {f"{package}.costs.BREAK_EVEN_BYTES_PER_SECOND": math.inf}).items():
+            stack.enter_context(mock.patch(name, value))
+        stack.enter_context(mock.patch.object(DiskEngine, "seconds_per_token", 1.0))
+        yield
+
+
 class DiskEngine(LocalEngine):
     """By default it uses the folder that `conftest.py` gives each test."""
+
+    seconds_per_token = 2e-4  # The pretended cost of computing, which decides whether the disk is used.
 
     def __init__(self, folder, **settings):
         super().__init__(folder, **settings)
@@ -73,6 +91,20 @@ class DiskEngine(LocalEngine):
     def finish_writes(self):
         self.transfers.finish_writes(PATIENCE_SECONDS)
 
+    def bytes_of_prefix(self, prompt):
+        """The content of each block that memory has for this prompt, by its cache group and its index."""
+        cache = self.scheduler.cache
+        packed = PackedRequest.pack(Encoded(0, 0, prompt, Options(max_tokens=1)))
+        sequence = Sequence(0, packed, len(prompt), len(prompt) + 1, 0.0, 0.0, 0, None)
+        sequence.unpack()
+        count = len(cache.find_prefix(sequence).blocks)
+        contents = {}
+        for group, index in [*((0, index) for index in range(count)), *cache.bounded_blocks_at(count)]:
+            block = cache.pools[group].by_hash[sequence.prefix_hashes[index + 1]]
+            layers = [layer[block].view(torch.uint8).cpu().numpy() for layer in self.runner.caches_by_group[group]]
+            contents[group, index] = b"".join(layer.tobytes() for layer in layers)
+        return contents
+
     def add(self, prompt, key="", cache_salt="", **options):
         add = self.scheduler.add
         self.scheduler.add = lambda packed, now: add(structs.replace(packed, key=key, cache_salt=cache_salt), now)
@@ -86,11 +118,13 @@ class DiskEngine(LocalEngine):
         self._service.send_steps(self._tick())
         for result in self.runner.collect(wait=self._inbox.empty()):
             self.drafted += result.drafted
-            self._inbox.put(structs.replace(result, seconds=0.01))
+            self._inbox.put(result)
         is_reading = self.scheduler.disk._commands._reads
         if self.scheduler.due == math.inf and not self.scheduler.in_flight and not is_reading:
             return False
         if message := self._inbox.get(timeout=PATIENCE_SECONDS):
+            if isinstance(message, StepResult):
+                message.seconds = 0.01 + self.seconds_per_token * self.scheduler.in_flight[0].work.tokens
             self._service.handle(message, self._tick())
         return True
 

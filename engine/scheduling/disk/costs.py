@@ -8,6 +8,7 @@ MIN_PREFIX_TOKENS = 256  # A shorter prefix is neither written nor looked for.
 # Blocks are worth storing if computing them is slower than reading them at this rate, which is half of a good SSD's.
 BREAK_EVEN_BYTES_PER_SECOND = 1e9
 # Until a prompt has been timed, computing is assumed to produce KV data no faster than this, which is a CPU's rate.
+# That errs towards reading, rightly: stored blocks come from an engine of the same kind that found them worth storing.
 UNMEASURED_BYTES_PER_SECOND = 50e6
 
 
@@ -19,10 +20,14 @@ class DiskCosts:
         self._cache = cache
         self._pacer = pacer
 
+    @property
+    def has_timed_a_prompt(self) -> bool:
+        return self._pacer.model.largest_step_tokens >= MIN_TRUSTED_TOKENS
+
     def compute_seconds(self, start: int, end: int) -> float:
         block_size = self._cache.block_size
         seconds = self._pacer.seconds(Work().with_chunk(start * block_size, (end - start) * block_size))
-        if self._pacer.model.largest_step_tokens < MIN_TRUSTED_TOKENS:
+        if not self.has_timed_a_prompt:
             return max(seconds, self._stored_bytes(start, end) / UNMEASURED_BYTES_PER_SECOND)
         return seconds
 

@@ -7,6 +7,7 @@ from chairlift.engine.disk_messages import BlocksRead, DiskCommand, DiskReport
 from chairlift.engine.scheduling.disk.commands import DiskCommands
 from chairlift.engine.scheduling.disk.costs import DiskCosts
 from chairlift.engine.scheduling.disk.reads import DiskReads
+from chairlift.engine.scheduling.disk.tiles import DiskTiles
 from chairlift.engine.scheduling.disk.writes import DiskWrites
 from chairlift.engine.scheduling.kv_cache.paged_cache import PagedCache
 from chairlift.engine.scheduling.pacing import Pacer
@@ -26,6 +27,7 @@ class DiskTier:
         self._commands = DiskCommands(searcher, executors)
         self.reads = DiskReads(cache, costs, searcher, self._commands, log, max_waiting=max_num_seqs)
         self.writes = DiskWrites(cache, costs, self._commands)
+        self.tiles = DiskTiles(searcher, self._commands, log)
         self._log = log
 
     def commands_before_step(self) -> list[DiskCommand]:

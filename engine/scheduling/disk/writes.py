@@ -13,7 +13,7 @@ from chairlift.engine.scheduling.disk.commands import DiskCommands, time_of_use_
 from chairlift.engine.scheduling.disk.costs import MIN_PREFIX_TOKENS, DiskCosts
 from chairlift.engine.scheduling.kv_cache.paged_cache import FULL_ATTENTION, PagedCache
 from chairlift.engine.scheduling.kv_cache.recurrent_state import GENERATION_PROMPT_TOKENS
-from chairlift.engine.scheduling.sequence import Sequence
+from chairlift.engine.scheduling.sequence import Sequence, Status
 
 # A window or a recurrent state is large, so only some resume points are stored. These distances are in tokens.
 PROMPT_POINT_SPACING = 4096
@@ -28,6 +28,7 @@ class WriteProgress:
     used_ns: int  # When the sequence was admitted.
     likely_points: set[int]  # The resume points at which a later prompt is likely to diverge from this sequence.
     last_point: int  # The latest resume point that has been offered to the disk.
+    is_worth_storing: bool = False  # False until that has been decided.
     blocks: int = 0  # How many leading blocks have been offered to the disk.
 
 
@@ -43,8 +44,7 @@ class DiskWrites:
     def follow(self, sequence: Sequence, matched_blocks: int) -> None:
         """Store an admitted sequence's blocks as they are computed. `matched_blocks` is as in `CachedPrefix`."""
         block_size = self._cache.block_size
-        length = max(len(sequence.tokens), MIN_PREFIX_TOKENS)
-        if sequence.max_length <= MIN_PREFIX_TOKENS or not self._costs.reading_pays(0, length // block_size):
+        if sequence.max_length <= MIN_PREFIX_TOKENS:
             return
         resumed_at = sequence.cached_blocks
         positions = (sequence.source.first_turn_tokens, sequence.prompt_tokens - GENERATION_PROMPT_TOKENS)
@@ -53,6 +53,15 @@ class DiskWrites:
 
     def offer_new_blocks(self) -> None:
         for sequence, progress in list(self._followed.items()):
+            if not progress.is_worth_storing:
+                if not (
+                    self._costs.has_timed_a_prompt or sequence.has_first_token or sequence.status is Status.FINISHED
+                ):
+                    continue  # This is the engine's first prompt, so the speed of computing is not known yet.
+                progress.is_worth_storing = self._is_worth_storing(sequence)
+                if not progress.is_worth_storing:
+                    del self._followed[sequence]
+                    continue
             if not sequence.is_running:
                 del self._followed[sequence]
             elif sequence.cached_blocks == progress.blocks and not self._cache.bounded:
@@ -62,6 +71,9 @@ class DiskWrites:
                 block = self._cache.pools[group].by_hash.get(prefix_hash)
                 if block is not None:
                     self._commands.offer(DiskBlock(group, block, prefix_hash, progress.used_ns - index * BLOCK_STEP_NS))
+
+    def _is_worth_storing(self, sequence: Sequence) -> bool:
+        return self._costs.reading_pays(0, max(len(sequence.tokens), MIN_PREFIX_TOKENS) // self._cache.block_size)
 
     def _new_blocks(self, sequence: Sequence, progress: WriteProgress) -> Iterator[tuple[int, int]]:
         """Yields the cache group, and the index in the sequence, of each block to offer."""

@@ -12,10 +12,13 @@ import time
 import pytest
 
 from chairlift.engine.disk_cache import folder as folder_module
-from chairlift.engine.disk_cache import weight_hashes
+from chairlift.engine.disk_cache import image_sizes, weight_hashes
 from chairlift.engine.disk_cache.encryption import read_or_create_secret
 from chairlift.engine.disk_cache.folder import BUDGET_REFILL_SECONDS, PAGE_BYTES, BoundedFolder
+from chairlift.engine.disk_cache.image_sizes import StoredImageSizes
+from chairlift.engine.disk_cache.location import CacheLocation
 from chairlift.engine.disk_cache.weight_hashes import current_version, hash_weights
+from chairlift.engine.images.preprocessing import ImageSize
 from tests.support.disk_engines import bytes_on_disk
 
 PAGE = memoryview(bytes(PAGE_BYTES))
@@ -105,6 +108,19 @@ def test_writers_that_share_a_folder_and_are_killed_keep_it_within_its_bound(tmp
         assert bound / 2 < bytes_on_disk(tmp_path) <= bound
         complete = [path for path in tmp_path.glob("*/*.kv") if path.name != folder_module.INCOMING]
         assert {path.stat().st_size for path in complete} == {50_000}
+
+
+def test_an_image_is_measured_once_across_servers_but_once_for_each_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(image_sizes, "MAX_WAIT_SECONDS", 60)
+    location = CacheLocation(tmp_path / "cache", tmp_path / "secret", max_bytes=10**6)
+    first = StoredImageSizes(location)
+    assert first.get("alice", lambda: ImageSize(3, 4)) == (3, 4)
+    assert first.get("alice", pytest.fail) == (3, 4)
+    second = StoredImageSizes(location)
+    assert second.get("alice", pytest.fail) == (3, 4)
+    assert second.get("bob", lambda: ImageSize(5, 6)) == (5, 6)
+    without_secret = StoredImageSizes(location._replace(secret_file=tmp_path))
+    assert without_secret.get("alice", lambda: ImageSize(7, 8)) == (7, 8)
 
 
 def test_the_secret_is_made_once(tmp_path):

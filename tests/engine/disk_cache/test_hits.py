@@ -7,9 +7,12 @@ import pytest
 
 from chairlift.engine.disk_cache.folder import BoundedFolder
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import edit_json, edit_tensors, save_checkpoint, save_tiny_model
-from tests.support.disk_engines import PATIENT, DiskEngine
+from tests.support.checkpoints import edit_json, edit_tensors, load_reference, save_checkpoint, save_tiny_model
+from tests.support.disk_engines import PATIENT, DiskEngine, always_using_the_disk
 from tests.support.engines import ON_GPU, SLOW_TRITON, TRITON, LocalEngine, random_prompt
+from tests.support.gguf_files import convert, write_gguf
+from tests.support.pictures import noise, saved
+from tests.support.vision import IMAGE, image_prompt, save_idefics3
 
 PROMPT = random_prompt(300)
 WHOLE_BLOCKS = 288  # The prompt's tokens in whole blocks.
@@ -41,15 +44,17 @@ def test_a_conversation_goes_on_after_a_restart_with_the_same_bits(name, tmp_pat
 
 
 @pytest.mark.parametrize("name", [pytest.param(each, marks=SLOW_TRITON) for each in ("gemma4-small", "qwen3.5")])
-def test_the_triton_kernels_get_their_blocks_back_as_they_were_stored(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("chairlift.engine.scheduling.disk.writes.MIN_PREFIX_TOKENS", 32)  # The interpreter is slow.
-    monkeypatch.setattr("chairlift.engine.scheduling.disk.reads.MIN_PREFIX_TOKENS", 32)
-    prompt = random_prompt(700 if ON_GPU else 38)
+def test_the_triton_kernels_get_their_blocks_back_as_they_were_stored(name, tmp_path):
+    prompt = random_prompt(700 if ON_GPU else 38)  # The interpreter is slow.
     engine = DiskEngine(save_tiny_model(name, tmp_path), device=TRITON, max_num_seqs=2, max_num_batched_tokens=64)
-    ask(engine, prompt, max_tokens=1)
-    from_memory, _ = ask(engine, prompt, max_tokens=1)  # Its step has the same shape as the step after a disk hit.
-    engine.restart()
-    assert ask(engine, prompt, max_tokens=1) == (from_memory, len(prompt) // 32 * 32)
+    with always_using_the_disk():
+        first, _ = ask(engine, prompt, max_tokens=1)
+        stored = engine.bytes_of_prefix(prompt)
+        engine.restart()
+        again, disk_tokens = ask(engine, prompt, max_tokens=1)
+    assert disk_tokens == len(prompt) // 32 * 32
+    assert engine.bytes_of_prefix(prompt) == stored
+    assert again.logprobs == pytest.approx(first.logprobs, abs=0.01)
 
 
 def test_keys_salts_and_adapters_find_only_their_own_blocks(tiny, tmp_path):
@@ -129,6 +134,24 @@ def test_a_short_prefix_is_not_stored(tiny):
     assert not stored_blocks(engine)
 
 
+def test_a_prefix_that_is_quicker_to_compute_than_to_read_is_not_stored(tiny, monkeypatch):
+    monkeypatch.setattr("chairlift.engine.scheduling.disk.costs.BREAK_EVEN_BYTES_PER_SECOND", 1e5)
+    engine = DiskEngine(tiny)
+    ask(engine)
+    assert not stored_blocks(engine)
+
+
+def test_an_engine_on_a_gguf_file_finds_the_blocks_of_a_copy_in_another_folder(tiny, tmp_path):
+    """A server reads its model through a new temporary folder at each start."""
+    hits = []
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        folder.mkdir()
+        engine = DiskEngine(write_gguf(folder / "model.gguf", *convert(load_reference(tiny))))
+        hits.append(ask(engine)[1])
+        engine.finish_writes()
+    assert hits == [0, WHOLE_BLOCKS]
+
+
 def test_a_prefix_that_other_traffic_has_evicted_comes_back(tiny):
     engine = DiskEngine(tiny, kv_cache_tokens=320)
     first, _ = ask(engine)
@@ -194,3 +217,27 @@ def test_the_folder_may_be_deleted_at_any_time(tiny, tmp_path):
     assert ask(engine) == (first, 0)
     engine.restart()
     assert ask(engine) == (first, WHOLE_BLOCKS)
+
+
+@pytest.mark.parametrize("text_after", [2, 60])
+def test_an_image_is_neither_decoded_nor_encoded_after_a_restart(tmp_path, text_after):
+    """With little text after the image, the last whole block ends inside the image."""
+    engine = DiskEngine(save_idefics3(tmp_path))
+    prompt = image_prompt(random_prompt(10), saved(noise(70, 70)), random_prompt(text_after))
+    options = {"images": prompt.images, "logit_bias": {IMAGE: -100}}
+    first, _ = ask(engine, prompt.tokens, **options)
+    engine.restart()
+    engine.decoded_images, engine.tower_pieces = 0, []
+    assert ask(engine, prompt.tokens, **options) == (first, (len(prompt.tokens) - 1) // 32 * 32)
+    assert (engine.decoded_images, engine.tower_pieces) == (0, [])
+
+    engine.restart()
+    assert ask(engine, prompt.tokens, key="another", **options) == (first, 0)
+    assert engine.decoded_images == 1
+    other = image_prompt(random_prompt(10), saved(noise(70, 70, seed=1)), random_prompt(text_after))
+    assert ask(engine, other.tokens, images=other.images)[1] == 0
+
+    for path in stored_blocks(engine):
+        path.write_bytes(b"damaged")
+    engine.restart()
+    assert ask(engine, prompt.tokens, **options) == (first, 0)

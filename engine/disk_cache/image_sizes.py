@@ -1,0 +1,56 @@
+"""Remembers the sizes of images that have been checked, so that a new server need not decode the images again."""
+
+import contextlib
+import functools
+import struct
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from chairlift.engine.disk_cache.encryption import EncryptedFiles, FileKey, derive, read_or_create_secret
+from chairlift.engine.disk_cache.location import CacheLocation
+from chairlift.engine.disk_cache.searcher import REST_SECONDS
+from chairlift.engine.images.preprocessing import ImageSize
+
+WIDTH_AND_HEIGHT = struct.Struct("<II")
+MAX_WAIT_SECONDS = 0.05  # Decoding a large image takes about this long.
+
+
+class StoredImageSizes:
+    """Several threads may call `get` at once. Only this class's own thread touches the disk."""
+
+    def __init__(self, location: CacheLocation) -> None:
+        self._folder = location.folder()
+        self._files = EncryptedFiles(self._folder, WIDTH_AND_HEIGHT.size)
+        self._secret = functools.cache(lambda: read_or_create_secret(location.secret_file))
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._resting_until = 0.0
+
+    def get(self, name: object, measure: Callable[[], ImageSize]) -> ImageSize:
+        """The stored size, or else the result of `measure`. `name` is the image's digest, API key and salt."""
+        if time.monotonic() < self._resting_until:
+            return measure()
+        try:
+            size = self._thread.submit(self._read, name).result(MAX_WAIT_SECONDS)
+        except OSError:  # This includes TimeoutError.
+            self._resting_until = time.monotonic() + REST_SECONDS
+            size = None
+        if size is None:
+            size = measure()
+            self._thread.submit(self._write, name, size)
+        return size
+
+    def _key(self, name: object) -> FileKey:
+        return FileKey(derive(self._secret(), "image size", name))
+
+    def _read(self, name: object) -> ImageSize | None:
+        content = memoryview(bytearray(WIDTH_AND_HEIGHT.size))
+        key = self._key(name)
+        if not self._files.read_into(key, content):
+            return None
+        self._folder.mark_used(key.name, time.time_ns())
+        return ImageSize(*WIDTH_AND_HEIGHT.unpack(content))
+
+    def _write(self, name: object, size: ImageSize) -> None:
+        with contextlib.suppress(OSError):  # The executor reports a folder that cannot be written.
+            self._files.write(self._key(name), WIDTH_AND_HEIGHT.pack(*size), time.time_ns())
