@@ -1,4 +1,4 @@
-"""Token counts and times as people and spreadsheets write them. An ambiguous value is refused."""
+"""Reads a traffic file's cells: token counts and times, as people and spreadsheets write them. Refuses ambiguity."""
 
 import re
 import warnings
@@ -17,7 +17,7 @@ MILLISECONDS_COLUMN = re.compile(r"ms\W*$")
 SECONDS_COLUMN = re.compile(r"(s|sec)\W*$")
 
 MAX_TOKENS = 10_000_000
-MIN_UNIX_SECONDS = 1e8  # 1973. A Unix time's size tells whether it is in nano-, micro- or milliseconds, or seconds.
+MIN_UNIX_SECONDS = 1e8  # A date in 1973. A time's unit is the smallest in which it would be later than this.
 
 # A spreadsheet keeps a date as a number of days. These two numbers are the first days of 2000 and 2100.
 FIRST_SPREADSHEET_DAY = 36_526

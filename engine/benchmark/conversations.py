@@ -28,13 +28,14 @@ class AgentTurn(NamedTuple):
 
 class Conversation(NamedTuple):
     turns: list[AgentTurn]
-    at: float = 0.0  # When it begins, in seconds from the start.
+    at: float = 0.0  # When it begins, in seconds from the start of the benchmark.
 
 
 class ConversationMaker:
     """Makes conversations that share one system prompt and one list of tools.
 
     Each history has made-up tool calls in place of the model's own replies, so every server gets the same prompts.
+    `length_rng` draws lengths and pauses, and `content_rng` the words, so the words can vary while the work does not.
     """
 
     def __init__(self, length_rng: random.Random, content_rng: random.Random) -> None:

@@ -26,9 +26,9 @@ def kept_weights(checkpoint: Checkpoint, dtype: str, quantize: str | None) -> Ke
         if stored.format not in GGUF_DTYPES:
             return stored
         stored_dtype = GGUF_DTYPES[stored.format]
-    elif checkpoint.reader.options:
+    elif checkpoint.reader.options:  # A safetensors reader has options only if the checkpoint is quantized.
         raise ChairliftError("--share cannot compute the hardware's top speed for a quantized safetensors checkpoint.")
-    keeps_stored = dtype in ("auto", "float32")
+    keeps_stored = dtype in ("auto", "float32")  # float32 widens the arithmetic, but not the weights in memory.
     return KeptWeights(quantize or (stored_dtype if keeps_stored else dtype))
 
 

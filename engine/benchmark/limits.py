@@ -15,11 +15,11 @@ FLOPS_PER_WEIGHT = 2  # A multiplication and an addition.
 
 
 class Rates(Struct, frozen=True):
-    """A device's limits, for one format of weights."""
+    """A device's peak speeds, for one format of weights."""
 
     arithmetic: str  # The data type in which weights are multiplied, such as "int8".
     product_flops: float  # The peak FLOP/s of matrix multiplications with weights.
-    attention_flops: float  # The peak rate in attention and recurrent layers, which use float32 on a CPU.
+    attention_flops: float  # The peak FLOP/s in attention and recurrent layers, which use float32 on a CPU.
     bytes_per_s: float  # The memory bandwidth.
     weight_bytes: float  # The size of one weight, including its share of any quantization scale.
 
@@ -27,7 +27,7 @@ class Rates(Struct, frozen=True):
 class WorkloadTokens(NamedTuple):
     """The tokens that a workload computes, if all its requests run in one batch."""
 
-    common_prefix: int  # The length of the prefix that all prompts share. It is computed once, unless it is cached.
+    common_prefix: int  # The length of the prefix that all prompts share. It is computed at most once.
     prefill: NDArray[np.int64]  # For each computed prompt token, its position in its own sequence.
     decode: NDArray[np.int64]  # The position of each decoded token.
     batch_sizes: NDArray[np.int64]  # The number of requests in each decode step.
@@ -60,6 +60,7 @@ def count_tokens(jobs: list[Job]) -> WorkloadTokens:
 
 
 def arithmetic_seconds(cost: Cost, positions: NDArray[np.int64], rates: Rates) -> float:
+    """The time for tokens at these positions to pass one sublayer (attention or MLP), whose `cost` is per token."""
     active_weights = cost.weights + cost.expert_weights * cost.expert_share
     product_flops = FLOPS_PER_WEIGHT * active_weights * len(positions)
     attention_flops = cost.flops_per_key * keys_attended(positions, cost.window) + cost.state_flops * len(positions)

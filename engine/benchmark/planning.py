@@ -34,7 +34,7 @@ class Deployment:
     cost: Callable[[Work], float]  # Predicts how many seconds a step takes.
 
     def simulate(self, arrivals: list[Arrival], on_event: Callable[[LogEvent], object] | None = None) -> dict[str, Any]:
-        """The summary of the simulated log. Requests go to the replicas round-robin."""
+        """The summary statistics of the log that this traffic would make. Requests go to the replicas round-robin."""
         trace = Trace()
 
         def record(event: LogEvent) -> None:
@@ -59,6 +59,7 @@ class Deployment:
     def highest_rate(self, arrivals: list[Arrival], p99_ms: dict[str, float]) -> float:
         """The most requests a second at which the 99th percentile of each named latency is within its target.
 
+        `p99_ms` holds a target for `first_token_ms`, for `gap_ms` (the time between tokens), or for both.
         The rate is doubled or halved until one rate passes and another fails, and then bisected between them.
         """
         traffic_rate = mean_rate(arrivals) or 1.0
@@ -82,7 +83,7 @@ class Deployment:
             if rate < traffic_rate / MAX_RATE_FACTOR:
                 raise unreachable_target_error("No rate", missed)
             if rate > traffic_rate * MAX_RATE_FACTOR:
-                raise ChairliftError("Every rate meets this target: the traffic is too short to fill a queue.")
+                raise ChairliftError("Every rate meets this target: the traffic has too few requests to fill a queue.")
         return passing_rate
 
     def fewest_replicas(self, arrivals: list[Arrival], p99_ms: dict[str, float]) -> int:
@@ -93,7 +94,7 @@ class Deployment:
 
         if is_enough(1):
             return 1
-        # The best case is a replica for each request. Without a gap target, only first tokens need simulating.
+        # At best, each request has its own replica. If only `first_token_ms` has a target, one token will do.
         best_case = arrivals if "gap_ms" in p99_ms else [arrival._replace(output_tokens=1) for arrival in arrivals]
         if missed := replace(self, replicas=len(best_case))._missed_targets(best_case, p99_ms):
             raise unreachable_target_error("No number of replicas", missed)
@@ -109,6 +110,6 @@ class Deployment:
         return {name: ms for name, ms in measured_ms.items() if ms > p99_ms[name]}
 
 
-def unreachable_target_error(subject: str, missed: dict[str, float]) -> ChairliftError:
+def unreachable_target_error(what_was_tried: str, missed: dict[str, float]) -> ChairliftError:
     flags = " ".join(f"--p99-{name.replace('_', '-')} {math.floor(ms) + 1}" for name, ms in missed.items())
-    return ChairliftError(f"{subject} meets this target. The best that can be met is {flags}.")
+    return ChairliftError(f"{what_was_tried} meets this target. The best that can be met is {flags}.")

@@ -13,7 +13,7 @@ LINE_STYLES = {"p50": "o-", "p99": "x--"}
 
 
 def plot_results(results_by_name: dict[str, list[Result]], path: Path) -> None:
-    """Latency against throughput if rates were swept, and otherwise throughput by workload."""
+    """Latency against throughput if each result has a request rate, and otherwise throughput by workload."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     # Matplotlib would read the text between two dollar signs as a formula.
     escaped = {name.replace("$", r"\$"): results for name, results in results_by_name.items()}

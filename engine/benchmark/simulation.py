@@ -19,7 +19,10 @@ from chairlift.engine.tracing.events import LOG_FORMAT, LogEvent
 
 
 class Simulation:
-    """One replica. Messages take no time, and every actor but the executor is instant."""
+    """One replica. Only the model's steps take time: each of the engine's other processes ("actors") is instant.
+
+    `cost` predicts a step's seconds. With `run_ahead`, each step is planned before the previous step ends.
+    """
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class Simulation:
                 self._execute(step)
 
     def _next_event_time(self, future_arrivals: deque[Arrival]) -> float:
-        due = self._scheduler.due
+        due = self._scheduler.due  # When the scheduler next wants to plan a step.
         return min(
             future_arrivals[0].time if future_arrivals else math.inf,
             self._results[0].ended if self._results else math.inf,

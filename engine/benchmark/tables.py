@@ -1,4 +1,4 @@
-"""Finds the three columns of a traffic file, in CSV or JSON Lines. `cells.py` reads their values."""
+"""Finds the timestamps and token counts of requests in a CSV or JSON Lines file. `cells.py` reads their values."""
 
 import csv
 import json
@@ -15,7 +15,7 @@ COLUMNS = {
     "output_tokens": r"(num)?(output|generated|completion|response|decode)(tokens|length|len)",
 }
 DELIMITERS = ",;\t|"
-HEADER_WITHIN_LINES = 20
+LINES_SEARCHED_FOR_HEADER = 20
 STARTS_LIKE_JSON = re.compile(r"\s*\[?\s*\{")
 
 
@@ -79,7 +79,7 @@ def is_comment(first_field: str, too_few_fields: bool) -> bool:
 def find_header(lines: list[str]) -> Header:
     """The line and delimiter that match the most column names. Other text, such as a title, may precede the header."""
     candidates = []
-    for line, text in enumerate(lines[:HEADER_WITHIN_LINES], 1):
+    for line, text in enumerate(lines[:LINES_SEARCHED_FOR_HEADER], 1):
         for delimiter in DELIMITERS:
             names = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
             candidates.append(Header(line, delimiter, names))

@@ -1,4 +1,4 @@
-"""Reads traffic, as arrival times and token counts, from one of our logs or from a CSV or JSON Lines file."""
+"""Reads traffic, as arrival times and token counts, from an engine's log or from a CSV or JSON Lines file."""
 
 import csv
 import itertools
@@ -12,21 +12,21 @@ from chairlift.engine.tracing.events import parse_events
 from chairlift.engine.tracing.trace import Trace
 from chairlift.engine.weights.text_files import read_text
 
-FIRST_EVENT_WITHIN_LINES = 20
+LINES_SEARCHED_FOR_EVENT = 20
 
 
 class Arrival(NamedTuple):
     time: float  # Seconds after the first arrival.
     prompt_tokens: int
     output_tokens: int
-    tenant: int = 0
+    tenant: int = 0  # The number of the client or user, for fair scheduling.
     priority: int = 0
 
 
 def is_log(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return any(parse_events(itertools.islice(file, FIRST_EVENT_WITHIN_LINES)))
+            return any(parse_events(itertools.islice(file, LINES_SEARCHED_FOR_EVENT)))
     except OSError as error:
         raise ChairliftError(f"Cannot read {path}: {error.strerror}.") from None
 

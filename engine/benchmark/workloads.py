@@ -16,6 +16,8 @@ CHAT_TEMPERATURE = 0.7
 
 
 class Job(NamedTuple):
+    """One request of a workload."""
+
     prompt: list[int]
     max_tokens: int
     at: float = 0.0  # When it is sent, in seconds from the start.
@@ -29,7 +31,7 @@ Workload = Sequence[Job | Conversation]
 
 @dataclass
 class WorkloadRng:
-    """`content` draws the tokens and their order from the seed. `lengths` ignores the seed, so the work is fixed."""
+    """`content` draws tokens and their order, and depends on the seed. `lengths` does not, so the work is fixed."""
 
     lengths: random.Random
     content: random.Random

@@ -1,4 +1,7 @@
-"""Turns the scheduler's tokens into text. A stream is one choice's output, and no stream may hold up the others."""
+"""Turns the scheduler's tokens into text, in such a way that no stream holds up the others.
+
+A choice is one of a request's `n` outputs, and a stream is a choice's text. Each choice has its own request number.
+"""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -21,13 +24,13 @@ from chairlift.engine.protocol import Delta, FinishReason
 from chairlift.engine.text.streams import TextStream
 from chairlift.engine.text.vocabulary import Vocabulary
 
-REPLAY_PIECE_TOKENS = 256  # A resumed stream replays its earlier output in pieces of this many tokens.
+REPLAY_PIECE_TOKENS = 256  # After a restart, a stream's earlier output is decoded again in pieces of this size.
 
 
 class PendingTokens(NamedTuple):
     """What one `Generated` message holds for one stream."""
 
-    serial: int  # The message's serial number.
+    serial: int  # The scheduler numbers its `Generated` messages in order.
     tokens: list[int]
     finish_reason: FinishReason | None
     logprobs: list[Logprob] | None
@@ -62,7 +65,7 @@ class Detokenizer:
         self._choices: dict[int, ChoiceState] = {}
         self._slow_jobs: OrderedDict[int, ChoiceState] = OrderedDict()  # The choices with work left for `work`.
         self._serial = start.serial  # The serial number of the latest `Generated` message.
-        self._texts = Texts(start.number)  # Tells the frontend which detokenizer sent these texts.
+        self._texts = Texts(start.number)  # The next message to the frontend. The number identifies this detokenizer.
         for request in start.streams:
             self._add(request)
 
@@ -96,7 +99,7 @@ class Detokenizer:
             try:
                 delta = choice.stream.push(tokens, None)
                 if delta.finish_reason or number in logprobs:
-                    self._fill_delta(delta, choice.stream, logprobs.get(number), scheduler_done=False)
+                    self._add_logprobs_and_finish(delta, choice.stream, logprobs.get(number), ended_by_scheduler=False)
                 self._queue_delta(delta, drafted)
             except Exception as error:
                 self._fail(number, error)
@@ -109,7 +112,7 @@ class Detokenizer:
             self._remove(number)
 
     def work(self) -> None:
-        """Do one piece of work for the first stream in the backlog, and move that stream to the back."""
+        """Do one piece of work for the first stream that has a slow job, and move that stream to the back."""
         number, choice = next(iter(self._slow_jobs.items()))
         self._slow_jobs.move_to_end(number)
         self._mark_in_progress(number)
@@ -124,7 +127,7 @@ class Detokenizer:
     def flush(self) -> Texts:
         """All that was decoded since the last call. `done_serial` is the last message with no tokens left pending."""
         texts = self._texts
-        self._texts = Texts(texts.replay)
+        self._texts = Texts(texts.replay)  # `replay` holds this detokenizer's number.
         texts.done_serial = min((each.pending[0].serial - 1 for each in self._slow_jobs.values()), default=self._serial)
         return texts
 
@@ -148,7 +151,8 @@ class Detokenizer:
             if pending.prompt_logprobs:
                 self._texts.prompt_logprobs[number] = pending.prompt_logprobs
             delta = choice.stream.push(pending.tokens, pending.finish_reason)
-            self._fill_delta(delta, choice.stream, pending.logprobs, scheduler_done=pending.finish_reason is not None)
+            ended_by_scheduler = pending.finish_reason is not None
+            self._add_logprobs_and_finish(delta, choice.stream, pending.logprobs, ended_by_scheduler)
             self._queue_delta(delta, pending.drafted)
 
     def _queue_delta(self, delta: Delta, drafted: int) -> None:
@@ -163,17 +167,17 @@ class Detokenizer:
         request = Encoded(packed.request, packed.tenant, unpack_tokens(packed.prompt), options, rules)
         return TextStream(request, choice.index, self._vocabulary)
 
-    def _fill_delta(
-        self, delta: Delta, stream: TextStream, logprobs: list[Logprob] | None, scheduler_done: bool
+    def _add_logprobs_and_finish(
+        self, delta: Delta, stream: TextStream, logprobs: list[Logprob] | None, ended_by_scheduler: bool
     ) -> None:
-        """Add the log-probabilities. A last delta also ends the stream, whose schema check may raise RequestError."""
+        """Only a delta with a finish reason ends the stream. The schema check at that end may raise RequestError."""
         if logprobs:
             delta.logprobs, delta.top_logprobs = stream.split_logprobs(logprobs[: len(delta.token_ids)])
         if delta.finish_reason:
             number = cast(int, delta.id)
             self._remove(number)
             self._log("request_decoded", request=number)
-            if not scheduler_done:  # A stop string has ended the stream, and the scheduler does not know yet.
+            if not ended_by_scheduler:  # A stop string has ended the stream, and the scheduler does not know yet.
                 self._texts.stopped.append(number)
             stream.check(delta.finish_reason)
 

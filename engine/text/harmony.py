@@ -37,7 +37,7 @@ MESSAGE_SEPARATOR = "\n"  # Joins two messages of thinking, or two messages for 
 
 def parse_messages(scanner: Scanner, sink: CallSink, emit_thinking: Emit) -> Scan[None]:
     """Parse a whole turn. Text without a header is for the user, as when the model continues the last message."""
-    emitted_to: set[Emit] = set()
+    emitters_used: set[Emit] = set()
     while scanner.unread_count or not scanner.ended:
         pieces: list[str] = []
         if (yield from sees_header(scanner)) and not (yield from scanner.through(MESSAGE, pieces.append)):
@@ -50,13 +50,14 @@ def parse_messages(scanner: Scanner, sink: CallSink, emit_thinking: Emit) -> Sca
             yield from parse_content(scanner, ignore)
             continue
         emit = emit_thinking if "analysis" in header else sink.text
-        if emit in emitted_to:
+        if emit in emitters_used:
             emit(MESSAGE_SEPARATOR)
-        emitted_to.add(emit)
+        emitters_used.add(emit)
         yield from parse_content(scanner, emit)
 
 
 def sees_header(scanner: Scanner) -> Scan[bool]:
+    """Whether a header comes next. Like any `Scan`, this is a generator that yields while it needs more text."""
     for opening in HEADER_OPENINGS:
         if (yield from scanner.sees(opening)):
             return True
@@ -75,7 +76,7 @@ def parse_content(scanner: Scanner, emit: Emit) -> Scan[None]:
 
 
 class AnalysisCounter:
-    """Counts a choice's tokens of thinking: those from each `<|channel|>analysis` to its `<|end|>`."""
+    """Counts an output's tokens of thinking: those from each `<|channel|>analysis` to its `<|end|>`."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -84,7 +85,7 @@ class AnalysisCounter:
         self._thinking_tokens = 0
 
     def count(self, delta: Delta) -> None:
-        """Count the delta's tokens. The choice's last delta gets the total in `reasoning_tokens`."""
+        """Count the delta's tokens. The output's last delta gets the total in `reasoning_tokens`."""
         for token in delta.token_ids:
             piece = self._vocabulary[token]
             if self._previous_piece == CHANNEL.encode() and b"analysis".startswith(piece):
@@ -102,7 +103,7 @@ class HarmonyChannels(NamedTuple):
     """The limits that a request's options put on the thinking and answer channels."""
 
     thinking_budget: int | None
-    continues_answer: bool  # The prompt ends inside the final message.
+    continues_answer: bool  # The prompt ends inside a message of the "final" channel.
 
     @classmethod
     def of(cls, options: Options) -> "HarmonyChannels":
@@ -124,7 +125,7 @@ class HarmonyGrammar:
         self._channels = channels
 
     def turn(self, answer: str | None, tools: dict[str, Schema], must_call: bool) -> str:
-        """Optional thinking, and then the answer or one call. If `answer` is None, any text will do."""
+        """Optional thinking, and then the answer or one call. `answer` is a Lark expression, or None for any text."""
         alternatives = []
         if not must_call:
             header = "" if self._channels.continues_answer else self._header("final")

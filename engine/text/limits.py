@@ -1,4 +1,4 @@
-"""Limits on what one request may cost the tokenizer. A request that exceeds a limit is refused as `too_large`.
+"""Limits on what one request may cost the tokenizer process. A request past a limit is refused as `too_large`.
 
 A byte of msgpack can become a hundred bytes of Python objects, and a small schema or conversation can take minutes to
 expand. So limiting a request's size does not limit its cost.
@@ -11,13 +11,13 @@ from msgspec import Raw
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import MAX_MESSAGE_BYTES, MAX_TEXT_REQUEST_BYTES
 
-ENVELOPE_BYTES = 4096  # Room in a message for the fields besides the prompt and the options.
+ENVELOPE_BYTES = 4096  # Room in a request on the wire for the fields besides the prompt and the options.
 MAX_SCHEMA_OPTION_BYTES = 2 << 20  # The msgpack size of each option that can hold a schema, such as `tools`.
-MAX_VALUES = 500_000  # The msgpack values in a chat, or in one option other than `resume`. Keys and containers count.
-MAX_MESSAGES = 50_000
+MAX_VALUES = 500_000  # The msgpack values, keys and containers included, in a chat or in any option but `resume`.
+MAX_MESSAGES = 50_000  # The messages in one chat.
 MAX_ARGUMENT_VALUES = 1_000_000  # The JSON values in the arguments of a chat's earlier tool calls.
-MAX_RENDERED_CHARACTERS = 32 << 20
-MAX_ENCODED_CHARACTERS = 8 << 20  # The tokenizer needs about 50 bytes of memory for each character.
+MAX_RENDERED_CHARACTERS = 32 << 20  # The output of a chat template.
+MAX_ENCODED_CHARACTERS = 8 << 20  # The text to tokenize. Each character takes about 50 bytes of memory.
 MAX_GRAMMAR_BYTES = 256 << 10
 # The length of a `regex`, or of a schema's distinct patterns together. Compiling one character can take kilobytes.
 MAX_PATTERN_CHARACTERS = 32 << 10

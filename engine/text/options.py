@@ -14,7 +14,7 @@ from chairlift.engine.text.limits import MAX_SCHEMA_OPTION_BYTES, count_values, 
 
 OPTION_TYPES = {field.name: field.type for field in structs.fields(Options)}
 SCHEMA_OPTIONS = ("tools", "tool_choice", "response_format", "structured_outputs")
-RawOptions = Annotated[dict[str, Raw], Meta(max_length=1024)]  # A map with more keys is refused without being read.
+RawOptions = Annotated[dict[str, Raw], Meta(max_length=1024)]  # A map of over 1024 keys is refused unread.
 NULL = Raw(msgspec.msgpack.encode(None))
 MAX_NESTING = 64
 SMALL_OPTION_BYTES = 256  # An option up to this size is quicker to read again than to cache.
@@ -22,10 +22,10 @@ CACHE_BYTES = 64 << 20
 BYTES_PER_VALUE = 100  # About what Python needs for a small string, list or dict.
 
 
-class GivenOptions(NamedTuple):
+class DecodedOptions(NamedTuple):
     values: dict[str, Any]  # Other requests may share these values, so they must not be changed.
-    resume: Raw  # The option `resume`, still undecoded. It holds the earlier output of a broken stream to continue.
-    schemas_digest: bytes  # The same for requests with the same `SCHEMA_OPTIONS`.
+    resume: Raw  # The option `resume`, still undecoded: the tokens of an interrupted answer that is to be continued.
+    schemas_digest: bytes  # A hash of the `SCHEMA_OPTIONS` that were given, used as a cache key for their grammar.
 
 
 class LargeOption(NamedTuple):
@@ -37,14 +37,14 @@ class OptionReader:
     def __init__(self) -> None:
         self._large_options: LruCache[LargeOption] = LruCache(CACHE_BYTES, size_of=lambda option: option.size)
 
-    def read(self, raw: Raw) -> GivenOptions:
+    def read(self, raw: Raw) -> DecodedOptions:
         """Decode and check the options. An option that is null counts as left out."""
         fields: dict[str, Raw] = decode_field("options", raw, RawOptions)
         resume = fields.pop("resume", NULL)
         values = {}
         schemas_hash = hashlib.sha256()
         for name, field in fields.items():
-            check_name(name)
+            check_option_name(name)
             if field == NULL:
                 continue
             if name in SCHEMA_OPTIONS:
@@ -57,7 +57,7 @@ class OptionReader:
             values |= {"top_p": 1.0, "top_k": 1}
         if values.get("truncate_prompt_tokens") == 0:
             raise RequestError.invalid("truncate_prompt_tokens", "it must be a count of tokens, or -1 for all that fit")
-        return GivenOptions(values, resume, schemas_hash.digest())
+        return DecodedOptions(values, resume, schemas_hash.digest())
 
     def _read_cached(self, name: str, raw: Raw) -> Any:
         if len(raw) <= SMALL_OPTION_BYTES:
@@ -80,7 +80,7 @@ def convert_option(name: str, value: Any, expected_type: Any) -> Any:
         raise RequestError.invalid(name, first_line(error)) from None
 
 
-def check_name(name: str) -> None:
+def check_option_name(name: str) -> None:
     if name in OPTION_TYPES:
         return
     shown = name[:64]

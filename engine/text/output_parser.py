@@ -37,21 +37,22 @@ class OutputParser:
 
     def __init__(self, request: Encoded, choice: int, tools: dict[str, Schema]) -> None:
         rules = request.rules
-        self.tools = {} if request.options.tool_choice == "none" else tools
+        self.tools = {} if request.options.tool_choice == "none" else tools  # Each callable tool's schema, by name.
         self.calls: list[ParsedCall] = []
         self.is_truncated = False  # The output ended at a limit, such as `max_tokens`.
-        self._syntax = CALL_SYNTAXES[rules.tool_format] if rules.tool_format else None
+        self._call_syntax = CALL_SYNTAXES[rules.tool_format] if rules.tool_format else None
         # Call ids are derived from this text, so a restarted detokenizer gives the calls the same ids.
         self._id_seed = f"{request.options.seed} {len(request.prompt)} {choice}"
         self._allows_several_calls = request.options.parallel_tool_calls
         self._must_call = rules.must_call
-        self._is_dropping_calls = False
-        self._answer_space = TrailingSpace()
-        self._thinking_space = TrailingSpace()
+        self._is_dropping_extra_calls = False
+        self._answer_trailing_space = TrailingSpace()
+        self._thinking_trailing_space = TrailingSpace()
         self._scanner = Scanner()
         self._current_delta = Delta(0, "", [])  # The delta that `split` is filling in.
-        if self._syntax and self._syntax.turn:  # The syntax has a parser for the whole output, as gpt-oss's does.
-            self._parse_generator = self._syntax.turn.parse(self._scanner, self, self._emit_thinking)
+        # A parser is a generator that yields when it needs more text. gpt-oss's syntax has its own for a whole turn.
+        if self._call_syntax and self._call_syntax.turn:
+            self._parse_generator = self._call_syntax.turn.parse(self._scanner, self, self._emit_thinking)
         else:
             self._parse_generator = self._parse(rules.thinking)
 
@@ -63,19 +64,19 @@ class OutputParser:
         delta.text = ""
         next(self._parse_generator, None)
         if delta.finish_reason:
-            delta.text += self._answer_space.take_held()
+            delta.text += self._answer_trailing_space.take_held()
         if delta.finish_reason == "stop" and self.calls and read_json(self.calls[-1].arguments):
             delta.finish_reason = "tool_calls"
 
     def text(self, text: str) -> None:
         if self._must_call:  # The grammar allows only calls, so this text must be a truncated call.
             return
-        self._current_delta.text += self._answer_space.release(text) if self._syntax else text
+        self._current_delta.text += self._answer_trailing_space.release(text) if self._call_syntax else text
 
     def call(self, name: str) -> None:
-        self._answer_space.take_held()
+        self._answer_trailing_space.take_held()
         if self.calls and not self._allows_several_calls:
-            self._is_dropping_calls = True
+            self._is_dropping_extra_calls = True
             return
         self.calls.append(ParsedCall(name))
         if self._current_delta.tool_calls is None:
@@ -83,7 +84,7 @@ class OutputParser:
         self._current_delta.tool_calls.append(ToolCall(len(self.calls) - 1, self._latest_call_id(), name))
 
     def arguments(self, text: str) -> None:
-        if not text or self._is_dropping_calls:
+        if not text or self._is_dropping_extra_calls:
             return
         text = text.encode(errors="backslashreplace").decode()  # Escapes lone surrogates, which UTF-8 cannot hold.
         self.calls[-1].pieces.append(text)
@@ -94,18 +95,18 @@ class OutputParser:
 
     def _latest_call_id(self) -> str:
         digest = hashlib.sha256(f"{self._id_seed} {len(self.calls)}".encode()).hexdigest()
-        if self._syntax and self._syntax.needs_short_ids:
+        if self._call_syntax and self._call_syntax.needs_short_ids:
             return digest[:SHORT_ID_LENGTH]
         return f"call_{digest[:24]}"
 
     def _emit_thinking(self, text: str) -> None:
-        self._current_delta.reasoning += self._thinking_space.release(text)
+        self._current_delta.reasoning += self._thinking_trailing_space.release(text)
 
     def _parse(self, thinking: Thinking | None) -> Scan[None]:
         if thinking:
             yield from self._parse_thinking(thinking)
-        if self._syntax:
-            yield from parse_answer(self._syntax, self._scanner, self)
+        if self._call_syntax:
+            yield from parse_answer(self._call_syntax, self._scanner, self)
         else:
             yield from self._scanner.rest(self.text)
 
@@ -118,8 +119,8 @@ class OutputParser:
             yield from scanner.accept(syntax.start)
             yield from scanner.accept(syntax.label)
         yield from scanner.skip_space()
-        if self._syntax and self._syntax.triggers:  # Triggers are strings that begin a tool call in mid-text.
-            calls_in_thinking = CallsInThinking(self._syntax, self.tools, self._emit_thinking)
+        if self._call_syntax and self._call_syntax.triggers:  # Triggers are strings that begin a call in mid-text.
+            calls_in_thinking = CallsInThinking(self._call_syntax, self.tools, self._emit_thinking)
             was_closed = yield from scanner.through(syntax.end, calls_in_thinking.feed)
             if not was_closed and not self.is_truncated:
                 # The output ended inside the thinking, so calls found there count.

@@ -21,14 +21,14 @@ from chairlift.engine.text.prompts import PromptEncoder, truncate
 from chairlift.engine.weights.checkpoint import Checkpoint
 
 ALL_THAT_FITS = -1  # As `truncate_prompt_tokens`, this means: truncate to the model's context length.
-MIN_TEXT_TOKENS = 2  # Truncation must leave a token for the query and one for the document.
+MIN_KEPT_TOKENS = 2  # Truncation must leave a token for the query and one for the document.
 TRUNCATE_THE_END = Options(truncate_prompt_tokens=ALL_THAT_FITS, truncation_side="right")
 INPUT_TYPE_ALIASES = {"search_query": "query", "search_document": "document", "passage": "document"}
 # A seed has no effect on pooling. It is allowed because a cluster adds a seed when it retries a request.
 ALLOWED_OPTIONS = {task: {"task", "seed", *names} for task, names in OPTIONS_BY_POOLING_TASK.items()}
 
 
-class SpecialTokenFrame(NamedTuple):
+class SpecialTokenWrap(NamedTuple):
     """The special tokens that the tokenizer puts around a text or a pair."""
 
     before: Sequence[int] = ()
@@ -36,13 +36,13 @@ class SpecialTokenFrame(NamedTuple):
     after: Sequence[int] = ()
 
     @classmethod
-    def of(cls, encoding: Encoding) -> "SpecialTokenFrame":
+    def of(cls, encoding: Encoding) -> "SpecialTokenWrap":
         in_text = [index for index, text_id in enumerate(encoding.sequence_ids) if text_id is not None]
         between = [encoding.ids[index] for index in range(in_text[0], in_text[-1]) if index not in in_text]
         return cls(encoding.ids[: in_text[0]], between, encoding.ids[in_text[-1] + 1 :])
 
     @property
-    def tokens(self) -> int:
+    def token_count(self) -> int:
         return sum(map(len, self))
 
 
@@ -77,17 +77,17 @@ class PoolingPromptEncoder(PromptEncoder):
             own_normalizers = [tokenizer.normalizer] if tokenizer.normalizer else []
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own_normalizers])
         super().__init__(checkpoint, tokenizer, settings)
-        self._text_frame = SpecialTokenFrame.of(tokenizer.encode("a"))
+        self._text_wrap = SpecialTokenWrap.of(tokenizer.encode("a"))
         pair = tokenizer.encode("a", "a")
-        self._pair_frame = SpecialTokenFrame.of(pair)
-        encoder = checkpoint.config.encoder
+        self._pair_wrap = SpecialTokenWrap.of(pair)
+        encoder = checkpoint.config.encoder  # Set only for a BERT-like model.
         self._uses_token_types = encoder and encoder.token_types > 1 and any(pair.type_ids)
         self._pair_template = None
         has_template = self._pooling.uses_chat_template or checkpoint.chat_template
         if checkpoint.task == "rerank" and not encoder and has_template:
             self._pair_template = PairTemplate(checkpoint)
         self._default_truncation = settings.truncate_prompt_tokens
-        min_length = self._pair_frame.tokens + MIN_TEXT_TOKENS
+        min_length = self._pair_wrap.token_count + MIN_KEPT_TOKENS
         if self._default_truncation in range(min_length):
             raise StartError(f"--truncate-prompt-tokens must be at least {min_length}, or -1 for all that fit.")
 
@@ -141,40 +141,44 @@ class PoolingPromptEncoder(PromptEncoder):
         """The text that goes before the input. An `input_type` that the model does not know gets the default text."""
         if options.instruction is not UNSET:
             return options.instruction
-        prompts = self._pooling.prompts
+        prompts = self._pooling.prompts  # sentence-transformers' instructions, by input type.
         name = options.input_type or ""
         return prompts.get(name if name in prompts else INPUT_TYPE_ALIASES.get(name, ""), self._pooling.prompt)
 
     def _encode_single(self, prompt: str | list[int], instruction: str, options: Options) -> list[int]:
-        frame = SpecialTokenFrame() if options.add_special_tokens is False else self._text_frame
+        wrap = SpecialTokenWrap() if options.add_special_tokens is False else self._text_wrap
         if isinstance(prompt, str):
-            ids = self._encode_unframed(instruction + prompt, options)
+            ids = self._encode_without_special_tokens(instruction + prompt, options)
         elif not prompt or options.add_special_tokens is False:
-            ids, frame = prompt, SpecialTokenFrame()
+            ids, wrap = prompt, SpecialTokenWrap()
         else:
-            ids = strip_special_tokens(frame, prompt)
-        return [*frame.before, *truncate(ids, self._text_limit(len(ids), frame, options), options), *frame.after]
+            ids = strip_special_tokens(wrap, prompt)
+        return [*wrap.before, *truncate(ids, self._text_limit(len(ids), wrap, options), options), *wrap.after]
 
     def _encode_pair(self, query: str, document: str, options: Options) -> tuple[list[int], OutputRules]:
         """When the query and the document are too long together, the longer of the two is truncated first."""
-        frame = self._pair_frame
-        texts = [self._encode_unframed(query, options), self._encode_unframed(document, options)]
-        limit = self._text_limit(sum(map(len, texts)), frame, options)
+        wrap = self._pair_wrap
+        texts = [
+            self._encode_without_special_tokens(query, options),
+            self._encode_without_special_tokens(document, options),
+        ]
+        limit = self._text_limit(sum(map(len, texts)), wrap, options)
         shorter, longer = sorted(range(2), key=lambda index: len(texts[index]))
         texts[shorter] = truncate(texts[shorter], limit // 2, options)
         texts[longer] = truncate(texts[longer], limit - len(texts[shorter]), options)
-        first = [*frame.before, *texts[0], *frame.between]
+        first = [*wrap.before, *texts[0], *wrap.between]
+        # The tokens after `first_text_tokens` get token type 1, which marks the document.
         rules = OutputRules(first_text_tokens=len(first) if self._uses_token_types else sys.maxsize)
-        return [*first, *texts[1], *frame.after], rules
+        return [*first, *texts[1], *wrap.after], rules
 
     def _encode_chat_pair(self, before: str, document: str, after: str, options: Options) -> list[int]:
         """Truncation keeps `after`, the end of the template, because that part asks the model for its verdict."""
-        frame = SpecialTokenFrame(after=self._encode_text(after, add_special_tokens=False))
-        ids = self._encode_unframed(before + document, options)
-        limit = self._text_limit(len(ids), frame, options)
+        wrap = SpecialTokenWrap(after=self._encode_text(after, add_special_tokens=False))
+        ids = self._encode_without_special_tokens(before + document, options)
+        limit = self._text_limit(len(ids), wrap, options)
         if len(ids) > limit and options.truncation_side != "right":
             raise RequestError.invalid("truncation_side", "this model cuts only the end of a document")
-        return [*ids[:limit], *frame.after]
+        return [*ids[:limit], *wrap.after]
 
     def _cut_to_tokens(self, text: str, limit: int) -> str:
         """The text, cut after its first `limit` tokens. A limit of 0 keeps the whole text."""
@@ -187,32 +191,32 @@ class PoolingPromptEncoder(PromptEncoder):
         (_, end_of_kept), (start_of_dropped, _) = encoding.offsets[limit - 1 : limit + 1]
         return text[: min(end_of_kept, start_of_dropped)]  # Two tokens can share one character.
 
-    def _encode_unframed(self, text: str, options: Options) -> list[int]:
+    def _encode_without_special_tokens(self, text: str, options: Options) -> list[int]:
         """The text's token ids, without the special tokens that the tokenizer would put around them."""
         try:
             return self._encode_text(self._fit_to_context(text, options), add_special_tokens=False)
         except RequestError as error:
             raise self._too_long_error(f"{len(text):,} characters") if error.reason else error from None
 
-    def _text_limit(self, tokens: int, frame: SpecialTokenFrame, options: Options) -> int:
+    def _text_limit(self, text_tokens: int, wrap: SpecialTokenWrap, options: Options) -> int:
         """How many tokens fit between the special tokens. Raises if the text is too long and may not be cut."""
         context = self._checkpoint.max_model_len
         requested = options.truncate_prompt_tokens
-        if requested is UNSET and tokens + frame.tokens > context:
-            raise self._too_long_error(f"{tokens + frame.tokens}")
+        if requested is UNSET and text_tokens + wrap.token_count > context:
+            raise self._too_long_error(f"{text_tokens + wrap.token_count}")
         total = context if requested is UNSET or requested == ALL_THAT_FITS else min(requested, context)
-        limit = total - frame.tokens
-        if limit < MIN_TEXT_TOKENS:
+        limit = total - wrap.token_count
+        if limit < MIN_KEPT_TOKENS:
             raise RequestError.invalid(
-                "truncate_prompt_tokens", f"it must be at least {frame.tokens + MIN_TEXT_TOKENS}"
+                "truncate_prompt_tokens", f"it must be at least {wrap.token_count + MIN_KEPT_TOKENS}"
             )
         return limit
 
     def _too_long_error(self, length: str) -> RequestError:
-        subject = "with the query it has" if self._pooling.task == "rerank" else "it has"
+        lead_in = "with the query it has" if self._pooling.task == "rerank" else "it has"
         message = (
             f"prompt: it is too long. This model's maximum context length is {self._checkpoint.max_model_len} tokens, "
-            f"and {subject} {length}. Send shorter texts, or have them truncated: start the server with "
+            f"and {lead_in} {length}. Send shorter texts, or have them truncated: start the server with "
             "--truncate-prompt-tokens -1, or set truncate_prompt_tokens to -1 in the request."
         )
         return RequestError(message, field="prompt", reason="context_length_exceeded")
@@ -228,15 +232,15 @@ def read_pair(prompt: Raw, options: Options) -> tuple[str, str]:
     return options.query, given
 
 
-def strip_special_tokens(frame: SpecialTokenFrame, ids: list[int]) -> list[int]:
+def strip_special_tokens(wrap: SpecialTokenWrap, ids: list[int]) -> list[int]:
     """The ids without the special tokens around them. Raises RequestError if those special tokens are missing.
 
     Only those tokens show that this model's tokenizer made the ids. Another tokenizer's ids would embed as nonsense.
     """
-    inside = ids[len(frame.before) : len(ids) - len(frame.after)]
-    if frame.tokens and ids == [*frame.before, *inside, *frame.after]:
+    inside = ids[len(wrap.before) : len(ids) - len(wrap.after)]
+    if wrap.token_count and ids == [*wrap.before, *inside, *wrap.after]:
         return inside
-    if frame.tokens:
+    if wrap.token_count:
         problem = "these token ids lack the special tokens that this model adds, so another tokenizer made them"
     else:
         problem = "there is no way to tell whether these token ids come from this model's tokenizer"

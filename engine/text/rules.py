@@ -26,7 +26,7 @@ CACHE_BYTES = 32 << 20
 
 
 class AllowedCalls(NamedTuple):
-    syntax: str
+    syntax: str  # The model's format for tool calls, as a key of CALL_SYNTAXES.
     schemas: dict[str, Schema]  # The schemas that the grammar enforces, by the tool's name.
     checked_tools: list[str]  # The tools with a valid schema. Their finished calls are validated against it.
     required: bool  # The output must be a call.
@@ -34,16 +34,16 @@ class AllowedCalls(NamedTuple):
 
 
 class OutputGrammar(NamedTuple):
-    text: str | None = None
-    checked_answer: str | None = None  # The answer's schema as JSON, if the grammar enforces only a part of it.
+    text: str | None = None  # The grammar in Lark, or None if the output is unconstrained.
+    checked_answer: str | None = None  # The JSON schema to validate the answer with, if the grammar enforces only part.
     can_end: bool = False  # False if there is no grammar, or one that never completes.
 
 
-class SharedRules(NamedTuple):
+class CachedRules(NamedTuple):
     """The part of `OutputRules` that is costly to make. It is cached for requests with the same schemas."""
 
     grammar: OutputGrammar
-    tool_format: str | None
+    tool_format: str | None  # A key of CALL_SYNTAXES, or None if no tool may be called.
     checked_tools: list[str]
     must_call: bool = False
 
@@ -60,38 +60,47 @@ class RuleMaker:
         self._line_break_ids = sorted({ids[-1] for ids in line_breaks if ids})
         self._tool_checker = ToolSchemaChecker()
         self._grammar_checker = GrammarChecker(checkpoint.config.vocab_size)
-        self._cache: LruCache[SharedRules] = LruCache(CACHE_BYTES, size_of=SharedRules.size)
+        self._cache: LruCache[CachedRules] = LruCache(CACHE_BYTES, size_of=CachedRules.size)
 
     def make(self, options: Options, schemas_digest: bytes, chat: RenderedChat | None) -> OutputRules:
-        style = chat.call_style if chat else None
+        call_style = chat.call_style if chat else None
         # Only for harmony, gpt-oss's format, which has separate channels for thinking, the answer and tool calls.
-        channels = HarmonyChannels.of(options) if style and turn_syntax(style.syntax) else None
+        channels = HarmonyChannels.of(options) if call_style and turn_syntax(call_style.syntax) else None
         # The key must hold everything that `_make_rules` depends on.
-        key = (schemas_digest, style, channels, options.parallel_tool_calls, options.min_tokens > 0, options.ignore_eos)
-        shared_rules = self._cache.get(key, lambda: self._make_rules(options, style, channels))
+        key = (
+            schemas_digest,
+            call_style,
+            channels,
+            options.parallel_tool_calls,
+            options.min_tokens > 0,
+            options.ignore_eos,
+        )
+        cached_rules = self._cache.get(key, lambda: self._make_rules(options, call_style, channels))
         eos_token_ids = list(options.stop_token_ids)
-        if shared_rules.grammar.can_end or not options.ignore_eos:  # Only an end token may follow a completed grammar.
-            eos_token_ids += self._end_token_ids(style)
+        if cached_rules.grammar.can_end or not options.ignore_eos:  # Only an end token may follow a completed grammar.
+            eos_token_ids += self._end_token_ids(call_style)
         return OutputRules(
             eos_token_ids=eos_token_ids,
-            grammar=shared_rules.grammar.text,
+            grammar=cached_rules.grammar.text,
             thinking=None if channels else self._thinking(chat),
-            # Harmony always needs parsing.
-            tool_format=style.syntax if style and channels else shared_rules.tool_format,
-            checked_tools=shared_rules.checked_tools,
-            checked_answer=shared_rules.grammar.checked_answer,
-            must_call=shared_rules.must_call,
+            # Harmony's headers must be parsed out even if no tool may be called.
+            tool_format=call_style.syntax if call_style and channels else cached_rules.tool_format,
+            checked_tools=cached_rules.checked_tools,
+            checked_answer=cached_rules.grammar.checked_answer,
+            must_call=cached_rules.must_call,
         )
 
-    def _end_token_ids(self, style: CallStyle | None) -> list[int]:
-        turn = turn_syntax(style.syntax) if style else None
+    def _end_token_ids(self, call_style: CallStyle | None) -> list[int]:
+        turn = turn_syntax(call_style.syntax) if call_style else None
         markers = turn.end_markers if turn else ()
         return [*self._eos_token_ids, *(self._added_tokens[each] for each in markers if each in self._added_tokens)]
 
-    def _make_rules(self, options: Options, style: CallStyle | None, channels: HarmonyChannels | None) -> SharedRules:
+    def _make_rules(
+        self, options: Options, call_style: CallStyle | None, channels: HarmonyChannels | None
+    ) -> CachedRules:
         field = options.grammar_field
         time_limit = TimeLimit.for_schemas(field)
-        calls = self._allowed_calls(options, style, time_limit)
+        calls = self._allowed_calls(options, call_style, time_limit)
         must_call = calls is not None and calls.required
         answer = None if must_call else read_answer_form(options)
         # A harmony model needs a grammar to keep to a thinking budget, or to `tool_choice: none`.
@@ -99,7 +108,7 @@ class RuleMaker:
         if must_call or answer:
             grammar = self._make_grammar(options, answer, calls, channels, time_limit)
         elif channels and channels.limits_thinking and (options.min_tokens or options.ignore_eos):
-            grammar = self._endless_grammar(style, calls, channels, time_limit)
+            grammar = self._endless_grammar(call_style, calls, channels, time_limit)
         elif (calls or restricts_harmony) and not options.ignore_eos:
             try:
                 grammar = self._make_grammar(options, None, calls, channels, time_limit)
@@ -108,31 +117,35 @@ class RuleMaker:
         else:
             grammar = OutputGrammar()
         if calls is None:
-            return SharedRules(grammar, tool_format=None, checked_tools=[])
-        return SharedRules(grammar, tool_format=calls.syntax, checked_tools=calls.checked_tools, must_call=must_call)
+            return CachedRules(grammar, tool_format=None, checked_tools=[])
+        return CachedRules(grammar, tool_format=calls.syntax, checked_tools=calls.checked_tools, must_call=must_call)
 
-    def _allowed_calls(self, options: Options, style: CallStyle | None, time_limit: TimeLimit) -> AllowedCalls | None:
-        choice = read_tool_choice(options)
-        if options.tools and style is None:
+    def _allowed_calls(
+        self, options: Options, call_style: CallStyle | None, time_limit: TimeLimit
+    ) -> AllowedCalls | None:
+        callable_tools = read_tool_choice(options)
+        if options.tools and call_style is None:
             raise RequestError.invalid("tools", "they need a prompt of chat messages")
-        if choice is None or style is None:
+        if callable_tools is None or call_style is None:
             return None
-        valid = self._tool_checker.valid_schemas(choice, style.syntax, time_limit)
+        valid_schemas = self._tool_checker.valid_schemas(callable_tools, call_style.syntax, time_limit)
         any_arguments = Schema({"type": "object"})
         return AllowedCalls(
-            syntax=style.syntax,
-            schemas={function.name: valid.get(function.name, any_arguments) for function in choice.functions},
-            checked_tools=list(valid),
-            required=choice.required,
-            allows_several=choice.allows_several and style.is_native,
+            syntax=call_style.syntax,
+            schemas={
+                function.name: valid_schemas.get(function.name, any_arguments) for function in callable_tools.functions
+            },
+            checked_tools=list(valid_schemas),
+            required=callable_tools.required,
+            allows_several=callable_tools.allows_several and call_style.is_native,
         )
 
     def _endless_grammar(
-        self, style: CallStyle | None, calls: AllowedCalls | None, channels: HarmonyChannels, time_limit: TimeLimit
+        self, call_style: CallStyle | None, calls: AllowedCalls | None, channels: HarmonyChannels, time_limit: TimeLimit
     ) -> OutputGrammar:
         """A grammar that limits a harmony model's thinking and never completes, for `min_tokens` and `ignore_eos`."""
         lark = LarkWriter(self._added_tokens, time_limit)
-        turn = HarmonyGrammar(lark, channels).endless_turn(self._end_token_ids(style), may_call=calls is not None)
+        turn = HarmonyGrammar(lark, channels).endless_turn(self._end_token_ids(call_style), may_call=calls is not None)
         return OutputGrammar(lark.grammar(turn))
 
     def _make_grammar(

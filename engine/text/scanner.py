@@ -15,7 +15,7 @@ Emit = Callable[[str], object]
 
 MAX_LOOKAHEAD = 1024  # The most characters that a parser may look at without taking them.
 SPACE = re.compile(r"\s*")
-SPACE_BEFORE_WORD = re.compile(rf"\s{{0,{MAX_LOOKAHEAD}}}")
+BOUNDED_SPACE = re.compile(rf"\s{{0,{MAX_LOOKAHEAD}}}")
 
 
 @functools.cache
@@ -79,6 +79,7 @@ class Scanner:
             yield
 
     def rest(self, emit: Emit) -> Scan[None]:
+        """Emit all the remaining text, as it comes."""
         while True:
             emit(self.take(self.unread_count))
             if self.ended:
@@ -118,7 +119,7 @@ class Scanner:
             return True
         was_seen = yield from self.sees(word)
         if word.startswith(self._peek_past_space(len(word))):
-            self.take(self._run_length(SPACE_BEFORE_WORD) + len(word))
+            self.take(self._run_length(BOUNDED_SPACE) + len(word))
         return was_seen
 
     def span(self, characters: re.Pattern[str]) -> Scan[str]:
@@ -152,7 +153,7 @@ class Scanner:
         return run.end() - self._position if run else 0
 
     def _peek_past_space(self, count: int) -> str:
-        start = self._position + self._run_length(SPACE_BEFORE_WORD)
+        start = self._position + self._run_length(BOUNDED_SPACE)
         return self._buffer[start : start + count]
 
 

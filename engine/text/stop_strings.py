@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class StopStrings:
-    """A request's stop strings, prepared once for all its choices."""
+    """A request's stop strings, prepared once for all its choices (its `n` outputs)."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self.sorted = sorted(set(stops) - {""})
@@ -34,14 +34,14 @@ class StopMatcher:
             start, self.found = min(matches)
             self.held = ""
             return text[:start] + (self.found if self._include_stop else "")
-        # This search looks quadratic, but is linear in the answer: text before `hold_from` is never searched again.
+        # Over a whole answer this search is linear, because text before `hold_from` is never searched again.
         hold_from = next((start for start in range(len(text)) if self._stops.any_starts_with(text[start:])), len(text))
-        if text[hold_from:] in self._stops.sorted:  # This stop string came before `min_tokens`, so it does not count.
+        if text[hold_from:] in self._stops.sorted:  # A whole stop string gets here only before `min_tokens`. Ignore it.
             hold_from = len(text)
         self.held = text[hold_from:]
         return text[:hold_from]
 
     def _matches_in(self, text: str) -> list[tuple[int, str]]:
-        """The stop strings that end after the held text, each with the place where it starts."""
+        """The start and the text of each stop string that ends in the new text, after the held part."""
         starts = (text.find(stop, max(0, len(self.held) - len(stop) + 1)) for stop in self._stops.sorted)
         return [(start, stop) for start, stop in zip(starts, self._stops.sorted, strict=True) if start >= 0]

@@ -1,4 +1,4 @@
-"""What the streams of a request's choices share: token sets, stop strings and validators. Each is built once."""
+"""What the text streams of a request's `n` outputs share: token sets, stop strings and validators, each built once."""
 
 import functools
 import json
@@ -30,11 +30,12 @@ class StreamSetup:
         self._rules = rules
         self._tool_validators: dict[str, Validator] = {}
         self.eos_token_ids = frozenset(rules.eos_token_ids)
-        self.special_ids = vocabulary.special if options.skip_special_tokens else frozenset()  # Not decoded.
+        self.special_ids = vocabulary.special if options.skip_special_tokens else frozenset()  # Ids to skip.
 
         marker_ids = vocabulary.ids_of(markers_of(rules))
         stop_ids = vocabulary.ids_of(options.stop)
-        # A stop string that is one special token or marker stops the output at that token, even in thinking or a call.
+        # A stop string that is one special token, or a marker such as `</think>`, stops the output at that token,
+        # even in thinking or a tool call.
         self.stop_token_ids = (stop_ids & vocabulary.special) | (stop_ids & marker_ids)
 
         # Despite `skip_special_tokens`, a token is decoded if the parser needs it or a stop string contains its text.
@@ -43,7 +44,7 @@ class StreamSetup:
         self.kept_special_ids = marker_ids | ids_in_stops
         self._stop_only_texts = {vocabulary.text_of(token) for token in ids_in_stops - marker_ids}
 
-    def without_hidden_tokens(self, text: str) -> str:
+    def without_stop_only_tokens(self, text: str) -> str:
         """Remove the special tokens that were decoded only so that stop strings could match them."""
         if not self._stop_only_texts:
             return text

@@ -1,4 +1,7 @@
-"""Turns each choice's tokens into text as they come. Stop strings apply to the answer, not to thinking or calls."""
+"""Turns the tokens of a choice (one of a request's `n` outputs) into text as they come.
+
+Stop strings apply to the answer, not to thinking or tool calls.
+"""
 
 import codecs
 
@@ -20,7 +23,7 @@ class ThinkingCounter:
 
     def __init__(self, thinking: Thinking) -> None:
         self._thinking = thinking
-        self._state: str = thinking.state  # "possible" means that the next token may start the thinking.
+        self._state: str = thinking.state  # "open", "closed", or "possible" if the next token may open it.
         self._thinking_tokens = 0
 
     def count(self, delta: Delta) -> None:
@@ -38,7 +41,7 @@ class ThinkingCounter:
 class TextStream:
     """Incremental detokenization of one choice.
 
-    The stream holds back an unfinished character, and text that may be the start of a marker or a stop string. The
+    The stream holds back an unfinished character, and text that may be the start of a tag or a stop string. The
     same tokens always release the same text, however they are divided among the calls of `push`.
     """
 
@@ -57,7 +60,7 @@ class TextStream:
         if options.stop:
             self._stop_matcher = StopMatcher(self._setup.stop_strings, bool(options.include_stop_str_in_output))
         self._thinking_counter: ThinkingCounter | AnalysisCounter | None = None
-        if turn := turn_syntax(rules.tool_format):
+        if turn := turn_syntax(rules.tool_format):  # Only gpt-oss, whose thinking is a message with its own header.
             self._thinking_counter = turn.thinking_counter(vocabulary)
         elif rules.thinking:
             self._thinking_counter = ThinkingCounter(rules.thinking)
@@ -97,7 +100,7 @@ class TextStream:
             return logprobs, None
         return logprobs, [top for _, top in scores]
 
-    def _decode(self, tokens: list[int], finish_reason: FinishReason | None, final_text: str = "") -> Delta:
+    def _decode(self, tokens: list[int], finish_reason: FinishReason | None, kept_stop_string: str = "") -> Delta:
         setup = self._setup
         data = self._undecoded
         for token in tokens:
@@ -109,41 +112,45 @@ class TextStream:
         delta = Delta(self._choice_number, text, tokens)
         if finish_reason:
             delta.finish_reason = finish_reason
-            delta.text += final_text
+            delta.text += kept_stop_string
         if self._parser:
             self._parser.split(delta)
         return delta
 
-    def _decode_until_stop(self, tokens: list[int], finish_reason: FinishReason | None, stops: StopMatcher) -> Delta:
+    def _decode_until_stop(
+        self, tokens: list[int], finish_reason: FinishReason | None, stop_matcher: StopMatcher
+    ) -> Delta:
         """Decodes one token at a time, so that no token after a stop string is delivered."""
         if len(tokens) <= 1:
-            return self._decode_and_match(tokens, finish_reason, stops)
+            return self._decode_and_match(tokens, finish_reason, stop_matcher)
         delta = Delta(self._choice_number, "", [])
         for count, token in enumerate(tokens, 1):
             is_last = count == len(tokens)
-            delta.extend(self._decode_and_match([token], finish_reason if is_last else None, stops))
+            delta.extend(self._decode_and_match([token], finish_reason if is_last else None, stop_matcher))
             if delta.finish_reason:
                 break
         return delta
 
-    def _decode_and_match(self, tokens: list[int], finish_reason: FinishReason | None, stops: StopMatcher) -> Delta:
+    def _decode_and_match(
+        self, tokens: list[int], finish_reason: FinishReason | None, stop_matcher: StopMatcher
+    ) -> Delta:
         """Decode at most one token, and end the choice if that token completes a stop string."""
         self._token_count += len(tokens)
         may_stop = self._token_count > self._options.min_tokens
         if may_stop and not self._setup.stop_token_ids.isdisjoint(tokens):
             stop_string = self._vocabulary.text_of(tokens[0])
-            final_text = stop_string if self._options.include_stop_str_in_output else ""
-            delta = self._decode([], "stop", final_text)
+            kept_stop_string = stop_string if self._options.include_stop_str_in_output else ""
+            delta = self._decode([], "stop", kept_stop_string)
             delta.stop_string = stop_string
         else:
             delta = self._decode(tokens, finish_reason)
         delta.token_ids = list(tokens)
-        delta.text = stops.release(delta.text, may_stop)
-        if stops.found:
+        delta.text = stop_matcher.release(delta.text, may_stop)
+        if stop_matcher.found:
             delta.finish_reason = "stop"
-            delta.stop_string = stops.found
+            delta.stop_string = stop_matcher.found
             return delta
         if delta.finish_reason:
-            delta.text += stops.held
-        delta.text = self._setup.without_hidden_tokens(delta.text)
+            delta.text += stop_matcher.held
+        delta.text = self._setup.without_stop_only_tokens(delta.text)
         return delta

@@ -1,6 +1,7 @@
 """The ways in which models write tool calls and thinking.
 
-Each syntax is described once, here. The output parser, the grammar and the detection in chat templates all use it.
+Each syntax is described once, here. The output parser, the grammar and the probing of chat templates all use it.
+A marker is a fixed string of a syntax, such as `<tool_call>`, and is often a single special token.
 To add a syntax, add its entry, and its flag's value to `ToolCallParser` or `ReasoningParser` in `settings.py`.
 """
 
@@ -23,9 +24,9 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # The va
 class TurnSyntax:
     """For a model, such as gpt-oss, that writes its thinking, answer and calls as separate messages with headers."""
 
-    markers: tuple[str, ...]
+    markers: tuple[str, ...]  # All the special tokens of the headers and of the messages' ends.
     end_markers: tuple[str, ...]  # These end the turn, even if the model's configuration does not list them.
-    parse: Callable[[Scanner, CallSink, Emit], Scan[None]]
+    parse: Callable[[Scanner, CallSink, Emit], Scan[None]]  # The third argument receives the thinking.
     thinking_counter: type[harmony.AnalysisCounter]
 
 
@@ -38,7 +39,7 @@ class CallSyntax:
     padding: str = ""  # The white space inside the markers, and between two calls.
     # What may lie between the markers: one call, or a JSON list of calls. `write` uses the first form.
     forms: tuple[Literal["single", "list"], ...] = ("single",)
-    start_is_optional: bool = False  # A call may also begin at `body.opening`, without `start`.
+    start_is_optional: bool = False  # A call may omit `start`, and begin at the text before the tool's name.
     call_is_whole_answer: bool = False  # A call must be the whole answer, with no text and no other call.
     needs_short_ids: bool = False  # The template takes only tool-call ids of nine letters and digits.
     # If set, `turn` parses the output, and the fields above serve only to recognise the syntax in a template.
@@ -169,7 +170,7 @@ THINKING_SYNTAXES = {
     "mistral": ThinkingSyntax(parsers=("mistral",), start="[THINK]", end="[/THINK]"),
     "harmony": ThinkingSyntax(
         parsers=("openai_gptoss",),
-        start=harmony.CHANNEL,
+        start=harmony.CHANNEL,  # These two markers only identify harmony in a template. Its `turn` does the parsing.
         end=harmony.MESSAGE,
         efforts=("low", "medium", "high"),
     ),

@@ -6,20 +6,21 @@ from chairlift.engine.encoded import TokenFilter
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Options
 
-MAX_BAD_WORD_TOKENS = 4096  # For all bad words together. Building their lookup table delays the model's next step.
-MASK_WORD_BITS = 32  # The mask has a bit for each token, and is padded to whole 32-bit words.
+MAX_BAD_WORD_TOKENS = 4096  # For all bad words together. Building their lookup table delays the next model step.
+MASK_ALIGNMENT_BITS = 32  # The mask has a bit for each token, and is padded to whole 32-bit integers.
 
 
 def make_token_filter(options: Options, encode: Callable[[str], list[int]], vocab_size: int) -> TokenFilter | None:
     if options.allowed_token_ids is None and not options.bad_words:
         return None
     bad_sequences = encode_bad_words(options.bad_words, encode)
-    mask_bytes = -(-vocab_size // MASK_WORD_BITS) * MASK_WORD_BITS // 8
+    mask_bytes = -(-vocab_size // MASK_ALIGNMENT_BITS) * MASK_ALIGNMENT_BITS // 8
     mask = bytearray(b"\0" if options.allowed_token_ids else b"\xff") * mask_bytes
     for token in options.allowed_token_ids or ():
         mask[token // 8] |= 1 << token % 8
     for token in (sequence[0] for sequence in bad_sequences if len(sequence) == 1):
         mask[token // 8] &= ~(1 << token % 8)
+    # A bad word of several tokens cannot be masked here: its last token is banned only after the others.
     return TokenFilter(bytes(mask), [sequence for sequence in bad_sequences if len(sequence) > 1])
 
 

@@ -48,9 +48,9 @@ class Vocabulary(dict[int, bytes]):
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.added_tokens = {entry.content: token for token, entry in added.items()}
-        self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self.special = frozenset(token for token, entry in added.items() if entry.special)  # The special tokens' ids.
         self.special_texts = frozenset(added[token].content for token in self.special)
-        # Live streams with the same options share a `StreamSetup`, which they find in this table.
+        # A cache for `stream_setup.py`. It lives here because its entries are valid only for this vocabulary.
         self.stream_setups: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._alphabet: dict[str, bytes] = {}
         self._replacements: list[tuple[str, str]] = []
@@ -74,7 +74,7 @@ class Vocabulary(dict[int, bytes]):
                 self._subword_prefix = prefix
                 self._separator = b" "
             case {"type": "Fuse"} | {"type": "Strip", "stop": 0}:
-                pass  # Fuse only joins tokens. Strip trims only a text's start, which is in the prompt.
+                pass  # Fuse only joins tokens. This Strip trims only a text's start, which is never in the output.
             case _:
                 raise StartError(f"The tokenizer's {stage['type']} decoder is not supported.")
 

@@ -15,7 +15,7 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     actor: str  # The engine process that wrote the line, such as "scheduler".
     event: str
     run: str = ""  # A random id of the engine instance. Several engines can share one log.
-    format: int = 0
+    format: int = 0  # The version of the log's format.
     # The engine
     model: str = ""
     served_name: str = ""
@@ -26,14 +26,14 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     max_num_seqs: int = 0
     max_num_batched_tokens: int = 0
     name: str = ""  # The name of the actor that died.
-    contained: bool = False  # After this actor's death, the scheduler kept running its requests.
+    contained: bool = False  # True if the scheduler kept its running requests despite that actor's death.
     # A request
     request: int = 0
-    tenant: int = 0
-    key: str = ""
+    tenant: int = 0  # The number of the client or user, for fair scheduling.
+    key: str = ""  # The name of the client's API key.
     request_id: str = ""
     response_id: str = ""
-    gateway_seconds: float = 0.0  # From the HTTP request's arrival at the gateway until it reached the frontend.
+    gateway_seconds: float = 0.0  # The request's time in the HTTP server, before it reached the engine.
     priority: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
@@ -45,20 +45,20 @@ class LogEvent(msgspec.Struct, omit_defaults=True, gc=False):
     reason: str = ""
     # A step
     step: int = 0
-    ended: float = 0.0
+    ended: float = 0.0  # The Unix time of the step's end.
     seconds: float = 0.0
-    idle_seconds: float = 0.0
-    decodes: int = 0
+    idle_seconds: float = 0.0  # The pause between the previous step and this one.
+    decodes: int = 0  # The sequences that decode in this step.
     chunks: list[tuple[int, int, int]] = []  # Each prefill chunk: request, token count, 1 if it ends the prompt.
-    generated: int = 0
+    generated: int = 0  # The output tokens that the step made.
     drafted: int = 0
     accepted: int | list[int] = 0  # Accepted draft tokens: a request's total, or a count for each draft of a step.
     draft_seconds: float = 0.0
     tower_seconds: float = 0.0  # The vision tower's part of `seconds`. The tower runs at the start of the step.
     tower_requests: list[int] = []  # The requests whose images the tower worked on.
-    tokens: int = 0
-    context: int = 0  # `context` and `pairs` measure attention's work. See `Work` in `scheduling/costs.py`.
-    pairs: int = 0
+    tokens: int = 0  # The tokens that the step computed, of prompts and outputs alike.
+    context: int = 0  # The KV cache positions that were read, summed over sequences.
+    pairs: int = 0  # The query-key pairs that attention computed for prompt tokens and draft tokens.
     blocked_by: str = ""  # What kept the next waiting request out of the step. Older logs do not say.
     waiting: int = 0
     running: int = 0

@@ -12,7 +12,7 @@ from chairlift.engine.tracing.waits import Waits
 
 
 def explain_slowest(trace: Trace, requests: list[tuple[EngineRun, TracedRequest]], count: int) -> list[Statistics]:
-    """Explain the `count` slowest requests, slowest first. Each comes with its run: the log of one engine's life."""
+    """Explain the `count` slowest requests, slowest first. A run is one engine's part of the log, start to stop."""
     slowest = heapq.nlargest(count, requests, key=lambda pair: total_seconds(*pair))
     waits = {run: Waits(run) for run in {run for run, _ in slowest}}
     runs = trace.runs
@@ -31,7 +31,7 @@ def total_seconds(run: EngineRun, request: TracedRequest) -> float:
 
 def explain_request(run: EngineRun, request: TracedRequest, waits: Waits) -> Statistics:
     """The request's statistics, with None for any that the log lacks. Its time in each phase adds up to `total_ms`."""
-    spans = run.spans(request)
+    spans = run.spans(request)  # Each span is a stretch of time in one phase.
     phases_ms: defaultdict[str, float] = defaultdict(float)
     for span in spans:
         phases_ms[span.phase.value] += 1e3 * (span.end - span.start)
@@ -45,8 +45,8 @@ def explain_request(run: EngineRun, request: TracedRequest, waits: Waits) -> Sta
         "cached_tokens": request.cached_tokens or 0,
         "disk_cached_tokens": request.disk_cached_tokens,
         "output_tokens": None if request.ended is None else request.output_tokens,
-        "drafted_tokens": request.delivered.drafted,
-        "accepted_draft_tokens": request.delivered.accepted,
+        "drafted_tokens": request.client_usage.drafted,
+        "accepted_draft_tokens": request.client_usage.accepted,
         "preemptions": request.preemptions,
         "first_token_ms": None if request.first_token is None else 1e3 * (request.first_token - start),
         "total_ms": 1e3 * (end - start),

@@ -68,11 +68,11 @@ HISTOGRAMS: dict[str, tuple[str, Sequence[float]]] = {
 FINISHED_REASONS = ("stop", "length", "abort", "error")
 
 Labels = dict[str, str]
-Sample = tuple[str, Labels, float]  # The suffix of its name, its own labels, and its value.
+Sample = tuple[str, Labels, float]  # A suffix such as "_sum" for the metric's name, extra labels, and the value.
 
 
 class Histogram:
-    """prometheus_client's histogram cannot count one value many times, as we do for each stream in a step."""
+    """prometheus_client's histogram cannot count one value many times, as a step's gap needs for its streams."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds = bounds
@@ -93,7 +93,7 @@ class Histogram:
 
 @dataclass(eq=False)
 class Occupancy:
-    """What one engine holds at present. A choice is identified by its request number."""
+    """One engine's present load. Each choice has its own request number, which the sets and the dict hold."""
 
     waiting: set[int] = field(default_factory=set)
     running: set[int] = field(default_factory=set)
@@ -110,7 +110,7 @@ class ModelMetrics:
 
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
-        self.has_served = False  # True once an engine has been ready under this name.
+        self.has_served = False  # True once an engine with this model name has finished loading.
         self._counts = {name: Counter[tuple[tuple[str, str], ...]]() for name in COUNTERS | LABELLED_COUNTERS}
         self._histograms = {name: Histogram(bounds) for name, (_, bounds) in HISTOGRAMS.items()}
         # Counters start at zero, because Prometheus misses an increase that also creates its series.

@@ -1,4 +1,7 @@
-"""Follows one engine's events as they happen, and turns them into metrics and the console's lines."""
+"""Follows one engine's events as they happen, and turns them into metrics and the console's lines.
+
+An actor is one of the server's processes. The frontend is the actor that takes requests, and the gateway serves HTTP.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -49,7 +52,7 @@ class Monitor:
                 self._on_first_token(fields, now)
             case "request_ended" if fields["request"] in self._requests:  # `tokenize` commands are not tracked.
                 self._end_choice(fields, now)
-            case "request_refused" if fields["reason"] == "model_not_found":  # No model's metrics count this refusal.
+            case "request_refused" if fields["reason"] == "model_not_found":  # It belongs to no model's metrics.
                 self._print(event, reason=fields["reason"], **ids_in(fields))
             case "request_refused" | "request_ended":
                 self._metrics.count("chairlift_requests_refused", reason=fields["reason"])
@@ -74,7 +77,7 @@ class Monitor:
                 self._print(event, **fields)
 
     def observe_scheduler(self, message: Report | Running, now: float) -> None:
-        """`Running` announces admissions without delay. A later `Report` lists admissions and preemptions in order."""
+        """`Running` names newly admitted choices at once. A later `Report` repeats them, in order with preemptions."""
         if isinstance(message, Running):
             for number in message.requests:
                 self._admit(number, now)
@@ -92,7 +95,7 @@ class Monitor:
                     self._metrics.count("chairlift_disk_cache_read_bytes", fields["bytes"])
                 case "disk_write":
                     self._metrics.count("chairlift_disk_cache_written_bytes", fields["bytes"])
-                case "load":
+                case "load":  # The scheduler's present load. A slot here is one token's place in the KV cache.
                     self._occupancy.held_tokens = fields["held_slots"]
                     self._occupancy.reusable_tokens = fields["cached_slots"]
 
@@ -107,8 +110,8 @@ class Monitor:
         count("vllm:spec_decode_num_draft_tokens", sum(draft.drafted for draft in drafts))
         count("vllm:spec_decode_num_accepted_tokens", sum(accepted))
         for position in range(max(accepted)):
-            reached = sum(each > position for each in accepted)
-            count("vllm:spec_decode_num_accepted_tokens_per_pos", reached, position=str(position))
+            drafts_accepted_here = sum(each > position for each in accepted)
+            count("vllm:spec_decode_num_accepted_tokens_per_pos", drafts_accepted_here, position=str(position))
 
     def _receive(self, fields: Fields, now: float) -> None:
         number = fields["request"]

@@ -31,7 +31,7 @@ REQUEST_DTYPE = np.dtype(
 )
 BAR_DTYPE = np.dtype([("start", "<f8"), ("end", "<f8"), ("phase", "u1"), ("kind", "u1"), ("request", "<u4")])
 WAIT_DTYPE = np.dtype([("request", "<u4"), ("bar", "<u4"), ("kind", "u1"), ("seconds", "<f4")])
-STEP_SIZES = ("seconds", "rows", "tokens", "held_slots", "drafted", "accepted_tokens")
+STEP_COLUMNS = ("seconds", "rows", "tokens", "held_slots", "drafted", "accepted_tokens")
 
 
 class Bar(NamedTuple):
@@ -70,15 +70,15 @@ def run_data(shown: ShownRun) -> dict[str, Any]:
     queue_times, lengths = queue_lengths(layout.queued_spans)
     queue = {"start": queue_times[:-1] - origin, "end": queue_times[1:] - origin, "length": lengths[:-1]}
     steps = {"start": run.steps["began"] - origin, "end": run.steps["ended"] - origin}
-    steps |= {name: run.steps[name].astype("<f4") for name in STEP_SIZES}
+    steps |= {name: run.steps[name].astype("<f4") for name in STEP_COLUMNS}
     texts = ("reason", "key", "request_id", "response_id")
     return {
         "title": " · ".join(part for part in (title, run.engine.policy, run.engine.model, run.capacity.device) if part),
         "start": run.start - origin,
         "end": run.end - origin,
         "lastEvent": run.extent[1] - origin,
-        "generated": run.delivered.output,
-        "slots": run.max_rows,
+        "generated": run.client_usage.output,
+        "slots": run.max_rows,  # The page says "slot" for a row: one request's place in the batch.
         "cacheSize": run.kv_cache_tokens,
         "requests": pack_table(np.array([request_row(run, request, origin) for request in requests], REQUEST_DTYPE)),
         "texts": {name: [getattr(request, name) for request in requests] for name in texts},
@@ -101,8 +101,8 @@ def request_row(run: EngineRun, request: TracedRequest, origin: float) -> tuple[
         request.prompt_tokens or math.nan,
         request.cached_tokens or 0,
         math.nan if request.ended is None else request.output_tokens,
-        request.delivered.drafted,
-        request.delivered.accepted,
+        request.client_usage.drafted,
+        request.client_usage.accepted,
         request.preemptions,
     )
 
@@ -140,7 +140,7 @@ class TimelineLayout:
             self.bars.append(Bar(end, end, KIND_INDICES[FAILED], KIND_INDICES[FAILED], index))
 
     def bands(self) -> dict[str, list[list[int]]]:
-        """The lanes of each horizontal section of the timeline."""
+        """The lanes of each band. A band is a horizontal section of the timeline."""
         return {
             "failures": [self._by_start(self._failures)] if self._failures else [],
             "queue": self._assign_lanes(self._by_start(self._queued)),

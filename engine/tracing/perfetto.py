@@ -1,4 +1,4 @@
-"""Writes Chrome's trace format. Perfetto then shows each engine start as a process, and each batch row as a thread."""
+"""Writes Chrome's trace format. Perfetto then shows each engine run as a process, and each batch row as a thread."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ ASYNC_END = "e"
 
 @dataclass(frozen=True)
 class PerfettoProcess:
-    pid: int  # Each engine run is one process.
+    pid: int  # Each run (one engine, from its start to its stop) is one process.
     origin: float  # The Unix time that is shown as zero.
 
     def microseconds(self, time: float) -> int:
@@ -73,6 +73,7 @@ def step_events(process: PerfettoProcess, run: EngineRun) -> Iterator[Event]:
         start = step["began"]
         step_sizes = {key: step[key] for key in ("rows", "tokens", "context")}
         has_prompt_chunk = step["tokens"] > step["decodes"] + step["drafted"]
+        # "tower" is the vision encoder, and a "hybrid" step computes prompt tokens, with or without decodes.
         name = "tower" if step["tower_seconds"] else "hybrid" if has_prompt_chunk else "decode"
         yield process.slice(name, start, step["ended"], STEPS_THREAD, step_sizes)
         yield process.event(COUNTER, "cache", start, args={"held": step["held_slots"], "cached": step["cached_slots"]})

@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 
 class Phase(enum.Enum):
-    """The values are shown to users. They say "slot" for what the code calls a row: a request's place in the batch."""
+    """The values are shown to users, and mostly begin with the process that holds the request.
+
+    They say "slot" for what the code calls a row: a request's place in the batch.
+    """
 
     GATEWAY = "gateway: reading the call and passing it on"
     TOKENIZER = "tokenizer: checking and encoding"
@@ -43,6 +46,8 @@ class PhaseSpan(NamedTuple):
 
 
 class TokenCounts(NamedTuple):
+    """Output tokens, and speculative decoding's draft tokens: those proposed, and those accepted."""
+
     output: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -65,13 +70,13 @@ class TracedRequest:
     priority: int = 0
     prompt_tokens: int = 0
     max_tokens: int = 0
-    cached_at_admission: int | None = None  # Not set again after preemption, when a request hits its own blocks.
+    cached_at_admission: int | None = None  # Prefix cache hits when first admitted. Later hits are its own blocks.
     cached_at_first_token: int | None = None  # Prompt tokens found in the prefix cache, as the frontend logged them.
     disk_cached_tokens: int = 0  # The part of the cached tokens that was read from the disk.
     disk_waits: tuple[tuple[float, float], ...] = ()  # When each wait for the disk began and ended.
     output_tokens: int = 0
     computed: TokenCounts = NO_TOKENS  # The scheduler's counts, which may include tokens after a stop string.
-    delivered_drafts: tuple[int, int] | None = None  # The drafted and the accepted tokens.
+    delivered_drafts: tuple[int, int] | None = None  # (drafted, accepted) tokens, as in the client's usage.
     preemptions: int = 0
     received: float | None = None  # This field and the next five are Unix times.
     encoded: float | None = None
@@ -89,8 +94,8 @@ class TracedRequest:
         return self.cached_at_first_token
 
     @property
-    def delivered(self) -> TokenCounts:
-        """What the client got. An older log lacks the delivered draft counts, so the scheduler's counts stand in."""
+    def client_usage(self) -> TokenCounts:
+        """The counts in the client's usage. An older log lacks its draft counts, so the scheduler's stand in."""
         return TokenCounts(self.output_tokens, *(self.delivered_drafts or self.computed[1:]))
 
     def enter(self, phase: Phase, time: float) -> None:
@@ -112,7 +117,7 @@ def spans_between(transitions: list[Transition], end: float) -> list[PhaseSpan]:
 
 def continues_phase(phase: Phase, following: Phase) -> bool:
     """Whether a request stays in `phase`, despite an event that would normally begin `following`."""
-    if phase in OUTAGES:  # Time spent held back behind resubmitted requests still counts as part of the outage.
+    if phase in OUTAGES:  # After a restart, older requests are sent again first. Waiting for them counts too.
         return following in (phase, Phase.TO_SCHEDULER)
     # After a stop string the scheduler is the last to learn of the end, so its events come too late to count.
     return phase is Phase.FRONTEND

@@ -1,6 +1,7 @@
 """Rebuilds one run of an engine from its events: each step, and each request's phases.
 
-Each actor writes its events in batches, so events of different actors may be out of order. Any event may be missing.
+Each actor (a process of the engine) writes its events in batches, so events of different actors may be out of order.
+Any event may be missing.
 """
 
 import math
@@ -36,7 +37,7 @@ LOGGED_STEP_FIELDS = (
     "accepted_tokens",
 )
 STEP_FIELDS = (*LOGGED_STEP_FIELDS, "began", "rows", "obstacle")
-STEP = np.dtype([(name, np.float64) for name in STEP_FIELDS])
+STEP_DTYPE = np.dtype([(name, np.float64) for name in STEP_FIELDS])
 OBSTACLES = (*get_args(Obstacle), "unknown")  # What kept requests out of a step. `obstacle` is an index into this.
 logged_step_values = attrgetter(*LOGGED_STEP_FIELDS)
 
@@ -70,7 +71,7 @@ class EngineRun:
         self.capacity = first_event  # The `engine_ready` event, once it is seen.
         self.requests: dict[int, TracedRequest] = {}
         self.refusals: list[TracedRequest] = []  # Requests that were refused before the engine had numbered them.
-        self.restarts = 0
+        self.actor_restarts = 0
         self.first_event_time = first_event.ts
         self.last_event_time = first_event.ts
         self.end = first_event.ts  # The time of the latest step or request event.
@@ -81,8 +82,8 @@ class EngineRun:
 
     @property
     def steps(self) -> NDArray[np.void]:
-        """A record for each step, with the fields of `STEP`."""
-        return np.frombuffer(self._steps, STEP)
+        """A record for each step, with the fields of `STEP_DTYPE`."""
+        return np.frombuffer(self._steps, STEP_DTYPE)
 
     @property
     def start(self) -> float:
@@ -101,14 +102,14 @@ class EngineRun:
         return min(times), max(times)
 
     @property
-    def delivered(self) -> TokenCounts:
-        """The tokens that clients got. Steps also count tokens after a stop string, so we prefer requests' counts."""
+    def client_usage(self) -> TokenCounts:
+        """The sum of the counts in clients' usage. The steps' counts go on past a stop string, so they only cap it."""
         computed = TokenCounts(*(int(self.steps[name].sum()) for name in ("generated", "drafted", "accepted_tokens")))
         requests = self.requests.values()
         if not requests or any(request.delivered_drafts is None for request in requests):
             return computed
-        totals = map(sum, zip(*(request.delivered for request in requests), strict=True))
-        return TokenCounts(*map(min, computed, totals))  # `min`, as a resumed request also counts its earlier tokens.
+        totals = map(sum, zip(*(request.client_usage for request in requests), strict=True))
+        return TokenCounts(*map(min, computed, totals))  # A resumed answer's usage has tokens from before this run.
 
     @property
     def max_rows(self) -> int:
@@ -176,8 +177,8 @@ class EngineRun:
                 self.capacity = event
                 self._end_outages(self._outages, event.ts)
             case "actor_died":
-                self.restarts += 1
-                if not event.contained or event.name == "tokenizer":  # `contained`: the scheduler kept running.
+                self.actor_restarts += 1
+                if not event.contained or event.name == "tokenizer":  # `contained`: running requests went on.
                     self._outages.append(Outage(Phase.RECOVERY, event.ts, only_tokenizer=event.contained))
             case "actor_ready" if event.actor == "tokenizer":
                 self._end_outages([outage for outage in self._outages if outage.only_tokenizer], event.ts)
@@ -200,7 +201,7 @@ class EngineRun:
             return step.blocked_by
         if step.running >= self.capacity.max_num_seqs > 0:
             return "slots"  # The batch already had `max_num_seqs` sequences.
-        if not step.waiting or self.engine.policy == "static":
+        if not step.waiting or self.engine.policy == "static":  # Static batching admits only between batches.
             return "nothing"
         return "unknown" if all(ends_prompt for _, _, ends_prompt in step.chunks) else "step_size"
 
@@ -216,13 +217,13 @@ class EngineRun:
             request.enter(phase, start)
             if request.admitted is None:
                 request.admitted = start
-        decoder_start = min(start + event.tower_seconds, event.ended)
+        tower_end = min(start + event.tower_seconds, event.ended)  # The vision tower runs first in a step.
         for number in event.tower_requests:
             self._request(number).enter(Phase.TOWER, start)
-            self._request(number).enter(Phase.PAUSED, decoder_start)
+            self._request(number).enter(Phase.PAUSED, tower_end)
         for number, _, ends_prompt in event.chunks:
             request = self._request(number)
-            request.enter(Phase.PROMPT, decoder_start)
+            request.enter(Phase.PROMPT, tower_end)
             request.enter(Phase.DECODING if ends_prompt else Phase.PAUSED, event.ended)
 
     def _add_request_event(self, event: LogEvent) -> None:

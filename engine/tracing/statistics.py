@@ -11,7 +11,7 @@ PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 @dataclass(slots=True)
 class Timing:
-    """One request. Times are in seconds from the start of its workload."""
+    """What a benchmark's client saw of one request. Times are in seconds from the start of its workload."""
 
     sent: float
     delta_times: list[float] = field(default_factory=list)  # When each delta (streamed piece of output) arrived.

@@ -1,4 +1,7 @@
-"""Summary statistics of a log, and a model of step times that is fitted to the log's steps."""
+"""Summary statistics of a `Trace`, which is a parsed log, and a model of step times fitted to the log's steps.
+
+A run is one engine's life, from its start to its stop. An actor is one of its processes, which restarts if it dies.
+"""
 
 import math
 from collections import Counter
@@ -10,7 +13,7 @@ from numpy.typing import NDArray
 from chairlift.engine.errors import ChairliftError
 from chairlift.engine.scheduling.costs import Costs, Work
 from chairlift.engine.tracing.phases import COMPLETE_OUTCOMES, TracedRequest
-from chairlift.engine.tracing.run import STEP, EngineRun
+from chairlift.engine.tracing.run import STEP_DTYPE, EngineRun
 from chairlift.engine.tracing.statistics import percentiles_ms
 from chairlift.engine.tracing.trace import Trace
 
@@ -25,24 +28,24 @@ def ratio(part: float, whole: float) -> float:
 
 
 def all_steps(trace: Trace) -> Steps:
-    return np.concatenate([np.empty(0, STEP), *(run.steps for run in trace.runs)])
+    return np.concatenate([np.empty(0, STEP_DTYPE), *(run.steps for run in trace.runs)])
 
 
 def summarise(trace: Trace) -> Statistics:
     runs = trace.runs
     steps = all_steps(trace)
     requests = [request for _, request in trace.requests]
-    delivered = [run.delivered for run in runs]
+    usages = [run.client_usage for run in runs]
     return {
-        **throughput_statistics(runs, requests, sum(counts.output for counts in delivered)),
+        **throughput_statistics(runs, requests, sum(usage.output for usage in usages)),
         **latency_statistics(requests, steps),
         **batch_statistics(runs, steps),
         **cache_statistics(runs, requests, steps),
-        "drafted_tokens": sum(counts.drafted for counts in delivered),
-        "accepted_draft_tokens": sum(counts.accepted for counts in delivered),
+        "drafted_tokens": sum(usage.drafted for usage in usages),
+        "accepted_draft_tokens": sum(usage.accepted for usage in usages),
         "vision_tower_seconds": float(steps["tower_seconds"].sum()) or None,
         "preemptions": sum(request.preemptions for request in requests),
-        "restarts": sum(run.restarts for run in runs),
+        "restarts": sum(run.actor_restarts for run in runs),
         **idle_statistics(runs, steps),
         "skipped_lines": trace.skipped_lines,
     }
@@ -55,7 +58,7 @@ def summarise_models(trace: Trace) -> dict[str, Statistics]:
 
 
 def active_seconds(runs: list[EngineRun]) -> float:
-    """The time in which at least one engine was up. A run is one engine's life, from its start to its stop."""
+    """The time in which at least one engine was up."""
     seconds = 0.0
     counted_until = -math.inf
     for start, end in sorted((run.start, run.end) for run in runs):
@@ -115,12 +118,14 @@ def batch_statistics(runs: list[EngineRun], steps: Steps) -> Statistics:
 
 
 def cache_statistics(runs: list[EngineRun], requests: list[TracedRequest], steps: Steps) -> Statistics:
+    """The log's `held_slots` and `empty_slots` count token positions in the KV cache, not rows of the batch."""
     peak_shares = [ratio(run.steps["held_slots"].max(initial=0), run.kv_cache_tokens) for run in runs]
     admitted = [request for request in requests if request.cached_tokens is not None]
     cached_tokens = sum(request.cached_tokens or 0 for request in admitted)
     return {
         "peak_cache_tokens": int(steps["held_slots"].max(initial=0)),
         "peak_cache_share": max(peak_shares, default=0.0),
+        # Of the positions that requests hold, the share that they have not filled yet.
         "empty_cache_share": ratio(steps["empty_slots"].sum(), steps["held_slots"].sum()),
         "cached_tokens": cached_tokens,
         "disk_cached_tokens": sum(request.disk_cached_tokens for request in requests),

@@ -16,9 +16,11 @@ RESPONSE_ID = re.compile(r"(\w+[-_])?(?P<number>\d{1,18})-[0-9a-f]{16}")
 
 
 class ShownRun(NamedTuple):
+    """A run as a timeline draws it."""
+
     title: str
     run: EngineRun
-    origin: float  # The Unix time that the page shows as zero for this run.
+    origin: float  # The Unix time that the timeline shows as zero for this run.
 
 
 class Trace:
@@ -73,7 +75,7 @@ class Trace:
     def find(self, name: str) -> list[tuple[EngineRun, TracedRequest]]:
         """Find requests by the request id that the client gave, by the response's id, or by the request's number.
 
-        An id can match several requests, because all choices and prompts of one API call share their ids.
+        An id can match several requests, because each of an API call's prompts and `n` outputs is a request here.
         """
         found = [
             (run, request)

@@ -49,7 +49,7 @@ OBSTACLE_CAUSES = {
     "kv_cache": Cause.KV_CACHE,
     "prefix": Cause.SHARED_PREFIX,
     "latency_target": Cause.LATENCY_TARGET,
-    "step_size": Cause.LATENCY_TARGET,  # `Waits` makes this TOKEN_BUDGET if that limit filled the step.
+    "step_size": Cause.LATENCY_TARGET,  # The step was full. `Waits` may blame TOKEN_BUDGET or TOWER instead.
     "unknown": Cause.UNKNOWN,
 }
 CauseSeconds = tuple[Cause, float]
@@ -59,7 +59,7 @@ class CauseTimeline:
     """Which cause held at each moment. Running totals make it quick to split a wait of many steps."""
 
     def __init__(self, run: EngineRun, step_causes: NDArray[np.intp]) -> None:
-        """`step_causes` indexes CAUSES. A step's cause also covers the gap after it, if the next step has decodes."""
+        """`step_causes` has each step's index into CAUSES. If the next step decodes, it covers the pause too."""
         steps = run.steps
         idle = CAUSES.index(Cause.NEXT_STEP)
         causes_between_steps = np.where(np.append(steps["decodes"], 0)[1:] > 0, step_causes, idle)
@@ -70,7 +70,7 @@ class CauseTimeline:
         self._causes: list[int] = causes[changes].tolist()
         seconds = np.zeros((len(self._times), len(CAUSES)))
         seconds[np.arange(1, len(seconds)), self._causes[:-1]] = np.diff(self._times)
-        self._totals = seconds.cumsum(axis=0)
+        self._totals = seconds.cumsum(axis=0)  # For each of `_times`, every cause's seconds until then.
 
     def split_by_cause(self, start: float, end: float) -> Iterator[CauseSeconds]:
         first = max(0, bisect.bisect(self._times, start) - 1)
@@ -140,7 +140,7 @@ class Waits:
 
 
 def fcfs_admission_times(run: EngineRun) -> dict[int, float]:
-    """When each request would have been admitted, had the run's admission times been given out in arrival order."""
+    """When each request would have been admitted, had the same admission times gone first come, first served."""
     requests = run.requests.values()
     arrivals = sorted((each.admissible_at, each.number) for each in requests if each.admissible_at is not None)
     times = (run.requests[number].admitted for _, number in arrivals)

@@ -18,7 +18,7 @@ def test_tokens_after_a_stop_string_inside_an_accepted_draft_count_nowhere(tiny,
     metrics = {sample.name: sample.value for family in families for sample in family.samples}
     trace = Trace.read(tmp_path / "log")
     (run,) = trace.runs
-    assert any(request.computed.accepted > request.delivered.accepted for request in run.requests.values())
+    assert any(request.computed.accepted > request.client_usage.accepted for request in run.requests.values())
 
     tokens = sum(len(delta.token_ids) for stream in streams for delta in stream)
     usages = [stream[-1].usage for stream in streams]

@@ -20,17 +20,18 @@ from chairlift.engine.text.tool_calls.interface import SHORT_ID, SHORT_ID_LENGTH
 def fit_conversation(
     turns: list[ChatTurn], traits: TemplateTraits, syntax: CallSyntax, tools_to_describe: list[dict[str, Any]]
 ) -> list[Message]:
-    turns = pair_results(turns, takes_lone_results=traits.takes_lone_results or not traits.call_syntax)
-    if not traits.call_syntax:
+    """`tools_to_describe` are the tools that the template will not print, so the system message must describe them."""
+    turns = pair_results(turns, template_takes_lone_results=traits.takes_lone_results or not traits.call_syntax)
+    if not traits.call_syntax:  # The template cannot render calls, so they become plain text.
         turns = write_out_calls(turns, syntax, tools_to_describe)
     elif not traits.parallel_calls:
         turns = one_call_at_a_time(turns)
     if syntax.needs_short_ids:
-        turns = [with_short_ids(turn) for turn in turns]
+        turns = [with_short_call_ids(turn) for turn in turns]
     if tools_to_describe:
         turns = describe_tools(turns, tools_to_describe, syntax)
     turns = merge_repeated_roles(demote_system_turns(turns, traits), traits)
-    turns = place_text_beside_calls(turns, traits)
+    turns = move_text_away_from_calls(turns, traits)
     if not traits.takes_user_after_result:
         turns = insert_replies_to_results(turns)
     return [for_template(turn, traits) for turn in turns]
@@ -58,7 +59,7 @@ def shorten_id(id: str) -> str:
     return hashlib.sha256(id.encode()).hexdigest()[:SHORT_ID_LENGTH]
 
 
-def with_short_ids(turn: ChatTurn) -> ChatTurn:
+def with_short_call_ids(turn: ChatTurn) -> ChatTurn:
     calls = [call._replace(id=shorten_id(call.id)) for call in turn.calls]
     extras = dict(turn.extras)
     if turn.role == "tool":
@@ -98,7 +99,7 @@ def may_repeat(role: str, traits: TemplateTraits) -> bool:
     return role == "tool" or traits.takes_repeated_roles
 
 
-def place_text_beside_calls(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
+def move_text_away_from_calls(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
     """Some templates drop the text of a message that also has calls. This moves such text to where it is rendered."""
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     past, current = turns[: last_user + 1], turns[last_user + 1 :]

@@ -2,8 +2,8 @@
 
 A mark is a random word with the image's index. It takes the image part's place in a message, so everything that
 rewrites a conversation moves the image along with its text. The word is random so that no client can write it.
-For the same reason, the template is changed to write a mark in place of the model's own placeholder token: text that
-merely spells that token then never stands for an image.
+The template, too, is changed to write a mark in place of the model's own placeholder token. So a client's text that
+merely spells that token never stands for an image.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 
 from chairlift.engine.errors import RequestError
 from chairlift.engine.images.preprocessing import Preprocessing
-from chairlift.engine.text.chat.traits import FIRST, ROLES, Message, conversation_with
+from chairlift.engine.text.chat.traits import FIRST_PROBE_TEXT, ROLES, Message, conversation_with
 
 MARK_WORD = f"Image{secrets.token_hex(16)}"
 UNNUMBERED_MARK = f"{MARK_WORD}Next"  # What the changed template writes for an image part.
@@ -39,7 +39,9 @@ class ImageRenderer:
     """
 
     def __init__(self, preprocessing: Preprocessing, render_probe: RenderMessages) -> None:
-        self._marks_in_text = preprocessing.template_form.format(r"\g<0>")  # A replacement for `MARK.sub`.
+        """`render_probe` renders small test conversations, to learn what the template supports."""
+        # For `MARK.sub`: the mark, inside whatever tokens the template would have put around an image.
+        self._mark_replacement = preprocessing.template_form.format(r"\g<0>")
         self._roles_with_image_parts = {role for role in ROLES if renders_image_part(render_probe, role)}
 
     def render(self, messages: list[Message], render_messages: RenderMessages) -> str:
@@ -58,11 +60,11 @@ class ImageRenderer:
         if message["role"] in self._roles_with_image_parts:
             return message | {"content": [each for part in parts for each in split_at_marks(part, part_indexes)]}
         if isinstance(content, str):
-            return message | {"content": MARK.sub(self._marks_in_text, content)}
+            return message | {"content": MARK.sub(self._mark_replacement, content)}
         return message | {"content": [self._with_marks_in_text(part) for part in parts]}
 
     def _with_marks_in_text(self, part: dict[str, Any]) -> dict[str, Any]:
-        return part | {"text": MARK.sub(self._marks_in_text, part["text"])} if "text" in part else part
+        return part | {"text": MARK.sub(self._mark_replacement, part["text"])} if "text" in part else part
 
 
 def split_at_marks(part: dict[str, Any], part_indexes: list[int]) -> list[dict[str, Any]]:
@@ -80,6 +82,6 @@ def split_at_marks(part: dict[str, Any], part_indexes: list[int]) -> list[dict[s
 def renders_image_part(render_probe: RenderMessages, role: str) -> bool:
     """Whether the template writes one placeholder for an image part, and writes it in its place among the text."""
     with contextlib.suppress(Exception):  # A template is a program, and can raise anything.
-        text = render_probe(conversation_with(role, [{"type": "image"}, {"type": "text", "text": FIRST}]))
-        return text.count(UNNUMBERED_MARK) == 1 and FIRST in text.partition(UNNUMBERED_MARK)[2]
+        text = render_probe(conversation_with(role, [{"type": "image"}, {"type": "text", "text": FIRST_PROBE_TEXT}]))
+        return text.count(UNNUMBERED_MARK) == 1 and FIRST_PROBE_TEXT in text.partition(UNNUMBERED_MARK)[2]
     return False

@@ -47,7 +47,7 @@ def make_environment() -> ImmutableSandboxedEnvironment:
 
 
 class LimitedTemplate:
-    """A template with limits on its time and output, because some templates take quadratic time in the messages."""
+    """A template with limits on its time and output, as some templates take time quadratic in the chat's length."""
 
     def __init__(self, source: str) -> None:
         environment = make_environment()

@@ -15,13 +15,15 @@ from chairlift.engine.text.chat.image_marks import mark_of
 from chairlift.engine.text.limits import MAX_ARGUMENT_VALUES, MAX_MESSAGES, too_large
 from chairlift.engine.text.tool_calls.interface import HistoryCall
 
-TEXT_PARTS = ("text", "input_text", "output_text")
-MAX_LOCATION_LENGTH = 100
+TEXT_PART_TYPES = ("text", "input_text", "output_text")
+MAX_LOCATION_CHARACTERS = 100  # An error cuts an image's location in the request to this length.
 ROLE_ALIASES = {"developer": "system", "function": "tool"}
 
 
 @dataclass
 class ChatTurn:
+    """One message, in the single form that the rest of the chat code works with."""
+
     role: str
     content: str | list[str] | None  # A list if the client sent the content in parts.
     calls: list[HistoryCall] = field(default_factory=list)  # The tool calls that the assistant made in this turn.
@@ -45,13 +47,13 @@ def merge_turns(turns: list[ChatTurn]) -> ChatTurn:
     return ChatTurn(turns[-1].role, text, [call for turn in turns for call in turn.calls], extras)
 
 
-class Part(Struct):
+class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
     image: Any = None  # An image file's bytes, or its URL.
     image_url: Any = None  # The same, or an object that has it as `url`.
-    location: str | None = None  # Where an image was in the body of an HTTP API that has other fields than these.
+    location: str | None = None  # For errors: the image's place in the original request, if that was another API's.
 
     @property
     def image_source(self) -> object:
@@ -59,7 +61,7 @@ class Part(Struct):
         return source.get("url") if isinstance(source, dict) else source
 
     def read(self) -> str:
-        if self.type in TEXT_PARTS and self.text is not None:
+        if self.type in TEXT_PART_TYPES and self.text is not None:
             return self.text
         if self.type == "refusal" and self.refusal is not None:
             return self.refusal
@@ -91,7 +93,7 @@ class ChatMessage(Struct):
     """A message as a client sends it. Unknown keys are ignored, because clients send replies back with extra keys."""
 
     role: str
-    content: str | list[Part | str] | None = None
+    content: str | list[ContentPart | str] | None = None
     name: str | None = None
     tool_calls: list[PastCall] | None = None
     tool_call_id: str | None = None
@@ -136,14 +138,14 @@ class ImagePart(NamedTuple):
     source: object  # The file's bytes or its URL, unless the request is invalid.
 
 
-def find_image_parts(messages: list[ChatMessage]) -> Iterator[tuple[ChatMessage, Part, str]]:
+def find_image_parts(messages: list[ChatMessage]) -> Iterator[tuple[ChatMessage, ContentPart, str]]:
     """Yields each image part, with its message and the name by which errors call it."""
     numbers = itertools.count(1)
     for message_index, message in enumerate(messages):
         for part_index, part in enumerate(message.content if isinstance(message.content, list) else ()):
-            if isinstance(part, Part) and part.type in IMAGE_PART_TYPES:
+            if isinstance(part, ContentPart) and part.type in IMAGE_PART_TYPES:
                 location = part.location or f"messages[{message_index}].content[{part_index}]"
-                yield message, part, f"image {next(numbers)} ({location[:MAX_LOCATION_LENGTH]})"
+                yield message, part, f"image {next(numbers)} ({location[:MAX_LOCATION_CHARACTERS]})"
 
 
 def replace_images_with_marks(messages: list[ChatMessage]) -> list[ImagePart]:
@@ -157,9 +159,9 @@ def replace_images_with_marks(messages: list[ChatMessage]) -> list[ImagePart]:
 
 
 def replace_images_with_notes(messages: list[ChatMessage]) -> int:
-    """For a model that reads no images. Returns how many were replaced. Only those in tools' results are accepted.
+    """For a model that reads no images: replaces each image in a tool's result with a short text, and counts them.
 
-    A result stays in an agent's history, so refusing it would also refuse every later turn.
+    Other images are refused. A result stays in an agent's history, so refusing it would refuse every later turn too.
     """
     replaced = 0
     for message, part, name in find_image_parts(messages):
@@ -167,7 +169,7 @@ def replace_images_with_notes(messages: list[ChatMessage]) -> int:
             raise RequestError.invalid("prompt", f"only text is supported by this model, and it has {name}")
         part.text = UNREADABLE_PART_NOTE.format(part.type)
         part.type = "text"
-        if message.content == [part]:  # The HTTP APIs send a result that has a single text as a string.
+        if message.content == [part]:  # Match the HTTP APIs, which pass on a result of one text as a string.
             message.content = part.text
         replaced += 1
     return replaced
@@ -177,7 +179,7 @@ def read_turns(messages: list[ChatMessage]) -> list[ChatTurn]:
     if len(messages) > MAX_MESSAGES:
         raise too_large("prompt", f"it has more than {MAX_MESSAGES:,} messages")
     arguments = [call.function.arguments for message in messages for call in message.calls]
-    estimated_values = sum(text.count(mark) for text in arguments if isinstance(text, str) for mark in ",[{")
+    estimated_values = sum(text.count(sign) for text in arguments if isinstance(text, str) for sign in ",[{")
     if estimated_values > MAX_ARGUMENT_VALUES:  # Each comma or opening bracket starts about one JSON value.
         raise too_large("prompt", f"the arguments of its calls hold more than {MAX_ARGUMENT_VALUES:,} values")
     return [message.read() for message in messages]

@@ -1,4 +1,4 @@
-"""Writes tools, calls and results into a conversation as text, for a template that cannot render them.
+"""Writes tools, tool calls and their results into a conversation as text, for a chat template that cannot render them.
 
 A model that was not trained on tool results stops after one call, or calls for ever. So each result ends with a hint
 on what to do next. That hint depends only on earlier messages, so a longer conversation keeps its cached prefix.
@@ -26,7 +26,7 @@ Call one function at a time, and wait for its result. \
 When you have all that you need, or no function fits, answer the user in plain words."""
 CALL_OR_ANSWER_HINT = "If my request also needs {}, call it now. If not, answer me in plain words."
 ANSWER_HINT = "Now answer my request in a plain sentence, unless you must call a function with new arguments."
-MAX_NAMED_TOOLS = 3  # A hint names the unused tools only if there are at most this many.
+MAX_TOOLS_IN_HINT = 3  # A hint names the unused tools only if there are at most this many.
 
 
 def describe_tools(turns: list[ChatTurn], tools: list[dict[str, Any]], syntax: CallSyntax) -> list[ChatTurn]:
@@ -41,25 +41,25 @@ def describe_tools(turns: list[ChatTurn], tools: list[dict[str, Any]], syntax: C
 
 def write_out_calls(turns: list[ChatTurn], syntax: CallSyntax, tools: list[dict[str, Any]]) -> list[ChatTurn]:
     """Calls become the assistant's text, and consecutive tool results become one user message."""
-    calls_since_user = CallsSinceUser([function.name for function in read_tools(tools)])
+    recent_calls = CallsSinceUserMessage([function.name for function in read_tools(tools)])
     written: list[ChatTurn] = []
     for are_results, group in itertools.groupby(turns, key=lambda turn: turn.role == "tool" and not turn.calls):
         if are_results:
-            written.append(calls_since_user.write_results(list(group)))
+            written.append(recent_calls.write_results(list(group)))
             continue
         for turn in group:
             if turn.calls:
-                calls_since_user.add(turn.calls)
+                recent_calls.add(turn.calls)
                 text = "\n".join(filter(None, [turn.text, syntax.write(turn.calls)]))
                 written.append(replace(turn, content=text, calls=[]))
             else:
                 if turn.role == "user":
-                    calls_since_user.clear()
+                    recent_calls.clear()
                 written.append(turn)
     return written
 
 
-class CallsSinceUser:
+class CallsSinceUserMessage:
     """The calls that have been made since the user last spoke."""
 
     def __init__(self, tool_names: list[str]) -> None:
@@ -89,4 +89,6 @@ class CallsSinceUser:
         unused = [name for name in self._tool_names if name not in self._called]
         if not unused:
             return ANSWER_HINT
-        return CALL_OR_ANSWER_HINT.format(" or ".join(unused) if len(unused) <= MAX_NAMED_TOOLS else "another function")
+        return CALL_OR_ANSWER_HINT.format(
+            " or ".join(unused) if len(unused) <= MAX_TOOLS_IN_HINT else "another function"
+        )

@@ -13,14 +13,14 @@ from chairlift.engine.text.tool_calls.interface import HistoryCall, to_json
 from chairlift.engine.text.tool_calls.tools import MAX_NAME_LENGTH
 
 NO_RESULT = "This call has no result."
-MAX_QUOTED_CHARACTERS = 200  # Of a call's arguments.
+MAX_DESCRIBED_ARGUMENT_CHARACTERS = 200  # A result far from its call repeats this much of the call's arguments.
 
 
-def pair_results(turns: list[ChatTurn], takes_lone_results: bool) -> list[ChatTurn]:
+def pair_results(turns: list[ChatTurn], template_takes_lone_results: bool) -> list[ChatTurn]:
     """Reorder the turns, so that each assistant message is followed by the results of its calls, in call order.
 
-    A "lone" result answers no call of the assistant message before it, and is not moved. `takes_lone_results` is false
-    if the chat template would drop or refuse a lone result. Such a result then becomes a user message.
+    A "lone" result answers no call of the assistant message before it, and is not moved. If the chat template would
+    drop or refuse a lone result, the result becomes a user message.
     """
     paired: list[ChatTurn] = []
     call_descriptions: dict[str, str] = {}  # By id.
@@ -30,7 +30,8 @@ def pair_results(turns: list[ChatTurn], takes_lone_results: bool) -> list[ChatTu
             call_descriptions.update((call.id, describe_call(call)) for call in assistant.calls if call.id)
             paired += message_and_results(assistant, results)
         for turn in others:
-            paired.append(lone_result(turn, call_descriptions, takes_lone_results) if turn.role == "tool" else turn)
+            is_result = turn.role == "tool"
+            paired.append(label_result(turn, call_descriptions, template_takes_lone_results) if is_result else turn)
     return paired
 
 
@@ -99,13 +100,14 @@ def message_and_results(assistant: ChatTurn, results: dict[int, ChatTurn]) -> li
 
 
 def describe_call(call: HistoryCall) -> str:
-    return f"the earlier call {call.name[:MAX_NAME_LENGTH]} {to_json(call.arguments)[:MAX_QUOTED_CHARACTERS]}"
+    arguments = to_json(call.arguments)[:MAX_DESCRIBED_ARGUMENT_CHARACTERS]
+    return f"the earlier call {call.name[:MAX_NAME_LENGTH]} {arguments}"
 
 
-def lone_result(result: ChatTurn, call_descriptions: dict[str, str], takes_lone_results: bool) -> ChatTurn:
+def label_result(result: ChatTurn, call_descriptions: dict[str, str], template_takes_lone_results: bool) -> ChatTurn:
     """Add the call's name to the text of a result that does not follow its call, so the model can pair them."""
     call = call_descriptions.get(result.extras.get("tool_call_id", ""))
-    if takes_lone_results and not call:
+    if template_takes_lone_results and not call:
         return result
     text = f"Result of {call or result.extras.get('name', 'a call')}: {result.text}"
-    return replace(result, content=text) if takes_lone_results else ChatTurn("user", text)
+    return replace(result, content=text) if template_takes_lone_results else ChatTurn("user", text)

@@ -31,10 +31,10 @@ def split_sections(text: str, boundaries: frozenset[str]) -> Iterator[str]:
     """Where a section ends depends only on the text before, so a longer chat begins with the same sections."""
     start = 0
     position = MIN_SECTION_CHARACTERS
-    while marker := MARKER.search(text, position):
-        position = marker.end()
-        if marker[0] in boundaries:
-            yield text[start : marker.start()]
-            start = marker.start()
+    while candidate := MARKER.search(text, position):  # Text that looks like an added token, such as `<|im_start|>`.
+        position = candidate.end()
+        if candidate[0] in boundaries:
+            yield text[start : candidate.start()]
+            start = candidate.start()
             position = start + MIN_SECTION_CHARACTERS
     yield text[start:]

@@ -7,14 +7,14 @@ from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.text_files import read_json, read_text
 
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-SPACE_AFTER_TAG = re.compile(r"(?<=%\})(\s+\Z|[ \t]+$)", re.MULTILINE)  # At the end of the file, or of a line.
+SPACE_AFTER_JINJA_TAG = re.compile(r"(?<=%\})(\s+\Z|[ \t]+$)", re.MULTILINE)  # At the end of the file, or of a line.
 
 
 def find_sources(checkpoint: Checkpoint) -> dict[str, str]:
     """The templates `default` and `tool_use`, if they exist. Template files take precedence over the config."""
     if checkpoint.chat_template is not None:  # --chat-template replaces the model's own template.
         # White space that an editor left after a tag would end up in every prompt.
-        sources = {"default": SPACE_AFTER_TAG.sub("", checkpoint.chat_template)}
+        sources = {"default": SPACE_AFTER_JINJA_TAG.sub("", checkpoint.chat_template)}
     elif checkpoint.is_gguf:
         sources = checkpoint.gguf_templates
     else:

@@ -40,8 +40,8 @@ ThinkingState = Literal["open", "possible", "closed"]  # "possible" means that t
 
 
 class CallStyle(NamedTuple):
-    syntax: str  # A key of CALL_SYNTAXES.
-    is_native: bool  # False if the template lacks this syntax. The prompt then teaches it, and allows one call a turn.
+    syntax: str  # The format in which the model writes tool calls, as a key of CALL_SYNTAXES.
+    is_native: bool  # False if the template does not write it. We then explain it in the prompt, for one call a turn.
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class RenderedChat:
     call_style: CallStyle
     thinking_syntax: str | None
     thinking_state: ThinkingState  # Whether the model is thinking at the end of the text.
-    opening: str = ""  # Only for a recurrent model: the start of the text, up to the user's first message.
+    # The text before the user's first message. Set only for a recurrent model, whose state is worth caching there.
+    opening: str = ""
 
 
 class ChatTemplates:
@@ -91,12 +92,12 @@ class ChatTemplate:
         self._template = LimitedTemplate(source_with_marks(source, preprocessing) if preprocessing else source)
         self._variables: dict[str, Any] = {"add_generation_prompt": True, "documents": None, **special_tokens}
         self._default_kwargs = settings.default_chat_template_kwargs
-        self._traits = find_traits(self._render_probe)
-        self._no_tools: Tools = [] if self._traits.needs_tool_list else None
-        render_probe = functools.partial(self._render_probe, tools=self._no_tools)
+        self._traits = find_traits(self._render_probe)  # What it can render, found with test chats called probes.
+        self._empty_tools: Tools = [] if self._traits.needs_tool_list else None
+        render_probe = functools.partial(self._render_probe, tools=self._empty_tools)
         self._image_renderer = ImageRenderer(preprocessing, render_probe) if preprocessing else None
         syntax = choose_call_syntax(self._traits, settings.tool_call_parser)
-        # Harmony (gpt-oss), a "turn syntax", covers both calls and thinking, so choosing it for either sets both.
+        # `turn_syntax` is set only for gpt-oss's format. It covers calls and thinking, so either choice sets both.
         reasoning_parser = THINKING_SYNTAXES[syntax].parsers[0] if turn_syntax(syntax) else settings.reasoning_parser
         self._thinking_syntax = choose_thinking_syntax(source, added_tokens, reasoning_parser)
         if self._thinking_syntax and turn_syntax(self._thinking_syntax):
@@ -105,25 +106,25 @@ class ChatTemplate:
         if not self._call_style.is_native:  # The template must not render past calls, because its syntax differs.
             self._traits = replace(self._traits, call_syntax=None)
         known_efforts = THINKING_SYNTAXES[self._thinking_syntax].efforts if self._thinking_syntax else EFFORTS
-        self._efforts = [effort for effort in known_efforts if self._takes_effort(effort)]
+        self._accepted_efforts = [effort for effort in known_efforts if self._takes_effort(effort)]
 
     def render(self, messages: list[ChatMessage], options: Options) -> RenderedChat:
         turns = read_turns(messages)
         self._check_roles(turns)
         if not options.continue_final_message:
-            text = self._render_checked(turns, options)
+            text = self._render_or_refuse(turns, options)
             return RenderedChat(text, self._call_style, self._thinking_syntax, self._thinking_state(text))
         if options.add_generation_prompt:
             raise RequestError.invalid("continue_final_message", "it does not go with add_generation_prompt")
         *earlier, last = turns
-        text = cut_for_continuing(self._render_checked([*earlier, with_suffix(last, f"{CONTINUE_HERE} ")], options))
+        text = cut_for_continuing(self._render_or_refuse([*earlier, with_suffix(last, f"{CONTINUE_HERE} ")], options))
         return RenderedChat(text, self._call_style, self._thinking_syntax, self._thinking_state(text, last.text))
 
     def render_opening(self, messages: list[ChatMessage], options: Options) -> str:
         """The text before the user's first message. It is shared by all chats with these system messages and tools."""
         system_turns = itertools.takewhile(lambda turn: turn.role == "system", map(ChatMessage.read, messages))
         try:
-            text = self._render_checked([*system_turns, ChatTurn("user", USER_SPEAKS_HERE)], options)
+            text = self._render_or_refuse([*system_turns, ChatTurn("user", USER_SPEAKS_HERE)], options)
         except RequestError:
             return ""
         before_user = text.partition(USER_SPEAKS_HERE)[0]
@@ -149,7 +150,7 @@ class ChatTemplate:
                 problem = f"the chat template would drop the message with the role {role[:40]!r}"
                 raise RequestError.invalid("prompt", f"{problem}; use one of {', '.join(ROLES)}")
 
-    def _render_checked(self, turns: list[ChatTurn], options: Options) -> str:
+    def _render_or_refuse(self, turns: list[ChatTurn], options: Options) -> str:
         try:
             text = self._render_turns(turns, options)
             text.encode()  # Raises on a lone surrogate, which an escape in a message's JSON can produce.
@@ -163,7 +164,7 @@ class ChatTemplate:
     def _render_turns(self, turns: list[ChatTurn], options: Options) -> str:
         traits = self._traits
         syntax = CALL_SYNTAXES[self._call_style.syntax]
-        variables = self._variables | self._default_kwargs | template_variables(options, self._efforts)
+        variables = self._variables | self._default_kwargs | template_variables(options, self._accepted_efforts)
         time_limit = TimeLimit.for_template()
         tools_to_describe = [] if options.tool_choice == "none" else options.tools
         if options.tools and traits.call_syntax and traits.shows_tools:
@@ -175,7 +176,7 @@ class ChatTemplate:
             time_limit.check()
             tools_to_describe = options.tools
         messages = fit_conversation(turns, traits, syntax, tools_to_describe)
-        return self._render_messages(messages, variables | {"tools": self._no_tools}, time_limit)
+        return self._render_messages(messages, variables | {"tools": self._empty_tools}, time_limit)
 
     def _render_messages(self, messages: list[Message], variables: dict[str, Any], time_limit: TimeLimit) -> str:
         def render(messages: list[Message]) -> str:
@@ -206,7 +207,7 @@ def choose_call_syntax(traits: TemplateTraits, parser: str | None) -> str:
 
 
 def choose_thinking_syntax(source: str, added_tokens: Collection[str], parser: str | None) -> str | None:
-    """The syntax that the flag names, or else the first whose markers both the template and the tokenizer have."""
+    """The syntax that --reasoning-parser names, or else the first that the template and the tokenizer both use."""
     for name, syntax in THINKING_SYNTAXES.items():
         has_tokens = syntax.start in added_tokens and syntax.end in added_tokens
         if parser in syntax.parsers:

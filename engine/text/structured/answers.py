@@ -15,13 +15,13 @@ from chairlift.engine.text.structured.schemas import SCHEMA_FAULTS, Schema
 from chairlift.engine.text.structured.validation import Validator
 
 
-class NamedSchema(Struct):
+class JsonSchemaField(Struct):
     schema: dict[str, Any]
 
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
+    json_schema: JsonSchemaField | None = None
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True):
@@ -32,15 +32,16 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     grammar: str | None = None
     structural_tag: str | dict[str, Any] | None = None
     whitespace_pattern: Annotated[str, Meta(max_length=256)] | None = None
-    # These three are accepted and ignored: we always fix white space and forbid unlisted keys, and never fall back.
+    # These three are accepted and ignored. White space is always fixed, unlisted keys are always forbidden, and
+    # there is no other grammar backend to fall back to.
     disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None
     disable_fallback: bool | None = None
 
 
 class AnswerGrammar(NamedTuple):
-    expression: str
-    checked_schema: str | None = None  # The schema as JSON, if the expression enforces only a part of it.
+    expression: str  # In Lark, llguidance's grammar language.
+    checked_schema: str | None = None  # The JSON schema to validate the answer with, if the grammar enforces only part.
 
 
 def read_answer_form(options: Options) -> StructuredOutputs | None:

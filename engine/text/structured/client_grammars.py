@@ -28,7 +28,7 @@ GBNF_TOKEN = re.compile(
 )
 CHARACTER = re.compile(r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\?.", re.DOTALL)
 CONTROL_CHARACTERS = {"n": "\n", "r": "\r", "t": "\t"}
-CLASS_SYNTAX = {"-", *(f"\\{letter}" for letter in "dDsSwW")}  # These need no translation.
+SAME_IN_LARK_CLASSES = {"-", *(f"\\{letter}" for letter in "dDsSwW")}  # Parts of a [...] that stay as is.
 
 # llguidance follows rules and groups by recursion, and a few thousand nested levels overflow its stack.
 MAX_RULES_AND_GROUPS = 1000
@@ -39,8 +39,8 @@ Rule = list[re.Match[str]]  # A GBNF rule is held as the tokens of its body.
 def as_lark(grammar: str) -> str:
     """Raises ValueError if the grammar has a fault."""
     is_gbnf = GBNF_RULE.search(grammar)
-    openings = ("::=", "(") if is_gbnf else (":", "(", "[")
-    if sum(map(grammar.count, openings)) > MAX_RULES_AND_GROUPS:
+    rule_and_group_signs = ("::=", "(") if is_gbnf else (":", "(", "[")
+    if sum(map(grammar.count, rule_and_group_signs)) > MAX_RULES_AND_GROUPS:
         raise ValueError(f"it has more than {MAX_RULES_AND_GROUPS:,} rules and groups")
     lark = gbnf_as_lark(grammar) if is_gbnf else prepare_lark(grammar)
     if fault := llguidance.LLMatcher.validate_grammar(llguidance.LLMatcher.grammar_from_lark(lark)):
@@ -64,7 +64,7 @@ def gbnf_as_lark(grammar: str) -> str:
     rules = read_rules(grammar)
     prefix = "rule" if is_recursive(rules) else "RULE"  # In Lark, a name in capitals is a terminal's.
     names = {name: f"{prefix}_{index}" for index, name in enumerate(rules)}
-    lines = [f"{names[name]}: {' '.join(write_body(rule, names))}" for name, rule in rules.items()]
+    lines = [f"{names[name]}: {' '.join(translate_body(rule, names))}" for name, rule in rules.items()]
     return "\n".join([f"start: {names['root']}", *lines])
 
 
@@ -94,11 +94,11 @@ def is_recursive(rules: dict[str, Rule]) -> bool:
     return False
 
 
-def write_body(rule: Rule, names: dict[str, str]) -> Iterator[str]:
+def translate_body(rule: Rule, names: dict[str, str]) -> Iterator[str]:
     """An alternative may be empty in GBNF. In Lark it is written as the empty string."""
     previous = "("
     for token in rule:
-        written = write_token(token, names)
+        written = translate_token(token, names)
         if previous in ("(", "|") and written in (")", "|"):
             yield '""'
         yield written
@@ -107,7 +107,7 @@ def write_body(rule: Rule, names: dict[str, str]) -> Iterator[str]:
         yield '""'
 
 
-def write_token(token: re.Match[str], names: dict[str, str]) -> str:
+def translate_token(token: re.Match[str], names: dict[str, str]) -> str:
     match token.lastgroup:
         case "name":
             return names[token["name"]]
@@ -117,7 +117,9 @@ def write_token(token: re.Match[str], names: dict[str, str]) -> str:
         case "characters":
             negation = "^" if token["characters"].startswith("^") else ""
             members = CHARACTER.findall(token["characters"].removeprefix("^"))
-            written = [each if each in CLASS_SYNTAX else f"\\x{{{ord(read_character(each)):x}}}" for each in members]
+            written = [
+                each if each in SAME_IN_LARK_CLASSES else f"\\x{{{ord(read_character(each)):x}}}" for each in members
+            ]
             return f"/[{negation}{''.join(written)}]/"
         case "any":
             return "/(?s:.)/"

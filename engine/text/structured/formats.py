@@ -74,7 +74,7 @@ PATTERNS = {
 
 
 def format_pattern(node: Node) -> str | None:
-    """The pattern for a whole string in this schema's format, or None. zod 3 puts base64 in `contentEncoding`."""
+    """The regex for this schema's `format`, or None. zod 3 names the base64 format in `contentEncoding` instead."""
     return PATTERNS.get(node.get("format") or node.get("contentEncoding") or "")
 
 

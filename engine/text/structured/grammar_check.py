@@ -7,7 +7,7 @@ import llguidance
 from chairlift.engine.errors import first_line
 
 BYTE_VALUES = 256
-# Precomputing only speeds up later masks, and the check computes just the first mask.
+# Precomputing speeds up the token masks of later steps, and this check computes only the first step's mask.
 LIMITS = llguidance.LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
 
 
@@ -33,13 +33,13 @@ class GrammarChecker:
     def find_fault(self, grammar: str) -> str:
         """The grammar's fault in words, or an empty string.
 
-        Building a matcher does all that `validate_grammar` does. It also finds a token that the model does not have,
+        Building a matcher does all that llguidance's `validate_grammar` does. It also finds an unknown token id,
         and its first mask finds a grammar that allows no first token, such as an empty character class.
         """
         matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()
-        if matcher.stop_reason() == "NoExtensionBias":
+        if matcher.stop_reason() == "NoExtensionBias":  # llguidance's name for a mask that allows no token.
             return "no text fits it"
         return first_line(matcher.get_error())
 

@@ -21,10 +21,10 @@ JSON_STYLE = {
 }
 BARE_SEPARATORS = {"item_separator": ",", "key_separator": ":"}
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # Text that may be an added token, such as <think> or [ARGS].
-ANCHORED = re.compile(r"\^((?:[^^$]|(?<=\[)\^)*)\$")  # A pattern for the whole string, with no other anchor in it.
+ANCHORED_PATTERN = re.compile(r"\^((?:[^^$]|(?<=\[)\^)*)\$")  # `^...$`, with no other anchor inside.
 ANY_TEXT = "/(?s:.*)/"
 MAX_ENFORCED_LENGTH = 4096  # A grammar does not enforce a larger `maxLength`. The finished output is validated.
-MAX_COUNTED_KEYS = 64  # The grammar tracks generated keys in 64 bits. Further keys may be missing or repeated.
+MAX_TRACKED_KEYS = 64  # The grammar has 64 bits to track an object's keys. Further keys may be missing or repeated.
 
 
 def literal(text: str) -> str:
@@ -103,7 +103,7 @@ class LarkWriter:
         return f"({spelled} | {ANY_TEXT} {self.text(marker)})" if self.is_token(marker) else spelled
 
     def bare_string(self, node: Node, forbidden: Iterable[str]) -> str:
-        """A terminal for a string's own characters, without quotes or escapes."""
+        """A terminal for a string that fits the schema `node`, has no quotes or escapes, and avoids `forbidden`."""
         shortest = min(int(node.get("minLength", 0)), MAX_ENFORCED_LENGTH)
         longest = int(node.get("maxLength", MAX_ENFORCED_LENGTH + 1))
         upper_bound = longest if longest <= MAX_ENFORCED_LENGTH else ""
@@ -111,7 +111,7 @@ class LarkWriter:
             f"~({ANY_TEXT} {either(map(literal, forbidden))} {ANY_TEXT})",
             f"/(?s:.{{{shortest},{upper_bound}}})/",
         ]
-        anchored = ANCHORED.fullmatch(node.get("pattern", ""))
+        anchored = ANCHORED_PATTERN.fullmatch(node.get("pattern", ""))
         if anchored and self._reducer.can_enforce("pattern", node):
             conditions.append(regex(anchored[1]))
         elif pattern := format_pattern(node):
@@ -121,25 +121,25 @@ class LarkWriter:
     def members(self, members: list[Member]) -> str:
         """An object's keys, each once. Any order is allowed, so that a model can go back to a key that it skipped.
 
-        This uses llguidance's parametric rules. Their parameter has a bit for each key generated so far.
+        This uses llguidance's parametric rules. Their parameter, `_`, has a bit for each key generated so far.
         """
         required = [member for member in members if member.required]
         optional = [member for member in members if not member.required]
-        if_keys_remain = f" %if not(is_ones([0:{len(members)}]))" if len(members) <= MAX_COUNTED_KEYS else ""
-        if_complete = f" %if is_ones([0:{min(len(required), MAX_COUNTED_KEYS)}])" if required else ""
+        if_keys_remain = f" %if not(is_ones([0:{len(members)}]))" if len(members) <= MAX_TRACKED_KEYS else ""
+        if_complete = f" %if is_ones([0:{min(len(required), MAX_TRACKED_KEYS)}])" if required else ""
         name = self.reserve()
         alternatives = []
         for bit, member in enumerate([*required, *optional]):
             then_more = f"{member.value_then_more} {name}::_{if_keys_remain}"
             then_end = f"{member.value_then_end}{if_complete}"
             after_key = self.rule(f"{then_more} | {then_end}", attributes="::_")
-            parameter = f"set_bit({bit}) %if bit_clear({bit})" if bit < MAX_COUNTED_KEYS else "_"
+            parameter = f"set_bit({bit}) %if bit_clear({bit})" if bit < MAX_TRACKED_KEYS else "_"
             alternatives.append(f"{member.key} {after_key}::{parameter}")
         self.define(name, " | ".join(alternatives), attributes="::_")
         return f"{name}::0x0"
 
     def terminal(self, body: str) -> str:
-        """Define a terminal. A terminal is one regex, so a greedy part cannot swallow the next, as it can in a rule."""
+        """Define a terminal, which is one regex. In a rule, a greedy part would swallow the text of the next part."""
         self._time_limit.check()
         if body not in self._terminals:
             self._count_size(body)

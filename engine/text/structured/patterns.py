@@ -7,10 +7,10 @@ import jsonschema_rs
 from chairlift.engine.text.limits import MAX_PATTERN_CHARACTERS
 from chairlift.engine.text.structured.schemas import Node, as_node
 
-MAX_BACKTRACKING = 100_000
+MAX_BACKTRACK_STEPS = 100_000
 MAX_COMPILED_BYTES = 10 << 20  # This is divided equally among a schema's patterns.
-MAX_LOOKAROUND_COST = 25_000  # Total `unrolled_cost` of backtracking patterns. A few hundred units compile in 1 ms.
-UNICODE_CLASS_COST = 100
+MAX_BACKTRACKING_COST = 25_000  # The sum of `unrolled_cost` over patterns that backtrack. 1 ms compiles a few hundred.
+UNICODE_CLASS_COST = 100  # A class such as \p{L}.
 CLASS_COST = 3  # A character class, an escape or a dot. A plain character costs 1.
 
 NEEDS_BACKTRACKING = re.compile(r"\(\?<?[=!>]|\\[1-9k]")
@@ -50,9 +50,9 @@ def limited_pattern_options(patterns: set[str]) -> jsonschema_rs.FancyRegexOptio
     """The regex limits for the validator of a schema with these patterns. Raises ValueError if they are too large."""
     if sum(map(len, patterns)) > MAX_PATTERN_CHARACTERS:
         raise ValueError(f"its patterns have more than {MAX_PATTERN_CHARACTERS:,} characters")
-    # The library compiles a backtracking pattern in pieces, and limits only each piece, not their sum.
+    # jsonschema_rs compiles a backtracking pattern in pieces, and limits only each piece, not their sum.
     cost = sum(unrolled_cost(pattern) for pattern in patterns if NEEDS_BACKTRACKING.search(pattern))
-    if cost > MAX_LOOKAROUND_COST:
+    if cost > MAX_BACKTRACKING_COST:
         raise ValueError("its patterns that look ahead or behind repeat too much")
     size_limit = MAX_COMPILED_BYTES // max(1, len(patterns))
-    return jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACKING, size_limit=size_limit)
+    return jsonschema_rs.FancyRegexOptions(backtrack_limit=MAX_BACKTRACK_STEPS, size_limit=size_limit)

@@ -56,7 +56,7 @@ MAX_REMAINDERS = 100_000  # llguidance needs a state, of about a kilobyte, for e
 
 
 class SchemaReducer:
-    """Reduces all the schemas of one grammar. The limits above apply to those schemas together."""
+    """Reduces all the schemas of one grammar. The `_charge` methods count their total against the limits above."""
 
     def __init__(self, time_limit: TimeLimit) -> None:
         self.is_exact = True  # False once any keyword has been left out.
@@ -65,8 +65,8 @@ class SchemaReducer:
         self._copied_characters = 0
         self._property_count = 0
         self._pattern_characters = 0
-        self._remainder_count = 1
-        self._compiles_by_grammar: dict[str, bool] = {}
+        self._remainder_count = 1  # The least common multiple of every `multipleOf` so far.
+        self._does_compile: dict[str, bool] = {}  # For each one-keyword grammar that `can_enforce` has tried.
 
     def reduce(self, schema: Schema, node: Any) -> Node:
         """Turn a part of the schema into a self-contained schema, with only the keywords that llguidance enforces."""
@@ -86,23 +86,23 @@ class SchemaReducer:
             value = dict.fromkeys(value, True)
         if keyword in ("minProperties", "maxProperties") and "properties" in node:
             return False
-        if keyword == "multipleOf" and not self._try_count_multiple(value):
+        if keyword == "multipleOf" and not self._try_charge_multiple_of(value):
             return False
         grammar = json.dumps({"grammars": [{"json_schema": {"type": SOMETIMES_ENFORCED[keyword], keyword: value}}]})
-        if grammar not in self._compiles_by_grammar:
-            if keyword in ("pattern", "patternProperties") and not self._try_count_pattern(str(value)):
+        if grammar not in self._does_compile:
+            if keyword in ("pattern", "patternProperties") and not self._try_charge_pattern(str(value)):
                 return False
-            self._compiles_by_grammar[grammar] = not llguidance.LLMatcher.validate_grammar(grammar)
-        return self._compiles_by_grammar[grammar]
+            self._does_compile[grammar] = not llguidance.LLMatcher.validate_grammar(grammar)
+        return self._does_compile[grammar]
 
-    def _try_count_pattern(self, pattern: str) -> bool:
+    def _try_charge_pattern(self, pattern: str) -> bool:
         """Charge the pattern to the `MAX_PATTERN_CHARACTERS` budget. Returns False if it does not fit."""
         if self._pattern_characters + len(pattern) > MAX_PATTERN_CHARACTERS:
             return False
         self._pattern_characters += len(pattern)
         return True
 
-    def _try_count_multiple(self, value: Any) -> bool:
+    def _try_charge_multiple_of(self, value: Any) -> bool:
         """Charge a `multipleOf` to `MAX_REMAINDERS`, if it fits. The total cost is the least common multiple."""
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             return False
@@ -116,7 +116,7 @@ class SchemaReducer:
 
     def _reduce(self, node: Any, references: "References", is_combined: bool = False) -> Any:
         """`is_combined` means that sibling schemas describe the same value, and may list keys that `node` lacks."""
-        self._count_part()
+        self._charge_part()
         if isinstance(node, bool):
             return node
         schema = references.schema
@@ -124,7 +124,7 @@ class SchemaReducer:
         if "$ref" in node and (is_combined or "properties" in node):
             node = without(node, "$ref") | {"allOf": [schema.look_up(node["$ref"]), *node.get("allOf", [True])]}
         reduced = self._enforced_keywords(node)
-        self._count_keys([key for key in node.get("required", ()) if key not in node.get("properties", ())])
+        self._charge_keys([key for key in node.get("required", ()) if key not in node.get("properties", ())])
         if "$ref" in node:
             reduced["$ref"] = references.renumber(node["$ref"])
         self._reduce_children(node, reduced, references)
@@ -145,14 +145,14 @@ class SchemaReducer:
         reduced = {}
         for keyword, value in node.items():
             if keyword in SIMPLE_KEYWORDS or (keyword in SOMETIMES_ENFORCED and self.can_enforce(keyword, node)):
-                self._count_copy(value)
+                self._charge_copy(value)
                 reduced[keyword] = value
             elif keyword in SOMETIMES_ENFORCED or keyword in NEVER_ENFORCED:
                 self.is_exact = False
         if "format" in node:  # A pattern cannot fully enforce some formats, such as a network or a URI.
             self.is_exact = False
         if "pattern" not in reduced and (pattern := format_pattern(node)):
-            self._count_copy(pattern)
+            self._charge_copy(pattern)
             reduced = without(reduced, "format") | {"pattern": f"^({pattern})$"}
         return reduced
 
@@ -162,7 +162,7 @@ class SchemaReducer:
             node = without(node, "patternProperties")
         for keyword in KEYWORDS_WITH_SCHEMA_MAPS:
             if keyword in node:
-                self._count_keys(list(node[keyword]))
+                self._charge_keys(list(node[keyword]))
                 reduced[keyword] = {key: self._reduce(each, references) for key, each in node[keyword].items()}
         for keyword in KEYWORDS_WITH_SUBSCHEMAS:
             if isinstance(node.get(keyword), list):
@@ -174,24 +174,24 @@ class SchemaReducer:
 
     def _allow_only_keys(self, keys: list[str], reduced: Node) -> None:
         value = reduced.get("additionalProperties", True)
-        self._count_keys(keys)
-        self._count_copy(value, times=len(keys))
+        self._charge_keys(keys)
+        self._charge_copy(value, times=len(keys))
         reduced["properties"] = dict.fromkeys(keys, value) | reduced.get("properties", {})
         reduced["additionalProperties"] = False
 
-    def _count_part(self) -> None:
+    def _charge_part(self) -> None:
         self._time_limit.check()
         self._part_count += 1
         if self._part_count > MAX_PARTS:
             raise ValueError(f"it has more than {MAX_PARTS:,} parts")
 
-    def _count_keys(self, keys: list[str]) -> None:
-        self._count_copy(keys)
+    def _charge_keys(self, keys: list[str]) -> None:
+        self._charge_copy(keys)
         self._property_count += len(keys)
         if self._property_count > MAX_PROPERTIES:
             raise ValueError(f"it has more than {MAX_PROPERTIES:,} properties")
 
-    def _count_copy(self, value: Any, times: int = 1) -> None:
+    def _charge_copy(self, value: Any, times: int = 1) -> None:
         self._copied_characters += times * len(json.dumps(value))
         if self._copied_characters > MAX_COPIED_CHARACTERS:
             raise GrammarTooLarge

@@ -25,11 +25,11 @@ SIMPLE_KEYWORDS = {  # These keywords hold no other schema, and a grammar always
     "exclusiveMinimum",
     "exclusiveMaximum",
 }
-COMBINERS = ("allOf", "anyOf", "oneOf")
+COMBINERS = ("allOf", "anyOf", "oneOf")  # The keywords that combine several schemas for one value.
 IMPLIED_TYPES = {"properties": "object", "items": "array", "pattern": "string"}
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 MAX_REFERENCE_CHAIN = 32
-MAX_BRANCHES = 1024
+MAX_BRANCHES = 1024  # A branch is one alternative for a value, from `anyOf`, `oneOf` or a list of types.
 MAX_KEYWORDS = 256  # In one part of a schema. Each alternative of the part gets a copy of its keywords.
 
 
@@ -75,21 +75,21 @@ class ValueTypes:
 
     def __init__(self, branches: list[Node]) -> None:
         self._types = {branch.get("type") for branch in branches if "enum" not in branch}  # None means any type.
-        self._listed_scalars: set[Any] = set()
-        self._listed_containers: list[Any] = []
-        are_strings = [type_name == "string" for type_name in self._types]
+        self._enum_scalars: set[Any] = set()
+        self._enum_containers: list[Any] = []
+        string_only_flags = [type_name == "string" for type_name in self._types]
         enums = {id(branch["enum"]): branch["enum"] for branch in branches if "enum" in branch}  # Each list once.
         for values in enums.values():
-            are_strings.append(all(isinstance(value, str) for value in values))
-            self._listed_scalars.update(value for value in values if not isinstance(value, list | dict))
-            self._listed_containers += [value for value in values if isinstance(value, list | dict)]
-        self.has_strings = any(are_strings)
-        self.has_only_strings = all(are_strings)
+            string_only_flags.append(all(isinstance(value, str) for value in values))
+            self._enum_scalars.update(value for value in values if not isinstance(value, list | dict))
+            self._enum_containers += [value for value in values if isinstance(value, list | dict)]
+        self.has_strings = any(string_only_flags)
+        self.has_only_strings = all(string_only_flags)
 
     def is_in_enum(self, value: Any) -> bool:
         if isinstance(value, list | dict):
-            return value in self._listed_containers
-        return value in self._listed_scalars
+            return value in self._enum_containers
+        return value in self._enum_scalars
 
     def allows(self, value: Any) -> bool:
         """Whether a value that is not a string has an allowed type, or is in an `enum`."""
@@ -104,7 +104,7 @@ class Schema:
 
     def __init__(self, root: Node) -> None:
         self.root = root
-        self._targets: dict[str, Any] = {}  # By reference.
+        self._targets: dict[str, Any] = {}  # The subschema that each `$ref` value points to.
         self._value_types: dict[int, ValueTypes] = {}  # By the Python `id` of a property's schema.
 
     @functools.cached_property

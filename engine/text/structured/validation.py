@@ -14,7 +14,7 @@ from chairlift.engine.text.structured.schemas import MAX_REFERENCE_CHAIN, Schema
 
 ROOT_URI = "urn:chairlift:schema"
 MAX_SEARCHED_PARTS = 200  # To say where an output is invalid, we search this many keys or items of each value.
-# Each level of the search can recompile the schema, so its depth is this budget divided by the schema's cost.
+# Each level of that search can recompile the schema, so the search's depth is this budget over the schema's cost.
 SEARCH_BUDGET = 50_000  # The cost is the number of objects in the schema, plus its patterns' `unrolled_cost`.
 MIN_SEARCH_DEPTH = 2
 MAX_SEARCH_DEPTH = 64
@@ -45,18 +45,18 @@ class Validator:
         self._search_depth = max(MIN_SEARCH_DEPTH, min(MAX_SEARCH_DEPTH, SEARCH_BUDGET // cost))
         self._root_validator = jsonschema_rs.validator_for(schema.root, **self._options)
 
-    def check(self, text: str, subject: str, field: str) -> None:
-        """Raises RequestError for `field` unless the text is JSON that fits. `subject` names the text in the error."""
+    def check(self, text: str, text_name: str, field: str) -> None:
+        """Raises RequestError for the request's `field` unless the text is JSON that fits the schema."""
         try:
             value = json.loads(text)
             if self._root_validator.is_valid(value):
                 return
             invalid_part = self._find_invalid_part(value)
         except (ValueError, RecursionError) as error:
-            raise RequestError.invalid(field, f"{subject} could not be checked against its schema: {error}") from None
+            raise RequestError.invalid(field, f"{text_name} could not be checked against its schema: {error}") from None
         where = ".".join(invalid_part.path) or "the top level"
         shown = json.dumps(invalid_part.value)[:200]
-        raise RequestError.invalid(field, f"{subject} does not fit its schema at {where}: {shown}")
+        raise RequestError.invalid(field, f"{text_name} does not fit its schema at {where}: {shown}")
 
     def _find_invalid_part(self, value: Any) -> OutputPart:
         """Descend to the first invalid part. We do not ask jsonschema_rs, as its report can take exponential time."""

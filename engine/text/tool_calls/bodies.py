@@ -1,7 +1,8 @@
 """The two shapes of a tool call: a JSON object with the name and the arguments, or the name and then the arguments.
 
 A body is the text between a call's start and end markers. Its `opening` is the fixed text before the tool's name, which
-`grammar` leaves out if `skip_opening` is set. `parse` returns False if the text is not a tool call.
+`grammar` leaves out if `skip_opening` is set. `write` gives a past call's text, and `grammar` a Lark expression.
+`parse` is a generator that yields when it needs more text. It returns False if the text is not a tool call.
 """
 
 import json
@@ -11,22 +12,24 @@ from dataclasses import dataclass
 from chairlift.engine.text.scanner import Scan, Scanner, ignore
 from chairlift.engine.text.structured.lark import LarkWriter, literal
 from chairlift.engine.text.structured.schemas import Schema
-from chairlift.engine.text.tool_calls.interface import SHORT_ID, Arguments, CallSink, HistoryCall, to_json
+from chairlift.engine.text.tool_calls.interface import SHORT_ID, ArgumentNotation, CallSink, HistoryCall, to_json
 from chairlift.engine.text.tool_calls.json_arguments import JsonArguments
 
-JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-# Enough text to tell whether JSON_HEAD matches: a closing brace, or the start of a second value.
-ENOUGH_FOR_JSON_HEAD = re.compile(r"[^}]*\}|[^:]*:[^:]*:\s*\S")
-NAME = re.compile(r"[\w.-]*")
+JSON_BEFORE_ARGUMENTS = re.compile(
+    r'\{\s*"name"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+)
+# Enough text to tell whether JSON_BEFORE_ARGUMENTS matches: a closing brace, or the start of a second value.
+ENOUGH_TO_DECIDE = re.compile(r"[^}]*\}|[^:]*:[^:]*:\s*\S")
+NAME_CHARACTERS = re.compile(r"[\w.-]*")
 
 
 @dataclass(frozen=True)
 class JsonBody:
     arguments_key: str
-    has_id: bool = False
+    has_id: bool = False  # The object also holds the call's id, as in Mistral's format.
 
     opening = '{"name": "'
-    markers = ()  # The delimiters that occur inside the body. JSON needs none.
+    markers = ()  # The strings inside the body that may be special tokens. JSON has none.
 
     def write(self, call: HistoryCall) -> str:
         fields = {"name": call.name, self.arguments_key: call.arguments}
@@ -38,8 +41,8 @@ class JsonBody:
         if not (yield from scanner.sees("{")):
             return False
         yield from scanner.skip_space()
-        yield from scanner.wait_for(ENOUGH_FOR_JSON_HEAD)
-        head = scanner.match(JSON_HEAD)
+        yield from scanner.wait_for(ENOUGH_TO_DECIDE)
+        head = scanner.match(JSON_BEFORE_ARGUMENTS)
         if not head or head["name"] not in sink.tools:
             return (yield from self._parse_whole(scanner, sink))
         sink.call(head["name"])
@@ -74,9 +77,11 @@ class JsonBody:
 
 @dataclass(frozen=True)
 class NamedBody:
+    """The name and then the arguments, as in `<function=get_time>{"city": "Oslo"}</function>`."""
+
     opening: str  # Before the name.
     after_name: str
-    arguments: Arguments
+    arguments: ArgumentNotation
     closing: str = ""
     id_marker: str = ""  # If set, this marker and the call's id come straight after the name.
 
@@ -94,11 +99,11 @@ class NamedBody:
         if not (yield from scanner.accept(self.opening)):
             return False
         yield from scanner.skip_space()
-        name = yield from scanner.span(NAME)
+        name = yield from scanner.span(NAME_CHARACTERS)
         if name not in sink.tools or not scanner.unread_count:
             return False
         if self.id_marker and (yield from scanner.accept(self.id_marker)):
-            yield from scanner.span(NAME)
+            yield from scanner.span(NAME_CHARACTERS)
         if not (yield from scanner.accept(self.after_name)):
             return False
         sink.call(name)

@@ -29,7 +29,7 @@ def write_value(value: Any) -> str:
 
 
 class GemmaArguments:
-    markers = (QUOTE,)
+    markers = (QUOTE,)  # The parts of this notation that may be special tokens.
 
     def write(self, arguments: dict[str, Any]) -> str:
         return write_value(arguments)
@@ -64,6 +64,8 @@ class GemmaArguments:
 
 
 class ValueGrammar:
+    """Gives the Lark expression for a value in this notation that fits a node (a subschema) of the schema."""
+
     def __init__(self, schema: Schema, lark: LarkWriter) -> None:
         self._schema = schema
         self._lark = lark

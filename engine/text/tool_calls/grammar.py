@@ -6,7 +6,7 @@ from chairlift.engine.text.structured.lark import ANY_TEXT, LarkWriter, either, 
 from chairlift.engine.text.structured.schemas import Schema
 from chairlift.engine.text.syntaxes import CallSyntax
 
-PADDING = r"/[ \n]{1,2}/?"
+OPTIONAL_SPACE = r"/[ \n]{1,2}/?"
 
 
 class CallGrammar:
@@ -18,7 +18,7 @@ class CallGrammar:
 
     def required(self) -> str:
         """An answer that consists of one or more calls."""
-        return f"{self._marked_calls()} {self._further_calls()}"
+        return f"{self._calls_in_markers()} {self._further_calls()}"
 
     def optional(self) -> str:
         """Free text, until a call begins. From there on, only calls."""
@@ -27,11 +27,11 @@ class CallGrammar:
         if syntax.call_is_whole_answer:
             call_openings = either(literal(f'{syntax.body.opening}{name}"') for name in self._tools)
             text_without_call = lark.terminal(f"{ANY_TEXT} & ~({call_openings} {ANY_TEXT})")
-            return f"{text_without_call} | {self._marked_calls()}"
+            return f"{text_without_call} | {self._calls_in_markers()}"
         alternatives = [ANY_TEXT]
         if syntax.start:
             alternatives.append(f"{lark.text_through(syntax.start)} {self._after_start} {self._further_calls()}")
-        if syntax.start_is_optional:
+        if syntax.start_is_optional:  # A call may also begin at `opening`, the fixed text before the tool's name.
             call = f"{lark.text_through(syntax.body.opening)} {self._body(skip_opening=True)}"
             ending = f"({self._end()})?" if syntax.end else ""
             alternatives.append(f"{call} {ending} {self._further_calls()}")
@@ -44,7 +44,7 @@ class CallGrammar:
         return self._lark.rule(either(alternatives))
 
     def _end(self) -> str:
-        return f"{PADDING} {self._lark.text(self._syntax.end)}" if self._syntax.end else ""
+        return f"{OPTIONAL_SPACE} {self._lark.text(self._syntax.end)}" if self._syntax.end else ""
 
     @functools.cached_property
     def _after_start(self) -> str:
@@ -53,11 +53,11 @@ class CallGrammar:
         body = self._body()
         listed = f'{body} (", " {body})*' if self._allows_several else body
         forms = {"single": body, "list": f'"[" {listed} "]"'}
-        padding = PADDING if syntax.start and not syntax.call_is_whole_answer else ""
+        padding = OPTIONAL_SPACE if syntax.start and not syntax.call_is_whole_answer else ""
         return self._lark.rule(f"{padding} {either(forms[form] for form in syntax.forms)} {self._end()}")
 
-    def _marked_calls(self) -> str:
-        """One pair of markers, and the calls in it."""
+    def _calls_in_markers(self) -> str:
+        """The start and end markers, and the call or list of calls between them."""
         start = self._syntax.start
         if self._syntax.call_is_whole_answer and self._lark.is_token(start):
             return f"{self._lark.text(start)}? {self._after_start}"
@@ -66,4 +66,4 @@ class CallGrammar:
         return f"{self._lark.text(start)} {self._after_start}"
 
     def _further_calls(self) -> str:
-        return f"({PADDING} {self._marked_calls()})*" if self._allows_several else ""
+        return f"({OPTIONAL_SPACE} {self._calls_in_markers()})*" if self._allows_several else ""

@@ -1,4 +1,4 @@
-"""A model can forget to close its thinking. Tool calls that end such unclosed thinking are taken as real calls."""
+"""A model can forget to close its thinking. Tool calls at the very end of such thinking are taken as real calls."""
 
 from chairlift.engine.text.scanner import Emit, Scanner
 from chairlift.engine.text.structured.schemas import Schema
@@ -8,7 +8,10 @@ from chairlift.engine.text.tool_calls.parser import parse_answer
 
 
 class CallsInThinking:
-    """A `CallSink` that emits thinking, but holds back calls. If text follows a call, the call was only thinking."""
+    """Passes thinking on, but holds back calls. If text follows a call, the call was only thinking.
+
+    This is a `CallSink`: the tool call parser reports what it finds by calling `text`, `call` and `arguments`.
+    """
 
     is_truncated = False  # Required by `CallSink`. Truncated thinking never reaches `end_with_calls`.
 

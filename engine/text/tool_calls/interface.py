@@ -34,11 +34,11 @@ class ParsedCall:
 class CallSink(Protocol):
     """Where a parser puts what it finds."""
 
-    tools: dict[str, Schema]
+    tools: dict[str, Schema]  # Each callable tool's schema, by name.
     is_truncated: bool  # The output has ended at a limit, such as `max_tokens`.
 
     def text(self, text: str) -> None:
-        """Text that is not part of a call. It ends at the scanner's current position."""
+        """Text that is not part of a call. The parser has consumed no input beyond it, which a sink may rely on."""
 
     def call(self, name: str) -> None: ...
 
@@ -46,7 +46,7 @@ class CallSink(Protocol):
         """More of the last call's arguments, as JSON."""
 
 
-class Arguments(Protocol):
+class ArgumentNotation(Protocol):
     """A way to write one call's arguments, such as JSON or XML tags."""
 
     @property
@@ -56,7 +56,11 @@ class Arguments(Protocol):
     def write(self, arguments: dict[str, Any]) -> str: ...
 
     def parse(self, scanner: Scanner, schema: Schema, emit: Emit) -> Scan[None]:
-        """Emit the arguments as JSON. If the text is cut, the JSON is left open, so that no client runs half a call."""
+        """Read the arguments from `scanner`, and pass them to the callback `emit` as pieces of JSON.
+
+        This is a generator (a `Scan`), which yields when it needs more text. If the output is truncated, the JSON is
+        left unclosed, so that no client runs half a call.
+        """
 
     def grammar(self, schema: Schema, lark: LarkWriter) -> str: ...
 

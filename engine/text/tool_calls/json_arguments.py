@@ -26,7 +26,7 @@ class JsonArguments:
         may_have_other_keys = root.get("additionalProperties") or root.keys() & KEYWORDS_THAT_ADD_KEYS
         if may_have_other_keys or not root.get("properties"):
             return lark.json(schema, schema.root)
-        members = [
+        members = [  # A member is one key and its value. `lark.members` allows them in any order.
             object_member(f"{to_json(key)}: ", lark.json(schema, node), ", ", required)
             for key, node, required in properties_of(root)
         ]

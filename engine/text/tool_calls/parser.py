@@ -1,4 +1,7 @@
-"""Finds the tool calls in an answer, as it comes, for any syntax. Text that is not a valid call stays text."""
+"""Finds the tool calls in a streamed answer, for any model's call syntax. Text that is not a valid call stays text.
+
+Each parser is a generator (a `Scan`) that yields when `scanner` needs more text, and reports its finds to `sink`.
+"""
 
 from chairlift.engine.text.scanner import Scan, Scanner
 from chairlift.engine.text.syntaxes import CallSyntax
@@ -16,8 +19,8 @@ def parse_answer(syntax: CallSyntax, scanner: Scanner, sink: CallSink) -> Scan[N
 
 
 def parse_calls(syntax: CallSyntax, scanner: Scanner, sink: CallSink) -> Scan[bool]:
-    """Parse the call, or the list of calls, in one pair of markers. Returns False if it is only text."""
-    scanner.start_recording()
+    """Parse the call, or the list of calls, between markers such as `<tool_call>`. False if it is only text."""
+    scanner.start_recording()  # If this turns out not to be a call, what was consumed is given back as text.
     yield from scanner.accept(syntax.start)
     is_list = "list" in syntax.forms and (yield from scanner.accept("["))
     while (yield from syntax.body.parse(scanner, sink)):

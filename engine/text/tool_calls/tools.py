@@ -31,14 +31,18 @@ class Tool(Struct):
 
 
 class AllowedTools(Struct):
+    """The body of a `tool_choice` whose type is `allowed_tools`."""
+
     mode: Literal["auto", "required"]
     tools: list[Tool]
 
 
-class ToolChoice(NamedTuple):
+class CallableTools(NamedTuple):
+    """What the options `tools`, `tool_choice` and `parallel_tool_calls` allow together."""
+
     functions: list[Function]  # The functions that may be called.
     required: bool  # The output must be a call.
-    allows_several: bool
+    allows_several: bool  # The output may hold more than one call.
 
 
 def read_tools(tools: list[dict[str, Any]]) -> list[Function]:
@@ -49,7 +53,7 @@ def shown_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The tools as a prompt shows them. A `defer_loading` tool is left out, because a later message defines it.
 
     Tools come near the prompt's start, where any change loses the whole cached prefix. So the same tools are always
-    shown alike, in whatever order and through whichever API they were sent.
+    rendered alike, in whatever order and through whichever API they were sent.
     """
     read_tools(tools)  # Raises RequestError if a tool is malformed.
     functions = [tool["function"] for tool in tools if not tool.get("defer_loading")]
@@ -64,7 +68,7 @@ def shown_function(function: dict[str, Any]) -> dict[str, Any]:
     return shown
 
 
-def read_tool_choice(options: Options) -> ToolChoice | None:
+def read_tool_choice(options: Options) -> CallableTools | None:
     """None if no call may be made."""
     functions = read_tools(options.tools)
     choice = options.tool_choice
@@ -73,14 +77,14 @@ def read_tool_choice(options: Options) -> ToolChoice | None:
     if not functions or choice == "none":
         return None
     if isinstance(choice, str):
-        return ToolChoice(functions, required=choice == "required", allows_several=options.parallel_tool_calls)
+        return CallableTools(functions, required=choice == "required", allows_several=options.parallel_tool_calls)
     if choice.get("type") != "allowed_tools":
         named = convert_option("tool_choice", choice, Tool)
-        return ToolChoice(select_functions(functions, [named]), required=True, allows_several=False)
+        return CallableTools(select_functions(functions, [named]), required=True, allows_several=False)
     allowed = convert_option("tool_choice", choice.get("allowed_tools"), AllowedTools)
     required = allowed.mode == "required"
     if allowed.tools:
-        return ToolChoice(
+        return CallableTools(
             select_functions(functions, allowed.tools), required=required, allows_several=options.parallel_tool_calls
         )
     if required:

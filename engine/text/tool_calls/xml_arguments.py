@@ -14,14 +14,14 @@ from chairlift.engine.text.tool_calls.interface import json_escape, read_json, t
 OPEN_PARAMETER = "<parameter="
 CLOSE_PARAMETER = "</parameter>"
 CLOSE_FUNCTION = "</function>"
-CLOSINGS = (f"\n{CLOSE_PARAMETER}", CLOSE_PARAMETER)
+PARAMETER_CLOSINGS = (f"\n{CLOSE_PARAMETER}", CLOSE_PARAMETER)
 NEXT_PARAMETER = f"\n{OPEN_PARAMETER}"
 NO_MORE_PARAMETERS = f"\n{CLOSE_FUNCTION}"
-VALUE_ENDS = (*CLOSINGS, NEXT_PARAMETER, NO_MORE_PARAMETERS)
-KEY = re.compile(r"[^>\n]*")
+VALUE_ENDS = (*PARAMETER_CLOSINGS, NEXT_PARAMETER, NO_MORE_PARAMETERS)
+KEY_CHARACTERS = re.compile(r"[^>\n]*")
 TWO_CHARACTERS = re.compile(r"..", re.DOTALL)
 ANY_KEY = r"/[^>\n]+>\n/"
-CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+VALUES_BY_TYPE: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 def spellings(value: Any) -> list[str]:
@@ -44,7 +44,7 @@ def value_as_json(text: str, types: ValueTypes) -> str:
 
 
 class XmlArguments:
-    markers = (CLOSE_PARAMETER, CLOSE_FUNCTION)
+    markers = (CLOSE_PARAMETER, CLOSE_FUNCTION)  # The parts of this notation that may be special tokens.
 
     def write(self, arguments: dict[str, Any]) -> str:
         parameters = [
@@ -56,7 +56,7 @@ class XmlArguments:
         separator = ""
         emit("{")
         while (yield from scanner.accept(OPEN_PARAMETER)):
-            key = yield from scanner.span(KEY)
+            key = yield from scanner.span(KEY_CHARACTERS)
             yield from scanner.wait_for(TWO_CHARACTERS)
             scanner.take(2 if scanner.peek(2) == ">\n" else 1)
             emit(f"{separator}{to_json(key)}: ")
@@ -107,11 +107,11 @@ class XmlArguments:
 
     @staticmethod
     def _value(schema: Schema, node: Any, next_tag: str, lark: LarkWriter) -> str:
-        """The Lark expression for a value that fits `node`, its optional `</parameter>`, and then `next_tag`."""
-        ending = lark.terminal(f"{either(map(literal, CLOSINGS))}? {literal(next_tag)}")
+        """The Lark expression for a value that fits the subschema `node`, its optional closing tag, and `next_tag`."""
+        ending = lark.terminal(f"{either(map(literal, PARAMETER_CLOSINGS))}? {literal(next_tag)}")
         alternatives = []
         for branch in schema.branches(node):
-            values = branch.get("enum") or CONSTANTS.get(branch.get("type", ""))
+            values = branch.get("enum") or VALUES_BY_TYPE.get(branch.get("type", ""))
             if values:
                 texts = either(literal(text) for value in values for text in spellings(value))
                 alternatives.append(lark.terminal(f"{texts} {ending}"))
