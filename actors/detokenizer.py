@@ -1,4 +1,4 @@
-"""The detokenizer actor: turns each step's tokens into text, and stops requests at their stop strings."""
+"""The detokenizer's process, or actor: turns each step's tokens into text, and stops requests at their stop strings."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ from chairlift.engine.text.vocabulary import Vocabulary, load_tokenizer
 
 def start(config: ActorConfig, log: Log) -> Actor:
     vocabulary = Vocabulary(load_tokenizer(config.checkpoint.tokenizer_path))
-    mark = marker_setter(config.work_marker, "detokenizer")  # Records which request a crash would be blamed on.
+    mark = marker_setter(config.work_marker, "detokenizer")  # Notes the current request, to blame it for a crash.
     return Actor(lambda mailbox: DetokenizerActor(mailbox, lambda message: Detokenizer(message, vocabulary, log, mark)))
 
 

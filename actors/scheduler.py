@@ -23,8 +23,8 @@ REPORTED_EVENTS = ("step", "request_admitted", "request_preempted", "load", "dis
 
 def start(config: ActorConfig, log: Log) -> Actor:
     mark_request = marker_setter(config.work_marker, "scheduler")
-    location = cache_location(config.settings, config.checkpoint)
-    hasher = WeightHasher(location) if location else None
+    disk_cache_location = cache_location(config.settings, config.checkpoint)
+    hasher = WeightHasher(disk_cache_location) if disk_cache_location else None
     if hasher:
         hasher.start_early(config.checkpoint)
     return Actor(lambda mailbox: SchedulerActor(mailbox, config, log, mark_request, hasher))
@@ -39,16 +39,17 @@ class SchedulerActor:
         mark_request: Callable[[int], None],
         hasher: WeightHasher | None,
     ) -> None:
-        self._hasher = hasher
+        self._hasher = hasher  # Hashes the weights for the prefix cache on disk. None without that cache.
         self._mark_request = mark_request
         self._mailbox = mailbox
         self._config = config
         self._write_log = log
-        self._service: SchedulerService | None = None  # Made when `Capacity` arrives, after each (re)start.
+        self._service: SchedulerService | None = None  # Made when the executor sends its `Capacity` (cache size).
         self._report: Report | None = None  # The events that have not been sent to the frontend yet.
         self._timer: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
-        self._recipe: BlockRecipe | None = None  # Comes before `Capacity`, if the executor uses the cache on disk.
+        # What else decides a stored KV block's bits. It arrives before `Capacity`, if the cache on disk is in use.
+        self._recipe: BlockRecipe | None = None
         mailbox.connect(*config.settings.executors, "detokenizer")
         mailbox.listen(self._handle, self._send_steps)
 

@@ -1,4 +1,4 @@
-"""The tokenizer actor: checks and encodes each request. Its only state is caches, so a restart loses nothing."""
+"""The tokenizer's process, or actor: checks and encodes each request. It keeps only caches, so it restarts freely."""
 
 import asyncio
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ class TokenizerActor:
 
     def _handle(self, task: AnyMessage) -> None:
         assert isinstance(task, TokenizeTask | GenerateTask)
-        if task.light:
+        if task.light:  # The prompt is short, and has no schema or image.
             self._send(self._run(task))
         else:  # A slow task runs on a thread, so that it does not hold up quick tasks.
             running = asyncio.get_running_loop().run_in_executor(self._threads, self._run, task)
@@ -73,12 +73,13 @@ class TokenizerActor:
     def _check_and_encode(self, task: GenerateTask) -> Checked:
         encoded = self._encoder.encode(task)
         packed = PackedRequest.pack(encoded, encoded.opening_tokens or self._guess_system_prompt_length(encoded.prompt))
+        # These are echoed to the client, which may have asked for only the numbers and booleans.
         options = encoded.options.scalars() if task.brief_accepted else encoded.options
         token_ids = as_msgpack(encoded.prompt)
         return Checked(packed, token_ids, as_msgpack(options), encoded.finished_tokens, encoded.replaced_images)
 
     def _guess_system_prompt_length(self, prompt: Sequence[int]) -> int:
-        """Guess the system message's length in a prompt that the client rendered: up to the first end token."""
+        """Guess the system message's length in a prompt that the client rendered: up to the first EOS token."""
         return min((prompt.index(token) + 1 for token in self._eos_token_ids if token in prompt), default=0)
 
     def _send(self, reply: Reply) -> None:

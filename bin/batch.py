@@ -33,7 +33,7 @@ from chairlift.engine.errors import ChairliftError
 def batch(
     context: typer.Context,
     source: Annotated[Path, typer.Argument(metavar="IN", help="OpenAI batch JSON Lines, or one prompt a line.")],
-    target: Annotated[
+    output: Annotated[
         Path, typer.Argument(metavar="OUT", help="Results, in order. A rerun does only what is missing.")
     ],
     chat: Annotated[bool, typer.Option("--chat", help="Send each plain prompt as a user's message.")] = False,
@@ -49,12 +49,12 @@ def batch(
     first_line, total = first_line_and_count(source)
     check_layout(source.name, first_line)
     model_choice = model_option(connect, model)
-    with open_client(connect, model, context.obj) as client, open_results(target) as file:
+    with open_client(connect, model, context.obj) as client, open_results(output) as file:
         info = client.info(model_choice.get("model"))
         digests = served_digests(client)
         defaults = sampling | model_choice
         if holds_requests(source.name, first_line):
-            prompt_route = None
+            prompt_route = None  # Each line names its own API route.
         elif info.task == "embed":
             prompt_route = EMBEDDINGS_ROUTE
         else:
@@ -76,12 +76,12 @@ def batch(
             async with AsyncClient(client.endpoint) as async_client:
                 await BatchRun(async_client, prompt_route, defaults, digests, say).run(results.to_run(lines()), write)
 
-        results = Results(file, target, lines(), None if keep_results else set(digests.values()))
+        results = Results(file, output, lines(), None if keep_results else set(digests.values()))
         done_earlier = results.done
         with show_progress(done_earlier, total) as advance:
             uvloop.run(run())
         results.finish(lines())
-    say(summary(results, target, total, done_earlier))
+    say(summary(results, output, total, done_earlier))
 
 
 def served_digests(client: Client) -> dict[str, str]:
@@ -90,9 +90,9 @@ def served_digests(client: Client) -> dict[str, str]:
     return {name: digest for engine in engines for name, digest in engine.digests.items()}
 
 
-def summary(results: Results, target: Path, total: int, done_earlier: int) -> str:
+def summary(results: Results, output: Path, total: int, done_earlier: int) -> str:
     earlier = f" ({done_earlier:,} from an earlier run)" if done_earlier else ""
-    text = f"{total:,} results are in {target}{earlier}. {results.failed:,} of them are errors."
+    text = f"{total:,} results are in {output}{earlier}. {results.failed:,} of them are errors."
     if unchecked := results.without_digest_count:
         text += f" {unchecked:,} earlier results do not record their weights, so those were not checked."
     if results.superseded:

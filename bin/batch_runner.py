@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from chairlift.actors.client.bulk import retry_while_overloaded
-from chairlift.actors.gateway.calls import EngineApi, Translator, encoded
+from chairlift.actors.gateway.calls import CallSubmitter, EngineApi, in_msgpack
 from chairlift.actors.gateway.memory import MemoryBudget
 from chairlift.engine.api.batch_files import Line, default_custom_id, plain_request, read_request, route_and_body
 from chairlift.engine.api.batch_results import answer_line, error_line
@@ -46,7 +46,7 @@ class BatchRun:
         that decides its answers. Each result records that hash, so that a resumed run notices a changed model.
         """
         self._digests = digests
-        self._translator = Translator(engine)
+        self._submitter = CallSubmitter(engine)
         self._prompt_route = prompt_route
         self._defaults = defaults
         self._say = say
@@ -56,7 +56,7 @@ class BatchRun:
 
     async def run(self, lines: Iterable[Line], write: Callable[[Line, bytes], None]) -> None:
         """Raises RequestError if the engine goes away. Unfinished lines get no result, so a rerun tries them again."""
-        info = await self._translator.engine.info()
+        info = await self._submitter.engine.info()
         running_slots = asyncio.Semaphore(2 * info.max_num_seqs)
         window: deque[StartedLine] = deque()
         window_characters = 0
@@ -96,11 +96,11 @@ class BatchRun:
             route, body = route_and_body(request)
             dialect = DIALECTS[route]
             call = dialect.read_call(self._defaults_for(dialect) | body)
-            for name in self._ignored_fields.to_name(call.ignored_fields):  # Gives only the fields not yet reported.
+            for name in self._ignored_fields.take_unreported(call.ignored_fields):
                 self._say(f"The field {name} is ignored. It first comes on line {line.number}.")
             if call.stream:
                 raise RequestError.invalid("stream", "a batch cannot stream")
-            call = encoded(call)
+            call = in_msgpack(call)
             answer = await retry_while_overloaded(
                 lambda: self._answer(call), lambda error, waited: self._note_wait(line, error, waited)
             )
@@ -116,7 +116,7 @@ class BatchRun:
 
     async def _answer(self, call: ApiCall) -> Json:
         with self._budget.reservation(tenant="") as memory:
-            async with self._translator.open(call, self._translator.engine, memory) as exchange:
+            async with self._submitter.open(call, self._submitter.engine, memory) as exchange:
                 return materialized(await exchange.whole())
 
     def _note_wait(self, line: Line, error: RequestError, waited: float) -> None:

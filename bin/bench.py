@@ -1,4 +1,4 @@
-"""`chairlift bench`"""
+"""`chairlift bench`: sends workloads to a server, and reports throughput and latency."""
 
 import contextlib
 import secrets
@@ -109,11 +109,11 @@ class BenchmarkPlan:
                     seed = self.seed + index  # New tokens, to miss the prefix cache.
                     rng = WorkloadRng.of(name, seed, server.vocab_size)
                     jobs = self._jobs(name, rate, rng)
-                    if filling_jobs := cache_filling_jobs(jobs):
+                    if filling_jobs := cache_filling_jobs(jobs):  # Untimed, to put prefixes into the prefix cache.
                         await measure(filling_jobs, server.send)
                     result = {"workload": Path(name).name, "rate": rate, **await measure(jobs, server.send)}
                     jobs_at_start = [job for job in jobs if isinstance(job, Job) and job.at == 0]
-                    if self.roofline and len(jobs_at_start) == len(jobs):  # The roofline ignores arrival times.
+                    if self.roofline and len(jobs_at_start) == len(jobs):  # A roofline needs all jobs to start at 0.
                         result["limit_share"] = self.roofline(jobs_at_start) / result["seconds"]  # 1 is the roofline.
                     results.append(result)
         return results
@@ -133,8 +133,8 @@ def open_connection(
     if url:
         yield over_http(url, options)
     else:
-        with temporary_cache() as own_cache:
-            flags = own_cache | engine_flags if model and not connect else engine_flags
+        with temporary_cache() as empty_disk_cache:
+            flags = empty_disk_cache | engine_flags if model and not connect else engine_flags
             with open_client(connect, model, flags) as client:
                 yield over_zeromq(client.endpoint, options)
 

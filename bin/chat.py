@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from chairlift.actors.client.clients import Client
-from chairlift.actors.client.images import file_of
+from chairlift.actors.client.images import encoded_image
 from chairlift.bin.flags import MODEL_HELP, Connect, Flags, model_option, open_client, sampling_flags
 from chairlift.bin.terminal import print_stream, printable, say
 from chairlift.engine.errors import RequestError
@@ -87,13 +87,13 @@ def read_typed_or_pasted() -> str:
 
 
 def read_image(client: Client, name: str, options: Flags, interactive: bool) -> list[bytes]:
-    """A list with the image's file, if the model accepts it. Otherwise the user is told why, and the list is empty."""
+    """A list with the image's bytes, if the model accepts it. If not, the user is told why, and the list is empty."""
     path = Path(name.strip())
     if not path.exists():  # A terminal quotes or escapes the name of a file that is dropped on it.
         with contextlib.suppress(ValueError):
             path = Path(" ".join(shlex.split(name)))
     try:
-        file = file_of(path)
+        file = encoded_image(path)
         client.tokenize([{"role": "user", "content": [file]}], model=options.get("model") or "")
     except RequestError as error:
         if not interactive:

@@ -36,13 +36,13 @@ SCALES = {"k": 1000, "K": 1 << 10, "m": 1000_000, "M": 1 << 20}  # As in vLLM.
 
 @dataclass
 class Config(vllm_flags.UnusedFlags):
-    """The settings that have been given so far, converted from text to their types."""
+    """The settings given so far, converted from text. The base class's `absorb` takes the flags that only vLLM has."""
 
     values: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, words: Sequence[str], environment: Mapping[str, str]) -> "Config":
-        flags = config_sources.from_flags(words)
+    def read(cls, args: Sequence[str], environment: Mapping[str, str]) -> "Config":
+        flags = config_sources.from_flags(args)
         variables = config_sources.from_variables(environment)
         config = cls()
         if path := (variables | flags).get("config"):
@@ -184,7 +184,7 @@ def read_key_priorities(value: Any) -> dict[str, int]:
 
 
 def check_key_priorities(settings: AllSettings) -> None:
-    """A name that no key has is refused, since a typo would silently leave the real key at priority 0."""
+    """Refuses a priority for an unknown API key, since a typo would silently leave the real key at priority 0."""
     names = [name for model in each_model(settings) for name in model.key_priorities]
     if not names:
         return

@@ -24,7 +24,7 @@ REPEATABLE_SETTINGS = (*LIST_SETTINGS, "key_priority")
 VALID_NAME = re.compile(r"[\w.+-]*")
 SWITCH_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 YAML_NULLS: tuple[object, ...] = ("", "~", "null", "Null", "NULL", [])
-PLACEHOLDER = re.compile(r"\$(\{.*\}|\(\w+\)|[A-Z_]+)")  # A variable of a shell, Compose or Kubernetes.
+PLACEHOLDER = re.compile(r"\$(\{.*\}|\(\w+\)|[A-Z_]+)")  # An unexpanded shell or Kubernetes variable.
 VARIABLE_PREFIX = "CHAIRLIFT_"
 CLIENT_KEY_VARIABLE = "CHAIRLIFT_KEY"
 
@@ -102,7 +102,7 @@ def from_file(path: str) -> Given:
                     raise yaml.MarkedYAMLError(problem_mark=node.start_mark)
                 given = {str(name).replace("-", "_") for name in mapping}
                 inherited = {name: value for name, value in defaults.items() if name.replace("-", "_") not in given}
-                mapping = inherited | mapping  # A later key wins, also over another spelling of its setting.
+                mapping = inherited | mapping  # The mapping's own keys come last, so they override aliases too.
             return mapping
 
     try:
@@ -143,7 +143,7 @@ def from_variables(environment: Mapping[str, str]) -> Given:
     given: Given = {"api_key": key} if (key := environment.get("VLLM_API_KEY")) else {}
     for name in SETTING_NAMES:
         value = environment.get(variable_of(name), "")
-        is_from_kubernetes = name == "port" and "://" in value  # A Service named chairlift sets CHAIRLIFT_PORT.
+        is_from_kubernetes = name == "port" and "://" in value  # For a Service named chairlift, it is a URL.
         if value and not is_from_kubernetes:
             given |= read_value(name, value)
     return given

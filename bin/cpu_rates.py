@@ -28,8 +28,8 @@ ITEMS_PER_TASK = 4
 ITERATIONS = 10_000  # Iterations of the kernel for each item.
 
 # A float32 matrix of this shape has a gigabyte, which no cache holds.
-INPUTS = 2048
-OUTPUTS = 1 << 17
+MATRIX_INPUTS = 2048
+MATRIX_OUTPUTS = 1 << 17
 
 
 def peak_flops(kernels: CpuKernels, instructions: InstructionSet, dot: Dot) -> float:
@@ -39,20 +39,22 @@ def peak_flops(kernels: CpuKernels, instructions: InstructionSet, dot: Dot) -> f
     replay = kernels.record(lambda: kernels.recorder.add(kernel, grid, iterations=ITERATIONS))
     seconds = min(timeit.repeat(replay, number=1, repeat=15))
     instructions_run = ITEMS * ITERATIONS * independent_sums(instructions)
+    # `depth` is how many products one instruction adds to each lane.
     multiply_adds = instructions_run * instructions.lanes * dot.arithmetic.depth
     return 2 * multiply_adds / seconds
 
 
 def bytes_per_second(kernels: CpuKernels) -> float:
     """The memory bandwidth, measured with one row times a float32 matrix, which needs almost no arithmetic."""
-    linear = kernels.pack([Weight.dense(torch.ones(1, INPUTS).expand(OUTPUTS, INPUTS))], [])
-    x = Rows(kernels.matrix(1, INPUTS, torch.float32).fill_(1), fixed_count(1))
-    out = Rows(kernels.matrix(1, OUTPUTS, torch.float32), x.live)
+    linear = kernels.pack([Weight.dense(torch.ones(1, MATRIX_INPUTS).expand(MATRIX_OUTPUTS, MATRIX_INPUTS))], [])
+    x = Rows(kernels.matrix(1, MATRIX_INPUTS, torch.float32).fill_(1), fixed_count(1))
+    out = Rows(kernels.matrix(1, MATRIX_OUTPUTS, torch.float32), x.live)
     replay = kernels.record(lambda: kernels.project(x, linear, out))
     return linear.weight.nbytes / min(timeit.repeat(replay, number=1, repeat=20))
 
 
 def measure(formats: DenseFormats, exact: bool) -> Rates:
+    """`exact` means float32 arithmetic. `formats.inputs` is the format of most matrices, such as q_proj and up_proj."""
     kernels = CpuKernels()
     instructions = host_instructions()
     assert formats.inputs

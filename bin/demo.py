@@ -52,7 +52,7 @@ class DemoStatus(enum.Enum):
 
     UNSENT = ""
     WAITING = "waiting"
-    RUNNING = "riding"
+    RUNNING = "riding"  # In the batch, as on a chairlift.
     DONE = "done"
 
 
@@ -75,7 +75,7 @@ def demo(
     print(f"Starting {printable(model)}. A first start also downloads it and compiles kernels.", flush=True)
     began = time.perf_counter()
     # `context.obj` holds the engine flags from the command line.
-    with temporary_cache() as own_cache, launch(model, **own_cache | context.obj) as client:
+    with temporary_cache() as empty_disk_cache, launch(model, **empty_disk_cache | context.obj) as client:
         info = client.info()
         start_seconds = time.perf_counter() - began
         print(f"Ready on {info.device} after {start_seconds:.1f} s. Kernels: {info.kernels or 'none'}.\n", flush=True)

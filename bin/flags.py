@@ -50,11 +50,11 @@ class EngineCommand(TyperCommand):
     """A command that can start an engine. It reads the engine's flags into `ctx.obj`, with the parser of `serve`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        own_flags_with_value = {
+        command_flags_with_value = {
             flag for each in self.params if not getattr(each, "is_flag", True) for flag in each.opts
         }
         words = deque(args)
-        own_words = []
+        command_words = []
         given: Given = {}
         while words and words[0] != "--":
             word = words.popleft()
@@ -62,13 +62,13 @@ class EngineCommand(TyperCommand):
                 # A flag takes only one value, so that it does not swallow the command's positional arguments.
                 read_flag(word, words, given, takes_lists=False)
             else:
-                own_words.append(word)
-                if word in own_flags_with_value and words:
-                    own_words.append(words.popleft())
+                command_words.append(word)
+                if word in command_flags_with_value and words:
+                    command_words.append(words.popleft())
         config = Config()
         config.add(given, error_prefix="")
         ctx.obj = config.values
-        return super().parse_args(ctx, [*own_words, *words])
+        return super().parse_args(ctx, [*command_words, *words])
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         super().format_options(ctx, formatter)

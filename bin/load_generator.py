@@ -17,6 +17,7 @@ from chairlift.engine.tracing.statistics import Timing, summarise_timings
 
 CONNECT_SECONDS = 10
 
+# A `Job` is a request whose prompt is token ids. An `AgentTurn` is a chat request with tools, in a conversation.
 Send = Callable[[Job | AgentTurn], AsyncIterator[int]]
 """Sends one request, and yields the number of new tokens in each streamed piece of its answer."""
 
@@ -116,7 +117,7 @@ async def over_http(url: str, options: dict[str, Any]) -> AsyncIterator[BenchTar
             except aiohttp.ClientError as error:
                 raise RequestError(str(error), "unavailable") from None
 
-        yield BenchTarget(send, vocab_size=ORDINARY_IDS.stop)  # The OpenAI API does not tell the real size.
+        yield BenchTarget(send, vocab_size=ORDINARY_IDS.stop)  # A safe guess, as the API does not tell the size.
 
 
 async def count_tokens(lines: AsyncIterable[bytes]) -> AsyncIterator[int]:

@@ -8,7 +8,7 @@ from msgspec import NODEFAULT
 
 from chairlift.engine.settings import FIELDS, flag_of
 
-PLACEHOLDERS = {int: "N", float: "X", list: "TEXT...", dict: "JSON"}
+METAVARS = {int: "N", float: "X", list: "TEXT...", dict: "JSON"}
 
 
 def flag_type(hint: Any) -> Any:
@@ -21,6 +21,7 @@ def flag_type(hint: Any) -> Any:
 
 
 SETTING_TYPES = {name: flag_type(field.type) for name, field in FIELDS.items()}
+# A setting's help is the last item of its `Annotated` type.
 SETTING_HELP: dict[str, str] = {name: get_args(field.type)[-1] for name, field in FIELDS.items()}
 
 
@@ -42,5 +43,5 @@ def help_rows(names: Iterable[str]) -> list[tuple[str, str]]:
         elif get_origin(kind) is Literal:
             rows.append((f"{flag} NAME", f"{text} One of {', '.join(get_args(kind))}."))
         else:
-            rows.append((f"{flag} {PLACEHOLDERS.get(get_origin(kind) or kind, 'TEXT')}", text))
+            rows.append((f"{flag} {METAVARS.get(get_origin(kind) or kind, 'TEXT')}", text))
     return rows

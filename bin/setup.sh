@@ -1,4 +1,4 @@
-# Sourced by the launchers, with `extras` set: brings .venv up to date, and sets `root` and `python`.
+# Brings .venv up to date, and sets `root` and `python`. Scripts source it with `extras` set to pip's, such as [dev].
 # With CHAIRLIFT_PYTHON set, that interpreter is used as it is, and nothing is installed.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)

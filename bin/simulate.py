@@ -24,12 +24,12 @@ from chairlift.engine.tracing.trace import Trace
 
 ASSUMED_STEP_MS = 10.0
 ASSUMED_TOKEN_MS = 0.05
-MAX_COST = 1e9  # A cost flag must be below this. The check rejects infinity and NaN.
+MAX_COST = 1e9  # A cost flag, such as --step-ms, must be below this, which rules out infinity and NaN.
 POLICIES = get_args(PolicyName)
 COMPARED_STATS = ("output_tokens_per_s", "steps", "wasted_slot_share", "peak_cache_tokens", "preemptions", "outcomes")
 
 
-class EngineSizes(NamedTuple):
+class EngineLimits(NamedTuple):
     """The engine's limits if no flag sets them. The defaults are those for a GPU."""
 
     max_num_seqs: int = 256
@@ -43,13 +43,13 @@ class StepCost(NamedTuple):
 
 
 class SimulationOutcome(NamedTuple):
-    setup: Statistics  # This simulation's values of the repeatable flags, and its requests per second.
+    setup: Statistics  # This simulation's values of the flags being compared, such as --policy, and its request rate.
     summary: Statistics
 
 
 @dataclass(frozen=True)
 class LinearCost:
-    """A step's cost, as the flags of the same names give it."""
+    """A step's time: a fixed part, plus a part for each token computed and for each cached token read."""
 
     step_ms: float = 0.0
     token_ms: float = 0.0
@@ -71,8 +71,8 @@ def option(text: str, **more: Any) -> Any:
     return typer.Option(help=text, show_default=False, **more)
 
 
-def size_option(name: str) -> Any:
-    default = EngineSizes._field_defaults[name] or "no limit"
+def limit_option(name: str) -> Any:
+    default = EngineLimits._field_defaults[name] or "no limit"
     return option(f"Default: the log's, else {default}.", min=1)
 
 
@@ -83,10 +83,10 @@ def simulate(
     log: Annotated[Path | None, typer.Option(help="Write a log that `chairlift trace` can draw.")] = None,
     json: Json = False,
     policy: Annotated[list[str] | None, option(f"One of {', '.join(POLICIES)}. Default: fair.")] = None,
-    max_num_seqs: Annotated[list[int] | None, size_option("max_num_seqs")] = None,
-    kv_cache_tokens: Annotated[list[int] | None, size_option("kv_cache_tokens")] = None,
+    max_num_seqs: Annotated[list[int] | None, limit_option("max_num_seqs")] = None,
+    kv_cache_tokens: Annotated[list[int] | None, limit_option("kv_cache_tokens")] = None,
     replicas: Annotated[list[int] | None, option("Engines that take requests in turn.", min=1)] = None,
-    max_num_batched_tokens: Annotated[int | None, size_option("max_num_batched_tokens")] = None,
+    max_num_batched_tokens: Annotated[int | None, limit_option("max_num_batched_tokens")] = None,
     target_gap_ms: Annotated[float | None, option(help_with_default("target_gap_ms"))] = None,
     run_ahead: Annotated[bool, option("Decide each step a little before the last ends. Default: on.")] = True,
     costs: Annotated[Path | None, option("Fit step costs to this log. Default: the traffic, if it is a log.")] = None,
@@ -115,21 +115,21 @@ def simulate(
     engine_log = costs or (traffic if is_log(traffic) else None)
     trace = Trace.read(engine_log) if engine_log else None
     cost = choose_cost(cost_flags, trace, engine_log)
-    sizes = logged_sizes(trace)
+    limits = logged_limits(trace)
 
     for name in policy or ():
         if name not in POLICIES:
             raise ChairliftError(f"There is no policy {name}. The policies are: {', '.join(POLICIES)}.")
     variants = combinations(
         policy=policy or ["fair"],
-        max_num_seqs=max_num_seqs or [sizes.max_num_seqs],
-        kv_cache_tokens=kv_cache_tokens or [sizes.kv_cache_tokens],
+        max_num_seqs=max_num_seqs or [limits.max_num_seqs],
+        kv_cache_tokens=kv_cache_tokens or [limits.kv_cache_tokens],
         replicas=replicas or [1],
     )
     if log and len(variants) > 1:
         raise ChairliftError("--log holds one simulation, so give each engine flag once.")
     common_flags: dict[str, Any] = {
-        "max_num_batched_tokens": max_num_batched_tokens or sizes.max_num_batched_tokens,
+        "max_num_batched_tokens": max_num_batched_tokens or limits.max_num_batched_tokens,
         "target_gap_ms": target_gap_ms,
         "run_ahead": run_ahead,
         "cost": cost.seconds,
@@ -164,13 +164,13 @@ def choose_cost(flags: dict[str, float], trace: Trace | None, engine_log: Path |
     return StepCost(assumed.seconds, f"assumed to be {figures} (give --costs LOG for real ones)")
 
 
-def logged_sizes(trace: Trace | None) -> EngineSizes:
+def logged_limits(trace: Trace | None) -> EngineLimits:
     """The limits of the last engine that the log shows. If the log lacks its start-up events, the defaults apply."""
-    defaults = EngineSizes()
+    defaults = EngineLimits()
     if not trace or not trace.runs:
         return defaults
     run = trace.runs[-1]
-    return EngineSizes(
+    return EngineLimits(
         max_num_seqs=run.capacity.max_num_seqs or defaults.max_num_seqs,
         max_num_batched_tokens=run.capacity.max_num_batched_tokens or defaults.max_num_batched_tokens,
         kv_cache_tokens=run.kv_cache_tokens or defaults.kv_cache_tokens,

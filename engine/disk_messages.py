@@ -1,6 +1,6 @@
 """The messages between the scheduler and the executors about the prefix cache on disk.
 
-The scheduler decides which KV blocks are written and read. Each executor moves its own share of a block on a thread.
+The scheduler decides which KV blocks are written and read. Each executor (a tensor-parallel rank) copies its shard.
 A cache group is the layers that keep one kind of cache: full attention, a sliding window or a recurrent state.
 """
 
@@ -22,7 +22,7 @@ class WeightFile(Struct, frozen=True, array_like=True):
 
 
 class BlockRecipe(DiskStruct):
-    """What decides the bits of this engine's blocks, apart from a request. The executor sends it before `Capacity`."""
+    """All that decides a KV block's bits, apart from the request. Engines share blocks only if their recipes match."""
 
     digest: bytes  # A hash of the code, the processor, the model's config and the settings.
     weight_files: list[WeightFile]  # As they were before the executor loaded them.
@@ -30,7 +30,7 @@ class BlockRecipe(DiskStruct):
 
 
 class SetEngineKey(DiskStruct):
-    """The key from which each block's file name and encryption key are derived. It is sent once it is known."""
+    """Each block's file name and encryption key derive from this key. It is sent once the weights are hashed."""
 
     key: bytes
 
@@ -41,11 +41,11 @@ class DiskBlock(DiskStruct):
     group: int
     block: int
     prefix_hash: bytes
-    used_ns: int = 0  # For a write, the Unix time by which the folder orders its files for eviction.
+    used_ns: int = 0  # For a write: the block's time of last use, in Unix nanoseconds. The oldest files are evicted.
 
 
 class WriteBlocks(DiskStruct):
-    """Store these blocks, which the steps sent so far have computed. A block that is stored already is marked used."""
+    """Store these blocks, which the steps sent so far have computed. One that is stored already gets `used_ns`."""
 
     blocks: list[DiskBlock]
 
@@ -63,7 +63,7 @@ class BlocksWritten(DiskStruct):
 class ReadBlocks(DiskStruct):
     """Fill these blocks from the disk, in order. No step uses them until every executor has answered."""
 
-    number: int
+    number: int  # Identifies the read. `BlocksRead` repeats it.
     blocks: list[DiskBlock]
     compute_seconds: float  # The time to compute the blocks instead. The read stops if it falls behind that pace.
 

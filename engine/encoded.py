@@ -26,7 +26,7 @@ class Thinking(Struct, frozen=True, array_like=True):
     start: int
     end: int
     state: Literal["open", "possible"]  # Whether the prompt ends inside the reasoning, or the model may start it.
-    syntax: str = "think"
+    syntax: str = "think"  # A key of THINKING_SYNTAXES, the ways in which models mark their reasoning.
     line_breaks: list[int] = []  # The tokens of the blank line that chat templates write after `end`.
 
 
@@ -44,9 +44,9 @@ class OutputRules(Struct, frozen=True, array_like=True):
     grammar: str | None = None  # The grammar is in llguidance's Lark syntax.
     thinking: Thinking | None = None
     tool_format: str | None = None  # The key in CALL_SYNTAXES of the syntax in which tool calls are parsed.
-    checked_tools: list[str] = []  # The tools whose calls are checked against their schemas at the end.
+    checked_tools: list[str] = []  # The tools with a valid schema, against which each finished call is validated.
     checked_answer: str | None = None  # The answer's schema as JSON, if the grammar enforces only a part of it.
-    first_text_tokens: int = sys.maxsize  # The length of the first text in a cross-encoder's pair.
+    first_text_tokens: int = sys.maxsize  # In a reranker's pair of texts, the tokens before the document.
     must_call: bool = False  # The grammar allows nothing but tool calls.
     token_filter: TokenFilter | None = None
 
@@ -89,7 +89,7 @@ class Encoded(Struct):
     outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []})  # Each unfinished choice's output.
     key: str = ""  # The name of the client's API key.
     finished_tokens: int = 0  # If the client is resuming an interrupted answer: its finished choices' token count.
-    opening_tokens: int = 0  # The length of a chat's system messages and tools. Only recurrent models need it.
+    opening_tokens: int = 0  # The tokens before a chat's first turn: its system messages and tools.
     images: list[PromptImage] = []  # In the prompt's order.
     replaced_images: int = 0  # How many images in tools' results became notes, because the model reads no images.
 
@@ -148,8 +148,8 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
     prompt_logprobs: bool
     has_grammar: bool
     generates: bool  # False for an embedding or a score, which samples no token.
-    first_turn_tokens: int  # The length of a chat's system messages and tools, which other chats may share.
-    recovered: bool = False  # The request was streaming before a restart.
+    first_turn_tokens: int  # The tokens before the first turn. A recurrent model saves its state there for reuse.
+    recovered: bool = False  # The client had been sent tokens before the engine crashed and restarted.
     adapter_path: str = ""  # The server's own copy of the request's LoRA adapter, if it uses one.
     adapter_hash: str = ""  # A hash of that adapter's files. Unlike the path, it survives a server restart.
     images: list[PromptImage] = []  # In the prompt's order.
@@ -159,6 +159,7 @@ class PackedRequest(Struct, tag=True, array_like=True, gc=False):
         options = encoded.options
         rules = encoded.rules
         # Clear what only the tokenizer needs, and the seed and max_tokens, which differ between one call's prompts.
+        # Of the two output formats, later stages need to know only whether one was given.
         common = structs.replace(
             options,
             seed=0,

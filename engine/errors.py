@@ -16,7 +16,7 @@ class StartError(ChairliftError):
 
 
 class RequestError(ChairliftError):
-    """One request failed. `code` says whose fault that was, and `field` names the faulty part of the request."""
+    """One request failed. `code` is the kind of failure, `reason` a finer code, and `field` the faulty option."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class RequestError(ChairliftError):
 
     @classmethod
     def too_long(cls, length: str, context: int) -> "RequestError":
-        """`length` is a phrase that counts the tokens. Agents match this error's wording to compact their history."""
+        """`length` is a phrase such as "its 900 tokens". Agents match this error's wording to compact their history."""
         limit = f"This model's maximum context length is {context} tokens, and {length} leave no room in it."
         message = f"prompt: the prompt is too long. {limit}"
         return cls(message, "invalid_request", "prompt", "context_length_exceeded")
@@ -65,7 +65,7 @@ class RequestError(ChairliftError):
 
 
 def as_request_error(error: Exception, actor: str, request: int) -> RequestError:
-    """Prints an unexpected exception, and turns it into an error that fails only this request."""
+    """Prints an unexpected exception, and makes it an error that fails only this request. `actor` names our process."""
     if isinstance(error, RequestError):
         return error
     print_failure(f"The {actor} failed on request {request}", error)

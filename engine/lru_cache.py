@@ -9,7 +9,7 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import Failure
 
 Value = TypeVar("Value")
-ENTRY_OVERHEAD_BYTES = 1024  # The assumed size of an entry without its value. So keys must be small, such as digests.
+ENTRY_OVERHEAD_BYTES = 1024  # Covers an entry and its key, so keys must be small, such as digests.
 
 
 class CacheEntry(Generic[Value]):

@@ -1,4 +1,7 @@
-"""What clients and the engine say to each other. `docs/protocol.md` describes the same in words."""
+"""The msgpack messages between clients and the engine, over ZeroMQ. `docs/protocol.md` describes them.
+
+A gateway is the HTTP server, which is such a client. A tenant is who a quota applies to: an API key, or a connection.
+"""
 
 import re
 import sys
@@ -95,7 +98,7 @@ class Options(Struct, frozen=True):
 
     @property
     def answer_field(self) -> str:
-        """The name of the option to blame in an error about the answer's format."""
+        """The option that an error about the answer's format should name."""
         return "structured_outputs" if self.structured_outputs else "response_format"
 
     @property
@@ -169,7 +172,7 @@ class Tokenize(Struct, tag="tokenize", frozen=True, forbid_unknown_fields=True):
     tenant: Name = ""
     key: Name = ""
     request_id: LoggedId = ""  # The caller's own name for the request.
-    response_id: LoggedId = ""  # The random part of the id of a gateway's response.
+    response_id: LoggedId = ""  # The random part of an HTTP response's id, which the requests of one call share.
     arrived: Annotated[float, Meta(ge=0)] = 0.0  # When the HTTP request reached a gateway, in Unix time.
     model: Name = ""  # A served name. Default: the first model that can do the task.
     run: Name = ""  # An engine's id, from `EngineInfo.run`. That engine gets the request even after a reload.
@@ -204,6 +207,8 @@ class Describe(Struct, tag="describe", frozen=True, forbid_unknown_fields=True):
 
 
 class Check(Struct, tag="check", frozen=True, forbid_unknown_fields=True):
+    """Asks for the server's `Health`."""
+
     id: RequestId
     metrics: bool = False
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class PoolingOptions(TypedDict, total=False):
-    """The keywords that `embed` and `rerank` share. `docs/embeddings.md` explains each."""
+    """The keywords that the two pooling tasks, `embed` and `rerank`, share. `docs/embeddings.md` explains each."""
 
     model: str | None
     instruction: str | None
@@ -42,13 +42,16 @@ class RerankOptions(PoolingOptions, total=False):
     max_tokens_per_doc: int | None
 
 
-async def pool_each(
+async def embed_or_score_each(
     request_events: Callable[..., AsyncGenerator[Accepted | Delta]],
     field: str,
     texts: Iterable[Any],
     options: dict[str, Any],
 ) -> list[list[float]]:
-    """Embeds or scores each text in its own request. The first error aborts the rest, and names `field[index]`."""
+    """Embeds or scores each text in its own request. The first error aborts the rest, and names `field[index]`.
+
+    `request_events` is `AsyncClient.events`. `field` is the name of the caller's argument that holds the texts.
+    """
     if isinstance(texts, str):
         raise RequestError.invalid(field, "it is one string, not a list of them")
     texts = list(texts)

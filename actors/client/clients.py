@@ -13,7 +13,13 @@ from typing import Any, Self, TypeVar, Unpack, cast
 
 import uvloop
 
-from chairlift.actors.client.bulk import EmbedOptions, RerankOptions, pool_each, progress_bar, retry_while_overloaded
+from chairlift.actors.client.bulk import (
+    EmbedOptions,
+    RerankOptions,
+    embed_or_score_each,
+    progress_bar,
+    retry_while_overloaded,
+)
 from chairlift.actors.client.connection import CLOSED, Connection, encode_field, encode_options, encode_request
 from chairlift.actors.client.decoding import EventDecoder
 from chairlift.actors.client.images import with_image_files
@@ -44,11 +50,11 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 10.0
-# These keywords are sent as fields of the command, and not among its options. Many requests then have identical
-# options, which the engine stores only once.
+# These keywords are sent as fields of the ZeroMQ message, and not among its options. Many requests then have
+# identical options, which the engine stores only once.
 COMMAND_FIELDS = ("model", "run", "request_id", "response_id")  # `run` is the id of one engine instance.
 MAX_LIVE_REQUESTS = 1024  # One `generate_many` has at most this many requests in flight.
-MAX_LIVE_OPTION_BYTES = 32 << 20  # Caps the total size of in-flight requests' options, as the engine echoes them.
+MAX_LIVE_OPTION_BYTES = 32 << 20  # For all those requests together, since the engine sends each one's options back.
 
 
 class AsyncClient:
@@ -70,7 +76,7 @@ class AsyncClient:
         self._key_name = ""
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> Self:
-        """For an HTTP server: a client on the same socket, whose requests count against this tenant or API key."""
+        """For an HTTP server: a client on the same socket, whose requests use this tenant's or key's quota."""
         client = copy.copy(self)
         client._tenant = tenant
         client._key_name = key
@@ -91,7 +97,7 @@ class AsyncClient:
         return cast(EngineInfo, await self._ask(Describe(self._new_id(), name, task)))
 
     async def reserve(self, response_id: str, requests: int, tokens: int, **log_fields: Any) -> None:
-        """Holds room in the queue for the requests with this `response_id`. Counts of 0 release the unused room."""
+        """Holds queue room for the requests of one HTTP call, which share `response_id`. Counts of 0 release it."""
         command = Reserve(self._new_id(), response_id, requests, tokens, self._tenant, self._key_name, **log_fields)
         await self._ask(command)
 
@@ -109,7 +115,7 @@ class AsyncClient:
         return self._events(prompt, options, Answer(options))
 
     async def stream(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> AsyncGenerator[Delta]:
-        """The answer as it is generated. Leaving early aborts the request."""
+        """The answer as it is generated. Closing the generator early aborts the request."""
         async with contextlib.aclosing(self.events(prompt, **options)) as events:
             async for event in events:
                 if type(event) is Delta:
@@ -163,11 +169,13 @@ class AsyncClient:
 
     async def embed(self, texts: Iterable[str | Sequence[int]], **options: Unpack[EmbedOptions]) -> list[list[float]]:
         """An embedding for each text, or for each list of token ids."""
-        return await pool_each(self.events, "texts", texts, {"task": "embed", **options})
+        return await embed_or_score_each(self.events, "texts", texts, {"task": "embed", **options})
 
     async def rerank(self, query: str, documents: Iterable[str], **options: Unpack[RerankOptions]) -> list[float]:
         """A score for each document, in their order. A higher score means more relevant."""
-        scores = await pool_each(self.events, "documents", documents, {"task": "rerank", "query": query, **options})
+        scores = await embed_or_score_each(
+            self.events, "documents", documents, {"task": "rerank", "query": query, **options}
+        )
         return [score for (score,) in scores]
 
     async def _generate(self, prompt: Prompt, options: GivenOptions, encoded: Mapping[str, Any]) -> Completion:
@@ -184,7 +192,7 @@ class AsyncClient:
         self._connection.send(self._command(Generate, id, prompt, options), inbox.put)
         try:
             while not answer.ended:
-                yield answer.follow(inbox.unmerged.popleft() if inbox.unmerged else await inbox.get())
+                yield answer.record(inbox.unmerged.popleft() if inbox.unmerged else await inbox.get())
         finally:
             self._connection.abort(id)
             inbox.drop_backlog()

@@ -33,12 +33,14 @@ from chairlift.engine.text.limits import check_request_size
 
 Sink = Callable[[Event], None]
 NESTING_MARGIN = b"\x91" * 100  # In msgpack, this prefix wraps a value in 100 nested lists.
-REFUSED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
 CLOSE_LINGER_MS = 200  # Closing waits this long for the last aborts to be sent.
 # When messages pile up, the client reads the socket for this long before it yields to the code that consumes streams.
 # Each stream's unread deltas (pieces of output) are merged meanwhile, which lets the client catch up.
 READ_SECONDS = 0.02
-# The timeout is counted in periodic checks instead of seconds, so that a pause of this process does not trigger it.
+# The timeout is split into this many periodic checks, so that a pause of this process does not count as silence.
 MAX_SILENT_CHECKS = 10
 CLOSED = "The client is closed."
 FORKED = "This client belongs to the process that made it. After fork(), make a new one: Client(client.endpoint)."
@@ -129,7 +131,7 @@ class Connection:
         if self._opened:
             return self._opened
         socket = open_socket(zmq.DEALER, ipv6=self._endpoint.startswith("tcp://["), **self._key_options)
-        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | REFUSED
+        events = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | HANDSHAKE_FAILED
         monitor = socket.get_monitor_socket(events, f"inproc://chairlift-{uuid.uuid4()}")
         self._opened = OpenSocket(
             socket=socket,
@@ -206,7 +208,7 @@ class Connection:
         self._next_check = asyncio.get_running_loop().call_later(interval, self._check_silence)
 
     def _check_silence(self) -> None:
-        """Fails all requests after a long silence, as a working engine with requests sends a message every second."""
+        """Fails all requests after a long silence. A healthy engine sends a waiting client a message every second."""
         self._next_check = None
         self._silent_checks += 1
         if self._opened:

@@ -1,4 +1,4 @@
-"""Lets a Python program put an image into a message as bytes, a Path or a PIL image. The client sends its file."""
+"""Lets a Python program put an image into a message as bytes, a Path or a PIL image. It is sent as a file's bytes."""
 
 import asyncio
 import io
@@ -15,7 +15,7 @@ AnyPrompt = TypeVar("AnyPrompt")
 
 
 async def with_image_files(prompt: AnyPrompt) -> AnyPrompt:
-    """The prompt, with each image as a part that holds its file. Files are read and compressed on a thread."""
+    """The prompt, with each image as a content part that holds a file's bytes. Files are read or made on a thread."""
     is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
     messages = cast(list[Any], prompt) if is_chat else []
     if not any(image_in(part) is not None for message in messages for part in parts_of(message)):
@@ -31,7 +31,7 @@ def parts_of(message: Any) -> list[Any]:
 def image_in(part: Any) -> Any:
     """The image that a part is, or that it holds in transformers' form {"type": "image", "image": ...}, or None."""
     value = part.get("image") if isinstance(part, Mapping) else part
-    is_pil_image = hasattr(value, "getexif")  # Asking Pillow would import it for every program.
+    is_pil_image = hasattr(value, "getexif")  # `isinstance` would need Pillow to be imported in every program.
     return value if is_pil_image or isinstance(value, bytes | bytearray | memoryview | os.PathLike) else None
 
 
@@ -41,13 +41,13 @@ def message_with_files(message: Any) -> Any:
     if all(image is None for image in images):
         return message
     content = [
-        part if image is None else {"type": "image", "image": file_of(image)}
+        part if image is None else {"type": "image", "image": encoded_image(image)}
         for part, image in zip(parts, images, strict=True)
     ]
     return {**message, "content": content}
 
 
-def file_of(image: Any) -> bytes:
+def encoded_image(image: Any) -> bytes:
     try:
         if isinstance(image, os.PathLike):
             with Path(image).expanduser().open("rb") as file:

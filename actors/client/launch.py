@@ -23,7 +23,8 @@ class LaunchedClient(Client):
     """A client that owns its engine. Other clients can connect to `endpoint`, or `url`, until this one is closed."""
 
     def __init__(self, process: subprocess.Popen[bytes], private: str, public: str, url: str | None) -> None:
-        super().__init__(private, key="")  # `private` and `public` are endpoints. The private one needs no API key.
+        # This client uses the engine's `private` ZeroMQ endpoint, which needs no API key. Others use the `public` one.
+        super().__init__(private, key="")
         self.endpoint = public
         self.url = url
         self.pid = process.pid
@@ -40,10 +41,10 @@ def launch(model: ModelName | Sequence[ModelName | dict[str, Any]] = DEFAULT_MOD
 
     In a list of models, each is a name, or a dict with a `model` and settings of its own.
     """
-    unused = vllm_flags.UnusedFlags()
-    own_settings = unused.keep_ours({"model": model, "log_requests": False} | settings)
-    settings_line = msgspec.json.encode(AllSettings.checked(**own_settings)) + b"\n"
-    for note in unused.notes:
+    vllm_only_flags = vllm_flags.UnusedFlags()
+    chairlift_settings = vllm_only_flags.keep_ours({"model": model, "log_requests": False} | settings)
+    settings_line = msgspec.json.encode(AllSettings.checked(**chairlift_settings)) + b"\n"
+    for note in vllm_only_flags.notes:
         warnings.warn(note, stacklevel=2)
     process = subprocess.Popen(
         python_module("chairlift.actors.frontend"),
@@ -51,7 +52,7 @@ def launch(model: ModelName | Sequence[ModelName | dict[str, Any]] = DEFAULT_MOD
         stdout=subprocess.PIPE,
         bufsize=0,
         start_new_session=True,
-        env=os.environ | unused.hub_variables,
+        env=os.environ | vllm_only_flags.hub_variables,
     )
     pipe = cast(IO[bytes], process.stdin)
     # The engine ends when this pipe closes, so a forked child must not keep it open.

@@ -1,4 +1,4 @@
-"""The Ray Serve application that `docs/ray-serve.yaml` names: a gateway, and an engine in each replica."""
+"""The Ray Serve application that `docs/ray-serve.yaml` names: an HTTP gateway, and an engine in each replica."""
 
 from typing import Any
 

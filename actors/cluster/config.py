@@ -1,4 +1,4 @@
-"""Reads a Ray Serve config file, and checks Chairlift's part of it. Ray is not imported, so a mistake shows at once."""
+"""Reads a Ray Serve config file, and checks Chairlift's part of it. Ray is not imported, so errors come quickly."""
 
 import re
 from dataclasses import dataclass
@@ -35,11 +35,11 @@ class AppArguments:
         prefix_routing = settings.pop("prefix_routing", True)
         if not isinstance(prefix_routing, bool):
             raise StartError("Bad setting: prefix_routing is true or false.")
-        for_engines = {name: value for name, value in settings.items() if name not in ACCESS_SETTINGS}
+        engine_settings = {name: value for name, value in settings.items() if name not in ACCESS_SETTINGS}
         server = AllSettings.checked(**settings).server
         if server.ssl_certfile or server.root_path:
             raise StartError("In a cluster, Ray serves HTTP. Set TLS in http_options, and a prefix in route_prefix.")
-        return cls(for_engines | {"log_requests": server.log_requests}, server, prefix_routing)
+        return cls(engine_settings | {"log_requests": server.log_requests}, server, prefix_routing)
 
     def read_keys(self) -> Keys | None:
         return read_keys(self.access.keys, self.access.api_key)

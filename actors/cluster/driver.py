@@ -109,7 +109,7 @@ def deploy(schema: ServeDeploySchema) -> ServeControllerClient:
 
 
 def wait_until_running(names: list[str], send: Send) -> None:
-    """There is no time limit, since a download can take hours. Ray's status messages are shown meanwhile."""
+    """There is no time limit, since a model's download can take hours. Ray's status is shown meanwhile."""
     shown: set[str] = set()
     while True:
         statuses = serve.status().applications
@@ -168,7 +168,7 @@ def main() -> None:
             send(ClusterFailed(str(error)))
         except (RayError, OSError, RuntimeError, ValueError) as error:
             send(ClusterFailed(f"Ray failed: {first_line(error)}"))
-        time.sleep(60)  # Until the launcher has read the failure, and stops this process.
+        time.sleep(60)  # `launch.py` stops this process once it has read the failure.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The environment variables that keep Ray quiet, on loopback, and out of the user's home."""
+"""The environment variables that stop Ray's usage reports, and keep Ray on loopback and out of the user's home."""
 
 import os
 import site
@@ -19,7 +19,7 @@ def default_state_folder() -> Path:
 
 
 def joining_environment() -> dict[str, str]:
-    """For a process that only connects to a cluster. It keeps the user's HOME, to read Ray's token from there."""
+    """For a process that only connects to a cluster. It keeps the user's HOME, where Ray's auth token is."""
     return os.environ | NO_USAGE_REPORTS
 
 

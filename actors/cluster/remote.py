@@ -34,10 +34,10 @@ class RemoteEngine:
         return replace(self, caller=Requester(tenant, key))
 
     async def info(self, model: str | None = None, task: TaskName | None = None) -> EngineInfo:
-        """Clears `run`, which would pin later requests to one engine, since any replica may serve them."""
+        """Clears `run`, the id that pins later requests to one engine, because any replica may serve them."""
         return msgspec.structs.replace(cast(EngineInfo, await self._ask("info", model, task)), run="")
 
-    async def reserve(self, response_id: str, requests: int, tokens: int, **names: Any) -> None:
+    async def reserve(self, response_id: str, requests: int, tokens: int, **log_fields: Any) -> None:
         """Does nothing: the prompts of one HTTP call may go to different replicas, so no single queue holds them."""
 
     async def health(self, metrics: bool = False) -> Health:
@@ -62,7 +62,7 @@ class RemoteEngine:
             stream: Any = streaming_handle.events.remote(prefix_hashes, self.caller, prompt, answer.resume)
             try:
                 async for batch in stream:
-                    for event in map(answer.follow, decode_events(batch)):
+                    for event in map(answer.record, decode_events(batch)):
                         if isinstance(event, Delta):
                             attempts = 0
                             yield event
@@ -79,10 +79,10 @@ class RemoteEngine:
                     stream.cancel()
 
     async def _ask(self, method: str, *arguments: Any, **options: Any) -> Event:
-        no_prefix: list[int] = []
+        no_prefix_hashes: list[int] = []
         try:
             async with asyncio.timeout(REPLY_TIMEOUT_SECONDS):
-                reply = await self.replicas.ask.remote(no_prefix, self.caller, method, *arguments, **options)
+                reply = await self.replicas.ask.remote(no_prefix_hashes, self.caller, method, *arguments, **options)
         except (RayError, RayServeException, TimeoutError):
             raise RequestError(NO_REPLICA, "unavailable") from None
         (event,) = decode_events(reply)

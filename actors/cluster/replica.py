@@ -38,7 +38,7 @@ class Replica:
     async def events(
         self, prefix_hashes: list[int], caller: Requester, prompt: Any, options: Any
     ) -> AsyncIterator[bytes]:
-        """A message through Ray costs far more than a token, so each message carries all the events that are ready."""
+        """Each Ray message has a high fixed cost, so it carries all the events that are ready."""
         ready: asyncio.Queue[Event] = asyncio.Queue()
 
         async def read() -> None:
@@ -70,7 +70,7 @@ class Replica:
         return msgspec.msgpack.encode([event])
 
     async def check_health(self) -> None:
-        """Ray calls this. An engine restarts its own crashed processes, so this fails only once it has given up."""
+        """Ray's health check. An engine restarts its crashed processes, so this raises only if the engine gave up."""
         has_exited = psutil.Process(self._engine.pid).status() == psutil.STATUS_ZOMBIE
         if has_exited or (await self._client.health()).state == "failed":
             raise RuntimeError("The engine has stopped.")

@@ -1,4 +1,4 @@
-"""Decides who may connect to the public socket, and keeps connections from using up the process's descriptors."""
+"""Decides who may connect to the clients' ZeroMQ socket, and keeps connections from using up file descriptors."""
 
 import contextlib
 import socket

@@ -39,7 +39,7 @@ KEY_FILE_POLL_SECONDS = 2.0
 
 
 class Addresses(NamedTuple):
-    private: str  # The ZeroMQ address that needs no key, in the server's folder.
+    private: str  # The ZeroMQ address that needs no API key. It is a socket file in the server's private folder.
     public: str  # The ZeroMQ address for clients.
     url: str | None
 
@@ -91,7 +91,7 @@ class Frontend:
         loop.add_signal_handler(signal.SIGTERM, lambda: self._start_task(self._drain()))
         loop.add_signal_handler(signal.SIGINT, self._stop, None)
         loop.add_signal_handler(signal.SIGHUP, self._handle_sighup)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # The launcher has blocked SIGHUP until now.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])  # Blocked until now, when it has a handler.
         loop.set_exception_handler(lambda _, context: self._stop(context.get("exception") or RuntimeError(context)))
         self._start_task(self._run_engines(on_ready))
         if self._keys:
@@ -172,11 +172,13 @@ class Frontend:
             self._reloader.request()
 
     def _handle_engine_switch(self) -> None:
+        """A reload may have replaced the first model's engine, whose id the gateway puts in its log lines."""
         if self._gateway:
             self._gateway.update_run_id()
 
     def _handle_engine_failure(self, engine: Engine, error: BaseException) -> None:
         """Stops the server if its last engine has failed, unless a reload is under way or could repair that engine."""
+        # An engine whose weights were overwritten on disk cannot restart, but a reload can load the new weights.
         awaits_reload = self._reloader.is_busy or engine.plan.files.is_overwritten
         if self._engines.is_last_working(engine) and not awaits_reload:
             self._stop(error)

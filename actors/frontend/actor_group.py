@@ -31,12 +31,13 @@ from chairlift.engine.text.chat.template_files import find_sources
 
 ACTORS = ("executor", "tokenizer", "scheduler", "detokenizer")  # The slowest to start goes first.
 TEXT_ACTORS = ("tokenizer", "detokenizer")
-CAPACITY = "capacity"  # A new epoch opens to requests once all actors are ready and `Capacity` has arrived.
-ACKNOWLEDGE_SECONDS = 0.1  # How often the scheduler is told which of its outputs have been delivered.
+# A new epoch takes requests once all actors are ready and the executor's `Capacity` (its cache size) has arrived.
+CAPACITY = "capacity"
+ACKNOWLEDGE_SECONDS = 0.1  # How often the scheduler is told which of its tokens clients have been sent.
 
 
 class EngineLostError(StartError):
-    """This error's message names no file, so it may be shown to clients."""
+    """The engine's processes cannot be restarted. The message names no file, so it may be shown to clients."""
 
 
 def weights_overwritten_error() -> EngineLostError:
@@ -67,8 +68,8 @@ class ActorGroup:
         self.started: asyncio.Future[EngineInfo] = self._loop.create_future()
         self.info: EngineInfo | None = None  # None until the engine has started.
         self.dispatcher = Dispatcher(ledger, lambda name, message: self.mailbox.send(name, message), find_adapter)
-        # True if no other engine can serve the model. An actor that dies while starting is then restarted.
-        self.is_last_resort = False
+        # An actor's death normally fails the first start. Set this if no other engine is left to serve the model.
+        self.retries_failed_start = False
         Path(self._directory).mkdir()
         self._work_marker = WorkMarker(server_directory)  # Shows which request an actor was handling when it died.
         descriptors = {name: [self._work_marker.descriptor] if name in MARKING_ACTORS else [] for name in ACTORS}
@@ -76,7 +77,7 @@ class ActorGroup:
         self.supervisor = Supervisor(server_directory, descriptors, self._notice_death)
         self.mailbox = Mailbox(self._directory, 0, "frontend")
         self.mailbox.close()  # No epoch has begun.
-        self._awaited = {CAPACITY}  # The actors that are not ready yet, and `CAPACITY`.
+        self._not_ready = {CAPACITY}  # The actors that are not ready yet, plus `CAPACITY` until it arrives.
         self._restarts_in_a_row = 0
         self._deaths: list[str] = []  # Descriptions of the deaths that have not been handled yet.
         self._fatal_error: StartError | None = None
@@ -87,7 +88,7 @@ class ActorGroup:
     def state(self) -> State:
         if not self.info:
             return "loading"
-        return "ready" if not self._awaited and self.supervisor.responsive else "recovering"
+        return "ready" if not self._not_ready and self.supervisor.responsive else "recovering"
 
     async def run(self, plan: EnginePlan, log_path: str) -> None:
         """Raises StartError if the engine cannot start, or cannot go on."""
@@ -143,17 +144,17 @@ class ActorGroup:
 
     @property
     def _may_restart(self) -> bool:
-        return self.info is not None or self.is_last_resort
+        return self.info is not None or self.retries_failed_start
 
     def _is_busy(self) -> bool:
-        return bool(self._awaited or self._ledger.entries)
+        return bool(self._not_ready or self._ledger.entries)
 
     def _begin_epoch(self) -> None:
         self._config = structs.replace(self._config, epoch=self._config.epoch + 1)
         self.mailbox = Mailbox(self._directory, self._config.epoch, "frontend")
         self.mailbox.connect("tokenizer", "scheduler")
         self.mailbox.listen(self._handle_message, self._flush)
-        self._awaited = {*self.supervisor.wanted, CAPACITY}
+        self._not_ready = {*self.supervisor.wanted, CAPACITY}
 
     def _raise_unless_restartable(self, cause: str) -> None:
         if not self._may_restart:
@@ -180,12 +181,12 @@ class ActorGroup:
         status = child.process.returncode or 0
         epoch_continues = name in TEXT_ACTORS
         self._engine_log.log("actor_died", name=name, status=status, contained=epoch_continues)
-        is_during_restart = bool(self._awaited) and child.has_started
+        is_during_restart = bool(self._not_ready) and child.has_started
         has_suspect = self._recover_from(name)
-        # A death that a request may have caused does not count toward MAX_RESTARTS, as retries will find that request.
+        # A death that a request may have caused does not count toward MAX_RESTARTS, as that request will be dropped.
         if not has_suspect and not is_during_restart:
             self._restarts_in_a_row += 1
-        self._awaited.add(name)
+        self._not_ready.add(name)
         self._deaths.append(f"{name} {describe_exit(status)}")
         self._needs_attention.set()
         self._flush()
@@ -209,10 +210,10 @@ class ActorGroup:
         match message:
             case Capacity():
                 self._capacity = message
-                self._stop_awaiting(CAPACITY)
+                self._mark_ready(CAPACITY)
             case Ready(name):
                 if name in self.supervisor.children:
-                    self._note_ready(name)
+                    self._handle_ready(name)
             case CannotStart(reason):
                 self._note_cannot_start(reason)
             case Report():
@@ -231,14 +232,14 @@ class ActorGroup:
         self._acknowledge_timer = None
         self.dispatcher.acknowledge()
 
-    def _note_ready(self, name: str) -> None:
+    def _handle_ready(self, name: str) -> None:
         child = self.supervisor.children[name]
         has_loaded_weights = name in self._plan.settings.executors and not child.has_started
         if has_loaded_weights and self._plan.files.is_overwritten:
             self._give_up(weights_overwritten_error())
             return
         child.has_started = True
-        self._stop_awaiting(name)
+        self._mark_ready(name)
 
     def _note_cannot_start(self, reason: str) -> None:
         if self._plan.files.is_overwritten:
@@ -254,12 +255,12 @@ class ActorGroup:
         self.mailbox.close()
         self._needs_attention.set()
 
-    def _stop_awaiting(self, name: str) -> None:
-        self._awaited.discard(name)
-        if not self._awaited and not self._ledger.entries:
+    def _mark_ready(self, name: str) -> None:
+        self._not_ready.discard(name)
+        if not self._not_ready and not self._ledger.entries:
             self._restarts_in_a_row = 0
         if not self.dispatcher.epoch_is_open:
-            if not self._awaited:
+            if not self._not_ready:
                 self._open_epoch()
         elif name == "tokenizer":
             self.dispatcher.tokenizer_ready()

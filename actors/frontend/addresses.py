@@ -1,4 +1,4 @@
-"""Opens the addresses that clients connect to, or says why it cannot."""
+"""Listens on the ZeroMQ and HTTP addresses that clients connect to, and explains a failure to listen."""
 
 import contextlib
 import errno
@@ -41,7 +41,7 @@ class PublicAddress:
         self._is_bound = True
 
     def rebind_if_secret_changed(self) -> None:
-        """A recreated key file has a new CURVE secret key. ZeroMQ unbinds slowly, so a later call binds again."""
+        """A recreated API key file has a new server secret. Unbinding takes time, so the next call does the binding."""
         if not self._is_bound:
             with contextlib.suppress(StartError):
                 self._set_security_options()
@@ -106,7 +106,7 @@ def check_certificate(certfile: str, keyfile: str | None) -> None:
 
 
 def listen_http(host: str, port: int, scheme: str) -> tuple[int, str]:
-    """A listening socket's descriptor and URL. The socket outlives a gateway's restart, so clients only wait."""
+    """A listening socket's descriptor and URL. It stays open while the HTTP process restarts, so clients wait."""
     host = host.strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     host_in_url = f"[{host}]" if ":" in host else host

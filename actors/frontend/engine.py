@@ -1,4 +1,4 @@
-"""One engine: a model's actors (its worker processes) and their requests. A frontend can hold several engines."""
+"""One engine: a model's actors (its worker processes) and their requests. A server can hold several engines."""
 
 import asyncio
 import os
@@ -37,9 +37,9 @@ class ServerResources:
     console: Console
     metrics: Metrics
     quotas: Quotas
-    outbox: Outbox
+    outbox: Outbox  # The clients that have unsent events.
     request_numbers: Iterator[int]
-    busy_engines: BusyEngines
+    busy_engines: BusyEngines  # Counts the busy CPU engines, so that they can divide the cores.
     flush: Callable[[], None]  # Sends what is ready, to clients and to actors.
     on_failure: Callable[["Engine", BaseException], None]  # Called when a started engine cannot go on.
 
@@ -110,7 +110,7 @@ class Engine:
     def add_request(self, entry: Entry) -> None:
         """Hands the actors a request that is already in this engine's ledger, its record of live requests."""
         name = self.name_for(entry.asked_model)
-        if name is None:  # The name came with a new config whose model failed to start.
+        if name is None:  # The request named a reload's new model, which failed to start, so the old model is back.
             self.ledger.fail(entry, RequestError.not_served(entry.asked_model, [self.name]).as_event(None))
             return
         entry.model = name
@@ -123,6 +123,7 @@ class Engine:
         return self.actors.dispatcher.can_dispatch
 
     def end_early(self, entry: Entry, error: RequestError | None) -> None:
+        """Fails a live request with the error, or aborts it if there is none."""
         if error:
             self.actors.dispatcher.fail(entry, error.as_event(None))
         else:
@@ -150,7 +151,7 @@ class Engine:
         """After a failed start, starts from another plan. The waiting requests are kept."""
         await self.actors.stop()
         self._create_actor_group(plan.settings)
-        self.actors.is_last_resort = True  # No other engine can take over, so an actor that dies is restarted.
+        self.actors.retries_failed_start = True  # No other engine can take over, so an actor that dies is restarted.
         for entry in list(self.ledger.entries.values()):
             self.add_request(entry)
         await self.start(plan)
@@ -171,13 +172,15 @@ class Engine:
         self.set_plan(replace(plan, memory_shares=self.plan.memory_shares))
 
     def pass_requests_to(self, successor: "Engine") -> None:
-        """Moves a failed engine's requests to `successor`, except those with output, so no answer mixes two models."""
+        """Moves a failed engine's requests to `successor`, unless they have output: an answer has one model."""
         if not encode_requests_alike(self.plan.checkpoint, successor.plan.checkpoint):
             return
-        folders = ("", *(adapter.folder for adapter in successor.plan.adapters.values()))
+        adapter_folders = ("", *(adapter.folder for adapter in successor.plan.adapters.values()))  # "" is no adapter.
         for entry in list(self.ledger.entries.values()):
-            has_lost_adapter = isinstance(entry.message, PackedRequest) and entry.message.adapter_path not in folders
-            if not entry.generated and not has_lost_adapter:
+            lacks_adapter = (
+                isinstance(entry.message, PackedRequest) and entry.message.adapter_path not in adapter_folders
+            )
+            if not entry.generated and not lacks_adapter:
                 self.ledger.move(entry, successor.ledger)
                 successor.add_request(entry)
 

@@ -1,4 +1,7 @@
-"""A server's engines. One engine serves each model, but in a reload an old engine and its replacement can both run."""
+"""A server's engines. An engine is the processes that serve one model.
+
+In a reload, an old engine and its replacement can both run. The old one "retires": it stops once its requests end.
+"""
 
 import asyncio
 import time
@@ -25,7 +28,7 @@ class Engines:
         self._on_switch = on_switch  # Called when `self.first` may have changed.
         self.all: list[Engine] = []  # Every engine that has processes.
         self._by_run_id: dict[str, Engine] = {}  # The engines that a request may ask for by their run id.
-        self.serving = [self._create(settings) for settings in models]  # A failed engine stays in this list.
+        self.serving = [self._create(settings) for settings in models]  # One for each model, even if it has failed.
         self._retiring: dict[Engine, asyncio.Task[None]] = {}
         self._successors: dict[Engine, Engine] = {}  # Maps an engine that is being replaced to its replacement.
         self._have_started = False
@@ -191,8 +194,8 @@ class Engines:
 
     def _queue_requests_at(self, new: Engine, instead_of: Engine) -> None:
         """Sends new requests to an engine that has yet to start, where they wait."""
-        # Overwritten weights allow no rollback, so the new engine must retry even if an actor dies while starting.
-        new.actors.is_last_resort = instead_of.plan.files.is_overwritten
+        # If the old weights were overwritten on disk, there is no rollback, so a crash while starting must be retried.
+        new.actors.retries_failed_start = instead_of.plan.files.is_overwritten
         self._switch(instead_of, new)
 
     async def _roll_back(self, engine: Engine, plan: EnginePlan) -> None:

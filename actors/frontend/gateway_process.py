@@ -14,9 +14,9 @@ from chairlift.engine.messages import AnyMessage
 
 
 class GatewayProcess:
-    """The gateway's log lines carry the run id, which identifies an engine instance, of the first model's engine.
+    """The gateway's log lines carry the run id (a random id) of the first model's engine, which a reload can replace.
 
-    When that id changes, the gateway is sent a new config with the next `epoch` number, and a new mailbox is opened.
+    The gateway then gets a new config. Configs are numbered by `epoch`, and each has its own mailbox (ZeroMQ socket).
     """
 
     def __init__(self, config: GatewayConfig, engines: Engines) -> None:

@@ -32,7 +32,7 @@ class FileVersion(NamedTuple):
 class KeptFolder:
     """A snapshot of the operator's folder `source`. The actors read the snapshot, at `path`.
 
-    A GGUF model's `mmproj` file may lie in any folder, so it is named by its absolute path, and kept in a subfolder.
+    `mmproj` is the absolute path of a GGUF model's vision tower, which may lie outside `source`. It gets a subfolder.
     """
 
     def __init__(self, source: Path, path: Path, mmproj: Path | None = None) -> None:

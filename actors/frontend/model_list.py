@@ -72,7 +72,7 @@ def divide_memory(settings: AllSettings, sizes: list[int], encoders: Container[i
     """For each model, its values of `DIVIDED_SETTINGS`.
 
     A model that sets its own value keeps it. The others divide the rest of the common value in proportion to `sizes`.
-    `encoders` has the indexes of the models without a KV cache.
+    `sizes` has each model's bytes in memory. `encoders` has the indexes of the models without a KV cache.
     """
     models = each_model(settings)
     shares: list[dict[str, float]] = [{} for _ in models]

@@ -11,7 +11,7 @@ import zmq
 
 from chairlift.actors.frontend.access import Authenticator, ConnectionLimit
 from chairlift.actors.frontend.addresses import PublicAddress, bind_zeromq
-from chairlift.actors.runtime.connections import hang_up, has_vanished
+from chairlift.actors.runtime.connections import hang_up, is_peer_unreachable
 from chairlift.actors.runtime.keys import Keys
 from chairlift.actors.runtime.transport import NOBLOCK, SocketReader, open_socket
 from chairlift.engine.errors import RequestError
@@ -37,16 +37,16 @@ MAX_CLIENT_BACKLOG_BYTES = 160 << 20
 MAX_TOTAL_BACKLOG_BYTES = 320 << 20
 # A command is one frame. A message of up to this many frames gets an error, and a longer one closes the connection.
 MAX_FRAMES = 8
-DISCARDED_AT_ONCE = 1000  # Surplus frames are read this many at a time, with other work in between.
-# Reading a frame takes time for each of its values, and stalls every stream meanwhile. So a frame that is large enough
-# to hold images may have only this many values, which is more than any request that the tokenizer accepts.
+DISCARDED_AT_ONCE = 1000  # The rest of such a long message is read this many frames at a time, between other work.
+# Decoding a frame takes time for each msgpack value in it, and stalls every stream. So a frame over the size limit for
+# text requests (one with images) may have only this many values, which is more than any valid request has.
 MAX_LARGE_FRAME_VALUES = 2_000_000
 RETRY_SECONDS = 0.01
 HANDSHAKE_MS = 10_000
 CLOSE_LINGER_MS = 500
 SEND_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 TOO_SLOW_ERROR = RequestError("This connection has not read its events, and its backlog is full.", "overloaded")
-GONE = RequestError("The client has gone.", "unavailable")
+CLIENT_GONE_ERROR = RequestError("The client has gone.", "unavailable")
 TOO_MANY_FRAMES = RequestError("message: it must be one frame, as a DEALER socket sends")
 TOO_MANY_VALUES = RequestError("message: it is too large, and holds too many values", "too_large")
 REVOKED_ERROR = RequestError("This key has been revoked.", "denied")
@@ -71,7 +71,7 @@ class Peer:
     credential: str  # The key that the client authenticated with, or empty if none was needed.
     descriptor: int  # The connection's file descriptor.
     backlog: Backlog = field(default_factory=Backlog)
-    large_frames: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)
+    large_frames: deque[tuple[zmq.MessageTracker, int]] = field(default_factory=deque)  # Each with its size in bytes.
 
     @property
     def unsent_frame_bytes(self) -> int:
@@ -88,7 +88,7 @@ class Peer:
 
 
 class PublicSocket:
-    """The socket also listens on a private path, where the gateway and `launch` connect without a key."""
+    """The socket also listens on a private path, where the HTTP gateway and `launch` connect without an API key."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class PublicSocket:
             maxmsgsize=MAX_MESSAGE_BYTES,
             handshake_ivl=HANDSHAKE_MS,
             tcp_keepalive=1,
-            # A ZAP domain makes every peer authenticate, which shuts out ZMTP 1.0. A web page could imitate ZMTP 1.0.
+            # This makes every peer authenticate. It shuts out ZeroMQ's oldest protocol, which a web page could imitate.
             zap_domain=b"chairlift",
         )
         self._connection_limit = ConnectionLimit(self._socket, private_endpoint)
@@ -141,7 +141,7 @@ class PublicSocket:
         self._reader.poke()  # Using a ZeroMQ socket can swallow its "readable" signal, so `poke` checks for input.
         return self._address.endpoint
 
-    def rebind_if_secret_changed(self) -> None:  # A recreated key file has a new secret, which needs a new bind.
+    def rebind_if_secret_changed(self) -> None:  # A recreated API key file has a new server secret for ZeroMQ.
         if self._address:
             self._address.rebind_if_secret_changed()
             self._reader.poke()
@@ -209,7 +209,7 @@ class PublicSocket:
         return self._socket.recv(NOBLOCK, copy=False)
 
     def _close_connection(self, peer: Peer, error: RequestError) -> None:
-        """Sends the error, and hangs up if the client is still there. Otherwise its descriptor may have been reused."""
+        """Sends the error, and hangs up. A client that has gone is left alone: its descriptor may be reused."""
         if self._begin_message(peer):
             self._finish_message(peer, [error.as_event(None)])
         if peer.caller.address in self._peers:
@@ -293,7 +293,7 @@ class PublicSocket:
     def _forget(self, peer: Peer) -> None:
         del self._peers[peer.caller.address]
         self._backlogged.discard(peer)
-        self._on_abandoned(peer.caller, GONE)
+        self._on_abandoned(peer.caller, CLIENT_GONE_ERROR)
 
     def _send_keep_alives(self) -> None:
         """A send is the only way to learn that a client has gone. It also tells the client that we are alive."""
@@ -301,7 +301,7 @@ class PublicSocket:
             is_idle = not (peer.caller.has_unfinished_work or peer in self._backlogged or peer.unsent_frame_bytes)
             if is_idle:
                 self._forget(peer)
-            elif has_vanished(peer.descriptor):
+            elif is_peer_unreachable(peer.descriptor):
                 hang_up(peer.descriptor)  # If the host comes back, the client learns that its requests ended.
                 self._forget(peer)
             elif peer.caller.has_unfinished_work:

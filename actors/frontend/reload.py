@@ -1,4 +1,7 @@
-"""What SIGHUP does: read the settings again, and add, remove or replace the engines of the models that have changed."""
+"""What SIGHUP does: read the settings again, and add, remove or replace the engines of the models that have changed.
+
+An engine is the processes that serve one model. Its plan is what it should serve: settings, checkpoint and adapters.
+"""
 
 import asyncio
 import contextlib
@@ -27,7 +30,7 @@ class Reloader:
     def __init__(
         self, engines: Engines, server_settings: ServerSettings, read_settings: ReadSettings, kept_files: KeptFiles
     ) -> None:
-        self.server_settings = server_settings  # A reload updates the limits in these settings.
+        self.server_settings = server_settings  # A reload changes only the limits here, such as the queue's size.
         self._engines = engines
         self._read_settings = read_settings
         self._kept_files = kept_files
@@ -121,7 +124,7 @@ class Reloader:
 
 
 def find_changes(engines: list[Engine], plans: list[EnginePlan]) -> Changes:
-    """Matches engines to plans by their first served name. A newly named model replaces one whose name is gone."""
+    """Matches engines to plans by their first served name. Those left over on both sides are paired in order."""
     by_name = {engine.name: engine for engine in engines}
     pairs = [(by_name[plan.name], plan) for plan in plans if plan.name in by_name]
     unmatched_engines = [engine for engine in engines if all(plan.name != engine.name for plan in plans)]

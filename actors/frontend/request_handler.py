@@ -10,7 +10,7 @@ from msgspec import Raw, structs
 
 from chairlift.actors.frontend.engine import Engine, ServerResources
 from chairlift.actors.frontend.engines import Engines
-from chairlift.actors.frontend.public_socket import GONE, PublicSocket
+from chairlift.actors.frontend.public_socket import CLIENT_GONE_ERROR, PublicSocket
 from chairlift.actors.runtime.keys import Keys
 from chairlift.actors.runtime.transport import TURN_SECONDS
 from chairlift.engine.errors import RequestError, as_request_error, print_failure
@@ -33,7 +33,7 @@ from chairlift.engine.protocol import (
     has_images,
 )
 from chairlift.engine.requests.entry import Caller, Entry
-from chairlift.engine.requests.ledger import logged_names
+from chairlift.engine.requests.ledger import logged_ids
 from chairlift.engine.text.limits import check_request_size
 
 LIGHT_BYTES = 4 << 10  # A request up to this size with no schema or image is "light": it is quick to tokenize.
@@ -87,19 +87,19 @@ class RequestHandler:
         )
         self.draining = False
         self._awaiting_info: set[Caller] = set()
-        # Requests to end because their deadline has passed, or their client has gone or reads too slowly.
-        self._abandoned: deque[tuple[Entry, RequestError]] = deque()
+        # These requests' deadline has passed, or their client has gone or reads too slowly.
+        self._requests_to_end: deque[tuple[Entry, RequestError]] = deque()
         self._next_flush: asyncio.Handle | None = None
 
     def flush(self) -> None:
         """Send what is ready, to clients and to actors. Thousands of requests take several turns of the event loop."""
-        if self._abandoned:
-            self._end_abandoned()
+        if self._requests_to_end:
+            self._end_some_requests()
         if self._awaiting_info:
             self._answer_info_requests()
         has_more = self._engines.dispatch()
         self.socket.flush()
-        if has_more or self._abandoned:
+        if has_more or self._requests_to_end:
             self._flush_soon()
 
     def _flush_soon(self) -> None:
@@ -108,6 +108,7 @@ class RequestHandler:
         self._next_flush = self._loop.call_soon(self.flush)
 
     def _handle_command(self, caller: Caller, command: Command) -> None:
+        """`Generate` is a subclass of `Tokenize`, so a `Tokenize` command may be either."""
         entry = caller.entries.get(command.id)
         match command:
             case Cancel():
@@ -174,14 +175,15 @@ class RequestHandler:
         except Exception as error:
             refusal = as_request_error(error, "frontend", NO_REQUEST)
             if refusal.reason != "model_not_found":
-                engine.log("request_refused", reason=refusal.code, **logged_names(caller, command))
-            elif not command.tenant:  # Only a gateway sets `tenant`, and it logs an unknown model itself.
-                engine.log("request_refused", reason=refusal.reason, **logged_names(caller, command))
+                engine.log("request_refused", reason=refusal.code, **logged_ids(caller, command))
+            elif not command.tenant:  # Only the HTTP gateway sets `tenant`, and it logs an unknown model itself.
+                engine.log("request_refused", reason=refusal.reason, **logged_ids(caller, command))
             self._post_event(caller, refusal.as_event(command.id))
 
     def _route(self, command: Tokenize, task: TaskName) -> Engine:
-        """Picks the engine. While several models load, their tasks are unknown, so embed and rerank must name one."""
+        """Picks the engine. While several models load, an embed or rerank request must name its model."""
         engine = self._engines.route(command.model, command.run, task)
+        # `engine.task` is None until the model's files have been read.
         if task != "generate" and not (command.model or engine.task) and len(self._engines.serving) > 1:
             raise RequestError("model: the models are still loading. Name one, or retry later.", "unavailable", "model")
         return engine
@@ -215,19 +217,19 @@ class RequestHandler:
         self._watch_gateway()
 
     def _expire(self, entry: Entry) -> None:
-        self._abandoned.appendleft((entry, DEADLINE_ERROR))
+        self._requests_to_end.appendleft((entry, DEADLINE_ERROR))
         self._flush_soon()
 
     def _abandon(self, caller: Caller, error: RequestError) -> None:
         while caller.reservations:
             self._shared.quotas.release(*caller.reservations.pop())
         if caller.entries:
-            self._abandoned.extend((entry, error) for entry in caller.entries.values())
+            self._requests_to_end.extend((entry, error) for entry in caller.entries.values())
             self._flush_soon()
 
-    def _end_abandoned(self) -> None:
+    def _end_some_requests(self) -> None:
         end_of_turn = time.perf_counter() + TURN_SECONDS
-        while self._abandoned and time.perf_counter() < end_of_turn:
-            entry, error = self._abandoned.popleft()
+        while self._requests_to_end and time.perf_counter() < end_of_turn:
+            entry, error = self._requests_to_end.popleft()
             if not entry.ended:  # If the client has disconnected, its request ends as aborted, not as failed.
-                self._engines.end_early(entry, None if error is GONE else error)
+                self._engines.end_early(entry, None if error is CLIENT_GONE_ERROR else error)

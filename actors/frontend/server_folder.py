@@ -18,7 +18,7 @@ from pathlib import Path
 from chairlift.actors.runtime.logfile import default_folder
 from chairlift.engine.errors import StartError
 
-# A socket's path is limited to about 100 bytes, so we try this one.
+# A socket's path is limited to about 100 bytes, so we test a folder with a name as long as our longest.
 LONGEST_SOCKET_NAME = "run-name/9999999-detokenizer"
 MIN_ABANDONED_SECONDS = 60  # A younger folder is never removed, as its server may not have locked it yet.
 

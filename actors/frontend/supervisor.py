@@ -40,7 +40,7 @@ class Child:
         with contextlib.suppress(ProcessLookupError):
             self.process.kill()
 
-    def is_stopped(self) -> bool:
+    def is_suspended(self) -> bool:
         with contextlib.suppress(psutil.Error, OSError):
             return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
         return False
@@ -58,7 +58,7 @@ class Supervisor:
     @property
     def responsive(self) -> bool:
         children = self.children.values()
-        return not any(child.silent_checks > MAX_SILENT_CHECKS // 2 or child.is_stopped() for child in children)
+        return not any(child.silent_checks > MAX_SILENT_CHECKS // 2 or child.is_suspended() for child in children)
 
     async def start_missing(self) -> None:
         for name, descriptors in self.wanted.items():
@@ -94,7 +94,7 @@ class Supervisor:
                 child.write(msgspec.json.encode(msgspec.structs.replace(config, rank=int(rank)) if rank else config))
 
     def watch(self) -> None:
-        """Starts a period of checks for hangs. An idle engine is not checked, so that its actors can sleep."""
+        """Has `kill_hung` check the actors for a while. An idle engine is not checked, so that its actors can sleep."""
         self._checks_requested.set()
 
     async def kill_hung(self, hang_seconds: float, is_busy: Callable[[], bool]) -> None:
@@ -118,8 +118,8 @@ class Supervisor:
 
     @staticmethod
     def _check_for_hang(child: Child) -> None:
-        """Loading can take any time, so a starting actor counts as hung only if a signal has stopped it."""
-        if child.has_started or child.is_stopped():
+        """Loading can take any time, so a starting actor counts as hung only if it is suspended, as by SIGSTOP."""
+        if child.has_started or child.is_suspended():
             child.silent_checks += 1
         else:
             child.silent_checks = 0

@@ -1,4 +1,4 @@
-"""Who may call the gateway: a key holder, or, without keys, the addresses and web pages that the flags allow."""
+"""Who may call the HTTP server. With API keys, a key holder. Without, the addresses and web pages that flags allow."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,6 +27,7 @@ class HttpCaller(NamedTuple):
 
     @property
     def tenant(self) -> str:
+        """Whose quota the request counts against."""
         return self.key_name or self.connection
 
 

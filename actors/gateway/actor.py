@@ -1,4 +1,4 @@
-"""The gateway's process: the HTTP app on uvicorn, as one more client of the engine."""
+"""The gateway's process: the HTTP app on uvicorn. It reaches the engine over ZeroMQ, as any Python client does."""
 
 import asyncio
 import contextlib
@@ -99,9 +99,9 @@ def start(config: GatewayConfig, log: Log) -> Actor:
         console.flush()
 
     def attach_mailbox(mailbox: object) -> object:
-        return server_task  # The runtime keeps this reference, because the event loop holds a task only weakly.
+        return server_task  # The gateway gets no messages. This only keeps the task from being garbage collected.
 
-    def update_run_id(new_config: ProcessConfig) -> None:
+    def update_run_id(new_config: ProcessConfig) -> None:  # The run id names an engine in the log. Reloads change it.
         nonlocal run_id
         run_id = new_config.run
 

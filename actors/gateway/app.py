@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 from chairlift.actors.client.connection import encode_field, encode_options
 from chairlift.actors.gateway.access import Access, Forbidden, HttpCaller
 from chairlift.actors.gateway.access_log import AccessLog, echoing_request_id, request_id
-from chairlift.actors.gateway.calls import EngineApi, Translator, encoded, fetch_token_bytes
+from chairlift.actors.gateway.calls import CallSubmitter, EngineApi, fetch_token_bytes, in_msgpack
 from chairlift.actors.gateway.memory import ID_BYTES, TOKEN_TEXT_BYTES, CallMemory, MemoryBudget
 from chairlift.actors.gateway.uploads import BodyReader
 from chairlift.actors.gateway.writer import ResponseWriter
@@ -34,7 +34,7 @@ from chairlift.engine.errors import RequestError, as_request_error
 from chairlift.engine.messages import NO_REQUEST
 from chairlift.engine.protocol import EngineInfo
 
-BULK_PROMPTS = 8  # A call (one HTTP request) with this many prompts uses `bulk_engine`, so as not to delay others.
+BULK_PROMPTS = 8  # A call (one HTTP request) with this many prompts uses a second socket, to delay no other call.
 QUOTED_PATH_LENGTH = 200  # A 404 error quotes at most this much of the path.
 LOADING_POLL_SECONDS = 0.1
 PROMETHEUS_TEXT = [(b"content-type", b"text/plain; version=0.0.4; charset=utf-8")]
@@ -54,7 +54,7 @@ Body = TypeVar("Body", ApiCall, TokenizeBody, DetokenizeBody)
 
 
 class Endpoint:
-    """Wraps a handler as an ASGI app, which sends its own response. Starlette would make a function return one."""
+    """Makes a handler an ASGI app, so it can send its own response. Starlette requires a function to return one."""
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
@@ -76,7 +76,7 @@ class Gateway:
         log: Callable[..., object] = lambda event, **fields: None,
     ) -> None:
         """Calls with many prompts go to `bulk_engine`, which is the same engine over a connection of its own."""
-        self._translator = Translator(engine)
+        self._submitter = CallSubmitter(engine)
         self._bulk_engine = bulk_engine or engine
         self._access = Access(keys, allowed_origins, allow_keyless)
         self._budget = budget or MemoryBudget()
@@ -111,12 +111,12 @@ class Gateway:
         """If a response fails after it has begun, it is left unfinished, and the server then closes the connection."""
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         dialect = dialect_of(path)
-        writer = ResponseWriter(send, self._translator.pacer)
+        writer = ResponseWriter(send, self._submitter.pacer)
         key_name = ""
         try:
             caller = self._access.identify(Request(scope), path)
             key_name = caller.key_name
-            engine = self._translator.engine.on_behalf_of(caller.connection, key_name)
+            engine = self._submitter.engine.on_behalf_of(caller.connection, key_name)
             with self._budget.reservation(caller.tenant) as memory:
                 scope["chairlift"] = RequestContext(
                     dialect=dialect, caller=caller, engine=engine, memory=memory, writer=writer
@@ -145,16 +145,16 @@ class Gateway:
         refusal = as_request_error(error, "gateway", NO_REQUEST)
         return status_of(refusal), refusal
 
-    async def _read_body(self, request: Request, context: RequestContext, translate: Callable[[Json], Body]) -> Body:
+    async def _read_body(self, request: Request, context: RequestContext, parse: Callable[[Json], Body]) -> Body:
         takes_images = context.dialect.takes_images or request.scope["path"].endswith("/tokenize")
-        body = await self._body_reader.read(request, context.memory, translate, takes_images)
-        for name in self._ignored_fields.to_name(body.ignored_fields):
+        body = await self._body_reader.read(request, context.memory, parse, takes_images)
+        for name in self._ignored_fields.take_unreported(body.ignored_fields):
             self._log("field_ignored", field=name, route=request.scope["path"])
         return body
 
     async def _generate(self, request: Request, context: RequestContext) -> None:
         arrived = time.time()
-        call = await self._read_body(request, context, lambda body: encoded(context.dialect.read_call(body)))
+        call = await self._read_body(request, context, lambda body: in_msgpack(context.dialect.read_call(body)))
         call = replace(call, options=call.options | {"request_id": request_id(request.scope), "arrived": arrived})
         if len(call.prompts) >= BULK_PROMPTS:
             context = replace(context, engine=self._bulk_engine.on_behalf_of(*context.caller))
@@ -162,12 +162,12 @@ class Gateway:
         await unless_disconnected(request, answer(call, context))
 
     async def _send_whole(self, call: ApiCall, context: RequestContext) -> None:
-        async with self._translator.open(call, context.engine, context.memory) as exchange:
+        async with self._submitter.open(call, context.engine, context.memory) as exchange:
             body = await exchange.whole()
         await context.writer.send_json(body)
 
     async def _send_stream(self, call: ApiCall, context: RequestContext) -> None:
-        async with self._translator.open(call, context.engine, context.memory) as exchange:
+        async with self._submitter.open(call, context.engine, context.memory) as exchange:
             responder = exchange.responder
             try:
                 await context.writer.send_events(exchange.events(), responder.keep_alive)
@@ -177,7 +177,7 @@ class Gateway:
         await context.writer.end(ending)
 
     async def _count_tokens(self, request: Request, context: RequestContext) -> None:
-        call = await self._read_body(request, context, lambda body: encoded(context.dialect.read_call(body)))
+        call = await self._read_body(request, context, lambda body: in_msgpack(context.dialect.read_call(body)))
         extra_fields = {"object": "response.input_tokens"} if request.scope["path"].endswith("/input_tokens") else {}
         await unless_disconnected(request, self._send_count(call, extra_fields, context))
 
@@ -186,11 +186,11 @@ class Gateway:
         await context.writer.send_json({**extra_fields, "input_tokens": len(tokens.token_ids)})
 
     async def _tokenize(self, request: Request, context: RequestContext) -> None:
-        def translate(json: Json) -> TokenizeBody:
+        def parse(json: Json) -> TokenizeBody:
             body = read_tokenize(json)
             return body._replace(prompt=encode_field("prompt", body.prompt), options=encode_options(body.options))
 
-        body = await self._read_body(request, context, translate)
+        body = await self._read_body(request, context, parse)
         await unless_disconnected(request, self._send_token_ids(body, context))
 
     async def _send_token_ids(self, body: TokenizeBody, context: RequestContext) -> None:
@@ -198,7 +198,7 @@ class Gateway:
         tokens = await context.engine.tokenize(body.prompt, **body.options, model=info.model, run=info.run)
         ids = array("i")
         context.memory.grow(ID_BYTES * len(tokens.token_ids))
-        async for start in self._translator.pacer.paced(range(0, len(tokens.token_ids), IDS_AT_ONCE)):
+        async for start in self._submitter.pacer.paced(range(0, len(tokens.token_ids), IDS_AT_ONCE)):
             ids.fromlist(tokens.token_ids[start : start + IDS_AT_ONCE])
         del tokens  # The client may read slowly, and the array takes a tenth of the memory of the list of ids.
         reply = {"count": len(ids), "max_model_len": info.max_model_len, "tokens": long_id_list(ids)}
@@ -236,11 +236,11 @@ class Gateway:
 
     async def _live(self, request: Request, context: RequestContext) -> None:
         """Engines restart their own crashed processes, so the server needs a restart only if every engine failed."""
-        live = (await self._translator.engine.health()).state != "failed"
+        live = (await self._submitter.engine.health()).state != "failed"
         await context.writer.send_json_with_status(200 if live else 503, {"live": live})
 
     async def _health(self, request: Request, context: RequestContext) -> None:
-        health = await self._translator.engine.health()
+        health = await self._submitter.engine.health()
         body: Json = {"healthy": health.healthy, "state": health.state}
         if name := request.query_params.get("model"):
             if name not in health.models:  # This route needs no API key, so the error must not list the models.
@@ -260,7 +260,7 @@ class Gateway:
         await context.writer.send_json({"version": version("chairlift")})
 
     async def _metrics(self, request: Request, context: RequestContext) -> None:
-        health = await self._translator.engine.health(metrics=True)
+        health = await self._submitter.engine.health(metrics=True)
         await context.writer.send_bytes(health.metrics.encode() + self.access_log.metrics(), PROMETHEUS_TEXT)
 
 

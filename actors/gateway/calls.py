@@ -34,7 +34,7 @@ T = TypeVar("T")
 class EngineApi(Protocol):
     """The part of `AsyncClient` that is used here. A prompt or an option may already be encoded by `encode_field`.
 
-    The `*_` parameters let a type checker accept a client whose options are named keywords.
+    Nothing is passed as `*_`. A type checker lets `*Any, **Any` match any parameters, such as the client's keywords.
     """
 
     def on_behalf_of(self, tenant: str = "", key: str = "") -> "EngineApi": ...
@@ -50,8 +50,8 @@ class EngineApi(Protocol):
     def events(self, prompt: Any, *_: Any, **options: Any) -> Events: ...
 
 
-def encoded(call: ApiCall) -> ApiCall:
-    """Encodes the prompts and options as msgpack, for `Translator.open`. All prompts share the encoded options."""
+def in_msgpack(call: ApiCall) -> ApiCall:
+    """Encodes the prompts and options as msgpack, for `CallSubmitter.open`. All prompts share the encoded options."""
     options = {
         name: value if isinstance(value, int | float) else encode_field(name, value)
         for name, value in call.options.items()
@@ -63,24 +63,27 @@ def encoded(call: ApiCall) -> ApiCall:
 
 @dataclasses.dataclass
 class FetchedVocabulary:
-    """The bytes of the tokens fetched so far. `run` is the id of the engine that they came from."""
+    """The bytes of the tokens fetched so far from one engine."""
 
-    run: str
+    engine_id: str
     pieces: list[bytes] = dataclasses.field(default_factory=list)
     fetch_lock: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
 
-class Translator:
+class CallSubmitter:
     """Turns each call into one engine request for each of its prompts."""
 
     def __init__(self, engine: EngineApi) -> None:
-        self.engine = engine
-        self.pacer = LoopPacer()
+        self.engine = engine  # A client whose requests count against no caller's quota.
+        self.pacer = LoopPacer()  # Makes long loops take turns with the other tasks of the event loop.
         self._vocabularies: dict[str, FetchedVocabulary] = {}  # The keys are model names.
 
     @contextlib.asynccontextmanager
     async def open(self, call: ApiCall, engine: EngineApi, memory: CallMemory) -> AsyncIterator[Exchange]:
-        """Raises RequestError, before any output, if a prompt is refused. Leaving the block aborts all the prompts."""
+        """Submits the prompts through `engine`, the caller's own client, and yields the object that reads the output.
+
+        Raises RequestError, before any output, if a prompt is refused. Leaving the block aborts all the prompts.
+        """
         response_id = secrets.token_hex(8)
         reservation: AbstractAsyncContextManager[None] = contextlib.nullcontext()
         info = None
@@ -88,7 +91,7 @@ class Translator:
         needs_info = len(call.prompts) > 1 or call.needs_vocabulary or call.needs_max_model_len
         if needs_info or (task != "generate" and not call.model):
             info = await engine.info(call.model, task)
-            # A reload can replace the engine at any moment, so we pin all the call's requests to this engine's id.
+            # A reload can replace the engine at any moment, so the option `run` pins the call to this engine's id.
             call = dataclasses.replace(call, options=call.options | {"run": encode_field("run", info.run)})
             if len(call.prompts) > 1:
                 reservation = self._reserve_room(call, engine, info, response_id)
@@ -110,6 +113,7 @@ class Translator:
     ) -> AsyncIterator[None]:
         """Holds room in the engine's queue for all the prompts, so that the call is admitted whole or not at all."""
         requests = call_sizes.count_choices(call, info)
+        # A client that resumes a broken stream sends its earlier output back, which takes room as a prompt does.
         resumed_tokens = len(call.prompts) * call_sizes.resumed_tokens(call)
         prompt_tokens = call_sizes.max_prompt_tokens(call, info)
         if resumed_tokens + prompt_tokens > MAX_ESTIMATED_SHARE * info.max_tenant_tokens:
@@ -138,7 +142,7 @@ class Translator:
         async for lengths in self._map_prompts(call, count):
             tokens += sum(lengths)
             if tokens > limit:
-                problem = f"together the prompts are over a tenant's limit of {info.max_tenant_tokens:,} tokens at once"
+                problem = f"together the prompts are over a tenant's limit of {info.max_tenant_tokens:,} queued tokens"
                 raise RequestError.invalid("prompt", problem, "too_large")
         return tokens
 
@@ -162,22 +166,23 @@ class Translator:
         """Adds each prompt's stream to `streams`, and waits until all are accepted."""
 
         def submit(prompt: Any) -> Awaitable[Accepted]:
+            # With `brief_accepted`, the `Accepted` event does not echo large options, such as tools and schemas.
             streams.append(engine.events(prompt, **call.options, response_id=response_id, brief_accepted=True))
             return cast(Awaitable[Accepted], anext(streams[-1]))
 
         memory.grow(PROMPT_OVERHEAD_BYTES * len(call.prompts))
         prompts: list[AcceptedPrompt] = []
-        first_request = 0
+        first_request_number = 0
         async for acceptances in self._map_prompts(call, submit):
             for accepted in acceptances:
                 memory.add_prompt(call, accepted)
                 if not prompts:
-                    first_request = accepted.request
+                    first_request_number = accepted.request
                 prompts.append(AcceptedPrompt(array("i", accepted.prompt_token_ids)))
         return Reply(
             model=acceptances[0].model,
-            request=first_request,
-            id=f"{first_request}-{response_id}",
+            request=first_request_number,
+            id=f"{first_request_number}-{response_id}",
             created=int(time.time()),
             choices_per_prompt=call_sizes.choices_per_prompt(call),
             prompts=prompts,
@@ -185,7 +190,7 @@ class Translator:
 
     async def _vocabulary_of(self, info: EngineInfo) -> list[bytes]:
         vocabulary = self._vocabularies.get(info.model)
-        if vocabulary is None or vocabulary.run != info.run:
+        if vocabulary is None or vocabulary.engine_id != info.run:
             vocabulary = self._vocabularies[info.model] = FetchedVocabulary(info.run)
         async with vocabulary.fetch_lock:
             async for pieces in fetch_token_bytes(range(len(vocabulary.pieces), info.vocab_size), self.engine, info):

@@ -17,28 +17,28 @@ from chairlift.engine.requests.backlog import RawTokens
 TIMEOUT_SECONDS = 60
 LARGE_FRAME_BYTES = 256 << 10
 MAX_BACKLOG_BYTES = 256 << 20  # For all slow readers together.
-# Deltas are merged as soon as this many are unread. Sending an HTTP chunk costs far more than merging, and only the
-# memory of merged deltas is counted.
+# A stream's deltas (pieces of output) are merged as soon as this many are unread. The number is low because an HTTP
+# chunk costs far more than a merge, and because only merged deltas count toward MAX_BACKLOG_BYTES.
 MAX_UNMERGED_EVENTS = 2
 TOO_SLOW_ERROR = RequestError("This stream has not been read, and the gateway's backlog is full.", "overloaded")
 ENCODED_NONE = Raw(b"\xc0")  # In msgpack.
 
 
-class LazyDelta(Delta, tag="delta"):
+class PartlyDecodedDelta(Delta, tag="delta"):
     prompt_top_logprobs: Raw = ENCODED_NONE  # type: ignore[assignment]
 
 
-class LeanDecoder(EventDecoder):
+class PartialDecoder(EventDecoder):
     """Decodes only part of a large frame, because decoding it all would stall every stream.
 
-    A prompt's top log-probabilities stay encoded, as `Raw`. A long `Tokens` event loses its `pieces`, which the
-    gateway asks for in short requests instead.
+    A prompt's top log-probabilities stay encoded, as `Raw`. A long `Tokens` event loses its `pieces` (each token's
+    bytes), which the gateway fetches in short requests instead.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._large_frame_decoder = msgpack.Decoder(
-            list[Accepted | LazyDelta | Failure | EngineInfo | RawTokens | Reserved | Health]
+            list[Accepted | PartlyDecodedDelta | Failure | EngineInfo | RawTokens | Reserved | Health]
         )
 
     def decode(self, frame: bytes) -> list[Event]:
@@ -48,7 +48,7 @@ class LeanDecoder(EventDecoder):
 
     def _decode_partly(self, event: Any) -> Event:
         match event:
-            case LazyDelta():
+            case PartlyDecodedDelta():
                 delta = Delta(*structs.astuple(event))
                 top_logprobs = event.prompt_top_logprobs
                 delta.prompt_top_logprobs = None if top_logprobs == ENCODED_NONE else cast(Any, top_logprobs.copy())
@@ -104,7 +104,7 @@ class LimitedInbox(Inbox):
 
 
 class GatewayClient(AsyncClient):
-    _decoder_type = LeanDecoder
+    _decoder_type = PartialDecoder
 
     def __init__(self, endpoint: str, max_backlog_bytes: int = MAX_BACKLOG_BYTES) -> None:
         super().__init__(endpoint, TIMEOUT_SECONDS)
@@ -112,7 +112,7 @@ class GatewayClient(AsyncClient):
         self._connection.connect()  # Later, the socket's file may be gone, or the descriptors used up.
 
     def on_another_connection(self) -> "GatewayClient":
-        """The frontend reads its connections in turn, so commands on one do not wait behind those on another."""
+        """The engine reads its connections in turn, so commands on one do not wait behind those on another."""
         other = GatewayClient(self.endpoint)
         other._backlog_limit = self._backlog_limit
         return other

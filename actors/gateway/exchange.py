@@ -16,10 +16,12 @@ MAX_UNMERGED_TOKENS = 16  # A delta with more tokens than this is several deltas
 
 
 class Exchange:
+    """Reads a call's streams, one for each prompt. `responder` formats their output for the call's API."""
+
     def __init__(
         self, call: ApiCall, reply: Reply, streams: list[Events], memory: CallMemory, pacer: LoopPacer
     ) -> None:
-        self.responder = cast(Responder, call.make_responder(reply))  # Some responders can only do `whole`.
+        self.responder = cast(Responder, call.make_responder(reply))  # An API that never streams has only `whole`.
         self.reply = reply
         self._streams = cast(list[AsyncIterator[Delta]], streams)
         self._memory = memory
@@ -71,7 +73,7 @@ class Exchange:
         return [choices[index] for index in sorted(choices)]
 
     async def _read_to_prompt_logprobs(self, prompt: int) -> list[Delta]:
-        """Reads through choice 0's first delta, the only one with the prompt logprobs. Every choice must show them."""
+        """Reads up to choice 0's first delta, the only one with the prompt logprobs, which every choice must echo."""
         deltas = []
         async for delta in self._streams[prompt]:
             await self._move_to_reply(prompt, delta)
@@ -86,5 +88,6 @@ class Exchange:
             self.reply.add_usage(delta.usage)
         if delta.prompt_logprobs is not None:
             await self._pacer.wait()
+            # `pack_logprobs` yields nothing but chances to pause, so that other tasks can run.
             async for _ in self._pacer.paced(self.reply.prompts[prompt].pack_logprobs(delta)):
                 pass

@@ -13,7 +13,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from chairlift.actors.gateway.access_log import AccessLog
-from chairlift.actors.runtime.connections import has_vanished
+from chairlift.actors.runtime.connections import is_peer_unreachable
 
 MAX_HEAD_BYTES = 64 << 10  # The head is the request line and the headers.
 MAX_HEADERS = 256
@@ -27,7 +27,7 @@ TCP_KEEP_ALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}  # Se
 
 
 def enable_tcp_keep_alive(listener: socket.socket) -> None:
-    """Nothing is sent until an unstreamed response is ready, so only TCP probes detect that the client's host is gone.
+    """A request that does not stream is silent until it ends, so only TCP probes detect that its client's host is gone.
 
     Accepted connections inherit these options.
     """
@@ -76,7 +76,7 @@ class HttpConnection(HttpToolsProtocol):
         self._access_log = access_log
         self._unanswered: list[RequestResponseCycle] = []  # Oldest first. Only the last may be incomplete.
         self._checks_without_data = 0
-        self._head_bytes = 0  # The bytes parsed since the end of the last head, or the last part of a body.
+        self._head_bytes = 0  # The size of the head so far. It is reset after each head and each part of a body.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -179,5 +179,5 @@ class HttpConnection(HttpToolsProtocol):
             self._checks_without_data += 1
             if self._checks_without_data > MAX_CHECKS_WITHOUT_DATA:
                 self.transport.close()
-        if self._unanswered and has_vanished(self._descriptor):
+        if self._unanswered and is_peer_unreachable(self._descriptor):
             self.transport.abort()

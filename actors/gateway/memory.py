@@ -1,4 +1,4 @@
-"""Limits the memory that the gateway holds for calls: their bodies, and the replies that it has not sent yet.
+"""Limits the memory that the HTTP server holds for calls (HTTP requests): their bodies, and their unsent replies.
 
 The sizes are estimates. An unstreamed choice reports its own size, from `BufferedChoice.add`. The unread events of slow
 streams have a separate limit, in `engine_client.py`.
@@ -13,7 +13,7 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import MAX_TEXT_REQUEST_BYTES, Accepted
 
 MAX_CALL_BYTES = 128 << 20
-MAX_TENANT_BYTES = 256 << 20
+MAX_TENANT_BYTES = 256 << 20  # A tenant is an API key, or one connection on a server without keys.
 MAX_TOTAL_BYTES = 512 << 20
 
 BODY_COPIES = 3  # The copies are the JSON as received, its msgpack for the engine, and the one in the socket's queue.
@@ -95,7 +95,7 @@ class CallMemory:
             self._check_fits(self._min_reply_bytes)
 
     def _check_fits(self, size: int) -> None:
-        # Images may make a body larger than text can. That excess counts for the tenant, but not for the call's limit.
+        # Only images can take a body past the text limit. That excess counts toward the tenant's limit, not the call's.
         image_bytes = BODY_COPIES * max(0, self._body_bytes - MAX_TEXT_REQUEST_BYTES)
         if self.held + size - image_bytes > self._budget.per_call:
             problem = f"The call and its reply need more than the limit of {self._budget.per_call >> 20} MiB."

@@ -22,8 +22,11 @@ class BodyReader:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)  # One at a time, since parsing takes many times a body's size in memory.
 
-    async def read(self, request: Request, memory: CallMemory, translate: Callable[[Json], T], takes_images: bool) -> T:
-        """`translate` may run on a thread. Its result should be compact, since it lives until the response ends."""
+    async def read(self, request: Request, memory: CallMemory, parse: Callable[[Json], T], takes_images: bool) -> T:
+        """`parse` turns the body's JSON into the route's own type, and may run on a thread.
+
+        Its result should be compact, since it lives until the response ends.
+        """
         limit = MAX_MESSAGE_BYTES if takes_images else MAX_TEXT_REQUEST_BYTES
         check_size(int(request.headers.get("content-length", 0)), limit)
         body = bytearray()
@@ -32,9 +35,9 @@ class BodyReader:
             memory.add_body(len(part))
             body += part
         if len(body) < LARGE_BODY_BYTES:
-            return translate(read_body(body))
+            return parse(read_body(body))
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, lambda: translate(read_large_body(body, release_gil)))
+        return await loop.run_in_executor(self._thread, lambda: parse(read_large_body(body, release_gil)))
 
 
 def check_size(size: int, limit: int) -> None:

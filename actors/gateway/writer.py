@@ -24,7 +24,7 @@ class ResponseWriter:
         self.has_started = False
         self._send = send
         self._pacer = pacer
-        self._sent_since_last_check = False
+        self._sent_since_last_check = False  # `_keep_alive` checks this periodically.
         self._event_lock = asyncio.Lock()  # No keep-alive may come between the pieces of an event.
 
     async def send_bytes(self, body: bytes, headers: Headers, status: int = 200) -> None:
@@ -37,7 +37,7 @@ class ResponseWriter:
         await self.send_bytes(json.dumps(body).encode(), JSON_HEADERS, status)
 
     async def send_json(self, body: Json) -> None:
-        """A short body is sent with its length, and a long one with chunked encoding."""
+        """A short body is sent with a Content-Length, and a long one with chunked encoding."""
         async with contextlib.aclosing(self._chunks(encode_json(body))) as chunks:
             first = await anext(chunks)
             if len(first) < WRITE_BYTES:

@@ -1,1 +1,1 @@
-"""What the actors share: processes, sockets, the log, keys and downloads."""
+"""What the actors (the server's processes) share: their start, sockets, the log, keys and downloads."""

@@ -1,4 +1,4 @@
-"""Raises the limit on file descriptors, and uses a connection's descriptor to hang up or to detect a vanished peer."""
+"""Raises the limit on file descriptors, and uses a descriptor to hang up a connection or to detect a dead peer."""
 
 import contextlib
 import resource
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 SPARE_DESCRIPTORS = 128  # For restarts and the log, and for connections that are being accepted or closed.
 MAX_SILENT_SECONDS = 8
-MIN_UNANSWERED_TRIES = 3
+MIN_UNANSWERED_TRIES = 3  # A peer is unreachable after that silence and this many TCP retransmits or probes.
 TCP_INFO = struct.Struct("2xBB52xI")  # From Linux's tcp_info: retransmits, window probes, and ms since the last ACK.
 
 
@@ -37,7 +37,7 @@ def hang_up(descriptor: int) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def has_vanished(descriptor: int) -> bool:
+def is_peer_unreachable(descriptor: int) -> bool:
     """Whether the peer's host has stopped acknowledging what we send. This works only if we send every few seconds.
 
     The kernel of a client that is paused, or is not reading, still sends TCP acknowledgements, so that client is kept.

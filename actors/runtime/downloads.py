@@ -51,7 +51,7 @@ def find_local(model: str) -> Path | None:
         if path.is_dir():
             return path.resolve()
         if path.is_file():
-            return path.parent.resolve() / path.name  # Keep a symlink's name: other GGUF parts are found by that name.
+            return path.parent.resolve() / path.name  # Keep a symlink's name, by which a split GGUF's parts are found.
     except (OSError, RuntimeError) as error:  # `expanduser` raises RuntimeError for a user that does not exist.
         raise StartError(f"Cannot read {model}: {error}") from None
     return None

@@ -134,7 +134,7 @@ def find_older_download(name: str, revision: str | None) -> Path | None:
 class Receipt:
     """Lists the files of a finished download, so that a later start need not ask Hugging Face.
 
-    The hub's own cache cannot do that in every version that we support: it does not tell an optional file that was
+    Older versions of `huggingface_hub` cannot do that themselves: their cache does not tell an optional file that was
     never fetched, such as a chat template, from one that the repository does not have.
 
     A receipt is stored in the cache and holds relative paths, so it stays valid if the cache is moved.

@@ -16,7 +16,7 @@ HEADERS = {"Accept": "image/png, image/jpeg, image/webp, image/gif", "Accept-Enc
 
 
 class ImageDownloader:
-    """Errors never quote what a host has answered, nor where it redirects to, since the client may not know either."""
+    """Errors never quote a host's reply or a redirect's target, since the client may have no right to see them."""
 
     def __init__(self, allowed_hosts: Collection[str]) -> None:
         """Each entry is a host, which allows all its ports, or `host:port`. Subdomains are not included."""

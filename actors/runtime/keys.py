@@ -1,8 +1,8 @@
-"""API keys: those of a key file, and "chosen" keys, which are given with `--api-key`.
+"""API keys: those of a key file, and plain keys, which are given with `--api-key`.
 
 One string from `chairlift keys` serves a client both as its ZeroMQ CURVE key and as its HTTP bearer token. That string
 is the server's public key followed by the client's secret key. The server's file holds its own secret key, and only the
-public keys of clients. A chosen key is any string. Over HTTP, the client sends it as the bearer token. Over ZeroMQ,
+public keys of clients. A plain key is any string. Over HTTP, the client sends it as the bearer token. Over ZeroMQ,
 the client sends its SHA-256 digest as the password of the PLAIN mechanism.
 """
 
@@ -74,7 +74,7 @@ class KeyFile(msgspec.Struct, forbid_unknown_fields=True):
 class Keys(msgspec.Struct):
     """The keys that are valid right now. While the file is missing or damaged, its last good keys stay valid."""
 
-    chosen: dict[str, str]  # The names of the chosen keys, by their digests.
+    plain: dict[str, str]  # The names of the plain keys, by their digests.
     path: str | None
     file: KeyFile
     file_version: tuple[int, ...] = ()
@@ -82,14 +82,14 @@ class Keys(msgspec.Struct):
 
     @classmethod
     def read(cls, path: str | Path | None, api_keys: Sequence[str] = ()) -> "Keys":
-        chosen = {digest(key): f"api-key-{number}" for number, key in enumerate(api_keys, 1)}
+        plain = {digest(key): f"api-key-{number}" for number, key in enumerate(api_keys, 1)}
         if not path:
-            return cls(chosen, None, KeyFile())
-        return cls(chosen, str(Path(path).absolute()), KeyFile.read(Path(path)))
+            return cls(plain, None, KeyFile())
+        return cls(plain, str(Path(path).absolute()), KeyFile.read(Path(path)))
 
     @property
     def names(self) -> list[str]:
-        return [*self.file.clients, *self.chosen.values()]
+        return [*self.file.clients, *self.plain.values()]
 
     def refresh(self) -> None:
         if not self.path:
@@ -106,14 +106,14 @@ class Keys(msgspec.Struct):
                 self.file_version = version
 
     def name_of(self, credential: str) -> str | None:
-        """The key's name. `credential` is a CURVE public key, or a chosen key's digest."""
+        """The key's name. `credential` is a CURVE public key, or a plain key's digest."""
         self.refresh()
         names_in_file = (name for name, public_key in self.file.clients.items() if public_key == credential)
-        return self.chosen.get(credential) or next(names_in_file, None)
+        return self.plain.get(credential) or next(names_in_file, None)
 
     def name_of_bearer(self, key: str) -> str | None:
         try:
-            return self.chosen.get(digest(key)) or self.name_of(split_key(key).client_public.decode())
+            return self.plain.get(digest(key)) or self.name_of(split_key(key).client_public.decode())
         except RequestError:
             return None
 

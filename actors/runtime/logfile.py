@@ -1,4 +1,4 @@
-"""The log that all actors append to. It is also the trace: `docs/tracing.md` gives its format."""
+"""The log that all actors (the server's processes) append to, and `chairlift trace` reads. See `docs/tracing.md`."""
 
 import contextlib
 import fcntl
@@ -114,6 +114,7 @@ class LineBuffer:
 
 class LogFile:
     def __init__(self, path: str, run: str, actor: str) -> None:
+        """Each line is marked with `run`, the id of an engine, and with the name of the actor."""
         self._path = Path(path)
         buffer = LineBuffer(self._write)
         self.flush = buffer.flush

@@ -10,7 +10,7 @@ from chairlift.engine.weights.gguf.files import find_mmproj, list_models, model_
 
 
 def choose_mmproj(settings: Settings, gguf_file: Path) -> Path | None:
-    """`gguf_file` is the file that `settings.model` has led to."""
+    """`gguf_file` is the local file of the model that `settings.model` names."""
     if settings.language_model_only or settings.max_images == 0:
         return None
     if settings.mmproj:
@@ -50,7 +50,7 @@ def download_mmproj(repository: str, gguf_file: Path) -> Path | None:
 
 
 def list_if_reachable(repository: str, commit: str) -> hub.Listing | None:
-    """Without the hub, the model still starts, with what the cache has."""
+    """None if the hub cannot be reached. The model then starts with the files that are already downloaded."""
     try:
         return hub.list_repository(repository, commit, BRIEF_TIMEOUT_SECONDS)
     except StartError:

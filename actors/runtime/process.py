@@ -1,4 +1,4 @@
-"""The process around each supervised actor: `python -m chairlift.actors.runtime.process NAME DIRECTORY`.
+"""Runs one actor, such as the scheduler, as a process: `python -m chairlift.actors.runtime.process NAME DIRECTORY`.
 
 The supervisor writes lines to standard input. A `ProcessConfig` starts an epoch: the actor keeps what it has loaded,
 but gets a new mailbox and drops its requests. An empty line asks for a sign of life, which is a line on standard
@@ -37,16 +37,16 @@ class ProcessConfig(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """What an actor is started with. A restarted actor gets the same config, even if the files have changed."""
 
     log: str
-    run: str
-    directory: str  # Where the mailboxes' sockets are.
+    run: str  # The engine's id in the log.
+    directory: str  # Where the mailboxes' sockets are. A mailbox is an actor's sockets to the other actors.
     epoch: int = 0
 
 
 class ActorConfig(ProcessConfig, frozen=True, kw_only=True):
     settings: Settings
     checkpoint: Checkpoint
-    work_marker: int  # The inherited descriptor of a `WorkMarker`.
-    busy_engines: int  # The inherited descriptor of the server's `BusyEngines`.
+    work_marker: int  # The inherited descriptor of a `WorkMarker`, where the actor notes its current request.
+    busy_engines: int  # The inherited descriptor of `BusyEngines`, the count of engines that divide the CPU cores.
     rank: int = 0
 
 
@@ -74,7 +74,7 @@ class ActorProcess:
         self._is_starting = True
         self._loop_turns = 0
         self._sign_of_life_descriptor = os.dup(sys.stdout.fileno())
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A library may print.
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints must not pass for a sign of life.
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()

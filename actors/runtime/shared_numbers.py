@@ -26,7 +26,7 @@ def map_numbers(descriptor: int) -> "memoryview[int]":
 
 
 class BusyEngines(SharedNumbers):
-    """The count of busy CPU engines. They must divide the cores, since a waiting thread spins and keeps its core."""
+    """The count of busy CPU engines. They must divide the cores, since a compute thread spins while it waits."""
 
     def __init__(self, directory: str) -> None:
         super().__init__(count=1, directory=directory)

@@ -55,6 +55,7 @@ class SocketReader:
         self.poke()
 
     def poke(self) -> None:
+        """Checks for waiting messages now, and schedules their reading."""
         if self._next_drain is None and self._readable():
             self._next_drain = self._loop.call_soon(self.drain)
 

@@ -1,4 +1,4 @@
-"""An actor marks in shared memory which request it is working on, so that a crash can be blamed on that request."""
+"""An actor (a worker process) marks its current request's number in shared memory, so a crash can be blamed on it."""
 
 import functools
 from collections.abc import Callable
@@ -21,4 +21,5 @@ class WorkMarker(SharedNumbers):
 
 
 def marker_setter(descriptor: int, actor: str) -> Callable[[int], None]:
+    """The actor's side of a `WorkMarker`: a function that takes a request's number."""
     return functools.partial(map_numbers(descriptor).__setitem__, MARKING_ACTORS.index(actor))

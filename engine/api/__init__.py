@@ -1,1 +1,1 @@
-"""HTTP dialects and batch files, translated to and from the engine's own calls."""
+"""The HTTP APIs and batch files, translated to and from the engine's own requests and events."""

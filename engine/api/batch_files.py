@@ -44,7 +44,7 @@ def read_lines(file: IO[str], settings: object) -> Iterator[Line]:
 
 
 def holds_requests(name: str, first_line: str) -> bool:
-    """Whether the file is OpenAI's JSON Lines, and not one prompt on each line."""
+    """Whether the file with this name holds OpenAI's batch requests, as opposed to one prompt on each line."""
     is_request = first_line.lstrip().startswith("{") and ('"custom_id"' in first_line or '"body"' in first_line)
     return is_request or is_json_name(name)
 

@@ -52,8 +52,8 @@ def has_id_of(result: bytes, line: Line) -> bool:
     return result.startswith(f'{{"id": "{line.id}", '.encode())
 
 
-def is_torn(result: bytes) -> bool:
-    """Whether this line is an incomplete result, as a crash during a write leaves."""
+def is_partly_written(result: bytes) -> bool:
+    """A crash during a write leaves such a line at the end of the file."""
     if result.endswith(b"\n"):
         return False
     written = result.rstrip(b"\0")  # A crash can leave the file longer than what reached the disk.
@@ -72,7 +72,7 @@ def renumbered(result: bytes, line: Line) -> bytes:
 
 
 class Results:
-    """Matches stored results to input lines. Only results that are out of order take memory."""
+    """Matches the results of an earlier run to input lines. Only those that are out of order are indexed in memory."""
 
     def __init__(self, file: IO[bytes], path: Path, lines: Iterable[Line], digests: Container[str] | None) -> None:
         """Raises ChairliftError, and changes nothing, if `file` holds anything but results of the input `lines`.
@@ -88,7 +88,7 @@ class Results:
         self._offset_by_line: dict[int, int] = {}  # The keys are input line numbers.
         self._needs_sorting = False
         self.failed = 0
-        self.superseded = 0  # The count of results whose input lines are gone.
+        self.superseded = 0  # The count of results whose input lines have been edited or removed.
         self.without_digest_count = 0  # The count of results without a model digest, which old releases did not store.
         remaining_lines = iter(lines)
         size, first_unmatched = self._read(remaining_lines)
@@ -146,7 +146,7 @@ class Results:
         size = 0
         first_unmatched = []
         for number, result in enumerate(self._file, 1):
-            if is_torn(result):
+            if is_partly_written(result):
                 break
             id_match = RESULT_ID.match(result)
             if not id_match:

@@ -30,7 +30,10 @@ def blocks_of(delta: Delta) -> Iterator[tuple[Block, str]]:
 
 
 def read_arguments(text: str, partial_mode: Literal["on", "trailing-strings"]) -> Json:
-    """Parses as much of a tool call's arguments as it can, because `max_tokens` may have cut them short."""
+    """Parses as much of a tool call's arguments as it can, because `max_tokens` may have cut them short.
+
+    `partial_mode` is jiter's: "on" drops a string that is cut short, and "trailing-strings" keeps it.
+    """
     try:
         arguments = jiter.from_json(text.encode(), partial_mode=partial_mode)
     except ValueError:
@@ -58,7 +61,7 @@ class BlockResponder(ABC):
         return b"".join(map(self._encode_event, self._events(delta)))
 
     def last_events(self) -> bytes:
-        """No events follow the last delta's, because `_answer_end` has already ended the stream."""
+        """There are none, because `_answer_end` has already ended the stream."""
         return b""
 
     def _events(self, delta: Delta) -> Iterator[Json]:

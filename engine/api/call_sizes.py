@@ -1,4 +1,4 @@
-"""How much room a call needs in the engine's queue. The call's prompts and options are already in msgpack."""
+"""How much room a call (one HTTP request) needs in the engine's queue. Its prompts and options are in msgpack."""
 
 import msgspec
 from msgspec import Raw
@@ -42,7 +42,7 @@ def max_prompt_tokens(call: ApiCall, info: EngineInfo) -> int:
 
 
 def resumed_tokens(call: ApiCall) -> int:
-    """The tokens of earlier output that `resume` adds to a prompt. The queue counts them as prompt tokens."""
+    """The earlier output that a client sends back to resume a broken stream. The queue counts it as prompt tokens."""
     if "resume" not in call.options:
         return 0
     try:

@@ -46,16 +46,16 @@ class MessageBuilder:
 
 
 def image_part(field: str, kind: str, url: object) -> Json:
-    """The engine checks the image, since only it knows the model. Its errors use the API's own `field` and `kind`."""
+    """`field` and `kind` are the part's path and type in the HTTP body, for the engine's errors about the image."""
     return {"type": kind, "image_url": url, "location": field}
 
 
-def refuse_or_replace_part(field: str, kind: str, in_result: bool) -> str:
+def refuse_or_replace_part(field: str, kind: str, in_tool_result: bool) -> str:
     """Handle a part that no model can read: raise an error or, in a tool's result, return a note to replace the part.
 
     An agent sends each tool result again in every later request, so refusing a result would end the conversation.
     """
-    if not in_result:
+    if not in_tool_result:
         problem = f"only text and images are supported, but a content part has the type {kind[:64]}"
         raise RequestError.invalid(field, problem)
     return UNREADABLE_PART_NOTE.format(kind[:64])

@@ -43,7 +43,7 @@ class Responder(WholeResponder, Protocol):
         """Sent as soon as the call is accepted."""
 
     def events(self, prompt: int, delta: Delta) -> Pieces:
-        """What to send for one delta of the prompt with this index."""
+        """What to send for one delta of the prompt with this index: bytes, or an iterator of bytes if it is long."""
 
     def last_events(self) -> bytes: ...
 

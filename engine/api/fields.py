@@ -13,7 +13,7 @@ from chairlift.engine.api.dialect import OPTION_NAMES
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.errors import RequestError, first_line
 
-# A route that does not read one of these fields refuses it, unless it has the value here, which turns the feature off.
+# Each field's value that turns its feature off. A route that does not read the field refuses any other value.
 UNSUPPORTED: Json = {
     # OpenAI's and Anthropic's
     "audio": None, "best_of": 1, "compaction": None, "echo": False, "function_call": "none", "functions": [],
@@ -50,7 +50,7 @@ class Fields:
         return convert(name, self.remaining.pop(name), as_type) if name in self.remaining else default
 
     def refuse(self, problems: Mapping[str, str]) -> None:
-        """Raises RequestError if the body turns on any of these fields."""
+        """Raises RequestError if the body turns on any of these fields. `problems` has the message for each field."""
         for name, problem in problems.items():
             if self.remaining.get(name):
                 raise RefusedField.invalid(name, problem)
@@ -82,7 +82,7 @@ class IgnoredFields:
     def __init__(self) -> None:
         self._logged: set[str] = set()
 
-    def to_name(self, names: Iterable[str]) -> list[str]:
+    def take_unreported(self, names: Iterable[str]) -> list[str]:
         """Returns the names not seen before, escaped for a terminal. At most `MAX_LOGGED_FIELDS` are ever returned."""
         room = MAX_LOGGED_FIELDS - len(self._logged)
         new = [name for name in dict.fromkeys(names) if name not in self._logged][:room]

@@ -1,4 +1,7 @@
-"""The dialects for embedders and rerankers: OpenAI's embeddings, Cohere's embed and rerank, and vLLM's own routes."""
+"""The routes of embedders and rerankers: OpenAI's embeddings, Cohere's embed and rerank, and vLLM's own routes.
+
+Each route has a `Dialect`, which reads its body into an `ApiCall`. The call names the responder that writes its reply.
+"""
 
 import base64
 import functools
@@ -162,7 +165,7 @@ def as_base64(pooled: bytes) -> str:
 
 
 def as_sign_bits(pooled: bytes, offset: int = 0) -> list[int]:
-    """A bit for each value, which is 1 if the value is positive. A byte packs eight, highest bit first."""
+    """A bit for each value, which is 1 if the value is positive. Each byte, highest bit first, has `offset` added."""
     bits = "".join("1" if value > 0 else "0" for value in as_floats(pooled))
     return [int(bits[start : start + 8].ljust(8, "0"), 2) + offset for start in range(0, len(bits), 8)]
 

@@ -47,7 +47,7 @@ class PackedRuns:
 
 
 class BufferedChoice:
-    """One choice of an unstreamed call. When it has finished, `delta` has its texts and `runs` has its tokens."""
+    """One choice of an unstreamed call. At its end, the merged `delta` has its texts, and `runs` has its tokens."""
 
     def __init__(self, prompt: int, index: int) -> None:
         self.prompt = prompt
@@ -56,7 +56,7 @@ class BufferedChoice:
         self._counted_bytes = 0
 
     def add(self, later: Delta) -> int:
-        """Appends a delta, and returns the added bytes. They are counted only when a run fills or the choice ends."""
+        """Appends a delta, and returns the bytes of memory added. That is 0 until a run fills or the choice ends."""
         delta = self.delta
         delta.extend(later)
         if len(delta.token_ids) < run_length(delta.top_logprobs) and not delta.finish_reason:

@@ -1,4 +1,4 @@
-"""The routes that run the model, each with its dialect."""
+"""The routes that run the model, each with its `Dialect`: the code that reads its body and formats its replies."""
 
 from chairlift.engine.api import pooling
 from chairlift.engine.api.anthropic import messages

@@ -55,6 +55,6 @@ def read_detokenize(body: Json) -> DetokenizeBody:
 
 
 def tokenizer_info(info: EngineInfo) -> Json:
-    """vLLM reports its tokenizer's class in transformers. We report the class that would read a tokenizer.json."""
+    """vLLM reports its tokenizer's transformers class. We use no such class, so we name the one for tokenizer.json."""
     fields = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": info.max_model_len}
     return without_nulls({**fields, **info.special_tokens, "chat_template": info.chat_template})

@@ -14,7 +14,7 @@ class Toolbox:
 
     def __init__(self) -> None:
         self._callable: dict[str, Json] = {}
-        self._deferred: dict[str, Json] = {}  # Tools that cannot be called until they are loaded.
+        self._deferred: dict[str, Json] = {}  # Tools that stay hidden until a tool search finds and loads them.
         self._shown_at_start: set[str] = set()
         self._removed: set[str] = set()
 
@@ -46,7 +46,7 @@ class Toolbox:
 
     def options(self, choice: str | Json) -> Json:
         """The engine's `tools` and `tool_choice`. A removed tool stays in the prompt, but cannot be called."""
-        # A template explains the call syntax only if it gets some tool. So if there is no initial tool, we show all.
+        # A chat template explains the call syntax only if it lists a tool. So with no initial tool, we list them all.
         shown = self._shown_at_start or self._callable
         tools = [tool if name in shown else tool | {"defer_loading": True} for name, tool in self._callable.items()]
         if tools and self._removed and choice in ("auto", "required"):

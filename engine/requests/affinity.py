@@ -27,7 +27,7 @@ Replica = TypeVar("Replica", bound=Hashable)
 def hash_prefixes(key: str, prompt: bytes) -> list[int]:
     """Hashes of the first 128, 256, 512, ... bytes of a prompt in msgpack, seeded with the API key's name.
 
-    The header is left out, because it holds the whole prompt's length. A collision does no harm: it only sends a
+    msgpack's header is skipped, as it holds the whole prompt's length. A collision does no harm: it only sends a
     request to a replica that has nothing cached for it.
     """
     body = prompt[HEADER_BYTES.get(prompt[0], 1) :]

@@ -88,8 +88,8 @@ class Answer:
         choices = [self._finished_lengths.get(index, output.tolist()) for index, output in enumerate(self._outputs)]
         return self._options | {"resume": choices}
 
-    def follow(self, event: Event) -> Accepted | Delta:
-        """Record the event and return it. A failure is raised as a RequestError."""
+    def record(self, event: Event) -> Accepted | Delta:
+        """Returns the same event. A failure is raised as a RequestError."""
         if type(event) is Delta:
             output = self._outputs[event.index]
             output.fromlist(event.token_ids)

@@ -16,7 +16,7 @@ MAX_MERGED_BYTES = 256 << 10  # A larger merged delta would take long to encode.
 
 
 class RawAccepted(Struct, tag="accepted"):
-    """An `Accepted` event whose large fields stay encoded."""
+    """An `Accepted` event whose large fields stay in msgpack."""
 
     id: RequestId
     request: int
@@ -26,7 +26,7 @@ class RawAccepted(Struct, tag="accepted"):
 
 
 class RawTokens(Struct, tag="tokens"):
-    """A `Tokens` event whose large fields stay encoded."""
+    """A `Tokens` event whose large fields stay in msgpack."""
 
     id: RequestId
     token_ids: Raw
@@ -42,7 +42,7 @@ class QueuedEvent(Struct, gc=False):
 
 
 class Backlog:
-    """A queue of events. To save memory, a choice's new delta is merged into its delta that is already queued."""
+    """A queue of events. To save memory, a choice's new delta (a piece of output) is merged into its queued delta."""
 
     def __init__(self) -> None:
         self.bytes = 0

@@ -37,7 +37,7 @@ class Adapter(NamedTuple):
 
     folder: str  # The server's own copy of the files, which the executor reads each time that it loads the adapter.
     rank: int  # The highest rank among its modules.
-    identity: str  # A quick fingerprint of the original files, which is stored with batch results.
+    identity: str  # A quick fingerprint of the original files, which `chairlift batch` stores with its results.
     content_hash: str  # A hash of every byte of the files, which separates adapters in the prefix cache.
 
 
@@ -53,14 +53,14 @@ class Dispatcher:
         self._send = send
         self._find_adapter = find_adapter
         self._tokenizer_queue = TokenizerQueue()
-        self._recovery = Recovery()
+        self._recovery = Recovery()  # The queue of tokenized requests for the scheduler, which a crash reorders.
         self._longest_sequence = 0
         self.epoch_is_open = False  # An epoch lasts from when the scheduler and the executor are up until one fails.
         self._tokenizer_is_ready = False
         self._detokenizer_starts = 0  # Echoed in `Texts.replay`, so that a dead detokenizer's output can be ignored.
-        self._delivered_serial = 0  # The `serial` of the last `Generated` message that clients have been sent.
+        self._delivered_serial = 0  # The scheduler numbers its outputs. This is the last that clients have been sent.
         self._detokenizer_suspects = Suspects()
-        # The sequences whose tokens a new detokenizer must ignore.
+        # The sequences that have crashed a detokenizer, whose tokens a new detokenizer must ignore.
         self._ignored: deque[int] = deque(maxlen=1024)
 
     @property
@@ -146,7 +146,7 @@ class Dispatcher:
         """Have the scheduler resend the undelivered tokens to a new detokenizer, so that none is computed again."""
         self._detokenizer_starts += 1
         streams = [entry.resumed() for entry in self._recovery.running]
-        for stream in streams:  # Skip choices with no output: the scheduler announces each at its first token.
+        for stream in streams:  # Skip choices with no output. The detokenizer learns of each with its first token.
             stream.outputs = {choice: output for choice, output in stream.outputs.items() if output}
             stream.images = []
         start = StartDetokenizer(self._detokenizer_starts, self._delivered_serial, streams, list(self._ignored))

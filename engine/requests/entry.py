@@ -1,4 +1,4 @@
-"""A connection and its live requests, as the frontend knows them."""
+"""A connection and its live requests, as the frontend (the server's parent process) knows them."""
 
 from array import array
 from collections.abc import Callable, Hashable
@@ -17,7 +17,7 @@ from chairlift.engine.requests.quotas import Charge
 class Caller:
     """One client's connection."""
 
-    address: bytes
+    address: bytes  # ZeroMQ's routing id.
     key: str = ""  # The name of the API key that the client authenticated with, if any.
     entries: "dict[RequestId, Entry]" = field(default_factory=dict)
     events: list[OutgoingEvent] = field(default_factory=list)  # The events that have not been sent yet.
@@ -29,6 +29,7 @@ class Caller:
         return bool(self.entries or self.events or self.info_requests or self.reservations)
 
     def tenant_of(self, command: Tokenize | Reserve) -> Hashable:
+        """Whose quota applies: the API key's, else that of the command's HTTP client, else this connection's."""
         key = self.key or command.key
         return ("key", key) if key else command.tenant or self.address
 
@@ -56,7 +57,7 @@ class Entry:
     id: RequestId  # The id that the client chose.
     request: int  # The internal request number, for the actors and the log. Choice n is numbered `request + n`.
     tenant: Hashable
-    charge: Charge
+    charge: Charge  # What the request holds of its tenant's quota.
     message: Task | PackedRequest  # A task until the tokenizer has answered, and then the packed request.
     outputs: "dict[int, array[int]]"  # What the client has been sent, for each unfinished choice.
     log_fields: dict[str, object] = field(default_factory=dict)  # Added to the `request_received` events.
@@ -64,7 +65,7 @@ class Entry:
     reservation: str = ""  # The name of the quota reservation that the request draws on, if there is one.
     model: str = ""  # The model's name, as the answer reports it.
     adapter_name: str = ""  # The LoRA adapter that the request asks for, if any.
-    generated: int = 0  # Output tokens in all choices, including choices that finished before the client resumed.
+    generated: int = 0  # Output tokens in all choices, including those from before the client resumed a broken stream.
     has_sent_token: bool = False  # Tokens that the request was resumed from do not count.
     cached_tokens: int = 0
     disk_cached_tokens: int = 0  # The part of `cached_tokens` that was read from the disk.

@@ -1,4 +1,4 @@
-"""The frontend's record of one engine's live requests: enough to answer them, and to resubmit them after a crash."""
+"""The record of one engine's live requests: enough to answer them, and to resubmit them after a worker crashes."""
 
 import itertools
 import secrets
@@ -20,7 +20,7 @@ from chairlift.engine.requests.quotas import Amount, Charge, Quotas
 IMAGES_REPLACED = "This model is served without a vision tower, so a note replaced each image in a tool's result."
 
 
-def logged_names(caller: Caller, command: Tokenize | Reserve) -> dict[str, str]:
+def logged_ids(caller: Caller, command: Tokenize | Reserve) -> dict[str, str]:
     names = {"key": caller.key or command.key, "request_id": command.request_id, "response_id": command.response_id}
     return {field: name for field, name in names.items() if name}
 
@@ -57,9 +57,9 @@ class Ledger:
         key = caller.key or command.key
         tenant = caller.tenant_of(command)
         options = self._shared_options.intern(bytes(command.options))
-        charge = Charge(Amount(requests=choices, bytes=len(command.prompt)), (options,))  # Counts toward quotas.
+        charge = Charge(Amount(requests=choices, bytes=len(command.prompt)), (options,))  # Its share of the quota.
         self.quotas.take(tenant, charge, reservation=command.response_id)
-        request, *_ = itertools.islice(self._request_numbers, choices)  # Each choice has a number.
+        request, *_ = itertools.islice(self._request_numbers, choices)  # Use up a number for each choice.
         prompt = command.prompt.copy()  # A view would keep the whole received message in memory, options included.
         task: Task = TokenizeTask(request, prompt, Raw(options.data), light, key, has_images)
         if isinstance(command, Generate):
@@ -71,7 +71,7 @@ class Ledger:
         outputs = {choice: array("i") for choice in range(choices)}
         entry = Entry(caller, command.id, request, tenant, charge, task, outputs, asked_model=command.model)
         entry.reservation = command.response_id
-        entry.log_fields |= logged_names(caller, command)
+        entry.log_fields |= logged_ids(caller, command)
         # A client with an API key could fake its arrival time. Our HTTP gateway has no key, so its times are trusted.
         if command.arrived and not caller.key:
             entry.log_fields["gateway_seconds"] = round(max(0.0, time.time() - command.arrived), 6)
@@ -80,7 +80,7 @@ class Ledger:
         return entry
 
     def move(self, entry: Entry, successor: "Ledger") -> None:
-        """Hand a request that has had no token to another engine, whose log shows it as a new request."""
+        """Hand a request that has no output yet to another engine, whose log shows it as a new request."""
         del self.entries[entry.request]
         for number in entry.numbers:
             del self.by_choice[number]

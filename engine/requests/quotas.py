@@ -1,4 +1,7 @@
-"""Limits the number, prompt tokens and bytes of live requests. One tenant may use half of each limit."""
+"""Limits the number, prompt tokens and bytes of live requests.
+
+A tenant is an API key, or one connection on a server without keys. One tenant may use half of each limit.
+"""
 
 import itertools
 from collections import Counter
@@ -36,7 +39,7 @@ class Account:
     number: int  # Identifies the tenant to the other processes.
     held: Amount = field(default_factory=Amount)
     shared: Counter[SharedOptions] = field(default_factory=Counter)
-    reserved: dict[str, Amount] = field(default_factory=dict)  # What is left of each reservation. Counted in `held`.
+    reserved: dict[str, Amount] = field(default_factory=dict)  # What is left of each reservation. Part of `held`.
 
     def apply(self, charge: Charge, sign: int) -> None:
         """Add the charge if `sign` is +1, and remove it if `sign` is -1."""

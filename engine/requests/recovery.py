@@ -1,6 +1,6 @@
 """The order in which requests go to the scheduler, and go back after the scheduler or the executor has crashed.
 
-Requests that have sent tokens go back first, as one group. Then each suspect goes back as a group of its own, which
+Requests that were streaming go back first, as one group. Then each suspect goes back as a group of its own, which
 singles out a request that causes crashes. A suspect is a request that was in the batch at a crash, and had made no
 token since its admission. Every request of a group must get a token before the next group goes. All other requests go
 last, in order of arrival.
@@ -19,15 +19,19 @@ MAX_RELEASED_AT_ONCE = 64  # Sending a deep queue in one go would hold up the st
 class Recovery:
     def __init__(self) -> None:
         self.suspects = Suspects(CRASHES_TO_BLAME)
-        self.running: dict[Entry, int] = {}  # The requests admitted since the last crash, and their token counts then.
+        self.running: dict[
+            Entry, int
+        ] = {}  # Those admitted since the last crash, with their token counts at admission.
         self._groups: deque[list[Entry]] = deque()
-        self._awaited: dict[Entry, int] = {}  # The released requests that have made no token yet, with their counts.
+        self._awaiting_token: dict[Entry, int] = {}  # The last group released, with its token counts at release.
         self._queue: OrderedDict[Entry, None] = OrderedDict()
 
     @property
     def can_release(self) -> bool:
-        self._awaited = {entry: count for entry, count in self._awaited.items() if entry.generated == count}
-        return not self._awaited and bool(self._groups or self._queue)
+        self._awaiting_token = {
+            entry: count for entry, count in self._awaiting_token.items() if entry.generated == count
+        }
+        return not self._awaiting_token and bool(self._groups or self._queue)
 
     def add(self, entry: Entry) -> None:
         self._queue[entry] = None
@@ -37,7 +41,7 @@ class Recovery:
 
     def discard(self, entry: Entry) -> None:
         self.suspects.clear(entry)
-        for collection in (self.running, self._awaited, self._queue):
+        for collection in (self.running, self._awaiting_token, self._queue):
             collection.pop(entry, None)
 
     def release(self) -> list[Entry]:
@@ -46,7 +50,7 @@ class Recovery:
             return []
         if self._groups:
             group = [entry for entry in self._groups.popleft() if not entry.ended]
-            self._awaited = {entry: entry.generated for entry in group}
+            self._awaiting_token = {entry: entry.generated for entry in group}
             return group
         return [self._queue.popitem(last=False)[0] for _ in range(min(len(self._queue), MAX_RELEASED_AT_ONCE))]
 
@@ -61,6 +65,6 @@ class Recovery:
         suspects = sorted(records, key=lambda each: (not each.has_sent_token, records[each].lone_crashes, each.request))
         self._groups = deque([[entry for entry in innocent if entry.has_sent_token], *([entry] for entry in suspects)])
         self._queue = OrderedDict.fromkeys(entry for entry in innocent if not entry.has_sent_token)
-        self._awaited = {}
+        self._awaiting_token = {}
         self.running = {}
         return bool(involved)

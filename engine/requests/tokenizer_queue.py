@@ -1,4 +1,4 @@
-"""Feeds the tokenizer a few tasks at a time, so that one tenant cannot fill its queue and delay the others."""
+"""Feeds the tokenizer a few tasks at a time, so that one tenant (an API key or a client) cannot delay the others."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
@@ -60,7 +60,7 @@ class SentTask(NamedTuple):
 
 
 class TokenizerQueue:
-    """A task counts as sent until it is answered, even if its client has aborted it.
+    """A task holds its place in the tokenizer until it is answered, even if its client has aborted it.
 
     After a crash, the tasks that were in the tokenizer go back one at a time, which shows whether one is the cause.
     """

@@ -58,7 +58,7 @@ class ImagePlacer:
         self._added_tokens = added_tokens
         self._max_images = max_images
         self._download = download
-        # The same file gives other pixels under other settings, so cached blocks must not be shared between them.
+        # Other settings give the same file other pixels, so the settings are hashed into the prefix cache's keys too.
         self._digest_prefix = msgspec.msgpack.encode((preprocessing, PIL.__version__))
         self._sizes: LruCache[ImageSize] = LruCache(SIZE_CACHE_BYTES, size_of=lambda size: 0)
         self._large_image_lock = threading.Lock()
@@ -92,9 +92,9 @@ class ImagePlacer:
     def place(
         self, text: str, files: list[ImageFile], encode: EncodeText, max_tokens: int, scope: tuple[str, str]
     ) -> tuple[list[int], list[PromptImage]]:
-        """The token ids and the images of a rendered chat, in which a mark stands for each of `files`.
+        """The token ids and the images of a rendered chat, in which a numbered marker word stands for each of `files`.
 
-        `scope` is the API key and the cache salt. Scopes share no sizes, so timing cannot reveal another's images.
+        `scope` is the API key and the cache salt. Sizes are cached by scope, so timing cannot reveal others' images.
         """
         first_text, *others = MARK.split(text)
         indexes = [int(index) for index in others[::2]]
@@ -108,26 +108,26 @@ class ImagePlacer:
             image = files[index]
             digest = hashlib.sha256(self._digest_prefix + hashlib.sha256(image.file).digest()).digest()
             with naming_image(image.name):
-                size = self._size_of(image, name=(scope, digest))
+                size = self._size_of(image, cache_key=(scope, digest))
             start = len(ids)
             ids += encode(self._preprocessing.placeholders(size))
             images.append(PromptImage(digest, image.file, self._find_tiles(ids, start, size)))
             ids += encode(text_after)
         return ids, images
 
-    def _size_of(self, image: ImageFile, name: Hashable) -> ImageSize:
-        """Decodes the image, unless its size is remembered under this name in memory or on disk."""
+    def _size_of(self, image: ImageFile, cache_key: Hashable) -> ImageSize:
+        """Decodes the image, unless its size is cached in memory or on disk."""
         measure: Callable[[], ImageSize] = functools.partial(self._decode, image)
         if self._stored_sizes:
-            measure = functools.partial(self._stored_sizes.get, name, measure)
-        return self._sizes.get(name, measure)
+            measure = functools.partial(self._stored_sizes.get, cache_key, measure)
+        return self._sizes.get(cache_key, measure)
 
     def _decode(self, image: ImageFile) -> ImageSize:
         with self._large_image_lock if image.pixels > LARGE_IMAGE_PIXELS else contextlib.nullcontext():
             return check_and_measure(image.file)
 
     def _find_tiles(self, ids: list[int], start: int, size: ImageSize) -> list[Tile]:
-        """The tiles of the image whose tokens begin at `ids[start]`. Text tokens may come before each tile."""
+        """The tiles (separately encoded rectangles) of the image at `ids[start]`. Text tokens may precede each tile."""
         placeholder = self._added_tokens[self._preprocessing.image_token]
         tiles: list[Tile] = []
         for columns, rows in self._preprocessing.token_grids(size):

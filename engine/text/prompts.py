@@ -51,7 +51,7 @@ MAX_CHARACTERS_PER_TOKEN = 64  # Text longer than this times the context length 
 # The tokenizer needs hundreds of bytes of memory for each token, so a long text's tokens are first counted in pieces.
 PIECE_CHARACTERS = 1 << 16
 MAX_TOKENS_PER_CUT = 64  # Cutting a text in two adds fewer than this many tokens to its count.
-SECTION_CACHE_BYTES = 32 << 20
+SECTION_CACHE_BYTES = 32 << 20  # A chat is cut at special tokens into sections, whose token ids are cached.
 HUGE_TEXT_CHARACTERS = 1 << 20
 MAX_PROMPT_TOP_LOGPROBS = 20 << 18  # Prompt tokens times `top_logprobs`. This many make a message of 70 MB.
 USAGE_HINTS = {
@@ -65,8 +65,8 @@ TextOrIds = TypeVar("TextOrIds", str, list[int])
 class Prompt(NamedTuple):
     content: str | list[int]
     chat: RenderedChat | None = None  # Set if the text was rendered from messages.
-    image_parts: Sequence[ImagePart] = ()  # The text has a mark for each of these.
-    replaced_images: int = 0  # How many images became notes, because the model reads no images.
+    image_parts: Sequence[ImagePart] = ()  # The text has a numbered marker word in place of each of these.
+    replaced_images: int = 0  # How many images were replaced by a line of text, because the model reads no images.
 
 
 def truncate(content: TextOrIds, length: int, options: Options) -> TextOrIds:
@@ -107,7 +107,7 @@ class PromptEncoder:
         length = len(prompt.content)
         is_too_long = length > MAX_TOKENIZE_LENGTH
         if not is_too_long and isinstance(prompt.content, str):
-            is_too_long = self._length_exceeding_tokens(MAX_TOKENIZE_TOKENS, prompt.content, options) < length
+            is_too_long = self._characters_exceeding(MAX_TOKENIZE_TOKENS, prompt.content, options) < length
         if is_too_long:
             raise too_large("prompt", f"at a length of {length:,} it is far too long")
         if prompt.image_parts:
@@ -184,7 +184,7 @@ class PromptEncoder:
 
     def _check_options(self, options: Options, task: GenerateTask) -> None:
         self._check_task(options)
-        if options.n != task.choices:  # The frontend read another `n` from these bytes, so the key is repeated.
+        if options.n != task.choices:  # Two decoders can disagree on `n` only if the msgpack map repeats it.
             raise RequestError.invalid("options", "the option n is given twice")
         self._check_ids("stop_token_ids", options.stop_token_ids)
         self._check_ids("logit_bias", options.logit_bias)
@@ -200,10 +200,10 @@ class PromptEncoder:
         if len(choices) != options.n or not outputs:
             problem = f"it needs a list of ids, or null, for each of the {options.n} choices"
             raise RequestError.invalid("resume", problem)
-        ends = set(eos_token_ids)
+        eos_ids = set(eos_token_ids)
         for ids in outputs.values():
             self._check_ids("resume", ids)
-            if len(ids) >= options.max_tokens or not ends.isdisjoint(ids):
+            if len(ids) >= options.max_tokens or not eos_ids.isdisjoint(ids):
                 raise RequestError.invalid("resume", "that answer has already ended")
         return outputs
 
@@ -228,6 +228,7 @@ class PromptEncoder:
         tower = self._checkpoint.tower
         if options.add_special_tokens:
             raise RequestError.invalid("add_special_tokens", "it does not go with images")
+        # With `whole_images`, an image's tokens attend to later ones, so their logits are not next-token predictions.
         if options.prompt_logprobs and tower and tower.whole_images:
             raise RequestError.invalid("prompt_logprobs", "this model cannot give them for a prompt with images")
         check_characters(prompt.content)
@@ -261,13 +262,13 @@ class PromptEncoder:
         context = self._checkpoint.max_model_len
         candidate = truncate(text, MAX_CHARACTERS_PER_TOKEN * context, options)
         if options.truncate_prompt_tokens:
-            text = truncate(candidate, self._length_exceeding_tokens(context, candidate, options), options)
-        elif len(candidate) < len(text) or self._length_exceeding_tokens(context, text, options) < len(text):
+            text = truncate(candidate, self._characters_exceeding(context, candidate, options), options)
+        elif len(candidate) < len(text) or self._characters_exceeding(context, text, options) < len(text):
             raise RequestError.too_long(f"its {len(text):,} characters", context)
         check_characters(text)
         return text
 
-    def _length_exceeding_tokens(self, tokens: int, text: str, options: Options) -> int:
+    def _characters_exceeding(self, tokens: int, text: str, options: Options) -> int:
         """How many characters of `text` surely hold more than `tokens` tokens, or `len(text)` if no shorter part does.
 
         Characters are counted from whichever end truncation keeps.

@@ -1,7 +1,7 @@
 """The tools that Anthropic defines and the client runs.
 
 A request gives only their type, such as `bash_20250124`, because Claude was trained on them. Any other model needs a
-description and a schema. The computer and browser tools have none here, and are refused.
+description and a schema. This file has none for the computer and browser tools, so those are refused.
 """
 
 from collections.abc import Callable

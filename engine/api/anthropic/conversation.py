@@ -69,11 +69,11 @@ class Document(Struct):
     title: str | None = None
     context: str | None = None
 
-    def as_text(self, field: str, in_result: bool) -> str:
+    def as_text(self, field: str, in_tool_result: bool) -> str:
         if self.source.type not in ("text", "content"):
-            return refuse_or_replace_part(field, f"document, with a {self.source.type} source", in_result)
+            return refuse_or_replace_part(field, f"document, with a {self.source.type} source", in_tool_result)
         content = self.source.data if self.source.type == "text" else self.source.content
-        return document_text(join_parts(field, content, in_result), title=self.title, context=self.context)
+        return document_text(join_parts(field, content, in_tool_result), title=self.title, context=self.context)
 
 
 class SearchResult(Struct):
@@ -81,8 +81,8 @@ class SearchResult(Struct):
     title: str
     content: list[DocumentPart]
 
-    def as_text(self, field: str, in_result: bool) -> str:
-        return document_text(join_parts(field, self.content, in_result), title=self.title, source=self.source)
+    def as_text(self, field: str, in_tool_result: bool) -> str:
+        return document_text(join_parts(field, self.content, in_tool_result), title=self.title, source=self.source)
 
 
 class Thinking(Struct):
@@ -130,6 +130,7 @@ BLOCKS: dict[str, dict[str, type]] = {
 
 
 def read_conversation(system: str | list[Json], turns: list[InputMessage], toolbox: Toolbox) -> list[MessageBuilder]:
+    """`toolbox` records the tools that the messages add or remove, and gives the text that tells the model so."""
     messages = read_turn("system", InputMessage("system", system), toolbox)
     last_user_index = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     for index, turn in enumerate(turns):
@@ -162,7 +163,7 @@ def read_turn(field: str, turn: InputMessage, toolbox: Toolbox) -> list[MessageB
             case Image() as image:
                 message.parts.append(image.as_part(block_field))
             case Document() | SearchResult() as document:
-                message.parts.append(document.as_text(block_field, in_result=False))
+                message.parts.append(document.as_text(block_field, in_tool_result=False))
             case Thinking(thinking):
                 message.reasoning_texts.append(thinking)
             case ToolUse(id, name, arguments):
@@ -197,16 +198,17 @@ def read_result_block(field: str, block: Json, toolbox: Toolbox) -> ContentPart:
         case Image() as image:
             return image.as_part(field)
         case Document() | SearchResult() as document:
-            return document.as_text(field, in_result=True)
+            return document.as_text(field, in_tool_result=True)
         case ToolReference(name):
             return toolbox.load(name)
-    return refuse_or_replace_part(field, kind, in_result=True)
+    return refuse_or_replace_part(field, kind, in_tool_result=True)
 
 
-def join_parts(field: str, content: str | list[DocumentPart], in_result: bool) -> str:
+def join_parts(field: str, content: str | list[DocumentPart], in_tool_result: bool) -> str:
     if isinstance(content, str):
         return content
     texts = [
-        part.text if part.type == "text" else refuse_or_replace_part(field, part.type, in_result) for part in content
+        part.text if part.type == "text" else refuse_or_replace_part(field, part.type, in_tool_result)
+        for part in content
     ]
     return "\n".join(texts)

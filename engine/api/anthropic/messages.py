@@ -1,4 +1,4 @@
-"""The dialect of `/v1/messages`. `/v1/messages/count_tokens` takes the same body."""
+"""The dialect (request parser and error format) of `/v1/messages`. `/v1/messages/count_tokens` takes the same body."""
 
 import functools
 from typing import Annotated, Literal
@@ -69,7 +69,7 @@ def read_call(body: Json) -> ApiCall:
 
 def take_options(fields: Fields) -> Json:
     output = fields.take("output_config", OutputConfig, OutputConfig())
-    output_format = fields.take("output_format", OutputFormat, output.format)  # The beta API's field.
+    output_format = fields.take("output_format", OutputFormat, output.format)  # The beta API's name for it.
     options: Json = {
         "max_tokens": fields.take("max_tokens", int),
         "stop": fields.take("stop_sequences", list[str]),

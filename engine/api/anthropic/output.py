@@ -41,11 +41,17 @@ def error_body(error: RequestError) -> Json:
 
 
 def content_block(block: Block, content: str) -> Json:
+    """A block is one part of an answer: its reasoning, its text, or a tool call, whose content is its arguments."""
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": content, "signature": PLACEHOLDER_SIGNATURE if content else ""}
     if block.kind == "text":
         return {"type": "text", "text": content}
-    return {"type": "tool_use", "id": block.call_id, "name": block.tool_name, "input": read_arguments(content, "on")}
+    return {
+        "type": "tool_use",
+        "id": block.call_id,
+        "name": block.tool_name,
+        "input": read_arguments(content, partial_mode="on"),
+    }
 
 
 class MessagesResponder(BlockResponder):
@@ -63,7 +69,7 @@ class MessagesResponder(BlockResponder):
         return {**self._header, "content": content, **self._stop_fields(answer), "usage": self._usage(answer)}
 
     def first_events(self) -> bytes:
-        """Usage starts at 0: `input_tokens` excludes cache hits, which are not known yet, and may never decrease."""
+        """Usage starts at 0, since a later count may not be lower, and the cache hits to exclude are not known yet."""
         usage = {"input_tokens": 0, "output_tokens": 0}
         message: Json = {**self._header, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return sse_event({"type": "message_start", "message": message})

@@ -35,7 +35,7 @@ def with_logprobs(run: TokenRun, top_count: int | None) -> Iterator[tuple[int, f
 
 
 class ChoicesResponder(ABC):
-    """Streamed and unstreamed choices share their code: an unstreamed choice is one delta with the whole answer."""
+    """Writes choices from deltas (pieces of output). An unstreamed choice is one delta that has the whole answer."""
 
     keep_alive = KEEP_ALIVE_COMMENT
     id_prefix: str

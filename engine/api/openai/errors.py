@@ -19,5 +19,5 @@ ERROR_TYPES: dict[ErrorCode, str] = {
 def error_body(error: RequestError, field_names: dict[str, str] | None = None) -> Json:
     """`field_names` maps the engine's name for an option to its name in the HTTP body, which the error should use."""
     error = with_field_renamed(error, field_names or {})
-    code = error.reason or error.code
+    code = error.reason or error.code  # `reason` is a finer code, such as "model_not_found", that some errors have.
     return {"error": {"message": str(error), "type": ERROR_TYPES[error.code], "param": error.field, "code": code}}

@@ -112,11 +112,11 @@ def test_a_resume_counts_the_tokens_of_choices_that_had_finished(client):
     whole = client.generate("Hi", **options)
     finished, unfinished = (choice.token_ids for choice in whole.choices)
     answer = Answer(options)
-    answer.follow(Accepted(0, 1, [], Options(**options)))
-    answer.follow(Delta(0, "", finished, index=0, finish_reason="length"))
-    answer.follow(Delta(0, "", unfinished[:4], index=1))
+    answer.record(Accepted(0, 1, [], Options(**options)))
+    answer.record(Delta(0, "", finished, index=0, finish_reason="length"))
+    answer.record(Delta(0, "", unfinished[:4], index=1))
     with pytest.raises(RequestError) as caught:
-        answer.follow(RequestError("Gone.", "unavailable").as_event(0))
+        answer.record(RequestError("Gone.", "unavailable").as_event(0))
     assert caught.value.resume["resume"] == [10, unfinished[:4]]
 
     deltas = list(client.stream("Hi", **caught.value.resume))

@@ -95,5 +95,5 @@ def test_only_so_many_ignored_fields_are_kept_and_named():
     names = READERS["/v1/completions"]({"prompt": "Hi"} | many).ignored_fields
     assert len(names) == MAX_LOGGED_FIELDS
     told = IgnoredFields()
-    assert [told.to_name(each) for each in (["a"], ["a", "b\n"])] == [["a"], [r"b\n"]]
-    assert (len(told.to_name(names)), told.to_name(["c"])) == (MAX_LOGGED_FIELDS - 2, [])
+    assert [told.take_unreported(each) for each in (["a"], ["a", "b\n"])] == [["a"], [r"b\n"]]
+    assert (len(told.take_unreported(names)), told.take_unreported(["c"])) == (MAX_LOGGED_FIELDS - 2, [])

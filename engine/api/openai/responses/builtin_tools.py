@@ -30,8 +30,8 @@ after each change, and no line numbers or file headers. For example:
 class BuiltinTool(Struct):
     """A subclass declares the fields of the tool's entry in the request's `tools`."""
 
-    name: ClassVar[str]  # The tool's type, and the function's name. A call's item has the type NAME_call.
-    id_prefix: ClassVar[str]
+    name: ClassVar[str]  # The tool's type, and the name of the function that the model sees. A call is a NAME_call.
+    id_prefix: ClassVar[str]  # Starts the id of a call's item.
     call_field: ClassVar[str]  # The field of a call's item that holds the call's arguments.
 
     def function(self) -> Json:

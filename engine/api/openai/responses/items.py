@@ -22,7 +22,7 @@ from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import IMAGE_PART_TYPES
 
 # Some clients send back only the `encrypted_content` of reasoning. We fill it with this prefix and the plain text.
-NOT_ENCRYPTED = "plain:"
+PLAIN_TEXT_PREFIX = "plain:"
 
 
 class Part(Struct):
@@ -33,14 +33,14 @@ class Part(Struct):
     filename: str | None = None
     image_url: Any = None  # A URL. Some clients send an object that holds it, as for chat completions.
 
-    def as_text(self, field: str, in_result: bool) -> str:
-        """`field` is the part's path in the request, for errors. `in_result` is true for a part of a tool's result."""
+    def as_text(self, field: str, in_tool_result: bool) -> str:
+        """`field` is the part's path in the request, for errors."""
         for text in (self.text, self.refusal):
             if text is not None:
                 return text
         if (text := self._file_text()) is not None:
             return document_text(text, title=self.filename)
-        return refuse_or_replace_part(field, self.type, in_result)
+        return refuse_or_replace_part(field, self.type, in_tool_result)
 
     def _file_text(self) -> str | None:
         """None unless the part holds a file of plain text."""
@@ -65,9 +65,9 @@ class Reasoning(Struct):
 
     def texts(self, field: str) -> list[str]:
         """If another server wrote `encrypted_content`, we cannot read it, and use the content or the summary."""
-        if self.encrypted_content and self.encrypted_content.startswith(NOT_ENCRYPTED):
-            return [self.encrypted_content.removeprefix(NOT_ENCRYPTED)]
-        return [part.as_text(field, in_result=False) for part in self.content or self.summary or []]
+        if self.encrypted_content and self.encrypted_content.startswith(PLAIN_TEXT_PREFIX):
+            return [self.encrypted_content.removeprefix(PLAIN_TEXT_PREFIX)]
+        return [part.as_text(field, in_tool_result=False) for part in self.content or self.summary or []]
 
 
 class FunctionCall(ToolName, kw_only=True):
@@ -164,7 +164,7 @@ ITEMS: dict[str, type] = {
 
 
 class Conversation:
-    """Turns items into messages. One answer's reasoning, text and tool calls are separate items, but one message."""
+    """Turns items into messages. The items of one answer (reasoning, text, tool calls) merge into one message."""
 
     def __init__(self, tools: Tools) -> None:
         self.messages: list[MessageBuilder] = []
@@ -240,12 +240,12 @@ class Conversation:
 
 
 def content_parts(field: str, name: str, content: str | list[Part]) -> list[ContentPart]:
-    """`content` is the value of the key `name` in the item at `field`. The key `output` holds a tool's result."""
+    """`content` is the item's value for the key `name`: "content" in a message, or "output" in a tool's result."""
     if isinstance(content, str):
         return [content]
     return [
         image_part(f"{field}.{name}[{index}]", part.type, part.image_url)
         if part.type in IMAGE_PART_TYPES
-        else part.as_text(field, in_result=name == "output")
+        else part.as_text(field, in_tool_result=name == "output")
         for index, part in enumerate(content)
     ]

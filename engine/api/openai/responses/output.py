@@ -13,7 +13,7 @@ from chairlift.engine.api.fields import without_nulls
 from chairlift.engine.api.json_pieces import Json
 from chairlift.engine.api.openai.errors import error_body
 from chairlift.engine.api.openai.responses.builtin_tools import BuiltinTool
-from chairlift.engine.api.openai.responses.items import NOT_ENCRYPTED
+from chairlift.engine.api.openai.responses.items import PLAIN_TEXT_PREFIX
 from chairlift.engine.api.openai.responses.tools import CUSTOM_ARGUMENT, Callee, ToolName
 from chairlift.engine.api.replies import BufferedChoice, Reply
 from chairlift.engine.errors import RequestError
@@ -37,7 +37,7 @@ CONTENT_EVENTS = {  # From an item's type to its events' name, which is followed
     "function_call": "response.function_call_arguments",
     "custom_tool_call": "response.custom_tool_call_input",
 }
-# Calls of custom and built-in tools are not streamed. They are sent whole, once their JSON arguments are parsed.
+# Calls of custom (free-text) and built-in tools are not streamed. They are sent whole, once they are parsed.
 STREAMED_ITEMS = ("reasoning", "message", "function_call")
 
 
@@ -48,7 +48,7 @@ def content_part(block: Block, text: str) -> Json:
 
 
 def custom_tool_input(arguments: str) -> str:
-    text = read_arguments(arguments, "trailing-strings").get(CUSTOM_ARGUMENT)
+    text = read_arguments(arguments, partial_mode="trailing-strings").get(CUSTOM_ARGUMENT)
     return text if isinstance(text, str) else ""
 
 
@@ -58,7 +58,7 @@ class ResponsesResponder(BlockResponder):
     def __init__(self, echoed: dict[str, Raw], callees: dict[str, Callee], reply: Reply) -> None:
         super().__init__()
         self._echoed = echoed  # The request's fields that the response repeats.
-        self._callees = callees  # By the function name that the model calls: the request's tool that it stands for.
+        self._callees = callees  # The model sees every tool as a function. This maps its name to the request's tool.
         self._reply = reply
         self._sequence_numbers = itertools.count()
         self._output: list[Json] = []  # The items that are done.
@@ -176,7 +176,7 @@ class ResponsesResponder(BlockResponder):
             return item | names | ({"input": custom_tool_input(content)} if is_custom else {"arguments": content})
         parts = [content_part(block, content)] if content else []
         if block.kind == "reasoning":
-            return item | {"summary": [], "content": parts, "encrypted_content": NOT_ENCRYPTED + content}
+            return item | {"summary": [], "content": parts, "encrypted_content": PLAIN_TEXT_PREFIX + content}
         return item | {"role": "assistant", "content": parts}
 
     def _builtin_item(self, block: Block, builtin: BuiltinTool, content: str) -> Json:

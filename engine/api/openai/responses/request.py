@@ -15,7 +15,7 @@ from chairlift.engine.api.openai.responses.output import FIELD_NAMES, ResponsesR
 from chairlift.engine.api.openai.responses.tools import Tools, read_tool_choice
 from chairlift.engine.errors import RequestError
 
-REFUSED = {
+REFUSED_FIELDS = {
     "previous_response_id": f"{NO_STORED_STATE} Send all the earlier items as `input`.",
     "conversation": f"{NO_STORED_STATE} Send all the earlier items as `input`.",
     "prompt": "This server keeps no prompts. Send the text as `instructions` or `input`.",
@@ -58,7 +58,7 @@ class ReasoningConfig(Struct):
 
 def read_call(body: Json) -> ApiCall:
     fields = Fields(body)
-    fields.refuse(REFUSED)
+    fields.refuse(REFUSED_FIELDS)
     model = fields.take("model", str)
     stream = fields.take("stream", bool, False)
     tools = Tools()

@@ -135,7 +135,7 @@ class Tools:
         return parsed
 
     def _read_namespace(self, field: str, namespace: Namespace) -> list[ParsedTool]:
-        """The namespace's description is added only to the first tool that the model is shown."""
+        """The namespace's description is added only to its first tool. Deferred tools sort last, as they are hidden."""
         tools = [convert_by_type(field, each, NAMESPACE_MEMBERS, hint=UNKNOWN_TOOL_HINT) for each in namespace.tools]
         tools.sort(key=lambda tool: (bool(tool.defer_loading), tool.name))
         if tools and namespace.description:
