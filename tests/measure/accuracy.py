@@ -1,6 +1,6 @@
 """How far each arithmetic is from transformers in float32.
 
-Usage: python -m tests.measure.accuracy MODEL TEXT_FILE CHUNKS [ONLY]
+Usage: python -m tests.measure.accuracy MODEL TEXT_FILE CHUNKS [ONLY] [--chunk-tokens N]
 """
 
 import argparse
@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from chairlift.actors.runtime.downloads import find_model
-from tests.support.accuracy import chunks_of, mean_error, ours, perplexity, theirs
+from tests.support.accuracy import CHUNK, chunks_of, mean_error, ours, perplexity, theirs
 
 
 def main():
@@ -18,10 +18,11 @@ def main():
     parser.add_argument("text_file", type=Path)
     parser.add_argument("chunks", type=int)
     parser.add_argument("only", nargs="?", default="", help="run only the cases whose names contain this")
+    parser.add_argument("--chunk-tokens", type=int, default=CHUNK, help="the second half of each chunk is scored")
     arguments = parser.parse_args()
 
     folder = find_model(arguments.model, None)
-    chunks = chunks_of(folder, arguments.text_file.read_text(), arguments.chunks)
+    chunks = chunks_of(folder, arguments.text_file.read_text(), arguments.chunks, arguments.chunk_tokens)
     exact = theirs(folder, chunks, torch.float32)
     print(f"transformers, float32: perplexity {perplexity(exact):.3f}")
     cases = {
@@ -29,6 +30,7 @@ def main():
         "--dtype float32": lambda: ours(folder, chunks, dtype="float32"),
         "16 bits, this host": lambda: ours(folder, chunks),
         "16 bits, as on Zen 3": lambda: ours(folder, chunks, "znver3"),
+        "8-bit KV cache": lambda: ours(folder, chunks, kv_cache_dtype="int8"),
         "int8, this host": lambda: ours(folder, chunks, quantize="int8"),
         "int8, as on Zen 3": lambda: ours(folder, chunks, "znver3", quantize="int8"),
     }

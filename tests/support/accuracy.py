@@ -1,6 +1,6 @@
 """The log-probability of each token of a text, by our CPU kernels and by transformers.
 
-As llama.cpp's perplexity tool does, it scores the second half of each chunk of 512 tokens.
+As llama.cpp's perplexity tool does, it scores the second half of each chunk, which normally has 512 tokens.
 """
 
 from unittest import mock
@@ -17,13 +17,13 @@ CHUNK = 512
 HALF = CHUNK // 2
 
 
-def chunks_of(model, text, count):
+def chunks_of(model, text, count, length=CHUNK):
     """If the tokenizer starts a text with a special token, that takes the place of each chunk's first."""
     tokenizer = load_tokenizer(model)
     ids = tokenizer.encode(text).ids
     opening = tokenizer.encode("").ids[:1]
-    assert len(ids) >= count * CHUNK
-    return [opening + ids[start + len(opening) : start + CHUNK] for start in range(0, count * CHUNK, CHUNK)]
+    assert len(ids) >= count * length
+    return [opening + ids[start + len(opening) : start + length] for start in range(0, count * length, length)]
 
 
 def ours(folder, chunks, processor="host", **settings):
@@ -32,15 +32,17 @@ def ours(folder, chunks, processor="host", **settings):
     with mock.patch.object(kernel_set, "host_instructions", return_value=instructions):
         engine = LocalEngine(folder, **settings)
     answers = engine.generate(chunks, max_tokens=1, prompt_logprobs=True)
-    return torch.tensor([score[0] for answer in answers for score in answer.prompt_logprobs[-HALF:]])
+    half = len(chunks[0]) // 2
+    return torch.tensor([score[0] for answer in answers for score in answer.prompt_logprobs[-half:]])
 
 
 def theirs(folder, chunks, dtype):
     reference = load_reference(folder, dtype)
     logprobs = []
     for chunk in chunks:
-        scored = chunk[HALF:]
-        logprobs.append(reference_logprobs(reference, chunk[:HALF], scored)[range(HALF), scored])
+        half = len(chunk) // 2
+        scored = chunk[-half:]
+        logprobs.append(reference_logprobs(reference, chunk[:-half], scored)[range(half), scored])
     return torch.cat(logprobs)
 
 
