@@ -15,11 +15,12 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from numpy import float32
 
-from chairlift.kernels.cpu.codegen.compiler import also_compiled, named_for, subroutine
+from chairlift.kernels.cpu.codegen.compiler import also_compiled, inlined, named_for, subroutine
 from chairlift.kernels.cpu.codegen.instructions import FLOAT32_DOT, INT16_DOT, Dot, InstructionSet
 from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_bytes, as_floats, as_ints, as_shorts
 from chairlift.kernels.cpu.codegen.signature import Bytes, Floats
@@ -107,7 +108,7 @@ def head_bytes(size: int, element_bytes: int) -> int:
     return KEYS + 2 * BLOCK_SIZE * padded_head_size(size) * element_bytes
 
 
-@subroutine
+@inlined
 def fixed_point_scale(head: Floats, size: int, largest: int) -> float32:
     """The smallest scale that keeps the head's elements within `largest`, and its norm within `MAX_NORM`.
 
@@ -124,28 +125,40 @@ def fixed_point_scale(head: Floats, size: int, largest: int) -> float32:
     return float32(scale + float32(0) * norm)
 
 
+class HeadRounder(NamedTuple):
+    """Rounds a query, key or value in two steps.
+
+    Finding a scale is a long chain of dependent instructions. Callers find several scales before they use any, so that
+    the processor overlaps those chains.
+    """
+
+    find_scale: Callable[[Floats, int], float32]  # (head, size)
+    write: Callable[[Floats, int, float32, Bytes], None]  # (head, size, scale, out). It writes whole vectors.
+
+
 @functools.cache
-def head_rounder(dtype: torch.dtype, largest: int | None = None) -> Callable[..., float32]:
-    """Make the function that rounds a query, key or value to `dtype`. Integers reach `largest`, or the type's limit."""
+def head_rounder(dtype: torch.dtype, largest: int | None = None) -> HeadRounder:
+    """Integers reach `largest`, or else the limit of `dtype`."""
     store_rounded = STORES[dtype]
     element_bytes = dtype.itemsize
     limit = 0 if dtype.is_floating_point else largest or torch.iinfo(dtype).max
 
-    def round_head(head: Floats, size: int, out: Bytes) -> float32:
-        """Write the elements, in whole vectors, and return their scale."""
-        scale = fixed_point_scale(head, size, limit) if limit else float32(1)
+    def find_scale(head: Floats, size: int) -> float32:
+        return fixed_point_scale(head, size, limit) if limit else float32(1)
+
+    def write_rounded(head: Floats, size: int, scale: float32, out: Bytes) -> None:
         inverse = float32(1) / scale
         for k in range(0, size, LANES):
             store_rounded(out + k * element_bytes, load(head + k) * inverse)
-        return scale
 
-    return subroutine(named_for(f"{dtype}_{limit}", round_head))
+    variant = f"{dtype}_{limit}"
+    return HeadRounder(subroutine(named_for(variant, find_scale)), subroutine(named_for(variant, write_rounded)))
 
 
 @functools.cache
 def slot_writer(kv: KvFormat) -> Callable[..., None]:
-    round_key = head_rounder(kv.element)
-    round_value = head_rounder(kv.element, kv.largest_value)
+    find_key_scale, round_key = head_rounder(kv.element)
+    find_value_scale, round_value = head_rounder(kv.element, kv.largest_value)
     element_bytes = kv.element.itemsize
     depth = kv.dot.arithmetic.depth
     as_elements = AS_ELEMENTS[element_bytes]
@@ -159,8 +172,12 @@ def slot_writer(kv: KvFormat) -> Callable[..., None]:
         """
         rounded_key = as_bytes(scratch)
         rounded_value = as_bytes(scratch + padded_head_size(size))
-        as_floats(share + KEY_SCALES)[slot] = round_key(key, size, rounded_key)
-        as_floats(share + VALUE_SCALES)[slot] = round_value(value, size, rounded_value)
+        key_scale = find_key_scale(key, size)
+        value_scale = find_value_scale(value, size)
+        as_floats(share + KEY_SCALES)[slot] = key_scale
+        as_floats(share + VALUE_SCALES)[slot] = value_scale
+        round_key(key, size, key_scale, rounded_key)
+        round_value(value, size, value_scale, rounded_value)
         keys = as_lanes(share + KEYS) + slot
         for k in range(size // depth):
             keys[k * BLOCK_SIZE] = as_lanes(rounded_key)[k]

@@ -13,8 +13,10 @@ from chairlift.kernels.cpu.attention import plan
 from chairlift.kernels.cpu.attention.paged import record_tasks
 from chairlift.kernels.cpu.attention.plan import NONE, RECORD, AttentionTables
 from chairlift.kernels.cpu.codegen.compiler import named_for
+from chairlift.kernels.cpu.codegen.prefetch import prefetch_range
 from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Ints, Stride
 from chairlift.kernels.cpu.kv_cache import KvFormat, head_bytes, padded_head_size, slot_writer
+from chairlift.kernels.cpu.layouts import FLOAT_BYTES
 from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import Recorder, fixed_count
 from chairlift.kernels.interface import Heads, Rows
@@ -80,11 +82,17 @@ def fill_blocks_kernel(kv: KvFormat) -> Callable[..., None]:
         cache_stride: Stride,
     ) -> None:
         for block in range(begin, end):
-            for slot in range(block_tokens[2 * block + 1]):
+            tokens = block_tokens[2 * block + 1]
+            for slot in range(tokens):
+                row = keys + (block_tokens[2 * block] + slot) * keys_stride
                 for head in range(kv_heads):
-                    key = keys + ((block_tokens[2 * block] + slot) * keys_stride + head * size)
+                    key = row + head * size
+                    value = key + kv_heads * size
+                    if slot + 1 < tokens:
+                        prefetch_range(key + keys_stride, size * FLOAT_BYTES)
+                        prefetch_range(value + keys_stride, size * FLOAT_BYTES)
                     share = cache + (block * cache_stride + head * head_bytes(size, element_bytes))
-                    write_slot(key, key + kv_heads * size, size, slot, share, scratch)
+                    write_slot(key, value, size, slot, share, scratch)
 
     return named_for(kv.name, fill_blocks)
 

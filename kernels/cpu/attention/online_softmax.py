@@ -87,15 +87,15 @@ def gather_scales(tile: Tile, begin: int, end: int) -> None:
 
 @inlined
 def find_peak(scores: Floats, key_scales: Floats, begin: int, end: int, seen_begin: int, seen_end: int) -> float32:
-    """Mask one query's scores[begin:end] outside [seen_begin, seen_end), apply the keys' scales, and return the max."""
-    if seen_begin > begin or seen_end < end:
-        for k in range(begin, end, LANES):
-            if k < seen_begin or k + LANES > seen_end:
-                store(scores + k, mask_outside(load(scores + k), seen_begin - k, seen_end - k))
+    """Scale one query's scores[begin:end], mask them outside [seen_begin, seen_end), and return the highest."""
     peaks = splat(-math.inf)
+    sees_all = seen_begin <= begin and end <= seen_end
     for k in range(begin, end, BLOCK_SIZE):
         first = load(scores + k) * load(key_scales + k)
         second = load(scores + (k + LANES)) * load(key_scales + (k + LANES))
+        if not sees_all:
+            first = mask_outside(first, seen_begin - k, seen_end - k)
+            second = mask_outside(second, seen_begin - k - LANES, seen_end - k - LANES)
         store(scores + k, first)
         store(scores + (k + LANES), second)
         peaks = maximum(maximum(first, second), peaks)

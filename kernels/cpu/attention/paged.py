@@ -101,9 +101,44 @@ def keys_seen(visible: Ints, rows: int, first_key: int, end_key: int) -> tuple[i
 
 
 @functools.cache
+def query_loader(kv: KvFormat) -> Callable[..., None]:
+    find_scale, round_query = head_rounder(kv.operand)
+    row_bytes = x_row_bytes(kv)
+
+    def load_queries(
+        queries: Queries,
+        source: Floats,  # Token 0's first query for this KV head.
+        stride: int,
+        members: Ints,
+        member_count: int,
+        group: int,
+        size: int,
+        score_scale: float32,
+    ) -> None:
+        """Fill `queries` with each member's queries for one KV head."""
+        for index in range(member_count):  # Successive tokens lie too far apart for the hardware prefetcher.
+            prefetch_range(source + members[index * RECORD + TOKEN] * stride, group * size * FLOAT_BYTES)
+        for index in range(member_count):
+            heads = source + members[index * RECORD + TOKEN] * stride
+            for head in range(group):
+                queries.scales[index * group + head] = find_scale(heads + head * size, size)
+        for index in range(member_count):
+            member = members + index * RECORD
+            heads = source + member[TOKEN] * stride
+            for head in range(group):
+                query = index * group + head
+                round_query(heads + head * size, size, queries.scales[query], queries.rows + query * row_bytes)
+                queries.scales[query] = queries.scales[query] * score_scale * float32(TO_BASE_2)
+                queries.visible[2 * query] = member[FIRST_KEY]
+                queries.visible[2 * query + 1] = member[END_KEY]
+
+    return subroutine(named_for(kv.name, load_queries))
+
+
+@functools.cache
 def attend_kernel(kv: KvFormat) -> Callable[..., None]:
     attend_tile = tile_attention(kv)
-    round_query = head_rounder(kv.operand)
+    load_queries = query_loader(kv)
     tile_rows = kv.instructions.tile_rows
     row_bytes = x_row_bytes(kv)
     element_bytes = kv.element.itemsize
@@ -147,17 +182,13 @@ def attend_kernel(kv: KvFormat) -> Callable[..., None]:
 
         locate_tile(tile.next_shares, item, first_tile_start, blocks, cache + first_head * share_bytes, cache_stride)
         for kv_head in range(first_head, first_head + heads_per_task):
-            for index in range(member_count):
-                member = members + index * RECORD
-                for head in range(kv_head * group, (kv_head + 1) * group):
-                    query = (index - kv_head) * group + head
-                    source = qkv + (member[TOKEN] * qkv_stride + head * size)
-                    query_scale = round_query(source, size, queries.rows + query * row_bytes)
-                    queries.scales[query] = query_scale * float_of_bits(scale) * float32(TO_BASE_2)
-                    queries.visible[2 * query] = member[FIRST_KEY]
-                    queries.visible[2 * query + 1] = member[END_KEY]
-                    if not is_split:
-                        start_result(results + query * result_size, size, sinks, head)
+            first_query = qkv + kv_head * group * size
+            load_queries(queries, first_query, qkv_stride, members, member_count, group, size, float_of_bits(scale))
+            if not is_split:
+                for index in range(member_count):
+                    for head in range(group):
+                        result = results + (index * group + head) * result_size
+                        start_result(result, size, sinks, kv_head * group + head)
 
             head_cache = cache + kv_head * share_bytes
             for tile_start in range(first_tile_start, item[END_KEY], KEY_TILE):
@@ -171,6 +202,10 @@ def attend_kernel(kv: KvFormat) -> Callable[..., None]:
                 first_key = max(item[FIRST_KEY], tile_start)
                 end_key = min(item[END_KEY], tile_start + KEY_TILE)
                 gather_scales(tile, first_key - tile_start, end_key - tile_start)
+                if end_key == item[END_KEY] and not is_split:
+                    for index in range(member_count):
+                        target = out + (members[index * RECORD + TOKEN] * out_stride + kv_head * group * size)
+                        prefetch_range(target, group * size * FLOAT_BYTES)
                 for index in range(passes):
                     first = count * index // passes
                     rows = count * (index + 1) // passes - first
