@@ -93,8 +93,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     ] = None
     language_model_only: Annotated[bool, "Leave out the model's vision tower, and refuse images."] = False
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8"],
-        "fp8 halves the KV cache on a GPU, and costs some accuracy.",
+        Literal["auto", "int8", "fp8"],
+        "Halve the KV cache, at some cost in accuracy. A GPU takes fp8. A CPU stores int8 for either value.",
     ] = "auto"
     tensor_parallel_size: Annotated[
         int, Meta(ge=1, le=64), "Split the model over this many GPUs, or CPU processes."

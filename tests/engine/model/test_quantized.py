@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from chairlift.engine.errors import StartError
 from chairlift.kernels.weight import Weight
 from chairlift.kernels.weight_format import INT4, INT5, INT6
 from tests.support.checkpoints import (
@@ -51,6 +52,30 @@ def test_int4_gives_what_transformers_gives_on_the_same_rounded_weights(device, 
     engine = LocalEngine(tmp_path, device=device, quantize="int4", dtype="float32", max_num_batched_tokens=32)
     (answer,) = engine.generate([PROMPT[:20]], max_tokens=3)
     assert max(errors(reference, PROMPT[:20], answer.tokens, answer.logprobs)) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kv_cache_dtype", ["int8", "fp8"])
+def test_a_cpus_8_bit_cache_gives_what_rounding_transformers_cache_gives(tiny, kv_cache_dtype, monkeypatch):
+    reference = load_reference(tiny)
+    update = transformers.DynamicCache.update
+
+    def to_int8(heads):
+        scales = heads.abs().amax(-1, keepdim=True) / 127
+        return (heads / scales).round() * scales
+
+    def rounded(cache, keys, values, *rest, **named):
+        return update(cache, to_int8(keys), to_int8(values), *rest, **named)
+
+    (answer,) = LocalEngine(tiny, kv_cache_dtype=kv_cache_dtype).generate([PROMPT[:20]], max_tokens=4)
+    unrounded = errors(reference, PROMPT[:20], answer.tokens, answer.logprobs)[0]
+    monkeypatch.setattr(transformers.DynamicCache, "update", rounded)
+    assert errors(reference, PROMPT[:20], answer.tokens, answer.logprobs)[0] < min(0.02, unrounded / 2)
+
+
+def test_the_triton_kernels_refuse_an_int8_cache(tiny):
+    with pytest.raises(StartError, match="On a GPU, use fp8"):
+        LocalEngine(tiny, device=TRITON, kv_cache_dtype="int8")
 
 
 @pytest.mark.triton

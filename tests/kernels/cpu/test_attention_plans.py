@@ -15,6 +15,7 @@ from chairlift.kernels.interface import Heads
 from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support import oracle
 from tests.support.assembly import instructions_of
+from tests.support.engines import LocalEngine, random_prompt
 from tests.support.steps import AttentionLayer, step_of
 
 FORMATS = {
@@ -52,6 +53,15 @@ def random_sequence(heads, length):
     return torch.randn(length, (heads.queries + 2 * heads.kv) * heads.size)
 
 
+def tasks_and_blocks(step_plan, heads):
+    """The number of a plan's tasks, and the number of blocks that they read."""
+    tables = plan.AttentionTables.of(step_plan)
+    tasks = int(tables.header[plan.TASK_COUNT])
+    items = tables.items[: tasks * int(tables.header[plan.HEADS_PER_TASK]) // heads.kv]
+    blocks = (items[:, plan.END_KEY] - 1) // BLOCK_SIZE + 1 - items[:, plan.FIRST_KEY] // BLOCK_SIZE
+    return tasks, int(blocks.sum())
+
+
 class Crowd:
     """Sequences in one layer, where a later one may start from the cached blocks of an earlier one."""
 
@@ -83,15 +93,10 @@ class Crowd:
             self.step([], [(row, min(BUCKET, position - self.computed[row]))])
 
     def last_plan(self):
-        """The number of tasks, and the number of blocks that they read."""
         layer = self.layer
         plans = []
         layer.kernels.record(lambda: plans.append(layer.kernels.plan_attention(layer.heads, layer.batch)))()
-        tables = plan.AttentionTables.of(plans[0])
-        tasks = int(tables.header[plan.TASK_COUNT])
-        items = tables.items[: tasks * int(tables.header[plan.HEADS_PER_TASK]) // layer.heads.kv]
-        blocks = (items[:, plan.END_KEY] - 1) // BLOCK_SIZE + 1 - items[:, plan.FIRST_KEY] // BLOCK_SIZE
-        return tasks, int(blocks.sum())
+        return tasks_and_blocks(plans[0], layer.heads)
 
 
 def random_tree(dice, heads):
@@ -220,6 +225,26 @@ def eight_streams_after_one_prompt(threads, window=None):
 def test_a_shared_prefix_is_read_once(threads, window, shared_blocks):
     _, blocks_read = eight_streams_after_one_prompt(threads, window).last_plan()
     assert blocks_read == shared_blocks + 8
+
+
+def test_the_choices_of_a_request_read_their_prompt_once_and_have_the_bits_of_one_choice_alone(tiny, monkeypatch):
+    plans = []
+    plan_attention = CpuKernels.plan_attention
+
+    def keep_plan(kernels, heads, batch):
+        plans.append((plan_attention(kernels, heads, batch), heads))
+        return plans[-1][0]
+
+    monkeypatch.setattr(CpuKernels, "plan_attention", keep_plan)
+    prompt = random_prompt(KEY_TILE + 5)
+    engine = LocalEngine(tiny, speculate=False)
+    first_choice = engine.add(prompt, n=4, max_tokens=12)
+    choices = [engine.answers[first_choice + index] for index in range(4)]
+    while not all(choice.tokens for choice in choices):
+        engine.step()
+    assert tasks_and_blocks(*plans[-1])[1] == KEY_TILE // BLOCK_SIZE + 4
+    engine.finish()
+    assert choices == 4 * LocalEngine(tiny, threads=1).generate([prompt], max_tokens=12)
 
 
 def test_spans_whose_partial_results_do_not_fit_the_buffer_are_computed_whole(monkeypatch):
