@@ -68,6 +68,8 @@ def check_value_count(data: bytes | bytearray, pause: Callable[[], None]) -> Non
     open_escape = b""  # A backslash that ended the last piece.
     for start in range(0, len(data), BYTES_BETWEEN_PAUSES):
         piece = open_escape + data[start : start + BYTES_BETWEEN_PAUSES]
+        if quotes % 2 and b'"' not in piece and b"\\" not in piece:
+            continue  # The piece lies inside a long string, such as an image in base64.
         piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
         stretches = piece.split(b'"')  # The stretches alternate between inside and outside a string.

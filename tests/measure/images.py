@@ -36,10 +36,14 @@ def text_part(text):
     return {"type": "text", "text": text}
 
 
-async def stream_events(session, content, max_tokens):
+def request_body(content, max_tokens):
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": max_tokens, "ignore_eos": True}
     body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-    async with session.post("/v1/chat/completions", json=body, raise_for_status=True) as reply:
+    return json.dumps(body).encode()
+
+
+async def stream_events(session, body):
+    async with session.post("/v1/chat/completions", data=body, raise_for_status=True) as reply:
         async for line in reply.content:
             if line.startswith(b"data: {"):
                 yield json.loads(line.removeprefix(b"data: "))
@@ -47,8 +51,9 @@ async def stream_events(session, content, max_tokens):
 
 async def ask(session, *content):
     """The seconds until an answer of one token is complete, and the count of prompt tokens."""
+    body = request_body(content, max_tokens=1)
     start = time.perf_counter()
-    *_, last_event = [event async for event in stream_events(session, content, max_tokens=1)]
+    *_, last_event = [event async for event in stream_events(session, body)]
     return time.perf_counter() - start, last_event["usage"]["prompt_tokens"]
 
 
@@ -57,7 +62,7 @@ async def ask_beside_a_stream(session, image):
     arrivals = []
 
     async def follow_stream():
-        async for _ in stream_events(session, "Tell a long story.", STREAM_TOKENS):
+        async for _ in stream_events(session, request_body("Tell a long story.", STREAM_TOKENS)):
             arrivals.append(time.perf_counter())
 
     async def wait_for_tokens(count):
@@ -80,14 +85,15 @@ async def median_of_later_questions(session, context):
 
 
 async def measure_server(url, picture, rounds):
-    async with aiohttp.ClientSession(url) as session:
+    async with aiohttp.ClientSession(url, headers={"Content-Type": "application/json"}) as session:
+        _, question_tokens = await ask(session, text_part(FIRST_QUESTION))
         await ask(session, image_part(saved(unseen_copy(picture.resize(WARM_UP_SIZE)))), text_part(FIRST_QUESTION))
         for _ in range(rounds):
             image = image_part(saved(unseen_copy(picture)))
             seconds, tokens = await ask(session, image, text_part(FIRST_QUESTION))
             print(f"First token after a new image, in a prompt of {tokens} tokens: {seconds:.2f} s")
             print(f"A later question about that image: {1e3 * await median_of_later_questions(session, image):.0f} ms")
-            text = text_part(" ".join(random.choices(WORDS, k=tokens // 32 * 32)))
+            text = text_part(" ".join(random.choices(WORDS, k=tokens - question_tokens)))
             await ask(session, text, text_part(FIRST_QUESTION))
             print(
                 f"A later question about a text as long: {1e3 * await median_of_later_questions(session, text):.0f} ms"
