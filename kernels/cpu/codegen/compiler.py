@@ -35,6 +35,18 @@ def host_features() -> str:
 HOST_FEATURES: str = numba.config.CPU_FEATURES or host_features()
 # Numba reads this setting when it first decorates a function. Importing a kernel does that, so we must set it now.
 numba.config.CPU_FEATURES = HOST_FEATURES
+HOST_HAS_FMA = "-fma" not in HOST_FEATURES.split(",")  # Only old x86 processors, and some virtual ones, lack it.
+
+
+def load_float16_routines() -> None:
+    """On x86 without F16C, LLVM converts float16 by calling libgcc. A kernel would crash if libgcc were not loaded."""
+    binding.load_library_permanently("libgcc_s.so.1")
+    if not hasattr(ctypes.CDLL("libgcc_s.so.1"), "__extendhfsf2"):
+        raise RuntimeError("This processor has no F16C instructions, so the CPU kernels need libgcc 12 or later.")
+
+
+if "-f16c" in HOST_FEATURES.split(","):
+    load_float16_routines()
 
 
 def subroutine(function: Function) -> Function:

@@ -14,6 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import overload
 
+from chairlift.kernels.cpu.codegen.compiler import HOST_HAS_FMA
 from chairlift.kernels.cpu.codegen.intrinsics import (
     ANY_TYPE,
     FLOAT,
@@ -44,7 +45,9 @@ MINUS_INFINITY = FLOATS(-math.inf)
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    """a * b + c, rounded once."""
+    """a * b + c, rounded once. Without FMA it is rounded twice, or else each lane would call the C library."""
+    if not HOST_HAS_FMA:
+        return builder.fadd(builder.fmul(a, b), c)
     return emit_call(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
 
 
