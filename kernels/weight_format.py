@@ -82,6 +82,11 @@ class WeightFormat:
         return self.bits < 8
 
     @property
+    def has_six_bit_coefficients(self) -> bool:
+        """Whether the format is like Q4_K and Q5_K. The scales and minimums of such a format must be from 0 to 63."""
+        return self.super_dtype is not None and self.offset == "minimum" and self.group == 32
+
+    @property
     def dtype(self) -> torch.dtype:
         return torch.uint8 if self.is_coded else DTYPES[self.kind, self.bits]
 

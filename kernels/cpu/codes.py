@@ -7,6 +7,8 @@ A code is cut into fields of 4, 2 or 1 bits, which fill bytes without a gap. For
 of 2 bits and then a field of 1. A field of w bits takes w planes. Read byte i of lane c from each of those planes, as
 one string of 8w bits with the first plane lowest. That string holds eight fields, each for input i of a quad: column
 c's four quads, and then column c + 16's.
+
+Codes of 6 bits are not cut into fields. A column's four quads share three planes, as `six_bits.py` describes.
 """
 
 import functools
@@ -22,6 +24,13 @@ from chairlift.kernels.cpu.codegen.intrinsics import FLOAT, INT8, INT16, INT32, 
 from chairlift.kernels.cpu.codegen.loops import Constants
 from chairlift.kernels.cpu.codegen.signature import Bytes, Longs
 from chairlift.kernels.cpu.layouts import HALF_PANEL, K_STEPS, WORD_BYTES, Layout, line_address
+from chairlift.kernels.cpu.six_bits import (
+    LOW_SIX_BITS,
+    LOW_TWO_BITS,
+    SIX_BIT_WORDS,
+    emit_six_bit_quad,
+    fourth_quad_bits,
+)
 
 QUAD = 4
 STEP_QUADS = 4
@@ -39,6 +48,12 @@ def locate_field(low_bit: int, width: int, quad: int, column: int) -> tuple[int,
     """The plane that holds this field of a column's quad, and the field's lowest bit in each byte of the lane."""
     bit = (column // HALF_PANEL * STEP_QUADS + quad) * width
     return low_bit + bit // 8, bit % 8
+
+
+@also_compiled
+def six_bit_plane(word: int, column: int) -> int:
+    """The plane that holds one of the three words of a column's 6-bit codes."""
+    return column // HALF_PANEL * SIX_BIT_WORDS + word
 
 
 @also_compiled
@@ -69,7 +84,16 @@ def code_spreader(layout: Layout) -> Callable[..., None]:
                     two_fields = quads[0] >> low_bit & mask | (quads[1] >> low_bit & mask) << width
                     line[column] |= in_lane_order(two_fields << shift, lane_inputs)
 
-    return spread_codes
+    @inlined
+    def spread_six_bit_codes(staged: Bytes, staged_stride: int, weight: Longs, panel: int, first_column: int) -> None:
+        for k_step in range(weight[K_STEPS]):
+            for word in range(SIX_BIT_WORDS):
+                line = as_ints(line_address(weight, six_bit_plane(word, first_column), panel, k_step))
+                for column in range(HALF_PANEL):
+                    quads = as_ints(staged + column * staged_stride) + k_step * STEP_QUADS
+                    line[column] = in_lane_order(quads[word] | fourth_quad_bits(quads[3], word), lane_inputs)
+
+    return spread_six_bit_codes if layout.format.bits == 6 else spread_codes
 
 
 def code_gatherer(layout: Layout) -> Callable[..., None]:
@@ -78,15 +102,32 @@ def code_gatherer(layout: Layout) -> Callable[..., None]:
     levels = tuple(layout.format.levels)
 
     @inlined
+    def join_fields(weight: Longs, panel: int, column: int, k_step: int, quad: int) -> int:
+        codes = 0
+        for low_bit, width in fields:
+            plane, shift = locate_field(low_bit, width, quad, column)
+            lane = as_ints(line_address(weight, plane, panel, k_step))[column % HALF_PANEL]
+            codes |= (lane >> shift & ((1 << width) - 1) * EACH_BYTE) << low_bit
+        return codes
+
+    @inlined
+    def unpack_six_bits(weight: Longs, panel: int, column: int, k_step: int, quad: int) -> int:
+        fourth_quad = 0
+        for word in range(SIX_BIT_WORDS):
+            lane: int = as_ints(line_address(weight, six_bit_plane(word, column), panel, k_step))[column % HALF_PANEL]
+            if word == quad:
+                return lane & LOW_SIX_BITS
+            fourth_quad |= (lane >> 6 & LOW_TWO_BITS) << 2 * word
+        return fourth_quad
+
+    read_quad = unpack_six_bits if layout.format.bits == 6 else join_fields
+
+    @inlined
     def gather_levels(weight: Longs, panel: int, column: int, out: Bytes) -> None:
         """Write the integers that one column's codes stand for (`format.levels`) to `out`, as int8 in input order."""
         for index in range(STEP_QUADS * weight[K_STEPS]):
-            quad = 0
-            for low_bit, width in fields:
-                plane, shift = locate_field(low_bit, width, index % STEP_QUADS, column)
-                lane = as_ints(line_address(weight, plane, panel, index // STEP_QUADS))[column % HALF_PANEL]
-                quad |= (lane >> shift & ((1 << width) - 1) * EACH_BYTE) << low_bit
-            as_ints(out)[index] = in_lane_order(quad, lane_inputs)
+            codes = read_quad(weight, panel, column, index // STEP_QUADS, index % STEP_QUADS)
+            as_ints(out)[index] = in_lane_order(codes, lane_inputs)
         for k in range(QUAD * STEP_QUADS * weight[K_STEPS]):
             out[k] = levels[out[k]]
 
@@ -104,16 +145,22 @@ def emit_code_operand(
     register = ir.VectorType(INT32, gemm.instructions.lanes)
     quad, within_quad = divmod(index, QUAD)
 
+    def read_plane(plane: int) -> Any:
+        return emit_load(builder, address_of(plane, column % HALF_PANEL * WORD_BYTES), register)
+
     def read_field(low_bit: int, width: int) -> Any:
         """The field's bits, moved to their place in a code."""
         plane, stored_bit = locate_field(low_bit, width, quad, column)
-        words = emit_load(builder, address_of(plane, column % HALF_PANEL * WORD_BYTES), register)
+        words = read_plane(plane)
         shift = builder.lshr if stored_bit > low_bit else builder.shl
         moved = shift(words, words.type(abs(stored_bit - low_bit)))
         return builder.and_(moved, constants.read(words.type((2**width - 1 << low_bit) * EACH_BYTE)))
 
-    fields = [read_field(*field) for field in code_fields(layout.format.bits)]
-    codes = as_vector_of(builder, functools.reduce(builder.or_, fields), INT8)
+    if layout.format.bits == 6:
+        quads = emit_six_bit_quad(builder, constants, lambda word: read_plane(six_bit_plane(word, column)), quad)
+    else:
+        quads = functools.reduce(builder.or_, [read_field(*field) for field in code_fields(layout.format.bits)])
+    codes = as_vector_of(builder, quads, INT8)
     value_of_code = [level + layout.weight_offset for level in layout.format.levels]
     if layout.format.table:
         numbers = gemm.instructions.emit_look_up(builder, value_of_code, codes, constants.read)

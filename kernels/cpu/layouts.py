@@ -53,7 +53,8 @@ STEP_WORDS = 2  # The 32-bit words that one column has in a K step.
 WORD_BYTES = 4
 FLOAT_BYTES = 4
 CACHE_LINE = 64
-KV_STREAMS = 4  # Keys and values have no planes, but are prefetched as this many sequential streams, for speed.
+# A plane's size is often a power of two. This gap between planes keeps a K step's cache lines in different cache sets.
+PLANE_GAP = 9 * CACHE_LINE
 DOTS_PER_ITERATION = 4  # The dot-product instructions that each sum gets in one iteration of the inner loop.
 
 CODED_STEP_INPUTS = CACHE_LINE * 8 // PANEL  # A cache line has one bit for each code of a K step.
@@ -66,6 +67,11 @@ SUM_START = 1  # int32, or two int16: the initial value of the group's sums, whi
 SUM_SHIFT = 2  # float32: added to the scaled sums, to undo `Layout.weight_offset - Layout.centre`.
 X_TOTAL = 3  # float32: the sum of the activations, by which a minimum is multiplied.
 METADATA_ARRAYS = 4
+# With `Layout.multiplies_minimums_by_dot`, a section's eight `X_TOTAL`s become 16-bit integers, in these words.
+TOTALS_HIGH_BYTES = 0  # Two words of int8.
+TOTALS_LOW_BYTES = 2  # Two words of int8.
+TOTALS_EMPTY_SUM = 4  # float32: as `X_SCALE` is with `Layout.sums_in_mantissa`.
+TOTALS_SUM_START = 5  # int32: the bits of that float, without their lowest byte, which is zero.
 
 # A descriptor is an array of int64 that tells a kernel about a packed weight. These are its entries.
 WEIGHT_ADDRESS = 0
@@ -75,6 +81,10 @@ SCALES_ADDRESS = 3  # The address of the panels' headers and records, or zero if
 PANEL_SCALE_BYTES = 4  # The size of one panel's headers and records.
 BIAS_ADDRESS = 5  # Zero if there is no bias.
 GATE_ACTIVATION = 6  # Zero if the projection is not gated.
+PLANE_BYTES = 7  # The distance from one plane to the next.
+
+
+FLAGS = [3]
 
 
 def descriptor_of(linear: Linear) -> Tensor:
@@ -87,6 +97,8 @@ def descriptor_of(linear: Linear) -> Tensor:
         PANEL_SCALE_BYTES: 0 if linear.scales is None else linear.scales[0].nbytes,
         BIAS_ADDRESS: 0 if linear.bias is None else linear.bias.data_ptr(),
         GATE_ACTIVATION: linear.gate_activation,
+        PLANE_BYTES: linear.weight.stride(0),
+        8: FLAGS[0],
     }
     return torch.tensor([entries[index] for index in range(len(entries))])
 
@@ -106,7 +118,8 @@ def place_in_line(element: int, column: int) -> int:
 @inlined
 def line_address(weight: Longs, plane: int, panel: int, k_step: int) -> int:
     """The address of a K step's cache line in one plane. `weight` is a descriptor."""
-    address: int = weight[WEIGHT_ADDRESS] + ((plane * weight[PANELS] + panel) * weight[K_STEPS] + k_step) * CACHE_LINE
+    within_plane = (panel * weight[K_STEPS] + k_step) * CACHE_LINE
+    address: int = weight[WEIGHT_ADDRESS] + plane * weight[PLANE_BYTES] + within_plane
     return address
 
 
@@ -184,17 +197,24 @@ class Layout:
     @property
     def header(self) -> RecordLayout:
         coefficients = self.format.coefficients.items()
-        return RecordLayout.of({name: each.dtype for name, each in coefficients if each.inputs > self.sum_group})
+        dtypes = {name: each.dtype for name, each in coefficients if each.inputs > self.sum_group}
+        if self.format.has_six_bit_coefficients:  # See `minimums.py`.
+            dtypes["minimums"] = torch.int32
+        return RecordLayout.of(dtypes)
 
     @property
     def record(self) -> RecordLayout:
         coefficients = self.format.coefficients.items()
-        return RecordLayout.of({name: each.dtype for name, each in coefficients if each.inputs == self.sum_group})
+        return RecordLayout.of({name: each.dtype for name, each in coefficients if name not in self.header.starts})
 
     @property
     def section_bytes(self) -> int:
-        coefficients = self.format.coefficients.values()
-        return sum(PANEL * each.dtype.itemsize * self.section // each.inputs for each in coefficients)
+        return self.header.size + self.section // self.sum_group * self.record.size if self.sum_group else 0
+
+    @property
+    def has_minimums_in_groups(self) -> bool:
+        """Whether a minimum or zero point is applied after each sum group. Six-bit minimums are applied later."""
+        return self.format.offset != "none" and not self.format.has_six_bit_coefficients
 
     @property
     def weight_offset(self) -> int:
@@ -229,6 +249,21 @@ class Layout:
         """
         return self.arithmetic == INT8_DOT and self.format.is_coded
 
+    @property
+    def multiplies_minimums_by_dot(self) -> bool:
+        """Whether the 8-bit instruction applies a section's minimums, in five multiplications instead of eight."""
+        return self.sums_in_mantissa and self.format.has_six_bit_coefficients
+
+    @property
+    def scales_in_integers(self) -> bool:
+        """Whether the instruction that widens 16-bit sums also multiplies them by their integer scale, at no cost.
+
+        The super-scale is then applied once, to the total of a section. The sums must need no other correction.
+        """
+        has_integer_scales = self.format.super_dtype is not None and self.format.scale_dtype == torch.int8
+        needs_correction = self.has_minimums_in_groups or self.centre != self.weight_offset
+        return self.arithmetic == SHORT_INT8_DOT and has_integer_scales and not needs_correction
+
     def locate(self, input_index: int, column: int) -> tuple[int, int]:
         """Where one weight of a K step lies: its plane, and the byte offset of its element in the cache line."""
         word, within_word = divmod(input_index, self.step_inputs // STEP_WORDS)
@@ -247,18 +282,6 @@ class Layout:
         return (lines | 1) * CACHE_LINE
 
 
-@dataclass(frozen=True)
-class KvLayout(Layout):
-    """The layout when attention multiplies by keys or values. A K step is one input, and fills one cache line."""
-
-    planes = 1
-    step_inputs = 1
-    unrolled_steps = 1
-
-    def locate(self, input_index: int, column: int) -> tuple[int, int]:
-        return 0, column * self.element_bytes
-
-
 def sum_group_of(stored: WeightFormat) -> int:
     return min(stored.group, LONGEST_CODED_SUM) if stored.is_coded else stored.group
 
@@ -270,11 +293,6 @@ def level_span(stored: WeightFormat) -> int:
 def fits_short_sums(largest_weight: int, sum_group: int) -> bool:
     """Whether a sum group's products fit in 16-bit sums. A 32-bit SIMD lane has two sums, each of half the products."""
     return largest_weight * LARGEST_INT8 * sum_group // 2 <= LARGEST_INT16
-
-
-def kv_layout(instructions: InstructionSet) -> Layout:
-    """The layout of keys and values. Attention always computes in float32, over a float16 cache."""
-    return KvLayout(FLOAT16, choose_layout(FLOAT16, instructions, exact=True).dot)
 
 
 def choose_layout(weights: WeightFormat, instructions: InstructionSet, exact: bool = False) -> Layout:

@@ -23,6 +23,7 @@ from chairlift.kernels.cpu.layouts import (
     K_ALIGNMENT,
     K_STEPS,
     PANEL,
+    PLANE_GAP,
     STEP_WORDS,
     WORD_BYTES,
     Layout,
@@ -32,6 +33,7 @@ from chairlift.kernels.cpu.layouts import (
     plane_of,
     scales_address,
 )
+from chairlift.kernels.cpu.minimums import pack_minimums
 from chairlift.kernels.cpu.program import Grid
 from chairlift.kernels.cpu.recorder import Recorder, fixed_count
 from chairlift.kernels.devices import lazy_zeros
@@ -165,9 +167,11 @@ class Packer:
         addresses = in_panel_order([row_addresses(matrix) for matrix in matrices], gate_activation)
         panels = len(addresses) // PANEL
         scale_bytes = ceil_div(padded, layout.section) * layout.section_bytes
+        k_steps = padded // layout.step_inputs
+        planes = self._allocate(layout.planes, panels * k_steps * CACHE_LINE + PLANE_GAP)[:, :-PLANE_GAP]
         linear = Linear(
             format=layout.format,
-            weight=self._allocate(layout.planes, panels, padded // layout.step_inputs, CACHE_LINE),
+            weight=planes.view(layout.planes, panels, k_steps, CACHE_LINE),
             scales=self._allocate(panels, scale_bytes) if scale_bytes else None,
             bias=in_panel_order([bias[:, None].float() for bias in biases], gate_activation) if biases else None,
             inputs=inputs,
@@ -188,6 +192,10 @@ class Packer:
         return linear
 
     def _pack_coefficient(self, name: str, parts: Sequence[Tensor], linear: Linear, layout: Layout) -> None:
+        if name == "minimums" and layout.format.has_six_bit_coefficients:
+            assert linear.scales is not None
+            pack_minimums(in_panel_order(parts, linear.gate_activation), linear.scales, layout)
+            return
         dtype = layout.format.coefficients[name].dtype
         parts = [part.to(dtype) if layout.format.is_integer else part.to(dtype) * FLOAT8_FACTOR for part in parts]
         count = parts[0].shape[1]

@@ -1,7 +1,8 @@
 """Converts activations, at every step, to the type that the CPU's dot product instruction takes.
 
 A group, or sum group, is the inputs that share one scale. A K block is 1024 inputs. A packed row is one K block of one
-converted row, followed by metadata such as its groups' scales. `layouts.py` has the details.
+converted row, followed by metadata such as its groups' scales. `layouts.py` has the details. 8-bit activations have a
+file of their own, `quantize_int8.py`.
 
 A group's sum of 16-bit products must fit in 32 bits. That sum is at most the product of the two vectors' Euclidean
 norms, so the scales are chosen to limit those norms. Partial sums may wrap around, which does no harm. A typical
@@ -16,59 +17,48 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from numpy import float32, int32
+from numpy import float32
 from torch import Tensor
 
 from chairlift.kernels.cpu.codegen.compiler import inlined, named_for, subroutine
 from chairlift.kernels.cpu.codegen.instructions import BFLOAT16_DOT, INT16_DOT
 from chairlift.kernels.cpu.codegen.intrinsics import (
-    FLOATS,
     LANES,
-    VECTOR,
     as_floats,
-    as_ints,
     as_shorts,
     bits_of_float,
     float_of_bits,
-    instruction,
 )
 from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Ints, Stride
 from chairlift.kernels.cpu.codegen.vectors import (
-    MANTISSA_BITS,
-    ROUNDING_BIAS,
     fma,
     lane_max,
     lane_sum,
     load,
     maximum,
-    nearest_integer,
     splat,
     store,
     store_bfloat16,
-    store_int8,
     store_int16,
 )
 from chairlift.kernels.cpu.layouts import (
     K_ALIGNMENT,
     K_BLOCK,
     LARGEST_INT16,
-    SUM_SHIFT,
-    SUM_START,
     WORD_BYTES,
     X_SCALE,
     X_TOTAL,
     Layout,
 )
 from chairlift.kernels.cpu.program import Grid
+from chairlift.kernels.cpu.quantize_int8 import MANTISSA_MASK, SMALLEST_SCALE, int8_row_writer
 from chairlift.kernels.cpu.recorder import ROWS_IN_A_TASK, Recorder
 from chairlift.kernels.interface import Linear, Rows
-from chairlift.kernels.weight_format import LARGEST_INT8, ceil_div
+from chairlift.kernels.weight_format import SUPER_GROUP, ceil_div
 
 # Rounding adds at most 8 to a `FIXED_POINT` group's norm. A margin of 16 keeps the product of two norms below 2**31.
 LARGEST_WEIGHT_NORM = 2**15 - 16
 LARGEST_ACTIVATION_NORM = 2**16 - 16
-SMALLEST_SCALE = 1e-15  # The product of two scales must not be a subnormal number, which would be slow.
-MANTISSA_MASK = (1 << MANTISSA_BITS) - 1
 
 
 @inlined
@@ -108,57 +98,8 @@ def sum_of(x: Floats, count: int) -> float32:
     return float32(lane_sum(totals))
 
 
-@instruction(VECTOR)
-def first_sum_mask(builder: Any) -> Any:
-    """Some instructions add four products into two 16-bit sums. This mask is 1 for the inputs of the first sum."""
-    return FLOATS([1, 1, 0, 0] * (LANES // 4))
-
-
-def int8_quantizer(layout: Layout) -> Callable[..., None]:
-    groups = K_BLOCK // layout.sum_group
-    centre = layout.centre
-    shift = layout.centre - layout.weight_offset
-    sums_in_mantissa = layout.sums_in_mantissa
-    has_two_sums = layout.arithmetic.sum_bits == 16
-    has_minimums = layout.format.offset != "none"
-
-    @inlined
-    def activations_to_int8(x: Floats, count: int, out: Any, metadata: Floats) -> None:
-        peak, squares = peak_and_squares(x, count)
-        scale = max(peak * float32(1 / LARGEST_INT8), float32(SMALLEST_SCALE))
-        if sums_in_mantissa:
-            scale = power_of_two_above(scale)
-        totals = splat(0)
-        for k in range(0, count, LANES):
-            rounded = nearest_integer(load(x + k) * (float32(1) / scale))
-            store_int8(out + k, rounded)
-            totals += rounded
-        total = lane_sum(totals)
-        zero_or_nan = squares * float32(0)
-        metadata[X_SCALE * groups] = scale + zero_or_nan
-        if sums_in_mantissa:
-            empty_sum = scale * float32(ROUNDING_BIAS)
-            metadata[X_SCALE * groups] = empty_sum + zero_or_nan
-            as_ints(metadata)[SUM_START * groups] = bits_of_float(empty_sum) - centre * int32(total)
-        elif centre and has_two_sums:
-            first_total = lane_sum(totals * first_sum_mask())
-            starts = as_shorts(metadata + SUM_START * groups)
-            starts[0] = -centre * int32(first_total)
-            starts[1] = -centre * int32(total - first_total)
-        elif centre:
-            as_ints(metadata)[SUM_START * groups] = -centre * int32(total)
-        if shift:
-            metadata[SUM_SHIFT * groups] = float32(shift) * total * scale
-        if has_minimums:
-            metadata[X_TOTAL * groups] = total * scale
-
-    return activations_to_int8
-
-
 def group_quantizer(layout: Layout) -> Callable[..., None]:
     """A function that converts one sum group. Its `metadata` points to that group's entry in the `X_SCALE` array."""
-    if layout.arithmetic.bits == 8:
-        return int8_quantizer(layout)
     to_int16 = layout.arithmetic == INT16_DOT
     to_bfloat16 = layout.arithmetic == BFLOAT16_DOT
     has_minimums = layout.format.offset != "none"
@@ -180,24 +121,40 @@ def group_quantizer(layout: Layout) -> Callable[..., None]:
     return convert_activations
 
 
-@functools.cache
-def row_quantizer(layout: Layout) -> Callable[..., None]:
+def wide_row_writer(layout: Layout) -> Callable[..., None]:
+    """`int8_row_writer` for activations of 16 or 32 bits."""
     quantize_group = group_quantizer(layout)
     group = layout.sum_group if layout.format.is_integer else K_BLOCK
     may_be_short = group > K_ALIGNMENT
     input_bytes = layout.arithmetic.bits // 8
     metadata_offset = layout.metadata_offset(X_SCALE)
+    # Six-bit minimums are applied a whole section at a time, so a short last section needs all its totals.
+    multiple = SUPER_GROUP if layout.format.has_six_bit_coefficients else 1
+    totals_offset = layout.metadata_offset(X_TOTAL)
+
+    @inlined
+    def write_wide_row(x: Floats, width: int, packed: Bytes, k_block_bytes: int) -> None:
+        for start in range(0, width, group):
+            count = min(group, width - start) if may_be_short else group
+            packed_row = packed + start // K_BLOCK * k_block_bytes
+            metadata = as_floats(packed_row + metadata_offset) + start % K_BLOCK // group
+            quantize_group(x + start, count, packed_row + start % K_BLOCK * input_bytes, metadata)
+        for start in range(width, width + -width % multiple, group):
+            as_floats(packed + (start // K_BLOCK * k_block_bytes + totals_offset))[start % K_BLOCK // group] = 0
+
+    return write_wide_row
+
+
+@functools.cache
+def row_quantizer(layout: Layout) -> Callable[..., None]:
+    write_row = int8_row_writer(layout) if layout.arithmetic.bits == 8 else wide_row_writer(layout)
 
     def quantize_row(x: Floats, width: int, packed: Bytes, k_block_bytes: int) -> None:
         """Write a packed row for each K block, the first at `packed`. For float32 arithmetic it is only a copy."""
         padded = width + -width % K_ALIGNMENT
         for k in range(width, padded):  # Whatever was left in the padding must not change a scale.
             x[k] = 0
-        for start in range(0, padded, group):
-            count = min(group, padded - start) if may_be_short else group
-            packed_row = packed + start // K_BLOCK * k_block_bytes
-            metadata = as_floats(packed_row + metadata_offset) + start % K_BLOCK // group
-            quantize_group(x + start, count, packed_row + start % K_BLOCK * input_bytes, metadata)
+        write_row(x, padded, packed, k_block_bytes)
 
     return subroutine(named_for(layout.name, quantize_row))
 

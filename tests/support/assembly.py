@@ -15,7 +15,7 @@ from llvmlite import binding, ir
 from chairlift.kernels.cpu.attention import products
 from chairlift.kernels.cpu.codegen.instructions import instructions_for
 from chairlift.kernels.cpu.codegen.intrinsics import ANY_TYPE
-from chairlift.kernels.cpu.codegen.micro_kernel import OPERAND_TYPES, emit_micro_kernels
+from chairlift.kernels.cpu.codegen.tiles import OPERAND_TYPES, emit_micro_kernels
 from chairlift.kernels.cpu.layouts import choose_layout
 from chairlift.kernels.cpu.matmul import weight_gemm
 from chairlift.kernels.weight_format import BFLOAT16, FLOAT16, FLOAT32, INT8, WeightFormat

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding, ir
 
 from chairlift.kernels.cpu.codegen.compiler import HOST_FEATURES
-from chairlift.kernels.cpu.codegen.intrinsics import INT8, INT16, emit_call
+from chairlift.kernels.cpu.codegen.intrinsics import INT8, INT16, INT32, emit_call
 from chairlift.kernels.cpu.codegen.vectors import emit_fma, emit_unpack_bfloat16
 
 
@@ -165,12 +165,15 @@ class InstructionSet:
         dots = tuple(replace(dot, assembly="", intrinsic="") for dot in self.dots)
         return replace(self, name=f"portable {self.name}", features="", constraint=None, dots=dots)
 
-    def emit_add_pairs(self, builder: Any, sums: Any, read_constant: Callable[[Any], Any]) -> Any:
-        """Add the two 16-bit sums of each lane, giving 32 bits. `read_constant` is `loops.Constants.read`."""
-        if not self.constraint:
-            return builder.add(unpack_integer(builder, sums, 16, 0), unpack_integer(builder, sums, 16, 1))
-        halves = as_vector_of(builder, sums, INT16)
-        return emit_call(builder, MULTIPLY_PAIRS[self.lanes], sums.type, halves, read_constant(halves.type(1)))
+    def emit_add_pairs(self, builder: Any, sums: Any, factors: Any) -> Any:
+        """Multiply 16-bit sums by `factors`, a vector of int16, and add the two products in each 32-bit lane."""
+        if self.constraint:
+            return emit_call(
+                builder, MULTIPLY_PAIRS[self.lanes], sums.type, as_vector_of(builder, sums, INT16), factors
+            )
+        operands = (sums, as_vector_of(builder, factors, INT32))
+        products = [builder.mul(*(unpack_integer(builder, each, 16, half) for each in operands)) for half in (0, 1)]
+        return builder.add(*products)
 
     def emit_look_up(
         self, builder: Any, table: Sequence[int], indices: Any, read_constant: Callable[[Any], Any]

@@ -11,41 +11,33 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
-from chairlift.kernels.cpu.codegen.compiler import named_for, subroutine
+from chairlift.kernels.cpu.codegen.decoded_weights import DecodedWeights
 from chairlift.kernels.cpu.codegen.gemm import Gemm, MicroKernelOperands
-from chairlift.kernels.cpu.codegen.instructions import Term
+from chairlift.kernels.cpu.codegen.instructions import Term, unpack_integer
 from chairlift.kernels.cpu.codegen.intrinsics import (
-    ANY_TYPE,
     FLOAT,
     INT32,
     INT64,
-    as_bytes,
     broadcast,
     emit_load,
     emit_store,
-    instruction,
 )
 from chairlift.kernels.cpu.codegen.loops import Constants, Cursor, at_most, count_down, pin
 from chairlift.kernels.cpu.codegen.prefetch import Prefetcher
-from chairlift.kernels.cpu.codegen.signature import Floats, Longs
+from chairlift.kernels.cpu.codegen.vectors import emit_fma
 from chairlift.kernels.cpu.codes import emit_code_operand
-from chairlift.kernels.cpu.dequantize import GroupScaler, emit_weight_operand
-from chairlift.kernels.cpu.layouts import CACHE_LINE, K_ALIGNMENT, KV_STREAMS, PANEL
-
-OPERAND_TYPES = MicroKernelOperands(
-    x=ANY_TYPE,
-    weights=ANY_TYPE,
-    plane_bytes=types.int64,
-    k_steps=types.int64,
-    scales=ANY_TYPE,
-    out=ANY_TYPE,
-    prefetch=ANY_TYPE,
-    prefetch_step=types.int64,
-    streams=ANY_TYPE,
+from chairlift.kernels.cpu.dequantize import GroupScaler, SectionScaler, emit_weight_operand
+from chairlift.kernels.cpu.layouts import (
+    CACHE_LINE,
+    K_ALIGNMENT,
+    TOTALS_EMPTY_SUM,
+    TOTALS_HIGH_BYTES,
+    TOTALS_LOW_BYTES,
+    TOTALS_SUM_START,
 )
+from chairlift.kernels.cpu.minimums import QUAD_GROUPS, SECTION_GROUPS
 
 
 class TileCell(NamedTuple):
@@ -53,6 +45,10 @@ class TileCell(NamedTuple):
 
     row: int
     column: int  # The first of the register's columns.
+
+
+Addresses = dict[TileCell, Any]
+"""For each cell of a tile, the address of a vector of floats. LLVM keeps a local variable's vector in a register."""
 
 
 class MicroKernel:
@@ -75,24 +71,36 @@ class MicroKernel:
             self._sweeps = [[TileCell(row, column) for row in range(rows)] for column in columns]
         self._sums = {cell: cgutils.alloca_once(builder, self._sum_type) for sweep in self._sweeps for cell in sweep}
         self._plane_offsets = [builder.mul(operands.plane_bytes, INT64(plane)) for plane in range(self._layout.planes)]
+        self._holds_outputs = gemm.holds_outputs(rows)
+        self._outputs = {cell: self._out(cell) for cell in self._sums}  # Where each cell's output is being added up.
         self._constants = Constants(builder, on_stack=2 * len(self._sums) > gemm.instructions.registers)
         # A group's first product can skip its addition only if the whole group is unrolled, as it is for 16-bit sums.
         self._starts_from_zero = self._layout.arithmetic.sum_bits == 16 and not self._layout.centre
         self._x = Cursor(builder, operands.x)
         self._weights = Cursor(builder, operands.weights)
-        self._prefetcher = Prefetcher(builder, self._layout, operands, columns)
+        self._prefetcher = Prefetcher(builder, gemm, operands, columns)
+        self._decoded = DecodedWeights(builder, gemm.decoding, operands.decoded)
 
     def emit(self) -> None:
-        if self._layout.format.group:
+        if self._holds_outputs:
+            in_memory = self._outputs
+            self._outputs = {cell: cgutils.alloca_once(self._builder, self._floats) for cell in in_memory}
+            self._copy_tile(in_memory, self._outputs)
+            self._emit_with_groups()
+            self._copy_tile(self._outputs, in_memory)
+        elif self._layout.format.group:
             self._emit_with_groups()
         else:
             self._emit_without_groups()
 
+    def _copy_tile(self, source: Addresses, target: Addresses) -> None:
+        for cell, address in source.items():
+            emit_store(self._builder, target[cell], self._pin(emit_load(self._builder, address, self._floats)))
+
     def _emit_without_groups(self) -> None:
         builder = self._builder
         for cell, total in self._sums.items():
-            start = emit_load(builder, self._out(cell), self._floats) if self._gemm.accumulates else self._floats(None)
-            builder.store(start, total)
+            builder.store(emit_load(builder, self._out(cell), self._floats), total)
         self._add_steps(self._operands.k_steps)
         for cell, total in self._sums.items():
             emit_store(builder, self._out(cell), builder.load(total))
@@ -102,68 +110,158 @@ class MicroKernel:
         layout = self._layout
         records = Cursor(builder, self._operands.scales)
         metadata = Cursor(builder, self._x.at(0))
-        make_scaler = functools.partial(GroupScaler, builder, self._gemm, self._constants, metadata, records)
+        make_scaler = functools.partial(
+            GroupScaler, builder, self._gemm, self._constants, self._decoded, metadata, records
+        )
         if not layout.header.size:
-            self._add_groups(self._operands.k_steps, make_scaler(header=None))
+            self._add_groups(self._operands.k_steps, make_scaler(header=None), self._outputs)
             return
         section_steps = INT64(layout.section // layout.step_inputs)
         with count_down(builder, self._operands.k_steps, section_steps) as steps_left:
             header = records.at(0)
+            section = SectionScaler(builder, self._gemm, self._constants, self._decoded, metadata.at(0), header)
             self._prefetcher.emit_coefficients(header, layout.header.size)
             records.advance(INT64(layout.header.size))
-            self._add_groups(at_most(builder, steps_left, section_steps), make_scaler(header))
+            outputs = self._zeros_on_stack() if layout.scales_in_integers else self._outputs
+            self._add_groups(at_most(builder, steps_left, section_steps), make_scaler(header), outputs)
+            if layout.scales_in_integers:
+                self._add_to_outputs(lambda cell: builder.load(outputs[cell]), section.emit_super_scale)
+            if layout.multiplies_minimums_by_dot:
+                self._add_minimums_by_dot(section)
+            elif layout.format.has_six_bit_coefficients:
+                self._add_minimums_in_float32(section)
+            self._decoded.advance()
 
-    def _add_groups(self, steps: Any, scaler: GroupScaler) -> None:
-        """Each sum group is summed by itself, then scaled and added to the output."""
+    def _add_groups(self, steps: Any, scaler: GroupScaler, outputs: Addresses) -> None:
+        """Each sum group is summed by itself, then scaled and added to `outputs`."""
         builder = self._builder
         layout = self._layout
         group_steps = INT64(layout.sum_group // layout.step_inputs)
         has_initial_sums = layout.centre or layout.sums_in_mantissa  # If so, the sums do not start at zero.
         with count_down(builder, steps, group_steps) as steps_left:
             self._prefetcher.emit_coefficients(scaler.record, layout.record.size)
-            for cell, total in self._sums.items():
-                start = scaler.emit_initial_sum(cell.row) if has_initial_sums else self._sum_type(None)
-                builder.store(start if self._starts_from_zero else self._pin(start), total)
+            if has_initial_sums:
+                self._start_sums(scaler.emit_initial_sum)
+            else:
+                for total in self._sums.values():
+                    zeros = self._sum_type(None)
+                    builder.store(zeros if self._starts_from_zero else self._pin(zeros), total)
             may_be_short = layout.sum_group > K_ALIGNMENT
             self._add_steps(at_most(builder, steps_left, group_steps) if may_be_short else group_steps)
-            self._finish_group(scaler)
+            self._finish_group(scaler, outputs)
             scaler.advance()
+            self._decoded.advance()
 
-    def _finish_group(self, scaler: GroupScaler) -> None:
-        """Add the scaled sums to the output. Groups' offsets (minimums) take a second pass, to save registers."""
+    def _start_sums(self, start_of_row: Callable[[int], Any]) -> None:
+        """Each row's start is loaded once, and copied to the row's other registers."""
+        start = functools.cache(lambda row: self._pin(self._builder.bitcast(start_of_row(row), self._ints)))
+        for cell, total in self._sums.items():
+            self._builder.store(start(cell.row), total)
+
+    def _finish_group(self, scaler: GroupScaler, outputs: Addresses) -> None:
+        """Add the scaled sums to `outputs`. Groups' offsets (minimums) take a second pass, to save registers."""
         builder = self._builder
-        has_minimums = self._layout.format.offset != "none"
+        has_minimums = self._layout.has_minimums_in_groups
         awaiting_minimum = {}
         if has_minimums:  # The results will stay in registers, so compute the scales first, while registers are free.
             for cell in self._sweeps[0]:
                 scaler.emit_scale(cell.column)
         for cell, total in self._sums.items():
-            result = self._pin(scaler.emit_add_scaled(builder.load(total), *cell, out=self._out(cell)))
+            result = self._pin(scaler.emit_add_scaled(builder.load(total), *cell, out=outputs[cell]))
             if has_minimums:
                 awaiting_minimum[cell] = result
             else:
-                emit_store(builder, self._out(cell), result)
+                emit_store(builder, outputs[cell], result)
         for cell, result in awaiting_minimum.items():
-            emit_store(builder, self._out(cell), self._pin(scaler.emit_add_minimum(result, *cell)))
+            emit_store(builder, outputs[cell], self._pin(scaler.emit_add_minimum(result, *cell)))
+
+    def _zeros_on_stack(self) -> Addresses:
+        builder = self._builder
+        first = cgutils.alloca_once(builder, self._floats, size=len(self._sums))
+        pin(builder, first, "r")  # LLVM must now leave the vectors in memory.
+        addresses = {cell: builder.gep(first, [INT64(index)]) for index, cell in enumerate(self._sums)}
+        zeros = self._pin(self._floats(None))  # Without the pin, the stores would become a call of `memset`.
+        for address in addresses.values():
+            builder.store(zeros, address)
+        return addresses
+
+    def _add_to_outputs(self, value_of: Callable[[TileCell], Any], factor_of_column: Callable[[int], Any]) -> None:
+        builder = self._builder
+        factor = functools.cache(factor_of_column)
+        for cell, address in self._outputs.items():
+            result = emit_fma(builder, value_of(cell), factor(cell.column), emit_load(builder, address, self._floats))
+            emit_store(builder, address, self._pin(result))
+
+    def _add_minimums_by_dot(self, section: SectionScaler) -> None:
+        """The totals have 16 bits. So multiply by their high bytes, shift the sums, and go on with their low bytes."""
+        builder = self._builder
+
+        def add_products(minimums: Callable[[int], Any], word: int) -> None:
+            self._add_products(minimums, lambda row: self._broadcast_word(section.total_address(row, word)))
+
+        self._start_sums(lambda row: section.emit_total(row, TOTALS_SUM_START))
+        first_quads = functools.partial(section.emit_minimum_quads, quad=0)
+        second_quads = functools.cache(functools.partial(section.emit_minimum_quads, quad=1))  # Slower to unpack.
+        add_products(first_quads, TOTALS_HIGH_BYTES)
+        add_products(second_quads, TOTALS_HIGH_BYTES + 1)
+        for total in self._sums.values():
+            builder.store(self._pin(builder.shl(builder.load(total), self._ints(8))), total)
+        add_products(second_quads, TOTALS_LOW_BYTES + 1)
+        add_products(first_quads, TOTALS_LOW_BYTES)
+
+        def sum_as_float(cell: TileCell) -> Any:
+            in_mantissa = builder.bitcast(builder.load(self._sums[cell]), self._floats)
+            return builder.fsub(in_mantissa, section.emit_total(cell.row, TOTALS_EMPTY_SUM))
+
+        self._add_to_outputs(sum_as_float, section.emit_super_minimum)
+
+    def _add_minimums_in_float32(self, section: SectionScaler) -> None:
+        """One register of columns is taken at a time, so that its minimums and its outputs fit in the registers."""
+        builder = self._builder
+        for column in sorted({cell.column for cell in self._outputs}):
+            cells = [cell for cell in self._outputs if cell.column == column]
+            results = {cell: emit_load(builder, self._outputs[cell], self._floats) for cell in cells}
+            super_minimum = section.emit_super_minimum(column)
+            for quad in range(SECTION_GROUPS // QUAD_GROUPS):
+                quads = section.emit_minimum_quads(column, quad)
+                for byte in range(QUAD_GROUPS):
+                    integers = unpack_integer(builder, quads, 8, byte, signed=False)
+                    minimum = self._pin(builder.fmul(builder.sitofp(integers, self._floats), super_minimum))
+                    for cell in cells:
+                        total = section.emit_total(cell.row, quad * QUAD_GROUPS + byte)
+                        results[cell] = self._pin(emit_fma(builder, minimum, total, results[cell]))
+            for cell, result in results.items():
+                emit_store(builder, self._outputs[cell], result)
 
     def _add_steps(self, count: Any) -> None:
         """The inner loop: add the products of the next `count` K steps to the sums."""
         layout = self._layout
         unrolled = layout.unrolled_steps
-        with count_down(self._builder, count, INT64(unrolled)) as steps_left:
-            self._prefetcher.emit_iteration(steps_left)
+        with count_down(self._builder, count, INT64(unrolled)):
+            self._prefetcher.emit_iteration()
             for step in range(unrolled):
                 for index in range(0, layout.step_inputs, layout.arithmetic.depth):
                     self._multiply(step, index)
+            self._decoded.advance()
             self._weights.advance(INT64(unrolled * CACHE_LINE))
             self._x.advance(INT64(unrolled * layout.step_inputs * layout.arithmetic.bits // 8))
 
     def _multiply(self, step: int, index: int) -> None:
-        """Emit one instruction for each sum, on the inputs from `index` of a K step. Each operand is read once."""
+        """Add the products of the inputs that one instruction takes, from input `index` of a K step on."""
+        x_offset = (step * self._layout.step_inputs + index) * self._layout.arithmetic.bits // 8
+        self._add_products(
+            read_weights=lambda column: self._decoded.share(self._read_weights(step, index, column)),
+            read_activations=lambda row: self._broadcast_word(self._x.at(row * self._gemm.x_row_bytes + x_offset)),
+            is_first=self._starts_from_zero and step == index == 0,
+        )
+
+    def _add_products(
+        self, read_weights: Callable[[int], Any], read_activations: Callable[[int], Any], is_first: bool = False
+    ) -> None:
+        """Emit one instruction for each sum. Each operand is read once. If `is_first`, the sums are overwritten."""
         builder = self._builder
-        weights = functools.cache(lambda column: self._pin(self._read_weights(step, index, column)))
-        activations = functools.cache(lambda row: self._read_activations(row, step * self._layout.step_inputs + index))
-        is_first = self._starts_from_zero and step == index == 0
+        weights = functools.cache(lambda column: self._pin(read_weights(column)))
+        activations = functools.cache(read_activations)
         for sweep in self._sweeps:
             sums = {cell: self._sum_type(None) if is_first else builder.load(self._sums[cell]) for cell in sweep}
             terms = [Term(sums[cell], weights(cell.column), activations(cell.row)) for cell in sweep]
@@ -179,11 +277,10 @@ class MicroKernel:
         address = address_of(*self._layout.locate(index, column))
         return emit_weight_operand(self._builder, self._layout, address, index, self._lanes)
 
-    def _read_activations(self, row: int, index: int) -> Any:
-        """Load 32 bits of one row's activations, from input `index` on, into every lane."""
+    def _broadcast_word(self, address: Any) -> Any:
+        """Load 32 bits of one row's activations into every lane."""
         builder = self._builder
         lane_type = self._sum_type.element
-        address = self._x.at(row * self._gemm.x_row_bytes + index * self._layout.arithmetic.bits // 8)
         if not self._gemm.instructions.multiplies_by_lane:
             return broadcast(builder, emit_load(builder, address, lane_type), self._lanes)
         # Pinning the loaded value to a register makes LLVM fold the shuffle into the multiplication, not the load.
@@ -197,62 +294,3 @@ class MicroKernel:
     def _pin(self, vector: Any) -> Any:
         constraint = self._gemm.instructions.constraint
         return pin(self._builder, vector, constraint) if constraint else vector
-
-
-def emit_micro_kernels(builder: Any, gemm: Gemm, rows: Any, operands: MicroKernelOperands) -> None:
-    """Emit a micro-kernel for each row count that a tile can have, and a switch on `rows` that selects one."""
-    done = builder.append_basic_block("done")
-    switch = builder.switch(rows, done)
-    for count in range(1, gemm.tile_rows + 1):
-        case = builder.append_basic_block(f"rows_{count}")
-        switch.add_case(INT64(count), case)
-        builder.position_at_end(case)
-        width = gemm.tile_width(count)
-        for start in range(0, PANEL, width):
-            columns = range(start, start + width, gemm.instructions.lanes)
-            MicroKernel(builder, gemm, operands, count, columns).emit()
-        builder.branch(done)
-    builder.position_at_end(done)
-
-
-def panel_multiplier(gemm: Gemm) -> Callable[..., None]:
-    tile_rows = gemm.tile_rows
-    x_row_bytes = gemm.x_row_bytes
-    out_stride = gemm.out_stride
-    step_bytes = CACHE_LINE // KV_STREAMS if gemm.layout.planes == 1 else CACHE_LINE  # Per stream or plane.
-
-    @instruction(types.void, types.int64, *OPERAND_TYPES)
-    def multiply_tile(builder: Any, rows: Any, *operands: Any) -> None:
-        emit_micro_kernels(builder, gemm, rows, MicroKernelOperands(*operands))
-
-    def multiply_panel(
-        rows: int,
-        x: Any,
-        weights: Any,
-        k_steps: int,
-        out: Floats,
-        upcoming: Any,
-        plane_bytes: int = 0,
-        scales: Any = None,
-        streams: Longs = None,
-    ) -> None:
-        """Multiply any number of rows, in tiles of about equal height. See `MicroKernelOperands` for the rest.
-
-        Together the tiles prefetch `k_steps` K steps from `upcoming` on, so that memory stays busy while they compute.
-        """
-        tiles = (rows + tile_rows - 1) // tile_rows
-        height = rows // tiles
-        taller_tiles = rows - height * tiles
-        prefetch_step = (step_bytes + tiles - 1) // tiles
-        row = 0
-        for tile in range(tiles):
-            count = height + 1 if tile < taller_tiles else height
-            prefetch = as_bytes(upcoming) + tile * k_steps * prefetch_step
-            tile_x = as_bytes(x) + row * x_row_bytes
-            tile_out = out + row * out_stride
-            multiply_tile(
-                count, tile_x, weights, plane_bytes, k_steps, scales, tile_out, prefetch, prefetch_step, streams
-            )
-            row += count
-
-    return subroutine(named_for(gemm.name, multiply_panel))

@@ -1,6 +1,6 @@
 """Software prefetching, mostly in a matrix product's micro-kernel, so that reading memory overlaps the arithmetic.
 
-A panel is 32 outputs of a weight. A weight is read as several sequential planes, and keys and values as "streams".
+A panel is 32 outputs of a weight. A weight is read as several sequential planes.
 """
 
 from typing import Any
@@ -9,22 +9,23 @@ from llvmlite import ir
 from numba import types
 
 from chairlift.kernels.cpu.codegen.compiler import inlined
-from chairlift.kernels.cpu.codegen.gemm import MicroKernelOperands
+from chairlift.kernels.cpu.codegen.decoded_weights import Decoding
+from chairlift.kernels.cpu.codegen.gemm import Gemm, MicroKernelOperands
 from chairlift.kernels.cpu.codegen.intrinsics import ANY_TYPE, INT32, INT64, as_bytes, emit_call, instruction
 from chairlift.kernels.cpu.codegen.loops import Cursor
-from chairlift.kernels.cpu.layouts import CACHE_LINE, KV_STREAMS, PANEL, Layout
+from chairlift.kernels.cpu.layouts import CACHE_LINE, PANEL
 
 COEFFICIENT_BYTES_AHEAD = 1024
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    for_reading = INT32(0)
+def emit_prefetch(builder: Any, address: Any, for_writing: bool = False) -> None:
     into_every_level = INT32(3)
     as_data = INT32(1)
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_every_level, as_data)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(int(for_writing)), into_every_level, as_data)
 
 
-prefetch = instruction(types.void, ANY_TYPE)(emit_prefetch)
+prefetch = instruction(types.void, ANY_TYPE)(lambda builder, address: emit_prefetch(builder, address))
+prefetch_for_writing = instruction(types.void, ANY_TYPE)(lambda builder, address: emit_prefetch(builder, address, True))
 
 
 @inlined
@@ -37,20 +38,23 @@ def prefetch_range(start: Any, size: int) -> None:
 class Prefetcher:
     """Emits prefetches of the weights that a later micro-kernel call reads, a few in each inner-loop iteration."""
 
-    def __init__(self, builder: Any, layout: Layout, operands: MicroKernelOperands, columns: range) -> None:
+    def __init__(self, builder: Any, gemm: Gemm, operands: MicroKernelOperands, columns: range) -> None:
         self._builder = builder
-        self._layout = layout
+        self._layout = gemm.layout
+        # Tiles that share their decoding are so many that each tile needs to prefetch only one plane.
+        self._planes = gemm.layout.planes if gemm.decoding == Decoding.ALONE else 1
+        self._reads_coefficients = gemm.decoding != Decoding.REUSES
         self._operands = operands
         self._cursor = Cursor(builder, operands.prefetch)
-        # If the micro-kernel needs two passes for a panel, each pass prefetches half of every plane or stream.
+        # If the micro-kernel needs two passes for a panel, each pass prefetches half of every plane.
         self._passes = PANEL // (columns.stop - columns.start)
         if columns.start:
             total_bytes = builder.mul(operands.k_steps, operands.prefetch_step)
             self._cursor.advance(builder.udiv(total_bytes, INT64(2)))
 
-    def emit_iteration(self, steps_left: Any) -> None:
+    def emit_iteration(self) -> None:
         builder = self._builder
-        offsets = self._stream_offsets(steps_left)
+        offsets = [builder.mul(self._operands.plane_bytes, INT64(plane)) for plane in range(self._planes)]
         steps = self._layout.unrolled_steps
         repeats = max(1, steps // self._passes)
         iteration_bytes = builder.mul(self._operands.prefetch_step, INT64(steps))
@@ -62,14 +66,5 @@ class Prefetcher:
 
     def emit_coefficients(self, address: Any, size: int) -> None:
         """Prefetch `size` bytes of scales, a fixed distance ahead of those that are being read at `address`."""
-        for offset in range(0, size, CACHE_LINE):
+        for offset in range(0, size if self._reads_coefficients else 0, CACHE_LINE):
             emit_prefetch(self._builder, self._builder.gep(address, [INT64(COEFFICIENT_BYTES_AHEAD + offset)]))
-
-    def _stream_offsets(self, steps_left: Any) -> list[Any]:
-        """Where this iteration prefetches: in every plane of a weight, or in the next stream of keys or values."""
-        builder = self._builder
-        if self._layout.planes > 1:
-            return [builder.mul(self._operands.plane_bytes, INT64(plane)) for plane in range(self._layout.planes)]
-        stream = builder.and_(steps_left, INT64(KV_STREAMS - 1))
-        streams = builder.bitcast(self._operands.streams, INT64.as_pointer())
-        return [builder.load(builder.gep(streams, [stream]))]

@@ -28,9 +28,10 @@ OTHERS = [
 FROM_FILES = [
     *(("host", name) for name in ("Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4", "NVFP4", "AWQ", "GPTQ-8")),
     *(("host", name) for name in ("Q2_K", "IQ2_S")),
-    ("znver3", "Q5_K"),
+    *(("znver3", name) for name in ("Q4_K", "Q5_K", "Q6_K")),
     ("znver3", "IQ2_S"),
     ("alderlake", "IQ4_NL"),
+    ("neoverse-n1", "Q4_K"),
     ("neoverse-n1", "Q6_K"),
 ]
 CASES = [
@@ -84,11 +85,14 @@ def kernel_set(instructions):
     return CpuKernels(instructions=instructions)
 
 
+def case_for(processor, stored):
+    return Case(host_instructions() if processor == "host" else instructions_of(processor).portable(), stored)
+
+
 @pytest.fixture(params=CASES)
 def case(request):
     torch.manual_seed(0)
-    processor, stored = request.param
-    return Case(host_instructions() if processor == "host" else instructions_of(processor).portable(), stored)
+    return case_for(*request.param)
 
 
 def test_a_product_matches_torch_and_gives_a_row_the_same_bits_at_every_row_count(case):
@@ -137,6 +141,25 @@ def test_short_sums_cannot_overflow_with_the_largest_codes_and_activations(case)
     expected = x.double() @ weight.dequantize().double().T
     actual = case.project(x, case.kernels.pack([weight], []))
     torch.testing.assert_close(actual.double(), expected, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processor", ["host", "znver3", "neoverse-n1"])
+def test_six_bit_minimums_keep_their_whole_range_and_survive_an_outlier_among_the_activations(processor):
+    torch.manual_seed(0)
+    case = case_for(processor, QUANTIZED["Q4_K"])
+    weight = random_weight(case.stored, 64, 512)
+    for coefficients in (weight.scales, weight.minimums):
+        coefficients.random_(64)
+        coefficients[0] = 63
+    x = torch.randn(30, 512)
+    x[0] = 127  # The largest totals that groups can have.
+    x[1] = -127
+    x[2, 40] = 10_000
+    exact = weight.dequantize().double().T
+    actual = case.project(x, case.kernels.pack([weight], []))
+    errors = (actual - case.quantized(x).double() @ exact).abs().amax(1)
+    assert (errors <= 1e-4 * x.abs().amax(1)).all()
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

@@ -88,7 +88,7 @@ def test_codes_get_an_8_bit_instruction_unless_its_sums_would_overflow(processor
 
 @pytest.mark.slow
 @pytest.mark.parametrize("processor", ["znver3", "skylake-avx512", "alderlake", "znver5", "neoverse-n1"])
-@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "IQ2_S", "Q4_0", "Q5_K", "Q6_K", "IQ4_XS", "NVFP4", "AWQ"])
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "IQ2_S", "Q4_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "NVFP4", "AWQ"])
 def test_the_fullest_tiles_of_codes_keep_their_sums_in_registers(processor, name):
     """Their loops also apply the scales, and so follow more addresses than x86 has registers for."""
     instructions = instructions_of(processor)
