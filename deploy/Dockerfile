@@ -17,7 +17,7 @@ COPY bin bin
 RUN pip install --no-cache-dir --constraint constraints.txt . \
     && useradd --uid 1000 --create-home --home-dir /data chairlift
 
-# Downloaded models, compiled kernels and logs go under the home folder.
+# Downloaded models, compiled kernels, logs and the prefix cache go under the home folder.
 USER 1000
 WORKDIR /data
 ENV HOME=/data CHAIRLIFT_HOST=0.0.0.0

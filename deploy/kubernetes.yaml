@@ -70,7 +70,7 @@ spec:
         - name: config
           configMap:
             name: chairlift
-        - name: data  # A persistent volume here saves each new pod the download and the compiling.
+        - name: data  # A persistent volume here saves each new pod the download and the compiling, and keeps its prefixes.
           emptyDir: {}
 ---
 apiVersion: v1

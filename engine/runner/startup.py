@@ -218,17 +218,22 @@ def choose_dtype(device: str, settings: Settings, stored_dtype: str | None) -> t
 
 def make_cpu_kernels(settings: Settings) -> Kernels:
     """Each kernel set is imported only if it is used, since its compiler takes time to load."""
-    if settings.kv_cache_dtype == "fp8":
-        raise StartError("--kv-cache-dtype fp8 is for GPUs. On a CPU the cache is float16.")
     from chairlift.kernels.cpu.kernel_set import CpuKernels
 
     threads = settings.threads or max(1, usable_cores() // settings.tensor_parallel_size)
-    return CpuKernels(threads, exact=settings.dtype == "float32", device=Host(settings.cpu_kv_cache_share))
+    return CpuKernels(
+        threads,
+        exact=settings.dtype == "float32",
+        device=Host(settings.cpu_kv_cache_share),
+        int8_cache=settings.kv_cache_dtype != "auto",  # On a CPU, int8 stands in for fp8 too.
+    )
 
 
 def make_gpu_kernels(device: str, dtype: torch.dtype | None, settings: Settings) -> Kernels:
     """The Triton kernels, which run on a GPU or in Triton's interpreter."""
     assert dtype  # These kernels compute in one format.
+    if settings.kv_cache_dtype == "int8":
+        raise StartError("--kv-cache-dtype int8 is for CPUs. On a GPU, use fp8.")
     if device == "interpreter":
         if dtype == torch.bfloat16:
             raise StartError("Triton's interpreter cannot compute in bfloat16. Choose another --dtype.")

@@ -8,6 +8,7 @@ from tests.gpu_check import attention, correct, cpu_cases, layers, products, ref
 from tests.gpu_check.attention import attention_trials, heads_of
 from tests.gpu_check.card import sized
 from tests.gpu_check.cases import TIME_LIMIT, Case
+from tests.gpu_check.disk_cases import store_and_read_back
 from tests.gpu_check.encoder import encoder_trials
 from tests.gpu_check.engine_cases import Setup, serve, serve_in_transformers
 from tests.gpu_check.models import shape_of
@@ -116,6 +117,7 @@ def feature_cases():
     yield compared([SMALL, MEDIUM], ["2 streams", "64 streams"], "as two engines")
     defaults = {"speculate": True, "options": PUBLISHED_FILTERS}
     yield engine_case([SMALL], ["offline", "single", "poisson"], "on the defaults", **defaults)
+    yield Case(f"engine {SMALL} with its prefix on disk", "disk", partial(store_and_read_back, SMALL))
 
 
 def large_model_cases():

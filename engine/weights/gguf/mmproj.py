@@ -146,8 +146,9 @@ def describe_transformer(keys: Metadata, projector: str, text: ModelConfig) -> F
     vision = {name: keys[key] for name, key in VISION_KEYS.items()}
     heads = vision["num_attention_heads"]
     # llama.cpp reads these keys for every tower. We support only the values that the published towers have.
-    supported = {"attention.head_count_kv": heads, "attention.head_dim": vision["hidden_size"] // heads}
-    for key, value in (supported | {"feature_layer": []}).items():
+    head_size = vision["hidden_size"] // heads
+    supported: Fields = {"attention.head_count_kv": heads, "attention.head_dim": head_size, "feature_layer": []}
+    for key, value in supported.items():
         require(key, keys.get(key, value), (value,))
     if projector != "gemma4v":  # llama.cpp ignores these two keys for Gemma 4, whose first files lack them.
         activation = "silu" if keys.get("use_silu") else "gelu" if keys.get("use_gelu") else "quick_gelu"

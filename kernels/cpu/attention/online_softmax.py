@@ -99,7 +99,7 @@ def find_peak(scores: Floats, key_scales: Floats, begin: int, end: int, seen_beg
         store(scores + k, first)
         store(scores + (k + LANES), second)
         peaks = maximum(maximum(first, second), peaks)
-    return lane_max(peaks)
+    return float32(lane_max(peaks))
 
 
 @functools.cache

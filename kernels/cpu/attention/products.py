@@ -60,7 +60,16 @@ class ProductOperands(NamedTuple):
     upcoming_offset: Any
 
 
-OPERAND_TYPES = ProductOperands(ANY_TYPE, ANY_TYPE, *[types.int64] * 3, ANY_TYPE, ANY_TYPE, types.int64)
+OPERAND_TYPES = ProductOperands(
+    x=ANY_TYPE,
+    shares=ANY_TYPE,
+    offset=types.int64,
+    steps=types.int64,
+    block_steps=types.int64,
+    out=ANY_TYPE,
+    upcoming_shares=ANY_TYPE,
+    upcoming_offset=types.int64,
+)
 
 
 class Product:
