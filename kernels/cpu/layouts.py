@@ -84,9 +84,6 @@ GATE_ACTIVATION = 6  # Zero if the projection is not gated.
 PLANE_BYTES = 7  # The distance from one plane to the next.
 
 
-FLAGS = [3]
-
-
 def descriptor_of(linear: Linear) -> Tensor:
     _, panels, k_steps, _ = linear.weight.shape
     entries = {
@@ -98,7 +95,6 @@ def descriptor_of(linear: Linear) -> Tensor:
         BIAS_ADDRESS: 0 if linear.bias is None else linear.bias.data_ptr(),
         GATE_ACTIVATION: linear.gate_activation,
         PLANE_BYTES: linear.weight.stride(0),
-        8: FLAGS[0],
     }
     return torch.tensor([entries[index] for index in range(len(entries))])
 

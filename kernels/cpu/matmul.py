@@ -15,7 +15,6 @@ from chairlift.kernels.cpu.codegen.compiler import named_for, subroutine
 from chairlift.kernels.cpu.codegen.gemm import Gemm
 from chairlift.kernels.cpu.codegen.instructions import InstructionSet
 from chairlift.kernels.cpu.codegen.intrinsics import LANES, as_bytes, as_floats, is_null
-from chairlift.kernels.cpu.codegen.prefetch import prefetch_for_writing
 from chairlift.kernels.cpu.codegen.signature import Bytes, Floats, Longs, OptionalFloats, Stride
 from chairlift.kernels.cpu.codegen.tiles import panel_multiplier
 from chairlift.kernels.cpu.codegen.vectors import load, splat, store
@@ -119,13 +118,6 @@ def panel_range_multiplier(instructions: InstructionSet, layout: Layout) -> Call
         for panel in range(begin, end):
             for k in range(0, rows * PANEL, LANES):
                 store(sums + k, splat(0))
-            panel_outputs = HALF_PANEL if gate_activation else PANEL
-            panel_out = out + (panel - first_panel) * panel_outputs
-            for row in range(
-                rows if weight[8] & 2 else 0
-            ):  # The processor cannot foresee these stores, which are a whole row apart.
-                for column in range(0, panel_outputs, LANES):
-                    prefetch_for_writing(as_bytes(panel_out + (row * out_stride + column)))
             for k_block in range((k_steps + k_block_steps - 1) // k_block_steps):
                 k_step = k_block * k_block_steps
                 weights = as_bytes(line_address(weight, 0, panel, k_step))
@@ -137,10 +129,10 @@ def panel_range_multiplier(instructions: InstructionSet, layout: Layout) -> Call
                     out=sums,
                     upcoming=weights + prefetch_distance,
                     plane_bytes=plane_bytes,
-                    flags=weight[8],
                     scales=as_bytes(scales_address(weight, panel) + k_block * k_block_scale_bytes),
                 )
             bias = weight[BIAS_ADDRESS] + panel * PANEL * FLOAT_BYTES if weight[BIAS_ADDRESS] else 0
+            panel_out = out + (panel - first_panel) * (HALF_PANEL if gate_activation else PANEL)
             finish_panel(rows, sums, as_floats(bias), gate_activation, panel_out, out_stride)
 
     return subroutine(named_for(gemm.name, multiply_panel_range))

@@ -10,7 +10,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from chairlift.kernels.cpu.codegen.intrinsics import INT8, INT64, emit_load, emit_store, instruction
 from chairlift.kernels.cpu.codegen.loops import Cursor
@@ -30,7 +29,9 @@ class Decoding(enum.Enum):
 
 @instruction(types.CPointer(types.int8))
 def buffer_on_stack(builder: Any) -> Any:
-    buffer = cgutils.alloca_once(builder, ir.ArrayType(INT8, BUFFER_BYTES))
+    """Numba's `alloca_once` would fill the buffer with zeros, byte by byte, and LLVM takes minutes to compile that."""
+    with builder.goto_entry_block():
+        buffer = builder.alloca(ir.ArrayType(INT8, BUFFER_BYTES))
     buffer.align = CACHE_LINE
     return builder.bitcast(buffer, INT8.as_pointer())
 

@@ -18,14 +18,14 @@ from chairlift.kernels.cpu.layouts import CACHE_LINE, PANEL
 COEFFICIENT_BYTES_AHEAD = 1024
 
 
-def emit_prefetch(builder: Any, address: Any, for_writing: bool = False) -> None:
+def emit_prefetch(builder: Any, address: Any) -> None:
+    for_reading = INT32(0)
     into_every_level = INT32(3)
     as_data = INT32(1)
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(int(for_writing)), into_every_level, as_data)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, into_every_level, as_data)
 
 
-prefetch = instruction(types.void, ANY_TYPE)(lambda builder, address: emit_prefetch(builder, address))
-prefetch_for_writing = instruction(types.void, ANY_TYPE)(lambda builder, address: emit_prefetch(builder, address, True))
+prefetch = instruction(types.void, ANY_TYPE)(emit_prefetch)
 
 
 @inlined

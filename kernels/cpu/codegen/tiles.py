@@ -76,14 +76,13 @@ def panel_multiplier(gemm: Gemm) -> Callable[..., None]:
         upcoming: Bytes,
         plane_bytes: int,
         scales: Bytes,
-        flags: int,
     ) -> None:
         """Multiply any number of rows. See `MicroKernelOperands` for the other arguments.
 
         Together the tiles prefetch `k_steps` K steps from `upcoming` on, so that memory stays busy while they compute.
         """
         row = 0
-        if can_share_decoding and flags & 1 and rows >= planes * tile_rows:  # There is a tile to prefetch each plane.
+        if can_share_decoding and rows >= planes * tile_rows:  # There is a tile to prefetch each plane.
             decoded = buffer_on_stack()
             multiply_and_save(x, weights, plane_bytes, k_steps, scales, out, upcoming, CACHE_LINE, decoded)
             for tile in range(1, rows // tile_rows):
