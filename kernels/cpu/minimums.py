@@ -33,7 +33,7 @@ def pack_minimums(minimums: Tensor, coefficients: Tensor, layout: Layout) -> Non
     padded = torch.nn.functional.pad(minimums, (0, -minimums.shape[1] % SECTION_GROUPS))
     first_quads, second_quads = padded.view(torch.int32).view(panels, PANEL, -1, 2).permute(3, 0, 2, 1).contiguous()
     sections = coefficients.view(panels, -1, layout.section_bytes)
-    blocks = sections[..., layout.header.starts["minimums"] :].view(torch.int32).split(PANEL, dim=-1)
+    blocks = torch.split(sections[..., layout.header.starts["minimums"] :].view(torch.int32), PANEL, dim=-1)
     blocks[0].copy_(first_quads)
     for index, block in enumerate(blocks):
         block |= fourth_quad_bits(second_quads, index)

@@ -24,7 +24,8 @@ from chairlift.kernels.cpu.codegen.vectors import (
     store_int16,
 )
 from chairlift.kernels.cpu.layouts import PANEL, Layout
-from chairlift.kernels.cpu.quantize import LARGEST_WEIGHT_NORM, SMALLEST_SCALE, peak_and_squares, power_of_two_above
+from chairlift.kernels.cpu.quantize import LARGEST_WEIGHT_NORM, peak_and_squares, power_of_two_above
+from chairlift.kernels.cpu.quantize_int8 import SMALLEST_SCALE
 from chairlift.kernels.weight_format import FIXED_POINT, FIXED_POINT_GROUP
 
 

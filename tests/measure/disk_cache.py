@@ -5,6 +5,7 @@ Usage: python -m tests.measure.disk_cache COMMAND --help
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -108,7 +109,7 @@ def kill(model: str = DEFAULT_MODEL, streams: int = 8, tokens: int = 4000):
                 await asyncio.sleep(0.01)
             os.kill(pid_of(log, "executor"), signal.SIGKILL)
             await running
-        return [max(later - earlier for earlier, later in zip(each, each[1:], strict=False)) for each in times]
+        return [max(later - earlier for earlier, later in itertools.pairwise(each)) for each in times]
 
     with temporary_cache() as cache, tempfile.NamedTemporaryFile() as log:
         with launch(model, log=log.name, **cache) as client:
