@@ -1,4 +1,7 @@
-"""Describes how a checkpoint packs each weight's bits, so that its bytes can go to a kernel set unchanged."""
+"""Describes how a checkpoint packs each weight's bits, so that its bytes can go to the kernels unchanged.
+
+A "number" is one quantized weight. An "input" is a column of the weight matrix.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from chairlift.kernels import cgroups, topology
 
-# We assume that CUDA's own libraries take at most this much, and that other processes took any more that is missing.
+# The most GPU memory that we attribute to CUDA's own libraries. A further fall in free memory is other processes' use.
 MAX_BYTES_OUTSIDE_TORCH = 2 << 30
 CUDA_GRAPH_RESERVE_BYTES = 512 << 20  # Always left free, because graphs are captured after the KV cache is allocated.
 
@@ -52,7 +52,7 @@ class Device(Protocol):
         """The bytes that this process could still allocate."""
 
     def spare_bytes(self) -> int:
-        """The bytes to give the KV cache, if the user has not set its size."""
+        """The share of the free bytes that the KV cache gets, if the user has not set its size."""
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
@@ -87,6 +87,8 @@ def bytes_left_under_ulimits() -> list[int]:
 
 
 class HostMark:
+    """A `Mark` on the CPU, which has passed as soon as it is made."""
+
     def __init__(self) -> None:
         self.time = time.perf_counter()
 

@@ -2,6 +2,7 @@
 
 Operations write into buffers that the caller owns, and run only inside `Kernels.record`. A recording (on a GPU, a
 CUDA graph) is replayed for every step, so whatever changes between steps, row counts included, is read from a tensor.
+A "kernel set" is an implementation of `Kernels`. A "row" of activations is one token.
 """
 
 import math
@@ -31,7 +32,7 @@ SWIGLU_LIMIT = 7.0
 
 class Replay(Protocol):
     def __call__(self, meanwhile: Callable[[], None] | None = None) -> None:
-        """Run the recorded operations. `meanwhile` is called once they have been started."""
+        """Run the recorded operations. `meanwhile` is host work to overlap, called once they have started."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Linear:
-    """A projection, in the layout of the kernel set that packed it."""
+    """A linear layer, in the layout of the kernel set that packed it. `inputs` and `outputs` count its features."""
 
     format: WeightFormat
     weight: Tensor
@@ -126,7 +127,7 @@ class Rotation:
     key_norm: Norm | None = None
     value_norm: Norm | None = None
     writes_kv_cache: bool = True  # False if the layer has only queries, and reads another layer's KV cache.
-    query_scales: Tensor | None = None  # float32: a query's factor is entry `rope_position // positions_per_scale`.
+    query_scales: Tensor | None = None  # float32: entry `rope_position // positions_per_scale` multiplies a query.
     positions_per_scale: int = 1
 
     @property
@@ -149,7 +150,7 @@ class DeltaRule:
     value_size: int
     taps: Tensor  # [taps, channels] float32: the convolution's weights, with the oldest position first
     decay: Tensor  # [value heads]: each token multiplies the state by exp(decay * softplus(rate + rate_bias))
-    rate_bias: Tensor  # [value heads]
+    rate_bias: Tensor  # [value heads]: transformers' `dt_bias`. `rate` is projected from the token.
 
 
 @dataclass(frozen=True)
@@ -179,9 +180,9 @@ class Batch:
     decode_count: Tensor  # [1]
     span_count: Tensor  # [1]
     run_count: Tensor  # [1]
-    kept_run_count: Tensor  # [1]: this many leading runs save their recurrent state. The rest verify draft tokens.
+    kept_run_count: Tensor  # [1]: this many leading runs save their recurrent state. The rest verify drafts.
     sample_count: Tensor  # [1]
-    rows: Tensor  # [tokens]: for each token, its sequence's row in the token, block and bias tables
+    rows: Tensor  # [tokens]: for each token, its sequence's row in `token_table`, `block_tables` and `bias_table`
     positions: Tensor  # [tokens]: each token's index in its sequence, which also gives its slot in the cache
     rope_positions: Tensor  # [tokens]: each token's row in `Rotation.table`
     spans: Tensor  # [spans, 2]: first token and token count
@@ -189,17 +190,19 @@ class Batch:
     sample_at: Tensor  # [samples]: the indices of the tokens whose logits are sampled
     sampling: Tensor  # [samples, fields.INPUTS] float32
     masks: Tensor  # [samples, vocabulary / 32]: a bit for each token id, set if the grammar allows it
-    token_table: Tensor  # [rows, positions]: the token ids of each sequence
-    block_tables: Sequence[Tensor]  # [rows, blocks] for each group of caches
+    token_table: Tensor  # [sequences, positions]: the token ids of each sequence
+    block_tables: Sequence[Tensor]  # [sequences, blocks] for each KV cache group
     block_table: Tensor  # The entry of `block_tables` that the kernels read. `for_group` selects it.
-    bias_table: Tensor  # [rows, 2 * entries]: logit biases, as pairs of a token id and the bits of a float32
-    has_prompts: bool  # If false, no span is longer than one token in any step that replays this recording.
+    bias_table: Tensor  # [sequences, 2 * entries]: logit biases, as pairs of a token id and the bits of a float32
+    has_prompts: (
+        bool  # Whether a span may have several tokens (prompt or drafts) in a step that replays this recording.
+    )
     # [tokens]: the position of the last token of each token's image. For a text token, it is the token's own position.
     # A run never ends inside an image. None if no layer has `Heads.sees_whole_images`.
     image_ends: Tensor | None = None
     # [tokens]: each image token's row in `image_embeddings`, and -1 for a text token. None if no step can have images.
     image_rows: Tensor | None = None
-    image_embeddings: Sequence[Tensor] = ()  # [rows, hidden size]: the vision tower's cached outputs.
+    image_embeddings: Sequence[Tensor] = ()  # [image tokens, hidden size]: the vision tower's cached outputs.
 
     def last_visible(self, heads: Heads) -> Tensor:
         """[tokens]: the position of the last key that each token's query attends to. It never decreases in a run."""
@@ -245,7 +248,7 @@ class Kernels(Protocol):
         """The most tokens that one span may hold."""
 
     def buckets(self, max_batch_tokens: int) -> list[int]:
-        """The token counts to make recordings for, in ascending order. A step is padded to the next of them."""
+        """The token counts to make recordings for, in ascending order. A step is padded to the smallest that fits."""
 
     def record(self, operations: Callable[[], None]) -> Replay:
         """Capture the operations that the function calls."""
@@ -278,7 +281,7 @@ class Kernels(Protocol):
         """out = norm(x), in place by default. A row wider than the norm is normalised in pieces of the norm's width."""
 
     def modulate(self, x: Rows, by: Rows, activation: int, plus: Rows | None = None) -> None:
-        """x = (x + plus) * activation(by)"""
+        """Act-and-mul: x = (x + plus) * activation(by)"""
 
     def cap(self, x: Rows, limit: float) -> None:
         """Soft-capping: x = limit * tanh(x / limit)"""
@@ -289,7 +292,7 @@ class Kernels(Protocol):
     def mix_experts(self, x: Rows, scores: Rows, experts: Experts, out: Rows, plus: Rows | None = None) -> None:
         """Each row goes through the experts with its highest scores, weighted by the softmax of the scores.
 
-        `plus` is added to the result. `out` may be `x`.
+        `plus`, such as the output of a dense MLP beside the experts, is added to the result. `out` may be `x`.
         """
 
     def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:

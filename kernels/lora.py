@@ -19,13 +19,13 @@ from chairlift.kernels.weight_format import round_up
 PANEL = 16  # A matrix is stored in panels of this many outputs, as [panels, inputs, PANEL].
 TILE_ROWS = 16  # The most rows in a tile: a set of rows that go through the same adapter together.
 
-# The columns of `Lora.parts`, which has PART_WORDS int32 for each part of a fused projection, such as q, k or v.
+# The columns of `Lora.parts`, which has a row for each part of a fused projection, such as q, k or v.
 FIRST_COLUMN = 0  # The part's first output in the projection.
-WIDTH = 1
+WIDTH = 1  # The part's number of outputs.
 FIRST_PANEL = 2  # The part's first panel in `Lora.expand`.
-PART_WORDS = 3
+PART_WORDS = 3  # The number of columns.
 
-# The columns of `LoraTiles.table`.
+# The columns of `LoraTiles.table`, which has TILE_WORDS int32 for each tile.
 SLOT = 0
 ROW_COUNT = 1
 ROWS = 2  # This column and the rest hold the rows' indices in the batch.
@@ -95,10 +95,10 @@ class LoraTiles:
     def __init__(self, device: Device, max_rows: int, slots: int) -> None:
         self._device = device
         self._slot_count = slots
-        # The count and the table share a tensor, so that one copy fills both.
-        self._words = device.zeros((1 + self.max_tiles(max_rows), TILE_WORDS), torch.int32)
-        self.count = self._words[0, :1]
-        self.table = self._words[1:]
+        # The number of tiles and the table share a tensor, so that one copy fills both.
+        self._count_and_table = device.zeros((1 + self.max_tiles(max_rows), TILE_WORDS), torch.int32)
+        self.count = self._count_and_table[0, :1]
+        self.table = self._count_and_table[1:]
 
     def max_tiles(self, rows: int) -> int:
         """An upper bound on the tiles for this many rows. Each adapter can have one tile that is not full."""
@@ -117,4 +117,4 @@ class LoraTiles:
         staged[0, 0] = len(tiles)
         for table_row, tile in zip(staged[1:], tiles, strict=True):
             table_row[: len(tile)] = tile
-        self._words[: len(staged)].copy_(self._device.stage(staged), non_blocking=True)
+        self._count_and_table[: len(staged)].copy_(self._device.stage(staged), non_blocking=True)

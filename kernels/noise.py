@@ -6,7 +6,7 @@ winning chunk, so a draw needs only a few hundred random numbers.
 
 The random number is a hash of a key made from the request's seed, the position in the sequence, and the candidate's id
 (for a chunk, -1 minus its index). So batching and preemption cannot change a draw. A draft model and its target share
-these numbers, so they draw the same token more often than they would by inverting their CDFs at one uniform number.
+these numbers, so they often draw the same token, and the draft is accepted.
 """
 
 CHUNK_TOKENS = 256

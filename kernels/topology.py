@@ -1,4 +1,4 @@
-"""The machine's cores and NUMA nodes, as Linux describes them in /sys. A CPU is what Linux numbers: a hyperthread."""
+"""The machine's cores and NUMA nodes, as Linux describes them in /sys. As in Linux, a "CPU" is a hyperthread."""
 
 import contextlib
 import ctypes

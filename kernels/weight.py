@@ -1,4 +1,9 @@
-"""A matrix that carries its own format, with the torch code that cuts, joins and dequantizes it on any device."""
+"""A matrix that carries its own format, with the torch code that cuts, joins and dequantizes it on any device.
+
+Rows are "outputs" and columns are "inputs". A "group" is the consecutive inputs that share a scale, and `format.group`
+is its size, or zero without scales. A "super-group" shares a factor for its groups' scales, as in GGUF's K-quants.
+A "level" is a weight before scaling. A coded format stores each weight as an index into `format.levels`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +29,7 @@ ROWS_AT_ONCE = 4096  # Quantizing makes a float32 copy, so it takes only this ma
 
 @dataclass(frozen=True)
 class Weight:
-    """A matrix before a kernel set has packed it. Its tensors may be views of a file, with any strides."""
+    """A matrix before it is packed for a device's kernels. Its tensors may be views of a file, with any strides."""
 
     format: WeightFormat
     values: Tensor  # [outputs, inputs] of the format's dtype, or with a `packing`, [outputs, bytes] of uint8.
@@ -107,13 +112,13 @@ class Weight:
         """The plain matrix, with any `order` undone. It is float32 if the format has scales."""
         if not self.format.group:
             return self.values
-        by_input = self.without_super_groups()._with_group(1).coefficients
+        coefficients_per_input = self.without_super_groups()._with_group(1).coefficients
         matrix = self._levels().float()
         if self.format.offset == "zero_point":
-            matrix -= by_input["zero_points"]
-        matrix *= by_input["scales"].float()
+            matrix -= coefficients_per_input["zero_points"]
+        matrix *= coefficients_per_input["scales"].float()
         if self.format.offset == "minimum":
-            matrix += by_input["minimums"].float()
+            matrix += coefficients_per_input["minimums"].float()
         return matrix if self.order is None else matrix[:, self.order.argsort()]
 
     def unpacked(self) -> "Weight":
