@@ -1,7 +1,8 @@
 """Turns 32-bit words of weight codes, as `packing.py` lays them out, into floats.
 
 A code is a stored integer, and its level is the unscaled value that it stands for. Conversion instructions are slow, so
-the floats are built from bits.
+the floats are built from bits. A block is 64 inputs (matrix columns), in four "runs" of 16. A word holds two codes of
+each run, one in each 16-bit half. SHAPE is a `dequantize.MatrixShape`.
 
 Only constants, joins and elementwise operations are used here. With any other step between a load and a tensor-core
 product, such as one with `tl.arange`, Triton would pass the weights through shared memory.
@@ -28,7 +29,10 @@ SUBNORMAL_UNIT = tl.constexpr(SMALLEST_SUBNORMAL * SUBNORMAL_LIFT.value)
 
 @jit
 def _unfold(folded: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Undoes `packing.fold`. The unused bits of each nibble hold garbage, which the caller must mask."""
+    """Undoes `packing.fold`, to give a nibble for each code of BITS bits.
+
+    The unused bits of each nibble hold garbage, which the caller must mask.
+    """
     lowest_part = folded.to(tl.int32)
     words = lowest_part
     for part in tl.static_range(1, 4 // BITS):

@@ -22,7 +22,7 @@ next_power_of_2: Callable[[int], int] = triton.next_power_of_2
 def has_wgmma_race(capability: int) -> bool:
     """Whether a compiled loop may overwrite registers that its last asynchronous matmul (`wgmma`) is still reading.
 
-    The race occurs on Hopper before Triton 3.9 (https://github.com/triton-lang/triton/issues/9433).
+    The race occurs on Hopper (compute capability 90) before Triton 3.9 (https://github.com/triton-lang/triton/issues/9433).
     """
     version = tuple(int(number) for number in triton.__version__.split(".")[:2])
     return capability == 90 and version < (3, 9) and not triton.knobs.runtime.interpret

@@ -1,4 +1,4 @@
-"""Projections through cuBLAS: of dense weights for two or more rows (tokens), and of quantized weights for many.
+"""Projections through cuBLAS. Unquantized weights take this path from two rows (tokens) on, quantized ones from 512.
 
 The kernel of `matmul.py` multiplies a few rows at a time, and dequantizes the matrix again each time. For a long
 prompt it is less work to dequantize the matrix once, into a temporary. There is room for that temporary, because the
@@ -23,12 +23,14 @@ TILE_INPUTS = tl.constexpr(256)
 
 @jit
 def _dequantize(matrix: Matrix, first: tl.tensor, count: tl.tensor, out: tl.tensor, SHAPE: tl.constexpr) -> None:
-    """Writes the weights of outputs [first, first + count) to `out`, as floats, with one row for each output."""
-    row = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)
+    """Writes the weights of outputs [first, first + count) to `out`, as floats in the shape [count, inputs]."""
+    output = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)).to(tl.int64)
     start = tl.program_id(0) * TILE_INPUTS
-    weights = load_weights(matrix, first + tl.minimum(row, count - 1), start, TILE_INPUTS, SHAPE, out.dtype.element_ty)
+    weights = load_weights(
+        matrix, first + tl.minimum(output, count - 1), start, TILE_INPUTS, SHAPE, out.dtype.element_ty
+    )
     k = start + tl.arange(0, TILE_INPUTS)[None, :]
-    tl.store(out + row[:, None] * SHAPE.inputs + k, weights, (row < count)[:, None] & (k < SHAPE.inputs))
+    tl.store(out + output[:, None] * SHAPE.inputs + k, weights, (output < count)[:, None] & (k < SHAPE.inputs))
 
 
 def multiply_dense(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -67,4 +69,4 @@ def project(x: Rows, linear: Linear, out: Rows) -> None:
         multiply_dequantized(x.data, linear, result)
     if linear.gate_activation:
         gates, ups = result.chunk(2, dim=1)
-        modulate(ups, by=gates, activation=linear.gate_activation, out=out)
+        modulate(ups, by=gates, activation=linear.gate_activation, out=out)  # out = ups * activation(gates)

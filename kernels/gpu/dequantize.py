@@ -29,8 +29,8 @@ class Matrix(NamedTuple):
     """The tensors of a `Linear`. A gated matrix has all the gate's rows, and then all the up projection's rows."""
 
     weight: Pointer  # [outputs, inputs], or [outputs, packed words] if the weights are codes
-    high_bits: Pointer | None  # [outputs, words]
-    scales: Pointer | None  # [outputs, groups, 1 or 2]
+    high_bits: Pointer | None  # [outputs, words]: the remaining bits of codes of 3, 5 or 6 bits
+    scales: Pointer | None  # [outputs, groups, 1 or 2]: each group's scale, then its minimum if it has one
     bias: Pointer | None
 
     @classmethod
@@ -128,7 +128,7 @@ def narrow_to(values: tl.tensor, pointer: tl.tensor) -> tl.tensor:
 
 @jit
 def load_tile(matrix: Matrix, output: tl.tensor, k: tl.tensor, start: tl.tensor, SHAPE: tl.constexpr) -> WeightTile:
-    """Loads the rows `output` at the consecutive inputs `k`, which begin at `start`. Inputs past the end are zero."""
+    """`output` holds row indices, and `k` consecutive column indices from `start` on. Columns past the end are zero."""
     row_offset = output[:, None] * SHAPE.row_length
     if SHAPE.levels == "stored":
         column = k
@@ -179,7 +179,7 @@ def levels_of(tile: WeightTile, SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> tl.
 
 @jit
 def repeat_columns(values: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Repeats each column in place, so that the result has COUNT columns."""
+    """Repeats each column, as `repeat_interleave` does, so that the result has COUNT columns."""
     rows: tl.constexpr = values.shape[0]
     columns: tl.constexpr = values.shape[1]
     return tl.reshape(tl.broadcast_to(values[:, :, None], (rows, columns, COUNT // columns)), (rows, COUNT))

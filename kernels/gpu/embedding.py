@@ -14,6 +14,7 @@ from chairlift.kernels.interface import Batch, Linear, Rows
 def _embed(matrix: Matrix, token_table: Table, live: tl.tensor, out: tl.tensor, SHAPE: tl.constexpr) -> None:
     token = tl.program_id(0)
     if token < tl.load(live):
+        # `token` is an index in the batch. The token table has a row of ids for each sequence.
         token_id = tl.load(row_of(token_table, token) + tl.load(token_table.positions + token))
         output = tl.full((1,), token_id, tl.int64)  # The table is a `Linear` with one output for each token id.
         values = load_weights(matrix, output, tl.program_id(1) * COLUMNS, COLUMNS, SHAPE, tl.float32)

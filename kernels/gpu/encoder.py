@@ -32,6 +32,7 @@ def _add_layer_norm(
     PADDED_WIDTH: tl.constexpr,
     KEEPS_SUM: tl.constexpr,
 ) -> None:
+    """x = norm(x + update). With KEEPS_SUM: x = x + update, and then update = norm(x)."""
     row = tl.program_id(0)
     if row < tl.load(live):
         column = tl.arange(0, PADDED_WIDTH)
@@ -112,12 +113,12 @@ def _attend_bidirectional(
             scores = tl.where(key[None, :] < length, scores * score_scale, -math.inf)
             new_max_scores = tl.maximum(max_scores, tl.max(scores, 1))
             weights = tl.exp2(scores - new_max_scores[:, None])
-            decay = tl.exp2(max_scores - new_max_scores)
-            weight_sums = weight_sums * decay + tl.sum(weights, 1)
+            rescale = tl.exp2(max_scores - new_max_scores)
+            weight_sums = weight_sums * rescale + tl.sum(weights, 1)
             max_scores = new_max_scores
             values = tl.load(key_pointers + WIDTH, is_key, 0.0)
             weighted_values = tl.dot(
-                weights.to(values.dtype), values, weighted_values * decay[:, None], input_precision="ieee"
+                weights.to(values.dtype), values, weighted_values * rescale[:, None], input_precision="ieee"
             )
         tl.store(out + (first_token + query) * WIDTH + column, weighted_values / weight_sums[:, None], is_query)
 

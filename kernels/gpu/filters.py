@@ -54,11 +54,15 @@ def _as_weight(bits: tl.tensor) -> tl.tensor:
 @jit
 def _list_chunks(chunks: Chunks, floor: tl.tensor) -> tl.tensor:
     """Lists the chunks that have a weight at or above `floor`, and returns how many there are."""
-    is_kept = (chunks.peaks >= floor) & (chunks.peaks > 0)
+    reaches_floor = (chunks.peaks >= floor) & (chunks.peaks > 0)
     tl.debug_barrier()  # Every thread must finish with the old list before the store, and see the new one after it.
-    tl.store(chunks.listed + tl.cumsum(is_kept.to(tl.int32), 0) - 1, tl.arange(0, is_kept.shape[0]), is_kept)
+    tl.store(
+        chunks.listed + tl.cumsum(reaches_floor.to(tl.int32), 0) - 1,
+        tl.arange(0, reaches_floor.shape[0]),
+        reaches_floor,
+    )
     tl.debug_barrier()
-    return tl.sum(is_kept.to(tl.int32))
+    return tl.sum(reaches_floor.to(tl.int32))
 
 
 @jit
@@ -153,7 +157,7 @@ def _kept_masses(distribution: Distribution, chunks: Chunks, floor: tl.tensor, V
 def apply_filters(
     distribution: Distribution, chunks: Chunks, masses: tl.tensor, options: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tl.tensor:
-    """Returns the floor, and what is left of each chunk's mass."""
+    """Returns the floor, and each chunk's mass at or above it. `options` is the request's row of sampling settings."""
     top_k = tl.load(options + fields.TOP_K)
     top_p = tl.load(options + fields.TOP_P)
     floor = tl.zeros((), tl.float32)

@@ -13,7 +13,7 @@ BLOCK = tl.constexpr(BLOCK_SIZE)  # A kernel can only read a global that is wrap
 
 
 class Table(NamedTuple):
-    """The token table, a block table or the bias table, and where each token of the batch belongs in it."""
+    """A table with a row for each sequence (of token ids, cache blocks or logit biases), and each token's place."""
 
     entries: Pointer
     stride: int

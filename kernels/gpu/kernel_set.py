@@ -49,7 +49,7 @@ from chairlift.kernels.weight_format import WeightFormat
 # The chip that Triton's interpreter pretends to be. Three multiprocessors keep the tests fast, and are enough for the
 # attention of a decode with a long context to be split among them.
 INTERPRETED_CHIP = Chip(capability=90, multiprocessors=3)
-NEARLY_FREE_ROWS = 32  # Padding a step by this many rows costs almost no time.
+NEARLY_FREE_ROWS = 32  # Padding a step by this many rows (tokens) costs almost no time.
 
 
 class GpuKernels:
@@ -63,7 +63,7 @@ class GpuKernels:
         float8_cache: bool = False,
         tile_table: TileTable | None = None,
     ) -> None:
-        """Without a `tile_table`, the chip's own table is loaded if it has one."""
+        """`tile_table` holds tuned Triton block sizes. By default, the table for this GPU model is loaded, if any."""
         self.device = device
         self.dtype = dtype
         self.lora_dtype = dtype
@@ -127,7 +127,7 @@ class GpuKernels:
         sizes = [1]
         while sizes[-1] < max_batch_tokens:
             size = sizes[-1]
-            eighth = 1 << max(0, size.bit_length() - 4)  # An eighth of `size` rounded down to a power of two.
+            eighth = 1 << max(0, size.bit_length() - 4)  # size / 8, rounded down to a power of two.
             sizes.append(size + max(min(size, NEARLY_FREE_ROWS), eighth))
         return [*sizes[:-1], max_batch_tokens]
 
@@ -142,7 +142,7 @@ class GpuKernels:
         return replay
 
     def progress(self) -> int:
-        """Only Triton's interpreter blocks in a replay, so only there must a changing number show that it is alive."""
+        """A heartbeat during a replay. Only Triton's interpreter needs one, because a graph's launch does not block."""
         return 0 if self._graphs else time.process_time_ns() // 10**8
 
     def limit_threads(self, limit: Callable[[], int]) -> None:

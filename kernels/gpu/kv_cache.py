@@ -21,8 +21,8 @@ from chairlift.kernels.paging import BLOCK_SIZE
 
 SCALE_BYTES = tl.constexpr(4)
 STORED_PEAK = tl.constexpr(128.0)  # An FP8 element is x / scale * STORED_PEAK, so the largest lies in [128, 256].
-SMALLEST_SCALE = tl.constexpr(2.0**-100)
-EXPONENT_BITS = tl.constexpr(0x7F800000)
+SMALLEST_SCALE = tl.constexpr(2.0**-100)  # So that a head of zeros is not divided by zero.
+EXPONENT_BITS = tl.constexpr(0x7F800000)  # The mask of a float32's exponent.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class HeadShape:
     size: int
     padded_size: int
     window: int | None
-    skips_first_key: bool
+    skips_first_key: bool  # See `Heads.skips_first_key`.
     qkv_stride: int
     page_elements: int
 

@@ -18,7 +18,7 @@ TILE_ROWS = tl.constexpr(layout.TILE_ROWS)
 DEPTH = tl.constexpr(128)  # Inputs in one pass of the shrinking loop.
 COLUMNS = tl.constexpr(128)  # Outputs that one expanding program computes.
 MAX_SPLITS = 8
-MAX_SPLIT_ROWS = 512  # With more rows, the tiles keep the chip busy without split-K.
+MAX_SPLIT_ROWS = 512  # With more rows, the tiles keep the GPU busy without split-K.
 
 
 @jit
@@ -47,7 +47,7 @@ def _shrink_lora(
     """The grid is (tiles, the panels of all parts, splits). Writes A(x) to `low_rank`: [rows, splits, parts, rank]."""
     if tl.program_id(0) < tl.load(tile_count):
         slot, rows, present = _read_tile(tiles)
-        first_rank = tl.program_id(1) * PANEL
+        first_rank = tl.program_id(1) * PANEL  # Among all parts' outputs of A, of which each part has MAX_RANK.
         split = tl.program_id(2)
         if first_rank % MAX_RANK < tl.load(ranks + slot * PARTS + first_rank // MAX_RANK):
             rank_in_panel = tl.arange(0, PANEL)[None, :]

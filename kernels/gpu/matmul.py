@@ -1,4 +1,4 @@
-"""Projections of several rows by quantized weights, which are dequantized in registers.
+"""Projections of several rows (tokens) by quantized weights, which are dequantized in registers.
 
 `moe.py` uses the same loop, `multiply_tile`. The "inputs" are the matmul's K dimension, which can be divided in two
 ways: into "splits" among the warps of one program, and into "parts" among several programs (split-K).
@@ -23,7 +23,7 @@ from chairlift.kernels.weight_format import round_up
 
 @dataclass(frozen=True)
 class ProductLoop:
-    """The constants of the loop in `multiply_tile`."""
+    """The constants of the loop in `multiply_tile`. A "product" is a matrix multiplication."""
 
     inputs: int  # How many inputs one program covers: a multiple of `depth`, which may reach past the matrix's end.
     depth: int  # How many inputs one pass of the loop covers.
@@ -194,8 +194,7 @@ def project_quantized(x: Rows, linear: Linear, out: Rows, chooser: TileChooser) 
     if tiles.parts == 1:
         multiply_parts(x, linear, out.data, tiles, chooser.chip)
         return
-    # The bias and the gate apply to complete sums, so the parts are computed without them, and `_add_parts` applies
-    # both.
+    # The bias and the gate's activation need complete sums, so they are left to `_add_parts`.
     ungated = replace(
         linear, outputs=linear.outputs * (2 if linear.gate_activation else 1), gate_activation=0, bias=None
     )

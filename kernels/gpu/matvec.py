@@ -24,10 +24,12 @@ MAX_PIECE_INPUTS = 32  # How many 4-bit codes fit in the widest load that one th
 
 
 class RowTiles(NamedTuple):
+    """The tile sizes for projecting one row (token)."""
+
     columns: int  # Outputs that one program computes.
     depth: int  # Inputs in one pass of the loop.
     piece: int  # Inputs whose products one thread sums before it scales them.
-    activations_per_load: int  # For each thread.
+    activations_per_load: int  # How many activations a thread reads in one load.
 
 
 def row_tiles(linear: Linear, chip: Chip) -> RowTiles:
@@ -92,6 +94,7 @@ def _multiply(tile: WeightTile, values: tl.tensor, SHAPE: tl.constexpr, PIECE: t
     """Returns each piece's sum of weights times `values`. A piece has one scale, so the sum is scaled only once."""
     pieces: tl.constexpr = values.shape[1] // PIECE
     if SHAPE.levels == "consecutive":  # A code stands for the integer `code + lowest_level`.
+        # To skip a conversion, the codes' bits are read as subnormal floats, and `lift` scales `values` to match.
         subnormals = codes.as_subnormals(tile.stored, tile.high_bits, SHAPE)
         sums = _sum_pieces(subnormals * codes.lift(values), PIECE) * (1 / codes.SUBNORMAL_UNIT)
         if SHAPE.lowest_level:

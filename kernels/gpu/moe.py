@@ -32,7 +32,7 @@ class RouterShape:
     top_k: int
     pairs_per_row: int  # The chosen experts, then the shared ones.
     padded_pairs: int
-    normalised: bool
+    normalised: bool  # Whether the chosen experts' weights are scaled to add up to one.
 
 
 class Routing(NamedTuple):
@@ -120,7 +120,7 @@ def _combine(
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Each row becomes the weighted sum of its pairs' results."""
+    """Each row becomes the weighted sum of its pairs' results, added to its row of `plus` if that is given."""
     row = tl.program_id(0).to(tl.int64)
     if row < tl.load(live):
         column = own_columns()

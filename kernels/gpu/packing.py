@@ -60,7 +60,7 @@ def pack_scales(weights: Sequence[Weight], to: WeightFormat, device: Device) -> 
 
 
 def pack_codes(weights: Sequence[Weight], device: Device) -> Tensor:
-    """Returns [bits, outputs, words] bytes. The shape only gives the size: read it with `low_words` and `high_bits`."""
+    """Returns bytes for `low_words` and `high_bits` to read. Their shape, [bits, outputs, words], is not a layout."""
     bits = weights[0].format.bits
     low_bit_count = count_low_bits(bits)
     outputs = sum(weight.shape[0] for weight in weights)
@@ -75,6 +75,7 @@ def pack_codes(weights: Sequence[Weight], device: Device) -> Tensor:
 
 
 def count_low_bits(bits: int) -> int:
+    """How many of a code's `bits` are stored in `low_words`. The rest are in `high_bits`."""
     return NIBBLE_BITS if bits >= NIBBLE_BITS else 2
 
 

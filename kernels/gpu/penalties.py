@@ -1,4 +1,8 @@
-"""Applies grammar masks, penalties and logit biases to a copy of the logits. Rows that use none are skipped."""
+"""Applies grammar masks, penalties and logit biases to a copy of the logits. Rows that use none are skipped.
+
+A "sample" is one row of logits. `options` points to its settings, whose columns `kernels/fields.py` names. `history`
+is its sequence's token ids, `sample_at` gives its token's index in the batch, and `live` points to the sample count.
+"""
 
 import math
 
@@ -39,7 +43,7 @@ def _penalise_once(
     repetition: tl.tensor,
     presence: tl.tensor,
 ) -> None:
-    """Penalises each token of history[begin:end] once: all occurrences of a token store the same value."""
+    """Penalises each token of history[begin:end]. Repeats of a token store the same value, so they count once."""
     for start in range(begin, end, TOKENS_AT_ONCE):
         position = start + tl.arange(0, TOKENS_AT_ONCE)
         token = tl.load(history + position, position < end, 0)

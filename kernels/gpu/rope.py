@@ -44,7 +44,7 @@ def rope_arguments(rotation: Rotation, batch: Batch) -> dict[str, Any]:
     return {
         "rope": RopeArguments(batch.rope_positions, rotation.table, *rotation.norm_arguments, *scaling),
         "PAIRS": rotation.table.shape[1] // 2,  # How many pairs of a head's elements RoPE rotates.
-        "STORES": rotation.writes_kv_cache,
+        "STORES": rotation.writes_kv_cache,  # False for a layer that reads another layer's KV cache.
     }
 
 
@@ -132,7 +132,7 @@ def store_key_and_value(
     PAIRS: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
-    one_head = tl.zeros((1, 1), tl.int32)
+    one_head = tl.zeros((1, 1), tl.int32)  # Adding this gives a scalar the shape [heads, 1], for a single head.
     present = one_head == 0
     page = key_page(tl.load(block_table + position // BLOCK), kv_head, SHAPE) + one_head
     key_head = row + (SHAPE.kv_heads * SHAPE.group + kv_head) * SHAPE.size + one_head

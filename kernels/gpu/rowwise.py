@@ -88,7 +88,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 @jit
 def apply_gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """The output of a gated projection."""
+    """The output of a gated projection: activation(gate) * up, or gpt-oss's clamped form of it."""
     if ACTIVATION == interface.CLAMPED_SWIGLU:
         gate = tl.minimum(gate, SWIGLU_LIMIT, tl.PropagateNan.ALL)
         up = tl.clamp(up, -SWIGLU_LIMIT, SWIGLU_LIMIT, tl.PropagateNan.ALL)
@@ -122,7 +122,7 @@ def _multiply_by_gate(
 
 
 def modulate(x: Tensor, by: Tensor, activation: int, out: Rows, plus: Tensor | None = None) -> None:
-    """out = (x + plus) * activation(by)"""
+    """Act-and-mul: out = (x + plus) * activation(by)"""
     rows, width = out.data.shape
     _multiply_by_gate[rows, cdiv(width, COLUMNS.value)](
         x=x,

@@ -34,7 +34,7 @@ NO_PEAK = tl.constexpr(-1e30)  # Stands in for the peak of a chunk that is all -
 class Logits(NamedTuple):
     raw: Pointer  # [samples, vocabulary]: the reported log-probabilities come from these logits
     adjusted: Pointer  # The logits after masks, penalties and biases. Rows that use none of them are unwritten.
-    options: Pointer  # [samples, fields.INPUTS]
+    options: Pointer  # [samples, fields.INPUTS]: each row's sampling settings
     live: Pointer  # [1]: how many rows are in use. The rest are padding.
 
 
@@ -178,7 +178,7 @@ def _sample(
         out = outputs + sample * fields.OUTPUTS
         token_index = tl.load(sample_at + sample)
         position = tl.load(token_table.positions + token_index)
-        next_in_table = row_of(token_table, token_index) + position + 1
+        next_in_table = row_of(token_table, token_index) + position + 1  # Points to the sequence's next token id.
         if tl.load(options + fields.GIVEN) != 0:  # For prompt log-probabilities: score the prompt's next token.
             token = tl.load(next_in_table)
             tl.store(out + fields.RANK, _rank_of(raw, token, VOCABULARY))

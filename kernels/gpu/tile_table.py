@@ -31,7 +31,7 @@ from chairlift.kernels.interface import Heads, Linear
 from chairlift.kernels.weight_format import WeightFormat
 
 TABLES_FOLDER = Path(__file__).with_name("tile_tables")
-TILES_BY_KERNEL: dict[str, type[Tunable]] = {  # A key begins with one of these words.
+TILES_BY_KERNEL: dict[str, type[Tunable]] = {  # A table's keys each begin with one of these kernel names.
     "prefill": AttentionTiles,
     "decode": AttentionTiles,
     "product": ProjectionTiles,  # A linear layer's matrix multiplication.
@@ -113,7 +113,7 @@ class TileChooser:
     def _for_product(self, kernel: str, rows: int, linear: Linear, default: T) -> T:
         """The key rounds `rows` up to a power of two, so one entry serves a range of row counts."""
         shape = MatrixShape.of(linear)
-        # If the format has a table of values, `shape.levels` says how the kernel decodes a weight, such as "float4".
+        # Formats that look weights up in a list of values are keyed by how the kernel decodes them, such as "float4".
         weights = shape.levels if linear.format.table else linear.format.name
         features = {"minimums": shape.has_minimums, "gated": linear.gate_activation, "bias": linear.bias is not None}
         words = [

@@ -13,7 +13,7 @@ from chairlift.kernels.gpu.dequantize import MatrixShape
 from chairlift.kernels.interface import Linear
 
 SMALLEST_DOT = 16  # The smallest matrix dimension that `tl.dot` accepts.
-SHORT_SPAN_TOKENS = 8  # The decode kernel takes spans of up to this many tokens, which is enough to verify a draft.
+SHORT_SPAN_TOKENS = 8  # The decode kernel takes up to this many tokens of a sequence, enough to verify a draft.
 # With a shorter K range, a split-K program would spend most of its time on launch and on writing its partial sums.
 MIN_PART_INPUTS = 512
 PRODUCT_WARPS = 12  # A multiprocessor has enough registers for this many warps of a product.
@@ -104,8 +104,8 @@ class ProductTiles(Tunable, frozen=True):
         "splits": (1, 4),
     }
 
-    rows: int
-    columns: int
+    rows: int  # Tokens.
+    columns: int  # Output features.
     depth_bytes: int  # How many bytes of each row of activations one loop iteration reads: the tile's depth.
     warps: int
     stages: int
@@ -179,7 +179,7 @@ def decode_tiles(chip: Chip, head_size: int, group: int, dtype: torch.dtype, has
 
 def product_tiles(rows: int, linear: Linear, chip: Chip) -> ProductTiles:
     """Few rows get narrow tiles, so that enough programs read memory at once. Many rows get the widest that fit."""
-    # Codes are small, so a deeper tile is needed to keep as many bytes in flight from memory.
+    # Coded weights have under 8 bits, so a deeper tile is needed to keep as many bytes in flight from memory.
     if rows <= 16 and linear.format.is_coded:
         return ProductTiles(rows=16, columns=32, depth_bytes=512, warps=4, stages=4, splits=4)
     if rows <= 16:
@@ -190,7 +190,7 @@ def product_tiles(rows: int, linear: Linear, chip: Chip) -> ProductTiles:
     depth_bytes = 256 if has_deep_tile else 128
     if rows <= 128:
         return ProductTiles(rows=64, columns=64, depth_bytes=depth_bytes, warps=4, stages=3)
-    # A gate doubles the sums and weights that a program holds. At 128 rows they fit only on Hopper, without a bias.
+    # A fused gate doubles the sums and weights of a program. At 128 rows they fit only on Hopper, without a bias.
     needs_fewer_rows = linear.gate_activation and (chip.capability != 90 or linear.bias is not None)
     return ProductTiles(rows=64 if needs_fewer_rows else 128, columns=128, depth_bytes=depth_bytes, warps=8, stages=3)
 

@@ -2,6 +2,7 @@
 
 The work list (see `plan.py`) holds all spans' tiles of keys, end to end. A lane is a set of programs, one for each KV
 head, and takes an equal share of that list. A span that is split between lanes gets a part (partial result) from each.
+A tile is QUERIES queries by KEYS keys. `rope.py` defines PAIRS and STORES, and `merge.py` the MERGED_ sizes.
 """
 
 import triton.language as tl
@@ -24,7 +25,7 @@ from chairlift.kernels.gpu.kv_cache import HeadShape
 from chairlift.kernels.gpu.rope import RopeArguments, rope_arguments, rotated_queries, store_key_and_value
 from chairlift.kernels.interface import Rotation, Rows
 
-NO_ROPE = {"rope": None, "PAIRS": None, "STORES": False}
+NO_ROPE = {"rope": None, "PAIRS": None, "STORES": False}  # The arguments if RoPE has already been applied.
 
 
 @jit
@@ -51,9 +52,9 @@ def _attend_decodes(
         span = read_span(operands, spans, index, block_table, kv_head=tl.program_id(0))
         if begin < end:
             first_tile, _ = tile_range(span.position, span.newest_key, SHAPE.window, KEYS)
-            shift = first_tile - begin  # Converts a tile's index in the work list to its index in the sequence.
-            first_key = (tl.maximum(begin, lane * tiles_per_lane) + shift) * KEYS
-            end_key = (tl.minimum(end, (lane + 1) * tiles_per_lane) + shift) * KEYS
+            list_to_sequence = first_tile - begin  # Added to a tile's index in the work list.
+            first_key = (tl.maximum(begin, lane * tiles_per_lane) + list_to_sequence) * KEYS
+            end_key = (tl.minimum(end, (lane + 1) * tiles_per_lane) + list_to_sequence) * KEYS
             if PAIRS is None:  # This tests for `rope is None`, which Triton 3.6 cannot evaluate for a tuple.
                 queries = load_queries(operands, span, SHAPE, QUERIES)
             else:

@@ -68,7 +68,10 @@ def _merge(
     QUERIES: tl.constexpr,
     PARTS_AT_ONCE: tl.constexpr,
 ) -> None:
-    """An online softmax over the parts. Loads use ".cg" to skip the L1 cache, which may lack other programs' stores."""
+    """An online softmax over the parts, in which a peak is a running maximum and a total is a sum of weights.
+
+    Loads use ".cg" to skip the L1 cache, which may lack other programs' stores.
+    """
     size: tl.constexpr = SHAPE.padded_size
     sums = tl.zeros((query.shape[0], size), tl.float32)
     peaks = tl.full(query.shape, NO_SCORE, tl.float32)
@@ -101,6 +104,7 @@ def finish(
     MERGED_QUERIES: tl.constexpr,
     MERGED_PARTS: tl.constexpr,
 ) -> None:
+    """Stores the output if the span has one part. Otherwise stores this part, and merges if it finished last."""
     query_count: tl.constexpr = softmax.sums.shape[0]
     query = tl.arange(0, query_count)
     if operands.sinks is not None:  # Only the span's first part adds the sinks, so that they count once.

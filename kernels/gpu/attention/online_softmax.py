@@ -1,4 +1,8 @@
-"""The inner loop of both attention kernels: FlashAttention's online softmax, over a paged cache."""
+"""The inner loop of both attention kernels: FlashAttention's online softmax, over a paged cache.
+
+SHAPE is a `kv_cache.HeadShape`, and a tile is QUERIES queries by KEYS keys. An FP8 cache, which is one with `scales`,
+stores each element times STORED_PEAK / its scale.
+"""
 
 import math
 from typing import NamedTuple
@@ -14,7 +18,7 @@ from chairlift.kernels.interface import Batch, Heads, Rows
 
 NO_SCORE = tl.constexpr(-1e30)  # Stands for -infinity. It is finite so that NO_SCORE - NO_SCORE is zero, not NaN.
 TO_BASE_2 = tl.constexpr(math.log2(math.e))
-SMALLEST_TOTAL = tl.constexpr(1e-30)
+SMALLEST_TOTAL = tl.constexpr(1e-30)  # The lower bound of the softmax's denominator.
 LARGEST_FLOAT16 = tl.constexpr(65504.0)
 
 
@@ -199,15 +203,15 @@ def accumulate(
 
         new_peaks = tl.maximum(peaks, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peaks[:, None])
-        decay = tl.exp2(peaks - new_peaks)
-        totals = totals * decay + tl.sum(weights, 1)
+        rescale = tl.exp2(peaks - new_peaks)
+        totals = totals * rescale + tl.sum(weights, 1)
         peaks = new_peaks
         # `normalise` divides by STORED_PEAK at the end. Dividing here would make small weights underflow.
-        if operands.cache.scales is not None:
+        if operands.cache.scales is not None:  # The page after a page of keys holds their values.
             value_scales = tl.load(scale_pointer(operands.cache, page + 1, offset, SHAPE))
             weights *= tl.where(is_written, value_scales, 0.0)[None, :]
         values = widen(tl.load(key_pointers + SHAPE.page_elements, inside, 0.0)).to(queries.dtype)
-        sums = tl.dot(weights.to(values.dtype), values, sums * decay[:, None], input_precision="ieee")
+        sums = tl.dot(weights.to(values.dtype), values, sums * rescale[:, None], input_precision="ieee")
     return Softmax(sums=sums, peaks=peaks, totals=totals)
 
 
@@ -219,9 +223,9 @@ def add_sinks(
     head = span.kv_head * SHAPE.group + tl.arange(0, softmax.peaks.shape[0]) % SHAPE.group
     scores = tl.where(is_first_part, tl.load(operands.sinks + head) * TO_BASE_2, -math.inf)
     peaks = tl.maximum(softmax.peaks, scores)
-    decay = tl.exp2(softmax.peaks - peaks)
-    totals = softmax.totals * decay + tl.exp2(scores - peaks)
-    return Softmax(sums=softmax.sums * decay[:, None], peaks=peaks, totals=totals)
+    rescale = tl.exp2(softmax.peaks - peaks)
+    totals = softmax.totals * rescale + tl.exp2(scores - peaks)
+    return Softmax(sums=softmax.sums * rescale[:, None], peaks=peaks, totals=totals)
 
 
 @jit

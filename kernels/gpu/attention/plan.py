@@ -31,7 +31,7 @@ class AttentionLaunches(NamedTuple):
     prefill_tiles: AttentionTiles
 
     def lanes(self, tiles: AttentionTiles) -> int:
-        """The number of lanes that the chip can run at once."""
+        """The number of lanes that the GPU can run at once, with `tiles.programs` programs on each multiprocessor."""
         return max(1, tiles.programs * self.chip.multiprocessors // self.heads.kv)
 
     @property
@@ -55,7 +55,7 @@ class AttentionPlan(NamedTuple):
     lane_spans: Pointer  # [lanes, 2]: the range of spans that each lane has tiles of
     tile_starts: Pointer  # [spans + 1]: where each span starts in the work list. A long span takes no room there.
     long_count: Pointer  # [1]: the number of long spans
-    long_spans: Pointer  # [spans]: the long spans' indices, reversed so that those with the most keys start first
+    long_spans: Pointer  # [spans]: the long spans' indices, reversed so that a prompt's costlier last spans go first
     arrivals: Pointer  # [lanes, KV heads]: `merge.py` counts finished partial results here. Zero between launches.
 
     @staticmethod

@@ -22,7 +22,7 @@ from chairlift.kernels.gpu.indexing import Table
 from chairlift.kernels.gpu.kv_cache import HeadShape
 from chairlift.kernels.interface import Rows
 
-# Parts must be large: storing and merging a part moves as many bytes as reading 256 keys and values.
+# A part needs this many keys to pay off: storing and merging it moves as many bytes as 256 keys and values.
 MIN_PART_KEYS = tl.constexpr(512)
 
 
@@ -61,7 +61,7 @@ def _attend_prefill(
             queries = load_queries(operands, span, SHAPE, QUERIES)
             softmax = empty_softmax(QUERIES, SHAPE.padded_size)
             masked_from = begin
-            # Tiles that end before the span need no causal mask. With wider heads, a second loop would spill registers.
+            # Tiles that end before the span need no causal mask. For heads over 128, this extra loop would spill.
             if (SHAPE.window is None and not SHAPE.skips_first_key) and SHAPE.padded_size <= 128:
                 masked_from = tl.minimum(tl.maximum(span.position // KEYS * KEYS, begin), end)
                 softmax = accumulate(softmax, queries, operands, span, begin, masked_from, SHAPE, KEYS, MASKED=False)

@@ -1,6 +1,7 @@
 """The delta rule for long runs, in its chunked (WY) form: a chunk of tokens at a time, on tensor cores.
 
-A "run" is all the tokens that one sequence has in this step. RUNS is the padded number of runs.
+A "run" is all the tokens that one sequence has in this step. It starts at index `run.token` of the batch, and has
+`run.tokens` tokens. RUNS is the padded number of runs. A "product" is a matrix multiplication.
 Take a chunk's normalised queries Q and keys K, its values V and write strengths b, and the state S before it. Let g be
 the running sum of the log decays, and D[i, j] = exp(g[i] - g[j]). The corrections U that the tokens write to S solve
 
@@ -163,8 +164,8 @@ def _scan_chunk(
 
     rounded_state = state.to(keys.dtype)
     decays = tl.exp(log_decays)
-    recalled = tl.dot(rounded_state, tl.trans(keys), input_precision="ieee") * (decays * key_factors)[None, :]
-    corrections = tl.dot((tl.trans(values) - recalled).to(keys.dtype), tl.trans(solver), input_precision="ieee")
+    predicted_values = tl.dot(rounded_state, tl.trans(keys), input_precision="ieee") * (decays * key_factors)[None, :]
+    corrections = tl.dot((tl.trans(values) - predicted_values).to(keys.dtype), tl.trans(solver), input_precision="ieee")
 
     outputs = tl.dot(rounded_state, tl.trans(queries), input_precision="ieee") * (decays * query_factors)[None, :]
     outputs = tl.dot(corrections.to(keys.dtype), tl.trans(attention), outputs, input_precision="ieee")

@@ -2,6 +2,8 @@
 
 A "run" is all the tokens that one sequence has in this step, and a "history" is the few inputs just before a token.
 A program takes some channels of one chunk of a run, and slides a window of inputs along the chunk in registers.
+`run.token` is the run's first index in the batch, and `run.tokens` its length. `run.source` and `run.target` are the
+offsets of the cache blocks with the old and the new history. A "tap" is the filter's weight for one position.
 """
 
 import triton.language as tl

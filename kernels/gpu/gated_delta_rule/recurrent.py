@@ -1,4 +1,7 @@
-"""The delta rule for short runs, token by token. A program keeps some rows of one head's state in registers."""
+"""The delta rule for short runs, token by token. A program keeps some rows of one head's state in registers.
+
+A "run" is all the tokens that one sequence has in this step: `run.tokens` of them, from index `run.token` of the batch.
+"""
 
 import triton.language as tl
 
@@ -43,13 +46,13 @@ def _step_through(
         state += correction[:, None] * key[None, :]
         out = operands.out + (token * SHAPE.value_heads + head) * SHAPE.value_size
         tl.store(out + state_rows, tl.sum(state * query[None, :], 1), state_rows < SHAPE.value_size)
-    if run.is_kept:
+    if run.is_kept:  # A run that verifies draft tokens stores no state, because some may be rejected.
         store_state(operands, run, head, state_rows, state, SHAPE)
 
 
 @jit
 def _run_recurrent(operands: DeltaRuleOperands, runs: StepRuns, SHAPE: tl.constexpr) -> None:
-    if tl.program_id(2) < tl.load(runs.live):
+    if tl.program_id(2) < tl.load(runs.live):  # `live` points to the number of runs, without padding.
         run = read_run(runs, tl.program_id(2), SHAPE)
         if run.tokens < MIN_CHUNKED_TOKENS:
             state_rows = tl.program_id(0) * STATE_ROWS + tl.arange(0, STATE_ROWS)

@@ -27,7 +27,7 @@ class RuleShape:
     padded_key_size: int
     value_size: int
     channels: int  # The width of a token's row: all queries, then all keys, then all values.
-    block_floats: int  # The size of a cache block.
+    block_floats: int  # The size of a cache block, in floats.
 
     @classmethod
     def of(cls, rule: DeltaRule) -> "RuleShape":
@@ -45,9 +45,9 @@ class RuleShape:
 class DeltaRuleOperands(NamedTuple):
     qkv: Pointer  # [tokens, channels], after the convolution
     rates: Pointer  # [tokens, 2 * value heads]: the inputs of the gates, write strength (beta) and then decay
-    decay: Pointer
+    decay: Pointer  # [value heads]: a token's log decay is decay * softplus(its decay input + rate_bias)
     rate_bias: Pointer
-    states: Pointer
+    states: Pointer  # The cache.
     out: Pointer
 
 
@@ -82,6 +82,7 @@ def state_floats(rule: DeltaRule) -> int:
 
 
 def block_floats(rule: DeltaRule) -> int:
+    """The state, and one input for each position of the convolution's filter (`taps`) but the current one."""
     return state_floats(rule) + rule.taps[1:].numel()
 
 
