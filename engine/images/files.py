@@ -22,7 +22,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_PIXELS = 1 << 26  # 67 megapixels. Pillow takes 4 bytes for each pixel.
 MAX_WEBP_PIXELS = 1 << 25  # Pillow decodes a WebP file into three copies, and holds the GIL while it makes them.
 MAX_SIDE_PIXELS = 65_535  # This is also the longest side that JPEG and GIF can store.
-MAX_JPEG_SCANS = 100  # Encoders write about 10. Each scan is a pass over the whole image, yet may take only 20 bytes.
+MAX_JPEG_SCANS = 100  # Encoders write about 10. A scan of only 20 bytes can cost a pass over the whole image.
 JPEG_SCAN_HEADER = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 PIXEL_LIMIT_MESSAGE = f"an image may have {MAX_PIXELS:,} pixels, and {MAX_SIDE_PIXELS:,} on a side"
 # For each EXIF orientation, the operation that makes the image upright.
@@ -36,7 +36,7 @@ TRANSPOSE_BY_ORIENTATION = {
     8: Image.Transpose.ROTATE_90,
 }
 SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
-# Formats that people often send, and that are refused by name. Each pattern matches the start of such a file.
+# Unsupported formats that people often send, so the error names them. Each pattern matches a file's start.
 REFUSED_FORMATS = {
     "a PDF": rb"%PDF",
     "a HEIC or AVIF image": rb"....ftyp(hei|mif1|avi)",
@@ -85,7 +85,7 @@ def decode_rgb(file: bytes) -> Image.Image:
 
 @contextlib.contextmanager
 def open_image(file: bytes) -> Iterator[Image.Image]:
-    """Checks the limits, without decoding any pixel. An error of Pillow's within the block becomes BadImage."""
+    """Checks the limits, without decoding any pixel. Pillow's errors inside the `with` block become BadImage."""
     try:
         image = Image.open(io.BytesIO(file), formats=FORMATS)
         if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE_PIXELS:

@@ -3,8 +3,9 @@
 The rules give the same sizes and tokens as the model's own processor in transformers, and read the same config files.
 This file only computes sizes. `tiles.py` applies them to pixels.
 
-A tile is a rectangle of pixels that the vision tower encodes on its own. A patch is one input row of the tower.
-An image token is a square of `merge_size` by `merge_size` patches, and takes one position of the prompt.
+A tile is a rectangle of pixels that the vision tower encodes on its own. A patch is a small square of pixels,
+and one position of the tower's input. An image token is a square of `merge_size` by `merge_size` patches, and takes one
+position of the prompt.
 """
 
 import math
@@ -25,7 +26,7 @@ BICUBIC = 3
 HALVES = (0.5, 0.5, 0.5)
 ZEROS = (0.0, 0.0, 0.0)
 ONES = (1.0, 1.0, 1.0)
-# Qwen's files allow 65,536 patches in an image. The tower's attention is quadratic in the patches, and its buffers are
+# Qwen's configs allow 65,536 patches in an image. The tower's attention is quadratic in the patches, and buffers are
 # sized for the largest image, so larger images are scaled down to this many patches unless the operator allows more.
 DEFAULT_MAX_PATCHES = 16_384
 MAX_QWEN_ASPECT_RATIO = 200
@@ -68,7 +69,7 @@ class CommonPreprocessing(Struct, frozen=True, kw_only=True, tag=True):
     image_token: ClassVar[str]  # The placeholder for one image token. A chat template writes it once for each image.
     template_form: ClassVar[str] = "{}"  # What the family's chat template writes around that placeholder.
     framing_tokens: ClassVar[tuple[str, ...]] = ()  # The other special tokens that `placeholders` always needs.
-    tokens_between_rows: ClassVar[int] = 0  # How many text tokens separate the rows of a tile.
+    tokens_between_rows: ClassVar[int] = 0  # How many text tokens separate a tile's rows of image tokens.
 
     patch_size: int  # In pixels.
     merge_size: int
@@ -118,6 +119,7 @@ class CommonPreprocessing(Struct, frozen=True, kw_only=True, tag=True):
         return replace(self, **{name: value for name, value in fields.items() if value is not None})
 
     def _family_fields(self, config: ProcessorConfig) -> Json:
+        """The values that `config` gives to the subclass's fields. None keeps a field's present value."""
         raise NotImplementedError
 
 
@@ -194,7 +196,7 @@ class QwenPreprocessing(CommonPreprocessing, frozen=True, kw_only=True):
         return math.ceil(max(max_tokens, scaled_up_tokens, thin_image_tokens)) * self.merge_size**2
 
     def resizes(self, original: ImageSize) -> list[ImageSize]:
-        # Qwen's processor refuses an image that is longer than its largest aspect ratio. We squeeze it to that ratio.
+        # Qwen's processor refuses an image over MAX_QWEN_ASPECT_RATIO. We squeeze the image to that ratio instead.
         sides = [min(side, MAX_QWEN_ASPECT_RATIO * min(original)) for side in original]
         area = math.prod(sides)
         tokens_by_side = [round(side / self.token_side) for side in sides]
@@ -243,7 +245,7 @@ class Gemma4Preprocessing(CommonPreprocessing, frozen=True, kw_only=True):
         return f"<|image>{self.image_token * math.prod(grid)}<image|>"
 
     def _family_fields(self, config: ProcessorConfig) -> Json:
-        # Gemma's processor does not normalise. Its tower maps 0..1 to -1..1, which this mean and std do in its place.
+        # Gemma's processor does not normalise. Its tower maps 0..1 to -1..1, and we do that here instead.
         return {"max_tokens": config.max_soft_tokens, "mean": HALVES, "std": HALVES}
 
 

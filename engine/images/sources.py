@@ -26,7 +26,7 @@ def refuse_download(url: str, max_bytes: int, seconds: float) -> bytes:
 
 
 def read_source(source: object, download: Callable[[str], bytes]) -> bytes:
-    """A path or a `file:` URL is always refused, because a client must not make the server read its own files."""
+    """A path or a `file:` URL is always refused, because a client must not be able to read the server's files."""
     if isinstance(source, bytes):
         return source
     if not isinstance(source, str) or not source:

@@ -14,7 +14,7 @@ OUTPUT_PROJECTION_SHARE = 1 / 3  # down_proj's share of an MLP's weights. Attent
 
 
 class DenseFormats(NamedTuple):
-    """The format for each kind of matrix. With None, a matrix keeps the format that the checkpoint has."""
+    """The format for each kind of "dense" (unquantized) matrix. With None, a matrix keeps its stored format."""
 
     inputs: WeightFormat | None = None  # For every matrix of a sublayer (attention, an MLP) except its last projection.
     outputs: WeightFormat | None = None  # For a sublayer's last projection, such as o_proj or down_proj.

@@ -1,4 +1,7 @@
-"""An encoder like BERT: it takes whole prompts, laid end to end, and gives a vector or a score for each."""
+"""An encoder like BERT: it takes whole prompts, laid end to end, and gives a vector or a score for each.
+
+A "place" is a token's type and position together. `Rows` is a padded matrix, whose `live` counts the rows in use.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +24,7 @@ class EncoderBatch:
     token_ids: Tensor  # [tokens]
     places: Tensor  # [tokens]: each token's row in `Encoder.place_embedding`, from its token type and position
     runs: Rows  # [prompts, 2]: the index of each prompt's first token, and the prompt's token count
-    pooled_ranges: Tensor  # [prompts, 2]: the start and length of the token range that each prompt's vector averages
+    pooled_ranges: Tensor  # [prompts, 2]: the first token and count of the tokens averaged into each prompt's vector
 
 
 @dataclass(frozen=True)

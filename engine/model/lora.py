@@ -19,7 +19,7 @@ class LoraTarget:
     """A module that an adapter may target, such as q_proj. Its outputs are one part of a fused projection."""
 
     module: str  # Chairlift's name for the module.
-    row_counts: Sequence[int]  # The size of each group of output rows. Tensor parallelism shards each group separately.
+    row_counts: Sequence[int]  # The outputs of each section, such as Q, K and V, that is sharded separately.
     # If the base matrix's rows were reordered or sliced at loading, this does the same to the rows of LoRA's B.
     select: Callable[[Tensor], Tensor] = lambda rows: rows
 
@@ -50,7 +50,7 @@ class LoraSlots:
         self.sample_tiles = LoraTiles(kernels.device, max_batch_tokens, count)  # Likewise, only the sampled positions.
 
     def needed_bytes(self, config: ModelConfig) -> int:
-        """On a CPU an empty slot takes no memory, so only one slot is counted."""
+        """The memory of all slots. On a CPU only one is counted, because a slot takes no memory until it is written."""
         sublayers = [sublayer for layer in config.layers for sublayer in layer.sublayers]
         shapes = [shape for sublayer in sublayers for shape in sublayer.lora_shapes(config.hidden_size).values()]
         weights_per_slot = round_up(self._max_rank, PANEL) * sum(outputs + inputs for outputs, inputs in shapes)
@@ -58,6 +58,7 @@ class LoraSlots:
         return slots * weights_per_slot * self._kernels.lora_dtype.itemsize
 
     def adapt(self, linear: Linear | SplitLinear, targets: Sequence[LoraTarget]) -> AdaptedLinear:
+        """Give a projection, whose outputs are those of `targets` side by side, room for an adapter in each slot."""
         widths = [len(target.select(torch.arange(sum(target.row_counts)))) for target in targets]
         device, dtype = self._kernels.device, self._kernels.lora_dtype
         lora = Lora.empty(

@@ -24,7 +24,7 @@ class Model:
     kernels: Kernels
     decoder: Decoder
     head: LmHead | None  # Under tensor parallelism, only the first rank has a head.
-    groups: list[CacheGroup]  # Their `blocks` counts are still 0. Group 0 is full attention, even if unused.
+    groups: list[CacheGroup]  # Not sized yet: each has 0 `blocks`. Group 0 is full attention, even if unused.
     caches: list[CacheSpec]
     lora: LoraSlots | None = None
 

@@ -1,4 +1,4 @@
-"""The projections that take more than one matrix product. `ForwardContext.project` runs every kind."""
+"""The projections that take more than one matrix multiplication. `ForwardContext.project` runs every kind."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,6 @@
-"""The one vision transformer, for every family. `specs/tower.py` defines its terms.
+"""The vision transformer that all families share. It encodes a tile, a rectangle of an image, as square patches.
+
+A connector turns the patches' outputs into embeddings of image tokens. `specs/tower.py` has the options.
 
 Only attention mixes patches, so a tile's work is cut into stages at each layer's attention. Stage 0 embeds the patches.
 Stage n runs layer n - 1 from its attention on. Each stage ends by computing the next layer's queries, keys and values,
@@ -28,7 +30,7 @@ class Tower:
     patch_norm: Norm | None
     position_embedding: Tensor  # [position rows, hidden size] float32
     layers: list[TowerLayer]
-    identity_norm: Norm
+    identity_norm: Norm  # A norm that changes nothing, so that the `add_norm` kernel can be used just to add.
     # Each connector, with the stage at whose end it runs. The main connector is first, and those of DeepStack follow.
     connectors: list[tuple[int, Connector]]
     embedding_size: int  # The decoder's hidden size.
@@ -49,7 +51,7 @@ class Tower:
         return pixels, tower_pass.patch_buffer("residual", self.spec.hidden_size, torch.float32)
 
     def run_stage(self, stage: int, tower_pass: TowerPass) -> dict[int, Rows]:
-        """Returns the embeddings of the range's image tokens from each connector that ran, by the connector's index."""
+        """Runs on the patches of `tower_pass`. Returns the image tokens' embeddings from each connector that ran."""
         kernels = tower_pass.kernels
         pixels, residual = self.input_buffers(tower_pass)
         update = tower_pass.patch_buffer("update", self.spec.hidden_size)  # What is yet to be added to `residual`.

@@ -1,4 +1,7 @@
-"""A connector turns the hidden states of a tile's patches into the embeddings of its image tokens."""
+"""A connector turns the hidden states of a tile's patches into the embeddings of its image tokens.
+
+A tile is a rectangle of an image that the vision tower encodes on its own. An image token is a square of patches.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,7 +22,7 @@ Operation = Callable[[TowerPass, Rows], Rows]  # An operation may overwrite its 
 @dataclass(frozen=True)
 class Connector:
     operations: list[Operation]
-    weights_per_patch: int
+    weights_per_patch: int  # The connector's multiply-adds, divided among a token's patches.
 
     def forward(self, tower_pass: TowerPass, hidden_states: Rows) -> Rows:
         """`hidden_states` is left unchanged."""
@@ -80,7 +83,7 @@ def build_average(spec: TowerSpec, step: Average, builder: LayerBuilder, name: s
 
 def normalise(norm: AnyNorm, tower_pass: TowerPass, rows: Rows) -> Rows:
     if isinstance(norm, LayerNorm):
-        zeros = tower_pass.buffer_like(rows, "zeros", len(norm.weight))  # Nothing writes to this buffer.
+        zeros = tower_pass.buffer_like(rows, "zeros", len(norm.weight))  # The kernel always adds, so it adds zeros.
         tower_pass.kernels.add_layer_norm(rows, zeros, norm)
     else:
         tower_pass.kernels.normalise(rows, norm)

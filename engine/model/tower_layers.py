@@ -1,4 +1,8 @@
-"""A layer of the vision tower, in two halves that meet at its attention. `tower.py` says why it is cut there."""
+"""A layer of the vision tower, in two halves that meet at its attention.
+
+Only attention mixes patches, so each half can run on a few patches at a time. A "stage" is one layer's `finish` and the
+next layer's `start`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +29,7 @@ class ClippedLinear(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """Matrices that read the same input, and write their outputs side by side. Only clipped ones cannot be fused."""
+    """Matrices that read the same input, and write their outputs side by side. They are one part unless clipped."""
 
     parts: Sequence[Linear | ClippedLinear]
 
@@ -194,7 +198,7 @@ def pack_output(builder: LayerBuilder, stored: StoredLinear) -> Projection:
 
 
 def rotation_order(spec: TowerSpec) -> list[int]:
-    """The kernels rotate element i of a head with element i + head_size / 2, and our first pairs follow y.
+    """The order of a head's elements for our RoPE, which pairs i with i + head_size / 2, and has y's pairs before x's.
 
     In the layout "halves", a head's quarters are stored as (x, partners of x, y, partners of y).
     """

@@ -1,4 +1,7 @@
-"""What the vision tower's layers and connectors work on, while one stage is recorded. `tower.py` defines a stage."""
+"""What the vision tower's layers and connectors work on in one stage.
+
+A stage is the work from one layer's attention up to the next layer's. A tile is a rectangle of an image.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -47,7 +47,7 @@ FAMILIES = {
 
 
 class WrapperDefaults(NamedTuple):
-    """What transformers assumes where config.json does not say."""
+    """What transformers assumes for an architecture of `WRAPPERS`, where config.json does not say."""
 
     text_model_type: str
     tie_word_embeddings: bool
@@ -94,7 +94,7 @@ def read_config(config_json: Fields) -> ModelConfig:
         description |= {"family": name, "dtype": dtype, "layers": layers}
         description.setdefault("context", context_length(fields, layers))
         check_attention_direction(fields, is_encoder="encoder" in description)
-        # A struct's types and bounds are checked when it is converted from plain values, not when it is constructed.
+        # msgspec checks types and bounds only when it converts plain values, hence the round trip.
         return msgspec.convert(msgspec.to_builtins(description), ModelConfig)
 
 

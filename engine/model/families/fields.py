@@ -17,7 +17,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 @contextlib.contextmanager
 def explain_config_errors() -> Iterator[None]:
-    """Turn the exception from a missing or mistyped field into a StartError, so that readers need not check fields."""
+    """Turn the exception from a missing or mistyped field into a StartError, so callers need not check each field."""
     try:
         yield
     except KeyError as error:
@@ -27,6 +27,7 @@ def explain_config_errors() -> Iterator[None]:
 
 
 def require(name: str, value: Any, supported: Container[Any]) -> None:
+    """Refuse the model unless its `value` for the setting `name` is one of `supported`."""
     if value not in supported:
         raise StartError(f"This model's {name}, {value}, is not supported.")
 

@@ -1,4 +1,7 @@
-"""Gemma 4: mostly sliding windows, sandwich norms, and optional experts, KV sharing and per-layer embeddings."""
+"""Gemma 4: mostly sliding windows, and a norm both before and after each sublayer.
+
+Some sizes also have experts, KV caches that layers share, or per-layer embeddings.
+"""
 
 import dataclasses
 
@@ -52,7 +55,7 @@ TENSOR_NAMES = qwen3.TENSOR_NAMES | {
     "layers.*.per_layer_embedding.out_proj": "model.layers.*.per_layer_projection",
     "layers.*.per_layer_embedding.output_norm": "model.layers.*.post_per_layer_input_norm",
 }
-FULL_ATTENTION_INTERVAL = 6
+FULL_ATTENTION_INTERVAL = 6  # Without `layer_types`, every sixth layer has full attention.
 
 
 def describe_model(fields: Fields) -> Fields:

@@ -4,6 +4,7 @@ from chairlift.engine.model.config import Layer
 from chairlift.engine.model.families.family import Family
 from chairlift.engine.model.families.fields import Fields, read_attention, read_mlp
 
+# Our name for each module, and the checkpoint's. `*` is an index. A "mixer" is attention, or a recurrent sublayer.
 TENSOR_NAMES = {
     "embedding": "model.embed_tokens",
     "layers.*.mixer_norm": "model.layers.*.input_layernorm",

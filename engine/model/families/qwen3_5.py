@@ -33,11 +33,11 @@ TENSOR_NAMES = qwen3_moe.TENSOR_NAMES | {
     "layers.*.moe.shared_expert.down_proj": "model.layers.*.mlp.shared_expert.down_proj",
     "layers.*.moe.shared_expert_gate": "model.layers.*.mlp.shared_expert_gate",
 }
-DEFAULT_MROPE_SECTION = (11, 11, 10)
+DEFAULT_MROPE_SECTION = (11, 11, 10)  # How many of RoPE's pairs follow time, height and width.
 
 
 def describe_model(fields: Fields) -> Fields:
-    return read_activation(fields) | {"norm_offset": 1.0}
+    return read_activation(fields) | {"norm_offset": 1.0}  # Its RMS norms multiply by 1 + weight.
 
 
 def describe_layer(fields: Fields, index: int) -> Layer:
@@ -45,6 +45,7 @@ def describe_layer(fields: Fields, index: int) -> Layer:
 
 
 def describe_mixer(fields: Fields, index: int) -> AttentionSpec | DeltaNetSpec:
+    """The sublayer that mixes tokens."""
     if layer_types := fields.get("layer_types"):
         is_full_attention = layer_types[index] == "full_attention"
     else:

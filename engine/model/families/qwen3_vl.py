@@ -9,7 +9,7 @@ from chairlift.engine.model.families.fields import Fields, read_attention, read_
 from chairlift.engine.model.specs.attention import AttentionSpec
 
 DEFAULTS = {"max_position_embeddings": 128000, "rope_theta": 500000.0}
-DEFAULT_MROPE_SECTION = (24, 20, 20)
+DEFAULT_MROPE_SECTION = (24, 20, 20)  # How many of RoPE's pairs follow time, height and width.
 
 
 def describe_attention(fields: Fields) -> AttentionSpec:

@@ -17,14 +17,15 @@ class DeepStack:
     table_index: int  # Which of `Batch.image_embeddings` this layer adds.
     zeros: Tensor  # [1, hidden size]
 
-    needs_all_tokens: ClassVar[bool] = True  # `Batch.image_rows` has an entry for every token of the batch.
+    needs_all_tokens: ClassVar[bool] = True  # It cannot run on only the sampled tokens: `image_rows` is by token.
 
     def forward(self, context: ForwardContext) -> None:
         batch = context.batch
         if batch.image_rows is None:
             return
-        update = context.add_norm(self.norm)  # This adds the last sublayer's output, which frees its buffer.
-        context.fill_rows(self.zeros, batch.rows, update)  # This clears every token's row. Text tokens keep the zeros.
+        update = context.add_norm(self.norm)  # Adds the previous sublayer's output to the residual, freeing `update`.
+        # No entry of `batch.rows` is negative, so every row is zeroed. The gather then fills only image tokens' rows.
+        context.fill_rows(self.zeros, batch.rows, update)
         context.kernels.gather(Rows(batch.image_embeddings[self.table_index], update.live), batch.image_rows, update)
 
 

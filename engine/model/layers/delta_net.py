@@ -18,7 +18,7 @@ from chairlift.kernels.interface import SILU, Batch, DeltaRule, Kernels, Norm, R
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """Implements `decoder.RecurrentSublayer`, whose state update speculative decoding can repeat on its own."""
+    """A `decoder.RecurrentSublayer`: `advance_state` is separate, so that it can be rerun on accepted draft tokens."""
 
     norm: Norm
     qkv_gate: AnyLinear  # Queries, keys, values and the output gate.
@@ -28,7 +28,7 @@ class DeltaNet:
     output: AnyLinear
     cache_index: CacheIndex
 
-    needs_all_tokens: ClassVar[bool] = True  # Every token must update the state.
+    needs_all_tokens: ClassVar[bool] = True  # It cannot run on only the sampled tokens, since all update the state.
 
     @property
     def state_input_widths(self) -> list[int]:
@@ -70,7 +70,7 @@ def build(spec: DeltaNetSpec, builder: LayerBuilder, layer: int, norm: Norm) -> 
     forget_rate = weights.matrix(f"{name}.in_proj_a.weight", spec.value_heads, hidden_size)
     qkv_gate_lora = LoraTarget(f"{name}.in_proj_qkv", qkv_widths), LoraTarget(f"{name}.in_proj_z", [spec.value_width])
     rates_lora = [LoraTarget(f"{name}.{module}", [spec.value_heads]) for module in ("in_proj_b", "in_proj_a")]
-    # The model's `norm_offset` does not apply to this norm.
+    # The model's other norms multiply by `norm_offset` + weight. This norm multiplies by its weight alone.
     head_norm_weight = builder.on_device(weights.vector(f"{name}.head_norm.weight", spec.value_size))
     return DeltaNet(
         norm=norm,

@@ -2,6 +2,8 @@
 
 A checkpoint has either tensors for each expert, or one gate_up tensor and one down tensor for all experts. In gate_up,
 an expert's gate rows come before its up rows ("stacked"), or alternate with them ("interleaved").
+
+The list of row counts that `weights.matrix` takes names the parts that tensor parallelism shards separately.
 """
 
 from typing import NamedTuple

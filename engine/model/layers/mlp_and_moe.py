@@ -23,7 +23,7 @@ class MlpAndMoE:
     identity_norm: Norm  # A norm that changes nothing, so that the `add_norm` kernel can be used just to add.
     all_reduce: Callable[[Rows], None] | None
 
-    needs_all_tokens: ClassVar[bool] = False  # So the last layer computes it only for tokens that need logits.
+    needs_all_tokens: ClassVar[bool] = False  # In the last layer, it may run on only the sampled tokens.
 
     def forward(self, context: ForwardContext) -> None:
         kernels = context.kernels
@@ -43,8 +43,8 @@ class MlpAndMoE:
             self.all_reduce(context.residual_update)
         kernels.normalise(dense_output, self.dense_output_norm)
         kernels.normalise(context.residual_update, self.routed_output_norm)
-        total = context.buffer("both outputs", hidden_size, torch.float32)  # Unused. `residual_update` gets the sum.
-        kernels.add_norm(dense_output, context.residual_update, total, self.identity_norm)
+        total = context.buffer("both outputs", hidden_size, torch.float32)  # Written, but never read.
+        kernels.add_norm(dense_output, context.residual_update, total, self.identity_norm)  # residual_update += dense
 
 
 def build(spec: MlpAndMoESpec, builder: LayerBuilder, layer: int, norm: Norm) -> MlpAndMoE:

@@ -31,7 +31,7 @@ class SharedExpert:
         out = context.buffer("shared expert", self.down.outputs)
         context.project(normed, self.gate_up, intermediate)
         context.project(normed, self.score, scores)
-        context.kernels.modulate(intermediate, scores, SIGMOID)
+        context.kernels.modulate(intermediate, scores, SIGMOID)  # intermediate *= sigmoid(scores)
         context.project(intermediate, self.down, out)
         return out
 
@@ -65,7 +65,7 @@ class ExpertSlice(NamedTuple):
 
 
 def build(spec: MoESpec, builder: LayerBuilder, layer: int, norm: Norm, router_has_lora: bool = False) -> MoE:
-    """A shared expert joins the stack as one or more entries that are always chosen. Its gate is a router row.
+    """A shared expert is stacked as one or more experts that are always chosen, and its gate as a row of the router.
 
     `router_has_lora` lets LoRA adapters add to the router. PEFT allows that only for an nn.Linear, as in Gemma.
     """

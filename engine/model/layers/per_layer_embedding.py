@@ -27,7 +27,7 @@ class PerLayerEmbedding:
     output: AnyLinear
     output_norm: Norm
 
-    needs_all_tokens: ClassVar[bool] = True  # The embedding kernel looks up every token of the batch.
+    needs_all_tokens: ClassVar[bool] = True  # It cannot run on only the sampled tokens: `embed` covers them all.
 
     def forward(self, context: ForwardContext) -> None:
         kernels = context.kernels
@@ -43,7 +43,7 @@ class PerLayerEmbedding:
             context.fill_rows(self.image_entry, batch.image_rows, looked_up)
         context.project(embedded, self.projection, projected)
         kernels.normalise(projected, self.projection_norm)
-        kernels.modulate(projected, gates, GELU, plus=looked_up)
+        kernels.modulate(projected, gates, GELU, plus=looked_up)  # projected = (projected + looked_up) * GELU(gates)
         context.project(projected, self.output, context.residual_update)
         kernels.normalise(context.residual_update, self.output_norm)
 

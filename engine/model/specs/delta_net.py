@@ -16,7 +16,7 @@ class DeltaNetSpec(SublayerSpec, frozen=True, tag="delta_net"):
     value_size: Size
     conv_size: Annotated[int, Meta(ge=2, le=8)]  # The kernel size of the causal convolution.
 
-    split_fields: ClassVar[tuple[str, ...]] = ("key_heads", "value_heads")
+    split_fields: ClassVar[tuple[str, ...]] = ("key_heads", "value_heads")  # Divided among tensor-parallel ranks.
 
     @property
     def key_width(self) -> int:

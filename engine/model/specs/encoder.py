@@ -22,7 +22,7 @@ class EncoderAttentionSpec(SublayerSpec, frozen=True, tag="encoder_attention"):
         return ranks == 1
 
     def cost(self, hidden_size: int) -> Cost:
-        return Cost(weights=4 * hidden_size**2, flops_per_key=4 * hidden_size)
+        return Cost(weights=4 * hidden_size**2, flops_per_key=4 * hidden_size)  # Four projections, two dot products.
 
 
 class EncoderMlpSpec(SublayerSpec, frozen=True, tag="encoder_mlp"):

@@ -9,7 +9,7 @@ class MlpSpec(SublayerSpec, frozen=True, tag="mlp"):
     intermediate_size: Size
     bias: bool = False
 
-    split_fields: ClassVar[tuple[str, ...]] = ("intermediate_size",)
+    split_fields: ClassVar[tuple[str, ...]] = ("intermediate_size",)  # Divided among tensor-parallel ranks.
 
     def lora_shapes(self, hidden_size: int) -> dict[str, tuple[int, int]]:
         return {

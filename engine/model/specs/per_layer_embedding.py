@@ -6,7 +6,7 @@ from chairlift.engine.model.specs.sublayer import Cost, Size, SublayerSpec
 
 
 class PerLayerEmbeddingSpec(SublayerSpec, frozen=True, tag="per_layer_embedding"):
-    size: Size
+    size: Size  # The width of an entry of the table.
     image_token_id: int = 0  # Each token of an image looks up this token's entry in the table.
 
     needs_all_reduce: ClassVar[bool] = False  # Every rank computes the whole sublayer.

@@ -1,7 +1,7 @@
 """The description of a vision tower: a transformer over an image's patches, and a connector to the decoder.
 
 A tile is a rectangle of an image whose patches all attend to each other. The connector turns each square of
-`merge_size` x `merge_size` patches into one image token, whose embedding takes the place of a token's in the decoder.
+`merge_size` x `merge_size` patches into one image token, whose embedding the decoder takes as an input.
 """
 
 from typing import Annotated, Literal
@@ -16,7 +16,7 @@ TowerActivation = Literal["gelu", "exact_gelu", "silu"]
 
 
 class Normalise(Struct, frozen=True, tag=True):
-    """A norm of the tower's own kind, with the weights that are named `norm`."""
+    """An RMSNorm or a LayerNorm, as `TowerSpec.rms_norms` says. Its weights are named `norm`."""
 
     epsilon: Positive | None  # None stands for the decoder's epsilon.
 
@@ -80,13 +80,13 @@ class TowerSpec(Struct, frozen=True, kw_only=True):
     bias: bool = True  # Whether the patch embedding and the layers' projections have biases.
     clipped: bool = False  # The inputs and outputs of each layer's projections are clamped to stored limits.
     gated: bool = False  # The MLP has a gate.
-    activation: TowerActivation = "gelu"  # The gate's. Without a gate, it is GELU's tanh form.
+    activation: TowerActivation = "gelu"  # For the MLP's gate. An MLP without a gate uses GELU's tanh form.
 
     connector: tuple[ConnectorStep, ...]
     # DeepStack: the output of the i-th of these layers goes through a connector of its own, into the decoder's layer i.
     deep_stack_layers: tuple[int, ...] = ()
     deep_stack_connector: tuple[ConnectorStep, ...] = ()
-    whole_images: bool = False  # A tile's tokens attend to each other in the decoder, so no chunk may end among them.
+    whole_images: bool = False  # In the decoder a tile's tokens all see each other, so prefill must not cut a tile.
 
     def __post_init__(self) -> None:
         if self.rope_theta and self.head_size % 4:
@@ -98,7 +98,7 @@ class TowerSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def patch_values(self) -> int:
-        """The numbers in one patch."""
+        """The number of colour values in one patch."""
         return COLOURS * self.patch_size**2
 
     @property

@@ -30,5 +30,5 @@ def read_tower(config_json: Fields) -> TowerSpec | None:
     if name is None:
         raise StartError(f"The vision tower of {config_json.get('model_type')} is not supported.")
     with explain_config_errors():
-        # A struct's types and bounds are checked when it is converted from plain values, not when it is constructed.
+        # msgspec checks types and bounds only when it converts plain values, hence the round trip.
         return msgspec.convert(msgspec.to_builtins(TOWERS[name].describe(config_json)), TowerSpec)

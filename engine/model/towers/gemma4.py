@@ -41,7 +41,7 @@ TENSOR_NAMES = {
     "connector.mean": "vision_tower.std_bias",
     "connector.scale": "vision_tower.std_scale",
     "connector.out_proj": "embed_vision.embedding_projection",
-    # A projection's clipping limits are stored in its module, and its matrix in a module inside that one.
+    # A projection's clipping limits are stored as `q_proj.input_min` and so on, and its matrix under `q_proj.linear`.
     **PROJECTIONS,
     **{f"{name}.weight": f"{stored}.linear.weight" for name, stored in PROJECTIONS.items()},
 }
