@@ -25,6 +25,7 @@ class AdapterWeights:
         self._weights = ShardedWeights(reader, on_progress, ranks) if ranks else CheckpointWeights(reader, on_progress)
 
     def matrices(self, target: LoraTarget, inputs: int) -> tuple[Tensor, Tensor] | None:
+        """This rank's shards of A and of the scaled B, or None if the adapter leaves the module alone."""
         module = self._modules.get(target.module)
         if module is None:
             return None

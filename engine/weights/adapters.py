@@ -28,8 +28,8 @@ VOCABULARY_MATRIX = re.compile(r"\b(embed_tokens|lm_head)(\.base_layer)?\.weight
 # For each float type: an integer dtype of the same size, and the mask of exponent bits, all set in NaN and infinity.
 EXPONENT_MASKS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2", 0x7F80)}
 
-# A field that is set, and is neither listed here nor in `PeftConfig`, is refused. So a variant that PEFT adds later is
-# never run as plain LoRA.
+# The fields of adapter_config.json that we can ignore. Any other field that is set, and is not in `PeftConfig`, is
+# refused, so a variant that PEFT adds later is never run as plain LoRA.
 HARMLESS_FIELDS = re.compile(
     r"auto_mapping|base_model_name_or_path|revision|peft_version|task_type|inference_mode|lora_dropout|runtime_config"
     r"|(target|exclude)_modules|layers_(to_transform|pattern)|ensure_weight_tying|fan_in_fan_out"
@@ -58,8 +58,14 @@ class PeftConfig(msgspec.Struct):
     init_lora_weights: bool | str = True
 
 
+class AdaptableModule(NamedTuple):
+    name: str  # Chairlift's name for the module.
+    outputs: int
+    inputs: int
+
+
 class AdaptedModule(NamedTuple):
-    stored_name: str
+    stored_name: str  # The module's name in the adapter's file.
     rank: int
     scale: float
 
@@ -89,6 +95,7 @@ def adapted_modules(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule
     modules = {}
     for stored_name in dict.fromkeys(map(module_of_tensor, shapes)):
         peft_name = stored_name.removeprefix(PEFT_PREFIX)
+        # `NESTING` is the prefix that a multimodal model puts before its text model's names.
         if not (found := adaptable.get(NESTING.sub("model.", peft_name))):
             problem = "which this model lacks, or which is an embedding, the LM head or a routed expert"
             raise StartError(f"It adapts {peft_name}, {problem}.")
@@ -157,8 +164,8 @@ def module_of_tensor(key: str) -> str:
     raise unsupported_error("a tensor that is not a projection's A or B", key)
 
 
-def adaptable_modules(model: ModelConfig) -> dict[str, tuple[str, int, int]]:
-    """Maps each module's name in transformers to (Chairlift's name for the module, output size, input size)."""
+def adaptable_modules(model: ModelConfig) -> dict[str, AdaptableModule]:
+    """The modules that an adapter may change, by their names in transformers."""
     family = FAMILIES[model.family]
     shapes = {}
     for index, layer in enumerate(model.layers):
@@ -167,7 +174,10 @@ def adaptable_modules(model: ModelConfig) -> dict[str, tuple[str, int, int]]:
                 shapes[f"layers.{index}.{projection}"] = shape
             if isinstance(sublayer, PerLayerEmbeddingSpec):  # All layers share one projection, a slice each.
                 shapes["per_layer_embedding.projection"] = (sublayer.size * len(model.layers), model.hidden_size)
-    return {family.stored_name(f"{name}.weight").removesuffix(".weight"): (name, *shapes[name]) for name in shapes}
+    return {
+        family.stored_name(f"{name}.weight").removesuffix(".weight"): AdaptableModule(name, *shapes[name])
+        for name in shapes
+    }
 
 
 def value_for_module(module: str, patterns: dict[str, Any] | None, default: Any) -> Any:

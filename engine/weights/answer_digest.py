@@ -36,7 +36,7 @@ def model_digest(checkpoint: Checkpoint, settings: Settings) -> str:
     folder = Path(checkpoint.folder)
     configs = [] if checkpoint.is_gguf else sorted(path for pattern in CONFIG_FILES for path in folder.glob(pattern))
     weight_files = checkpoint.weight_files
-    if checkpoint.is_gguf and not settings.mmproj:  # A model's own `mmproj` is left out, so stored digests still match.
+    if checkpoint.is_gguf and not settings.mmproj:  # Skips an auto-detected vision tower, as stored digests did.
         weight_files = part_names(weight_files[0])
     file_identities = identify_files([*configs, *(folder / name for name in weight_files)])
     answer_settings = {name: getattr(settings, name) for name in ANSWER_SETTINGS}

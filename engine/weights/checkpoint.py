@@ -57,7 +57,7 @@ class Checkpoint(Struct, frozen=True):
     gguf_templates: dict[str, str] = {}  # A GGUF file's chat templates.
     chat_template: str | None = None  # The text of --chat-template, kept because its file may be gone at a restart.
     pooling: Pooling | None = None  # Set only for an embedder or a reranker.
-    unapplied_defaults: list[str] = []  # The keys of generation_config.json that ask for unsupported sampling.
+    unapplied_defaults: list[str] = []  # The keys of generation_config.json that we ignore as unsupported.
     tokenizer_file: str | None = None  # Where a server keeps the tokenizer.json that it has made from a GGUF file.
     # The next two fields are both set if the model takes images, and both None otherwise.
     tower: TowerSpec | None = None
@@ -90,8 +90,9 @@ def read_checkpoint(model: Path, max_model_len: int | None = None, chat_template
     gguf_file = find_gguf_file(model)
     checkpoint = read_gguf_file(gguf_file) if gguf_file else read_folder(model)
     config = checkpoint.config
-    if max_model_len and max_model_len > config.context:
-        raise StartError(f"--max-model-len is above this model's limit of {config.context} tokens.")
+    context_length = config.context
+    if max_model_len and max_model_len > context_length:
+        raise StartError(f"--max-model-len is above this model's limit of {context_length} tokens.")
     return replace(
         checkpoint,
         max_model_len=max_model_len or checkpoint.max_model_len,
@@ -101,7 +102,7 @@ def read_checkpoint(model: Path, max_model_len: int | None = None, chat_template
 
 
 def with_generation_flags(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    """Applies --language-model-only, --generation-config and --override-generation-config."""
+    """Applies --generation-config and --override-generation-config, and drops the tower for --language-model-only."""
     if settings.language_model_only:
         checkpoint = checkpoint.without_tower()
     if settings.generation_config == "vllm":
@@ -166,6 +167,7 @@ def read_folder(folder: Path) -> Checkpoint:
     if not has_config:
         raise StartError(f"{folder} has no config.json and no GGUF model.")
     config_json = read_json(folder / "config.json")
+    # This optional key names the file of weights. Only the usual names are supported.
     require("transformers_weights", config_json.get("transformers_weights"), (None, WEIGHTS, WEIGHT_INDEX))
     generation_json = read_json(folder / "generation_config.json")
     defaults_json = generation_json or config_json  # Older models keep their sampling defaults in config.json.
@@ -210,15 +212,16 @@ def with_tower(checkpoint: Checkpoint, config_json: Fields, processor_json: Call
 
 
 def with_mmproj(checkpoint: Checkpoint, path: Path) -> Checkpoint:
-    """Adds the tower in an `mmproj` file to a GGUF model. Raises StartError if that tower cannot be served."""
+    """Adds the vision tower in llama.cpp's `mmproj` file to a GGUF model. Raises StartError if it cannot be served."""
     header = read_header(path)
     try:
         configs, tower_weights = describe_mmproj(header, checkpoint.config)
         checkpoint = with_tower(checkpoint, configs.config_json, lambda: configs.processor_json)
         if not (checkpoint.tower and checkpoint.preprocessing):
             raise StartError(checkpoint.unused_tower_reason)
-        if checkpoint.preprocessing.image_token not in added_token_ids(read_tokenizer_json(checkpoint.tokenizer_path)):
-            raise StartError(f"It is for a model with the token {checkpoint.preprocessing.image_token}.")
+        image_token = checkpoint.preprocessing.image_token
+        if image_token not in added_token_ids(read_tokenizer_json(checkpoint.tokenizer_path)):
+            raise StartError(f"It is for a model with the token {image_token}, which this model lacks.")
         naming = TensorNaming(tensor_names=PROJECTORS[tower_weights.architecture].names)
         shapes = {name: tensor.shape for name, tensor in tower_weights.tensors.items()}
         check_tower_tensors(checkpoint.tower, naming, shapes, checkpoint.config.hidden_size)

@@ -38,7 +38,7 @@ UNSUPPORTED_KEYS = {
     "moe_sparsity_config": "experts pruned layer by layer",
 }
 WHOLE_ROW = -1  # The group size that means one scale for each row.
-FP8_TILE = (128, 128)
+FP8_TILE = (128, 128)  # The rows and inputs that share a scale in block-wise FP8.
 NVFP4_GROUP_SIZE = 16
 MAX_TILE_SIDE = 1 << 30
 TileRows = Annotated[int, Meta(ge=1, le=MAX_TILE_SIDE)]
@@ -51,7 +51,7 @@ class Quantization(Struct, frozen=True):
     bits: list[int] = []  # The possible widths of the integers that are packed in int32 words.
     # The possible sizes of a tile: the rows and inputs that share a scale. A whole row or matrix is always possible.
     tiles: list[tuple[TileRows, TileInputs]] = []
-    # Each flag below is set only if it holds for every quantized matrix.
+    # Each flag below is set only if it holds for every quantized matrix, so the first two may both be false.
     symmetric: bool = False
     asymmetric: bool = False
     act_order: bool = False
@@ -64,6 +64,7 @@ class ReaderConfig(Struct, frozen=True):
 
 
 def group_tiles(sizes: Iterable[int]) -> list[tuple[int, int]]:
+    """The tile, (rows, inputs), for each quantization group size."""
     tiles = [(1, size) for size in sizes if size != WHOLE_ROW]
     for _, size in tiles:
         require("quantization's group size", int(size), range(16, MAX_TILE_SIDE, 16))

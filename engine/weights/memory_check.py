@@ -11,7 +11,10 @@ from chairlift.kernels.weight_format import INT4
 
 
 def weights_size(reader: CheckpointReader, config: ModelConfig, dense_formats: DenseFormats, ranks: int = 1) -> int:
-    """The bytes of one rank's loaded weights. `extra_bytes` corrects for the matrices that get a different format."""
+    """The bytes of one rank's loaded weights.
+
+    Unquantized matrices are first counted in a decoder layer's format. `extra_bytes` corrects for those in another.
+    """
     vocab_weights = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
     extra_bytes = vocab_weights * (max_bytes_per_weight(dense_formats.vocabulary) - dense_formats.layer_bytes)
     if reader.has_act_order():
@@ -35,6 +38,7 @@ def rope_tables_size(config: ModelConfig, positions: int) -> int:
 
 
 def check_memory(subject: str, needed: int, kernels: Kernels) -> None:
+    """`subject` is the words, such as "The weights need", that the error puts before the `needed` bytes."""
     free = kernels.device.free_bytes()
     if needed > free:
         raise StartError(f"Too little memory. {subject} {needed / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB is free.")

@@ -51,7 +51,7 @@ class Pooling(Struct, frozen=True, kw_only=True):
     truncation_side: Literal["left", "right"] = "right"
     normalise: bool = False
     truncate_dim: int | None = None  # How many values of an embedding are kept, after it is normalised.
-    sigmoid: bool = False
+    sigmoid: bool = False  # Whether a reranker's score goes through a sigmoid.
     uses_chat_template: bool = False  # Whether a reranker's query and document are formatted by its chat template.
     # A language model that reranks has a "yes" token, and perhaps a "no" token. It scores logit(yes) - logit(no).
     answer_tokens: tuple[int, ...] = ()
@@ -70,12 +70,16 @@ class ModuleEntry(Struct):
 
 
 class Modality(Struct):
+    """How the library calls the model for one kind of input, such as text."""
+
     method: str
     method_output_name: str | None
     format: str = "flat"
 
 
 class TransformerFile(Struct):
+    """The contents of sentence_NAME_config.json."""
+
     max_seq_length: Annotated[int, Meta(ge=2)] | None = None
     do_lower_case: bool = False
     transformer_task: str = "feature-extraction"

@@ -79,7 +79,7 @@ def check_safetensors(checkpoint: Checkpoint) -> None:
 
 
 def without_absent_tower(checkpoint: Checkpoint) -> Checkpoint:
-    """Some copies of a model keep the tower in config.json, but drop or change its tensors. They still serve text."""
+    """Drops a vision tower that config.json names but whose tensors are missing or wrong. Text can still be served."""
     if checkpoint.tower is None:
         return checkpoint
     family = TOWERS[checkpoint.tower.family]

@@ -22,21 +22,25 @@ class CheckpointWeights:
         return name in self._reader
 
     def matrix(self, name: str, rows: int, inputs: int, parts: Sequence[int] = ()) -> Weight:
+        """`parts` has the row counts of a fused matrix's parts, such as Q, K and V, which are sharded separately."""
         matrix = self._shard_matrix(self._reader.matrix(name), parts or [rows], inputs)
         self._check_shape(name, matrix.shape, (rows, inputs))
         self._report_progress()
         return matrix
 
     def vector(self, name: str, *shape: int, parts: Sequence[int] = ()) -> Tensor:
+        """An unquantized tensor, of any number of dimensions."""
         tensor = self._shard_rows(self._reader.tensor(name), parts or shape[:1])
         self._check_shape(name, tensor.shape, shape)
         self._report_progress()
         return tensor
 
     def output_bias(self, name: str, size: int) -> Tensor:
+        """The bias of a row-parallel projection, which only one rank may add."""
         return self.vector(name, size)
 
     def skip(self, module: str) -> None:
+        """Count a module's tensors as used, without reading them."""
         prefix = f"{self._reader.stored_name(module)}."
         self._reader.unread -= {name for name in self._reader.unread if name.startswith(prefix)}
 

@@ -38,11 +38,12 @@ class ShardedWeights(CheckpointWeights):
     A projection is column-parallel if the layer asks for fewer outputs, and row-parallel if it asks for fewer inputs.
     """
 
-    def __init__(self, reader: CheckpointReader, report: Callable[[str], None], ranks: Ranks) -> None:
-        super().__init__(reader, report)
+    def __init__(self, reader: CheckpointReader, on_progress: Callable[[str], None], ranks: Ranks) -> None:
+        super().__init__(reader, on_progress)
         self._ranks = ranks
 
     def output_bias(self, name: str, size: int) -> Tensor:
+        """The ranks' outputs are summed, so only the first rank adds the bias."""
         bias = super().output_bias(name, size)
         return bias if self._ranks.rank == 0 else torch.zeros_like(bias)
 

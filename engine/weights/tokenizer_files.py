@@ -146,7 +146,7 @@ def changed_stages(sections: dict[str, Raw], config: Fields, model_config: Field
             "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
         }
         return {"normalizer": normalizer | options}
-    # Mistral's models and byte-level models also name `LlamaTokenizer`, but transformers ignores the name for them.
+    # transformers ignores the class `LlamaTokenizer` for Mistral's models, and for byte-level ones (no SPACE_MARK).
     marks_spaces = SPACE_MARK in str(msgspec.json.decode(sections.get("decoder", b"null")))
     if tokenizer_class.startswith("LlamaTokenizer") and model_type == "llama" and marks_spaces:
         scheme = "always" if config.get("legacy") else "first"  # With "always", a space follows each added token.

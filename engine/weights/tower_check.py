@@ -17,8 +17,8 @@ def check_tower_tensors(
 ) -> None:
     """`shapes` is by stored name. `embedding_size` is the decoder's hidden size.
 
-    Only the shapes at the tower's two ends are checked here. They differ if the tower was taken from another model, or
-    if its convolution is stored in another program's layout. The loader checks all the others.
+    Only the shapes of the first and last matrices are checked here. They are wrong if the tower was taken from another
+    model, or if its convolution is stored in another program's layout. The loader checks all the others.
     """
     check_names(spec, naming, shapes.keys())
     patch_embedding, output = map(naming.stored_name, ("patch_embedding.weight", "connector.out_proj.weight"))
@@ -29,7 +29,7 @@ def check_tower_tensors(
 
 
 def check_names(spec: TowerSpec, naming: TensorNaming, stored_names: Collection[str]) -> None:
-    """A quantized matrix is stored as several tensors of one module, so a weight stands for its whole module."""
+    """A quantized matrix is stored as several tensors of one module, so any of them counts as its `weight`."""
     if not stored_names:
         raise StartError("The checkpoint has none of the tower's tensors.")
     has_fused_qkv = any("qkv" in name for name in stored_names)

@@ -41,8 +41,7 @@ ROPE_KEYS = {
     "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
     "llama_4_scaling_beta": "attention.temperature_scale",
 }
-# llama.cpp reads these keys for our architectures, and we cannot honour them. Each maps to the values at which
-# it has no effect.
+# llama.cpp applies these keys, and we do not. Each maps to the values that we accept, because they have no effect.
 UNSUPPORTED_KEYS = {
     "attention.causal": (True,),
     "classifier_free_guidance": (False,),
@@ -165,7 +164,7 @@ def describe_qwen3_5(header: Header) -> Fields:
 
 
 def describe_gemma4(header: Header) -> Fields:
-    """The keys that do not end in `_swa` describe the layers with full attention."""
+    """Keys that end in `_swa` describe the sliding-window layers, and the others describe the full-attention ones."""
     keys, tensors = header
     fields = describe_decoder(header)
     is_sliding = keys["attention.sliding_window_pattern"]
@@ -232,7 +231,7 @@ def describe_gpt_oss(header: Header) -> Fields:
 
 class Architecture(NamedTuple):
     describe: Callable[[Header], Fields]
-    names: dict[str, str] = tensor_names.COMMON
+    names: dict[str, str] = tensor_names.COMMON  # GGUF's name for each of our tensors.
     interleaved_rope: bool = False  # Whether the two elements that RoPE rotates together are stored side by side.
 
 

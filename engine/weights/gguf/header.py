@@ -20,7 +20,7 @@ MAGIC = b"GGUF"
 LFS_POINTER = b"version https://git-lfs"
 VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
-# Metadata values have a type id. `NUMBER_FORMATS` maps the numeric ids to `struct` formats, and two other ids follow.
+# Each metadata value has a type id. These are the ids of numbers, with their `struct` formats, and of the other types.
 NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING = 8
 ARRAY = 9

@@ -3,19 +3,19 @@
 from typing import NamedTuple
 
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-WORD_START = r"[^\r\n\p{L}\p{N}]?"
+BEFORE_WORD = r"[^\r\n\p{L}\p{N}]?"  # An optional space or symbol that joins the word after it.
 UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-CASED_WORD = rf"{WORD_START}{UPPER}*{LOWER}+|{WORD_START}{UPPER}+{LOWER}*"
+CASED_WORD = rf"{BEFORE_WORD}{UPPER}*{LOWER}+|{BEFORE_WORD}{UPPER}+{LOWER}*"
 DIGIT = r"\p{N}"
 THREE_DIGITS = r"\p{N}{1,3}"
 PUNCTUATION = r" ?[^\s\p{L}\p{N}]+"
 SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{PUNCTUATION}|\s+(?!\S)|\s+"
-LLAMA3 = rf"{CONTRACTION}|{WORD_START}\p{{L}}+|{THREE_DIGITS}|{PUNCTUATION}[\r\n]*|{SPACE}"
-QWEN2 = rf"{CONTRACTION}|{WORD_START}\p{{L}}+|{DIGIT}|{PUNCTUATION}[\r\n]*|{SPACE}"
-QWEN3_5 = rf"{CONTRACTION}|{WORD_START}[\p{{L}}\p{{M}}]+|{DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACE}"
+LLAMA3 = rf"{CONTRACTION}|{BEFORE_WORD}\p{{L}}+|{THREE_DIGITS}|{PUNCTUATION}[\r\n]*|{SPACE}"
+QWEN2 = rf"{CONTRACTION}|{BEFORE_WORD}\p{{L}}+|{DIGIT}|{PUNCTUATION}[\r\n]*|{SPACE}"
+QWEN3_5 = rf"{CONTRACTION}|{BEFORE_WORD}[\p{{L}}\p{{M}}]+|{DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACE}"
 TEKKEN = rf"{CASED_WORD}|{DIGIT}|{PUNCTUATION}[\r\n/]*|{SPACE}"
 O200K = rf"(?:{CASED_WORD}){CONTRACTION}?|{THREE_DIGITS}|{PUNCTUATION}[\r\n/]*|{SPACE}"
 DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", DIGIT)
@@ -24,7 +24,7 @@ DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\
 class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # Each pattern splits the pieces that the previous pattern left.
     ignore_merges: bool = False  # Whether a piece that is itself a token skips the merges.
-    # `nfc` and `adds_bos` are defaults, which the file's own keys override.
+    # Whether text is normalized to Unicode's NFC, and gets a BOS token. The file's own keys override these defaults.
     nfc: bool = False
     adds_bos: bool = False
 

@@ -1,4 +1,7 @@
-"""Maps our names for tensors to GGUF's names, like `Family.tensor_names`. GGUF stacks a layer's experts."""
+"""Maps our names for tensors to GGUF's names, like `Family.tensor_names`. GGUF stacks a layer's experts.
+
+`*` stands for an index. A "mixer" is a layer's attention, or its recurrent sublayer.
+"""
 
 COMMON = {
     "embedding": "token_embd",

@@ -22,8 +22,12 @@ def tokenizer_json(tokenizer: GgufTokenizer) -> str:
         "byte_fallback": not tokenizer.is_byte_level,
         "ignore_merges": tokenizer.is_byte_level and PRE_TOKENIZERS[tokenizer.pre].ignore_merges,
     }
-    rest = {"added_tokens": added_tokens(tokenizer), "post_processor": post_processor(tokenizer, ids), "model": model}
-    return msgspec.json.encode(stages | rest).decode()
+    other_sections = {
+        "added_tokens": added_tokens(tokenizer),
+        "post_processor": post_processor(tokenizer, ids),
+        "model": model,
+    }
+    return msgspec.json.encode(stages | other_sections).decode()
 
 
 def byte_level_stages(tokenizer: GgufTokenizer) -> Fields:
@@ -42,7 +46,10 @@ def byte_level_stages(tokenizer: GgufTokenizer) -> Fields:
 
 
 def sentencepiece_stages(tokenizer: GgufTokenizer) -> Fields:
-    """SentencePiece puts a space before the text, and again after each special token unless the scheme is "first"."""
+    """The normalizer, pre-tokenizer and decoder.
+
+    SentencePiece puts a space before the text, and again after each special token unless the scheme is "first".
+    """
     normalizers: list[Fields] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}]
     pre_tokenizer = None
     if tokenizer.model == "llama" and tokenizer.add_space_prefix is not False:
@@ -93,11 +100,11 @@ def added_tokens(tokenizer: GgufTokenizer) -> list[Fields]:
 
 
 def post_processor(tokenizer: GgufTokenizer, ids: dict[str, int]) -> Fields:
-    is_added = {"bos_token": tokenizer.adds_bos, "eos_token": tokenizer.add_eos_token}
+    adds_token = {"bos_token": tokenizer.adds_bos, "eos_token": tokenizer.add_eos_token}
     tokens = {
         name: {"id": name, "ids": [ids[text]], "tokens": [text]}
         for name, text in tokenizer.special_tokens().items()
-        if is_added.get(name) and text in ids
+        if adds_token.get(name) and text in ids
     }
     pieces = [{"Sequence": {"id": "A", "type_id": 0}}]
     if "bos_token" in tokens:

@@ -24,7 +24,7 @@ SAFETENSORS_READERS: dict[str, type[SafetensorsReader]] = {
 
 
 class CheckpointReader(Protocol):
-    """Reads whole tensors by our names. The caller checks their shapes, shards them and converts them."""
+    """Reads whole tensors by Chairlift's names. The caller checks their shapes, shards them and converts them."""
 
     tensor_count: int  # How many stored tensors belong to the text model or the tower, scales included.
     unread: set[str]  # The stored names of the tensors that have not been read yet.
@@ -35,7 +35,7 @@ class CheckpointReader(Protocol):
         """What the checkpoint calls the tensor."""
 
     def loaded_bytes(self, max_bytes_per_float: float) -> int:
-        """The size of all tensors in memory, once unquantized weights are converted to at most this width."""
+        """The size of all tensors in memory, once each unquantized weight takes at most this many bytes."""
 
     def has_act_order(self) -> bool:
         """Whether each quantized matrix has its own order of inputs, as with GPTQ's `desc_act`."""

@@ -23,6 +23,8 @@ ONE_IN_EACH_NUMBER = {4: 0x1111_1111, 8: 0x0101_0101}  # For each width in bits,
 
 
 class QweightReader(SafetensorsReader):
+    """What the two formats share. A "packed" matrix is stored as `qweight` in place of `weight`."""
+
     def packed_name(self, stored_name: str) -> str:
         return f"{stored_name.removesuffix('.weight')}.qweight"
 
@@ -100,4 +102,4 @@ class GptqReader(QweightReader):
     def _skip_zero_bias(self, stored_name: str) -> None:
         """Marks an all-zero bias as read, because AutoGPTQ stores a bias even for a matrix that should have none."""
         if self.has(stored_name) and self.read_stored(stored_name, FLOATS).any():
-            self.unread.add(stored_name)
+            self.unread.add(stored_name)  # It is a real bias, so the layer must still use it.

@@ -1,4 +1,7 @@
-"""Reads compressed-tensors checkpoints, from llm-compressor. A matrix's quantization is inferred from its tensors."""
+"""Reads compressed-tensors checkpoints, from llm-compressor. A matrix's quantization is inferred from its tensors.
+
+A "packed" matrix is stored as `weight_packed`, and an "unpacked" one as `weight`.
+"""
 
 from dataclasses import replace
 

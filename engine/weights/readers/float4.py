@@ -1,4 +1,8 @@
-"""Reads checkpoints whose weights are 4-bit floats: NVFP4 and MXFP4."""
+"""Reads checkpoints whose weights are 4-bit floats: NVFP4 and MXFP4.
+
+The base class calls `read_unpacked` for a matrix that is stored under its usual name, whatever its bytes hold, and
+`read_packed` for one that is stored under `packed_name`. `read_output_major` gives a tensor as [..., outputs, inputs].
+"""
 
 import torch
 
@@ -16,7 +20,8 @@ class ModelOptReader(SafetensorsReader):
         scales_name = self.scales_name(stored_name)
         pairs = self.read_output_major(stored_name, [torch.uint8])  # Each byte holds two weights.
         scales = self.read_output_major(scales_name, [FLOAT8])
-        return quantized.nvfp4_weight(scales_name, pairs, scales, factor=self.read_stored(f"{scales_name}_2", FLOATS))
+        global_scale = self.read_stored(f"{scales_name}_2", FLOATS)
+        return quantized.nvfp4_weight(scales_name, pairs, scales, factor=global_scale)
 
 
 class Mxfp4Reader(SafetensorsReader):

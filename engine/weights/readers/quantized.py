@@ -43,6 +43,7 @@ class Tiling(NamedTuple):
 
     @property
     def grid(self) -> list[int]:
+        """The number of tiles along each dimension, which is the shape of the scales."""
         *experts, rows, inputs = self.shape
         return [*experts, ceil_div(rows, self.tile_rows), ceil_div(inputs, self.tile_inputs)]
 
@@ -138,12 +139,13 @@ def mxfp4_weight(name: str, pairs: Tensor, exponents: Tensor) -> Weight:
 
 
 def nvfp4_weight(name: str, pairs: Tensor, scales: Tensor, factor: Tensor) -> Weight:
-    """`factor` scales the whole matrix. Each row gets a copy of it, so that matrices can be concatenated."""
+    """`factor` is the matrix's global scale. Each row gets a copy, so that matrices can be concatenated."""
     if factor.numel() != 1 or not factor.isfinite():
         raise StartError(f"The global scale of {name} is not one finite number.")
     scales = float4_scales(name, pairs, scales, NVFP4)
     pairs = pairs.flatten(0, -2)
     rows, row_bytes = pairs.shape
+    # The factor is halved, because `FLOAT4_LEVELS` holds twice the true FP4 values.
     super_scales = (factor.float().reshape(1, 1) / 2).expand(rows, ceil_div(2 * row_bytes, SUPER_GROUP))
     return Weight(NVFP4, pairs, scales, super_scales=super_scales, packing=NIBBLES)
 

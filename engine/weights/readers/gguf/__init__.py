@@ -26,7 +26,7 @@ SHARED_BY_LAYERS = ("per_layer_embedding.table.weight", "per_layer_embedding.pro
 
 
 class GgufReader(StoredTensors):
-    """A `CheckpointReader`. Each tensor is mapped by itself, so its pages are freed once it has been loaded."""
+    """A `CheckpointReader`. Each tensor has its own memory map, so its pages are freed once it is loaded."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         stored = msgspec.convert(checkpoint.reader.options, StoredWeights)
@@ -62,7 +62,7 @@ class GgufReader(StoredTensors):
         count = self._tensors[stored_name].shape[0]
         if count != self._expert_count:
             raise StartError(f"The tensor {stored_name} has {count} experts, and should have {self._expert_count}.")
-        if index == count - 1:
+        if index == count - 1:  # Experts are read in order, so the stack is no longer needed.
             del self._cached[stored_name]
         rows = stack.shape[0] // count
         return stack.rows(index * rows, rows)

@@ -86,7 +86,7 @@ def read_ternary_scale(blocks: Tensor) -> Coefficients:
 
 
 def read_nvfp4_scales(blocks: Tensor) -> Coefficients:
-    """The scales are FP8, but the byte for NaN means zero. Super-scales are 0.5, as our FP4 table is doubled."""
+    """The scales are FP8, but the byte for NaN means zero. Super-scales of 0.5 undo our doubled FP4 values."""
     rows, row_blocks, _ = blocks.shape
     scales = blocks[..., :4].masked_fill(blocks[..., :4] == 0x7F, 0)
     super_groups = ceil_div(row_blocks * 4 * NVFP4.group, SUPER_GROUP)
@@ -102,12 +102,12 @@ def read_iq4_xs_scales(blocks: Tensor) -> Coefficients:
 
 
 def read_exponent(blocks: Tensor) -> Coefficients:
-    """The scale is 2 ** (byte - 127), halved because `FLOAT4_LEVELS` are doubled. It fits bfloat16's range."""
+    """The scale is 2 ** (byte - 127), halved because `FLOAT4_LEVELS` holds twice the true FP4 values."""
     return {"scales": torch.exp2(blocks[..., 0].float() - 128).bfloat16()}
 
 
 class BlockLayout(NamedTuple):
-    """Where a type's codes lie in a block's bits, and how its coefficients are read."""
+    """Where a GGUF type's codes lie in a block's bits, and how its coefficients are read."""
 
     format: WeightFormat
     fields: tuple[BitField, ...]

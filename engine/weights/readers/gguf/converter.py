@@ -1,4 +1,4 @@
-"""Undoes what llama.cpp's converter did to a model's tensors: it fuses some, and reorders the rows of others."""
+"""llama.cpp's converter fuses some of a model's tensors, and reorders the rows of others. This module undoes both."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -65,6 +65,7 @@ def regroup_rows(rows: Tensor, spec: DeltaNetSpec, parameter: str) -> Tensor:
             return torch.cat([queries_and_keys, regroup(values, spec)])
         case "in_proj_z.weight" if len(rows) == spec.value_width:
             return regroup(rows, spec)
+        # These have a row for each value head. transformers calls the last two `A_log` and `dt_bias`.
         case "in_proj_a.weight" | "in_proj_b.weight" | "log_decay" | "rate_bias" if len(rows) == spec.value_heads:
             return regroup(rows, spec)
     return rows
@@ -73,12 +74,14 @@ def regroup_rows(rows: Tensor, spec: DeltaNetSpec, parameter: str) -> Tensor:
 def regroup_columns(matrix: Weight, spec: DeltaNetSpec) -> Weight:
     """Like `regroup_rows`, for the columns of out_proj.
 
-    A quantization block may span two heads, so quantized columns cannot move. `order` permutes the inputs instead.
+    A quantization block may span two heads, so quantized columns cannot move. Setting `Weight.order` makes the kernels
+    permute the input vector instead.
     """
     if spec.key_heads == spec.value_heads or matrix.shape[1] != spec.value_width:
         return matrix
     column_of_input = regroup(torch.arange(spec.value_width), spec)
-    if matrix.format.group:
+    is_quantized = matrix.format.group > 0
+    if is_quantized:
         return replace(matrix, order=column_of_input.argsort().int())
     return Weight.dense(matrix.values[:, column_of_input])
 

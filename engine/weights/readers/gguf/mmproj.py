@@ -29,12 +29,14 @@ class MmprojReader(StoredTensors):
 
     def tensor(self, name: str) -> Tensor:
         tensor = self._read_floats(name)
-        if name == PATCH_EMBEDDING and self._spec.patch_frames:  # Qwen's two frames are stored as two tensors.
+        # A patch of Qwen's spans two video frames (`temporal_patch_size`), and GGUF has a tensor for each frame.
+        if name == PATCH_EMBEDDING and self._spec.patch_frames:
             second_frame = self._read_floats("patch_embedding.second_frame")
             if tensor.dim() != 4 or tensor.shape != second_frame.shape:
                 raise StartError(f"The two frames of {self.stored_name(name)} are not convolutions of one shape.")
             return torch.stack([tensor, second_frame], dim=2)
-        return tensor.squeeze() if name.endswith(("_min", "_max")) else tensor  # GGUF has no tensors without a shape.
+        is_clipping_limit = name.endswith(("_min", "_max"))  # A scalar, which GGUF stores with the shape [1].
+        return tensor.squeeze() if is_clipping_limit else tensor
 
     def matrix(self, name: str) -> Weight:
         if name == PATCH_EMBEDDING:  # Gemma's matrix over (y, x, colour) is stored as a convolution.

@@ -1,4 +1,4 @@
-"""What the readers of a model's GGUF file and of its `mmproj` file have in common."""
+"""What the readers of a model's GGUF file and of its vision tower's `mmproj` file have in common."""
 
 import math
 
