@@ -4,6 +4,7 @@ Both go token by token, so the results do not depend on how a prompt is chunked.
 
 A block of the cache holds each head's state as [value size / 16, key size, 16], and then the convolution's history:
 its last inputs, as [tap count - 1, channels], with rows padded like those of `DeltaRule.taps`.
+A tap is the convolution's weight for one position. A run is one sequence's tokens in a step.
 """
 
 import math
@@ -86,7 +87,7 @@ def convolve(
 ) -> None:
     """Convolve run number `begin`, for the `part`-th group of `part_channels` channels.
 
-    `at` is a token's index in the run, and is negative in the history.
+    `source` is an input token's index in the run, and is negative for a token of the history.
     """
     run = find_run(begin, runs, rows, positions, block_table, block_table_stride)
     first_channel = part * part_channels
@@ -98,9 +99,11 @@ def convolve(
         for k in range(first_channel, end_channel, LANES):
             total = splat(0)
             for tap in range(tap_count):
-                at = token + tap - history_length
-                if at >= 0 or not run.starts_sequence:
-                    value = load(inputs + (at * x_stride + k) if at >= 0 else history_end + (at * taps_stride + k))
+                source = token + tap - history_length
+                if source >= 0 or not run.starts_sequence:
+                    value = load(
+                        inputs + (source * x_stride + k) if source >= 0 else history_end + (source * taps_stride + k)
+                    )
                     total = fma(load(taps + (tap * taps_stride + k)), value, total)
             store(out + ((run.first_token + token) * out_stride + k), activate(total, SILU))
 
@@ -108,10 +111,10 @@ def convolve(
         return
     new_history = histories + run.target_block * histories_stride
     for index in range(history_length):
-        at = run.length - history_length + index
+        source = run.length - history_length + index
         for k in range(first_channel, end_channel, LANES):
-            value = load(inputs + (at * x_stride + k) if at >= 0 else history_end + (at * taps_stride + k))
-            store(new_history + (index * taps_stride + k), splat(0) if run.starts_sequence and at < 0 else value)
+            value = load(inputs + (source * x_stride + k) if source >= 0 else history_end + (source * taps_stride + k))
+            store(new_history + (index * taps_stride + k), splat(0) if run.starts_sequence and source < 0 else value)
 
 
 @subroutine
@@ -170,7 +173,7 @@ def gated_delta_rule(
     scratch: Floats,
     qkv: Floats,
     qkv_stride: Stride,
-    rates: Floats,
+    rates: Floats,  # For each token: every value head's beta before its sigmoid, then every head's forget rate.
     rates_stride: Stride,
     key_heads: int,
     value_heads: int,
@@ -178,7 +181,7 @@ def gated_delta_rule(
     value_size: int,
     slice_size: int,
     decays: Floats,
-    rate_bias: Floats,
+    rate_bias: Floats,  # transformers' `dt_bias`
     runs: Ints,
     kept_run_count: Ints,  # [1]: this many leading runs save their state. The rest verify draft tokens.
     rows: Ints,

@@ -45,7 +45,7 @@ from chairlift.kernels.weight_format import WeightFormat
 
 
 class CpuKernels:
-    """Activations are float32. Matrix products and the KV cache use whichever types are fastest here."""
+    """Activations are float32. Matrix products and the KV cache use the types that this processor is fastest in."""
 
     dtype = torch.float32
 
@@ -94,7 +94,7 @@ class CpuKernels:
         return f"{self._instructions.name} on {self.recorder.team.threads} threads, products in {products}"
 
     def caches(self, blocks: int, layers: Sequence[CacheBlock]) -> list[Tensor]:
-        """All layers' shares of a cache block are adjacent, or a new block could cost a zeroed huge page per layer."""
+        """A block is contiguous over all layers. Otherwise its first use could fault in a huge page per layer."""
         sizes = [layer.nbytes for layer in layers]
         parts = torch.split(lazy_zeros((blocks, sum(sizes)), torch.uint8, huge_pages=True), sizes, dim=1)
         return [part.view(each.dtype).view(blocks, *each.shape) for part, each in zip(parts, layers, strict=True)]

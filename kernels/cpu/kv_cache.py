@@ -1,6 +1,6 @@
 """How one layer's keys and values lie in a block of the paged KV cache. `rope` writes them, and `attention` reads them.
 
-A block has a share for each KV head, and a slot for each of its 32 positions. A head's share is, in this order:
+A block has a slot for each of its 32 positions, and a region (a share) for each KV head. A share is, in this order:
 
 key scales      [32 slots] float32. A key is its stored elements times its scale.
 value scales    [32 slots] float32

@@ -54,8 +54,8 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
     load_weights = float32_reader(WeightFormat.of(dtype))
 
     @inlined
-    def multiply_group(x: Any, inputs: int, panel: Weights) -> Any:
-        """Multiply a group of rows by a panel, which is 16 outputs. Returns a vector for each row."""
+    def multiply_rows(x: Any, inputs: int, panel: Weights) -> Any:
+        """Multiply `ROWS_AT_ONCE` rows by a panel, which is 16 outputs' weights. Returns a vector for each row."""
         first = second = third = fourth = splat(0)
         for k in range(inputs):
             prefetch(panel + (k * PANEL + PREFETCH_DISTANCE_WEIGHTS))
@@ -86,7 +86,7 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """Runs tile number `begin`. Every task gets `begin`, `end` and `part`, but this kernel needs only the first.
+        """Runs tile number `begin`. `shrink` is A, `expand` is B, and `parts` lists a fused layer's projections.
 
         One thread does all of q, k and v, because the last SIMD store of one may overlap the start of the next.
         """
@@ -105,11 +105,11 @@ def add_lora_kernel(dtype: torch.dtype) -> Callable[..., None]:
                 x_rows = row_pointers(x, x_stride, tile + (ROWS + first), last)
                 out_rows = row_pointers(out + part_entry[FIRST_COLUMN], out_stride, tile + (ROWS + first), last)
                 for column in range(0, rank, PANEL):
-                    sums = multiply_group(x_rows, inputs, a + column * inputs)
+                    sums = multiply_rows(x_rows, inputs, a + column * inputs)
                     for row in range(ROWS_AT_ONCE):
                         store(shrunk_rows[row] + column, sums[row])
                 for column in range(0, part_entry[WIDTH], PANEL):
-                    sums = multiply_group(shrunk_rows, rank, b + column * max_rank)
+                    sums = multiply_rows(shrunk_rows, rank, b + column * max_rank)
                     for row in range(ROWS_AT_ONCE):
                         if row <= last:
                             store(out_rows[row] + column, load(out_rows[row] + column) + sums[row])

@@ -46,7 +46,7 @@ FEW_ROWS_MAX_ELEMENTS = 2048  # The limit on rows * inputs.
 # How far ahead to prefetch, if the weights are read only once. The distances were timed on Zen 3 and on Zen 5.
 PREFETCH_BYTES = 512
 AVX512_PREFETCH_BYTES = 2048
-WAVE_SHARE = 0.75
+WAVE_SHARE = 0.75  # The fraction of the remaining panels that one round of tasks takes. See `part_bounds`.
 
 
 def part_bounds(panels: int, threads: int) -> Tensor:

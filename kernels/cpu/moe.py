@@ -1,7 +1,8 @@
 """A mixture of experts (MoE). Rows are sorted by expert, so that each chosen expert's weights are read once.
 
 `moe_routing.py` does the sorting. A pair is a row and one of its experts. A pair's place is its index after sorting,
-and a segment is consecutive places of one expert.
+and a segment is up to `ROWS_IN_A_PASS` consecutive places of one expert, which are multiplied together. A panel is the
+weights of 32 outputs. A `record_` function adds kernels to a recording, which is replayed at every step.
 """
 
 import functools
@@ -23,8 +24,9 @@ from chairlift.kernels.cpu.recorder import ALL_ROWS, ROWS_IN_A_TASK, Recorder
 from chairlift.kernels.interface import Experts, Linear, Rows
 from chairlift.kernels.weight_format import WeightFormat
 
-# The list of panels to multiply is cut into this many equal shares for each thread. A task takes one or more shares.
-SHARES_FOR_EACH_THREAD = 64
+# The list of all panels to multiply is cut into this many equal slices for each thread. A task, whose number is `part`,
+# takes one or more slices.
+SLICES_PER_THREAD = 64
 
 
 def scatter(
@@ -56,24 +58,24 @@ def project_experts_kernel(instructions: InstructionSet, layout: Layout) -> Call
         end: int,
         part: int,
         scratch: Floats,
-        packed: Bytes,
-        packed_stride: Stride,
-        weight: Longs,
+        activations: Bytes,  # Quantized, as [blocks of 1024 inputs, rows end to end].
+        activations_stride: Stride,
+        descriptor: Longs,  # The weight's address and shape, from `descriptor_of`.
         experts: int,
         segments: Ints,
         bounds: Longs,
-        shares: int,
+        slices: int,
         out: Floats,
         out_stride: Stride,
     ) -> None:
         """A grouped GEMM. The work is a list of panels: for each segment in turn, all the panels of its expert.
 
-        The list's length depends on the routing, so a part's `bounds` are counted in shares of the list, not in panels.
+        The list's length depends on the routing, so a part's `bounds` are counted in slices of the list, not in panels.
         """
-        expert_panels = weight[PANELS] // experts
+        expert_panels = descriptor[PANELS] // experts
         total_panels = segments[SEGMENT_COUNT] * expert_panels
-        cursor = total_panels * bounds[part] // shares
-        stop = total_panels * bounds[part + 1] // shares
+        cursor = total_panels * bounds[part] // slices
+        stop = total_panels * bounds[part + 1] // slices
         while cursor < stop:
             segment = segment_at(segments, cursor // expert_panels)
             first_panel = segment[EXPERT] * expert_panels
@@ -81,9 +83,9 @@ def project_experts_kernel(instructions: InstructionSet, layout: Layout) -> Call
             count = min(stop - cursor, expert_panels - cursor % expert_panels)
             multiply_panel_range(
                 rows=segment[ROWS],
-                x=packed + segment[FIRST_PLACE] * row_bytes,
-                k_block_bytes=packed_stride,
-                weight=weight,
+                x=activations + segment[FIRST_PLACE] * row_bytes,
+                k_block_bytes=activations_stride,
+                weight=descriptor,
                 begin=start,
                 end=start + count,
                 first_panel=first_panel,
@@ -105,14 +107,14 @@ def combine_results(
     results_stride: Stride,
     experts_per_row: int,
     places: Ints,
-    weights: Floats,
+    weights: Floats,  # The router's weight for each pair.
     plus: OptionalFloats,
     plus_stride: Stride,
     out: Floats,
     out_stride: Stride,
     width: int,
 ) -> None:
-    """Each row is the weighted sum of its pairs' results."""
+    """Each row is the weighted sum of its pairs' results, added to that row of `plus` if `plus` is given."""
     for row in range(begin, end):
         for k in range(0, width, LANES):
             total = splat(0) if is_null(plus) else load(plus + (row * plus_stride + k))
@@ -135,23 +137,23 @@ def record_mix_experts(
     rows, width = x.data.shape
     experts_per_row = experts.top_k + experts.shared
     routing = record_routing(recorder, scores, experts)
-    grid = Grid(x.live, ROWS_IN_A_TASK)
-    shares = SHARES_FOR_EACH_THREAD * recorder.team.threads
-    bounds = part_bounds(shares, recorder.team.threads)
+    grid = Grid(x.live, ROWS_IN_A_TASK)  # `live` holds the number of rows that are not padding.
+    slices = SLICES_PER_THREAD * recorder.team.threads
+    bounds = part_bounds(slices, recorder.team.threads)
 
     def record_project(source: Tensor, linear: Linear, target: Tensor) -> None:
         layout = layouts[linear.format]
-        ordered = record_reorder(recorder, Rows(source, x.live), linear, repeats=experts_per_row)
-        packed = record_quantize(recorder, ordered, linear, layout, repeats=experts_per_row)
+        in_act_order = record_reorder(recorder, Rows(source, x.live), linear, repeats=experts_per_row)
+        activations = record_quantize(recorder, in_act_order, linear, layout, repeats=experts_per_row)
         recorder.add(
             project_experts_kernel(instructions, layout),
             Grid(x.live, ALL_ROWS, parts=len(bounds) - 1, scratch_floats=ROWS_IN_A_PASS * PANEL),
-            packed=packed,
-            weight=descriptor_of(linear),
+            activations=activations,
+            descriptor=descriptor_of(linear),
             experts=experts.count + experts.shared,
             segments=routing.segments,
             bounds=bounds,
-            shares=shares,
+            slices=slices,
             out=target,
         )
 

@@ -45,9 +45,9 @@ def route(
     scratch: Floats,
     scores: Floats,
     scores_stride: Stride,
-    count: int,
+    count: int,  # The number of routed experts.
     top_k: int,
-    shared: int,
+    shared: int,  # The number of shared experts.
     normalised: bool,
     scales: OptionalFloats,
     choices: Ints,

@@ -185,7 +185,7 @@ def quantize_kernel(layout: Layout) -> Callable[..., None]:
 def record_quantize(
     recorder: Recorder, x: Rows, linear: Linear, layout: Layout, repeats: int = 1, skip_up_to: int = 0
 ) -> Tensor:
-    """Returns [K blocks, packed rows end to end]. `x` has `repeats` rows (one per expert) for each of `x.live` rows."""
+    """Returns [K blocks, packed rows end to end]. `x` has `repeats` rows (one per expert) for each token."""
     rows, width = x.data.shape
     k_blocks = ceil_div(linear.inputs, K_BLOCK)
     packed = recorder.temporary("packed", k_blocks, rows * layout.packed_row_bytes, torch.int8)

@@ -113,8 +113,8 @@ def rotate_and_store_kernel(kv: KvFormat) -> Callable[..., None]:
 
             position = positions[token]
             block = block_table[rows[token] * block_table_stride + position // BLOCK_SIZE]
-            share = cache + (block * cache_stride + kv_head * head_bytes(size, element_bytes))
-            write_slot(key, value, size, position % BLOCK_SIZE, share, scratch)
+            head_in_block = cache + (block * cache_stride + kv_head * head_bytes(size, element_bytes))
+            write_slot(key, value, size, position % BLOCK_SIZE, head_in_block, scratch)
 
     return named_for(kv.name, rotate_and_store)
 

@@ -69,6 +69,7 @@ def add_norm(
     epsilon: FloatBits,
     residual_scale: FloatBits,
 ) -> None:
+    """total = (residual + update) * residual_scale, and then update = RMSNorm(total)."""
     for row in range(begin, end):
         residual_row = residual + row * residual_stride
         update_row = update + row * update_stride
@@ -111,7 +112,7 @@ def modulate(
     plus: OptionalFloats,
     plus_stride: Stride,
 ) -> None:
-    """x = (x + plus) * activation(by)"""
+    """Act-and-mul: x = (x + plus) * activation(by)"""
     for row in range(begin, end):
         for k in range(0, width, LANES):
             values = load(x + (row * x_stride + k))

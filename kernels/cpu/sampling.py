@@ -122,7 +122,7 @@ def exponential_noise(seed: int, candidate: int) -> float:
 
 @subroutine
 def exponential_race(weights: Floats, width: int, threshold: float, seed: int) -> int:
-    """Draw among the weights that reach the threshold, as `kernels/noise.py` describes."""
+    """Draw a chunk, and then a token in it: the lowest exponential noise / weight wins (see `kernels/noise.py`)."""
     winning_chunk = 0
     earliest = math.inf
     for chunk in range(0, width, CHUNK_TOKENS):
@@ -205,11 +205,11 @@ def sample(
     all_logits: Floats,
     all_logits_stride: Stride,
     vocabulary: int,
-    sampling: Floats,
+    sampling: Floats,  # For each row of logits, the options that `kernels/fields.py` lists.
     masks: Ints,
     masks_stride: Stride,
-    sample_at: Ints,
-    rows: Ints,
+    sample_at: Ints,  # For each row of logits, its token's index in the batch.
+    rows: Ints,  # For each token, its sequence's row in `token_table` and `bias_table`.
     positions: Ints,
     token_table: Ints,
     token_table_stride: Stride,
@@ -230,7 +230,7 @@ def sample(
 
     token, is_valid = argmax(logits, width)
     peak = logits[token]
-    if options[fields.GIVEN]:
+    if options[fields.GIVEN]:  # Score the prompt's next token instead of drawing a token.
         token = history[length]
         rank, _ = count_and_mass(logits, 0, width, logits[token])
         out[fields.RANK] = rank

@@ -55,7 +55,7 @@ OPERATION = 2  # The address of the open operation's row in the program's table.
 REPLAYS_DONE = 3
 # The second line changes only between replays.
 QUEUES = LINE
-MEMBERS = LINE + 1  # Threads [0, MEMBERS) take part in the current replay. Zero between replays.
+ACTIVE_THREADS = LINE + 1  # Threads [0, ACTIVE_THREADS) take part in the current replay. Zero between replays.
 TABLE_END = LINE + 2  # The address just past the program's last operation.
 SCRATCH = LINE + 3  # The address of thread 0's scratch memory.
 SCRATCH_STRIDE = LINE + 4  # In floats.
@@ -99,7 +99,7 @@ def open_next_operation(team: Longs, address: int, thread: int) -> None:
             team[FIRST_TASK] = team[END_TASK]
             atomic_write(team + END_TASK, team[END_TASK] + tasks)
             return
-    atomic_write(team + MEMBERS, 0)
+    atomic_write(team + ACTIVE_THREADS, 0)
     atomic_write(team + REPLAYS_DONE, team[REPLAYS_DONE] + 1)
 
 
@@ -160,9 +160,9 @@ take_part_subroutine = subroutine(take_part)
 
 
 @subroutine
-def wake_children(team: Longs, thread: int, members: int) -> None:
+def wake_children(team: Longs, thread: int, active_threads: int) -> None:
     """The threads form a tree, with thread 0 at its root."""
-    for child in range(thread * WAKE_FAN_OUT + 1, min(members, (thread + 1) * WAKE_FAN_OUT + 1)):
+    for child in range(thread * WAKE_FAN_OUT + 1, min(active_threads, (thread + 1) * WAKE_FAN_OUT + 1)):
         post_semaphore(semaphore_of(team, child))
 
 
@@ -182,9 +182,9 @@ def start_replay(team: Longs, table: int, operations: int, scratch: int, scratch
     most_tasks = 0
     for operation in range(table, team[TABLE_END], OPERATION_BYTES):
         most_tasks = max(most_tasks, count_tasks(as_longs(operation)))
-    members = min(most_tasks, limit)
-    atomic_write(team + MEMBERS, members)
-    wake_children(team, 0, members)
+    active_threads = min(most_tasks, limit)
+    atomic_write(team + ACTIVE_THREADS, active_threads)
+    wake_children(team, 0, active_threads)
     open_next_operation(team, table, 0)
 
 
@@ -193,9 +193,9 @@ def work_forever(team: Longs, thread: int) -> None:
     while True:
         wait_for_semaphore(semaphore_of(team, thread))
         replay = atomic_read(team + REPLAYS_DONE)
-        members = atomic_read(team + MEMBERS)
-        if thread < members:  # Otherwise the worker woke after the end of the replay that it was woken for.
-            wake_children(team, thread, members)
+        active_threads = atomic_read(team + ACTIVE_THREADS)
+        if thread < active_threads:  # Otherwise the worker woke after the end of the replay that it was woken for.
+            wake_children(team, thread, active_threads)
             take_part_subroutine(team, replay, thread)
 
 

@@ -1,7 +1,7 @@
 """An encoder's attention, in which each token sees its whole run. A run is one sequence's tokens.
 
 The keys and values are copied to a temporary KV cache, in which each run has consecutive blocks. The decoder's kernel
-then attends to them. `plan.py` defines the items and members that tell that kernel what to do.
+then attends to them. That kernel's work comes as items: a range of keys, and the tokens (members) that read the keys.
 """
 
 import functools
@@ -31,7 +31,7 @@ def plan_runs(
     runs: Ints,  # [runs, 2]: first token and token count
     run_count: Ints,
     kv_heads: int,
-    group: int,
+    group: int,  # The query heads for each KV head.
     max_tokens: int,  # The most tokens in an item.
     threads: int,
     block_count: Ints,
@@ -76,7 +76,7 @@ def fill_blocks_kernel(kv: KvFormat) -> Callable[..., None]:
         keys: Floats,  # Each row has all the key heads, and then all the value heads.
         keys_stride: Stride,
         kv_heads: int,
-        size: int,
+        size: int,  # The size of one head.
         block_tokens: Ints,
         cache: Bytes,
         cache_stride: Stride,
@@ -91,8 +91,8 @@ def fill_blocks_kernel(kv: KvFormat) -> Callable[..., None]:
                     if slot + 1 < tokens:
                         prefetch_range(key + keys_stride, size * FLOAT_BYTES)
                         prefetch_range(value + keys_stride, size * FLOAT_BYTES)
-                    share = cache + (block * cache_stride + head * head_bytes(size, element_bytes))
-                    write_slot(key, value, size, slot, share, scratch)
+                    head_in_block = cache + (block * cache_stride + head * head_bytes(size, element_bytes))
+                    write_slot(key, value, size, slot, head_in_block, scratch)
 
     return named_for(kv.name, fill_blocks)
 

@@ -49,7 +49,7 @@ MIN_WEIGHT_SCALE = 1e-30  # For a query that sees no key of a tile.
 # A query's result, over one tile or over several, is an array of floats with these entries.
 PEAK = 0  # The highest score, rounded up to an integer.
 TOTAL = 1  # The sum of the softmax weights.
-SUMS_SCALE = 2  # Only in a partial result: the factor that turns its sums from fixed point into real numbers.
+SUMS_SCALE = 2  # Only in a tile's partial result: the factor that turns its sums from fixed point into real numbers.
 SUMS = LANES  # From here on, [padded head size]: the sum of the values, each times its softmax weight.
 
 
@@ -64,7 +64,7 @@ class Queries(NamedTuple):
 class Tile(NamedTuple):
     """One KV head's keys and values in a tile, and the scratch memory for attending to them."""
 
-    shares: Longs  # [TILE_BLOCKS]: the address of the head's share in each block
+    shares: Longs  # [TILE_BLOCKS]: where this head's keys, values and scales start in each cache block
     next_shares: Longs  # The same for the tile that will be computed next, which is only prefetched.
     key_scales: Floats  # [KEY_TILE]
     value_scales: Floats  # [KEY_TILE]
@@ -117,7 +117,7 @@ def tile_attention(kv: KvFormat) -> Callable[..., None]:
     def exponentiate(
         scores: Floats, scale: float32, value_scales: Floats, begin: int, end: int, out: Floats, partial: Floats
     ) -> None:
-        """Write each softmax weight times its value's scale to `out`, and complete the partial result's header."""
+        """Write each softmax weight times its value's scale to `out`, and fill `partial`'s TOTAL and SUMS_SCALE."""
         shift = splat(-partial[PEAK])
         totals = splat(0)
         scaled_totals = splat(0)
@@ -135,14 +135,14 @@ def tile_attention(kv: KvFormat) -> Callable[..., None]:
         partial[TOTAL] = lane_sum(totals)
         partial[SUMS_SCALE] = 1
         if is_fixed_point:
-            for_the_sum = lane_sum(scaled_totals) * float32(1 / max_weight_sum)
-            for_the_peak = lane_max(scaled_peaks) * float32(1 / LARGEST_INT16)
-            nan_or_zero = float32(0) * for_the_sum  # A value that was NaN has a scale of NaN, which must not be lost.
-            partial[SUMS_SCALE] = max(for_the_sum, for_the_peak, float32(MIN_WEIGHT_SCALE)) + nan_or_zero
+            scale_for_sum = lane_sum(scaled_totals) * float32(1 / max_weight_sum)
+            scale_for_peak = lane_max(scaled_peaks) * float32(1 / LARGEST_INT16)
+            nan_or_zero = float32(0) * scale_for_sum  # A NaN value has a NaN scale, which `max` could drop.
+            partial[SUMS_SCALE] = max(scale_for_sum, scale_for_peak, float32(MIN_WEIGHT_SCALE)) + nan_or_zero
 
     @subroutine
     def scores_to_weights(tile: Tile, queries: Queries, rows: int, tile_start: int, begin: int, end: int) -> None:
-        """Each pass ends by reducing a vector, which is slow. Looping over the rows within a pass hides that wait."""
+        """Each stage has its own loop over the rows, so that one row's slow reduction overlaps the next row's work."""
         for row in range(rows):
             seen_begin = queries.visible[2 * row] - tile_start
             seen_end = queries.visible[2 * row + 1] - tile_start

@@ -1,6 +1,8 @@
 """PagedAttention, for decodes and prompt chunks alike: the kernels that run a plan's tasks.
 
-`plan.py` defines items, their members, and merges. An item has a query for each member and each head of a group.
+An item is a range of keys, and the tokens (its members) that read them. A tile is `KEY_TILE` keys. A span, which is
+consecutive tokens of one sequence, is split if each tile has its own item, and the tiles' results are then merged.
+A head's share is the part of a cache block that belongs to one KV head. `plan.py` has the details.
 """
 
 import functools
@@ -178,7 +180,7 @@ def attend_kernel(kv: KvFormat) -> Callable[..., None]:
         result_size = result_floats(size)
         share_bytes = head_bytes(size, element_bytes)
         tile, results, queries = lay_out_workspace(scratch, tile_rows, count, size, row_bytes)
-        passes = (count + tile_rows - 1) // tile_rows  # The queries pass over a tile in sets of about equal size.
+        query_sets = (count + tile_rows - 1) // tile_rows  # The sets have about equal sizes.
 
         locate_tile(tile.next_shares, item, first_tile_start, blocks, cache + first_head * share_bytes, cache_stride)
         for kv_head in range(first_head, first_head + heads_per_task):
@@ -206,14 +208,14 @@ def attend_kernel(kv: KvFormat) -> Callable[..., None]:
                     for index in range(member_count):
                         target = out + (members[index * RECORD + TOKEN] * out_stride + kv_head * group * size)
                         prefetch_range(target, group * size * FLOAT_BYTES)
-                for index in range(passes):
-                    first = count * index // passes
-                    rows = count * (index + 1) // passes - first
-                    some = Queries(
+                for index in range(query_sets):
+                    first = count * index // query_sets
+                    rows = count * (index + 1) // query_sets - first
+                    subset = Queries(
                         queries.rows + first * row_bytes, queries.scales + first, queries.visible + 2 * first
                     )
-                    seen_begin, seen_end = keys_seen(some.visible, rows, first_key, end_key)
-                    attend_tile(tile, some, rows, size, tile_start, seen_begin - tile_start, seen_end - tile_start)
+                    seen_begin, seen_end = keys_seen(subset.visible, rows, first_key, end_key)
+                    attend_tile(tile, subset, rows, size, tile_start, seen_begin - tile_start, seen_end - tile_start)
                     for query in range(first, first + rows):
                         partial = tile.partials + (query - first) * OUT_STRIDE
                         if is_split:

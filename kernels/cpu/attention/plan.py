@@ -36,10 +36,10 @@ MAX_PARTIAL_BYTES = 512 << 20
 
 # The unit of cost is one query's attention to one block. Reading the block from memory costs `READ_COST`.
 READ_COST = 16
-TASKS_PER_THREAD = 4  # If no task exceeds this fraction of a thread's share of the work, threads end at similar times.
+TASKS_PER_THREAD = 4  # With at least this many tasks for each thread, the threads end at similar times.
 LARGE_TASK_COST = 2048  # Giving a task more KV heads saves overhead only up to this cost.
 
-# A plan is tables of int32 records. Every record has this width.
+# A plan is tables of int32 records. Every record has this many entries.
 RECORD = 8
 NONE = -1
 # The entries of the header.
@@ -91,17 +91,17 @@ def partial_buffer_floats(threads: int) -> int:
 
 
 class Step(NamedTuple):
-    """What the planner knows of a step. The last two arrays are its own notes."""
+    """What the planner knows of a step. The planner itself fills the last two arrays."""
 
     spans: Ints  # [spans, 2]: first token and token count
     span_count: int
-    rows: Ints
+    rows: Ints  # [tokens]: the row of each token's sequence in `block_table`
     positions: Ints
-    last_visible: Ints
+    last_visible: Ints  # [tokens]: the position of the last key that each token attends to
     block_table: Ints
     block_table_stride: int
     window: int
-    skipped_keys: int  # 1 with `Heads.skips_first_key`, and otherwise 0.
+    skipped_keys: int  # The leading keys that later queries ignore: 1 with `Heads.skips_first_key`, or else 0.
     group: int  # The query heads for each KV head.
     max_tokens: int  # The most tokens in an item.
     first_partials: Ints  # [spans]: the first row that a split span has in the buffer of partial results, or NONE
@@ -318,7 +318,7 @@ def plan_attention(
     max_tokens: int,
     threads: int,
     max_partials: int,
-    notes: Ints,
+    span_state: Ints,
     header: Ints,
     items: Ints,
     members: Ints,
@@ -336,8 +336,8 @@ def plan_attention(
         skipped_keys=skipped_keys,
         group=group,
         max_tokens=max_tokens,
-        first_partials=notes,
-        next_tiles=notes + span_count[0],
+        first_partials=span_state,
+        next_tiles=span_state + span_count[0],
     )
     header[MERGE_COUNT] = choose_splits(step, kv_heads, threads, max_partials, merges)
     count_tasks(header, items, write_items(step, items, members), kv_heads, group, threads)
@@ -365,7 +365,7 @@ def record_plan(recorder: Recorder, heads: Heads, batch: Batch) -> Tensor:
         max_tokens=span_tokens(heads),
         threads=threads,
         max_partials=max_partials,
-        notes=torch.zeros(2 * len(batch.spans), dtype=torch.int32),
+        span_state=torch.zeros(2 * len(batch.spans), dtype=torch.int32),
         **AttentionTables.of(plan)._asdict(),
     )
     return plan

@@ -3,6 +3,7 @@
 Both multiply a few rows by 32 columns, and sum the results in registers. For keys the columns are a block's slots, and
 for values they are 32 dimensions of the head. A step is one dot-product instruction for each sum. The code is generated
 as LLVM IR. Each output is summed in the order of its inputs, so a row's result does not depend on the other rows.
+A share is the part of a KV cache block that belongs to one KV head. A slot is one position in a block.
 """
 
 import functools
@@ -156,6 +157,7 @@ class Product:
         return builder.shuffle_vector(register, register, self._ints([0] * self._lanes))
 
     def _pin(self, vector: Any) -> Any:
+        """Hold the vector in a register, so that LLVM does not reorder the loop and spill its sums."""
         constraint = self._kv.instructions.constraint
         return pin(self._builder, vector, constraint) if constraint else vector
 

@@ -35,6 +35,8 @@ class RowStride(Integer):
 
 
 class Float32Bits:
+    """A parameter that is annotated `FloatBits`."""
+
     numba_type = types.int64
 
     def to_word(self, value: object) -> int:
@@ -77,7 +79,7 @@ OptionalFloats = Annotated[Any, Pointer(types.float32, torch.float32, optional=T
 Float16s = Annotated[Any, Pointer(types.uint16, torch.float16)]
 
 FloatBits = Annotated[int, Float32Bits()]
-"""The caller gives a float, and the kernel gets it back with `float_of_bits`."""
+"""The caller gives a float. The kernel receives its bits as an integer, and converts them with `float_of_bits`."""
 
 Stride = Annotated[int, RowStride()]
 """Callers omit this argument: a parameter `x_stride` gets the row stride of the tensor that is given for `x`."""
