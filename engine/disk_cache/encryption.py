@@ -38,7 +38,7 @@ class FileKey(NamedTuple):
 
     @classmethod
     def of_block(cls, engine_key: bytes, rank: int, group: int, prefix_hash: bytes) -> "FileKey":
-        """Under tensor parallelism, each rank stores its own share of the block."""
+        """`group` is the KV cache group. Under tensor parallelism, each rank stores its own shard of the block."""
         return cls(derive(engine_key, rank, group, prefix_hash))
 
     @property
@@ -62,7 +62,7 @@ class EncryptedFiles:
         self._file = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))  # It takes no memory until it is used.
 
     def write(self, key: FileKey, content: bytes | memoryview, used_ns: int) -> bool:
-        """Returns False if the folder has no room."""
+        """`used_ns` is the file's time of last use, for eviction. Returns False if the folder has no room."""
         nonce = self._file[:NONCE_BYTES] = os.urandom(NONCE_BYTES)
         key.cipher.encrypt_into(nonce, content, None, self._file[NONCE_BYTES:])
         return self._folder.write(key.name, self._file, used_ns)

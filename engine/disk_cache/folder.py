@@ -1,8 +1,8 @@
 """A private folder of files that stays within a size, and that several processes can share.
 
 There is no index to load or to repair. A file's modification time says when the file was last used. The only other
-state is the small `usage` file, which is also the lock that writers take. A writer counts a file before it creates the
-file, so a killed writer leaves the count too high and never too low. Each eviction counts the files again.
+state is the small `usage` file, which is also the lock that writers take. A writer adds a file's size to `usage` before
+creating the file, so a killed writer leaves the total too high and never too low. Each eviction adds up the sizes anew.
 """
 
 import contextlib
@@ -21,11 +21,11 @@ GB = 10**9
 SUFFIX = ".kv"  # Only files with this suffix are ever counted or deleted.
 INCOMING = "incoming" + SUFFIX  # A file has this name until it is complete.
 PAGE_BYTES = 4096  # A file takes a whole number of pages on the disk.
-SHARE_AFTER_EVICTION = 0.9  # Evicting lists the whole folder, so each eviction makes room for many files.
+FILL_AFTER_EVICTION = 0.9  # Evicting lists the whole folder, so each eviction makes room for many files.
 
 # The folder leaves the smaller of these two amounts free on its disk.
 RESERVED_BYTES = 10 * GB
-RESERVED_SHARE = 0.1
+RESERVED_FRACTION = 0.1
 
 # To bound the wear on an SSD, writes draw on a budget. A full budget is the folder's size, but at least this much.
 MIN_WRITE_BUDGET = 10 * GB
@@ -133,10 +133,10 @@ class BoundedFolder:
             usage.stored_bytes = self._evict_down_to(self._max_bytes)
             self._has_counted = True
         disk = shutil.disk_usage(self.path)
-        spare_bytes = disk.free - int(min(RESERVED_BYTES, RESERVED_SHARE * disk.total))
+        spare_bytes = disk.free - int(min(RESERVED_BYTES, RESERVED_FRACTION * disk.total))
         limit = min(self._max_bytes, usage.stored_bytes + spare_bytes)
         if usage.stored_bytes + size > limit:
-            usage.stored_bytes = self._evict_down_to(int(SHARE_AFTER_EVICTION * limit) - size)
+            usage.stored_bytes = self._evict_down_to(int(FILL_AFTER_EVICTION * limit) - size)
         if usage.stored_bytes + size > limit:
             return False
         usage.stored_bytes += size

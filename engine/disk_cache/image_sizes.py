@@ -13,7 +13,7 @@ from chairlift.engine.disk_cache.searcher import REST_SECONDS
 from chairlift.engine.images.preprocessing import ImageSize
 
 WIDTH_AND_HEIGHT = struct.Struct("<II")
-MAX_WAIT_SECONDS = 0.05  # Decoding a large image takes about this long.
+MAX_WAIT_SECONDS = 0.05  # The longest wait for the disk. Decoding a large image takes about as long.
 
 
 class StoredImageSizes:
@@ -24,16 +24,16 @@ class StoredImageSizes:
         self._files = EncryptedFiles(self._folder, WIDTH_AND_HEIGHT.size)
         self._secret = functools.cache(lambda: read_or_create_secret(location.secret_file))
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self._resting_until = 0.0
+        self._skip_disk_until = 0.0
 
     def get(self, name: object, measure: Callable[[], ImageSize]) -> ImageSize:
         """The stored size, or else the result of `measure`. `name` is the image's digest, API key and salt."""
-        if time.monotonic() < self._resting_until:
+        if time.monotonic() < self._skip_disk_until:
             return measure()
         try:
             size = self._thread.submit(self._read, name).result(MAX_WAIT_SECONDS)
         except OSError:  # This includes TimeoutError.
-            self._resting_until = time.monotonic() + REST_SECONDS
+            self._skip_disk_until = time.monotonic() + REST_SECONDS
             size = None
         if size is None:
             size = measure()

@@ -11,7 +11,7 @@ from chairlift.engine.disk_cache.folder import GB, BoundedFolder
 from chairlift.engine.settings import Settings, expand_home
 from chairlift.engine.weights.checkpoint import Checkpoint
 
-# `serve` reads every setting from such a variable. These two also apply to `launch` and to the other commands.
+# Only `serve` reads all its settings from CHAIRLIFT_* environment variables. These two apply to every command.
 FOLDER_VARIABLE = "CHAIRLIFT_PREFIX_CACHE_DIR"
 SECRET_VARIABLE = "CHAIRLIFT_PREFIX_CACHE_SECRET_FILE"
 

@@ -11,9 +11,9 @@ from chairlift.engine.disk_cache.encryption import FileKey, derive
 from chairlift.engine.disk_cache.weight_hashes import WeightHasher
 from chairlift.engine.disk_messages import BlockRecipe
 
-# A healthy disk answers within this time, so the scheduler waits that long and a miss costs the request no step.
-PROMPT_ANSWER_SECONDS = 0.002
-# A search is given up after the first time, plus the second time for each block.
+# A healthy disk answers within this time, so the scheduler blocks that long, and a miss delays no request by a step.
+QUICK_ANSWER_SECONDS = 0.002
+# A search is given up after SEARCH_SECONDS, plus SEARCH_SECONDS_PER_BLOCK for each block that it looks for.
 SEARCH_SECONDS = 0.25
 SEARCH_SECONDS_PER_BLOCK = 0.0005
 REST_SECONDS = 30.0  # After the disk has been too slow, no request waits for it for this long.
@@ -32,13 +32,13 @@ class DiskSearcher:
 
     def __init__(self, hasher: WeightHasher, recipe: BlockRecipe, wake: Callable[[float], None]) -> None:
         self.block_bytes = recipe.block_bytes
-        self.engine_key: bytes | None = None  # None until the weights have been hashed, and for good if that fails.
+        self.engine_key: bytes | None = None  # The root of all file names and keys. None until the weights are hashed.
         self._folder = hasher.folder
         self._wake = wake
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._finding_key = self._thread.submit(self._find_engine_key, hasher, recipe)
         self._latest: Search | None = None
-        self._resting_until = 0.0
+        self._skip_disk_until = 0.0
 
     @property
     def is_available(self) -> bool:
@@ -46,7 +46,7 @@ class DiskSearcher:
         now = time.monotonic()
         has_failed = self._finding_key.done() and not self.engine_key
         is_stuck = self._latest and not self._latest.answer.done() and now >= self._latest.deadline
-        return not (has_failed or is_stuck or now < self._resting_until)
+        return not (has_failed or is_stuck or now < self._skip_disk_until)
 
     def start(self, search: Callable[[IsStored], int], blocks: int) -> Search:
         """Runs a search for about this many blocks on the thread. Call `outcome` for its result."""
@@ -55,10 +55,10 @@ class DiskSearcher:
         answer = self._thread.submit(search, self._is_stored)
         self._latest = Search(answer, time.monotonic() + max_seconds)
         with contextlib.suppress(TimeoutError):
-            answer.result(timeout=PROMPT_ANSWER_SECONDS if is_idle else 0)
+            answer.result(timeout=QUICK_ANSWER_SECONDS if is_idle else 0)
             return self._latest
         answer.add_done_callback(lambda _: self._wake(0.0))
-        self._wake(max_seconds + PROMPT_ANSWER_SECONDS)  # The extra time allows for a timer that fires early.
+        self._wake(max_seconds + QUICK_ANSWER_SECONDS)  # The extra time allows for a timer that fires early.
         return self._latest
 
     def outcome(self, search: Search) -> int | None:
@@ -72,10 +72,11 @@ class DiskSearcher:
         return 0
 
     def rest(self) -> None:
-        self._resting_until = time.monotonic() + REST_SECONDS
+        """Stop using the disk for `REST_SECONDS`, because it has been too slow."""
+        self._skip_disk_until = time.monotonic() + REST_SECONDS
 
     def _is_stored(self, group: int, prefix_hash: bytes) -> bool:
-        """Looks only for the first rank's share of the block. If another share is missing, the read finds that out."""
+        """Looks only for the first rank's shard of the block. If another shard is missing, the read finds that out."""
         key = self.engine_key
         return key is not None and self._folder.contains(FileKey.of_block(key, 0, group, prefix_hash).name)
 

@@ -1,11 +1,11 @@
-"""Shares the spare memory among the kinds of cache: full attention, sliding windows and recurrent states."""
+"""Divides the spare memory among the kinds of cache: full attention, sliding windows and recurrent states."""
 
 from msgspec import structs
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import CacheGroup, Capacity
 
-TYPICAL_TOKENS = 8192  # When memory is short, it is shared as if sequences were this long.
+TYPICAL_TOKENS = 8192  # When memory is short, it is divided among the caches as if sequences were this long.
 CACHED_BATCHES = 2  # A window or state cache ideally fits this many full batches, so it can keep prefixes too.
 
 
@@ -22,11 +22,11 @@ def size_caches(
     ideal_full = capacity.max_num_seqs * blocks_for(min(capacity.max_model_len, TYPICAL_TOKENS), capacity)
     quotas = [group.quota(capacity.max_model_len, capacity.block_size) for group in groups[1:]]
     ideal_bounded = [CACHED_BATCHES * capacity.max_num_seqs * quota for quota in quotas]
-    scale = 1.0 if wanted_blocks else min(1.0, spare_bytes / total_bytes([ideal_full, *ideal_bounded], block_bytes))
+    fraction = 1.0 if wanted_blocks else min(1.0, spare_bytes / total_bytes([ideal_full, *ideal_bounded], block_bytes))
 
     bounded_groups = []
     for group, ideal_blocks, quota in zip(groups[1:], ideal_bounded, quotas, strict=True):
-        blocks = int(scale * ideal_blocks)
+        blocks = int(fraction * ideal_blocks)
         if wanted_blocks and not group.is_recurrent:
             blocks = min(blocks, wanted_blocks)
         blocks = max(blocks, quota)

@@ -14,7 +14,7 @@ from chairlift.engine.protocol import Options
 
 MAX_LINE_BREAKS = 2  # This many line-break tokens may come between the thinking and the answer.
 ALL_ALLOWED = ~np.uint32(0)
-Mask = NDArray[np.uint32]  # A bit for each token.
+Mask = NDArray[np.uint32]  # A bit for each token id, which is set if the token is allowed.
 
 
 class OutputPhase(enum.Enum):
@@ -91,7 +91,7 @@ class Constraint:
         return self._can_rewind and not self.excess_mask_seconds
 
     def fill(self, tokens: Sequence[int], mask: Mask, draft: Sequence[int] = ()) -> None:
-        """Set a bit for each token that may follow."""
+        """Set the mask's bit for each token that may follow `tokens` and `draft`."""
         if not self.allows(tokens, draft):
             mask[:] = 0
         elif self._thinking and self._progress.phase is OutputPhase.THINKING:

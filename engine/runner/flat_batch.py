@@ -56,7 +56,7 @@ class FlatBatch:
         return self._inputs.host.positions[: self.tokens]
 
     def batch(self, tokens: int, has_prompts: bool) -> Batch:
-        """The device's view of the inputs, for passes of up to this many tokens."""
+        """The device's view of the inputs, for passes of up to this many tokens. `has_prompts` includes drafts."""
         inputs = self._inputs.on_device
         return Batch(
             token_count=inputs.token_count,

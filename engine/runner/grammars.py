@@ -24,7 +24,7 @@ def estimate_compiled_bytes(grammar: str) -> int:
 
 
 def can_rewind(matcher: llguidance.LLMatcher, mask: bytes) -> bool:
-    """Whether tokens can be rolled back. A rule with `stop` or `max_tokens` forbids that, and only a trial tells."""
+    """Whether tokens can be rolled back. A rule with `stop` or `max_tokens` forbids that, and only trying it tells."""
     allowed_token = int.from_bytes(mask, "little").bit_length() - 1
     copy = matcher.deep_copy()
     return copy.consume_token(allowed_token) and copy.rollback(1)
@@ -47,7 +47,7 @@ class Grammars:
         if compiled.matcher.is_error():
             raise RequestError.invalid(options.grammar_field, first_line(compiled.matcher.get_error()))
         constraint = Constraint(options, rules, compiled._replace(matcher=compiled.matcher.deep_copy()))
-        if message.output:  # A resumed request already has output tokens, which must fit the grammar.
+        if message.output:  # A request that continues an earlier answer has output tokens, which must fit the grammar.
             mask = np.zeros(-(-self._checkpoint.config.vocab_size // 32), np.uint32)
             constraint.fill(unpack_tokens(message.output), mask)
             if not mask.any():

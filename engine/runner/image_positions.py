@@ -1,6 +1,6 @@
 """The positions of tokens in a prompt with images, for the families that do not treat an image's tokens like text.
 
-In these families an image is one tile, and its tokens lie side by side in the prompt, row after row.
+In these model families an image is a single `Tile`: it is not cut up, and its tokens are adjacent in the prompt.
 """
 
 from collections.abc import Iterator, Sequence
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
 
 
 class ImagePositions:
-    """An input of the decoder that has a position for each token: its index in its sequence, plus an offset.
+    """Base class for a decoder input that has a position for each token: its index in its sequence, plus an offset.
 
     The offset is added on the device, because only the device knows a sequence's length while drafts are unverified.
     """
@@ -155,7 +155,7 @@ def image_positions_for(model: Model, flat_batch: FlatBatch, capacity: Capacity)
 
 
 def shift_after(tile: Tile) -> int:
-    """An image advances the RoPE position by its longer side. So later tokens lag behind their index by this much."""
+    """An image advances the RoPE position by its longer side. So later tokens' positions get this negative offset."""
     return max(tile.rows, tile.columns) - tile.tokens
 
 

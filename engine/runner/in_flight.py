@@ -44,7 +44,7 @@ class InFlightStep(NamedTuple):
     """A step that the device has been given, and whose result the host has not read yet."""
 
     step: Step
-    states: list[RequestState]  # Decoding sequences, then prefilling ones. Others may have their batch rows by now.
+    states: list[RequestState]  # Decodes, then prefills. Kept here because batch rows may have been reassigned.
     inputs: PreparedInputs
     output: NDArray[np.float32]  # The samples, or the pooled output. Valid only once the device has passed `end`.
     # The host does not see a GPU start or end a step, so steps are timed by marks (CUDA events) in its queue.
@@ -72,5 +72,5 @@ class InFlightStep(NamedTuple):
             state.tokens.fromlist(result.tokens[index])
             if state.failure:
                 result.failures[state.request] = state.failure
-                if index not in result.broken:
+                if index not in result.broken:  # `broken` lists the sequences that the scheduler must end.
                     result.broken.append(index)

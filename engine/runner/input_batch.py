@@ -1,4 +1,4 @@
-"""Turns a step into the model's inputs: plain decodes, then each row that checks a draft, then the prompt chunks."""
+"""Turns a step into the model's inputs: plain decodes, then sequences that verify drafts, then prompt chunks."""
 
 from collections.abc import Mapping
 from types import MappingProxyType

@@ -1,6 +1,7 @@
 """Turns an image's file into the vision tower's inputs. This runs on a thread of its own, beside the steps.
 
-A tile's patches are in the order of the image tokens that they make, so that a token's patches are adjacent.
+A tile is a part of an image that the tower encodes as a whole. Several patches merge into one image token, and a
+tile's patches are ordered so that each token's patches are adjacent.
 """
 
 import math
@@ -70,13 +71,13 @@ def nearest_grid_lines(
     coordinates: Coordinates, length: int, side: int
 ) -> tuple[NDArray[np.int64], NDArray[np.floating]]:
     """Stretch a grid of `side` lines over `length` patches. Returns each patch's two lines, and their weights."""
-    before, share_of_after = np.divmod(coordinates * (side - 1) / max(1, length - 1), 1)
+    before, weight_of_after = np.divmod(coordinates * (side - 1) / max(1, length - 1), 1)
     lines = np.minimum(before[:, None] + [0, 1], side - 1).astype(np.int64)
-    return lines, np.stack([1 - share_of_after, share_of_after], axis=1)
+    return lines, np.stack([1 - weight_of_after, weight_of_after], axis=1)
 
 
 def rope_table(spec: TowerSpec, y: Coordinates, x: Coordinates) -> NDArray[np.float32]:
-    """The first half of the pairs turn with a patch's y, and the second half with its x."""
+    """2-D RoPE: the first half of a head's element pairs rotate with a patch's y, and the second half with its x."""
     if not spec.rope_theta:
         return np.zeros((len(y), 0), np.float32)
     exponents = np.arange(0, spec.head_size, 4) / spec.head_size

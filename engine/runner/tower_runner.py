@@ -2,6 +2,8 @@
 
 `scheduling/images.py` decides everything: which images are decoded, which tile the tower works on, and which pages of
 the embedding cache hold a tile's embeddings. Under tensor parallelism, every rank runs the whole tower.
+A tile is a part of an image that the tower encodes as a whole. A stage is about one layer of the tower, and a
+piece is one stage for some of a tile's tokens. A connector projects the tower's output to the decoder's width.
 """
 
 import functools

@@ -28,6 +28,7 @@ class Work(NamedTuple):
 
     @property
     def tower_size(self) -> int:
+        """All the vision tower's multiply-adds."""
         return self.tower_products + self.tower_attention
 
     def with_chunk(self, start: int, count: int) -> "Work":
@@ -107,7 +108,7 @@ def solve_nonnegative(gram: NDArray[np.float64], target: NDArray[np.float64]) ->
 
 
 class CostModel:
-    """Keeps the latest steps of each size, so that an hour of decoding does not erase what prompts cost."""
+    """Fits `Costs` to the latest steps of each size, so that decodes do not erase what prompts cost."""
 
     STEPS_PER_SIZE = 16
     REFIT_SECONDS = 0.02  # The model is fitted again once its errors in predicting step times add up to this.

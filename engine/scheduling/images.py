@@ -2,7 +2,8 @@
 
 A tile is a part of an image that the tower encodes as a whole (see `encoded.Tile`). A tile is encoded just before a
 prefill chunk needs its tokens, so an image that lies in a cached prefix is neither decoded nor encoded. The tower works
-on one tile at a time, in pieces that fit the latency target. In a step, the pieces run before the decoder.
+on one tile at a time, in pieces that fit the latency target. A piece is one stage (about a layer) of the tower for
+some of the tile's tokens. In a step, the pieces run before the decoder.
 """
 
 import functools
@@ -58,7 +59,7 @@ class TileInProgress:
     sequence: Sequence  # The sequence that last asked for the tile.
     slot: ImageSlot
     pages: list[int]
-    done_tokens: int = 0  # The tile's tokens for each stage that is complete, plus those done of the current stage.
+    done_tokens: int = 0  # Counted over all stages: stage * the tile's tokens + the tokens done in that stage.
 
 
 class ImageScheduler:

@@ -47,7 +47,7 @@ def append_tokens(plan: StepPlan, result: StepResult) -> Generated:
 
 def _report_first_tokens(plan: StepPlan, result: StepResult, generated: Generated) -> None:
     """At a sequence's first token, put its request, cached-token count and prompt log-probabilities in `generated`."""
-    begun: dict[int, PackedRequest] = {}
+    begun: dict[int, PackedRequest] = {}  # The requests whose output begins in this step.
     for index in range(len(plan.step.decodes), len(plan.sequences)):
         sequence = plan.sequences[index]
         if sequence.has_first_token or sequence.status is Status.FINISHED or index in result.broken:

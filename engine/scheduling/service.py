@@ -35,7 +35,10 @@ class Sender(Protocol):
 
 
 class ReplayBuffer:
-    """Numbers each message to the detokenizer, and keeps it for a resend until the frontend has recorded its tokens."""
+    """Numbers each message to the detokenizer, and keeps the message in case the detokenizer restarts.
+
+    The detokenizer passes the output on to the frontend, whose `Delivered` says which messages may be forgotten.
+    """
 
     def __init__(self, encode: Callable[[Generated], bytes]) -> None:
         self.frames: deque[bytes] = deque()
@@ -63,7 +66,7 @@ class ReplayBuffer:
 
 class SchedulerService:
     def __init__(self, scheduler: Scheduler, sender: Sender, executors: list[str], mark: Callable[[int], None]) -> None:
-        """`mark` records the number of the request being queued, so that a crash can be blamed on that request."""
+        """`mark` is given the id of each request while it is being queued, so a crash can be blamed on that request."""
         self._mark_request = mark
         self.scheduler = scheduler
         self._sender = sender
@@ -108,13 +111,13 @@ class SchedulerService:
                     self._sender.send_encoded("detokenizer", frame)
 
     def send_steps(self, now: float) -> None:
-        """Call this method after each batch of messages, and at the scheduler's `due` time."""
+        """Call this method after each batch of messages, and at `Scheduler.due`, when the next step may be planned."""
         if self._aborted:
             self._send_generated(Generated(aborted=self._aborted))
             self._aborted = []
         disk = self.scheduler.disk
         while not self._replay_buffer.is_full and (step := self.scheduler.schedule(now)):
-            if step.new_requests:  # Sent before the step, so the frontend knows whom to suspect if it crashes.
+            if step.new_requests:  # If the step crashes the executor, the frontend then suspects these requests.
                 self._sender.send("frontend", Running([new.request for new in step.new_requests]))
             self._send_to_executors([*disk.commands_before_step(), step] if disk else [step])
         if disk:
@@ -130,13 +133,15 @@ class SchedulerService:
                 self._sender.send(executor, message)
 
     def _add(self, request: PackedRequest, now: float) -> None:
-        number = request.request + min(request.outputs)  # The number of the request's first unfinished choice.
-        self._mark_request(number)
+        # A choice's id is the request's id plus the choice's index. `outputs` has the unfinished choices by index,
+        # which are not all the choices if the request is sent again after a crash.
+        choice_id = request.request + min(request.outputs)
+        self._mark_request(choice_id)
         try:
             self.scheduler.add(request, now)
         except Exception as error:
             failure = as_request_error(error, "scheduler", request.request).as_event(None)
-            self._sender.send("frontend", Failed(number, failure))
+            self._sender.send("frontend", Failed(choice_id, failure))
         self._mark_request(NO_REQUEST)
 
     def _outcome_on_all_ranks(self, loaded: str | int, succeeded: bool) -> bool | None:

@@ -33,7 +33,7 @@ class StepPlan:
         return not (self.sequences or self.step.tower_pieces or self.step.new_requests)
 
     def add_piece(self, sequence: Sequence, piece: TowerPiece, work: Work) -> None:
-        """`work` is the step's work with the piece."""
+        """Add a piece of the vision tower's work. `work` is the whole step's work, including that piece."""
         self.step.tower_pieces.append(piece)
         self.tower_requests[sequence.request] = None
         self.work = work

@@ -6,7 +6,7 @@ from chairlift.engine.scheduling.policies import Policy
 from chairlift.engine.scheduling.prerequisites import Prerequisite
 from chairlift.engine.scheduling.sequence import Sequence, Status
 
-MAX_HELD_AT_ONCE = 256  # One `peek` holds back at most this many sequences, so that it does not delay the step.
+MAX_HELD_AT_ONCE = 256  # One `peek` hands at most this many sequences to prerequisites, which bounds its time.
 
 
 class WaitingQueue:

@@ -32,7 +32,7 @@ class DecoderBackbone:
         self._tower = tower
         self._image_positions = image_positions_for(model, input_batch, capacity) if tower else None
         self._decoder = RecordedDecoder(model, self._device_inputs, readout, capacity, generates)
-        self._adapter_slots = np.full(capacity.max_num_seqs, NO_ADAPTER, np.int32)  # One for each running sequence.
+        self._adapter_slots = np.full(capacity.max_num_seqs, NO_ADAPTER, np.int32)  # Each batch row's LoRA slot.
 
     def record(self, caches: list[Tensor], is_memory_trial: bool) -> None:
         """Capture the forward pass for replay. A memory trial only measures how much memory that takes."""

@@ -63,7 +63,8 @@ class EncoderBackbone:
         token_ids: list[int] = []
         position_ids: list[int] = []
         runs = []
-        second_text_offset = self._encoder.positions  # A pair's second text uses the position table's second half.
+        # A reranker's prompt is a query and a document. The document uses the position table's second half.
+        second_text_offset = self._encoder.positions
         for row, count in step.chunks:
             new = self._requests.pop(row)
             first_text_length = min(count, new.rules.first_text_tokens)

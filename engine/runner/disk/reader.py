@@ -14,7 +14,7 @@ from chairlift.engine.disk_messages import BlocksRead, DiskBlock, ReadBlocks
 from chairlift.engine.runner.disk.staging import StagedBlock
 from chairlift.kernels.devices import Mark
 
-MAX_LAG_SECONDS = 0.25  # How far a read may fall behind the pace of computing, which allows for a disk's first seek.
+MAX_LAG_SECONDS = 0.25  # A read is given up once it has taken this much longer than computing the blocks would.
 LOADERS = 2  # While one loader waits for the disk, the other decrypts.
 
 
@@ -38,7 +38,7 @@ class Loader:
 
 
 class BlockReader:
-    """A further thread watches the loaders and the time, so a read can be given up while the disk does not answer."""
+    """A separate thread waits for the loaders with a deadline, so a read can be given up even if the disk hangs."""
 
     def __init__(self, folder: BoundedFolder, caches_by_group: list[list[Tensor]]) -> None:
         self._loaders = [Loader(folder, caches_by_group) for _ in range(LOADERS)]
@@ -49,7 +49,10 @@ class BlockReader:
     def start(
         self, read: ReadBlocks, keys: list[FileKey], steps_end: Mark, answer: Callable[[BlocksRead], None]
     ) -> None:
-        """Returns at once. Steps before `steps_end` may still use the blocks. `answer` is called on another thread."""
+        """Returns at once, and calls `answer` later on another thread.
+
+        Earlier steps may still use the blocks, so the read waits for `steps_end`, a mark (CUDA event) behind them.
+        """
         ticket = object()
         self._allowed_reads.add(ticket)
 

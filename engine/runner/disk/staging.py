@@ -1,6 +1,6 @@
 """Moves a block between the cache's tensors and its file, through a buffer in host memory.
 
-A block is only bytes here, so any sublayer's cache can be stored, whatever its layout.
+A block is only bytes here, so any layer's cache can be stored, whatever its layout.
 """
 
 import contextlib
@@ -29,12 +29,12 @@ class StagedBlock:
         self._files = EncryptedFiles(folder, self.size)
 
     def copy_from_cache(self, block: int) -> None:
-        with self._beside_steps():
+        with self._on_copy_stream():
             for part, layer in zip(self._parts, self._layers, strict=True):
                 part.copy_(layer[block], non_blocking=True)
 
     def copy_to_cache(self, block: int) -> None:
-        with self._beside_steps():
+        with self._on_copy_stream():
             for part, layer in zip(self._parts, self._layers, strict=True):
                 layer[block].copy_(part, non_blocking=True)
 
@@ -47,7 +47,7 @@ class StagedBlock:
         return self._files.read_into(key, self._content)
 
     @contextlib.contextmanager
-    def _beside_steps(self) -> Iterator[None]:
+    def _on_copy_stream(self) -> Iterator[None]:
         """On a GPU, the copies run on a stream of their own, so they neither wait for a step nor delay one."""
         if self._stream is None:
             yield
@@ -58,13 +58,13 @@ class StagedBlock:
 
 
 def join_adjacent(layers: list[Tensor]) -> list[Tensor]:
-    """Each layer is [blocks, bytes]. Layers whose shares of a block are neighbours in memory become one tensor."""
+    """Each layer is [blocks, bytes]. Layers whose parts of a block are neighbours in memory become one tensor."""
     joined = layers[:1]
     for layer in layers[1:]:
         last = joined[-1]
         blocks, width = last.shape
-        shares_rows = layer.untyped_storage().data_ptr() == last.untyped_storage().data_ptr()
-        if shares_rows and layer.stride() == last.stride() and layer.data_ptr() == last.data_ptr() + width:
+        has_same_storage = layer.untyped_storage().data_ptr() == last.untyped_storage().data_ptr()
+        if has_same_storage and layer.stride() == last.stride() and layer.data_ptr() == last.data_ptr() + width:
             joined[-1] = last.as_strided((blocks, width + layer.shape[1]), last.stride())
         else:
             joined.append(layer)

@@ -1,4 +1,4 @@
-"""Carries out the scheduler's commands about the disk, for one executor."""
+"""Carries out the scheduler's commands to move KV blocks to and from the disk, in one executor (model process)."""
 
 from collections.abc import Callable
 
@@ -39,7 +39,7 @@ class BlockTransfers:
         self._report: Callable[[DiskReport], None] = lambda report: None
 
     def attach(self, report: Callable[[DiskReport], None]) -> None:
-        """Serve a new scheduler, which regards every block as free. `report` is called on other threads."""
+        """Serve a new or restarted scheduler, which regards every block as free. Other threads call `report`."""
         self._reader.cancel_all()
         self._writer.cancel_all()
         self._report = report

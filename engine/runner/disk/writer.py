@@ -14,13 +14,13 @@ from chairlift.engine.disk_messages import DiskBlock
 from chairlift.engine.runner.disk.staging import StagedBlock
 from chairlift.kernels.devices import Mark
 
-# After a refused or failed write, nothing is written for this long. Scattered single blocks would be of no use.
+# After a refused or failed write, nothing is written for this long. A prefix with gaps would be of no use.
 PAUSE_SECONDS = 60.0
 
 
 class PendingWrite(NamedTuple):
     block: DiskBlock
-    computed: Mark  # The block is complete once the device has passed this mark.
+    computed: Mark  # The block is complete once the device has passed this mark (a CUDA event).
 
 
 class BlockWriter:
@@ -35,7 +35,7 @@ class BlockWriter:
         self._staged = [StagedBlock(folder, caches) for caches in caches_by_group]
         self._pending: dict[tuple[int, int], PendingWrite] = {}  # By (group, block), so the cache's size bounds it.
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self._latest_round: Future[None] | None = None
+        self._latest_job: Future[None] | None = None
         self._paused_until = 0.0
 
     def add(self, blocks: list[DiskBlock], computed: Mark) -> None:
@@ -50,18 +50,18 @@ class BlockWriter:
 
     def start(self, key_of: Callable[[DiskBlock], FileKey], report: Callable[[int], None]) -> None:
         """Write the pending blocks. `report` is called on another thread, with the number of bytes written."""
-        latest = self._latest_round
-        if latest is None or latest.running() or latest.done():  # A round that has not begun will see the new blocks.
-            self._latest_round = self._thread.submit(self._write_pending, key_of, report)
-            self._latest_round.add_done_callback(Future.result)  # This prints any exception.
+        latest = self._latest_job
+        if latest is None or latest.running() or latest.done():  # A job that has not begun will see the new blocks.
+            self._latest_job = self._thread.submit(self._write_pending, key_of, report)
+            self._latest_job.add_done_callback(Future.result)  # This prints any exception.
 
     def wait(self, seconds: float) -> None:
-        if self._latest_round:
-            wait([self._latest_round], timeout=seconds)
+        if self._latest_job:
+            wait([self._latest_job], timeout=seconds)
 
     def _write_pending(self, key_of: Callable[[DiskBlock], FileKey], report: Callable[[int], None]) -> None:
         written_bytes = 0
-        for place, write in self._pending.copy().items():
+        for group_and_block, write in self._pending.copy().items():
             block = write.block
             key = key_of(block)
             is_stored = self._folder.mark_used(key.name, block.used_ns)
@@ -69,8 +69,8 @@ class BlockWriter:
             if needs_writing:
                 write.computed.synchronize()
                 self._staged[block.group].copy_from_cache(block.block)
-            if self._pending.get(place) is write:
-                self._pending.pop(place, None)
+            if self._pending.get(group_and_block) is write:
+                self._pending.pop(group_and_block, None)
                 written_bytes += self._write_staged(block, key) if needs_writing else 0
         if written_bytes:
             report(written_bytes)

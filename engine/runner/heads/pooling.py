@@ -1,4 +1,4 @@
-"""The `Head` of embedders and rerankers. Their requests sample no token, and finish once the prompt is computed."""
+"""The `Head` (see `model_runner.py`) of embedders and rerankers. Their requests finish once the prompt is computed."""
 
 from collections.abc import Callable, Mapping
 

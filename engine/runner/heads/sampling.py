@@ -42,7 +42,7 @@ class SamplingHead:
             return None
 
         def wait_and_fill_masks() -> None:
-            wait()
+            wait()  # For the previous step's tokens.
             self._fill_masks(inputs, drafts.read(), states)
 
         return wait_and_fill_masks

@@ -63,7 +63,7 @@ class DiskCommands:
         self._new_reads.append(ReadBlocks(number, blocks, compute_seconds))
 
     def note_answer(self, answer: BlocksRead) -> None:
-        """A block is usable once every executor has filled its share of the block."""
+        """A block is usable once every executor has filled its shard of the block."""
         read = self._reads[answer.number]
         read.answers.append(answer)
         if answer.was_too_slow:

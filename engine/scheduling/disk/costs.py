@@ -8,7 +8,7 @@ MIN_PREFIX_TOKENS = 256  # A shorter prefix is neither written nor looked for.
 # Blocks are worth storing if computing them is slower than reading them at this rate, which is half of a good SSD's.
 BREAK_EVEN_BYTES_PER_SECOND = 1e9
 # Until a prompt has been timed, computing is assumed to produce KV data no faster than this, which is a CPU's rate.
-# That errs towards reading, rightly: stored blocks come from an engine of the same kind that found them worth storing.
+# That favours reading, which is safe: an engine like this one has already found the stored blocks worth storing.
 UNMEASURED_BYTES_PER_SECOND = 50e6
 
 

@@ -2,6 +2,7 @@
 
 When a sequence is next in line and would fit, the disk is searched for a longer prefix than memory has. If reading
 that prefix is quicker than computing it, the sequence waits for the read. It is then admitted like any cache hit.
+A resume point, or point, is a number of leading blocks after which every cache group can continue the sequence.
 """
 
 import functools
@@ -36,7 +37,7 @@ class DiskWait:
 
 
 class DiskReads:
-    """A `Prerequisite`. That protocol describes `hold_back`, `release`, `check_or_load` and `remove`."""
+    """Holds a sequence back from admission during its read. `Prerequisite` describes the public methods."""
 
     def __init__(
         self,
@@ -79,7 +80,7 @@ class DiskReads:
             prefix = self._cache.find_prefix(sequence)
             if not self._could_read(sequence, prefix, running):
                 return True
-            if self._shares_a_read(sequence, prefix):
+            if self._is_already_being_read(sequence, prefix):
                 return False
             wait = self._waits[sequence] = DiskWait(time.monotonic(), self._search(sequence, prefix))
         if wait.search:
@@ -89,10 +90,10 @@ class DiskReads:
                 return False
             if stored_point:
                 prefix = self._cache.find_prefix(sequence)  # Memory may have changed during the search.
-                if self._shares_a_read(sequence, prefix):
+                if self._is_already_being_read(sequence, prefix):
                     return False
-                pays = self._costs.reading_pays(len(prefix.blocks), stored_point, len(running))
-                if pays and self._could_read(sequence, prefix, running):
+                is_worthwhile = self._costs.reading_pays(len(prefix.blocks), stored_point, len(running))
+                if is_worthwhile and self._could_read(sequence, prefix, running):
                     self._start_read(sequence, len(prefix.blocks), stored_point)
                     wait.is_reading = True
             wait.search = None
@@ -116,7 +117,7 @@ class DiskReads:
             and not cache.prefix_will_grow(prefilling, sequence, prefix)
         )
 
-    def _shares_a_read(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
+    def _is_already_being_read(self, sequence: Sequence, prefix: CachedPrefix) -> bool:
         """Whether a read for another sequence is bringing blocks that this sequence lacks."""
         lacking = self._cache.cacheable_hashes(sequence)[len(prefix.blocks) : prefix.matched + 1]
         return not self._hashes_being_read.isdisjoint(lacking)

@@ -1,4 +1,4 @@
-"""All that the scheduler knows of the prefix cache on disk."""
+"""The scheduler's interface to the prefix cache on disk: reads and writes of KV blocks, and of images' embeddings."""
 
 from collections.abc import Callable
 

@@ -1,7 +1,9 @@
-"""Chooses the blocks that the executors write to the disk, behind the steps.
+"""Chooses the blocks that the executors write to the disk, in the background.
 
 No block is held for a write, so a slow disk takes no room from any sequence. If a block is reused before it has been
 written, its write is cancelled.
+A block is "offered" when the executors are told to store it. A resume point, or point, is a number of leading blocks
+after which a sequence can continue. A sliding window or a recurrent state must be stored for each such point.
 """
 
 import functools
@@ -20,7 +22,7 @@ PROMPT_POINT_SPACING = 4096
 ANSWER_POINT_SPACING = 256
 
 # Each block is dated this much earlier than the block before it, so that a prefix is evicted from its end.
-BLOCK_STEP_NS = 1000
+BLOCK_AGE_GAP_NS = 1000
 
 
 @dataclass(slots=True)
@@ -42,7 +44,7 @@ class DiskWrites:
             pool.on_allocate = functools.partial(commands.note_reuse, group)
 
     def follow(self, sequence: Sequence, matched_blocks: int) -> None:
-        """Store an admitted sequence's blocks as they are computed. `matched_blocks` is as in `CachedPrefix`."""
+        """Store an admitted sequence's blocks as they are computed. `matched_blocks` is `CachedPrefix.matched`."""
         block_size = self._cache.block_size
         if sequence.max_length <= MIN_PREFIX_TOKENS:
             return
@@ -70,7 +72,9 @@ class DiskWrites:
                 prefix_hash = sequence.prefix_hashes[index + 1]
                 block = self._cache.pools[group].by_hash.get(prefix_hash)
                 if block is not None:
-                    self._commands.offer(DiskBlock(group, block, prefix_hash, progress.used_ns - index * BLOCK_STEP_NS))
+                    self._commands.offer(
+                        DiskBlock(group, block, prefix_hash, progress.used_ns - index * BLOCK_AGE_GAP_NS)
+                    )
 
     def _is_worth_storing(self, sequence: Sequence) -> bool:
         return self._costs.reading_pays(0, max(len(sequence.tokens), MIN_PREFIX_TOKENS) // self._cache.block_size)

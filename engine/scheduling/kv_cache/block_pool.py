@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class BlockPool:
-    """A block is free, held by one or more sequences, or cached. A cached block is unheld, but found by hash."""
+    """A block is free, held by one or more sequences, or cached. A cached block has no holder, but a hash finds it."""
 
     def __init__(self, total: int) -> None:
         self.total = total

@@ -10,8 +10,9 @@ BlockTable = dict[int, int]  # Blocks by their index in the sequence, in order.
 
 
 class BoundedCache(ABC):
-    """A sequence's peak number of blocks is reserved when it is admitted, so this cache never preempts.
+    """A cache in which a sequence holds a bounded number of blocks, however long the sequence grows.
 
+    That number is reserved when the sequence is admitted, so this cache never preempts.
     A cached block is found by the same hash as the full-attention block that ends at the same token.
     """
 

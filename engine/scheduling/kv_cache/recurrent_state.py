@@ -11,11 +11,12 @@ GENERATION_PROMPT_TOKENS = 4
 
 
 class RecurrentStateCache(BoundedCache):
-    """A block holds one state. A step reads the state in the block where it starts, and writes the block where it ends.
+    """Each block-sized range of a sequence's positions gets a block, which holds one state: the latest in that range.
 
-    A step that ends on a block's edge therefore leaves a snapshot (a state to resume from), without a copy. A prompt is
+    A step reads the state of the range where it starts, and writes the state of the range where it ends. So a step
+    that ends on a range's edge leaves a snapshot (a state to resume from), without a copy. A prompt is
     chunked to leave three snapshots: after its system messages and tools, where it diverges from a cached prompt, and
-    near its end. An answer leaves a snapshot at every edge, because the executor accepts no draft across an edge.
+    near its end. An answer leaves a snapshot at every edge: no draft is accepted across an edge, so a step ends there.
     """
 
     def __init__(self, group: CacheGroup, capacity: Capacity) -> None:
@@ -26,11 +27,16 @@ class RecurrentStateCache(BoundedCache):
         self._shared_blocks: dict[Sequence, int] = {}
 
     def admit(self, sequence: Sequence, matched: int | None) -> BlockTable:
+        """`matched` counts the leading blocks in the full-attention cache. It is None without prefix caching.
+
+        The sequence resumes earlier than that if no snapshot lies there.
+        """
         self._snapshot_positions[sequence] = []
         if matched is not None:
             shared_tokens = matched * self._block_size
             near_the_end = len(sequence.tokens) - GENERATION_PROMPT_TOKENS
-            positions = (sequence.source.first_turn_tokens, shared_tokens, near_the_end)
+            before_first_turn = sequence.source.first_turn_tokens
+            positions = (before_first_turn, shared_tokens, near_the_end)
             self._snapshot_positions[sequence] = [position - position % self._block_size for position in positions]
             if shared_tokens > sequence.computed:
                 self._shared_blocks[sequence] = matched
@@ -49,14 +55,14 @@ class RecurrentStateCache(BoundedCache):
     def will_cache(self, prefix_hash: bytes) -> bool:
         coming_hashes = [sequence.prefix_hashes[blocks] for sequence, blocks in self._shared_blocks.items()]
         for sequence, index in self._pending_snapshot.items():
-            if index < sequence.cached_blocks:  # Otherwise the block's last token is not known yet.
+            if index < sequence.cached_blocks:  # A later block is not full yet, so it has no hash.
                 coming_hashes.append(sequence.prefix_hashes[index + 1])
         return prefix_hash in coming_hashes
 
     def allocate_slots(self, sequence: Sequence) -> BlockTable:
         table = self.tables[sequence]
-        first = last = (sequence.computed - 1) // self._block_size
-        if sequence.status is Status.DECODING:  # With drafts, the step may end anywhere from its last known token on.
+        first = last = (sequence.computed - 1) // self._block_size  # `computed` counts this step and its drafts.
+        if sequence.status is Status.DECODING:  # If drafts are rejected, the step ends in an earlier block.
             first = (len(sequence.tokens) - 1) // self._block_size
             self._pending_snapshot[sequence] = first
         elif sequence.computed % self._block_size == 0:
@@ -78,7 +84,7 @@ class RecurrentStateCache(BoundedCache):
 
     def _cache_pending_snapshot(self, sequence: Sequence) -> None:
         index = self._pending_snapshot.get(sequence)
-        if index is None or index >= sequence.cached_blocks:  # The block's last token is not known yet.
+        if index is None or index >= sequence.cached_blocks:  # The block is not full yet, so it has no hash.
             return
         del self._pending_snapshot[sequence]
         self.pool.register(self.tables[sequence][index], sequence.prefix_hashes[index + 1])

@@ -5,7 +5,7 @@ from chairlift.engine.scheduling.sequence import Sequence
 
 
 class AdapterSlots:
-    """A `Prerequisite`. Adapters are known by their paths, and each keeps its slot until another adapter needs it.
+    """Implements `Prerequisite`. An adapter is known by its path, and keeps its slot until another adapter needs it.
 
     Slots go to the adapters that have waited longest. While any adapter lacks a slot, the least recently admitted
     adapter gets no new sequences, so that its slot comes free and no adapter starves.
