@@ -68,13 +68,16 @@ class LocalEngine:
         self._clock = 0.0
 
     def add(self, prompt, grammar=None, adapter="", token_filter=None, images=(), **options):
-        self._requests += 1
+        """Returns the request's number. Any further choices have the numbers after that."""
         options = Options(**{"max_tokens": 8, "temperature": 0, "logprobs": True} | options)
+        request = self._requests + 1
+        self._requests += options.n
+        outputs = {choice: [] for choice in range(options.n)}
         end_tokens = [END] if grammar else []
         rules = OutputRules([*options.stop_token_ids, *end_tokens], grammar, token_filter=token_filter)
-        packed = PackedRequest.pack(Encoded(self._requests, 0, prompt, options, rules, images=list(images)))
+        packed = PackedRequest.pack(Encoded(request, 0, prompt, options, rules, outputs, images=list(images)))
         self.scheduler.add(structs.replace(packed, adapter_path=str(adapter), adapter_hash=str(adapter)), self._clock)
-        return self._requests
+        return request
 
     def step(self):
         """Send what can be sent, then take in one result. False if there was nothing to do."""

@@ -241,7 +241,7 @@ def test_the_choices_of_a_request_read_their_prompt_once_and_have_the_bits_of_on
     first_choice = engine.add(prompt, n=4, max_tokens=12)
     choices = [engine.answers[first_choice + index] for index in range(4)]
     while not all(choice.tokens for choice in choices):
-        engine.step()
+        assert engine.step()
     assert tasks_and_blocks(*plans[-1])[1] == KEY_TILE // BLOCK_SIZE + 4
     engine.finish()
     assert choices == 4 * LocalEngine(tiny, threads=1).generate([prompt], max_tokens=12)
