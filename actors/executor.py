@@ -32,7 +32,7 @@ from chairlift.engine.messages import (
     Step,
 )
 from chairlift.engine.runner.constraint import Constraint
-from chairlift.engine.runner.disk.recipe import make_recipe
+from chairlift.engine.runner.disk.recipe import cached_checkpoints, make_recipe
 from chairlift.engine.runner.disk.transfers import BlockTransfers
 from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.runner.startup import choose_device, explain_failures, start_runner
@@ -67,7 +67,8 @@ def start(config: ActorConfig, log: Log) -> Actor:
         torch.set_num_threads(1)  # torch's thread pool would only take cores from the kernels' threads.
     location = cache_location(settings, config.checkpoint)
     with explain_failures():
-        weight_files = weight_versions(config.checkpoint) if location else []
+        checkpoints = cached_checkpoints(config.checkpoint, settings) if location else []
+        weight_files = weight_versions(*checkpoints)
     with show_progress() if config.rank == 0 else contextlib.nullcontext(lambda stage: None) as report:
         runner, capacity = start_runner(config.checkpoint, settings, ranks, report)
     torch.set_num_threads(1)  # On a GPU, torch's thread pool was needed only to load the weights.
@@ -78,7 +79,7 @@ def start(config: ActorConfig, log: Log) -> Actor:
     )
     disk = None
     if location:
-        recipe = make_recipe(config.checkpoint, settings, capacity.device, weight_files, runner.caches_by_group)
+        recipe = make_recipe(checkpoints, settings, capacity.device, weight_files, runner.caches_by_group)
         disk = BlockTransfers(location.folder(), recipe, runner.caches_by_group, runner.kernels.device, config.rank)
     return Actor(
         lambda mailbox: ExecutorActor(mailbox, config, runner, capacity, pools, disk),

@@ -18,9 +18,14 @@ from chairlift.engine.encoded import OutputRules, PackedRequest, PromptImage, Sh
 from chairlift.engine.protocol import Delta, Failure, FinishReason, Options, TopLogprobs
 
 Logprob = tuple[float, TopLogprobs]  # A token's log-probability, and the likeliest tokens in its place.
+# A draft model has a paged or a recurrent cache of its own. A draft head's cache is a part of the model's blocks.
+DraftCacheKind = Literal["paged", "recurrent", "head"]
 
 NO_REQUEST = 0  # Requests are numbered from 1.
-MAX_UNVERIFIED_TOKENS = 16  # The most tokens, drafts included, that one sequence has in the two steps in flight.
+MAX_DRAFT_TOKENS = 15  # The longest draft for one row in one step.
+MAX_GUESSED_TOKENS = 7  # A draft model or head guesses only this far. Repeated or forced text may make a draft longer.
+# The most tokens, drafts included, that one sequence has in the two steps in flight.
+MAX_UNVERIFIED_TOKENS = 2 * (1 + MAX_DRAFT_TOKENS)
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
@@ -166,6 +171,7 @@ class NewRequest(Struct, array_like=True, gc=False):
     request: int = 0
     adapter: SlottedAdapter | None = None
     tiles: list[Tile] = []  # The tiles of all the prompt's images, including those in its cached prefix.
+    scope: bytes = b""  # Sequences with the same scope may draft from each other's outputs, unless it is empty.
 
 
 class DraftWork(Struct, array_like=True, gc=False):
@@ -353,7 +359,7 @@ class Capacity(Message):
     can_draft: bool = False
     groups: list[CacheGroup] = []  # The caches other than full attention. `blocks` sizes only full attention.
     kernels: str = ""  # A description of the chosen kernels, for the console.
-    draft_cache: Literal["paged", "recurrent"] | None = None  # What the draft model keeps, if there is one.
+    draft_cache: DraftCacheKind | None = None  # What the draft model keeps, if there is one.
     bidirectional: bool = False  # An encoder takes each prompt whole, in one step, and caches nothing.
     tower: TowerCapacity | None = None
 

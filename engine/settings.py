@@ -145,10 +145,11 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         "The target for a step while streams run. Default: 100, or 2.5 decode-only steps if longer.",
     ] = None
     speculate: Annotated[
-        bool, "Speculative decoding, with n-grams of each request's own text. On a CPU it never changes an answer."
+        bool,
+        "Speculative decoding, from repeated text and the model's draft head. On a CPU it never changes an answer.",
     ] = True
     draft_model: Annotated[
-        str | None, "A small model with the same tokenizer, which drafts tokens for speculative decoding."
+        str | None, "A draft head, or a small model with the same tokenizer, which drafts for speculative decoding."
     ] = None
     lora_modules: Annotated[
         tuple[Text, ...], "LoRA adapters, each as NAME=PATH. The path is a PEFT folder or a Hugging Face name."

@@ -224,7 +224,8 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
         else:
             our_settings[name] = RENAMED_VALUES.get(name, {}).get(str(value), value)
     if "speculative_config" in our_settings:
-        our_settings |= speculation_settings(as_object("speculative_config", our_settings.pop("speculative_config")))
+        speculative_config = as_object("speculative_config", our_settings.pop("speculative_config"))
+        our_settings |= speculation_settings(speculative_config, served_model=our_settings.get("model"))
     if counts := OLD_MEDIA_LIMIT.findall(str(our_settings.get("limit_mm_per_prompt"))):
         our_settings["limit_mm_per_prompt"] = {kind: int(count) for kind, count in counts}
     if "num_gpu_blocks_override" in our_settings:
@@ -237,15 +238,18 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
     return our_settings
 
 
-def speculation_settings(config: dict[str, Any]) -> dict[str, Any]:
+def speculation_settings(config: dict[str, Any], served_model: object) -> dict[str, Any]:
     """Our settings for --speculative-config. Its number of draft tokens is ignored, as the scheduler picks that."""
     method = str(config.get("method") or "draft_model")
     model = config.get("model")
     if method.startswith(("ngram", "suffix")) or model in ("ngram", "[ngram]"):
         return {"speculate": True}
-    if method == "draft_model" and model:
+    is_mtp = method.endswith("mtp")  # vLLM also has a name for each family's method, such as qwen3_next_mtp.
+    if is_mtp and model in (None, served_model):  # A model's own head is used by default.
+        return {"speculate": True}
+    if model and (is_mtp or method in ("draft_model", "eagle3")):
         return {"speculate": True, "draft_model": model}
-    advice = "Use the method ngram, or a small model of the same family as `model`."
+    advice = "Use the method ngram or mtp, or give a small model, an assistant or an EAGLE-3 head as `model`."
     raise StartError(f"vLLM's --speculative-config cannot be honoured with the method {method}. {advice}")
 
 

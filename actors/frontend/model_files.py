@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec import structs
 
 from chairlift.actors.frontend.kept_files import KeptFiles, KeptFolder
+from chairlift.actors.runtime.companion_files import choose_mmproj
 from chairlift.actors.runtime.downloads import find_adapter, find_model, in_background
-from chairlift.actors.runtime.mmproj_files import choose_mmproj
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.config import ModelConfig
 from chairlift.engine.requests.dispatcher import Adapter
@@ -64,9 +64,13 @@ def keep_model(
         return kept, checkpoint.without_tower(str(error))
 
 
-def keep_safetensors(kept_files: KeptFiles, folder: Path, read: ReadCheckpoint) -> tuple[KeptFolder, Checkpoint]:
+def keep_folder(kept_files: KeptFiles, folder: Path) -> KeptFolder:
     small_files = [str(path.relative_to(folder)) for pattern in SMALL_FILES for path in folder.glob(pattern)]
-    kept = kept_files.keep(folder, copied=small_files, held=weight_files(folder))
+    return kept_files.keep(folder, copied=small_files, held=weight_files(folder))
+
+
+def keep_safetensors(kept_files: KeptFiles, folder: Path, read: ReadCheckpoint) -> tuple[KeptFolder, Checkpoint]:
+    kept = keep_folder(kept_files, folder)
     with kept.source_paths_in_errors():
         checkpoint = read(kept.path)
         check_safetensors(checkpoint)

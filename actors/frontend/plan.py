@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import psutil
 from msgspec import structs
 
+from chairlift.actors.frontend.draft_files import keep_draft
 from chairlift.actors.frontend.kept_files import KeptFiles, KeptFolder
 from chairlift.actors.frontend.model_files import check_templates, find_adapters, keep_model
 from chairlift.actors.frontend.model_list import adapt_common_settings, divide_memory, each_model, inherits_setting
@@ -176,9 +177,10 @@ async def make_plan(settings: Settings, files: KeptFolder, checkpoint: Checkpoin
         model_digest=await in_background(model_digest, checkpoint, settings),
         adapters=await find_adapters(settings, checkpoint.config, kept_files),
     )
-    if not settings.draft_model:
+    kept_draft = await in_background(keep_draft, kept_files, settings, files, checkpoint)
+    if kept_draft is None:
         return plan
-    draft_files, draft = await in_background(keep_model, kept_files, settings.draft_model)
+    draft_files, draft = kept_draft
     return replace(plan, draft_files=draft_files, draft=draft)
 
 

@@ -14,6 +14,7 @@ from chairlift.actors.runtime.hub import Listing, nearest_existing
 from chairlift.engine.errors import StartError
 from chairlift.engine.weights import safetensors_check
 from chairlift.engine.weights.checkpoint import read_checkpoint
+from chairlift.engine.weights.draft_heads.checkpoints import is_head
 from chairlift.engine.weights.gguf import header as gguf_header
 from chairlift.engine.weights.gguf.architectures import ROPE_DIVISORS
 from chairlift.engine.weights.gguf.files import SUFFIX
@@ -47,6 +48,8 @@ def check_before_download(listing: Listing, small_files: list[str], weights: lis
 
 def check_copy(listing: Listing, copy: Path, weights: list[str], missing_sizes: dict[str, int]) -> None:
     is_gguf = weights[0].endswith(SUFFIX)
+    if not is_gguf and is_head(copy):  # A draft head is small, and is checked against its model after the download.
+        return
     checkpoint = None if is_gguf else read_checkpoint(copy)  # The configs alone may be enough to refuse a model.
     try:
         for name, size in missing_sizes.items():
@@ -55,7 +58,7 @@ def check_copy(listing: Listing, copy: Path, weights: list[str], missing_sizes: 
         return
     if checkpoint:
         safetensors_check.check_safetensors(checkpoint)
-    else:
+    elif not is_head(copy / weights[0]):
         read_checkpoint(copy / weights[0])
 
 

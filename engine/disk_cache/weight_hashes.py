@@ -54,9 +54,9 @@ class WeightHasher:
             return self._keys[tuple(files)]
 
 
-def weight_versions(checkpoint: Checkpoint) -> list[WeightFile]:
-    """The present version of each file whose weights decide the bits of a block."""
-    return [current_version(str(Path(checkpoint.folder, name))) for name in checkpoint.weight_files]
+def weight_versions(*checkpoints: Checkpoint) -> list[WeightFile]:
+    """The present version of each weight file. Give all the checkpoints whose weights decide the bits of a block."""
+    return [current_version(str(Path(each.folder, name))) for each in checkpoints for name in each.weight_files]
 
 
 def current_version(path: str) -> WeightFile:

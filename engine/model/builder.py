@@ -74,9 +74,9 @@ class LayerBuilder:
         self.groups = [CacheGroup("full")]
         self.caches: list[CacheSpec] = []
         self.cache_by_layer: dict[int, CacheIndex] = {}
+        self.rope_tables: dict[tuple[Rope, int], Tensor] = {}  # By the RoPE and the head size.
         self._max_model_len = max_model_len
         self._dense_formats = dense_formats
-        self._rope_tables: dict[tuple[Rope, int], Tensor] = {}
 
     def fuse(self, matrices: Sequence[Weight], biases: Sequence[Tensor] = ()) -> Linear | SplitLinear:
         """Join matrices that read the same input into one projection. Unlike `pack`, this keeps each one's format."""
@@ -139,9 +139,9 @@ class LayerBuilder:
     def rope_table(self, rope: Rope, head_size: int) -> Tensor:
         """Layers with the same RoPE and head size share one table."""
         key = (rope, head_size)
-        if key not in self._rope_tables:
-            self._rope_tables[key] = rope_table(rope, head_size, self._max_model_len).to(self.kernels.device.where)
-        return self._rope_tables[key]
+        if key not in self.rope_tables:
+            self.rope_tables[key] = rope_table(rope, head_size, self._max_model_len).to(self.kernels.device.where)
+        return self.rope_tables[key]
 
     def add_cache(self, layer: int, cache: CacheSpec) -> CacheIndex:
         if cache.group not in self.groups:

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from chairlift.engine.model.specs.attention import AttentionSpec
 from chairlift.engine.model.specs.deep_stack import DeepStackSpec
 from chairlift.engine.model.specs.delta_net import DeltaNetSpec
+from chairlift.engine.model.specs.draft_head import DraftHeadSpec
 from chairlift.engine.model.specs.encoder import EncoderAttentionSpec, EncoderMlpSpec, EncoderSpec
 from chairlift.engine.model.specs.mlp import MlpSpec
 from chairlift.engine.model.specs.mlp_and_moe import MlpAndMoESpec
@@ -55,3 +56,4 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     logit_cap: Positive | None = None  # Gemma's soft cap on the logits.
     encoder: EncoderSpec | None = None  # Set only for an encoder like BERT, which `model/encoder.py` runs.
+    draft_head: DraftHeadSpec | None = None  # Set only for a draft head, which `model/draft_head.py` runs.

@@ -1,6 +1,7 @@
 """What the sublayers of one forward pass share: the batch, the caches, the residual stream and the buffers."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -59,6 +60,15 @@ class ForwardContext:
         else:
             self.project(self.add_norm(norm), linear, out)
         return out
+
+    def peek(self, norm: Norm, out: Rows) -> None:
+        """Write to `out` what `add_norm` would return, and leave the residual stream and its update as they are."""
+        self.copy(self.residual_update, out)
+        self.kernels.add_norm(self.residual, out, self._next_residual, norm)
+
+    def copy(self, x: Rows, out: Rows) -> None:
+        """`out` may be some columns of a buffer. Fill those from left to right, since padding may be written too."""
+        self.kernels.clamp(x, -math.inf, math.inf, out)
 
     def project(self, x: Rows, linear: AnyLinear, out: Rows) -> None:
         if isinstance(linear, Linear):

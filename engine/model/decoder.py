@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -49,6 +49,11 @@ class Stage:
     output_norm: Norm | None
 
 
+class LayerStart(NamedTuple):
+    stage: int  # The index of the layer's first stage.
+    residual_scale: float  # The factor that this stage's norm applies to the residual stream.
+
+
 @dataclass(frozen=True)
 class HiddenStates:
     """The decoder's output. The final norm is not applied yet, so that it can be fused with the head's matmul."""
@@ -79,6 +84,7 @@ class Decoder:
     embedding: Linear
     stages: list[Stage]  # The sublayers of all layers, in order.
     final_norm: Norm
+    layer_starts: list[LayerStart]
 
     def embed(self, batch: Batch, token_buffers: Allocator) -> Rows:
         """Look up the batch's text and image tokens. `ModelConfig.embedding_scale` is applied later, by `forward`."""

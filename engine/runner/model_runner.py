@@ -127,7 +127,7 @@ class ModelRunner:
     def _add_request(self, new: NewRequest) -> None:
         state = RequestState(new.request, array("i", new.tokens), new.rules.eos_token_ids, new.options)
         self._states[new.row] = state
-        self._drafter.add_request(new.row, state)
+        self._drafter.add_request(new, state)
         try:
             state.constraint = self.grammars.constraint_for(new)
             self._backbone.add_request(new)

@@ -97,18 +97,18 @@ class RecordedSampler:
         self.batch = batch
         self.output = model.kernels.device.zeros((capacity.max_samples, fields.OUTPUTS), torch.float32)
         self._model = model
-        self._logits = model.kernels.matrix(capacity.max_samples, vocab_size, torch.float32)
+        self.logits = model.kernels.matrix(capacity.max_samples, vocab_size, torch.float32)
         self._recordings = Recordings(model.kernels, capacity.max_samples)
 
     def compute_logits(self, hidden: HiddenStates, batch: Batch) -> Tensor:
         """The `OutputHead` that ends a forward pass by writing its logits to this sampler's buffer."""
         if self._model.head:
-            self._model.head.forward(hidden, Rows(self._logits[: len(batch.rows)], batch.sample_count))
-        return self._logits
+            self._model.head.forward(hidden, Rows(self.logits[: len(batch.rows)], batch.sample_count))
+        return self.logits
 
     def record(self, is_memory_trial: bool) -> None:
         def sample(bucket: int) -> Tensor:
-            self._model.kernels.sample(Rows(self._logits[:bucket], self.batch.sample_count), self.batch, self.output)
+            self._model.kernels.sample(Rows(self.logits[:bucket], self.batch.sample_count), self.batch, self.output)
             return self.output
 
         self._recordings.record(sample, is_memory_trial)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from chairlift.engine.messages import MAX_UNVERIFIED_TOKENS, NewRequest
+from chairlift.engine.messages import MAX_GUESSED_TOKENS, NewRequest
 from chairlift.engine.runner.constraint import Constraint
 from chairlift.kernels import fields
 
@@ -80,7 +80,8 @@ class SamplingOptions:
 
     def is_near_min_length(self, row: int, length: int) -> bool:
         """Whether the length is so near `min_tokens` that the ban on end tokens depends on unverified drafts."""
-        return row in self._rows_with_min_tokens and abs(self._min_lengths.item(row) - length) <= MAX_UNVERIFIED_TOKENS
+        margin = 2 * (1 + MAX_GUESSED_TOKENS)  # Two steps may be in flight.
+        return row in self._rows_with_min_tokens and abs(self._min_lengths.item(row) - length) <= margin
 
     def for_samples(self, rows: NDArray[np.integer], positions: NDArray[np.integer]) -> NDArray[np.float32]:
         """The sampler's input, [samples, fields.INPUTS]. A sample is the logits at one of these rows and positions."""

@@ -5,13 +5,13 @@ import errno
 import functools
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 from msgspec import structs
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.messages import Capacity
+from chairlift.engine.model.draft_head import DraftHead
 from chairlift.engine.model.lora import LoraSlots
 from chairlift.engine.model.model import Model
 from chairlift.engine.runner.backbones.decoder import DecoderBackbone
@@ -23,9 +23,16 @@ from chairlift.engine.runner.heads.sampling import SamplingHead
 from chairlift.engine.runner.input_batch import InputBatch
 from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.runner.recordings import RecordedSampler
-from chairlift.engine.runner.speculation.draft_model import DraftModel, allocate_draft_caches, read_draft_checkpoint
+from chairlift.engine.runner.speculation.draft_model import allocate_draft_caches
 from chairlift.engine.runner.speculation.drafter import Drafter, NoDrafter
 from chairlift.engine.runner.speculation.speculator import Speculator
+from chairlift.engine.runner.speculation.startup import (
+    can_draft,
+    draft_cache_kind,
+    find_draft_checkpoint,
+    load_drafting,
+    make_guessing_model,
+)
 from chairlift.engine.runner.tower_runner import TowerRunner
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.adapter_weights import AdapterWeights
@@ -56,7 +63,7 @@ def start_runner(
     dtype = choose_dtype(device, settings, checkpoint.config.dtype)
     if checkpoint.config.encoder and settings.dtype == "auto":
         dtype = torch.float16  # Most encoders are stored in float32, which is far slower. bfloat16 is less exact.
-    draft_checkpoint = check_draft_model(settings, device, checkpoint)
+    draft_checkpoint = find_draft_checkpoint(settings, device, checkpoint)
     pooling = checkpoint.pooling
     vocab_size = checkpoint.config.vocab_size
     grammars = Grammars(checkpoint)
@@ -86,11 +93,8 @@ def start_runner(
                 checkpoint, kernels, dtype=dtype, quantize=settings.quantize, ranks=ranks, report=report, lora=lora
             )
             capacity.groups = model.groups[1:]  # Cache group 0 is full attention, which `capacity.blocks` describes.
-            draft_model = None
-            if draft_checkpoint:
-                draft_model = load_draft_model(draft_checkpoint, kernels, dtype, vocab_size, report)
-                is_recurrent = any(group.is_recurrent for group in draft_model.groups)
-                capacity.draft_cache = "recurrent" if is_recurrent else "paged"
+            model, draft_model, head = load_drafting(draft_checkpoint, checkpoint, model, settings, dtype, report)
+            capacity.draft_cache = draft_cache_kind(draft_model, head)
             tower = None
             if checkpoint.preprocessing:
                 weights = load_tower(checkpoint, kernels, dtype=dtype, quantize=settings.quantize, report=report)
@@ -98,7 +102,7 @@ def start_runner(
                 tower = TowerRunner(weights, checkpoint.preprocessing, kernels, capacity.max_num_batched_tokens)
                 capacity.tower = tower.capacity
             report(PREPARING_KERNELS)
-            runner = decoder_runner(model, capacity, vocab_size, grammars, draft_model, ranks, pooling, tower)
+            runner = decoder_runner(model, capacity, vocab_size, grammars, head or draft_model, ranks, pooling, tower)
             capacity = fit_caches(model, draft_model, runner, capacity, settings.kv_cache_tokens, ranks)
             draft_caches = allocate_draft_caches(draft_model, capacity.blocks, max_num_seqs) if draft_model else []
             caches = model.allocate_caches(capacity.blocks_by_group)
@@ -117,7 +121,7 @@ def decoder_runner(
     capacity: Capacity,
     vocab_size: int,
     grammars: Grammars,
-    draft_model: Model | None = None,
+    draft: Model | DraftHead | None = None,
     ranks: Ranks | None = None,
     pooling: Pooling | None = None,
     tower: TowerRunner | None = None,
@@ -129,8 +133,8 @@ def decoder_runner(
         backbone = DecoderBackbone(model, batch, last_token_readout(model, capacity), capacity, generates=False)
         return ModelRunner(backbone, PoolingHead(pooling), drafter, grammars)
     if capacity.can_draft:
-        recorded_draft_model = DraftModel(draft_model, batch, capacity, vocab_size) if draft_model else None
-        drafter = Speculator(batch, capacity, recorded_draft_model, is_sharded=ranks is not None)
+        guessing_model = make_guessing_model(draft, model, batch, capacity, vocab_size) if draft else None
+        drafter = Speculator(batch, capacity, guessing_model, is_sharded=ranks is not None)
     sampler = RecordedSampler(model, batch.batch(capacity.max_num_batched_tokens, True), capacity, vocab_size)
     model = drafter.instrument(model)
     backbone = DecoderBackbone(model, batch, sampler.compute_logits, capacity, generates=True, tower=tower)
@@ -164,37 +168,6 @@ def make_lora_slots(
         return None
     open_adapter = functools.partial(AdapterWeights, checkpoint, ranks)
     return LoraSlots(kernels, settings.max_loras, settings.max_lora_rank or DEFAULT_LORA_RANK, max_tokens, open_adapter)
-
-
-def load_draft_model(
-    checkpoint: Checkpoint, kernels: Kernels, dtype: torch.dtype | None, vocab_size: int, report: Callable[[str], None]
-) -> Model:
-    """The draft model is quantized to 8 bits, unless it is stored quantized. Each rank loads all of it."""
-    return load_model(
-        checkpoint,
-        kernels,
-        dtype=dtype,
-        quantize="int8",
-        ranks=None,
-        report=lambda stage: report(f"{stage} (draft model)"),
-        vocab_size=vocab_size,
-    )
-
-
-def check_draft_model(settings: Settings, device: str, target: Checkpoint) -> Checkpoint | None:
-    """Call this before any weights are loaded, so that an unusable draft model is refused at once."""
-    if not settings.draft_model:
-        return None
-    if not settings.speculate:
-        raise StartError("--draft-model is for speculative decoding, which --no-speculate turns off.")
-    if not can_draft(settings, device):
-        raise StartError("--draft-model cannot be used with tensor parallelism on GPUs.")
-    return read_draft_checkpoint(Path(settings.draft_model), target)
-
-
-def can_draft(settings: Settings, device: str) -> bool:
-    """Tensor parallelism on GPUs cannot draft: whether a step drafts depends on timing, so ranks could disagree."""
-    return settings.speculate and not (settings.tensor_parallel_size > 1 and device == "cuda")
 
 
 def choose_device(settings: Settings) -> str:

@@ -7,9 +7,9 @@ The whole budget counts as computed until the step's result says how many tokens
 
 import itertools
 
-from chairlift.engine.messages import Capacity, StepResult
+from chairlift.engine.messages import MAX_DRAFT_TOKENS, Capacity, StepResult
 from chairlift.engine.scheduling.costs import Work
-from chairlift.engine.scheduling.draft_model import MAX_DRAFT_TOKENS, DraftModelScheduler, Forecast
+from chairlift.engine.scheduling.draft_model import DraftModelScheduler, Forecast
 from chairlift.engine.scheduling.kv_cache.paged_cache import PagedCache
 from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.sequence import Sequence

@@ -2,19 +2,19 @@
 
 The draft model prefills a prompt only once the answer has begun and drafts are expected to save time. So it
 delays no first token, and never runs for a batch too large to gain. Its chunks fit the latency target.
+A draft head is scheduled like a draft model that never has to prefill, because the model's own steps feed it.
 A "plain" step is one without drafts. A "guess" is one drafted token. A "row" is a sequence's place in the batch.
 """
 
 import bisect
 from typing import NamedTuple
 
-from chairlift.engine.messages import Capacity, DraftWork, StepResult
+from chairlift.engine.messages import MAX_DRAFT_TOKENS, MAX_GUESSED_TOKENS, Capacity, DraftWork, StepResult
 from chairlift.engine.scheduling.costs import CostModel, Costs, Work
 from chairlift.engine.scheduling.pacing import MIN_TRUSTED_TOKENS
 from chairlift.engine.scheduling.sequence import Sequence
 from chairlift.engine.scheduling.step_plan import StepPlan
 
-MAX_DRAFT_TOKENS = 7  # The longest draft for one row in one step.
 # The forecast speedup that the draft model needs. Both exceed 1, since forecasts err and n-gram drafts give some
 # speedup anyway. Starting needs more than continuing, so that the model does not prefill only to stop again.
 SPEEDUP_TO_START = 1.25
@@ -63,7 +63,10 @@ class DraftModelScheduler:
         `seconds` is the target model's time for the step if every row checks 0, 1, ... drafted tokens.
         """
         for sequence in plan.sequences:
-            self._skip_filled_blocks(sequence)
+            if self._capacity.draft_cache == "head":
+                self._cached_tokens[sequence.row] = sequence.computed - 1
+            elif self._capacity.draft_cache == "paged":
+                self._skip_filled_blocks(sequence)
         pass_seconds = self._cost_model.costs.seconds(plan.work)
         speedup = self._speedup(seconds, pass_seconds, max_seconds, drafting_share=1.0)
         token_seconds = seconds[0] / plan.work.rows
@@ -84,9 +87,12 @@ class DraftModelScheduler:
         plan.step.draft_work = work
         first_pass_seconds = self._cost_model.costs.seconds(plan.draft_model_work)
         total_seconds = [
-            first_pass_seconds + drafted * pass_seconds + target for drafted, target in enumerate(seconds[1:])
+            first_pass_seconds + min(drafted, MAX_GUESSED_TOKENS - 1) * pass_seconds + target
+            for drafted, target in enumerate(seconds[1:])
         ]
         longest_draft = bisect.bisect(total_seconds, max_seconds)
+        if self._capacity.device != "cpu":  # A GPU's draft holds only the draft model's guesses.
+            longest_draft = min(longest_draft, MAX_GUESSED_TOKENS)
         return Forecast(speedup, longest_draft, is_trial=not self._is_worthwhile)
 
     def begin(self, plan: StepPlan) -> None:
@@ -130,7 +136,7 @@ class DraftModelScheduler:
         plain_seconds = seconds[0]
         best_speedup = 1.0
         expected_tokens = 1.0
-        for length in range(1, len(seconds)):
+        for length in range(1, min(len(seconds), MAX_GUESSED_TOKENS + 1)):
             expected_tokens += drafting_share * self._acceptance**length
             total_seconds = plain_seconds + drafting_share * (seconds[length] - plain_seconds) + length * pass_seconds
             if total_seconds <= max_seconds:
@@ -187,14 +193,13 @@ class DraftModelScheduler:
 
     def _skip_filled_blocks(self, sequence: Sequence) -> None:
         """Skip the blocks that this sequence shares with another, if the draft model has already computed them."""
-        if self._capacity.draft_cache == "paged":
-            block_size = self._capacity.block_size
-            shared_blocks = min(sequence.cached_blocks, (len(sequence.tokens) - 1) // block_size)
-            row = sequence.row
-            for index in range(self._cached_tokens[row] // block_size, shared_blocks):
-                if sequence.blocks[index] not in self._filled_blocks:
-                    break
-                self._cached_tokens[row] = (index + 1) * block_size
+        block_size = self._capacity.block_size
+        shared_blocks = min(sequence.cached_blocks, (len(sequence.tokens) - 1) // block_size)
+        row = sequence.row
+        for index in range(self._cached_tokens[row] // block_size, shared_blocks):
+            if sequence.blocks[index] not in self._filled_blocks:
+                break
+            self._cached_tokens[row] = (index + 1) * block_size
 
     def _tokens_behind(self, sequence: Sequence) -> int:
         """How many tokens the draft model lags the target by, at most: unverified drafts count as accepted."""

@@ -311,7 +311,8 @@ class Scheduler:
         self._prefilling.append(sequence)
         self._prefilling.sort(key=lambda each: each.prefill_due)
         source = sequence.source
-        plan.step.new_requests.append(sequence.as_new_request(self.adapter_slots.use(source.adapter_path)))
+        adapter = self.adapter_slots.use(source.adapter_path)
+        plan.step.new_requests.append(sequence.as_new_request(adapter, self.cache.scope_hash(sequence)))
         plan.admitted_bytes += len(source.prompt) + len(source.sampling.data) + len(source.text.data)
         self._log(
             "request_admitted",

@@ -111,7 +111,7 @@ class Sequence:
             self.tokens = unpack_tokens(self.source.prompt + self.source.outputs[self.choice])
             self.eos_token_ids = frozenset(rules.eos_token_ids)
 
-    def as_new_request(self, adapter: SlottedAdapter | None) -> NewRequest:
+    def as_new_request(self, adapter: SlottedAdapter | None, scope: bytes) -> NewRequest:
         options, rules = self.source.unpack(self.source.sampling)
         return NewRequest(
             row=self.row,
@@ -125,4 +125,5 @@ class Sequence:
             request=self.request,
             adapter=adapter,
             tiles=[tile for image in self.source.images for tile in image.tiles],
+            scope=scope,
         )

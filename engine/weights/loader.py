@@ -9,7 +9,7 @@ from msgspec import structs
 
 from chairlift.engine.model.builder import LayerBuilder, WeightSource
 from chairlift.engine.model.config import Layer, ModelConfig
-from chairlift.engine.model.decoder import Decoder, LmHead, Stage
+from chairlift.engine.model.decoder import Decoder, LayerStart, LmHead, Stage
 from chairlift.engine.model.dense_formats import DenseFormats
 from chairlift.engine.model.encoder import Encoder, build_encoder
 from chairlift.engine.model.layers import build_sublayer
@@ -124,38 +124,37 @@ class Loader:
         self._config = config
         self._weights = weights
         self._kernels = kernels
-        self._builder = LayerBuilder(config, max_model_len, weights, kernels, dense_formats)
-        self._builder.all_reduce = functools.partial(record_all_reduce, kernels, ranks) if ranks else None
+        self.builder = LayerBuilder(config, max_model_len, weights, kernels, dense_formats)
+        self.builder.all_reduce = functools.partial(record_all_reduce, kernels, ranks) if ranks else None
         self._needs_head = ranks is None or ranks.rank == 0  # Only the first rank samples.
 
     def load(self, lora: LoraSlots | None = None, pooling: Pooling | None = None) -> Model:
-        self._builder.lora = lora
+        self.builder.lora = lora
         embedding, head = self._load_for_pooling(pooling) if pooling else self._load_for_generation()
-        self._builder.embedding = embedding
-        stages = []
+        decoder = self.load_decoder(embedding)
+        self._weights.check_all_used()
+        return Model(self._kernels, decoder, head, groups=self.builder.groups, caches=self.builder.caches, lora=lora)
+
+    def load_decoder(self, embedding: Linear) -> Decoder:
+        self.builder.embedding = embedding
+        stages: list[Stage] = []
+        layer_starts = []
         has_scalars = self._config.layer_scalars
         # Scaling the residual stream has no kernel of its own, so the kernel of the next norm applies each scale.
         pending_scale = self._config.embedding_scale
         for index, layer in enumerate(self._config.layers):
+            layer_starts.append(LayerStart(len(stages), pending_scale))
             stages += self._load_layer(index, layer, pending_scale)
             pending_scale = float(self._weights.vector(f"layers.{index}.scalar", 1)) if has_scalars else 1.0
-        final_norm = replace(self._builder.norm("final_norm"), residual_scale=pending_scale)
-        self._weights.check_all_used()
-        return Model(
-            kernels=self._kernels,
-            decoder=Decoder(self._kernels, embedding, stages, final_norm),
-            head=head,
-            groups=self._builder.groups,
-            caches=self._builder.caches,
-            lora=lora,
-        )
+        final_norm = replace(self.builder.norm("final_norm"), residual_scale=pending_scale)
+        return Decoder(self._kernels, embedding, stages, final_norm, layer_starts)
 
     def _load_for_generation(self) -> tuple[Linear, LmHead | None]:
         embedding_matrix, head_matrix = self._read_vocabulary_matrices()
-        embedding = self._builder.pack_vocabulary(embedding_matrix)
+        embedding = self.builder.pack_vocabulary(embedding_matrix)
         if not self._needs_head:
             return embedding, None
-        projection = embedding if head_matrix is embedding_matrix else self._builder.pack_vocabulary(head_matrix)
+        projection = embedding if head_matrix is embedding_matrix else self.builder.pack_vocabulary(head_matrix)
         return embedding, LmHead(projection, self._config.logit_cap)
 
     def _load_for_pooling(self, pooling: Pooling) -> tuple[Linear, LmHead | None]:
@@ -169,10 +168,10 @@ class Loader:
             embedding = self._weights.matrix(EMBEDDING, self._config.vocab_size, hidden_size)
             self._weights.skip("lm_head")
             if pooling.task == "embed":
-                return self._builder.pack_vocabulary(embedding), None
+                return self.builder.pack_vocabulary(embedding), None
             score = self._weights.matrix("score.weight", 1, hidden_size)
-        head = LmHead(self._builder.pack_as_stored([score]), logit_cap=None)
-        return self._builder.pack_vocabulary(embedding), head
+        head = LmHead(self.builder.pack_as_stored([score]), logit_cap=None)
+        return self.builder.pack_vocabulary(embedding), head
 
     def _read_vocabulary_matrices(self) -> tuple[Weight, Weight]:
         """The embedding and the head's matrix. If tied, they are one object, which the file may hold under either name.
@@ -196,22 +195,22 @@ class Loader:
 
     def _load_layer(self, index: int, layer: Layer, input_scale: float) -> list[Stage]:
         name = f"layers.{index}"
-        mixer_norm = replace(self._builder.norm(f"{name}.mixer_norm"), residual_scale=input_scale)
+        mixer_norm = replace(self.builder.norm(f"{name}.mixer_norm"), residual_scale=input_scale)
         stages = [self._load_stage(layer.mixer, index, mixer_norm, self._output_norm(f"{name}.mixer"))]
-        feed_forward_norm = self._builder.norm(f"{name}.feed_forward_norm")
+        feed_forward_norm = self.builder.norm(f"{name}.feed_forward_norm")
         output_norm = self._output_norm(f"{name}.feed_forward")
         stages.append(self._load_stage(layer.feed_forward, index, feed_forward_norm, output_norm))
         for extra in layer.extras:
-            identity_norm = Norm.identity(self._builder.on_device(torch.ones(self._config.hidden_size)))
+            identity_norm = Norm.identity(self.builder.on_device(torch.ones(self._config.hidden_size)))
             stages.append(self._load_stage(extra, index, identity_norm, output_norm=None))
         return stages
 
     def _load_stage(self, spec: SublayerSpec, layer: int, norm: Norm, output_norm: Norm | None) -> Stage:
         return Stage(
-            sublayer=build_sublayer(spec, self._builder, layer, norm),
-            all_reduce=self._builder.all_reduce if spec.needs_all_reduce else None,
+            sublayer=build_sublayer(spec, self.builder, layer, norm),
+            all_reduce=self.builder.all_reduce if spec.needs_all_reduce else None,
             output_norm=output_norm,
         )
 
     def _output_norm(self, sublayer: str) -> Norm | None:
-        return self._builder.norm(f"{sublayer}_output_norm") if self._config.output_norms else None
+        return self.builder.norm(f"{sublayer}_output_norm") if self._config.output_norms else None

@@ -17,7 +17,7 @@ from chairlift.engine.disk_messages import DiskCommand
 from chairlift.engine.encoded import Encoded, PackedRequest
 from chairlift.engine.messages import AdapterLoaded, ImageLoaded, LoadAdapter, LoadImage, Step, StepResult
 from chairlift.engine.protocol import Options
-from chairlift.engine.runner.disk.recipe import make_recipe
+from chairlift.engine.runner.disk.recipe import cached_checkpoints, make_recipe
 from chairlift.engine.runner.disk.transfers import BlockTransfers
 from chairlift.engine.scheduling.scheduler import Scheduler
 from chairlift.engine.scheduling.sequence import Sequence
@@ -62,8 +62,8 @@ class DiskEngine(LocalEngine):
         self.computed_tokens = 0
         self.written_bytes = 0
         caches = self.runner.caches_by_group
-        files = weight_versions(self.checkpoint)
-        recipe = make_recipe(self.checkpoint, self._settings, self._capacity.device, files, caches)
+        checkpoints = cached_checkpoints(self.checkpoint, self._settings)
+        recipe = make_recipe(checkpoints, self._settings, self._capacity.device, weight_versions(*checkpoints), caches)
         self.transfers = BlockTransfers(self.location.folder(), recipe, caches, self.runner.kernels.device, rank=0)
         self.restart()
 

@@ -41,6 +41,19 @@ class TensorNaming:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PartNaming(TensorNaming):
+    """The naming of a part beside the decoder: a vision tower or a draft head. Its stored names lack any "model."."""
+
+    modules: tuple[str, ...]  # Every stored name of the part starts with one of these.
+    prefix: str = ""
+
+    def own_name(self, key: str) -> str | None:
+        """A stored tensor's name in the form that `tensor_names` has. None if the tensor belongs to another part."""
+        name = NESTING.sub("", key).removeprefix("model.")
+        return name if name.startswith(self.modules) else None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family(TensorNaming):
     defaults: Fields  # The defaults that the transformers library uses for fields that config.json leaves out.
     describe_model: Callable[[Fields], Fields] = read_activation  # From config.json to extra `ModelConfig` fields.

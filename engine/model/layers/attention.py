@@ -14,7 +14,7 @@ from chairlift.engine.model.model import CacheSpec
 from chairlift.engine.model.projections import AnyLinear
 from chairlift.engine.model.rope import query_scales, rotated_pairs
 from chairlift.engine.model.specs.attention import AttentionSpec
-from chairlift.kernels.interface import SIGMOID, Heads, Norm, Rotation
+from chairlift.kernels.interface import SIGMOID, Heads, Norm, Rotation, Rows
 from chairlift.kernels.weight import Weight
 
 HeadElements = slice | list[int]  # Indices of elements within one head.
@@ -37,13 +37,16 @@ class Attention:
         kernels = context.kernels
         batch = context.batch.for_group(self.cache_index.group)
         cache = context.caches[self.cache_index.cache]
-        qkv = context.add_norm_project(self.norm, self.qkv)
+        qkv = self.project_qkv(context)
         attended = context.buffer("scratch", self.output.inputs)
         plan = context.attention_plan(self.heads, self.cache_index.group)
         kernels.rotate_and_attend(qkv, self.heads, self.rotation, batch, plan, cache, attended)
         if self.has_output_gate:
             kernels.modulate(attended, qkv.last(self.output.inputs), SIGMOID)  # attended *= sigmoid(gate)
         context.project(attended, self.output, context.residual_update)
+
+    def project_qkv(self, context: ForwardContext) -> Rows:
+        return context.add_norm_project(self.norm, self.qkv)
 
 
 class QkvPart(NamedTuple):
@@ -72,6 +75,7 @@ def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) ->
         scale=spec.scale,
         sinks=builder.on_device(builder.weights.vector(f"{name}.sinks", spec.heads)) if spec.sinks else None,
         sees_whole_images=spec.sees_whole_images,
+        skips_first_key=spec.skips_first_key,
     )
     if spec.kv_source_layer is None:
         group = CacheGroup("window", spec.window) if spec.window else CacheGroup("full")
@@ -96,7 +100,7 @@ def build(spec: AttentionSpec, builder: LayerBuilder, layer: int, norm: Norm) ->
 
 def build_qkv(spec: AttentionSpec, builder: LayerBuilder, name: str) -> AnyLinear:
     def read(projection: str, rows: int) -> QkvPart:
-        matrix = builder.weights.matrix(f"{name}.{projection}.weight", rows, builder.hidden_size)
+        matrix = builder.weights.matrix(f"{name}.{projection}.weight", rows, spec.input_size or builder.hidden_size)
         bias = builder.weights.vector(f"{name}.{projection}.bias", rows) if spec.qkv_bias else None
         return QkvPart(matrix, bias, LoraTarget(f"{name}.{projection}", [rows]))
 

@@ -3,23 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from chairlift.engine.model.families.family import NESTING, TensorNaming
+from chairlift.engine.model.families.family import PartNaming
 from chairlift.engine.model.families.fields import Fields, require, rope_parameters
 from chairlift.engine.model.specs.tower import TowerSpec
 
 
 @dataclass(frozen=True, kw_only=True)
-class TowerFamily(TensorNaming):
+class TowerFamily(PartNaming):
     """`tensor_names` maps the names that `model/tower.py` asks for to stored names without a leading "model."."""
 
     describe: Callable[[Fields], TowerSpec]  # Takes the whole of config.json.
-    modules: tuple[str, ...]  # Every stored name of the tower and its connector starts with one of these.
-    prefix: str = ""
-
-    def own_name(self, key: str) -> str | None:
-        """A stored tensor's name in the form that `tensor_names` has. None if the tensor is no part of the tower."""
-        name = NESTING.sub("", key).removeprefix("model.")
-        return name if name.startswith(self.modules) else None
 
 
 def read_rope_theta(fields: Fields, default: float) -> float:

@@ -16,8 +16,10 @@ from torch import Tensor
 from chairlift.engine.disk_messages import BlockRecipe, WeightFile
 from chairlift.engine.settings import Settings
 from chairlift.engine.weights.checkpoint import Checkpoint
+from chairlift.engine.weights.draft_heads.checkpoints import find_separate_head
 
 # A block has the same bits whatever these settings are. A draft model only guesses, and its own cache is not stored.
+# A draft head's cache is stored, and `make_recipe` tells heads apart by their checkpoints and their caches' shapes.
 IRRELEVANT_SETTINGS = {
     *("model", "revision", "served_model_name", "lora_modules", "max_loras"),
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
@@ -34,23 +36,37 @@ IRRELEVANT_CHECKPOINT_FIELDS = {
 }
 
 
+def cached_checkpoints(model: Checkpoint, settings: Settings) -> list[Checkpoint]:
+    """The model, and a draft head from other files if the model's blocks also hold that head's keys and values."""
+    head = find_separate_head(settings, model)
+    has_cache = head and head.config.draft_head and head.config.draft_head.kind != "assistant"
+    return [model, head] if head and has_cache else [model]
+
+
 def make_recipe(
-    checkpoint: Checkpoint, settings: Settings, device: str, weight_files: list[WeightFile], caches: list[list[Tensor]]
+    checkpoints: list[Checkpoint],
+    settings: Settings,
+    device: str,
+    weight_files: list[WeightFile],
+    caches: list[list[Tensor]],
 ) -> BlockRecipe:
     """`caches` has the tensors of each cache group, each of shape [blocks, ...].
 
     Take `weight_files` before the weights are loaded, so that a change during the load is noticed.
     """
     parts = [
-        fields_except(checkpoint, IRRELEVANT_CHECKPOINT_FIELDS),
+        [fields_except(checkpoint, IRRELEVANT_CHECKPOINT_FIELDS) for checkpoint in checkpoints],
         fields_except(settings, IRRELEVANT_SETTINGS),
+        [[list(cache.shape[1:]) for cache in group] for group in caches],
         device,
         describe_processor(device),
         hash_source(),
     ]
+    description = msgspec.json.encode(parts, order="deterministic")
     # A GGUF checkpoint has each tensor's path, and a server reads a model from a new temporary folder at each start.
-    folder_in_paths = msgspec.json.encode(f"{checkpoint.folder}/").removesuffix(b'"')
-    digest = hashlib.sha256(msgspec.json.encode(parts, order="deterministic").replace(folder_in_paths, b'"')).digest()
+    for checkpoint in checkpoints:
+        description = description.replace(msgspec.json.encode(f"{checkpoint.folder}/").removesuffix(b'"'), b'"')
+    digest = hashlib.sha256(description).digest()
     block_bytes = [settings.tensor_parallel_size * sum(cache[0].nbytes for cache in group) for group in caches]
     return BlockRecipe(digest, weight_files, block_bytes)
 

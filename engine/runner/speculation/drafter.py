@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from chairlift.engine.messages import Step, StepResult
+from chairlift.engine.messages import NewRequest, Step, StepResult
 from chairlift.engine.model.model import Model
 from chairlift.engine.runner.in_flight import InFlightStep, RequestState
 from chairlift.engine.runner.input_batch import PreparedInputs
@@ -38,7 +38,7 @@ class Drafter(Protocol):
 
     def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_memory_trial: bool) -> None: ...
 
-    def add_request(self, row: int, state: RequestState) -> None: ...
+    def add_request(self, new: NewRequest, state: RequestState) -> None: ...
 
     def must_wait(self, step: Step) -> bool:
         """Whether the runner must wait for the step that is running before it prepares `step`."""
@@ -60,7 +60,7 @@ class NoDrafter:
     def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_memory_trial: bool) -> None:
         pass
 
-    def add_request(self, row: int, state: RequestState) -> None:
+    def add_request(self, new: NewRequest, state: RequestState) -> None:
         pass
 
     def must_wait(self, step: Step) -> bool:

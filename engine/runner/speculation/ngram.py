@@ -1,6 +1,11 @@
-"""N-gram speculative decoding, also called prompt lookup: a sequence's own earlier text is the draft."""
+"""Guesses that a sequence will go on as it did where its last tokens occurred before.
+
+Two texts are searched: the sequence's own tokens (prompt lookup), and the outputs of earlier requests (suffix
+decoding). A text is a string with a character for each token, since strings are searched quickly.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +16,9 @@ PRIOR_CHANCES = (0.0, 0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.87)
 MAX_LEARNT_LENGTH = len(PRIOR_CHANCES) - 1
 LEARNING_RATE = 0.1
 MAX_LEARNT_TOKENS = 16  # `look_ahead` learns from at most this many new tokens, so that a long prompt costs little.
+# Earlier outputs fill their limit even where every sequence is short, so they get only this share of a search's limit.
+EARLIER_SEARCH_SHARE = 1 / 8
+END_OF_TEXT = chr(0x10FFFF)  # No token has this id. It follows each earlier output.
 
 
 class Guess(NamedTuple):
@@ -18,79 +26,109 @@ class Guess(NamedTuple):
     chance: float  # The probability that the token is accepted, given that the tokens before it are.
 
 
-class Match(NamedTuple):
-    """The `length` tokens before position `end` equal the sequence's last `length` tokens."""
+NO_GUESS = Guess(token=0, chance=0.0)
 
-    end: int = 0
-    length: int = 0
+
+class Match(NamedTuple):
+    """The searched text's `length` tokens before position `end` equal the sequence's last `length` tokens."""
+
+    end: int
+    length: int
+
+
+NO_MATCH = Match(end=0, length=0)
+
+
+@dataclass(slots=True)
+class Search:
+    """Follows a sequence's longest and latest match in one text. The methods' `text` is the sequence's own."""
+
+    earlier_outputs: str  # The text to search. If it is empty, the sequence's own text is searched.
+    chance_by_length: list[float]  # How often a match of each length has predicted this sequence's next token.
+    match: Match = NO_MATCH
+
+    def guess(self, text: str) -> Guess:
+        end, length = self.match
+        if not length or (following := (self.earlier_outputs or text)[end]) == END_OF_TEXT:
+            return NO_GUESS
+        return Guess(ord(following), self.chance_by_length[min(length, MAX_LEARNT_LENGTH)])
+
+    def learn(self, text: str, position: int) -> None:
+        """Compare the guess with the token that has really come, at `position`."""
+        if (guess := self.guess(text)) is not NO_GUESS:
+            was_right = 1.0 if guess.token == ord(text[position]) else 0.0
+            length = min(self.match.length, MAX_LEARNT_LENGTH)
+            self.chance_by_length[length] += LEARNING_RATE * (was_right - guess.chance)
+
+    def advance(self, text: str, position: int, max_searched: int) -> None:
+        """Go from the match for the text before `position` to the match for the text that includes `position`.
+
+        An n-gram's last occurrence is no later than that of its own suffix, so one backward pass covers all lengths.
+        """
+        searched = self.earlier_outputs or text
+        end, length = self.match
+        if length and searched[end] == text[position]:
+            self.match = Match(end + 1, length + 1)
+            return
+        end = len(searched) if self.earlier_outputs else position
+        start = max(0, end - max_searched)
+        length = 0
+        while length < min(MAX_NGRAM, position + 1):
+            found = searched.rfind(text[position - length : position + 1], start, end)
+            if found < 0:
+                break
+            length += 1
+            end = found + length
+        self.match = Match(end, length)
+
+    def limit(self, max_searched: int, new_tokens: int = 1) -> int:
+        """How many tokens `advance` may search, for each of these new tokens."""
+        return int(EARLIER_SEARCH_SHARE * max_searched) if self.earlier_outputs else max_searched // new_tokens
 
 
 class NgramMatcher:
-    """Finds the latest place where one sequence's last tokens occurred before, and guesses the token that followed.
+    """The searches for one sequence. Each learns from the sequence itself how far its guesses can be trusted."""
 
-    The matcher learns from the sequence itself how often a match of each length predicts the next token.
-    """
-
-    def __init__(self) -> None:
-        self._text = ""  # A character for each token, since strings are searched quickly.
-        self._match = Match()
-        self._chance_by_length = list(PRIOR_CHANCES)
+    def __init__(self, earlier_outputs: str = "") -> None:
+        self._text = ""
+        self._searches = [Search("", list(PRIOR_CHANCES))]
+        if earlier_outputs:
+            self._searches.append(Search(earlier_outputs, list(PRIOR_CHANCES)))
 
     def look_ahead(self, tokens: Sequence[int], max_searched: int) -> "Lookahead":
-        """Take in the sequence's new tokens. The searches cover at most `max_searched` tokens, at the text's end."""
+        """Take in the sequence's new tokens. The searches cover about `max_searched` tokens, at the texts' ends."""
         first_new = len(self._text)
         if len(tokens) - first_new > MAX_LEARNT_TOKENS:
             self._text += as_text(tokens[first_new:])
-            self._match = Match()
             first_new = len(tokens) - MAX_LEARNT_TOKENS
+            for search in self._searches:
+                search.match = NO_MATCH
         else:
             self._text += "".join(map(chr, tokens[first_new:]))
-        for position in range(first_new, len(tokens)):
-            self._update_chance(position)
-            self._match = next_match(self._text, position, self._match, max_searched // (len(tokens) - first_new))
-        return Lookahead(self._text, self._match, self._chance_by_length, max_searched)
-
-    def _update_chance(self, position: int) -> None:
-        if self._match.length:
-            length = min(self._match.length, MAX_LEARNT_LENGTH)
-            was_right = 1.0 if self._text[self._match.end] == self._text[position] else 0.0
-            self._chance_by_length[length] += LEARNING_RATE * (was_right - self._chance_by_length[length])
+        for search in self._searches:
+            for position in range(first_new, len(tokens)):
+                search.learn(self._text, position)
+                search.advance(self._text, position, search.limit(max_searched, len(tokens) - first_new))
+        copies = [Search(each.earlier_outputs, each.chance_by_length, each.match) for each in self._searches]
+        return Lookahead(self._text, copies, max_searched)
 
 
 class Lookahead:
     """A copy of the matcher's state that advances over drafted tokens, whether n-grams or a model guessed them."""
 
-    def __init__(self, text: str, match: Match, chances: list[float], max_searched: int) -> None:
+    def __init__(self, text: str, searches: list[Search], max_searched: int) -> None:
         self._text = text
-        self._match = match
-        self._chance_by_length = chances
+        self._searches = searches
         self._max_searched = max_searched
 
     def guess(self) -> Guess:
-        """If there is no match, the guess has a chance of zero."""
-        end, length = self._match
-        return Guess(ord(self._text[end]), self._chance_by_length[min(length, MAX_LEARNT_LENGTH)])
+        """The likeliest guess of all searches. If there is no match, the guess has a chance of zero."""
+        return max([search.guess(self._text) for search in self._searches], key=lambda guess: guess.chance)
 
     def follow(self, token: int) -> None:
         self._text += chr(token)
-        self._match = next_match(self._text, len(self._text) - 1, self._match, self._max_searched)
-
-
-def next_match(text: str, position: int, match: Match, max_searched: int) -> Match:
-    """Given the match for the text before `position`, return the match for the text that includes `position`.
-
-    An n-gram's last occurrence is no later than that of its own suffix, so one backward pass covers all lengths.
-    """
-    if match.length >= MAX_NGRAM and text[match.end] == text[position]:
-        return Match(match.end + 1, match.length + 1)
-    end = position + 1
-    start = max(0, end - max_searched)
-    match_end = position
-    length = 0
-    while length < MAX_NGRAM and (found := text.rfind(text[position - length : end], start, match_end)) >= 0:
-        length += 1
-        match_end = found + length
-    return Match(match_end, length)
+        for search in self._searches:
+            search.advance(self._text, len(self._text) - 1, search.limit(self._max_searched))
 
 
 def as_text(tokens: Sequence[int]) -> str:

@@ -1,4 +1,4 @@
-"""Drafts with a draft model on a GPU. Its guesses stay on the device, so the host can prepare steps without waiting.
+"""Drafts with a draft model or head on a GPU. The guesses stay on the device, so the host need not wait for them.
 
 The host never sees the guesses' probabilities, so it cannot end an unlikely draft early. Instead, the acceptance rate
 sets one draft length for all rows (the batch's sequences) of a step.
@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chairlift.engine.messages import DraftWork
+from chairlift.engine.messages import MAX_GUESSED_TOKENS, DraftWork
 from chairlift.engine.runner.input_batch import InputBatch
 from chairlift.engine.runner.packed_inputs import upload
-from chairlift.engine.runner.speculation.draft_model import DraftModel, DraftRun
 from chairlift.engine.runner.speculation.drafter import NO_DRAFTS, Drafts
+from chairlift.engine.runner.speculation.guessing_model import DraftRun, GuessingModel
 from chairlift.kernels import fields
 from chairlift.kernels.paging import BLOCK_SIZE
 
@@ -23,7 +23,7 @@ NO_TOKEN = -1  # Pads a draft on the device. The sampler never draws it, so it i
 
 
 class DeviceGuesser:
-    def __init__(self, model: DraftModel, batch: InputBatch, stops_at_block_edges: bool) -> None:
+    def __init__(self, model: GuessingModel, batch: InputBatch, stops_at_block_edges: bool) -> None:
         self._model = model
         self._batch = batch
         self._stops_at_block_edges = stops_at_block_edges  # Recurrent models save their state at each cache block edge.
@@ -33,7 +33,7 @@ class DeviceGuesser:
     ) -> Drafts:
         """By row, `budgets` limits a draft's length, and `rejections` counts the previous step's rejected tokens."""
         model = self._model
-        length = draft_length(work, min_acceptance)
+        length = draft_length(work, min_acceptance[:MAX_GUESSED_TOKENS])
         sequence_lengths = {row: self._batch.computed.item(row) + 1 for row in work.rows}
         options = self._batch.sampling_options
         drafting_lengths = {
@@ -46,9 +46,7 @@ class DeviceGuesser:
         for row, cached_tokens in work.rows.items():
             new_tokens = sequence_lengths[row] - cached_tokens
             runs.append(DraftRun(row, cached_tokens, new_tokens, samples=1 if row in drafting_lengths else 0))
-        model.load(runs, is_tentative=False, for_host=False)
-        if rejections is not None:
-            model.inputs.shorten_runs(rejections)
+        model.load(runs, is_tentative=False, for_host=False, rejections=rejections)
         guesses = [model.run()[:, fields.TOKEN].clone()]
         if not drafting_lengths:
             return NO_DRAFTS
@@ -58,9 +56,7 @@ class DeviceGuesser:
             runs = [
                 DraftRun(row, end + cached_drafts, drafted - cached_drafts) for row, end in drafting_lengths.items()
             ]
-            model.load(runs, is_tentative=True, for_host=False)
-            if rejections is not None:
-                model.inputs.rewind_positions(rejections)
+            model.load(runs, is_tentative=True, for_host=False, rejections=rejections)
             guesses.append(model.run()[:, fields.TOKEN].clone())
         tokens = torch.stack(guesses, dim=1)
         if self._stops_at_block_edges:

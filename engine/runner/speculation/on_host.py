@@ -1,4 +1,4 @@
-"""Speculative decoding with a draft model on a CPU, where Python sees each guess (a proposed token) at once.
+"""Speculative decoding with a draft model or head on a CPU, where Python sees each guess (a proposed token) at once.
 
 So drafting can stop when the model is unsure, follow a grammar, and take an n-gram's guess where that is better.
 A row is a sequence's place in the batch, and a draft is the guesses that the target model will verify for that row.
@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chairlift.engine.messages import DraftWork, StepResult
+from chairlift.engine.messages import MAX_GUESSED_TOKENS, DraftWork, StepResult
 from chairlift.engine.runner.in_flight import InFlightStep, RequestState
 from chairlift.engine.runner.masks import MaskTask, fill_masks
 from chairlift.engine.runner.row_tables import RowTables
-from chairlift.engine.runner.speculation.draft_model import DraftModel, DraftRun
+from chairlift.engine.runner.speculation.guessing_model import DraftRun, GuessingModel
 from chairlift.engine.runner.speculation.ngram import Guess
 from chairlift.engine.runner.speculation.row_draft import RowDraft, common_prefix_length
 from chairlift.kernels import fields
@@ -56,9 +56,13 @@ class DraftAttempt:
     guesses: list[ModelGuess] = field(default_factory=list)
     can_grow: bool = True  # False once a guess has been left out of the draft.
 
+    @property
+    def wants_guess(self) -> bool:
+        return self.can_grow and len(self.draft.tokens) < MAX_GUESSED_TOKENS
+
 
 class HostGuesser:
-    def __init__(self, model: DraftModel, tables: RowTables) -> None:
+    def __init__(self, model: GuessingModel, tables: RowTables) -> None:
         self._model = model
         self._tables = tables
         self._chance_by_kind: dict[GuessKind, float] = {}
@@ -80,7 +84,7 @@ class HostGuesser:
         attempts = self._attempts
         self._run_guessing_pass(runs, attempts, work.acceptance, is_tentative=False)
         while True:
-            attempts = [each for each in attempts if each.can_grow and each.draft.gain_from(work.acceptance)]
+            attempts = [each for each in attempts if each.wants_guess and each.draft.gain_from(work.acceptance)]
             if sum(each.draft.gain_from(work.acceptance) for each in attempts) <= work.min_gain:
                 return
             runs = [self._stage_uncached_drafts(each) for each in attempts]

@@ -1,7 +1,8 @@
 """The `Drafter` of an engine that speculates. It gets each step's drafts from the host or the device, and checks them.
 
 The scheduler weighs the costs of drafting, and sends budgets and thresholds with each step. A draft's gain is its
-expected number of accepted tokens, less the cost of checking them, also in tokens. A guesser runs the draft model.
+expected number of accepted tokens, less the cost of checking them, also in tokens. A guesser runs the draft model,
+which may be a small model or a draft head.
 
 A GPU normally gets its next step while it runs one. Drafting on the host stalls it twice: the step with the drafts
 waits for the previous step's tokens, and the step after it waits for the count of accepted drafts. So the drafts must
@@ -16,13 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chairlift.engine.messages import Capacity, Step, StepResult
+from chairlift.engine.messages import Capacity, NewRequest, Step, StepResult
 from chairlift.engine.model.model import Model
 from chairlift.engine.runner.in_flight import InFlightStep, RequestState
 from chairlift.engine.runner.input_batch import InputBatch, PreparedInputs
 from chairlift.engine.runner.packed_inputs import upload
-from chairlift.engine.runner.speculation.draft_model import DraftModel, TimedPass
 from chairlift.engine.runner.speculation.drafter import NO_DRAFTS, Drafts
+from chairlift.engine.runner.speculation.earlier_outputs import EarlierOutputs
+from chairlift.engine.runner.speculation.guessing_model import GuessingModel, TimedPass
 from chairlift.engine.runner.speculation.ngram import NgramMatcher
 from chairlift.engine.runner.speculation.on_device import NO_TOKEN, DeviceGuesser
 from chairlift.engine.runner.speculation.on_host import HostGuesser
@@ -47,7 +49,9 @@ class InFlightDrafts(NamedTuple):
 
 
 class Speculator:
-    def __init__(self, batch: InputBatch, capacity: Capacity, draft_model: DraftModel | None, is_sharded: bool) -> None:
+    def __init__(
+        self, batch: InputBatch, capacity: Capacity, draft_model: GuessingModel | None, is_sharded: bool
+    ) -> None:
         self._batch = batch
         self._capacity = capacity
         self._device = batch.tables.device
@@ -63,11 +67,14 @@ class Speculator:
             self._host_guesser = HostGuesser(draft_model, batch.tables)
         self._tentative_states: TentativeStates | None = None
         self._states: dict[int, RequestState] = {}  # The sequence in each row.
-        self._ngrams: dict[int, NgramMatcher] = {}  # The matcher of each row.
+        self._ngrams: dict[int, NgramMatcher] = {}  # The matcher of each row that has had a draft budget.
+        self._earlier_outputs = EarlierOutputs()
         self._rejections = self._device.zeros((capacity.max_num_seqs,), torch.int32)  # See `Drafts.rejected_counts`.
         self._in_flight: deque[InFlightDrafts] = deque()
 
     def instrument(self, model: Model) -> Model:
+        if self._draft_model:
+            model = self._draft_model.instrument(model)
         if not self._capacity.has_recurrent_cache:
             return model
         self._tentative_states = TentativeStates(model, self._batch, self._capacity.max_samples)
@@ -77,11 +84,14 @@ class Speculator:
         if self._tentative_states and not is_memory_trial:
             self._tentative_states.record(caches)
         if self._draft_model:
-            self._draft_model.record(draft_caches, is_memory_trial)
+            self._draft_model.record(caches, draft_caches, is_memory_trial)
 
-    def add_request(self, row: int, state: RequestState) -> None:
-        self._states[row] = state
-        self._ngrams[row] = NgramMatcher()
+    def add_request(self, new: NewRequest, state: RequestState) -> None:
+        self._states[new.row] = state
+        self._ngrams.pop(new.row, None)
+        self._earlier_outputs.add_request(new, state)
+        if self._draft_model:
+            self._draft_model.add_request(new, state)
 
     def must_wait(self, step: Step) -> bool:
         """Whether `step` cannot be prepared until the running step has returned its tokens."""
@@ -98,6 +108,7 @@ class Speculator:
         return stride * total_gain(estimate) > 2 * step.min_batch_gain
 
     def draft(self, step: Step) -> Drafts:
+        self._earlier_outputs.keep_ended(step)
         rejections = self._previous_rejections(step)
         if step.draft_work and self._device_guesser:
             budgets = {row: budget for row, budget in step.draft_budget.items() if self._can_draft(row)}
@@ -149,6 +160,8 @@ class Speculator:
             if self._stops_at_block_edges:
                 budget = min(budget, -len(state.tokens) % BLOCK_SIZE)
             if budget and self._can_draft(row):
+                if row not in self._ngrams:
+                    self._ngrams[row] = NgramMatcher(self._earlier_outputs.text_for(row))
                 with state.isolating_errors():
                     ngrams = self._ngrams[row].look_ahead(state.tokens, max_searched)
                     drafts[row] = RowDraft(state, ngrams, step.min_acceptance[:budget])

@@ -150,6 +150,10 @@ class PagedCache:
         sequence.computed = 0
         sequence.slots = 0
 
+    def scope_hash(self, sequence: Sequence) -> bytes:
+        """Equal for the sequences that may share prefixes. Without prefix caching none may, and the hash is empty."""
+        return self._prefix_hash(sequence, 0) if self._prefix_caching else b""
+
     def cacheable_blocks(self, sequence: Sequence) -> int:
         return sequence.cacheable_tokens // self.block_size if self._prefix_caching else 0
 

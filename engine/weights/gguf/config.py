@@ -78,13 +78,16 @@ def read_gguf_pooling(path: Path, metadata: Metadata, config: ModelConfig) -> Po
 
 
 def list_weights(header: Header, config: ModelConfig) -> StoredWeights:
-    """The tensors to load: all but RoPE's divisors and the extra layers that hold multi-token prediction heads."""
+    """RoPE's divisors are left out, because they are read with the config."""
     architecture = header.metadata["general.architecture"]
     stored_layers = header.metadata.get(f"{architecture}.block_count", 0)
     tensors = {}
+    head_tensors = {}
     for name, tensor in header.tensors.items():
         layer = LAYER_PREFIX.match(name)
-        is_draft_head = layer and len(config.layers) <= int(layer[1]) < stored_layers
-        if not is_draft_head and name != ROPE_DIVISORS:
+        if layer and len(config.layers) <= int(layer[1]) < stored_layers:
+            head_tensors[name] = tensor
+        elif name != ROPE_DIVISORS:
             tensors[name] = tensor
-    return StoredWeights(architecture, tensors, expert_count=header.metadata.get(f"{architecture}.expert_count", 0))
+    expert_count = header.metadata.get(f"{architecture}.expert_count", 0)
+    return StoredWeights(architecture, tensors, expert_count, head_tensors)

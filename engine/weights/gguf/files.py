@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.weights.gguf.header import Header, damaged, read_header
@@ -12,6 +13,8 @@ PART_SUFFIX = re.compile(r"-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf$")
 # A companion is a GGUF file beside a model: an encoder of images or sound, a draft model or calibration data.
 # "mtp" matches only in lower case, since a whole model that includes its draft head is often named "...-MTP-...".
 COMPANION = re.compile(r"(?i:mmproj)|imatrix|(mtp|dflash|eagle3|dspark)-")
+CompanionKind = Literal["mmproj", "mtp"]  # The companions that are used by default: a vision tower and a draft head.
+COMPANION_KINDS = {"mmproj": re.compile("mmproj", re.IGNORECASE), "mtp": re.compile("^mtp-")}
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 QUANTIZATION = r"[IT]?Q\d(?:_[A-Z\d]{1,3})+|BF16|FP?16|FP?32|[A-Z]{2}FP4(?:_MOE)?"
 TAG = re.compile(rf"(?<![A-Z\d])(?:UD-)?(?:{QUANTIZATION})(?![A-Z\d])", re.IGNORECASE)
@@ -59,8 +62,8 @@ def list_tags(names: Collection[str]) -> list[str]:
     return tags
 
 
-def find_mmproj(model: str, names: Iterable[str]) -> str | None:
-    """The name of the file with the model's vision tower. It lies in the model's folder, or in a folder above.
+def find_companion(kind: CompanionKind, model: str, names: Iterable[str]) -> str | None:
+    """The name of the model's file of this kind. It lies in the model's folder, or in a folder above.
 
     The nearest folder wins, then a file that is named after the model, and then the quantization whose bits are
     closest to the model's.
@@ -69,7 +72,7 @@ def find_mmproj(model: str, names: Iterable[str]) -> str | None:
     candidates = [
         path
         for path in map(PurePosixPath, sorted(names))
-        if path.suffix == SUFFIX and "mmproj" in path.name.lower() and path.parent in folders
+        if path.suffix == SUFFIX and COMPANION_KINDS[kind].search(path.name) and path.parent in folders
     ]
 
     def distance(path: PurePosixPath) -> tuple[int, bool, int]:
@@ -80,9 +83,9 @@ def find_mmproj(model: str, names: Iterable[str]) -> str | None:
 
 
 def model_name(path: str) -> str:
-    """What the names of one model's files have in common: no tag, part number, "mmproj", punctuation or upper case."""
+    """What the names of one model's files have in common: no tag, part number, kind, punctuation or upper case."""
     name = TAG.sub("", PART_SUFFIX.sub("", PurePosixPath(path).name).removesuffix(SUFFIX))
-    return re.sub(r"mmproj|[\W_]", "", name.lower())
+    return re.sub(r"mmproj|^mtp-|[\W_]", "", name.lower())
 
 
 def bits_in_name(name: str) -> int:

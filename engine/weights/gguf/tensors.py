@@ -78,4 +78,5 @@ class StoredWeights(Struct, frozen=True):
     architecture: str
     tensors: dict[str, StoredTensor]
     expert_count: int
+    head_tensors: dict[str, StoredTensor] = {}  # The layers after the model's own, which hold its MTP head.
     tower: "StoredWeights | None" = None  # The same for the `mmproj` file. Its architecture is the projector type.

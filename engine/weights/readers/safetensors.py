@@ -13,7 +13,7 @@ from torch import Tensor
 
 from chairlift.engine.errors import StartError
 from chairlift.engine.model.families import FAMILIES
-from chairlift.engine.model.towers.family import TowerFamily
+from chairlift.engine.model.families.family import PartNaming
 from chairlift.engine.weights.checkpoint import Checkpoint
 from chairlift.engine.weights.checkpoint_formats import Quantization
 from chairlift.engine.weights.readers.quantized import Tiling, find_order, words_for
@@ -37,10 +37,10 @@ class SafetensorsReader:
     dropped every so often, and there is never a second whole copy of the model in memory.
     """
 
-    def __init__(self, checkpoint: Checkpoint, tower: TowerFamily | None = None) -> None:
-        """The reader sees only the text model's tensors, or with `tower` only the vision tower's."""
-        self._family = tower or FAMILIES[checkpoint.config.family]
-        self._own_name = tower.own_name if tower else text_model_name
+    def __init__(self, checkpoint: Checkpoint, part: PartNaming | None = None) -> None:
+        """The reader sees only the text model's tensors, or with `part` only a vision tower's or a draft head's."""
+        self._family = part or FAMILIES[checkpoint.config.family]
+        self._own_name = part.own_name if part else text_model_name
         self.options = msgspec.convert(checkpoint.reader.options, Quantization)
         self._open_cached = functools.cache(open_file)
         self._mapped_bytes = 0

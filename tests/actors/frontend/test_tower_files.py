@@ -10,7 +10,7 @@ from chairlift import RequestError, StartError, launch
 from chairlift.actors.frontend.kept_files import KeptFiles
 from chairlift.actors.frontend.model_files import keep_model
 from chairlift.actors.runtime import hub
-from chairlift.actors.runtime.mmproj_files import find_mmproj_beside
+from chairlift.actors.runtime.companion_files import find_companion_beside
 from chairlift.engine.settings import Settings
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.gguf_files import write_gguf
@@ -62,7 +62,7 @@ def keep(tmp_path):
 def test_a_file_beside_the_model_is_taken_unless_it_may_be_another_models(others, expected, tmp_path):
     for name in (MODEL, *others):
         (tmp_path / name).touch()
-    assert find_mmproj_beside(tmp_path / MODEL) == (expected and tmp_path / expected)
+    assert find_companion_beside("mmproj", tmp_path / MODEL) == (expected and tmp_path / expected)
 
 
 def test_the_tower_is_found_beside_a_file_and_in_a_folder_or_is_named_or_left_out(folder, keep, tmp_path):

@@ -11,7 +11,9 @@ from chairlift.engine.protocol import Options
 from chairlift.engine.runner import startup
 from chairlift.engine.runner.model_runner import ModelRunner
 from chairlift.engine.runner.speculation import speculator
-from chairlift.engine.runner.speculation.draft_model import DraftModel, TimedPass
+from chairlift.engine.runner.speculation.draft_model import DraftModel
+from chairlift.engine.runner.speculation.earlier_outputs import EarlierOutputs
+from chairlift.engine.runner.speculation.guessing_model import TimedPass
 from chairlift.engine.runner.speculation.on_host import HostGuesser
 from chairlift.kernels import fields
 from chairlift.kernels.cpu.kernel_set import CpuKernels
@@ -107,6 +109,7 @@ def test_a_model_that_drafts_for_itself_is_right_through_rejections_preemption_a
 
     results.clear()
     spoiled = spoil_passes(monkeypatch)
+    monkeypatch.setattr(EarlierOutputs, "text_for", lambda outputs, row: "")  # They would leave no guess to the model.
     answers = engine.generate(PROMPTS[::-1], **SEEDED)
     assert answers[::-1] == expected
     assert 10 < total(results, "wrong_guesses") <= sum(spoiled)

@@ -8,7 +8,7 @@ from chairlift.engine.messages import Capacity, NewRequest, Step
 from chairlift.engine.protocol import Options
 from chairlift.engine.runner.in_flight import RequestState
 from chairlift.engine.runner.input_batch import InputBatch
-from chairlift.engine.runner.speculation.ngram import NgramMatcher, as_text
+from chairlift.engine.runner.speculation.ngram import END_OF_TEXT, NgramMatcher, as_text
 from chairlift.engine.runner.speculation.row_draft import RowDraft
 from chairlift.engine.scheduling.costs import Work
 from chairlift.kernels.devices import Host
@@ -16,10 +16,10 @@ from chairlift.kernels.paging import BLOCK_SIZE
 from tests.support.engines import LocalEngine, random_prompt
 
 
-def ngram_drafter(max_searched=1 << 20, eos_token_ids=()):
+def ngram_drafter(max_searched=1 << 20, eos_token_ids=(), earlier_outputs=""):
     """A function from one growing sequence to its drafted tokens."""
     state = RequestState(1, array("i"), list(eos_token_ids), Options())
-    matcher = NgramMatcher()
+    matcher = NgramMatcher(earlier_outputs)
 
     def draft(tokens, min_acceptance):
         state.tokens = tokens
@@ -41,6 +41,13 @@ def test_the_ngram_drafter_copies_what_followed_and_learns_to_give_up():
 
 def test_the_longest_ngram_wins_over_a_later_and_shorter_one():
     assert ngram_drafter()([1, 2, 3, 10, 2, 3, 11, 3, 12, 1, 2, 3], [0.1]) == [10]
+
+
+def test_a_draft_takes_each_token_from_the_likelier_text_and_stops_at_an_earlier_outputs_end():
+    earlier = f"open(ab){END_OF_TEXT}open(ac){END_OF_TEXT}"
+    assert bytes(ngram_drafter(earlier_outputs=earlier)(list(b"ox; open("), [0.0] * 9)) == b"ac)"
+    assert bytes(ngram_drafter(earlier_outputs=earlier)(list(b"open(xy) open("), [0.1] * 2)) == b"xy"
+    assert bytes(ngram_drafter(earlier_outputs=earlier)(list(b"(ac); open("), [0.0] * 4)) == b"ac);"
 
 
 def test_every_token_is_one_character():

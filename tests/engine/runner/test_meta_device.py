@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from chairlift.engine.messages import DraftPass
-from chairlift.engine.runner.speculation.draft_model import TimedPass
+from chairlift.engine.runner.speculation.guessing_model import TimedPass
 from chairlift.engine.runner.speculation.row_draft import RowDraft
 from chairlift.kernels.devices import Cuda
 from chairlift.kernels.gpu.kernel_set import GpuKernels
