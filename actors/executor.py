@@ -1,4 +1,4 @@
-"""The executor actor: runs every step that it is sent, in order, and reports each result as soon as it is there."""
+"""The executor's process, or actor: runs the scheduler's steps on the model in order, and reports each result."""
 
 import asyncio
 import contextlib
@@ -41,16 +41,16 @@ from chairlift.engine.scheduling.fake_executor import FakeExecutor
 from chairlift.kernels.devices import usable_cores
 from chairlift.kernels.paging import BLOCK_SIZE
 
-GPU_HANG_FACTOR = 6  # A GPU gives no sign of progress within a step, so it gets this many times `hang_seconds`.
+GPU_HANG_FACTOR = 6  # A GPU gives no sign of progress within a step, so `hang_seconds` is multiplied by this.
 MAX_POLL_SECONDS = 1.0  # A longer gap between polls means that this process was paused, so only this much counts.
 FAKE_CACHE_TOKENS = 1 << 20  # The default size of the KV cache that `--device none` pretends to have.
 
 
 class BackgroundPools(NamedTuple):
-    """Thread pools that compile grammars, read adapters and decode images beside steps. They outlive a restart."""
+    """Pools that compile grammars, read LoRA adapters and decode images during steps. Scheduler restarts keep them."""
 
     grammars: ThreadPoolExecutor
-    adapters: ThreadPoolExecutor  # With one thread, a read left over from a restart ends before a new read starts.
+    adapters: ThreadPoolExecutor  # With one thread, a read from before a scheduler restart ends before any new one.
     images: ThreadPoolExecutor  # With one thread, only one image is in memory at its full size.
 
 
@@ -79,6 +79,7 @@ def start(config: ActorConfig, log: Log) -> Actor:
     )
     disk = None
     if location:
+        # The recipe lists all that decides a KV block's bits, so that only an identical engine reuses stored blocks.
         recipe = make_recipe(checkpoints, settings, capacity.device, weight_files, runner.caches_by_group)
         disk = BlockTransfers(location.folder(), recipe, runner.caches_by_group, runner.kernels.device, config.rank)
     return Actor(
@@ -183,7 +184,7 @@ class ExecutorActor:
             self._waited_seconds += min(now - self._last_poll, MAX_POLL_SECONDS)
             self._last_poll = now
             if self._waited_seconds > self._max_step_seconds:
-                raise TimeoutError
+                raise TimeoutError  # The device has hung. This crashes the process, and the frontend restarts it.
             self._next_poll = self._loop.call_soon(self._poll)
 
 

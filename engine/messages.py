@@ -6,7 +6,8 @@
                               executor
 
 The frontend numbers the requests. Choice n of a request has the request's number plus n, and the scheduler runs each
-choice as a sequence of its own. A row is a running sequence's index in the executor's tables.
+choice as a sequence of its own. A row is a running sequence's index in the executor's tables. A tile is a rectangle of
+an image that the vision tower encodes as a whole. A `Raw` field is still in msgpack.
 """
 
 from typing import Any, Literal
@@ -24,7 +25,7 @@ DraftCacheKind = Literal["paged", "recurrent", "head"]
 NO_REQUEST = 0  # Requests are numbered from 1.
 MAX_DRAFT_TOKENS = 15  # The longest draft for one row in one step.
 MAX_GUESSED_TOKENS = 7  # A draft model or head guesses only this far. Repeated or forced text may make a draft longer.
-# The most tokens, drafts included, that one sequence has in the two steps in flight.
+# Two steps can be in flight. A decoding sequence has at most this many tokens in them.
 MAX_UNVERIFIED_TOKENS = 2 * (1 + MAX_DRAFT_TOKENS)
 
 
@@ -39,7 +40,7 @@ class TokenizeTask(Message):
     prompt: Raw
     options: Raw
     light: bool = False  # The prompt is short and has no schema, so the task cannot take long.
-    key: str = ""
+    key: str = ""  # The name of the client's API key.
     has_images: bool = False
 
 
@@ -67,8 +68,8 @@ class Checked(Message):
     packed: PackedRequest
     prompt_token_ids: Raw
     options: Raw
-    finished_tokens: int = 0  # The token count of choices that had finished before the client resumed.
-    replaced_images: int = 0  # As in `Encoded`.
+    finished_tokens: int = 0  # If the client is resuming a broken stream: the token count of its finished choices.
+    replaced_images: int = 0  # How many images in tools' results became notes, because the model reads no images.
 
 
 class PackedTokens(Message):
@@ -120,7 +121,7 @@ class AdapterLoaded(Message):
 
 
 class LoadImage(Message):
-    """Decode and resize an image, outside any step. Its pixels replace those that the slot held."""
+    """Decode and resize an image, outside any step, into one of the executor's slots for pixels."""
 
     slot: int
     image: PromptImage
@@ -132,14 +133,14 @@ class ImageLoaded(Message):
 
 
 class TowerPiece(Struct, array_like=True, gc=False):
-    """One stage of the vision tower (see `model/tower.py`), on the patches of a range of a tile's image tokens."""
+    """One stage (about one layer) of the vision tower, run on a part of a tile. See `model/tower.py`."""
 
     slot: int  # The slot of the decoded image.
     tile: int  # The tile's index in the image.
     stage: int
-    first: int
+    first: int  # The part is the patches of `count` of the tile's image tokens, from this one on.
     count: int
-    pages: list[int]  # The tile's pages of the embedding cache, which the stages that end with a connector write.
+    pages: list[int]  # The tile's pages in the cache of image embeddings, for the stages that output embeddings.
 
 
 class ChunkTile(Struct, array_like=True, gc=False):
@@ -171,7 +172,7 @@ class NewRequest(Struct, array_like=True, gc=False):
     request: int = 0
     adapter: SlottedAdapter | None = None
     tiles: list[Tile] = []  # The tiles of all the prompt's images, including those in its cached prefix.
-    scope: bytes = b""  # Sequences with the same scope may draft from each other's outputs, unless it is empty.
+    scope: bytes = b""  # A hash of the API key, salt and adapter, whose outputs may be drafted from. Empty for none.
 
 
 class DraftWork(Struct, array_like=True, gc=False):
@@ -180,7 +181,7 @@ class DraftWork(Struct, array_like=True, gc=False):
     chunks: list[tuple[int, int, int]]  # (row, first position, tokens) that only fill the draft model's KV cache.
     rows: dict[int, int]  # The rows to draft for, and how many of their tokens are in the draft model's cache.
     acceptance: float  # How often the draft model's guesses have been right.
-    min_gain: float  # One more draft pass is worth its time if it adds this many tokens to the step.
+    min_gain: float  # One more draft pass is worth its time if it is expected to add this many accepted tokens.
 
 
 class DraftPass(Struct, array_like=True, gc=False):
@@ -202,7 +203,7 @@ class Step(Message):
     draft_budget: dict[int, int] = {}  # How many draft tokens each decoding row may verify.
     min_acceptance: list[float] = []  # For each draft position, the acceptance chance at which verifying breaks even.
     draft_work: DraftWork | None = None
-    min_batch_gain: float = 0.0  # The extra tokens that drafts must yield to repay each wait that they cause the GPU.
+    min_batch_gain: float = 0.0  # Drafts can make a GPU wait for the host. They must gain this many tokens per wait.
     tower_pieces: list[TowerPiece] = []  # These run first, so the chunks can use their results.
     chunk_tiles: list[ChunkTile] = []
 
@@ -255,7 +256,7 @@ class Generated(Message):
     finished: dict[int, FinishReason] = {}
     drafted: dict[int, int] = {}  # How many draft tokens the step checked.
     logprobs: dict[int, list[Logprob]] = {}
-    # The next four fields come with a sequence's first token. Each request in `begun` is cut down to such sequences.
+    # The next four fields come with a sequence's first token. A request in `begun` lists only the choices that begin.
     begun: list[PackedRequest] = []
     prompt_logprobs: dict[int, PromptLogprobs] = {}
     cached_tokens: dict[int, int] = {}
@@ -278,7 +279,7 @@ class CheckedDraft(Struct, array_like=True, gc=False):
 class Texts(Message):
     """The detokenizer's output. The deltas' ids are still request numbers, and not the clients' own ids."""
 
-    replay: int  # The `number` of the `StartDetokenizer` that this detokenizer started from.
+    replay: int  # The `number` of this detokenizer's `StartDetokenizer`. It tells a dead one's output apart.
     done_serial: int = 0  # Every `Generated` up to this `serial` has been detokenized.
     deltas: list[Delta] = []
     prompt_logprobs: dict[int, PromptLogprobs] = {}
@@ -325,7 +326,7 @@ class CacheGroup(Struct, frozen=True):
     def quota(self, length: int, block_size: int) -> int:
         """The most blocks that a sequence of up to this length holds. Prefill chunks can take more: see `headroom`."""
         if self.window is None:
-            # One saved state that is not cached yet, the state that a step reads, and the states that it may write.
+            # A recurrent group: one snapshot not cached yet, the state that a step reads, and those that it may write.
             return 2 + -(-MAX_UNVERIFIED_TOKENS // block_size)
         # Two more blocks allow for the window's two ends falling inside blocks.
         whole_sequence = -(-length // block_size)

@@ -22,7 +22,7 @@ from chairlift.actors.client.bulk import (
 )
 from chairlift.actors.client.connection import CLOSED, Connection, encode_field, encode_options, encode_request
 from chairlift.actors.client.decoding import EventDecoder
-from chairlift.actors.client.images import with_image_files
+from chairlift.actors.client.images import with_encoded_images
 from chairlift.actors.client.inbox import Inbox
 from chairlift.engine.errors import RequestError
 from chairlift.engine.protocol import (
@@ -107,7 +107,7 @@ class AsyncClient:
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> Tokens:
         """The token ids that the model would get for this prompt, and the bytes of each token."""
-        prompt = await with_image_files(prompt)
+        prompt = await with_encoded_images(prompt)
         return cast(Tokens, await self._ask(self._command(Tokenize, self._new_id(), prompt, options)))
 
     def events(self, prompt: Prompt, **options: Unpack[GivenOptions]) -> AsyncGenerator[Accepted | Delta]:
@@ -186,7 +186,7 @@ class AsyncClient:
     async def _events(
         self, prompt: Prompt, options: Mapping[str, Any], answer: Answer
     ) -> AsyncGenerator[Accepted | Delta]:
-        prompt = await with_image_files(prompt)
+        prompt = await with_encoded_images(prompt)
         id = self._new_id()
         inbox = self._new_inbox(id)
         self._connection.send(self._command(Generate, id, prompt, options), inbox.put)

@@ -1,4 +1,4 @@
-"""Lets a Python program put an image into a message as bytes, a Path or a PIL image. It is sent as a file's bytes."""
+"""Lets a Python program put an image into a message as bytes, a Path or a PIL image. It is sent as encoded bytes."""
 
 import asyncio
 import io
@@ -14,13 +14,15 @@ PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")  # Pillow's modes that 
 AnyPrompt = TypeVar("AnyPrompt")
 
 
-async def with_image_files(prompt: AnyPrompt) -> AnyPrompt:
-    """The prompt, with each image as a content part that holds a file's bytes. Files are read or made on a thread."""
+async def with_encoded_images(prompt: AnyPrompt) -> AnyPrompt:
+    """The prompt, with each image as a content part of encoded bytes, such as a PNG. A thread reads or encodes them."""
     is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
     messages = cast(list[Any], prompt) if is_chat else []
     if not any(image_in(part) is not None for message in messages for part in parts_of(message)):
         return prompt
-    return cast(AnyPrompt, await asyncio.to_thread(lambda: [message_with_files(message) for message in messages]))
+    return cast(
+        AnyPrompt, await asyncio.to_thread(lambda: [message_with_encoded_images(message) for message in messages])
+    )
 
 
 def parts_of(message: Any) -> list[Any]:
@@ -35,7 +37,7 @@ def image_in(part: Any) -> Any:
     return value if is_pil_image or isinstance(value, bytes | bytearray | memoryview | os.PathLike) else None
 
 
-def message_with_files(message: Any) -> Any:
+def message_with_encoded_images(message: Any) -> Any:
     parts = parts_of(message)
     images = [image_in(part) for part in parts]
     if all(image is None for image in images):
@@ -51,7 +53,7 @@ def encoded_image(image: Any) -> bytes:
     try:
         if isinstance(image, os.PathLike):
             with Path(image).expanduser().open("rb") as file:
-                return file.read(MAX_MESSAGE_BYTES)  # A file that fills the limit is refused, so no more is needed.
+                return file.read(MAX_MESSAGE_BYTES)  # A request with this much is too large to be sent anyway.
         return as_png(image) if hasattr(image, "getexif") else bytes(image)
     except (OSError, ValueError) as error:
         raise RequestError.invalid("prompt", f"an image cannot be read: {error}") from None

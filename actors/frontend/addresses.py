@@ -30,7 +30,7 @@ def require_keys_beyond_loopback(settings: ServerSettings) -> None:
             raise StartError(f"Listening on {host}, beyond loopback, needs a key. {advice}")
 
 
-class PublicAddress:
+class BindAddress:
     """The ZeroMQ address that `--bind` names. Its security options cannot change while it is bound."""
 
     def __init__(self, router: Socket, endpoint: str, keys: Keys | None) -> None:
@@ -41,7 +41,10 @@ class PublicAddress:
         self._is_bound = True
 
     def rebind_if_secret_changed(self) -> None:
-        """A recreated API key file has a new server secret. Unbinding takes time, so the next call does the binding."""
+        """Poll this. A recreated API key file has a new server secret, which is the socket's private CURVE key.
+
+        Unbinding takes time, so one call unbinds and a later call binds again.
+        """
         if not self._is_bound:
             with contextlib.suppress(StartError):
                 self._set_security_options()
@@ -106,7 +109,7 @@ def check_certificate(certfile: str, keyfile: str | None) -> None:
 
 
 def listen_http(host: str, port: int, scheme: str) -> tuple[int, str]:
-    """A listening socket's descriptor and URL. It stays open while the HTTP process restarts, so clients wait."""
+    """A listening socket's descriptor and URL. It outlives an HTTP restart, so clients are queued, not refused."""
     host = host.strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     host_in_url = f"[{host}]" if ":" in host else host

@@ -1,4 +1,7 @@
-"""Finds the draft model or draft head that has files of its own, and takes a snapshot of them."""
+"""Finds the draft model or draft head that has files of its own, and keeps a snapshot of them.
+
+The snapshot lets a restarted executor load the same files, even if the originals have been replaced since.
+"""
 
 import contextlib
 from pathlib import Path
@@ -18,7 +21,7 @@ from chairlift.engine.weights.gguf.files import part_names
 def keep_draft(
     kept_files: KeptFiles, settings: Settings, model_files: KeptFolder, model: Checkpoint
 ) -> tuple[KeptFolder, Checkpoint] | None:
-    """What --draft-model names, or else the `mtp-` file that comes with a GGUF model."""
+    """What --draft-model names, or else the `mtp-` file that comes with a GGUF model. None if there is neither."""
     if settings.draft_model:
         source = find_model(settings.draft_model, revision=None)
         return keep_head(kept_files, source, model) if is_head(source) else keep_model(kept_files, str(source))

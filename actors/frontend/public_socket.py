@@ -10,7 +10,7 @@ import msgspec
 import zmq
 
 from chairlift.actors.frontend.access import Authenticator, ConnectionLimit
-from chairlift.actors.frontend.addresses import PublicAddress, bind_zeromq
+from chairlift.actors.frontend.addresses import BindAddress, bind_zeromq
 from chairlift.actors.runtime.connections import hang_up, is_peer_unreachable
 from chairlift.actors.runtime.keys import Keys
 from chairlift.actors.runtime.transport import NOBLOCK, SocketReader, open_socket
@@ -128,7 +128,7 @@ class PublicSocket:
         )
         self._connection_limit = ConnectionLimit(self._socket, private_endpoint)
         bind_zeromq(self._socket, private_endpoint)
-        self._address: PublicAddress | None = None
+        self._address: BindAddress | None = None
         self._reader = SocketReader(self._socket, self._receive, on_drained)
 
     @property
@@ -137,7 +137,7 @@ class PublicSocket:
 
     def bind(self, endpoint: str) -> str:
         """Returns the address with any wildcard filled in."""
-        self._address = PublicAddress(self._socket, endpoint, self._keys)
+        self._address = BindAddress(self._socket, endpoint, self._keys)
         self._reader.poke()  # Using a ZeroMQ socket can swallow its "readable" signal, so `poke` checks for input.
         return self._address.endpoint
 

@@ -16,7 +16,7 @@ QUICK_ANSWER_SECONDS = 0.002
 # A search is given up after SEARCH_SECONDS, plus SEARCH_SECONDS_PER_BLOCK for each block that it looks for.
 SEARCH_SECONDS = 0.25
 SEARCH_SECONDS_PER_BLOCK = 0.0005
-REST_SECONDS = 30.0  # After the disk has been too slow, no request waits for it for this long.
+BACKOFF_SECONDS = 30.0  # After the disk has been too slow, no request waits for it for this long.
 
 IsStored = Callable[[int, bytes], bool]
 """Says whether the disk has the block of a cache group with this chained hash."""
@@ -72,8 +72,8 @@ class DiskSearcher:
         return 0
 
     def rest(self) -> None:
-        """Stop using the disk for `REST_SECONDS`, because it has been too slow."""
-        self._skip_disk_until = time.monotonic() + REST_SECONDS
+        """Stop using the disk for `BACKOFF_SECONDS`, because it has been too slow."""
+        self._skip_disk_until = time.monotonic() + BACKOFF_SECONDS
 
     def _is_stored(self, group: int, prefix_hash: bytes) -> bool:
         """Looks only for the first rank's shard of the block. If another shard is missing, the read finds that out."""

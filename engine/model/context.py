@@ -67,7 +67,7 @@ class ForwardContext:
         self.kernels.add_norm(self.residual, out, self._next_residual, norm)
 
     def copy(self, x: Rows, out: Rows) -> None:
-        """`out` may be some columns of a buffer. Fill those from left to right, since padding may be written too."""
+        """`out` may be a range of a buffer's columns. Fill ranges from the left, as a copy may write past its end."""
         self.kernels.clamp(x, -math.inf, math.inf, out)
 
     def project(self, x: Rows, linear: AnyLinear, out: Rows) -> None:

@@ -7,6 +7,8 @@ there the head's own output serves as the state.
 An MTP head and an EAGLE-3 head have one layer. Its key and value at position p depend only on the tokens up to p, so
 they are kept in the model's own cache blocks, like those of one more layer. Position 0 has no state before it, and is
 never attended to. Gemma 4's assistant has no cache of its own: it attends to the model's keys and values.
+
+A tap is a place where a head reads the model's residual stream. A stage is one sublayer, such as an attention or MLP.
 """
 
 from dataclasses import dataclass, replace
@@ -45,7 +47,7 @@ class VocabularyPrefix(NamedTuple):
     """An LM head for only the first tokens of the vocabulary, which tokenizers give to the most frequent text."""
 
     parts: list[Linear]  # These score consecutive ranges of tokens, from token 0 on.
-    step_share: float  # The parts' weights, as a share of the weights that one token of the model is multiplied by.
+    step_share: float  # The cost of scoring these tokens, as a fraction of a decode step of the model, by weights read.
 
     @property
     def size(self) -> int:
@@ -60,7 +62,7 @@ class DraftHead:
     embedding_norm: Norm
     state_norm: Norm
     lm_heads: list[VocabularyPrefix]  # In order of size. The last one scores every token that the head knows.
-    # The index of the cache that has the state of each block's last position. None if the head has no cache.
+    # An index into the model's caches: that of the state of each block's last position. None for an assistant.
     block_end_cache: int | None
     input_projection: Linear | None = None  # From the joined inputs to the residual stream. EAGLE-3 has none.
     output_projection: Linear | None = None  # From an assistant's output to a state.

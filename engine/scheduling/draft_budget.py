@@ -3,6 +3,7 @@
 All costs of speculative decoding are weighed here, in tokens. The executor only compares each drafted token's estimated
 chance of acceptance with the step's thresholds. A sequence's budget is the number of drafted tokens that it may check.
 The whole budget counts as computed until the step's result says how many tokens were accepted.
+The `Pacer` predicts a step's time, and says how long the latency target allows a step to take.
 """
 
 import itertools
@@ -15,14 +16,14 @@ from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.sequence import Sequence
 from chairlift.engine.scheduling.step_plan import StepPlan
 
-# A drafted token must gain this many times its cost. Costs are priced at the rate of plain decoding, but with drafting
-# the same time would yield more tokens.
+# A drafted token must gain this many times its cost. Time is converted to tokens at the rate of plain decoding, which
+# understates the cost, since drafting yields more tokens in the same time.
 DRAFT_PREMIUM = 1.3
 MAX_REQUIRED_ACCEPTANCE = 0.9  # A token is not drafted if it needs a higher chance than this to repay its cost.
-# While drafts are unverified we do not know a sequence's length, so no step may be treated as its final one.
-# A budget therefore stops this many tokens before the sequence's end.
+# The scheduler frees a row as it plans the step that takes the sequence to its maximum length. Unverified drafts must
+# not make a step look like that one, so a budget leaves room for this step's own token, the next step's, and one more.
 END_MARGIN_TOKENS = 3
-# With steps this long, waiting for a result costs next to nothing. The scheduler then waits, and needs no margin.
+# Beside a step this long, the time lost by not planning ahead is small. So the scheduler waits, and needs no margin.
 LONG_STEP_SECONDS = 0.02
 # The time that a GPU idles while the host drafts is measured only at steps that draft on the host. At other steps the
 # estimate decays, so that a high estimate cannot stop drafting forever.
@@ -59,7 +60,7 @@ class DraftScheduler:
             self._grant_budget(plan, sequence, can_wait_for_result=plain_seconds >= LONG_STEP_SECONDS)
 
     def begin(self, plan: StepPlan) -> None:
-        """Called for every step, once the results of all earlier steps are in."""
+        """Note that the executor begins this step, as the results of all earlier steps are in."""
         if self._draft_model:
             self._draft_model.begin(plan)
 
@@ -77,12 +78,13 @@ class DraftScheduler:
                 sequence.computed -= plan.step.draft_budget.get(row, 0) - accepted
         plan.work = plan.work.with_drafts(result.drafted)
 
-    def observe_answer(self, sequence: Sequence) -> None:
+    def observe_output_length(self, sequence: Sequence) -> None:
+        """Learn from a finished sequence how long outputs are, which decides whether a draft model's prefill pays."""
         if self._draft_model:
-            self._draft_model.observe_answer(sequence.output_tokens)
+            self._draft_model.observe_output_length(sequence.output_tokens)
 
     def _observe_idle_time(self, plan: StepPlan, result: StepResult) -> None:
-        """A GPU idles for drafts that the CPU looks up, but not for the draft model's."""
+        """A GPU idles for n-gram drafts, which the host makes, but not for the draft model's."""
         if result.draft_lengths and not plan.step.draft_work:
             self._idle_seconds = min(result.idle_seconds, self._latest_idle_seconds)  # This ignores one outlier.
             self._latest_idle_seconds = result.idle_seconds
@@ -105,6 +107,7 @@ class DraftScheduler:
         tokens_left = sequence.max_length - sequence.computed
         wanted_tokens = min(longest_draft, tokens_left - (1 if can_wait_for_result else END_MARGIN_TOKENS))
         has_spare_blocks = self._cache.available > len(plan.sequences)
+        # `sequence.slots` is the number of token positions in the sequence's blocks.
         if sequence.computed + wanted_tokens > sequence.slots and has_spare_blocks:
             plan.step.blocks.append(self._cache.append_block(sequence))
         budget = min(wanted_tokens, sequence.slots - sequence.computed)

@@ -128,7 +128,7 @@ class DraftModelScheduler:
             self._trial_credit_steps = min(self._trial_credit_steps + TRIAL_SHARE, MAX_TRIAL_CREDIT_STEPS)
             self._guess_count = max(MIN_GUESSES, GUESS_COUNT_DECAY * self._guess_count)
 
-    def observe_answer(self, tokens: int) -> None:
+    def observe_output_length(self, tokens: int) -> None:
         self._mean_answer_tokens += ANSWER_LEARNING_RATE * (tokens - self._mean_answer_tokens)
 
     def _speedup(self, seconds: list[float], pass_seconds: float, max_seconds: float, drafting_share: float) -> float:

@@ -194,7 +194,7 @@ class Scheduler:
             failed.failure = result.failures.get(failed.request, failed.failure)
             self.finish(failed.request, "error")
         for request, reason in generated.finished.items():
-            self._drafts.observe_answer(self._live[request])
+            self._drafts.observe_output_length(self._live[request])
             self.finish(request, reason)
         self._pacer.model.observe(plan.work, result.seconds, result.tower_seconds)
         if self.in_flight:

@@ -1,4 +1,7 @@
-"""Checks and encodes the requests of an embedder, or of a reranker, whose input is a pair: a query and a document."""
+"""Checks and encodes requests for an embedder or a reranker. A reranker's input is a pair: a query and a document.
+
+A `task` parameter is the message that carries a request. The option `task` is the pooling task: embed or rerank.
+"""
 
 import secrets
 import sys
@@ -24,7 +27,7 @@ ALL_THAT_FITS = -1  # As `truncate_prompt_tokens`, this means: truncate to the m
 MIN_KEPT_TOKENS = 2  # Truncation must leave a token for the query and one for the document.
 TRUNCATE_THE_END = Options(truncate_prompt_tokens=ALL_THAT_FITS, truncation_side="right")
 INPUT_TYPE_ALIASES = {"search_query": "query", "search_document": "document", "passage": "document"}
-# A seed has no effect on pooling. It is allowed because a cluster adds a seed when it retries a request.
+# A seed has no effect on pooling. It is allowed because a cluster of engines (docs/scaling.md) adds one for retries.
 ALLOWED_OPTIONS = {task: {"task", "seed", *names} for task, names in OPTIONS_BY_POOLING_TASK.items()}
 
 
@@ -112,7 +115,7 @@ class PoolingPromptEncoder(PromptEncoder):
         options = Options(**defaults | given)
         self._check_task(options)
         if unknown := given.keys() - ALLOWED_OPTIONS[options.task]:
-            raise RequestError.invalid(min(unknown), f"a request to {options.task} has no such option")
+            raise RequestError.invalid(min(unknown), f"the task {options.task} has no such option")
         size = self._checkpoint.config.hidden_size
         if options.dimensions and options.dimensions > size:
             raise RequestError.invalid("dimensions", f"this model's embeddings have only {size}")
@@ -120,7 +123,7 @@ class PoolingPromptEncoder(PromptEncoder):
 
     def _encode_input(self, prompt: Raw, options: Options) -> tuple[list[int], OutputRules]:
         instruction = self._instruction(options)
-        rules = OutputRules()
+        rules = OutputRules()  # Nothing is generated. These only tell the executor where a pair's document starts.
         if options.task == "embed":
             ids = self._encode_single(decode_field("prompt", prompt, str | list[int]), instruction, options)
         else:
@@ -141,9 +144,10 @@ class PoolingPromptEncoder(PromptEncoder):
         """The text that goes before the input. An `input_type` that the model does not know gets the default text."""
         if options.instruction is not UNSET:
             return options.instruction
-        prompts = self._pooling.prompts  # sentence-transformers' instructions, by input type.
+        prompts = self._pooling.prompts  # The instructions by input type, which sentence-transformers calls prompts.
         name = options.input_type or ""
-        return prompts.get(name if name in prompts else INPUT_TYPE_ALIASES.get(name, ""), self._pooling.prompt)
+        default_instruction = self._pooling.prompt
+        return prompts.get(name if name in prompts else INPUT_TYPE_ALIASES.get(name, ""), default_instruction)
 
     def _encode_single(self, prompt: str | list[int], instruction: str, options: Options) -> list[int]:
         wrap = SpecialTokenWrap() if options.add_special_tokens is False else self._text_wrap
@@ -167,7 +171,7 @@ class PoolingPromptEncoder(PromptEncoder):
         texts[shorter] = truncate(texts[shorter], limit // 2, options)
         texts[longer] = truncate(texts[longer], limit - len(texts[shorter]), options)
         first = [*wrap.before, *texts[0], *wrap.between]
-        # The tokens after `first_text_tokens` get token type 1, which marks the document.
+        # `first_text_tokens` is the query's length with its special tokens. Later tokens get the document's type, 1.
         rules = OutputRules(first_text_tokens=len(first) if self._uses_token_types else sys.maxsize)
         return [*first, *texts[1], *wrap.after], rules
 
@@ -203,7 +207,7 @@ class PoolingPromptEncoder(PromptEncoder):
         context = self._checkpoint.max_model_len
         requested = options.truncate_prompt_tokens
         if requested is UNSET and text_tokens + wrap.token_count > context:
-            raise self._too_long_error(f"{text_tokens + wrap.token_count}")
+            raise self._too_long_error(f"{text_tokens + wrap.token_count} tokens")
         total = context if requested is UNSET or requested == ALL_THAT_FITS else min(requested, context)
         limit = total - wrap.token_count
         if limit < MIN_KEPT_TOKENS:
@@ -213,7 +217,7 @@ class PoolingPromptEncoder(PromptEncoder):
         return limit
 
     def _too_long_error(self, length: str) -> RequestError:
-        lead_in = "with the query it has" if self._pooling.task == "rerank" else "it has"
+        lead_in = "the text and the query have" if self._pooling.task == "rerank" else "the text has"
         message = (
             f"prompt: it is too long. This model's maximum context length is {self._checkpoint.max_model_len} tokens, "
             f"and {lead_in} {length}. Send shorter texts, or have them truncated: start the server with "

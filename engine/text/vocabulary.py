@@ -50,7 +50,7 @@ class Vocabulary(dict[int, bytes]):
         self.added_tokens = {entry.content: token for token, entry in added.items()}
         self.special = frozenset(token for token, entry in added.items() if entry.special)  # The special tokens' ids.
         self.special_texts = frozenset(added[token].content for token in self.special)
-        # A cache for `stream_setup.py`. It lives here because its entries are valid only for this vocabulary.
+        # Caches the token sets and stop strings that `stream_setup.py` builds, which suit only this vocabulary.
         self.stream_setups: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         self._alphabet: dict[str, bytes] = {}
         self._replacements: list[tuple[str, str]] = []
@@ -74,7 +74,7 @@ class Vocabulary(dict[int, bytes]):
                 self._subword_prefix = prefix
                 self._separator = b" "
             case {"type": "Fuse"} | {"type": "Strip", "stop": 0}:
-                pass  # Fuse only joins tokens. This Strip trims only a text's start, which is never in the output.
+                pass  # Fuse only joins tokens. This Strip trims only the whole text's start, which is in the prompt.
             case _:
                 raise StartError(f"The tokenizer's {stage['type']} decoder is not supported.")
 

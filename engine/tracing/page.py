@@ -1,4 +1,4 @@
-"""Shows a log as one self-contained HTML page. This module lays out the data, and the scripts in `browser/` draw it.
+"""Shows an engine's event log as one self-contained HTML page. This lays out the data, and `browser/` draws it.
 
 A run is one engine's lifetime. A span is a request's stretch of time in one phase, and is drawn as a bar.
 """
@@ -31,6 +31,7 @@ REQUEST_DTYPE = np.dtype(
 )
 BAR_DTYPE = np.dtype([("start", "<f8"), ("end", "<f8"), ("phase", "u1"), ("kind", "u1"), ("request", "<u4")])
 WAIT_DTYPE = np.dtype([("request", "<u4"), ("bar", "<u4"), ("kind", "u1"), ("seconds", "<f4")])
+# `rows` counts a step's requests, and `held_slots` counts the KV cache's token positions that requests hold.
 STEP_COLUMNS = ("seconds", "rows", "tokens", "held_slots", "drafted", "accepted_tokens")
 
 
@@ -71,7 +72,7 @@ def run_data(shown: ShownRun) -> dict[str, Any]:
     queue = {"start": queue_times[:-1] - origin, "end": queue_times[1:] - origin, "length": lengths[:-1]}
     steps = {"start": run.steps["began"] - origin, "end": run.steps["ended"] - origin}
     steps |= {name: run.steps[name].astype("<f4") for name in STEP_COLUMNS}
-    texts = ("reason", "key", "request_id", "response_id")
+    string_columns = ("reason", "key", "request_id", "response_id")  # `key` is the API key's name.
     return {
         "title": " · ".join(part for part in (title, run.engine.policy, run.engine.model, run.capacity.device) if part),
         "start": run.start - origin,
@@ -81,7 +82,7 @@ def run_data(shown: ShownRun) -> dict[str, Any]:
         "slots": run.max_rows,  # The page says "slot" for a row: one request's place in the batch.
         "cacheSize": run.kv_cache_tokens,
         "requests": pack_table(np.array([request_row(run, request, origin) for request in requests], REQUEST_DTYPE)),
-        "texts": {name: [getattr(request, name) for request in requests] for name in texts},
+        "texts": {name: [getattr(request, name) for request in requests] for name in string_columns},
         "bars": pack_table(np.array(layout.bars, BAR_DTYPE)),
         "waits": pack_table(np.array(layout.waits, WAIT_DTYPE)),
         "lanes": {name: [pack(np.array(lane, "<u4")) for lane in lanes] for name, lanes in layout.bands().items()},
@@ -129,9 +130,10 @@ class TimelineLayout:
             elif span.phase in PHASES_IN_BATCH:
                 self._rows += [[] for _ in range(span.row + 1 - len(self._rows))]
                 self._rows[span.row].append(len(self.bars))
-            waits = self._wait_causes.of(request, [span])
-            self.waits += [(index, len(self.bars), KIND_INDICES[cause], seconds) for cause, seconds in waits.items()]
-            kind = next(iter(waits)) if span.phase is Phase.WAITING else span.phase
+            seconds_by_cause = self._wait_causes.of(request, [span])
+            for cause, seconds in seconds_by_cause.items():
+                self.waits.append((index, len(self.bars), KIND_INDICES[cause], seconds))
+            kind = next(iter(seconds_by_cause)) if span.phase is Phase.WAITING else span.phase
             start = span.start - self._origin
             self.bars.append(Bar(start, span.end - self._origin, KIND_INDICES[span.phase], KIND_INDICES[kind], index))
         if request.reason not in NORMAL_OUTCOMES:

@@ -1,7 +1,7 @@
 """Rebuilds one run of an engine from its events: each step, and each request's phases.
 
 Each actor (a process of the engine) writes its events in batches, so events of different actors may be out of order.
-Any event may be missing.
+Any event may be missing. `LogEvent` describes the fields, and `Phase` the phases. The gateway is the HTTP process.
 """
 
 import math
@@ -24,15 +24,15 @@ LOGGED_STEP_FIELDS = (
     "seconds",
     "idle_seconds",
     "draft_seconds",
-    "tower_seconds",
+    "tower_seconds",  # The time in the vision tower.
     "decodes",
     "generated",
     "tokens",
-    "context",
-    "pairs",
-    "held_slots",
-    "cached_slots",
-    "empty_slots",
+    "context",  # The KV cache positions that were read.
+    "pairs",  # The query-key pairs of attention.
+    "held_slots",  # In these three names a slot is a KV cache position. These are held by running requests.
+    "cached_slots",  # Kept only for the prefix cache.
+    "empty_slots",  # Held, but not filled yet.
     "drafted",
     "accepted_tokens",
 )
@@ -67,8 +67,8 @@ class EngineRun:
     """One engine, from its start to its stop, across any restarts of its actors."""
 
     def __init__(self, first_event: LogEvent) -> None:
-        self.engine = first_event  # The `engine_started` event, once it is seen.
-        self.capacity = first_event  # The `engine_ready` event, once it is seen.
+        self.engine = first_event  # The `engine_started` event. Until that is seen, the first event stands in.
+        self.capacity = first_event  # Likewise for the `engine_ready` event.
         self.requests: dict[int, TracedRequest] = {}
         self.refusals: list[TracedRequest] = []  # Requests that were refused before the engine had numbered them.
         self.actor_restarts = 0
@@ -103,13 +103,14 @@ class EngineRun:
 
     @property
     def client_usage(self) -> TokenCounts:
-        """The sum of the counts in clients' usage. The steps' counts go on past a stop string, so they only cap it."""
+        """The sum of the responses' `usage` fields. The steps' own counts also include tokens after a stop string."""
         computed = TokenCounts(*(int(self.steps[name].sum()) for name in ("generated", "drafted", "accepted_tokens")))
         requests = self.requests.values()
         if not requests or any(request.delivered_drafts is None for request in requests):
             return computed
         totals = map(sum, zip(*(request.client_usage for request in requests), strict=True))
-        return TokenCounts(*map(min, computed, totals))  # A resumed answer's usage has tokens from before this run.
+        # A client may resume a stream that an earlier engine began. Its usage then has tokens that this run never made.
+        return TokenCounts(*map(min, computed, totals))
 
     @property
     def max_rows(self) -> int:
@@ -178,8 +179,9 @@ class EngineRun:
                 self._end_outages(self._outages, event.ts)
             case "actor_died":
                 self.actor_restarts += 1
-                if not event.contained or event.name == "tokenizer":  # `contained`: running requests went on.
-                    self._outages.append(Outage(Phase.RECOVERY, event.ts, only_tokenizer=event.contained))
+                running_requests_went_on = event.contained
+                if not running_requests_went_on or event.name == "tokenizer":
+                    self._outages.append(Outage(Phase.RECOVERY, event.ts, only_tokenizer=running_requests_went_on))
             case "actor_ready" if event.actor == "tokenizer":
                 self._end_outages([outage for outage in self._outages if outage.only_tokenizer], event.ts)
             case "actor_ready" if event.actor == "scheduler":  # A new scheduler numbers its steps afresh.
@@ -202,7 +204,8 @@ class EngineRun:
         if step.running >= self.capacity.max_num_seqs > 0:
             return "slots"  # The batch already had `max_num_seqs` sequences.
         if not step.waiting or self.engine.policy == "static":  # Static batching admits only between batches.
-            return "nothing"
+            return "nothing"  # No limit of the step was reached.
+        # An unfinished prompt shows that the step's token budget, "step_size", ran out.
         return "unknown" if all(ends_prompt for _, _, ends_prompt in step.chunks) else "step_size"
 
     def _add_step(self, event: LogEvent) -> None:
@@ -248,28 +251,28 @@ class EngineRun:
                 request.enter(Phase.WAITING, event.ts)
                 if request.admissible_at is None:
                     request.admissible_at = event.ts
-            case "grammar_loaded" if request.cached_at_admission is None:
+            case "grammar_loaded" if request.cached_at_admission is None:  # A token count, None until admission.
                 request.admissible_at = event.ts
             case "disk_read":
                 request.disk_waits += ((event.ts - event.seconds, event.ts),)
-            case "request_admitted":
+            case "request_admitted":  # PAUSED means in the batch, and waiting for a chunk of its prompt to run.
                 self._decisions[event.step].append(SchedulingDecision(request, Phase.PAUSED, event.row))
                 if request.cached_at_admission is None:
                     request.cached_at_admission = event.cached_tokens or 0
             case "request_preempted":
                 self._decisions[event.step].append(SchedulingDecision(request, Phase.PREEMPTED, request.row))
                 request.preemptions += 1
-            case "request_finished":
+            case "request_finished":  # The scheduler has its last token.
                 request.enter(Phase.DETOKENIZER, event.ts)
                 request.computed = TokenCounts(event.output_tokens, event.drafted, event.accepted_tokens)
-            case "request_decoded":
+            case "request_decoded":  # Its last token has been detokenized.
                 request.enter(Phase.FRONTEND, event.ts)
             case "request_first_token":
                 request.first_token = event.ts
                 request.cached_at_first_token = event.cached_tokens
                 request.disk_cached_tokens = event.disk_cached_tokens
-            case "request_ended":
+            case "request_ended":  # The frontend has sent the end of the response.
                 request.ended = event.ts
                 request.reason = event.reason
                 request.output_tokens = event.output_tokens
-                request.delivered_drafts = event.drafts
+                request.delivered_drafts = event.drafts  # The drafted and accepted counts in the response's usage.

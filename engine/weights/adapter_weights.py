@@ -25,11 +25,15 @@ class AdapterWeights:
         self._weights = ShardedWeights(reader, on_progress, ranks) if ranks else CheckpointWeights(reader, on_progress)
 
     def matrices(self, target: LoraTarget, inputs: int) -> tuple[Tensor, Tensor] | None:
-        """This rank's shards of A and of the scaled B, or None if the adapter leaves the module alone."""
+        """This process's shards of A and of the scaled B, or None if the adapter leaves the module alone.
+
+        `inputs` is the module's number of input features, and `module.rank` below is the LoRA rank.
+        """
         module = self._modules.get(target.module)
         if module is None:
             return None
         a = self._weights.matrix(f"{module.stored_name}.lora_A.weight", module.rank, inputs)
-        row_counts = target.row_counts
+        row_counts = target.row_counts  # A fused module has sections, such as Q, K and V, that are sharded separately.
         b = self._weights.matrix(f"{module.stored_name}.lora_B.weight", sum(row_counts), module.rank, row_counts)
+        # `select` reorders or slices B's rows in the way that the base matrix's rows were at loading.
         return a.values, target.select(b.values).float() * module.scale

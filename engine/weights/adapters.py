@@ -1,4 +1,4 @@
-"""Describes a PEFT adapter without torch, and refuses an adapter that the model cannot run exactly.
+"""Parses a PEFT adapter's metadata without importing torch, and refuses an adapter that the model cannot run exactly.
 
 The caller puts "The adapter NAME cannot be served." before each error, so the messages here call the adapter "it".
 """
@@ -58,20 +58,24 @@ class PeftConfig(msgspec.Struct):
     init_lora_weights: bool | str = True
 
 
-class AdaptableModule(NamedTuple):
+class BaseModule(NamedTuple):
+    """A module of the base model that an adapter may change."""
+
     name: str  # Chairlift's name for the module.
     outputs: int
     inputs: int
 
 
 class AdaptedModule(NamedTuple):
+    """The adapter's change to one module."""
+
     stored_name: str  # The module's name in the adapter's file.
     rank: int
     scale: float
 
 
 def read_adapter(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule]:
-    """Returns `adapted_modules`, after also checking that all the adapter's weights are finite."""
+    """The modules that the adapter changes, after also checking that all the adapter's weights are finite."""
     modules = adapted_modules(folder, model)
     try:
         tensors = deserialize((folder / ADAPTER_WEIGHTS).read_bytes())  # type: ignore[no-untyped-call]
@@ -95,7 +99,7 @@ def adapted_modules(folder: Path, model: ModelConfig) -> dict[str, AdaptedModule
     modules = {}
     for stored_name in dict.fromkeys(map(module_of_tensor, shapes)):
         peft_name = stored_name.removeprefix(PEFT_PREFIX)
-        # `NESTING` is the prefix that a multimodal model puts before its text model's names.
+        # The regex `NESTING` matches the prefix that a multimodal model puts before its text model's names.
         if not (found := adaptable.get(NESTING.sub("model.", peft_name))):
             problem = "which this model lacks, or which is an embedding, the LM head or a routed expert"
             raise StartError(f"It adapts {peft_name}, {problem}.")
@@ -128,7 +132,8 @@ def read_peft_config(folder: Path) -> PeftConfig:
     if config.bias != "none":
         raise unsupported_error("trained biases", "bias")
     if config.init_lora_weights not in SUPPORTED_INITS:
-        raise unsupported_error(f"the changed base weights of {config.init_lora_weights}", "init_lora_weights")
+        feature = f"the initialisation {config.init_lora_weights}, which alters base weights"
+        raise unsupported_error(feature, "init_lora_weights")
     for name, value in fields.items():
         if value and name not in PeftConfig.__struct_fields__ and not HARMLESS_FIELDS.fullmatch(name):
             raise unsupported_error(FEATURE_BY_UNSUPPORTED_FIELD.get(name, "an unknown option"), name)
@@ -164,7 +169,7 @@ def module_of_tensor(key: str) -> str:
     raise unsupported_error("a tensor that is not a projection's A or B", key)
 
 
-def adaptable_modules(model: ModelConfig) -> dict[str, AdaptableModule]:
+def adaptable_modules(model: ModelConfig) -> dict[str, BaseModule]:
     """The modules that an adapter may change, by their names in transformers."""
     family = FAMILIES[model.family]
     shapes = {}
@@ -172,11 +177,11 @@ def adaptable_modules(model: ModelConfig) -> dict[str, AdaptableModule]:
         for sublayer in layer.sublayers:
             for projection, shape in sublayer.lora_shapes(model.hidden_size).items():
                 shapes[f"layers.{index}.{projection}"] = shape
-            if isinstance(sublayer, PerLayerEmbeddingSpec):  # All layers share one projection, a slice each.
+            # Gemma 4 gives each layer an extra embedding. One matrix projects a token's embedding to all of them.
+            if isinstance(sublayer, PerLayerEmbeddingSpec):
                 shapes["per_layer_embedding.projection"] = (sublayer.size * len(model.layers), model.hidden_size)
     return {
-        family.stored_name(f"{name}.weight").removesuffix(".weight"): AdaptableModule(name, *shapes[name])
-        for name in shapes
+        family.stored_name(f"{name}.weight").removesuffix(".weight"): BaseModule(name, *shapes[name]) for name in shapes
     }
 
 

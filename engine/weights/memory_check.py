@@ -13,7 +13,8 @@ from chairlift.kernels.weight_format import INT4
 def weights_size(reader: CheckpointReader, config: ModelConfig, dense_formats: DenseFormats, ranks: int = 1) -> int:
     """The bytes of one rank's loaded weights.
 
-    Unquantized matrices are first counted in a decoder layer's format. `extra_bytes` corrects for those in another.
+    `dense_formats` says what matrices that are stored unquantized become at loading. Each of their weights is first
+    counted as `layer_bytes`, the average in a decoder layer. `extra_bytes` corrects for matrices in other formats.
     """
     vocab_weights = config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2)
     extra_bytes = vocab_weights * (max_bytes_per_weight(dense_formats.vocabulary) - dense_formats.layer_bytes)
@@ -23,9 +24,10 @@ def weights_size(reader: CheckpointReader, config: ModelConfig, dense_formats: D
 
 
 def count_dequantized_weights(config: ModelConfig, ranks: int) -> float:
-    """With GPTQ's act-order, experts and row-parallel matrices must be dequantized. This estimates their weights."""
+    """With GPTQ's act-order, experts and row-parallel matrices must be dequantized. Estimates their parameters."""
     costs = [sublayer.cost(config.hidden_size) for layer in config.layers for sublayer in layer.sublayers]
-    in_experts = sum(cost.expert_weights for cost in costs)
+    in_experts = sum(cost.expert_weights for cost in costs)  # A cost holds parameter counts.
+    # The row-parallel matrices are o_proj and down_proj, which have about this share of their sublayers' parameters.
     row_parallel = OUTPUT_PROJECTION_SHARE * sum(cost.weights for cost in costs) if ranks > 1 else 0
     return in_experts + row_parallel
 

@@ -16,7 +16,7 @@ from chairlift.engine.weights.gguf.tokenizer_json import SPACE_MARK
 from chairlift.engine.weights.text_files import read_json, read_text
 
 TOKENIZER = "tokenizer.json"
-# transformers adds the special tokens that a vocabulary lacks in this order. Tokens with other names come after these.
+# The order in which transformers adds missing special tokens to a vocabulary. Tokens with other names come after these.
 STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
@@ -51,14 +51,14 @@ class TokenizerFile(Struct):
 
 def join_tokenizer_files(folder: Path) -> str:
     config = read_tokenizer_config(folder)
-    require("split_special_tokens", bool(config.get("split_special_tokens")), (False,))
+    require("split_special_tokens", bool(config.get("split_special_tokens")), (False,))  # Only False is allowed.
     model_config = read_json(folder / "config.json")
     source = read_text(folder / TOKENIZER)
     try:
         sections = msgspec.json.decode(source, type=dict[str, Raw])
-        saved = msgspec.json.decode(source, type=TokenizerFile)
+        tokenizer_file = msgspec.json.decode(source, type=TokenizerFile)
         vocab_size = (model_config.get("text_config") or model_config).get("vocab_size")
-        added_tokens = all_added_tokens(saved, config, read_json(folder / "added_tokens.json"), vocab_size)
+        added_tokens = all_added_tokens(tokenizer_file, config, read_json(folder / "added_tokens.json"), vocab_size)
         changes = changed_stages(sections, config, model_config) | {"added_tokens": added_tokens}
         return msgspec.json.encode(sections | changes).decode()
     except (msgspec.MsgspecError, TypeError, AttributeError) as error:

@@ -1,4 +1,7 @@
-"""`interface.Kernels` on a GPU: each operation launches kernels, and `record` captures them in a CUDA graph."""
+"""`interface.Kernels` on a GPU: each operation launches kernels, and `record` captures them in a CUDA graph.
+
+`Kernels` documents each operation. `Rows` is a padded matrix, whose `live` counts the real rows, on the device.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -67,7 +70,7 @@ class GpuKernels:
         self.device = device
         self.dtype = dtype
         self.lora_dtype = dtype
-        on_gpu = device.where.type == "cuda"
+        on_gpu = device.where.type == "cuda"  # `where` is the `torch.device`.
         self.chip = chip or (Chip.current() if on_gpu else INTERPRETED_CHIP)
         if tile_table is None:
             tile_table = load_table(table_path(self.chip))
@@ -79,18 +82,20 @@ class GpuKernels:
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Allocate a zeroed buffer."""
         return self.device.zeros((rows, width), dtype)
 
     def pack(
         self,
         weights: Sequence[Weight],
         biases: Sequence[Tensor],
-        gate_activation: int = 0,
+        gate_activation: int = 0,  # SILU, GELU, ... if `weights` are an MLP's gate and up matrices, or else zero.
         to: WeightFormat | None = None,
     ) -> Linear:
         to = to or common_format(weights)
         if not to.group:  # The format is not quantized: it has no quantization groups.
             to = WeightFormat.of(self.dtype)
+        # `unify` gives all parts one packing and one `order`, which is GPTQ's act-order permutation of the inputs.
         parts = unify([weight.to(self.device.where).convert(to) for weight in weights])
         packed = packing.packed_format(to, self.dtype) if to.group else to
         outputs = sum(part.shape[0] for part in parts)
@@ -142,7 +147,10 @@ class GpuKernels:
         return replay
 
     def progress(self) -> int:
-        """A heartbeat during a replay. Only Triton's interpreter needs one, because a graph's launch does not block."""
+        """A number that keeps changing during a replay, so that the check for hangs does not end the process.
+
+        Only Triton's interpreter needs this, because a graph's launch does not block.
+        """
         return 0 if self._graphs else time.process_time_ns() // 10**8
 
     def limit_threads(self, limit: Callable[[], int]) -> None:
@@ -170,15 +178,18 @@ class GpuKernels:
         add_lora(x, lora, tiles, out)
 
     def add_norm(self, residual: Rows, update: Rows, total: Rows, norm: Norm) -> None:
+        """total = (residual + update) * norm.residual_scale; update = norm(total)"""
         rowwise.add_norm(residual, update, total, norm)
 
     def normalise(self, x: Rows, norm: Norm, out: Rows | None = None) -> None:
         rowwise.add_norm(residual=None, update=x, total=None, norm=norm, out=out)
 
     def modulate(self, x: Rows, by: Rows, activation: int, plus: Rows | None = None) -> None:
+        """Act-and-mul: x = (x + plus) * activation(by)"""
         rowwise.modulate(x.data, by.data, activation, out=x, plus=plus.data if plus else None)
 
     def cap(self, x: Rows, limit: float) -> None:
+        """Soft-capping: x = limit * tanh(x / limit)"""
         rowwise.cap(x, limit)
 
     def clamp(self, x: Rows, low: float, high: float, out: Rows) -> None:
@@ -188,6 +199,7 @@ class GpuKernels:
         moe.mix_experts(x, scores, experts, out, plus, self.tiles)
 
     def gated_delta_rule(self, qkv: Rows, rates: Rows, rule: DeltaRule, batch: Batch, cache: Tensor, out: Rows) -> None:
+        """`rates` has each value head's raw write strength (beta), and then its decay rate."""
         gated_delta_rule(qkv, rates, rule, batch, cache, out)
 
     def call(self, function: Callable[[], object]) -> None:
@@ -226,12 +238,14 @@ class GpuKernels:
             decode.attend_decodes(launches, AttentionPlan.of(plan, launches), qkv, cache, out, rotation)
 
     def add_layer_norm(self, x: Rows, update: Rows, norm: LayerNorm, keeps_sum: bool = False) -> None:
+        """x = norm(x + update). With `keeps_sum`, x = x + update, and then update = norm(x)."""
         encoder.add_layer_norm(x, update, norm, keeps_sum)
 
     def gelu(self, x: Rows, approximate: bool = False) -> None:
         encoder.gelu(x, approximate)
 
     def attend_bidirectional(self, qkv: Rows, heads: Heads, runs: Rows, out: Rows) -> None:
+        """`runs` has each sequence's first token and token count."""
         encoder.attend_bidirectional(qkv, heads, runs, out)
 
     def average(self, x: Rows, ranges: Tensor, out: Rows) -> None:

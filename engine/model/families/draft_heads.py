@@ -13,11 +13,13 @@ from chairlift.engine.model.specs.draft_head import DraftHeadSpec, HeadKind
 
 MTP_FAMILIES = ("Qwen3_5", "Qwen3_5Moe")
 FAMILIES_WITH_HEADS = (*MTP_FAMILIES, "Gemma4", "Gemma4Unified")  # Their publishers train a head for each model.
-ASSISTANT_TYPES = {"gemma4_assistant": "gemma4", "gemma4_unified_assistant": "gemma4_unified"}  # To the text's type.
+# An assistant is Gemma 4's kind of draft head. This maps its `model_type` to the `model_type` of its layers.
+ASSISTANT_TYPES = {"gemma4_assistant": "gemma4", "gemma4_unified_assistant": "gemma4_unified"}
 EAGLE3_ARCHITECTURES = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator", "Eagle3DraftModel")
 
 
 def with_prefix(tensor_names: dict[str, str], old: str, new: str) -> dict[str, str]:
+    """The entries whose stored names start with `old`, with `new` in its place."""
     return {ours: new + stored.removeprefix(old) for ours, stored in tensor_names.items() if stored.startswith(old)}
 
 
@@ -40,12 +42,12 @@ MTP_NAMING = PartNaming(
         "state_norm": "mtp.pre_fc_norm_hidden",
         "input_projection": "mtp.fc",
     },
-    modules=("mtp.layers.0.", "mtp.pre_fc_norm_", "mtp.fc.", "mtp.norm."),  # The first layer drafts at every depth.
+    modules=("mtp.layers.0.", "mtp.pre_fc_norm_", "mtp.fc.", "mtp.norm."),  # Layer 0 guesses every draft token.
 )
 ASSISTANT_NAMING = PartNaming(
     tensor_names=with_prefix(gemma4.TENSOR_NAMES, "model.", "")
     | {"input_projection": "pre_projection", "output_projection": "post_projection"},
-    # `masked_embedding` is left out. It is only a shortcut to the largest logits, and we have our own.
+    # `masked_embedding` is left out. It only makes the LM head cheaper, which `VocabularyPrefix` does for us.
     modules=("layers.", "norm.", "embed_tokens.", "lm_head.", "pre_projection.", "post_projection."),
 )
 # For each kind of head, the layouts in which it is published as safetensors.
@@ -132,7 +134,7 @@ def describe_eagle3(config_json: Fields, model: ModelConfig) -> ModelConfig:
 
 
 def read_tapped_layers(config_json: Fields, layer_count: int) -> list[int]:
-    """vLLM's field names the layers whose inputs are read. SGLang's, in `eagle_config`, names those before them."""
+    """vLLM's field names the layers whose inputs are read. SGLang's, in `eagle_config`, is lower by one."""
     field = "eagle_aux_hidden_state_layer_ids"
     layers_before = (config_json.get("eagle_config") or {}).get(field) or ()
     layers = config_json.get(field) or [index + 1 for index in layers_before] or [2, layer_count // 2, layer_count - 3]

@@ -42,7 +42,7 @@ class TensorNaming:
 
 @dataclass(frozen=True, kw_only=True)
 class PartNaming(TensorNaming):
-    """The naming of a part beside the decoder: a vision tower or a draft head. Its stored names lack any "model."."""
+    """The naming of a part beside the decoder: a vision tower or a draft head. Its names omit a leading `model.`."""
 
     modules: tuple[str, ...]  # Every stored name of the part starts with one of these.
     prefix: str = ""

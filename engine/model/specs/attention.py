@@ -46,7 +46,7 @@ class AttentionSpec(SublayerSpec, frozen=True, tag="attention"):
     query_beta: float = 0.0  # Llama 4's beta, which scales up the queries at long positions (`rope.query_scales`).
     kv_source_layer: int | None = None  # The earlier layer whose KV cache this layer reads, in place of its own.
     sees_whole_images: bool = False  # An image's tokens also attend to the later tokens of the same image.
-    skips_first_key: bool = False  # As in `Heads`.
+    skips_first_key: bool = False  # Position 0 is not attended to, since a draft head has no key there.
     input_size: Size | None = None  # The width of the input to the queries, keys and values, if not the hidden size.
     # For multimodal RoPE: how many pairs follow each of an image's time, height and width. Text does not need it.
     mrope_section: tuple[int, int, int] | None = None

@@ -1,4 +1,7 @@
-"""Writes blocks to the disk, on a thread, straight from the cache."""
+"""Copies blocks out of the KV cache and writes them to the disk, on a thread.
+
+A group is a KV cache group: the layers with one kind of cache, such as full attention, a window or recurrent states.
+"""
 
 import time
 import warnings
@@ -14,7 +17,7 @@ from chairlift.engine.disk_messages import DiskBlock
 from chairlift.engine.runner.disk.staging import StagedBlock
 from chairlift.kernels.devices import Mark
 
-# After a refused or failed write, nothing is written for this long. A prefix with gaps would be of no use.
+# After a refused or failed write, nothing is written for this long, as blocks after a missing one could not be used.
 PAUSE_SECONDS = 60.0
 
 
@@ -64,7 +67,7 @@ class BlockWriter:
         for group_and_block, write in self._pending.copy().items():
             block = write.block
             key = key_of(block)
-            is_stored = self._folder.mark_used(key.name, block.used_ns)
+            is_stored = self._folder.mark_used(key.name, block.used_ns)  # False if there is no such file.
             needs_writing = not is_stored and time.monotonic() > self._paused_until
             if needs_writing:
                 write.computed.synchronize()
@@ -81,7 +84,7 @@ class BlockWriter:
         try:
             if staged.write_file(key, block.used_ns):
                 return staged.size
-            problem = "there is no room, or the budget for writes is used up"
+            problem = "there is no room, or the limit on writes against SSD wear is reached (see --prefix-cache-gb)"
         except OSError as error:
             problem = error.strerror or str(error)
         warnings.warn(f"The prefix cache cannot write to {self._folder.path} for now: {problem}.", stacklevel=1)

@@ -1,7 +1,8 @@
 """Keeps the outputs of ended sequences, so that later requests can draft from them (suffix decoding).
 
-Outputs are kept apart by `NewRequest.scope`, as cached prefixes are. The count of accepted drafts tells a client what
-was drafted, so a text must never be drafted for a client that may not read it.
+Outputs are kept apart by scope (API key, cache salt and adapter), as cached prefixes are. The count of accepted drafts
+tells a client what was drafted, so a text must never be drafted for a client that may not read it.
+A row is a running sequence's place in the batch.
 """
 
 from typing import NamedTuple
@@ -13,9 +14,9 @@ from chairlift.engine.runner.speculation.ngram import END_OF_TEXT, as_text
 # A token takes 4 bytes, and is searched in about a nanosecond.
 MAX_SCOPE_TOKENS = 1 << 16
 MAX_TOTAL_TOKENS = 1 << 22
-SCOPE_OVERHEAD_TOKENS = 64  # What a scope takes beside its text.
+SCOPE_OVERHEAD_TOKENS = 64  # The memory that a scope takes beside its text, in tokens.
 PROMPT_END_TOKENS = 4  # An output is kept with this much of its prompt, so that its first tokens can be matched too.
-MIN_OUTPUT_TOKENS = 4  # A shorter output would only hide the longer outputs that begin in the same way.
+MIN_OUTPUT_TOKENS = 4  # The latest match wins, so a shorter output would hide longer ones that begin like it.
 
 
 class RunningOutput(NamedTuple):
@@ -41,8 +42,8 @@ class EarlierOutputs:
         if new.scope:
             self._running[new.row] = RunningOutput(new.scope, state, start=len(new.tokens))
 
-    def keep_ended(self, step: Step) -> None:
-        """The executor is not told when a sequence ends. But every sequence that has output decodes in every step."""
+    def store_ended_sequences(self, step: Step) -> None:
+        """No message says that a sequence has ended. It has ended if it has output and does not decode in `step`."""
         if step.new_requests or len(step.decodes) != self._decode_count:
             for row in sorted(self._running.keys() - step.decodes):
                 if len(self._running[row].state.tokens) > self._running[row].start:

@@ -1,6 +1,7 @@
 """What a draft model and a draft head have in common: forward passes that each guess one token for some rows.
 
-A row is a sequence's place in the batch. The passes share the target's tables of each row's token ids and KV blocks.
+A row is a sequence's place in the batch, and the target is the served model. The passes share the target's tables of
+each row's token ids and KV blocks.
 """
 
 from abc import ABC, abstractmethod
@@ -54,7 +55,7 @@ class GuessingModel(ABC):
         self._start = self.device.mark()
 
     def instrument(self, target: Model) -> Model:
-        """As `Drafter.instrument`."""
+        """Returns the target, or for a head a copy of it that saves the hidden states that the head reads."""
         return target
 
     def add_request(self, new: NewRequest, state: RequestState) -> None:  # noqa: B027
@@ -62,7 +63,7 @@ class GuessingModel(ABC):
 
     @abstractmethod
     def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_memory_trial: bool) -> None:
-        """`caches` are the target's."""
+        """Capture the passes, as CUDA graphs on a GPU. `caches` are the target's. A memory trial only sizes memory."""
 
     def load(
         self, runs: Sequence[DraftRun], is_tentative: bool, for_host: bool, rejections: Tensor | None = None
@@ -71,7 +72,7 @@ class GuessingModel(ABC):
 
         A tentative pass computes drafted tokens, which may be rejected, so it leaves the recurrent states unchanged.
         Only a pass `for_host`, whose guesses the host will read, applies grammar masks and reports probabilities.
-        `rejections` is `Drafts.rejected_counts`: each row's run really ends that much earlier than `runs` says.
+        `rejections` counts each row's rejected tokens that the host has not read yet. Its run ends that much earlier.
         """
         self._start = self.device.mark()
         return self._load(runs, is_tentative, for_host, rejections)

@@ -16,7 +16,7 @@ PRIOR_CHANCES = (0.0, 0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.87)
 MAX_LEARNT_LENGTH = len(PRIOR_CHANCES) - 1
 LEARNING_RATE = 0.1
 MAX_LEARNT_TOKENS = 16  # `look_ahead` learns from at most this many new tokens, so that a long prompt costs little.
-# Earlier outputs fill their limit even where every sequence is short, so they get only this share of a search's limit.
+# Earlier outputs are long even when the running sequences are short, so they get only this share of `max_searched`.
 EARLIER_SEARCH_SHARE = 1 / 8
 END_OF_TEXT = chr(0x10FFFF)  # No token has this id. It follows each earlier output.
 
@@ -41,7 +41,7 @@ NO_MATCH = Match(end=0, length=0)
 
 @dataclass(slots=True)
 class Search:
-    """Follows a sequence's longest and latest match in one text. The methods' `text` is the sequence's own."""
+    """Follows a sequence's longest and latest match in one text. The argument `text` is always the sequence's."""
 
     earlier_outputs: str  # The text to search. If it is empty, the sequence's own text is searched.
     chance_by_length: list[float]  # How often a match of each length has predicted this sequence's next token.

@@ -1,8 +1,10 @@
 """The `Drafter` of an engine that speculates. It gets each step's drafts from the host or the device, and checks them.
 
-The scheduler weighs the costs of drafting, and sends budgets and thresholds with each step. A draft's gain is its
-expected number of accepted tokens, less the cost of checking them, also in tokens. A guesser runs the draft model,
-which may be a small model or a draft head.
+A guess is one proposed token, from any source, and a draft is the guesses for one row (a sequence in the batch).
+A guesser runs the draft model, which may be a small model or a draft head. `Step.draft_work` asks for such a run.
+
+With each step, the scheduler sends each row's budget (its longest draft), and the chance of acceptance that each
+guess needs. A draft's gain is its expected number of accepted tokens, less the cost of checking them, also in tokens.
 
 A GPU normally gets its next step while it runs one. Drafting on the host stalls it twice: the step with the drafts
 waits for the previous step's tokens, and the step after it waits for the count of accepted drafts. So the drafts must
@@ -56,7 +58,7 @@ class Speculator:
         self._capacity = capacity
         self._device = batch.tables.device
         self._is_tensor_parallel = is_sharded
-        # The scheduler keeps the recurrent state at the end of each full block, so a step must end exactly there.
+        # The scheduler keeps the recurrent state at the end of each full block, so a draft must not cross one.
         self._stops_at_block_edges = capacity.has_recurrent_cache
         self._draft_model = draft_model
         self._host_guesser = None
@@ -68,11 +70,12 @@ class Speculator:
         self._tentative_states: TentativeStates | None = None
         self._states: dict[int, RequestState] = {}  # The sequence in each row.
         self._ngrams: dict[int, NgramMatcher] = {}  # The matcher of each row that has had a draft budget.
-        self._earlier_outputs = EarlierOutputs()
+        self._earlier_outputs = EarlierOutputs()  # Other requests' outputs, which n-grams are also looked up in.
         self._rejections = self._device.zeros((capacity.max_num_seqs,), torch.int32)  # See `Drafts.rejected_counts`.
         self._in_flight: deque[InFlightDrafts] = deque()
 
     def instrument(self, model: Model) -> Model:
+        """A copy of the model whose forward pass also saves the activations that drafting needs."""
         if self._draft_model:
             model = self._draft_model.instrument(model)
         if not self._capacity.has_recurrent_cache:
@@ -81,6 +84,7 @@ class Speculator:
         return self._tentative_states.model
 
     def record(self, caches: list[Tensor], draft_caches: list[Tensor], is_memory_trial: bool) -> None:
+        """Capture drafting's kernels, as CUDA graphs on a GPU. A memory trial only measures the peak memory."""
         if self._tentative_states and not is_memory_trial:
             self._tentative_states.record(caches)
         if self._draft_model:
@@ -105,10 +109,10 @@ class Speculator:
         # The running step has not returned its tokens, so estimate the gain by drafting from the tokens that we have.
         stride = max(1, len(step.draft_budget) // GAIN_ESTIMATE_ROWS)
         estimate = self._draft_on_host(step, list(step.draft_budget)[::stride])
-        return stride * total_gain(estimate) > 2 * step.min_batch_gain
+        return stride * total_gain(estimate) > 2 * step.min_batch_gain  # Neither of the two waits is paid for yet.
 
     def draft(self, step: Step) -> Drafts:
-        self._earlier_outputs.keep_ended(step)
+        self._earlier_outputs.store_ended_sequences(step)
         rejections = self._previous_rejections(step)
         if step.draft_work and self._device_guesser:
             budgets = {row: budget for row, budget in step.draft_budget.items() if self._can_draft(row)}
@@ -123,7 +127,7 @@ class Speculator:
         return drafts
 
     def verify(self, inputs: PreparedInputs, output: Tensor) -> None:
-        """Count accepted tokens on the device, since the next step and recurrent states cannot wait for the host."""
+        """Count accepted tokens on the device, where the next step and the recurrent states' update need the count."""
         drafts = self._in_flight[-1].drafts
         if not drafts.lengths or (drafts.on_device is None and not self._tentative_states):
             return
@@ -173,7 +177,7 @@ class Speculator:
         return drafts
 
     def _send_to_device(self, step: Step, drafts: Mapping[int, RowDraft]) -> Drafts:
-        if total_gain(drafts) <= step.min_batch_gain:  # The drafts would not pay for making the next step wait.
+        if total_gain(drafts) <= step.min_batch_gain:  # The first wait is past, but these would not repay the second.
             return NO_DRAFTS
         tokens = {row: draft.tokens for row, draft in drafts.items() if draft.tokens}
         for row, drafted in tokens.items():
@@ -201,7 +205,7 @@ class Speculator:
         return (drawn == drafted).cumprod(1).sum(1, dtype=torch.int32)
 
     def _accept_drafts(self, drafts: Drafts, in_flight: InFlightStep, result: StepResult) -> dict[int, range]:
-        """A row keeps the tokens drawn after its last token and after each accepted token, stopping at an end token."""
+        """For each row, the samples to keep: one for each accepted token and one more, but none past an end token."""
         drafted = drafts.read()
         drawn: list[int] = in_flight.output[:, fields.TOKEN].astype(np.int64).tolist()
         accepted_samples = {}

@@ -1,4 +1,7 @@
-"""Finds and loads what a model drafts with: a draft model, a draft head, or neither."""
+"""Finds and loads what a model drafts with: a draft model, a draft head, or neither.
+
+The target is the served model. A draft head is a few layers that guess tokens from the target's hidden states.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -56,7 +59,7 @@ def load_drafting(
     dtype: torch.dtype | None,
     report: Callable[[str], None],
 ) -> LoadedDrafting:
-    """`model` was loaded from `target`. Weights that only guess are quantized to 8 bits, unless stored quantized."""
+    """`model` was loaded from `target`. A draft model or head gets 8-bit weights, unless stored quantized."""
     if draft is None:
         return LoadedDrafting(model)
     if draft.config.draft_head is None:

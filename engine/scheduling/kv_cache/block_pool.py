@@ -11,9 +11,10 @@ class BlockPool:
         self.total = total
         self.by_hash: dict[bytes, int] = {}
         self.cached: OrderedDict[int, None] = OrderedDict()  # The least recently used block is first.
-        self.filled_by_draft: set[int] = set()  # The full blocks that the draft model has computed in its own cache.
+        # A draft model's KV cache uses the same block numbers. These are the blocks that it has filled there.
+        self.filled_by_draft: set[int] = set()
         self.on_allocate: Callable[[int], None] = lambda block: None  # Told of each block that gets new content.
-        # The reference count of each block that has ever been used. A never-used block is taken only if none is free.
+        # The reference count of each block that has ever been used. The blocks in `_free` are taken before the others.
         self._references: list[int] = []
         self._free: list[int] = []
         self._hashes: dict[int, bytes] = {}

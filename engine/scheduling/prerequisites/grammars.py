@@ -1,11 +1,15 @@
-"""Has the executor (the model's process) compile a sequence's grammar before the sequence is admitted."""
+"""Has the executor (the model's process) load, that is compile, a sequence's grammar before the sequence is admitted.
+
+`sequence.source` is the request. Its `sampling` field is the serialized sampling options, with the grammar's text.
+"""
 
 from chairlift.engine.messages import DropGrammar, LoadGrammar
 from chairlift.engine.scheduling.policies import Policy
 from chairlift.engine.scheduling.sequence import Sequence, Status
 
 MAX_LOADED_BYTES = 1 << 20  # A limit on the loaded grammars' text. Compiled, they are up to 100 times larger.
-MAX_COMPILING = 4  # Distinct grammars in compilation at once. With more, one client's grammars would delay another's.
+# Distinct grammars that load at once. The rest wait here, where the policy can let another client's grammar go first.
+MAX_COMPILING = 4
 
 
 class GrammarLoads:
@@ -35,6 +39,7 @@ class GrammarLoads:
         return released
 
     def check_or_load(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        """Whether the sequence that is next in line has its grammar. If not, start loading it at once."""
         is_ready = self._is_ready(sequence)
         if not is_ready and sequence.request not in self._loading:
             self._load(sequence)
@@ -54,7 +59,7 @@ class GrammarLoads:
     def take_messages(self, now: float) -> list[LoadGrammar | DropGrammar]:
         """Start as many loads as the limits allow, and return the messages for the executor."""
         while (sequence := self._policy.peek(0)) and self._may_load(sequence):
-            self._policy.admit(sequence, now)
+            self._policy.admit(sequence, now)  # This only takes the sequence off the queue for loading.
             self._load(sequence)
         messages, self._messages = self._messages, []
         return messages
@@ -79,4 +84,5 @@ class GrammarLoads:
 
     def _load(self, sequence: Sequence) -> None:
         self._loading[sequence.request] = sequence
+        # A preempted or recovered sequence already has output tokens, which the grammar must be advanced over.
         self._messages.append(LoadGrammar(sequence.request, sequence.source.sampling, sequence.packed_output))

@@ -1,6 +1,7 @@
 """Rewrites a conversation to suit its chat template. `TemplateTraits` says what the template can render.
 
-A turn is one message, a call is a tool call, and a result is a tool's output.
+A turn is one message, a call is a tool call, and a result is a tool's output. An orphan result follows no call.
+`traits.call_syntax` names the template's own syntax for calls, if any, and `syntax` is the one that the server uses.
 """
 
 import hashlib
@@ -21,7 +22,7 @@ def fit_conversation(
     turns: list[ChatTurn], traits: TemplateTraits, syntax: CallSyntax, tools_to_describe: list[dict[str, Any]]
 ) -> list[Message]:
     """`tools_to_describe` are the tools that the template will not print, so the system message must describe them."""
-    turns = pair_results(turns, template_takes_lone_results=traits.takes_lone_results or not traits.call_syntax)
+    turns = pair_results(turns, takes_orphan_results=traits.takes_orphan_results or not traits.call_syntax)
     if not traits.call_syntax:  # The template cannot render calls, so they become plain text.
         turns = write_out_calls(turns, syntax, tools_to_describe)
     elif not traits.parallel_calls:
@@ -70,7 +71,7 @@ def with_short_call_ids(turn: ChatTurn) -> ChatTurn:
 def demote_system_turns(turns: list[ChatTurn], traits: TemplateTraits) -> list[ChatTurn]:
     """A system message that the template would refuse or drop becomes a user message."""
     fitted = []
-    takes_system = traits.system and (traits.takes_system_before_result or turns[-1].role != "tool")
+    takes_system = traits.system and (traits.takes_system_if_result_is_last or turns[-1].role != "tool")
     for turn in turns:
         if turn.role != "system":
             takes_system = traits.takes_late_system
@@ -103,9 +104,9 @@ def move_text_away_from_calls(turns: list[ChatTurn], traits: TemplateTraits) -> 
     """Some templates drop the text of a message that also has calls. This moves such text to where it is rendered."""
     last_user = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=0)
     past, current = turns[: last_user + 1], turns[last_user + 1 :]
-    if not traits.text_beside_past_calls:
+    if not traits.shows_past_call_text:
         past = with_text_after_results(past)
-    if not traits.text_beside_current_calls:
+    if not traits.shows_current_call_text:
         current = [with_text_as_thinking(turn) if turn.calls and turn.text else turn for turn in current]
     return past + current
 

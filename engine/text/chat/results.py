@@ -16,7 +16,7 @@ NO_RESULT = "This call has no result."
 MAX_DESCRIBED_ARGUMENT_CHARACTERS = 200  # A result far from its call repeats this much of the call's arguments.
 
 
-def pair_results(turns: list[ChatTurn], template_takes_lone_results: bool) -> list[ChatTurn]:
+def pair_results(turns: list[ChatTurn], takes_orphan_results: bool) -> list[ChatTurn]:
     """Reorder the turns, so that each assistant message is followed by the results of its calls, in call order.
 
     A "lone" result answers no call of the assistant message before it, and is not moved. If the chat template would
@@ -31,7 +31,7 @@ def pair_results(turns: list[ChatTurn], template_takes_lone_results: bool) -> li
             paired += message_and_results(assistant, results)
         for turn in others:
             is_result = turn.role == "tool"
-            paired.append(label_result(turn, call_descriptions, template_takes_lone_results) if is_result else turn)
+            paired.append(label_result(turn, call_descriptions, takes_orphan_results) if is_result else turn)
     return paired
 
 
@@ -104,10 +104,10 @@ def describe_call(call: HistoryCall) -> str:
     return f"the earlier call {call.name[:MAX_NAME_LENGTH]} {arguments}"
 
 
-def label_result(result: ChatTurn, call_descriptions: dict[str, str], template_takes_lone_results: bool) -> ChatTurn:
+def label_result(result: ChatTurn, call_descriptions: dict[str, str], takes_orphan_results: bool) -> ChatTurn:
     """Add the call's name to the text of a result that does not follow its call, so the model can pair them."""
     call = call_descriptions.get(result.extras.get("tool_call_id", ""))
-    if template_takes_lone_results and not call:
+    if takes_orphan_results and not call:
         return result
     text = f"Result of {call or result.extras.get('name', 'a call')}: {result.text}"
-    return replace(result, content=text) if template_takes_lone_results else ChatTurn("user", text)
+    return replace(result, content=text) if takes_orphan_results else ChatTurn("user", text)

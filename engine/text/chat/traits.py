@@ -58,15 +58,15 @@ class TemplateTraits:
     takes_null_content: bool = False  # The content of a message with calls may be None.
     roles_with_parts: frozenset[str] = frozenset()  # The roles whose content may be a list, not only a string.
     system: bool = True  # A system message at the start.
-    takes_system_before_result: bool = True  # A system message, in a conversation that ends with a tool's result.
+    takes_system_if_result_is_last: bool = True  # A system message, in a conversation that ends with a tool's result.
     takes_several_systems: bool = True  # Two system messages in a row.
     takes_late_system: bool = True  # A system message after other messages.
     takes_repeated_roles: bool = True  # Two user messages in a row.
     takes_user_after_result: bool = True  # A user message directly after a tool's result.
     place_thinking: PlaceThinking = as_reasoning_content
-    takes_lone_results: bool = True  # A tool's result that follows no call.
-    text_beside_current_calls: bool = True  # Text and calls in one message, after the user's last message.
-    text_beside_past_calls: bool = True  # Text and calls in one message, before the user's last message.
+    takes_orphan_results: bool = True  # A tool's result that follows no call.
+    shows_current_call_text: bool = True  # Text and calls in one message, after the user's last message.
+    shows_past_call_text: bool = True  # Text and calls in one message, before the user's last message.
 
 
 def said_by(role: str, content: Any) -> Message:
@@ -151,7 +151,7 @@ class TemplateProber:
             takes_null_content=FIRST_PROBE_TEXT in with_null and with_null.count("None") == one_call.count("None"),
             roles_with_parts=frozenset(role for role in ROLES if self._takes_parts(role)),
             system=self._shows_both(said_by("system", FIRST_PROBE_TEXT), said_by("user", SECOND_PROBE_TEXT)),
-            takes_system_before_result=not shows_results or SECOND_PROBE_TEXT in with_system,
+            takes_system_if_result_is_last=not shows_results or SECOND_PROBE_TEXT in with_system,
             takes_several_systems=self._shows_both(
                 said_by("system", FIRST_PROBE_TEXT), said_by("system", SECOND_PROBE_TEXT), user
             ),
@@ -164,9 +164,9 @@ class TemplateProber:
             takes_user_after_result=SECOND_PROBE_TEXT
             in self._render_with_tools([*tool_round(), said_by("user", SECOND_PROBE_TEXT)]),
             place_thinking=place_thinking or as_reasoning_content,
-            takes_lone_results=FIRST_PROBE_TEXT in self._render_with_tools([user, assistant, tool_round()[-1]]),
-            text_beside_current_calls=place_thinking is None or self._takes_text_beside_calls(place_thinking),
-            text_beside_past_calls=not shows_results or self._keeps_past_text(place_thinking or as_reasoning_content),
+            takes_orphan_results=FIRST_PROBE_TEXT in self._render_with_tools([user, assistant, tool_round()[-1]]),
+            shows_current_call_text=place_thinking is None or self._takes_text_beside_calls(place_thinking),
+            shows_past_call_text=not shows_results or self._keeps_past_text(place_thinking or as_reasoning_content),
         )
 
     def _shows_thinking(self, place_thinking: PlaceThinking) -> bool:

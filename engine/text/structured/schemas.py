@@ -1,4 +1,7 @@
-"""Reads a JSON Schema as clients write it: its references, its properties, and the alternatives for a value."""
+"""Reads a JSON Schema leniently: its references, its properties, and the alternatives (branches) for a value.
+
+Callers put a lead-in such as "its schema is not valid: " before each error, so the messages call the schema "it".
+"""
 
 import functools
 import json
@@ -11,7 +14,7 @@ Node = dict[str, Any]  # A schema, or a part of a schema that is a schema itself
 
 # What reading a faulty schema can raise.
 SCHEMA_FAULTS = (TypeError, AttributeError, ValueError, LookupError, OverflowError, RecursionError)
-SIMPLE_KEYWORDS = {  # These keywords hold no other schema, and a grammar always enforces them.
+SIMPLE_KEYWORDS = {  # These keywords hold no other schema, and constrained decoding always enforces them.
     "type",
     "enum",
     "const",
@@ -77,14 +80,14 @@ class ValueTypes:
         self._types = {branch.get("type") for branch in branches if "enum" not in branch}  # None means any type.
         self._enum_scalars: set[Any] = set()
         self._enum_containers: list[Any] = []
-        string_only_flags = [type_name == "string" for type_name in self._types]
+        is_string_by_branch = [type_name == "string" for type_name in self._types]
         enums = {id(branch["enum"]): branch["enum"] for branch in branches if "enum" in branch}  # Each list once.
         for values in enums.values():
-            string_only_flags.append(all(isinstance(value, str) for value in values))
+            is_string_by_branch.append(all(isinstance(value, str) for value in values))
             self._enum_scalars.update(value for value in values if not isinstance(value, list | dict))
             self._enum_containers += [value for value in values if isinstance(value, list | dict)]
-        self.has_strings = any(string_only_flags)
-        self.has_only_strings = all(string_only_flags)
+        self.has_string_branch = any(is_string_by_branch)
+        self.has_only_strings = all(is_string_by_branch)
 
     def is_in_enum(self, value: Any) -> bool:
         if isinstance(value, list | dict):
@@ -114,7 +117,7 @@ class Schema:
     def resolve(self, schema: Any) -> Node:
         """The schema with its `$ref`, or an `allOf` that has a single entry, replaced by the target's keywords."""
         if not isinstance(schema, dict | bool | None):
-            raise ValueError(f"{json.dumps(schema)[:60]} is no schema")
+            raise ValueError(f"{json.dumps(schema)[:60]} is not a schema")
         node = as_node(schema)
         for _ in range(MAX_REFERENCE_CHAIN):
             if len(node) > MAX_KEYWORDS:
@@ -143,7 +146,7 @@ class Schema:
                 common = without(node, "anyOf", "oneOf")
                 if SIMPLE_KEYWORDS.isdisjoint(common):
                     pending += alternatives
-                else:
+                else:  # Keywords beside `anyOf` restrict every alternative.
                     pending += [common | as_node(alternative) for alternative in alternatives]
             elif "const" in node:
                 found.append({"enum": [node["const"]]})

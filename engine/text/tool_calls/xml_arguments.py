@@ -38,7 +38,7 @@ def value_as_json(text: str, types: ValueTypes) -> str:
     parsed = read_json(text)
     if not parsed or isinstance(parsed.value, str) or types.is_in_enum(text):
         return to_json(text)
-    if types.allows(parsed.value) or not types.has_strings:
+    if types.allows(parsed.value) or not types.has_string_branch:
         return parsed.source
     return to_json(text)
 

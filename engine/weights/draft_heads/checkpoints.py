@@ -1,4 +1,7 @@
-"""Describes a draft head's files as a `Checkpoint`, without torch. A head has the tokenizer and limits of its model."""
+"""Reads a draft head's metadata into a `Checkpoint`, without importing torch.
+
+A head has the tokenizer and limits of its model. MTP is Qwen3.5's kind of head, and an assistant is Gemma 4's.
+"""
 
 from pathlib import Path
 

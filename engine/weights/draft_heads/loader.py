@@ -27,7 +27,7 @@ from chairlift.kernels.interface import CacheBlock, Linear, Norm
 from chairlift.kernels.weight import Weight
 from chairlift.kernels.weight_format import round_up
 
-PREFIX_SIZES = (32768, 65536)  # The smaller vocabularies that a head may draft from.
+PREFIX_SIZES = (32768, 65536)  # To save time, a head may score only this many of the vocabulary's first tokens.
 VECTOR_ELEMENTS = 16  # A CPU copies a row in vectors of this many elements, so a state in the cache is padded to them.
 
 
@@ -49,7 +49,7 @@ def load_draft_head(
             assert isinstance(reader, SafetensorsReader)
             draft_head = loader.load_eagle3(read_token_ids(reader, head.config.draft_head, target.config))
     weights.check_all_used()
-    # A head attends for one token at a time, so its cache must not shorten the spans of the model's own attention.
+    # `span_tokens` limits how many tokens attention takes at once. A head takes one, so it must not limit the model.
     head_caches = [cache._replace(span_tokens=None) for cache in loader.builder.caches[len(model.caches) :]]
     return draft_head, replace(model, caches=model.caches + head_caches)
 
@@ -151,7 +151,7 @@ class HeadLoader:
             check_equal("hidden size", self._hidden_size, model.hidden_size)
             return self._model.decoder.embedding
         matrix = self._weights.matrix(EMBEDDING, self.builder.config.vocab_size, self._hidden_size)
-        return self.builder.pack_vocabulary(matrix.rows(0, model.vocab_size))  # The two may be padded differently.
+        return self.builder.pack_vocabulary(matrix.rows(0, model.vocab_size))  # A head may pad its vocabulary more.
 
     def _read_lm_head(self, weights: WeightSource) -> Weight:
         name = LM_HEAD if LM_HEAD in weights else EMBEDDING
@@ -167,6 +167,7 @@ class HeadLoader:
         return [VocabularyPrefix(each, token_share * sum(part.outputs for part in each)) for each in choices]
 
     def _add_block_end_cache(self) -> int:
+        """Add a cache for the hidden state of each block's last position, and return its index."""
         block = CacheBlock((round_up(self._hidden_size, VECTOR_ELEMENTS),), self._model.kernels.dtype)
         self.builder.caches.append(CacheSpec(self.builder.groups[0], block))
         return len(self.builder.caches) - 1

@@ -1,8 +1,9 @@
-"""PagedAttention, for decodes and prompt chunks alike: the kernels that run a plan's tasks.
+"""PagedAttention, for decodes and prompt chunks alike: the kernels that run a step's plan, its list of work items.
 
-An item is a range of keys, and the tokens (its members) that read them. A tile is `KEY_TILE` keys. A span, which is
-consecutive tokens of one sequence, is split if each tile has its own item, and the tiles' results are then merged.
-A head's share is the part of a cache block that belongs to one KV head. `plan.py` has the details.
+An item is a range of keys, and the tokens (its members) that read them. A task is one item, for some KV heads.
+Items and members are stored as `RECORD` ints each. A span is consecutive tokens of one sequence, and a tile is
+`KEY_TILE` keys. A "split" span has an item for each tile, and the tiles' results are then merged. A head's share is the
+part of a cache block that belongs to one KV head, and `shares` holds their addresses. `plan.py` has the details.
 """
 
 import functools
@@ -45,11 +46,14 @@ TILE_HEADER_FLOATS = 4 * TILE_BLOCKS + 2 * KEY_TILE  # A `Tile`'s two lists of i
 
 @also_compiled
 def result_floats(size: int) -> int:
+    """A result has softmax statistics, and from the offset `SUMS` on its sums. Python and kernels both call this."""
     return SUMS + padded_head_size(size)
 
 
 def workspace_floats(kv: KvFormat, heads: Heads) -> int:
     """A task's scratch memory holds a `Tile`, then each query's result, and then the `Queries`."""
+    # `tile_rows` queries are multiplied at once, into three buffers whose rows are `OUT_STRIDE` floats apart.
+    # `x_row_bytes` is the size of one quantized query.
     tile = TILE_HEADER_FLOATS + 3 * kv.instructions.tile_rows * OUT_STRIDE
     query = result_floats(heads.size) + x_row_bytes(kv) // FLOAT_BYTES + 3  # The 3 are a scale and two positions.
     return tile + plan.span_tokens(heads) * heads.group * query
@@ -59,7 +63,7 @@ def workspace_floats(kv: KvFormat, heads: Heads) -> int:
 def lay_out_workspace(
     scratch: Floats, tile_rows: int, count: int, size: int, row_bytes: int
 ) -> tuple[Tile, Floats, Queries]:
-    """`count` is the number of queries."""
+    """`count` is the number of queries. `visible` gets each query's first key and end key."""
     key_scales = scratch + 4 * TILE_BLOCKS
     scores = scratch + TILE_HEADER_FLOATS
     tile = Tile(
@@ -87,7 +91,7 @@ def locate_tile(shares: Longs, item: Ints, tile_start: int, blocks: Ints, head_c
         position = min(max(tile_start + index * BLOCK_SIZE, item[FIRST_KEY]), item[END_KEY] - 1)
         share = head_cache + blocks[position // BLOCK_SIZE] * block_stride
         shares[index] = address_of(share)
-        prefetch_range(share, KEYS)
+        prefetch_range(share, KEYS)  # The scales fill the bytes before the offset `KEYS`.
 
 
 @inlined
@@ -104,7 +108,7 @@ def keys_seen(visible: Ints, rows: int, first_key: int, end_key: int) -> tuple[i
 
 @functools.cache
 def query_loader(kv: KvFormat) -> Callable[..., None]:
-    find_scale, round_query = head_rounder(kv.operand)
+    find_scale, round_query = head_rounder(kv.operand)  # Rounding is quantizing, with a scale for each head.
     row_bytes = x_row_bytes(kv)
 
     def load_queries(
@@ -167,7 +171,7 @@ def attend_kernel(kv: KvFormat) -> Callable[..., None]:
         out: Floats,
         out_stride: Stride,
     ) -> None:
-        """Run task number `begin`: one item, for some KV heads."""
+        """Run one task. Every kernel gets a range of tasks from `begin` to `end`, and here it has only one."""
         heads_per_task = header[plan.HEADS_PER_TASK]
         item = items + begin * heads_per_task // kv_heads * RECORD
         first_head = begin * heads_per_task % kv_heads
@@ -271,7 +275,10 @@ def record_tasks(
     partials: Tensor | None,
     out: Rows,
 ) -> None:
-    """Record a plan's tasks, without its merges. `partials` may be None if the plan never splits a span."""
+    """Add a plan's tasks, without its merges, to the recording that each step replays, like a CUDA graph.
+
+    `partials` may be None if the plan never splits a span.
+    """
     recorder.add(
         attend_kernel(kv),
         Grid(tables.header[plan.TASK_COUNT :][:1], task_size=1, scratch_floats=workspace_floats(kv, heads)),

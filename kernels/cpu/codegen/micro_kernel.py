@@ -1,9 +1,18 @@
 """The inner loop of every matrix product: a few rows times one panel of 32 columns, summed in registers.
 
-A tile is the outputs that are summed at once. A K step is the few inputs that one cache line of each plane covers, and
-the planes are the parts of a weight that are read side by side. A sum group is the inputs summed before scaling.
-`layouts.py` has the details. The code is generated as LLVM IR, for a layout and an instruction set. Each output is one
-chain of multiply-adds in input order, whatever the tile's shape, so a row's result is identical at any row count.
+The code is generated as LLVM IR, for a layout and an instruction set. Each output is one chain of multiply-adds in
+input order, whatever the tile's shape, so a row's result is identical at any row count. `layouts.py` has more on these:
+
+tile        The outputs that are summed at once.
+plane       One of the few regions of a packed matrix, which are read side by side as separate streams.
+K step      The few inputs that one cache line of each plane covers.
+sum group   The inputs that are summed before scaling. Its record holds the weights' coefficients: scale and minimum.
+section     A super-block of groups, as in GGUF's K-quants. Its header holds the coefficients that its groups share.
+metadata    The scales and totals of the activations. A total is the sum of one group's activations.
+code        A stored weight of fewer than 8 bits.
+centre      A zero point of the weights, which is subtracted by starting the sums from -centre * total.
+quad        The minimums of four groups, one in each byte of a word.
+pin         To force a value into a register, so that LLVM cannot rearrange the code around it.
 """
 
 import functools
@@ -64,21 +73,25 @@ class MicroKernel:
         self._floats = ir.VectorType(FLOAT, self._lanes)
         self._ints = ir.VectorType(INT32, self._lanes)
         self._sum_type = self._ints if self._layout.arithmetic.integer else self._floats
-        # A sweep is one line of cells along the tile's shorter side. All sweeps reuse that side's operand registers.
+        # A sweep is one row of a tall tile, whose weights stay in registers for all sweeps, or one column of a wide
+        # tile, whose activations do.
         if rows >= len(columns):
             self._sweeps = [[TileCell(row, column) for column in columns] for row in range(rows)]
         else:
             self._sweeps = [[TileCell(row, column) for row in range(rows)] for column in columns]
         self._sums = {cell: cgutils.alloca_once(builder, self._sum_type) for sweep in self._sweeps for cell in sweep}
         self._plane_offsets = [builder.mul(operands.plane_bytes, INT64(plane)) for plane in range(self._layout.planes)]
-        self._holds_outputs = gemm.holds_outputs(rows)
+        self._holds_outputs = gemm.holds_outputs(rows)  # Whether the outputs stay in registers between groups.
         self._outputs = {cell: self._out(cell) for cell in self._sums}  # Where each cell's output is being added up.
         self._constants = Constants(builder, on_stack=2 * len(self._sums) > gemm.instructions.registers)
-        # A group's first product can skip its addition only if the whole group is unrolled, as it is for 16-bit sums.
+        # Whether a group's first product overwrites the sums, which saves adding it to zero. That needs the whole group
+        # unrolled, as it is for 16-bit sums, whose groups must be short so as not to overflow.
         self._starts_from_zero = self._layout.arithmetic.sum_bits == 16 and not self._layout.centre
         self._x = Cursor(builder, operands.x)
         self._weights = Cursor(builder, operands.weights)
         self._prefetcher = Prefetcher(builder, gemm, operands, columns)
+        # A buffer in which the first tile of rows shares its decoded weights and scales with the later tiles. Every
+        # loop that shares a vector must advance it.
         self._decoded = DecodedWeights(builder, gemm.decoding, operands.decoded)
 
     def emit(self) -> None:
@@ -122,6 +135,7 @@ class MicroKernel:
             section = SectionScaler(builder, self._gemm, self._constants, self._decoded, metadata.at(0), header)
             self._prefetcher.emit_coefficients(header, layout.header.size)
             records.advance(INT64(layout.header.size))
+            # If group scales are applied as integers, the section's own scale is applied once, after all its groups.
             outputs = self._zeros_on_stack() if layout.scales_in_integers else self._outputs
             self._add_groups(at_most(builder, steps_left, section_steps), make_scaler(header), outputs)
             if layout.scales_in_integers:
@@ -137,6 +151,7 @@ class MicroKernel:
         builder = self._builder
         layout = self._layout
         group_steps = INT64(layout.sum_group // layout.step_inputs)
+        # With `sums_in_mantissa`, integers are added to the bits of a large float, which saves converting the sums.
         has_initial_sums = layout.centre or layout.sums_in_mantissa  # If so, the sums do not start at zero.
         with count_down(builder, steps, group_steps) as steps_left:
             self._prefetcher.emit_coefficients(scaler.record, layout.record.size)
@@ -199,6 +214,8 @@ class MicroKernel:
         def add_products(minimums: Callable[[int], Any], word: int) -> None:
             self._add_products(minimums, lambda row: self._broadcast_word(section.total_address(row, word)))
 
+        # These sums are made in a mantissa too. `TOTALS_EMPTY_SUM` is the float that stands for zero, and
+        # `TOTALS_SUM_START` is its bits before the shift.
         self._start_sums(lambda row: section.emit_total(row, TOTALS_SUM_START))
         first_quads = functools.partial(section.emit_minimum_quads, quad=0)
         second_quads = functools.cache(functools.partial(section.emit_minimum_quads, quad=1))  # Slower to unpack.

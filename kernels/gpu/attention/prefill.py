@@ -1,7 +1,9 @@
-"""Prefill attention: a Triton program for each KV head and long span (consecutive query tokens of one prompt chunk).
+"""Prefill attention: a Triton program for each KV head and long span.
 
+A span is consecutive query tokens of one sequence. It is long if it has too many tokens for the decode kernel.
 If those programs are too few to fill the GPU, as for a short chunk after a long context, a span's keys are split into
-parts, whose results are merged. A tile is `KEYS` keys. `LANES` is how many programs the GPU runs at once per KV head.
+parts, whose results are merged. A tile is `KEYS` keys. `LANES` counts programs, not a warp's threads: it is how
+many the GPU runs at once per KV head. The merge takes `MERGED_QUERIES` queries and `MERGED_PARTS` parts at a time.
 """
 
 import triton.language as tl
@@ -22,7 +24,7 @@ from chairlift.kernels.gpu.indexing import Table
 from chairlift.kernels.gpu.kv_cache import HeadShape
 from chairlift.kernels.interface import Rows
 
-# A part needs this many keys to pay off: storing and merging it moves as many bytes as 256 keys and values.
+# Storing and merging a part moves as many bytes as 256 keys and their values. A part has at least twice that many keys.
 MIN_PART_KEYS = tl.constexpr(512)
 
 
@@ -56,12 +58,13 @@ def _attend_prefill(
                 own_part=tl.program_id(1),
                 first_part=first_part,
                 parts=tl.cdiv(end_tile - first_tile, tiles_per_part),
-                counter=first_part,
+                counter=first_part,  # Chooses the atomic counter of this span's finished parts.
             )
             queries = load_queries(operands, span, SHAPE, QUERIES)
             softmax = empty_softmax(QUERIES, SHAPE.padded_size)
             masked_from = begin
             # Tiles that end before the span need no causal mask. For heads over 128, this extra loop would spill.
+            # A draft head has no key at position 0, so with `skips_first_key` it needs the mask from the start.
             if (SHAPE.window is None and not SHAPE.skips_first_key) and SHAPE.padded_size <= 128:
                 masked_from = tl.minimum(tl.maximum(span.position // KEYS * KEYS, begin), end)
                 softmax = accumulate(softmax, queries, operands, span, begin, masked_from, SHAPE, KEYS, MASKED=False)
@@ -72,7 +75,7 @@ def _attend_prefill(
 def attend_prefill(launches: AttentionLaunches, plan: AttentionPlan, qkv: Rows, cache: Tensor, out: Rows) -> None:
     heads = launches.heads
     batch = launches.batch
-    tiles = launches.prefill_tiles
+    tiles = launches.prefill_tiles  # The kernel's block sizes.
     lanes = launches.lanes(tiles)
     _attend_prefill[heads.kv, max(launches.max_long_spans, lanes)](
         operands=AttentionOperands.of(qkv, heads, batch, cache, out),

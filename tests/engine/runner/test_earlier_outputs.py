@@ -58,7 +58,7 @@ def test_an_output_is_kept_once_when_its_sequence_leaves_the_batch():
     for row, output in enumerate([b"first", b"second", b"", b"no"]):
         begin(outputs, row, b"scope", output)
     for decodes in ([0, 1, 3], [0], [0], []):
-        outputs.keep_ended(Step(1, [], [], decodes, []))
+        outputs.store_ended_sequences(Step(1, [], [], decodes, []))
     assert outputs.text_for(2).split(END_OF_TEXT) == ["omptsecond", "omptfirst", ""]
 
 

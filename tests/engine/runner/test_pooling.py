@@ -92,9 +92,9 @@ def test_a_text_may_fill_the_context_and_a_longer_one_is_cut_only_if_asked(name,
     ids = list(range(2, 200))
     assert torch.equal(pool([ids], truncate_prompt_tokens=-1), pool([ids[:128]]))
     assert torch.equal(pool([ids], truncate_prompt_tokens=9, truncation_side="left"), pool([ids[-9:]]))
-    with pytest.raises(RequestError, match=r"128 tokens, and it has 129\. .* --truncate-prompt-tokens -1"):
+    with pytest.raises(RequestError, match=r"128 tokens, and the text has 129 tokens\. .* --truncate-prompt-tokens -1"):
         pool([ids[:129]])
-    with pytest.raises(RequestError, match=r"it has 100,000 characters\. .* --truncate-prompt-tokens -1"):
+    with pytest.raises(RequestError, match=r"the text has 100,000 characters\. .* --truncate-prompt-tokens -1"):
         pool(["a" * 100_000])
 
 

@@ -33,7 +33,7 @@ def assert_refused(folder, base, named):
         ({"trainable_token_indices": [5]}, "added or retrained tokens"),
         ({"bias": "all"}, "trained biases"),
         ({"lora_bias": True}, "trained biases"),
-        ({"init_lora_weights": "pissa"}, "changed base weights of pissa"),
+        ({"init_lora_weights": "pissa"}, "initialisation pissa, which alters base weights"),
         ({"target_modules": ["q_proj", "lm_head"]}, "lm_head"),
         ({"target_modules": ["embed_tokens"]}, "added tokens.*embed_tokens"),
     ],

@@ -1,10 +1,11 @@
 """Feeds a draft head from inside the model's forward pass, so that the head never has to catch up with a sequence.
 
+A token's state is the vector that the head makes from its taps, the hidden states that it reads from the model.
 Every step of the model makes the state of each of its tokens, and writes the head's keys and values for them. The key
 at position p needs the state of position p - 1. For the first token that a sequence has in a step, that state was made
 earlier, so states are kept in two places:
 
-- Each row (running sequence) has a ring of its latest states. The ring is long enough to go back over rejected drafts.
+- Each row (running sequence) has a ring buffer of its latest states, long enough to go back over rejected drafts.
 - Each cache block has the state of its last position, for a sequence that goes on after a cached prefix.
 
 All of this follows from the positions on the device, so the host never has to know how many drafts were accepted.
@@ -97,7 +98,7 @@ class HeadFeed:
             kernels.gather(states, indices.from_step, previous_states)
             kernels.gather(Rows(self.rings, states.live), indices.from_ring, previous_states)
             kernels.gather(Rows(block_ends, states.live), indices.from_block, previous_states)
-            if not head.first_attention.mrope_section:  # The model's RoPE positions may be those of images.
+            if not head.first_attention.mrope_section:  # Without M-RoPE, a head ignores the model's image positions.
                 batch = replace(batch, rope_positions=batch.positions)
             head.store_keys(context, batch, previous_states)
         kernels.scatter(states, indices.to_ring, self.rings)
@@ -111,15 +112,16 @@ class HeadFeed:
         if self._head.block_end_cache is None:
             return
         # Position 0 has no state before it. It gets its own state, so that its unused key and value are finite.
-        before = (positions - 1).clamp(min=0)
+        previous_positions = (positions - 1).clamp(min=0)
         starts_run = (rows.roll(1) != rows) | (tokens == 0)
-        goes_on = starts_run & (positions > 0)
+        resumes_sequence = starts_run & (positions > 0)
         offsets = positions % BLOCK_SIZE
-        block_of_before = batch.block_table[rows, before // BLOCK_SIZE]  # For a block's last position, its own block.
-        out.to_block.copy_(torch.where(offsets == BLOCK_SIZE - 1, block_of_before, NOWHERE))
+        # The block of each previous position. For a block's last position, that is also its own block.
+        previous_blocks = batch.block_table[rows, previous_positions // BLOCK_SIZE]
+        out.to_block.copy_(torch.where(offsets == BLOCK_SIZE - 1, previous_blocks, NOWHERE))
         out.from_step.copy_(torch.where(starts_run, tokens, tokens - 1))
-        out.from_ring.copy_(torch.where(goes_on, ring_slots(rows, before), NOWHERE))
-        out.from_block.copy_(torch.where(goes_on & (offsets == 0), block_of_before, NOWHERE))
+        out.from_ring.copy_(torch.where(resumes_sequence, ring_slots(rows, previous_positions), NOWHERE))
+        out.from_block.copy_(torch.where(resumes_sequence & (offsets == 0), previous_blocks, NOWHERE))
 
 
 def ring_slots(rows: Tensor, positions: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Guesses tokens with a draft head. A pass computes one position of each row (running sequence) that drafts."""
+"""Guesses tokens with a draft head. A pass computes one position of each row (running sequence) that drafts.
+
+A head reads a token and the hidden state before it. `HeadFeed.rings` holds each row's latest hidden states.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -50,8 +53,8 @@ class HeadPasses(GuessingModel):
         self._vocabulary = DraftVocabulary(self._head, Rows(self._hidden, self.sampler.batch.token_count), self.sampler)
         self._recordings = Recordings(kernels, max_rows)
         self._indices = PassIndices(*(self.device.zeros((max_rows,), torch.int32) for _ in PassIndices._fields))
-        self._states: dict[int, RequestState] = {}  # The sequence in each row.
-        self._rope_shifts = np.zeros(max_rows, np.int32)  # For each row: a RoPE position less the token's index.
+        self._requests: dict[int, RequestState] = {}  # The sequence in each row.
+        self._rope_shifts = np.zeros(max_rows, np.int32)  # For each row: what its images add to later RoPE positions.
         self._first_positions = np.zeros(max_rows, np.int32)  # For each row: its position in the step's first pass.
         self._computed_tokens = 0  # How many tokens the latest pass computes.
 
@@ -59,7 +62,7 @@ class HeadPasses(GuessingModel):
         return self._feed.instrument(target)
 
     def add_request(self, new: NewRequest, state: RequestState) -> None:
-        self._states[new.row] = state
+        self._requests[new.row] = state
         if self._head.first_attention.mrope_section:
             self._rope_shifts[new.row] = sum(map(shift_after, new.tiles))
 
@@ -75,7 +78,7 @@ class HeadPasses(GuessingModel):
         if not is_tentative:  # The model's own steps have fed the head everything before a sequence's last token.
             runs = [last_token(run, back=0) for run in runs]
             self._first_positions[[run.row for run in runs]] = [run.position for run in runs]
-            self._vocabulary.choose([self._states[run.row].tokens for run in runs])
+            self._vocabulary.choose([self._requests[run.row].tokens for run in runs])
         self._computed_tokens = sum(run.tokens for run in runs)
         # If n-grams or a grammar have added tokens to a draft, the head takes those one at a time, and guesses nothing.
         for back in reversed(range(1, max((run.tokens for run in runs), default=0))):
@@ -95,7 +98,7 @@ class HeadPasses(GuessingModel):
         host_rows = self.inputs.token_rows
         key_offsets = np.zeros(len(runs), np.int32)
         rope_offsets = self._rope_shifts[host_rows]
-        if self._head.spec.kind == "assistant":  # It stays at the first pass's position, just after the model's keys.
+        if self._head.spec.kind == "assistant":  # Gemma 4's head guesses every token from the first pass's position.
             rope_offsets = self._first_positions[host_rows] - self.inputs.token_positions
             key_offsets = rope_offsets - 1
         rows, positions = self.sampler.batch.rows[: len(runs)], self.sampler.batch.positions[: len(runs)]

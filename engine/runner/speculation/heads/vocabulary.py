@@ -17,13 +17,14 @@ from chairlift.engine.runner.recordings import RecordedSampler, Recordings
 from chairlift.kernels.interface import Rows
 
 RECENT_TOKENS = 256  # How many tokens, from the ends of all drafting sequences together, the choice is based on.
-# A pass that is longer by 1% of a step costs as much speed as covering 2% less of the text, with drafts of 3 tokens.
+# Trades a prefix's cost against its coverage, the share of recent tokens that lie in it. With drafts of 3 tokens,
+# a pass that is longer by 1% of a step loses as much speed as 2% less coverage does.
 COVERAGE_PER_STEP = 2.0
 LEFT_OUT_LOGIT = -1e9
 
 
 class DraftVocabulary:
-    """The logits go to the sampler's buffer under the model's token ids, so both models draw with the same noise."""
+    """The logits go to the sampler's buffer under the model's token ids, so both models use the same random draws."""
 
     def __init__(self, head: DraftHead, hidden: Rows, sampler: RecordedSampler) -> None:
         """`hidden` is the buffer that each pass leaves the LM head's input in."""

@@ -40,7 +40,7 @@ class GgufReader(StoredTensors):
     def tensor(self, name: str) -> Tensor:
         if expert := EXPERT_INDEX.search(name):
             return self._read_expert(name, int(expert[1])).dequantize().flatten()
-        stored = self._mark_read(name)
+        stored = self._take_record(name)
         tensor = self._reorder_rows(name, as_weight(map_bytes(stored), stored.type).dequantize().view(stored.shape))
         if name.endswith(".log_decay"):  # The file stores -exp(log_decay).
             return torch.log(-tensor.float())
@@ -74,7 +74,7 @@ class GgufReader(StoredTensors):
         return self._cached[stored_name]
 
     def _read(self, name: str) -> Weight:
-        stored = self._mark_read(name)
+        stored = self._take_record(name)
         weight = as_weight(self._reorder_rows(name, map_bytes(stored)), stored.type)
         return self._apply_global_scale(self.stored_name(name), weight) if stored.type.name == "NVFP4" else weight
 

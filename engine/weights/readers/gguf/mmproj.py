@@ -1,4 +1,4 @@
-"""Reads a vision tower's weights from an `mmproj` file, in the forms that its Hugging Face checkpoint has."""
+"""Reads a vision tower's weights from an `mmproj` file, shaped as in the tower's Hugging Face checkpoint."""
 
 import msgspec
 import torch
@@ -35,18 +35,19 @@ class MmprojReader(StoredTensors):
             if tensor.dim() != 4 or tensor.shape != second_frame.shape:
                 raise StartError(f"The two frames of {self.stored_name(name)} are not convolutions of one shape.")
             return torch.stack([tensor, second_frame], dim=2)
-        is_clipping_limit = name.endswith(("_min", "_max"))  # A scalar, which GGUF stores with the shape [1].
+        # Gemma 4 clamps its linear layers' inputs and outputs. GGUF stores each scalar limit with the shape [1].
+        is_clipping_limit = name.endswith(("_min", "_max"))
         return tensor.squeeze() if is_clipping_limit else tensor
 
     def matrix(self, name: str) -> Weight:
-        if name == PATCH_EMBEDDING:  # Gemma's matrix over (y, x, colour) is stored as a convolution.
+        if name == PATCH_EMBEDDING:  # Gemma's linear layer, with inputs in (y, x, colour) order, is stored as a conv.
             return Weight.dense(self._read_floats(name).movedim(1, -1).flatten(1))
-        stored = self._mark_read(name)
+        stored = self._take_record(name)
         rows = map_bytes(stored)
         if self._spec.family == "pixtral" and name.endswith(("q_proj.weight", "k_proj.weight")):
             rows = converter.deinterleave(rows, self._spec.head_size)
         return as_weight(rows, stored.type)
 
     def _read_floats(self, name: str) -> Tensor:
-        stored = self._mark_read(name)
+        stored = self._take_record(name)
         return as_weight(map_bytes(stored), stored.type).dequantize().view(stored.shape)

@@ -39,7 +39,7 @@ class StoredTensors:
     def has_act_order(self) -> bool:
         return False
 
-    def _mark_read(self, name: str) -> StoredTensor:
+    def _take_record(self, name: str) -> StoredTensor:
         stored_name = self.stored_name(name)
         if stored_name not in self._tensors:
             raise StartError(f"The checkpoint lacks the tensor {stored_name}.")
