@@ -33,6 +33,7 @@ ToolCallParser = Literal[
 ]
 ReasoningParser = Literal["qwen3", "deepseek_r1", "gemma4", "mistral", "openai_gptoss", "none"]
 SamplingDefault = Literal["max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
+OutputSharing = Literal["all", "keyed", "none"]
 PolicyName = Literal["fair", "fcfs", "static"]
 
 # No shell expands the `~` of a path in a config file, in a variable or after `--flag=`, so we do.
@@ -151,6 +152,11 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     draft_model: Annotated[
         str | None, "A draft head, or a small model with the same tokenizer, which drafts for speculative decoding."
     ] = None
+    share_outputs: Annotated[
+        OutputSharing,
+        "Which requests draft from earlier outputs of the same API key and cache_salt. keyed: only those that have a "
+        "key or a salt, which --allow-keyless implies.",
+    ] = "all"
     lora_modules: Annotated[
         tuple[Text, ...], "LoRA adapters, each as NAME=PATH. The path is a PEFT folder or a Hugging Face name."
     ] = ()
@@ -287,7 +293,11 @@ class AllSettings(Struct, frozen=True):
             raise StartError("Each entry of `models` needs a `model`.")
         if models:
             values["model"] = models[0]["model"]
-        return convert({"server": server, "common": Settings.checked(**values), "models": models}, cls)
+        settings = convert({"server": server, "common": Settings.checked(**values), "models": models}, cls)
+        if settings.server.allow_keyless and settings.common.share_outputs == "all":
+            # Callers without a key may be strangers to each other here, and drafts could reveal their outputs.
+            return structs.replace(settings, common=structs.replace(settings.common, share_outputs="keyed"))
+        return settings
 
 
 # Every setting, by its name. A setting's type is `Annotated`, and the last annotation is its help text.

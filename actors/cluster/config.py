@@ -36,10 +36,12 @@ class AppArguments:
         if not isinstance(prefix_routing, bool):
             raise StartError("Bad setting: prefix_routing is true or false.")
         engine_settings = {name: value for name, value in settings.items() if name not in ACCESS_SETTINGS}
-        server = AllSettings.checked(**settings).server
+        checked = AllSettings.checked(**settings)
+        server = checked.server
         if server.ssl_certfile or server.root_path:
             raise StartError("In a cluster, Ray serves HTTP. Set TLS in http_options, and a prefix in route_prefix.")
-        return cls(engine_settings | {"log_requests": server.log_requests}, server, prefix_routing)
+        engine_settings |= {"log_requests": server.log_requests, "share_outputs": checked.common.share_outputs}
+        return cls(engine_settings, server, prefix_routing)
 
     def read_keys(self) -> Keys | None:
         return read_keys(self.access.keys, self.access.api_key)

@@ -170,11 +170,21 @@ class ActorGroup:
         draft_files = self._plan.draft_files
         if not (self._config.settings.draft_model and draft_files and draft_files.is_overwritten):
             return False
+        self._drop_draft("The draft model's weights have been written over, so it is not used until the next reload.")
+        return True
+
+    def _drop_default_head(self, reason: str) -> bool:
+        """Drops a draft head that was only found beside the model, and returns whether the engine had such a head."""
+        if self._plan.settings.draft_model or not self._config.settings.draft_model:
+            return False
+        self._drop_draft(f"Starting again without the model's mtp- file. {self._plan.with_source_paths(reason)}")
+        self.retries_failed_start = True
+        return True
+
+    def _drop_draft(self, message: str) -> None:
         settings = structs.replace(self._config.settings, draft_model=None)
         self._config = structs.replace(self._config, settings=settings)
-        message = "The draft model's weights have been written over, so it is not used until the next reload."
         self._engine_log.log("draft_model_dropped", message=message)
-        return True
 
     def _notice_death(self, name: str, child: Child) -> None:
         self.mailbox.handle_arrived_messages()  # The last messages tell which requests ran, and may hold tokens.
@@ -244,7 +254,7 @@ class ActorGroup:
     def _note_cannot_start(self, reason: str) -> None:
         if self._plan.files.is_overwritten:
             self._give_up(weights_overwritten_error())
-        elif self._may_restart and self._drop_overwritten_draft():
+        elif (self._may_restart and self._drop_overwritten_draft()) or self._drop_default_head(reason):
             for name in self.supervisor.children.keys() & self._plan.settings.executors:
                 self.supervisor.children[name].kill()  # Its replacement starts without the draft model.
         else:

@@ -3,7 +3,7 @@
 The snapshot lets a restarted executor load the same files, even if the originals have been replaced since.
 """
 
-import contextlib
+import warnings
 from pathlib import Path
 
 from chairlift.actors.frontend.kept_files import KeptFiles, KeptFolder
@@ -27,11 +27,12 @@ def keep_draft(
         return keep_head(kept_files, source, model) if is_head(source) else keep_model(kept_files, str(source))
     may_have_head_file = model.is_gguf and model.config.family in FAMILIES_WITH_HEADS
     if may_have_head_file and wants_default_head(settings, model) and not find_own_head(model):
-        # The operator did not ask for this file, so the model is served without it if it cannot be used.
-        with contextlib.suppress(StartError):
+        try:
             head_file = find_own_companion("mtp", settings.model, model_files.source / model.weight_files[0])
             if head_file and is_head(head_file):
                 return keep_head(kept_files, head_file, model)
+        except StartError as error:  # The operator did not ask for this file, so the model is served without it.
+            warnings.warn(f"The model's mtp- file is not used. {error}", stacklevel=1)
     return None
 
 

@@ -15,6 +15,7 @@ from chairlift.engine.scheduling.kv_cache.paged_cache import PagedCache
 from chairlift.engine.scheduling.pacing import Pacer
 from chairlift.engine.scheduling.sequence import Sequence
 from chairlift.engine.scheduling.step_plan import StepPlan
+from chairlift.engine.settings import OutputSharing
 
 # A drafted token must gain this many times its cost. Time is converted to tokens at the rate of plain decoding, which
 # understates the cost, since drafting yields more tokens in the same time.
@@ -31,7 +32,8 @@ IDLE_DECAY = 0.99
 
 
 class DraftScheduler:
-    def __init__(self, capacity: Capacity, cache: PagedCache, pacer: Pacer) -> None:
+    def __init__(self, capacity: Capacity, cache: PagedCache, pacer: Pacer, share_outputs: OutputSharing) -> None:
+        self._share_outputs = share_outputs
         self._max_samples = capacity.max_samples
         self._device_runs_ahead = capacity.device == "cuda"
         self._idle_seconds = 0.0  # How long the GPU stands idle while the host drafts and prepares a step.
@@ -39,6 +41,12 @@ class DraftScheduler:
         self._cache = cache
         self._pacer = pacer
         self._draft_model = DraftModelScheduler(capacity, cache.pool.filled_by_draft) if capacity.draft_cache else None
+
+    def output_scope(self, sequence: Sequence) -> bytes:
+        """`NewRequest.scope`. Outputs are shared as cached prefixes are, unless --share-outputs allows less."""
+        is_keyed = sequence.source.key or sequence.source.cache_salt
+        may_share = self._share_outputs == "all" or (self._share_outputs == "keyed" and is_keyed)
+        return self._cache.scope_hash(sequence) if may_share else b""
 
     def schedule(self, plan: StepPlan) -> None:
         """Add budgets and thresholds to a step that has only decodes."""

@@ -49,7 +49,7 @@ class Scheduler:
         self.cache = PagedCache(capacity, settings.prefix_cache and not capacity.bidirectional)
         target_seconds = settings.target_gap_ms / 1e3 if settings.target_gap_ms else None
         self._pacer = Pacer(capacity.max_num_batched_tokens, target_seconds, run_ahead)
-        self._drafts = DraftScheduler(capacity, self.cache, self._pacer)
+        self._drafts = DraftScheduler(capacity, self.cache, self._pacer, settings.share_outputs)
         rows = capacity.max_num_seqs
         self.grammars = GrammarLoads(make_policy(settings.policy, rows), max_loaded=rows)
         self.adapter_slots = AdapterSlots(settings.max_loras)
@@ -312,7 +312,7 @@ class Scheduler:
         self._prefilling.sort(key=lambda each: each.prefill_due)
         source = sequence.source
         adapter = self.adapter_slots.use(source.adapter_path)
-        plan.step.new_requests.append(sequence.as_new_request(adapter, self.cache.scope_hash(sequence)))
+        plan.step.new_requests.append(sequence.as_new_request(adapter, self._drafts.output_scope(sequence)))
         plan.admitted_bytes += len(source.prompt) + len(source.sampling.data) + len(source.text.data)
         self._log(
             "request_admitted",

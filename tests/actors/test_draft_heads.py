@@ -62,6 +62,7 @@ def test_answers_are_those_without_drafts_with_images_adapters_grammars_preempti
         assert ask_all(client, requests, lambda: os.kill(executor, signal.SIGKILL)) == expected
     ready = logged(log, "engine_ready")
     assert [each["draft_cache"] for each in ready] == ["head", "head"]
-    assert any(step["draft_seconds"] for step in logged(log, "step") if step["ended"] > ready[-1]["ts"])
+    head_steps = [step for step in logged(log, "step") if step["draft_seconds"] and step["ended"] > ready[-1]["ts"]]
+    assert any(any(step["accepted"]) for step in head_steps)
     assert logged(log, "request_preempted")
     assert logged(log, "disk_read")

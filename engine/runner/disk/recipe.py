@@ -23,7 +23,7 @@ from chairlift.engine.weights.draft_heads.checkpoints import find_separate_head
 IRRELEVANT_SETTINGS = {
     *("model", "revision", "served_model_name", "lora_modules", "max_loras"),
     *("chat_template", "default_chat_template_kwargs", "tool_call_parser", "reasoning_parser"),
-    *("generation_config", "override_generation_config", "speculate", "draft_model"),
+    *("generation_config", "override_generation_config", "speculate", "draft_model", "share_outputs"),
     *("device", "threads", "gpu_memory_utilization", "cpu_kv_cache_share", "kv_cache_tokens"),
     *("max_num_seqs", "max_num_batched_tokens", "policy", "key_priorities", "target_gap_ms", "hang_seconds"),
     *("limit_mm_per_prompt", "allowed_media_domains"),

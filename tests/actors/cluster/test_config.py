@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from chairlift import ChairliftError
-from chairlift.actors.cluster.config import IMPORT_PATH, read_config
+from chairlift.actors.cluster.config import IMPORT_PATH, AppArguments, read_config
 from chairlift.actors.cluster.environment import local_environment
 from chairlift.actors.cluster.launch import check_address
 from chairlift.actors.runtime.keys import add_key
@@ -92,3 +92,7 @@ def test_without_ray_the_command_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ChairliftError, match=r"pip install '\.\[ray\]'"):
         cluster(Path("missing.yaml"))
+
+
+def test_replicas_know_that_keyless_callers_must_not_share_outputs():
+    assert AppArguments.checked({"model": "m", "allow_keyless": True}).settings["share_outputs"] == "keyed"

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from chairlift import launch
 from chairlift.actors.frontend.draft_files import keep_draft
 from chairlift.actors.frontend.kept_files import KeptFiles
 from chairlift.actors.frontend.model_files import keep_model
@@ -12,6 +13,7 @@ from chairlift.engine.settings import Settings
 from tests.support.checkpoints import save_tiny_model
 from tests.support.draft_heads import add_mtp_head, save_assistant, write_mtp_ggufs
 from tests.support.mock_hub import mock_hub
+from tests.support.processes import logged
 
 MODEL = "m-Q4_K_M.gguf"
 HEAD = "mtp-m-Q8_0.gguf"
@@ -53,7 +55,8 @@ def test_an_mtp_file_beside_the_model_is_used_unless_it_is_unwanted_unneeded_or_
     assert head_kind(folder, tensor_parallel_size=2) is None
     assert head_kind(shutil.copy(converted / "whole.gguf", folder / "m-Q8_0.gguf")) is None
     (folder / HEAD).write_bytes((folder / HEAD).read_bytes()[:-100])
-    assert head_kind(folder / MODEL) is None
+    with pytest.warns(UserWarning, match="mtp- file is not used"):
+        assert head_kind(folder / MODEL) is None
     with pytest.raises(StartError, match=HEAD):
         head_kind(folder / MODEL, draft_model=str(folder / HEAD))
 
@@ -78,3 +81,13 @@ def test_an_assistant_is_downloaded_without_a_tokenizer_and_must_fit_the_model(
             head_kind(folder, draft_model="a/b")
     with pytest.raises(StartError, match=r"is for the Qwen3\.5 family"):
         head_kind(gemma, draft_model=str(folder / HEAD))
+
+
+@pytest.mark.slow
+def test_a_model_is_served_without_an_mtp_file_whose_tensors_cannot_load(folder, tmp_path):
+    (folder / HEAD).write_bytes((folder / HEAD).read_bytes().replace(b"nextn.enorm", b"nextn.other"))
+    log = tmp_path / "log"
+    with launch(folder / MODEL, device="cpu", threads=1, log=log) as client:
+        assert client.generate([1, 2], max_tokens=3).token_ids
+    assert [each["draft_cache"] for each in logged(log, "engine_ready")] == [None]
+    assert "without the model's mtp- file" in logged(log, "draft_model_dropped")[0]["message"]

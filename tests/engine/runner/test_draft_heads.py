@@ -247,7 +247,9 @@ OLDER_STATE = (passes, "ring_slots", shifted(feed.ring_slots, -1))
 OWN_STATE = (feed.HeadFeed, "_find_indices", changing_indices(lambda out: out.from_step.copy_(torch.arange(48))))
 NO_CACHED_STATE = (feed.HeadFeed, "_find_indices", changing_indices(lambda out: out.from_block.fill_(feed.NOWHERE)))
 FIRST_KEY = (attention, "Heads", lambda heads=attention.Heads, **fields: heads(**fields | {"skips_first_key": False}))
+NO_FAULT = "a draft has no fault"  # This control shows that the errors come from the faults.
 FAULTS = {
+    NO_FAULT: (passes, "ring_slots", feed.ring_slots),
     "a draft reads an older state": OLDER_STATE,
     "a draft's RoPE position is too low": (
         passes.HeadPasses,
@@ -280,7 +282,8 @@ def test_a_planted_off_by_one_is_noticed(case_named, start, guesses, monkeypatch
     for prompt in (first, random_prompt(feed.RING_LENGTH, seed=1), *sharing, [12]):
         (answer,) = engine.generate([prompt], **OPTIONS | {"max_tokens": 10})
         case.reference.remember(prompt + answer.tokens)
-    assert largest_error(case.reference, guesses) > 3 * TOLERANCE
+    error = largest_error(case.reference, guesses)
+    assert error < TOLERANCE if fault == NO_FAULT else error > 3 * TOLERANCE
 
 
 def test_a_head_goes_on_after_tokens_that_a_grammar_has_added_to_the_draft(case_named, start, guesses):

@@ -11,6 +11,7 @@ from chairlift.engine.runner.in_flight import RequestState
 from chairlift.engine.runner.speculation import earlier_outputs
 from chairlift.engine.runner.speculation.earlier_outputs import EarlierOutputs
 from chairlift.engine.runner.speculation.ngram import END_OF_TEXT
+from chairlift.engine.settings import AllSettings
 from tests.support.adapters import save_adapter
 from tests.support.engines import LocalEngine
 
@@ -43,9 +44,18 @@ def test_no_key_salt_or_adapter_drafts_from_the_output_of_another(tiny, tmp_path
     assert min(ask(engine, **scope)[1] for scope in scopes) > 120
 
 
-def test_without_a_prefix_cache_requests_share_nothing(tiny):
-    engine = LocalEngine(tiny, prefix_cache=False)
-    assert max(ask(engine)[1] for _ in range(2)) < 5
+@pytest.mark.parametrize("settings", [{"prefix_cache": False}, {"share_outputs": "none"}])
+def test_the_sharing_of_outputs_can_be_turned_off(tiny, settings):
+    engine = LocalEngine(tiny, **settings)
+    assert max(ask(engine, key="a")[1] for _ in range(2)) < 5
+
+
+def test_under_allow_keyless_only_requests_with_a_key_or_a_salt_share_outputs(tiny):
+    share_outputs = AllSettings.checked(model=tiny, allow_keyless=True).common.share_outputs
+    engine = LocalEngine(tiny, share_outputs=share_outputs)
+    scopes = [{}, {"key": "a"}, {"cache_salt": "a"}]
+    assert max(ask(engine, **scope)[1] for scope in [*scopes, {}]) < 5
+    assert min(ask(engine, **scope)[1] for scope in scopes[1:]) > 120
 
 
 def begin(outputs, row, scope, output):
