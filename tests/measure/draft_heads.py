@@ -93,8 +93,9 @@ def vocabulary_tensors(acceptance):
     for cycle in CYCLES.values():
         order = random.permutation(cycle)
         previous[order] = numpy.roll(order, 1)
-    mostly_right = numpy.where(random.random(VOCABULARY) < acceptance, numpy.arange(VOCABULARY), previous)
-    embedding = numpy.hstack([codes, codes[mostly_right], codes[previous], zeros[:, 2 * codes.shape[1] :]])
+    wrong = numpy.roll(numpy.arange(VOCABULARY), 1)
+    mostly_right = numpy.where(random.random(VOCABULARY) < acceptance, numpy.arange(VOCABULARY), wrong)
+    embedding = numpy.hstack([codes, codes[mostly_right], codes[wrong], zeros[:, 2 * codes.shape[1] :]])
     lm_head = numpy.hstack([codes[previous], zeros])
     return {"token_embd.weight": (embedding, "Q6_K"), "output.weight": (lm_head, "Q6_K")}
 
@@ -110,6 +111,7 @@ def write(folder: Path, acceptance: float = 0.7, layers: int = 32):
         "tokenizer.ggml.tokens": tokens + [f"w{token}" for token in range(len(tokens), VOCABULARY)],
         "tokenizer.ggml.token_type": [1] * 256 + [3, 3] + [1] * (VOCABULARY - 258),
     }
+    keys |= {key: numpy.uint32(value) for key, value in keys.items() if type(value) is int}  # llama.cpp needs this.
     tensors = vocabulary_tensors(acceptance) | {"output_norm.weight": vector(HIDDEN)}
     for index in range(layers):
         tensors |= layer(index, layers, has_attention=index % 4 == 3)

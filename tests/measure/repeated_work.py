@@ -1,8 +1,9 @@
 """Decoding speed on requests that are like an earlier one: the same edit to other code, or the same kind of call.
 
-The first request of each task is not timed. The code is from Python's standard library. Times are read from each
-server's /metrics, because a stream holds back a tool call's first tokens. The drafting rules were chosen on the tasks
-that `--tuning` runs, so only the other tasks give a fair figure.
+The first request of each task is not timed, and goes only to the first server: the others are baselines that keep no
+outputs. The code is from Python's standard library. Times are read from each server's /metrics, because a stream holds
+back a tool call's first tokens. The drafting rules were chosen on the tasks that `--tuning` runs, so only the other
+tasks give a fair figure.
 """
 
 import ast
@@ -100,10 +101,14 @@ def time_answer(url, request):
 
 def main(file: Path, urls: list[str], tasks: str = "", tuning: bool = False, max_tokens: int = 256):
     """FILE is Spec-Bench's `question.jsonl`. The servers take turns. --tasks is the start of the wanted names."""
+    for url in urls:  # Each server learns what a step and a draft cost.
+        time_answer(url, {"messages": [{"role": "user", "content": "Write 'up and down' 9 times."}], "max_tokens": 24})
     for name, requests in (tuning_tasks if tuning else fair_tasks)(file).items():
         if not name.startswith(tasks):
             continue
-        _, *answers = [[time_answer(url, {"max_tokens": max_tokens} | each) for url in urls] for each in requests]
+        first, *later = ({"max_tokens": max_tokens} | each for each in requests)
+        time_answer(urls[0], first)
+        answers = [[time_answer(url, request) for url in urls] for request in later]
         for url, own_answers in zip(urls, zip(*answers, strict=True), strict=True):
             texts, tokens, seconds = zip(*own_answers, strict=True)
             digest = hashlib.sha256("".join(texts).encode()).hexdigest()[:8]  # Equal digests mean equal texts.

@@ -89,7 +89,9 @@ def write_gguf(path, keys, tensors, **splitting):
     writer = gguf.GGUFWriter(path, keys.get("general.architecture", "llama"), **splitting)
     for key, value in keys.items():
         if key != "general.architecture" and value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            is_unsigned = isinstance(value, numpy.uint32)
+            value_type = gguf.GGUFValueType.UINT32 if is_unsigned else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, value_type)
     for name, (data, type_name) in tensors.items():
         writer.add_tensor(name, numpy.ascontiguousarray(data), raw_dtype=Type[type_name])
     writer.write_header_to_file()
