@@ -23,7 +23,7 @@ from chairlift import AsyncClient, launch
 from chairlift.bin.load_generator import measure, over_http, over_zeromq
 from chairlift.engine.benchmark.workloads import WORKLOADS, WorkloadRng
 from chairlift.engine.disk_cache.encryption import FileKey
-from chairlift.engine.disk_cache.folder import BoundedFolder
+from chairlift.engine.disk_cache.folder import INCOMING, BoundedFolder
 from chairlift.engine.disk_cache.location import temporary_cache
 from chairlift.engine.settings import DEFAULT_MODEL
 from tests.support.processes import eventually, logged, pid_of
@@ -88,7 +88,8 @@ def cost(model: str = DEFAULT_MODEL, workload: str = "long", pairs: int = 5):
             seconds = {client: asyncio.run(seconds_of(client, seed)) for client in order}
             shares.append(seconds[plain] / seconds[writing])
             print(f"{seconds[plain]:.3f} s without, {seconds[writing]:.3f} s with: {shares[-1]:.1%}", flush=True)
-        written = sum(path.stat().st_size for path in Path(cache["prefix_cache_dir"]).glob("*/*.kv"))
+        files = Path(cache["prefix_cache_dir"]).glob("*/*.kv")
+        written = sum(path.stat().st_size for path in files if path.name != INCOMING)
     print(f"{workload}: median {statistics.median(shares):.1%}, with {written / 1e6:.0f} MB written")
 
 
