@@ -157,7 +157,8 @@ def measure_roofline(model: str | None, engine_flags: Flags) -> Roofline:
     if weights.mean_bytes:
         rates = msgspec.structs.replace(rates, weight_bytes=weights.mean_bytes)
     products = f"{rates.product_flops / 1e9:.0f} GFLOP/s in {rates.arithmetic} products"
-    say(f"This CPU: {products}, {rates.attention_flops / 1e9:.0f} in float32, and {rates.bytes_per_s / 1e9:.1f} GB/s.")
+    attention = f"{rates.attention_flops / 1e9:.0f} in attention"
+    say(f"This CPU: {products}, {attention}, and {rates.bytes_per_s / 1e9:.1f} GB/s.")
     return lambda jobs: roofline_seconds(jobs, checkpoint.config, rates)
 
 

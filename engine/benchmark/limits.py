@@ -19,7 +19,7 @@ class Rates(Struct, frozen=True):
 
     arithmetic: str  # The data type in which weights are multiplied, such as "int8".
     product_flops: float  # The peak FLOP/s of matrix multiplications with weights.
-    attention_flops: float  # The peak FLOP/s in attention and recurrent layers, which use float32 on a CPU.
+    attention_flops: float  # The peak FLOP/s of attention's instruction. Recurrent layers are held to it too.
     bytes_per_s: float  # The memory bandwidth.
     weight_bytes: float  # The size of one weight, including its share of any quantization scale.
 
