@@ -9,7 +9,6 @@ can be decrypted only by someone who knows all the tokens up to the block's end,
 
 import contextlib
 import hmac
-import mmap
 import os
 import tempfile
 from pathlib import Path
@@ -19,7 +18,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec import msgpack
 
-from chairlift.engine.disk_cache.folder import BoundedFolder
+from chairlift.engine.disk_cache.folder import BoundedFolder, page_buffer
 
 SECRET_BYTES = 32
 NAME_BYTES = 16
@@ -53,25 +52,29 @@ class FileKey(NamedTuple):
 class EncryptedFiles:
     """Reads and writes contents of one size. It reuses one buffer, so only one thread may use an instance.
 
-    A file holds a random nonce, the ciphertext and the authentication tag.
+    A file holds a random nonce, the ciphertext and the authentication tag. Padding fills its last page, and is
+    authenticated too.
     """
 
     def __init__(self, folder: BoundedFolder, content_bytes: int) -> None:
         self._folder = folder
-        size = NONCE_BYTES + content_bytes + TAG_BYTES
-        self._file = memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))  # It takes no memory until it is used.
+        tag_end = NONCE_BYTES + content_bytes + TAG_BYTES
+        self._file = page_buffer(tag_end)
+        self._nonce = self._file[:NONCE_BYTES]
+        self._encrypted = self._file[NONCE_BYTES:tag_end]  # The ciphertext and the tag.
+        self._padding = self._file[tag_end:]
 
     def write(self, key: FileKey, content: bytes | memoryview, used_ns: int) -> bool:
         """`used_ns` is the file's time of last use, for eviction. Returns False if the folder has no room."""
-        nonce = self._file[:NONCE_BYTES] = os.urandom(NONCE_BYTES)
-        key.cipher.encrypt_into(nonce, content, None, self._file[NONCE_BYTES:])
+        self._nonce[:] = os.urandom(NONCE_BYTES)
+        key.cipher.encrypt_into(self._nonce, content, self._padding, self._encrypted)
         return self._folder.write(key.name, self._file, used_ns)
 
     def read_into(self, key: FileKey, content: memoryview) -> bool:
         """Returns False if the file is missing or damaged, and then `content` is garbage. Deletes a damaged file."""
         try:
             if self._folder.read_into(key.name, self._file):
-                key.cipher.decrypt_into(self._file[:NONCE_BYTES], self._file[NONCE_BYTES:], None, content)
+                key.cipher.decrypt_into(self._nonce, self._encrypted, self._padding, content)
                 return True
         except (OSError, InvalidTag):
             pass

@@ -7,6 +7,7 @@ creating the file, so a killed writer leaves the total too high and never too lo
 
 import contextlib
 import fcntl
+import mmap
 import os
 import shutil
 import stat
@@ -67,9 +68,9 @@ class BoundedFolder:
         return os.access(self._file(name), os.F_OK)
 
     def read_into(self, name: str, buffer: memoryview) -> bool:
-        """Returns whether the file has exactly the buffer's size."""
-        with open(self._file(name), "rb") as file:  # noqa: PTH123
-            return file.readinto(buffer) == len(buffer) and not file.read(1)
+        """Returns whether the file has exactly the buffer's size. The buffer must come from `page_buffer`."""
+        with open(self._file(name), "rb", buffering=0, opener=open_direct) as file:
+            return os.fstat(file.fileno()).st_size == len(buffer) == file.readinto(buffer)
 
     def mark_used(self, name: str, used_ns: int) -> bool:
         """Returns whether the file exists. A file's time of use never moves back."""
@@ -86,7 +87,10 @@ class BoundedFolder:
             Path(self._file(name)).unlink()
 
     def write(self, name: str, data: memoryview, used_ns: int) -> bool:
-        """Evicts the least recently used files if necessary. Returns False if a limit leaves no room for the file."""
+        """Evicts the least recently used files if necessary. Returns False if a limit leaves no room for the file.
+
+        `data` must come from `page_buffer`.
+        """
         size = size_on_disk(len(data))
         with self._locked_usage_file() as usage_file:
             usage = Usage.decode(os.pread(usage_file, PAGE_BYTES, 0))
@@ -164,8 +168,9 @@ class BoundedFolder:
         """There is no fsync. A file that a power cut leaves incomplete fails its check when it is read."""
         incoming = self.path / INCOMING
         try:
-            with os.fdopen(os.open(incoming, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(data)
+            with open(incoming, "wb", buffering=0, opener=open_direct) as file:
+                if file.write(data) < len(data):
+                    raise OSError("the disk took only part of a file")
             os.utime(incoming, ns=(used_ns, used_ns))
             incoming.rename(self._file(name))
         except OSError:
@@ -175,3 +180,19 @@ class BoundedFolder:
 
 def size_on_disk(size: int) -> int:
     return -(-size // PAGE_BYTES) * PAGE_BYTES
+
+
+def page_buffer(min_bytes: int) -> memoryview:
+    """Whole, aligned pages, as direct I/O needs. They take no memory until they are used."""
+    return memoryview(mmap.mmap(-1, size_on_disk(min_bytes), flags=mmap.MAP_PRIVATE))
+
+
+def open_direct(path: str, flags: int) -> int:
+    """Opens a private file whose data bypasses the system's page cache, if its file system allows that.
+
+    Filling the page cache takes processor time from the model: 0.5 s for 100 MB in a virtual machine, against 0.015 s.
+    """
+    descriptor = os.open(path, flags, 0o600)
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+    return descriptor

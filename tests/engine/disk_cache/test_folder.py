@@ -1,5 +1,6 @@
 """The folder's bound, its order of eviction and its budget for writes, and the remembered hashes of weights."""
 
+import errno
 import hashlib
 import os
 import random
@@ -14,20 +15,20 @@ import pytest
 from chairlift.engine.disk_cache import folder as folder_module
 from chairlift.engine.disk_cache import image_sizes, weight_hashes
 from chairlift.engine.disk_cache.encryption import read_or_create_secret
-from chairlift.engine.disk_cache.folder import BUDGET_REFILL_SECONDS, PAGE_BYTES, BoundedFolder
+from chairlift.engine.disk_cache.folder import BUDGET_REFILL_SECONDS, PAGE_BYTES, BoundedFolder, page_buffer
 from chairlift.engine.disk_cache.image_sizes import StoredImageSizes
 from chairlift.engine.disk_cache.location import CacheLocation
 from chairlift.engine.disk_cache.weight_hashes import current_version, hash_weights
 from chairlift.engine.images.preprocessing import ImageSize
 from tests.support.disk_engines import bytes_on_disk
 
-PAGE = memoryview(bytes(PAGE_BYTES))
+PAGE = page_buffer(PAGE_BYTES)
 WRITE_FOREVER = """
 import itertools, os, pathlib, sys
-from chairlift.engine.disk_cache.folder import BoundedFolder
+from chairlift.engine.disk_cache.folder import BoundedFolder, page_buffer
 folder = BoundedFolder(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
 for number in itertools.count():
-    folder.write(f"{os.getpid()}-{number}", memoryview(bytes(50_000)), used_ns=number)
+    folder.write(f"{os.getpid()}-{number}", page_buffer(50_000), used_ns=number)
     if number == 0:
         print(flush=True)
 """
@@ -57,7 +58,7 @@ def test_other_files_in_the_folder_are_left_alone(tmp_path):
 
 def test_a_file_that_is_larger_than_the_bound_is_refused(tmp_path):
     folder = BoundedFolder(tmp_path, 2 * PAGE_BYTES)
-    assert not folder.write("large", memoryview(bytes(3 * PAGE_BYTES)), used_ns=1)
+    assert not folder.write("large", page_buffer(3 * PAGE_BYTES), used_ns=1)
     assert not names(folder)
 
 
@@ -84,6 +85,19 @@ def test_writes_stop_when_their_budget_is_used_up_and_resume_as_it_refills(tmp_p
     assert files_written() == 5
 
 
+def test_a_file_system_without_direct_io_still_stores_files(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(folder_module.fcntl, "fcntl", refuse)
+    folder = BoundedFolder(tmp_path, 10 * PAGE_BYTES)
+    written, read = page_buffer(PAGE_BYTES), page_buffer(PAGE_BYTES)
+    written[:5] = b"hello"
+    assert folder.write("name", written, used_ns=1)
+    assert folder.read_into("name", read)
+    assert read == written
+
+
 def test_a_folder_that_is_a_link_is_not_written_to(tmp_path):
     folder = BoundedFolder(tmp_path, 10 * PAGE_BYTES)
     (tmp_path / "elsewhere").mkdir()
@@ -107,7 +121,7 @@ def test_writers_that_share_a_folder_and_are_killed_keep_it_within_its_bound(tmp
             assert writer.returncode == -signal.SIGKILL
         assert bound / 2 < bytes_on_disk(tmp_path) <= bound
         complete = [path for path in tmp_path.glob("*/*.kv") if path.name != folder_module.INCOMING]
-        assert {path.stat().st_size for path in complete} == {50_000}
+        assert {path.stat().st_size for path in complete} == {len(page_buffer(50_000))}
 
 
 def test_an_image_is_measured_once_across_servers_but_once_for_each_name(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from chairlift.engine.disk_cache.folder import BoundedFolder
+from chairlift.engine.disk_cache.folder import PAGE_BYTES, BoundedFolder
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import edit_json, edit_tensors, load_reference, save_checkpoint, save_tiny_model
 from tests.support.disk_engines import PATIENT, DiskEngine, always_using_the_disk
@@ -28,7 +28,7 @@ def ask(engine, prompt=PROMPT, **options):
 
 def stored_blocks(engine):
     engine.finish_writes()
-    return sorted(path for path in engine.location.folder().path.glob("*.kv") if path.stat().st_size > 1000)
+    return sorted(path for path in engine.location.folder().path.glob("*.kv") if path.stat().st_size > PAGE_BYTES)
 
 
 @pytest.mark.parametrize("name", KINDS_OF_CACHE)
@@ -106,6 +106,7 @@ def test_a_damaged_file_is_deleted_and_its_block_is_computed_and_stored_again(ti
         whole[:-1],
         whole + b"\0",
         whole[:99] + bytes([whole[99] ^ 1]) + whole[100:],
+        whole[:-1] + bytes([whole[-1] ^ 1]),
         files[4].read_bytes(),
     ):
         files[5].write_bytes(damaged)
