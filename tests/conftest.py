@@ -90,8 +90,9 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def client(tiny):
-    """An engine on the tiny model that tests share, so none may break it."""
-    with launch(tiny, device="cpu", bind="tcp://127.0.0.1:*", http="127.0.0.1:0", served_model_name="tiny") as client:
+    """An engine on the tiny model that tests share, so none may break it. No test's output drafts for another."""
+    addresses = {"bind": "tcp://127.0.0.1:*", "http": "127.0.0.1:0"}
+    with launch(tiny, device="cpu", served_model_name="tiny", share_outputs="none", **addresses) as client:
         yield client
 
 

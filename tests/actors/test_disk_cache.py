@@ -72,7 +72,8 @@ def test_a_stream_resumes_from_the_disk_after_its_executor_is_killed(name, tmp_p
     settings = {"tensor_parallel_size": 2} if name == "qwen3.5" else {"draft_model": model}
     log = tmp_path / "log"
     options = OPTIONS | {"max_tokens": 500}
-    with launch(model, device="cpu", log=log, **settings) as client:
+    # Drafts from an earlier twin could end a stream before the kill.
+    with launch(model, device="cpu", log=log, share_outputs="none", **settings) as client:
         first = client.generate(PROMPT[:500], **options)
         wait_for_writes(log)
         executor = pid_of(log, "executor")

@@ -35,7 +35,8 @@ def streamed_text(events):
 
 @pytest.fixture(scope="module")
 def breakable(tiny):
-    with launch(tiny, device="cpu", http="127.0.0.1:0") as client:
+    # Drafts from an earlier twin could end a stream before the kill.
+    with launch(tiny, device="cpu", http="127.0.0.1:0", share_outputs="none") as client:
         yield client
 
 

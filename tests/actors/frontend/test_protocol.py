@@ -62,7 +62,8 @@ def test_a_request_is_accepted_then_streamed_then_finished(connect, client):
     assert (accepted["type"], accepted["prompt_token_ids"], accepted["options"]["seed"]) == ("accepted", [1, 2], 2)
     assert tokens_of(deltas) == client.generate([1, 2], max_tokens=5, seed=2, ignore_eos=True).token_ids
     drafts = {"accepted_draft_tokens": 0, "rejected_draft_tokens": 0}
-    assert deltas[-1]["usage"] == {"prompt_tokens": 2, "completion_tokens": 5, "cached_tokens": 0} | drafts
+    hits = {"cached_tokens": 0, "disk_cached_tokens": 0}
+    assert deltas[-1]["usage"] == {"prompt_tokens": 2, "completion_tokens": 5} | hits | drafts
 
 
 def test_two_clients_can_use_one_id_and_an_id_is_free_just_after_its_abort(connect, client):

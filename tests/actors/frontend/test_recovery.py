@@ -17,7 +17,8 @@ ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def engine(tiny):
-    with launch(tiny, device="cpu", http="127.0.0.1:0", hang_seconds=3) as client:
+    # Drafts from an earlier twin could end a stream before the kill.
+    with launch(tiny, device="cpu", http="127.0.0.1:0", hang_seconds=3, share_outputs="none") as client:
         yield client
 
 

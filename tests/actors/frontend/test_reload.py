@@ -41,6 +41,7 @@ class Server:
             "log": str(self.log),
             "threads": 1,
             "hang-seconds": 600,
+            "share-outputs": "none",  # Drafts from an earlier twin could end a stream before it is held.
         } | settings
 
     @contextlib.contextmanager

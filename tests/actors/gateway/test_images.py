@@ -41,7 +41,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with launch(folder, device="cpu", http="127.0.0.1:0", served_model_name="m") as server:
+    # Drafts from an earlier twin could end a stream before the kill.
+    with launch(folder, device="cpu", http="127.0.0.1:0", served_model_name="m", share_outputs="none") as server:
         yield server
 
 

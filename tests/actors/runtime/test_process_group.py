@@ -43,7 +43,8 @@ def test_two_ranks_match_one(name, tmp_path):
 @pytest.mark.slow
 def test_a_stream_goes_on_when_any_rank_or_the_scheduler_is_killed(tiny):
     (expected,) = LocalEngine(tiny).generate([PROMPT], **OPTIONS)
-    with launch(tiny, device="cpu", tensor_parallel_size=2) as client:
+    # Drafts from an earlier twin could end a stream before the kill.
+    with launch(tiny, device="cpu", tensor_parallel_size=2, share_outputs="none") as client:
         for victim in ("executor-1", "executor", "scheduler"):
             stream = client.stream(PROMPT, **OPTIONS)
             pid = pid_of(client.info().log, victim)

@@ -58,7 +58,8 @@ def model(request, tmp_path_factory):
 
 def test_through_the_actors_it_matches_transformers_and_survives_a_killed_executor(model):
     folder, reference, settings = model
-    with launch(folder, device="cpu", **settings) as client:
+    # Drafts from an earlier twin could end a stream before the kill.
+    with launch(folder, device="cpu", share_outputs="none", **settings) as client:
         options = {"max_tokens": 850, "seed": 1, "logprobs": True, "ignore_eos": True}
         expected = client.generate(PROMPT, **options)
         stream = client.stream(PROMPT, **options)
