@@ -136,5 +136,6 @@ def plan_attention(launches: AttentionLaunches) -> Tensor:
         KEYS=launches.decode_tiles.keys,
         GROUP=heads.group,
         SPANS=launches.padded_spans,
+        num_warps=8 if launches.padded_spans >= 4096 else 4,  # With 4 warps, so many spans would spill registers.
     )
     return plan

@@ -47,7 +47,8 @@ def test_three_images_of_different_shapes_match_transformers(name, folder_of):
     "name", [pytest.param(name, marks=SLOW_TRITON) for name in ("qwen3-vl", "gemma4-large", "gemma4-small", "mistral3")]
 )
 def test_the_triton_kernels_match_transformers(name, folder_of):
-    prompt = image_prompt(name, [1, 2], picture_file(400, 4), [3], picture_file(4, 60), [7])
+    width = 80 if name == "mistral3" else 400  # transformers would shrink a wider picture to no rows for Mistral 3.
+    prompt = image_prompt(name, [1, 2], picture_file(width, 4), [3], picture_file(4, 60), [7])
     engine = LocalEngine(folder_of(name), device=TRITON, max_num_seqs=2, max_num_batched_tokens=128)
     (answer,) = ask(engine, prompt, max_tokens=2)
     assert vision_error(load_vision_reference(folder_of(name)), prompt, answer) < TOLERANCE
