@@ -48,6 +48,8 @@ class Recordings:
         bucket = self._buckets[bisect.bisect_left(self._buckets, rows)]
         if rows:  # A step may have work for the vision tower alone.
             self._replays[bucket](host_work)
+        elif bucket not in self._outputs:  # Without CUDA graphs, Triton work has no output until its first replay.
+            self._replays[bucket](None)
         return self._outputs[bucket]
 
 

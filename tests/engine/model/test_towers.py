@@ -1,6 +1,7 @@
 """Each family's vision tower, and what its decoder does differently for images, against transformers."""
 
 import functools
+from unittest import mock
 
 import numpy
 import pytest
@@ -47,11 +48,22 @@ def test_three_images_of_different_shapes_match_transformers(name, folder_of):
     "name", [pytest.param(name, marks=SLOW_TRITON) for name in ("qwen3-vl", "gemma4-large", "gemma4-small", "mistral3")]
 )
 def test_the_triton_kernels_match_transformers(name, folder_of):
-    width = 80 if name == "mistral3" else 400  # transformers would shrink a wider picture to no rows for Mistral 3.
-    prompt = image_prompt(name, [1, 2], picture_file(width, 4), [3], picture_file(4, 60), [7])
+    # The interpreter is slow, and Gemma scales every image up. This shape gives Gemma the fewest tokens.
+    prompt = image_prompt(name, [1, 2], picture_file(72, 4), [3], picture_file(4, 72), [7])
     engine = LocalEngine(folder_of(name), device=TRITON, max_num_seqs=2, max_num_batched_tokens=128)
     (answer,) = ask(engine, prompt, max_tokens=2)
     assert vision_error(load_vision_reference(folder_of(name)), prompt, answer) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.triton
+def test_a_step_may_hold_only_the_towers_work_before_any_short_step_has_run(folder_of):
+    """The second image does not fit in the first step's tokens. The tower's result does not matter here."""
+    prompt = image_prompt("gemma4-large", [1, 2], picture_file(400, 4), [3], picture_file(4, 60), [7])
+    engine = LocalEngine(folder_of("gemma4-large"), device=TRITON, max_num_seqs=2, max_num_batched_tokens=128)
+    with mock.patch.object(engine.runner.tower, "run"):
+        (answer,) = ask(engine, prompt, max_tokens=2)
+    assert (answer.reason, len(answer.tokens)) == ("length", 2)
 
 
 def replaced(owner, name, mistaken):
