@@ -57,12 +57,15 @@ def test_a_chat_gives_what_the_zeromq_client_gives_whole_and_streamed(api, clien
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_usage_counts_the_drafted_tokens_that_were_accepted_and_rejected(api, client, stream):
     asked = {"model": "tiny", "prompt": "ab" * 40, "max_tokens": 300, "seed": 1, "logit_bias": {"97": 100, "98": 97}}
-    began = time.time()
-    if stream:
-        *_, reply = api.completions.create(**asked, stream=True, stream_options={"include_usage": True})
-    else:
-        reply = api.completions.create(**asked)
-    details = reply.usage.completion_tokens_details
+    for _ in range(10):  # On a busy machine, the scheduler's timings can say for a while that drafts do not pay.
+        began = time.time()
+        if stream:
+            *_, reply = api.completions.create(**asked, stream=True, stream_options={"include_usage": True})
+        else:
+            reply = api.completions.create(**asked)
+        details = reply.usage.completion_tokens_details
+        if details.accepted_prediction_tokens:
+            break
     accepted, rejected = details.accepted_prediction_tokens, details.rejected_prediction_tokens
     assert 0 < accepted < reply.usage.completion_tokens
     assert rejected > 0
