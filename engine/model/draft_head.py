@@ -57,7 +57,7 @@ class VocabularyPrefix(NamedTuple):
 @dataclass(frozen=True)
 class DraftHead:
     spec: DraftHeadSpec
-    decoder: Decoder  # Its embedding is the model's own, unless the head's files hold another.
+    decoder: Decoder  # The head uses the model's embedding, unless the head's files hold another.
     taps: list[Tap]
     embedding_norm: Norm
     state_norm: Norm
@@ -130,7 +130,7 @@ class DraftHead:
         """Fill the buffer `JOINED_INPUTS`, and return the start of the head's residual stream."""
         kernels = context.kernels
         width = self.state_width
-        if self.spec.kind == "eagle3":  # It was trained on text alone, and its width may not be that of an image.
+        if self.spec.kind == "eagle3":  # EAGLE-3 is trained on text alone, and may differ in width from an image.
             batch = replace(batch, image_rows=None)
         embeddings = self.decoder.embed(batch, lambda name, *shape: context.allocate(f"draft head's {name}", *shape))
         kernels.normalise(embeddings, self.embedding_norm)

@@ -57,7 +57,7 @@ class Ledger:
         key = caller.key or command.key
         tenant = caller.tenant_of(command)
         options = self._shared_options.intern(bytes(command.options))
-        charge = Charge(Amount(requests=choices, bytes=len(command.prompt)), (options,))  # Its share of the quota.
+        charge = Charge(Amount(requests=choices, bytes=len(command.prompt)), (options,))  # Counted against the quota.
         self.quotas.take(tenant, charge, reservation=command.response_id)
         request, *_ = itertools.islice(self._request_numbers, choices)  # Use up a number for each choice.
         prompt = command.prompt.copy()  # A view would keep the whole received message in memory, options included.

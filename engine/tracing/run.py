@@ -265,7 +265,7 @@ class EngineRun:
             case "request_finished":  # The scheduler has its last token.
                 request.enter(Phase.DETOKENIZER, event.ts)
                 request.computed = TokenCounts(event.output_tokens, event.drafted, event.accepted_tokens)
-            case "request_decoded":  # Its last token has been detokenized.
+            case "request_decoded":  # The request's last token has been detokenized.
                 request.enter(Phase.FRONTEND, event.ts)
             case "request_first_token":
                 request.first_token = event.ts

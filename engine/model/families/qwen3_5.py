@@ -37,7 +37,7 @@ DEFAULT_MROPE_SECTION = (11, 11, 10)  # How many of RoPE's pairs follow time, he
 
 
 def describe_model(fields: Fields) -> Fields:
-    return read_activation(fields) | {"norm_offset": 1.0}  # Its RMS norms multiply by 1 + weight.
+    return read_activation(fields) | {"norm_offset": 1.0}  # Qwen3.5's RMS norms multiply by 1 + weight.
 
 
 def describe_layer(fields: Fields, index: int) -> Layer:

@@ -17,7 +17,7 @@ class DeepStack:
     table_index: int  # Which of `Batch.image_embeddings` this layer adds.
     zeros: Tensor  # [1, hidden size]
 
-    needs_all_tokens: ClassVar[bool] = True  # It cannot run on only the sampled tokens: `image_rows` is by token.
+    needs_all_tokens: ClassVar[bool] = True  # `image_rows` has an entry for every token, sampled or not.
 
     def forward(self, context: ForwardContext) -> None:
         batch = context.batch

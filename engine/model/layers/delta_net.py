@@ -28,7 +28,7 @@ class DeltaNet:
     output: AnyLinear
     cache_index: CacheIndex
 
-    needs_all_tokens: ClassVar[bool] = True  # It cannot run on only the sampled tokens, since all update the state.
+    needs_all_tokens: ClassVar[bool] = True  # Every token updates the state, sampled or not.
 
     @property
     def state_input_widths(self) -> list[int]:

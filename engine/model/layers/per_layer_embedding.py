@@ -27,7 +27,7 @@ class PerLayerEmbedding:
     output: AnyLinear
     output_norm: Norm
 
-    needs_all_tokens: ClassVar[bool] = True  # It cannot run on only the sampled tokens: `embed` covers them all.
+    needs_all_tokens: ClassVar[bool] = True  # `embed` gives a row for every token, sampled or not.
 
     def forward(self, context: ForwardContext) -> None:
         kernels = context.kernels

@@ -102,4 +102,4 @@ class GptqReader(QweightReader):
     def _skip_zero_bias(self, stored_name: str) -> None:
         """Marks an all-zero bias as read, because AutoGPTQ stores a bias even for a matrix that should have none."""
         if self.has(stored_name) and self.read_stored(stored_name, FLOATS).any():
-            self.unread.add(stored_name)  # It is a real bias, so the layer must still use it.
+            self.unread.add(stored_name)  # The tensor is a real bias, which the layer must still use.
